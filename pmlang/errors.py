@@ -1,0 +1,81 @@
+"""The errors that a user's program, data or machine can cause.
+
+Each also derives from the built-in error that Python code would expect in its place.
+"""
+
+from __future__ import annotations
+
+import linecache
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        place = f"{self.file}, line {self.line}"
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{place}: {text}" if text else place
+
+
+class PmlangError(Exception):
+    """A fault in what pmlang was given. The command line prints these without a traceback."""
+
+    def __init__(self, message: str, at: Source | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.at = at
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  at {self.at}" if self.at else self.message
+
+
+class GraphError(PmlangError, ValueError):
+    """A graph that is built or used against the language's rules."""
+
+
+class UnknownNameError(PmlangError, KeyError):
+    """A name that the graph doesn't have."""
+
+
+class ShapeError(PmlangError, ValueError):
+    """Sizes that don't fit together."""
+
+
+class SubscriptError(ShapeError, IndexError):
+    """A subscript outside its axis."""
+
+
+class DTypeError(PmlangError, TypeError):
+    """A value of a type that an operation doesn't take."""
+
+
+class FeedError(PmlangError, ValueError):
+    """A value that is missing from a call, or given twice."""
+
+
+class UnsupportedError(PmlangError, NotImplementedError):
+    """A valid request that pmlang, or the chosen target, can't carry out."""
+
+
+class LimitError(PmlangError, ValueError):
+    """A job past one of the stated limits of size or nesting."""
+
+
+class FileFormatError(PmlangError, ValueError):
+    """A file that is damaged, or isn't what it was opened as."""
+
+
+class ConfigError(PmlangError, ValueError):
+    """An accelerator configuration that breaks a hardware rule."""
+
+
+class DeviceError(PmlangError, RuntimeError):
+    """A device that is missing, out of memory or lost."""
+
+
+class EvaluationError(PmlangError, RuntimeError):
+    """Names the node at which Python code raised. It is the `__cause__` of what was raised."""

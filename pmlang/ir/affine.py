@@ -1,0 +1,145 @@
+"""Quasi-affine integer expressions, kept in a canonical form by their arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from pmlang.ir.dtypes import INT64
+from pmlang.ir.expr import Atom, Expr, Index, Quotient, Remainder
+
+Terms = tuple[tuple[Atom, int], ...]
+
+
+class Affine(Expr):
+    """offset + the sum of atom * coefficient. It lies between `low` and `high`, both included."""
+
+    __slots__ = ("high", "low", "offset", "order", "terms")
+    __match_args__ = ("terms", "offset")
+
+    def __init__(self, terms: Terms, offset: int, /) -> None:
+        super().__init__(INT64, tuple(atom for atom, _ in terms))
+        self.terms, self.offset = terms, offset
+        self.low: int = offset + sum(by * (atom.low if by > 0 else atom.high) for atom, by in terms)
+        self.high: int = offset + sum(by * (atom.high if by > 0 else atom.low) for atom, by in terms)
+        self.order = (tuple((atom.order, by) for atom, by in terms), offset)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it has no division and no gather, so that each index has a fixed stride."""
+        return all(isinstance(atom, Index) for atom, _ in self.terms)
+
+    def coefficient(self, atom: Atom) -> int:
+        return next((by for term, by in self.terms if term is atom), 0)
+
+    def __add__(self, other: Affine | int) -> Affine:
+        if isinstance(other, int):
+            return Affine(self.terms, self.offset + other)
+        return linear(self.terms + other.terms, self.offset + other.offset)
+
+    def __mul__(self, factor: int) -> Affine:
+        terms = tuple((atom, by * factor) for atom, by in self.terms) if factor else ()
+        return Affine(terms, self.offset * factor)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Affine:
+        return self * -1
+
+    def __sub__(self, other: Affine | int) -> Affine:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Affine:
+        return -self + other
+
+    def __floordiv__(self, divisor: int) -> Affine:
+        if divisor < 0:
+            return -self // -divisor
+        whole, rest = self._split(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return whole + rest.low // divisor
+        if found := rest._coarsen(divisor):
+            unit, coarse, _ = found
+            return whole + coarse // (divisor // unit)
+        match rest.terms:
+            case ((Quotient(dividend, inner), 1),):
+                return whole + (dividend + rest.offset * inner) // (inner * divisor)
+            case ((Remainder(dividend, period), 1),) if period % divisor == 0 and rest.offset == 0:
+                return whole + dividend // divisor % (period // divisor)
+        return whole + affine(Quotient(rest, divisor))
+
+    def __mod__(self, divisor: int) -> Affine:
+        if divisor < 0:
+            return -(-self % -divisor)
+        _, rest = self._split(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return rest - rest.low // divisor * divisor
+        if found := rest._coarsen(divisor):
+            unit, coarse, fine = found
+            return coarse % (divisor // unit) * unit + fine
+        for atom, by in rest.terms:
+            if isinstance(atom, Remainder) and atom.divisor * by % divisor == 0:
+                return (rest + (atom.dividend - affine(atom)) * by) % divisor
+        return affine(Remainder(rest, divisor))
+
+    def _split(self, unit: int) -> tuple[Affine, Affine]:
+        """(whole, rest) such that this is whole * unit + rest."""
+        whole = tuple((atom, by // unit) for atom, by in self.terms if by % unit == 0)
+        rest = tuple((atom, by) for atom, by in self.terms if by % unit)
+        return Affine(whole, self.offset // unit), Affine(rest, self.offset % unit)
+
+    def _coarsen(self, divisor: int) -> tuple[int, Affine, Affine] | None:
+        """(unit, coarse, fine): this is coarse * unit + fine, 0 <= fine < unit, and unit | divisor."""
+        for unit in sorted({math.gcd(by, divisor) for _, by in self.terms} - {1}, reverse=True):
+            coarse, fine = self._split(unit)
+            carry = fine.low // unit
+            if carry == fine.high // unit:
+                return unit, coarse + carry, fine - carry * unit
+        return None
+
+
+def affine(value: Atom | int) -> Affine:
+    """An atom or a number as an Affine. An index with one value is 0."""
+    if isinstance(value, int):
+        return Affine((), value)
+    if value.low == value.high and not value.can_fail:
+        return Affine((), value.low)
+    return Affine(((value, 1),), 0)
+
+
+def linear(terms: Iterable[tuple[Atom, int]], offset: int = 0) -> Affine:
+    """The canonical sum of terms, in which d * (x // d) + x % d is x again."""
+    merged: dict[Atom, int] = {}
+    for atom, by in terms:
+        merged[atom] = merged.get(atom, 0) + by
+    for atom, by in merged.items():
+        if by and isinstance(atom, Remainder):
+            quotient = atom.dividend // atom.divisor
+            if all(merged.get(part) == scale * by * atom.divisor for part, scale in quotient.terms):
+                whole, removed = atom.dividend * by, quotient * (-by * atom.divisor)
+                rejoined = [*merged.items(), (atom, -by), *removed.terms, *whole.terms]
+                return linear(rejoined, offset + removed.offset + whole.offset)
+    return Affine(
+        tuple(sorted((term for term in merged.items() if term[1]), key=lambda t: t[0].order)), offset
+    )
+
+
+def box(shape: Sequence[int], first: int = 0) -> tuple[Index, ...]:
+    """One index per axis, numbered from `first`."""
+    return tuple(Index(first + axis, extent) for axis, extent in enumerate(shape))
+
+
+def ravel(subscripts: Sequence[Affine], shape: Sequence[int]) -> Affine:
+    """The row-major position of an element."""
+    position = affine(0)
+    for subscript, extent in zip(subscripts, shape, strict=True):
+        position = position * extent + subscript
+    return position
+
+
+def unravel(position: Affine, shape: Sequence[int]) -> tuple[Affine, ...]:
+    """The subscripts of the element at a row-major position."""
+    if 0 in shape:
+        return (affine(0),) * len(shape)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return tuple(position // stride % extent for stride, extent in zip(strides, shape))

@@ -1,0 +1,78 @@
+"""Element types, and how operands of different types meet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Scalar = bool | int | float | complex
+
+BOOL: DType = np.dtype("bool")
+INT32: DType = np.dtype("int32")
+INT64: DType = np.dtype("int64")
+UINT64: DType = np.dtype("uint64")
+FLOAT16: DType = np.dtype("float16")
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+COMPLEX128: DType = np.dtype("complex128")
+
+# The type of a value that follows data not yet fed. Only a Program made for `Lower` has it.
+OPEN: DType = np.dtype("object")
+
+_PYTHON_ZERO: dict[str, Scalar] = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
+
+
+class ValueType(NamedTuple):
+    """A type in promotion. A weak one is a Python scalar's, and yields to the array it meets."""
+
+    dtype: DType
+    weak: bool = False
+
+
+def is_numeric(dtype: DType) -> bool:
+    return dtype.kind in _PYTHON_ZERO
+
+
+def python_dtype(value: Scalar) -> DType:
+    """The type in which a Python scalar is computed until it meets an array."""
+    if isinstance(value, bool):
+        return BOOL
+    if isinstance(value, int):
+        return UINT64 if value >= 2**63 else INT64
+    return FLOAT64 if isinstance(value, float) else COMPLEX128
+
+
+def promote(types: Sequence[ValueType]) -> ValueType:
+    """NumPy's promotion; the result is weak if every operand is."""
+    return _promote(tuple(types))
+
+
+@cache
+def _promote(types: tuple[ValueType, ...]) -> ValueType:
+    if all(weak for _, weak in types):
+        return ValueType(np.result_type(*(dtype for dtype, _ in types)), weak=True)
+    return ValueType(np.result_type(*(_PYTHON_ZERO[dtype.kind] if weak else dtype for dtype, weak in types)))
+
+
+def holds(dtype: DType, low: int, high: int) -> bool:
+    """Whether every integer from `low` to `high` converts to `dtype` without wrapping."""
+    return dtype.kind not in "iu" or (np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
+
+
+def convert(values: Array, dtype: DType) -> Array:
+    """The meaning of a cast: NumPy's, except that floats saturate in integers and NaN gives 0."""
+    if values.dtype.kind != "f" or dtype.kind not in "iu":
+        with np.errstate(over="ignore"):
+            return values.astype(dtype, copy=False)
+    limits = np.iinfo(dtype)
+    wide = values.astype(FLOAT64)
+    # The largest 64-bit integers have no float, so compare with the power of two above them.
+    above, below = wide >= float(limits.max + 1), wide <= limits.min
+    inside = np.where(above | below | np.isnan(wide), 0, wide).astype(dtype)
+    return np.where(above, dtype.type(limits.max), np.where(below, dtype.type(limits.min), inside))

@@ -1,0 +1,193 @@
+"""The expressions that make up a statement's body.
+
+They are immutable and interned, so equal means identical. Make them with `pmlang.ir.build`, which
+simplifies, and read them with `match`. Hashes are addresses: never let the order of a set of them
+reach a result.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
+
+from pmlang.errors import Source, SubscriptError
+from pmlang.ir.dtypes import INT64, DType, Scalar
+from pmlang.ir.primitives import SEARCHES
+
+if TYPE_CHECKING:
+    from pmlang.ir.affine import Affine
+
+_INSTANCES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+
+class _Interning(type):
+    if not TYPE_CHECKING:  # type checkers should see each class's own constructor
+
+        def __call__(cls, *fields):
+            # 0.0 equals -0.0 and NaN equals nothing, so constants go by their text.
+            key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+            found = _INSTANCES.get(key)
+            return _INSTANCES.setdefault(key, super().__call__(*fields)) if found is None else found
+
+
+class Interned(metaclass=_Interning):
+    __slots__ = ("__weakref__",)
+    __match_args__: ClassVar[tuple[str, ...]] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field) for field in self.__match_args__)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.__reduce__()[1]))})"
+
+
+class Tensor(Interned):
+    """An array that is defined once. Its name is unique in its Program."""
+
+    __slots__ = ("dtype", "name", "shape", "size")
+    __match_args__ = ("name", "shape", "dtype")
+
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: DType, /) -> None:
+        self.name, self.shape, self.dtype, self.size = name, shape, dtype, math.prod(shape)
+
+
+class Expr(Interned):
+    """A scalar that may depend on loop indices."""
+
+    __slots__ = ("can_fail", "depth", "dtype", "indices", "operands")
+
+    def __init__(self, dtype: DType, operands: tuple[Expr, ...] = ()) -> None:
+        self.dtype = dtype
+        self.operands = operands
+        self.indices: frozenset[Index] = frozenset()  # the free ones
+        self.depth: int = 0
+        self.can_fail: bool = False  # whether it holds a Checked subscript
+        for operand in operands:
+            if not operand.indices <= self.indices:
+                self.indices = self.indices | operand.indices if self.indices else operand.indices
+            self.depth = max(self.depth, operand.depth + 1)
+            self.can_fail |= operand.can_fail
+
+
+class Const(Expr):
+    __slots__ = ("value",)
+    __match_args__ = ("value", "dtype")
+
+    def __init__(self, value: Scalar, dtype: DType, /) -> None:
+        super().__init__(dtype)
+        self.value: Any = value
+
+
+class Load(Expr):
+    """An element of a tensor. The subscripts are in range wherever the enclosing `where`s choose it."""
+
+    __slots__ = ("subscripts", "tensor")
+    __match_args__ = ("tensor", "subscripts")
+
+    def __init__(self, tensor: Tensor, subscripts: tuple[Affine, ...], /) -> None:
+        super().__init__(tensor.dtype, subscripts)
+        self.tensor, self.subscripts = tensor, subscripts
+
+
+class Apply(Expr):
+    """A primitive, `cast` or `where`. Operands have one type, but for the condition of `where`.
+
+    `where` evaluates only the branch that it chooses.
+    """
+
+    __slots__ = ("op",)
+    __match_args__ = ("op", "operands", "dtype")
+
+    def __init__(self, op: str, operands: tuple[Expr, ...], dtype: DType, /) -> None:
+        super().__init__(dtype, operands)
+        self.op = op
+
+
+class Reduce(Expr):
+    """A fold or a search of `body` over a box of indices, accumulated in the body's type.
+
+    In a Program it is a statement's whole body. In a kernel it may stand anywhere, and nest.
+    """
+
+    __slots__ = ("body", "op", "over")
+    __match_args__ = ("op", "over", "body")
+
+    def __init__(self, op: str, over: tuple[Index, ...], body: Expr, /) -> None:
+        super().__init__(INT64 if op in SEARCHES else body.dtype, (body,))
+        self.op, self.over, self.body = op, over, body
+        self.indices = body.indices.difference(over)
+
+
+class Atom(Expr):
+    """An integer with known bounds. It occurs only as a term of an Affine."""
+
+    __slots__ = ("high", "low", "order")
+
+    def __init__(self, low: int, high: int, order: tuple[Any, ...], operands: tuple[Expr, ...] = ()) -> None:
+        super().__init__(INT64, operands)
+        self.low, self.high = low, high
+        self.order = order  # sorts terms the same way in every process
+
+
+class Index(Atom):
+    """A loop counter from 0 to `extent - 1`. A statement numbers its own from 0, reduced ones last."""
+
+    __slots__ = ("extent", "number")
+    __match_args__ = ("number", "extent")
+
+    def __init__(self, number: int, extent: int, /) -> None:
+        super().__init__(0, max(extent - 1, 0), (0, number, extent))
+        self.number, self.extent = number, extent
+        self.indices = frozenset([self])
+
+
+class Quotient(Atom):
+    """Division by a positive constant, rounded down."""
+
+    __slots__ = ("dividend", "divisor")
+    __match_args__ = ("dividend", "divisor")
+
+    def __init__(self, dividend: Affine, divisor: int, /) -> None:
+        order = (1, dividend.order, divisor)
+        super().__init__(dividend.low // divisor, dividend.high // divisor, order, (dividend,))
+        self.dividend, self.divisor = dividend, divisor
+
+
+class Remainder(Atom):
+    """What the Quotient of the same operands leaves."""
+
+    __slots__ = ("dividend", "divisor")
+    __match_args__ = ("dividend", "divisor")
+
+    def __init__(self, dividend: Affine, divisor: int, /) -> None:
+        super().__init__(0, divisor - 1, (2, dividend.order, divisor), (dividend,))
+        self.dividend, self.divisor = dividend, divisor
+
+
+class Site(NamedTuple):
+    """Where the user wrote a subscript."""
+
+    access: str
+    axis: int
+    source: Source | None = None
+
+
+class Checked(Atom):
+    """A subscript that isn't known to be in range, such as a gather's.
+
+    Its value is clamped to the axis. If that changed it, the run fails with `error()`.
+    """
+
+    __slots__ = ("extent", "site", "value")
+    __match_args__ = ("value", "extent", "site")
+
+    def __init__(self, value: Expr, extent: int, site: Site, /) -> None:
+        super().__init__(0, max(extent - 1, 0), (3,), (value,))
+        self.value, self.extent, self.site = value, extent, site
+        self.can_fail = True
+
+    def error(self, position: int | None = None) -> SubscriptError:
+        reach = "is out of range" if position is None else f"reaches position {position}"
+        access, axis, source = self.site
+        return SubscriptError(f"{access} {reach} on axis {axis}, which has size {self.extent}", source)

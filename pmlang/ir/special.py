@@ -1,0 +1,57 @@
+"""Elementwise functions that NumPy lacks, or leaves undefined at the edges."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import numpy as np
+
+from pmlang.ir.dtypes import Array
+
+_ERF_KNOTS_PER_UNIT = 64
+_ERF_SATURATES = 6
+
+
+@cache
+def _erf_series() -> Array:
+    """Row n holds the n-th Taylor coefficient of erf at each knot."""
+    knots = np.arange(_ERF_SATURATES * _ERF_KNOTS_PER_UNIT + 1) / _ERF_KNOTS_PER_UNIT
+    rows = [np.array([math.erf(knot) for knot in knots]), 2 / math.sqrt(math.pi) * np.exp(-(knots**2))]
+    for n in range(6):  # from y'' = -2xy'
+        rows.append(-2 * (knots * (n + 1) * rows[n + 1] + n * rows[n]) / ((n + 1) * (n + 2)))
+    return np.array(rows)
+
+
+def erf(x: Array) -> Array:
+    wide = np.result_type(x.dtype, np.float32)
+    series = _erf_series()[: 8 if wide == np.float64 else 5].astype(wide)
+    size = np.minimum(np.abs(x, dtype=wide), _ERF_SATURATES)
+    knot = np.rint(np.fmin(size, _ERF_SATURATES) * _ERF_KNOTS_PER_UNIT)
+    step, position = size - knot / _ERF_KNOTS_PER_UNIT, knot.astype(np.intp)
+    total = series[-1].take(position)
+    for row in series[-2::-1]:
+        total = total * step + row.take(position)
+    return np.copysign(total, x).astype(x.dtype, copy=False)
+
+
+def sigmoid(x: Array) -> Array:
+    decayed = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, decayed) / (1 + decayed)
+
+
+def rsqrt(x: Array) -> Array:
+    return 1 / np.sqrt(x)
+
+
+def truncdiv(a: Array, b: Array) -> Array:
+    return np.trunc(a / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def power(base: Array, exponent: Array) -> Array:
+    """An integer to a negative power is the exact result, truncated: 0 unless the base is 1 or -1."""
+    if exponent.dtype.kind != "i":
+        return np.power(base, exponent)
+    negative = exponent < 0
+    raised = np.power(base, np.where(negative, exponent & 1, exponent))
+    return np.where(negative & (np.abs(base) != 1), 0, raised)

@@ -1,0 +1,88 @@
+"""Walking and rewriting expressions. Shared parts are visited once, in a fixed order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from pmlang.ir import build
+from pmlang.ir.affine import Affine, affine, linear
+from pmlang.ir.expr import Apply, Atom, Checked, Expr, Index, Load, Quotient, Reduce, Remainder
+
+
+def postorder(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct part, each after its operands."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend([(operand, False) for operand in reversed(expr.operands)])
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [expr for expr in postorder(*roots) if isinstance(expr, Load)]
+
+
+def in_order(indices: frozenset[Index]) -> list[Index]:
+    return sorted(indices, key=lambda index: index.order)
+
+
+def to_affine(expr: Expr) -> Affine:
+    """An expression that is known to be index arithmetic."""
+    result = affine(expr) if isinstance(expr, Atom) else build.as_affine(expr)
+    assert result is not None, f"{expr} is not affine"
+    return result
+
+
+def with_operands(expr: Expr, operands: Sequence[Expr]) -> Expr:
+    """The same operation on other operands, simplified. An atom may come back as an Affine."""
+    match expr:
+        case Apply("where"):
+            return build.where(*operands)
+        case Apply("cast", _, dtype):
+            return build.cast(operands[0], dtype)
+        case Apply(op):
+            return build.apply(op, *operands)
+        case Load(tensor):
+            return Load(tensor, tuple(map(to_affine, operands)))
+        case Affine(terms, offset):
+            parts = [to_affine(operand) * by for operand, (_, by) in zip(operands, terms)]
+            offset += sum(part.offset for part in parts)
+            return linear([term for part in parts for term in part.terms], offset)
+        case Quotient(_, divisor):
+            return to_affine(operands[0]) // divisor
+        case Remainder(_, divisor):
+            return to_affine(operands[0]) % divisor
+        case Checked(_, extent, site):
+            return build.subscript(operands[0], extent, site)
+        case Reduce(op, over):
+            return build.reduce(op, over, operands[0])
+    return expr
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Apply a rule once to each part, operands first. The rule returns None to decline."""
+    done: dict[Expr, Expr] = {}
+    for expr in postorder(root):
+        operands = tuple(done[operand] for operand in expr.operands)
+        rebuilt = expr if operands == expr.operands else with_operands(expr, operands)
+        replaced = rule(rebuilt)
+        done[expr] = rebuilt if replaced is None else replaced
+    return done[root]
+
+
+def substitute(root: Expr, values: Mapping[Index, Affine]) -> Expr:
+    """Replace indices, all at once. The values must not use an index that a Reduce in `root` binds."""
+    done: dict[Expr, Expr] = {index: value for index, value in values.items() if value is not affine(index)}
+    if root.indices.isdisjoint(done):
+        return root
+    for expr in postorder(root):
+        if not isinstance(expr, Index):
+            operands = tuple(done.get(operand, operand) for operand in expr.operands)
+            if operands != expr.operands:
+                done[expr] = with_operands(expr, operands)
+    return done.get(root, root)

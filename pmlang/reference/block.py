@@ -1,0 +1,111 @@
+"""Evaluating expressions over a block of loop indices at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, ravel
+from pmlang.ir.dtypes import INT64, Array, convert
+from pmlang.ir.guards import Guard, operand_guards
+from pmlang.ir.primitives import PRIMITIVES
+
+Guards = tuple[Guard, ...]
+
+
+class Block:
+    """A range for each index of a statement.
+
+    A value is an array with one axis per index, of length 1 where it doesn't depend on that index.
+    Both branches of a `where` are computed, so a load that is not chosen may give any number.
+    """
+
+    def __init__(self, ranges: Sequence[range], tensors: Mapping[Tensor, Array]) -> None:
+        self.ranges = ranges
+        self.shape = tuple(map(len, ranges))
+        self._tensors = tensors
+        self._values: dict[Expr | tuple[Expr, Guards], Array] = {}
+
+    def value(self, expr: Expr, guards: Guards = ()) -> Array:
+        key = (expr, guards) if expr.can_fail else expr
+        if key not in self._values:
+            self._values[key] = np.asarray(self._compute(expr, guards))
+        return self._values[key]
+
+    def _number(self, value: object, dtype: np.dtype) -> Array:
+        return np.array(value, dtype, ndmin=len(self.ranges))
+
+    def _compute(self, expr: Expr, guards: Guards) -> Array:
+        match expr:
+            case Load():
+                return self._load(expr, guards)
+            case Apply(op, operands, dtype):
+                values = list(map(self.value, operands, operand_guards(expr, guards)))
+                if op == "cast":
+                    return convert(values[0], dtype)
+                return np.where(*values) if op == "where" else PRIMITIVES[op].compute(*values)
+            case Const(value, dtype):
+                return self._number(value, dtype)
+            case Index(number):
+                steps = self.ranges[number]
+                shape = [-1 if axis == number else 1 for axis in range(len(self.ranges))]
+                return np.arange(steps.start, steps.stop, dtype=INT64).reshape(shape)
+            case Affine(terms, offset):
+                return sum((self.value(atom, guards) * by for atom, by in terms), self._number(offset, INT64))
+            case Quotient(dividend, divisor):
+                return self.value(dividend, guards) // divisor
+            case Remainder(dividend, divisor):
+                return self.value(dividend, guards) % divisor
+        assert isinstance(expr, Checked), expr
+        return self._check(expr, guards)
+
+    def _check(self, check: Checked, guards: Guards) -> Array:
+        position = self.value(check.value, guards)
+        outside = (position < 0) | (position >= check.extent)
+        if not outside.any():
+            return position.astype(INT64, copy=False)
+        reached = outside
+        for depth, (condition, outcome) in enumerate(guards):
+            reached = reached & (self.value(condition, guards[:depth]) == outcome)
+        if reached.any():
+            raise check.error(int(np.broadcast_to(position, reached.shape)[reached][0]))
+        return np.where(outside, 0, position).astype(INT64)
+
+    def _load(self, load: Load, guards: Guards) -> Array:
+        array = self._tensors[load.tensor]
+        if array.size <= 1 and not load.can_fail:
+            return self._number(array.item() if array.size else 0, array.dtype)
+        if (view := self._direct_view(array, load.subscripts)) is not None:
+            return view
+        position = ravel(load.subscripts, array.shape)
+        flat = array.reshape(-1) if array.size else np.zeros(1, array.dtype)
+        if load.can_fail:
+            for subscript in load.subscripts:  # an empty axis would cancel their checks from the position
+                self.value(subscript, guards)
+        if position.is_linear:
+            # A margin on each side lets a padded read be a view as well.
+            before, after = max(-position.low, 0), max(position.high + 1 - flat.size, 0)
+            if before + after <= flat.size:
+                padded = np.pad(flat, (before, after)) if before + after else flat
+                view = self._direct_view(padded, [position + before])
+                assert view is not None
+                return view
+        return flat.take(self.value(position, guards), mode="clip")
+
+    def _direct_view(self, array: Array, subscripts: Sequence[Affine]) -> Array | None:
+        """The load as a strided view, if its subscripts are linear and never leave the array."""
+        shape, strides, corner = [1] * len(self.ranges), [0] * len(self.ranges), []
+        for subscript, extent, stride in zip(subscripts, array.shape, array.strides):
+            if subscript.low < 0 or subscript.high >= extent:
+                return None
+            first = subscript.offset
+            for index, by in subscript.terms:
+                if not isinstance(index, Index):
+                    return None
+                shape[index.number] = self.shape[index.number]
+                strides[index.number] += by * stride
+                first += by * self.ranges[index.number].start
+            corner.append(slice(first, None))
+        return as_strided(array[tuple(corner)], shape, strides, writeable=False)
