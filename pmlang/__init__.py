@@ -1,0 +1,37 @@
+"""Write an algorithm once, as its formula; then check it, store it, run it fast or schedule it."""
+
+import importlib
+from typing import Any
+
+from pmlang.errors import *  # noqa: F403
+from pmlang.lang import *  # noqa: F403
+
+# Everything else is imported on first use, so that `import pmlang` stays quick.
+_HOMES = {
+    "compile": "pmlang.api.executable",
+    "from_onnx": "pmlang.frontends.onnx",
+    "from_pytorch": "pmlang.frontends.pytorch",
+    "generate_tabla": "pmlang.backends.tabla",
+    "grad": "pmlang.passes.grad",
+    "op_report": "pmlang.passes.op_report",
+    "pb_load": "pmlang.frontends.srdfg",
+    "pb_store": "pmlang.proto",
+    "quantize": "pmlang.passes.quantize",
+}
+_COLLECTIONS = ("pmlang.ops", "pmlang.passes")
+_SUBMODULES = ("api", "backends", "frontends", "models", "onnx_backend", "ops", "passes", "proto")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for home in [_HOMES[name]] if name in _HOMES else () if name.startswith("__") else _COLLECTIONS:
+        module = importlib.import_module(home)
+        if name in _HOMES or name in getattr(module, "__all__", ()):
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"pmlang has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    collected = [name for home in _COLLECTIONS for name in importlib.import_module(home).__all__]
+    return sorted({*globals(), *_HOMES, *_SUBMODULES, *collected})

@@ -5,8 +5,27 @@ Each also derives from the built-in error that Python code would expect in its p
 
 from __future__ import annotations
 
+import difflib
+import itertools
 import linecache
+from collections.abc import Iterable
 from typing import NamedTuple
+
+__all__ = [
+    "ConfigError",
+    "DTypeError",
+    "DeviceError",
+    "EvaluationError",
+    "FeedError",
+    "FileFormatError",
+    "GraphError",
+    "LimitError",
+    "PmlangError",
+    "ShapeError",
+    "SubscriptError",
+    "UnknownNameError",
+    "UnsupportedError",
+]
 
 
 class Source(NamedTuple):
@@ -39,6 +58,12 @@ class GraphError(PmlangError, ValueError):
 
 class UnknownNameError(PmlangError, KeyError):
     """A name that the graph doesn't have."""
+
+    @classmethod
+    def among(cls, name: str, known: Iterable[str], lead: str) -> UnknownNameError:
+        """The error for `name`, suggesting the nearest of the known names."""
+        nearest = difflib.get_close_matches(str(name), list(itertools.islice(known, 2000)), n=1)
+        return cls(f"{lead} named '{name}'" + (f"; did you mean '{nearest[0]}'?" if nearest else ""))
 
 
 class ShapeError(PmlangError, ValueError):

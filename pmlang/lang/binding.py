@@ -1,0 +1,110 @@
+"""From a Graph to a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import GraphError
+from pmlang.ir import Program
+from pmlang.ir.dtypes import FLOAT32, Array, DType
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.expressions import index, index_op, var_index
+from pmlang.lang.feeds import ArraySpec, conform, find, resolve
+from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.template import Template
+from pmlang.lang.variables import as_dtype, output, placeholder, state, write
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A graph's Program for one set of shapes and types.
+
+    The Program's outputs are `outputs` and `states`: the new value of each written state, by its name.
+    """
+
+    program: Program
+    outputs: tuple[str, ...]
+    states: tuple[str, ...]
+    defaults: Mapping[str, Array]  # for the inputs that have an init_value or a default
+    static: tuple[str, ...]  # the feeds whose values are built in: with others, bind again
+
+
+def descendants(graph: Node) -> Iterator[Node]:
+    """The nodes of a graph and of the graphs in it, once each, in the order they were made."""
+    seen: set[Node] = {graph}
+    stack = [iter(list(graph.nodes.values()))]
+    while stack:
+        for node in stack[-1]:
+            if node not in seen:
+                seen.add(node)
+                yield node
+                if node._children and (type(node) is Node or isinstance(node, Template)):
+                    stack.append(iter(list(node.nodes.values())))
+                    break
+        else:
+            stack.pop()
+
+
+def default_outputs(graph: Node) -> list[str]:
+    """Those that an imported model declares, else the outputs, the written states, or what nothing reads."""
+    if "outputs" in graph.kwargs:
+        return list(graph.kwargs["outputs"])
+    for kind in (output, state):
+        if names := [name for name, node in graph.nodes.items() if isinstance(node, kind) and node.writes]:
+            return names
+    read = {each for node in descendants(graph) for each in nodes_in([node.args, node.kwargs, node._shape])}
+    plumbing = placeholder | index | index_op | var_index | write | Template
+    return [name for name, node in graph.nodes.items() if node not in read and not isinstance(node, plumbing)]
+
+
+def shape_feeds(graph: Node, shapes: Mapping[str, Any], dtype: DType = FLOAT32) -> dict[Node, Any]:
+    """Feeds that stand for `shapes`: a number for a size, and a shape or an array for a variable."""
+    feeds = resolve(graph, shapes)
+    return {
+        node: ArraySpec(tuple(map(int, value)), dtype) if isinstance(value, tuple | list) else value
+        for node, value in feeds.items()
+    }
+
+
+def to_program(
+    graph: Node,
+    outputs: Sequence[str | Node] | None = None,
+    feeds: Mapping[Any, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    assumed: DType | None = FLOAT32,
+) -> Binding:
+    """Bind a graph's sizes and types, and give one statement for each of its expressions.
+
+    Of a feed, only the shape and the type are read, unless its value decides a size. `dtype` is the
+    type of every floating-point array. An array that is neither fed nor declared has type `assumed`;
+    if that is None, any missing value is an error.
+    """
+    given = shape_feeds(graph, shapes or {}) | resolve(graph, feeds or {})
+    run = Elaboration(
+        graph, given, compiling=True, assumed=assumed, real=None if dtype is None else as_dtype(dtype)
+    )
+    keys = default_outputs(graph) if outputs is None else outputs
+    if not keys:
+        raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")
+    wanted = {key if isinstance(key, str) else run.path(key): find(graph, key) for key in keys}
+    updated = {run.path(node): node for node in descendants(graph) if isinstance(node, state) and node.writes}
+    results = {
+        name: run.builder.tensor_of(run.term(node.latest)) for name, node in (wanted | updated).items()
+    }
+    program = run.builder.program(graph.name, results)
+    defaults = {}
+    for tensor in program.inputs:
+        origin = run.origins[tensor]
+        if (
+            isinstance(origin, placeholder)
+            and origin.default is not None
+            and np.size(origin.default) == tensor.size
+        ):
+            defaults[tensor.name] = conform(origin.default, tensor.dtype, tensor.name).reshape(tensor.shape)
+    static = tuple(run.path(node) for node in given if node in run.caller.values)
+    return Binding(program, tuple(wanted), tuple(updated), defaults, static)

@@ -1,0 +1,285 @@
+"""Giving each node of a graph its value: a Python object, or a Term in a growing Program.
+
+One walk serves both calling a graph and compiling it. When calling, Python scalars are computed at
+once, and a Term is evaluated whenever Python code needs it. When compiling, feeds stay symbolic, and
+what must be known now, such as a size, is asked of a second elaboration that calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang
+from pmlang.errors import EvaluationError, FeedError, GraphError, PmlangError, ShapeError
+from pmlang.ir import Const, Label, Layer, Role, Tensor
+from pmlang.ir.dtypes import OPEN, Array, DType, is_numeric, python_dtype
+from pmlang.lang.feeds import ArraySpec, as_array, as_size, conform, infer_sizes, shape_of
+from pmlang.lang.node import Node, Size, map_nodes, nodes_in, show_shape
+from pmlang.lang.scope import without_source
+from pmlang.lang.template import Template
+from pmlang.lang.terms import ProgramBuilder, Term
+from pmlang.lang.variables import parameter, placeholder, state, write
+from pmlang.reference import evaluate
+
+Watcher = Callable[[Node], AbstractContextManager[Any]]
+
+
+def is_python_number(value: Any) -> bool:
+    return isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic)
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is an array of numbers, here or on a device."""
+    dtype = getattr(value, "dtype", None) if not isinstance(value, Node) else None
+    return isinstance(dtype, np.dtype) and (is_numeric(dtype) or isinstance(value, ArraySpec))
+
+
+class Elaboration:
+    """The values of one graph's nodes under one set of feeds, each worked out when first needed.
+
+    `assumed` is the type of an array that is neither fed nor declared; without it, that is an error.
+    """
+
+    def __init__(
+        self,
+        graph: Node,
+        feeds: Mapping[Node, Any],
+        compiling: bool = False,
+        assumed: DType | None = None,
+        real: DType | None = None,
+        watcher: Watcher | None = None,
+    ) -> None:
+        self.graph, self.feeds, self.compiling, self.assumed = graph, feeds, compiling, assumed
+        self.watcher = watcher
+        variables = [node for node in graph.nodes.values() if isinstance(node, placeholder)]
+        weights = [node for node in variables if isinstance(node, state) and node.init_value is not None]
+        self.values: dict[Node, Any] = dict(infer_sizes(feeds, weights))
+        self.arrays: dict[Tensor, Any] = {}  # what each input of the Program was given
+        self.origins: dict[Tensor, Node] = {}
+        self.data_dependent: set[Node] = set()
+        self._paths: dict[Node, str] = {graph: ""}
+        self._layers: dict[Node, Layer | None] = {}
+        self._active: set[Node] = set()
+        self._constants: dict[int, tuple[Any, Term]] = {}
+        reserved = [self.path(node) for node in (*variables, *feeds)]
+        self.builder = ProgramBuilder(reserved, assumed is not None and assumed == OPEN, real)
+
+    @cached_property
+    def caller(self) -> Elaboration:
+        """The elaboration that works out actual values."""
+        return Elaboration(self.graph, self.feeds) if self.compiling else self
+
+    def value(self, operand: Any) -> Any:
+        """The value of a node. Anything else is its own value."""
+        if not isinstance(operand, Node):
+            return operand
+        if operand not in self.values:
+            with without_source():  # an error belongs to the node's line, not to the caller's
+                self._work_out(operand)
+        return self.values[operand]
+
+    def _work_out(self, root: Node) -> None:
+        label = self.builder.label
+        stack = [(root, self._needs(root))]
+        self._enter(root)
+        try:
+            while stack:
+                node, needs = stack[-1]
+                for needed in needs:
+                    if needed not in self.values:
+                        self._enter(needed)
+                        stack.append((needed, self._needs(needed)))
+                        break
+                    if needed in self.data_dependent:
+                        self.data_dependent.add(node)
+                else:
+                    self._finish(node)
+                    self._active.discard(stack.pop()[0])
+                    if stack and node in self.data_dependent:
+                        self.data_dependent.add(stack[-1][0])
+        except Exception as error:
+            _blame(error, stack[-1][0])
+            self._active.difference_update(node for node, _ in stack)
+            raise
+        finally:
+            self.builder.label = label
+
+    def _enter(self, node: Node) -> None:
+        if node in self._active:
+            raise GraphError(f"'{node.name}' depends on itself")
+        self._active.add(node)
+
+    def _needs(self, node: Node) -> Iterator[Node]:
+        yield from node.dependencies
+        if node not in self.feeds:
+            yield from lang.meaning.needs(self, node)
+
+    def _finish(self, node: Node) -> None:
+        self.builder.label = self._label(node)
+        if self.watcher is None:
+            self.values[node] = self._compute(node)
+            return
+        with self.watcher(node):
+            value = self.values[node] = self._compute(node)
+            if isinstance(value, Term) and isinstance(node, write | lang.reductions.GroupNode):
+                self._settle(value)  # so that the watcher times the work
+
+    def _compute(self, node: Node) -> Any:
+        if node in self.feeds:
+            return self.admit(node, self.feeds[node])
+        return lang.meaning.compute(node, self)
+
+    def path(self, node: Node) -> str:
+        """A node's name within the graph: that of each template it is in, then its own."""
+        if (listed := self.graph.nodes.name_of(node)) is not None:
+            return listed
+        if node not in self._paths:
+            parent = "" if node.graph is None or node.graph is self.graph.graph else self.path(node.graph)
+            self._paths[node] = f"{parent}/{node.name}" if parent else node.name
+        return self._paths[node]
+
+    def _label(self, node: Node) -> Label:
+        return Label(
+            self.path(node), self._layer(node.graph), tuple(i.name for i in node.domain), node.source
+        )
+
+    def _layer(self, scope: Node | None) -> Layer | None:
+        if scope is None:
+            return None
+        if scope not in self._layers:
+            layer = None if scope is self.graph else self._layer(scope.graph)
+            if layer is None and isinstance(scope, Template):
+                operands = tuple(self.path(each) for each in nodes_in(scope.args))
+                attributes = map_nodes(self._attribute, scope.kwargs)
+                layer = Layer(self.path(scope) or scope.name, scope.op_name, attributes, operands)
+            self._layers[scope] = layer
+        return self._layers[scope]
+
+    def _attribute(self, node: Node) -> Any:
+        known = self.caller.values.get(node, self.feeds.get(node))
+        return known if is_python_number(known) else node.name
+
+    def name_indices(self, indices: Mapping[Node, int]) -> None:
+        """Label the next statement with these loop indices."""
+        name, layer, source = self.builder.label.name, self.builder.label.layer, self.builder.label.source
+        self.builder.label = Label(name, layer, tuple(index.name for index in indices), source)
+
+    def term(self, operand: Any) -> Term:
+        value = self.value(operand)
+        if isinstance(value, Term):
+            return value
+        if is_python_number(value):
+            return self.builder.constant(value)
+        if id(value) not in self._constants:
+            self._constants[id(value)] = value, self.builder.constant(self.python(value))
+        return self._constants[id(value)][1]
+
+    def python(self, operand: Any) -> Any:
+        """The actual value of a node, or of a container of nodes."""
+        caller = self.caller
+        return map_nodes(lambda node: caller.actual(caller.value(node)), operand)
+
+    def actual(self, value: Any) -> Any:
+        if not isinstance(value, Term):
+            return value
+        if isinstance(value.expr, Const) and not value.shape:
+            return value.expr.value if value.weak else value.expr.dtype.type(value.expr.value)
+        array = self._settle(value).copy()
+        return array if array.ndim else array.item() if value.weak else array[()]
+
+    def _settle(self, term: Term) -> Array:
+        """Evaluate a term now, and keep the result for whatever reads it later."""
+        tensor = self.builder.tensor_of(term)
+        if tensor in self.arrays:
+            return self.arrays_by_name([tensor])[tensor.name]
+        if tensor not in self.builder.constants:
+            self.builder.constants[tensor] = self.evaluate([tensor])[0]
+        return self.builder.constants[tensor]
+
+    def evaluate(self, tensors: Sequence[Tensor]) -> list[Array]:
+        program = self.builder.program(self.graph.name, {str(k): each for k, each in enumerate(tensors)})
+        return list(evaluate(program, self.arrays_by_name(program.inputs)).values())
+
+    def arrays_by_name(self, tensors: Iterable[Tensor]) -> dict[str, Array]:
+        """The values of some inputs, in the shapes and types that the Program expects."""
+        arrays = {}
+        for tensor in tensors:
+            if isinstance(self.arrays[tensor], ArraySpec):
+                raise FeedError(f"the value of '{tensor.name}' decides a size, so it must be given")
+            arrays[tensor.name] = conform(self.arrays[tensor], tensor.dtype, tensor.name).reshape(
+                tensor.shape
+            )
+        return arrays
+
+    def size(self, size: Size) -> int:
+        return as_size(self.python(size), size.name) if isinstance(size, Node) else size
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        shape = tuple(map(self.size, node.dims))
+        if any(size < 0 for size in shape):
+            raise ShapeError(f"the shape of '{node.name}' comes out as {shape}", node.source)
+        return shape
+
+    def admit(self, node: Node, value: Any) -> Any:
+        """Take a value that comes from outside the graph: a feed, a default, or a stand-in for one."""
+        variable = node.variable if isinstance(node, write) else node
+        declared = variable.dtype if isinstance(variable, placeholder) else None
+        if not isinstance(node, parameter):
+            self.data_dependent.add(node)
+        if is_python_number(value) and declared is None and not variable.dims:
+            if not self.compiling:
+                return value
+            return self._input(node, value, (), python_dtype(value), Role.SCALAR)
+        if not is_array(value):
+            holds_any = not variable.dims and (
+                not isinstance(variable, placeholder) or variable.holds_any_object
+            )
+            if declared is None and holds_any and not hasattr(value, "__array__"):
+                return value
+            value = as_array(value, node.name)
+            if not is_array(value):
+                if declared is None and type(variable) is placeholder:
+                    return self.feeds.get(node, value)
+                raise FeedError(f"'{node.name}' takes numbers, and is given {value.dtype} values")
+        dtype = value.dtype.newbyteorder("=") if declared is None else declared
+        term = self._input(node, value, self._fed_shape(node, value), dtype, self._role(node))
+        return Term(term.shape, term.expr, node.domain) if node.domain else term
+
+    def _fed_shape(self, node: Node, value: Any) -> tuple[int, ...]:
+        given = shape_of(value, node.name)
+        if not node.has_shape or not (node.domain or isinstance(node, placeholder | write)):
+            return given
+        if len(given) == len(node.dims) or {given, node.dims} <= {(), (1,)}:
+            shape = self.shape(node)
+            if given == shape or {given, shape} <= {(), (1,)}:
+                return shape
+        else:
+            shape = node.dims
+        raise ShapeError(
+            f"'{node.name}' has shape {show_shape(shape)}, and is given an array of shape {given}"
+        )
+
+    def _role(self, node: Node) -> Role:
+        if not isinstance(node, state):
+            return Role.DATA
+        return Role.STATE if node.writes else Role.WEIGHT
+
+    def _input(self, node: Node, value: Any, shape: tuple[int, ...], dtype: DType, role: Role) -> Term:
+        term = self.builder.input(self.path(node), shape, dtype, role)
+        tensor = self.builder.tensor_of(term)
+        self.arrays[tensor], self.origins[tensor] = value, node
+        return term
+
+
+def _blame(error: Exception, node: Node) -> None:
+    """Point an error at the node where it arose."""
+    if isinstance(error, PmlangError):
+        error.at = error.at or node.source
+    elif not isinstance(error.__cause__, EvaluationError):
+        cause = EvaluationError(f"while evaluating '{node.name}'", node.source)
+        cause.__cause__, error.__cause__ = error.__cause__, cause

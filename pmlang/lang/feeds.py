@@ -1,0 +1,121 @@
+"""Matching the values that a caller gives to a graph's nodes, sizes and types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
+from pmlang.ir.dtypes import Array, DType, convert, is_numeric
+from pmlang.lang.node import Node
+from pmlang.lang.variables import Writable, parameter, placeholder, state
+
+
+class ForeignNodeError(GraphError, RuntimeError):
+    """A node that belongs to another graph."""
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """Stands for an array whose values will be fed later."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+def find(graph: Node, key: object) -> Node:
+    """The node that a name, a path such as "layer/t", or a node stands for."""
+    if isinstance(key, Node):
+        ancestor: Node | None = key
+        while ancestor is not None and ancestor is not graph and graph.nodes.name_of(ancestor) is None:
+            ancestor = ancestor.graph
+        if ancestor is None:
+            raise ForeignNodeError(f"the node '{key.name}' doesn't belong to the graph '{graph.name}'")
+        return key
+    if not isinstance(key, str):
+        raise FeedError(f"expected a node or its name, not {key!r}")
+    scopes = [(graph, key)]
+    while scopes:
+        scope, rest = scopes.pop()
+        if rest in scope.nodes:
+            return scope.nodes[rest]
+        cuts = [at for at, letter in enumerate(rest) if letter == "/" and rest[:at] in scope.nodes]
+        scopes += [(scope.nodes[rest[:at]], rest[at + 1 :]) for at in cuts]
+    raise UnknownNameError.among(key, graph.nodes, f"the graph '{graph.name}' has no node")
+
+
+def resolve(graph: Node, *contexts: Mapping[Any, Any]) -> dict[Node, Any]:
+    """Values by node. Feeding an output or a temp replaces its last version."""
+    feeds: dict[Node, Any] = {}
+    for context in contexts:
+        for key, value in context.items():
+            node = find(graph, key)
+            node = node.latest if isinstance(node, Writable) and not isinstance(node, state) else node
+            if node in feeds:
+                raise FeedError(f"'{node.name}' is given a value twice")
+            feeds[node] = value
+    return feeds
+
+
+def shape_of(value: Any, name: str) -> tuple[int, ...]:
+    return tuple(value.shape) if hasattr(value, "shape") else as_array(value, name).shape
+
+
+def as_array(value: Any, name: str) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ShapeError(f"the value of '{name}' has rows of different lengths") from None
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def conform(value: Any, dtype: DType, name: str) -> Array:
+    """A fed value in the type of its variable. Any number converts to a float; to others, only exactly."""
+    array = as_array(value, name)
+    if array.dtype == dtype:
+        return array
+    if not is_numeric(array.dtype) or (array.dtype.kind == "c" and dtype.kind != "c"):
+        raise DTypeError(f"'{name}' holds {dtype} values, and is given {array.dtype} ones")
+    converted = convert(array, dtype)
+    if dtype.kind in "biu" and not np.array_equal(converted, array):
+        raise DTypeError(f"'{name}' holds {dtype} values, and is given {array[converted != array][0]}")
+    return converted
+
+
+def infer_sizes(feeds: Mapping[Node, Any], weights: Iterable[state] = ()) -> dict[Node, int]:
+    """The size parameters that the shapes of fed arrays, or else of initial values, decide."""
+    sizes: dict[Node, int] = {}
+    witness: dict[Node, str] = {}
+    for node, value in [*feeds.items(), *((each, each.init_value) for each in weights if each not in feeds)]:
+        symbols = [
+            (axis, size) for axis, size in enumerate(node._shape or ()) if isinstance(size, placeholder)
+        ]
+        shape = shape_of(value, node.name) if symbols and isinstance(node, placeholder) else ()
+        for axis, size in symbols if len(shape) == len(node.dims) else ():
+            if size in feeds and size not in sizes:
+                sizes[size], witness[size] = as_size(feeds[size], size.name), "as given"
+            if sizes.setdefault(size, shape[axis]) != shape[axis]:
+                message = f"'{node.name}' has size {shape[axis]} on axis {axis}, which is '{size.name}'"
+                raise ShapeError(
+                    f"{message}, but '{size.name}' is {sizes[size]} {witness[size]}", node.source
+                )
+            witness.setdefault(size, f"in '{node.name}'")
+    for node, value in feeds.items():
+        if isinstance(node, parameter) and node.fixed is not None and as_size(value, node.name) != node.fixed:
+            raise ShapeError(
+                f"'{node.name}' is given as {value}, but the graph was normalized with {node.fixed}"
+            )
+    return {size: value for size, value in sizes.items() if size not in feeds}
+
+
+def as_size(value: Any, name: str) -> int:
+    array = np.asarray(value)
+    number = array.item() if array.size == 1 and array.dtype.kind in "biuf" else None
+    if number is None or not float(number).is_integer():
+        raise ShapeError(
+            f"'{name}' is used as a size or a bound, so it must be a whole number, not {value!r}"
+        )
+    return int(number)

@@ -1,0 +1,130 @@
+"""From a Program back to a Graph: every statement can be written in the language."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from pmlang.errors import UnsupportedError
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Program,
+    Quotient,
+    Reduce,
+    Remainder,
+    Role,
+    Statement,
+    Tensor,
+)
+from pmlang.ir.build import TRUE
+from pmlang.ir.dtypes import Array
+from pmlang.ir.traverse import postorder
+from pmlang.lang import functions, reductions, variables
+from pmlang.lang.expressions import OPERATORS, indices, operation, var_index
+from pmlang.lang.node import Node
+from pmlang.lang.scope import detached
+from pmlang.lang.transformations import reshape
+
+_REDUCTIONS = {"add": "sum", "mul": "prod"}
+_FUNCTIONS = {primitive: name for name, primitive in functions.NonLinear.PRIMITIVE_NAMES.items()}
+
+
+def to_graph(program: Program, defaults: Mapping[str, Array] | None = None) -> Node:
+    """A graph with the program's inputs and outputs. `defaults` become initial values."""
+    defaults = defaults or {}
+    with detached(), Node(name=program.name, outputs=list(program.outputs)) as graph:
+        arrays: dict[Tensor, Any] = {}
+        for tensor, role in program.inputs.items():
+            arrays[tensor] = _declare(tensor, role, defaults.get(tensor.name))
+        results = {
+            name: graph.nodes.get(name) or _result(name, tensor) for name, tensor in program.outputs.items()
+        }
+        arrays |= {tensor: variables.variable(value) for tensor, value in program.constants.items()}
+        for statement in program.statements:
+            arrays[statement.out] = _define(statement, arrays)
+        values = {name: arrays[tensor].latest for name, tensor in program.outputs.items()}
+        for name, result in results.items():
+            if values[name] is not result:
+                variables.write(values[name], (), result)  # type: ignore[arg-type]
+    return graph
+
+
+def _result(name: str, tensor: Tensor) -> Node:
+    result = variables.output(name, dtype=tensor.dtype)
+    result.set_shape(tensor.shape)
+    return result
+
+
+def _declare(tensor: Tensor, role: Role, default: Array | None) -> Node:
+    if role is Role.SCALAR:
+        return variables.parameter(
+            tensor.name, None if default is None else default.item(), dtype=tensor.dtype
+        )
+    if role is Role.DATA:
+        return variables.input(tensor.name, tensor.shape, dtype=tensor.dtype, default=default)
+    return variables.state(tensor.name, default, tensor.shape, dtype=tensor.dtype)
+
+
+def _define(statement: Statement, arrays: Mapping[Tensor, Any]) -> Node:
+    out, write = statement.out, statement.write
+    loops = indices(*(each.extent for each in statement.loops), names=statement.label.index_names)
+    values: dict[Expr, Any] = dict(zip(statement.loops, loops))
+    for expr in postorder(*statement.expressions):
+        if expr not in values:
+            values[expr] = _spell(expr, [values[operand] for operand in expr.operands], arrays, loops)
+    result = variables.temp(dtype=out.dtype)
+    result.set_shape(out.shape)
+    if write is None:
+        result[loops[: len(out.shape)]] = values[statement.body]
+        return result
+    if write.guard is not TRUE:
+        raise UnsupportedError(
+            f"the guarded write to '{out.name}' has no form in the language", statement.label.source
+        )
+    result.write(arrays[write.base] if isinstance(write.base, Tensor) else out.dtype.type(write.base.value))
+    subscripts = [values[each] for each in write.subscripts]
+    # A term of zeros brings in the loops that neither the subscripts nor the value read.
+    anchor = reduce(operator.add, [index * 0 for index in loops[: len(statement.axes)]], 0)
+    if subscripts:
+        variables.write(
+            values[statement.body], [anchor + subscripts[0], *subscripts[1:]], result, write.combine
+        )
+        return result
+    cell = variables.temp(shape=(2,), dtype=out.dtype)  # not (1,), which would ignore its subscript
+    cell.write(result)
+    variables.write(values[statement.body], [anchor], cell, write.combine)
+    return reshape(cell[0], ())
+
+
+def _spell(expr: Expr, operands: list[Any], arrays: Mapping[Tensor, Any], loops: tuple[Node, ...]) -> Any:
+    match expr:
+        case Const(value, dtype):
+            return dtype.type(value)
+        case Affine(terms, offset):
+            scaled = [part if by == 1 else part * by for part, (_, by) in zip(operands, terms)]
+            return reduce(operator.add, [*scaled, offset] if offset or not scaled else scaled)
+        case Quotient(_, divisor):
+            return operands[0] // divisor
+        case Remainder(_, divisor):
+            return operands[0] % divisor
+        case Checked():
+            return operands[0]
+        case Load(tensor):
+            return var_index(arrays[tensor], operands) if operands else arrays[tensor].latest
+        case Reduce(op, over, body):
+            chosen = [loops[index.number] for index in over]
+            return getattr(reductions, _REDUCTIONS.get(op, op))(chosen, operands[0], dtype=body.dtype)
+        case Apply("cast", _, dtype):
+            return functions.cast(dtype, operands[0])
+        case Apply(op) if op in OPERATORS:
+            return operation(op, tuple(operands))
+    assert isinstance(expr, Apply) and not isinstance(expr, Index)
+    return getattr(functions, _FUNCTIONS.get(expr.op, expr.op))(*operands)

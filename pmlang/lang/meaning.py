@@ -1,0 +1,137 @@
+"""What each kind of node means: the nodes it needs first, and its value once they have theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import singledispatch
+from typing import Any
+
+from pmlang.errors import FeedError, GraphError, UnsupportedError
+from pmlang.ir.dtypes import FLOAT64, OPEN
+from pmlang.lang import array_meaning, host
+from pmlang.lang.elaboration import Elaboration, is_array
+from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, var_index
+from pmlang.lang.feeds import ArraySpec
+from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.reductions import GroupNode
+from pmlang.lang.template import Template
+from pmlang.lang.terms import Term
+from pmlang.lang.transformations import Transformation
+from pmlang.lang.variables import output, parameter, placeholder, temp, variable, write
+
+
+def needs(run: Elaboration, node: Node) -> Iterator[Node]:
+    """The operands to work out before a node. Each has its value by the time the next is asked for."""
+    if isinstance(node, write):
+        yield from nodes_in(node.args[:2])
+        if array_meaning.keeps_old_values(run, node):
+            yield node.args[2]
+    elif isinstance(node, host.predicate):
+        yield from nodes_in(node.args[0])
+        yield from nodes_in(_chosen_branch(run, node))
+    elif isinstance(node, Template):
+        yield from node.results[-1:]
+    elif isinstance(node, func_op):
+        yield from nodes_in((node.args, node.kwargs))
+    elif not isinstance(node, index | host.try_):  # sizes are the caller's to work out
+        yield from nodes_in(node.args)
+
+
+@singledispatch
+def compute(node: Node, run: Elaboration) -> Any:
+    raise GraphError(f"'{node.name}' is a graph, and has no value of its own")
+
+
+compute.register(index, array_meaning.index_values)
+compute.register(var_index, array_meaning.read)
+compute.register(Operation, array_meaning.elementwise)
+compute.register(GroupNode, array_meaning.reduced)
+compute.register(write, array_meaning.written)
+compute.register(Transformation, array_meaning.transformed)
+
+
+@compute.register
+def _(node: placeholder, run: Elaboration) -> Any:
+    if isinstance(node, output | temp):
+        zero = run.builder.constant(0 if node.dtype is None else node.dtype.type(0))
+        return Term(run.shape(node), zero.expr, (), zero.weak)
+    if isinstance(node, parameter) and node.fixed is not None:
+        return node.fixed
+    if node.default is not None:
+        return run.admit(node, node.default)
+    if run.assumed is None:
+        raise FeedError(f"'{node.name}' needs a value, and none is given")
+    if isinstance(node, parameter) and node.dtype is None:
+        return run.admit(node, 0.0)  # any Python number can be fed in its place
+    return run.admit(node, ArraySpec(run.shape(node), run.assumed if run.assumed != OPEN else FLOAT64))
+
+
+@compute.register
+def _(node: variable, run: Elaboration) -> Any:
+    return run.python(node.args[0])
+
+
+@compute.register
+def _(node: Template, run: Elaboration) -> Any:
+    return run.value(node.results[-1]) if node.results else None
+
+
+@compute.register
+def _(node: func_op, run: Elaboration) -> Any:
+    if node.is_operator:
+        values = [run.value(each) for each in node.args]
+        has_array = any(isinstance(each, Term) or is_array(each) for each in values)
+        if has_array and not any(isinstance(each, str | bytes | dict | set) for each in values):
+            return array_meaning.operator_on_arrays(node, run)
+        return OPERATORS[node.op_name](*_on_host(run, node, node.args))
+    if node.function is None and node.op_name == "identity":
+        return (
+            run.value(node.args[0]) if isinstance(node.args[0], Node) else _on_host(run, node, node.args[0])
+        )
+    if node.function is None and node.op_name == "getitem" and array_meaning.is_array_slice(node, run):
+        return array_meaning.sliced(node, run)
+    function = node.function or host.BUILT_IN[node.op_name]
+    return function(*_on_host(run, node, node.args), **_on_host(run, node, node.kwargs))
+
+
+def _on_host(run: Elaboration, node: Node, operands: Any) -> Any:
+    """The actual values of a node's operands, which a compiled program can have only for settings."""
+    if run.compiling and any(each in run.data_dependent for each in nodes_in(operands)):
+        raise UnsupportedError(
+            f"'{node.name}' runs Python ({node.op_name}) on data, so it can be called but not compiled"
+        )
+    return run.python(operands)
+
+
+def _chosen_branch(run: Elaboration, node: host.predicate) -> Any:
+    condition, chosen, other = node.args
+    return chosen if _on_host(run, node, condition) else other
+
+
+@compute.register
+def _(node: host.predicate, run: Elaboration) -> Any:
+    branch = _chosen_branch(run, node)
+    return run.value(branch) if isinstance(branch, Node) else _on_host(run, node, branch)
+
+
+@compute.register
+def _(node: host.try_, run: Elaboration) -> Any:
+    attempt, handlers, cleanup = node.args
+    if run.compiling:
+        raise UnsupportedError(
+            f"'{node.name}' catches Python exceptions, so it can be called but not compiled"
+        )
+    try:
+        return run.python(attempt)
+    except Exception as error:
+        for caught, fallback in handlers:
+            if isinstance(error, caught):
+                return run.python(fallback)
+        raise
+    finally:
+        run.python(cleanup)
+
+
+@compute.register
+def _(node: host.lazy_constant, run: Elaboration) -> Any:
+    return node.result()

@@ -1,0 +1,270 @@
+"""Node: every value in the language, and every graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from pmlang import lang
+from pmlang.errors import GraphError, ShapeError, Source
+from pmlang.lang.children import Children
+from pmlang.lang.scope import SCOPE, user_source
+
+if TYPE_CHECKING:
+    from pmlang.lang.expressions import index
+
+UNSET_SHAPE: tuple[int, ...] = ()
+DEFAULT_SHAPES = ((1,), UNSET_SHAPE)
+MAX_RANK = 32
+
+# An int, or a scalar node that gives one once sizes are bound.
+Size = Any
+Shape = tuple[Size, ...]
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[..., Node]:
+    def method(self: Node, *other: Any) -> Node:
+        return lang.expressions.operation(op, (*other, self) if reflected else (self, *other))
+
+    return method
+
+
+def _operator_pair(op: str) -> tuple[Callable[..., Node], Callable[..., Node]]:
+    return _operator(op), _operator(op, reflected=True)
+
+
+class Node:
+    """A value or, with children, a graph. Nodes made inside `with node:` become its children."""
+
+    __array_ufunc__ = None  # so that `array * node` comes to us
+    _unknown_shape: ClassVar[tuple[int, ...]] = UNSET_SHAPE
+    _reads_operands: ClassVar[bool] = True
+
+    # Defaults that most nodes never replace.
+    domain: tuple[index, ...] = ()
+    value: Any = None
+    source: Source | None = None
+    _shape: Shape | None = None
+    _children: Children | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        name: str | None = None,
+        shape: Any = None,
+        graph: Node | None = None,
+        dependencies: Sequence[Node] | None = None,
+        op_name: str | None = None,
+        value: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        if name is not None and not isinstance(name, str):
+            raise GraphError(f"a node's name must be a string, not {name!r}", user_source())
+        self.args: tuple[Any, ...] = map_nodes(_as_operand, args) if self._reads_operands else args
+        self.kwargs: dict[str, Any] = kwargs
+        self.dependencies: list[Node] = [*(dependencies or ()), *SCOPE.dependencies]
+        self.source = user_source()
+        self.op_name: str = op_name or name or "graph"
+        self.is_named: bool = name is not None
+        self._name: str = self._default_name() if name is None else name
+        self.graph: Node | None = enclosing_graph(args) if graph is None else graph
+        if value is not None:
+            self.value = value
+        if shape is not None:
+            self._shape = as_shape(shape, self._name) or None
+        if self.graph is not None and SCOPE.listing:
+            self.graph.nodes.add(self)
+
+    def _default_name(self) -> str:
+        return self.op_name
+
+    def _on_use(self) -> None:
+        """Called when the node becomes an operand."""
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.set_name(name)
+
+    def set_name(self, name: str) -> Self:
+        """Rename in place, keeping the node's position in its graph."""
+        before = self._name, self.is_named
+        self._name, self.is_named = name, True
+        try:
+            graph = self.graph
+            while graph is not None and graph.nodes.name_of(self) is not None:
+                graph.nodes.add(self)
+                graph = graph.graph
+        except GraphError as error:
+            self._name, self.is_named = before
+            error.at = user_source()
+            raise
+        self._on_use()
+        return self
+
+    @property
+    def nodes(self) -> Children:
+        if self._children is None:
+            self._children = Children(self)
+        return self._children
+
+    @property
+    def latest(self) -> Node:
+        """What a read of this node sees now: for a variable, its last write."""
+        return self
+
+    @property
+    def dims(self) -> Shape:
+        """The length of each axis. Unlike `shape`, it is empty for a scalar."""
+        return tuple(each.extent for each in self.domain) if self.domain else self._shape or ()
+
+    @property
+    def has_shape(self) -> bool:
+        return self._shape is not None or bool(self.domain)
+
+    @property
+    def shape(self) -> Shape:
+        return self.dims or ((1,) if self.has_shape else self._unknown_shape)
+
+    def set_shape(self, shape: Any, override: bool = False) -> None:
+        """Set the shape; `()` makes it a scalar. Changing one that is all numbers needs `override`."""
+        new, old = as_shape(shape, self._name), self._shape
+        if old is not None and not override and is_numeric(old) and (new or (1,)) != (old or (1,)):
+            raise ShapeError(f"'{self.name}' has shape {self.shape}, not {show_shape(new)}", user_source())
+        self._shape = new
+
+    def func_hash(self) -> str:
+        """A hash of the structure, the same in every process and after copying or reloading."""
+        return lang.structure.fingerprint(self)
+
+    def run(
+        self,
+        fetches: str | Node | Sequence[str | Node],
+        context: Mapping[Any, Any] | None = None,
+        /,
+        *,
+        callback: Callable[..., Any] | None = None,
+        **values: Any,
+    ) -> Any:
+        """Evaluate one node or several, given values for others by name or by node."""
+        return lang.calling.run(self, fetches, context, callback, values)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "fetches" in kwargs and not args:
+            args = (kwargs.pop("fetches"),)
+        if "context" in kwargs and len(args) == 1 and "context" not in self.nodes:
+            args = (*args, kwargs.pop("context"))
+        return self.run(*args, **kwargs)
+
+    def __enter__(self) -> Self:
+        SCOPE.graphs.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        SCOPE.graphs.pop()
+
+    def __getitem__(self, key: Any) -> Node:
+        if isinstance(key, str) and (self._children or type(self) is Node):
+            return self.nodes[key]
+        return lang.expressions.subscripted(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        message = f"'{self.name}' is read-only: only a state, an output or a temp can be written"
+        raise GraphError(message, user_source())
+
+    def __iter__(self) -> Iterator[Node]:
+        if not self.dims or not isinstance(self.dims[0], int):
+            raise TypeError(f"'{self.name}' can't be unpacked, because its length isn't a known number")
+        return (lang.expressions.element(self, position) for position in range(self.dims[0]))
+
+    def __bool__(self) -> bool:
+        return True
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return self is other or lang.expressions.compared(self, other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return lang.structure.rebuild_first, (lang.structure.flatten(self),)
+
+    def __repr__(self) -> str:
+        return lang.printer.describe(self)
+
+    def __pos__(self) -> Node:
+        return lang.expressions.operation("pos", (self,))
+
+    __add__, __radd__ = _operator_pair("add")
+    __sub__, __rsub__ = _operator_pair("sub")
+    __mul__, __rmul__ = _operator_pair("mul")
+    __truediv__, __rtruediv__ = _operator_pair("truediv")
+    __floordiv__, __rfloordiv__ = _operator_pair("floordiv")
+    __mod__, __rmod__ = _operator_pair("mod")
+    __pow__, __rpow__ = _operator_pair("pow")
+    __matmul__, __rmatmul__ = _operator_pair("matmul")
+    __lshift__, __rlshift__ = _operator_pair("lshift")
+    __rshift__, __rrshift__ = _operator_pair("rshift")
+    __and__, __rand__ = _operator_pair("and_")
+    __or__, __ror__ = _operator_pair("or_")
+    __xor__, __rxor__ = _operator_pair("xor")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __neg__, __invert__, __abs__ = _operator("neg"), _operator("invert"), _operator("abs")
+    __ne__ = _operator("ne")  # type: ignore[assignment]
+
+
+def _as_operand(node: Node) -> Node:
+    node._on_use()
+    return node.latest
+
+
+def enclosing_graph(operands: Sequence[Any]) -> Node | None:
+    """The graph that a new node joins: the innermost open one, else that of its operands."""
+    if SCOPE.graphs:
+        return SCOPE.graphs[-1]
+    return next((each.graph for each in nodes_in(operands) if each.graph is not None), None)
+
+
+def map_nodes(change: Callable[[Any], Any], value: Any, kind: type = Node) -> Any:
+    """A value with `change` applied to each node in it, inside tuples, lists, dicts and slices too."""
+    if isinstance(value, kind):
+        return change(value)
+    container = type(value)
+    if container is tuple or container is list:
+        return container([map_nodes(change, each, kind) for each in value])
+    if container is dict:
+        return {map_nodes(change, key, kind): map_nodes(change, each, kind) for key, each in value.items()}
+    if container is slice:
+        return slice(*map_nodes(change, (value.start, value.stop, value.step), kind))
+    return value
+
+
+def nodes_in(value: Any) -> list[Node]:
+    found: list[Node] = []
+    map_nodes(lambda node: found.append(node), value)
+    return found
+
+
+def as_shape(shape: Any, name: str) -> Shape:
+    sizes = tuple(shape) if isinstance(shape, tuple | list | np.ndarray) else (shape,)
+    if len(sizes) > MAX_RANK:
+        raise ShapeError(f"'{name}' has {len(sizes)} axes, and the limit is {MAX_RANK}", user_source())
+    for size in sizes:
+        if not isinstance(size, Node) and not (isinstance(size, int | np.integer) and size >= 0):
+            message = f"the shape of '{name}' must hold whole numbers from 0 up or size nodes, not {size!r}"
+            raise ShapeError(message, user_source())
+    return tuple(size if isinstance(size, Node) else operator.index(size) for size in sizes)
+
+
+def is_numeric(shape: Shape) -> bool:
+    return not any(isinstance(size, Node) for size in shape)
+
+
+def show_shape(shape: Shape) -> str:
+    sizes = [size.name if isinstance(size, Node) else str(size) for size in shape]
+    return f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"

@@ -1,0 +1,79 @@
+"""Reductions over indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from pmlang import lang
+from pmlang.errors import GraphError
+from pmlang.lang.expressions import domain_of, index
+from pmlang.lang.node import Node
+from pmlang.lang.scope import user_source
+from pmlang.lang.variables import as_dtype
+
+
+class GroupNode(Node):
+    """Combines an expression's values over some indices. The rest of its domain remains, in order.
+
+    `dtype` names the accumulator's type. Without it, sums and products widen as NumPy's do.
+    """
+
+    takes_one_index: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        indices: index | Sequence[index],
+        expr: Any,
+        name: str | None = None,
+        dtype: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        op_name = type(self).__name__
+        over = [indices] if isinstance(indices, Node) else list(indices)
+        for each in over:
+            if not isinstance(each, index):
+                message = f"{op_name} reduces over indices, and {lang.printer.mention(each)} isn't one"
+                raise GraphError(message, user_source())
+        if len(set(over)) != len(over):
+            raise GraphError(f"{op_name} is given the same index twice", user_source())
+        if self.takes_one_index and len(over) != 1:
+            raise GraphError(f"{op_name} takes one index, not {len(over)}", user_source())
+        if dtype is not None:
+            kwargs["dtype"] = as_dtype(dtype).name
+        super().__init__(over, expr, name=name, op_name=op_name, **kwargs)
+        reduced = set(over)
+        self.domain = tuple(each for each in domain_of([expr]) if each not in reduced)
+        self._shape = None if self.domain else ()
+
+
+class sum(GroupNode):
+    """The sum; 0 over an empty range."""
+
+
+class prod(GroupNode):
+    """The product; 1 over an empty range."""
+
+
+class max(GroupNode):
+    """The greatest value, or NaN if there is one."""
+
+
+class min(GroupNode):
+    """The least value, or NaN if there is one."""
+
+
+class argmax(GroupNode):
+    """The index's value at the first greatest element."""
+
+    takes_one_index = True
+
+
+class argmin(GroupNode):
+    """The index's value at the first least element."""
+
+    takes_one_index = True
+
+
+class bitreverse(GroupNode):
+    """The integer whose bits, from the highest, are the low bits of the values."""

@@ -1,0 +1,68 @@
+"""What a thread has open while it builds a graph."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from pmlang.errors import Source
+
+if TYPE_CHECKING:
+    from pmlang.lang.node import Node
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class _Scope(threading.local):
+    def __init__(self) -> None:
+        self.graphs: list[Node] = []
+        self.dependencies: list[Node] = []
+        self.listing = True
+        self.has_source = True
+
+
+SCOPE = _Scope()
+
+
+@contextmanager
+def _setting(attribute: str, value: object) -> Iterator[None]:
+    before = getattr(SCOPE, attribute)
+    setattr(SCOPE, attribute, value)
+    try:
+        yield
+    finally:
+        setattr(SCOPE, attribute, before)
+
+
+def control_dependencies(nodes: Iterable[Node]) -> AbstractContextManager[None]:
+    """Nodes made in the block are evaluated after `nodes`."""
+    return _setting("dependencies", [*SCOPE.dependencies, *nodes])
+
+
+def unlisted() -> AbstractContextManager[None]:
+    """Nodes made in the block work as operands, but aren't among any graph's children."""
+    return _setting("listing", False)
+
+
+def without_source() -> AbstractContextManager[None]:
+    return _setting("has_source", False)
+
+
+@contextmanager
+def detached() -> Iterator[None]:
+    """For building a graph on the user's behalf: it joins nothing that they have open, and has no line."""
+    with _setting("graphs", []), _setting("dependencies", []), without_source():
+        yield
+
+
+def user_source() -> Source | None:
+    """The innermost line on the stack that isn't pmlang's."""
+    frame: FrameType | None = sys._getframe(1) if SCOPE.has_source else None
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)

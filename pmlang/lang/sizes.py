@@ -1,0 +1,73 @@
+"""Shape rules for sizes that may be symbolic. What can't be checked now is checked when sizes are bound."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from pmlang.errors import ShapeError
+from pmlang.lang.expressions import func_op
+from pmlang.lang.node import Node, Shape, Size
+from pmlang.lang.scope import unlisted, user_source
+
+
+def same_size(a: Size, b: Size, what: str) -> Size:
+    """The size that `a` and `b` must both be. `what` names them in the error."""
+    if a is b:
+        return a
+    if isinstance(a, Node) or isinstance(b, Node):
+        with unlisted():
+            return func_op(same_size, a, b, what)
+    if a != b:
+        raise ShapeError(f"{what} must be equal, but are {a} and {b}", user_source())
+    return a
+
+
+def checked_size(size: Size, condition: Size, message: str) -> Size:
+    """`size`, which is only valid if `condition` holds."""
+    if isinstance(condition, Node):
+        with unlisted():
+            return func_op(checked_size, size, condition, message)
+    if not condition:
+        raise ShapeError(message, user_source())
+    return size
+
+
+def broadcast_size(a: Size, b: Size) -> Size:
+    if a is b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if isinstance(a, Node) or isinstance(b, Node):
+        with unlisted():
+            return func_op(broadcast_size, a, b)
+    if a != b:
+        raise ShapeError(f"axes of sizes {a} and {b} don't broadcast", user_source())
+    return a
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    aligned = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    try:
+        return tuple(reduce(broadcast_size, sizes) for sizes in zip(*aligned))
+    except ShapeError as error:
+        raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} don't broadcast", error.at) from None
+
+
+def matmul_shape(a: Shape, b: Shape) -> Shape:
+    if not a or not b:
+        raise ShapeError("a matrix product needs arrays, not scalars", user_source())
+    same_size(a[-1], b[-2:][0], "the inner sizes of a matrix product")
+    return broadcast_shape(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:]
+
+
+def element_count(shape: Shape) -> Size:
+    with unlisted():
+        return reduce(lambda count, size: size if count == 1 else count * size, shape, 1)
+
+
+def as_axis(axis: int, rank: int) -> int:
+    """An axis counted from either end, as a position from the first."""
+    if not -rank <= axis < rank:
+        raise ShapeError(f"there is no axis {axis} in an array of {rank} axes", user_source())
+    return int(axis) % rank

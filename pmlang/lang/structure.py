@@ -1,0 +1,108 @@
+"""A graph as a flat list of records. Copying, pickling, hashing and storing all go through it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from pmlang.lang.children import Children
+from pmlang.lang.node import Node, map_nodes
+
+AnyNode = TypeVar("AnyNode", bound=Node)
+
+# A node's place in its graph, which its own hash leaves out.
+_SURROUNDINGS = ("graph", "writes")
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """Stands for the node with this position among the records."""
+
+    number: int
+
+
+class Record(NamedTuple):
+    """A node's class and attributes. `_children` is a list of (name, Ref)."""
+
+    kind: type[Node]
+    fields: dict[str, Any]
+
+
+def flatten(root: Node, detach: bool = False, alone: bool = False) -> list[Record]:
+    """Every node that `root` reaches, starting with itself.
+
+    With `detach`, the graphs around `root` are left out. With `alone`, so are all parents and later writes.
+    """
+    found, refs = [root], {root: Ref(0)}
+    outside = set(_ancestors(root)) if detach else set()
+
+    def refer(node: Node) -> Ref | None:
+        if node not in refs:
+            if node in outside:
+                return None
+            refs[node] = Ref(len(found))
+            found.append(node)
+        return refs[node]
+
+    records = []
+    for node in found:
+        fields = {key: value for key, value in vars(node).items() if not (alone and key in _SURROUNDINGS)}
+        children = fields.pop("_children", None)
+        if isinstance(children, Children) and children:
+            fields = {"_children": list(children.items())} | fields
+        records.append(Record(type(node), {key: map_nodes(refer, fields[key]) for key in sorted(fields)}))
+    return records
+
+
+def _ancestors(node: Node) -> Iterator[Node]:
+    while node.graph is not None:
+        node = node.graph
+        yield node
+
+
+def rebuild(records: Sequence[Record]) -> list[Node]:
+    nodes = [kind.__new__(kind) for kind, _ in records]
+    for node, (_, fields) in zip(nodes, records):
+        vars(node).update(map_nodes(lambda ref: nodes[ref.number], fields, Ref))
+        for name, child in vars(node).pop("_children", ()):
+            node.nodes[name] = child
+    return nodes
+
+
+def rebuild_first(records: Sequence[Record]) -> Node:
+    return rebuild(records)[0]
+
+
+def copy_graph(graph: AnyNode) -> AnyNode:
+    """A copy that shares only array data with the original."""
+    copy = rebuild_first(flatten(graph, detach=True))
+    assert isinstance(copy, type(graph))
+    return copy
+
+
+def fingerprint(root: Node) -> str:
+    digest = hashlib.sha256()
+    for _, fields in flatten(root, alone=True):
+        described = [fields.get(key) for key in ("_name", "op_name", "_shape", "args", "dependencies")]
+        described += [dict(sorted(fields["kwargs"].items())), fields.get("_children"), fields.get("function")]
+        digest.update(canonical_text(described).encode(errors="surrogatepass"))
+    return digest.hexdigest()
+
+
+def canonical_text(value: Any) -> str:
+    """Text that is the same for equal values in every process."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(canonical_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + canonical_text(list(value.items())) + "}"
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        contents = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).hexdigest()
+        return f"{value.dtype}{value.shape}{contents}"
+    if callable(value) or type(value).__repr__ is object.__repr__:
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{getattr(named, '__module__', '')}.{named.__qualname__}"
+    return repr(value)

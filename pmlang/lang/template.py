@@ -1,0 +1,141 @@
+"""Templates: named pieces of a graph, defined once and used on any variables."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from pmlang.errors import GraphError, LimitError, ShapeError
+from pmlang.lang.node import Node, Shape, is_numeric, nodes_in, show_shape
+from pmlang.lang.scope import SCOPE, user_source
+from pmlang.lang.sizes import same_size
+from pmlang.lang.variables import Writable, placeholder, write
+
+MAX_NESTING = 100
+
+
+class Template(Node):
+    """Subclass it and write `define_graph`, whose results leave through writes to its arguments.
+
+    Parameters without a default become `args`, and the others `kwargs`.
+    """
+
+    _reads_operands = False
+
+    def __init__(
+        self,
+        *args: Any,
+        name: str | None = None,
+        graph: Node | None = None,
+        dependencies: Sequence[Node] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        op_name = type(self).__name__
+        if len(SCOPE.graphs) >= MAX_NESTING:
+            raise LimitError(f"templates nest more than {MAX_NESTING} deep at '{op_name}'", user_source())
+        bound, operands, attributes = _bind(type(self), args, kwargs)
+        super().__init__(*operands, name=name, graph=graph, dependencies=dependencies, op_name=op_name)
+        self.kwargs = attributes
+        given = nodes_in([operands, attributes])
+        for node in given:
+            for each in (*_size_parameters(node), node):
+                self.nodes.add(each)
+        before = {node: len(node.writes) for node in given if isinstance(node, Writable)}
+        try:
+            with self:
+                self.define_graph(*bound.args[1:], **bound.kwargs)
+        except BaseException:
+            self._undo(before)
+            raise
+        for variable, count in before.items():
+            if self.graph is not None and len(variable.writes) > count:
+                self.graph.nodes.add(variable.latest)
+
+    def define_graph(self, *args: Any, **kwargs: Any) -> None:
+        raise GraphError(f"the template '{self.op_name}' has no define_graph method", user_source())
+
+    def _undo(self, write_counts: dict[Writable, int]) -> None:
+        for variable, count in write_counts.items():
+            del variable.writes[count:]
+        if self.graph is not None and (listed := self.graph.nodes.name_of(self)) is not None:
+            del self.graph.nodes[listed]
+
+    @property
+    def results(self) -> list[write]:
+        """The last write that the body makes to each argument, in the arguments' order."""
+        last = {node.variable: node for node in self.nodes.values() if isinstance(node, write)}
+        given = dict.fromkeys(nodes_in([self.args, self.kwargs]))
+        return [
+            last[node]
+            for node in given
+            if isinstance(node, Writable) and node in last and self._holds(last[node])
+        ]
+
+    def _holds(self, node: Node | None) -> bool:
+        while node is not None and node is not self:
+            node = node.graph
+        return node is self
+
+    @property
+    def outputs(self) -> tuple[Node, ...]:
+        return tuple(result.variable for result in self.results)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        """The array arguments that the body doesn't write, and the states that it updates."""
+        written = {each for each in self.outputs if each.op_name != "state"}
+        return tuple(each for each in nodes_in(self.args) if each not in written)
+
+    @property
+    def signature(self) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+        ranks = [tuple(len(each.shape) for each in group) for group in (self.inputs, self.outputs)]
+        return self.op_name, ranks[0], ranks[1]
+
+
+def give_shape(out: Node, shape: Shape) -> Shape:
+    """Give a template's result its shape, or check the declared one. Returns the sizes to index."""
+    shape = tuple(shape)
+    if not out.has_shape or (not shape and out.dims == (1,)):
+        out.set_shape(shape, override=True)
+        return shape
+    if len(out.dims) != len(shape) or (is_numeric(out.dims + shape) and out.dims != shape):
+        message = f"'{out.name}' has shape {show_shape(out.dims)}, but the result has {show_shape(shape)}"
+        raise ShapeError(message, user_source())
+    what = f"the declared and computed sizes of '{out.name}' on axis"
+    return tuple(same_size(a, b, f"{what} {axis}") for axis, (a, b) in enumerate(zip(out.dims, shape)))
+
+
+_signature = cache(inspect.signature)
+
+
+def _bind(
+    template: type[Template], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[inspect.BoundArguments, list[Any], dict[str, Any]]:
+    """The call to `define_graph`, and its arguments sorted into operands and attributes."""
+    parameters = _signature(template.define_graph).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    known = {key: value for key, value in kwargs.items() if takes_any or key in parameters}
+    try:
+        bound = _signature(template.define_graph).bind(None, *args, **known)
+    except TypeError as error:
+        raise TypeError(f"{template.__name__}: {error}") from None
+    bound.apply_defaults()
+    operands: list[Any] = []
+    attributes: dict[str, Any] = {}
+    for key, value in list(bound.arguments.items())[1:]:
+        parameter = parameters[key]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            operands += value
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            attributes |= value
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.KEYWORD_ONLY:
+            operands.append(value)
+        else:
+            attributes[key] = value
+    return bound, operands, attributes | {key: value for key, value in kwargs.items() if key not in known}
+
+
+def _size_parameters(node: Node) -> list[Node]:
+    return [size for size in node._shape or () if isinstance(size, placeholder)]

@@ -1,0 +1,342 @@
+"""Building a Program from array values: types, alignment by index, and one statement per operation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import DTypeError, ShapeError
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Label,
+    Load,
+    Program,
+    Reduce,
+    Role,
+    Statement,
+    Tensor,
+    Write,
+    affine,
+    box,
+    build,
+)
+from pmlang.ir.dtypes import (
+    BOOL,
+    INT64,
+    OPEN,
+    Array,
+    DType,
+    ValueType,
+    holds,
+    is_numeric,
+    promote,
+    python_dtype,
+)
+from pmlang.ir.guards import drop_proved_checks, refuse_certain_faults
+from pmlang.ir.inline import value_at
+from pmlang.ir.primitives import PRIMITIVES, identity
+from pmlang.ir.traverse import loads, rewrite, substitute
+from pmlang.lang.node import Node
+from pmlang.lang.sizes import broadcast_shape
+
+# How many operations may stand between a subscript and the `where` that guards it.
+GUARD_REACH = 16
+_MAX_GUARDED_DEPTH = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """An array, as the expression for its element at `box(shape)`.
+
+    With a domain, each axis belongs to one of the user's indices. Without, it is a whole array.
+    """
+
+    shape: tuple[int, ...]
+    expr: Expr
+    domain: tuple[Node, ...] = ()
+    weak: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> ValueType:
+        return ValueType(self.expr.dtype, self.weak)
+
+    @property
+    def tensor(self) -> Tensor | None:
+        """The tensor that it is exactly, if there is one."""
+        expr = self.expr
+        is_whole = isinstance(expr, Load) and expr.tensor.shape == self.shape and expr is whole(expr.tensor)
+        return expr.tensor if isinstance(expr, Load) and is_whole else None
+
+    def at(self, subscripts: Sequence[Affine]) -> Expr:
+        return substitute(self.expr, dict(zip(box(self.shape), subscripts)))
+
+
+def positions(shape: Sequence[int]) -> tuple[Affine, ...]:
+    return tuple(map(affine, box(shape)))
+
+
+def whole(tensor: Tensor) -> Load:
+    return Load(tensor, positions(tensor.shape))
+
+
+def align(terms: Sequence[Term], name_at: Callable[[int], str]) -> list[Term]:
+    """The terms over one box: by index if any has a domain, else by NumPy's broadcasting."""
+    extents = {index: extent for term in terms for index, extent in zip(term.domain, term.shape)}
+    if not extents:
+        shape = broadcast_shape(*(term.shape for term in terms))
+        return [broadcast(term, shape) for term in terms]
+    for position, term in enumerate(terms):
+        if not term.domain and term.size != 1:
+            raise ShapeError(
+                f"{name_at(position)} has shape {term.shape}, so it needs subscripts beside indices"
+            )
+    return [over(term, extents) for term in terms]
+
+
+def over(term: Term, extents: Mapping[Node, int]) -> Term:
+    """A scalar or a term with a domain, over a domain that includes its own."""
+    domain, shape = tuple(extents), tuple(extents.values())
+    if all(own is other for own, other in zip(term.domain, domain)):
+        return Term(shape, term.expr, domain, term.weak)
+    axes = dict(zip(domain, positions(shape)))
+    return Term(shape, term.at([axes[index] for index in term.domain]), domain, term.weak)
+
+
+def broadcast(term: Term, shape: tuple[int, ...]) -> Term:
+    if term.shape == shape:
+        return term
+    return Term(shape, term.at(positions(shape)[len(shape) - len(term.shape) :]), (), term.weak)
+
+
+class ProgramBuilder:
+    """Collects statements. `label` describes the ones that are added next.
+
+    With `is_open`, types are left to the data: tensors are OPEN, and no cast is added.
+    With `real`, every floating-point array has that type.
+    """
+
+    def __init__(self, reserved: Iterable[str], is_open: bool = False, real: DType | None = None) -> None:
+        self.is_open, self.real = is_open, real
+        self.label = Label()
+        self.inputs: dict[Tensor, Role] = {}
+        self.constants: dict[Tensor, Array] = {}
+        self.statements: dict[Tensor, Statement] = {}
+        self.guarded: set[Tensor] = set()  # those that a `where` took in
+        self._order: dict[Tensor, int] = {}
+        self._uses_of_name = dict.fromkeys(reserved, 1)
+        self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
+        self._converted: dict[tuple[Tensor, DType], Tensor] = {}
+
+    def storage(self, dtype: DType) -> DType:
+        if self.is_open:
+            return OPEN
+        return self.real if self.real is not None and dtype.kind == "f" else dtype
+
+    def input(self, name: str, shape: tuple[int, ...], dtype: DType, role: Role) -> Term:
+        weak = role is Role.SCALAR
+        tensor = Tensor(name, shape, dtype if weak and not self.is_open else self.storage(dtype))
+        self.inputs[tensor] = role
+        return Term(shape, whole(tensor), (), weak)
+
+    def constant(self, value: Any) -> Term:
+        """A Python scalar, or anything that NumPy takes as an array of numbers."""
+        if isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic):
+            if isinstance(value, int) and not -(2**63) <= value < 2**64:
+                raise DTypeError(f"the integer {value} doesn't fit in 64 bits")
+            return Term((), Const(value, python_dtype(value)), (), weak=True)
+        array = np.asarray(value)
+        if not is_numeric(array.dtype):
+            raise DTypeError(f"{value!r} is not a number or an array of numbers")
+        array = array.astype(
+            array.dtype.newbyteorder("=") if self.is_open else self.storage(array.dtype), copy=False
+        )
+        if array.size == 1:
+            return Term(array.shape, Const(array.item(), array.dtype))
+        tensor = Tensor(self._unused(f"{self.label.name}.constant"), array.shape, self.storage(array.dtype))
+        self.constants[tensor] = array
+        return Term(array.shape, whole(tensor))
+
+    def _unused(self, name: str) -> str:
+        while (uses := self._uses_of_name.get(name, 0)) > 0:
+            self._uses_of_name[name] = uses + 1
+            name = f"{name}.{uses}"
+        self._uses_of_name[name] = 1
+        return name
+
+    def define(
+        self,
+        shape: tuple[int, ...],
+        axes: tuple[Index, ...],
+        body: Expr,
+        write: Write | None = None,
+        note: str = "",
+    ) -> Tensor:
+        """Add a statement. `note` marks one that is a step of the labelled operation, not its result."""
+        out = Tensor(self._unused(self.label.name + note), shape, OPEN if self.is_open else body.dtype)
+        label = Label(out.name, self.label.layer, (), self.label.source) if note else self.label
+        self.statements[out] = Statement(out, axes, build.as_value(body), write, label)
+        self._order[out] = len(self._order)
+        return out
+
+    def store(self, term: Term, note: str = "") -> Term:
+        """Give a term a statement of its own. A later `where` may still guard its subscripts."""
+        body = self.operand(term) if self.is_open else term.expr
+        out = self.define(term.shape, box(term.shape), body, note=note)
+        if body.can_fail or self._fallible:
+            reaches = [self._fallible[each] for each in self.statements[out].reads if each in self._fallible]
+            reach = 0 if body.can_fail else min(reaches, default=GUARD_REACH) + 1
+            if reach <= GUARD_REACH and body.depth <= _MAX_GUARDED_DEPTH:
+                self._fallible[out] = reach
+        return Term(term.shape, whole(out), term.domain, term.weak)
+
+    def tensor_of(self, term: Term) -> Tensor:
+        tensor = term.tensor or self.store(term, ".value").tensor
+        assert tensor is not None
+        return tensor
+
+    def operand(self, term: Term, dtype: DType = OPEN) -> Expr:
+        """A term's expression, converted for an operation in `dtype`."""
+        expr = term.expr
+        if self.is_open:
+            return build.cast(expr, OPEN) if term.weak else expr
+        if term.weak and expr.dtype != dtype and isinstance(expr, Load) and expr.tensor not in self._fallible:
+            # A statement of its own lets the host narrow a Python number before a device sees it.
+            source = expr.tensor
+            if (source, dtype) not in self._converted:
+                body = build.cast(whole(source), dtype)
+                self._converted[source, dtype] = self.define(
+                    source.shape, box(source.shape), body, note=f".{dtype}"
+                )
+            return Load(self._converted[source, dtype], expr.subscripts)
+        return build.cast(expr, dtype)
+
+    def common_type(self, terms: Sequence[Term], op: str | None = None) -> ValueType:
+        """The type in which terms meet, for a primitive or for a choice between them."""
+        if self.is_open:
+            return ValueType(OPEN)
+        types = [term.type for term in terms]
+        dtype, weak = PRIMITIVES[op].operand_type(types) if op else promote(types)
+        for term in terms:
+            known = build.as_affine(term.expr) if term.weak and dtype.kind in "iu" else None
+            if known is not None and not holds(dtype, known.low, known.high):
+                dtype = INT64
+        return ValueType(dtype if weak else self.storage(dtype), weak)
+
+    def apply(self, op: str, terms: Sequence[Term]) -> Term:
+        """A primitive on aligned terms, without a statement."""
+        first = terms[0]
+        if self.is_open and all(term.weak and term.expr.dtype != OPEN for term in terms):
+            dtype, weak = PRIMITIVES[op].operand_type([term.type for term in terms])
+            return Term(
+                first.shape, build.apply(op, *(build.cast(t.expr, dtype) for t in terms)), first.domain, weak
+            )
+        dtype, weak = self.common_type(terms, op)
+        operands = tuple(self.operand(term, dtype) for term in terms)
+        expr = Apply(op, operands, OPEN) if self.is_open else build.apply(op, *operands)
+        return Term(first.shape, expr, first.domain, weak)
+
+    def cast(self, term: Term, dtype: DType) -> Term:
+        if self.is_open:
+            return Term(term.shape, Apply("cast", (self.operand(term),), dtype), term.domain)
+        return Term(term.shape, self.operand(term, self.storage(dtype)), term.domain)
+
+    def where(self, condition: Term, chosen: Term, other: Term) -> Term:
+        """A choice between aligned terms, which takes in whatever could fail in its branches."""
+        test = condition.expr if condition.expr.dtype == OPEN else build.cast(condition.expr, BOOL)
+        dtype, weak = self.common_type([chosen, other])
+        branches = [self.operand(chosen, dtype), self.operand(other, dtype)]
+        if self._fallible:
+            settled = self._fallible_sources(test)
+            guards = (test, build.negate(test))
+            branches = [
+                self._under(guard, each, chosen.shape, settled) for guard, each in zip(guards, branches)
+            ]
+        expr = build.where(test, *branches)
+        if self.is_open and isinstance(expr, Apply) and expr.op == "where":
+            expr = Apply("where", expr.operands, OPEN)
+        return Term(chosen.shape, drop_proved_checks(expr), chosen.domain, weak)
+
+    def _fallible_sources(self, expr: Expr) -> set[Tensor]:
+        found: set[Tensor] = set()
+        pending = [each.tensor for each in loads(expr)]
+        while pending and len(found) < 4 * GUARD_REACH:
+            if (tensor := pending.pop()) in self._fallible and tensor not in found:
+                found.add(tensor)
+                pending += self.statements[tensor].reads
+        return found
+
+    def _under(self, guard: Expr, branch: Expr, shape: tuple[int, ...], settled: set[Tensor]) -> Expr:
+        """A branch in which nothing that can fail is computed unless the guard holds.
+
+        What the condition itself needs, `settled`, is computed anyway.
+        """
+        taken: dict[Load, Expr] = {}
+
+        def take_in(expr: Expr) -> Expr | None:
+            if not isinstance(expr, Load) or expr.can_fail or expr.tensor not in self._fallible:
+                return None
+            if expr.tensor in settled or branch.depth > _MAX_GUARDED_DEPTH:
+                return None
+            if expr not in taken:
+                self.guarded.add(expr.tensor)
+                producer = self.statements[expr.tensor]
+                if isinstance(producer.body, Reduce):
+                    taken[expr] = self._guarded_reduction(guard, producer, expr, shape, settled)
+                else:
+                    taken[expr] = rewrite(value_at(producer, expr), take_in)
+            return taken[expr]
+
+        return rewrite(branch, take_in)
+
+    def _guarded_reduction(
+        self, guard: Expr, producer: Statement, load: Load, shape: tuple[int, ...], settled: set[Tensor]
+    ) -> Expr:
+        reduction = producer.body
+        assert isinstance(reduction, Reduce)
+        inner = box([index.extent for index in reduction.over], len(shape))
+        moved = dict(zip(producer.axes, load.subscripts)) | dict(zip(reduction.over, map(affine, inner)))
+        loops = shape + tuple(index.extent for index in inner)
+        body = self._under(guard, substitute(reduction.body, moved), loops, settled)
+        unread = build.constant(identity("add", body.dtype), body.dtype)
+        guarded = drop_proved_checks(build.where(guard, body, unread))
+        return self.store(Term(shape, Reduce(reduction.op, inner, guarded)), ".guarded").expr
+
+    def program(self, name: str, outputs: Mapping[str, Tensor]) -> Program:
+        """The statements that the outputs need. Raises if one has a subscript that must go out of range."""
+        needed, pending = set(outputs.values()), list(outputs.values())
+        while pending:
+            if (tensor := pending.pop()) in self.constants or tensor not in self.statements:
+                continue
+            fresh = [each for each in self.statements[tensor].reads if each not in needed]
+            needed.update(fresh)
+            pending += fresh
+        constants = {
+            tensor: self.constants[tensor] for tensor in sorted(needed & self.constants.keys(), key=_name)
+        }
+        defined = sorted(
+            (each for each in needed if each in self.statements and each not in constants),
+            key=self._order.__getitem__,
+        )
+        statements = tuple(self.statements[tensor] for tensor in defined)
+        for statement in statements:
+            for expr in statement.expressions:
+                if expr.can_fail and statement.points:
+                    refuse_certain_faults(expr)
+        inputs = {tensor: role for tensor, role in self.inputs.items() if tensor in needed}
+        return Program(name, inputs, statements, dict(outputs), constants)
+
+
+def _name(tensor: Tensor) -> str:
+    return tensor.name

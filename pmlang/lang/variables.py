@@ -1,0 +1,242 @@
+"""Variables, and writes to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.ir.dtypes import DType, is_numeric
+from pmlang.lang import node as nodes
+from pmlang.lang.expressions import HostObject, as_subscripts, domain_of, index, is_scalar_access
+from pmlang.lang.node import Node, Shape, enclosing_graph, show_shape
+from pmlang.lang.scope import unlisted, user_source
+
+
+def as_dtype(dtype: Any) -> DType:
+    try:
+        parsed = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        parsed = None
+    if parsed is None or not is_numeric(parsed) or dtype is None:
+        raise DTypeError(f"{dtype!r} is not an element type, such as 'float32' or 'int64'", user_source())
+    return parsed.newbyteorder("=")
+
+
+class placeholder(HostObject):
+    """A read-only value that is given when the graph is called. Other variables derive from it."""
+
+    _unknown_shape = (1,)
+    kind: ClassVar[str] = "placeholder"
+    modifier: ClassVar[str] = "declaration"
+
+    def __init__(
+        self,
+        name: str | None = None,
+        type_modifier: str | None = None,
+        default: Any = None,
+        shape: Any = None,
+        dtype: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        root = name or self.kind
+        described = {"root_name": root, "uid": root, "layout": "nchw", "default": default}
+        described["type_modifier"] = type_modifier or self.modifier
+        if dtype is not None:
+            described["dtype"] = as_dtype(dtype).name
+        super().__init__(name=name, shape=shape, op_name=self.kind, **(described | kwargs))
+
+    @property
+    def holds_any_object(self) -> bool:
+        return self.kind in ("placeholder", "parameter") and not self.dims
+
+    @property
+    def type_modifier(self) -> str:
+        return self.kwargs["type_modifier"]
+
+    @property
+    def default(self) -> Any:
+        """The value when none is fed, or None."""
+        return self.kwargs.get("default")
+
+    @property
+    def dtype(self) -> DType | None:
+        """The declared element type. Without one, the type follows the data."""
+        return np.dtype(self.kwargs["dtype"]) if "dtype" in self.kwargs else None
+
+
+class parameter(placeholder):
+    """A scalar: a size, or a setting such as a learning rate."""
+
+    kind, modifier = "parameter", "param"
+
+    def __init__(self, name: str | None = None, default: Any = None, **kwargs: Any) -> None:
+        if isinstance(default, list | tuple | range) or (isinstance(default, np.ndarray) and default.ndim):
+            message = f"the parameter '{name}' is a scalar, so its default can't be a sequence"
+            raise DTypeError(message, user_source())
+        super().__init__(name, default=default, **kwargs)
+
+    @property
+    def fixed(self) -> int | None:
+        """The size that `NormalizeGraph` built in, if it did."""
+        return self.kwargs.get("fixed")
+
+
+class input(placeholder):
+    """Read-only data."""
+
+    kind = modifier = "input"
+
+    def __init__(self, name: str | None = None, shape: Any = None, **kwargs: Any) -> None:
+        super().__init__(name, shape=shape, **kwargs)
+
+
+class Writable(placeholder):
+    """A variable that is assigned to. Each assignment makes a new version, which later reads see."""
+
+    def __init__(self, name: str | None = None, shape: Any = None, **kwargs: Any) -> None:
+        self.writes: list[write] = []
+        kwargs["write_count"] = 0
+        super().__init__(name, shape=shape, **kwargs)
+
+    @property
+    def latest(self) -> Node:
+        return self.writes[-1] if self.writes else self
+
+    @property
+    def write_count(self) -> int:
+        return len(self.writes)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        write(value, key, self)
+
+    def write(self, value: Any) -> None:
+        """Replace the whole value."""
+        write(value, (), self)
+
+
+class state(Writable):
+    """Read and written, and carried by the caller from one call to the next."""
+
+    kind = modifier = "state"
+
+    def __init__(
+        self, name: str | None = None, init_value: Any = None, shape: Any = None, **kwargs: Any
+    ) -> None:
+        if init_value is not None:
+            init_value = kwargs["init_value"] = np.asarray(init_value)
+            declared = nodes.as_shape(init_value.shape if shape is None else shape, name or self.kind)
+            if nodes.is_numeric(declared) and (declared or (1,)) != (init_value.shape or (1,)):
+                message = (
+                    f"'{name}' has shape {show_shape(declared)}, but its init_value has {init_value.shape}"
+                )
+                raise ShapeError(message, user_source())
+            shape = declared
+        super().__init__(name, shape, **kwargs)
+
+    @property
+    def init_value(self) -> Any:
+        return self.kwargs.get("init_value")
+
+    @init_value.setter
+    def init_value(self, value: Any) -> None:
+        self.kwargs["init_value"] = np.asarray(value)
+
+    @property
+    def default(self) -> Any:
+        return super().default if self.init_value is None else self.init_value
+
+
+class output(Writable):
+    """A result. Without a shape, it takes the one that its first write or a template gives it."""
+
+    kind = modifier = "output"
+
+
+class temp(Writable):
+    """Scratch space, initially zero."""
+
+    kind = modifier = "temp"
+
+
+class variable(HostObject):
+    """A constant sequence."""
+
+    def __init__(self, value: Any, name: str | None = None, **kwargs: Any) -> None:
+        shape = (
+            value.shape
+            if isinstance(value, np.ndarray)
+            else (len(value),)
+            if hasattr(value, "__len__")
+            else ()
+        )
+        if isinstance(value, list | tuple) and any(
+            isinstance(each, list | tuple | np.ndarray) for each in value
+        ):
+            shape = np.array(value, dtype=object).shape
+        super().__init__(value, name=name, op_name="variable", **kwargs)
+        self._shape = self._shape or shape
+
+    @property
+    def holds_any_object(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.args[0])
+
+    def __reversed__(self) -> Iterator[Node]:
+        return reversed(list(self))
+
+
+class write(Node):
+    """One version of a variable. Its args are the source, the subscripts and the version before."""
+
+    def __init__(self, source: Any, key: Any, target: Writable, combine: str | None = None) -> None:
+        if not isinstance(target, Writable):
+            target[key] = source  # refuses, in the target's terms
+        _take_shape(target, source, as_subscripts(target, key))
+        subscripts = as_subscripts(target, key)
+        if is_scalar_access(target, subscripts) and not combine:
+            subscripts = []
+        covered = domain_of(subscripts)
+        if subscripts and not combine and (free := [i for i in domain_of([source]) if i not in set(covered)]):
+            message = f"the value written to '{target.name}' depends on the index '{free[0].name}'"
+            raise GraphError(
+                f"{message}, which isn't among the subscripts; is a reduction missing?", user_source()
+            )
+        self.variable = target
+        attributes = {"alias": target.name} | ({"combine": combine} if combine else {})
+        graph = enclosing_graph([target, source])
+        super().__init__(source, subscripts, target, op_name="write", graph=graph, **attributes)  # type: ignore[arg-type]
+        target.writes.append(self)
+        target.kwargs["write_count"] = len(target.writes)
+
+    def _default_name(self) -> str:
+        return f"{self.variable.name}{len(self.variable.writes)}"
+
+    @property
+    def dims(self) -> Shape:
+        return self.variable.dims
+
+    @property
+    def has_shape(self) -> bool:
+        return True
+
+
+def _take_shape(target: Writable, source: Any, subscripts: Sequence[Any]) -> None:
+    if target.has_shape or isinstance(target, state):
+        return
+    if subscripts and all(isinstance(each, index) for each in subscripts):
+        with unlisted():
+            target.set_shape(
+                [i.extent if (i.lbound, i.stride) == (0, 1) else i.ubound + 1 for i in subscripts]
+            )
+    elif not subscripts and (shape := source.dims if isinstance(source, Node) else np.shape(source)):
+        target.set_shape(shape)
+
+
+def scatter_add(target: Writable, subscripts: Sequence[Any], value: Any) -> write:
+    """Add `value` to `target[subscripts]` for every value of their indices. Repeated positions add up."""
+    return write(value, subscripts, target, combine="add")
