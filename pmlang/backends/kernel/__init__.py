@@ -1,0 +1,1 @@
+"""What the GPU and CPU back ends share."""

@@ -1,0 +1,165 @@
+import gc
+import json
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pmlang as pm
+
+
+@pytest.fixture(params=["reference"])
+def target(request):
+    return request.param
+
+
+def scaled_product():
+    with pm.Node(name="product") as graph:
+        n = pm.parameter("n")
+        x = pm.input("x", shape=(n, 4))
+        w = pm.state("w", init_value=np.arange(12, dtype=np.float32).reshape(4, 3))
+        scale, y = pm.parameter("scale", default=1.0), pm.output("y", shape=(n, 3))
+        i, j, k = pm.index(0, n - 1), pm.index(0, 2), pm.index(0, 3)
+        y[i, j] = pm.sum([k], x[i, k] * w[k, j]) * (scale / 2)
+    return graph, w.init_value
+
+
+def running_total():
+    with pm.Node(name="total") as graph:
+        x, total, i = pm.input("x", shape=(3,)), pm.state("total", shape=(3,)), pm.index(0, 2)
+        total[i] = total[i] + x[i]
+    return graph
+
+
+def lookup():
+    with pm.Node(name="lookup") as graph:
+        table, ids = pm.input("table", shape=(5,)), pm.input("ids", shape=(2,))
+        seen, i = pm.state("seen", init_value=np.zeros(2, np.float32)), pm.index(0, 1)
+        seen[i] = seen[i] + table[ids[i]]
+    return graph
+
+
+def test_it_compiles_once_for_each_set_of_shapes(target, rng):
+    graph, w = scaled_product()
+    exe, kernels = pm.compile(graph, target=target), []
+    for rows, scale in [(2, 2.0), (5, 3.0), (2, -1.0)]:
+        x = rng.normal(size=(rows, 4)).astype(np.float32)
+        y = exe(x=x, scale=scale)["y"]
+        np.testing.assert_allclose(y, x @ w * scale / 2, rtol=1e-5, atol=1e-5)
+        assert y.dtype == np.float32
+        kernels.append(exe.kernels)
+    assert kernels[0] is kernels[2] is not kernels[1]
+
+
+def test_kernels_are_known_before_a_call_and_serve_it(target):
+    exe = pm.compile(scaled_product()[0], target=target, shapes={"n": 6})
+    kernels = exe.kernels
+    assert all(each.name and each.source for each in kernels)
+    exe({"x": np.ones((6, 4), np.float32)})
+    assert exe.kernels is kernels
+
+
+def test_a_fed_weight_stays_and_needs_no_new_kernels(target):
+    graph, w = scaled_product()
+    exe, x = pm.compile(graph, target=target), np.eye(4, dtype=np.float32)
+    np.testing.assert_array_equal(exe(x=x)["y"], w / 2)
+    kernels, other = exe.kernels, -w
+    exe(x=x, w=other)
+    other[:] = 0
+    np.testing.assert_array_equal(exe(x=x)["y"], -w / 2)
+    assert exe.kernels is kernels
+    np.testing.assert_array_equal(exe(x=x[:2])["y"], -w[:2] / 2)
+    exe.state["w"] = 4 * w
+    np.testing.assert_array_equal(exe(x=x)["y"], 2 * w)
+
+
+def test_state_is_carried_and_replaced(target):
+    exe, x = pm.compile(running_total(), target=target), np.float32([1, 2, 3])
+    with pytest.raises(pm.FeedError, match="total"):
+        exe(x=x)
+    first = exe.launch(x=exe.put(x), total=np.zeros(3, np.float32))["total"]
+    exe(x=x)["total"][:] = 0
+    exe.profile(x=x)
+    np.testing.assert_array_equal(exe(x=x)["total"], 3 * x)
+    np.testing.assert_array_equal(first, x)
+    with pytest.raises(pm.ShapeError):
+        exe(x=x, total=np.zeros(4, np.float32))
+    np.testing.assert_array_equal(exe.state["total"], 3 * x)
+    np.testing.assert_array_equal(exe(x=x, total=x)["total"], 2 * x)
+    assert list(exe.state) == ["total"]
+
+
+def test_a_failed_call_leaves_the_state(target):
+    exe, table = pm.compile(lookup(), target=target), np.arange(5, dtype=np.float32)
+    exe(table=table, ids=np.int32([4, 1]))
+    with pytest.raises(pm.SubscriptError, match=r"(?s)table.*test_executable"):
+        exe(table=table, ids=np.int32([5, 1]))
+    np.testing.assert_array_equal(exe(table=table, ids=np.int32([0, 1]))["seen"], [4, 2])
+
+
+def test_a_value_that_decides_a_size_is_part_of_the_specialisation(target):
+    with pm.Node(name="prefix") as graph:
+        x, n = pm.input("x", shape=(6,)), pm.parameter("n")
+        i = pm.index(0, n - 1)
+        pm.sum([i], x[i], name="total")
+    exe = pm.compile(graph, "total", target=target)
+    assert [exe(x=np.ones(6, np.float32), n=n)["total"] for n in (2, 5, 2)] == [2, 5, 2]
+
+
+def test_feeds_may_be_strided_lists_or_keyed_by_node(target):
+    graph, w = scaled_product()
+    exe, x = pm.compile(graph, target=target, dtype="float32"), np.arange(16.0).reshape(4, 4)
+    for feeds in (
+        {"x": x.T.astype(np.float32, order="F")},
+        {"x": x.T.tolist()},
+        {graph.nodes["x"]: exe.put(x.T)},
+    ):
+        y = exe(feeds)["y"]
+        np.testing.assert_array_equal(y, x.T @ w / 2)
+        assert y.dtype == np.float32
+
+
+def test_threads_share_an_executable(target):
+    graph, w = scaled_product()
+    exe = pm.compile(graph, target=target)
+    inputs = [np.full((3, 4), number, np.float32) for number in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        for x, y in zip(inputs, pool.map(lambda x: exe(x=x)["y"], inputs)):
+            np.testing.assert_array_equal(y, x @ w / 2)
+
+
+def test_a_profile_times_each_kernel(target):
+    exe = pm.compile(scaled_product()[0], target=target)
+    profile = exe.profile(x=np.ones((3, 4), np.float32))
+    assert [each.name for each in profile] == [each.name for each in exe.kernels]
+    assert profile.seconds > 0 and profile[0].name in str(profile)
+    events = json.loads(json.dumps(profile.trace()))["traceEvents"]
+    assert sum(each.get("dur", 0) for each in events) == pytest.approx(profile.seconds * 1e6)
+
+
+def test_dropping_an_executable_frees_it_at_once(target):
+    exe = pm.compile(scaled_product()[0], target=target)
+    exe(x=np.ones((3, 4), np.float32))
+    gc.disable()
+    try:
+        watcher = weakref.ref(exe)
+        del exe
+        assert watcher() is None
+    finally:
+        gc.enable()
+
+
+def test_mistakes_are_named(target):
+    graph, _ = scaled_product()
+    with pytest.raises(pm.UnknownNameError, match="did you mean 'gpu'"):
+        pm.compile(graph, target="gpus")
+    exe = pm.compile(graph, target=target)
+    with pytest.raises(pm.UnknownNameError, match="'z'"):
+        exe(z=np.ones(3))
+    with pytest.raises(pm.FeedError, match="by name"):
+        exe(np.ones((3, 4)))
+    with pytest.raises(pm.ShapeError, match="'x'"):
+        exe(x=np.ones((3, 5)))
+    with pytest.raises(pm.FeedError, match="'x'"):
+        pm.compile(graph, target=target, shapes={"x": (2, 4)})()
