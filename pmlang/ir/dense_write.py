@@ -1,0 +1,206 @@
+"""A Write with quasi-affine subscripts, turned round so that each element gathers what lands on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from pmlang.ir import build
+from pmlang.ir.affine import Affine, affine, box
+from pmlang.ir.equations import Equation, Solution, solve
+from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
+from pmlang.ir.guards import facts
+from pmlang.ir.primitives import identity
+from pmlang.ir.program import Write
+from pmlang.ir.traverse import loads, substitute, to_affine
+
+# How many times the Write's own work the dense form may take.
+_MAX_WASTE = 16
+
+
+class Define(Protocol):
+    """Adds a statement, and returns its result. `note` tells its name from the one that it serves."""
+
+    def __call__(
+        self,
+        shape: tuple[int, ...],
+        axes: tuple[Index, ...],
+        body: Expr,
+        write: Write | None = None,
+        note: str = "",
+    ) -> Tensor: ...
+
+
+def dense_body(
+    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, define: Define
+) -> Expr | None:
+    """The written tensor's element at `box(shape)`, or None for a real scatter."""
+    if any(each.can_fail for each in write.subscripts) or isinstance(body, Reduce):
+        return None
+    points, size = math.prod(index.extent for index in axes), math.prod(shape)
+    if points == 0 or size == 0 or write.guard is build.FALSE:
+        return _base(write, shape)
+    addressed = frozenset().union(*(each.indices for each in write.subscripts))
+    if write.combine is None and not any(each.can_fail for each in (body, write.guard)):
+        last = {i: affine(i.extent - 1) for i in axes if i not in addressed | write.guard.indices}
+        body, axes = substitute(body, last), tuple(index for index in axes if index not in last)
+    positions = [affine(index) for index in box(shape)]
+    solution = solve(axes, list(map(Equation, write.subscripts, positions, shape)), len(shape))
+    if not solution.free:
+        return _placed(write, shape, solution, substitute(body, solution.values))
+    if write.combine is None:
+        return None
+    repeats = math.prod(index.extent for index in solution.free)
+    overlaps = repeats > math.prod(index.extent for index in axes if index not in addressed)
+    is_direct = solution.guard is build.TRUE and all(each.is_linear for each in solution.values.values())
+    if not overlaps and not is_direct:
+        return _folded_then_placed(shape, axes, body, write, define)
+    if size * repeats > _MAX_WASTE * (points + size):
+        return None
+    total = _by_phase(shape, axes, body, write, define) or _fold(body, write, write.guard, solution)
+    if _starts_empty(write):
+        return total
+    if isinstance(total, Reduce):
+        total = build.load(define(shape, box(shape), total, note=".total"), positions)
+    return build.apply(write.combine, _base(write, shape), total)
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    found, pending = [], [condition]
+    while pending:
+        match pending.pop():
+            case Apply("and_", operands):
+                pending += reversed(operands)
+            case part if part is not build.TRUE:
+                found.append(part)
+    return found
+
+
+def is_in_range(load: Load) -> bool:
+    """Whether a load needs neither a guard nor a check."""
+    spans = zip(load.subscripts, load.tensor.shape)
+    return not load.can_fail and all(each.low >= 0 and each.high < extent for each, extent in spans)
+
+
+def _base(write: Write, shape: tuple[int, ...]) -> Expr:
+    return write.base if isinstance(write.base, Const) else build.load(write.base, box(shape))
+
+
+def _neutral(write: Write) -> Const:
+    assert write.combine is not None
+    return build.constant(identity(write.combine, write.base.dtype), write.base.dtype)
+
+
+def _starts_empty(write: Write) -> bool:
+    return write.combine is not None and write.base is _neutral(write)
+
+
+def _under(solution: Solution, guard: Expr, value: Expr, other: Expr) -> Expr:
+    """`value` at the points that the solution and the write's own guard both allow."""
+    guard = substitute(guard, solution.values)
+    if loads(guard):  # which are in range only at the solution's points
+        return build.where(solution.guard, build.where(guard, value, other), other)
+    return _only_if([solution.guard, guard], value, other)
+
+
+def _only_if(conditions: Sequence[Expr], value: Expr, other: Expr) -> Expr:
+    distinct = dict.fromkeys(part for each in conditions for part in conjuncts(each))
+    return build.where(build.all_of(list(distinct)), value, other)
+
+
+def _placed(write: Write, shape: tuple[int, ...], solution: Solution, value: Expr) -> Expr:
+    base = _base(write, shape)
+    if write.combine and not _starts_empty(write):
+        value = build.apply(write.combine, base, value)
+    return _under(solution, write.guard, value, base)
+
+
+def _folded_then_placed(
+    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, define: Define
+) -> Expr | None:
+    """Fold over the indices that the subscripts don't use, so that gaps in the result cost nothing."""
+    kept = [index for index in axes if any(index in each.indices for each in write.subscripts)]
+    compact = tuple(index.extent for index in kept)
+    inner = Write(tuple(map(affine, kept)), _neutral(write), write.combine, write.guard)
+    total = dense_body(compact, axes, body, inner, define)
+    assert total is not None
+    moved = dict(zip(kept, map(affine, box(compact))))
+    subscripts = [to_affine(substitute(each, moved)) for each in write.subscripts]
+    positions = map(affine, box(shape))
+    solution = solve(box(compact), list(map(Equation, subscripts, positions, shape)), len(shape))
+    value = build.load(define(compact, box(compact), total, note=".total"), list(solution.values.values()))
+    return _placed(replace(write, guard=build.TRUE), shape, solution, value)
+
+
+def _is_contraction(body: Expr, write: Write) -> bool:
+    """Whether it sums a product whose two factors each have an index of their own, and need no guard."""
+    match body:
+        case Apply("mul", (a, b)) if write.combine == "add" and not loads(write.guard):
+            is_safe = write.guard is build.TRUE or all(map(is_in_range, loads(body)))
+            return is_safe and not (a.indices <= b.indices or b.indices <= a.indices)
+    return False
+
+
+def _fold(body: Expr, write: Write, guard: Expr, solution: Solution) -> Expr:
+    assert write.combine is not None
+    term = _guarded_factors(body, write, guard, solution) if _is_contraction(body, write) else None
+    term = term or _under(solution, guard, substitute(body, solution.values), _neutral(write))
+    return build.reduce(write.combine, solution.free, term) if solution.free else term
+
+
+def _guarded_factors(body: Expr, write: Write, guard: Expr, solution: Solution) -> Expr | None:
+    """where(p and q, a * b, 0) -> where(p, a, 0) * where(q, b, 0), which pads each operand with zeros."""
+    factors = [substitute(each, solution.values) for each in body.operands]
+    tests = [[solution.range_of(i) for i in solution.values if i in each.indices] for each in body.operands]
+    others = [solution.range_of(index) for index in solution.values if index not in body.indices]
+    for condition in conjuncts(
+        build.all_of([*solution.conditions, *others, substitute(guard, solution.values)])
+    ):
+        home = next((own for own, each in zip(tests, factors) if condition.indices <= each.indices), None)
+        if home is None:
+            return None
+        home.append(condition)
+    return build.apply("mul", *(_only_if(own, each, _neutral(write)) for own, each in zip(tests, factors)))
+
+
+def _stride(subscript: Affine) -> int:
+    """The step of a window's longest index."""
+    if not subscript.is_linear or len(subscript.terms) < 2:
+        return 1
+    return abs(max(subscript.terms, key=lambda term: (term[0].high, abs(term[1])))[1])
+
+
+def _by_phase(
+    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, define: Define
+) -> Expr | None:
+    """A strided window's sum, with each position split into a multiple of the stride and a phase.
+
+    Which taps reach a position depends only on its phase, so each operand then has linear subscripts.
+    """
+    strides = [_stride(each) for each in write.subscripts]
+    if max(strides, default=1) == 1 or not _is_contraction(body, write):
+        return None
+    extents: list[int] = []
+    equations, places = [], []
+    for subscript, stride, index in zip(write.subscripts, strides, box(shape)):
+        shift = -subscript.low % stride
+        extents.append(-(-(index.extent + shift) // stride))
+        position = affine(box(extents)[-1]) * stride
+        places.append((affine(index) + shift) // stride)
+        if stride > 1:
+            extents.append(stride)
+            position += affine(box(extents)[-1])
+            places.append((affine(index) + shift) % stride)
+        equations.append(Equation(subscript, position - shift, index.extent))
+    # Positions past either end are never read, so they need no guard.
+    ends = {end for each, extent in zip(write.subscripts, shape) for end in (each, extent - 1 - each)}
+    guard = build.all_of([each for each in conjuncts(write.guard) if not _says_only(each, ends)])
+    total = _fold(body, write, guard, solve(axes, equations, len(extents)))
+    return build.load(define(tuple(extents), box(extents), total, note=".phases"), places)
+
+
+def _says_only(condition: Expr, margins: set[Affine]) -> bool:
+    is_ordering = isinstance(condition, Apply) and condition.op in ("lt", "le", "gt", "ge")
+    return is_ordering and not margins.isdisjoint(facts([(condition, True)]))
