@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError
+from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import Affine, Const, Expr, Reduce, Site, Write, affine, box, build, ravel, unravel
 from pmlang.ir.dtypes import INT64, OPEN, DType
 from pmlang.ir.primitives import PRIMITIVES, SEARCHES, accumulator_dtype
@@ -38,14 +38,11 @@ def index_values(node: index, run: Elaboration) -> Term:
 def _index_operand(operand: Any, run: Elaboration) -> Term:
     """An operand of index arithmetic. An integer setting, such as a stride, is built in."""
     term = run.term(operand)
-    if isinstance(operand, Node) and not term.shape and operand not in run.data_dependent:
-        try:
-            setting = run.python(operand)
-        except FeedError:
-            return term
-        if isinstance(setting, int | np.integer):
-            return run.builder.constant(int(setting))
-    return term
+    is_setting = isinstance(operand, Node) and not term.shape and operand not in run.data_dependent
+    if not is_setting or term.expr.dtype.kind not in "iuO":
+        return term
+    setting = term.expr.value if isinstance(term.expr, Const) else run.whole_setting(operand)
+    return term if setting is None else run.builder.constant(setting)
 
 
 def _extents(terms: Sequence[Term]) -> dict[Node, int]:

@@ -15,6 +15,7 @@ from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, conform, find, resolve
 from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.structure import uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.variables import as_dtype, output, placeholder, state, write
 
@@ -42,7 +43,7 @@ def descendants(graph: Node) -> Iterator[Node]:
             if node not in seen:
                 seen.add(node)
                 yield node
-                if node._children and (type(node) is Node or isinstance(node, Template)):
+                if (type(node) is Node or isinstance(node, Template)) and node._children:
                     stack.append(iter(list(node.nodes.values())))
                     break
         else:
@@ -70,6 +71,7 @@ def shape_feeds(graph: Node, shapes: Mapping[str, Any], dtype: DType = FLOAT32) 
     }
 
 
+@uncollected()
 def to_program(
     graph: Node,
     outputs: Sequence[str | Node] | None = None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 from pmlang.errors import FeedError
@@ -12,7 +13,10 @@ from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index_op
 from pmlang.lang.feeds import find, resolve
 from pmlang.lang.node import Node
+from pmlang.lang.reductions import GroupNode
+from pmlang.lang.structure import uncollected
 from pmlang.lang.terms import Term
+from pmlang.lang.variables import write
 
 Callback = Callable[[Node, Mapping[Node, Any]], AbstractContextManager[Any]]
 
@@ -57,6 +61,14 @@ class _Context(Mapping[Node, Any]):
         return len(self._elaboration.values)
 
 
+@contextmanager
+def _watch(elaboration: Elaboration, callback: Callback, node: Node) -> Iterator[None]:
+    with callback(node, _Context(elaboration)):
+        yield
+        if isinstance(node, write | GroupNode) and isinstance(value := elaboration.values[node], Term):
+            elaboration.settle(value)  # now, so that the callback times the work
+
+
 def as_request(fetches: Any, context: Any) -> tuple[list[Any], bool]:
     """The fetches of a call as a list, and whether one was given bare."""
     if context is not None and not isinstance(context, Mapping):
@@ -68,6 +80,7 @@ def as_request(fetches: Any, context: Any) -> tuple[list[Any], bool]:
     return list(fetches), False
 
 
+@uncollected()
 def run(
     graph: Node,
     fetches: Any,
@@ -79,7 +92,7 @@ def run(
     nodes = [find(graph, key).latest for key in keys]
     elaboration = Elaboration(graph, resolve(graph, context or {}, named))
     if callback is not None:
-        elaboration.watcher = lambda node: callback(node, _Context(elaboration))
+        elaboration.watcher = partial(_watch, elaboration, callback)
     results = [elaboration.value(node) for node in nodes]
     terms = {position: each for position, each in enumerate(results) if isinstance(each, Term)}
     arrays = elaboration.evaluate([elaboration.builder.tensor_of(term) for term in terms.values()])

@@ -18,6 +18,8 @@ class Children(MutableMapping[str, "Node"]):
     give way to it, and so do guests: nodes that are listed here but belong to another graph.
     """
 
+    is_view = False  # whether the children are worked out from something else, and not the node's own
+
     def __init__(self, owner: Node) -> None:
         self._owner = owner
         self._names: dict[Node, str] = {}
@@ -57,7 +59,7 @@ class Children(MutableMapping[str, "Node"]):
         return repr(dict(self))
 
     def get(self, name: str, default: Node | None = None) -> Node | None:  # type: ignore[override]
-        return self._nodes.get(name, default)
+        return self[name] if name in self else default  # noqa: SIM401 (a miss would compose an error)
 
     def copy(self) -> dict[str, Node]:
         return dict(self)

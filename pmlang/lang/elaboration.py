@@ -8,7 +8,7 @@ what must be known now, such as a size, is asked of a second elaboration that ca
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,7 @@ from pmlang.lang.variables import parameter, placeholder, state, write
 from pmlang.reference import evaluate
 
 Watcher = Callable[[Node], AbstractContextManager[Any]]
+_UNWATCHED = nullcontext()
 
 
 def is_python_number(value: Any) -> bool:
@@ -121,13 +122,8 @@ class Elaboration:
 
     def _finish(self, node: Node) -> None:
         self.builder.label = self._label(node)
-        if self.watcher is None:
+        with self.watcher(node) if self.watcher else _UNWATCHED:
             self.values[node] = self._compute(node)
-            return
-        with self.watcher(node):
-            value = self.values[node] = self._compute(node)
-            if isinstance(value, Term) and isinstance(node, write | lang.reductions.GroupNode):
-                self._settle(value)  # so that the watcher times the work
 
     def _compute(self, node: Node) -> Any:
         if node in self.feeds:
@@ -189,10 +185,10 @@ class Elaboration:
             return value
         if isinstance(value.expr, Const) and not value.shape:
             return value.expr.value if value.weak else value.expr.dtype.type(value.expr.value)
-        array = self._settle(value).copy()
+        array = self.settle(value).copy()
         return array if array.ndim else array.item() if value.weak else array[()]
 
-    def _settle(self, term: Term) -> Array:
+    def settle(self, term: Term) -> Array:
         """Evaluate a term now, and keep the result for whatever reads it later."""
         tensor = self.builder.tensor_of(term)
         if tensor in self.arrays:
@@ -215,6 +211,21 @@ class Elaboration:
                 tensor.shape
             )
         return arrays
+
+    def whole_setting(self, node: Node) -> int | None:
+        """The value of an integer that depends on parameters alone, such as a stride, which is then built in."""
+        try:
+            value = self._probe.value(node)
+        except PmlangError:
+            return None
+        if node in self._probe.data_dependent or not isinstance(self._probe.actual(value), int | np.integer):
+            return None
+        return int(self.python(node))
+
+    @cached_property
+    def _probe(self) -> Elaboration:
+        """Like `caller`, but asking it for a value doesn't make the Program depend on that value."""
+        return Elaboration(self.graph, self.feeds)
 
     def size(self, size: Size) -> int:
         return as_size(self.python(size), size.name) if isinstance(size, Node) else size
@@ -247,10 +258,10 @@ class Elaboration:
                     return self.feeds.get(node, value)
                 raise FeedError(f"'{node.name}' takes numbers, and is given {value.dtype} values")
         dtype = value.dtype.newbyteorder("=") if declared is None else declared
-        term = self._input(node, value, self._fed_shape(node, value), dtype, self._role(node))
+        term = self._input(node, value, self.fed_shape(node, value), dtype, self._role(node))
         return Term(term.shape, term.expr, node.domain) if node.domain else term
 
-    def _fed_shape(self, node: Node, value: Any) -> tuple[int, ...]:
+    def fed_shape(self, node: Node, value: Any) -> tuple[int, ...]:
         given = shape_of(value, node.name)
         if not node.has_shape or not (node.domain or isinstance(node, placeholder | write)):
             return given

@@ -11,7 +11,7 @@ import numpy as np
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
 from pmlang.ir.dtypes import Array, DType, convert, is_numeric
 from pmlang.lang.node import Node
-from pmlang.lang.variables import Writable, parameter, placeholder, state
+from pmlang.lang.variables import Writable, placeholder, state
 
 
 class ForeignNodeError(GraphError, RuntimeError):
@@ -43,7 +43,8 @@ def find(graph: Node, key: object) -> Node:
         if rest in scope.nodes:
             return scope.nodes[rest]
         cuts = [at for at, letter in enumerate(rest) if letter == "/" and rest[:at] in scope.nodes]
-        scopes += [(scope.nodes[rest[:at]], rest[at + 1 :]) for at in cuts]
+        inner = [(scope.nodes[rest[:at]], rest[at + 1 :]) for at in cuts]
+        scopes += [(node, name) for node, name in inner if not node.nodes.is_view]
     raise UnknownNameError.among(key, graph.nodes, f"the graph '{graph.name}' has no node")
 
 
@@ -104,11 +105,14 @@ def infer_sizes(feeds: Mapping[Node, Any], weights: Iterable[state] = ()) -> dic
                 )
             witness.setdefault(size, f"in '{node.name}'")
     for node, value in feeds.items():
-        if isinstance(node, parameter) and node.fixed is not None and as_size(value, node.name) != node.fixed:
-            raise ShapeError(
-                f"'{node.name}' is given as {value}, but the graph was normalized with {node.fixed}"
-            )
+        if isinstance(node, placeholder) and node.fixed is not None:
+            require_fixed(node.name, value, node.fixed)
     return {size: value for size, value in sizes.items() if size not in feeds}
+
+
+def require_fixed(name: str, value: Any, fixed: Any) -> None:
+    if not np.array_equal(np.ravel(value), np.ravel(fixed)):
+        raise ShapeError(f"'{name}' is given as {value}, but the graph was normalized with {fixed}")
 
 
 def as_size(value: Any, name: str) -> int:

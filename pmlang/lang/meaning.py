@@ -55,7 +55,7 @@ def _(node: placeholder, run: Elaboration) -> Any:
     if isinstance(node, output | temp):
         zero = run.builder.constant(0 if node.dtype is None else node.dtype.type(0))
         return Term(run.shape(node), zero.expr, (), zero.weak)
-    if isinstance(node, parameter) and node.fixed is not None:
+    if node.fixed is not None:
         return node.fixed
     if node.default is not None:
         return run.admit(node, node.default)

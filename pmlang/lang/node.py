@@ -170,7 +170,7 @@ class Node:
         SCOPE.graphs.pop()
 
     def __getitem__(self, key: Any) -> Node:
-        if isinstance(key, str) and (self._children or type(self) is Node):
+        if isinstance(key, str) and (type(self) is Node or self._children):
             return self.nodes[key]
         return lang.expressions.subscripted(self, key)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pmlang.lang.children import Children
-from pmlang.lang.node import Node, map_nodes
+from pmlang.lang.node import Node, map_nodes, nodes_in
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
@@ -32,6 +34,19 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
 
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the cycle collector, which would rescan a large graph many times while it grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@uncollected()
 def flatten(root: Node, detach: bool = False, alone: bool = False) -> list[Record]:
     """Every node that `root` reaches, starting with itself.
 
@@ -50,12 +65,26 @@ def flatten(root: Node, detach: bool = False, alone: bool = False) -> list[Recor
 
     records = []
     for node in found:
-        fields = {key: value for key, value in vars(node).items() if not (alone and key in _SURROUNDINGS)}
+        state: Any = node.__getstate__()
+        fields = {key: value for key, value in state.items() if not (alone and key in _SURROUNDINGS)}
         children = fields.pop("_children", None)
-        if isinstance(children, Children) and children:
+        if isinstance(children, Children) and not children.is_view and children:
             fields = {"_children": list(children.items())} | fields
         records.append(Record(type(node), {key: map_nodes(refer, fields[key]) for key in sorted(fields)}))
     return records
+
+
+def reachable(root: Node) -> list[Node]:
+    """The nodes in a graph, and the unlisted ones that they refer to."""
+    found, seen = [root], {root}
+    for node in found:
+        children = node._children
+        listed = [] if children is None or children.is_view else list(children.values())
+        for each in listed + nodes_in([node.args, node.kwargs, node._shape, node.dependencies]):
+            if each not in seen:
+                seen.add(each)
+                found.append(each)
+    return found
 
 
 def _ancestors(node: Node) -> Iterator[Node]:
@@ -64,6 +93,7 @@ def _ancestors(node: Node) -> Iterator[Node]:
         yield node
 
 
+@uncollected()
 def rebuild(records: Sequence[Record]) -> list[Node]:
     nodes = [kind.__new__(kind) for kind, _ in records]
     for node, (_, fields) in zip(nodes, records):
@@ -87,7 +117,9 @@ def copy_graph(graph: AnyNode) -> AnyNode:
 def fingerprint(root: Node) -> str:
     digest = hashlib.sha256()
     for _, fields in flatten(root, alone=True):
-        described = [fields.get(key) for key in ("_name", "op_name", "_shape", "args", "dependencies")]
+        described = [
+            fields.get(key) for key in ("_name", "op_name", "_shape", "args", "dependencies", "_table")
+        ]
         described += [dict(sorted(fields["kwargs"].items())), fields.get("_children"), fields.get("function")]
         digest.update(canonical_text(described).encode(errors="surrogatepass"))
     return digest.hexdigest()
@@ -102,6 +134,8 @@ def canonical_text(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         contents = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).hexdigest()
         return f"{value.dtype}{value.shape}{contents}"
+    if isinstance(value, type) and issubclass(value, np.generic):
+        return repr(np.dtype(value))
     if callable(value) or type(value).__repr__ is object.__repr__:
         named = value if hasattr(value, "__qualname__") else type(value)
         return f"{getattr(named, '__module__', '')}.{named.__qualname__}"

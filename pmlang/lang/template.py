@@ -23,6 +23,7 @@ class Template(Node):
     """
 
     _reads_operands = False
+    results: Sequence[write] = ()  # the body's last write to each argument
 
     def __init__(
         self,
@@ -49,9 +50,9 @@ class Template(Node):
         except BaseException:
             self._undo(before)
             raise
-        for variable, count in before.items():
-            if self.graph is not None and len(variable.writes) > count:
-                self.graph.nodes.add(variable.latest)
+        self.results = [each.writes[-1] for each, count in before.items() if len(each.writes) > count]
+        for result in self.results if self.graph is not None else ():
+            self.graph.nodes.add(result)  # type: ignore[union-attr]
 
     def define_graph(self, *args: Any, **kwargs: Any) -> None:
         raise GraphError(f"the template '{self.op_name}' has no define_graph method", user_source())
@@ -61,22 +62,6 @@ class Template(Node):
             del variable.writes[count:]
         if self.graph is not None and (listed := self.graph.nodes.name_of(self)) is not None:
             del self.graph.nodes[listed]
-
-    @property
-    def results(self) -> list[write]:
-        """The last write that the body makes to each argument, in the arguments' order."""
-        last = {node.variable: node for node in self.nodes.values() if isinstance(node, write)}
-        given = dict.fromkeys(nodes_in([self.args, self.kwargs]))
-        return [
-            last[node]
-            for node in given
-            if isinstance(node, Writable) and node in last and self._holds(last[node])
-        ]
-
-    def _holds(self, node: Node | None) -> bool:
-        while node is not None and node is not self:
-            node = node.graph
-        return node is self
 
     @property
     def outputs(self) -> tuple[Node, ...]:

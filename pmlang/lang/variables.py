@@ -62,6 +62,11 @@ class placeholder(HostObject):
         return self.kwargs.get("default")
 
     @property
+    def fixed(self) -> Any:
+        """The value that `NormalizeGraph` built into sizes and subscripts, or None."""
+        return self.kwargs.get("fixed")
+
+    @property
     def dtype(self) -> DType | None:
         """The declared element type. Without one, the type follows the data."""
         return np.dtype(self.kwargs["dtype"]) if "dtype" in self.kwargs else None
@@ -77,11 +82,6 @@ class parameter(placeholder):
             message = f"the parameter '{name}' is a scalar, so its default can't be a sequence"
             raise DTypeError(message, user_source())
         super().__init__(name, default=default, **kwargs)
-
-    @property
-    def fixed(self) -> int | None:
-        """The size that `NormalizeGraph` built in, if it did."""
-        return self.kwargs.get("fixed")
 
 
 class input(placeholder):

@@ -1,0 +1,173 @@
+"""Scalars: a dataflow graph of single operations, held as columns with one row for each."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmlang.ir.dtypes import Array, DType, ValueType
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.scalar_names import Segment
+
+
+class Opcode(NamedTuple):
+    name: str
+    arity: int
+    op_name: str  # as its node shows it
+
+
+# `result` is an element that a node kept whole computes.
+LEAVES = ("placeholder", "parameter", "input", "state", "output", "temp", "result")
+
+OPCODES = (
+    *(Opcode(name, 0, "write" if name == "result" else name) for name in LEAVES),
+    Opcode("write", 2, "write"),  # the source, and the version before
+    Opcode("write_as", 3, "write"),  # those, and a constant of the variable's declared type
+    Opcode("cast", 2, "cast"),  # a value, and a constant of the type wanted
+    Opcode("where", 3, "where"),
+    Opcode("check", 2, "check"),  # a subscript and an extent; whatever needs it fails if it is out of range
+    Opcode("sum", 2, "add"),  # a step of a reduction, which widens its operands
+    Opcode("prod", 2, "mul"),
+    *(Opcode(name, row.arity, name) for name, row in PRIMITIVES.items()),
+)
+CODES = {opcode.name: code for code, opcode in enumerate(OPCODES)}
+ARITIES = np.array([opcode.arity for opcode in OPCODES], np.uint8)
+
+_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+TYPES = (
+    *(ValueType(np.dtype(name), weak=True) for name in ("bool", "int64", "uint64", "float64")),
+    *(ValueType(np.dtype(name)) for name in _DTYPES.split()),
+)
+TYPE_CODES = {each: code for code, each in enumerate(TYPES)}
+
+# A reference is a row number or, if negative, the constant at ~reference. Constant 0 is False,
+# which also fills the operands that a row doesn't have.
+NOTHING = -1
+References = Array | range
+
+
+def as_array(references: References) -> Array:
+    if isinstance(references, range):
+        return np.arange(references.start, references.stop, references.step, dtype=np.int32)
+    return references
+
+
+def compact(numbers: Array) -> References:
+    """A flat array of integers, as a range if it is one."""
+    numbers = numbers.reshape(-1)
+    if not len(numbers):
+        return range(0)
+    first, step = int(numbers[0]), int(numbers[1]) - int(numbers[0]) if len(numbers) > 1 else 1
+    steps = range(first, first + max(step, 1) * len(numbers), max(step, 1))
+    is_range = len(numbers) < 2 or (
+        steps[-1] == numbers[-1] and (numbers[1:] - numbers[:-1] == steps.step).all()
+    )
+    return steps if is_range else numbers.astype(np.int32)
+
+
+def to_words(values: Array) -> Array:
+    """Numbers of any type as 64-bit words: floats as float64, and the rest as integers."""
+    return values.astype(np.float64).view(np.int64) if values.dtype.kind == "f" else values.astype(np.int64)
+
+
+def from_words(words: Array, dtype: DType) -> Array:
+    return (words.view(np.float64) if dtype.kind == "f" else words).astype(dtype, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A variable of the graph. `rows` are its leaves, and are empty if only whole nodes use it."""
+
+    kind: str
+    shape: tuple[int, ...]
+    rows: References
+    dtype: DType | None = None
+    default: Any = None
+    fixed: Any = None  # a value that was built in, as a size's is
+    is_written: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """The value of an array, element by element. For a variable, that is its last version."""
+
+    shape: tuple[int, ...]
+    references: References
+    has_coordinates: bool = True  # whether "t/t(0, 1)" means an element; a reduction's numbers don't
+
+
+@dataclass(frozen=True, eq=False)
+class Scalars:
+    """Rows in order of definition. Types follow the data that is fed, by NumPy's promotion."""
+
+    opcodes: Array  # uint8, positions in OPCODES
+    operands: Array  # int32 references, of shape (3, rows)
+    constant_types: Array  # uint8, positions in TYPES
+    constant_words: Array  # int64
+    segments: tuple[Segment, ...]  # they name the rows, in order
+    variables: Mapping[str, Variable]
+    arrays: Mapping[str, Elements]
+
+    def __len__(self) -> int:
+        return len(self.opcodes)
+
+    def __repr__(self) -> str:
+        return f"Scalars({len(self)} rows, {self.digest})"
+
+    @property
+    def operation_count(self) -> int:
+        """The rows that compute something: all but variables and writes."""
+        return int(np.count_nonzero(self.opcodes > CODES["write_as"]))
+
+    def constant(self, reference: int) -> Any:
+        """A Python number if it is weak, else a NumPy scalar."""
+        dtype, weak = TYPES[self.constant_types[~reference]]
+        value = from_words(self.constant_words[~reference:][:1], dtype)[0]
+        return value.item() if weak else value
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for column in (self.opcodes, self.operands, self.constant_types, self.constant_words):
+            digest.update(np.ascontiguousarray(column).data)
+        for segment in self.segments:
+            digest.update(repr((segment.stem, segment.shape, segment.suffix, segment.run)).encode())
+            digest.update(as_array(segment.firsts).data)
+        return digest.hexdigest()
+
+    @cached_property
+    def batches(self) -> list[slice | Array]:
+        """Groups of rows, such that each row's operands are all in earlier groups."""
+        latest = self.operands.max(axis=0, initial=NOTHING)
+        groups: list[slice | Array] = []
+        done = start = 0
+        for segment in self.segments:
+            stop = start + len(segment)
+            if segment.run > 1 and len(segment.firsts) > 1:
+                # Many trees of one shape: take the same nodes of all of them together.
+                roots = np.arange(start, stop, segment.run, dtype=np.int32)[:, None]
+                block = latest[start:stop].reshape(-1, segment.run)
+                if not ((block >= start) & (block < roots)).any():
+                    groups += _independent_runs(latest[done:start], done)
+                    for columns in _independent_runs((block - roots).max(axis=0), 0):
+                        groups.append(
+                            (roots + np.arange(columns.start, columns.stop, dtype=np.int32)).reshape(-1)
+                        )
+                    done = stop
+            start = stop
+        return groups + list(_independent_runs(latest[done:], done))
+
+
+def _independent_runs(latest_operand: Array, first: int) -> Iterator[slice]:
+    """Cut consecutive rows, numbered from `first`, wherever one reads a row of the run that it would join."""
+    reach = np.maximum.accumulate(latest_operand)
+    start = first
+    while start < first + len(reach):
+        stop = first + int(reach.searchsorted(reach.dtype.type(start)))
+        yield slice(start, stop)
+        start = stop

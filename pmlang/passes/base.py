@@ -1,0 +1,120 @@
+"""Passes over graphs: the base class that users extend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pmlang.lang.node import Node
+from pmlang.lang.structure import copy_graph
+from pmlang.passes.lowering import LoweredGraph
+from pmlang.passes.lowering.elements import attach_elements
+
+Hook = Callable[[Node, Any], Any]
+
+pass_registry: dict[str, Any] = {}
+
+
+class Pass:
+    """Calling a pass copies a graph, runs the four hooks on the copy, and returns it.
+
+    On a lowered graph the hooks see ordinary nodes, which are packed into a table again afterwards.
+    If they edit the scalar children of a normalized graph, the result is that edited, lowered graph.
+    """
+
+    ctx: Any = None
+    debug = False
+
+    def __init__(self, ctx: Any = None, debug: bool = False) -> None:
+        self.ctx = {} if ctx is None else ctx
+        self.debug = debug
+
+    def initialize_pass(self, node: Node, ctx: Any) -> Node | None:
+        """Runs once, on the root, and returns the graph to work on."""
+        return node
+
+    def apply_pass(self, node: Node, ctx: Any) -> Any:
+        """Runs on the root, then on its children in order, depth first."""
+
+    def finalize_pass(self, node: Node, ctx: Any) -> Any:
+        """Runs on every node, in a second walk."""
+
+    def package_pass(self, node: Node, ctx: Any) -> Any:
+        """Runs once, on the root, and returns the pass's result."""
+        return node
+
+    def __call__(self, graph: Node, ctx: Any = None) -> Any:
+        if ctx is not None or self.ctx is None:
+            self.ctx = {} if ctx is None else ctx
+        walks = [name for name in ("apply_pass", "finalize_pass") if self._overrides(name)]
+        copy = copy_graph(graph)
+        elements = attach_elements(copy)
+        if elements is not None and walks:
+            elements.prepare()  # before any hook changes the arrays that they come from
+        copy = self.initialize_pass(copy, self.ctx) or copy
+        for hook in walks:
+            for node in self._with_progress(walk(copy), hook):
+                getattr(self, hook)(node, self.ctx)
+        if elements is not None:
+            copy = elements.edited() or copy
+            attach_elements(copy)
+        result = self.package_pass(copy, self.ctx)
+        if isinstance(copy, LoweredGraph):
+            copy.pack()
+        return copy if result is None else result
+
+    def _overrides(self, hook: str) -> bool:
+        return hook in vars(self) or getattr(type(self), hook) is not getattr(Pass, hook)
+
+    def _with_progress(self, nodes: Iterator[Node], hook: str) -> Iterator[Node]:
+        if not self.debug:
+            return nodes
+        from rich.console import Console
+        from rich.progress import track
+
+        return iter(track(nodes, f"{type(self).__name__}.{hook}", console=Console(stderr=True)))
+
+
+def walk(root: Node) -> Iterator[Node]:
+    """The root, then its children depth first. Each comes once, unless it is removed before its turn."""
+    for _, node in walk_with_parents(root):
+        yield node
+
+
+def walk_with_parents(root: Node) -> Iterator[tuple[Node | None, Node]]:
+    yield None, root
+    seen = {root}
+    stack = [(root, iter(list(root.nodes.values())))]
+    while stack:
+        parent, children = stack[-1]
+        for node in children:
+            if node not in seen and parent.nodes.name_of(node) is not None:
+                seen.add(node)
+                yield parent, node
+                if node._children:
+                    stack.append((node, iter(list(node.nodes.values()))))
+                    break
+        else:
+            stack.pop()
+
+
+def register_pass(
+    target: Any = None,
+    /,
+    analysis: bool = False,
+    name: str | None = None,
+    init_pass: Hook | None = None,
+    fin_pass: Hook | None = None,
+) -> Any:
+    """Record a Pass class and return it, or turn a function `(node, ctx)` into a pass that is ready to call."""
+
+    def register(target: Any) -> Any:
+        registered = target
+        if not isinstance(target, type):
+            hooks = {"apply_pass": target, "initialize_pass": init_pass, "finalize_pass": fin_pass}
+            methods = {key: staticmethod(hook) for key, hook in hooks.items() if hook is not None}
+            registered = type(name or target.__name__, (Pass,), {**methods, "__doc__": target.__doc__})()
+        pass_registry[name or target.__name__] = registered
+        return registered
+
+    return register(target) if callable(target) else register

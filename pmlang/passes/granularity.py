@@ -1,0 +1,149 @@
+"""The two passes between a graph's granularities: NormalizeGraph and Lower."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import FeedError, ShapeError
+from pmlang.lang.binding import descendants, shape_feeds
+from pmlang.lang.elaboration import Elaboration, is_python_number
+from pmlang.lang.expressions import func_op, index, index_op, var_index
+from pmlang.lang.feeds import ArraySpec
+from pmlang.lang.node import Node, map_nodes, nodes_in
+from pmlang.lang.structure import copy_graph, reachable
+from pmlang.lang.template import Template
+from pmlang.lang.transformations import Transformation
+from pmlang.lang.variables import parameter, placeholder, write
+from pmlang.passes.base import Pass, register_pass
+from pmlang.passes.lowering import LoweredGraph
+from pmlang.passes.lowering.elements import attach_elements
+from pmlang.passes.lowering.lower import lower
+
+
+@register_pass
+class NormalizeGraph(Pass):
+    """Binds every size, and removes indices and size arithmetic from a graph's children.
+
+    `shapes` maps parameters to numbers, and variables to shapes or arrays. Other keys are ignored.
+    Each array gets its elements as children, unless `shapes["populate"]` is false.
+    """
+
+    def __init__(self, shapes: Mapping[str, Any] | None = None, debug: bool = False) -> None:
+        super().__init__(debug=debug)
+        self.shapes = dict(shapes or {})
+
+    def package_pass(self, node: Node, ctx: Any) -> Node:
+        if not isinstance(node, LoweredGraph):
+            bind_sizes(node, self.shapes)
+            node.kwargs["populated"] = bool(self.shapes.get("populate", True))
+            attach_elements(node)
+        return node
+
+
+@register_pass
+class Lower(Pass):
+    """Flattens a graph to scalar operations. Nodes whose `op_name` is in `supported_ops` stay whole."""
+
+    def __init__(self, supported_ops: Collection[str] | None = None, debug: bool = False) -> None:
+        super().__init__(debug=debug)
+        self.supported_ops = frozenset(
+            [supported_ops] if isinstance(supported_ops, str) else supported_ops or ()
+        )
+
+    def __call__(self, graph: Node, ctx: Any = None) -> Any:
+        copy = copy_graph(graph)
+        if isinstance(copy, LoweredGraph):
+            return copy
+        copy.kwargs.pop("populated", None)
+        computing = [node for node in copy.nodes.values() if not isinstance(node, placeholder | write)]
+        in_templates = all(node.graph is not copy for node in copy.nodes.values() if isinstance(node, write))
+        if computing and in_templates and all(self._stays_whole(node) for node in computing):
+            for template in computing:
+                template._children = None  # its writes still reach the body
+            return copy
+        bind_sizes(copy, {})
+        return lower(copy, self.supported_ops)
+
+    def _stays_whole(self, node: Node) -> bool:
+        return isinstance(node, Template) and node.op_name in self.supported_ops
+
+
+def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
+    """Replace every size in a graph by its number, in place."""
+    given = {name: value for name, value in shapes.items() if isinstance(graph.nodes.get(name), placeholder)}
+    feeds = shape_feeds(graph, given)
+    sizes = Elaboration(graph, feeds)
+    nodes = reachable(graph)
+    for node, value in feeds.items():
+        if isinstance(node, parameter):
+            node.kwargs["default"] = value
+        elif isinstance(value, ArraySpec) or np.ndim(value):
+            node.set_shape(sizes.fed_shape(node, value), override=True)
+    try:
+        for node in nodes:
+            for size in _sizes_of(node):
+                sizes.size(size)
+            for operand in _index_settings(node):
+                sizes.whole_setting(operand)
+    except FeedError as error:
+        raise ShapeError(
+            f"{error.message}: a size depends on it, so give it to NormalizeGraph", error.at
+        ) from None
+    numbers = {}
+    for node, value in list(sizes.values.items()):
+        actual = sizes.actual(value)
+        if isinstance(node, placeholder) and not isinstance(node.latest, write):
+            node.kwargs["fixed"] = actual
+        if is_python_number(actual) or (isinstance(actual, np.generic | np.ndarray) and np.size(actual) == 1):
+            numbers[node] = np.asarray(actual).item()
+    _substitute(graph, nodes, numbers)
+
+
+def _sizes_of(node: Node) -> Iterator[Node]:
+    if isinstance(node, index | Transformation):
+        yield from nodes_in([node.kwargs, node.args if isinstance(node, index) else ()])
+    yield from nodes_in(node._shape)
+
+
+def _index_settings(node: Node) -> list[Node]:
+    operands = (
+        node.args
+        if isinstance(node, index_op)
+        else node.args[1]
+        if isinstance(node, var_index | write)
+        else ()
+    )
+    return [each for each in nodes_in(operands) if not each.domain]
+
+
+def _substitute(graph: Node, nodes: list[Node], numbers: dict[Node, Any]) -> None:
+    def number(node: Node) -> Any:
+        return numbers.get(node, node)
+
+    def size(node: Node) -> int:
+        return int(numbers[node])
+
+    for node in descendants(graph):  # arithmetic on sizes that only serves as a value
+        if isinstance(node, func_op) and node.is_operator and node not in numbers and not node.is_named:
+            operands = map_nodes(number, node.args)
+            if nodes_in(node.args) and all(map(is_python_number, operands)):
+                numbers[node] = Elaboration(
+                    graph, {each: numbers[each] for each in nodes_in(node.args)}
+                ).value(node)
+    for node in nodes:
+        is_sized = isinstance(node, index | Transformation)
+        if node._shape:
+            node._shape = map_nodes(size, node._shape)
+            if any(each < 0 for each in node._shape):
+                raise ShapeError(f"the shape of '{node.name}' comes out as {node._shape}", node.source)
+        node.args = map_nodes(size if isinstance(node, index) else number, node.args)
+        node.kwargs = map_nodes(size if is_sized else number, node.kwargs)
+        if node._children is not None and not node._children.is_view:
+            for name, child in list(node.nodes.items()):
+                if isinstance(child, index | index_op) or (
+                    child in numbers and not isinstance(child, placeholder)
+                ):
+                    del node.nodes[name]

@@ -1,0 +1,221 @@
+"""Calling a lowered graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import FeedError, ShapeError, SubscriptError, UnknownNameError
+from pmlang.ir.dtypes import Array, is_numeric
+from pmlang.ir.scalar_names import array_of, position_in, split_name
+from pmlang.ir.scalars import CODES, LEAVES, Variable, as_array
+from pmlang.lang import feeds
+from pmlang.lang.calling import as_request
+from pmlang.lang.elaboration import is_python_number
+from pmlang.lang.node import Node
+from pmlang.passes.lowering.graph import LoweredGraph, WholeNode
+from pmlang.passes.lowering.rows import known
+from pmlang.reference.scalars import ScalarRun, Values
+
+
+def run(
+    graph: LoweredGraph, fetches: Any, context: Mapping[Any, Any] | None, named: Mapping[str, Any]
+) -> Any:
+    keys, is_bare = as_request(fetches, context)
+    names = [name_of(graph, key) for key in keys]
+    results = _Call(graph, by_name(graph, context or {}, named)).fetch(names)
+    return results[0] if is_bare else tuple(results)
+
+
+def name_of(graph: LoweredGraph, key: object) -> str:
+    if isinstance(key, str):
+        return key
+    if not isinstance(key, Node):
+        raise FeedError(f"expected a node or its name, not {key!r}")
+    if key.graph is not graph:
+        raise feeds.ForeignNodeError(f"the node '{key.name}' doesn't belong to the graph '{graph.name}'")
+    return key.name
+
+
+def by_name(graph: LoweredGraph, *contexts: Mapping[Any, Any]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for context in contexts:
+        for key, value in context.items():
+            if (name := name_of(graph, key)) in given:
+                raise FeedError(f"'{name}' is given a value twice")
+            given[name] = value
+    return given
+
+
+def element_of(graph: LoweredGraph, name: str) -> tuple[str, int] | None:
+    """The array and the position in it that a name such as "s/s(1,)" stands for."""
+    parts = split_name(name)
+    path = array_of(parts[0]) if parts and not parts[2] else None
+    array = graph._table.arrays.get(path or "")
+    if parts is None or path is None or array is None or not array.has_coordinates:
+        return None
+    position = position_in(array.shape, parts[1])
+    return None if position is None else (path, position)
+
+
+def _as_values(value: Any, name: str, variable: Variable | None) -> Values:
+    if variable is not None and variable.dtype is not None:
+        return Values(feeds.conform(value, variable.dtype, name))
+    if is_python_number(value):
+        return known(value)
+    array = feeds.as_array(value, name)
+    if not is_numeric(array.dtype):
+        raise FeedError(f"'{name}' takes numbers, and is given {array.dtype} values")
+    return Values(array)
+
+
+class _Call:
+    def __init__(self, graph: LoweredGraph, given: Mapping[str, Any]) -> None:
+        self.graph, self.table, self.given = graph, graph.table, given
+        self.scalars = ScalarRun(self.table)
+        self.whole: dict[str, Any] = {}  # arrays that only whole nodes use or make
+        self.waiting = graph.whole_nodes[::-1]
+        self.failures: dict[str, FeedError] = {}
+        for name, variable in self.table.variables.items():
+            value = given.get(name, variable.default if variable.fixed is None else variable.fixed)
+            if name in given and variable.fixed is not None:
+                feeds.require_fixed(name, value, variable.fixed)
+            if name in given or is_python_number(value) or isinstance(value, np.ndarray | np.generic):
+                self._give_variable(name, variable, value)
+        self._give_others([name for name in given if name not in self.table.variables])
+
+    def _give_variable(self, name: str, variable: Variable, value: Any) -> None:
+        if variable.kind in ("output", "temp") and name in self.table.arrays:
+            self._give_array(name, variable.shape, as_array(self.table.arrays[name].references), value)
+        else:
+            self._give_array(name, variable.shape, as_array(variable.rows), value)
+
+    def _give_array(self, name: str, shape: tuple[int, ...], rows: Array, value: Any) -> None:
+        values = _as_values(value, name, self.table.variables.get(name))
+        if values.array.shape != shape and not (values.array.size == 1 == math.prod(shape)):
+            raise ShapeError(
+                f"'{name}' has shape {shape}, and is given an array of shape {values.array.shape}"
+            )
+        self.whole[name] = value
+        if len(rows):
+            flat = values.array.reshape(-1)
+            kept = slice(None) if rows.min() >= 0 else rows >= 0
+            self.scalars.give(rows[kept], Values(flat[kept], values.weak))
+
+    def _give_others(self, names: list[str]) -> None:
+        """Elements and operations. Those of one variable are converted together."""
+        groups: dict[tuple[str | None, Any], tuple[list[int], list[Any]]] = {}
+        for name in names:
+            row, value = self.graph.row_names.row(name), self.given[name]
+            if row is None:
+                array = self.table.arrays.get(name)
+                if array is None:
+                    raise self._unknown(name)
+                self._give_array(name, array.shape, as_array(array.references), value)
+                continue
+            if np.size(value) != 1:
+                raise ShapeError(f"'{name}' is one number, and is given an array of shape {np.shape(value)}")
+            element = element_of(self.graph, name) if self.table.opcodes[row] < len(LEAVES) else None
+            if element is not None and element[0] in self.given:
+                raise FeedError(f"'{name}' is given a value twice: by itself, and in '{element[0]}'")
+            rows, values = groups.setdefault(
+                (element and element[0], getattr(value, "dtype", type(value))), ([], [])
+            )
+            rows.append(row)
+            values.append(value if is_python_number(value) else np.reshape(value, ())[()])
+        for (path, _), (rows, values) in groups.items():
+            array, _ = _as_values(values, path or names[0], self.table.variables.get(path or ""))
+            self.scalars.give(
+                np.array(rows), Values(array, weak=path is None and is_python_number(values[0]))
+            )
+
+    def _unknown(self, name: str) -> UnknownNameError:
+        return UnknownNameError.among(name, self.graph.nodes, f"the graph '{self.graph.name}' has no node")
+
+    def fetch(self, names: list[str]) -> list[Any]:
+        results: list[Any] = [None] * len(names)
+        singles: dict[int, int] = {}
+        for place, name in enumerate(names):
+            if (reference := self._reference(name)) is not None:
+                singles[place] = reference
+            elif name in self.table.arrays:
+                array = self.table.arrays[name]
+                results[place] = self._read(as_array(array.references)).array.reshape(array.shape)[()]
+            else:
+                results[place] = self._whole(name)
+        references = np.array(list(singles.values()), np.int32)
+        self._require(references)
+        for place, value in zip(singles, self.scalars.read_each(references)):
+            results[place] = value
+        return results
+
+    def _reference(self, name: str) -> int | None:
+        """The row or constant that fetching a single value by this name reads."""
+        row = self.graph.row_names.row(name)
+        if row is not None and self.table.opcodes[row] >= CODES["result"] and name not in self.table.arrays:
+            return row
+        element = element_of(self.graph, name)
+        if element is not None:
+            return int(self.table.arrays[element[0]].references[element[1]])
+        return None if name in self.table.arrays or name in self.table.variables else row
+
+    def _require(self, references: Array) -> None:
+        stop = int(references.max(initial=-1)) + 1
+        while self.waiting and self.waiting[-1].position < stop:
+            self._run_whole(self.waiting.pop())
+        self.scalars.advance(stop)
+        if (row := self.scalars.cause(references)) is None:
+            return
+        name = self.graph.row_names.name(row)
+        if self.table.opcodes[row] == CODES["result"]:
+            raise next(iter(self.failures.values()))
+        if self.table.opcodes[row] != CODES["check"]:
+            raise FeedError(f"'{name}' needs a value, and none is given")
+        position, extent = self.scalars.read_each(self.table.operands[:2, row])
+        raise SubscriptError(
+            f"the subscript at '{name}' reaches position {position} on an axis of size {extent}"
+        )
+
+    def _read(self, references: Array) -> Values:
+        self._require(references)
+        return self.scalars.read(references)
+
+    def _whole(self, name: str) -> Any:
+        origin = self.graph.origin
+        for node in self.graph.whole_nodes:  # a variable stands for its last version
+            for holder, path, _ in node.results:
+                if origin is not None and name in origin.nodes and origin.nodes[name].latest is holder:
+                    name = path
+        if not any(name == path for node in self.graph.whole_nodes for _, path, _ in node.results):
+            if name not in self.table.variables:
+                raise self._unknown(name)
+        else:
+            while self.waiting and name not in self.whole and name not in self.failures:
+                self._run_whole(self.waiting.pop())
+        if name not in self.whole:
+            raise self.failures.get(name, FeedError(f"'{name}' needs a value, and none is given"))
+        return self.whole[name]
+
+    def _run_whole(self, node: WholeNode) -> None:
+        assert self.graph.origin is not None
+        try:
+            operands = {}
+            for holder, path, shape, references in node.operands:
+                if references is None and path not in self.whole:
+                    raise self.failures.get(path, FeedError(f"'{path}' needs a value, and none is given"))
+                if references is None:
+                    operands[holder] = self.whole[path]
+                else:
+                    array, weak = self._read(as_array(references))
+                    operands[holder] = array.item() if weak and not shape else array.reshape(shape)
+            results = self.graph.origin.run([holder for holder, _, _ in node.results], operands)
+        except FeedError as error:  # it matters only if something needs this node
+            self.failures |= {path: error for _, path, _ in node.results}
+            return
+        for (_, path, rows), value in zip(node.results, results):
+            self.whole[path] = value
+            if len(rows):
+                self.scalars.give(as_array(rows), Values(np.asarray(value).reshape(-1)))

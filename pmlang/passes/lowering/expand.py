@@ -1,0 +1,388 @@
+"""Expanding one statement into rows, by index arithmetic on whole arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Statement,
+    Tensor,
+    Write,
+    affine,
+    ravel,
+)
+from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array
+from pmlang.ir.primitives import SEARCHES, identity
+from pmlang.ir.scalar_names import Segment
+from pmlang.ir.scalars import compact
+from pmlang.ir.traverse import postorder, with_operands
+from pmlang.passes.lowering.rows import Operand, RowBuilder, known
+from pmlang.reference.block import Block
+from pmlang.reference.scalars import Values, compute
+
+_WIDENING = {"add": "sum", "mul": "prod"}
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a statement's rows are named: its own by `path` and `stem`, and its steps after them."""
+
+    path: str
+    stem: str
+    suffix: str = ""
+
+    def own(self, shape: tuple[int, ...]) -> Segment:
+        if shape in ((), (1,)):
+            return Segment(self.path)
+        return Segment(self.stem, shape, suffix=self.suffix)
+
+
+def estimate_rows(statement: Statement) -> int:
+    """About how many rows a statement takes."""
+    rows = statement.points * (
+        5 if isinstance(statement.body, Reduce) and statement.body.op in SEARCHES else 1
+    )
+    if (
+        isinstance(statement.body, Apply)
+        and statement.body.op == "where"
+        and not _reads(statement.body.operands[0])
+    ):
+        rows = 0  # a choice that the indices settle, such as padding
+    for expr in postorder(*statement.expressions) if statement.body.depth > 3 or statement.write else ():
+        points = math.prod(index.extent for index in expr.indices)
+        if isinstance(expr, Load) and expr.can_fail:
+            rows += points * math.prod(check.extent for check in _checks(expr.subscripts) if _reads(check))
+        elif isinstance(expr, Apply) and expr is not statement.body and _reads(expr):
+            rows += points
+    if statement.write and (checks := _checks(statement.write.subscripts)):
+        rows += 3 * statement.points * math.prod(check.extent for check in checks)
+    return rows
+
+
+def _reads(expr: Expr) -> bool:
+    return any(isinstance(part, Load) for part in postorder(expr))
+
+
+def _checks(subscripts: Sequence[Expr]) -> list[Checked]:
+    """The checked atoms of some subscripts, without those inside them."""
+    found: dict[Checked, None] = {}
+    pending = list(reversed(subscripts))
+    while pending:
+        if isinstance(part := pending.pop(), Checked):
+            found[part] = None
+        elif part.can_fail:
+            pending += reversed(part.operands)
+    return list(found)
+
+
+def _array(operand: Operand) -> Array:
+    return operand.array if isinstance(operand, Values) else operand
+
+
+def _like(operand: Operand, array: Array) -> Operand:
+    return Values(array, operand.weak) if isinstance(operand, Values) else array
+
+
+class Expansion:
+    """The rows of one statement. Every array here has one axis per loop, of length 1 if it is constant along it.
+
+    `needed` marks the points at which the `where`s that the indices settle choose an expression.
+    """
+
+    def __init__(
+        self, statement: Statement, naming: Naming, tensors: Mapping[Tensor, Operand], rows: RowBuilder
+    ):
+        self._statement, self._naming, self._tensors, self._rows = statement, naming, tensors, rows
+        self._shape = tuple(index.extent for index in statement.loops)
+        self._block = Block([range(extent) for extent in self._shape], {})
+        self._done: dict[tuple[Expr, int], tuple[Operand, Array | None]] = {}
+        self._steps = 0
+
+    def result(self, previous: Array | None = None) -> Operand:
+        """The statement's tensor. With `previous`, it is a variable's new version, and has write rows."""
+        statement = self._statement
+        if statement.write is None and statement.out.size == 0:
+            return np.zeros(statement.out.shape, np.int32)
+        body = statement.body
+        declared = (
+            body.dtype if previous is not None and isinstance(body, Apply) and body.op == "cast" else OPEN
+        )
+        body = body if declared == OPEN else body.operands[0]
+        with np.errstate(all="ignore"):
+            if statement.write is None:
+                elements = self._dense(body, is_named=previous is None)
+                positions: Array | slice = slice(None)
+            else:
+                elements, positions = self._scatter(body, statement.write)
+        if previous is None:
+            return elements
+        flat = self._rows.references(elements).flatten()
+        columns = [flat[positions], previous.reshape(-1)[positions]]
+        columns += [] if declared == OPEN else [self._rows.references(known(np.zeros(1, declared)))]
+        firsts = range(flat.size) if isinstance(positions, slice) else compact(positions)
+        name = replace(self._naming.own(statement.out.shape), firsts=firsts)
+        flat = flat.copy()
+        flat[positions] = self._rows.append("write" if declared == OPEN else "write_as", columns, name)
+        return flat.reshape(statement.out.shape)
+
+    def _dense(self, body: Expr, is_named: bool) -> Operand:
+        shape = self._shape[: len(self._statement.axes)]
+        if isinstance(body, Reduce):
+            return self._reduce(body, shape)
+        value = (
+            self._apply(body, None, self._naming.own(shape)) if is_named and isinstance(body, Apply) else None
+        )
+        value = self._value(body, None) if value is None else value
+        return value if _array(value).shape == shape else _like(value, np.broadcast_to(_array(value), shape))
+
+    def _step(self, opcode: str, operands: Sequence[Operand], needed: Array | None = None) -> Operand:
+        """An operation that has no name in the graph."""
+        if opcode != "check" and all(isinstance(each, Values) for each in operands):
+            return compute(opcode, operands)  # type: ignore[arg-type]
+        self._steps += 1
+        count = math.prod(np.broadcast_shapes(*(_array(each).shape for each in operands)))
+        return self._rows.add(
+            opcode, operands, Segment(f"{self._naming.stem}.{self._steps}", (count,)), needed
+        )
+
+    def _value(self, expr: Expr, needed: Array | None) -> Operand:
+        key = expr, id(needed)
+        if key not in self._done:
+            self._done[key] = self._compute(expr, needed), needed  # kept, so that its id isn't reused
+        return self._done[key][0]
+
+    def _compute(self, expr: Expr, needed: Array | None) -> Operand:
+        rank = len(self._shape)
+        match expr:
+            case Const(value, dtype):
+                number = known(value if dtype == OPEN else dtype.type(value))
+                return Values(number.array.reshape((1,) * rank), number.weak)
+            case Load():
+                return self._load(expr, needed)
+            case Apply():
+                return self._apply(expr, needed, None)
+            case Checked(value, extent):
+                position = self._value(value, needed)
+                if isinstance(position, Values):
+                    outside = (position.array < 0) | (position.array >= extent)
+                    if not (outside if needed is None else outside & needed).any():
+                        return Values(position.array.astype(INT64))
+                return self._step("check", [position, known(extent)], needed)
+        if not expr.can_fail:
+            return Values(self._block.value(expr))
+        assert isinstance(expr, Affine) and expr.offset == 0 and len(expr.terms) == 1, expr
+        return self._value(expr.operands[0], needed)
+
+    def _apply(self, expr: Apply, needed: Array | None, name: Segment | None) -> Operand:
+        operands = [self._value(expr.operands[0], needed)]
+        if expr.op == "cast" and expr.dtype == OPEN:
+            return Values(operands[0].array, weak=True) if isinstance(operands[0], Values) else operands[0]
+        if expr.op == "where" and isinstance(operands[0], Values):
+            return self._choose(operands[0].array.astype(BOOL), expr.operands[1:], needed)
+        operands += [self._value(each, needed) for each in expr.operands[1:]]
+        operands += [known(np.zeros((), expr.dtype))] if expr.op == "cast" else []
+        if name is None or all(isinstance(each, Values) for each in operands):
+            return self._step(expr.op, operands, needed)
+        operands[0] = np.broadcast_to(self._rows.references(operands[0]), self._shape)
+        return self._rows.add(expr.op, operands, name)
+
+    def _choose(self, condition: Array, branches: Sequence[Expr], needed: Array | None) -> Operand:
+        masks = [each if needed is None else each & needed for each in (condition, ~condition)]
+        chosen, other = (self._value(branch, mask) for branch, mask in zip(branches, masks))
+        if isinstance(chosen, Values) and isinstance(other, Values):
+            return compute("where", [Values(condition), chosen, other])
+        return np.where(condition, self._rows.references(chosen), self._rows.references(other))
+
+    def _positions(
+        self, subscripts: Sequence[Affine], shape: Sequence[int], needed: Array | None
+    ) -> tuple[Array, list[Array]]:
+        """The flat positions that subscripts may reach, with one more axis for each that the data decides.
+
+        Those subscripts come back too, as the rows that check them.
+        """
+        position = ravel(subscripts, shape)
+        checks = _checks(subscripts)
+        if not checks:
+            return self._block.value(position), []
+        values = [self._value(check, needed) for check in checks]
+        open_checks = [check for check, value in zip(checks, values) if not isinstance(value, Values)]
+        rank, extra = len(self._shape), (1,) * len(open_checks)
+        stand_ins: dict[Expr, Expr] = {}
+        tables = {}
+        for check, value in zip(checks, values):
+            if isinstance(value, Values):
+                table = Tensor(f"subscript{len(tables)}", self._shape, INT64)
+                tables[table] = np.broadcast_to(
+                    np.clip(value.array, 0, max(check.extent - 1, 0)), self._shape
+                )
+                settled = Load(table, tuple(map(affine, self._statement.loops)))
+                stand_ins[check] = affine(Checked(settled, max(check.extent, 1), check.site))
+            else:
+                stand_ins[check] = affine(Index(rank + open_checks.index(check), check.extent))
+        extents = self._shape + tuple(max(check.extent, 1) for check in open_checks)
+        reached = Block([range(extent) for extent in extents], tables).value(_replaced(position, stand_ins))
+        reached = np.broadcast_to(reached, reached.shape[:rank] + extents[rank:])
+        return reached, [
+            value.reshape(value.shape + extra) for value in values if not isinstance(value, Values)
+        ]
+
+    def _load(self, load: Load, needed: Array | None) -> Operand:
+        source = self._tensors[load.tensor]
+        array = _array(source)
+        if not load.can_fail and array.shape == self._shape and load.subscripts == self._own_subscripts:
+            return source
+        positions, selectors = self._positions(load.subscripts, array.shape, needed)
+        flat = array.reshape(-1) if array.size else np.full(1, -1, array.dtype)
+        candidates = _like(source, np.asarray(flat.take(positions, mode="clip")))
+        for number in reversed(range(len(selectors))):
+            selector = selectors[number].reshape(selectors[number].shape[: len(self._shape) + number + 1])
+            candidates = self._select(self._rows.references(candidates), selector)
+        return candidates
+
+    @property
+    def _own_subscripts(self) -> tuple[Affine, ...]:
+        return tuple(map(affine, self._statement.loops))
+
+    def _select(self, candidates: Array, selector: Array) -> Array:
+        """Pick along the last axis with a tree of `where`s, one level for each bit of the selector."""
+        bit = 1
+        candidates = np.repeat(candidates, 2, axis=-1) if candidates.shape[-1] == 1 else candidates
+        while (count := candidates.shape[-1]) > 1:
+            is_odd = self._step("and_", [selector, known(bit)])
+            pairs = _array(
+                self._step("where", [is_odd, candidates[..., 1::2], candidates[..., : count - 1 : 2]])
+            )
+            spare = np.broadcast_to(candidates[..., count - count % 2 :], (*pairs.shape[:-1], count % 2))
+            candidates, bit = np.concatenate([pairs, spare], axis=-1), 2 * bit
+        return candidates[..., 0]
+
+    def _reduce(self, reduction: Reduce, shape: tuple[int, ...]) -> Operand:
+        results, count = math.prod(shape), math.prod(self._shape[len(shape) :])
+        if count == 0:
+            empty = known(identity(reduction.op, np.dtype(float)))
+            return Values(np.broadcast_to(empty.array, shape), weak=True)
+        body = self._rows.references(self._value(reduction.body, None))
+        terms = np.broadcast_to(body, self._shape).reshape(results, count)
+        if reduction.op in SEARCHES:
+            found = self._search(reduction.op, terms)
+            return _like(found, _array(found).reshape(shape))
+        if count == 1:
+            return terms.reshape(shape)
+        # A queue: each new node combines its first two entries, and joins its end.
+        nodes = np.arange(self._rows.count, self._rows.count + results * (count - 1), dtype=np.int32)
+        queue = np.concatenate([terms, nodes.reshape(results, count - 1)], axis=1)
+        firsts = np.cumsum(_first_seen(terms)) + np.arange(results) * (count - 1)
+        name = Segment(self._naming.stem, (results * 2 * count,), compact(firsts), run=count - 1)
+        is_typed = isinstance(reduction.body, Apply) and reduction.body.dtype != OPEN
+        opcode = reduction.op if is_typed else _WIDENING.get(reduction.op, reduction.op)
+        self._rows.append(opcode, [queue[:, :-1:2].reshape(-1), queue[:, 1::2].reshape(-1)], name)
+        return queue[:, -1].reshape(shape).copy()
+
+    def _search(self, op: str, values: Array) -> Operand:
+        """A tournament between neighbours, which the earlier one wins on a tie or if it is NaN."""
+        places = np.broadcast_to(self._rows.references(known(np.arange(values.shape[1]))), values.shape)
+        while (count := values.shape[1]) > 1:
+            left, right, spare = np.s_[:, : count - 1 : 2], np.s_[:, 1::2], np.s_[:, count - count % 2 :]
+            ahead = self._step("ge" if op == "argmax" else "le", [values[left], values[right]])
+            stays = self._step("or_", [ahead, self._step("isnan", [values[left]])])
+            winners = _array(self._step("where", [stays, places[left], places[right]]))
+            places = np.concatenate([winners, places[spare]], axis=1)
+            best = _array(self._step(SEARCHES[op], [values[left], values[right]])) if count > 2 else winners
+            values = np.concatenate([best, values[spare]], axis=1)
+        return places[:, 0]
+
+    def _scatter(self, body: Expr, write: Write) -> tuple[Array, Array]:
+        """The elements after a write, and the positions that it may change."""
+        out, rank = self._statement.out, len(self._statement.axes)
+        base = self._tensors[write.base] if isinstance(write.base, Tensor) else self._value(write.base, None)
+        flat = self._rows.references(base).reshape(-1)
+        elements = np.broadcast_to(flat, out.size).copy()
+        if not math.prod(self._shape[:rank]):
+            return elements.reshape(out.shape), np.zeros(0, np.int64)
+        guard = self._value(write.guard, None)
+        needed = guard.array.astype(BOOL) if isinstance(guard, Values) and not guard.array.all() else None
+        if isinstance(body, Reduce):
+            totals = self._rows.references(self._reduce(body, self._shape[:rank]))
+            values = totals.reshape(totals.shape + (1,) * len(body.over))
+        else:
+            values = self._rows.references(self._value(body, needed))
+        positions, selectors = self._positions(write.subscripts, out.shape, needed)
+        extra = (1,) * len(selectors)
+        hits = None if isinstance(guard, Values) else guard.reshape(guard.shape + extra)
+        for number, selector in enumerate(selectors):
+            axis = len(self._shape) + number
+            candidates = np.arange(positions.shape[axis]).reshape(-1, *extra[number + 1 :])
+            hit = _array(self._step("eq", [selector, known(candidates)]))
+            hits = hit if hits is None else _array(self._step("where", [hits, hit, known(False)]))
+        loops = self._shape[:rank] + (1,) * (len(self._shape) - rank)
+        box = loops + positions.shape[len(self._shape) :]
+        chosen = np.flatnonzero(
+            np.broadcast_to(True if needed is None else needed.reshape(needed.shape + extra), box)
+        )
+        targets = np.broadcast_to(positions, box).reshape(-1)[chosen]
+        order = np.argsort(targets, kind="stable")
+        targets, chosen = targets[order], chosen[order]
+        values = np.broadcast_to(values.reshape(values.shape + extra), box).reshape(-1)[chosen]
+        hits = None if hits is None else np.broadcast_to(hits, box).reshape(-1)[chosen]
+        if write.combine:
+            self._accumulate(write.combine, elements, targets, values, hits)
+        else:
+            self._overwrite(elements, targets, values, hits)
+        return elements.reshape(out.shape), np.unique(targets)
+
+    def _accumulate(
+        self, op: str, elements: Array, targets: Array, values: Array, hits: Array | None
+    ) -> None:
+        if hits is not None:
+            values = _array(self._step("where", [hits, values, known(identity(op, np.dtype(float)))]))
+        while len(pairs := np.flatnonzero((targets[1:] == targets[:-1]) & (_ranks(targets)[:-1] % 2 == 0))):
+            values[pairs] = _array(self._step(op, [values[pairs], values[pairs + 1]]))
+            values, targets = np.delete(values, pairs + 1), np.delete(targets, pairs + 1)
+        elements[targets] = _array(self._step(op, [elements[targets], values]))
+
+    def _overwrite(self, elements: Array, targets: Array, values: Array, hits: Array | None) -> None:
+        if hits is None:
+            elements[targets] = values
+            return
+        ranks = _ranks(targets)
+        order = np.argsort(ranks, kind="stable")
+        for turn in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1):
+            elements[targets[turn]] = _array(
+                self._step("where", [hits[turn], values[turn], elements[targets[turn]]])
+            )
+
+
+def _replaced(expr: Expr, stand_ins: Mapping[Expr, Expr]) -> Expr:
+    if expr in stand_ins or not expr.can_fail:
+        return stand_ins.get(expr, expr)
+    return with_operands(expr, [_replaced(operand, stand_ins) for operand in expr.operands])
+
+
+def _ranks(ordered: Array) -> Array:
+    """How many equal entries come before each."""
+    return np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+
+
+def _first_seen(terms: Array) -> Array:
+    """For each result of a reduction, how many of its operands no earlier place has."""
+    flat = terms.reshape(-1)
+    rows = np.flatnonzero(flat >= 0)
+    if not len(rows):
+        return np.full(len(terms), terms.shape[1])
+    offsets = flat[rows] - flat[rows].min()
+    earliest = np.empty(offsets.max() + 1, np.int64)
+    earliest[offsets[::-1]] = rows[::-1]
+    repeats = rows[earliest[offsets] != rows]
+    return terms.shape[1] - np.bincount(repeats // terms.shape[1], minlength=len(terms))

@@ -1,0 +1,259 @@
+"""Ordinary nodes for a table's rows, made when someone asks for them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, ValuesView
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import UnknownNameError
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.scalars import ARITIES, LEAVES, OPCODES, Variable
+from pmlang.lang import functions, variables
+from pmlang.lang.children import Children
+from pmlang.lang.expressions import OPERATORS, Operation, func_op
+from pmlang.lang.node import Node, map_nodes
+from pmlang.lang.structure import canonical_text
+from pmlang.passes.lowering.calling import element_of
+from pmlang.passes.lowering.graph import LoweredGraph
+
+# The kwargs that follow from a row. Any others are annotations.
+OWN_KWARGS = frozenset(
+    [
+        "alias",
+        "default",
+        "dtype",
+        "fixed",
+        "init_value",
+        "layout",
+        "root_name",
+        "type_modifier",
+        "uid",
+        "widens",
+        "write_count",
+    ]
+)
+
+
+def bare_node(
+    kind: type[Node], name: str, op_name: str, args: tuple[Any, ...], graph: Node, **kwargs: Any
+) -> Any:
+    """A scalar node whose operands are taken as they are, and that no graph lists yet."""
+    node = kind.__new__(kind)
+    node.args, node.kwargs, node.dependencies, node.graph = args, kwargs, [], graph
+    node._name, node.op_name, node.is_named, node._shape = name, op_name, True, ()
+    return node
+
+
+def operation_node(name: str, opcode: str, operands: list[Any], graph: Node) -> Node:
+    op = (
+        next(each.op_name for each in OPCODES if each.name == opcode) if opcode in ("sum", "prod") else opcode
+    )
+    if op == "cast":
+        return bare_node(functions.cast, name, op, (operands[0],), graph, dtype=operands[1].dtype.name)
+    kind = func_op if op in OPERATORS else vars(functions).get(op, Operation)
+    return bare_node(kind, name, op, tuple(operands), graph, **({} if op == opcode else {"widens": True}))
+
+
+def variable_node(name: str, variable: Variable, position: int | None, graph: Node) -> variables.placeholder:
+    """A whole variable, or its element at `position`."""
+    kind = getattr(variables, variable.kind)
+    settings = {"root_name": name, "uid": name, "layout": "nchw", "type_modifier": kind.modifier}
+    for key, value in (("default", variable.default), ("fixed", variable.fixed)):
+        is_element = position is not None and isinstance(value, np.ndarray)
+        settings[key] = value.reshape(-1)[position] if is_element else value
+    settings |= {} if variable.dtype is None else {"dtype": variable.dtype.name}
+    node = bare_node(kind, name, variable.kind, (), graph, **settings)
+    if position is None:
+        node._shape = variable.shape
+    if issubclass(kind, variables.Writable):
+        node.writes = []
+    return node
+
+
+class ScalarNodes(Children):
+    """A lowered graph's children. Changing the mapping itself makes every node, and then it is a plain one."""
+
+    def __init__(self, owner: LoweredGraph) -> None:
+        super().__init__(owner)
+        self._graph, self._table = owner, owner._table
+        self.made: dict[int, Node] = {}
+        self._snapshots: dict[Node, tuple[Any, ...]] = {}
+        self.is_plain = False
+        self.whole: dict[str, Node] = {}
+        self._places: dict[str, int] = {}
+        self._add_whole_nodes()
+
+    def _add_whole_nodes(self) -> None:
+        for name, variable in self._table.variables.items():
+            if not len(variable.rows) and self._graph.wholes:
+                self.whole[name], self._places[name] = variable_node(name, variable, None, self._graph), 0
+        for node, name, position, _, _ in self._graph.whole_nodes:
+            args = map_nodes(lambda each: self.whole.get(each.name, each), node.args)
+            self.whole[name] = bare_node(type(node), name, node.op_name, args, self._graph, **node.kwargs)
+            self.whole[name].results = getattr(node, "results", [])  # type: ignore[attr-defined]
+            self._places[name] = position
+        self._snapshots |= {node: _snapshot(node) for node in self.whole.values()}
+
+    def __len__(self) -> int:
+        return super().__len__() if self.is_plain else len(self._table) + len(self.whole)
+
+    def __contains__(self, name: object) -> bool:
+        if self.is_plain or not isinstance(name, str):
+            return super().__contains__(name)
+        return name in self.whole or self._graph.row_names.row(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        if self.is_plain:
+            yield from super().__iter__()
+            return
+        names, done = iter(self._graph.row_names), 0
+        for name, place in self._places.items():
+            yield from itertools.islice(names, place - done)
+            yield name
+            done = place
+        yield from names
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
+
+    def __getitem__(self, name: str) -> Node:
+        if self.is_plain:
+            return super().__getitem__(name)
+        if name in self.whole:
+            return self.whole[name]
+        if (row := self._graph.row_names.row(name)) is None:
+            raise UnknownNameError.among(name, self, f"the graph '{self._graph.name}' has no node")
+        return self.node(row)
+
+    def values(self) -> ValuesView[Node]:
+        self.make_all()
+        return super().values()
+
+    def name_of(self, node: Node) -> str | None:
+        if self.is_plain:
+            return super().name_of(node)
+        return self._snapshots[node][0] if node in self._snapshots else None
+
+    def __setitem__(self, name: str, node: Node) -> None:
+        self.become_plain()
+        super().__setitem__(name, node)
+
+    def __delitem__(self, name: str) -> None:
+        self.become_plain()
+        super().__delitem__(name)
+
+    def add(self, node: Node) -> None:
+        self.become_plain()
+        super().add(node)
+
+    def become_plain(self) -> None:
+        if not self.is_plain:
+            self.make_all()
+            listed = [(name, self[name]) for name in self]
+            self.is_plain = True
+            for name, node in listed:
+                super().__setitem__(name, node)
+
+    def is_edited(self) -> bool:
+        return self.is_plain or any(not _same(_snapshot(node), old) for node, old in self._snapshots.items())
+
+    def is_unchanged(self, node: Node, annotations: bool = True) -> bool:
+        """Whether a node is as it was made, or with `annotations` false, as it was but for those."""
+        old = self._snapshots.get(node)
+        return old is not None and _same(
+            _snapshot(node)[: 5 if annotations else 4], old[: 5 if annotations else 4]
+        )
+
+    def make_all(self) -> None:
+        if len(self.made) < len(self._table):
+            columns = self._table.operands.T.tolist()
+            for row, (name, code) in enumerate(zip(self._graph.row_names, self._table.opcodes.tolist())):
+                if row not in self.made:
+                    self._make(row, name, code, columns[row])
+
+    def node(self, row: int) -> Node:
+        """The node of a row. Those that it reads are made too."""
+        needed, pending = set(), [row]
+        while pending:
+            if (each := pending.pop()) >= 0 and each not in self.made and each not in needed:
+                needed.add(each)
+                pending += self._table.operands[:, each].tolist()
+        for each in sorted(needed):
+            code, operands = int(self._table.opcodes[each]), self._table.operands[:, each].tolist()
+            self._make(each, self._graph.row_names.name(each), code, operands)
+        return self.made[row]
+
+    def _make(self, row: int, name: str, code: int, references: list[int]) -> None:
+        opcode = OPCODES[code].name
+        operands = [
+            self.made[each] if each >= 0 else self._table.constant(each)
+            for each in references[: ARITIES[code]]
+        ]
+        if opcode in LEAVES:
+            node: Node = self._leaf(name, opcode)
+        elif opcode in ("write", "write_as"):
+            node = self._write(name, operands[0], operands[1], operands[2:])
+        else:
+            node = operation_node(name, opcode, operands, self._graph)
+        node.kwargs |= self._graph.annotations.get(row, {})
+        self.made[row], self._snapshots[node] = node, _snapshot(node)
+
+    def _leaf(self, name: str, opcode: str) -> Node:
+        if opcode == "result":
+            return variable_node(name, Variable("output", (), range(0)), 0, self._graph)
+        path, position = (
+            (name, 0) if name in self._table.variables else element_of(self._graph, name) or (name, 0)
+        )
+        variable = self._table.variables.get(path, Variable(opcode, (), range(0)))
+        return variable_node(name, variable, position, self._graph)
+
+    def _write(self, name: str, source: Any, previous: Any, declared: list[Any]) -> Node:
+        target = previous.variable if isinstance(previous, variables.write) else previous
+        if not isinstance(target, variables.Writable):  # a whole node made the version before
+            target = previous = variable_node(name, Variable("temp", (), range(0)), 0, self._graph)
+        assert isinstance(target, variables.Writable)
+        node = bare_node(
+            variables.write, name, "write", (source, [], previous), self._graph, alias=target.name
+        )
+        node.kwargs |= {"dtype": declared[0].dtype.name} if declared else {}
+        node.variable = target
+        target.writes.append(node)
+        return node
+
+
+def _snapshot(node: Node) -> tuple[Any, ...]:
+    own = [(key, value) for key, value in node.kwargs.items() if key in OWN_KWARGS]
+    others = [(key, value) for key, value in node.kwargs.items() if key not in OWN_KWARGS]
+    return node.name, node.op_name, list(node.args), own, others
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return not isinstance(a, Node) and type(a) is type(b) and canonical_text(a) == canonical_text(b)
+
+
+def format_lowered(graph: LoweredGraph, limit: int | None = None) -> str:
+    """The operations and writes, one a line."""
+    table, names = graph.table, graph.row_names
+    rows = np.flatnonzero(table.opcodes >= len(LEAVES))
+    lines = [f"lowered graph {graph.name} ({len(graph.nodes):,} nodes, {table.operation_count:,} operations)"]
+    lines += [
+        f"  {each.kind} {name}{list(each.shape) if each.shape else ''}"
+        for name, each in table.variables.items()
+    ]
+    lines += [f"  {each.name} = {each.node.op_name}(...)" for each in graph.whole_nodes]
+    for row in rows[:limit].tolist():
+        _, arity, op = OPCODES[table.opcodes[row]]
+        references = table.operands[: 1 if op == "write" else arity, row].tolist()
+        operands = [names.name(each) if each >= 0 else str(table.constant(each)) for each in references]
+        symbol = PRIMITIVES[op].symbol if op in PRIMITIVES and arity == 2 else ""
+        text = f" {symbol} ".join(operands) if symbol or op == "write" else f"{op}({', '.join(operands)})"
+        lines.append(f"  {names.name(row)} = {text}")
+    is_cut = limit is not None and (len(rows) > limit or len(lines) > 2 * limit)
+    return "\n".join([*lines[: 2 * limit], "  ..."] if is_cut and limit else lines)

@@ -1,0 +1,110 @@
+"""Adding rows to a table, a whole array of them at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pmlang.ir.dtypes import Array, python_dtype
+from pmlang.ir.scalar_names import Segment
+from pmlang.ir.scalars import CODES, NOTHING, Elements, Scalars, Variable, compact, to_words
+from pmlang.reference.scalars import Values
+
+# An array of elements: references to rows and constants, or numbers that are known already.
+Operand = Array | Values
+
+
+def known(value: Any) -> Values:
+    """A Python number, which is weak, or NumPy's numbers."""
+    if isinstance(value, np.ndarray | np.generic):
+        return Values(np.asarray(value))
+    return Values(np.asarray(value, python_dtype(value)), weak=True)
+
+
+class RowBuilder:
+    def __init__(self) -> None:
+        self.count = 0
+        self._opcodes: list[tuple[int, int]] = []  # (code, rows)
+        self._operands: list[Sequence[Array]] = []
+        self._segments: list[Segment] = []
+        self._stems: set[tuple[str, str, bool]] = set()
+        self._constant_types: list[Array] = []
+        self._constant_words: list[Array] = []
+        self._constant_count = 0
+        self._single_constants: dict[tuple[int, int], int] = {}
+        self.references(known(False))
+
+    def references(self, operand: Operand) -> Array:
+        if not isinstance(operand, Values):
+            return operand
+        words, code = to_words(operand.array), operand.type_code
+        if words.size == 1:
+            key = code, words.item()
+            if key not in self._single_constants:
+                self._single_constants[key] = ~self._add_constants(code, words.reshape(1))
+            return np.full(words.shape, self._single_constants[key], np.int32)
+        distinct, positions = np.unique(words, return_inverse=True)
+        return ~(self._add_constants(code, distinct) + positions.reshape(words.shape)).astype(np.int32)
+
+    def _add_constants(self, code: int, words: Array) -> int:
+        self._constant_types.append(np.full(len(words), code, np.uint8))
+        self._constant_words.append(words)
+        self._constant_count += len(words)
+        return self._constant_count - len(words)
+
+    def append(self, opcode: str, columns: Sequence[Array], segment: Segment) -> Array:
+        """Add the rows that `segment` names. Each column is flat, or has one reference for all rows."""
+        start, count = self.count, len(segment)
+        if count:
+            while (segment.stem, segment.suffix, bool(segment.shape)) in self._stems:
+                segment = replace(segment, stem=segment.stem + "_")
+            self._stems.add((segment.stem, segment.suffix, bool(segment.shape)))
+            self._opcodes.append((CODES[opcode], count))
+            self._operands.append(columns)
+            self._segments.append(segment)
+            self.count += count
+        return np.arange(start, self.count, dtype=np.int32)
+
+    def add(
+        self, opcode: str, operands: Sequence[Operand], name: Segment, needed: Array | None = None
+    ) -> Array:
+        """One row for each element of the broadcast operands, or for each that is `needed`.
+
+        `name.shape` is the shape that coordinates refer to, and has as many elements.
+        """
+        columns = [self.references(each) for each in operands]
+        shape = np.broadcast_shapes(*(each.shape for each in columns))
+        flat = [
+            each.reshape(-1) if each.size == 1 else np.broadcast_to(each, shape).reshape(-1)
+            for each in columns
+        ]
+        count = int(np.prod(shape))
+        if needed is None:
+            return self.append(opcode, flat, replace(name, firsts=range(count))).reshape(shape)
+        unused = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
+        chosen = np.flatnonzero(np.broadcast_to(needed.any(axis=unused, keepdims=True), shape))
+        result = np.full(count, NOTHING, np.int32)
+        picked = [each if each.size == 1 else each[chosen] for each in flat]
+        result[chosen] = self.append(opcode, picked, replace(name, firsts=compact(chosen)))
+        return result.reshape(shape)
+
+    def table(self, variables: Mapping[str, Variable], arrays: Mapping[str, Elements]) -> Scalars:
+        codes, counts = np.array(self._opcodes, np.int64).reshape(-1, 2).T
+        operands = np.full((3, self.count), NOTHING, np.int32)
+        start = 0
+        for count, columns in zip(counts.tolist(), self._operands):
+            for position, column in enumerate(columns):
+                operands[position, start : start + count] = column
+            start += count
+        return Scalars(
+            np.repeat(codes.astype(np.uint8), counts),
+            operands,
+            np.concatenate(self._constant_types),
+            np.concatenate(self._constant_words),
+            tuple(self._segments),
+            variables,
+            arrays,
+        )

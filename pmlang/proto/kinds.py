@@ -1,0 +1,104 @@
+"""The fixed table of the kinds of node that a file may hold, and the form that each must have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from pmlang import lang, ops
+from pmlang.errors import UnsupportedError
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.lang import expressions, host, variables
+from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.reductions import GroupNode
+from pmlang.lang.template import Template
+from pmlang.lang.transformations import Transformation
+from pmlang.passes.lowering import LoweredGraph
+from pmlang.proto.container import DTYPE_NAMES
+
+LIBRARY_TEMPLATE = "library"
+
+
+def _subclasses(base: type[Node]) -> Iterator[type[Node]]:
+    yield base
+    for each in base.__subclasses__():
+        yield from _subclasses(each)
+
+
+@cache
+def node_kinds() -> dict[str, type[Node]]:
+    """The language's own classes. Their names are part of the file format."""
+    own = [each for each in _subclasses(Node) if each.__module__.startswith(lang.__name__)]
+    runs_python = (host.try_, host.lazy_constant)
+    return {each.__name__: each for each in [*own, LoweredGraph] if each not in runs_python}
+
+
+@cache
+def kind_name(kind: type[Node]) -> str:
+    """A user's subclass is stored as the class that it extends."""
+    if ops.TEMPLATES.get(kind.__name__) is kind:
+        return LIBRARY_TEMPLATE
+    if issubclass(kind, host.try_ | host.lazy_constant):
+        raise UnsupportedError("Python code")
+    return next(each.__name__ for each in kind.__mro__ if node_kinds().get(each.__name__) is each)
+
+
+def kind_named(name: str, op_name: str) -> type[Node] | None:
+    return ops.TEMPLATES.get(op_name, Template) if name == LIBRARY_TEMPLATE else node_kinds().get(name)
+
+
+def is_well_formed(node: Node) -> bool:
+    """Whether a node that was read has the operands and attributes that its kind relies on."""
+    args, kwargs = node.args, node.kwargs
+    if not isinstance(node, Template) and not _is_dtype(kwargs.get("dtype", "bool")):
+        return False
+    if not _all(node.domain, expressions.index) or not _all(node._shape or (), int | Node):
+        return False
+    if not _all(kwargs.get("outputs", []) if type(node) in (Node, LoweredGraph) else [], str):
+        return False
+    match node:
+        case expressions.index():
+            return len(args) == 2 and _all([*args, kwargs.get("stride")], int | Node)
+        case expressions.var_index():
+            return len(args) == 2 and _all(args[1], int | Node)
+        case variables.write():
+            is_version = len(args) == 3 and isinstance(args[2], variables.Writable | variables.write)
+            is_bound = isinstance(vars(node).get("variable"), variables.Writable)
+            return (
+                is_version
+                and is_bound
+                and _all(args[1], int | Node)
+                and kwargs.get("combine", "add") in PRIMITIVES
+            )
+        case variables.placeholder():
+            has_writes = _all(vars(node).get("writes", ()), variables.write)
+            return has_writes and not args and isinstance(kwargs.get("type_modifier"), str)
+        case GroupNode():
+            is_known = node.op_name == type(node).__name__
+            return is_known and len(args) == 2 and _all(args[0], expressions.index)
+        case expressions.func_op():
+            return node.op_name in expressions.OPERATORS or node.op_name in host.BUILT_IN
+        case expressions.Operation():
+            arity = PRIMITIVES[node.op].arity if node.op in PRIMITIVES else _OTHER_ARITIES.get(node.op)
+            return len(args) == arity and (node.op != "cast" or "dtype" in kwargs)
+        case Transformation():
+            return type(node) is not Transformation and len(args) in (1, 2)
+        case variables.variable():
+            return len(args) == 1 and not nodes_in(kwargs)
+        case host.predicate():
+            return len(args) == 3
+        case Template():
+            return _all(node.results, variables.write)
+    return True
+
+
+_OTHER_ARITIES = {"pos": 1, "cast": 1, "where": 3, "clip": 3, "check": 2}
+
+
+def _is_dtype(name: Any) -> bool:
+    return isinstance(name, str) and name in DTYPE_NAMES
+
+
+def _all(values: Any, kind: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, kind) for each in values)

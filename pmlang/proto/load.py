@@ -1,0 +1,126 @@
+"""Reading a graph from a file. Nothing that the file names is imported or called."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Sequence
+from typing import Any
+
+from pmlang.errors import FileFormatError
+from pmlang.files import PathLike
+from pmlang.lang.node import MAX_RANK, Node, nodes_in
+from pmlang.lang.structure import uncollected
+from pmlang.lang.template import MAX_NESTING, Template
+from pmlang.lang.variables import Writable, write
+from pmlang.passes.lowering import LoweredGraph
+from pmlang.passes.lowering.elements import attach_elements
+from pmlang.proto import srdfg_pb2 as pb
+from pmlang.proto.container import read_file
+from pmlang.proto.kinds import is_well_formed, kind_named
+from pmlang.proto.tables import read_table, require_references
+from pmlang.proto.values import ValueReader
+
+
+@uncollected()
+def load(path: PathLike) -> Node:
+    """Raises FileFormatError with the cause alone: the caller knows the file's name."""
+    message, arrays = read_file(path)
+    if not message.nodes:
+        raise FileFormatError("it holds no graph")
+    nodes = []
+    for each in message.nodes:
+        if (kind := kind_named(each.kind, each.op_name)) is None:
+            raise FileFormatError(f"its node '{each.name[:80]}' is of the unknown kind {each.kind[:40]!r}")
+        nodes.append(kind.__new__(kind))
+        nodes[-1]._name = each.name
+    values = ValueReader(nodes, arrays)
+    for node, each in zip(nodes, message.nodes):
+        _read_node(node, each, values)
+    for node in nodes:
+        if not is_well_formed(node) or len(node._shape or ()) > MAX_RANK:
+            raise FileFormatError(f"its node '{node.name[:80]}' is not a valid {node.op_name[:40]}")
+    _require_no_cycles(nodes)
+    attach_elements(nodes[0])
+    return nodes[0]
+
+
+def _read_node(node: Node, message: pb.Node, values: ValueReader) -> None:
+    node.op_name, node.is_named = message.op_name, message.is_named
+    node.args = tuple(map(values.read, message.args))
+    node.kwargs = {entry.key: values.read(entry.value) for entry in message.kwargs}
+    node.graph = values.node(message.parent) if message.HasField("parent") else None
+    node.dependencies = list(map(values.node, message.dependencies))
+    if message.domain:
+        node.domain = tuple(map(values.node, message.domain))
+    if message.HasField("shape"):
+        node._shape = tuple(values.read_all(message.shape))
+    if isinstance(node, Writable):
+        node.writes = list(map(values.node, message.writes))
+    elif isinstance(node, Template):
+        node.results = list(map(values.node, message.writes))
+    elif isinstance(node, write) and message.HasField("variable"):
+        node.variable = values.node(message.variable)
+    if isinstance(node, LoweredGraph):
+        _read_lowering(node, message.lowering, values)
+    elif message.children:
+        aliases = {each.node: each.name for each in message.aliases}
+        for position in message.children:
+            child = values.node(position)
+            if (name := aliases.get(position, child.name)) in node.nodes:
+                raise FileFormatError(f"its graph '{node.name[:80]}' has two nodes named '{name[:80]}'")
+            node.nodes[name] = child
+
+
+def _read_lowering(graph: LoweredGraph, message: pb.Lowering, values: ValueReader) -> None:
+    graph._table = table = read_table(message, values)
+    graph.origin = values.node(message.origin) if message.HasField("origin") else None
+    graph.wholes, graph.annotations = values.read(message.wholes), values.read(message.annotations)
+    is_valid = isinstance(graph.annotations, dict) and all(
+        isinstance(each, dict) for each in graph.annotations.values()
+    )
+    is_valid &= (
+        isinstance(graph.wholes, list)
+        and "outputs" in graph.kwargs
+        and not isinstance(graph.origin, LoweredGraph)
+    )
+    if not is_valid or (graph.wholes and graph.origin is None):
+        raise FileFormatError("its lowered graph is malformed")
+    position = 0
+    for whole in graph.wholes:
+        match whole:
+            case (Node(), str(), int(at), list(operands), list(results)) if position <= at <= len(table):
+                position = at
+                for references in [*map(_operand_references, operands), *map(_result_references, results)]:
+                    require_references(references, len(table), len(table.constant_words))
+            case _:
+                raise FileFormatError("a node that was kept whole is malformed")
+
+
+def _operand_references(entry: Any) -> Any:
+    match entry:
+        case (Node(), str(), tuple(), references):
+            return range(0) if references is None else references
+    return None
+
+
+def _result_references(entry: Any) -> Any:
+    match entry:
+        case (Node(), str(), references):
+            return references
+    return None
+
+
+def _require_no_cycles(nodes: Sequence[Node]) -> None:
+    """No node may need itself, and graphs must nest as a tree of bounded depth."""
+    needs = {node: nodes_in([node.args, node.kwargs, node._shape]) + node.dependencies for node in nodes}
+    holds = {node: list(node.nodes.values()) for node in nodes if node._children is not None}
+    for edges, problem in ((needs, "depends on"), (holds, "contains")):
+        try:
+            graphlib.TopologicalSorter(edges).prepare()
+        except graphlib.CycleError as error:
+            raise FileFormatError(f"its node '{error.args[1][0].name[:80]}' {problem} itself") from None
+    for node in {node.graph for node in nodes}:
+        for _ in range(MAX_NESTING + 1):
+            node = node and node.graph
+        if node is not None:
+            raise FileFormatError(f"its graphs nest more than {MAX_NESTING} deep")

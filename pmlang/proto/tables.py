@@ -1,0 +1,165 @@
+"""A lowered graph's table as a message, and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import FileFormatError
+from pmlang.ir.dtypes import Array
+from pmlang.ir.scalar_names import Segment
+from pmlang.ir.scalars import (
+    ARITIES,
+    CODES,
+    LEAVES,
+    NOTHING,
+    OPCODES,
+    TYPES,
+    Elements,
+    References,
+    Scalars,
+    Variable,
+)
+from pmlang.lang.node import MAX_RANK
+from pmlang.proto import srdfg_pb2 as pb
+from pmlang.proto.container import as_dtype
+from pmlang.proto.values import ValueReader, ValueWriter
+
+_TYPE_NAMES = [f"python {dtype}" if weak else dtype.name for dtype, weak in TYPES]
+
+
+def write_table(message: pb.Lowering, table: Scalars, values: ValueWriter) -> None:
+    def numbers(references: References) -> pb.Numbers:
+        if isinstance(references, range):
+            return pb.Numbers(start=references.start, step=references.step, count=len(references))
+        return pb.Numbers(array=values.array(references.astype(np.int32, copy=False)))
+
+    arities = ARITIES[table.opcodes]
+    message.opcode_names.extend(opcode.name for opcode in OPCODES)
+    message.opcodes = values.array(table.opcodes)
+    message.operands.extend(values.array(column[arities > k]) for k, column in enumerate(table.operands))
+    message.type_names.extend(_TYPE_NAMES)
+    message.constant_types, message.constant_words = map(
+        values.array, (table.constant_types, table.constant_words)
+    )
+    for each in table.segments:
+        message.segments.add(
+            stem=each.stem, shape=each.shape, firsts=numbers(each.firsts), run=each.run, suffix=each.suffix
+        )
+    for name, variable in table.variables.items():
+        entry = message.variables.add(
+            name=name, kind=variable.kind, shape=variable.shape, rows=numbers(variable.rows)
+        )
+        entry.dtype, entry.is_written = (
+            "" if variable.dtype is None else variable.dtype.name,
+            variable.is_written,
+        )
+        values.write(entry.default, variable.default)
+        values.write(entry.fixed, variable.fixed)
+    for name, array in table.arrays.items():
+        references = numbers(array.references)
+        message.arrays.add(
+            name=name, shape=array.shape, references=references, has_coordinates=array.has_coordinates
+        )
+
+
+def read_table(message: pb.Lowering, values: ValueReader) -> Scalars:
+    opcodes = _recoded(values.array(message.opcodes, "uint8"), message.opcode_names, list(CODES), "operation")
+    types = _recoded(values.array(message.constant_types, "uint8"), message.type_names, _TYPE_NAMES, "type")
+    words = values.array(message.constant_words, "int64")
+    _require(len(words) == len(types) > 0 and len(message.operands) == 3, "its columns don't match")
+    operands = np.full((3, len(opcodes)), NOTHING, np.int32)
+    arities = ARITIES[opcodes]
+    for k, position in enumerate(message.operands):
+        column, present = values.array(position, "int32"), arities > k
+        _require(len(column) == np.count_nonzero(present), "its columns don't match")
+        operands[k][present] = column
+    _require(operands.min(initial=0) >= -len(words), "an operand is a constant that isn't there")
+    is_ordered = (operands.max(axis=0, initial=NOTHING) < np.arange(len(opcodes), dtype=np.int32)).all()
+    _require(is_ordered, "an operation reads itself or a later one")
+    for opcode, k in (("cast", 1), ("write_as", 2)):
+        _require((operands[k][opcodes == CODES[opcode]] < 0).all(), "a cast has no type")
+
+    def numbers(stored: pb.Numbers) -> References:
+        if stored.HasField("array"):
+            return values.array(stored.array, "int32")
+        _require(stored.step > 0, "a range has no step")
+        return range(stored.start, stored.start + stored.step * stored.count, stored.step)
+
+    def references(stored: pb.Numbers, shape: Sequence[int], may_be_empty: bool = False) -> References:
+        found = numbers(stored)
+        _require(
+            len(shape) <= MAX_RANK and math.prod(extent or 1 for extent in shape) < 2**48,
+            "a shape is too large",
+        )
+        _require(
+            len(found) == math.prod(shape) or (may_be_empty and not len(found)),
+            "an array doesn't fit its shape",
+        )
+        require_references(found, len(opcodes), len(words))
+        return found
+
+    segments = tuple(_segment(each, numbers(each.firsts)) for each in message.segments)
+    _require(sum(map(len, segments)) == len(opcodes), "its names don't match its rows")
+    variables = {}
+    for each in message.variables:
+        _require(each.kind in LEAVES[:-1], "a variable is of no known kind")
+        rows, dtype = (
+            references(each.rows, each.shape, may_be_empty=True),
+            as_dtype(each.dtype) if each.dtype else None,
+        )
+        default, fixed = values.read(each.default), values.read(each.fixed)
+        variables[each.name] = Variable(
+            each.kind, tuple(each.shape), rows, dtype, default, fixed, each.is_written
+        )
+    arrays = {
+        each.name: Elements(tuple(each.shape), references(each.references, each.shape), each.has_coordinates)
+        for each in message.arrays
+    }
+    return Scalars(opcodes, operands, types, words, segments, variables, arrays)
+
+
+def require_references(references: Any, rows: int, constants: int) -> None:
+    is_column = isinstance(references, np.ndarray) and (references.dtype, references.ndim) == (np.int32, 1)
+    _require(is_column or isinstance(references, range), "some references are not numbers")
+    ends = (
+        (references.min(initial=-1), references.max(initial=-1))
+        if is_column
+        else (*references[:1], *references[-1:])
+    )
+    _require(all(-constants <= end < rows for end in ends), "it refers to a row that isn't there")
+
+
+def _segment(message: pb.Segment, firsts: References) -> Segment:
+    segment = Segment(message.stem, tuple(message.shape), firsts, message.run, message.suffix)
+    _require(len(segment) > 0 and len(segment.shape) <= MAX_RANK, "a name is for no rows")
+    gaps = (
+        firsts.step
+        if isinstance(firsts, range)
+        else np.diff(firsts.astype(np.int64)).min(initial=segment.run)
+    )
+    is_ordered = firsts[0] >= 0 and (len(firsts) == 1 or gaps >= segment.run)
+    _require(
+        is_ordered and int(firsts[-1]) + segment.run <= math.prod(segment.shape),
+        "some names don't fit their shape",
+    )
+    return segment
+
+
+def _recoded(column: Array, stored_names: Sequence[str], names: list[str], what: str) -> Array:
+    """Positions in a file's list of names, as positions in ours."""
+    used = np.flatnonzero(np.bincount(column)).tolist()
+    _require(all(code < len(stored_names) for code in used), f"it has an {what} without a name")
+    codes = np.zeros(256, np.uint8)
+    for code in used:
+        _require(stored_names[code] in names, f"it has the unknown {what} {stored_names[code][:40]!r}")
+        codes[code] = names.index(stored_names[code])
+    return codes[column]
+
+
+def _require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise FileFormatError(problem)

@@ -1,0 +1,164 @@
+"""The meaning of Scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pmlang.errors import UnsupportedError
+from pmlang.ir.dtypes import INT64, Array, ValueType, convert, holds, promote
+from pmlang.ir.primitives import PRIMITIVES, accumulator_dtype
+from pmlang.ir.scalars import CODES, LEAVES, OPCODES, TYPE_CODES, TYPES, Scalars, from_words, to_words
+
+
+class Values(NamedTuple):
+    """Numbers of one type."""
+
+    array: Array
+    weak: bool = False
+
+    @property
+    def type(self) -> ValueType:
+        return ValueType(self.array.dtype, self.weak)
+
+    @property
+    def type_code(self) -> int:
+        if self.type not in TYPE_CODES:
+            raise UnsupportedError(f"a lowered graph computes with real numbers, not {self.array.dtype}")
+        return TYPE_CODES[self.type]
+
+
+def compute(opcode: str, operands: Sequence[Values]) -> Values:
+    """One operation on whole columns."""
+    if opcode in ("write", "check"):
+        return operands[0]
+    if opcode in ("write_as", "cast"):
+        return Values(convert(operands[0].array, operands[-1].array.dtype))
+    if opcode == "where":
+        dtype, weak = _widened(promote([each.type for each in operands[1:]]), operands[1:])
+        return Values(np.where(operands[0].array, *(each.array.astype(dtype) for each in operands[1:])), weak)
+    primitive = PRIMITIVES[OPCODES[CODES[opcode]].op_name]
+    dtype, weak = _widened(primitive.operand_type([each.type for each in operands]), operands)
+    if opcode in ("sum", "prod"):
+        dtype = accumulator_dtype(primitive.name, dtype)
+    return Values(
+        np.asarray(primitive.compute(*(each.array.astype(dtype, copy=False) for each in operands))), weak
+    )
+
+
+def _widened(common: ValueType, operands: Sequence[Values]) -> ValueType:
+    """A Python integer that doesn't fit the array it meets makes the operation 64 bits wide."""
+    for array, weak in operands if common.dtype.kind in "iu" and common.dtype != INT64 else ():
+        if weak and array.size and not holds(common.dtype, int(array.min()), int(array.max())):
+            return ValueType(INT64, common.weak)
+    return common
+
+
+class ScalarRun:
+    """The values of a table's rows, worked out batch by batch.
+
+    A leaf without a value, or a failed check, taints whatever needs it. That is an error only if a
+    tainted row is read, so inputs that aren't needed may be missing, and `where` guards its branches.
+    """
+
+    def __init__(self, table: Scalars) -> None:
+        self._table = table
+        # Constants go last and backwards, where their negative references find them.
+        self._words = np.concatenate([np.zeros(len(table), np.int64), table.constant_words[::-1]])
+        self._types = np.concatenate([np.zeros(len(table), np.uint8), table.constant_types[::-1]])
+        self._causes = np.zeros(len(self._words), np.int32)  # 1 + the row that tainted each, or 0
+        self._given = np.zeros(len(table), bool)
+        self._pending = table.batches[::-1]
+        self._has_cuts = False
+        needy = np.flatnonzero((table.opcodes <= CODES["state"]) | (table.opcodes == CODES["result"]))
+        self._causes[needy] = needy + 1
+        self._types[: len(table)] = TYPE_CODES[ValueType(INT64, weak=True)]
+
+    def give(self, rows: Array, values: Values) -> None:
+        """Set the values of some rows, which are then not computed."""
+        self._words[rows], self._types[rows] = to_words(values.array), values.type_code
+        self._causes[rows], self._given[rows] = 0, True
+        self._has_cuts = self._has_cuts or bool((self._table.opcodes[rows] >= len(LEAVES)).any())
+
+    def advance(self, stop: int) -> None:
+        """Compute every row before `stop`."""
+        with np.errstate(all="ignore"):
+            while self._pending and _first_row(self._pending[-1]) < stop:
+                rows = self._pending.pop()
+                if isinstance(rows, slice) and rows.stop > stop:  # later leaves may not be given yet
+                    self._pending.append(slice(stop, rows.stop))
+                    rows = slice(rows.start, stop)
+                self._compute(rows)
+
+    def cause(self, references: Array) -> int | None:
+        """The missing leaf or failed check that one of these rows needs."""
+        causes = self._causes[references]
+        return int(causes[causes > 0][0]) - 1 if causes.any() else None
+
+    def read(self, references: Array) -> Values:
+        """The values of some rows, in the type to which they promote."""
+        codes, words = self._types[references], self._words[references]
+        present = np.flatnonzero(np.bincount(codes.reshape(-1)))
+        if len(present) <= 1:
+            dtype, weak = TYPES[present[0]] if len(present) else TYPES[-1]
+            return Values(from_words(words, dtype), weak)
+        dtype, weak = promote([TYPES[code] for code in present])
+        array = np.empty(words.shape, dtype)
+        for code in present:
+            array[codes == code] = from_words(words[codes == code], TYPES[code].dtype)
+        return Values(array, weak)
+
+    def read_each(self, references: Array) -> list[np.generic]:
+        """The values of some rows, each in its own type."""
+        codes, values = self._types[references], np.empty(len(references), object)
+        for code in np.flatnonzero(np.bincount(codes)):
+            values[codes == code] = list(
+                from_words(self._words[references[codes == code]], TYPES[code].dtype)
+            )
+        return list(values)
+
+    def _compute(self, rows: slice | Array) -> None:
+        opcodes, operands = self._table.opcodes[rows], self._table.operands[:, rows]
+        keys = opcodes.astype(np.int32)
+        for column in operands:
+            keys = keys * len(TYPES) + self._types.take(column)
+        if self._has_cuts:
+            keys[self._given[rows]] = 0
+        edges = np.flatnonzero(keys[1:] != keys[:-1]) + 1
+        if not len(edges):
+            self._compute_group(int(keys[0]), rows, operands)
+            return
+        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        for key in np.unique(keys[np.append(0, edges)]):
+            chosen = np.flatnonzero(keys == key)
+            self._compute_group(int(key), numbers[chosen], operands[:, chosen])
+
+    def _compute_group(self, key: int, rows: slice | Array, operands: Array) -> None:
+        """Rows with one opcode and the same operand types, which `key` holds."""
+        name, arity, _ = OPCODES[key // len(TYPES) ** 3]
+        if not arity:
+            return
+        types = [TYPES[key // len(TYPES) ** (2 - k) % len(TYPES)] for k in range(arity)]
+        values = [
+            Values(from_words(self._words.take(column), dtype), weak)
+            for column, (dtype, weak) in zip(operands, types)
+        ]
+        result = compute(name, values)
+        self._words[rows], self._types[rows] = to_words(result.array), result.type_code
+        causes = self._causes.take(operands[0])
+        if name == "where":
+            branch = np.where(values[0].array, operands[1], operands[2])
+            causes = np.where(causes, causes, self._causes.take(branch))
+        elif name == "check":
+            outside = (values[0].array < 0) | (values[0].array >= values[1].array)
+            numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+            causes = np.where(outside & (causes == 0), numbers + 1, causes)
+        elif arity == 2 and name != "write":
+            causes = np.maximum(causes, self._causes.take(operands[1]))
+        self._causes[rows] = causes
+
+
+def _first_row(rows: slice | Array) -> int:
+    return rows.start if isinstance(rows, slice) else int(rows[0])
