@@ -1,0 +1,206 @@
+"""Configurations: their keys, their defaults and the hardware's rules."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import numbers
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pmlang.errors import ConfigError
+from pmlang.files import PathLike
+
+_BUSES = ("IBUF_CHANNEL_BW", "OBUF_CHANNEL_BW", "INSTR_CHANNEL_BW", "SIMD_CHANNEL_BW")
+_DEPTHS = ("IBUF_DEPTH", "WBUF_DEPTH", "OBUF_DEPTH", "BBUF_DEPTH")
+_REQUIRED = ("ARRAY_N", "ARRAY_M", *_DEPTHS, "PARAM_BUF_CHANNEL_BW")
+MAX_LANES = 1024
+
+GENESYS_CFG: dict[str, Any] = {
+    "ARRAY_N": 32,
+    "ARRAY_M": 32,
+    "DATA_WIDTH": 8,
+    "WGT_WIDTH": 8,
+    "BIAS_WIDTH": 32,
+    "ACC_WIDTH": 32,
+    "INSTR_WIDTH": 32,
+    "SIMD_WIDTH": 32,
+    "PARAM_BUF_CHANNEL_BW": 512,
+    **dict.fromkeys(_BUSES, 512),
+    "IBUF_DEPTH": 2048,
+    "WBUF_DEPTH": 512,
+    "OBUF_DEPTH": 2048,
+    "BBUF_DEPTH": 2048,
+    "VMEM_DEPTH": 2048,
+    "VMEM_BANKS": 32,
+    "INSTR_DEPTH": 1024,
+    "INSTR_BANKS": 1,
+    "IMM_DEPTH": 64,
+    "DRAM_DEPTH": 10_000_000,
+    "DRAM_WIDTH": 8,
+    "DRAM_BANKS": 64,
+}
+GENESYS_DTYPES: dict[str, Any] = {
+    "SIMD": "FXP32",
+    "SYSTOLIC_ARRAY": {"inp_weight": "FXP8", "bias_out": "FXP32"},
+}
+# What a compilation uses when it is given no configuration. It names no key that follows from another.
+DEFAULT_CONFIG: Mapping[str, int] = dict(zip(_REQUIRED, (32, 32, 4096, 1024, 1024, 512, 512)))
+KEYS = tuple(GENESYS_CFG)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A configuration that keeps the rules. Depths are in rows."""
+
+    lanes: int
+    data_bits: int
+    accumulator_bits: int
+    bus_bytes: int
+    depths: Mapping[str, int]
+    dram_width: int
+    dram_banks: int
+
+    @property
+    def dram_bytes(self) -> int:
+        """As much of DRAM as an address can reach."""
+        return min(self.depths["DRAM"] * self.dram_width * self.dram_banks // 8, 2**32)
+
+    def capacity(self, buffer: str) -> int:
+        """The rows that one tile may take. IBUF and WBUF hold the next tile as well."""
+        return self.depths[buffer] // 2 if buffer in ("IBUF", "WBUF") else self.depths[buffer]
+
+
+def check_config(settings: Mapping[str, Any]) -> Config:
+    """Fill in the defaults and apply the rules. Keys that don't describe the hardware are ignored."""
+    if "compute" in settings and "storage" in settings:
+        settings = _from_sizes(settings)
+    for key in settings:
+        if key not in KEYS and (near := difflib.get_close_matches(str(key).strip().upper(), KEYS, 1, 0.9)):
+            raise ConfigError(f"the config has the unknown key {key!r}; did you mean {near[0]}?")
+    if missing := [key for key in _REQUIRED if key not in settings]:
+        raise ConfigError(f"the config lacks {', '.join(missing)}")
+    given = {key: _count(key, settings[key]) for key in KEYS if key in settings}
+    lanes, bus, data = given["ARRAY_M"], given["PARAM_BUF_CHANNEL_BW"], given.get("DATA_WIDTH", 8)
+    if data not in (4, 8):
+        raise ConfigError(f"DATA_WIDTH is {data}, but the array takes data of 4 or 8 bits")
+    if bus % 8:
+        raise ConfigError(f"PARAM_BUF_CHANNEL_BW is {bus}, but it counts bits and must be a multiple of 8")
+    if lanes > MAX_LANES:
+        raise ConfigError(f"ARRAY_M is {lanes}, and the limit is {MAX_LANES}")
+    for keys, value, rule in (
+        (("ARRAY_N", "SIMD_WIDTH", "VMEM_BANKS"), lanes, "ARRAY_M"),
+        (("WGT_WIDTH",), data, "DATA_WIDTH"),
+        (("BIAS_WIDTH", "ACC_WIDTH"), 4 * data, "4 x DATA_WIDTH"),
+        (_BUSES, bus, "PARAM_BUF_CHANNEL_BW"),
+        (("INSTR_WIDTH",), 32, "the width of an instruction"),
+    ):
+        for key in keys:
+            if given.get(key, value) != value:
+                raise ConfigError(f"{key} is {given[key]}, but it must equal {rule}, which is {value}")
+    for key in ("IBUF_DEPTH", "WBUF_DEPTH"):
+        if given[key] < 2:
+            raise ConfigError(f"{key} is {given[key]}, but the buffer holds two tiles and needs 2 rows")
+    if settings.get("ASIC_CONFIG"):
+        raise ConfigError("ASIC_CONFIG asks for DRAM strides in bus words; only strides in bytes are emitted")
+    vmem = given.get("VMEM_DEPTH", max(given["OBUF_DEPTH"] // 2 - 1, 1))
+    depths = {key.removesuffix("_DEPTH"): given[key] for key in _DEPTHS} | {
+        "VMEM1": vmem,
+        "VMEM2": vmem,
+        "IMM": given.get("IMM_DEPTH", 64),
+        "INSTR_MEM": given.get("INSTR_DEPTH", 1024),
+        "DRAM": given.get("DRAM_DEPTH", 10_000_000),
+    }
+    # Configs from before DRAM_WIDTH existed give banks, each as wide as an accumulator.
+    dram_width = given.get("DRAM_WIDTH", 4 * data if "DRAM_BANKS" in given else 8)
+    return Config(lanes, data, 4 * data, bus // 8, depths, dram_width, given.get("DRAM_BANKS", bus // 8))
+
+
+def _count(key: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < 1:
+        raise ConfigError(f"{key} must be a positive whole number, not {value!r}")
+    if float(value) >= 2**40:
+        raise ConfigError(f"{key} is {value}, and the limit is 2**40")
+    return int(float(value))
+
+
+def load_config(path: PathLike) -> dict[str, Any]:
+    """The settings in a JSON file, checked against the rules."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        for key, value in pairs:
+            if settings.setdefault(key, value) != value:
+                raise ConfigError(f"{key} is given twice, as {settings[key]} and as {value}")
+        return settings
+
+    try:
+        settings = json.loads(Path(path).read_bytes(), object_pairs_hook=unique)
+        if not isinstance(settings, dict):
+            raise ConfigError("a config is a JSON object of keys and values")
+        check_config(settings)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    except OSError as error:
+        raise ConfigError(f"can't read the config {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"the config {path} isn't valid JSON: {error}") from None
+    return settings
+
+
+def type_bits(name: Any) -> int:
+    """The width of a number format such as FXP8."""
+    widths = {"FXP4": 4, "FXP8": 8, "FXP16": 16, "FXP32": 32, "FP16": 16, "FP32": 32}
+    if name not in widths:
+        raise ConfigError(f"{name!r} is not a number format; use one of {', '.join(widths)}")
+    return widths[name]
+
+
+def update_genesys_cfg_from_dtypes(
+    inp_cfg: MutableMapping[str, Any] | None = None, dtypes: Mapping[str, Any] | None = None
+) -> MutableMapping[str, Any]:
+    """Set the widths in a config, by default GENESYS_CFG, from number formats, by default GENESYS_DTYPES."""
+    settings = GENESYS_CFG if inp_cfg is None else inp_cfg
+    formats = (GENESYS_DTYPES if dtypes is None else dtypes)["SYSTOLIC_ARRAY"]
+    settings["DATA_WIDTH"] = settings["WGT_WIDTH"] = type_bits(formats["inp_weight"])
+    settings["BIAS_WIDTH"] = settings["ACC_WIDTH"] = type_bits(formats["bias_out"])
+    return settings
+
+
+def parse_cfg() -> dict[str, Any]:
+    """A 32 x 32 design in the older schema, which gives each memory's size in KiB."""
+    sizes = {"IBUF": 32, "WBUF": 64, "BBUF": 8, "OBUF": 128, "VMEM": 64, "IMM": 8, "inMEM": 16}
+
+    def memory(size: int, bandwidth: int, ports: int) -> dict[str, Any]:
+        timing = {"read_bw": bandwidth, "write_bw": bandwidth, "access_type": "RAM", "latency": 1}
+        return timing | {"size": size, "input_ports": ports, "output_ports": ports}
+
+    storage = {name: memory(size, 128, 2) for name, size in sizes.items()} | {"DRAM": memory(10**6, 512, 1)}
+    compute = {"pe_array": {"dimensions": [32, 32]}, "SIMD": {"dimensions": [32]}}
+    return {"compute": compute, "storage": storage, "communication": {}}
+
+
+def _from_sizes(older: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        inputs, lanes = (_count("a dimension", each) for each in older["compute"]["pe_array"]["dimensions"])
+        storage = older["storage"]
+        size = {name: _count(f"the size of {name}", each["size"]) * 1024 for name, each in storage.items()}
+        return {
+            "ARRAY_N": inputs,
+            "ARRAY_M": lanes,
+            "SIMD_WIDTH": older["compute"]["SIMD"]["dimensions"][0],
+            "PARAM_BUF_CHANNEL_BW": storage["DRAM"]["read_bw"],
+            "IBUF_DEPTH": size["IBUF"] // inputs,
+            "WBUF_DEPTH": size["WBUF"] // (inputs * lanes),
+            **{f"{name}_DEPTH": size[name] // (4 * lanes) for name in ("OBUF", "BBUF", "VMEM", "IMM")},
+            "INSTR_DEPTH": size["inMEM"] // 4,
+            "DRAM_DEPTH": size["DRAM"],
+            "DRAM_WIDTH": 8,
+            "DRAM_BANKS": 1,
+        }
+    except ConfigError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"the config's compute or storage section is incomplete: {error}") from None

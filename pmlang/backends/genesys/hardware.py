@@ -1,0 +1,55 @@
+"""The architecture graph of a GeneSys design."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pmlang.backends.architecture import Architecture, Compute, Storage
+from pmlang.backends.genesys.config import DEFAULT_CONFIG, Config, check_config, load_config
+from pmlang.files import PathLike
+
+
+class Genesys(Architecture):
+    """A systolic array and a SIMD unit, each with its scratchpads, around one DRAM."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        lanes, data, wide, depths = config.lanes, config.data_bits, config.accumulator_bits, config.depths
+        buffers = [
+            Storage("IBUF", depths["IBUF"], data, lanes),
+            Storage("WBUF", depths["WBUF"], data, lanes * lanes),
+            Storage("BBUF", depths["BBUF"], wide, lanes),
+            Storage("OBUF", depths["OBUF"], wide, lanes),
+        ]
+        array = Architecture("systolic_array", Compute("pe_array", (lanes, lanes)), *buffers)
+        for buffer in buffers:
+            array.connect(buffer.name, "pe_array", buffer.width * buffer.banks, both=buffer.name == "OBUF")
+        super().__init__(
+            "Genesys",
+            Storage("DRAM", depths["DRAM"], config.dram_width, config.dram_banks, on_chip=False),
+            Storage("INSTR_MEM", depths["INSTR_MEM"], 32),
+            *(Storage(name, depths[name], wide, lanes) for name in ("VMEM1", "VMEM2", "IMM")),
+            Compute("SIMD", (lanes,)),
+            array,
+        )
+        for name in ("IBUF", "WBUF", "BBUF", "INSTR_MEM", "OBUF", "VMEM1", "VMEM2"):
+            self.connect("DRAM", name, config.bus_bytes * 8, both=name in ("OBUF", "VMEM1", "VMEM2"))
+        for name in ("VMEM1", "VMEM2", "IMM", "OBUF"):
+            self.connect(name, "SIMD", wide * lanes, both=True)
+
+
+Design = Genesys | Mapping[str, Any] | PathLike | None
+
+
+def define_genesys(cfg: Design = None) -> Genesys:
+    """The architecture for the values that a config, or a JSON file, has now."""
+    if isinstance(cfg, Genesys):
+        return cfg
+    settings = DEFAULT_CONFIG if cfg is None else cfg if isinstance(cfg, Mapping) else load_config(cfg)
+    return Genesys(check_config(settings))
+
+
+def generate_genesys(genesys_cfg: Mapping[str, Any]) -> Genesys:
+    """The architecture for a config in the schema of `parse_cfg`."""
+    return define_genesys(genesys_cfg)

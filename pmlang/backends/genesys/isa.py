@@ -1,0 +1,183 @@
+"""The instruction set, as one table from which words are encoded, decoded and listed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from pmlang.errors import LimitError, PmlangError
+
+
+class ProgramError(PmlangError, RuntimeError):
+    """Words that the machine can't execute."""
+
+
+class Field(NamedTuple):
+    """Bits `high` to `low` of a word, and the names of their values if they have any."""
+
+    high: int
+    low: int
+    names: tuple[str, ...] = ()
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.high - self.low + 1) - 1
+
+
+class Format(NamedTuple):
+    """An instruction is a word whose top byte, under `mask`, is `code`."""
+
+    mnemonic: str
+    code: int
+    fields: tuple[Field, ...]
+    mask: int = 0xFF
+
+
+BUFFERS = ("WBUF", "IBUF", "OBUF", "BBUF")
+NAMESPACES = ("OBUF", "IBUF", "VMEM1", "VMEM2", "IMM")
+REDUCTION_KINDS = ("IC", "KW", "KH")
+
+# The ids of the array's loops. Within a range, a lower id is further out.
+TILE_LOOPS, INNER_LOOPS = range(7), range(7, 14)
+DMA_LOOPS = {
+    ("LD", "IBUF"): range(14, 20),
+    ("LD", "WBUF"): range(20, 24),
+    ("LD", "OBUF"): range(24, 28),
+    ("LD", "BBUF"): range(28, 29),
+    ("ST", "OBUF"): range(29, 33),
+}
+SIMD_LOOPS = 8
+MAX_COUNT = 0xFFFF
+
+_ARITHMETIC = {
+    0x00: "ADD SUB MUL MACC DIV MAX MIN RSHIFT LSHIFT MOVE COND_MOVE_TRUE COND_MOVE_FALSE NOT AND OR",
+    0x10: "RELU LEAKY_RELU ABS SIGN SIGMOID TANH EXP LN SQRT INV_SQRT LOG2",
+    0x20: "EQUAL NEQ GT GTE LT LTE",
+    0x30: "32FXP_16FXP 32FXP_8FXP 32FXP_4FXP 16FXP_32FXP 8FXP_32FXP 4FXP_32FXP "
+    "32FP_16FP 16FP_32FP FLOOR CEIL",
+}
+ARITHMETIC = frozenset(" ".join(_ARITHMETIC.values()).split())
+
+_VALUE, _LOOP, _INDEX = Field(15, 0), Field(21, 16), Field(20, 16)
+_HALF, _MEMORY = Field(27, 27, ("LOW", "HIGH")), Field(26, 26, ("BUFFER", "IMEM"))
+_OPERANDS = tuple(
+    field for top in (23, 15, 7) for field in (Field(top, top - 2, NAMESPACES), Field(top - 3, top - 7))
+)
+
+
+def _numbered(first: int, mnemonics: str, *fields: Field) -> Iterator[Format]:
+    return (Format(mnemonic, first + number, fields) for number, mnemonic in enumerate(mnemonics.split()))
+
+
+def _transfers(first: int, direction: str) -> Iterator[Format]:
+    names = "BASE_ADDR BASE_LOOP_ITER BASE_LOOP_STRIDE TILE_LOOP_ITER TILE_LOOP_STRIDE START TILE_ADDR"
+    for number, name in enumerate(names.split()):
+        half = Field(23, 23, ("LSB", "MSB") if name.endswith(("ADDR", "STRIDE")) else ())
+        mnemonic = f"{direction}_START" if name == "START" else f"{direction}_CONFIG_{name}"
+        yield Format(mnemonic, first + number, (half, Field(22, 21, NAMESPACES), _INDEX, _VALUE))
+
+
+_FORMATS = (
+    *(row for first, mnemonics in _ARITHMETIC.items() for row in _numbered(first, mnemonics, *_OPERANDS)),
+    Format("NOP", 0x0F, tuple(Field(high, low) for high, low, _ in _OPERANDS)),
+    Format(
+        "DTYPE_CFG",
+        0x40,
+        (Field(27, 24, ("32FXP", "16FXP", "8FXP", "32FP", "16FP")), Field(23, 16), Field(15, 8), Field(7, 0)),
+        0xF0,
+    ),
+    *_transfers(0x50, "LD"),
+    *_transfers(0x58, "ST"),
+    *_numbered(
+        0x60,
+        "BASE_SIGN_EXT BASE_LOW BASE_HIGH BASE_ZEROFILL STRIDE_SIGN_EXT STRIDE_LOW STRIDE_HIGH "
+        "STRIDE_ZEROFILL SET_IMM_LOW SET_IMM_HIGH IMM_SIGN_EXT",
+        *_OPERANDS[:2],
+        _VALUE,
+    ),
+    Format("SET_INDEX", 0x70, _OPERANDS),
+    *_numbered(0x71, "SET_ITER SET_INST", Field(23, 21), _INDEX, _VALUE),
+    *_numbered(
+        0x80,
+        "PERM_SET_BASE_ADDR PERM_SET_LOOP_ITER PERM_SET_LOOP_STRIDE",
+        Field(23, 21, ("RD", "WR")),
+        _INDEX,
+        _VALUE,
+    ),
+    Format("PERM_START", 0x83, (*_OPERANDS[:3], Field(12, 0))),
+    Format("SA_LOOP_CFG", 0x90, (Field(27, 22), _LOOP, _VALUE), 0xF8),
+    Format(
+        "SA_REDUCTION_LOOP",
+        0x98,
+        (Field(27, 22), _LOOP, Field(2, 2, ("INNER", "OUTER")), Field(1, 0, REDUCTION_KINDS)),
+        0xF8,
+    ),
+    Format(
+        "SYNC_INST",
+        0xA0,
+        (
+            Field(27, 27, ("SYSTOLIC_ARRAY", "SIMD")),
+            Field(26, 26, ("START", "END")),
+            Field(25, 25, ("EXEC", "BUF")),
+            Field(24, 22),
+            _LOOP,
+            _VALUE,
+        ),
+        0xF0,
+    ),
+    Format("BLOCK_END", 0xB0, (_VALUE,), 0xF0),
+    Format(
+        "SET_LOOP_STRIDE",
+        0xC0,
+        (_HALF, Field(26, 24, ("LD", "ST", "RD", "WR")), Field(23, 22, BUFFERS), _LOOP, _VALUE),
+        0xF0,
+    ),
+    Format("SET_BASE_ADDR", 0xD0, (_HALF, _MEMORY, Field(25, 22, BUFFERS), _LOOP, _VALUE), 0xF0),
+    Format(
+        "LD_ST", 0xE0, (Field(27, 27, ("LD", "ST")), _MEMORY, Field(25, 22, BUFFERS), _LOOP, _VALUE), 0xF0
+    ),
+)
+FORMATS = {row.mnemonic: row for row in _FORMATS}
+_BY_TOP_BYTE = {byte: row for row in _FORMATS for byte in range(256) if byte & row.mask == row.code}
+
+
+@lru_cache(maxsize=1 << 16)
+def encode(mnemonic: str, *values: int | str) -> int:
+    row = FORMATS[mnemonic]
+    word = row.code << 24
+    for field, value in zip(row.fields, values, strict=True):
+        number = field.names.index(value) if isinstance(value, str) else value
+        if not 0 <= number <= field.mask:
+            raise LimitError(f"{number} doesn't fit bits {field.high} to {field.low} of {mnemonic}")
+        word |= number << field.low
+    return word
+
+
+@lru_cache(maxsize=1 << 16)
+def decode(word: int) -> tuple:
+    """The mnemonic, then the fields from the high bits to the low."""
+    if (row := _BY_TOP_BYTE.get(word >> 24)) is None:
+        raise ProgramError(f"{word:#010x} is not an instruction")
+    values: list[int | str] = [row.mnemonic]
+    for field in row.fields:
+        number = word >> field.low & field.mask
+        if field.names and number >= len(field.names):
+            raise ProgramError(
+                f"{word:#010x}: bits {field.high} to {field.low} of {row.mnemonic} mean nothing"
+            )
+        values.append(field.names[number] if field.names else number)
+    return tuple(values)
+
+
+def listing(words: Iterable[int]) -> str:
+    return "".join(f"{name} {', '.join(map(str, fields))}\n" for name, *fields in map(decode, words))
+
+
+def halves(value: int) -> tuple[int, int]:
+    """The low and the high 16 bits, in two's complement."""
+    return value & 0xFFFF, value >> 16 & 0xFFFF
+
+
+def signed(value: int, bits: int = 32) -> int:
+    return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
