@@ -1,0 +1,17 @@
+"""The operator library. Each operator is a template whose body is its formula."""
+
+# ruff: noqa: F403
+from pmlang.ops.activations import *
+from pmlang.ops.convolution import *
+from pmlang.ops.defining import TEMPLATES
+from pmlang.ops.elementwise import *
+from pmlang.ops.elementwise import _get_elem_indices
+from pmlang.ops.functions import *
+from pmlang.ops.learning import *
+from pmlang.ops.linear import *
+from pmlang.ops.normalization import *
+from pmlang.ops.pooling import *
+from pmlang.ops.rearranging import *
+from pmlang.ops.reducing import *
+
+__all__ = [*TEMPLATES, "_get_elem_indices"]

@@ -1,0 +1,80 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pmlang import lang as pm
+from pmlang.errors import GraphError
+from pmlang.lang.scope import user_source
+from pmlang.ops.defining import Operand, as_axes, assign, result_indices, template
+
+
+@template
+def relu(inp: Operand, out: Operand) -> None:
+    """max(x, 0)."""
+    assign(out, pm.maximum(inp, 0))
+
+
+@template
+def relu1d(inp: Operand, out: Operand) -> None:
+    """`relu`, under the name that it has for vectors."""
+    assign(out, pm.maximum(inp, 0))
+
+
+@template
+def leaky_relu(inp: Operand, out: Operand, alpha: Operand = 0.01) -> None:
+    """x, times `alpha` where it is negative. `alpha` may be an array that broadcasts."""
+    assign(out, pm.where(inp < 0, inp * alpha, inp))
+
+
+@template
+def gelu(inp: Operand, out: Operand, approximate: str = "none") -> None:
+    """x times the normal distribution function at x. `approximate="tanh"` gives the tanh form."""
+    if approximate not in ("none", "tanh"):
+        raise GraphError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}", user_source())
+    if approximate == "tanh":
+        odd = pm.tanh(math.sqrt(2 / math.pi) * (inp + 0.044715 * pm.square(inp) * inp))
+    else:
+        odd = pm.erf(inp * math.sqrt(0.5))
+    assign(out, 0.5 * inp * (1 + odd))
+
+
+@template
+def softplus(inp: Operand, out: Operand) -> None:
+    """log(1 + exp(x)), without overflow."""
+    assign(out, pm.where(inp > 0, inp, 0) + pm.log1p(pm.exp(pm.where(inp > 0, -inp, inp))))
+
+
+@template
+def dropout(x: Operand, y: Operand, ratio: float = 0.0) -> None:
+    """Dropout at inference, which copies."""
+    assign(y, x)
+
+
+def below_peak(data: Operand, at: tuple[pm.index, ...], axis: Any) -> tuple[list[pm.index], Operand]:
+    """The indices of `axis`, and each element less the largest along them, which `exp` can't overflow on."""
+    along = [at[k] for k in as_axes(axis, len(at))]
+    return along, data[at] - pm.max(along, data[at])
+
+
+def log_probabilities(data: Operand, at: tuple[pm.index, ...], axis: Any) -> Operand:
+    along, gap = below_peak(data, at, axis)
+    return gap - pm.log(pm.sum(along, pm.exp(gap)))
+
+
+@template
+def softmax(data: Operand, out: Operand, axis: Any = 0) -> None:
+    """exp(x), scaled to sum to 1 along `axis`, which is an int or a tuple."""
+    at = result_indices(out, data.dims)
+    along, gap = below_peak(data, at, axis)
+    weight = pm.exp(gap)
+    out[at] = weight / pm.sum(along, weight)
+
+
+@template
+def log_softmax(data: Operand, out: Operand, axis: Any = 0) -> None:
+    """The logarithm of `softmax`."""
+    at = result_indices(out, data.dims)
+    out[at] = log_probabilities(data, at, axis)
