@@ -19,7 +19,7 @@ def invert_writes(program: Program) -> Program:
     for statement in program.statements:
         emitter.serving = statement
         out, write = statement.out, statement.write
-        body = write and dense_body(out.shape, statement.axes, statement.body, write, emitter.define)
+        body = dense_body(out.shape, statement.axes, statement.body, write, emitter.define) if write else None
         if body is not None:
             label = replace(statement.label, index_names=())
             statement = Statement(out, box(out.shape), build.as_value(body), None, label)

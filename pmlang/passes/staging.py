@@ -14,7 +14,7 @@ from pmlang.ir.traverse import in_order, loads, postorder, rewrite, substitute
 from pmlang.passes.emitter import Emitter
 
 # A stored result may be this many times larger than its sources.
-_MAX_GROWTH = 4
+MAX_GROWTH = 4
 # The elements of a table that is worth storing however small its sources, if it is hard to compute.
 _MAX_TABLE = 1 << 22
 
@@ -67,7 +67,7 @@ def _worth_storing(program: Program, static: set[Tensor]) -> set[Tensor]:
         else:
             is_hard = any(map(_is_hard, postorder(body)))
         is_view = not isinstance(body, Apply) and not body.can_fail and not is_hard
-        if not is_view and (out.size <= _MAX_GROWTH * available or (is_hard and out.size <= _MAX_TABLE)):
+        if not is_view and (out.size <= MAX_GROWTH * available or (is_hard and out.size <= _MAX_TABLE)):
             stored.add(out)
         else:
             sources[out] = min(available, out.size)

@@ -1,0 +1,133 @@
+"""What each of the optimiser's rules saves, and how long the optimiser takes.
+
+python benchmarks/optimiser.py [--only rules|time]
+"""
+
+import argparse
+import time
+
+import numpy as np
+
+import pmlang as pm
+from pmlang.ir import Role
+from pmlang.passes.optimise import optimise
+from pmlang.passes.simplify import simplify
+from pmlang.passes.staging import split
+from pmlang.reference import evaluate
+
+RNG = np.random.default_rng(0)
+
+
+def weight(*shape):
+    return pm.state(init_value=RNG.uniform(0.5, 1.5, shape).astype(np.float32))
+
+
+def chain(n=1024):
+    pm.output("y").write(pm.input("a", (n, n)) @ pm.input("b", (n, n)) @ pm.input("x", (n, 4)))
+
+
+def factor_in_a_product(n=384):
+    i, j, k = pm.indices(n, n, n)
+    a, b, scale = pm.input("a", (n, n)), pm.input("b", (n, n)), pm.input("scale", (n, n))
+    pm.output("y")[i, j] = pm.sum([k], a[i, k] * b[k, j] / scale[i, j])
+
+
+def separable_sum(n=512):
+    i, j, k = pm.indices(n, n, n)
+    pm.output("y")[i] = pm.sum([j, k], pm.input("a", (n, n))[i, k] * pm.input("b", (n, n))[k, j])
+
+
+def normalised(x, channels):
+    convolved, out = pm.temp(), pm.temp()
+    pm.conv_bias(x, weight(channels, x.dims[1], 1, 1), weight(channels), convolved)
+    pm.batch_norm(convolved, *(weight(channels) for _ in range(4)), out)
+    return out
+
+
+def batch_norm():
+    pm.output("y").write(normalised(pm.input("x", (4, 4, 128, 128)), 32))
+
+
+def two_linear_layers(n=512):
+    pm.output("y").write(pm.input("x", (n, n)) @ weight(n, 4 * n) @ weight(4 * n, n))
+
+
+def residual_network(statements=2000):
+    x = pm.input("x", (1, 8, 16, 16))
+    for layer in range(statements // 17):
+        x = pm.maximum(normalised(x, 8 + layer) if layer % 2 else x + normalised(x, x.dims[1]), 0)
+    pm.output("y").write(x)
+
+
+def product_chain(statements=2000):
+    sizes = RNG.integers(8, 400, statements + 2).tolist()
+    x = pm.input("x", sizes[:2])
+    for k in range(1, statements + 1):
+        x = x @ pm.input(f"m{k}", sizes[k : k + 2])
+    pm.output("y").write(x)
+
+
+def small_formula():
+    i, j = pm.indices(16, 16)
+    pm.output("y")[i] = pm.sigmoid(pm.sum([j], weight(16, 16)[i, j] * pm.input("x", (16,))[j]) + 1)
+
+
+def bound(build, *arguments):
+    with pm.Node(name=build.__name__) as graph:
+        build(*arguments)
+    return pm.to_program(graph)
+
+
+def best_time(run, repeats=5, clock=time.perf_counter):
+    times = []
+    for _ in range(repeats):
+        start = clock()
+        result = run()
+        times.append(clock() - start)
+    return min(times), result
+
+
+def per_call(program, feeds):
+    """The time of what remains once the work on weights is done, and its result."""
+    ahead, rest = split(program, [each for each, role in program.inputs.items() if role is Role.WEIGHT])
+    values = feeds | evaluate(ahead, feeds)
+    return best_time(lambda: evaluate(rest, values)["y"])
+
+
+def time_rules():
+    print("| Formula | Rules | Simplified, ms | Optimised, ms | Ratio |\n|---|---|---|---|---|")
+    for build in (chain, factor_in_a_product, separable_sum, batch_norm, two_linear_layers):
+        binding = bound(build)
+        feeds = {
+            each.name: RNG.uniform(0.5, 1.5, each.shape).astype(each.dtype) for each in binding.program.inputs
+        }
+        faster, report = optimise(binding.program)
+        (before, expected), (after, actual) = (
+            per_call(each, feeds) for each in (simplify(binding.program), faster)
+        )
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+        rules = ", ".join(sorted({rule for each in report.rewrites for rule in each.rules}))
+        print(
+            f"| {build.__name__} | {rules} | {before * 1e3:.2f} | {after * 1e3:.2f} | {before / after:.1f} |"
+        )
+
+
+def time_optimiser():
+    print("| Program | Statements | Regions rewritten | CPU time, ms |\n|---|---|---|---|")
+    cases = [(small_formula,), (residual_network,), (residual_network, 20000), (product_chain,)]
+    for build, *arguments in cases:
+        program = bound(build, *arguments).program
+        seconds, (_, report) = best_time(lambda program=program: optimise(program), 3, time.process_time)
+        print(
+            f"| {build.__name__} | {len(program.statements)} | {len(report.rewrites)} | {seconds * 1e3:.1f} |"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["rules", "time"])
+    only = parser.parse_args().only
+    if only != "time":
+        time_rules()
+    if only != "rules":
+        time_optimiser()

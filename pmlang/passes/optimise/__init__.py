@@ -1,0 +1,70 @@
+"""The optimiser: the plain passes, then equality saturation over sums and products."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from pmlang.ir import Program, Tensor
+from pmlang.passes.emitter import Emitter, without_dead_code
+from pmlang.passes.optimise.regions import Region, regions
+from pmlang.passes.optimise.report import Report, Rewrite
+from pmlang.passes.optimise.rules import may_fold, may_regroup
+from pmlang.passes.optimise.statements import emit
+from pmlang.passes.optimise.terms import Costs, Term
+from pmlang.passes.simplify import simplify
+
+if TYPE_CHECKING:
+    from pmlang.passes.optimise.saturation import Choice
+
+__all__ = ["Report", "Rewrite", "optimise"]
+
+
+def optimise(program: Program, fold_weights: bool = True) -> tuple[Program, Report]:
+    """A program with the same inputs and outputs that does less work per call. Rounding may differ.
+
+    Work on weights and constants alone counts as free, so the result is meant for `staging.split`.
+    Folding a scale into weights is right only if the folded weights are finite: whoever computes them
+    and finds otherwise must use the program that `fold_weights=False` gives.
+    """
+    start = time.perf_counter()
+    simple = simplify(program)
+    groups: dict[tuple[bool, bool], list[Region]] = {}
+    for region in regions(simple):
+        costs = Costs(region.extents)
+        regroup, fold = may_regroup(region.term, costs), fold_weights and may_fold(region.term, costs)
+        if regroup or fold:
+            groups.setdefault((regroup, fold), []).append(region)
+    chosen: dict[Tensor, tuple[Region, Choice]] = {}
+    classes = nodes = 0
+    for (regroup, fold), members in groups.items():
+        from pmlang.passes.optimise.saturation import Saturated  # egglog is slow to load
+
+        graph = Saturated(list(dict.fromkeys(each.term for each in members)), regroup, fold)
+        classes, nodes = classes + graph.classes, nodes + graph.nodes
+        found: dict[tuple[Term, tuple[int, ...]], Choice] = {}
+        for region in members:
+            if (key := (region.term, region.extents)) not in found:
+                found[key] = graph.cheapest(region.term, Costs(region.extents))
+            if found[key].rules:
+                chosen[region.root.out] = region, found[key]
+    result, rewrites = _rewritten(simple, chosen) if chosen else (simple, ())
+    seconds = time.perf_counter() - start
+    return result, Report(len(program.statements), len(result.statements), rewrites, classes, nodes, seconds)
+
+
+def _rewritten(
+    program: Program, chosen: dict[Tensor, tuple[Region, Choice]]
+) -> tuple[Program, tuple[Rewrite, ...]]:
+    emitter, rewrites = Emitter(program), []
+    for statement in program.statements:
+        if statement.out not in chosen:
+            emitter.statements.append(statement)
+            continue
+        region, choice = chosen[statement.out]
+        emit(region, choice.term, emitter)
+        before = Costs(region.extents).total(region.term)
+        rewrites.append(
+            Rewrite(statement.out.name, tuple(sorted(choice.rules)), int(before), int(choice.cost))
+        )
+    return without_dead_code(program.with_statements(emitter.statements)), tuple(rewrites)

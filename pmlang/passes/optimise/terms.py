@@ -1,0 +1,80 @@
+"""The algebra that the optimiser rewrites, and what each of its operations costs.
+
+A set of indices is a bit mask. Terms hold no extents, so layers of one form share one e-graph.
+
+    Leaf      an expression that the rules don't look into
+    Dot       the sum of a * b over some indices; over none, the product
+    Sum       the sum of a
+    Add, Div  elementwise
+    Shrink    a / n, where n is the power of two that bounds how many values the indices have
+    Grow      a * n
+    Level     a / m / n, where m is the greatest magnitude of a along the indices
+    Restore   a * m * n, where m is that of b
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pmlang.passes.staging import MAX_GROWTH
+
+# In multiply-adds: starting a reduction, and bringing in one element of its operands.
+LAUNCH = 1 << 15
+_FETCH = 4
+
+
+class Term(NamedTuple):
+    op: str
+    over: int  # the indices that it sums or measures along; for a Leaf, its number
+    operands: tuple[Term, ...]
+    free: int
+    is_fixed: bool  # whether it depends on weights and constants alone
+
+
+def make(op: str, over: int, *operands: Term) -> Term:
+    free = operands[0].free | operands[-1].free
+    free = free if op in ("Shrink", "Level") else free & ~over
+    return Term(op, over, operands, free, operands[0].is_fixed and operands[-1].is_fixed)
+
+
+def parts(term: Term) -> Iterator[Term]:
+    pending = [term]
+    while pending:
+        yield (term := pending.pop())
+        pending += term.operands
+
+
+def members(mask: int) -> list[int]:
+    return [number for number in range(mask.bit_length()) if mask >> number & 1]
+
+
+class Costs:
+    """The work of terms at each call, given the extent of each index."""
+
+    def __init__(self, extents: Sequence[int]) -> None:
+        self._extents = extents
+        self._sizes: dict[int, int] = {}
+
+    def size(self, mask: int) -> int:
+        if mask not in self._sizes:
+            self._sizes[mask] = math.prod(self._extents[number] for number in members(mask))
+        return self._sizes[mask]
+
+    def own(self, term: Term) -> float:
+        """The cost of a term's last operation."""
+        if term.op == "Leaf":
+            return 0
+        size, fetched = self.size(term.free), sum(self.size(each.free) for each in term.operands)
+        if term.is_fixed:  # done once, if its result is small enough to keep
+            return 1 if size <= MAX_GROWTH * fetched else math.inf
+        if term.op in ("Dot", "Sum") and term.over:
+            return LAUNCH + self.size(term.free | term.over) + _FETCH * fetched
+        if term.op == "Level":
+            return LAUNCH + 2 * _FETCH * size
+        return 2 * size if term.op == "Restore" else size
+
+    def total(self, term: Term) -> float:
+        """The cost of a term as written, which has no Restore to share an operand."""
+        return sum(map(self.own, parts(term)))

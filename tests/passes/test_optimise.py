@@ -1,0 +1,166 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pmlang as pm
+from pmlang.ir import Role
+from pmlang.ir.verify import verify
+from pmlang.passes.optimise import optimise, rules, terms
+from pmlang.passes.staging import split
+from pmlang.reference import evaluate
+from tests.random_programs import assert_matches, random_programs
+
+N = 96
+
+
+def optimised(formula, data, weights=None, **options):
+    """(the optimised values, the values as written, the report, the program that runs at each call)."""
+    feeds = {name: np.asarray(value, np.float32) for name, value in (data | (weights or {})).items()}
+    with pm.Node(name="formula") as graph:
+        arrays = {name: pm.input(name, shape=feeds[name].shape) for name in data}
+        arrays |= {name: pm.state(name, init_value=feeds[name]) for name in weights or {}}
+        value = formula(*pm.indices(N, N, N, N), **arrays)
+        pm.output("y")[value.domain] = value
+    program = pm.to_program(graph, ["y"], feeds).program
+    faster, report = optimise(program, **options)
+    _, rest = split(verify(faster), [each for each, role in faster.inputs.items() if role is Role.WEIGHT])
+    return evaluate(faster, feeds)["y"], evaluate(program, feeds)["y"], report, rest
+
+
+def chain(i, j, k, _, a, b, x):
+    return pm.sum([j], pm.sum([k], a[i, k] * b[k, j]) * x[j])
+
+
+def scaled_product(i, j, k, _, a, b, x):
+    return pm.sum([k], a[i, k] * b[k, j] * x[i])
+
+
+def separable(i, j, k, _, a, b, x):
+    return pm.sum([j, k], x[i] * b[j, k])
+
+
+def divided(i, j, k, _, a, b, x):
+    return pm.sum([k], a[i, k] * b[k, j] / x[j])
+
+
+def normalised(i, j, k, _, x, w, b, mean, deviation, gamma):
+    return (pm.sum([k], x[i, k] * w[j, k]) + b[j] - mean[j]) / deviation[j] * gamma[j] + b[j]
+
+
+@pytest.mark.parametrize(
+    ("formula", "rule"),
+    [
+        (chain, "reorder chain"),
+        (scaled_product, "hoist factor"),
+        (separable, "hoist factor"),
+        (divided, "hoist factor"),
+    ],
+)
+@pytest.mark.parametrize(
+    "scales",
+    [(1, 1, 1), (1e-30, 1e30, 1e30), (1e30, 1e-30, 1e-30), (1, 1e38, 1e-6), (1, 1e38, 1e6), (0, 1e38, 0)],
+)
+def test_regrouping_pays_and_stays_in_the_range_of_the_formula_as_written(formula, rule, scales, rng):
+    shapes = {"a": (N, N), "b": (N, N), "x": (N,)}
+    data = {name: rng.uniform(0.5, 1, shape) * by for (name, shape), by in zip(shapes.items(), scales)}
+    ours, written, report, _ = optimised(formula, data)
+    (rewrite,) = report.rewrites
+    assert rule in rewrite.rules and rewrite.after < rewrite.before / 2
+    finite = np.isfinite(written)
+    np.testing.assert_allclose(ours[finite], written[finite], rtol=1e-4)
+
+
+def test_a_batch_norm_becomes_part_of_the_weights(rng):
+    weights = {name: rng.uniform(0.5, 1, N) for name in ("b", "mean", "deviation", "gamma")}
+    data, weights = {"x": rng.normal(size=(N, N))}, weights | {"w": rng.normal(size=(N, N))}
+    ours, written, report, rest = optimised(normalised, data, weights)
+    np.testing.assert_allclose(ours, written, atol=1e-4)
+    assert len(rest.statements) == 2 and "fold scale" in str(report)
+    assert not optimised(normalised, data, weights, fold_weights=False)[2].rewrites
+    assert not optimised(normalised, data | weights)[2].rewrites
+
+
+def test_a_difference_of_data_is_never_distributed_over():
+    def centred(i, j, k, _, x, w, mean):
+        return pm.sum([k], (x[i, k] - mean[k]) * w[j, k] * 0.3)
+
+    weights = {"w": np.full((N, N), 0.1), "mean": np.full(N, 40000)}
+    ours, written, _, _ = optimised(centred, {"x": np.full((N, N), 40001)}, weights)
+    np.testing.assert_allclose(ours, written, rtol=1e-5)
+
+
+def test_a_transpose_and_a_reshape_cancel_their_inverses(rng):
+    with pm.Node(name="views") as graph:
+        there = pm.transpose(pm.reshape(pm.input("x", shape=(6, 10)), (4, 3, 5)), (2, 0, 1))
+        pm.output("y").write(pm.reshape(pm.transpose(there, (1, 2, 0)), (6, 10)))
+    assert not optimise(pm.to_program(graph).program)[0].statements
+
+
+@pytest.fixture
+def eager_rules(monkeypatch):
+    """Costs under which even tiny programs are rewritten."""
+    monkeypatch.setattr(terms, "LAUNCH", 0)
+    monkeypatch.setattr(rules, "LAUNCH", 0)
+    monkeypatch.setattr(rules, "_MIN_FOLDED", 0)
+
+
+@settings(max_examples=60)
+@given(case=random_programs())
+def test_random_programs_keep_their_values(eager_rules, case):
+    program, _ = optimise(pm.to_program(case.graph, list(case.expected), case.feeds).program)
+    assert_matches(evaluate(verify(program), case.feeds), case.expected)
+
+
+@settings(max_examples=120)
+@given(data=st.data())
+def test_random_sums_of_products_keep_their_values(eager_rules, data):
+    rng, feeds = np.random.default_rng(0), {}
+
+    def pick(options):
+        return data.draw(st.sampled_from(options))
+
+    def some(indices):
+        return [
+            indices[k] for k in data.draw(st.lists(st.integers(0, 4), min_size=1, max_size=2, unique=True))
+        ]
+
+    def array(indices):
+        at, name = some(indices), f"a{len(feeds)}"
+        feeds[name] = values = rng.uniform(0.5, 1.5, [index.extent for index in at])
+        is_weight = pick([False, True])
+        return (pm.state(name, init_value=values) if is_weight else pm.input(name, values.shape))[tuple(at)]
+
+    with pm.Node(name="algebra") as graph:
+        indices = pm.indices(*(pick([1, 3, 12, 20]) for _ in range(5)))
+        value = array(indices)
+        for _ in range(pick([2, 4, 7])):
+            match pick(["*", "*", "/", "+", "-", "sum", "dot", "dot", "dot"]):
+                case "*":
+                    value = array(indices) * value
+                case "/":
+                    value = value / array(indices)
+                case "+":
+                    value = array(indices) + value
+                case "-":
+                    value = value - array(indices)
+                case kind:
+                    value = pm.sum(some(indices), value if kind == "sum" else value * array(indices))
+    program = pm.to_program(graph, [value], feeds).program
+    faster, _ = optimise(program)
+    assert_matches(evaluate(verify(faster), feeds), evaluate(program, feeds), 1e-8)
+
+
+def test_egglog_is_not_loaded_when_no_rule_applies():
+    script = """if True:
+        import sys, pmlang as pm
+        from pmlang.passes.optimise import optimise
+        with pm.Node(name="product") as graph:
+            pm.output("y").write(pm.input("a", (512, 512)) @ pm.input("b", (512, 512)) + 1)
+        optimise(pm.to_program(graph).program)
+        assert "egglog" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
