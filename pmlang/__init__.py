@@ -9,6 +9,9 @@ from pmlang.lang import *  # noqa: F403
 # Everything else is imported on first use, so that `import pmlang` stays quick.
 _HOMES = {
     "compile": "pmlang.api.executable",
+    "Trainer": "pmlang.api.training",
+    "create_training_graph": "pmlang.passes.training_graph",
+    "to_pytorch": "pmlang.api.torch_function",
     "from_onnx": "pmlang.frontends.onnx",
     "from_pytorch": "pmlang.frontends.pytorch",
     "generate_tabla": "pmlang.backends.tabla",

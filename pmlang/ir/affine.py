@@ -61,9 +61,12 @@ class Affine(Expr):
         if found := rest._coarsen(divisor):
             unit, coarse, _ = found
             return whole + coarse // (divisor // unit)
+        for atom, by in rest.terms:
+            if isinstance(atom, Quotient) and by == 1:
+                return whole + (atom.dividend + (rest - affine(atom)) * atom.divisor) // (
+                    atom.divisor * divisor
+                )
         match rest.terms:
-            case ((Quotient(dividend, inner), 1),):
-                return whole + (dividend + rest.offset * inner) // (inner * divisor)
             case ((Remainder(dividend, period), 1),) if period % divisor == 0 and rest.offset == 0:
                 return whole + dividend // divisor % (period // divisor)
         return whole + affine(Quotient(rest, divisor))

@@ -16,7 +16,7 @@ _ORDERINGS = ("lt", "le", "gt", "ge")
 
 
 def constant(value: Scalar, dtype: DType) -> Const:
-    return Const(value if dtype == OPEN else convert(np.asarray(value), dtype).item(), dtype)
+    return Const((np.asarray(value) if dtype == OPEN else convert(np.asarray(value), dtype)).item(), dtype)
 
 
 def load(tensor: Tensor, subscripts: Sequence[Affine | Index | int]) -> Load:

@@ -72,7 +72,7 @@ def compact(numbers: Array) -> References:
 
 def to_words(values: Array) -> Array:
     """Numbers of any type as 64-bit words: floats as float64, and the rest as integers."""
-    return values.astype(np.float64).view(np.int64) if values.dtype.kind == "f" else values.astype(np.int64)
+    return values.astype(np.float64 if values.dtype.kind == "f" else np.int64, copy=False).view(np.int64)
 
 
 def from_words(words: Array, dtype: DType) -> Array:

@@ -213,7 +213,7 @@ class Elaboration:
         return arrays
 
     def whole_setting(self, node: Node) -> int | None:
-        """The value of an integer that depends on parameters alone, such as a stride, which is then built in."""
+        """An integer that depends on parameters alone, such as a stride. It is then built in."""
         try:
             value = self._probe.value(node)
         except PmlangError:

@@ -12,7 +12,7 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import GraphError, ShapeError
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes
+from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in
 from pmlang.lang.scope import unlisted, user_source
 
 # Python's operators, which work on whole arrays on every target.
@@ -279,7 +279,7 @@ def subscripted(array: Node, key: Any) -> Node:
     if not domain_of(parts) and (
         _is_python_container(array) or not all(isinstance(p, int | Node) for p in parts)
     ):
-        return func_op(operator.getitem, array, key)
+        return func_op(operator.getitem, array, key, shape=_sliced_shape(array, parts))
     version, graph = array.latest, enclosing_graph([array, *parts])
     earlier = graph.nodes.get(_access_name(version, parts)) if graph is not None else None
     if (
@@ -289,6 +289,18 @@ def subscripted(array: Node, key: Any) -> Node:
     ):
         return earlier
     return var_index(array, parts)
+
+
+def _sliced_shape(array: Node, parts: Sequence[Any]) -> Shape | None:
+    """The shape of an array's slice, where that can be told now."""
+    dims = array.dims
+    is_plain = all(type(each) in (int, slice) for each in parts) and not nodes_in([parts, dims[: len(parts)]])
+    if not is_plain or len(parts) > len(dims):
+        return None
+    return (
+        *(len(range(size)[part]) for size, part in zip(dims, parts) if type(part) is slice),
+        *dims[len(parts) :],
+    )
 
 
 def _is_python_container(node: Node) -> bool:

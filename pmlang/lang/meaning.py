@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import singledispatch
 from typing import Any
 
-from pmlang.errors import FeedError, GraphError, UnsupportedError
+from pmlang.errors import GraphError, UnsupportedError
 from pmlang.ir.dtypes import FLOAT64, OPEN
 from pmlang.lang import array_meaning, host
 from pmlang.lang.elaboration import Elaboration, is_array
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, var_index
-from pmlang.lang.feeds import ArraySpec
+from pmlang.lang.feeds import ArraySpec, conform
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
@@ -57,10 +57,15 @@ def _(node: placeholder, run: Elaboration) -> Any:
         return Term(run.shape(node), zero.expr, (), zero.weak)
     if node.fixed is not None:
         return node.fixed
+    is_setting = isinstance(node, parameter) and node.default is not None
+    if (
+        is_setting and node.dtype is not None and run.compiling and not run.builder.is_open
+    ):  # feeding it binds the graph again
+        return run.builder.constant(conform(node.default, node.dtype, node.name))
     if node.default is not None:
         return run.admit(node, node.default)
     if run.assumed is None:
-        raise FeedError(f"'{node.name}' needs a value, and none is given")
+        raise node.missing_error()
     if isinstance(node, parameter) and node.dtype is None:
         return run.admit(node, 0.0)  # any Python number can be fed in its place
     return run.admit(node, ArraySpec(run.shape(node), run.assumed if run.assumed != OPEN else FLOAT64))

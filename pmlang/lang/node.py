@@ -232,21 +232,29 @@ def enclosing_graph(operands: Sequence[Any]) -> Node | None:
 
 def map_nodes(change: Callable[[Any], Any], value: Any, kind: type = Node) -> Any:
     """A value with `change` applied to each node in it, inside tuples, lists, dicts and slices too."""
-    if isinstance(value, kind):
-        return change(value)
     container = type(value)
     if container is tuple or container is list:
-        return container([map_nodes(change, each, kind) for each in value])
+        return container([map_nodes(change, each, kind) for each in value]) if value else container()
     if container is dict:
         return {map_nodes(change, key, kind): map_nodes(change, each, kind) for key, each in value.items()}
     if container is slice:
         return slice(*map_nodes(change, (value.start, value.stop, value.step), kind))
-    return value
+    return change(value) if isinstance(value, kind) else value
 
 
 def nodes_in(value: Any) -> list[Node]:
-    found: list[Node] = []
-    map_nodes(lambda node: found.append(node), value)
+    """The nodes that `map_nodes` would change, in order."""
+    found, pending = [], [value]
+    while pending:
+        container = type(each := pending.pop())
+        if container is tuple or container is list:
+            pending += each[::-1]
+        elif container is dict:
+            pending += reversed(each.items())
+        elif container is slice:
+            pending += each.step, each.stop, each.start
+        elif isinstance(each, Node):
+            found.append(each)
     return found
 
 

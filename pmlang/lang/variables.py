@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError
 from pmlang.ir.dtypes import DType, is_numeric
 from pmlang.lang import node as nodes
 from pmlang.lang.expressions import HostObject, as_subscripts, domain_of, index, is_scalar_access
@@ -60,6 +60,11 @@ class placeholder(HostObject):
     def default(self) -> Any:
         """The value when none is fed, or None."""
         return self.kwargs.get("default")
+
+    def missing_error(self) -> FeedError:
+        """An importer may say in `kwargs["unavailable"]` why a weight has no value."""
+        reason = self.kwargs.get("unavailable", "none is given")
+        return FeedError(f"'{self.name}' needs a value, and {reason}", self.source)
 
     @property
     def fixed(self) -> Any:

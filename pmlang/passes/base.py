@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pmlang.lang.node import Node
-from pmlang.lang.structure import copy_graph
+from pmlang.lang.structure import copy_graph, uncollected
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.elements import attach_elements
 
@@ -43,6 +43,7 @@ class Pass:
         """Runs once, on the root, and returns the pass's result."""
         return node
 
+    @uncollected()
     def __call__(self, graph: Node, ctx: Any = None) -> Any:
         if ctx is not None or self.ctx is None:
             self.ctx = {} if ctx is None else ctx
@@ -106,7 +107,7 @@ def register_pass(
     init_pass: Hook | None = None,
     fin_pass: Hook | None = None,
 ) -> Any:
-    """Record a Pass class and return it, or turn a function `(node, ctx)` into a pass that is ready to call."""
+    """Record a Pass class and return it, or turn a function `(node, ctx)` into a ready pass."""
 
     def register(target: Any) -> Any:
         registered = target

@@ -13,7 +13,7 @@ from pmlang.lang.elaboration import Elaboration, is_python_number
 from pmlang.lang.expressions import func_op, index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec
 from pmlang.lang.node import Node, map_nodes, nodes_in
-from pmlang.lang.structure import copy_graph, reachable
+from pmlang.lang.structure import copy_graph, reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.transformations import Transformation
 from pmlang.lang.variables import parameter, placeholder, write
@@ -53,6 +53,7 @@ class Lower(Pass):
             [supported_ops] if isinstance(supported_ops, str) else supported_ops or ()
         )
 
+    @uncollected()
     def __call__(self, graph: Node, ctx: Any = None) -> Any:
         copy = copy_graph(graph)
         if isinstance(copy, LoweredGraph):

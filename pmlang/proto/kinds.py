@@ -34,10 +34,9 @@ def node_kinds() -> dict[str, type[Node]]:
     return {each.__name__: each for each in [*own, LoweredGraph] if each not in runs_python}
 
 
-@cache
 def kind_name(kind: type[Node]) -> str:
     """A user's subclass is stored as the class that it extends."""
-    if ops.TEMPLATES.get(kind.__name__) is kind:
+    if issubclass(kind, Template) and ops.TEMPLATES.get(kind.__name__) is kind:
         return LIBRARY_TEMPLATE
     if issubclass(kind, host.try_ | host.lazy_constant):
         raise UnsupportedError("Python code")

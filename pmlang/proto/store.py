@@ -9,7 +9,7 @@ from typing import Any
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.files import PathLike
 from pmlang.lang.node import Node
-from pmlang.lang.structure import Record, Ref, flatten
+from pmlang.lang.structure import Record, Ref, flatten, uncollected
 from pmlang.lang.template import Template
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.proto import srdfg_pb2 as pb
@@ -28,6 +28,7 @@ def pb_store(graph: Node, directory: PathLike, outname: str | None = None) -> Pa
     return path
 
 
+@uncollected()
 def store(graph: Node, path: PathLike) -> None:
     records = flatten(graph, detach=True)
     message = pb.Graph()

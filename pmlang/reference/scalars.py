@@ -10,7 +10,19 @@ import numpy as np
 from pmlang.errors import UnsupportedError
 from pmlang.ir.dtypes import INT64, Array, ValueType, convert, holds, promote
 from pmlang.ir.primitives import PRIMITIVES, accumulator_dtype
-from pmlang.ir.scalars import CODES, LEAVES, OPCODES, TYPE_CODES, TYPES, Scalars, from_words, to_words
+from pmlang.ir.scalars import (
+    ARITIES,
+    CODES,
+    LEAVES,
+    OPCODES,
+    TYPE_CODES,
+    TYPES,
+    Scalars,
+    from_words,
+    to_words,
+)
+
+_ROWS_AT_ONCE = 1 << 15
 
 
 class Values(NamedTuple):
@@ -71,7 +83,8 @@ class ScalarRun:
         self._causes = np.zeros(len(self._words), np.int32)  # 1 + the row that tainted each, or 0
         self._given = np.zeros(len(table), bool)
         self._pending = table.batches[::-1]
-        self._has_cuts = False
+        self._has_cuts = self._is_tainted = False
+        self._checked = 0  # rows before this have been looked at for a taint
         needy = np.flatnonzero((table.opcodes <= CODES["state"]) | (table.opcodes == CODES["result"]))
         self._causes[needy] = needy + 1
         self._types[: len(table)] = TYPE_CODES[ValueType(INT64, weak=True)]
@@ -84,13 +97,15 @@ class ScalarRun:
 
     def advance(self, stop: int) -> None:
         """Compute every row before `stop`."""
+        self._is_tainted = self._is_tainted or bool(self._causes[self._checked : stop].any())
+        self._checked = max(self._checked, stop)
         with np.errstate(all="ignore"):
             while self._pending and _first_row(self._pending[-1]) < stop:
                 rows = self._pending.pop()
                 if isinstance(rows, slice) and rows.stop > stop:  # later leaves may not be given yet
                     self._pending.append(slice(stop, rows.stop))
                     rows = slice(rows.start, stop)
-                self._compute(rows)
+                self._compute_in_cache(rows)
 
     def cause(self, references: Array) -> int | None:
         """The missing leaf or failed check that one of these rows needs."""
@@ -119,34 +134,49 @@ class ScalarRun:
             )
         return list(values)
 
-    def _compute(self, rows: slice | Array) -> None:
-        opcodes, operands = self._table.opcodes[rows], self._table.operands[:, rows]
-        keys = opcodes.astype(np.int32)
-        for column in operands:
-            keys = keys * len(TYPES) + self._types.take(column)
-        if self._has_cuts:
-            keys[self._given[rows]] = 0
-        edges = np.flatnonzero(keys[1:] != keys[:-1]) + 1
-        if not len(edges):
-            self._compute_group(int(keys[0]), rows, operands)
-            return
-        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-        for key in np.unique(keys[np.append(0, edges)]):
-            chosen = np.flatnonzero(keys == key)
-            self._compute_group(int(key), numbers[chosen], operands[:, chosen])
+    def _compute_in_cache(self, rows: slice | Array) -> None:
+        if isinstance(rows, slice):
+            for start in range(rows.start, rows.stop, _ROWS_AT_ONCE):
+                self._compute(slice(start, min(start + _ROWS_AT_ONCE, rows.stop)))
+        else:
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                self._compute(rows[start : start + _ROWS_AT_ONCE].astype(np.intp))
 
-    def _compute_group(self, key: int, rows: slice | Array, operands: Array) -> None:
-        """Rows with one opcode and the same operand types, which `key` holds."""
-        name, arity, _ = OPCODES[key // len(TYPES) ** 3]
+    def _compute(self, rows: slice | Array) -> None:
+        opcodes = self._table.opcodes[rows]
+        if (highest := opcodes.max()) < len(LEAVES):
+            return
+        columns = self._table.operands[: ARITIES[highest] if opcodes.min() == highest else 3]
+        operands = [column[rows].astype(np.intp) for column in columns]
+        types = [self._types.take(column) for column in operands]
+        if not self._has_cuts and (
+            len(opcodes) == 1 or all(each.min() == each.max() for each in (opcodes, *types))
+        ):
+            self._compute_group(int(highest), [each[0] for each in types], rows, operands)
+            return
+        keys = opcodes.astype(np.int32)
+        for column in types:
+            keys = keys * len(TYPES) + column
+        keys[self._given[rows]] = 0
+        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        for key in np.unique(keys[np.append(True, keys[1:] != keys[:-1])]):
+            chosen = np.flatnonzero(keys == key)
+            code, codes = int(opcodes[chosen[0]]) if key else 0, [each[chosen[0]] for each in types]
+            self._compute_group(code, codes, numbers[chosen], [column[chosen] for column in operands])
+
+    def _compute_group(self, code: int, types: list[int], rows: slice | Array, operands: list[Array]) -> None:
+        """Rows with one opcode and the same operand types."""
+        name, arity, _ = OPCODES[code]
         if not arity:
             return
-        types = [TYPES[key // len(TYPES) ** (2 - k) % len(TYPES)] for k in range(arity)]
         values = [
-            Values(from_words(self._words.take(column), dtype), weak)
-            for column, (dtype, weak) in zip(operands, types)
+            Values(from_words(self._words.take(column), TYPES[each].dtype), TYPES[each].weak)
+            for column, each in zip(operands, types[: 1 if name == "write" else arity])
         ]
         result = compute(name, values)
         self._words[rows], self._types[rows] = to_words(result.array), result.type_code
+        if not self._is_tainted and name != "check":
+            return
         causes = self._causes.take(operands[0])
         if name == "where":
             branch = np.where(values[0].array, operands[1], operands[2])
@@ -155,6 +185,7 @@ class ScalarRun:
             outside = (values[0].array < 0) | (values[0].array >= values[1].array)
             numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
             causes = np.where(outside & (causes == 0), numbers + 1, causes)
+            self._is_tainted = self._is_tainted or bool(outside.any())
         elif arity == 2 and name != "write":
             causes = np.maximum(causes, self._causes.take(operands[1]))
         self._causes[rows] = causes

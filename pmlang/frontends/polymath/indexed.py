@@ -104,7 +104,7 @@ def read_variable(kind: str, name: str, shape: Any, settings: dict[str, Any]) ->
 
 def read_operator(op: str, args: list[Any], name: str) -> Node:
     if op in _EXTREMES:
-        return _EXTREMES[op](*args, name=name)
+        return _EXTREMES[op](args[0], args[1], name)
     if op in OPERATORS:
         return operation(op, tuple(args), name=name)
     return read_function(op, args, name, {})
@@ -154,5 +154,6 @@ def _read_body(message: pb.Node, args: list[Any], settings: dict[str, Any], scop
     template = Stored(
         *args, name=message.name, **{k: v for k, v in settings.items() if k not in ("graph", "name")}
     )
-    template.__class__, template.op_name = Template, message.op_name
+    template.__class__ = Template  # type: ignore[assignment]  # so that it pickles, and holds no message
+    template.op_name = message.op_name
     return template

@@ -57,8 +57,11 @@ def class_of(node: pb.Node) -> tuple[str, str]:
 
 
 def type_of(attribute: pb.Attribute) -> int:
-    older = (field.data for field in UnknownFieldSet(attribute) if field.field_number == _OLDER_TYPE_FIELD)
-    return attribute.type or next((each for each in older if isinstance(each, int)), 0)
+    if attribute.type:
+        return attribute.type
+    unknown: Any = UnknownFieldSet(attribute)
+    older = (field.data for field in unknown if field.field_number == _OLDER_TYPE_FIELD)
+    return next((each for each in older if isinstance(each, int)), 0)
 
 
 def value_of(attribute: pb.Attribute, lookup: Lookup) -> Any:

@@ -18,9 +18,9 @@ from pmlang.ir.scalar_names import array_of, split_name
 from pmlang.ir.scalars import LEAVES, Elements, compact
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.scope import unlisted
-from pmlang.lang.variables import Writable, placeholder, write
+from pmlang.lang.variables import placeholder, write
 from pmlang.passes.lowering import LoweredGraph
-from pmlang.passes.lowering.nodes import OWN_KWARGS
+from pmlang.passes.lowering.nodes import OWN_KWARGS, write_node
 from pmlang.passes.lowering.packing import Packing
 from pmlang.proto import polymath_pb2 as pb
 
@@ -116,9 +116,7 @@ def _read_scalar(path: str, message: pb.Node, lookup: Any) -> Node:
         node = read_variable(kind, path, None, settings)
     elif (module, kind) == ("nodes", "write"):
         source, previous = value_of(message.args[0], lookup), value_of(message.args[2], lookup)
-        node = write(source, (), previous.variable if isinstance(previous, write) else previous).set_name(
-            path
-        )
+        node = write_node(path, source, previous, None)
     else:
         args = [value_of(each, lookup) for each in message.args]
         is_function = module == "nonlinear"
@@ -127,12 +125,6 @@ def _read_scalar(path: str, message: pb.Node, lookup: Any) -> Node:
             if is_function
             else read_operator(operation_of(message), args, path)
         )
-    # Operands are versions already, whatever has been written since.
-    if not isinstance(node, placeholder | write):
-        named = iter(nodes_in([value_of(each, lookup) for each in message.args]))
-        node.args = tuple(next(named) if isinstance(each, Node) else each for each in node.args)
-    elif isinstance(node, write):
-        node.args = (value_of(message.args[0], lookup), *node.args[1:])
     node.kwargs |= {key: value for key, value in settings.items() if key not in OWN_KWARGS}
     return node
 
@@ -143,7 +135,7 @@ def _arrays(packing: Packing, shapes: dict[str, tuple[int, ...]]) -> dict[str, E
     arrays = {}
     for node, row in packing.rows.items():
         parts = split_name(node.name)
-        if isinstance(node, placeholder | Writable | write):
+        if isinstance(node, placeholder | write):
             continue
         if parts is not None and (path := array_of(parts[0])) is not None:
             groups.setdefault(path, []).append((parts[1], node))

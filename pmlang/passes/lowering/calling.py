@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,12 @@ def run(
     names = [name_of(graph, key) for key in keys]
     results = _Call(graph, by_name(graph, context or {}, named)).fetch(names)
     return results[0] if is_bare else tuple(results)
+
+
+def row_values(graph: LoweredGraph, names: Sequence[str], given: Mapping[str, Any]) -> list[np.generic]:
+    """The values of rows. Unlike a fetch, a variable's element gives what was fed, not what was written."""
+    call = _Call(graph, given)
+    return call.read_each(np.array([graph.row_names.row(name) for name in names], np.int32))
 
 
 def name_of(graph: LoweredGraph, key: object) -> str:
@@ -127,9 +133,9 @@ class _Call:
             rows.append(row)
             values.append(value if is_python_number(value) else np.reshape(value, ())[()])
         for (path, _), (rows, values) in groups.items():
-            array, _ = _as_values(values, path or names[0], self.table.variables.get(path or ""))
+            column, _ = _as_values(values, path or names[0], self.table.variables.get(path or ""))
             self.scalars.give(
-                np.array(rows), Values(array, weak=path is None and is_python_number(values[0]))
+                np.array(rows), Values(column, weak=path is None and is_python_number(values[0]))
             )
 
     def _unknown(self, name: str) -> UnknownNameError:
@@ -146,11 +152,13 @@ class _Call:
                 results[place] = self._read(as_array(array.references)).array.reshape(array.shape)[()]
             else:
                 results[place] = self._whole(name)
-        references = np.array(list(singles.values()), np.int32)
-        self._require(references)
-        for place, value in zip(singles, self.scalars.read_each(references)):
+        for place, value in zip(singles, self.read_each(np.array(list(singles.values()), np.int32))):
             results[place] = value
         return results
+
+    def read_each(self, references: Array) -> list[np.generic]:
+        self._require(references)
+        return self.scalars.read_each(references)
 
     def _reference(self, name: str) -> int | None:
         """The row or constant that fetching a single value by this name reads."""

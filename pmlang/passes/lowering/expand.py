@@ -96,7 +96,7 @@ def _like(operand: Operand, array: Array) -> Operand:
 
 
 class Expansion:
-    """The rows of one statement. Every array here has one axis per loop, of length 1 if it is constant along it.
+    """The rows of one statement. Each array has one axis per loop, of length 1 if it is constant along it.
 
     `needed` marks the points at which the `where`s that the indices settle choose an expression.
     """
@@ -195,7 +195,8 @@ class Expansion:
         operands += [known(np.zeros((), expr.dtype))] if expr.op == "cast" else []
         if name is None or all(isinstance(each, Values) for each in operands):
             return self._step(expr.op, operands, needed)
-        operands[0] = np.broadcast_to(self._rows.references(operands[0]), self._shape)
+        if _array(operands[0]).shape != self._shape:  # every element has a node, even if some are alike
+            operands[0] = np.broadcast_to(self._rows.references(operands[0]), self._shape)
         return self._rows.add(expr.op, operands, name)
 
     def _choose(self, condition: Array, branches: Sequence[Expr], needed: Array | None) -> Operand:
@@ -220,7 +221,7 @@ class Expansion:
         open_checks = [check for check, value in zip(checks, values) if not isinstance(value, Values)]
         rank, extra = len(self._shape), (1,) * len(open_checks)
         stand_ins: dict[Expr, Expr] = {}
-        tables = {}
+        tables: dict[Tensor, Array] = {}
         for check, value in zip(checks, values):
             if isinstance(value, Values):
                 table = Tensor(f"subscript{len(tables)}", self._shape, INT64)

@@ -166,9 +166,9 @@ class _Lowering:
         if counts.total() + (0 if self.whole_ops else elements) > MAX_OPERATIONS:
             largest = [op for op, _ in counts.most_common(3) if op] or ["sum"]
             raise LimitError(
-                f"lowering '{self.graph.name}' gives about {counts.total():,} operations on {elements:,} elements,"
-                f" and the limit is {MAX_OPERATIONS:,} in all; use smaller sizes, or keep some templates whole"
-                f" by naming them, as in Lower({largest})"
+                f"lowering '{self.graph.name}' gives about {counts.total():,} operations on {elements:,}"
+                f" elements, and the limit is {MAX_OPERATIONS:,} in all; use smaller sizes, or keep some"
+                f" templates whole by naming them, as in Lower({largest})"
             )
 
     def _naming(self, node: Node) -> Naming:
@@ -177,9 +177,13 @@ class _Lowering:
             return Naming(path, element_stem(path, node.variable.name), str(self.numbers[node]))
         return Naming(path, element_stem(path, node.name))
 
+    def _shape(self, variable: Node) -> tuple[int, ...]:
+        """An output that was declared without a shape has that of what is written to it."""
+        term = self.terms.get(variable.latest if variable.op_name in ("output", "temp") else variable)
+        return () if term is None else term.shape
+
     def _declare(self, node: placeholder, has_rows: bool) -> None:
-        term = self.terms.get(node)
-        shape = () if term is None else term.shape
+        term, shape = self.terms.get(node), self._shape(node)
         name = replace(self._naming(node).own(shape), firsts=range(math.prod(shape) if has_rows else 0))
         self.leaves[node] = self.rows.append(node.kind, [], name)
         if has_rows:
@@ -240,7 +244,7 @@ class _Lowering:
         return {
             self.run.path(node): Variable(
                 node.kind,
-                self.terms[node].shape if node in self.terms else (),
+                self._shape(node),
                 compact(rows),
                 node.dtype,
                 node.default,

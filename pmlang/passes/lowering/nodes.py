@@ -38,7 +38,7 @@ OWN_KWARGS = frozenset(
 
 
 def bare_node(
-    kind: type[Node], name: str, op_name: str, args: tuple[Any, ...], graph: Node, **kwargs: Any
+    kind: type[Node], name: str, op_name: str, args: tuple[Any, ...], graph: Node | None, **kwargs: Any
 ) -> Any:
     """A scalar node whose operands are taken as they are, and that no graph lists yet."""
     node = kind.__new__(kind)
@@ -55,6 +55,13 @@ def operation_node(name: str, opcode: str, operands: list[Any], graph: Node) -> 
         return bare_node(functions.cast, name, op, (operands[0],), graph, dtype=operands[1].dtype.name)
     kind = func_op if op in OPERATORS else vars(functions).get(op, Operation)
     return bare_node(kind, name, op, tuple(operands), graph, **({} if op == opcode else {"widens": True}))
+
+
+def write_node(name: str, source: Any, previous: Any, graph: Node | None) -> variables.write:
+    target = previous.variable if isinstance(previous, variables.write) else previous
+    node = bare_node(variables.write, name, "write", (source, [], previous), graph, alias=target.name)
+    node.variable = target
+    return node
 
 
 def variable_node(name: str, variable: Variable, position: int | None, graph: Node) -> variables.placeholder:
@@ -74,7 +81,7 @@ def variable_node(name: str, variable: Variable, position: int | None, graph: No
 
 
 class ScalarNodes(Children):
-    """A lowered graph's children. Changing the mapping itself makes every node, and then it is a plain one."""
+    """A lowered graph's children. Changing the mapping makes every node, and then it is a plain one."""
 
     def __init__(self, owner: LoweredGraph) -> None:
         super().__init__(owner)
@@ -211,16 +218,11 @@ class ScalarNodes(Children):
         return variable_node(name, variable, position, self._graph)
 
     def _write(self, name: str, source: Any, previous: Any, declared: list[Any]) -> Node:
-        target = previous.variable if isinstance(previous, variables.write) else previous
-        if not isinstance(target, variables.Writable):  # a whole node made the version before
-            target = previous = variable_node(name, Variable("temp", (), range(0)), 0, self._graph)
-        assert isinstance(target, variables.Writable)
-        node = bare_node(
-            variables.write, name, "write", (source, [], previous), self._graph, alias=target.name
-        )
+        if not isinstance(previous, variables.Writable | variables.write):  # a whole node made that version
+            previous = variable_node(name, Variable("temp", (), range(0)), 0, self._graph)
+        node = write_node(name, source, previous, self._graph)
         node.kwargs |= {"dtype": declared[0].dtype.name} if declared else {}
-        node.variable = target
-        target.writes.append(node)
+        node.variable.writes.append(node)
         return node
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -76,12 +77,13 @@ class RowBuilder:
         `name.shape` is the shape that coordinates refer to, and has as many elements.
         """
         columns = [self.references(each) for each in operands]
-        shape = np.broadcast_shapes(*(each.shape for each in columns))
+        shapes = {each.shape for each in columns}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         flat = [
             each.reshape(-1) if each.size == 1 else np.broadcast_to(each, shape).reshape(-1)
             for each in columns
         ]
-        count = int(np.prod(shape))
+        count = math.prod(shape)
         if needed is None:
             return self.append(opcode, flat, replace(name, firsts=range(count))).reshape(shape)
         unused = tuple(axis for axis, extent in enumerate(shape) if extent == 1)

@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pmlang import lang
-from pmlang.errors import LimitError, UnsupportedError
-from pmlang.ir.dtypes import FLOAT32, DType
+from pmlang.errors import FeedError, LimitError, UnsupportedError
 from pmlang.ir.scalars import ARITIES, LEAVES, OPCODES, as_array
 from pmlang.lang import variables
-from pmlang.lang.binding import Binding
 from pmlang.lang.calling import as_request
 from pmlang.lang.expressions import var_index
 from pmlang.lang.node import Node
@@ -25,20 +22,35 @@ from pmlang.passes.lowering.nodes import operation_node, variable_node
 MAX_ROWS_AS_NODES = 200_000
 
 
-def to_program(
-    graph: Node,
-    outputs: Sequence[str | Node] | None = None,
-    feeds: Mapping[Any, Any] | None = None,
-    shapes: Mapping[str, Any] | None = None,
-    dtype: Any = None,
-    assumed: DType | None = FLOAT32,
-) -> Binding:
-    """`lang.to_program`, for lowered graphs too."""
-    if isinstance(graph, LoweredGraph):
-        names = [name_of(graph, each) for each in (graph.kwargs["outputs"] if outputs is None else outputs)]
-        feeds = by_name(graph, feeds or {})
-        graph, outputs = as_ordinary(graph, [*names, *feeds], fetched=names), names
-    return lang.to_program(graph, outputs, feeds, shapes, dtype, assumed)
+def as_ordinary(graph: Node, outputs: Sequence[str | Node] | None = None) -> tuple[Node, list[Any] | None]:
+    """A graph that `to_program` takes, with the same values, and the same outputs as it knows them.
+
+    For a lowered graph that is its origin, if the outputs are all there. Feed it by `whole_feeds`.
+    """
+    if not isinstance(graph, LoweredGraph):
+        return graph, None if outputs is None else list(outputs)
+    graph.pack()
+    names = [name_of(graph, each) for each in (graph.kwargs["outputs"] if outputs is None else outputs)]
+    origin = None if graph.kwargs.get("edited") else graph.origin
+    is_enough = origin is not None and all(name in origin.nodes for name in names)
+    return origin if origin is not None and is_enough else _unpack(graph, names), names
+
+
+def whole_feeds(graph: LoweredGraph, *contexts: Mapping[Any, Any]) -> dict[str, Any]:
+    """Feeds by name, with the elements of each variable put together as its array."""
+    feeds, variables_of = by_name(graph, *contexts), graph.table.variables
+    elements: dict[str, dict[int, Any]] = {}
+    for name in list(feeds):
+        if (element := element_of(graph, name)) is not None and element[0] in variables_of:
+            elements.setdefault(element[0], {})[element[1]] = feeds.pop(name)
+    for name, values in elements.items():
+        shape = variables_of[name].shape
+        if name in feeds or len(values) < math.prod(shape):
+            raise FeedError(
+                f"'{name}' must be given either whole, or as all of its {math.prod(shape)} elements"
+            )
+        feeds[name] = np.reshape([values[position] for position in range(len(values))], shape)
+    return feeds
 
 
 def call_as_nodes(
@@ -50,17 +62,8 @@ def call_as_nodes(
 ) -> Any:
     keys, is_bare = as_request(fetches, context)
     names = [name_of(graph, key) for key in keys]
-    results = _unpack(graph, names).run(names, by_name(graph, context or {}, named), callback=callback)
+    results = _unpack(graph, names).run(names, whole_feeds(graph, context or {}, named), callback=callback)
     return results[0] if is_bare else results
-
-
-def as_ordinary(graph: LoweredGraph, names: Sequence[str] = (), fetched: Sequence[str] = ()) -> Node:
-    """An ordinary graph with the same values, that has these names: the origin, if that will do."""
-    graph.pack()
-    origin = None if graph.kwargs.get("edited") else graph.origin
-    if origin is not None and all(name in origin.nodes for name in names):
-        return origin
-    return _unpack(graph, fetched or graph.kwargs["outputs"])
 
 
 def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
@@ -70,8 +73,8 @@ def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
         raise UnsupportedError(f"'{graph.name}' has nodes that Lower kept whole, so it can only be called")
     if len(table) > MAX_ROWS_AS_NODES:
         raise LimitError(
-            f"'{graph.name}' has {len(table):,} scalar nodes, and at most {MAX_ROWS_AS_NODES:,} can be compiled"
-            " or watched one by one; call it instead, or use the graph as it was before lowering"
+            f"'{graph.name}' has {len(table):,} scalar nodes, and at most {MAX_ROWS_AS_NODES:,} can be"
+            " compiled or watched one by one; call it instead, or use the graph as it was before lowering"
         )
     with detached(), Node(name=graph.name, outputs=list(fetched)) as ordinary:
         made: dict[int, Any] = {}
@@ -91,16 +94,11 @@ def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
             if code >= len(LEAVES):
                 operands = [value(each) for each in table.operands[: ARITIES[code], row].tolist()]
                 made[row] = _operation(name, OPCODES[code].name, operands, ordinary)
-            if name not in ordinary.nodes:
-                made[row]._name = name
                 ordinary.nodes[name] = made[row]
         for name in fetched:
-            if (element := element_of(graph, name)) is not None:
+            if (element := element_of(graph, name)) is not None and name not in ordinary.nodes:
                 last = value(table.arrays[element[0]].references[element[1]])
-                if last is not ordinary.nodes.get(name):
-                    raise UnsupportedError(
-                        f"'{name}' was written; ask for the whole of '{element[0]}' instead"
-                    )
+                ordinary.nodes[name] = operation_node(name, "pos", [last], ordinary)
         for name, array in table.arrays.items():
             is_written = name in table.variables and table.variables[name].is_written
             if is_written or (name in fetched and name not in ordinary.nodes):

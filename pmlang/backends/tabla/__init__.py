@@ -1,0 +1,5 @@
+"""Scalar dataflow for TABLA."""
+
+from pmlang.backends.tabla.generate import generate_tabla
+
+__all__ = ["generate_tabla"]

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+import pmlang as pm
+from tests.learners import regression
+
+FEEDS = {"x": np.array([1.0, 2]), "w": np.array([3.0, 4]), "y": 1}
+
+
+def granularities():
+    normalized = pm.NormalizeGraph({"m": 2})(regression())
+    return regression(), normalized, pm.Lower({})(normalized)
+
+
+class Ascend(pm.Pass):
+    """Turns each subtraction between elements into an addition."""
+
+    def apply_pass(self, node, ctx):
+        if node.op_name.endswith("sub") and node.name not in ("last", "error"):
+            node.op_name = node.op_name.replace("sub", "add")
+
+
+def test_hooks_run_in_order_on_a_copy():
+    class Record(pm.Pass):
+        def initialize_pass(self, node, ctx):
+            ctx.append("start")
+            return node
+
+        def apply_pass(self, node, ctx):
+            ctx.append(node.name)
+            if node.name == "a":
+                del node.graph.nodes["b"]
+
+        def finalize_pass(self, node, ctx):
+            ctx.append(node.name.upper())
+
+        def package_pass(self, node, ctx):
+            return len(node.nodes)
+
+    with pm.Node(name="g") as graph:
+        pm.parameter("a"), pm.parameter("b")
+        with pm.Node(name="inner"):
+            pm.parameter("c")
+    record = Record([])
+    assert record(graph) == 2 and "b" in graph.nodes
+    assert record.ctx == ["start", "g", "a", "inner", "c", "G", "A", "INNER", "C"]
+
+
+@pytest.mark.parametrize("level", range(3))
+def test_a_users_pass_edits_any_granularity(level, tmp_path):
+    graph = granularities()[level]
+    edited = Ascend()(graph)
+    assert graph("w", FEEDS).tolist() == [-7, -16]
+    for each in (edited, pm.pb_load(pm.pb_store(edited, tmp_path))):
+        assert each("w", FEEDS).tolist() == pm.compile(each, ["w"], target="reference")(FEEDS)["w"].tolist()
+        assert each("w", FEEDS).tolist() == [13, 24]
+
+
+@pytest.mark.parametrize("level", range(3))
+def test_a_pass_that_changes_nothing_keeps_the_hash(level):
+    graph, seen = granularities()[level], []
+    assert pm.register_pass(lambda node, ctx: seen.append(node))(graph).func_hash() == graph.func_hash()
+    counter = pm.CountNodes()
+    counter(graph)
+    assert counter.ctx["count"] == len(seen) and counter.ctx["global"] == 1
+    assert counter.ctx["regression"] == len(graph.nodes)
+
+
+def test_a_pass_adds_removes_and_annotates_scalar_nodes(tmp_path):
+    @pm.register_pass(name="halve")
+    def halve(node, ctx):
+        node.kwargs["colour"] = "red"
+        if node.name == "error":
+            node.args = ((node.args[0] / 2).set_name("half"), node.args[1])
+        if node.name == "m":
+            del node.graph.nodes["m"]
+
+    edited = pm.pb_load(pm.pb_store(halve(granularities()[2]), tmp_path))
+    names = list(edited.nodes)
+    assert pm.pass_registry["halve"] is halve and names.index("half") < names.index("error")
+    assert "m" not in edited.nodes and edited["error"].kwargs["colour"] == "red"
+    assert edited("w", FEEDS).tolist() == [-1.5, -5] and edited("guess", FEEDS).tolist() == [11]
+
+
+def test_an_edit_outside_a_pass_takes_effect_too():
+    lowered = granularities()[2]
+    lowered["error"].args = (1, 0)
+    assert lowered("w", FEEDS).tolist() == [2, 2]
