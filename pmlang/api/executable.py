@@ -21,7 +21,8 @@ from pmlang.lang.binding import Binding, descendants, to_program
 from pmlang.lang.elaboration import Elaboration, is_python_number
 from pmlang.lang.feeds import as_array, conform, resolve
 from pmlang.lang.node import Node
-from pmlang.lang.variables import as_dtype, state
+from pmlang.lang.variables import as_dtype
+from pmlang.lang.variables import state as StateNode
 
 # Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
 MAX_SPECIALISATIONS = 64
@@ -162,9 +163,9 @@ class Executable:
             return self._latest
 
     @cached_property
-    def _states(self) -> dict[str, state]:
+    def _states(self) -> dict[str, StateNode]:
         path = Elaboration(self.graph, {}).path
-        return {path(node): node for node in descendants(self.graph) if isinstance(node, state)}
+        return {path(node): node for node in descendants(self.graph) if isinstance(node, StateNode)}
 
     @cached_property
     def _state_names(self) -> dict[Node, str]:
@@ -333,7 +334,7 @@ class State(Mapping[str, Array]):
         with self._owner._lock:
             self._owner._replace_states({name: _as_feed(value, name)})
 
-    def _variable(self, name: str) -> state:
+    def _variable(self, name: str) -> StateNode:
         if name not in self._owner._states:
             raise UnknownNameError.among(name, self._owner._states, "the graph has no state")
         return self._owner._states[name]
@@ -367,7 +368,7 @@ def _as_feed(value: Any, key: Any) -> Any:
     return as_array(value, getattr(key, "name", key))
 
 
-def _type_of(value: Any) -> Hashable:
+def _type_of(value: Any) -> Any:
     if isinstance(value, np.ndarray | DeviceArray):
         return value.shape, value.dtype
     return python_dtype(value) if is_python_number(value) else type(value)

@@ -72,7 +72,7 @@ Feed = Any
 
 
 class Runner(Protocol):
-    """A compiled Program. Its caller holds a lock, and gives values of exactly the inputs' shapes and types."""
+    """A compiled Program. Its caller holds a lock, and gives values in the inputs' own shapes and types."""
 
     @property
     def kernels(self) -> Sequence[KernelInfo]: ...

@@ -1,0 +1,49 @@
+"""What planning asks of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.kernel.packing import Packer
+from pmlang.ir import Program, Tensor
+
+
+class Code(NamedTuple):
+    """A rendered kernel. Its arguments are `kernel.tensors`, in that order."""
+
+    kernel: Kernel
+    schedule: Hashable
+    source: str
+    launch: Any  # what the back end needs besides: plain data, or instances of pmlang's own dataclasses
+
+
+class Backend(Protocol):
+    """The schedules and the rendering of one kind of device."""
+
+    @property
+    def signature(self) -> str:
+        """Everything about the device that the code, or its speed, depends on."""
+
+    @property
+    def max_buffers(self) -> int:
+        """How many tensors a kernel may touch, counting the error word as one."""
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        """The size of a tensor's buffer. Raises if the device can't hold it."""
+
+    def prepare(self, program: Program) -> Program:
+        """Its own rewrites of the optimised program, such as layouts. Work on weights is hoisted later."""
+
+    def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
+        """The kernel with its weights packed and its loops ordered, as every schedule wants them."""
+
+    def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
+        """Candidates, best first. Each is a frozen dataclass, whose str is short."""
+
+    def render(self, kernel: Kernel, schedule: Any) -> list[Code]:
+        """One piece of code, or several if the schedule needs temporaries, which take any unused names."""
+
+    def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
+        """The seconds that each rendering of one kernel takes. Only the tuner calls it."""

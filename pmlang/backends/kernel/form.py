@@ -1,0 +1,245 @@
+"""Kernel: what one dispatch computes, as stores at each point of a box of indices.
+
+It reuses the Program's expressions, with these differences:
+
+- Tensors are flat, so a Load has one subscript, whose coefficients are strides.
+- A Reduce may stand anywhere, and nest. It may be evaluated as soon as its free indices have values, even
+  outside a `where` that holds it. One that is inside another, but doesn't depend on the outer one's
+  indices, may bind those same indices again: change bound indices only with `Kernel.reindexed`.
+- As in a Program, a Load under a `where` or a store's guard may be out of range where it isn't chosen.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Checked,
+    Expr,
+    Index,
+    Label,
+    Load,
+    Reduce,
+    Statement,
+    Tensor,
+    Write,
+    affine,
+    ravel,
+)
+from pmlang.ir.build import TRUE, as_value
+from pmlang.ir.printer import format_statement
+from pmlang.ir.traverse import loads, postorder, rewrite, with_operands
+
+# A reduction of at most this many terms is written out, and counts as elementwise work.
+SMALL_REDUCTION = 16
+
+
+@dataclass(frozen=True)
+class Store:
+    """target = value where `guard` holds; with `combine`, the value is folded into what is there.
+
+    With a `base`, the target's buffer starts as that tensor's, and other elements are left alone.
+    Only if it `collides` may two points reach one element, and then it has a `combine`.
+    """
+
+    target: Load
+    value: Expr
+    guard: Expr = TRUE
+    combine: str | None = None
+    collides: bool = False
+    base: Tensor | None = None
+
+    @property
+    def position(self) -> Affine:
+        return self.target.subscripts[0]
+
+    def map(self, change: Callable[[Expr], Expr]) -> Store:
+        target = change(self.target)
+        assert isinstance(target, Load)
+        return replace(self, target=target, value=as_value(change(self.value)), guard=change(self.guard))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The points of `axes` are independent, and no kernel loads a tensor that it stores."""
+
+    axes: tuple[Index, ...]
+    stores: tuple[Store, ...]
+    label: Label = field(default=Label(), compare=False)
+
+    @cached_property
+    def expressions(self) -> tuple[Expr, ...]:
+        """What is evaluated at each point."""
+        return tuple(
+            part for each in self.stores for part in (each.value, each.guard, *each.target.subscripts)
+        )
+
+    @cached_property
+    def parts(self) -> list[Expr]:
+        return list(postorder(*self.expressions))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [each for each in self.parts if isinstance(each, Load)]
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(each.tensor for each in self.loads))
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(each.target.tensor for each in self.stores)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Its arguments, in order."""
+        return self.reads + self.writes
+
+    @property
+    def checks(self) -> list[Checked]:
+        return [each for each in self.parts if isinstance(each, Checked)]
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        """The long reductions that depend on nothing but the axes, each after those that it needs."""
+        return [each for each in outer_reductions(self.expressions, self.axes) if not is_small(each)]
+
+    @property
+    def operations(self) -> int:
+        """The arithmetic that it takes, if nothing is computed twice."""
+        folded = sum(
+            points(each.indices) * points(each.over) for each in self.parts if isinstance(each, Reduce)
+        )
+        return folded + sum(points(each.indices) for each in self.parts if is_arithmetic(each))
+
+    def __str__(self) -> str:
+        lines = []
+        for each in self.stores:
+            out = each.target.tensor
+            write = Write(each.target.subscripts, each.base or out, each.combine, each.guard)
+            lines.append(
+                format_statement(Statement(out, self.axes, each.value, write)).replace(
+                    f"  else {out.name}", ""
+                )
+            )
+        return "\n".join(lines)
+
+    def map(self, change: Callable[[Expr], Expr]) -> Kernel:
+        return Kernel(self.axes, tuple(each.map(change) for each in self.stores), self.label)
+
+    def replaced(self, values: Mapping[Expr, Expr]) -> Kernel:
+        """With some expressions replaced, outermost first."""
+        return self.map(partial(replace_parts, values=values))
+
+    def reindexed(self, values: Mapping[Index, Affine], loops: Mapping[Index, Sequence[Index]]) -> Kernel:
+        """With indices replaced by `values`, and in the axes and each reduction's box by `loops`."""
+
+        def renamed(indices: Iterable[Index]) -> tuple[Index, ...]:
+            return tuple(new for index in indices for new in loops.get(index, [index]))
+
+        done: dict[Expr, Expr] = {}
+        for expr in postorder(*self.expressions, *(each.target for each in self.stores)):
+            operands = tuple(done[operand] for operand in expr.operands)
+            if isinstance(expr, Index):
+                done[expr] = values.get(expr, expr)
+            elif isinstance(expr, Reduce):
+                done[expr] = Reduce(expr.op, renamed(expr.over), as_value(operands[0]))
+            else:
+                done[expr] = expr if operands == expr.operands else with_operands(expr, operands)
+        return Kernel(
+            renamed(self.axes), tuple(each.map(done.__getitem__) for each in self.stores), self.label
+        )
+
+    def renamed(self, tensors: Mapping[Tensor, Tensor]) -> Kernel:
+        def rename(expr: Expr) -> Expr | None:
+            return Load(tensors[expr.tensor], expr.subscripts) if isinstance(expr, Load) else None
+
+        stores = [each.map(partial(rewrite, rule=rename)) for each in self.stores]
+        # A base has the buffer of its target, so the code needn't tell them apart.
+        stores = [replace(each, base=each.base and each.target.tensor) for each in stores]
+        return Kernel(self.axes, tuple(stores), self.label)
+
+    def unused_number(self) -> int:
+        """An index number above all of its own."""
+        bound = [index for each in self.parts if isinstance(each, Reduce) for index in each.over]
+        return 1 + max((index.number for index in (*self.axes, *bound)), default=-1)
+
+
+def points(indices: Iterable[Index]) -> int:
+    return math.prod(index.extent for index in indices)
+
+
+def position_in(indices: Sequence[Index]) -> Affine:
+    """The row-major position of a point in a box."""
+    return ravel([affine(index) for index in indices], [index.extent for index in indices])
+
+
+def is_small(reduction: Reduce) -> bool:
+    return points(reduction.over) <= SMALL_REDUCTION
+
+
+def is_arithmetic(expr: Expr) -> bool:
+    """Whether it is an operation on data, as opposed to a choice, a conversion or a test of indices."""
+    return isinstance(expr, Apply) and expr.op not in ("where", "cast") and bool(loads(expr))
+
+
+def outer_reductions(roots: Iterable[Expr], known: Iterable[Index]) -> list[Reduce]:
+    """The reductions that can be evaluated when `known` have values, each after those that it needs."""
+    found: dict[Reduce, None] = {}
+    seen: set[tuple[Expr, frozenset[Index]]] = set()
+
+    def visit(expr: Expr, free: frozenset[Index]) -> None:
+        if expr.operands and (expr, free) not in seen:
+            seen.add((expr, free))
+            for operand in expr.operands:
+                visit(operand, free.difference(expr.over) if isinstance(expr, Reduce) else free)
+            if isinstance(expr, Reduce) and expr.indices <= free:
+                found[expr] = None
+
+    for root in roots:
+        visit(root, frozenset(known))
+    return list(found)
+
+
+def replace_parts(root: Expr, values: Mapping[Expr, Expr], again: bool = False) -> Expr:
+    """Replace parts of an expression, outermost first, and with `again` within the replacements too."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            if expr in values:
+                done[expr] = visit(values[expr]) if again else values[expr]
+            else:
+                operands = tuple(map(visit, expr.operands))
+                done[expr] = expr if operands == expr.operands else with_operands(expr, operands)
+        return done[expr]
+
+    return visit(root)
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.name, (tensor.size,), tensor.dtype)
+
+
+def flat_position(load: Load) -> Affine:
+    if load.tensor.size == 0:  # a stride of 0 would drop the checks
+        return sum(load.subscripts, affine(0))
+    return ravel(load.subscripts, load.tensor.shape)
+
+
+def flat_load(expr: Expr) -> Expr | None:
+    """A Load of the flat tensor; a rule for `rewrite`."""
+    return Load(flat(expr.tensor), (flat_position(expr),)) if isinstance(expr, Load) else None
+
+
+def stride(load: Load, index: Index) -> int | None:
+    """How far a flat load moves when an index grows by 1, or None if that varies."""
+    (position,) = load.subscripts
+    if any(index in atom.indices for atom, _ in position.terms if atom is not index):
+        return None
+    return position.coefficient(index)

@@ -1,0 +1,295 @@
+"""Deciding which values are stored, and which are computed inside the kernels that read them.
+
+Statements are visited last to first, so that every use of a value is known when it is decided.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from pmlang.backends.kernel.contraction import reuses_both_ways
+from pmlang.backends.kernel.form import (
+    Kernel,
+    Store,
+    flat,
+    flat_load,
+    flat_position,
+    is_arithmetic,
+    is_small,
+    points,
+    replace_parts,
+)
+from pmlang.backends.kernel.loops import divided_index
+from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
+from pmlang.ir.dense_write import is_in_range
+from pmlang.ir.inline import MAX_DEPTH, inline
+from pmlang.ir.traverse import loads, postorder, rewrite, substitute
+
+_MAX_KERNEL_SIZE = 600  # expressions
+_BLOCK_REUSE = 4  # a value used by this few points is shared in registers
+_MAX_PROLOGUE = 8  # operations that are worth repeating for each tile that loads them
+_DISPATCH_WORTH = 1 << 13  # below this many elements, another dispatch costs more than recomputing
+_ROW_FITS = 1 << 13  # one team can take a row this long even if it is the only row
+_LONGEST_ROW = 1 << 17
+REGISTER_ROW = 32  # the longest inner reduction whose operand stays in one thread's registers
+
+
+def fuse(program: Program, colliding: Collection[Tensor], max_buffers: int) -> list[Kernel]:
+    """The kernels of a program that `lower_writes` has prepared, in order."""
+    max_reads = max_buffers - 2
+    program = inline(program, partial(_is_plain_gain, max_reads))
+    fusion = _Fusion(program, max_reads)
+    for statement in reversed(program.statements):
+        fusion.place(statement)
+    return [draft.kernel(colliding) for draft in reversed(fusion.drafts) if draft.root.points]
+
+
+def _is_view(statement: Statement) -> bool:
+    """Whether it only picks, pads or converts elements, or computes with indices alone."""
+    if statement.write or isinstance(statement.body, Reduce):
+        return False
+    for expr in postorder(statement.body):
+        is_choice = isinstance(expr, Apply) and expr.op == "where"
+        if is_arithmetic(expr) or (is_choice and loads(expr.operands[0])):
+            return False
+    return True
+
+
+def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
+    """The inlining that needs no thought. It shows a reduction's operands, so that its kind can be told."""
+    if len(producer.reads) + len(reader.reads) > max_reads or (
+        reader.write and reader.write.base is load.tensor
+    ):
+        return False
+    if _is_view(producer):
+        return uses == 1 or len(producer.loads) <= 1
+    visits = points(load.indices)
+    return uses == 1 and visits <= producer.out.size and visits == reader.points and not _is_view(reader)
+
+
+class _Use(NamedTuple):
+    """Where a load stands in a kernel."""
+
+    depth: int
+    loops: frozenset[Index]  # of the innermost long reduction around it, its own and its free indices
+    nesting: int  # how many long reductions it is inside
+
+
+@dataclass(eq=False)
+class _Draft:
+    """A kernel in the making: a statement, and the values that stand for some of its loads."""
+
+    root: Statement
+    values: dict[Expr, Expr] = field(default_factory=dict)
+    pending: dict[Tensor, dict[Load, _Use]] = field(default_factory=dict)
+    reductions: list[Reduce] = field(default_factory=list)  # the long ones that depend only on the axes
+    is_tiled: bool = False
+    is_staged: bool = False  # whether one of those reductions needs another's result
+    size: int = 0
+
+    @property
+    def axes(self) -> frozenset[Index]:
+        return frozenset(index for index in self.root.axes if index.extent != 1)
+
+    def kernel(self, colliding: Collection[Tensor]) -> Kernel:
+        root, write = self.root, self.root.write
+        if write is None:
+            store = Store(build.load(root.out, root.axes), root.body)
+        else:
+            assert isinstance(write.base, Tensor)
+            target, collides = Load(root.out, write.subscripts), root.out in colliding
+            store = Store(target, root.body, write.guard, write.combine, collides, flat(write.base))
+        store = store.map(lambda expr: rewrite(replace_parts(expr, self.values, again=True), flat_load))
+        return Kernel(root.axes, (store,), root.label)
+
+
+class _Fusion:
+    def __init__(self, program: Program, max_reads: int) -> None:
+        self.max_reads = max_reads
+        self.drafts: list[_Draft] = []
+        self.readers: dict[Tensor, dict[_Draft, None]] = {}
+        bases = [each.write.base for each in program.statements if each.write]
+        self.stored = {*program.outputs.values(), *bases}
+        self.footprints: dict[Tensor, int] = {}  # how many stored elements a value is made from
+        self.follows_reduction: set[Tensor] = set()  # those that can be stored as a reduction's epilogue
+        self.sole_heir: set[Tensor] = set()  # of those, the ones that are then its only use
+        for statement in program.statements:
+            self._survey(statement, program)
+
+    def _sources(self, statement: Statement) -> int:
+        return sum(self.footprints.get(each, each.size) for each in statement.reads)
+
+    def _survey(self, statement: Statement, program: Program) -> None:
+        out = statement.out
+        if statement.write:
+            return
+        if isinstance(statement.body, Reduce):
+            self.follows_reduction.add(out)
+            self.sole_heir.add(out)
+        for load in statement.loads:
+            if load.tensor in self.follows_reduction and not load.can_fail:
+                if points(load.indices) <= load.tensor.size:
+                    self.follows_reduction.add(out)
+                if load.tensor.size == out.size and len(program.consumers[load.tensor]) == 1:
+                    self.sole_heir.update([out] if load.tensor in self.sole_heir else [])
+        if not _is_long(statement.body):
+            self.footprints[out] = min(out.size, self._sources(statement))
+
+    def place(self, statement: Statement) -> None:
+        readers = list(self.readers.pop(statement.out, ()))
+        if statement.out not in self.stored and not readers:
+            return
+        values = None if statement.out in self.stored else self._values_for(statement, readers)
+        if values is None:
+            self._start(statement)
+            return
+        for draft, own in zip(readers, values):
+            for load, use in draft.pending.pop(statement.out).items():
+                draft.values[load] = own[load]
+                self._note(draft, own[load], use)
+
+    def _start(self, statement: Statement) -> None:
+        draft = _Draft(statement)
+        self.drafts.append(draft)
+        for expr in statement.expressions:
+            self._note(draft, expr, _Use(0, frozenset(), 0))
+
+    def _note(self, draft: _Draft, expr: Expr, use: _Use) -> None:
+        """Record the loads of an expression that has joined a kernel."""
+        use = use._replace(depth=use.depth + expr.depth)
+        if isinstance(expr, Reduce) and _is_long(expr):
+            is_outer = expr.indices <= draft.axes
+            if is_outer:
+                draft.reductions.append(expr)
+                draft.is_staged |= use.nesting > 0 or expr.indices != draft.axes
+            draft.is_tiled |= reuses_both_ways(expr) and (is_outer or points(expr.over) > REGISTER_ROW)
+            use = _Use(use.depth, expr.indices.union(expr.over), 1 if is_outer else use.nesting + 1)
+        for part in postorder(expr):
+            draft.size += 1
+            if isinstance(part, Load):
+                uses = draft.pending.setdefault(part.tensor, {})
+                before = uses.get(part, use)
+                wider = max(use, before, key=lambda each: (points(each.loops), each.nesting))
+                uses[part] = wider._replace(depth=max(use.depth, before.depth))
+                self.readers.setdefault(part.tensor, {})[draft] = None
+
+    def _values_for(self, producer: Statement, readers: list[_Draft]) -> list[dict[Load, Expr]] | None:
+        """For each kernel that reads a value, what would stand for each load; None if it is to be stored."""
+        if (
+            producer.write
+            or not producer.points
+            or not all(self._has_room(each, producer) for each in readers)
+        ):
+            return None
+        if _is_long(producer.body):
+            fits = partial(self._takes_reduction, producer=producer, is_shared=len(readers) > 1)
+            if len(readers) > 2 or not all(map(fits, readers)):
+                return None
+        elif not self._is_worth_recomputing(producer, readers):
+            return None
+        return [
+            {load: _value_at(producer, load, each) for load in each.pending[producer.out]} for each in readers
+        ]
+
+    def _has_room(self, draft: _Draft, producer: Statement) -> bool:
+        uses, body = draft.pending[producer.out], producer.body
+        if len(draft.pending.keys() | set(producer.reads)) - 1 > self.max_reads:
+            return False
+        if max(use.depth for use in uses.values()) + body.depth > MAX_DEPTH:
+            return False
+        if draft.size + len(uses) * sum(1 for _ in postorder(body)) > _MAX_KERNEL_SIZE:
+            return False
+        if isinstance(body, Reduce):  # it will be evaluated whatever guards stand around it
+            return all(is_in_range(load) and not load.can_fail for load in uses)
+        # A gather from a broadcast value would lose its range check.
+        return all(
+            axis in body.indices
+            for load in uses
+            for axis, at in zip(producer.axes, load.subscripts)
+            if at.can_fail
+        )
+
+    def _is_worth_recomputing(self, producer: Statement, readers: list[_Draft]) -> bool:
+        out, body = producer.out, producer.body
+        if _is_view(producer) or out.size > 4 * max(self._sources(producer), _DISPATCH_WORTH // 2):
+            return True
+        terms = points(body.over) if isinstance(body, Reduce) else 1
+        is_cheap = terms * sum(map(is_arithmetic, postorder(body))) + terms - 1 <= _MAX_PROLOGUE
+        if len(readers) > 1 and (
+            out in self.sole_heir or not is_cheap or self._sources(producer) > 1.25 * out.size
+        ):
+            return False
+        for draft in readers:
+            uses = draft.pending[out]
+            for load, use in uses.items():
+                is_operand = (
+                    not load.indices <= draft.axes and points(use.loops - load.indices) > _BLOCK_REUSE
+                )
+                if is_operand and (out in self.follows_reduction or not is_cheap):
+                    return False
+            visits = [points(load.indices) for load in uses]
+            is_row_pass = draft.is_staged and len(uses) <= 4 and max(visits) <= out.size
+            is_slight = sum(visits) * terms <= _DISPATCH_WORTH and out not in self.sole_heir
+            if sum(visits) > out.size and not is_row_pass and not is_slight:
+                return False
+        return True
+
+    def _takes_reduction(self, draft: _Draft, producer: Statement, is_shared: bool) -> bool:
+        reduction, uses = producer.body, draft.pending[producer.out]
+        assert isinstance(reduction, Reduce)
+        load, use = next(iter(uses.items()))
+        if len(uses) > 1 or points(load.indices) > producer.out.size or draft.is_tiled:
+            return False
+        if not load.indices <= draft.axes:
+            return self._nests(draft, producer, load, use)
+        if is_shared or (draft.reductions and draft.reductions[0].indices != load.indices):
+            return False
+        is_epilogue = load.indices == draft.axes and use.nesting == 0
+        if reuses_both_ways(reduction):
+            is_regular = all(
+                isinstance(atom, Index) or divided_index(atom)
+                for at in load.subscripts
+                for atom, _ in at.terms
+            )
+            return is_epilogue and is_regular and not draft.reductions
+        if is_epilogue and not draft.is_staged:
+            return True
+        lengths = [points(each.over) for each in (reduction, *draft.reductions)]
+        return _suits_teams(producer, points(load.indices), max(*lengths, points(draft.axes - load.indices)))
+
+    def _nests(self, draft: _Draft, producer: Statement, load: Load, use: _Use) -> bool:
+        """Whether a long reduction belongs inside another: only if it is larger than its operands."""
+        assert isinstance(producer.body, Reduce)
+        terms = points(producer.body.over)
+        if use.nesting != 1 or points(use.loops - load.indices) > _BLOCK_REUSE or terms > _ROW_FITS:
+            return False
+        if terms > REGISTER_ROW and (draft.is_staged or not reuses_both_ways(producer.body)):
+            return False
+        return producer.out.size > max(self._sources(producer), _DISPATCH_WORTH)
+
+
+def _is_long(expr: Expr) -> bool:
+    return isinstance(expr, Reduce) and not is_small(expr)
+
+
+def _suits_teams(producer: Statement, rows: int, length: int) -> bool:
+    """Whether there are rows enough to fill a device when each is left to a single team of threads."""
+    assert isinstance(producer.body, Reduce)
+    widest = max(producer.loads, key=lambda load: points(load.indices), default=None)
+    position = affine(0) if widest is None else flat_position(widest)
+    if any(abs(position.coefficient(index)) == 1 for index in producer.body.over):
+        return length <= max(_ROW_FITS, min(64 * rows, _LONGEST_ROW))
+    return length <= _ROW_FITS and (rows >= 32 * length or rows * length <= 8 * _ROW_FITS)
+
+
+def _value_at(producer: Statement, load: Load, draft: _Draft) -> Expr:
+    body, moved = producer.body, dict(zip(producer.axes, load.subscripts))
+    if not isinstance(body, Reduce):
+        return build.as_value(substitute(body, moved))
+    # The lowest numbers that are free, so that passes over the same row load the same expressions.
+    first = 1 + max((index.number for index in (*draft.root.axes, *load.indices)), default=-1)
+    over = box([index.extent for index in body.over], first)
+    return build.reduce(body.op, over, substitute(body.body, moved | dict(zip(body.over, map(affine, over)))))

@@ -1,0 +1,59 @@
+"""Joining kernels over the same points, so that they share a pass over their data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pmlang.backends.kernel.contraction import reuses_both_ways
+from pmlang.backends.kernel.form import Kernel, points
+from pmlang.ir import Expr, Tensor
+from pmlang.ir.inline import MAX_DEPTH
+
+_MAX_PARTS = 400
+_CANDIDATES = 3  # of the kernels that touched a tensor, the last few
+
+
+def merge(kernels: Sequence[Kernel], max_buffers: int) -> list[Kernel]:
+    """Each kernel joins an earlier one that touches the same data, if all it needs is ready by then."""
+    merged: list[Kernel] = []
+    written_at: dict[Tensor, int] = {}
+    touched_at: dict[Tensor, list[int]] = {}
+    for kernel in kernels:
+        ready = max((written_at.get(each, -1) for each in kernel.reads), default=-1)
+        large = [each for each in kernel.reads if 2 * each.size >= points(kernel.axes)]
+        nearby = {place for each in large for place in touched_at.get(each, [])[-_CANDIDATES:]}
+        for place in sorted(each for each in nearby if each >= ready):
+            joined = _joined(merged[place], kernel)
+            if joined is not None and len(joined.tensors) < max_buffers and len(joined.parts) <= _MAX_PARTS:
+                merged[place] = joined
+                break
+        else:
+            place = len(merged)
+            merged.append(kernel)
+        written_at |= dict.fromkeys(kernel.writes, place)
+        for tensor in kernel.tensors:
+            touched_at.setdefault(tensor, []).append(place)
+    return merged
+
+
+def _joined(first: Kernel, second: Kernel) -> Kernel | None:
+    if first.axes != second.axes or any(each.base for each in (*first.stores, *second.stores)):
+        return None
+    shared = [load for load in second.loads if load.tensor in first.writes]
+    values: dict[Expr, Expr] = {each.target: each.value for each in first.stores}
+    if any(load not in values for load in shared) or (shared and second.reductions):
+        return None
+    if second.reductions and _passes(first) != _passes(second):
+        return None
+    if any(map(reuses_both_ways, second.reductions)):
+        return None
+    if not second.reductions and first.reductions and not shared:
+        return None
+    stores = second.replaced(values).stores if shared else second.stores
+    if any(each.value.depth > MAX_DEPTH for each in stores):
+        return None
+    return Kernel(first.axes, first.stores + stores, first.label)
+
+
+def _passes(kernel: Kernel) -> set[object]:
+    return {(each.indices, each.over, reuses_both_ways(each)) for each in kernel.reductions}

@@ -1,0 +1,54 @@
+"""Storing an operand that is made of weights in the layout that a kernel reads best."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from pmlang.backends.kernel.form import flat, flat_position, points
+from pmlang.ir import Affine, Expr, Index, Load, Reduce, Statement, Tensor, affine, box, build
+from pmlang.ir.traverse import loads, postorder, substitute
+
+_MAX_GROWTH = 2
+
+
+class Packer:
+    """Collects the statements that the host runs when weights change. They read flat tensors."""
+
+    def __init__(self, fixed: Collection[Tensor]) -> None:
+        self.fixed = frozenset(map(flat, fixed))
+        self.statements: dict[tuple[tuple[Index, ...], Expr], Statement] = {}
+
+    def can_pack(self, operand: Expr) -> bool:
+        tensors = {load.tensor for load in loads(operand)}
+        if operand.can_fail or any(isinstance(each, Reduce) for each in postorder(operand)):
+            return False
+        return tensors <= self.fixed and 0 < points(operand.indices) <= _MAX_GROWTH * sum(
+            each.size for each in tensors
+        )
+
+    def pack(self, operand: Expr, order: Sequence[Index], multiple: int = 1, panels: bool = False) -> Load:
+        """A load that equals `operand`, from a table whose axes are its indices in `order`.
+
+        The last axis is padded with zeros to a `multiple`. With `panels` it is also cut into pieces of that
+        length, and the piece becomes the outermost axis.
+        """
+        *outer, last = [index for index in order if index in operand.indices]
+        pieces = -(-last.extent // multiple)
+        subscripts: list[Affine] = [affine(index) for index in outer]
+        if panels:
+            shape = (pieces, *(index.extent for index in outer), multiple)
+            piece, *others, within = map(affine, box(shape))
+            along = piece * multiple + within
+            subscripts = [affine(last) // multiple, *subscripts, affine(last) % multiple]
+        else:
+            shape = (*(index.extent for index in outer), pieces * multiple)
+            *others, along = map(affine, box(shape))
+            subscripts.append(affine(last))
+        value = substitute(operand, dict(zip(outer, others)) | {last: along})
+        body = build.where(build.within(along, last.extent), value, build.constant(0, operand.dtype))
+        key = box(shape), body
+        if key not in self.statements:
+            name = f"{loads(operand)[0].tensor.name}\0packed{len(self.statements)}"
+            self.statements[key] = Statement(Tensor(name, shape, operand.dtype), *key)
+        table = self.statements[key].out
+        return Load(flat(table), (flat_position(Load(table, tuple(subscripts))),))

@@ -1,0 +1,151 @@
+"""From a Program to a Plan: the code of each kernel, in order, and the buffers that they use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pmlang.backends.kernel import cache
+from pmlang.backends.kernel.backend import Backend, Code
+from pmlang.backends.kernel.device import KernelInfo
+from pmlang.backends.kernel.form import Kernel, flat, points
+from pmlang.backends.kernel.fusion import fuse
+from pmlang.backends.kernel.loops import tidy
+from pmlang.backends.kernel.memory import assign_buffers, updated_in_place
+from pmlang.backends.kernel.merging import merge
+from pmlang.backends.kernel.packing import Packer
+from pmlang.backends.kernel.tuner import choose_schedule
+from pmlang.backends.kernel.writes import lower_writes
+from pmlang.errors import PmlangError
+from pmlang.ir import Checked, Label, Program, Role, Tensor
+from pmlang.ir.dtypes import Array
+from pmlang.passes.simplify import simplify
+from pmlang.passes.staging import split
+
+
+@dataclass(frozen=True)
+class Step:
+    info: KernelInfo
+    arguments: tuple[Tensor, ...]  # those that it writes come last
+    launch: Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each argument of a step is held, fed, a result or a temporary. All are flat but `outputs`."""
+
+    from_weights: tuple[Program, ...]
+    from_numbers: Program
+    constants: Mapping[str, Array]
+    held: tuple[Tensor, ...]  # they change only with the weights
+    fed: tuple[Tensor, ...]
+    outputs: Mapping[str, Tensor]  # a step writes `flat` of each, unless it is empty; two names may share one
+    steps: tuple[Step, ...]
+    places: Mapping[Tensor, int]  # the buffer of each temporary
+    buffer_sizes: tuple[int, ...]
+    checks: tuple[Checked, ...]
+
+
+def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
+    key = cache.key("plan", backend.signature, cache.digest(program))
+    found = cache.read(key)
+    if isinstance(found, tuple) and (found[0] or not tune):
+        return found[1]
+    plan = _plan(program, backend, tune)
+    cache.write(key, (tune, plan))
+    return plan
+
+
+def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
+    program = backend.prepare(simplify(program))
+    from_weights, program = split(program, _inputs(program, Role.WEIGHT))
+    from_numbers, program = split(program, _inputs(program, Role.SCALAR))
+    program, colliding = lower_writes(program, backend.max_buffers)
+    kernels = merge(fuse(program, colliding, backend.max_buffers), backend.max_buffers)
+
+    fixed = [*_inputs(program, Role.WEIGHT), *program.constants]
+    packer = Packer(fixed)
+    kernels = [backend.arrange(each, packer) for kernel in kernels for each in tidy(kernel)]
+    packing = _packing(packer)
+    steps = _steps(kernels, backend, tune)
+
+    used = {tensor for step in steps for tensor in step.arguments}
+    held = [each for each in map(flat, [*fixed, *packing.outputs.values()]) if each in used]
+    fed = [
+        flat(each) for each, role in program.inputs.items() if role is not Role.WEIGHT and flat(each) in used
+    ]
+    outside = {*held, *fed, *map(flat, program.outputs.values())}
+    places, sizes = assign_buffers([step.arguments for step in steps], outside, backend.bytes_of)
+    return Plan(
+        (_unlabelled(from_weights), packing),
+        _unlabelled(from_numbers),
+        {each.name: values for each, values in program.constants.items()},
+        tuple(held),
+        tuple(fed),
+        dict(program.outputs),
+        tuple(steps),
+        places,
+        tuple(sizes),
+        tuple(dict.fromkeys(check for kernel in kernels for check in kernel.checks)),
+    )
+
+
+def _inputs(program: Program, role: Role) -> list[Tensor]:
+    return [tensor for tensor, own in program.inputs.items() if own is role]
+
+
+def _unlabelled(program: Program) -> Program:
+    """Labels may hold any object of the user's, which has no place in the cache."""
+    return program.with_statements(replace(each, label=Label()) for each in program.statements)
+
+
+def _packing(packer: Packer) -> Program:
+    statements = tuple(packer.statements.values())
+    inputs = {tensor: Role.WEIGHT for each in statements for tensor in each.reads}
+    return Program("packing", inputs, statements, {each.out.name: each.out for each in statements})
+
+
+def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> list[Step]:
+    """Kernels that differ only in the names of their tensors are scheduled and rendered once."""
+    bases = {store.target.tensor: store.base for each in kernels for store in each.stores if store.base}
+    final = updated_in_place(bases)
+    rendered: dict[Kernel, list[Code]] = {}
+    steps = []
+    for number, kernel in enumerate(kernels):
+        neutral = {
+            each: Tensor(f"t{place}", each.shape, each.dtype) for place, each in enumerate(kernel.tensors)
+        }
+        canonical = kernel.renamed(neutral)
+        try:
+            for tensor in kernel.tensors:
+                backend.bytes_of(tensor)
+            if canonical not in rendered:
+                rendered[canonical] = backend.render(canonical, choose_schedule(canonical, backend, tune))
+        except PmlangError as error:
+            error.at = error.at or kernel.label.source
+            raise
+        actual = {new: final.get(old, old) for old, new in neutral.items()}
+        for stage, code in enumerate(rendered[canonical]):
+            arguments = [
+                actual.get(each) or Tensor(f"\0{number}{each.name}", each.shape, each.dtype)
+                for each in code.kernel.tensors
+            ]
+            name = _name(kernel) + (f".{stage}" if stage else "")
+            moved = _bytes_moved(code.kernel, backend)
+            info = KernelInfo(name, code.source, code.schedule, code.kernel.operations, moved)
+            steps.append(Step(info, tuple(arguments), code.launch))
+    return steps
+
+
+def _name(kernel: Kernel) -> str:
+    return kernel.writes[0].name.replace("\0", ".")
+
+
+def _bytes_moved(kernel: Kernel, backend: Backend) -> int:
+    visits = dict.fromkeys(kernel.tensors, 0)
+    for load in [*kernel.loads, *(each.target for each in kernel.stores)]:
+        visits[load.tensor] += points(load.indices)
+    return sum(
+        backend.bytes_of(each) * min(count, each.size) // max(each.size, 1) for each, count in visits.items()
+    )

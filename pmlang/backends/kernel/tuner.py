@@ -1,0 +1,27 @@
+"""Choosing among a kernel's schedules by timing them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from pmlang.backends.kernel import cache
+from pmlang.backends.kernel.backend import Backend
+from pmlang.backends.kernel.form import Kernel
+
+MAX_CANDIDATES = 12
+_NOISE = 1.02  # the default wins unless another is faster by more than this
+
+
+def choose_schedule(kernel: Kernel, backend: Backend, tune: bool) -> Hashable:
+    """The winner of an earlier tuning, if any; else with `tune` the fastest, and without it the first."""
+    candidates = list(backend.schedules(kernel)[:MAX_CANDIDATES])
+    if len(candidates) == 1:
+        return candidates[0]
+    key = cache.key("winner", backend.signature, str(kernel), repr(kernel.tensors))
+    winner = cache.read(key)
+    if winner not in candidates and tune:
+        seconds = backend.measure([backend.render(kernel, each) for each in candidates])
+        seconds[0] /= _NOISE
+        winner = candidates[seconds.index(min(seconds))]
+        cache.write(key, winner)
+    return winner if winner in candidates else candidates[0]

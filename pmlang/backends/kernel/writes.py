@@ -1,0 +1,148 @@
+"""Bringing a Program's writes and outputs into the few forms that kernels can carry out."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from pmlang.backends.kernel.form import flat_position, points, position_in
+from pmlang.ir import Const, Expr, Index, Load, Program, Reduce, Statement, Tensor, Write, box, build
+from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
+from pmlang.ir.traverse import rewrite
+from pmlang.passes.emitter import Emitter
+
+
+def lower_writes(program: Program, max_buffers: int) -> tuple[Program, set[Tensor]]:
+    """An equal program, and the results of those of its writes whose points may collide.
+
+    Each output has a statement. A Write's base is a tensor that nothing else uses, its body is no
+    reduction if it has a guard, and it has a `combine` if its points may collide. A statement touches at
+    most `max_buffers` tensors.
+    """
+    lowering = _Lowering(program, max_buffers)
+    for statement in program.statements:
+        lowering.add(statement)
+    emitter, outputs = lowering.emitter, dict(program.outputs)
+    for name, tensor in outputs.items():
+        if tensor not in program.producers:
+            outputs[name] = lowering.copy(tensor, tensor.shape)
+    return replace(program, statements=tuple(emitter.statements), outputs=outputs), lowering.colliding
+
+
+def is_injective(statement: Statement) -> bool:
+    """Whether the points of a write provably reach distinct elements."""
+    assert statement.write is not None
+    separated: set[Index] = set()
+    for subscript in statement.write.subscripts:
+        reach = 0
+        for index, by in sorted(subscript.terms, key=lambda term: abs(term[1])):
+            if not subscript.is_linear or abs(by) <= reach:
+                break
+            reach += abs(by) * index.high
+        else:
+            separated |= subscript.indices
+    return all(index in separated or index.extent <= 1 for index in statement.axes)
+
+
+class _Lowering:
+    def __init__(self, program: Program, max_buffers: int) -> None:
+        self.program, self.emitter = program, Emitter(program)
+        self.results = set(program.outputs.values())
+        self.max_reads = max_buffers - 2  # one for the result, and one for the error word
+        self.colliding: set[Tensor] = set()
+
+    def copy(self, source: Tensor | Const, shape: tuple[int, ...]) -> Tensor:
+        body = source if isinstance(source, Const) else build.load(source, box(shape))
+        return self.emitter.define(shape, box(shape), body, note=".copy")
+
+    def add(self, statement: Statement) -> None:
+        self.emitter.serving = statement
+        statement = self._with_few_reads(statement)
+        write = statement.write
+        if write is None:
+            self.emitter.statements.append(statement)
+            return
+        if isinstance(statement.body, Reduce) and write.guard is not build.TRUE:
+            statement = replace(statement, body=self._guarded_apart(statement, statement.body, write.guard))
+        if not self._is_private(write.base, statement):
+            write = replace(write, base=self.copy(write.base, statement.out.shape))
+        if is_injective(statement):
+            self.emitter.statements.append(replace(statement, write=write))
+        elif write.combine is None:
+            self.emitter.statements.append(replace(statement, write=self._last_wins(statement, write)))
+        elif statement.out.dtype == FLOAT16:
+            self._combine_in_float32(statement, write)
+        else:
+            self.colliding.add(statement.out)
+            self.emitter.statements.append(replace(statement, write=write))
+
+    def _is_private(self, base: Tensor | Const, statement: Statement) -> bool:
+        if not isinstance(base, Tensor) or base not in self.program.producers or base in self.results:
+            return False
+        return len(self.program.consumers[base]) == 1 and all(
+            each.tensor is not base for each in statement.loads
+        )
+
+    def _guarded_apart(self, statement: Statement, reduction: Reduce, guard: Expr) -> Expr:
+        body = build.where(guard, reduction.body, build.constant(0, reduction.body.dtype))
+        shape = tuple(index.extent for index in statement.axes)
+        values = self.emitter.define(
+            shape, statement.axes, Reduce(reduction.op, reduction.over, body), note=".sum"
+        )
+        return build.load(values, statement.axes)
+
+    def _last_wins(self, statement: Statement, write: Write) -> Write:
+        """First find the last point that reaches each element; then only that point writes."""
+        dtype, shape = INT32 if points(statement.axes) < 2**31 else INT64, statement.out.shape
+        point = build.cast(position_in(statement.axes), dtype)
+        search = Write(write.subscripts, self.copy(build.constant(0, dtype), shape), "max", write.guard)
+        winners = self.emitter.define(shape, statement.axes, point, search, note=".last")
+        self.colliding.add(winners)
+        wins = build.apply("eq", Load(winners, write.subscripts), point)
+        return replace(write, guard=build.where(write.guard, wins, build.FALSE))
+
+    def _combine_in_float32(self, statement: Statement, write: Write) -> None:
+        """No device has atomic operations on 16 bits."""
+        assert isinstance(write.base, Tensor)
+        shape, define, body = statement.out.shape, self.emitter.define, statement.body
+        if isinstance(body, Reduce):
+            extents = tuple(index.extent for index in statement.axes)
+            body = build.load(define(extents, statement.axes, body, note=".sum"), statement.axes)
+        base = define(
+            shape, box(shape), build.cast(build.load(write.base, box(shape)), FLOAT32), note=".wide"
+        )
+        wide = define(shape, statement.axes, build.cast(body, FLOAT32), replace(write, base=base), ".wide")
+        self.colliding.add(wide)
+        narrowed = build.cast(build.load(wide, box(shape)), FLOAT16)
+        self.emitter.statements.append(Statement(statement.out, box(shape), narrowed, None, statement.label))
+
+    def _with_few_reads(self, statement: Statement) -> Statement:
+        """Where a statement reads too many tensors, the smallest of each type are first copied into one."""
+        if len(statement.reads) < self.max_reads:
+            return statement
+        tensors = sorted(dict.fromkeys(each.tensor for each in statement.loads), key=lambda each: each.size)
+        excess = len(tensors) + bool(statement.write) - self.max_reads  # a write may read its winners
+        places: dict[Tensor, tuple[Tensor, int]] = {}
+        for dtype in dict.fromkeys(each.dtype for each in tensors):
+            group = [each for each in tensors if each.dtype == dtype][: max(excess + 1, 0)]
+            if len(group) > 1:
+                places |= self._gathered(group)
+                excess -= len(group) - 1
+
+        def redirect(expr: Expr) -> Expr | None:
+            if not isinstance(expr, Load) or expr.tensor not in places:
+                return None
+            pool, offset = places[expr.tensor]
+            return Load(pool, (flat_position(expr) + offset,))
+
+        return statement.map(partial(rewrite, rule=redirect))
+
+    def _gathered(self, tensors: list[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
+        shape = (sum(each.size for each in tensors),)
+        pool, offsets = self.copy(build.constant(0, tensors[0].dtype), shape), [0]
+        for tensor in tensors:
+            axes = box(tensor.shape)
+            write = Write((position_in(axes) + offsets[-1],), pool)
+            pool = self.emitter.define(shape, axes, build.load(tensor, axes), write, note=".pool")
+            offsets.append(offsets[-1] + tensor.size)
+        return {tensor: (pool, offset) for tensor, offset in zip(tensors, offsets)}
