@@ -1,5 +1,28 @@
-"""Scalar dataflow for TABLA."""
+"""Scheduling scalar dataflow onto a model of TABLA, and simulating it."""
 
+from pmlang.backends.tabla.compiler import compile_graph
 from pmlang.backends.tabla.generate import generate_tabla
+from pmlang.backends.tabla.hardware import (
+    DEFAULT_CONFIG,
+    KEYS,
+    Tabla,
+    check_config,
+    define_tabla,
+    load_config,
+)
+from pmlang.backends.tabla.program import Simulation, TablaProgram
+from pmlang.backends.tabla.reading import read_graph
 
-__all__ = ["generate_tabla"]
+__all__ = [
+    "DEFAULT_CONFIG",
+    "KEYS",
+    "Simulation",
+    "Tabla",
+    "TablaProgram",
+    "check_config",
+    "compile_graph",
+    "define_tabla",
+    "generate_tabla",
+    "load_config",
+    "read_graph",
+]

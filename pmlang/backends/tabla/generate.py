@@ -41,7 +41,8 @@ def generate_tabla(
         fields = {"tabla_id": "id", "tabla_op": "operation", "tabla_dtype": "dataType"}
         fields |= {key: key for key in ("parents", "children", "computed")}
         lowered.annotations = {
-            row: {key: entry[field] for key, field in fields.items() if field in entry} for row, entry in rows.items()
+            row: {key: entry[field] for key, field in fields.items() if field in entry}
+            for row, entry in rows.items()
         }
     write_atomically(filepath, "[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
     return entries, lowered
@@ -60,7 +61,10 @@ class _Listing:
     def __init__(self, graph: LoweredGraph) -> None:
         self._graph = graph
         self._table: Scalars = graph.table
-        self._entries = [_entry(SOURCE, "source", None, [], "source"), _entry(SINK, "sink", None, [], "source")]
+        self._entries = [
+            _entry(SOURCE, "source", None, [], "source"),
+            _entry(SINK, "sink", None, [], "source"),
+        ]
         self._values: dict[int, Entry] = {}  # by row: the entry that holds its value
         self._constants: dict[str, Entry] = {}
 
@@ -79,7 +83,9 @@ class _Listing:
                 if opcode == "write_as":
                     written = self._values[row] = self._cast(name, written, operands[2])
                 if kinds[row] != "temp":
-                    written["dataType"] = written["dataType"] if written["parents"] == [SOURCE] else kinds[row]
+                    written["dataType"] = (
+                        written["dataType"] if written["parents"] == [SOURCE] else kinds[row]
+                    )
                     sink["parents"].append(written["id"])
             elif opcode == "cast":
                 own[row] = self._values[row] = self._cast(name, self._operand(operands[0]), operands[1])
@@ -88,9 +94,13 @@ class _Listing:
                 own[row] = self._values[row] = self._add(SYMBOLS.get(op, op), None, parents, name)
             elif opcode not in ("output", "temp"):
                 short = name if name in table.variables else name.rpartition("/")[2]
-                own[row] = self._values[row] = self._add(short, _DATA_TYPES.get(opcode, opcode), [SOURCE], name)
+                own[row] = self._values[row] = self._add(
+                    short, _DATA_TYPES.get(opcode, opcode), [SOURCE], name
+                )
         kept = self._linked()
-        return kept, {row: entry for row, entry in own.items() if entry["children"] or entry["parents"] != [SOURCE]}
+        return kept, {
+            row: entry for row, entry in own.items() if entry["children"] or entry["parents"] != [SOURCE]
+        }
 
     def _add(self, operation: str, data_type: str | None, parents: list[int], name: Any) -> Entry:
         self._entries.append(_entry(len(self._entries), operation, data_type, parents, name))
@@ -108,7 +118,9 @@ class _Listing:
         value = value.item() if hasattr(value, "item") else value
         text = str(int(value) if isinstance(value, bool) else value)
         if text not in self._constants:
-            self._constants[text] = self._add(text, "constant", [SOURCE], value if math.isfinite(value) else text)
+            self._constants[text] = self._add(
+                text, "constant", [SOURCE], value if math.isfinite(value) else text
+            )
             self._constants[text]["computed"] = _truncated(value)
         return self._constants[text]
 

@@ -1,0 +1,157 @@
+"""What is scheduled: the operations that a graph's results need, and nothing else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pmlang.errors import GraphError, LimitError, UnsupportedError
+from pmlang.ir.dtypes import INT64, Array, DType, ValueType
+from pmlang.ir.scalars import ARITIES, CODES, TYPE_CODES, Elements, Scalars, Variable, as_array
+from pmlang.lang.node import Node
+from pmlang.passes.lowering import LoweredGraph
+from pmlang.passes.scalar import rewrites
+from pmlang.passes.scalar.columns import is_operation, looked_up
+from pmlang.passes.scalar.graph_passes import references_of, result_names
+
+MAX_OPERATIONS = 3_000_000
+ABSENT = -1
+_FED = ("placeholder", "parameter", "input", "state")
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    """What is known before the run. Each variable's elements are numbered in turn, and then the constants."""
+
+    variables: Mapping[str, Variable]  # their `rows` are those numbers
+    constant_types: Array
+    constant_words: Array
+
+    @cached_property
+    def first_constant(self) -> int:
+        return sum(len(each.rows) for each in self.variables.values())
+
+    def __len__(self) -> int:
+        return self.first_constant + len(self.constant_types)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataflow:
+    """Operations in an order of dependency. Values are numbered: first the operations', then the sources."""
+
+    opcodes: Array
+    operands: Array  # values or ABSENT, of shape (3, operations)
+    is_step: Array  # whether each is a step of a reduction, whose terms may be combined in any order
+    results: Mapping[str, Array]  # values, in the result's shape
+    result_types: Mapping[str, DType]  # the declared ones, to which results convert as they are read out
+    sources: Sources
+
+    def __len__(self) -> int:
+        return len(self.opcodes)
+
+    @cached_property
+    def producers(self) -> Array:
+        """The operands that are computed, and ABSENT for the rest."""
+        return np.where(self.operands < len(self), self.operands, ABSENT)
+
+    @cached_property
+    def edges(self) -> tuple[Array, Array]:
+        """Producers and their readers."""
+        positions, readers = np.nonzero(self.producers >= 0)
+        return self.producers[positions, readers], readers
+
+    @property
+    def result_values(self) -> Array:
+        return np.concatenate([each.reshape(-1) for each in self.results.values()])
+
+    @cached_property
+    def critical_path(self) -> int:
+        levels = [0] * (len(self) + 1)
+        for operation, (a, b, c) in enumerate(zip(*self.producers.tolist())):
+            levels[operation] = 1 + max(levels[a], levels[b], levels[c])
+        return max(levels)
+
+    def reordered(self, order: Array) -> Dataflow:
+        numbers = np.arange(len(self) + len(self.sources))
+        numbers[order] = np.arange(len(self))
+        return replace(
+            self,
+            opcodes=self.opcodes[order],
+            operands=looked_up(numbers, self.operands[:, order]),
+            is_step=self.is_step[order],
+            results={name: looked_up(numbers, values) for name, values in self.results.items()},
+        )
+
+
+def extract(graph: LoweredGraph, outputs: Sequence[str | Node] | None) -> Dataflow:
+    if graph.wholes:
+        raise UnsupportedError(f"TABLA runs scalars only, and Lower kept '{graph.whole_nodes[0].name}' whole")
+    table, names = graph.table, result_names(graph, outputs)
+    if not names:
+        raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")
+    _check_size(graph.name, table.operation_count, 4 * MAX_OPERATIONS)  # before time goes into cleaning it
+    variables = {name: table.variables[name] for name in names if name in table.variables}
+    types = {name: each.dtype for name, each in variables.items() if each.dtype is not None}
+    sources = np.where(table.opcodes == CODES["write_as"], table.operands[0], np.arange(len(table)))
+    arrays = {}
+    for name in names:
+        references = references_of(graph, name)
+        flat = references.reshape(-1)
+        arrays[name] = Elements(references.shape, looked_up(sources, flat) if name in types else flat)
+    table, is_step = _cleaned(replace(table, arrays=arrays))
+    _check_size(graph.name, table.operation_count, MAX_OPERATIONS)
+    return _numbered(table, is_step, types)
+
+
+def _check_size(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise LimitError(f"'{name}' has {count:,} operations, and TABLA's limit is {MAX_OPERATIONS:,}")
+
+
+def _cleaned(table: Scalars) -> tuple[Scalars, Array]:
+    """The table after the scalar passes, and which of its rows are steps of reductions."""
+    is_step = np.repeat([each.run > 1 for each in table.segments], [len(each) for each in table.segments])
+    is_step = is_step.astype(bool) | np.isin(table.opcodes, [CODES["sum"], CODES["prod"]])
+
+    def remove_dead(table: Scalars) -> rewrites.Rewritten:
+        needed = [as_array(each.references) for each in table.arrays.values()]
+        return rewrites.remove_dead(table, np.concatenate(needed))
+
+    for rewrite in (
+        rewrites.bypass_writes,
+        remove_dead,
+        rewrites.fold_constants,
+        rewrites.share_subexpressions,
+    ):
+        table, kept, _ = rewrite(table)
+        is_step = is_step[kept]
+    return table, is_step
+
+
+def _numbered(table: Scalars, is_step: Array, types: Mapping[str, DType]) -> Dataflow:
+    rows = np.flatnonzero(is_operation(table))
+    # An output that nothing has written reads as this zero.
+    constant_types = np.append(table.constant_types, np.uint8(TYPE_CODES[ValueType(INT64, weak=True)]))
+    constant_words = np.append(table.constant_words, 0)
+    numbers = np.full(len(table) + len(table.constant_types), ABSENT)
+    numbers[rows] = np.arange(len(rows))
+    variables, start = {}, 0
+    for name, variable in table.variables.items():
+        if variable.kind in _FED:
+            own, leaves = range(start, start + math.prod(variable.shape)), as_array(variable.rows)
+            numbers[leaves[leaves >= 0]] = len(rows) + start + np.flatnonzero(leaves >= 0)
+            variables[name], start = replace(variable, rows=own), own.stop
+    distinct = len(rows) + start + rewrites.first_equal(np.stack([constant_types, constant_words]))
+    numbers[len(table) :] = distinct[-2::-1]
+    numbers[numbers == ABSENT] = distinct[-1]
+    opcodes = table.opcodes[rows]
+    operands = np.where(np.arange(3)[:, None] < ARITIES[opcodes], numbers[table.operands[:, rows]], ABSENT)
+    results = {
+        name: numbers[as_array(each.references)].reshape(each.shape) for name, each in table.arrays.items()
+    }
+    sources = Sources(variables, constant_types, constant_words)
+    return Dataflow(opcodes, operands, is_step[rows], results, types, sources)

@@ -1,0 +1,112 @@
+"""Code as JSON and as text."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, Code, address_name
+from pmlang.backends.tabla.dataflow import Sources
+from pmlang.ir.scalars import TYPES, Variable, from_words
+
+
+def _number(value: Any) -> Any:
+    """JSON has no infinity and no NaN, so those are spelled out."""
+    return value if math.isfinite(value) else str(value)
+
+
+def _sources(sources: Sources) -> list[dict[str, Any]]:
+    described: list[dict[str, Any]] = [
+        {"variable": name, "index": list(index)}
+        for name, variable in sources.variables.items()
+        for index in np.ndindex(variable.shape)
+    ]
+    for number, code in enumerate(sources.constant_types.tolist()):
+        dtype, weak = TYPES[code]
+        value = from_words(sources.constant_words[number : number + 1], dtype).item()
+        described.append({"constant": _number(value), "dtype": None if weak else dtype.name})
+    return described
+
+
+def _variable(variable: Variable) -> dict[str, Any]:
+    default = variable.default if variable.fixed is None else variable.fixed
+    is_number = isinstance(default, int | float | np.ndarray | np.generic)
+    return {
+        "kind": variable.kind,
+        "shape": list(variable.shape),
+        "dtype": None if variable.dtype is None else variable.dtype.name,
+        "default": [_number(each) for each in np.ravel(default).tolist()] if is_number else None,
+    }
+
+
+def _elements(code: Code) -> Iterator[dict[str, Any]]:
+    """What each element is given. A read that empties its word ends in "!"."""
+    sources, name = _sources(code.sources), cache(address_name)
+    columns = np.vstack([code.cycles, code.codes, code.writes, code.reads, code.frees])
+    for number, (own, loaded) in enumerate(
+        zip(code.by_element(code.elements), code.by_element(code.loads[0]))
+    ):
+        yield {
+            "element": number,
+            "unit": number // code.config.pes_per_pu,
+            "loads": [
+                {"to": name(place)} | sources[source] for place, source in code.loads[1:, loaded].T.tolist()
+            ],
+            "instructions": [
+                {
+                    "cycle": cycle,
+                    "op": MNEMONICS[op],
+                    "to": None if target == NOWHERE else name(target),
+                    "from": [name(a) + "!" * frees for a, frees in zip(rest[:3], rest[3:]) if a != NOWHERE],
+                }
+                for cycle, op, target, *rest in columns[:, own].T.tolist()
+            ],
+        }
+
+
+def _results(code: Code) -> dict[str, Any]:
+    return {
+        name: {
+            "shape": list(places.shape[1:]),
+            "dtype": code.result_types[name].name if name in code.result_types else None,
+            "places": [[element, address_name(place)] for element, place in places.reshape(2, -1).T.tolist()],
+        }
+        for name, places in code.results.items()
+    }
+
+
+def as_json(code: Code) -> str:
+    head = {
+        "name": code.name,
+        "config": code.config.settings,
+        "variables": {name: _variable(each) for name, each in code.sources.variables.items()},
+        "results": _results(code),
+    }
+    fields = "".join(f'"{key}": {json.dumps(value)},\n' for key, value in head.items())
+    return "{\n" + fields + '"elements": [\n' + ",\n".join(map(json.dumps, _elements(code))) + "\n]\n}\n"
+
+
+def as_text(code: Code) -> str:
+    quoted = cache(lambda name: name if name.isprintable() else repr(name))
+    lines = [f"program {quoted(code.name)}"]
+    for element in _elements(code):
+        if element["loads"] or element["instructions"]:
+            lines.append(f"\nelement {element['element']} (unit {element['unit']})")
+        for load in element["loads"]:
+            source = (
+                f"{quoted(load['variable'])}{load['index'] or ''}" if "index" in load else load["constant"]
+            )
+            lines.append(f"   load  {load['to']} = {source}")
+        for each in element["instructions"]:
+            target = f"{each['to']} = " if each["to"] else ""
+            lines.append(f"{each['cycle']:7}  {target}{each['op']} {', '.join(each['from'])}".rstrip())
+    lines.append("\nresults")
+    for name, result in _results(code).items():
+        for index, (holder, place) in zip(np.ndindex(*result["shape"]), result["places"]):
+            lines.append(f"         {quoted(name)}{list(index) or ''} = {place} of element {holder}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,107 @@
+"""Placing operations stage by stage, so that every element has its share and few values travel.
+
+A stage's operations are put in a line, which is cut into one piece for each element. Each stage takes
+the cheapest of a few such layouts, given where its operands already are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pmlang.backends.tabla.dataflow import ABSENT, Dataflow
+from pmlang.backends.tabla.forest import Forest
+from pmlang.backends.tabla.hardware import IS_NONLINEAR, Config, Medium
+from pmlang.backends.tabla.regrouping import regroup
+from pmlang.backends.tabla.timetable import Placement
+from pmlang.ir.dtypes import Array
+
+
+class _Layout(NamedTuple):
+    elements: Array
+    places: Array  # how far along the line each operation is, from 0 to 1
+
+
+def place_by_stages(flow: Dataflow, forest: Forest, config: Config, bus_weight: float) -> Placement:
+    """`bus_weight` is what a cycle of the busiest bus costs, against a cycle of the busiest element."""
+    placer = _Placer(flow, forest, config, bus_weight)
+    by_stage = np.lexsort([forest.positions, forest.stages])
+    stages = np.split(by_stage, np.flatnonzero(np.diff(forest.stages[by_stage])) + 1)
+    order = np.concatenate([placer.place(stage) for stage in stages])
+    return regroup(flow, forest.reductions, placer.elements, order, config)
+
+
+class _Placer:
+    def __init__(self, flow: Dataflow, forest: Forest, config: Config, bus_weight: float) -> None:
+        self._flow, self._forest, self._config, self._bus_weight = flow, forest, config, bus_weight
+        self.elements = np.zeros(len(flow), int)
+        self._places = np.zeros(len(flow))
+
+    def place(self, stage: Array) -> Array:
+        """Place a stage that is given in depth-first order. Returns it with its trees in their new order."""
+        anchors = self._forest.anchors[self._forest.roots[stage]]
+        is_anchored = anchors != ABSENT
+        # Trees with nothing to be near are spaced evenly among the others.
+        starts = np.searchsorted(self._forest.roots[stage], self._forest.roots[stage]) / len(stage)
+        stage = stage[np.argsort(np.where(is_anchored, self._places[anchors], starts), kind="stable")]
+        best = min(self._layouts(stage), key=lambda layout: self._cost(stage, layout))
+        self.elements[stage] = self._config.able(self._flow.opcodes[stage], best.elements)
+        self._places[stage] = best.places
+        return stage
+
+    def _layouts(self, stage: Array) -> Iterator[_Layout]:
+        forest = self._forest
+        by_trees = self._cut(stage, np.arange(len(stage)))
+        # Each tree whole, on the element where its middle falls.
+        sizes = np.diff(np.flatnonzero(forest.roots[stage] == stage), prepend=-1)
+        middles = np.repeat(np.cumsum(sizes) - (sizes + 1) // 2, sizes)
+        yield _Layout(by_trees.elements[middles], by_trees.places[middles])
+        yield by_trees
+        anchors = forest.anchors[stage]
+        is_anchored = anchors != ABSENT
+        if is_anchored.any():
+            # Each operation beside its operand, so that partial sums travel and operands don't.
+            is_anchored &= ~forest.follows_reduction[stage]
+            places = np.where(is_anchored, self._places[anchors], by_trees.places)
+            yield self._cut(stage, np.argsort(places, kind="stable"))
+            yield _Layout(np.where(is_anchored, self.elements[anchors], by_trees.elements), places)
+
+    def _cut(self, stage: Array, line: Array) -> _Layout:
+        """Equal shares of a line, but for the elements that also run their unit's nonlinear functions."""
+        config = self._config
+        is_free = ~IS_NONLINEAR[self._flow.opcodes[stage[line]]]
+        shares = np.full(config.elements, len(stage) / config.elements)
+        if config.pes_per_pu > 1:
+            shares[:: config.pes_per_pu] -= min((~is_free).sum() / config.num_pus, shares[0])
+        weights = is_free if config.pes_per_pu > 1 else np.ones(len(stage))
+        weights = weights + 1e-6  # so that a run of nonlinear functions is spread too
+        places = np.empty(len(stage))
+        places[line] = (np.cumsum(weights) - 0.5 * weights) / weights.sum()
+        return _Layout(np.searchsorted(np.cumsum(shares)[:-1] / shares.sum(), places), places)
+
+    def _cost(self, stage: Array, layout: _Layout) -> float:
+        """An estimate of the cycles that a stage adds."""
+        config, elements = self._config, self.elements
+        elements[stage] = config.able(self._flow.opcodes[stage], layout.elements)
+        operands, reductions = self._flow.producers[:, stage], self._forest.reductions
+        positions, columns = np.nonzero(operands >= 0)
+        values, readers = operands[positions, columns], stage[columns]
+        sources, totals = elements[values], reductions[readers]
+        is_term = (totals != ABSENT) & (reductions[values] != totals)
+        is_plain = (totals == ABSENT) & (sources != elements[readers])
+        # A value travels once on each medium; a reduction, once from each unit that has terms of it.
+        media = config.medium(sources[is_plain], elements[readers[is_plain]])
+        channels = config.channel(sources[is_plain], media)[media != Medium.LINK]
+        span = 3 * config.elements + 1
+        transfers = np.unique(values[is_plain][media != Medium.LINK] * span + channels) % span
+        total, unit = np.divmod(
+            np.unique(totals[is_term] * span + sources[is_term] // config.pes_per_pu), span
+        )
+        loads = np.bincount(transfers, minlength=span)
+        loads[-1] += np.count_nonzero(unit != elements[total] // config.pes_per_pu)
+        work, traffic = np.bincount(elements[stage]).max(), self._bus_weight * loads.max()
+        return (
+            max(work, traffic) + 0.25 * min(work, traffic) + (config.global_bus_latency if loads[-1] else 0)
+        )

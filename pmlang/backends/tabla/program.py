@@ -1,0 +1,100 @@
+"""A compiled program, and the result of simulating it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pmlang.backends.tabla import listing
+from pmlang.backends.tabla.code import SEND, Code
+from pmlang.backends.tabla.hardware import Medium, Memory, Tabla
+from pmlang.backends.tabla.simulator import Execution, execute
+from pmlang.errors import UnknownNameError
+from pmlang.ir.dtypes import Array
+from pmlang.lang.node import Node
+
+_FORMS = {"json": listing.as_json, "text": listing.as_text}
+
+
+@dataclass(frozen=True, eq=False)
+class TablaProgram:
+    code: Code
+    critical_path: int
+
+    def __repr__(self) -> str:
+        return f"TablaProgram({self.code.name!r}, {self.operations:,} operations)"
+
+    @property
+    def operations(self) -> int:
+        return int(np.count_nonzero(self.code.codes < SEND))
+
+    @property
+    def lower_bound(self) -> int:
+        """In cycles: the greater of the critical path and the operations per element."""
+        return max(self.critical_path, -(-self.operations // self.code.config.elements))
+
+    def emit(self, kind: str = "json") -> str:
+        """Every element's program, as "json" or "text"."""
+        if kind not in _FORMS:
+            raise UnknownNameError(f"a TABLA program is emitted as 'json' or 'text', not {kind!r}")
+        return _FORMS[kind](self.code)
+
+    def simulate(self, feeds: Mapping[Any, Any] | None = None) -> Simulation:
+        """Execute the program. Without feeds there are no outputs, only the timing."""
+        if feeds is None:
+            return Simulation(self, {}, self._execution.cycles)
+        named = {key.name if isinstance(key, Node) else key: value for key, value in feeds.items()}
+        return Simulation(self, self._execution.outputs(named), self._execution.cycles)
+
+    @cached_property
+    def _execution(self) -> Execution:
+        return execute(self.code)
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    program: TablaProgram
+    outputs: dict[str, Array]
+    cycles: int
+
+    def __repr__(self) -> str:
+        return f"Simulation({self.cycles:,} cycles, lower bound {self.program.lower_bound:,})"
+
+    def report(self) -> dict[str, Any]:
+        """The figures of the run, ready for JSON."""
+        code, config, cycles = self.program.code, self.program.code.config, max(self.cycles, 1)
+        loaded = len(np.unique(code.loads[2]))
+        moved = loaded + sum(places[0].size for places in code.results.values())
+        busy = np.bincount(code.elements[code.codes < SEND], minlength=config.elements)
+        sends = {each.name.lower(): int(np.count_nonzero(code.codes == SEND + each)) for each in Medium}
+        channels = config.elements, config.num_pus, 1
+        totals = {
+            "cycles": self.cycles,
+            "lower_bound": self.program.lower_bound,
+            "operations": self.program.operations,
+            "utilisation": self.program.operations / (cycles * config.elements),
+            "dram_bytes": -(-moved * config.data_width // 8),
+        }
+        return totals | {
+            "load_cycles": loaded and loaded + config.global_bus_latency,
+            "critical_path": self.program.critical_path,
+            "element_utilisation": (busy / cycles).tolist(),
+            "transfers": sends,
+            "bus_utilisation": {name: sends[name] / (cycles * count) for name, count in zip(sends, channels)},
+            "loaded_values": loaded,
+            "loaded_copies": code.loads.shape[1],
+            "memory_words": self._memory_words(),
+            "on_chip_bytes": Tabla(config).on_chip_bytes,
+            "layers": [{"name": code.name} | totals],
+        }
+
+    def _memory_words(self) -> dict[str, int]:
+        """The most that any element needs of each memory."""
+        code = self.program.code
+        words, memories = np.divmod(np.append(code.writes, code.loads[1]), len(Memory))
+        needs = {each.name.lower(): int(words[memories == each].max(initial=-1)) + 1 for each in Memory}
+        return needs | {"instructions": int(np.bincount(code.elements).max(initial=0))}

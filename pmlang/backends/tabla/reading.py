@@ -1,0 +1,196 @@
+"""Reading the JSON graphs of TABLA's tools, in the dialect of `generate_tabla` and in the older one."""
+
+from __future__ import annotations
+
+import graphlib
+import json
+import math
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pmlang.backends.tabla.dataflow import MAX_OPERATIONS
+from pmlang.errors import FileFormatError
+from pmlang.files import PathLike
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.scalar_names import Segment, array_of, element_stem, split_name
+from pmlang.ir.scalars import CODES, OPCODES, Elements, Variable, compact
+from pmlang.passes.lowering import LoweredGraph
+from pmlang.passes.lowering.rows import RowBuilder, known
+
+Entry = dict[str, Any]
+
+_KINDS = {
+    **dict.fromkeys(["input", "model_input", "model_output"], "input"),
+    **dict.fromkeys(["state", "model"], "state"),
+    **dict.fromkeys(["param", "constant"], "parameter"),
+}
+_SYMBOLS = {row.symbol: name for name, row in PRIMITIVES.items() if row.symbol and row.arity == 2}
+_BRACKETED = re.compile(r"([^\[]+)((?:\[\d{1,9}\])+)")
+
+
+def read_graph(path: PathLike) -> LoweredGraph:
+    """The lowered graph in a file. Its variables are whole arrays, named as their elements are."""
+    try:
+        entries = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise FileFormatError(f"can't read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path} isn't valid JSON: {error}") from None
+    try:
+        return _Reader(_by_id(entries)).graph(Path(path).stem)
+    except FileFormatError as error:
+        raise FileFormatError(f"{path} isn't a TABLA graph: {error}") from None
+
+
+def _by_id(entries: Any) -> dict[int, Entry]:
+    if not isinstance(entries, list):
+        raise FileFormatError("it should be a list of nodes")
+    found: dict[int, Entry] = {}
+    for position, entry in enumerate(entries):
+        match entry:
+            case {"id": int(number), "operation": str(), "parents": list(parents)} if all(
+                isinstance(each, int) for each in parents
+            ):
+                if found.setdefault(number, entry) is not entry:
+                    raise FileFormatError(f"two nodes have the id {number}")
+            case _:
+                raise FileFormatError(f"entry {position} lacks an id, an operation or a list of parents' ids")
+    for number, entry in found.items():
+        if missing := [each for each in entry["parents"] if each not in found]:
+            raise FileFormatError(f"node {number} has the parent {missing[0]}, which isn't there")
+    if [found.get(number, {}).get("operation") for number in (0, 1)] != ["source", "sink"]:
+        raise FileFormatError("node 0 must be the source, and node 1 the sink")
+    return found
+
+
+def _literal(entry: Entry) -> int | float | None:
+    """A constant's value. In the older dialect one may have a name instead, and is then a parameter."""
+    for kind in (int, float) if entry.get("dataType") == "constant" else ():
+        with suppress(ValueError):
+            value = kind(entry["operation"])
+            return value if -(2**63) <= value < 2**64 else float(entry["operation"])
+    return None
+
+
+def _element(entry: Entry) -> tuple[str, tuple[int, ...]]:
+    """The variable and the coordinates of a leaf: `w[1][0]`, or `w/w(1, 0)`."""
+    name = str(entry.get("dfg_node_name", entry["operation"]))
+    if (parts := split_name(name)) is not None:
+        return array_of(parts[0]) or parts[0], parts[1]
+    if "dfg_node_name" not in entry and (match := _BRACKETED.fullmatch(name)):
+        return match[1], tuple(map(int, match[2][1:-1].split("][")))
+    return name, ()
+
+
+class _Reader:
+    def __init__(self, entries: dict[int, Entry]) -> None:
+        self._entries = entries
+        self._rows = RowBuilder()
+        self._references: dict[int, int] = {}  # by id
+        self._variables: dict[str, Variable] = {}
+        self._states: dict[int, tuple[str, int]] = {}  # by id: the variable, and the position in it
+
+    def graph(self, name: str) -> LoweredGraph:
+        self._declare()
+        parents = {number: entry["parents"] for number, entry in self._entries.items()}
+        try:
+            order = list(graphlib.TopologicalSorter(parents).static_order())
+        except graphlib.CycleError as error:
+            raise FileFormatError(f"node {error.args[1][0]} depends on itself") from None
+        for number in order:
+            if number > 1 and number not in self._references:
+                self._references[number] = self._operation(self._entries[number])
+        arrays = {key: Elements(each.shape, each.rows) for key, each in self._variables.items()}
+        results = self._results()
+        return LoweredGraph(
+            self._rows.table(self._variables, arrays | results), name, name, {"outputs": [*results]}
+        )
+
+    def _declare(self) -> None:
+        leaves: dict[str, list[tuple[tuple[int, ...], Entry]]] = {}
+        for number, entry in self._entries.items():
+            if entry["parents"] != [0] or number == 1:
+                continue
+            if (value := _literal(entry)) is not None:
+                self._references[number] = self._constant(value)
+            else:
+                name, coordinates = _element(entry)
+                leaves.setdefault(name, []).append((coordinates, entry))
+        for name, elements in leaves.items():
+            forms = {(len(at), _KINDS.get(str(entry.get("dataType")))) for at, entry in elements}
+            (_, kind), *others = forms
+            if others or kind is None:
+                raise FileFormatError(
+                    f"the elements of '{name}' need one rank, and one dataType of {[*_KINDS]}"
+                )
+            shape = tuple(1 + max(axis) for axis in zip(*(at for at, _ in elements)))
+            if self._rows.count + math.prod(shape) > len(self._entries) + MAX_OPERATIONS:
+                raise FileFormatError(f"'{name}' has shape {shape}, but only {len(elements)} of its elements")
+            segment = (
+                Segment(element_stem(name, name), shape, range(math.prod(shape))) if shape else Segment(name)
+            )
+            rows = self._rows.append(kind, [], segment)
+            self._variables[name] = Variable(kind, shape, compact(rows))
+            for at, entry in elements:
+                position = int(np.ravel_multi_index(at, shape)) if shape else 0
+                self._references[entry["id"]] = int(rows[position])
+                if kind == "state":
+                    self._states[entry["id"]] = name, position
+
+    def _constant(self, value: Any) -> int:
+        return self._rows.references(known(value)).item()
+
+    def _operands(self, entry: Entry) -> list[int]:
+        if any(each not in self._references for each in entry["parents"]):
+            raise FileFormatError(f"node {entry['id']} reads the source or the sink as a value")
+        return [self._references[each] for each in entry["parents"]]
+
+    def _operation(self, entry: Entry) -> int:
+        number, op = entry["id"], str(_SYMBOLS.get(entry["operation"], entry["operation"]))
+        operands = self._operands(entry)
+        if op == "cast":
+            if not isinstance(entry.get("to"), str) or not re.fullmatch(
+                r"bool|u?int(8|16|32|64)|float(16|32|64)", entry["to"]
+            ):
+                raise FileFormatError(f"the cast at node {number} needs a type under 'to'")
+            operands.append(self._constant(np.zeros((), entry["to"])))
+        if CODES.get(op, 0) <= CODES["write_as"]:
+            raise FileFormatError(f"node {number} has the unknown operation {op!r}")
+        if (arity := OPCODES[CODES[op]].arity) != len(operands):
+            raise FileFormatError(f"node {number} has {len(operands)} operands, and {op} takes {arity}")
+        columns = [np.array([each], np.int32) for each in operands]
+        return self._rows.append(op, columns, Segment(f"node {number}")).item()
+
+    def _results(self) -> dict[str, Elements]:
+        """The files don't say what a value is written to, so only a plain update of a whole state is named.
+
+        That is one whose first operand is each element in turn. The rest, in the sink's order, are "output".
+        """
+        written = [self._entries[number] for number in self._entries[1]["parents"]]
+        references = self._operands(self._entries[1])
+        updates: dict[str, list[tuple[int, int]]] = {}
+        for place, entry in enumerate(written):
+            if entry.get("dataType") in ("state", "model") and entry["parents"][0] in self._states:
+                name, position = self._states[entry["parents"][0]]
+                updates.setdefault(name, []).append((position, place))
+        results, named = {}, set()
+        for name, pairs in updates.items():
+            variable = self._variables[name]
+            pairs = (
+                pairs if "dfg_node_name" in self._entries[1] else sorted(pairs)
+            )  # the older sinks have no order
+            if [position for position, _ in pairs] == list(range(len(variable.rows))):
+                results[name] = Elements(
+                    variable.shape, np.array([references[at] for _, at in pairs], np.int32)
+                )
+                named |= {at for _, at in pairs}
+        if rest := [each for at, each in enumerate(references) if at not in named]:
+            name = "output"
+            while name in self._variables:
+                name += "_"
+            results[name] = Elements((len(rest),), np.array(rest, np.int32))
+        return results
