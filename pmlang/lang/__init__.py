@@ -5,6 +5,7 @@ from pmlang.lang import (  # noqa: F401
     calling,
     expressions,
     functions,
+    gradient,
     host,
     meaning,
     printer,
@@ -50,6 +51,7 @@ from pmlang.lang.functions import (
     truncdiv,
     where,
 )
+from pmlang.lang.gradient import stop_gradient
 from pmlang.lang.host import (
     add,
     assert_,
@@ -169,6 +171,7 @@ __all__ = [
     "square",
     "squeeze",
     "state",
+    "stop_gradient",
     "str_format",
     "sub",
     "sum",

@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from pmlang.ir import Program, Tensor
+from pmlang.lang.structure import uncollected
 from pmlang.passes.emitter import Emitter, without_dead_code
 from pmlang.passes.optimise.regions import Region, regions
 from pmlang.passes.optimise.report import Report, Rewrite
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["Report", "Rewrite", "optimise"]
 
 
+@uncollected()
 def optimise(program: Program, fold_weights: bool = True) -> tuple[Program, Report]:
     """A program with the same inputs and outputs that does less work per call. Rounding may differ.
 

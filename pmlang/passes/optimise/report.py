@@ -25,6 +25,11 @@ class Report:
     seconds: float
 
     @property
+    def folds_weights(self) -> bool:
+        """Whether the program is right only while its folded weights are finite."""
+        return any(not {"fold scale", "merge biases"}.isdisjoint(each.rules) for each in self.rewrites)
+
+    @property
     def saved(self) -> dict[tuple[str, ...], int]:
         """The cost that each combination of rules took away."""
         totals: dict[tuple[str, ...], int] = {}

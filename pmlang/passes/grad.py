@@ -1,0 +1,64 @@
+"""`pm.grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pmlang.errors import GraphError
+from pmlang.lang import Node, output
+from pmlang.lang.binding import default_outputs
+from pmlang.lang.feeds import find
+from pmlang.lang.gradient import backward, gradient
+from pmlang.lang.printer import mention
+from pmlang.lang.scope import detached, user_source
+from pmlang.lang.structure import copy_graph
+from pmlang.passes.lowering import as_ordinary
+
+
+def grad(graph: Node, loss: str | Node, variables: str | Node | Sequence[str | Node]) -> Node:
+    """A copy of the graph that also has an output NAME_grad for each variable: the derivative of `loss`.
+
+    Sizes and types may be unbound. The loss must come out as one number.
+    """
+    listed = [variables] if isinstance(variables, str | Node) else list(variables)
+    if not listed:
+        raise GraphError("grad needs at least one variable to differentiate by", user_source())
+    loss_name, *names = (name_in(graph, each) for each in (loss, *listed))
+    names = list(dict.fromkeys(names))
+    copy = editable_copy(graph, [loss_name])
+    declared = default_outputs(copy)
+    source = user_source()
+    with detached(), copy:
+        sweep = backward(find(copy, loss_name), [find(copy, name) for name in names])
+        sweep.source = source
+        for position, name in enumerate(names):
+            if f"{name}_grad" in copy.nodes:
+                raise GraphError(f"the graph already has a node named '{name}_grad'; rename it first", source)
+            output(f"{name}_grad").write(gradient(sweep, position))
+    declare_outputs(copy, [*declared, *(f"{name}_grad" for name in names)])
+    return copy
+
+
+def editable_copy(graph: Node, wanted: Sequence[str] | None = None) -> Node:
+    """A copy of a graph of any granularity, to which formulas can be added."""
+    ordinary, _ = as_ordinary(graph, wanted)
+    return copy_graph(ordinary)
+
+
+def declare_outputs(graph: Node, names: Sequence[str]) -> None:
+    """Make these the results that a compiled graph gives by default."""
+    if default_outputs(graph) != list(names):
+        graph.kwargs["outputs"] = list(names)
+
+
+def name_in(graph: Node, key: str | Node) -> str:
+    """The path by which a node is found in the graph, and so in its copies."""
+    if isinstance(key, str):
+        return key
+    parts, node = [], find(graph, key)
+    while (listed := graph.nodes.name_of(node)) is None:
+        if node.graph is None or (own := node.graph.nodes.name_of(node)) is None:
+            raise GraphError(f"{mention(key)} has no name in the graph '{graph.name}'", user_source())
+        parts.append(own)
+        node = node.graph
+    return "/".join([listed, *reversed(parts)])
