@@ -12,6 +12,7 @@ _HOMES = {
     "Trainer": "pmlang.api.training",
     "create_training_graph": "pmlang.passes.training_graph",
     "to_pytorch": "pmlang.api.torch_function",
+    "from_lattice": "pmlang.frontends.lattice",
     "from_onnx": "pmlang.frontends.onnx",
     "from_pytorch": "pmlang.frontends.pytorch",
     "generate_tabla": "pmlang.backends.tabla",
@@ -22,12 +23,13 @@ _HOMES = {
     "quantize": "pmlang.passes.quantize",
 }
 _COLLECTIONS = ("pmlang.ops", "pmlang.passes")
-_SUBMODULES = ("api", "backends", "frontends", "models", "onnx_backend", "ops", "passes", "proto")
+_SUBMODULES = {name: f"pmlang.{name}" for name in ("backends", "models", "onnx_backend", "ops", "passes")}
+_SUBMODULES["sparse"] = "pmlang.ops.sparse"
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
-        return importlib.import_module(f"{__name__}.{name}")
+        return importlib.import_module(_SUBMODULES[name])
     for home in [_HOMES[name]] if name in _HOMES else () if name.startswith("__") else _COLLECTIONS:
         module = importlib.import_module(home)
         if name in _HOMES or name in getattr(module, "__all__", ()):

@@ -12,7 +12,7 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import GraphError, ShapeError
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in
+from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in, whole_number
 from pmlang.lang.scope import unlisted, user_source
 
 # Python's operators, which work on whole arrays on every target.
@@ -39,7 +39,7 @@ class index(Node):
     def __init__(
         self, lbound: Size, ubound: Size, stride: Size = 1, name: str | None = None, **kwargs: Any
     ) -> None:
-        lbound, ubound, stride = map(_plain, (lbound, ubound, stride))
+        lbound, ubound, stride = map(whole_number, (lbound, ubound, stride))
         for bound in (lbound, ubound, stride):
             if not isinstance(bound, int | Node) or (isinstance(bound, Node) and bound.domain):
                 text = lang.printer.mention(bound)
@@ -146,6 +146,9 @@ class HostObject(Node):
     def holds_any_object(self) -> bool:
         return not self.dims
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Node:
+        return lang.host.call(self, *args, **kwargs)
+
     if not TYPE_CHECKING:  # it would hide misspellings from type checkers too
 
         def __getattr__(self, attribute):
@@ -181,9 +184,6 @@ class func_op(HostObject):
     @property
     def holds_any_object(self) -> bool:
         return not self.is_operator or not self.dims
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Node:
-        return lang.host.call(self, *args, **kwargs)
 
 
 def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from pmlang.errors import UnsupportedError
 from pmlang.ir import (
     Affine,
     Apply,
@@ -26,6 +25,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import Array
+from pmlang.ir.primitives import identity
 from pmlang.ir.traverse import postorder
 from pmlang.lang import functions, reductions, variables
 from pmlang.lang.expressions import OPERATORS, indices, operation, var_index
@@ -85,12 +85,14 @@ def _define(statement: Statement, arrays: Mapping[Tensor, Any]) -> Node:
     if write is None:
         result[loops[: len(out.shape)]] = values[statement.body]
         return result
-    if write.guard is not TRUE:
-        raise UnsupportedError(
-            f"the guarded write to '{out.name}' has no form in the language", statement.label.source
-        )
     result.write(arrays[write.base] if isinstance(write.base, Tensor) else out.dtype.type(write.base.value))
-    subscripts = [values[each] for each in write.subscripts]
+    value, subscripts = values[statement.body], [values[each] for each in write.subscripts]
+    if write.guard is not TRUE:  # where it fails, fold in a value that changes nothing
+        assert write.combine is not None, "only gradients guard a write, and they add"
+        value = functions.where(
+            values[write.guard], value, out.dtype.type(identity(write.combine, out.dtype))
+        )
+        subscripts = [functions.where(values[write.guard], each, 0) for each in subscripts]
     # A term of zeros brings in the loops that neither the subscripts nor the value read.
     anchor = reduce(operator.add, [index * 0 for index in loops[: len(statement.axes)]], 0)
     if subscripts:
@@ -100,7 +102,7 @@ def _define(statement: Statement, arrays: Mapping[Tensor, Any]) -> Node:
         return result
     cell = variables.temp(shape=(2,), dtype=out.dtype)  # not (1,), which would ignore its subscript
     cell.write(result)
-    variables.write(values[statement.body], [anchor], cell, write.combine)
+    variables.write(value, [anchor], cell, write.combine)
     return reshape(cell[0], ())
 
 

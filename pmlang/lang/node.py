@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -258,15 +257,20 @@ def nodes_in(value: Any) -> list[Node]:
     return found
 
 
+def whole_number(value: Any) -> Any:
+    """A number such as 6 / 2 as an int. Anything else comes back as it is."""
+    return int(value) if isinstance(value, np.integer | np.floating | float) and value % 1 == 0 else value
+
+
 def as_shape(shape: Any, name: str) -> Shape:
-    sizes = tuple(shape) if isinstance(shape, tuple | list | np.ndarray) else (shape,)
+    sizes = tuple(map(whole_number, shape if isinstance(shape, tuple | list | np.ndarray) else (shape,)))
     if len(sizes) > MAX_RANK:
         raise ShapeError(f"'{name}' has {len(sizes)} axes, and the limit is {MAX_RANK}", user_source())
     for size in sizes:
-        if not isinstance(size, Node) and not (isinstance(size, int | np.integer) and size >= 0):
+        if not isinstance(size, Node) and not (isinstance(size, int) and size >= 0):
             message = f"the shape of '{name}' must hold whole numbers from 0 up or size nodes, not {size!r}"
             raise ShapeError(message, user_source())
-    return tuple(size if isinstance(size, Node) else operator.index(size) for size in sizes)
+    return sizes
 
 
 def is_numeric(shape: Shape) -> bool:

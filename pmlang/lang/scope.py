@@ -49,6 +49,11 @@ def unlisted() -> AbstractContextManager[None]:
     return _setting("listing", False)
 
 
+def listed() -> AbstractContextManager[None]:
+    """Undoes an enclosing `unlisted`."""
+    return _setting("listing", True)
+
+
 def without_source() -> AbstractContextManager[None]:
     return _setting("has_source", False)
 

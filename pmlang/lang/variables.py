@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -191,8 +191,8 @@ class variable(HostObject):
     def __len__(self) -> int:
         return len(self.args[0])
 
-    def __reversed__(self) -> Iterator[Node]:
-        return reversed(list(self))
+    def __reversed__(self) -> Node:
+        return self[::-1]
 
 
 class write(Node):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from pmlang.errors import FeedError, ShapeError
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration, is_python_number
-from pmlang.lang.expressions import func_op, index, index_op, var_index
-from pmlang.lang.feeds import ArraySpec
+from pmlang.lang.expressions import OPERATORS, func_op, index, index_op, var_index
+from pmlang.lang.feeds import ArraySpec, as_size
 from pmlang.lang.node import Node, map_nodes, nodes_in
 from pmlang.lang.structure import copy_graph, reachable, uncollected
 from pmlang.lang.template import Template
@@ -93,14 +94,11 @@ def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
         raise ShapeError(
             f"{error.message}: a size depends on it, so give it to NormalizeGraph", error.at
         ) from None
-    numbers = {}
-    for node, value in list(sizes.values.items()):
-        actual = sizes.actual(value)
+    known = {node: sizes.actual(value) for node, value in list(sizes.values.items())}
+    for node, value in known.items():
         if isinstance(node, placeholder) and not isinstance(node.latest, write):
-            node.kwargs["fixed"] = actual
-        if is_python_number(actual) or (isinstance(actual, np.generic | np.ndarray) and np.size(actual) == 1):
-            numbers[node] = np.asarray(actual).item()
-    _substitute(graph, nodes, numbers)
+            node.kwargs["fixed"] = value
+    _substitute(graph, nodes, known)
 
 
 def _sizes_of(node: Node) -> Iterator[Node]:
@@ -120,20 +118,22 @@ def _index_settings(node: Node) -> list[Node]:
     return [each for each in nodes_in(operands) if not each.domain]
 
 
-def _substitute(graph: Node, nodes: list[Node], numbers: dict[Node, Any]) -> None:
+def _substitute(graph: Node, nodes: list[Node], known: dict[Node, Any]) -> None:
+    """Sizes become ints. As operands only Python numbers do, since NumPy's have a type and a shape."""
+    numbers = {node: value for node, value in known.items() if is_python_number(value)}
+
     def number(node: Node) -> Any:
         return numbers.get(node, node)
 
     def size(node: Node) -> int:
-        return int(numbers[node])
+        return as_size(known[node], node.name)
 
     for node in descendants(graph):  # arithmetic on sizes that only serves as a value
         if isinstance(node, func_op) and node.is_operator and node not in numbers and not node.is_named:
             operands = map_nodes(number, node.args)
             if nodes_in(node.args) and all(map(is_python_number, operands)):
-                numbers[node] = Elaboration(
-                    graph, {each: numbers[each] for each in nodes_in(node.args)}
-                ).value(node)
+                with suppress(ArithmeticError, TypeError, ValueError):  # it fails again if it is ever needed
+                    numbers[node] = OPERATORS[node.op_name](*operands)
     for node in nodes:
         is_sized = isinstance(node, index | Transformation)
         if node._shape:

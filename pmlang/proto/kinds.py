@@ -9,7 +9,7 @@ from typing import Any
 from pmlang import lang, ops
 from pmlang.errors import UnsupportedError
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.lang import expressions, host, variables
+from pmlang.lang import expressions, gradient, host, variables
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
@@ -85,6 +85,11 @@ def is_well_formed(node: Node) -> bool:
             return type(node) is not Transformation and len(args) in (1, 2)
         case variables.variable():
             return len(args) == 1 and not nodes_in(kwargs)
+        case gradient.backward():
+            return len(args) > 1 and _all(args, Node)
+        case gradient.gradient():
+            is_bound = len(args) == 1 and isinstance(args[0], gradient.backward)
+            return is_bound and kwargs.get("position") in range(len(args[0].args) - 1)
         case host.predicate():
             return len(args) == 3
         case Template():

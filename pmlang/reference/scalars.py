@@ -125,6 +125,10 @@ class ScalarRun:
             array[codes == code] = from_words(words[codes == code], TYPES[code].dtype)
         return Values(array, weak)
 
+    def stored(self, references: Array) -> tuple[Array, Array]:
+        """The type codes and the words of some rows, as a table holds its constants."""
+        return self._types[references], self._words[references]
+
     def read_each(self, references: Array) -> list[np.generic]:
         """The values of some rows, each in its own type."""
         codes, values = self._types[references], np.empty(len(references), object)

@@ -134,7 +134,7 @@ CASES = {
 
 
 def check(result, expected, tolerance=1e-12):
-    assert np.shape(result) == (np.shape(expected) or (1,))
+    assert np.shape(np.atleast_1d(result)) == np.shape(np.atleast_1d(expected))
     np.testing.assert_allclose(result, expected, rtol=tolerance)
 
 

@@ -33,6 +33,7 @@ def test_a_constant_sequence_slices_unpacks_and_reverses(graph):
     letters = pm.variable("abc")
     first, _, last = letters
     assert graph([first, last, letters[1:], *reversed(letters)]) == ("a", "c", "bc", "c", "b", "a")
+    assert graph(reversed(letters)) == "cba"
     assert graph(pm.variable([1]) + pm.variable([2, 3])) == [1, 2, 3]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -103,16 +102,10 @@ def operation_of(node: pb.Node) -> str:
 
 
 def _array(contents: bytes) -> Array:
-    stream = io.BytesIO(contents)
-    version = np.lib.format.read_magic(stream)
-    read_header = (
-        np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    )
-    shape, is_fortran, dtype = read_header(stream)
-    if not is_numeric(dtype) or math.prod(shape) * dtype.itemsize != len(contents) - stream.tell():
+    try:
+        array = np.load(io.BytesIO(contents), allow_pickle=False)
+    except Exception:  # NumPy's header parser raises many kinds, and a false shape gives MemoryError
+        array = None
+    if not isinstance(array, np.ndarray) or not is_numeric(array.dtype):
         raise FileFormatError("it has an array that is damaged or doesn't hold numbers")
-    return (
-        np.frombuffer(contents, dtype, offset=stream.tell())
-        .reshape(shape, order="F" if is_fortran else "C")
-        .copy()
-    )
+    return array

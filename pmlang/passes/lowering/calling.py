@@ -163,12 +163,12 @@ class _Call:
     def _reference(self, name: str) -> int | None:
         """The row or constant that fetching a single value by this name reads."""
         row = self.graph.row_names.row(name)
-        if row is not None and self.table.opcodes[row] >= CODES["result"] and name not in self.table.arrays:
-            return row
+        if name in self.table.arrays or name in self.table.variables:
+            return None
         element = element_of(self.graph, name)
-        if element is not None:
-            return int(self.table.arrays[element[0]].references[element[1]])
-        return None if name in self.table.arrays or name in self.table.variables else row
+        if element is None or (row is not None and self.table.opcodes[row] >= CODES["result"]):
+            return row
+        return int(self.table.arrays[element[0]].references[element[1]])
 
     def _require(self, references: Array) -> None:
         stop = int(references.max(initial=-1)) + 1

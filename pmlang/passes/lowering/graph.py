@@ -13,6 +13,7 @@ from pmlang.ir.scalar_names import RowNames
 from pmlang.ir.scalars import OPCODES, References, Scalars
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached
+from pmlang.lang.variables import placeholder
 from pmlang.passes import lowering
 
 
@@ -67,6 +68,13 @@ class LoweredGraph(Node):
         """Bring the table up to date with any edits to the nodes."""
         if self._children is not None and self.nodes.is_edited():
             lowering.packing.repack(self)
+
+    def whole_variables(self) -> dict[str, placeholder]:
+        """The variables as arrays. They describe what can be fed, and are not among the nodes."""
+        variables = self.table.variables
+        return {
+            name: lowering.nodes.variable_node(name, each, None, self) for name, each in variables.items()
+        }
 
     def op_counts(self) -> Counter[str]:
         counts: Counter[str] = Counter()

@@ -264,6 +264,8 @@ class _Lowering:
             if value is not None and (self.whole_around(node) in (None, node) or node in self.versions):
                 references = self.rows.references(value)
                 shape = self.terms[last].shape
+                if shape == (1,) and isinstance(node, func_op) and not node.dims:
+                    shape = ()  # a scalar operation on a full reduction
                 if references.size == math.prod(shape):
                     arrays[self.run.path(node)] = Elements(
                         shape, compact(references), not isinstance(node, GroupNode)

@@ -1,0 +1,3 @@
+from pmlang.cli import main
+
+main()

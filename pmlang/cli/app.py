@@ -1,0 +1,200 @@
+"""The commands and their options. Each imports what it needs when it runs, so that help is quick."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pmlang.errors import PmlangError
+
+app = typer.Typer(
+    help="Run a formula or a network, look at it, store it, or compile it for an accelerator.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class RunTarget(StrEnum):
+    auto = "auto"
+    gpu = "gpu"
+    cpu = "cpu"
+    reference = "reference"
+
+
+class CompileTarget(StrEnum):
+    genesys = "genesys"
+    tabla = "tabla"
+    gpu = "gpu"
+    cpu = "cpu"
+
+
+class Accelerator(StrEnum):
+    genesys = "genesys"
+    tabla = "tabla"
+
+
+class Level(StrEnum):
+    graph = "graph"
+    program = "program"
+    scalar = "scalar"
+    ops = "ops"
+
+
+_MODEL_HELP = "An .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or a built-in model such as resnet18."
+_DATA = "[NAME=]FILE"
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar=_DATA, help="A .npy, .npz or .safetensors file, or NAME=NUMBER."),
+]
+Samples = Annotated[
+    list[str] | None,
+    typer.Option("--calibrate", metavar=_DATA, help="Sample inputs, to find int8 scales. Repeat for more."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=N", help="A size, or a variable's shape such as x=2x3."),
+]
+Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON.")]
+Target = Annotated[RunTarget, typer.Option(help="Where to run.")]
+DType = Annotated[str | None, typer.Option(help="The type of every floating-point array, such as float32.")]
+Results = Annotated[
+    Path | None, typer.Option("--output", "-o", help="Write the results: .npz or .safetensors.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    target: Target = RunTarget.auto,
+    dtype: DType = None,
+    output: Results = None,
+) -> None:
+    """Run a model on some inputs."""
+    from pmlang.cli import running
+
+    running.run(model, inputs or [], shape or [], target.value, dtype, output)
+
+
+@app.command()
+def convert(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .srdfg file to write.")],
+    shape: Shapes = None,
+    lower: Annotated[bool, typer.Option("--lower", help="Store it as scalar operations.")] = False,
+) -> None:
+    """Store a model as an .srdfg file."""
+    from pmlang.cli import viewing
+
+    viewing.convert(model, shape or [], lower, output)
+
+
+@app.command()
+def compile(
+    model: Model,
+    target: Annotated[CompileTarget, typer.Option(help="What to compile for.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    config: Config = None,
+    emit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND",
+            help="GeneSys: json, json_no_ops, string_final, binary or decimal. TABLA: json or text."
+            " By default, JSON for a .json file and the listing for any other.",
+        ),
+    ] = None,
+    calibrate: Samples = None,
+    shape: Shapes = None,
+    image: Annotated[
+        Path | None, typer.Option(help="GeneSys: also write the memory image, and its map as IMAGE.json.")
+    ] = None,
+) -> None:
+    """Write an accelerator's program, or the source of the GPU or CPU kernels."""
+    from pmlang.cli import accelerators, running
+
+    if target in (CompileTarget.gpu, CompileTarget.cpu):
+        for option, value in (
+            ("--config", config),
+            ("--emit", emit),
+            ("--calibrate", calibrate),
+            ("--image", image),
+        ):
+            if value:
+                raise typer.BadParameter(f"it is for accelerators, not for the {target}", param_hint=option)
+        running.write_kernels(model, shape or [], target.value, output)
+    else:
+        accelerators.write_program(
+            model, target.value, config, shape or [], calibrate or [], emit, output, image
+        )
+
+
+@app.command()
+def simulate(
+    model: Model,
+    target: Annotated[Accelerator, typer.Option(help="The accelerator.")] = Accelerator.genesys,
+    config: Config = None,
+    calibrate: Samples = None,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    output: Results = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model for an accelerator, and execute the program. With no input, only time it."""
+    from pmlang.cli import accelerators
+
+    accelerators.simulate(
+        model, target.value, config, shape or [], calibrate or [], inputs or [], output, as_json
+    )
+
+
+@app.command()
+def show(
+    model: Model,
+    level: Annotated[
+        Level, typer.Option(help="As written, as statements, as scalars, or as counts.")
+    ] = Level.graph,
+    shape: Shapes = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it to a file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a model."""
+    from pmlang.cli import viewing
+
+    viewing.show(model, shape or [], level.value, as_json, output)
+
+
+@app.command()
+def bench(
+    model: Model,
+    target: Target = RunTarget.auto,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    dtype: DType = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time candidate schedules, and keep the best.")
+    ] = False,
+    trace: Annotated[Path | None, typer.Option(help="Write a trace that Perfetto opens.")] = None,
+) -> None:
+    """Time a model and each of its kernels. Inputs that aren't given are random."""
+    from pmlang.cli import running
+
+    running.bench(model, inputs or [], shape or [], target.value, dtype, tune, trace)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="pmlang")
+    except PmlangError as error:
+        sys.exit(f"pmlang: {error}")
+    except OSError as error:
+        sys.exit(f"pmlang: {error.filename}: {error.strerror}" if error.filename else f"pmlang: {error}")
+    except MemoryError as error:
+        sys.exit(f"pmlang: out of memory: {error}")

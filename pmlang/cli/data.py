@@ -1,0 +1,122 @@
+"""Arrays in and out of files."""
+
+from __future__ import annotations
+
+import ast
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from pmlang.cli.models import variables_of
+from pmlang.errors import FeedError, FileFormatError
+from pmlang.files import replacing, write_atomically
+from pmlang.ir.dtypes import Array
+from pmlang.lang.node import Node
+
+_RESULT_SUFFIXES = (".npz", ".safetensors")
+
+
+def read_feeds(graph: Node, options: Sequence[str]) -> dict[str, Any]:
+    """The values that --input options give."""
+    feeds: dict[str, Any] = {}
+    for option in options:
+        for name, value in _read_option(graph, option).items():
+            if name in feeds:
+                raise FeedError(f"'{name}' is given a value twice")
+            feeds[name] = value
+    return feeds
+
+
+def read_samples(graph: Node, options: Sequence[str]) -> list[dict[str, Any]]:
+    """The feeds that --calibrate options give. A name that comes again starts another sample."""
+    samples: list[dict[str, Any]] = []
+    for option in options:
+        values = _read_option(graph, option)
+        if samples and samples[-1].keys().isdisjoint(values):
+            samples[-1] |= values
+        else:
+            samples.append(values)
+    return samples
+
+
+def _read_option(graph: Node, option: str) -> dict[str, Any]:
+    name, equals, text = ("", "", option) if Path(option).is_file() else option.partition("=")
+    if equals and (number := _number(text)) is not None:
+        return {name: number}
+    path = Path(text if equals else option).expanduser()
+    contents = _read_file(path)
+    if isinstance(contents, np.ndarray):
+        return {name if equals else _only_input(graph, path): contents}
+    if not equals:
+        is_unnamed = list(contents) == ["arr_0"] and "arr_0" not in graph.nodes  # np.savez(path, array)
+        return {_only_input(graph, path): contents["arr_0"]} if is_unnamed else contents
+    if name not in contents and len(contents) != 1:
+        raise FeedError(f"{path} has no array named '{name}'; it has {', '.join(contents) or 'none'}")
+    return {name: contents[name] if name in contents else next(iter(contents.values()))}
+
+
+def _number(text: str) -> bool | int | float | None:
+    try:
+        value = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        return None
+    return value if isinstance(value, bool | int | float) else None
+
+
+def _only_input(graph: Node, path: Path) -> str:
+    inputs = [
+        name for name, node in variables_of(graph).items() if node.kind == "input" and node.default is None
+    ]
+    if len(inputs) != 1:
+        listed = ", ".join(inputs) or "none"
+        raise FeedError(f"{path} doesn't say which input it is for ({listed}); give it as NAME={path}")
+    return inputs[0]
+
+
+def _read_file(path: Path) -> Array | dict[str, Array]:
+    suffix = path.suffix.lower()
+    with open(path, "rb") as stream:
+        if suffix not in (".npy", *_RESULT_SUFFIXES):
+            raise FileFormatError(f"{path} is not a .npy, .npz or .safetensors file")
+        try:
+            if suffix == ".safetensors":
+                return safetensors.numpy.load_file(path)
+            contents = np.load(stream, allow_pickle=False)
+            return contents if isinstance(contents, np.ndarray) else dict(contents)
+        except Exception as error:  # each of these readers has many ways to say that a file is damaged
+            is_pickle = "pickle" in str(error)
+            problem = "it doesn't hold plain arrays of numbers" if is_pickle else str(error)
+            raise FileFormatError(f"{path} can't be read: {problem}") from None
+
+
+def check_results_path(path: Path | None) -> None:
+    if path is not None and path.suffix.lower() not in _RESULT_SUFFIXES:
+        raise FileFormatError(f"results are written as .npz or .safetensors, and {path} is neither")
+
+
+def write_results(path: Path, results: Mapping[str, Array]) -> None:
+    arrays = {name: np.asarray(value, order="C") for name, value in results.items()}
+    if path.suffix.lower() == ".safetensors":
+        write_atomically(path, safetensors.numpy.save(arrays))
+        return
+    # np.savez takes names as keywords, so it can't write an output called "file".
+    with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def report_results(results: Mapping[str, Array], path: Path | None) -> str:
+    """Write the results if there is a path, and describe them."""
+    if path is not None:
+        write_results(path, results)
+    lines = []
+    for name, value in results.items():
+        array = np.asarray(value)
+        lines.append(f"{name}: {array.dtype}{list(array.shape)}")
+        lines += [] if path else [np.array2string(array, threshold=40, precision=6)]
+    return "\n".join(lines + ([f"Wrote {path}"] if path else []))

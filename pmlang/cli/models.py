@@ -1,0 +1,99 @@
+"""Finding the graph that a MODEL argument names, and the sizes that --shape gives it."""
+
+from __future__ import annotations
+
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pmlang as pm
+from pmlang.errors import FileFormatError, GraphError, PmlangError, ShapeError, Source, UnknownNameError
+from pmlang.lang.node import Node
+from pmlang.lang.variables import placeholder
+from pmlang.passes.lowering import LoweredGraph
+
+_SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
+
+
+def open_model(model: str, shape_options: Sequence[str] = ()) -> tuple[Node, dict[str, Any]]:
+    """The graph, and its sizes by name."""
+    shapes: dict[str, Any] = dict(map(_shape, shape_options))
+    graph = _graph(model)
+    known = variables_of(graph)
+    for name, value in shapes.items():
+        if name not in known:
+            raise UnknownNameError.among(name, known, f"--shape: '{graph.name}' has no size or variable")
+        shapes[name] = value[0] if len(value) == 1 and not known[name].dims else value
+    return graph, shapes
+
+
+def variables_of(graph: Node) -> dict[str, placeholder]:
+    if isinstance(graph, LoweredGraph):
+        return graph.whole_variables()
+    return {name: node for name, node in graph.nodes.items() if isinstance(node, placeholder)}
+
+
+def _shape(option: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = option.rpartition("=")
+    if not name or not re.fullmatch(r"[(\[]? *\d+( *[x,] *\d+)*[, ]*[)\]]?", sizes):
+        raise ShapeError(f"--shape takes NAME=N, or NAME=2x3 for a variable, not '{option}'")
+    return name.strip(), tuple(map(int, re.findall(r"\d+", sizes)))
+
+
+def _graph(model: str) -> Node:
+    path = Path(model)
+    if script := _SCRIPT.fullmatch(model):
+        return _from_script(Path(script[1]), script[2])
+    if path.suffix.lower() == ".onnx":
+        return pm.from_onnx(path)
+    if path.suffix.lower() == ".srdfg":
+        return pm.pb_load(path)
+    if path.suffix.lower() == ".json":
+        from pmlang.backends.tabla import read_graph
+
+        return read_graph(path)
+    if not path.suffix and model in pm.models.BUILT_IN:
+        return pm.models.BUILT_IN[model]()
+    if path.is_dir():
+        return pm.from_lattice(path)
+    forms = (
+        f"an .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or one of {', '.join(pm.models.BUILT_IN)}"
+    )
+    raise FileFormatError(f"'{model}' {'is not a model' if path.exists() else 'is not there'}; give {forms}")
+
+
+def _from_script(path: Path, name: str | None) -> Node:
+    """A graph, or a function that makes one, in the user's own program."""
+    path.stat()
+    sys.path.insert(0, str(path.parent))
+    try:
+        names = runpy.run_path(str(path))
+        graphs = [
+            key
+            for key, value in names.items()
+            if isinstance(value, Node) and value.graph is None and value.nodes
+        ]
+        if name is None and len(graphs) != 1:
+            raise GraphError(
+                f"{path} defines {len(graphs)} graphs; name one, or a function, as in {path}:NAME"
+            )
+        if name is not None and name not in names:
+            raise UnknownNameError.among(name, names, f"{path} has nothing")
+        found = names[name or graphs[0]]
+        graph = found() if callable(found) and not isinstance(found, Node) else found
+    except PmlangError:
+        raise
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        raise GraphError(
+            f"{type(error).__name__}: {error}", Source(str(path), lines[-1] or 0) if lines else None
+        ) from None
+    if not isinstance(graph, Node):
+        raise GraphError(f"'{name}' in {path} gives {type(graph).__name__}, not a graph")
+    return graph

@@ -1,0 +1,81 @@
+"""Host steps: named functions from a fixed table, which turn actual values into arrays and sizes.
+
+They do the work that no formula can, such as building a table of neighbours. A node holds only the
+function's name and plain data, so it can be stored. No gradient passes through one.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pmlang.errors import GraphError, UnknownNameError
+from pmlang.ir import build
+from pmlang.ir.primitives import identity
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.expressions import domain_of
+from pmlang.lang.meaning import compute
+from pmlang.lang.node import Node
+from pmlang.lang.terms import Term, align, over
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+STEPS: dict[str, Callable[..., Any]] = {}
+
+
+def step(function: Function) -> Function:
+    """Enter a function in the table. It must be pure, and its name becomes part of the file format."""
+    STEPS[function.__name__] = function
+    return function
+
+
+class host_step(Node):
+    """The result of a function of the table: an array of the given shape, or an object for other steps.
+
+    An array that serves as subscripts holds only valid ones, or -1 under a guard.
+    """
+
+    def __init__(self, function: Callable[..., Any], /, *operands: Any, **kwargs: Any) -> None:
+        if STEPS.get(function.__name__) is not function:
+            raise GraphError(f"'{function.__name__}' isn't in the table of host steps")
+        super().__init__(*operands, op_name=function.__name__, **kwargs)
+
+
+class host_size(host_step):
+    """A step that counts rows. Compiled code leaves room for at least `room` of them."""
+
+    def __init__(self, function: Callable[..., Any], /, *operands: Any, room: int = 1024) -> None:
+        super().__init__(function, *operands, room=room)
+        self._shape = ()
+
+
+class real_rows(Node):
+    """`value` where a condition holds, and elsewhere the number that the reduction `fold` ignores."""
+
+    def __init__(self, condition: Node, value: Any, fold: str) -> None:
+        super().__init__(value, condition, op_name="real_rows", fold=fold)
+        self.domain = domain_of(self.args)
+
+
+@compute.register
+def _(node: host_step, run: Elaboration) -> Any:
+    if run.compiling:
+        return run.python(node)
+    if node.op_name not in STEPS:
+        raise UnknownNameError.among(node.op_name, STEPS, "there is no host step")
+    function, operands = STEPS[node.op_name], run.python(node.args)
+    try:
+        inspect.signature(function).bind(*operands)
+    except TypeError as error:
+        raise GraphError(f"the host step '{node.name}' has the wrong operands: {error}") from None
+    return function(*operands)
+
+
+@compute.register
+def _(node: real_rows, run: Elaboration) -> Term:
+    value, condition = align([run.term(each) for each in node.args], lambda _: f"'{node.name}'")
+    dtype = value.expr.dtype
+    neutral = Term((), build.constant(identity(node.kwargs["fold"], dtype), dtype), (), value.weak)
+    extents = dict(zip(value.domain, value.shape))
+    return run.builder.store(run.builder.where(condition, value, over(neutral, extents)))

@@ -1,0 +1,165 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import pmlang as pm
+from pmlang.backends.genesys import DEFAULT_CONFIG
+from pmlang.cli import main
+from tests.learners import regression, regression_step
+
+SCRIPT = """
+import pmlang as pm
+
+def make(shift=0):
+    with pm.Node(name="double") as graph:
+        x = pm.input("x", shape=pm.parameter("n"))
+        i = pm.index(0, x.shape[0] - 1, name="i")
+        pm.output("file")[i] = 2 * x[i + shift]
+    return graph
+
+def too_far():
+    return make(1)
+
+def broken():
+    return 1 / 0
+
+graph = make()
+"""
+X, W = np.array([1, 2, 3], np.float32), np.array([0.5, -1, 2], np.float32)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("model.py").write_text(SCRIPT)
+    pm.pb_store(regression(), ".")
+    np.save("x.npy", X)
+    np.savez("both.npz", x=X, w=W)
+
+    def run(line):
+        with pytest.raises(SystemExit) as ended:
+            main(line.split())
+        return capsys.readouterr().out if ended.value.code == 0 else pytest.fail(str(ended.value.code))
+
+    return run
+
+
+@pytest.mark.parametrize("target", ["auto", "gpu", "cpu", "reference"])
+def test_run_writes_the_results(cli, target):
+    cli(f"run regression.srdfg --input both.npz --input y=2 --target {target} -o out.safetensors")
+    np.testing.assert_allclose(safetensors.numpy.load_file("out.safetensors")["w"], regression_step(X, 2, W))
+
+
+@pytest.mark.parametrize(
+    "given", ["x.npy", "x=x.npy", "x=both.npz", "unnamed.npz", "X.NPY", "a=b.npy", "x.safetensors"]
+)
+def test_an_input_may_be_saved_in_any_usual_way(cli, given):
+    np.savez("unnamed.npz", X)
+    with open("X.NPY", "wb") as stream:
+        np.save(stream, X.astype(">f8"))
+    np.save("a=b.npy", X.astype(int))
+    safetensors.numpy.save_file({"x": X}, "x.safetensors")
+    cli(f"run model.py --input {given} -o out.npz")
+    assert np.load("out.npz")["file"].tolist() == [2, 4, 6]
+
+
+def test_convert_lowers_and_the_file_runs(cli):
+    cli("convert model.py:make --shape n=3 --lower -o lowered.srdfg")
+    assert "file0/file(2,)0" in pm.pb_load("lowered.srdfg").nodes
+    assert "[2. 4. 6.]" in cli("run lowered.srdfg --input x.npy")
+
+
+def test_show_prints_each_level(cli):
+    assert "terms = x[i] * w[i]" in cli("show regression.srdfg")
+    assert "guess[] = sum([i < 3], terms[i])" in cli("show regression.srdfg --level program --shape m=3")
+    assert "guess/guess(3,) = terms/terms(0,) + " in cli("show regression.srdfg --level scalar --shape x=3")
+    counts = json.loads(cli("show lenet --json"))
+    assert f"{sum(each.get('ops:MAC', 0) for each in counts.values()):,}" in cli("show lenet --level ops")
+
+
+def test_compile_and_simulate_for_genesys(cli, rng):
+    np.save("image.npy", rng.normal(size=(1, 1, 32, 32)).astype(np.float32))
+    cli("compile lenet --target genesys -o lenet.json")
+    cli("compile lenet --target genesys --emit decimal --calibrate image.npy --image memory.bin -o lenet.txt")
+    words = np.loadtxt("lenet.txt", np.uint32)
+    assert words[:20].tobytes() in Path("memory.bin").read_bytes() and json.loads(
+        Path("memory.bin.json").read_text()
+    )
+    report = json.loads(cli("simulate lenet --json"))
+    assert report["cycles"] == sum(each["cycles"] for each in report["layers"]) and report["dram_bytes"] > 0
+    assert len(report["layers"]) == len(json.loads(Path("lenet.json").read_text())["program"])
+    assert f"{report['cycles']:,}" in cli(
+        "simulate lenet --calibrate image.npy --input image.npy -o int8.npz"
+    )
+    cli("run lenet --input image.npy -o float.npz")
+    assert np.corrcoef(*(np.load(name)["output"].ravel() for name in ("int8.npz", "float.npz")))[0, 1] > 0.98
+
+
+def test_compile_and_simulate_for_tabla(cli):
+    cli("compile regression.srdfg --target tabla --shape m=3 -o program.json")
+    assert json.loads(Path("program.json").read_text())
+    assert "lower bound" in cli(
+        "simulate regression.srdfg --target tabla --input both.npz --input y=2 -o out.npz"
+    )
+    np.testing.assert_allclose(np.load("out.npz")["w"], regression_step(X, 2, W))
+
+
+@pytest.mark.parametrize(("target", "word"), [("gpu", "@compute"), ("cpu", "define")])
+def test_compile_writes_kernel_source(cli, target, word):
+    cli(f"compile model.py --target {target} --shape n=8 -o kernels.txt")
+    assert word in Path("kernels.txt").read_text()
+
+
+def test_bench_writes_a_trace(cli):
+    assert "Warm call" in cli("bench regression.srdfg --shape m=64 --input mu=0 --trace trace.json")
+    assert any(each["ph"] == "X" for each in json.loads(Path("trace.json").read_text())["traceEvents"])
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run absent.onnx", "absent.onnx"),
+        ("run resnet19", "one of lenet"),
+        ("run model.py:absent", "nothing named 'absent'"),
+        ("run model.py:broken", "ZeroDivisionError: division by zero\n  at model.py, line 15"),
+        (
+            "run model.py:too_far --input x.npy",
+            "x[i + 1] reaches position 3 on axis 0, which has size 3\n  at model.py",
+        ),
+        ("run regression.srdfg --input both.npz", "'y' needs a value"),
+        ("run regression.srdfg --input x.npy", "which input it is for (x, y)"),
+        ("run model.py --input absent.npy", "absent.npy: No such file"),
+        ("run model.py --input model.py", "not a .npy"),
+        ("run model.py --input cut.npz", "cut.npz can't be read"),
+        ("run model.py --input objects.npy", "plain arrays"),
+        ("run model.py --input z=x.npy", "no node named 'z'"),
+        ("run model.py --input x.npy --shape n=4", "'n' is 4"),
+        ("run model.py --input x.npy -o out.csv", "out.csv is neither"),
+        ("run cut.srdfg", "cut short"),
+        ("convert model.py --shape size=3 -o out.srdfg", "named 'size'"),
+        ("convert model.py --shape n -o out.srdfg", "NAME=N"),
+        ("convert model.py --lower -o out.srdfg", "'n' needs a value"),
+        ("compile lenet --target genesys --config bad.json -o out.json", "ARRAY_M"),
+        ("compile lenet --target genesys --emit verilog -o out.json", "verilog"),
+        ("simulate lenet -o out.npz", "only timing"),
+    ],
+)
+def test_a_mistake_is_one_message_and_leaves_no_file(cli, line, words):
+    Path("cut.srdfg").write_bytes(Path("regression.srdfg").read_bytes()[:200])
+    Path("cut.npz").write_bytes(Path("both.npz").read_bytes()[:200])
+    np.save("objects.npy", np.array([{}]))
+    Path("bad.json").write_text(json.dumps(DEFAULT_CONFIG | {"ARRAY_M": 8}))
+    with pytest.raises(SystemExit) as ended:
+        main(line.split())
+    assert words in ended.value.code and not list(Path().glob("out.*"))
+
+
+def test_the_installed_command_reports_on_standard_error():
+    ended = subprocess.run([sys.executable, "-m", "pmlang", "show", "absent"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (1, "", 1)
