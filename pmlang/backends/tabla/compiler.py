@@ -14,7 +14,7 @@ from pmlang.backends.tabla.dataflow import Dataflow, extract
 from pmlang.backends.tabla.forest import grow_forest
 from pmlang.backends.tabla.hardware import Config, Design, as_config
 from pmlang.backends.tabla.list_scheduler import place_by_list
-from pmlang.backends.tabla.placement import place_by_stages
+from pmlang.backends.tabla.placement import Policy, place_by_stages
 from pmlang.backends.tabla.program import TablaProgram
 from pmlang.backends.tabla.reading import read_graph
 from pmlang.backends.tabla.timetable import Placement, Timetable, make_timetable
@@ -28,7 +28,7 @@ from pmlang.passes.lowering import LoweredGraph
 
 SCHEDULERS = ("staged", "list")
 _CLOSE_ENOUGH = 1.08  # times the lower bound
-_BUS_WEIGHTS = (1.0, 0.4, 3.0)
+_POLICIES = [Policy(weight, evens_out) for weight in (1.0, 0.4, 3.0) for evens_out in (False, True)]
 _FEWEST_PER_STAGE = 50  # operations, on average; with fewer, a large graph is too deep to place by stages
 _SWEEP_BUDGET = 200_000  # operations, over all the sweeps that tighten one timetable
 
@@ -106,8 +106,8 @@ def _placements(flow: Dataflow, config: Config) -> Iterator[Placement]:
     stages = len(np.unique(forest.stages))
     if 0 < stages <= 100 + len(flow) / _FEWEST_PER_STAGE:
         seen = set()
-        for weight in _BUS_WEIGHTS:
-            placement = place_by_stages(flow, forest, config, weight)
+        for policy in _POLICIES:
+            placement = place_by_stages(flow, forest, config, policy)
             if (key := placement.elements.tobytes()) not in seen:
                 seen.add(key)
                 yield placement

@@ -24,9 +24,13 @@ class _Layout(NamedTuple):
     places: Array  # how far along the line each operation is, from 0 to 1
 
 
-def place_by_stages(flow: Dataflow, forest: Forest, config: Config, bus_weight: float) -> Placement:
-    """`bus_weight` is what a cycle of the busiest bus costs, against a cycle of the busiest element."""
-    placer = _Placer(flow, forest, config, bus_weight)
+class Policy(NamedTuple):
+    bus_weight: float  # what a cycle of the busiest bus costs, against a cycle of the busiest element
+    evens_out: bool  # whether an element that had more of the earlier stages gets less of this one
+
+
+def place_by_stages(flow: Dataflow, forest: Forest, config: Config, policy: Policy) -> Placement:
+    placer = _Placer(flow, forest, config, policy)
     by_stage = np.lexsort([forest.positions, forest.stages])
     stages = np.split(by_stage, np.flatnonzero(np.diff(forest.stages[by_stage])) + 1)
     order = np.concatenate([placer.place(stage) for stage in stages])
@@ -34,8 +38,9 @@ def place_by_stages(flow: Dataflow, forest: Forest, config: Config, bus_weight: 
 
 
 class _Placer:
-    def __init__(self, flow: Dataflow, forest: Forest, config: Config, bus_weight: float) -> None:
-        self._flow, self._forest, self._config, self._bus_weight = flow, forest, config, bus_weight
+    def __init__(self, flow: Dataflow, forest: Forest, config: Config, policy: Policy) -> None:
+        self._flow, self._forest, self._config, self._policy = flow, forest, config, policy
+        self._backlog = np.zeros(config.elements)
         self.elements = np.zeros(len(flow), int)
         self._places = np.zeros(len(flow))
 
@@ -49,6 +54,8 @@ class _Placer:
         best = min(self._layouts(stage), key=lambda layout: self._cost(stage, layout))
         self.elements[stage] = self._config.able(self._flow.opcodes[stage], best.elements)
         self._places[stage] = best.places
+        if self._policy.evens_out:
+            self._backlog += np.bincount(self.elements[stage], minlength=self._config.elements)
         return stage
 
     def _layouts(self, stage: Array) -> Iterator[_Layout]:
@@ -59,6 +66,11 @@ class _Placer:
         middles = np.repeat(np.cumsum(sizes) - (sizes + 1) // 2, sizes)
         yield _Layout(by_trees.elements[middles], by_trees.places[middles])
         yield by_trees
+        arguments = self._flow.producers[0, stage[IS_NONLINEAR[self._flow.opcodes[stage]]]]
+        if len(arguments):
+            # The arguments of nonlinear functions on each unit's last element, whose link spares the bus.
+            last = self._config.first_of_unit(by_trees.elements) + self._config.pes_per_pu - 1
+            yield _Layout(np.where(np.isin(stage, arguments), last, by_trees.elements), by_trees.places)
         anchors = forest.anchors[stage]
         is_anchored = anchors != ABSENT
         if is_anchored.any():
@@ -69,14 +81,13 @@ class _Placer:
             yield _Layout(np.where(is_anchored, self.elements[anchors], by_trees.elements), places)
 
     def _cut(self, stage: Array, line: Array) -> _Layout:
-        """Equal shares of a line, but for the elements that also run their unit's nonlinear functions."""
-        config = self._config
-        is_free = ~IS_NONLINEAR[self._flow.opcodes[stage[line]]]
-        shares = np.full(config.elements, len(stage) / config.elements)
-        if config.pes_per_pu > 1:
-            shares[:: config.pes_per_pu] -= min((~is_free).sum() / config.num_pus, shares[0])
-        weights = is_free if config.pes_per_pu > 1 else np.ones(len(stage))
-        weights = weights + 1e-6  # so that a run of nonlinear functions is spread too
+        """Shares of a line that level the elements' work. Nonlinear functions have their elements anyway."""
+        config, loads = self._config, self._backlog.copy()
+        is_bound = IS_NONLINEAR[self._flow.opcodes[stage[line]]] & (config.pes_per_pu > 1)
+        weights = np.where(is_bound, 1e-6, 1)  # not 0, so that a run of them is spread over the units too
+        loads[:: config.pes_per_pu] += is_bound.sum() / config.num_pus
+        level = ((np.cumsum(np.sort(loads)) + max(weights.sum(), 1)) / np.arange(1, len(loads) + 1)).min()
+        shares = np.maximum(level - loads, 0)
         places = np.empty(len(stage))
         places[line] = (np.cumsum(weights) - 0.5 * weights) / weights.sum()
         return _Layout(np.searchsorted(np.cumsum(shares)[:-1] / shares.sum(), places), places)
@@ -101,7 +112,7 @@ class _Placer:
         )
         loads = np.bincount(transfers, minlength=span)
         loads[-1] += np.count_nonzero(unit != elements[total] // config.pes_per_pu)
-        work, traffic = np.bincount(elements[stage]).max(), self._bus_weight * loads.max()
+        work, traffic = np.bincount(elements[stage]).max(), self._policy.bus_weight * loads.max()
         return (
             max(work, traffic) + 0.25 * min(work, traffic) + (config.global_bus_latency if loads[-1] else 0)
         )
