@@ -175,7 +175,8 @@ class _Sweep:
             raise UnsupportedError(
                 f"the write to '{statement.label.name}' can't be differentiated", statement.label.source
             )
-        guards, mask, zero = (write.guard,), self._masks[out], build.constant(0, out.dtype)
+        guards: tuple[Expr, ...] = (write.guard,)
+        mask, zero = self._masks[out], build.constant(0, out.dtype)
         if write.combine in ("max", "min"):
             is_best = build.apply("eq", statement.body, Load(out, write.subscripts))
             write = replace(write, guard=all_hold([write.guard, is_best]))

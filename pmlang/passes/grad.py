@@ -24,19 +24,28 @@ def grad(graph: Node, loss: str | Node, variables: str | Node | Sequence[str | N
     if not listed:
         raise GraphError("grad needs at least one variable to differentiate by", user_source())
     loss_name, *names = (name_in(graph, each) for each in (loss, *listed))
-    names = list(dict.fromkeys(names))
     copy = editable_copy(graph, [loss_name])
     declared = default_outputs(copy)
-    source = user_source()
-    with detached(), copy:
-        sweep = backward(find(copy, loss_name), [find(copy, name) for name in names])
-        sweep.source = source
-        for position, name in enumerate(names):
-            if f"{name}_grad" in copy.nodes:
-                raise GraphError(f"the graph already has a node named '{name}_grad'; rename it first", source)
-            output(f"{name}_grad").write(gradient(sweep, position))
-    declare_outputs(copy, [*declared, *(f"{name}_grad" for name in names)])
+    added = add_gradients(copy, find(copy, loss_name), list(dict.fromkeys(names)))
+    declare_outputs(copy, [*declared, *(each.name for each in added)])
     return copy
+
+
+def add_gradients(graph: Node, loss: Node, names: Sequence[str]) -> list[output]:
+    """Give a graph the output NAME_grad for each of some variables."""
+    for name in names:
+        if f"{name}_grad" in graph.nodes:
+            raise GraphError(
+                f"the graph already has a node named '{name}_grad'; rename it first", user_source()
+            )
+    source = user_source()
+    with detached(), graph:
+        sweep = backward(loss, [find(graph, name) for name in names])
+        sweep.source = source
+        results = [output(f"{name}_grad") for name in names]
+        for position, result in enumerate(results):
+            result.write(gradient(sweep, position))
+    return results
 
 
 def editable_copy(graph: Node, wanted: Sequence[str] | None = None) -> Node:

@@ -1,0 +1,134 @@
+"""`pm.op_report`: what each layer reads, writes and computes, counted from its statements."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pmlang.ir import Apply, Expr, Layer, Load, Program, Reduce, Role, Statement, Tensor
+from pmlang.ir.dtypes import OPEN
+from pmlang.ir.gradient import NOTE
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.traverse import postorder
+from pmlang.lang import Node, to_program
+from pmlang.passes.lowering import as_ordinary
+
+# Operations that are counted under another's name.
+_COUNTED_AS = {"square": "*", "neg": "-", "ne": "=="} | dict.fromkeys(
+    ("max", "min", "argmax", "argmin", "lt", "le", "ge"), ">"
+)
+_FREE = ("cast", "where", "logical_not")
+
+
+def op_report(graph: Node, shapes: Mapping[str, Any] | None = None) -> dict[str, dict[str, int]]:
+    """Counts for each layer, under names such as "L2-conv-0": the third layer, and the first of its kind.
+
+    Counts are of elements, and an operand counts once however often it is read. A layer is an outermost
+    template, or one line of formulas. `shapes` gives the sizes that the graph leaves open.
+    """
+    ordinary, outputs = as_ordinary(graph)
+    program = to_program(ordinary, outputs, shapes=shapes, assumed=OPEN).program
+    parameters = {tensor for tensor, role in program.inputs.items() if role in (Role.WEIGHT, Role.STATE)}
+    for statement in program.statements:
+        if _is_view(statement) and statement.reads and parameters.issuperset(statement.reads):
+            parameters.add(statement.out)
+    results = set(program.outputs.values())
+    report: dict[str, dict[str, int]] = {}
+    seen: Counter[str] = Counter()
+    for statements in _layers(program):
+        op = _op_name(statements)
+        counts = _traffic(statements, program, parameters, results) | _arithmetic(statements, program)
+        report[f"L{len(report)}-{op}-{seen[op]}"] = dict(sorted(counts.items()))
+        seen[op] += 1
+    return report
+
+
+def _is_backward(statement: Statement) -> bool:
+    layer, name = statement.label.layer, statement.out.name
+    return layer.op_name.endswith("_backward") if layer else NOTE in name
+
+
+def _layers(program: Program) -> Iterator[list[Statement]]:
+    """Each layer's statements, in the order in which the layers finish."""
+    groups: dict[Hashable, list[Statement]] = {}
+    for statement in program.statements:
+        key = statement.label.layer or (statement.label.source, _is_backward(statement))
+        groups[key] = groups.pop(key, [])
+        groups[key].append(statement)
+    for key, statements in groups.items():
+        if isinstance(key, Layer) or not all(_is_view(each) for each in statements):
+            yield statements
+
+
+def _op_name(statements: Sequence[Statement]) -> str:
+    layer = statements[0].label.layer
+    return layer.op_name if layer else "formula_backward" if _is_backward(statements[0]) else "formula"
+
+
+def _is_view(statement: Statement) -> bool:
+    """Whether it only rearranges or repeats values."""
+    body, write = statement.body, statement.write
+    if write or isinstance(body, Reduce) or body.can_fail:
+        return False
+    return isinstance(body, Load) or not statement.reads
+
+
+def _traffic(
+    statements: Sequence[Statement], program: Program, parameters: set[Tensor], results: set[Tensor]
+) -> dict[str, int]:
+    if all(map(_is_view, statements)):
+        return {"reads": 0, "writes": 0}
+    own = {each.out for each in statements}
+    sources = {tensor for each in statements for tensor in each.reads} - own
+    leaving = [t for t in own if t in results or any(each.out not in own for each in program.consumers[t])]
+    reads, writes = (sum(tensor.size for tensor in group) for group in (sources, leaving))
+    weights = sum(tensor.size for tensor in sources & parameters)
+    optional = {"activation_in": reads - weights, "parameters_in": weights}
+    optional["grad" if _is_backward(statements[0]) else "activation_out"] = writes
+    return {"reads": reads, "writes": writes} | {key: count for key, count in optional.items() if count}
+
+
+def _arithmetic(statements: Sequence[Statement], program: Program) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    fused: set[Tensor] = set()  # products that are counted with the sum that reads them
+    for statement in reversed(statements):
+        body, write = statement.body, statement.write
+        fold = body.op if isinstance(body, Reduce) else write.combine if write else None
+        term = body.body if isinstance(body, Reduce) else body
+        parts = [each for each in postorder(term) if isinstance(each, Apply) and _is_on_data(each)]
+        if statement.out in fused:
+            parts.remove(body)  # type: ignore[arg-type]
+        if fold == "add" and _is_product(term):
+            counts["MAC"] += statement.points
+            parts = [each for each in parts if each is not term]
+        elif fold == "add" and isinstance(term, Load) and _is_private_product(term.tensor, program):
+            counts["MAC"] += statement.points
+            fused.add(term.tensor)
+        elif fold:
+            counts[_symbol(fold)] += statement.points - (
+                0 if write else min(statement.out.size, statement.points)
+            )
+        for part in parts:
+            if part.op not in _FREE:
+                counts[_symbol(part.op)] += math.prod(index.extent for index in part.indices)
+    return {f"ops:{symbol}": count for symbol, count in counts.items() if count}
+
+
+def _is_on_data(expr: Expr) -> bool:
+    return any(isinstance(each, Load) for each in postorder(expr))
+
+
+def _is_product(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.op == "mul" and _is_on_data(expr)
+
+
+def _is_private_product(tensor: Tensor, program: Program) -> bool:
+    producer = program.producers.get(tensor)
+    is_plain = producer is not None and not producer.write and _is_product(producer.body)
+    return is_plain and len(program.consumers[tensor]) == 1
+
+
+def _symbol(op: str) -> str:
+    return _COUNTED_AS.get(op) or PRIMITIVES[op].symbol or op

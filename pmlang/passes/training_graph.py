@@ -1,0 +1,129 @@
+"""`pm.create_training_graph`: a model, its loss, its gradients and its updates, as one graph."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang.errors import GraphError, UnknownNameError
+from pmlang.lang.binding import default_outputs, descendants
+from pmlang.lang.feeds import find
+from pmlang.lang.node import Node
+from pmlang.lang.scope import detached, user_source
+from pmlang.ops import learning, normalization, training
+from pmlang.ops.defining import replaced
+from pmlang.passes.grad import add_gradients, declare_outputs, editable_copy, name_in
+
+LOSSES = {
+    "cross_entropy": learning.cross_entropy_loss,
+    "nll": learning.nll_loss,
+    "binary_cross_entropy": training.binary_cross_entropy_loss,
+    "logistic": training.logistic_loss,
+    "mse": training.mse_loss,
+    "l1": training.l1_loss,
+}
+OPTIMIZERS = {"sgd": learning.sgd, "adam": training.adam}
+_TAKE_CLASSES = (learning.cross_entropy_loss, learning.nll_loss)
+
+
+def create_training_graph(
+    graph: Node,
+    loss_func: str | Callable[..., Any] | None = "cross_entropy",
+    optimizer: str = "sgd",
+    parameters: Sequence[str | Node] | None = None,
+    output: str | Node | None = None,
+    rate_multipliers: Mapping[str, float] | None = None,
+    **settings: Any,
+) -> Node:
+    """A copy of a model in which each call is one step of training, and gives the output "loss".
+
+    `loss_func` is a name, or a template (prediction, target, loss), and adds the input "target". If it is
+    None, the model's output is the loss. `settings` go to the optimizer; its `lr` becomes the state
+    "learning_rate". The parameters are by default the floating-point states that nothing writes.
+    """
+    update = _named(optimizer, OPTIMIZERS, "optimizer")
+    if isinstance(loss_func, str):
+        loss_func = _named(loss_func.removesuffix("_loss"), LOSSES, "loss")
+    known = inspect.signature(update.define_graph).parameters
+    rate = settings.pop("learning_rate", settings.pop("lr", known["lr"].default))
+    for key in settings.keys() - known.keys():
+        raise UnknownNameError.among(key, known, f"{optimizer} has no setting")
+    model = editable_copy(graph)
+    names = _trainable(model) if parameters is None else [name_in(graph, each) for each in parameters]
+    weights = {name: _as_parameter(model, name) for name in names}
+    for key in (rate_multipliers or {}).keys() - weights.keys():
+        raise UnknownNameError.among(key, weights, "there is no parameter")
+    prediction = find(model, _only_output(model) if output is None else name_in(graph, output))
+    with detached(), model:
+        gradients = add_gradients(model, _loss(prediction, loss_func), list(weights))
+        dtype = training.own_dtype(next(iter(weights.values())))
+        shared_rate = pm.state("learning_rate", init_value=dtype.type(rate))
+        if update is training.adam:
+            settings["step"] = pm.state("adam_step", init_value=np.promote_types(dtype, "float32").type(0))
+            settings["step"].write(settings["step"] + 1)
+        for (name, weight), gradient in zip(weights.items(), gradients):
+            multiplier = (rate_multipliers or {}).get(name)
+            own_rate = shared_rate if multiplier is None else shared_rate * multiplier
+            update(weight, gradient, lr=own_rate, name=f"{name}_{optimizer}", **settings)
+    declare_outputs(model, ["loss"])
+    return model
+
+
+def _named(name: str, table: Mapping[str, Any], kind: str) -> Any:
+    if name not in table:
+        raise UnknownNameError.among(name, table, f"among {', '.join(table)} there is no {kind}")
+    return table[name]
+
+
+def _trainable(model: Node) -> list[str]:
+    nodes = list(descendants(model))
+    statistics = {
+        each for node in nodes if isinstance(node, normalization.batch_norm) for each in node.args[3:5]
+    }
+    names = [
+        name_in(model, node)
+        for node in nodes
+        if isinstance(node, pm.state) and not node.writes and node not in statistics and _is_real(node)
+    ]
+    if not names:
+        raise GraphError(f"the graph '{model.name}' has no state to train", user_source())
+    return names
+
+
+def _is_real(weight: pm.state) -> bool:
+    if weight.dtype is not None:
+        return weight.dtype.kind == "f"
+    return weight.default is None or np.asarray(weight.default).dtype.kind == "f"
+
+
+def _as_parameter(model: Node, name: str) -> pm.state:
+    node = find(model, name)
+    if not isinstance(node, pm.state):
+        raise GraphError(f"only a state can be trained, and '{name}' is not one", user_source())
+    return node
+
+
+def _only_output(model: Node) -> str:
+    names = default_outputs(model)
+    if len(names) != 1:
+        message = f"the graph '{model.name}' has the outputs {names}: choose the one to train with output="
+        raise GraphError(message, user_source())
+    return names[0]
+
+
+def _loss(prediction: Node, loss_func: Callable[..., Any] | None) -> Node:
+    if loss_func is None and prediction.name == "loss":
+        return prediction
+    loss = pm.output("loss")
+    if loss_func is None:
+        loss.write(prediction)
+        return loss
+    shape = prediction.dims
+    if loss_func in _TAKE_CLASSES:
+        shape = replaced(shape, int(len(shape) > 1))
+    loss_func(prediction, pm.input("target", shape), loss)
+    return loss
