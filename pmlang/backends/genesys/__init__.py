@@ -1,0 +1,49 @@
+"""A compiler and a simulator for GeneSys, an accelerator with a systolic array and a SIMD unit."""
+
+from pmlang.backends.genesys.config import (
+    DEFAULT_CONFIG,
+    GENESYS_CFG,
+    GENESYS_DTYPES,
+    load_config,
+    parse_cfg,
+    update_genesys_cfg_from_dtypes,
+)
+from pmlang.backends.genesys.hardware import Genesys, define_genesys, generate_genesys
+from pmlang.backends.genesys.isa import ProgramError
+from pmlang.backends.genesys.machine import Memory, run_words
+from pmlang.backends.genesys.program import (
+    EMIT_KINDS,
+    GenesysProgram,
+    compile,
+    compile_graph,
+    initialize_program,
+)
+from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.steps import hoist, pad_operands, tile, update_operand_dtypes
+from pmlang.passes.quantize.network import Network
+
+__all__ = [
+    "DEFAULT_CONFIG",
+    "EMIT_KINDS",
+    "GENESYS_CFG",
+    "GENESYS_DTYPES",
+    "Genesys",
+    "GenesysProgram",
+    "Memory",
+    "Network",
+    "ProgramError",
+    "Simulation",
+    "compile",
+    "compile_graph",
+    "define_genesys",
+    "generate_genesys",
+    "hoist",
+    "initialize_program",
+    "load_config",
+    "pad_operands",
+    "parse_cfg",
+    "run_words",
+    "tile",
+    "update_genesys_cfg_from_dtypes",
+    "update_operand_dtypes",
+]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import difflib
-import json
-import numbers
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from pmlang.backends.settings import read_settings, whole_number
 from pmlang.errors import ConfigError
 from pmlang.files import PathLike
 
@@ -82,7 +80,7 @@ def check_config(settings: Mapping[str, Any]) -> Config:
             raise ConfigError(f"the config has the unknown key {key!r}; did you mean {near[0]}?")
     if missing := [key for key in _REQUIRED if key not in settings]:
         raise ConfigError(f"the config lacks {', '.join(missing)}")
-    given = {key: _count(key, settings[key]) for key in KEYS if key in settings}
+    given = {key: whole_number(key, settings[key]) for key in KEYS if key in settings}
     lanes, bus, data = given["ARRAY_M"], given["PARAM_BUF_CHANNEL_BW"], given.get("DATA_WIDTH", 8)
     if data not in (4, 8):
         raise ConfigError(f"DATA_WIDTH is {data}, but the array takes data of 4 or 8 bits")
@@ -118,36 +116,9 @@ def check_config(settings: Mapping[str, Any]) -> Config:
     return Config(lanes, data, 4 * data, bus // 8, depths, dram_width, given.get("DRAM_BANKS", bus // 8))
 
 
-def _count(key: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < 1:
-        raise ConfigError(f"{key} must be a positive whole number, not {value!r}")
-    if float(value) >= 2**40:
-        raise ConfigError(f"{key} is {value}, and the limit is 2**40")
-    return int(float(value))
-
-
 def load_config(path: PathLike) -> dict[str, Any]:
     """The settings in a JSON file, checked against the rules."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        settings: dict[str, Any] = {}
-        for key, value in pairs:
-            if settings.setdefault(key, value) != value:
-                raise ConfigError(f"{key} is given twice, as {settings[key]} and as {value}")
-        return settings
-
-    try:
-        settings = json.loads(Path(path).read_bytes(), object_pairs_hook=unique)
-        if not isinstance(settings, dict):
-            raise ConfigError("a config is a JSON object of keys and values")
-        check_config(settings)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    except OSError as error:
-        raise ConfigError(f"can't read the config {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"the config {path} isn't valid JSON: {error}") from None
-    return settings
+    return read_settings(path, check_config)
 
 
 def type_bits(name: Any) -> int:
@@ -184,9 +155,13 @@ def parse_cfg() -> dict[str, Any]:
 
 def _from_sizes(older: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        inputs, lanes = (_count("a dimension", each) for each in older["compute"]["pe_array"]["dimensions"])
+        inputs, lanes = (
+            whole_number("a dimension", each) for each in older["compute"]["pe_array"]["dimensions"]
+        )
         storage = older["storage"]
-        size = {name: _count(f"the size of {name}", each["size"]) * 1024 for name, each in storage.items()}
+        size = {
+            name: whole_number(f"the size of {name}", each["size"]) * 1024 for name, each in storage.items()
+        }
         return {
             "ARRAY_N": inputs,
             "ARRAY_M": lanes,

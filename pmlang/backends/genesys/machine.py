@@ -50,6 +50,9 @@ class Memory:
         self._view(self.bytes, walk)[...] = data.reshape(walk.counts)
         self._view(self.written, walk)[...] = True
 
+    def forget(self, walk: Walk) -> None:
+        self._view(self.written, walk)[...] = False
+
     def _view(self, array: Array, walk: Walk) -> Array:
         low, high = walk.bounds
         if low < 0 or high >= array.size:

@@ -1,0 +1,217 @@
+"""A layer as JSON, in the shape that the Codelets compiler gives it, and as a listing of its loops."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pmlang.backends.genesys.codelet import Codelet, Operand, Packed, Span
+from pmlang.backends.genesys.hardware import Genesys
+from pmlang.backends.genesys.timing import ceil_div
+from pmlang.ir import Index
+from pmlang.passes.quantize.operands import Static
+
+Json = dict[str, Any]
+
+
+class Description:
+    def __init__(self, codelet: Codelet, hag: Genesys, static: Static) -> None:
+        self.codelet, self.hag, self.lanes = codelet, hag, hag.config.lanes
+        self.constants = [each for each in codelet.loads if each.tensor in static]
+
+    def _elements(self, loop: Index, count: int) -> int:
+        return count * self.lanes if loop in self.codelet.lane_loops else count
+
+    def as_json(self, with_operations: bool) -> Json:
+        codelet, names = self.codelet, self.codelet.names
+        layer = {
+            "operation": codelet.operation,
+            "instance_id": codelet.instance_id,
+            "name": codelet.name,
+            "iterable_dimensions": {
+                names[loop]: self._elements(loop, codelet.extents[loop]) for loop in names
+            },
+            "tile_splits": {
+                names[loop]: ceil_div(codelet.extents[loop], codelet.tile[loop]) for loop in codelet.order
+            },
+            "operation_parameters": self._parameters(),
+            "inputs": [self._operand(each) for each in codelet.inputs if each not in self.constants],
+            "intermediate": [self._operand(each) for each in self.constants],
+            "outputs": [self._operand(codelet.result)],
+        }
+        if with_operations:
+            layer["operation_sequence"] = [
+                {"op_type": kind, "op_id": number, **facts}
+                for number, (kind, facts) in enumerate(self._operations())
+            ]
+        return layer
+
+    def _parameters(self) -> Json:
+        layer = self.codelet.label.layer
+        given = {key: value for key, value in layer.attributes.items() if key == "stride"} if layer else {}
+        steps = {key: value if isinstance(value, tuple | list) else [value] for key, value in given.items()}
+        numbers = {
+            key: [int(each) for each in value]
+            for key, value in steps.items()
+            if all(hasattr(each, "__index__") for each in value)
+        }
+        return {key: value[0] if len(set(value)) == 1 else value for key, value in numbers.items()}
+
+    def _path(self, operand: Operand | Packed) -> list[str]:
+        memory = operand.buffer.memory
+        if operand is not self.codelet.result:
+            return self.hag.route("DRAM", memory, "SIMD" if memory.startswith("VMEM") else "pe_array")
+        return self.hag.route(*(["pe_array"] if self.codelet.array else []), "SIMD", memory, "DRAM")
+
+    def _dimensions(self, operand: Operand | Packed) -> dict[str, list[Span]]:
+        """The operand's axes in storage order, each with the spans of its tile."""
+        codelet, names = self.codelet, self.codelet.names
+        if isinstance(operand, Packed) or operand is codelet.result:
+            loops = (
+                operand.loops
+                if isinstance(operand, Packed)
+                else codelet.loops[: -len(codelet.reduced) or None]
+            )
+            return {names[loop]: [Span(((loop, 1),))] for loop in loops}
+        dimensions = {}
+        for axis, name in self._axes(operand).items():
+            dimensions[name] = [span for span in operand.buffer.spans if span.axis == axis]
+        return dimensions
+
+    def _axes(self, operand: Operand) -> dict[int, str]:
+        names, layout, axes = self.codelet.names, operand.layout, {}
+        for axis in range(len(layout.shape)):
+            if axis != layout.axis or layout.is_grouped:
+                loops = [
+                    names[loop]
+                    for span in operand.buffer.spans
+                    if span.axis == axis
+                    for loop, _ in span.terms
+                ]
+                name = next(
+                    (f"I{each[1]}" for each in loops if each in ("OH", "OW", "KH", "KW")), "_".join(loops)
+                )
+                name = name or ("N" if axis == 0 and "C" in "".join(names.values()) else f"D{axis}")
+                axes[axis] = name if name not in axes.values() else f"{name}{axis}"
+        return axes
+
+    def _operand(self, operand: Operand | Packed) -> Json:
+        codelet, dimensions, path = self.codelet, self._dimensions(operand), self._path(operand)
+
+        def sizes(tile: dict[Index, int]) -> dict[str, int]:
+            return {
+                name: math.prod(
+                    self._elements(span.terms[0][0], span.length(tile)) if span.terms else span.least
+                    for span in spans
+                )
+                for name, spans in dimensions.items()
+            }
+
+        shape = sizes(codelet.extents)
+        if isinstance(operand, Operand) and operand is not codelet.result:
+            shape = {name: operand.layout.padded_shape[axis] for axis, name in self._axes(operand).items()}
+        tiles = {"DRAM": codelet.extents, "SIMD": dict.fromkeys(codelet.loops, 1)}
+        tiles["pe_array"] = tiles["SIMD"]
+        return {
+            "name": operand.name,
+            "unique_name": operand.tensor.name,
+            "dtype": operand.dtype,
+            "shape_symbols": shape,
+            "data_path": path,
+            "tiling": {node: sizes(tiles.get(node, codelet.tile)) for node in path},
+        }
+
+    def _transfer(self, operand: Operand | Packed) -> tuple[str, Json]:
+        facts, order = self._operand(operand), self.codelet.order
+        path = facts["data_path"]
+        offsets = [
+            f"DIM:{axis},LOOPID:{order.index(loop)},OFFSET:0"
+            for axis, spans in enumerate(self._dimensions(operand).values())
+            for span in spans
+            for loop, _ in span.terms
+        ]
+        hops = {
+            f"{source}->{target}": {"size": math.prod(facts["tiling"][source].values()), "offset": offsets}
+            for source, target in itertools.pairwise(path)
+        }
+        ends = path[-2:] if operand is self.codelet.result else path[:2]
+        return "transfer", {"operand": operand.name, "transfer_path": ends, "transfers": hops}
+
+    def _depth(self, operand: Operand | Packed) -> int:
+        """How many loops over tiles enclose its load. The SIMD unit loads afresh for every tile."""
+        codelet = self.codelet
+        if not codelet.is_hoisted or operand in codelet.loads:
+            return len(codelet.order)
+        moving = [loop for loop in operand.buffer.loops if codelet.tile[loop] < codelet.extents[loop]]
+        return max((codelet.order.index(loop) + 1 for loop in moving), default=0)
+
+    def _loop(self, loop: Index, end: int, stride: int) -> tuple[str, Json]:
+        return "loop", {
+            "loop_name": self.codelet.names[loop],
+            "start": 0,
+            "end": end,
+            "offset": 0,
+            "stride": stride,
+        }
+
+    def _operations(self) -> Iterator[tuple[str, Json]]:
+        codelet = self.codelet
+        units = ["systolic_array", "SIMD"] if codelet.array else ["SIMD"]
+        endings = [("loop_end", {"loop_name": codelet.names[loop]}) for loop in reversed(codelet.order)]
+        yield from (("config", {"start_or_finish": "start", "target": unit}) for unit in units)
+        for depth, loop in enumerate([*codelet.order, None]):
+            yield from (self._transfer(each) for each in codelet.inputs if self._depth(each) == depth)
+            if loop:
+                yield self._loop(
+                    loop, *(self._elements(loop, each[loop]) for each in (codelet.extents, codelet.tile))
+                )
+        yield from (self._loop(loop, self._elements(loop, codelet.tile[loop]), 1) for loop in codelet.order)
+        yield from (("compute", facts) for facts in self._computations())
+        yield from (*endings, self._transfer(codelet.result), *endings)
+        yield from (("config", {"start_or_finish": "end", "target": unit}) for unit in units)
+
+    def _computations(self) -> Iterator[Json]:
+        codelet = self.codelet
+        held = {each.buffer: each.name for each in codelet.loads}
+        if codelet.array:
+            held[codelet.array.sums] = "sums"
+            sources = ["data", "weight", "bias"]
+            yield {
+                "operation_name": "MVMUL",
+                "target": "pe_array",
+                "sources": sources,
+                "destinations": ["sums"],
+            }
+        for number, each in enumerate(codelet.instructions, 1):
+            sources = [
+                str(source) if isinstance(source, int) else held[source.buffer] for source in each.sources
+            ]
+            held[each.target.buffer] = name = "out" if number == len(codelet.instructions) else f"t{number}"
+            yield {
+                "operation_name": each.mnemonic,
+                "target": "SIMD",
+                "sources": sources,
+                "destinations": [name],
+            }
+
+    def as_listing(self) -> str:
+        lines, depth = [f"{self.codelet.instance_id}: {self.codelet.operation} {self.codelet.name!r}"], 1
+        for kind, facts in self._operations():
+            depth -= kind == "loop_end"
+            if template := _LINES.get(kind):
+                shown = {
+                    key: ", ".join(value) if isinstance(value, list) else value
+                    for key, value in facts.items()
+                }
+                lines.append("  " * depth + template.format(**shown))
+            depth += kind == "loop"
+        return "\n".join(lines) + "\n"
+
+
+_LINES = {
+    "loop": "for {loop_name} in range({start}, {end}, {stride}):",
+    "transfer": "move {operand} ({transfer_path})",
+    "compute": "{destinations} = {operation_name}({sources}) on {target}",
+}

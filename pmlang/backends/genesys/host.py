@@ -1,0 +1,82 @@
+"""The host's part of a program: what the instruction set can't express, and conversions at the ends."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pmlang.backends.genesys.codelet import Codelet
+from pmlang.ir import Apply, Reduce, Statement, Tensor
+from pmlang.ir.traverse import postorder
+from pmlang.passes.quantize.operands import Static, is_view
+
+_CONVERTING = ("mul", "sub", "round", "min", "max", "cast")
+
+
+@dataclass(frozen=True)
+class HostStep:
+    """Statements of one layer of the graph. `kind` is "input", "output" or, between layers, "step"."""
+
+    name: str
+    operation: str
+    kind: str
+    statements: tuple[Statement, ...]
+
+
+def with_host_steps(work: Sequence[Codelet | Statement], static: Static) -> list[Codelet | HostStep]:
+    kinds = _conversions(work, static)
+    result: list[Codelet | HostStep] = []
+    for on_host, run in itertools.groupby(work, lambda each: isinstance(each, Statement)):
+        items = list(run)
+        statements = [each for each in items if isinstance(each, Statement)]
+        result += [] if on_host else [each for each in items if isinstance(each, Codelet)]
+        for (kind, layer), group in itertools.groupby(
+            statements, lambda each: (kinds.get(each.out, "step"), each.label.layer)
+        ):
+            members = tuple(group)
+            name = layer.name if layer else members[-1].label.name or members[-1].out.name
+            result.append(HostStep(name, layer.op_name if layer else _operations(members), kind, members))
+    return result
+
+
+def _operations(statements: Sequence[Statement]) -> str:
+    parts = postorder(*(each.body for each in statements))
+    names = dict.fromkeys(part.op for part in parts if isinstance(part, Apply | Reduce) and part.op != "cast")
+    return "_".join(names) or ("gather" if any(each.body.can_fail for each in statements) else "copy")
+
+
+def _conversions(work: Sequence[Codelet | Statement], static: Static) -> dict[Tensor, str]:
+    """The statements that only scale or move an input on its way in, or an output on its way out."""
+    statements = [each for each in work if isinstance(each, Statement)]
+    sources = {each.out: static.varying(each)[0] for each in statements if _only_converts(each, static)}
+    computed = {each.out for each in statements} | {
+        each.result.layout.tensor for each in work if isinstance(each, Codelet)
+    }
+    kinds: dict[Tensor, str] = {}
+    for tensor, source in sources.items():
+        if source not in computed or source in kinds:
+            kinds[tensor] = "input"
+    needed: set[Tensor] = set()
+    for each in reversed(work):
+        if isinstance(each, Codelet):
+            needed.update(operand.tensor for operand in each.inputs)
+        elif each.out in sources and each.out not in needed:
+            kinds[each.out] = "output"
+        else:
+            needed.update(each.reads)
+    return kinds
+
+
+def _only_converts(statement: Statement, static: Static) -> bool:
+    body = statement.body
+    if len(static.varying(statement)) != 1 or statement.write or body.can_fail or isinstance(body, Reduce):
+        return False
+    operations = [part for part in postorder(body) if isinstance(part, Apply)]
+    scales = all(
+        part.op in _CONVERTING and sum(not static.covers(each) for each in part.operands) <= 1
+        for part in operations
+    )
+    return is_view(statement) or (
+        scales and all(tensor.size == 1 for tensor in statement.reads if tensor in static)
+    )

@@ -1,0 +1,127 @@
+"""One address for everything in DRAM, and the host's writes to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmlang.backends.genesys.codelet import Codelet, Cut, Operand, Packed, Region
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.conventions import pack_weights
+from pmlang.backends.genesys.layout import Layout, narrowed
+from pmlang.backends.genesys.machine import Memory
+from pmlang.backends.genesys.tiling import bytes_of, rows_of
+from pmlang.backends.genesys.timing import ceil_div
+from pmlang.errors import ConfigError
+from pmlang.ir.dtypes import Array
+from pmlang.passes.quantize.operands import Static
+
+_ALIGNMENT = 4096
+
+
+class Piece(NamedTuple):
+    """The tiles of a packed table that one block uses. Blocks that cut its loops alike share them."""
+
+    table: Packed
+    cuts: tuple[Cut, ...]
+
+    @classmethod
+    def of(cls, table: Packed, region: Region) -> Piece:
+        return cls(table, tuple(region[loop] for loop in table.loops))
+
+    @property
+    def tile(self) -> dict[Any, int]:
+        return {loop: cut.length for loop, cut in zip(self.table.loops, self.cuts)}
+
+
+class MemoryPlan:
+    """Tensors never share addresses, so the margins that the image holds stay as they are."""
+
+    def __init__(self, codelets: Sequence[Codelet], static: Static, config: Config) -> None:
+        self.config, self.size = config, 0
+        self.entries: list[dict[str, Any]] = []
+        self.layouts: dict[Layout, None] = {}
+        self.pieces: dict[Packed, dict[Piece, int]] = {}
+        self.partial_sums: dict[Codelet, int] = {}
+        for codelet in codelets:
+            for operand in codelet.operands:
+                if isinstance(operand, Operand):
+                    self._place_layout(
+                        operand.layout, "weights" if operand.layout.tensor in static else "activations"
+                    )
+                else:
+                    self._place_table(
+                        operand, codelet, "weights" if operand.tensor in static else "activations"
+                    )
+            if codelet.array and any(codelet.tile[loop] < codelet.extents[loop] for loop in codelet.reduced):
+                size = codelet.array.sums.rows(codelet.extents) * config.lanes * config.accumulator_bits // 8
+                self.partial_sums[codelet] = self.allocate(codelet.name, "partial sums", size)
+
+    def allocate(self, name: str, kind: str, size: int, **details: Any) -> int:
+        address = ceil_div(self.size, _ALIGNMENT) * _ALIGNMENT
+        self.size = address + size
+        if self.size > self.config.dram_bytes:
+            message = (
+                f"DRAM has {self.config.dram_bytes:,} bytes within reach, and '{name}' would end at byte"
+            )
+            raise ConfigError(f"{message} {self.size:,}: raise DRAM_DEPTH, or use a smaller batch")
+        self.entries.append({"name": name, "kind": kind, "address": address, "bytes": size, **details})
+        return address
+
+    def _place_layout(self, layout: Layout, kind: str) -> None:
+        if layout not in self.layouts:
+            self.layouts[layout] = None
+            layout.address = self.allocate(layout.tensor.name, kind, layout.size, bits=layout.bits)
+            self.entries[-1] |= {
+                "tensor_shape": list(layout.tensor.shape),
+                "lane_axis": layout.axis,
+                "shape": list(layout.shape),
+                "strides": list(layout.strides),
+                "origin": layout.origin,
+            }
+
+    def _place_table(self, table: Packed, codelet: Codelet, kind: str) -> None:
+        pieces = list(dict.fromkeys(Piece.of(table, region) for region in codelet.regions()))
+        sizes = [
+            bytes_of(table, each.tile, self.config) * math.prod(cut.trips for cut in each.cuts)
+            for each in pieces
+        ]
+        address = self.allocate(table.tensor.name, kind, sum(sizes), bits=table.bits)
+        self.pieces[table] = {piece: address + sum(sizes[:at]) for at, piece in enumerate(pieces)}
+
+    def write(self, memory: Memory, item: Layout | Packed, values: Array) -> None:
+        if isinstance(item, Layout):
+            item.write(memory, values)
+            return
+        for address, data in self._packed(item, narrowed(values, item.bits, item.tensor.name)):
+            memory.write(address, data)
+
+    def size_of(self, item: Layout | Packed) -> int:
+        """The bytes that the host writes for it."""
+        if isinstance(item, Layout):
+            return math.prod(item.padded_shape) * item.dtype.itemsize
+        start = min(self.pieces[item].values())
+        return next(entry["bytes"] for entry in self.entries if entry["address"] == start)
+
+    def _packed(self, table: Packed, values: Array) -> Iterator[tuple[int, Array]]:
+        lanes, rank = self.config.lanes, values.ndim
+        across = 2 if table.buffer.memory == "WBUF" else 1  # the last loops run across the lanes
+        units = [1] * (rank - across) + [lanes] * across
+        values = np.pad(values, [(0, -size % unit) for size, unit in zip(values.shape, units)])
+        for piece, address in self.pieces[table].items():
+            cuts = list(zip(piece.cuts, units))
+            part = values[
+                tuple(
+                    slice(cut.start * unit, (cut.start + cut.trips * cut.length) * unit) for cut, unit in cuts
+                )
+            ]
+            part = part.reshape([size for cut, unit in cuts for size in (cut.trips, cut.length, unit)])
+            tiles = part.transpose([3 * axis + level for level in range(3) for axis in range(rank)])
+            if across == 2:
+                tiles = tiles.reshape(math.prod(cut.trips for cut in piece.cuts), -1, lanes, lanes)
+                spare = rows_of(table, piece.tile, self.config) - tiles.shape[1]
+                tiles = pack_weights(np.pad(tiles, [(0, 0), (0, spare), (0, 0), (0, 0)]), self.config)
+            yield address, tiles

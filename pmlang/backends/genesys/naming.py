@@ -1,0 +1,39 @@
+"""The names that layers and loops have in output. Nothing is decided by them."""
+
+from __future__ import annotations
+
+from pmlang.backends.genesys.codelet import ArrayPart
+from pmlang.backends.genesys.fusion import Group
+from pmlang.backends.genesys.nest import Nest
+from pmlang.ir import Index, Label, Reduce
+
+
+def layer_name(group: Group) -> tuple[str, str]:
+    """A layer's name and its operation: those of its templates, or for a bare formula, its kind."""
+    layers = list(dict.fromkeys(label.layer for label in group.labels if label.layer))
+    if layers:
+        return layers[0].name, "_".join(layer.op_name for layer in layers)
+    body = (group.reduction or group.last).body
+    kind = "elementwise" if not isinstance(body, Reduce) else "sum" if body.op == "add" else body.op
+    return group.labels[-1].name or group.last.out.name, kind
+
+
+def loop_names(nest: Nest, lane: Index, array: ArrayPart | None, label: Label) -> dict[Index, str]:
+    """GeneSys's usual names if the nest has a usual form, and otherwise the formula's own."""
+    loops = nest.axes + nest.reduced
+    others = [loop for loop in nest.axes if loop is not lane]
+    taps = [loop for loop in nest.reduced if not array or loop is not array.input_lane]
+    if array and len(others) == 3 and len(taps) in (0, 2):
+        return dict(zip([lane, others[0], array.input_lane, *taps], ["OC", "N", "IC", "KH", "KW"])) | dict(
+            zip(others[1:], ["OH", "OW"])
+        )
+    if array and len(others) == 1 and not taps:
+        return {lane: "P", array.input_lane: "N", others[0]: "M"}
+    if not array and len(nest.axes) == 4 and len(taps) in (0, 2):
+        return dict(zip(loops, ["N", "C", "OH", "OW", "KH", "KW"] if taps else "NCHW"))
+    own = dict(enumerate(label.index_names))
+    names = [own.get(loop.number, "").upper() for loop in loops]
+    return {
+        loop: name if name.isidentifier() and names.count(name) == 1 else f"#{loop.number}"
+        for loop, name in zip(loops, names)
+    }

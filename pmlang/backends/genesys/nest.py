@@ -1,0 +1,172 @@
+"""A layer as one loop nest, and the changes of loops that make its addresses linear."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pmlang.backends.genesys.fusion import Group
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Expr,
+    Index,
+    Load,
+    Quotient,
+    Reduce,
+    Remainder,
+    Statement,
+    Tensor,
+    affine,
+    box,
+    unravel,
+)
+from pmlang.ir.build import apply, constant, load, where
+from pmlang.ir.guards import bounds, facts
+from pmlang.ir.primitives import identity
+from pmlang.ir.traverse import postorder, rewrite, substitute, to_affine
+from pmlang.passes.quantize.operands import Names, viewed
+
+
+@dataclass(frozen=True)
+class Nest:
+    """out[subscripts] = result, in which `total` stands for the fold of `term` over `reduced`."""
+
+    out: Tensor
+    subscripts: tuple[Affine, ...]
+    axes: tuple[Index, ...]
+    result: Expr
+    total: Load
+    term: Expr
+    op: str = ""
+    reduced: tuple[Index, ...] = ()
+
+    @classmethod
+    def of(cls, group: Group) -> Nest:
+        last, source = group.last, group.reduction or group.last
+        total = Load(Tensor("", (), source.out.dtype), ())
+        nest = cls(last.out, tuple(map(affine, last.axes)), last.axes, last.body, total, total)
+        if not isinstance(source.body, Reduce):
+            return nest
+        sums = load(source.out, source.axes)
+        result = (
+            rewrite(last.body, lambda part: total if part is sums else None) if group.reduction else total
+        )
+        return replace(
+            nest, result=result, term=source.body.body, op=source.body.op, reduced=source.body.over
+        )
+
+    def fresh(self, *extents: int) -> tuple[Index, ...]:
+        return box(extents, 1 + max((index.number for index in self.axes + self.reduced), default=0))
+
+    def _with(self, values: dict[Index, Affine], new: Sequence[Index]) -> Nest:
+        first = next(iter(values))
+
+        def changed(loops: tuple[Index, ...]) -> tuple[Index, ...]:
+            return tuple(
+                each
+                for loop in loops
+                for each in (new if loop is first else () if loop in values else [loop])
+            )
+
+        return replace(
+            self,
+            subscripts=tuple(to_affine(substitute(each, values)) for each in self.subscripts),
+            axes=changed(self.axes),
+            reduced=changed(self.reduced),
+            result=substitute(self.result, values),
+            term=substitute(self.term, values),
+        )
+
+    def split(self, index: Index, inner: int) -> Nest:
+        high, low = self.fresh(index.extent // inner, inner)
+        return self._with({index: affine(high) * inner + affine(low)}, (high, low))
+
+    def with_one_reduced_loop(self) -> Nest:
+        extents = [index.extent for index in self.reduced]
+        (merged,) = self.fresh(math.prod(extents))
+        return self._with(dict(zip(self.reduced, unravel(affine(merged), extents))), (merged,))
+
+    def with_spare_lane(self) -> tuple[Nest, Index]:
+        """With a loop of one point, to run across the lanes when no other can."""
+        (lane,) = self.fresh(1)
+        return replace(self, axes=(*self.axes, lane)), lane
+
+    def axis_of(self, lane: Index) -> int | None:
+        """The result's axis along which this loop takes single steps."""
+        return next((axis for axis, each in enumerate(self.subscripts) if each.coefficient(lane) == 1), None)
+
+
+def useful_splits(subscripts: Sequence[Affine]) -> Iterator[tuple[Index, int]]:
+    """Loops, with inner lengths, whose splitting would take a division out of the subscripts."""
+    for part in postorder(*subscripts):
+        if isinstance(part, Quotient | Remainder):
+            for atom, by in part.dividend.terms:
+                inner = part.divisor // math.gcd(part.divisor, by)
+                if isinstance(atom, Index) and 1 < inner < atom.extent and atom.extent % inner == 0:
+                    yield atom, inner
+
+
+def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
+    """If `expr` is a load that gives one value outside its tensor and no other: the load and that value."""
+    if (view := viewed(expr)) is None:
+        return None
+    element, guards = view
+    if not guards:
+        return element, None
+    sizes = zip(element.subscripts, element.tensor.shape)
+    inside = [each for position, size in sizes for each in (position, size - 1 - position)]
+    for condition, outcome, fill in guards:
+        tests = list(_conjuncts(condition, outcome))
+        margins = [facts([test]) for test in tests]
+        is_exact = all(margins) and not any(
+            isinstance(test, Apply) and test.op in ("eq", "ne") for test, _ in tests
+        )
+        if (
+            not is_exact
+            or fill.value != guards[0][2].value
+            or any(bounds(each, inside)[0] < 0 for (each,) in margins)
+        ):
+            return None
+    return element, int(guards[0][2].value)
+
+
+def _conjuncts(condition: Expr, outcome: bool) -> Iterator[tuple[Expr, bool]]:
+    pending = [(condition, outcome)]
+    while pending:
+        match pending.pop():
+            case (Apply("and_", operands), True as holds) | (Apply("or_", operands), False as holds):
+                pending += [(operand, holds) for operand in operands]
+            case Apply("logical_not" | "invert", (operand,)), holds:
+                pending.append((operand, not holds))
+            case test:
+                yield test
+
+
+def in_two_stages(group: Group, limit: int, names: Names) -> tuple[Group, Group]:
+    """A reduction too long for the scratchpad, as folds of at most `limit` terms and a fold of those."""
+    source = group.reduction or group.last
+    reduction, rank = source.body, len(source.axes)
+    assert isinstance(reduction, Reduce)
+    extents, term = [index.extent for index in reduction.over], reduction.body
+    cut = next(at for at in reversed(range(len(extents))) if math.prod(extents[at:]) > limit)
+    room, long = limit // math.prod(extents[cut + 1 :]), extents[cut]
+    inner = next(
+        (size for size in range(room, room // 4, -1) if long % size == 0 and (size > 1 or room == 1)), room
+    )
+    loops = box([*extents[:cut], -(-long // inner), inner, *extents[cut + 1 :]], rank)
+    position = affine(loops[cut]) * inner + affine(loops[cut + 1])
+    values = [*map(affine, loops[:cut]), position, *map(affine, loops[cut + 2 :])]
+    term = substitute(term, dict(zip(reduction.over, values)))
+    term = where(apply("lt", position, affine(long)), term, constant(_neutral(reduction), term.dtype))
+    outer, axes = loops[: cut + 1], source.axes + loops[: cut + 1]
+    partial = names.tensor(f"{source.out.name}.partial", (index.extent for index in axes), reduction.dtype)
+    first = Statement(partial, axes, Reduce(reduction.op, loops[cut + 1 :], term), label=source.label)
+    second = replace(source, body=Reduce(reduction.op, outer, load(partial, axes)))
+    rest = replace(group, reduction=second) if group.reduction else replace(group, last=second)
+    return Group(first, None, (source.label,)), rest
+
+
+def _neutral(reduction: Reduce) -> int:
+    return min(max(int(identity(reduction.op, reduction.dtype).real), -(2**31)), 2**31 - 1)

@@ -1,0 +1,218 @@
+"""The program that users hold: register steps, compile, then emit or simulate."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pmlang.backends.genesys import isa, steps
+from pmlang.backends.genesys.codelet import Codelet
+from pmlang.backends.genesys.compiled import Compiled, Run
+from pmlang.backends.genesys.description import Description
+from pmlang.backends.genesys.hardware import Design, define_genesys
+from pmlang.backends.genesys.host import with_host_steps
+from pmlang.backends.genesys.mapping import map_program
+from pmlang.backends.genesys.placing import Placing
+from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.tiling import check_fit
+from pmlang.errors import GraphError, UnknownNameError
+from pmlang.files import PathLike, write_atomically
+from pmlang.ir import Statement
+from pmlang.lang import Node
+from pmlang.lang.feeds import find
+from pmlang.lang.structure import uncollected
+from pmlang.passes.quantize.network import Feeds, Network
+
+EMIT_KINDS = ("json", "json_no_ops", "string_final", "binary", "decimal", "operations_idx")
+
+
+class Step(NamedTuple):
+    name: str
+    function: Callable[..., Codelet]
+    level: int
+    arguments: Mapping[str, Any]
+    is_preproc: bool
+
+
+class GenesysProgram:
+    """A graph for one architecture. `compile` reads the graph, and never changes it."""
+
+    def __init__(
+        self, source: Node | Network, hag: Design, metadata: Any = None, mode: str = "inference"
+    ) -> None:
+        self._source = source
+        self.graph = source.graph if isinstance(source, Network) else source
+        self.name, self.metadata, self.mode = self.graph.name, metadata, mode
+        self.hag = define_genesys(hag)
+        self.config = self.hag.config
+        self.steps: list[Step] = []
+        self.codelets: list[Codelet] = []
+        self._result: Compiled | None = None
+
+    def add_compilation_step(
+        self,
+        name: str,
+        compilation_fn: Callable[..., Codelet],
+        level: int = 0,
+        dependencies: Sequence[str] | None = None,
+        stage_kwargs: Mapping[str, Any] | None = None,
+        insert_idx: int = -1,
+        preproc: bool = False,
+    ) -> None:
+        """Steps run on every layer: the `preproc` ones first, then by level, then in order."""
+        if not callable(compilation_fn):
+            raise TypeError(f"the step '{name}' must be a function, not {compilation_fn!r}")
+        known = [step.name for step in self.steps if not step.is_preproc]
+        for dependency in dependencies or ():
+            if dependency not in known:
+                raise GraphError(
+                    f"the step '{name}' depends on '{dependency}', "
+                    "which isn't a registered step, or is a preproc one"
+                )
+        step = Step(name, compilation_fn, level, {} if stage_kwargs is None else stage_kwargs, preproc)
+        self.steps.insert(len(self.steps) if insert_idx < 0 else insert_idx, step)
+
+    def compile(self) -> None:
+        """Map, run the steps, then assign addresses and instructions. Untiled layers are tiled at the end."""
+        network = self._source if isinstance(self._source, Network) else Network(self._source)
+        self._result = None
+        with uncollected():
+            program = network.integer_program(self.config.data_bits)
+            placing = Placing(program, self.config)
+            work = list(map_program(program, placing))
+            self.codelets = [each for each in work if isinstance(each, Codelet)]
+            for number, codelet in enumerate(self.codelets, 1):
+                codelet.instance_id = number
+            self._run_steps(network.graph)
+            finished = iter(self.codelets)
+            work = [each if isinstance(each, Statement) else next(finished) for each in work]
+            self._result = Compiled(network, placing, with_host_steps(work, placing.static))
+
+    def _run_steps(self, graph: Node) -> None:
+        nodes = [_node_of(codelet, graph) for codelet in self.codelets]
+        for step in sorted(self.steps, key=lambda step: (not step.is_preproc, step.level)):
+            for at, node in enumerate(nodes):
+                result = step.function(self, node, self.codelets[at], **step.arguments)
+                if not isinstance(result, Codelet):
+                    raise GraphError(f"the step '{step.name}' must return its codelet, not {result!r}")
+                self.codelets[at] = result
+        for node, codelet in zip(nodes, self.codelets):
+            if not codelet.tile:
+                steps.tile(self, node, codelet)
+            for loop in codelet.loops:
+                length, extent = codelet.tile[loop], codelet.extents[loop]
+                must_divide = loop in codelet.reduced and (
+                    extent % max(length, 1) or (not codelet.array and length < extent)
+                )
+                if not 1 <= length <= extent or must_divide:
+                    message = (
+                        f"the loop {codelet.names[loop]} of the layer '{codelet.name}' has {extent} steps"
+                    )
+                    raise GraphError(f"{message}, and can't run in tiles of {length}")
+            check_fit(codelet, codelet.tile, self.config, "a tile")
+
+    @property
+    def _compiled(self) -> Compiled:
+        if self._result is None:
+            raise GraphError(f"the program '{self.name}' isn't compiled yet: call compile() first")
+        return self._result
+
+    @property
+    def words(self) -> list[int]:
+        return list(self._compiled.words)
+
+    def emit(self, kind: str) -> Any:
+        """A dict for "json" and "json_no_ops", and a string for the other EMIT_KINDS."""
+        if kind not in EMIT_KINDS:
+            raise GraphError(f"can't emit {kind!r}; the kinds are {', '.join(EMIT_KINDS)}")
+        compiled = self._compiled
+        if kind == "string_final":
+            return isa.listing(compiled.words)
+        if kind in ("binary", "decimal"):
+            return "".join(f"{word:032b}\n" if kind == "binary" else f"{word}\n" for word in compiled.words)
+        layers = [Description(codelet, self.hag, compiled.placing.static) for codelet in self.codelets]
+        if kind == "operations_idx":
+            return "\n".join(layer.as_listing() for layer in layers)
+        described = {"mode": self.mode, "program": [layer.as_json(kind == "json") for layer in layers]}
+        return described | ({"host_steps": steps} if (steps := compiled.host_steps()) else {})
+
+    def save(self, path: PathLike, kind: str = "json") -> None:
+        emitted = self.emit(kind)
+        write_atomically(path, emitted if isinstance(emitted, str) else json.dumps(emitted, indent=2) + "\n")
+
+    def simulate(self, feeds: Feeds | None = None, /, **named: Any) -> Simulation:
+        """Time the words and, given feeds, execute them. A float graph needs samples to give values."""
+        compiled = self._compiled
+        if feeds is None and not named:
+            return Simulation(compiled, None)
+        run = Run(compiled, compiled.network.arrays({**(feeds or {}), **named}))
+        run.feed()
+        return Simulation(compiled, run.finish())
+
+    def memory_image(self, feeds: Feeds | None = None) -> bytes:
+        """DRAM before the first block: words, weights, margins and, given feeds, the inputs."""
+        run = Run(self._compiled, self._compiled.network.arrays(feeds or {}))
+        if feeds is not None:
+            run.feed()
+        return run.memory.bytes.tobytes()
+
+    def address_map(self) -> list[dict[str, Any]]:
+        """The name, kind, address and bytes of each part of the image, with each tensor's layout."""
+        return [dict(entry) for entry in self._compiled.plan.entries]
+
+
+def _node_of(codelet: Codelet, graph: Node) -> Node:
+    try:
+        return find(graph, codelet.name)
+    except UnknownNameError:
+        return graph
+
+
+def initialize_program(
+    graph: Node,
+    hag: Design,
+    metadata: Any = None,
+    mode: str = "inference",
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    samples: Sequence[Feeds] | None = None,
+) -> GenesysProgram:
+    """A program with no steps, which isn't compiled yet."""
+    source = graph if shapes is None and samples is None else Network(graph, shapes, samples)
+    return GenesysProgram(source, hag, metadata, mode)
+
+
+def compile_graph(
+    graph: Node | Network,
+    config: Design = None,
+    shapes: Mapping[str, Any] | None = None,
+    samples: Sequence[Feeds] | None = None,
+) -> GenesysProgram:
+    """Compile with the usual steps. To try many configs, pass one `Network(graph, shapes, samples)`."""
+    hag = define_genesys(config)
+    if isinstance(graph, Network) and (shapes is not None or samples is not None):
+        raise GraphError("a Network already has its shapes and samples")
+    program = GenesysProgram(graph if isinstance(graph, Network) else Network(graph, shapes, samples), hag)
+    program.add_compilation_step("pad_operands", steps.pad_operands, preproc=True)
+    program.add_compilation_step("tile", steps.tile)
+    program.add_compilation_step("hoist", steps.hoist, dependencies=["tile"])
+    program.compile()
+    return program
+
+
+def compile(
+    graph: Node, hag: Design, output_path: PathLike, store_output: bool = True, output_type: str = "json"
+) -> GenesysProgram:
+    """Compile, and write the JSON or the "text" listing into the folder `output_path`."""
+    kinds = {"json": ("json", "json"), "text": ("string_final", "txt")}
+    if output_type not in kinds:
+        raise GraphError(f"output_type is 'json' or 'text', not {output_type!r}")
+    program = compile_graph(graph, hag)
+    if store_output:
+        kind, suffix = kinds[output_type]
+        # A name from a model file must not lead out of the folder.
+        name = program.name.replace("/", "_").replace("\\", "_")
+        program.save(Path(output_path) / f"{name}.{suffix}", kind)
+    return program

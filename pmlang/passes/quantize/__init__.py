@@ -1,0 +1,24 @@
+"""Quantisation: from floats to 8-bit data and 32-bit sums, with explicit multiply, shift and clamp."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pmlang.errors import FeedError
+from pmlang.lang import Node, to_graph
+from pmlang.passes.quantize.network import Feeds, Network
+
+__all__ = ["quantize"]
+
+
+def quantize(graph: Node, samples: Sequence[Feeds], shapes: Mapping[str, Any] | None = None) -> Node:
+    """A graph with the same inputs and outputs that computes in integers, at scales found from `samples`.
+
+    Sums, products, pools and clamps are rewritten. Other work, such as a softmax, stays in floating point.
+    """
+    network = Network(graph, shapes, samples)
+    if not network.samples:
+        raise FeedError("quantize needs at least one sample: a dict with a value for each input")
+    defaults = {**network.defaults, **network.weights(8)}
+    return to_graph(network.integer_program(8), defaults)

@@ -1,0 +1,103 @@
+"""Which floating-point statements become integer ones.
+
+Those that are linear up to clamps can. One that only serves statements that can't, such as the mean
+in a layer norm, stays as it is: rounding it would lose accuracy and save nothing.
+"""
+
+from __future__ import annotations
+
+import math
+
+from pmlang.ir import Apply, Const, Expr, Program, Reduce, Statement, Tensor
+from pmlang.ir.primitives import identity
+from pmlang.ir.traverse import postorder
+from pmlang.passes.quantize.operands import (
+    Static,
+    has_one_use,
+    is_aligned,
+    is_view,
+    product_of_views,
+    uncast,
+    viewed,
+)
+
+
+def integer_statements(program: Program, static: Static) -> set[Tensor]:
+    varying = [statement for statement in program.statements if statement.out not in static]
+    chosen: set[Tensor] = set()
+    cheap: set[Tensor] = set()  # those that finish a contraction, at no cost of their own
+    for statement in varying:
+        if not _is_quantizable(statement, static):
+            continue
+        sources = [tensor in chosen or tensor in program.inputs for tensor in static.varying(statement)]
+        if _is_contraction(statement):
+            cheap.add(statement.out)
+        elif not (all(sources) if _multiplies_data(statement, static) else any(sources)):
+            continue
+        elif _finishes(statement, cheap, program, static):
+            cheap.add(statement.out)
+        chosen.add(statement.out)
+    wanted = set(program.outputs.values())
+    for statement in reversed(varying):
+        if statement.out not in wanted and statement.out not in cheap:
+            chosen.discard(statement.out)
+        if statement.out in chosen or (statement.out in wanted and is_view(statement)):
+            wanted.update(statement.reads)
+    return chosen
+
+
+def _is_contraction(statement: Statement) -> bool:
+    return isinstance(statement.body, Reduce) and product_of_views(statement.body.body) is not None
+
+
+def _multiplies_data(statement: Statement, static: Static) -> bool:
+    return any(
+        isinstance(part, Apply) and part.op == "mul" and not any(map(static.covers, part.operands))
+        for part in postorder(statement.body)
+    )
+
+
+def _finishes(statement: Statement, cheap: set[Tensor], program: Program, static: Static) -> bool:
+    """Whether it adds a bias, a scale, a clamp or a residual. A mask would swamp the range."""
+    if isinstance(statement.body, Reduce):
+        return False
+    operands = statement.loads
+    return any(each.tensor in cheap and has_one_use(each.tensor, program) for each in operands) and all(
+        len(each.indices) <= 1 if each.tensor in static else is_aligned(each, statement) for each in operands
+    )
+
+
+def _is_quantizable(statement: Statement, static: Static) -> bool:
+    body = statement.body
+    if statement.write or statement.out.dtype.kind != "f" or not statement.points or body.can_fail:
+        return False
+    if not isinstance(body, Reduce):
+        return not is_view(statement) and _is_linear(body, static)
+    if body.op == "add":
+        return all(_is_padded_with(each, 0) for each in product_of_views(body.body) or [body.body])
+    return body.op in ("max", "min") and _is_padded_with(body.body, 0, identity(body.op, body.dtype))
+
+
+def _is_padded_with(expr: Expr, *allowed: complex) -> bool:
+    view = viewed(expr)
+    return view is not None and all(fill.value in allowed for _, _, fill in view[1])
+
+
+def _is_linear(expr: Expr, static: Static, may_clamp: bool = True) -> bool:
+    match expr := uncast(expr):
+        case Const(value):
+            return math.isfinite(value)
+        case _ if static.covers(expr) or _is_padded_with(expr, 0):
+            return expr.dtype.kind == "f"
+        case Apply("max" | "min", operands) if may_clamp:
+            first, second = sorted(operands, key=static.covers)
+            return _is_linear(first, static) and (static.covers(second) or _is_linear(second, static, False))
+        case Apply("abs", (operand,)) if may_clamp:
+            return _is_padded_with(operand, 0)
+        case Apply("mul" | "square", operands) if not any(map(static.covers, operands)):
+            return all(_is_padded_with(each, 0) for each in operands)
+        case Apply("add" | "sub" | "neg" | "mul", operands):
+            return all(_is_linear(each, static, False) for each in operands)
+        case Apply("truediv" | "where" as op, operands) if static.covers(operands[op == "truediv"]):
+            return all(_is_linear(each, static, False) for each in operands[op == "where" :])
+    return False
