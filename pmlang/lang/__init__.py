@@ -7,6 +7,7 @@ from pmlang.lang import (  # noqa: F401
     functions,
     gradient,
     host,
+    host_steps,
     meaning,
     printer,
     reductions,

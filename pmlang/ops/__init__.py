@@ -1,6 +1,7 @@
 """The operator library. Each operator is a template whose body is its formula."""
 
 # ruff: noqa: F403
+from pmlang.ops import sparse as sparse  # its host steps must be known before a file is loaded
 from pmlang.ops.activations import *
 from pmlang.ops.algorithms import *
 from pmlang.ops.attention import *

@@ -1,0 +1,198 @@
+"""Compiling a graph that has host steps: they run first, and the rest takes their results as feeds."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmlang.api.executable import MAX_SPECIALISATIONS, Executable, _as_feed, _merged
+from pmlang.api.profile import Profile
+from pmlang.api.reference_target import default_device
+from pmlang.api.row_padding import RowPadding, in_order
+from pmlang.backends.kernel.device import DeviceArray
+from pmlang.ir.dtypes import Array
+from pmlang.lang.binding import default_outputs, descendants, shape_feeds
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.feeds import ArraySpec, find, resolve
+from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.structure import copy_graph
+from pmlang.lang.variables import parameter, state
+from pmlang.passes.grad import name_in
+
+ROOM = 1024  # the least capacity of a row count that doesn't name its own
+_GRAIN = 16
+
+Shape = tuple[int, ...]
+
+
+def capacity_for(rows: float) -> int:
+    """The next of some capacities that are at most an eighth apart, so that processes share kernels."""
+    step = max(_GRAIN, 1 << max(int(rows).bit_length() - 4, 0))
+    return -(-int(rows) // step) * step
+
+
+class _Capacities:
+    """Chooses the padded row counts of a call, from among the earlier ones if it can."""
+
+    def __init__(self, least: Sequence[int]) -> None:
+        self._least = least
+        self._known: list[Shape] = []
+
+    def choose(self, counts: Sequence[int]) -> Shape:
+        fitting = [each for each in self._known if all(map(_holds, each, counts))]
+        if not fitting:
+            spare = 1.5 if self._known else 1.03125
+            fitting = [tuple(n and max(capacity_for(n * spare), low) for n, low in zip(counts, self._least))]
+            self._known = [*self._known, *fitting][-MAX_SPECIALISATIONS:]
+        return min(fitting, key=sum)
+
+
+def _holds(capacity: int, count: int) -> bool:
+    """With no real row, there is none to repeat."""
+    return count <= capacity and (count > 0 or capacity == 0)
+
+
+def _padded(values: Array, shape: Shape) -> Array:
+    """An array whose last entries along each axis are repeated up to `shape`."""
+    if values.shape == shape or not values.size:
+        return values.reshape(shape)
+    return np.pad(values, [(0, new - old) for old, new in zip(values.shape, shape)], mode="edge")
+
+
+def _corner(values: Array, shape: Shape) -> Array:
+    return np.ascontiguousarray(values[tuple(map(slice, shape))])
+
+
+class _RealRows(DeviceArray):
+    """The real part of a padded result. Whatever it is fed to reads it through the host."""
+
+    __slots__ = ("_padded",)
+
+    def __init__(self, padded: DeviceArray, shape: Shape) -> None:
+        super().__init__(default_device(), shape, padded.dtype)
+        self._padded = padded
+
+    def numpy(self) -> Array:
+        return _corner(self._padded.numpy(), self.shape)
+
+
+@dataclass
+class _Kept:
+    """A step's last result, what it was made from, and its padded copy on the device."""
+
+    operands: list[Any]
+    result: Any
+    on_device: DeviceArray | None = None
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a is b or not isinstance(a, np.ndarray | np.generic | int | float):
+        return a is b
+    return np.asarray(a).dtype == np.asarray(b).dtype and np.array_equal(a, b)
+
+
+class SteppedExecutable(Executable):
+    """Keeps each step's result while its operands stay the same, and pads row counts to capacities.
+
+    `needs_exact_rows` is the node, if there is one, for whose sake each number of rows compiles anew.
+    """
+
+    def __init__(self, graph: Node, outputs: Sequence[str | Node] | None, *settings: Any) -> None:
+        self._original, graph = graph, copy_graph(graph)
+        names = default_outputs(graph) if outputs is None else list(map(self._name, outputs))
+        super().__init__(graph, names, *settings)
+        self._results = {name: find(graph, name).latest for name in names}
+        written = [each.latest for each in descendants(graph) if isinstance(each, state) and each.writes]
+        self._roots = [*self._results.values(), *written]
+        self._padding = RowPadding(graph, self._roots)
+        self.needs_exact_rows = self._padding.obstacle
+        self._capacities = _Capacities(list(map(_room, self._padding.groups)))
+        self._read = set(self._padding.compiled)
+        self._steps: dict[Hashable, list[Node]] = {}
+        self._kept: dict[Node, _Kept] = {}
+
+    def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
+        with self._lock:
+            padded, shapes = self._with_steps(feeds, named)
+            results = super().__call__(padded)
+        return results | {name: _corner(results[name], shape) for name, shape in shapes.items()}
+
+    def launch(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, DeviceArray]:
+        with self._lock:
+            padded, shapes = self._with_steps(feeds, named)
+            results = super().launch(padded)
+        return results | {name: _RealRows(results[name], shape) for name, shape in shapes.items()}
+
+    def profile(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> Profile:
+        with self._lock:
+            return super().profile(self._with_steps(feeds, named)[0])
+
+    def _name(self, key: Any) -> Any:
+        """A node of the user's graph is known in the copy by its name."""
+        return name_in(self._original, key) if isinstance(key, Node) else key
+
+    def _with_steps(
+        self, feeds: Mapping[Any, Any] | None, named: dict[str, Any]
+    ) -> tuple[dict[Node, Any], dict[str, Shape]]:
+        """The feeds of the compiled part, and the true shapes of the results that will be padded."""
+        fed = named if feeds is None else _merged(feeds, named)
+        given = resolve(self.graph, *({self._name(key): _as_feed(value, key)} for key, value in fed.items()))
+        declared = shape_feeds(self.graph, self._shapes or {})
+        settings = {node: value for node, value in declared.items() if not isinstance(value, ArraySpec)}
+        run = Elaboration(self.graph, settings | resolve(self.graph, self._held) | given)
+        steps = self._steps_for(given)
+        for step in steps:
+            self._evaluate(step, run)
+        sizes = self._padded_sizes(run, given)
+
+        def grown(node: Node) -> Shape:
+            return tuple(sizes.get(size) or run.size(size) for size in node.dims)
+
+        padded = dict(given)
+        for node, value in given.items():
+            if not sizes.keys().isdisjoint(nodes_in(node.dims)):
+                padded[node] = _padded(np.asarray(value).reshape(run.fed_shape(node, value)), grown(node))
+        for step in (each for each in steps if each in self._read):
+            padded[step] = self._on_device(step, grown(step)) if step.dims else self._kept[step].result
+        padded |= {size: room for size, room in sizes.items() if isinstance(size, host_size | parameter)}
+        padded |= {node: run.python(size) for node, size in self._padding.true_values.items()}
+        ragged = {name: node for name, node in self._results.items() if sizes.keys() & nodes_in(node.dims)}
+        return padded, {name: run.shape(node) for name, node in ragged.items()}
+
+    def _steps_for(self, given: Mapping[Node, Any]) -> list[Node]:
+        key = frozenset(given)
+        if key not in self._steps:
+            needed = in_order([*self._roots, *self._padding.true_values.values()], key)
+            self._steps[key] = [each for each in needed if isinstance(each, host_step) and each not in key]
+        return self._steps[key]
+
+    def _evaluate(self, step: Node, run: Elaboration) -> None:
+        operands, kept = run.python(nodes_in(step.args)), self._kept.get(step)
+        if kept is None or not all(map(_is_same, operands, kept.operands)):
+            self._kept.pop(step, None)
+            kept = self._kept[step] = _Kept(operands, run.value(step))
+        run.values[step] = kept.result
+
+    def _padded_sizes(self, run: Elaboration, given: Mapping[Node, Any]) -> dict[Node, int]:
+        """The capacity of each row count; nothing if this call must have the true ones."""
+        groups = self._padding.groups
+        counts = [set(map(run.size, group)) for group in groups]
+        has_free_shape = any(not node.has_shape and np.size(value) > 1 for node, value in given.items())
+        if has_free_shape or any(len(each) > 1 for each in counts):
+            return {}
+        chosen = self._capacities.choose([each.pop() for each in counts])
+        return {size: capacity for group, capacity in zip(groups, chosen) for size in group}
+
+    def _on_device(self, step: Node, shape: Shape) -> DeviceArray:
+        kept = self._kept[step]
+        if kept.on_device is None or kept.on_device.shape != shape:
+            kept.on_device = self.put(_padded(kept.result, shape))
+        return kept.on_device
+
+
+def _room(group: Sequence[Node]) -> int:
+    return max(each.kwargs.get("room", ROOM) for each in group if isinstance(each, host_size | parameter))

@@ -1,0 +1,169 @@
+"""Sparse convolutions. A weight has the axes (out, x, y, z, in), in transposed ones too."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pmlang import lang as pm
+from pmlang.errors import GraphError, ShapeError, UnsupportedError
+from pmlang.lang.node import Node, is_numeric
+from pmlang.lang.scope import user_source
+from pmlang.lang.sizes import same_size
+from pmlang.ops.defining import Operand, per_channel, require_rank, result_indices
+from pmlang.ops.sparse.geometry import Geometry
+from pmlang.ops.sparse.tensors import SparseTensor, Support, as_node, present, result_of, support_of
+from pmlang.ops.sparse.weights import PackedWeight
+
+
+def _indices(x: Node, w: Node, bias: Node | None, rows: Any, out: Node) -> tuple[Any, ...]:
+    """The output's row and channel, the tap, the input's channel, and the weight at the last three."""
+    filters, kx, ky, kz, channels = w.dims
+    channels = same_size(x.dims[1], channels, f"the input's channels and those that '{w.name}' takes")
+    r, o = result_indices(out, (rows, filters if bias is None else per_channel(bias, filters)), "ro")
+    t, i = pm.indices(kx * ky * kz, channels, names="ti")
+    return r, o, t, i, w[o, t // (ky * kz), t // kz % ky, t % kz, i]
+
+
+def _biased(value: Node, bias: Node | None, o: Node) -> Node:
+    return value if bias is None else value + bias[o]
+
+
+class sparse_conv(pm.Template):
+    """Each output row gathers the rows under its window. Without a table, that is its own row."""
+
+    def define_graph(self, x: Node, w: Node, bias: Any, table: Any, out: Any, eps: Any = None) -> None:
+        r, o, t, i, weight = _indices(x, w, bias, (x if table is None else table).dims[0], out)
+        seen = x[r, i] if table is None else present(table[r, t], x[table[r, t], i])
+        total: Node = pm.sum([t, i], seen * weight)
+        if eps is not None:
+            total = total / pm.sqrt(pm.sum(t, present(table[r, t], pm.sum(i, pm.square(weight)))) + eps)
+        out[r, o] = _biased(total, bias, o)
+
+
+class sparse_conv_transpose(pm.Template):
+    """Each input row meets every tap, and each output row adds up the products that land on it."""
+
+    def define_graph(self, x: Node, w: Node, bias: Any, table: Node, out: Any, eps: Any = None) -> None:
+        r, o, t, i, weight = _indices(x, w, bias, table.dims[0], out)
+        s, m = pm.indices(x.dims[0], table.dims[1], names="sm")
+        source, tap = table[r, m, 0], table[r, m, 1]
+        products = pm.temp("products")
+        products[s, t, o] = pm.sum(i, x[s, i] * weight)
+        total: Node = pm.sum(m, present(source, products[source, tap, o]))
+        if eps is not None:
+            energy = pm.temp("energy")
+            energy[t, o] = pm.sum(i, pm.square(weight))
+            total = total / pm.sqrt(pm.sum(m, present(source, energy[tap, o])) + eps)
+        out[r, o] = _biased(total, bias, o)
+
+
+class _Kernel:
+    """A convolution's weight, bias and settings."""
+
+    def __init__(self, x: SparseTensor, weight: Operand, bias: Operand, normalized: bool, eps: float) -> None:
+        self.source, self.features = support_of(x), x.features
+        if isinstance(weight, PackedWeight):
+            if normalized:
+                raise UnsupportedError("a normalized convolution doesn't take packed weights", user_source())
+            weight = weight.decoded(x.channels)
+        self.weight, self.bias = as_node(weight), None if bias is None else as_node(bias)
+        self.size = require_rank(self.weight, 5, 5, "(out, x, y, z, in)")[1:4]
+        if not is_numeric(self.size):
+            raise ShapeError(f"the kernel size of '{self.weight.name}' must be numbers", user_source())
+        self.eps = eps if normalized and math.prod(self.size) > 1 else None
+
+    def _apply(self, layer: type[pm.Template], table: Node | None, support: Support) -> SparseTensor:
+        features = result_of(layer, self.features, self.weight, self.bias, table, eps=self.eps)
+        return SparseTensor(support, features)
+
+    def forward(self, support: Support, geometry: Geometry) -> SparseTensor:
+        if support is self.source and geometry.is_identity:
+            return self._apply(sparse_conv, None, support)
+        return self._apply(sparse_conv, self.source.windows(support, geometry), support)
+
+    def transposed(self, support: Support, geometry: Geometry) -> SparseTensor:
+        if geometry.is_identity:
+            return self.forward(support, geometry)
+        return self._apply(sparse_conv_transpose, support.spread(self.source, geometry), support)
+
+
+def conv3d(
+    x: SparseTensor,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    target: SparseTensor | None = None,
+    normalized: bool = False,
+    eps: float = 1e-8,
+) -> SparseTensor:
+    """A convolution at the sites of `target`, or else at every site from 0 up whose window holds an input."""
+    kernel = _Kernel(x, weight, bias, normalized, eps)
+    geometry = Geometry.of(kernel.size, stride, padding, dilation)
+    if target is None:
+        return kernel.forward(x.support.coarser(geometry), geometry)
+    return kernel.forward(support_of(target, x.support.coarser_stride(geometry)), geometry)
+
+
+def subm_conv3d(
+    x: SparseTensor,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    dilation: Any = 1,
+    normalized: bool = False,
+    eps: float = 1e-8,
+) -> SparseTensor:
+    """A centred convolution at the input's own sites."""
+    kernel = _Kernel(x, weight, bias, normalized, eps)
+    if not all(size % 2 for size in kernel.size):
+        raise ShapeError(f"a submanifold kernel must have odd sizes, not {kernel.size}", user_source())
+    dilation = Geometry.of(kernel.size, dilation=dilation).dilation
+    padding = [gap * (size // 2) for gap, size in zip(dilation, kernel.size)]
+    return kernel.forward(x.support, Geometry.of(kernel.size, 1, padding, dilation))
+
+
+def conv_transpose3d(
+    x: SparseTensor,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    target: SparseTensor | None = None,
+    normalized: bool = False,
+    eps: float = 1e-8,
+) -> SparseTensor:
+    """A transposed convolution at the sites of `target`, or else those that `x`'s were made from."""
+    kernel = _Kernel(x, weight, bias, normalized, eps)
+    geometry = Geometry.of(kernel.size, stride, padding, dilation)
+    if target is not None:
+        return kernel.transposed(support_of(target, x.support.finer_stride(geometry)), geometry)
+    if geometry.is_identity:
+        return kernel.forward(x.support, geometry)
+    if x.support.made_from is None or x.support.made_from[1] != geometry:
+        raise GraphError(
+            "a transposed convolution without a target must undo an earlier conv3d with the same kernel"
+            " size, stride, padding and dilation, and none made these sites",
+            user_source(),
+        )
+    return kernel.transposed(x.support.made_from[0], geometry)
+
+
+def generative_conv_transpose3d(
+    x: SparseTensor,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    stride: Any = 1,
+    normalized: bool = False,
+    eps: float = 1e-8,
+) -> SparseTensor:
+    """A transposed convolution at every site that it reaches."""
+    kernel = _Kernel(x, weight, bias, normalized, eps)
+    geometry = Geometry.of(kernel.size, stride)
+    return kernel.transposed(x.support.finer(geometry), geometry)

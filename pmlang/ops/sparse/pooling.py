@@ -1,0 +1,128 @@
+"""Pooling and upsampling, over the sites that are present."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang.errors import GraphError
+from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.node import Node
+from pmlang.lang.scope import user_source
+from pmlang.ops.defining import result_indices
+from pmlang.ops.sparse import steps
+from pmlang.ops.sparse.geometry import Geometry, as_triple
+from pmlang.ops.sparse.tensors import SparseTensor, one_of, present, result_of, support_of
+
+_MODES = ("sum", "avg", "max")
+
+
+def divided(total: Node, count: Node) -> Node:
+    """`total / count`, and 0 for a count of 0."""
+    return total / pm.where(count > 0, count, 1)
+
+
+class sparse_pool(pm.Template):
+    """Combines the rows that each row of a table lists."""
+
+    def define_graph(self, x: Node, table: Node, out: Any, mode: str = "sum") -> None:
+        r, c = result_indices(out, (table.dims[0], x.dims[1]), "rc")
+        (t,) = pm.indices(table.dims[1], names="t")
+        row = table[r, t]
+        if mode == "max":
+            out[r, c] = pm.max(t, present(row, x[row, c], -math.inf))
+        else:
+            total = pm.sum(t, present(row, x[row, c]))
+            out[r, c] = divided(total, pm.sum(t, pm.cast("float32", row >= 0))) if mode == "avg" else total
+
+
+class sparse_mean(pm.Template):
+    """Each row of sums, divided by its count."""
+
+    def define_graph(self, sums: Node, counts: Node, out: Any) -> None:
+        r, c = result_indices(out, sums.dims, "rc")
+        out[r, c] = divided(sums[r, c], pm.cast("float32", counts[r]))
+
+
+class sparse_upsample(pm.Template):
+    """The mean of the coarse rows that reach each fine one, weighted by tap if `shares` is given."""
+
+    def define_graph(self, x: Node, table: Node, shares: Any, out: Any) -> None:
+        r, c = result_indices(out, (table.dims[0], x.dims[1]), "rc")
+        (m,) = pm.indices(table.dims[1], names="m")
+        row = table[r, m, 0]
+        share = pm.cast("float32", row >= 0) if shares is None else present(row, shares[table[r, m, 1]])
+        out[r, c] = divided(pm.sum(m, present(row, x[row, c]) * share), pm.sum(m, share))
+
+
+def pool3d(
+    x: SparseTensor,
+    mode: str = "max",
+    *,
+    kernel_size: Any = 2,
+    stride: Any = 2,
+    padding: Any = 0,
+    dilation: Any = 1,
+) -> SparseTensor:
+    """The "sum", "avg" or "max" of the inputs in each window, at the sites that `conv3d` would give."""
+    geometry, source = Geometry.of(kernel_size, stride, padding, dilation), support_of(x)
+    support = source.coarser(geometry)
+    table = source.windows(support, geometry)
+    return SparseTensor(support, result_of(sparse_pool, x.features, table, mode=one_of(mode, _MODES, "mode")))
+
+
+def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = None) -> Node:
+    """The "sum", "avg" or "max" of each batch's rows, as a matrix (batches, channels).
+
+    Without `batch_size`, it is the declared one, or else one more than the greatest batch number.
+    """
+    support, mode = support_of(x), one_of(mode, _MODES, "mode")
+    if batch_size is None or batch_size == -1:
+        batch_size = support.extent[0] if support.extent else None
+    elif not isinstance(batch_size, int | np.integer) or batch_size < 0:
+        raise GraphError(f"the batch size must be a whole number or None, not {batch_size!r}", user_source())
+    sizes = host_step(steps.batch_sizes, support.sites, batch_size, mode != "max")
+    batches = host_size(steps.table_size, sizes, 0, room=16) if batch_size is None else batch_size
+    # In two stages, so that one long batch among many short ones costs no more than its rows.
+    chunks, lists = host_step(steps.chunk_table, support.sites, sizes), host_step(steps.batch_table, sizes)
+    sizes.set_shape((batches,))
+    chunks.set_shape((host_size(steps.table_size, chunks, 0, room=64), steps.CHUNK))
+    lists.set_shape((batches, host_size(steps.table_size, lists, 1, room=32)))
+    fold = "max" if mode == "max" else "sum"
+    pooled = result_of(sparse_pool, result_of(sparse_pool, x.features, chunks, mode=fold), lists, mode=fold)
+    return result_of(sparse_mean, pooled, sizes) if mode == "avg" else pooled
+
+
+def _upsampled(x: SparseTensor, target: SparseTensor | None, geometry: Geometry, shares: Any) -> SparseTensor:
+    source = support_of(x)
+    support = source.finer(geometry) if target is None else support_of(target, source.finer_stride(geometry))
+    return SparseTensor(
+        support, result_of(sparse_upsample, x.features, support.spread(source, geometry), shares)
+    )
+
+
+def pool_transpose3d(
+    x: SparseTensor,
+    target: SparseTensor | None = None,
+    *,
+    kernel_size: Any = 2,
+    stride: Any = 2,
+    padding: Any = 0,
+    dilation: Any = 1,
+) -> SparseTensor:
+    """The mean of the inputs whose windows cover each site of `target`, or else each covered site."""
+    return _upsampled(x, target, Geometry.of(kernel_size, stride, padding, dilation), None)
+
+
+def trilinear_upsample3d(
+    x: SparseTensor, target: SparseTensor | None = None, *, stride: Any = 2
+) -> SparseTensor:
+    """Linear interpolation among the inputs that are present, at the sites of `target` or all in reach."""
+    strides = as_triple(stride, "stride")
+    geometry = Geometry.of([2 * s - 1 for s in strides], strides, [s - 1 for s in strides])
+    a, b, c = (s - np.abs(np.arange(1 - s, s)) for s in strides)  # whole numbers: only their ratios count
+    shares = (a[:, None, None] * b[:, None] * c).astype(np.float32).reshape(-1)
+    return _upsampled(x, target, geometry, pm.variable(shares) if shares.size > 1 else None)

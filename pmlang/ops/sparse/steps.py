@@ -1,0 +1,218 @@
+"""The coordinate work of the sparse operators, as host steps. In a table, -1 stands for an absent row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import DTypeError, FeedError, LimitError, ShapeError
+from pmlang.ir.dtypes import INT32, Array
+from pmlang.lang.feeds import as_size, conform
+from pmlang.lang.host_steps import step
+from pmlang.ops.sparse.geometry import Geometry
+from pmlang.ops.sparse.sites import Box, Sites
+
+MAX_BATCHES = 2**24
+CHUNK = 64  # the rows that global pooling combines first
+
+Settings = Sequence[Sequence[int]]  # a Geometry, as plain data
+
+
+def _active_count(active: Any, rows: int) -> int:
+    count = rows if active is None else as_size(active, "the number of active rows")
+    if not 0 <= count <= rows:
+        raise FeedError(f"the number of active rows is {count}, but there are {rows} rows")
+    return count
+
+
+def _refuse_negative(batches: Array, name: str) -> None:
+    if batches.min(initial=0) < 0:
+        row = int(np.argmin(batches))
+        raise FeedError(f"row {row} of '{name}' has the batch number {batches[row]}, which is negative")
+
+
+@step
+def given_sites(coords: Array, active: Any, rows: int, extent: Sequence[int] | None, name: str) -> Sites:
+    if np.shape(coords) != (rows, 4):
+        raise ShapeError(f"'{name}' must have shape ({rows}, 4), not {np.shape(coords)}")
+    coords = conform(coords[: _active_count(active, rows)], INT32, name)
+    columns = np.ascontiguousarray(coords.T, np.int64)
+    _refuse_negative(columns[0], name)
+    if extent is not None and (outside := ((coords < 0) | (coords >= extent)).any(axis=1)).any():
+        row = int(np.argmax(outside))
+        site = tuple(coords[row].tolist())
+        raise FeedError(f"row {row} of '{name}' is {site}, outside the spatial range {tuple(extent)}")
+    keys = Box(columns).keys(columns)
+    if (keys[1:] > keys[:-1]).all():
+        return Sites(columns)
+    order = np.argsort(keys)
+    keys = keys[order]
+    if (repeats := np.flatnonzero(keys[1:] == keys[:-1])).size:
+        first, second = np.sort(order[keys == keys[repeats[0]]])[:2]
+        site = tuple(coords[first].tolist())
+        raise FeedError(f"'{name}' has duplicate coordinates: rows {first} and {second} are both {site}")
+    return Sites(columns.take(order, axis=1), order)
+
+
+@step
+def site_count(sites: Sites) -> int:
+    return len(sites)
+
+
+@step
+def site_coordinates(sites: Sites) -> Array:
+    return sites.by_row(sites.columns.T.astype(INT32))
+
+
+@step
+def site_rows(sites: Sites) -> Array:
+    return np.arange(len(sites), dtype=INT32)
+
+
+@step
+def coarser_sites(sites: Sites, geometry: Settings, ends: Sequence[int] | None) -> Sites:
+    return sites.coarser(Geometry.of(*geometry), ends)
+
+
+@step
+def finer_sites(sites: Sites, geometry: Settings) -> Sites:
+    return sites.finer(Geometry.of(*geometry))
+
+
+@step
+def joined_sites(left: Sites, right: Sites, join: str) -> Sites:
+    if join == "inner":
+        return Sites(left.columns.compress(right.find(left.columns)[0] >= 0, axis=1))
+    return Sites.distinct(np.concatenate([left.columns, right.columns], axis=1))
+
+
+@step
+def window_table(fine: Sites, coarse: Sites, geometry: Settings) -> Array:
+    return fine.windows(coarse, Geometry.of(*geometry))
+
+
+@step
+def spread_table(windows: Array, fine: Sites, geometry: Settings) -> Array:
+    """table[f, m] = (coarse row, tap), for each way in which a window can cover the fine row `f`."""
+    kernel = Geometry.of(*geometry)
+    taps = np.indices(kernel.size).reshape(3, -1)
+    slots = np.ravel_multi_index(tuple(taps // np.array(kernel.periods)[:, None]), kernel.overlap)
+    width = math.prod(kernel.overlap)
+    pairs = np.flatnonzero(windows >= 0)
+    rows = pairs // kernel.taps
+    tap = pairs - rows * kernel.taps
+    places = windows.take(pairs) * np.int64(width) + slots.take(tap)
+    table = np.full((len(fine) * width, 2), -1, INT32)
+    table[places, 0], table[places, 1] = rows, tap
+    return table.reshape(len(fine), width, 2)
+
+
+@step
+def batch_sizes(sites: Sites, batches: int | None, may_be_empty: bool) -> Array:
+    numbers = sites.columns[0]
+    needed = int(numbers[-1]) + 1 if len(numbers) else 0
+    count = needed if batches is None else batches
+    if needed > count:
+        raise FeedError(f"a row has the batch number {needed - 1}, but the batch size is {count}")
+    if count > MAX_BATCHES:
+        raise LimitError(f"there are {count} batches, and the limit is {MAX_BATCHES}")
+    sizes = np.diff(np.searchsorted(numbers, np.arange(count + 1))).astype(INT32)
+    if not may_be_empty and not sizes.all():
+        raise FeedError(f"batch {np.argmin(sizes)} has no rows, so it has no maximum")
+    return sizes
+
+
+@step
+def table_size(table: Array, axis: int) -> int:
+    return table.shape[axis]
+
+
+@step
+def chunk_table(sites: Sites, sizes: Array) -> Array:
+    """table[k, j]: the rows, in chunks that each lie within one batch."""
+    chunks = -(-sizes // CHUNK)
+    shifts = (np.cumsum(chunks) - chunks) * CHUNK - (np.cumsum(sizes) - sizes)
+    table = np.full(chunks.sum() * CHUNK, -1, INT32)
+    ranks = np.arange(len(sites))
+    table[ranks + np.repeat(shifts, sizes)] = ranks if sites.rows is None else sites.rows
+    return table.reshape(-1, CHUNK)
+
+
+@step
+def batch_table(sizes: Array) -> Array:
+    """table[b, j]: the chunks of each batch."""
+    chunks = -(-sizes[:, None] // CHUNK)
+    places = np.arange(chunks.max(initial=1))
+    return np.where(places < chunks, np.cumsum(chunks, axis=0) - chunks + places, -1).astype(INT32)
+
+
+class Points:
+    """The active points among `rows`: the batch of each, and its position in voxels."""
+
+    def __init__(self, batches: Array, positions: Array, rows: int) -> None:
+        self.batches, self.positions, self.rows = batches, positions, rows
+
+    def cells(self, shift: float = 0.0) -> Array:
+        return np.vstack([self.batches, np.floor(self.positions + np.float32(shift)).astype(np.int64).T])
+
+    def filled(self, values: Array, fill: int) -> Array:
+        """With a row of `fill` for each point that isn't active."""
+        spare = np.full((self.rows - len(values), *values.shape[1:]), fill, values.dtype)
+        return np.concatenate([values, spare])
+
+
+@step
+def given_points(
+    points: Array, batches: Array | None, active: Any, rows: int, grid: Sequence[Sequence[float]], name: str
+) -> Points:
+    if np.shape(points) != (rows, 3):
+        raise ShapeError(f"'{name}' must have shape ({rows}, 3), not {np.shape(points)}")
+    if points.dtype.kind not in "iuf":
+        raise DTypeError(f"'{name}' must hold real numbers, not {points.dtype} values")
+    count = _active_count(active, rows)
+    size, origin = np.array(grid, np.float32)
+    with np.errstate(all="ignore"):
+        positions = (points[:count].astype(np.float32) - origin) / size
+    if not (is_placed := np.abs(positions) < 2**31).all():
+        row = int(np.argmin(is_placed.all(axis=1)))
+        raise FeedError(f"row {row} of '{name}' is {tuple(points[row].tolist())}, which lies in no voxel")
+    numbers = np.zeros(count, INT32) if batches is None else conform(batches[:count], INT32, "batch_indices")
+    _refuse_negative(numbers, name)
+    return Points(numbers, positions, rows)
+
+
+@step
+def voxel_sites(points: Points) -> Sites:
+    return Sites.distinct(points.cells())
+
+
+@step
+def voxel_table(points: Points, voxels: Sites, shift: float, size: int) -> Array:
+    """table[p, t]: the rows of the cube of `size` voxels a side that starts at each shifted point."""
+    cells = points.cells(shift)
+    order = np.argsort(Box(cells).keys(cells))  # sorted searches stay in the cache
+    table = voxels.find(cells.take(order, axis=1), (size,) * 3)
+    return points.filled(Sites(cells, order).by_row(table.T), -1)
+
+
+@step
+def voxel_members(points: Points, voxels: Sites) -> Array:
+    """table[p] = (p, its voxel), for each active point."""
+    count = len(points.batches)
+    return np.column_stack([np.arange(count, dtype=INT32), voxel_table(points, voxels, 0.0, 1)[:count]])
+
+
+@step
+def voxel_counts(members: Array, voxels: Sites) -> Array:
+    return np.bincount(members[:, 1], minlength=len(voxels)).astype(INT32)
+
+
+@step
+def corner_weights(points: Points) -> Array:
+    """weights[p, t]: the share of each of the eight voxels around a point."""
+    above = points.positions - np.floor(points.positions)
+    x, y, z = np.stack([1 - above.T, above.T], axis=-1)
+    return points.filled((x[:, :, None, None] * y[:, None, :, None] * z[:, None, None, :]).reshape(-1, 8), 0)

@@ -1,0 +1,225 @@
+"""Sparse tensors as a graph holds them: a support, which host steps work out, and a matrix of features."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang.errors import GraphError, ShapeError
+from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.node import Node, Size
+from pmlang.lang.scope import user_source
+from pmlang.lang.sizes import same_size
+from pmlang.ops.defining import Operand, as_tuple, assign, require_rank, result_indices
+from pmlang.ops.sparse import steps
+from pmlang.ops.sparse.geometry import Geometry, Triple, as_triple
+
+
+@dataclass(eq=False)
+class Support:
+    """A set of sites in some order. What is derived from it is made once, and shared by its users."""
+
+    sites: Node
+    rows: Size
+    stride: Triple
+    extent: tuple[int, ...] | None = None  # the declared (batches, X, Y, Z)
+    made_from: tuple[Support, Geometry] | None = None
+    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, sites: Node, *settings: Any) -> Support:
+        return cls(sites, host_size(steps.site_count, sites), *settings)
+
+    def derived(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    @cached_property
+    def coords(self) -> Node:
+        return host_step(steps.site_coordinates, self.sites, shape=(self.rows, 4))
+
+    def coarser_stride(self, geometry: Geometry) -> Triple:
+        return tuple(own * by for own, by in zip(self.stride, geometry.stride))
+
+    def finer_stride(self, geometry: Geometry) -> Triple:
+        if any(own % by for own, by in zip(self.stride, geometry.stride)):
+            message = f"a transposed stride of {geometry.stride} doesn't divide the tensor's, {self.stride}"
+            raise ShapeError(message, user_source())
+        return tuple(own // by for own, by in zip(self.stride, geometry.stride))
+
+    def _resized(self, geometry: Geometry, rule: Callable[..., int]) -> tuple[int, ...] | None:
+        if self.extent is None:
+            return None
+        return self.extent[0], *(max(rule(n, *axis), 0) for n, axis in zip(self.extent[1:], geometry.axes))
+
+    def coarser(self, geometry: Geometry) -> Support:
+        def make() -> Support:
+            extent = self._resized(geometry, lambda n, k, s, p, d: (n + 2 * p - d * (k - 1) - 1) // s + 1)
+            sites = host_step(steps.coarser_sites, self.sites, tuple(geometry), extent and extent[1:])
+            return Support.of(sites, self.coarser_stride(geometry), extent, (self, geometry))
+
+        return self if geometry.is_identity else self.derived(("coarser", geometry), make)
+
+    def finer(self, geometry: Geometry) -> Support:
+        def make() -> Support:
+            extent = self._resized(geometry, lambda n, k, s, p, d: (n - 1) * s + d * (k - 1) - p + 1)
+            sites = host_step(steps.finer_sites, self.sites, tuple(geometry))
+            return Support.of(sites, self.finer_stride(geometry), extent)
+
+        return self if geometry.is_identity else self.derived(("finer", geometry), make)
+
+    def windows(self, coarse: Support, geometry: Geometry) -> Node:
+        """table[c, t]: the row here that tap `t` links with row `c` of `coarse`, or -1."""
+        operands, shape = (self.sites, coarse.sites, tuple(geometry)), (coarse.rows, geometry.taps)
+        return self.derived(
+            ("windows", coarse, geometry), lambda: host_step(steps.window_table, *operands, shape=shape)
+        )
+
+    def spread(self, coarse: Support, geometry: Geometry) -> Node:
+        """table[f, m]: a row of `coarse` and the tap that links it with row `f` here, or -1 twice."""
+        operands = self.windows(coarse, geometry), self.sites, tuple(geometry)
+        shape = self.rows, math.prod(geometry.overlap), 2
+        return self.derived(
+            ("spread", coarse, geometry), lambda: host_step(steps.spread_table, *operands, shape=shape)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class SparseTensor:
+    """`features[r]` belongs to the site `coords[r]`, which is (batch, x, y, z). Every row is a real one."""
+
+    support: Support
+    features: Node
+
+    @property
+    def coords(self) -> Node:
+        return self.support.coords
+
+    @property
+    def rows(self) -> Size:
+        return self.support.rows
+
+    @property
+    def channels(self) -> Size:
+        return self.features.dims[1]
+
+    @property
+    def stride(self) -> Triple:
+        return self.support.stride
+
+    def with_features(self, features: Operand) -> SparseTensor:
+        """Other features on the same support: a matrix, or an expression over (row, channel)."""
+        features = as_matrix(features)
+        if features.domain and features.dims[1] is self.rows and features.dims[0] is not self.rows:
+            raise ShapeError("the row's index must come first in an expression for features", user_source())
+        rows = same_size(self.rows, features.dims[0], "the numbers of sites and of rows of features")
+        if rows is not self.rows or features.domain:
+            out = pm.temp()
+            r, c = result_indices(out, (self.rows, features.dims[1]), "rc")
+            with pm.control_dependencies([rows] if isinstance(rows, Node) else []):
+                out[r, c] = features[r, c]
+            features = out.latest
+        return SparseTensor(self.support, features)
+
+
+def as_node(operand: Operand) -> Node:
+    """A node as it is now, or an array as a constant."""
+    if isinstance(operand, SparseTensor):
+        raise GraphError("expected an array, not a sparse tensor: take its .features", user_source())
+    return operand.latest if isinstance(operand, Node) else pm.variable(np.asarray(operand))
+
+
+def as_matrix(operand: Operand) -> Node:
+    node = as_node(operand)
+    require_rank(node, 2, 2, "(rows, channels)")
+    return node
+
+
+def support_of(x: SparseTensor, stride: Triple | None = None) -> Support:
+    """A tensor's support, which must have `stride` if that is given."""
+    if not isinstance(x, SparseTensor):
+        message = f"expected a sparse tensor, from pm.sparse.tensor or pm.sparse.input, not {x!r}"
+        raise GraphError(message, user_source())
+    if stride is not None and x.stride != stride:
+        raise ShapeError(f"expected a sparse tensor of stride {stride}, not {x.stride}", user_source())
+    return x.support
+
+
+def one_of(value: str, choices: Collection[str], what: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise GraphError(f"the {what} must be one of {', '.join(choices)}, not {value!r}", user_source())
+    return value
+
+
+def result_of(layer: Callable[..., Any], *operands: Any, **settings: Any) -> Node:
+    """What a template writes to its last operand."""
+    out = pm.temp()
+    layer(*operands, out, **settings)
+    return out.latest
+
+
+def present(row: Node, value: Operand, otherwise: Operand = 0) -> Node:
+    """`value`, which may be read at `row`, unless a table has -1 there."""
+    return pm.where(row >= 0, value, otherwise)
+
+
+def tensor(
+    coords: Operand, features: Operand, active: Operand = None, stride: Any = 1, spatial_range: Any = None
+) -> SparseTensor:
+    """A sparse tensor from integer coordinates (rows, 4) and features (rows, channels).
+
+    With `active`, only that many rows are real. `spatial_range` declares (batches, X, Y, Z).
+    """
+    coords, features = as_node(coords), as_matrix(features)
+    rows, _ = require_rank(coords, 2, 2, "(rows, 4)")
+    rows = same_size(rows, features.dims[0], f"the rows of '{coords.name}' and of '{features.name}'")
+    extent = None if spatial_range is None else as_tuple(spatial_range)
+    if extent is not None:
+        if len(extent) != 4 or not all(isinstance(n, int | np.integer) and n >= 0 for n in extent):
+            message = f"the spatial range must be four whole numbers, (batches, X, Y, Z), not {extent}"
+            raise GraphError(message, user_source())
+        extent = tuple(map(int, extent))
+    sites = host_step(steps.given_sites, coords, active, rows, extent, coords.name)
+    if active is None:
+        return SparseTensor(
+            Support(sites, rows, as_triple(stride, "stride"), extent), features
+        ).with_features(features)
+    return first_rows(Support.of(sites, as_triple(stride, "stride"), extent), features)
+
+
+def first_rows(support: Support, features: Node) -> SparseTensor:
+    """As many rows as there are sites. They are gathered, so padding never exposes any other row."""
+    real, out = host_step(steps.site_rows, support.sites, shape=(support.rows,)), pm.temp()
+    r, c = result_indices(out, (support.rows, features.dims[1]), "rc")
+    out[r, c] = features[real[r], c]
+    return SparseTensor(support, out.latest)
+
+
+def input(
+    name: str,
+    channels: Size,
+    stride: Any = 1,
+    spatial_range: Any = None,
+    dtype: Any = None,
+    spare_rows: bool = False,
+) -> SparseTensor:
+    """Declare the inputs NAME.coords and NAME.features and, with `spare_rows`, NAME.active."""
+    rows = pm.parameter(f"{name}.rows")
+    coords = pm.input(f"{name}.coords", (rows, 4), dtype="int32")
+    features = pm.input(f"{name}.features", (rows, channels), dtype=dtype)
+    active = pm.input(f"{name}.active", (1,), dtype="int32") if spare_rows else None
+    return tensor(coords, features, active, stride, spatial_range)
+
+
+def output(name: str, x: SparseTensor) -> None:
+    """Declare the outputs NAME.coords, NAME.features and NAME.active."""
+    assign(pm.output(f"{name}.coords", dtype="int32"), support_of(x).coords)
+    assign(pm.output(f"{name}.features"), x.features)
+    pm.output(f"{name}.active", (1,), dtype="int32").write(x.rows)
