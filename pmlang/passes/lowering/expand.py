@@ -28,6 +28,7 @@ from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.scalar_names import Segment
 from pmlang.ir.scalars import compact
 from pmlang.ir.traverse import postorder, with_operands
+from pmlang.passes.lowering import trees
 from pmlang.passes.lowering.rows import Operand, RowBuilder, known
 from pmlang.reference.block import Block
 from pmlang.reference.scalars import Values, compute
@@ -157,6 +158,9 @@ class Expansion:
             opcode, operands, Segment(f"{self._naming.stem}.{self._steps}", (count,)), needed
         )
 
+    def _row_step(self, opcode: str, operands: Sequence[Operand]) -> Array:
+        return self._rows.references(self._step(opcode, operands))
+
     def _value(self, expr: Expr, needed: Array | None) -> Operand:
         key = expr, id(needed)
         if key not in self._done:
@@ -249,25 +253,12 @@ class Expansion:
         candidates = _like(source, np.asarray(flat.take(positions, mode="clip")))
         for number in reversed(range(len(selectors))):
             selector = selectors[number].reshape(selectors[number].shape[: len(self._shape) + number + 1])
-            candidates = self._select(self._rows.references(candidates), selector)
+            candidates = trees.select(self._row_step, self._rows.references(candidates), selector)
         return candidates
 
     @property
     def _own_subscripts(self) -> tuple[Affine, ...]:
         return tuple(map(affine, self._statement.loops))
-
-    def _select(self, candidates: Array, selector: Array) -> Array:
-        """Pick along the last axis with a tree of `where`s, one level for each bit of the selector."""
-        bit = 1
-        candidates = np.repeat(candidates, 2, axis=-1) if candidates.shape[-1] == 1 else candidates
-        while (count := candidates.shape[-1]) > 1:
-            is_odd = self._step("and_", [selector, known(bit)])
-            pairs = _array(
-                self._step("where", [is_odd, candidates[..., 1::2], candidates[..., : count - 1 : 2]])
-            )
-            spare = np.broadcast_to(candidates[..., count - count % 2 :], (*pairs.shape[:-1], count % 2))
-            candidates, bit = np.concatenate([pairs, spare], axis=-1), 2 * bit
-        return candidates[..., 0]
 
     def _reduce(self, reduction: Reduce, shape: tuple[int, ...]) -> Operand:
         results, count = math.prod(shape), math.prod(self._shape[len(shape) :])
@@ -277,8 +268,8 @@ class Expansion:
         body = self._rows.references(self._value(reduction.body, None))
         terms = np.broadcast_to(body, self._shape).reshape(results, count)
         if reduction.op in SEARCHES:
-            found = self._search(reduction.op, terms)
-            return _like(found, _array(found).reshape(shape))
+            places = self._rows.references(known(np.arange(count)))
+            return trees.search(self._row_step, reduction.op, terms, places).reshape(shape)
         if count == 1:
             return terms.reshape(shape)
         # A queue: each new node combines its first two entries, and joins its end.
@@ -290,19 +281,6 @@ class Expansion:
         opcode = reduction.op if is_typed else _WIDENING.get(reduction.op, reduction.op)
         self._rows.append(opcode, [queue[:, :-1:2].reshape(-1), queue[:, 1::2].reshape(-1)], name)
         return queue[:, -1].reshape(shape).copy()
-
-    def _search(self, op: str, values: Array) -> Operand:
-        """A tournament between neighbours, which the earlier one wins on a tie or if it is NaN."""
-        places = np.broadcast_to(self._rows.references(known(np.arange(values.shape[1]))), values.shape)
-        while (count := values.shape[1]) > 1:
-            left, right, spare = np.s_[:, : count - 1 : 2], np.s_[:, 1::2], np.s_[:, count - count % 2 :]
-            ahead = self._step("ge" if op == "argmax" else "le", [values[left], values[right]])
-            stays = self._step("or_", [ahead, self._step("isnan", [values[left]])])
-            winners = _array(self._step("where", [stays, places[left], places[right]]))
-            places = np.concatenate([winners, places[spare]], axis=1)
-            best = _array(self._step(SEARCHES[op], [values[left], values[right]])) if count > 2 else winners
-            values = np.concatenate([best, values[spare]], axis=1)
-        return places[:, 0]
 
     def _scatter(self, body: Expr, write: Write) -> tuple[Array, Array]:
         """The elements after a write, and the positions that it may change."""
@@ -325,8 +303,8 @@ class Expansion:
         for number, selector in enumerate(selectors):
             axis = len(self._shape) + number
             candidates = np.arange(positions.shape[axis]).reshape(-1, *extra[number + 1 :])
-            hit = _array(self._step("eq", [selector, known(candidates)]))
-            hits = hit if hits is None else _array(self._step("where", [hits, hit, known(False)]))
+            hit = self._row_step("eq", [selector, known(candidates)])
+            hits = hit if hits is None else self._row_step("where", [hits, hit, known(False)])
         loops = self._shape[:rank] + (1,) * (len(self._shape) - rank)
         box = loops + positions.shape[len(self._shape) :]
         chosen = np.flatnonzero(
@@ -338,42 +316,16 @@ class Expansion:
         values = np.broadcast_to(values.reshape(values.shape + extra), box).reshape(-1)[chosen]
         hits = None if hits is None else np.broadcast_to(hits, box).reshape(-1)[chosen]
         if write.combine:
-            self._accumulate(write.combine, elements, targets, values, hits)
+            trees.accumulate(self._row_step, write.combine, elements, targets, values, hits)
         else:
-            self._overwrite(elements, targets, values, hits)
+            trees.overwrite(self._row_step, elements, targets, values, hits)
         return elements.reshape(out.shape), np.unique(targets)
-
-    def _accumulate(
-        self, op: str, elements: Array, targets: Array, values: Array, hits: Array | None
-    ) -> None:
-        if hits is not None:
-            values = _array(self._step("where", [hits, values, known(identity(op, np.dtype(float)))]))
-        while len(pairs := np.flatnonzero((targets[1:] == targets[:-1]) & (_ranks(targets)[:-1] % 2 == 0))):
-            values[pairs] = _array(self._step(op, [values[pairs], values[pairs + 1]]))
-            values, targets = np.delete(values, pairs + 1), np.delete(targets, pairs + 1)
-        elements[targets] = _array(self._step(op, [elements[targets], values]))
-
-    def _overwrite(self, elements: Array, targets: Array, values: Array, hits: Array | None) -> None:
-        if hits is None:
-            elements[targets] = values
-            return
-        ranks = _ranks(targets)
-        order = np.argsort(ranks, kind="stable")
-        for turn in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1):
-            elements[targets[turn]] = _array(
-                self._step("where", [hits[turn], values[turn], elements[targets[turn]]])
-            )
 
 
 def _replaced(expr: Expr, stand_ins: Mapping[Expr, Expr]) -> Expr:
     if expr in stand_ins or not expr.can_fail:
         return stand_ins.get(expr, expr)
     return with_operands(expr, [_replaced(operand, stand_ins) for operand in expr.operands])
-
-
-def _ranks(ordered: Array) -> Array:
-    """How many equal entries come before each."""
-    return np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
 
 
 def _first_seen(terms: Array) -> Array:
