@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,16 +14,19 @@ import numpy as np
 from pmlang.api.profile import Profile, Timing
 from pmlang.api.targets import devices_for
 from pmlang.backends.kernel.cache import digest
-from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo, Runner
+from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo, Runner, UnfoldableError
 from pmlang.errors import DTypeError, FeedError, GraphError, LimitError, UnknownNameError, UnsupportedError
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, python_dtype
 from pmlang.lang.binding import Binding, descendants, to_program
 from pmlang.lang.elaboration import Elaboration, is_python_number
 from pmlang.lang.feeds import as_array, conform, resolve
+from pmlang.lang.host_steps import host_step
 from pmlang.lang.node import Node
 from pmlang.lang.variables import as_dtype
 from pmlang.lang.variables import state as StateNode
+from pmlang.passes.lowering import LoweredGraph, as_ordinary, whole_feeds
+from pmlang.passes.optimise import Report
 
 # Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
 MAX_SPECIALISATIONS = 64
@@ -40,12 +44,19 @@ def compile(
 
     `shapes` gives sizes, or the shapes of variables, ahead of the first call. `dtype` is the type of
     every floating-point array. With `tune`, schedules are timed on the device, and the best remembered.
+    The graph is read again for each new set of shapes, so it must not be edited afterwards.
     """
     if not isinstance(graph, Node):
         raise GraphError(f"compile takes a graph, not {type(graph).__name__}")
     wanted = [outputs] if isinstance(outputs, str | Node) else outputs
     real = None if dtype is None else as_dtype(dtype)
-    return Executable(graph, wanted, devices_for(target), shapes, real, tune)
+    ordinary, wanted = as_ordinary(graph, wanted)
+    kind: type[Executable] = Executable
+    if any(isinstance(node, host_step) for node in descendants(ordinary)):
+        kind = importlib.import_module("pmlang.api.host_steps").SteppedExecutable
+    executable = kind(ordinary, wanted, devices_for(target), shapes, real, tune)
+    executable.lowered = graph if isinstance(graph, LoweredGraph) else None
+    return executable
 
 
 @dataclass
@@ -85,12 +96,14 @@ class Executable:
         tune: bool,
     ) -> None:
         self.graph = graph
+        self.lowered: LoweredGraph | None = None  # what the user compiled, if `graph` stands in for it
         self._outputs, self._shapes, self._dtype, self._tune = outputs, shapes, dtype, tune
         self._devices = devices
         self._lock = threading.RLock()
         self._held: dict[str, Any] = {}  # the states that were fed or written
         self._held_types: dict[str, Hashable] = {}
         self._weights_version = 0
+        self._folds_weights = True
         self._state_of_key: dict[Any, str | None] = {}
         self._static: dict[Hashable, tuple[Any, ...]] = {}
         self._specialisations: dict[Hashable, _Specialisation] = {}
@@ -148,6 +161,11 @@ class Executable:
         """The kernels of the latest call, or else of the declared shapes, in the order that they run."""
         return self._current().loaded.runner.kernels
 
+    @property
+    def report(self) -> Report | None:
+        """Which of the optimiser's rules fired and what they saved; None on the reference target."""
+        return self._current().loaded.runner.report
+
     def profile(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> Profile:
         """Time each kernel on these feeds. No state is written."""
         with self._lock:
@@ -179,6 +197,8 @@ class Executable:
     ) -> tuple[_Specialisation, dict[str, Feed]]:
         """The specialisation for a call, and the values to run it on."""
         given = named if feeds is None else _merged(feeds, named)
+        if self.lowered is not None:
+            given = whole_feeds(self.lowered, given)
         for key, value in given.items():
             if not isinstance(value, np.ndarray | DeviceArray) and not is_python_number(value):
                 given[key] = _as_feed(value, key)
@@ -195,7 +215,13 @@ class Executable:
                 raise
         else:
             chosen = self._choose(given)
-        return chosen, self._values(chosen, given)
+        try:
+            return chosen, self._values(chosen, given)
+        except UnfoldableError:  # compile again, with the weights as ordinary inputs
+            self._folds_weights = False
+            self._specialisations.clear()
+            self._latest = None
+            return self._prepare(given, {})
 
     def _replace_states(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -232,8 +258,9 @@ class Executable:
     def _specialise(self, binding: Binding, given: Mapping[Any, Any]) -> _Specialisation:
         program = binding.program
         # A state without an init_value may be fed with every call, so nothing is computed ahead from it.
+        foldable = binding.defaults if self._folds_weights else {}
         roles = {
-            tensor: Role.DATA if role is Role.WEIGHT and tensor.name not in binding.defaults else role
+            tensor: Role.DATA if role is Role.WEIGHT and tensor.name not in foldable else role
             for tensor, role in program.inputs.items()
         }
         weights = [tensor for tensor, role in roles.items() if role is Role.WEIGHT]

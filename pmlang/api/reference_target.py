@@ -39,6 +39,8 @@ def default_device() -> ReferenceDevice:
 class ReferenceRunner:
     """Each statement that is left after inlining counts as a kernel."""
 
+    report = None
+
     def __init__(self, device: ReferenceDevice, program: Program) -> None:
         self._device, self._program = device, program
         self._weights: dict[str, Array] = {}

@@ -9,7 +9,7 @@ import pytest
 import pmlang as pm
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "gpu"])
 def target(request):
     return request.param
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from pmlang.ir import Program
 from pmlang.ir.dtypes import Array, DType
+from pmlang.passes.optimise import Report
 
 
 class DeviceArray(ABC):
@@ -71,14 +72,22 @@ class KernelInfo:
 Feed = Any
 
 
+class UnfoldableError(Exception):
+    """The optimiser folded scales into weights, and with these weights the result isn't finite."""
+
+
 class Runner(Protocol):
     """A compiled Program. Its caller holds a lock, and gives values in the inputs' own shapes and types."""
 
     @property
     def kernels(self) -> Sequence[KernelInfo]: ...
 
+    @property
+    def report(self) -> Report | None:
+        """What the optimiser did, if it ran."""
+
     def hold(self, weights: Mapping[str, Array]) -> None:
-        """Take new values for some inputs of role WEIGHT. The first time, they are all given."""
+        """Take new values for some inputs of role WEIGHT, the first time for all. May raise UnfoldableError."""
 
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]

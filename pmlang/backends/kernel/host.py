@@ -7,12 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmlang.backends.kernel.device import Feed
+from pmlang.backends.kernel.device import Feed, UnfoldableError
 from pmlang.backends.kernel.plan import Plan
 from pmlang.ir import Program
 from pmlang.ir.dtypes import Array
 from pmlang.passes.staging import static_tensors
 from pmlang.reference import evaluate
+
+
+def _require_finite(stage: Program, results: Mapping[str, Array]) -> None:
+    constant = static_tensors(stage, ())
+    for name, values in results.items():
+        if stage.outputs[name] not in constant and not np.isfinite(values).all():
+            raise UnfoldableError(name)
 
 
 class HostStages:
@@ -32,6 +39,8 @@ class HostStages:
         self._values |= changed
         for stage in plan.from_weights:
             results = evaluate(self._affected(stage, changed), self._shaped(stage))
+            if plan.report.folds_weights and stage is plan.from_weights[0]:
+                _require_finite(stage, results)
             changed |= results
             self._values |= results
         self._is_started = True

@@ -20,7 +20,8 @@ from pmlang.backends.kernel.writes import lower_writes
 from pmlang.errors import PmlangError
 from pmlang.ir import Checked, Label, Program, Role, Tensor
 from pmlang.ir.dtypes import Array
-from pmlang.passes.simplify import simplify
+from pmlang.lang.structure import uncollected
+from pmlang.passes.optimise import Report, optimise
 from pmlang.passes.staging import split
 
 
@@ -45,8 +46,10 @@ class Plan:
     places: Mapping[Tensor, int]  # the buffer of each temporary
     buffer_sizes: tuple[int, ...]
     checks: tuple[Checked, ...]
+    report: Report  # the optimiser's
 
 
+@uncollected()
 def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
     key = cache.key("plan", backend.signature, cache.digest(program))
     found = cache.read(key)
@@ -58,7 +61,8 @@ def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
 
 
 def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
-    program = backend.prepare(simplify(program))
+    program, report = optimise(program)
+    program = backend.prepare(program)
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))
     from_numbers, program = split(program, _inputs(program, Role.SCALAR))
     program, colliding = lower_writes(program, backend.max_buffers)
@@ -88,6 +92,7 @@ def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
         places,
         tuple(sizes),
         tuple(dict.fromkeys(check for kernel in kernels for check in kernel.checks)),
+        report,
     )
 
 

@@ -1,0 +1,144 @@
+"""The GPU's side of planning: which template serves a kernel, and with what schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from pmlang.backends.gpu.binned import THREADS, Binned, render_binned
+from pmlang.backends.gpu.capabilities import Capabilities, padded, stored_dtype
+from pmlang.backends.gpu.direct import Direct, render_direct
+from pmlang.backends.gpu.direct_schedules import direct_schedules
+from pmlang.backends.gpu.grid import ceil_div
+from pmlang.backends.gpu.tiled import Tiled, render_tiled
+from pmlang.backends.gpu.tiled_schedules import tiled_schedules
+from pmlang.backends.gpu.trips import trips
+from pmlang.backends.kernel.backend import Code
+from pmlang.backends.kernel.contraction import Contraction, find_contraction
+from pmlang.backends.kernel.form import Kernel, points, replace_parts, stride
+from pmlang.backends.kernel.fusion import REGISTER_ROW
+from pmlang.backends.kernel.packing import Packer
+from pmlang.backends.kernel.partials import split_reductions
+from pmlang.errors import LimitError
+from pmlang.ir import Expr, Index, Program, Reduce, Tensor
+from pmlang.ir.dtypes import BOOL
+from pmlang.ir.primitives import FOLDS
+from pmlang.ir.traverse import loads
+
+Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
+
+_MAX_TERMS = 2**31 - 1
+_POINTS_PER_BIN = 8  # that a workgroup must have, for a private copy to pay
+
+
+class GpuBackend:
+    """It needs a device only to `measure`, so code can be generated for any capabilities."""
+
+    def __init__(self, capabilities: Capabilities, measure: Measure | None = None) -> None:
+        self.capabilities, self._measure = capabilities, measure
+        self.max_buffers = capabilities.max_buffers
+        self.signature = repr((replace(capabilities, features=frozenset()), sorted(capabilities.features)))
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        capabilities = self.capabilities
+        capabilities.element(tensor.dtype)
+        size = padded(tensor.size) * stored_dtype(tensor.dtype).itemsize
+        if size > capabilities.max_binding_bytes:
+            name = tensor.name.split("\0")[0]
+            raise LimitError(
+                f"'{name}' takes {size:,} bytes, and {capabilities.name} "
+                f"can bind at most {capabilities.max_binding_bytes:,} as one array"
+            )
+        return size
+
+    def prepare(self, program: Program) -> Program:
+        return program
+
+    def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
+        contraction = _worth_tiling(kernel)
+        return kernel if contraction is None else _with_packed_weights(kernel, contraction, packer)
+
+    def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
+        capabilities = self.capabilities
+        for each in kernel.reductions:
+            if points(each.over) > _MAX_TERMS:
+                raise LimitError(
+                    f"a GPU reduces at most {_MAX_TERMS:,} terms at once, not {points(each.over):,}"
+                )
+        contraction = _worth_tiling(kernel)
+        tiled = tiled_schedules(kernel, contraction, capabilities) if contraction else []
+        return tiled or [*self._binned(kernel), *direct_schedules(kernel, capabilities)]
+
+    def _binned(self, kernel: Kernel) -> list[Binned]:
+        capabilities, store, total = self.capabilities, kernel.stores[0], points(kernel.axes)
+        bins = store.target.tensor
+        if not store.collides or kernel.reductions or bins.dtype == BOOL or total > _MAX_TERMS:
+            return []
+        if self.bytes_of(bins) > capabilities.workgroup_bytes or (
+            bins.dtype.itemsize == 8 and bins.dtype.kind == "f"
+        ):
+            return []
+        groups = min(total // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
+        # Each round of a compare-and-swap counts too.
+        rounds = ceil_div(total, max(groups, 1) * THREADS) * (64 + trips(kernel.expressions, capabilities))
+        return (
+            [Binned(groups), Binned(2 * groups)] if groups >= 8 and rounds <= capabilities.max_trips else []
+        )
+
+    def render(self, kernel: Kernel, schedule: Direct | Tiled | Binned) -> list[Code]:
+        if isinstance(schedule, Binned):
+            return [render_binned(kernel, schedule, self.capabilities)]
+        if schedule.parts == 1:
+            return [self._render(kernel, kernel, schedule, None)]
+        part, first, finish = split_reductions(kernel, schedule.parts)
+        if len(first.tensors) >= self.max_buffers or len(finish.tensors) >= self.max_buffers:
+            return self.render(kernel, replace(schedule, parts=1))
+        last = direct_schedules(finish, self.capabilities, may_split=False)[0]
+        return [self._render(kernel, first, schedule, part), render_direct(finish, last, self.capabilities)]
+
+    def _render(self, whole: Kernel, kernel: Kernel, schedule: Direct | Tiled, part: Index | None) -> Code:
+        if isinstance(schedule, Direct):
+            return render_direct(kernel, schedule, self.capabilities, part)
+        contraction = find_contraction(whole)
+        assert contraction is not None
+        return render_tiled(kernel, contraction, schedule, self.capabilities, part)
+
+    def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
+        assert self._measure is not None, "there is no device to time them on"
+        return self._measure(candidates)
+
+
+def _worth_tiling(kernel: Kernel) -> Contraction | None:
+    contraction = find_contraction(kernel)
+    if contraction is None or (contraction.folds and contraction.sizes[3] <= REGISTER_ROW):
+        return None
+    return contraction
+
+
+def _with_packed_weights(kernel: Kernel, contraction: Contraction, packer: Packer) -> Kernel:
+    """Lay out each operand that is made of weights as [term][row or column], which needs no transposing."""
+    reduction = contraction.reduction
+    sides = dict.fromkeys(contraction.row_operands, contraction.rows)
+    sides |= dict.fromkeys(contraction.column_operands, contraction.columns)
+    weights = [each for each, side in sides.items() if packer.can_pack(each) and side[-1] in each.indices]
+    if not weights:
+        return kernel
+    over = _term_order(reduction, [each for each in sides if each not in weights])
+    packed: dict[Expr, Expr] = {
+        each: packer.pack(each, (*contraction.batch, *over, *sides[each]), 4 if len(sides[each]) == 1 else 1)
+        for each in weights
+    }
+    return kernel.replaced({reduction: Reduce(reduction.op, over, replace_parts(contraction.body, packed))})
+
+
+def _term_order(reduction: Reduce, operands: Sequence[Expr]) -> tuple[Index, ...]:
+    """Innermost, an index that whole tiles stay within: then a window's place and padding are found once a tile."""
+
+    def merit(index: Index) -> tuple[bool, bool, int]:
+        steps = [stride(load, index) for load in loads(*operands)]
+        return index.extent % 8 == 0, index.extent >= 8 and 1 in steps, min(index.extent & -index.extent, 32)
+
+    best = max(reversed(reduction.over), key=merit)
+    if reduction.op not in FOLDS or best.extent % 8:
+        return reduction.over
+    return *(index for index in reduction.over if index is not best), best

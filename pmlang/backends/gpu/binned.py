@@ -1,0 +1,67 @@
+"""Scatters onto few elements: each workgroup combines its points in its own copy, then adds that in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.gpu.emitter import Emitter
+from pmlang.backends.gpu.grid import Grid
+from pmlang.backends.gpu.shader import Value
+from pmlang.backends.gpu.stores import adds_in_halves, atomic_word, combine_atomically, evaluate, when
+from pmlang.backends.gpu.sweeps import Share, Term, serial, sweep, weight
+from pmlang.backends.kernel.backend import Code
+from pmlang.backends.kernel.form import Kernel
+from pmlang.ir.dtypes import BOOL
+from pmlang.ir.primitives import identity
+
+THREADS = 256
+
+
+@dataclass(frozen=True)
+class Binned:
+    groups: int
+
+    def __str__(self) -> str:
+        return f"{self.groups} private copies"
+
+
+def render_binned(kernel: Kernel, schedule: Binned, capabilities: Capabilities) -> Code:
+    emitter, (store,) = Emitter(kernel, capabilities, serial), kernel.stores
+    shader, tensor, dtype, op = emitter.shader, store.target.tensor, store.target.dtype, store.combine
+    assert op is not None and dtype != BOOL
+    grid, register = Grid(emitter, schedule.groups, THREADS), capabilities.register(dtype)
+    word, in_halves = atomic_word(capabilities, dtype, op, in_storage=False), adds_in_halves(dtype, op)
+    words = tensor.size * (2 if in_halves else 1)
+    emitter.workgroup_memory["bins"] = f"array<atomic<{word}>, {words}>"
+    empty = emitter.math.wide(emitter.math.constant(identity(op, dtype), dtype))
+    with shader.block(f"for (var at = thread; at < {words}u; at += {THREADS}u)"):
+        shader.line(f"atomicStore(&bins[at], {'0u' if in_halves else f'bitcast<{word}>({empty})'});")
+    shader.barrier()
+
+    def visit(terms: list[Term], _: list[Value]) -> list[Value]:
+        for position, value, condition in [
+            evaluate(emitter, store, term.point, term.counts) for term in terms
+        ]:
+            at = emitter.word(emitter.bounded(position, tensor.size))
+            when(emitter, condition, [combine_atomically(emitter, store, "bins", word, at, value)])
+        return []
+
+    share = Share(grid.group * THREADS + grid.thread, schedule.groups * THREADS)
+    sweep(emitter, kernel.axes, share, weight(kernel.expressions, kernel.axes), visit)
+    shader.barrier()
+    with shader.block(f"for (var at = thread; at < {tensor.size}u; at += {THREADS}u)"):
+        text = f"bitcast<{register}>(atomicLoad(&bins[at]))"
+        if in_halves:
+            low, high = "atomicLoad(&bins[2u * at])", "atomicLoad(&bins[2u * at + 1u])"
+            text = (
+                f"vec2u({low}, {high})"
+                if register == "pair"
+                else f"{register}(u64({low}) | (u64({high}) << 32u))"
+            )
+        total, outer = shader.fresh(text, register), atomic_word(capabilities, dtype, op, in_storage=True)
+        write = combine_atomically(
+            emitter, store, emitter.bindings.atomics(tensor, outer), outer, Value("at", "u32"), total
+        )
+        when(emitter, emitter.math.apply("ne", dtype, total, empty), [write])
+    return grid.code(schedule)

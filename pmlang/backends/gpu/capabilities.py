@@ -1,0 +1,62 @@
+"""What a GPU offers, as far as schedules and code depend on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmlang.errors import UnsupportedError
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT64, UINT64, DType
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults are WebGPU's own limits, with no optional feature."""
+
+    name: str = "a GPU with WebGPU's default limits"
+    features: frozenset[str] = frozenset()
+    max_buffers: int = 8
+    max_binding_bytes: int = 128 << 20
+    workgroup_bytes: int = 16 << 10
+    subgroup: int = 1  # every subgroup has at least this many threads; 1 without the feature
+    max_trips: int = 1 << 30  # how often one thread's loops may go round, all told
+    writes_components: bool = False  # whether threads may write different components of one vector
+    cores: int = 132
+
+    def require(self, purpose: str, *features: str) -> None:
+        for feature in features:
+            if feature not in self.features:
+                raise UnsupportedError(
+                    f"{purpose} needs the feature '{feature}', which {self.name} lacks; "
+                    "use a 32-bit type, or the target 'cpu'"
+                )
+
+    def register(self, dtype: DType) -> str:
+        """The type in which values are computed. Without 64-bit integers, a "pair" of words stands in."""
+        if dtype.kind == "c" or dtype.itemsize > 8:
+            raise UnsupportedError(f"a GPU can't compute in {dtype}; use the target 'reference'")
+        if dtype == INT64 and "shader-int64" not in self.features:
+            return "pair"
+        self.require(str(dtype), *_FEATURES.get(dtype, ()))
+        return "bool" if dtype == BOOL else f"{dtype.kind}{max(dtype.itemsize * 8, 32)}"
+
+    def element(self, dtype: DType) -> str:
+        """The type of a buffer's elements."""
+        register = self.register(dtype)
+        return "f16" if dtype == FLOAT16 else {"bool": "u32", "pair": "vec2u"}.get(register, register)
+
+
+_FEATURES = {FLOAT16: ("shader-f16",), FLOAT64: ("shader-f64", "shader-int64"), UINT64: ("shader-int64",)}
+
+
+def stored_dtype(dtype: DType) -> DType:
+    """Booleans and short integers take a word each, so that neighbouring threads can write them."""
+    if dtype.kind in "biu" and dtype.itemsize < 4:
+        return np.dtype("int32" if dtype.kind == "i" else "uint32")
+    return dtype
+
+
+def padded(size: int) -> int:
+    """How many elements a buffer has, so that it can be read four at a time."""
+    return max(size + -size % 4, 4)

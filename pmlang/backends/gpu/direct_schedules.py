@@ -1,0 +1,219 @@
+"""Choosing blocks, teams and parts for a kernel from how its loads depend on its indices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.gpu.direct import Direct, may_overrun, outer_axes
+from pmlang.backends.gpu.grid import ceil_div, power_of_two_above
+from pmlang.backends.gpu.sweeps import group_length, weight
+from pmlang.backends.gpu.trips import trips
+from pmlang.backends.kernel.contraction import MIN_SIDE
+from pmlang.backends.kernel.form import Kernel, is_small, points, stride
+from pmlang.backends.kernel.partials import can_split
+from pmlang.errors import LimitError
+from pmlang.ir import Apply, Index, Load, Reduce
+
+_THREADS, _WARP = 256, 32
+_BUSY = 1024  # threads to a core that hide the latency of memory
+_MAX_BLOCK = 32
+_MAX_WORK = 2500  # operations written out for a block
+_ROW_IN_REGISTERS = 8  # vectors to a thread
+_WORTH_A_LAUNCH = 800  # operations, one after another in a thread
+
+
+def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool = True) -> list[Direct]:
+    """The default, then its neighbours."""
+    chooser = _Chooser(kernel, capabilities, may_split and can_split(kernel))
+    default = chooser.within_trips(chooser.schedule(chooser.is_across, 4))
+    others = [each for each in chooser.neighbours(default) if chooser.trips(each) <= capabilities.max_trips]
+    return list(dict.fromkeys([default, *others]))
+
+
+class _Chooser:
+    def __init__(self, kernel: Kernel, capabilities: Capabilities, may_split: bool) -> None:
+        self.kernel, self.capabilities, self.may_split = kernel, capabilities, may_split
+        self.axes, self.busy = outer_axes(kernel), _BUSY * capabilities.cores
+        self.has_rows = len(self.axes) < len(kernel.axes)
+        self.may_repeat = not any(each.combine for each in kernel.stores)  # whether a point may be done twice
+        self.longest = max(kernel.reductions, key=lambda each: points(each.over), default=None)
+        self.over = self.longest.over if self.longest else ()
+        self.groups = points(self.over) // group_length(self.over) if self.over else 1
+        self.streamed = [
+            each for each in kernel.loads if not self.over or not each.indices.isdisjoint(self.over)
+        ]
+        self.inner = [
+            each for each in kernel.parts if isinstance(each, Reduce) and each not in kernel.reductions
+        ]
+        bound = {index for each in self.inner for index in each.over}
+        self.work = sum(
+            min(points(each.indices & bound), 32) for each in kernel.parts if isinstance(each, Apply | Load)
+        )
+
+    @property
+    def is_across(self) -> bool:
+        """Whether neighbouring points read nearer addresses than neighbouring terms do."""
+        main = max(self.streamed, key=lambda each: (points(each.indices), each.tensor.size), default=None)
+        if not self.axes or main is None:
+            return bool(self.axes)
+        if main.indices.isdisjoint(self.axes):
+            return points(self.axes) >= 4 * _WARP
+        steps = [
+            _step(main, self.over[-1]) if self.over else math.inf,
+            min(_step(main, axis) for axis in self.axes),
+        ]
+        return steps[1] <= steps[0] or (steps[1] <= 4 and self.over[-1].extent < MIN_SIDE)
+
+    def schedule(self, across: bool, sharing: int) -> Direct:
+        block, patch = self._block(across, sharing)
+        blocks = math.prod(ceil_div(axis.extent, block[axis]) for axis in self.axes)
+        team = self._team(blocks, across)
+        parts, turns = 1, ceil_div(self.groups, team)
+        if self.may_split and self.longest and 2 * blocks * team <= self.busy:
+            per_turn = weight([each.body for each in self.kernel.reductions], self.over) * math.prod(
+                block.values()
+            )
+            if turns * max(per_turn * group_length(self.over), 25) > _WORTH_A_LAUNCH:
+                parts = max(min(2 * self.busy // max(blocks * team, _THREADS), turns // 4), 1)
+        threads = _THREADS
+        while (
+            threads > max(64, team * (_WARP if across else 1))
+            and blocks * team * parts < threads * self.capabilities.cores
+        ):
+            threads //= 2
+        lengths, counts = tuple(block.values()), tuple(patch.values())
+        return Direct(
+            lengths, counts if math.prod(counts) > 1 else (), team, across and team > 1, parts, threads
+        )
+
+    def _team(self, blocks: int, across: bool) -> int:
+        if across:
+            team, most = 1, _THREADS // min(power_of_two_above(blocks), _WARP if self.may_split else 8)
+            while team < most and blocks * team < self.busy and self.groups >= 4 * team:
+                team *= 2
+            return team
+        row = max(self.groups, points(self.kernel.axes) // points(self.axes) // 4)
+        team = min(power_of_two_above(ceil_div(row, 4 if blocks >= self.busy // 4 else 1)), _WARP)
+        is_reread = self.has_rows or not can_split(self.kernel)
+        while team < _THREADS and row > team:
+            if blocks * team >= self.busy and row <= team * (_ROW_IN_REGISTERS if is_reread else 64):
+                break
+            team *= 2
+        return team
+
+    def _block(self, across: bool, sharing: int) -> tuple[dict[Index, int], dict[Index, int]]:
+        block, patch = dict.fromkeys(self.axes, 1), dict.fromkeys(self.axes, 1)
+        if not self.axes or any(each.collides for each in self.kernel.stores):
+            return block, patch
+        last = self.axes[-1]
+
+        def widen(axis: Index, length: int) -> None:
+            size = math.prod(block.values()) * length
+            if block[axis] == 1 and length <= axis.extent and (axis.extent % length == 0 or self.may_repeat):
+                block[axis] = length if size <= _MAX_BLOCK and size * self.work <= _MAX_WORK else 1
+
+        def is_plenty(length: int) -> bool:
+            threads = points(self.axes) // (math.prod(block.values()) * length)
+            return threads * (max(self.groups // 16, 1) if self.may_split else 1) >= self.busy // 4
+
+        if may_overrun(self.kernel) and 4 * self.work <= _MAX_WORK:
+            return {last: 4}, patch
+        shared = {axis: self._sharing(axis) for axis in self.axes}
+        for axis in self.axes:
+            if axis.extent < MIN_SIDE and any(
+                axis not in each.indices for each in self.streamed if each.indices
+            ):
+                widen(axis, axis.extent)
+        is_contiguous = any(stride(each, last) in (1, 2) for each in self.streamed) or not self.over
+        if across and is_contiguous and last.extent % 4 == 0 and (self.work < 40 or is_plenty(4)):
+            widen(last, 4)
+        if (turned := self._transposed_axis()) is not None and self.may_repeat:
+            widen(turned, 4)
+            for axis in (turned, last):
+                count = ceil_div(axis.extent, block[axis])
+                patch[axis] = next(each for each in (8, 4, 2, 1) if count % each == 0 or count > 8 * each)
+        elif not self.has_rows:
+            # Along the last axis, neighbouring threads would no longer have neighbouring elements.
+            choices = [axis for axis in reversed(self.axes) if block[axis] == 1 and axis.extent >= sharing]
+            choices = [axis for axis in choices if axis is not last or not across or not is_contiguous]
+            best = max(choices, key=shared.__getitem__, default=None)
+            is_scalar_map = not self.over and math.prod(block.values()) == 1
+            if best is not None and (shared[best] or is_scalar_map):
+                holds_row = any(not is_small(each) for each in self.inner)
+                for length in (sharing // (1 + holds_row), 2):
+                    if 1 < length <= sharing and is_plenty(length):
+                        widen(best, length)
+        return block, patch
+
+    def _sharing(self, axis: Index) -> int:
+        """How many loads neighbours along an axis have in common."""
+        total = 0
+        for load in self.streamed:
+            bound, step = load.indices.difference(self.kernel.axes), stride(load, axis)
+            if (step == 0 and load.indices) or (
+                step and any(stride(load, each) in (step, step / 2) for each in bound)
+            ):
+                total += min(points(bound), 32)
+        for one, other in itertools.combinations(self.streamed[:32], 2):
+            gap = one.subscripts[0] - other.subscripts[0] if one.tensor is other.tensor else None
+            total += gap is not None and not gap.terms and abs(gap.offset) == stride(one, axis)
+        return total
+
+    def _transposed_axis(self) -> Index | None:
+        """The axis along which a large load of a map is contiguous, if that isn't the result's own."""
+        for load in [] if self.over else self.streamed:
+            if load.indices.issuperset(self.axes) and 8 < _step(load, self.axes[-1]) < math.inf:
+                return next((axis for axis in self.axes if stride(load, axis) == 1), None)
+        return None
+
+    def neighbours(self, default: Direct) -> Iterator[Direct]:
+        for sharing in (1, 2, 8):
+            yield self.schedule(self.is_across, sharing)
+        yield replace(default, threads=max(default.threads // 2, default.team, 64))
+        if self.over:
+            yield self.schedule(not self.is_across, 4)
+            for team in (default.team // 4, default.team // 2, default.team * 2):
+                if 1 <= team <= _THREADS:
+                    yield replace(default, team=team, across=self.is_across and team > 1, threads=_THREADS)
+        for parts in (1, default.parts // 2, default.parts * 2) if self.may_split else ():
+            if 1 <= parts <= self.groups // default.team:
+                yield replace(default, parts=parts)
+
+    def trips(self, schedule: Direct) -> int:
+        kernel, block = self.kernel, math.prod(schedule.block)
+        total = 0
+        for each in kernel.reductions:
+            length = group_length(each.over)
+            turns = ceil_div(points(each.over) // length, schedule.team * schedule.parts)
+            total += (turns + 1) * (
+                1 + length * block * trips([each.body], self.capabilities, kernel.reductions)
+            )
+        row = ceil_div(points(kernel.axes) // points(self.axes), schedule.team) + 16 * self.has_rows
+        return total + row * (1 + block * trips(kernel.expressions, self.capabilities, kernel.reductions))
+
+    def within_trips(self, schedule: Direct) -> Direct:
+        limit = self.capabilities.max_trips
+        while self.trips(schedule) > limit:
+            if self.may_split and schedule.team * schedule.parts < self.groups and schedule.parts < 4096:
+                schedule = replace(schedule, parts=2 * schedule.parts)
+            elif math.prod(schedule.block) > 1:
+                schedule = replace(schedule, block=(1,) * len(self.axes), patch=())
+            elif schedule.team < _THREADS:
+                schedule = replace(schedule, team=2 * schedule.team, threads=_THREADS)
+            else:
+                raise LimitError(
+                    f"{self.capabilities.name} ends a thread's loops after {limit:,} rounds, which is too few for this"
+                )
+        return schedule
+
+
+def _step(load: Load, index: Index) -> float:
+    """How far a load moves with an index; infinite if it stays, or goes where the data say."""
+    atoms = [(atom, by) for atom, by in load.subscripts[0].terms if index in atom.indices]
+    return (
+        math.inf if not atoms or any(atom.can_fail for atom, _ in atoms) else min(abs(by) for _, by in atoms)
+    )

@@ -1,0 +1,50 @@
+"""Numbering the workgroups of a dispatch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pmlang.backends.gpu.emitter import Emitter
+from pmlang.backends.gpu.shader import Value
+from pmlang.backends.kernel.backend import Code
+from pmlang.errors import LimitError
+from pmlang.ir import Affine
+
+MAX_PER_AXIS = 65535
+
+
+class Launch(NamedTuple):
+    grid: tuple[int, int]
+    reads: int  # how many of the arguments are only read
+    has_checks: bool
+
+
+class Grid:
+    """`groups` workgroups of `threads` threads, folded into two axes if one can't hold them."""
+
+    def __init__(self, emitter: Emitter, groups: int, threads: int) -> None:
+        if groups * threads >= 2**32:
+            raise LimitError(
+                f"a kernel would need {groups * threads:,} threads, and the limit is {2**32 - 1:,}"
+            )
+        self._emitter, self._threads = emitter, threads
+        rows = -(-groups // MAX_PER_AXIS)
+        self._shape = columns, _ = -(-groups // rows), rows
+        number = emitter.shader.fresh("group.x" if rows == 1 else f"group.y * {columns}u + group.x", "u32")
+        if rows * columns > groups:
+            emitter.shader.line(f"if ({number} >= {groups}u) {{ return; }}")
+        self.group: Affine = emitter.variable(number, groups)
+        self.thread: Affine = emitter.variable(Value("thread", "u32"), threads)
+
+    def code(self, schedule: object) -> Code:
+        kernel = self._emitter.kernel
+        launch = Launch(self._shape, len(kernel.reads), bool(kernel.checks))
+        return Code(kernel, schedule, self._emitter.source(self._threads), launch)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

@@ -1,0 +1,139 @@
+"""Running a Plan on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pmlang.backends.gpu import native
+from pmlang.backends.gpu.arrays import GpuArray, Pool, to_stored
+from pmlang.backends.gpu.bindings import fault_code
+from pmlang.backends.gpu.native import Buffer, Dispatch, Pipeline
+from pmlang.backends.gpu.timing import time_each
+from pmlang.backends.kernel.device import DeviceArray, Feed
+from pmlang.backends.kernel.form import flat
+from pmlang.backends.kernel.host import HostStages
+from pmlang.backends.kernel.plan import Plan
+from pmlang.errors import PmlangError
+from pmlang.ir import Checked
+from pmlang.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from pmlang.backends.gpu.device import GpuDevice
+
+_MAX_CACHED = 16  # sets of buffers for which bind groups are kept
+
+
+class Faults:
+    """A plan's error word, and the checks that may set it."""
+
+    def __init__(self, buffer: Buffer, checks: Sequence[Checked]) -> None:
+        self.buffer, self._checks = buffer, {fault_code(each): each for each in checks}
+
+    def error(self, code: int) -> PmlangError:
+        return self._checks[code].error()
+
+
+class _Step:
+    """`arguments` has a Buffer for what is the same in every run, and for the rest a place in the run's own."""
+
+    def __init__(self, pipeline: Pipeline, grid: tuple[int, int], arguments: Sequence[Buffer | int]) -> None:
+        self._pipeline, self._grid, self._arguments = pipeline, grid, arguments
+        self._places = [each for each in arguments if isinstance(each, int)]
+        self._dispatches: dict[tuple[int, ...], Dispatch] = {}
+
+    def dispatch(self, own: Sequence[Buffer]) -> Dispatch:
+        key = tuple([own[place].serial for place in self._places])
+        if key not in self._dispatches:
+            group = self._pipeline.bind(
+                [own[each] if isinstance(each, int) else each for each in self._arguments]
+            )
+            _keep(self._dispatches, key, (self._pipeline.handle, group, *self._grid))
+        return self._dispatches[key]
+
+
+def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(cached) >= _MAX_CACHED:
+        del cached[next(iter(cached))]
+    cached[key] = value
+
+
+class GpuRunner:
+    def __init__(self, device: GpuDevice, plan: Plan) -> None:
+        self._device, self._plan, self._host = device, plan, HostStages(plan)
+        self.kernels, self.report = [step.info for step in plan.steps], plan.report
+        bytes_of, handle = device.backend.bytes_of, device.handle
+        self._held = {each.name: Buffer(handle, bytes_of(each)) for each in plan.held}
+        self._faults = Faults(Buffer(handle, 4), plan.checks) if plan.checks else None
+        self._inboxes: dict[str, Buffer] = {}  # for the feeds that come from the host
+        self._numbers: dict[str, Feed] = dict.fromkeys(plan.from_numbers.outputs)  # as last written
+        results = list(dict.fromkeys(plan.outputs.values()))
+        self._results = [(each.shape, each.dtype, Pool(handle, bytes_of(each))) for each in results]
+        places = {each: number for number, each in enumerate(results)}
+        self._result_of = {name: places[each] for name, each in plan.outputs.items()}
+        self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
+
+        temporaries = [Buffer(handle, size) for size in plan.buffer_sizes]
+        homes: dict[Any, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
+        homes |= {each: self._held[each.name] for each in plan.held}
+        homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
+        pipelines = device.pipelines(
+            [(step.info.source, len(step.arguments), step.launch) for step in plan.steps]
+        )
+        self._steps = []
+        for step, pipeline in zip(plan.steps, pipelines):
+            fault = [self._faults.buffer] if self._faults and step.launch.has_checks else []
+            self._steps.append(
+                _Step(pipeline, step.launch.grid, [*map(homes.__getitem__, step.arguments), *fault])
+            )
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        self._device.upload([(self._held[name], values) for name, values in self._host.held(weights).items()])
+
+    def run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        self._device.require_own_process()
+        with self._device.lock:
+            return native.checked(self._run, feeds, fetch, keep)
+
+    def _run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        dispatches, results = self._prepare(feeds)
+        place = self._result_of
+        fetched = self._device.run(dispatches, [results[place[name]] for name in fetch])
+        return dict(zip(fetch, fetched)), {name: results[place[name]] for name in keep}
+
+    def _prepare(self, feeds: Mapping[str, Feed]) -> tuple[list[Dispatch], list[GpuArray]]:
+        device, feeds = self._device, self._host.fed(feeds)
+        own = []
+        for tensor in self._plan.fed:
+            name = tensor.name
+            value = feeds[name]
+            if type(value) is GpuArray:
+                own.append(value.buffer)
+                continue
+            if name not in self._inboxes:
+                self._inboxes[name] = Buffer(device.handle, device.backend.bytes_of(tensor))
+            own.append(self._inboxes[name])
+            if name in self._numbers:
+                if self._numbers[name] is value:
+                    continue
+                self._numbers[name] = value
+            device.queue.write(own[-1], to_stored(value))
+        results = [GpuArray(device, *each) for each in self._results]
+        own += [each.buffer for each in results]
+        key = tuple([each.serial for each in own])
+        if key not in self._dispatches:
+            _keep(self._dispatches, key, [step.dispatch(own) for step in self._steps])
+        if self._faults is not None:
+            device.unchecked[self._faults] = None
+        return self._dispatches[key], results
+
+    def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
+        with self._device.lock:
+            dispatches, _results = native.checked(self._prepare, feeds)
+            seconds = native.checked(time_each, self._device, dispatches, repeats)
+            self._device.wait()
+            return seconds
