@@ -190,3 +190,9 @@ def elem_acosh(x: Operand, out: Operand) -> None:
 def elem_atanh(x: Operand, out: Operand) -> None:
     """The inverse hyperbolic tangent."""
     assign(out, (pm.log1p(x) - pm.log1p(-x)) / 2)
+
+
+@template
+def elem_square(x: Operand, out: Operand) -> None:
+    """x * x."""
+    assign(out, pm.square(x))

@@ -144,3 +144,29 @@ def einsum(*operands: Operand, equation: str = "") -> None:
     out[[at[label] for label in kept]] = (
         pm.sum([at[label] for label in summed], product) if summed else product
     )
+
+
+@template
+def svm_kernel(
+    x: Operand,
+    vectors: Operand,
+    out: Operand,
+    kernel: str = "rbf",
+    gamma: float = 1.0,
+    offset: float = 0.0,
+    degree: float = 3,
+) -> None:
+    """How alike each row of `x` is to each support vector, by the kernel "linear", "poly", "rbf" or "sigmoid"."""
+    if kernel not in ("linear", "poly", "rbf", "sigmoid"):
+        raise GraphError(f"an SVM's kernel is linear, poly, rbf or sigmoid, not {kernel!r}", user_source())
+    (samples, features), (count, width) = (require_rank(each, 2, 2, _MATRIX) for each in (x, vectors))
+    n, v = result_indices(out, (samples, count), "nv")
+    (f,) = pm.indices(
+        same_size(features, width, f"the features in '{x.name}' and in '{vectors.name}'"), names="f"
+    )
+    if kernel == "rbf":
+        out[n, v] = pm.exp(-gamma * pm.sum(f, pm.square(x[n, f] - vectors[v, f])))
+        return
+    product = pm.sum(f, x[n, f] * vectors[v, f])
+    product = product if kernel == "linear" else gamma * product + offset
+    out[n, v] = pm.tanh(product) if kernel == "sigmoid" else product**degree if kernel == "poly" else product

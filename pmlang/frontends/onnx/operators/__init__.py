@@ -1,0 +1,11 @@
+"""The translators. Each turns an ONNX node's attributes into a call of the operator library."""
+
+from pmlang.frontends.onnx.operators import (  # noqa: F401
+    arithmetic,
+    classical,
+    control,
+    images,
+    indexing,
+    layers,
+    shapes,
+)

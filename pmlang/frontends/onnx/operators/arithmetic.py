@@ -1,0 +1,207 @@
+"""Element-wise operators, products and reductions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pmlang import ops
+from pmlang.frontends.onnx import size_algebra
+from pmlang.frontends.onnx.reading import dtype_of
+from pmlang.frontends.onnx.translation import Operator, translates
+from pmlang.frontends.onnx.values import Value
+from pmlang.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from pmlang.lang import Template
+from pmlang.lang.sizes import same_size
+from pmlang.ops.defining import as_axes, choose, greatest, is_equal, least
+
+_NAMED_ALIKE = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+_PLAIN = {name: ops.TEMPLATES[f"elem_{name.lower()}"] for name in _NAMED_ALIKE.split()} | {
+    "BitwiseAnd": ops.elem_bit_and,
+    "BitwiseNot": ops.elem_invert,
+    "BitwiseOr": ops.elem_bit_or,
+    "BitwiseXor": ops.elem_xor,
+    "MatMul": ops.matmul,
+    "Reciprocal": ops.reciprocal,
+    "Relu": ops.relu,
+    "Softplus": ops.softplus,
+    "Xor": ops.elem_xor,
+}
+# Those that shape arithmetic uses, each with its meaning on sizes and the type of its result.
+_ON_SIZES: dict[str, tuple[type[Template], Callable[..., Any], DType | None]] = {
+    "Add": (ops.elem_add, size_algebra.add, None),
+    "And": (ops.elem_and, operator.and_, BOOL),
+    "Equal": (ops.elem_equal, size_algebra.equal, BOOL),
+    "Greater": (ops.elem_greater, operator.gt, BOOL),
+    "GreaterOrEqual": (ops.elem_greater_equal, operator.ge, BOOL),
+    "Less": (ops.elem_less, operator.lt, BOOL),
+    "LessOrEqual": (ops.elem_less_equal, operator.le, BOOL),
+    "Mul": (ops.elem_mul, size_algebra.multiply, None),
+    "Neg": (ops.elem_neg, operator.neg, None),
+    "Not": (ops.elem_not, partial(is_equal, False), BOOL),
+    "Or": (ops.elem_or, operator.or_, BOOL),
+    "Sub": (ops.elem_sub, size_algebra.subtract, None),
+}
+
+
+def _on_integers(function: Callable[..., Any], *operands: Value) -> Callable[..., Any] | None:
+    """A fold, if the operands are what sizes are made of. Real arithmetic stays in the graph."""
+    return np.frompyfunc(function, len(operands), 1) if all(x.dtype.kind in "bi" for x in operands) else None
+
+
+def _operands(op: Operator) -> list[Value]:
+    return [op[k] for k in range(len(op.operands))]
+
+
+@translates(*_PLAIN)
+def _plain(op: Operator) -> Value:
+    if op.kind == "MatMul" and op[0].rank and op[1].rank == 2:  # the library would try the transpose
+        same_size(op[0].dims[-1], op[1].dims[0], "the inner sizes of a matrix product")
+    return op.emit(_PLAIN[op.kind], *_operands(op))
+
+
+@translates(*_ON_SIZES)
+def _arithmetic(op: Operator) -> Value:
+    template, on_sizes, dtype = _ON_SIZES[op.kind]
+    return op.emit(template, *_operands(op), to_type=dtype, fold=_on_integers(on_sizes, *_operands(op)))
+
+
+@translates("Div")
+def _div(op: Operator) -> Value:
+    template = ops.elem_div if op[0].dtype.kind == "f" else ops.elem_truncdiv
+    return op.emit(template, op[0], op[1], fold=_on_integers(size_algebra.truncated_quotient, op[0], op[1]))
+
+
+@translates("Mod")
+def _mod(op: Operator) -> Value:
+    if op.get("fmod"):
+        return op.emit(ops.elem_fmod, op[0], op[1])
+    return op.emit(ops.elem_mod, op[0], op[1], fold=_on_integers(operator.mod, op[0], op[1]))
+
+
+@translates("Pow")
+def _pow(op: Operator) -> Value:
+    base, exponent = op[0], op[1]
+    if exponent.known is not None and exponent.is_constant and not exponent.dims:
+        return op.emit(ops.elem_pow, base, exp=exponent.known.item())
+    return op.emit(
+        ops.elem_pow, base, exp=op.cast(exponent, base.dtype) if base.dtype.kind == "f" else exponent
+    )
+
+
+@translates("BitShift")
+def _shift(op: Operator) -> Value:
+    return op.emit({"LEFT": ops.elem_lshift, "RIGHT": ops.elem_rshift}[op.get("direction")], op[0], op[1])
+
+
+@translates("Where")
+def _where(op: Operator) -> Value:
+    return op.emit(
+        ops.elem_where, op[0], op[1], op[2], to_type=op[1].dtype, fold=_on_integers(choose, *_operands(op))
+    )
+
+
+@translates("Sum", "Mean", "Max", "Min")
+def _variadic(op: Operator) -> Value:
+    folds = {"Max": (ops.elem_max, greatest), "Min": (ops.elem_min, least)}
+    template, on_sizes = folds.get(op.kind, (ops.elem_add, size_algebra.add))
+    total, *others = _operands(op)
+    for position, other in enumerate(others, 1):
+        result = 0 if position == len(others) and op.kind != "Mean" else None
+        total = op.emit(template, total, other, result=result, fold=_on_integers(on_sizes, total, other))
+    return op.emit(ops.elem_div, total, len(op.operands)) if op.kind == "Mean" else total
+
+
+@translates("Cast", "CastLike")
+def _cast(op: Operator) -> Value:
+    return op.cast(op[0], dtype_of(op.get("to"), "its result") if op.kind == "Cast" else op[1].dtype, 0)
+
+
+@translates("IsNaN")
+def _is_nan(op: Operator) -> Value:
+    return op.emit(ops.elem_is_nan, op[0], to_type=BOOL)
+
+
+@translates("IsInf")
+def _is_inf(op: Operator) -> Value:
+    signs = {sign: bool(op.get(f"detect_{sign}", 1)) for sign in ("positive", "negative")}
+    return op.emit(ops.elem_is_inf, op[0], to_type=BOOL, **signs)
+
+
+@translates("Clip")
+def _clip(op: Operator) -> Value:
+    low, high = (op.get(name) if op.opset < 11 else op.scalar(k) for k, name in ((1, "min"), (2, "max")))
+    return op.emit(ops.elem_clip, op[0], minval=low, maxval=high)
+
+
+@translates("LeakyRelu", "PRelu")
+def _leaky_relu(op: Operator) -> Value:
+    return op.emit(ops.leaky_relu, op[0], alpha=op[1] if op.kind == "PRelu" else op.get("alpha", 0.01))
+
+
+@translates("Gelu")
+def _gelu(op: Operator) -> Value:
+    return op.emit(ops.gelu, op[0], approximate=op.get("approximate", "none"))
+
+
+@translates("Gemm")
+def _gemm(op: Operator) -> Value:
+    b, c = op[1], op.optional(2)
+    flips = {"transA": bool(op.get("transA")), "transB": bool(op.get("transB"))}
+    if flips["transB"] and b.is_initializer and b.node is None and b.name in op.builder.transposable:
+        b.dims, b.known, flips["transB"] = b.dims[::-1], None if b.known is None else b.known.T.copy(), False
+    factors = {"alpha": op.get("alpha", 1.0), "beta": op.get("beta", 1.0)}
+    template, operands = (ops.gemm_no_bias, [op[0], b]) if c is None else (ops.gemm, [op[0], b, c])
+    return op.emit(template, *operands, **factors, **flips)
+
+
+@translates("Einsum")
+def _einsum(op: Operator) -> Value:
+    return op.emit(ops.einsum, *_operands(op), equation=op.get("equation"))
+
+
+# Each is a function of the elements, a reduction, and a function of its result.
+_REDUCTIONS: dict[str, tuple[Any, type[Template], Any]] = {
+    "ReduceL1": (ops.elem_abs, ops.reduce_sum, None),
+    "ReduceL2": (ops.elem_square, ops.reduce_sum, ops.elem_sqrt),
+    "ReduceLogSum": (None, ops.reduce_sum, ops.elem_log),
+    "ReduceLogSumExp": (None, ops.reduce_log_sum_exp, None),
+    "ReduceMax": (None, ops.reduce_max, None),
+    "ReduceMean": (None, ops.reduce_mean, None),
+    "ReduceMin": (None, ops.reduce_min, None),
+    "ReduceProd": (None, ops.reduce_prod, None),
+    "ReduceSum": (None, ops.reduce_sum, None),
+    "ReduceSumSquare": (ops.elem_square, ops.reduce_sum, None),
+}
+
+
+@translates(*_REDUCTIONS)
+def _reduce(op: Operator) -> Value:
+    before, template, after = _REDUCTIONS[op.kind]
+    x, keepdims = op[0], bool(op.get("keepdims", 1))
+    axes = as_axes(op.numbers(1, "axes") or (() if op.get("noop_with_empty_axes") else None), x.rank)
+    if op.kind == "ReduceMean" and keepdims and x.rank == 4 and axes == [2, 3]:
+        return op.emit(ops.global_avg_pool, x)
+    if op.kind == "ReduceL2" and x.dtype == np.float16:  # squares overflow early
+        x = op.cast(x, FLOAT32)
+    x = x if before is None else op.step(before, x)
+    x = op.emit(template, x, axes=tuple(axes), keepdims=keepdims, result=None if after else 0)
+    return x if after is None else op.emit(after, x, to_type=op[0].dtype)
+
+
+@translates("ArgMax", "ArgMin")
+def _search(op: Operator) -> Value:
+    template = ops.reduce_argmax if op.kind == "ArgMax" else ops.reduce_argmin
+    settings = {"keepdims": bool(op.get("keepdims", 1)), "last": bool(op.get("select_last_index"))}
+    return op.emit(template, op[0], to_type=INT64, axis=op.axis(0), **settings)
+
+
+@translates("CumSum", "CumProd")
+def _scan(op: Operator) -> Value:
+    template = ops.cumulative_sum if op.kind == "CumSum" else ops.cumulative_prod
+    settings = {name: bool(op.get(name)) for name in ("exclusive", "reverse")}
+    return op.emit(template, op[0], axis=op.numbers(1, "axis")[0], **settings)

@@ -1,0 +1,266 @@
+"""Constants, shapes, and the operators that rearrange elements."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang import ops
+from pmlang.errors import ShapeError, UnsupportedError
+from pmlang.frontends.onnx import size_algebra
+from pmlang.frontends.onnx.reading import dtype_of, read_tensor
+from pmlang.frontends.onnx.size_algebra import from_start, is_length, quotient
+from pmlang.frontends.onnx.translation import Operator, translates
+from pmlang.frontends.onnx.values import MAX_FOLDED, Value, object_array
+from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
+from pmlang.lang import Node
+from pmlang.lang.node import Size, is_numeric
+from pmlang.lang.sizes import as_axis, checked_size, element_count, same_size
+from pmlang.ops.defining import as_axes, choose, greatest, is_equal, is_number, least
+
+_ENDLESS = 2**31 - 1  # exporters write this or more for "to the end"
+
+
+@translates("Constant")
+def _constant(op: Operator) -> Value:
+    ((form, value),) = op.attributes.items()
+    if form == "value":
+        return op.constant(read_tensor(value, op.builder.path), result=0)
+    if not form.startswith(("value_int", "value_float")):
+        raise UnsupportedError(f"pmlang has no constants of the form '{form}'")
+    return op.constant(value, INT64 if "int" in form else FLOAT32, 0)
+
+
+@translates("Identity")
+def _identity(op: Operator) -> Value:
+    # Exporters store equal weights once. Each still gets a state, under its own name.
+    if op[0].is_initializer and op.wants(0):
+        return replace(op[0], name=op.results[0], node=None)
+    return op[0]
+
+
+@translates("Shape")
+def _shape(op: Operator) -> Value:
+    return op.constant(object_array(op[0].dims[op.get("start", 0) : op.get("end")]), INT64, 0)
+
+
+@translates("Size")
+def _size(op: Operator) -> Value:
+    return op.constant(object_array(element_count(op[0].dims)), INT64, 0)
+
+
+def _expand(op: Operator, x: Value, shape: tuple[Size, ...], result: int | None = 0) -> Value:
+    def fold(array: Any) -> Any:
+        return np.broadcast_to(array, np.broadcast_shapes(array.shape, shape))
+
+    is_small = (
+        is_numeric(shape) and math.prod(shape) * element_count(x.dims if x.is_foldable else ()) <= MAX_FOLDED
+    )
+    return op.emit(ops.tensor_expand, x, new_shape=shape, result=result, fold=fold if is_small else None)
+
+
+@translates("ConstantOfShape")
+def _fill(op: Operator) -> Value:
+    fill = read_tensor(op.get("value"), op.builder.path) if "value" in op.attributes else np.float32(0)
+    return _expand(op, op.constant(fill.reshape(())), tuple(op.sizes(0, "shape")))
+
+
+@translates("Expand")
+def _broadcast(op: Operator) -> Value:
+    return _expand(op, op[0], tuple(op.sizes(1, "shape")))
+
+
+@translates("EyeLike")
+def _eye(op: Operator) -> Value:
+    dtype = dtype_of(op.get("dtype"), "its result") if "dtype" in op.attributes else op[0].dtype
+    ones = _expand(op, op.constant(1, dtype), op[0].dims, None)
+    upper = op.step(ops.triangle, ones, upper=True, diagonal=op.get("k", 0))
+    return op.emit(ops.triangle, upper, upper=False, diagonal=op.get("k", 0))
+
+
+@translates("Range")
+def _range(op: Operator) -> Value:
+    (start,), (limit,), (step,) = (op.sizes(k, what) for k, what in enumerate(("start", "limit", "delta")))
+    dtype, span = op[0].dtype, size_algebra.subtract(limit, start)
+    if dtype.kind == "f":
+        count = pm.ceil(span / step) if isinstance(span / step, Node) else math.ceil(span / step)
+    else:
+        count = span if is_number(step, 1) else -(-span // step)
+    count = count if is_length(count) else greatest(count, 0)
+    if is_numeric((start, step, count)) and count <= MAX_FOLDED:
+        return op.constant(start + np.arange(count) * step, dtype, 0)
+    working = FLOAT32 if dtype == np.float16 else dtype
+    return op.emit(ops.arange, start=start, step=step, count=count, dtype=working.name, to_type=dtype)
+
+
+@translates("Reshape")
+def _reshape(op: Operator) -> Value:
+    x, shape = op[0], op.sizes(1, "shape")
+    for axis, size in enumerate(shape[: x.rank] if not op.get("allowzero") else ()):
+        if not (isinstance(size, Node) and is_length(size)):
+            shape[axis] = choose(is_equal(size, 0), x.dims[axis], size)
+    is_free = [size_algebra.equal(size, -1) for size in shape]
+    if not all(each is False for each in is_free):
+        others = [choose(free, 1, size) for free, size in zip(is_free, shape)]
+        if sum(each is True for each in is_free) > 1 or any(
+            is_number(size, 0) for size in others if True in is_free
+        ):
+            raise ShapeError(f"the shape {tuple(shape)} doesn't decide its free size")
+        others = others if is_numeric(tuple(is_free)) else [greatest(size, 1) for size in others]
+        shape = [choose(free, quotient(x.dims, others), size) for free, size in zip(is_free, shape)]
+    is_flatten = len(shape) == 2 < x.rank and shape[0] == x.dims[0] and shape[1] == element_count(x.dims[1:])
+    return (
+        op.emit(ops.coarse_flatten, x, axis=1)
+        if is_flatten and not x.is_foldable
+        else op.reshape(x, shape, 0)
+    )
+
+
+@translates("Flatten")
+def _flatten(op: Operator) -> Value:
+    return op.emit(ops.coarse_flatten, op[0], axis=op.get("axis", 1))
+
+
+@translates("Squeeze")
+def _squeeze(op: Operator) -> Value:
+    x, axes = op[0], op.numbers(1, "axes")
+    if axes is None:
+        axes = [k for k, size in enumerate(x.dims) if op.length(size, "the rank of its result") == 1]
+    removed = as_axes(axes, x.rank)
+    return op.reshape(x, [size for k, size in enumerate(x.dims) if k not in removed], 0)
+
+
+@translates("Unsqueeze")
+def _unsqueeze(op: Operator) -> Value:
+    axes, sizes = op.numbers(1, "axes"), iter(op[0].dims)
+    rank = op[0].rank + len(axes)
+    added = as_axes(axes, rank)
+    same_size(len(added), len(axes), "the numbers of distinct axes and of axes")
+    return op.reshape(op[0], [1 if k in added else next(sizes) for k in range(rank)], 0)
+
+
+@translates("Transpose")
+def _transpose(op: Operator) -> Value:
+    return op.transpose(op[0], op.get("perm"), 0)
+
+
+@translates("Concat")
+def _concat(op: Operator) -> Value:
+    return op.concat([each for each in op.operands if each is not None], op.axis(0), 0)
+
+
+def _clamped(position: Size, size: Size, low: Size, high: Size) -> Size:
+    if (
+        not isinstance(position, Node)
+        and abs(position) >= _ENDLESS
+        and not (isinstance(size, int) and size > _ENDLESS)
+    ):
+        return high if position > 0 else low
+    if position is high or (is_number(position, 0) and is_number(low, 0) and high is size):
+        return position
+    position = from_start(position, size)
+    return least(position if is_length(position) else greatest(position, low), high)
+
+
+def _span(start: Size, end: Size, step: Size, size: Size) -> tuple[Size, Size, Size]:
+    """A slice's first position, its number of elements, and its step."""
+    first, last = (_clamped(each, size, 0, size) for each in (start, end))
+    if not (isinstance(step, int) and step > 0):
+        step = checked_size(step, step != 0, "a slice's step can't be 0")
+        first = choose(step < 0, _clamped(start, size, 0, size - 1), first)
+        last = choose(step < 0, _clamped(end, size, -1, size - 1), last)
+    distance = size_algebra.subtract(last, first)
+    count = distance if is_number(step, 1) else -(-distance // step)
+    count = count if is_length(count) else greatest(count, 0)
+    return first, count, 1 if is_number(count, 1) else step
+
+
+@translates("Slice")
+def _slice(op: Operator) -> Value:
+    x, starts, ends = op[0], op.sizes(1, "starts"), op.sizes(2, "ends")
+    axes = [as_axis(axis, x.rank) for axis in op.numbers(3, "axes", range(len(starts)))]
+    settings = zip(axes, starts, ends, op.sizes(4, "steps", [1] * len(starts)), strict=True)
+    return op.slice(
+        x, {axis: _span(start, end, step, x.dims[axis]) for axis, start, end, step in settings}, 0
+    )
+
+
+@translates("Split")
+def _split(op: Operator) -> list[Value]:
+    axis, parts = op.axis(0), len(op.results)
+    size = op[0].dims[axis]
+    width = (size + (parts - 1)) // parts
+    counts = op.sizes(1, "split") or [greatest(least(width, size - k * width), 0) for k in range(parts)]
+    start, results = 0, []
+    same_size(sum(counts), size, "the sum of the parts and the size of the axis")
+    for result, count in enumerate(counts):
+        results.append(op.slice(op[0], {axis: (start, count, 1)}, result))
+        start = size_algebra.add(start, count)
+    return results
+
+
+@translates("Tile")
+def _tile(op: Operator) -> Value:
+    return op.emit(ops.tensor_tile, op[0], repeats=tuple(op.sizes(1, "repeats")))
+
+
+@translates("Pad")
+def _pad(op: Operator) -> Value:
+    x, pads = op[0], op.sizes(1, "pads")
+    axes = [as_axis(axis, x.rank) for axis in op.numbers(3, "axes", range(x.rank))]
+    same_size(len(pads), 2 * len(axes), "the number of pads and twice the number of axes")
+    before, after = (
+        tuple(dict(zip(axes, half)).get(k, 0) for k in range(x.rank))
+        for half in (pads[: len(axes)], pads[len(axes) :])
+    )
+    value = op.get("value", op.scalar(2, 0))
+    return op.emit(
+        ops.tensor_pad, x, pad_start=before, pad_end=after, mode=op.get("mode", "constant"), value=value
+    )
+
+
+@translates("Trilu")
+def _triangle(op: Operator) -> Value:
+    return op.emit(ops.triangle, op[0], upper=bool(op.get("upper", 1)), diagonal=op.sizes(1, "k", [0])[0])
+
+
+@translates("DepthToSpace")
+def _depth_to_space(op: Operator) -> Value:
+    (n, c, h, w), block = op[0].dims, op.get("blocksize")
+    depth, is_depth_last = c // block**2, op.get("mode", "DCR") == "DCR"
+    parts = op.reshape(
+        op[0], (n, block, block, depth, h, w) if is_depth_last else (n, depth, block, block, h, w)
+    )
+    moved = op.transpose(parts, (0, 3, 4, 1, 5, 2) if is_depth_last else (0, 1, 4, 2, 5, 3))
+    return op.reshape(moved, (n, depth, h * block, w * block), 0)
+
+
+@translates("SpaceToDepth")
+def _space_to_depth(op: Operator) -> Value:
+    (n, c, h, w), block = op[0].dims, op.get("blocksize")
+    parts = op.reshape(op[0], (n, c, h // block, block, w // block, block))
+    moved = op.transpose(parts, (0, 3, 5, 1, 2, 4) if op.get("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4))
+    return op.reshape(moved, (n, c * block**2, h // block, w // block), 0)
+
+
+@translates("Dropout")
+def _dropout(op: Operator) -> list[Value | None]:
+    is_training = op.numbers(2, "training_mode", [False])[0]
+    if is_training and op.numbers(1, "ratio", [0.5])[0]:
+        raise UnsupportedError("in training mode it draws random numbers, which pmlang doesn't")
+    kept = op.constant(1, op[0].dtype if op.opset < 10 else BOOL)
+    return [op.emit(ops.dropout, op[0]), _expand(op, kept, op[0].dims, 1) if op.wants(1) else None]
+
+
+@translates("OptionalHasElement")
+def _has_element(op: Operator) -> Value:
+    return op.constant(op.optional(0) is not None, BOOL, 0)
+
+
+@translates("OptionalGetElement")
+def _get_element(op: Operator) -> Value:
+    return op[0]

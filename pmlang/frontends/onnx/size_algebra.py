@@ -1,0 +1,83 @@
+"""Arithmetic on sizes that may be symbolic. It cancels what it can, so that numbers stay numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from pmlang import lang as pm
+from pmlang.lang import Node
+from pmlang.lang.node import Size
+from pmlang.lang.sizes import element_count
+from pmlang.ops.defining import choose, is_equal, is_number, scaled, shifted
+
+_MAX_TERMS = 64
+_KEEPS_SIGN = ("add", "mul", "floordiv", "maximum", "minimum")
+
+
+def _leaves(size: Size, through: tuple[str, ...]) -> list[Size]:
+    found, pending = [], [size]
+    while pending:
+        each = pending.pop()
+        if isinstance(each, Node) and each.op_name in through and len(found) + len(pending) < _MAX_TERMS:
+            pending += each.args
+        else:
+            found.append(each)
+    return found
+
+
+def is_length(size: Size) -> bool:
+    """Whether it is certain not to be negative."""
+    return all(
+        each.op_name in ("parameter", "same_size", "broadcast_size") if isinstance(each, Node) else each >= 0
+        for each in _leaves(size, _KEEPS_SIGN)
+    )
+
+
+def add(a: Size, b: Size) -> Size:
+    return shifted(b, a) if is_number(a, 0) else shifted(a, b)
+
+
+def subtract(a: Size, b: Size) -> Size:
+    return 0 if a is b else a if is_number(b, 0) else a - b
+
+
+def multiply(a: Size, b: Size) -> Size:
+    return scaled(b, a) if is_number(a, 1) else scaled(a, b)
+
+
+def equal(a: Size, b: Size) -> Size:
+    for number, size in ((a, b), (b, a)):
+        if not isinstance(number, Node) and number < 0 and is_length(size):
+            return False
+    return is_equal(a, b)
+
+
+def from_start(position: Size, size: Size) -> Size:
+    return position if is_length(position) else choose(position < 0, position + size, position)
+
+
+def quotient(dividends: Iterable[Size], divisors: Iterable[Size]) -> Size:
+    """One product of lengths divided by another, and rounded down."""
+    above, below = ([f for size in sizes for f in _leaves(size, ("mul",))] for sizes in (dividends, divisors))
+    numerator, denominator = (
+        math.prod(f for f in side if not isinstance(f, Node)) for side in (above, below)
+    )
+    common = math.gcd(numerator, denominator) or 1
+    symbols, uncancelled = [f for f in above if isinstance(f, Node)], []
+    for factor in (f for f in below if isinstance(f, Node)):
+        if any(factor is each for each in symbols):
+            del symbols[next(k for k, each in enumerate(symbols) if each is factor)]
+        else:
+            uncancelled.append(factor)
+    top = multiply(element_count(tuple(symbols)), numerator // common)
+    bottom = multiply(element_count(tuple(uncancelled)), denominator // common)
+    return top if is_number(bottom, 1) else top // bottom
+
+
+def truncated_quotient(a: Size, b: Size) -> Size:
+    if is_length(a) and is_length(b):
+        return quotient([a], [b])
+    if isinstance(a, Node) or isinstance(b, Node):
+        return pm.truncdiv(a, b)
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)

@@ -1,0 +1,73 @@
+"""What the importer knows of an ONNX value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import UnsupportedError
+from pmlang.ir.dtypes import Array, DType
+from pmlang.lang import Node
+from pmlang.lang.node import Shape
+
+# Shape arithmetic works on small arrays. Anything larger is left to the compiler.
+MAX_FOLDED = 256
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor. It has a node once the graph needs one, and `known` elements if the file decides them."""
+
+    name: str
+    dtype: DType
+    dims: Shape
+    node: Node | None = None
+    known: Array | None = None  # of objects, if some are symbolic sizes
+    feeds: frozenset[str] = frozenset()  # the inputs whose values it depends on
+    is_sized: bool = False  # whether it depends on a symbolic size
+    stored_type: int | None = None  # an initializer's type in the file
+    unavailable: str | None = None  # why an initializer has no data
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def is_initializer(self) -> bool:
+        return self.stored_type is not None
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.feeds and not self.is_sized
+
+    @property
+    def is_foldable(self) -> bool:
+        """Weights stay in the graph, so that they can be replaced. Integer vectors are taken as settings."""
+        is_weight = self.is_initializer and (
+            self.dtype.kind == "f" or self.dtype.itemsize < 4 or self.rank > 1
+        )
+        return self.known is not None and self.known.size <= MAX_FOLDED and not is_weight
+
+
+class ValueNeededError(UnsupportedError):
+    """A rank, an axis or a branch that depends on what is fed. `feeds` names those inputs."""
+
+    def __init__(self, what: str, feeds: Iterable[str]) -> None:
+        self.feeds = sorted(feeds)
+        if self.feeds:
+            cause = f"the input '{self.feeds[0]}'; give its value with constants={{'{self.feeds[0]}': ...}}"
+        else:
+            cause = "a named dimension; give its size with shapes={NAME: N} or --shape NAME=N"
+        super().__init__(f"{what} must be known at import, but depends on {cause}")
+
+
+def object_array(items: Any) -> Array:
+    """A scalar or a vector of numbers and size nodes, which NumPy must not look inside."""
+    is_vector = isinstance(items, tuple | list)
+    array = np.empty(len(items) if is_vector else (), object)
+    for position, item in enumerate(items if is_vector else [items]):
+        array.flat[position] = item
+    return array
