@@ -10,6 +10,7 @@ from sklearn.cluster import KMeans
 from sklearn.linear_model import SGDClassifier, SGDRegressor
 
 import pmlang as pm
+from examples import signal_classifier
 from pmlang.backends import tabla
 
 TARGETS = ["reference", "tabla"]
@@ -222,3 +223,7 @@ def test_mistakes_are_named():
         build(pm.shortest_paths, {"lengths": np.ones((3, 3))}, (), ["out"], symbolic=True)
     with pytest.raises(pm.GraphError, match="norm"):
         build(pm.dct, {"x": np.ones(3)}, (), ["out"], norm="forward")
+
+
+def test_the_example_that_joins_three_domains():
+    assert signal_classifier.main() > 0.9

@@ -28,9 +28,9 @@ from pmlang.passes.lowering import LoweredGraph
 
 SCHEDULERS = ("staged", "list")
 _CLOSE_ENOUGH = 1.08  # times the lower bound
-_POLICIES = [Policy(weight, evens_out) for weight in (1.0, 0.4, 3.0) for evens_out in (False, True)]
-_FEWEST_PER_STAGE = 50  # operations, on average; with fewer, a large graph is too deep to place by stages
-_SWEEP_BUDGET = 200_000  # operations, over all the sweeps that tighten one timetable
+_POLICIES = [Policy(weight, evens_out) for evens_out in (False, True) for weight in (1.0, 3.0, 0.4)]
+_SPARE_STAGES = 1800  # over all the policies; and one more for each 100 operations, which take as long
+_EFFORT = 300_000  # operations, times the policies or the sweeps that are tried on them
 
 
 @uncollected()
@@ -88,27 +88,35 @@ def _lowered(graph: Node | PathLike, shapes: Mapping[str, Any]) -> LoweredGraph:
     return graph
 
 
-def _search(flow: Dataflow, config: Config) -> Iterator[Timetable]:
-    """Timetables, until one is close to the bound. Those before tightening need less memory."""
+def _search(flow: Dataflow, config: Config) -> list[Timetable]:
+    """Timetables, until one is close to the bound. All are kept, since a slower one may need less memory."""
     goal = _CLOSE_ENOUGH * max(flow.critical_path, len(flow) / config.elements)
-    for placement in _placements(flow, config):
-        yield (timetable := make_timetable(placement, config))
-        for _ in range(1 + _SWEEP_BUDGET // max(len(flow), 1) // 2):
-            if timetable.cycles <= goal or (tighter := timetable.tightened()).cycles == timetable.cycles:
+    tries = max(_EFFORT // max(len(flow), 1), 1)
+    found: list[Timetable] = []
+    for placement in _placements(flow, config, tries):
+        found.append(timetable := make_timetable(placement, config))
+        for _ in range(tries):
+            best = min(each.cycles for each in found)
+            if best <= max(goal, 1.02 * timetable.busiest):
                 break
-            yield (timetable := tighter)
+            if (tighter := timetable.tightened()).cycles == timetable.cycles:
+                break
+            found.append(timetable := tighter)
         if timetable.cycles <= goal:
-            return
+            break
+    return found
 
 
-def _placements(flow: Dataflow, config: Config) -> Iterator[Placement]:
+def _placements(flow: Dataflow, config: Config, tries: int) -> Iterator[Placement]:
     forest = grow_forest(flow)
     stages = len(np.unique(forest.stages))
-    if 0 < stages <= 100 + len(flow) / _FEWEST_PER_STAGE:
-        seen = set()
-        for policy in _POLICIES:
-            placement = place_by_stages(flow, forest, config, policy)
-            if (key := placement.elements.tobytes()) not in seen:
-                seen.add(key)
-                yield placement
-    yield place_by_list(flow, config)
+    seen = set()
+    affordable = (_SPARE_STAGES + len(flow) // 100) // stages if stages else 0
+    for policy in _POLICIES[: min(tries, affordable)]:
+        placement = place_by_stages(flow, forest, config, policy)
+        if (key := placement.elements.tobytes()) not in seen:
+            seen.add(key)
+            yield placement
+    # The list scheduler wins only where waiting matters more than the buses do.
+    if not seen or tries > len(_POLICIES) or 4 * flow.critical_path * config.elements > len(flow):
+        yield place_by_list(flow, config)

@@ -19,6 +19,7 @@ class Forest:
     positions: Array  # in a depth-first walk of tree after tree, operands first
     stages: Array  # a tree reads only the roots of earlier stages
     anchors: Array  # of the other trees' values that its part of the tree reads, the least shared; or ABSENT
+    leanings: Array  # where the results that its tree leads to lie in their arrays, on average; from 0 to 1
     reductions: Array  # the last step of the reduction that it is a step of, or ABSENT
     follows_reduction: Array  # whether it ends a reduction, or its tree has one below it
 
@@ -41,9 +42,32 @@ def grow_forest(flow: Dataflow) -> Forest:
     stops, anchors = _downwards(parents, sizes, anchors)
     # Trees that nothing reads can wait, so they are spread apart from those that can't.
     stages = 2 * np.array(depths, int)[roots] + (uses[roots] == 0)
+    leanings = _leanings(flow, roots)[roots]
     return Forest(
-        roots, np.array(stops, int) - 1, stages, np.array(anchors, int), reductions, np.array(follows)
+        roots,
+        np.array(stops, int) - 1,
+        stages,
+        np.array(anchors, int),
+        leanings,
+        reductions,
+        np.array(follows),
     )
+
+
+def _leanings(flow: Dataflow, roots: Array) -> Array:
+    totals, counts = np.zeros((2, len(flow) + len(flow.sources)))
+    for values in flow.results.values():
+        totals[values.reshape(-1)], counts[values.reshape(-1)] = (
+            (np.arange(values.size) + 0.5) / max(values.size, 1),
+            1,
+        )
+    producers, readers = flow.edges
+    links = np.stack([producers, roots[readers]])[:, roots[producers] == producers]
+    sums, numbers = totals.tolist(), counts.tolist()
+    for producer, tree in zip(*links[:, np.argsort(-links[1], kind="stable")].tolist()):
+        sums[producer] += sums[tree] / numbers[tree]
+        numbers[producer] += 1
+    return np.array(sums) / np.maximum(numbers, 1)
 
 
 def _upwards(

@@ -39,10 +39,11 @@ class _Machine:
         ]
 
     def place(self, operands: list[int], is_nonlinear: bool) -> None:
-        """Try the operands' elements, then the one with the least work."""
+        """Try the operands' elements, while they have room for instructions, then the least busy one."""
         choices = [self.elements[each] for each in operands]
         if is_nonlinear:
             choices = [self._config.first_of_unit(each) for each in choices]
+        choices = [each for each in choices if 2 * self._loads[each] < self._config.instr_depth]
         heap = self._idlest[is_nonlinear]
         while heap[0][0] != self._loads[heap[0][1]]:
             heapq.heapreplace(heap, (self._loads[heap[0][1]], heap[0][1]))

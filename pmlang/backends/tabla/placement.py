@@ -47,10 +47,9 @@ class _Placer:
     def place(self, stage: Array) -> Array:
         """Place a stage that is given in depth-first order. Returns it with its trees in their new order."""
         anchors = self._forest.anchors[self._forest.roots[stage]]
-        is_anchored = anchors != ABSENT
-        # Trees with nothing to be near are spaced evenly among the others.
-        starts = np.searchsorted(self._forest.roots[stage], self._forest.roots[stage]) / len(stage)
-        stage = stage[np.argsort(np.where(is_anchored, self._places[anchors], starts), kind="stable")]
+        # A tree goes near what it reads or, if that is all loaded, near the results that it leads to.
+        wishes = np.where(anchors != ABSENT, self._places[anchors], self._forest.leanings[stage])
+        stage = stage[np.argsort(wishes, kind="stable")]
         best = min(self._layouts(stage), key=lambda layout: self._cost(stage, layout))
         self.elements[stage] = self._config.able(self._flow.opcodes[stage], best.elements)
         self._places[stage] = best.places

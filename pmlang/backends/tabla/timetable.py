@@ -49,6 +49,11 @@ class Timetable:
     def cycles(self) -> int:
         return int(self.starts.max(initial=-1)) + 1
 
+    @property
+    def busiest(self) -> int:
+        """The tasks of the element or the channel that has most."""
+        return int(np.bincount(self.resources).max(initial=0))
+
     def tightened(self) -> Timetable:
         """Push every task as late as it can go, and then as early, which never takes longer.
 

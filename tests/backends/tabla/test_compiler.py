@@ -46,7 +46,7 @@ def test_any_program_on_any_machine_gives_numpys_values(case, config, scheduler,
         ("recommender", (33, 34, 30)),
         ("recommender", (500, 130, 3)),
         ("backprop", (784, 3, 10)),
-        ("backprop", (10, 82, 10)),
+        ("backprop", (3, 93, 13)),
         ("backprop", (4, 278, 2)),
         ("backprop", (1, 714, 1)),
     ],
@@ -161,3 +161,22 @@ def test_the_architecture_graph_follows_a_config_file(tmp_path):
     assert machine.route("pe3.alu", "pe0.alu") == ["pe3.alu", "pe0.alu"]
     assert machine.route("pe0.model", "pe5.alu") == ["pe0.model", "pe0.alu", "global_bus", "pe5.alu"]
     assert len(machine.get_subgraph_node("pu1").parts) == 5
+
+
+def test_independent_work_stays_off_the_global_bus():
+    with pm.Node(name="g") as graph:
+        pm.black_scholes(
+            *(pm.input(name, shape=128) for name in "abcde"), pm.output("call"), pm.output("put")
+        )
+    assert tabla.compile_graph(graph).simulate().report()["transfers"]["global_bus"] == 0
+
+
+@pytest.mark.parametrize("scheduler", ["staged", "list"])
+def test_a_chain_moves_on_when_an_elements_instructions_are_full(scheduler):
+    with pm.Node(name="g") as graph:
+        x = pm.input("x")
+        for _ in range(60):
+            x = x * x - x
+        pm.output("y").write(x)
+    run = tabla.compile_graph(graph, {"INSTR_DEPTH": 20}, scheduler=scheduler).simulate({"x": 0.5})
+    assert run.outputs["y"] == graph("y", x=0.5)
