@@ -19,7 +19,7 @@ from pmlang.ir.derivatives import Value
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT64, OPEN
 from pmlang.ir.equations import Equation, solve
 from pmlang.ir.expr import Apply, Expr, Index, Load, Reduce, Tensor
-from pmlang.ir.inline import inline
+from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.program import Label, Layer, Program, Statement, Write
 from pmlang.ir.pullback import Flow, all_hold, pull_back, varying_parts
 from pmlang.ir.traverse import loads, substitute
@@ -47,7 +47,7 @@ def gradients(
 
     Nothing flows through the tensors in `stopped`. `definer` gives the function that adds statements.
     """
-    compact = inline(program, partial(_is_merged, {*variables, *stopped}))
+    compact = inline(_affected(program, variables), partial(_is_merged, {*variables, *stopped}))
     varying = set(variables)
     steps = []
     for statement in compact.statements:
@@ -62,12 +62,30 @@ def gradients(
     return [sweep.totals.get(each) for each in variables]
 
 
+def _expands(statement: Statement) -> bool:
+    """Whether it is larger than its sources: a window, a broadcast, or the terms of a contraction."""
+    return statement.out.size > max((each.size for each in statement.reads), default=0)
+
+
+def _affected(program: Program, variables: Sequence[Tensor]) -> Program:
+    """The statements that depend on the variables, and those that are too large to be read as they are."""
+    dependent = set(variables)
+    large: set[Tensor] = set()
+    for each in program.statements:
+        if not dependent.isdisjoint(each.reads):
+            dependent.add(each.out)
+        elif is_elementwise(each) and (_expands(each) or not large.isdisjoint(each.reads)):
+            large.add(each.out)
+    kept = dependent | large
+    return program.with_statements(each for each in program.statements if each.out in kept)
+
+
 def _is_merged(kept: set[Tensor], producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
     """Whether to differentiate a producer as part of its reader, so that it gets no gradient of its own."""
     if producer.out in kept:
         return False
-    if producer.out.size > max((each.size for each in producer.reads), default=0):
-        return True  # a window, a broadcast, or the terms of a contraction
+    if _expands(producer):
+        return True
     if isinstance(producer.body, Load) and not all(each.is_linear for each in producer.body.subscripts):
         return False
     is_one_to_one = math.prod(index.extent for index in load.indices) == reader.points <= producer.out.size

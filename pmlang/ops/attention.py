@@ -72,8 +72,9 @@ def attention(
     offset: Operand = 0,
     scale: Operand = None,
     mask: Operand = None,
+    bias: Operand = None,
 ) -> None:
-    """softmax(q k' * scale) v. If `k` and `v` have fewer heads, each serves a group of adjacent query heads.
+    """softmax(q k' * scale + bias) v. With fewer heads in `k` and `v`, adjacent query heads share one.
 
     Query i is at position i + offset. With `causal` it sees no later key, with `window` only keys less
     than that far away, and with `mask`, which broadcasts, only those where it holds. Seeing none gives 0.
@@ -92,11 +93,12 @@ def attention(
     group, position = h if is_number(sharing, 1) else h // sharing, shifted(i, offset)
     limits = [j <= position] if causal else [] if window is None else [j - position < window]
     limits += [] if window is None else [position - j < window]
-    limits += (
-        [] if mask is None else [mask[stretched((b, h, i, j), (batch, heads, queries, keys), mask.dims)]]
-    )
-    score = guarded(all_of(limits), pm.sum([d], q[b, h, i, d] * k[b, group, j, d]) * scale, -math.inf)
-    may_be_blind = mask is not None or window is not None
+    pair = (b, h, i, j), (batch, heads, queries, keys)
+    limits += [] if mask is None else [mask[stretched(*pair, mask.dims)]]
+    score = pm.sum([d], q[b, h, i, d] * k[b, group, j, d]) * scale
+    score = score if bias is None else score + bias[stretched(*pair, bias.dims)]
+    score = guarded(all_of(limits), score, -math.inf)
+    may_be_blind = any(each is not None for each in (mask, bias, window))
     peak = pm.stop_gradient(pm.max([j], score))
     weight = pm.exp(score - (pm.where(peak > -math.inf, peak, 0) if may_be_blind else peak))
     total = pm.sum([j], weight)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pmlang.errors import GraphError
-from pmlang.lang import Node, output
+from pmlang.lang import Node, indices, output, reductions
 from pmlang.lang.binding import default_outputs
 from pmlang.lang.feeds import find
 from pmlang.lang.gradient import backward, gradient
@@ -46,6 +46,12 @@ def add_gradients(graph: Node, loss: Node, names: Sequence[str]) -> list[output]
         for position, result in enumerate(results):
             result.write(gradient(sweep, position))
     return results
+
+
+def weighted_sum(value: Node, weights: Node) -> Node:
+    """The loss whose gradient with respect to `value` is `weights`."""
+    at = indices(*value.dims)
+    return reductions.sum(at, value[at] * weights[at]) if at else value * weights
 
 
 def editable_copy(graph: Node, wanted: Sequence[str] | None = None) -> Node:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from pmlang.errors import Source
 from pmlang.ir import Apply, Expr, Layer, Load, Program, Reduce, Role, Statement, Tensor
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.gradient import NOTE
@@ -52,7 +53,7 @@ def _is_backward(statement: Statement) -> bool:
 
 def _layers(program: Program) -> Iterator[list[Statement]]:
     """Each layer's statements, in the order in which the layers finish."""
-    groups: dict[Hashable, list[Statement]] = {}
+    groups: dict[Layer | tuple[Source | None, bool], list[Statement]] = {}
     for statement in program.statements:
         key = statement.label.layer or (statement.label.source, _is_backward(statement))
         groups[key] = groups.pop(key, [])
