@@ -9,7 +9,7 @@ import pytest
 import pmlang as pm
 
 
-@pytest.fixture(params=["reference", "gpu"])
+@pytest.fixture(params=["reference", "cpu", "gpu"])
 def target(request):
     return request.param
 

@@ -1,0 +1,17 @@
+"""The CPU target: kernels rendered as LLVM IR with explicit vectors, and run by a pool of native threads.
+
+`costs` chooses a Schedule for a kernel's loop `nests`. `operands` copies what its tiles reuse, and `tasks`
+cuts it up for the caches and the threads. `render`, `folds` and `evaluator` write the IR of one task,
+`machine` compiles and links it, and `runner` hands the whole plan to the `pool`.
+"""
+
+from functools import cache
+
+from pmlang.backends.cpu.device import CpuDevice
+
+__all__ = ["CpuDevice", "default_device"]
+
+
+@cache
+def default_device() -> CpuDevice:
+    return CpuDevice()

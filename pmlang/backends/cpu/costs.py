@@ -1,0 +1,282 @@
+"""Choosing vectors and tiles, by counting the instructions that each choice would run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from pmlang.backends.cpu.machine import InstructionSet
+from pmlang.backends.cpu.nests import Nest, is_long, nests_of
+from pmlang.backends.cpu.operands import is_worth_copying
+from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.tiles import step_along
+from pmlang.backends.kernel.form import Kernel, points
+from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
+from pmlang.ir.dtypes import FLOAT16
+from pmlang.ir.primitives import PRIMITIVES, SEARCHES, Typing
+
+# In instructions, of which a core runs two arithmetic ones and two loads in a cycle.
+_OPERATIONS = {"truediv": 6, "sqrt": 8, "rsqrt": 14, "pow": 20, "min": 2, "max": 2, "argmin": 5, "argmax": 5}
+_ELEMENTARY = 24
+_LATENCY = 4  # cycles
+_ACROSS_LANES = 6  # cycles to fold a vector
+_MAX_TILE = 320  # instructions, for the sake of compile time
+_MAX_UNROLLED = 1200
+_TINY = 4
+_VECTOR_COUNTS = (1, 2, 3, 4, 8)
+_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14)
+
+
+@dataclass
+class _Work:
+    """The instructions of a nest that depend on one set of its indices."""
+
+    arithmetic: float = 0
+    memory: float = 0
+    values: int = 0  # loaded
+
+
+Profile = dict[frozenset[Index], _Work]
+
+
+def ranked(
+    kernel: Kernel, isa: InstructionSet, packed: Collection[Expr] = ()
+) -> list[tuple[float, Schedule]]:
+    """Schedules with their cycles, best first. Operands that will be `packed` suit any of them."""
+    model = _Model(kernel, isa, packed)
+    found = [each for vectors in model.vector_choices() for each in model.tilings(vectors)]
+    return sorted(found, key=lambda each: each[0])
+
+
+def _width(kernel: Kernel, nest: Nest, isa: InstructionSet) -> int:
+    values = [nest.reduction.body] if nest.reduction else [each.value for each in kernel.stores]
+    values += [each for each in nest.loads if each.dtype.kind == "f"]
+    size = max(4 if each.dtype == FLOAT16 else each.dtype.itemsize for each in values)
+    return min(isa.vector_bytes // size, 16)
+
+
+def _arithmetic(expr: Expr) -> float:
+    if isinstance(expr, Reduce):
+        is_fused = expr.op == "add" and isinstance(expr.body, Apply) and expr.body.op in ("mul", "square")
+        return 0 if is_fused else _OPERATIONS.get(expr.op, 1)
+    if not isinstance(expr, Apply):
+        return 2 * isinstance(expr, Checked)
+    is_elementary = expr.op in PRIMITIVES and PRIMITIVES[expr.op].typing is Typing.REAL
+    return _OPERATIONS.get(expr.op, _ELEMENTARY if is_elementary else 1)
+
+
+class _Model:
+    def __init__(self, kernel: Kernel, isa: InstructionSet, packed: Collection[Expr]) -> None:
+        self.kernel, self.isa, self.packed = kernel, isa, packed
+        self.nests = nests_of(kernel)
+        self.hot = self.nests[0]
+        self.width = _width(kernel, self.hot, isa)
+        self.unrolled = self._unrolled()
+        self._profiles: dict[tuple[Nest, Index | None], tuple[Profile, float]] = {}
+
+    def _unrolled(self) -> dict[Index, int]:
+        """Small reductions are written out, innermost first, while the code stays small."""
+        small = [each for each in self.kernel.parts if isinstance(each, Reduce) and not is_long(each)]
+        unrolled: dict[Index, int] = {}
+        for each in small:
+            more = unrolled | {index: index.extent for index in each.over}
+            size = sum(_arithmetic(part) * points(part.indices & more.keys()) for part in self.kernel.parts)
+            unrolled = more if size <= _MAX_UNROLLED else unrolled
+        return unrolled
+
+    def _lane_choices(self, nest: Nest) -> list[Index]:
+        fold = nest.reduction
+        ordered = fold.over[:-1] if fold and fold.op in SEARCHES else ()
+        small = {
+            index
+            for each in self.kernel.parts
+            if isinstance(each, Reduce) and not is_long(each)
+            for index in each.over
+        }
+        return [index for index in reversed(nest.loops) if index not in ordered and index not in small]
+
+    def vector_choices(self) -> Iterator[list[Index]]:
+        """Each choice for the busiest nest, with the best that it leaves for the others."""
+        for first in self._lane_choices(self.hot):
+            chosen = [first]
+            for number, nest in enumerate(self.nests):
+                taken = {
+                    index
+                    for each in self.nests
+                    if not set(chosen).isdisjoint(each.loops)
+                    for index in each.loops
+                }
+                free = [index for index in self._lane_choices(nest) if index not in taken]
+                if number and free and set(chosen).isdisjoint(nest.loops):
+                    chosen.append(min(free, key=lambda index: self._cycles(nest, index, {}, {})))
+            yield chosen
+        if not self._lane_choices(self.hot) or any(each.base for each in self.kernel.stores):
+            yield []
+
+    def _access(self, load: Load, along: Index | None) -> float:
+        step = step_along(load.subscripts[0], along, self.width) if along in load.indices and along else 0
+        if step in (0, 1):
+            return 1
+        return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
+
+    def _profile(self, nest: Nest, along: Index | None) -> tuple[Profile, float]:
+        """The work at each point, and the cycles of copying operands beforehand."""
+        if (nest, along) in self._profiles:
+            return self._profiles[nest, along]
+        operands = nest.operands if nest is self.hot else []
+        copied = [
+            e for e in operands if e not in self.packed and is_worth_copying(e, nest, along, self.width)
+        ]
+        leaves = frozenset([*copied, *self.packed]) if nest is self.hot else frozenset()
+        profile: Profile = defaultdict(_Work)
+        loops = frozenset(nest.loops)
+        for part in nest.parts(leaves):
+            work, repeats = profile[part.indices & loops], points(part.indices - loops)
+            if part in leaves or isinstance(part, Load):
+                work.memory += repeats * (1 if part in leaves else self._access(part, along))  # type: ignore[arg-type]
+                work.values += 1
+            elif not is_long(part):
+                work.arithmetic += (
+                    repeats * _arithmetic(part) * (points(part.over) if isinstance(part, Reduce) else 1)
+                )
+        if nest.reduction:
+            profile[loops].arithmetic += _arithmetic(nest.reduction)
+        else:
+            profile[loops].memory += sum(2 * self._access(each.target, along) for each in self.kernel.stores)
+        copying = sum(
+            min(points(each.indices), 2 * max(t.size for t in self.kernel.reads)) for each in copied
+        )
+        return self._profiles.setdefault((nest, along), (profile, 0.7 * copying))
+
+    def _cycles(
+        self, nest: Nest, along: Index | None, blocks: dict[Index, int], extents: dict[Index, int]
+    ) -> float:
+        profile, copying = self._profile(nest, along)
+        steps = {index: extents.get(index, index.extent) for index in nest.loops}
+        if along:
+            steps[along] = -(-steps[along] // self.width)
+        tiled = [index for index in nest.loops if index in blocks]
+        others = math.prod(count for index, count in steps.items() if index not in blocks)
+        total = 0.0
+        for shape in itertools.product(*(_tiles(steps[index], blocks[index]) for index in tiled)):
+            sides = {index: side for index, (_, side) in zip(tiled, shape)}
+            arithmetic, memory = _instructions(profile, sides)
+            cycles = (
+                max(arithmetic / 2, memory / 2, _LATENCY if nest.reduction else 0)
+                + (arithmetic + memory) / 40
+                + 0.5
+            )
+            # Long chains of dependent instructions overlap only with those of the same tile.
+            chains = sum(work.arithmetic for work in profile.values())
+            total += math.prod(count for count, _ in shape) * (cycles + chains / 8)
+        if along and along.extent % self.width:
+            total *= 1 + 0.5 / steps[along]
+        if nest.reduction and along in nest.reduction.over:
+            copying += points(nest.reduction.indices) * (_ACROSS_LANES + blocks.get(along, 1))
+        return total * others + copying
+
+    def _fits(self, along: Index | None, blocks: dict[Index, int]) -> bool:
+        """Whether the tile's code is short, and its results and the operands that it shares are in registers."""
+        profile, _ = self._profile(self.hot, along)
+        if _instructions(profile, blocks)[0] > _MAX_TILE or _instructions(profile, blocks)[1] > 2 * _MAX_TILE:
+            return False
+        fold = self.hot.reduction
+        size = math.prod(blocks.values())
+        if fold is None:
+            has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
+            return size <= (self.isa.registers * 3 // 4 if has_sums else 4)
+        results = sum(
+            (1 + (each.reduction.op in SEARCHES)) * math.prod(blocks.get(index, 1) for index in each.loops)
+            for each in self.nests
+            if each.reduction and each.reduction.over == fold.over
+        )
+        sides = [
+            math.prod(blocks.get(index, 1) for index in indices)
+            for indices, work in profile.items()
+            if work.values
+        ]
+        shared = sorted(side for side in sides if side < size)
+        spare = min(profile[frozenset(self.hot.loops)].arithmetic, 3)
+        return (
+            results + sum(shared[:-1] if len(shared) > 1 else shared[:1] and [1]) + spare
+            <= self.isa.registers
+        )
+
+    def _sides(self, along: Index | None) -> tuple[list[list[Index]], dict[Index, int]]:
+        """The runs of indices along which the hot nest reuses something, and tiny ones that are written out."""
+        profile, _ = self._profile(self.hot, along)
+        over = self.hot.reduction.over if self.hot.reduction else ()
+        busy = [indices for indices, work in profile.items() if work.values or work.arithmetic]
+        runs: dict[tuple[bool, ...], list[Index]] = {}
+        for index in self.hot.loops:
+            if index is not along and index not in over and index not in self.unrolled:
+                runs.setdefault((*(index in each for each in busy), index in self.kernel.axes), []).append(
+                    index
+                )
+        has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
+        sides = (
+            [run for uses, run in runs.items() if not all(uses[:-1]) or self.hot.reduction]
+            if has_sums
+            else []
+        )
+        tiny = [
+            run[0] for run in sides if len(run) == 1 and run[0].extent <= _TINY and run[0] in self.kernel.axes
+        ]
+        whole = {index: index.extent for index in tiny[-1:]}
+        return [run for run in sides if run[0] not in whole], whole
+
+    def tilings(self, vectors: list[Index]) -> Iterator[tuple[float, Schedule]]:
+        along = vectors[0] if vectors else None
+        sides, whole = self._sides(along)
+        options: list[list[tuple[list[Index], int]]] = [
+            [(run, count) for count in _ROW_COUNTS[1:] if count <= points(run)] for run in sides[-3:]
+        ]
+        if along:
+            options.append(
+                [([along], count) for count in _VECTOR_COUNTS[1:] if (count - 1) * self.width < along.extent]
+            )
+        singles = [(each,) for option in options for each in option]
+        pairs = [pair for a, b in itertools.combinations(options, 2) for pair in itertools.product(a, b)]
+        for choice in [(), *singles, *pairs]:
+            blocks = {run[-1]: count for run, count in choice}
+            blocks = whole | blocks
+            if choice and not self._fits(along, blocks):
+                continue
+            yield self._costed(vectors, blocks, self._joined(choice))
+
+    def _joined(self, choice: Sequence[tuple[list[Index], int]]) -> list[Index]:
+        """Short rows are joined so that tiles come out whole, if the sums are long enough to hide the divisions."""
+        for run, count in choice:
+            if self.hot.reduction and len(run) > 1 and run[-1].extent % count and run[-1] in self.kernel.axes:
+                return run
+        return []
+
+    def _costed(
+        self, vectors: list[Index], blocks: dict[Index, int], joined: list[Index]
+    ) -> tuple[float, Schedule]:
+        extents = dict.fromkeys(joined, 1) | dict.fromkeys(joined[-1:], points(joined))
+        # The other nests have no tiles to choose, but overlap a few vectors if they have lanes of their own.
+        blocks = dict.fromkeys(vectors[1:], 2 if math.prod(blocks.values()) > 1 else 4) | blocks
+        cycles = 0.0
+        for nest in self.nests:
+            along = next((index for index in vectors if index in nest.loops), None)
+            cycles += self._cycles(nest, along, blocks, extents)
+        counts = tuple(sorted((index.number, count) for index, count in (self.unrolled | blocks).items()))
+        numbers = tuple(index.number for index in vectors)
+        return cycles, Schedule(self.width, numbers, counts, tuple(index.number for index in joined))
+
+
+def _tiles(steps: int, block: int) -> list[tuple[int, int]]:
+    """How many tiles there are of each size."""
+    return [(count, side) for count, side in ((steps // block, block), (1, steps % block)) if count and side]
+
+
+def _instructions(profile: Profile, sides: dict[Index, int]) -> tuple[float, float]:
+    arithmetic = memory = 0.0
+    for indices, work in profile.items():
+        copies = math.prod([side for index, side in sides.items() if index in indices])
+        arithmetic, memory = arithmetic + copies * work.arithmetic, memory + copies * work.memory
+    return arithmetic, memory

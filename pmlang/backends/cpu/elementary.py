@@ -1,0 +1,214 @@
+"""Elementary functions on vectors of float32 or float64, within a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from pmlang.backends.cpu.assembler import Value
+from pmlang.ir.dtypes import FLOAT32, FLOAT64, DType
+
+# Sums whose leading terms are short enough for their products with a whole number to be exact.
+_LN2 = {
+    FLOAT32: (0.693359375, math.log(2) - 0.693359375),
+    FLOAT64: (float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")),
+}
+_PI = tuple(map(float.fromhex, ("0x1.921fb544p+1", "0x1.0b4611a6p-33", "0x1.3198a2e037073p-68")))
+_LARGEST_ANGLE = 1e6
+
+
+def library(name: str, *operands: Value) -> Value:
+    """The C library's function, lane by lane."""
+    code, dtype = operands[0].code, operands[0].dtype
+    name += "f" * (dtype == FLOAT32)
+    lanes = range(max(each.lanes for each in operands))
+    return code.gathered(
+        [code.call(name, dtype, 1, *(each.lane(lane) for each in operands)) for lane in lanes]
+    )
+
+
+def at_least(x: Value, low: Value | float) -> Value:
+    """One instruction, which keeps a NaN in `x`."""
+    return (x < low).select(low, x)
+
+
+def at_most(x: Value, high: Value | float) -> Value:
+    return (x > high).select(high, x)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for each in coefficients[-2::-1]:
+        total = total.muladd(x, each)
+    return total
+
+
+@cache
+def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+    """The polynomial through Chebyshev's points, which is nearly the best. It serves float32 only."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _integers(dtype: DType) -> DType:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def _rounder(dtype: DType) -> float:
+    """Adding it rounds to a whole number, which is then the sum's low bits."""
+    return 1.5 * 2.0 ** np.finfo(dtype).nmant
+
+
+def _exp_remainder(r: float) -> float:
+    return sum(r**n / math.factorial(n + 2) for n in range(16))
+
+
+def _reduced(x: Value) -> tuple[Value, Value, Value]:
+    """(n, r, p) such that exp(x) = 2**n * (1 + r + r * r * p). n is shifted to an exponent's place."""
+    rounded = x.muladd(1 / math.log(2), _rounder(x.dtype))
+    whole, r = rounded - _rounder(x.dtype), x
+    for part in _LN2[x.dtype]:
+        r = whole.muladd(-part, r)
+    if x.dtype == FLOAT32:
+        series = _fit(_exp_remainder, 4, -0.35, 0.35)
+    else:
+        series = [1 / math.factorial(n) for n in range(2, 14)]
+    return rounded.bits_as(_integers(x.dtype)) << np.finfo(x.dtype).nmant, r, _polynomial(r, series)
+
+
+def _power_of_two(exponent: Value, dtype: DType, bias: int = 0) -> Value:
+    limits = np.finfo(dtype)
+    return (exponent + ((limits.maxexp - 1 + bias) << limits.nmant)).bits_as(dtype)
+
+
+def exp(x: Value) -> Value:
+    limits = np.finfo(x.dtype)
+    lowest, highest = (limits.minexp - limits.nmant - 2) * math.log(2), (limits.maxexp + 1) * math.log(2)
+    n, r, p = _reduced(at_most(at_least(x, lowest), highest))
+    half = (n >> 1) & -(1 << limits.nmant)  # two factors reach both subnormal numbers and infinity
+    return p.muladd(r, 1).muladd(r, 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
+
+
+def expm1(x: Value) -> Value:
+    n, r, p = _reduced(at_most(at_least(x, -40), (np.finfo(x.dtype).maxexp + 0.25) * math.log(2)))
+    small, half = (r * r).muladd(p, r), _power_of_two(n, x.dtype, -1)
+    return n.equals(0).select(small, half.muladd(small, half - 0.5) * 2).intrinsic("copysign", x)
+
+
+def tanh(x: Value) -> Value:
+    n, r, p = _reduced(at_most(abs(x), 20) * 2)
+    scale = _power_of_two(n, x.dtype)
+    grown = scale.muladd((r * r).muladd(p, r), scale - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def sigmoid(x: Value) -> Value:
+    decayed = exp(-abs(x))
+    return (x >= 0).select(1, decayed) / (decayed + 1)
+
+
+def _logarithm(x: Value, join: Callable[[Value, Value], Value]) -> Value:
+    """join(n, log(m)), where x = 2**n * m and m is near 1."""
+    limits, integers = np.finfo(x.dtype), _integers(x.dtype)
+    is_tiny = x < float(limits.smallest_normal)
+    bits = is_tiny.select(x * 2.0**limits.nmant, x).bits_as(integers)
+    exponent = (bits - int(x.dtype.type(math.sqrt(0.5)).view(integers))) & -(1 << limits.nmant)
+    n = (exponent >> limits.nmant).to(np.dtype("int32")).to(x.dtype) - is_tiny.select(x.like(limits.nmant), 0)
+    f = (bits - exponent).bits_as(x.dtype) - 1
+    s = f / (f + 2)
+    series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if x.dtype == FLOAT32 else 10)])
+    usual = join(n, s.muladd((s * s).muladd(series, -f), f))
+    odd = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(usual, odd)
+
+
+def log(x: Value) -> Value:
+    high, low = _LN2[x.dtype]
+    return _logarithm(x, lambda n, rest: n.muladd(high, n.muladd(low, rest)))
+
+
+def log2(x: Value) -> Value:
+    return _logarithm(x, lambda n, rest: rest.muladd(1 / math.log(2), n))
+
+
+def log10(x: Value) -> Value:
+    """Powers of ten must give whole numbers, which takes more precision than `x` has."""
+    return (
+        (log(x.to(FLOAT64)) * (1 / math.log(10))).to(FLOAT32) if x.dtype == FLOAT32 else library("log10", x)
+    )
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    lost = ((rounded > 0) & (rounded < math.inf)).select((x - (rounded - 1)) / rounded, 0)
+    return rounded.equals(1).select(x, log(rounded) + lost)
+
+
+def _erf_near_zero(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
+
+
+def _erf_tail(beyond_one: float) -> float:
+    return math.log(math.erfc(1 + beyond_one))
+
+
+def erf(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return library("erf", x)
+    size = at_most(abs(x), 4)
+    near = _polynomial(size * size, _fit(_erf_near_zero, 6, 0, 1)).muladd(size, size)
+    n, r, p = _reduced(_polynomial(size - 1, _fit(_erf_tail, 8, 0, 3)))
+    far = (-p.muladd(r, 1).muladd(r, 1)).muladd(_power_of_two(n, x.dtype), 1)
+    return (size < 1).select(near, far).intrinsic("copysign", x)
+
+
+def _wave(name: str, phase: float, x: Value) -> Value:
+    """sin(x + phase * pi). The angle is reduced in float64."""
+    r, integers = x.to(FLOAT64), _integers(x.dtype)
+    rounded = r.muladd(1 / math.pi, phase) + _rounder(FLOAT64)
+    turns = rounded - _rounder(FLOAT64) - phase
+    for part in _PI:
+        r = turns.muladd(-part, r)
+    r = r.to(x.dtype)
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7 if x.dtype == FLOAT32 else 11)]
+    size = _polynomial(r * r, series).muladd(r * r * r, r)
+    sign = rounded.bits_as(_integers(FLOAT64)).to(integers) << (8 * x.dtype.itemsize - 1)
+    usual = (size.bits_as(integers) ^ sign).bits_as(x.dtype)
+    usual = usual if phase else x.equals(0).select(x, usual)
+    return x.code.patched(usual, abs(x) > _LARGEST_ANGLE, lambda: library(name, x.code.pinned(x)))
+
+
+def sin(x: Value) -> Value:
+    return _wave("sin", 0, x)
+
+
+def cos(x: Value) -> Value:
+    return _wave("cos", 0.5, x)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    if base.dtype != FLOAT32:
+        return library("pow", base, exponent)
+    code = base.code
+    usual = exp(log(base.to(FLOAT64)) * exponent.to(FLOAT64)).to(FLOAT32)
+    is_odd = ~((base > 0) & (base < math.inf) & (abs(exponent) < math.inf))
+    return code.patched(usual, is_odd, lambda: library("pow", code.pinned(base), exponent))
+
+
+def is_simple_exponent(exponent: float) -> bool:
+    return 0 < abs(exponent) <= 4 and (2.0 * exponent).is_integer()
+
+
+def simple_power(base: Value, exponent: float) -> Value:
+    """A small multiple of a half as the exponent."""
+    if abs(exponent) % 1:
+        size = abs(base)
+        root = base.equals(-math.inf).select(size, base + 0).intrinsic("sqrt")  # as pow has it at -inf and -0
+        factors = [root] + [size] * int(abs(exponent))
+    else:
+        factors = [base] * int(abs(exponent))
+    product = math.prod(factors[1:], start=factors[0])  # type: ignore[call-overload]
+    return product if exponent > 0 else 1 / product

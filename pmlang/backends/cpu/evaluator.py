@@ -1,0 +1,268 @@
+"""Rendering a kernel's expressions, loads and stores, once every index stands for a counter or for the lanes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from pmlang.backends.cpu import elementary, operations
+from pmlang.backends.cpu.assembler import BYTE, POINTER, Function, Value, type_name
+from pmlang.backends.cpu.machine import InstructionSet
+from pmlang.backends.cpu.tiles import FIRST_COUNTER, lane_step, lanes_of
+from pmlang.backends.kernel.form import Kernel, Store
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Site
+from pmlang.ir.build import TRUE, as_affine
+from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, UINT64, DType, holds
+from pmlang.ir.guards import Guard, operand_guards
+
+ENTRY = "kernel"
+ZERO_BYTES = 1 << 16  # of the array that stands in for padding
+_LONGEST_SHUFFLE = 4  # a stride up to this is loaded whole and then thinned
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+Guards = tuple[Guard, ...]
+
+
+class Evaluator:
+    """Writes `kernel(arguments, task, fault)`.
+
+    Both branches of a `where` are computed, so every load is kept inside its tensor. The first failed
+    check leaves its number from 1, and the position, in `fault`.
+    """
+
+    def __init__(self, kernel: Kernel, isa: InstructionSet) -> None:
+        self.code = Function(ENTRY, [POINTER, INT64, POINTER])
+        self.isa = isa
+        self.checks: list[tuple[int, Site]] = []
+        self.counters: dict[Index, Value] = {}
+        arguments, self.task, self._fault = self.code.parameters
+        self._places = {each.name: place for place, each in enumerate(kernel.tensors)}
+        self._arguments = arguments
+        self._numbers = itertools.count(FIRST_COUNTER)
+        # Elementwise kernels round each product, as NumPy does.
+        self._fuses = any(isinstance(each, Reduce) for each in kernel.parts)
+
+    def counter(self, value: Value, extent: int) -> Index:
+        """A new index that stands for a value from 0 to `extent - 1`."""
+        index = Index(next(self._numbers), extent)
+        self.counters[index] = value
+        return index
+
+    def value(self, expr: Expr, guards: Guards = ()) -> Value:
+        key = (expr, guards) if expr.can_fail and not isinstance(expr, Reduce) else expr
+        found = self.code.known.get(key)
+        return self.code.remember(key, self._compute(expr, guards)) if found is None else found
+
+    def _compute(self, expr: Expr, guards: Guards) -> Value:
+        match expr:
+            case Const(number, dtype):
+                return self.code.constant(number, dtype)
+            case Load():
+                return self._load(expr, guards)
+            case Apply():
+                return self._apply(expr, guards)
+            case Affine():
+                return self.integer(expr, guards).to(INT64)
+            case Checked():
+                return self._check(expr, guards)
+            case Index():
+                return self.counters[expr]
+        assert isinstance(expr, Quotient | Remainder), expr
+        lift = max(0, -(expr.dividend.low // expr.divisor))  # unsigned division rounds down
+        dividend = self.integer(expr.dividend + lift * expr.divisor, guards)
+        dividend = dividend if holds(dividend.dtype, 0, expr.divisor) else dividend.to(INT64)
+        unsigned = dividend.to(np.dtype(f"u{dividend.dtype.itemsize}"))
+        result = unsigned % expr.divisor if isinstance(expr, Remainder) else unsigned / expr.divisor - lift
+        return result.to(dividend.dtype)
+
+    def integer(self, position: Affine, guards: Guards = ()) -> Value:
+        """In 32 bits if it is a vector and fits. Terms are added from the outermost loop in."""
+        dtype = INT32 if lanes_of(position) and holds(INT32, position.low, position.high) else INT64
+        total = self.code.constant(position.offset, dtype)
+        for term in self._terms(position, guards, dtype):
+            total = term if total.text == "0" else total + term
+        return total
+
+    def _terms(self, position: Affine, guards: Guards, dtype: DType = INT64) -> list[Value]:
+        terms = []
+        for atom, by in position.terms:
+            if atom is lanes_of(atom):
+                terms.append(self.code.vector([lane * by for lane in range(atom.high + 1)], dtype))
+            else:
+                value = self.value(atom, guards).to(dtype)
+                terms.append(value if by == 1 else value * by)
+        return sorted(terms, key=lambda term: (term.lanes, term.depth))
+
+    def _apply(self, expr: Apply, guards: Guards) -> Value:
+        op, operands, is_real = expr.op, expr.operands, expr.dtype.kind == "f" and expr.dtype != FLOAT16
+        first, last = as_affine(operands[0]), as_affine(operands[-1])
+        if op == "cast":
+            source = self.value(operands[0], guards) if first is None else self.integer(first, guards)
+            return operations.cast(source, expr.dtype)
+        if op in _COMPARISONS and first is not None and last is not None:
+            difference = first - last
+            if holds(INT64, difference.low, difference.high):
+                return self.integer(difference, guards).binary(op, 0)
+        if op == "where" and (padded := self._padded_load(expr, guards)) is not None:
+            return padded
+        if op == "add" and self._fuses:
+            return self.added(self.value(operands[0], guards), operands[1], guards)
+        values = list(map(self.value, operands, operand_guards(expr, guards)))
+        match op, operands[-1]:
+            case "where", _:
+                return values[0].select(*values[1:])
+            case "pow", Const(exponent) if is_real and elementary.is_simple_exponent(exponent):
+                return elementary.simple_power(values[0], exponent)
+        return operations.apply(op, *values)
+
+    def added(self, total: Value, term: Expr, guards: Guards = ()) -> Value:
+        """A product is added without being rounded first."""
+        is_product = isinstance(term, Apply) and term.op in ("mul", "square")
+        if is_product and term.dtype.kind == "f" and term.dtype != FLOAT16:
+            return self.value(term.operands[0], guards).muladd(self.value(term.operands[-1], guards), total)
+        return operations.apply("add", total, operations.cast(self.value(term, guards), total.dtype))
+
+    def _check(self, check: Checked, guards: Guards) -> Value:
+        code = self.code
+        position = self.value(check.value, guards)
+        if position.dtype != INT32 or not holds(INT32, 0, check.extent):
+            position = position.to(INT64)
+        is_outside = position.to(np.dtype(f"u{position.dtype.itemsize}")) >= check.extent
+        fails = is_outside
+        for depth, (condition, outcome) in enumerate(guards):
+            holds_here = self.value(condition, guards[:depth])
+            fails = fails & (holds_here if outcome else ~holds_here)
+        if (check.extent, check.site) not in self.checks:
+            self.checks.append((check.extent, check.site))
+        number = self.checks.index((check.extent, check.site)) + 1
+        with code.at(fails.depth), code.when(fails.any(), is_rare=True):
+            worst = code.pinned(fails).select(position.to(INT64), -(2**63))
+            if worst.lanes > 1:
+                worst = code.call(f"llvm.vector.reduce.smax.{worst.suffix}", INT64, 1, worst)
+            swap = code.here(f"cmpxchg {self._fault}, i64 0, i64 {number} monotonic monotonic", INT64)
+            with code.when(code.here(f"extractvalue {{i64, i1}} {swap.text}, 1", BOOL)):
+                code.do(f"store {worst}, {self._fault.offset(1, INT64)}")
+        return is_outside.select(0, position)
+
+    def _base(self, load: Load) -> Value:
+        return self._arguments.offset(self._places[load.tensor.name], POINTER).read(POINTER)
+
+    def address(self, load: Load, position: Affine, guards: Guards = ()) -> Value:
+        pointer = self._base(load)
+        for term in self._terms(position, guards):
+            pointer = pointer.offset(term, load.dtype)
+        return pointer.offset(position.offset, load.dtype)
+
+    def _load(self, load: Load, guards: Guards) -> Value:
+        (position,), size = load.subscripts, load.tensor.size
+        if size == 0:
+            self.integer(position, guards)
+            return self.code.constant(0, load.dtype)
+        stored = _stored(load.dtype)
+        start, step, lanes = lane_step(position)
+        is_safe = position.low >= 0 and position.high < size
+        if step is not None and is_safe:
+            value = self._strided(self.address(load, start, guards), stored, step, lanes)
+        elif step == 1:
+            is_inside = self._is_inside(position, size, guards)
+            value = self._masked(self.address(load, start, guards), stored, is_inside)
+        else:
+            at = self.integer(position, guards)
+            at = at if is_safe else self._is_inside(position, size, guards).select(at, 0)
+            places = [self._base(load).offset(at.lane(lane).to(INT64), stored) for lane in range(lanes)]
+            value = self.code.gathered([each.read(stored) for each in places])
+        return value.differs(0) if load.dtype == BOOL else value
+
+    def _is_inside(self, position: Affine, size: int, guards: Guards) -> Value:
+        at = self.integer(position, guards)
+        return (at >= 0) & (at <= min(size - 1, position.high)) if at.lanes > 1 else at.to(UINT64) < size
+
+    def _strided(self, pointer: Value, dtype: DType, step: int, lanes: int) -> Value:
+        if lanes == 1 or step == 1:
+            return self._contiguous(pointer, dtype, lanes)
+        if abs(step) > _LONGEST_SHUFFLE or lanes & (lanes - 1):
+            return self.code.gathered(
+                [pointer.offset(lane * step, dtype).read(dtype) for lane in range(lanes)]
+            )
+        # Whole vectors, of which the last is moved back so that it ends with the last element.
+        span, lowest = abs(step) * (lanes - 1) + 1, min(step * (lanes - 1), 0)
+        wanted = [lane * step - lowest for lane in range(lanes)]
+        result = self.code.constant(0, dtype).spread(lanes)
+        for first in (min(each, span - lanes) for each in range(0, span, lanes)):
+            order = [
+                lanes + at - first if first <= at < first + lanes else lane for lane, at in enumerate(wanted)
+            ]
+            result = result.shuffled(order, pointer.offset(lowest + first, dtype).read(dtype, lanes))
+        return result
+
+    def _contiguous(self, pointer: Value, dtype: DType, lanes: int) -> Value:
+        whole = 1 << (lanes - 1).bit_length()
+        if whole == lanes or dtype.itemsize < 4 or not self.isa.has_masks:
+            return pointer.read(dtype, lanes)
+        mask = self.code.vector([lane < lanes for lane in range(whole)], BOOL)
+        return self._masked(pointer, dtype, mask).shuffled(range(lanes))
+
+    def _masked(self, pointer: Value, dtype: DType, mask: Value) -> Value:
+        zeros = self.code.constant(0, dtype).spread(mask.lanes)
+        return self.code.call(f"llvm.masked.load.{zeros.suffix}.p0", dtype, mask.lanes, pointer, mask, zeros)
+
+    def _padded_load(self, choice: Apply, guards: Guards) -> Value | None:
+        """where(c, x[p], 0) as a load through a pointer to x or to zeros, which is chosen outside the loop."""
+        condition, load, other = choice.operands
+        is_zero = isinstance(other, Const) and other.value == 0 and not np.signbit(other.value)
+        if not is_zero or not isinstance(load, Load) or load.dtype == BOOL or lanes_of(condition):
+            return None
+        start, step, lanes = lane_step(load.subscripts[0])
+        # Under another guard, the load may be out of range although this condition holds.
+        if guards or step not in (0, 1) or load.tensor.size == 0:
+            return None
+        chosen, inner = self.value(condition), ((condition, True),)
+        outside = max(chosen.depth, self.code.depth - 1)
+        late = Affine(tuple(term for term in start.terms if self.value(term[0], inner).depth > outside), 0)
+        if late.low < 0 or (late.high + lanes) * load.dtype.itemsize > ZERO_BYTES:
+            return None
+        self.code.declarations["zeros"] = "@zeros = external global i8"
+        pointer = chosen.select(self.address(load, start - late, inner), Value(self.code, "@zeros", POINTER))
+        for term in self._terms(late, inner):
+            pointer = pointer.offset(term, load.dtype)
+        return self._contiguous(pointer, load.dtype, lanes)
+
+    def store(self, stores: Sequence[tuple[Store, int]]) -> None:
+        """Each store comes with the number of points that it serves."""
+        for each, lanes in stores:
+            guards: Guards = () if each.guard is TRUE else ((each.guard, True),)
+            value = self.value(each.value, guards)
+            if each.target.tensor.size == 0:
+                self.integer(each.position, guards)
+                continue
+            is_wanted = self.value(each.guard) if guards else None
+            start, step, _ = lane_step(each.position)
+            if step == 1 and (is_wanted is None or is_wanted.lanes == 1):
+                self._write(each, self.address(each.target, start, guards), value.spread(lanes), is_wanted)
+                continue
+            for lane in range(lanes):
+                if step is None:
+                    at = self.integer(each.position, guards).lane(lane).to(INT64)
+                    pointer = self._base(each.target).offset(at, value.dtype)
+                else:
+                    pointer = self.address(each.target, start + lane * step, guards)
+                self._write(each, pointer, value.lane(lane), is_wanted and is_wanted.lane(lane))
+
+    def _write(self, store: Store, pointer: Value, value: Value, is_wanted: Value | None) -> None:
+        if is_wanted is not None:
+            with self.code.when(is_wanted):
+                return self._write(store, pointer, value, None)
+        stored = _stored(value.dtype)
+        if store.combine:
+            old = self.code.here(
+                f"load {type_name(stored, value.lanes)}, {pointer}, align 1", stored, value.lanes
+            )
+            value = operations.apply(store.combine, operations.cast(old, value.dtype), value)
+        self.code.do(f"store {value.to(stored)}, {pointer}, align 1")
+        return None
+
+
+def _stored(dtype: DType) -> DType:
+    return BYTE if dtype == BOOL else dtype

@@ -1,0 +1,212 @@
+"""Rendering reductions. Those over the same box share their loops, so a tile's results stay in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pmlang.backends.cpu import operations
+from pmlang.backends.cpu.assembler import Value
+from pmlang.backends.cpu.evaluator import Evaluator
+from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors
+from pmlang.backends.kernel.form import points, position_in
+from pmlang.ir import Affine, Expr, Index, Reduce, affine
+from pmlang.ir.build import as_value
+from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
+from pmlang.ir.primitives import SEARCHES, identity
+from pmlang.ir.traverse import to_affine
+
+# A longer sum is taken in runs, each from zero, so that small terms aren't lost in a large total.
+_LONG_SUM = 2048
+_RUN = 1024
+
+
+def evaluate_reductions(evaluator: Evaluator, schedule: Schedule, roots: Iterable[Expr]) -> bool:
+    """Render each reduction whose free indices all have values, and say whether there were any."""
+    known = evaluator.code.known
+    heights: dict[Expr, int] = {}
+    groups: dict[tuple[int, tuple[Index, ...], bool], list[Reduce]] = {}
+
+    def height(expr: Expr) -> int:
+        """The longest chain of such reductions, each inside the one before."""
+        if expr not in heights:
+            heights[expr] = 0 if expr in known else max(map(height, expr.operands), default=0)
+            if isinstance(expr, Reduce) and expr not in known and is_bound(expr):
+                heights[expr] += 1
+                groups.setdefault((heights[expr], expr.over, lanes_of(expr) is None), []).append(expr)
+        return heights[expr]
+
+    for root in roots:
+        height(root)
+    for key in sorted(groups, key=lambda key: key[0]):
+        _Fold(evaluator, schedule, groups[key]).render()
+    return bool(groups)
+
+
+class _Term(NamedTuple):
+    slot: int
+    body: Expr
+    position: Affine  # in the box, if it is searched
+    lanes: int = 1  # along the reduced index
+
+
+# For each slot, the total; or for a search, the extreme and its position.
+State = list[tuple[Value, ...]]
+
+
+class _Fold:
+    """A reduction that has lanes of its own has several slots, to overlap the latency of its operation."""
+
+    def __init__(self, evaluator: Evaluator, schedule: Schedule, reductions: Sequence[Reduce]) -> None:
+        self.evaluator, self.code, self.schedule = evaluator, evaluator.code, schedule
+        self.reductions, self.over = reductions, reductions[0].over
+        ordered = any(each.op in SEARCHES for each in reductions)
+        candidates = () if lanes_of(reductions[0]) else self.over[-1:] if ordered else self.over
+        self.along = next((index for index in candidates if index.number in schedule.vectors), None)
+        self.width = min(schedule.width, 1 << (self.along.extent - 1).bit_length()) if self.along else 1
+        self.copies = (
+            min(schedule.block(self.along), -(-self.along.extent // self.width)) if self.along else 1
+        )
+        self.owners = [each for each in reductions for _ in range(self.copies)]
+        self.is_sum = any(each.op == "add" and each.dtype.kind == "f" for each in reductions)
+
+    def render(self) -> None:
+        terms = [
+            _Term(
+                number * self.copies, each.body, position_in(self.over) if each.op in SEARCHES else affine(0)
+            )
+            for number, each in enumerate(self.reductions)
+        ]
+        order = sorted(self.over, key=lambda index: index is self.along)
+        state = self._nest(order, terms, self._start())
+        for number, reduction in enumerate(self.reductions):
+            result = self._finish(reduction, state[number * self.copies : (number + 1) * self.copies])
+            self.code.remember(reduction, operations.cast(result, reduction.dtype))
+
+    def _start(self) -> State:
+        state: State = []
+        for each in self.owners:
+            lane, dtype = lanes_of(each), FLOAT32 if each.body.dtype == FLOAT16 else each.body.dtype
+            values = [self.code.constant(identity(SEARCHES.get(each.op, each.op), dtype), dtype)]
+            if each.op in SEARCHES:
+                values.append(self.code.constant(0, INT32 if points(self.over) < 2**31 else INT64))
+            state.append(tuple(value.spread(lane.extent if lane else self.width) for value in values))
+        return state
+
+    def _tile_size(self, index: Index, is_last: bool) -> int:
+        if self.along and is_last:
+            return self.width * self.copies
+        is_unrolled = all(self.schedule.block(each) >= each.extent for each in self.over)
+        return self.schedule.block(index) if is_last or (is_unrolled and not self.along) else 1
+
+    def _nest(self, order: Sequence[Index], terms: list[_Term], state: State) -> State:
+        evaluate_reductions(self.evaluator, self.schedule, [each.body for each in terms])
+        if not order:
+            return self._accumulate(terms, state)
+        index, *inner = order
+        size = self._tile_size(index, not inner)
+        steps_inside = points(inner) // (self.width * self.copies)
+        is_long = self.is_sum and index.extent // size * max(steps_inside, 1) > _LONG_SUM
+        run = size * max(_RUN // max(steps_inside, 1), 1)
+        is_long &= index.extent > run
+        for piece in pieces(index.extent, run if is_long else size):
+            if piece.count == 1:
+                state = self._tile(order, terms, state, affine(piece.first), piece, is_long)
+                continue
+            with self.code.loop(0, piece.count, [value for slot in state for value in slot]) as loop:
+                start = affine(self.evaluator.counter(loop.counter, piece.count)) * piece.size
+                state = self._tile(order, terms, _regrouped(loop.carried, state), start, piece, is_long)
+                loop.carried = [value for slot in state for value in slot]
+            state = _regrouped(loop.carried, state)
+        return state
+
+    def _tile(
+        self,
+        order: Sequence[Index],
+        terms: list[_Term],
+        state: State,
+        start: Affine,
+        piece: Piece,
+        is_run: bool,
+    ) -> State:
+        index, *inner = order
+        if is_run:
+            part = Index(index.number, piece.size)
+            rest = [part, *inner] if piece.size > 1 or not inner else inner
+            totals = self._nest(rest, _moved(terms, {index: start + affine(part)}), self._start())
+            return [_merged(each.op, old, new) for each, old, new in zip(self.owners, state, totals)]
+        has_lanes = self.along is not None and not inner
+        moved = []
+        for copy, (at, lanes) in enumerate(vectors(start, piece.size, self.width if has_lanes else 1)):
+            moved.append(
+                [
+                    each._replace(slot=each.slot + copy, lanes=lanes) if has_lanes else each
+                    for each in _moved(terms, {index: at})
+                ]
+            )
+        return self._nest(inner, [each for group in moved for each in group], state)
+
+    def _accumulate(self, terms: list[_Term], state: State) -> State:
+        state, evaluator = list(state), self.evaluator
+        for slot, body, position, lanes in terms:
+            op, (total, *found) = self.owners[slot].op, state[slot]
+            is_partial = lanes < self.width
+            if op == "add" and not is_partial:
+                state[slot] = (evaluator.added(total, body),)
+                continue
+            values = [operations.cast(evaluator.value(body), total.dtype)]
+            values += [evaluator.integer(position).to(each.dtype) for each in found]
+            if is_partial:
+                neutral = total.like(identity(SEARCHES.get(op, op), total.dtype))
+                values = [
+                    each.spread(lanes).padded(self.width, each.like(0) if k else neutral)
+                    for k, each in enumerate(values)
+                ]
+            state[slot] = _merged(op, state[slot], tuple(each.spread(total.lanes) for each in values))
+        return state
+
+    def _finish(self, reduction: Reduce, slots: State) -> Value:
+        if not self.along:
+            return slots[0][-1]
+        result = _across(SEARCHES.get(reduction.op, reduction.op), [slot[0] for slot in slots])
+        if reduction.op not in SEARCHES:
+            return result
+        beyond = points(self.over)
+        return _across(
+            "min", [(best.equals(result) | best.differs(best)).select(at, beyond) for best, at in slots]
+        )
+
+
+def _moved(terms: list[_Term], values: dict[Index, Affine]) -> list[_Term]:
+    move = substitution(values)
+    return [
+        each._replace(body=as_value(move(each.body)), position=to_affine(move(each.position)))
+        for each in terms
+    ]
+
+
+def _regrouped(values: Sequence[Value], like: State) -> State:
+    remaining = iter(values)
+    return [tuple(next(remaining) for _ in slot) for slot in like]
+
+
+def _merged(op: str, old: tuple[Value, ...], new: tuple[Value, ...]) -> tuple[Value, ...]:
+    """`new` comes from later terms than `old`."""
+    if op not in SEARCHES:
+        return (operations.apply(op, old[0], new[0]),)
+    holds = old[0] >= new[0] if op == "argmax" else old[0] <= new[0]
+    if old[0].dtype.kind == "f":
+        holds = holds | old[0].differs(old[0])
+    return tuple(holds.select(a, b) for a, b in zip(old, new))
+
+
+def _across(op: str, values: Sequence[Value]) -> Value:
+    """The fold of all the lanes of some vectors."""
+    total = values[0]
+    for each in values[1:]:
+        total = operations.apply(op, total, each)
+    while total.lanes > 1:
+        half = total.lanes // 2
+        total = operations.apply(op, total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
+    return total

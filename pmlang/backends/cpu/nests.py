@@ -1,0 +1,92 @@
+"""A kernel as loop nests: one for its axes, and one for each long reduction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from pmlang.backends.kernel.form import Kernel, is_small, points
+from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce
+from pmlang.ir.traverse import in_order, loads, postorder
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    reduction: Reduce | None
+    loops: tuple[Index, ...]
+    roots: tuple[Expr, ...]
+
+    def parts(self, leaves: frozenset[Expr] = frozenset()) -> list[Expr]:
+        """What its innermost loop computes, without looking inside `leaves` or other nests."""
+        found: dict[Expr, None] = {}
+        pending = list(self.roots)
+        while pending:
+            expr = pending.pop()
+            if expr in found or not self.moves(expr):
+                continue
+            found[expr] = None
+            if expr not in leaves and not is_long(expr):
+                pending += expr.operands
+        return list(found)
+
+    def moves(self, expr: Expr) -> bool:
+        """Whether an expression changes as the nest's own loops run."""
+        if self.reduction is None:
+            return bool(expr.indices)
+        return not expr.indices.isdisjoint(self.reduction.over) or not expr.indices <= set(self.loops)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [each for each in self.parts() if isinstance(each, Load)]
+
+    def reuse(self, expr: Expr) -> int:
+        return points(index for index in self.loops if index not in expr.indices)
+
+    @cached_property
+    def operands(self) -> list[Expr]:
+        """The largest parts of a reduction that several points share, and that may be computed anywhere."""
+        found: dict[Expr, None] = {}
+        seen: set[tuple[Expr, bool]] = set()
+        reductions = (
+            [self.reduction] if self.reduction else [e for e in self.parts() if isinstance(e, Reduce)]
+        )
+        pending = [(each.body, False) for each in reductions if not is_long(each) or each is self.reduction]
+        while pending:
+            expr, is_guarded = entry = pending.pop()
+            if entry in seen or not self.moves(expr) or is_long(expr) or isinstance(expr, Affine | Checked):
+                continue
+            seen.add(entry)
+            if self.reuse(expr) > 1 and _stands_alone(expr, is_guarded):
+                found[expr] = None
+            elif not isinstance(expr, Load):
+                is_choice = isinstance(expr, Apply) and expr.op == "where"
+                pending += [
+                    (each, is_guarded or (is_choice and k > 0)) for k, each in enumerate(expr.operands)
+                ]
+        return list(found)
+
+
+def is_long(expr: Expr) -> bool:
+    return isinstance(expr, Reduce) and not is_small(expr)
+
+
+def is_inside(load: Load) -> bool:
+    return load.subscripts[0].low >= 0 and load.subscripts[0].high < load.tensor.size
+
+
+def _stands_alone(expr: Expr, is_guarded: bool) -> bool:
+    read = loads(expr)
+    if not read or expr.can_fail or any(isinstance(each, Reduce) for each in postorder(expr)):
+        return False
+    return not is_guarded or all(map(is_inside, read))
+
+
+def nests_of(kernel: Kernel) -> list[Nest]:
+    """The one with the most points comes first."""
+    nests = [
+        Nest(each, (*in_order(each.indices), *each.over), (each.body,))
+        for each in kernel.parts
+        if isinstance(each, Reduce) and is_long(each)
+    ]
+    nests.append(Nest(None, kernel.axes, kernel.expressions))
+    return sorted(nests, key=lambda nest: -points(nest.loops))

@@ -1,0 +1,184 @@
+"""Copying the operands that a kernel reuses into the layout that its tiles read fastest.
+
+Weights are packed once. Other operands get a kernel of their own, ahead of the one that reads them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from pmlang.backends.cpu.nests import Nest, nests_of
+from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.tiles import step_along, substitution
+from pmlang.backends.kernel.form import Kernel, Store, points, position_in, stride
+from pmlang.backends.kernel.packing import Packer
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, build, ravel
+from pmlang.ir.primitives import FOLDS
+from pmlang.ir.traverse import in_order, loads, postorder
+
+_MAX_GROWTH = 4
+_CACHE_LINE = 64
+_FIRST_CACHE = 1 << 14  # bytes that stay close however they are laid out
+# How many points must share an operand before a copy pays.
+_REUSE_OF_SCATTERED = 4
+_REUSE_OF_COMPUTED = 24
+_REUSE_OF_DISTANT = 48
+_LONG_RUN = 16  # terms under one test for padding, which make the test free
+
+
+def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int) -> bool:
+    reuse, read = nest.reuse(operand), loads(operand)
+    if reuse < _REUSE_OF_SCATTERED or points(_Windows(operand).indices) > _MAX_GROWTH * sum(
+        each.tensor.size for each in read
+    ):
+        return False
+    if along in operand.indices and any(
+        step_along(each.subscripts[0], along, width) not in (0, 1) for each in read
+    ):
+        return True
+    inner = nest.reduction.over[-1] if nest.reduction else None
+    match operand:
+        case Load():
+            pass
+        case Apply("where", (condition, Load(), other)) if other is build.constant(0, other.dtype):
+            if (
+                inner is None
+                or inner in condition.indices
+                or along in condition.indices
+                or inner.extent < _LONG_RUN
+            ):
+                return reuse >= _REUSE_OF_COMPUTED
+        case _:
+            return reuse >= _REUSE_OF_COMPUTED
+    if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
+        return False
+    step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize
+    return (
+        step > (2 * _CACHE_LINE if along in operand.indices else _CACHE_LINE // 2)
+        and step * inner.extent > _FIRST_CACHE
+    )
+
+
+def lane_index(nest: Nest, schedule: Schedule) -> Index | None:
+    return next((index for index in nest.loops if index.number in schedule.vectors), None)
+
+
+def _layout(operand: Expr, indices: Sequence[Index], nest: Nest, along: Index | None) -> list[Index]:
+    """Outermost first: the indices that pick a tile, those that it runs through, and the lanes."""
+    over = nest.reduction.over if nest.reduction else ()
+    return sorted(
+        indices,
+        key=lambda index: (
+            index is along,
+            index not in nest.loops,
+            over.index(index) if index in over else -1,
+        ),
+    )
+
+
+def with_ordered_terms(kernel: Kernel, schedule: Schedule, packer: Packer) -> Kernel:
+    """The busiest fold runs innermost along the index on which its data is nearest."""
+    nest = nests_of(kernel)[0]
+    fold = nest.reduction
+    data = [each for each in nest.loads if each.tensor not in packer.fixed]
+    if fold is None or fold.op not in FOLDS or len(fold.over) < 2 or not data:
+        return kernel
+    main, along = max(data, key=lambda load: points(load.indices)), lane_index(nest, schedule)
+    over = sorted(fold.over, key=lambda index: -abs(stride(main, index) or main.tensor.size))
+    if along not in main.indices and over[-1].extent < _LONG_RUN:
+        longest = max(over, key=lambda index: index.extent)
+        over.sort(key=lambda index: index is longest and index.extent >= _LONG_RUN)
+    siblings = [each for each in kernel.parts if isinstance(each, Reduce) and each.over == fold.over]
+    if any(each.op not in FOLDS for each in siblings):
+        return kernel
+    return kernel.replaced({each: Reduce(each.op, tuple(over), each.body) for each in siblings})
+
+
+def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> Kernel:
+    nest = nests_of(kernel)[0]
+    along = lane_index(nest, schedule)
+    packed: dict[Expr, Expr] = {}
+    for operand in packable(nest, packer):
+        order = _layout(operand, in_order(operand.indices), nest, along)
+        is_panel = (
+            along in operand.indices
+            and along is not None
+            and not (nest.reduction and along in nest.reduction.over)
+        )
+        if len(order) > 1 and is_panel and along.extent > schedule.tile(along):
+            packed[operand] = packer.pack(operand, order, schedule.tile(along), panels=True)
+        elif not isinstance(operand, Load) or operand.subscripts[0] is not position_in(order):
+            packed[operand] = packer.pack(operand, order)
+    return kernel.replaced(packed) if packed else kernel
+
+
+def packable(nest: Nest, packer: Packer) -> list[Expr]:
+    """Weights are worth packing even if each is read once."""
+    operands = [each for each in nest.operands if packer.can_pack(each)]
+    covered = set(loads(*operands))
+    inside = [
+        each
+        for each in nest.loads
+        if not each.can_fail and each.subscripts[0].low >= 0 and each.subscripts[0].high < each.tensor.size
+    ]
+    return operands + [
+        each for each in inside if each not in covered and len(each.indices) > 1 and packer.can_pack(each)
+    ]
+
+
+def with_copied_operands(kernel: Kernel, schedule: Schedule) -> tuple[list[Kernel], Kernel]:
+    """The kernels that make the copies, and the kernel that reads them."""
+    nest = nests_of(kernel)[0]
+    along = lane_index(nest, schedule)
+    copies: list[Kernel] = []
+    copied: dict[Expr, Expr] = {}
+    for operand in nest.operands:
+        if not is_worth_copying(operand, nest, along, schedule.width):
+            continue
+        windows = _Windows(operand)
+        lanes = windows.joined.get(along, along) if along else None
+        order = _layout(operand, windows.indices, nest, lanes)
+        shape, at = [index.extent for index in order], [affine(index) for index in order]
+        is_panel = (
+            along is not None
+            and along is order[-1]
+            and len(order) > 1
+            and along in kernel.axes + _outer(nest)
+        )
+        if is_panel and along.extent > (size := schedule.tile(along)):
+            shape, at = (
+                [-(-along.extent // size), *shape[:-1], size],
+                [at[-1] // size, *at[:-1], at[-1] % size],
+            )
+        table = Tensor(f"\0copy{len(copies)}", (points(Index(0, extent) for extent in shape),), operand.dtype)
+        target = Load(table, (ravel(at, shape),))
+        copies.append(Kernel(tuple(order), (Store(target, windows.value),), kernel.label))
+        copied[operand] = substitution(windows.positions)(target)
+    return copies, kernel.replaced(copied) if copied else kernel
+
+
+def _outer(nest: Nest) -> tuple[Index, ...]:
+    return tuple(index for index in nest.loops if nest.reduction and index not in nest.reduction.over)
+
+
+class _Windows:
+    """An operand in terms of fewer indices: x[2 * i + k] is x[u], where u stands for 2 * i + k."""
+
+    def __init__(self, operand: Expr) -> None:
+        self.value, self.indices = operand, in_order(operand.indices)
+        self.positions: dict[Index, Affine] = {}  # what each new index stands for
+        self.joined: dict[Index, Index] = {}
+        sums = [each for each in postorder(operand) if isinstance(each, Affine)]
+        for fine, coarse in itertools.permutations(list(self.indices), 2):
+            steps = [(each.coefficient(fine), each.coefficient(coarse)) for each in sums]
+            ratio = next((large // small for small, large in steps if small), 0)
+            overlaps = 0 < abs(ratio) < fine.extent and all(small * ratio == large for small, large in steps)
+            if not overlaps or fine in self.joined or coarse in self.joined:
+                continue
+            position = affine(fine) + affine(coarse) * ratio
+            both = Index(min(fine.number, coarse.number), position.high - position.low + 1)
+            self.positions[both] = position - position.low
+            self.joined |= {fine: both, coarse: both}
+            self.value = substitution({fine: affine(both) + position.low, coarse: affine(0)})(self.value)
+        self.indices = in_order(frozenset(self.joined.get(index, index) for index in self.indices))

@@ -1,0 +1,76 @@
+"""The native threads that share a kernel's tasks. `pool.ll` is their code, and says how its memory is laid out."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import resources
+from string import Template
+from typing import Any
+
+from pmlang.backends.cpu import machine
+from pmlang.backends.cpu.machine import InstructionSet
+
+_SPINS = 8192  # a few hundred microseconds, after which an idle worker sleeps
+_LINE = 8  # words
+
+
+def source(isa: InstructionSet) -> str:
+    pause = "call void @llvm.x86.sse2.pause()" if isa.is_x86 else ""
+    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    # An array object's first field, after Python's own header, is the address of its data.
+    return Template(text).substitute(pause=pause, spins=_SPINS, data_offset=object.__basicsize__)
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    """Python's own locks and threads work without the interpreter, on every system."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def _library() -> Any:
+    imports = {
+        name: _address(ctypes.pythonapi[name]) for name in ("PyThread_acquire_lock", "PyThread_release_lock")
+    }
+    if sys.platform == "win32":
+        imports["give_way"] = _address(ctypes.windll.kernel32.SwitchToThread)
+    else:
+        imports["give_way"] = _address(ctypes.CDLL(None).sched_yield)
+    return machine.load(machine.host().compile(source(machine.host())), "run", "worker", imports=imports)
+
+
+@cache
+def entry() -> Callable[[int], int]:
+    """The function that runs a program. It releases the interpreter's lock."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(_library()["run"])
+
+
+@cache
+def pool(threads: int) -> int:
+    """The address of a pool, in which the caller is one of the `threads`. It lasts as long as the process."""
+    word, pointer = ctypes.c_uint64, ctypes.c_void_p
+    size = _LINE * (4 + 2 * threads)
+    address = -(-_python("PyMem_RawCalloc", pointer, word, word)(size + 2 * _LINE, 8) // 128) * 128
+    words = (word * size).from_address(address)
+    words[3 * _LINE + 4] = threads
+    for thread in range(1, threads):
+        own = _LINE * (5 + 2 * thread)
+        lock = _python("PyThread_allocate_lock", pointer)()
+        _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+        words[own + 1 : own + 4] = [lock, address, thread]
+        # If a thread can't be started, the others take its share.
+        _python("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(
+            _library()["worker"], address + 8 * own
+        )
+    return address
+
+
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=pool.cache_clear)

@@ -1,0 +1,199 @@
+"""Running a plan: one foreign call takes all its steps."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pmlang.backends.cpu import machine, pool
+from pmlang.backends.cpu.backend import Launch
+from pmlang.backends.cpu.evaluator import ENTRY, ZERO_BYTES
+from pmlang.backends.kernel.backend import Code
+from pmlang.backends.kernel.device import Device, DeviceArray, Feed, HostArray
+from pmlang.backends.kernel.form import flat
+from pmlang.backends.kernel.host import HostStages
+from pmlang.backends.kernel.plan import Plan
+from pmlang.errors import DeviceError
+from pmlang.ir import Checked, Tensor, affine
+from pmlang.ir.dtypes import Array
+
+_ALIGNMENT = 64
+_LARGE = 1 << 17  # bytes from which fresh memory comes from the system, a page at a time
+_SPARES = 3
+_TUNING_SECONDS = 0.05
+
+
+def allocate(size: int) -> Array:
+    """Bytes that start on a cache line."""
+    try:
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise DeviceError(f"there isn't enough memory for an array of {size:,} bytes") from None
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def aligned_copy(values: Array) -> Array:
+    copy = allocate(values.nbytes).view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+@cache
+def _zeros() -> Array:
+    return aligned_copy(np.zeros(ZERO_BYTES, np.uint8))
+
+
+class _Steps:
+    """Linked kernels, with the table of arrays that they take their arguments from."""
+
+    def __init__(self, steps: Sequence[tuple[Launch, Sequence[int]]], slots: int, threads: int) -> None:
+        self.threads, self._run = threads, pool.entry()
+        self._launches = [launch for launch, _ in steps]
+        imports = {"zeros": _zeros().ctypes.data}
+        images = dict.fromkeys(each.image for each in self._launches)
+        self._libraries = {image: machine.load(image, ENTRY, imports=imports) for image in images}
+        words: list[int] = []
+        self._starts = []
+        for launch, arguments in steps:
+            self._starts.append(8 * len(words))
+            words += [
+                self._libraries[launch.image][ENTRY],
+                launch.tasks,
+                len(arguments),
+                *arguments,
+                *arguments,
+            ]
+        self._words = np.array(words, np.uint64)
+        # The `id` of each contiguous array, which someone else keeps alive.
+        self.table = (ctypes.c_uint64 * slots)()
+        self._call = (ctypes.c_int64 * 6)(
+            0, self._words.ctypes.data, len(steps), ctypes.addressof(self.table)
+        )
+        self._address = ctypes.addressof(self._call)
+
+    def run(self) -> None:
+        self._call[0] = pool.pool(self.threads)
+        if failed := self._run(self._address):
+            extent, site = self._launches[failed - 1].checks[self._call[4] - 1]
+            raise Checked(affine(0), extent, site).error(self._call[5])
+
+    def time_each(self) -> list[float]:
+        """The seconds of each step, whether or not its checks hold."""
+        call = (ctypes.c_int64 * 6)(pool.pool(self.threads), 0, 1, ctypes.addressof(self.table))
+        seconds, address, first = [], ctypes.addressof(call), self._words.ctypes.data
+        for offset in self._starts:
+            call[1] = first + offset
+            start = time.perf_counter()
+            self._run(address)
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+
+class _Recycler:
+    """Makes a large result in the memory of an earlier one that nothing refers to any longer."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._spares: list[Array] = []
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        # Every view refers to the array that owns the memory. So do the spare itself, and this call.
+        free = next((each for each in self._spares if sys.getrefcount(each.base) == 2), None)
+        if free is None:
+            free = allocate(self._tensor.size * dtype.itemsize).view(dtype)
+            self._spares = [*self._spares[1 - _SPARES :], free]
+        return free.reshape(shape)
+
+
+class CpuRunner:
+    def __init__(self, device: Device, plan: Plan, threads: int) -> None:
+        self._device, self._plan, self._host = device, plan, HostStages(plan)
+        self.report, self.kernels = plan.report, [step.info for step in plan.steps]
+        results = list(dict.fromkeys(plan.outputs.values()))
+        slots = dict(plan.places)
+        outside = [*plan.held, *plan.fed, *map(flat, results)]
+        slots |= {tensor: slot for slot, tensor in enumerate(outside, len(plan.buffer_sizes))}
+        steps = [(step.launch, [slots[each] for each in step.arguments]) for step in plan.steps]
+        self._steps = _Steps(steps, len(plan.buffer_sizes) + len(outside), threads)
+        self._arrays: dict[int, Array] = {}
+        for slot, size in enumerate(plan.buffer_sizes):
+            self._keep(slot, allocate(size))
+        self._held = {each.name: slots[each] for each in plan.held}
+        self._fed = [(each.name, slots[each]) for each in plan.fed]
+        self._results = [
+            (
+                slots[flat(each)],
+                _Recycler(each) if each.size * each.dtype.itemsize >= _LARGE else np.empty,
+                each.shape,
+                each.dtype,
+            )
+            for each in results
+        ]
+        self._slot_of = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
+
+    def _keep(self, slot: int, array: Array) -> None:
+        self._arrays[slot], self._steps.table[slot] = array, id(array)
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        for name, values in self._host.held(weights).items():
+            self._keep(self._held[name], aligned_copy(values))
+
+    def _bind(self, feeds: Mapping[str, Feed]) -> dict[int, Array]:
+        """The arrays of one run, by slot."""
+        feeds, table, arrays = self._host.fed(feeds), self._steps.table, {}
+        for name, slot in self._fed:
+            value = feeds[name]
+            arrays[slot] = array = value.values if type(value) is HostArray else np.ascontiguousarray(value)
+            table[slot] = id(array)
+        for slot, make, shape, dtype in self._results:
+            arrays[slot] = array = make(shape, dtype)
+            table[slot] = id(array)
+        return arrays
+
+    def run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        arrays = self._bind(feeds)
+        self._steps.run()
+        kept: dict[str, DeviceArray] = {}
+        fetched, claimed = {}, set()
+        for name in keep:
+            claimed.add(slot := self._slot_of[name])
+            kept[name] = HostArray(self._device, arrays[slot])
+        for name in fetch:  # each is the caller's own to change
+            slot = self._slot_of[name]
+            fetched[name] = arrays[slot].copy() if slot in claimed else arrays[slot]
+            claimed.add(slot)
+        return fetched, kept
+
+    def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
+        arrays = self._bind(feeds)
+        self._steps.run()
+        runs = [self._steps.time_each() for _ in range(repeats)]
+        del arrays
+        return [statistics.median(each) for each in zip(*runs)]
+
+
+def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
+    """The best time of each rendering of a kernel, on arrays of ones; integers, which may be subscripts, are 0."""
+    tensors = list(
+        dict.fromkeys(each for codes in candidates for code in codes for each in code.kernel.tensors)
+    )
+    arrays = [aligned_copy(np.full(each.size, each.dtype.kind == "f", each.dtype)) for each in tensors]
+    programs = []
+    for codes in candidates:
+        steps = [(code.launch, [tensors.index(each) for each in code.kernel.tensors]) for code in codes]
+        programs.append(_Steps(steps, len(arrays), threads))
+        programs[-1].table[:] = [id(each) for each in arrays]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _TUNING_SECONDS
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append([sum(each.time_each()) for each in programs])
+    return [min(each) for each in zip(*rounds)]

@@ -1,0 +1,143 @@
+"""Cutting a kernel into tasks: blocks of tiles whose operands stay in cache, and that threads can share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from pmlang.backends.cpu.nests import Nest, nests_of
+from pmlang.backends.cpu.operands import lane_index
+from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.tiles import step_along
+from pmlang.backends.kernel.form import Kernel, Store, points, stride
+from pmlang.backends.kernel.partials import can_split
+from pmlang.ir import Index, Load, Reduce
+
+# None of these depends on the number of threads, so neither does any result.
+_TASK_CYCLES = 12_000
+_MAX_TASKS = 256
+_FEW_TILES = 8
+_CACHE_BYTES = 192 << 10  # what a task may expect to keep in its core's second cache
+_CACHE_LINE = 64
+_STREAMS = 16  # rows that the hardware fetches ahead at one time
+_TRANSPOSED_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Tasks:
+    loops: tuple[Index, ...]  # the axes, outermost first
+    chunks: dict[Index, int]  # the tiles of each axis that a task takes, in the order that numbers the tasks
+    counts: dict[Index, int]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.counts.values())
+
+
+def _tiles(index: Index, schedule: Schedule) -> int:
+    return -(-index.extent // schedule.tile(index))
+
+
+def _wanted(cycles: float) -> int:
+    return int(min(max(cycles // _TASK_CYCLES, 1), _MAX_TASKS))
+
+
+def _tile_bytes(load: Load, fold: Reduce, schedule: Schedule) -> int:
+    """What one tile reads of an operand."""
+    sides = (
+        index.extent if index in fold.over else min(schedule.tile(index), index.extent)
+        for index in load.indices
+    )
+    return min(math.prod(sides), load.tensor.size) * load.dtype.itemsize
+
+
+def parts_for(kernel: Kernel, schedule: Schedule, cycles: float) -> int:
+    """Reductions are split if there are too few results to share, or too many terms to keep in cache."""
+    if not can_split(kernel) or len({each.over for each in kernel.reductions}) > 1:
+        return 1
+    fold = kernel.reductions[0]
+    first, tiles = fold.over[0], math.prod(_tiles(index, schedule) for index in fold.indices)
+    parts = min(_wanted(cycles), 4 * _FEW_TILES) // tiles if tiles < _FEW_TILES else 1
+    nest = next(each for each in nests_of(kernel) if each.reduction is fold)
+    for load in nest.loads if tiles > 1 else ():
+        if nest.reuse(load) > _FEW_TILES and load.indices & fold.indices:
+            parts = max(parts, _tile_bytes(load, fold, schedule) // (2 * _CACHE_BYTES) * 2)
+        elif _is_read_in_strips(load, nest, schedule):
+            parts = max(parts, points(fold.over) // _STREAMS // 2)
+    room = max((each.size for each in kernel.reads), default=0) // (4 * points(fold.indices))
+    return max(min(parts, _tiles(first, schedule), max(room, _FEW_TILES)), 1)
+
+
+def _is_read_in_strips(load: Load, nest: Nest, schedule: Schedule) -> bool:
+    """Whether a tile takes a short piece from each row of a large matrix."""
+    assert nest.reduction is not None
+    along, step = lane_index(nest, schedule), stride(load, nest.reduction.over[-1])
+    if along is None or along not in load.indices or along in nest.reduction.over or step is None:
+        return False
+    return step > 2 * schedule.tile(along) and points(load.indices) * load.dtype.itemsize > 4 * _CACHE_BYTES
+
+
+def _keeps_apart(store: Store, axis: Index) -> bool:
+    """Whether points that differ on an axis reach different elements."""
+    by = stride(store.target, axis)
+    if not store.collides or not by:
+        return not store.collides
+    others = [(abs(step), atom.high - atom.low) for atom, step in store.position.terms if atom is not axis]
+    below = sum(step * span for step, span in others if step < abs(by))
+    period = math.gcd(*(step for step, _ in others if step >= abs(by)))
+    return below < abs(by) and (not period or period >= abs(by) * axis.extent)
+
+
+def _loop_order(kernel: Kernel, schedule: Schedule, hot: Nest) -> list[Index]:
+    """An axis that is one tile is no loop. Those that a reduction lacks go inside, to share its result."""
+    along = lane_index(hot, schedule)
+
+    def place(axis: Index) -> tuple[bool, int, bool]:
+        lacking = sum(axis not in each.indices for each in kernel.reductions)
+        return _tiles(axis, schedule) > 1, lacking, axis is along
+
+    return sorted(kernel.axes, key=place)
+
+
+def divide(kernel: Kernel, schedule: Schedule, cycles: float, part: Index | None) -> Tasks:
+    """`part` is the axis of a split kernel that shares out the terms."""
+    hot = nests_of(kernel)[0]
+    loops = sorted(_loop_order(kernel, schedule, hot), key=lambda axis: axis is not part)
+    tiles = {axis: _tiles(axis, schedule) for axis in loops}
+    free = [
+        axis
+        for axis in loops
+        if all(_keeps_apart(each, axis) for each in kernel.stores)
+        and (axis is part or all(axis in each.indices or not each.indices for each in kernel.reductions))
+    ]
+    if not part and any(
+        not each.indices and 4 * points(each.over) > points(loops) for each in kernel.reductions
+    ):
+        free = []  # each task would repeat most of the work
+    chunks, order = dict(tiles), list(loops)
+    if free and (inner := free[-1]) is loops[-1] and len(loops) > 1:
+        chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
+        order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is inner))
+    for axis in sorted(free, key=lambda axis: (axis is loops[-1], order.index(axis))):
+        count = math.prod(-(-tiles[each] // chunks[each]) for each in loops)
+        chunks[axis] = -(-chunks[axis] // -(-_wanted(cycles) // count))
+    counts = {axis: -(-tiles[axis] // chunks[axis]) for axis in order}
+    return Tasks(tuple(loops), {axis: -(-tiles[axis] // counts[axis]) for axis in order}, counts)
+
+
+def _cached_tiles(inner: Index, hot: Nest, schedule: Schedule, tiles: int) -> tuple[int, set[Index]]:
+    """How many tiles of the innermost axis keep in cache what the outer axes reuse, and the indices of that."""
+    if hot.reduction is None:
+        steps = [
+            step_along(each.subscripts[0], inner, schedule.width) or 0
+            for each in hot.loads
+            if points(each.indices) > _CACHE_BYTES // 4
+        ]
+        if any(abs(step) > _CACHE_LINE for step in steps):
+            return min(max(_TRANSPOSED_SIDE // schedule.tile(inner), 1), tiles), set()
+        return tiles, set()
+    reused = [each for each in hot.loads if inner in each.indices and hot.reuse(each) > 1]
+    size = sum(_tile_bytes(each, hot.reduction, schedule) for each in reused) // schedule.parts
+    return min(max(_CACHE_BYTES // max(size, 1), 1), tiles), {
+        index for each in reused for index in each.indices
+    }

@@ -1,0 +1,123 @@
+"""Each primitive and cast against the reference evaluator, at ordinary values and at the edges."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from pmlang.backends.cpu.device import CpuDevice
+from pmlang.errors import DTypeError
+from pmlang.ir import Program, Role, Statement, Tensor, box, build
+from pmlang.ir.dtypes import ValueType
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.reference import evaluate
+
+TYPES = [
+    "bool",
+    "int8",
+    "uint8",
+    "int16",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+]
+
+
+def edges(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        numbers = [0, 1, 2, 3, 7, 8, 31, 32, 64, 100, -1, -2, -7, limits.min, limits.max, limits.max - 1]
+        return np.array([each for each in numbers if each >= limits.min], dtype)
+    limits = np.finfo(dtype)
+    sizes = [0, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 13, 44, 100, 1000, np.inf, limits.max, limits.smallest_subnormal]
+    return np.array([*sizes, *np.negative(sizes), np.nan], dtype)
+
+
+def both(make, *arrays):
+    """The values of `make(*loads)`, which is a dict of expressions, on the CPU and by the reference."""
+    axes = box(arrays[0].shape)
+    inputs = [Tensor(f"x{k}", each.shape, each.dtype) for k, each in enumerate(arrays)]
+    bodies = make(*(build.load(each, axes) for each in inputs))
+    statements = tuple(
+        Statement(Tensor(name, arrays[0].shape, body.dtype), axes, body) for name, body in bodies.items()
+    )
+    program = Program(
+        "ops", dict.fromkeys(inputs, Role.DATA), statements, {s.out.name: s.out for s in statements}
+    )
+    feeds = {tensor.name: array for tensor, array in zip(inputs, arrays)}
+    runner = CpuDevice().compile(program, False)
+    runner.hold({})
+    return runner.run(feeds, list(bodies), [])[0], evaluate(program, feeds)
+
+
+def takes(primitive, dtype):
+    try:
+        return primitive.operand_type([ValueType(dtype)] * primitive.arity).dtype == dtype
+    except DTypeError:
+        return False
+
+
+def assert_close(ours, theirs, name):
+    assert ours.dtype == theirs.dtype
+    if ours.dtype.kind in "biu":
+        return np.testing.assert_array_equal(ours, theirs, name)
+    limits = np.finfo(ours.dtype)
+    np.testing.assert_allclose(ours, theirs, 4 * limits.eps, 2 * limits.smallest_subnormal, err_msg=name)
+    if name not in ("min", "max") and ours.dtype.kind == "f":
+        np.testing.assert_array_equal(np.signbit(ours[theirs == 0]), np.signbit(theirs[theirs == 0]), name)
+    return None
+
+
+@pytest.mark.parametrize("dtype", list(map(np.dtype, TYPES)), ids=str)
+def test_primitives_and_casts_at_the_edges(dtype):
+    def make(a, b):
+        rows = [each for each in PRIMITIVES.values() if takes(each, dtype)]
+        casts = {name: build.cast(a, np.dtype(name)) for name in TYPES}
+        return casts | {each.name: build.apply(each.name, *(a, b)[: each.arity]) for each in rows}
+
+    pairs = np.array(list(itertools.product(edges(dtype), repeat=2)), dtype)
+    ours, theirs = both(make, *np.resize(pairs, (-(-len(pairs) // 16) * 16, 2)).T)
+    for name in theirs:
+        assert_close(ours[name], theirs[name], name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_constant_exponents(dtype):
+    def make(a):
+        return {
+            str(k): build.apply("pow", a, build.constant(k, a.dtype))
+            for k in (-3, -1.5, -1, 1.5, 2, 3, 4, 0.3)
+        }
+
+    ours, theirs = both(make, edges(np.dtype(dtype)))
+    for name in theirs:
+        assert_close(ours[name], theirs[name], name)
+
+
+@pytest.mark.parametrize("dtype", list(map(np.dtype, ["float32", "float64"])), ids=str)
+def test_elementary_functions_are_within_four_units_in_the_last_place(dtype, rng):
+    names = ["exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sigmoid", "erf", "sin", "cos", "rsqrt"]
+    reach = np.log(np.finfo(dtype).max)
+    samples = [rng.uniform(-each, each, 50_000) for each in (1, 6, 1.2 * reach, 2e6)]
+    samples += [np.exp(rng.uniform(-1.15 * reach, reach, 50_000)), np.arange(1, 50_001) * (np.pi / 2)]
+    x = np.concatenate(samples).astype(dtype)
+    ours, _ = both(lambda a: {name: build.apply(name, a) for name in names}, x)
+    with np.errstate(all="ignore"):
+        for name in names:
+            exact = PRIMITIVES[name].compute(x.astype(np.float64)).astype(dtype)
+            finite = np.isfinite(exact)
+            np.testing.assert_array_equal(ours[name][~finite], exact[~finite], name)
+            units = np.abs(ours[name] - exact)[finite] / np.spacing(np.abs(exact[finite]))
+            assert units.max() <= 4, (name, x[finite][units.argmax()])
+
+
+def test_float64_is_rounded_once_on_its_way_to_float16():
+    x = 1 + 2.0**-11 + np.array([2.0**-40, 0, -(2.0**-40)])
+    ours, _ = both(lambda a: {"y": build.cast(a, np.dtype("float16"))}, x)
+    np.testing.assert_array_equal(ours["y"], x.astype(np.float16))
