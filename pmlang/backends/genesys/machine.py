@@ -55,7 +55,7 @@ class Memory:
 
     def _view(self, array: Array, walk: Walk) -> Array:
         low, high = walk.bounds
-        if low < 0 or high >= array.size:
+        if walk.points and (low < 0 or high >= array.size):
             raise ProgramError(f"overruns DRAM: it reaches byte {low if low < 0 else high} of {array.size}")
         return np.ndarray(walk.counts, array.dtype, array, walk.base, walk.strides)
 

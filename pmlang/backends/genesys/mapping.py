@@ -22,7 +22,7 @@ from pmlang.ir.traverse import in_order, loads, postorder, rewrite
 from pmlang.passes.quantize.operands import product_of_views, uncast
 
 # The host unrolls an operand's windows only if that leaves at most this share of the array's steps.
-_WORTH_UNROLLING = 2 / 3
+_WORTH_UNROLLING = 0.5
 
 
 def map_program(program: Program, placing: Placing) -> Iterator[Codelet | Statement]:

@@ -159,8 +159,16 @@ class GenesysProgram:
         return run.memory.bytes.tobytes()
 
     def address_map(self) -> list[dict[str, Any]]:
-        """The name, kind, address and bytes of each part of the image, with each tensor's layout."""
-        return [dict(entry) for entry in self._compiled.plan.entries]
+        """The name, kind, address and bytes of each part of the image, and each tensor's layout.
+
+        With samples, the tensors that the host converts also have a `scale` and a `zero`.
+        """
+        network = self._compiled.network
+        scales = network.scales(self.config.data_bits) if network.samples else {}
+        return [
+            entry | dict(zip(("scale", "zero"), scales.get(entry["name"], ())))
+            for entry in self._compiled.plan.entries
+        ]
 
 
 def _node_of(codelet: Codelet, graph: Node) -> Node:

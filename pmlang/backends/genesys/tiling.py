@@ -19,7 +19,9 @@ from pmlang.ir import Index
 from pmlang.ir.dtypes import Array
 
 # The cycles that the search would give up to keep the bus idle for one, as DRAM traffic costs energy.
-_TRAFFIC_WEIGHT = 0.5
+_TRAFFIC_WEIGHT = 1.0
+# A partial sum is sure to be stored before it is loaded again only with this many tiles in between.
+_PIPELINE_TILES = 4
 _MAX_CANDIDATES = 6000
 _MAX_LENGTHS = 24
 
@@ -87,14 +89,14 @@ def best_order(codelet: Codelet, config: Config) -> Order:
 
 
 def best_tile(codelet: Codelet, config: Config) -> dict[Index, int]:
-    """Sums are split over tiles only if whole ones don't fit, or leave the array mostly idle."""
+    """Splitting the sums over tiles is tried only if whole ones don't fit, or come far from the ideal."""
     whole = {loop: codelet.extents[loop] if loop in codelet.reduced else 1 for loop in codelet.loops}
     ones = dict.fromkeys(codelet.loops, 1)
     check_fit(codelet, ones if codelet.array else whole, config, "the smallest tile")
     cost, tile = _search(
         codelet, whole, [loop for loop in codelet.loops if loop not in codelet.reduced], config
     )
-    if codelet.array and cost > 2 * _least_cost(codelet, config):
+    if codelet.array and cost > 1.2 * _least_cost(codelet, config):
         cost, tile = min(
             (cost, tile), _search(codelet, ones, codelet.loops[::-1], config), key=lambda each: each[0]
         )
@@ -241,6 +243,7 @@ def _pipelined(
         single = np.where(data_loads > weight_loads, data, weights)
         later = (fewer - 1) * np.maximum(steady, both) + (more - fewer) * np.maximum(steady, single)
         cycles = both + compute + drain + later + (count - more) * steady
+        cycles = cycles * np.where((passes > 1) & (count < _PIPELINE_TILES * passes), 4, 1)
         yield cycles, data_loads * data + weight_loads * weights + partial * (2 * count - count // passes)
 
 

@@ -50,7 +50,7 @@ class Network:
         self.samples = [self.arrays(sample) for sample in given]
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}
         self._integer: dict[int, tuple[Program, Rewriting]] = {}
-        self._weights: dict[int, dict[str, Array]] = {}
+        self._calibrations: dict[int, Calibration] = {}
 
     def arrays(self, feeds: Feeds) -> dict[str, Array]:
         """A user's feeds under the names, types and shapes of the program's inputs."""
@@ -86,29 +86,35 @@ class Network:
     def weights(self, bits: int, arrays: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The values of the integer program's weights, where `arrays` may replace the graph's own."""
         if arrays and self.replaces_weights(arrays):
-            return self._calibrate(bits, self._weights_in(arrays))
-        if bits not in self._weights:
-            self._weights[bits] = self._calibrate(bits, {})
-        return self._weights[bits]
+            return self._calibrate(bits, self._weights_in(arrays)).parameters
+        return self._calibration(bits).parameters
 
-    def _calibrate(self, bits: int, replaced: Mapping[str, Array]) -> dict[str, Array]:
+    def scales(self, bits: int) -> dict[str, tuple[float, int]]:
+        """The scale and the zero of each integer tensor that meets a real one: real = scale * (it - zero)."""
+        scales = self._calibration(bits).scales
+        return {
+            each.tensor.name: (scales[each.owner], each.zero) for each in self._integer[bits][1].converted
+        }
+
+    def _calibration(self, bits: int) -> Calibration:
+        if bits not in self._calibrations:
+            self._calibrations[bits] = self._calibrate(bits, {})
+        return self._calibrations[bits]
+
+    def _calibrate(self, bits: int, replaced: Mapping[str, Array]) -> Calibration:
         self.integer_program(bits)
-        parameters, weights = (
-            self._integer[bits][1].parameters,
-            self._weights_in(self.defaults) | {**replaced},
-        )
+        parameters = self._integer[bits][1].parameters
+        weights = {**self._weights_in(self.defaults), **replaced}
+        known = Calibration(dict.fromkeys(parameters.watched, 0.0), {}, {}, dict(weights))
         if not parameters.recipes:
-            return weights
+            return known
         if not self.samples:
             raise FeedError(
                 f"'{self.program.name}' computes in floating point, so its values need int8 scales: supply "
                 "calibration samples (samples=[{input: array}], or --calibrate FILE). Timing needs none"
             )
         probing = self.program.with_statements([*self.program.statements, *parameters.probes])
-        known = Calibration(
-            dict.fromkeys(parameters.watched, 0.0),
-            compute(probing, [probe.out for probe in parameters.probes], weights),
-        )
+        known.tables = compute(probing, [probe.out for probe in parameters.probes], weights)
         for sample in self.samples:
             for tensor, value in compute(
                 probing, parameters.watched, self.defaults | sample | weights
@@ -116,4 +122,5 @@ class Network:
                 known.magnitudes[tensor] = float(np.maximum(known.magnitudes[tensor], np.abs(value).max()))
         for recipe in parameters.recipes:
             recipe(known)
-        return weights | known.parameters
+        known.tables = {}
+        return known

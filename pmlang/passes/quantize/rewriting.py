@@ -34,6 +34,7 @@ class Rewriting:
         self.symmetric: dict[Tensor, Stored] = {}
         self.integer = integer_statements(source, self.static)
         self.restored: set[Tensor] = set()
+        self.converted: list[Stored] = []  # the integer tensors that a real one is turned into or made from
 
     def run(self) -> Program:
         for statement in self.source.statements:
@@ -245,7 +246,8 @@ class Rewriting:
 
         self.parameters.watched.append(tensor)
         self.parameters.recipes.append(recipe)
-        return Stored(out, 0, out)
+        self.converted.append(Stored(out, 0, out))
+        return self.converted[-1]
 
     def _restore(self, tensor: Tensor) -> None:
         """Define a rewritten tensor's real value. If no integer statement reads it, it keeps its fraction."""
@@ -257,6 +259,7 @@ class Rewriting:
             source = self._round(tensor, self.pending.pop(tensor), keep_fraction=True)
         else:
             source = self._store(tensor)
+        self.converted.append(source)
         real, axes = np.promote_types(tensor.dtype, FLOAT32), box(tensor.shape)
         scale = self.parameters.declare(f"{tensor.name}.scale", (), real)
         self.parameters.recipes.append(lambda known: known.define(scale.tensor, known.scales[source.owner]))

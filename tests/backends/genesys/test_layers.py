@@ -95,7 +95,7 @@ def test_two_convolutions(data, design, rng):
     hidden = np.clip(convolve(hidden, w1, **options) >> 8, -128, 127)
     np.testing.assert_array_equal(got, convolve(hidden, w2, 1, 0) + bias[:, None, None])
     assert simulation.layers[0].unit == "array"
-    assert groups > 1 or not simulation.host_steps
+    assert groups > 1 or depth == 1 or not simulation.host_steps
 
 
 @settings(max_examples=40)

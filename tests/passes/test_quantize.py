@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+import pmlang as pm
+from pmlang.ir import Reduce
+from pmlang.ir.verify import verify
+from pmlang.passes.quantize.network import Network
+
+
+def weight(name, rng, *shape):
+    return pm.state(name, init_value=rng.normal(size=shape).astype(np.float32), shape=shape)
+
+
+def dense(x, rng, rows, columns, name="w"):
+    i, k, j = pm.indices(x.dims[0], rows, columns)
+    out = pm.temp(f"{name}_out", shape=(x.dims[0], columns))
+    out[i, j] = (
+        pm.sum([k], x[i, k] * weight(name, rng, rows, columns)[k, j]) + weight(f"{name}_b", rng, columns)[j]
+    )
+    return out
+
+
+ENDINGS = {
+    "plain": lambda h, x, rng: h,
+    "relu": lambda h, x, rng: pm.maximum(h, 0),
+    "relu6 between layers": lambda h, x, rng: dense(pm.clip(0, 6, h), rng, 12, 12, "v"),
+    "clamp between layers": lambda h, x, rng: dense(pm.clip(-2, 5, h), rng, 12, 12, "v"),
+    "scaled after relu": lambda h, x, rng: 3 - pm.maximum(h, 0) / 2,
+    "negative scales": lambda h, x, rng: h * weight("g", rng, 12) - 40,
+    "scale for each element": lambda h, x, rng: h * weight("g", rng, 16, 12),
+    "residual": lambda h, x, rng: pm.maximum(h + x, 0),
+    "two products": lambda h, x, rng: h - dense(x, rng, 12, 12, "v"),
+    "larger of two": lambda h, x, rng: pm.maximum(h, 0.1 * h),
+    "magnitude": lambda h, x, rng: pm.abs(h) + 1,
+    "gate": lambda h, x, rng: pm.maximum(h, 0) * x,
+    "product of data": lambda h, x, rng: pm.maximum(h, 0) @ pm.transpose(x),
+    "tanh between layers": lambda h, x, rng: dense(pm.tanh(h / 8), rng, 12, 12, "v"),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_integer_graph_is_close_to_the_real_one(name, rng):
+    with pm.Node(name="layers") as graph:
+        x = pm.input("x", (16, 12))
+        value = ENDINGS[name](dense(x, rng, 12, 12), x, rng)
+        pm.output("y", shape=value.dims).write(value)
+    sample = {"x": rng.normal(size=(16, 12)).astype(np.float32)}
+
+    quantized = pm.quantize(graph, [sample])
+
+    got, expected = quantized("y", sample), graph("y", sample)
+    assert got.dtype == np.float32
+    assert np.abs(got - expected).max() < 0.025 * np.abs(expected).max()
+    program = verify(pm.to_program(quantized).program)
+    assert {each.out.dtype.name for each in program.statements if isinstance(each.body, Reduce)} == {"int32"}
+
+
+@pytest.fixture
+def layer(rng):
+    with pm.Node(name="layer") as graph:
+        pm.output("y", shape=(4, 3)).write(dense(pm.input("x", (4, 5)), rng, 5, 3))
+    return graph
+
+
+def test_every_sample_counts(layer, rng):
+    small, large = (scale * rng.normal(size=(4, 5)).astype(np.float32) for scale in (0.01, 50))
+    quantized = pm.quantize(layer, [{"x": small}, {"x": large}, {"x": small}])
+    np.testing.assert_allclose(quantized("y", x=large), layer("y", x=large), atol=3)
+
+
+def test_a_channel_without_weights_keeps_its_bias(layer, rng):
+    layer.nodes["w"].init_value[:, 1] = 0
+    x = rng.normal(size=(4, 5)).astype(np.float32)
+    np.testing.assert_allclose(
+        pm.quantize(layer, [{"x": x}])("y", x=x)[:, 1], layer.nodes["w_b"].init_value[1], atol=1e-3
+    )
+
+
+def test_statements_do_not_depend_on_the_samples(layer, rng):
+    programs = [
+        Network(layer, samples=each).integer_program(8) for each in (None, [{"x": np.ones((4, 5), "f")}])
+    ]
+    assert [each.body for each in programs[0].statements] == [each.body for each in programs[1].statements]
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ([], "at least one sample"),
+        ([np.ones((4, 5))], "must be a dict"),
+        ([{}], "'x' has no value"),
+        ([{"x": np.full((4, 5), np.nan)}], "'x' is infinite or NaN"),
+        ([{"x": np.ones((4, 5))}, {"x": np.ones((2, 5))}], r"shape \(2, 5\)"),
+    ],
+)
+def test_bad_samples(layer, samples, message):
+    with pytest.raises(pm.PmlangError, match=message):
+        pm.quantize(layer, samples)
