@@ -6,6 +6,7 @@ reductions and scatters over them need a mask. A graph that could tell the diffe
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
@@ -43,10 +44,7 @@ def in_order(roots: Iterable[Node], cut: Collection[Node] = ()) -> list[Node]:
             done[node] = None
         elif node not in seen:
             seen.add(node)
-            # A step's size may be taken from the step itself, which then must come first.
-            sizes = nodes_in(node.dims) if node in cut or isinstance(node, host_step) else []
-            needed = [] if node in cut else nodes_in(node.args) if sizes else operands(node)
-            stack += [(each, False) for each in sizes]
+            needed = nodes_in(node.dims) if node in cut else operands(node)
             stack += [(node, True), *((each, False) for each in reversed(needed))]
     return list(done)
 
@@ -186,7 +184,7 @@ class RowPadding:
     def _check_subscripts(self, array: Any, subscripts: Sequence[Any]) -> None:
         self._require(not self._is_row_index(array) and not self._is_sized(array))
         dims: Sequence[Any] = array.dims if isinstance(array, Node) else ()
-        for size, at in zip([*dims, *[1] * len(subscripts)], subscripts):
+        for size, at in itertools.zip_longest(dims[: len(subscripts)], subscripts):
             if self._is_count(size) and self._is_row_index(at):
                 self._join(size, at.extent)
             elif self._is_count(size):  # a table is known to hold real rows

@@ -61,6 +61,7 @@ class real_rows(Node):
 @compute.register
 def _(node: host_step, run: Elaboration) -> Any:
     if run.compiling:
+        run.data_dependent.discard(node)  # the feeds that it comes from are now built in
         return run.python(node)
     if node.op_name not in STEPS:
         raise UnknownNameError.among(node.op_name, STEPS, "there is no host step")

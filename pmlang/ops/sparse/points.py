@@ -90,8 +90,9 @@ def voxelize(
     features = as_matrix(features)
     located, _ = _located(points, batch_indices, active_rows, voxel_size, origin, features)
     support = Support.of(host_step(steps.voxel_sites, located), as_triple(stride, "stride"))
-    table = host_step(steps.voxel_members, located, support.sites)
-    table.set_shape((host_size(steps.table_size, table, 0), 2))
+    table = host_step(
+        steps.voxel_members, located, support.sites, shape=(host_size(steps.point_count, located), 2)
+    )
     sums = first_rows(support, result_of(sparse_voxelize, features, table, voxels=support.rows))
     if one_of(reduction, ("sum", "mean"), "reduction") == "sum":
         return sums

@@ -84,13 +84,15 @@ def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = Non
         batch_size = support.extent[0] if support.extent else None
     elif not isinstance(batch_size, int | np.integer) or batch_size < 0:
         raise GraphError(f"the batch size must be a whole number or None, not {batch_size!r}", user_source())
-    sizes = host_step(steps.batch_sizes, support.sites, batch_size, mode != "max")
-    batches = host_size(steps.table_size, sizes, 0, room=16) if batch_size is None else batch_size
+    batches = host_size(steps.batch_count, support.sites, room=16) if batch_size is None else batch_size
+    sizes = host_step(steps.batch_sizes, support.sites, batches, mode != "max", shape=(batches,))
     # In two stages, so that one long batch among many short ones costs no more than its rows.
-    chunks, lists = host_step(steps.chunk_table, support.sites, sizes), host_step(steps.batch_table, sizes)
-    sizes.set_shape((batches,))
-    chunks.set_shape((host_size(steps.table_size, chunks, 0, room=64), steps.CHUNK))
-    lists.set_shape((batches, host_size(steps.table_size, lists, 1, room=32)))
+    count, longest = (
+        host_size(steps.chunk_count, sizes, room=64),
+        host_size(steps.most_chunks, sizes, room=32),
+    )
+    chunks = host_step(steps.chunk_table, support.sites, sizes, shape=(count, steps.CHUNK))
+    lists = host_step(steps.batch_table, sizes, shape=(batches, longest))
     fold = "max" if mode == "max" else "sum"
     pooled = result_of(sparse_pool, result_of(sparse_pool, x.features, chunks, mode=fold), lists, mode=fold)
     return result_of(sparse_mean, pooled, sizes) if mode == "avg" else pooled

@@ -111,10 +111,13 @@ def spread_table(windows: Array, fine: Sites, geometry: Settings) -> Array:
 
 
 @step
-def batch_sizes(sites: Sites, batches: int | None, may_be_empty: bool) -> Array:
-    numbers = sites.columns[0]
-    needed = int(numbers[-1]) + 1 if len(numbers) else 0
-    count = needed if batches is None else batches
+def batch_count(sites: Sites) -> int:
+    return int(sites.columns[0, -1]) + 1 if len(sites) else 0
+
+
+@step
+def batch_sizes(sites: Sites, count: int, may_be_empty: bool) -> Array:
+    numbers, needed = sites.columns[0], batch_count(sites)
     if needed > count:
         raise FeedError(f"a row has the batch number {needed - 1}, but the batch size is {count}")
     if count > MAX_BATCHES:
@@ -126,8 +129,13 @@ def batch_sizes(sites: Sites, batches: int | None, may_be_empty: bool) -> Array:
 
 
 @step
-def table_size(table: Array, axis: int) -> int:
-    return table.shape[axis]
+def chunk_count(sizes: Array) -> int:
+    return int(np.sum(-(-sizes // CHUNK)))
+
+
+@step
+def most_chunks(sizes: Array) -> int:
+    return -(-int(sizes.max(initial=1)) // CHUNK)
 
 
 @step
@@ -135,7 +143,7 @@ def chunk_table(sites: Sites, sizes: Array) -> Array:
     """table[k, j]: the rows, in chunks that each lie within one batch."""
     chunks = -(-sizes // CHUNK)
     shifts = (np.cumsum(chunks) - chunks) * CHUNK - (np.cumsum(sizes) - sizes)
-    table = np.full(chunks.sum() * CHUNK, -1, INT32)
+    table = np.full(chunk_count(sizes) * CHUNK, -1, INT32)
     ranks = np.arange(len(sites))
     table[ranks + np.repeat(shifts, sizes)] = ranks if sites.rows is None else sites.rows
     return table.reshape(-1, CHUNK)
@@ -145,7 +153,7 @@ def chunk_table(sites: Sites, sizes: Array) -> Array:
 def batch_table(sizes: Array) -> Array:
     """table[b, j]: the chunks of each batch."""
     chunks = -(-sizes[:, None] // CHUNK)
-    places = np.arange(chunks.max(initial=1))
+    places = np.arange(most_chunks(sizes))
     return np.where(places < chunks, np.cumsum(chunks, axis=0) - chunks + places, -1).astype(INT32)
 
 
@@ -185,6 +193,11 @@ def given_points(
 
 
 @step
+def point_count(points: Points) -> int:
+    return len(points.batches)
+
+
+@step
 def voxel_sites(points: Points) -> Sites:
     return Sites.distinct(points.cells())
 
@@ -201,7 +214,7 @@ def voxel_table(points: Points, voxels: Sites, shift: float, size: int) -> Array
 @step
 def voxel_members(points: Points, voxels: Sites) -> Array:
     """table[p] = (p, its voxel), for each active point."""
-    count = len(points.batches)
+    count = point_count(points)
     return np.column_stack([np.arange(count, dtype=INT32), voxel_table(points, voxels, 0.0, 1)[:count]])
 
 

@@ -121,10 +121,9 @@ class SparseTensor:
             raise ShapeError("the row's index must come first in an expression for features", user_source())
         rows = same_size(self.rows, features.dims[0], "the numbers of sites and of rows of features")
         if rows is not self.rows or features.domain:
-            out = pm.temp()
-            r, c = result_indices(out, (self.rows, features.dims[1]), "rc")
-            with pm.control_dependencies([rows] if isinstance(rows, Node) else []):
-                out[r, c] = features[r, c]
+            out = pm.temp(shape=(self.rows, features.dims[1]))
+            r, c = pm.indices(rows, features.dims[1], names="rc")
+            out[r, c] = features[r, c]
             features = out.latest
         return SparseTensor(self.support, features)
 
