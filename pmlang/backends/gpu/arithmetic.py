@@ -47,7 +47,7 @@ _COMMON = {
     "rsqrt": "inverseSqrt({0})",
 }
 _SPECIAL = {
-    "f": {"floor": "floor({0})", "ceil": "ceil({0})", "round": "round({0})"},
+    "f": {"floor": "floor({0})", "ceil": "ceil({0})"},
     "u": {"neg": "~{0} + 1", "truncdiv": "floordiv_{T}({0}, {1})", "fmod": "mod_{T}({0}, {1})"},
     "b": {
         "abs": "{0}",
@@ -166,6 +166,8 @@ class Arithmetic:
         if dtype == BOOL and constants and op in ("and_", "or_"):
             other = next(each for each in operands if each.const is None)
             return other if constants[0].value == (op == "and_") else self.literal(constants[0])
+        if op == "truncdiv" and dtype == FLOAT16:  # the quotient is rounded first
+            operands = self.apply("truediv", dtype, *operands), self.constant(1, dtype)
         result, span = PRIMITIVES[op].result_dtype(dtype), None
         if dtype == INT64:
             spans = [each.span for each in operands if each.span]
@@ -184,6 +186,12 @@ class Arithmetic:
             for at, other in enumerate(reversed(operands)):  # against a number, one test for NaN will do
                 if other.const is not None and not math.isnan(other.const.value):
                     return f"select({op}({{0}}, {{1}}), {{{at}}}, isnan_{register}({{{at}}}))"
+        if register[0] == "f" and op in ("mul", "truediv"):
+            for at, other in enumerate(reversed(operands)):  # compilers take 0 * x and 0 / x for 0
+                if other.const is not None and other.const.value == 0 and (op == "mul" or at == 1):
+                    test = f"!is_finite_{register}({{{at}}})"
+                    test = test if op == "mul" else f"{{1}} == 0 || isnan_{register}({{1}})"
+                    return f"select({_COMMON[op]}, {_number(math.nan, register)}, {test})"
         if register[0] == "f" and const is not None:
             if op == "pow" and const.value in _POWERS:
                 return _POWERS[const.value]

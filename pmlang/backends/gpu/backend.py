@@ -132,7 +132,7 @@ def _with_packed_weights(kernel: Kernel, contraction: Contraction, packer: Packe
 
 
 def _term_order(reduction: Reduce, operands: Sequence[Expr]) -> tuple[Index, ...]:
-    """Innermost, an index that whole tiles stay within: then a window's place and padding are found once a tile."""
+    """Innermost, an index that whole tiles stay within, so that padding is tested once a tile."""
 
     def merit(index: Index) -> tuple[bool, bool, int]:
         steps = [stride(load, index) for load in loads(*operands)]

@@ -104,7 +104,7 @@ class GpuDevice:
     def run(
         self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray], waits: bool = False
     ) -> list[Array]:
-        """Submit kernels; to fetch arrays is to wait. The caller holds the lock, and uses `native.checked`."""
+        """Submit kernels; to fetch is to wait. The caller holds the lock, and uses `native.checked`."""
         queue, batch = self.queue, _FIRST_BATCH
         while len(dispatches) > 2 * batch:
             queue.submit(dispatches[:batch])

@@ -108,7 +108,7 @@ def _block(
     lengths: Sequence[int],
     numbers: Sequence[Affine],
 ) -> list[Point]:
-    """A block that would cross the end of an axis is moved back, and repeats some of its neighbour's points."""
+    """A block that would cross the end of an axis is moved back, and repeats some points."""
     ranges = []
     for extent, length, number in zip(extents, lengths, numbers):
         if extent % length:

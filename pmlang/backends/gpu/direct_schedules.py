@@ -206,7 +206,7 @@ class _Chooser:
                 schedule = replace(schedule, team=2 * schedule.team, threads=_THREADS)
             else:
                 raise LimitError(
-                    f"{self.capabilities.name} ends a thread's loops after {limit:,} rounds, which is too few for this"
+                    f"{self.capabilities.name} cuts loops short at {limit:,} rounds, and this needs more"
                 )
         return schedule
 

@@ -45,11 +45,11 @@ def step(
 ) -> State:
     """Take in one more term. A thread meets its terms in order of position."""
     math, dtype = emitter.math, body.dtype
-    if reduction.op == "add" and dtype.kind == "f" and dtype != FLOAT16 and not body.can_fail:
-        if isinstance(body, Apply) and body.op in ("mul", "square"):
-            a, b = emitter.value(body.operands[0], point), emitter.value(body.operands[-1], point)
-            if a.const is None or b.const is None:
-                return (math.multiply_add(a, b, state[0]),)
+    is_product = isinstance(body, Apply) and body.op in ("mul", "square")
+    if is_product and reduction.op == "add" and dtype.kind == "f" and dtype != FLOAT16:
+        a, b = emitter.value(body.operands[0], point), emitter.value(body.operands[-1], point)
+        if a.const is None and b.const is None:
+            return (math.multiply_add(a, b, state[0]),)
     term = emitter.value(body, point)
     if reduction.op not in SEARCHES:
         return (math.wide(math.apply(reduction.op, dtype, state[0], term)),)

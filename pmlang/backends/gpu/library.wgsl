@@ -28,6 +28,23 @@ fn max_$T(a: $T, b: $T) -> $T { return select(select(max(a, b), b, isnan_$T(b)),
 // for f32 f64
 fn sign_$T(a: $T) -> $T { return select(select(copysign_$T(1.0, a), 0.0, a == 0.0), a, isnan_$T(a)); }
 
+// for f32
+fn round_f32(a: f32) -> f32 { return round(a); }
+
+// for f64
+fn round_f64(a: f64) -> f64 {
+  // Mesa's own doesn't send halves to the even number.
+  let below = floor(a);
+  let is_up = a - below > 0.5 || (a - below == 0.5 && floor(below * 0.5) != below * 0.5);
+  return copysign_f64(below + f64(is_up), a);
+}
+
+// for f32 f64
+fn less_multiple_$T(a: $T, k: $T, part: $T) -> $T {
+  // The bound stops a compiler from adding up the parts of a constant, which would round it.
+  return max(fma(k, -part, a), -1e30);
+}
+
 // for f32 f64
 fn fmod_$T(a: $T, b: $T) -> $T {
   // Long division of the significands, which is exact.
@@ -55,14 +72,14 @@ fn floordiv_$T(a: $T, b: $T) -> $T {
   if (b == 0.0) { return a / b; }
   let rest = fmod_$T(a, b);
   if (isnan_$T(rest)) { return rest; }
-  return round((a - rest) / b) - $T(rest != 0.0 && (rest < 0.0) != (b < 0.0));
+  return round_$T((a - rest) / b) - $T(rest != 0.0 && (rest < 0.0) != (b < 0.0));
 }
 
 // for f32 f64
 fn truncdiv_$T(a: $T, b: $T) -> $T {
   // A device's division may fall just short of a whole quotient.
   let quotient = a / b;
-  return select(trunc(quotient), round(quotient), round(quotient) * b == a);
+  return select(copysign_$T(floor(abs(quotient)), quotient), round_$T(quotient), fmod_$T(a, b) == 0.0);
 }
 
 // for f32 f64
@@ -96,7 +113,7 @@ fn log_f32(a: f32) -> f32 { return log(a); }
 fn exp_f64(a: f64) -> f64 {
   let x = clamp(a, -750.0, 710.0);
   let k = round(x * 1.4426950408889634);
-  let z = fma(k, -1.9082149292705877e-10, fma(k, -0.6931471803691238, x));
+  let z = fma(k, -1.9082149292705877e-10, less_multiple_f64(x, k, 0.6931471803691238));
   let half = i32(k) >> 1u;
   let first = bitcast<f64>(u64(u32(half + 1023)) << 52u);
   let second = bitcast<f64>(u64(u32(i32(k) - half + 1023)) << 52u);
@@ -207,7 +224,7 @@ fn turn_bits_u32(first: u32) -> u32 {
 // for f32
 fn shifted_sine_f32(size: f32, quadrants: u32) -> f32 {
   let k = round(size * 0.63661977);
-  var x = fma(k, -7.549789954891882e-08, fma(k, -0.0004837512969970703, fma(k, -1.5703125, size)));
+  var x = fma(k, -7.549789954891882e-08, less_multiple_f32(less_multiple_f32(size, k, 1.5703125), k, 0.0004837512969970703));
   var quadrant = u32(k);
   if (size > 8192.0) {
     // The fraction of a turn, in fixed point.
@@ -223,9 +240,9 @@ fn shifted_sine_f32(size: f32, quadrants: u32) -> f32 {
 
 // for f64
 fn shifted_sine_f64(size: f64, quadrants: u32) -> f64 {
-  let k = round(size * 0.6366197723675814);
-  let coarse = fma(k, -7.549789415861596e-08, fma(k, -1.570796251296997, size));
-  let x = clamp(fma(k, -3.2820035428735005e-22, fma(k, -5.390302529957765e-15, coarse)), -1.0, 1.0);
+  let k = floor(size * 0.6366197723675814 + 0.5);
+  let coarse = less_multiple_f64(less_multiple_f64(size, k, 1.570796251296997), k, 7.549789415861596e-08);
+  let x = clamp(fma(k, -3.2820035428735005e-22, less_multiple_f64(coarse, k, 5.390302529957765e-15)), -1.0, 1.0);
   return select($NAN, sine_in_quadrant_f64(x, u32(k - 4.0 * floor(k * 0.25)) + quadrants), is_finite_f64(size));
 }
 
@@ -290,6 +307,9 @@ fn pow_$T(a: $T, b: $T) -> $T {
   }
   return result;
 }
+
+// for i64 u64
+fn halves_$T(a: $T) -> vec2u { return vec2u(u32(u64(a)), u32(u64(a) >> 32u)); }
 
 // for pair
 fn add_pair(a: vec2u, b: vec2u) -> vec2u { return a + b + vec2u(0u, u32(a.x + b.x < a.x)); }

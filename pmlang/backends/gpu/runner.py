@@ -35,7 +35,7 @@ class Faults:
 
 
 class _Step:
-    """`arguments` has a Buffer for what is the same in every run, and for the rest a place in the run's own."""
+    """An argument is a Buffer if it is the same in every run, and else a place among the run's own."""
 
     def __init__(self, pipeline: Pipeline, grid: tuple[int, int], arguments: Sequence[Buffer | int]) -> None:
         self._pipeline, self._grid, self._arguments = pipeline, grid, arguments

@@ -32,9 +32,9 @@ def access(operand: Expr, side: Sequence[Index], over: Sequence[Index]) -> Acces
         last = indices[-1]
         may_overrun = len(indices) == 1 and not along_terms and not operand.can_fail
         is_whole = last.extent % 4 == 0 or may_overrun
-        if stride(load, last) == 1 and is_whole and is_aligned(rest := load.subscripts[0] - affine(last)):
-            if rest.offset % 4 == 0:
-                return Access(along_terms, 4)
+        rest = load.subscripts[0] - affine(last)
+        if stride(load, last) == 1 and is_whole and is_aligned(rest) and rest.offset % 4 == 0:
+            return Access(along_terms, 4)
     steps = [abs(stride(load, each[-1]) or load.tensor.size) for each in (side, over)]
     return Access(steps[1] < steps[0] and steps[0] > 2 and (over[-1].extent >= 8 or steps[0] > 8), 1)
 

@@ -132,9 +132,7 @@ def combine_atomically(
 ) -> str:
     dtype, op, place = store.target.dtype, store.combine, f"&{array}[{position}]"
     if adds_in_halves(dtype, op):
-        halves = (
-            value.text if value.register == "pair" else f"vec2u(u32(u64({value})), u32(u64({value}) >> 32u))"
-        )
+        halves = value.text if value.register == "pair" else f"halves_{value.register}({value})"
         return (
             f"{{ let parts = {halves}; let low = atomicAdd(&{array}[2u * {position}], parts.x); "
             "let high = parts.y + u32(low + parts.x < low); "

@@ -132,7 +132,7 @@ class _Tiling:
         return self.grid.code(self.schedule)
 
     def _give(self, columns: Side, states: Sequence[State]) -> tuple[list[Point], list[Value | None]]:
-        """Make a thread's results the reduction's values. Returns their points, and whether each is inside."""
+        """Make a thread's results the reduction's values. Returns their points, and which are inside."""
         emitter, reduction = self.emitter, self.contraction.reduction
         pairs = itertools.product(
             self._positions(self.rows, self.row_places), self._positions(columns, self.column_places)

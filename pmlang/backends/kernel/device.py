@@ -87,7 +87,7 @@ class Runner(Protocol):
         """What the optimiser did, if it ran."""
 
     def hold(self, weights: Mapping[str, Array]) -> None:
-        """Take new values for some inputs of role WEIGHT, the first time for all. May raise UnfoldableError."""
+        """Take values for inputs of role WEIGHT, the first time for all. May raise UnfoldableError."""
 
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
