@@ -240,7 +240,7 @@ class Elaboration:
         """Take a value that comes from outside the graph: a feed, a default, or a stand-in for one."""
         variable = node.variable if isinstance(node, write) else node
         declared = variable.dtype if isinstance(variable, placeholder) else None
-        if not isinstance(node, parameter):
+        if not isinstance(node, parameter | lang.host_steps.host_size):
             self.data_dependent.add(node)
         if is_python_number(value) and declared is None and not variable.dims:
             if not self.compiling:

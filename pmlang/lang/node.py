@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -195,6 +196,10 @@ class Node:
 
     def __repr__(self) -> str:
         return lang.printer.describe(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """A graph's picture, for notebooks. Without one they show the listing."""
+        return importlib.import_module("pmlang.api.pictures").notebook_picture(self)
 
     def __pos__(self) -> Node:
         return lang.expressions.operation("pos", (self,))

@@ -32,20 +32,20 @@ def describe(node: Node) -> str:
     """A graph's listing, cut short if it is long, or one line for any other node."""
     if "_name" not in vars(node):
         return f"<{type(node).__name__} under construction>"
-    if _is_graph(node) and not (isinstance(node, Template) and node.graph is not None):
+    if is_graph(node) and not (isinstance(node, Template) and node.graph is not None):
         return format_graph(node, _LINES_IN_REPR)
     return f"<{node.op_name} '{node.name}' {show_shape(node.shape)}>"
 
 
 def format_graph(graph: Node, limit: int | None = None) -> str:
     """A graph's variables, templates, writes and named operations. `limit` bounds the lines."""
-    shown = (node for node in graph.nodes.values() if _has_line(node, graph))
-    lines = [f"  {_line(node)}" for node in itertools.islice(shown, limit)]
+    shown = (node for node in graph.nodes.values() if has_line(node, graph))
+    lines = [f"  {format_line(node)}" for node in itertools.islice(shown, limit)]
     more = ["  ..."] if next(shown, None) is not None else []
     return "\n".join([f"graph {graph.name} ({len(graph.nodes)} nodes)", *lines, *more])
 
 
-def _is_graph(node: Node) -> bool:
+def is_graph(node: Node) -> bool:
     return type(node) is Node or isinstance(node, Template)
 
 
@@ -55,13 +55,13 @@ def _is_spelled_in_place(node: Node) -> bool:
     return not node.is_named and (isinstance(node, var_index | index_op) or is_scalar_operator)
 
 
-def _has_line(node: Node, graph: Node) -> bool:
+def has_line(node: Node, graph: Node) -> bool:
     if isinstance(node, write):
         return node.graph is graph
     return not isinstance(node, var_index | index_op) or node.is_named
 
 
-def _line(node: Node) -> str:
+def format_line(node: Node) -> str:
     if isinstance(node, placeholder):
         dtype = "" if node.dtype is None else f" {node.dtype}"
         shape = f"[{', '.join(map(_text, node.dims))}]" if node.dims else ""
