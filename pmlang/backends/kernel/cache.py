@@ -44,7 +44,7 @@ def folder() -> Path:
 def _compiler_version() -> str:
     """Changes whenever pmlang's own files do."""
     root = Path(__file__).parents[2]
-    files = sorted(path for pattern in ("*.py", "*.wgsl") for path in root.rglob(pattern))
+    files = sorted(path for pattern in ("*.py", "*.wgsl", "*.ll") for path in root.rglob(pattern))
     return ascii([(path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in files])
 
 
