@@ -13,7 +13,7 @@ import pmlang as pm
 from examples import signal_classifier
 from pmlang.backends import tabla
 
-TARGETS = ["reference", "tabla"]
+TARGETS = ["reference", "cpu", "gpu", "tabla"]
 
 
 def build(template, arrays, states=(), outputs=(), *rest, symbolic=False, **attributes):

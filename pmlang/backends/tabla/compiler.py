@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.tabla.assembly import assemble
+from pmlang.backends.tabla.code import Code
 from pmlang.backends.tabla.dataflow import Dataflow, extract
 from pmlang.backends.tabla.forest import grow_forest
 from pmlang.backends.tabla.hardware import Config, Design, as_config
@@ -51,27 +53,21 @@ def compile_graph(
         raise UnknownNameError(
             f"TABLA's schedulers are {' and '.join(map(repr, SCHEDULERS))}, not {scheduler!r}"
         )
-    machine, lowered = as_config(config), _lowered(graph, shapes or {})
+    machine, lowered = as_config(config), lowered_graph(graph, shapes or {})
     listed = [outputs] if isinstance(outputs, str | Node) else outputs
     flow = extract(lowered, listed and [each if isinstance(each, str) else each.name for each in listed])
     if not reorder_reductions:
         flow = replace(flow, is_step=np.zeros(len(flow), bool))
+    search = _Search(lowered.name, flow, machine)
     if scheduler == "list":
-        timetables = [make_timetable(place_by_list(flow, machine), machine)]
+        search.offer(make_timetable(place_by_list(flow, machine), machine))
     else:
-        timetables = sorted(_search(flow, machine), key=lambda each: each.cycles)
-    failures = []
-    for timetable in timetables:
-        try:
-            code = assemble(lowered.name, timetable, machine)
-        except ConfigError as error:
-            failures.append(error)
-        else:
-            return TablaProgram(code, min(flow.critical_path, timetable.flow.critical_path))
-    raise failures[0]
+        search.run()
+    return search.result()
 
 
-def _lowered(graph: Node | PathLike, shapes: Mapping[str, Any]) -> LoweredGraph:
+def lowered_graph(graph: Node | PathLike, shapes: Mapping[str, Any]) -> LoweredGraph:
+    """What is scheduled. Make it once to compile one graph for many configs."""
     if isinstance(graph, str | os.PathLike):
         graph = read_graph(graph)
     if not isinstance(graph, LoweredGraph):
@@ -88,35 +84,60 @@ def _lowered(graph: Node | PathLike, shapes: Mapping[str, Any]) -> LoweredGraph:
     return graph
 
 
-def _search(flow: Dataflow, config: Config) -> list[Timetable]:
-    """Timetables, until one is close to the bound. All are kept, since a slower one may need less memory."""
-    goal = _CLOSE_ENOUGH * max(flow.critical_path, len(flow) / config.elements)
-    tries = max(_EFFORT // max(len(flow), 1), 1)
-    found: list[Timetable] = []
-    for placement in _placements(flow, config, tries):
-        found.append(timetable := make_timetable(placement, config))
-        for _ in range(tries):
-            best = min(each.cycles for each in found)
-            if best <= max(goal, 1.02 * timetable.busiest):
+class _Search:
+    """Keeps the shortest timetable that fits the memories."""
+
+    def __init__(self, name: str, flow: Dataflow, config: Config) -> None:
+        self._name, self._flow, self._config = name, flow, config
+        self._goal = _CLOSE_ENOUGH * max(flow.critical_path, len(flow) / config.elements)
+        self._tries = max(_EFFORT // max(len(flow), 1), 1)
+        self._cycles = math.inf
+        self._best: tuple[Code, Dataflow] | None = None
+        self._failures: list[ConfigError] = []
+
+    def run(self) -> None:
+        flow, config = self._flow, self._config
+        for placement in self._staged_placements():
+            self._try(placement)
+            if self._cycles <= self._goal:
+                return
+        # In a large graph, the list scheduler wins only where waiting matters more than the buses do.
+        is_deep = 4 * flow.critical_path * config.elements > len(flow)
+        if self._best is None or is_deep or self._tries > len(_POLICIES):
+            self._try(place_by_list(flow, config))
+
+    def offer(self, timetable: Timetable) -> None:
+        if timetable.cycles < self._cycles:
+            try:
+                self._best = assemble(self._name, timetable, self._config), timetable.flow
+                self._cycles = timetable.cycles
+            except ConfigError as error:
+                self._failures.append(error)
+
+    def result(self) -> TablaProgram:
+        if self._best is None:
+            raise self._failures[0]
+        code, regrouped = self._best
+        return TablaProgram(code, min(self._flow.critical_path, regrouped.critical_path))
+
+    def _staged_placements(self) -> Iterator[Placement]:
+        forest, seen = grow_forest(self._flow), set()
+        stages = len(np.unique(forest.stages))
+        affordable = (_SPARE_STAGES + len(self._flow) // 100) // stages if stages else 0
+        for policy in _POLICIES[: min(self._tries, affordable)]:
+            placement = place_by_stages(self._flow, forest, self._config, policy)
+            if (key := placement.elements.tobytes()) not in seen:
+                seen.add(key)
+                yield placement
+
+    def _try(self, placement: Placement) -> None:
+        first = timetable = make_timetable(placement, self._config)
+        for _ in range(self._tries):
+            if min(self._cycles, timetable.cycles) <= max(self._goal, 1.02 * timetable.busiest):
                 break
             if (tighter := timetable.tightened()).cycles == timetable.cycles:
                 break
-            found.append(timetable := tighter)
-        if timetable.cycles <= goal:
-            break
-    return found
-
-
-def _placements(flow: Dataflow, config: Config, tries: int) -> Iterator[Placement]:
-    forest = grow_forest(flow)
-    stages = len(np.unique(forest.stages))
-    seen = set()
-    affordable = (_SPARE_STAGES + len(flow) // 100) // stages if stages else 0
-    for policy in _POLICIES[: min(tries, affordable)]:
-        placement = place_by_stages(flow, forest, config, policy)
-        if (key := placement.elements.tobytes()) not in seen:
-            seen.add(key)
-            yield placement
-    # The list scheduler wins only where waiting matters more than the buses do.
-    if not seen or tries > len(_POLICIES) or 4 * flow.critical_path * config.elements > len(flow):
-        yield place_by_list(flow, config)
+            timetable = tighter
+        self.offer(timetable)
+        if first is not timetable:  # it finishes one tree before the next, so it may need less memory
+            self.offer(first)
