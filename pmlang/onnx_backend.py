@@ -14,15 +14,19 @@ from onnx.backend import base
 from pmlang.api.executable import Executable, compile
 from pmlang.errors import FeedError, UnknownNameError, UnsupportedError
 from pmlang.frontends.onnx.model import import_model
-from pmlang.frontends.onnx.reading import read_model
+from pmlang.frontends.onnx.reading import read_model, read_tensor
 from pmlang.frontends.onnx.values import ValueNeededError
 from pmlang.ir.dtypes import Array
 
 MAX_IMPORTS = 16
 
 
+def _as_array(value: Any) -> Array:
+    return read_tensor(value, None) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
 class PreparedModel(base.BackendRep):
-    """A model, ready to run. If what is fed decides a rank, an axis or a branch, it is imported for each case."""
+    """A model, ready to run. Where a feed decides a rank, an axis or a branch, each case has its import."""
 
     def __init__(self, model: onnx.ModelProto, path: Path | None, target: str) -> None:
         self._model, self._path, self._target = model, path, target
@@ -75,7 +79,7 @@ class PreparedModel(base.BackendRep):
             raise UnknownNameError.among(name, self._offered, "the model has no input")
         if missing := [name for name in self._inputs if name not in inputs]:
             raise FeedError(f"the input '{missing[0]}' needs a value, and none is given")
-        feeds = {name: np.asarray(value) for name, value in inputs.items()}
+        feeds = {name: _as_array(value) for name, value in inputs.items()}
         overridden = sorted(feeds.keys() - set(self._inputs))
         executable = self._general
         if executable is None or overridden:
@@ -106,7 +110,7 @@ class Backend(base.Backend):
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Array, ...]:
         helper = onnx.helper
-        feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
+        feeds = dict(zip(filter(None, node.input), map(_as_array, inputs)))
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in feeds.items()

@@ -59,9 +59,15 @@ def below_peak(data: Operand, at: tuple[pm.index, ...], axis: Any) -> tuple[list
     return along, data[at] - pm.max(along, data[at])
 
 
+def log_of_sum(along: list[pm.index], shares: Operand) -> Operand:
+    """log(sum(shares)), where the largest is 1. The ones are summed apart, or they would swamp the rest."""
+    ones = pm.floor(pm.minimum(shares, 1))
+    return pm.log1p(pm.sum(along, shares - ones) + (pm.sum(along, ones) - 1))
+
+
 def log_probabilities(data: Operand, at: tuple[pm.index, ...], axis: Any) -> Operand:
     along, gap = below_peak(data, at, axis)
-    return gap - pm.log(pm.sum(along, pm.exp(gap)))
+    return gap - log_of_sum(along, pm.exp(gap))
 
 
 @template

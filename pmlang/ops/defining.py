@@ -14,7 +14,7 @@ from pmlang import lang
 from pmlang.errors import ShapeError
 from pmlang.ir.dtypes import DType
 from pmlang.lang import Node, Template
-from pmlang.lang.node import Shape, Size, show_shape
+from pmlang.lang.node import Shape, Size, map_nodes, show_shape
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, checked_size, same_size
 from pmlang.lang.template import give_shape
@@ -24,12 +24,38 @@ Operand = Any
 
 TEMPLATES: dict[str, type[Template]] = {}
 
+# Formulas are written for NCHW images and OIHW filters. A variable whose "layout" is one of these
+# holds those axes in another order.
+LAYOUTS = {"nhwc": (0, 2, 3, 1), "hwoi": (2, 3, 0, 1), "hwio": (2, 3, 0, 1)}
+
+
+def _channels_first(variable: Operand) -> lang.temp:
+    """A stand-in for a variable, with the axes in the order that formulas expect."""
+    order = np.argsort(LAYOUTS[variable.kwargs["layout"]]).tolist()
+    view = lang.temp(
+        shape=[variable.dims[axis] for axis in order] if variable.dims else None, dtype=variable.dtype
+    )
+    if variable.writes if isinstance(variable, lang.output | lang.temp) else True:
+        view.write(lang.transpose(variable, order))
+    return view
+
 
 def template(formula: Callable[..., None]) -> type[Template]:
     """Make a library template whose body is a function."""
 
     def define_graph(self: Template, /, *args: Any, **kwargs: Any) -> None:
+        views = {
+            each: _channels_first(each)
+            for each in self.nodes.values()
+            if each.kwargs.get("layout") in LAYOUTS
+        }
+        written = {variable: view.write_count for variable, view in views.items()}
+        if views:
+            args, kwargs = map_nodes(lambda each: views.get(each, each), (args, kwargs))
         formula(*args, **kwargs)
+        for variable, view in views.items():
+            if view.write_count > written[variable]:
+                assign(variable, lang.transpose(view, LAYOUTS[variable.kwargs["layout"]]))
 
     own = inspect.signature(formula)
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)

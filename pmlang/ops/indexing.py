@@ -77,7 +77,7 @@ def tensor_scatter_elements(
     axis: int = 0,
     combine: str | None = None,
 ) -> None:
-    """`data`, with `updates` written where `tensor_gather_elements` reads, or combined by add, mul, max or min."""
+    """`data`, with `updates` put where `tensor_gather_elements` reads. `combine` is add, mul, max or min."""
     assign(out, data)
     at = pm.indices(*positions.dims)
     pm.write(updates[at], _along(data, positions, at, axis), out, combine)

@@ -62,14 +62,15 @@ def _general_product(
     a: Operand, b: Operand, c: Operand, y: Operand, alpha: Operand, beta: Operand, flips: tuple[Any, Any]
 ) -> None:
     first, second = (-1 if flip else 1 for flip in flips)
-    rows, inner = require_rank(a, 2, 2, _MATRIX)[::first]
+    sizes = require_rank(a, 1, None, "(..., rows, columns)")
+    *rows, inner = *sizes[:-2], *sizes[-2:][::first]
     depth, columns = require_rank(b, 2, 2, _MATRIX)[::second]
     inner = same_size(inner, depth, f"the inner sizes of the product of '{a.name}' and '{b.name}'")
-    m, p = result_indices(y, (rows, columns), "mp")
+    *m, p = at = result_indices(y, (*rows, columns), "bmp"[-len(sizes) :])
     (n,) = pm.indices(inner, names="n")
-    total = scaled(pm.sum(n, a[(m, n)[::first]] * b[(n, p)[::second]]), alpha)
+    total = scaled(pm.sum(n, a[m[:-1], (*m[-1:], n)[::first]] * b[(n, p)[::second]]), alpha)
     if c is not None and not is_number(beta, 0):
-        total = total + scaled(c[stretched((m, p), (rows, columns), c.dims)], beta)
+        total = total + scaled(c[stretched(at, (*rows, columns), c.dims)], beta)
     y[m, p] = total
 
 
@@ -156,7 +157,7 @@ def svm_kernel(
     offset: float = 0.0,
     degree: float = 3,
 ) -> None:
-    """How alike each row of `x` is to each support vector, by the kernel "linear", "poly", "rbf" or "sigmoid"."""
+    """How alike each row of `x` is to each support vector, by a linear, poly, rbf or sigmoid kernel."""
     if kernel not in ("linear", "poly", "rbf", "sigmoid"):
         raise GraphError(f"an SVM's kernel is linear, poly, rbf or sigmoid, not {kernel!r}", user_source())
     (samples, features), (count, width) = (require_rank(each, 2, 2, _MATRIX) for each in (x, vectors))

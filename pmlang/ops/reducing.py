@@ -9,6 +9,7 @@ from typing import Any
 from pmlang import lang as pm
 from pmlang.lang.sizes import as_axis
 from pmlang.lang.template import give_shape
+from pmlang.ops.activations import log_of_sum
 from pmlang.ops.defining import Operand, as_axes, replaced, result_indices, template
 from pmlang.ops.normalization import mean_over
 
@@ -56,7 +57,7 @@ def reduce_mean(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = 
 def _log_sum_exp(along: list[pm.index], value: Operand) -> Operand:
     peak = pm.max(along, value)
     shift = pm.where(pm.abs(peak) < float("inf"), peak, 0)
-    return pm.log(pm.sum(along, pm.exp(value - shift))) + shift
+    return log_of_sum(along, pm.exp(value - shift)) + shift
 
 
 @template

@@ -13,7 +13,7 @@ from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError
 from pmlang.frontends.onnx.reading import MissingDataError, read_tensor, stored_dtype
-from pmlang.frontends.onnx.values import Value, ValueNeededError
+from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from pmlang.lang import Node, Template
 from pmlang.lang.node import Size, is_numeric, map_nodes, nodes_in
@@ -112,6 +112,7 @@ class Builder:
             read.append(value)
             return self.node(value)
 
+        origin = Origin(template, operands, settings)
         uses_sizes = bool(nodes_in([operands, settings]))
         operands, settings = map_nodes(as_node, (operands, settings), Value)
         with listed():
@@ -120,7 +121,7 @@ class Builder:
         is_sized = uses_sizes or any(each.is_sized for each in read)
         feeds = frozenset().union(*(each.feeds for each in read), self.size_feeds if uses_sizes else ())
         return [
-            Value(out.name, dtype, out.dims, out, feeds=feeds, is_sized=is_sized)
+            Value(out.name, dtype, out.dims, out, origin, feeds=feeds, is_sized=is_sized)
             for out, (_, dtype) in zip(outs, results)
         ]
 

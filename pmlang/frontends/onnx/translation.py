@@ -14,7 +14,7 @@ from pmlang import ops
 from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.builder import Builder
 from pmlang.frontends.onnx.values import Value, ValueNeededError, object_array
-from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from pmlang.lang import Template
 from pmlang.lang.node import Size, is_numeric
 from pmlang.lang.sizes import as_axis
@@ -65,7 +65,7 @@ class Operator:
         return position < len(self.results) and bool(self.results[position])
 
     def numbers(self, position: int, what: str, default: Any = None) -> Any:
-        """A setting as a list of numbers. Early opsets hold it in the attribute `what`, and later in an input."""
+        """A setting as a list of numbers. It is the attribute `what` in early opsets, and later an input."""
         if what in self.attributes:
             return np.ravel(self.attributes[what]).tolist()
         value = self.optional(position)
@@ -147,6 +147,10 @@ class Operator:
         )
         fold = (lambda a: _converted(a, dtype)) if is_exact else None
         return self.emit(ops.elem_cast, x, to=dtype.name, to_type=dtype, result=result, fold=fold)
+
+    def widened(self) -> Value:
+        """The first input, in a type in which its squares and sums keep their range."""
+        return self.cast(self[0], FLOAT32) if self[0].dtype == FLOAT16 else self[0]
 
     def reshape(self, x: Value, shape: Sequence[Size], result: int | None = None) -> Value:
         shape = tuple(shape)

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir.dtypes import Array, DType
-from pmlang.lang import Node
+from pmlang.lang import Node, Template
 from pmlang.lang.node import Shape
 
 # Shape arithmetic works on small arrays. Anything larger is left to the compiler.
 MAX_FOLDED = 256
+
+
+class Origin(NamedTuple):
+    """The call that gave a value."""
+
+    template: type[Template]
+    operands: Sequence[Any]
+    settings: Mapping[str, Any]
 
 
 @dataclass(eq=False)
@@ -25,6 +33,7 @@ class Value:
     dtype: DType
     dims: Shape
     node: Node | None = None
+    origin: Origin | None = None
     known: Array | None = None  # of objects, if some are symbolic sizes
     feeds: frozenset[str] = frozenset()  # the inputs whose values it depends on
     is_sized: bool = False  # whether it depends on a symbolic size

@@ -19,7 +19,8 @@ from pmlang.lang import Template
 from pmlang.lang.sizes import same_size
 from pmlang.ops.defining import as_axes, choose, greatest, is_equal, least
 
-_NAMED_ALIKE = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+_NAMED_ALIKE = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log1p Round Sigmoid
+Sign Sin Sinh Sqrt Tan Tanh"""
 _PLAIN = {name: ops.TEMPLATES[f"elem_{name.lower()}"] for name in _NAMED_ALIKE.split()} | {
     "BitwiseAnd": ops.elem_bit_and,
     "BitwiseNot": ops.elem_invert,
@@ -186,11 +187,26 @@ def _reduce(op: Operator) -> Value:
     axes = as_axes(op.numbers(1, "axes") or (() if op.get("noop_with_empty_axes") else None), x.rank)
     if op.kind == "ReduceMean" and keepdims and x.rank == 4 and axes == [2, 3]:
         return op.emit(ops.global_avg_pool, x)
-    if op.kind == "ReduceL2" and x.dtype == np.float16:  # squares overflow early
-        x = op.cast(x, FLOAT32)
+    x = op.widened() if after or op.kind == "ReduceLogSumExp" else x
     x = x if before is None else op.step(before, x)
-    x = op.emit(template, x, axes=tuple(axes), keepdims=keepdims, result=None if after else 0)
-    return x if after is None else op.emit(after, x, to_type=op[0].dtype)
+    if after is None:
+        return op.emit(template, x, axes=tuple(axes), keepdims=keepdims, to_type=op[0].dtype)
+    return op.emit(after, op.step(template, x, axes=tuple(axes), keepdims=keepdims), to_type=op[0].dtype)
+
+
+@translates("Log")
+def _log(op: Operator) -> Value:
+    """Spelled out, log-sum-exp overflows, and loses the terms that are far below the largest."""
+    total = op[0].origin
+    if (
+        total
+        and total.template is ops.reduce_sum
+        and (terms := total.operands[0].origin)
+        and terms.template is ops.elem_exp
+    ):
+        exponents = op.cast(terms.operands[0], np.result_type(op[0].dtype, FLOAT32))
+        return op.emit(ops.reduce_log_sum_exp, exponents, to_type=op[0].dtype, **total.settings)
+    return op.emit(ops.elem_log, op[0])
 
 
 @translates("ArgMax", "ArgMin")

@@ -161,7 +161,7 @@ def _scaler(op: Operator) -> Value:
 
 @translates("ai.onnx.ml.Binarizer")
 def _binarizer(op: Operator) -> Value:
-    return op.emit(ops.elem_greater, op[0], op.get("threshold", 0.0))
+    return op.cast(op.step(ops.elem_greater, op[0], op.get("threshold", 0.0), to_type=BOOL), op[0].dtype, 0)
 
 
 @translates("ai.onnx.ml.ArrayFeatureExtractor")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from pmlang import ops
+from pmlang.errors import UnsupportedError
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import INT64
+from pmlang.ir.primitives import FOLDS
 
 
 @translates("Gather")
@@ -29,9 +31,9 @@ def _gather_nd(op: Operator) -> Value:
 
 @translates("Scatter", "ScatterElements", "ScatterND")
 def _scatter(op: Operator) -> Value:
-    combine = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}[
-        op.get("reduction", "none")
-    ]
+    combine = None if op.get("reduction", "none") == "none" else op.get("reduction")
+    if combine is not None and combine not in FOLDS:
+        raise UnsupportedError(f"pmlang has no scatter with the reduction '{combine}'")
     if op.kind == "ScatterND":
         return op.emit(ops.tensor_scatter_nd, op[0], op[1], op[2], combine=combine)
     return op.emit(ops.tensor_scatter_elements, op[0], op[1], op[2], axis=op.axis(0), combine=combine)

@@ -12,17 +12,12 @@ from pmlang.frontends.onnx.operators.images import window_settings
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32
-
-
-def _widened(op: Operator) -> Value:
-    """The first input, in a type in which its squares and exponentials keep their precision."""
-    return op.cast(op[0], FLOAT32) if op[0].dtype == FLOAT16 else op[0]
+from pmlang.ir.dtypes import FLOAT32, INT32
 
 
 def _normalize(op: Operator, template: Any, *others: Value | None, **settings: Any) -> Value:
     return op.emit(
-        template, _widened(op), *others, to_type=op[0].dtype, eps=op.get("epsilon", 1e-5), **settings
+        template, op.widened(), *others, to_type=op[0].dtype, eps=op.get("epsilon", 1e-5), **settings
     )
 
 
@@ -30,9 +25,8 @@ def _normalize(op: Operator, template: Any, *others: Value | None, **settings: A
 def _softmax(op: Operator) -> Value:
     axes = range(op.axis(1), op[0].rank) if op.opset < 13 else [op.axis(-1)]
     template = ops.softmax if op.kind == "Softmax" else ops.log_softmax
-    return op.emit(
-        template, _widened(op), axis=axes[0] if len(axes) == 1 else tuple(axes), to_type=op[0].dtype
-    )
+    x = op[0] if op.kind == "Softmax" else op.widened()
+    return op.emit(template, x, axis=axes[0] if len(axes) == 1 else tuple(axes), to_type=op[0].dtype)
 
 
 @translates("BatchNormalization")
@@ -44,7 +38,7 @@ def _batch_norm(op: Operator) -> list[Value]:
         return [_normalize(op, ops.batch_norm, *vectors, momentum=momentum)]
     results = [(0, op[0].dtype), (1, op[3].dtype), (2, op[4].dtype)]
     settings = {"eps": op.get("epsilon", 1e-5), "momentum": momentum}
-    return op.emit_many(ops.batch_norm_training, [_widened(op), *vectors], results, **settings)
+    return op.emit_many(ops.batch_norm_training, [op.widened(), *vectors], results, **settings)
 
 
 @translates("LayerNormalization")
@@ -53,7 +47,7 @@ def _layer_norm(op: Operator) -> list[Value]:
     if op.wants(1) or op.wants(2):
         settings = {"axes": tuple(range(op.axis(-1), op[0].rank)), "eps": op.get("epsilon", 1e-5)}
         dtype = dtype_of(op.get("stash_type", 1), "its mean")
-        results += op.emit_many(ops.moments, [_widened(op)], [(1, dtype), (2, dtype)], **settings)
+        results += op.emit_many(ops.moments, [op.widened()], [(1, dtype), (2, dtype)], **settings)
     return results
 
 
@@ -76,14 +70,14 @@ def _group_norm(op: Operator) -> Value | list[Value | None]:
 
 @translates("LpNormalization")
 def _lp_norm(op: Operator) -> Value:
-    return op.emit(ops.lp_norm, _widened(op), axis=op.axis(-1), p=op.get("p", 2), to_type=op[0].dtype)
+    return op.emit(ops.lp_norm, op.widened(), axis=op.axis(-1), p=op.get("p", 2), to_type=op[0].dtype)
 
 
 @translates("LRN")
 def _lrn(op: Operator) -> Value:
     size = op.attributes["size"]
     factors = {"alpha": op.get("alpha", 1e-4), "beta": op.get("beta", 0.75), "bias": op.get("bias", 1.0)}
-    return op.emit(ops.lrn, op[0], nsize=size, before=(size - 1) // 2, **factors)
+    return op.emit(ops.lrn, op.widened(), to_type=op[0].dtype, nsize=size, before=(size - 1) // 2, **factors)
 
 
 def _one_direction(op: Operator, x: Value, direction: int, count: int) -> list[Value]:

@@ -1,0 +1,132 @@
+"""Putting a network together from library templates, with seeded or stored weights."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang import ops
+from pmlang.errors import FileFormatError, ShapeError, UnknownNameError
+from pmlang.ir.dtypes import FLOAT32, Array
+from pmlang.lang import Node, Template
+from pmlang.lang.scope import detached
+
+WeightsFile = str | os.PathLike[str] | None
+EPSILON = 1e-5
+
+
+def _read_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError, TypeError) as error:
+        raise FileFormatError(f"can't read weights from '{path}': {error}") from None
+
+
+class Network:
+    """Adds layers to the open graph. Weights have the names and shapes that PyTorch gives them."""
+
+    def __init__(self, graph: Node, seed: int, weights: WeightsFile, fold_batch_norm: bool) -> None:
+        self.graph, self._folds = graph, fold_batch_norm
+        self._rng = np.random.default_rng(seed)
+        self._stored = None if weights is None else _read_weights(weights)
+
+    def _array(self, name: str, shape: tuple[int, ...], mean: float, spread: float) -> Array:
+        if self._stored is None:  # uniform, with the standard deviation `spread`
+            return (self._rng.random(shape, FLOAT32) - 0.5) * (spread * math.sqrt(12)) + mean
+        if name not in self._stored:
+            raise UnknownNameError.among(name, self._stored, "the weights file has no tensor")
+        if self._stored[name].shape != shape:
+            raise ShapeError(
+                f"'{name}' has shape {self._stored[name].shape} in the weights file, not {shape}"
+            )
+        return self._stored[name].astype(FLOAT32, copy=False)
+
+    def _state(self, name: str, value: Array) -> Node:
+        return pm.state(name, init_value=value, dtype=FLOAT32)
+
+    def weight(self, name: str, shape: tuple[int, ...], mean: float = 0.0, spread: float = 0.05) -> Node:
+        return self._state(name, self._array(name, shape, mean, spread))
+
+    def layer(self, template: type[Template], name: str, *operands: Any, **settings: Any) -> Node:
+        """Add a template named `name`. Its result is `name.out`, or the network's own for "output"."""
+        out = pm.output(name if name == "output" else f"{name}.out")
+        template(*operands, out, name=None if name == "output" else name, **settings)
+        return out
+
+    def conv(
+        self,
+        name: str,
+        x: Node,
+        filters: int,
+        width: int,
+        stride: int = 1,
+        pad: int | None = None,
+        groups: int = 1,
+        norm: str | None = None,
+        gain: float = 1.0,
+    ) -> Node:
+        """A convolution with a bias or, if `norm` names one, a batch norm whose seeded scale is near `gain`."""
+        shape = (filters, x.dims[1] // groups, *[width] * (len(x.dims) - 2))
+        w = self._array(f"{name}.weight", shape, 0, math.sqrt(2 / math.prod(shape[1:])))
+        axes = len(shape) - 2
+        settings = {
+            "stride": (stride,) * axes,
+            "pad": (width // 2 if pad is None else pad,) * 2 * axes,
+            "groups": groups,
+        }
+        plain, biased = (
+            (ops.conv, ops.conv_bias) if groups == 1 else (ops.depthwise_conv, ops.depthwise_conv_bias)
+        )
+        if norm is None:
+            bias = self._array(f"{name}.bias", (filters,), 0, 0.05)
+        else:
+            seeded = {
+                "weight": (gain, gain / 10),
+                "bias": (0, 0.05),
+                "running_mean": (0, 0.05),
+                "running_var": (1, 0.1),
+            }
+            vectors = {key: self._array(f"{norm}.{key}", (filters,), *each) for key, each in seeded.items()}
+            if not self._folds:
+                y = self.layer(plain, name, x, self._state(f"{name}.weight", w), **settings)
+                states = [self._state(f"{norm}.{key}", each) for key, each in vectors.items()]
+                return self.layer(ops.batch_norm, norm, y, *states, eps=EPSILON)
+            factor = vectors["weight"] / np.sqrt(vectors["running_var"] + EPSILON)
+            w, bias = (
+                w * factor.reshape(-1, *[1] * (axes + 1)),
+                vectors["bias"] - vectors["running_mean"] * factor,
+            )
+        return self.layer(
+            biased, name, x, self._state(f"{name}.weight", w), self._state(f"{name}.bias", bias), **settings
+        )
+
+    def linear(self, name: str, x: Node, features: int, result: str | None = None) -> Node:
+        """A product over the last axis, plus a bias. The weight is held (in, out), as an import holds it."""
+        w = self._array(f"{name}.weight", (features, x.dims[-1]), 0, math.sqrt(1 / x.dims[-1]))
+        operands = x, self._state(f"{name}.weight", w.T.copy()), self.weight(f"{name}.bias", (features,))
+        return self.layer(ops.gemm, result or name, *operands)
+
+    def layer_norm(self, name: str, x: Node, result: str | None = None) -> Node:
+        scale, bias = (
+            self.weight(f"{name}.weight", x.dims[-1:], 1, 0.1),
+            self.weight(f"{name}.bias", x.dims[-1:]),
+        )
+        return self.layer(ops.layer_norm, result or name, x, scale, bias, eps=EPSILON)
+
+
+@contextmanager
+def network(
+    name: str, shape: tuple[int, ...], seed: int, weights: WeightsFile, fold_batch_norm: bool = True
+) -> Iterator[tuple[Network, Node]]:
+    """A new network and its float32 "input". The block must give it an "output"."""
+    with detached(), Node(name=name, outputs=["output"]) as graph:
+        yield Network(graph, seed, weights, fold_batch_norm), pm.input("input", shape=shape, dtype=FLOAT32)

@@ -1,0 +1,100 @@
+"""Running a graph's templates again, after their variables or their arrangement have changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from pmlang import ops
+from pmlang.errors import UnsupportedError
+from pmlang.lang import Node, Template, placeholder, write
+from pmlang.lang.binding import descendants
+from pmlang.lang.node import map_nodes, nodes_in
+from pmlang.lang.scope import detached
+from pmlang.lang.variables import Writable
+
+
+def layers_of(graph: Node) -> list[Template]:
+    return [node for node in graph.nodes.values() if isinstance(node, Template)]
+
+
+def is_library_layer(node: Node) -> bool:
+    return ops.TEMPLATES.get(type(node).__name__) is type(node)
+
+
+def operands_of(layer: Node) -> list[Node]:
+    return nodes_in([layer.args, layer.kwargs])
+
+
+def loose_nodes(graph: Node, is_layer: Callable[[Node], bool]) -> Iterator[Node]:
+    """The graph's children other than its variables, its layers and their results."""
+    results = {result for layer in layers_of(graph) if is_layer(layer) for result in layer.results}
+    return (
+        node
+        for node in graph.nodes.values()
+        if not (isinstance(node, placeholder) or is_layer(node) or node in results)
+    )
+
+
+def variables_under(node: Node) -> Iterator[Node]:
+    for each in (node, *descendants(node)):
+        yield from (used.variable if isinstance(used, write) else used for used in operands_of(each))
+
+
+def refuse_loose_uses(graph: Node, changed: set[Node], is_layer: Callable[[Node], bool], change: str) -> None:
+    """A formula outside any layer has the old shape built into its indices."""
+    for node in loose_nodes(graph, is_layer):
+        for variable in variables_under(node):
+            if variable in changed:
+                message = f"the {change} of '{variable.name}' can't change, because '{node.name}' uses it"
+                raise UnsupportedError(f"{message} and isn't a library layer", node.source)
+
+
+def again(layer: Template, args: Any = None, **settings: Any) -> None:
+    """Add a layer like this one to the open graph."""
+    made = type(layer)(*(layer.args if args is None else args), name=layer.name, **(layer.kwargs | settings))
+    made.op_name, made.source = layer.op_name, layer.source
+
+
+def rebuild(
+    graph: Node,
+    remade: Iterable[Template],
+    remake: Callable[[Template], object],
+    dropped: Iterable[Node] = (),
+) -> Node:
+    """Put what `remake` adds in the place of each layer in `remade`. Later nodes read the new results."""
+    if isinstance(graph, Template):
+        raise UnsupportedError(
+            f"'{graph.name}' is a template itself; build it inside a pm.Node to change its layers"
+        )
+    children, remade = list(graph.nodes.values()), set(remade)
+    gone = {*dropped, *(result for layer in remade for result in layer.results)}
+    for node in descendants(graph):
+        if isinstance(node, Writable):
+            node.writes = []
+    graph._children = None
+    newer: dict[Node, Node] = {}
+    seen: set[Node] = set()
+    with detached(), graph:
+        for node in (each for each in children if each not in gone):
+            if isinstance(node, Template) and node in remade:
+                _redirect(operands_of(node), newer, seen)
+                remake(node)
+                newer |= {result: result.variable.latest for result in node.results}
+                continue
+            graph.nodes.add(node)
+            kept = [each for each in (node, *descendants(node)) if each not in seen]
+            _redirect(kept, newer, seen)
+            for each in kept:
+                if isinstance(each, write):
+                    each.variable.writes.append(each)
+    return graph
+
+
+def _redirect(nodes: Iterable[Node], newer: dict[Node, Node], seen: set[Node]) -> None:
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            node.args, node.kwargs = map_nodes(lambda each: newer.get(each, each), (node.args, node.kwargs))
+            pending += [each for each in operands_of(node) if not isinstance(each, write)]

@@ -1,0 +1,129 @@
+"""Passes that change the shapes of a network's variables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang.errors import GraphError, UnsupportedError
+from pmlang.lang import Node, Template
+from pmlang.lang.node import Shape, Size
+from pmlang.ops.defining import LAYOUTS, as_tuple
+from pmlang.passes.base import Pass
+from pmlang.passes.layers.rebuilding import (
+    again,
+    is_library_layer,
+    layers_of,
+    operands_of,
+    rebuild,
+    refuse_loose_uses,
+)
+
+
+def _is_defined(node: Node) -> bool:
+    """Whether it is a template that can run again: one loaded without its class has only its body."""
+    return isinstance(node, Template) and type(node).define_graph is not Template.define_graph
+
+
+def _batched_operands(layer: Template) -> list[Node]:
+    """The first operand, and those that go with it sample by sample."""
+    first, *others = layer.inputs or [None]
+    if first is None or not first.dims:
+        return []
+    if layer.op_name.endswith("_loss"):
+        return [first, *others]
+    is_symmetric = layer.op_name.startswith(("elem_", "concat")) or (
+        layer.op_name == "matmul" and len(first.dims) > 2
+    )
+    alike = [each for each in others if len(each.dims) == len(first.dims) and each.dims[0] == first.dims[0]]
+    return [first, *alike] if is_symmetric else [first]
+
+
+class UpdateBatchSize(Pass):
+    """Sets axis 0 of each layer's activations, and not of its weights. `graph_name` isn't needed."""
+
+    def __init__(self, batch_size: int, graph_name: str | None = None) -> None:
+        super().__init__()
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise GraphError(f"a batch size is a whole number from 1 up, not {batch_size!r}")
+        self.batch_size, self.graph_name = int(batch_size), graph_name
+
+    def package_pass(self, node: Node, ctx: Any) -> Node:
+        layers = layers_of(node)
+        fed = dict.fromkeys(
+            each for layer in layers for each in _batched_operands(layer) if isinstance(each, pm.input)
+        )
+        if not fed:
+            raise GraphError(f"the graph '{node.name}' has no layer that reads an input with a batch axis")
+        before = next(iter(fed)).dims[0]
+        old: dict[Node, Shape] = {each: each.dims for each in fed if each.dims[0] == before}
+        inputs, remade = list(old), []
+        for layer in layers:
+            if _is_defined(layer) and any(each in old for each in operands_of(layer)):
+                remade.append(layer)
+                old |= {
+                    out: out.dims for out in layer.outputs if not isinstance(out, pm.state) and out not in old
+                }
+        if isinstance(before, pm.parameter):
+            before.kwargs["fixed"] = self.batch_size
+        else:
+            refuse_loose_uses(node, set(old), _is_defined, "batch size")
+        for variable in old:
+            variable._shape = (self.batch_size, *variable.dims[1:]) if variable in inputs else None
+        return rebuild(node, remade, lambda layer: self._remake(layer, before, old))
+
+    def _remake(self, layer: Template, before: Size, old: dict[Node, Shape]) -> None:
+        """Some layers hold a shape among their settings, with the batch built into its first size."""
+        position = {"tensor_reshape": 2, "tensor_expand": 2, "tensor_slice": 3}.get(layer.op_name)
+        if position is None or layer.args[0] not in old:
+            return again(layer)
+        source, sizes = layer.args[0], as_tuple(layer.args[position])
+        was, first = old[source][:1], sizes[0] if sizes else -1
+        if isinstance(before, Node):
+            first = self.batch_size if first is before else first
+        elif first != -1 and not (
+            layer.op_name == "tensor_expand" and (len(sizes) < len(old[source]) or first == 1)
+        ):
+            leads = was and source.dims[0] * before == was[0] * self.batch_size
+            keeps_rows = layer.op_name == "tensor_reshape" or (first,) == was
+            if not (leads and keeps_rows) or first * self.batch_size % before:
+                raise UnsupportedError(
+                    f"the batch size is built into '{layer.name}', but not as its first axis", layer.source
+                )
+            first = first * self.batch_size // before
+        return again(
+            layer, (*layer.args[:position], (first, *sizes[1:])[: len(sizes)], *layer.args[position + 1 :])
+        )
+
+
+class UpdateLayout(Pass):
+    """Holds 4-D activations as (N, H, W, C) and convolutions' filters as (KH, KW, O, I)."""
+
+    def __init__(self, current_layout: str = "nchw", new_layout: str = "nhwc") -> None:
+        super().__init__()
+        if (current_layout.lower(), new_layout.lower()) != ("nchw", "nhwc"):
+            raise UnsupportedError(
+                f"a layout changes only from nchw to nhwc, not from {current_layout} to {new_layout}"
+            )
+
+    def package_pass(self, node: Node, ctx: Any) -> Node:
+        layers = [layer for layer in layers_of(node) if is_library_layer(layer)]
+        filters = {
+            layer.args[1]: "hwio" if "transpose" in layer.op_name else "hwoi"
+            for layer in layers
+            if "conv" in layer.op_name
+        }
+        variables = [
+            each for each in node.nodes.values() if isinstance(each, pm.placeholder) and len(each.dims) == 4
+        ]
+        changed = {each for each in variables if each.kwargs.get("layout") not in LAYOUTS}
+        refuse_loose_uses(node, set(changed), is_library_layer, "layout")
+        for variable in changed:
+            layout = variable.kwargs["layout"] = filters.get(variable, "nhwc")
+            variable.set_shape([variable.dims[axis] for axis in LAYOUTS[layout]], override=True)
+            for key in ("init_value", "default"):
+                if variable.kwargs.get(key) is not None:
+                    variable.kwargs[key] = np.transpose(variable.kwargs[key], LAYOUTS[layout]).copy()
+        return rebuild(node, [layer for layer in layers if not changed.isdisjoint(operands_of(layer))], again)
