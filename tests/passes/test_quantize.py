@@ -31,6 +31,10 @@ ENDINGS = {
     "residual": lambda h, x, rng: pm.maximum(h + x, 0),
     "two products": lambda h, x, rng: h - dense(x, rng, 12, 12, "v"),
     "larger of two": lambda h, x, rng: pm.maximum(h, 0.1 * h),
+    "leaky": lambda h, x, rng: pm.where(h < 0, h * 0.2, h),
+    "steep": lambda h, x, rng: pm.where(h > 0, h, 2 * h),
+    "relu by where": lambda h, x, rng: pm.where(h > 0, h, 0),
+    "two clamps": lambda h, x, rng: pm.maximum(pm.minimum(h, 1), pm.minimum(x * 4, 3)),
     "magnitude": lambda h, x, rng: pm.abs(h) + 1,
     "gate": lambda h, x, rng: pm.maximum(h, 0) * x,
     "product of data": lambda h, x, rng: pm.maximum(h, 0) @ pm.transpose(x),
@@ -52,6 +56,7 @@ def test_the_integer_graph_is_close_to_the_real_one(name, rng):
     assert got.dtype == np.float32
     assert np.abs(got - expected).max() < 0.025 * np.abs(expected).max()
     program = verify(pm.to_program(quantized).program)
+    assert not any(getattr(each.body, "op", "") == "where" for each in program.statements)
     assert {each.out.dtype.name for each in program.statements if isinstance(each.body, Reduce)} == {"int32"}
 
 

@@ -246,7 +246,8 @@ class _SimdTables:
         elif mnemonic.startswith("PERM"):
             raise ProgramError(f"uses {mnemonic}, and the permute unit has no published definition")
         else:
-            self._set_register(*mnemonic.removeprefix("SET_").split("_", 1), *fields)
+            kind, part = mnemonic.removeprefix("SET_").split("_", 1)
+            self._set_register(kind, part, *fields)
 
     def _set_register(self, kind: str, part: str, namespace: str, index: int, value: int) -> None:
         key = (kind, namespace, index)

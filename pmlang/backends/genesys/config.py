@@ -47,6 +47,12 @@ GENESYS_DTYPES: dict[str, Any] = {
 # What a compilation uses when it is given no configuration. It names no key that follows from another.
 DEFAULT_CONFIG: Mapping[str, int] = dict(zip(_REQUIRED, (32, 32, 4096, 1024, 1024, 512, 512)))
 KEYS = tuple(GENESYS_CFG)
+# In each group, every key is this multiple of the first.
+TIED_KEYS = (
+    {"ARRAY_M": 1, "ARRAY_N": 1, "SIMD_WIDTH": 1, "VMEM_BANKS": 1},
+    {"DATA_WIDTH": 1, "WGT_WIDTH": 1, "BIAS_WIDTH": 4, "ACC_WIDTH": 4},
+    dict.fromkeys(("PARAM_BUF_CHANNEL_BW", *_BUSES), 1),
+)
 
 
 @dataclass(frozen=True)
@@ -73,8 +79,7 @@ class Config:
 
 def check_config(settings: Mapping[str, Any]) -> Config:
     """Fill in the defaults and apply the rules. Keys that don't describe the hardware are ignored."""
-    if "compute" in settings and "storage" in settings:
-        settings = _from_sizes(settings)
+    settings = flat_settings(settings)
     for key in settings:
         if key not in KEYS and (near := difflib.get_close_matches(str(key).strip().upper(), KEYS, 1, 0.9)):
             raise ConfigError(f"the config has the unknown key {key!r}; did you mean {near[0]}?")
@@ -88,16 +93,13 @@ def check_config(settings: Mapping[str, Any]) -> Config:
         raise ConfigError(f"PARAM_BUF_CHANNEL_BW is {bus}, but it counts bits and must be a multiple of 8")
     if lanes > MAX_LANES:
         raise ConfigError(f"ARRAY_M is {lanes}, and the limit is {MAX_LANES}")
-    for keys, value, rule in (
-        (("ARRAY_N", "SIMD_WIDTH", "VMEM_BANKS"), lanes, "ARRAY_M"),
-        (("WGT_WIDTH",), data, "DATA_WIDTH"),
-        (("BIAS_WIDTH", "ACC_WIDTH"), 4 * data, "4 x DATA_WIDTH"),
-        (_BUSES, bus, "PARAM_BUF_CHANNEL_BW"),
-        (("INSTR_WIDTH",), 32, "the width of an instruction"),
-    ):
-        for key in keys:
-            if given.get(key, value) != value:
-                raise ConfigError(f"{key} is {given[key]}, but it must equal {rule}, which is {value}")
+    if given.get("INSTR_WIDTH", 32) != 32:
+        raise ConfigError(f"INSTR_WIDTH is {given['INSTR_WIDTH']}, but an instruction has 32 bits")
+    for group, unit in zip(TIED_KEYS, (lanes, data, bus)):
+        for key, times in group.items():
+            if given.get(key, times * unit) != times * unit:
+                rule = f"{times} x " * (times > 1) + next(iter(group))
+                raise ConfigError(f"{key} is {given[key]}, but it must equal {rule}, which is {times * unit}")
     for key in ("IBUF_DEPTH", "WBUF_DEPTH"):
         if given[key] < 2:
             raise ConfigError(f"{key} is {given[key]}, but the buffer holds two tiles and needs 2 rows")
@@ -151,6 +153,11 @@ def parse_cfg() -> dict[str, Any]:
     storage = {name: memory(size, 128, 2) for name, size in sizes.items()} | {"DRAM": memory(10**6, 512, 1)}
     compute = {"pe_array": {"dimensions": [32, 32]}, "SIMD": {"dimensions": [32]}}
     return {"compute": compute, "storage": storage, "communication": {}}
+
+
+def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A config of either schema, under the keys of GENESYS_CFG."""
+    return _from_sizes(settings) if "compute" in settings and "storage" in settings else dict(settings)
 
 
 def _from_sizes(older: Mapping[str, Any]) -> dict[str, Any]:

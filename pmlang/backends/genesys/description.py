@@ -81,7 +81,8 @@ class Description:
         return dimensions
 
     def _axes(self, operand: Operand) -> dict[int, str]:
-        names, layout, axes = self.codelet.names, operand.layout, {}
+        names, layout = self.codelet.names, operand.layout
+        axes: dict[int, str] = {}
         for axis in range(len(layout.shape)):
             if axis != layout.axis or layout.is_grouped:
                 loops = [

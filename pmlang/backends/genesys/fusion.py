@@ -26,7 +26,9 @@ class Group:
 
 def groups(program: Program, static: Static, width: int) -> Iterator[Group | Statement]:
     """The work that depends on data, in order. A bare statement is one that the host must run."""
-    labels = {statement.out: (statement.label,) for statement in program.statements}
+    labels: dict[Tensor, tuple[Label, ...]] = {
+        statement.out: (statement.label,) for statement in program.statements
+    }
     while True:
         merges, carried = _merges(program, static, width)
         fused = inline(program, partial(_is_chosen, merges))

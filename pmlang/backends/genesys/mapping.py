@@ -18,8 +18,8 @@ from pmlang.backends.genesys.timing import ceil_div
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, affine
 from pmlang.ir.build import apply, cast, constant, where
 from pmlang.ir.dtypes import INT64
-from pmlang.ir.traverse import in_order, loads, postorder, rewrite
-from pmlang.passes.quantize.operands import product_of_views, uncast
+from pmlang.ir.traverse import in_order, loads, postorder
+from pmlang.passes.quantize.operands import product_of_views, replaced, uncast
 
 # The host unrolls an operand's windows only if that leaves at most this share of the array's steps.
 _WORTH_UNROLLING = 0.5
@@ -199,7 +199,7 @@ class _Mapping:
             case [Apply("add", operands) as addition] if 8 * addition.dtype.itemsize >= self._width:
                 bias, total = sorted(operands, key=lambda each: uncast(each) is nest.total)
                 if self.placing.static.covers(bias) and bias.indices <= loops:
-                    self.nest = replace(nest, result=rewrite(nest.result, {addition: total}.get))
+                    self.nest = replace(nest, result=replaced(nest.result, addition, total))
                     return bias
         return None
 
@@ -244,7 +244,7 @@ class _Mapping:
 
         result = nest.result
         if nest.reduced and not array:
-            result = rewrite(result, {nest.total: Reduce(nest.op, nest.reduced, nest.term)}.get)
+            result = replaced(result, nest.total, Reduce(nest.op, nest.reduced, nest.term))
         root = Selection(placing.ranges, self._width, leaf).value(result)
         for others, members in tables.items():
             self._stack(members, others, lane)

@@ -32,8 +32,9 @@ def loop_names(nest: Nest, lane: Index, array: ArrayPart | None, label: Label) -
     if not array and len(nest.axes) == 4 and len(taps) in (0, 2):
         return dict(zip(loops, ["N", "C", "OH", "OW", "KH", "KW"] if taps else "NCHW"))
     own = dict(enumerate(label.index_names))
-    names = [own.get(loop.number, "").upper() for loop in loops]
+    fixed = {lane: "OC", array.input_lane: "IC"} if array else {}
+    names = [fixed.get(loop) or own.get(loop.number, "").upper() for loop in loops]
     return {
-        loop: name if name.isidentifier() and names.count(name) == 1 else f"#{loop.number}"
-        for loop, name in zip(loops, names)
+        loop: name if name.isalpha() and names.count(name) == 1 else f"L{at}"
+        for at, (loop, name) in enumerate(zip(loops, names))
     }

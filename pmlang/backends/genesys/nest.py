@@ -25,8 +25,8 @@ from pmlang.ir import (
 from pmlang.ir.build import apply, constant, load, where
 from pmlang.ir.guards import bounds, facts
 from pmlang.ir.primitives import identity
-from pmlang.ir.traverse import postorder, rewrite, substitute, to_affine
-from pmlang.passes.quantize.operands import Names, viewed
+from pmlang.ir.traverse import postorder, substitute, to_affine
+from pmlang.passes.quantize.operands import Names, replaced, viewed
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ class Nest:
         if not isinstance(source.body, Reduce):
             return nest
         sums = load(source.out, source.axes)
-        result = (
-            rewrite(last.body, lambda part: total if part is sums else None) if group.reduction else total
-        )
+        result = replaced(last.body, sums, total) if group.reduction else total
         return replace(
             nest, result=result, term=source.body.body, op=source.body.op, reduced=source.body.over
         )

@@ -194,7 +194,7 @@ def _costs(codelet: Codelet, tiles: Tile, options: Sequence[Order], config: Conf
     if codelet.array:
         blocks = list(_pipelined(codelet, tile, trips, simd, options, config))
     else:
-        blocks = [(count * simd, 0)]
+        blocks = [(count * simd, np.zeros(1))]
     return np.array(
         [
             np.bincount(owners, cycles + _TRAFFIC_WEIGHT * (traffic + count * moved) + 1)

@@ -15,6 +15,7 @@ from pmlang.lang import Node, to_program
 from pmlang.lang.feeds import conform, find, resolve
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
+from pmlang.passes.quantize.clamps import with_clamps
 from pmlang.passes.quantize.forms import Calibration, Widths
 from pmlang.passes.quantize.operands import exposed
 from pmlang.passes.quantize.rewriting import Rewriting
@@ -45,7 +46,7 @@ class Network:
             raise FeedError("each sample must be a dict from the names of inputs to arrays")
         with uncollected():
             binding = to_program(self.graph, outputs, given[0] if given else None, shapes)
-            self.program = exposed(simplify(binding.program))
+            self.program = with_clamps(exposed(simplify(binding.program)))
         self._inputs = {find(self.graph, tensor.name): tensor for tensor in binding.program.inputs}
         self.samples = [self.arrays(sample) for sample in given]
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}

@@ -44,7 +44,7 @@ def uncast(expr: Expr) -> Expr:
 
 def viewed(expr: Expr) -> tuple[Load, list[tuple[Expr, bool, Const]]] | None:
     """If `expr` only moves or pads a tensor: its load, and each (condition, outcome that loads, fill)."""
-    guards = []
+    guards: list[tuple[Expr, bool, Const]] = []
     while True:
         match expr := uncast(expr):
             case Load() if not expr.can_fail:
@@ -57,6 +57,10 @@ def viewed(expr: Expr) -> tuple[Load, list[tuple[Expr, bool, Const]]] | None:
                 expr = other
             case _:
                 return None
+
+
+def replaced(root: Expr, old: Expr, new: Expr) -> Expr:
+    return rewrite(root, lambda part: new if part is old else None)
 
 
 def is_view(statement: Statement) -> bool:
@@ -84,7 +88,7 @@ def exposed(program: Program) -> Program:
 def _aligned(program: Program) -> Program:
     """Give a result that is read once, and whole, the axes of its reader. A copy of it then is it."""
     statements = dict(program.producers)
-    for out in reversed(program.producers):
+    for out in reversed(list(statements)):
         if (reader := statements.get(out)) is None:
             continue
         while isinstance(reader.body, Load) and _can_align(reader.body, reader, program):
@@ -93,7 +97,7 @@ def _aligned(program: Program) -> Program:
             if not is_aligned(each, reader) and _can_align(each, reader, program):
                 moved = Tensor(each.tensor.name, reader.out.shape, each.dtype)
                 statements[each.tensor] = _on_axes(statements[each.tensor], each, reader.axes, moved)
-                reader = reader.map(partial(rewrite, rule={each: load(moved, reader.axes)}.get))
+                reader = reader.map(partial(replaced, old=each, new=load(moved, reader.axes)))
         statements[out] = reader
     return program.with_statements(statements.values())
 

@@ -13,7 +13,7 @@ import numpy as np
 from pmlang.ir import Apply, Expr, Label, Layer, Load, Program, Reduce, Role, Statement, Tensor, box
 from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT32
-from pmlang.ir.traverse import postorder
+from pmlang.ir.traverse import loads
 from pmlang.passes.quantize.forms import ZERO, Calibration, Form, Stored, Term, Weights, Widths
 from pmlang.passes.quantize.operands import Static, has_one_use, is_aligned, product_of_views, uncast, viewed
 from pmlang.passes.quantize.placement import integer_statements
@@ -107,10 +107,6 @@ class Rewriting:
 
     def _round_what_cannot_wait(self, statement: Statement) -> None:
         """Store each pending operand that this statement can't simply extend."""
-        body = uncast(statement.body)
-        assert isinstance(body, Apply)
-        direct = [uncast(operand) for operand in body.operands]
-        parts = [part for operand in body.operands for part in postorder(uncast(operand))]
         waiting = [each for each in statement.loads if each.tensor in self.pending]
         waiting.sort(key=lambda each: -max(term.work for term in self.pending[each.tensor].all_terms))
         has_sums = has_bounds = False
@@ -118,26 +114,36 @@ class Rewriting:
             if (form := self.pending.get(each.tensor)) is None:
                 continue
             sums = any(term.work for term in form.all_terms)
-            scaling = [other for other in direct if other is not each and body.op in ("mul", "truediv")]
-            extends = (
-                has_one_use(each.tensor, self.source)
-                and is_aligned(each, statement)
-                and direct.count(each) == parts.count(each) == 1
-                and body.op
-                in (("max", "min") if form.bounds else ("max", "min", "add", "sub", "neg", "mul", "truediv"))
-                and not (sums and has_sums)
-                and not (form.bounds and has_bounds)
-                and len(form.all_terms) + len(form.bounds) <= _MAX_TERMS
-                and all(self._folds(other, form) for other in scaling)
-            )
-            if extends:
-                has_sums, has_bounds = has_sums or sums, has_bounds or bool(form.bounds)
-            else:
+            if (
+                (sums and has_sums)
+                or (form.bounds and has_bounds)
+                or not self._extends(statement, each, form)
+            ):
                 self._store(each.tensor)
+            else:
+                has_sums, has_bounds = has_sums or sums, has_bounds or bool(form.bounds)
 
-    def _folds(self, factor: Expr, form: Form) -> bool:
-        axes = [set(term.weights.axes) for term in form.terms if term.weights]
-        return self.static.covers(factor) and all(factor.indices <= each for each in axes)
+    def _extends(self, statement: Statement, element: Load, form: Form) -> bool:
+        """Whether each operation between the load and the statement's result keeps the form a Form."""
+        is_private = has_one_use(element.tensor, self.source) and is_aligned(element, statement)
+        if not is_private or len(form.all_terms) + len(form.bounds) > _MAX_TERMS:
+            return False
+        channels = [set(term.weights.axes) for term in form.terms if term.weights]
+        expr = outermost = uncast(statement.body)
+        while expr is not element:
+            inner = [each for each in expr.operands if element in loads(each)]
+            others = [each for each in expr.operands if each not in inner]
+            op, is_static = getattr(expr, "op", ""), all(map(self.static.covers, others))
+            if op in ("max", "min"):
+                is_kept = is_static or (expr is outermost and not _clamps(others[0]))
+            elif op in ("mul", "truediv"):
+                is_kept = is_static and all(each.indices <= axes for each in others for axes in channels)
+            else:
+                is_kept = op in ("add", "sub", "neg")
+            if len(inner) > 1 or not is_kept or (form.bounds and op not in ("max", "min")):
+                return False
+            expr = uncast(inner[0])
+        return True
 
     def _form(self, expr: Expr) -> Form:
         match expr := uncast(expr):
@@ -267,6 +273,10 @@ class Rewriting:
         value = apply("sub", value, constant(source.zero, real)) if source.zero else value
         body = cast(apply("mul", value, scale), tensor.dtype)
         self.statements.append(Statement(tensor, axes, body, label=_conversion(tensor, "dequantize")))
+
+
+def _clamps(expr: Expr) -> bool:
+    return getattr(uncast(expr), "op", "") in ("max", "min", "abs")
 
 
 def _conversion(tensor: Tensor, kind: str) -> Label:

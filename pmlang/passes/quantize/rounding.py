@@ -63,7 +63,7 @@ class FixedSum:
             shifted = apply("rshift", product, constant(widths.product_shift, INT64))
             products.append(cast(shifted, widths.accumulator))
             factor = parameters.probe(f"{stem}.factor", term.factor, axes)
-            self.parts.append(_Scaled(term, axes, factor, multiplier.tensor, bias and bias.tensor))
+            self.parts.append(_Scaled(term, axes, factor, multiplier.tensor, bias.tensor if bias else None))
         spread = form.offset.indices.union(*(term.factor.indices for term in form.terms if not term.weights))
         # A bias can carry the offset, which saves an addition.
         self.carrier = next((part for part in self.parts if part.bias and spread <= set(part.axes)), None)

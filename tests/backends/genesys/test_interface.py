@@ -1,5 +1,6 @@
 """Configs, steps, output formats and reports, as users meet them."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -169,7 +170,7 @@ def test_the_image_alone_runs_to_the_same_result(rng):
     feeds = {"x": rng.normal(size=(1, 40, 20, 20)).astype("f")}
     program = compile_graph(convolution(), samples=[feeds])
     image, entries = program.memory_image(feeds), program.address_map()
-    assert all(a["address"] + a["bytes"] <= b["address"] for a, b in zip(entries, entries[1:]))
+    assert all(a["address"] + a["bytes"] <= b["address"] for a, b in itertools.pairwise(entries))
     memory = Memory(len(image))
     memory.write(0, np.frombuffer(image, np.uint8))
     run_words(memory.read(entries[-1]["address"], entries[-1]["bytes"] // 4, "<u4").tolist(), None, memory)

@@ -1,0 +1,53 @@
+"""Recognising a ReLU or a leaky ReLU that is written with `where`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pmlang.ir import Apply, Const, Expr, Load, Program, Statement
+from pmlang.ir.build import apply
+from pmlang.ir.inline import is_elementwise, value_at
+from pmlang.passes.quantize.operands import Static
+from pmlang.passes.quantize.placement import integer_statements
+
+
+def with_clamps(program: Program) -> Program:
+    """where(x < 0, a * x, x) -> max(x, a * x). They differ at NaN, so only where x will be an integer."""
+    changed = {each.out: clamp for each in program.statements if (clamp := _as_clamp(each, program))}
+    if not changed:
+        return program
+    trial = program.with_statements(changed.get(each.out, each) for each in program.statements).pruned()
+    chosen = integer_statements(trial, Static.of(trial))
+    kept = (changed.get(each.out, each) if each.out in chosen else each for each in program.statements)
+    return program.with_statements(kept).pruned()
+
+
+def _as_clamp(statement: Statement, program: Program) -> Statement | None:
+    def opened(expr: Expr) -> Expr:
+        producer = (
+            program.producers.get(expr.tensor) if isinstance(expr, Load) and not expr.can_fail else None
+        )
+        return (
+            value_at(producer, expr)
+            if producer and is_elementwise(producer) and isinstance(expr, Load)
+            else expr
+        )
+
+    match statement.body:
+        case Apply("where", (condition, chosen, other)) if statement.out.dtype.kind == "f":
+            test = opened(condition)
+        case _:
+            return None
+    match test:
+        case Apply("gt" | "ge", (x, Const(0))) | Apply("lt" | "le", (Const(0), x)):
+            positive, negative = chosen, other
+        case Apply("lt" | "le", (x, Const(0))) | Apply("gt" | "ge", (Const(0), x)):
+            positive, negative = other, chosen
+        case _:
+            return None
+    match opened(negative) if positive is x else None:
+        case Const(0):
+            return replace(statement, body=apply("max", x, negative))
+        case (Apply("mul", (Const(slope), same)) | Apply("mul", (same, Const(slope)))) as scaled if same is x:
+            return replace(statement, body=apply("max" if slope <= 1 else "min", x, scaled))
+    return None
