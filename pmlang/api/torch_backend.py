@@ -45,7 +45,10 @@ _ALSO_DECOMPOSED = [
 _VIEWS = ("alias", "detach", "expand", "permute", "select", "slice", "squeeze", "unsqueeze", "view")
 # Random numbers come from PyTorch's generator, so that its seed governs them.
 _RANDOM = {"rand": torch.rand, "rand_like": torch.rand, "randn": torch.randn, "randn_like": torch.randn}
-_SIZES = {"sym_size": lambda x, axis: x.dims[axis], "sym_numel": lambda x: reduce(operator.mul, x.dims, 1)}
+_SIZES: dict[str, Callable[..., int]] = {
+    "sym_size": lambda x, axis: x.dims[axis],
+    "sym_numel": lambda x: reduce(operator.mul, x.dims, 1),
+}
 # Overloads whose meaning is not that of the others of their name.
 _REFUSED = (
     "view.dtype",
