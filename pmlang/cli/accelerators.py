@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pmlang as pm
 from pmlang.cli.data import check_results_path, read_feeds, read_samples, report_results
 from pmlang.cli.models import open_model
 from pmlang.cli.progress import working
@@ -23,6 +24,7 @@ def write_program(
     target: str,
     config: Path | None,
     shape_options: Sequence[str],
+    inputs: Sequence[str],
     sample_options: Sequence[str],
     kind: str | None,
     path: Path,
@@ -32,6 +34,7 @@ def write_program(
         raise UnsupportedError("--image is for GeneSys; a TABLA program lists its own initial memory")
     with working(f"Compiling {model}"):
         graph, shapes = open_model(model, shape_options)
+        shapes = _shapes_of(read_feeds(graph, inputs)) | shapes
         program = _compile(graph, target, config, shapes, sample_options)
         emitted = program.emit(kind or ("json" if path.suffix.lower() == ".json" else _LISTINGS[target]))
         files = {path: emitted if isinstance(emitted, str) else json.dumps(emitted, indent=2) + "\n"}
@@ -52,6 +55,7 @@ def simulate(
     inputs: Sequence[str],
     path: Path | None,
     as_json: bool,
+    page: Path | None,
 ) -> None:
     check_results_path(path)
     if path is not None and not inputs:
@@ -59,18 +63,21 @@ def simulate(
     with working(f"Simulating {model}"):
         graph, shapes = open_model(model, shape_options)
         feeds = read_feeds(graph, inputs)
-        shapes = {name: value.shape for name, value in feeds.items() if getattr(value, "shape", ())} | shapes
+        shapes = _shapes_of(feeds) | shapes
         simulation = _compile(graph, target, config, shapes, sample_options).simulate(feeds or None)
         report = simulation.report()
+        if page is not None:
+            pm.report_page(simulation, page)
     results = report_results(simulation.outputs, path) if inputs else ""
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        print(
-            "\n".join(
-                [format_genesys(report) if target == "genesys" else _format_tabla(report), results]
-            ).strip()
-        )
+        figures = format_genesys(report) if target == "genesys" else _format_tabla(report)
+        print(*filter(None, [figures, results, page and f"Wrote {page}"]), sep="\n")
+
+
+def _shapes_of(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.shape for name, value in feeds.items() if getattr(value, "shape", ())}
 
 
 def _compile(

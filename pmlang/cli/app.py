@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs when it runs, so that help is quick."""
 
+import io
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -51,6 +52,10 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar=_DATA, help="A .npy, .npz or .safetensors file, or NAME=NUMBER."),
+]
+Examples = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar=_DATA, help="Example inputs, which give the sizes."),
 ]
 Samples = Annotated[
     list[str] | None,
@@ -113,6 +118,7 @@ def compile(
     ] = None,
     calibrate: Samples = None,
     shape: Shapes = None,
+    inputs: Examples = None,
     image: Annotated[
         Path | None, typer.Option(help="GeneSys: also write the memory image, and its map as IMAGE.json.")
     ] = None,
@@ -129,10 +135,10 @@ def compile(
         ):
             if value:
                 raise typer.BadParameter(f"it is for accelerators, not for the {target}", param_hint=option)
-        running.write_kernels(model, shape or [], target.value, output)
+        running.write_kernels(model, shape or [], inputs or [], target.value, output)
     else:
         accelerators.write_program(
-            model, target.value, config, shape or [], calibrate or [], emit, output, image
+            model, target.value, config, shape or [], inputs or [], calibrate or [], emit, output, image
         )
 
 
@@ -146,12 +152,48 @@ def simulate(
     shape: Shapes = None,
     output: Results = None,
     as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(help="Write a page of charts.")] = None,
 ) -> None:
     """Compile a model for an accelerator, and execute the program. With no input, only time it."""
     from pmlang.cli import accelerators
 
     accelerators.simulate(
-        model, target.value, config, shape or [], calibrate or [], inputs or [], output, as_json
+        model, target.value, config, shape or [], calibrate or [], inputs or [], output, as_json, html
+    )
+
+
+@app.command()
+def explore(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    vary: Annotated[
+        list[str],
+        typer.Option(
+            metavar="KEY=V1,V2,...",
+            help="A config key and its values. Repeat for a grid. A:B=1:2,3:4 varies two keys together.",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .csv file. A sweep that was stopped resumes from it.")
+    ],
+    config: Config = None,
+    target: Annotated[
+        Accelerator | None, typer.Option(help="By default, the accelerator that has these keys.")
+    ] = None,
+    shape: Shapes = None,
+    pareto: Annotated[
+        str, typer.Option(metavar="COLUMNS", help="The columns to trade off.")
+    ] = "cycles,on_chip_bytes",
+    plot: Annotated[Path | None, typer.Option(help="The plot. By default, OUTPUT.pareto.svg.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes. By default, one a core.")] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster at this address.")
+    ] = None,
+) -> None:
+    """Time models over a grid of accelerator designs."""
+    from pmlang.cli import exploring
+
+    exploring.sweep(
+        models, vary, config, target and target.value, shape or [], pareto, jobs, scheduler, output, plot
     )
 
 
@@ -162,13 +204,19 @@ def show(
         Level, typer.Option(help="As written, as statements, as scalars, or as counts.")
     ] = Level.graph,
     shape: Shapes = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write it to a file.")] = None,
+    inputs: Examples = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="Draw it as .svg, .png, .pdf or .dot, or list it in a text file."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a model."""
+    """Print or draw a model."""
     from pmlang.cli import viewing
 
-    viewing.show(model, shape or [], level.value, as_json, output)
+    viewing.show(model, shape or [], inputs or [], level.value, as_json, output)
 
 
 @app.command()
@@ -190,6 +238,9 @@ def bench(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Typer ends quietly on a closed pipe, if that shows up in a command and not at exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(arguments, prog_name="pmlang")
     except PmlangError as error:

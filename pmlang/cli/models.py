@@ -21,14 +21,21 @@ _SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
 
 def open_model(model: str, shape_options: Sequence[str] = ()) -> tuple[Node, dict[str, Any]]:
     """The graph, and its sizes by name."""
+    graphs, shapes = open_models([model], shape_options)
+    return graphs[model], shapes
+
+
+def open_models(
+    models: Sequence[str], shape_options: Sequence[str]
+) -> tuple[dict[str, Node], dict[str, Any]]:
     shapes: dict[str, Any] = dict(map(_shape, shape_options))
-    graph = _graph(model)
-    known = variables_of(graph)
+    graphs = {model: _graph(model) for model in dict.fromkeys(models)}
+    known = {name: node for graph in graphs.values() for name, node in variables_of(graph).items()}
     for name, value in shapes.items():
         if name not in known:
-            raise UnknownNameError.among(name, known, f"--shape: '{graph.name}' has no size or variable")
+            raise UnknownNameError.among(name, known, "--shape: there is no size or variable")
         shapes[name] = value[0] if len(value) == 1 and not known[name].dims else value
-    return graph, shapes
+    return graphs, shapes
 
 
 def variables_of(graph: Node) -> dict[str, placeholder]:

@@ -38,10 +38,15 @@ def run(
     print(report_results(results, path))
 
 
-def write_kernels(model: str, shape_options: Sequence[str], target: str, path: Path) -> None:
+def write_kernels(
+    model: str, shape_options: Sequence[str], inputs: Sequence[str], target: str, path: Path
+) -> None:
     with working(f"Compiling {model}"):
         graph, shapes = open_model(model, shape_options)
-        kernels = pm.compile(graph, target=target, shapes=shapes).kernels
+        executable = pm.compile(graph, target=target, shapes=shapes)
+        if feeds := read_feeds(graph, inputs):
+            executable(feeds | _random_feeds(graph, feeds, shapes))
+        kernels = executable.kernels
     comment = "//" if target == "gpu" else ";"
     sources = [f"{comment} {json.dumps(each.name)}: {each.schedule}\n{each.source}\n" for each in kernels]
     write_atomically(path, "\n".join(sources))

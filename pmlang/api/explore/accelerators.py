@@ -1,0 +1,84 @@
+"""What a sweep needs to know of each accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from pmlang.backends import genesys, tabla
+from pmlang.backends.genesys import config as genesys_config
+from pmlang.backends.tabla.compiler import lowered_graph
+from pmlang.errors import UnknownNameError
+from pmlang.lang.node import Node
+
+Settings = Mapping[str, Any]
+
+
+class Figures(NamedTuple):
+    cycles: int
+    lower_bound: int
+    dram_bytes: int
+    utilisation: float
+    elements: int
+    on_chip_bytes: int
+
+
+class Accelerator(NamedTuple):
+    name: str
+    keys: tuple[str, ...]
+    default: Settings
+    tied: tuple[Mapping[str, int], ...]  # groups of keys that must stand in these ratios
+    complete: Callable[[Settings], Settings]  # checks a config, and gives it as `keys`
+    prepare: Callable[[Node, Settings], Any]  # from a graph and its shapes, what all designs share
+    measure: Callable[[Any, Settings], Figures]
+
+
+def _complete_genesys(settings: Settings) -> Settings:
+    genesys_config.check_config(settings)
+    return genesys_config.flat_settings(settings)
+
+
+def _measure_genesys(network: genesys.Network, settings: Settings) -> Figures:
+    program = genesys.compile_graph(network, settings)
+    run = program.simulate()
+    elements, memory = program.config.lanes**2, program.hag.on_chip_bytes
+    return Figures(run.cycles, run.lower_bound, run.dram_bytes, round(run.array_use, 4), elements, memory)
+
+
+def _measure_tabla(lowered: Node, settings: Settings) -> Figures:
+    program = tabla.compile_graph(lowered, settings)
+    report = program.simulate().report()
+    report |= {"elements": program.code.config.elements, "utilisation": round(report["utilisation"], 4)}
+    return Figures(*(report[name] for name in Figures._fields))
+
+
+ACCELERATORS = {
+    "genesys": Accelerator(
+        "genesys",
+        genesys_config.KEYS,
+        genesys.DEFAULT_CONFIG,
+        genesys_config.TIED_KEYS,
+        _complete_genesys,
+        genesys.Network,
+        _measure_genesys,
+    ),
+    "tabla": Accelerator(
+        "tabla",
+        tabla.KEYS,
+        tabla.DEFAULT_CONFIG,
+        (),
+        lambda settings: tabla.check_config(settings).settings,
+        lowered_graph,
+        _measure_tabla,
+    ),
+}
+
+
+def accelerator_for(target: str | None, keys: Iterable[str]) -> Accelerator:
+    """The one that is named, or else the one that has most of these keys: GeneSys, in a tie."""
+    if target is None:
+        wanted = set(keys)
+        return max(ACCELERATORS.values(), key=lambda each: len(wanted.intersection(each.keys)))
+    if target not in ACCELERATORS:
+        raise UnknownNameError(f"the accelerators are {' and '.join(ACCELERATORS)}, not {target!r}")
+    return ACCELERATORS[target]

@@ -1,0 +1,62 @@
+"""The points of a sweep: every combination of the varied keys' values."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pmlang.api.explore.accelerators import Accelerator, Settings
+from pmlang.backends.settings import whole_number
+from pmlang.errors import ConfigError, LimitError, UnknownNameError
+
+MAX_POINTS = 100_000
+
+Vary = Mapping[Any, Any]  # a key, or a tuple of keys that change together, and the values
+
+
+class Grid:
+    def __init__(self, vary: Vary) -> None:
+        groups = [tuple(str(key).strip().upper() for key in _as_tuple(each)) for each in vary]
+        self.keys = [key for group in groups for key in group]
+        if not self.keys:
+            raise ConfigError("a sweep needs a key to vary, and its values")
+        if repeated := [key for key in self.keys if self.keys.count(key) > 1]:
+            raise ConfigError(f"{repeated[0]} is varied twice; list all of its values in one place")
+        axes = [_axis(group, values) for group, values in zip(groups, vary.values())]
+        if (count := math.prod(map(len, axes))) > MAX_POINTS:
+            raise LimitError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
+        self.points = [dict(zip(self.keys, itertools.chain(*steps))) for steps in itertools.product(*axes)]
+
+    def check_keys(self, accelerator: Accelerator) -> None:
+        for key in self.keys:
+            if key not in accelerator.keys:
+                raise UnknownNameError.among(key, accelerator.keys, f"a {accelerator.name} config has no key")
+
+
+def settings_at(point: Mapping[str, int], base: Settings, accelerator: Accelerator) -> dict[str, Any]:
+    """The config at a point. Keys that the hardware ties to a varied key follow it."""
+    followers = {}
+    for ratios in accelerator.tied:
+        if leader := next((key for key in ratios if key in point), None):
+            followers |= {key: point[leader] // ratios[leader] * ratio for key, ratio in ratios.items()}
+    return {**base, **followers, **point}
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (value,)
+    return tuple(itertools.islice(value, MAX_POINTS + 1))
+
+
+def _axis(keys: tuple[str, ...], values: Any) -> list[tuple[int, ...]]:
+    """The distinct steps along one axis, each with a value for every key."""
+    steps = []
+    for step in map(_as_tuple, _as_tuple(values)):
+        if len(step) not in (1, len(keys)):
+            raise ConfigError(f"{' and '.join(keys)} can't take the {len(step)} values {step} at once")
+        steps.append(tuple(whole_number(key, each, 0) for key, each in zip(keys, itertools.cycle(step))))
+    if not steps:
+        raise ConfigError(f"{keys[0]} is given no values")
+    return list(dict.fromkeys(steps))

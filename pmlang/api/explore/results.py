@@ -1,0 +1,136 @@
+"""A sweep's rows, their Pareto front, and the CSV file that holds them."""
+
+from __future__ import annotations
+
+import csv
+import hashlib
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pmlang.api.explore.accelerators import Figures
+from pmlang.api.explore.workers import Outcome
+from pmlang.api.pictures.pareto import pareto_plot
+from pmlang.errors import FileFormatError
+from pmlang.files import PathLike, write_atomically
+from pmlang.ir.dtypes import Array
+
+Row = dict[str, Any]
+
+_OUTCOME_COLUMNS = (*Figures._fields, "reason")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True, repr=False)
+class Exploration:
+    """A row for each model and point. An infeasible one has a `reason`, and None for its figures."""
+
+    rows: list[Row]
+    keys: tuple[str, ...]  # the varied ones
+    objectives: tuple[str, ...]
+    resumed: int  # the rows that an earlier run had measured
+
+    def __repr__(self) -> str:
+        infeasible = sum(row["cycles"] is None for row in self.rows)
+        counts = f"{len(self.rows):,} rows, {infeasible:,} infeasible, {len(self.front):,} on the front"
+        return f"Exploration({counts})"
+
+    @property
+    def front(self) -> list[Row]:
+        """The rows that no other of the same model beats."""
+        return [row for row in self.rows if row["pareto"]]
+
+    def plot(self, path: PathLike) -> None:
+        """Draw each model's points and front, by the first two objectives."""
+        check_plot_path(path)
+        write_atomically(path, self._repr_svg_())
+
+    def _repr_svg_(self) -> str:
+        return pareto_plot(self.rows, self.keys, self.objectives)
+
+
+def check_plot_path(path: PathLike) -> None:
+    if Path(path).suffix.lower() != ".svg":
+        raise FileFormatError(f"the plot is an .svg file, and {path} isn't named as one")
+
+
+def is_on_front(costs: Array) -> Array:
+    """For each row of costs, whether no other is as low in every column and lower in one."""
+    distinct, places = np.unique(costs, axis=0, return_inverse=True)
+    kept, remaining = np.zeros(len(distinct), bool), np.arange(len(distinct))
+    while len(remaining):  # in sorted order, nothing beats the first
+        kept[remaining[0]] = True
+        remaining = remaining[(distinct[remaining] < distinct[remaining[0]]).any(axis=1)]
+    return kept[places.ravel()]
+
+
+class Table:
+    """The rows of a sweep under way.
+
+    Each has an identity: a digest of its model, its whole config and the compiler. In the file, a row's
+    fingerprint covers that and its outcome, so a row from another sweep, or an edited one, is never taken.
+    """
+
+    def __init__(self, points: Sequence[Row], identities: Sequence[str], objectives: Sequence[str]) -> None:
+        self._points, self._identities, self._objectives = points, identities, objectives
+        self.outcomes: dict[int, Outcome] = {}
+
+    def rows(self) -> list[Row]:
+        """Those that are measured, in the grid's order."""
+        rows, feasible = [], dict[str, list[Row]]()
+        for number, outcome in sorted(self.outcomes.items()):
+            figures = dict.fromkeys(Figures._fields) if isinstance(outcome, str) else outcome._asdict()
+            reason = outcome if isinstance(outcome, str) else ""
+            rows.append(self._points[number] | figures | {"pareto": False, "reason": reason})
+            if isinstance(outcome, Figures):
+                feasible.setdefault(rows[-1]["model"], []).append(rows[-1])
+        signs = {name: -1 if name == "utilisation" else 1 for name in self._objectives}
+        for rivals in feasible.values():
+            costs = np.array([[sign * row[name] for name, sign in signs.items()] for row in rivals])
+            for row, is_best in zip(rivals, is_on_front(costs).tolist()):
+                row["pareto"] = is_best
+        return rows
+
+    def save(self, path: PathLike) -> None:
+        columns = [*self._points[0], *Figures._fields, "pareto", "reason", "fingerprint"]
+        writer = csv.DictWriter(text := io.StringIO(), columns)
+        writer.writeheader()
+        for number, row in zip(sorted(self.outcomes), self.rows()):
+            cells = {name: _cell(value) for name, value in row.items()}
+            writer.writerow(cells | {"fingerprint": _fingerprint(self._identities[number], cells)})
+        write_atomically(path, text.getvalue().encode(errors="replace"))
+
+    def resume(self, path: PathLike) -> None:
+        """Take the outcomes that a file has for these very rows."""
+        try:
+            with open(path, encoding="utf-8-sig", newline="") as stream:
+                saved = {row.get("fingerprint"): row for row in csv.DictReader(stream)}
+        except (FileNotFoundError, UnicodeError, csv.Error):
+            return
+        by_identity = {str(fingerprint)[:12]: row for fingerprint, row in saved.items()}
+        for number, identity in enumerate(self._identities):
+            cells = by_identity.get(identity[:12])
+            if cells and cells["fingerprint"] == _fingerprint(identity, cells):
+                self.outcomes[number] = _outcome(cells)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):  # a spreadsheet would run text that starts like a formula
+        return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+
+
+def _outcome(cells: Mapping[str, str]) -> Outcome:
+    if not cells["cycles"]:
+        return cells["reason"]
+    figures: list[Any] = [(float if name == "utilisation" else int)(cells[name]) for name in Figures._fields]
+    return Figures(*figures)
+
+
+def _fingerprint(identity: str, cells: Mapping[str, str]) -> str:
+    outcome = ascii([identity, *map(cells.get, _OUTCOME_COLUMNS)])
+    return f"{identity[:12]}-{hashlib.sha256(outcome.encode()).hexdigest()[:8]}"

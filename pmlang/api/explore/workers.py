@@ -1,0 +1,154 @@
+"""Measuring points in this process, on this machine's cores, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import logging
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import BrokenExecutor, as_completed
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import loky
+
+from pmlang import proto
+from pmlang.api.explore.accelerators import ACCELERATORS, Figures, Settings
+from pmlang.backends.kernel import cache
+from pmlang.errors import DeviceError, PmlangError, UnsupportedError
+from pmlang.lang.node import Node
+from pmlang.lang.structure import canonical_text
+
+Outcome = Figures | str  # or the reason why the design can't run the model
+Outcomes = Generator[tuple[int, Outcome], None, None]  # each with its task's number, as they finish
+
+_CONNECT_SECONDS = 10
+_AGAIN = "run the sweep again to go on from the points that are saved"
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+
+
+class Model(NamedTuple):
+    """A graph on its way to a worker. As an .srdfg file it needs none of the user's classes."""
+
+    target: str
+    contents: bytes
+    shapes: Settings
+    digest: str  # of those, and of the compiler
+    version: str
+
+    @classmethod
+    def of(cls, graph: Node, target: str, shapes: Settings) -> Model:
+        with tempfile.TemporaryDirectory() as folder:
+            proto.store(graph, path := Path(folder, "model.srdfg"))
+            contents = path.read_bytes()
+        sizes = canonical_text(sorted(shapes.items()))
+        digest = cache.key(target, hashlib.sha256(contents).hexdigest(), sizes)
+        return cls(target, contents, shapes, digest, importlib.metadata.version("pmlang"))
+
+    def prepared(self) -> Any:
+        if (version := importlib.metadata.version("pmlang")) != self.version:
+            raise DeviceError(f"a worker has pmlang {version}, and this machine has {self.version}")
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.srdfg")).write_bytes(self.contents)
+            return ACCELERATORS[self.target].prepare(proto.load(path), self.shapes)
+
+
+class Task(NamedTuple):
+    model: int  # its position among the models
+    settings: Settings
+
+
+def _measure(target: str, prepared: Any, settings: Settings) -> Outcome:
+    try:
+        return ACCELERATORS[target].measure(prepared, settings)
+    except PmlangError as error:
+        return error.message
+
+
+def in_this_process(target: str, prepared: Sequence[Any], tasks: Sequence[Task]) -> Outcomes:
+    for number, task in enumerate(tasks):
+        yield number, _measure(target, prepared[task.model], task.settings)
+
+
+# A worker's own. It is given the tasks model by model, so it keeps the latest model alone.
+_models: Sequence[Model] = ()
+_latest: dict[str, Any] = {}
+_lock = threading.Lock()  # the threads of a Dask worker would share a prepared model
+
+
+def _measure_in_worker(model: Model, settings: Settings) -> Outcome:
+    with _lock:
+        if model.digest not in _latest:
+            _latest.clear()
+            _latest[model.digest] = model.prepared()
+        return _measure(model.target, _latest[model.digest], settings)
+
+
+def _start_worker(models: Sequence[Model], parent: int) -> None:
+    global _models
+    _models = models
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _run_task(task: Task) -> Outcome:
+    return _measure_in_worker(_models[task.model], task.settings)
+
+
+def _in_order_of_finishing(futures: Sequence[Any], wait: Callable[[Any], Iterable[Any]]) -> Outcomes:
+    numbers = {future: number for number, future in enumerate(futures)}
+    for future in wait(futures):
+        yield numbers[future], future.result()
+
+
+def on_cores(models: Sequence[Model], tasks: Sequence[Task], jobs: int) -> Outcomes:
+    pool = loky.ProcessPoolExecutor(
+        jobs, initializer=_start_worker, initargs=(models, os.getpid()), env=_ONE_THREAD
+    )
+    try:
+        yield from _in_order_of_finishing([pool.submit(_run_task, task) for task in tasks], as_completed)
+    except BrokenExecutor:
+        raise DeviceError(f"a worker was killed, perhaps for want of memory; {_AGAIN}") from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def on_cluster(models: Sequence[Model], tasks: Sequence[Task], address: str) -> Outcomes:
+    try:
+        import dask
+        import distributed
+    except ImportError:
+        raise UnsupportedError("a sweep on a cluster needs Dask: pip install distributed") from None
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}))
+        try:
+            client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise DeviceError(f"can't reach a Dask scheduler at '{address}': {error}") from None
+        stack.enter_context(client)
+        if not client.nthreads():
+            logging.getLogger("pmlang").warning("Waiting for a worker to join %s", address)
+        # Scattered data dies with its worker. The scheduler can run a task again.
+        held = [client.submit(Model, *model, key=f"model-{model.digest}") for model in models]
+        futures = [
+            client.submit(
+                _measure_in_worker, held[task.model], task.settings, pure=False, priority=-task.model
+            )
+            for task in tasks
+        ]
+        try:
+            yield from _in_order_of_finishing(futures, distributed.as_completed)
+        except (distributed.KilledWorker, distributed.CancelledError, OSError) as error:
+            raise DeviceError(f"the cluster failed: {error}; {_AGAIN}") from None

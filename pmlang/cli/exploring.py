@@ -1,0 +1,87 @@
+"""The command that sweeps an accelerator's design."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pmlang.api.explore import Exploration, explore
+from pmlang.api.explore.results import check_plot_path
+from pmlang.cli.models import open_models
+from pmlang.cli.progress import counting, working
+from pmlang.cli.tables import format_table
+from pmlang.errors import ConfigError, FileFormatError
+
+_NUMBER = r"\s*(0|[1-9][0-9]{0,17})\s*"
+_STEP = re.compile(f"{_NUMBER}(:{_NUMBER})*")
+_ROWS_ON_SCREEN = 40
+
+
+def sweep(
+    models: Sequence[str],
+    vary_options: Sequence[str],
+    config: Path | None,
+    target: str | None,
+    shape_options: Sequence[str],
+    pareto: str,
+    jobs: int | None,
+    scheduler: str | None,
+    path: Path,
+    plot: Path | None,
+) -> None:
+    if path.suffix.lower() != ".csv":
+        raise FileFormatError(f"explore writes a .csv file, and {path} isn't named as one")
+    check_plot_path(plot := plot or path.with_suffix(".pareto.svg"))
+    vary = _read_vary(vary_options)
+    with working(f"Reading {', '.join(models)}"):
+        graphs, shapes = open_models(models, shape_options)
+    with counting("Exploring") as progress:
+        found = explore(
+            graphs,
+            vary,
+            config,
+            target=target,
+            shapes=shapes,
+            output=path,
+            pareto=pareto.split(","),
+            jobs=jobs,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    found.plot(plot)
+    print(_summary(found))
+    print(f"Wrote {path} and {plot}")
+
+
+def _read_vary(options: Sequence[str]) -> dict[tuple[str, ...], list[tuple[int, ...]]]:
+    vary = {}
+    for option in options:
+        names, equals, values = option.partition("=")
+        keys = tuple(name.strip() for name in re.split("[:,]", names))
+        steps = values.strip(" []{}()").removesuffix(",").split(",")
+        if not equals or not all(keys) or not all(map(_STEP.fullmatch, steps)):
+            raise ConfigError(
+                f"--vary takes whole numbers, as in ARRAY_N=8,16 or IBUF_DEPTH:OBUF_DEPTH=512:256,1024:512,"
+                f" not '{option}'"
+            )
+        if keys in vary:
+            raise ConfigError(f"{names} is varied twice; list all of its values in one --vary")
+        vary[keys] = [tuple(map(int, step.split(":"))) for step in steps]
+    return vary
+
+
+def _summary(found: Exploration) -> str:
+    columns = list(dict.fromkeys(["model", *found.keys, *found.objectives, "dram_bytes", "utilisation"]))
+    front = sorted(found.front, key=lambda row: (row["model"], row[found.objectives[0]]))
+    rows = [
+        [f"{row[name]:.0%}" if name == "utilisation" else row[name] for name in columns]
+        for row in front[:_ROWS_ON_SCREEN]
+    ]
+    lines = [format_table(columns, rows)] if rows else []
+    lines += [f"... and {len(front) - len(rows):,} more"] if len(front) > len(rows) else []
+    reasons = [row["reason"] for row in found.rows if row["cycles"] is None]
+    counts = f"{len(front):,} of {len(found.rows):,} rows are on the Pareto front."
+    lines.append(counts + f" {found.resumed:,} were already in the file." * bool(found.resumed))
+    lines += [f"{len(reasons):,} can't run, the first because {reasons[0]}"] if reasons else []
+    return "\n".join(lines)
