@@ -1,19 +1,20 @@
 """What each of the optimiser's rules saves, and how long the optimiser takes.
 
-python benchmarks/optimiser.py [--only rules|time]
+python benchmarks/optimiser.py [--target cpu|gpu] [--only rules|time]
 """
 
 import argparse
+import os
 import time
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
 import pmlang as pm
 from pmlang.ir import Role
-from pmlang.passes.optimise import optimise
+from pmlang.passes.optimise import Report, optimise
 from pmlang.passes.simplify import simplify
-from pmlang.passes.staging import split
-from pmlang.reference import evaluate
 
 RNG = np.random.default_rng(0)
 
@@ -54,7 +55,7 @@ def two_linear_layers(n=512):
 
 def residual_network(statements=2000):
     x = pm.input("x", (1, 8, 16, 16))
-    for layer in range(statements // 17):
+    for layer in range(statements * 2 // 25):
         x = pm.maximum(normalised(x, 8 + layer) if layer % 2 else x + normalised(x, x.dims[1]), 0)
     pm.output("y").write(x)
 
@@ -72,10 +73,10 @@ def small_formula():
     pm.output("y")[i] = pm.sigmoid(pm.sum([j], weight(16, 16)[i, j] * pm.input("x", (16,))[j]) + 1)
 
 
-def bound(build, *arguments):
+def graph_of(build, *arguments):
     with pm.Node(name=build.__name__) as graph:
         build(*arguments)
-    return pm.to_program(graph)
+    return graph
 
 
 def best_time(run, repeats=5, clock=time.perf_counter):
@@ -87,36 +88,40 @@ def best_time(run, repeats=5, clock=time.perf_counter):
     return min(times), result
 
 
-def per_call(program, feeds):
-    """The time of what remains once the work on weights is done, and its result."""
-    ahead, rest = split(program, [each for each, role in program.inputs.items() if role is Role.WEIGHT])
-    values = feeds | evaluate(ahead, feeds)
-    return best_time(lambda: evaluate(rest, values)["y"])
+def per_call(graph, feeds, target, rewrite):
+    """The time of a warm call, and its result, when the planner uses `rewrite` as its optimiser."""
+    with TemporaryDirectory() as cache, patch.dict(os.environ, PMLANG_CACHE_DIR=cache):
+        with patch("pmlang.backends.kernel.plan.optimise", rewrite):
+            exe = pm.compile(graph, target=target)
+            resident = {name: exe.put(values) for name, values in feeds.items()}
+            exe(resident)
+        return best_time(lambda: exe(resident)["y"], 15)
 
 
-def time_rules():
+def only_simplify(program, *settings, **named):
+    return simplify(program), Report(0, 0, (), 0, 0, 0.0)
+
+
+def time_rules(target):
     print("| Formula | Rules | Simplified, ms | Optimised, ms | Ratio |\n|---|---|---|---|---|")
     for build in (chain, factor_in_a_product, separable_sum, batch_norm, two_linear_layers):
-        binding = bound(build)
-        feeds = {
-            each.name: RNG.uniform(0.5, 1.5, each.shape).astype(each.dtype) for each in binding.program.inputs
-        }
-        faster, report = optimise(binding.program)
-        (before, expected), (after, actual) = (
-            per_call(each, feeds) for each in (simplify(binding.program), faster)
-        )
+        graph = graph_of(build)
+        program = pm.to_program(graph).program
+        data = [each for each, role in program.inputs.items() if role is Role.DATA]
+        feeds = {each.name: RNG.uniform(0.5, 1.5, each.shape).astype(each.dtype) for each in data}
+        before, expected = per_call(graph, feeds, target, only_simplify)
+        after, actual = per_call(graph, feeds, target, optimise)
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
-        rules = ", ".join(sorted({rule for each in report.rewrites for rule in each.rules}))
-        print(
-            f"| {build.__name__} | {rules} | {before * 1e3:.2f} | {after * 1e3:.2f} | {before / after:.1f} |"
-        )
+        rules = ", ".join(sorted({rule for each in optimise(program)[1].rewrites for rule in each.rules}))
+        times = f"{before * 1e3:.2f} | {after * 1e3:.2f} | {before / after:.1f}"
+        print(f"| {build.__name__} | {rules} | {times} |")
 
 
 def time_optimiser():
     print("| Program | Statements | Regions rewritten | CPU time, ms |\n|---|---|---|---|")
     cases = [(small_formula,), (residual_network,), (residual_network, 20000), (product_chain,)]
     for build, *arguments in cases:
-        program = bound(build, *arguments).program
+        program = pm.to_program(graph_of(build, *arguments)).program
         seconds, (_, report) = best_time(lambda program=program: optimise(program), 3, time.process_time)
         print(
             f"| {build.__name__} | {len(program.statements)} | {len(report.rewrites)} | {seconds * 1e3:.1f} |"
@@ -126,8 +131,9 @@ def time_optimiser():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["rules", "time"])
-    only = parser.parse_args().only
-    if only != "time":
-        time_rules()
-    if only != "rules":
+    parser.add_argument("--target", choices=["cpu", "gpu"], default="cpu")
+    options = parser.parse_args()
+    if options.only != "time":
+        time_rules(options.target)
+    if options.only != "rules":
         time_optimiser()

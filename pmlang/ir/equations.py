@@ -169,5 +169,7 @@ class _Solver:
         phase = target * pow(step, -1, stride) % stride
         skipped = self._counter(-(-shortest.extent // stride))
         self.values[shortest] = phase + skipped * stride
-        remaining = (target - phase * step) // stride - skipped * step
+        whole, part = divmod(step, stride)
+        carried = target // stride if part == 1 else (target - phase * part) // stride
+        remaining = carried - phase * whole - skipped * step
         self._solve([(each, by // stride) for each, by in others], remaining)

@@ -47,7 +47,7 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-TARGETS = ["reference"]
+TARGETS = ["cpu", pytest.param("gpu", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("target", TARGETS)

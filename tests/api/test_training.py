@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +8,7 @@ import torch.nn.functional as F
 
 import pmlang as pm
 
-TARGETS = ["reference"]
+TARGETS = ["cpu", pytest.param("gpu", marks=pytest.mark.slow)]
 
 
 def perceptron(batch=None, squash=False):
@@ -115,6 +118,14 @@ def test_the_statistics_of_a_batch_norm_are_not_trained():
         pm.batch_norm(pm.input("x", (4, 3)), *vectors, pm.output("y"))
     graph = pm.create_training_graph(model)
     assert [name for name in graph.nodes if name.endswith("_grad")] == ["scale_grad", "b_grad"]
+
+
+@pytest.mark.slow
+def test_the_digits_example_reaches_97_percent(tmp_path, monkeypatch):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_digits.py"))
+    monkeypatch.chdir(tmp_path)
+    real, quantised, simulated = example["main"]()
+    assert min(real, quantised) >= 0.97 and simulated >= 0.9
 
 
 def test_mistakes_are_named():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
-from pmlang.ir import Role
+from pmlang.ir import Reduce, Role
 from pmlang.ir.verify import verify
 from pmlang.passes.optimise import optimise, rules, terms
 from pmlang.passes.staging import split
@@ -98,6 +98,18 @@ def test_a_transpose_and_a_reshape_cancel_their_inverses(rng):
         there = pm.transpose(pm.reshape(pm.input("x", shape=(6, 10)), (4, 3, 5)), (2, 0, 1))
         pm.output("y").write(pm.reshape(pm.transpose(there, (1, 2, 0)), (6, 10)))
     assert not optimise(pm.to_program(graph).program)[0].statements
+
+
+def test_each_weight_is_updated_before_earlier_layers_are_differentiated():
+    with pm.Node(name="layers") as graph:
+        x = pm.input("x", (4, 4))
+        for name in "abc":
+            x = pm.tanh(x @ pm.state(name, np.eye(4)))
+        pm.output("y").write(x)
+    program = verify(optimise(pm.to_program(pm.create_training_graph(graph, "mse", momentum=0.9)).program)[0])
+    order = [each.out for each in program.statements]
+    c, b, a = (order.index(program.outputs[name]) for name in "cba")
+    assert c < b < a and any(isinstance(each.body, Reduce) for each in program.statements[c:b])
 
 
 @pytest.fixture

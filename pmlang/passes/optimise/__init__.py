@@ -13,6 +13,7 @@ from pmlang.passes.optimise.report import Report, Rewrite
 from pmlang.passes.optimise.rules import may_fold, may_regroup
 from pmlang.passes.optimise.statements import emit
 from pmlang.passes.optimise.terms import Costs, Term
+from pmlang.passes.ordering import finish_early
 from pmlang.passes.simplify import simplify
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def optimise(program: Program, fold_weights: bool = True) -> tuple[Program, Repo
             if found[key].rules:
                 chosen[region.root.out] = region, found[key]
     result, rewrites = _rewritten(simple, chosen) if chosen else (simple, ())
+    result = finish_early(result)
     seconds = time.perf_counter() - start
     return result, Report(len(program.statements), len(result.statements), rewrites, classes, nodes, seconds)
 
