@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pmlang.lang import Node
 from pmlang.models.images import lenet, mobilenet_v2, resnet18, resnet50
+from pmlang.models.maskrcnn import maskrcnn
 from pmlang.models.sequences import transformer, whisper_stem
 
 BUILT_IN: dict[str, Callable[..., Node]] = {
@@ -11,6 +12,7 @@ BUILT_IN: dict[str, Callable[..., Node]] = {
     "resnet18": resnet18,
     "resnet50": resnet50,
     "mobilenet_v2": mobilenet_v2,
+    "maskrcnn": maskrcnn,
     "whisper_stem": whisper_stem,
     "transformer": transformer,
 }

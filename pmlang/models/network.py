@@ -74,7 +74,7 @@ class Network:
         norm: str | None = None,
         gain: float = 1.0,
     ) -> Node:
-        """A convolution with a bias or, if `norm` names one, a batch norm whose seeded scale is near `gain`."""
+        """A convolution with a bias, or with the batch norm `norm`, whose seeded scale is near `gain`."""
         shape = (filters, x.dims[1] // groups, *[width] * (len(x.dims) - 2))
         w = self._array(f"{name}.weight", shape, 0, math.sqrt(2 / math.prod(shape[1:])))
         axes = len(shape) - 2

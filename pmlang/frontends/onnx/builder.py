@@ -29,6 +29,12 @@ def listed() -> Iterator[None]:
         SCOPE.listing = before
 
 
+def scalar(variable: Node) -> Node:
+    """A variable without axes, marked as a scalar and not as one whose shape is unknown."""
+    variable.set_shape(variable.dims)
+    return variable
+
+
 class Builder:
     """Translators run unlisted, so that their size arithmetic isn't among the graph's children."""
 
@@ -85,7 +91,7 @@ class Builder:
         if value.is_initializer and value.dims:
             return pm.state(name, init_value=known, dtype=value.dtype)
         if value.is_initializer:
-            return pm.parameter(name, default=known[()], dtype=value.dtype)
+            return scalar(pm.parameter(name, default=known[()], dtype=value.dtype))
         if known.dtype != object:
             return pm.variable(known, name)
         out = pm.output(name, dtype=value.dtype)

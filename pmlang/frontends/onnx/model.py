@@ -15,7 +15,7 @@ import onnx
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, ShapeError, UnknownNameError, UnsupportedError
-from pmlang.frontends.onnx.builder import Builder, listed
+from pmlang.frontends.onnx.builder import Builder, listed, scalar
 from pmlang.frontends.onnx.operators.classical import feature_counts
 from pmlang.frontends.onnx.reading import dtype_of, read_model
 from pmlang.frontends.onnx.values import Value
@@ -169,7 +169,7 @@ class _Inputs:
                 value.node = (pm.state if value.name in updates else pm.input)(
                     value.name, shape=value.dims, dtype=value.dtype
                 )
-            value.feeds = frozenset([value.name])
+            value.node, value.feeds = scalar(value.node), frozenset([value.name])
         return values
 
     def _dims(self, info: onnx.ValueInfoProto) -> Shape:

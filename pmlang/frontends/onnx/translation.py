@@ -148,9 +148,9 @@ class Operator:
         fold = (lambda a: _converted(a, dtype)) if is_exact else None
         return self.emit(ops.elem_cast, x, to=dtype.name, to_type=dtype, result=result, fold=fold)
 
-    def widened(self) -> Value:
-        """The first input, in a type in which its squares and sums keep their range."""
-        return self.cast(self[0], FLOAT32) if self[0].dtype == FLOAT16 else self[0]
+    def widened(self, position: int = 0) -> Value:
+        """An input, in a type in which its products and sums keep their range and precision."""
+        return self.cast(self[position], FLOAT32) if self[position].dtype == FLOAT16 else self[position]
 
     def reshape(self, x: Value, shape: Sequence[Size], result: int | None = None) -> Value:
         shape = tuple(shape)

@@ -16,7 +16,7 @@ from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from pmlang.lang import Template
-from pmlang.lang.sizes import same_size
+from pmlang.lang.sizes import matmul_shape
 from pmlang.ops.defining import as_axes, choose, greatest, is_equal, least
 
 _NAMED_ALIKE = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log1p Round Sigmoid
@@ -26,7 +26,6 @@ _PLAIN = {name: ops.TEMPLATES[f"elem_{name.lower()}"] for name in _NAMED_ALIKE.s
     "BitwiseNot": ops.elem_invert,
     "BitwiseOr": ops.elem_bit_or,
     "BitwiseXor": ops.elem_xor,
-    "MatMul": ops.matmul,
     "Reciprocal": ops.reciprocal,
     "Relu": ops.relu,
     "Softplus": ops.softplus,
@@ -60,8 +59,6 @@ def _operands(op: Operator) -> list[Value]:
 
 @translates(*_PLAIN)
 def _plain(op: Operator) -> Value:
-    if op.kind == "MatMul" and op[0].rank and op[1].rank == 2:  # the library would try the transpose
-        same_size(op[0].dims[-1], op[1].dims[0], "the inner sizes of a matrix product")
     return op.emit(_PLAIN[op.kind], *_operands(op))
 
 
@@ -149,6 +146,12 @@ def _gelu(op: Operator) -> Value:
     return op.emit(ops.gelu, op[0], approximate=op.get("approximate", "none"))
 
 
+@translates("MatMul")
+def _matmul(op: Operator) -> Value:
+    matmul_shape(op[0].dims, op[1].dims)  # on a mismatch, the library would try the transpose
+    return op.emit(ops.matmul, op.widened(0), op.widened(1), to_type=op[0].dtype)
+
+
 @translates("Gemm")
 def _gemm(op: Operator) -> Value:
     b, c = op[1], op.optional(2)
@@ -156,13 +159,17 @@ def _gemm(op: Operator) -> Value:
     if flips["transB"] and b.is_initializer and b.node is None and b.name in op.builder.transposable:
         b.dims, b.known, flips["transB"] = b.dims[::-1], None if b.known is None else b.known.T.copy(), False
     factors = {"alpha": op.get("alpha", 1.0), "beta": op.get("beta", 1.0)}
-    template, operands = (ops.gemm_no_bias, [op[0], b]) if c is None else (ops.gemm, [op[0], b, c])
-    return op.emit(template, *operands, **factors, **flips)
+    template, operands = (
+        (ops.gemm_no_bias, [op.widened(), b]) if c is None else (ops.gemm, [op.widened(), b, c])
+    )
+    return op.emit(template, *operands, to_type=op[0].dtype, **factors, **flips)
 
 
 @translates("Einsum")
 def _einsum(op: Operator) -> Value:
-    return op.emit(ops.einsum, *_operands(op), equation=op.get("equation"))
+    return op.emit(
+        ops.einsum, op.widened(), *_operands(op)[1:], to_type=op[0].dtype, equation=op.get("equation")
+    )
 
 
 # Each is a function of the elements, a reduction, and a function of its result.
@@ -186,8 +193,8 @@ def _reduce(op: Operator) -> Value:
     x, keepdims = op[0], bool(op.get("keepdims", 1))
     axes = as_axes(op.numbers(1, "axes") or (() if op.get("noop_with_empty_axes") else None), x.rank)
     if op.kind == "ReduceMean" and keepdims and x.rank == 4 and axes == [2, 3]:
-        return op.emit(ops.global_avg_pool, x)
-    x = op.widened() if after or op.kind == "ReduceLogSumExp" else x
+        return op.emit(ops.global_avg_pool, op.widened(), to_type=x.dtype)
+    x = op.widened() if after or op.kind in ("ReduceLogSumExp", "ReduceMean") else x
     x = x if before is None else op.step(before, x)
     if after is None:
         return op.emit(template, x, axes=tuple(axes), keepdims=keepdims, to_type=op[0].dtype)

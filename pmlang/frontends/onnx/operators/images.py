@@ -49,17 +49,17 @@ def window_settings(op: Operator, kernel: Sequence[Size]) -> dict[str, Any]:
 
 @translates("Conv")
 def _conv(op: Operator) -> Value:
-    x, w, bias, groups = op[0], op[1], op.optional(2), op.get("group", 1)
+    x, w, bias, groups = op.widened(), op[1], op.optional(2), op.get("group", 1)
     plain, biased = ops.conv, ops.conv_bias
     if groups > 1 and x.rank > 1 and x.dims[1] == groups:
         plain, biased = ops.depthwise_conv, ops.depthwise_conv_bias
     template, operands = (plain, [x, w]) if bias is None else (biased, [x, w, bias])
-    return op.emit(template, *operands, groups=groups, **window_settings(op, w.dims[2:]))
+    return op.emit(template, *operands, to_type=op[0].dtype, groups=groups, **window_settings(op, w.dims[2:]))
 
 
 @translates("ConvTranspose")
 def _conv_transpose(op: Operator) -> Value:
-    x, w, bias = op[0], op[1], op.optional(2)
+    x, w, bias = op.widened(), op[1], op.optional(2)
     image, kernel = x.dims[2:], w.dims[2:]
     settings = _geometry(op, kernel) | {"out_pad": op.get("output_padding") or (0,) * len(kernel)}
     if "output_shape" in op.attributes or _pads_itself(op):
@@ -74,7 +74,7 @@ def _conv_transpose(op: Operator) -> Value:
     template, operands = (
         (ops.conv_transpose, [x, w]) if bias is None else (ops.conv_transpose_bias, [x, w, bias])
     )
-    return op.emit(template, *operands, groups=op.get("group", 1), **settings)
+    return op.emit(template, *operands, to_type=op[0].dtype, groups=op.get("group", 1), **settings)
 
 
 def _pool_settings(op: Operator) -> dict[str, Any]:
@@ -95,12 +95,15 @@ def _max_pool(op: Operator) -> list[Value]:
 
 @translates("AveragePool")
 def _average_pool(op: Operator) -> Value:
+    if op.get("count_include_pad") and op.get("ceil_mode") and max(op.get("dilations") or [1]) > 1:
+        message = "ONNX's reference and ONNX Runtime divide differently"
+        raise UnsupportedError(f"with dilations, ceil_mode and count_include_pad together, {message}")
     return op.emit(ops.avg_pool, op[0], count_pad=bool(op.get("count_include_pad")), **_pool_settings(op))
 
 
 @translates("GlobalAveragePool")
 def _global_average_pool(op: Operator) -> Value:
-    return op.emit(ops.global_avg_pool, op[0])
+    return op.emit(ops.global_avg_pool, op.widened(), to_type=op[0].dtype)
 
 
 @translates("LpPool", "GlobalLpPool")

@@ -16,7 +16,8 @@ from pmlang.ir.primitives import FOLDS
 def _gather(op: Operator) -> Value:
     axis = op.axis(0)
     fold = (lambda data, positions: np.take(data, positions, axis)) if op[1].is_constant else None
-    return op.emit(ops.tensor_gather, op[0], op[1], axis=axis, fold=fold)
+    positions = op[1] if op[1].dims or op[0].is_foldable else op.scalar(1)
+    return op.emit(ops.tensor_gather, op[0], positions, axis=axis, fold=fold)
 
 
 @translates("GatherElements")

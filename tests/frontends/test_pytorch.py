@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import pmlang as pm
+
+
+class MiniResNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(3, 8, 7, 2, 3, bias=False), nn.Conv2d(8, 8, 3, 1, 1, bias=False)
+        self.bn1, self.bn2, self.fc = nn.BatchNorm2d(8), nn.BatchNorm2d(8), nn.Linear(8, 8)
+        for norm in (self.bn1, self.bn2):
+            for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                nn.init.uniform_(vector, 0.5, 1.5)
+
+    def forward(self, image, offset):
+        skip = F.max_pool2d(self.bn1(self.conv1(image)).relu(), 3, 2, 1)
+        features = (self.bn2(self.conv2(skip)) + skip).relu().mean((2, 3))
+        return offset - self.fc(features), features
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_names_values_and_running_statistics_follow_the_module(training):
+    torch.manual_seed(0)
+    module, image, offset = MiniResNet().train(training), torch.randn(2, 3, 16, 16), torch.randn(2, 8)
+    graph = pm.from_pytorch(module, (image, offset))
+    assert graph["offset"].op_name == "input"
+    executable = pm.compile(graph, target="reference")
+    for _ in range(2):
+        results = executable(image=image.numpy(), offset=offset.numpy())
+        for name, expected in zip(["output", "output_1"], module(image, offset)):
+            np.testing.assert_allclose(results[name], expected.detach(), atol=1e-5)
+    for name, expected in module.state_dict().items():
+        if not name.endswith("num_batches_tracked"):
+            np.testing.assert_allclose(executable.state[name], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_transformer_layer_with_dynamic_sizes():
+    torch.manual_seed(0)
+    module = nn.TransformerEncoderLayer(32, 4, 64, 0.0, "gelu", batch_first=True).eval()
+    graph = pm.from_pytorch(module, torch.randn(2, 5, 32), dynamic_shapes=({0: "batch", 1: "tokens"},))
+    for shape in [(2, 5, 32), (1, 9, 32)]:
+        x = torch.randn(shape)
+        np.testing.assert_allclose(graph("output", src=x.numpy()), module(x).detach(), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.LSTM(4, 6, 2, bidirectional=True), (5, 2, 4)),
+        (lambda: nn.GRU(4, 6, batch_first=True), (2, 5, 4)),
+        (lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"), (1, 2, 6, 4)),
+        (
+            lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), nn.PixelShuffle(2), nn.Hardswish()),
+            (1, 4, 3, 3),
+        ),
+        (lambda: nn.BatchNorm1d(4, track_running_stats=False), (6, 4)),
+        (
+            lambda: nn.Sequential(
+                nn.ReflectionPad2d(2), nn.InstanceNorm2d(2), nn.PReLU(2), nn.AdaptiveAvgPool2d(2)
+            ),
+            (1, 2, 4, 4),
+        ),
+    ],
+)
+def test_common_modules(make, shape):
+    torch.manual_seed(0)
+    module, x = make(), torch.randn(shape)
+    expected = module(x)
+    expected = expected[0] if isinstance(expected, tuple) else expected
+    np.testing.assert_allclose(
+        pm.from_pytorch(module, x)("output", input=x.numpy()), expected.detach(), atol=1e-5
+    )
+
+
+def test_what_cannot_be_exported_is_named():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(pm.UnsupportedError, match="can't export Branching"):
+        pm.from_pytorch(Branching(), (torch.ones(2),))
+    with pytest.raises(pm.UnsupportedError, match=r"torch\.nn\.Module"):
+        pm.from_pytorch(abs, (torch.ones(2),))

@@ -1,0 +1,87 @@
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+import pmlang as pm
+from pmlang import onnx_backend
+from pmlang.frontends.onnx.reading import DTYPES
+
+
+@cache
+def plain_tensor_cases():
+    with warnings.catch_warnings(action="ignore"):
+        cases = load_model_tests(kind="node")
+    return [
+        case
+        for case in cases
+        if all(
+            each.type.tensor_type.elem_type in DTYPES
+            for each in (*case.model.graph.input, *case.model.graph.output)
+        )
+    ]
+
+
+def outcome(case, target):
+    try:
+        prepared = onnx_backend.prepare(case.model, target=target)
+        for inputs, outputs in case.data_sets:
+            for got, expected in zip(prepared.run(inputs), outputs, strict=True):
+                expected = (
+                    onnx.numpy_helper.to_array(expected)
+                    if isinstance(expected, onnx.TensorProto)
+                    else expected
+                )
+                np.testing.assert_allclose(got, expected, case.rtol, case.atol, strict=True)
+    except pm.UnsupportedError:
+        return "refused"
+    except (AssertionError, pm.PmlangError):
+        return "wrong"
+    return "passed"
+
+
+def check_cases(cases, target, least_share):
+    outcomes = {case.name: outcome(case, target) for case in cases}
+    assert [name for name, result in outcomes.items() if result == "wrong"] == []
+    assert list(outcomes.values()).count("passed") >= least_share * len(cases)
+
+
+def test_every_fifth_node_case():
+    check_cases(plain_tensor_cases()[::5], "reference", 0.9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "least_share"), [("reference", 0.93), ("cpu", 0.93), ("gpu", 0.75)])
+def test_all_node_cases(target, least_share):
+    check_cases(plain_tensor_cases(), target, least_share)
+
+
+def model_of(text):
+    return onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]>' + text)
+
+
+def test_a_fed_axis_may_change_between_runs():
+    model = model_of(
+        "g (float[n, 3] x, int64[1] axes) => (float[?] y) { y = ReduceSum<keepdims=0>(x, axes) }"
+    )
+    prepared = onnx_backend.prepare(model, target="reference")
+    for rows, axis in [(2, 0), (2, 1), (4, 1), (2, 0)]:
+        x = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
+        np.testing.assert_array_equal(prepared.run([x, np.array([axis])])["y"], x.sum(axis))
+
+
+def test_a_fed_initializer_lasts_for_one_run():
+    model = model_of("g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> { y = Mul(x, w) }")
+    prepared, x = onnx_backend.prepare(model, target="reference"), np.float32([3, 4])
+    assert prepared.run({"x": x, "w": x}).y.tolist() == [9, 16]
+    assert prepared.run([x]).y.tolist() == [3, 8]
+    with pytest.raises(pm.FeedError, match="takes the inputs"):
+        prepared.run([])
+
+
+def test_run_node():
+    node = onnx.helper.make_node("Relu", ["x"], ["y"])
+    assert onnx_backend.run_node(node, [np.float32([-1, 2])], target="reference")[0].tolist() == [0, 2]
