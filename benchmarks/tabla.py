@@ -50,9 +50,9 @@ LEARNERS = {
 
 def measure(graph, config, scheduler):
     """The program, its cycles, and the seconds from the graph to the program. Its values are checked."""
-    start = time.perf_counter()
+    start = time.process_time()
     program = tabla.compile_graph(graph, config, scheduler=scheduler)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     rng = np.random.default_rng(0)
     fed = [node for node in graph.nodes.values() if isinstance(node, pm.placeholder)]
     feeds = {node.name: rng.normal(size=node.dims) for node in fed}

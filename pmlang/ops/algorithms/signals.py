@@ -67,12 +67,10 @@ def _fourier(z: Complex, b: tuple[pm.index, ...], t: pm.index, turn: float) -> C
         with unlisted():
             length, gap = done * radix, gap // radix
         k, j, r = pm.indices(length, gap, radix, names="kjr")
-        if is_number(radix, 2):  # a butterfly, whose two results share a product
-            (h,) = pm.indices(done, names="h")
-            odd = _stored(
-                (*b, h, j), _turned((z[0][b, h, gap + j], z[1][b, h, gap + j]), h * (turn / length))
-            )
-            pairs = [(x[b, k % done, j], y[b, k % done, j]) for x, y in zip(z, odd)]
+        if is_number(radix, 2):  # a butterfly, whose two results have the same product
+            h = k % done
+            odd = _turned((z[0][b, h, gap + j], z[1][b, h, gap + j]), h * (turn / length))
+            pairs = [(x[b, h, j], y) for x, y in zip(z, odd)]
             parts: list[Operand] = [pm.where(k < done, x + y, x - y) for x, y in pairs]
         else:
             at = b, k % done, r * gap + j
