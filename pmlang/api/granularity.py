@@ -20,9 +20,13 @@ def as_graph(graph: Node, shapes: Mapping[str, Any], lower: bool) -> Node:
     return Lower()(graph) if lower and not isinstance(graph, LoweredGraph) else graph
 
 
+def as_program(graph: Node, shapes: Mapping[str, Any]) -> Program:
+    return to_program(*as_ordinary(graph), shapes=shapes).program
+
+
 def at_level(graph: Node, level: str, shapes: Mapping[str, Any]) -> Node | Program:
     if level not in ("graph", "program", "scalar"):
         raise UnsupportedError(f"the levels are graph, program and scalar, not {level!r}")
     if level == "program":
-        return to_program(*as_ordinary(graph), shapes=shapes).program
+        return as_program(graph, shapes)
     return as_graph(graph, shapes, lower=level == "scalar")

@@ -1,6 +1,7 @@
 """The commands and their options. Each imports what it needs when it runs, so that help is quick."""
 
 import io
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from pmlang.errors import PmlangError
+from pmlang.errors import FeedError, PmlangError
 
 app = typer.Typer(
     help="Run a formula or a network, look at it, store it, or compile it for an accelerator.",
@@ -51,7 +52,9 @@ _DATA = "[NAME=]FILE"
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", metavar=_DATA, help="A .npy, .npz or .safetensors file, or NAME=NUMBER."),
+    typer.Option(
+        "--input", "-i", metavar=_DATA, help="A .npy, .npz or .safetensors file, a number, or [1,2,3]."
+    ),
 ]
 Examples = Annotated[
     list[str] | None,
@@ -72,6 +75,14 @@ Results = Annotated[
     Path | None, typer.Option("--output", "-o", help="Write the results: .npz or .safetensors.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _protect(model: str, config: Path | None, outputs: list[Path | None]) -> None:
+    """An output that may have any name mustn't replace what the command reads."""
+    read = {Path(each).resolve() for each in (model, model.rpartition(":")[0], config) if each}
+    for path in outputs:
+        if path is not None and path.resolve() in read:
+            raise FeedError(f"{path} is read by this command, so it can't be written too")
 
 
 @app.command()
@@ -126,6 +137,7 @@ def compile(
     """Write an accelerator's program, or the source of the GPU or CPU kernels."""
     from pmlang.cli import accelerators, running
 
+    _protect(model, config, [output, image])
     if target in (CompileTarget.gpu, CompileTarget.cpu):
         for option, value in (
             ("--config", config),
@@ -157,6 +169,7 @@ def simulate(
     """Compile a model for an accelerator, and execute the program. With no input, only time it."""
     from pmlang.cli import accelerators
 
+    _protect(model, config, [html])
     accelerators.simulate(
         model, target.value, config, shape or [], calibrate or [], inputs or [], output, as_json, html
     )
@@ -234,7 +247,19 @@ def bench(
     """Time a model and each of its kernels. Inputs that aren't given are random."""
     from pmlang.cli import running
 
+    _protect(model, None, [trace])
     running.bench(model, inputs or [], shape or [], target.value, dtype, tune, trace)
+
+
+def _explained(error: PmlangError) -> str:
+    """In the command line's terms. A fault in an option has no line in a program of the user's."""
+    is_option = error.at is not None and Path(error.at.file).parent == Path(typer.__file__).parent
+    text = error.message if is_option else str(error)
+    if isinstance(error, FeedError) and re.search(
+        "needs a value|has no value|so it must be given", error.message
+    ):
+        return f"{text}\nGive arrays with --input [NAME=]FILE, and sizes with --shape NAME=N."
+    return text
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -244,7 +269,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="pmlang")
     except PmlangError as error:
-        sys.exit(f"pmlang: {error}")
+        sys.exit(f"pmlang: {_explained(error)}")
     except OSError as error:
         sys.exit(f"pmlang: {error.filename}: {error.strerror}" if error.filename else f"pmlang: {error}")
     except MemoryError as error:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +47,10 @@ def read_samples(graph: Node, options: Sequence[str]) -> list[dict[str, Any]]:
 
 def _read_option(graph: Node, option: str) -> dict[str, Any]:
     name, equals, text = ("", "", option) if Path(option).is_file() else option.partition("=")
-    if equals and (number := _number(text)) is not None:
-        return {name: number}
+    if equals and not text.strip():
+        raise FeedError(f"'{option}' needs a file or a number after its '='")
+    if equals and (numbers := _numbers(text)) is not None:
+        return {name: numbers}
     path = Path(text if equals else option).expanduser()
     contents = _read_file(path)
     if isinstance(contents, np.ndarray):
@@ -59,12 +63,19 @@ def _read_option(graph: Node, option: str) -> dict[str, Any]:
     return {name: contents[name] if name in contents else next(iter(contents.values()))}
 
 
-def _number(text: str) -> bool | int | float | None:
-    try:
+def _numbers(text: str) -> Any:
+    """A number, an array written out as in [1, 2], or else None."""
+    if re.fullmatch(r"[-+\d. ]+(,[-+\d. ]+)+", text):
+        raise FeedError(f"'{text}' could be one number or several: write 1.5, or [1,5] for an array")
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError):
         value = ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError):
-        return None
-    return value if isinstance(value, bool | int | float) else None
+        if isinstance(value, bool | int | float):
+            return value
+        if isinstance(value, list) and (array := np.array(value)).dtype.kind in "biuf":
+            return array
+    with suppress(ValueError):
+        return float(text)  # inf and nan
+    return None
 
 
 def _only_input(graph: Node, path: Path) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pmlang.api.explore import Exploration, explore
 from pmlang.api.explore.results import check_plot_path
+from pmlang.api.pictures.markup import counted
 from pmlang.cli.models import open_models
 from pmlang.cli.progress import counting, working
 from pmlang.cli.tables import format_table
@@ -81,7 +82,7 @@ def _summary(found: Exploration) -> str:
     lines = [format_table(columns, rows)] if rows else []
     lines += [f"... and {len(front) - len(rows):,} more"] if len(front) > len(rows) else []
     reasons = [row["reason"] for row in found.rows if row["cycles"] is None]
-    counts = f"{len(front):,} of {len(found.rows):,} rows are on the Pareto front."
-    lines.append(counts + f" {found.resumed:,} were already in the file." * bool(found.resumed))
-    lines += [f"{len(reasons):,} can't run, the first because {reasons[0]}"] if reasons else []
+    counts = f"The Pareto front has {len(front):,} of {counted(len(found.rows), 'row')}."
+    lines.append(counts + f" Resumed with {found.resumed:,} already in the file." * bool(found.resumed))
+    lines += [f"{len(reasons):,} infeasible. The first: {reasons[0]}"] if reasons else []
     return "\n".join(lines)

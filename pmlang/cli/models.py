@@ -6,7 +6,8 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ def open_models(
     for name, value in shapes.items():
         if name not in known:
             raise UnknownNameError.among(name, known, "--shape: there is no size or variable")
+        if len(value) > 1 and known[name].kind == "parameter":
+            raise ShapeError(f"--shape: '{name}' is a size, so it takes one number")
         shapes[name] = value[0] if len(value) == 1 and not known[name].dims else value
     return graphs, shapes
 
@@ -52,9 +55,10 @@ def _shape(option: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _graph(model: str) -> Node:
-    path = Path(model)
+    path = Path(model).expanduser()
     if script := _SCRIPT.fullmatch(model):
-        return _from_script(Path(script[1]), script[2])
+        with _as_a_module():
+            return _from_script(Path(script[1]).expanduser(), script[2])
     if path.suffix.lower() == ".onnx":
         return pm.from_onnx(path)
     if path.suffix.lower() == ".srdfg":
@@ -63,14 +67,30 @@ def _graph(model: str) -> Node:
         from pmlang.backends.tabla import read_graph
 
         return read_graph(path)
+    if path.suffix.lower() in (".pt", ".pth"):
+        raise FileFormatError(
+            f"{path} is a PyTorch pickle, and opening one runs its code. Export the model as ONNX,"
+            " or give FILE.py:NAME for a function that calls pm.from_pytorch"
+        )
     if not path.suffix and model in pm.models.BUILT_IN:
         return pm.models.BUILT_IN[model]()
-    if path.is_dir():
-        return pm.from_lattice(path)
+    if (model and path.is_dir()) or path.name == "graph.mlir":
+        return pm.from_lattice(path if path.is_dir() else path.parent)
     forms = (
         f"an .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or one of {', '.join(pm.models.BUILT_IN)}"
     )
     raise FileFormatError(f"'{model}' {'is not a model' if path.exists() else 'is not there'}; give {forms}")
+
+
+@contextmanager
+def _as_a_module() -> Iterator[None]:
+    """The user's program doesn't see our arguments, and what it prints doesn't mix with our JSON."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.argv = arguments
 
 
 def _from_script(path: Path, name: str | None) -> Node:
@@ -94,7 +114,7 @@ def _from_script(path: Path, name: str | None) -> Node:
         graph = found() if callable(found) and not isinstance(found, Node) else found
     except PmlangError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
         ]

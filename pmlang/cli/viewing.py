@@ -49,7 +49,7 @@ def show(
     is_counts, suffix = as_json or level == "ops", path.suffix.lower() if path else ""
     suffixes = (".json",) if as_json else () if is_counts else PICTURE_SUFFIXES
     if suffix and suffix not in (*suffixes, ".txt"):
-        raise FileFormatError(f"this is written as {' or '.join([*suffixes, '.txt'])}, not as {path}")
+        raise FileFormatError(f"{path} should end in {' or '.join([*suffixes, '.txt'])}")
     with working(f"Reading {model}"):
         graph, shapes = open_model(model, shape_options)
         shapes = read_feeds(graph, inputs) | shapes

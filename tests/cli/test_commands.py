@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -121,6 +123,42 @@ def test_bench_writes_a_trace(cli):
     assert any(each["ph"] == "X" for each in json.loads(Path("trace.json").read_text())["traceEvents"])
 
 
+def test_show_draws_and_simulate_writes_a_page(cli):
+    cli("show model.py --level scalar --input x.npy -o graph.svg")
+    assert "x(2)" in Path("graph.svg").read_text()
+    assert "Too large" in cli("show model.py --level scalar --shape n=1000 -o graph.dot")
+    report = json.loads(cli("simulate lenet --json --html page.html"))
+    assert f"{report['cycles']:,}" in Path("page.html").read_text()
+
+
+def test_explore_writes_the_rows_and_their_plot_and_resumes(cli):
+    Path("base.json").write_text('{"PES_PER_PU": 2}')
+    line = "explore regression.srdfg --shape m=40 --config base.json --jobs 1 -o rows.csv"
+    assert "3 of 3 rows" in cli(f"{line} --vary NUM_PUS:UNIT_BUS_LATENCY=1,2:0,4")
+    assert Path("rows.csv").read_text().splitlines()[2].startswith("regression.srdfg,2,0,")
+    assert Path("rows.pareto.svg").read_text().count("<circle") == 3
+    assert "1 already in the file" in cli(f"{line} --vary num_pus=[1,2]")
+
+
+def test_small_arrays_may_be_written_out(cli):
+    assert "[2 4 6]" in cli("run model.py --input x=[1,2,3] --target reference")
+    assert "nan" in cli("run regression.srdfg --input both.npz --input y=nan --target reference")
+
+
+def test_what_a_script_prints_stays_out_of_the_json(cli):
+    Path("loud.py").write_text(f"import argparse\nargparse.ArgumentParser().parse_args()\nprint(1)\n{SCRIPT}")
+    assert json.loads(cli("show loud.py --shape n=2 --json"))
+
+
+def test_a_lattice_folder_takes_its_sizes_from_inputs(cli, shared_data):
+    shutil.copytree(shared_data / "lattice" / "geometry_v2" / "add_right", "add")
+    with pytest.raises(SystemExit, match="--input"):
+        main(["bench", "add"])
+    given = "--input add/inputs.safetensors"
+    assert "output.features" in cli(f"show add/graph.mlir --level program {given}")
+    assert "kernels" in cli(f"compile add --target cpu {given} -o kernels.ll")
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -148,6 +186,20 @@ def test_bench_writes_a_trace(cli):
         ("compile lenet --target genesys --config bad.json -o out.json", "ARRAY_M"),
         ("compile lenet --target genesys --emit verilog -o out.json", "verilog"),
         ("simulate lenet -o out.npz", "only timing"),
+        ("simulate model.py --input x.npy --html out.html", "--calibrate"),
+        ("simulate model.py:make --html model.py", "can't be written too"),
+        ("compile lenet --target genesys --config bad.json -o ./bad.json", "can't be written too"),
+        ("show model.py --level program", "--shape NAME=N"),
+        ("show model.py -o out.jpg", ".svg or .png"),
+        ("show model.py --shape n=2x3", "takes one number"),
+        ("run weights.pt", "ONNX"),
+        ("run model.py --input x=1,5", "one number or several"),
+        ("run model.py --input x=", "needs a file or a number"),
+        ("explore lenet --vary IBUF_DEPTH=1,024 -o out.csv", "whole numbers"),
+        ("explore lenet --vary IBUF_DEPTH=8 --vary IBUF_DEPTH=16 -o out.csv", "varied twice"),
+        ("explore lenet --vary IBUF_DEPHT=8 -o out.csv", "did you mean 'IBUF_DEPTH'"),
+        ("explore lenet --vary ARRAY_N=8 -o out.xlsx", ".csv"),
+        ("explore lenet --vary ARRAY_N=8 --plot out.png -o out.csv", ".svg"),
     ],
 )
 def test_a_mistake_is_one_message_and_leaves_no_file(cli, line, words):
@@ -163,3 +215,11 @@ def test_a_mistake_is_one_message_and_leaves_no_file(cli, line, words):
 def test_the_installed_command_reports_on_standard_error():
     ended = subprocess.run([sys.executable, "-m", "pmlang", "show", "absent"], capture_output=True, text=True)
     assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (1, "", 1)
+
+
+def test_a_closed_pipe_is_no_error_to_report():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as stream:
+        command = [sys.executable, "-m", "pmlang", "show", "lenet"]
+        assert subprocess.run(command, stdout=stream, stderr=subprocess.PIPE).stderr == b""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import difflib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pmlang.backends import genesys, tabla
@@ -74,11 +75,17 @@ ACCELERATORS = {
 }
 
 
-def accelerator_for(target: str | None, keys: Iterable[str]) -> Accelerator:
+def _likeness(key: str, accelerator: Accelerator) -> float:
+    """A misspelt key counts a little, so that it is reported for the accelerator that was meant."""
+    return (key in accelerator.keys) + 0.01 * len(
+        difflib.get_close_matches(str(key), accelerator.keys, 1, 0.8)
+    )
+
+
+def accelerator_for(target: str | None, keys: Sequence[str]) -> Accelerator:
     """The one that is named, or else the one that has most of these keys: GeneSys, in a tie."""
     if target is None:
-        wanted = set(keys)
-        return max(ACCELERATORS.values(), key=lambda each: len(wanted.intersection(each.keys)))
+        return max(ACCELERATORS.values(), key=lambda each: sum(_likeness(key, each) for key in keys))
     if target not in ACCELERATORS:
         raise UnknownNameError(f"the accelerators are {' and '.join(ACCELERATORS)}, not {target!r}")
     return ACCELERATORS[target]

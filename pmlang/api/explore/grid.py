@@ -32,7 +32,10 @@ class Grid:
     def check_keys(self, accelerator: Accelerator) -> None:
         for key in self.keys:
             if key not in accelerator.keys:
-                raise UnknownNameError.among(key, accelerator.keys, f"a {accelerator.name} config has no key")
+                error = UnknownNameError.among(
+                    key, accelerator.keys, f"a {accelerator.name} config has no key"
+                )
+                raise ConfigError(f"{error}\nIts keys are {', '.join(accelerator.keys)}")
 
 
 def settings_at(point: Mapping[str, int], base: Settings, accelerator: Accelerator) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
 from contextlib import ExitStack
 from pathlib import Path
@@ -107,9 +107,9 @@ def _run_task(task: Task) -> Outcome:
     return _measure_in_worker(_models[task.model], task.settings)
 
 
-def _in_order_of_finishing(futures: Sequence[Any], wait: Callable[[Any], Iterable[Any]]) -> Outcomes:
+def _numbered(futures: Sequence[Any], finishing: Iterable[Any]) -> Outcomes:
     numbers = {future: number for number, future in enumerate(futures)}
-    for future in wait(futures):
+    for future in finishing:
         yield numbers[future], future.result()
 
 
@@ -118,7 +118,8 @@ def on_cores(models: Sequence[Model], tasks: Sequence[Task], jobs: int) -> Outco
         jobs, initializer=_start_worker, initargs=(models, os.getpid()), env=_ONE_THREAD
     )
     try:
-        yield from _in_order_of_finishing([pool.submit(_run_task, task) for task in tasks], as_completed)
+        futures = [pool.submit(_run_task, task) for task in tasks]
+        yield from _numbered(futures, as_completed(futures))
     except BrokenExecutor:
         raise DeviceError(f"a worker was killed, perhaps for want of memory; {_AGAIN}") from None
     finally:
@@ -149,6 +150,8 @@ def on_cluster(models: Sequence[Model], tasks: Sequence[Task], address: str) -> 
             for task in tasks
         ]
         try:
-            yield from _in_order_of_finishing(futures, distributed.as_completed)
-        except (distributed.KilledWorker, distributed.CancelledError, OSError) as error:
+            yield from _numbered(futures, distributed.as_completed(futures, loop=client.loop))
+        except PmlangError:
+            raise
+        except Exception as error:  # such as a lost scheduler, or a machine without pmlang
             raise DeviceError(f"the cluster failed: {error}; {_AGAIN}") from None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from pmlang.api.pictures.markup import counted
 
-MAX_BOXES = 400
+MAX_BOXES = 300
 # Graphviz takes time by the levels that arrows cross, so a few long ones cost as much as many short ones.
 _MAX_CROSSED_LEVELS = 4000
 _MAX_PARTS = 48
@@ -23,6 +23,7 @@ class Box:
     reads: Iterable[int] = ()  # positions of boxes
     group: str = ""  # boxes of one group are the first to be merged
     counts: Counter[str] = field(default_factory=Counter)  # of what it stands for
+    name: str = ""  # for a summary, if not the title
 
 
 @dataclass
@@ -52,8 +53,7 @@ def summarised(diagram: Diagram) -> Diagram:
         return diagram
     boxes, note = diagram.boxes, "Too large to draw in full: each box stands for "
     if any(box.group for box in boxes):
-        groups = [box.group or at for at, box in enumerate(boxes)]
-        diagram = replace(diagram, boxes=_merged(boxes, groups), note=note + "a layer or a variable.")
+        diagram = replace(diagram, boxes=by_group(boxes), note=note + "a layer or a variable.")
     boxes, parts = diagram.boxes, _MAX_PARTS
     while not diagram.is_drawable():
         computing = [at for at, box in enumerate(boxes) if box.kind not in VARIABLE_KINDS]
@@ -63,6 +63,10 @@ def summarised(diagram: Diagram) -> Diagram:
         diagram = replace(diagram, boxes=_merged(boxes, keys), note=note + "a run of steps.")
         parts //= 2
     return diagram
+
+
+def by_group(boxes: Sequence[Box]) -> list[Box]:
+    return _merged(boxes, [box.group or at for at, box in enumerate(boxes)])
 
 
 def tally(counts: Counter[str], most: int = 4) -> str:
@@ -82,6 +86,10 @@ def _merged(boxes: Sequence[Box], keys: Sequence[Hashable]) -> list[Box]:
     return merged
 
 
+def _name(box: Box) -> str:
+    return box.group or box.name or box.title
+
+
 def _summary(boxes: Sequence[Box]) -> Box:
     first, last = boxes[0], boxes[-1]
     counts: Counter[str] = Counter()
@@ -90,5 +98,5 @@ def _summary(boxes: Sequence[Box]) -> Box:
     if first.kind in VARIABLE_KINDS and not first.group:
         return Box(first.kind, counted(len(boxes), first.kind), [f"{first.title} … {last.title}"])
     is_one_group = first.group and first.group == last.group
-    title = first.group if is_one_group else f"{first.group or first.title} … {last.group or last.title}"
+    title = first.group if is_one_group else f"{_name(first)} … {_name(last)}"
     return Box("summary", title, [tally(counts)], group=first.group if is_one_group else "", counts=counts)

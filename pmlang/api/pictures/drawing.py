@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pmlang.api.granularity import at_level
+from pmlang.api.granularity import as_program, at_level
 from pmlang.api.pictures.diagram import Box, Diagram, summarised
-from pmlang.api.pictures.levels import graph_diagram, program_diagram, scalar_diagram
+from pmlang.api.pictures.levels import estimated_diagram, graph_diagram, program_diagram, scalar_diagram
 from pmlang.api.pictures.markup import printable, shortened
-from pmlang.errors import DeviceError, FileFormatError, GraphError, PmlangError, UnsupportedError
+from pmlang.errors import DeviceError, FileFormatError, GraphError, LimitError, PmlangError, UnsupportedError
 from pmlang.files import PathLike, write_atomically
 from pmlang.lang.node import Node
 from pmlang.lang.printer import is_graph
@@ -77,13 +77,20 @@ def draw(graph: Node, level: str = "graph", shapes: Mapping[str, Any] | None = N
     """A graph as it was written, as a "program" of statements, or as "scalar" operations."""
     if not isinstance(graph, Node):
         raise GraphError(f"draw takes a graph, not {type(graph).__name__}")
-    shown = at_level(graph, level, shapes or {})
-    if isinstance(shown, LoweredGraph):
-        diagram = scalar_diagram(shown)
-    else:
-        diagram = graph_diagram(shown) if isinstance(shown, Node) else program_diagram(shown)
-    diagram = summarised(diagram)
+    diagram = summarised(_diagram(graph, level, shapes or {}))
     return Drawing(_as_dot(diagram), diagram.note)
+
+
+def _diagram(graph: Node, level: str, shapes: Mapping[str, Any]) -> Diagram:
+    try:
+        shown = at_level(graph, level, shapes)
+    except LimitError:
+        if level != "scalar":
+            raise
+        return estimated_diagram(as_program(graph, shapes))
+    if isinstance(shown, LoweredGraph):
+        return scalar_diagram(shown)
+    return graph_diagram(shown) if isinstance(shown, Node) else program_diagram(shown)
 
 
 def notebook_picture(node: Node) -> dict[str, str]:

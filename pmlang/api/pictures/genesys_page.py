@@ -17,7 +17,7 @@ from pmlang.ir.dtypes import Array
 _UNITS = {"array": "blue", "simd": "violet"}
 _STAGES = {"load": "amber", "compute": "blue", "store": "green"}
 _PORTS = 4  # for inputs, parameters, accumulators and the SIMD unit
-_CLOSE_UPS, _TILES_IN_CLOSE_UP = 2, 24
+_CLOSE_UPS, _TILES_IN_CLOSE_UP = 3, 24
 
 
 def genesys_page(run: Simulation) -> str:
@@ -35,7 +35,11 @@ def genesys_page(run: Simulation) -> str:
         "Multiply-adds": brief(run.macs),
         "DRAM traffic": brief_bytes(run.dram_bytes),
     }
-    sections = [_layers(run.layers), _roofline(run.layers, peak, bus), _timeline(run)] if run.layers else []
+    sections = []
+    if layers := run.layers:
+        spans = list(map(_spans, layers))
+        sections += [_timeline(layers, spans, run.cycles), _layers(layers)]
+        sections += [_roofline(layers, peak, bus), _close_ups(layers, spans)]
     if run.host_steps:
         rows: list[list[str | int]] = [
             [shortened(step.name, 60), shortened(step.operation, 40), step.bytes] for step in run.host_steps
@@ -88,7 +92,7 @@ def _roofline(layers: Sequence[LayerReport], peak: int, bus: int) -> Markup:
     ]
     return section(
         "Roofline",
-        "A dot for each layer that multiplies, larger if it takes longer. Those that lose most are numbered."
+        "A dot for each layer that multiplies, larger if it takes longer."
         " Under a slope DRAM is the limit, and under the flat roof the array is.",
         roofline(works, "multiply-adds", peak, {f"all {_PORTS} ports": _PORTS * bus, "one port": bus}),
     )
@@ -98,27 +102,29 @@ def _lanes(spans: Mapping[str, Array]) -> list[Lane]:
     return [Lane(stage, colour, spans[stage]) for stage, colour in _STAGES.items()]
 
 
-def _timeline(run: Simulation) -> Markup:
-    spans = [
-        {stage: np.array(each, np.int64).reshape(-1, 2) for stage, each in layer.timeline().items()}
-        for layer in run.layers
-    ]
+def _spans(layer: LayerReport) -> dict[str, Array]:
+    return {stage: np.array(each, np.int64).reshape(-1, 2) for stage, each in layer.timeline().items()}
+
+
+def _timeline(layers: Sequence[LayerReport], spans: Sequence[Mapping[str, Array]], cycles: int) -> Markup:
     whole = {stage: np.concatenate([each[stage] for each in spans]) for stage in _STAGES}
-    parts = [(layer.name, layer.start, layer.start + layer.cycles) for layer in run.layers]
-    contents = [timeline(_lanes(whole), 0, run.cycles, parts)]
-    unlike = {(layer.stalls, layer.cycles): at for at, layer in reversed(list(enumerate(run.layers)))}
-    slowest = [unlike[key] for key in sorted(unlike, reverse=True)[:_CLOSE_UPS]]
-    for at in slowest if len(spans) > 1 or len(whole["compute"]) > _TILES_IN_CLOSE_UP else ():
-        layer, tiles = run.layers[at], spans[at]["compute"]
+    parts = [(layer.name, layer.start, layer.start + layer.cycles) for layer in layers]
+    explanation = (
+        "Loads, compute and stores overlap from tile to tile."
+        " Where tiles are too many to draw, height is the share of the time that is busy."
+    )
+    return section("Timeline", explanation, timeline(_lanes(whole), 0, cycles, parts))
+
+
+def _close_ups(layers: Sequence[LayerReport], spans: Sequence[Mapping[str, Array]]) -> Markup:
+    unlike = {(layer.stalls, layer.cycles): at for at, layer in reversed(list(enumerate(layers)))}
+    contents = []
+    for key in sorted(unlike, reverse=True)[:_CLOSE_UPS]:
+        layer, tiles = layers[at := unlike[key]], spans[at]["compute"]
         is_cut = len(tiles) > _TILES_IN_CLOSE_UP
         end = int(tiles[_TILES_IN_CLOSE_UP - 1, 1]) if is_cut else layer.start + layer.cycles
         shown = f"the first {_TILES_IN_CLOSE_UP} of " * is_cut + counted(len(tiles), "tile")
         heading = f"{at + 1}. {shortened(layer.name, 60)} stalls for {layer.stalls:,} cycles: {shown}"
         contents += [tag("h3", heading), timeline(_lanes(spans[at]), layer.start, end)]
-    return section(
-        "Timeline",
-        "Loading, computing and storing overlap from tile to tile; a store includes the SIMD work fused after"
-        " the array's. Where tiles are too many to draw, a lane's height is the share of the time that it is"
-        " busy. The layers that stall most follow, close up.",
-        *contents,
-    )
+    explanation = "Tile by tile. A store includes any SIMD work that is fused after the array's."
+    return section("The layers that stall most", explanation, *contents)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.api.pictures.diagram import MAX_BOXES, VARIABLE_KINDS, Box, Diagram, tally
+from pmlang.api.pictures.diagram import MAX_BOXES, VARIABLE_KINDS, Box, Diagram, by_group, tally
 from pmlang.api.pictures.markup import counted, shortened
-from pmlang.ir import Program, Reduce, Role, Statement
+from pmlang.ir import Program, Role, Statement
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.printer import format_statement
 from pmlang.ir.scalar_names import array_of
@@ -23,12 +24,13 @@ from pmlang.lang.printer import format_line, has_line
 from pmlang.lang.template import Template
 from pmlang.lang.variables import placeholder, state, write
 from pmlang.passes.lowering import LoweredGraph
+from pmlang.passes.lowering.expand import estimate_rows
 
 _ROLES = {Role.DATA: "input", Role.STATE: "state", Role.WEIGHT: "state", Role.SCALAR: "parameter"}
 
 
 def _sizes(dims: Sequence[Any]) -> str:
-    sizes = [shortened(size.name, 12) if isinstance(size, Node) else str(size) for size in dims]
+    sizes = [shortened(size.name, 20) if isinstance(size, Node) else str(size) for size in dims]
     return f"[{', '.join(sizes)}]" if sizes else ""
 
 
@@ -77,7 +79,12 @@ class _GraphBoxes:
             if isinstance(node, write) and isinstance(node.args[2], placeholder):
                 operands = nodes_in(node.args[:2])
             box = Box(
-                "operation", format_line(node), (), self.sources(operands), counts=Counter([node.op_name])
+                "operation",
+                format_line(node),
+                (),
+                self.sources(operands),
+                counts=Counter([node.op_name]),
+                name=node.name,
             )
             if not node.dims and not isinstance(node, write):
                 self.scalars.add(len(self.boxes))
@@ -96,7 +103,7 @@ class _GraphBoxes:
         reads = self.sources(self._versions.get(each, each) for each in operands if each not in hidden)
         details = [f"{shortened(each.name, 40)} {_sizes(each.dims)}" for each in node.outputs[:3]]
         details += [f"weights {' '.join(_sizes(each.dims) for each in weights[:4])}"] if weights else []
-        return Box("layer", node.op_name, details, reads, counts=Counter([node.op_name]))
+        return Box("layer", node.op_name, details, reads, counts=Counter([node.op_name]), name=node.name)
 
     def sources(self, operands: Iterable[Node]) -> list[int]:
         """The boxes that some nodes come from. A variable gets its box when it is first read."""
@@ -131,12 +138,12 @@ def program_diagram(program: Program) -> Diagram:
     boxes = [Box(_ROLES[role], tensor.name, [_sizes(tensor.shape)]) for tensor, role in inputs.items()]
     places = {tensor: at for at, tensor in enumerate([*inputs, *program.producers])}
     for statement in program.statements:
-        title = statement.out.name
-        details = format_statement(statement).splitlines()[:3] if len(places) <= MAX_BOXES else []
+        # The printer sets the ranges and the shared parts off with two spaces.
+        title, *details = re.split(r"\s{2,}", format_statement(statement))[:4]
         reads = [places[tensor] for tensor in statement.reads if tensor in places]
         layer = statement.label.layer.name if statement.label.layer else ""
-        box = Box("operation", title, details, reads, layer, Counter([_operation(statement)]))
-        boxes.append(replace(box, title=details[0], details=details[1:]) if details else box)
+        counts = Counter([_operation(statement)])
+        boxes.append(Box("operation", title, details, reads, layer, counts, statement.out.name))
     for name, tensor in program.outputs.items():
         boxes.append(
             Box("output", name, [_sizes(tensor.shape)], [places[tensor]] if tensor in places else [])
@@ -144,9 +151,19 @@ def program_diagram(program: Program) -> Diagram:
     return Diagram(program.name, boxes)
 
 
+def estimated_diagram(program: Program) -> Diagram:
+    """For a graph that is too large to lower: a box for each layer, with about how many scalars it has."""
+    counts = [estimate_rows(statement) for statement in program.statements]
+    boxes = program_diagram(program).boxes
+    for box, statement, count in zip((b for b in boxes if b.kind == "operation"), program.statements, counts):
+        box.title, box.counts = statement.out.name, +Counter({_operation(statement): count})
+        box.details = [tally(box.counts)]
+    title = f"{program.name}: about {counted(sum(counts), 'operation')}"
+    return Diagram(title, by_group(boxes), "Too large to lower: each box stands for a layer.")
+
+
 def _operation(statement: Statement) -> str:
-    op = getattr(statement.body, "op", "copy")
-    return f"{op}-reduction" if isinstance(statement.body, Reduce) else op
+    return getattr(statement.body, "op", "copy")
 
 
 def scalar_diagram(graph: LoweredGraph) -> Diagram:
