@@ -20,9 +20,9 @@ from pmlang.backends.tabla.placement import Policy, place_by_stages
 from pmlang.backends.tabla.program import TablaProgram
 from pmlang.backends.tabla.reading import read_graph
 from pmlang.backends.tabla.timetable import Placement, Timetable, make_timetable
-from pmlang.errors import ConfigError, ShapeError, UnknownNameError
+from pmlang.errors import ConfigError, UnknownNameError
 from pmlang.files import PathLike
-from pmlang.lang.feeds import require_fixed, resolve
+from pmlang.lang.feeds import resolve
 from pmlang.lang.node import Node
 from pmlang.lang.structure import uncollected
 from pmlang.passes import Lower, NormalizeGraph
@@ -73,15 +73,7 @@ def lowered_graph(graph: Node | PathLike, shapes: Mapping[str, Any]) -> LoweredG
     if not isinstance(graph, LoweredGraph):
         resolve(graph, shapes)  # NormalizeGraph would pass over a misspelt name
         return Lower()(NormalizeGraph({**shapes, "populate": False})(graph))
-    for name, size in shapes.items():
-        variable = graph.table.variables.get(name)
-        if variable is not None and variable.fixed is not None:
-            require_fixed(name, size, variable.fixed)
-        elif variable is None or variable.shape != (
-            tuple(size) if isinstance(size, tuple | list) else np.shape(size)
-        ):
-            raise ShapeError(f"'{graph.name}' is lowered already, so the size '{name}' can't be set")
-    return graph
+    return NormalizeGraph(shapes)(graph) if shapes else graph  # which checks that the sizes are its own
 
 
 class _Search:
