@@ -10,6 +10,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n auto --dist loadfile
 
 test-slow: .venv/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[slow]'
 	$(BIN)/pytest -m slow
 
 lint: .venv/.dev

@@ -104,7 +104,7 @@ def measure(make, operations):
 
 
 def import_seconds():
-    script = "import time, numpy; t = time.perf_counter(); import pmlang; print(time.perf_counter() - t)"
+    script = "import time, numpy; t = time.perf_counter(); import pmlang.lang; print(time.perf_counter() - t)"
     return min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
 
 
@@ -116,4 +116,4 @@ if __name__ == "__main__":
     for case in cases + [(chain, 10**4 * scale) for scale in scales]:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(pool.submit(measure, *case).result(), flush=True)
-    print(f"\nimport pmlang: {import_seconds():.3f} s beyond NumPy")
+    print(f"\nimport pmlang, with the language: {import_seconds():.3f} s beyond NumPy")

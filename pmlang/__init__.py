@@ -1,10 +1,12 @@
 """Write an algorithm once, as its formula; then check it, store it, run it fast or schedule it."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pmlang.errors import *  # noqa: F403
-from pmlang.lang import *  # noqa: F403
+
+if TYPE_CHECKING:
+    from pmlang.lang import *  # noqa: F403
 
 # Everything else is imported on first use, so that `import pmlang` stays quick.
 _HOMES = {
@@ -25,12 +27,17 @@ _HOMES = {
     "pb_store": "pmlang.proto",
     "quantize": "pmlang.passes.quantize",
 }
-_COLLECTIONS = ("pmlang.ops", "pmlang.passes")
-_SUBMODULES = {name: f"pmlang.{name}" for name in ("backends", "models", "onnx_backend", "ops", "passes")}
+_COLLECTIONS = ("pmlang.lang", "pmlang.ops", "pmlang.passes")
+_SUBMODULES = {
+    name: f"pmlang.{name}" for name in ("backends", "lang", "models", "onnx_backend", "ops", "passes")
+}
 _SUBMODULES["sparse"] = "pmlang.ops.sparse"
+_NOT_EXPORTED = ("Any", "TYPE_CHECKING", "importlib", *_HOMES, *_SUBMODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return [each for each in __dir__() if not each.startswith("_") and each not in _NOT_EXPORTED]
     if name in _SUBMODULES:
         return importlib.import_module(_SUBMODULES[name])
     for home in [_HOMES[name]] if name in _HOMES else () if name.startswith("__") else _COLLECTIONS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,10 +14,14 @@ PathLike = str | os.PathLike[str]
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A stream whose contents take the place of `path` when the block ends without an error."""
+    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device can't be replaced
+        with open(path, "wb") as stream:
+            yield stream
+        return
     target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
+        target.parent.mkdir(parents=True, exist_ok=True)
         with open(draft, "xb") as stream:
             if target.exists():
                 draft.chmod(target.stat().st_mode & 0o777)
@@ -25,8 +29,12 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(target)
+    except OSError as error:
+        error.filename = os.fspath(path) if error.filename in (None, str(draft)) else error.filename
+        raise
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def write_atomically(path: PathLike, contents: bytes | str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import GraphError
+from pmlang.errors import DTypeError, GraphError
 from pmlang.ir import Program
 from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang.elaboration import Elaboration
@@ -86,10 +86,11 @@ def to_program(
     type of every floating-point array. An array that is neither fed nor declared has type `assumed`;
     if that is None, any missing value is an error.
     """
+    real = None if dtype is None else as_dtype(dtype)
+    if real is not None and real.kind != "f":
+        raise DTypeError(f"dtype is the type of the floating-point arrays, so it can't be {real}")
     given = shape_feeds(graph, shapes or {}) | resolve(graph, feeds or {})
-    run = Elaboration(
-        graph, given, compiling=True, assumed=assumed, real=None if dtype is None else as_dtype(dtype)
-    )
+    run = Elaboration(graph, given, compiling=True, assumed=assumed, real=real)
     keys = default_outputs(graph) if outputs is None else outputs
     if not keys:
         raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.ir.dtypes import FLOAT64, OPEN
-from pmlang.lang import array_meaning, host
+from pmlang.lang import array_meaning, host, sizes
 from pmlang.lang.elaboration import Elaboration, is_array
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, var_index
 from pmlang.lang.feeds import ArraySpec, conform
@@ -96,6 +96,8 @@ def _(node: func_op, run: Elaboration) -> Any:
     if node.function is None and node.op_name == "getitem" and array_meaning.is_array_slice(node, run):
         return array_meaning.sliced(node, run)
     function = node.function or host.BUILT_IN[node.op_name]
+    if function in (sizes.same_size, sizes.checked_size, sizes.broadcast_size):  # a size is built in anyway
+        return function(*run.python(node.args))
     return function(*_on_host(run, node, node.args), **_on_host(run, node, node.kwargs))
 
 

@@ -3,6 +3,14 @@
 from pmlang.passes.base import Pass, pass_registry, register_pass
 from pmlang.passes.counting import CountNodes, CountOpTypes
 from pmlang.passes.granularity import Lower, NormalizeGraph
+from pmlang.passes.layers import (
+    CollectDNNShapes,
+    FuseOps,
+    RenameMultiDimOps,
+    SplitOps,
+    UpdateBatchSize,
+    UpdateLayout,
+)
 from pmlang.passes.scalar import (
     FoldConstants,
     RemoveDeadOperations,
@@ -12,14 +20,20 @@ from pmlang.passes.scalar import (
 )
 
 __all__ = [
+    "CollectDNNShapes",
     "CountNodes",
     "CountOpTypes",
     "FoldConstants",
+    "FuseOps",
     "Lower",
     "NormalizeGraph",
     "Pass",
     "RemoveDeadOperations",
+    "RenameMultiDimOps",
     "ShareSubexpressions",
+    "SplitOps",
+    "UpdateBatchSize",
+    "UpdateLayout",
     "pass_registry",
     "register_pass",
     "scalar_statistics",

@@ -12,7 +12,7 @@ from pmlang.errors import FeedError, ShapeError
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration, is_python_number
 from pmlang.lang.expressions import OPERATORS, func_op, index, index_op, var_index
-from pmlang.lang.feeds import ArraySpec, as_size
+from pmlang.lang.feeds import ArraySpec, as_size, require_fixed
 from pmlang.lang.node import Node, map_nodes, nodes_in
 from pmlang.lang.structure import copy_graph, reachable, uncollected
 from pmlang.lang.template import Template
@@ -37,7 +37,9 @@ class NormalizeGraph(Pass):
         self.shapes = dict(shapes or {})
 
     def package_pass(self, node: Node, ctx: Any) -> Node:
-        if not isinstance(node, LoweredGraph):
+        if isinstance(node, LoweredGraph):
+            _require_same_sizes(node, self.shapes)
+        else:
             bind_sizes(node, self.shapes)
             node.kwargs["populated"] = bool(self.shapes.get("populate", True))
             attach_elements(node)
@@ -71,6 +73,16 @@ class Lower(Pass):
 
     def _stays_whole(self, node: Node) -> bool:
         return isinstance(node, Template) and node.op_name in self.supported_ops
+
+
+def _require_same_sizes(graph: LoweredGraph, shapes: Mapping[str, Any]) -> None:
+    for name, variable in graph.table.variables.items():
+        if name in shapes and variable.fixed is not None:
+            require_fixed(name, shapes[name], variable.fixed)
+        elif name in shapes and variable.shape not in ((), (1,)):
+            given = tuple(shapes[name]) if isinstance(shapes[name], tuple | list) else np.shape(shapes[name])
+            if given != variable.shape:
+                raise ShapeError(f"'{name}' was lowered with shape {variable.shape}, not {given}")
 
 
 def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:

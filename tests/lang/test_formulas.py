@@ -160,7 +160,7 @@ def test_unpacked_to_nodes_and_back(case):
     check(lowered("y", FEEDS), expected)
 
 
-@pytest.mark.parametrize("target", ["reference"])
+@pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
 @pytest.mark.parametrize("case", CASES)
 def test_every_target(case, target):
     formula, expected = CASES[case]

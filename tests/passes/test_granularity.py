@@ -40,6 +40,9 @@ def test_a_size_must_be_given_and_then_holds():
         assert graph("w", x=[1, 2], w=[0, 0], y=1, m=2, mu=0.5).tolist() == [0.5, 1]
         with pytest.raises(ValueError, match="normalized with 2"):
             graph("w", x=[1, 2], w=[0, 0], y=1, m=3)
+        for sizes in ({"m": 3}, {"x": (3,)}):
+            with pytest.raises(ValueError, match="2"):
+                pm.NormalizeGraph(sizes)(graph)
 
 
 def test_lowered_names_and_order():
