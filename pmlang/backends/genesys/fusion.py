@@ -23,6 +23,10 @@ class Group:
     reduction: Statement | None
     labels: tuple[Label, ...]
 
+    @property
+    def statements(self) -> tuple[Statement, ...]:
+        return (self.reduction, self.last) if self.reduction else (self.last,)
+
 
 def groups(program: Program, static: Static, width: int) -> Iterator[Group | Statement]:
     """The work that depends on data, in order. A bare statement is one that the host must run."""
@@ -74,9 +78,10 @@ def _merges(
             for each in statement.loads
             if each.tensor in sizes and is_aligned(each, statement) and has_one_use(each.tensor, program)
         ]
-        # Of two reductions, one must be stored, and the narrower costs less.
-        for tensor in sorted(private, key=lambda each: -each.dtype.itemsize):
-            if (tensor in carried and out in carried) or size + sizes[tensor] > _MAX_OPERATIONS:
+        for tensor in private:
+            # Sums that have been narrowed to bytes are cheap to store, so wider work starts a new layer.
+            is_finished = out in carried or tensor.dtype.itemsize == 1 < out.dtype.itemsize
+            if (tensor in carried and is_finished) or size + sizes[tensor] > _MAX_OPERATIONS:
                 continue
             size += sizes[tensor]
             if tensor in carried:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pmlang.backends.genesys.codelet import Codelet
-from pmlang.ir import Apply, Reduce, Statement, Tensor
+from pmlang.ir import Apply, Layer, Reduce, Statement, Tensor
 from pmlang.ir.traverse import postorder
 from pmlang.passes.quantize.operands import Static, is_view
 
@@ -25,19 +25,39 @@ class HostStep:
 
 
 def with_host_steps(work: Sequence[Codelet | Statement], static: Static) -> list[Codelet | HostStep]:
+    """The host waits until a layer needs one of its results, so that it breaks in seldom."""
     kinds = _conversions(work, static)
     result: list[Codelet | HostStep] = []
-    for on_host, run in itertools.groupby(work, lambda each: isinstance(each, Statement)):
-        items = list(run)
-        statements = [each for each in items if isinstance(each, Statement)]
-        result += [] if on_host else [each for each in items if isinstance(each, Codelet)]
-        for (kind, layer), group in itertools.groupby(
-            statements, lambda each: (kinds.get(each.out, "step"), each.label.layer)
-        ):
-            members = tuple(group)
-            name = layer.name if layer else members[-1].label.name or members[-1].out.name
-            result.append(HostStep(name, layer.op_name if layer else _operations(members), kind, members))
-    return result
+    waiting: dict[Tensor, Statement] = {}
+    for each in work:
+        if isinstance(each, Statement):
+            waiting[each.out] = each
+            continue
+        if any(operand.tensor in waiting for operand in each.inputs):
+            result += _steps(list(waiting.values()), kinds)
+            waiting.clear()
+        result.append(each)
+    return [*result, *_steps(list(waiting.values()), kinds)]
+
+
+def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, str]) -> Iterator[HostStep]:
+    titles = dict(zip(statements, _titles(statements, kinds)))
+    for (kind, layer), group in itertools.groupby(statements, titles.__getitem__):
+        members = tuple(group)
+        name = layer.name if layer else members[-1].label.name or members[-1].out.name
+        yield HostStep(name, layer.op_name if layer else _operations(members), kind, members)
+
+
+def _titles(statements: Sequence[Statement], kinds: Mapping[Tensor, str]) -> list[tuple[str, Layer | None]]:
+    """The kind and the layer under which each is listed. Scaling is listed with the step that it serves."""
+    titles = [(kinds.get(each.out, "step"), each.label.layer) for each in statements]
+    for scaling, order in (("quantize", 1), ("dequantize", -1)):
+        places = range(len(titles))[::order]
+        for before, at in itertools.pairwise(places):
+            kind, layer = titles[at]
+            if layer and layer.op_name == scaling and kind == titles[before][0] == "step":
+                titles[at] = titles[before]
+    return titles
 
 
 def _operations(statements: Sequence[Statement]) -> str:
@@ -49,7 +69,7 @@ def _operations(statements: Sequence[Statement]) -> str:
 def _conversions(work: Sequence[Codelet | Statement], static: Static) -> dict[Tensor, str]:
     """The statements that only scale or move an input on its way in, or an output on its way out."""
     statements = [each for each in work if isinstance(each, Statement)]
-    sources = {each.out: static.varying(each)[0] for each in statements if _only_converts(each, static)}
+    sources = {each.out: static.varying(each)[0] for each in statements if only_converts(each, static)}
     computed = {each.out for each in statements} | {
         each.result.layout.tensor for each in work if isinstance(each, Codelet)
     }
@@ -68,7 +88,7 @@ def _conversions(work: Sequence[Codelet | Statement], static: Static) -> dict[Te
     return kinds
 
 
-def _only_converts(statement: Statement, static: Static) -> bool:
+def only_converts(statement: Statement, static: Static) -> bool:
     body = statement.body
     if len(static.varying(statement)) != 1 or statement.write or body.can_fail or isinstance(body, Reduce):
         return False

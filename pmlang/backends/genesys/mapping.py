@@ -9,13 +9,14 @@ from dataclasses import replace
 from pmlang.backends.genesys.codelet import ArrayPart, Buffer, Codelet, Operand, Packed, Rows, Span
 from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.fusion import Group, groups
+from pmlang.backends.genesys.host import only_converts
 from pmlang.backends.genesys.naming import layer_name, loop_names
 from pmlang.backends.genesys.nest import Nest, in_two_stages, padded_load, useful_splits
 from pmlang.backends.genesys.placing import Placing, runs_along
 from pmlang.backends.genesys.ranges import contains
 from pmlang.backends.genesys.selection import VMEMS, Allocation, Selection, Value, lane_operations
 from pmlang.backends.genesys.timing import ceil_div
-from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, affine
+from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine
 from pmlang.ir.build import apply, cast, constant, where
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.traverse import in_order, loads, postorder
@@ -27,7 +28,17 @@ _WORTH_UNROLLING = 0.5
 
 def map_program(program: Program, placing: Placing) -> Iterator[Codelet | Statement]:
     """Each layer, and each statement for the host, in the order in which they run."""
-    for each in groups(program, placing.static, placing.config.accumulator_bits):
+    static, outputs = placing.static, set(program.outputs.values())
+    at_hand = set(program.inputs) - static  # the tensors that no host step has computed
+    for each in groups(program, static, placing.config.accumulator_bits):
+        if isinstance(each, Statement):
+            is_converted = only_converts(each, static) and at_hand.issuperset(static.varying(each))
+            at_hand.update([each.out] if is_converted else [])
+        elif _is_worth_sending(each, at_hand, outputs):
+            at_hand.add(each.last.out)
+        else:
+            yield from each.statements
+            continue
         pending = [each]
         while pending:
             if isinstance(work := pending.pop(), Statement):
@@ -39,6 +50,17 @@ def map_program(program: Program, placing: Placing) -> Iterator[Codelet | Statem
                 yield from placing.host
                 placing.host.clear()
                 yield codelet
+
+
+def _is_worth_sending(group: Group, at_hand: set[Tensor], outputs: set[Tensor]) -> bool:
+    """Light work among host steps, such as the positions in a sort, stays with them."""
+    first = group.statements[0]
+    is_heavy = isinstance(first.body, Reduce) and (
+        product_of_views(first.body.body) is not None
+        or all(each.dtype.name == "int8" for each in first.reads)
+    )
+    reads = (tensor for statement in group.statements for tensor in statement.reads)
+    return is_heavy or group.last.out in outputs or not at_hand.isdisjoint(reads)
 
 
 class _Mapping:
@@ -77,7 +99,7 @@ class _Mapping:
         """The halves of a reduction on the SIMD unit whose terms can't all be in VMEM at once."""
         if self.factors or not self.nest.reduced:
             return None
-        config, source = self.placing.config, self.group.reduction or self.group.last
+        config, source = self.placing.config, self.group.statements[0]
         operations = lane_operations(source, self.placing.static, config.accumulator_bits) or 0
         is_simple = all(map(padded_load, product_of_views(self.nest.term) or [self.nest.term]))
         is_simple = is_simple and not self.placing.ranges.may_wrap(uncast(self.nest.term))

@@ -13,7 +13,7 @@ def layer_name(group: Group) -> tuple[str, str]:
     layers = list(dict.fromkeys(label.layer for label in group.labels if label.layer))
     if layers:
         return layers[0].name, "_".join(layer.op_name for layer in layers)
-    body = (group.reduction or group.last).body
+    body = group.statements[0].body
     kind = "elementwise" if not isinstance(body, Reduce) else "sum" if body.op == "add" else body.op
     return group.labels[-1].name or group.last.out.name, kind
 

@@ -44,7 +44,7 @@ class Nest:
 
     @classmethod
     def of(cls, group: Group) -> Nest:
-        last, source = group.last, group.reduction or group.last
+        last, source = group.last, group.statements[0]
         total = Load(Tensor("", (), source.out.dtype), ())
         nest = cls(last.out, tuple(map(affine, last.axes)), last.axes, last.body, total, total)
         if not isinstance(source.body, Reduce):
@@ -113,21 +113,23 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
     element, guards = view
     if not guards:
         return element, None
-    sizes = zip(element.subscripts, element.tensor.shape)
-    inside = [each for position, size in sizes for each in (position, size - 1 - position)]
-    for condition, outcome, fill in guards:
-        tests = list(_conjuncts(condition, outcome))
-        margins = [facts([test]) for test in tests]
-        is_exact = all(margins) and not any(
-            isinstance(test, Apply) and test.op in ("eq", "ne") for test, _ in tests
-        )
-        if (
-            not is_exact
-            or fill.value != guards[0][2].value
-            or any(bounds(each, inside)[0] < 0 for (each,) in margins)
-        ):
-            return None
-    return element, int(guards[0][2].value)
+    tests = [test for condition, outcome, _ in guards for test in _conjuncts(condition, outcome)]
+    if len({fill.value for _, _, fill in guards}) > 1 or any(len(facts([test])) != 1 for test in tests):
+        return None
+    if any(isinstance(test, Apply) and test.op in ("eq", "ne") for test, _ in tests):
+        return None
+    margins, subscripts, shape = facts(tests), list(element.subscripts), element.tensor.shape
+    for margin in margins:
+        inside = [
+            each for position, size in zip(subscripts, shape) for each in (position, size - 1 - position)
+        ]
+        if bounds(margin, inside)[0] < 0:
+            # On an axis of one element the subscript is 0, and only the guard says what it was.
+            spare = [axis for axis, size in enumerate(shape) if size == 1 and not subscripts[axis].terms]
+            if not spare or not (margin.high == 0 or -margin in margins):
+                return None
+            subscripts[spare[-1]] = margin
+    return Load(element.tensor, tuple(subscripts)), int(guards[0][2].value)
 
 
 def _conjuncts(condition: Expr, outcome: bool) -> Iterator[tuple[Expr, bool]]:
@@ -144,7 +146,7 @@ def _conjuncts(condition: Expr, outcome: bool) -> Iterator[tuple[Expr, bool]]:
 
 def in_two_stages(group: Group, limit: int, names: Names) -> tuple[Group, Group]:
     """A reduction too long for the scratchpad, as folds of at most `limit` terms and a fold of those."""
-    source = group.reduction or group.last
+    source = group.statements[0]
     reduction, rank = source.body, len(source.axes)
     assert isinstance(reduction, Reduce)
     extents, term = [index.extent for index in reduction.over], reduction.body

@@ -58,6 +58,10 @@ class Ranges:
             case Reduce("add", over, body):
                 count = int(np.prod([index.extent for index in over], dtype=object))
                 return self.of(body)[0] * count, self.of(body)[1] * count
+            case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high))),)) if (
+                low <= 0 <= high
+            ):
+                return int(max(low, -(2**64))), int(min(high, 2**64))  # of floats too, as NaN becomes 0
             case Apply("cast", (operand,)) if operand.dtype.kind == "f":
                 return range_of_type(expr.dtype)
             case Apply(op, operands):

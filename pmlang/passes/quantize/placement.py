@@ -30,9 +30,10 @@ def integer_statements(program: Program, static: Static) -> set[Tensor]:
         if not _is_quantizable(statement, static):
             continue
         sources = [tensor in chosen or tensor in program.inputs for tensor in static.varying(statement)]
-        if _is_contraction(statement):
+        is_fold = isinstance(statement.body, Reduce)
+        if _is_contraction(statement, static):
             cheap.add(statement.out)
-        elif not (all(sources) if _multiplies_data(statement, static) else any(sources)):
+        elif not (all(sources) if _multiplies_data(statement, static) else is_fold or any(sources)):
             continue
         elif _finishes(statement, cheap, program, static):
             cheap.add(statement.out)
@@ -46,8 +47,13 @@ def integer_statements(program: Program, static: Static) -> set[Tensor]:
     return chosen
 
 
-def _is_contraction(statement: Statement) -> bool:
-    return isinstance(statement.body, Reduce) and product_of_views(statement.body.body) is not None
+def _is_contraction(statement: Statement, static: Static) -> bool:
+    """Whether it sums products in which weights, or both operands, are used more than once."""
+    factors = product_of_views(statement.body.body) if isinstance(statement.body, Reduce) else None
+    if factors is None:
+        return False
+    first, second = (each.indices for each in factors)
+    return any(map(static.covers, factors)) or bool(first - second and second - first)
 
 
 def _multiplies_data(statement: Statement, static: Static) -> bool:

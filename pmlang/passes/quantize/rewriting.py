@@ -12,7 +12,7 @@ import numpy as np
 
 from pmlang.ir import Apply, Expr, Label, Layer, Load, Program, Reduce, Role, Statement, Tensor, box
 from pmlang.ir.build import apply, cast, constant, load, where
-from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT32
+from pmlang.ir.dtypes import FLOAT32, FLOAT64
 from pmlang.ir.traverse import loads
 from pmlang.passes.quantize.forms import ZERO, Calibration, Form, Stored, Term, Weights, Widths
 from pmlang.passes.quantize.operands import Static, has_one_use, is_aligned, product_of_views, uncast, viewed
@@ -243,7 +243,7 @@ class Rewriting:
         real = np.promote_types(tensor.dtype, FLOAT32)
         inverse = self.parameters.declare(f"{tensor.name}.inverse_scale", (), real)
         scaled = apply("mul", cast(load(tensor, box(tensor.shape)), real), inverse)
-        value = self._saturated(cast(apply("round", scaled), INT32))
+        value = self._saturated(apply("round", scaled))
         out = self._emit(tensor, "int", value, _conversion(tensor, "quantize"))
 
         def recipe(known: Calibration) -> None:

@@ -98,6 +98,19 @@ def test_two_convolutions(data, design, rng):
     assert groups > 1 or depth == 1 or not simulation.host_steps
 
 
+@pytest.mark.parametrize(("image", "kernel"), [((1, 1), 3), ((1, 4), 3), ((5, 1), 2), ((1, 1), 5)])
+def test_padding_around_a_single_row_or_column(image, kernel, rng):
+    x, w0, w1 = int8(rng, 1, 5, *image), int8(rng, 6, 5, 1, 1), int8(rng, 7, 6, kernel, kernel)
+    with pm.Node(name="thin") as graph:
+        hidden = requantized(conv_layer(pm.input("x", x.shape, dtype="int8"), w0, "w0"), 8)
+        pm.conv(wide(hidden), wide(weight("w1", w1)), pm.output("y"), pad=kernel // 2, stride=2)
+    got, simulation = run(graph, config(), x=x)
+    np.testing.assert_array_equal(
+        got, convolve(np.clip(convolve(x, w0, 1, 0) >> 8, -128, 127), w1, 2, kernel // 2)
+    )
+    assert not simulation.host_steps
+
+
 @settings(max_examples=40)
 @given(st.tuples(*[st.integers(1, 70)] * 3), st.booleans(), configs, seeds)
 def test_gemm(sizes, is_weight, design, rng):

@@ -1,0 +1,169 @@
+"""Mask R-CNN for one image and a fixed number of regions: ResNet-50, a feature pyramid and three heads."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang import ops
+from pmlang.errors import ShapeError
+from pmlang.ir.dtypes import FLOAT32, Array
+from pmlang.lang import Node, Template
+from pmlang.models.images import resnet_stages
+from pmlang.models.network import Network, WeightsFile, network
+from pmlang.ops.defining import result_indices
+
+_WIDTH = 256
+_ASPECTS = (0.5, 1.0, 2.0)
+_MAX_OVERLAP = 0.7
+
+
+class upsample_add(Template):
+    """`fine`, plus `coarse` at twice its size."""
+
+    def define_graph(self, fine: Node, coarse: Node, out: Node) -> None:
+        n, c, y, x = result_indices(out, fine.dims, "ncyx")
+        out[n, c, y, x] = fine[n, c, y, x] + coarse[n, c, y // 2, x // 2]
+
+
+class upsample_conv(Template):
+    """A transposed convolution of size and stride 2, in which each result has one source pixel."""
+
+    def define_graph(self, data: Node, w: Node, bias: Node, out: Node) -> None:
+        regions, channels, height, width = data.dims
+        n, o, y, x = result_indices(out, (regions, w.dims[1], 2 * height, 2 * width), "noyx")
+        (c,) = pm.indices(channels, names="c")
+        out[n, o, y, x] = pm.sum(c, data[n, c, y // 2, x // 2] * w[c, o, y % 2, x % 2]) + bias[o]
+
+
+def _anchors(side: int, size: int) -> Array:
+    """(centre x, centre y, width, height) for each aspect, row and column of a level."""
+    stride = size / side
+    aspect, y, x = np.meshgrid(np.sqrt(_ASPECTS), *[(np.arange(side) + 0.5) * stride] * 2, indexing="ij")
+    return np.stack([x, y, 8 * stride / aspect, 8 * stride * aspect], -1).reshape(-1, 4).astype(FLOAT32)
+
+
+def _largest(scores: Node, count: int) -> tuple[Node, Node]:
+    values, positions = pm.temp(), pm.temp()
+    ops.top_k(scores, values, positions, count)
+    return values, positions
+
+
+class select_regions(Template):
+    """The best boxes, as (left, top, right, bottom), from each level's scores and then its offsets.
+
+    Of 8 candidates for each region, those that overlap a better candidate go to the back.
+    """
+
+    def define_graph(self, *operands: Node, size: int = 0, regions: int = 0) -> None:
+        *maps, out = operands
+        levels = len(maps) // 2
+        scores, offsets = pm.temp(), pm.temp()
+        ops.concat(*(pm.reshape(each, (-1,)) for each in maps[:levels]), scores)
+        by_anchor = (
+            pm.transpose(pm.reshape(each, (len(_ASPECTS), 4, -1)), (0, 2, 1)) for each in maps[levels:]
+        )
+        ops.concat(*(pm.reshape(each, (-1, 4)) for each in by_anchor), offsets)
+        anchors = pm.variable(np.concatenate([_anchors(each.dims[-1], size) for each in maps[:levels]]))
+        count = min(8 * regions, scores.dims[0])
+        _, best = _largest(scores, count)
+        i, j, edge = pm.indices(count, count, 4)
+        anchor, axis, boxes = best[i], edge % 2, pm.temp(shape=(count, 4))
+        centre = anchors[anchor, axis] + offsets[anchor, axis] * anchors[anchor, axis + 2]
+        half = 0.5 * anchors[anchor, axis + 2] * pm.exp(pm.minimum(offsets[anchor, axis + 2], 4))
+        boxes[i, edge] = pm.clip(0, size, pm.where(edge < 2, centre - half, centre + half))
+
+        def area(a: Node, b: Node) -> Node:
+            width, height = (
+                pm.maximum(
+                    pm.minimum(boxes[a, k + 2], boxes[b, k + 2]) - pm.maximum(boxes[a, k], boxes[b, k]), 0
+                )
+                for k in (0, 1)
+            )
+            return width * height
+
+        shared, rank = area(i, j), pm.temp(shape=(count,))
+        is_hidden = (j < i) & (shared > _MAX_OVERLAP * (area(i, i) + area(j, j) - shared))
+        rank[i] = -(i + count * pm.max(j, pm.where(is_hidden, 1, 0)))
+        _, kept = _largest(rank, regions)
+        region, edge = result_indices(out, (regions, 4))
+        out[region, edge] = boxes[kept[region], edge]
+
+
+class align_regions(Template):
+    """Each box as `side` by `side` bilinear samples of the pyramid's level that suits its area."""
+
+    def define_graph(self, boxes: Node, *operands: Node, size: int = 0, side: int = 0) -> None:
+        *levels, out = operands
+        regions = boxes.dims[0]
+        r, point, axis = pm.indices(regions, side * side, 2)
+        grid = pm.temp(shape=(1, regions, side * side, 2))
+        share = (pm.cast(FLOAT32, pm.where(axis < 1, point % side, point // side)) + 0.5) / side
+        grid[0, r, point, axis] = (boxes[r, axis] + share * (boxes[r, axis + 2] - boxes[r, axis])) * (
+            2 / size
+        ) - 1
+        r, c, y, x = result_indices(out, (regions, levels[0].dims[1], side, side), "rcyx")
+        area = (boxes[r, 2] - boxes[r, 0]) * (boxes[r, 3] - boxes[r, 1])
+        value = None
+        for number, level in enumerate(levels):
+            ops.grid_sample(level, grid, sampled := pm.temp(), padding="border")
+            own = sampled[0, c, r, y * side + x]
+            value = own if value is None else pm.where(area >= (56 << number) ** 2, own, value)
+        out[r, c, y, x] = value
+
+
+def _pyramid(net: Network, stages: list[Node]) -> list[Node]:
+    levels: list[Node] = []
+    above = None
+    for number, stage in reversed(list(enumerate(stages))):
+        merged = net.conv(f"fpn.inner{number}", stage, _WIDTH, 1)
+        above = merged if above is None else net.layer(upsample_add, f"fpn.merge{number}", merged, above)
+        levels.insert(0, net.conv(f"fpn.layer{number}", above, _WIDTH, 3))
+    return [*levels, net.layer(ops.max_pool, "fpn.pool", levels[-1], kernel_size=1, stride=2)]
+
+
+def _proposals(net: Network, levels: list[Node]) -> list[Node]:
+    """Each level's scores, then each level's offsets. The levels share their weights."""
+    shapes = {"conv": (_WIDTH, 3), "scores": (len(_ASPECTS), 1), "offsets": (4 * len(_ASPECTS), 1)}
+    weights = {
+        part: (
+            net.weight(f"rpn.{part}.weight", (filters, _WIDTH, width, width), spread=0.01),
+            net.weight(f"rpn.{part}.bias", (filters,)),
+        )
+        for part, (filters, width) in shapes.items()
+    }
+
+    def conv(part: str, number: int, x: Node) -> Node:
+        return net.layer(ops.conv_bias, f"rpn.{part}{number}", x, *weights[part], pad=shapes[part][1] // 2)
+
+    hidden = [net.layer(ops.relu, f"rpn.relu{k}", conv("conv", k, level)) for k, level in enumerate(levels)]
+    return [conv(part, k, x) for part in ("scores", "offsets") for k, x in enumerate(hidden)]
+
+
+def maskrcnn(
+    size: int = 256, regions: int = 32, classes: int = 91, seed: int = 0, weights: WeightsFile = None
+) -> Node:
+    """Gives "output", the logits of each region's masks, with its "boxes", class "scores" and "offsets"."""
+    if size < 64 or size % 32:
+        raise ShapeError(f"maskrcnn's size must be a multiple of 32 from 64 up, not {size}")
+    with network("maskrcnn", (1, 3, size, size), seed, weights) as (net, x):
+        levels = _pyramid(net, resnet_stages(net, x, (3, 4, 6, 3), True))
+        boxes = net.layer(select_regions, "select", *_proposals(net, levels), size=size, regions=regions)
+        x = net.layer(align_regions, "box_head.align", boxes, *levels[:4], size=size, side=7)
+        x = net.layer(ops.coarse_flatten, "box_head.flatten", x)
+        for name in ("box_head.fc6", "box_head.fc7"):
+            x = net.layer(ops.relu, f"{name}.relu", net.linear(name, x, 1024))
+        results = {"scores": net.linear("box_head.scores", x, classes), "boxes": boxes}
+        results["offsets"] = net.linear("box_head.offsets", x, 4 * classes)
+        x = net.layer(align_regions, "mask_head.align", boxes, *levels[:4], size=size, side=14)
+        for name in (f"mask_head.conv{number}" for number in range(4)):
+            x = net.layer(ops.relu, f"{name}.relu", net.conv(name, x, _WIDTH, 3))
+        w = net.weight("mask_head.up.weight", (_WIDTH, _WIDTH, 2, 2), spread=math.sqrt(2 / _WIDTH))
+        x = net.layer(upsample_conv, "mask_head.up", x, w, net.weight("mask_head.up.bias", (_WIDTH,)))
+        results["output"] = net.conv("mask_head.logits", net.layer(ops.relu, "mask_head.relu", x), classes, 1)
+        for name, value in results.items():
+            pm.output(name, shape=value.dims).write(value)
+    net.graph.kwargs["outputs"] = ["output", "boxes", "scores", "offsets"]
+    return net.graph

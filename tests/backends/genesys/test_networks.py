@@ -1,0 +1,102 @@
+"""Whole float programs: executed words against the reference evaluator's run of the integer graph."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import pmlang as pm
+from pmlang import models
+from pmlang.backends.genesys import DEFAULT_CONFIG, compile_graph
+from tests.random_programs import random_programs
+
+
+def cosine(a, b):
+    return np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
+
+
+def executed(graph, feeds, config=None):
+    """The simulation, once its outputs have been found equal to those of `pm.quantize`'s graph."""
+    simulation = compile_graph(graph, config, samples=[feeds]).simulate(feeds)
+    quantized = pm.quantize(graph, [feeds])
+    read = {name: value for name, value in feeds.items() if name in quantized.nodes}
+    for (name, got), expected in zip(simulation.outputs.items(), quantized(list(simulation.outputs), read)):
+        np.testing.assert_array_equal(got, expected, name)
+    return simulation
+
+
+def noise(graph, rng):
+    return {"input": rng.normal(size=graph.nodes["input"].shape).astype(np.float32)}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "on_host"),
+    [
+        ("resnet18", {"size": 61, "batch": 2, "fold_batch_norm": False}, set()),
+        ("mobilenet_v2", {"size": 32}, set()),
+        ("lenet", {"batch": 3}, {"elem_tanh"}),
+        ("transformer", {"tokens": 19, "width": 72}, {"layer_norm", "softmax", "gelu", "rearrange"}),
+        pytest.param("resnet18", {}, set(), marks=pytest.mark.slow),
+        pytest.param("resnet50", {}, set(), marks=pytest.mark.slow),
+    ],
+)
+def test_networks(name, sizes, on_host, rng):
+    graph = models.BUILT_IN[name](**sizes)
+    feeds = noise(graph, rng)
+    simulation = executed(graph, feeds)
+    assert {step.operation for step in simulation.host_steps} == on_host
+    assert cosine(simulation.outputs["output"], graph("output", feeds)) > 0.99
+
+
+def test_a_quantized_graph_compiles_without_samples(rng, tmp_path):
+    graph = models.resnet18(size=32, classes=10)
+    feeds = noise(graph, rng)
+    pm.pb_store(pm.quantize(graph, [feeds]), tmp_path)
+    stored = compile_graph(pm.pb_load(tmp_path / "resnet18.srdfg")).simulate(feeds)
+    direct = compile_graph(graph, samples=[feeds]).simulate(feeds)
+    np.testing.assert_array_equal(stored.outputs["output"], direct.outputs["output"])
+    assert stored.cycles == direct.cycles and not stored.host_steps
+
+
+@settings(max_examples=100)
+@given(random_programs(max_extent=9))
+def test_random_programs(case):
+    feeds = {name: value for name, value in case.feeds.items() if name in case.graph.nodes}
+    case.graph.kwargs["outputs"] = list(case.expected)
+    config = {**DEFAULT_CONFIG, "ARRAY_N": 4, "ARRAY_M": 4, "VMEM_DEPTH": 40}
+    outputs = compile_graph(case.graph, config, samples=[feeds]).simulate(feeds).outputs
+    for name, expected in case.expected.items():
+        np.testing.assert_allclose(outputs[name], expected, atol=0.1 * max(1, np.abs(expected).max()))
+
+
+@pytest.mark.parametrize(
+    ("name", "cycles", "traffic"), [("resnet18", 2.0e6, 21e6), ("resnet50", 4.6e6, 59e6)]
+)
+def test_cycles_and_traffic_do_not_creep_up(name, cycles, traffic):
+    simulation = compile_graph(models.BUILT_IN[name]()).simulate()
+    assert simulation.lower_bound < simulation.cycles < cycles and simulation.dram_bytes < traffic
+    assert not simulation.host_steps
+
+
+@pytest.mark.slow
+def test_trained_resnet18_keeps_its_logits():
+    hub, datasets = pytest.importorskip("huggingface_hub"), pytest.importorskip("sklearn.datasets")
+    graph = models.resnet18(weights=hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    mean, spread = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    photos = [
+        ((each / 255 - mean) / spread).transpose(2, 0, 1) for each in datasets.load_sample_images().images
+    ]
+
+    def crops(top, lefts):
+        return [
+            {"input": each[None, :, top : top + 224, at : at + 224].astype("f")}
+            for each in photos
+            for at in lefts
+        ]
+
+    program = compile_graph(graph, samples=crops(0, (0, 200, 400)))
+    scores = [
+        cosine(program.simulate(each).outputs["output"], graph("output", each))
+        for each in crops(150, (100, 300))
+    ]
+    print(f"cosine similarity from {min(scores):.4f} to {max(scores):.4f}")
+    assert min(scores) >= 0.98
