@@ -243,13 +243,13 @@ class Function:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
-    def text(self, attributes: str = "") -> str:
+    def text(self, attributes: str) -> str:
         lines = [
             f"define void @{self.name}({', '.join(map(str, self.parameters))}) nounwind {attributes} {{",
             *(line if line.endswith(":") else f"  {line}" for line in self._scopes[0].lines),
             "  ret void\n}",
         ]
-        return "\n".join([*lines, *self.declarations.values(), ""])
+        return "\n".join(lines)
 
     def constant(self, number: Any, dtype: DType) -> Value:
         return Value(self, _literal(number, dtype), dtype)
@@ -305,14 +305,19 @@ class Function:
     def label(self) -> str:
         return f"b{next(self._numbers)}"
 
-    def callee(self, name: str, result: str, arguments: Sequence[Value], attributes: str = "") -> str:
+    def callee(self, name: str, result: str, arguments: Sequence[Value]) -> str:
         """The text of a call to a function, which is declared on the way."""
         types = ", ".join(each.type for each in arguments)
-        self.declarations[name] = f"declare {result} @{name}({types}) {attributes}"
+        self.declarations[name] = f"declare {result} @{name}({types})"
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
     def call(self, name: str, dtype: DType, lanes: int, *arguments: Value) -> Value:
         return self.pure(self.callee(name, type_name(dtype, lanes), arguments), dtype, lanes, *arguments)
+
+    def prefetch(self, pointer: Value) -> None:
+        """Start to bring a line into the second cache. Any address will do."""
+        settings = [self.constant(each, INT32) for each in (0, 2, 1)]
+        self.do(self.callee("llvm.prefetch.p0", "void", [pointer, *settings]))
 
     @contextmanager
     def at(self, depth: int) -> Iterator[None]:
@@ -365,10 +370,19 @@ class Function:
         )
         self.do(f"{inside}:", *body, f"br label %{end}", f"{end}:", f"br label %{after}", f"{after}:")
 
+    def merged(self, branch: tuple[str, str], skipped: Value, taken: Value) -> Value:
+        """Just after a branch, one value or the other."""
+        sources = f"[{skipped.text}, %{branch[0]}], [{taken.text}, %{branch[1]}]"
+        return self.here(f"phi {taken.type} {sources}", taken.dtype, taken.lanes)
+
     def patched(self, usual: Value, is_odd: Value, slow: Callable[[], Value]) -> Value:
         """`usual`, but in the rare odd lanes `slow()`, which must pin its operands."""
         with self.at(max(usual.depth, is_odd.depth)):
-            with self.when(is_odd.any(), is_rare=True) as (before, end):
+            with self.when(is_odd.any(), is_rare=True) as branch:
                 mended = is_odd.select(slow(), usual)
-            phi = f"phi {usual.type} [{usual.text}, %{before}], [{mended.text}, %{end}]"
-            return self.here(phi, usual.dtype, usual.lanes)
+            return self.merged(branch, usual, mended)
+
+
+def module(functions: Sequence[Function], attributes: str) -> str:
+    declarations = {name: text for each in functions for name, text in each.declarations.items()}
+    return "\n".join([*(each.text(attributes) for each in functions), *declarations.values(), ""])

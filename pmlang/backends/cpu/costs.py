@@ -7,27 +7,33 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.nests import Nest, is_long, nests_of
-from pmlang.backends.cpu.operands import is_worth_copying
+from pmlang.backends.cpu.nests import Nest, is_heavy, is_long, nests_of
+from pmlang.backends.cpu.operands import is_free_padding, is_worth_copying
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along
 from pmlang.backends.kernel.form import Kernel, points
-from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce, Remainder, Tensor
 from pmlang.ir.dtypes import FLOAT16
-from pmlang.ir.primitives import PRIMITIVES, SEARCHES, Typing
+from pmlang.ir.primitives import SEARCHES
 
 # In instructions, of which a core runs two arithmetic ones and two loads in a cycle.
 _OPERATIONS = {"truediv": 6, "sqrt": 8, "rsqrt": 14, "pow": 20, "min": 2, "max": 2, "argmin": 5, "argmax": 5}
 _ELEMENTARY = 24
+_VECTOR_LOAD = 1.6  # it often comes from the second cache
+_COPY = 1.5  # cycles for an element
 _LATENCY = 4  # cycles
 _ACROSS_LANES = 6  # cycles to fold a vector
 _MAX_TILE = 320  # instructions, for the sake of compile time
 _MAX_UNROLLED = 1200
 _TINY = 4
-_VECTOR_COUNTS = (1, 2, 3, 4, 8)
-_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14)
+_MAX_CASES = 6
+_HOPELESS = 1.3
+_GANG = 4
+_VECTOR_COUNTS = (2, 3, 4, 8)
+_ROW_COUNTS = (2, 3, 4, 5, 6, 8)  # each row takes an address register
 
 
 @dataclass
@@ -42,13 +48,24 @@ class _Work:
 Profile = dict[frozenset[Index], _Work]
 
 
-def ranked(
-    kernel: Kernel, isa: InstructionSet, packed: Collection[Expr] = ()
-) -> list[tuple[float, Schedule]]:
-    """Schedules with their cycles, best first. Operands that will be `packed` suit any of them."""
+def ranked(kernel: Kernel, isa: InstructionSet, packed: Collection[Expr] = ()) -> list[Schedule]:
+    """Schedules, best first. Operands that will be `packed` suit any of them."""
+    neutral = kernel.renamed(
+        {each: Tensor(str(k), each.shape, each.dtype) for k, each in enumerate(kernel.tensors)}
+    )
+    return _ranked(
+        neutral, isa, frozenset(new for old, new in zip(kernel.parts, neutral.parts) if old in packed)
+    )
+
+
+@lru_cache(256)  # layers repeat
+def _ranked(kernel: Kernel, isa: InstructionSet, packed: frozenset[Expr]) -> list[Schedule]:
     model = _Model(kernel, isa, packed)
-    found = [each for vectors in model.vector_choices() for each in model.tilings(vectors)]
-    return sorted(found, key=lambda each: each[0])
+    hopes = sorted(((model.hope(each), each) for each in model.vector_choices()), key=lambda pair: pair[0])
+    hopeful = [vectors for hope, vectors in hopes[:3] if hope <= _HOPELESS * hopes[0][0]]
+    return sorted(
+        (each for vectors in hopeful for each in model.tilings(vectors)), key=lambda each: each.cycles
+    )
 
 
 def _width(kernel: Kernel, nest: Nest, isa: InstructionSet) -> int:
@@ -64,8 +81,22 @@ def _arithmetic(expr: Expr) -> float:
         return 0 if is_fused else _OPERATIONS.get(expr.op, 1)
     if not isinstance(expr, Apply):
         return 2 * isinstance(expr, Checked)
-    is_elementary = expr.op in PRIMITIVES and PRIMITIVES[expr.op].typing is Typing.REAL
-    return _OPERATIONS.get(expr.op, _ELEMENTARY if is_elementary else 1)
+    return _OPERATIONS.get(expr.op, _ELEMENTARY if is_heavy(expr) else 1)
+
+
+def cases_of(kernel: Kernel) -> dict[Index, int]:
+    """The axes whose value, or remainder, chooses among a few formulas. A tile that long has no choice left."""
+    periods: dict[Index, int] = {}
+    for part in kernel.parts:
+        match part:
+            case Apply("where", (Apply("eq", (Affine(((atom, 1),)), Const())), Apply(), _)):
+                match atom:
+                    case Index(_, period) as axis if axis in kernel.axes:
+                        periods[axis] = period
+                    case Remainder(Affine(((Index() as axis, 1),)), period) if axis in kernel.axes:
+                        periods[axis] = period
+    short = {axis: period for axis, period in periods.items() if period <= _MAX_CASES}
+    return dict(list(short.items())[:2])
 
 
 class _Model:
@@ -73,8 +104,12 @@ class _Model:
         self.kernel, self.isa, self.packed = kernel, isa, packed
         self.nests = nests_of(kernel)
         self.hot = self.nests[0]
-        self.width = _width(kernel, self.hot, isa)
+        # A long formula runs on several registers at once, so that their instructions alternate.
+        busy = [each for each in self.nests if 2 * points(each.loops) > points(self.hot.loops)]
+        self.ganged = _GANG if any(is_heavy(part) for each in busy for part in each.parts()) else 1
+        self.width = _width(kernel, self.hot, isa) * self.ganged
         self.unrolled = self._unrolled()
+        self.cases = {} if self.hot.reduction else cases_of(kernel)
         self._profiles: dict[tuple[Nest, Index | None], tuple[Profile, float]] = {}
 
     def _unrolled(self) -> dict[Index, int]:
@@ -83,7 +118,7 @@ class _Model:
         unrolled: dict[Index, int] = {}
         for each in small:
             more = unrolled | {index: index.extent for index in each.over}
-            size = sum(_arithmetic(part) * points(part.indices & more.keys()) for part in self.kernel.parts)
+            size = sum(_arithmetic(part) * points(more.keys() & part.indices) for part in self.kernel.parts)
             unrolled = more if size <= _MAX_UNROLLED else unrolled
         return unrolled
 
@@ -96,7 +131,11 @@ class _Model:
             if isinstance(each, Reduce) and not is_long(each)
             for index in each.over
         }
-        return [index for index in reversed(nest.loops) if index not in ordered and index not in small]
+        return [
+            index
+            for index in reversed(nest.loops)
+            if index not in ordered and index not in small and index not in self.cases
+        ]
 
     def vector_choices(self) -> Iterator[list[Index]]:
         """Each choice for the busiest nest, with the best that it leaves for the others."""
@@ -116,10 +155,12 @@ class _Model:
         if not self._lane_choices(self.hot) or any(each.base for each in self.kernel.stores):
             yield []
 
-    def _access(self, load: Load, along: Index | None) -> float:
-        step = step_along(load.subscripts[0], along, self.width) if along in load.indices and along else 0
+    def _access(self, load: Expr, along: Index | None, is_copied: bool = False) -> float:
+        step: int | None = int(along in load.indices)
+        if along and step and isinstance(load, Load) and not is_copied:
+            step = step_along(load.subscripts[0], along, self.width)
         if step in (0, 1):
-            return 1
+            return _VECTOR_LOAD if step else 1
         return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
 
     def _profile(self, nest: Nest, along: Index | None) -> tuple[Profile, float]:
@@ -134,11 +175,13 @@ class _Model:
         profile: Profile = defaultdict(_Work)
         loops = frozenset(nest.loops)
         for part in nest.parts(leaves):
-            work, repeats = profile[part.indices & loops], points(part.indices - loops)
+            work, repeats = profile[part.indices & loops], float(points(part.indices - loops))
+            if nest.reduction and nest.reduction.over[-1] not in part.indices and not part.indices - loops:
+                repeats /= nest.reduction.over[-1].extent
             if part in leaves or isinstance(part, Load):
-                work.memory += repeats * (1 if part in leaves else self._access(part, along))  # type: ignore[arg-type]
-                work.values += 1
-            elif not is_long(part):
+                work.memory += repeats * self._access(part, along, part in leaves)
+                work.values += repeats >= 1
+            elif not is_long(part) and not is_free_padding(part, nest, along):
                 work.arithmetic += (
                     repeats * _arithmetic(part) * (points(part.over) if isinstance(part, Reduce) else 1)
                 )
@@ -149,7 +192,7 @@ class _Model:
         copying = sum(
             min(points(each.indices), 2 * max(t.size for t in self.kernel.reads)) for each in copied
         )
-        return self._profiles.setdefault((nest, along), (profile, 0.7 * copying))
+        return self._profiles.setdefault((nest, along), (profile, _COPY * copying))
 
     def _cycles(
         self, nest: Nest, along: Index | None, blocks: dict[Index, int], extents: dict[Index, int]
@@ -172,22 +215,27 @@ class _Model:
             # Long chains of dependent instructions overlap only with those of the same tile.
             chains = sum(work.arithmetic for work in profile.values())
             total += math.prod(count for count, _ in shape) * (cycles + chains / 8)
-        if along and along.extent % self.width:
-            total *= 1 + 0.5 / steps[along]
+        if along and along.extent % (self.width // self.ganged):
+            total *= 1 + 0.5 / steps[along] / self.ganged
         if nest.reduction and along in nest.reduction.over:
             copying += points(nest.reduction.indices) * (_ACROSS_LANES + blocks.get(along, 1))
+        if along:  # the last vector takes only the registers that it fills
+            total *= -(-along.extent * self.ganged // self.width) / steps[along]
         return total * others + copying
 
     def _fits(self, along: Index | None, blocks: dict[Index, int]) -> bool:
         """Whether the tile's code is short, and its results and the operands that it shares are in registers."""
         profile, _ = self._profile(self.hot, along)
-        if _instructions(profile, blocks)[0] > _MAX_TILE or _instructions(profile, blocks)[1] > 2 * _MAX_TILE:
+        if (
+            math.prod(blocks.values()) > self.isa.registers
+            or max(_instructions(profile, blocks)) * self.ganged**2 > _MAX_TILE
+        ):
             return False
         fold = self.hot.reduction
         size = math.prod(blocks.values())
         if fold is None:
             has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
-            return size <= (self.isa.registers * 3 // 4 if has_sums else 4)
+            return size * self.ganged <= (self.isa.registers * 3 // 4 if has_sums else 4)
         results = sum(
             (1 + (each.reduction.op in SEARCHES)) * math.prod(blocks.get(index, 1) for index in each.loops)
             for each in self.nests
@@ -200,10 +248,7 @@ class _Model:
         ]
         shared = sorted(side for side in sides if side < size)
         spare = min(profile[frozenset(self.hot.loops)].arithmetic, 3)
-        return (
-            results + sum(shared[:-1] if len(shared) > 1 else shared[:1] and [1]) + spare
-            <= self.isa.registers
-        )
+        return (results + sum(shared[:-1]) + spare) * self.ganged <= self.isa.registers
 
     def _sides(self, along: Index | None) -> tuple[list[list[Index]], dict[Index, int]]:
         """The runs of indices along which the hot nest reuses something, and tiny ones that are written out."""
@@ -216,36 +261,41 @@ class _Model:
                 runs.setdefault((*(index in each for each in busy), index in self.kernel.axes), []).append(
                     index
                 )
-        has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
-        sides = (
-            [run for uses, run in runs.items() if not all(uses[:-1]) or self.hot.reduction]
-            if has_sums
-            else []
+        # Rows that share nothing still overlap their latencies, which a long row does by itself.
+        is_short = self.hot.reduction and not (
+            along in over and along and along.extent >= 8 * self.width // self.ganged
         )
+        has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
+        sides = [run for uses, run in runs.items() if not all(uses[:-1]) or is_short] if has_sums else []
         tiny = [
             run[0] for run in sides if len(run) == 1 and run[0].extent <= _TINY and run[0] in self.kernel.axes
         ]
         whole = {index: index.extent for index in tiny[-1:]}
         return [run for run in sides if run[0] not in whole], whole
 
-    def tilings(self, vectors: list[Index]) -> Iterator[tuple[float, Schedule]]:
+    def hope(self, vectors: list[Index]) -> float:
+        """The cycles that some lanes would take if registers were plenty."""
+        sides, whole = self._sides(vectors[0] if vectors else None)
+        blocks = whole | dict.fromkeys([*vectors[:1], *(run[-1] for run in sides[-2:])], 4)
+        return self._costed(vectors, blocks, []).cycles
+
+    def tilings(self, vectors: list[Index]) -> Iterator[Schedule]:
+        if self.cases:
+            yield self._costed(vectors, self.cases, [])
+            return
         along = vectors[0] if vectors else None
         sides, whole = self._sides(along)
-        options: list[list[tuple[list[Index], int]]] = [
-            [(run, count) for count in _ROW_COUNTS[1:] if count <= points(run)] for run in sides[-3:]
-        ]
+        options = [[(run, count) for count in _ROW_COUNTS if count <= points(run)] for run in sides[-2:]]
         if along:
             options.append(
-                [([along], count) for count in _VECTOR_COUNTS[1:] if (count - 1) * self.width < along.extent]
+                [([along], count) for count in _VECTOR_COUNTS if (count - 1) * self.width < along.extent]
             )
         singles = [(each,) for option in options for each in option]
         pairs = [pair for a, b in itertools.combinations(options, 2) for pair in itertools.product(a, b)]
         for choice in [(), *singles, *pairs]:
-            blocks = {run[-1]: count for run, count in choice}
-            blocks = whole | blocks
-            if choice and not self._fits(along, blocks):
-                continue
-            yield self._costed(vectors, blocks, self._joined(choice))
+            blocks = whole | {run[-1]: count for run, count in choice}
+            if not choice or self._fits(along, blocks):
+                yield self._costed(vectors, blocks, self._joined(choice))
 
     def _joined(self, choice: Sequence[tuple[list[Index], int]]) -> list[Index]:
         """Short rows are joined so that tiles come out whole, if the sums are long enough to hide the divisions."""
@@ -254,19 +304,20 @@ class _Model:
                 return run
         return []
 
-    def _costed(
-        self, vectors: list[Index], blocks: dict[Index, int], joined: list[Index]
-    ) -> tuple[float, Schedule]:
+    def _costed(self, vectors: list[Index], blocks: dict[Index, int], joined: list[Index]) -> Schedule:
         extents = dict.fromkeys(joined, 1) | dict.fromkeys(joined[-1:], points(joined))
         # The other nests have no tiles to choose, but overlap a few vectors if they have lanes of their own.
-        blocks = dict.fromkeys(vectors[1:], 2 if math.prod(blocks.values()) > 1 else 4) | blocks
+        blocks = (
+            dict.fromkeys(vectors[1:], max((2 if math.prod(blocks.values()) > 1 else 4) // self.ganged, 1))
+            | blocks
+        )
         cycles = 0.0
         for nest in self.nests:
             along = next((index for index in vectors if index in nest.loops), None)
             cycles += self._cycles(nest, along, blocks, extents)
         counts = tuple(sorted((index.number, count) for index, count in (self.unrolled | blocks).items()))
         numbers = tuple(index.number for index in vectors)
-        return cycles, Schedule(self.width, numbers, counts, tuple(index.number for index in joined))
+        return Schedule(self.width, numbers, counts, tuple(index.number for index in joined), cycles=cycles)
 
 
 def _tiles(steps: int, block: int) -> list[tuple[int, int]]:

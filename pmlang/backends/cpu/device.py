@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from pmlang.backends.cpu import machine
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.runner import CpuRunner, aligned_copy, measure
-from pmlang.backends.kernel.device import DeviceArray, HostArray
+from pmlang.backends.cpu.winograd import WITNESS
+from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, Runner
 from pmlang.backends.kernel.plan import make_plan
-from pmlang.errors import DeviceError
+from pmlang.errors import DeviceError, SubscriptError
 from pmlang.ir import Program
 from pmlang.ir.dtypes import Array
 
@@ -34,11 +39,44 @@ class CpuDevice:
     def put(self, values: Array) -> DeviceArray:
         return HostArray(self, aligned_copy(values))
 
-    def compile(self, program: Program, tune: bool) -> CpuRunner:
-        return CpuRunner(self, make_plan(program, self.backend, tune), self.threads)
+    def compile(self, program: Program, tune: bool) -> Runner:
+        def runner(backend: CpuBackend) -> CpuRunner:
+            return CpuRunner(self, make_plan(program, backend, tune), self.threads)
+
+        fast = runner(self.backend)
+        witnesses = [name for name in fast.outputs if name.startswith(WITNESS)]
+        if not witnesses:
+            return fast
+        return _WitnessedRunner(fast, witnesses, partial(runner, replace(self.backend, uses_winograd=False)))
 
     def wait(self) -> None:
         """A launch returns only when it has run."""
+
+
+class _WitnessedRunner:
+    """Runs with Winograd's convolutions, and again without them if they met a number that isn't finite."""
+
+    def __init__(self, fast: CpuRunner, witnesses: list[str], compile_plain: Callable[[], CpuRunner]) -> None:
+        self._fast, self._witnesses, self._compile_plain = fast, witnesses, compile_plain
+        self._plain: CpuRunner | None = None
+        self._unseen: dict[str, Array] = {}  # the weights that the plain runner has yet to take
+        self.report, self.kernels, self.profile = fast.report, fast.kernels, fast.profile
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        self._fast.hold(weights)
+        self._unseen |= weights
+
+    def run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        with suppress(SubscriptError):  # a stray NaN may have become a subscript
+            fetched, kept = self._fast.run(feeds, [*fetch, *self._witnesses], keep)
+            if math.isfinite(sum(float(fetched.pop(name)) for name in self._witnesses)):
+                return fetched, kept
+        self._plain = self._plain or self._compile_plain()
+        self._plain.hold(self._unseen)
+        self._unseen = {}
+        return self._plain.run(feeds, fetch, keep)
 
 
 def _cores() -> int:

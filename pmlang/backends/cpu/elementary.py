@@ -204,11 +204,9 @@ def is_simple_exponent(exponent: float) -> bool:
 
 def simple_power(base: Value, exponent: float) -> Value:
     """A small multiple of a half as the exponent."""
-    if abs(exponent) % 1:
-        size = abs(base)
-        root = base.equals(-math.inf).select(size, base + 0).intrinsic("sqrt")  # as pow has it at -inf and -0
-        factors = [root] + [size] * int(abs(exponent))
-    else:
-        factors = [base] * int(abs(exponent))
+    whole, half = divmod(abs(exponent), 1)
+    if half:  # unlike a root, pow ignores the sign of an infinity or a zero
+        base = base.equals(-math.inf).select(math.inf, base if whole % 2 else base + 0)
+    factors = [base] * int(whole) + ([base.intrinsic("sqrt")] if half else [])
     product = math.prod(factors[1:], start=factors[0])  # type: ignore[call-overload]
     return product if exponent > 0 else 1 / product

@@ -10,34 +10,51 @@ import numpy as np
 from pmlang.backends.cpu import elementary, operations
 from pmlang.backends.cpu.assembler import BYTE, POINTER, Function, Value, type_name
 from pmlang.backends.cpu.machine import InstructionSet
+from pmlang.backends.cpu.nests import is_inside, padding_test
 from pmlang.backends.cpu.tiles import FIRST_COUNTER, lane_step, lanes_of
 from pmlang.backends.kernel.form import Kernel, Store
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Site
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Quotient,
+    Reduce,
+    Remainder,
+    Site,
+    affine,
+)
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, UINT64, DType, holds
 from pmlang.ir.guards import Guard, operand_guards
 
 ENTRY = "kernel"
+# The tensors' addresses, the task, the context and the thread. The context is four words: the number from 1
+# of the first check that failed, its position, the address of scratch memory, and each thread's bytes of it.
+PARAMETERS = (POINTER, INT64, POINTER, INT64)
 ZERO_BYTES = 1 << 16  # of the array that stands in for padding
 _LONGEST_SHUFFLE = 4  # a stride up to this is loaded whole and then thinned
+_CACHED_BYTES = 1 << 20
+_CACHE_LINE = 64
+_LOOK_AHEAD = 16
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 Guards = tuple[Guard, ...]
+Checks = list[tuple[int, Site]]  # the extent and the place of each
 
 
 class Evaluator:
-    """Writes `kernel(arguments, task, fault)`.
+    """Both branches of a `where` are computed, so every load is kept inside its tensor."""
 
-    Both branches of a `where` are computed, so every load is kept inside its tensor. The first failed
-    check leaves its number from 1, and the position, in `fault`.
-    """
-
-    def __init__(self, kernel: Kernel, isa: InstructionSet) -> None:
-        self.code = Function(ENTRY, [POINTER, INT64, POINTER])
+    def __init__(self, name: str, kernel: Kernel, isa: InstructionSet, checks: Checks) -> None:
+        self.code = Function(name, PARAMETERS)
         self.isa = isa
-        self.checks: list[tuple[int, Site]] = []
+        self.checks = checks
         self.counters: dict[Index, Value] = {}
-        arguments, self.task, self._fault = self.code.parameters
+        arguments, self.task, self._fault, _ = self.code.parameters
         self._places = {each.name: place for place, each in enumerate(kernel.tensors)}
         self._arguments = arguments
         self._numbers = itertools.count(FIRST_COUNTER)
@@ -162,20 +179,37 @@ class Evaluator:
             return self.code.constant(0, load.dtype)
         stored = _stored(load.dtype)
         start, step, lanes = lane_step(position)
-        is_safe = position.low >= 0 and position.high < size
+        is_safe = is_inside(load)
         if step is not None and is_safe:
             value = self._strided(self.address(load, start, guards), stored, step, lanes)
+            if step == 1 and load.can_fail and size * stored.itemsize > _CACHED_BYTES:
+                self._prefetch(load, start, lanes)
         elif step == 1:
-            is_inside = self._is_inside(position, size, guards)
-            value = self._masked(self.address(load, start, guards), stored, is_inside)
+            mask = self._in_range(position, size, guards)
+            value = self._masked(self.address(load, start, guards), stored, mask)
         else:
             at = self.integer(position, guards)
-            at = at if is_safe else self._is_inside(position, size, guards).select(at, 0)
+            at = at if is_safe else self._in_range(position, size, guards).select(at, 0)
             places = [self._base(load).offset(at.lane(lane).to(INT64), stored) for lane in range(lanes)]
             value = self.code.gathered([each.read(stored) for each in places])
         return value.differs(0) if load.dtype == BOOL else value
 
-    def _is_inside(self, position: Affine, size: int, guards: Guards) -> Value:
+    def _prefetch(self, load: Load, start: Affine, lanes: int) -> None:
+        """Ask early for the rows that a gather will read, since the hardware can't guess them."""
+        counter, size = next(reversed(self.counters), None), load.dtype.itemsize
+        checks = [(atom, by) for atom, by in start.terms if atom.can_fail]
+        match checks:
+            case [(Checked(Load(ids, (at,))) as check, by)] if (
+                counter and at.is_linear and at.coefficient(counter)
+            ):
+                # From a short loop, the same place in its next run.
+                steps = counter.extent if _LOOK_AHEAD <= counter.extent <= 4 * _LOOK_AHEAD else _LOOK_AHEAD
+                row = self.value(Load(ids, (at + steps * at.coefficient(counter),))).to(INT64)
+                pointer = self.address(load, start - affine(check) * by).offset(row * by, load.dtype)
+                for offset in range(-start.offset * size % _CACHE_LINE, lanes * size, _CACHE_LINE):
+                    self.code.prefetch(pointer.offset(offset, BYTE))
+
+    def _in_range(self, position: Affine, size: int, guards: Guards) -> Value:
         at = self.integer(position, guards)
         return (at >= 0) & (at <= min(size - 1, position.high)) if at.lanes > 1 else at.to(UINT64) < size
 
@@ -210,15 +244,14 @@ class Evaluator:
 
     def _padded_load(self, choice: Apply, guards: Guards) -> Value | None:
         """where(c, x[p], 0) as a load through a pointer to x or to zeros, which is chosen outside the loop."""
-        condition, load, other = choice.operands
-        is_zero = isinstance(other, Const) and other.value == 0 and not np.signbit(other.value)
-        if not is_zero or not isinstance(load, Load) or load.dtype == BOOL or lanes_of(condition):
+        condition, load = padding_test(choice), choice.operands[1]
+        if not condition or not isinstance(load, Load) or load.dtype == BOOL or lanes_of(condition):
             return None
         start, step, lanes = lane_step(load.subscripts[0])
         # Under another guard, the load may be out of range although this condition holds.
-        if guards or step not in (0, 1) or load.tensor.size == 0:
+        if (guards and not is_inside(load)) or step not in (0, 1) or load.tensor.size == 0:
             return None
-        chosen, inner = self.value(condition), ((condition, True),)
+        chosen, inner = self.value(condition, guards), (*guards, (condition, True))
         outside = max(chosen.depth, self.code.depth - 1)
         late = Affine(tuple(term for term in start.terms if self.value(term[0], inner).depth > outside), 0)
         if late.low < 0 or (late.high + lanes) * load.dtype.itemsize > ZERO_BYTES:

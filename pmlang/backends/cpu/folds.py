@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from pmlang.backends.cpu import operations
 from pmlang.backends.cpu.assembler import Value
-from pmlang.backends.cpu.evaluator import Evaluator
+from pmlang.backends.cpu.evaluator import Evaluator, Guards
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors
 from pmlang.backends.kernel.form import points, position_in
-from pmlang.ir import Affine, Expr, Index, Reduce, affine
+from pmlang.ir import Affine, Apply, Const, Expr, Index, Reduce, affine
 from pmlang.ir.build import as_value
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from pmlang.ir.primitives import SEARCHES, identity
@@ -49,6 +51,7 @@ class _Term(NamedTuple):
     body: Expr
     position: Affine  # in the box, if it is searched
     lanes: int = 1  # along the reduced index
+    guards: Guards = ()
 
 
 # For each slot, the total; or for a search, the extreme and its position.
@@ -104,6 +107,34 @@ class _Fold:
         evaluate_reductions(self.evaluator, self.schedule, [each.body for each in terms])
         if not order:
             return self._accumulate(terms, state)
+        if len(order) == 1 and self.along is None and all(map(self._is_gated, terms)):
+            return self._gated_loop(order, terms, state)
+        return self._loop(order, terms, state)
+
+    def _is_gated(self, term: _Term) -> bool:
+        """Whether it adds where(gate, ..., 0), with a gate that the innermost loop doesn't change."""
+        match term.body:
+            case Apply("where", (gate, Apply(), Const(0))) if self.owners[term.slot].op == "add":
+                return is_bound(gate) and not lanes_of(gate) and not term.guards
+        return False
+
+    def _gated_loop(self, order: Sequence[Index], terms: list[_Term], state: State) -> State:
+        """The loop runs if any gate is open, and the totals behind closed ones are put back."""
+        if sorted(each.slot for each in terms) != list(range(len(state))):
+            return self._loop(order, terms, state)
+        gates = {each.slot: self.evaluator.value(each.body.operands[0]) for each in terms}
+        opened = [
+            each._replace(body=each.body.operands[1], guards=((each.body.operands[0], True),))
+            for each in terms
+        ]
+        with self.code.when(reduce(operator.or_, dict.fromkeys(gates.values()))) as branch:
+            totals = self._loop(order, opened, state)
+            totals = [
+                (gates[slot].select(new, old),) for slot, ((old,), (new,)) in enumerate(zip(state, totals))
+            ]
+        return [(self.code.merged(branch, old, new),) for (old,), (new,) in zip(state, totals)]
+
+    def _loop(self, order: Sequence[Index], terms: list[_Term], state: State) -> State:
         index, *inner = order
         size = self._tile_size(index, not inner)
         steps_inside = points(inner) // (self.width * self.copies)
@@ -149,13 +180,13 @@ class _Fold:
 
     def _accumulate(self, terms: list[_Term], state: State) -> State:
         state, evaluator = list(state), self.evaluator
-        for slot, body, position, lanes in terms:
+        for slot, body, position, lanes, guards in terms:
             op, (total, *found) = self.owners[slot].op, state[slot]
             is_partial = lanes < self.width
             if op == "add" and not is_partial:
-                state[slot] = (evaluator.added(total, body),)
+                state[slot] = (evaluator.added(total, body, guards),)
                 continue
-            values = [operations.cast(evaluator.value(body), total.dtype)]
+            values = [operations.cast(evaluator.value(body, guards), total.dtype)]
             values += [evaluator.integer(position).to(each.dtype) for each in found]
             if is_partial:
                 neutral = total.like(identity(SEARCHES.get(op, op), total.dtype))

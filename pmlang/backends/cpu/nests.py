@@ -5,9 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from pmlang.backends.kernel.form import Kernel, is_small, points
-from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce
+from pmlang.ir.primitives import PRIMITIVES, Typing
 from pmlang.ir.traverse import in_order, loads, postorder
+
+MAX_GROWTH = 8  # of a copy over what it is made from
+_SHORTEST_LOOP = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +73,25 @@ class Nest:
 
 
 def is_long(expr: Expr) -> bool:
-    return isinstance(expr, Reduce) and not is_small(expr)
+    """Whether it is a reduction that is worth a loop."""
+    return isinstance(expr, Reduce) and (
+        not is_small(expr) or any(index.extent >= _SHORTEST_LOOP for index in expr.over)
+    )
+
+
+def is_heavy(expr: Expr) -> bool:
+    """Whether it is a function that takes a long chain of instructions."""
+    if not isinstance(expr, Apply) or expr.op not in PRIMITIVES or expr.op == "truediv":
+        return False
+    return expr.op == "pow" or PRIMITIVES[expr.op].typing is Typing.REAL
+
+
+def padding_test(expr: Expr) -> Expr | None:
+    """c, if it is where(c, x[...], 0)."""
+    match expr:
+        case Apply("where", (condition, Load(), Const(0) as zero)) if not np.signbit(zero.value):
+            return condition
+    return None
 
 
 def is_inside(load: Load) -> bool:
@@ -78,7 +102,10 @@ def _stands_alone(expr: Expr, is_guarded: bool) -> bool:
     read = loads(expr)
     if not read or expr.can_fail or any(isinstance(each, Reduce) for each in postorder(expr)):
         return False
-    return not is_guarded or all(map(is_inside, read))
+    is_table = any(each.indices == expr.indices for each in read) or points(expr.indices) <= MAX_GROWTH * sum(
+        each.size for each in {load.tensor for load in read}
+    )
+    return is_table and (not is_guarded or all(map(is_inside, read)))
 
 
 def nests_of(kernel: Kernel) -> list[Nest]:

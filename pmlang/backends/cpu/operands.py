@@ -8,16 +8,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from pmlang.backends.cpu.nests import Nest, nests_of
+from pmlang.backends.cpu.nests import MAX_GROWTH, Nest, is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along, substitution
 from pmlang.backends.kernel.form import Kernel, Store, points, position_in, stride
 from pmlang.backends.kernel.packing import Packer
-from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, build, ravel
+from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, ravel
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import in_order, loads, postorder
 
-_MAX_GROWTH = 4
 _CACHE_LINE = 64
 _FIRST_CACHE = 1 << 14  # bytes that stay close however they are laid out
 # How many points must share an operand before a copy pays.
@@ -29,7 +28,7 @@ _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int) -> bool:
     reuse, read = nest.reuse(operand), loads(operand)
-    if reuse < _REUSE_OF_SCATTERED or points(_Windows(operand).indices) > _MAX_GROWTH * sum(
+    if reuse < _REUSE_OF_SCATTERED or points(_Windows(operand).indices) > MAX_GROWTH * sum(
         each.tensor.size for each in read
     ):
         return False
@@ -38,19 +37,10 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
     ):
         return True
     inner = nest.reduction.over[-1] if nest.reduction else None
-    match operand:
-        case Load():
-            pass
-        case Apply("where", (condition, Load(), other)) if other is build.constant(0, other.dtype):
-            if (
-                inner is None
-                or inner in condition.indices
-                or along in condition.indices
-                or inner.extent < _LONG_RUN
-            ):
-                return reuse >= _REUSE_OF_COMPUTED
-        case _:
-            return reuse >= _REUSE_OF_COMPUTED
+    if inner and inner not in operand.indices:
+        return False
+    if not isinstance(operand, Load) and not is_free_padding(operand, nest, along):
+        return reuse >= _REUSE_OF_COMPUTED
     if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
         return False
     step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize
@@ -58,6 +48,16 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
         step > (2 * _CACHE_LINE if along in operand.indices else _CACHE_LINE // 2)
         and step * inner.extent > _FIRST_CACHE
     )
+
+
+def is_free_padding(expr: Expr, nest: Nest, along: Index | None) -> bool:
+    """Whether it is a padded load whose test is made outside a long inner loop."""
+    test = padding_test(expr)
+    if test is None or nest.reduction is None:
+        return False
+    inner = nest.reduction.over[-1]
+    is_long = inner.extent >= _LONG_RUN or expr.can_fail
+    return is_long and inner not in test.indices and along not in test.indices
 
 
 def lane_index(nest: Nest, schedule: Schedule) -> Index | None:
@@ -77,16 +77,16 @@ def _layout(operand: Expr, indices: Sequence[Index], nest: Nest, along: Index | 
     )
 
 
-def with_ordered_terms(kernel: Kernel, schedule: Schedule, packer: Packer) -> Kernel:
+def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
     """The busiest fold runs innermost along the index on which its data is nearest."""
     nest = nests_of(kernel)[0]
     fold = nest.reduction
     data = [each for each in nest.loads if each.tensor not in packer.fixed]
     if fold is None or fold.op not in FOLDS or len(fold.over) < 2 or not data:
         return kernel
-    main, along = max(data, key=lambda load: points(load.indices)), lane_index(nest, schedule)
+    main = max(data, key=lambda load: points(load.indices))
     over = sorted(fold.over, key=lambda index: -abs(stride(main, index) or main.tensor.size))
-    if along not in main.indices and over[-1].extent < _LONG_RUN:
+    if nest.reuse(main) >= _REUSE_OF_SCATTERED and over[-1].extent < _LONG_RUN and not main.can_fail:
         longest = max(over, key=lambda index: index.extent)
         over.sort(key=lambda index: index is longest and index.extent >= _LONG_RUN)
     siblings = [each for each in kernel.parts if isinstance(each, Reduce) and each.over == fold.over]
@@ -117,24 +117,22 @@ def packable(nest: Nest, packer: Packer) -> list[Expr]:
     """Weights are worth packing even if each is read once."""
     operands = [each for each in nest.operands if packer.can_pack(each)]
     covered = set(loads(*operands))
-    inside = [
-        each
-        for each in nest.loads
-        if not each.can_fail and each.subscripts[0].low >= 0 and each.subscripts[0].high < each.tensor.size
-    ]
+    inside = [each for each in nest.loads if is_inside(each)]
     return operands + [
         each for each in inside if each not in covered and len(each.indices) > 1 and packer.can_pack(each)
     ]
 
 
-def with_copied_operands(kernel: Kernel, schedule: Schedule) -> tuple[list[Kernel], Kernel]:
-    """The kernels that make the copies, and the kernel that reads them."""
+def with_copied_operands(
+    kernel: Kernel, schedule: Schedule, first: int = 0, lacking: Index | None = None
+) -> tuple[list[Kernel], Kernel]:
+    """The kernels that make the copies, which are numbered from `first`, and the kernel that reads them."""
     nest = nests_of(kernel)[0]
     along = lane_index(nest, schedule)
     copies: list[Kernel] = []
     copied: dict[Expr, Expr] = {}
     for operand in nest.operands:
-        if not is_worth_copying(operand, nest, along, schedule.width):
+        if lacking in operand.indices or not is_worth_copying(operand, nest, along, schedule.width):
             continue
         windows = _Windows(operand)
         lanes = windows.joined.get(along, along) if along else None
@@ -151,7 +149,9 @@ def with_copied_operands(kernel: Kernel, schedule: Schedule) -> tuple[list[Kerne
                 [-(-along.extent // size), *shape[:-1], size],
                 [at[-1] // size, *at[:-1], at[-1] % size],
             )
-        table = Tensor(f"\0copy{len(copies)}", (points(Index(0, extent) for extent in shape),), operand.dtype)
+        table = Tensor(
+            f"\0copy{first + len(copies)}", (points(Index(0, extent) for extent in shape),), operand.dtype
+        )
         target = Load(table, (ravel(at, shape),))
         copies.append(Kernel(tuple(order), (Store(target, windows.value),), kernel.label))
         copied[operand] = substitution(windows.positions)(target)

@@ -2,7 +2,7 @@
 ;
 ; A pool is a row of cache lines:
 ;   0: taken   1: open (the number of the step on offer, or 0)   2: inside (workers at the step)
-;   3: the step's code, arguments, fault, tasks; then threads and the count of steps so far
+;   3: the step's code, arguments, context, tasks; then threads and the count of steps so far
 ;   4 + 2 t: the next task in thread t's share       5 + 2 t: its asleep flag, its lock, the pool and t
 ; A step is: code, tasks, a count n, n slots, and room for n pointers.
 
@@ -28,12 +28,12 @@ define internal void @work(ptr %pool, i64 %me) {
 entry:
   %code.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 0
   %arguments.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 1
-  %fault.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 2
+  %context.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 2
   %tasks.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 3
   %threads.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 4
   %code = load ptr, ptr %code.at
   %arguments = load ptr, ptr %arguments.at
-  %fault = load ptr, ptr %fault.at
+  %context = load ptr, ptr %context.at
   %tasks = load i64, ptr %tasks.at
   %threads = load i64, ptr %threads.at
   %shares = getelementptr [8 x i64], ptr %pool, i64 4
@@ -52,7 +52,7 @@ claim:
   %exists = icmp ult i64 %task, %end
   br i1 %exists, label %run, label %emptied
 run:
-  call void %code(ptr %arguments, i64 %task, ptr %fault)
+  call void %code(ptr %arguments, i64 %task, ptr %context, i64 %me)
   br label %claim
 emptied:
   %turn.next = add i64 %turn, 1
@@ -103,7 +103,7 @@ leave:
 }
 
 ; Run every task of a step. It waits for the workers that have joined in, never for one that is late.
-define internal void @spread(ptr %pool, ptr %code, ptr %arguments, ptr %fault, i64 %tasks) {
+define internal void @spread(ptr %pool, ptr %code, ptr %arguments, ptr %context, i64 %tasks) {
 entry:
   %several = icmp ugt i64 %tasks, 1
   br i1 %several, label %take, label %alone
@@ -113,7 +113,7 @@ take:
   br i1 %free, label %describe, label %alone
 alone:
   %task = phi i64 [0, %entry], [0, %take], [%task.next, %alone]
-  call void %code(ptr %arguments, i64 %task, ptr %fault)
+  call void %code(ptr %arguments, i64 %task, ptr %context, i64 0)
   %task.next = add i64 %task, 1
   %left = icmp ult i64 %task.next, %tasks
   br i1 %left, label %alone, label %done
@@ -122,14 +122,14 @@ describe:
   %inside.at = getelementptr [8 x i64], ptr %pool, i64 2
   %code.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 0
   %arguments.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 1
-  %fault.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 2
+  %context.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 2
   %tasks.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 3
   %threads.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 4
   %steps.at = getelementptr [8 x i64], ptr %pool, i64 3, i64 5
   %shares = getelementptr [8 x i64], ptr %pool, i64 4
   store ptr %code, ptr %code.at
   store ptr %arguments, ptr %arguments.at
-  store ptr %fault, ptr %fault.at
+  store ptr %context, ptr %context.at
   store i64 %tasks, ptr %tasks.at
   %threads = load i64, ptr %threads.at
   %steps = load i64, ptr %steps.at
@@ -186,24 +186,24 @@ done:
   ret void
 }
 
-; `call` is: the pool, the first step, the number of steps, the table of array objects, and the fault.
+; `call` is: the pool, the first step, the number of steps, the table of array objects, and the context.
 ; The result is 0, or the number from 1 of the step in which a check failed.
 define i64 @run(ptr %call) {
 entry:
   %first.at = getelementptr i64, ptr %call, i64 1
   %steps.at = getelementptr i64, ptr %call, i64 2
   %table.at = getelementptr i64, ptr %call, i64 3
-  %fault = getelementptr i64, ptr %call, i64 4
+  %context = getelementptr i64, ptr %call, i64 4
   %pool = load ptr, ptr %call
   %first = load ptr, ptr %first.at
   %steps = load i64, ptr %steps.at
   %table = load ptr, ptr %table.at
-  store i64 0, ptr %fault
+  store i64 0, ptr %context
   br label %next
 next:
   %number = phi i64 [0, %entry], [%number.next, %start]
   %step = phi ptr [%first, %entry], [%step.next, %start]
-  %failed = load i64, ptr %fault
+  %failed = load i64, ptr %context
   %sound = icmp eq i64 %failed, 0
   %more = icmp ult i64 %number, %steps
   %go = and i1 %sound, %more
@@ -231,7 +231,7 @@ bind:
   %unbound = icmp ult i64 %k.next, %count
   br i1 %unbound, label %bind, label %start
 start:
-  call void @spread(ptr %pool, ptr %code, ptr %arguments, ptr %fault, i64 %tasks)
+  call void @spread(ptr %pool, ptr %code, ptr %arguments, ptr %context, i64 %tasks)
   %number.next = add i64 %number, 1
   %step.next = getelementptr i64, ptr %arguments, i64 %count
   br label %next

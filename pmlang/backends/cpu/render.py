@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from pmlang.backends.cpu.assembler import Value
+from pmlang.backends.cpu.assembler import Function, Value
 from pmlang.backends.cpu.elementary import at_most
-from pmlang.backends.cpu.evaluator import Evaluator
+from pmlang.backends.cpu.evaluator import Checks, Evaluator
 from pmlang.backends.cpu.folds import evaluate_reductions
+from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.tasks import Tasks
+from pmlang.backends.cpu.tasks import Tasks, divide
 from pmlang.backends.cpu.tiles import interior, pieces, substitution, vectors
 from pmlang.backends.kernel.form import Kernel, Store, points, replace_parts
 from pmlang.ir import Affine, Expr, Index, Reduce, affine, build
@@ -21,9 +22,27 @@ _WORTH_TWO_VERSIONS = 1 << 12  # points
 
 # The stores of a tile, each with the number of points that it serves.
 Tile = list[tuple[Store, int]]
+# For some axes, their positions in a tile, each with its number of lanes.
+Places = dict[Index, list[tuple[Affine, int]]]
 
 
-class Renderer:
+def render_function(
+    name: str,
+    kernel: Kernel,
+    schedule: Schedule,
+    isa: InstructionSet,
+    checks: Checks,
+    part: Index | None = None,
+    is_shared: bool = True,
+) -> tuple[Function, int]:
+    """The function that runs one task, and the number of tasks. Unless it `is_shared`, one thread runs all."""
+    tasks = divide(kernel, schedule, part, is_shared)
+    evaluator = Evaluator(name, kernel, isa, checks)
+    _Renderer(evaluator, kernel, schedule, tasks, part).render()
+    return evaluator.code, tasks.count
+
+
+class _Renderer:
     """With `part`, each value of that axis takes its own share of the terms of the kernel's reductions."""
 
     def __init__(
@@ -36,6 +55,7 @@ class Renderer:
     ) -> None:
         self.evaluator, self.code = evaluator, evaluator.code
         self.kernel, self.schedule, self.tasks, self.part = kernel, schedule, tasks, part
+        self.reductions = [each for each in kernel.parts if isinstance(each, Reduce)]
         self.firsts: dict[Index, Value] = {}  # each axis's first tile in this task
         remaining = evaluator.task.to(UINT64)
         for axis, count in reversed(tasks.counts.items()):
@@ -44,29 +64,27 @@ class Renderer:
                 remaining = remaining / count
 
     def render(self) -> None:
-        self._nest(self.tasks.loops, [(each, 1) for each in self.kernel.stores], is_fresh=True)
+        self._nest(self.tasks.loops, [(each, 1) for each in self.kernel.stores], {}, may_fork=True)
 
-    def _nest(self, loops: Sequence[Index], tile: Tile, is_fresh: bool, is_whole: bool = True) -> None:
-        """A tile `is_fresh` until one of its reductions has been rendered."""
+    def _nest(self, loops: Sequence[Index], tile: Tile, places: Places, may_fork: bool) -> None:
+        """`places` are yet to be put into the tile. It may take two versions until a reduction is rendered."""
         if not loops:
-            if not (is_fresh and is_whole and self._in_two_versions(tile)):
+            tile = _placed(tile, places)
+            if not (may_fork and self._in_two_versions(tile)):
                 self._finish(tile)
             return
         axis, *inner = loops
-        if self.part not in loops:
-            is_fresh &= not evaluate_reductions(self.evaluator, self.schedule, _roots(tile))
         if axis is self.part:
-            self._shares(axis, tile, lambda shared: self._nest(inner, shared, is_fresh))
+            self._shares(axis, tile, lambda shared: self._nest(inner, shared, places, may_fork))
             return
+        if any(each.indices <= set(self.kernel.axes) - set(loops) for each in self.reductions):
+            tile, places, may_fork = _placed(tile, places), {}, False
+            evaluate_reductions(self.evaluator, self.schedule, _roots(tile))
         for piece in pieces(axis.extent, self.schedule.tile(axis)):
 
             def body(number: Affine, first: int = piece.first, size: int = piece.size) -> None:
-                placed = [
-                    (store, max(lanes, own))
-                    for at, lanes in vectors(number * size + first, size, self.schedule.lanes(axis))
-                    for store, own in _moved(tile, {axis: at})
-                ]
-                self._nest(inner, placed, is_fresh, is_whole and not first)
+                own = list(vectors(number * size + first, size, self.schedule.lanes(axis)))
+                self._nest(inner, tile, places | {axis: own}, may_fork and not first)
 
             self._repeat(axis, piece.first // self.schedule.tile(axis), piece.count, body)
 
@@ -102,6 +120,8 @@ class Renderer:
         if not ranges or math.prod(len(span) / counter.extent for counter, span in ranges.items()) < 0.25:
             return False
         evaluator, code = self.evaluator, self.code
+        if max(ranges, key=lambda counter: counter.number) is not next(reversed(evaluator.counters)):
+            return False  # the tests are outside the innermost loop
         offsets = {counter: evaluator.counters[counter] - span.start for counter, span in ranges.items()}
         is_inside = code.constant(1, BOOL)
         for counter, span in ranges.items():
@@ -133,6 +153,22 @@ def _share(reduction: Reduce, start: Affine, size: int) -> Expr:
         reduction.op, (own, *others), substitution({cut: start + affine(own)})(reduction.body)
     )
     return build.apply("add", shared, start * points(others)) if reduction.op in SEARCHES else shared
+
+
+def _placed(tile: Tile, places: Places) -> Tile:
+    """The axes with one position go first, while there is least to rewrite."""
+    single = {axis: own[0] for axis, own in places.items() if len(own) == 1}
+    lanes = max((count for _, count in single.values()), default=1)
+    tile = [
+        (store, max(own, lanes))
+        for store, own in _moved(tile, {axis: at for axis, (at, _) in single.items()})
+    ]
+    # What the shorter side loads stays in registers while the longer side passes by.
+    for axis in sorted((axis for axis in places if axis not in single), key=lambda axis: len(places[axis])):
+        tile = [
+            (store, max(own, lanes)) for at, lanes in places[axis] for store, own in _moved(tile, {axis: at})
+        ]
+    return tile
 
 
 def _moved(tile: Tile, values: Mapping[Index, Affine]) -> Tile:

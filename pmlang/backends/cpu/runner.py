@@ -73,9 +73,10 @@ class _Steps:
         self._words = np.array(words, np.uint64)
         # The `id` of each contiguous array, which someone else keeps alive.
         self.table = (ctypes.c_uint64 * slots)()
-        self._call = (ctypes.c_int64 * 6)(
-            0, self._words.ctypes.data, len(steps), ctypes.addressof(self.table)
-        )
+        scratch = max((each.scratch for each in self._launches), default=0)
+        self._scratch = allocate(threads * scratch)
+        program = self._words.ctypes.data, len(steps), ctypes.addressof(self.table)
+        self._call = (ctypes.c_int64 * 8)(0, *program, 0, 0, self._scratch.ctypes.data, scratch)
         self._address = ctypes.addressof(self._call)
 
     def run(self) -> None:
@@ -86,7 +87,7 @@ class _Steps:
 
     def time_each(self) -> list[float]:
         """The seconds of each step, whether or not its checks hold."""
-        call = (ctypes.c_int64 * 6)(pool.pool(self.threads), 0, 1, ctypes.addressof(self.table))
+        call = (ctypes.c_int64 * 8)(pool.pool(self.threads), 0, 1, *self._call[3:])
         seconds, address, first = [], ctypes.addressof(call), self._words.ctypes.data
         for offset in self._starts:
             call[1] = first + offset
@@ -136,7 +137,7 @@ class CpuRunner:
             )
             for each in results
         ]
-        self._slot_of = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
+        self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
 
     def _keep(self, slot: int, array: Array) -> None:
         self._arrays[slot], self._steps.table[slot] = array, id(array)
@@ -165,10 +166,10 @@ class CpuRunner:
         kept: dict[str, DeviceArray] = {}
         fetched, claimed = {}, set()
         for name in keep:
-            claimed.add(slot := self._slot_of[name])
+            claimed.add(slot := self.outputs[name])
             kept[name] = HostArray(self._device, arrays[slot])
         for name in fetch:  # each is the caller's own to change
-            slot = self._slot_of[name]
+            slot = self.outputs[name]
             fetched[name] = arrays[slot].copy() if slot in claimed else arrays[slot]
             claimed.add(slot)
         return fetched, kept

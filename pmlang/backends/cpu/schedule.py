@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pmlang.ir import Index
 
@@ -16,6 +16,7 @@ class Schedule:
     blocks: tuple[tuple[int, int], ...]  # how many values, or vectors, of an index make a tile
     joined: tuple[int, ...] = ()  # axes that run as one, under the number of the last
     parts: int = 1  # the shares into which reductions are split
+    cycles: float = field(default=0, compare=False)  # an estimate, on one core
 
     def block(self, index: Index) -> int:
         return next((count for number, count in self.blocks if number == index.number), 1)

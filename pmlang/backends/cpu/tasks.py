@@ -17,8 +17,9 @@ from pmlang.ir import Index, Load, Reduce
 _TASK_CYCLES = 12_000
 _MAX_TASKS = 256
 _FEW_TILES = 8
+_BYTES_PER_CYCLE = 16
 _CACHE_BYTES = 192 << 10  # what a task may expect to keep in its core's second cache
-_CACHE_LINE = 64
+_NEAR = 4  # elements
 _STREAMS = 16  # rows that the hardware fetches ahead at one time
 _TRANSPOSED_SIDE = 32
 
@@ -51,13 +52,13 @@ def _tile_bytes(load: Load, fold: Reduce, schedule: Schedule) -> int:
     return min(math.prod(sides), load.tensor.size) * load.dtype.itemsize
 
 
-def parts_for(kernel: Kernel, schedule: Schedule, cycles: float) -> int:
+def parts_for(kernel: Kernel, schedule: Schedule) -> int:
     """Reductions are split if there are too few results to share, or too many terms to keep in cache."""
     if not can_split(kernel) or len({each.over for each in kernel.reductions}) > 1:
         return 1
     fold = kernel.reductions[0]
     first, tiles = fold.over[0], math.prod(_tiles(index, schedule) for index in fold.indices)
-    parts = min(_wanted(cycles), 4 * _FEW_TILES) // tiles if tiles < _FEW_TILES else 1
+    parts = min(_wanted(schedule.cycles), 4 * _FEW_TILES) // tiles if tiles < _FEW_TILES else 1
     nest = next(each for each in nests_of(kernel) if each.reduction is fold)
     for load in nest.loads if tiles > 1 else ():
         if nest.reuse(load) > _FEW_TILES and load.indices & fold.indices:
@@ -77,7 +78,7 @@ def _is_read_in_strips(load: Load, nest: Nest, schedule: Schedule) -> bool:
     return step > 2 * schedule.tile(along) and points(load.indices) * load.dtype.itemsize > 4 * _CACHE_BYTES
 
 
-def _keeps_apart(store: Store, axis: Index) -> bool:
+def keeps_apart(store: Store, axis: Index) -> bool:
     """Whether points that differ on an axis reach different elements."""
     by = stride(store.target, axis)
     if not store.collides or not by:
@@ -92,14 +93,15 @@ def _loop_order(kernel: Kernel, schedule: Schedule, hot: Nest) -> list[Index]:
     """An axis that is one tile is no loop. Those that a reduction lacks go inside, to share its result."""
     along = lane_index(hot, schedule)
 
-    def place(axis: Index) -> tuple[bool, int, bool]:
+    def place(axis: Index) -> tuple[bool, int, bool, bool]:
         lacking = sum(axis not in each.indices for each in kernel.reductions)
-        return _tiles(axis, schedule) > 1, lacking, axis is along
+        is_shared = hot.reduction is not None and any(axis not in each.indices for each in hot.loads)
+        return _tiles(axis, schedule) > 1, lacking, axis is along, is_shared
 
     return sorted(kernel.axes, key=place)
 
 
-def divide(kernel: Kernel, schedule: Schedule, cycles: float, part: Index | None) -> Tasks:
+def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bool) -> Tasks:
     """`part` is the axis of a split kernel that shares out the terms."""
     hot = nests_of(kernel)[0]
     loops = sorted(_loop_order(kernel, schedule, hot), key=lambda axis: axis is not part)
@@ -107,13 +109,15 @@ def divide(kernel: Kernel, schedule: Schedule, cycles: float, part: Index | None
     free = [
         axis
         for axis in loops
-        if all(_keeps_apart(each, axis) for each in kernel.stores)
+        if all(keeps_apart(each, axis) for each in kernel.stores)
         and (axis is part or all(axis in each.indices or not each.indices for each in kernel.reductions))
     ]
     if not part and any(
         not each.indices and 4 * points(each.over) > points(loops) for each in kernel.reductions
     ):
         free = []  # each task would repeat most of the work
+    moved = sum(min(each.size, 4 * points(loops)) * each.dtype.itemsize for each in kernel.tensors)
+    cycles = is_shared * (schedule.cycles + moved / _BYTES_PER_CYCLE)
     chunks, order = dict(tiles), list(loops)
     if free and (inner := free[-1]) is loops[-1] and len(loops) > 1:
         chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
@@ -133,7 +137,7 @@ def _cached_tiles(inner: Index, hot: Nest, schedule: Schedule, tiles: int) -> tu
             for each in hot.loads
             if points(each.indices) > _CACHE_BYTES // 4
         ]
-        if any(abs(step) > _CACHE_LINE for step in steps):
+        if any(abs(step) > _NEAR for step in steps):
             return min(max(_TRANSPOSED_SIDE // schedule.tile(inner), 1), tiles), set()
         return tiles, set()
     reused = [each for each in hot.loads if inner in each.indices and hot.reuse(each) > 1]

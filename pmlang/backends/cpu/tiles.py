@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from pmlang.ir import Affine, Apply, Expr, Index, Quotient, Remainder, affine
-from pmlang.ir.build import as_affine
+from pmlang.ir import Affine, Apply, Const, Expr, Index, Quotient, Remainder, affine
+from pmlang.ir.build import as_affine, as_value
 from pmlang.ir.traverse import postorder, to_affine, with_operands
 
 # A kernel's own indices have numbers below these.
@@ -81,7 +81,11 @@ def substitution(values: Mapping[Index, Affine]) -> Callable[[Expr], Expr]:
         if indices.isdisjoint(expr.indices):
             return expr
         if expr not in done:
-            done[expr] = with_operands(expr, [visit(each) for each in expr.operands])
+            is_choice = isinstance(expr, Apply) and expr.op == "where"
+            if is_choice and isinstance(condition := visit(expr.operands[0]), Const):
+                done[expr] = as_value(visit(expr.operands[1 if condition.value else 2]))
+            else:
+                done[expr] = with_operands(expr, [visit(each) for each in expr.operands])
         return done[expr]
 
     return visit

@@ -1,0 +1,57 @@
+"""Rewrites of one kernel that fit it to its schedule. Each leaves its values as they were."""
+
+from __future__ import annotations
+
+from pmlang.backends.cpu.costs import cases_of
+from pmlang.backends.cpu.nests import nests_of, padding_test
+from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.kernel.form import Kernel, Store, points, position_in
+from pmlang.ir import Apply, Index, Load, Reduce, Tensor, affine, build, unravel
+from pmlang.ir.dtypes import BOOL
+
+_REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
+
+
+def with_joined_axes(kernel: Kernel, schedule: Schedule) -> Kernel:
+    run = [axis for axis in kernel.axes if axis.number in schedule.joined]
+    if not run:
+        return kernel
+    joined = Index(run[-1].number, points(run))
+    values = dict(zip(run, unravel(affine(joined), [axis.extent for axis in run])))
+    return kernel.reindexed(values, {axis: [joined] if axis is run[-1] else [] for axis in run})
+
+
+def without_cases(kernel: Kernel) -> tuple[Kernel, list[Kernel]]:
+    """An epilogue that has cases wants other tiles than its reduction, so it gets a kernel of its own."""
+    reductions = kernel.reductions
+    if len(reductions) != 1 or reductions[0].indices != set(kernel.axes) or not cases_of(kernel):
+        return kernel, []
+    sums = Load(Tensor("\0sums", (points(kernel.axes),), reductions[0].dtype), (position_in(kernel.axes),))
+    return Kernel(kernel.axes, (Store(sums, reductions[0]),), kernel.label), [
+        kernel.replaced({reductions[0]: sums})
+    ]
+
+
+def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
+    """where(c, x[ids], 0) * w -> where(c, ..., 0), so that a tile without rows can skip its products.
+
+    That holds only if every w is finite, which a first kernel finds out.
+    """
+    nest = nests_of(kernel)[0]
+    match nest.reduction:
+        case Reduce("add", over, Apply("mul", factors) as product) as fold if len(over) > 1:
+            pass
+        case _:
+            return [], kernel
+    for rows, weight in (factors, factors[::-1]):
+        test = padding_test(rows)
+        if not test or not rows.can_fail or over[-1] in test.indices or not isinstance(weight, Load):
+            continue
+        if weight.can_fail or weight.tensor.size * _REUSE_TO_TEST > points(nest.loops):
+            continue
+        zero, every = build.constant(0, weight.dtype), Index(0, weight.tensor.size)
+        spoiled = Reduce("add", (every,), build.apply("mul", build.load(weight.tensor, [every]), zero))
+        flag = build.load(Tensor("\0spoiled", (1,), BOOL), [0])
+        gated = Reduce("add", over, build.where(build.apply("or_", test, flag), product, zero))
+        return [Kernel((), (Store(flag, build.apply("isnan", spoiled)),))], kernel.replaced({fold: gated})
+    return [], kernel

@@ -1,0 +1,54 @@
+"""Sharing a scatter among threads: each share of its points gets a copy of the target, and those are folded."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pmlang.backends.cpu.tasks import keeps_apart
+from pmlang.backends.kernel.form import Kernel, Store, points
+from pmlang.ir import Index, Load, Reduce, Tensor, affine, build
+from pmlang.ir.primitives import identity
+
+_SHARES = 32
+_POINTS_PER_COPY = 16  # for each element of the target, so that the copies cost little
+_FEWEST_POINTS = 1 << 16
+_LINE = 32  # elements, so that no two threads write to one cache line
+
+
+def privatised(kernel: Kernel) -> list[Kernel] | None:
+    """Kernels that do the same, if this one has many points that collide in a small target."""
+    store, total = kernel.stores[0], points(kernel.axes)
+    if (
+        len(kernel.stores) > 1
+        or total < _FEWEST_POINTS
+        or keeps_apart(store, kernel.axes[0])
+        or kernel.reductions
+    ):
+        return None
+    target, cut = store.target.tensor, kernel.axes[0]
+    shares = min(_SHARES, total // (_POINTS_PER_COPY * max(target.size, 1)), cut.extent)
+    if shares < 2 or not target.size or store.position.low < 0 or store.position.high >= target.size:
+        return None
+    assert store.combine is not None
+    size = -(-target.size // _LINE) * _LINE
+    copies = Tensor("\0shares", (shares * size,), target.dtype)
+    every, element, share = (
+        Index(0, copies.size),
+        Index(0, target.size),
+        Index(kernel.unused_number(), shares),
+    )
+    neutral = build.constant(identity(store.combine, target.dtype), target.dtype)
+    clear = Kernel((every,), (Store(build.load(copies, [every]), neutral),))
+
+    own, rest = (Index(cut.number, extent) for extent in divmod(cut.extent, shares))
+    private = replace(store, target=Load(copies, (store.position + affine(share) * size,)))
+    spread = Kernel(kernel.axes, (private,)).reindexed(
+        {cut: affine(share) * own.extent + affine(own)}, {cut: (share, own)}
+    )
+    left_over = kernel.reindexed({cut: affine(rest) + shares * own.extent}, {cut: (rest,)})
+
+    folded = Reduce(store.combine, (share,), Load(copies, (affine(share) * size + affine(element),)))
+    gather = Kernel(
+        (element,), (Store(build.load(target, [element]), folded, combine=store.combine, base=store.base),)
+    )
+    return [clear, spread, *[left_over] * bool(rest.extent), gather]

@@ -1,0 +1,66 @@
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import pytest
+
+from pmlang.backends.cpu import CpuDevice, blocks, chains, costs, folds, render, rewrites, scatters, tasks
+from pmlang.backends.cpu.backend import CpuBackend
+from pmlang.backends.cpu.machine import InstructionSet, host
+
+# So that small programs meet what large ones do.
+LOW_THRESHOLDS = {
+    blocks: {"_BLOCK_BYTES": 512, "_SHARING_ROWS": 6},
+    chains: {"_UNCACHED_BYTES": 1, "_FEWEST_ROWS": 2, "_WORTH_SHARING": 1, "_CYCLES_PER_BYTE": 1e9},
+    costs: {"_HOPELESS": 1e9},
+    folds: {"_LONG_SUM": 8, "_RUN": 4},
+    render: {"_WORTH_TWO_VERSIONS": 1},
+    rewrites: {"_REUSE_TO_TEST": 1},
+    scatters: {"_FEWEST_POINTS": 2, "_POINTS_PER_COPY": 1},
+    tasks: {"_TASK_CYCLES": 3, "_CACHE_BYTES": 256},
+}
+
+
+@dataclass(frozen=True)
+class Wayward(CpuBackend):
+    """Takes any schedule, and splits any reduction that it may."""
+
+    seed: int = 0
+
+    @property
+    def signature(self):
+        return f"{super().signature} {self.seed}"
+
+    def group(self, kernels, results):
+        return super().group(kernels, results) if self.seed % 2 else kernels
+
+    def schedules(self, kernel):
+        if isinstance(kernel, chains.Chain):
+            return super().schedules(kernel)
+        chance = random.Random(f"{self.seed}{kernel}")
+        schedule = replace(chance.choice(costs.ranked(kernel, self.isa)), cycles=chance.choice([0, 9, 999]))
+        return [replace(schedule, parts=tasks.parts_for(kernel, schedule))]
+
+
+@dataclass(frozen=True)
+class Widened(InstructionSet):
+    """The host, with schedules for another width of vector. LLVM splits or pads them."""
+
+    vector_bytes: int = 16
+    registers: int = 32
+
+
+@pytest.fixture(scope="session")
+def wayward_device():
+    @contextmanager
+    def make(seed, vector_bytes):
+        device = CpuDevice(threads=3)
+        isa = Widened(host().triple, host().cpu, host().features, vector_bytes)
+        device.backend = Wayward(isa, None, seed=seed)
+        with pytest.MonkeyPatch.context() as patch:
+            for module, settings in LOW_THRESHOLDS.items():
+                for name, value in settings.items():
+                    patch.setattr(module, name, value)
+            yield device
+
+    return make

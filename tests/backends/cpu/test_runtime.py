@@ -1,0 +1,135 @@
+import ctypes
+import mmap
+import os
+import signal
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pmlang as pm
+from pmlang.backends.cpu import CpuDevice
+from pmlang.errors import DeviceError, SubscriptError
+from tests import formulas
+from tests.formulas import assert_right, make
+
+
+def product(threads=4):
+    case = make(formulas.product, 200, 190, 180)
+    executable = pm.compile(case.graph, target=CpuDevice(threads))
+    return case, lambda **changed: executable(case.feeds | changed)
+
+
+def test_results_are_the_same_bits_on_any_number_of_threads():
+    case = make(formulas.regression_step, 3001, 130)
+    one, five = (pm.compile(case.graph, target=CpuDevice(count))(case.feeds) for count in (1, 5))
+    assert_right(five, case.expected)
+    assert all(one[name].tobytes() == five[name].tobytes() for name in one)
+
+
+def test_several_threads_may_call_at_once():
+    case, shared = product()
+
+    def work(call):
+        for _ in range(100):
+            assert_right(call(), case.expected)
+
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(work, [shared, shared, product()[1], product()[1]]))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_runs_and_compiles():
+    case, call = product()
+    call()
+    if not (child := os.fork()):
+        status = 1
+        try:
+            signal.alarm(60)
+            assert_right(call(), case.expected)
+            other = make(formulas.product, 150, 140, 130)
+            assert_right(pm.compile(other.graph, target="cpu")(other.feeds), other.expected)
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_right(call(), case.expected)
+
+
+def test_idle_workers_sleep():
+    product()[1]()
+    time.sleep(0.3)
+    start = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - start < 0.05
+
+
+def test_inputs_may_be_strided_unaligned_or_read_only():
+    case, call = product()
+    unaligned = np.frombuffer(b"\0" + case.feeds["x1"].tobytes(), np.float32, offset=1).reshape(180, 190)
+    backwards = case.feeds["x2"][::-1].copy()[::-1]
+    assert_right(call(x0=np.asfortranarray(case.feeds["x0"]), x1=unaligned, x2=backwards), case.expected)
+
+
+def test_a_result_is_never_overwritten_while_a_view_of_it_lives():
+    _, call = product()
+    rows = [call(x2=np.full(190, 100.0 * k, np.float32))["y0_"][3] for k in range(1, 7)]
+    assert [round(float(each.mean()), -2) for each in rows] == [100, 200, 300, 400, 500, 600]
+
+
+def test_memory_is_flat():
+    _, call = product(threads=1)
+    call()
+    tracemalloc.start()
+    for _ in range(300):
+        call()
+    grown, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert grown < 200_000
+
+
+@pytest.mark.parametrize("bad", [-1, 7, 2**40])
+def test_a_gather_out_of_range_is_an_error_and_the_next_call_works(bad):
+    with pm.Node(name="lookup") as graph:
+        table, ids, (i,) = (
+            pm.input("table", shape=(7,)),
+            pm.input("ids", shape=(100_003,)),
+            pm.indices(100_003),
+        )
+        pm.output("y")[i] = table[ids[i]]
+    executable, table, ids = pm.compile(graph, target="cpu"), np.arange(7.0), np.arange(100_003) % 7
+    with pytest.raises(SubscriptError, match=f"position {bad} on axis 0, which has size 7"):
+        executable(table=table, ids=np.where(np.arange(100_003) == 99_999, bad, ids))
+    np.testing.assert_array_equal(executable(table=table, ids=ids)["y"], ids)
+
+
+def fenced(values, at_end):
+    """A copy that touches a page which may not be read."""
+    pages = -(-values.nbytes // mmap.PAGESIZE) + 2
+    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages - 1):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = (pages - 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+@pytest.mark.parametrize("name", formulas.CASES)
+def test_no_load_strays_past_an_input(name):
+    case = make(*formulas.CASES[name])
+    executable = pm.compile(case.graph, list(case.expected), target="cpu")
+    for at_end in (False, True):
+        assert_right(
+            executable({key: fenced(each, at_end) for key, each in case.feeds.items()}), case.expected
+        )
+
+
+@pytest.mark.parametrize("setting", ["0", "many", "1.5", "-2"])
+def test_a_bad_number_of_threads_is_named(monkeypatch, setting):
+    monkeypatch.setenv("PMLANG_THREADS", setting)
+    with pytest.raises(DeviceError, match=f"PMLANG_THREADS must be a whole number.*{setting}"):
+        CpuDevice()
