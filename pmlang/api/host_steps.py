@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from pmlang.api.executable import MAX_SPECIALISATIONS, Executable, _as_feed, _me
 from pmlang.api.profile import Profile
 from pmlang.api.reference_target import default_device
 from pmlang.api.row_padding import RowPadding, in_order
-from pmlang.backends.kernel.device import DeviceArray
+from pmlang.backends.kernel.device import DeviceArray, HostArray
 from pmlang.ir.dtypes import Array
 from pmlang.lang.binding import default_outputs, descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
@@ -190,8 +191,16 @@ class SteppedExecutable(Executable):
     def _on_device(self, step: Node, shape: Shape) -> DeviceArray:
         kept = self._kept[step]
         if kept.on_device is None or kept.on_device.shape != shape:
-            kept.on_device = self.put(_padded(kept.result, shape))
+            values = _padded(kept.result, shape)
+            is_ours = values.dtype.kind == "i" and _computes_in_place(self.device)
+            kept.on_device = HostArray(self.device, values) if is_ours else self.put(values)
         return kept.on_device
+
+
+@cache
+def _computes_in_place(device: Any) -> bool:
+    """Whether a device works in ordinary memory, so that a table needs no second copy."""
+    return isinstance(device.put(np.zeros(1, np.int32)), HostArray)
 
 
 def _room(group: Sequence[Node]) -> int:

@@ -30,15 +30,20 @@ def _biased(value: Node, bias: Node | None, o: Node) -> Node:
 
 
 class sparse_conv(pm.Template):
-    """Each output row gathers the rows under its window. Without a table, that is its own row."""
+    """Each output row gathers the rows under its window. Without tables, that is its own row."""
 
-    def define_graph(self, x: Node, w: Node, bias: Any, table: Any, out: Any, eps: Any = None) -> None:
-        r, o, t, i, weight = _indices(x, w, bias, (x if table is None else table).dims[0], out)
-        seen = x[r, i] if table is None else present(table[r, t], x[table[r, t], i])
-        total: Node = pm.sum([t, i], seen * weight)
+    def define_graph(self, x: Node, w: Node, bias: Any, tables: Any, out: Any, eps: Any = None) -> None:
+        r, o, t, i, weight = _indices(x, w, bias, (x if tables is None else tables[0]).dims[0], out)
+        if tables is None:
+            out[r, o] = _biased(pm.sum([t, i], x[r, i] * weight), bias, o)
+            return
+        (windows, places), grouped = tables, pm.temp("grouped")
+        row = windows[r, t]
+        total: Node = pm.sum([t, i], present(row, x[row, i]) * weight)
         if eps is not None:
-            total = total / pm.sqrt(pm.sum(t, present(table[r, t], pm.sum(i, pm.square(weight)))) + eps)
-        out[r, o] = _biased(total, bias, o)
+            total = total / pm.sqrt(pm.sum(t, present(row, pm.sum(i, pm.square(weight)))) + eps)
+        grouped[r, o] = total
+        out[r, o] = _biased(grouped[places[r], o], bias, o)
 
 
 class sparse_conv_transpose(pm.Template):
@@ -73,14 +78,14 @@ class _Kernel:
             raise ShapeError(f"the kernel size of '{self.weight.name}' must be numbers", user_source())
         self.eps = eps if normalized and math.prod(self.size) > 1 else None
 
-    def _apply(self, layer: type[pm.Template], table: Node | None, support: Support) -> SparseTensor:
+    def _apply(self, layer: type[pm.Template], table: Any, support: Support) -> SparseTensor:
         features = result_of(layer, self.features, self.weight, self.bias, table, eps=self.eps)
         return SparseTensor(support, features)
 
     def forward(self, support: Support, geometry: Geometry) -> SparseTensor:
         if support is self.source and geometry.is_identity:
             return self._apply(sparse_conv, None, support)
-        return self._apply(sparse_conv, self.source.windows(support, geometry), support)
+        return self._apply(sparse_conv, self.source.grouped_windows(support, geometry), support)
 
     def transposed(self, support: Support, geometry: Geometry) -> SparseTensor:
         if geometry.is_identity:

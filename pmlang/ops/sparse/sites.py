@@ -29,7 +29,7 @@ class Box:
         self.steps = [math.prod(spans[axis + 1 :]) for axis in range(4)]
         self.volume = math.prod(spans)
         # Python's integers serve the rare cloud that is too spread out for 64 bits.
-        self.dtype = np.int32 if self.volume < 2**31 else np.int64 if self.volume < 2**63 else object
+        self.dtype = np.int32 if self.volume < 2**30 else np.int64 if self.volume < 2**62 else object
 
     def keys(self, columns: Array) -> Array:
         keys = (columns[3] - self.low[3]).astype(self.dtype)
@@ -50,9 +50,7 @@ class Sites:
         """The sites that occur among some, as a new support."""
         if columns.size and (columns.min() < _INT32.min or columns.max() > _INT32.max):
             raise LimitError("the result would have a coordinate that doesn't fit in 32 bits")
-        keys = Box(columns).keys(columns)
-        order = np.argsort(keys, kind="stable")  # they come in long sorted runs
-        keys = keys[order]
+        order, keys = sorted_keys(columns)
         is_first = np.ones(len(keys), bool)
         is_first[1:] = keys[1:] != keys[:-1]
         return cls(columns.take(order[is_first], axis=1))
@@ -70,30 +68,49 @@ class Sites:
         """An array with one entry for each sorted site, in the order of the tensor's rows."""
         return np.ascontiguousarray(values) if self.rows is None else values.take(self._ranks, axis=0)
 
-    def find(self, columns: Array, size: Sequence[int] = (1, 1, 1), gaps: Sequence[int] = (1, 1, 1)) -> Array:
-        """table[t, n]: the row at tap `t` of a window that starts at site `n` of `columns`, or -1."""
-        if math.prod(size) * columns.shape[1] > _INT32.max:
-            raise LimitError(f"{columns.shape[1]} sites with {math.prod(size)} taps each are too many")
+    def find(
+        self,
+        columns: Array,
+        size: Sequence[int] = (1, 1, 1),
+        gaps: Sequence[int] = (1, 1, 1),
+        is_mutual: bool = False,
+    ) -> Array:
+        """table[t, n]: the row at tap `t` of a window that starts at site `n` of `columns`, or -1.
+
+        Those must be sorted. If the windows are centred on these very sites, neighbours are mutual,
+        and half of them need no search.
+        """
+        taps, count = math.prod(size), columns.shape[1]
+        if taps * count > _INT32.max:
+            raise LimitError(f"{count} sites with {taps} taps each are too many")
         box = Box(self.columns, columns, reach=[0, *((k - 1) * gap for k, gap in zip(size, gaps))])
         keys, corners = box.keys(self.columns), box.keys(columns)
         ended = np.append(keys, np.array([box.volume], box.dtype))
         rows_from_one = np.zeros(len(ended), np.int32)
         rows_from_one[:-1] = 1 + (np.arange(len(self)) if self.rows is None else self.rows)
-        table = np.empty((math.prod(size), len(corners)), np.int32)
-        for found, tap in zip(table, itertools.product(*map(range, size))):
+        table = np.zeros((taps, count + 1), np.int32)  # the first column takes the writes of absent pairs
+        first = taps // 2 if is_mutual else 0
+        for number, tap in list(enumerate(itertools.product(*map(range, size))))[first:]:
             wanted = corners + sum(t * gap * step for t, gap, step in zip(tap, gaps, box.steps[1:]))
-            if tap[2] == 0 or gaps[2] > 1:
-                at = np.searchsorted(keys, wanted)
-            is_present = ended.take(at) == wanted
-            np.multiply(rows_from_one.take(at), is_present, out=found)
+            if is_mutual and number == first:
+                at = np.arange(count)
+            elif tap[2] == 0 or gaps[2] > 1:
+                at = _merged_places(keys, wanted)
+            is_present = ended.take(at, mode="clip") == wanted
+            np.multiply(rows_from_one.take(at, mode="clip"), is_present, out=table[number, 1:])
             at += is_present  # where the next site along z would be
+            if is_mutual and number > first:
+                table[taps - 1 - number][at * is_present] = rows_from_one[:-1]
         table -= 1
-        return table
+        return table[:, 1:]
 
     def windows(self, coarse: Sites, geometry: Geometry) -> Array:
-        """table[c, t]: the row that tap `t` links with row `c` of `coarse`, or -1."""
+        """table[t, c]: the row that tap `t` links with the sorted site `c` of `coarse`, or -1."""
         stride, padding = (np.array([[first], *zip(each)]) for first, each in zip((1, 0), geometry[1:3]))
-        return coarse.by_row(self.find(coarse.columns * stride - padding, geometry.size, geometry.dilation).T)
+        is_mutual = coarse is self and all(
+            s == 1 and 2 * p == d * (k - 1) and k % 2 for k, s, p, d in geometry.axes
+        )
+        return self.find(coarse.columns * stride - padding, geometry.size, geometry.dilation, is_mutual)
 
     def coarser(self, geometry: Geometry, ends: Sequence[int] | None) -> Sites:
         """The coarse sites, from 0 and below `ends`, that some tap links with one of these."""
@@ -122,9 +139,27 @@ class Sites:
         return Sites.distinct(columns)
 
 
+def _merged_places(keys: Array, wanted: Array) -> Array:
+    """`searchsorted` for sorted queries, in linear time: a stable sort merges two sorted runs."""
+    merged = np.concatenate([wanted * 2, keys * 2 + 1])
+    merged.sort(kind="stable")
+    return np.flatnonzero(merged & 1 == 0) - np.arange(len(wanted))
+
+
+def sorted_keys(columns: Array) -> tuple[Array, Array]:
+    """The stable order that sorts some sites, and their keys in that order."""
+    box = Box(columns)
+    keys, bits = box.keys(columns), columns.shape[1].bit_length()
+    if box.volume << bits >= 2**63:
+        order = np.argsort(keys, kind="stable")
+        return order, keys[order]
+    tagged = np.sort((keys.astype(np.int64) << bits) + np.arange(len(keys)))  # twice as fast as argsort
+    return tagged & ((1 << bits) - 1), tagged >> bits
+
+
 def _moved(columns: Array, axis: int, places: Array, is_kept: Array) -> Array:
     """Each site at each of its places along one axis. Repeats are dropped before they multiply."""
-    moved = np.tile(columns, len(places))
+    moved = np.concatenate([columns] * len(places), axis=1)
     moved[axis] = places.reshape(-1)
     moved = moved if is_kept.all() else moved.compress(is_kept.reshape(-1), axis=1)
     return Sites.distinct(moved).columns if axis < 3 and moved.size > columns.size else moved

@@ -13,9 +13,10 @@ from pmlang.ir.dtypes import INT32, Array
 from pmlang.lang.feeds import as_size, conform
 from pmlang.lang.host_steps import step
 from pmlang.ops.sparse.geometry import Geometry
-from pmlang.ops.sparse.sites import Box, Sites
+from pmlang.ops.sparse.sites import Sites, sorted_keys
 
 MAX_BATCHES = 2**24
+_NEARBY = 1 << 14
 CHUNK = 64  # the rows that global pooling combines first
 
 Settings = Sequence[Sequence[int]]  # a Geometry, as plain data
@@ -45,16 +46,12 @@ def given_sites(coords: Array, active: Any, rows: int, extent: Sequence[int] | N
         row = int(np.argmax(outside))
         site = tuple(coords[row].tolist())
         raise FeedError(f"row {row} of '{name}' is {site}, outside the spatial range {tuple(extent)}")
-    keys = Box(columns).keys(columns)
-    if (keys[1:] > keys[:-1]).all():
-        return Sites(columns)
-    order = np.argsort(keys)
-    keys = keys[order]
+    order, keys = sorted_keys(columns)
     if (repeats := np.flatnonzero(keys[1:] == keys[:-1])).size:
-        first, second = np.sort(order[keys == keys[repeats[0]]])[:2]
+        first, second = order[repeats[0] :][:2]
         site = tuple(coords[first].tolist())
         raise FeedError(f"'{name}' has duplicate coordinates: rows {first} and {second} are both {site}")
-    return Sites(columns.take(order, axis=1), order)
+    return Sites(columns) if (order[1:] > order[:-1]).all() else Sites(columns.take(order, axis=1), order)
 
 
 @step
@@ -91,7 +88,34 @@ def joined_sites(left: Sites, right: Sites, join: str) -> Sites:
 
 @step
 def window_table(fine: Sites, coarse: Sites, geometry: Settings) -> Array:
-    return fine.windows(coarse, Geometry.of(*geometry))
+    return coarse.by_row(fine.windows(coarse, Geometry.of(*geometry)).T)
+
+
+@step
+def grouped_windows(fine: Sites, coarse: Sites, geometry: Settings) -> tuple[Array, Array]:
+    """A table of windows in which those with the same taps come together, and each row's place in it.
+
+    Kernels can then skip a tap for a whole tile. Only nearby sites are regrouped, so that the rows which
+    they read stay in the cache.
+    """
+    table, count = fine.windows(coarse, Geometry.of(*geometry)), len(coarse)
+    patterns = np.zeros(count, np.uint32)
+    for found in table[:32]:
+        patterns <<= 1
+        patterns |= found >= 0
+    keys = (patterns.astype(np.int64) << 32) + np.arange(count)
+    grouped, places = np.empty(table.shape[::-1], INT32), np.empty(count, INT32)
+    for start in range(0, count, _NEARBY):
+        part = slice(start, start + _NEARBY)
+        order = np.sort(keys[part]) & (2**32 - 1)
+        places[order] = np.arange(start, start + len(order))
+        np.ascontiguousarray(table[:, part].T).take(order - start, axis=0, out=grouped[part], mode="clip")
+    return grouped, coarse.by_row(places)
+
+
+@step
+def part_of(parts: Sequence[Array], position: int) -> Array:
+    return parts[position]
 
 
 @step
@@ -206,7 +230,7 @@ def voxel_sites(points: Points) -> Sites:
 def voxel_table(points: Points, voxels: Sites, shift: float, size: int) -> Array:
     """table[p, t]: the rows of the cube of `size` voxels a side that starts at each shifted point."""
     cells = points.cells(shift)
-    order = np.argsort(Box(cells).keys(cells))  # sorted searches stay in the cache
+    order, _ = sorted_keys(cells)
     table = voxels.find(cells.take(order, axis=1), (size,) * 3)
     return points.filled(Sites(cells, order).by_row(table.T), -1)
 

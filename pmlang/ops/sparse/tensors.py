@@ -82,6 +82,16 @@ class Support:
             ("windows", coarse, geometry), lambda: host_step(steps.window_table, *operands, shape=shape)
         )
 
+    def grouped_windows(self, coarse: Support, geometry: Geometry) -> tuple[Node, ...]:
+        """The table of `windows` in an order that suits tiles, and where each row of `coarse` is in it."""
+
+        def make() -> tuple[Node, ...]:
+            both = host_step(steps.grouped_windows, self.sites, coarse.sites, tuple(geometry))
+            shapes = (coarse.rows, geometry.taps), (coarse.rows,)
+            return tuple(host_step(steps.part_of, both, k, shape=shape) for k, shape in enumerate(shapes))
+
+        return self.derived(("grouped", coarse, geometry), make)
+
     def spread(self, coarse: Support, geometry: Geometry) -> Node:
         """table[f, m]: a row of `coarse` and the tap that links it with row `f` here, or -1 twice."""
         operands = self.windows(coarse, geometry), self.sites, tuple(geometry)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pmlang as pm
 from pmlang.ops.sparse.geometry import Geometry
-from pmlang.ops.sparse.steps import given_sites
+from pmlang.ops.sparse.steps import given_sites, window_table
 
 sp = pm.sparse
 TARGETS = ["reference", "cpu", "gpu"]
@@ -105,7 +105,7 @@ def test_tables_and_supports_match_a_search_by_dictionary(
         return [(site[0], *place) for place in (np.multiply(site[1:], stride) + offsets).tolist()]
 
     rows = {site: row for row, site in enumerate(fine)}
-    assert a.windows(b, geometry).tolist() == [
+    assert window_table(a, b, geometry).tolist() == [
         [rows.get(each, -1) for each in window(site)] for site in coarse
     ]
     assert list(map(tuple, b.finer(geometry).columns.T)) == sorted(
