@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +32,18 @@ _MAX_BUFFERS = 24
 _MESA_TRIPS = 60000  # its limit is 65,535
 
 
+@contextmanager
+def _without_wayland_complaints() -> Iterator[None]:
+    """Drivers look for a display, and libwayland prints an error if it isn't told of a folder to look in."""
+    is_unset = "XDG_RUNTIME_DIR" not in os.environ
+    os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ["XDG_RUNTIME_DIR"]
+
+
 def best_adapter() -> Any:
     """A hardware adapter if there is one, and through any interface rather than OpenGL."""
 
@@ -37,7 +52,8 @@ def best_adapter() -> Any:
         return _KINDS.index(kind if kind in _KINDS else "Unknown"), "GL" in adapter.info["backend_type"]
 
     try:
-        adapters = wgpu.gpu.enumerate_adapters_sync()
+        with _without_wayland_complaints():
+            adapters = wgpu.gpu.enumerate_adapters_sync()
     except (OSError, RuntimeError) as error:
         raise DeviceError(f"wgpu can't look for a GPU: {error}") from None
     if not adapters:

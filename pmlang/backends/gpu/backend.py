@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
+from pmlang.backends.gpu.attending import Attending, attending_schedules, max_width, render_attending
 from pmlang.backends.gpu.binned import THREADS, Binned, render_binned
 from pmlang.backends.gpu.capabilities import Capabilities, padded, stored_dtype
 from pmlang.backends.gpu.direct import Direct, render_direct
@@ -13,10 +14,13 @@ from pmlang.backends.gpu.grid import ceil_div
 from pmlang.backends.gpu.tiled import Tiled, render_tiled
 from pmlang.backends.gpu.tiled_schedules import tiled_schedules
 from pmlang.backends.gpu.trips import trips
+from pmlang.backends.kernel.attention import find_attention, join_attention, split_attention
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.contraction import Contraction, find_contraction
 from pmlang.backends.kernel.form import Kernel, points, replace_parts, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
+from pmlang.backends.kernel.layouts import follow_readers
+from pmlang.backends.kernel.loops import tidy
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import split_reductions
 from pmlang.errors import LimitError
@@ -52,7 +56,7 @@ class GpuBackend:
         return size
 
     def prepare(self, program: Program) -> Program:
-        return program
+        return follow_readers(join_attention(program, max_width(self.capabilities)))
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         contraction = _worth_tiling(kernel)
@@ -65,6 +69,10 @@ class GpuBackend:
                 raise LimitError(
                     f"a GPU reduces at most {_MAX_TERMS:,} terms at once, not {points(each.over):,}"
                 )
+        if (found := find_attention(kernel)) and (
+            attending := attending_schedules(kernel, *found, capabilities)
+        ):
+            return attending
         contraction = _worth_tiling(kernel)
         tiled = tiled_schedules(kernel, contraction, capabilities) if contraction else []
         return tiled or [*self._binned(kernel), *direct_schedules(kernel, capabilities)]
@@ -90,15 +98,23 @@ class GpuBackend:
             return [render_binned(kernel, schedule, self.capabilities)]
         if schedule.parts == 1:
             return [self._render(kernel, kernel, schedule, None)]
-        part, first, finish = split_reductions(kernel, schedule.parts)
+        found = find_attention(kernel) if isinstance(schedule, Attending) else None
+        part, first, finish = (
+            split_attention(kernel, found[0], schedule.parts)
+            if found
+            else split_reductions(kernel, schedule.parts)
+        )
         if len(first.tensors) >= self.max_buffers or len(finish.tensors) >= self.max_buffers:
             return self.render(kernel, replace(schedule, parts=1))
+        (finish,) = tidy(finish)
         last = direct_schedules(finish, self.capabilities, may_split=False)[0]
         return [self._render(kernel, first, schedule, part), render_direct(finish, last, self.capabilities)]
 
     def _render(self, whole: Kernel, kernel: Kernel, schedule: Direct | Tiled, part: Index | None) -> Code:
         if isinstance(schedule, Direct):
             return render_direct(kernel, schedule, self.capabilities, part)
+        if isinstance(schedule, Attending) and (found := find_attention(whole)):
+            return render_attending(kernel, *found, schedule, self.capabilities, part)
         contraction = find_contraction(whole)
         assert contraction is not None
         return render_tiled(kernel, contraction, schedule, self.capabilities, part)

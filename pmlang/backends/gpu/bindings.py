@@ -48,7 +48,7 @@ class Bindings:
             access = "read" if name.startswith("in") else "read_write"
             if "vector" in self._uses[tensor]:
                 if "element" in self._uses[tensor]:
-                    body = re.sub(rf"\b{name}\[(\w+)\]", rf"{name}x4[\1 >> 2u][\1 & 3u]", body)
+                    body = re.sub(rf"\b{name}\[([^]]+)\]", rf"{name}x4[\1 >> 2u][\1 & 3u]", body)
                 name, element = f"{name}x4", f"vec4<{element}>"
             elif tensor in self._atomics:
                 element = f"atomic<{self._atomics[tensor]}>"

@@ -18,12 +18,13 @@ from pmlang.backends.kernel.partials import can_split
 from pmlang.errors import LimitError
 from pmlang.ir import Apply, Index, Load, Reduce
 
-_THREADS, _WARP = 256, 32
-_BUSY = 1024  # threads to a core that hide the latency of memory
+_THREADS, _WARP, _NARROW = 256, 32, 8
+_LEAST_TERMS = 16  # to a thread of a team
+_BUSY = 768  # threads to a core that hide the latency of memory
 _MAX_BLOCK = 32
 _MAX_WORK = 2500  # operations written out for a block
 _ROW_IN_REGISTERS = 8  # vectors to a thread
-_WORTH_A_LAUNCH = 800  # operations, one after another in a thread
+_WORTH_A_LAUNCH = 1200  # operations, one after another in a thread
 
 
 def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool = True) -> list[Direct]:
@@ -71,39 +72,45 @@ class _Chooser:
     def schedule(self, across: bool, sharing: int) -> Direct:
         block, patch = self._block(across, sharing)
         blocks = math.prod(ceil_div(axis.extent, block[axis]) for axis in self.axes)
-        team = self._team(blocks, across)
-        parts, turns = 1, ceil_div(self.groups, team)
-        if self.may_split and self.longest and 2 * blocks * team <= self.busy:
-            per_turn = weight([each.body for each in self.kernel.reductions], self.over) * math.prod(
-                block.values()
-            )
-            if turns * max(per_turn * group_length(self.over), 25) > _WORTH_A_LAUNCH:
-                parts = max(min(2 * self.busy // max(blocks * team, _THREADS), turns // 4), 1)
+        # Fewer neighbours across leave room for a larger team, which may save a second kernel.
+        for width in (_NARROW, _WARP) if across else (1,):
+            team = self._team_across(blocks, width) if across else self._team_along(blocks)
+            if (parts := self._parts(blocks * team, ceil_div(self.groups, team), block)) == 1:
+                break
         threads = _THREADS
-        while (
-            threads > max(64, team * (_WARP if across else 1))
-            and blocks * team * parts < threads * self.capabilities.cores
-        ):
+        while threads > max(64, team * width) and blocks * team * parts < threads * self.capabilities.cores:
             threads //= 2
         lengths, counts = tuple(block.values()), tuple(patch.values())
         return Direct(
             lengths, counts if math.prod(counts) > 1 else (), team, across and team > 1, parts, threads
         )
 
-    def _team(self, blocks: int, across: bool) -> int:
-        if across:
-            team, most = 1, _THREADS // min(power_of_two_above(blocks), _WARP if self.may_split else 8)
-            while team < most and blocks * team < self.busy and self.groups >= 4 * team:
-                team *= 2
-            return team
+    def _team_across(self, blocks: int, width: int) -> int:
+        team, most = 1, _THREADS // min(power_of_two_above(blocks), width)
+        while team < most and blocks * team < self.busy and points(self.over) >= 2 * _LEAST_TERMS * team:
+            team *= 2
+        return team
+
+    def _team_along(self, blocks: int) -> int:
         row = max(self.groups, points(self.kernel.axes) // points(self.axes) // 4)
         team = min(power_of_two_above(ceil_div(row, 4 if blocks >= self.busy // 4 else 1)), _WARP)
+        # Past one subgroup a team needs barriers, so it grows only if each thread has much to do.
         is_reread = self.has_rows or not can_split(self.kernel)
-        while team < _THREADS and row > team:
-            if blocks * team >= self.busy and row <= team * (_ROW_IN_REGISTERS if is_reread else 64):
+        while team < _THREADS:
+            if row <= team * (4 if blocks * team < self.busy else _ROW_IN_REGISTERS if is_reread else 64):
                 break
             team *= 2
         return team
+
+    def _parts(self, threads: int, turns: int, block: dict[Index, int]) -> int:
+        if not self.may_split or 2 * threads > self.busy:
+            return 1
+        per_term = weight([each.body for each in self.kernel.reductions], self.over) * math.prod(
+            block.values()
+        )
+        if turns * max(per_term * group_length(self.over), 25) <= _WORTH_A_LAUNCH:
+            return 1
+        return max(min(2 * self.busy // max(threads, _THREADS), turns // 4), 1)
 
     def _block(self, across: bool, sharing: int) -> tuple[dict[Index, int], dict[Index, int]]:
         block, patch = dict.fromkeys(self.axes, 1), dict.fromkeys(self.axes, 1)

@@ -154,7 +154,8 @@ class Emitter:
             else:
                 total = value if by == 1 else let(f"0u - {term}" if by < 0 else term, "u32", [value])
         if terms and offset:
-            total = let(f"{total} {'-' if offset < 0 else '+'} {abs(offset) % 2**32}u", "u32", [total])
+            # Left unnamed, it stays beside its use, where it becomes part of an address.
+            total = total._replace(text=f"({total} {'-' if offset < 0 else '+'} {abs(offset) % 2**32}u)")
         return self.shader.remember(position, total, total.level)
 
     def _atom(self, atom: Atom) -> Value:

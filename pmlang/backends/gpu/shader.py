@@ -11,7 +11,7 @@ from pmlang.ir import Const
 
 
 class Value(NamedTuple):
-    text: str  # a name, a literal or a vector's component
+    text: str  # a name, a literal, a vector's component or something in parentheses
     register: str
     level: int = 0  # how many blocks deep it is defined
     const: Const | None = None
@@ -80,7 +80,7 @@ class Shader:
 
     @contextmanager
     def loop(self, start: object, stop: object) -> Iterator[Value]:
-        name = self.name("i")
+        name = self.name("n")
         with self.block(f"for (var {name}: u32 = {start}; {name} < {stop}; {name}++)"):
             yield Value(name, "u32", self.level)
 

@@ -88,7 +88,7 @@ class Stage:
         self._element = "u32" if operand.dtype == BOOL else type_name(self._register)
         kind, count = (f"vec4<{self._element}>", 4) if self._is_vector else (self._element, 1)
         emitter.workgroup_memory[self.tensor.name] = f"array<{kind}, {self.tensor.size // count}>"
-        emitter.readers[self.tensor] = self._read
+        emitter.readers[self.tensor] = self.read
         self._pieces = self._deal(thread)
         # Only the loads are fetched ahead: arithmetic on them would wait for them to arrive.
         streamed = [
@@ -158,7 +158,7 @@ class Stage:
                 )
         return values
 
-    def _read(self, position: Affine) -> Value:
+    def read(self, position: Affine) -> Value:
         emitter, shader = self._emitter, self._emitter.shader
         word = emitter.word(position // 4 if self._is_vector else position)
         value = shader.let(f"{self.tensor.name}[{word}]", self._register, [], shader.level)

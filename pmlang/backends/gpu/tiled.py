@@ -50,14 +50,18 @@ def render_tiled(
     capabilities: Capabilities,
     part: Index | None = None,
 ) -> Code:
-    return _Tiling(kernel, contraction, schedule, capabilities, part).render()
+    return Tiling(kernel, contraction, schedule, capabilities, part).render()
 
 
 # Where a thread's term, row and column lie in workgroup memory. No kernel has indices with these numbers.
 _TERM, _ROW, _COLUMN = (Index(number, 2**16) for number in (10**6, 10**6 + 1, 10**6 + 2))
 
 
-class _Tiling:
+# A row or a column of a thread's block: its indices, its place along the side, and whether it is inside.
+Position = tuple[Point, Affine, Value | None]
+
+
+class Tiling:
     def __init__(
         self,
         kernel: Kernel,
@@ -101,11 +105,10 @@ class _Tiling:
             places.append([(first + at // run * count) * run + at % run for at in range(own)])
         return places[0], places[1]
 
-    def _columns(self, tile: Affine) -> Side:
+    def columns(self, tile: Affine) -> Side:
         return Side(self.contraction.columns, self.schedule.columns, self.schedule.thread_columns, tile)
 
-    def _positions(self, side: Side, places: Sequence[Affine]) -> list[tuple[Point, Affine, Value | None]]:
-        """For each of a thread's rows or columns: its indices, its position, and whether it is inside."""
+    def positions(self, side: Side, places: Sequence[Affine]) -> list[Position]:
         emitter, extent = self.emitter, points(side.indices)
         unit = 4 if extent % 4 == 0 and len(places) % 4 == 0 else 1
         found = []
@@ -116,7 +119,7 @@ class _Tiling:
             found.append((emitter.point(side.indices, position), position, inside))
         return found
 
-    def _share(self, tiles: int) -> tuple[Affine, Value]:
+    def share(self, tiles: int) -> tuple[Affine, Value]:
         """This part's first tile, and the one after its last."""
         emitter, each = self.emitter, ceil_div(tiles, self.schedule.parts)
         return self.part * each, emitter.word(emitter.bounded(self.part * each + each, tiles + 1))
@@ -126,16 +129,16 @@ class _Tiling:
             self._fold_columns()
         else:
             tiles = ceil_div(self.terms, self.schedule.depth)
-            columns = self._columns(self.column_tile)
-            block, inside = self._give(columns, self._contract(columns, *self._share(tiles)))
+            columns = self.columns(self.column_tile)
+            block, inside = self.give(columns, self._contract(columns, *self.share(tiles)))
             write_stores(self.emitter, block, inside)
         return self.grid.code(self.schedule)
 
-    def _give(self, columns: Side, states: Sequence[State]) -> tuple[list[Point], list[Value | None]]:
+    def give(self, columns: Side, states: Sequence[State]) -> tuple[list[Point], list[Value | None]]:
         """Make a thread's results the reduction's values. Returns their points, and which are inside."""
         emitter, reduction = self.emitter, self.contraction.reduction
         pairs = itertools.product(
-            self._positions(self.rows, self.row_places), self._positions(columns, self.column_places)
+            self.positions(self.rows, self.row_places), self.positions(columns, self.column_places)
         )
         block: list[Point] = []
         conditions = []
@@ -151,13 +154,12 @@ class _Tiling:
         jobs = list(itertools.product(range(schedule.thread_rows), self.contraction.folds))
         states = starts = [folds.start(emitter, fold) for _, fold in jobs]
         variables = Variables(self.shader, flatten(starts))
-        first, stop = self._share(self.column_tiles)
+        first, stop = self.share(self.column_tiles)
         with self.shader.loop(emitter.word(first), stop) as counter:
-            columns = self._columns(emitter.variable(counter, self.column_tiles))
-            tiles = Value(f"{ceil_div(self.terms, schedule.depth)}u", "u32")
-            block, _ = self._give(columns, self._contract(columns, affine(0), tiles))
+            columns = self.columns(emitter.variable(counter, self.column_tiles))
+            block, _ = self.give(columns, self.contract_whole(columns))
             states = regroup(variables.read(), starts)
-            for column, (_, position, inside) in enumerate(self._positions(columns, self.column_places)):
+            for column, (_, position, inside) in enumerate(self.positions(columns, self.column_places)):
                 for number, (row, fold) in enumerate(jobs):
                     point = block[row * schedule.thread_columns + column]
                     stepped = folds.step(emitter, fold, states[number], fold.body, point, position)
@@ -165,12 +167,17 @@ class _Tiling:
             variables.assign(flatten(states))
         team = Team(schedule.columns // schedule.thread_columns, 1, schedule.threads, self.grid.thread)
         states = folds.join_team(emitter, team, [fold for _, fold in jobs], regroup(variables.read(), starts))
-        rows = self._positions(self.rows, self.row_places)
+        rows = self.positions(self.rows, self.row_places)
         block = [{**self.batch, **row} for row, _, _ in rows]
         for (row, fold), state in zip(jobs, states):
             folds.give(emitter, fold, block[row], state)
         write_stores(
             emitter, block, [emitter.math.both(inside, emitter.below(team.lane, 1)) for *_, inside in rows]
+        )
+
+    def contract_whole(self, columns: Side) -> list[State]:
+        return self._contract(
+            columns, affine(0), self.emitter.word(affine(ceil_div(self.terms, self.schedule.depth)))
         )
 
     def _contract(self, columns: Side, first: Affine, stop: Value) -> list[State]:
@@ -263,7 +270,7 @@ class _Tiling:
         ):
             sides.append([{index: place} for place in places])
             if not body.indices.isdisjoint(side.indices):
-                for point, (own, _, _) in zip(sides[-1], self._positions(side, places)):
+                for point, (own, _, _) in zip(sides[-1], self.positions(side, places)):
                     point |= own
         return [{**self.batch, **row, **column} for row, column in itertools.product(*sides)]
 

@@ -42,7 +42,7 @@ _OTHERS = [
     Tiled(32, 32, 8, 4, 4),
 ]
 _FITTED_PARTS, _OTHER_PARTS = (1, 2, 4, 6, 12, 24), (3, 8, 16, 48, 128, 256, 1024, 4096)
-_UNTIMED = 1.12  # how much better the model must think one of the others, since it can't be as sure
+_UNTIMED = 1.16  # how much better the model must think one of the others: twice its error on the fitted ones
 _MAX_UNROLLED = 4096  # operations to a tile
 _MAX_PARTS_EACH = 3  # among the candidates, of one tiling
 _SCALAR_LOADS = 1.5
@@ -95,7 +95,7 @@ def _problem(contraction: Contraction) -> Problem:
         * max(contraction.body.dtype.itemsize // 4, 1),
         loads(contraction.row_operands, contraction.rows),
         loads(contraction.column_operands, contraction.columns),
-        bool(contraction.folds),
+        len(contraction.folds),
     )
 
 
@@ -120,15 +120,12 @@ def _splits(problem: Problem, tiling: Tiled, capabilities: Capabilities) -> Iter
         ceil_div(problem.columns, tiling.columns) if problem.folds else ceil_div(problem.terms, tiling.depth)
     )
     results = problem.batches * problem.rows * (1 if problem.folds else problem.columns)
-    for parts in (*_FITTED_PARTS, *_OTHER_PARTS):
-        if parts == 1 or (
-            (parts - 1) * ceil_div(tiles, parts) < tiles
-            and 8 * parts * results <= capabilities.max_binding_bytes
-        ):
-            yield (
-                replace(tiling, parts=parts),
-                1 if tiling in _FITTED and parts in _FITTED_PARTS else _UNTIMED,
-            )
+    doubts: dict[int, float] = {}
+    for wanted in (*_FITTED_PARTS, *_OTHER_PARTS):
+        parts = ceil_div(tiles, ceil_div(tiles, wanted))  # so that none is empty
+        if parts == 1 or 8 * parts * results <= capabilities.max_binding_bytes:
+            doubts.setdefault(parts, 1 if tiling in _FITTED and wanted in _FITTED_PARTS else _UNTIMED)
+    return ((replace(tiling, parts=parts), doubt) for parts, doubt in doubts.items())
 
 
 def _trips(kernel: Kernel, contraction: Contraction, schedule: Tiled, capabilities: Capabilities) -> int:

@@ -73,7 +73,7 @@ def find_contraction(kernel: Kernel) -> Contraction | None:
         target = kernel.stores[0].target
         fastest = min(kernel.axes, key=lambda axis: abs(stride(target, axis) or target.tensor.size))
         rows, columns = sides[::-1] if fastest in sides[0] else sides
-        if found := _contraction(first, kernel.axes, rows, columns):
+        if found := contraction_between(first, kernel.axes, rows, columns):
             return found
     inner = outer_reductions([each.body for each in reductions], (*kernel.axes, *first.over))
     nested = [each for each in inner if not is_small(each)]
@@ -83,10 +83,10 @@ def find_contraction(kernel: Kernel) -> Contraction | None:
     if sides is None or frozenset(first.over) not in sides:
         return None
     rows, columns = sides[::-1] if frozenset(first.over) == sides[0] else sides
-    return _contraction(nested[0], (*kernel.axes, *first.over), rows, columns, tuple(reductions))
+    return contraction_between(nested[0], (*kernel.axes, *first.over), rows, columns, tuple(reductions))
 
 
-def _contraction(
+def contraction_between(
     reduction: Reduce, axes: Sequence[Index], rows: Side, columns: Side, folds: tuple[Reduce, ...] = ()
 ) -> Contraction | None:
     operands = _operands(reduction, rows, columns)

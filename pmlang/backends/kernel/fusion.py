@@ -58,16 +58,32 @@ def _is_view(statement: Statement) -> bool:
     return True
 
 
+def _is_joined(statement: Statement) -> bool:
+    """Whether a back end has already nested reductions in it. Then only views may join it."""
+    body = statement.body
+    return body.depth > 4 and any(isinstance(each, Reduce) for each in postorder(*body.operands))
+
+
 def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
     """The inlining that needs no thought. It shows a reduction's operands, so that its kind can be told."""
     if len(producer.reads) + len(reader.reads) > max_reads or (
         reader.write and reader.write.base is load.tensor
     ):
         return False
+    if _is_gathered_often(producer, load):
+        return False
     if _is_view(producer):
         return uses == 1 or len(producer.loads) <= 1
+    if _is_joined(producer) or _is_joined(reader):
+        return False
     visits = points(load.indices)
     return uses == 1 and visits <= producer.out.size and visits == reader.points and not _is_view(reader)
+
+
+def _is_gathered_often(producer: Statement, load: Load) -> bool:
+    """A gather that reuses rows is fastest from one stored array, so nothing but a reshape joins it."""
+    is_plain = isinstance(producer.body, Load) and not producer.body.can_fail
+    return load.can_fail and not is_plain and points(load.indices) > _BLOCK_REUSE * producer.out.size
 
 
 class _Use(NamedTuple):
@@ -112,7 +128,8 @@ class _Fusion:
         self.drafts: list[_Draft] = []
         self.readers: dict[Tensor, dict[_Draft, None]] = {}
         bases = [each.write.base for each in program.statements if each.write]
-        self.stored = {*program.outputs.values(), *bases}
+        self.joined = {each.out for each in program.statements if _is_joined(each)}
+        self.stored = {*program.outputs.values(), *bases, *self.joined}
         self.footprints: dict[Tensor, int] = {}  # how many stored elements a value is made from
         self.follows_reduction: set[Tensor] = set()  # those that can be stored as a reduction's epilogue
         self.sole_heir: set[Tensor] = set()  # of those, the ones that are then its only use
@@ -124,7 +141,7 @@ class _Fusion:
 
     def _survey(self, statement: Statement, program: Program) -> None:
         out = statement.out
-        if statement.write:
+        if statement.write or out in self.joined:
             return
         if isinstance(statement.body, Reduce):
             self.follows_reduction.add(out)
@@ -184,6 +201,8 @@ class _Fusion:
             or not all(self._has_room(each, producer) for each in readers)
         ):
             return None
+        if any(each.root.out in self.joined for each in readers) and not _is_view(producer):
+            return None
         if _is_long(producer.body):
             fits = partial(self._takes_reduction, producer=producer, is_shared=len(readers) > 1)
             if len(readers) > 2 or not all(map(fits, readers)):
@@ -214,10 +233,13 @@ class _Fusion:
 
     def _is_worth_recomputing(self, producer: Statement, readers: list[_Draft]) -> bool:
         out, body = producer.out, producer.body
+        if any(_is_gathered_often(producer, load) for each in readers for load in each.pending[out]):
+            return False
         if _is_view(producer) or out.size > 4 * max(self._sources(producer), _DISPATCH_WORTH // 2):
             return True
         terms = points(body.over) if isinstance(body, Reduce) else 1
         is_cheap = terms * sum(map(is_arithmetic, postorder(body))) + terms - 1 <= _MAX_PROLOGUE
+        is_cheap &= not any(is_arithmetic(each) and each.can_fail for each in postorder(body))
         if len(readers) > 1 and (
             out in self.sole_heir or not is_cheap or self._sources(producer) > 1.25 * out.size
         ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pmlang.backends.kernel.attention import find_attention
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, points
 from pmlang.ir import Expr, Tensor
@@ -45,7 +46,7 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     if second.reductions and _passes(first) != _passes(second):
         return None
-    if any(map(reuses_both_ways, second.reductions)):
+    if any(map(reuses_both_ways, second.reductions)) or find_attention(first) or find_attention(second):
         return None
     if not second.reductions and first.reductions and not shared:
         return None

@@ -1,0 +1,217 @@
+"""Sums that are weighted by the softmax of a contraction, which one pass can compute without the scores.
+
+    sum(j, exp(s - max(j, s)) * v) / sum(j, exp(s - max(j, s)))      where s holds sum(d, q * k)
+
+A back end that has a template for it calls `join_attention`, and meets it again through `find_attention`.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pmlang.backends.kernel.contraction import MIN_SIDE, Contraction, contraction_between
+from pmlang.backends.kernel.form import Kernel, Store, is_small, points, position_in, replace_parts
+from pmlang.backends.kernel.partials import Split
+from pmlang.ir import (
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Program,
+    Reduce,
+    Role,
+    Statement,
+    Tensor,
+    affine,
+    box,
+    build,
+)
+from pmlang.ir.dense_write import is_in_range
+from pmlang.ir.dtypes import FLOAT32
+from pmlang.ir.inline import is_elementwise, value_at
+from pmlang.ir.traverse import loads, postorder, rewrite, substitute
+from pmlang.passes.staging import static_tensors
+
+_MAX_STATEMENTS = 24
+_KEY, _DEPTH = 1000, 2000  # the numbers of the bound indices, far from any statement's own
+
+
+@dataclass(frozen=True)
+class Attention:
+    weighted: Reduce  # the sum of exp(score - peak) * value
+    total: Reduce
+    peak: Reduce
+    value: Expr
+    scores: Reduce  # the contraction within the peak's body
+    rows: frozenset[Index]
+
+    @property
+    def width(self) -> frozenset[Index]:
+        """The axes along which the weights are reused."""
+        return self.weighted.indices - self.total.indices
+
+
+def _match(roots: Sequence[Expr]) -> Attention | None:
+    reductions = [each for each in postorder(*roots) if isinstance(each, Reduce)]
+    if len(reductions) != 4 or any(each.can_fail or each.dtype != FLOAT32 for each in reductions):
+        return None
+    scores, peak, *sums = reductions
+    raised = build.apply("exp", build.apply("sub", peak.body, peak))
+    total = Reduce("add", peak.over, raised)
+    weighted = next(each for each in sums if each is not total)
+    if total not in sums or (peak.op, scores.op, weighted.op, weighted.over) != (
+        "max",
+        "add",
+        "add",
+        peak.over,
+    ):
+        return None
+    body = weighted.body
+    if not isinstance(body, Apply) or body.op != "mul" or raised not in body.operands or is_small(peak):
+        return None
+    value = body.operands[body.operands[0] is raised]
+    stand_ins = {each: build.load(Tensor("", (), FLOAT32), ()) for each in (weighted, total)}
+    outside = [value, *(replace_parts(root, dict(stand_ins)) for root in roots)]
+    if any(isinstance(each, Reduce) for each in postorder(*outside)) or not scores.indices.issuperset(
+        peak.over
+    ):
+        return None
+    keys = [each for each in loads(scores) if not each.indices.isdisjoint(peak.over)]
+    rows = (scores.indices & total.indices).difference(value.indices, *(each.indices for each in keys))
+    found = Attention(weighted, total, peak, value, scores, rows)
+    return found if points(rows) >= MIN_SIDE and found.width else None
+
+
+def find_attention(kernel: Kernel) -> tuple[Attention, Contraction] | None:
+    """The Contraction is that of the scores, with the keys as its columns."""
+    found = _match(kernel.expressions) if len(kernel.reductions) == 3 else None
+    if found is None or found.weighted.indices != frozenset(kernel.axes):
+        return None
+    axes = [*(axis for axis in kernel.axes if axis not in found.width), *found.peak.over]
+    scores = contraction_between(found.scores, axes, found.rows, frozenset(found.peak.over), (found.peak,))
+    return None if scores is None else (found, scores)
+
+
+def split_attention(kernel: Kernel, attention: Attention, parts: int) -> Split:
+    """Each part has a peak of its own, so its sums are rescaled when they are joined."""
+    part = Index(kernel.unused_number(), parts)
+    stores = []
+    for each in (attention.weighted, attention.total, attention.peak):
+        axes = (part, *(axis for axis in kernel.axes if axis in each.indices))
+        stores.append(
+            Store(Load(Tensor(f"\0part{len(stores)}", (points(axes),), FLOAT32), (position_in(axes),)), each)
+        )
+    peak = stores[-1].target
+    scale = build.apply("exp", build.apply("sub", peak, Reduce("max", (part,), peak)))
+    joined: dict[Expr, Expr] = {
+        each.value: Reduce("add", (part,), build.apply("mul", each.target, scale)) for each in stores[:2]
+    }
+    return Split(part, Kernel((part, *kernel.axes), tuple(stores), kernel.label), kernel.replaced(joined))
+
+
+def join_attention(program: Program, max_width: int) -> Program:
+    """Each attention becomes one statement whose reductions nest, which only fusion may be given."""
+    order = {each: number for number, each in enumerate(program.statements)}
+    fixed = static_tensors(program, [each for each, role in program.inputs.items() if role is not Role.DATA])
+    joined: dict[Statement, Statement] = {}
+    for statement in program.statements:
+        body = statement.body
+        if (
+            isinstance(body, Reduce)
+            and body.op == "add"
+            and not statement.write
+            and statement.out not in fixed
+        ):
+            group = _group(program, statement, order)
+            whole = _expanded(program, group) if group and joined.keys().isdisjoint(group) else None
+            found = _match([whole]) if whole is not None else None
+            if whole is not None and found and points(found.width) <= max_width:
+                joined[group[-1]] = replace(group[-1], body=whole)
+    if not joined:
+        return program
+    return replace(
+        program.with_statements(joined.get(each, each) for each in program.statements).pruned(),
+        inputs=program.inputs,
+    )
+
+
+def _group(program: Program, first: Statement, order: dict[Statement, int]) -> list[Statement]:
+    """The statements that follow from `first`, up to one that alone carries on after four reductions."""
+    group: list[Statement] = []
+    pending, results = [order[first]], set(program.outputs.values())
+    while pending and len(group) < _MAX_STATEMENTS:
+        statement = program.statements[heapq.heappop(pending)]
+        if statement.write:
+            break
+        group.append(statement)
+        if not pending and sum(isinstance(each.body, Reduce) for each in group) >= 4:
+            return group
+        if statement.out in results:
+            break
+        for reader in program.consumers.get(statement.out, ()):
+            if order[reader] not in pending:
+                heapq.heappush(pending, order[reader])
+    return []
+
+
+def _expanded(program: Program, group: Sequence[Statement]) -> Expr | None:
+    """The last statement's body, with the others substituted and the division moved out of the sum."""
+    values: dict[Tensor, Expr] = {}
+    is_sound = True
+
+    def expand(expr: Expr) -> Expr | None:
+        nonlocal is_sound
+        if not isinstance(expr, Load) or expr.tensor not in values:
+            return _normalised_last(expr)
+        value, moved = values[expr.tensor], dict(zip(box(expr.tensor.shape), expr.subscripts))
+        # A reduction over the keys must not capture the key of another.
+        keyed = {axis for axis, at in moved.items() if any(index.number == _KEY for index in at.indices)}
+        inner = [
+            each for each in postorder(value) if isinstance(each, Reduce) and each.over[0].number == _KEY
+        ]
+        is_sound &= is_in_range(expr) and all(keyed.isdisjoint(each.indices) for each in inner)
+        return substitute(value, moved)
+
+    for statement in group:
+        body = statement.body
+        if isinstance(body, Reduce):
+            is_first = statement is group[0]
+            is_sound &= is_first or len(body.over) == 1
+            over = box([index.extent for index in body.over], _DEPTH if is_first else _KEY)
+            term = rewrite(body.body, partial(_term, program, statement)) if is_first else body.body
+            body = Reduce(body.op, over, substitute(term, dict(zip(body.over, map(affine, over)))))
+        values[statement.out] = rewrite(body, expand)
+    return values[group[-1].out] if is_sound else None
+
+
+def _term(program: Program, contraction: Statement, expr: Expr) -> Expr | None:
+    """The products that a contraction sums, in place of the loads that stand for them."""
+    producer = program.producers.get(expr.tensor) if isinstance(expr, Load) and is_in_range(expr) else None
+    if producer is None or not is_elementwise(producer) or producer.out.size < contraction.points:
+        return None
+    assert isinstance(expr, Load)
+    return rewrite(value_at(producer, expr), partial(_term, program, contraction))
+
+
+def _normalised_last(expr: Expr) -> Expr | None:
+    """sum(e / total * v) -> sum(e * v) / total."""
+    if (
+        not isinstance(expr, Reduce)
+        or expr.op != "add"
+        or not isinstance(expr.body, Apply)
+        or expr.body.op != "mul"
+    ):
+        return None
+    for weight, value in (expr.body.operands, expr.body.operands[::-1]):
+        match weight:
+            case Apply("truediv", (raised, Reduce() as total)) | Apply(
+                "mul", (raised, Apply("truediv", (Const(1), Reduce() as total)))
+            ):
+                return build.apply(
+                    "truediv", Reduce("add", expr.over, build.apply("mul", raised, value)), total
+                )
+    return None

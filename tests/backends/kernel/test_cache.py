@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pmlang as pm
+from pmlang.backends.gpu.backend import GpuBackend
+from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.kernel import cache
+from pmlang.backends.kernel.plan import make_plan
+from tests.formulas import CASES, make
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("PMLANG_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def sources(name="convolution-1-2-5-12-2-3"):
+    program = pm.to_program(make(*CASES[name]).graph).program
+    return [step.info.source for step in make_plan(program, GpuBackend(Capabilities())).steps]
+
+
+def test_a_cached_plan_needs_no_rendering(monkeypatch):
+    first = sources()
+    monkeypatch.delattr(GpuBackend, "render")
+    assert sources() == first
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"fma", b"max")]
+)
+def test_a_damaged_entry_is_a_miss(folder, damage):
+    first = sources()
+    for path in folder.iterdir():
+        path.write_bytes(damage(path.read_bytes()))
+    assert sources() == first
+
+
+def test_an_entry_names_nothing_but_data():
+    for value in (len, cache.folder, pm.Node):
+        cache.write("name", value)
+        assert cache.read("name") is None
+
+
+def test_a_folder_that_cannot_be_written_is_no_error(folder, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setenv("PMLANG_CACHE_DIR", str(folder / "file" / "cache"))
+    assert sources()
+
+
+def test_old_entries_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_TOTAL_BYTES", 3000)
+    (folder / "notes.txt").write_bytes(bytes(5000))
+    for number in range(9):
+        cache.write(f"{number:064}", bytes(900))
+    assert len(list(folder.glob("*.entry"))) == 3 and (folder / "notes.txt").exists()
+
+
+def test_processes_write_the_same_code_at_once_whatever_their_hash_seed(folder):
+    script = "from tests.backends.kernel.test_cache import *; print(sources('nearest-301-150-41'), sources())"
+
+    def run(seed):
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        return subprocess.run(
+            [sys.executable, "-c", script], env=environment, capture_output=True, check=True
+        ).stdout
+
+    with ThreadPoolExecutor() as pool:
+        assert len(set(pool.map(run, ["1", "2"]))) == 1
+    assert not list(folder.glob("*.partial"))
+
+
+def test_programs_that_differ_in_a_constant_have_different_digests():
+    def digest(values):
+        with pm.Node(name="shifted") as graph:
+            pm.output("y").write(pm.input("x", shape=(2,)) + values)
+        return cache.digest(pm.to_program(graph).program)
+
+    assert digest(np.float32([1, 2])) == digest(np.float32([1, 2])) != digest(np.float32([1, 3]))
