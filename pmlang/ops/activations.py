@@ -35,7 +35,7 @@ def gelu(inp: Operand, out: Operand, approximate: str = "none") -> None:
     if approximate not in ("none", "tanh"):
         raise GraphError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}", user_source())
     if approximate == "tanh":
-        odd = pm.tanh(math.sqrt(2 / math.pi) * (inp + 0.044715 * pm.square(inp) * inp))
+        odd: Operand = pm.tanh(math.sqrt(2 / math.pi) * (inp + 0.044715 * pm.square(inp) * inp))
     else:
         odd = pm.erf(inp * math.sqrt(0.5))
     assign(out, 0.5 * inp * (1 + odd))

@@ -168,6 +168,6 @@ def svm_kernel(
     if kernel == "rbf":
         out[n, v] = pm.exp(-gamma * pm.sum(f, pm.square(x[n, f] - vectors[v, f])))
         return
-    product = pm.sum(f, x[n, f] * vectors[v, f])
+    product: Operand = pm.sum(f, x[n, f] * vectors[v, f])
     product = product if kernel == "linear" else gamma * product + offset
     out[n, v] = pm.tanh(product) if kernel == "sigmoid" else product**degree if kernel == "poly" else product

@@ -29,7 +29,7 @@ def quantize_linear(
 ) -> None:
     """round(x / scale) + zero, limited to the range of the type `to`. `zero` may be None."""
     at = result_indices(out, x.dims)
-    steps = pm.cast("float32", pm.round(x[at] / _setting(scale, at, axis, block)))
+    steps: Operand = pm.cast("float32", pm.round(x[at] / _setting(scale, at, axis, block)))
     steps = steps if zero is None else steps + pm.cast("float32", _setting(zero, at, axis, block))
     out[at] = pm.cast(np.dtype(to), steps)
 
@@ -40,6 +40,6 @@ def dequantize_linear(
 ) -> None:
     """(x - zero) * scale. `zero` may be None."""
     at = result_indices(out, x.dims)
-    steps = pm.cast("float32", x[at])
+    steps: Operand = pm.cast("float32", x[at])
     steps = steps if zero is None else steps - pm.cast("float32", _setting(zero, at, axis, block))
     out[at] = steps * _setting(scale, at, axis, block)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang import ops
-from pmlang.errors import FileFormatError
+from pmlang.errors import FileFormatError, UnsupportedError
 from pmlang.frontends.onnx.reading import MissingDataError, read_tensor, stored_dtype
 from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, Array, DType
@@ -85,6 +85,8 @@ class Builder:
         return value.node
 
     def _variable(self, value: Value) -> Node:
+        if value.items is not None:
+            raise UnsupportedError(f"'{value.name}' is a sequence, and a graph holds only tensors")
         name, known = self._available(value.name), value.known
         if known is None:
             return pm.state(name, shape=value.dims, dtype=value.dtype, unavailable=value.unavailable)

@@ -78,7 +78,7 @@ def import_model(
     _require_known_opset(model)
     with detached(), uncollected():
         graph = Node(name=name, op_name=source.name or name, outputs=[each.name for each in source.output])
-        reserved = [each.name for each in (*source.input, *source.initializer)]
+        reserved = [each.name for each in source.input] + [each.name for each in source.initializer]
         builder = Builder(graph, path, reserved + [name for node in source.node for name in node.output])
         walker = Walker(builder, model)
         walker.refuse_unsupported()

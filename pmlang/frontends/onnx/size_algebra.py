@@ -16,7 +16,8 @@ _KEEPS_SIGN = ("add", "mul", "floordiv", "maximum", "minimum")
 
 
 def _leaves(size: Size, through: tuple[str, ...]) -> list[Size]:
-    found, pending = [], [size]
+    found: list[Size] = []
+    pending = [size]
     while pending:
         each = pending.pop()
         if isinstance(each, Node) and each.op_name in through and len(found) + len(pending) < _MAX_TERMS:

@@ -37,6 +37,7 @@ class Value:
     known: Array | None = None  # of objects, if some are symbolic sizes
     feeds: frozenset[str] = frozenset()  # the inputs whose values it depends on
     is_sized: bool = False  # whether it depends on a symbolic size
+    items: tuple[Value, ...] | None = None  # if it is a sequence, and no tensor at all
     stored_type: int | None = None  # an initializer's type in the file
     unavailable: str | None = None  # why an initializer has no data
 

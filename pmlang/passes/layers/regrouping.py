@@ -134,7 +134,8 @@ def _fuse(chain: Sequence[Template]) -> None:
         each for layer in chain for each in layer.args if isinstance(each, Node) and each not in inner
     ]
     settings = {key: value for layer in reversed(chain) for key, value in layer.kwargs.items()}
-    fused = Fused(*operands, name=chain[0].name, **(settings | {"steps": steps}))
+    settings["steps"] = steps
+    fused = Fused(*operands, name=chain[0].name, **settings)
     fused.op_name = "_".join(layer.op_name.removeprefix("elem_") for layer in chain)
     fused.source = chain[0].source
 

@@ -29,9 +29,9 @@ def _is_defined(node: Node) -> bool:
 
 def _batched_operands(layer: Template) -> list[Node]:
     """The first operand, and those that go with it sample by sample."""
-    first, *others = layer.inputs or [None]
-    if first is None or not first.dims:
+    if not layer.inputs or not layer.inputs[0].dims:
         return []
+    first, *others = layer.inputs
     if layer.op_name.endswith("_loss"):
         return [first, *others]
     is_symmetric = layer.op_name.startswith(("elem_", "concat")) or (

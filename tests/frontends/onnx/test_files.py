@@ -1,4 +1,5 @@
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from onnx.numpy_helper import from_array
 from onnx.reference import ReferenceEvaluator
 
 import pmlang as pm
+from pmlang.frontends.onnx.__main__ import support_table
 
 TARGETS = ["reference", "cpu", "gpu"]
 
@@ -123,6 +125,8 @@ WORDS = {"s": np.linspace(1, 2, 4, dtype=np.float32)}
             {"i": [2, 0], "rest": [-1, 3]},
         ),
         (13, "y = Gather<axis=2>(x, i)", {"i": np.int64(-2)}),
+        (13, "s = SplitToSequence<axis=1>(x, n) y = SequenceAt(s, i)", {"n": np.int64(3), "i": np.int64(-1)}),
+        (13, "s = SplitToSequence<axis=3, keepdims=0>(x) y = ConcatFromSequence<axis=0, new_axis=1>(s)", {}),
         (13, "a = Size(x) b = Cast<to=1>(a) y = Div(x, b)", {}),
         (14, "y = CumSum(x, axis)", {"axis": np.int64(2)}),
     ],
@@ -154,7 +158,8 @@ def test_slices(length, start, end, step, form):
         {"a": np.array([start]), "b": np.array([end]), "c": np.array([step])},
     )
     fed = ", int64[1] a, int64[1] b, int64[1] c" if form == "fed" else ""
-    text = f"g (float[{'n' if form == 'named' else length}] x{fed}) => (float[?] y) {{ y = Slice(x, a, b, , c) }}"
+    size = "n" if form == "named" else length
+    text = f"g (float[{size}] x{fed}) => (float[?] y) {{ y = Slice(x, a, b, , c) }}"
     got = run(model_of(text), x=x, **bounds) if fed else run(model_of(text, **bounds), x=x)
     np.testing.assert_array_equal(got, x[max(start, -length) : end : step], strict=True)
 
@@ -180,7 +185,8 @@ def test_a_named_dimension_is_bound_by_feeds_or_by_shapes():
 
 
 def test_each_operator_is_an_output_a_template_and_a_write(tmp_path):
-    text = "net (float[1, 4, 1, 1] x) => (float[1, 2] y) { r = Relu(x) f = Flatten(r) y = Gemm<transB=1>(f, w, b) }"
+    text = "net (float[1, 4, 1, 1] x) => (float[1, 2] y) "
+    text += "{ r = Relu(x) f = Flatten(r) y = Gemm<transB=1>(f, w, b) }"
     onnx.save(model_of(text, w=W.T, b=floats(1, 2)), tmp_path / "small.v1.onnx")
     with pm.Node(name="outer") as outer:
         graph = pm.from_onnx(tmp_path / "small.v1.onnx")
@@ -207,8 +213,10 @@ def test_an_input_that_a_sub_turns_into_an_output_is_a_state():
 
 
 def test_odd_names_odd_order_and_outputs_that_compute_nothing():
-    text = """g (float[n] n, float[2] "a/b") => (float[n] y, float[n] n, float[2] same, int64[1] size, float[2] w, float k) {
-        y = Add(y0, "ü 1") y0 = Neg(n) "ü 1" = Relu("a/b") same = Identity("a/b") size = Shape(n) k = Constant<value_float=2.0>() }"""
+    text = """g (float[n] n, float[2] "a/b")
+        => (float[n] y, float[n] n, float[2] same, int64[1] size, float[2] w, float k) {
+        y = Add(y0, "ü 1") y0 = Neg(n) "ü 1" = Relu("a/b") same = Identity("a/b")
+        size = Shape(n) k = Constant<value_float=2.0>() }"""
     results = pm.compile(pm.from_onnx(model_of(text, w=floats(7, 8))), target="reference")(
         {"n": floats(1, 2), "a/b": floats(-3, 4)}
     )
@@ -219,10 +227,13 @@ def test_odd_names_odd_order_and_outputs_that_compute_nothing():
 def test_local_functions_branches_and_loops():
     text = """g (float[2] x) => (float[2] y) {
         a = local.scale<by=3.0>(x)
-        b = If(yes) <then_branch = t () => (float[2] r) { r = Add(a, x) }, else_branch = e () => (float[2] r) { r = Neg(a) }>
-        y = Loop(three, yes, b) <body = l (int64 i, bool c, float[2] v) => (bool d, float[2] u) { d = Identity(c) u = Add(v, v) }>
+        b = If(yes) <then_branch = t () => (float[2] r) { r = Add(a, x) },
+            else_branch = e () => (float[2] r) { r = Neg(a) }>
+        y = Loop(three, yes, b) <body = l (int64 i, bool c, float[2] v) => (bool d, float[2] u) {
+            d = Identity(c) u = Add(v, v) }>
     }
-    <domain: "local", opset_import: ["": 18]> scale <by> (p) => (q) { k = Constant<value_float: float = @by>() q = Mul(p, k) }"""
+    <domain: "local", opset_import: ["": 18]> scale <by> (p) => (q) {
+        k = Constant<value_float: float = @by>() q = Mul(p, k) }"""
     assert run(model_of(text, yes=True, three=3), x=floats(1, 2)).tolist() == [32, 64]
 
 
@@ -357,3 +368,11 @@ def test_polymath_models(shared_data, rng):
         for each, expected in zip(model.graph.output, peer.run(None, feeds)):
             expected = [list(row.values()) for row in expected] if isinstance(expected, list) else expected
             np.testing.assert_allclose(results[each.name], expected, 1e-4, 1e-4, err_msg=path.name)
+
+
+def test_the_manual_lists_the_translated_operators():
+    page = (Path(__file__).parents[3] / "docs" / "importing.md").read_text()
+    listed = next(line for line in page.splitlines() if line.startswith("| Translated |"))
+    current = next(line for line in support_table().splitlines() if line.startswith("| Translated |"))
+    # An older onnx package knows fewer of them.
+    assert set(current.replace(",", " ").split()) <= set(listed.replace(",", " ").split())

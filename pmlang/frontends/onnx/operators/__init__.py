@@ -7,5 +7,6 @@ from pmlang.frontends.onnx.operators import (  # noqa: F401
     images,
     indexing,
     layers,
+    sequences,
     shapes,
 )

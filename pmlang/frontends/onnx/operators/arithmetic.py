@@ -126,7 +126,7 @@ def _is_nan(op: Operator) -> Value:
 
 @translates("IsInf")
 def _is_inf(op: Operator) -> Value:
-    signs = {sign: bool(op.get(f"detect_{sign}", 1)) for sign in ("positive", "negative")}
+    signs: dict[str, Any] = {sign: bool(op.get(f"detect_{sign}", 1)) for sign in ("positive", "negative")}
     return op.emit(ops.elem_is_inf, op[0], to_type=BOOL, **signs)
 
 
@@ -155,7 +155,7 @@ def _matmul(op: Operator) -> Value:
 @translates("Gemm")
 def _gemm(op: Operator) -> Value:
     b, c = op[1], op.optional(2)
-    flips = {"transA": bool(op.get("transA")), "transB": bool(op.get("transB"))}
+    flips: dict[str, Any] = {"transA": bool(op.get("transA")), "transB": bool(op.get("transB"))}
     if flips["transB"] and b.is_initializer and b.node is None and b.name in op.builder.transposable:
         b.dims, b.known, flips["transB"] = b.dims[::-1], None if b.known is None else b.known.T.copy(), False
     factors = {"alpha": op.get("alpha", 1.0), "beta": op.get("beta", 1.0)}
@@ -219,12 +219,15 @@ def _log(op: Operator) -> Value:
 @translates("ArgMax", "ArgMin")
 def _search(op: Operator) -> Value:
     template = ops.reduce_argmax if op.kind == "ArgMax" else ops.reduce_argmin
-    settings = {"keepdims": bool(op.get("keepdims", 1)), "last": bool(op.get("select_last_index"))}
+    settings: dict[str, Any] = {
+        "keepdims": bool(op.get("keepdims", 1)),
+        "last": bool(op.get("select_last_index")),
+    }
     return op.emit(template, op[0], to_type=INT64, axis=op.axis(0), **settings)
 
 
 @translates("CumSum", "CumProd")
 def _scan(op: Operator) -> Value:
     template = ops.cumulative_sum if op.kind == "CumSum" else ops.cumulative_prod
-    settings = {name: bool(op.get(name)) for name in ("exclusive", "reverse")}
+    settings: dict[str, Any] = {name: bool(op.get(name)) for name in ("exclusive", "reverse")}
     return op.emit(template, op[0], axis=op.numbers(1, "axis")[0], **settings)

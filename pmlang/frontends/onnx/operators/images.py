@@ -61,7 +61,8 @@ def _conv(op: Operator) -> Value:
 def _conv_transpose(op: Operator) -> Value:
     x, w, bias = op.widened(), op[1], op.optional(2)
     image, kernel = x.dims[2:], w.dims[2:]
-    settings = _geometry(op, kernel) | {"out_pad": op.get("output_padding") or (0,) * len(kernel)}
+    settings = _geometry(op, kernel)
+    settings["out_pad"] = op.get("output_padding") or (0,) * len(kernel)
     if "output_shape" in op.attributes or _pads_itself(op):
         axes = zip(image, kernel, settings["stride"], settings["dilation"], settings["out_pad"])
         full = [(size - 1) * by + (width - 1) * gap + 1 + extra for size, width, by, gap, extra in axes]
@@ -188,7 +189,7 @@ def _resize(op: Operator) -> Value:
         for axis, (size, p, q), region in targets
         if is_equal(p, q) is not True or (crops and region != (0, 1))
     ]
-    # Integers are rounded once, at the end.
+    # Integers are converted back once, at the end.
     working = x.dtype if x.dtype.kind == "f" or settings["mode"] == "nearest" else np.dtype("float32")
     for position, (axis, size, p, q, region) in enumerate(changed, 1):
         blur = max(op.length(q, "the scale") / op.length(p, "the scale"), 1.0) if op.get("antialias") else 1.0

@@ -87,7 +87,7 @@ def _range(op: Operator) -> Value:
     (start,), (limit,), (step,) = (op.sizes(k, what) for k, what in enumerate(("start", "limit", "delta")))
     dtype, span = op[0].dtype, size_algebra.subtract(limit, start)
     if dtype.kind == "f":
-        count = pm.ceil(span / step) if isinstance(span / step, Node) else math.ceil(span / step)
+        count: Size = pm.ceil(span / step) if isinstance(span / step, Node) else math.ceil(span / step)
     else:
         count = span if is_number(step, 1) else -(-span // step)
     count = count if is_length(count) else greatest(count, 0)

@@ -1,0 +1,28 @@
+"""`python -m pmlang.frontends.onnx` prints the table of supported operators that the manual shows."""
+
+import onnx
+
+from pmlang.frontends.onnx.translation import TRANSLATORS
+from pmlang.frontends.onnx.walking import has_body
+
+_CLASSICAL = "ai.onnx.ml."
+
+
+def support_table() -> str:
+    schemas = {each.name: each for each in onnx.defs.get_all_schemas() if not each.domain}
+    others = schemas.keys() - TRANSLATORS.keys()
+    expanded = {name for name in others if has_body(schemas[name])}
+    rows = {
+        "Translated": schemas.keys() & TRANSLATORS.keys(),
+        "Translated, from `ai.onnx.ml`": {
+            name.removeprefix(_CLASSICAL) for name in TRANSLATORS if _CLASSICAL in name
+        },
+        "Expanded from ONNX's own definition, if that uses only the above": expanded,
+        "Refused": others - expanded,
+    }
+    lines = [f"| {how} | {', '.join(sorted(names))} |" for how, names in rows.items()]
+    return "\n".join(["| How | Operators |", "|---|---|", *lines])
+
+
+if __name__ == "__main__":
+    print(support_table())

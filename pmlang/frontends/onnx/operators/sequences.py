@@ -1,0 +1,64 @@
+"""Sequences whose length is known at import, as exporters use them to split and join tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from pmlang.frontends.onnx.translation import Operator, translates
+from pmlang.frontends.onnx.values import Value
+from pmlang.ir.dtypes import FLOAT32, INT64
+from pmlang.lang.sizes import as_axis, same_size
+
+
+def _sequence(op: Operator, items: Sequence[Value]) -> Value:
+    return Value(op.results[0], items[0].dtype if items else FLOAT32, (), items=tuple(items))
+
+
+def _items(op: Operator) -> tuple[Value, ...]:
+    if op[0].items is None:
+        raise TypeError("its first input isn't a sequence")
+    return op[0].items
+
+
+@translates("SequenceConstruct", "SequenceEmpty")
+def _construct(op: Operator) -> Value:
+    return _sequence(op, [op[k] for k in range(len(op.operands))])
+
+
+@translates("SplitToSequence")
+def _split(op: Operator) -> Value:
+    x, axis = op[0], op.axis(0)
+    counts = op.sizes(1, "split", [1])
+    if op.optional(1) is None or not op[1].dims:
+        size, width = (op.length(each, "the number of parts") for each in (x.dims[axis], counts[0]))
+        counts = [min(width, size - start) for start in range(0, size, width)]
+    same_size(sum(counts), x.dims[axis], "the sum of the parts and the size of the axis")
+    if op.optional(1) is None and not op.get("keepdims", 1):
+        return _sequence(op, [op.pick(x, axis, position) for position in range(len(counts))])
+    return _sequence(
+        op, [op.slice(x, {axis: (start, count, 1)}) for start, count in zip(accumulate([0, *counts]), counts)]
+    )
+
+
+@translates("SequenceInsert")
+def _insert(op: Operator) -> Value:
+    items = _items(op)
+    (position,) = op.numbers(2, "position", [len(items)])
+    return _sequence(op, [*items[:position], op[1], *items[position:]])
+
+
+@translates("SequenceAt")
+def _at(op: Operator) -> Value:
+    return _items(op)[op.numbers(1, "position")[0]]
+
+
+@translates("SequenceLength")
+def _length(op: Operator) -> Value:
+    return op.constant(len(_items(op)), INT64, 0)
+
+
+@translates("ConcatFromSequence")
+def _join(op: Operator) -> Value:
+    items, is_stack = _items(op), op.get("new_axis", 0)
+    return (op.stack if is_stack else op.concat)(items, as_axis(op.get("axis"), items[0].rank + is_stack), 0)
