@@ -28,7 +28,17 @@ class Compiled:
         self.network, self.placing, self.work, self.config = network, placing, work, placing.config
         self.program = network.integer_program(self.config.data_bits)
         self.codelets = [each for each in work if isinstance(each, Codelet)]
-        self.plan = MemoryPlan(self.codelets, placing.static, self.config)
+        statements = (
+            statement for each in work if isinstance(each, HostStep) for statement in each.statements
+        )
+        # What the host reads.
+        self.fetched = [
+            *(tensor for each in statements for tensor in each.reads),
+            *self.program.outputs.values(),
+        ]
+        self.plan = MemoryPlan(
+            self.codelets, placing.static, placing.produced.keys() - self.fetched, self.config
+        )
         self.layer_words, self.entry = assemble(self.codelets, self.plan)
         self.words = [word for layer in self.layer_words for word in layer]
         self._weights: dict[Tensor, Array] | None = None
@@ -70,13 +80,7 @@ class Compiled:
         is_own = not self.network.replaces_weights(arrays)
         if is_own and self._weights is not None:
             return self._weights
-        steps = (each for each in self.work if isinstance(each, HostStep))
-        read = [tensor for step in steps for statement in step.statements for tensor in statement.reads]
-        wanted = [
-            each
-            for each in (*self.uploads, *read, *self.program.outputs.values())
-            if each in self.placing.static
-        ]
+        wanted = [each for each in (*self.uploads, *self.fetched) if each in self.placing.static]
         program = self.program.with_statements([*self.program.statements, *self.placing.tables])
         values = compute(program, wanted, self.network.weights(self.config.data_bits, arrays))
         self._weights = values if is_own else self._weights

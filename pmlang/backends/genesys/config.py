@@ -45,7 +45,9 @@ GENESYS_DTYPES: dict[str, Any] = {
     "SYSTOLIC_ARRAY": {"inp_weight": "FXP8", "bias_out": "FXP32"},
 }
 # What a compilation uses when it is given no configuration. It names no key that follows from another.
-DEFAULT_CONFIG: Mapping[str, int] = dict(zip(_REQUIRED, (32, 32, 4096, 1024, 1024, 512, 512)))
+DEFAULT_CONFIG: Mapping[str, int] = dict(
+    zip((*_REQUIRED, "DRAM_DEPTH"), (32, 32, 4096, 1024, 1024, 512, 512, 50_000_000))
+)
 KEYS = tuple(GENESYS_CFG)
 # In each group, every key is this multiple of the first.
 TIED_KEYS = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -90,6 +90,10 @@ class Layout:
     @property
     def origin(self) -> int:
         return self.address + sum(before * stride for (before, _), stride in zip(self.margins, self.strides))
+
+    @property
+    def geometry(self) -> Hashable:
+        return self.shape, *map(tuple, self.margins), self.bits, self.fill
 
     def _interior(self, width: int) -> Walk:
         return Walk(self.origin, (*self.shape[:-1], width * self.dtype.itemsize), (*self.strides[:-1], 1))

@@ -219,9 +219,10 @@ class _Mapping:
         ]
         match users:
             case [Apply("add", operands) as addition] if 8 * addition.dtype.itemsize >= self._width:
-                bias, total = sorted(operands, key=lambda each: uncast(each) is nest.total)
+                bias, _ = sorted(operands, key=lambda each: uncast(each) is nest.total)
                 if self.placing.static.covers(bias) and bias.indices <= loops:
-                    self.nest = replace(nest, result=replaced(nest.result, addition, total))
+                    total = Load(Tensor("", (), addition.dtype), ())
+                    self.nest = replace(nest, total=total, result=replaced(nest.result, addition, total))
                     return bias
         return None
 
@@ -261,7 +262,8 @@ class _Mapping:
                 assert array
                 return Value(rows=Rows(array.sums))
             if isinstance(expr, Load) or (expr is uncast(expr) and placing.layout_for(expr, lane)):
-                return Value(rows=Rows(self._load(f"op{len(self.loads) + 1}", expr, lane).buffer))
+                name = "data" if nest.reduced and not (array or self.loads) else f"op{len(self.loads) + 1}"
+                return Value(rows=Rows(self._load(name, expr, lane).buffer))
             return None
 
         result = nest.result

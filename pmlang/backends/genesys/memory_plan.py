@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from pmlang.backends.genesys.machine import Memory
 from pmlang.backends.genesys.tiling import bytes_of, rows_of
 from pmlang.backends.genesys.timing import ceil_div
 from pmlang.errors import ConfigError
+from pmlang.ir import Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.passes.quantize.operands import Static
 
@@ -38,24 +40,31 @@ class Piece(NamedTuple):
 
 
 class MemoryPlan:
-    """Tensors never share addresses, so the margins that the image holds stay as they are."""
+    """A result takes the place of a dead one of the same geometry, whose margins then serve it too.
 
-    def __init__(self, codelets: Sequence[Codelet], static: Static, config: Config) -> None:
+    `transient` tensors are written and read by layers alone.
+    """
+
+    def __init__(
+        self, codelets: Sequence[Codelet], static: Static, transient: set[Tensor], config: Config
+    ) -> None:
         self.config, self.size = config, 0
         self.entries: list[dict[str, Any]] = []
         self.layouts: dict[Layout, None] = {}
         self.pieces: dict[Packed, dict[Piece, int]] = {}
         self.partial_sums: dict[Codelet, int] = {}
+        self._free: dict[Hashable, list[int]] = defaultdict(list)
+        last_reader = {each.tensor: codelet for codelet in codelets for each in codelet.inputs}
         for codelet in codelets:
             for operand in codelet.operands:
-                if isinstance(operand, Operand):
-                    self._place_layout(
-                        operand.layout, "weights" if operand.layout.tensor in static else "activations"
-                    )
-                else:
-                    self._place_table(
-                        operand, codelet, "weights" if operand.tensor in static else "activations"
-                    )
+                kind = "weights" if operand.tensor in static else "activations"
+                if isinstance(operand, Packed):
+                    self._place_table(operand, codelet, kind)
+                elif operand.layout not in self.layouts:
+                    self._place_layout(operand.layout, kind, operand.tensor in transient)
+            for layout in dict.fromkeys(each.layout for each in codelet.inputs if isinstance(each, Operand)):
+                if layout.tensor in transient and last_reader[layout.tensor] is codelet:
+                    self._free[layout.geometry].append(layout.address)
             if codelet.array and any(codelet.tile[loop] < codelet.extents[loop] for loop in codelet.reduced):
                 size = codelet.array.sums.rows(codelet.extents) * config.lanes * config.accumulator_bits // 8
                 self.partial_sums[codelet] = self.allocate(codelet.name, "partial sums", size)
@@ -71,17 +80,21 @@ class MemoryPlan:
         self.entries.append({"name": name, "kind": kind, "address": address, "bytes": size, **details})
         return address
 
-    def _place_layout(self, layout: Layout, kind: str) -> None:
-        if layout not in self.layouts:
-            self.layouts[layout] = None
-            layout.address = self.allocate(layout.tensor.name, kind, layout.size, bits=layout.bits)
-            self.entries[-1] |= {
-                "tensor_shape": list(layout.tensor.shape),
-                "lane_axis": layout.axis,
-                "shape": list(layout.shape),
-                "strides": list(layout.strides),
-                "origin": layout.origin,
-            }
+    def _place_layout(self, layout: Layout, kind: str, may_share: bool) -> None:
+        self.layouts[layout], name = None, layout.tensor.name
+        if may_share and (free := self._free[layout.geometry]):
+            layout.address = free.pop()
+            self.entries.append({"name": name, "kind": kind, "address": layout.address, "bytes": layout.size})
+        else:
+            layout.address = self.allocate(name, kind, layout.size)
+        self.entries[-1] |= {
+            "bits": layout.bits,
+            "tensor_shape": list(layout.tensor.shape),
+            "lane_axis": layout.axis,
+            "shape": list(layout.shape),
+            "strides": list(layout.strides),
+            "origin": layout.origin,
+        }
 
     def _place_table(self, table: Packed, codelet: Codelet, kind: str) -> None:
         pieces = list(dict.fromkeys(Piece.of(table, region) for region in codelet.regions()))

@@ -6,6 +6,7 @@ from pmlang.backends.genesys.codelet import ArrayPart
 from pmlang.backends.genesys.fusion import Group
 from pmlang.backends.genesys.nest import Nest
 from pmlang.ir import Index, Label, Reduce
+from pmlang.passes.quantize.operands import product_of_views
 
 
 def layer_name(group: Group) -> tuple[str, str]:
@@ -14,7 +15,10 @@ def layer_name(group: Group) -> tuple[str, str]:
     if layers:
         return layers[0].name, "_".join(layer.op_name for layer in layers)
     body = group.statements[0].body
-    kind = "elementwise" if not isinstance(body, Reduce) else "sum" if body.op == "add" else body.op
+    if not isinstance(body, Reduce):
+        kind = "elementwise"
+    else:
+        kind = body.op if body.op != "add" else "contraction" if product_of_views(body.body) else "sum"
     return group.labels[-1].name or group.last.out.name, kind
 
 

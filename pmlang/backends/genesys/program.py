@@ -16,7 +16,6 @@ from pmlang.backends.genesys.host import with_host_steps
 from pmlang.backends.genesys.mapping import map_program
 from pmlang.backends.genesys.placing import Placing
 from pmlang.backends.genesys.report import Simulation
-from pmlang.backends.genesys.tiling import check_fit
 from pmlang.errors import GraphError, UnknownNameError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir import Statement
@@ -99,19 +98,7 @@ class GenesysProgram:
                     raise GraphError(f"the step '{step.name}' must return its codelet, not {result!r}")
                 self.codelets[at] = result
         for node, codelet in zip(nodes, self.codelets):
-            if not codelet.tile:
-                steps.tile(self, node, codelet)
-            for loop in codelet.loops:
-                length, extent = codelet.tile[loop], codelet.extents[loop]
-                must_divide = loop in codelet.reduced and (
-                    extent % max(length, 1) or (not codelet.array and length < extent)
-                )
-                if not 1 <= length <= extent or must_divide:
-                    message = (
-                        f"the loop {codelet.names[loop]} of the layer '{codelet.name}' has {extent} steps"
-                    )
-                    raise GraphError(f"{message}, and can't run in tiles of {length}")
-            check_fit(codelet, codelet.tile, self.config, "a tile")
+            steps.finish(self, node, codelet)
 
     @property
     def _compiled(self) -> Compiled:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pmlang.backends.genesys.codelet import Codelet, Operand
 from pmlang.backends.genesys.config import GENESYS_DTYPES, type_bits
-from pmlang.backends.genesys.tiling import best_order, best_tile, storage_order
+from pmlang.backends.genesys.tiling import best_order, best_tile, check_tile, storage_order
 from pmlang.backends.genesys.timing import ceil_div
 from pmlang.errors import ConfigError
 from pmlang.lang import Node
@@ -61,9 +61,18 @@ def tile(program: GenesysProgram, node: Node, cdlt: Codelet) -> Codelet:
     return cdlt
 
 
-def hoist(program: GenesysProgram, node: Node, cdlt: Codelet) -> Codelet:
-    """Order the loops over tiles so that the costlier load can leave the inner ones, and move loads out."""
+def finish(program: GenesysProgram, node: Node, cdlt: Codelet) -> None:
+    """Supply what no step has decided, and check what users' steps have. A loop left out isn't cut."""
+    if not cdlt.extents:
+        pad_operands(program, node, cdlt)
     if not cdlt.tile:
         tile(program, node, cdlt)
+    cdlt.tile, cdlt.order = cdlt.extents | cdlt.tile, cdlt.order or storage_order(cdlt)
+    check_tile(cdlt, program.config)
+
+
+def hoist(program: GenesysProgram, node: Node, cdlt: Codelet) -> Codelet:
+    """Order the loops over tiles so that the costlier load can leave the inner ones, and move loads out."""
+    finish(program, node, cdlt)
     cdlt.order, cdlt.is_hoisted = best_order(cdlt, program.config), True
     return cdlt

@@ -14,7 +14,7 @@ from pmlang.backends.genesys.codelet import Codelet, Operand, Packed, Tile
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import SETTLING_CYCLES, element_type, interleaved_rows
 from pmlang.backends.genesys.timing import array_latency, ceil_div, simd_latency
-from pmlang.errors import ConfigError
+from pmlang.errors import ConfigError, GraphError
 from pmlang.ir import Index
 from pmlang.ir.dtypes import Array
 
@@ -52,7 +52,7 @@ def occupancy(codelet: Codelet, tile: Tile, config: Config) -> dict[str, Any]:
     return rows
 
 
-def check_fit(codelet: Codelet, tile: Tile, config: Config, what: str) -> None:
+def _check_fit(codelet: Codelet, tile: Tile, config: Config, what: str) -> None:
     for memory, rows in occupancy(codelet, tile, config).items():
         if rows > config.capacity(memory):
             raise ConfigError(
@@ -60,6 +60,25 @@ def check_fit(codelet: Codelet, tile: Tile, config: Config, what: str) -> None:
                 f"{memory.rstrip('12')}_DEPTH = {config.depths[memory]} leaves it {config.capacity(memory)}",
                 codelet.label.source,
             )
+
+
+def check_tile(codelet: Codelet, config: Config) -> None:
+    layer = f"the layer '{codelet.name}'"
+    if len(codelet.order) != len(codelet.loops) or not set(codelet.order) == set(codelet.tile) == set(
+        codelet.loops
+    ):
+        raise GraphError(f"the tile and the order of {layer} must each have every one of its `loops` once")
+    for loop, length in codelet.tile.items():
+        extent, is_reduced = codelet.extents[loop], loop in codelet.reduced
+        if not 1 <= length <= extent or (
+            is_reduced and (extent % length if codelet.array else length < extent)
+        ):
+            message = f"the loop {codelet.names[loop]} of {layer} has {extent} steps"
+            raise GraphError(f"{message}, and can't run in tiles of {length}")
+    tile = {loop: np.array([length]) for loop, length in codelet.tile.items()}
+    _check_fit(codelet, codelet.tile, config, "a tile")
+    if not (_fits(codelet, tile, config) & _is_encodable(codelet, tile))[0]:
+        raise GraphError(f"the tiles of {layer} need more loops, or longer ones, than a block can describe")
 
 
 def storage_order(codelet: Codelet) -> Order:
@@ -76,7 +95,15 @@ def orders(codelet: Codelet) -> list[Order]:
 
     def keeping(kept: Sequence[Index], other: Sequence[Index]) -> Order:
         return tuple(
-            sorted(plain, key=lambda loop: (loop not in codelet.reduced, loop not in kept, loop not in other))
+            sorted(
+                plain,
+                key=lambda loop: (
+                    loop.extent > 1,
+                    loop not in codelet.reduced,
+                    loop not in kept,
+                    loop not in other,
+                ),
+            )
         )
 
     return list(dict.fromkeys([keeping(data, weights), keeping(weights, data)]))
@@ -92,7 +119,7 @@ def best_tile(codelet: Codelet, config: Config) -> dict[Index, int]:
     """Splitting the sums over tiles is tried only if whole ones don't fit, or come far from the ideal."""
     whole = {loop: codelet.extents[loop] if loop in codelet.reduced else 1 for loop in codelet.loops}
     ones = dict.fromkeys(codelet.loops, 1)
-    check_fit(codelet, ones if codelet.array else whole, config, "the smallest tile")
+    _check_fit(codelet, ones if codelet.array else whole, config, "the smallest tile")
     cost, tile = _search(
         codelet, whole, [loop for loop in codelet.loops if loop not in codelet.reduced], config
     )

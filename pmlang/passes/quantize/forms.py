@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pmlang.errors import FeedError
-from pmlang.ir import Const, Expr, Index, Label, Tensor
+from pmlang.ir import Const, Expr, Index, Label, Statement, Tensor
 from pmlang.ir.build import apply
 from pmlang.ir.dtypes import FLOAT64, Array, DType
 
@@ -71,7 +71,11 @@ class Term:
     zero: int = 0
     factor: Expr = ONE
     weights: Weights | None = None
-    work: int = 0  # the points of the reduction that gave it
+    reduction: Statement | None = None  # the one whose sums it is
+
+    @property
+    def work(self) -> int:
+        return self.reduction.points if self.reduction else 0
 
 
 @dataclass(frozen=True)

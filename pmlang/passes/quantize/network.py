@@ -11,7 +11,7 @@ import numpy as np
 from pmlang.errors import FeedError, ShapeError
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array
-from pmlang.lang import Node, to_program
+from pmlang.lang import Node, placeholder, to_program
 from pmlang.lang.feeds import conform, find, resolve
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
@@ -63,6 +63,8 @@ class Network:
                     message = f"'{tensor.name}' was compiled with shape {tensor.shape}"
                     raise ShapeError(f"{message}, and is given an array of shape {array.shape}")
                 arrays[tensor.name] = array.reshape(tensor.shape)
+            elif not isinstance(node, placeholder):
+                raise FeedError(f"'{node.name}' is computed by the program, so it can't be fed")
         return arrays
 
     def _weights_in(self, arrays: Mapping[str, Array]) -> dict[str, Array]:

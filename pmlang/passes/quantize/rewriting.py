@@ -82,7 +82,7 @@ class Rewriting:
         else:
             term = self._product(*operands)
         sums = self._emit(out, "sums", Reduce("add", reduction.over, term.value), statement.label)
-        self.pending[out] = Form((replace(term, value=load(sums, statement.axes), work=statement.points),))
+        self.pending[out] = Form((replace(term, value=load(sums, statement.axes), reduction=statement),))
 
     def _product(self, first: Expr, second: Expr) -> Term:
         (a, one), (b, other) = (self._integer_view(each, symmetric=True) for each in (first, second))
@@ -229,14 +229,14 @@ class Rewriting:
 
     def _joined(self, tensor: Tensor, form: Form) -> Label:
         """One label for the statements in a form, whose layer names all that follow the reduction's."""
-        produced = self.source.producers.get(tensor)
-        label = form.labels[-1] if form.labels or not produced else produced.label
-        sums = [term.value.tensor for term in form.all_terms if term.work and isinstance(term.value, Load)]
-        named = [each.label.layer for each in reversed(self.statements) if each.out in sums] if sums else []
-        layers = list(dict.fromkeys(each.layer for each in form.labels if each.layer not in (None, *named)))
+        named = [None, *(term.reduction.label.layer for term in form.all_terms if term.reduction)]
+        layers = list(
+            dict.fromkeys(each.layer for each in form.labels if each.layer and each.layer not in named)
+        )
+        label = form.labels[-1] if form.labels else self.source.producers[tensor].label
         if len(layers) < 2:
             return label
-        return replace(label, layer=replace(layers[0], op_name="_".join(each.op_name for each in layers)))  # type: ignore
+        return replace(label, layer=replace(layers[0], op_name="_".join(each.op_name for each in layers)))
 
     def _quantize(self, tensor: Tensor) -> Stored:
         self._restore(tensor)

@@ -137,6 +137,22 @@ def test_a_step_of_the_users_own_chooses_tiles(rng):
     np.testing.assert_array_equal(program.simulate(feeds).outputs["y"], usual.simulate(feeds).outputs["y"])
 
 
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [({"OH": 2}, None), ({"OH": 2, "KH": 2}, "KH .* has 3 steps"), ({"OH": 20}, "takes 800 rows of VMEM")],
+)
+def test_a_tiler_of_the_users_own_is_checked(lengths, message):
+    def cut(program, node, cdlt):
+        cdlt.tile = {loop: lengths[name] for loop, name in cdlt.names.items() if name in lengths}
+        return cdlt
+
+    if message is None:
+        assert len(compiled(convolution(), None, cut).simulate().layers[0].timeline()["compute"]) == 10
+    else:
+        with pytest.raises(pm.PmlangError, match=message):
+            compiled(convolution(), None, cut)
+
+
 def test_mistakes_with_steps():
     program = initialize_program(convolution(), define_genesys())
     with pytest.raises(TypeError, match="must be a function"):

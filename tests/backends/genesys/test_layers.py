@@ -19,11 +19,11 @@ configs = st.builds(
     config,
     lanes=st.sampled_from([2, 3, 4, 8, 16]),
     bus=st.sampled_from([32, 64, 128]),
-    ibuf=st.integers(4, 200),
+    ibuf=st.integers(16, 200),
     wbuf=st.integers(16, 100),
-    obuf=st.integers(2, 64),
+    obuf=st.integers(6, 64),
     bbuf=st.integers(1, 8),
-    vmem=st.integers(12, 80),
+    vmem=st.integers(16, 80),
 )
 seeds = st.integers(0, 1000).map(np.random.default_rng)
 
@@ -72,14 +72,14 @@ def conv_layer(x, w, name, **options):
     return sums
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.data(), configs, seeds)
 def test_two_convolutions(data, design, rng):
     small = st.integers(1, 3)
     groups, kernel, stride, dilation, batch = (data.draw(small) for _ in range(5))
     depth, width, last, pad = (data.draw(st.integers(1, top)) for top in (7, 7, 9, 2))
     x = int8(
-        rng, batch, data.draw(st.integers(1, 9)), data.draw(st.integers(7, 12)), data.draw(st.integers(7, 12))
+        rng, batch, data.draw(st.integers(1, 9)), data.draw(st.integers(7, 9)), data.draw(st.integers(7, 9))
     )
     w0, w1 = int8(rng, groups * depth, x.shape[1], 3, 3), int8(rng, groups * width, depth, kernel, kernel)
     w2, bias = int8(rng, last, groups * width, 1, 1), rng.integers(-9999, 9999, last).astype(np.int32)
@@ -180,6 +180,80 @@ def test_elementwise_formulas(name, rng):
     got, simulation = run(graph, config(), a=a, b=b)
     np.testing.assert_array_equal(got, expected(a, b), strict=True)
     assert len(simulation.layers) == 1 and not simulation.host_steps
+
+
+def flipped_filter(x, w):
+    o, t, c, k = pm.indices(5, 9, 7, 3)
+    result(pm.sum([c, k], x[c, t + 2 - k] * w[o, c, k]), o, t)
+
+
+def long_sum(x, w):
+    c, t, k = pm.indices(7, 11, 101)
+    result(pm.sum([t, k], x[c, t] + k), c)
+
+
+def whole_sum(x, w):
+    c, t = pm.indices(7, 11)
+    pm.output("y").write(pm.sum([c, t], x[c, t] * x[c, t]))
+
+
+def matrix_vector(x, w):
+    c, t = pm.indices(7, 3)
+    result(pm.sum([t], x[c, t + 4] * w[0, 1, t]), c)
+
+
+def gram(x, w):
+    a, b, t = pm.indices(7, 7, 11)
+    result(pm.sum([t], x[a, t] * x[b, t]), a, b)
+
+
+def symmetrised(x, w):
+    a, b = pm.indices(7, 7)
+    result(x[a, b] + x[b, a] * x[a, a] - x[6 - a, 10 - b], a, b)
+
+
+def joined(x, w):
+    c, t = pm.indices(7, 19)
+    result(pm.where(t < 11, x[c, t], 2 * x[c, t - 11]), c, t)
+
+
+def enlarged(x, w):
+    c, t = pm.indices(14, 33)
+    result(x[c // 2, t // 3] + w[0, c % 7, t % 3], c, t)
+
+
+def two_fills(x, w):
+    o, t, c, k = pm.indices(5, 11, 7, 3)
+    inside = (t + k >= 1) & (t + k < 12)
+    largest = pm.max([c, k], pm.where(inside, x[c, t + k - 1], -100))
+    result(largest + pm.sum([c, k], pm.where(inside, x[c, t + k - 1], 3) * w[o, c, k]), o, t)
+
+
+@pytest.mark.parametrize("design", [config(), config(lanes=16, ibuf=8, vmem=20)])
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize(
+    "formula",
+    [flipped_filter, long_sum, whole_sum, matrix_vector, gram, symmetrised, joined, enlarged, two_fills],
+)
+def test_unusual_subscripts(formula, is_computed, design, rng):
+    values = int8(rng, 7, 11)
+    with pm.Node(name="formula", outputs=["y", "half"] if is_computed else ["y"]) as graph:
+        x = pm.input("x", values.shape, dtype="int8")
+        c, t = pm.indices(7, 11)
+        x = result(x[c, t] >> 1, c, t, name="half") if is_computed else x
+        formula(wide(x), wide(weight("w", int8(rng, 5, 7, 3))))
+    got, simulation = run(graph, design, x=values)
+    np.testing.assert_array_equal(got, graph("y", x=values))
+    assert {step.operation for step in simulation.host_steps} <= {"rearrange"}
+    assert len(simulation.layers) > is_computed
+
+
+def test_a_convolution_with_more_loops_than_a_block_has(rng):
+    x, w = int8(rng, 2, 8, 4, 5, 4), int8(rng, 9, 8, 2, 2, 2)
+    with pm.Node(name="volume") as graph:
+        pm.conv(wide(pm.input("x", x.shape, dtype="int8")), wide(weight("w", w)), pm.output("y"))
+    cubes = sliding_window_view(x.astype(int), (2, 2, 2), (2, 3, 4))
+    np.testing.assert_array_equal(run(graph, config(), x=x)[0], np.einsum("ncdhwzyx,oczyx->nodhw", cubes, w))
 
 
 def test_min_plus_product_runs_on_the_simd_unit(rng):

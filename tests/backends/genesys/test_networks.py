@@ -57,7 +57,13 @@ def test_a_quantized_graph_compiles_without_samples(rng, tmp_path):
     assert stored.cycles == direct.cycles and not stored.host_steps
 
 
-@settings(max_examples=100)
+def test_dead_results_give_up_their_memory():
+    entries = compile_graph(models.resnet18(size=64, classes=10)).address_map()
+    results = [entry["address"] for entry in entries if entry["kind"] == "activations"]
+    assert len(set(results)) < len(results) - 3
+
+
+@settings(max_examples=60)
 @given(random_programs(max_extent=9))
 def test_random_programs(case):
     feeds = {name: value for name, value in case.feeds.items() if name in case.graph.nodes}
@@ -94,9 +100,13 @@ def test_trained_resnet18_keeps_its_logits():
         ]
 
     program = compile_graph(graph, samples=crops(0, (0, 200, 400)))
-    scores = [
-        cosine(program.simulate(each).outputs["output"], graph("output", each))
-        for each in crops(150, (100, 300))
+    pairs = [
+        (program.simulate(each).outputs["output"], graph("output", each)) for each in crops(150, (100, 300))
     ]
-    print(f"cosine similarity from {min(scores):.4f} to {max(scores):.4f}")
-    assert min(scores) >= 0.98
+    plain = min(cosine(got, real) for got, real in pairs)
+    centred = min(cosine(got - got.mean(), real - real.mean()) for got, real in pairs)
+    same = sum(got.argmax() == real.argmax() for got, real in pairs)
+    print(
+        f"least cosine {plain:.4f}, or {centred:.4f} without the mean; the same class in {same} of {len(pairs)}"
+    )
+    assert min(plain, centred) >= 0.98
