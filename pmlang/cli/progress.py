@@ -30,7 +30,7 @@ def _shown(description: str, has_bar: bool) -> Iterator[Report]:
     text = bars.TextColumn("{task.description}", markup=False)
     columns: list[bars.ProgressColumn | str] = [bars.SpinnerColumn(), text, bars.TimeElapsedColumn()]
     if has_bar:
-        columns += [bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), "left"]
+        columns += [bars.BarColumn(), bars.MofNCompleteColumn(), "to go:", bars.TimeRemainingColumn()]
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=None)
 

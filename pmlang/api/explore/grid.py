@@ -40,7 +40,7 @@ class Grid:
 
 def settings_at(point: Mapping[str, int], base: Settings, accelerator: Accelerator) -> dict[str, Any]:
     """The config at a point. Keys that the hardware ties to a varied key follow it."""
-    followers = {}
+    followers: dict[str, int] = {}
     for ratios in accelerator.tied:
         if leader := next((key for key in ratios if key in point), None):
             followers |= {key: point[leader] // ratios[leader] * ratio for key, ratio in ratios.items()}

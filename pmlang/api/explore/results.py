@@ -81,7 +81,8 @@ class Table:
 
     def rows(self) -> list[Row]:
         """Those that are measured, in the grid's order."""
-        rows, feasible = [], dict[str, list[Row]]()
+        rows: list[Row] = []
+        feasible: dict[str, list[Row]] = {}
         for number, outcome in sorted(self.outcomes.items()):
             figures = dict.fromkeys(Figures._fields) if isinstance(outcome, str) else outcome._asdict()
             reason = outcome if isinstance(outcome, str) else ""

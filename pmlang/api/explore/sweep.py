@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-import loky
-
 from pmlang.api.explore import workers
 from pmlang.api.explore.accelerators import Accelerator, Figures, Settings, accelerator_for
 from pmlang.api.explore.grid import Grid, Vary, settings_at
@@ -46,7 +44,7 @@ def explore(
     graphs, grid = _by_name(models), Grid(vary)
     accelerator, base = _base_config(config, target, grid)
     objectives = _objectives(pareto, grid)
-    jobs = loky.cpu_count() if jobs is None else whole_number("the number of jobs", jobs)
+    jobs = workers.core_count() if jobs is None else whole_number("the number of jobs", jobs)
     sizes = _shapes_of_each(list(graphs.values()), shapes or {})
     # A fault in a model is an error now, and not a reason in each of its rows.
     prepared = [accelerator.prepare(graph, own) for graph, own in zip(graphs.values(), sizes)]

@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import loky
+import loky  # type: ignore[import-untyped]
 
 from pmlang import proto
 from pmlang.api.explore.accelerators import ACCELERATORS, Figures, Settings
@@ -111,6 +111,11 @@ def _numbered(futures: Sequence[Any], finishing: Iterable[Any]) -> Outcomes:
     numbers = {future: number for number, future in enumerate(futures)}
     for future in finishing:
         yield numbers[future], future.result()
+
+
+def core_count() -> int:
+    """Those that this process may use, a container's quota included."""
+    return loky.cpu_count()
 
 
 def on_cores(models: Sequence[Model], tasks: Sequence[Task], jobs: int) -> Outcomes:
