@@ -49,6 +49,12 @@ def batch_norm():
     pm.output("y").write(normalised(pm.input("x", (4, 4, 128, 128)), 32))
 
 
+def scaled_input(n=2048):
+    i, j, k = pm.indices(n, 8, 512)
+    x = pm.input("x", (n, 512))[i, k] / weight(512)[k]
+    pm.output("y")[i, j] = pm.sum([k], x * weight(512, 8)[k, j])
+
+
 def two_linear_layers(n=512):
     pm.output("y").write(pm.input("x", (n, n)) @ weight(n, 4 * n) @ weight(4 * n, n))
 
@@ -104,7 +110,7 @@ def only_simplify(program, *settings, **named):
 
 def time_rules(target):
     print("| Formula | Rules | Simplified, ms | Optimised, ms | Ratio |\n|---|---|---|---|---|")
-    for build in (chain, factor_in_a_product, separable_sum, batch_norm, two_linear_layers):
+    for build in (chain, factor_in_a_product, separable_sum, batch_norm, scaled_input, two_linear_layers):
         graph = graph_of(build)
         program = pm.to_program(graph).program
         data = [each for each, role in program.inputs.items() if role is Role.DATA]

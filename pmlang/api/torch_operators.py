@@ -160,11 +160,17 @@ def _extreme(kind: str, x: Operand, axis: int | None = None, keepdim: bool = Fal
 def _var_mean(
     x: Operand, axes: Any = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Operand, Operand]:
-    count = math.prod(x.dims[k] for k in as_axes(axes or None, len(x.dims)))
-    squares = _reduce("sum", pm.square(x - _reduce("mean", x, axes, True)), axes, keepdim)
-    return squares / max(count - (1 if correction is None else correction), 0), _reduce(
-        "mean", x, axes, keepdim
-    )
+    reduced = as_axes(axes or None, len(x.dims))
+    # Measured from its first element, a constant has exactly its own mean. A batch norm magnifies any error.
+    origin: Operand = 0
+    if math.prod(x.dims) > 1:
+        corner = [1 if k in reduced else size for k, size in enumerate(x.dims)]
+        first = call("tensor_slice", x, starts=[0] * len(corner), counts=corner)
+        origin = pm.where(pm.abs(first) < math.inf, first, 0)
+    mean = _reduce("mean", x - origin, axes, True) + origin
+    squares = _reduce("sum", pm.square(x - mean), axes, keepdim)
+    count = math.prod(x.dims[k] for k in reduced) - (1 if correction is None else correction)
+    return squares / max(count, 0), pm.reshape(mean, squares.dims)
 
 
 def _slice(x: Operand, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Operand:

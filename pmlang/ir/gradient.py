@@ -13,13 +13,14 @@ from functools import partial
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir import build
-from pmlang.ir.affine import affine, box, ravel
+from pmlang.ir.affine import Affine, affine, box, ravel
 from pmlang.ir.dense_write import Define, dense_body, is_in_range
 from pmlang.ir.derivatives import Value
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT64, OPEN
 from pmlang.ir.equations import Equation, solve
-from pmlang.ir.expr import Apply, Expr, Index, Load, Reduce, Tensor
+from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
 from pmlang.ir.inline import inline, is_elementwise
+from pmlang.ir.primitives import identity
 from pmlang.ir.program import Label, Layer, Program, Statement, Write
 from pmlang.ir.pullback import Flow, all_hold, pull_back, varying_parts
 from pmlang.ir.traverse import loads, substitute
@@ -99,7 +100,7 @@ class _Sweep:
         self._layers: dict[Layer | None, Layer | None] = {None: None}
         self._add = definer(Label(loss.name))
         self._is_open = loss.dtype == OPEN
-        self.totals = {loss: self._define(loss.shape, box(loss.shape), build.constant(1, loss.dtype))}
+        self.totals = {loss: self._define(loss.shape, box(loss.shape), build.constant(1.0, loss.dtype))}
         self._masks = {loss: _Mask.NONE}
 
     def _define(
@@ -132,6 +133,7 @@ class _Sweep:
         self._add = self._definer(Label(label.name, self._layers[label.layer], (), label.source))
         stored = body
         if statement.write:
+            assert not isinstance(body, Reduce), "the language gives a reduction a statement of its own"
             start = self._through_write(statement, statement.write)
         elif isinstance(body, Reduce):
             start, stored = self._through_reduction(statement, body), body.body
@@ -189,10 +191,8 @@ class _Sweep:
     def _through_write(self, statement: Statement, write: Write) -> Flow:
         """Send the base its gradient, and return that of each written value."""
         out, axes, total = statement.out, statement.axes, self.totals[statement.out]
-        if write.combine == "mul" or isinstance(statement.body, Reduce):
-            raise UnsupportedError(
-                f"the write to '{statement.label.name}' can't be differentiated", statement.label.source
-            )
+        if write.combine == "mul":
+            return self._through_product(statement, write)
         guards: tuple[Expr, ...] = (write.guard,)
         mask, zero = self._masks[out], build.constant(0, out.dtype)
         if write.combine in ("max", "min"):
@@ -207,6 +207,27 @@ class _Sweep:
                 mask = max(mask, _Mask.ELEMENTS)
             self._receive(write.base, kept, mask)
         return Flow(guards, Load(total, write.subscripts))
+
+    def _through_product(self, statement: Statement, write: Write) -> Flow:
+        """As `_through_write`, for one that multiplies. Zeros are counted apart, so that none divides."""
+        out, axes, total = statement.out, statement.axes, self.totals[statement.out]
+        term, places = Value(statement.body, out.dtype), box(out.shape)
+        is_zero = term.apply("eq", 0)
+
+        def folded(combine: str, body: Value) -> Tensor:
+            start = build.constant(identity(combine, out.dtype), out.dtype)
+            return self._written(out.shape, axes, body.expr, replace(write, base=start, combine=combine))
+
+        def at(source: Tensor | Const, subscripts: Sequence[Affine | Index]) -> Value:
+            return Value(source if isinstance(source, Const) else build.load(source, subscripts), out.dtype)
+
+        if isinstance(write.base, Tensor) and write.base in self._varying:
+            scaled = at(total, places) * at(folded("mul", term), places)
+            self._receive(write.base, self._define(out.shape, places, scaled.expr), self._masks[out])
+        zeros, others = folded("add", is_zero.choose(1, 0)), folded("mul", is_zero.choose(1, term))
+        g, base, count, rest = (at(each, write.subscripts) for each in (total, write.base, zeros, others))
+        own = count.apply("eq", is_zero.choose(1, 0)).choose(rest / is_zero.choose(1, term), 0)
+        return Flow((write.guard,), (g * base * own).expr)
 
     def _is_last(self, shape: tuple[int, ...], axes: tuple[Index, ...], write: Write) -> list[Expr]:
         """The condition that no later point writes the same element, unless none can."""

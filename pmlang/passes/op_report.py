@@ -52,13 +52,13 @@ def _is_backward(statement: Statement) -> bool:
 
 
 def _layers(program: Program) -> Iterator[list[Statement]]:
-    """Each layer's statements, in the order in which the layers finish."""
+    """Each layer's statements, in the order in which the layers do their main work."""
     groups: dict[Layer | tuple[Source | None, bool], list[Statement]] = {}
     for statement in program.statements:
         key = statement.label.layer or (statement.label.source, _is_backward(statement))
-        groups[key] = groups.pop(key, [])
-        groups[key].append(statement)
-    for key, statements in groups.items():
+        groups.setdefault(key, []).append(statement)
+    ranks = {each: (each.points, position) for position, each in enumerate(program.statements)}
+    for key, statements in sorted(groups.items(), key=lambda group: max(map(ranks.__getitem__, group[1]))[1]):
         if isinstance(key, Layer) or not all(_is_view(each) for each in statements):
             yield statements
 

@@ -84,6 +84,11 @@ def test_a_residual_block_in_training_mode(target):
     assert_trains_alike(model, wavy, torch.randn(2, 16, 12, 12), target=target)
 
 
+def test_a_batch_norm_of_constant_channels_gives_exactly_its_bias():
+    x = torch.rand(1, 8, 1, 1).expand(1, 8, 128, 128).contiguous()
+    assert not compiled(nn.BatchNorm2d(8), "cpu")(x).any()
+
+
 def test_a_transformer_layer():
     layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0, activation="gelu", batch_first=True)
     assert_trains_alike(nn.Sequential(nn.Embedding(9, 16), layer), wavy, torch.randint(9, (2, 5)))

@@ -180,6 +180,18 @@ def test_only_the_last_of_colliding_writes_has_a_gradient():
     assert (base.tolist(), x.tolist()) == ([0, 2, 0, 4], [0, 1, 3])
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("add", "sum"), ("mul", "prod"), ("max", "amax"), ("min", "amin")]
+)
+def test_scatters_that_combine(ours, theirs):
+    base, ids, x = [1.5, 5, 2, 3], [0, 0, 1, 1, 3, 3], [3.0, 2, 0, 4, 0, 0 if ours == "mul" else 1]
+    found = gradients_of(library(pm.tensor_scatter_elements, combine=ours), base=base, ids=ids, x=x)
+    tensors = [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in (base, x)]
+    tensors[0].scatter_reduce(0, torch.tensor(ids), tensors[1], theirs).sin().sum().backward()
+    for each, tensor in zip(found, tensors, strict=True):
+        np.testing.assert_allclose(each, tensor.grad)
+
+
 @pytest.mark.parametrize("x", [[2.0, 3, 4], [2.0, 0, 4], [0.0, 3, 0]])
 def test_a_product_with_zeros(x):
     (i,) = pm.indices(3)

@@ -96,15 +96,14 @@ class Saturated:
     def _choose(self, current: int, best: dict[int, Choice], written: set[_Node], costs: Costs) -> Choice:
         options = []
         for node in self._nodes[current]:
+            if node.op == "Dot" and node.operands[0] > node.operands[1] and node not in written:
+                continue  # the class also has it with the operands swapped
             operands = [best[each] for each in node.operands]
+            if node.op == "Dot" and node not in written:  # an order that doesn't depend on the numbering
+                operands.sort(key=lambda each: (each.term.is_fixed, each.term))
             term = make(node.op, node.over, *(each.term for each in operands))
             paid = operands[:1] if node.op == "Restore" else operands  # its Level pays for the other
             cost = costs.own(term) + sum(each.cost for each in paid)
-            options.append((cost, node not in written, _order(term), term))
-        cost, _, _, term = min(options)
+            options.append((cost, node not in written, term))
+        cost, _, term = min(options)
         return Choice(cost, term)
-
-
-def _order(term: Term) -> tuple[bool, ...]:
-    """Among equals, data comes before weights."""
-    return tuple(each.is_fixed for each in term.operands)

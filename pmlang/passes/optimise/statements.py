@@ -8,11 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmlang.ir import Const, Expr, Index, Load, Reduce, Statement, affine, box, build
+from pmlang.ir import Apply, Const, Expr, Index, Load, Reduce, Statement, affine, box, build
 from pmlang.ir.traverse import in_order, postorder, substitute
 from pmlang.passes.emitter import Emitter
 from pmlang.passes.optimise.regions import Region
 from pmlang.passes.optimise.terms import Term, members
+
+_SHALLOW = 4
 
 
 def emit(region: Region, term: Term, emitter: Emitter) -> None:
@@ -27,17 +29,26 @@ def _renumbered(body: Expr, axes: Sequence[Index]) -> Expr:
     loops = (*axes, *body.over) if isinstance(body, Reduce) else axes
     own = box([index.extent for index in loops])
     places = dict(zip(loops, map(affine, own)))
-    if isinstance(body, Reduce):
-        return build.reduce(body.op, own[len(axes) :], substitute(body.body, places))
-    return substitute(body, places)
+    plain = {affine(index): place for index, place in places.items()}
+
+    def moved(expr: Expr) -> Expr:
+        """As `substitute`, with a short cut for the plain loads and products that most bodies are."""
+        match expr:
+            case Load(tensor, subscripts) if all(each in plain for each in subscripts):
+                return Load(tensor, tuple(plain[each] for each in subscripts))
+            case Apply(op, operands, dtype) if expr.depth <= _SHALLOW:
+                return Apply(op, tuple(map(moved, operands)), dtype)
+        return substitute(expr, places)
+
+    return Reduce(body.op, own[len(axes) :], moved(body.body)) if isinstance(body, Reduce) else moved(body)
 
 
 def _layout(body: Expr) -> list[Index]:
     """The axes for a result. One that is elementwise keeps the order of its largest operand."""
-    if isinstance(body, Reduce):
+    if isinstance(body, Reduce) or len(body.indices) < 2:
         return in_order(body.indices)
-    reads = sorted((each for each in postorder(body) if isinstance(each, Load)), key=lambda e: -e.tensor.size)
-    order = [each for each in postorder(*reads, body) if isinstance(each, Index)]
+    largest_first = sorted(body.operands, key=lambda each: -math.prod(index.extent for index in each.indices))
+    order = [each for each in postorder(*largest_first) if isinstance(each, Index)]
     return [index for index in order if index in body.indices]
 
 
