@@ -198,6 +198,25 @@ def regression_step(m, count, width):
     m.output(q - 0.01 * (1 / (1 + np.exp(-p @ q)) - r) @ p)[j] = w[j] - 0.01 * pm.sum([i], error * x[i, j])
 
 
+@at((40, 36, 50), (64, 64, 64))
+def log_product(m, rows, columns, terms):
+    (a, p), (b, q), (i, j, k) = m.data(rows, terms), m.data(terms, columns), pm.indices(rows, columns, terms)
+    term = a[i, k] + b[k, j]
+    top = pm.max([k], term)
+    m.output(np.log(np.exp(p) @ np.exp(q)))[i, j] = top + pm.log(pm.sum([k], pm.exp(term - top)))
+
+
+@at((200, 5, 20))
+def kernel_regression(m, count, width, outputs):
+    (x, p), (v, q), (i, c, j, k) = (
+        m.data(count, width),
+        m.data(count, outputs),
+        pm.indices(count, outputs, count, width),
+    )
+    expected = np.exp(-((p[:, None] - p) ** 2).sum(2)) @ q
+    m.output(expected)[i, c] = pm.sum([j], pm.exp(-pm.sum([k], pm.square(x[i, k] - x[j, k]))) * v[j, c])
+
+
 @at((70001, 1), (2000, 12))
 def extremes(m, length, width):
     values = m.rng.integers(0, 50, (length, width)).astype(np.float32)
@@ -217,7 +236,7 @@ def stencil(m, rows, columns):
     )
 
 
-@at((64, 96), (301, 275))
+@at((64, 96), (301, 275), (3, 400))
 def transpose(m, rows, columns):
     (x, p), (i, j) = m.data(rows, columns), pm.indices(rows, columns)
     m.output(p.T * 2)[j, i] = x[i, j] * 2

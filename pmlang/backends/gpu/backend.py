@@ -11,6 +11,7 @@ from pmlang.backends.gpu.capabilities import Capabilities, padded, stored_dtype
 from pmlang.backends.gpu.direct import Direct, render_direct
 from pmlang.backends.gpu.direct_schedules import direct_schedules
 from pmlang.backends.gpu.grid import ceil_div
+from pmlang.backends.gpu.streaming import MAX_WIDTH, Streaming, render_streaming, streaming_schedules
 from pmlang.backends.gpu.tiled import Tiled, render_tiled
 from pmlang.backends.gpu.tiled_schedules import tiled_schedules
 from pmlang.backends.gpu.trips import trips
@@ -23,6 +24,7 @@ from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.loops import tidy
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import split_reductions
+from pmlang.backends.kernel.two_way import is_two_way, join_two_way
 from pmlang.errors import LimitError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
 from pmlang.ir.dtypes import BOOL
@@ -56,7 +58,8 @@ class GpuBackend:
         return size
 
     def prepare(self, program: Program) -> Program:
-        return follow_readers(join_attention(program, max_width(self.capabilities)))
+        program = follow_readers(join_attention(program, max_width(self.capabilities)))
+        return join_two_way(program, MAX_WIDTH)
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         contraction = _worth_tiling(kernel)
@@ -73,6 +76,8 @@ class GpuBackend:
             attending := attending_schedules(kernel, *found, capabilities)
         ):
             return attending
+        if is_two_way(kernel) and (streaming := streaming_schedules(kernel, capabilities)):
+            return streaming
         contraction = _worth_tiling(kernel)
         tiled = tiled_schedules(kernel, contraction, capabilities) if contraction else []
         return tiled or [*self._binned(kernel), *direct_schedules(kernel, capabilities)]
@@ -93,7 +98,7 @@ class GpuBackend:
             [Binned(groups), Binned(2 * groups)] if groups >= 8 and rounds <= capabilities.max_trips else []
         )
 
-    def render(self, kernel: Kernel, schedule: Direct | Tiled | Binned) -> list[Code]:
+    def render(self, kernel: Kernel, schedule: Direct | Streaming | Tiled | Binned) -> list[Code]:
         if isinstance(schedule, Binned):
             return [render_binned(kernel, schedule, self.capabilities)]
         if schedule.parts == 1:
@@ -110,9 +115,13 @@ class GpuBackend:
         last = direct_schedules(finish, self.capabilities, may_split=False)[0]
         return [self._render(kernel, first, schedule, part), render_direct(finish, last, self.capabilities)]
 
-    def _render(self, whole: Kernel, kernel: Kernel, schedule: Direct | Tiled, part: Index | None) -> Code:
+    def _render(
+        self, whole: Kernel, kernel: Kernel, schedule: Direct | Streaming | Tiled, part: Index | None
+    ) -> Code:
         if isinstance(schedule, Direct):
             return render_direct(kernel, schedule, self.capabilities, part)
+        if isinstance(schedule, Streaming):
+            return render_streaming(kernel, schedule, self.capabilities, part)
         if isinstance(schedule, Attending) and (found := find_attention(whole)):
             return render_attending(kernel, *found, schedule, self.capabilities, part)
         contraction = find_contraction(whole)

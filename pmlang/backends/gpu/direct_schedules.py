@@ -139,7 +139,8 @@ class _Chooser:
         if across and is_contiguous and last.extent % 4 == 0 and (self.work < 40 or is_plenty(4)):
             widen(last, 4)
         if (turned := self._transposed_axis()) is not None and self.may_repeat:
-            widen(turned, 4)
+            widen(turned, min(turned.extent, 4))
+            widen(last, last.extent if last.extent < MIN_SIDE else 1)
             for axis in (turned, last):
                 count = ceil_div(axis.extent, block[axis])
                 patch[axis] = next(each for each in (8, 4, 2, 1) if count % each == 0 or count > 8 * each)
@@ -167,7 +168,8 @@ class _Chooser:
                 total += min(points(bound), 32)
         for one, other in itertools.combinations(self.streamed[:32], 2):
             gap = one.subscripts[0] - other.subscripts[0] if one.tensor is other.tensor else None
-            total += gap is not None and not gap.terms and abs(gap.offset) == stride(one, axis)
+            if gap is not None and not gap.terms and (step := stride(one, axis)):
+                total += round(abs(gap.offset / step)) in (1, 2)
         return total
 
     def _transposed_axis(self) -> Index | None:

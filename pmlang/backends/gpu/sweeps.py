@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from pmlang.backends.gpu import folds
@@ -27,6 +28,7 @@ class Share(NamedTuple):
     worker: Affine
     workers: int
     team: Team | None = None  # the workers that can join their results
+    inner: Share | None = None  # if a worker is itself a team: how it shares the reductions within one term
 
 
 ALONE = Share(affine(0), 1)
@@ -57,6 +59,15 @@ def weight(roots: Iterable[Expr], box: Sequence[Index]) -> int:
     return 1 + sum(min(points(each.indices & inner), 32) for each in parts)
 
 
+def terms_of(emitter: Emitter, box: Sequence[Index], share: Share, turns: Iterable[Affine]) -> list[Term]:
+    length, found = 1 if share.inner else group_length(box), []
+    for turn in turns:
+        group, groups = turn * share.workers + share.worker, points(box) // length
+        first, counts = emitter.bounded(group, groups) * length, emitter.below(group, groups)
+        found += [Term(first + at, emitter.point(box, first + at), counts) for at in range(length)]
+    return found
+
+
 def sweep(
     emitter: Emitter,
     box: Sequence[Index],
@@ -66,17 +77,8 @@ def sweep(
     carried: Sequence[Value] = (),
 ) -> list[Value]:
     """Call `visit` on all of a worker's terms, a few at a time, each of which takes `work` operations."""
-    length, carried = group_length(box), list(carried)
-    groups, cost = points(box) // length, work * length
-
-    def terms(turns: Iterable[Affine]) -> list[Term]:
-        found = []
-        for turn in turns:
-            group = turn * share.workers + share.worker
-            first, counts = emitter.bounded(group, groups) * length, emitter.below(group, groups)
-            found += [Term(first + at, emitter.point(box, first + at), counts) for at in range(length)]
-        return found
-
+    length, carried = 1 if share.inner else group_length(box), list(carried)
+    groups, cost, terms = points(box) // length, work * length, partial(terms_of, emitter, box, share)
     whole, turns, done = groups // share.workers, -(-groups // share.workers), 0
     if whole > 1 and (turns > _MAX_WRITTEN_OUT or turns * cost > _WRITTEN_OUT):
         unroll = next(each for each in (4, 2, 1) if each == 1 or (each * cost <= _LOOP_BODY and each < whole))
@@ -143,9 +145,8 @@ def _reduce(emitter: Emitter, group: Sequence[Reduce], block: Sequence[Point], s
 
     def visit(terms: list[Term], carried: list[Value]) -> list[Value]:
         if is_nested:
-            compute_reductions(
-                emitter, bodies, [{**point, **term.point} for term in terms for point in block]
-            )
+            inner = [{**point, **term.point} for term in terms for point in block]
+            compute_reductions(emitter, bodies, inner, share.inner or ALONE)
         states = regroup(carried, starts)
         for term, (number, (reduction, point)) in itertools.product(terms, enumerate(jobs)):
             state = states[number]
@@ -155,7 +156,7 @@ def _reduce(emitter: Emitter, group: Sequence[Reduce], block: Sequence[Point], s
             states[number] = folds.choose(emitter, term.counts, stepped, state)
         return flatten(states)
 
-    work = weight(bodies, box) * len(block)
+    work = weight(bodies, box) * len(jobs) // len(group)
     states = regroup(sweep(emitter, box, share, work, visit, flatten(starts)), starts)
     if share.team is not None:
         states = folds.join_team(emitter, share.team, [each for each, _ in jobs], states)

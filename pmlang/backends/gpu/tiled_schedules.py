@@ -10,11 +10,12 @@ from pmlang.backends.gpu.cost import Problem, microseconds
 from pmlang.backends.gpu.folds import EXCHANGE_BYTES
 from pmlang.backends.gpu.grid import ceil_div
 from pmlang.backends.gpu.staging import access, bytes_of
+from pmlang.backends.gpu.sweeps import weight
 from pmlang.backends.gpu.tiled import Tiled, risks
 from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.contraction import Contraction
 from pmlang.backends.kernel.form import Kernel
-from pmlang.ir import Apply, Expr, Index, Load
+from pmlang.ir import Apply, Expr, Index
 from pmlang.ir.traverse import postorder
 
 # The cost model was fitted to these. The others are for what they don't suit, or for the tuner.
@@ -46,6 +47,7 @@ _UNTIMED = 1.16  # how much better the model must think one of the others: twice
 _MAX_UNROLLED = 4096  # operations to a tile
 _MAX_PARTS_EACH = 3  # among the candidates, of one tiling
 _SCALAR_LOADS = 1.5
+_FREE_WORK = 12  # operations on an operand that cost as much as staging it
 
 
 def tiled_schedules(kernel: Kernel, contraction: Contraction, capabilities: Capabilities) -> list[Tiled]:
@@ -83,11 +85,8 @@ def _problem(contraction: Contraction) -> Problem:
     operations = sum(isinstance(each, Apply) and each not in inside for each in postorder(contraction.body))
 
     def loads(own: Sequence[Expr], side: Sequence[Index]) -> float:
-        counts = [max(sum(isinstance(part, Load) for part in postorder(each)), 1) for each in own]
-        return sum(
-            count * (1 if access(each, side, over).width == 4 else _SCALAR_LOADS)
-            for count, each in zip(counts, own)
-        )
+        moved = sum(1 if access(each, side, over).width == 4 else _SCALAR_LOADS for each in own)
+        return moved + sum(max(weight([each], over) - _FREE_WORK, 0) for each in own) / _FREE_WORK
 
     return Problem(
         *contraction.sizes,

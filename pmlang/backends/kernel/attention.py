@@ -149,13 +149,29 @@ def _group(program: Program, first: Statement, order: dict[Statement, int]) -> l
             break
         group.append(statement)
         if not pending and sum(isinstance(each.body, Reduce) for each in group) >= 4:
-            return group
+            return _with_view(program, group)
         if statement.out in results:
             break
         for reader in program.consumers.get(statement.out, ()):
             if order[reader] not in pending:
                 heapq.heappush(pending, order[reader])
     return []
+
+
+def _with_view(program: Program, group: list[Statement]) -> list[Statement]:
+    """If the result is only ever seen with its axes in another order, it may as well be written so."""
+    out = group[-1].out
+    readers = program.consumers.get(out, [])
+    if (
+        len(readers) != 1
+        or out in program.outputs.values()
+        or readers[0].write
+        or readers[0].out.size != out.size
+    ):
+        return group
+    view = readers[0].body
+    is_plain = isinstance(view, Load) and all(each.is_linear for each in view.subscripts)
+    return [*group, *readers] if is_plain and points(view.indices) == out.size else group
 
 
 def _expanded(program: Program, group: Sequence[Statement]) -> Expr | None:

@@ -58,7 +58,11 @@ def _moving_indices(load: Load) -> Side:
 def _sides(reduction: Reduce) -> tuple[Side, Side] | None:
     streamed = [load for load in loads(reduction.body) if not load.indices.isdisjoint(reduction.over)]
     spans = list(dict.fromkeys(_moving_indices(load) & reduction.indices for load in streamed))
-    pairs = [(a - b, b - a) for a, b in itertools.combinations(spans, 2)]
+    # An operand may also be computed from indices and from loads that stay put, as a kernel matrix is.
+    factors = [
+        each.indices & reduction.indices for each in reduction.body.operands if isinstance(each, Apply)
+    ]
+    pairs = [(a - b, b - a) for a, b in itertools.combinations(dict.fromkeys(spans + factors), 2)]
     pairs = [(a, b) for a, b in pairs if all(each.isdisjoint(a) or each.isdisjoint(b) for each in spans)]
     best = max(pairs, key=lambda pair: sorted(map(points, pair)), default=None)
     return best if best and min(map(points, best)) >= MIN_SIDE else None

@@ -34,6 +34,7 @@ _MAX_PROLOGUE = 8  # operations that are worth repeating for each tile that load
 _DISPATCH_WORTH = 1 << 13  # below this many elements, another dispatch costs more than recomputing
 _ROW_FITS = 1 << 13  # one team can take a row this long even if it is the only row
 _LONGEST_ROW = 1 << 17
+_VAST = 1 << 26  # elements that are better computed twice than stored
 REGISTER_ROW = 32  # the longest inner reduction whose operand stays in one thread's registers
 
 
@@ -61,7 +62,7 @@ def _is_view(statement: Statement) -> bool:
 def _is_joined(statement: Statement) -> bool:
     """Whether a back end has already nested reductions in it. Then only views may join it."""
     body = statement.body
-    return body.depth > 4 and any(isinstance(each, Reduce) for each in postorder(*body.operands))
+    return body.depth > 3 and any(isinstance(each, Reduce) for each in postorder(*body.operands))
 
 
 def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
@@ -77,6 +78,8 @@ def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load:
     if _is_joined(producer) or _is_joined(reader):
         return False
     visits = points(load.indices)
+    if producer.out.size > 16 * max(sum(each.size for each in producer.reads), _DISPATCH_WORTH):
+        uses = 1  # it will never be stored
     return uses == 1 and visits <= producer.out.size and visits == reader.points and not _is_view(reader)
 
 
@@ -255,7 +258,7 @@ class _Fusion:
             visits = [points(load.indices) for load in uses]
             is_row_pass = draft.is_staged and len(uses) <= 4 and max(visits) <= out.size
             is_slight = sum(visits) * terms <= _DISPATCH_WORTH and out not in self.sole_heir
-            if sum(visits) > out.size and not is_row_pass and not is_slight:
+            if sum(visits) > 1.25 * out.size and not is_row_pass and not is_slight:
                 return False
         return True
 
@@ -279,6 +282,9 @@ class _Fusion:
             return is_epilogue and is_regular and not draft.reductions
         if is_epilogue and not draft.is_staged:
             return True
+        is_vast = self._sources(producer) > max(_VAST, 8 * draft.root.out.size)
+        if is_vast and not self.follows_reduction.isdisjoint(producer.reads):
+            return False  # each pass has a kernel of its own, and recomputes what it reduces
         lengths = [points(each.over) for each in (reduction, *draft.reductions)]
         return _suits_teams(producer, points(load.indices), max(*lengths, points(draft.axes - load.indices)))
 

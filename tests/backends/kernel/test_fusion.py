@@ -36,6 +36,7 @@ def kernels(plan):
         ("gathered_product-30-5-8-12", True),
         ("nearest-300-64-32", False),
         ("nearest-301-150-41", True),
+        ("kernel_regression-200-5-20", True),
         ("forces-256", False),
         ("softmax-6-512-1", False),
         ("layer_norm-9-384", False),
@@ -51,6 +52,11 @@ def test_one_kernel(name, tiled):
 def test_attention_never_stores_its_scores():
     (step,) = kernels(plan_of(make(*CASES["attention-2-128-64"]).graph))
     assert "online softmax" in str(step.info.schedule)
+
+
+def test_a_regression_step_reads_its_data_once():
+    plan = plan_of(make(*CASES["regression_step-700-784"]).graph)
+    assert sum(step.info.bytes_moved for step in plan.steps) < 1.3 * 4 * 700 * 784
 
 
 def test_weights_are_packed_by_the_host():
