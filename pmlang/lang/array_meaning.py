@@ -88,9 +88,11 @@ def read(node: var_index, run: Elaboration) -> Any:
         return source
     extents = _extents([run.term(each) for each in written])
     subscripts = _subscripts(run, node, array, source.shape, extents)
-    if any(each.can_fail for each in subscripts):
-        source = replace(source, expr=whole(run.builder.tensor_of(source)))  # keeps every check
-    result = Term(tuple(extents.values()), source.at(subscripts), tuple(extents), source.weak)
+    if any(each.can_fail for each in subscripts):  # substituting would drop a check that no index carries
+        element: Expr = build.load(run.builder.tensor_of(source), subscripts)
+    else:
+        element = source.at(subscripts)
+    result = Term(tuple(extents.values()), element, tuple(extents), source.weak)
     return run.builder.store(result, ".value") if result.expr.depth > _MAX_INDEX_DEPTH else result
 
 

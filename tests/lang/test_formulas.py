@@ -172,6 +172,7 @@ def test_every_target(case, target):
     [
         (lambda v: v.x[v.i - 1], IndexError, r"x\[i - 1\] reaches position -1 on axis 0, which has size 4"),
         (lambda v: v.M[v.a, v.i] * 2, IndexError, "reaches position 3 on axis 1, which has size 2"),
+        (lambda v: pm.unsqueeze(v.x)[v.a, v.i], IndexError, "position 1 on axis 0, which has size 1"),
         (lambda v: v.x[-1], IndexError, "position -1"),
         (lambda v: v.x[v.n[v.i]], IndexError, "position -7"),
         (lambda v: pm.where(v.i > 0, v.x[v.i - 2], 0), IndexError, "position -1"),
@@ -194,6 +195,21 @@ def test_a_mistake_is_named_with_its_line(formula, error, words):
     with pytest.raises(error, match=words) as caught:
         build(formula)("y", FEEDS)
     assert caught.value.at.file == __file__
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "gpu", "lowered"])
+@pytest.mark.parametrize("shape", [(0,), (1,), (1, 2), (0, 2), (2, 0)])
+def test_a_gather_checks_an_axis_however_short(shape, target):
+    with pm.Node(name="g") as graph:
+        table, ids, i = pm.input("table", shape=shape), pm.input("ids", shape=2), pm.index(0, 1)
+        pm.output("y")[i] = pm.where(ids[i] < 100, table[(ids[i], 0)[: len(shape)]], -1)
+    lowered = pm.Lower({})(graph)
+    run = (
+        pm.compile(graph, target=target) if target != "lowered" else lambda feeds: {"y": lowered("y", feeds)}
+    )
+    assert run({"table": np.ones(shape), "ids": [100, 100]})["y"].tolist() == [-1, -1]
+    with pytest.raises(IndexError):
+        run({"table": np.ones(shape), "ids": [100, 1]})
 
 
 def test_a_lowered_gather_checks_its_range():
