@@ -16,6 +16,7 @@ from pmlang.backends.cpu.evaluator import ENTRY, Checks
 from pmlang.backends.cpu.layouts import slides, with_channels_last, with_whole_convolutions
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import nests_of
+from pmlang.backends.cpu.objects import compiled
 from pmlang.backends.cpu.render import render_function, share_of
 from pmlang.backends.cpu.rewrites import with_absent_rows_skipped, with_joined_axes, without_cases
 from pmlang.backends.cpu.scatters import privatised
@@ -24,6 +25,7 @@ from pmlang.backends.cpu.tasks import parts_for
 from pmlang.backends.cpu.winograd import with_winograd
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import split_reductions
 from pmlang.backends.kernel.tuner import MAX_CANDIDATES
@@ -36,7 +38,6 @@ _MAX_BUFFERS = 256
 
 @dataclass(frozen=True)
 class Launch:
-    image: bytes  # object code
     tasks: int
     checks: tuple[tuple[int, Site], ...]  # the extent and the place of each, by its number
     scratch: int = 0  # bytes for each thread
@@ -57,6 +58,7 @@ class CpuBackend:
         return tensor.size * tensor.dtype.itemsize
 
     def prepare(self, program: Program) -> Program:
+        program = follow_readers(program)
         if not any(slides(load) for statement in program.statements for load in statement.loads):
             return program
         program = with_channels_last(with_whole_convolutions(program))
@@ -77,11 +79,7 @@ class CpuBackend:
 
     def _refuse_types(self, kernel: Kernel) -> None:
         for dtype in dict.fromkeys(each.dtype for each in kernel.parts):
-            if (
-                dtype.kind == "c"
-                or dtype.itemsize > 8
-                or (dtype == FLOAT16 and not self.isa.converts_float16)
-            ):
+            if dtype.itemsize > 8 or (dtype == FLOAT16 and not self.isa.converts_float16):
                 raise UnsupportedError(f"this processor can't compute in {dtype}", kernel.label.source)
 
     def schedules(self, kernel: Kernel) -> list[Schedule] | list[None]:
@@ -117,18 +115,17 @@ class CpuBackend:
     def _single(self, kernel: Kernel, schedule: Schedule, part: Index | None = None) -> Code:
         checks: Checks = []
         function, tasks = render_function(ENTRY, kernel, schedule, self.isa, checks, part)
-        return self._code(kernel, schedule, [function], Launch(b"", tasks, tuple(checks)))
+        return self._code(kernel, schedule, [function], Launch(tasks, tuple(checks)))
 
     def _chain(self, chain: Chain) -> list[Code]:
         blocks = Blocks(chain, self.isa)
         checks: Checks = []
         functions, scratch = blocks.render(checks)
         schedule = f"{blocks.size} rows through " + ", ".join(map(str, blocks.schedules))
-        code = self._code(
-            blocks.chain, schedule, functions, Launch(b"", blocks.tasks, tuple(checks), scratch)
-        )
+        code = self._code(blocks.chain, schedule, functions, Launch(blocks.tasks, tuple(checks), scratch))
         return [*map(self._plain, blocks.copies), code, *map(self._plain, filter(None, [blocks.finish]))]
 
     def _code(self, kernel: Kernel, schedule: Hashable, functions: list[Function], launch: Launch) -> Code:
         source = module(functions, f'"min-legal-vector-width"="{8 * self.isa.vector_bytes}"')
-        return Code(kernel, schedule, source, replace(launch, image=self.isa.compile(source)))
+        compiled(self.isa, source)
+        return Code(kernel, schedule, source, launch)

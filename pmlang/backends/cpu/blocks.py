@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from pmlang.backends.cpu.assembler import BYTE, POINTER, Function, Value
-from pmlang.backends.cpu.chains import Chain, Link, block_of, chain
+from pmlang.backends.cpu.chains import Chain, Link, block_of, chain, with_numbered_rows
 from pmlang.backends.cpu.costs import ranked
 from pmlang.backends.cpu.evaluator import ENTRY, PARAMETERS, Checks
 from pmlang.backends.cpu.machine import InstructionSet
@@ -44,7 +44,8 @@ class Blocks:
         return math.prod(self.outer) * self.count
 
     def _scheduled(self, link: Link) -> Link:
-        kernel, rows = link
+        rows, (tables, kernel) = link.rows, with_numbered_rows(link)
+        self.copies += [each for each in tables if each not in self.copies]
         if link.folds_rows:
             part, first, self.finish = split_reductions(kernel, self.count)
             kernel = first.reindexed({part: affine(0)}, {part: ()})

@@ -9,17 +9,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from pmlang.backends.cpu.nests import is_heavy, is_inside, nests_of
 from pmlang.backends.cpu.tiles import substitution
 from pmlang.backends.kernel.form import Kernel, Store, points, position_in
 from pmlang.backends.kernel.partials import can_split
-from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, box
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Tensor, affine, box, build
 from pmlang.ir.build import TRUE
+from pmlang.ir.dtypes import INT64
 from pmlang.ir.primitives import FOLDS
-from pmlang.ir.traverse import postorder
+from pmlang.ir.traverse import postorder, rewrite, with_operands
 
 _UNCACHED_BYTES = 1 << 20
 _LONGEST_ROW = 1 << 16  # bytes
@@ -39,10 +40,12 @@ class Link(NamedTuple):
         return self.rows[-1] not in self.kernel.axes
 
     def steps(self) -> dict[Tensor, tuple[int, ...]] | None:
-        """How far each tensor's accesses move with each index of the rows; None unless that is all they do."""
+        """How far each tensor's accesses move with each index of the rows; None if that varies."""
         kernel, rows = self.kernel, frozenset(self.rows)
         accesses = [*kernel.loads, *(each.target for each in kernel.stores)]
-        operands = [each for part in kernel.parts if not isinstance(part, Load) for each in part.operands]
+        operands = [
+            each for part in kernel.parts if not isinstance(part, Load | Apply) for each in part.operands
+        ]
         values = [part for each in kernel.stores for part in (each.value, each.guard)]
         if any(
             isinstance(each, Affine) and not rows.isdisjoint(dict(each.terms)) for each in operands + values
@@ -212,6 +215,31 @@ def _aligned(links: list[Link]) -> list[Link]:
             kernel, rows = kernel.reindexed({rows[0]: position_in(split)}, {rows[0]: split}), split
         aligned.append(Link(kernel, rows))
     return aligned
+
+
+def with_numbered_rows(link: Link) -> tuple[list[Kernel], Kernel]:
+    """Where a row's number is an operand, as in a causal mask, it is loaded from a table that moves too."""
+    tables: dict[Index, Load] = {}
+
+    def loaded(operand: Expr) -> Expr:
+        if not isinstance(operand, Affine):
+            return operand
+        used = [(row, by) for row in link.rows if (by := operand.coefficient(row))]
+        total: Expr = operand - sum(affine(row) * by for row, by in used)
+        for row, by in used:
+            table = tables.setdefault(
+                row, build.load(Tensor(f"\0numbers{row.extent}.{row.number}", (row.extent,), INT64), [row])
+            )
+            total = build.apply("add", total, build.apply("mul", table, affine(by)))
+        return build.as_value(total)
+
+    def rule(expr: Expr) -> Expr | None:
+        return (
+            with_operands(expr, [loaded(each) for each in expr.operands]) if isinstance(expr, Apply) else None
+        )
+
+    kernel = link.kernel.map(partial(rewrite, rule=rule))
+    return [Kernel((row,), (Store(table, affine(row)),)) for row, table in tables.items()], kernel
 
 
 def block_of(link: Link, size: int, handed: Collection[Tensor]) -> Kernel:

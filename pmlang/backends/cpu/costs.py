@@ -287,9 +287,8 @@ class _Model:
         sides, whole = self._sides(along)
         options = [[(run, count) for count in _ROW_COUNTS if count <= points(run)] for run in sides[-2:]]
         if along:
-            options.append(
-                [([along], count) for count in _VECTOR_COUNTS if (count - 1) * self.width < along.extent]
-            )
+            counts = _VECTOR_COUNTS if self.hot.reduction else _VECTOR_COUNTS[:-1]
+            options.append([([along], count) for count in counts if (count - 1) * self.width < along.extent])
         singles = [(each,) for option in options for each in option]
         pairs = [pair for a, b in itertools.combinations(options, 2) for pair in itertools.product(a, b)]
         for choice in [(), *singles, *pairs]:

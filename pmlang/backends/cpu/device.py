@@ -11,6 +11,7 @@ from functools import partial
 
 from pmlang.backends.cpu import machine
 from pmlang.backends.cpu.backend import CpuBackend
+from pmlang.backends.cpu.complex_numbers import PairedRunner, has_complex, with_real_numbers
 from pmlang.backends.cpu.runner import CpuRunner, aligned_copy, measure
 from pmlang.backends.cpu.winograd import WITNESS
 from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, Runner
@@ -40,6 +41,9 @@ class CpuDevice:
         return HostArray(self, aligned_copy(values))
 
     def compile(self, program: Program, tune: bool) -> Runner:
+        if has_complex(program):
+            return PairedRunner(self.compile(with_real_numbers(program), tune), program)
+
         def runner(backend: CpuBackend) -> CpuRunner:
             return CpuRunner(self, make_plan(program, backend, tune), self.threads)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import numpy as np
 
@@ -18,6 +17,15 @@ _LN2 = {
 }
 _PI = tuple(map(float.fromhex, ("0x1.921fb544p+1", "0x1.0b4611a6p-33", "0x1.3198a2e037073p-68")))
 _LARGEST_ANGLE = 1e6
+# (exp(r) - 1 - r) / r**2 for |r| < 0.35: through Chebyshev's points, and by Taylor's series.
+_EXP = {
+    FLOAT32: [0.5, 0.166665734, 0.0416665502, 0.00836376702, 0.00139269181],
+    FLOAT64: [1 / math.factorial(n) for n in range(2, 14)],
+}
+# erf(x) / x as a ratio of polynomials in x**2, fitted for the least greatest relative error.
+_ERF_ABOVE = (1.12837923, 0.192424685, 0.0555687957, 0.00419193739, 0.000405290572, 6.57202963e-06)
+_ERF_BELOW = (1, 0.503865361, 0.117201112, 0.0162064917, 0.00140642317, 7.09927335e-05, 2.48055244e-07)
+_ERF_SATURATES = 3.92
 
 
 def library(name: str, *operands: Value) -> Value:
@@ -46,13 +54,6 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-@cache
-def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
-    """The polynomial through Chebyshev's points, which is nearly the best. It serves float32 only."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
-
-
 def _integers(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}")
 
@@ -62,21 +63,13 @@ def _rounder(dtype: DType) -> float:
     return 1.5 * 2.0 ** np.finfo(dtype).nmant
 
 
-def _exp_remainder(r: float) -> float:
-    return sum(r**n / math.factorial(n + 2) for n in range(16))
-
-
 def _reduced(x: Value) -> tuple[Value, Value, Value]:
     """(n, r, p) such that exp(x) = 2**n * (1 + r + r * r * p). n is shifted to an exponent's place."""
     rounded = x.muladd(1 / math.log(2), _rounder(x.dtype))
     whole, r = rounded - _rounder(x.dtype), x
     for part in _LN2[x.dtype]:
         r = whole.muladd(-part, r)
-    if x.dtype == FLOAT32:
-        series = _fit(_exp_remainder, 4, -0.35, 0.35)
-    else:
-        series = [1 / math.factorial(n) for n in range(2, 14)]
-    return rounded.bits_as(_integers(x.dtype)) << np.finfo(x.dtype).nmant, r, _polynomial(r, series)
+    return rounded.bits_as(_integers(x.dtype)) << np.finfo(x.dtype).nmant, r, _polynomial(r, _EXP[x.dtype])
 
 
 def _power_of_two(exponent: Value, dtype: DType, bias: int = 0) -> Value:
@@ -147,22 +140,12 @@ def log1p(x: Value) -> Value:
     return rounded.equals(1).select(x, log(rounded) + lost)
 
 
-def _erf_near_zero(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
-
-
-def _erf_tail(beyond_one: float) -> float:
-    return math.log(math.erfc(1 + beyond_one))
-
-
 def erf(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return library("erf", x)
-    size = at_most(abs(x), 4)
-    near = _polynomial(size * size, _fit(_erf_near_zero, 6, 0, 1)).muladd(size, size)
-    n, r, p = _reduced(_polynomial(size - 1, _fit(_erf_tail, 8, 0, 3)))
-    far = (-p.muladd(r, 1).muladd(r, 1)).muladd(_power_of_two(n, x.dtype), 1)
-    return (size < 1).select(near, far).intrinsic("copysign", x)
+    size, square = abs(x), x * x
+    ratio = _polynomial(square, _ERF_ABOVE) * size / _polynomial(square, _ERF_BELOW)
+    return (size >= _ERF_SATURATES).select(1, at_most(ratio, 1)).intrinsic("copysign", x)
 
 
 def _wave(name: str, phase: float, x: Value) -> Value:

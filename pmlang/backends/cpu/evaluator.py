@@ -11,6 +11,7 @@ from pmlang.backends.cpu import elementary, operations
 from pmlang.backends.cpu.assembler import BYTE, POINTER, Function, Value, type_name
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import is_inside, padding_test
+from pmlang.backends.cpu.tasks import Stream
 from pmlang.backends.cpu.tiles import FIRST_COUNTER, lane_step, lanes_of
 from pmlang.backends.kernel.form import Kernel, Store
 from pmlang.ir import (
@@ -53,6 +54,7 @@ class Evaluator:
         self.code = Function(name, PARAMETERS)
         self.isa = isa
         self.checks = checks
+        self.stream: tuple[Stream, Value] | None = None  # with the turn of the tile in hand
         self.counters: dict[Index, Value] = {}
         arguments, self.task, self._fault, _ = self.code.parameters
         self._places = {each.name: place for place, each in enumerate(kernel.tensors)}
@@ -183,7 +185,9 @@ class Evaluator:
         if step is not None and is_safe:
             value = self._strided(self.address(load, start, guards), stored, step, lanes)
             if step == 1 and load.can_fail and size * stored.itemsize > _CACHED_BYTES:
-                self._prefetch(load, start, lanes)
+                self._prefetch_rows(load, start, lanes)
+            if step == 1 and self.stream and load.tensor is self.stream[0].tensor:
+                self._prefetch_stream(load, start, *self.stream)
         elif step == 1:
             mask = self._in_range(position, size, guards)
             value = self._masked(self.address(load, start, guards), stored, mask)
@@ -194,7 +198,16 @@ class Evaluator:
             value = self.code.gathered([each.read(stored) for each in places])
         return value.differs(0) if load.dtype == BOOL else value
 
-    def _prefetch(self, load: Load, start: Affine, lanes: int) -> None:
+    def _prefetch_stream(self, load: Load, start: Affine, stream: Stream, turn: Value) -> None:
+        """As the innermost loop walks a run of the operand, walk one turn's part of the next task's."""
+        counter = next(reversed(self.counters), None)
+        if counter and (by := start.coefficient(counter)) > 0 and start.offset % by == 0:
+            pace = -(-by * load.dtype.itemsize // stream.turns)
+            run = self.address(load, start - affine(counter) * by + stream.distance)
+            first = run.offset(turn * (by * load.dtype.itemsize * counter.extent // stream.turns), BYTE)
+            self.code.prefetch(first.offset(self.counters[counter] * pace, BYTE))
+
+    def _prefetch_rows(self, load: Load, start: Affine, lanes: int) -> None:
         """Ask early for the rows that a gather will read, since the hardware can't guess them."""
         counter, size = next(reversed(self.counters), None), load.dtype.itemsize
         checks = [(atom, by) for atom, by in start.terms if atom.can_fail]

@@ -13,6 +13,7 @@ from typing import Any
 
 from pmlang.backends.cpu import machine
 from pmlang.backends.cpu.machine import InstructionSet
+from pmlang.backends.cpu.objects import compiled
 
 _SPINS = 8192  # a few hundred microseconds, after which an idle worker sleeps
 _LINE = 8  # words
@@ -43,7 +44,9 @@ def _library() -> Any:
         imports["give_way"] = _address(ctypes.windll.kernel32.SwitchToThread)
     else:
         imports["give_way"] = _address(ctypes.CDLL(None).sched_yield)
-    return machine.load(machine.host().compile(source(machine.host())), "run", "worker", imports=imports)
+    return machine.load(
+        compiled(machine.host(), source(machine.host())).result(), "run", "worker", imports=imports
+    )
 
 
 @cache

@@ -83,6 +83,9 @@ class _Renderer:
         for piece in pieces(axis.extent, self.schedule.tile(axis)):
 
             def body(number: Affine, first: int = piece.first, size: int = piece.size) -> None:
+                if self.tasks.stream and axis is self.tasks.stream.rows:
+                    turn = self.evaluator.value(number + first // self.schedule.tile(axis))
+                    self.evaluator.stream = self.tasks.stream, turn
                 own = list(vectors(number * size + first, size, self.schedule.lanes(axis)))
                 self._nest(inner, tile, places | {axis: own}, may_fork and not first)
 

@@ -7,14 +7,15 @@ import statistics
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pmlang.backends.cpu import machine, pool
 from pmlang.backends.cpu.backend import Launch
 from pmlang.backends.cpu.evaluator import ENTRY, ZERO_BYTES
+from pmlang.backends.cpu.objects import compiled
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, HostArray
 from pmlang.backends.kernel.form import flat
@@ -50,32 +51,32 @@ def _zeros() -> Array:
     return aligned_copy(np.zeros(ZERO_BYTES, np.uint8))
 
 
-class _Steps:
-    """Linked kernels, with the table of arrays that they take their arguments from."""
+class _Step(NamedTuple):
+    source: str
+    launch: Launch
+    slots: list[int]
 
-    def __init__(self, steps: Sequence[tuple[Launch, Sequence[int]]], slots: int, threads: int) -> None:
-        self.threads, self._run = threads, pool.entry()
-        self._launches = [launch for launch, _ in steps]
+
+class _Steps:
+    """Linked kernels. They take their arguments from a table of the `id` of contiguous arrays."""
+
+    def __init__(self, steps: Sequence[_Step], table: ctypes.Array[ctypes.c_uint64], threads: int) -> None:
+        self.threads, self._table, self._run = threads, table, pool.entry()
+        self._launches = [each.launch for each in steps]
         imports = {"zeros": _zeros().ctypes.data}
-        images = dict.fromkeys(each.image for each in self._launches)
-        self._libraries = {image: machine.load(image, ENTRY, imports=imports) for image in images}
+        self._libraries = {
+            source: machine.load(compiled(machine.host(), source).result(), ENTRY, imports=imports)
+            for source in dict.fromkeys(each.source for each in steps)
+        }
         words: list[int] = []
         self._starts = []
-        for launch, arguments in steps:
+        for source, launch, slots in steps:
             self._starts.append(8 * len(words))
-            words += [
-                self._libraries[launch.image][ENTRY],
-                launch.tasks,
-                len(arguments),
-                *arguments,
-                *arguments,
-            ]
+            words += [self._libraries[source][ENTRY], launch.tasks, len(slots), *slots, *slots]
         self._words = np.array(words, np.uint64)
-        # The `id` of each contiguous array, which someone else keeps alive.
-        self.table = (ctypes.c_uint64 * slots)()
         scratch = max((each.scratch for each in self._launches), default=0)
         self._scratch = allocate(threads * scratch)
-        program = self._words.ctypes.data, len(steps), ctypes.addressof(self.table)
+        program = self._words.ctypes.data, len(steps), ctypes.addressof(table)
         self._call = (ctypes.c_int64 * 8)(0, *program, 0, 0, self._scratch.ctypes.data, scratch)
         self._address = ctypes.addressof(self._call)
 
@@ -121,8 +122,8 @@ class CpuRunner:
         slots = dict(plan.places)
         outside = [*plan.held, *plan.fed, *map(flat, results)]
         slots |= {tensor: slot for slot, tensor in enumerate(outside, len(plan.buffer_sizes))}
-        steps = [(step.launch, [slots[each] for each in step.arguments]) for step in plan.steps]
-        self._steps = _Steps(steps, len(plan.buffer_sizes) + len(outside), threads)
+        self._slots, self._threads = slots, threads
+        self._table = (ctypes.c_uint64 * (len(plan.buffer_sizes) + len(outside)))()
         self._arrays: dict[int, Array] = {}
         for slot, size in enumerate(plan.buffer_sizes):
             self._keep(slot, allocate(size))
@@ -139,8 +140,17 @@ class CpuRunner:
         ]
         self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
 
+    @cached_property
+    def _steps(self) -> _Steps:
+        """Linking waits for LLVM, so it is left until the weights are ready."""
+        steps = [
+            _Step(each.info.source, each.launch, [self._slots[tensor] for tensor in each.arguments])
+            for each in self._plan.steps
+        ]
+        return _Steps(steps, self._table, self._threads)
+
     def _keep(self, slot: int, array: Array) -> None:
-        self._arrays[slot], self._steps.table[slot] = array, id(array)
+        self._arrays[slot], self._table[slot] = array, id(array)
 
     def hold(self, weights: Mapping[str, Array]) -> None:
         for name, values in self._host.held(weights).items():
@@ -148,7 +158,7 @@ class CpuRunner:
 
     def _bind(self, feeds: Mapping[str, Feed]) -> dict[int, Array]:
         """The arrays of one run, by slot."""
-        feeds, table, arrays = self._host.fed(feeds), self._steps.table, {}
+        feeds, table, arrays = self._host.fed(feeds), self._table, {}
         for name, slot in self._fed:
             value = feeds[name]
             arrays[slot] = array = value.values if type(value) is HostArray else np.ascontiguousarray(value)
@@ -188,11 +198,13 @@ def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
         dict.fromkeys(each for codes in candidates for code in codes for each in code.kernel.tensors)
     )
     arrays = [aligned_copy(np.full(each.size, each.dtype.kind == "f", each.dtype)) for each in tensors]
-    programs = []
+    programs, table = [], (ctypes.c_uint64 * len(arrays))(*map(id, arrays))
     for codes in candidates:
-        steps = [(code.launch, [tensors.index(each) for each in code.kernel.tensors]) for code in codes]
-        programs.append(_Steps(steps, len(arrays), threads))
-        programs[-1].table[:] = [id(each) for each in arrays]
+        steps = [
+            _Step(code.source, code.launch, [tensors.index(each) for each in code.kernel.tensors])
+            for code in codes
+        ]
+        programs.append(_Steps(steps, table, threads))
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _TUNING_SECONDS
     while len(rounds) < 3 or time.perf_counter() < deadline:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pmlang.backends.cpu.nests import Nest, nests_of
 from pmlang.backends.cpu.operands import lane_index
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.tiles import step_along
+from pmlang.backends.cpu.tiles import step_along, substitution
 from pmlang.backends.kernel.form import Kernel, Store, points, stride
 from pmlang.backends.kernel.partials import can_split
-from pmlang.ir import Index, Load, Reduce
+from pmlang.ir import Index, Load, Reduce, Tensor, affine
+from pmlang.ir.traverse import to_affine
 
 # None of these depends on the number of threads, so neither does any result.
 _TASK_CYCLES = 12_000
 _MAX_TASKS = 256
 _FEW_TILES = 8
+_FEW_TURNS = 40
 _BYTES_PER_CYCLE = 16
 _CACHE_BYTES = 192 << 10  # what a task may expect to keep in its core's second cache
 _NEAR = 4  # elements
@@ -24,11 +27,21 @@ _STREAMS = 16  # rows that the hardware fetches ahead at one time
 _TRANSPOSED_SIDE = 32
 
 
+class Stream(NamedTuple):
+    """A large operand that only a few tiles share. Each fetches a part of what the next task will read."""
+
+    tensor: Tensor
+    rows: Index  # the axis of those tiles
+    turns: int  # their number
+    distance: int  # in elements
+
+
 @dataclass(frozen=True)
 class Tasks:
     loops: tuple[Index, ...]  # the axes, outermost first
     chunks: dict[Index, int]  # the tiles of each axis that a task takes, in the order that numbers the tasks
     counts: dict[Index, int]
+    stream: Stream | None
 
     @property
     def count(self) -> int:
@@ -121,12 +134,30 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
     chunks, order = dict(tiles), list(loops)
     if free and (inner := free[-1]) is loops[-1] and len(loops) > 1:
         chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
-        order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is inner))
+        order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is not inner))
     for axis in sorted(free, key=lambda axis: (axis is loops[-1], order.index(axis))):
         count = math.prod(-(-tiles[each] // chunks[each]) for each in loops)
         chunks[axis] = -(-chunks[axis] // -(-_wanted(cycles) // count))
     counts = {axis: -(-tiles[axis] // chunks[axis]) for axis in order}
-    return Tasks(tuple(loops), {axis: -(-tiles[axis] // counts[axis]) for axis in order}, counts)
+    chunks = {axis: -(-tiles[axis] // counts[axis]) for axis in order}
+    return Tasks(tuple(loops), chunks, counts, None if part else _stream(hot, schedule, loops, chunks))
+
+
+def _stream(hot: Nest, schedule: Schedule, loops: list[Index], chunks: dict[Index, int]) -> Stream | None:
+    large = [each for each in hot.loads if points(each.indices) * each.dtype.itemsize > 2 * _CACHE_BYTES]
+    for load in large if hot.reduction and len(loops) > 1 else ():
+        inner, rows = loops[-1], [axis for axis in loops if axis not in load.indices]
+        if load.can_fail or inner not in load.indices or len(rows) != 1 or schedule.lanes(inner) == 1:
+            continue
+        turns, batch = _tiles(rows[0], schedule), [axis for axis in loops[:-1] if axis in load.indices]
+        if 1 < turns <= _FEW_TURNS:
+            step = {batch[-1]: affine(1)} if batch else {inner: affine(chunks[inner] * schedule.tile(inner))}
+            start = dict.fromkeys(load.indices, affine(0))
+            first, second = (
+                to_affine(substitution(at)(load.subscripts[0])).offset for at in (start, start | step)
+            )
+            return Stream(load.tensor, rows[0], turns, second - first)
+    return None
 
 
 def _cached_tiles(inner: Index, hot: Nest, schedule: Schedule, tiles: int) -> tuple[int, set[Index]]:

@@ -49,7 +49,8 @@ def test_other_instruction_sets_compile(name):
         program = pm.to_program(case.graph, list(case.expected), case.feeds).program
         steps += make_plan(program, CpuBackend(isa, None)).steps
     assert all(
-        each.startswith(magic) for each in [isa.compile(pool.source(isa)), *(s.launch.image for s in steps)]
+        each.startswith(magic)
+        for each in map(isa.compile, [pool.source(isa), *(s.info.source for s in steps)])
     )
     assert any(vector in step.info.source for step in steps)
 

@@ -1,0 +1,218 @@
+"""Complex numbers as pairs of real ones: two tensors inside a program, and a last axis of 2 at its edges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, Runner
+from pmlang.errors import UnsupportedError
+from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
+from pmlang.ir.dtypes import BOOL, Array, DType
+from pmlang.ir.traverse import postorder, with_operands
+from pmlang.passes.emitter import Emitter
+
+Pair = tuple[Expr, Expr]
+_add, _sub, _mul, _div = (partial(build.apply, op) for op in ("add", "sub", "mul", "truediv"))
+_LONGEST_PRODUCT = 8
+
+
+def has_complex(program: Program) -> bool:
+    tensors = [*program.inputs, *program.constants, *program.producers]
+    parts = (part for each in program.statements for part in postorder(*each.expressions))
+    return any(each.dtype.kind == "c" for each in tensors) or any(each.dtype.kind == "c" for each in parts)
+
+
+def _real(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype
+
+
+def _interleaved(tensor: Tensor) -> Tensor:
+    return (
+        Tensor(tensor.name, (*tensor.shape, 2), _real(tensor.dtype)) if tensor.dtype.kind == "c" else tensor
+    )
+
+
+def _as_pairs(values: Array) -> Array:
+    if values.dtype.kind != "c":
+        return values
+    return np.ascontiguousarray(values).view(_real(values.dtype)).reshape(*values.shape, 2)
+
+
+def with_real_numbers(program: Program) -> Program:
+    lowering = _Lowering(program)
+    for statement in program.statements:
+        lowering.add(statement)
+    outputs = {name: lowering.result(tensor) for name, tensor in program.outputs.items()}
+    return Program(
+        program.name,
+        {_interleaved(tensor): role for tensor, role in program.inputs.items()},
+        tuple(lowering.emitter.statements),
+        outputs,
+        {_interleaved(tensor): _as_pairs(values) for tensor, values in program.constants.items()},
+    )
+
+
+class _Lowering:
+    def __init__(self, program: Program) -> None:
+        self.program, self.emitter = program, Emitter(program)
+        self.planes: dict[Tensor, list[Tensor]] = {}
+
+    def add(self, statement: Statement) -> None:
+        self.emitter.serving = statement
+        done: dict[Expr, tuple[Expr, ...]] = {}
+        for expr in postorder(*statement.expressions):
+            done[expr] = self._parts(expr, [done[each] for each in expr.operands])
+        real = statement.map(lambda expr: done[expr][0])
+        out, write = statement.out, real.write
+        if out.dtype.kind != "c":
+            self.emitter.statements.append(real)
+            return
+        if write and write.combine not in (None, "add"):
+            raise self._refusal(f"a scatter by '{write.combine}'")
+        writes = [write and replace(write, base=self._base(write.base, side)) for side in (0, 1)]
+        self.planes[out] = [
+            self.emitter.define(out.shape, real.axes, body, own, note)
+            for body, own, note in zip(done[statement.body], writes, (".real", ".imag"))
+        ]
+
+    def _base(self, base: Tensor | Const, side: int) -> Tensor | Const:
+        if isinstance(base, Const):
+            return _constant(base.value, base.dtype)[side]
+        axes = box(base.shape)
+        return self.emitter.define(base.shape, axes, self._load(build.load(base, axes))[side], note=".base")
+
+    def result(self, tensor: Tensor) -> Tensor:
+        if tensor not in self.planes:
+            return _interleaved(tensor)
+        self.emitter.serving = self.program.producers[tensor]
+        *axes, side = box((*tensor.shape, 2))
+        body = build.where(build.apply("eq", affine(side), affine(0)), *self._load(build.load(tensor, axes)))
+        return self.emitter.define((*tensor.shape, 2), (*axes, side), body, note=".pairs")
+
+    def _load(self, load: Load) -> list[Load]:
+        if load.tensor in self.planes:
+            return [Load(each, load.subscripts) for each in self.planes[load.tensor]]
+        return [Load(_interleaved(load.tensor), (*load.subscripts, affine(side))) for side in (0, 1)]
+
+    def _refusal(self, what: str) -> UnsupportedError:
+        message = f'the CPU target has no {what} for complex numbers; target="reference" has'
+        return UnsupportedError(message, self.emitter.serving.label.source)
+
+    def _parts(self, expr: Expr, operands: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:
+        """An expression's real and imaginary parts, or just itself if it isn't complex."""
+        is_complex = expr.dtype.kind == "c"
+        if all(len(each) == 1 for each in operands) and (not is_complex or isinstance(expr, Load)):
+            own = with_operands(expr, [each for (each,) in operands])
+            return tuple(self._load(own)) if is_complex and isinstance(own, Load) else (own,)
+        match expr:
+            case Const(value, dtype):
+                return _constant(value, dtype)
+            case Reduce("add", over):
+                return tuple(build.reduce("add", over, each) for each in operands[0])
+            case Apply("where"):
+                return tuple(build.where(operands[0][0], *each) for each in zip(*operands[1:]))
+            case Apply("cast", _, dtype) if dtype == BOOL:
+                return (build.apply("or_", *(build.cast(each, BOOL) for each in operands[0])),)
+            case Apply("cast", _, dtype):
+                sides = (*operands[0], build.FALSE)[: 1 + is_complex]
+                return tuple(build.cast(each, _real(dtype) if is_complex else dtype) for each in sides)
+            case Apply("pow", (_, Const(power))) if power in range(1, _LONGEST_PRODUCT + 1):
+                return reduce(_product, [operands[0]] * int(power.real))
+            case Apply(op) if op in _OPERATIONS:
+                return tuple(_OPERATIONS[op](*operands))
+        assert isinstance(expr, Apply | Reduce)
+        raise self._refusal(f"'{expr.op}'" + " reduction" * isinstance(expr, Reduce))
+
+
+def _constant(value: complex, dtype: DType) -> tuple[Const, Const]:
+    return build.constant(value.real, _real(dtype)), build.constant(value.imag, _real(dtype))
+
+
+def _number(value: float, like: Expr) -> Const:
+    return build.constant(value, like.dtype)
+
+
+def _product(a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
+    return _sub(_mul(a[0], b[0]), _mul(a[1], b[1])), _add(_mul(a[0], b[1]), _mul(a[1], b[0]))
+
+
+def _scaled(z: Pair) -> tuple[Expr, Expr, Expr]:
+    """(s, x, y), where z = s * (x + iy), and squaring x and y neither overflows nor underflows."""
+    size = build.apply("max", *(build.apply("abs", each) for each in z))
+    is_usual = build.all_of(
+        [build.apply("gt", size, _number(0, size)), build.apply("lt", size, _number(np.inf, size))]
+    )
+    scale = build.where(is_usual, size, _number(1, size))
+    return scale, _div(z[0], scale), _div(z[1], scale)
+
+
+def _magnitude(z: Pair) -> Expr:
+    scale, x, y = _scaled(z)
+    return _mul(scale, build.apply("sqrt", _add(_mul(x, x), _mul(y, y))))
+
+
+def _quotient(a: Pair, b: Pair) -> list[Expr]:
+    scale, x, y = _scaled(b)
+    square = _add(_mul(x, x), _mul(y, y))
+    is_zero = build.apply("eq", square, _number(0, x))
+    usual = _product(a, (_div(x, square), build.apply("neg", _div(y, square))))
+    return [build.where(is_zero, _div(own, square), _div(each, scale)) for own, each in zip(a, usual)]
+
+
+def _exp(z: Pair) -> list[Expr]:
+    size = build.apply("exp", z[0])
+    is_real = build.apply("eq", z[1], _number(0, size))
+    return [
+        _mul(size, build.apply("cos", z[1])),
+        build.where(is_real, z[1], _mul(size, build.apply("sin", z[1]))),
+    ]
+
+
+_OPERATIONS = {
+    **{op: partial(map, partial(build.apply, op)) for op in ("add", "sub", "neg")},
+    "mul": _product,
+    "square": lambda z: _product(z, z),
+    "truediv": _quotient,
+    "abs": lambda z: (_magnitude(z), _number(0, z[0])),
+    "exp": _exp,
+    "log": lambda z: (build.apply("log", _magnitude(z)), build.apply("atan2", z[1], z[0])),
+    "eq": lambda a, b: [build.apply("and_", *map(partial(build.apply, "eq"), a, b))],
+    "ne": lambda a, b: [build.apply("or_", *map(partial(build.apply, "ne"), a, b))],
+    "isnan": lambda z: [build.apply("or_", *(build.apply("isnan", each) for each in z))],
+}
+
+
+class PairedRunner:
+    """Takes and gives complex arrays, for the runner of `with_real_numbers(program)`."""
+
+    def __init__(self, inner: Runner, program: Program) -> None:
+        self._inner, self._outputs = inner, program.outputs
+        self.report, self.kernels = inner.report, inner.kernels
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        self._inner.hold(self._paired(weights))
+
+    def _paired(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
+        return {
+            name: _as_pairs(each.values if isinstance(each, HostArray) else each)
+            for name, each in feeds.items()
+        }
+
+    def _whole(self, name: str, pairs: Array) -> Array:
+        return pairs.view(self._outputs[name].dtype).reshape(self._outputs[name].shape)
+
+    def run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        fetched, kept = self._inner.run(self._paired(feeds), fetch, keep)
+        return (
+            {name: self._whole(name, each) for name, each in fetched.items()},
+            {name: HostArray(each.device, self._whole(name, each.numpy())) for name, each in kept.items()},
+        )
+
+    def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
+        return self._inner.profile(self._paired(feeds), repeats)
