@@ -104,7 +104,7 @@ def per_call(graph, feeds, target, rewrite):
         return best_time(lambda: exe(resident)["y"], 15)
 
 
-def only_simplify(program, *settings, **named):
+def only_simplify(program):
     return simplify(program), Report(0, 0, (), 0, 0, 0.0)
 
 

@@ -17,7 +17,7 @@ from tests.random_programs import assert_matches, random_programs
 N = 96
 
 
-def optimised(formula, data, weights=None, **options):
+def optimised(formula, data, weights=None):
     """(the optimised values, the values as written, the report, the program that runs at each call)."""
     feeds = {name: np.asarray(value, np.float32) for name, value in (data | (weights or {})).items()}
     with pm.Node(name="formula") as graph:
@@ -26,7 +26,7 @@ def optimised(formula, data, weights=None, **options):
         value = formula(*pm.indices(N, N, N, N), **arrays)
         pm.output("y")[value.domain] = value
     program = pm.to_program(graph, ["y"], feeds).program
-    faster, report = optimise(program, **options)
+    faster, report = optimise(program)
     _, rest = split(verify(faster), [each for each, role in faster.inputs.items() if role is Role.WEIGHT])
     return evaluate(faster, feeds)["y"], evaluate(program, feeds)["y"], report, rest
 
@@ -80,8 +80,17 @@ def test_a_batch_norm_becomes_part_of_the_weights(rng):
     ours, written, report, rest = optimised(normalised, data, weights)
     np.testing.assert_allclose(ours, written, atol=1e-4)
     assert len(rest.statements) == 2 and "fold scale" in str(report)
-    assert not optimised(normalised, data, weights, fold_weights=False)[2].rewrites
     assert not optimised(normalised, data | weights)[2].rewrites
+
+
+@pytest.mark.parametrize("hold", [pm.variable, lambda values: pm.state(init_value=values)])
+def test_weights_that_would_overflow_are_not_folded(hold):
+    with pm.Node(name="extreme") as graph:
+        i, j, k = pm.indices(N, N, N)
+        w, g = (hold(np.full(shape, 1e30, np.float32)) for shape in ((N, N), N))
+        pm.output("y")[i, j] = pm.sum([k], pm.input("x", (N, N))[i, k] * w[k, j]) * g[j]
+    y = pm.compile(graph, target="cpu")(x=np.full((N, N), 1e-30, np.float32))["y"]
+    np.testing.assert_allclose(y, N * 1e30, rtol=1e-5)
 
 
 def test_a_difference_of_data_is_never_distributed_over():

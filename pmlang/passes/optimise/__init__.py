@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from pmlang.ir import Program, Tensor
+from pmlang.ir import Program, Role, Tensor
 from pmlang.lang.structure import uncollected
 from pmlang.passes.emitter import Emitter, without_dead_code
 from pmlang.passes.optimise.regions import Region, regions
@@ -23,19 +23,20 @@ __all__ = ["Report", "Rewrite", "optimise"]
 
 
 @uncollected()
-def optimise(program: Program, fold_weights: bool = True) -> tuple[Program, Report]:
+def optimise(program: Program) -> tuple[Program, Report]:
     """A program with the same inputs and outputs that does less work per call. Rounding may differ.
 
     Work on weights and constants alone counts as free, so the result is meant for `staging.split`.
     Folding a scale into weights is right only if the folded weights are finite: whoever computes them
-    and finds otherwise must use the program that `fold_weights=False` gives.
+    and finds otherwise must optimise again, with the weights in the role of data.
     """
     start = time.perf_counter()
     simple = simplify(program)
+    has_weights = Role.WEIGHT in program.inputs.values()
     groups: dict[tuple[bool, bool], list[Region]] = {}
     for region in regions(simple):
         costs = Costs(region.extents)
-        regroup, fold = may_regroup(region.term, costs), fold_weights and may_fold(region.term, costs)
+        regroup, fold = may_regroup(region.term, costs), has_weights and may_fold(region.term, costs)
         if regroup or fold:
             groups.setdefault((regroup, fold), []).append(region)
     chosen: dict[Tensor, tuple[Region, Choice]] = {}
