@@ -106,7 +106,5 @@ def test_trained_resnet18_keeps_its_logits():
     plain = min(cosine(got, real) for got, real in pairs)
     centred = min(cosine(got - got.mean(), real - real.mean()) for got, real in pairs)
     same = sum(got.argmax() == real.argmax() for got, real in pairs)
-    print(
-        f"least cosine {plain:.4f}, or {centred:.4f} without the mean; the same class in {same} of {len(pairs)}"
-    )
+    print(f"least cosine {plain:.4f}, or {centred:.4f} without the mean; same class: {same} of {len(pairs)}")
     assert min(plain, centred) >= 0.98
