@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+import importlib
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from pmlang.api.executable import MAX_SPECIALISATIONS, Executable, _as_feed, _merged
+from pmlang.api.executable import MAX_SPECIALISATIONS, Executable, _as_feed, _Loaded, _merged
 from pmlang.api.profile import Profile
 from pmlang.api.reference_target import default_device
 from pmlang.api.row_padding import RowPadding, in_order
-from pmlang.backends.kernel.device import DeviceArray, HostArray
+from pmlang.backends.kernel.cache import digest
+from pmlang.backends.kernel.device import Device, DeviceArray, Feed, HostArray
+from pmlang.backends.kernel.row_blocks import BLOCK, BlockPlan, Repeater, block_count, is_unmarked, primes
+from pmlang.errors import LimitError, SubscriptError, UnsupportedError
+from pmlang.ir import Program
 from pmlang.ir.dtypes import Array
 from pmlang.lang.binding import default_outputs, descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
@@ -24,32 +30,36 @@ from pmlang.lang.structure import copy_graph
 from pmlang.lang.variables import parameter, state
 from pmlang.passes.grad import name_in
 
-ROOM = 1024  # the least capacity of a row count that doesn't name its own
-_GRAIN = 16
+_REPEATERS = ("pmlang.backends.cpu.repeating", "pmlang.backends.gpu.repeating")
+_SMALL_GRAIN = 16
+_CHEAP_ROWS = 1 << 16  # room for this many costs a smaller cloud next to nothing
 
 Shape = tuple[int, ...]
 
 
-def capacity_for(rows: float) -> int:
-    """The next of some capacities that are at most an eighth apart, so that processes share kernels."""
-    step = max(_GRAIN, 1 << max(int(rows).bit_length() - 4, 0))
-    return -(-int(rows) // step) * step
-
-
 class _Capacities:
-    """Chooses the padded row counts of a call, from among the earlier ones if it can."""
+    """Chooses the padded row counts of a call, each a multiple of its grain, among earlier ones if it can."""
 
-    def __init__(self, least: Sequence[int]) -> None:
-        self._least = least
+    def __init__(self, grains: Sequence[int]) -> None:
+        self.grains = grains
+        self.compile = True  # whether new ones mean new kernels
         self._known: list[Shape] = []
 
     def choose(self, counts: Sequence[int]) -> Shape:
         fitting = [each for each in self._known if all(map(_holds, each, counts))]
+        if not self.compile:
+            fitting = [each for each in fitting if sum(each) <= 4 * sum(counts) + _CHEAP_ROWS]
         if not fitting:
             spare = 1.5 if self._known else 1.03125
-            fitting = [tuple(n and max(capacity_for(n * spare), low) for n, low in zip(counts, self._least))]
+            fitting = [tuple(_rounded(n * spare, grain) for n, grain in zip(counts, self.grains))]
             self._known = [*self._known, *fitting][-MAX_SPECIALISATIONS:]
         return min(fitting, key=sum)
+
+
+def _rounded(rows: float, grain: int) -> int:
+    """The next of some capacities that are at most an eighth apart, so that processes share kernels."""
+    step = grain << max((int(rows) // grain).bit_length() - 4, 0)
+    return -(-int(rows) // step) * step
 
 
 def _holds(capacity: int, count: int) -> bool:
@@ -89,6 +99,10 @@ class _Kept:
     result: Any
     on_device: DeviceArray | None = None
 
+    @cached_property
+    def greatest(self) -> int:
+        return int(np.max(self.result, initial=-1))
+
 
 def _is_same(a: Any, b: Any) -> bool:
     if a is b or not isinstance(a, np.ndarray | np.generic | int | float):
@@ -111,10 +125,16 @@ class SteppedExecutable(Executable):
         self._roots = [*self._results.values(), *written]
         self._padding = RowPadding(graph, self._roots)
         self.needs_exact_rows = self._padding.obstacle
-        self._capacities = _Capacities(list(map(_room, self._padding.groups)))
+        self._capacities = _Capacities(list(map(_grain, self._padding.groups)))
         self._read = set(self._padding.compiled)
         self._steps: dict[Hashable, list[Node]] = {}
         self._kept: dict[Node, _Kept] = {}
+        self._primes = primes(len(self._padding.groups))
+        self._plans: dict[Hashable, BlockPlan | None] = {}
+        self._works_in_place: dict[str, bool] = {}  # whether a device needs no copy of a table
+        self._counts: Sequence[int] = ()  # of each group in the latest call
+        self._room: Sequence[int] = ()
+        self._fed: Mapping[Node, Any] = {}
 
     def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         with self._lock:
@@ -149,6 +169,7 @@ class SteppedExecutable(Executable):
         for step in steps:
             self._evaluate(step, run)
         sizes = self._padded_sizes(run, given)
+        self._check_tables(run, given)
 
         def grown(node: Node) -> Shape:
             return tuple(sizes.get(size) or run.size(size) for size in node.dims)
@@ -161,6 +182,9 @@ class SteppedExecutable(Executable):
             padded[step] = self._on_device(step, grown(step)) if step.dims else self._kept[step].result
         padded |= {size: room for size, room in sizes.items() if isinstance(size, host_size | parameter)}
         padded |= {node: run.python(size) for node, size in self._padding.true_values.items()}
+        for size, mask in self._padding.masks.items():
+            padded[mask] = np.arange(grown(mask)[0]) < run.size(size)
+        self._fed = {node: value for node, value in padded.items() if not isinstance(node, state)}
         ragged = {name: node for name, node in self._results.items() if sizes.keys() & nodes_in(node.dims)}
         return padded, {name: run.shape(node) for name, node in ragged.items()}
 
@@ -184,24 +208,81 @@ class SteppedExecutable(Executable):
         counts = [set(map(run.size, group)) for group in groups]
         has_free_shape = any(not node.has_shape and np.size(value) > 1 for node, value in given.items())
         if has_free_shape or any(len(each) > 1 for each in counts):
-            return {}
-        chosen = self._capacities.choose([each.pop() for each in counts])
-        return {size: capacity for group, capacity in zip(groups, chosen) for size in group}
+            self._counts = self._room = ()
+        else:
+            self._counts = [each.pop() for each in counts]
+            self._room = self._capacities.choose(self._counts)
+        return {size: capacity for group, capacity in zip(groups, self._room) for size in group}
+
+    def _check_tables(self, run: Elaboration, given: Mapping[Node, Any]) -> None:
+        """Kernels know only the room for rows, so a table's rows are compared with the true count here."""
+        for (table, size), reader in self._padding.lookups.items():
+            if table in given or table in run.values:
+                last = np.max(given[table], initial=-1) if table in given else self._kept[table].greatest
+                if last >= run.size(size):
+                    message = f"'{table.name}' names row {last} of an array with {run.size(size)} rows"
+                    raise SubscriptError(message, reader.source)
+
+    def _in_blocks(self, rows: Sequence[int]) -> dict[int, int]:
+        """The blocks that some rows of each group take, by its prime."""
+        marked = zip(self._primes, rows, self._capacities.grains)
+        return {prime: -(-count // BLOCK) for prime, count, grain in marked if count and grain == BLOCK}
+
+    def _values(self, chosen: Any, given: Mapping[Any, Any]) -> dict[str, Feed]:
+        blocks = self._in_blocks(self._counts).items()
+        return super()._values(chosen, given) | {
+            block_count(p).name: np.array([n], np.int32) for p, n in blocks
+        }
+
+    def _load(self, program: Program) -> _Loaded:
+        """Kernels for one block of rows if the program allows, which then serve every capacity."""
+        blocks = self._in_blocks(self._room)
+        if blocks and not self._tune and is_unmarked(program, blocks):
+            for device in self._devices:
+                with suppress(UnsupportedError, LimitError):
+                    if plan := self._block_plan(program, blocks, device):
+                        self._capacities.compile = False
+                        return _Loaded(digest(program) + " in blocks", device, plan.runner(blocks))
+        return super()._load(program)
+
+    def _block_plan(self, program: Program, marks: Collection[int], device: Device) -> BlockPlan | None:
+        if (repeater := _repeater(device)) is None:
+            return None
+        marked = self._marked(program, marks, self._primes)
+        if (key := (digest(marked), device.name)) not in self._plans:
+            self._plans[key] = None  # if it is refused
+            twin = self._marked(program, marks, primes(2 * len(self._primes))[len(self._primes) :])
+            self._plans[key] = BlockPlan(marked, twin, list(marks), repeater)
+        return self._plans[key]
+
+    def _marked(self, program: Program, marks: Collection[int], blocks: Sequence[int]) -> Program:
+        """The program of the latest call again, with so many blocks for each group that is in `marks`."""
+        groups = zip(self._primes, blocks, self._padding.groups)
+        sizes = {size: count * BLOCK for prime, count, group in groups if prime in marks for size in group}
+        feeds = {node: sizes.get(node, value) for node, value in self._fed.items()}
+        for node, value in self._fed.items():
+            if sizes.keys() & nodes_in(node.dims):
+                feeds[node] = ArraySpec(tuple(map(sizes.get, node.dims, value.shape)), value.dtype)
+        marked = self._bind(feeds, None).program
+        roles = {tensor.name: role for tensor, role in program.inputs.items()}
+        return replace(marked, inputs={tensor: roles[tensor.name] for tensor in marked.inputs})
 
     def _on_device(self, step: Node, shape: Shape) -> DeviceArray:
         kept = self._kept[step]
         if kept.on_device is None or kept.on_device.shape != shape:
-            values = _padded(kept.result, shape)
-            is_ours = values.dtype.kind == "i" and _computes_in_place(self.device)
-            kept.on_device = HostArray(self.device, values) if is_ours else self.put(values)
+            values, device = _padded(kept.result, shape), self.device
+            if device.name not in self._works_in_place:
+                self._works_in_place[device.name] = isinstance(device.put(np.zeros(1, np.int32)), HostArray)
+            is_ours = values.dtype.kind == "i" and self._works_in_place[device.name]
+            kept.on_device = HostArray(device, values) if is_ours else self.put(values)
         return kept.on_device
 
 
-@cache
-def _computes_in_place(device: Any) -> bool:
-    """Whether a device works in ordinary memory, so that a table needs no second copy."""
-    return isinstance(device.put(np.zeros(1, np.int32)), HostArray)
+def _grain(group: Sequence[Node]) -> int:
+    return _SMALL_GRAIN if any(each.kwargs.get("is_small") for each in group) else BLOCK
 
 
-def _room(group: Sequence[Node]) -> int:
-    return max(each.kwargs.get("room", ROOM) for each in group if isinstance(each, host_size | parameter))
+def _repeater(device: Device) -> Repeater | None:
+    """A target that can repeat its kernels has a module `repeating` beside its device."""
+    name = f"{type(device).__module__.rpartition('.')[0]}.repeating"
+    return importlib.import_module(name).Repeater(device) if name in _REPEATERS else None

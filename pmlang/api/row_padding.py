@@ -60,20 +60,22 @@ class _Exact(Exception):
 class RowPadding:
     """Finds the row counts of a graph, and masks it in place.
 
-    `groups` lists the sizes that are padded together, which must then be equal. `true_values` maps each
-    new input to the expression, over true counts, that it stands for. If `obstacle` is a node, there are
-    no groups and nothing was changed.
+    `groups` lists the sizes that are padded together, which must then be equal. There are new inputs:
+    `true_values` maps some to the expressions, over true counts, that they stand for, and `masks` say which
+    rows are real. `lookups` pairs each table with the count of the rows that it names. If `obstacle` is a
+    node, there are no groups and nothing was changed.
     """
 
     def __init__(self, graph: Node, roots: Sequence[Node]) -> None:
         self.groups: list[list[Node]] = []
         self.true_values: dict[Node, Node] = {}
+        self.masks: dict[Node, Node] = {}  # by row count
+        self.lookups: dict[tuple[Node, Node], Node] = {}  # to a node that reads through the table
         self.obstacle: Node | None = None
         self._graph = graph
         self._leaders: dict[Node, Node] = {}
         self._sized: set[Node] = set()  # scalars that follow from row counts and settings
-        self._masks: dict[Node, list[index]] = {}
-        self._inputs: dict[tuple[Node, str | None], Node] = {}
+        self._masked: dict[Node, list[index]] = {}
         everything = in_order(roots)
         self._find_counts(everything)
         self.compiled = in_order(roots, {each for each in everything if isinstance(each, host_step)})
@@ -84,6 +86,7 @@ class RowPadding:
             for self.obstacle in formulas:
                 self._check(self.obstacle)
         except _Exact:
+            self.lookups.clear()
             return
         self.obstacle = None
         with detached(), graph:
@@ -167,7 +170,7 @@ class RowPadding:
             rows = [each for each in node.args[0] if self._is_row_index(each)]
             self._require(not rows or node.op_name in (*_FOLDS, *_SEARCHES))
             self._require(not self._is_row_index(node.args[1]))
-            self._masks[node] = rows if node.op_name in _FOLDS else []
+            self._masked[node] = rows if node.op_name in _FOLDS else []
         elif isinstance(node, Operation) or (isinstance(node, func_op) and node.is_operator):
             self._check_operation(node)
         elif not isinstance(node, host_step | backward | gradient):
@@ -187,8 +190,9 @@ class RowPadding:
         for size, at in itertools.zip_longest(dims[: len(subscripts)], subscripts):
             if self._is_count(size) and self._is_row_index(at):
                 self._join(size, at.extent)
-            elif self._is_count(size):  # a table is known to hold real rows
+            elif self._is_count(size):  # the host can check a table against the true count
                 self._require(isinstance(at, var_index) and isinstance(at.args[0], host_step))
+                self.lookups[at.args[0], size] = at
             else:
                 self._require(not self._is_row_index(at) and not self._is_sized(at))
 
@@ -198,8 +202,8 @@ class RowPadding:
         self._require(not self._is_row_index(source))
         combine, bare = node.kwargs.get("combine"), set(nodes_in(subscripts))
         loops = domain_of([*subscripts, *([source] if combine else [])])
-        self._masks[node] = [each for each in loops if self._is_row_index(each) and each not in bare]
-        self._require(not self._masks[node] or combine in _FOLDS.values())
+        self._masked[node] = [each for each in loops if self._is_row_index(each) and each not in bare]
+        self._require(not self._masked[node] or combine in _FOLDS.values())
         own = source.dims if isinstance(source, Node) else ()
         if subscripts and isinstance(source, Node) and source.domain:
             return
@@ -212,18 +216,22 @@ class RowPadding:
                 else:
                     self._require(not self._is_count(mine) and (mine == 1 or not self._is_count(wanted)))
 
-    def _input(self, size: Node, dtype: str | None = None) -> Node:
-        if (size, dtype) not in self._inputs:
-            made = self._inputs[size, dtype] = lang.input(dtype=dtype, shape=())
-            self.true_values[made] = size
-        return self._inputs[size, dtype]
+    def _input(self, size: Node) -> Node:
+        made = lang.input(shape=())
+        self.true_values[made] = size
+        return made
+
+    def _is_real(self, row: index) -> Node:
+        if row.extent not in self.masks:
+            self.masks[row.extent] = lang.input(shape=(row.extent,), dtype="bool")
+        return self.masks[row.extent][row]
 
     def _rewrite(self, node: Node) -> None:
         if not isinstance(node, write | GroupNode | Operation | func_op):
             return
         args = [self._input(each) if self._is_sized(each) else each for each in node.args]
-        if rows := self._masks.get(node):
-            is_real = reduce(operator.and_, [each < self._input(each.extent, "int32") for each in rows])
+        if rows := self._masked.get(node):
+            is_real = reduce(operator.and_, map(self._is_real, rows))
             at, fold = (0, node.kwargs["combine"]) if isinstance(node, write) else (1, _FOLDS[node.op_name])
             args[at] = real_rows(is_real, args[at], fold)
             args[at].source = node.source

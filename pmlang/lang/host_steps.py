@@ -43,10 +43,10 @@ class host_step(Node):
 
 
 class host_size(host_step):
-    """A step that counts rows. Compiled code leaves room for at least `room` of them."""
+    """A step that counts rows. Compiled code takes them in blocks, unless their number `is_small`."""
 
-    def __init__(self, function: Callable[..., Any], /, *operands: Any, room: int = 1024) -> None:
-        super().__init__(function, *operands, room=room)
+    def __init__(self, function: Callable[..., Any], /, *operands: Any, is_small: bool = False) -> None:
+        super().__init__(function, *operands, is_small=is_small)
         self._shape = ()
 
 

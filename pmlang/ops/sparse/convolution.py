@@ -49,10 +49,11 @@ class sparse_conv(pm.Template):
 class sparse_conv_transpose(pm.Template):
     """Each input row meets every tap, and each output row adds up the products that land on it."""
 
-    def define_graph(self, x: Node, w: Node, bias: Any, table: Node, out: Any, eps: Any = None) -> None:
-        r, o, t, i, weight = _indices(x, w, bias, table.dims[0], out)
-        s, m = pm.indices(x.dims[0], table.dims[1], names="sm")
-        source, tap = table[r, m, 0], table[r, m, 1]
+    def define_graph(self, x: Node, w: Node, bias: Any, tables: Any, out: Any, eps: Any = None) -> None:
+        rows, width = tables[0].dims
+        r, o, t, i, weight = _indices(x, w, bias, rows, out)
+        s, m = pm.indices(x.dims[0], width, names="sm")
+        source, tap = (each[r, m] for each in tables)
         products = pm.temp("products")
         products[s, t, o] = pm.sum(i, x[s, i] * weight)
         total: Node = pm.sum(m, present(source, products[source, tap, o]))

@@ -25,6 +25,7 @@ from pmlang.ops.sparse.tensors import (
     as_node,
     first_rows,
     one_of,
+    parts_of,
     present,
     result_of,
     support_of,
@@ -34,12 +35,12 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class sparse_voxelize(pm.Template):
-    """Adds each point's features to its voxel. A row of the table is (point, voxel)."""
+    """Adds the features of some points to their voxels."""
 
-    def define_graph(self, x: Node, table: Node, out: Any, voxels: Size = 0) -> None:
+    def define_graph(self, x: Node, members: Node, homes: Node, out: Any, voxels: Size = 0) -> None:
         out.set_shape((voxels, x.dims[1]))
-        p, c = pm.indices(table.dims[0], x.dims[1], names="pc")
-        pm.scatter_add(out, [table[p, 1], c], x[table[p, 0], c])
+        p, c = pm.indices(members.dims[0], x.dims[1], names="pc")
+        pm.scatter_add(out, [homes[p], c], x[members[p], c])
 
 
 class sparse_blend(pm.Template):
@@ -90,13 +91,12 @@ def voxelize(
     features = as_matrix(features)
     located, _ = _located(points, batch_indices, active_rows, voxel_size, origin, features)
     support = Support.of(host_step(steps.voxel_sites, located), as_triple(stride, "stride"))
-    table = host_step(
-        steps.voxel_members, located, support.sites, shape=(host_size(steps.point_count, located), 2)
-    )
-    sums = first_rows(support, result_of(sparse_voxelize, features, table, voxels=support.rows))
+    shape = (host_size(steps.point_count, located),)
+    members, homes = parts_of(host_step(steps.voxel_members, located, support.sites), shape, shape)
+    sums = first_rows(support, result_of(sparse_voxelize, features, members, homes, voxels=support.rows))
     if one_of(reduction, ("sum", "mean"), "reduction") == "sum":
         return sums
-    counts = host_step(steps.voxel_counts, table, support.sites, shape=(support.rows,))
+    counts = host_step(steps.voxel_counts, homes, support.sites, shape=(support.rows,))
     return SparseTensor(support, result_of(sparse_mean, sums.features, counts))
 
 

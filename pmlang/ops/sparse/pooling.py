@@ -9,6 +9,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
+from pmlang.lang.gradient import stop_gradient
 from pmlang.lang.host_steps import host_size, host_step
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
@@ -39,6 +40,25 @@ class sparse_pool(pm.Template):
             out[r, c] = divided(total, pm.sum(t, pm.cast("float32", row >= 0))) if mode == "avg" else total
 
 
+class sparse_batch_pool(pm.Template):
+    """The sum or the maximum of the rows that each column of a table lists."""
+
+    def define_graph(self, x: Node, table: Node, out: Any, mode: str = "sum") -> None:
+        b, c = result_indices(out, (table.dims[1], x.dims[1]), "bc")
+        (j,) = pm.indices(table.dims[0], names="j")
+        value = present(table[j, b], x[table[j, b], c], -math.inf if mode == "max" else 0)
+        if mode != "max":
+            out[b, c] = pm.sum(j, value)
+            return
+        # The gradient flows through differences that are 0. Finding the winner would need a row's number.
+        peak = stop_gradient(pm.max(j, value))
+        gap = value - peak
+        is_peak = pm.equal(gap, 0)
+        out[b, c] = peak + divided(
+            pm.sum(j, pm.where(is_peak, gap, 0)), pm.sum(j, pm.cast("float32", is_peak))
+        )
+
+
 class sparse_mean(pm.Template):
     """Each row of sums, divided by its count."""
 
@@ -50,11 +70,12 @@ class sparse_mean(pm.Template):
 class sparse_upsample(pm.Template):
     """The mean of the coarse rows that reach each fine one, weighted by tap if `shares` is given."""
 
-    def define_graph(self, x: Node, table: Node, shares: Any, out: Any) -> None:
+    def define_graph(self, x: Node, tables: Any, shares: Any, out: Any) -> None:
+        table, taps = tables
         r, c = result_indices(out, (table.dims[0], x.dims[1]), "rc")
         (m,) = pm.indices(table.dims[1], names="m")
-        row = table[r, m, 0]
-        share = pm.cast("float32", row >= 0) if shares is None else present(row, shares[table[r, m, 1]])
+        row = table[r, m]
+        share = pm.cast("float32", row >= 0) if shares is None else present(row, shares[taps[r, m]])
         out[r, c] = divided(pm.sum(m, present(row, x[row, c]) * share), pm.sum(m, share))
 
 
@@ -84,17 +105,19 @@ def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = Non
         batch_size = support.extent[0] if support.extent else None
     elif not isinstance(batch_size, int | np.integer) or batch_size < 0:
         raise GraphError(f"the batch size must be a whole number or None, not {batch_size!r}", user_source())
-    batches = host_size(steps.batch_count, support.sites, room=16) if batch_size is None else batch_size
+    batches = host_size(steps.batch_count, support.sites, is_small=True) if batch_size is None else batch_size
     sizes = host_step(steps.batch_sizes, support.sites, batches, mode != "max", shape=(batches,))
     # In two stages, so that one long batch among many short ones costs no more than its rows.
     count, longest = (
-        host_size(steps.chunk_count, sizes, room=64),
-        host_size(steps.most_chunks, sizes, room=32),
+        host_size(steps.chunk_count, sizes),
+        host_size(steps.most_chunks, sizes),
     )
     chunks = host_step(steps.chunk_table, support.sites, sizes, shape=(count, steps.CHUNK))
-    lists = host_step(steps.batch_table, sizes, shape=(batches, longest))
+    lists = host_step(steps.batch_table, sizes, shape=(longest, batches))
     fold = "max" if mode == "max" else "sum"
-    pooled = result_of(sparse_pool, result_of(sparse_pool, x.features, chunks, mode=fold), lists, mode=fold)
+    pooled = result_of(
+        sparse_batch_pool, result_of(sparse_pool, x.features, chunks, mode=fold), lists, mode=fold
+    )
     return result_of(sparse_mean, pooled, sizes) if mode == "avg" else pooled
 
 

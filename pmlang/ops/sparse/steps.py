@@ -119,8 +119,8 @@ def part_of(parts: Sequence[Array], position: int) -> Array:
 
 
 @step
-def spread_table(windows: Array, fine: Sites, geometry: Settings) -> Array:
-    """table[f, m] = (coarse row, tap), for each way in which a window can cover the fine row `f`."""
+def spread_tables(windows: Array, fine: Sites, geometry: Settings) -> Array:
+    """rows[f, m] and taps[f, m]: each coarse row whose window covers the fine row `f`, and with which tap."""
     kernel = Geometry.of(*geometry)
     taps = np.indices(kernel.size).reshape(3, -1)
     slots = np.ravel_multi_index(tuple(taps // np.array(kernel.periods)[:, None]), kernel.overlap)
@@ -129,9 +129,9 @@ def spread_table(windows: Array, fine: Sites, geometry: Settings) -> Array:
     rows = pairs // kernel.taps
     tap = pairs - rows * kernel.taps
     places = windows.take(pairs) * np.int64(width) + slots.take(tap)
-    table = np.full((len(fine) * width, 2), -1, INT32)
-    table[places, 0], table[places, 1] = rows, tap
-    return table.reshape(len(fine), width, 2)
+    tables = np.full((2, len(fine) * width), -1, INT32)
+    tables[0][places], tables[1][places] = rows, tap
+    return tables.reshape(2, len(fine), width)
 
 
 @step
@@ -175,10 +175,9 @@ def chunk_table(sites: Sites, sizes: Array) -> Array:
 
 @step
 def batch_table(sizes: Array) -> Array:
-    """table[b, j]: the chunks of each batch."""
-    chunks = -(-sizes[:, None] // CHUNK)
-    places = np.arange(most_chunks(sizes))
-    return np.where(places < chunks, np.cumsum(chunks, axis=0) - chunks + places, -1).astype(INT32)
+    """table[j, b]: the chunks of each batch."""
+    chunks, places = -(-sizes // CHUNK), np.arange(most_chunks(sizes))[:, None]
+    return np.where(places < chunks, np.cumsum(chunks) - chunks + places, -1).astype(INT32)
 
 
 class Points:
@@ -236,15 +235,15 @@ def voxel_table(points: Points, voxels: Sites, shift: float, size: int) -> Array
 
 
 @step
-def voxel_members(points: Points, voxels: Sites) -> Array:
-    """table[p] = (p, its voxel), for each active point."""
+def voxel_members(points: Points, voxels: Sites) -> tuple[Array, Array]:
+    """The row of each active point, and that of its voxel."""
     count = point_count(points)
-    return np.column_stack([np.arange(count, dtype=INT32), voxel_table(points, voxels, 0.0, 1)[:count]])
+    return np.arange(count, dtype=INT32), voxel_table(points, voxels, 0.0, 1)[:count, 0]
 
 
 @step
-def voxel_counts(members: Array, voxels: Sites) -> Array:
-    return np.bincount(members[:, 1], minlength=len(voxels)).astype(INT32)
+def voxel_counts(homes: Array, voxels: Sites) -> Array:
+    return np.bincount(homes, minlength=len(voxels)).astype(INT32)
 
 
 @step

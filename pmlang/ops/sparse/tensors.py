@@ -13,7 +13,7 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang.errors import GraphError, ShapeError
 from pmlang.lang.host_steps import host_size, host_step
-from pmlang.lang.node import Node, Size
+from pmlang.lang.node import Node, Shape, Size
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import same_size
 from pmlang.ops.defining import Operand, as_tuple, assign, require_rank, result_indices
@@ -87,18 +87,23 @@ class Support:
 
         def make() -> tuple[Node, ...]:
             both = host_step(steps.grouped_windows, self.sites, coarse.sites, tuple(geometry))
-            shapes = (coarse.rows, geometry.taps), (coarse.rows,)
-            return tuple(host_step(steps.part_of, both, k, shape=shape) for k, shape in enumerate(shapes))
+            return parts_of(both, (coarse.rows, geometry.taps), (coarse.rows,))
 
         return self.derived(("grouped", coarse, geometry), make)
 
-    def spread(self, coarse: Support, geometry: Geometry) -> Node:
-        """table[f, m]: a row of `coarse` and the tap that links it with row `f` here, or -1 twice."""
-        operands = self.windows(coarse, geometry), self.sites, tuple(geometry)
-        shape = self.rows, math.prod(geometry.overlap), 2
-        return self.derived(
-            ("spread", coarse, geometry), lambda: host_step(steps.spread_table, *operands, shape=shape)
-        )
+    def spread(self, coarse: Support, geometry: Geometry) -> tuple[Node, ...]:
+        """rows[f, m] and taps[f, m]: a row of `coarse` and the tap that links it with row `f`, or -1."""
+
+        def make() -> tuple[Node, ...]:
+            both = host_step(steps.spread_tables, self.windows(coarse, geometry), self.sites, tuple(geometry))
+            return parts_of(both, *[(self.rows, math.prod(geometry.overlap))] * 2)
+
+        return self.derived(("spread", coarse, geometry), make)
+
+
+def parts_of(tables: Node, *shapes: Shape) -> tuple[Node, ...]:
+    """The arrays of a step that yields several."""
+    return tuple(host_step(steps.part_of, tables, k, shape=shape) for k, shape in enumerate(shapes))
 
 
 @dataclass(frozen=True, eq=False)
