@@ -60,6 +60,18 @@ def test_the_integer_graph_is_close_to_the_real_one(name, rng):
     assert {each.out.dtype.name for each in program.statements if isinstance(each.body, Reduce)} == {"int32"}
 
 
+@pytest.mark.parametrize("shape", [(16, 16), (16,)])
+@pytest.mark.parametrize("kind", ["fed", "stored"])
+def test_a_mask_before_a_softmax_does_not_swamp_the_scores(kind, shape, rng):
+    mask = np.where(rng.random(shape) < 0.3, -1e9, 0).astype(np.float32)
+    with pm.Node(name="masked") as graph:
+        added = pm.input("mask", shape) if kind == "fed" else pm.state("mask", mask, shape)
+        x = pm.input("x", (16, 12))
+        pm.softmax(x @ pm.transpose(x) / 3 + added, pm.output("y"), axis=1)
+    sample = {"x": rng.normal(size=(16, 12)).astype(np.float32), "mask": mask}
+    np.testing.assert_allclose(pm.quantize(graph, [sample])("y", sample), graph("y", sample), atol=0.02)
+
+
 @pytest.fixture
 def layer(rng):
     with pm.Node(name="layer") as graph:

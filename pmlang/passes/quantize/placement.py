@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from pmlang.ir import Apply, Const, Expr, Program, Reduce, Statement, Tensor
+from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor
 from pmlang.ir.primitives import identity
 from pmlang.ir.traverse import postorder
 from pmlang.passes.quantize.operands import (
@@ -25,18 +25,19 @@ from pmlang.passes.quantize.operands import (
 def integer_statements(program: Program, static: Static) -> set[Tensor]:
     varying = [statement for statement in program.statements if statement.out not in static]
     chosen: set[Tensor] = set()
-    cheap: set[Tensor] = set()  # those that finish a contraction, at no cost of their own
+    # Those that finish a contraction at no cost of their own, and whether it has weights.
+    cheap: dict[Tensor, bool] = {}
     for statement in varying:
         if not _is_quantizable(statement, static):
             continue
         sources = [tensor in chosen or tensor in program.inputs for tensor in static.varying(statement)]
         is_fold = isinstance(statement.body, Reduce)
         if _is_contraction(statement, static):
-            cheap.add(statement.out)
+            cheap[statement.out] = not static.isdisjoint(statement.reads)
         elif not (all(sources) if _multiplies_data(statement, static) else is_fold or any(sources)):
             continue
-        elif _finishes(statement, cheap, program, static):
-            cheap.add(statement.out)
+        elif _finishes(statement, cheap, chosen, program, static):
+            cheap[statement.out] = any(map(cheap.get, statement.reads))
         chosen.add(statement.out)
     wanted = set(program.outputs.values())
     for statement in reversed(varying):
@@ -63,14 +64,20 @@ def _multiplies_data(statement: Statement, static: Static) -> bool:
     )
 
 
-def _finishes(statement: Statement, cheap: set[Tensor], program: Program, static: Static) -> bool:
+def _finishes(
+    statement: Statement, cheap: dict[Tensor, bool], chosen: set[Tensor], program: Program, static: Static
+) -> bool:
     """Whether it adds a bias, a scale, a clamp or a residual. A mask would swamp the range."""
-    if isinstance(statement.body, Reduce):
-        return False
-    operands = statement.loads
-    return any(each.tensor in cheap and has_one_use(each.tensor, program) for each in operands) and all(
-        len(each.indices) <= 1 if each.tensor in static else is_aligned(each, statement) for each in operands
-    )
+
+    def is_mild(operand: Load) -> bool:
+        if operand.tensor in static:
+            return len(operand.indices) <= (1 if any(map(cheap.get, statement.reads)) else 0)
+        readers = program.consumers[operand.tensor]
+        is_rounded = operand.tensor in chosen or any(_is_contraction(each, static) for each in readers)
+        return is_rounded and is_aligned(operand, statement)
+
+    follows = any(each.tensor in cheap and has_one_use(each.tensor, program) for each in statement.loads)
+    return follows and not isinstance(statement.body, Reduce) and all(map(is_mild, statement.loads))
 
 
 def _is_quantizable(statement: Statement, static: Static) -> bool:
