@@ -35,7 +35,7 @@ NETWORKS = [
     ("whisper_tiny_encoder", 1),
     ("minilm", 1),
 ]
-SMALL_NETWORKS = [("mlp", 32), ("resnet18", 1), ("minilm", 1)]
+SMALL_NETWORKS = [("mlp", 32), ("resnet18", 1)]
 TORCH = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_WEBGPU_PEER = importlib.util.find_spec("onnxruntime_ep_webgpu") is not None
 

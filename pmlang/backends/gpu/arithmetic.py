@@ -11,7 +11,7 @@ from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.library import functions
 from pmlang.backends.gpu.shader import Shader, Value
 from pmlang.ir import Const, build
-from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, holds
+from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Scalar, holds
 from pmlang.ir.primitives import PRIMITIVES
 
 Span = tuple[int, int]
@@ -134,7 +134,7 @@ class Arithmetic:
         register = self.capabilities.register(const.dtype)
         return Value(_number(const.value, register), register, 0, const)
 
-    def constant(self, number: float, dtype: DType) -> Value:
+    def constant(self, number: Scalar, dtype: DType) -> Value:
         return self.literal(build.constant(number, dtype))
 
     def wide(self, value: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 
 from pmlang.backends.gpu.attending import Attending, attending_schedules, max_width, render_attending
@@ -64,6 +64,9 @@ class GpuBackend:
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         contraction = _worth_tiling(kernel)
         return kernel if contraction is None else _with_packed_weights(kernel, contraction, packer)
+
+    def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
+        return kernels
 
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         capabilities = self.capabilities

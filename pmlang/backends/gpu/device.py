@@ -78,7 +78,8 @@ class GpuDevice:
         self.require_own_process()
         size = self.backend.bytes_of(Tensor("the array", values.shape, values.dtype))
         with self.lock:
-            pool = self._pools[size] = self._pools.pop(size, None) or Pool(self.handle, size)
+            pool = self._pools.pop(size) if size in self._pools else Pool(self.handle, size)
+            self._pools[size] = pool  # the last to be used is the last to go
             if len(self._pools) > _MAX_POOLS:
                 del self._pools[next(iter(self._pools))]
             array = GpuArray(self, values.shape, values.dtype, pool)

@@ -125,7 +125,8 @@ def _read(emitter: Emitter, like: Value, text: str) -> Value:
 def _join_in_memory(
     emitter: Emitter, team: Team, reductions: Sequence[Reduce], states: Sequence[State]
 ) -> list[State]:
-    shader, arrays = emitter.shader, []
+    shader = emitter.shader
+    arrays: list[list[str]] = []
     counts: dict[str, int] = {}
     for state in states:
         arrays.append([])

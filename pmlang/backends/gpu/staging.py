@@ -117,7 +117,7 @@ class Stage:
         """Past an edge, a thread loads the last elements again, and nothing comes of them."""
         emitter, side, (along_terms, width) = self._emitter, self._side, self._access
         term_unit, place_unit = (width, 1) if along_terms else (1, width)
-        found = []
+        found: list[Point] = []
         for piece in self._pieces:
             term = self._bounded(tile * self._depth + piece.term, points(self._over), term_unit)
             place = self._bounded(side.tile * side.length + piece.place, points(side.indices), place_unit)

@@ -111,7 +111,7 @@ class Tiling:
     def positions(self, side: Side, places: Sequence[Affine]) -> list[Position]:
         emitter, extent = self.emitter, points(side.indices)
         unit = 4 if extent % 4 == 0 and len(places) % 4 == 0 else 1
-        found = []
+        found: list[Position] = []
         for place in places:
             position = side.tile * side.length + place
             inside = emitter.below(position // unit, extent // unit)

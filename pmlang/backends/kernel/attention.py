@@ -74,8 +74,10 @@ def _match(roots: Sequence[Expr]) -> Attention | None:
     if not isinstance(body, Apply) or body.op != "mul" or raised not in body.operands or is_small(peak):
         return None
     value = body.operands[body.operands[0] is raised]
-    stand_ins = {each: build.load(Tensor("", (), FLOAT32), ()) for each in (weighted, total)}
-    outside = [value, *(replace_parts(root, dict(stand_ins)) for root in roots)]
+    stand_ins: dict[Expr, Expr] = {
+        each: build.load(Tensor("", (), FLOAT32), ()) for each in (weighted, total)
+    }
+    outside = [value, *(replace_parts(root, stand_ins) for root in roots)]
     if any(isinstance(each, Reduce) for each in postorder(*outside)) or not scores.indices.issuperset(
         peak.over
     ):
@@ -99,7 +101,7 @@ def find_attention(kernel: Kernel) -> tuple[Attention, Contraction] | None:
 def split_attention(kernel: Kernel, attention: Attention, parts: int) -> Split:
     """Each part has a peak of its own, so its sums are rescaled when they are joined."""
     part = Index(kernel.unused_number(), parts)
-    stores = []
+    stores: list[Store] = []
     for each in (attention.weighted, attention.total, attention.peak):
         axes = (part, *(axis for axis in kernel.axes if axis in each.indices))
         stores.append(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pmlang.backends.kernel.form import Kernel
@@ -38,6 +38,9 @@ class Backend(Protocol):
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         """The kernel with its weights packed and its loops ordered, as every schedule wants them."""
+
+    def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
+        """The arranged kernels, of which it may join some into one. `results` must still be stored."""
 
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         """Candidates, best first. Each is a frozen dataclass, whose str is short."""

@@ -33,7 +33,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.printer import format_statement
-from pmlang.ir.traverse import loads, postorder, rewrite, with_operands
+from pmlang.ir.traverse import postorder, rewrite, with_operands
 
 # A reduction of at most this many terms is written out, and counts as elementwise work.
 SMALL_REDUCTION = 16
@@ -185,7 +185,9 @@ def is_small(reduction: Reduce) -> bool:
 
 def is_arithmetic(expr: Expr) -> bool:
     """Whether it is an operation on data, as opposed to a choice, a conversion or a test of indices."""
-    return isinstance(expr, Apply) and expr.op not in ("where", "cast") and bool(loads(expr))
+    if not isinstance(expr, Apply) or expr.op in ("where", "cast"):
+        return False
+    return any(isinstance(each, Load) for each in postorder(expr))
 
 
 def outer_reductions(roots: Iterable[Expr], known: Iterable[Index]) -> list[Reduce]:

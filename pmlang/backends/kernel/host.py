@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -23,8 +23,12 @@ def _require_finite(stage: Program, results: Mapping[str, Array]) -> None:
 
 
 class HostStages:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    """`prepare` runs the programs that transform weights."""
+
+    def __init__(
+        self, plan: Plan, prepare: Callable[[Program, Mapping[str, Array]], dict[str, Array]] = evaluate
+    ) -> None:
+        self._plan, self._prepare = plan, prepare
         self._values: dict[str, Array] = {}  # the weights, and what a later stage reads of an earlier one
         self._is_started = False
         self._numbers: list[bytes] | None = None
@@ -38,7 +42,7 @@ class HostStages:
             changed |= plan.constants
         self._values |= changed
         for stage in plan.from_weights:
-            results = evaluate(self._affected(stage, changed), self._shaped(stage))
+            results = self._prepare(self._affected(stage, changed), self._shaped(stage))
             if plan.report.folds_weights and stage is plan.from_weights[0]:
                 _require_finite(stage, results)
             changed |= results

@@ -71,6 +71,7 @@ def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
     fixed = [*_inputs(program, Role.WEIGHT), *program.constants]
     packer = Packer(fixed)
     kernels = [backend.arrange(each, packer) for kernel in kernels for each in tidy(kernel)]
+    kernels = backend.group(kernels, set(map(flat, program.outputs.values())))
     packing = _packing(packer)
     steps = _steps(kernels, backend, tune)
 
