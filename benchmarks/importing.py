@@ -2,7 +2,7 @@
 
     python benchmarks/importing.py [MODEL.onnx ...]
 
-Without arguments it exports two ResNets and downloads MiniLM, which needs transformers and huggingface_hub.
+Without arguments it exports two ResNets and downloads MiniLM, which needs torch and huggingface_hub.
 Each measurement has a process of its own. Times are CPU time on one thread, so that other work disturbs
 them less.
 """
@@ -66,16 +66,11 @@ def in_own_process(who, path):
 
 
 def default_models(folder):
-    import torch
+    import networks
     from huggingface_hub import hf_hub_download
-    from transformers import ResNetConfig, ResNetForImageClassification
 
-    small = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-    for name, settings in (("resnet18", small), ("resnet50", {})):
-        model = ResNetForImageClassification(ResNetConfig(num_labels=1000, **settings)).eval()
-        torch.onnx.export(
-            model, (torch.zeros(1, 3, 224, 224),), folder / f"{name}.onnx", external_data=False, verbose=False
-        )
+    for name in ("resnet18", "resnet50"):
+        networks.export(*networks.load(name), folder / f"{name}.onnx")
         yield name, folder / f"{name}.onnx"
     yield "MiniLM", hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 

@@ -84,7 +84,9 @@ def resize(
         real = FLOAT64 if declared_dtype(data) is FLOAT64 else FLOAT32
         (tap,) = pm.indices(2 * reach, names="k")
         place = point // denominator + tap + (1 - reach)
-        distance = pm.cast(real, tap + (1 - reach)) - pm.cast(real, point % denominator) / denominator
+        distance = pm.cast(real, tap + (1 - reach)) - pm.cast(real, point % denominator) / pm.cast(
+            real, denominator
+        )
         weight = _weight(mode, distance / blur, cubic_a)
         weight = pm.where((place >= 0) & (place < length), weight, 0) if exclude_outside else weight
         weight = weight / pm.sum(tap, weight) if exclude_outside or blur > 1 else weight

@@ -124,7 +124,11 @@ class Builder:
         uses_sizes = bool(nodes_in([operands, settings]))
         operands, settings = map_nodes(as_node, (operands, settings), Value)
         with listed():
-            outs = [pm.output(self._available(each), dtype=_declared(dtype, read)) for each, dtype in results]
+            # A fed size is an int64 array element, which would widen the floats that it divides.
+            outs = [
+                pm.output(self._available(each), dtype=dtype if self.size_feeds else _declared(dtype, read))
+                for each, dtype in results
+            ]
             template(*operands, *outs, name=self.fresh(name) if name else None, **settings)
         is_sized = uses_sizes or any(each.is_sized for each in read)
         feeds = frozenset().union(*(each.feeds for each in read), self.size_feeds if uses_sizes else ())

@@ -168,6 +168,12 @@ LINEAR = "g (float[batch, 4] x) => (float[batch, 2] y) { r = Relu(x) y = MatMul(
 W = np.arange(8, dtype=np.float32).reshape(4, 2)
 
 
+def test_a_fed_size_does_not_widen_floats():
+    text = "g (float[4] x, int64[2] s) => (float[?] y) { r = Reshape(x, s) y = ReduceMean<keepdims=0>(r, a) }"
+    got = run(model_of(text, a=[1]), x=floats(1, 2, 3, 4), s=np.array([-1, 2]))
+    np.testing.assert_array_equal(got, floats(1.5, 3.5), strict=True)
+
+
 def test_a_named_dimension_is_bound_by_feeds_or_by_shapes():
     graph = pm.from_onnx(model_of(LINEAR, w=W))
     for rows in (1, 3):
