@@ -23,7 +23,7 @@ from pmlang.backends.kernel.fusion import REGISTER_ROW
 from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.loops import tidy
 from pmlang.backends.kernel.packing import Packer
-from pmlang.backends.kernel.partials import split_reductions
+from pmlang.backends.kernel.partials import Split, split_reductions
 from pmlang.backends.kernel.two_way import is_two_way, join_two_way
 from pmlang.errors import LimitError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
@@ -75,15 +75,25 @@ class GpuBackend:
                 raise LimitError(
                     f"a GPU reduces at most {_MAX_TERMS:,} terms at once, not {points(each.over):,}"
                 )
-        if (found := find_attention(kernel)) and (
-            attending := attending_schedules(kernel, *found, capabilities)
-        ):
-            return attending
-        if is_two_way(kernel) and (streaming := streaming_schedules(kernel, capabilities)):
-            return streaming
+        may_split = self._has_room_to_split(kernel)
+        special = [each for each in self._special(kernel) if may_split or each.parts == 1]
+        return special or [*self._binned(kernel), *direct_schedules(kernel, capabilities, may_split)]
+
+    def _special(self, kernel: Kernel) -> Sequence[Streaming | Tiled]:
+        """The schedules of the template that is made for this kernel's structure, if there is one."""
+        if found := find_attention(kernel):
+            return attending_schedules(kernel, *found, self.capabilities)
+        if is_two_way(kernel):
+            return streaming_schedules(kernel, self.capabilities)
         contraction = _worth_tiling(kernel)
-        tiled = tiled_schedules(kernel, contraction, capabilities) if contraction else []
-        return tiled or [*self._binned(kernel), *direct_schedules(kernel, capabilities)]
+        return tiled_schedules(kernel, contraction, self.capabilities) if contraction else []
+
+    def _has_room_to_split(self, kernel: Kernel) -> bool:
+        """Whether both halves of a split could bind their buffers, the parts' results among them."""
+        if not kernel.reductions:
+            return False
+        _, *halves = _split(kernel, 2)
+        return all(len(each.tensors) + bool(each.checks) <= self.max_buffers for each in halves)
 
     def _binned(self, kernel: Kernel) -> list[Binned]:
         capabilities, store, total = self.capabilities, kernel.stores[0], points(kernel.axes)
@@ -106,14 +116,7 @@ class GpuBackend:
             return [render_binned(kernel, schedule, self.capabilities)]
         if schedule.parts == 1:
             return [self._render(kernel, kernel, schedule, None)]
-        found = find_attention(kernel) if isinstance(schedule, Attending) else None
-        part, first, finish = (
-            split_attention(kernel, found[0], schedule.parts)
-            if found
-            else split_reductions(kernel, schedule.parts)
-        )
-        if len(first.tensors) >= self.max_buffers or len(finish.tensors) >= self.max_buffers:
-            return self.render(kernel, replace(schedule, parts=1))
+        part, first, finish = _split(kernel, schedule.parts)
         (finish,) = tidy(finish)
         last = direct_schedules(finish, self.capabilities, may_split=False)[0]
         return [self._render(kernel, first, schedule, part), render_direct(finish, last, self.capabilities)]
@@ -134,6 +137,11 @@ class GpuBackend:
     def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
         assert self._measure is not None, "there is no device to time them on"
         return self._measure(candidates)
+
+
+def _split(kernel: Kernel, parts: int) -> Split:
+    found = find_attention(kernel)
+    return split_attention(kernel, found[0], parts) if found else split_reductions(kernel, parts)
 
 
 def _worth_tiling(kernel: Kernel) -> Contraction | None:

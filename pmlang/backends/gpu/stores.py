@@ -39,7 +39,8 @@ def write_stores(emitter: Emitter, block: Sequence[Point], active: Sequence[Valu
         writes = _as_vectors(emitter, store, placed) or [
             (each.condition, _write(emitter, store, each)) for each in placed
         ]
-        for condition, run in itertools.groupby(dict.fromkeys(writes), key=lambda write: write[0]):
+        distinct = writes if store.combine else list(dict.fromkeys(writes))
+        for condition, run in itertools.groupby(distinct, key=lambda write: write[0]):
             when(emitter, condition, [text for _, text in run])
 
 

@@ -125,6 +125,18 @@ def test_colliding_sums_in_each_type(gpu, dtype):
     np.testing.assert_array_equal(result, np.array([450, 450, 0]).astype(result.dtype))
 
 
+def test_equal_values_that_collide_are_all_added(gpu):
+    def formula(ids, x, y):
+        y.set_shape((2,))
+        i, j, k = pm.indices(3, 40, 20)
+        pm.scatter_add(y, [ids[i, j // 4]], pm.sum([k], x[i, k]))
+
+    assert run(gpu, formula, ids=np.ones((3, 10), np.int32), x=np.ones((3, 20), np.float32)).tolist() == [
+        0,
+        2400,
+    ]
+
+
 def test_a_long_chain_needs_no_recursion_and_few_buffers(gpu):
     with pm.Node(name="chain") as graph:
         value = pm.input("x", shape=(8,))

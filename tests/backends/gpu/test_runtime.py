@@ -6,6 +6,7 @@ import pytest
 import wgpu
 
 import pmlang as pm
+from pmlang.backends.gpu import timing
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.native import Buffer
 from tests.formulas import CASES, assert_right, make
@@ -110,6 +111,19 @@ def test_a_scale_is_not_folded_into_weights_that_would_overflow(gpu):
     np.testing.assert_allclose(exe(x=x)["y"], 32e-30, rtol=1e-5)
     large = {"w": np.full((32, 64), 1e25, np.float32), "scale": np.full(64, 1e25, np.float32)}
     np.testing.assert_allclose(exe(large, x=x)["y"], 32e20, rtol=1e-5)
+
+
+def test_the_paths_that_only_hardware_takes(gpu, monkeypatch):
+    """Spinning for results, and raising the clock, which is too much work for a software adapter."""
+    rounds = []
+    monkeypatch.setattr(gpu, "is_automatic", True)
+    monkeypatch.setattr(gpu.queue, "_spins", True)
+    monkeypatch.setattr(timing, "_COLD_SECONDS", 0.01)
+    monkeypatch.setattr(timing, "_seconds", lambda *arguments: rounds.append(arguments))
+    timing.warm_up(gpu)
+    assert rounds
+    graph, feeds = counter()
+    assert pm.compile(graph, target=gpu)(feeds)["total"].tolist() == [1, 2]
 
 
 def test_profiling_without_timestamps(minimal_gpu):
