@@ -76,7 +76,11 @@ def batch_norm_training(
     """Normalizes by the batch's own statistics, and moves the running ones towards them."""
     at = channel_indices(x, out, scale, b, mean, var)
     n, c, *places = at
-    own_mean, centred, own_var = _moments([n, *places], x[at])
+    # Measured from its first element, a constant channel has no error for 1 / sqrt(eps) to magnify.
+    first = pm.var_index(x, [0, c, *[0] * len(places)])
+    origin = pm.where(pm.abs(first) < float("inf"), first, 0)
+    offset, centred, own_var = _moments([n, *places], x[at] - origin)
+    own_mean = origin + offset
     out[at] = centred * (scale[c] / pm.sqrt(own_var + eps)) + b[c]
     if unbiased:
         count = element_count(tuple(k.extent for k in (n, *places)))

@@ -274,3 +274,10 @@ def test_batchnorm_grad_matches_autograd():
         pm.batchnorm_grad(*states, *map(pm.output, ["dx", "ds", "db"]), "sgd", {"lr": 0.5})
     for got, expected in zip(graph(["dx", "ds", "b"]), [x.grad, scale.grad, bias.detach() - 0.5 * bias.grad]):
         check(got, expected)
+
+
+def test_training_batch_norm_of_a_constant_channel_is_exactly_its_bias():
+    with pm.Node(name="g") as graph:
+        vectors = [pm.state(name, init_value=np.float32([1.5])) for name in "sbmv"]
+        pm.batch_norm_training(pm.input("x", shape=(1, 1, 127, 129)), *vectors, *map(pm.output, "yMV"))
+    np.testing.assert_array_equal(graph("y", x=np.full((1, 1, 127, 129), 0.7, np.float32)), 1.5)
