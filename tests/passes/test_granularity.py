@@ -110,6 +110,16 @@ def test_an_initial_value_serves_at_every_granularity():
     assert lower(graph)(["s/s(0,)", "s/s(1,)"], {"s/s(1,)": 5}) == (2, 10)
 
 
+@pytest.mark.parametrize(("declared", "casts"), [("float32", 0), ("float64", 2), (None, 2)])
+def test_a_write_converts_only_what_may_have_another_type(declared, casts):
+    with pm.Node(name="g") as graph:
+        x, i = pm.input("x", shape=2, dtype=declared), pm.index(0, 1)
+        pm.output("y", shape=2, dtype="float32")[i] = pm.tanh(x[i] * 0.5) + pm.sum([i], x[i])
+    lowered = lower(graph)
+    assert sum("dtype" in node.kwargs for node in lowered.nodes.values() if node.op_name == "write") == casts
+    assert lowered("y", x=[1.0, 2.0]).dtype == np.float32
+
+
 def network():
     with pm.Node(name="g") as graph:
         x, w = pm.input("x", shape=(1, 2, 5, 5)), pm.state("w", shape=(3, 2, 3, 3))

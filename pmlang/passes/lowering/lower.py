@@ -12,7 +12,7 @@ import numpy as np
 
 from pmlang.errors import FeedError, LimitError, ShapeError, UnsupportedError
 from pmlang.ir import Load, Program, Statement, Tensor
-from pmlang.ir.dtypes import OPEN, Array
+from pmlang.ir.dtypes import OPEN, Array, ValueType
 from pmlang.ir.scalar_names import element_stem
 from pmlang.ir.scalars import Elements, Variable, compact
 from pmlang.lang.binding import default_outputs, descendants
@@ -26,6 +26,7 @@ from pmlang.lang.terms import Term
 from pmlang.lang.variables import Writable, placeholder, write
 from pmlang.passes.lowering.expand import Expansion, Naming, estimate_rows
 from pmlang.passes.lowering.graph import LoweredGraph, WholeNode
+from pmlang.passes.lowering.known_types import known_type, without_idle_cast
 from pmlang.passes.lowering.rows import Operand, RowBuilder
 from pmlang.reference.scalars import Values
 
@@ -60,6 +61,7 @@ class _Lowering:
         self.numbers: dict[Node, int] = {}  # which of its variable's writes each is
         self.rows = RowBuilder()
         self.tensors: dict[Tensor, Operand] = {}
+        self.types: dict[Tensor, ValueType | None] = {}
         self.leaves: dict[Node, Array] = {}
         self.versions: dict[Node, Array] = {}
         self._wholes: dict[Node | None, Node | None] = {None: None, graph: None}
@@ -190,6 +192,7 @@ class _Lowering:
             self.versions[node] = self.leaves[node].reshape(shape)
             if term is not None and term.tensor is not None:
                 self.tensors[term.tensor] = self.versions[node]
+                self.types[term.tensor] = None if node.dtype is None else ValueType(node.dtype)
 
     def _expand(self, statement: Statement) -> None:
         node = self.holders.get(statement.out)
@@ -197,6 +200,9 @@ class _Lowering:
         naming = (
             Naming(name, element_stem(name, name.rpartition("/")[2])) if node is None else self._naming(node)
         )
+        self.types[statement.out] = None if statement.write else known_type(statement.body, self.types)
+        if isinstance(node, write):
+            statement = without_idle_cast(statement, self.types)
         expansion = Expansion(statement, naming, self.tensors, self.rows)
         if not isinstance(node, write):
             self.tensors[statement.out] = expansion.result()
