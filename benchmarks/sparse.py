@@ -1,6 +1,6 @@
 """A sparse U-Net on voxels that lie on surfaces, beside spconv's CPU build and a PyTorch loop.
 
-python benchmarks/sparse.py [--voxels 100000 1000000] [--target cpu] [--sorted] [--alone]
+python benchmarks/sparse.py [--voxels 100000 1000000] [--target cpu] [--threads 1] [--sorted] [--alone]
 
 Every timed call is on another cloud than the call before, so each builds its own neighbour tables.
 """
@@ -8,6 +8,7 @@ Every timed call is on another cloud than the call before, so each builds its ow
 import argparse
 import importlib.util
 import itertools
+import os
 import resource
 import statistics
 import time
@@ -189,9 +190,11 @@ def pytorch_model():
 
 
 def timed(model, cloud):
-    start = time.perf_counter()
+    """With one thread, the processor's time is the same as the clock's, but other work doesn't disturb it."""
+    clock = time.process_time if os.environ.get("PMLANG_THREADS") == "1" else time.perf_counter
+    start = clock()
     result = model(*cloud)
-    return time.perf_counter() - start, result
+    return clock() - start, result
 
 
 def main():
@@ -201,7 +204,12 @@ def main():
     parser.add_argument("--repeats", type=int, default=6)
     parser.add_argument("--sorted", action="store_true", help="give the rows sorted, and not shuffled")
     parser.add_argument("--alone", action="store_true", help="no peers, so that the memory is pmlang's")
+    parser.add_argument("--threads", help="for every contender; by default, all cores")
     options = parser.parse_args()
+    if options.threads:
+        os.environ.update(
+            dict.fromkeys(["PMLANG_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], options.threads)
+        )
     for voxels in options.voxels:
         rng = np.random.default_rng(1)
         clouds = [surfaces(int(voxels * share), rng, options.sorted) for share in (1, 0.99, 1.01)]

@@ -172,7 +172,7 @@ def shapes(rng, count):
     return {"x.coords": coords, "x.features": np.ones((len(coords), 1), np.float32), "target": labels}
 
 
-@pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_a_classifier_trains_on_new_clouds_without_recompiling(target, rng):
     with pm.Node(name="classifier") as graph:
         layers = {"w": (8, 3, 3, 3, 1), "v": (8, 2, 2, 2, 8), "head": (2, 8), "bias": (2,)}

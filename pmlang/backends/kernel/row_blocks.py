@@ -168,6 +168,9 @@ class _BlockBackend:
             raise _refuse("a constant for each row")
         return self._inner.arrange(kernel, packer)
 
+    def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
+        return kernels
+
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         return self._inner.schedules(self._cut(kernel).kernel)[:1]
 

@@ -16,7 +16,7 @@ from pmlang.ops.sparse.geometry import Geometry
 from pmlang.ops.sparse.sites import Sites, sorted_keys
 
 MAX_BATCHES = 2**24
-_NEARBY = 1 << 14
+_NEARBY = 1 << 13  # the sites that are regrouped among themselves
 CHUNK = 64  # the rows that global pooling combines first
 
 Settings = Sequence[Sequence[int]]  # a Geometry, as plain data

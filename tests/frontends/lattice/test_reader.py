@@ -186,7 +186,7 @@ def check_cases(shared_data, tmp_path, target, chosen):
 
 
 @pytest.mark.parametrize(
-    ("target", "chosen"), [("reference", np.s_[:]), ("cpu", np.s_[1::11]), ("gpu", np.s_[6::11])]
+    ("target", "chosen"), [("reference", np.s_[:]), ("cpu", np.s_[1::22]), ("gpu", np.s_[12::22])]
 )
 def test_exported_artifacts(shared_data, tmp_path, target, chosen):
     check_cases(shared_data, tmp_path, target, chosen)

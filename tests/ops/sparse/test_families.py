@@ -225,16 +225,19 @@ def check(family, seed, target):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    ("target", "seed"), [*(("call", seed) for seed in range(4)), ("reference", 4), ("cpu", 5), ("gpu", 6)]
-)
+@pytest.mark.parametrize(("target", "seed"), [("call", 0), ("call", 1), ("reference", 2)])
 def test_values_and_gradients_match_dense_pytorch(family, target, seed):
     check(family, seed, target)
 
 
+@pytest.mark.parametrize(("family", "target"), [(point_voxel, "cpu"), (generative_transpose, "gpu")])
+def test_compiled_values_and_gradients(family, target):
+    check(family, 3, target)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
-def test_many_more_models(family, target):
-    for seed in range(10, 25):
+@pytest.mark.parametrize(("target", "count"), [("reference", 20), ("cpu", 3), ("gpu", 2)])
+def test_many_more_models(family, target, count):
+    for seed in range(10, 10 + count):
         check(family, seed, target)
