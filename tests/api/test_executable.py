@@ -120,6 +120,27 @@ def test_feeds_may_be_strided_lists_or_keyed_by_node(target):
         assert y.dtype == np.float32
 
 
+def test_outputs_that_are_only_copies(target):
+    with pm.Node(name="copies") as graph:
+        x, w = pm.input("x", shape=(3,)), pm.state("w", init_value=np.float32([4, 5]))
+        pm.output("same").write(x)
+        pm.output("again").write(x)
+        pm.output("weight").write(w)
+        pm.output("fixed").write(np.int32([6, 7]))
+    results = pm.compile(graph, target=target)(x=np.float32([1, 2, 3]))
+    results["same"][0] = 0
+    expected = {"same": [0, 2, 3], "again": [1, 2, 3], "weight": [4, 5], "fixed": [6, 7]}
+    assert {name: each.tolist() for name, each in results.items()} == expected
+
+
+def test_a_lowered_graph_takes_whole_arrays_or_elements(target):
+    lowered = pm.Lower({})(pm.NormalizeGraph({})(running_total()))
+    exe, x = pm.compile(lowered, target=target), np.float32([1, 2, 3])
+    np.testing.assert_array_equal(exe(x=x, total=x)["total"], 2 * x)
+    elements = {f"x/x({at},)": each for at, each in enumerate(x)}
+    np.testing.assert_array_equal(exe(elements)["total"], 3 * x)
+
+
 def test_threads_share_an_executable(target):
     graph, w = scaled_product()
     exe = pm.compile(graph, target=target)

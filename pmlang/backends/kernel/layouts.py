@@ -29,8 +29,8 @@ def follow_readers(program: Program) -> Program:
             uses = sum(each.tensor is load.tensor for each in reader.loads)
             order = _reading_order(load)
             if uses == 1 and len(program.consumers[load.tensor]) == 1 and order != sorted(order):
-                permuted = statements[load.tensor] = _permuted(producer, order)
-                moved = Load(permuted.out, tuple(load.subscripts[axis] for axis in order))
+                turned = statements[load.tensor] = permuted(producer, order)
+                moved = Load(turned.out, tuple(load.subscripts[axis] for axis in order))
                 reader = statements[original.out] = reader.map(partial(replace_parts, values={load: moved}))
     return program.with_statements(statements.values())
 
@@ -48,7 +48,8 @@ def _reading_order(load: Load) -> list[int]:
     return [next(moved) if axis in numbers else axis for axis in range(len(load.subscripts))]
 
 
-def _permuted(statement: Statement, order: list[int]) -> Statement:
+def permuted(statement: Statement, order: list[int]) -> Statement:
+    """A dense statement whose result has its axes in another order."""
     out = statement.out
     shape = tuple(out.shape[axis] for axis in order)
     values = {statement.axes[axis]: affine(index) for axis, index in zip(order, box(shape))}

@@ -25,6 +25,8 @@ def lower_writes(program: Program, max_buffers: int) -> tuple[Program, set[Tenso
     emitter, outputs = lowering.emitter, dict(program.outputs)
     for name, tensor in outputs.items():
         if tensor not in program.producers:
+            axes = box(tensor.shape)
+            emitter.serving = Statement(tensor, axes, build.load(tensor, axes))
             outputs[name] = lowering.copy(tensor, tensor.shape)
     return replace(program, statements=tuple(emitter.statements), outputs=outputs), lowering.colliding
 
