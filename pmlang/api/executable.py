@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from pmlang.api.feed_values import content_of, fitted, on_host, type_of
 from pmlang.api.profile import Profile, Timing
 from pmlang.api.targets import devices_for
 from pmlang.backends.kernel.cache import digest
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo, Runner, UnfoldableError
 from pmlang.errors import DTypeError, FeedError, GraphError, LimitError, UnknownNameError, UnsupportedError
 from pmlang.ir import Program, Role, Tensor
-from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, python_dtype
+from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric
 from pmlang.lang.binding import Binding, descendants, to_program
 from pmlang.lang.elaboration import Elaboration, is_python_number
 from pmlang.lang.feeds import as_array, conform, resolve
@@ -226,11 +227,11 @@ class Executable:
     def _replace_states(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             self._held[name] = np.array(value) if isinstance(value, np.ndarray) else value
-            self._held_types[name] = _type_of(value)
+            self._held_types[name] = type_of(value)
             self._weights_version += not self._states[name].writes
 
     def _choose(self, given: Mapping[Any, Any]) -> _Specialisation:
-        types = (*[(key, _type_of(value)) for key, value in given.items()], *self._held_types.items())
+        types = (*[(key, type_of(value)) for key, value in given.items()], *self._held_types.items())
         static = self._static.get(types)
         chosen = None if static is None else self._specialisations.get(self._key(types, static, given))
         if chosen is None:
@@ -248,7 +249,7 @@ class Executable:
     def _key(self, types: Hashable, static: tuple[Any, ...], given: Mapping[Any, Any]) -> Hashable:
         if not static:
             return types
-        return types, static, *(_content(given[key] if key in given else self._held[key]) for key in static)
+        return types, static, *(content_of(given[key] if key in given else self._held[key]) for key in static)
 
     def _bind(self, given: Mapping[Any, Any], assumed: DType | None) -> Binding:
         return to_program(
@@ -298,12 +299,12 @@ class Executable:
         loaded, device = chosen.loaded, chosen.loaded.device
         if loaded.version != self._weights_version:
             self._hold_weights(chosen)
-        values = {tensor.name: _fit(given[key], tensor, device) for key, tensor in chosen.fed}
+        values = {tensor.name: fitted(given[key], tensor, device) for key, tensor in chosen.fed}
         for tensor in chosen.resident:
             name = tensor.name
             store = self._held if name in self._held else chosen.defaults
             value = store[name] if name in store else self._default(chosen, name)
-            values[name] = _fit(value, tensor, device)
+            values[name] = fitted(value, tensor, device)
             if (
                 isinstance(values[name], np.ndarray)
                 and chosen.binding.program.inputs[tensor] is not Role.SCALAR
@@ -328,7 +329,7 @@ class Executable:
             or loaded.weights[tensor.name] is not self._held.get(tensor.name)
         ]
         loaded.runner.hold(
-            {each.name: defaults[each.name] if fed is None else _on_host(fed, each) for each, fed in changed}
+            {each.name: defaults[each.name] if fed is None else on_host(fed, each) for each, fed in changed}
         )
         loaded.weights.update((each.name, fed) for each, fed in changed)
         loaded.version = self._weights_version
@@ -393,25 +394,3 @@ def _as_feed(value: Any, key: Any) -> Any:
     if isinstance(value, DeviceArray) or not (isinstance(value, list | tuple) or hasattr(value, "__array__")):
         return value
     return as_array(value, getattr(key, "name", key))
-
-
-def _type_of(value: Any) -> Any:
-    if isinstance(value, np.ndarray | DeviceArray):
-        return value.shape, value.dtype
-    return python_dtype(value) if is_python_number(value) else type(value)
-
-
-def _content(value: Any) -> Hashable:
-    return np.asarray(value).tobytes() if isinstance(value, np.ndarray | DeviceArray) else repr(value)
-
-
-def _on_host(value: Any, tensor: Tensor) -> Array:
-    return conform(value, tensor.dtype, tensor.name).reshape(tensor.shape)
-
-
-def _fit(value: Any, tensor: Tensor, device: Device) -> Feed:
-    """A value as the runner takes it."""
-    is_usable = type(value) is np.ndarray or (isinstance(value, DeviceArray) and value.device is device)
-    if is_usable and value.dtype == tensor.dtype and value.shape == tensor.shape:
-        return value
-    return _on_host(value, tensor)
