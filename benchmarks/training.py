@@ -1,6 +1,6 @@
 """A training step beside eager PyTorch on the same device: time, and memory.
 
-python benchmarks/training.py [--target cpu|gpu] [--only mlp|resnet18] [--batch N] [--profile]
+python benchmarks/training.py [--target cpu|gpu] [--only mlp|resnet18] [--batch N] [--one-thread] [--profile]
 
 Each side runs in a process of its own, from the same weights and data, and the losses are compared.
 Memory is how far the process's peak grew after the libraries were loaded; for a GPU it is host memory only.
@@ -8,6 +8,7 @@ Memory is how far the process's peak grew after the libraries were loaded; for a
 
 import argparse
 import multiprocessing
+import os
 import resource
 import time
 
@@ -164,17 +165,18 @@ def measure(side, model, options):
     else:
         devices_for(options.target)
     shape, steps = MODELS[model]
+    clock = time.process_time if options.one_thread else time.perf_counter
     rng, batch = np.random.default_rng(1), options.batch or shape[0]
     x, labels = rng.standard_normal((batch, *shape[1:]), np.float32), rng.integers(0, 10, batch, np.int32)
-    loaded, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    loaded, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, clock()
     step = side(model, x, labels, options)
-    losses, first = [step()], time.perf_counter() - start
+    losses, first = [step()], clock() - start
     losses += [step() for _ in range(CHECKED_STEPS - 1)]
     times = []
     for _ in range(steps):
-        start = time.perf_counter()
+        start = clock()
         step()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - loaded
     return losses, first, float(np.percentile(times, 25)), grown / 1024
 
@@ -184,8 +186,13 @@ def main():
     parser.add_argument("--target", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--only", choices=[each.__name__ for each in MODELS])
     parser.add_argument("--batch", type=int)
+    parser.add_argument(
+        "--one-thread", action="store_true", help="count CPU time, which suits a busy machine"
+    )
     parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()
+    if options.one_thread:
+        os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", PMLANG_THREADS="1")
     print("| Model | pmlang, ms | PyTorch, ms | Speed-up | pmlang, MiB | PyTorch, MiB | First step, s |")
     print("|---|---|---|---|---|---|---|")
     for model in (each for each in MODELS if options.only in (None, each.__name__)):
