@@ -1,8 +1,9 @@
 """The CPU target: kernels rendered as LLVM IR with explicit vectors, and run by a pool of native threads.
 
+`complex_numbers`, `layouts` and `winograd` rewrite the Program, and `chains` and `blocks` join its kernels.
 `costs` chooses a Schedule for a kernel's loop `nests`. `operands` copies what its tiles reuse, and `tasks`
 cuts it up for the caches and the threads. `render`, `folds` and `evaluator` write the IR of one task,
-`machine` compiles and links it, and `runner` hands the whole plan to the `pool`.
+`objects` and `machine` compile and link it, and `runner` hands the whole plan to the `pool`.
 """
 
 from functools import cache

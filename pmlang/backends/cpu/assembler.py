@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.ir.dtypes import BOOL, INT32, INT64, DType
+from pmlang.ir.dtypes import BOOL, INT32, INT64, DType, Scalar
 
 POINTER: DType = np.dtype("V8")
 BYTE: DType = np.dtype("uint8")
@@ -127,7 +127,7 @@ class Value:
             return self.intrinsic("fabs")
         return (self < 0).select(-self, self) if self.dtype.kind == "i" else self
 
-    def like(self, number: float) -> Value:
+    def like(self, number: Scalar) -> Value:
         return self.code.constant(number, self.dtype)
 
     def select(self, chosen: Value | float, other: Value | float) -> Value:

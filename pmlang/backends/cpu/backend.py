@@ -18,7 +18,12 @@ from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import nests_of
 from pmlang.backends.cpu.objects import compiled
 from pmlang.backends.cpu.render import render_function, share_of
-from pmlang.backends.cpu.rewrites import with_absent_rows_skipped, with_joined_axes, without_cases
+from pmlang.backends.cpu.rewrites import (
+    with_absent_rows_skipped,
+    with_joined_axes,
+    with_phases,
+    without_cases,
+)
 from pmlang.backends.cpu.scatters import privatised
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tasks import parts_for
@@ -66,7 +71,7 @@ class CpuBackend:
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         self._refuse_types(kernel)
-        kernel = operands.with_ordered_terms(kernel, packer)
+        kernel = operands.with_ordered_terms(with_phases(kernel), packer)
         packed = operands.packable(nests_of(kernel)[0], packer)
         return (
             operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)
@@ -127,5 +132,8 @@ class CpuBackend:
 
     def _code(self, kernel: Kernel, schedule: Hashable, functions: list[Function], launch: Launch) -> Code:
         source = module(functions, f'"min-legal-vector-width"="{8 * self.isa.vector_bytes}"')
-        compiled(self.isa, source)
+        self._start_compiling(source)
         return Code(kernel, schedule, source, launch)
+
+    def _start_compiling(self, source: str) -> None:
+        compiled(self.isa, source)

@@ -76,7 +76,8 @@ class Blocks:
         base, step = context.offset(2, INT64).read(POINTER), context.offset(3, INT64).read(INT64)
         scratch = {each: base.offset(thread * step + offset, BYTE) for each, offset in offsets.items()}
         table = code.here(f"alloca [{max(len(each.kernel.tensors) for each in self.links)} x ptr]", POINTER)
-        remaining, place = task.to(UINT64), []
+        remaining = task.to(UINT64)
+        place: list[Value] = []
         for extent in (self.count, *reversed(self.outer)):
             place.insert(0, (remaining % extent).to(INT64))
             remaining = remaining / extent

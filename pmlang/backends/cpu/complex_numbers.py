@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -172,7 +172,7 @@ def _exp(z: Pair) -> list[Expr]:
     ]
 
 
-_OPERATIONS = {
+_OPERATIONS: dict[str, Callable[..., Iterable[Expr]]] = {
     **{op: partial(map, partial(build.apply, op)) for op in ("add", "sub", "neg")},
     "mul": _product,
     "square": lambda z: _product(z, z),

@@ -14,8 +14,8 @@ from pmlang.backends.cpu.nests import Nest, is_heavy, is_long, nests_of
 from pmlang.backends.cpu.operands import is_free_padding, is_worth_copying
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along
-from pmlang.backends.kernel.form import Kernel, points
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce, Remainder, Tensor
+from pmlang.backends.kernel.form import Kernel, points, stride
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Tensor
 from pmlang.ir.dtypes import FLOAT16
 from pmlang.ir.primitives import SEARCHES
 
@@ -23,12 +23,13 @@ from pmlang.ir.primitives import SEARCHES
 _OPERATIONS = {"truediv": 6, "sqrt": 8, "rsqrt": 14, "pow": 20, "min": 2, "max": 2, "argmin": 5, "argmax": 5}
 _ELEMENTARY = 24
 _VECTOR_LOAD = 1.6  # it often comes from the second cache
+_LONG_VECTORS = 1.4
 _COPY = 1.5  # cycles for an element
 _LATENCY = 4  # cycles
 _ACROSS_LANES = 6  # cycles to fold a vector
 _MAX_TILE = 320  # instructions, for the sake of compile time
 _MAX_UNROLLED = 1200
-_TINY = 4
+TINY = 4
 _MAX_CASES = 6
 _HOPELESS = 1.3
 _GANG = 4
@@ -69,8 +70,10 @@ def _ranked(kernel: Kernel, isa: InstructionSet, packed: frozenset[Expr]) -> lis
 
 
 def _width(kernel: Kernel, nest: Nest, isa: InstructionSet) -> int:
-    values = [nest.reduction.body] if nest.reduction else [each.value for each in kernel.stores]
-    values += [each for each in nest.loads if each.dtype.kind == "f"]
+    values: list[Expr] = [each for each in nest.loads if each.dtype.kind == "f"]
+    values += (
+        [nest.reduction.body] if nest.reduction else [] if values else [each.value for each in kernel.stores]
+    )
     size = max(4 if each.dtype == FLOAT16 else each.dtype.itemsize for each in values)
     return min(isa.vector_bytes // size, 16)
 
@@ -85,7 +88,7 @@ def _arithmetic(expr: Expr) -> float:
 
 
 def cases_of(kernel: Kernel) -> dict[Index, int]:
-    """The axes whose value, or remainder, chooses among a few formulas. A tile that long has no choice left."""
+    """The axes whose value or remainder picks one of a few formulas, with the tile that settles it."""
     periods: dict[Index, int] = {}
     for part in kernel.parts:
         match part:
@@ -99,6 +102,15 @@ def cases_of(kernel: Kernel) -> dict[Index, int]:
     return dict(list(short.items())[:2])
 
 
+def _phases(kernel: Kernel) -> list[Index]:
+    """Tiny axes that are divided, or along which results lie side by side. A tile takes all of each."""
+    divided = {
+        index for each in kernel.parts if isinstance(each, Quotient | Remainder) for index in each.indices
+    }
+    tiny = [axis for axis in kernel.axes if axis.extent <= TINY]
+    return [axis for axis in tiny if axis in divided or stride(kernel.stores[0].target, axis) == 1][-2:]
+
+
 class _Model:
     def __init__(self, kernel: Kernel, isa: InstructionSet, packed: Collection[Expr]) -> None:
         self.kernel, self.isa, self.packed = kernel, isa, packed
@@ -110,6 +122,7 @@ class _Model:
         self.width = _width(kernel, self.hot, isa) * self.ganged
         self.unrolled = self._unrolled()
         self.cases = {} if self.hot.reduction else cases_of(kernel)
+        self.phases = _phases(kernel)
         self._profiles: dict[tuple[Nest, Index | None], tuple[Profile, float]] = {}
 
     def _unrolled(self) -> dict[Index, int]:
@@ -189,6 +202,9 @@ class _Model:
             profile[loops].arithmetic += _arithmetic(nest.reduction)
         else:
             profile[loops].memory += sum(2 * self._access(each.target, along) for each in self.kernel.stores)
+        if nest.reduction and along in nest.reduction.over:  # neither side's vectors stay near
+            for work in profile.values():
+                work.memory *= _LONG_VECTORS
         copying = sum(
             min(points(each.indices), 2 * max(t.size for t in self.kernel.reads)) for each in copied
         )
@@ -224,7 +240,7 @@ class _Model:
         return total * others + copying
 
     def _fits(self, along: Index | None, blocks: dict[Index, int]) -> bool:
-        """Whether the tile's code is short, and its results and the operands that it shares are in registers."""
+        """Whether the tile's code is short, and its results and shared operands are in registers."""
         profile, _ = self._profile(self.hot, along)
         if (
             math.prod(blocks.values()) > self.isa.registers
@@ -251,7 +267,7 @@ class _Model:
         return (results + sum(shared[:-1]) + spare) * self.ganged <= self.isa.registers
 
     def _sides(self, along: Index | None) -> tuple[list[list[Index]], dict[Index, int]]:
-        """The runs of indices along which the hot nest reuses something, and tiny ones that are written out."""
+        """The runs of indices that a tile may span, and the tiny axes that it takes whole."""
         profile, _ = self._profile(self.hot, along)
         over = self.hot.reduction.over if self.hot.reduction else ()
         busy = [indices for indices, work in profile.items() if work.values or work.arithmetic]
@@ -268,9 +284,9 @@ class _Model:
         has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
         sides = [run for uses, run in runs.items() if not all(uses[:-1]) or is_short] if has_sums else []
         tiny = [
-            run[0] for run in sides if len(run) == 1 and run[0].extent <= _TINY and run[0] in self.kernel.axes
+            run[0] for run in sides if len(run) == 1 and run[0].extent <= TINY and run[0] in self.kernel.axes
         ]
-        whole = {index: index.extent for index in tiny[-1:]}
+        whole = {index: index.extent for index in [*tiny[-1:], *self.phases] if index is not along}
         return [run for run in sides if run[0] not in whole], whole
 
     def hope(self, vectors: list[Index]) -> float:
@@ -297,7 +313,7 @@ class _Model:
                 yield self._costed(vectors, blocks, self._joined(choice))
 
     def _joined(self, choice: Sequence[tuple[list[Index], int]]) -> list[Index]:
-        """Short rows are joined so that tiles come out whole, if the sums are long enough to hide the divisions."""
+        """Rows are joined so that tiles come out whole, where a reduction's loop hides the divisions."""
         for run, count in choice:
             if self.hot.reduction and len(run) > 1 and run[-1].extent % count and run[-1] in self.kernel.axes:
                 return run

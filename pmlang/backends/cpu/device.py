@@ -45,7 +45,7 @@ class CpuDevice:
             return PairedRunner(self.compile(with_real_numbers(program), tune), program)
 
         def runner(backend: CpuBackend) -> CpuRunner:
-            return CpuRunner(self, make_plan(program, backend, tune), self.threads)
+            return CpuRunner(self, make_plan(program, backend, tune), self.threads, backend)
 
         fast = runner(self.backend)
         witnesses = [name for name in fast.outputs if name.startswith(WITNESS)]

@@ -191,5 +191,5 @@ def simple_power(base: Value, exponent: float) -> Value:
     if half:  # unlike a root, pow ignores the sign of an infinity or a zero
         base = base.equals(-math.inf).select(math.inf, base if whole % 2 else base + 0)
     factors = [base] * int(whole) + ([base.intrinsic("sqrt")] if half else [])
-    product = math.prod(factors[1:], start=factors[0])  # type: ignore[call-overload]
+    product = math.prod(factors[1:], start=factors[0])
     return product if exponent > 0 else 1 / product

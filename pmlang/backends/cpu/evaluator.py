@@ -1,4 +1,4 @@
-"""Rendering a kernel's expressions, loads and stores, once every index stands for a counter or for the lanes."""
+"""Rendering expressions, loads and stores, once every index stands for a counter or for the lanes."""
 
 from __future__ import annotations
 
@@ -187,7 +187,7 @@ class Evaluator:
             if step == 1 and load.can_fail and size * stored.itemsize > _CACHED_BYTES:
                 self._prefetch_rows(load, start, lanes)
             if step == 1 and self.stream and load.tensor is self.stream[0].tensor:
-                self._prefetch_stream(load, start, *self.stream)
+                self._prefetch_stream(load, start, lanes, *self.stream)
         elif step == 1:
             mask = self._in_range(position, size, guards)
             value = self._masked(self.address(load, start, guards), stored, mask)
@@ -198,10 +198,12 @@ class Evaluator:
             value = self.code.gathered([each.read(stored) for each in places])
         return value.differs(0) if load.dtype == BOOL else value
 
-    def _prefetch_stream(self, load: Load, start: Affine, stream: Stream, turn: Value) -> None:
+    def _prefetch_stream(self, load: Load, start: Affine, lanes: int, stream: Stream, turn: Value) -> None:
         """As the innermost loop walks a run of the operand, walk one turn's part of the next task's."""
         counter = next(reversed(self.counters), None)
-        if counter and (by := start.coefficient(counter)) > 0 and start.offset % by == 0:
+        if stream.turns == 1:
+            self._prefetch_lines(self.address(load, start + stream.distance), load, start, lanes)
+        elif counter and (by := start.coefficient(counter)) > 0 and start.offset % by == 0:
             pace = -(-by * load.dtype.itemsize // stream.turns)
             run = self.address(load, start - affine(counter) * by + stream.distance)
             first = run.offset(turn * (by * load.dtype.itemsize * counter.extent // stream.turns), BYTE)
@@ -209,7 +211,7 @@ class Evaluator:
 
     def _prefetch_rows(self, load: Load, start: Affine, lanes: int) -> None:
         """Ask early for the rows that a gather will read, since the hardware can't guess them."""
-        counter, size = next(reversed(self.counters), None), load.dtype.itemsize
+        counter = next(reversed(self.counters), None)
         checks = [(atom, by) for atom, by in start.terms if atom.can_fail]
         match checks:
             case [(Checked(Load(ids, (at,))) as check, by)] if (
@@ -219,8 +221,12 @@ class Evaluator:
                 steps = counter.extent if _LOOK_AHEAD <= counter.extent <= 4 * _LOOK_AHEAD else _LOOK_AHEAD
                 row = self.value(Load(ids, (at + steps * at.coefficient(counter),))).to(INT64)
                 pointer = self.address(load, start - affine(check) * by).offset(row * by, load.dtype)
-                for offset in range(-start.offset * size % _CACHE_LINE, lanes * size, _CACHE_LINE):
-                    self.code.prefetch(pointer.offset(offset, BYTE))
+                self._prefetch_lines(pointer, load, start, lanes)
+
+    def _prefetch_lines(self, pointer: Value, load: Load, start: Affine, lanes: int) -> None:
+        size = load.dtype.itemsize
+        for offset in range(-start.offset * size % _CACHE_LINE, lanes * size, _CACHE_LINE):
+            self.code.prefetch(pointer.offset(offset, BYTE))
 
     def _in_range(self, position: Affine, size: int, guards: Guards) -> Value:
         at = self.integer(position, guards)
@@ -256,7 +262,7 @@ class Evaluator:
         return self.code.call(f"llvm.masked.load.{zeros.suffix}.p0", dtype, mask.lanes, pointer, mask, zeros)
 
     def _padded_load(self, choice: Apply, guards: Guards) -> Value | None:
-        """where(c, x[p], 0) as a load through a pointer to x or to zeros, which is chosen outside the loop."""
+        """where(c, x[p], 0) as a load from x or from zeros, through a pointer chosen outside the loop."""
         condition, load = padding_test(choice), choice.operands[1]
         if not condition or not isinstance(load, Load) or load.dtype == BOOL or lanes_of(condition):
             return None
@@ -277,7 +283,7 @@ class Evaluator:
 
     def store(self, stores: Sequence[tuple[Store, int]]) -> None:
         """Each store comes with the number of points that it serves."""
-        for each, lanes in stores:
+        for each, lanes in self._without_interleaved(stores):
             guards: Guards = () if each.guard is TRUE else ((each.guard, True),)
             value = self.value(each.value, guards)
             if each.target.tensor.size == 0:
@@ -295,6 +301,24 @@ class Evaluator:
                 else:
                     pointer = self.address(each.target, start + lane * step, guards)
                 self._write(each, pointer, value.lane(lane), is_wanted and is_wanted.lane(lane))
+
+    def _without_interleaved(self, stores: Sequence[tuple[Store, int]]) -> list[tuple[Store, int]]:
+        """Stores that fill each other's gaps are made as one vector. The others are returned."""
+        left = dict(enumerate(stores))
+        plain = {each.target: k for k, (each, _) in left.items() if each.guard is TRUE and not each.combine}
+        for target in plain:
+            start, step, lanes = lane_step(target.subscripts[0])
+            if not step or not 1 < step <= _LONGEST_SHUFFLE:
+                continue
+            run = [plain.get(Load(target.tensor, (target.subscripts[0] + k,)), -1) for k in range(step)]
+            if all(k in left for k in run):
+                members = [left.pop(k)[0] for k in run]
+                values = [self.value(each.value).spread(lanes) for each in members]
+                a, b, c, d = (values * 2)[:4]
+                order = [side * lanes + lane for lane in range(lanes) for side in range(step)]
+                woven = a.shuffled(range(2 * lanes), b).shuffled(order, c.shuffled(range(2 * lanes), d))
+                self._write(members[0], self.address(target, start), woven, None)
+        return list(left.values())
 
     def _write(self, store: Store, pointer: Value, value: Value, is_wanted: Value | None) -> None:
         if is_wanted is not None:

@@ -142,11 +142,11 @@ class _Fold:
         run = size * max(_RUN // max(steps_inside, 1), 1)
         is_long &= index.extent > run
         for piece in pieces(index.extent, run if is_long else size):
-            if piece.count == 1:
+            if piece.tiles == 1:
                 state = self._tile(order, terms, state, affine(piece.first), piece, is_long)
                 continue
-            with self.code.loop(0, piece.count, [value for slot in state for value in slot]) as loop:
-                start = affine(self.evaluator.counter(loop.counter, piece.count)) * piece.size
+            with self.code.loop(0, piece.tiles, [value for slot in state for value in slot]) as loop:
+                start = affine(self.evaluator.counter(loop.counter, piece.tiles)) * piece.size
                 state = self._tile(order, terms, _regrouped(loop.carried, state), start, piece, is_long)
                 loop.carried = [value for slot in state for value in slot]
             state = _regrouped(loop.carried, state)

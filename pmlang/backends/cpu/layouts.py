@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
 from functools import partial
 
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.ir import Affine, Apply, Expr, Index, Load, Program, Reduce, Role, Statement, Tensor, affine, box
+from pmlang.backends.kernel.form import flat_position
+from pmlang.backends.kernel.layouts import permuted
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Program, Reduce, Role, Statement, Tensor
 from pmlang.ir.inline import inline
-from pmlang.ir.traverse import loads, rewrite, substitute
+from pmlang.ir.traverse import loads, rewrite
 from pmlang.passes.staging import static_tensors
 
 _FEWEST_CHANNELS = 8
@@ -46,40 +48,49 @@ def with_whole_convolutions(program: Program) -> Program:
 
 
 def with_channels_last(program: Program) -> Program:
-    """A convolution puts its channels last, and whatever is computed from it follows."""
+    """A convolution puts its channels last, and whatever is computed from a value keeps its order."""
     pinned = {*program.outputs.values(), *(each.write.base for each in program.statements if each.write)}
-    channels: dict[Tensor, int] = {}
-    moved: dict[Tensor, Tensor] = {}
+    images: set[Tensor] = set()  # those whose last axis is the channels
+    moved: dict[Tensor, tuple[Tensor, list[int]]] = {}
 
     def redirect(expr: Expr) -> Expr | None:
         if not isinstance(expr, Load) or expr.tensor not in moved:
             return None
-        return Load(moved[expr.tensor], _last(expr.subscripts, channels[expr.tensor]))
+        tensor, order = moved[expr.tensor]
+        return Load(tensor, tuple(expr.subscripts[axis] for axis in order))
 
     statements = []
     for statement in program.statements:
-        channel = None if statement.write or statement.out in pinned else _channel(statement, channels)
         if not moved.keys().isdisjoint(statement.reads):
             statement = statement.map(partial(rewrite, rule=redirect))
-        if channel is not None:
-            out, axis = statement.out, statement.axes.index(channel)
-            channels[out] = axis
-            if axis != len(out.shape) - 1:
-                moved[out] = Tensor(out.name, _last(out.shape, axis), out.dtype)
-                axes = box(moved[out].shape)
-                body = substitute(statement.body, dict(zip(_last(statement.axes, axis), map(affine, axes))))
-                statement = Statement(moved[out], axes, body, None, replace(statement.label, index_names=()))
+        out, axes = statement.out, statement.axes
+        if not statement.write and out not in pinned:
+            channel, strides = _channel(statement, images), _strides(statement)
+            order = sorted(range(len(axes)), key=lambda k: (axes[k] is channel, -strides[k]))
+            if order != sorted(order):
+                statement = permuted(statement, order)
+                moved[out] = statement.out, order
+            images.update([statement.out] if channel else [])
         statements.append(statement)
     return program.with_statements(statements)
 
 
-def _last(items: tuple, axis: int) -> tuple:
-    return (*items[:axis], *items[axis + 1 :], items[axis])
+def _strides(statement: Statement) -> list[float]:
+    """Those of its axes in its largest operand. They are equal if that settles nothing."""
+    main = max(statement.loads, key=lambda load: load.tensor.size, default=None)
+    if main and not main.can_fail:
+        position = flat_position(main)
+        strides = [
+            abs(position.coefficient(axis)) if axis.extent > 1 else math.inf for axis in statement.axes
+        ]
+        if all(strides):
+            return strides
+    return [0] * len(statement.axes)
 
 
-def _channel(statement: Statement, channels: dict[Tensor, int]) -> Index | None:
+def _channel(statement: Statement, known: set[Tensor]) -> Index | None:
     """The axis that the statement's result should have last, if it is part of an image."""
-    images = [each for each in statement.loads if each.tensor in channels]
+    images = [each for each in statement.loads if each.tensor in known]
     body = statement.body
     if isinstance(body, Reduce) and len(statement.loads) == 2:
         image = next(filter(slides, statement.loads), images[0] if images else None)
@@ -91,7 +102,7 @@ def _channel(statement: Statement, channels: dict[Tensor, int]) -> Index | None:
             ):
                 return widest
     for load in sorted(images, key=lambda each: -each.tensor.size):
-        at = load.subscripts[channels[load.tensor]]
+        at = load.subscripts[-1]
         for axis in statement.axes:
             if (
                 axis in at.indices

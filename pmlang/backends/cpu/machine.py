@@ -73,7 +73,7 @@ def _linker() -> Any:
 
 
 def load(image: bytes, *names: str, imports: Mapping[str, int] | None = None) -> Any:
-    """Link object code into the process. The result maps names to addresses, which last as long as it does."""
+    """Link object code into the process. The result maps names to addresses, valid while it lives."""
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     for name, address in (imports or {}).items():
         builder.import_symbol(name, address)

@@ -17,7 +17,7 @@ from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, ravel
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import in_order, loads, postorder
 
-_CACHE_LINE = 64
+_DISTANT = 512  # bytes from one term to the next
 _FIRST_CACHE = 1 << 14  # bytes that stay close however they are laid out
 # How many points must share an operand before a copy pays.
 _REUSE_OF_SCATTERED = 4
@@ -44,10 +44,7 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
     if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
         return False
     step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize
-    return (
-        step > (2 * _CACHE_LINE if along in operand.indices else _CACHE_LINE // 2)
-        and step * inner.extent > _FIRST_CACHE
-    )
+    return step >= _DISTANT and step * inner.extent > _FIRST_CACHE
 
 
 def is_free_padding(expr: Expr, nest: Nest, along: Index | None) -> bool:
@@ -101,13 +98,8 @@ def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> K
     packed: dict[Expr, Expr] = {}
     for operand in packable(nest, packer):
         order = _layout(operand, in_order(operand.indices), nest, along)
-        is_panel = (
-            along in operand.indices
-            and along is not None
-            and not (nest.reduction and along in nest.reduction.over)
-        )
-        if len(order) > 1 and is_panel and along.extent > schedule.tile(along):
-            packed[operand] = packer.pack(operand, order, schedule.tile(along), panels=True)
+        if size := _panel(order, nest, schedule):
+            packed[operand] = packer.pack(operand, order, size, panels=True)
         elif not isinstance(operand, Load) or operand.subscripts[0] is not position_in(order):
             packed[operand] = packer.pack(operand, order)
     return kernel.replaced(packed) if packed else kernel
@@ -138,15 +130,9 @@ def with_copied_operands(
         lanes = windows.joined.get(along, along) if along else None
         order = _layout(operand, windows.indices, nest, lanes)
         shape, at = [index.extent for index in order], [affine(index) for index in order]
-        is_panel = (
-            along is not None
-            and along is order[-1]
-            and len(order) > 1
-            and along in kernel.axes + _outer(nest)
-        )
-        if is_panel and along.extent > (size := schedule.tile(along)):
+        if lanes is along and (size := _panel(order, nest, schedule)):
             shape, at = (
-                [-(-along.extent // size), *shape[:-1], size],
+                [-(-shape[-1] // size), *shape[:-1], size],
                 [at[-1] // size, *at[:-1], at[-1] % size],
             )
         table = Tensor(
@@ -158,8 +144,16 @@ def with_copied_operands(
     return copies, kernel.replaced(copied) if copied else kernel
 
 
-def _outer(nest: Nest) -> tuple[Index, ...]:
-    return tuple(index for index in nest.loops if nest.reduction and index not in nest.reduction.over)
+def _panel(order: Sequence[Index], nest: Nest, schedule: Schedule) -> int | None:
+    """The width of a tile, if a table is best stored one tile's columns at a time."""
+    last = order[-1]
+    if (
+        len(order) < 2
+        or last is not lane_index(nest, schedule)
+        or (nest.reduction and last in nest.reduction.over)
+    ):
+        return None
+    return schedule.tile(last) if last.extent > schedule.tile(last) else None
 
 
 class _Windows:

@@ -1,4 +1,4 @@
-"""The native threads that share a kernel's tasks. `pool.ll` is their code, and says how its memory is laid out."""
+"""The native threads that share a kernel's tasks. `pool.ll` has their code and its memory's layout."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def render_function(
     part: Index | None = None,
     is_shared: bool = True,
 ) -> tuple[Function, int]:
-    """The function that runs one task, and the number of tasks. Unless it `is_shared`, one thread runs all."""
+    """The function of one task, and the number of tasks. Unless it `is_shared`, one thread runs all."""
     tasks = divide(kernel, schedule, part, is_shared)
     evaluator = Evaluator(name, kernel, isa, checks)
     _Renderer(evaluator, kernel, schedule, tasks, part).render()
@@ -67,7 +67,7 @@ class _Renderer:
         self._nest(self.tasks.loops, [(each, 1) for each in self.kernel.stores], {}, may_fork=True)
 
     def _nest(self, loops: Sequence[Index], tile: Tile, places: Places, may_fork: bool) -> None:
-        """`places` are yet to be put into the tile. It may take two versions until a reduction is rendered."""
+        """`places` are yet to be put into the tile. It may fork until a reduction has been rendered."""
         if not loops:
             tile = _placed(tile, places)
             if not (may_fork and self._in_two_versions(tile)):
@@ -89,7 +89,7 @@ class _Renderer:
                 own = list(vectors(number * size + first, size, self.schedule.lanes(axis)))
                 self._nest(inner, tile, places | {axis: own}, may_fork and not first)
 
-            self._repeat(axis, piece.first // self.schedule.tile(axis), piece.count, body)
+            self._repeat(axis, piece.first // self.schedule.tile(axis), piece.tiles, body)
 
     def _repeat(self, axis: Index, first: int, count: int, body: Callable[[Affine], None]) -> None:
         """Render `body` for those of an axis's tiles from `first` that are in this task, numbered from 0."""
@@ -111,11 +111,13 @@ class _Renderer:
         for piece in pieces(cut.extent, share_of(cut, self.schedule)):
 
             def body(number: Affine, first: int = piece.first, size: int = piece.size) -> None:
-                shares = {each: _share(each, number * size + first, size) for each in self.kernel.reductions}
+                shares: dict[Expr, Expr] = {
+                    each: _share(each, number * size + first, size) for each in self.kernel.reductions
+                }
                 shared = [(store.map(lambda expr: replace_parts(expr, shares)), own) for store, own in tile]
                 inside(_moved(shared, {part: affine(part.extent - 1) if first else number}))
 
-            self._repeat(part, part.extent - 1 if piece.first else 0, piece.count, body)
+            self._repeat(part, part.extent - 1 if piece.first else 0, piece.tiles, body)
 
     def _in_two_versions(self, tile: Tile) -> bool:
         """Away from the edges, a tile runs without its tests for padding."""

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from pmlang.backends.cpu.costs import cases_of
+from pmlang.backends.cpu.costs import TINY, cases_of
 from pmlang.backends.cpu.nests import nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.kernel.form import Kernel, Store, points, position_in
-from pmlang.ir import Apply, Index, Load, Reduce, Tensor, affine, build, unravel
+from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
 from pmlang.ir.dtypes import BOOL
 
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
+
+
+def with_phases(kernel: Kernel) -> Kernel:
+    """An axis i that is read at (i + 1) // 2 becomes 2 * q + p, so that vectors can run along q."""
+    for part in kernel.parts:
+        match part:
+            case Quotient(Affine(((Index() as axis, 1),)), period) if axis in kernel.axes:
+                if period <= TINY < axis.extent and axis.extent % period == 0:
+                    pair = box((axis.extent // period, period), kernel.unused_number())
+                    return with_phases(kernel.reindexed({axis: position_in(pair)}, {axis: pair}))
+    return kernel
 
 
 def with_joined_axes(kernel: Kernel, schedule: Schedule) -> Kernel:

@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -16,18 +17,20 @@ from pmlang.backends.cpu import machine, pool
 from pmlang.backends.cpu.backend import Launch
 from pmlang.backends.cpu.evaluator import ENTRY, ZERO_BYTES
 from pmlang.backends.cpu.objects import compiled
-from pmlang.backends.kernel.backend import Code
+from pmlang.backends.kernel.backend import Backend, Code
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, HostArray
 from pmlang.backends.kernel.form import flat
 from pmlang.backends.kernel.host import HostStages
-from pmlang.backends.kernel.plan import Plan
+from pmlang.backends.kernel.plan import Plan, make_plan
 from pmlang.errors import DeviceError
-from pmlang.ir import Checked, Tensor, affine
+from pmlang.ir import Checked, Program, Role, Tensor, affine
 from pmlang.ir.dtypes import Array
+from pmlang.reference import evaluate
 
 _ALIGNMENT = 64
 _LARGE = 1 << 17  # bytes from which fresh memory comes from the system, a page at a time
 _SPARES = 3
+_WORTH_COMPILING = 1 << 22  # elements
 _TUNING_SECONDS = 0.05
 
 
@@ -115,8 +118,10 @@ class _Recycler:
 
 
 class CpuRunner:
-    def __init__(self, device: Device, plan: Plan, threads: int) -> None:
-        self._device, self._plan, self._host = device, plan, HostStages(plan)
+    def __init__(self, device: Device, plan: Plan, threads: int, backend: Backend | None = None) -> None:
+        """With a `backend`, large weights are first prepared by kernels of their own."""
+        self._device, self._plan, self._backend = device, plan, backend
+        self._host = HostStages(plan, self._prepared)
         self.report, self.kernels = plan.report, [step.info for step in plan.steps]
         results = list(dict.fromkeys(plan.outputs.values()))
         slots = dict(plan.places)
@@ -154,7 +159,19 @@ class CpuRunner:
 
     def hold(self, weights: Mapping[str, Array]) -> None:
         for name, values in self._host.held(weights).items():
-            self._keep(self._held[name], aligned_copy(values))
+            is_ready = (
+                name not in weights and values.flags.c_contiguous and values.ctypes.data % _ALIGNMENT == 0
+            )
+            self._keep(self._held[name], values if is_ready else aligned_copy(values))
+        self._backend = None  # replacing a weight never compiles
+
+    def _prepared(self, stage: Program, weights: Mapping[str, Array]) -> dict[str, Array]:
+        if self._backend is None or sum(each.size for each in stage.outputs.values()) < _WORTH_COMPILING:
+            return evaluate(stage, weights)
+        fed = replace(stage, inputs=dict.fromkeys(stage.inputs, Role.DATA))
+        runner = CpuRunner(self._device, make_plan(fed, self._backend), self._threads)
+        runner.hold({})
+        return runner.run(weights, list(stage.outputs), ())[0]
 
     def _bind(self, feeds: Mapping[str, Feed]) -> dict[int, Array]:
         """The arrays of one run, by slot."""
@@ -193,7 +210,7 @@ class CpuRunner:
 
 
 def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
-    """The best time of each rendering of a kernel, on arrays of ones; integers, which may be subscripts, are 0."""
+    """The best time of each rendering of a kernel. Floats are 1; integers, which may be subscripts, are 0."""
     tensors = list(
         dict.fromkeys(each for codes in candidates for code in codes for each in code.kernel.tensors)
     )

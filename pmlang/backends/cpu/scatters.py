@@ -1,4 +1,4 @@
-"""Sharing a scatter among threads: each share of its points gets a copy of the target, and those are folded."""
+"""Sharing a scatter among threads: each share of its points gets its own copy of the target."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ _TRANSPOSED_SIDE = 32
 
 
 class Stream(NamedTuple):
-    """A large operand that only a few tiles share. Each fetches a part of what the next task will read."""
+    """A large operand that only a few tiles share. Each fetches its part of what is read next."""
 
     tensor: Tensor
     rows: Index  # the axis of those tiles
@@ -75,7 +75,8 @@ def parts_for(kernel: Kernel, schedule: Schedule) -> int:
     nest = next(each for each in nests_of(kernel) if each.reduction is fold)
     for load in nest.loads if tiles > 1 else ():
         if nest.reuse(load) > _FEW_TILES and load.indices & fold.indices:
-            parts = max(parts, _tile_bytes(load, fold, schedule) // (2 * _CACHE_BYTES) * 2)
+            size = _tile_bytes(load, fold, schedule)
+            parts = max(parts, 2 * size // _CACHE_BYTES if size > 4 * _CACHE_BYTES // 3 else 1)
         elif _is_read_in_strips(load, nest, schedule):
             parts = max(parts, points(fold.over) // _STREAMS // 2)
     room = max((each.size for each in kernel.reads), default=0) // (4 * points(fold.indices))
@@ -140,17 +141,24 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
         chunks[axis] = -(-chunks[axis] // -(-_wanted(cycles) // count))
     counts = {axis: -(-tiles[axis] // chunks[axis]) for axis in order}
     chunks = {axis: -(-tiles[axis] // counts[axis]) for axis in order}
-    return Tasks(tuple(loops), chunks, counts, None if part else _stream(hot, schedule, loops, chunks))
+    return Tasks(
+        tuple(loops),
+        chunks,
+        counts,
+        _stream(hot, schedule, [each for each in loops if each is not part], chunks),
+    )
 
 
 def _stream(hot: Nest, schedule: Schedule, loops: list[Index], chunks: dict[Index, int]) -> Stream | None:
     large = [each for each in hot.loads if points(each.indices) * each.dtype.itemsize > 2 * _CACHE_BYTES]
-    for load in large if hot.reduction and len(loops) > 1 else ():
+    for load in large if hot.reduction and loops else ():
+        if hot.reuse(load) == 1 and _is_read_in_strips(load, hot, schedule):
+            return Stream(load.tensor, loops[-1], 1, 2 * schedule.tile(loops[-1]))
         inner, rows = loops[-1], [axis for axis in loops if axis not in load.indices]
         if load.can_fail or inner not in load.indices or len(rows) != 1 or schedule.lanes(inner) == 1:
             continue
         turns, batch = _tiles(rows[0], schedule), [axis for axis in loops[:-1] if axis in load.indices]
-        if 1 < turns <= _FEW_TURNS:
+        if 1 < turns <= _FEW_TURNS and schedule.parts == 1:
             step = {batch[-1]: affine(1)} if batch else {inner: affine(chunks[inner] * schedule.tile(inner))}
             start = dict.fromkeys(load.indices, affine(0))
             first, second = (
@@ -161,7 +169,7 @@ def _stream(hot: Nest, schedule: Schedule, loops: list[Index], chunks: dict[Inde
 
 
 def _cached_tiles(inner: Index, hot: Nest, schedule: Schedule, tiles: int) -> tuple[int, set[Index]]:
-    """How many tiles of the innermost axis keep in cache what the outer axes reuse, and the indices of that."""
+    """How many tiles of the innermost axis keep the reused operands in cache, and those operands' indices."""
     if hot.reduction is None:
         steps = [
             step_along(each.subscripts[0], inner, schedule.width) or 0

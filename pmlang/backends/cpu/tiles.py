@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from pmlang.ir import Affine, Apply, Const, Expr, Index, Quotient, Remainder, affine
+from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Remainder, affine
+from pmlang.ir.affine import linear
 from pmlang.ir.build import as_affine, as_value
 from pmlang.ir.traverse import postorder, to_affine, with_operands
 
@@ -22,17 +23,17 @@ _THRESHOLDS = {"lt": [0], "ge": [0], "le": [1], "gt": [1], "eq": [0, 1], "ne": [
 
 
 class Piece(NamedTuple):
-    """`count` tiles of `size` points each, from the point `first`."""
+    """`tiles` of `size` points each, from the point `first`."""
 
     first: int
-    count: int
+    tiles: int
     size: int
 
 
 def pieces(extent: int, size: int) -> list[Piece]:
     whole, rest = divmod(extent, size)
     return [
-        each for each in (Piece(0, whole, size), Piece(whole * size, 1, rest)) if each.count and each.size
+        each for each in (Piece(0, whole, size), Piece(whole * size, 1, rest)) if each.tiles and each.size
     ]
 
 
@@ -80,13 +81,32 @@ def substitution(values: Mapping[Index, Affine]) -> Callable[[Expr], Expr]:
     def visit(expr: Expr) -> Expr:
         if indices.isdisjoint(expr.indices):
             return expr
-        if expr not in done:
-            is_choice = isinstance(expr, Apply) and expr.op == "where"
-            if is_choice and isinstance(condition := visit(expr.operands[0]), Const):
-                done[expr] = as_value(visit(expr.operands[1 if condition.value else 2]))
-            else:
-                done[expr] = with_operands(expr, [visit(each) for each in expr.operands])
-        return done[expr]
+        if (found := done.get(expr)) is None:
+            found = done[expr] = rebuilt(expr)
+        return found
+
+    def rebuilt(expr: Expr) -> Expr:
+        """Rendering spends most of its time here, so the usual cases skip the general simplifier."""
+        if isinstance(expr, Affine):
+            parts = [(visit(atom), by) for atom, by in expr.terms]
+            sums = [(part if isinstance(part, Affine) else to_affine(part), by) for part, by in parts]
+            terms = [(atom, own * by) for part, by in sums for atom, own in part.terms]
+            return linear(terms, expr.offset + sum([part.offset * by for part, by in sums]))
+        if (
+            isinstance(expr, Apply)
+            and expr.op == "where"
+            and isinstance(test := visit(expr.operands[0]), Const)
+        ):
+            return as_value(visit(expr.operands[1 if test.value else 2]))
+        operands = tuple(map(visit, expr.operands))
+        if (
+            isinstance(expr, Apply)
+            and expr.dtype.kind == "f"
+            and isinstance(operands[0], Apply | Load)
+            and expr.op != "where"
+        ):
+            return Apply(expr.op, operands, expr.dtype)
+        return with_operands(expr, operands)
 
     return visit
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -169,7 +169,10 @@ def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
 def _choice(row: Affine, values: Sequence[Expr]) -> Expr:
     """values[row]. Once its index is written out, each point computes only its own."""
     tests = [build.apply("eq", row, affine(number)) for number in range(len(values) - 1)]
-    return reduce(lambda rest, case: build.where(*case, rest), reversed(list(zip(tests, values))), values[-1])
+    chosen = values[-1]
+    for test, value in reversed(list(zip(tests, values))):
+        chosen = build.where(test, value, chosen)
+    return chosen
 
 
 def _evaluated(matrix: Array, row: Affine, values: Sequence[Expr]) -> Expr:
@@ -208,7 +211,7 @@ def _rewritten(found: _Convolution, side: int, emitter: Emitter) -> Expr:
     )
 
     y, x = map(affine, found.places)
-    matrix, corner = _matrices(side)[2], [*found.batch, y // side, x // side]
+    matrix, corner = _matrices(side)[2], [*map(affine, found.batch), y // side, x // side]
     rows = [
         _interpolated(
             matrix, x % side, [build.load(sums, [*corner, i, j, found.filter]) for j in range(size)]

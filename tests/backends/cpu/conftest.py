@@ -4,9 +4,28 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from pmlang.backends.cpu import CpuDevice, blocks, chains, costs, folds, render, rewrites, scatters, tasks
+from pmlang.backends.cpu import (
+    CpuDevice,
+    blocks,
+    chains,
+    costs,
+    folds,
+    render,
+    rewrites,
+    runner,
+    scatters,
+    tasks,
+)
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.machine import InstructionSet, host
+
+
+def poisoned(size, allocate=runner.allocate):
+    """Memory that shows as NaN if it is read before it is written."""
+    memory = allocate(size)
+    memory[:] = 0xFF
+    return memory
+
 
 # So that small programs meet what large ones do.
 LOW_THRESHOLDS = {
@@ -16,6 +35,7 @@ LOW_THRESHOLDS = {
     folds: {"_LONG_SUM": 8, "_RUN": 4},
     render: {"_WORTH_TWO_VERSIONS": 1},
     rewrites: {"_REUSE_TO_TEST": 1},
+    runner: {"_LARGE": 0, "_WORTH_COMPILING": 1, "allocate": poisoned},
     scatters: {"_FEWEST_POINTS": 2, "_POINTS_PER_COPY": 1},
     tasks: {"_TASK_CYCLES": 3, "_CACHE_BYTES": 256},
 }

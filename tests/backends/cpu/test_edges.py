@@ -1,0 +1,64 @@
+"""Inputs on which compiled kernels are known to go wrong."""
+
+import numpy as np
+import pytest
+
+import pmlang as pm
+
+
+def run(formula, *arrays):
+    """`formula(*inputs)` gives a whole array, or a number."""
+    feeds = {f"x{k}": np.asarray(each) for k, each in enumerate(arrays)}
+    with pm.Node(name="edge") as graph:
+        pm.output("y").write(formula(*(pm.input(name, shape=each.shape) for name, each in feeds.items())))
+    return pm.compile(graph, target="cpu")(feeds)["y"]
+
+
+def test_the_last_element_of_a_long_array():
+    assert (run(lambda x: x + 1, np.zeros(2**24 + 1, np.float32)) == 1).all()
+
+
+def test_forty_operands():
+    assert run(lambda *parts: sum(parts), *np.arange(40.0)[:, None]).tolist() == [780]
+
+
+def test_empty_arrays():
+    assert run(lambda a, b: a + b, np.zeros((2, 0)), np.zeros((2, 1))).shape == (2, 0)
+
+
+def test_a_gather_from_an_empty_table_is_an_error():
+    with pytest.raises(pm.SubscriptError):
+        run(lambda table, at: table[at[0]], np.zeros(0), [0])
+
+
+def test_powers_of_negative_numbers():
+    assert run(lambda a, b: a**b, np.float32([-2, -2, 0]), np.float32([2, 3, 0])).tolist() == [4, -8, 1]
+
+
+def test_gelu_far_from_zero():
+    values = run(lambda x: 0.5 * x * (1 + pm.erf(x * 0.5**0.5)), np.float32([-14, -6, 6, 20]))
+    assert values.tolist() == [0, 0, 6, 20]
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (300, 77)])
+def test_softmax_under_a_mask(shape):
+    kept = np.broadcast_to(np.arange(shape[1]) % 2 == 0, shape)
+    with pm.Node(name="masked") as graph:
+        mask, x, (i, j) = pm.input("mask", shape=shape), pm.input("x", shape=shape), pm.indices(*shape)
+        score = pm.where(mask[i, j], x[i, j], -np.inf)
+        raised = pm.exp(score - pm.max([j], score))
+        pm.output("y")[i, j] = raised / pm.sum([j], raised)
+    result = pm.compile(graph, target="cpu")(mask=kept, x=np.zeros(shape, np.float32))["y"]
+    np.testing.assert_allclose(result, kept / kept.sum(1, keepdims=True), rtol=1e-6)
+
+
+@pytest.mark.parametrize("length", [5, 77, 300_007])
+@pytest.mark.parametrize("name", ["max", "min", "argmax", "argmin"])
+def test_searches_take_the_first_of_equals_and_of_nans(name, length, rng):
+    with pm.Node(name="search") as graph:
+        x, (i,) = pm.input("x", shape=(length,)), pm.indices(length)
+        pm.output("y").write(getattr(pm, name)([i], x[i]))
+    executable, ties = pm.compile(graph, target="cpu"), rng.integers(0, 3, length).astype(np.float32)
+    spoiled = np.where(np.isin(np.arange(length), [length // 2, length - 1]), np.float32("nan"), ties)
+    for values in ties, spoiled, np.full_like(ties, np.inf), np.full_like(ties, -np.inf):
+        np.testing.assert_array_equal(executable(x=values)["y"], getattr(np, name)(values))
