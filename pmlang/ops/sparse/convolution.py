@@ -12,8 +12,10 @@ from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import same_size
 from pmlang.ops.defining import Operand, per_channel, require_rank, result_indices
 from pmlang.ops.sparse.geometry import Geometry
-from pmlang.ops.sparse.tensors import SparseTensor, Support, as_node, present, result_of, support_of
+from pmlang.ops.sparse.tensors import SparseTensor, Support, as_node, gathered, present, result_of, support_of
 from pmlang.ops.sparse.weights import PackedWeight
+
+_READS_TO_SORT = 8  # of each row: from then on, a copy in which neighbours share cache lines and pages pays
 
 
 def _indices(x: Node, w: Node, bias: Node | None, rows: Any, out: Node) -> tuple[Any, ...]:
@@ -86,6 +88,9 @@ class _Kernel:
     def forward(self, support: Support, geometry: Geometry) -> SparseTensor:
         if support is self.source and geometry.is_identity:
             return self._apply(sparse_conv, None, support)
+        if not self.source.is_sorted and math.prod(geometry.overlap) >= _READS_TO_SORT:
+            self.source, rows = self.source.sorted
+            self.features = gathered(self.features, rows)
         return self._apply(sparse_conv, self.source.grouped_windows(support, geometry), support)
 
     def transposed(self, support: Support, geometry: Geometry) -> SparseTensor:

@@ -70,6 +70,16 @@ def site_rows(sites: Sites) -> Array:
 
 
 @step
+def sorted_sites(sites: Sites) -> Sites:
+    return Sites(sites.columns)
+
+
+@step
+def sorted_rows(sites: Sites) -> Array:
+    return site_rows(sites) if sites.rows is None else sites.rows.astype(INT32)
+
+
+@step
 def coarser_sites(sites: Sites, geometry: Settings, ends: Sequence[int] | None) -> Sites:
     return sites.coarser(Geometry.of(*geometry), ends)
 

@@ -30,6 +30,7 @@ class Support:
     stride: Triple
     extent: tuple[int, ...] | None = None  # the declared (batches, X, Y, Z)
     made_from: tuple[Support, Geometry] | None = None
+    is_sorted: bool = True
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -44,6 +45,12 @@ class Support:
     @cached_property
     def coords(self) -> Node:
         return host_step(steps.site_coordinates, self.sites, shape=(self.rows, 4))
+
+    @cached_property
+    def sorted(self) -> tuple[Support, Node]:
+        """The same sites in order, and the row here of each."""
+        support = Support(host_step(steps.sorted_sites, self.sites), self.rows, self.stride, self.extent)
+        return support, host_step(steps.sorted_rows, self.sites, shape=(self.rows,))
 
     def coarser_stride(self, geometry: Geometry) -> Triple:
         return tuple(own * by for own, by in zip(self.stride, geometry.stride))
@@ -201,19 +208,27 @@ def tensor(
             raise GraphError(message, user_source())
         extent = tuple(map(int, extent))
     sites = host_step(steps.given_sites, coords, active, rows, extent, coords.name)
-    if active is None:
-        return SparseTensor(
-            Support(sites, rows, as_triple(stride, "stride"), extent), features
-        ).with_features(features)
-    return first_rows(Support.of(sites, as_triple(stride, "stride"), extent), features)
+    count = rows if active is None else host_size(steps.site_count, sites)
+    support = Support(sites, count, as_triple(stride, "stride"), extent, is_sorted=False)
+    return (
+        SparseTensor(support, features).with_features(features)
+        if active is None
+        else first_rows(support, features)
+    )
+
+
+def gathered(features: Node, rows: Node) -> Node:
+    out = pm.temp()
+    r, c = result_indices(out, (rows.dims[0], features.dims[1]), "rc")
+    out[r, c] = features[rows[r], c]
+    return out.latest
 
 
 def first_rows(support: Support, features: Node) -> SparseTensor:
     """As many rows as there are sites. They are gathered, so padding never exposes any other row."""
-    real, out = host_step(steps.site_rows, support.sites, shape=(support.rows,)), pm.temp()
-    r, c = result_indices(out, (support.rows, features.dims[1]), "rc")
-    out[r, c] = features[real[r], c]
-    return SparseTensor(support, out.latest)
+    return SparseTensor(
+        support, gathered(features, host_step(steps.site_rows, support.sites, shape=(support.rows,)))
+    )
 
 
 def input(
