@@ -50,9 +50,7 @@ def main():
     model = network()
     trainer = pm.Trainer(pm.create_training_graph(model, "cross_entropy", "adam", lr=0.003))
     losses = trainer.fit({"image": images[train], "target": labels[train]}, EPOCHS, batch_size=32)
-    print(
-        f"Trained on {trainer.executable.device.name}: the loss fell from {losses[0]:.3f} to {losses[-1]:.3f}."
-    )
+    print(f"On {trainer.executable.device.name}, the loss fell from {losses[0]:.3f} to {losses[-1]:.3f}.")
 
     trainer.save(FOLDER / "checkpoint.safetensors")
     pm.pb_store(trainer.trained(model), FOLDER)
