@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+import warnings
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -255,8 +256,9 @@ def _explained(error: PmlangError) -> str:
     """In the command line's terms. A fault in an option has no line in a program of the user's."""
     is_option = error.at is not None and Path(error.at.file).parent == Path(typer.__file__).parent
     text = error.message if is_option else str(error)
-    if isinstance(error, FeedError) and re.search(
-        "needs a value|has no value|so it must be given", error.message
+    if (
+        re.search("needs a value|has no value:|so it must be given", error.message)
+        and "--" not in error.message
     ):
         return f"{text}\nGive arrays with --input [NAME=]FILE, and sizes with --shape NAME=N."
     return text
@@ -267,7 +269,9 @@ def main(arguments: list[str] | None = None) -> None:
         # Typer ends quietly on a closed pipe, if that shows up in a command and not at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        app(arguments, prog_name="pmlang")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"pmlang: warning: {message}", file=sys.stderr)
+            app(arguments, prog_name="pmlang")
     except PmlangError as error:
         sys.exit(f"pmlang: {_explained(error)}")
     except OSError as error:

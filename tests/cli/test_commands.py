@@ -150,6 +150,13 @@ def test_what_a_script_prints_stays_out_of_the_json(cli):
     assert json.loads(cli("show loud.py --shape n=2 --json"))
 
 
+def test_a_warning_is_one_line(cli, capsys):
+    Path("wary.py").write_text(f"import warnings\nwarnings.warn('mind the gap')\n{SCRIPT}")
+    with pytest.raises(SystemExit):
+        main(["show", "wary.py"])
+    assert capsys.readouterr().err == "pmlang: warning: mind the gap\n"
+
+
 def test_a_lattice_folder_takes_its_sizes_from_inputs(cli, shared_data):
     shutil.copytree(shared_data / "lattice" / "geometry_v2" / "add_right", "add")
     with pytest.raises(SystemExit, match="--input"):
@@ -183,6 +190,7 @@ def test_a_lattice_folder_takes_its_sizes_from_inputs(cli, shared_data):
         ("convert model.py --shape size=3 -o out.srdfg", "named 'size'"),
         ("convert model.py --shape n -o out.srdfg", "NAME=N"),
         ("convert model.py --lower -o out.srdfg", "'n' needs a value"),
+        ("simulate model.py --target tabla", "--shape NAME=N"),
         ("compile lenet --target genesys --config bad.json -o out.json", "ARRAY_M"),
         ("compile lenet --target genesys --emit verilog -o out.json", "verilog"),
         ("simulate lenet -o out.npz", "only timing"),
