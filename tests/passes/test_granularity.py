@@ -120,6 +120,12 @@ def test_a_write_converts_only_what_may_have_another_type(declared, casts):
     assert lowered("y", x=[1.0, 2.0]).dtype == np.float32
 
 
+def test_a_variable_that_a_pass_unlisted_still_lowers():
+    graph = regression()
+    del graph.nodes["mu"]
+    assert lower(graph, m=2)("w", x=[1, 2], w=[0, 0], y=1).tolist() == [1, 2]
+
+
 def network():
     with pm.Node(name="g") as graph:
         x, w = pm.input("x", shape=(1, 2, 5, 5)), pm.state("w", shape=(3, 2, 3, 3))

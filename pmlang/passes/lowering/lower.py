@@ -20,7 +20,7 @@ from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import HostObject, func_op, index, index_op, var_index
 from pmlang.lang.node import Node
 from pmlang.lang.reductions import GroupNode
-from pmlang.lang.structure import uncollected
+from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.terms import Term
 from pmlang.lang.variables import Writable, placeholder, write
@@ -87,6 +87,10 @@ class _Lowering:
 
     def result(self) -> LoweredGraph:
         nodes = [node for node in descendants(self.graph) if _computes_an_array(node)]
+        listed = set(nodes)  # a pass may have removed a variable that is still used
+        nodes[:0] = [
+            each for each in reachable(self.graph) if isinstance(each, placeholder) and each not in listed
+        ]
         program = self._program(nodes)
         for node in nodes:
             self.numbers |= {
