@@ -131,7 +131,7 @@ class CpuBackend:
         return [*map(self._plain, blocks.copies), code, *map(self._plain, filter(None, [blocks.finish]))]
 
     def _code(self, kernel: Kernel, schedule: Hashable, functions: list[Function], launch: Launch) -> Code:
-        source = module(functions, f'"min-legal-vector-width"="{8 * self.isa.vector_bytes}"')
+        source = module(functions, self.isa.attributes)
         self._start_compiling(source)
         return Code(kernel, schedule, source, launch)
 

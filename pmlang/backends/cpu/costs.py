@@ -24,6 +24,7 @@ _OPERATIONS = {"truediv": 6, "sqrt": 8, "rsqrt": 14, "pow": 20, "min": 2, "max":
 _ELEMENTARY = 24
 _VECTOR_LOAD = 1.6  # it often comes from the second cache
 _LONG_VECTORS = 1.4
+_NEW_STREAM = 0.04  # the slowing for each row of a tile that has vectors of its own to load
 _COPY = 1.5  # cycles for an element
 _LATENCY = 4  # cycles
 _ACROSS_LANES = 6  # cycles to fold a vector
@@ -116,9 +117,13 @@ class _Model:
         self.kernel, self.isa, self.packed = kernel, isa, packed
         self.nests = nests_of(kernel)
         self.hot = self.nests[0]
-        # A long formula runs on several registers at once, so that their instructions alternate.
         busy = [each for each in self.nests if 2 * points(each.loops) > points(self.hot.loops)]
-        self.ganged = _GANG if any(is_heavy(part) for each in busy for part in each.parts()) else 1
+        self.is_heavy = any(is_heavy(part) for each in busy for part in each.parts())
+        # A long formula runs on several registers at once, so that their instructions alternate,
+        # unless each point has several results to keep.
+        fold = self.hot.reduction
+        is_crowded = fold is not None and any(axis.extent <= TINY for axis in fold.indices)
+        self.ganged = _GANG if self.is_heavy and not is_crowded else 1
         self.width = _width(kernel, self.hot, isa) * self.ganged
         self.unrolled = self._unrolled()
         self.cases = {} if self.hot.reduction else cases_of(kernel)
@@ -233,6 +238,12 @@ class _Model:
             total += math.prod(count for count, _ in shape) * (cycles + chains / 8)
         if along and along.extent % (self.width // self.ganged):
             total *= 1 + 0.5 / steps[along] / self.ganged
+        if (
+            along
+            and not (nest.reduction and along in nest.reduction.over)
+            and profile[frozenset(nest.loops)].values
+        ):
+            total *= 1 + _NEW_STREAM * math.prod(blocks[index] for index in tiled if index is not along)
         if nest.reduction and along in nest.reduction.over:
             copying += points(nest.reduction.indices) * (_ACROSS_LANES + blocks.get(along, 1))
         if along:  # the last vector takes only the registers that it fills
@@ -263,7 +274,7 @@ class _Model:
             if work.values
         ]
         shared = sorted(side for side in sides if side < size)
-        spare = min(profile[frozenset(self.hot.loops)].arithmetic, 3)
+        spare = 11 if self.is_heavy else 3 if profile[frozenset(self.hot.loops)].arithmetic > 1 else 1
         return (results + sum(shared[:-1]) + spare) * self.ganged <= self.isa.registers
 
     def _sides(self, along: Index | None) -> tuple[list[list[Index]], dict[Index, int]]:
@@ -305,6 +316,14 @@ class _Model:
         if along:
             counts = _VECTOR_COUNTS if self.hot.reduction else _VECTOR_COUNTS[:-1]
             options.append([([along], count) for count in counts if (count - 1) * self.width < along.extent])
+        else:
+            options.append(
+                [
+                    ([axis], TINY)
+                    for axis in self.kernel.axes[-1:]
+                    if axis.extent > TINY and not self.hot.reduction
+                ]
+            )
         singles = [(each,) for option in options for each in option]
         pairs = [pair for a, b in itertools.combinations(options, 2) for pair in itertools.product(a, b)]
         for choice in [(), *singles, *pairs]:

@@ -17,6 +17,7 @@ _LN2 = {
 }
 _PI = tuple(map(float.fromhex, ("0x1.921fb544p+1", "0x1.0b4611a6p-33", "0x1.3198a2e037073p-68")))
 _LARGEST_ANGLE = 1e6
+AVX_LANES = 8
 # (exp(r) - 1 - r) / r**2 for |r| < 0.35: through Chebyshev's points, and by Taylor's series.
 _EXP = {
     FLOAT32: [0.5, 0.166665734, 0.0416665502, 0.00836376702, 0.00139269181],
@@ -193,3 +194,24 @@ def simple_power(base: Value, exponent: float) -> Value:
     factors = [base] * int(whole) + ([base.intrinsic("sqrt")] if half else [])
     product = math.prod(factors[1:], start=factors[0])
     return product if exponent > 0 else 1 / product
+
+
+def inverse_root(base: Value, exponent: float) -> Value:
+    """The power -0.5 or -1.5 of whole AVX vectors of float32, from the processor's guess at the former.
+
+    The base must not be negative. A subnormal one counts as zero.
+    """
+    code = base.code
+    parts = [base.shuffled(range(at, at + AVX_LANES)) for at in range(0, base.lanes, AVX_LANES)]
+    guesses = [code.call("llvm.x86.avx.rsqrt.ps.256", FLOAT32, AVX_LANES, each) for each in parts]
+    while len(guesses) > 1:
+        guesses = [a.shuffled(range(2 * a.lanes), b) for a, b in zip(guesses[::2], guesses[1::2])]
+    (guess,) = guesses
+    if exponent == -0.5:
+        rough, excess = guess, (base * guess).muladd(guess, -1)
+    else:
+        rough, excess = guess * guess * guess, (guess * guess).muladd(base, -1)
+    # At zero and at infinity the rough value is right, and the excess is NaN.
+    return rough * _polynomial(
+        (excess < 0.01).select(excess, 0.01), [1, exponent, exponent * (exponent - 1) / 2]
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,7 +30,7 @@ from pmlang.ir import (
     affine,
 )
 from pmlang.ir.build import TRUE, as_affine
-from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, UINT64, DType, holds
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64, DType, holds
 from pmlang.ir.guards import Guard, operand_guards
 
 ENTRY = "kernel"
@@ -54,6 +55,7 @@ class Evaluator:
         self.code = Function(name, PARAMETERS)
         self.isa = isa
         self.checks = checks
+        self.is_summing = False  # a term of a long sum needn't round alike in every lane
         self.stream: tuple[Stream, Value] | None = None  # with the turn of the tile in hand
         self.counters: dict[Index, Value] = {}
         arguments, self.task, self._fault, _ = self.code.parameters
@@ -128,6 +130,12 @@ class Evaluator:
             return padded
         if op == "add" and self._fuses:
             return self.added(self.value(operands[0], guards), operands[1], guards)
+        if (
+            self.is_summing
+            and expr.dtype == FLOAT32
+            and (quick := self._inverse_root(expr, guards)) is not None
+        ):
+            return quick
         values = list(map(self.value, operands, operand_guards(expr, guards)))
         match op, operands[-1]:
             case "where", _:
@@ -135,6 +143,30 @@ class Evaluator:
             case "pow", Const(exponent) if is_real and elementary.is_simple_exponent(exponent):
                 return elementary.simple_power(values[0], exponent)
         return operations.apply(op, *values)
+
+    def _inverse_root(self, expr: Apply, guards: Guards) -> Value | None:
+        """A root and a division would keep the divider busier than all the rest of a sum of forces."""
+        match expr:
+            case Apply("pow", (base, Const(-0.5 | -1.5 as exponent))):
+                factor = None
+            case Apply("rsqrt", (base,)):
+                factor, exponent = None, -0.5
+            case Apply("truediv", (factor, Apply("sqrt", (base,)))):
+                exponent = -0.5
+            case _:
+                return None
+        if _least(base) < (np.finfo(FLOAT32).smallest_normal if exponent == -0.5 else 0):
+            return None
+        lane = lanes_of(base)
+        if (
+            not self.isa.has("avx")
+            or not lane
+            or lane.extent < elementary.AVX_LANES
+            or lane.extent.bit_count() > 1
+        ):
+            return None
+        power = elementary.inverse_root(self.value(base, guards), exponent)
+        return power if factor is None else self.value(factor, guards) * power
 
     def added(self, total: Value, term: Expr, guards: Guards = ()) -> Value:
         """A product is added without being rounded first."""
@@ -182,7 +214,10 @@ class Evaluator:
         stored = _stored(load.dtype)
         start, step, lanes = lane_step(position)
         is_safe = is_inside(load)
-        if step is not None and is_safe:
+        whole = 1 << (lanes - 1).bit_length()
+        if step == 1 and is_safe and lanes < whole and start.high + whole <= size:
+            value = self.address(load, start, guards).read(stored, whole).shuffled(range(lanes))
+        elif step is not None and is_safe:
             value = self._strided(self.address(load, start, guards), stored, step, lanes)
             if step == 1 and load.can_fail and size * stored.itemsize > _CACHED_BYTES:
                 self._prefetch_rows(load, start, lanes)
@@ -332,6 +367,20 @@ class Evaluator:
             value = operations.apply(store.combine, operations.cast(old, value.dtype), value)
         self.code.do(f"store {value.to(stored)}, {pointer}, align 1")
         return None
+
+
+def _least(expr: Expr) -> float:
+    """A lower bound on a float that is a sum of squares and positive constants; else minus infinity."""
+    match expr:
+        case Const(value) if value > 0:
+            return value
+        case Apply("square" | "mul", factors) if factors[0] is factors[-1]:
+            return 0
+        case Apply("add", terms):
+            return sum(map(_least, terms))
+        case Reduce("add", _, body):
+            return _least(body)
+    return -math.inf
 
 
 def _stored(dtype: DType) -> DType:

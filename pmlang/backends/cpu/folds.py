@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pmlang.backends.cpu import operations
 from pmlang.backends.cpu.assembler import Value
 from pmlang.backends.cpu.evaluator import Evaluator, Guards
+from pmlang.backends.cpu.nests import is_long
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors
 from pmlang.backends.kernel.form import points, position_in
@@ -138,16 +139,16 @@ class _Fold:
         index, *inner = order
         size = self._tile_size(index, not inner)
         steps_inside = points(inner) // (self.width * self.copies)
-        is_long = self.is_sum and index.extent // size * max(steps_inside, 1) > _LONG_SUM
+        in_runs = self.is_sum and index.extent // size * max(steps_inside, 1) > _LONG_SUM
         run = size * max(_RUN // max(steps_inside, 1), 1)
-        is_long &= index.extent > run
-        for piece in pieces(index.extent, run if is_long else size):
+        in_runs &= index.extent > run
+        for piece in pieces(index.extent, run if in_runs else size):
             if piece.tiles == 1:
-                state = self._tile(order, terms, state, affine(piece.first), piece, is_long)
+                state = self._tile(order, terms, state, affine(piece.first), piece, in_runs)
                 continue
             with self.code.loop(0, piece.tiles, [value for slot in state for value in slot]) as loop:
                 start = affine(self.evaluator.counter(loop.counter, piece.tiles)) * piece.size
-                state = self._tile(order, terms, _regrouped(loop.carried, state), start, piece, is_long)
+                state = self._tile(order, terms, _regrouped(loop.carried, state), start, piece, in_runs)
                 loop.carried = [value for slot in state for value in slot]
             state = _regrouped(loop.carried, state)
         return state
@@ -184,7 +185,9 @@ class _Fold:
             op, (total, *found) = self.owners[slot].op, state[slot]
             is_partial = lanes < self.width
             if op == "add" and not is_partial:
+                evaluator.is_summing = is_long(self.owners[slot])
                 state[slot] = (evaluator.added(total, body, guards),)
+                evaluator.is_summing = False
                 continue
             values = [operations.cast(evaluator.value(body, guards), total.dtype)]
             values += [evaluator.integer(position).to(each.dtype) for each in found]

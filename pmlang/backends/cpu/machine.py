@@ -43,6 +43,11 @@ class InstructionSet:
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 
+    @property
+    def attributes(self) -> str:
+        """Those of a kernel: whole vectors, which never straddle a cache line when they go to the stack."""
+        return f'alignstack({self.vector_bytes}) "min-legal-vector-width"="{8 * self.vector_bytes}"'
+
     def compile(self, source: str) -> bytes:
         machine = _target_machine(self)
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:

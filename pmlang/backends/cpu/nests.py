@@ -62,6 +62,8 @@ class Nest:
             if entry in seen or not self.moves(expr) or is_long(expr) or isinstance(expr, Affine | Checked):
                 continue
             seen.add(entry)
+            if self.reduction and expr.indices.isdisjoint(self.reduction.over):
+                continue
             if self.reuse(expr) > 1 and _stands_alone(expr, is_guarded):
                 found[expr] = None
             elif not isinstance(expr, Load):

@@ -6,6 +6,7 @@ Weights are packed once. Other operands get a kernel of their own, ahead of the 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from pmlang.backends.cpu.nests import MAX_GROWTH, Nest, is_inside, nests_of, padding_test
@@ -13,16 +14,17 @@ from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along, substitution
 from pmlang.backends.kernel.form import Kernel, Store, points, position_in, stride
 from pmlang.backends.kernel.packing import Packer
-from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, ravel
+from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import in_order, loads, postorder
 
-_DISTANT = 512  # bytes from one term to the next
+_APART, _DISTANT = 129, 512  # bytes from one term to the next
 _FIRST_CACHE = 1 << 14  # bytes that stay close however they are laid out
 # How many points must share an operand before a copy pays.
 _REUSE_OF_SCATTERED = 4
 _REUSE_OF_COMPUTED = 24
 _REUSE_OF_DISTANT = 48
+_REUSE_OF_APART = 256
 _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 
@@ -44,7 +46,10 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
     if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
         return False
     step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize
-    return step >= _DISTANT and step * inner.extent > _FIRST_CACHE
+    return (
+        step >= (_APART if along in operand.indices and reuse >= _REUSE_OF_APART else _DISTANT)
+        and step * inner.extent > _FIRST_CACHE
+    )
 
 
 def is_free_padding(expr: Expr, nest: Nest, along: Index | None) -> bool:
@@ -122,6 +127,7 @@ def with_copied_operands(
     nest = nests_of(kernel)[0]
     along = lane_index(nest, schedule)
     copies: list[Kernel] = []
+    tables: dict[tuple[Expr, Expr], Tensor] = {}
     copied: dict[Expr, Expr] = {}
     for operand in nest.operands:
         if lacking in operand.indices or not is_worth_copying(operand, nest, along, schedule.width):
@@ -135,11 +141,16 @@ def with_copied_operands(
                 [-(-shape[-1] // size), *shape[:-1], size],
                 [at[-1] // size, *at[:-1], at[-1] % size],
             )
-        table = Tensor(
-            f"\0copy{first + len(copies)}", (points(Index(0, extent) for extent in shape),), operand.dtype
+        # Operands that differ only in the names of their indices share a table.
+        renamed = substitution(dict(zip(order, map(affine, box([index.extent for index in order])))))
+        position = ravel(at, shape)
+        key = renamed(windows.value), renamed(position)
+        is_new = key not in tables
+        table = tables.setdefault(
+            key, Tensor(f"\0copy{first + len(tables)}", (math.prod(shape),), operand.dtype)
         )
-        target = Load(table, (ravel(at, shape),))
-        copies.append(Kernel(tuple(order), (Store(target, windows.value),), kernel.label))
+        target = Load(table, (position,))
+        copies += [Kernel(tuple(order), (Store(target, windows.value),), kernel.label)] * is_new
         copied[operand] = substitution(windows.positions)(target)
     return copies, kernel.replaced(copied) if copied else kernel
 

@@ -62,3 +62,21 @@ def test_searches_take_the_first_of_equals_and_of_nans(name, length, rng):
     spoiled = np.where(np.isin(np.arange(length), [length // 2, length - 1]), np.float32("nan"), ties)
     for values in ties, spoiled, np.full_like(ties, np.inf), np.full_like(ties, -np.inf):
         np.testing.assert_array_equal(executable(x=values)["y"], getattr(np, name)(values))
+
+
+@pytest.mark.parametrize("exponent, softening", [(-0.5, 1e-30), (-0.5, 0), (-1.5, 0)])
+def test_sums_of_inverse_roots_are_accurate_at_any_size(exponent, softening, rng):
+    x = np.exp(rng.uniform(-27, 27, 4096)).astype(np.float32)
+    x[:4] = 0, np.inf, np.nan, 2.0**-70
+    with pm.Node(name="roots") as graph:
+        values, shift, (i, j) = (
+            pm.input("x", shape=(4096,)),
+            pm.input("far", shape=(32,)),
+            pm.indices(4096, 32),
+        )
+        square = pm.square(values[i] + shift[j])
+        pm.output("y")[i] = pm.sum([j], (square + softening if softening else square) ** exponent)
+    far = np.float32([0] + [np.inf] * 31)
+    with np.errstate(all="ignore"):
+        expected = ((x * x + np.float32(softening)).astype(float) ** exponent).astype(np.float32)
+    np.testing.assert_allclose(pm.compile(graph, target="cpu")(x=x, far=far)["y"], expected, rtol=5e-7)
