@@ -5,16 +5,16 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pmlang.api.executable import MAX_SPECIALISATIONS, Executable, _as_feed, _Loaded, _merged
+from pmlang.api.kept_steps import KeptSteps
 from pmlang.api.profile import Profile
 from pmlang.api.reference_target import default_device
-from pmlang.api.row_padding import RowPadding, in_order
+from pmlang.api.row_padding import RowPadding
 from pmlang.backends.kernel.cache import digest
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, HostArray
 from pmlang.backends.kernel.row_blocks import BLOCK, BlockPlan, Repeater, block_count, is_unmarked, primes
@@ -24,7 +24,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.lang.binding import default_outputs, descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.feeds import ArraySpec, find, resolve
-from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.host_steps import host_size
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.structure import copy_graph
 from pmlang.lang.variables import parameter, state
@@ -40,18 +40,19 @@ Shape = tuple[int, ...]
 class _Capacities:
     """Chooses the padded row counts of a call, each a multiple of its grain, among earlier ones if it can."""
 
-    def __init__(self, grains: Sequence[int]) -> None:
-        self.grains = grains
-        self.compile = True  # whether new ones mean new kernels
+    def __init__(self, grains: Sequence[int], least_blocks: int) -> None:
+        self.grains, self._least = grains, [each * (least_blocks if each == BLOCK else 1) for each in grains]
+        self.need_kernels = True  # whether new ones mean new kernels
         self._known: list[Shape] = []
 
     def choose(self, counts: Sequence[int]) -> Shape:
         fitting = [each for each in self._known if all(map(_holds, each, counts))]
-        if not self.compile:
+        if not self.need_kernels:
             fitting = [each for each in fitting if sum(each) <= 4 * sum(counts) + _CHEAP_ROWS]
         if not fitting:
             spare = 1.5 if self._known else 1.03125
-            fitting = [tuple(_rounded(n * spare, grain) for n, grain in zip(counts, self.grains))]
+            wanted = [n and max(n * spare, least) for n, least in zip(counts, self._least)]
+            fitting = [tuple(map(_rounded, wanted, self.grains))]
             self._known = [*self._known, *fitting][-MAX_SPECIALISATIONS:]
         return min(fitting, key=sum)
 
@@ -91,25 +92,6 @@ class _RealRows(DeviceArray):
         return _corner(self._padded.numpy(), self.shape)
 
 
-@dataclass
-class _Kept:
-    """A step's last result, what it was made from, and its padded copy on the device."""
-
-    operands: list[Any]
-    result: Any
-    on_device: DeviceArray | None = None
-
-    @cached_property
-    def greatest(self) -> int:
-        return int(np.max(self.result, initial=-1))
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    if a is b or not isinstance(a, np.ndarray | np.generic | int | float):
-        return a is b
-    return np.asarray(a).dtype == np.asarray(b).dtype and np.array_equal(a, b)
-
-
 class SteppedExecutable(Executable):
     """Keeps each step's result while its operands stay the same, and pads row counts to capacities.
 
@@ -125,10 +107,12 @@ class SteppedExecutable(Executable):
         self._roots = [*self._results.values(), *written]
         self._padding = RowPadding(graph, self._roots)
         self.needs_exact_rows = self._padding.obstacle
-        self._capacities = _Capacities(list(map(_grain, self._padding.groups)))
+        runs_spare_blocks = self._tune or _repeater(self._devices[0]) is None
+        self._capacities = _Capacities(
+            list(map(_grain, self._padding.groups)), 1 if runs_spare_blocks else 12
+        )
         self._read = set(self._padding.compiled)
-        self._steps: dict[Hashable, list[Node]] = {}
-        self._kept: dict[Node, _Kept] = {}
+        self._steps = KeptSteps([*self._roots, *self._padding.true_values.values()])
         self._primes = primes(len(self._padding.groups))
         self._plans: dict[Hashable, BlockPlan | None] = {}
         self._works_in_place: dict[str, bool] = {}  # whether a device needs no copy of a table
@@ -165,9 +149,7 @@ class SteppedExecutable(Executable):
         declared = shape_feeds(self.graph, self._shapes or {})
         settings = {node: value for node, value in declared.items() if not isinstance(value, ArraySpec)}
         run = Elaboration(self.graph, settings | resolve(self.graph, self._held) | given)
-        steps = self._steps_for(given)
-        for step in steps:
-            self._evaluate(step, run)
+        steps = self._steps.evaluate(run, given, getattr(self._devices[0], "threads", None))
         sizes = self._padded_sizes(run, given)
         self._check_tables(run, given)
 
@@ -179,7 +161,7 @@ class SteppedExecutable(Executable):
             if not sizes.keys().isdisjoint(nodes_in(node.dims)):
                 padded[node] = _padded(np.asarray(value).reshape(run.fed_shape(node, value)), grown(node))
         for step in (each for each in steps if each in self._read):
-            padded[step] = self._on_device(step, grown(step)) if step.dims else self._kept[step].result
+            padded[step] = self._on_device(step, grown(step)) if step.dims else self._steps.kept[step].result
         padded |= {size: room for size, room in sizes.items() if isinstance(size, host_size | parameter)}
         padded |= {node: run.python(size) for node, size in self._padding.true_values.items()}
         for size, mask in self._padding.masks.items():
@@ -187,20 +169,6 @@ class SteppedExecutable(Executable):
         self._fed = {node: value for node, value in padded.items() if not isinstance(node, state)}
         ragged = {name: node for name, node in self._results.items() if sizes.keys() & nodes_in(node.dims)}
         return padded, {name: run.shape(node) for name, node in ragged.items()}
-
-    def _steps_for(self, given: Mapping[Node, Any]) -> list[Node]:
-        key = frozenset(given)
-        if key not in self._steps:
-            needed = in_order([*self._roots, *self._padding.true_values.values()], key)
-            self._steps[key] = [each for each in needed if isinstance(each, host_step) and each not in key]
-        return self._steps[key]
-
-    def _evaluate(self, step: Node, run: Elaboration) -> None:
-        operands, kept = run.python(nodes_in(step.args)), self._kept.get(step)
-        if kept is None or not all(map(_is_same, operands, kept.operands)):
-            self._kept.pop(step, None)
-            kept = self._kept[step] = _Kept(operands, run.value(step))
-        run.values[step] = kept.result
 
     def _padded_sizes(self, run: Elaboration, given: Mapping[Node, Any]) -> dict[Node, int]:
         """The capacity of each row count; nothing if this call must have the true ones."""
@@ -218,7 +186,9 @@ class SteppedExecutable(Executable):
         """Kernels know only the room for rows, so a table's rows are compared with the true count here."""
         for (table, size), reader in self._padding.lookups.items():
             if table in given or table in run.values:
-                last = np.max(given[table], initial=-1) if table in given else self._kept[table].greatest
+                last = (
+                    np.max(given[table], initial=-1) if table in given else self._steps.kept[table].greatest
+                )
                 if last >= run.size(size):
                     message = f"'{table.name}' names row {last} of an array with {run.size(size)} rows"
                     raise SubscriptError(message, reader.source)
@@ -241,7 +211,7 @@ class SteppedExecutable(Executable):
             for device in self._devices:
                 with suppress(UnsupportedError, LimitError):
                     if plan := self._block_plan(program, blocks, device):
-                        self._capacities.compile = False
+                        self._capacities.need_kernels = False
                         return _Loaded(digest(program) + " in blocks", device, plan.runner(blocks))
         return super()._load(program)
 
@@ -268,7 +238,7 @@ class SteppedExecutable(Executable):
         return replace(marked, inputs={tensor: roles[tensor.name] for tensor in marked.inputs})
 
     def _on_device(self, step: Node, shape: Shape) -> DeviceArray:
-        kept = self._kept[step]
+        kept = self._steps.kept[step]
         if kept.on_device is None or kept.on_device.shape != shape:
             values, device = _padded(kept.result, shape), self.device
             if device.name not in self._works_in_place:

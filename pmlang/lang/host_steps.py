@@ -6,11 +6,10 @@ function's name and plain data, so it can be stored. No gradient passes through 
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from pmlang.errors import GraphError, UnknownNameError
+from pmlang.errors import GraphError, PmlangError, UnknownNameError
 from pmlang.ir import build
 from pmlang.ir.primitives import identity
 from pmlang.lang.elaboration import Elaboration
@@ -41,6 +40,20 @@ class host_step(Node):
             raise GraphError(f"'{function.__name__}' isn't in the table of host steps")
         super().__init__(*operands, op_name=function.__name__, **kwargs)
 
+    def apply(self, operands: Sequence[Any]) -> Any:
+        """The result for some actual values. Any thread may ask."""
+        try:
+            if self.op_name not in STEPS:
+                raise UnknownNameError.among(self.op_name, STEPS, "there is no host step")
+            return STEPS[self.op_name](*operands)
+        except PmlangError as error:
+            error.at = error.at or self.source
+            raise
+        except (TypeError, ValueError, LookupError, AttributeError) as error:  # as from a damaged file
+            raise GraphError(
+                f"the host step '{self.name}' can't take its operands: {error}", self.source
+            ) from error
+
 
 class host_size(host_step):
     """A step that counts rows. Compiled code takes them in blocks, unless their number `is_small`."""
@@ -63,14 +76,7 @@ def _(node: host_step, run: Elaboration) -> Any:
     if run.compiling:
         run.data_dependent.discard(node)  # the feeds that it comes from are now built in
         return run.python(node)
-    if node.op_name not in STEPS:
-        raise UnknownNameError.among(node.op_name, STEPS, "there is no host step")
-    function, operands = STEPS[node.op_name], run.python(node.args)
-    try:
-        inspect.signature(function).bind(*operands)
-    except TypeError as error:
-        raise GraphError(f"the host step '{node.name}' has the wrong operands: {error}") from None
-    return function(*operands)
+    return node.apply(run.python(node.args))
 
 
 @compute.register

@@ -52,7 +52,7 @@ def test_growing_clouds_compile_a_few_times(rng):
     for rows in np.geomspace(1, 4000, 40).astype(int):
         compiled(cloud(rng, rows))
         programs[id(compiled.program)] = compiled.program
-    assert len(programs) <= 4
+    assert len(programs) <= 6
 
 
 def test_tables_are_kept_while_the_coordinates_stay_the_same(searches, rng):
@@ -79,6 +79,17 @@ def test_a_refused_cloud_leaves_nothing_stale(rng):
     with pytest.raises(pm.FeedError, match=r"'x\.coords' needs a value"):
         compiled({"x.features": given["x.features"]})
     np.testing.assert_array_equal(compiled(given)["y"], wanted)
+
+
+def test_large_clouds_have_their_steps_run_side_by_side(searches, rng):
+    graph, given = model(), cloud(rng, 17_000)
+    compiled, wanted = pm.compile(graph, target="cpu"), graph("y", given)
+    with pytest.raises(pm.FeedError, match="duplicate") as caught:
+        compiled(given | {"x.coords": 0 * given["x.coords"]})
+    assert caught.value.at.file == __file__
+    for _ in range(2):
+        np.testing.assert_allclose(compiled(given)["y"], wanted, rtol=1e-5)
+    assert len(searches) == 4
 
 
 def indexed(formula):
@@ -156,6 +167,9 @@ def test_launching_profiling_and_feeding_by_node(target, rng):
 
 def test_a_stored_step_must_be_in_the_table(tmp_path, rng):
     graph = model()
+    graph["coarser_sites"].op_name = "site_count"
+    with pytest.raises(pm.GraphError, match="can't take its operands"):
+        pm.pb_load(pm.pb_store(graph, tmp_path))("y", cloud(rng, 5))
     graph["coarser_sites"].op_name = "system"
     with pytest.raises(pm.PmlangError, match="no host step named 'system'"):
         pm.pb_load(pm.pb_store(graph, tmp_path))("y", cloud(rng, 5))

@@ -44,7 +44,7 @@ from pmlang.ir.traverse import postorder, rewrite, substitute
 from pmlang.passes.emitter import Emitter
 from pmlang.passes.optimise import optimise
 
-BLOCK = 768  # tiles of 3 rows, and of any power of two up to 256, come out whole
+BLOCK = 384  # tiles of 3 rows, and of any power of two up to 128, come out whole
 _FEWEST_BLOCKS = 1 << 15  # that a prime stands for
 _SCRATCH_GRAIN = 16  # elements, so that each block's scratch is aligned
 

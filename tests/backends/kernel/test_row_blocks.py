@@ -16,7 +16,7 @@ def cloud(rng, rows):
     return {"x.coords": sites, "x.features": np.float32(rng.normal(size=(rows, 2)))}
 
 
-def assert_serves_every_size(graph, target, rng, monkeypatch, sizes=(40, BLOCK, BLOCK + 1, 5000, 7)):
+def assert_serves_every_size(graph, target, rng, monkeypatch, sizes=(40, BLOCK, BLOCK + 1, 9000, 7)):
     compiled = pm.compile(graph, target=target)
     compiled(cloud(rng, 100))
     sources = [each.source for each in compiled.kernels]
@@ -73,7 +73,7 @@ def test_what_needs_row_numbers_falls_back_to_capacities(rng):
         pm.output("y")[c] = pm.argmax(r, x.features[r, c])
         sp.output("same", x)
     compiled = pm.compile(graph, target="cpu")
-    for rows in (5, 2000):
+    for rows in (5, 6000):
         given = cloud(rng, rows)
         np.testing.assert_array_equal(compiled(given)["y"], given["x.features"].argmax(0))
 
