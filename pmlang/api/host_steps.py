@@ -101,11 +101,11 @@ class SteppedExecutable(Executable):
     def __init__(self, graph: Node, outputs: Sequence[str | Node] | None, *settings: Any) -> None:
         self._original, graph = graph, copy_graph(graph)
         names = default_outputs(graph) if outputs is None else list(map(self._name, outputs))
-        super().__init__(graph, names, *settings)
         self._results = {name: find(graph, name).latest for name in names}
         written = [each.latest for each in descendants(graph) if isinstance(each, state) and each.writes]
         self._roots = [*self._results.values(), *written]
         self._padding = RowPadding(graph, self._roots)
+        super().__init__(graph, names, *settings)  # after which the graph must not change
         self.needs_exact_rows = self._padding.obstacle
         runs_spare_blocks = self._tune or _repeater(self._devices[0]) is None
         self._capacities = _Capacities(
