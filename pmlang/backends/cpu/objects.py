@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import llvmlite
 
@@ -19,7 +20,16 @@ def _compiler() -> ThreadPoolExecutor:
 
 @lru_cache(512)
 def compiled(isa: InstructionSet, source: str) -> Future[bytes]:
-    return _compiler().submit(_make, isa, source)
+    return _submit(partial(_make, isa, source))
+
+
+def _submit(work: Callable[[], bytes]) -> Future[bytes]:
+    try:
+        return _compiler().submit(work)
+    except RuntimeError:  # the main thread has ended, while others go on
+        done: Future[bytes] = Future()
+        done.set_result(work())
+        return done
 
 
 def _make(isa: InstructionSet, source: str) -> bytes:
@@ -32,10 +42,14 @@ def _make(isa: InstructionSet, source: str) -> bytes:
 
 
 def _finish() -> None:
-    """A child would have no thread to complete the work, or to release LLVM's lock."""
-    _compiler().shutdown()
+    if _compiler.cache_info().currsize:
+        _submit(bytes).result()
+
+
+def _forget() -> None:
     _compiler.cache_clear()
+    compiled.cache_clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_finish)
+if hasattr(os, "register_at_fork"):  # a child has no thread to complete the work, or to release LLVM's lock
+    os.register_at_fork(before=_finish, after_in_child=_forget)

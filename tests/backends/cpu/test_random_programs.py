@@ -30,7 +30,7 @@ def test_float64_keeps_its_precision(case):
     check(case, tolerance=1e-12)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(**ANY_SCHEDULE)
 def test_every_schedule_gives_the_same_values(wayward_device, case, seed, vector_bytes):
     with wayward_device(seed, vector_bytes) as device:

@@ -2,6 +2,8 @@ import ctypes
 import mmap
 import os
 import signal
+import subprocess
+import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +58,21 @@ def test_a_forked_child_runs_and_compiles():
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
     assert_right(call(), case.expected)
+
+
+def test_a_thread_may_compile_after_the_main_one_has_ended():
+    script = """
+import threading, numpy as np, pmlang as pm
+with pm.Node(name="double") as graph:
+    pm.output("y").write(2 * pm.input("x"))
+executable = pm.compile(graph, target="cpu")
+executable(x=np.ones(2))
+def late():
+    threading.main_thread().join()
+    print(executable(x=np.ones(3))["y"])
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[2. 2. 2.]"
 
 
 def test_idle_workers_sleep():
