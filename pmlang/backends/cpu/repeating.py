@@ -54,6 +54,8 @@ class _Deferring(CpuBackend):
 
 
 class Repeater:
+    clamps_to_last = False
+
     def __init__(self, device: CpuDevice) -> None:
         self._device, self.backend = device, _Deferring(device.backend.isa, device.backend.measure)
 

@@ -20,6 +20,8 @@ _COUNT = "@group(0) @binding(0) var<storage, read> blocks: array<u32>;\n"
 
 
 class Repeater:
+    clamps_to_last = True
+
     def __init__(self, device: GpuDevice) -> None:
         own, self._device = device.capabilities, device
         cores = max(own.cores // _USUAL_BLOCKS, 1)

@@ -52,6 +52,8 @@ _SCRATCH_GRAIN = 16  # elements, so that each block's scratch is aligned
 class Repeater(Protocol):
     """What a device adds to its back end so that kernels can be repeated."""
 
+    clamps_to_last: bool  # whether a gather whose row is -1 reads the last row, and not the first
+
     @property
     def backend(self) -> Backend: ...
 
@@ -234,7 +236,8 @@ class _BlockBackend:
             within = position - affine(row) * width
             # A load that no guard lets through must still not pass the last real row.
             within = within if within.low >= 0 and within.high < width else within % width
-            position = affine(Checked(row.value, most, row.site)) * width + within
+            is_high = self._repeater.clamps_to_last  # then one more row stands for the first, which is real
+            position = affine(Checked(row.value, most + is_high, row.site)) % most * width + within
             view = Tensor(f"{tensor.name}.whole", (most * width,), tensor.dtype)
         cut.origins[view] = tensor
         return Load(view, (position,))
