@@ -30,7 +30,7 @@ def open_models(
     models: Sequence[str], shape_options: Sequence[str]
 ) -> tuple[dict[str, Node], dict[str, Any]]:
     shapes: dict[str, Any] = dict(map(_shape, shape_options))
-    graphs = {model: _graph(model) for model in dict.fromkeys(models)}
+    graphs = {model: _graph(model, shapes) for model in dict.fromkeys(models)}
     known = {name: node for graph in graphs.values() for name, node in variables_of(graph).items()}
     for name, value in shapes.items():
         if name not in known:
@@ -54,13 +54,15 @@ def _shape(option: str) -> tuple[str, tuple[int, ...]]:
     return name.strip(), tuple(map(int, re.findall(r"\d+", sizes)))
 
 
-def _graph(model: str) -> Node:
+def _graph(model: str, shapes: dict[str, Any]) -> Node:
     path = Path(model).expanduser()
     if script := _SCRIPT.fullmatch(model):
         with _as_a_module():
             return _from_script(Path(script[1]).expanduser(), script[2])
     if path.suffix.lower() == ".onnx":
-        return pm.from_onnx(path)
+        from pmlang.frontends.onnx import from_onnx_as_needed
+
+        return from_onnx_as_needed(path, shapes)
     if path.suffix.lower() == ".srdfg":
         return pm.pb_load(path)
     if path.suffix.lower() == ".json":

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, UnknownNameError
-from pmlang.lang.binding import default_outputs, descendants
+from pmlang.lang.binding import descendants, final_outputs
 from pmlang.lang.feeds import find
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached, user_source
@@ -108,7 +108,7 @@ def _as_parameter(model: Node, name: str) -> pm.state:
 
 
 def _only_output(model: Node) -> str:
-    names = default_outputs(model)
+    names = final_outputs(model)
     if len(names) != 1:
         message = f"the graph '{model.name}' has the outputs {names}: choose the one to train with output="
         raise GraphError(message, user_source())
