@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import onnx
@@ -15,6 +15,7 @@ from pmlang.errors import UnsupportedError
 from pmlang.frontends.onnx.model import import_model
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
+from pmlang.frontends.onnx.walking import all_nodes
 from pmlang.lang import Node
 
 _OWN_DOMAIN = "pmlang"
@@ -28,15 +29,80 @@ def from_pytorch(
     Inputs are named as in `forward`, and states as in `state_dict()`. The results are "output",
     "output_1" and so on. `dynamic_shapes` is that of `torch.export.export`.
     """
-    model = _export(
-        module, tuple(example) if isinstance(example, tuple | list) else (example,), kwargs, dynamic_shapes
-    )
-    for node in model.graph.node:
-        # The exporter writes every batch norm in inference form, and notes what it came from.
+    _require_module(module)
+    example = tuple(example) if isinstance(example, tuple | list) else (example,)
+    # The exporter drops writes to buffers unless they are results. A right guess saves a second export.
+    buffers = [
+        name
+        for name, _ in module.named_buffers()
+        if module.training and name.endswith(("running_mean", "running_var"))
+    ]
+    while True:
+        with _also_returning(module, buffers):
+            program = _export(module, example, kwargs, dynamic_shapes)
+        mutated = program.exported_program.graph_signature.buffers_to_mutate.values()
+        written = [name for name in mutated if not name.endswith("num_batches_tracked")]
+        if set(written) <= set(buffers):
+            break
+        buffers = list(dict.fromkeys(buffers + written))
+    model = program.model_proto
+    new_values = {name: model.graph.output.pop().name for name in reversed(buffers)}
+    writes = {name: new_values[name] for name in written}
+    _restore_training_norms(model.graph)
+    _name_results(model.graph, writes)
+    return import_model(model, type(module).__name__, None, {}, {}, verbatim=True, writes=writes)
+
+
+def _require_module(module: Any) -> None:
+    try:
+        import onnxscript  # noqa: F401
+        import torch
+    except ImportError as error:
+        raise UnsupportedError(f"from_pytorch needs {error.name}: pip install 'pmlang[torch]'") from None
+    if not isinstance(module, torch.nn.Module):
+        raise UnsupportedError(f"from_pytorch takes a torch.nn.Module, not a {type(module).__name__}")
+
+
+@contextmanager
+def _also_returning(module: Any, buffers: Sequence[str]) -> Iterator[None]:
+    def with_buffers(module: Any, _: Any, results: Any) -> Any:
+        return results, [module.get_buffer(name).clone() for name in buffers]
+
+    with module.register_forward_hook(with_buffers) if buffers else nullcontext():
+        yield
+
+
+def _restore_training_norms(graph: onnx.GraphProto) -> None:
+    """The exporter writes every batch norm in inference form, with copies for its new statistics."""
+    norms: dict[str, onnx.NodeProto] = {}
+    copies = []
+    for position, node in enumerate(graph.node):
         source = next((each.value for each in node.metadata_props if each.key.endswith(".fx_node")), "")
         if node.op_type == "BatchNormalization" and "aten._native_batch_norm_legit_functional" in source:
-            node.domain = _OWN_DOMAIN
-    return import_model(model, type(module).__name__, None, {}, {}, verbatim=True)
+            node.domain, norms[source] = _OWN_DOMAIN, node
+            node.output.extend(["", ""])
+        elif node.op_type == "Identity" and source in norms and node.input[0] in norms[source].input[3:]:
+            norms[source].output[1 + norms[source].input[3:].index(node.input[0])] = node.output[0]
+            copies.append(position)
+    for position in reversed(copies):
+        del graph.node[position]
+
+
+def _name_results(graph: onnx.GraphProto, writes: dict[str, str]) -> None:
+    """Rename each result's value. One that is an input, a weight or an earlier result gets a copy."""
+    computed = {name for node in graph.node for name in node.output}
+    renamed: dict[str, str] = {}
+    for position, result in enumerate(graph.output):
+        name = f"output_{position}" if position else "output"
+        if result.name in computed and result.name not in renamed:
+            renamed[result.name] = name
+        else:
+            graph.node.append(onnx.helper.make_node("Identity", [result.name], [name]))
+        result.name = name
+    for node in all_nodes(graph.node):
+        for names in (node.input, node.output):
+            names[:] = [renamed.get(name, name) for name in names]
+    writes |= {state: renamed.get(value, value) for state, value in writes.items()}
 
 
 @contextmanager
@@ -54,17 +120,12 @@ def _quiet() -> Iterator[None]:
 
 def _export(
     module: Any, example: tuple[Any, ...], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> onnx.ModelProto:
-    try:
-        import onnxscript  # noqa: F401
-        import torch
-    except ImportError as error:
-        raise UnsupportedError(f"from_pytorch needs {error.name}: pip install 'pmlang[torch]'") from None
-    if not isinstance(module, torch.nn.Module):
-        raise UnsupportedError(f"from_pytorch takes a torch.nn.Module, not a {type(module).__name__}")
+) -> Any:
+    import torch
+
     try:
         with _quiet():  # optimising would fold parameters together, and lose their names
-            program = torch.onnx.export(
+            return torch.onnx.export(
                 module,
                 example,
                 kwargs=dict(kwargs or {}),
@@ -76,21 +137,11 @@ def _export(
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedError(f"PyTorch can't export {type(module).__name__}: {reason}") from error
-    for position, result in enumerate(program.model.graph.outputs):
-        result.name = f"output_{position}" if position else "output"
-    return program.model_proto
 
 
 @translates(f"{_OWN_DOMAIN}.BatchNormalization")
-def _training_batch_norm(op: Operator) -> Value:
-    """As in PyTorch, each call moves the running statistics, and the variance's estimate is unbiased."""
+def _training_batch_norm(op: Operator) -> list[Value]:
+    """As in PyTorch, the running variance moves towards the unbiased estimate."""
     settings = {"eps": op.get("epsilon", 1e-5), "momentum": op.get("momentum", 0.9), "unbiased": True}
-    return op.emit(
-        ops.batch_norm_training,
-        op.widened(),
-        *op.operands[1:],
-        to_type=op[0].dtype,
-        new_mean=op[3],
-        new_var=op[4],
-        **settings,
-    )
+    results = [(0, op[0].dtype), (1, op[3].dtype), (2, op[4].dtype)]
+    return op.emit_many(ops.batch_norm_training, [op.widened(), *op.operands[1:]], results, **settings)

@@ -38,6 +38,15 @@ class Network:
         self.graph, self._folds = graph, fold_batch_norm
         self._rng = np.random.default_rng(seed)
         self._stored = None if weights is None else _read_weights(weights)
+        self._unread = {name for name in self._stored or () if not name.endswith(".num_batches_tracked")}
+
+    def require_all_read(self) -> None:
+        """A deeper network's file has every tensor that this one needs, and would give nonsense."""
+        if self._unread:
+            raise FileFormatError(
+                f"the weights file is for another network: {self.graph.name} has no use for"
+                f" {len(self._unread)} of its tensors, such as '{min(self._unread)}'"
+            )
 
     def _array(self, name: str, shape: tuple[int, ...], mean: float, spread: float) -> Array:
         if self._stored is None:  # uniform, with the standard deviation `spread`
@@ -48,6 +57,7 @@ class Network:
             raise ShapeError(
                 f"'{name}' has shape {self._stored[name].shape} in the weights file, not {shape}"
             )
+        self._unread.discard(name)
         return self._stored[name].astype(FLOAT32, copy=False)
 
     def _state(self, name: str, value: Array) -> Node:
@@ -129,4 +139,6 @@ def network(
 ) -> Iterator[tuple[Network, Node]]:
     """A new network and its float32 "input". The block must give it an "output"."""
     with detached(), Node(name=name, outputs=["output"]) as graph:
-        yield Network(graph, seed, weights, fold_batch_norm), pm.input("input", shape=shape, dtype=FLOAT32)
+        net = Network(graph, seed, weights, fold_batch_norm)
+        yield net, pm.input("input", shape=shape, dtype=FLOAT32)
+        net.require_all_read()

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 import pmlang as pm
 
 
-class MiniResNet(nn.Module):
+class TwoResults(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv1, self.conv2 = nn.Conv2d(3, 8, 7, 2, 3, bias=False), nn.Conv2d(8, 8, 3, 1, 1, bias=False)
@@ -25,7 +27,7 @@ class MiniResNet(nn.Module):
 @pytest.mark.parametrize("training", [False, True])
 def test_names_values_and_running_statistics_follow_the_module(training):
     torch.manual_seed(0)
-    module, image, offset = MiniResNet().train(training), torch.randn(2, 3, 16, 16), torch.randn(2, 8)
+    module, image, offset = TwoResults().train(training), torch.randn(2, 3, 16, 16), torch.randn(2, 8)
     graph = pm.from_pytorch(module, (image, offset))
     assert graph["offset"].op_name == "input"
     executable = pm.compile(graph, target="reference")
@@ -36,6 +38,40 @@ def test_names_values_and_running_statistics_follow_the_module(training):
     for name, expected in module.state_dict().items():
         if not name.endswith("num_batches_tracked"):
             np.testing.assert_allclose(executable.state[name], expected, atol=1e-5)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        for name, first in [
+            ("average", torch.ones(4)),
+            ("before", torch.zeros(4)),
+            ("calls", torch.tensor(0)),
+        ]:
+            self.register_buffer(name, first)
+
+    def forward(self, given):
+        x = given + self.before
+        self.before.copy_(self.average)
+        self.average.mul_(0.5).add_(x.mean(0))
+        self.calls += 1
+        y = self.norm(self.norm(x) * 2 + 1) + self.norm.running_mean + self.before * self.calls
+        return y, y, given, self.norm.weight
+
+
+@pytest.mark.slow
+def test_buffers_change_as_in_the_module_and_any_value_may_be_a_result():
+    torch.manual_seed(0)
+    module = Remembering()
+    theirs = copy.deepcopy(module)
+    executable = pm.compile(pm.from_pytorch(module, torch.randn(3, 4)), target="cpu")
+    assert module.calls == 0 and not module._forward_hooks
+    for x in torch.randn(3, 3, 4):
+        for got, expected in zip(executable(given=x.numpy()).values(), theirs(x), strict=True):
+            np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
+    for name in ("average", "before", "calls", "norm.running_mean", "norm.running_var"):
+        np.testing.assert_allclose(executable.state[name], theirs.get_buffer(name), atol=1e-5)
 
 
 @pytest.mark.slow

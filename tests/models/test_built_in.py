@@ -79,3 +79,11 @@ def test_weights_come_from_a_safetensors_file(tmp_path):
         models.lenet(classes=3, weights=path)
     with pytest.raises(pm.FileFormatError, match="can't read weights"):
         models.lenet(weights=tmp_path / "absent")
+
+
+def test_a_deeper_networks_weights_are_refused(tmp_path):
+    weights, path = weights_of(models.transformer(layers=2)), tmp_path / "w.safetensors"
+    save_file({name: each.T.copy() for name, each in weights.items()}, path)
+    models.transformer(layers=2, weights=path)
+    with pytest.raises(pm.FileFormatError, match=r"another network.*'layers\.1\."):
+        models.transformer(layers=1, weights=path)

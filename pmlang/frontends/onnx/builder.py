@@ -41,7 +41,9 @@ class Builder:
     def __init__(self, graph: Node, path: Path | None, reserved: Iterable[str]) -> None:
         self.graph, self.path = graph, path
         self.size_feeds: frozenset[str] = frozenset()  # the inputs whose values decide a size
+        self.free_dimensions: dict[Node, str] = {}  # each parameter, and its name in the model
         self.transposable: set[str] = set()  # weights that one Gemm may store its own way
+        self.shares_weights = False  # whether an Identity of a weight is that weight's own state
         self._reserved = set(reserved)
         self._uses: dict[str, int] = {}
 
@@ -137,10 +139,20 @@ class Builder:
             for out, (_, dtype) in zip(outs, results)
         ]
 
+    def needed(self, what: str, feeds: Iterable[str], sizes: Any) -> ValueNeededError:
+        """The error that names the dimensions behind `sizes`, or every free one if none shows there."""
+        pending, seen = list(nodes_in(sizes)), set()
+        while pending:
+            if (size := pending.pop()) not in seen:
+                seen.add(size)
+                pending += nodes_in(size.args)
+        names = [name for parameter, name in self.free_dimensions.items() if parameter in seen]
+        return ValueNeededError(what, feeds, names or list(self.free_dimensions.values()))
+
     def array(self, value: Value, what: str) -> Array:
         """The elements of a value that can't wait until the graph is called."""
         if not value.is_constant:
-            raise ValueNeededError(what, value.feeds)
+            raise self.needed(what, value.feeds, [] if value.known is None else list(value.known.flat))
         if value.unavailable:
             raise FileFormatError(f"{what} is the tensor '{value.name}', but {value.unavailable}")
         if value.known is not None:
@@ -152,7 +164,7 @@ class Builder:
         if value.known is not None or value.is_constant:
             return (self.array(value, what) if value.known is None else value.known).ravel().tolist()
         if value.rank > 1 or not is_numeric(value.dims):
-            raise ValueNeededError(f"the length of {what}", self.size_feeds)
+            raise self.needed(f"the length of {what}", self.size_feeds, value.dims)
         self.size_feeds |= value.feeds
         node = self.node(value)
         return [pm.var_index(node, [k]) for k in range(value.dims[0])] if value.dims else [node.latest]

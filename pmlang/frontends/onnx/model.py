@@ -18,7 +18,7 @@ from pmlang.errors import FileFormatError, ShapeError, UnknownNameError, Unsuppo
 from pmlang.frontends.onnx.builder import Builder, listed, scalar
 from pmlang.frontends.onnx.operators.classical import feature_counts
 from pmlang.frontends.onnx.reading import dtype_of, read_model
-from pmlang.frontends.onnx.values import Value
+from pmlang.frontends.onnx.values import Value, ValueNeededError
 from pmlang.frontends.onnx.walking import Scope, Walker, all_nodes, opsets_of
 from pmlang.lang import Node
 from pmlang.lang.feeds import as_size, conform
@@ -64,6 +64,33 @@ def from_onnx(
     return graph
 
 
+def from_onnx_as_needed(path: Path, shapes: Mapping[str, Any]) -> Node:
+    """Leave a model's sizes free if it allows that. If not, fix those that it has among `shapes`."""
+    model = read_model(path)
+    name = path.name.partition(".")[0] or "model"
+    try:
+        return import_model(model, name, path, {}, {})
+    except (ValueNeededError, ShapeError):
+        if not (own := _own_shapes(model.graph, shapes)):
+            raise
+    return import_model(model, name, path, own, {})
+
+
+def _own_shapes(source: onnx.GraphProto, shapes: Mapping[str, Any]) -> dict[str, Any]:
+    dimensions = {
+        _dimension_name(info, axis)
+        for info in source.input
+        for axis in range(len(info.type.tensor_type.shape.dim))
+    }
+    own = {info.name: shapes[info.name] for info in source.input if info.name in shapes}
+    return {name: np.squeeze(size)[()] for name, size in shapes.items() if name in dimensions} | own
+
+
+def _dimension_name(info: onnx.ValueInfoProto, axis: int) -> str:
+    name = info.type.tensor_type.shape.dim[axis].dim_param
+    return f"{info.name}_dim{axis}" if name in _ANONYMOUS else name
+
+
 def import_model(
     model: onnx.ModelProto,
     name: str,
@@ -72,8 +99,12 @@ def import_model(
     constants: Mapping[str, Any],
     load_weights: bool = True,
     verbatim: bool = False,
+    writes: Mapping[str, str] | None = None,
 ) -> Node:
-    """With `verbatim`, no input becomes a state and no weight is stored transposed."""
+    """With `verbatim`, no input becomes a state and no weight is stored transposed or twice.
+
+    `writes` names, for an initializer, the value that it takes at the end of each call.
+    """
     source = model.graph
     _require_known_opset(model)
     with detached(), uncollected():
@@ -84,12 +115,15 @@ def import_model(
         walker.refuse_unsupported()
         updates = {} if verbatim else _updates(source)
         builder.transposable = set() if verbatim else _private_weights(model)
+        builder.shares_weights = verbatim
         with graph, unlisted():
             values = _weights(builder, source, load_weights)
+            states = {name: _written_state(values[name]) for name in writes or () if name in values}
             values |= _Inputs(builder, shapes, constants).declare(source, values, updates)
             scope = Scope(values, opsets_of(model))
             walker.run(source.node, scope)
             _finish(builder, scope, updates)
+            _write_states(builder, scope, states, writes or {})
     return graph
 
 
@@ -132,6 +166,24 @@ def _weights(builder: Builder, source: onnx.GraphProto, load: bool) -> dict[str,
     if load and (missing := [each.unavailable for each in weights if each.unavailable]):
         warnings.warn(f"{missing[0]}: the graph has the shapes of its weights, but can't run", stacklevel=4)
     return {each.name: each for each in weights}
+
+
+def _written_state(value: Any) -> pm.state:
+    """Make an initializer a state whose first value nothing may build in."""
+    with listed():
+        state = pm.state(value.name, init_value=value.known, shape=value.dims, dtype=value.dtype)
+    value.node, value.known, value.feeds = scalar(state), None, frozenset([value.name])
+    return state
+
+
+def _write_states(
+    builder: Builder, scope: Scope, states: Mapping[str, pm.state], writes: Mapping[str, str]
+) -> None:
+    """Every new value is read before any state changes, as one state's may be another's old one."""
+    new_values = {name: builder.node(value).latest for name in states if (value := scope[writes[name]])}
+    with listed():
+        for name, value in new_values.items():
+            states[name].write(value)
 
 
 class _Inputs:
@@ -181,10 +233,11 @@ class _Inputs:
             if given is None:
                 raise ShapeError(
                     f"the input '{info.name}' has no shape; give one with shapes={{'{info.name}': (...)}}"
+                    f" or --shape {info.name}=2x3"
                 )
             return given
         dims = tuple(
-            self._size(dim, f"{info.name}_dim{axis}", given[axis] if given and axis < len(given) else None)
+            self._size(dim, _dimension_name(info, axis), given[axis] if given and axis < len(given) else None)
             for axis, dim in enumerate(declared.shape.dim)
         )
         if given is not None and given != dims:
@@ -193,10 +246,9 @@ class _Inputs:
             )
         return dims
 
-    def _size(self, dim: Any, anonymous: str, given: int | None) -> Size:
+    def _size(self, dim: Any, name: str, given: int | None) -> Size:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
-        name = anonymous if dim.dim_param in _ANONYMOUS else dim.dim_param
         if name not in self._dimensions:
             fixed = self._shapes.get(name)
             fixed = as_size(fixed, name) if fixed is not None and not np.ndim(fixed) else given
@@ -206,6 +258,8 @@ class _Inputs:
                     {"unavailable": f"{advice} or --shape {name}=N"} if fixed is None else {"fixed": fixed}
                 )
                 parameter = pm.parameter(self._builder.fresh(name), **described)
+            if fixed is None:
+                self._builder.free_dimensions[parameter] = name
             self._dimensions[name] = parameter if fixed is None else fixed
         return self._dimensions[name]
 

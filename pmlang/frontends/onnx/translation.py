@@ -13,7 +13,7 @@ import onnx
 from pmlang import ops
 from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.builder import Builder
-from pmlang.frontends.onnx.values import Value, ValueNeededError, object_array
+from pmlang.frontends.onnx.values import Value, object_array
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from pmlang.lang import Template
 from pmlang.lang.node import Size, is_numeric
@@ -90,7 +90,7 @@ class Operator:
     def length(self, size: Size, what: str) -> int:
         """A size that must be a number."""
         if not is_numeric((size,)):
-            raise ValueNeededError(what, self.builder.size_feeds)
+            raise self.builder.needed(what, self.builder.size_feeds, [size])
         return size
 
     def _result_name(self, result: int | None) -> str:

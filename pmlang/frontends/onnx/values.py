@@ -63,14 +63,18 @@ class Value:
 
 
 class ValueNeededError(UnsupportedError):
-    """A rank, an axis or a branch that depends on what is fed. `feeds` names those inputs."""
+    """A rank, an axis or a branch that depends on the values of `feeds`, or on the named `dimensions`."""
 
-    def __init__(self, what: str, feeds: Iterable[str]) -> None:
+    def __init__(self, what: str, feeds: Iterable[str], dimensions: Sequence[str]) -> None:
         self.feeds = sorted(feeds)
         if self.feeds:
             cause = f"the input '{self.feeds[0]}'; give its value with constants={{'{self.feeds[0]}': ...}}"
         else:
-            cause = "a named dimension; give its size with shapes={NAME: N} or --shape NAME=N"
+            names = " and ".join(map(repr, dimensions))
+            entries = ", ".join(f"{name!r}: N" for name in dimensions)
+            options = " ".join(f"--shape {name}=N" for name in dimensions)
+            noun = "dimension" if len(dimensions) == 1 else "dimensions"
+            cause = f"the named {noun} {names}; give shapes={{{entries}}} or {options}"
         super().__init__(f"{what} must be known at import, but depends on {cause}")
 
 

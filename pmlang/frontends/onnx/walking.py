@@ -16,7 +16,7 @@ from pmlang.errors import FileFormatError, LimitError, PmlangError, UnsupportedE
 from pmlang.frontends.onnx import operators  # noqa: F401  (fills the table)
 from pmlang.frontends.onnx.builder import Builder
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator
-from pmlang.frontends.onnx.values import Value, ValueNeededError
+from pmlang.frontends.onnx.values import Value
 from pmlang.ops.indexing import SizeNeededError
 
 MAX_DEPTH = 32
@@ -128,7 +128,7 @@ class Walker:
                 results = self._translate(node, scope)
             except SizeNeededError as error:
                 what = error.message.partition(" must be")[0]
-                raise _at(node, ValueNeededError(what, self.builder.size_feeds)) from None
+                raise _at(node, self.builder.needed(what, self.builder.size_feeds, [])) from None
             except PmlangError as error:
                 raise _at(node, error) from None
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -178,6 +178,8 @@ class Walker:
             return expand()
         if schema is not None and (unknown := given.keys() - _attribute_names(schema)):
             raise UnsupportedError(f"it has no attribute '{min(unknown)}' in opset {opset}")
+        if schema is not None and len(operands) < schema.min_input:
+            raise FileFormatError(f"it needs {schema.min_input} inputs, and has {len(operands)}")
         attributes = {key: _plain(onnx.helper.get_attribute_value(each)) for key, each in given.items()}
         own_name = node.name if scope.prefix is None else ""
         op = Operator(

@@ -11,6 +11,7 @@ from onnx.numpy_helper import from_array
 from onnx.reference import ReferenceEvaluator
 
 import pmlang as pm
+from pmlang.frontends.onnx import from_onnx_as_needed
 from pmlang.frontends.onnx.__main__ import support_table
 
 TARGETS = ["reference", "cpu", "gpu"]
@@ -174,11 +175,13 @@ def test_a_fed_size_does_not_widen_floats():
     np.testing.assert_array_equal(got, floats(1.5, 3.5), strict=True)
 
 
-def test_a_named_dimension_is_bound_by_feeds_or_by_shapes():
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_named_dimension_is_bound_by_feeds_or_by_shapes(target):
     graph = pm.from_onnx(model_of(LINEAR, w=W))
+    executable = pm.compile(graph, target=target)
     for rows in (1, 3):
         np.testing.assert_array_equal(
-            graph("y", x=np.ones((rows, 4))), np.ones((rows, 4), np.float32) @ W, strict=True
+            executable(x=np.ones((rows, 4)))["y"], np.ones((rows, 4), np.float32) @ W, strict=True
         )
     for shapes in ({"batch": 3}, {"x": (3, 4)}):
         assert pm.from_onnx(model_of(LINEAR, w=W), shapes=shapes)["y"].shape == (3, 2)
@@ -261,9 +264,10 @@ def external(tmp_path):
     return path
 
 
-def test_external_data_is_found_beside_the_model_or_named(external):
+@pytest.mark.parametrize("target", TARGETS)
+def test_external_data_is_found_beside_the_model_or_named(external, target):
     x = np.ones((1, 4), np.float32)
-    np.testing.assert_array_equal(run(external, x=x), x @ W)
+    np.testing.assert_array_equal(run(external, target, x=x), x @ W)
     assert pm.from_onnx(external, load_weights=False)["w"].init_value is None
     external.with_name("m.data").write_bytes(b"short")
     with pytest.raises(pm.FileFormatError, match=r"'m\.data' is too short"):
@@ -272,7 +276,7 @@ def test_external_data_is_found_beside_the_model_or_named(external):
     with pytest.warns(match=r"m\.data"):
         graph = pm.from_onnx(external, shapes={"batch": 1})
     assert graph["y"].shape == (1, 2)
-    for call in (lambda: graph("y", x=x), lambda: pm.compile(graph, target="reference")(x=x)):
+    for call in (lambda: graph("y", x=x), lambda: pm.compile(graph, target=target)(x=x)):
         with pytest.raises(pm.FeedError, match=r"m\.data"):
             call()
 
@@ -326,9 +330,15 @@ def test_a_file_that_is_not_onnx(content, message, tmp_path):
         (VECTOR + "{ y = Add(x, x) }", 6, pm.UnsupportedError, "opset 6"),
         (VECTOR + "{ y = Relu<slope=2.0>(x) }", 18, pm.UnsupportedError, "no attribute 'slope'"),
         (VECTOR + "{ y = Add(x, z) }", 18, pm.FileFormatError, "gives a value to 'z'"),
-        (VECTOR + "{ y = Add(x) }", 18, pm.FileFormatError, "Add 'y'.*malformed"),
+        (VECTOR + "{ y = Add(x) }", 18, pm.FileFormatError, "Add 'y'.*needs 2 inputs"),
         (VECTOR + "{ a = Relu(y) y = Relu(a) }", 18, pm.FileFormatError, "depends on itself"),
-        (VECTOR + "{ y = Squeeze(x) }", 18, pm.UnsupportedError, "named dimension.*shapes="),
+        (VECTOR + "{ y = Squeeze(x) }", 18, pm.UnsupportedError, "dimension 'n'.*--shape n=N"),
+        (
+            "g (float[a, b] x) => (float y) <int64[1] k = {1}> {c = Concat<axis=1>(x, x) y, i = TopK(c, k)}",
+            18,
+            pm.UnsupportedError,
+            "TopK 'y'.*the named dimension 'b';",
+        ),
         (
             "g (float[2] x, int64[1] a) => (float y) { y = Squeeze(x, a) }",
             18,
@@ -348,6 +358,24 @@ def test_a_file_that_is_not_onnx(content, message, tmp_path):
 def test_faults_are_named(text, opset, error, message):
     with pytest.raises(error, match=message):
         pm.from_onnx(model_of(text, opset))
+
+
+@pytest.mark.parametrize("shapes", [{"n": (3,)}, {"x": (3,), "of_another_model": (2,)}])
+def test_sizes_are_fixed_only_if_the_import_needs_them(shapes, tmp_path):
+    path = tmp_path / "m.onnx"
+    onnx.save(model_of(VECTOR + "{ y = Squeeze(x) }"), path)
+    assert from_onnx_as_needed(path, shapes)["y"].dims == (3,)
+    onnx.save(model_of(VECTOR + "{ y = Neg(x) }"), path)
+    assert from_onnx_as_needed(path, shapes)("y", x=floats(1, 2)).tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_residual_denoiser_leaves_its_input_alone(target):
+    executable = pm.compile(pm.from_onnx(model_of(VECTOR + "{ r = Relu(x) y = Sub(x, r) }")), target=target)
+    for values, expected in [((1, -2), [0, -2]), ((-3, 4, 5), [-3, 0, 0])]:
+        x = floats(*values)
+        assert executable(x=x)["y"].tolist() == expected
+        assert tuple(x) == values
 
 
 def test_polymath_models(shared_data, rng):

@@ -80,6 +80,7 @@ def _reverse_sequence(op: Operator) -> Value:
 
 @translates("TopK")
 def _top_k(op: Operator) -> list[Value]:
+    op.length(op[0].dims[op.axis(-1)], "the length of the sorted axis")
     settings = {"k": op.sizes(1, "k")[0], "axis": op.axis(-1), "largest": bool(op.get("largest", 1))}
     return op.emit_many(ops.top_k, [op[0]], [(0, op[0].dtype), (1, INT64)], **settings)
 

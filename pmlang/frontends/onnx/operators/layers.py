@@ -114,6 +114,7 @@ def _recurrent(op: Operator) -> list[Value | None]:
         raise UnsupportedError("pmlang has no LSTM with input_forget")
     batch_first = op.get("layout", 0)
     x = op.transpose(op[0], (1, 0, 2)) if batch_first else op[0]
+    op.length(x.dims[0], "its number of steps")
     directions = range(2 if op.get("direction") == "bidirectional" else 1)
     steps, *states = zip(*(_one_direction(op, x, each, 2 if op.kind == "LSTM" else 1) for each in directions))
     y = op.transpose(op.stack(steps, 1), (2, 0, 1, 3), 0) if batch_first else op.stack(steps, 1, 0)

@@ -38,7 +38,7 @@ def _constant(op: Operator) -> Value:
 @translates("Identity")
 def _identity(op: Operator) -> Value:
     # Exporters store equal weights once. Each still gets a state, under its own name.
-    if op[0].is_initializer and op.wants(0):
+    if op[0].is_initializer and op.wants(0) and not op.builder.shares_weights:
         return replace(op[0], name=op.results[0], node=None)
     return op[0]
 
