@@ -13,17 +13,19 @@ import numpy as np
 
 from pmlang.api.feed_values import content_of, fitted, on_host, type_of
 from pmlang.api.profile import Profile, Timing
+from pmlang.api.snapshot import Snapshot
 from pmlang.api.targets import devices_for
 from pmlang.backends.kernel.cache import digest
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo, Runner, UnfoldableError
 from pmlang.errors import DTypeError, FeedError, GraphError, LimitError, UnknownNameError, UnsupportedError
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric
-from pmlang.lang.binding import Binding, descendants, to_program
+from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
 from pmlang.lang.elaboration import Elaboration, is_python_number
 from pmlang.lang.feeds import as_array, conform, resolve
 from pmlang.lang.host_steps import host_step
 from pmlang.lang.node import Node
+from pmlang.lang.structure import uncollected
 from pmlang.lang.variables import as_dtype
 from pmlang.lang.variables import state as StateNode
 from pmlang.passes.lowering import LoweredGraph, as_ordinary, whole_feeds
@@ -45,7 +47,7 @@ def compile(
 
     `shapes` gives sizes, or the shapes of variables, ahead of the first call. `dtype` is the type of
     every floating-point array. With `tune`, schedules are timed on the device, and the best remembered.
-    The graph is read again for each new set of shapes, so it must not be edited afterwards.
+    Weights are copied now. The graph is read for each new set of shapes, and an edit is then an error.
     """
     if not isinstance(graph, Node):
         raise GraphError(f"compile takes a graph, not {type(graph).__name__}")
@@ -98,8 +100,9 @@ class Executable:
     ) -> None:
         self.graph = graph
         self.lowered: LoweredGraph | None = None  # what the user compiled, if `graph` stands in for it
-        self._outputs, self._shapes, self._dtype, self._tune = outputs, shapes, dtype, tune
-        self._devices = devices
+        self._snapshot = Snapshot(graph)
+        self._outputs = default_outputs(graph) if outputs is None else list(outputs)
+        self._shapes, self._dtype, self._tune, self._devices = dict(shapes or {}), dtype, tune, devices
         self._lock = threading.RLock()
         self._held: dict[str, Any] = {}  # the states that were fed or written
         self._held_types: dict[str, Hashable] = {}
@@ -184,7 +187,7 @@ class Executable:
     @cached_property
     def _states(self) -> dict[str, StateNode]:
         path = Elaboration(self.graph, {}).path
-        return {path(node): node for node in descendants(self.graph) if isinstance(node, StateNode)}
+        return {path(node): node for node in self._snapshot.nodes if isinstance(node, StateNode)}
 
     @cached_property
     def _state_names(self) -> dict[Node, str]:
@@ -252,10 +255,15 @@ class Executable:
         return types, static, *(content_of(given[key] if key in given else self._held[key]) for key in static)
 
     def _bind(self, given: Mapping[Any, Any], assumed: DType | None) -> Binding:
-        return to_program(
-            self.graph, self._outputs, {**self._held, **given}, self._shapes, self._dtype, assumed
+        self._snapshot.require_unedited()
+        feeds, kept = {**self._held, **given}, self._snapshot.defaults
+        binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed)
+        defaulted = [each for each in binding.program.inputs if each.name in binding.defaults]
+        return replace(
+            binding, defaults={each.name: on_host(kept[self._node(each.name)], each) for each in defaulted}
         )
 
+    @uncollected()
     def _specialise(self, binding: Binding, given: Mapping[Any, Any]) -> _Specialisation:
         program = binding.program
         # A state without an init_value may be fed with every call, so nothing is computed ahead from it.
@@ -315,7 +323,7 @@ class Executable:
     def _default(self, chosen: _Specialisation, name: str) -> Any:
         if name in chosen.binding.defaults:
             return chosen.binding.defaults[name]
-        value = (self._shapes or {}).get(name)
+        value = self._shapes.get(name)
         if value is None or isinstance(value, tuple | list):
             raise FeedError(f"'{name}' has no value: feed it with the call")
         return value
@@ -350,7 +358,7 @@ class State(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         owner = self._owner
         with owner._lock:
-            value = owner._held.get(name, self._variable(name).default)
+            value = owner._held.get(name, owner._snapshot.defaults.get(self._variable(name)))
         if value is None:
             raise UnknownNameError(
                 f"the state '{name}' has no value yet: it has no init_value and wasn't fed"
@@ -369,7 +377,7 @@ class State(Mapping[str, Array]):
 
     def __contains__(self, name: object) -> bool:
         variable = self._owner._states.get(str(name))
-        return name in self._owner._held or (variable is not None and variable.default is not None)
+        return name in self._owner._held or variable in self._owner._snapshot.defaults
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in self._owner._states if name in self)

@@ -184,3 +184,53 @@ def test_mistakes_are_named(target):
         exe(x=np.ones((3, 5)))
     with pytest.raises(pm.FeedError, match="'x'"):
         pm.compile(graph, target=target, shapes={"x": (2, 4)})()
+
+
+def test_weights_and_states_are_copies(target):
+    weights, start, x = (np.float32([1, 2, 3]) for _ in range(3))
+    with pm.Node(name="copies") as graph:
+        w, total = pm.state("w", init_value=weights), pm.state("total", init_value=start)
+        given, last, (i,) = pm.input("x", shape=(3,)), pm.state("last", init_value=start), pm.indices(3)
+        total[i] = total[i] + w[i]
+        last.write(given)
+        pm.output("y").write(given)
+    exe = pm.compile(graph, target=target)
+    weights[:] = start[:] = -1
+    assert exe.state["w"].tolist() == [1, 2, 3]
+    launched, called = exe.launch(x=x)["y"], exe(x=x)["y"]
+    x[:] = -1
+    exe.state["total"][:] = -1
+    assert np.asarray(launched).tolist() == called.tolist() == [1, 2, 3]
+    called[:] = -1
+    assert exe.state["last"].tolist() == [1, 2, 3]
+    assert exe.state["total"].tolist() == [3, 6, 9]
+
+    replacement = np.float32([10, 10, 10])
+    exe.state["w"] = exe.state["total"] = replacement
+    replacement[:] = -1
+    exe(x=x)
+    assert exe.state["total"].tolist() == [20, 20, 20]
+
+
+@pytest.mark.parametrize("edit", ["write", "constant", "new state", "rename", "new output"])
+def test_an_edit_after_compiling_never_changes_results(edit):
+    factors = np.float32([2])
+    with pm.Node(name="edited") as graph:
+        x, y = pm.input("x", shape=(pm.parameter("n"),)), pm.output("y")
+        y.write(x * factors)
+    exe = pm.compile(graph, target="reference")
+    exe(x=np.float32([1]))
+    with graph:
+        {
+            "write": lambda: y.write(x * 3),
+            "constant": lambda: factors.fill(3),
+            "new state": lambda: pm.state("count", init_value=np.float32(0)).write(1),
+            "rename": lambda: y.set_name("z"),
+            "new output": lambda: pm.output("z").write(x + 1),
+        }[edit]()
+    assert exe(x=np.float32([1]))["y"].tolist() == [2]
+    if edit == "new output":
+        assert {name: each.tolist() for name, each in exe(x=np.float32([1, 2])).items()} == {"y": [2, 4]}
+    else:
+        with pytest.raises(pm.GraphError, match="has changed since 'edited' was compiled"):
+            exe(x=np.float32([1, 2]))

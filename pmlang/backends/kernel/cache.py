@@ -13,6 +13,7 @@ from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import platformdirs
@@ -27,6 +28,7 @@ MAX_ENTRY_BYTES = 1 << 26
 MAX_TOTAL_BYTES = 1 << 30
 _SUFFIX = ".entry"
 _CHECKSUM_BYTES = 32
+_DIGESTS: WeakKeyDictionary[Program, str] = WeakKeyDictionary()
 _NUMPY_NAMES = {
     ("numpy", "dtype"),
     ("numpy", "ndarray"),
@@ -100,6 +102,12 @@ def _evict() -> None:
 
 def digest(program: Program) -> str:
     """Equal for programs that compute the same and report the same errors."""
+    if program not in _DIGESTS:
+        _DIGESTS[program] = _digest(program)
+    return _DIGESTS[program]
+
+
+def _digest(program: Program) -> str:
     summary = hashlib.sha256(format_program(program).encode(errors="backslashreplace"))
     for statement in program.statements:
         details = [

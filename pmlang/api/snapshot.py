@@ -1,0 +1,77 @@
+"""Holding an executable to its graph as it was compiled, though each new set of shapes reads it again."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import GraphError
+from pmlang.lang.binding import descendants
+from pmlang.lang.node import Node
+from pmlang.lang.variables import placeholder, state
+
+_DEFAULTS = ("default", "init_value")
+
+
+class Snapshot:
+    """It has its own copy of each variable's default. Other edits can't be undone, only noticed."""
+
+    def __init__(self, graph: Node) -> None:
+        self._graph = graph
+        self._parts = {node: _parts(node) for node in descendants(graph)}
+        self.defaults = {
+            node: _unchanging(node.default)
+            for node in self._parts
+            if isinstance(node, placeholder) and node.default is not None
+        }
+        self._constants = [
+            (node, each, _unchanging(each))
+            for node in self._parts
+            for each in node.args
+            if isinstance(each, np.ndarray) and not each.dtype.hasobject
+        ]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._parts)
+
+    def require_unedited(self) -> None:
+        """Nodes may have been added, so long as they change nothing that was there and write no state."""
+        present = dict.fromkeys(descendants(self._graph))
+        edited = [node for node in self._parts if node not in present or not self._is_same(node)]
+        edited += [
+            node for node in present if node not in self._parts and isinstance(node, state) and node.writes
+        ]
+        edited += [
+            node for node, now, then in self._constants if now is not then and now.tobytes() != then.tobytes()
+        ]
+        if edited:
+            raise GraphError(
+                f"'{edited[0].name}' has changed since '{self._graph.name}' was compiled; compile it again",
+                edited[0].latest.source,
+            )
+
+    def _is_same(self, node: Node) -> bool:
+        if isinstance(node, placeholder) and _type_of(node.default) != _type_of(self.defaults.get(node)):
+            return False
+        now, then = _parts(node), self._parts[node]
+        return len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+def _parts(node: Node) -> list[Any]:
+    settings = [value for key, value in node.kwargs.items() if key not in _DEFAULTS]
+    return [node._name, node._shape, node.latest, *node.args, *settings]
+
+
+def _type_of(value: Any) -> Any:
+    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else type(value)
+
+
+def _unchanging(value: Any) -> Any:
+    """A copy of an array, unless it is a view of bytes, as those read from a model's file are."""
+    owner = value
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return value.copy() if isinstance(value, np.ndarray) and not isinstance(owner, bytes) else value
