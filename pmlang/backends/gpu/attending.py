@@ -119,7 +119,8 @@ class _Attending(Tiling):
         first, stop = self.share(self.column_tiles)
         with self.shader.loop(emitter.word(first), stop) as counter:
             tile = emitter.variable(counter, self.column_tiles)
-            values.commit(self.batch, tile, affine(0), values.fetch(self.batch, tile))
+            # Past the last key the weights are 0, which would make a repeated infinity NaN.
+            values.commit(self.batch, tile, affine(0), values.fetch(self.batch, tile), zero)
             scales = self._weigh(attention, tile, peaks, totals)
             rescaled = [
                 emitter.math.apply("mul", FLOAT32, each, scales[at // len(places)])
@@ -223,16 +224,23 @@ class _Attending(Tiling):
         totals: Sequence[Value],
         sums: Sequence[Value],
     ) -> None:
-        emitter, remaining = self.emitter, iter(sums)
+        emitter, arithmetic, remaining = self.emitter, self.emitter.math, iter(sums)
+
+        def whole(value: Value) -> Value:
+            undefined = arithmetic.constant(math.nan, FLOAT32)
+            return arithmetic.select(is_empty, undefined, value) if self.schedule.parts == 1 else value
+
         block: list[Point] = []
         conditions = []
         for (row, _, row_inside), peak, total in zip(
             self.positions(self.rows, self.row_places), peaks, totals
         ):
+            # A row that is all masked has the weights exp(-inf + inf). Joining parts gives that by itself.
+            is_empty = arithmetic.apply("eq", FLOAT32, peak, arithmetic.constant(-math.inf, FLOAT32))
             for column, _, column_inside in columns:
                 block.append({**self.batch, **row, **column})
                 conditions.append(emitter.math.both(row_inside, column_inside))
-                emitter.give(attention.weighted, block[-1], next(remaining))
+                emitter.give(attention.weighted, block[-1], whole(next(remaining)))
             emitter.give(attention.peak, block[-1], peak)
-            emitter.give(attention.total, block[-1], total)
+            emitter.give(attention.total, block[-1], whole(total))
         write_stores(emitter, block, conditions)

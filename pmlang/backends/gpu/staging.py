@@ -133,14 +133,23 @@ class Stage:
         value, wide = self._emitter.value, self._emitter.math.wide
         return [wide(value(leaf, point)) for point in self._points(batch, tile) for leaf in self._leaves]
 
-    def commit(self, batch: Point, tile: Affine, copy: Affine, fetched: Sequence[Value]) -> list[Value]:
-        """Finish the operand from what `fetch` gave for this tile, and write it. Returns what it wrote."""
+    def commit(
+        self, batch: Point, tile: Affine, copy: Affine, fetched: Sequence[Value], filler: Value | None = None
+    ) -> list[Value]:
+        """Finish the operand from what `fetch` gave for this tile, and write it. Returns what it wrote.
+
+        A `filler` takes the place of the terms past the last.
+        """
         emitter, (along_terms, width), name = self._emitter, self._access, self.tensor.name
         remaining, values = iter(fetched), []
         for point in self._points(batch, tile):
             for leaf in self._leaves:
                 emitter.give(leaf, point, next(remaining))
             values.append(emitter.math.wide(emitter.value(self._operand, point)))
+        for at, value in enumerate(values):
+            term = tile * self._depth + self._pieces[at // width].term
+            if filler is not None and (inside := emitter.below(term, points(self._over))) is not None:
+                values[at] = emitter.math.select(inside, value, filler)
         texts = [f"u32({each})" if each.register == "bool" else each.text for each in values]
         for number, piece in enumerate(self._pieces):
             first = (copy * self._depth + piece.term) * self.row + piece.place
