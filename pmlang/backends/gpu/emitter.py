@@ -57,6 +57,8 @@ class Emitter:
         self.readers: dict[Tensor, Callable[[Affine], Value]] = {}  # for tensors in workgroup memory
         self.workgroup_memory: dict[str, str] = {}  # the type of each variable
         self._variables: dict[Atom, Value] = {}
+        # The variables that unravelling makes last as long as the position's own.
+        self._points: dict[tuple[Affine, tuple[Index, ...]], dict[Index, Affine]] = {}
 
     def source(self, threads: int) -> str:
         declarations, body = self.bindings.declare(self.shader.text(), bool(self.kernel.checks))
@@ -110,7 +112,11 @@ class Emitter:
         return [*subscripts, position][: len(extents)]
 
     def point(self, indices: Sequence[Index], position: Affine) -> dict[Index, Affine]:
-        return dict(zip(indices, self.unravel(position, [index.extent for index in indices])))
+        if (key := (position, tuple(indices))) not in self._points:
+            self._points[key] = dict(
+                zip(indices, self.unravel(position, [index.extent for index in indices]))
+            )
+        return dict(self._points[key])
 
     def _opaque(self, position: Affine) -> Affine:
         """With each remainder as a plain variable, which later divisions won't see through."""

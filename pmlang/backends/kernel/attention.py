@@ -150,8 +150,9 @@ def _group(program: Program, first: Statement, order: dict[Statement, int]) -> l
         if statement.write:
             break
         group.append(statement)
-        if not pending and sum(isinstance(each.body, Reduce) for each in group) >= 4:
-            return _with_view(program, group)
+        ops = [each.body.op for each in group if isinstance(each.body, Reduce)]
+        if not pending and len(ops) >= 4:
+            return _with_view(program, group) if ops[1] == "max" else []
         if statement.out in results:
             break
         for reader in program.consumers.get(statement.out, ()):
