@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import Affine, Const, Expr, Reduce, Site, Write, affine, box, build, ravel, unravel
-from pmlang.ir.dtypes import INT64, OPEN, DType
+from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType
 from pmlang.ir.primitives import PRIMITIVES, SEARCHES, accumulator_dtype
 from pmlang.lang.elaboration import Elaboration, is_array
 from pmlang.lang.expressions import Operation, func_op, index, index_op, var_index
@@ -49,6 +49,14 @@ def _extents(terms: Sequence[Term]) -> dict[Node, int]:
     return {each: extent for term in terms for each, extent in zip(term.domain, term.shape)}
 
 
+def _is_whole_ratio(operand: Any, run: Elaboration) -> bool:
+    """Whether a subscript is a float only through sizes that divide exactly, as in `i + n / 2`."""
+    if not isinstance(operand, Node) or operand in run.data_dependent:
+        return False
+    values = np.asarray(run.python(operand))
+    return values.dtype.kind == "f" and bool(np.all(values % 1 == 0))
+
+
 def _subscripts(
     run: Elaboration, node: Node, array: Any, shape: tuple[int, ...], extents: Mapping[Node, int]
 ) -> tuple[Affine, ...]:
@@ -63,6 +71,8 @@ def _subscripts(
             raise ShapeError(
                 f"{mention(operand)} has shape {term.shape}, so it needs a subscript to serve as one"
             )
+        if term.expr.dtype.kind == "f" and _is_whole_ratio(operand, run):
+            term = run.builder.cast(term, INT64)
         value = over(term, extents).expr
         if value.dtype.kind not in "iuO":
             raise DTypeError(f"a subscript must be an integer, but {mention(operand)} is {value.dtype}")
@@ -123,11 +133,27 @@ def _index_arithmetic(node: index_op, run: Elaboration) -> Term:
     return result if is_plain else run.builder.store(result)
 
 
+def _exponent(node: Node, base: Term, exponent: Term, run: Elaboration) -> Term:
+    """A Python integer that can be negative counts as a float, so that `2 ** -i` is a fraction."""
+    if not exponent.weak or exponent.expr.dtype.kind != "i" or base.expr.dtype.kind in "fc":
+        return exponent
+    known = build.as_affine(exponent.expr)
+    if known is not None:
+        least = known.low
+    elif node.args[1] in run.data_dependent:
+        return exponent
+    else:
+        least = int(np.min(run.python(node.args[1]), initial=0))
+    return replace(exponent, expr=build.cast(exponent.expr, FLOAT64)) if least < 0 else exponent
+
+
 def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
     builder = run.builder
     match op:
         case "pos":
             return terms[0]
+        case "pow" if len(terms) == 2:
+            terms = [terms[0], _exponent(node, terms[0], terms[1], run)]
         case "where":
             return builder.where(*terms)
         case "cast":

@@ -13,9 +13,9 @@ from pmlang.ir import Program
 from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index, index_op, var_index
-from pmlang.lang.feeds import ArraySpec, conform, find, resolve
+from pmlang.lang.feeds import ArraySpec, conform, find_result, resolve
 from pmlang.lang.node import Node, nodes_in
-from pmlang.lang.structure import uncollected
+from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.variables import as_dtype, output, placeholder, state, write
 
@@ -62,6 +62,16 @@ def default_outputs(graph: Node) -> list[str]:
     return [name for name, node in graph.nodes.items() if node not in read and not isinstance(node, plumbing)]
 
 
+def final_outputs(graph: Node) -> list[str]:
+    """The default outputs, less those that only pass a value from one layer to the next."""
+    names = default_outputs(graph)
+    if "outputs" in graph.kwargs:
+        return names
+    users = [node for node in reachable(graph) if not isinstance(node, Template)]
+    read = {each for node in users for each in nodes_in(node.args)}
+    return [name for name in names if graph[name].latest not in read] or names
+
+
 def shape_feeds(graph: Node, shapes: Mapping[str, Any], dtype: DType = FLOAT32) -> dict[Node, Any]:
     """Feeds that stand for `shapes`: a number for a size, and a shape or an array for a variable."""
     feeds = resolve(graph, shapes)
@@ -94,7 +104,7 @@ def to_program(
     keys = default_outputs(graph) if outputs is None else outputs
     if not keys:
         raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")
-    wanted = {key if isinstance(key, str) else run.path(key): find(graph, key) for key in keys}
+    wanted = {key if isinstance(key, str) else run.path(key): find_result(graph, key, given) for key in keys}
     updated = {run.path(node): node for node in descendants(graph) if isinstance(node, state) and node.writes}
     results = {
         name: run.builder.tensor_of(run.term(node.latest)) for name, node in (wanted | updated).items()

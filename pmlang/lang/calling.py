@@ -11,7 +11,7 @@ from typing import Any
 from pmlang.errors import FeedError
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index_op
-from pmlang.lang.feeds import find, resolve
+from pmlang.lang.feeds import find_result, resolve
 from pmlang.lang.node import Node
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.structure import uncollected
@@ -89,8 +89,9 @@ def run(
     named: Mapping[str, Any],
 ) -> Any:
     keys, is_bare = as_request(fetches, context)
-    nodes = [find(graph, key).latest for key in keys]
-    elaboration = Elaboration(graph, resolve(graph, context or {}, named))
+    feeds = resolve(graph, context or {}, named)
+    nodes = [find_result(graph, key, feeds) for key in keys]
+    elaboration = Elaboration(graph, feeds)
     if callback is not None:
         elaboration.watcher = partial(_watch, elaboration, callback)
     results = [elaboration.value(node) for node in nodes]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pmlang import lang
-from pmlang.errors import GraphError, ShapeError
+from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in, whole_number
 from pmlang.lang.scope import unlisted, user_source
@@ -43,8 +43,9 @@ class index(Node):
         for bound in (lbound, ubound, stride):
             if not isinstance(bound, int | Node) or (isinstance(bound, Node) and bound.domain):
                 text = lang.printer.mention(bound)
+                hint = "; for a triangle, go over the whole range and use pm.where" * isinstance(bound, Node)
                 raise GraphError(
-                    f"an index's bounds must be integers or scalar nodes, not {text}", user_source()
+                    f"an index's bounds must be integers or scalar nodes, not {text}{hint}", user_source()
                 )
         super().__init__(lbound, ubound, name=name, op_name="index", stride=stride, **kwargs)
         self.domain = (self,)
@@ -104,6 +105,20 @@ class Operation(Node):
     def op(self) -> str:
         return self.op_name.removeprefix(self.prefix)
 
+    def __bool__(self) -> bool:
+        return _as_condition(self.op, self.args)
+
+
+def _as_condition(op: str, operands: Sequence[Any]) -> bool:
+    """A node is true, but `max(x[i], 0)` and `a if x[i] > 0 else b` would then drop one side unseen."""
+    if op in ("lt", "le", "gt", "ge") and any(map(_is_element, nodes_in(operands))):
+        raise GraphError(
+            "a comparison of elements can't decide Python's if, and, or, not, max or min; "
+            "use pm.where, &, |, ~, pm.maximum or pm.minimum",
+            user_source(),
+        )
+    return True
+
 
 def _whole_shape(op: str, operands: Sequence[Any]) -> Shape | None:
     shapes = [each.dims if isinstance(each, Node) else getattr(each, "shape", ()) for each in operands]
@@ -129,7 +144,7 @@ class slice_op(Operation):
 
 
 class _Equality(slice_op):
-    """`a == b` with a domain. It is false as a Python condition, and joins its graph only once used."""
+    """`a == b` on elements. It is false as a Python condition, and joins its graph only once used."""
 
     def __bool__(self) -> bool:
         return False
@@ -147,6 +162,10 @@ class HostObject(Node):
         return not self.dims
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Node:
+        if isinstance(self, lang.variables.placeholder) and not self.holds_any_object:
+            raise DTypeError(
+                f"'{self.name}' can't be called; subscripts go in square brackets", user_source()
+            )
         return lang.host.call(self, *args, **kwargs)
 
     if not TYPE_CHECKING:  # it would hide misspellings from type checkers too
@@ -185,6 +204,9 @@ class func_op(HostObject):
     def holds_any_object(self) -> bool:
         return not self.is_operator or not self.dims
 
+    def __bool__(self) -> bool:
+        return _as_condition(self.op_name, self.args)
+
 
 def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:
     """The node for one use of a Python operator."""
@@ -206,11 +228,18 @@ def _is_index_arithmetic(operand: Any) -> bool:
 
 def compared(node: Node, other: object) -> Node | bool:
     """`node == other`, where they are not the same object."""
-    has_domain = node.domain or (isinstance(other, Node) and other.domain)
-    if not has_domain or not isinstance(other, Node | numbers.Number):
+    if isinstance(other, Node):
+        compares_values = _is_element(node) or _is_element(other)
+    else:
+        compares_values = isinstance(other, numbers.Number | np.ndarray) and type(node) is not Node
+    if not compares_values:
         return False
     with unlisted():
         return _Equality("eq", node, other)
+
+
+def _is_element(node: Node) -> bool:
+    return bool(node.domain) or isinstance(node, var_index | lang.reductions.GroupNode)
 
 
 class var_index(Node):

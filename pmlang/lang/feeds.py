@@ -11,7 +11,7 @@ import numpy as np
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
 from pmlang.ir.dtypes import Array, DType, convert, is_numeric
 from pmlang.lang.node import Node
-from pmlang.lang.variables import Writable, placeholder, state
+from pmlang.lang.variables import Writable, output, placeholder, state
 
 
 class ForeignNodeError(GraphError, RuntimeError):
@@ -48,6 +48,15 @@ def find(graph: Node, key: object) -> Node:
     raise UnknownNameError.among(key, graph.nodes, f"the graph '{graph.name}' has no node")
 
 
+def find_result(graph: Node, key: object, feeds: Mapping[Node, Any]) -> Node:
+    """The last version of a node whose value is asked for."""
+    node = find(graph, key)
+    if isinstance(node, output) and not node.writes and node not in feeds:
+        advice = f"assign to its elements, as in {node.name}[i] = ..., or use {node.name}.write(...)"
+        raise GraphError(f"the output '{node.name}' is never written; {advice}", node.source)
+    return node.latest
+
+
 def resolve(graph: Node, *contexts: Mapping[Any, Any]) -> dict[Node, Any]:
     """Values by node. Feeding an output or a temp replaces its last version."""
     feeds: dict[Node, Any] = {}
@@ -57,6 +66,8 @@ def resolve(graph: Node, *contexts: Mapping[Any, Any]) -> dict[Node, Any]:
             node = node.latest if isinstance(node, Writable) and not isinstance(node, state) else node
             if node in feeds:
                 raise FeedError(f"'{node.name}' is given a value twice")
+            if isinstance(value, Node) and node.dims:
+                raise FeedError(f"'{node.name}' takes numbers, and is given the node '{value.name}'")
             feeds[node] = value
     return feeds
 

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+import numpy as np
+
+from pmlang.errors import GraphError
 from pmlang.lang.expressions import Operation
+from pmlang.lang.node import Node
+from pmlang.lang.scope import user_source
 from pmlang.lang.variables import as_dtype
 
 
@@ -41,6 +46,8 @@ class clip(NonLinear):
     """`x` limited to a range. Either end may be None."""
 
     def __init__(self, minval: Any, maxval: Any, x: Any, name: str | None = None, **kwargs: Any) -> None:
+        if isinstance(minval, Node) and minval.dims and not isinstance(x, Node) and not np.ndim(x):
+            raise GraphError("clip takes its limits first: pm.clip(low, high, x)", user_source())
         self._apply(x, minval, maxval, name=name, **kwargs)
 
 

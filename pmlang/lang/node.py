@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
 from pmlang import lang
-from pmlang.errors import GraphError, ShapeError, Source
+from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, Source
 from pmlang.lang.children import Children
-from pmlang.lang.scope import SCOPE, user_source
+from pmlang.lang.scope import SCOPE, is_users_call, user_source
 
 if TYPE_CHECKING:
     from pmlang.lang.expressions import index
@@ -61,8 +61,8 @@ class Node:
         value: Any = None,
         **kwargs: Any,
     ) -> None:
-        if name is not None and not isinstance(name, str):
-            raise GraphError(f"a node's name must be a string, not {name!r}", user_source())
+        if name is not None:
+            _require_text(name)
         self.args: tuple[Any, ...] = map_nodes(_as_operand, args) if self._reads_operands else args
         self.kwargs: dict[str, Any] = kwargs
         self.dependencies: list[Node] = [*(dependencies or ()), *SCOPE.dependencies]
@@ -94,6 +94,7 @@ class Node:
 
     def set_name(self, name: str) -> Self:
         """Rename in place, keeping the node's position in its graph."""
+        _require_text(name)
         before = self._name, self.is_named
         self._name, self.is_named = name, True
         try:
@@ -145,7 +146,7 @@ class Node:
 
     def run(
         self,
-        fetches: str | Node | Sequence[str | Node],
+        fetches: str | Node | Sequence[str | Node] | None = None,
         context: Mapping[Any, Any] | None = None,
         /,
         *,
@@ -153,13 +154,16 @@ class Node:
         **values: Any,
     ) -> Any:
         """Evaluate one node or several, given values for others by name or by node."""
+        if fetches is None and (fetches := values.pop("fetches", None)) is None:
+            raise FeedError('say what to fetch first, as in graph("y", x=...)', user_source())
+        if context is None and "context" in values and "context" not in self.nodes:
+            context = values.pop("context")
+        return self._run(fetches, context, callback, values)
+
+    def _run(self, fetches: Any, context: Any, callback: Any, values: Mapping[str, Any]) -> Any:
         return lang.calling.run(self, fetches, context, callback, values)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "fetches" in kwargs and not args:
-            args = (kwargs.pop("fetches"),)
-        if "context" in kwargs and len(args) == 1 and "context" not in self.nodes:
-            args = (*args, kwargs.pop("context"))
         return self.run(*args, **kwargs)
 
     def __enter__(self) -> Self:
@@ -179,12 +183,30 @@ class Node:
         raise GraphError(message, user_source())
 
     def __iter__(self) -> Iterator[Node]:
+        if self._children and not self.dims:
+            raise DTypeError(f"'{self.name}' is a graph, whose children are in .nodes", user_source())
         if not self.dims or not isinstance(self.dims[0], int):
-            raise TypeError(f"'{self.name}' can't be unpacked, because its length isn't a known number")
+            message = f"'{self.name}' can't be unpacked, because its length isn't a known number"
+            raise DTypeError(f"{message}; to go over it, use pm.index and pm.sum", user_source())
         return (lang.expressions.element(self, position) for position in range(self.dims[0]))
 
     def __bool__(self) -> bool:
         return True
+
+    def _refuse_number(self) -> NoReturn:
+        message = f"{lang.printer.mention(self)} has no value until the graph is called"
+        raise DTypeError(
+            f"{message}; use pm.index for a range, and pm's functions, not math's", user_source()
+        )
+
+    __index__ = __float__ = _refuse_number
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # NumPy would take a node for one opaque element, so that np.dot(x, x) meant x * x.
+        if is_users_call() and function not in (np.shape, np.ndim):
+            message = f"np.{function.__name__} needs values, and {lang.printer.mention(self)} is a formula"
+            raise DTypeError(f"{message}; use pm's functions and reductions", user_source())
+        return function.__wrapped__(*args, **kwargs)
 
     __hash__ = object.__hash__
 
@@ -220,6 +242,16 @@ class Node:
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __neg__, __invert__, __abs__ = _operator("neg"), _operator("invert"), _operator("abs")
     __ne__ = _operator("ne")  # type: ignore[assignment]
+
+
+def _require_text(name: object) -> None:
+    if not isinstance(name, str):
+        raise GraphError(f"a node's name must be a string, not {name!r}", user_source())
+
+
+def require_graph(graph: object, taker: str) -> None:
+    if not isinstance(graph, Node):
+        raise DTypeError(f"{taker} takes a graph, not a {type(graph).__name__}", user_source())
 
 
 def _as_operand(node: Node) -> Node:

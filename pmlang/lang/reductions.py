@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from pmlang import lang
@@ -24,17 +24,24 @@ class GroupNode(Node):
     def __init__(
         self,
         indices: index | Sequence[index],
-        expr: Any,
+        expr: Any = None,
         name: str | None = None,
         dtype: Any = None,
         **kwargs: Any,
     ) -> None:
         op_name = type(self).__name__
-        over = [indices] if isinstance(indices, Node) else list(indices)
+        is_listed = isinstance(indices, Iterable) and not isinstance(indices, Node)
+        over: list[Any] = list(indices) if is_listed else [indices]
+        usage = f"write pm.{op_name}([i], x[i])"
+        if op_name in ("max", "min"):
+            usage += f", or for two values pm.{op_name}imum(a, b)"
         for each in over:
             if not isinstance(each, index):
                 message = f"{op_name} reduces over indices, and {lang.printer.mention(each)} isn't one"
-                raise GraphError(message, user_source())
+                raise GraphError(f"{message}; {usage}", user_source())
+        is_pair = op_name in ("max", "min") and not is_listed and over[0] not in set(domain_of([expr]))
+        if expr is None or is_pair:
+            raise GraphError(f"{op_name} needs an expression of its indices; {usage}", user_source())
         if len(set(over)) != len(over):
             raise GraphError(f"{op_name} is given the same index twice", user_source())
         if self.takes_one_index and len(over) != 1:

@@ -65,6 +65,11 @@ def detached() -> Iterator[None]:
         yield
 
 
+def is_users_call() -> bool:
+    """Whether the function that asks was called by code that isn't pmlang's."""
+    return not sys._getframe(2).f_code.co_filename.startswith(_PACKAGE)
+
+
 def user_source() -> Source | None:
     """The innermost line on the stack that isn't pmlang's."""
     frame: FrameType | None = sys._getframe(1) if SCOPE.has_source else None

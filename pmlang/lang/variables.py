@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pmlang import lang
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError
 from pmlang.ir.dtypes import DType, is_numeric
 from pmlang.lang import node as nodes
 from pmlang.lang.expressions import HostObject, as_subscripts, domain_of, index, is_scalar_access
-from pmlang.lang.node import Node, Shape, enclosing_graph, show_shape
+from pmlang.lang.node import Node, Shape, Size, enclosing_graph, show_shape
 from pmlang.lang.scope import unlisted, user_source
 
 
@@ -96,6 +97,9 @@ class input(placeholder):
 
     def __init__(self, name: str | None = None, shape: Any = None, **kwargs: Any) -> None:
         super().__init__(name, shape=shape, **kwargs)
+
+    def write(self, value: Any) -> None:
+        self[()] = value  # refuses, in the user's terms
 
 
 class Writable(placeholder):
@@ -233,13 +237,23 @@ class write(Node):
 def _take_shape(target: Writable, source: Any, subscripts: Sequence[Any]) -> None:
     if target.has_shape or isinstance(target, state):
         return
-    if subscripts and all(isinstance(each, index) for each in subscripts):
+    if not all(isinstance(each, index) or each == 0 for each in subscripts):
+        access = lang.printer.access_text(target, subscripts)
+        raise ShapeError(
+            f"{access} doesn't tell how large '{target.name}' is; give it a shape=", user_source()
+        )
+    if domain_of(subscripts):
         with unlisted():
-            target.set_shape(
-                [i.extent if (i.lbound, i.stride) == (0, 1) else i.ubound + 1 for i in subscripts]
-            )
+            target.set_shape([_reach(each) if isinstance(each, index) else 1 for each in subscripts])
     elif not subscripts and (shape := source.dims if isinstance(source, Node) else np.shape(source)):
         target.set_shape(shape)
+
+
+def _reach(i: index) -> Size:
+    """The length of the shortest axis that an index fits."""
+    if (i.lbound, i.stride) == (0, 1):
+        return i.extent
+    return (i.lbound if isinstance(i.stride, int) and i.stride < 0 else i.ubound) + 1
 
 
 def scatter_add(target: Writable, subscripts: Sequence[Any], value: Any) -> write:

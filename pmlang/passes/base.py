@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pmlang.lang.node import Node
+from pmlang.lang.node import Node, require_graph
 from pmlang.lang.structure import copy_graph, uncollected
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.elements import attach_elements
@@ -45,6 +45,7 @@ class Pass:
 
     @uncollected()
     def __call__(self, graph: Node, ctx: Any = None) -> Any:
+        require_graph(graph, type(self).__name__)
         if ctx is not None or self.ctx is None:
             self.ctx = {} if ctx is None else ctx
         walks = [name for name in ("apply_pass", "finalize_pass") if self._overrides(name)]

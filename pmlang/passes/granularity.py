@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, ShapeError
+from pmlang.errors import DTypeError, FeedError, ShapeError
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration, is_python_number
 from pmlang.lang.expressions import OPERATORS, func_op, index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, as_size, require_fixed
-from pmlang.lang.node import Node, map_nodes, nodes_in
+from pmlang.lang.node import Node, is_numeric, map_nodes, nodes_in, require_graph
+from pmlang.lang.scope import user_source
 from pmlang.lang.structure import copy_graph, reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.transformations import Transformation
@@ -34,7 +35,8 @@ class NormalizeGraph(Pass):
 
     def __init__(self, shapes: Mapping[str, Any] | None = None, debug: bool = False) -> None:
         super().__init__(debug=debug)
-        self.shapes = dict(shapes or {})
+        _refuse_graph(shapes, 'NormalizeGraph({"n": 3})')
+        self.shapes = {getattr(key, "name", key): value for key, value in dict(shapes or {}).items()}
 
     def package_pass(self, node: Node, ctx: Any) -> Node:
         if isinstance(node, LoweredGraph):
@@ -52,12 +54,14 @@ class Lower(Pass):
 
     def __init__(self, supported_ops: Collection[str] | None = None, debug: bool = False) -> None:
         super().__init__(debug=debug)
+        _refuse_graph(supported_ops, "Lower({})")
         self.supported_ops = frozenset(
             [supported_ops] if isinstance(supported_ops, str) else supported_ops or ()
         )
 
     @uncollected()
     def __call__(self, graph: Node, ctx: Any = None) -> Any:
+        require_graph(graph, "Lower")
         copy = copy_graph(graph)
         if isinstance(copy, LoweredGraph):
             return copy
@@ -75,6 +79,24 @@ class Lower(Pass):
         return isinstance(node, Template) and node.op_name in self.supported_ops
 
 
+def _refuse_graph(settings: object, example: str) -> None:
+    if isinstance(settings, Node):
+        raise DTypeError(f"make the pass first, then call it: {example}(graph)", user_source())
+
+
+def _as_described(variable: Node, value: Any) -> Any:
+    """A value from `shapes` as a number, an array or a shape, or None if it tells nothing."""
+    is_sequence = isinstance(value, tuple | list)
+    if isinstance(variable, parameter):
+        return None if isinstance(value, tuple) and value in ((), (1,)) else value
+    if is_sequence and not all(isinstance(each, int | np.integer) for each in value):
+        return np.asarray(value)
+    is_length = (
+        len(variable.dims) == 1 and not is_numeric(variable.dims) and isinstance(value, int | np.integer)
+    )
+    return (value,) if is_length else value
+
+
 def _require_same_sizes(graph: LoweredGraph, shapes: Mapping[str, Any]) -> None:
     for name, variable in graph.table.variables.items():
         if name in shapes and variable.fixed is not None:
@@ -88,7 +110,8 @@ def _require_same_sizes(graph: LoweredGraph, shapes: Mapping[str, Any]) -> None:
 def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
     """Replace every size in a graph by its number, in place."""
     given = {name: value for name, value in shapes.items() if isinstance(graph.nodes.get(name), placeholder)}
-    feeds = shape_feeds(graph, given)
+    given = {name: _as_described(graph.nodes[name], value) for name, value in given.items()}
+    feeds = shape_feeds(graph, {name: value for name, value in given.items() if value is not None})
     sizes = Elaboration(graph, feeds)
     nodes = reachable(graph)
     for node, value in feeds.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.files import PathLike
-from pmlang.lang.node import Node
+from pmlang.lang.node import Node, require_graph
 from pmlang.lang.structure import Record, Ref, flatten, uncollected
 from pmlang.lang.template import Template
 from pmlang.passes.lowering import LoweredGraph
@@ -21,6 +21,7 @@ from pmlang.proto.values import ValueWriter
 
 def pb_store(graph: Node, directory: PathLike, outname: str | None = None) -> Path:
     """Write `directory/NAME.srdfg`, where NAME is the graph's, or `directory/outname`. Returns the path."""
+    require_graph(graph, "pb_store")
     if outname is None and (Path(graph.name).name != graph.name or "\0" in graph.name):
         raise GraphError(f"the graph's name '{graph.name}' can't be a file's; give pb_store an outname")
     path = Path(directory) / (outname or f"{graph.name}.srdfg")

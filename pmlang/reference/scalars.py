@@ -55,6 +55,8 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
     dtype, weak = _widened(primitive.operand_type([each.type for each in operands]), operands)
     if opcode in ("sum", "prod"):
         dtype = accumulator_dtype(primitive.name, dtype)
+    if opcode == "pow" and weak and (operands[1].array < 0).any():  # as in Python, 10 ** -3 is a fraction
+        dtype = np.dtype("float64")
     return Values(
         np.asarray(primitive.compute(*(each.array.astype(dtype, copy=False) for each in operands))), weak
     )
@@ -91,7 +93,7 @@ class ScalarRun:
 
     def give(self, rows: Array, values: Values) -> None:
         """Set the values of some rows, which are then not computed."""
-        self._words[rows], self._types[rows] = to_words(values.array), values.type_code
+        self._types[rows], self._words[rows] = values.type_code, to_words(values.array)
         self._causes[rows], self._given[rows] = 0, True
         self._has_cuts = self._has_cuts or bool((self._table.opcodes[rows] >= len(LEAVES)).any())
 

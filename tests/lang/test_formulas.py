@@ -1,5 +1,6 @@
 """Each formula must give its value at every granularity, stored and reloaded, and on every target."""
 
+import math
 import tracemalloc
 from types import SimpleNamespace
 
@@ -68,6 +69,15 @@ CASES = {
     "index product": (lambda v: v.x[(v.a + 1) * v.b], [[1, 2], [1, 3]]),
     "at most": (lambda v: v.x[v.i] <= 2, [True, True, False, False]),
     "equality": (lambda v: v.x[v.i] == 2, [False, True, False, False]),
+    "equality of one element": (lambda v: pm.where(v.x[0] == 1, v.x[v.i], 0), X),
+    "equality of two elements": (lambda v: (v.x[1] == v.M[0, 1]) * v.x[v.i], X),
+    "equality of a sum": (lambda v: (pm.sum([v.i], v.x[v.i]) == 10) * v.x[v.i], X),
+    "equality of a parameter": (lambda v: (v.p == 8) * v.x[v.i], X),
+    "equality of a whole array": (lambda v: pm.where(v.x == 2, v.x, 0), [0, 2, 0, 0]),
+    "negative power of an index": (lambda v: v.x[v.i] * 2**-v.i, X / [1, 2, 4, 8]),
+    "negative power of a parameter": (lambda v: v.x[v.i] * v.p**-1, X / 8),
+    "negative power of integers": (lambda v: (v.ids[v.i] + 1) ** -1, [1 / 4, 1, 1, 1 / 3]),
+    "half of a size": (lambda v: v.x[v.a + v.p / 4] * pm.sum([pm.index(1, v.p)], 1), [24, 32]),
     "booleans count": (lambda v: (v.x[v.i] > 1) + (v.x[v.i] > 3), [0, 1, 1, 2]),
     "reflected division": (lambda v: v.p / v.x[v.i], 8 / X),
     "constant subscript": (lambda v: v.x[v.i] * v.x[1], [2, 4, 6, 8]),
@@ -188,6 +198,24 @@ def test_every_target(case, target):
         (lambda v: pm.reshape(v.x, (3, -1)), ValueError, "can't be reshaped"),
         (lambda v: pm.sum([v.i + 1], v.x[v.i]), ValueError, "isn't one"),
         (lambda v: v.x.__setitem__(0, 1), ValueError, "read-only"),
+        (lambda v: max(v.x[v.i], 0), ValueError, "pm.maximum"),
+        (lambda v: 0 < v.x[v.i] < 4, ValueError, "can't decide"),
+        (lambda v: 1 if v.i > 0 else 0, ValueError, "pm.where"),
+        (lambda v: 1 if v.x[0] > v.x[1] else 0, ValueError, "pm.where"),
+        (lambda v: np.dot(v.x, v.x), TypeError, "np.dot needs values"),
+        (lambda v: math.exp(v.x[v.i]), TypeError, "no value until"),
+        (lambda v: range(v.p), TypeError, "pm.index"),
+        (lambda v: v.x(v.i), TypeError, "square brackets"),
+        (lambda v: pm.sum(v.x, axis=0), ValueError, r"pm.sum\(\[i\], x\[i\]\)"),
+        (lambda v: pm.sum(0, v.x), ValueError, "0 isn't one"),
+        (lambda v: pm.max(v.i, 0), ValueError, "pm.maximum"),
+        (lambda v: pm.clip(v.x[v.i], 0, 1), ValueError, "limits first"),
+        (lambda v: pm.temp("t").__setitem__(1, v.x[0]), ValueError, "give it a shape"),
+        (lambda v: pm.scatter_add(pm.temp("t"), [v.ids[v.i]], 1), ValueError, "give it a shape"),
+        (lambda v: pm.relu(v.x), TypeError, r"relu\(inp, out\): missing"),
+        (lambda v: pm.relu(v.s, v.x), ValueError, "'x' is read-only"),
+        (lambda v: pm.leaky_relu(v.x, v.s, alhpa=0.5), TypeError, "did you mean 'alpha'"),
+        (lambda v: pm.softmax(v.M, pm.temp(), dim=1), TypeError, "did you mean 'axis'"),
         (lambda v: pm.cast("real", v.x), TypeError, "not an element type"),
     ],
 )
@@ -216,6 +244,26 @@ def test_a_lowered_gather_checks_its_range():
     lowered = pm.Lower({})(build(lambda v: v.x[v.n[v.i]]))
     with pytest.raises(IndexError, match="position -7"):
         lowered("y", FEEDS)
+
+
+def test_an_output_that_is_never_written_is_refused():
+    with pm.Node(name="g") as graph:
+        pm.output("y", shape=2)
+    for call in (lambda: graph("y"), lambda: pm.compile(graph, ["y"], target="reference")()):
+        with pytest.raises(pm.GraphError, match="'y' is never written"):
+            call()
+
+
+def test_a_first_write_gives_an_output_its_shape():
+    with pm.Node(name="g") as graph:
+        x, down = pm.input("x", shape=4), pm.index(3, 0, -1)
+        pm.output("column")[down, 0] = x[down]
+    check(graph("column", x=X), X[:, None])
+
+
+def test_an_array_of_another_length_is_refused():
+    with pytest.raises(pm.ShapeError, match=r"'x' has shape \(4,\), and is given an array of shape \(6,\)"):
+        build(lambda v: v.x[v.i])("y", x=np.ones(6))
 
 
 def test_a_misspelt_attribute_of_an_array_is_an_error():

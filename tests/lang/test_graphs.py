@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pmlang as pm
+from pmlang.lang.binding import final_outputs
 from tests.learners import regression, regression_step
 
 
@@ -171,3 +172,39 @@ def test_runaway_nesting_is_refused():
 
     with pytest.raises(pm.LimitError, match="nest more than"):
         forever(pm.input("x"))
+
+
+@pytest.mark.parametrize("lowered", [False, True])
+def test_fetches_and_context_may_be_keywords(lowered):
+    graph = pm.Lower({})(pm.NormalizeGraph({"m": 2})(regression())) if lowered else regression()
+    feeds = {"x": np.array([1.0, 2]), "y": 0.5, "w": np.array([3.0, 4])}
+    for call in (graph, graph.run):
+        np.testing.assert_allclose(call(fetches="w", context=feeds), regression_step(**feeds))
+    with pytest.raises(pm.FeedError, match="what to fetch"):
+        graph(**feeds)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda graph: graph("w", x=graph["w"]), "given the node 'w'"),
+        (lambda graph: graph["x"].set_name(3), "must be a string"),
+        (list, r"children are in \.nodes"),
+        (pm.Lower, r"Lower\(\{\}\)\(graph\)"),
+        (pm.NormalizeGraph, "make the pass first"),
+        (lambda graph: pm.CountNodes()(graph.name), "takes a graph, not a str"),
+        (lambda graph: pm.pb_store(".", graph), "takes a graph, not a str"),
+        (lambda graph: pm.FuseOps(["Conv", "Relu"]), "list of chains"),
+    ],
+)
+def test_a_misused_graph_is_explained(misuse, words):
+    with pytest.raises(pm.PmlangError, match=words):
+        misuse(regression())
+
+
+def test_final_outputs_leave_out_those_between_layers():
+    with pm.Node(name="g") as graph:
+        hidden, result = pm.output("hidden"), pm.output("result")
+        pm.relu(pm.input("x", shape=3), hidden)
+        pm.softmax(hidden, result)
+    assert final_outputs(graph) == ["result"]

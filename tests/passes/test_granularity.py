@@ -151,3 +151,26 @@ def test_a_lowering_past_the_limit_is_refused_with_its_count():
         pm.matmul(pm.input("a", shape=(2000, 2000)), pm.input("b", shape=(2000, 2000)), pm.output("c"))
     with pytest.raises(pm.LimitError, match=r"about 16,0\d\d,000,000 operations.*Lower\(\['matmul'\]\)"):
         lower(graph)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        lambda graph: {graph["m"]: 3},
+        lambda graph: {"x": 3},
+        lambda graph: {"x": [0.5, 1, 2]},
+        lambda graph: {"x": (3,), "y": (1,), "mu": (1,)},
+    ],
+)
+def test_sizes_are_described_in_any_natural_way(shapes, rng):
+    graph, feeds = regression(), {"x": rng.random(3), "y": 0.5, "w": rng.random(3)}
+    lowered = pm.Lower({})(pm.NormalizeGraph(shapes(graph))(graph))
+    np.testing.assert_allclose(lowered("w", feeds), regression_step(**feeds))
+
+
+def test_a_negative_power_of_a_fed_integer_is_a_fraction():
+    with pm.Node(name="g") as graph:
+        (10 ** -pm.parameter("digits")).set_name("step")
+    compiled = pm.compile(graph, ["step"], target="cpu")
+    for value in (graph("step", digits=3), lower(graph)("step", digits=3), compiled(digits=3)["step"]):
+        assert value == pytest.approx(1e-3)

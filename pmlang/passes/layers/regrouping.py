@@ -73,6 +73,8 @@ class FuseOps(Pass):
 
     def __init__(self, sequences: Sequence[Sequence[str]], pad_conv_constraint: bool = False) -> None:
         super().__init__()
+        if any(isinstance(each, str) for each in sequences):
+            raise GraphError('FuseOps takes a list of chains, such as [["Conv", "Relu"]]')
         self.sequences = sorted(
             ([_op_names(name) for name in names] for names in sequences if len(names) > 1),
             key=len,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -82,15 +82,7 @@ class LoweredGraph(Node):
             counts[OPCODES[code].op_name] += count
         return counts + Counter(node.op_name for node in self.nodes.whole.values())
 
-    def run(
-        self,
-        fetches: str | Node | Sequence[str | Node],
-        context: Mapping[Any, Any] | None = None,
-        /,
-        *,
-        callback: Callable[..., Any] | None = None,
-        **values: Any,
-    ) -> Any:
+    def _run(self, fetches: Any, context: Any, callback: Any, values: Mapping[str, Any]) -> Any:
         """Nodes go by their lowered names. A whole array may be fed or fetched by its own name too."""
         if callback is not None:  # it wants a node for each step
             return lowering.unpacking.call_as_nodes(self, fetches, context, callback, values)

@@ -41,7 +41,7 @@ class RowBuilder:
     def references(self, operand: Operand) -> Array:
         if not isinstance(operand, Values):
             return operand
-        words, code = to_words(operand.array), operand.type_code
+        code, words = operand.type_code, to_words(operand.array)
         if words.size == 1:
             key = code, words.item()
             if key not in self._single_constants:
