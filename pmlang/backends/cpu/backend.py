@@ -20,6 +20,7 @@ from pmlang.backends.cpu.objects import compiled
 from pmlang.backends.cpu.render import render_function, share_of
 from pmlang.backends.cpu.rewrites import (
     with_absent_rows_skipped,
+    with_idle_axes_folded,
     with_joined_axes,
     with_phases,
     without_cases,
@@ -71,7 +72,7 @@ class CpuBackend:
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         self._refuse_types(kernel)
-        kernel = operands.with_ordered_terms(with_phases(kernel), packer)
+        kernel = operands.with_ordered_terms(with_phases(with_idle_axes_folded(kernel)), packer)
         packed = operands.packable(nests_of(kernel)[0], packer)
         return (
             operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)

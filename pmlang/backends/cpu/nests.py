@@ -102,7 +102,11 @@ def is_inside(load: Load) -> bool:
 
 def _stands_alone(expr: Expr, is_guarded: bool) -> bool:
     read = loads(expr)
-    if not read or expr.can_fail or any(isinstance(each, Reduce) for each in postorder(expr)):
+    if (
+        not read
+        or (expr.can_fail and is_guarded)
+        or any(isinstance(each, Reduce) for each in postorder(expr))
+    ):
         return False
     is_table = any(each.indices == expr.indices for each in read) or points(expr.indices) <= MAX_GROWTH * sum(
         each.size for each in {load.tensor for load in read}

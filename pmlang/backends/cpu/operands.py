@@ -41,6 +41,8 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
     inner = nest.reduction.over[-1] if nest.reduction else None
     if inner and inner not in operand.indices:
         return False
+    if operand.can_fail and (isinstance(operand, Load) or is_free_padding(operand, nest, along)):
+        return False
     if not isinstance(operand, Load) and not is_free_padding(operand, nest, along):
         return reuse >= _REUSE_OF_COMPUTED
     if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:

@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pmlang.backends.cpu.costs import TINY, cases_of
-from pmlang.backends.cpu.nests import nests_of, padding_test
+from pmlang.backends.cpu.nests import is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.kernel.form import Kernel, Store, points, position_in
 from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
 from pmlang.ir.dtypes import BOOL
+from pmlang.ir.traverse import loads
 
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
+
+
+def with_idle_axes_folded(kernel: Kernel) -> Kernel:
+    """out[ids[i]] += x[i, k] -> out[ids[i]] += sum(k, x[i, k]), which stays in registers."""
+    store = kernel.stores[0]
+    idle = tuple(axis for axis in kernel.axes if axis not in store.position.indices | store.guard.indices)
+    if (
+        len(kernel.stores) > 1
+        or not store.combine
+        or not idle
+        or any(isinstance(each, Reduce) for each in kernel.parts)
+    ):
+        return kernel
+    if store.guard is not build.TRUE and (
+        store.value.can_fail or not all(map(is_inside, loads(store.value)))
+    ):
+        return kernel  # a reduction is evaluated whatever the guard
+    folded = replace(store, value=Reduce(store.combine, idle, store.value))
+    return Kernel(tuple(axis for axis in kernel.axes if axis not in idle), (folded,), kernel.label)
 
 
 def with_phases(kernel: Kernel) -> Kernel:

@@ -90,6 +90,19 @@ def test_an_absent_row_times_an_infinite_weight_is_nan(rng):
         np.testing.assert_allclose(executable(feeds)["y"], graph("y", feeds), rtol=1e-5)
 
 
+def test_the_gradients_of_a_gathered_product(rng):
+    with pm.Node(name="gathered") as graph:
+        x, w = pm.input("x", shape=(90, 19)), pm.input("w", shape=(3, 19, 26))
+        ids, (r, o, t, c) = pm.input("ids", shape=(70, 3)), pm.indices(70, 26, 3, 19)
+        y = pm.sum([t, c], pm.where(ids[r, t] >= 0, x[ids[r, t], c], 0) * w[t, c, o])
+        pm.output("loss").write(pm.sum([r, o], pm.sin(y)))
+    feeds = {"x": rng.random((90, 19)), "w": rng.random((3, 19, 26)), "ids": rng.integers(-9, 20, (70, 3))}
+    graph, names = pm.grad(graph, "loss", ["x", "w"]), ["x_grad", "w_grad"]
+    ours, theirs = (pm.compile(graph, names, target=each)(feeds) for each in ("cpu", "reference"))
+    for name in names:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-10)
+
+
 def two_convolutions(rng, size, pad):
     x = rng.standard_normal((2, 32, *size), np.float32)
     weights = [rng.standard_normal(shape, np.float32) / 17 for shape in [(35, 32, 3, 3), (33, 35, 3, 3)]]
