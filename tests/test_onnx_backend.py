@@ -43,20 +43,22 @@ def outcome(case, target):
     return "passed"
 
 
-def check_cases(cases, target, least_share):
+def check_cases(cases, target, least_passed):
     outcomes = {case.name: outcome(case, target) for case in cases}
     assert [name for name, result in outcomes.items() if result == "wrong"] == []
-    assert list(outcomes.values()).count("passed") >= least_share * len(cases)
+    assert list(outcomes.values()).count("passed") >= least_passed
 
 
 def test_every_fifth_node_case():
-    check_cases(plain_tensor_cases()[::5], "reference", 0.9)
+    cases = plain_tensor_cases()[::5]
+    check_cases(cases, "reference", 0.9 * len(cases))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "least_share"), [("reference", 0.93), ("cpu", 0.93), ("gpu", 0.75)])
-def test_all_node_cases(target, least_share):
-    check_cases(plain_tensor_cases(), target, least_share)
+@pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
+def test_all_node_cases(target):
+    """The count is that of onnx 1.24, and of lavapipe for the GPU."""
+    check_cases(plain_tensor_cases(), target, 1858)
 
 
 def model_of(text):

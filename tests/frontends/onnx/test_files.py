@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -367,6 +369,14 @@ def test_sizes_are_fixed_only_if_the_import_needs_them(shapes, tmp_path):
     assert from_onnx_as_needed(path, shapes)["y"].dims == (3,)
     onnx.save(model_of(VECTOR + "{ y = Neg(x) }"), path)
     assert from_onnx_as_needed(path, shapes)("y", x=floats(1, 2)).tolist() == [-1, -2]
+
+
+def test_the_command_line_follows_its_own_advice(tmp_path):
+    onnx.save(model_of(VECTOR + "{ y = Squeeze(x) }"), tmp_path / "m.onnx")
+    command = [sys.executable, "-m", "pmlang", "run", tmp_path / "m.onnx", "-i", "x=[1,2]", "--target", "cpu"]
+    assert "--shape n=N" in subprocess.run(command, capture_output=True, text=True).stderr
+    subprocess.run([*command, "--shape", "n=2", "-o", tmp_path / "y.npz"], check=True)
+    assert np.load(tmp_path / "y.npz")["y"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("target", TARGETS)
