@@ -37,10 +37,12 @@ def dense_body(
     shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, define: Define
 ) -> Expr | None:
     """The written tensor's element at `box(shape)`, or None for a real scatter."""
+    points, size = math.prod(index.extent for index in axes), math.prod(shape)
+    if points == 0:
+        return _base(write, shape)
     if any(each.can_fail for each in write.subscripts) or isinstance(body, Reduce):
         return None
-    points, size = math.prod(index.extent for index in axes), math.prod(shape)
-    if points == 0 or size == 0 or write.guard is build.FALSE:
+    if size == 0 or write.guard is build.FALSE:
         return _base(write, shape)
     addressed = frozenset().union(*(each.indices for each in write.subscripts))
     if write.combine is None and not any(each.can_fail for each in (body, write.guard)):

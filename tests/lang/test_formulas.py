@@ -125,6 +125,8 @@ CASES = {
         writing((lambda v: v.i, lambda v: v.s[v.i] + 1), (lambda v: 0, lambda v: v.s[3])),
         [9, 7, 8, 9],
     ),
+    "empty write past the end": (over(4, 3)(lambda v, k: (v.s.__setitem__(k, v.x[k]), v.s)[1]), X + 4),
+    "empty scatter": (over(0, -1)(lambda v, k: (pm.scatter_add(v.s, [v.ids[k]], 1), v.s)[1]), X + 4),
     "last write wins": (writing((lambda v: v.i // 2, lambda v: v.x[v.i])), [2, 4, 7, 8]),
     "scatter": (writing((lambda v: v.ids[v.i], lambda v: v.x[v.i])), [3, 6, 4, 1]),
     "scatter_add": (histogram, [5, 0, 4, 1]),
