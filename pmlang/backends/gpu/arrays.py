@@ -20,27 +20,36 @@ _MAX_SPARE = 3
 class Pool:
     """Buffers of one size. The queue runs in order, so one may be used again as soon as it is given back."""
 
-    __slots__ = ("_device", "_size", "spare")
+    __slots__ = ("_device", "_lent", "_size", "_spare")
 
     def __init__(self, device: Any, size: int) -> None:
         self._device, self._size = device, size
-        self.spare: list[Buffer] = []
+        self._spare: list[Buffer] = []
+        # The collector would release a buffer along with an array in a cycle, though it is given back.
+        self._lent: set[Buffer] = set()
 
     def take(self) -> Buffer:
-        return self.spare.pop() if self.spare else Buffer(self._device, self._size)
+        buffer = self._spare.pop() if self._spare else Buffer(self._device, self._size)
+        self._lent.add(buffer)
+        return buffer
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._lent.discard(buffer)
+        if len(self._spare) < _MAX_SPARE:
+            self._spare.append(buffer)
 
 
 class GpuArray(DeviceArray):
-    __slots__ = ("_spare", "buffer")
+    __slots__ = ("_pool", "buffer")
     device: GpuDevice
 
     def __init__(self, device: GpuDevice, shape: tuple[int, ...], dtype: DType, pool: Pool) -> None:
         self.device, self.shape, self.dtype = device, shape, dtype
-        self.buffer, self._spare = pool.take(), pool.spare
+        self.buffer, self._pool = pool.take(), pool
 
     def __del__(self) -> None:
-        if hasattr(self, "_spare") and len(self._spare) < _MAX_SPARE:
-            self._spare.append(self.buffer)
+        if hasattr(self, "_pool"):
+            self._pool.give_back(self.buffer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles are NumPy arrays, since two owners of one buffer would both give it back."""

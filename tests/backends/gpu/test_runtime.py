@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 
 import numpy as np
@@ -129,3 +130,12 @@ def test_the_paths_that_only_hardware_takes(gpu, monkeypatch):
 def test_profiling_without_timestamps(minimal_gpu):
     graph, feeds = counter()
     assert pm.compile(graph, target=minimal_gpu).profile(feeds).seconds > 0
+
+
+def test_an_array_may_die_in_a_reference_cycle(gpu):
+    for number in range(3):
+        cycle = [gpu.put(np.full(77, number, np.float32))]
+        assert (cycle[0].numpy() == number).all()
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
