@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.errors import GraphError
 from pmlang.lang.binding import descendants
-from pmlang.lang.node import Node
+from pmlang.lang.node import Node, map_nodes
 from pmlang.lang.variables import placeholder, state
 
 _DEFAULTS = ("default", "init_value")
@@ -21,16 +21,13 @@ class Snapshot:
     def __init__(self, graph: Node) -> None:
         self._graph = graph
         self._parts = {node: _parts(node) for node in descendants(graph)}
-        self.defaults = {
+        self.defaults: dict[Node, Any] = {
             node: _unchanging(node.default)
             for node in self._parts
             if isinstance(node, placeholder) and node.default is not None
         }
         self._constants = [
-            (node, each, _unchanging(each))
-            for node in self._parts
-            for each in node.args
-            if isinstance(each, np.ndarray) and not each.dtype.hasobject
+            (node, each, _unchanging(each)) for node, parts in self._parts.items() for each in _arrays(parts)
         ]
 
     @property
@@ -54,7 +51,7 @@ class Snapshot:
             )
 
     def _is_same(self, node: Node) -> bool:
-        if isinstance(node, placeholder) and _type_of(node.default) != _type_of(self.defaults.get(node)):
+        if isinstance(node, placeholder) and _outline(node.default) != _outline(self.defaults.get(node)):
             return False
         now, then = _parts(node), self._parts[node]
         return len(now) == len(then) and all(map(operator.is_, now, then))
@@ -65,8 +62,15 @@ def _parts(node: Node) -> list[Any]:
     return [node._name, node._shape, node.latest, *node.args, *settings]
 
 
-def _type_of(value: Any) -> Any:
-    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else type(value)
+def _arrays(parts: list[Any]) -> list[Any]:
+    found: list[Any] = []
+    map_nodes(found.append, parts, np.ndarray)
+    return found
+
+
+def _outline(value: Any) -> Any:
+    """What binding reads of a default: of an array its type, and of a number, which may be a size, all."""
+    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else repr(value)
 
 
 def _unchanging(value: Any) -> Any:

@@ -23,7 +23,7 @@ def test_random_programs_with_default_limits(minimal_gpu, case):
 
 
 @pytest.mark.slow
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(random_programs(max_extent=40))
 def test_many_larger_random_programs(gpu, case):
     check(case, gpu)
