@@ -124,14 +124,15 @@ def _export(
     import torch
 
     try:
-        with _quiet():  # optimising would fold parameters together, and lose their names
+        # Left to choose, PyTorch may trace one attention kernel and decompose another, of other strides.
+        with _quiet(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return torch.onnx.export(
                 module,
                 example,
                 kwargs=dict(kwargs or {}),
                 dynamic_shapes=dynamic_shapes,
                 dynamo=True,
-                optimize=False,
+                optimize=False,  # it would fold parameters together, and lose their names
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

@@ -114,6 +114,17 @@ def test_common_modules(make, shape):
     )
 
 
+@pytest.mark.slow
+def test_attention_with_a_learned_position_bias():
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=32, num_layers=1, num_heads=2)
+    module, ids = transformers.T5EncoderModel(config).eval(), torch.randint(50, (2, 6))
+    got = pm.from_pytorch(module, ids)("output", input_ids=ids.numpy())
+    np.testing.assert_allclose(got, module(ids)[0].detach(), atol=1e-5)
+
+
 def test_what_cannot_be_exported_is_named():
     class Branching(nn.Module):
         def forward(self, x):

@@ -180,10 +180,15 @@ def _write_states(
     builder: Builder, scope: Scope, states: Mapping[str, pm.state], writes: Mapping[str, str]
 ) -> None:
     """Every new value is read before any state changes, as one state's may be another's old one."""
-    new_values = {name: builder.node(value).latest for name in states if (value := scope[writes[name]])}
+    new_values = {}
+    for name in states:
+        if value := scope[writes[name]]:
+            if value.is_initializer:
+                (value,) = builder.call(ops.tensor_copy, [value], [(f"{name}.new", value.dtype)], {})
+            new_values[name] = builder.node(value)
     with listed():
-        for name, value in new_values.items():
-            states[name].write(value)
+        for name, node in new_values.items():
+            states[name].write(node)
 
 
 class _Inputs:
