@@ -86,3 +86,15 @@ def test_an_edit_outside_a_pass_takes_effect_too():
     lowered = granularities()[2]
     lowered["error"].args = (1, 0)
     assert lowered("w", FEEDS).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("formula", [lambda x: pm.func_op(np.sort, x), lambda x: x * 1j])
+def test_passes_take_a_normalized_graph_that_has_no_scalar_form(formula):
+    with pm.Node(name="g") as graph:
+        pm.output("y").write(formula(pm.input("x", shape=2)))
+    normalized, counter = pm.NormalizeGraph({})(graph), pm.CountNodes()
+    visited = pm.register_pass(lambda node, ctx: None)(counter(normalized))
+    assert counter.ctx["count"] == len(normalized.nodes) + 1
+    np.testing.assert_array_equal(visited("y", x=[2, 1]), graph("y", x=[2, 1]))
+    with pytest.raises(pm.UnsupportedError):
+        pm.Lower({})(normalized)

@@ -174,3 +174,21 @@ def test_a_negative_power_of_a_fed_integer_is_a_fraction():
     compiled = pm.compile(graph, ["step"], target="cpu")
     for value in (graph("step", digits=3), lower(graph)("step", digits=3), compiled(digits=3)["step"]):
         assert value == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize("sizes", [(3, 4, 2), (1, 1, 1), (3, 1, 2)])
+def test_a_backpropagation_step_at_any_size(rng, sizes):
+    with pm.Node(name="backprop") as graph:
+        a, b, c = map(pm.parameter, "abc")
+        x, y = pm.input("x", shape=a), pm.input("y", shape=c)
+        first, second = pm.state("first", shape=(b, a)), pm.state("second", shape=(c, b))
+        i, j, k = pm.indices(a, b, c)
+        hidden = pm.tanh(pm.sum([i], first[j, i] * x[i]))
+        error = pm.sum([j], second[k, j] * hidden[j]) - y[k]
+        first[j, i] = first[j, i] - pm.sum([k], second[k, j] * error[k]) * (1 - hidden[j] ** 2) * x[i]
+    a, b, c = sizes
+    x, y, first, second = (rng.random(shape) for shape in (a, c, (b, a), (c, b)))
+    hidden = np.tanh(first @ x)
+    expected = first - np.outer(second.T @ (second @ hidden - y) * (1 - hidden**2), x)
+    for each in (graph, lower(graph, a=a, b=b, c=c)):
+        np.testing.assert_allclose(each("first", x=x, y=y, first=first, second=second), expected)

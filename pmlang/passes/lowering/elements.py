@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from pmlang.errors import LimitError, UnknownNameError
+from pmlang.errors import LimitError, UnknownNameError, UnsupportedError
 from pmlang.ir.scalar_names import element_stem
 from pmlang.lang.binding import descendants
 from pmlang.lang.children import Children
@@ -29,9 +29,17 @@ class Elements:
     def lowered(self) -> LoweredGraph:
         return lower(copy_graph(self.graph))
 
+    @cached_property
+    def exist(self) -> bool:
+        """A graph that runs Python on data, or has complex numbers, has no scalar form."""
+        try:
+            return self.lowered is not None
+        except UnsupportedError:
+            return False
+
     def prepare(self) -> None:
         """Get ready for a walk over every element."""
-        if (count := len(self.lowered.table)) > MAX_ELEMENT_NODES:
+        if self.exist and (count := len(self.lowered.table)) > MAX_ELEMENT_NODES:
             raise LimitError(
                 f"'{self.graph.name}' has {count:,} scalar children, and a pass visits at most"
                 f" {MAX_ELEMENT_NODES:,}; give NormalizeGraph 'populate': False to leave them out"
@@ -63,6 +71,8 @@ class ElementNodes(Children):
 
     @cached_property
     def _rows(self) -> range:
+        if not self._elements.exist:
+            return range(0)
         owner, names = self._owner, self._elements.lowered.row_names
         if isinstance(owner, write):
             return names.rows_of(
@@ -74,11 +84,10 @@ class ElementNodes(Children):
         return len(self._rows)
 
     def __iter__(self) -> Iterator[str]:
-        names = self._elements.lowered.row_names
-        return (names.name(row)[len(self._path) + 1 :] for row in self._rows)
+        return (self._elements.lowered.row_names.name(row)[len(self._path) + 1 :] for row in self._rows)
 
     def __contains__(self, name: object) -> bool:
-        return self._elements.lowered.row_names.row(f"{self._path}/{name}") in self._rows
+        return bool(self._rows) and self._elements.lowered.row_names.row(f"{self._path}/{name}") in self._rows
 
     def __getitem__(self, name: str) -> Node:
         if name not in self:
@@ -92,7 +101,7 @@ class ElementNodes(Children):
         del self._elements.lowered.nodes[f"{self._path}/{name}"]
 
     def name_of(self, node: Node) -> str | None:
-        return self._elements.lowered.nodes.name_of(node)
+        return self._elements.lowered.nodes.name_of(node) if self._elements.exist else None
 
 
 def attach_elements(graph: Node) -> Elements | None:
