@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Atom, Expr, Index, Quotient, Remainder
@@ -52,6 +53,7 @@ class Affine(Expr):
     def __rsub__(self, other: int) -> Affine:
         return -self + other
 
+    @lru_cache(maxsize=8192)  # noqa: B019 (instances are interned)
     def __floordiv__(self, divisor: int) -> Affine:
         if divisor < 0:
             return -self // -divisor
@@ -71,6 +73,7 @@ class Affine(Expr):
                 return whole + dividend // divisor % (period // divisor)
         return whole + affine(Quotient(rest, divisor))
 
+    @lru_cache(maxsize=8192)  # noqa: B019 (instances are interned)
     def __mod__(self, divisor: int) -> Affine:
         if divisor < 0:
             return -(-self % -divisor)

@@ -70,10 +70,14 @@ class Elaboration:
         reserved = [self.path(node) for node in (*variables, *feeds)]
         self.builder = ProgramBuilder(reserved, assumed is not None and assumed == OPEN, real)
 
-    @cached_property
+    @property
     def caller(self) -> Elaboration:
-        """The elaboration that works out actual values."""
-        return Elaboration(self.graph, self.feeds) if self.compiling else self
+        """The elaboration that works out actual values. Keeping `self` would hold the feeds in a cycle."""
+        return self._calling_twin if self.compiling else self
+
+    @cached_property
+    def _calling_twin(self) -> Elaboration:
+        return Elaboration(self.graph, self.feeds)
 
     def value(self, operand: Any) -> Any:
         """The value of a node. Anything else is its own value."""

@@ -1,10 +1,12 @@
 import threading
+import weakref
 
 import numpy as np
 import pytest
 
 import pmlang as pm
 from pmlang.lang.binding import final_outputs
+from pmlang.lang.structure import uncollected
 from tests.learners import regression, regression_step
 
 
@@ -15,6 +17,15 @@ def test_one_graph_serves_any_sizes_and_leaves_its_feeds_alone(rng):
         before = {name: np.copy(value) for name, value in feeds.items()}
         np.testing.assert_allclose(graph("w", feeds), regression_step(**before))
         np.testing.assert_equal(feeds, before)
+
+
+def test_a_call_keeps_none_of_its_feeds():
+    x = np.ones(3)
+    alive = weakref.ref(x)
+    with uncollected():
+        regression()("w", x=x, w=np.ones(3), y=1)
+        del x
+        assert alive() is None
 
 
 def test_each_operator_adds_one_child_and_subscripts_are_shared():
