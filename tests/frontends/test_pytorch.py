@@ -134,3 +134,20 @@ def test_what_cannot_be_exported_is_named():
         pm.from_pytorch(Branching(), (torch.ones(2),))
     with pytest.raises(pm.UnsupportedError, match=r"torch\.nn\.Module"):
         pm.from_pytorch(abs, (torch.ones(2),))
+
+
+@pytest.mark.slow
+def test_a_step_of_training_moves_weights_and_running_statistics_as_in_pytorch():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    x, labels = torch.randn(6, 3), torch.randint(4, (6,))
+    step = pm.create_training_graph(pm.from_pytorch(module, x), "cross_entropy", "sgd", lr=0.1)
+    executable, optimiser = pm.compile(step, target="cpu"), torch.optim.SGD(module.parameters(), 0.1)
+    for _ in range(2):
+        executable(input=x.numpy(), target=labels.int().numpy())
+        optimiser.zero_grad()
+        F.cross_entropy(module(x), labels).backward()
+        optimiser.step()
+    for name, expected in module.state_dict().items():
+        if not name.endswith("num_batches_tracked"):
+            np.testing.assert_allclose(executable.state[name], expected, atol=1e-5)
