@@ -55,7 +55,7 @@ class Tensor(Interned):
 class Expr(Interned):
     """A scalar that may depend on loop indices."""
 
-    __slots__ = ("can_fail", "depth", "dtype", "indices", "operands")
+    __slots__ = ("below", "can_fail", "depth", "dtype", "indices", "operands")
 
     def __init__(self, dtype: DType, operands: tuple[Expr, ...] = ()) -> None:
         self.dtype = dtype
@@ -63,6 +63,7 @@ class Expr(Interned):
         self.indices: frozenset[Index] = frozenset()  # the free ones
         self.depth: int = 0
         self.can_fail: bool = False  # whether it holds a Checked subscript
+        self.below: tuple[Expr, ...] | None = None if operands else ()  # its parts, once they were asked for
         for operand in operands:
             if not operand.indices <= self.indices:
                 self.indices = self.indices | operand.indices if self.indices else operand.indices

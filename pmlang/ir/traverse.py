@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, linear
 from pmlang.ir.expr import Apply, Atom, Checked, Expr, Index, Load, Quotient, Reduce, Remainder
 
 
-def postorder(*roots: Expr) -> Iterator[Expr]:
+def postorder(*roots: Expr) -> Sequence[Expr]:
     """Every distinct part, each after its operands."""
-    seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            stack.append((expr, True))
-            stack.extend([(operand, False) for operand in reversed(expr.operands)])
+    if len(roots) != 1:
+        return tuple(dict.fromkeys(part for root in roots for part in postorder(root)))
+    (root,) = roots
+    if root.below is None:
+        found: dict[Expr, None] = {}
+        for operand in root.operands:
+            _collect(operand, found)
+        root.below = tuple(found)
+    return (*root.below, root)
+
+
+def _collect(expr: Expr, found: dict[Expr, None]) -> None:
+    if expr.below is None:
+        for operand in expr.operands:
+            if operand not in found:
+                _collect(operand, found)
+    elif expr.below:
+        found.update(dict.fromkeys(expr.below))
+    found[expr] = None
 
 
 def loads(*roots: Expr) -> list[Load]:
