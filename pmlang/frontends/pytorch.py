@@ -58,7 +58,7 @@ def _require_module(module: Any) -> None:
         import onnxscript  # noqa: F401
         import torch
     except ImportError as error:
-        raise UnsupportedError(f"from_pytorch needs {error.name}: pip install 'pmlang[torch]'") from None
+        raise UnsupportedError(f"from_pytorch needs {error.name}: pip install torch onnxscript") from None
     if not isinstance(module, torch.nn.Module):
         raise UnsupportedError(f"from_pytorch takes a torch.nn.Module, not a {type(module).__name__}")
 
