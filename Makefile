@@ -25,6 +25,7 @@ proto: .venv/.dev
 .venv/.base: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m compileall -q pmlang
 	touch $@
 
 .venv/.dev: .venv/.base

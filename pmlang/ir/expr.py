@@ -21,19 +21,28 @@ if TYPE_CHECKING:
 _INSTANCES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
-class _Interning(type):
-    if not TYPE_CHECKING:  # type checkers should see each class's own constructor
+class Interned:
+    """A class with `__match_args__` is made once for each set of fields, which its `__init__` takes."""
 
-        def __call__(cls, *fields):
+    __slots__ = ("__weakref__",)
+    __match_args__: ClassVar[tuple[str, ...]] = ()
+
+    # A metaclass would be plainer, but makes every isinstance and `case` several times slower.
+    if not TYPE_CHECKING:
+
+        def __init_subclass__(cls):
+            if "__match_args__" in vars(cls):
+                cls._fill, cls.__init__ = cls.__init__, object.__init__
+
+        def __new__(cls, *fields):
             # 0.0 equals -0.0 and NaN equals nothing, so constants go by their text.
             key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
             found = _INSTANCES.get(key)
-            return _INSTANCES.setdefault(key, super().__call__(*fields)) if found is None else found
-
-
-class Interned(metaclass=_Interning):
-    __slots__ = ("__weakref__",)
-    __match_args__: ClassVar[tuple[str, ...]] = ()
+            if found is None:
+                found = object.__new__(cls)
+                found._fill(*fields)
+                found = _INSTANCES.setdefault(key, found)
+            return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field) for field in self.__match_args__)
