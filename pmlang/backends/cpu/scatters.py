@@ -12,7 +12,7 @@ from pmlang.ir.primitives import identity
 _SHARES = 32
 _POINTS_PER_COPY = 16  # for each element of the target, so that the copies cost little
 _FEWEST_POINTS = 1 << 16
-_LINE = 32  # elements, so that no two threads write to one cache line
+_LINE = 256  # elements, so that no thread writes to a cache line that another has fetched ahead
 
 
 def privatised(kernel: Kernel) -> list[Kernel] | None:

@@ -94,7 +94,7 @@ def _is_read_in_strips(load: Load, nest: Nest, schedule: Schedule) -> bool:
 
 def keeps_apart(store: Store, axis: Index) -> bool:
     """Whether points that differ on an axis reach different elements."""
-    by = stride(store.target, axis)
+    by = store.position.coefficient(axis)  # the other terms may depend on the axis too: their ranges suffice
     if not store.collides or not by:
         return not store.collides
     others = [(abs(step), atom.high - atom.low) for atom, step in store.position.terms if atom is not axis]

@@ -1,0 +1,18 @@
+import numpy as np
+
+import pmlang as pm
+from pmlang.backends.cpu import CpuDevice
+from pmlang.backends.kernel.plan import make_plan
+
+
+def test_a_histogram_is_shared_among_threads_and_gives_the_same_bits(rng):
+    with pm.Node(name="histogram") as graph:
+        ids, weight = pm.input("ids", 300_007, dtype="int32"), pm.input("weight", 300_007, dtype="float32")
+        (i,) = pm.indices(300_007)
+        pm.scatter_add(pm.output("y", shape=61), [ids[i]], weight[i])
+    plan = make_plan(pm.to_program(graph).program, CpuDevice(threads=2).backend)
+    assert max(step.launch.tasks for step in plan.steps) > 1
+    feeds = {"ids": rng.integers(0, 61, 300_007), "weight": rng.random(300_007)}
+    one, four = (pm.compile(graph, target=CpuDevice(threads=n))(feeds)["y"] for n in (1, 4))
+    np.testing.assert_array_equal(one, four)
+    np.testing.assert_allclose(four, np.bincount(feeds["ids"], feeds["weight"]), rtol=1e-5)
