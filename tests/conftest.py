@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+# The errors that show that one is missing.
+SYSTEM_PACKAGES = {
+    "DeviceError: there is no GPU here": "a GPU or a software Vulkan driver",
+    "pmlang: there is no GPU here": "a GPU or a software Vulkan driver",
+    "which isn't on the PATH. Install Graphviz (apt": "Graphviz",
+    "No such file or directory: 'dot'": "Graphviz",
+}
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +39,14 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """On a developer's machine, a test that lacks a system package skips. In CI it fails."""
+    report = yield
+    if report.failed and not os.environ.get("CI"):
+        for words, package in SYSTEM_PACKAGES.items():
+            if words in report.longreprtext:
+                report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"needs {package}")
+    return report
