@@ -117,6 +117,7 @@ def test_formats(suffix, start, tmp_path):
 
 def test_notebooks_show_a_picture_or_else_the_listing(monkeypatch, tmp_path):
     subprocess.run(["dot", "-V"], check=True)
+
     def shown(value):
         return DisplayFormatter().format(value)[0]
 

@@ -40,7 +40,7 @@ def floats(*values):
 ROW = "g (float[1, 1, n] x) => (float[1, 1, ?] y)"
 VECTOR = "g (float[n] x) => (float[?] y)"
 KERNEL = {"w": np.ones((1, 1, 3), np.float32)}
-PITFALLS = [
+HARD_CASES = [
     (VECTOR + "{ y = Tanh(x) }", {}, [44, 100, -1000], [1, 1, -1]),
     (VECTOR + '{ y = Gelu<approximate="tanh">(x) }', {}, [-14, 20], [0, 20]),
     (VECTOR + "{ y = Pow(b, x) }", {"b": floats(-2, -2, 0)}, [2, 3, 0], [4, -8, 1]),
@@ -83,7 +83,7 @@ PITFALLS = [
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("text", "weights", "x", "expected"), PITFALLS, ids=[row[0].partition("{")[2] for row in PITFALLS]
+    ("text", "weights", "x", "expected"), HARD_CASES, ids=[row[0].partition("{")[2] for row in HARD_CASES]
 )
 def test_values_that_importers_get_wrong(text, weights, x, expected, target):
     got = run(model_of(text, 20, **weights), target, x=np.float32(x))
