@@ -343,6 +343,8 @@ class Executable:
         loaded.version = self._weights_version
 
     def _advance(self, chosen: _Specialisation, states: Mapping[str, DeviceArray]) -> None:
+        for name in states if chosen.defaults else ():
+            chosen.defaults.pop(name, None)  # the device's copy of an initial value has served
         if chosen.changes_types:
             self._replace_states(states)
         else:

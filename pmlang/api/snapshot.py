@@ -78,4 +78,8 @@ def _unchanging(value: Any) -> Any:
     owner = value
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    return value.copy() if isinstance(value, np.ndarray) and not isinstance(owner, bytes) else value
+    if not isinstance(value, np.ndarray) or isinstance(owner, bytes):
+        return value
+    # Fresh zeros, such as an optimiser's state, take no memory until they are written.
+    is_blank = value.dtype.kind == "f" and not value.any() and not np.signbit(value).any()
+    return np.zeros(value.shape, value.dtype) if is_blank else value.copy()

@@ -1,5 +1,6 @@
 import gc
 import json
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -234,3 +235,15 @@ def test_an_edit_after_compiling_never_changes_results(edit):
     else:
         with pytest.raises(pm.GraphError, match="has changed since 'edited' was compiled"):
             exe(x=np.float32([1, 2]))
+
+
+def test_a_written_state_lets_go_of_its_first_value_on_the_device():
+    with pm.Node(name="g") as graph:
+        s = pm.state("s", init_value=np.ones(1 << 20, np.float32))
+        s.write(s + 1)
+    exe = pm.compile(graph, target="reference")
+    tracemalloc.start()
+    exe(), exe()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 1.5 * s.init_value.nbytes and exe.state["s"][0] == 3
