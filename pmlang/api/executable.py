@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.api.feed_values import content_of, fitted, on_host, type_of
+from pmlang.api.feed_values import content_of, fitted, type_of
 from pmlang.api.profile import Profile, Timing
 from pmlang.api.snapshot import Snapshot
 from pmlang.api.targets import devices_for
@@ -19,10 +19,10 @@ from pmlang.backends.kernel.cache import digest
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo, Runner, UnfoldableError
 from pmlang.errors import DTypeError, FeedError, GraphError, LimitError, UnknownNameError, UnsupportedError
 from pmlang.ir import Program, Role, Tensor
-from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric
+from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, is_python_number
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
-from pmlang.lang.elaboration import Elaboration, is_python_number
-from pmlang.lang.feeds import as_array, conform, resolve
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.feeds import as_array, conform, on_host, resolve
 from pmlang.lang.host_steps import host_step
 from pmlang.lang.node import Node
 from pmlang.lang.structure import uncollected

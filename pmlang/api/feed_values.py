@@ -9,9 +9,8 @@ import numpy as np
 
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import Array, python_dtype
-from pmlang.lang.elaboration import is_python_number
-from pmlang.lang.feeds import conform
+from pmlang.ir.dtypes import is_python_number, python_dtype
+from pmlang.lang.feeds import on_host
 
 
 def type_of(value: Any) -> Any:
@@ -22,10 +21,6 @@ def type_of(value: Any) -> Any:
 
 def content_of(value: Any) -> Hashable:
     return np.asarray(value).tobytes() if isinstance(value, np.ndarray | DeviceArray) else repr(value)
-
-
-def on_host(value: Any, tensor: Tensor) -> Array:
-    return conform(value, tensor.dtype, tensor.name).reshape(tensor.shape)
 
 
 def fitted(value: Any, tensor: Tensor, device: Device) -> Feed:

@@ -20,6 +20,7 @@ from pmlang.backends.kernel.device import Device, DeviceArray, Feed, HostArray
 from pmlang.backends.kernel.row_blocks import BLOCK, BlockPlan, Repeater, block_count, is_unmarked, primes
 from pmlang.errors import LimitError, SubscriptError, UnsupportedError
 from pmlang.ir import Program
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.lang.binding import default_outputs, descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
@@ -60,7 +61,7 @@ class _Capacities:
 def _rounded(rows: float, grain: int) -> int:
     """The next of some capacities that are at most an eighth apart, so that processes share kernels."""
     step = grain << max((int(rows) // grain).bit_length() - 4, 0)
-    return -(-int(rows) // step) * step
+    return ceil_div(int(rows), step) * step
 
 
 def _holds(capacity: int, count: int) -> bool:
@@ -196,7 +197,7 @@ class SteppedExecutable(Executable):
     def _in_blocks(self, rows: Sequence[int]) -> dict[int, int]:
         """The blocks that some rows of each group take, by its prime."""
         marked = zip(self._primes, rows, self._capacities.grains)
-        return {prime: -(-count // BLOCK) for prime, count, grain in marked if count and grain == BLOCK}
+        return {prime: ceil_div(count, BLOCK) for prime, count, grain in marked if count and grain == BLOCK}
 
     def _values(self, chosen: Any, given: Mapping[Any, Any]) -> dict[str, Feed]:
         blocks = self._in_blocks(self._counts).items()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -31,8 +30,6 @@ def devices_for(target: str | Device) -> list[Device]:
 
 def _automatic_devices() -> Iterator[Device]:
     for home in TARGETS.values():
-        module = importlib.import_module(home) if importlib.util.find_spec(home) else None
-        if module is not None and hasattr(module, "default_device"):
-            with suppress(DeviceError):
-                if (device := module.default_device()).is_automatic:
-                    yield device
+        with suppress(DeviceError):
+            if (device := importlib.import_module(home).default_device()).is_automatic:
+                yield device

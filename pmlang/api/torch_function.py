@@ -16,10 +16,9 @@ from pmlang.api.targets import devices_for
 from pmlang.backends.kernel.device import Device, Runner
 from pmlang.errors import DTypeError, FeedError, LimitError, UnsupportedError
 from pmlang.ir import Program, Role
-from pmlang.ir.dtypes import Array, DType, python_dtype
+from pmlang.ir.dtypes import Array, DType, is_python_number, python_dtype
 from pmlang.lang.binding import default_outputs
-from pmlang.lang.elaboration import is_python_number
-from pmlang.lang.feeds import ArraySpec, conform, find
+from pmlang.lang.feeds import ArraySpec, find, on_host
 from pmlang.lang.scope import detached
 from pmlang.passes.grad import add_gradients, editable_copy, name_in, weighted_sum
 
@@ -173,11 +172,7 @@ class _Plan:
 
     def values(self, program: Program, feeds: Mapping[str, Any]) -> dict[str, Array]:
         given = {**self._defaults, **feeds}
-        return {
-            each.name: conform(given[each.name], each.dtype, each.name).reshape(each.shape)
-            for each in program.inputs
-            if each.name in given
-        }
+        return {each.name: on_host(given[each.name], each) for each in program.inputs if each.name in given}
 
 
 class _Call(torch.autograd.Function):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Atom, Expr, Index, Quotient, Remainder
@@ -149,3 +150,8 @@ def unravel(position: Affine, shape: Sequence[int]) -> tuple[Affine, ...]:
         return (affine(0),) * len(shape)
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return tuple(position // stride % extent for stride, extent in zip(strides, shape))
+
+
+def ceil_div(count: Any, unit: Any) -> Any:
+    """Division rounded up, of integers, arrays or sizes."""
+    return -(-count // unit)

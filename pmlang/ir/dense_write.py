@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box
+from pmlang.ir.affine import Affine, affine, box, ceil_div
 from pmlang.ir.equations import Equation, Solution, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
 from pmlang.ir.guards import facts
@@ -188,7 +188,7 @@ def _by_phase(
     equations, places = [], []
     for subscript, stride, index in zip(write.subscripts, strides, box(shape)):
         shift = -subscript.low % stride
-        extents.append(-(-(index.extent + shift) // stride))
+        extents.append(ceil_div(index.extent + shift, stride))
         position = affine(box(extents)[-1]) * stride
         places.append((affine(index) + shift) // stride)
         if stride > 1:

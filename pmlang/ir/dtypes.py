@@ -76,3 +76,7 @@ def convert(values: Array, dtype: DType) -> Array:
     above, below = wide >= float(limits.max + 1), wide <= limits.min
     inside = np.where(above | below | np.isnan(wide), 0, wide).astype(dtype)
     return np.where(above, dtype.type(limits.max), np.where(below, dtype.type(limits.min), inside))
+
+
+def is_python_number(value: Any) -> bool:
+    return isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic)

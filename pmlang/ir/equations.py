@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine
+from pmlang.ir.affine import Affine, affine, ceil_div
 from pmlang.ir.expr import Expr, Index, Quotient, Remainder
 from pmlang.ir.traverse import postorder, substitute, to_affine
 
@@ -167,7 +167,7 @@ class _Solver:
         # The others make only multiples of the stride, so only every stride-th value of this one can fit.
         stride = math.gcd(*(by for _, by in others))
         phase = target * pow(step, -1, stride) % stride
-        skipped = self._counter(-(-shortest.extent // stride))
+        skipped = self._counter(ceil_div(shortest.extent, stride))
         self.values[shortest] = phase + skipped * stride
         whole, part = divmod(step, stride)
         carried = target // stride if part == 1 else (target - phase * part) // stride

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pmlang.ir import build
-from pmlang.ir.affine import Affine
+from pmlang.ir.affine import Affine, ceil_div
 from pmlang.ir.expr import Apply, Checked, Expr
 from pmlang.ir.traverse import with_operands
 
@@ -15,9 +15,8 @@ Guard = tuple[Expr, bool]
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
-def facts(guards: Sequence[Guard]) -> list[Affine]:
-    """Expressions that are at least 0 wherever the guards hold."""
-    found: list[Affine] = []
+def tests_of(guards: Sequence[Guard]) -> Iterator[Guard]:
+    """The simple tests that must all come out as given for the guards to hold."""
     pending = list(guards)
     while pending:
         match pending.pop():
@@ -25,10 +24,18 @@ def facts(guards: Sequence[Guard]) -> list[Affine]:
                 pending += [(operand, outcome) for operand in operands]
             case Apply("logical_not" | "invert", (operand,)), outcome:
                 pending.append((operand, not outcome))
-            case Apply(op, (left, right)), outcome if op in _OPPOSITE:
-                a, b = build.as_affine(left), build.as_affine(right)
-                if a is not None and b is not None:
-                    found += _margins(op if outcome else _OPPOSITE[op], a - b)
+            case test:
+                yield test
+
+
+def facts(guards: Sequence[Guard]) -> list[Affine]:
+    """Expressions that are at least 0 wherever the guards hold."""
+    found: list[Affine] = []
+    for test, outcome in tests_of(guards):
+        if isinstance(test, Apply) and test.op in _OPPOSITE:
+            a, b = map(build.as_affine, test.operands)
+            if a is not None and b is not None:
+                found += _margins(test.op if outcome else _OPPOSITE[test.op], a - b)
     return found
 
 
@@ -50,7 +57,7 @@ def _lower_bound(position: Affine, known: Sequence[Affine]) -> int:
         for atom, by in fact.terms:
             if (own := position.coefficient(atom)) * by > 0:
                 rest = position * abs(by) - fact * abs(own)  # the atom cancels
-                best = max(best, -(-rest.low // abs(by)))
+                best = max(best, ceil_div(rest.low, abs(by)))
     return best
 
 

@@ -36,6 +36,10 @@ def loads(*roots: Expr) -> list[Load]:
     return [expr for expr in postorder(*roots) if isinstance(expr, Load)]
 
 
+def has_loads(expr: Expr) -> bool:
+    return any(isinstance(each, Load) for each in postorder(expr))
+
+
 def in_order(indices: frozenset[Index]) -> list[Index]:
     return sorted(indices, key=lambda index: index.order)
 
@@ -95,3 +99,19 @@ def substitute(root: Expr, values: Mapping[Index, Affine]) -> Expr:
             if operands != expr.operands:
                 done[expr] = with_operands(expr, operands)
     return done.get(root, root)
+
+
+def replace_parts(root: Expr, values: Mapping[Expr, Expr], again: bool = False) -> Expr:
+    """Replace parts of an expression, outermost first, and with `again` within the replacements too."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            if expr in values:
+                done[expr] = visit(values[expr]) if again else values[expr]
+            else:
+                operands = tuple(map(visit, expr.operands))
+                done[expr] = expr if operands == expr.operands else with_operands(expr, operands)
+        return done[expr]
+
+    return visit(root)

@@ -13,7 +13,7 @@ from pmlang.ir import Program
 from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index, index_op, var_index
-from pmlang.lang.feeds import ArraySpec, conform, find_result, resolve
+from pmlang.lang.feeds import ArraySpec, find_result, on_host, resolve
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
@@ -118,6 +118,6 @@ def to_program(
             and origin.default is not None
             and np.size(origin.default) == tensor.size
         ):
-            defaults[tensor.name] = conform(origin.default, tensor.dtype, tensor.name).reshape(tensor.shape)
+            defaults[tensor.name] = on_host(origin.default, tensor)
     static = tuple(run.path(node) for node in given if node in run.caller.values)
     return Binding(program, tuple(wanted), tuple(updated), defaults, static)

@@ -17,8 +17,8 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import EvaluationError, FeedError, GraphError, PmlangError, ShapeError
 from pmlang.ir import Const, Label, Layer, Role, Tensor
-from pmlang.ir.dtypes import OPEN, Array, DType, is_numeric, python_dtype
-from pmlang.lang.feeds import ArraySpec, as_array, as_size, conform, infer_sizes, shape_of
+from pmlang.ir.dtypes import OPEN, Array, DType, is_numeric, is_python_number, python_dtype
+from pmlang.lang.feeds import ArraySpec, as_array, as_size, infer_sizes, on_host, shape_of
 from pmlang.lang.node import Node, Size, map_nodes, nodes_in, show_shape
 from pmlang.lang.scope import without_source
 from pmlang.lang.template import Template
@@ -28,10 +28,6 @@ from pmlang.reference import evaluate
 
 Watcher = Callable[[Node], AbstractContextManager[Any]]
 _UNWATCHED = nullcontext()
-
-
-def is_python_number(value: Any) -> bool:
-    return isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic)
 
 
 def is_array(value: Any) -> bool:
@@ -211,9 +207,7 @@ class Elaboration:
         for tensor in tensors:
             if isinstance(self.arrays[tensor], ArraySpec):
                 raise FeedError(f"the value of '{tensor.name}' decides a size, so it must be given")
-            arrays[tensor.name] = conform(self.arrays[tensor], tensor.dtype, tensor.name).reshape(
-                tensor.shape
-            )
+            arrays[tensor.name] = on_host(self.arrays[tensor], tensor)
         return arrays
 
     def whole_setting(self, node: Node) -> int | None:

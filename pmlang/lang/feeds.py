@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
+from pmlang.ir import Tensor
 from pmlang.ir.dtypes import Array, DType, convert, is_numeric
 from pmlang.lang.node import Node
 from pmlang.lang.variables import Writable, output, placeholder, state
@@ -95,6 +96,11 @@ def conform(value: Any, dtype: DType, name: str) -> Array:
     if dtype.kind in "biu" and not np.array_equal(converted, array):
         raise DTypeError(f"'{name}' holds {dtype} values, and is given {array[converted != array][0]}")
     return converted
+
+
+def on_host(value: Any, tensor: Tensor) -> Array:
+    """A value as a NumPy array of a tensor's shape and type."""
+    return conform(value, tensor.dtype, tensor.name).reshape(tensor.shape)
 
 
 def infer_sizes(feeds: Mapping[Node, Any], weights: Iterable[state] = ()) -> dict[Node, int]:

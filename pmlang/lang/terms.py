@@ -37,6 +37,7 @@ from pmlang.ir.dtypes import (
     ValueType,
     holds,
     is_numeric,
+    is_python_number,
     promote,
     python_dtype,
 )
@@ -152,7 +153,7 @@ class ProgramBuilder:
 
     def constant(self, value: Any) -> Term:
         """A Python scalar, or anything that NumPy takes as an array of numbers."""
-        if isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic):
+        if is_python_number(value):
             if isinstance(value, int) and not -(2**63) <= value < 2**64:
                 raise DTypeError(f"the integer {value} doesn't fit in 64 bits")
             return Term((), Const(value, python_dtype(value)), (), weak=True)

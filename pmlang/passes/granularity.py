@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import DTypeError, FeedError, ShapeError
+from pmlang.ir.dtypes import is_python_number
 from pmlang.lang.binding import descendants, shape_feeds
-from pmlang.lang.elaboration import Elaboration, is_python_number
+from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import OPERATORS, func_op, index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, as_size, require_fixed
 from pmlang.lang.node import Node, is_numeric, map_nodes, nodes_in, require_graph

@@ -12,7 +12,7 @@ from pmlang.ir import Apply, Expr, Layer, Load, Program, Reduce, Role, Statement
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.gradient import NOTE
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.ir.traverse import postorder
+from pmlang.ir.traverse import has_loads, postorder
 from pmlang.lang import Node, to_program
 from pmlang.passes.lowering import as_ordinary
 
@@ -118,7 +118,7 @@ def _arithmetic(statements: Sequence[Statement], program: Program) -> dict[str, 
 
 
 def _is_on_data(expr: Expr) -> bool:
-    return any(isinstance(each, Load) for each in postorder(expr))
+    return has_loads(expr)
 
 
 def _is_product(expr: Expr) -> bool:

@@ -14,6 +14,7 @@ from pmlang.api.pictures.timeline import Lane, timeline
 from pmlang.backends.tabla import Simulation
 from pmlang.backends.tabla.code import SEND, Code
 from pmlang.backends.tabla.hardware import Config, Medium
+from pmlang.ir.affine import ceil_div
 
 Report = Mapping[str, Any]
 
@@ -47,7 +48,7 @@ def tabla_page(run: Simulation) -> str:
 def _bounds(report: Report, config: Config) -> Markup:
     lengths = [
         ("the schedule", "blue", report["cycles"]),
-        ("operations per element", "grey", -(-report["operations"] // config.elements)),
+        ("operations per element", "grey", ceil_div(report["operations"], config.elements)),
         ("critical path", "grey", report["critical_path"]),
     ]
     rows = [[name, bar({colour: cycles}, report["cycles"]), cycles] for name, colour, cycles in lengths]

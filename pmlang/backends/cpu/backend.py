@@ -37,6 +37,7 @@ from pmlang.backends.kernel.partials import split_reductions
 from pmlang.backends.kernel.tuner import MAX_CANDIDATES
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Index, Program, Site, Tensor
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import FLOAT16
 
 _MAX_BUFFERS = 256
@@ -106,7 +107,7 @@ class CpuBackend:
         kernel, part = with_joined_axes(kernel, schedule), None
         if schedule.parts > 1:
             cut = kernel.reductions[0].over[0]
-            part, kernel, finish = split_reductions(kernel, -(-cut.extent // share_of(cut, schedule)))
+            part, kernel, finish = split_reductions(kernel, ceil_div(cut.extent, share_of(cut, schedule)))
             epilogue.insert(0, finish)
         return [
             *map(self._plain, copies + tests),

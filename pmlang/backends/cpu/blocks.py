@@ -18,6 +18,7 @@ from pmlang.backends.cpu.tiles import pieces
 from pmlang.backends.kernel.form import Kernel, points
 from pmlang.backends.kernel.partials import split_reductions
 from pmlang.ir import Index, Tensor, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import INT64, UINT64
 
 _BLOCK_BYTES = 1 << 15
@@ -31,7 +32,7 @@ class Blocks:
     def __init__(self, whole: Chain, isa: InstructionSet) -> None:
         self.isa, self.handed, self.size = isa, whole.handed, _block_size(whole)
         *self.outer, self.rows = (index.extent for index in whole.links[0].rows)
-        self.count = -(-self.rows // self.size)
+        self.count = ceil_div(self.rows, self.size)
         self.copies: list[Kernel] = []
         self.finish: Kernel | None = None
         self.schedules: list[Schedule] = []
@@ -65,7 +66,7 @@ class Blocks:
         """Where each handed tensor's block lies, and the bytes of all. Two places serve in turn."""
         rows = self.rows * math.prod(self.outer)
         most = max(each.size // rows * self.size * each.dtype.itemsize for each in self.handed)
-        most = -(-most // _ALIGNMENT) * _ALIGNMENT
+        most = ceil_div(most, _ALIGNMENT) * _ALIGNMENT
         return {each: k % 2 * most for k, each in enumerate(self.handed)}, min(len(self.handed), 2) * most
 
     def render(self, checks: Checks) -> tuple[list[Function], int]:

@@ -16,6 +16,7 @@ from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along
 from pmlang.backends.kernel.form import Kernel, points, stride
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Tensor
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import FLOAT16
 from pmlang.ir.primitives import SEARCHES
 
@@ -221,7 +222,7 @@ class _Model:
         profile, copying = self._profile(nest, along)
         steps = {index: extents.get(index, index.extent) for index in nest.loops}
         if along:
-            steps[along] = -(-steps[along] // self.width)
+            steps[along] = ceil_div(steps[along], self.width)
         tiled = [index for index in nest.loops if index in blocks]
         others = math.prod(count for index, count in steps.items() if index not in blocks)
         total = 0.0

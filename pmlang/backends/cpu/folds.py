@@ -15,6 +15,7 @@ from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors
 from pmlang.backends.kernel.form import points, position_in
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Reduce, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import as_value
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from pmlang.ir.primitives import SEARCHES, identity
@@ -70,7 +71,7 @@ class _Fold:
         self.along = next((index for index in candidates if index.number in schedule.vectors), None)
         self.width = min(schedule.width, 1 << (self.along.extent - 1).bit_length()) if self.along else 1
         self.copies = (
-            min(schedule.block(self.along), -(-self.along.extent // self.width)) if self.along else 1
+            min(schedule.block(self.along), ceil_div(self.along.extent, self.width)) if self.along else 1
         )
         self.owners = [each for each in reductions for _ in range(self.copies)]
         self.is_sum = any(each.op == "add" and each.dtype.kind == "f" for each in reductions)

@@ -15,6 +15,7 @@ from pmlang.backends.cpu.tiles import step_along, substitution
 from pmlang.backends.kernel.form import Kernel, Store, points, position_in, stride
 from pmlang.backends.kernel.packing import Packer
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import in_order, loads, postorder
 
@@ -140,7 +141,7 @@ def with_copied_operands(
         shape, at = [index.extent for index in order], [affine(index) for index in order]
         if lanes is along and (size := _panel(order, nest, schedule)):
             shape, at = (
-                [-(-shape[-1] // size), *shape[:-1], size],
+                [ceil_div(shape[-1], size), *shape[:-1], size],
                 [at[-1] // size, *at[:-1], at[-1] % size],
             )
         # Operands that differ only in the names of their indices share a table.

@@ -14,6 +14,7 @@ from typing import Any
 from pmlang.backends.cpu import machine
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.objects import compiled
+from pmlang.ir.affine import ceil_div
 
 _SPINS = 8192  # a few hundred microseconds, after which an idle worker sleeps
 _LINE = 8  # words
@@ -60,7 +61,7 @@ def pool(threads: int) -> int:
     """The address of a pool, in which the caller is one of the `threads`. It lasts as long as the process."""
     word, pointer = ctypes.c_uint64, ctypes.c_void_p
     size = _LINE * (4 + 2 * threads)
-    address = -(-_python("PyMem_RawCalloc", pointer, word, word)(size + 2 * _LINE, 8) // 128) * 128
+    address = ceil_div(_python("PyMem_RawCalloc", pointer, word, word)(size + 2 * _LINE, 8), 128) * 128
     words = (word * size).from_address(address)
     words[3 * _LINE + 4] = threads
     for thread in range(1, threads):

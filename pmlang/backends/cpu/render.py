@@ -13,10 +13,12 @@ from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tasks import Tasks, divide
 from pmlang.backends.cpu.tiles import interior, pieces, substitution, vectors
-from pmlang.backends.kernel.form import Kernel, Store, points, replace_parts
+from pmlang.backends.kernel.form import Kernel, Store, points
 from pmlang.ir import Affine, Expr, Index, Reduce, affine, build
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL, UINT64
 from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.traverse import replace_parts
 
 _WORTH_TWO_VERSIONS = 1 << 12  # points
 
@@ -148,7 +150,7 @@ class _Renderer:
 
 def share_of(cut: Index, schedule: Schedule) -> int:
     """How many values of a reduced index each part takes, in whole tiles."""
-    return -(-cut.extent // (schedule.parts * schedule.tile(cut))) * schedule.tile(cut)
+    return ceil_div(cut.extent, schedule.parts * schedule.tile(cut)) * schedule.tile(cut)
 
 
 def _share(reduction: Reduce, start: Affine, size: int) -> Expr:

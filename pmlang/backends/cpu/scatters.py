@@ -7,6 +7,7 @@ from dataclasses import replace
 from pmlang.backends.cpu.tasks import keeps_apart
 from pmlang.backends.kernel.form import Kernel, Store, points
 from pmlang.ir import Index, Load, Reduce, Tensor, affine, build
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.primitives import identity
 
 _SHARES = 32
@@ -30,7 +31,7 @@ def privatised(kernel: Kernel) -> list[Kernel] | None:
     if shares < 2 or not target.size or store.position.low < 0 or store.position.high >= target.size:
         return None
     assert store.combine is not None
-    size = -(-target.size // _LINE) * _LINE
+    size = ceil_div(target.size, _LINE) * _LINE
     copies = Tensor("\0shares", (shares * size,), target.dtype)
     every, element, share = (
         Index(0, copies.size),

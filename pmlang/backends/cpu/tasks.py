@@ -13,6 +13,7 @@ from pmlang.backends.cpu.tiles import step_along, substitution
 from pmlang.backends.kernel.form import Kernel, Store, points, stride
 from pmlang.backends.kernel.partials import can_split
 from pmlang.ir import Index, Load, Reduce, Tensor, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.traverse import to_affine
 
 # None of these depends on the number of threads, so neither does any result.
@@ -49,7 +50,7 @@ class Tasks:
 
 
 def _tiles(index: Index, schedule: Schedule) -> int:
-    return -(-index.extent // schedule.tile(index))
+    return ceil_div(index.extent, schedule.tile(index))
 
 
 def _wanted(cycles: float) -> int:
@@ -137,10 +138,10 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
         chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
         order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is not inner))
     for axis in sorted(free, key=lambda axis: (axis is loops[-1], order.index(axis))):
-        count = math.prod(-(-tiles[each] // chunks[each]) for each in loops)
-        chunks[axis] = -(-chunks[axis] // -(-_wanted(cycles) // count))
-    counts = {axis: -(-tiles[axis] // chunks[axis]) for axis in order}
-    chunks = {axis: -(-tiles[axis] // counts[axis]) for axis in order}
+        count = math.prod(ceil_div(tiles[each], chunks[each]) for each in loops)
+        chunks[axis] = ceil_div(chunks[axis], ceil_div(_wanted(cycles), count))
+    counts = {axis: ceil_div(tiles[axis], chunks[axis]) for axis in order}
+    chunks = {axis: ceil_div(tiles[axis], counts[axis]) for axis in order}
     return Tasks(
         tuple(loops),
         chunks,

@@ -30,8 +30,9 @@ from pmlang.ir import (
     box,
     build,
 )
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import FLOAT32, Array
-from pmlang.ir.traverse import postorder, substitute
+from pmlang.ir.traverse import has_loads, postorder, substitute
 from pmlang.passes.emitter import Emitter
 from pmlang.passes.staging import static_tensors
 
@@ -116,9 +117,7 @@ def _padded_load(image: Expr) -> Load | None:
     match image:
         case Load():
             return image
-        case Apply("where", (condition, Load() as load, Const(0))) if not any(
-            isinstance(each, Load) for each in postorder(condition)
-        ):
+        case Apply("where", (condition, Load() as load, Const(0))) if not has_loads(condition):
             return load
     return None
 
@@ -130,7 +129,7 @@ def _tile_side(found: _Convolution) -> int | None:
     images = int(np.prod([axis.extent for axis in found.batch]))
 
     def cost(side: int) -> float:
-        tiles = images * int(np.prod([-(-place.extent // side) for place in found.places]))
+        tiles = images * int(np.prod([ceil_div(place.extent, side) for place in found.places]))
         transforms = (side > 1) * _TRANSFORM_COST * tiles * (depth + width)
         return (side + _TAPS - 1) ** 2 * ((tiles + _WEIGHT_COST) * depth * width + transforms)
 
@@ -198,7 +197,7 @@ def _interpolated(matrix: Array, row: Affine, values: Sequence[Expr]) -> Expr:
 
 def _rewritten(found: _Convolution, side: int, emitter: Emitter) -> Expr:
     size, batch = side + _TAPS - 1, [axis.extent for axis in found.batch]
-    grid = (*batch, *(-(-place.extent // side) for place in found.places), size, size)
+    grid = (*batch, *(ceil_div(place.extent, side) for place in found.places), size, size)
     tiles, filters = _image_tiles(found, side, grid, emitter), _filters(found, side, emitter)
 
     *axes, channel = box((*grid, found.filter.extent, found.channel.extent))

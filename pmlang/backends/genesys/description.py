@@ -9,8 +9,8 @@ from typing import Any
 
 from pmlang.backends.genesys.codelet import Codelet, Operand, Packed, Span
 from pmlang.backends.genesys.hardware import Genesys
-from pmlang.backends.genesys.timing import ceil_div
 from pmlang.ir import Index
+from pmlang.ir.affine import ceil_div
 from pmlang.passes.quantize.operands import Static
 
 Json = dict[str, Any]

@@ -11,9 +11,9 @@ import numpy as np
 from pmlang.backends.genesys.blocks import Walk
 from pmlang.backends.genesys.conventions import element_type, limits
 from pmlang.backends.genesys.machine import Memory
-from pmlang.backends.genesys.timing import ceil_div
 from pmlang.errors import DTypeError
 from pmlang.ir import Affine, Tensor, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array, DType
 
 

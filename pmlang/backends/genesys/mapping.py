@@ -15,8 +15,8 @@ from pmlang.backends.genesys.nest import Nest, in_two_stages, padded_load, usefu
 from pmlang.backends.genesys.placing import Placing, runs_along
 from pmlang.backends.genesys.ranges import contains
 from pmlang.backends.genesys.selection import VMEMS, Allocation, Selection, Value, lane_operations
-from pmlang.backends.genesys.timing import ceil_div
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import apply, cast, constant, where
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.traverse import in_order, loads, postorder

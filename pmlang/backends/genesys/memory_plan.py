@@ -15,9 +15,9 @@ from pmlang.backends.genesys.conventions import pack_weights
 from pmlang.backends.genesys.layout import Layout, narrowed
 from pmlang.backends.genesys.machine import Memory
 from pmlang.backends.genesys.tiling import bytes_of, rows_of
-from pmlang.backends.genesys.timing import ceil_div
 from pmlang.errors import ConfigError
 from pmlang.ir import Tensor
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.passes.quantize.operands import Static
 

@@ -22,8 +22,9 @@ from pmlang.ir import (
     box,
     unravel,
 )
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import apply, constant, load, where
-from pmlang.ir.guards import bounds, facts
+from pmlang.ir.guards import bounds, facts, tests_of
 from pmlang.ir.primitives import identity
 from pmlang.ir.traverse import postorder, substitute, to_affine
 from pmlang.passes.quantize.operands import Names, replaced, viewed
@@ -113,7 +114,7 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
     element, guards = view
     if not guards:
         return element, None
-    tests = [test for condition, outcome, _ in guards for test in _conjuncts(condition, outcome)]
+    tests = [test for condition, outcome, _ in guards for test in tests_of([(condition, outcome)])]
     if len({fill.value for _, _, fill in guards}) > 1 or any(len(facts([test])) != 1 for test in tests):
         return None
     if any(isinstance(test, Apply) and test.op in ("eq", "ne") for test, _ in tests):
@@ -132,18 +133,6 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
     return Load(element.tensor, tuple(subscripts)), int(guards[0][2].value)
 
 
-def _conjuncts(condition: Expr, outcome: bool) -> Iterator[tuple[Expr, bool]]:
-    pending = [(condition, outcome)]
-    while pending:
-        match pending.pop():
-            case (Apply("and_", operands), True as holds) | (Apply("or_", operands), False as holds):
-                pending += [(operand, holds) for operand in operands]
-            case Apply("logical_not" | "invert", (operand,)), holds:
-                pending.append((operand, not holds))
-            case test:
-                yield test
-
-
 def in_two_stages(group: Group, limit: int, names: Names) -> tuple[Group, Group]:
     """A reduction too long for the scratchpad, as folds of at most `limit` terms and a fold of those."""
     source = group.statements[0]
@@ -155,7 +144,7 @@ def in_two_stages(group: Group, limit: int, names: Names) -> tuple[Group, Group]
     inner = next(
         (size for size in range(room, room // 4, -1) if long % size == 0 and (size > 1 or room == 1)), room
     )
-    loops = box([*extents[:cut], -(-long // inner), inner, *extents[cut + 1 :]], rank)
+    loops = box([*extents[:cut], ceil_div(long, inner), inner, *extents[cut + 1 :]], rank)
     position = affine(loops[cut]) * inner + affine(loops[cut + 1])
     values = [*map(affine, loops[:cut]), position, *map(affine, loops[cut + 2 :])]
     term = substitute(term, dict(zip(reduction.over, values)))

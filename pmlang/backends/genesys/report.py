@@ -9,9 +9,10 @@ from typing import Any
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
 from pmlang.backends.genesys.host import HostStep
-from pmlang.backends.genesys.timing import STAGES, BlockTiming, ceil_div, time_block
+from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from pmlang.backends.genesys.codelet import Codelet, Operand
 from pmlang.backends.genesys.config import GENESYS_DTYPES, type_bits
 from pmlang.backends.genesys.tiling import best_order, best_tile, check_tile, storage_order
-from pmlang.backends.genesys.timing import ceil_div
 from pmlang.errors import ConfigError
+from pmlang.ir.affine import ceil_div
 from pmlang.lang import Node
 
 if TYPE_CHECKING:

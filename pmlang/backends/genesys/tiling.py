@@ -13,9 +13,10 @@ from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.codelet import Codelet, Operand, Packed, Tile
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import SETTLING_CYCLES, element_type, interleaved_rows
-from pmlang.backends.genesys.timing import array_latency, ceil_div, simd_latency
+from pmlang.backends.genesys.timing import array_latency, simd_latency
 from pmlang.errors import ConfigError, GraphError
 from pmlang.ir import Index
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
 # The cycles that the search would give up to keep the bus idle for one, as DRAM traffic costs energy.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from pmlang.backends.genesys.blocks import ArrayWork, Block, Transfer
 from pmlang.backends.genesys.config import Config
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
 STAGES = ("load", "compute", "store")
@@ -24,10 +24,6 @@ class BlockTiming:
     transfers: int
     ends: Array  # [tile, stage]
     durations: Array
-
-
-def ceil_div(count: Any, unit: Any) -> Any:
-    return -(-count // unit)
 
 
 def array_latency(config: Config) -> int:

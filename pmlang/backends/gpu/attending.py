@@ -13,7 +13,7 @@ from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.cost import Problem, microseconds
 from pmlang.backends.gpu.emitter import Point
 from pmlang.backends.gpu.folds import EXCHANGE_BYTES, Team
-from pmlang.backends.gpu.grid import ceil_div, power_of_two_above
+from pmlang.backends.gpu.grid import power_of_two_above
 from pmlang.backends.gpu.shader import Value, Variables
 from pmlang.backends.gpu.staging import Side, Stage, bytes_of
 from pmlang.backends.gpu.stores import write_stores
@@ -24,6 +24,7 @@ from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.contraction import Contraction
 from pmlang.backends.kernel.form import Kernel, points
 from pmlang.ir import Affine, Index, Reduce, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import FLOAT32
 
 _LANES = 8  # threads to a row, in every tiling

@@ -10,7 +10,6 @@ from pmlang.backends.gpu.binned import THREADS, Binned, render_binned
 from pmlang.backends.gpu.capabilities import Capabilities, padded, stored_dtype
 from pmlang.backends.gpu.direct import Direct, render_direct
 from pmlang.backends.gpu.direct_schedules import direct_schedules
-from pmlang.backends.gpu.grid import ceil_div
 from pmlang.backends.gpu.streaming import MAX_WIDTH, Streaming, render_streaming, streaming_schedules
 from pmlang.backends.gpu.tiled import Tiled, render_tiled
 from pmlang.backends.gpu.tiled_schedules import tiled_schedules
@@ -18,7 +17,7 @@ from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.attention import find_attention, join_attention, split_attention
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.contraction import Contraction, find_contraction
-from pmlang.backends.kernel.form import Kernel, points, replace_parts, stride
+from pmlang.backends.kernel.form import Kernel, points, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
 from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.loops import tidy
@@ -27,9 +26,10 @@ from pmlang.backends.kernel.partials import Split, split_reductions
 from pmlang.backends.kernel.two_way import is_two_way, join_two_way
 from pmlang.errors import LimitError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL
 from pmlang.ir.primitives import FOLDS
-from pmlang.ir.traverse import loads
+from pmlang.ir.traverse import loads, replace_parts
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pmlang.backends.gpu.grid import ceil_div
 from pmlang.backends.gpu.tiled import Tiled
+from pmlang.ir.affine import ceil_div
 
 _LAUNCH, _SECOND_LAUNCH, _FIRST_LOAD = 0.77, 2.55, 1.82
 # What a core spends on one operation, one read of workgroup memory, one element staged and one stored.

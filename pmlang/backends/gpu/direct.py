@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pmlang.backends.gpu.capabilities import Capabilities, padded
 from pmlang.backends.gpu.emitter import Emitter, Point
 from pmlang.backends.gpu.folds import Team
-from pmlang.backends.gpu.grid import Grid, ceil_div
+from pmlang.backends.gpu.grid import Grid
 from pmlang.backends.gpu.shader import Value
 from pmlang.backends.gpu.stores import write_stores
 from pmlang.backends.gpu.sweeps import Share, Term, compute_reductions, serial, sweep, weight
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Affine, Index, affine
+from pmlang.ir.affine import ceil_div
 
 
 @dataclass(frozen=True)

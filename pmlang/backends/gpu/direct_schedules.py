@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.direct import Direct, may_overrun, outer_axes
-from pmlang.backends.gpu.grid import ceil_div, power_of_two_above
+from pmlang.backends.gpu.grid import power_of_two_above
 from pmlang.backends.gpu.sweeps import group_length, weight
 from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.contraction import MIN_SIDE
@@ -17,6 +17,7 @@ from pmlang.backends.kernel.form import Kernel, is_small, points, stride
 from pmlang.backends.kernel.partials import can_split
 from pmlang.errors import LimitError
 from pmlang.ir import Apply, Index, Load, Reduce
+from pmlang.ir.affine import ceil_div
 
 _THREADS, _WARP, _NARROW = 256, 32, 8
 _LEAST_TERMS = 16  # to a thread of a team

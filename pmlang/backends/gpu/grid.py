@@ -9,6 +9,7 @@ from pmlang.backends.gpu.shader import Value
 from pmlang.backends.kernel.backend import Code
 from pmlang.errors import LimitError
 from pmlang.ir import Affine
+from pmlang.ir.affine import ceil_div
 
 MAX_PER_AXIS = 65535
 
@@ -28,8 +29,8 @@ class Grid:
                 f"a kernel would need {groups * threads:,} threads, and the limit is {2**32 - 1:,}"
             )
         self._emitter, self._threads = emitter, threads
-        rows = -(-groups // MAX_PER_AXIS)
-        self._shape = columns, _ = -(-groups // rows), rows
+        rows = ceil_div(groups, MAX_PER_AXIS)
+        self._shape = columns, _ = ceil_div(groups, rows), rows
         number = emitter.shader.fresh("group.x" if rows == 1 else f"group.y * {columns}u + group.x", "u32")
         if rows * columns > groups:
             emitter.shader.line(f"if ({number} >= {groups}u) {{ return; }}")
@@ -40,10 +41,6 @@ class Grid:
         kernel = self._emitter.kernel
         launch = Launch(self._shape, len(kernel.reads), bool(kernel.checks))
         return Code(kernel, schedule, self._emitter.source(self._threads), launch)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def power_of_two_above(number: int) -> int:

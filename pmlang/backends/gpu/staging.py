@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.emitter import Emitter, Point, is_aligned
-from pmlang.backends.gpu.grid import ceil_div
 from pmlang.backends.gpu.shader import Value, type_name
 from pmlang.backends.kernel.form import points, stride
 from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL
 from pmlang.ir.traverse import loads, postorder
 

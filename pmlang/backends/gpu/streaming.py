@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.emitter import Emitter
 from pmlang.backends.gpu.folds import Team
-from pmlang.backends.gpu.grid import Grid, ceil_div, power_of_two_above
+from pmlang.backends.gpu.grid import Grid, power_of_two_above
 from pmlang.backends.gpu.stores import write_stores
 from pmlang.backends.gpu.sweeps import Share, compute_reductions, group_length, serial, terms_of
 from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.form import Kernel, points
 from pmlang.ir import Index, Reduce, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.traverse import postorder
 
 _THREADS = 256

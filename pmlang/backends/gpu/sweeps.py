@@ -13,6 +13,7 @@ from pmlang.backends.gpu.folds import State, Team
 from pmlang.backends.gpu.shader import Value, Variables
 from pmlang.backends.kernel.form import SMALL_REDUCTION, is_small, outer_reductions, points
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import postorder
 
@@ -79,7 +80,7 @@ def sweep(
     """Call `visit` on all of a worker's terms, a few at a time, each of which takes `work` operations."""
     length, carried = 1 if share.inner else group_length(box), list(carried)
     groups, cost, terms = points(box) // length, work * length, partial(terms_of, emitter, box, share)
-    whole, turns, done = groups // share.workers, -(-groups // share.workers), 0
+    whole, turns, done = groups // share.workers, ceil_div(groups, share.workers), 0
     if whole > 1 and (turns > _MAX_WRITTEN_OUT or turns * cost > _WRITTEN_OUT):
         unroll = next(each for each in (4, 2, 1) if each == 1 or (each * cost <= _LOOP_BODY and each < whole))
         variables = Variables(emitter.shader, carried)

@@ -11,15 +11,17 @@ from pmlang.backends.gpu import folds
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.emitter import Emitter, Point
 from pmlang.backends.gpu.folds import State, Team
-from pmlang.backends.gpu.grid import Grid, ceil_div
+from pmlang.backends.gpu.grid import Grid
 from pmlang.backends.gpu.shader import Value, Variables
 from pmlang.backends.gpu.staging import Side, Stage
 from pmlang.backends.gpu.stores import when, write_stores
 from pmlang.backends.gpu.sweeps import flatten, regroup, serial
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.contraction import Contraction
-from pmlang.backends.kernel.form import Kernel, points, replace_parts
+from pmlang.backends.kernel.form import Kernel, points
 from pmlang.ir import Affine, Apply, Expr, Index, Load, affine
+from pmlang.ir.affine import ceil_div
+from pmlang.ir.traverse import replace_parts
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.cost import Problem, microseconds
 from pmlang.backends.gpu.folds import EXCHANGE_BYTES
-from pmlang.backends.gpu.grid import ceil_div
 from pmlang.backends.gpu.staging import access, bytes_of
 from pmlang.backends.gpu.sweeps import weight
 from pmlang.backends.gpu.tiled import Tiled, risks
@@ -16,6 +15,7 @@ from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.contraction import Contraction
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Expr, Index
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.traverse import postorder
 
 # The cost model was fitted to these. The others are for what they don't suit, or for the tuner.

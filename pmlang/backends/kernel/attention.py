@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pmlang.backends.kernel.contraction import MIN_SIDE, Contraction, contraction_between
-from pmlang.backends.kernel.form import Kernel, Store, is_small, points, position_in, replace_parts
+from pmlang.backends.kernel.form import Kernel, Store, is_small, points, position_in
 from pmlang.backends.kernel.partials import Split
 from pmlang.ir import (
     Apply,
@@ -33,7 +33,7 @@ from pmlang.ir import (
 from pmlang.ir.dense_write import is_in_range
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.inline import is_elementwise, value_at
-from pmlang.ir.traverse import loads, postorder, rewrite, substitute
+from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute
 from pmlang.passes.staging import static_tensors
 
 _MAX_STATEMENTS = 24

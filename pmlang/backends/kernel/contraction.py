@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, points, replace_parts, stride
+from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, points, stride
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Reduce, build
 from pmlang.ir.guards import Guard, operand_guards
-from pmlang.ir.traverse import loads, postorder
+from pmlang.ir.traverse import loads, postorder, replace_parts
 
 # With fewer rows or columns than this, the whole side fits in a thread's registers.
 MIN_SIDE = 9

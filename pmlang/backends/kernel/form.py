@@ -33,7 +33,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.printer import format_statement
-from pmlang.ir.traverse import postorder, rewrite, with_operands
+from pmlang.ir.traverse import has_loads, postorder, replace_parts, rewrite, with_operands
 
 # A reduction of at most this many terms is written out, and counts as elementwise work.
 SMALL_REDUCTION = 16
@@ -187,7 +187,7 @@ def is_arithmetic(expr: Expr) -> bool:
     """Whether it is an operation on data, as opposed to a choice, a conversion or a test of indices."""
     if not isinstance(expr, Apply) or expr.op in ("where", "cast"):
         return False
-    return any(isinstance(each, Load) for each in postorder(expr))
+    return has_loads(expr)
 
 
 def outer_reductions(roots: Iterable[Expr], known: Iterable[Index]) -> list[Reduce]:
@@ -206,22 +206,6 @@ def outer_reductions(roots: Iterable[Expr], known: Iterable[Index]) -> list[Redu
     for root in roots:
         visit(root, frozenset(known))
     return list(found)
-
-
-def replace_parts(root: Expr, values: Mapping[Expr, Expr], again: bool = False) -> Expr:
-    """Replace parts of an expression, outermost first, and with `again` within the replacements too."""
-    done: dict[Expr, Expr] = {}
-
-    def visit(expr: Expr) -> Expr:
-        if expr not in done:
-            if expr in values:
-                done[expr] = visit(values[expr]) if again else values[expr]
-            else:
-                operands = tuple(map(visit, expr.operands))
-                done[expr] = expr if operands == expr.operands else with_operands(expr, operands)
-        return done[expr]
-
-    return visit(root)
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -20,13 +20,12 @@ from pmlang.backends.kernel.form import (
     is_arithmetic,
     is_small,
     points,
-    replace_parts,
 )
 from pmlang.backends.kernel.loops import divided_index
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.dense_write import is_in_range
 from pmlang.ir.inline import MAX_DEPTH, inline
-from pmlang.ir.traverse import loads, postorder, rewrite, substitute
+from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute
 
 _MAX_KERNEL_SIZE = 600  # expressions
 _BLOCK_REUSE = 4  # a value used by this few points is shared in registers

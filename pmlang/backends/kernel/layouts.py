@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.kernel.form import replace_parts
 from pmlang.ir import Affine, Index, Load, Program, Reduce, Statement, Tensor, affine, box
-from pmlang.ir.traverse import substitute
+from pmlang.ir.traverse import replace_parts, substitute
 
 
 def follow_readers(program: Program) -> Program:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from pmlang.backends.kernel.form import flat, flat_position, points
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Statement, Tensor, affine, box, build
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.traverse import loads, postorder, substitute
 
 _MAX_GROWTH = 2
@@ -33,7 +34,7 @@ class Packer:
         length, and the piece becomes the outermost axis.
         """
         *outer, last = [index for index in order if index in operand.indices]
-        pieces = -(-last.extent // multiple)
+        pieces = ceil_div(last.extent, multiple)
         subscripts: list[Affine] = [affine(index) for index in outer]
         if panels:
             shape = (pieces, *(index.extent for index in outer), multiple)

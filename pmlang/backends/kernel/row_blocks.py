@@ -38,6 +38,7 @@ from pmlang.ir import (
     box,
     build,
 )
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import INT32
 from pmlang.ir.primitives import FOLDS, identity
 from pmlang.ir.traverse import postorder, rewrite, substitute
@@ -184,7 +185,7 @@ class _BlockBackend:
         prime = self.prime_of(tensor.size)
         assert prime is not None
         rows = prime * BLOCK
-        width = -(-tensor.size // rows)
+        width = ceil_div(tensor.size, rows)
         while rows > BLOCK:
             with suppress(LimitError):
                 if (
@@ -254,7 +255,7 @@ class _BlockBackend:
 
         for code in filter(is_repeated, [*codes, *codes]):  # what one clears, a later one may fill
             for scratch in (each for each in code.kernel.writes if each not in origins):
-                strides[scratch] = -(-scratch.size // _SCRATCH_GRAIN) * _SCRATCH_GRAIN
+                strides[scratch] = ceil_div(scratch.size, _SCRATCH_GRAIN) * _SCRATCH_GRAIN
                 origins[scratch] = Tensor(scratch.name, (strides[scratch] * (cut.prime or 1),), scratch.dtype)
         rendered = []
         for code in codes:

@@ -14,6 +14,7 @@ from pmlang.backends.tabla.code import SEND, Code
 from pmlang.backends.tabla.hardware import Medium, Memory, Tabla
 from pmlang.backends.tabla.simulator import Execution, execute
 from pmlang.errors import UnknownNameError
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node
 
@@ -35,7 +36,7 @@ class TablaProgram:
     @property
     def lower_bound(self) -> int:
         """In cycles: the greater of the critical path and the operations per element."""
-        return max(self.critical_path, -(-self.operations // self.code.config.elements))
+        return max(self.critical_path, ceil_div(self.operations, self.code.config.elements))
 
     def emit(self, kind: str = "json") -> str:
         """Every element's program, as "json" or "text"."""

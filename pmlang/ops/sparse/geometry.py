@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pmlang.errors import GraphError, LimitError
+from pmlang.ir.affine import ceil_div
 from pmlang.lang.scope import user_source
 from pmlang.ops.defining import as_tuple
 
@@ -68,7 +69,7 @@ class Geometry(NamedTuple):
     @property
     def overlap(self) -> Triple:
         """How many taps, along each axis, can reach one fine site."""
-        return tuple(-(-k // period) for k, period in zip(self.size, self.periods))
+        return tuple(ceil_div(k, period) for k, period in zip(self.size, self.periods))
 
 
 POINTWISE = Geometry.of(1)

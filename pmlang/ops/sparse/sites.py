@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from pmlang.errors import LimitError
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.ops.sparse.geometry import Geometry
 
@@ -118,7 +119,7 @@ class Sites:
         for axis, (size, stride, padding, dilation) in enumerate(geometry.axes, 1):
             reached = columns[axis] + padding
             if dilation == 1:
-                places = reached // stride - np.arange(-(-size // stride))[:, None]
+                places = reached // stride - np.arange(ceil_div(size, stride))[:, None]
                 is_linked = reached - places * stride < size
             else:
                 starts = reached - np.arange(size)[:, None] * dilation

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import DTypeError, FeedError, LimitError, ShapeError
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import INT32, Array
 from pmlang.lang.feeds import as_size, conform
 from pmlang.lang.host_steps import step
@@ -164,18 +165,18 @@ def batch_sizes(sites: Sites, count: int, may_be_empty: bool) -> Array:
 
 @step
 def chunk_count(sizes: Array) -> int:
-    return int(np.sum(-(-sizes // CHUNK)))
+    return int(np.sum(ceil_div(sizes, CHUNK)))
 
 
 @step
 def most_chunks(sizes: Array) -> int:
-    return -(-int(sizes.max(initial=1)) // CHUNK)
+    return ceil_div(int(sizes.max(initial=1)), CHUNK)
 
 
 @step
 def chunk_table(sites: Sites, sizes: Array) -> Array:
     """table[k, j]: the rows, in chunks that each lie within one batch."""
-    chunks = -(-sizes // CHUNK)
+    chunks = ceil_div(sizes, CHUNK)
     shifts = (np.cumsum(chunks) - chunks) * CHUNK - (np.cumsum(sizes) - sizes)
     table = np.full(chunk_count(sizes) * CHUNK, -1, INT32)
     ranks = np.arange(len(sites))
@@ -186,7 +187,7 @@ def chunk_table(sites: Sites, sizes: Array) -> Array:
 @step
 def batch_table(sizes: Array) -> Array:
     """table[j, b]: the chunks of each batch."""
-    chunks, places = -(-sizes // CHUNK), np.arange(most_chunks(sizes))[:, None]
+    chunks, places = ceil_div(sizes, CHUNK), np.arange(most_chunks(sizes))[:, None]
     return np.where(places < chunks, np.cumsum(chunks) - chunks + places, -1).astype(INT32)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.ir.affine import ceil_div
 from pmlang.lang.node import Node, Size, show_shape
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import checked_size
@@ -99,7 +100,7 @@ def pack(weight: Any, bits: int, group_size: int = 32, scale_dtype: Any = "float
         message = f"a weight has the axes (out, x, y, z, in) or (out, in), not the shape {values.shape}"
         raise ShapeError(message, user_source())
     filters, *size, channels = values.shape
-    taps, groups = math.prod(size), -(-channels // group_size)
+    taps, groups = math.prod(size), ceil_div(channels, group_size)
     vectors = values.reshape(filters, taps, channels).transpose(1, 0, 2)
     grouped = np.pad(vectors, ((0, 0), (0, 0), (0, -channels % group_size)))
     grouped = grouped.reshape(taps, filters, groups, group_size)

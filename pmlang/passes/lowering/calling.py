@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import FeedError, ShapeError, SubscriptError, UnknownNameError
-from pmlang.ir.dtypes import Array, is_numeric
+from pmlang.ir.dtypes import Array, is_numeric, is_python_number
 from pmlang.ir.scalar_names import array_of, position_in, split_name
 from pmlang.ir.scalars import CODES, LEAVES, Variable, as_array
 from pmlang.lang import feeds
 from pmlang.lang.calling import as_request
-from pmlang.lang.elaboration import is_python_number
 from pmlang.lang.node import Node
 from pmlang.passes.lowering.graph import LoweredGraph, WholeNode
 from pmlang.passes.lowering.rows import known

@@ -27,7 +27,7 @@ from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.scalar_names import Segment
 from pmlang.ir.scalars import compact
-from pmlang.ir.traverse import postorder, with_operands
+from pmlang.ir.traverse import has_loads, postorder, replace_parts
 from pmlang.passes.lowering import trees
 from pmlang.passes.lowering.rows import Operand, RowBuilder, known
 from pmlang.reference.block import Block
@@ -58,22 +58,18 @@ def estimate_rows(statement: Statement) -> int:
     if (
         isinstance(statement.body, Apply)
         and statement.body.op == "where"
-        and not _reads(statement.body.operands[0])
+        and not has_loads(statement.body.operands[0])
     ):
         rows = 0  # a choice that the indices settle, such as padding
     for expr in postorder(*statement.expressions) if statement.body.depth > 3 or statement.write else ():
         points = math.prod(index.extent for index in expr.indices)
         if isinstance(expr, Load) and expr.can_fail:
-            rows += points * math.prod(check.extent for check in _checks(expr.subscripts) if _reads(check))
-        elif isinstance(expr, Apply) and expr is not statement.body and _reads(expr):
+            rows += points * math.prod(check.extent for check in _checks(expr.subscripts) if has_loads(check))
+        elif isinstance(expr, Apply) and expr is not statement.body and has_loads(expr):
             rows += points
     if statement.write and (checks := _checks(statement.write.subscripts)):
         rows += 3 * statement.points * math.prod(check.extent for check in checks)
     return rows
-
-
-def _reads(expr: Expr) -> bool:
-    return any(isinstance(part, Load) for part in postorder(expr))
 
 
 def _checks(subscripts: Sequence[Expr]) -> list[Checked]:
@@ -237,7 +233,9 @@ class Expansion:
             else:
                 stand_ins[check] = affine(Index(rank + open_checks.index(check), check.extent))
         extents = self._shape + tuple(max(check.extent, 1) for check in open_checks)
-        reached = Block([range(extent) for extent in extents], tables).value(_replaced(position, stand_ins))
+        reached = Block([range(extent) for extent in extents], tables).value(
+            replace_parts(position, stand_ins)
+        )
         reached = np.broadcast_to(reached, reached.shape[:rank] + extents[rank:])
         return reached, [
             value.reshape(value.shape + extra) for value in values if not isinstance(value, Values)
@@ -320,12 +318,6 @@ class Expansion:
         else:
             trees.overwrite(self._row_step, elements, targets, values, hits)
         return elements.reshape(out.shape), np.unique(targets)
-
-
-def _replaced(expr: Expr, stand_ins: Mapping[Expr, Expr]) -> Expr:
-    if expr in stand_ins or not expr.can_fail:
-        return stand_ins.get(expr, expr)
-    return with_operands(expr, [_replaced(operand, stand_ins) for operand in expr.operands])
 
 
 def _first_seen(terms: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import GraphError, LimitError, UnsupportedError
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, is_python_number
 from pmlang.ir.scalar_names import Segment, array_of, position_in, split_name
 from pmlang.ir.scalars import (
     ARITIES,
@@ -23,7 +23,6 @@ from pmlang.ir.scalars import (
     as_array,
     compact,
 )
-from pmlang.lang.elaboration import is_python_number
 from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.variables import placeholder, write

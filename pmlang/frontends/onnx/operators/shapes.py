@@ -16,6 +16,7 @@ from pmlang.frontends.onnx.reading import dtype_of, read_tensor
 from pmlang.frontends.onnx.size_algebra import from_start, is_length, quotient
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import MAX_FOLDED, Value, object_array
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
 from pmlang.lang import Node
 from pmlang.lang.node import Size, is_numeric
@@ -89,7 +90,7 @@ def _range(op: Operator) -> Value:
     if dtype.kind == "f":
         count: Size = pm.ceil(span / step) if isinstance(span / step, Node) else math.ceil(span / step)
     else:
-        count = span if is_number(step, 1) else -(-span // step)
+        count = span if is_number(step, 1) else ceil_div(span, step)
     count = count if is_length(count) else greatest(count, 0)
     if is_numeric((start, step, count)) and count <= MAX_FOLDED:
         return op.constant(start + np.arange(count) * step, dtype, 0)
@@ -174,7 +175,7 @@ def _span(start: Size, end: Size, step: Size, size: Size) -> tuple[Size, Size, S
         first = choose(step < 0, _clamped(start, size, 0, size - 1), first)
         last = choose(step < 0, _clamped(end, size, -1, size - 1), last)
     distance = size_algebra.subtract(last, first)
-    count = distance if is_number(step, 1) else -(-distance // step)
+    count = distance if is_number(step, 1) else ceil_div(distance, step)
     count = count if is_length(count) else greatest(count, 0)
     return first, count, 1 if is_number(count, 1) else step
 
