@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, box, ceil_div
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.equations import Equation, Solution, solve
-from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
-from pmlang.ir.guards import facts
+from pmlang.ir.expr import Apply, Const, Expr, Index, Reduce
+from pmlang.ir.guards import conjuncts, facts, is_in_range
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Write
 from pmlang.ir.traverse import loads, substitute, to_affine
@@ -20,21 +20,8 @@ from pmlang.ir.traverse import loads, substitute, to_affine
 _MAX_WASTE = 16
 
 
-class Define(Protocol):
-    """Adds a statement, and returns its result. `note` tells its name from the one that it serves."""
-
-    def __call__(
-        self,
-        shape: tuple[int, ...],
-        axes: tuple[Index, ...],
-        body: Expr,
-        write: Write | None = None,
-        note: str = "",
-    ) -> Tensor: ...
-
-
 def dense_body(
-    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, define: Define
+    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, definitions: Definitions
 ) -> Expr | None:
     """The written tensor's element at `box(shape)`, or None for a real scatter."""
     points, size = math.prod(index.extent for index in axes), math.prod(shape)
@@ -58,32 +45,15 @@ def dense_body(
     overlaps = repeats > math.prod(index.extent for index in axes if index not in addressed)
     is_direct = solution.guard is build.TRUE and all(each.is_linear for each in solution.values.values())
     if not overlaps and not is_direct:
-        return _folded_then_placed(shape, axes, body, write, define)
+        return _folded_then_placed(shape, axes, body, write, definitions)
     if size * repeats > _MAX_WASTE * (points + size):
         return None
-    total = _by_phase(shape, axes, body, write, define) or _fold(body, write, write.guard, solution)
+    total = _by_phase(shape, axes, body, write, definitions) or _fold(body, write, write.guard, solution)
     if _starts_empty(write):
         return total
     if isinstance(total, Reduce):
-        total = build.load(define(shape, box(shape), total, note=".total"), positions)
+        total = build.load(definitions.tabulate(shape, total, ".total"), positions)
     return build.apply(write.combine, _base(write, shape), total)
-
-
-def conjuncts(condition: Expr) -> list[Expr]:
-    found, pending = [], [condition]
-    while pending:
-        match pending.pop():
-            case Apply("and_", operands):
-                pending += reversed(operands)
-            case part if part is not build.TRUE:
-                found.append(part)
-    return found
-
-
-def is_in_range(load: Load) -> bool:
-    """Whether a load needs neither a guard nor a check."""
-    spans = zip(load.subscripts, load.tensor.shape)
-    return not load.can_fail and all(each.low >= 0 and each.high < extent for each, extent in spans)
 
 
 def _base(write: Write, shape: tuple[int, ...]) -> Expr:
@@ -120,19 +90,19 @@ def _placed(write: Write, shape: tuple[int, ...], solution: Solution, value: Exp
 
 
 def _folded_then_placed(
-    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, define: Define
+    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, definitions: Definitions
 ) -> Expr | None:
     """Fold over the indices that the subscripts don't use, so that gaps in the result cost nothing."""
     kept = [index for index in axes if any(index in each.indices for each in write.subscripts)]
     compact = tuple(index.extent for index in kept)
     inner = Write(tuple(map(affine, kept)), _neutral(write), write.combine, write.guard)
-    total = dense_body(compact, axes, body, inner, define)
+    total = dense_body(compact, axes, body, inner, definitions)
     assert total is not None
     moved = dict(zip(kept, map(affine, box(compact))))
     subscripts = [to_affine(substitute(each, moved)) for each in write.subscripts]
     positions = map(affine, box(shape))
     solution = solve(box(compact), list(map(Equation, subscripts, positions, shape)), len(shape))
-    value = build.load(define(compact, box(compact), total, note=".total"), list(solution.values.values()))
+    value = build.load(definitions.tabulate(compact, total, ".total"), list(solution.values.values()))
     return _placed(replace(write, guard=build.TRUE), shape, solution, value)
 
 
@@ -175,7 +145,7 @@ def _stride(subscript: Affine) -> int:
 
 
 def _by_phase(
-    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, define: Define
+    shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, definitions: Definitions
 ) -> Expr | None:
     """A strided window's sum, with each position split into a multiple of the stride and a phase.
 
@@ -200,7 +170,7 @@ def _by_phase(
     ends = {end for each, extent in zip(write.subscripts, shape) for end in (each, extent - 1 - each)}
     guard = build.all_of([each for each in conjuncts(write.guard) if not _says_only(each, ends)])
     total = _fold(body, write, guard, solve(axes, equations, len(extents)))
-    return build.load(define(tuple(extents), box(extents), total, note=".phases"), places)
+    return build.load(definitions.tabulate(tuple(extents), total, ".phases"), places)
 
 
 def _says_only(condition: Expr, margins: set[Affine]) -> bool:

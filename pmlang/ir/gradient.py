@@ -6,7 +6,7 @@ Each load sends its gradient back as an accumulating Write, which is then invert
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
@@ -14,11 +14,13 @@ from functools import partial
 from pmlang.errors import UnsupportedError
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, box, ravel
-from pmlang.ir.dense_write import Define, dense_body, is_in_range
+from pmlang.ir.definitions import Definitions
+from pmlang.ir.dense_write import dense_body
 from pmlang.ir.derivatives import Value
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT64, OPEN
 from pmlang.ir.equations import Equation, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
+from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Label, Layer, Program, Statement, Write
@@ -42,11 +44,11 @@ def gradients(
     loss: Tensor,
     variables: Sequence[Tensor],
     stopped: Collection[Tensor],
-    definer: Callable[[Label], Define],
+    definitions: Definitions,
 ) -> list[Tensor | None]:
     """Define the gradient of `loss` for each variable, or give None if it is zero.
 
-    Nothing flows through the tensors in `stopped`. `definer` gives the function that adds statements.
+    Nothing flows through the tensors in `stopped`. The new statements go to `definitions`.
     """
     compact = inline(_affected(program, variables), partial(_is_merged, {*variables, *stopped}))
     varying = set(variables)
@@ -56,7 +58,7 @@ def gradients(
         if statement.out not in stopped and (base in varying or varying_parts(statement.body, varying)):
             varying.add(statement.out)
             steps.append(statement)
-    sweep = _Sweep(varying, definer, loss)
+    sweep = _Sweep(varying, definitions, loss)
     for statement in reversed(steps):
         if statement.out in sweep.totals:
             sweep.visit(statement)
@@ -95,26 +97,16 @@ def _is_merged(kept: set[Tensor], producer: Statement, reader: Statement, load: 
 
 
 class _Sweep:
-    def __init__(self, varying: set[Tensor], definer: Callable[[Label], Define], loss: Tensor) -> None:
-        self._varying, self._definer = varying, definer
+    def __init__(self, varying: set[Tensor], definitions: Definitions, loss: Tensor) -> None:
+        self._varying, self._definitions = varying, definitions
         self._layers: dict[Layer | None, Layer | None] = {None: None}
-        self._add = definer(Label(loss.name))
+        definitions.label = Label(loss.name + NOTE)
         self._is_open = loss.dtype == OPEN
-        self.totals = {loss: self._define(loss.shape, box(loss.shape), build.constant(1.0, loss.dtype))}
+        self.totals = {loss: definitions.tabulate(loss.shape, build.constant(1.0, loss.dtype))}
         self._masks = {loss: _Mask.NONE}
 
-    def _define(
-        self,
-        shape: tuple[int, ...],
-        axes: tuple[Index, ...],
-        body: Expr,
-        write: Write | None = None,
-        note: str = "",
-    ) -> Tensor:
-        return self._add(shape, axes, body, write, NOTE + note)
-
     def _table(self, axes: tuple[Index, ...], body: Expr, note: str) -> Value:
-        tensor = self._define(tuple(index.extent for index in axes), axes, body, note=note)
+        tensor = self._definitions.define(tuple(index.extent for index in axes), axes, body, note=note)
         return Value(build.load(tensor, axes), tensor.dtype)
 
     def _position(self, indices: Sequence[Index]) -> Value:
@@ -130,7 +122,7 @@ class _Sweep:
         if label.layer is not None and label.layer not in self._layers:
             name, op_name = f"{label.layer.name}_backward", f"{label.layer.op_name}_backward"
             self._layers[label.layer] = replace(label.layer, name=name, op_name=op_name)
-        self._add = self._definer(Label(label.name, self._layers[label.layer], (), label.source))
+        self._definitions.label = Label(out.name + NOTE, self._layers[label.layer], (), label.source)
         stored = body
         if statement.write:
             assert not isinstance(body, Reduce), "the language gives a reduction a statement of its own"
@@ -155,7 +147,7 @@ class _Sweep:
         if tensor in self.totals:
             axes = box(tensor.shape)
             total = build.apply("add", build.load(self.totals[tensor], axes), build.load(part, axes))
-            part, mask = self._define(tensor.shape, axes, total), min(mask, self._masks[tensor])
+            part, mask = self._definitions.define(tensor.shape, axes, total), min(mask, self._masks[tensor])
         self.totals[tensor], self._masks[tensor] = part, mask
 
     def _written(self, shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write) -> Tensor:
@@ -163,13 +155,13 @@ class _Sweep:
             wide = self._written(
                 shape, axes, build.cast(body, FLOAT32), replace(write, base=build.constant(0, FLOAT32))
             )
-            return self._define(shape, box(shape), build.cast(build.load(wide, box(shape)), FLOAT16))
+            return self._definitions.tabulate(shape, build.cast(build.load(wide, box(shape)), FLOAT16))
         # Lowering makes one operation for each point of a Write, which a gathered window could only exceed.
         is_kept = self._is_open and any(len(each.terms) > 1 for each in write.subscripts)
-        dense = None if is_kept else dense_body(shape, axes, body, write, self._define)
+        dense = None if is_kept else dense_body(shape, axes, body, write, self._definitions)
         if dense is None:
-            return self._define(shape, axes, body, write)
-        return self._define(shape, box(shape), dense)
+            return self._definitions.define(shape, axes, body, write)
+        return self._definitions.tabulate(shape, dense)
 
     def _through_reduction(self, statement: Statement, reduction: Reduce) -> Flow:
         """The gradient of each term."""
@@ -223,7 +215,9 @@ class _Sweep:
 
         if isinstance(write.base, Tensor) and write.base in self._varying:
             scaled = at(total, places) * at(folded("mul", term), places)
-            self._receive(write.base, self._define(out.shape, places, scaled.expr), self._masks[out])
+            self._receive(
+                write.base, self._definitions.define(out.shape, places, scaled.expr), self._masks[out]
+            )
         zeros, others = folded("add", is_zero.choose(1, 0)), folded("mul", is_zero.choose(1, term))
         g, base, count, rest = (at(each, write.subscripts) for each in (total, write.base, zeros, others))
         own = count.apply("eq", is_zero.choose(1, 0)).choose(rest / is_zero.choose(1, term), 0)
@@ -270,7 +264,9 @@ class _Sweep:
         loops = box([index.extent for index in order])
         size = build.apply("abs", build.load(self.totals[statement.out], statement.axes))
         body = Reduce("max", loops[len(own) :], substitute(size, dict(zip(order, map(affine, loops)))))
-        tensor = self._define(tuple(index.extent for index in own), loops[: len(own)], body, note=".reached")
+        tensor = self._definitions.define(
+            tuple(index.extent for index in own), loops[: len(own)], body, note=".reached"
+        )
         return Value(build.load(tensor, own), tensor.dtype)
 
 

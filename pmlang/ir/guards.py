@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, ceil_div
-from pmlang.ir.expr import Apply, Checked, Expr
+from pmlang.ir.expr import Apply, Checked, Expr, Load
 from pmlang.ir.traverse import with_operands
 
 # A condition, and the outcome that leads to the expression in hand.
@@ -16,16 +16,28 @@ _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "
 
 
 def tests_of(guards: Sequence[Guard]) -> Iterator[Guard]:
-    """The simple tests that must all come out as given for the guards to hold."""
-    pending = list(guards)
+    """The simple tests that must all come out as given for the guards to hold, in order."""
+    pending = list(reversed(guards))
     while pending:
         match pending.pop():
             case (Apply("and_", operands), True as outcome) | (Apply("or_", operands), False as outcome):
-                pending += [(operand, outcome) for operand in operands]
+                pending += [(operand, outcome) for operand in reversed(operands)]
             case Apply("logical_not" | "invert", (operand,)), outcome:
                 pending.append((operand, not outcome))
             case test:
                 yield test
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """Conditions that all hold just where this one does."""
+    tests = tests_of([(condition, True)])
+    return [test if outcome else build.negate(test) for test, outcome in tests if test is not build.TRUE]
+
+
+def is_in_range(load: Load) -> bool:
+    """Whether a load needs neither a guard nor a check."""
+    spans = zip(load.subscripts, load.tensor.shape)
+    return not load.can_fail and all(each.low >= 0 and each.high < extent for each, extent in spans)
 
 
 def facts(guards: Sequence[Guard]) -> list[Affine]:

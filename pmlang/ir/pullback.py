@@ -7,10 +7,10 @@ from functools import reduce
 from typing import NamedTuple
 
 from pmlang.ir import build
-from pmlang.ir.dense_write import is_in_range
 from pmlang.ir.derivatives import DERIVATIVES, Value
 from pmlang.ir.dtypes import BOOL, OPEN
 from pmlang.ir.expr import Apply, Expr, Load, Reduce, Tensor
+from pmlang.ir.guards import is_in_range
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, postorder
 

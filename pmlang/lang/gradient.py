@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pmlang.errors import DTypeError, ShapeError, UnsupportedError
-from pmlang.ir import Label, Tensor, box, build
-from pmlang.ir.dense_write import Define
+from pmlang.ir import Tensor, build
 from pmlang.ir.gradient import gradients
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.functions import NonLinear
@@ -59,7 +58,7 @@ class gradient(Node):
 def _(node: stop_gradient, run: Elaboration) -> Term:
     term = run.term(node.args[0])
     body = run.builder.operand(term, term.expr.dtype)
-    out = run.builder.define(term.shape, box(term.shape), body)  # not `store`: no `where` may take it in
+    out = run.builder.tabulate(term.shape, body)  # not `store`: no `where` may take it in
     return Term(term.shape, whole(out), term.domain, term.weak)
 
 
@@ -81,7 +80,7 @@ def _(node: backward, run: Elaboration) -> tuple[Term, ...]:
         root = builder.tensor_of(result)
         program = builder.program("", {each.name: each for each in (root, *tensors)})
         stops = [value.tensor for each, value in run.values.items() if isinstance(each, stop_gradient)]
-        totals = gradients(program, root, tensors, set(stops), lambda label: _definer(run, label))
+        totals = gradients(program, root, tensors, set(stops), builder)
     return tuple(
         Term(each.shape, build.constant(0, each.dtype) if total is None else whole(total))
         for each, total in zip(tensors, totals)
@@ -109,8 +108,3 @@ def _differentiable(variable: Node, run: Elaboration) -> Tensor:
     if variable in run.caller.values:
         raise UnsupportedError(f"{mention(variable)} goes through Python code, which can't be differentiated")
     return tensor
-
-
-def _definer(run: Elaboration, label: Label) -> Define:
-    run.builder.label = label
-    return run.builder.define

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from functools import reduce
+from typing import Any
+
+import numpy as np
 
 from pmlang.errors import ShapeError
 from pmlang.lang.expressions import func_op
-from pmlang.lang.node import Node, Shape, Size
+from pmlang.lang.node import Node, Shape, Size, whole_number
 from pmlang.lang.scope import unlisted, user_source
 
 
@@ -64,6 +67,21 @@ def matmul_shape(a: Shape, b: Shape) -> Shape:
 def element_count(shape: Shape) -> Size:
     with unlisted():
         return reduce(lambda count, size: size if count == 1 else count * size, shape, 1)
+
+
+def as_tuple(setting: Any) -> tuple[Any, ...]:
+    """One value, a sequence or an array of them, as a flat tuple."""
+    values = np.ravel(setting).tolist() if isinstance(setting, np.ndarray | np.generic) else setting
+    return tuple(values) if isinstance(values, tuple | list | range) else (values,)
+
+
+def as_sizes(setting: Any) -> Shape:
+    """One integer or node, or several, as a tuple."""
+    sizes = tuple(map(whole_number, as_tuple(setting)))
+    for each in sizes:
+        if not isinstance(each, int | Node):
+            raise ShapeError(f"expected whole numbers, not {setting!r}", user_source())
+    return sizes
 
 
 def as_axis(axis: int, rank: int) -> int:

@@ -15,19 +15,17 @@ from pmlang.ir import (
     Apply,
     Const,
     Expr,
-    Index,
-    Label,
     Load,
     Program,
     Reduce,
     Role,
     Statement,
     Tensor,
-    Write,
     affine,
     box,
     build,
 )
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import (
     BOOL,
     INT64,
@@ -121,22 +119,20 @@ def broadcast(term: Term, shape: tuple[int, ...]) -> Term:
     return Term(shape, term.at(positions(shape)[len(shape) - len(term.shape) :]), (), term.weak)
 
 
-class ProgramBuilder:
-    """Collects statements. `label` describes the ones that are added next.
+class ProgramBuilder(Definitions):
+    """Collects inputs, constants and statements.
 
     With `is_open`, types are left to the data: tensors are OPEN, and no cast is added.
     With `real`, every floating-point array has that type.
     """
 
     def __init__(self, reserved: Iterable[str], is_open: bool = False, real: DType | None = None) -> None:
-        self.is_open, self.real = is_open, real
-        self.label = Label()
+        super().__init__(reserved, is_open)
+        self.real = real
         self.inputs: dict[Tensor, Role] = {}
         self.constants: dict[Tensor, Array] = {}
-        self.statements: dict[Tensor, Statement] = {}
         self.guarded: set[Tensor] = set()  # those that a `where` took in
         self._order: dict[Tensor, int] = {}
-        self._uses_of_name = dict.fromkeys(reserved, 1)
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
         self._converted: dict[tuple[Tensor, DType], Tensor] = {}
 
@@ -165,36 +161,20 @@ class ProgramBuilder:
         )
         if array.size == 1:
             return Term(array.shape, Const(array.item(), array.dtype))
-        tensor = Tensor(self._unused(f"{self.label.name}.constant"), array.shape, self.storage(array.dtype))
+        tensor = Tensor(
+            self.unused_name(f"{self.label.name}.constant"), array.shape, self.storage(array.dtype)
+        )
         self.constants[tensor] = array
         return Term(array.shape, whole(tensor))
 
-    def _unused(self, name: str) -> str:
-        while (uses := self._uses_of_name.get(name, 0)) > 0:
-            self._uses_of_name[name] = uses + 1
-            name = f"{name}.{uses}"
-        self._uses_of_name[name] = 1
-        return name
-
-    def define(
-        self,
-        shape: tuple[int, ...],
-        axes: tuple[Index, ...],
-        body: Expr,
-        write: Write | None = None,
-        note: str = "",
-    ) -> Tensor:
-        """Add a statement. `note` marks one that is a step of the labelled operation, not its result."""
-        out = Tensor(self._unused(self.label.name + note), shape, OPEN if self.is_open else body.dtype)
-        label = Label(out.name, self.label.layer, (), self.label.source) if note else self.label
-        self.statements[out] = Statement(out, axes, build.as_value(body), write, label)
-        self._order[out] = len(self._order)
-        return out
+    def add(self, statement: Statement) -> None:
+        self._order[statement.out] = len(self.statements)
+        super().add(statement)
 
     def store(self, term: Term, note: str = "") -> Term:
         """Give a term a statement of its own. A later `where` may still guard its subscripts."""
         body = self.operand(term) if self.is_open else term.expr
-        out = self.define(term.shape, box(term.shape), body, note=note)
+        out = self.tabulate(term.shape, body, note)
         if body.can_fail or self._fallible:
             reaches = [self._fallible[each] for each in self.statements[out].reads if each in self._fallible]
             reach = 0 if body.can_fail else min(reaches, default=GUARD_REACH) + 1
@@ -217,9 +197,7 @@ class ProgramBuilder:
             source = expr.tensor
             if (source, dtype) not in self._converted:
                 body = build.cast(whole(source), dtype)
-                self._converted[source, dtype] = self.define(
-                    source.shape, box(source.shape), body, note=f".{dtype}"
-                )
+                self._converted[source, dtype] = self.tabulate(source.shape, body, f".{dtype}")
             return Load(self._converted[source, dtype], expr.subscripts)
         return build.cast(expr, dtype)
 

@@ -14,14 +14,9 @@ from pmlang.errors import ShapeError
 from pmlang.ir import Affine, ravel, unravel
 from pmlang.lang.node import Node, Shape, is_numeric, show_shape
 from pmlang.lang.scope import unlisted, user_source
-from pmlang.lang.sizes import as_axis, checked_size, element_count, same_size
+from pmlang.lang.sizes import as_axis, as_sizes, checked_size, element_count, same_size
 
 Position = tuple[Affine, ...]
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    values = value if isinstance(value, tuple | list | np.ndarray) else (value,)
-    return tuple(each if isinstance(each, Node) else int(each) for each in values)
 
 
 class Transformation(Node):
@@ -48,7 +43,7 @@ class Transformation(Node):
 
 class reshape(Transformation):
     def __init__(self, x: Any, new_shape: Any, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(x, name=name, new_shape=_as_tuple(new_shape), **kwargs)
+        super().__init__(x, name=name, new_shape=as_sizes(new_shape), **kwargs)
 
     def result_shape(self, shape: Shape, new_shape: Shape) -> Shape:
         count = element_count(shape)
@@ -75,7 +70,7 @@ class flatten(Transformation):
 
 class unsqueeze(Transformation):
     def __init__(self, x: Any, axis: int | Sequence[int] = 0, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(x, name=name, axis=_as_tuple(axis), **kwargs)
+        super().__init__(x, name=name, axis=as_sizes(axis), **kwargs)
 
     def result_shape(self, shape: Shape, axis: Sequence[int]) -> Shape:
         rank = len(shape) + len(axis)
@@ -87,7 +82,7 @@ class squeeze(Transformation):
     def __init__(
         self, x: Any, axis: int | Sequence[int] | None = None, name: str | None = None, **kwargs: Any
     ):
-        super().__init__(x, name=name, axis=None if axis is None else _as_tuple(axis), **kwargs)
+        super().__init__(x, name=name, axis=None if axis is None else as_sizes(axis), **kwargs)
 
     def result_shape(self, shape: Shape, axis: Sequence[int] | None) -> Shape:
         if axis is None:
@@ -104,7 +99,7 @@ class transpose(Transformation):
     def __init__(
         self, x: Any, axis: Sequence[int] | None = None, name: str | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(x, name=name, axis=None if axis is None else _as_tuple(axis), **kwargs)
+        super().__init__(x, name=name, axis=None if axis is None else as_sizes(axis), **kwargs)
 
     def result_shape(self, shape: Shape, axis: Sequence[int] | None) -> Shape:
         return tuple(shape[each] for each in _permutation(axis, len(shape)))
@@ -116,7 +111,7 @@ class transpose(Transformation):
 
 class flip(Transformation):
     def __init__(self, x: Any, axis: int | Sequence[int], name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(x, name=name, axis=_as_tuple(axis), **kwargs)
+        super().__init__(x, name=name, axis=as_sizes(axis), **kwargs)
 
     def result_shape(self, shape: Shape, axis: Sequence[int]) -> Shape:
         _distinct_axes(axis, len(shape))
@@ -133,9 +128,9 @@ class pad(Transformation):
     def __init__(
         self, x: Any, pad_start: Any, pad_end: Any = None, name: str | None = None, **kwargs: Any
     ) -> None:
-        start = _as_tuple(pad_start)
+        start = as_sizes(pad_start)
         super().__init__(
-            x, name=name, pad_start=start, pad_end=start if pad_end is None else _as_tuple(pad_end), **kwargs
+            x, name=name, pad_start=start, pad_end=start if pad_end is None else as_sizes(pad_end), **kwargs
         )
 
     def result_shape(self, shape: Shape, pad_start: Shape, pad_end: Shape) -> Shape:

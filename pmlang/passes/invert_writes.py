@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pmlang.ir import Program, Statement, box, build
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.dense_write import dense_body
-from pmlang.passes.emitter import Emitter
 
 
 def invert_writes(program: Program) -> Program:
@@ -15,13 +15,13 @@ def invert_writes(program: Program) -> Program:
     A Write stays if a subscript is loaded, if it collides without combining, or if gathering would
     take many times the work.
     """
-    emitter = Emitter(program)
+    definitions = Definitions.rewriting(program)
     for statement in program.statements:
-        emitter.serving = statement
+        definitions.serve(statement)
         out, write = statement.out, statement.write
-        body = dense_body(out.shape, statement.axes, statement.body, write, emitter.define) if write else None
+        body = dense_body(out.shape, statement.axes, statement.body, write, definitions) if write else None
         if body is not None:
             label = replace(statement.label, index_names=())
             statement = Statement(out, box(out.shape), build.as_value(body), None, label)
-        emitter.statements.append(statement)
-    return program.with_statements(emitter.statements)
+        definitions.add(statement)
+    return program.with_statements(definitions)

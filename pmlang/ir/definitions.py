@@ -1,0 +1,67 @@
+"""Collecting the statements of a new Program, each under a name of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from pmlang.ir import build
+from pmlang.ir.affine import box
+from pmlang.ir.dtypes import OPEN
+from pmlang.ir.expr import Expr, Index, Tensor
+from pmlang.ir.program import Label, Program, Statement, Write
+
+
+class Definitions:
+    """Statements in order. Those that `define` adds get `label`, and are named after it.
+
+    With `is_open`, their types are left to the data.
+    """
+
+    def __init__(self, taken: Iterable[str], is_open: bool = False) -> None:
+        self.is_open = is_open
+        self.label = Label()
+        self.statements: dict[Tensor, Statement] = {}
+        self._last_suffix = dict.fromkeys(taken, 0)
+
+    @staticmethod
+    def rewriting(program: Program) -> Definitions:
+        """For the statements that will replace a program's, among which some of its own may stay."""
+        return Definitions(each.name for each in (*program.inputs, *program.constants, *program.producers))
+
+    def __iter__(self) -> Iterator[Statement]:
+        return iter(self.statements.values())
+
+    def add(self, statement: Statement) -> None:
+        """Append a statement that already has its name."""
+        self.statements[statement.out] = statement
+
+    def serve(self, statement: Statement) -> None:
+        """Label what is defined next as a step of this statement."""
+        self.label = replace(statement.label, name=statement.out.name, index_names=())
+
+    def unused_name(self, stem: str) -> str:
+        name = stem
+        while name in self._last_suffix:
+            self._last_suffix[stem] += 1
+            name = f"{stem}.{self._last_suffix[stem]}"
+        self._last_suffix[name] = 0
+        return name
+
+    def define(
+        self,
+        shape: tuple[int, ...],
+        axes: tuple[Index, ...],
+        body: Expr,
+        write: Write | None = None,
+        note: str = "",
+    ) -> Tensor:
+        """Add a statement. `note` marks one that is a step of the labelled operation, not its result."""
+        out = Tensor(self.unused_name(self.label.name + note), shape, OPEN if self.is_open else body.dtype)
+        label = Label(self.label.name, self.label.layer, (), self.label.source) if note else self.label
+        self.add(Statement(out, axes, build.as_value(body), write, label))
+        return out
+
+    def tabulate(self, shape: tuple[int, ...], body: Expr, note: str = "") -> Tensor:
+        """Add a dense statement, whose body is its element at `box(shape)`."""
+        return self.define(shape, box(shape), body, note=note)
