@@ -20,6 +20,7 @@ __all__ = [
     "FileFormatError",
     "GraphError",
     "LimitError",
+    "MissingValueError",
     "PmlangError",
     "ShapeError",
     "SubscriptError",
@@ -79,7 +80,11 @@ class DTypeError(PmlangError, TypeError):
 
 
 class FeedError(PmlangError, ValueError):
-    """A value that is missing from a call, or given twice."""
+    """A value that a call lacks, gives twice, or gives in the wrong form."""
+
+
+class MissingValueError(FeedError):
+    """A variable that is needed, and is neither fed nor has a default."""
 
 
 class UnsupportedError(PmlangError, NotImplementedError):

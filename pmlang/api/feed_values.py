@@ -1,16 +1,17 @@
-"""What an executable asks of a fed value: its type, its content, and its form for a runner."""
+"""The values that an executable is fed: their types, their contents, and their form for a runner."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed
+from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import is_python_number, python_dtype
-from pmlang.lang.feeds import on_host
+from pmlang.lang.feeds import as_array, on_host
 
 
 def type_of(value: Any) -> Any:
@@ -29,3 +30,21 @@ def fitted(value: Any, tensor: Tensor, device: Device) -> Feed:
     if is_usable and value.dtype == tensor.dtype and value.shape == tensor.shape:
         return value
     return on_host(value, tensor)
+
+
+def merged(feeds: Mapping[Any, Any], named: Mapping[str, Any]) -> dict[Any, Any]:
+    if not isinstance(feeds, Mapping):
+        raise FeedError(
+            f"feeds are given by name, as in exe(x=a) or exe({{'x': a}}), not as {type(feeds).__name__}"
+        )
+    for name in named:
+        if name in feeds:
+            raise FeedError(f"'{name}' is given a value twice")
+    return {**feeds, **named}
+
+
+def as_feed(value: Any, key: Any) -> Any:
+    """Sequences and other libraries' arrays become NumPy's. Other objects stay, for host-only nodes."""
+    if isinstance(value, DeviceArray) or not (isinstance(value, list | tuple) or hasattr(value, "__array__")):
+        return value
+    return as_array(value, getattr(key, "name", key))

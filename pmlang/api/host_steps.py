@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.api.executable import MAX_SPECIALISATIONS, Executable, _as_feed, _Loaded, _merged
+from pmlang.api.executable import MAX_SPECIALISATIONS, Executable
+from pmlang.api.feed_values import as_feed, merged
 from pmlang.api.kept_steps import KeptSteps
 from pmlang.api.profile import Profile
 from pmlang.api.reference_target import default_device
 from pmlang.api.row_padding import RowPadding
+from pmlang.api.specialisation import Loaded
 from pmlang.backends.kernel.cache import digest
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, HostArray
 from pmlang.backends.kernel.row_blocks import BLOCK, BlockPlan, Repeater, block_count, is_unmarked, primes
@@ -145,11 +147,11 @@ class SteppedExecutable(Executable):
         self, feeds: Mapping[Any, Any] | None, named: dict[str, Any]
     ) -> tuple[dict[Node, Any], dict[str, Shape]]:
         """The feeds of the compiled part, and the true shapes of the results that will be padded."""
-        fed = named if feeds is None else _merged(feeds, named)
-        given = resolve(self.graph, *({self._name(key): _as_feed(value, key)} for key, value in fed.items()))
+        fed = named if feeds is None else merged(feeds, named)
+        given = resolve(self.graph, *({self._name(key): as_feed(value, key)} for key, value in fed.items()))
         declared = shape_feeds(self.graph, self._shapes or {})
         settings = {node: value for node, value in declared.items() if not isinstance(value, ArraySpec)}
-        run = Elaboration(self.graph, settings | resolve(self.graph, self._held) | given)
+        run = Elaboration(self.graph, settings | resolve(self.graph, self.state.held) | given)
         steps = self._steps.evaluate(run, given, getattr(self._devices[0], "threads", None))
         sizes = self._padded_sizes(run, given)
         self._check_tables(run, given)
@@ -205,7 +207,7 @@ class SteppedExecutable(Executable):
             block_count(p).name: np.array([n], np.int32) for p, n in blocks
         }
 
-    def _load(self, program: Program) -> _Loaded:
+    def _load(self, program: Program) -> Loaded:
         """Kernels for one block of rows if the program allows, which then serve every capacity."""
         blocks = self._in_blocks(self._room)
         if blocks and not self._tune and is_unmarked(program, blocks):
@@ -213,7 +215,7 @@ class SteppedExecutable(Executable):
                 with suppress(UnsupportedError, LimitError):
                     if plan := self._block_plan(program, blocks, device):
                         self._capacities.need_kernels = False
-                        return _Loaded(digest(program) + " in blocks", device, plan.runner(blocks))
+                        return Loaded(digest(program) + " in blocks", device, plan.runner(blocks))
         return super()._load(program)
 
     def _block_plan(self, program: Program, marks: Collection[int], device: Device) -> BlockPlan | None:

@@ -19,7 +19,7 @@ class Snapshot:
     """It has its own copy of each variable's default. Other edits can't be undone, only noticed."""
 
     def __init__(self, graph: Node) -> None:
-        self._graph = graph
+        self.graph = graph
         self._parts = {node: _parts(node) for node in descendants(graph)}
         self.defaults: dict[Node, Any] = {
             node: _unchanging(node.default)
@@ -36,7 +36,7 @@ class Snapshot:
 
     def require_unedited(self) -> None:
         """Nodes may have been added, so long as they change nothing that was there and write no state."""
-        present = dict.fromkeys(descendants(self._graph))
+        present = dict.fromkeys(descendants(self.graph))
         edited = [node for node in self._parts if node not in present or not self._is_same(node)]
         edited += [
             node for node in present if node not in self._parts and isinstance(node, state) and node.writes
@@ -46,7 +46,7 @@ class Snapshot:
         ]
         if edited:
             raise GraphError(
-                f"'{edited[0].name}' has changed since '{self._graph.name}' was compiled; compile it again",
+                f"'{edited[0].name}' has changed since '{self.graph.name}' was compiled; compile it again",
                 edited[0].latest.source,
             )
 

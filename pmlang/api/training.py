@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from rich.console import Console
-from rich.progress import Progress
 
 from pmlang.api.executable import compile
 from pmlang.backends.kernel.device import Device
@@ -21,6 +18,7 @@ from pmlang.lang.binding import descendants
 from pmlang.lang.feeds import as_array, find
 from pmlang.lang.structure import copy_graph
 from pmlang.passes.grad import name_in
+from pmlang.progress import counting
 
 _DEFAULT_BATCH = 32
 _HISTORY, _CURSOR = "trainer:history", "trainer:cursor"
@@ -61,23 +59,20 @@ class Trainer:
         arrays = {name: as_array(values, name) for name, values in data.items()}
         batch_size, samples, used = self._batching(arrays, batch_size)
         means = []
-        with Progress(console=Console(stderr=True), disable=not sys.stderr.isatty()) as progress:
-            task = progress.add_task("training", total=epochs * used)
+        with counting("Training") as report:
             while self.epoch < epochs:
-                order, first = (
-                    np.random.default_rng([self.seed, self.epoch]).permutation(samples),
-                    len(self.history),
-                )
+                order = np.random.default_rng([self.seed, self.epoch]).permutation(samples)
+                losses = []
                 while self._done < used:
                     chosen = order[self._done : min(self._done + batch_size, used)]
-                    loss = self.step({name: values[chosen] for name, values in arrays.items()})
+                    losses.append(self.step({name: values[chosen] for name, values in arrays.items()}))
                     self._done += len(chosen)
-                    status = f"epoch {self.epoch + 1}, loss {loss:.4f}"
-                    progress.update(task, completed=self.epoch * used + self._done, description=status)
+                    status = f"Epoch {self.epoch + 1}, loss {losses[-1]:.4f}"
+                    report(self.epoch * used + self._done, epochs * used, status)
                     if after_step:
                         after_step(self)
                 self.epoch, self._done = self.epoch + 1, 0
-                means += [float(np.mean(self.history[first:]))] if self.history[first:] else []
+                means += [float(np.mean(losses))] if losses else []
                 if after_epoch:
                     after_epoch(self)
         return means

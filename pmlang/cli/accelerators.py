@@ -10,11 +10,11 @@ from typing import Any
 import pmlang as pm
 from pmlang.cli.data import check_results_path, read_feeds, read_samples, report_results
 from pmlang.cli.models import open_model
-from pmlang.cli.progress import working
 from pmlang.cli.tables import format_table
 from pmlang.errors import FeedError, UnsupportedError
 from pmlang.files import write_atomically
 from pmlang.lang.node import Node
+from pmlang.progress import working
 
 _LISTINGS = {"genesys": "string_final", "tabla": "text"}
 

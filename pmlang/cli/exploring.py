@@ -10,9 +10,9 @@ from pmlang.api.explore import Exploration, explore
 from pmlang.api.explore.results import check_plot_path
 from pmlang.api.pictures.markup import counted
 from pmlang.cli.models import open_models
-from pmlang.cli.progress import counting, working
 from pmlang.cli.tables import format_table
 from pmlang.errors import ConfigError, FileFormatError
+from pmlang.progress import counting, working
 
 _NUMBER = r"\s*(0|[1-9][0-9]{0,17})\s*"
 _STEP = re.compile(f"{_NUMBER}(:{_NUMBER})*")

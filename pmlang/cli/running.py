@@ -14,11 +14,11 @@ import numpy as np
 import pmlang as pm
 from pmlang.cli.data import check_results_path, read_feeds, report_results
 from pmlang.cli.models import open_model
-from pmlang.cli.progress import working
 from pmlang.files import write_atomically
 from pmlang.ir import Role
 from pmlang.lang.node import Node
 from pmlang.passes.lowering import as_ordinary
+from pmlang.progress import working
 
 _SECONDS_TO_TIME = 1.0
 

@@ -13,7 +13,6 @@ from pmlang.api.granularity import as_graph, at_level
 from pmlang.api.pictures.drawing import PICTURE_SUFFIXES, draw
 from pmlang.cli.data import read_feeds
 from pmlang.cli.models import open_model
-from pmlang.cli.progress import working
 from pmlang.cli.tables import format_table
 from pmlang.errors import FileFormatError, UnsupportedError
 from pmlang.files import write_atomically
@@ -22,6 +21,7 @@ from pmlang.lang.node import Node
 from pmlang.lang.printer import format_graph
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.nodes import format_lowered
+from pmlang.progress import working
 
 _SCALARS_ON_SCREEN = 1000
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pmlang import lang
-from pmlang.errors import EvaluationError, FeedError, GraphError, PmlangError, ShapeError
+from pmlang.errors import EvaluationError, FeedError, GraphError, MissingValueError, PmlangError, ShapeError
 from pmlang.ir import Const, Label, Layer, Role, Tensor
 from pmlang.ir.dtypes import OPEN, Array, DType, is_numeric, is_python_number, python_dtype
 from pmlang.lang.feeds import ArraySpec, as_array, as_size, infer_sizes, on_host, shape_of
@@ -206,7 +206,7 @@ class Elaboration:
         arrays = {}
         for tensor in tensors:
             if isinstance(self.arrays[tensor], ArraySpec):
-                raise FeedError(f"the value of '{tensor.name}' decides a size, so it must be given")
+                raise MissingValueError(f"the value of '{tensor.name}' decides a size, so it must be given")
             arrays[tensor.name] = on_host(self.arrays[tensor], tensor)
         return arrays
 

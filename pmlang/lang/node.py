@@ -136,7 +136,7 @@ class Node:
     def set_shape(self, shape: Any, override: bool = False) -> None:
         """Set the shape; `()` makes it a scalar. Changing one that is all numbers needs `override`."""
         new, old = as_shape(shape, self._name), self._shape
-        if old is not None and not override and is_numeric(old) and (new or (1,)) != (old or (1,)):
+        if old is not None and not override and is_concrete(old) and (new or (1,)) != (old or (1,)):
             raise ShapeError(f"'{self.name}' has shape {self.shape}, not {show_shape(new)}", user_source())
         self._shape = new
 
@@ -310,8 +310,12 @@ def as_shape(shape: Any, name: str) -> Shape:
     return sizes
 
 
-def is_numeric(shape: Shape) -> bool:
+def is_concrete(shape: Shape) -> bool:
+    """Whether every size is a number."""
     return not any(isinstance(size, Node) for size in shape)
+
+
+is_numeric = is_concrete
 
 
 def show_shape(shape: Shape) -> str:

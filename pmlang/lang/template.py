@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from pmlang.errors import DTypeError, GraphError, LimitError, ShapeError
-from pmlang.lang.node import Node, Shape, is_numeric, nodes_in, show_shape
+from pmlang.lang.node import Node, Shape, is_concrete, nodes_in, show_shape
 from pmlang.lang.scope import SCOPE, user_source
 from pmlang.lang.sizes import same_size
 from pmlang.lang.variables import Writable, placeholder, write
@@ -96,7 +96,7 @@ def give_shape(out: Node, shape: Shape) -> Shape:
     if not out.has_shape or (not shape and out.dims == (1,)):
         out.set_shape(shape, override=True)
         return shape
-    if len(out.dims) != len(shape) or (is_numeric(out.dims + shape) and out.dims != shape):
+    if len(out.dims) != len(shape) or (is_concrete(out.dims + shape) and out.dims != shape):
         message = f"'{out.name}' has shape {show_shape(out.dims)}, but the result has {show_shape(shape)}"
         raise ShapeError(message, user_source())
     what = f"the declared and computed sizes of '{out.name}' on axis"

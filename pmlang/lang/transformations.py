@@ -12,7 +12,7 @@ import numpy as np
 
 from pmlang.errors import ShapeError
 from pmlang.ir import Affine, ravel, unravel
-from pmlang.lang.node import Node, Shape, is_numeric, show_shape
+from pmlang.lang.node import Node, Shape, is_concrete, show_shape
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, as_sizes, checked_size, element_count, same_size
 
@@ -52,7 +52,7 @@ class reshape(Transformation):
         free = [size for size in new_shape if isinstance(size, int) and size < 0]
         if free not in ([], [-1]) or (free and known == 0):
             raise ShapeError(problem, user_source())
-        if is_numeric(shape + new_shape):
+        if is_concrete(shape + new_shape):
             checked_size(count, count % known == 0 if free else count == known, problem)
         return tuple(count // known if size == -1 else size for size in new_shape)
 

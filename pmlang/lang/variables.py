@@ -8,11 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pmlang import lang
-from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError
+from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError
 from pmlang.ir.dtypes import DType, is_numeric
-from pmlang.lang import node as nodes
 from pmlang.lang.expressions import HostObject, as_subscripts, domain_of, index, is_scalar_access
-from pmlang.lang.node import Node, Shape, Size, enclosing_graph, show_shape
+from pmlang.lang.node import Node, Shape, Size, as_shape, enclosing_graph, is_concrete, show_shape
 from pmlang.lang.scope import unlisted, user_source
 
 
@@ -62,10 +61,10 @@ class placeholder(HostObject):
         """The value when none is fed, or None."""
         return self.kwargs.get("default")
 
-    def missing_error(self) -> FeedError:
+    def missing_error(self) -> MissingValueError:
         """An importer may say in `kwargs["unavailable"]` why a weight has no value."""
         reason = self.kwargs.get("unavailable", "none is given")
-        return FeedError(f"'{self.name}' needs a value, and {reason}", self.source)
+        return MissingValueError(f"'{self.name}' needs a value, and {reason}", self.source)
 
     @property
     def fixed(self) -> Any:
@@ -136,8 +135,8 @@ class state(Writable):
     ) -> None:
         if init_value is not None:
             init_value = kwargs["init_value"] = np.asarray(init_value)
-            declared = nodes.as_shape(init_value.shape if shape is None else shape, name or self.kind)
-            if nodes.is_numeric(declared) and (declared or (1,)) != (init_value.shape or (1,)):
+            declared = as_shape(init_value.shape if shape is None else shape, name or self.kind)
+            if is_concrete(declared) and (declared or (1,)) != (init_value.shape or (1,)):
                 message = (
                     f"'{name}' has shape {show_shape(declared)}, but its init_value has {init_value.shape}"
                 )

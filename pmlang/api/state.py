@@ -1,0 +1,84 @@
+"""The values that an executable carries from one call to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pmlang.api.feed_values import as_feed, type_of
+from pmlang.api.snapshot import Snapshot
+from pmlang.backends.kernel.device import DeviceArray
+from pmlang.errors import UnknownNameError
+from pmlang.ir.dtypes import Array
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.node import Node
+from pmlang.lang.variables import state
+
+
+class State(Mapping[str, Array]):
+    """The current value of each state, read from the device on request. Assigning replaces one."""
+
+    def __init__(self, snapshot: Snapshot, lock: AbstractContextManager[Any]) -> None:
+        self._snapshot, self._lock = snapshot, lock
+        self.held: dict[str, Any] = {}  # those that were fed or written; the rest have their init_value
+        self.held_types: dict[str, Hashable] = {}
+        self.weights_version = 0  # changes when a state that the graph never writes is replaced
+
+    @cached_property
+    def _variables(self) -> dict[str, state]:
+        path = Elaboration(self._snapshot.graph, {}).path
+        return {path(node): node for node in self._snapshot.nodes if isinstance(node, state)}
+
+    @cached_property
+    def names(self) -> dict[Node, str]:
+        return {node: name for name, node in self._variables.items()}
+
+    def replace(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            self.held[name] = np.array(value) if isinstance(value, np.ndarray) else value
+            self.held_types[name] = type_of(value)
+            self.weights_version += not self._variables[name].writes
+
+    @contextmanager
+    def replaced_unless_refused(self, values: Mapping[str, Any]) -> Iterator[None]:
+        """If the block raises, the old values return: one that doesn't fit mustn't displace one that did."""
+        before = dict(self.held), dict(self.held_types)
+        try:
+            self.replace(values)
+            yield
+        except BaseException:
+            self.held, self.held_types = before
+            self.weights_version += 1
+            raise
+
+    def __getitem__(self, name: str) -> Array:
+        with self._lock:
+            value = self.held.get(name, self._snapshot.defaults.get(self._variable(name)))
+        if value is None:
+            raise UnknownNameError(
+                f"the state '{name}' has no value yet: it has no init_value and wasn't fed"
+            )
+        return value.numpy() if isinstance(value, DeviceArray) else np.array(value)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._variable(name)
+        with self._lock:
+            self.replace({name: as_feed(value, name)})
+
+    def _variable(self, name: str) -> state:
+        if name not in self._variables:
+            raise UnknownNameError.among(name, self._variables, "the graph has no state")
+        return self._variables[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.held or self._variables.get(str(name)) in self._snapshot.defaults
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._variables if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
