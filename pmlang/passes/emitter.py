@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from pmlang.ir import Expr, Index, Label, Program, Statement, Tensor, Write, build
 
 
@@ -35,8 +33,3 @@ class Emitter:
             Statement(out, axes, build.as_value(body), write, Label(name, label.layer, (), label.source))
         )
         return out
-
-
-def without_dead_code(program: Program) -> Program:
-    """Pruned, but with every input, so that it takes the same feeds."""
-    return replace(program.pruned(), inputs=program.inputs)

@@ -10,7 +10,7 @@ import pmlang as pm
 from pmlang.ir import Reduce, Role
 from pmlang.ir.verify import verify
 from pmlang.passes.optimise import optimise, rules, terms
-from pmlang.passes.staging import split
+from pmlang.passes.precompute import split
 from pmlang.reference import evaluate
 from tests.random_programs import assert_matches, random_programs
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 import pmlang as pm
 from pmlang.ir import Role
 from pmlang.ir.verify import verify
+from pmlang.passes.precompute import split
 from pmlang.passes.simplify import simplify
-from pmlang.passes.staging import split
 from pmlang.reference import evaluate, run_statements
 from tests.random_programs import assert_matches, random_programs
 

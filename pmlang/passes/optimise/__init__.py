@@ -6,15 +6,15 @@ import time
 from typing import TYPE_CHECKING
 
 from pmlang.ir import Program, Role, Tensor
+from pmlang.ir.definitions import Definitions
 from pmlang.lang.structure import uncollected
-from pmlang.passes.emitter import Emitter, without_dead_code
 from pmlang.passes.optimise.regions import Region, regions
 from pmlang.passes.optimise.report import Report, Rewrite
 from pmlang.passes.optimise.rules import may_fold, may_regroup
+from pmlang.passes.optimise.statement_order import finish_early
 from pmlang.passes.optimise.statements import emit
 from pmlang.passes.optimise.terms import Costs, Term
-from pmlang.passes.ordering import finish_early
-from pmlang.passes.simplify import simplify
+from pmlang.passes.simplify import simplify, without_dead_code
 
 if TYPE_CHECKING:
     from pmlang.passes.optimise.saturation import Choice
@@ -26,7 +26,7 @@ __all__ = ["Report", "Rewrite", "optimise"]
 def optimise(program: Program) -> tuple[Program, Report]:
     """A program with the same inputs and outputs that does less work per call. Rounding may differ.
 
-    Work on weights and constants alone counts as free, so the result is meant for `staging.split`.
+    Work on weights and constants alone counts as free, so the result is meant for `precompute.split`.
     Folding a scale into weights is right only if the folded weights are finite: whoever computes them
     and finds otherwise must optimise again, with the weights in the role of data.
     """
@@ -61,15 +61,15 @@ def optimise(program: Program) -> tuple[Program, Report]:
 def _rewritten(
     program: Program, chosen: dict[Tensor, tuple[Region, Choice]]
 ) -> tuple[Program, tuple[Rewrite, ...]]:
-    emitter, rewrites = Emitter(program), []
+    definitions, rewrites = Definitions.rewriting(program), []
     for statement in program.statements:
         if statement.out not in chosen:
-            emitter.statements.append(statement)
+            definitions.add(statement)
             continue
         region, choice = chosen[statement.out]
-        emit(region, choice.term, emitter)
+        emit(region, choice.term, definitions)
         before = Costs(region.extents).total(region.term)
         rewrites.append(
             Rewrite(statement.out.name, tuple(sorted(choice.rules)), int(before), int(choice.cost))
         )
-    return without_dead_code(program.with_statements(emitter.statements)), tuple(rewrites)
+    return without_dead_code(program.with_statements(definitions)), tuple(rewrites)

@@ -13,7 +13,6 @@ from pmlang.ir import (
     Load,
     Program,
     Reduce,
-    Role,
     Statement,
     Tensor,
     affine,
@@ -22,7 +21,7 @@ from pmlang.ir import (
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
 from pmlang.ir.traverse import loads, substitute
 from pmlang.passes.optimise.terms import Term, make
-from pmlang.passes.staging import static_tensors
+from pmlang.passes.precompute import from_weights
 
 # Saturation grows quickly with a region's size, and masks are 64-bit integers.
 _MAX_OPERATIONS = 16
@@ -34,7 +33,7 @@ Places = Mapping[Index, Affine]
 
 def regions(program: Program) -> Iterator[Region]:
     """The regions that hold a sum, from the last to the first."""
-    fixed = static_tensors(program, [each for each, role in program.inputs.items() if role is Role.WEIGHT])
+    fixed = from_weights(program)
     uses = Counter(load.tensor for statement in program.statements for load in statement.loads)
     uses.update(program.outputs.values())
     uses.update(each.write.base for each in program.statements if each.write)  # type: ignore[misc]

@@ -9,19 +9,19 @@ from dataclasses import replace
 import numpy as np
 
 from pmlang.ir import Apply, Const, Expr, Index, Load, Reduce, Statement, affine, box, build
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.traverse import in_order, postorder, substitute
-from pmlang.passes.emitter import Emitter
 from pmlang.passes.optimise.regions import Region
 from pmlang.passes.optimise.terms import Term, members
 
 _SHALLOW = 4
 
 
-def emit(region: Region, term: Term, emitter: Emitter) -> None:
+def emit(region: Region, term: Term, definitions: Definitions) -> None:
     """Add statements that give the region's result its value from `term`."""
     root = region.root
-    body = _renumbered(_Writer(region, emitter).operation(term), root.axes)
-    emitter.statements.append(Statement(root.out, root.axes, body, None, replace(root.label, index_names=())))
+    body = _renumbered(_Writer(region, definitions).operation(term), root.axes)
+    definitions.add(Statement(root.out, root.axes, body, None, replace(root.label, index_names=())))
 
 
 def _renumbered(body: Expr, axes: Sequence[Index]) -> Expr:
@@ -53,13 +53,13 @@ def _layout(body: Expr) -> list[Index]:
 
 
 class _Writer:
-    def __init__(self, region: Region, emitter: Emitter) -> None:
-        self._region, self._emitter, self._dtype = region, emitter, region.root.out.dtype
+    def __init__(self, region: Region, definitions: Definitions) -> None:
+        self._region, self._definitions, self._dtype = region, definitions, region.root.out.dtype
         self._stored: dict[Expr, Expr] = {}
         self._values: dict[Term, Expr] = {}
         # The new statements stand for the layer that did most of the work.
-        emitter.serving = max(
-            region.statements, key=lambda each: (each.points, isinstance(each.body, Reduce))
+        definitions.serve(
+            max(region.statements, key=lambda each: (each.points, isinstance(each.body, Reduce)))
         )
 
     def _store(self, body: Expr) -> Expr:
@@ -68,7 +68,7 @@ class _Writer:
         if body not in self._stored:
             axes = _layout(body)
             shape = tuple(index.extent for index in axes)
-            tensor = self._emitter.define(shape, box(shape), _renumbered(body, axes), note=".step")
+            tensor = self._definitions.define(shape, box(shape), _renumbered(body, axes), note=".step")
             self._stored[body] = build.load(tensor, axes)
         return self._stored[body]
 

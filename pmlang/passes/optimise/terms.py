@@ -18,7 +18,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pmlang.passes.staging import MAX_GROWTH
+from pmlang.passes.precompute import MAX_GROWTH
 
 # In multiply-adds: starting a reduction, and bringing in one element of its operands.
 LAUNCH = 1 << 15

@@ -26,7 +26,7 @@ from pmlang.ir.build import as_value, load
 from pmlang.ir.dtypes import DType
 from pmlang.ir.inline import inline
 from pmlang.ir.traverse import loads, rewrite, substitute
-from pmlang.passes.staging import static_tensors
+from pmlang.passes.precompute import static_tensors
 
 _ALWAYS_EXACT = {("f", "f"), ("b", "i")}
 

@@ -6,16 +6,15 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from pmlang.ir import Const, Expr, Load, Program, Statement, Tensor, box, build
-from pmlang.ir.dense_write import is_in_range
-from pmlang.ir.guards import drop_proved_checks
+from pmlang.ir.dtypes import Array
+from pmlang.ir.guards import drop_proved_checks, is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.traverse import rewrite
-from pmlang.passes.emitter import without_dead_code
-from pmlang.passes.identities import exact_identity
-from pmlang.passes.invert_writes import invert_writes
+from pmlang.passes.simplify.exact_identities import exact_identity
+from pmlang.passes.simplify.invert_writes import invert_writes
 from pmlang.reference import run_statements
 
-# Larger work on constants is left for staging, which can run it on a device.
+# Larger work on constants is left for `precompute`, which can run it on a device.
 _MAX_FOLDED_POINTS = 1 << 16
 
 
@@ -32,6 +31,11 @@ def simplify(program: Program) -> Program:
     outputs = {name: sweep.aliases.get(tensor, tensor) for name, tensor in program.outputs.items()}
     statements = tuple(sweep.kept.values())
     return without_dead_code(Program(program.name, program.inputs, statements, outputs, sweep.constants))
+
+
+def without_dead_code(program: Program) -> Program:
+    """Pruned, but with every input, so that it takes the same feeds."""
+    return replace(program.pruned(), inputs=program.inputs)
 
 
 class _Sweep:
@@ -57,12 +61,13 @@ class _Sweep:
         else:
             self._computed[key] = out
             if self._is_foldable(statement):
-                sources = {tensor: self.constants[tensor] for tensor in statement.reads}
-                self.constants[out] = run_statements(Program("", {}, (statement,), {"": out}, sources), {})[
-                    ""
-                ]
+                self.constants[out] = self._folded(statement)
             else:
                 self.kept[out] = statement
+
+    def _folded(self, statement: Statement) -> Array:
+        sources = {tensor: self.constants[tensor] for tensor in statement.reads}
+        return run_statements(Program("", {}, (statement,), {"value": statement.out}, sources), {})["value"]
 
     def _base(self, tensor: Tensor) -> Tensor | Const:
         tensor = self.aliases.get(tensor, tensor)

@@ -1,0 +1,113 @@
+"""Splitting off what can be computed before the data arrives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from functools import partial
+
+from pmlang.ir import Apply, Expr, Load, Program, Role, Statement, Tensor, affine, box, build
+from pmlang.ir.definitions import Definitions
+from pmlang.ir.dtypes import FLOAT64
+from pmlang.ir.guards import is_in_range
+from pmlang.ir.inline import is_elementwise
+from pmlang.ir.primitives import PRIMITIVES, Typing
+from pmlang.ir.traverse import in_order, loads, postorder, rewrite, substitute
+
+# A stored result may be this many times larger than its sources.
+MAX_GROWTH = 4
+# The elements of a table that is worth storing however small its sources, if it is hard to compute.
+_MAX_TABLE = 1 << 22
+
+
+def split(program: Program, known: Collection[Tensor]) -> tuple[Program, Program]:
+    """(ahead, rest): `ahead` reads only `known` inputs and constants, and `rest` takes its outputs by name.
+
+    In `rest` they are weights if they come from weights and constants alone, and otherwise data.
+    Each program has only the inputs that it reads, and `ahead` may have no outputs.
+    """
+    program = _with_narrowing_apart(program, known)
+    stored = _worth_storing(program, static_tensors(program, known))
+    rest = program.with_statements(each for each in program.statements if each.out not in stored).pruned()
+    handed = [each for each in dict.fromkeys([*rest.consumers, *rest.outputs.values()]) if each in stored]
+    fixed = static_tensors(program, [each for each in known if program.inputs.get(each) is Role.WEIGHT])
+    roles = {each: Role.WEIGHT if each in fixed else Role.DATA for each in handed}
+    results = {each.name: each for each in handed}
+    ahead = Program(f"{program.name}.ahead", program.inputs, program.statements, results, program.constants)
+    return ahead.pruned(), Program(
+        rest.name, {**rest.inputs, **roles}, rest.statements, rest.outputs, rest.constants
+    )
+
+
+def static_tensors(program: Program, known: Iterable[Tensor]) -> set[Tensor]:
+    """The tensors that depend only on `known` inputs and constants."""
+    static = {*known, *program.constants}
+    for statement in program.statements:
+        if static.issuperset(statement.reads):
+            static.add(statement.out)
+    return static
+
+
+def from_weights(program: Program) -> set[Tensor]:
+    """The tensors that depend only on weights and constants."""
+    return static_tensors(program, (each for each, role in program.inputs.items() if role is Role.WEIGHT))
+
+
+def _is_hard(expr: Expr) -> bool:
+    """Whether it is a slow function, or leaves the 64-bit floats that a device may lack."""
+    if not isinstance(expr, Apply):
+        return False
+    is_slow = expr.op in PRIMITIVES and PRIMITIVES[expr.op].typing is Typing.REAL and expr.op != "truediv"
+    return is_slow or (expr.dtype != FLOAT64 and expr.operands[0].dtype == FLOAT64)
+
+
+def _worth_storing(program: Program, static: set[Tensor]) -> set[Tensor]:
+    stored: set[Tensor] = set()
+    hard: set[Tensor] = set()  # those that would be hard to recompute from the stored ones
+    sources: dict[Tensor, int] = {}  # how many stored elements each one that isn't stored is made from
+    for statement in (each for each in program.statements if each.out in static):
+        out, body = statement.out, statement.body
+        available = sum(sources.get(each, each.size) for each in statement.reads)
+        is_hard = (
+            not is_elementwise(statement)
+            or not hard.isdisjoint(statement.reads)
+            or any(map(_is_hard, postorder(body)))
+        )
+        is_view = not isinstance(body, Apply) and not body.can_fail and not is_hard
+        if not is_view and (out.size <= MAX_GROWTH * available or (is_hard and out.size <= _MAX_TABLE)):
+            stored.add(out)
+        else:
+            sources[out] = min(available, out.size)
+            hard.update([out] if is_hard else [])
+    return stored
+
+
+def _with_narrowing_apart(program: Program, known: Collection[Tensor]) -> Program:
+    """Give a statement of its own to each known value that is narrowed inside a larger expression."""
+    static, definitions = static_tensors(program, known), Definitions.rewriting(program)
+    made: dict[Expr, Expr] = {}
+
+    def set_apart(statement: Statement, expr: Expr) -> Expr | None:
+        if not isinstance(expr, Apply) or expr.dtype.itemsize >= 8 or expr.op == "where":
+            return None
+        source = expr.operands[0]
+        is_number = isinstance(source, Load) and program.inputs.get(source.tensor) is Role.SCALAR
+        if not is_number and source.dtype != FLOAT64:
+            return None
+        indices = in_order(expr.indices)
+        shape = tuple(index.extent for index in indices)
+        if math.prod(shape) > _MAX_TABLE or (expr is statement.body and shape == statement.out.shape):
+            return None
+        if not all(each.tensor in static and is_in_range(each) for each in loads(expr)):
+            return None
+        if expr not in made:
+            body = substitute(expr, dict(zip(indices, map(affine, box(shape)))))
+            table = definitions.tabulate(shape, body, f".{expr.dtype}")
+            static.add(table)
+            made[expr] = build.load(table, indices)
+        return made[expr]
+
+    for statement in program.statements:
+        definitions.serve(statement)
+        definitions.add(statement.map(partial(rewrite, rule=partial(set_apart, statement))))
+    return program.with_statements(definitions)

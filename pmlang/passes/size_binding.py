@@ -1,0 +1,111 @@
+"""Replacing a graph's symbolic sizes by numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import FeedError, ShapeError
+from pmlang.ir.dtypes import is_python_number
+from pmlang.lang.binding import descendants, shape_feeds
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.expressions import OPERATORS, func_op, index, index_op, var_index
+from pmlang.lang.feeds import ArraySpec, as_size
+from pmlang.lang.node import Node, is_numeric, map_nodes, nodes_in
+from pmlang.lang.structure import reachable
+from pmlang.lang.transformations import Transformation
+from pmlang.lang.variables import parameter, placeholder, write
+
+
+def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
+    """Replace every size in a graph by its number, in place."""
+    given = {name: value for name, value in shapes.items() if isinstance(graph.nodes.get(name), placeholder)}
+    given = {name: _as_described(graph.nodes[name], value) for name, value in given.items()}
+    feeds = shape_feeds(graph, {name: value for name, value in given.items() if value is not None})
+    sizes = Elaboration(graph, feeds)
+    nodes = reachable(graph)
+    for node, value in feeds.items():
+        if isinstance(node, parameter):
+            node.kwargs["default"] = value
+        elif isinstance(value, ArraySpec) or np.ndim(value):
+            node.set_shape(sizes.fed_shape(node, value), override=True)
+    try:
+        for node in nodes:
+            for size in _sizes_of(node):
+                sizes.size(size)
+            for operand in _index_settings(node):
+                sizes.whole_setting(operand)
+    except FeedError as error:
+        raise ShapeError(
+            f"{error.message}: a size depends on it, so give it to NormalizeGraph", error.at
+        ) from None
+    known = {node: sizes.actual(value) for node, value in list(sizes.values.items())}
+    for node, value in known.items():
+        if isinstance(node, placeholder) and not isinstance(node.latest, write):
+            node.kwargs["fixed"] = value
+    _substitute(graph, nodes, known)
+
+
+def _as_described(variable: Node, value: Any) -> Any:
+    """A value from `shapes` as a number, an array or a shape, or None if it tells nothing."""
+    is_sequence = isinstance(value, tuple | list)
+    if isinstance(variable, parameter):
+        return None if isinstance(value, tuple) and value in ((), (1,)) else value
+    if is_sequence and not all(isinstance(each, int | np.integer) for each in value):
+        return np.asarray(value)
+    is_length = (
+        len(variable.dims) == 1 and not is_numeric(variable.dims) and isinstance(value, int | np.integer)
+    )
+    return (value,) if is_length else value
+
+
+def _sizes_of(node: Node) -> Iterator[Node]:
+    if isinstance(node, index | Transformation):
+        yield from nodes_in([node.kwargs, node.args if isinstance(node, index) else ()])
+    yield from nodes_in(node._shape)
+
+
+def _index_settings(node: Node) -> list[Node]:
+    operands = (
+        node.args
+        if isinstance(node, index_op)
+        else node.args[1]
+        if isinstance(node, var_index | write)
+        else ()
+    )
+    return [each for each in nodes_in(operands) if not each.domain]
+
+
+def _substitute(graph: Node, nodes: list[Node], known: dict[Node, Any]) -> None:
+    """Sizes become ints. As operands only Python numbers do, since NumPy's have a type and a shape."""
+    numbers = {node: value for node, value in known.items() if is_python_number(value)}
+
+    def number(node: Node) -> Any:
+        return numbers.get(node, node)
+
+    def size(node: Node) -> int:
+        return as_size(known[node], node.name)
+
+    for node in descendants(graph):  # arithmetic on sizes that only serves as a value
+        if isinstance(node, func_op) and node.is_operator and node not in numbers and not node.is_named:
+            operands = map_nodes(number, node.args)
+            if nodes_in(node.args) and all(map(is_python_number, operands)):
+                with suppress(ArithmeticError, TypeError, ValueError):  # it fails again if it is ever needed
+                    numbers[node] = OPERATORS[node.op_name](*operands)
+    for node in nodes:
+        is_sized = isinstance(node, index | Transformation)
+        if node._shape:
+            node._shape = map_nodes(size, node._shape)
+            if any(each < 0 for each in node._shape):
+                raise ShapeError(f"the shape of '{node.name}' comes out as {node._shape}", node.source)
+        node.args = map_nodes(size if isinstance(node, index) else number, node.args)
+        node.kwargs = map_nodes(size if is_sized else number, node.kwargs)
+        if node._children is not None and not node._children.is_view:
+            for name, child in list(node.nodes.items()):
+                if isinstance(child, index | index_op) or (
+                    child in numbers and not isinstance(child, placeholder)
+                ):
+                    del node.nodes[name]
