@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pmlang.backends.kernel.form import Kernel
@@ -17,6 +17,13 @@ class Code(NamedTuple):
     schedule: Hashable
     source: str
     launch: Any  # what the back end needs besides: plain data, or instances of pmlang's own dataclasses
+
+
+class Stage(NamedTuple):
+    """One dispatch of a scheduled kernel. `render` takes `kernel`, to which a repetition may be added."""
+
+    kernel: Kernel
+    render: Callable[[Kernel], Code]
 
 
 class Backend(Protocol):

@@ -15,6 +15,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from pmlang.ir import (
     Affine,
@@ -32,6 +33,7 @@ from pmlang.ir import (
     ravel,
 )
 from pmlang.ir.build import TRUE, as_value
+from pmlang.ir.dtypes import DType
 from pmlang.ir.printer import format_statement
 from pmlang.ir.traverse import has_loads, postorder, replace_parts, rewrite, with_operands
 
@@ -64,6 +66,14 @@ class Store:
         return replace(self, target=target, value=as_value(change(self.value)), guard=change(self.guard))
 
 
+class Repetition(NamedTuple):
+    """A kernel runs once for each block of rows, with some of its tensors moved on from block to block."""
+
+    blocks: Load  # how many to run: an int32 at a constant position
+    strides: Mapping[Tensor, int]  # in elements, and multiples of 4; the other tensors stay where they are
+    collides: bool  # whether several blocks may write to one element
+
+
 @dataclass(frozen=True)
 class Kernel:
     """The points of `axes` are independent, and no kernel loads a tensor that it stores."""
@@ -71,6 +81,8 @@ class Kernel:
     axes: tuple[Index, ...]
     stores: tuple[Store, ...]
     label: Label = field(default=Label(), compare=False)
+    # It is given to a Stage's kernel just before rendering, and no rewrite keeps it.
+    repetition: Repetition | None = field(default=None, compare=False, kw_only=True)
 
     @cached_property
     def expressions(self) -> tuple[Expr, ...]:
@@ -89,7 +101,8 @@ class Kernel:
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(each.tensor for each in self.loads))
+        count = [self.repetition.blocks] if self.repetition else []
+        return tuple(dict.fromkeys(each.tensor for each in (*count, *self.loads)))
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
@@ -164,6 +177,10 @@ class Kernel:
         stores = [replace(each, base=each.base and each.target.tensor) for each in stores]
         return Kernel(self.axes, tuple(stores), self.label)
 
+    def neutral_names(self) -> dict[Tensor, Tensor]:
+        """The renaming that makes kernels equal if they differ only in the names of their tensors."""
+        return {each: Tensor(f"t{place}", each.shape, each.dtype) for place, each in enumerate(self.tensors)}
+
     def unused_number(self) -> int:
         """An index number above all of its own."""
         bound = [index for each in self.parts if isinstance(each, Reduce) for index in each.over]
@@ -177,6 +194,11 @@ def points(indices: Iterable[Index]) -> int:
 def position_in(indices: Sequence[Index]) -> Affine:
     """The row-major position of a point in a box."""
     return ravel([affine(index) for index in indices], [index.extent for index in indices])
+
+
+def table_over(axes: Sequence[Index], name: str, dtype: DType) -> Load:
+    """A point's element in a new tensor that has one for each point of `axes`."""
+    return Load(Tensor(name, (points(axes),), dtype), (position_in(axes),))
 
 
 def is_small(reduction: Reduce) -> bool:

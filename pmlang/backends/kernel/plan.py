@@ -48,6 +48,11 @@ class Plan:
     checks: tuple[Checked, ...]
     report: Report  # the optimiser's
 
+    @property
+    def results(self) -> list[Tensor]:
+        """The distinct tensors of `outputs`."""
+        return list(dict.fromkeys(self.outputs.values()))
+
 
 @uncollected()
 def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
@@ -119,9 +124,7 @@ def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> list[Step
     rendered: dict[Kernel, list[Code]] = {}
     steps = []
     for number, kernel in enumerate(kernels):
-        neutral = {
-            each: Tensor(f"t{place}", each.shape, each.dtype) for place, each in enumerate(kernel.tensors)
-        }
+        neutral = kernel.neutral_names()
         canonical = kernel.renamed(neutral)
         try:
             for tensor in kernel.tensors:
