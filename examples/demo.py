@@ -6,7 +6,7 @@ import numpy as np
 
 import pmlang as pm
 from pmlang.backends import genesys
-from pmlang.cli.accelerators import format_genesys
+from pmlang.cli.tables import format_genesys
 
 FOLDER = Path("build/demo")
 RNG = np.random.default_rng(0)

@@ -70,6 +70,12 @@ class UnknownNameError(PmlangError, KeyError):
 class ShapeError(PmlangError, ValueError):
     """Sizes that don't fit together."""
 
+    operator: str | None = None  # the innermost template in which it arose
+
+    def name_operator(self, op_name: str) -> None:
+        if self.operator is None:
+            self.operator, self.message = op_name, f"{op_name}: {self.message}"
+
 
 class SubscriptError(ShapeError, IndexError):
     """A subscript outside its axis."""

@@ -1,16 +1,33 @@
 """The commands and their options. Each imports what it needs when it runs, so that help is quick."""
 
 import io
-import re
 import sys
 import warnings
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pmlang.errors import FeedError, PmlangError
+from pmlang.cli.options import (
+    MODEL_HELP,
+    Accelerator,
+    AcceleratorOptions,
+    AsJson,
+    CompileTarget,
+    Config,
+    DType,
+    Examples,
+    Inputs,
+    Level,
+    Model,
+    ModelOptions,
+    Results,
+    RunTarget,
+    Samples,
+    Shapes,
+    Target,
+)
+from pmlang.errors import FeedError, MissingValueError, PmlangError
 
 app = typer.Typer(
     help="Run a formula or a network, look at it, store it, or compile it for an accelerator.",
@@ -19,63 +36,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-class RunTarget(StrEnum):
-    auto = "auto"
-    gpu = "gpu"
-    cpu = "cpu"
-    reference = "reference"
-
-
-class CompileTarget(StrEnum):
-    genesys = "genesys"
-    tabla = "tabla"
-    gpu = "gpu"
-    cpu = "cpu"
-
-
-class Accelerator(StrEnum):
-    genesys = "genesys"
-    tabla = "tabla"
-
-
-class Level(StrEnum):
-    graph = "graph"
-    program = "program"
-    scalar = "scalar"
-    ops = "ops"
-
-
-_MODEL_HELP = "An .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or a built-in model such as resnet18."
-_DATA = "[NAME=]FILE"
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input", "-i", metavar=_DATA, help="A .npy, .npz or .safetensors file, a number, or [1,2,3]."
-    ),
-]
-Examples = Annotated[
-    list[str] | None,
-    typer.Option("--input", "-i", metavar=_DATA, help="Example inputs, which give the sizes."),
-]
-Samples = Annotated[
-    list[str] | None,
-    typer.Option("--calibrate", metavar=_DATA, help="Sample inputs, to find int8 scales. Repeat for more."),
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="NAME=N", help="A size, or a variable's shape such as x=2x3."),
-]
-Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON.")]
-Target = Annotated[RunTarget, typer.Option(help="Where to run.")]
-DType = Annotated[str | None, typer.Option(help="The type of every floating-point array, such as float32.")]
-Results = Annotated[
-    Path | None, typer.Option("--output", "-o", help="Write the results: .npz or .safetensors.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _protect(model: str, config: Path | None, outputs: list[Path | None]) -> None:
@@ -98,7 +58,7 @@ def run(
     """Run a model on some inputs."""
     from pmlang.cli import running
 
-    running.run(model, inputs or [], shape or [], target.value, dtype, output)
+    running.run(ModelOptions(model, shape, inputs), target.value, dtype, output)
 
 
 @app.command()
@@ -111,7 +71,7 @@ def convert(
     """Store a model as an .srdfg file."""
     from pmlang.cli import viewing
 
-    viewing.convert(model, shape or [], lower, output)
+    viewing.convert(ModelOptions(model, shape), lower, output)
 
 
 @app.command()
@@ -140,19 +100,14 @@ def compile(
 
     _protect(model, config, [output, image])
     if target in (CompileTarget.gpu, CompileTarget.cpu):
-        for option, value in (
-            ("--config", config),
-            ("--emit", emit),
-            ("--calibrate", calibrate),
-            ("--image", image),
-        ):
+        unwanted = {"--config": config, "--emit": emit, "--calibrate": calibrate, "--image": image}
+        for option, value in unwanted.items():
             if value:
                 raise typer.BadParameter(f"it is for accelerators, not for the {target}", param_hint=option)
-        running.write_kernels(model, shape or [], inputs or [], target.value, output)
+        running.write_kernels(ModelOptions(model, shape, inputs), target.value, output)
     else:
-        accelerators.write_program(
-            model, target.value, config, shape or [], inputs or [], calibrate or [], emit, output, image
-        )
+        accelerator = AcceleratorOptions(target.value, config, calibrate)
+        accelerators.write_program(ModelOptions(model, shape, inputs), accelerator, emit, output, image)
 
 
 @app.command()
@@ -171,14 +126,13 @@ def simulate(
     from pmlang.cli import accelerators
 
     _protect(model, config, [html])
-    accelerators.simulate(
-        model, target.value, config, shape or [], calibrate or [], inputs or [], output, as_json, html
-    )
+    accelerator = AcceleratorOptions(target.value, config, calibrate)
+    accelerators.simulate(ModelOptions(model, shape, inputs), accelerator, output, as_json, html)
 
 
 @app.command()
 def explore(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)],
     vary: Annotated[
         list[str],
         typer.Option(
@@ -230,7 +184,7 @@ def show(
     """Print or draw a model."""
     from pmlang.cli import viewing
 
-    viewing.show(model, shape or [], inputs or [], level.value, as_json, output)
+    viewing.show(ModelOptions(model, shape, inputs), level.value, as_json, output)
 
 
 @app.command()
@@ -249,17 +203,14 @@ def bench(
     from pmlang.cli import running
 
     _protect(model, None, [trace])
-    running.bench(model, inputs or [], shape or [], target.value, dtype, tune, trace)
+    running.bench(ModelOptions(model, shape, inputs), target.value, dtype, tune, trace)
 
 
 def _explained(error: PmlangError) -> str:
     """In the command line's terms. A fault in an option has no line in a program of the user's."""
     is_option = error.at is not None and Path(error.at.file).parent == Path(typer.__file__).parent
     text = error.message if is_option else str(error)
-    if (
-        re.search("needs a value|has no value:|so it must be given", error.message)
-        and "--" not in error.message
-    ):
+    if isinstance(error, MissingValueError) and "--" not in error.message:
         return f"{text}\nGive arrays with --input [NAME=]FILE, and sizes with --shape NAME=N."
     return text
 

@@ -13,13 +13,20 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from pmlang.cli.models import variables_of
 from pmlang.errors import FeedError, FileFormatError
 from pmlang.files import replacing, write_atomically
 from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node
+from pmlang.lang.variables import placeholder
+from pmlang.passes.lowering import LoweredGraph
 
 _RESULT_SUFFIXES = (".npz", ".safetensors")
+
+
+def variables_of(graph: Node) -> dict[str, placeholder]:
+    if isinstance(graph, LoweredGraph):
+        return graph.whole_variables()
+    return {name: node for name, node in graph.nodes.items() if isinstance(node, placeholder)}
 
 
 def read_feeds(graph: Node, options: Sequence[str]) -> dict[str, Any]:

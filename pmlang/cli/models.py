@@ -9,26 +9,33 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pmlang as pm
+from pmlang.cli.data import read_feeds, variables_of
+from pmlang.cli.options import ModelOptions
 from pmlang.errors import FileFormatError, GraphError, PmlangError, ShapeError, Source, UnknownNameError
 from pmlang.lang.node import Node
-from pmlang.lang.variables import placeholder
-from pmlang.passes.lowering import LoweredGraph
 
 _SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
-def open_model(model: str, shape_options: Sequence[str] = ()) -> tuple[Node, dict[str, Any]]:
-    """The graph, and its sizes by name."""
-    graphs, shapes = open_models([model], shape_options)
-    return graphs[model], shapes
+class OpenedModel(NamedTuple):
+    graph: Node
+    shapes: dict[str, Any]
+    feeds: dict[str, Any]
+
+
+def open_model(options: ModelOptions) -> OpenedModel:
+    graphs, shapes = open_models([options.name], options.shapes or ())
+    graph = graphs[options.name]
+    return OpenedModel(graph, shapes, read_feeds(graph, options.inputs or ()))
 
 
 def open_models(
     models: Sequence[str], shape_options: Sequence[str]
 ) -> tuple[dict[str, Node], dict[str, Any]]:
+    """The graphs, and their sizes, each by name."""
     shapes: dict[str, Any] = dict(map(_shape, shape_options))
     graphs = {model: _graph(model, shapes) for model in dict.fromkeys(models)}
     known = {name: node for graph in graphs.values() for name, node in variables_of(graph).items()}
@@ -39,12 +46,6 @@ def open_models(
             raise ShapeError(f"--shape: '{name}' is a size, so it takes one number")
         shapes[name] = value[0] if len(value) == 1 and not known[name].dims else value
     return graphs, shapes
-
-
-def variables_of(graph: Node) -> dict[str, placeholder]:
-    if isinstance(graph, LoweredGraph):
-        return graph.whole_variables()
-    return {name: node for name, node in graph.nodes.items() if isinstance(node, placeholder)}
 
 
 def _shape(option: str) -> tuple[str, tuple[int, ...]]:

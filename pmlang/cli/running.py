@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import pmlang as pm
-from pmlang.cli.data import check_results_path, read_feeds, report_results
+from pmlang.cli.data import check_results_path, report_results
 from pmlang.cli.models import open_model
+from pmlang.cli.options import ModelOptions
 from pmlang.files import write_atomically
 from pmlang.ir import Role
 from pmlang.lang.node import Node
@@ -23,28 +24,19 @@ from pmlang.progress import working
 _SECONDS_TO_TIME = 1.0
 
 
-def run(
-    model: str,
-    inputs: Sequence[str],
-    shape_options: Sequence[str],
-    target: str,
-    dtype: str | None,
-    path: Path | None,
-) -> None:
+def run(model: ModelOptions, target: str, dtype: str | None, path: Path | None) -> None:
     check_results_path(path)
-    with working(f"Running {model}"):
-        graph, shapes = open_model(model, shape_options)
-        results = pm.compile(graph, target=target, shapes=shapes, dtype=dtype)(read_feeds(graph, inputs))
+    with working(f"Running {model.name}"):
+        graph, shapes, feeds = open_model(model)
+        results = pm.compile(graph, target=target, shapes=shapes, dtype=dtype)(feeds)
     print(report_results(results, path))
 
 
-def write_kernels(
-    model: str, shape_options: Sequence[str], inputs: Sequence[str], target: str, path: Path
-) -> None:
-    with working(f"Compiling {model}"):
-        graph, shapes = open_model(model, shape_options)
+def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
+    with working(f"Compiling {model.name}"):
+        graph, shapes, feeds = open_model(model)
         executable = pm.compile(graph, target=target, shapes=shapes)
-        if feeds := read_feeds(graph, inputs):
+        if feeds:
             executable(feeds | _random_feeds(graph, feeds, shapes))
         kernels = executable.kernels
     comment = "//" if target == "gpu" else ";"
@@ -53,18 +45,9 @@ def write_kernels(
     print(f"Wrote {path}: {len(kernels)} kernels")
 
 
-def bench(
-    model: str,
-    inputs: Sequence[str],
-    shape_options: Sequence[str],
-    target: str,
-    dtype: str | None,
-    tune: bool,
-    trace: Path | None,
-) -> None:
-    with working(f"Timing {model}"):
-        graph, shapes = open_model(model, shape_options)
-        feeds = read_feeds(graph, inputs)
+def bench(model: ModelOptions, target: str, dtype: str | None, tune: bool, trace: Path | None) -> None:
+    with working(f"Timing {model.name}"):
+        graph, shapes, feeds = open_model(model)
         feeds |= _random_feeds(graph, feeds, shapes)
         start = time.perf_counter()
         executable = pm.compile(graph, target=target, shapes=shapes, dtype=dtype, tune=tune)

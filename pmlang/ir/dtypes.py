@@ -22,6 +22,10 @@ FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 COMPLEX128: DType = np.dtype("complex128")
 
+_REAL_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+REAL_DTYPES: tuple[DType, ...] = tuple(map(np.dtype, _REAL_NAMES.split()))
+DTYPES: tuple[DType, ...] = (*REAL_DTYPES, np.dtype("complex64"), COMPLEX128)
+
 # The type of a value that follows data not yet fed. Only a Program made for `Lower` has it.
 OPEN: DType = np.dtype("object")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import Array, DType, ValueType
+from pmlang.ir.dtypes import REAL_DTYPES, Array, DType, ValueType
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.scalar_names import Segment
 
@@ -38,10 +38,9 @@ OPCODES = (
 CODES = {opcode.name: code for code, opcode in enumerate(OPCODES)}
 ARITIES = np.array([opcode.arity for opcode in OPCODES], np.uint8)
 
-_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 TYPES = (
     *(ValueType(np.dtype(name), weak=True) for name in ("bool", "int64", "uint64", "float64")),
-    *(ValueType(np.dtype(name)) for name in _DTYPES.split()),
+    *map(ValueType, REAL_DTYPES),
 )
 TYPE_CODES = {each: code for code, each in enumerate(TYPES)}
 

@@ -162,8 +162,8 @@ class Elaboration:
 
     def name_indices(self, indices: Mapping[Node, int]) -> None:
         """Label the next statement with these loop indices."""
-        name, layer, source = self.builder.label.name, self.builder.label.layer, self.builder.label.source
-        self.builder.label = Label(name, layer, tuple(index.name for index in indices), source)
+        label = self.builder.label
+        self.builder.label = Label(label.name, label.layer, tuple(i.name for i in indices), label.source)
 
     def term(self, operand: Any) -> Term:
         value = self.value(operand)
@@ -289,6 +289,8 @@ def _blame(error: Exception, node: Node) -> None:
     """Point an error at the node where it arose."""
     if isinstance(error, PmlangError):
         error.at = error.at or node.source
+        if isinstance(error, ShapeError) and isinstance(node.graph, Template):
+            error.name_operator(node.graph.op_name)
     elif not isinstance(error.__cause__, EvaluationError):
         cause = EvaluationError(f"while evaluating '{node.name}'", node.source)
         cause.__cause__, error.__cause__ = error.__cause__, cause

@@ -22,16 +22,17 @@ from pmlang.ir import (
     Role,
     Statement,
     Tensor,
+    Write,
 )
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import Array
-from pmlang.ir.primitives import identity
 from pmlang.ir.traverse import postorder
 from pmlang.lang import functions, reductions, variables
 from pmlang.lang.expressions import OPERATORS, indices, operation, var_index
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached
 from pmlang.lang.transformations import reshape
+from pmlang.lang.variables import Writable
 
 _REDUCTIONS = {"add": "sum", "mul": "prod"}
 _FUNCTIONS = {primitive: name for name, primitive in functions.NonLinear.PRIMITIVE_NAMES.items()}
@@ -86,24 +87,28 @@ def _define(statement: Statement, arrays: Mapping[Tensor, Any]) -> Node:
         result[loops[: len(out.shape)]] = values[statement.body]
         return result
     result.write(arrays[write.base] if isinstance(write.base, Tensor) else out.dtype.type(write.base.value))
+    return _scatter(statement, write, result, values, loops)
+
+
+def _scatter(
+    statement: Statement, write: Write, base: Writable, values: Mapping[Expr, Any], loops: tuple[Node, ...]
+) -> Node:
     value, subscripts = values[statement.body], [values[each] for each in write.subscripts]
-    if write.guard is not TRUE:  # where it fails, fold in a value that changes nothing
-        assert write.combine is not None, "only gradients guard a write, and they add"
-        value = functions.where(
-            values[write.guard], value, out.dtype.type(identity(write.combine, out.dtype))
-        )
-        subscripts = [functions.where(values[write.guard], each, 0) for each in subscripts]
     # A term of zeros brings in the loops that neither the subscripts nor the value read.
     anchor = reduce(operator.add, [index * 0 for index in loops[: len(statement.axes)]], 0)
-    if subscripts:
-        variables.write(
-            values[statement.body], [anchor + subscripts[0], *subscripts[1:]], result, write.combine
-        )
-        return result
-    cell = variables.temp(shape=(2,), dtype=out.dtype)  # not (1,), which would ignore its subscript
-    cell.write(result)
-    variables.write(value, [anchor], cell, write.combine)
-    return reshape(cell[0], ())
+    if subscripts and write.guard is TRUE:
+        variables.write(value, [anchor + subscripts[0], *subscripts[1:]], base, write.combine)
+        return base
+    # A second copy takes the points that the guard refuses. It also gives a scalar an axis to write on.
+    pair = variables.temp(shape=(2, *statement.out.shape), dtype=base.dtype)
+    pair.write(base)
+    if write.guard is not TRUE:
+        guard = values[write.guard]
+        value = functions.where(guard, value, statement.out.dtype.type(0))
+        subscripts = [functions.where(guard, each, 0) for each in subscripts]
+        anchor = anchor + functions.where(guard, 0, 1)
+    variables.write(value, [anchor, *subscripts], pair, write.combine)
+    return reshape(pair[0, *indices(*statement.out.shape)], statement.out.shape)
 
 
 def _spell(expr: Expr, operands: list[Any], arrays: Mapping[Tensor, Any], loops: tuple[Node, ...]) -> Any:

@@ -58,9 +58,8 @@ def _(node: placeholder, run: Elaboration) -> Any:
     if node.fixed is not None:
         return node.fixed
     is_setting = isinstance(node, parameter) and node.default is not None
-    if (
-        is_setting and node.dtype is not None and run.compiling and not run.builder.is_open
-    ):  # feeding it binds the graph again
+    if is_setting and node.dtype is not None and run.compiling and not run.builder.is_open:
+        # It is built in, since feeding it binds the graph again.
         return run.builder.constant(conform(node.default, node.dtype, node.name))
     if node.default is not None:
         return run.admit(node, node.default)

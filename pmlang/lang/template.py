@@ -58,8 +58,10 @@ class Template(Node):
         try:
             with self:
                 self.define_graph(*bound.args[1:], **bound.kwargs)
-        except BaseException:
+        except BaseException as error:
             self._undo(before)
+            if isinstance(error, ShapeError):
+                error.name_operator(op_name)
             raise
         self.results = [each.writes[-1] for each, count in before.items() if len(each.writes) > count]
         for result in self.results if self.graph is not None else ():

@@ -173,19 +173,8 @@ class variable(HostObject):
     """A constant sequence."""
 
     def __init__(self, value: Any, name: str | None = None, **kwargs: Any) -> None:
-        shape = (
-            value.shape
-            if isinstance(value, np.ndarray)
-            else (len(value),)
-            if hasattr(value, "__len__")
-            else ()
-        )
-        if isinstance(value, list | tuple) and any(
-            isinstance(each, list | tuple | np.ndarray) for each in value
-        ):
-            shape = np.array(value, dtype=object).shape
         super().__init__(value, name=name, op_name="variable", **kwargs)
-        self._shape = self._shape or shape
+        self._shape = self._shape or _sequence_shape(value)
 
     @property
     def holds_any_object(self) -> bool:
@@ -196,6 +185,14 @@ class variable(HostObject):
 
     def __reversed__(self) -> Node:
         return self[::-1]
+
+
+def _sequence_shape(value: Any) -> Shape:
+    if isinstance(value, np.ndarray):
+        return value.shape
+    if isinstance(value, list | tuple) and any(isinstance(each, list | tuple | np.ndarray) for each in value):
+        return np.array(value, dtype=object).shape
+    return (len(value),) if hasattr(value, "__len__") else ()
 
 
 class write(Node):

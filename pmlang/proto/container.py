@@ -13,29 +13,12 @@ from google.protobuf.message import DecodeError
 
 from pmlang.errors import FileFormatError
 from pmlang.files import PathLike, replacing
-from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.dtypes import DTYPES, Array, DType
 from pmlang.lang.node import MAX_RANK
 from pmlang.proto import srdfg_pb2 as pb
 
 VERSION = 1
-DTYPE_NAMES = frozenset(
-    [
-        "bool",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint16",
-        "uint32",
-        "uint64",
-        "float16",
-        "float32",
-        "float64",
-        "complex64",
-        "complex128",
-    ]
-)
+DTYPE_NAMES = frozenset(each.name for each in DTYPES)
 
 _MAGIC = pb.File(format="pmlang").SerializeToString()
 _VARINT, _BYTES, _FIXED32 = 0, 2, 5
@@ -57,10 +40,14 @@ def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
 
 
-def as_dtype(name: str) -> DType:
+def stored_dtype(name: str) -> DType:
     if name not in DTYPE_NAMES:
         raise FileFormatError(f"it has the unknown element type {name[:40]!r}")
     return np.dtype(name)
+
+
+def is_possible_shape(shape: Sequence[int]) -> bool:
+    return len(shape) <= MAX_RANK and math.prod(extent or 1 for extent in shape) < 2**48
 
 
 def is_pmlang_file(path: PathLike) -> bool:
@@ -113,9 +100,8 @@ def read_file(path: PathLike) -> tuple[pb.Graph, list[Array]]:
 
 
 def _as_array(described: pb.Array, blob: Array) -> Array:
-    dtype, shape = as_dtype(described.dtype), tuple(described.shape)
-    is_sane = len(shape) <= MAX_RANK and math.prod(extent or 1 for extent in shape) < 2**48
-    if not is_sane or math.prod(shape) * dtype.itemsize != blob.size:
+    dtype, shape = stored_dtype(described.dtype), tuple(described.shape)
+    if not is_possible_shape(shape) or math.prod(shape) * dtype.itemsize != blob.size:
         raise FileFormatError(f"an array of shape {shape[:MAX_RANK]} has {blob.size} bytes")
     return blob.view(dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
 

@@ -9,7 +9,7 @@ from typing import Any
 from pmlang import lang, ops
 from pmlang.errors import UnsupportedError
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.lang import expressions, gradient, host, variables
+from pmlang.lang import element_types, expressions, gradient, host, variables
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
@@ -90,6 +90,10 @@ def is_well_formed(node: Node) -> bool:
         case gradient.gradient():
             is_bound = len(args) == 1 and isinstance(args[0], gradient.backward)
             return is_bound and kwargs.get("position") in range(len(args[0].args) - 1)
+        case element_types.widened() | element_types.lowest_of():
+            return len(args) == 1
+        case element_types.Conversion():
+            return type(node) is element_types.cast_like and len(args) == 2
         case host.predicate():
             return len(args) == 3
         case Template():

@@ -25,7 +25,7 @@ from pmlang.ir.scalars import (
 )
 from pmlang.lang.node import MAX_RANK
 from pmlang.proto import srdfg_pb2 as pb
-from pmlang.proto.container import as_dtype
+from pmlang.proto.container import is_possible_shape, stored_dtype
 from pmlang.proto.values import ValueReader, ValueWriter
 
 _TYPE_NAMES = [f"python {dtype}" if weak else dtype.name for dtype, weak in TYPES]
@@ -42,9 +42,8 @@ def write_table(message: pb.Lowering, table: Scalars, values: ValueWriter) -> No
     message.opcodes = values.array(table.opcodes)
     message.operands.extend(values.array(column[arities > k]) for k, column in enumerate(table.operands))
     message.type_names.extend(_TYPE_NAMES)
-    message.constant_types, message.constant_words = map(
-        values.array, (table.constant_types, table.constant_words)
-    )
+    message.constant_types = values.array(table.constant_types)
+    message.constant_words = values.array(table.constant_words)
     for each in table.segments:
         message.segments.add(
             stem=each.stem, shape=each.shape, firsts=numbers(each.firsts), run=each.run, suffix=each.suffix
@@ -53,10 +52,8 @@ def write_table(message: pb.Lowering, table: Scalars, values: ValueWriter) -> No
         entry = message.variables.add(
             name=name, kind=variable.kind, shape=variable.shape, rows=numbers(variable.rows)
         )
-        entry.dtype, entry.is_written = (
-            "" if variable.dtype is None else variable.dtype.name,
-            variable.is_written,
-        )
+        entry.dtype = "" if variable.dtype is None else variable.dtype.name
+        entry.is_written = variable.is_written
         values.write(entry.default, variable.default)
         values.write(entry.fixed, variable.fixed)
     for name, array in table.arrays.items():
@@ -91,14 +88,9 @@ def read_table(message: pb.Lowering, values: ValueReader) -> Scalars:
 
     def references(stored: pb.Numbers, shape: Sequence[int], may_be_empty: bool = False) -> References:
         found = numbers(stored)
-        _require(
-            len(shape) <= MAX_RANK and math.prod(extent or 1 for extent in shape) < 2**48,
-            "a shape is too large",
-        )
-        _require(
-            len(found) == math.prod(shape) or (may_be_empty and not len(found)),
-            "an array doesn't fit its shape",
-        )
+        _require(is_possible_shape(shape), "a shape is too large")
+        fits = len(found) == math.prod(shape) or (may_be_empty and not len(found))
+        _require(fits, "an array doesn't fit its shape")
         require_references(found, len(opcodes), len(words))
         return found
 
@@ -107,10 +99,8 @@ def read_table(message: pb.Lowering, values: ValueReader) -> Scalars:
     variables = {}
     for each in message.variables:
         _require(each.kind in LEAVES[:-1], "a variable is of no known kind")
-        rows, dtype = (
-            references(each.rows, each.shape, may_be_empty=True),
-            as_dtype(each.dtype) if each.dtype else None,
-        )
+        rows = references(each.rows, each.shape, may_be_empty=True)
+        dtype = stored_dtype(each.dtype) if each.dtype else None
         default, fixed = values.read(each.default), values.read(each.fixed)
         variables[each.name] = Variable(
             each.kind, tuple(each.shape), rows, dtype, default, fixed, each.is_written

@@ -13,7 +13,7 @@ from pmlang.errors import FileFormatError, UnsupportedError
 from pmlang.ir.dtypes import Array
 from pmlang.lang.structure import Ref, canonical_text
 from pmlang.proto import srdfg_pb2 as pb
-from pmlang.proto.container import DTYPE_NAMES, as_bytes, as_dtype
+from pmlang.proto.container import DTYPE_NAMES, as_bytes, stored_dtype
 
 MAX_VALUE_DEPTH = 32
 
@@ -151,7 +151,7 @@ class ValueReader:
             case "wide_integer":
                 return int.from_bytes(value, "little", signed=True)
             case "dtype":
-                return as_dtype(value)
+                return stored_dtype(value)
             case "opaque":
                 return Opaque(value)
             case "list" | "tuple" | "dict" | "complex" | "slice" | "range":

@@ -1,0 +1,81 @@
+"""The options that several commands share."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+
+
+class ModelOptions(NamedTuple):
+    """MODEL, with its --shape and --input options as they were typed."""
+
+    name: str
+    shapes: Sequence[str] | None = None
+    inputs: Sequence[str] | None = None
+
+
+class AcceleratorOptions(NamedTuple):
+    """--target, --config and --calibrate."""
+
+    target: str
+    config: Path | None
+    samples: Sequence[str] | None
+
+
+class RunTarget(StrEnum):
+    auto = "auto"
+    gpu = "gpu"
+    cpu = "cpu"
+    reference = "reference"
+
+
+class CompileTarget(StrEnum):
+    genesys = "genesys"
+    tabla = "tabla"
+    gpu = "gpu"
+    cpu = "cpu"
+
+
+class Accelerator(StrEnum):
+    genesys = "genesys"
+    tabla = "tabla"
+
+
+class Level(StrEnum):
+    graph = "graph"
+    program = "program"
+    scalar = "scalar"
+    ops = "ops"
+
+
+MODEL_HELP = "An .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or a built-in model such as resnet18."
+_DATA = "[NAME=]FILE"
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", "-i", metavar=_DATA, help="A .npy, .npz or .safetensors file, a number, or [1,2,3]."
+    ),
+]
+Examples = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar=_DATA, help="Example inputs, which give the sizes."),
+]
+Samples = Annotated[
+    list[str] | None,
+    typer.Option("--calibrate", metavar=_DATA, help="Sample inputs, to find int8 scales. Repeat for more."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=N", help="A size, or a variable's shape such as x=2x3."),
+]
+Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON.")]
+Target = Annotated[RunTarget, typer.Option(help="Where to run.")]
+DType = Annotated[str | None, typer.Option(help="The type of every floating-point array, such as float32.")]
+Results = Annotated[
+    Path | None, typer.Option("--output", "-o", help="Write the results: .npz or .safetensors.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
