@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 import pmlang as pm
-from pmlang.ir import Role
+from pmlang.ir import Program, Role
 from pmlang.passes.optimise import Report, optimise
 from pmlang.passes.simplify import simplify
 
@@ -105,7 +105,7 @@ def per_call(graph, feeds, target, rewrite):
 
 
 def only_simplify(program):
-    return simplify(program), Report(0, 0, (), 0, 0, 0.0)
+    return simplify(program), Report(0, 0, (), 0, 0, 0.0, Program("", {}, (), {}))
 
 
 def time_rules(target):

@@ -14,7 +14,7 @@ from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import OPERATORS, func_op, index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, as_size
-from pmlang.lang.node import Node, is_numeric, map_nodes, nodes_in
+from pmlang.lang.node import Node, is_concrete, map_nodes, nodes_in
 from pmlang.lang.structure import reachable
 from pmlang.lang.transformations import Transformation
 from pmlang.lang.variables import parameter, placeholder, write
@@ -57,7 +57,7 @@ def _as_described(variable: Node, value: Any) -> Any:
     if is_sequence and not all(isinstance(each, int | np.integer) for each in value):
         return np.asarray(value)
     is_length = (
-        len(variable.dims) == 1 and not is_numeric(variable.dims) and isinstance(value, int | np.integer)
+        len(variable.dims) == 1 and not is_concrete(variable.dims) and isinstance(value, int | np.integer)
     )
     return (value,) if is_length else value
 

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,9 +11,9 @@ from hypothesis import strategies as st
 import pmlang as pm
 from pmlang.ir import Reduce, Role
 from pmlang.ir.verify import verify
-from pmlang.passes.optimise import optimise, rules, terms
+from pmlang.passes.optimise import UnfoldableError, optimise, require_foldable, rules, terms
 from pmlang.passes.precompute import split
-from pmlang.reference import evaluate
+from pmlang.reference import evaluate, run_statements
 from tests.random_programs import assert_matches, random_programs
 
 N = 96
@@ -84,13 +86,28 @@ def test_a_batch_norm_becomes_part_of_the_weights(rng):
 
 
 @pytest.mark.parametrize("hold", [pm.variable, lambda values: pm.state(init_value=values)])
-def test_weights_that_would_overflow_are_not_folded(hold):
+@pytest.mark.parametrize("size", [1e30, 1e-30])
+@pytest.mark.parametrize("is_window", [False, True])
+def test_weights_that_would_overflow_or_underflow_are_not_folded(hold, size, is_window):
     with pm.Node(name="extreme") as graph:
         i, j, k = pm.indices(N, N, N)
-        w, g = (hold(np.full(shape, 1e30, np.float32)) for shape in ((N, N), N))
-        pm.output("y")[i, j] = pm.sum([k], pm.input("x", (N, N))[i, k] * w[k, j]) * g[j]
-    y = pm.compile(graph, target="cpu")(x=np.full((N, N), 1e-30, np.float32))["y"]
-    np.testing.assert_allclose(y, N * 1e30, rtol=1e-5)
+        w, g = (hold(np.full(shape, size, np.float32)) for shape in (2 * N if is_window else (N, N), N))
+        x, other = pm.input("x", (N, N)), pm.state(init_value=np.ones(N, np.float32))
+        pm.output("y")[i, j] = pm.sum([k], x[i, k] * (w[k + j] if is_window else w[k, j])) * g[j]
+        pm.output("z")[i, j] = x[i, j] + other[j]
+    y = pm.compile(graph, target="cpu")(x=np.full((N, N), 1 / size, np.float32))["y"]
+    np.testing.assert_allclose(y, N * size, rtol=1e-5)
+
+
+def test_a_mask_of_minus_infinity_folds_with_the_bias(rng):
+    def masked(i, j, k, _, x, w, b, mask):
+        return (pm.sum([k], x[i, k] * w[j, k]) + b[j] + mask[j]) * 0.3
+
+    weights = {"w": rng.normal(size=(N, N)), "b": rng.normal(size=N), "mask": [0, -np.inf] * (N // 2)}
+    ours, written, report, _ = optimised(masked, {"x": rng.normal(size=(N, N))}, weights)
+    np.testing.assert_allclose(ours, written, atol=1e-4)
+    require_foldable(report.fold_tests, {name: np.float32(each) for name, each in weights.items()})
+    assert report.fold_tests.outputs
 
 
 def test_a_difference_of_data_is_never_distributed_over():
@@ -136,22 +153,20 @@ def test_random_programs_keep_their_values(eager_rules, case):
     assert_matches(evaluate(verify(program), case.feeds), case.expected)
 
 
-@settings(max_examples=120)
-@given(data=st.data())
-def test_random_sums_of_products_keep_their_values(eager_rules, data):
-    rng, feeds = np.random.default_rng(0), {}
+def sum_of_products(data, fill):
+    """A random program and its feeds. `fill` gives the values for an array of some shape."""
+    feeds = {}
 
     def pick(options):
         return data.draw(st.sampled_from(options))
 
     def some(indices):
-        return [
-            indices[k] for k in data.draw(st.lists(st.integers(0, 4), min_size=1, max_size=2, unique=True))
-        ]
+        numbers = data.draw(st.lists(st.integers(0, 4), min_size=1, max_size=2, unique=True))
+        return [indices[k] for k in numbers]
 
     def array(indices):
         at, name = some(indices), f"a{len(feeds)}"
-        feeds[name] = values = rng.uniform(0.5, 1.5, [index.extent for index in at])
+        feeds[name] = values = fill([index.extent for index in at])
         is_weight = pick([False, True])
         return (pm.state(name, init_value=values) if is_weight else pm.input(name, values.shape))[tuple(at)]
 
@@ -170,9 +185,77 @@ def test_random_sums_of_products_keep_their_values(eager_rules, data):
                     value = value - array(indices)
                 case kind:
                     value = pm.sum(some(indices), value if kind == "sum" else value * array(indices))
-    program = pm.to_program(graph, [value], feeds).program
-    faster, _ = optimise(program)
-    assert_matches(evaluate(verify(faster), feeds), evaluate(program, feeds), 1e-8)
+        value.set_name("y")
+    return graph, feeds
+
+
+def both_orders(graph, feeds):
+    """The values after optimising, as a target would with these weights, and in the written order."""
+    program = pm.to_program(graph, ["y"], feeds).program
+    while True:
+        faster, report = optimise(program)
+        try:
+            require_foldable(report.fold_tests, feeds)
+        except UnfoldableError as error:
+            demoted = [each for each in program.inputs if each.name in error.weights]
+            program = replace(program, inputs=program.inputs | dict.fromkeys(demoted, Role.DATA))
+        else:
+            return run_statements(verify(faster), feeds)["y"], run_statements(program, feeds)["y"]
+
+
+@settings(max_examples=120)
+@given(data=st.data())
+def test_random_sums_of_products_keep_their_values(eager_rules, data):
+    fill = partial(np.random.default_rng(0).uniform, 0.5, 1.5)
+    np.testing.assert_allclose(*both_orders(*sum_of_products(data, fill)), rtol=1e-8, atol=1e-8)
+
+
+@settings(max_examples=150)
+@given(data=st.data())
+def test_infinities_nan_and_zeros_give_no_new_nan(eager_rules, data):
+    rng = np.random.default_rng(0)
+
+    def fill(shape):
+        values = rng.uniform(0.5, 1.5, shape) * rng.choice(data.draw(st.sampled_from([[1], [1, -1]])), shape)
+        for special in data.draw(st.lists(st.sampled_from([np.inf, -np.inf, np.nan, 0]), max_size=1)):
+            values.flat[rng.integers(values.size)] = special
+        return values
+
+    ours, written = both_orders(*sum_of_products(data, fill))
+    is_nan = np.isnan(written)
+    np.testing.assert_allclose(ours[~is_nan], written[~is_nan], rtol=1e-6, atol=1e-6)
+
+
+@settings(max_examples=150)
+@given(data=st.data())
+def test_extreme_magnitudes_are_right_wherever_the_written_order_is(eager_rules, data):
+    rng = np.random.default_rng(0)
+
+    def fill(shape):
+        scale = data.draw(st.sampled_from([1, 1, 1e-25, 1e25, 1e37]))
+        return (rng.uniform(0.5, 1.5, shape) * scale).astype(np.float32)
+
+    graph, feeds = sum_of_products(data, fill)
+    ours, written = both_orders(graph, feeds)
+    wide = {name: values.astype(np.float64) for name, values in feeds.items()}
+    exact = run_statements(pm.to_program(graph, ["y"], wide).program, wide)["y"]
+    is_right = np.isfinite(written) & np.isclose(written, exact, rtol=1e-6, atol=0)
+    np.testing.assert_allclose(ours[is_right], exact[is_right], rtol=1e-2)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan, 3e38])
+def test_a_reordered_chain_carries_an_infinity_with_its_sign(target, special, rng):
+    feeds = {name: rng.normal(size=(N, N)).astype(np.float32) / N for name in "ab"}
+    feeds["x"] = rng.normal(size=(N, 2)).astype(np.float32)
+    feeds["x"][5, 0] = special
+    with pm.Node(name="chain") as graph:
+        pm.output("y").write(pm.input("a", (N, N)) @ pm.input("b", (N, N)) @ pm.input("x", (N, 2)))
+    compiled = pm.compile(graph, target=target)
+    with np.errstate(invalid="ignore"):
+        expected = feeds["a"].astype(np.float64) @ feeds["b"] @ feeds["x"]
+    np.testing.assert_allclose(compiled(feeds)["y"], expected, rtol=1e-2)
+    assert compiled.report.rewrites
 
 
 def test_egglog_is_not_loaded_when_no_rule_applies():

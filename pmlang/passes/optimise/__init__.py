@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.definitions import Definitions
 from pmlang.lang.structure import uncollected
+from pmlang.passes.optimise.folding import UnfoldableError, program_of_tests, require_foldable
 from pmlang.passes.optimise.regions import Region, regions
 from pmlang.passes.optimise.report import Report, Rewrite
-from pmlang.passes.optimise.rules import may_fold, may_regroup
+from pmlang.passes.optimise.rules import FOLDING_RULES, may_fold, may_regroup
 from pmlang.passes.optimise.statement_order import finish_early
-from pmlang.passes.optimise.statements import emit
-from pmlang.passes.optimise.terms import Costs, Term
+from pmlang.passes.optimise.statements import RegionWriter
+from pmlang.passes.optimise.terms import Term
 from pmlang.passes.simplify import simplify, without_dead_code
 
 if TYPE_CHECKING:
     from pmlang.passes.optimise.saturation import Choice
 
-__all__ = ["Report", "Rewrite", "optimise"]
+__all__ = ["Report", "Rewrite", "UnfoldableError", "optimise", "require_foldable"]
 
 
 @uncollected()
@@ -27,49 +28,64 @@ def optimise(program: Program) -> tuple[Program, Report]:
     """A program with the same inputs and outputs that does less work per call. Rounding may differ.
 
     Work on weights and constants alone counts as free, so the result is meant for `precompute.split`.
-    Folding a scale into weights is right only if the folded weights are finite: whoever computes them
-    and finds otherwise must optimise again, with the weights in the role of data.
+    It is right only for weights that pass `require_foldable(report.fold_tests, weights)`.
     """
     start = time.perf_counter()
-    simple = simplify(program)
-    has_weights = Role.WEIGHT in program.inputs.values()
-    groups: dict[tuple[bool, bool], list[Region]] = {}
-    for region in regions(simple):
-        costs = Costs(region.extents)
-        regroup, fold = may_regroup(region.term, costs), has_weights and may_fold(region.term, costs)
-        if regroup or fold:
-            groups.setdefault((regroup, fold), []).append(region)
-    chosen: dict[Tensor, tuple[Region, Choice]] = {}
-    classes = nodes = 0
-    for (regroup, fold), members in groups.items():
+    result, tests = simplify(program), Program("", {}, (), {})
+    search = _Search(result)
+    if search.chosen:
+        result, tests = _rewritten(result, search.chosen)
+    result = finish_early(result)
+    rewrites = [search.rewrite_of(each.out) for each in program.statements if each.out in search.chosen]
+    counts = len(program.statements), len(result.statements)
+    seconds = time.perf_counter() - start
+    return result, Report(*counts, tuple(rewrites), search.classes, search.nodes, seconds, tests)
+
+
+class _Search:
+    """The cheapest form of each region, where that isn't the written one."""
+
+    def __init__(self, program: Program) -> None:
+        self.chosen: dict[Tensor, tuple[Region, Choice]] = {}
+        self.classes = self.nodes = 0
+        has_weights = Role.WEIGHT in program.inputs.values()
+        groups: dict[tuple[bool, bool], list[Region]] = {}
+        for region in regions(program):
+            regroup = may_regroup(region.term, region.costs)
+            fold = has_weights and may_fold(region.term, region.costs)
+            if regroup or fold:
+                groups.setdefault((regroup, fold), []).append(region)
+        for (regroup, fold), members in groups.items():
+            self._saturate(members, regroup, fold)
+
+    def _saturate(self, members: list[Region], regroup: bool, fold: bool) -> None:
         from pmlang.passes.optimise.saturation import Saturated  # egglog is slow to load
 
         graph = Saturated(list(dict.fromkeys(each.term for each in members)), regroup, fold)
-        classes, nodes = classes + graph.classes, nodes + graph.nodes
+        self.classes, self.nodes = self.classes + graph.classes, self.nodes + graph.nodes
         found: dict[tuple[Term, tuple[int, ...]], Choice] = {}
         for region in members:
-            if (key := (region.term, region.extents)) not in found:
-                found[key] = graph.cheapest(region.term, Costs(region.extents))
+            if (key := (region.term, region.costs.extents)) not in found:
+                found[key] = graph.cheapest(region.term, region.costs)
             if found[key].rules:
-                chosen[region.root.out] = region, found[key]
-    result, rewrites = _rewritten(simple, chosen) if chosen else (simple, ())
-    result = finish_early(result)
-    seconds = time.perf_counter() - start
-    return result, Report(len(program.statements), len(result.statements), rewrites, classes, nodes, seconds)
+                self.chosen[region.root.out] = region, found[key]
+
+    def rewrite_of(self, tensor: Tensor) -> Rewrite:
+        region, choice = self.chosen[tensor]
+        before = region.costs.total(region.term)
+        return Rewrite(tensor.name, tuple(sorted(choice.rules)), int(before), int(choice.cost))
 
 
-def _rewritten(
-    program: Program, chosen: dict[Tensor, tuple[Region, Choice]]
-) -> tuple[Program, tuple[Rewrite, ...]]:
-    definitions, rewrites = Definitions.rewriting(program), []
+def _rewritten(program: Program, chosen: dict[Tensor, tuple[Region, Choice]]) -> tuple[Program, Program]:
+    """The program with its regions in their chosen forms, and the tests of its folded weights."""
+    definitions, tests = Definitions.rewriting(program), []
     for statement in program.statements:
-        if statement.out not in chosen:
+        if statement.out in chosen:
+            region, choice = chosen[statement.out]
+            writer = RegionWriter(region, definitions)
+            writer.write(choice.term)
+            tests += [] if FOLDING_RULES.isdisjoint(choice.rules) else writer.fold_tests
+        else:
             definitions.add(statement)
-            continue
-        region, choice = chosen[statement.out]
-        emit(region, choice.term, definitions)
-        before = Costs(region.extents).total(region.term)
-        rewrites.append(
-            Rewrite(statement.out.name, tuple(sorted(choice.rules)), int(before), int(choice.cost))
-        )
-    return without_dead_code(program.with_statements(definitions)), tuple(rewrites)
+    program = program.with_statements(definitions)
+    return without_dead_code(program), program_of_tests(program, tests)

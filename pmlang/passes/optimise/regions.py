@@ -20,7 +20,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
 from pmlang.ir.traverse import loads, substitute
-from pmlang.passes.optimise.terms import Term, make
+from pmlang.passes.optimise.terms import Costs, Term, make
 from pmlang.passes.precompute import from_weights
 
 # Saturation grows quickly with a region's size, and masks are 64-bit integers.
@@ -77,10 +77,7 @@ class Region:
         self._private, self._fixed = private, fixed
         self._operations = self._reductions = 0
         self.term = self._translate(root.body, {})
-
-    @property
-    def extents(self) -> tuple[int, ...]:
-        return tuple(index.extent for index in self.indices)
+        self.costs = Costs(tuple(index.extent for index in self.indices))
 
     def _is_fixed(self, expr: Expr) -> bool:
         reads = [expr] if isinstance(expr, Load) else loads(expr)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from pmlang.ir import Program
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Report:
     classes: int  # in the e-graphs; 0 if no rule could apply
     nodes: int
     seconds: float
+    fold_tests: Program = field(repr=False, compare=False)  # for `require_foldable`
 
     @property
     def folds_weights(self) -> bool:

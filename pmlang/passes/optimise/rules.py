@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pmlang.passes.optimise.terms import LAUNCH, Costs, Term, parts
 
 ARITIES = {"Dot": 2, "Add": 2, "Div": 2, "Restore": 2, "Sum": 1, "Shrink": 1, "Grow": 1, "Level": 1}
+FOLDING_RULES = frozenset(["fold scale", "merge biases"])
 
 # Folding a scale into a smaller result doesn't repay loading egglog.
 _MIN_FOLDED = 1 << 10

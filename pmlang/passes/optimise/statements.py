@@ -3,105 +3,122 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-
-from pmlang.ir import Apply, Const, Expr, Index, Load, Reduce, Statement, affine, box, build
+from pmlang.ir import Expr, Index, Load, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.definitions import Definitions
-from pmlang.ir.traverse import in_order, postorder, substitute
-from pmlang.passes.optimise.regions import Region
+from pmlang.ir.traverse import postorder, substitute
+from pmlang.passes.optimise import scaling
+from pmlang.passes.optimise.folding import keeps_its_digits, stays_finite
+from pmlang.passes.optimise.regions import Places, Region
 from pmlang.passes.optimise.terms import Term, members
 
-_SHALLOW = 4
+_PRIMITIVES = {"Add": "add", "Div": "truediv", "Dot": "mul"}
 
 
-def emit(region: Region, term: Term, definitions: Definitions) -> None:
-    """Add statements that give the region's result its value from `term`."""
-    root = region.root
-    body = _renumbered(_Writer(region, definitions).operation(term), root.axes)
-    definitions.add(Statement(root.out, root.axes, body, None, replace(root.label, index_names=())))
+class _Array(NamedTuple):
+    """A leaf or a stored result, and the region's indices that it varies along, in the order of its axes."""
+
+    source: Expr | Tensor
+    axes: Sequence[Index]
+
+    def at(self, places: Places) -> Expr:
+        if isinstance(self.source, Tensor):
+            return Load(self.source, tuple([places[index] for index in self.axes]))
+        return substitute(self.source, places)
 
 
-def _renumbered(body: Expr, axes: Sequence[Index]) -> Expr:
-    """A body over some of a region's indices, for a statement that has those as its axes."""
-    loops = (*axes, *body.over) if isinstance(body, Reduce) else axes
-    own = box([index.extent for index in loops])
-    places = dict(zip(loops, map(affine, own)))
-    plain = {affine(index): place for index, place in places.items()}
+class _Step(NamedTuple):
+    """An elementwise function of some arrays, which `fold` then reduces over some indices, if any."""
 
-    def moved(expr: Expr) -> Expr:
-        """As `substitute`, with a short cut for the plain loads and products that most bodies are."""
-        match expr:
-            case Load(tensor, subscripts) if all(each in plain for each in subscripts):
-                return Load(tensor, tuple(plain[each] for each in subscripts))
-            case Apply(op, operands, dtype) if expr.depth <= _SHALLOW:
-                return Apply(op, tuple(map(moved, operands)), dtype)
-        return substitute(expr, places)
+    function: Callable[..., Expr]
+    operands: Sequence[_Array]
+    over: Sequence[Index] = ()
+    fold: str = "add"
 
-    return Reduce(body.op, own[len(axes) :], moved(body.body)) if isinstance(body, Reduce) else moved(body)
+    @property
+    def axes(self) -> list[Index]:
+        """Those of its result. One that is elementwise keeps the order of its largest operand."""
+        if self.over:
+            kept = {index for each in self.operands for index in each.axes}.difference(self.over)
+            return sorted(kept, key=lambda index: index.number)
+        largest_first = sorted(self.operands, key=lambda each: -_points(each.axes))
+        return list(dict.fromkeys([index for each in largest_first for index in each.axes]))
 
-
-def _layout(body: Expr) -> list[Index]:
-    """The axes for a result. One that is elementwise keeps the order of its largest operand."""
-    if isinstance(body, Reduce) or len(body.indices) < 2:
-        return in_order(body.indices)
-    largest_first = sorted(body.operands, key=lambda each: -math.prod(index.extent for index in each.indices))
-    order = [each for each in postorder(*largest_first) if isinstance(each, Index)]
-    return [index for index in order if index in body.indices]
+    def body(self, axes: Sequence[Index]) -> Expr:
+        """For a statement whose axes stand for these indices of the region."""
+        loops = [*axes, *self.over]
+        own = box([index.extent for index in loops])
+        places = dict(zip(loops, map(affine, own)))
+        value = self.function(*[each.at(places) for each in self.operands])
+        return Reduce(self.fold, own[len(axes) :], value) if self.over else value
 
 
-class _Writer:
+def _points(indices: Sequence[Index]) -> int:
+    return math.prod([index.extent for index in indices])
+
+
+class RegionWriter:
+    """`fold_tests` collects one boolean for each folded weight and bias, which is true if it can be used."""
+
     def __init__(self, region: Region, definitions: Definitions) -> None:
-        self._region, self._definitions, self._dtype = region, definitions, region.root.out.dtype
-        self._stored: dict[Expr, Expr] = {}
-        self._values: dict[Term, Expr] = {}
+        self._region, self._definitions = region, definitions
+        self._arrays: dict[Term, _Array] = {}
+        self._units: dict[tuple[Term, int], _Array] = {}
+        self.fold_tests: list[Tensor] = []
+
+    def write(self, term: Term) -> None:
+        """Add statements that give the region's result its value from `term`."""
+        root = self._region.root
         # The new statements stand for the layer that did most of the work.
-        definitions.serve(
-            max(region.statements, key=lambda each: (each.points, isinstance(each.body, Reduce)))
-        )
+        busiest = max(self._region.statements, key=lambda each: (each.points, isinstance(each.body, Reduce)))
+        self._definitions.serve(busiest)
+        body = self._step(term).body(root.axes)
+        self._definitions.add(Statement(root.out, root.axes, body, None, replace(root.label, index_names=())))
 
-    def _store(self, body: Expr) -> Expr:
-        if isinstance(body, Load | Const):
-            return body
-        if body not in self._stored:
-            axes = _layout(body)
-            shape = tuple(index.extent for index in axes)
-            tensor = self._definitions.define(shape, box(shape), _renumbered(body, axes), note=".step")
-            self._stored[body] = build.load(tensor, axes)
-        return self._stored[body]
+    def _indices(self, mask: int) -> list[Index]:
+        return [self._region.indices[number] for number in members(mask)]
 
-    def _value(self, term: Term) -> Expr:
-        if term not in self._values:
-            operation = self.operation(term)
-            self._values[term] = operation if term.op == "Leaf" else self._store(operation)
-        return self._values[term]
+    def _store(self, step: _Step) -> _Array:
+        axes = step.axes
+        shape = tuple([index.extent for index in axes])
+        return _Array(self._definitions.tabulate(shape, step.body(axes), ".step"), axes)
 
-    def operation(self, term: Term) -> Expr:
+    def _array(self, term: Term, is_addend: bool = False) -> _Array:
         if term.op == "Leaf":
-            return self._region.leaves[term.over]
-        a, b = self._value(term.operands[0]), self._value(term.operands[-1])
-        over = [self._region.indices[number] for number in members(term.over)]
-        count = 1 << (math.prod(index.extent for index in over) - 1).bit_length()
-        match term.op:
-            case "Add" | "Div":
-                return build.apply("add" if term.op == "Add" else "truediv", a, b)
-            case "Dot" | "Sum":
-                summand = build.apply("mul", a, b) if term.op == "Dot" else a
-                return build.reduce("add", over, summand) if over else summand
-            case "Level":
-                a = build.apply("truediv", a, self._magnitude(a, over))
-            case "Restore":
-                a = build.apply("mul", a, self._magnitude(b, over))
-        factor = 1 / count if term.op in ("Shrink", "Level") else count
-        return build.apply("mul", a, build.constant(factor, self._dtype))
+            leaf = self._region.leaves[term.over]
+            return _Array(leaf, [each for each in postorder(leaf) if isinstance(each, Index)])
+        if term not in self._arrays:
+            step = self._step(term, is_addend)
+            self._arrays[term] = self._store(step)
+            if term.is_fixed and term.op in _PRIMITIVES and not term.over:
+                test = stays_finite if is_addend else keeps_its_digits
+                everywhere = _Step(test, [self._arrays[term], *step.operands], step.axes, "min")
+                self.fold_tests.append(self._definitions.tabulate((), everywhere.body(()), ".is_foldable"))
+        return self._arrays[term]
 
-    def _magnitude(self, values: Expr, over: Sequence[Index]) -> Expr:
-        """The greatest magnitude along some indices, kept where it and its reciprocal are normal numbers."""
-        along = [index for index in over if index in values.indices]
-        size = build.apply("abs", values)
-        greatest = self._store(build.reduce("max", along, size)) if along else size
-        least = float(np.finfo(self._dtype).tiny)
-        floored = build.apply("max", greatest, build.constant(least, self._dtype))
-        return self._store(build.apply("min", floored, build.constant(1 / least, self._dtype)))
+    def _step(self, term: Term, is_addend: bool = False) -> _Step:
+        over, first, last = self._indices(term.over), term.operands[0], term.operands[-1]
+        count = 1 << (_points(over) - 1).bit_length()
+        match term.op:
+            case "Sum":
+                return _Step(lambda value: value, [self._array(first)], over)
+            case "Shrink" | "Grow":
+                factor = 1 / count if term.op == "Shrink" else count
+                return _Step(partial(scaling.times, factor), [self._array(first)])
+            case "Level" | "Restore":
+                function = scaling.levelled if term.op == "Level" else scaling.restored
+                return _Step(partial(function, count), [self._array(first), self._unit(last, term.over)])
+        operands = [self._array(each, term.op == "Add" or (is_addend and not over)) for each in term.operands]
+        return _Step(partial(build.apply, _PRIMITIVES[term.op]), operands, over)
+
+    def _unit(self, term: Term, over: int) -> _Array:
+        """What a term is divided by, to level it along some indices."""
+        key = term, over & term.free
+        if key not in self._units:
+            greatest = _Step(partial(build.apply, "abs"), [self._array(term)], self._indices(key[1]), "max")
+            self._units[key] = self._store(_Step(scaling.unit, [self._store(greatest)]))
+        return self._units[key]

@@ -8,14 +8,14 @@ A set of indices is a bit mask. Terms hold no extents, so layers of one form sha
     Add, Div  elementwise
     Shrink    a / n, where n is the power of two that bounds how many values the indices have
     Grow      a * n
-    Level     a / m / n, where m is the greatest magnitude of a along the indices
+    Level     a / m / n, where m is the greatest magnitude of a along the indices (see scaling.py)
     Restore   a * m * n, where m is that of b
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pmlang.passes.precompute import MAX_GROWTH
@@ -53,13 +53,13 @@ def members(mask: int) -> list[int]:
 class Costs:
     """The work of terms at each call, given the extent of each index."""
 
-    def __init__(self, extents: Sequence[int]) -> None:
-        self._extents = extents
+    def __init__(self, extents: tuple[int, ...]) -> None:
+        self.extents = extents
         self._sizes: dict[int, int] = {}
 
     def size(self, mask: int) -> int:
         if mask not in self._sizes:
-            self._sizes[mask] = math.prod(self._extents[number] for number in members(mask))
+            self._sizes[mask] = math.prod(self.extents[number] for number in members(mask))
         return self._sizes[mask]
 
     def own(self, term: Term) -> float:
