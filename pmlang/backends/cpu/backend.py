@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import llvmlite
 
-from pmlang.backends.cpu import operands
+from pmlang.backends.cpu import jit, operands
 from pmlang.backends.cpu.assembler import Function, module
-from pmlang.backends.cpu.blocks import Blocks
+from pmlang.backends.cpu.chain_render import ChainRenderer
 from pmlang.backends.cpu.chains import Chain, with_chains
+from pmlang.backends.cpu.convention import ENTRY, Check, Launch
 from pmlang.backends.cpu.costs import ranked
-from pmlang.backends.cpu.evaluator import ENTRY, Checks
 from pmlang.backends.cpu.layouts import slides, with_channels_last, with_whole_convolutions
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import nests_of
-from pmlang.backends.cpu.objects import compiled
-from pmlang.backends.cpu.render import render_function, share_of
+from pmlang.backends.cpu.render import render_function
 from pmlang.backends.cpu.rewrites import (
     with_absent_rows_skipped,
     with_idle_axes_folded,
@@ -29,25 +29,18 @@ from pmlang.backends.cpu.scatters import privatised
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tasks import parts_for
 from pmlang.backends.cpu.winograd import with_winograd
-from pmlang.backends.kernel.backend import Code
+from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import split_reductions
 from pmlang.backends.kernel.tuner import MAX_CANDIDATES
 from pmlang.errors import UnsupportedError
-from pmlang.ir import Index, Program, Site, Tensor
+from pmlang.ir import Index, Program, Tensor
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import FLOAT16
 
 _MAX_BUFFERS = 256
-
-
-@dataclass(frozen=True)
-class Launch:
-    tasks: int
-    checks: tuple[tuple[int, Site], ...]  # the extent and the place of each, by its number
-    scratch: int = 0  # bytes for each thread
 
 
 @dataclass(frozen=True)
@@ -75,11 +68,9 @@ class CpuBackend:
         self._refuse_types(kernel)
         kernel = operands.with_ordered_terms(with_phases(with_idle_axes_folded(kernel)), packer)
         packed = operands.packable(nests_of(kernel)[0], packer)
-        return (
-            operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)
-            if packed
-            else kernel
-        )
+        if not packed:
+            return kernel
+        return operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
         return with_chains(kernels, results, lambda kernel: ranked(kernel, self.isa)[0].cycles)
@@ -97,45 +88,40 @@ class CpuBackend:
         ]
 
     def render(self, kernel: Kernel, schedule: Schedule) -> list[Code]:
+        return [each.render(each.kernel) for each in self.stages(kernel, schedule)]
+
+    def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
         if isinstance(kernel, Chain):
-            return self._chain(kernel)
-        if stages := privatised(kernel):
-            return list(map(self._plain, stages))
+            return self._chain_stages(kernel)
+        if shared := privatised(kernel):
+            return list(map(self._default_stage, shared))
         kernel, epilogue = without_cases(kernel)
         copies, kernel = operands.with_copied_operands(kernel, schedule)
         tests, kernel = with_absent_rows_skipped(kernel)
         kernel, part = with_joined_axes(kernel, schedule), None
         if schedule.parts > 1:
             cut = kernel.reductions[0].over[0]
-            part, kernel, finish = split_reductions(kernel, ceil_div(cut.extent, share_of(cut, schedule)))
+            part, kernel, finish = split_reductions(kernel, ceil_div(cut.extent, schedule.share(cut)))
             epilogue.insert(0, finish)
-        return [
-            *map(self._plain, copies + tests),
-            self._single(kernel, schedule, part),
-            *map(self._plain, epilogue),
-        ]
+        main = Stage(kernel, partial(self._render, schedule, part))
+        return [*map(self._default_stage, copies + tests), main, *map(self._default_stage, epilogue)]
 
-    def _plain(self, kernel: Kernel) -> Code:
+    def _default_stage(self, kernel: Kernel) -> Stage:
         schedule = ranked(kernel, self.isa)[0]
-        return self._single(with_joined_axes(kernel, schedule), schedule)
+        return Stage(with_joined_axes(kernel, schedule), partial(self._render, schedule, None))
 
-    def _single(self, kernel: Kernel, schedule: Schedule, part: Index | None = None) -> Code:
-        checks: Checks = []
+    def _render(self, schedule: Schedule, part: Index | None, kernel: Kernel) -> Code:
+        checks: list[Check] = []
         function, tasks = render_function(ENTRY, kernel, schedule, self.isa, checks, part)
-        return self._code(kernel, schedule, [function], Launch(tasks, tuple(checks)))
+        collides = kernel.repetition is not None and kernel.repetition.collides
+        return self._code(kernel, schedule, [function], Launch(tasks, tuple(checks), collides=collides))
 
-    def _chain(self, chain: Chain) -> list[Code]:
-        blocks = Blocks(chain, self.isa)
-        checks: Checks = []
-        functions, scratch = blocks.render(checks)
-        schedule = f"{blocks.size} rows through " + ", ".join(map(str, blocks.schedules))
-        code = self._code(blocks.chain, schedule, functions, Launch(blocks.tasks, tuple(checks), scratch))
-        return [*map(self._plain, blocks.copies), code, *map(self._plain, filter(None, [blocks.finish]))]
+    def _chain_stages(self, chain: Chain) -> list[Stage]:
+        renderer = ChainRenderer(chain, self.isa)
+        main = Stage(renderer.chain, lambda kernel: self._code(kernel, str(renderer), *renderer.render()))
+        return [*map(self._default_stage, renderer.before), main, *map(self._default_stage, renderer.after)]
 
     def _code(self, kernel: Kernel, schedule: Hashable, functions: list[Function], launch: Launch) -> Code:
         source = module(functions, self.isa.attributes)
-        self._start_compiling(source)
+        jit.start_compiling(self.isa, source)
         return Code(kernel, schedule, source, launch)
-
-    def _start_compiling(self, source: str) -> None:
-        compiled(self.isa, source)

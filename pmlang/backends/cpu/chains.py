@@ -9,18 +9,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from pmlang.backends.cpu.nests import is_heavy, is_inside, nests_of
 from pmlang.backends.cpu.tiles import substitution
-from pmlang.backends.kernel.form import Kernel, Store, points, position_in
+from pmlang.backends.kernel.form import Kernel, Store, points, position_in, table_over
 from pmlang.backends.kernel.partials import can_split
-from pmlang.ir import Affine, Apply, Expr, Index, Load, Tensor, affine, box, build
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Tensor, affine, box
 from pmlang.ir.build import TRUE
-from pmlang.ir.dtypes import INT64
 from pmlang.ir.primitives import FOLDS
-from pmlang.ir.traverse import postorder, rewrite, with_operands
+from pmlang.ir.traverse import postorder
 
 _UNCACHED_BYTES = 1 << 20
 _LONGEST_ROW = 1 << 16  # bytes
@@ -40,7 +39,7 @@ class Link(NamedTuple):
         return self.rows[-1] not in self.kernel.axes
 
     def steps(self) -> dict[Tensor, tuple[int, ...]] | None:
-        """How far each tensor's accesses move with each index of the rows; None if that varies."""
+        """How far each tensor's accesses move with each index of the rows; None unless steadily on."""
         kernel, rows = self.kernel, frozenset(self.rows)
         accesses = [*kernel.loads, *(each.target for each in kernel.stores)]
         operands = [
@@ -54,7 +53,9 @@ class Link(NamedTuple):
         found: dict[Tensor, tuple[int, ...]] = {}
         for each in accesses:
             own = tuple(map(each.subscripts[0].coefficient, self.rows))
-            if found.setdefault(each.tensor, own) != own or (any(own) and not is_inside(each)):
+            if found.setdefault(each.tensor, own) != own or (
+                any(own) and (min(own) < 0 or not is_inside(each))
+            ):
                 return None
         return found
 
@@ -132,10 +133,9 @@ def _passes(kernel: Kernel) -> list[Link]:
             if term.indices != {*kernel.axes[:-1], *fold.over} or term.can_fail or moved(term) not in root:
                 continue
             if any(map(is_heavy, postorder(term))) and all(map(is_inside, kernel.loads)):
-                table = Tensor(f"{kernel.writes[0].name}\0terms", (points(kernel.axes),), term.dtype)
-                stored = Load(table, (position_in(kernel.axes),))
+                stored = table_over(kernel.axes, f"{kernel.writes[0].name}\0terms", term.dtype)
                 first = Kernel(kernel.axes, (Store(stored, moved(term)),), kernel.label)
-                summed = Load(table, (position_in((*kernel.axes[:-1], *fold.over)),))
+                summed = Load(stored.tensor, (position_in((*kernel.axes[:-1], *fold.over)),))
                 second = kernel.replaced({moved(term): stored, term: summed})
                 return _joined([Link(first, ())], [Link(second, ())]) or whole
     return whole
@@ -215,40 +215,3 @@ def _aligned(links: list[Link]) -> list[Link]:
             kernel, rows = kernel.reindexed({rows[0]: position_in(split)}, {rows[0]: split}), split
         aligned.append(Link(kernel, rows))
     return aligned
-
-
-def with_numbered_rows(link: Link) -> tuple[list[Kernel], Kernel]:
-    """Where a row's number is an operand, as in a causal mask, it is loaded from a table that moves too."""
-    tables: dict[Index, Load] = {}
-
-    def loaded(operand: Expr) -> Expr:
-        if not isinstance(operand, Affine):
-            return operand
-        used = [(row, by) for row in link.rows if (by := operand.coefficient(row))]
-        total: Expr = operand - sum(affine(row) * by for row, by in used)
-        for row, by in used:
-            table = tables.setdefault(
-                row, build.load(Tensor(f"\0numbers{row.extent}.{row.number}", (row.extent,), INT64), [row])
-            )
-            total = build.apply("add", total, build.apply("mul", table, affine(by)))
-        return build.as_value(total)
-
-    def rule(expr: Expr) -> Expr | None:
-        return (
-            with_operands(expr, [loaded(each) for each in expr.operands]) if isinstance(expr, Apply) else None
-        )
-
-    kernel = link.kernel.map(partial(rewrite, rule=rule))
-    return [Kernel((row,), (Store(table, affine(row)),)) for row, table in tables.items()], kernel
-
-
-def block_of(link: Link, size: int, handed: Collection[Tensor]) -> Kernel:
-    """The kernel of the first `size` rows. Any other block's is the same, with its tensors moved."""
-    *outer, row = link.rows
-    own = Index(row.number, size)
-    values = dict.fromkeys(outer, affine(0)) | {row: affine(own)}
-    kernel = link.kernel.reindexed(values, {**dict.fromkeys(outer, ()), row: (own,)})
-    smaller = {
-        each: Tensor(each.name, (each.size // points(link.rows) * size,), each.dtype) for each in handed
-    }
-    return kernel.renamed({each: smaller.get(each, each) for each in kernel.tensors})

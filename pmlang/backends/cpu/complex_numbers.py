@@ -11,9 +11,9 @@ import numpy as np
 from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, Runner
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import BOOL, Array, DType
 from pmlang.ir.traverse import postorder, with_operands
-from pmlang.passes.emitter import Emitter
 
 Pair = tuple[Expr, Expr]
 _add, _sub, _mul, _div = (partial(build.apply, op) for op in ("add", "sub", "mul", "truediv"))
@@ -50,7 +50,7 @@ def with_real_numbers(program: Program) -> Program:
     return Program(
         program.name,
         {_interleaved(tensor): role for tensor, role in program.inputs.items()},
-        tuple(lowering.emitter.statements),
+        tuple(lowering.definitions),
         outputs,
         {_interleaved(tensor): _as_pairs(values) for tensor, values in program.constants.items()},
     )
@@ -58,24 +58,24 @@ def with_real_numbers(program: Program) -> Program:
 
 class _Lowering:
     def __init__(self, program: Program) -> None:
-        self.program, self.emitter = program, Emitter(program)
+        self.program, self.definitions = program, Definitions.rewriting(program)
         self.planes: dict[Tensor, list[Tensor]] = {}
 
     def add(self, statement: Statement) -> None:
-        self.emitter.serving = statement
+        self.definitions.serve(statement)
         done: dict[Expr, tuple[Expr, ...]] = {}
         for expr in postorder(*statement.expressions):
             done[expr] = self._parts(expr, [done[each] for each in expr.operands])
         real = statement.map(lambda expr: done[expr][0])
         out, write = statement.out, real.write
         if out.dtype.kind != "c":
-            self.emitter.statements.append(real)
+            self.definitions.add(real)
             return
         if write and write.combine not in (None, "add"):
             raise self._refusal(f"a scatter by '{write.combine}'")
         writes = [write and replace(write, base=self._base(write.base, side)) for side in (0, 1)]
         self.planes[out] = [
-            self.emitter.define(out.shape, real.axes, body, own, note)
+            self.definitions.define(out.shape, real.axes, body, own, note)
             for body, own, note in zip(done[statement.body], writes, (".real", ".imag"))
         ]
 
@@ -83,15 +83,17 @@ class _Lowering:
         if isinstance(base, Const):
             return _constant(base.value, base.dtype)[side]
         axes = box(base.shape)
-        return self.emitter.define(base.shape, axes, self._load(build.load(base, axes))[side], note=".base")
+        return self.definitions.define(
+            base.shape, axes, self._load(build.load(base, axes))[side], note=".base"
+        )
 
     def result(self, tensor: Tensor) -> Tensor:
         if tensor not in self.planes:
             return _interleaved(tensor)
-        self.emitter.serving = self.program.producers[tensor]
+        self.definitions.serve(self.program.producers[tensor])
         *axes, side = box((*tensor.shape, 2))
         body = build.where(build.apply("eq", affine(side), affine(0)), *self._load(build.load(tensor, axes)))
-        return self.emitter.define((*tensor.shape, 2), (*axes, side), body, note=".pairs")
+        return self.definitions.define((*tensor.shape, 2), (*axes, side), body, note=".pairs")
 
     def _load(self, load: Load) -> list[Load]:
         if load.tensor in self.planes:
@@ -100,7 +102,7 @@ class _Lowering:
 
     def _refusal(self, what: str) -> UnsupportedError:
         message = f'the CPU target has no {what} for complex numbers; target="reference" has'
-        return UnsupportedError(message, self.emitter.serving.label.source)
+        return UnsupportedError(message, self.definitions.label.source)
 
     def _parts(self, expr: Expr, operands: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:
         """An expression's real and imaginary parts, or just itself if it isn't complex."""
@@ -140,27 +142,28 @@ def _product(a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
     return _sub(_mul(a[0], b[0]), _mul(a[1], b[1])), _add(_mul(a[0], b[1]), _mul(a[1], b[0]))
 
 
-def _scaled(z: Pair) -> tuple[Expr, Expr, Expr]:
-    """(s, x, y), where z = s * (x + iy), and squaring x and y neither overflows nor underflows."""
-    size = build.apply("max", *(build.apply("abs", each) for each in z))
-    is_usual = build.all_of(
-        [build.apply("gt", size, _number(0, size)), build.apply("lt", size, _number(np.inf, size))]
-    )
-    scale = build.where(is_usual, size, _number(1, size))
-    return scale, _div(z[0], scale), _div(z[1], scale)
-
-
 def _magnitude(z: Pair) -> Expr:
-    scale, x, y = _scaled(z)
-    return _mul(scale, build.apply("sqrt", _add(_mul(x, x), _mul(y, y))))
+    """The parts are scaled, so that squaring them neither overflows nor underflows."""
+    sizes, endless = [build.apply("abs", each) for each in z], _number(np.inf, z[0])
+    size = build.apply("max", *sizes)
+    scale = build.where(build.apply("gt", size, _number(0, size)), size, _number(1, size))
+    x, y = (_div(each, scale) for each in z)
+    is_endless = build.apply("or_", *(build.apply("eq", each, endless) for each in sizes))
+    return build.where(is_endless, endless, _mul(scale, build.apply("sqrt", _add(_mul(x, x), _mul(y, y)))))
 
 
 def _quotient(a: Pair, b: Pair) -> list[Expr]:
-    scale, x, y = _scaled(b)
-    square = _add(_mul(x, x), _mul(y, y))
-    is_zero = build.apply("eq", square, _number(0, x))
-    usual = _product(a, (_div(x, square), build.apply("neg", _div(y, square))))
-    return [build.where(is_zero, _div(own, square), _div(each, scale)) for own, each in zip(a, usual)]
+    """Smith's method, which first divides by the larger part of `b`."""
+    is_wide = build.apply("ge", *(build.apply("abs", each) for each in b))
+    large, small = build.where(is_wide, *b), build.where(is_wide, *b[::-1])
+    ratio, one = _div(small, large), _number(1, large)
+    conjugate = build.where(is_wide, one, ratio), build.apply("neg", build.where(is_wide, ratio, one))
+    divisor, zero = _add(large, _mul(small, ratio)), _number(0, large)
+    is_zero = build.apply("and_", is_wide, build.apply("eq", large, zero))
+    return [
+        build.where(is_zero, _div(own, zero), _div(each, divisor))
+        for own, each in zip(a, _product(a, conjugate))
+    ]
 
 
 def _exp(z: Pair) -> list[Expr]:

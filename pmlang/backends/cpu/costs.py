@@ -15,7 +15,7 @@ from pmlang.backends.cpu.operands import is_free_padding, is_worth_copying
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along
 from pmlang.backends.kernel.form import Kernel, points, stride
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Tensor
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import FLOAT16
 from pmlang.ir.primitives import SEARCHES
@@ -53,9 +53,7 @@ Profile = dict[frozenset[Index], _Work]
 
 def ranked(kernel: Kernel, isa: InstructionSet, packed: Collection[Expr] = ()) -> list[Schedule]:
     """Schedules, best first. Operands that will be `packed` suit any of them."""
-    neutral = kernel.renamed(
-        {each: Tensor(str(k), each.shape, each.dtype) for k, each in enumerate(kernel.tensors)}
-    )
+    neutral = kernel.renamed(kernel.neutral_names())
     return _ranked(
         neutral, isa, frozenset(new for old, new in zip(kernel.parts, neutral.parts) if old in packed)
     )

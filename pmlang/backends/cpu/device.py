@@ -9,18 +9,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.cpu import machine
+from pmlang.backends.cpu import jit, machine, memory
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.complex_numbers import PairedRunner, has_complex, with_real_numbers
-from pmlang.backends.cpu.runner import CpuRunner, aligned_copy, measure
+from pmlang.backends.cpu.runner import CpuRunner
+from pmlang.backends.cpu.steps import measure
 from pmlang.backends.cpu.winograd import WITNESS
 from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, Runner
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.kernel.plan import Plan, make_plan
 from pmlang.errors import DeviceError, SubscriptError
-from pmlang.ir import Program
+from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array
+from pmlang.reference import evaluate
 
 MAX_THREADS = 1024
+_WORTH_COMPILING = 1 << 22  # elements of transformed weights
 
 
 class CpuDevice:
@@ -37,21 +40,39 @@ class CpuDevice:
         self.name = f"cpu ({machine.host().cpu}, {self.threads} thread{'s' * (self.threads > 1)})"
         self.backend = CpuBackend(machine.host(), partial(measure, threads=self.threads))
 
+    @property
+    def block_backend(self) -> CpuBackend:
+        return self.backend
+
     def put(self, values: Array) -> DeviceArray:
-        return HostArray(self, aligned_copy(values))
+        return HostArray(self, memory.aligned_copy(values))
 
     def compile(self, program: Program, tune: bool) -> Runner:
         if has_complex(program):
             return PairedRunner(self.compile(with_real_numbers(program), tune), program)
-
-        def runner(backend: CpuBackend) -> CpuRunner:
-            return CpuRunner(self, make_plan(program, backend, tune), self.threads, backend)
-
-        fast = runner(self.backend)
+        fast = self._compiled(program, self.backend, tune)
         witnesses = [name for name in fast.outputs if name.startswith(WITNESS)]
         if not witnesses:
             return fast
-        return _WitnessedRunner(fast, witnesses, partial(runner, replace(self.backend, uses_winograd=False)))
+        plain = replace(self.backend, uses_winograd=False)
+        return _WitnessedRunner(fast, witnesses, partial(self._compiled, program, plain, tune))
+
+    def load(self, plan: Plan) -> CpuRunner:
+        return CpuRunner(self, plan, self.threads)
+
+    @jit.alongside_llvm()
+    def _compiled(self, program: Program, backend: CpuBackend, tune: bool) -> CpuRunner:
+        return CpuRunner(self, make_plan(program, backend, tune), self.threads, self._prepare_weights)
+
+    @jit.alongside_llvm()
+    def _prepare_weights(self, stage: Program, weights: Mapping[str, Array]) -> dict[str, Array]:
+        """Large weights are transformed by kernels of their own."""
+        if sum(each.size for each in stage.outputs.values()) < _WORTH_COMPILING:
+            return evaluate(stage, weights)
+        fed = replace(stage, inputs=dict.fromkeys(stage.inputs, Role.DATA))
+        runner = self.load(make_plan(fed, replace(self.backend, uses_winograd=False)))
+        runner.hold({})
+        return runner.run(weights, list(stage.outputs), ())[0]
 
     def wait(self) -> None:
         """A launch returns only when it has run."""

@@ -12,7 +12,7 @@ from pmlang.backends.cpu.assembler import Value
 from pmlang.backends.cpu.evaluator import Evaluator, Guards
 from pmlang.backends.cpu.nests import is_long
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors
+from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors, whole_lanes
 from pmlang.backends.kernel.form import points, position_in
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Reduce, affine
 from pmlang.ir.affine import ceil_div
@@ -66,10 +66,10 @@ class _Fold:
     def __init__(self, evaluator: Evaluator, schedule: Schedule, reductions: Sequence[Reduce]) -> None:
         self.evaluator, self.code, self.schedule = evaluator, evaluator.code, schedule
         self.reductions, self.over = reductions, reductions[0].over
-        ordered = any(each.op in SEARCHES for each in reductions)
-        candidates = () if lanes_of(reductions[0]) else self.over[-1:] if ordered else self.over
+        self.is_ordered = any(each.op in SEARCHES for each in reductions)
+        candidates = () if lanes_of(reductions[0]) else self.over[-1:] if self.is_ordered else self.over
         self.along = next((index for index in candidates if index.number in schedule.vectors), None)
-        self.width = min(schedule.width, 1 << (self.along.extent - 1).bit_length()) if self.along else 1
+        self.width = min(schedule.width, whole_lanes(self.along.extent)) if self.along else 1
         self.copies = (
             min(schedule.block(self.along), ceil_div(self.along.extent, self.width)) if self.along else 1
         )
@@ -102,8 +102,10 @@ class _Fold:
     def _tile_size(self, index: Index, is_last: bool) -> int:
         if self.along and is_last:
             return self.width * self.copies
-        is_unrolled = all(self.schedule.block(each) >= each.extent for each in self.over)
-        return self.schedule.block(index) if is_last or (is_unrolled and not self.along) else 1
+        # Writing out an outer index takes the terms out of order, which would change who wins a tie.
+        is_free = not self.along and not self.is_ordered
+        is_unrolled = is_free and all(self.schedule.block(each) >= each.extent for each in self.over)
+        return self.schedule.block(index) if is_last or is_unrolled else 1
 
     def _nest(self, order: Sequence[Index], terms: list[_Term], state: State) -> State:
         evaluate_reductions(self.evaluator, self.schedule, [each.body for each in terms])

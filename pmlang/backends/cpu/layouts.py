@@ -8,10 +8,10 @@ from functools import partial
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import flat_position
 from pmlang.backends.kernel.layouts import permuted
-from pmlang.ir import Affine, Apply, Expr, Index, Load, Program, Reduce, Role, Statement, Tensor
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor
 from pmlang.ir.inline import inline
 from pmlang.ir.traverse import loads, rewrite
-from pmlang.passes.staging import static_tensors
+from pmlang.passes.precompute import from_weights
 
 _FEWEST_CHANNELS = 8
 
@@ -30,7 +30,7 @@ def _is_window(at: Affine) -> bool:
 
 def with_whole_convolutions(program: Program) -> Program:
     """Each reduction has its products and its padding in its own body."""
-    fixed = static_tensors(program, [each for each, role in program.inputs.items() if role is Role.WEIGHT])
+    fixed = from_weights(program)
 
     def belongs(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
         body = producer.body

@@ -17,6 +17,8 @@ def apply(op: str, *operands: Value) -> Value:
     if operands[0].dtype == FLOAT16:
         result = apply(op, *(each.to(FLOAT32) for each in operands))
         return result if result.dtype == BOOL else result.to(FLOAT16)
+    if operands[0].dtype == BOOL and op == "add":  # which only a scatter asks for
+        op = "or_"
     return (_ON_FLOATS if operands[0].dtype.kind == "f" else _ON_INTEGERS)[op](*operands)
 
 

@@ -23,6 +23,18 @@ done:
   ret void
 }
 
+; Run one task, unless the run has been cancelled.
+define internal void @perform(ptr %code, ptr %arguments, i64 %task, ptr %context, i64 %thread) {
+  %failed = load atomic i64, ptr %context monotonic, align 8
+  %cancelled = icmp eq i64 %failed, $cancelled
+  br i1 %cancelled, label %done, label %run
+run:
+  call void %code(ptr %arguments, i64 %task, ptr %context, i64 %thread)
+  br label %done
+done:
+  ret void
+}
+
 ; Run the tasks of this thread's share, then what is left of the others'.
 define internal void @work(ptr %pool, i64 %me) {
 entry:
@@ -52,7 +64,7 @@ claim:
   %exists = icmp ult i64 %task, %end
   br i1 %exists, label %run, label %emptied
 run:
-  call void %code(ptr %arguments, i64 %task, ptr %context, i64 %me)
+  call void @perform(ptr %code, ptr %arguments, i64 %task, ptr %context, i64 %me)
   br label %claim
 emptied:
   %turn.next = add i64 %turn, 1
@@ -113,7 +125,7 @@ take:
   br i1 %free, label %describe, label %alone
 alone:
   %task = phi i64 [0, %entry], [0, %take], [%task.next, %alone]
-  call void %code(ptr %arguments, i64 %task, ptr %context, i64 0)
+  call void @perform(ptr %code, ptr %arguments, i64 %task, ptr %context, i64 0)
   %task.next = add i64 %task, 1
   %left = icmp ult i64 %task.next, %tasks
   br i1 %left, label %alone, label %done

@@ -11,20 +11,36 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from pmlang.backends.cpu import machine
-from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.objects import compiled
+from pmlang.backends.cpu import jit
+from pmlang.backends.cpu.machine import InstructionSet, host
 from pmlang.ir.affine import ceil_div
 
+CANCELLED = -1  # in place of a failed check's number, it makes a run skip its remaining tasks
 _SPINS = 8192  # a few hundred microseconds, after which an idle worker sleeps
 _LINE = 8  # words
+# Threads that make their first calls at once may each link the pool's code, and none of it may be unloaded.
+_LINKED: list[jit.Library] = []
+
+
+class Call(ctypes.Structure):
+    """What `entry` takes the address of."""
+
+    _fields_ = (
+        ("pool", ctypes.c_uint64),
+        ("first_step", ctypes.c_uint64),
+        ("steps", ctypes.c_uint64),
+        ("table", ctypes.c_uint64),
+        ("context", ctypes.c_int64 * 4),
+    )
 
 
 def source(isa: InstructionSet) -> str:
     pause = "call void @llvm.x86.sse2.pause()" if isa.is_x86 else ""
     text = resources.files(__package__).joinpath("pool.ll").read_text()
     # An array object's first field, after Python's own header, is the address of its data.
-    return Template(text).substitute(pause=pause, spins=_SPINS, data_offset=object.__basicsize__)
+    return Template(text).substitute(
+        pause=pause, spins=_SPINS, cancelled=CANCELLED, data_offset=object.__basicsize__
+    )
 
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
@@ -37,7 +53,7 @@ def _address(function: Any) -> int:
 
 
 @cache
-def _library() -> Any:
+def _library() -> jit.Library:
     imports = {
         name: _address(ctypes.pythonapi[name]) for name in ("PyThread_acquire_lock", "PyThread_release_lock")
     }
@@ -45,14 +61,14 @@ def _library() -> Any:
         imports["give_way"] = _address(ctypes.windll.kernel32.SwitchToThread)
     else:
         imports["give_way"] = _address(ctypes.CDLL(None).sched_yield)
-    return machine.load(
-        compiled(machine.host(), source(machine.host())).result(), "run", "worker", imports=imports
-    )
+    library = jit.link(source(host()), ["run", "worker"], imports)
+    _LINKED.append(library)
+    return library
 
 
 @cache
 def entry() -> Callable[[int], int]:
-    """The function that runs a program. It releases the interpreter's lock."""
+    """The function that runs a Call, without the interpreter's lock. It gives a failed step's number."""
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(_library()["run"])
 
 

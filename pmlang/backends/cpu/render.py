@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from pmlang.backends.cpu.assembler import Function, Value
+from pmlang.backends.cpu.convention import Check
 from pmlang.backends.cpu.elementary import at_most
-from pmlang.backends.cpu.evaluator import Checks, Evaluator
+from pmlang.backends.cpu.evaluator import Evaluator
 from pmlang.backends.cpu.folds import evaluate_reductions
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.stores import Tile, write_tile
 from pmlang.backends.cpu.tasks import Tasks, divide
 from pmlang.backends.cpu.tiles import interior, pieces, substitution, vectors
-from pmlang.backends.kernel.form import Kernel, Store, points
+from pmlang.backends.kernel.form import Kernel, points
 from pmlang.ir import Affine, Expr, Index, Reduce, affine, build
-from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import BOOL, UINT64
+from pmlang.ir.dtypes import BOOL, INT64, UINT64
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import replace_parts
 
 _WORTH_TWO_VERSIONS = 1 << 12  # points
 
-# The stores of a tile, each with the number of points that it serves.
-Tile = list[tuple[Store, int]]
 # For some axes, their positions in a tile, each with its number of lanes.
 Places = dict[Index, list[tuple[Affine, int]]]
 
@@ -33,7 +33,7 @@ def render_function(
     kernel: Kernel,
     schedule: Schedule,
     isa: InstructionSet,
-    checks: Checks,
+    checks: list[Check],
     part: Index | None = None,
     is_shared: bool = True,
 ) -> tuple[Function, int]:
@@ -53,43 +53,59 @@ class _Renderer:
         kernel: Kernel,
         schedule: Schedule,
         tasks: Tasks,
-        part: Index | None = None,
+        part: Index | None,
     ) -> None:
         self.evaluator, self.code = evaluator, evaluator.code
         self.kernel, self.schedule, self.tasks, self.part = kernel, schedule, tasks, part
         self.reductions = [each for each in kernel.parts if isinstance(each, Reduce)]
         self.firsts: dict[Index, Value] = {}  # each axis's first tile in this task
-        remaining = evaluator.task.to(UINT64)
-        for axis, count in reversed(tasks.counts.items()):
-            if count > 1:
-                self.firsts[axis] = (remaining % count * tasks.chunks[axis]).to(evaluator.task.dtype)
-                remaining = remaining / count
 
     def render(self) -> None:
-        self._nest(self.tasks.loops, [(each, 1) for each in self.kernel.stores], {}, may_fork=True)
+        with self._each_block() as remaining:
+            for axis, count in reversed(self.tasks.counts.items()):
+                if count > 1:
+                    self.firsts[axis] = (remaining % count * self.tasks.chunks[axis]).to(INT64)
+                    remaining = remaining / count
+            self._nest(self.tasks.loops, [(each, 1) for each in self.kernel.stores], {}, may_branch=True)
 
-    def _nest(self, loops: Sequence[Index], tile: Tile, places: Places, may_fork: bool) -> None:
-        """`places` are yet to be put into the tile. It may fork until a reduction has been rendered."""
+    @contextmanager
+    def _each_block(self) -> Iterator[Value]:
+        """Gives the task's number, and repeats what is written inside for its blocks of rows, if any.
+
+        Each block has tasks of its own, unless blocks collide. Then a task takes its part of all in turn.
+        """
+        evaluator, repetition, task = self.evaluator, self.kernel.repetition, self.evaluator.task.to(UINT64)
+        if repetition is None:
+            yield task
+            return
+        blocks, first = evaluator.value(repetition.blocks).to(INT64), (task / self.tasks.count).to(INT64)
+        stop = blocks if repetition.collides else first + 1
+        with self.code.when(first < blocks), self.code.loop(first, stop) as loop:
+            evaluator.move_tensors(loop.counter, repetition.strides)
+            yield task
+
+    def _nest(self, loops: Sequence[Index], tile: Tile, places: Places, may_branch: bool) -> None:
+        """`places` are yet to be put into the tile. It may get two versions until a reduction is rendered."""
         if not loops:
             tile = _placed(tile, places)
-            if not (may_fork and self._in_two_versions(tile)):
+            if not (may_branch and self._in_two_versions(tile)):
                 self._finish(tile)
             return
         axis, *inner = loops
         if axis is self.part:
-            self._shares(axis, tile, lambda shared: self._nest(inner, shared, places, may_fork))
+            self._shares(axis, tile, lambda shared: self._nest(inner, shared, places, may_branch))
             return
         if any(each.indices <= set(self.kernel.axes) - set(loops) for each in self.reductions):
-            tile, places, may_fork = _placed(tile, places), {}, False
+            tile, places, may_branch = _placed(tile, places), {}, False
             evaluate_reductions(self.evaluator, self.schedule, _roots(tile))
         for piece in pieces(axis.extent, self.schedule.tile(axis)):
 
             def body(number: Affine, first: int = piece.first, size: int = piece.size) -> None:
                 if self.tasks.stream and axis is self.tasks.stream.rows:
                     turn = self.evaluator.value(number + first // self.schedule.tile(axis))
-                    self.evaluator.stream = self.tasks.stream, turn
+                    self.evaluator.prefetcher.follow(self.tasks.stream, turn)
                 own = list(vectors(number * size + first, size, self.schedule.lanes(axis)))
-                self._nest(inner, tile, places | {axis: own}, may_fork and not first)
+                self._nest(inner, tile, places | {axis: own}, may_branch and not first)
 
             self._repeat(axis, piece.first // self.schedule.tile(axis), piece.tiles, body)
 
@@ -110,7 +126,7 @@ class _Renderer:
 
     def _shares(self, part: Index, tile: Tile, inside: Callable[[Tile], None]) -> None:
         cut = self.kernel.reductions[0].over[0]
-        for piece in pieces(cut.extent, share_of(cut, self.schedule)):
+        for piece in pieces(cut.extent, self.schedule.share(cut)):
 
             def body(number: Affine, first: int = piece.first, size: int = piece.size) -> None:
                 shares: dict[Expr, Expr] = {
@@ -127,7 +143,7 @@ class _Renderer:
         if not ranges or math.prod(len(span) / counter.extent for counter, span in ranges.items()) < 0.25:
             return False
         evaluator, code = self.evaluator, self.code
-        if max(ranges, key=lambda counter: counter.number) is not next(reversed(evaluator.counters)):
+        if max(ranges, key=lambda counter: counter.number) is not evaluator.innermost:
             return False  # the tests are outside the innermost loop
         offsets = {counter: evaluator.counters[counter] - span.start for counter, span in ranges.items()}
         is_inside = code.constant(1, BOOL)
@@ -145,12 +161,7 @@ class _Renderer:
 
     def _finish(self, tile: Tile) -> None:
         evaluate_reductions(self.evaluator, self.schedule, _roots(tile))
-        self.evaluator.store(tile)
-
-
-def share_of(cut: Index, schedule: Schedule) -> int:
-    """How many values of a reduced index each part takes, in whole tiles."""
-    return ceil_div(cut.extent, schedule.parts * schedule.tile(cut)) * schedule.tile(cut)
+        write_tile(self.evaluator, tile)
 
 
 def _share(reduction: Reduce, start: Affine, size: int) -> Expr:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pmlang.backends.cpu.backend import CpuBackend, Launch
+from pmlang.backends.cpu.backend import CpuBackend
+from pmlang.backends.cpu.convention import ENTRY, Launch
 from pmlang.backends.cpu.device import CpuDevice
-from pmlang.backends.cpu.evaluator import ENTRY
-from pmlang.backends.cpu.objects import compiled
+from pmlang.backends.cpu.jit import start_compiling as compiled
 from pmlang.backends.cpu.runner import CpuRunner
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.plan import Plan

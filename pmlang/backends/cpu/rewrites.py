@@ -7,7 +7,7 @@ from dataclasses import replace
 from pmlang.backends.cpu.costs import TINY, cases_of
 from pmlang.backends.cpu.nests import is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.kernel.form import Kernel, Store, points, position_in
+from pmlang.backends.kernel.form import Kernel, Store, points, position_in, table_over
 from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
 from pmlang.ir.dtypes import BOOL
 from pmlang.ir.traverse import loads
@@ -59,10 +59,9 @@ def without_cases(kernel: Kernel) -> tuple[Kernel, list[Kernel]]:
     reductions = kernel.reductions
     if len(reductions) != 1 or reductions[0].indices != set(kernel.axes) or not cases_of(kernel):
         return kernel, []
-    sums = Load(Tensor("\0sums", (points(kernel.axes),), reductions[0].dtype), (position_in(kernel.axes),))
-    return Kernel(kernel.axes, (Store(sums, reductions[0]),), kernel.label), [
-        kernel.replaced({reductions[0]: sums})
-    ]
+    sums = table_over(kernel.axes, "\0sums", reductions[0].dtype)
+    first = Kernel(kernel.axes, (Store(sums, reductions[0]),), kernel.label)
+    return first, [kernel.replaced({reductions[0]: sums})]
 
 
 def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:

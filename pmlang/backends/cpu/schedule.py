@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pmlang.ir import Index
+from pmlang.ir.affine import ceil_div
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Schedule:
 
     def tile(self, index: Index) -> int:
         return self.block(index) * self.lanes(index)
+
+    def share(self, index: Index) -> int:
+        """How many values of a reduced index each part takes, in whole tiles."""
+        return ceil_div(index.extent, self.parts * self.tile(index)) * self.tile(index)
 
     def __str__(self) -> str:
         counts = dict.fromkeys(self.vectors, 1) | dict(self.blocks)

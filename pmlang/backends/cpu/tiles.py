@@ -44,6 +44,11 @@ def vectors(start: Affine, size: int, width: int) -> Iterator[tuple[Affine, int]
         yield start + offset + affine(Index(LANE, lanes)), lanes
 
 
+def whole_lanes(lanes: int) -> int:
+    """The shortest vector with room for them, which is a power of two."""
+    return 1 << (lanes - 1).bit_length()
+
+
 def lanes_of(expr: Expr) -> Index | None:
     for index in expr.indices:
         if index.number == LANE:

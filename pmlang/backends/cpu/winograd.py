@@ -23,7 +23,6 @@ from pmlang.ir import (
     Load,
     Program,
     Reduce,
-    Role,
     Statement,
     Tensor,
     affine,
@@ -31,10 +30,10 @@ from pmlang.ir import (
     build,
 )
 from pmlang.ir.affine import ceil_div
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT32, Array
 from pmlang.ir.traverse import has_loads, postorder, substitute
-from pmlang.passes.emitter import Emitter
-from pmlang.passes.staging import static_tensors
+from pmlang.passes.precompute import from_weights
 
 # An infinity or a NaN would spread over its whole tile. So each rewritten convolution adds an output whose
 # name starts with this, and if one of them isn't finite, the program must be run as it was written.
@@ -61,19 +60,19 @@ class _Convolution(NamedTuple):
 
 def with_winograd(program: Program) -> Program:
     """Rewrites the convolutions with fixed weights for which it pays."""
-    fixed = static_tensors(program, [each for each, role in program.inputs.items() if role is Role.WEIGHT])
-    emitter, outputs = Emitter(program), dict(program.outputs)
+    fixed = from_weights(program)
+    definitions, outputs = Definitions.rewriting(program), dict(program.outputs)
     for statement in program.statements:
         found = _recognise(statement, fixed)
         if found is None or (side := _tile_side(found)) is None:
-            emitter.statements.append(statement)
+            definitions.add(statement)
             continue
-        emitter.serving = statement
-        body = _rewritten(found, side, emitter)
-        emitter.statements.append(replace(statement, body=body))
-        outputs[f"{WITNESS}{len(outputs)}"] = _witness(statement, emitter)
+        definitions.serve(statement)
+        body = _rewritten(found, side, definitions)
+        definitions.add(replace(statement, body=body))
+        outputs[f"{WITNESS}{len(outputs)}"] = _witness(statement, definitions)
     constants = {**program.constants, **_tables()}
-    return replace(program, statements=tuple(emitter.statements), outputs=outputs, constants=constants)
+    return replace(program, statements=tuple(definitions), outputs=outputs, constants=constants)
 
 
 def _recognise(statement: Statement, fixed: set[Tensor]) -> _Convolution | None:
@@ -195,17 +194,17 @@ def _interpolated(matrix: Array, row: Affine, values: Sequence[Expr]) -> Expr:
     return _choice(row, rows)
 
 
-def _rewritten(found: _Convolution, side: int, emitter: Emitter) -> Expr:
+def _rewritten(found: _Convolution, side: int, definitions: Definitions) -> Expr:
     size, batch = side + _TAPS - 1, [axis.extent for axis in found.batch]
     grid = (*batch, *(ceil_div(place.extent, side) for place in found.places), size, size)
-    tiles, filters = _image_tiles(found, side, grid, emitter), _filters(found, side, emitter)
+    tiles, filters = _image_tiles(found, side, grid, definitions), _filters(found, side, definitions)
 
     *axes, channel = box((*grid, found.filter.extent, found.channel.extent))
     *at, own = axes
     product = build.apply(
         "mul", build.load(tiles, [*at, channel]), build.load(filters, [*at[-2:], channel, own])
     )
-    sums = emitter.define(
+    sums = definitions.define(
         (*grid, own.extent), tuple(axes), Reduce("add", (channel,), product), note=".products"
     )
 
@@ -220,7 +219,7 @@ def _rewritten(found: _Convolution, side: int, emitter: Emitter) -> Expr:
     return _interpolated(matrix, y % side, rows)
 
 
-def _image_tiles(found: _Convolution, side: int, grid: tuple[int, ...], emitter: Emitter) -> Tensor:
+def _image_tiles(found: _Convolution, side: int, grid: tuple[int, ...], definitions: Definitions) -> Tensor:
     axes = box((*grid, found.channel.extent))
     *batch, tile_y, tile_x, i, j, channel = map(affine, axes)
     values = dict(zip(found.batch, batch)) | dict.fromkeys(found.taps, affine(0)) | {found.channel: channel}
@@ -239,17 +238,17 @@ def _image_tiles(found: _Convolution, side: int, grid: tuple[int, ...], emitter:
 
     matrix, span = _matrices(side)[0], range(grid[-1])
     rows = [_evaluated(matrix, j, [pixel(down, across) for across in span]) for down in span]
-    return emitter.define((*grid, found.channel.extent), axes, _evaluated(matrix, i, rows), note=".tiles")
+    return definitions.define((*grid, found.channel.extent), axes, _evaluated(matrix, i, rows), note=".tiles")
 
 
-def _filters(found: _Convolution, side: int, emitter: Emitter) -> Tensor:
+def _filters(found: _Convolution, side: int, definitions: Definitions) -> Tensor:
     matrix = _matrices(side)[1]
     table = Tensor(f"\0winograd{side}", (len(matrix),) * 2 + (_TAPS,) * 2, FLOAT32)
     shape = (len(matrix), len(matrix), found.channel.extent, found.filter.extent)
     i, j, channel, own, down, across = box((*shape, _TAPS, _TAPS))
     moved = dict(zip((found.channel, found.filter, *found.taps), map(affine, (channel, own, down, across))))
     product = build.apply("mul", build.load(table, [i, j, down, across]), substitute(found.weight, moved))
-    return emitter.define(
+    return definitions.define(
         shape, (i, j, channel, own), Reduce("add", (down, across), product), note=".filters"
     )
 
@@ -262,11 +261,11 @@ def _tables() -> dict[Tensor, Array]:
     return tables
 
 
-def _witness(statement: Statement, emitter: Emitter) -> Tensor:
+def _witness(statement: Statement, definitions: Definitions) -> Tensor:
     """The sum of the squares of the operands, which overflows long before the transforms do."""
     totals = []
     for tensor in statement.reads:
         over = box(tensor.shape)
         total = Reduce("add", over, build.apply("mul", *[build.load(tensor, over)] * 2))
-        totals.append(build.load(emitter.define((), (), total, note=".size"), ()))
-    return emitter.define((), (), build.apply("add", *totals), note=".witness")
+        totals.append(build.load(definitions.define((), (), total, note=".size"), ()))
+    return definitions.define((), (), build.apply("add", *totals), note=".witness")

@@ -1,18 +1,22 @@
+import ctypes
+import mmap
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 
 from pmlang.backends.cpu import (
     CpuDevice,
-    blocks,
+    chain_render,
     chains,
     costs,
+    device,
     folds,
+    memory,
     render,
     rewrites,
-    runner,
     scatters,
     tasks,
 )
@@ -20,22 +24,39 @@ from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.machine import InstructionSet, host
 
 
-def poisoned(size, allocate=runner.allocate):
-    """Memory that shows as NaN if it is read before it is written."""
-    memory = allocate(size)
-    memory[:] = 0xFF
-    return memory
+def fence(values, at_end=True):
+    """A copy that touches a page which may not be read."""
+    pages = -(-values.nbytes // mmap.PAGESIZE) + 2
+    room = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages - 1):
+        address = ctypes.c_void_p(room.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = (pages - 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
+    copy = room[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def poisoned(size):
+    """Memory that shows as NaN if it is read before it is written, and that faults just past its end."""
+    return fence(np.full(size, 0xFF, np.uint8))
+
+
+@pytest.fixture(scope="session")
+def fenced():
+    return lambda feeds, at_end=True: {name: fence(np.asarray(each), at_end) for name, each in feeds.items()}
 
 
 # So that small programs meet what large ones do.
 LOW_THRESHOLDS = {
-    blocks: {"_BLOCK_BYTES": 512, "_SHARING_ROWS": 6},
+    chain_render: {"_BLOCK_BYTES": 512, "_SHARING_ROWS": 6},
     chains: {"_UNCACHED_BYTES": 1, "_FEWEST_ROWS": 2, "_WORTH_SHARING": 1, "_CYCLES_PER_BYTE": 1e9},
     costs: {"_HOPELESS": 1e9},
     folds: {"_LONG_SUM": 8, "_RUN": 4},
     render: {"_WORTH_TWO_VERSIONS": 1},
     rewrites: {"_REUSE_TO_TEST": 1},
-    runner: {"_LARGE": 0, "_WORTH_COMPILING": 1, "allocate": poisoned},
+    device: {"_WORTH_COMPILING": 1},
+    memory: {"_LARGE": 0, "allocate": poisoned},
     scatters: {"_FEWEST_POINTS": 2, "_POINTS_PER_COPY": 1},
     tasks: {"_TASK_CYCLES": 3, "_CACHE_BYTES": 256},
 }
@@ -74,13 +95,13 @@ class Widened(InstructionSet):
 def wayward_device():
     @contextmanager
     def make(seed, vector_bytes):
-        device = CpuDevice(threads=3)
+        made = CpuDevice(threads=3)
         isa = Widened(host().triple, host().cpu, host().features, vector_bytes)
-        device.backend = Wayward(isa, None, seed=seed)
+        made.backend = Wayward(isa, None, seed=seed)
         with pytest.MonkeyPatch.context() as patch:
             for module, settings in LOW_THRESHOLDS.items():
                 for name, value in settings.items():
                     patch.setattr(module, name, value)
-            yield device
+            yield made
 
     return make

@@ -64,6 +64,16 @@ def test_searches_take_the_first_of_equals_and_of_nans(name, length, rng):
         np.testing.assert_array_equal(executable(x=values)["y"], getattr(np, name)(values))
 
 
+@pytest.mark.parametrize("side", [2, 3, 9])
+def test_a_search_of_a_window_takes_the_first_of_equals(side, rng):
+    with pm.Node(name="window") as graph:
+        x, (n, k) = pm.input("x", shape=(50, 11, 11)), pm.indices(50, side * side)
+        pm.output("y")[n] = pm.argmax([k], x[n, k // side, k % side])
+    values = rng.integers(0, 3, (50, 11, 11)).astype(np.float32)
+    expected = values[:, :side, :side].reshape(50, -1).argmax(1)
+    np.testing.assert_array_equal(pm.compile(graph, target="cpu")(x=values)["y"], expected)
+
+
 @pytest.mark.parametrize("exponent, softening", [(-0.5, 1e-30), (-0.5, 0), (-1.5, 0)])
 def test_sums_of_inverse_roots_are_accurate_at_any_size(exponent, softening, rng):
     x = np.exp(rng.uniform(-27, 27, 4096)).astype(np.float32)

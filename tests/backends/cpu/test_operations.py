@@ -140,6 +140,16 @@ def test_complex_arithmetic(dtype, rng):
         np.testing.assert_allclose(ours[name], theirs[name], 20 * np.finfo(dtype).eps, err_msg=name)
 
 
+def test_complex_quotients_and_magnitudes_at_the_edges():
+    parts = [0, 1, -3, 1e-300, 1e300, np.inf, -np.inf, np.nan]
+    b = np.array([complex(*each) for each in itertools.product(parts, repeat=2)])
+    a = np.full_like(b, 2 - 1j)
+    ours, _ = both(lambda a, b: {"over": build.apply("truediv", a, b), "size": build.apply("abs", b)}, a, b)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(ours["over"].view(float), (a / b).view(float), rtol=1e-14)
+    np.testing.assert_allclose(ours["size"].real, np.abs(b), rtol=1e-14)
+
+
 def test_a_complex_sum_with_state(rng):
     with pm.Node(name="transform") as graph:
         x, (k, n) = pm.input("x", shape=(20,)), pm.indices(20, 20)

@@ -13,9 +13,9 @@ ANY_SCHEDULE = {
 }
 
 
-def check(case, target="cpu", tolerance=1e-4):
+def check(case, target="cpu", tolerance=1e-4, placed=dict):
     executable = pm.compile(case.graph, list(case.expected), target=target)
-    assert_matches(executable(case.feeds), case.expected, tolerance)
+    assert_matches(executable(placed(case.feeds)), case.expected, tolerance)
 
 
 @settings(max_examples=25)
@@ -32,14 +32,14 @@ def test_float64_keeps_its_precision(case):
 
 @settings(max_examples=15)
 @given(**ANY_SCHEDULE)
-def test_every_schedule_gives_the_same_values(wayward_device, case, seed, vector_bytes):
+def test_every_schedule_gives_the_same_values(wayward_device, fenced, case, seed, vector_bytes):
     with wayward_device(seed, vector_bytes) as device:
-        check(case, device)
+        check(case, device, placed=fenced)
 
 
 @pytest.mark.slow
 @settings(max_examples=400)
 @given(**ANY_SCHEDULE)
-def test_many_more_schedules(wayward_device, case, seed, vector_bytes):
+def test_many_more_schedules(wayward_device, fenced, case, seed, vector_bytes):
     with wayward_device(seed, vector_bytes) as device:
-        check(case, device)
+        check(case, device, placed=fenced)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import pmlang as pm
 from pmlang.backends.cpu import CpuDevice
@@ -16,3 +17,12 @@ def test_a_histogram_is_shared_among_threads_and_gives_the_same_bits(rng):
     one, four = (pm.compile(graph, target=CpuDevice(threads=n))(feeds)["y"] for n in (1, 4))
     np.testing.assert_array_equal(one, four)
     np.testing.assert_allclose(four, np.bincount(feeds["ids"], feeds["weight"]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [8, 70_000])
+def test_booleans_add_up_to_true(count):
+    with pm.Node(name="seen") as graph:
+        ids, flags, (i,) = pm.input("ids", count), pm.input("flags", count), pm.indices(count)
+        pm.scatter_add(pm.output("y", shape=3, dtype="bool"), [ids[i]], flags[i])
+    seen = pm.compile(graph, target="cpu")(ids=np.arange(count) % 2, flags=np.ones(count, bool))["y"]
+    assert seen.tolist() == [True, True, False]

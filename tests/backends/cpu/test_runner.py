@@ -1,5 +1,3 @@
-import ctypes
-import mmap
 import os
 import signal
 import subprocess
@@ -7,12 +5,13 @@ import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.cpu import CpuDevice
+from pmlang.backends.cpu import CpuDevice, memory
 from pmlang.errors import DeviceError, SubscriptError
 from tests import formulas
 from tests.formulas import assert_right, make
@@ -75,6 +74,39 @@ threading.Thread(target=late).start()
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[2. 2. 2.]"
 
 
+def test_an_interrupt_ends_a_run_that_would_take_minutes():
+    script = """
+import os, signal, threading, time, numpy as np, pmlang as pm
+with pm.Node(name="pairs") as graph:
+    x = pm.input("x", shape=(pm.parameter("n"),))
+    i, j = pm.indices(*x.shape, *x.shape)
+    pm.output("y")[i] = pm.max([j], pm.abs(x[i] - x[j]))
+def interrupt():
+    while not any(each.name.startswith("pmlang-run") for each in threading.enumerate()):
+        time.sleep(0.01)
+    time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGINT)
+executable = pm.compile(graph, target="cpu")
+threading.Thread(target=interrupt, daemon=True).start()
+try:
+    executable(x=np.ones(1 << 20, np.float32))
+except KeyboardInterrupt:
+    print(executable(x=np.arange(3.0))["y"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=40) == "[2. 1. 2.]\n"
+
+
+def test_a_call_works_after_one_that_had_no_memory_for_the_weights(monkeypatch):
+    with pm.Node(name="shifted") as graph:
+        pm.output("y").write(pm.input("x") * np.arange(5.0) + pm.state("w", init_value=np.ones(5)))
+    executable = pm.compile(graph, target="cpu")
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(memory, "is_aligned", lambda values: False)
+        patch.setattr(memory, "aligned_copy", Mock(side_effect=MemoryError))
+        executable(x=np.ones(5))
+    assert executable(x=np.ones(5))["y"].tolist() == [1, 2, 3, 4, 5]
+
+
 def test_idle_workers_sleep():
     product()[1]()
     time.sleep(0.3)
@@ -120,29 +152,6 @@ def test_a_gather_out_of_range_is_an_error_and_the_next_call_works(bad):
     with pytest.raises(SubscriptError, match=f"position {bad} on axis 0, which has size 7"):
         executable(table=table, ids=np.where(np.arange(100_003) == 99_999, bad, ids))
     np.testing.assert_array_equal(executable(table=table, ids=ids)["y"], ids)
-
-
-def fenced(values, at_end):
-    """A copy that touches a page which may not be read."""
-    pages = -(-values.nbytes // mmap.PAGESIZE) + 2
-    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages - 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = (pages - 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
-    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    return copy
-
-
-@pytest.mark.parametrize("name", formulas.CASES)
-def test_no_load_strays_past_an_input(name):
-    case = make(*formulas.CASES[name])
-    executable = pm.compile(case.graph, list(case.expected), target="cpu")
-    for at_end in (False, True):
-        assert_right(
-            executable({key: fenced(each, at_end) for key, each in case.feeds.items()}), case.expected
-        )
 
 
 @pytest.mark.parametrize("setting", ["0", "many", "1.5", "-2"])

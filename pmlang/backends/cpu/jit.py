@@ -1,0 +1,105 @@
+"""From LLVM IR to an address. Another thread compiles while planning goes on, and the disk keeps its work."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, lru_cache
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from pmlang.backends.cpu.machine import InstructionSet, host
+from pmlang.backends.kernel import cache as disk
+
+Library = llvm.ResourceTracker  # maps names to addresses, which are valid while it lives
+
+_BRIEF_TURN = 5e-5  # seconds
+_IN_LLVM = threading.Lock()
+_LIBRARY_NUMBERS = itertools.count()
+
+
+def object_code(isa: InstructionSet, source: str) -> bytes:
+    with _IN_LLVM, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        machine = _target_machine(isa)
+        module.triple, module.data_layout = isa.triple, str(machine.target_data)
+        module.verify()
+        return machine.emit_object(module)
+
+
+@lru_cache(512)
+def start_compiling(isa: InstructionSet, source: str) -> Future[bytes]:
+    try:
+        return _compiler().submit(_cached_object_code, isa, source)
+    except RuntimeError:  # the main thread has ended, while others go on
+        done: Future[bytes] = Future()
+        done.set_result(_cached_object_code(isa, source))
+        return done
+
+
+def link(source: str, exports: list[str], imports: Mapping[str, int]) -> Library:
+    image = start_compiling(host(), source).result()
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    with _IN_LLVM:
+        return builder.link(_linker(), f"pmlang{next(_LIBRARY_NUMBERS)}")
+
+
+@contextmanager
+def alongside_llvm() -> Iterator[None]:
+    """Hand over the interpreter's lock promptly: the compiling thread needs it dozens of times a kernel."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _BRIEF_TURN))
+    try:
+        yield
+    finally:
+        if usual > 2 * _BRIEF_TURN:  # else it is for an enclosing use, on any thread, to put back
+            sys.setswitchinterval(usual)
+
+
+def _cached_object_code(isa: InstructionSet, source: str) -> bytes:
+    key = disk.key("object", str(isa), llvmlite.__version__, source)
+    image = disk.read(key)
+    if not isinstance(image, bytes):
+        image = object_code(isa, source)
+        disk.write(key, image)
+    return image
+
+
+@cache
+def _compiler() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "pmlang-llvm")
+
+
+@cache
+def _target_machine(isa: InstructionSet) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(isa.triple)
+    return target.create_target_machine(isa.cpu, isa.features, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def _linker() -> llvm.LLJIT:
+    _target_machine(host())
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _start_afresh() -> None:
+    _IN_LLVM.release()
+    _compiler.cache_clear()
+    start_compiling.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):  # a child has no thread to complete the work, or to release LLVM's lock
+    os.register_at_fork(
+        before=_IN_LLVM.acquire, after_in_parent=_IN_LLVM.release, after_in_child=_start_afresh
+    )

@@ -1,0 +1,34 @@
+import numpy as np
+
+import pmlang as pm
+
+
+def test_an_absent_row_times_an_infinite_weight_is_nan(rng):
+    with pm.Node(name="gathered") as graph:
+        x, w, ids = (
+            pm.input("x", shape=(50, 16)),
+            pm.input("w", shape=(3, 16, 16)),
+            pm.input("ids", shape=(600, 3)),
+        )
+        r, o, t, c = pm.indices(600, 16, 3, 16)
+        pm.output("y")[r, o] = pm.sum([t, c], pm.where(ids[r, t] >= 0, x[ids[r, t], c], 0) * w[t, c, o])
+    feeds = {"x": rng.random((50, 16), np.float32), "w": rng.random((3, 16, 16), np.float32)}
+    feeds["ids"] = rng.integers(-20, 50, (600, 3))
+    feeds["ids"][:300, 1] = -1
+    executable = pm.compile(graph, target="cpu")
+    for weight in (1, np.inf):
+        feeds["w"][1, 2, 3] = weight
+        np.testing.assert_allclose(executable(feeds)["y"], graph("y", feeds), rtol=1e-5)
+
+
+def test_the_gradients_of_a_gathered_product(rng):
+    with pm.Node(name="gathered") as graph:
+        x, w = pm.input("x", shape=(90, 19)), pm.input("w", shape=(3, 19, 26))
+        ids, (r, o, t, c) = pm.input("ids", shape=(70, 3)), pm.indices(70, 26, 3, 19)
+        y = pm.sum([t, c], pm.where(ids[r, t] >= 0, x[ids[r, t], c], 0) * w[t, c, o])
+        pm.output("loss").write(pm.sum([r, o], pm.sin(y)))
+    feeds = {"x": rng.random((90, 19)), "w": rng.random((3, 19, 26)), "ids": rng.integers(-9, 20, (70, 3))}
+    graph, names = pm.grad(graph, "loss", ["x", "w"]), ["x_grad", "w_grad"]
+    ours, theirs = (pm.compile(graph, names, target=each)(feeds) for each in ("cpu", "reference"))
+    for name in names:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-10)
