@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from pmlang.backends.gpu.attending import Attending, attending_schedules, max_width, render_attending
 from pmlang.backends.gpu.binned import THREADS, Binned, render_binned
@@ -15,7 +16,7 @@ from pmlang.backends.gpu.tiled import Tiled, render_tiled
 from pmlang.backends.gpu.tiled_schedules import tiled_schedules
 from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.attention import find_attention, join_attention, split_attention
-from pmlang.backends.kernel.backend import Code
+from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.contraction import Contraction, find_contraction
 from pmlang.backends.kernel.form import Kernel, points, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
@@ -32,8 +33,10 @@ from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, replace_parts
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
+Schedule = Direct | Streaming | Tiled | Binned
 
 _MAX_TERMS = 2**31 - 1
+_USUAL_BLOCKS = 32  # a block of rows is scheduled for this share of the device's cores
 _POINTS_PER_BIN = 8  # that a workgroup must have, for a private copy to pay
 
 
@@ -44,6 +47,12 @@ class GpuBackend:
         self.capabilities, self._measure = capabilities, measure
         self.max_buffers = capabilities.max_buffers
         self.signature = repr((replace(capabilities, features=frozenset()), sorted(capabilities.features)))
+
+    def for_blocks(self) -> GpuBackend:
+        """For kernels that will be given a Repetition, whose count takes a binding."""
+        own = self.capabilities
+        cores = max(own.cores // _USUAL_BLOCKS, 1)
+        return GpuBackend(replace(own, max_buffers=own.max_buffers - 1, cores=cores))
 
     def bytes_of(self, tensor: Tensor) -> int:
         capabilities = self.capabilities
@@ -111,19 +120,23 @@ class GpuBackend:
             [Binned(groups), Binned(2 * groups)] if groups >= 8 and rounds <= capabilities.max_trips else []
         )
 
-    def render(self, kernel: Kernel, schedule: Direct | Streaming | Tiled | Binned) -> list[Code]:
+    def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
         if isinstance(schedule, Binned):
-            return [render_binned(kernel, schedule, self.capabilities)]
+            return [Stage(kernel, partial(render_binned, schedule=schedule, capabilities=self.capabilities))]
         if schedule.parts == 1:
-            return [self._render(kernel, kernel, schedule, None)]
+            return [Stage(kernel, partial(self._render, kernel, schedule, None))]
         part, first, finish = _split(kernel, schedule.parts)
         (finish,) = tidy(finish)
         last = direct_schedules(finish, self.capabilities, may_split=False)[0]
-        return [self._render(kernel, first, schedule, part), render_direct(finish, last, self.capabilities)]
+        return [Stage(first, partial(self._render, kernel, schedule, part)), *self.stages(finish, last)]
+
+    def render(self, kernel: Kernel, schedule: Schedule) -> list[Code]:
+        return [each.render(each.kernel) for each in self.stages(kernel, schedule)]
 
     def _render(
-        self, whole: Kernel, kernel: Kernel, schedule: Direct | Streaming | Tiled, part: Index | None
+        self, whole: Kernel, schedule: Direct | Streaming | Tiled, part: Index | None, kernel: Kernel
     ) -> Code:
+        """`kernel` is `whole`, or the first half of its split."""
         if isinstance(schedule, Direct):
             return render_direct(kernel, schedule, self.capabilities, part)
         if isinstance(schedule, Streaming):

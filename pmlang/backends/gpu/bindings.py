@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
 
 from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Checked, Tensor
 
 FAULT = "fault"
+BLOCK_NUMBER = "group.y"  # of a kernel that is repeated
 
 
 def fault_code(check: Checked) -> int:
@@ -21,20 +22,26 @@ def fault_code(check: Checked) -> int:
 class Bindings:
     """The reads, then the writes, then the error word if the kernel has checks."""
 
-    def __init__(self, reads: Sequence[Tensor], writes: Sequence[Tensor], capabilities: Capabilities) -> None:
+    def __init__(self, kernel: Kernel, capabilities: Capabilities) -> None:
         self._capabilities = capabilities
-        self._names = {tensor: f"in{number}" for number, tensor in enumerate(reads)}
-        self._names |= {tensor: f"out{number}" for number, tensor in enumerate(writes)}
+        self._names = {tensor: f"in{number}" for number, tensor in enumerate(kernel.reads)}
+        self._names |= {tensor: f"out{number}" for number, tensor in enumerate(kernel.writes)}
+        self._strides = kernel.repetition.strides if kernel.repetition else {}
         self._uses: dict[Tensor, set[str]] = defaultdict(set)
         self._atomics: dict[Tensor, str] = {}
 
+    def in_block(self, tensor: Tensor, position: object, width: int = 1) -> str:
+        """A position in the workgroup's block of rows as one in the buffer, in units of `width` elements."""
+        stride = self._strides.get(tensor, 0) // width
+        return f"({BLOCK_NUMBER} * {stride}u + {position})" if stride else str(position)
+
     def element(self, tensor: Tensor, position: object) -> str:
         self._uses[tensor].add("element")
-        return f"{self._names[tensor]}[{position}]"
+        return f"{self._names[tensor]}[{self.in_block(tensor, position)}]"
 
     def vector(self, tensor: Tensor, position: object) -> str:
         self._uses[tensor].add("vector")
-        return f"{self._names[tensor]}x4[{position}]"
+        return f"{self._names[tensor]}x4[{self.in_block(tensor, position, 4)}]"
 
     def atomics(self, tensor: Tensor, word: str) -> str:
         self._atomics[tensor] = word

@@ -8,7 +8,14 @@ from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.emitter import Emitter
 from pmlang.backends.gpu.grid import Grid
 from pmlang.backends.gpu.shader import Value
-from pmlang.backends.gpu.stores import adds_in_halves, atomic_word, combine_atomically, evaluate, when
+from pmlang.backends.gpu.stores import (
+    adds_in_halves,
+    atomic_word,
+    combine_atomically,
+    combine_in_storage,
+    evaluate,
+    when,
+)
 from pmlang.backends.gpu.sweeps import Share, Term, serial, sweep, weight
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.form import Kernel
@@ -44,7 +51,7 @@ def render_binned(kernel: Kernel, schedule: Binned, capabilities: Capabilities) 
             evaluate(emitter, store, term.point, term.counts) for term in terms
         ]:
             at = emitter.word(emitter.bounded(position, tensor.size))
-            when(emitter, condition, [combine_atomically(emitter, store, "bins", word, at, value)])
+            when(emitter, condition, [combine_atomically(emitter, store, "bins", word, at.text, value)])
         return []
 
     share = Share(grid.group * THREADS + grid.thread, schedule.groups * THREADS)
@@ -59,9 +66,7 @@ def render_binned(kernel: Kernel, schedule: Binned, capabilities: Capabilities) 
                 if register == "pair"
                 else f"{register}(u64({low}) | (u64({high}) << 32u))"
             )
-        total, outer = shader.fresh(text, register), atomic_word(capabilities, dtype, op, in_storage=True)
-        write = combine_atomically(
-            emitter, store, emitter.bindings.atomics(tensor, outer), outer, Value("at", "u32"), total
-        )
+        total = shader.fresh(text, register)
+        write = combine_in_storage(emitter, store, Value("at", "u32"), total)
         when(emitter, emitter.math.apply("ne", dtype, total, empty), [write])
     return grid.code(schedule)

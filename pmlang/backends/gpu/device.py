@@ -21,7 +21,7 @@ from pmlang.backends.gpu.grid import Launch
 from pmlang.backends.gpu.native import Buffer, Dispatch, Pipeline
 from pmlang.backends.gpu.runner import Faults, GpuRunner
 from pmlang.backends.gpu.timing import measure
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.kernel.plan import Plan, make_plan
 from pmlang.errors import DeviceError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array
@@ -41,6 +41,7 @@ class GpuDevice:
         self.handle, self.capabilities = adapters.open_device(adapter, minimal)
         self.name, self.is_automatic = self.capabilities.name, adapters.is_hardware(adapter)
         self.backend = GpuBackend(self.capabilities, lambda candidates: measure(self, candidates))
+        self.block_backend = self.backend.for_blocks()
         self.queue = native.Queue(self.handle, spins=self.is_automatic)
         self.lock = threading.RLock()
         self._process = os.getpid()
@@ -58,7 +59,11 @@ class GpuDevice:
 
     def compile(self, program: Program, tune: bool) -> GpuRunner:
         self.require_own_process()
-        return GpuRunner(self, make_plan(program, self.backend, tune))
+        return self.load(make_plan(program, self.backend, tune))
+
+    def load(self, plan: Plan) -> GpuRunner:
+        self.require_own_process()
+        return GpuRunner(self, plan)
 
     def pipelines(self, kernels: Sequence[tuple[str, int, Launch]]) -> list[Pipeline]:
         """For each source, number of arguments and launch. The driver compiles new ones side by side."""

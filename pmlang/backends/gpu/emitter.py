@@ -53,7 +53,7 @@ class Emitter:
         self.kernel, self.capabilities, self._serial = kernel, capabilities, serial
         self.shader = Shader()
         self.math = Arithmetic(self.shader, capabilities)
-        self.bindings = Bindings(kernel.reads, kernel.writes, capabilities)
+        self.bindings = Bindings(kernel, capabilities)
         self.readers: dict[Tensor, Callable[[Affine], Value]] = {}  # for tensors in workgroup memory
         self.workgroup_memory: dict[str, str] = {}  # the type of each variable
         self._variables: dict[Atom, Value] = {}
@@ -272,7 +272,7 @@ class Emitter:
         fails = math.both(guard, math.apply("logical_not", BOOL, inside))
         assert fails is not None
         self.shader.line(f"if ({fails}) {{ atomicStore(&{FAULT}, {fault_code(check)}u); }}", fails.level)
-        return self.shader.let(f"min({word}, {max(extent - 1, 0)}u)", "u32", [word])
+        return self.shader.let(f"select(0u, {word}, {inside})", "u32", [word, inside])
 
     def _load(self, tensor: Tensor, position: Affine) -> Value:
         if tensor in self.readers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from pmlang.backends.gpu.bindings import BLOCK_NUMBER
 from pmlang.backends.gpu.emitter import Emitter
 from pmlang.backends.gpu.shader import Value
 from pmlang.backends.kernel.backend import Code
@@ -19,9 +20,15 @@ class Launch(NamedTuple):
     reads: int  # how many of the arguments are only read
     has_checks: bool
 
+    def repeated(self, blocks: int) -> Launch:
+        return self._replace(grid=(self.grid[0], blocks))
+
 
 class Grid:
-    """`groups` workgroups of `threads` threads, folded into two axes if one can't hold them."""
+    """`groups` workgroups of `threads` threads, folded into two axes if one can't hold them.
+
+    A kernel that is repeated has the blocks of rows along its second axis.
+    """
 
     def __init__(self, emitter: Emitter, groups: int, threads: int) -> None:
         if groups * threads >= 2**32:
@@ -31,6 +38,11 @@ class Grid:
         self._emitter, self._threads = emitter, threads
         rows = ceil_div(groups, MAX_PER_AXIS)
         self._shape = columns, _ = ceil_div(groups, rows), rows
+        if repetition := emitter.kernel.repetition:
+            if rows > 1:
+                raise LimitError("one block of rows needs too many workgroups")
+            blocks = emitter.value(repetition.blocks, {})
+            emitter.shader.line(f"if ({BLOCK_NUMBER} >= u32({blocks})) {{ return; }}")
         number = emitter.shader.fresh("group.x" if rows == 1 else f"group.y * {columns}u + group.x", "u32")
         if rows * columns > groups:
             emitter.shader.line(f"if ({number} >= {groups}u) {{ return; }}")

@@ -20,7 +20,7 @@ _COUNT = "@group(0) @binding(0) var<storage, read> blocks: array<u32>;\n"
 
 
 class Repeater:
-    clamps_to_last = True
+    clamps_to_last = False
 
     def __init__(self, device: GpuDevice) -> None:
         own, self._device = device.capabilities, device

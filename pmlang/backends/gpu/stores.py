@@ -81,11 +81,7 @@ def _write(emitter: Emitter, store: Store, placed: Placed) -> str:
     tensor, dtype = store.target.tensor, store.target.dtype
     position = _word(emitter, placed.position, padded(tensor.size))
     if store.collides:
-        assert store.combine is not None
-        word = atomic_word(emitter.capabilities, dtype, store.combine, in_storage=True)
-        return combine_atomically(
-            emitter, store, emitter.bindings.atomics(tensor, word), word, position, placed.value
-        )
+        return combine_in_storage(emitter, store, position, placed.value)
     target = emitter.bindings.element(tensor, position)
     text = (
         placed.value.text
@@ -128,8 +124,16 @@ def atomic_word(capabilities: Capabilities, dtype: DType, op: str, in_storage: b
     return capabilities.element(dtype).replace("f", "u")
 
 
+def combine_in_storage(emitter: Emitter, store: Store, position: Value, value: Value) -> str:
+    assert store.combine is not None
+    tensor, bindings = store.target.tensor, emitter.bindings
+    word = atomic_word(emitter.capabilities, tensor.dtype, store.combine, in_storage=True)
+    array = bindings.atomics(tensor, word)
+    return combine_atomically(emitter, store, array, word, bindings.in_block(tensor, position), value)
+
+
 def combine_atomically(
-    emitter: Emitter, store: Store, array: str, word: str, position: Value, value: Value
+    emitter: Emitter, store: Store, array: str, word: str, position: str, value: Value
 ) -> str:
     dtype, op, place = store.target.dtype, store.combine, f"&{array}[{position}]"
     if adds_in_halves(dtype, op):

@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pmlang.backends.kernel.contraction import MIN_SIDE, Contraction, contraction_between
-from pmlang.backends.kernel.form import Kernel, Store, is_small, points, position_in
+from pmlang.backends.kernel.form import Kernel, Store, is_small, points, table_over
+from pmlang.backends.kernel.joining import reductions_of_data, with_joined
 from pmlang.backends.kernel.partials import Split
 from pmlang.ir import (
     Apply,
@@ -23,18 +24,16 @@ from pmlang.ir import (
     Load,
     Program,
     Reduce,
-    Role,
     Statement,
     Tensor,
     affine,
     box,
     build,
 )
-from pmlang.ir.dense_write import is_in_range
 from pmlang.ir.dtypes import FLOAT32
+from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute
-from pmlang.passes.staging import static_tensors
 
 _MAX_STATEMENTS = 24
 _KEY, _DEPTH = 1000, 2000  # the numbers of the bound indices, far from any statement's own
@@ -60,27 +59,19 @@ def _match(roots: Sequence[Expr]) -> Attention | None:
     if len(reductions) != 4 or any(each.can_fail or each.dtype != FLOAT32 for each in reductions):
         return None
     scores, peak, *sums = reductions
+    if scores.op != "add" or peak.op != "max" or is_small(peak) or not scores.indices.issuperset(peak.over):
+        return None
     raised = build.apply("exp", build.apply("sub", peak.body, peak))
     total = Reduce("add", peak.over, raised)
     weighted = next(each for each in sums if each is not total)
-    if total not in sums or (peak.op, scores.op, weighted.op, weighted.over) != (
-        "max",
-        "add",
-        "add",
-        peak.over,
-    ):
-        return None
-    body = weighted.body
-    if not isinstance(body, Apply) or body.op != "mul" or raised not in body.operands or is_small(peak):
-        return None
-    value = body.operands[body.operands[0] is raised]
-    stand_ins: dict[Expr, Expr] = {
-        each: build.load(Tensor("", (), FLOAT32), ()) for each in (weighted, total)
-    }
+    match weighted:
+        case Reduce("add", peak.over, Apply("mul", factors)) if total in sums and raised in factors:
+            value = factors[1] if factors[0] is raised else factors[0]
+        case _:
+            return None
+    stand_ins: dict[Expr, Expr] = dict.fromkeys((weighted, total), build.load(Tensor("", (), FLOAT32), ()))
     outside = [value, *(replace_parts(root, stand_ins) for root in roots)]
-    if any(isinstance(each, Reduce) for each in postorder(*outside)) or not scores.indices.issuperset(
-        peak.over
-    ):
+    if any(isinstance(each, Reduce) for each in postorder(*outside)):
         return None
     keys = [each for each in loads(scores) if not each.indices.isdisjoint(peak.over)]
     rows = (scores.indices & total.indices).difference(value.indices, *(each.indices for each in keys))
@@ -104,9 +95,7 @@ def split_attention(kernel: Kernel, attention: Attention, parts: int) -> Split:
     stores: list[Store] = []
     for each in (attention.weighted, attention.total, attention.peak):
         axes = (part, *(axis for axis in kernel.axes if axis in each.indices))
-        stores.append(
-            Store(Load(Tensor(f"\0part{len(stores)}", (points(axes),), FLOAT32), (position_in(axes),)), each)
-        )
+        stores.append(Store(table_over(axes, f"\0part{len(stores)}", FLOAT32), each))
     peak = stores[-1].target
     scale = build.apply("exp", build.apply("sub", peak, Reduce("max", (part,), peak)))
     joined: dict[Expr, Expr] = {
@@ -116,29 +105,15 @@ def split_attention(kernel: Kernel, attention: Attention, parts: int) -> Split:
 
 
 def join_attention(program: Program, max_width: int) -> Program:
-    """Each attention becomes one statement whose reductions nest, which only fusion may be given."""
+    """Each attention whose values are at most `max_width` wide becomes one statement."""
     order = {each: number for number, each in enumerate(program.statements)}
-    fixed = static_tensors(program, [each for each, role in program.inputs.items() if role is not Role.DATA])
     joined: dict[Statement, Statement] = {}
-    for statement in program.statements:
-        body = statement.body
-        if (
-            isinstance(body, Reduce)
-            and body.op == "add"
-            and not statement.write
-            and statement.out not in fixed
-        ):
-            group = _group(program, statement, order)
-            whole = _expanded(program, group) if group and joined.keys().isdisjoint(group) else None
-            found = _match([whole]) if whole is not None else None
-            if whole is not None and found and points(found.width) <= max_width:
-                joined[group[-1]] = replace(group[-1], body=whole)
-    if not joined:
-        return program
-    return replace(
-        program.with_statements(joined.get(each, each) for each in program.statements).pruned(),
-        inputs=program.inputs,
-    )
+    for statement in reductions_of_data(program):
+        group = _group(program, statement, order)
+        whole = _expanded(program, group) if group and joined.keys().isdisjoint(group) else None
+        if whole and (found := _match([whole])) and points(found.width) <= max_width:
+            joined[group[-1]] = replace(group[-1], body=whole)
+    return with_joined(program, joined)
 
 
 def _group(program: Program, first: Statement, order: dict[Statement, int]) -> list[Statement]:
@@ -152,7 +127,7 @@ def _group(program: Program, first: Statement, order: dict[Statement, int]) -> l
         group.append(statement)
         ops = [each.body.op for each in group if isinstance(each.body, Reduce)]
         if not pending and len(ops) >= 4:
-            return _with_view(program, group) if ops[1] == "max" else []
+            return _with_view(program, group) if ops[:2] == ["add", "max"] else []
         if statement.out in results:
             break
         for reader in program.consumers.get(statement.out, ()):
@@ -165,16 +140,13 @@ def _with_view(program: Program, group: list[Statement]) -> list[Statement]:
     """If the result is only ever seen with its axes in another order, it may as well be written so."""
     out = group[-1].out
     readers = program.consumers.get(out, [])
-    if (
-        len(readers) != 1
-        or out in program.outputs.values()
-        or readers[0].write
-        or readers[0].out.size != out.size
-    ):
+    if len(readers) != 1 or readers[0].write or out in program.outputs.values():
         return group
     view = readers[0].body
     is_plain = isinstance(view, Load) and all(each.is_linear for each in view.subscripts)
-    return [*group, *readers] if is_plain and points(view.indices) == out.size else group
+    return (
+        [*group, *readers] if is_plain and readers[0].out.size == points(view.indices) == out.size else group
+    )
 
 
 def _expanded(program: Program, group: Sequence[Statement]) -> Expr | None:
@@ -218,19 +190,21 @@ def _term(program: Program, contraction: Statement, expr: Expr) -> Expr | None:
 
 def _normalised_last(expr: Expr) -> Expr | None:
     """sum(e / total * v) -> sum(e * v) / total."""
-    if (
-        not isinstance(expr, Reduce)
-        or expr.op != "add"
-        or not isinstance(expr.body, Apply)
-        or expr.body.op != "mul"
-    ):
-        return None
-    for weight, value in (expr.body.operands, expr.body.operands[::-1]):
-        match weight:
-            case Apply("truediv", (raised, Reduce() as total)) | Apply(
-                "mul", (raised, Apply("truediv", (Const(1), Reduce() as total)))
-            ):
-                return build.apply(
-                    "truediv", Reduce("add", expr.over, build.apply("mul", raised, value)), total
-                )
+    match expr:
+        case Reduce("add", over, Apply("mul", factors)):
+            for weight, value in (factors, factors[::-1]):
+                if share := _as_share(weight):
+                    raised, total = share
+                    weighted = Reduce("add", over, build.apply("mul", raised, value))
+                    return build.apply("truediv", weighted, total)
+    return None
+
+
+def _as_share(weight: Expr) -> tuple[Expr, Reduce] | None:
+    """(e, total) if it is e / total or e * (1 / total)."""
+    match weight:
+        case Apply("truediv", (raised, Reduce() as total)):
+            return raised, total
+        case Apply("mul", (raised, Apply("truediv", (Const(1), Reduce() as total)))):
+            return raised, total
     return None

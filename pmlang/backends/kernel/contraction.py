@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, points, stride
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Reduce, build
-from pmlang.ir.guards import Guard, operand_guards
-from pmlang.ir.traverse import loads, postorder, replace_parts
+from pmlang.ir.guards import Guard, is_in_range, operand_guards
+from pmlang.ir.traverse import loads, replace_parts
 
 # With fewer rows or columns than this, the whole side fits in a thread's registers.
 MIN_SIDE = 9
@@ -120,10 +120,10 @@ def _operands(reduction: Reduce, rows: Side, columns: Side) -> dict[Expr, Expr] 
             continue
         seen.add(entry)
         if expr.indices.isdisjoint(reduction.over) or (isinstance(expr, Affine) and not expr.can_fail):
-            if guards and _is_unsafe(expr):
+            if guards and _needs_its_guards(expr):
                 return None
         elif expr.indices.isdisjoint(rows) or expr.indices.isdisjoint(columns):
-            safe = _guarded(expr, guards, rows, columns) if guards and _is_unsafe(expr) else expr
+            safe = _guarded(expr, guards, rows, columns) if guards and _needs_its_guards(expr) else expr
             if safe is None or found.setdefault(expr, safe) is not safe:
                 return None
         elif isinstance(expr, Apply):
@@ -133,9 +133,8 @@ def _operands(reduction: Reduce, rows: Side, columns: Side) -> dict[Expr, Expr] 
     return found
 
 
-def _is_unsafe(expr: Expr) -> bool:
-    positions = [(each.subscripts[0], each.tensor.size) for each in postorder(expr) if isinstance(each, Load)]
-    return expr.can_fail or any(at.low < 0 or at.high >= size for at, size in positions)
+def _needs_its_guards(expr: Expr) -> bool:
+    return expr.can_fail or not all(map(is_in_range, loads(expr)))
 
 
 def _guarded(operand: Expr, guards: tuple[Guard, ...], rows: Side, columns: Side) -> Expr | None:

@@ -72,10 +72,6 @@ class KernelInfo:
 Feed = Any
 
 
-class UnfoldableError(Exception):
-    """The optimiser folded scales into weights, and with these weights the result isn't finite."""
-
-
 class Runner(Protocol):
     """A compiled Program. Its caller holds a lock, and gives values in the inputs' own shapes and types."""
 

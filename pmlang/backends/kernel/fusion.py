@@ -21,9 +21,10 @@ from pmlang.backends.kernel.form import (
     is_small,
     points,
 )
+from pmlang.backends.kernel.joining import is_joined
 from pmlang.backends.kernel.loops import divided_index
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
-from pmlang.ir.dense_write import is_in_range
+from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import MAX_DEPTH, inline
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute
 
@@ -33,6 +34,7 @@ _MAX_PROLOGUE = 8  # operations that are worth repeating for each tile that load
 _DISPATCH_WORTH = 1 << 13  # below this many elements, another dispatch costs more than recomputing
 _ROW_FITS = 1 << 13  # one team can take a row this long even if it is the only row
 _LONGEST_ROW = 1 << 17
+_SLACK = 1.25  # counts of elements within this factor are about the same
 _VAST = 1 << 26  # elements that are better computed twice than stored
 REGISTER_ROW = 32  # the longest inner reduction whose operand stays in one thread's registers
 
@@ -58,23 +60,14 @@ def _is_view(statement: Statement) -> bool:
     return True
 
 
-def _is_joined(statement: Statement) -> bool:
-    """Whether a back end has already nested reductions in it. Then only views may join it."""
-    body = statement.body
-    return body.depth > 3 and any(isinstance(each, Reduce) for each in postorder(*body.operands))
-
-
 def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
     """The inlining that needs no thought. It shows a reduction's operands, so that its kind can be told."""
-    if len(producer.reads) + len(reader.reads) > max_reads or (
-        reader.write and reader.write.base is load.tensor
-    ):
-        return False
-    if _is_gathered_often(producer, load):
+    is_base = reader.write and reader.write.base is load.tensor
+    if is_base or len(producer.reads) + len(reader.reads) > max_reads or _is_gathered_often(producer, load):
         return False
     if _is_view(producer):
         return uses == 1 or len(producer.loads) <= 1
-    if _is_joined(producer) or _is_joined(reader):
+    if is_joined(producer) or is_joined(reader):
         return False
     visits = points(load.indices)
     if producer.out.size > 16 * max(sum(each.size for each in producer.reads), _DISPATCH_WORTH):
@@ -105,12 +98,19 @@ class _Draft:
     pending: dict[Tensor, dict[Load, _Use]] = field(default_factory=dict)
     reductions: list[Reduce] = field(default_factory=list)  # the long ones that depend only on the axes
     is_tiled: bool = False
-    is_staged: bool = False  # whether one of those reductions needs another's result
+    has_passes: bool = False  # whether one of those reductions needs another's result
     size: int = 0
 
     @property
     def axes(self) -> frozenset[Index]:
         return frozenset(index for index in self.root.axes if index.extent != 1)
+
+    def reuses(self, tensor: Tensor) -> bool:
+        """Whether a long reduction has the tensor as an operand that many points share."""
+        return any(
+            not load.indices <= self.axes and points(use.loops - load.indices) > _BLOCK_REUSE
+            for load, use in self.pending[tensor].items()
+        )
 
     def kernel(self, colliding: Collection[Tensor]) -> Kernel:
         root, write = self.root, self.root.write
@@ -130,11 +130,12 @@ class _Fusion:
         self.drafts: list[_Draft] = []
         self.readers: dict[Tensor, dict[_Draft, None]] = {}
         bases = [each.write.base for each in program.statements if each.write]
-        self.joined = {each.out for each in program.statements if _is_joined(each)}
+        # Only views may join a statement whose reductions a back end has already nested.
+        self.joined = {each.out for each in program.statements if is_joined(each)}
         self.stored = {*program.outputs.values(), *bases, *self.joined}
         self.footprints: dict[Tensor, int] = {}  # how many stored elements a value is made from
         self.follows_reduction: set[Tensor] = set()  # those that can be stored as a reduction's epilogue
-        self.sole_heir: set[Tensor] = set()  # of those, the ones that are then its only use
+        self.replaces_reduction: set[Tensor] = set()  # of those, the ones that are then its only use
         for statement in program.statements:
             self._survey(statement, program)
 
@@ -147,13 +148,14 @@ class _Fusion:
             return
         if isinstance(statement.body, Reduce):
             self.follows_reduction.add(out)
-            self.sole_heir.add(out)
+            self.replaces_reduction.add(out)
         for load in statement.loads:
             if load.tensor in self.follows_reduction and not load.can_fail:
                 if points(load.indices) <= load.tensor.size:
                     self.follows_reduction.add(out)
-                if load.tensor.size == out.size and len(program.consumers[load.tensor]) == 1:
-                    self.sole_heir.update([out] if load.tensor in self.sole_heir else [])
+                is_only_use = load.tensor.size == out.size and len(program.consumers[load.tensor]) == 1
+                if is_only_use and load.tensor in self.replaces_reduction:
+                    self.replaces_reduction.add(out)
         if not _is_long(statement.body):
             self.footprints[out] = min(out.size, self._sources(statement))
 
@@ -183,7 +185,7 @@ class _Fusion:
             is_outer = expr.indices <= draft.axes
             if is_outer:
                 draft.reductions.append(expr)
-                draft.is_staged |= use.nesting > 0 or expr.indices != draft.axes
+                draft.has_passes |= use.nesting > 0 or expr.indices != draft.axes
             draft.is_tiled |= reuses_both_ways(expr) and (is_outer or points(expr.over) > REGISTER_ROW)
             use = _Use(use.depth, expr.indices.union(expr.over), 1 if is_outer else use.nesting + 1)
         for part in postorder(expr):
@@ -197,11 +199,9 @@ class _Fusion:
 
     def _values_for(self, producer: Statement, readers: list[_Draft]) -> list[dict[Load, Expr]] | None:
         """For each kernel that reads a value, what would stand for each load; None if it is to be stored."""
-        if (
-            producer.write
-            or not producer.points
-            or not all(self._has_room(each, producer) for each in readers)
-        ):
+        if producer.write or not producer.points:
+            return None
+        if not all(self._has_room(each, producer) for each in readers):
             return None
         if any(each.root.out in self.joined for each in readers) and not _is_view(producer):
             return None
@@ -221,7 +221,7 @@ class _Fusion:
             return False
         if max(use.depth for use in uses.values()) + body.depth > MAX_DEPTH:
             return False
-        if draft.size + len(uses) * sum(1 for _ in postorder(body)) > _MAX_KERNEL_SIZE:
+        if draft.size + len(uses) * len(postorder(body)) > _MAX_KERNEL_SIZE:
             return False
         if isinstance(body, Reduce):  # it will be evaluated whatever guards stand around it
             return all(is_in_range(load) and not load.can_fail for load in uses)
@@ -239,27 +239,24 @@ class _Fusion:
             return False
         if _is_view(producer) or out.size > 4 * max(self._sources(producer), _DISPATCH_WORTH // 2):
             return True
-        terms = points(body.over) if isinstance(body, Reduce) else 1
-        is_cheap = terms * sum(map(is_arithmetic, postorder(body))) + terms - 1 <= _MAX_PROLOGUE
-        is_cheap &= not any(is_arithmetic(each) and each.can_fail for each in postorder(body))
-        if len(readers) > 1 and (
-            out in self.sole_heir or not is_cheap or self._sources(producer) > 1.25 * out.size
-        ):
+        is_cheap = _is_cheap(body)
+        saves_no_bytes = out in self.replaces_reduction or self._sources(producer) > _SLACK * out.size
+        if len(readers) > 1 and (saves_no_bytes or not is_cheap):
             return False
-        for draft in readers:
-            uses = draft.pending[out]
-            for load, use in uses.items():
-                is_operand = (
-                    not load.indices <= draft.axes and points(use.loops - load.indices) > _BLOCK_REUSE
-                )
-                if is_operand and (out in self.follows_reduction or not is_cheap):
-                    return False
-            visits = [points(load.indices) for load in uses]
-            is_row_pass = draft.is_staged and len(uses) <= 4 and max(visits) <= out.size
-            is_slight = sum(visits) * terms <= _DISPATCH_WORTH and out not in self.sole_heir
-            if sum(visits) > 1.25 * out.size and not is_row_pass and not is_slight:
-                return False
-        return True
+        may_be_operand = is_cheap and out not in self.follows_reduction
+        return all(
+            (may_be_operand or not each.reuses(out)) and self._has_few_visits(producer, each)
+            for each in readers
+        )
+
+    def _has_few_visits(self, producer: Statement, draft: _Draft) -> bool:
+        """Whether a kernel would compute each element about once, or little all told."""
+        out = producer.out
+        visits = [points(load.indices) for load in draft.pending[out]]
+        is_row_pass = draft.has_passes and len(visits) <= 4 and max(visits) <= out.size
+        work = sum(visits) * _terms(producer.body)
+        is_slight = work <= _DISPATCH_WORTH and out not in self.replaces_reduction
+        return sum(visits) <= _SLACK * out.size or is_row_pass or is_slight
 
     def _takes_reduction(self, draft: _Draft, producer: Statement, is_shared: bool) -> bool:
         reduction, uses = producer.body, draft.pending[producer.out]
@@ -279,7 +276,7 @@ class _Fusion:
                 for atom, _ in at.terms
             )
             return is_epilogue and is_regular and not draft.reductions
-        if is_epilogue and not draft.is_staged:
+        if is_epilogue and not draft.has_passes:
             return True
         is_vast = self._sources(producer) > max(_VAST, 8 * draft.root.out.size)
         if is_vast and not self.follows_reduction.isdisjoint(producer.reads):
@@ -293,13 +290,23 @@ class _Fusion:
         terms = points(producer.body.over)
         if use.nesting != 1 or points(use.loops - load.indices) > _BLOCK_REUSE or terms > _ROW_FITS:
             return False
-        if terms > REGISTER_ROW and (draft.is_staged or not reuses_both_ways(producer.body)):
+        if terms > REGISTER_ROW and (draft.has_passes or not reuses_both_ways(producer.body)):
             return False
         return producer.out.size > max(self._sources(producer), _DISPATCH_WORTH)
 
 
 def _is_long(expr: Expr) -> bool:
     return isinstance(expr, Reduce) and not is_small(expr)
+
+
+def _terms(body: Expr) -> int:
+    return points(body.over) if isinstance(body, Reduce) else 1
+
+
+def _is_cheap(body: Expr) -> bool:
+    arithmetic = list(filter(is_arithmetic, postorder(body)))
+    operations = _terms(body) * (len(arithmetic) + 1) - 1
+    return operations <= _MAX_PROLOGUE and not any(each.can_fail for each in arithmetic)
 
 
 def _suits_teams(producer: Statement, rows: int, length: int) -> bool:

@@ -7,19 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmlang.backends.kernel.device import Feed, UnfoldableError
+from pmlang.backends.kernel.device import Feed
 from pmlang.backends.kernel.plan import Plan
 from pmlang.ir import Program
 from pmlang.ir.dtypes import Array
-from pmlang.passes.staging import static_tensors
+from pmlang.passes.optimise import require_foldable
+from pmlang.passes.precompute import static_tensors
 from pmlang.reference import evaluate
-
-
-def _require_finite(stage: Program, results: Mapping[str, Array]) -> None:
-    constant = static_tensors(stage, ())
-    for name, values in results.items():
-        if stage.outputs[name] not in constant and not np.isfinite(values).all():
-            raise UnfoldableError(name)
 
 
 class HostStages:
@@ -36,19 +30,18 @@ class HostStages:
 
     def held(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         """The plan's held inputs that these weights change: the first time, all of them."""
-        plan = self._plan
+        plan, tests = self._plan, self._plan.report.fold_tests
         changed = dict(weights)
         if not self._is_started:
             changed |= plan.constants
         self._values |= changed
+        require_foldable(self._affected(tests, changed), self._shaped(tests))
         for stage in plan.from_weights:
             results = self._prepare(self._affected(stage, changed), self._shaped(stage))
-            if plan.report.folds_weights and stage is plan.from_weights[0]:
-                _require_finite(stage, results)
             changed |= results
             self._values |= results
         self._is_started = True
-        kept = {each.name for stage in plan.from_weights for each in stage.inputs}
+        kept = {each.name for stage in (tests, *plan.from_weights) for each in stage.inputs}
         self._values = {name: values for name, values in self._values.items() if name in kept}
         return {each.name: changed[each.name] for each in plan.held if each.name in changed}
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from pmlang.backends.kernel.form import Kernel, Store, points, position_in
-from pmlang.ir import Affine, Expr, Index, Load, Quotient, Reduce, Remainder, Tensor, affine
+from pmlang.backends.kernel.form import Kernel, Store, points, position_in, table_over
+from pmlang.ir import Affine, Expr, Index, Quotient, Reduce, Remainder, affine
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads
 
@@ -82,29 +82,24 @@ def _renumbered(kernel: Kernel) -> Kernel:
     )
 
 
-def _peeled(kernel: Kernel) -> list[Kernel]:
+def _peeled(kernel: Kernel, number: int = 0) -> list[Kernel]:
     """A fold over all pairs, with few results, first gives a result for each value of its outer index."""
-    for reduction in kernel.reductions:
-        terms = points(reduction.over)
-        if (
-            len(reduction.over) < 2
-            or reduction.op not in FOLDS
-            or terms < _LONG_NEST * points(reduction.indices)
-        ):
-            continue
-        if terms < 2**31 and any(8 * load.tensor.size > terms for load in loads(reduction)):
-            continue
-        free = [axis for axis in kernel.axes if axis in reduction.indices]
-        outer, *inner = reduction.over
-        if any(
-            isinstance(each, Reduce) and outer in each.over for each in kernel.parts if each is not reduction
-        ):
-            continue
-        axes = (*free, outer)
-        rows = Load(
-            Tensor(f"{kernel.writes[0].name}\0rows{len(kernel.parts)}", (points(axes),), reduction.dtype),
-            (position_in(axes),),
-        )
-        first = Kernel(axes, (Store(rows, Reduce(reduction.op, tuple(inner), reduction.body)),), kernel.label)
-        return [*_peeled(first), *_peeled(kernel.replaced({reduction: Reduce(reduction.op, (outer,), rows)}))]
-    return [kernel]
+    reduction = next((each for each in kernel.reductions if _is_worth_peeling(each, kernel)), None)
+    if reduction is None:
+        return [kernel]
+    outer, *inner = reduction.over
+    axes = (*(axis for axis in kernel.axes if axis in reduction.indices), outer)
+    rows = table_over(axes, f"{kernel.writes[0].name}\0rows{number}", reduction.dtype)
+    first = Kernel(axes, (Store(rows, Reduce(reduction.op, tuple(inner), reduction.body)),), kernel.label)
+    rest = kernel.replaced({reduction: Reduce(reduction.op, (outer,), rows)})
+    return [*_peeled(first), *_peeled(rest, number + 1)]
+
+
+def _is_worth_peeling(reduction: Reduce, kernel: Kernel) -> bool:
+    terms = points(reduction.over)
+    if len(reduction.over) < 2 or reduction.op not in FOLDS or terms < _LONG_NEST * points(reduction.indices):
+        return False
+    if terms < 2**31 and any(8 * load.tensor.size > terms for load in loads(reduction)):
+        return False  # it streams through an array, and reuses nothing
+    others = [each for each in kernel.parts if isinstance(each, Reduce) and each is not reduction]
+    return not any(reduction.over[0] in each.over for each in others)

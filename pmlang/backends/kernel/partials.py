@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pmlang.backends.kernel.form import Kernel, Store, outer_reductions, points, position_in
-from pmlang.ir import Expr, Index, Load, Reduce, Tensor, build
+from pmlang.backends.kernel.form import Kernel, Store, outer_reductions, table_over
+from pmlang.ir import Expr, Index, Load, Reduce, build
 from pmlang.ir.dtypes import INT32, INT64
 from pmlang.ir.primitives import SEARCHES
 
@@ -38,8 +38,7 @@ def split_reductions(kernel: Kernel, parts: int) -> Split:
 
     def stored(value: Expr) -> Load:
         if value not in stores:
-            tensor = Tensor(f"\0part{len(stores)}", (points(axes),), value.dtype)
-            stores[value] = Store(Load(tensor, (position_in(axes),)), value)
+            stores[value] = Store(table_over(axes, f"\0part{len(stores)}", value.dtype), value)
         return stores[value].target
 
     def combined(reduction: Reduce) -> Expr:

@@ -22,7 +22,7 @@ from pmlang.ir import Checked, Label, Program, Role, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise import Report, optimise
-from pmlang.passes.staging import split
+from pmlang.passes.precompute import split
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
     kernels = [backend.arrange(each, packer) for kernel in kernels for each in tidy(kernel)]
     kernels = backend.group(kernels, set(map(flat, program.outputs.values())))
     packing = _packing(packer)
-    steps = _steps(kernels, backend, tune)
+    steps, checks = _steps(kernels, backend, tune)
 
     used = {tensor for step in steps for tensor in step.arguments}
     held = [each for each in map(flat, [*fixed, *packing.outputs.values()]) if each in used]
@@ -97,7 +97,7 @@ def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
         tuple(steps),
         places,
         tuple(sizes),
-        tuple(dict.fromkeys(check for kernel in kernels for check in kernel.checks)),
+        checks,
         report,
     )
 
@@ -117,7 +117,7 @@ def _packing(packer: Packer) -> Program:
     return Program("packing", inputs, statements, {each.out.name: each.out for each in statements})
 
 
-def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> list[Step]:
+def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> tuple[list[Step], tuple[Checked, ...]]:
     """Kernels that differ only in the names of their tensors are scheduled and rendered once."""
     bases = {store.target.tensor: store.base for each in kernels for store in each.stores if store.base}
     final = updated_in_place(bases)
@@ -144,7 +144,8 @@ def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> list[Step
             moved = _bytes_moved(code.kernel, backend)
             info = KernelInfo(name, code.source, code.schedule, code.kernel.operations, moved)
             steps.append(Step(info, tuple(arguments), code.launch))
-    return steps
+    checks = [check for codes in rendered.values() for code in codes for check in code.kernel.checks]
+    return steps, tuple(dict.fromkeys(checks))
 
 
 def _name(kernel: Kernel) -> str:

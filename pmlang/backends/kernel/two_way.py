@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, points
-from pmlang.ir import Expr, Index, Load, Program, Reduce, Role, Statement, Tensor, affine, build
-from pmlang.ir.dense_write import is_in_range
+from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions
+from pmlang.backends.kernel.joining import reductions_of_data, with_joined
+from pmlang.ir import Expr, Index, Load, Program, Reduce, Statement, affine, build
+from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import value_at
 from pmlang.ir.traverse import loads, postorder, rewrite, substitute
-from pmlang.passes.staging import static_tensors
 
 _LEAST_ROWS, _LEAST_ELEMENTS = 512, 1 << 17
 _MAX_STATEMENTS = 16
@@ -22,68 +22,48 @@ _ALONG = 1000  # the number of the index along a row, far from any statement's o
 
 
 def join_two_way(program: Program, max_width: int) -> Program:
-    """Each such pair becomes one statement whose reductions nest, which only fusion may be given."""
-    fixed = static_tensors(program, [each for each, role in program.inputs.items() if role is not Role.DATA])
+    """Each such pair over a large matrix of at most `max_width` columns becomes one statement."""
     joined = {}
-    for statement in program.statements:
-        body = statement.body
-        if (
-            not isinstance(body, Reduce)
-            or statement.write
-            or statement.out in fixed
-            or len(statement.loops) != 2
-        ):
+    for statement in reductions_of_data(program):
+        if len(statement.axes) != 1 or len(statement.loops) != 2:
             continue
-        if (
-            points(body.over) >= _LEAST_ROWS
-            and statement.out.size <= max_width
-            and statement.points >= _LEAST_ELEMENTS
-        ):
-            joined[statement] = _joined(program, statement)
-    if not any(joined.values()):
-        return program
-    result = program.with_statements(joined.get(each) or each for each in program.statements)
-    return replace(result.pruned(), inputs=program.inputs)
+        width, rows = (index.extent for index in statement.loops)
+        is_large = rows >= _LEAST_ROWS and rows * width >= _LEAST_ELEMENTS
+        if is_large and width <= max_width and (whole := _expanded(program, statement)):
+            joined[statement] = replace(statement, body=whole)
+    return with_joined(program, joined)
 
 
-def _joined(program: Program, statement: Statement) -> Statement | None:
-    if len(statement.axes) != 1:
-        return None
+def _expanded(program: Program, statement: Statement) -> Expr | None:
+    """Its body with all that it needs of each row, if that reads the same matrix and has no other use."""
     column, row = statement.loops
     along, results = Index(_ALONG, column.extent), set(program.outputs.values())
-    taken: dict[Tensor, Statement] = {statement.out: statement}
+    taken = {statement.out}
 
-    def expand(expr: Expr) -> Expr | None:
-        producer = (
-            program.producers.get(expr.tensor) if isinstance(expr, Load) and row in expr.indices else None
-        )
-        if producer is None or producer.write or producer.out in results or len(taken) >= _MAX_STATEMENTS:
-            return None
-        assert isinstance(expr, Load)
+    def can_take(producer: Statement, load: Load) -> bool:
+        if producer.write or producer.out in results or len(taken) >= _MAX_STATEMENTS:
+            return False
+        if len(program.consumers[producer.out]) > 1 and producer.out.size >= statement.points:
+            return False
         body = producer.body
-        is_row = (
-            isinstance(body, Reduce)
-            and expr.indices == {row}
-            and [each.extent for each in body.over] == [along.extent]
-        )
-        is_shared = len(program.consumers[producer.out]) > 1 and producer.out.size >= statement.points
-        if (
-            not is_in_range(expr)
-            or is_shared
-            or not (is_row or not any(isinstance(each, Reduce) for each in postorder(body)))
-        ):
+        if isinstance(body, Reduce):
+            return load.indices == {row} and [each.extent for each in body.over] == [along.extent]
+        return not any(isinstance(each, Reduce) for each in postorder(body))
+
+    def expand(load: Expr) -> Expr | None:
+        if not isinstance(load, Load) or row not in load.indices or not is_in_range(load):
             return None
-        taken[producer.out] = producer
-        if not isinstance(body, Reduce):
-            return rewrite(value_at(producer, expr), expand)
-        moved = dict(zip(producer.axes, expr.subscripts)) | {body.over[0]: affine(along)}
+        producer = program.producers.get(load.tensor)
+        if producer is None or not can_take(producer, load):
+            return None
+        taken.add(producer.out)
+        if not isinstance(body := producer.body, Reduce):
+            return rewrite(value_at(producer, load), expand)
+        moved = dict(zip(producer.axes, load.subscripts)) | {body.over[0]: affine(along)}
         return build.reduce(body.op, [along], rewrite(substitute(body.body, moved), expand))
 
     whole = rewrite(statement.body, expand)
-    readers = [
-        reader for tensor in taken if tensor is not statement.out for reader in program.consumers[tensor]
-    ]
-    if any(reader.out not in taken for reader in readers):
+    if any(each.out not in taken for tensor in taken - {statement.out} for each in program.consumers[tensor]):
         return None
     inner = [each for each in postorder(*whole.operands) if isinstance(each, Reduce) and not is_small(each)]
     again = {
@@ -91,7 +71,7 @@ def _joined(program: Program, statement: Statement) -> Statement | None:
         for load in loads(*inner)
         if load.subscripts[-1:] == (affine(along),) and row in load.indices
     }
-    return replace(statement, body=whole) if again.intersection(loads(whole)) else None
+    return None if again.isdisjoint(loads(whole)) else whole
 
 
 def is_two_way(kernel: Kernel) -> bool:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from pmlang.backends.kernel.form import flat_position, points, position_in
-from pmlang.ir import Const, Expr, Index, Load, Program, Reduce, Statement, Tensor, Write, box, build
+from pmlang.ir import Const, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, Write, box, build
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from pmlang.ir.traverse import rewrite
-from pmlang.passes.emitter import Emitter
 
 
 def lower_writes(program: Program, max_buffers: int) -> tuple[Program, set[Tensor]]:
@@ -22,13 +22,12 @@ def lower_writes(program: Program, max_buffers: int) -> tuple[Program, set[Tenso
     lowering = _Lowering(program, max_buffers)
     for statement in program.statements:
         lowering.add(statement)
-    emitter, outputs = lowering.emitter, dict(program.outputs)
+    outputs = dict(program.outputs)
     for name, tensor in outputs.items():
         if tensor not in program.producers:
-            axes = box(tensor.shape)
-            emitter.serving = Statement(tensor, axes, build.load(tensor, axes))
+            lowering.definitions.label = Label(tensor.name)
             outputs[name] = lowering.copy(tensor, tensor.shape)
-    return replace(program, statements=tuple(emitter.statements), outputs=outputs), lowering.colliding
+    return replace(program.with_statements(lowering.definitions), outputs=outputs), lowering.colliding
 
 
 def is_injective(statement: Statement) -> bool:
@@ -48,35 +47,37 @@ def is_injective(statement: Statement) -> bool:
 
 class _Lowering:
     def __init__(self, program: Program, max_buffers: int) -> None:
-        self.program, self.emitter = program, Emitter(program)
+        self.program, self.definitions = program, Definitions.rewriting(program)
         self.results = set(program.outputs.values())
         self.max_reads = max_buffers - 2  # one for the result, and one for the error word
         self.colliding: set[Tensor] = set()
 
     def copy(self, source: Tensor | Const, shape: tuple[int, ...]) -> Tensor:
         body = source if isinstance(source, Const) else build.load(source, box(shape))
-        return self.emitter.define(shape, box(shape), body, note=".copy")
+        return self.definitions.tabulate(shape, body, ".copy")
 
     def add(self, statement: Statement) -> None:
-        self.emitter.serving = statement
+        self.definitions.serve(statement)
         statement = self._with_few_reads(statement)
         write = statement.write
         if write is None:
-            self.emitter.statements.append(statement)
+            self.definitions.add(statement)
             return
-        if isinstance(statement.body, Reduce) and write.guard is not build.TRUE:
-            statement = replace(statement, body=self._guarded_apart(statement, statement.body, write.guard))
+        if isinstance(body := statement.body, Reduce) and write.guard is not build.TRUE:
+            term = build.where(write.guard, body.body, build.constant(0, body.body.dtype))
+            guarded = Reduce(body.op, body.over, term)
+            statement = replace(statement, body=self._stored_apart(statement, guarded))
         if not self._is_private(write.base, statement):
             write = replace(write, base=self.copy(write.base, statement.out.shape))
         if is_injective(statement):
-            self.emitter.statements.append(replace(statement, write=write))
+            self.definitions.add(replace(statement, write=write))
         elif write.combine is None:
-            self.emitter.statements.append(replace(statement, write=self._last_wins(statement, write)))
+            self.definitions.add(replace(statement, write=self._last_wins(statement, write)))
         elif statement.out.dtype == FLOAT16:
             self._combine_in_float32(statement, write)
         else:
             self.colliding.add(statement.out)
-            self.emitter.statements.append(replace(statement, write=write))
+            self.definitions.add(replace(statement, write=write))
 
     def _is_private(self, base: Tensor | Const, statement: Statement) -> bool:
         if not isinstance(base, Tensor) or base not in self.program.producers or base in self.results:
@@ -85,12 +86,10 @@ class _Lowering:
             each.tensor is not base for each in statement.loads
         )
 
-    def _guarded_apart(self, statement: Statement, reduction: Reduce, guard: Expr) -> Expr:
-        body = build.where(guard, reduction.body, build.constant(0, reduction.body.dtype))
+    def _stored_apart(self, statement: Statement, reduction: Expr) -> Load:
+        """The reduction's value at each point of the statement."""
         shape = tuple(index.extent for index in statement.axes)
-        values = self.emitter.define(
-            shape, statement.axes, Reduce(reduction.op, reduction.over, body), note=".sum"
-        )
+        values = self.definitions.define(shape, statement.axes, reduction, note=".sum")
         return build.load(values, statement.axes)
 
     def _last_wins(self, statement: Statement, write: Write) -> Write:
@@ -98,7 +97,7 @@ class _Lowering:
         dtype, shape = INT32 if points(statement.axes) < 2**31 else INT64, statement.out.shape
         point = build.cast(position_in(statement.axes), dtype)
         search = Write(write.subscripts, self.copy(build.constant(0, dtype), shape), "max", write.guard)
-        winners = self.emitter.define(shape, statement.axes, point, search, note=".last")
+        winners = self.definitions.define(shape, statement.axes, point, search, note=".last")
         self.colliding.add(winners)
         wins = build.apply("eq", Load(winners, write.subscripts), point)
         return replace(write, guard=build.where(write.guard, wins, build.FALSE))
@@ -106,17 +105,14 @@ class _Lowering:
     def _combine_in_float32(self, statement: Statement, write: Write) -> None:
         """No device has atomic operations on 16 bits."""
         assert isinstance(write.base, Tensor)
-        shape, define, body = statement.out.shape, self.emitter.define, statement.body
-        if isinstance(body, Reduce):
-            extents = tuple(index.extent for index in statement.axes)
-            body = build.load(define(extents, statement.axes, body, note=".sum"), statement.axes)
-        base = define(
-            shape, box(shape), build.cast(build.load(write.base, box(shape)), FLOAT32), note=".wide"
-        )
-        wide = define(shape, statement.axes, build.cast(body, FLOAT32), replace(write, base=base), ".wide")
+        shape, body = statement.out.shape, statement.body
+        body = build.cast(self._stored_apart(statement, body) if isinstance(body, Reduce) else body, FLOAT32)
+        start = build.cast(build.load(write.base, box(shape)), FLOAT32)
+        write = replace(write, base=self.definitions.tabulate(shape, start, ".wide"))
+        wide = self.definitions.define(shape, statement.axes, body, write, ".wide")
         self.colliding.add(wide)
         narrowed = build.cast(build.load(wide, box(shape)), FLOAT16)
-        self.emitter.statements.append(Statement(statement.out, box(shape), narrowed, None, statement.label))
+        self.definitions.add(Statement(statement.out, box(shape), narrowed, None, statement.label))
 
     def _with_few_reads(self, statement: Statement) -> Statement:
         """Where a statement reads too many tensors, the smallest of each type are first copied into one."""
@@ -128,7 +124,7 @@ class _Lowering:
         for dtype in dict.fromkeys(each.dtype for each in tensors):
             group = [each for each in tensors if each.dtype == dtype][: max(excess + 1, 0)]
             if len(group) > 1:
-                places |= self._gathered(group)
+                places |= self._pooled(group)
                 excess -= len(group) - 1
 
         def redirect(expr: Expr) -> Expr | None:
@@ -139,12 +135,12 @@ class _Lowering:
 
         return statement.map(partial(rewrite, rule=redirect))
 
-    def _gathered(self, tensors: list[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
+    def _pooled(self, tensors: list[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
         shape = (sum(each.size for each in tensors),)
         pool, offsets = self.copy(build.constant(0, tensors[0].dtype), shape), [0]
         for tensor in tensors:
             axes = box(tensor.shape)
             write = Write((position_in(axes) + offsets[-1],), pool)
-            pool = self.emitter.define(shape, axes, build.load(tensor, axes), write, note=".pool")
+            pool = self.definitions.define(shape, axes, build.load(tensor, axes), write, note=".pool")
             offsets.append(offsets[-1] + tensor.size)
         return {tensor: (pool, offset) for tensor, offset in zip(tensors, offsets)}
