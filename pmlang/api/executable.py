@@ -15,10 +15,10 @@ from pmlang.api.profile import Profile, Timing
 from pmlang.api.snapshot import Snapshot
 from pmlang.api.specialisation import Loaded, Specialisation
 from pmlang.api.state import State
-from pmlang.api.targets import devices_for
+from pmlang.api.targets import TARGETS, devices_for
 from pmlang.backends.kernel.cache import digest
-from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo, UnfoldableError
-from pmlang.errors import DTypeError, GraphError, LimitError, UnsupportedError
+from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo
+from pmlang.errors import DTypeError, GraphError, LimitError, UnknownNameError, UnsupportedError
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, is_python_number
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
@@ -28,7 +28,7 @@ from pmlang.lang.node import Node
 from pmlang.lang.structure import uncollected
 from pmlang.lang.variables import as_dtype
 from pmlang.passes.lowering import LoweredGraph, as_ordinary, whole_feeds
-from pmlang.passes.optimise import Report
+from pmlang.passes.optimise import Report, UnfoldableError
 from pmlang.progress import working
 
 # Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
@@ -54,6 +54,9 @@ def compile(
     wanted = [outputs] if isinstance(outputs, str | Node) else outputs
     real = None if dtype is None else as_dtype(dtype)
     ordinary, wanted = as_ordinary(graph, wanted)
+    for key in wanted or ():
+        if isinstance(key, str) and key in ("auto", *TARGETS) and key not in ordinary.nodes:
+            raise UnknownNameError(f"compile's second argument is its outputs; write target='{key}'")
     kind: type[Executable] = Executable
     if any(isinstance(node, host_step) for node in descendants(ordinary)):
         kind = importlib.import_module("pmlang.api.host_steps").SteppedExecutable
@@ -81,7 +84,7 @@ class Executable:
         self._shapes, self._dtype, self._tune, self._devices = dict(shapes or {}), dtype, tune, devices
         self._lock = threading.RLock()
         self._state = State(self._snapshot, self._lock)
-        self._folds_weights = True
+        self._unfolded: set[str] = set()  # the weights that nothing may be computed ahead from
         self._state_of_key: dict[Any, str | None] = {}
         self._static: dict[Hashable, tuple[Any, ...]] = {}
         self._specialisations: dict[Hashable, Specialisation] = {}
@@ -180,8 +183,8 @@ class Executable:
         chosen = self._choose(given)
         try:
             return chosen, self._values(chosen, given)
-        except UnfoldableError:  # compile again, with the weights as ordinary inputs
-            self._folds_weights = False
+        except UnfoldableError as error:  # compile again, with those weights as ordinary inputs
+            self._unfolded |= (error.weights - self._unfolded) or chosen.binding.defaults.keys()
             self._specialisations.clear()
             self._latest = None
             return self._prepare(given, {})
@@ -226,7 +229,7 @@ class Executable:
     def _specialise(self, binding: Binding, given: Mapping[Any, Any]) -> Specialisation:
         program = binding.program
         # A state without an init_value may be fed with every call, so nothing is computed ahead from it.
-        foldable = binding.defaults if self._folds_weights else {}
+        foldable = binding.defaults.keys() - self._unfolded
         roles = {
             tensor: Role.DATA if role is Role.WEIGHT and tensor.name not in foldable else role
             for tensor, role in program.inputs.items()

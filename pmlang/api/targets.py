@@ -24,7 +24,9 @@ def devices_for(target: str | Device) -> list[Device]:
     if target == "auto":
         return list(_automatic_devices())
     if target not in TARGETS:
-        raise UnknownNameError.among(target, ["auto", *TARGETS], "there is no target")
+        raise UnknownNameError(
+            f"there is no target named '{target}'; the targets are auto, {', '.join(TARGETS)}"
+        )
     return [importlib.import_module(TARGETS[target]).default_device()]
 
 

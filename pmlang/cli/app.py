@@ -46,6 +46,23 @@ def _protect(model: str, config: Path | None, outputs: list[Path | None]) -> Non
             raise FeedError(f"{path} is read by this command, so it can't be written too")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"pmlang {version('pmlang')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     model: Model,
@@ -53,12 +70,16 @@ def run(
     shape: Shapes = None,
     target: Target = RunTarget.auto,
     dtype: DType = None,
+    fetch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A node to give in place of the outputs, such as a state."),
+    ] = None,
     output: Results = None,
 ) -> None:
     """Run a model on some inputs."""
     from pmlang.cli import running
 
-    running.run(ModelOptions(model, shape, inputs), target.value, dtype, output)
+    running.run(ModelOptions(model, shape, inputs), fetch, target.value, dtype, output)
 
 
 @app.command()

@@ -71,11 +71,11 @@ def _read_option(graph: Node, option: str) -> dict[str, Any]:
 
 
 def _numbers(text: str) -> Any:
-    """A number, an array written out as in [1, 2], or else None."""
+    """A number, an array written out as in [1, 2] or [1 2], or else None."""
     if re.fullmatch(r"[-+\d. ]+(,[-+\d. ]+)+", text):
         raise FeedError(f"'{text}' could be one number or several: write 1.5, or [1,5] for an array")
     with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-        value = ast.literal_eval(text.strip())
+        value = ast.literal_eval(re.sub(r"(?<=[\d.\]])\s+(?=[-\d.\[])", ",", text.strip()))
         if isinstance(value, bool | int | float):
             return value
         if isinstance(value, list) and (array := np.array(value)).dtype.kind in "biuf":

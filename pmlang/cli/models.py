@@ -36,7 +36,9 @@ def open_models(
     models: Sequence[str], shape_options: Sequence[str]
 ) -> tuple[dict[str, Node], dict[str, Any]]:
     """The graphs, and their sizes, each by name."""
-    shapes: dict[str, Any] = dict(map(_shape, shape_options))
+    shapes: dict[str, Any] = dict(
+        _shape(each) for option in shape_options for each in re.split(r",(?=[^,=]*=)", option)
+    )
     graphs = {model: _graph(model, shapes) for model in dict.fromkeys(models)}
     known = {name: node for graph in graphs.values() for name, node in variables_of(graph).items()}
     for name, value in shapes.items():
@@ -108,9 +110,10 @@ def _from_script(path: Path, name: str | None) -> Node:
             if isinstance(value, Node) and value.graph is None and value.nodes
         ]
         if name is None and len(graphs) != 1:
-            raise GraphError(
-                f"{path} defines {len(graphs)} graphs; name one, or a function, as in {path}:NAME"
-            )
+            own = [key for key, value in names.items() if getattr(value, "__module__", "") == "<run_path>"]
+            choices = f" ({', '.join(graphs + own)})" if graphs or own else ""
+            message = f"{path} defines {len(graphs)} graphs; name one, or a function, as in {path}:NAME"
+            raise GraphError(message + choices)
         if name is not None and name not in names:
             raise UnknownNameError.among(name, names, f"{path} has nothing")
         found = names[name or graphs[0]]

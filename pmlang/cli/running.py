@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,13 @@ from pmlang.progress import working
 _SECONDS_TO_TIME = 1.0
 
 
-def run(model: ModelOptions, target: str, dtype: str | None, path: Path | None) -> None:
+def run(
+    model: ModelOptions, fetches: Sequence[str] | None, target: str, dtype: str | None, path: Path | None
+) -> None:
     check_results_path(path)
     with working(f"Running {model.name}"):
         graph, shapes, feeds = open_model(model)
-        results = pm.compile(graph, target=target, shapes=shapes, dtype=dtype)(feeds)
+        results = pm.compile(graph, fetches or None, target, shapes, dtype)(feeds)
     print(report_results(results, path))
 
 

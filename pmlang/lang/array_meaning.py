@@ -75,7 +75,12 @@ def _subscripts(
             term = run.builder.cast(term, INT64)
         value = over(term, extents).expr
         if value.dtype.kind not in "iuO":
-            raise DTypeError(f"a subscript must be an integer, but {mention(operand)} is {value.dtype}")
+            advice = (
+                "" if run.assumed is None else '; declare its array with dtype="int64", or give an example'
+            )
+            raise DTypeError(
+                f"a subscript must be an integer, but {mention(operand)} is {value.dtype}{advice}"
+            )
         position = build.as_affine(value)
         if position is None or position.low < 0 or position.high >= extent:
             position = build.subscript(value, extent, Site(access_text(array, written), axis, node.source))

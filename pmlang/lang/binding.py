@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,14 +111,17 @@ def to_program(
         name: run.builder.tensor_of(run.term(node.latest)) for name, node in (wanted | updated).items()
     }
     program = run.builder.program(graph.name, results)
+    static = tuple(run.path(node) for node in given if node in run.caller.values)
+    return Binding(program, tuple(wanted), tuple(updated), _defaults(program, run), static)
+
+
+def _defaults(program: Program, run: Elaboration) -> dict[str, Array]:
+    """A default is left out if what is fed in its place has another size, or a type that can't hold it."""
     defaults = {}
     for tensor in program.inputs:
         origin = run.origins[tensor]
-        if (
-            isinstance(origin, placeholder)
-            and origin.default is not None
-            and np.size(origin.default) == tensor.size
-        ):
-            defaults[tensor.name] = on_host(origin.default, tensor)
-    static = tuple(run.path(node) for node in given if node in run.caller.values)
-    return Binding(program, tuple(wanted), tuple(updated), defaults, static)
+        default = origin.default if isinstance(origin, placeholder) else None
+        if default is not None and np.size(default) == tensor.size:
+            with suppress(DTypeError) if origin in run.feeds else nullcontext():
+                defaults[tensor.name] = on_host(default, tensor)
+    return defaults

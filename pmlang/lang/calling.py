@@ -76,7 +76,8 @@ def as_request(fetches: Any, context: Any) -> tuple[list[Any], bool]:
     if isinstance(fetches, str | Node):
         return [fetches], True
     if not isinstance(fetches, Sequence):
-        raise FeedError(f"fetches must be a node, a name or a sequence of them, not {fetches!r}")
+        message = f"fetches must be a node, a name or a sequence of them, not a {type(fetches).__name__}"
+        raise FeedError(f'{message}; write graph("y", feeds)')
     return list(fetches), False
 
 

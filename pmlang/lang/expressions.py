@@ -11,15 +11,18 @@ import numpy as np
 
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.ir.dtypes import Array
 from pmlang.ir.primitives import PRIMITIVES
+from pmlang.lang.mistakes import decision_error, is_formula_test, refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in, whole_number
-from pmlang.lang.scope import unlisted, user_source
+from pmlang.lang.scope import is_users_call, unlisted, user_source
 
 # Python's operators, which work on whole arrays on every target.
 OPERATORS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in ("abs", "pos", "matmul", *(name for name, row in PRIMITIVES.items() if row.symbol))
 }
+_ORDERINGS = ("lt", "le", "gt", "ge")
 
 
 def domain_of(operands: Iterable[Any]) -> tuple[index, ...]:
@@ -33,12 +36,26 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, np.integer) else value
 
 
+def _as_object_array(node: Node, *_: Any, **__: Any) -> Array:
+    """NumPy asks this of a subscript too, and would then only say that it isn't an integer."""
+    if is_users_call():
+        message = f"{lang.printer.mention(node)} has no value until the graph is called"
+        raise DTypeError(f"{message}; to subscript a constant, write pm.variable(array)[i]", user_source())
+    return np.fromiter([node], object).reshape(())
+
+
 class index(Node):
     """Ranges over lbound, lbound + stride, ... up to ubound, which is included."""
 
+    __array__ = _as_object_array
+
     def __init__(
-        self, lbound: Size, ubound: Size, stride: Size = 1, name: str | None = None, **kwargs: Any
+        self, lbound: Size, ubound: Size = None, stride: Size = 1, name: str | None = None, **kwargs: Any
     ) -> None:
+        if ubound is None:
+            message = "an index takes its first and last values, as in pm.index(0, n - 1)"
+            raise GraphError(f"{message}; or write (i,) = pm.indices(n)", user_source())
+        refuse_misspelt("index", kwargs, ("stride", "name"))
         lbound, ubound, stride = map(whole_number, (lbound, ubound, stride))
         for bound in (lbound, ubound, stride):
             if not isinstance(bound, int | Node) or (isinstance(bound, Node) and bound.domain):
@@ -106,18 +123,11 @@ class Operation(Node):
         return self.op_name.removeprefix(self.prefix)
 
     def __bool__(self) -> bool:
-        return _as_condition(self.op, self.args)
-
-
-def _as_condition(op: str, operands: Sequence[Any]) -> bool:
-    """A node is true, but `max(x[i], 0)` and `a if x[i] > 0 else b` would then drop one side unseen."""
-    if op in ("lt", "le", "gt", "ge") and any(map(_is_element, nodes_in(operands))):
-        raise GraphError(
-            "a comparison of elements can't decide Python's if, and, or, not, max or min; "
-            "use pm.where, &, |, ~, pm.maximum or pm.minimum",
-            user_source(),
-        )
-    return True
+        if self.op in _ORDERINGS and (any(map(_is_element, nodes_in(self.args))) or is_formula_test()):
+            raise decision_error()
+        if self.op == "ne" and is_formula_test():
+            raise decision_error()
+        return True
 
 
 def _whole_shape(op: str, operands: Sequence[Any]) -> Shape | None:
@@ -135,6 +145,7 @@ class index_op(Operation):
     """Arithmetic on indices and scalars. Between integers, `/` rounds down."""
 
     prefix = "index_"
+    __array__ = _as_object_array
 
 
 class slice_op(Operation):
@@ -147,6 +158,8 @@ class _Equality(slice_op):
     """`a == b` on elements. It is false as a Python condition, and joins its graph only once used."""
 
     def __bool__(self) -> bool:
+        if any(map(_is_element, nodes_in(self.args))) and is_formula_test(isinstance(self.args[1], Node)):
+            raise decision_error()
         return False
 
     def _on_use(self) -> None:
@@ -205,7 +218,12 @@ class func_op(HostObject):
         return not self.is_operator or not self.dims
 
     def __bool__(self) -> bool:
-        return _as_condition(self.op_name, self.args)
+        on_elements = any(map(_is_element, nodes_in(self.args)))
+        if self.op_name in _ORDERINGS and (on_elements or is_formula_test()):
+            raise decision_error()
+        if self.op_name == "ne" and on_elements and is_formula_test():
+            raise decision_error()
+        return True
 
 
 def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:
@@ -215,6 +233,12 @@ def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:
         return func_op(OPERATORS[op], *operands, **kwargs)
     if op == "matmul":
         raise GraphError("@ multiplies whole arrays; with subscripts, use pm.sum", user_source())
+    for each in operands:
+        if each is None or (type(each) is tuple and domain_of(each)):
+            hint = (
+                "does a function lack a return?" if each is None else "unpack it, as in (i,) = pm.indices(n)"
+            )
+            raise DTypeError(f"{lang.printer.mention(each)} can't be an operand; {hint}", user_source())
     if all(map(_is_index_arithmetic, operands)):
         return index_op(op, *map(_plain, operands), **kwargs)
     return slice_op(op, *operands, **kwargs)

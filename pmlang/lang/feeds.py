@@ -12,6 +12,7 @@ from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, Unknown
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import Array, DType, convert, is_numeric
 from pmlang.lang.node import Node
+from pmlang.lang.structure import reachable
 from pmlang.lang.variables import Writable, output, placeholder, state
 
 
@@ -46,6 +47,10 @@ def find(graph: Node, key: object) -> Node:
         cuts = [at for at, letter in enumerate(rest) if letter == "/" and rest[:at] in scope.nodes]
         inner = [(scope.nodes[rest[:at]], rest[at + 1 :]) for at in cuts]
         scopes += [(node, name) for node, name in inner if not node.nodes.is_view]
+    for node in reachable(graph):
+        if node.name == key and node.graph is None and node is not graph:
+            message = f"'{key}' was made outside the graph '{graph.name}'; make it inside the `with` block"
+            raise UnknownNameError(message, node.source)
     raise UnknownNameError.among(key, graph.nodes, f"the graph '{graph.name}' has no node")
 
 

@@ -76,18 +76,22 @@ def _declare(tensor: Tensor, role: Role, default: Array | None) -> Node:
 
 def _define(statement: Statement, arrays: Mapping[Tensor, Any]) -> Node:
     out, write = statement.out, statement.write
+    result = variables.temp(dtype=out.dtype)
+    result.set_shape(out.shape)
+    if write is not None:
+        base = write.base
+        result.write(arrays[base] if isinstance(base, Tensor) else out.dtype.type(base.value))
+    if any(index.extent == 0 for index in statement.axes):  # its subscripts needn't be in range
+        return result
     loops = indices(*(each.extent for each in statement.loops), names=statement.label.index_names)
     values: dict[Expr, Any] = dict(zip(statement.loops, loops))
     for expr in postorder(*statement.expressions):
         if expr not in values:
             values[expr] = _spell(expr, [values[operand] for operand in expr.operands], arrays, loops)
-    result = variables.temp(dtype=out.dtype)
-    result.set_shape(out.shape)
-    if write is None:
-        result[loops[: len(out.shape)]] = values[statement.body]
-        return result
-    result.write(arrays[write.base] if isinstance(write.base, Tensor) else out.dtype.type(write.base.value))
-    return _scatter(statement, write, result, values, loops)
+    if write is not None:
+        return _scatter(statement, write, result, values, loops)
+    result[loops[: len(out.shape)]] = values[statement.body]
+    return result
 
 
 def _scatter(

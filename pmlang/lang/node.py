@@ -24,6 +24,29 @@ MAX_RANK = 32
 Size = Any
 Shape = tuple[Size, ...]
 
+# The method that serves `array OP node`, by the name of the ufunc that NumPy tries.
+_UFUNC_OPERATORS = {
+    "add": "__radd__",
+    "subtract": "__rsub__",
+    "multiply": "__rmul__",
+    "divide": "__rtruediv__",
+    "floor_divide": "__rfloordiv__",
+    "remainder": "__rmod__",
+    "power": "__rpow__",
+    "matmul": "__rmatmul__",
+    "left_shift": "__rlshift__",
+    "right_shift": "__rrshift__",
+    "bitwise_and": "__rand__",
+    "bitwise_or": "__ror__",
+    "bitwise_xor": "__rxor__",
+    "less": "__gt__",
+    "less_equal": "__ge__",
+    "greater": "__lt__",
+    "greater_equal": "__le__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
+}
+
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., Node]:
     def method(self: Node, *other: Any) -> Node:
@@ -39,7 +62,6 @@ def _operator_pair(op: str) -> tuple[Callable[..., Node], Callable[..., Node]]:
 class Node:
     """A value or, with children, a graph. Nodes made inside `with node:` become its children."""
 
-    __array_ufunc__ = None  # so that `array * node` comes to us
     _unknown_shape: ClassVar[tuple[int, ...]] = UNSET_SHAPE
     _reads_operands: ClassVar[bool] = True
 
@@ -195,17 +217,35 @@ class Node:
 
     def _refuse_number(self) -> NoReturn:
         message = f"{lang.printer.mention(self)} has no value until the graph is called"
-        raise DTypeError(
-            f"{message}; use pm.index for a range, and pm's functions, not math's", user_source()
-        )
+        if self.domain:
+            advice = "use pm's functions, not math's, and subscript a list as pm.variable(list)[i]"
+        else:
+            advice = "use pm.index for a range, and pm's functions, not math's"
+        raise DTypeError(f"{message}; {advice}", user_source())
 
     __index__ = __float__ = _refuse_number
+
+    def __round__(self) -> Node:
+        return lang.functions.round(self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **kwargs: Any) -> Any:
+        op = _UFUNC_OPERATORS.get(ufunc.__name__) if method == "__call__" and not kwargs else None
+        if op is None or operands[-1] is not self:
+            own = ufunc.__name__ if ufunc.__name__ in lang.__all__ else None
+            raise self._numpy_error(ufunc.__name__, f"pm.{own}" if own else "operators and pm's functions")
+        left = (
+            operands[0][()] if isinstance(operands[0], np.ndarray) and not operands[0].ndim else operands[0]
+        )
+        return getattr(self, op)(left)  # as for `array * node`
+
+    def _numpy_error(self, function: str, instead: str) -> DTypeError:
+        message = f"np.{function} needs values, and {lang.printer.mention(self)} is a formula"
+        return DTypeError(f"{message}; use {instead}", user_source())
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         # NumPy would take a node for one opaque element, so that np.dot(x, x) meant x * x.
         if is_users_call() and function not in (np.shape, np.ndim):
-            message = f"np.{function.__name__} needs values, and {lang.printer.mention(self)} is a formula"
-            raise DTypeError(f"{message}; use pm's functions and reductions", user_source())
+            raise self._numpy_error(function.__name__, "pm's functions and reductions")
         return function.__wrapped__(*args, **kwargs)
 
     __hash__ = object.__hash__

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pmlang import lang
 from pmlang.errors import GraphError
 from pmlang.lang.expressions import domain_of, index
+from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
 from pmlang.lang.variables import as_dtype
@@ -46,6 +47,7 @@ class GroupNode(Node):
             raise GraphError(f"{op_name} is given the same index twice", user_source())
         if self.takes_one_index and len(over) != 1:
             raise GraphError(f"{op_name} takes one index, not {len(over)}", user_source())
+        refuse_misspelt(op_name, kwargs, ("dtype", "name"))
         if dtype is not None:
             kwargs["dtype"] = as_dtype(dtype).name
         super().__init__(over, expr, name=name, op_name=op_name, **kwargs)

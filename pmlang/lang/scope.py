@@ -65,9 +65,13 @@ def detached() -> Iterator[None]:
         yield
 
 
+def is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def is_users_call() -> bool:
     """Whether the function that asks was called by code that isn't pmlang's."""
-    return not sys._getframe(2).f_code.co_filename.startswith(_PACKAGE)
+    return is_users(sys._getframe(2))
 
 
 def user_source() -> Source | None:

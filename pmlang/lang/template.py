@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from pmlang.errors import DTypeError, GraphError, LimitError, ShapeError
+from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node, Shape, is_concrete, nodes_in, show_shape
 from pmlang.lang.scope import SCOPE, user_source
 from pmlang.lang.sizes import same_size
 from pmlang.lang.variables import Writable, placeholder, write
 
 MAX_NESTING = 100
-# What PyTorch and ONNX call some of the library's parameters.
-_SYNONYMS = {
-    "dim": "axis",
-    "epsilon": "eps",
-    "kernel_shape": "kernel_size",
-    "learning_rate": "lr",
-    "negative_slope": "alpha",
-    "output_padding": "out_pad",
-    "padding": "pad",
-}
 
 
 class Template(Node):
@@ -120,9 +110,11 @@ def _bind(
     except TypeError as error:
         usage = f"{template.__name__}({', '.join(list(parameters)[1:])})"
         raise DTypeError(f"{usage}: {error}", user_source()) from None
-    if SCOPE.has_source:
-        unset = [key for key in parameters if key not in bound.arguments]
-        _refuse_misspelt(template.__name__, [key for key in kwargs if key not in known], unset)
+    refuse_misspelt(
+        template.__name__,
+        [key for key in kwargs if key not in known],
+        [key for key in parameters if key not in bound.arguments],
+    )
     bound.apply_defaults()
     operands: list[Any] = []
     attributes: dict[str, Any] = {}
@@ -137,14 +129,6 @@ def _bind(
         else:
             attributes[key] = value
     return bound, operands, attributes | {key: value for key, value in kwargs.items() if key not in known}
-
-
-def _refuse_misspelt(op_name: str, unknown: list[str], unset: list[str]) -> None:
-    """Unknown keywords are kept as attributes, unless one was evidently meant for a parameter."""
-    for key in unknown:
-        if meant := difflib.get_close_matches(_SYNONYMS.get(key, key), unset, n=1, cutoff=0.75):
-            message = f"{op_name} has no parameter '{key}'; did you mean '{meant[0]}'?"
-            raise DTypeError(message, user_source())
 
 
 def _size_parameters(node: Node) -> list[Node]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -11,8 +11,11 @@ from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError
 from pmlang.ir.dtypes import DType, is_numeric
 from pmlang.lang.expressions import HostObject, as_subscripts, domain_of, index, is_scalar_access
+from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, as_shape, enclosing_graph, is_concrete, show_shape
 from pmlang.lang.scope import unlisted, user_source
+
+_SETTINGS = ("name", "shape", "dtype", "default", "init_value")
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -41,6 +44,7 @@ class placeholder(HostObject):
         dtype: Any = None,
         **kwargs: Any,
     ) -> None:
+        refuse_misspelt(self.kind, kwargs.keys() - {*_SETTINGS, "write_count"}, _SETTINGS)
         root = name or self.kind
         described = {"root_name": root, "uid": root, "layout": "nchw", "default": default}
         described["type_modifier"] = type_modifier or self.modifier
@@ -129,6 +133,16 @@ class state(Writable):
     """Read and written, and carried by the caller from one call to the next."""
 
     kind = modifier = "state"
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        second = args[1] if len(args) == 2 and "shape" not in kwargs else None
+        is_shape = type(second) is tuple and all(isinstance(each, int | Node) for each in second)
+        if is_shape or isinstance(second, Node):
+            message = (
+                f"a state's second argument is its init_value; to give '{args[0]}' a shape, write shape="
+            )
+            raise GraphError(message, user_source())
+        return super().__new__(cls)
 
     def __init__(
         self, name: str | None = None, init_value: Any = None, shape: Any = None, **kwargs: Any

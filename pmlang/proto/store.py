@@ -20,8 +20,13 @@ from pmlang.proto.values import ValueWriter
 
 
 def pb_store(graph: Node, directory: PathLike, outname: str | None = None) -> Path:
-    """Write `directory/NAME.srdfg`, where NAME is the graph's, or `directory/outname`. Returns the path."""
+    """Write `directory/NAME.srdfg`, where NAME is the graph's, or `directory/outname`. Returns the path.
+
+    Without an `outname`, a path that ends in .srdfg is the file itself.
+    """
     require_graph(graph, "pb_store")
+    if outname is None and Path(directory).suffix.lower() == ".srdfg" and not Path(directory).is_dir():
+        directory, outname = Path(directory).parent, Path(directory).name
     if outname is None and (Path(graph.name).name != graph.name or "\0" in graph.name):
         raise GraphError(f"the graph's name '{graph.name}' can't be a file's; give pb_store an outname")
     path = Path(directory) / (outname or f"{graph.name}.srdfg")

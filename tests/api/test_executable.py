@@ -174,7 +174,7 @@ def test_dropping_an_executable_frees_it_at_once(target):
 
 def test_mistakes_are_named(target):
     graph, _ = scaled_product()
-    with pytest.raises(pm.UnknownNameError, match="did you mean 'gpu'"):
+    with pytest.raises(pm.UnknownNameError, match="the targets are auto, gpu"):
         pm.compile(graph, target="gpus")
     exe = pm.compile(graph, target=target)
     with pytest.raises(pm.UnknownNameError, match="'z'"):
@@ -247,3 +247,20 @@ def test_a_written_state_lets_go_of_its_first_value_on_the_device():
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 1.5 * s.init_value.nbytes and exe.state["s"][0] == 3
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
+def test_whole_numbers_may_be_fed_in_place_of_fractional_defaults(target):
+    with pm.Node(name="scale") as graph:
+        x, w = pm.input("x", shape=2), pm.state("w", init_value=np.float32([0.5, 0.25]))
+        (i,) = pm.indices(2)
+        pm.output("y")[i] = x[i] * pm.parameter("a", default=0.5) + pm.cast("float32", w[i])
+    scale, x = pm.compile(graph, target=target), np.float32([1, 2])
+    assert scale(x=x, a=2)["y"].tolist() == [2.5, 4.25]
+    assert scale(x=x)["y"].tolist() == [1, 1.25]
+    assert scale(x=x, w=np.int32([3, 4]))["y"].tolist() == [3.5, 5]
+
+
+def test_a_target_in_the_place_of_the_outputs_is_refused():
+    with pytest.raises(KeyError, match="write target='cpu'"):
+        pm.compile(pm.models.lenet(), "cpu")

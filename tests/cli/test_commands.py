@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,26 @@ def test_an_input_may_be_saved_in_any_usual_way(cli, given):
     safetensors.numpy.save_file({"x": X}, "x.safetensors")
     cli(f"run model.py --input {given} -o out.npz")
     assert np.load("out.npz")["file"].tolist() == [2, 4, 6]
+
+
+def test_run_gives_the_nodes_that_are_fetched(cli):
+    cli("run regression.srdfg --input both.npz --input y=2 --fetch guess --fetch w -o out.npz")
+    assert list(np.load("out.npz")) == ["guess", "w"]
+    np.testing.assert_allclose(np.load("out.npz")["guess"], X @ W)
+
+
+def test_an_array_may_be_typed_as_it_is_printed(cli, capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "model.py", "-i", "x=[ 1.  -2.5  3. ]", "-o", "out.npz"])
+    assert np.load("out.npz")["file"].tolist() == [2, -5, 6]
+
+
+def test_several_sizes_fit_in_one_option(cli):
+    assert "float32[3]" in cli("show model.py --level program --shape n=3,x=3")
+
+
+def test_the_version_is_printed(cli):
+    assert cli("--version") == f"pmlang {version('pmlang')}\n"
 
 
 def test_convert_lowers_and_the_file_runs(cli):

@@ -40,3 +40,12 @@ def test_the_gradient_of_a_padded_lookup_survives_the_round_trip():
     program = pm.to_program(pm.grad(graph, "loss", ["table"])).program
     gradient = pm.to_graph(program)("table_grad", table=np.ones(3), ids=IDS)
     np.testing.assert_array_equal(gradient, [3, 0, 5])
+
+
+def test_a_write_over_an_empty_range_keeps_its_base():
+    with pm.Node(name="empty") as graph:
+        x, y = pm.input("x", shape=(2,)), pm.output("y", shape=(2,))
+        i = pm.index(5, 4)
+        y.write(x)
+        y[i] = x[i] + 1
+    assert pm.to_graph(pm.to_program(graph).program)("y", x=[1, 2]).tolist() == [1, 2]

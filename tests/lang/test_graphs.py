@@ -88,8 +88,8 @@ def test_equality_is_identity_unless_there_is_a_domain():
     with pm.Node(name="g") as graph:
         n, x = pm.parameter("n"), pm.input("x", shape=3)
         i, j = pm.indices(3, 3)
-        count = len(graph.nodes) + 1
-        assert n == n and not n == 1 and not x[i] == 2 and n not in [x, i]  # noqa: SIM201
+        count = len(graph.nodes)
+        assert n == n and not n == 1 and n not in [x, i] and j not in [i]  # noqa: SIM201
         assert len(graph.nodes) == count
         twos, eye = (x[i] == 2).set_name("twos"), pm.where(i == j, 1, 0)
     assert graph(twos, x=[1, 2, 3]).tolist() == [False, True, False]
