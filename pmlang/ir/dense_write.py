@@ -48,6 +48,8 @@ def dense_body(
         return _folded_then_placed(shape, axes, body, write, definitions)
     if size * repeats > _MAX_WASTE * (points + size):
         return None
+    if _is_ragged_product(body, write, addressed, size):
+        return _folded_then_placed(shape, axes, body, write, definitions)
     total = _by_phase(shape, axes, body, write, definitions) or _fold(body, write, write.guard, solution)
     if _starts_empty(write):
         return total
@@ -95,24 +97,40 @@ def _folded_then_placed(
     """Fold over the indices that the subscripts don't use, so that gaps in the result cost nothing."""
     kept = [index for index in axes if any(index in each.indices for each in write.subscripts)]
     compact = tuple(index.extent for index in kept)
-    inner = Write(tuple(map(affine, kept)), _neutral(write), write.combine, write.guard)
+    can_wait = write.guard.indices.issubset(kept) and _needs_no_guard(body, write)
+    first, later = (build.TRUE, write.guard) if can_wait else (write.guard, build.TRUE)
+    inner = Write(tuple(map(affine, kept)), _neutral(write), write.combine, first)
     total = dense_body(compact, axes, body, inner, definitions)
     assert total is not None
     moved = dict(zip(kept, map(affine, box(compact))))
-    subscripts = [to_affine(substitute(each, moved)) for each in write.subscripts]
-    positions = map(affine, box(shape))
-    solution = solve(box(compact), list(map(Equation, subscripts, positions, shape)), len(shape))
-    value = build.load(definitions.tabulate(compact, total, ".total"), list(solution.values.values()))
-    return _placed(replace(write, guard=build.TRUE), shape, solution, value)
+    subscripts = tuple(to_affine(substitute(each, moved)) for each in write.subscripts)
+    value = build.load(definitions.tabulate(compact, total, ".total"), box(compact))
+    outer = replace(write, subscripts=subscripts, guard=substitute(later, moved))
+    return dense_body(shape, box(compact), value, outer, definitions)
+
+
+def _needs_no_guard(body: Expr, write: Write) -> bool:
+    """Whether the guard depends on indices alone, and the body may be evaluated where it fails."""
+    return not loads(write.guard) and (write.guard is build.TRUE or all(map(is_in_range, loads(body))))
 
 
 def _is_contraction(body: Expr, write: Write) -> bool:
     """Whether it sums a product whose two factors each have an index of their own, and need no guard."""
     match body:
-        case Apply("mul", (a, b)) if write.combine == "add" and not loads(write.guard):
-            is_safe = write.guard is build.TRUE or all(map(is_in_range, loads(body)))
-            return is_safe and not (a.indices <= b.indices or b.indices <= a.indices)
+        case Apply("mul", (a, b)) if write.combine == "add" and _needs_no_guard(body, write):
+            return not (a.indices <= b.indices or b.indices <= a.indices)
     return False
+
+
+def _is_ragged_product(body: Expr, write: Write, addressed: frozenset[Index], size: int) -> bool:
+    """Whether it is a matrix product in a window whose phases have unequal numbers of taps.
+
+    Both factors would need padding, so the product is better taken first, if its result isn't too large.
+    """
+    windows = [each for each in write.subscripts if _stride(each) > 1]
+    is_ragged = any(min(index.extent for index in each.indices) % _stride(each) for each in windows)
+    is_small = math.prod(index.extent for index in addressed) <= _MAX_WASTE * size
+    return is_ragged and is_small and _is_contraction(body, write) and not body.indices <= addressed
 
 
 def _fold(body: Expr, write: Write, guard: Expr, solution: Solution) -> Expr:
@@ -123,18 +141,23 @@ def _fold(body: Expr, write: Write, guard: Expr, solution: Solution) -> Expr:
 
 
 def _guarded_factors(body: Expr, write: Write, guard: Expr, solution: Solution) -> Expr | None:
-    """where(p and q, a * b, 0) -> where(p, a, 0) * where(q, b, 0), which pads each operand with zeros."""
-    factors = [substitute(each, solution.values) for each in body.operands]
-    tests = [[solution.range_of(i) for i in solution.values if i in each.indices] for each in body.operands]
-    others = [solution.range_of(index) for index in solution.values if index not in body.indices]
-    for condition in conjuncts(
-        build.all_of([*solution.conditions, *others, substitute(guard, solution.values)])
-    ):
-        home = next((own for own, each in zip(tests, factors) if condition.indices <= each.indices), None)
-        if home is None:
-            return None
-        home.append(condition)
-    return build.apply("mul", *(_only_if(own, each, _neutral(write)) for own, each in zip(tests, factors)))
+    """where(p, a * b, 0) -> where(p, a, 0) * b, which pads an operand as a convolution pads its image.
+
+    An infinity or a NaN in b then meets those zeros. So this is only for a matrix product, which needs the
+    plain product to be fast, and only if one factor takes every condition.
+    """
+    a, b = factors = [substitute(each, solution.values) for each in body.operands]
+    if not all(one.indices.difference(other.indices, solution.free) for one, other in ((a, b), (b, a))):
+        return None
+    conditions = conjuncts(build.all_of([solution.guard, substitute(guard, solution.values)]))
+    tests = [[each for each in conditions if each.indices <= factor.indices] for factor in factors]
+    ranges = [[solution.range_of(i) for i in solution.values if i in each.indices] for each in body.operands]
+    if conditions not in tests:
+        return None
+    padded = (
+        _only_if([*own, *more], each, _neutral(write)) for own, more, each in zip(ranges, tests, factors)
+    )
+    return build.apply("mul", *padded)
 
 
 def _stride(subscript: Affine) -> int:

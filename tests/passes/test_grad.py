@@ -158,10 +158,9 @@ def test_both_gradients_of_a_strided_convolution_are_contractions():
     program = pm.to_program(pm.grad(graph, "loss", ["x", "w"])).program
     backward = [each for each in program.statements if ".grad" in each.out.name]
     assert not any(each.write for each in backward)
-    assert max(each.out.size for each in backward) < 1.2 * math.prod(x.dims)
-    sums = [each for each in backward if isinstance(each.body, Reduce)]
-    assert [each.body.body.op for each in sums] == ["mul", "mul"]
-    assert all(each.points < 2.1 * math.prod(y.dims) * 8 * 9 for each in sums)
+    assert max(each.out.size for each in backward) <= 9 / 4 * math.prod(x.dims)
+    sums = [each for each in backward if isinstance(each.body, Reduce) and each.body.body.op == "mul"]
+    assert [each.points for each in sums] == [math.prod(y.dims) * 8 * 9] * 2
 
 
 def test_repeated_lookups_add_up():

@@ -23,16 +23,24 @@ from pmlang.passes.simplify.invert_writes import invert_writes
 from pmlang.reference import run_statements
 
 
-def inverted(shape, axes, body, write):
-    """The dense program, once it has given the Write's own values."""
+def both_forms(shape, axes, body, write, spoilt=None):
+    """The dense program, its values and the Write's own. The array `spoilt` has some that aren't finite."""
     statement = Statement(Tensor("out", tuple(shape), FLOAT64), axes, body, write)
     program = Program(
         "write", dict.fromkeys(statement.reads, Role.DATA), (statement,), {"out": statement.out}
     )
     rng = np.random.default_rng(0)
-    feeds = {tensor.name: rng.uniform(0.5, 1.5, tensor.shape) for tensor in program.inputs}
+    feeds = {tensor.name: np.array(rng.uniform(0.5, 1.5, tensor.shape)) for tensor in program.inputs}
+    if spoilt:
+        feeds[spoilt].flat[[0, -1]] = np.inf, rng.choice([-np.inf, np.nan])
     dense = verify(invert_writes(verify(program)))
-    np.testing.assert_allclose(run_statements(dense, feeds)["out"], run_statements(program, feeds)["out"])
+    return dense, run_statements(dense, feeds)["out"], run_statements(program, feeds)["out"]
+
+
+def inverted(*case, spoilt=None):
+    """The dense program, once it has given the Write's own values."""
+    dense, ours, written = both_forms(*case, spoilt)
+    np.testing.assert_allclose(ours, written)
     return dense
 
 
@@ -76,6 +84,25 @@ def test_any_quasi_affine_write_keeps_its_values(case):
     inverted(*case)
 
 
+@settings(max_examples=300)
+@given(writes())
+def test_only_one_factor_of_a_matrix_product_can_spread_an_infinity(case):
+    _, _, body, write = case
+    addressed = frozenset().union(*(each.indices for each in write.subscripts))
+    spreading = [name for name in "ab" if not np.allclose(*both_forms(*case, name)[1:], equal_nan=True)]
+    a, b = (each.indices & addressed for each in body.operands)
+    assert len(spreading) <= bool(write.combine == "add" and a - b and b - a)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("spoilt", "ab")
+def test_an_infinity_in_a_convolution_of_vectors_stays_in_its_window(stride, spoilt):
+    i, k = axes = box((20, 3))
+    write = Write((affine(i) * stride + affine(k),), build.constant(0, FLOAT64), "add")
+    body = build.apply("mul", operand("a", [i]), operand("b", [k]))
+    assert not inverted([20 * stride + 2], axes, body, write, spoilt=spoilt).statements[-1].write
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
 def test_a_reshape_becomes_a_view(order):
     axes = box((4, 15))
@@ -94,9 +121,8 @@ def test_a_transposed_convolution_is_a_contraction_with_no_work_on_the_gaps(taps
     subscripts, shape = (affine(n), affine(c), affine(p) * stride + affine(k) - padding), (2, 3, width)
     body = build.apply("mul", operand("dy", (n, f, p)), operand("w", (f, c, k)))
     write = Write(subscripts, build.constant(0, FLOAT64), "add", inside(subscripts, shape))
-    (total,) = [
-        each for each in inverted(shape, axes, body, write).statements if isinstance(each.body, Reduce)
-    ]
+    sums = inverted(shape, axes, body, write, spoilt="dy").statements
+    total = max(sums, key=lambda each: each.points)
     assert isinstance(total.body.body, Apply) and total.body.body.op == "mul"
     assert all(each.is_linear for load in total.loads for each in load.subscripts)
-    assert total.points <= 1.5 * np.prod([index.extent for index in axes])
+    assert total.points <= 1.2 * np.prod([index.extent for index in axes])
