@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import os
 import threading
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,6 +35,8 @@ from pmlang.progress import working
 
 # Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
 MAX_SPECIALISATIONS = 64
+
+_LIVING: weakref.WeakSet[Executable] = weakref.WeakSet()
 
 
 def compile(
@@ -82,13 +86,14 @@ class Executable:
         self._snapshot = Snapshot(graph)
         self._outputs = default_outputs(graph) if outputs is None else list(outputs)
         self._shapes, self._dtype, self._tune, self._devices = dict(shapes or {}), dtype, tune, devices
-        self._lock = threading.RLock()
-        self._state = State(self._snapshot, self._lock)
+        self._state = State(self._snapshot)
+        self._lock = self._state.lock
         self._unfolded: set[str] = set()  # the weights that nothing may be computed ahead from
         self._state_of_key: dict[Any, str | None] = {}
         self._static: dict[Hashable, tuple[Any, ...]] = {}
         self._specialisations: dict[Hashable, Specialisation] = {}
         self._latest: Specialisation | None = None
+        _LIVING.add(self)
 
     def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         """Run, wait, and return the outputs as NumPy arrays."""
@@ -259,3 +264,13 @@ class Executable:
 
     def _values(self, chosen: Specialisation, given: Mapping[Any, Any]) -> dict[str, Feed]:
         return chosen.values(given, self._state)
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the thread that may have been holding one."""
+    for each in _LIVING:
+        each._lock = each.state.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

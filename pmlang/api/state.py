@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -22,8 +23,9 @@ from pmlang.lang.variables import state
 class State(Mapping[str, Array]):
     """The current value of each state, read from the device on request. Assigning replaces one."""
 
-    def __init__(self, snapshot: Snapshot, lock: AbstractContextManager[Any]) -> None:
-        self._snapshot, self._lock = snapshot, lock
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.lock = threading.RLock()  # held throughout a call
         self.held: dict[str, Any] = {}  # those that were fed or written; the rest have their init_value
         self.held_types: dict[str, Hashable] = {}
         self.weights_version = 0  # changes when a state that the graph never writes is replaced
@@ -56,7 +58,7 @@ class State(Mapping[str, Array]):
             raise
 
     def __getitem__(self, name: str) -> Array:
-        with self._lock:
+        with self.lock:
             value = self.held.get(name, self._snapshot.defaults.get(self._variable(name)))
         if value is None:
             raise UnknownNameError(
@@ -66,7 +68,7 @@ class State(Mapping[str, Array]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._variable(name)
-        with self._lock:
+        with self.lock:
             self.replace({name: as_feed(value, name)})
 
     def _variable(self, name: str) -> state:

@@ -1,5 +1,8 @@
 import gc
 import json
+import os
+import signal
+import threading
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -264,3 +267,28 @@ def test_whole_numbers_may_be_fed_in_place_of_fractional_defaults(target):
 def test_a_target_in_the_place_of_the_outputs_is_refused():
     with pytest.raises(KeyError, match="write target='cpu'"):
         pm.compile(pm.models.lenet(), "cpu")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_another_thread_s_call_can_call():
+    with pm.Node(name="double") as graph:
+        pm.output("y").write(2 * pm.input("x", shape=2))
+    double, inside, forked = pm.compile(graph, target="reference"), threading.Event(), threading.Event()
+
+    class SlowFeed:
+        def __array__(self, dtype=None, copy=None):
+            inside.set()
+            forked.wait()
+            return np.ones(2)
+
+    (caller := threading.Thread(target=lambda: double(x=SlowFeed()))).start()
+    inside.wait()
+    if not (child := os.fork()):
+        try:
+            signal.alarm(30)
+            os._exit(int(double(x=np.ones(2))["y"].sum()))
+        finally:
+            os._exit(1)
+    forked.set()
+    caller.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
