@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, ShapeError
+from pmlang.errors import MissingValueError, ShapeError
 from pmlang.ir.dtypes import is_python_number
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
@@ -18,6 +18,16 @@ from pmlang.lang.node import Node, is_concrete, map_nodes, nodes_in
 from pmlang.lang.structure import reachable
 from pmlang.lang.transformations import Transformation
 from pmlang.lang.variables import parameter, placeholder, write
+
+
+@contextmanager
+def needing_sizes() -> Iterator[None]:
+    """Say why a value is needed, if one is missing."""
+    try:
+        yield
+    except MissingValueError as error:
+        message = f"{error.message}: a size depends on it, so give it with the shapes, as to NormalizeGraph"
+        raise MissingValueError(message, error.at) from None
 
 
 def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
@@ -32,21 +42,17 @@ def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
             node.kwargs["default"] = value
         elif isinstance(value, ArraySpec) or np.ndim(value):
             node.set_shape(sizes.fed_shape(node, value), override=True)
-    try:
+    with needing_sizes():
         for node in nodes:
             for size in _sizes_of(node):
                 sizes.size(size)
             for operand in _index_settings(node):
                 sizes.whole_setting(operand)
-    except FeedError as error:
-        raise ShapeError(
-            f"{error.message}: a size depends on it, so give it to NormalizeGraph", error.at
-        ) from None
     known = {node: sizes.actual(value) for node, value in list(sizes.values.items())}
     for node, value in known.items():
         if isinstance(node, placeholder) and not isinstance(node.latest, write):
             node.kwargs["fixed"] = value
-    _substitute(graph, nodes, known)
+    _substitute(nodes, known, _as_numbers(graph, known))
 
 
 def _as_described(variable: Node, value: Any) -> Any:
@@ -65,47 +71,50 @@ def _as_described(variable: Node, value: Any) -> Any:
 def _sizes_of(node: Node) -> Iterator[Node]:
     if isinstance(node, index | Transformation):
         yield from nodes_in([node.kwargs, node.args if isinstance(node, index) else ()])
-    yield from nodes_in(node._shape)
+    if node._shape:
+        yield from nodes_in(node._shape)
 
 
 def _index_settings(node: Node) -> list[Node]:
-    operands = (
-        node.args
-        if isinstance(node, index_op)
-        else node.args[1]
-        if isinstance(node, var_index | write)
-        else ()
-    )
+    """The scalars in index arithmetic or among subscripts, such as a stride."""
+    if not isinstance(node, index_op | var_index | write):
+        return []
+    operands = node.args if isinstance(node, index_op) else node.args[1]
     return [each for each in nodes_in(operands) if not each.domain]
 
 
-def _substitute(graph: Node, nodes: list[Node], known: dict[Node, Any]) -> None:
-    """Sizes become ints. As operands only Python numbers do, since NumPy's have a type and a shape."""
-    numbers = {node: value for node, value in known.items() if is_python_number(value)}
+def _as_numbers(graph: Node, known: dict[Node, Any]) -> dict[Node, Any]:
+    """The sizes that may replace their nodes as operands, and unnamed arithmetic on them.
 
+    Only Python's numbers may, since NumPy's have a type and a shape.
+    """
+    numbers = {node: value for node, value in known.items() if is_python_number(value)}
+    for node in descendants(graph) if numbers else ():
+        if isinstance(node, func_op) and node.is_operator and node not in numbers and not node.is_named:
+            operands = map_nodes(lambda each: numbers.get(each, each), node.args)
+            if nodes_in(node.args) and all(map(is_python_number, operands)):
+                with suppress(ArithmeticError, TypeError, ValueError):  # it fails again if it is ever needed
+                    numbers[node] = OPERATORS[node.op_name](*operands)
+    return numbers
+
+
+def _substitute(nodes: list[Node], known: dict[Node, Any], numbers: dict[Node, Any]) -> None:
     def number(node: Node) -> Any:
         return numbers.get(node, node)
 
     def size(node: Node) -> int:
         return as_size(known[node], node.name)
 
-    for node in descendants(graph):  # arithmetic on sizes that only serves as a value
-        if isinstance(node, func_op) and node.is_operator and node not in numbers and not node.is_named:
-            operands = map_nodes(number, node.args)
-            if nodes_in(node.args) and all(map(is_python_number, operands)):
-                with suppress(ArithmeticError, TypeError, ValueError):  # it fails again if it is ever needed
-                    numbers[node] = OPERATORS[node.op_name](*operands)
     for node in nodes:
-        is_sized = isinstance(node, index | Transformation)
         if node._shape:
             node._shape = map_nodes(size, node._shape)
             if any(each < 0 for each in node._shape):
                 raise ShapeError(f"the shape of '{node.name}' comes out as {node._shape}", node.source)
-        node.args = map_nodes(size if isinstance(node, index) else number, node.args)
-        node.kwargs = map_nodes(size if is_sized else number, node.kwargs)
+        if known:
+            node.args = map_nodes(size if isinstance(node, index) else number, node.args)
+            node.kwargs = map_nodes(size if isinstance(node, index | Transformation) else number, node.kwargs)
         if node._children is not None and not node._children.is_view:
             for name, child in list(node.nodes.items()):
-                if isinstance(child, index | index_op) or (
-                    child in numbers and not isinstance(child, placeholder)
-                ):
+                is_size = child in numbers and not isinstance(child, placeholder)
+                if is_size or isinstance(child, index | index_op):
                     del node.nodes[name]

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from pmlang.ir import (
     Apply,
     Program,
-    Reduce,
     Role,
     Statement,
     Tensor,

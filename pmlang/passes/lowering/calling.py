@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, ShapeError, SubscriptError, UnknownNameError
+from pmlang.errors import FeedError, MissingValueError, ShapeError, SubscriptError, UnknownNameError
 from pmlang.ir.dtypes import Array, is_numeric, is_python_number
-from pmlang.ir.scalar_names import array_of, position_in, split_name
 from pmlang.ir.scalars import CODES, LEAVES, Variable, as_array
 from pmlang.lang import feeds
 from pmlang.lang.calling import as_request
-from pmlang.lang.node import Node
-from pmlang.passes.lowering.graph import LoweredGraph, WholeNode
+from pmlang.passes.lowering.graph import LoweredGraph
 from pmlang.passes.lowering.rows import known
+from pmlang.passes.lowering.whole_nodes import WholeNode
 from pmlang.reference.scalars import ScalarRun, Values
 
 
@@ -24,8 +23,8 @@ def run(
     graph: LoweredGraph, fetches: Any, context: Mapping[Any, Any] | None, named: Mapping[str, Any]
 ) -> Any:
     keys, is_bare = as_request(fetches, context)
-    names = [name_of(graph, key) for key in keys]
-    results = _Call(graph, by_name(graph, context or {}, named)).fetch(names)
+    names = [graph.name_of(key) for key in keys]
+    results = _Call(graph, graph.feeds_by_name(context or {}, named)).fetch(names)
     return results[0] if is_bare else tuple(results)
 
 
@@ -33,37 +32,6 @@ def row_values(graph: LoweredGraph, names: Sequence[str], given: Mapping[str, An
     """The values of rows. Unlike a fetch, a variable's element gives what was fed, not what was written."""
     call = _Call(graph, given)
     return call.read_each(np.array([graph.row_names.row(name) for name in names], np.int32))
-
-
-def name_of(graph: LoweredGraph, key: object) -> str:
-    if isinstance(key, str):
-        return key
-    if not isinstance(key, Node):
-        raise FeedError(f"expected a node or its name, not {key!r}")
-    if key.graph is not graph:
-        raise feeds.ForeignNodeError(f"the node '{key.name}' doesn't belong to the graph '{graph.name}'")
-    return key.name
-
-
-def by_name(graph: LoweredGraph, *contexts: Mapping[Any, Any]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    for context in contexts:
-        for key, value in context.items():
-            if (name := name_of(graph, key)) in given:
-                raise FeedError(f"'{name}' is given a value twice")
-            given[name] = value
-    return given
-
-
-def element_of(graph: LoweredGraph, name: str) -> tuple[str, int] | None:
-    """The array and the position in it that a name such as "s/s(1,)" stands for."""
-    parts = split_name(name)
-    path = array_of(parts[0]) if parts and not parts[2] else None
-    array = graph._table.arrays.get(path or "")
-    if parts is None or path is None or array is None or not array.has_coordinates:
-        return None
-    position = position_in(array.shape, parts[1])
-    return None if position is None else (path, position)
 
 
 def _as_values(value: Any, name: str, variable: Variable | None) -> Values:
@@ -75,6 +43,10 @@ def _as_values(value: Any, name: str, variable: Variable | None) -> Values:
     if not is_numeric(array.dtype):
         raise FeedError(f"'{name}' takes numbers, and is given {array.dtype} values")
     return Values(array)
+
+
+def _missing(name: str) -> MissingValueError:
+    return MissingValueError(f"'{name}' needs a value, and none is given")
 
 
 class _Call:
@@ -123,7 +95,7 @@ class _Call:
                 continue
             if np.size(value) != 1:
                 raise ShapeError(f"'{name}' is one number, and is given an array of shape {np.shape(value)}")
-            element = element_of(self.graph, name) if self.table.opcodes[row] < len(LEAVES) else None
+            element = self.graph.element_of(name) if self.table.opcodes[row] < len(LEAVES) else None
             if element is not None and element[0] in self.given:
                 raise FeedError(f"'{name}' is given a value twice: by itself, and in '{element[0]}'")
             rows, values = groups.setdefault(
@@ -164,7 +136,7 @@ class _Call:
         row = self.graph.row_names.row(name)
         if name in self.table.arrays or name in self.table.variables:
             return None
-        element = element_of(self.graph, name)
+        element = self.graph.element_of(name)
         if element is None or (row is not None and self.table.opcodes[row] >= CODES["result"]):
             return row
         return int(self.table.arrays[element[0]].references[element[1]])
@@ -180,7 +152,7 @@ class _Call:
         if self.table.opcodes[row] == CODES["result"]:
             raise next(iter(self.failures.values()))
         if self.table.opcodes[row] != CODES["check"]:
-            raise FeedError(f"'{name}' needs a value, and none is given")
+            raise _missing(name)
         position, extent = self.scalars.read_each(self.table.operands[:2, row])
         raise SubscriptError(
             f"the subscript at '{name}' reaches position {position} on an axis of size {extent}"
@@ -192,18 +164,16 @@ class _Call:
 
     def _whole(self, name: str) -> Any:
         origin = self.graph.origin
-        for node in self.graph.whole_nodes:  # a variable stands for its last version
-            for holder, path, _ in node.results:
-                if origin is not None and name in origin.nodes and origin.nodes[name].latest is holder:
-                    name = path
-        if not any(name == path for node in self.graph.whole_nodes for _, path, _ in node.results):
-            if name not in self.table.variables:
-                raise self._unknown(name)
-        else:
+        paths = {each.holder: each.path for node in self.graph.whole_nodes for each in node.results}
+        if origin is not None and name in origin.nodes:  # a variable stands for its last version
+            name = paths.get(origin.nodes[name].latest, name)
+        if name in paths.values():
             while self.waiting and name not in self.whole and name not in self.failures:
                 self._run_whole(self.waiting.pop())
+        elif name not in self.table.variables:
+            raise self._unknown(name)
         if name not in self.whole:
-            raise self.failures.get(name, FeedError(f"'{name}' needs a value, and none is given"))
+            raise self.failures.get(name, _missing(name))
         return self.whole[name]
 
     def _run_whole(self, node: WholeNode) -> None:
@@ -212,15 +182,15 @@ class _Call:
             operands = {}
             for holder, path, shape, references in node.operands:
                 if references is None and path not in self.whole:
-                    raise self.failures.get(path, FeedError(f"'{path}' needs a value, and none is given"))
+                    raise self.failures.get(path, _missing(path))
                 if references is None:
                     operands[holder] = self.whole[path]
                 else:
                     array, weak = self._read(as_array(references))
                     operands[holder] = array.item() if weak and not shape else array.reshape(shape)
-            results = self.graph.origin.run([holder for holder, _, _ in node.results], operands)
+            results = self.graph.origin.run([each.holder for each in node.results], operands)
         except FeedError as error:  # it matters only if something needs this node
-            self.failures |= {path: error for _, path, _ in node.results}
+            self.failures |= {each.path: error for each in node.results}
             return
         for (_, path, rows), value in zip(node.results, results):
             self.whole[path] = value

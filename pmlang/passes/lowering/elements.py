@@ -19,7 +19,7 @@ from pmlang.passes.lowering.lower import lower
 MAX_ELEMENT_NODES = 2_000_000
 
 
-class Elements:
+class SharedLowering:
     """The lowering that one normalized graph's arrays share, made on first use."""
 
     def __init__(self, graph: Node) -> None:
@@ -58,7 +58,7 @@ class ElementNodes(Children):
 
     is_view = True
 
-    def __init__(self, owner: Node, elements: Elements) -> None:
+    def __init__(self, owner: Node, elements: SharedLowering) -> None:
         self._owner, self._elements = owner, elements
 
     @cached_property
@@ -104,11 +104,11 @@ class ElementNodes(Children):
         return self._elements.lowered.nodes.name_of(node) if self._elements.exist else None
 
 
-def attach_elements(graph: Node) -> Elements | None:
+def attach_elements(graph: Node) -> SharedLowering | None:
     """Give each array of a normalized graph its scalar children, unless it was made without."""
     if not graph.kwargs.get("populated"):
         return None
-    elements = Elements(graph)
+    elements = SharedLowering(graph)
     for node in descendants(graph):
         if type(node) is not Node and not isinstance(node, Template):
             node._children = ElementNodes(node, elements)

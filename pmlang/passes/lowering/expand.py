@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -52,15 +53,13 @@ class Naming:
 
 def estimate_rows(statement: Statement) -> int:
     """About how many rows a statement takes."""
-    rows = statement.points * (
-        5 if isinstance(statement.body, Reduce) and statement.body.op in SEARCHES else 1
-    )
-    if (
-        isinstance(statement.body, Apply)
-        and statement.body.op == "where"
-        and not has_loads(statement.body.operands[0])
-    ):
-        rows = 0  # a choice that the indices settle, such as padding
+    match statement.body:
+        case Reduce(op) if op in SEARCHES:
+            rows = 5 * statement.points
+        case Apply("where", (condition, _, _)) if not has_loads(condition):
+            rows = 0  # a choice that the indices settle, such as padding
+        case _:
+            rows = statement.points
     for expr in postorder(*statement.expressions) if statement.body.depth > 3 or statement.write else ():
         points = math.prod(index.extent for index in expr.indices)
         if isinstance(expr, Load) and expr.can_fail:
@@ -103,45 +102,45 @@ class Expansion:
     ):
         self._statement, self._naming, self._tensors, self._rows = statement, naming, tensors, rows
         self._shape = tuple(index.extent for index in statement.loops)
-        self._block = Block([range(extent) for extent in self._shape], {})
         self._done: dict[tuple[Expr, int], tuple[Operand, Array | None]] = {}
         self._steps = 0
 
-    def result(self, previous: Array | None = None) -> Operand:
-        """The statement's tensor. With `previous`, it is a variable's new version, and has write rows."""
+    @np.errstate(all="ignore")
+    def result(self) -> Operand:
+        """The statement's tensor."""
         statement = self._statement
-        if statement.write is None and statement.out.size == 0:
+        if statement.write:
+            return self._scatter(statement.body, statement.write)[0]
+        if statement.out.size == 0:
             return np.zeros(statement.out.shape, np.int32)
-        body = statement.body
-        declared = (
-            body.dtype if previous is not None and isinstance(body, Apply) and body.op == "cast" else OPEN
-        )
+        return self._dense(statement.body, is_named=True)
+
+    @np.errstate(all="ignore")
+    def new_version(self, previous: Array) -> Array:
+        """The tensor of a statement that writes to a variable, with a row for each element that it writes."""
+        out, body, write = self._statement.out, self._statement.body, self._statement.write
+        if write is None and out.size == 0:
+            return np.zeros(out.shape, np.int32)
+        declared = body.dtype if isinstance(body, Apply) and body.op == "cast" else OPEN
         body = body if declared == OPEN else body.operands[0]
-        with np.errstate(all="ignore"):
-            if statement.write is None:
-                elements = self._dense(body, is_named=previous is None)
-                positions: Array | slice = slice(None)
-            else:
-                elements, positions = self._scatter(body, statement.write)
-        if previous is None:
-            return elements
-        flat = self._rows.references(elements).flatten()
+        elements, positions = self._scatter(body, write) if write else (self._dense(body, False), slice(None))
+        flat = self._rows.references(elements).reshape(-1)
         columns = [flat[positions], previous.reshape(-1)[positions]]
         columns += [] if declared == OPEN else [self._rows.references(known(np.zeros(1, declared)))]
         firsts = range(flat.size) if isinstance(positions, slice) else compact(positions)
-        name = replace(self._naming.own(statement.out.shape), firsts=firsts)
-        flat = flat.copy()
-        flat[positions] = self._rows.append("write" if declared == OPEN else "write_as", columns, name)
-        return flat.reshape(statement.out.shape)
+        name = replace(self._naming.own(out.shape), firsts=firsts)
+        version = flat.copy()
+        version[positions] = self._rows.append("write" if declared == OPEN else "write_as", columns, name)
+        return version.reshape(out.shape)
 
     def _dense(self, body: Expr, is_named: bool) -> Operand:
         shape = self._shape[: len(self._statement.axes)]
         if isinstance(body, Reduce):
             return self._reduce(body, shape)
-        value = (
-            self._apply(body, None, self._naming.own(shape)) if is_named and isinstance(body, Apply) else None
-        )
-        value = self._value(body, None) if value is None else value
+        if is_named and isinstance(body, Apply):
+            value = self._apply(body, None, self._naming.own(shape))
+        else:
+            value = self._value(body, None)
         return value if _array(value).shape == shape else _like(value, np.broadcast_to(_array(value), shape))
 
     def _step(self, opcode: str, operands: Sequence[Operand], needed: Array | None = None) -> Operand:
@@ -254,6 +253,10 @@ class Expansion:
             candidates = trees.select(self._row_step, self._rows.references(candidates), selector)
         return candidates
 
+    @cached_property
+    def _block(self) -> Block:
+        return Block([range(extent) for extent in self._shape], {})
+
     @property
     def _own_subscripts(self) -> tuple[Affine, ...]:
         return tuple(map(affine, self._statement.loops))
@@ -296,13 +299,7 @@ class Expansion:
         else:
             values = self._rows.references(self._value(body, needed))
         positions, selectors = self._positions(write.subscripts, out.shape, needed)
-        extra = (1,) * len(selectors)
-        hits = None if isinstance(guard, Values) else guard.reshape(guard.shape + extra)
-        for number, selector in enumerate(selectors):
-            axis = len(self._shape) + number
-            candidates = np.arange(positions.shape[axis]).reshape(-1, *extra[number + 1 :])
-            hit = self._row_step("eq", [selector, known(candidates)])
-            hits = hit if hits is None else self._row_step("where", [hits, hit, known(False)])
+        extra, hits = (1,) * len(selectors), self._hits(guard, positions, selectors)
         loops = self._shape[:rank] + (1,) * (len(self._shape) - rank)
         box = loops + positions.shape[len(self._shape) :]
         chosen = np.flatnonzero(
@@ -318,6 +315,17 @@ class Expansion:
         else:
             trees.overwrite(self._row_step, elements, targets, values, hits)
         return elements.reshape(out.shape), np.unique(targets)
+
+    def _hits(self, guard: Operand, positions: Array, selectors: list[Array]) -> Array | None:
+        """The rows that say whether a value lands on each position that it may reach, if the data decides."""
+        extra = (1,) * len(selectors)
+        hits = None if isinstance(guard, Values) else guard.reshape(guard.shape + extra)
+        for number, selector in enumerate(selectors):
+            axis = len(self._shape) + number
+            candidates = np.arange(positions.shape[axis]).reshape(-1, *extra[number + 1 :])
+            hit = self._row_step("eq", [selector, known(candidates)])
+            hits = hit if hits is None else self._row_step("where", [hits, hit, known(False)])
+        return hits
 
 
 def _first_seen(terms: Array) -> Array:

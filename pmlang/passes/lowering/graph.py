@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from pmlang.ir.scalar_names import RowNames
-from pmlang.ir.scalars import OPCODES, References, Scalars
+from pmlang.errors import FeedError
+from pmlang.ir.scalar_names import RowNames, array_of, position_in, split_name
+from pmlang.ir.scalars import OPCODES, Scalars
+from pmlang.lang.feeds import ForeignNodeError
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached
 from pmlang.lang.variables import placeholder
 from pmlang.passes import lowering
+from pmlang.passes.lowering.whole_nodes import WholeNode
 
 
-class WholeNode(NamedTuple):
-    """A node of the origin that wasn't expanded. It runs once the rows before `position` have."""
-
-    node: Node
-    name: str
-    position: int
-    operands: list[tuple[Node, str, tuple[int, ...], References | None]]  # no references: held whole
-    results: list[tuple[Node, str, References]]
+def named_element(name: str) -> tuple[str, tuple[int, ...]] | None:
+    """The array and the coordinates that a name such as "s/s(1,)" spells."""
+    parts = split_name(name)
+    path = array_of(parts[0]) if parts and not parts[2] else None
+    return (path, parts[1]) if parts and path else None
 
 
 class LoweredGraph(Node):
@@ -35,7 +35,7 @@ class LoweredGraph(Node):
     """
 
     origin: Node | None = None
-    wholes: Sequence[tuple[Any, ...]] = ()
+    wholes: Sequence[tuple[Any, ...]] = ()  # `whole_nodes`, as they are stored
     annotations: Mapping[int, Mapping[str, Any]] = {}  # extra kwargs of some rows' nodes
 
     def __init__(self, table: Scalars, name: str, op_name: str, kwargs: Mapping[str, Any]) -> None:
@@ -55,7 +55,11 @@ class LoweredGraph(Node):
 
     @property
     def whole_nodes(self) -> list[WholeNode]:
-        return [WholeNode(*fields) for fields in self.wholes]
+        return list(map(WholeNode.from_plain, self.wholes))
+
+    @whole_nodes.setter
+    def whole_nodes(self, nodes: list[WholeNode]) -> None:
+        self.wholes = [each.as_plain() for each in nodes]
 
     @property
     def nodes(self) -> lowering.nodes.ScalarNodes:
@@ -68,6 +72,34 @@ class LoweredGraph(Node):
         """Bring the table up to date with any edits to the nodes."""
         if self._children is not None and self.nodes.is_edited():
             lowering.packing.repack(self)
+
+    def name_of(self, key: object) -> str:
+        """The name of a fetch or a feed, which may be given as its node."""
+        if isinstance(key, str):
+            return key
+        if not isinstance(key, Node):
+            raise FeedError(f"expected a node or its name, not {key!r}")
+        if key.graph is not self:
+            raise ForeignNodeError(f"the node '{key.name}' doesn't belong to the graph '{self.name}'")
+        return key.name
+
+    def feeds_by_name(self, *contexts: Mapping[Any, Any]) -> dict[str, Any]:
+        given: dict[str, Any] = {}
+        for context in contexts:
+            for key, value in context.items():
+                if (name := self.name_of(key)) in given:
+                    raise FeedError(f"'{name}' is given a value twice")
+                given[name] = value
+        return given
+
+    def element_of(self, name: str) -> tuple[str, int] | None:
+        """The array and the position in it that a name such as "s/s(1,)" stands for."""
+        path, coordinates = named_element(name) or ("", ())
+        array = self._table.arrays.get(path)
+        if not coordinates or array is None or not array.has_coordinates:
+            return None
+        position = position_in(array.shape, coordinates)
+        return None if position is None else (path, position)
 
     def whole_variables(self) -> dict[str, placeholder]:
         """The variables as arrays. They describe what can be fed, and are not among the nodes."""

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, ValuesView
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pmlang.errors import UnknownNameError
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.ir.scalars import ARITIES, LEAVES, OPCODES, Variable
+from pmlang.ir.scalars import ARITIES, CODES, LEAVES, OPCODES, Variable
 from pmlang.lang import functions, variables
 from pmlang.lang.children import Children
 from pmlang.lang.expressions import OPERATORS, Operation, func_op
 from pmlang.lang.node import Node, map_nodes
 from pmlang.lang.structure import canonical_text
-from pmlang.passes.lowering.calling import element_of
 from pmlang.passes.lowering.graph import LoweredGraph
 
 # The kwargs that follow from a row. Any others are annotations.
@@ -48,9 +47,7 @@ def bare_node(
 
 
 def operation_node(name: str, opcode: str, operands: list[Any], graph: Node) -> Node:
-    op = (
-        next(each.op_name for each in OPCODES if each.name == opcode) if opcode in ("sum", "prod") else opcode
-    )
+    op = OPCODES[CODES[opcode]].op_name if opcode in ("sum", "prod") else opcode
     if op == "cast":
         return bare_node(functions.cast, name, op, (operands[0],), graph, dtype=operands[1].dtype.name)
     kind = func_op if op in OPERATORS else vars(functions).get(op, Operation)
@@ -87,7 +84,7 @@ class ScalarNodes(Children):
         super().__init__(owner)
         self._graph, self._table = owner, owner._table
         self.made: dict[int, Node] = {}
-        self._snapshots: dict[Node, tuple[Any, ...]] = {}
+        self._snapshots: dict[Node, _Snapshot] = {}
         self.is_plain = False
         self.whole: dict[str, Node] = {}
         self._places: dict[str, int] = {}
@@ -142,7 +139,7 @@ class ScalarNodes(Children):
     def name_of(self, node: Node) -> str | None:
         if self.is_plain:
             return super().name_of(node)
-        return self._snapshots[node][0] if node in self._snapshots else None
+        return self._snapshots[node].name if node in self._snapshots else None
 
     def __setitem__(self, name: str, node: Node) -> None:
         self.become_plain()
@@ -167,12 +164,10 @@ class ScalarNodes(Children):
     def is_edited(self) -> bool:
         return self.is_plain or any(not _same(_snapshot(node), old) for node, old in self._snapshots.items())
 
-    def is_unchanged(self, node: Node, annotations: bool = True) -> bool:
-        """Whether a node is as it was made, or with `annotations` false, as it was but for those."""
+    def is_unchanged(self, node: Node) -> bool:
+        """Whether a node is as it was made, but for its annotations."""
         old = self._snapshots.get(node)
-        return old is not None and _same(
-            _snapshot(node)[: 5 if annotations else 4], old[: 5 if annotations else 4]
-        )
+        return old is not None and _same(_snapshot(node)._replace(annotations=old.annotations), old)
 
     def make_all(self) -> None:
         if len(self.made) < len(self._table):
@@ -212,7 +207,7 @@ class ScalarNodes(Children):
         if opcode == "result":
             return variable_node(name, Variable("output", (), range(0)), 0, self._graph)
         path, position = (
-            (name, 0) if name in self._table.variables else element_of(self._graph, name) or (name, 0)
+            (name, 0) if name in self._table.variables else self._graph.element_of(name) or (name, 0)
         )
         variable = self._table.variables.get(path, Variable(opcode, (), range(0)))
         return variable_node(name, variable, position, self._graph)
@@ -226,10 +221,18 @@ class ScalarNodes(Children):
         return node
 
 
-def _snapshot(node: Node) -> tuple[Any, ...]:
+class _Snapshot(NamedTuple):
+    name: str
+    op_name: str
+    args: list[Any]
+    own_kwargs: list[tuple[str, Any]]
+    annotations: list[tuple[str, Any]]
+
+
+def _snapshot(node: Node) -> _Snapshot:
     own = [(key, value) for key, value in node.kwargs.items() if key in OWN_KWARGS]
     others = [(key, value) for key, value in node.kwargs.items() if key not in OWN_KWARGS]
-    return node.name, node.op_name, list(node.args), own, others
+    return _Snapshot(node.name, node.op_name, list(node.args), own, others)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.errors import GraphError, LimitError, UnsupportedError
 from pmlang.ir.dtypes import Array, is_python_number
-from pmlang.ir.scalar_names import Segment, array_of, position_in, split_name
+from pmlang.ir.scalar_names import Segment, position_in
 from pmlang.ir.scalars import (
     ARITIES,
     CODES,
@@ -26,9 +26,10 @@ from pmlang.ir.scalars import (
 from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.variables import placeholder, write
-from pmlang.passes.lowering.graph import LoweredGraph
+from pmlang.passes.lowering.graph import LoweredGraph, named_element
 from pmlang.passes.lowering.nodes import OWN_KWARGS
 from pmlang.passes.lowering.rows import RowBuilder, known
+from pmlang.passes.lowering.whole_nodes import WholeNode
 
 _MAX_ABSENT_ELEMENTS = 1 << 20
 
@@ -52,9 +53,8 @@ class Packing:
     def reference(self, operand: Any, reader: Node | None = None) -> int:
         if isinstance(operand, Node):
             return self.rows[operand]
-        if not (
-            is_python_number(operand) or (np.size(operand) == 1 and np.asarray(operand).dtype.kind in "biuf")
-        ):
+        is_real = np.size(operand) == 1 and np.asarray(operand).dtype.kind in "biuf"
+        if not is_real and not is_python_number(operand):
             raise UnsupportedError(
                 f"'{reader and reader.name}' has the operand {operand!r}, which isn't a number"
             )
@@ -87,9 +87,8 @@ class Packing:
         groups: dict[str, list[tuple[tuple[int, ...], placeholder]]] = {}
         for node in self.rows:
             if isinstance(node, placeholder) and node not in self._results:
-                parts = split_name(node.name)
-                path = array_of(parts[0]) if parts and not parts[2] else None
-                groups.setdefault(path or node.name, []).append((parts[1] if parts and path else (), node))
+                path, coordinates = named_element(node.name) or (node.name, ())
+                groups.setdefault(path, []).append((coordinates, node))
         variables, values = {}, dict(arrays)
         for path, elements in groups.items():
             variables[path], values[path] = self._variable(path, elements, shapes.get(path))
@@ -151,13 +150,12 @@ def repack(graph: LoweredGraph) -> None:
     view.make_all()
     listed = list(view.values())
     for name, node in view.whole.items():
-        if view.name_of(node) is None or not view.is_unchanged(node, annotations=False):
+        if view.name_of(node) is None or not view.is_unchanged(node):
             raise UnsupportedError(f"'{name}' was kept whole by Lower; edit it before lowering")
     whole = set(view.whole.values())
     scalars = [node for node in listed if node not in whole]
     is_same_graph = len(scalars) == len(old) and all(
-        view.made[row] is node and view.is_unchanged(node, annotations=False)
-        for row, node in enumerate(scalars)
+        view.made[row] is node and view.is_unchanged(node) for row, node in enumerate(scalars)
     )
     results = [view.made[row] for row in np.flatnonzero(old.opcodes == CODES["result"]).tolist()]
     packing = Packing(scalars, results)
@@ -169,7 +167,7 @@ def repack(graph: LoweredGraph) -> None:
             for name, array in old.arrays.items()
             if name not in old.variables and (moved := moves.of(array.references)) is not None
         }
-        graph.wholes = [moves.whole(*each) for each in graph.whole_nodes]
+        graph.whole_nodes = list(map(moves.whole, graph.whole_nodes))
         table = packing.table({name: each.shape for name, each in old.variables.items()}, arrays)
         unexpanded = {name: each for name, each in old.variables.items() if not len(each.rows)}
         graph._table = replace(table, variables=unexpanded | dict(table.variables))
@@ -203,15 +201,10 @@ class _Moves:
             after[position] = self._packing.reference(self._old.constant(int(before[position])))
         return compact(after)
 
-    def whole(
-        self, node: Node, name: str, position: int, operands: list[Any], results: list[Any]
-    ) -> tuple[Any, ...]:
-        def moved(references: References | None, path: str) -> References | None:
-            after = None if references is None else self.of(references)
-            if after is None and references is not None:
-                raise GraphError(f"'{name}' uses '{path}', whose nodes were removed")
+    def whole(self, whole: WholeNode) -> WholeNode:
+        def move(references: References, path: str) -> References:
+            if (after := self.of(references)) is None:
+                raise GraphError(f"'{whole.name}' uses '{path}', whose nodes were removed")
             return after
 
-        operands = [(holder, path, shape, moved(rows, path)) for holder, path, shape, rows in operands]
-        results = [(holder, path, moved(rows, path)) for holder, path, rows in results]
-        return node, name, int(self._rows[:position].max(initial=-1)) + 1, operands, results
+        return whole.moved(int(self._rows[: whole.position].max(initial=-1)) + 1, move)

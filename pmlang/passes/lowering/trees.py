@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import INT64, Array
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.passes.lowering.rows import Operand, known
 
@@ -47,7 +47,9 @@ def accumulate(
 ) -> None:
     """Fold values into the elements at `targets`, which are in order, pair by pair."""
     if hits is not None:
-        values = step("where", [hits, values, known(identity(op, np.dtype(float)))])
+        # The type isn't known, and so neither is its least or greatest value. The element itself will do.
+        missed = elements[targets] if op in ("max", "min") else known(identity(op, INT64))
+        values = step("where", [hits, values, missed])
     while len(pairs := np.flatnonzero((targets[1:] == targets[:-1]) & (_ranks(targets)[:-1] % 2 == 0))):
         values[pairs] = step(op, [values[pairs], values[pairs + 1]])
         values, targets = np.delete(values, pairs + 1), np.delete(targets, pairs + 1)

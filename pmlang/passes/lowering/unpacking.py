@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import FeedError, LimitError, UnsupportedError
-from pmlang.ir.scalars import ARITIES, LEAVES, OPCODES, as_array
+from pmlang.ir.scalars import ARITIES, LEAVES, OPCODES, Scalars, as_array
 from pmlang.lang import variables
 from pmlang.lang.calling import as_request
 from pmlang.lang.expressions import var_index
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached, unlisted
-from pmlang.passes.lowering.calling import by_name, element_of, name_of
 from pmlang.passes.lowering.graph import LoweredGraph
 from pmlang.passes.lowering.nodes import operation_node, variable_node
 
@@ -30,18 +29,19 @@ def as_ordinary(graph: Node, outputs: Sequence[str | Node] | None = None) -> tup
     if not isinstance(graph, LoweredGraph):
         return graph, None if outputs is None else list(outputs)
     graph.pack()
-    names = [name_of(graph, each) for each in (graph.kwargs["outputs"] if outputs is None else outputs)]
+    names = [graph.name_of(each) for each in (graph.kwargs["outputs"] if outputs is None else outputs)]
     origin = None if graph.kwargs.get("edited") else graph.origin
-    is_enough = origin is not None and all(name in origin.nodes for name in names)
-    return origin if origin is not None and is_enough else _unpack(graph, names), names
+    if origin is not None and all(name in origin.nodes for name in names):
+        return origin, names
+    return _unpack(graph, names), names
 
 
 def whole_feeds(graph: LoweredGraph, *contexts: Mapping[Any, Any]) -> dict[str, Any]:
     """Feeds by name, with the elements of each variable put together as its array."""
-    feeds, variables_of = by_name(graph, *contexts), graph.table.variables
+    feeds, variables_of = graph.feeds_by_name(*contexts), graph.table.variables
     elements: dict[str, dict[int, Any]] = {}
     for name in list(feeds):
-        if (element := element_of(graph, name)) is not None and element[0] in variables_of:
+        if (element := graph.element_of(name)) is not None and element[0] in variables_of:
             elements.setdefault(element[0], {})[element[1]] = feeds.pop(name)
     for name, values in elements.items():
         shape = variables_of[name].shape
@@ -61,7 +61,7 @@ def call_as_nodes(
     named: Mapping[str, Any],
 ) -> Any:
     keys, is_bare = as_request(fetches, context)
-    names = [name_of(graph, key) for key in keys]
+    names = [graph.name_of(key) for key in keys]
     results = _unpack(graph, names).run(names, whole_feeds(graph, context or {}, named), callback=callback)
     return results[0] if is_bare else results
 
@@ -77,14 +77,7 @@ def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
             " compiled or watched one by one; call it instead, or use the graph as it was before lowering"
         )
     with detached(), Node(name=graph.name, outputs=list(fetched)) as ordinary:
-        made: dict[int, Any] = {}
-        for name, variable in table.variables.items():
-            whole = ordinary.nodes[name] = variable_node(name, variable, None, ordinary)
-            for position, row in enumerate(as_array(variable.rows).tolist()):
-                with unlisted():
-                    made[row] = (
-                        var_index(whole, np.unravel_index(position, whole.dims)) if whole.dims else whole
-                    )
+        made = _declare_variables(table, ordinary)
 
         def value(reference: int) -> Any:
             return made[reference] if reference >= 0 else table.constant(reference)
@@ -96,7 +89,7 @@ def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
                 made[row] = _operation(name, OPCODES[code].name, operands, ordinary)
                 ordinary.nodes[name] = made[row]
         for name in fetched:
-            if (element := element_of(graph, name)) is not None and name not in ordinary.nodes:
+            if (element := graph.element_of(name)) is not None and name not in ordinary.nodes:
                 last = value(table.arrays[element[0]].references[element[1]])
                 ordinary.nodes[name] = operation_node(name, "pos", [last], ordinary)
         for name, array in table.arrays.items():
@@ -105,6 +98,19 @@ def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
                 elements = [value(each) for each in as_array(array.references).tolist()]
                 _assemble(ordinary.nodes.get(name) or variables.output(name), array.shape, elements)
     return ordinary
+
+
+def _declare_variables(table: Scalars, graph: Node) -> dict[int, Node]:
+    """Add whole variables to the open graph, and give the element that each of their rows stands for."""
+    elements: dict[int, Node] = {}
+    for name, variable in table.variables.items():
+        whole = graph.nodes[name] = variable_node(name, variable, None, graph)
+        with unlisted():
+            for position, row in enumerate(as_array(variable.rows).tolist()):
+                elements[row] = (
+                    var_index(whole, np.unravel_index(position, whole.dims)) if whole.dims else whole
+                )
+    return elements
 
 
 def _operation(name: str, opcode: str, operands: list[Any], graph: Node) -> Node:

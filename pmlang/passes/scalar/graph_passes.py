@@ -9,11 +9,10 @@ import numpy as np
 
 from pmlang.errors import UnknownNameError
 from pmlang.ir.dtypes import Array
-from pmlang.ir.scalars import References, as_array, compact
+from pmlang.ir.scalars import as_array, compact
 from pmlang.lang.node import Node
 from pmlang.passes.base import Pass, register_pass
 from pmlang.passes.lowering import LoweredGraph
-from pmlang.passes.lowering.calling import element_of, name_of
 from pmlang.passes.scalar import rewrites
 from pmlang.passes.scalar.columns import Rewritten, looked_up
 from pmlang.passes.scalar.statistics import require_lowered
@@ -22,7 +21,7 @@ from pmlang.passes.scalar.statistics import require_lowered
 def result_names(graph: LoweredGraph, outputs: Iterable[str | Node] | None = None) -> list[str]:
     """The outputs, by default the graph's own, and then the states that are written."""
     listed = [outputs] if isinstance(outputs, str | Node) else outputs
-    names = [name_of(graph, each) for each in (graph.kwargs["outputs"] if listed is None else listed)]
+    names = [graph.name_of(each) for each in (graph.kwargs["outputs"] if listed is None else listed)]
     states = [
         name for name, each in graph.table.variables.items() if each.kind == "state" and each.is_written
     ]
@@ -34,7 +33,7 @@ def references_of(graph: LoweredGraph, name: str) -> Array:
     table = graph.table
     if name in table.arrays:
         return as_array(table.arrays[name].references).reshape(table.arrays[name].shape)
-    if (element := element_of(graph, name)) is not None:
+    if (element := graph.element_of(name)) is not None:
         return np.array(table.arrays[element[0]].references[element[1]], np.int32)
     if (row := graph.row_names.row(name)) is None:
         raise UnknownNameError.among(name, table.arrays, f"the graph '{graph.name}' has no node")
@@ -45,22 +44,12 @@ class _TablePass(Pass):
     def __call__(self, graph: Node, ctx: Any = None) -> LoweredGraph:
         lowered = require_lowered(graph, type(self).__name__)
         table, kept, moved = self.rewrite(lowered)
-
-        def now(references: References | None) -> References | None:
-            return None if references is None else compact(looked_up(moved, references))
-
         result = LoweredGraph(table, lowered.name, lowered.op_name, lowered.kwargs)
         result.origin = lowered.origin
         result.annotations = {int(moved[row]): each for row, each in lowered.annotations.items() if kept[row]}
-        result.wholes = [
-            (
-                node,
-                name,
-                int(np.count_nonzero(kept[:position])),
-                [(*fields, now(rows)) for *fields, rows in operands],
-                [(*fields, now(rows)) for *fields, rows in results],
-            )
-            for node, name, position, operands, results in lowered.wholes
+        result.whole_nodes = [
+            each.moved(int(kept[: each.position].sum()), lambda rows, _: compact(looked_up(moved, rows)))
+            for each in lowered.whole_nodes
         ]
         return result
 
