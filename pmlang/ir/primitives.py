@@ -112,6 +112,8 @@ PRIMITIVES = {
 FOLDS = ("add", "mul", "max", "min")
 # Reductions that give the row-major position of the first extreme, or of the first NaN.
 SEARCHES = {"argmax": "max", "argmin": "min"}
+# What the language calls a reduction, where that is not its name here.
+REDUCTION_NAMES = {"add": "sum", "mul": "prod"}
 
 
 def identity(op: str, dtype: DType) -> Scalar:

@@ -9,11 +9,9 @@ from pmlang.ir.affine import Affine
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.expr import Apply, Atom, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Tensor
-from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.primitives import PRIMITIVES, REDUCTION_NAMES
 from pmlang.ir.program import Program, Statement
 from pmlang.ir.traverse import postorder
-
-_REDUCTION_NAMES = {"add": "sum", "mul": "prod"}
 
 
 def format_program(program: Program) -> str:
@@ -99,7 +97,7 @@ class _Printer:
             case Load(tensor, subscripts):
                 return f"{tensor.name}[{listed}]" if subscripts else tensor.name
             case Reduce(op, over):
-                return f"{_REDUCTION_NAMES.get(op, op)}([{self.ranges(over)}], {listed})"
+                return f"{REDUCTION_NAMES.get(op, op)}([{self.ranges(over)}], {listed})"
             case Apply(op, operands) if op in PRIMITIVES and (symbol := PRIMITIVES[op].symbol):
                 self.compound.add(expr)
                 spelled = [self._operand(operand) for operand in operands]

@@ -26,6 +26,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import Array
+from pmlang.ir.primitives import REDUCTION_NAMES
 from pmlang.ir.traverse import postorder
 from pmlang.lang import functions, reductions, variables
 from pmlang.lang.expressions import OPERATORS, indices, operation, var_index
@@ -34,7 +35,6 @@ from pmlang.lang.scope import detached
 from pmlang.lang.transformations import reshape
 from pmlang.lang.variables import Writable
 
-_REDUCTIONS = {"add": "sum", "mul": "prod"}
 _FUNCTIONS = {primitive: name for name, primitive in functions.NonLinear.PRIMITIVE_NAMES.items()}
 
 
@@ -132,7 +132,7 @@ def _spell(expr: Expr, operands: list[Any], arrays: Mapping[Tensor, Any], loops:
             return var_index(arrays[tensor], operands) if operands else arrays[tensor].latest
         case Reduce(op, over, body):
             chosen = [loops[index.number] for index in over]
-            return getattr(reductions, _REDUCTIONS.get(op, op))(chosen, operands[0], dtype=body.dtype)
+            return getattr(reductions, REDUCTION_NAMES.get(op, op))(chosen, operands[0], dtype=body.dtype)
         case Apply("cast", _, dtype):
             return functions.cast(dtype, operands[0])
         case Apply(op) if op in OPERATORS:

@@ -16,7 +16,7 @@ from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import domain_of
 from pmlang.lang.meaning import compute
 from pmlang.lang.node import Node
-from pmlang.lang.terms import Term, align, over
+from pmlang.lang.terms import Term, align, extents_of, over
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,5 +84,4 @@ def _(node: real_rows, run: Elaboration) -> Term:
     value, condition = align([run.term(each) for each in node.args], lambda _: f"'{node.name}'")
     dtype = value.expr.dtype
     neutral = Term((), build.constant(identity(node.kwargs["fold"], dtype), dtype), (), value.weak)
-    extents = dict(zip(value.domain, value.shape))
-    return run.builder.store(run.builder.where(condition, value, over(neutral, extents)))
+    return run.builder.store(run.builder.where(condition, value, over(neutral, extents_of([value]))))

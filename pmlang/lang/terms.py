@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,14 @@ def whole(tensor: Tensor) -> Load:
     return Load(tensor, positions(tensor.shape))
 
 
+def extents_of(terms: Sequence[Term]) -> dict[Node, int]:
+    """The extent of each index in the terms' domains, in order of first appearance."""
+    return {index: extent for term in terms for index, extent in zip(term.domain, term.shape)}
+
+
 def align(terms: Sequence[Term], name_at: Callable[[int], str]) -> list[Term]:
     """The terms over one box: by index if any has a domain, else by NumPy's broadcasting."""
-    extents = {index: extent for term in terms for index, extent in zip(term.domain, term.shape)}
+    extents = extents_of(terms)
     if not extents:
         shape = broadcast_shape(*(term.shape for term in terms))
         return [broadcast(term, shape) for term in terms]
@@ -302,7 +308,8 @@ class ProgramBuilder(Definitions):
             needed.update(fresh)
             pending += fresh
         constants = {
-            tensor: self.constants[tensor] for tensor in sorted(needed & self.constants.keys(), key=_name)
+            tensor: self.constants[tensor]
+            for tensor in sorted(needed & self.constants.keys(), key=attrgetter("name"))
         }
         defined = sorted(
             (each for each in needed if each in self.statements and each not in constants),
@@ -315,7 +322,3 @@ class ProgramBuilder(Definitions):
                     refuse_certain_faults(expr)
         inputs = {tensor: role for tensor, role in self.inputs.items() if tensor in needed}
         return Program(name, inputs, statements, dict(outputs), constants)
-
-
-def _name(tensor: Tensor) -> str:
-    return tensor.name

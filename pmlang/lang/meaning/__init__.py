@@ -8,10 +8,11 @@ from typing import Any
 
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.ir.dtypes import FLOAT64, OPEN
-from pmlang.lang import array_meaning, host, sizes
+from pmlang.lang import host, sizes
 from pmlang.lang.elaboration import Elaboration, is_array
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, var_index
 from pmlang.lang.feeds import ArraySpec, conform
+from pmlang.lang.meaning import operators, reductions, subscripts, transformations, writes
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
@@ -24,7 +25,7 @@ def needs(run: Elaboration, node: Node) -> Iterator[Node]:
     """The operands to work out before a node. Each has its value by the time the next is asked for."""
     if isinstance(node, write):
         yield from nodes_in(node.args[:2])
-        if array_meaning.keeps_old_values(run, node):
+        if writes.keeps_old_values(run, node):
             yield node.args[2]
     elif isinstance(node, host.predicate):
         yield from nodes_in(node.args[0])
@@ -42,12 +43,12 @@ def compute(node: Node, run: Elaboration) -> Any:
     raise GraphError(f"'{node.name}' is a graph, and has no value of its own")
 
 
-compute.register(index, array_meaning.index_values)
-compute.register(var_index, array_meaning.read)
-compute.register(Operation, array_meaning.elementwise)
-compute.register(GroupNode, array_meaning.reduced)
-compute.register(write, array_meaning.written)
-compute.register(Transformation, array_meaning.transformed)
+compute.register(index, subscripts.index_values)
+compute.register(var_index, subscripts.read)
+compute.register(Operation, operators.elementwise)
+compute.register(GroupNode, reductions.reduced)
+compute.register(write, writes.written)
+compute.register(Transformation, transformations.transformed)
 
 
 @compute.register
@@ -86,14 +87,14 @@ def _(node: func_op, run: Elaboration) -> Any:
         values = [run.value(each) for each in node.args]
         has_array = any(isinstance(each, Term) or is_array(each) for each in values)
         if has_array and not any(isinstance(each, str | bytes | dict | set) for each in values):
-            return array_meaning.operator_on_arrays(node, run)
+            return operators.operator_on_arrays(node, run)
         return OPERATORS[node.op_name](*_on_host(run, node, node.args))
     if node.function is None and node.op_name == "identity":
         return (
             run.value(node.args[0]) if isinstance(node.args[0], Node) else _on_host(run, node, node.args[0])
         )
-    if node.function is None and node.op_name == "getitem" and array_meaning.is_array_slice(node, run):
-        return array_meaning.sliced(node, run)
+    if node.function is None and node.op_name == "getitem" and transformations.is_array_slice(node, run):
+        return transformations.sliced(node, run)
     function = node.function or host.BUILT_IN[node.op_name]
     if function in (sizes.same_size, sizes.checked_size, sizes.broadcast_size):  # a size is built in anyway
         return function(*run.python(node.args))

@@ -1,0 +1,108 @@
+"""Operators and functions, on elements and on whole arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import GraphError
+from pmlang.ir import Const, build
+from pmlang.ir.dtypes import FLOAT64
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.expressions import Operation, func_op, index_op
+from pmlang.lang.meaning.reductions import fold
+from pmlang.lang.meaning.subscripts import MAX_INDEX_DEPTH, index_operand
+from pmlang.lang.node import Node
+from pmlang.lang.printer import mention
+from pmlang.lang.sizes import matmul_shape
+from pmlang.lang.terms import Term, align, positions
+
+
+def _named(term: Term, run: Elaboration) -> Any:
+    """An operation's result: a statement, unless it is only a number."""
+    if isinstance(term.expr, Const) and term.weak and not term.shape:
+        return term.expr.value
+    return run.builder.store(term)
+
+
+def elementwise(node: Operation, run: Elaboration) -> Any:
+    if isinstance(node, index_op):
+        return _index_arithmetic(node, run)
+    operands = [each for each in node.args if each is not None]
+    terms = _aligned(operands, [run.term(each) for each in operands])
+    return _named(_function(node, node.op, terms, run), run)
+
+
+def _aligned(operands: Sequence[Any], terms: Sequence[Term]) -> list[Term]:
+    return align(terms, lambda position: mention(operands[position]))
+
+
+def _index_arithmetic(node: index_op, run: Elaboration) -> Term:
+    terms = _aligned(node.args, [index_operand(each, run) for each in node.args])
+    is_integral = all(term.expr.dtype.kind in "biu" for term in terms)
+    result = _function(node, "floordiv" if node.op == "truediv" and is_integral else node.op, terms, run)
+    is_plain = result.weak and result.expr.depth <= MAX_INDEX_DEPTH
+    return result if is_plain else run.builder.store(result)
+
+
+def _exponent(node: Node, base: Term, exponent: Term, run: Elaboration) -> Term:
+    """A Python integer that can be negative counts as a float, so that `2 ** -i` is a fraction."""
+    if not exponent.weak or exponent.expr.dtype.kind != "i" or base.expr.dtype.kind in "fc":
+        return exponent
+    known = build.as_affine(exponent.expr)
+    if known is not None:
+        least = known.low
+    elif node.args[1] in run.data_dependent:
+        return exponent
+    else:
+        least = int(np.min(run.python(node.args[1]), initial=0))
+    return replace(exponent, expr=build.cast(exponent.expr, FLOAT64)) if least < 0 else exponent
+
+
+def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
+    builder = run.builder
+    match op:
+        case "pos":
+            return terms[0]
+        case "pow" if len(terms) == 2:
+            terms = [terms[0], _exponent(node, terms[0], terms[1], run)]
+        case "where":
+            return builder.where(*terms)
+        case "cast":
+            return builder.cast(terms[0], np.dtype(node.kwargs["dtype"]))
+        case "clip":
+            result, limits = terms[0], iter(terms[1:])
+            for limit, bound in zip(node.args[1:], ("max", "min")):
+                result = result if limit is None else builder.apply(bound, [result, next(limits)])
+            return result
+    if op not in PRIMITIVES or PRIMITIVES[op].arity != len(terms):
+        raise GraphError(
+            f"'{node.name}' applies '{op}' to {len(terms)} operands, and there is no such operation"
+        )
+    return builder.apply(op, terms)
+
+
+def operator_on_arrays(node: func_op, run: Elaboration) -> Any:
+    terms = [run.term(each) for each in node.args]
+    if node.op_name == "matmul":
+        return _matrix_product(terms[0], terms[1], run)
+    return _named(_function(node, node.op_name, _aligned(node.args, terms), run), run)
+
+
+def _matrix_product(a: Term, b: Term, run: Elaboration) -> Term:
+    shape = matmul_shape(a.shape, b.shape)
+    loops = (*shape, a.shape[-1])
+    *outer, inner = positions(loops)
+    batch = outer[: len(shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
+    row, column = outer[len(batch) :][: len(a.shape) > 1], outer[len(batch) :][len(a.shape) > 1 :]
+    factors = [
+        Term(loops, term.at(subscripts[-len(term.shape) :]), (), term.weak)
+        for term, subscripts in ((a, [*batch, *row, inner]), (b, [*batch, inner, *column]))
+    ]
+    product = run.builder.apply("mul", factors)
+    is_narrow_integer = product.expr.dtype.kind in "iu"
+    return fold("add", product, len(shape), product.expr.dtype if is_narrow_integer else None, run)

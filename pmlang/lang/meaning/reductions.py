@@ -1,0 +1,82 @@
+"""Folds and searches over indices."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pmlang.errors import ShapeError
+from pmlang.ir import Reduce, box, build, ravel
+from pmlang.ir.dtypes import INT64, OPEN, DType
+from pmlang.ir.primitives import REDUCTION_NAMES, SEARCHES, accumulator_dtype
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.printer import mention
+from pmlang.lang.reductions import GroupNode
+from pmlang.lang.terms import Term, extents_of, over, positions
+
+_FOLDS = {name: op for op, name in REDUCTION_NAMES.items()} | {"bitreverse": "add"}
+
+
+def reduced(node: GroupNode, run: Elaboration) -> Term:
+    listed, operand = node.args
+    term = run.term(operand)
+    if not term.domain and term.size != 1:
+        raise ShapeError(
+            f"{node.op_name} needs subscripts on {mention(operand)}, which has shape {term.shape}"
+        )
+    every, removed = extents_of([term, *map(run.term, listed)]), set(listed)
+    kept = {each: extent for each, extent in every.items() if each not in removed}
+    loops = kept | every
+    run.name_indices(loops)
+    term = over(term, loops)
+    if node.op_name == "bitreverse":
+        term = _place_values(term, len(kept), run)
+    dtype = np.dtype(node.kwargs["dtype"]) if "dtype" in node.kwargs else None
+    op = _FOLDS.get(node.op_name, node.op_name)
+    result = (
+        _search(op, term, run.term(listed[0]), run)
+        if op in SEARCHES
+        else fold(op, term, len(kept), dtype, run)
+    )
+    return replace(result, domain=tuple(kept)) if kept else replace(result, shape=(1,))
+
+
+def fold(op: str, term: Term, rank: int, dtype: DType | None, run: Elaboration) -> Term:
+    """Reduce a term over its axes from `rank` on."""
+    builder, own = run.builder, term.expr.dtype
+    if dtype is not None:
+        body = builder.cast(term, dtype).expr
+    else:
+        body = builder.operand(term, OPEN if builder.is_open else accumulator_dtype(op, own))
+    inner = box(term.shape)[rank:]
+    total = Reduce(op, inner, body) if builder.is_open else build.reduce(op, inner, body)
+    result = Term(term.shape[:rank], total, (), term.weak and dtype is None)
+    if dtype is None and own.kind == "f" and total.dtype != own and not builder.is_open:
+        result = builder.cast(builder.store(result, ".wide"), own)
+    return builder.store(result)
+
+
+def _search(op: str, term: Term, searched: Term, run: Elaboration) -> Term:
+    builder, shape = run.builder, term.shape[:-1]
+    if searched.size == 0:
+        raise ShapeError(f"{op} has no values to choose from: its index is empty")
+    found = Term(shape, Reduce(op, box(term.shape)[-1:], builder.operand(term, term.expr.dtype)))
+    values = build.as_affine(searched.expr)
+    assert values is not None
+    stride = values.terms[0][1] if values.terms else 1
+    if (values.offset, stride) == (0, 1):
+        return builder.store(found)
+    scaled = builder.apply("mul", [builder.store(found, ".position"), builder.constant(stride)])
+    return builder.store(builder.apply("add", [scaled, builder.constant(values.offset)]))
+
+
+def _place_values(term: Term, rank: int, run: Elaboration) -> Term:
+    """Each value's low bit, moved to its place in the number that `bitreverse` makes."""
+    builder, inner = run.builder, term.shape[rank:]
+    if math.prod(inner) > 63:
+        raise ShapeError(f"bitreverse takes at most 63 values, not {math.prod(inner)}")
+    place = math.prod(inner) - 1 - ravel(positions(term.shape)[rank:], inner)
+    bit = builder.apply("and_", [builder.cast(term, INT64), builder.constant(1)])
+    return builder.apply("lshift", [bit, Term(term.shape, build.as_value(place), weak=True)])

@@ -1,0 +1,99 @@
+"""Indices, and the subscripts that are made from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.ir import Affine, Const, Expr, Site, build
+from pmlang.ir.dtypes import INT64
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.expressions import index, var_index
+from pmlang.lang.node import Node
+from pmlang.lang.printer import access_text, mention
+from pmlang.lang.terms import Term, extents_of, over, positions
+
+MAX_INDEX_DEPTH = 16
+
+
+def index_values(node: index, run: Elaboration) -> Term:
+    first, last, stride = map(run.size, (node.lbound, node.ubound, node.stride))
+    if stride == 0:
+        raise GraphError(f"the index '{node.name}' has a stride of 0")
+    shape = (max((last - first) // stride + 1, 0),)
+    return Term(shape, build.as_value(positions(shape)[0] * stride + first), (node,), weak=True)
+
+
+def index_operand(operand: Any, run: Elaboration) -> Term:
+    """An operand of index arithmetic. An integer setting, such as a stride, is built in."""
+    term = run.term(operand)
+    is_setting = isinstance(operand, Node) and not term.shape and operand not in run.data_dependent
+    if not is_setting or term.expr.dtype.kind not in "iuO":
+        return term
+    setting = term.expr.value if isinstance(term.expr, Const) else run.whole_setting(operand)
+    return term if setting is None else run.builder.constant(setting)
+
+
+def _is_whole_ratio(operand: Any, run: Elaboration) -> bool:
+    """Whether a subscript is a float only through sizes that divide exactly, as in `i + n / 2`."""
+    if not isinstance(operand, Node) or operand in run.data_dependent:
+        return False
+    values = np.asarray(run.python(operand))
+    return values.dtype.kind == "f" and bool(np.all(values % 1 == 0))
+
+
+def subscripts_of(
+    run: Elaboration, node: Node, array: Any, shape: tuple[int, ...], extents: Mapping[Node, int]
+) -> tuple[Affine, ...]:
+    """The subscripts of a read or a write over `extents`, each proved in range or checked."""
+    written = node.args[1]
+    if len(written) != len(shape):
+        raise ShapeError(f"{mention(array)} has shape {shape}, but is given {len(written)} subscripts")
+    subscripts = []
+    for axis, (operand, extent) in enumerate(zip(written, shape)):
+        term = index_operand(operand, run)
+        if not term.domain and term.size != 1:
+            raise ShapeError(
+                f"{mention(operand)} has shape {term.shape}, so it needs a subscript to serve as one"
+            )
+        if term.expr.dtype.kind == "f" and _is_whole_ratio(operand, run):
+            term = run.builder.cast(term, INT64)
+        value = over(term, extents).expr
+        if value.dtype.kind not in "iuO":
+            advice = (
+                "" if run.assumed is None else '; declare its array with dtype="int64", or give an example'
+            )
+            raise DTypeError(
+                f"a subscript must be an integer, but {mention(operand)} is {value.dtype}{advice}"
+            )
+        position = build.as_affine(value)
+        if position is None or position.low < 0 or position.high >= extent:
+            position = build.subscript(value, extent, Site(access_text(array, written), axis, node.source))
+        subscripts.append(position)
+    return tuple(subscripts)
+
+
+def read(node: var_index, run: Elaboration) -> Any:
+    array, written = node.args
+    source = run.term(array)
+    if node.kwargs.get("ignored"):
+        if source.size != 1:
+            raise ShapeError(f"{mention(array)} has no declared shape, so it is a scalar, not {source.shape}")
+        return Term((), source.expr, (), source.weak)
+    if (
+        source.domain
+        and len(written) == len(source.domain)
+        and all(a is b for a, b in zip(written, source.domain))
+    ):
+        return source
+    extents = extents_of([run.term(each) for each in written])
+    subscripts = subscripts_of(run, node, array, source.shape, extents)
+    if any(each.can_fail for each in subscripts):  # substituting would drop a check that no index carries
+        element: Expr = build.load(run.builder.tensor_of(source), subscripts)
+    else:
+        element = source.at(subscripts)
+    result = Term(tuple(extents.values()), element, tuple(extents), source.weak)
+    return run.builder.store(result, ".value") if result.expr.depth > MAX_INDEX_DEPTH else result

@@ -1,0 +1,108 @@
+"""Writes, each of which makes a new version of its variable."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pmlang.errors import ShapeError
+from pmlang.ir import Const, Write, box, build, ravel, unravel
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.expressions import index
+from pmlang.lang.meaning.subscripts import subscripts_of
+from pmlang.lang.node import Node
+from pmlang.lang.printer import access_text
+from pmlang.lang.sizes import broadcast_shape
+from pmlang.lang.terms import Term, broadcast, extents_of, over, positions, whole
+from pmlang.lang.variables import state, write
+
+
+def _target_shape(node: write, run: Elaboration) -> tuple[int, ...]:
+    variable = node.variable
+    if variable.has_shape:
+        return run.shape(variable)
+    return (
+        run.term(node.args[2]).shape
+        if node.args[1] or "combine" in node.kwargs
+        else run.term(node.args[0]).shape
+    )
+
+
+def _covers(node: write, run: Elaboration) -> bool:
+    """Whether a write replaces each element exactly once."""
+    written = node.args[1]
+    if "combine" in node.kwargs or not written:
+        return "combine" not in node.kwargs
+    terms, shape = [run.term(each) for each in written], _target_shape(node, run)
+    spanned = [term.domain[0] for term, extent in zip(terms, shape) if extent != 1 and len(term.domain) == 1]
+    return len(spanned) == len(set(spanned)) and all(
+        build.as_affine(term.expr) is positions((extent,))[0] and (term.shape or (1,)) == (extent,)
+        for term, extent in zip(terms, shape)
+    )
+
+
+def keeps_old_values(run: Elaboration, node: write) -> bool:
+    """Whether a write needs the version before it: for its elements, or for a Python number's type."""
+    variable = node.variable
+    is_given = isinstance(variable, state) and (variable in run.feeds or variable.default is not None)
+    return not _covers(node, run) or (is_given and run.term(node.args[0]).weak and not run.builder.is_open)
+
+
+def written(node: write, run: Elaboration) -> Term:
+    operand, subscripts, previous = node.args
+    builder, variable, combine = run.builder, node.variable, node.kwargs.get("combine")
+    source, shape = run.term(operand), _target_shape(node, run)
+    old = run.term(previous) if keeps_old_values(run, node) else None
+    if subscripts or combine:
+        extents = extents_of([*map(run.term, subscripts), *([source] if combine else [])])
+        source = _over_subscripts(source, extents, node)
+        places = subscripts_of(run, node, variable, shape, extents) if shape else ()
+    else:
+        source, places = _as_whole(source, shape, node), positions(shape)
+    if variable.dtype is not None:
+        dtype, weak = builder.storage(variable.dtype), False
+        body = builder.cast(source, variable.dtype).expr
+    else:
+        is_unwritten = previous is variable and not isinstance(variable, state) and not combine
+        dtype, weak = builder.common_type([source] if old is None or is_unwritten else [source, old], combine)
+        body = builder.operand(source, dtype)
+    if _covers(node, run):
+        axes = dict(zip(places, positions(shape)))
+        loops = [axes.get(each, each) for each in positions(source.shape)]
+        run.name_indices(
+            dict.fromkeys(subscripts, 0) if all(isinstance(s, index) for s in subscripts) else {}
+        )
+        out = builder.define(shape, box(shape), Term(source.shape, body).at(loops))
+    else:
+        assert old is not None
+        start = Term(shape, builder.operand(old, dtype))
+        base = start.expr if isinstance(start.expr, Const) else builder.tensor_of(start)
+        run.name_indices(dict.fromkeys(source.domain, 0))
+        out = builder.define(shape, box(source.shape), body, Write(places, base, combine))
+    return Term(shape, whole(out), (), weak)
+
+
+def _over_subscripts(source: Term, extents: Mapping[Node, int], node: write) -> Term:
+    shape = tuple(extents.values())
+    if not source.domain and source.shape == shape:
+        return replace(source, domain=tuple(extents))
+    if (not source.domain and source.size != 1) or not extents.keys() >= set(source.domain):
+        target = access_text(node.variable, node.args[1])
+        raise ShapeError(f"{target} has shape {shape}, and is given a value of shape {source.shape}")
+    return over(source, extents)
+
+
+def _as_whole(source: Term, shape: tuple[int, ...], node: write) -> Term:
+    if source.size == 1:
+        return Term(shape, source.expr, (), source.weak)
+    if [size for size in source.shape if size != 1] == [size for size in shape if size != 1]:
+        return Term(shape, source.at(unravel(ravel(positions(shape), shape), source.shape)), (), source.weak)
+    try:
+        fits = broadcast_shape(source.shape, shape) == shape
+    except ShapeError:
+        fits = False
+    if not fits:
+        raise ShapeError(
+            f"'{node.variable.name}' has shape {shape}, and is given a value of shape {source.shape}"
+        )
+    return broadcast(source, shape)

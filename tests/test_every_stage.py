@@ -1,0 +1,73 @@
+"""Programs of mixed types, and their gradients, through every granularity and target."""
+
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import pmlang as pm
+from tests.typed_programs import NARROW, typed_programs
+
+
+def call(graph, names, feeds):
+    return dict(zip(names, graph(names, feeds)))
+
+
+def stored(graph, names, feeds):
+    with tempfile.TemporaryDirectory() as folder:
+        return call(pm.pb_load(pm.pb_store(graph, folder)), names, feeds)
+
+
+def lowered(graph, names, feeds):
+    return stored(pm.Lower({})(graph), names, feeds)
+
+
+def written_back(graph, names, feeds):
+    graph = pm.to_graph(pm.to_program(graph, names, feeds).program)
+    return call(graph, names, {name: value for name, value in feeds.items() if name in graph.nodes})
+
+
+def on_the_cpu(graph, names, feeds):
+    return pm.compile(graph, names, "cpu")(feeds)
+
+
+STAGES = [stored, lowered, written_back, on_the_cpu]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@settings(max_examples=40)
+@given(typed_programs())
+def test_values_are_numpy_s(stage, case):
+    case.check(stage(case.graph, list(case.expected), case.feeds))
+
+
+@settings(max_examples=30)
+@given(typed_programs(NARROW))
+def test_values_are_numpy_s_on_the_gpu(case):
+    case.check(pm.compile(case.graph, list(case.expected), "gpu")(case.feeds))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@settings(max_examples=20)
+@given(typed_programs(["float64"]))
+def test_gradients_match_a_finite_difference(stage, case):
+    rng, graph = np.random.default_rng(0), case.graph
+    with graph:
+        loss = 0
+        for name, values in case.expected.items():
+            at = pm.indices(*values.shape)
+            loss = loss + pm.sum(at, graph[name][at] * pm.variable(rng.normal(size=values.shape))[at])
+        pm.output("loss").write(loss)
+    real = {name: each.shape for name, each in case.feeds.items() if each.dtype.kind == "f"}
+    start, direction = ({name: rng.uniform(-2, 2, shape) for name, shape in real.items()} for _ in "ab")
+
+    def loss_at(step):
+        return graph(
+            "loss", case.feeds | {name: start[name] + step * direction[name] for name in real}
+        ).item()
+
+    names = [f"{name}_grad" for name in real]
+    gradients = stage(pm.grad(graph, "loss", list(real)), names, case.feeds | start)
+    slope = sum(np.vdot(gradients[f"{name}_grad"], direction[name]) for name in real)
+    assert slope == pytest.approx((loss_at(1e-7) - loss_at(-1e-7)) / 2e-7, rel=1e-3, abs=1e-3)
