@@ -1,9 +1,9 @@
 """The GPU target: WGSL kernels, run through wgpu.
 
 From the bottom up: `shader`, `arithmetic` and `emitter` write expressions; `sweeps`, `folds` and `stores`
-write loops and results; `direct`, `tiled` and `binned` are the kernel templates, and the `*_schedules`
-modules choose their parameters; `backend` offers all that to the shared planner. None of those needs a
-device. `device` and `runner` execute a plan, through `native`.
+write loops and results; `direct`, `tiled`, `attending`, `streaming` and `binned` are the kernel templates,
+each with a function `*_schedules` that chooses its parameters; `backend` offers all that to the shared
+planner. None of those needs a device. `device` and `runner` execute a plan, through `native`.
 """
 
 from __future__ import annotations

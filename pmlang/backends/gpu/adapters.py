@@ -12,6 +12,7 @@ from typing import Any
 import wgpu
 
 from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.gpu.native import Buffer, Pipeline, Queue, checked
 from pmlang.errors import DeviceError
 
 _USED_FEATURES = frozenset(
@@ -30,6 +31,17 @@ _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _LEAST_SUBGROUP = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
 _MAX_BUFFERS = 24
 _MESA_TRIPS = 60000  # its limit is 65,535
+_SHUFFLES = """
+@group(0) @binding(0) var<storage, read_write> strays: atomic<u32>;
+@compute @workgroup_size(256)
+fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) size: u32) {
+  var is_right = size >= SPANu;
+  for (var mask = 1u; mask < min(size, SPANu); mask *= 2u) {
+    is_right &= subgroupShuffleXor(thread, mask) == (thread ^ mask);
+  }
+  if (!is_right) { atomicAdd(&strays, 1u); }
+}
+"""
 
 
 @contextmanager
@@ -96,7 +108,19 @@ def open_device(adapter: Any, minimal: bool) -> tuple[Any, Capabilities]:
         )
     except RuntimeError as error:
         raise DeviceError(f"{capabilities.name} can't be opened: {error}") from None
+    span = capabilities.subgroup
+    if is_hardware(adapter) and span > 1 and not shuffles_span(device, span):
+        capabilities = replace(capabilities, subgroup=1)
     return device, capabilities
+
+
+def shuffles_span(device: Any, threads: int) -> bool:
+    """Whether each run of so many threads is in one subgroup, in order. WGSL doesn't promise it."""
+    pipeline = Pipeline(device, _SHUFFLES.replace("SPAN", str(threads)), reads=0, writes=1)
+    strays, staging = Buffer(device, 4), Buffer(device, 8, is_readback=True)
+    queue = Queue(device, spins=False)
+    checked(queue.submit, [(pipeline.handle, pipeline.bind([strays]), 1, 1)], [(strays, 0, 4)], staging)
+    return checked(queue.read, staging, 8, lambda mapped: not any(mapped[:4]))
 
 
 def _least_subgroup(info: Any) -> int:

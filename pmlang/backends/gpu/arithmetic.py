@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -126,7 +127,14 @@ _SPANS: dict[str, Callable[..., Span]] = {
 class Arithmetic:
     def __init__(self, shader: Shader, capabilities: Capabilities) -> None:
         self.shader, self.capabilities = shader, capabilities
-        self.assumes_numbers = False  # whether the operands of min and max are known not to be NaN
+        self._assumes_numbers = False
+
+    @contextmanager
+    def assuming_numbers(self, assumes: bool = True) -> Iterator[None]:
+        """Meanwhile, min and max don't test their operands for NaN."""
+        self._assumes_numbers = assumes
+        yield
+        self._assumes_numbers = False
 
     def literal(self, const: Const) -> Value:
         if const.dtype == INT64 and holds(INT32, const.value, const.value):
@@ -148,7 +156,7 @@ class Arithmetic:
 
     def spell(self, op: str, register: str) -> str:
         name = f"{op}_{register}"
-        if name in functions() and not (self.assumes_numbers and op in ("min", "max")):
+        if name in functions() and not (self._assumes_numbers and op in ("min", "max")):
             return name + ("({0}, {1})" if PRIMITIVES[op].arity == 2 else "({0})")
         spelling = _SPECIAL.get(register[0], {}).get(op) or _COMMON.get(op)
         if spelling is None:
@@ -182,7 +190,7 @@ class Arithmetic:
 
     def _spelling(self, op: str, register: str, operands: tuple[Value, ...]) -> str:
         const = operands[-1].const
-        if register[0] == "f" and op in ("min", "max") and not self.assumes_numbers:
+        if register[0] == "f" and op in ("min", "max") and not self._assumes_numbers:
             for at, other in enumerate(reversed(operands)):  # against a number, one test for NaN will do
                 if other.const is not None and not math.isnan(other.const.value):
                     return f"select({op}({{0}}, {{1}}), {{{at}}}, isnan_{register}({{{at}}}))"

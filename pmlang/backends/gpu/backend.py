@@ -6,15 +6,16 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.gpu.attending import Attending, attending_schedules, max_width, render_attending
-from pmlang.backends.gpu.binned import THREADS, Binned, render_binned
-from pmlang.backends.gpu.capabilities import Capabilities, padded, stored_dtype
+from pmlang.backends.gpu.attending import Attending, render_attending
+from pmlang.backends.gpu.attending_schedules import attending_schedules, max_width
+from pmlang.backends.gpu.binned import Binned, binned_schedules, render_binned
+from pmlang.backends.gpu.capabilities import Capabilities, stored_bytes
 from pmlang.backends.gpu.direct import Direct, render_direct
 from pmlang.backends.gpu.direct_schedules import direct_schedules
 from pmlang.backends.gpu.streaming import MAX_WIDTH, Streaming, render_streaming, streaming_schedules
+from pmlang.backends.gpu.sweeps import MAX_TERMS
 from pmlang.backends.gpu.tiled import Tiled, render_tiled
 from pmlang.backends.gpu.tiled_schedules import tiled_schedules
-from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.attention import find_attention, join_attention, split_attention
 from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.contraction import Contraction, find_contraction
@@ -27,17 +28,13 @@ from pmlang.backends.kernel.partials import Split, split_reductions
 from pmlang.backends.kernel.two_way import is_two_way, join_two_way
 from pmlang.errors import LimitError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
-from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import BOOL
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, replace_parts
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
 Schedule = Direct | Streaming | Tiled | Binned
 
-_MAX_TERMS = 2**31 - 1
 _USUAL_BLOCKS = 32  # a block of rows is scheduled for this share of the device's cores
-_POINTS_PER_BIN = 8  # that a workgroup must have, for a private copy to pay
 
 
 class GpuBackend:
@@ -56,8 +53,8 @@ class GpuBackend:
 
     def bytes_of(self, tensor: Tensor) -> int:
         capabilities = self.capabilities
-        capabilities.element(tensor.dtype)
-        size = padded(tensor.size) * stored_dtype(tensor.dtype).itemsize
+        capabilities.element(tensor.dtype)  # which refuses a type that the device lacks
+        size = stored_bytes(tensor)
         if size > capabilities.max_binding_bytes:
             name = tensor.name.split("\0")[0]
             raise LimitError(
@@ -80,13 +77,14 @@ class GpuBackend:
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         capabilities = self.capabilities
         for each in kernel.reductions:
-            if points(each.over) > _MAX_TERMS:
+            if points(each.over) > MAX_TERMS:
                 raise LimitError(
-                    f"a GPU reduces at most {_MAX_TERMS:,} terms at once, not {points(each.over):,}"
+                    f"a GPU reduces at most {MAX_TERMS:,} terms at once, not {points(each.over):,}"
                 )
         may_split = self._has_room_to_split(kernel)
-        special = [each for each in self._special(kernel) if may_split or each.parts == 1]
-        return special or [*self._binned(kernel), *direct_schedules(kernel, capabilities, may_split)]
+        if special := [each for each in self._special(kernel) if may_split or each.parts == 1]:
+            return special
+        return [*binned_schedules(kernel, capabilities), *direct_schedules(kernel, capabilities, may_split)]
 
     def _special(self, kernel: Kernel) -> Sequence[Streaming | Tiled]:
         """The schedules of the template that is made for this kernel's structure, if there is one."""
@@ -104,22 +102,6 @@ class GpuBackend:
         _, *halves = _split(kernel, 2)
         return all(len(each.tensors) + bool(each.checks) <= self.max_buffers for each in halves)
 
-    def _binned(self, kernel: Kernel) -> list[Binned]:
-        capabilities, store, total = self.capabilities, kernel.stores[0], points(kernel.axes)
-        bins = store.target.tensor
-        if not store.collides or kernel.reductions or bins.dtype == BOOL or total > _MAX_TERMS:
-            return []
-        if self.bytes_of(bins) > capabilities.workgroup_bytes or (
-            bins.dtype.itemsize == 8 and bins.dtype.kind == "f"
-        ):
-            return []
-        groups = min(total // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
-        # Each round of a compare-and-swap counts too.
-        rounds = ceil_div(total, max(groups, 1) * THREADS) * (64 + trips(kernel.expressions, capabilities))
-        return (
-            [Binned(groups), Binned(2 * groups)] if groups >= 8 and rounds <= capabilities.max_trips else []
-        )
-
     def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
         if isinstance(schedule, Binned):
             return [Stage(kernel, partial(render_binned, schedule=schedule, capabilities=self.capabilities))]
@@ -128,7 +110,10 @@ class GpuBackend:
         part, first, finish = _split(kernel, schedule.parts)
         (finish,) = tidy(finish)
         last = direct_schedules(finish, self.capabilities, may_split=False)[0]
-        return [Stage(first, partial(self._render, kernel, schedule, part)), *self.stages(finish, last)]
+        return [
+            Stage(first, partial(self._render, kernel, schedule, part)),
+            Stage(finish, partial(self._render, finish, last, None)),
+        ]
 
     def render(self, kernel: Kernel, schedule: Schedule) -> list[Code]:
         return [each.render(each.kernel) for each in self.stages(kernel, schedule)]

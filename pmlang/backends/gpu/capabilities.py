@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pmlang.errors import UnsupportedError
+from pmlang.ir import Tensor
 from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT64, UINT64, DType
 
 
@@ -60,3 +61,7 @@ def stored_dtype(dtype: DType) -> DType:
 def padded(size: int) -> int:
     """How many elements a buffer has, so that it can be read four at a time."""
     return max(size + -size % 4, 4)
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    return padded(tensor.size) * stored_dtype(tensor.dtype).itemsize

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ from pmlang.backends.gpu import adapters, native
 from pmlang.backends.gpu.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import stored_dtype
-from pmlang.backends.gpu.grid import Launch
+from pmlang.backends.gpu.grid import Launch, power_of_two_above
 from pmlang.backends.gpu.native import Buffer, Dispatch, Pipeline
 from pmlang.backends.gpu.runner import Faults, GpuRunner
 from pmlang.backends.gpu.timing import measure
@@ -43,12 +44,13 @@ class GpuDevice:
         self.backend = GpuBackend(self.capabilities, lambda candidates: measure(self, candidates))
         self.block_backend = self.backend.for_blocks()
         self.queue = native.Queue(self.handle, spins=self.is_automatic)
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self._process = os.getpid()
         self._pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
         self._pools: dict[int, Pool] = {}
         self._staging: Buffer | None = None
         self._in_flight: deque[int] = deque()
+        self.warmed_at = -math.inf  # when `timing.warm_up` last ended
         self.unchecked: dict[Faults, None] = {}  # the error words of runs that nobody has waited for
 
     def require_own_process(self) -> None:
@@ -56,6 +58,12 @@ class GpuDevice:
             raise DeviceError(
                 "a GPU that was opened before a fork can't be used after it; start workers with 'spawn'"
             )
+
+    def using_queue(self, action: Callable[..., native.Result], *arguments: Any) -> native.Result:
+        """Call something that needs the queue to itself, and raise any error that the device reports."""
+        self.require_own_process()
+        with self._lock:
+            return native.checked(action, *arguments)
 
     def compile(self, program: Program, tune: bool) -> GpuRunner:
         self.require_own_process()
@@ -65,57 +73,50 @@ class GpuDevice:
         self.require_own_process()
         return GpuRunner(self, plan)
 
-    def pipelines(self, kernels: Sequence[tuple[str, int, Launch]]) -> list[Pipeline]:
-        """For each source, number of arguments and launch. The driver compiles new ones side by side."""
+    def pipelines(self, launches: Mapping[str, Launch]) -> dict[str, Pipeline]:
+        """By source. The driver compiles new ones side by side."""
 
-        def build(kernel: tuple[str, int, Launch]) -> Pipeline:
-            source, arguments, launch = kernel
-            writes = arguments - launch.reads + launch.has_checks
+        def build(source: str, launch: Launch) -> Pipeline:
+            writes = launch.writes + launch.has_checks
             return self._pipelines.get(source) or Pipeline(self.handle, source, launch.reads, writes)
 
-        distinct = {kernel[0]: kernel for kernel in kernels}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            built = dict(zip(distinct, pool.map(build, distinct.values())))
+            built = dict(zip(launches, pool.map(build, launches, launches.values())))
         self._pipelines.update(built)
-        return [built[source] for source, _, _ in kernels]
+        return built
 
     def put(self, values: Array) -> GpuArray:
-        self.require_own_process()
         size = self.backend.bytes_of(Tensor("the array", values.shape, values.dtype))
-        with self.lock:
-            pool = self._pools.pop(size) if size in self._pools else Pool(self.handle, size)
-            self._pools[size] = pool  # the last to be used is the last to go
-            if len(self._pools) > _MAX_POOLS:
-                del self._pools[next(iter(self._pools))]
-            array = GpuArray(self, values.shape, values.dtype, pool)
-            self.upload([(array.buffer, values)])
+        array = self.using_queue(lambda: GpuArray(self, values.shape, values.dtype, self._pool(size)))
+        self.upload([(array.buffer, values)])
         return array
+
+    def _pool(self, size: int) -> Pool:
+        pool = self._pools.pop(size, None) or Pool(self.handle, size)
+        self._pools[size] = pool  # the last to be used is the last to go
+        if len(self._pools) > _MAX_POOLS:
+            del self._pools[next(iter(self._pools))]
+        return pool
 
     def upload(self, contents: Sequence[tuple[Buffer, Array]]) -> None:
         """Write buffers now, so that the copies that wgpu keeps of the values are soon freed."""
-        with self.lock:
-            for buffer, values in contents:
-                native.checked(self.queue.write, buffer, to_stored(values))
-            native.checked(self.run, (), ())
+        for buffer, values in contents:
+            self.using_queue(self.queue.write, buffer, to_stored(values))
+        self.using_queue(self.run, (), ())
 
     def wait(self) -> None:
-        with self.lock:
-            native.checked(self.run, (), (), True)
+        self.using_queue(self._submit_and_read, (), ())
 
     def download(self, array: GpuArray) -> Array:
-        self.require_own_process()
-        with self.lock:
-            return native.checked(self.run, (), [array])[0]
+        return self.using_queue(self._submit_and_read, (), [array])[0]
 
-    def run(
-        self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray], waits: bool = False
-    ) -> list[Array]:
-        """Submit kernels; to fetch is to wait. The caller holds the lock, and uses `native.checked`."""
+    def run(self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray]) -> list[Array]:
+        """Submit kernels; to fetch is to wait. Call it through `using_queue`."""
         queue, batch = self.queue, _FIRST_BATCH
         while len(dispatches) > 2 * batch:
             queue.submit(dispatches[:batch])
             dispatches, batch = dispatches[batch:], 4 * batch
-        if fetch or waits:
+        if fetch:
             return self._submit_and_read(dispatches, fetch)
         self._in_flight.append(queue.submit(dispatches))
         if len(self._in_flight) > _MAX_IN_FLIGHT:
@@ -134,12 +135,8 @@ class GpuDevice:
             length = (count * stored.itemsize + 7) & -8
             copies.append((array.buffer, size, length))
             size += length
-        size, staging = max(size, 8), self._staging
-        if staging is None or staging.size < size:
-            staging = Buffer(
-                self.handle, 1 << (size - 1).bit_length() if size <= _MAX_STAGING_KEPT else size, True
-            )
-            self._staging = staging if size <= _MAX_STAGING_KEPT else self._staging
+        size = max(size, 8)
+        staging = self._staging_for(size)
 
         def take(mapped: Any) -> list[Array]:
             if faults:
@@ -152,6 +149,14 @@ class GpuDevice:
         self.queue.submit(dispatches, copies, staging)
         self._in_flight.clear()
         return self.queue.read(staging, size, take)
+
+    def _staging_for(self, size: int) -> Buffer:
+        """A buffer that is kept is read several times faster than a new one."""
+        if size > _MAX_STAGING_KEPT:
+            return Buffer(self.handle, size, is_readback=True)
+        if self._staging is None or self._staging.size < size:
+            self._staging = Buffer(self.handle, power_of_two_above(size), is_readback=True)
+        return self._staging
 
     def _raise_faults(self, faults: Sequence[Faults], codes: Sequence[int]) -> None:
         self.unchecked.clear()

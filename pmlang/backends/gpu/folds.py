@@ -16,7 +16,6 @@ State = tuple[Value, ...]
 
 _RADIX = 16  # how many threads' results one thread reads from workgroup memory
 _SLOTS = 4  # how many words each thread puts there at a time
-EXCHANGE_BYTES = 2 * 4 * _SLOTS  # to a thread, for values of two types
 
 
 class Team(NamedTuple):
@@ -107,7 +106,7 @@ def join_team(
             stride *= 2
     while stride < end:
         radix = min(end // stride, _RADIX)
-        words = max(sum(2 if each.register[-2:] in ("64", "ir") else 1 for each in state) for state in states)
+        words = max(sum(map(_words, state)) for state in states)
         for first in range(0, len(states), _SLOTS // words):
             batch = slice(first, first + _SLOTS // words)
             states[batch] = _join_in_memory(
@@ -115,6 +114,17 @@ def join_team(
             )
         stride *= radix
     return states
+
+
+def exchange_bytes(reductions: Sequence[Reduce], threads: int) -> int:
+    """The most workgroup memory that `join_team` takes. Each type has arrays of its own."""
+    types = {each.body.dtype for each in reductions}
+    has_positions = any(each.op in SEARCHES for each in reductions)
+    return 4 * _SLOTS * threads * (len(types) + has_positions)
+
+
+def _words(value: Value) -> int:
+    return 2 if value.register == "pair" or value.register.endswith("64") else 1
 
 
 def _read(emitter: Emitter, like: Value, text: str) -> Value:

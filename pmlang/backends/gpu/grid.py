@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from pmlang.backends.gpu.bindings import BLOCK_NUMBER
@@ -16,9 +17,12 @@ MAX_PER_AXIS = 65535
 
 
 class Launch(NamedTuple):
+    """Its bindings are `reads` arguments, then `writes`, then the error word if it `has_checks`."""
+
     grid: tuple[int, int]
-    reads: int  # how many of the arguments are only read
-    has_checks: bool
+    reads: int
+    writes: int
+    has_checks: bool = False
 
     def repeated(self, blocks: int) -> Launch:
         return self._replace(grid=(self.grid[0], blocks))
@@ -49,9 +53,9 @@ class Grid:
         self.group: Affine = emitter.variable(number, groups)
         self.thread: Affine = emitter.variable(Value("thread", "u32"), threads)
 
-    def code(self, schedule: object) -> Code:
+    def code(self, schedule: Hashable) -> Code:
         kernel = self._emitter.kernel
-        launch = Launch(self._shape, len(kernel.reads), bool(kernel.checks))
+        launch = Launch(self._shape, len(kernel.reads), len(kernel.writes), bool(kernel.checks))
         return Code(kernel, schedule, self._emitter.source(self._threads), launch)
 
 

@@ -107,7 +107,10 @@ fn pow_$T(a: $T, b: $T) -> $T {
 fn exp_f32(a: f32) -> f32 { return exp(a); }
 
 // for f32
-fn log_f32(a: f32) -> f32 { return log(a); }
+fn log_f32(a: f32) -> f32 {
+  // Near 1, WGSL bounds only the absolute error of its own.
+  return select(log(a), log1p_near_zero_f32(a - 1.0), abs(a - 1.0) < 0.29);
+}
 
 // for f64
 fn exp_f64(a: f64) -> f64 {
@@ -143,11 +146,16 @@ fn log_f64(a: f64) -> f64 {
   return f64(i32(u32(exponent)) - select(1023, 1087, is_tiny)) * 0.6931471805599453 + log1p_near_zero_f64(significand - 1.0);
 }
 
-// for f32 f64
-fn log1p_$T(a: $T) -> $T { return select(log_$T(1.0 + a), log1p_near_zero_$T(a), abs(a) < 0.29); }
+// for f32
+fn log1p_f32(a: f32) -> f32 { return select(log(1.0 + a), log1p_near_zero_f32(a), abs(a) < 0.29); }
+
+// for f64
+fn log1p_f64(a: f64) -> f64 { return select(log_f64(1.0 + a), log1p_near_zero_f64(a), abs(a) < 0.29); }
 
 // for f32
-fn log2_f32(a: f32) -> f32 { return log2(a); }
+fn log2_f32(a: f32) -> f32 {
+  return select(log2(a), log1p_near_zero_f32(a - 1.0) * 1.44269504, abs(a - 1.0) < 0.29);
+}
 
 // for f64
 fn log2_f64(a: f64) -> f64 {

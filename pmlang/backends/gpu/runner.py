@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pmlang.backends.gpu import native
 from pmlang.backends.gpu.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.bindings import fault_code
 from pmlang.backends.gpu.native import Buffer, Dispatch, Pipeline
@@ -15,7 +14,7 @@ from pmlang.backends.kernel.form import flat
 from pmlang.backends.kernel.host import HostStages
 from pmlang.backends.kernel.plan import Plan
 from pmlang.errors import PmlangError
-from pmlang.ir import Checked
+from pmlang.ir import Checked, Tensor
 from pmlang.ir.dtypes import Array
 
 if TYPE_CHECKING:
@@ -67,25 +66,23 @@ class GpuRunner:
         self._faults = Faults(Buffer(handle, 4), plan.checks) if plan.checks else None
         self._inboxes: dict[str, Buffer] = {}  # for the feeds that come from the host
         self._numbers: dict[str, Feed] = dict.fromkeys(plan.from_numbers.outputs)  # as last written
-        results = list(dict.fromkeys(plan.outputs.values()))
+        results = plan.results
         self._results = [(each.shape, each.dtype, Pool(handle, bytes_of(each))) for each in results]
         places = {each: number for number, each in enumerate(results)}
         self._result_of = {name: places[each] for name, each in plan.outputs.items()}
         self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
 
         temporaries = [Buffer(handle, size) for size in plan.buffer_sizes]
-        homes: dict[Any, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
+        homes: dict[Tensor, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
         homes |= {each: self._held[each.name] for each in plan.held}
         homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
-        pipelines = device.pipelines(
-            [(step.info.source, len(step.arguments), step.launch) for step in plan.steps]
-        )
+        pipelines = device.pipelines({step.info.source: step.launch for step in plan.steps})
         self._steps = []
-        for step, pipeline in zip(plan.steps, pipelines):
-            fault = [self._faults.buffer] if self._faults and step.launch.has_checks else []
-            self._steps.append(
-                _Step(pipeline, step.launch.grid, [*map(homes.__getitem__, step.arguments), *fault])
-            )
+        for step in plan.steps:
+            arguments = [homes[each] for each in step.arguments]
+            if self._faults and step.launch.has_checks:
+                arguments.append(self._faults.buffer)
+            self._steps.append(_Step(pipelines[step.info.source], step.launch.grid, arguments))
 
     def hold(self, weights: Mapping[str, Array]) -> None:
         self._device.upload([(self._held[name], values) for name, values in self._host.held(weights).items()])
@@ -93,9 +90,7 @@ class GpuRunner:
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
-        self._device.require_own_process()
-        with self._device.lock:
-            return native.checked(self._run, feeds, fetch, keep)
+        return self._device.using_queue(self._run, feeds, fetch, keep)
 
     def _run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
@@ -132,8 +127,10 @@ class GpuRunner:
         return self._dispatches[key], results
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
-        with self._device.lock:
-            dispatches, _results = native.checked(self._prepare, feeds)
-            seconds = native.checked(time_each, self._device, dispatches, repeats)
-            self._device.wait()
-            return seconds
+        seconds = self._device.using_queue(self._profile, feeds, repeats)
+        self._device.wait()
+        return seconds
+
+    def _profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
+        dispatches, _results = self._prepare(feeds)  # their buffers go back to the pool with them
+        return time_each(self._device, dispatches, repeats)

@@ -9,10 +9,10 @@ from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.emitter import Emitter, Point, is_aligned
 from pmlang.backends.gpu.shader import Value, type_name
 from pmlang.backends.kernel.form import points, stride
-from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine
+from pmlang.ir import Affine, Expr, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL
-from pmlang.ir.traverse import loads, postorder
+from pmlang.ir.traverse import loads
 
 _PADDING = 4  # between rows that are written a column at a time, so that they start in different banks
 
@@ -39,7 +39,7 @@ def access(operand: Expr, side: Sequence[Index], over: Sequence[Index]) -> Acces
     return Access(steps[1] < steps[0] and steps[0] > 2 and (over[-1].extent >= 8 or steps[0] > 8), 1)
 
 
-def bytes_of(operand: Expr, length: int, depth: int) -> int:
+def tile_bytes(operand: Expr, length: int, depth: int) -> int:
     """The most workgroup memory that one tile takes."""
     return (length + _PADDING) * depth * max(operand.dtype.itemsize, 4)
 
@@ -60,7 +60,7 @@ class _Piece(NamedTuple):
     place: Affine  # along the side
 
 
-class Stage:
+class StagedOperand:
     """Holds operand[term, place] for `depth` terms, once or twice over."""
 
     def __init__(
@@ -73,13 +73,8 @@ class Stage:
         copies: int,
         thread: Affine,
     ) -> None:
-        self._emitter, self._operand, self._side, self._over, self._depth = (
-            emitter,
-            operand,
-            side,
-            over,
-            depth,
-        )
+        self._emitter, self._operand, self._side = emitter, operand, side
+        self._over, self._depth = over, depth
         self._access = access(operand, side.indices, over)
         self._register = emitter.capabilities.register(operand.dtype)
         self._is_vector = _holds_vectors(emitter.capabilities, self._register, side, self._access)
@@ -91,14 +86,9 @@ class Stage:
         emitter.readers[self.tensor] = self.read
         self._pieces = self._deal(thread)
         # Only the loads are fetched ahead: arithmetic on them would wait for them to arrive.
-        streamed = [
-            each
-            for each in postorder(operand)
-            if isinstance(each, Load) and not each.indices.isdisjoint(over)
-        ]
-        self._leaves: list[Expr] = (
-            [operand] if operand.can_fail else [each for each in streamed if each.indices <= operand.indices]
-        )
+        streamed = [each for each in loads(operand) if not each.indices.isdisjoint(over)]
+        ahead = [each for each in streamed if each.indices <= operand.indices]
+        self._leaves: Sequence[Expr] = [operand] if operand.can_fail else ahead
 
     def _deal(self, thread: Affine) -> list[_Piece]:
         (along_terms, width), threads = self._access, thread.high + 1

@@ -17,6 +17,7 @@ from pmlang.ir.affine import ceil_div
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import postorder
 
+MAX_TERMS = 2**31 - 1  # of a box, whose positions are held in an i32
 # In operations: the most that a loop may have to be written out, and that its unrolled body aims at.
 _WRITTEN_OUT = 1100
 _LOOP_BODY = 160

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pmlang.backends.gpu import folds
 from pmlang.backends.gpu.capabilities import Capabilities
@@ -13,7 +14,7 @@ from pmlang.backends.gpu.emitter import Emitter, Point
 from pmlang.backends.gpu.folds import State, Team
 from pmlang.backends.gpu.grid import Grid
 from pmlang.backends.gpu.shader import Value, Variables
-from pmlang.backends.gpu.staging import Side, Stage
+from pmlang.backends.gpu.staging import Side, StagedOperand, tile_bytes
 from pmlang.backends.gpu.stores import when, write_stores
 from pmlang.backends.gpu.sweeps import flatten, regroup, serial
 from pmlang.backends.kernel.backend import Code
@@ -38,6 +39,12 @@ class Tiled:
     def threads(self) -> int:
         return self.rows // self.thread_rows * (self.columns // self.thread_columns)
 
+    def staged_bytes(self, contraction: Contraction) -> int:
+        """The most workgroup memory that the operands' tiles take."""
+        sides = [(contraction.row_operands, self.rows), (contraction.column_operands, self.columns)]
+        one_copy = sum(tile_bytes(each, length, self.depth) for own, length in sides for each in own)
+        return self.copies * one_copy
+
     def __str__(self) -> str:
         text = (
             f"tile {self.rows}×{self.columns}×{self.depth}, {self.thread_rows}×{self.thread_columns} a thread"
@@ -59,8 +66,12 @@ def render_tiled(
 _TERM, _ROW, _COLUMN = (Index(number, 2**16) for number in (10**6, 10**6 + 1, 10**6 + 2))
 
 
-# A row or a column of a thread's block: its indices, its place along the side, and whether it is inside.
-Position = tuple[Point, Affine, Value | None]
+class Line(NamedTuple):
+    """A row or a column of a thread's block. One that is past the edge repeats the last."""
+
+    point: Point
+    position: Affine  # along the whole side
+    is_inside: Value | None
 
 
 class Tiling:
@@ -110,15 +121,15 @@ class Tiling:
     def columns(self, tile: Affine) -> Side:
         return Side(self.contraction.columns, self.schedule.columns, self.schedule.thread_columns, tile)
 
-    def positions(self, side: Side, places: Sequence[Affine]) -> list[Position]:
+    def lines(self, side: Side, places: Sequence[Affine]) -> list[Line]:
         emitter, extent = self.emitter, points(side.indices)
         unit = 4 if extent % 4 == 0 and len(places) % 4 == 0 else 1
-        found: list[Position] = []
+        found: list[Line] = []
         for place in places:
             position = side.tile * side.length + place
             inside = emitter.below(position // unit, extent // unit)
             position = emitter.bounded(position // unit, extent // unit) * unit + position % unit
-            found.append((emitter.point(side.indices, position), position, inside))
+            found.append(Line(emitter.point(side.indices, position), position, inside))
         return found
 
     def share(self, tiles: int) -> tuple[Affine, Value]:
@@ -140,13 +151,13 @@ class Tiling:
         """Make a thread's results the reduction's values. Returns their points, and which are inside."""
         emitter, reduction = self.emitter, self.contraction.reduction
         pairs = itertools.product(
-            self.positions(self.rows, self.row_places), self.positions(columns, self.column_places)
+            self.lines(self.rows, self.row_places), self.lines(columns, self.column_places)
         )
         block: list[Point] = []
         conditions = []
-        for ((row, _, row_inside), (column, _, column_inside)), state in zip(pairs, states, strict=True):
-            block.append({**self.batch, **row, **column})
-            conditions.append(emitter.math.both(row_inside, column_inside))
+        for (row, column), state in zip(pairs, states, strict=True):
+            block.append({**self.batch, **row.point, **column.point})
+            conditions.append(emitter.math.both(row.is_inside, column.is_inside))
             folds.give(emitter, reduction, block[-1], state)
         return block, conditions
 
@@ -161,7 +172,7 @@ class Tiling:
             columns = self.columns(emitter.variable(counter, self.column_tiles))
             block, _ = self.give(columns, self.contract_whole(columns))
             states = regroup(variables.read(), starts)
-            for column, (_, position, inside) in enumerate(self.positions(columns, self.column_places)):
+            for column, (_, position, inside) in enumerate(self.lines(columns, self.column_places)):
                 for number, (row, fold) in enumerate(jobs):
                     point = block[row * schedule.thread_columns + column]
                     stepped = folds.step(emitter, fold, states[number], fold.body, point, position)
@@ -169,13 +180,12 @@ class Tiling:
             variables.assign(flatten(states))
         team = Team(schedule.columns // schedule.thread_columns, 1, schedule.threads, self.grid.thread)
         states = folds.join_team(emitter, team, [fold for _, fold in jobs], regroup(variables.read(), starts))
-        rows = self.positions(self.rows, self.row_places)
-        block = [{**self.batch, **row} for row, _, _ in rows]
+        rows = self.lines(self.rows, self.row_places)
+        block = [{**self.batch, **row.point} for row in rows]
         for (row, fold), state in zip(jobs, states):
             folds.give(emitter, fold, block[row], state)
-        write_stores(
-            emitter, block, [emitter.math.both(inside, emitter.below(team.lane, 1)) for *_, inside in rows]
-        )
+        is_first = emitter.below(team.lane, 1)
+        write_stores(emitter, block, [emitter.math.both(row.is_inside, is_first) for row in rows])
 
     def contract_whole(self, columns: Side) -> list[State]:
         return self._contract(
@@ -185,83 +195,82 @@ class Tiling:
     def _contract(self, columns: Side, first: Affine, stop: Value) -> list[State]:
         """A thread's block of the reduction over some tiles of terms."""
         emitter, shader, schedule, contraction = self.emitter, self.shader, self.schedule, self.contraction
-        stages, body = self._stages(columns)
+        operands, body = self._staged(columns)
         block = self._block(columns, body)
         tiles, risky = ceil_div(self.terms, schedule.depth), risks(contraction)
         if risky is not None:
             emitter.workgroup_memory["is_risky"] = "atomic<u32>"
             when(emitter, emitter.below(self.grid.thread, 1), ["atomicStore(&is_risky, 0u);"])
             shader.barrier()
-        fetched = [Variables(shader, stage.fetch(self.batch, first)) for stage in stages]
+        fetched = [Variables(shader, each.fetch(self.batch, first)) for each in operands]
         starts = [folds.start(emitter, contraction.reduction)] * len(block)
         totals = Variables(shader, flatten(starts))
 
         def take_in(terms: Sequence[Affine]) -> None:
-            states, over = regroup(totals.read(), starts), contraction.reduction.over
+            states = regroup(totals.read(), starts)
             for term in terms:
-                position = tile * schedule.depth + term
-                own = (
-                    {}
-                    if body.indices.isdisjoint(over)
-                    else emitter.point(over, emitter.bounded(position, self.terms))
-                )
-                own[_TERM] = tile % schedule.copies * schedule.depth + term
-                states = [
-                    folds.step(emitter, contraction.reduction, state, body, point | own, position)
-                    for state, point in zip(states, block)
-                ]
+                states = self._with_term(states, body, block, tile, term)
             totals.assign(flatten(states))
 
         with shader.loop(emitter.word(first), stop) as counter:
             tile = emitter.variable(counter, tiles)
             with shader.block(""):
-                staged = [
-                    each.commit(self.batch, tile, tile % schedule.copies, own.read())
-                    for each, own in zip(stages, fetched)
-                ]
+                values: list[Value] = []
+                for operand, own in zip(operands, fetched):
+                    values += operand.commit(self.batch, tile, tile % schedule.copies, own.read())
                 if risky is not None:
-                    self._note_risks([value for each in staged for value in each], risky)
+                    self._note_risks(values, risky)
             shader.barrier()
             with shader.block(f"if ({counter} + 1u < {stop})"):
                 following = emitter.variable(shader.fresh(f"{counter} + 1u", "u32"), tiles)
-                for stage, own in zip(stages, fetched):
-                    own.assign(stage.fetch(self.batch, following))
-            # The last tile may be short, and only a tile with no risky value may skip the tests for NaN.
-            tests = [f"{counter} < {tiles - 1}u"] if self.terms % schedule.depth else []
-            tests += [] if risky is None else ["atomicLoad(&is_risky) == 0u"]
-            with shader.block(f"if ({' && '.join(tests)})" if tests else ""):
-                emitter.math.assumes_numbers = risky is not None
-                take_in([affine(term) for term in range(schedule.depth)])
-                emitter.math.assumes_numbers = False
-            if tests:
-                count = f"min({self.terms}u - {counter} * {schedule.depth}u, {schedule.depth}u)"
-                with shader.block("else"), shader.loop(0, count) as term:
-                    take_in([emitter.variable(term, schedule.depth)])
+                for operand, own in zip(operands, fetched):
+                    own.assign(operand.fetch(self.batch, following))
+            self._go_through_tile(counter, take_in, notes_risks=risky is not None)
             if schedule.copies == 1:
                 shader.barrier()
         if schedule.copies > 1 and contraction.folds:
             shader.barrier()
         return regroup(totals.read(), starts)
 
-    def _stages(self, columns: Side) -> tuple[list[Stage], Expr]:
-        """A Stage for each operand, and the body that reads from them."""
-        contraction, schedule = self.contraction, self.schedule
+    def _go_through_tile(
+        self, number: Value, take_in: Callable[[Sequence[Affine]], None], notes_risks: bool
+    ) -> None:
+        """A whole tile without risky values is written out, with no tests for NaN. Any other gets a loop."""
+        shader, depth = self.shader, self.schedule.depth
+        tests = [f"{number} < {self.terms // depth}u"] if self.terms % depth else []
+        tests += ["atomicLoad(&is_risky) == 0u"] if notes_risks else []
+        header = f"if ({' && '.join(tests)})" if tests else ""
+        with shader.block(header), self.emitter.math.assuming_numbers(notes_risks):
+            take_in([affine(term) for term in range(depth)])
+        if tests:
+            count = f"min({self.terms}u - {number} * {depth}u, {depth}u)"
+            with shader.block("else"), shader.loop(0, count) as term:
+                take_in([self.emitter.variable(term, depth)])
+
+    def _with_term(
+        self, states: Sequence[State], body: Expr, block: Sequence[Point], tile: Affine, term: Affine
+    ) -> list[State]:
+        emitter, depth, reduction = self.emitter, self.schedule.depth, self.contraction.reduction
+        position, own = tile * depth + term, {_TERM: tile % self.schedule.copies * depth + term}
+        if not body.indices.isdisjoint(reduction.over):
+            own |= emitter.point(reduction.over, emitter.bounded(position, self.terms))
+        return [
+            folds.step(emitter, reduction, state, body, {**point, **own}, position)
+            for state, point in zip(states, block)
+        ]
+
+    def _staged(self, columns: Side) -> tuple[list[StagedOperand], Expr]:
+        """The operands in workgroup memory, and the body that reads them from there."""
+        contraction, depth, copies = self.contraction, self.schedule.depth, self.schedule.copies
         operands = [(each, self.rows, _ROW) for each in contraction.row_operands]
         operands += [(each, columns, _COLUMN) for each in contraction.column_operands]
-        stages, reads = [], {}
+        staged, over = [], contraction.reduction.over
+        reads: dict[Expr, Expr] = {}
         for operand, side, place in operands:
-            stage = Stage(
-                self.emitter,
-                operand,
-                side,
-                contraction.reduction.over,
-                schedule.depth,
-                schedule.copies,
-                self.grid.thread,
-            )
-            reads[operand] = Load(stage.tensor, (affine(_TERM) * stage.row + affine(place),))
-            stages.append(stage)
-        return stages, replace_parts(contraction.body, dict(reads))
+            own = StagedOperand(self.emitter, operand, side, over, depth, copies, self.grid.thread)
+            staged.append(own)
+            reads[operand] = Load(own.tensor, (affine(_TERM) * own.row + affine(place),))
+        return staged, replace_parts(contraction.body, reads)
 
     def _block(self, columns: Side, body: Expr) -> list[dict[Index, Affine]]:
         """The points of a thread's block, with the kernel's own indices only if the body needs them."""
@@ -272,8 +281,8 @@ class Tiling:
         ):
             sides.append([{index: place} for place in places])
             if not body.indices.isdisjoint(side.indices):
-                for point, (own, _, _) in zip(sides[-1], self.positions(side, places)):
-                    point |= own
+                for point, line in zip(sides[-1], self.lines(side, places)):
+                    point |= line.point
         return [{**self.batch, **row, **column} for row, column in itertools.product(*sides)]
 
     def _note_risks(self, values: Sequence[Value], infinities: Sequence[float]) -> None:
@@ -292,22 +301,13 @@ def risks(contraction: Contraction) -> list[float] | None:
     """
     op, body = contraction.reduction.op, contraction.body
     operands = {*contraction.row_operands, *contraction.column_operands}
-    if (
-        op not in ("min", "max")
-        or body.dtype.kind != "f"
-        or any(each.dtype != body.dtype for each in operands)
-    ):
+    is_one_type = all(each.dtype == body.dtype for each in operands)
+    if op not in ("min", "max") or body.dtype.kind != "f" or not is_one_type:
         return None
     while isinstance(body, Apply) and body.op in ("abs", "neg") and body not in operands:
         body = body.operands[0]
     if not isinstance(body, Apply) or not operands.issuperset(body.operands):
         return None
     # A sum is NaN only for opposite infinities, and the one that stands for "no path" is common.
-    both = [math.inf, -math.inf]
-    return {
-        "add": [-math.inf if op == "min" else math.inf],
-        "sub": both,
-        "mul": both,
-        "min": [],
-        "max": [],
-    }.get(body.op)
+    both, other = [math.inf, -math.inf], [-math.inf if op == "min" else math.inf]
+    return {"add": other, "sub": both, "mul": both, "min": [], "max": []}.get(body.op)

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.cost import Problem, microseconds
-from pmlang.backends.gpu.folds import EXCHANGE_BYTES
-from pmlang.backends.gpu.staging import access, bytes_of
+from pmlang.backends.gpu.folds import exchange_bytes
+from pmlang.backends.gpu.staging import access
 from pmlang.backends.gpu.sweeps import weight
 from pmlang.backends.gpu.tiled import Tiled, risks
 from pmlang.backends.gpu.trips import trips
@@ -46,12 +46,15 @@ _FITTED_PARTS, _OTHER_PARTS = (1, 2, 4, 6, 12, 24), (3, 8, 16, 48, 128, 256, 102
 _UNTIMED = 1.16  # how much better the model must think one of the others: twice its error on the fitted ones
 _MAX_UNROLLED = 4096  # operations to a tile
 _MAX_PARTS_EACH = 3  # among the candidates, of one tiling
+_MAX_RANKED = 10
+_MAX_TOTALS = 64  # words to a thread
+_FLAG_BYTES = 16  # of workgroup memory, for the flag that marks risky values
 _SCALAR_LOADS = 1.5
 _FREE_WORK = 12  # operations on an operand that cost as much as staging it
 
 
 def tiled_schedules(kernel: Kernel, contraction: Contraction, capabilities: Capabilities) -> list[Tiled]:
-    problem = _problem(contraction)
+    problem, limit = _problem(contraction), capabilities.max_trips
     timed = [
         (microseconds(problem, each, capabilities.cores) * doubt, each)
         for tiling in (*_FITTED, *_OTHERS)
@@ -61,22 +64,16 @@ def tiled_schedules(kernel: Kernel, contraction: Contraction, capabilities: Capa
     ranked: list[Tiled] = []
     for _, each in sorted(timed, key=lambda entry: entry[0]):
         alike = sum(replace(other, parts=each.parts) == each for other in ranked)
-        if (
-            alike < _MAX_PARTS_EACH
-            and _trips(kernel, contraction, each, capabilities) <= capabilities.max_trips
-        ):
+        if alike < _MAX_PARTS_EACH and _trips(kernel, contraction, each, capabilities) <= limit:
             ranked.append(each)
-        if len(ranked) == 10:
+        if len(ranked) == _MAX_RANKED:
             break
     # A second copy of the tiles saves a barrier, which matters where few workgroups share a core.
     doubled = [replace(each, copies=2) for each in ranked[:2]]
     doubled = [each for each in doubled if _fits(contraction, problem, each, capabilities)]
-    is_large = (
-        bool(doubled)
-        and doubled[0].rows * doubled[0].columns == 128 * 128
-        and replace(doubled[0], copies=1) == ranked[0]
-    )
-    return doubled + ranked if is_large else ranked + doubled
+    if doubled and doubled[0] == replace(ranked[0], copies=2) and ranked[0].rows == ranked[0].columns == 128:
+        return doubled + ranked
+    return ranked + doubled
 
 
 def _problem(contraction: Contraction) -> Problem:
@@ -99,19 +96,13 @@ def _problem(contraction: Contraction) -> Problem:
 
 
 def _fits(contraction: Contraction, problem: Problem, tiling: Tiled, capabilities: Capabilities) -> bool:
-    sides = [(contraction.row_operands, tiling.rows), (contraction.column_operands, tiling.columns)]
-    memory = tiling.copies * sum(
-        bytes_of(each, length, tiling.depth) for own, length in sides for each in own
-    )
-    memory += 16 + EXCHANGE_BYTES * tiling.threads * bool(contraction.folds)
+    memory = tiling.staged_bytes(contraction) + _FLAG_BYTES
+    memory += exchange_bytes(contraction.folds, tiling.threads)
     block = tiling.thread_rows * tiling.thread_columns
-    words = max(contraction.body.dtype.itemsize // 4, 1) + (
-        contraction.reduction.dtype != contraction.body.dtype
-    )
-    is_compact = block * words <= 64 and (
-        block * tiling.depth * problem.operations <= _MAX_UNROLLED or tiling.depth == 8
-    )
-    return is_compact and memory <= capabilities.workgroup_bytes
+    has_position = contraction.reduction.dtype != contraction.body.dtype
+    words = max(contraction.body.dtype.itemsize // 4, 1) + has_position
+    is_short = block * tiling.depth * problem.operations <= _MAX_UNROLLED or tiling.depth == 8
+    return block * words <= _MAX_TOTALS and is_short and memory <= capabilities.workgroup_bytes
 
 
 def _splits(problem: Problem, tiling: Tiled, capabilities: Capabilities) -> Iterator[tuple[Tiled, float]]:

@@ -7,11 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pmlang.backends.gpu import native
-from pmlang.backends.gpu.grid import Launch
+from pmlang.backends.gpu.grid import MAX_PER_AXIS, Launch
 from pmlang.backends.gpu.native import Buffer, Dispatch
 from pmlang.backends.kernel.backend import Code
-from pmlang.ir import Tensor
 
 if TYPE_CHECKING:
     from pmlang.backends.gpu.device import GpuDevice
@@ -27,28 +25,25 @@ fn main(@builtin(local_invocation_index) thread: u32) {
 """
 _COLD_SECONDS, _WARM_SECONDS = 1.0, 0.1  # of heavy work: after the clock may have dropped, and otherwise
 _STAYS_WARM = 2.0
-_SAMPLE_SECONDS = 0.002
+_BURST_SECONDS, _SAMPLE_SECONDS = 0.005, 0.002
 _MAX_TIMESTAMPED = 2048
-
-_last_warm = [-_STAYS_WARM]
 
 
 def warm_up(device: GpuDevice) -> None:
     """Bring a hardware GPU to its full clock."""
-    if not device.is_automatic:
-        return
-    (pipeline,), buffer = (
-        device.pipelines([(_HEAVY, 1, Launch((1, 1), 0, False))]),
-        Buffer(device.handle, 4096),
-    )
-    dispatch = pipeline.handle, pipeline.bind([buffer]), 4096, 1
-    start = time.perf_counter()
-    with device.lock:
-        while time.perf_counter() - start < (
-            _WARM_SECONDS if start - _last_warm[0] < _STAYS_WARM else _COLD_SECONDS
-        ):
-            native.checked(_seconds, device, [dispatch], 4)
-    _last_warm[0] = time.perf_counter()
+    if device.is_automatic:
+        is_warm = time.perf_counter() - device.warmed_at < _STAYS_WARM
+        device.using_queue(_keep_busy, device, _WARM_SECONDS if is_warm else _COLD_SECONDS)
+        device.warmed_at = time.perf_counter()
+
+
+def _keep_busy(device: GpuDevice, seconds: float) -> None:
+    """The work starts small: a system resets a GPU that takes a few seconds over one submission."""
+    pipeline, buffer = device.pipelines({_HEAVY: Launch((1, 1), 0, 1)})[_HEAVY], Buffer(device.handle, 4096)
+    group, workgroups, end = pipeline.bind([buffer]), 1, time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        if _seconds(device, [(pipeline.handle, group, workgroups, 1)], 1) < _BURST_SECONDS:
+            workgroups = min(2 * workgroups, MAX_PER_AXIS)
 
 
 def _seconds(device: GpuDevice, dispatches: Sequence[Dispatch], repeats: int) -> float:
@@ -76,16 +71,14 @@ def _round(device: GpuDevice, dispatches: Sequence[Dispatch]) -> list[float]:
 def measure(device: GpuDevice, candidates: Sequence[Sequence[Code]]) -> list[float]:
     """All are compiled before any is timed. They run on zeros, since no kernel branches much on its data."""
     codes = [code for candidate in candidates for code in candidate]
-    pipelines = device.pipelines([(each.source, len(each.kernel.tensors), each.launch) for each in codes])
-    pipeline_of = {code.source: pipeline for code, pipeline in zip(codes, pipelines)}
+    pipelines = device.pipelines({each.source: each.launch for each in codes})
+    tensors = dict.fromkeys(tensor for code in codes for tensor in code.kernel.tensors)
+    buffers = {each: Buffer(device.handle, device.backend.bytes_of(each)) for each in tensors}
     fault = Buffer(device.handle, 4)
-    buffers: dict[Tensor, Buffer] = {}
-    for tensor in (tensor for code in codes for tensor in code.kernel.tensors if tensor not in buffers):
-        buffers[tensor] = Buffer(device.handle, device.backend.bytes_of(tensor))
 
     def dispatch(code: Code) -> Dispatch:
         arguments = [*map(buffers.__getitem__, code.kernel.tensors), *[fault] * code.launch.has_checks]
-        return pipeline_of[code.source].handle, pipeline_of[code.source].bind(arguments), *code.launch.grid
+        return pipelines[code.source].handle, pipelines[code.source].bind(arguments), *code.launch.grid
 
     def best(dispatches: Sequence[Dispatch]) -> float:
         _seconds(device, dispatches, 1)
@@ -95,6 +88,5 @@ def measure(device: GpuDevice, candidates: Sequence[Sequence[Code]]) -> list[flo
         return min(_seconds(device, dispatches, repeats) for _ in range(3))
 
     runs = [list(map(dispatch, candidate)) for candidate in candidates]
-    with device.lock:
-        warm_up(device)
-        return [native.checked(best, each) for each in runs]
+    warm_up(device)
+    return [device.using_queue(best, each) for each in runs]

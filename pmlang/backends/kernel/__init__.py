@@ -6,7 +6,7 @@
 2. `writes.lower_writes`: give each Write a private base to update in place, and settle last-wins order;
 3. `fusion.fuse`: group statements into Kernels (`form.py`), whose tensors are flat and whose reductions nest;
 4. `merging.merge`: let kernels over the same points share a pass, then `loops.tidy` their indices;
-5. for each distinct kernel, ask the back end to `arrange` it, for its `schedules`, and to `render` one;
+5. for each distinct kernel, ask the back end to `arrange` it, for its `schedules`, and for one's `stages`;
 6. `memory.assign_buffers`: share buffers among the temporaries.
 
 A back end supplies two things:
@@ -18,5 +18,6 @@ A back end supplies two things:
 - A `device.Device`, whose Runner executes a Plan's steps in order. `host.HostStages` gives it the values
   of the plan's held inputs, and turns each call's feeds into the plan's fed inputs.
 
-The module that holds them has a function `default_device()`, and is named in `pmlang.api.targets`.
+The module that holds them has a function `default_device()`, and is named in `pmlang.api.targets`. If its
+renderer honours a `form.Repetition`, `dynamic_rows` makes kernels that serve any number of rows.
 """

@@ -144,9 +144,8 @@ def _with_view(program: Program, group: list[Statement]) -> list[Statement]:
         return group
     view = readers[0].body
     is_plain = isinstance(view, Load) and all(each.is_linear for each in view.subscripts)
-    return (
-        [*group, *readers] if is_plain and readers[0].out.size == points(view.indices) == out.size else group
-    )
+    is_whole = readers[0].out.size == points(view.indices) == out.size
+    return [*group, *readers] if is_plain and is_whole else group
 
 
 def _expanded(program: Program, group: Sequence[Statement]) -> Expr | None:

@@ -52,8 +52,12 @@ class Backend(Protocol):
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         """Candidates, best first. Each is a frozen dataclass, whose str is short."""
 
-    def render(self, kernel: Kernel, schedule: Any) -> list[Code]:
-        """One piece of code, or several if the schedule needs temporaries, which take any unused names."""
+    def stages(self, kernel: Kernel, schedule: Any) -> list[Stage]:
+        """One dispatch, or several if the schedule needs temporaries, which take any unused names."""
 
     def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
         """The seconds that each rendering of one kernel takes. Only the tuner calls it."""
+
+
+def render(backend: Backend, kernel: Kernel, schedule: Hashable) -> list[Code]:
+    return [each.render(each.kernel) for each in backend.stages(kernel, schedule)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pmlang.backends.kernel import cache
-from pmlang.backends.kernel.backend import Backend, Code
+from pmlang.backends.kernel.backend import Backend, Code, render
 from pmlang.backends.kernel.device import KernelInfo
 from pmlang.backends.kernel.form import Kernel, flat, points
 from pmlang.backends.kernel.fusion import fuse
@@ -130,7 +130,7 @@ def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> tuple[lis
             for tensor in kernel.tensors:
                 backend.bytes_of(tensor)
             if canonical not in rendered:
-                rendered[canonical] = backend.render(canonical, choose_schedule(canonical, backend, tune))
+                rendered[canonical] = render(backend, canonical, choose_schedule(canonical, backend, tune))
         except PmlangError as error:
             error.at = error.at or kernel.label.source
             raise

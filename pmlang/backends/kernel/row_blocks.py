@@ -243,6 +243,11 @@ class _BlockBackend:
         cut.origins[view] = tensor
         return Load(view, (position,))
 
+    def stages(self, kernel: Kernel, schedule: Any) -> list[Any]:
+        from pmlang.backends.kernel.backend import Stage
+
+        return [Stage(c.kernel, lambda _, c=c: c) for c in self.render(kernel, schedule)]  # type: ignore[misc]
+
     def render(self, kernel: Kernel, schedule: Any) -> list[Code]:
         cut = self._cut(kernel)
         codes, origins = self._inner.render(cut.kernel, schedule), dict(cut.origins)

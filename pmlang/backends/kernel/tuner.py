@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from pmlang.backends.kernel import cache
-from pmlang.backends.kernel.backend import Backend
+from pmlang.backends.kernel.backend import Backend, render
 from pmlang.backends.kernel.form import Kernel
 
 MAX_CANDIDATES = 12
@@ -20,7 +20,7 @@ def choose_schedule(kernel: Kernel, backend: Backend, tune: bool) -> Hashable:
     key = cache.key("winner", backend.signature, str(kernel), repr(kernel.tensors))
     winner = cache.read(key)
     if winner not in candidates and tune:
-        seconds = backend.measure([backend.render(kernel, each) for each in candidates])
+        seconds = backend.measure([render(backend, kernel, each) for each in candidates])
         seconds[0] /= _NOISE
         winner = candidates[seconds.index(min(seconds))]
         cache.write(key, winner)

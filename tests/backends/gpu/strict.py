@@ -34,6 +34,16 @@ fn shuffle(word: u32, thread: u32, mask: u32) -> u32 {{
 """
 
 
+def workgroup_bytes(source):
+    """As WebGPU counts them. wgpu leaves it to the driver, and a software one has no limit."""
+    total = 0
+    for kind in re.findall(r"var<workgroup> \w+: (.*);", source):
+        count = int(found[1]) if (found := re.search(r", (\d+)>$", kind)) else 1
+        size = (8 if re.search(r"[fiu]64|vec2u", kind) else 4) * (4 if "vec4" in kind else 1) * count
+        total += size + -size % 16
+    return total
+
+
 class StrictBackend(GpuBackend):
     """`choose` picks one of a kernel's schedules."""
 
@@ -45,10 +55,14 @@ class StrictBackend(GpuBackend):
     def schedules(self, kernel):
         return [self.choose(super().schedules(kernel))]
 
-    def render(self, kernel, schedule):
+    def stages(self, kernel, schedule):
+        return [each._replace(render=partial(self._watch, each)) for each in super().stages(kernel, schedule)]
+
+    def _watch(self, stage, kernel):
         with mock.patch.object(folds, "_read", partial(self._read, folds._read)):
-            codes = super().render(kernel, schedule)
-        return [code._replace(source=self._strict(code)) for code in codes]
+            code = stage.render(kernel)
+        assert workgroup_bytes(code.source) <= self.capabilities.workgroup_bytes
+        return code._replace(source=self._strict(code))
 
     def _read(self, read, emitter, like, text):
         """A shuffle that reaches past the adapter's own subgroups goes through workgroup memory."""
@@ -97,15 +111,13 @@ class StrictDevice(GpuDevice):
         self.upload([(self.strays.buffer, np.zeros(1, np.uint32))])
         return self
 
-    def pipelines(self, kernels):
-        return [_Watched(self, *each) for each in kernels]
+    def pipelines(self, launches):
+        return {source: _Watched(self, source, launch) for source, launch in launches.items()}
 
 
 class _Watched(native.Pipeline):
-    def __init__(self, device, source, arguments, launch):
-        super().__init__(
-            device.handle, source, launch.reads, arguments - launch.reads + launch.has_checks + 1
-        )
+    def __init__(self, device, source, launch):
+        super().__init__(device.handle, source, launch.reads, launch.writes + launch.has_checks + 1)
         self._strays = device.strays.buffer
 
     def bind(self, buffers):

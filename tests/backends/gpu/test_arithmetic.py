@@ -106,6 +106,17 @@ def test_functions_over_their_whole_range(gpu, dtype, rng):
     compare(gpu, lambda a: {name: build.apply(name, a) for name in names}, {"a": values.astype(dtype)})
 
 
+def test_logarithms_keep_their_digits_near_one(gpu):
+    a = 1 + np.float32([[-1], [1]]) * np.geomspace(1e-7, 0.5, 200, dtype=np.float32)
+    with pm.Node(name="logarithms") as graph:
+        x = pm.input("x", shape=a.shape)
+        for name, value in {"ln": pm.log(x), "two": pm.log2(x), "ten": pm.log10(x)}.items():
+            pm.output(name).write(value)
+    found = pm.compile(graph, target=gpu)(x=a)
+    for name, function in {"ln": np.log, "two": np.log2, "ten": np.log10}.items():
+        np.testing.assert_allclose(found[name], function(np.float64(a)), rtol=3e-6)
+
+
 def test_int64_without_the_feature_is_exact_or_refused(minimal_gpu):
     dtype = np.dtype("int64")
     ops = [

@@ -1,13 +1,14 @@
 import copy
 import gc
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 import wgpu
 
 import pmlang as pm
-from pmlang.backends.gpu import timing
+from pmlang.backends.gpu import adapters, timing
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.native import Buffer
 from tests.formulas import CASES, assert_right, make
@@ -114,17 +115,37 @@ def test_a_scale_is_not_folded_into_weights_that_would_overflow(gpu):
     np.testing.assert_allclose(exe(large, x=x)["y"], 32e20, rtol=1e-5)
 
 
-def test_the_paths_that_only_hardware_takes(gpu, monkeypatch):
-    """Spinning for results, and raising the clock, which is too much work for a software adapter."""
-    rounds = []
-    monkeypatch.setattr(gpu, "is_automatic", True)
+def test_spinning_for_results_as_on_hardware(gpu, monkeypatch):
     monkeypatch.setattr(gpu.queue, "_spins", True)
-    monkeypatch.setattr(timing, "_COLD_SECONDS", 0.01)
-    monkeypatch.setattr(timing, "_seconds", lambda *arguments: rounds.append(arguments))
-    timing.warm_up(gpu)
-    assert rounds
     graph, feeds = counter()
     assert pm.compile(graph, target=gpu)(feeds)["total"].tolist() == [1, 2]
+
+
+def test_raising_the_clock_takes_no_long_submission_on_a_slow_device(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "is_automatic", True)
+    monkeypatch.setattr(timing, "_COLD_SECONDS", 0.2)
+    monkeypatch.setattr(gpu, "warmed_at", -np.inf)
+    with mock.patch.object(gpu.queue, "submit", wraps=gpu.queue.submit) as submit:
+        timing.warm_up(gpu)
+    workgroups = [dispatch[2] for call in submit.call_args_list for dispatch in call.args[0]]
+    assert workgroups[0] == 1 and (adapters.is_hardware(adapters.best_adapter()) or max(workgroups) < 512)
+
+
+def test_a_wrong_guess_of_the_subgroup_size_is_found_out(gpu):
+    if gpu.capabilities.subgroup == 1:
+        pytest.skip("the adapter has no subgroups")
+    assert adapters.shuffles_span(gpu.handle, gpu.capabilities.subgroup)
+    assert not adapters.shuffles_span(gpu.handle, 256)
+
+
+def test_nothing_touches_the_device_after_a_fork(gpu, monkeypatch):
+    graph, feeds = counter()
+    exe = pm.compile(graph, target=gpu)
+    result = exe.launch(feeds)["total"]
+    monkeypatch.setattr(gpu, "_process", -1)
+    for use in (exe.wait, result.numpy, lambda: exe(feeds), lambda: exe.profile(feeds), lambda: exe.put([1])):
+        with pytest.raises(pm.DeviceError, match="fork"):
+            use()
 
 
 def test_profiling_without_timestamps(minimal_gpu):

@@ -27,7 +27,7 @@ def sources(name="convolution-1-2-5-12-2-3"):
 
 def test_a_cached_plan_needs_no_rendering(monkeypatch):
     first = sources()
-    monkeypatch.delattr(GpuBackend, "render")
+    monkeypatch.delattr(GpuBackend, "stages")
     assert sources() == first
 
 

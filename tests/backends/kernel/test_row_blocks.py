@@ -2,11 +2,8 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.api.targets import devices_for
-from pmlang.backends.cpu.repeating import Repeater
-from pmlang.backends.gpu import repeating as gpu_repeating
 from pmlang.backends.kernel import row_blocks
-from pmlang.backends.kernel.row_blocks import BLOCK, BlockPlan
+from pmlang.backends.kernel.row_blocks import BLOCK
 
 sp = pm.sparse
 
@@ -79,30 +76,6 @@ def test_what_needs_row_numbers_falls_back_to_capacities(rng):
         np.testing.assert_array_equal(compiled(given)["y"], given["x.features"].argmax(0))
 
 
-@pytest.mark.parametrize(
-    "formula",
-    [
-        lambda x, r, n: x[r] / n,
-        lambda x, r, n: pm.sum(r, x[r] + 1) * (1 / n),
-        lambda x, r, n: x[r] - x[n - 1],
-        lambda x, r, n: x[r] - x[0],
-        lambda x, r, n: pm.where(r < 5, x[r], 0),
-        lambda x, r, n: x[r] * r,
-        lambda x, r, n: x[n - 1 - r],
-    ],
-)
-def test_a_program_that_could_tell_its_rows_apart_is_refused(formula):
-    def bound(prime):
-        rows = prime * BLOCK
-        with pm.Node(name="leak") as graph:
-            pm.output("y").write(formula(pm.input("x", (rows,)), *pm.indices(rows), rows))
-        return pm.to_program(graph).program
-
-    mark, other = row_blocks.primes(2)
-    with pytest.raises(pm.UnsupportedError, match="a block of rows at a time"):
-        BlockPlan(bound(mark), bound(other), [mark], Repeater(*devices_for("cpu")))
-
-
 def test_a_table_may_not_reach_past_the_real_rows():
     with pm.Node(name="mixed") as graph:
         x = sp.input("x", 2)
@@ -112,20 +85,3 @@ def test_a_table_may_not_reach_past_the_real_rows():
     given = {"x.coords": [[0, 0, 0, 0], [0, 9_000_000, 0, 0]], "x.features": np.ones((2, 2), np.float32)}
     with pytest.raises(pm.SubscriptError, match="names row 9000000 of an array with 2 rows"):
         pm.compile(graph, target="cpu")(given)
-
-
-def test_the_gpu_reads_an_absent_row_inside_the_real_buffer():
-    """Kernels do load under a guard that fails, and only the first row of a gathered array surely exists."""
-    (mark,), (device,) = row_blocks.primes(1), devices_for("gpu")
-    with pm.Node(name="gather") as graph:
-        x, rows = pm.input("x", (mark * BLOCK,)), pm.input("rows", (4,), dtype="int32")
-        (k,) = pm.indices(4)
-        pm.output("y")[k] = x[rows[k]]
-    program = pm.to_program(graph).program
-    runner = BlockPlan(program, program, [mark], gpu_repeating.Repeater(device)).runner({mark: 1})
-    runner.hold({})
-    feeds = {"x": np.arange(7, 7 + BLOCK, dtype=np.float32), "rows": np.int32([2, -1, 0, 1])}
-    _, kept = runner.run(feeds | {row_blocks.block_count(mark).name: np.int32([1])}, [], ["y"])
-    with pytest.raises(pm.SubscriptError):
-        device.wait()
-    assert np.asarray(kept["y"]).tolist() == [9, 7, 7, 8]

@@ -31,7 +31,7 @@ class BlockLaunch(NamedTuple):
 class BlockBackend:
     def __init__(self, inner: Backend, marks: Marks) -> None:
         self._inner, self._marks = inner, marks
-        self.signature = f"{inner.signature} in blocks {marks.primes}"
+        self.signature = f"{inner.signature} in blocks of {BLOCK} marked {marks.primes}"
         self.max_buffers = inner.max_buffers
 
     def bytes_of(self, tensor: Tensor) -> int:
