@@ -1,15 +1,31 @@
-"""Reading an accelerator's config file."""
+"""What the accelerators' configs share: taking one from a dict or a file, and checking keys and values."""
 
 from __future__ import annotations
 
+import difflib
 import json
 import numbers
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pmlang.errors import ConfigError
 from pmlang.files import PathLike
+
+Settings = Mapping[str, Any]
+Check = Callable[[Settings], object]  # raises a ConfigError
+
+
+def nearest_key(key: Any, known: Sequence[str], likeness: float = 0.75) -> str | None:
+    """The key of which this one may be a misspelling."""
+    return next(iter(difflib.get_close_matches(str(key).strip().upper(), known, 1, likeness)), None)
+
+
+def unknown_key(key: Any, known: Sequence[str], accelerator: str) -> ConfigError:
+    near = nearest_key(key, known)
+    hint = f"did you mean '{near}'?" if near else f"its keys are {', '.join(known)}"
+    return ConfigError(f"a {accelerator} config has no key {key!r}; {hint}")
 
 
 def whole_number(key: str, value: Any, least: int = 1) -> int:
@@ -30,7 +46,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return settings
 
 
-def read_settings(path: PathLike, check: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+def read_settings(path: PathLike, check: Check) -> dict[str, Any]:
     """The settings in a JSON file, once `check` has accepted them."""
     try:
         settings = json.loads(Path(path).read_bytes(), object_pairs_hook=_unique)
@@ -44,3 +60,12 @@ def read_settings(path: PathLike, check: Callable[[dict[str, Any]], object]) -> 
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"the config {path} isn't valid JSON: {error}") from None
     return settings
+
+
+def as_settings(config: Settings | PathLike, check: Check) -> Settings:
+    """A dict as it is, or the contents of a file. `check` runs on a file, so that its errors name it."""
+    if isinstance(config, str | os.PathLike):
+        return read_settings(config, check)
+    if not isinstance(config, Mapping):
+        raise ConfigError(f"a config is a dict or the path of a JSON file, not a {type(config).__name__}")
+    return config

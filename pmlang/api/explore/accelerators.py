@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pmlang.backends import genesys, tabla
 from pmlang.backends.genesys import config as genesys_config
+from pmlang.backends.genesys.older_schema import flat_settings
+from pmlang.backends.settings import Settings, nearest_key
 from pmlang.backends.tabla.compiler import lowered_graph
 from pmlang.errors import UnknownNameError
 from pmlang.lang.node import Node
-
-Settings = Mapping[str, Any]
 
 
 class Figures(NamedTuple):
@@ -26,6 +25,7 @@ class Figures(NamedTuple):
 
 class Accelerator(NamedTuple):
     name: str
+    title: str  # in messages
     keys: tuple[str, ...]
     default: Settings
     tied: tuple[Mapping[str, int], ...]  # groups of keys that must stand in these ratios
@@ -36,7 +36,7 @@ class Accelerator(NamedTuple):
 
 def _complete_genesys(settings: Settings) -> Settings:
     genesys_config.check_config(settings)
-    return genesys_config.flat_settings(settings)
+    return flat_settings(settings)
 
 
 def _measure_genesys(network: genesys.Network, settings: Settings) -> Figures:
@@ -56,6 +56,7 @@ def _measure_tabla(lowered: Node, settings: Settings) -> Figures:
 ACCELERATORS = {
     "genesys": Accelerator(
         "genesys",
+        "GeneSys",
         genesys_config.KEYS,
         genesys.DEFAULT_CONFIG,
         genesys_config.TIED_KEYS,
@@ -65,6 +66,7 @@ ACCELERATORS = {
     ),
     "tabla": Accelerator(
         "tabla",
+        "TABLA",
         tabla.KEYS,
         tabla.DEFAULT_CONFIG,
         (),
@@ -77,9 +79,7 @@ ACCELERATORS = {
 
 def _likeness(key: str, accelerator: Accelerator) -> float:
     """A misspelt key counts a little, so that it is reported for the accelerator that was meant."""
-    return (key in accelerator.keys) + 0.01 * len(
-        difflib.get_close_matches(str(key), accelerator.keys, 1, 0.8)
-    )
+    return 1 if key in accelerator.keys else 0.01 if nearest_key(key, accelerator.keys) else 0
 
 
 def accelerator_for(target: str | None, keys: Sequence[str]) -> Accelerator:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pmlang.api.explore.accelerators import Accelerator, Settings
-from pmlang.backends.settings import whole_number
-from pmlang.errors import ConfigError, LimitError, UnknownNameError
+from pmlang.api.explore.accelerators import Accelerator
+from pmlang.backends.settings import Settings, unknown_key, whole_number
+from pmlang.errors import ConfigError, LimitError
 
 MAX_POINTS = 100_000
 
@@ -18,7 +18,7 @@ Vary = Mapping[Any, Any]  # a key, or a tuple of keys that change together, and 
 
 class Grid:
     def __init__(self, vary: Vary) -> None:
-        groups = [tuple(str(key).strip().upper() for key in _as_tuple(each)) for each in vary]
+        groups = [tuple(str(key).strip().upper() for key in _listed(each)) for each in vary]
         self.keys = [key for group in groups for key in group]
         if not self.keys:
             raise ConfigError("a sweep needs a key to vary, and its values")
@@ -32,10 +32,7 @@ class Grid:
     def check_keys(self, accelerator: Accelerator) -> None:
         for key in self.keys:
             if key not in accelerator.keys:
-                error = UnknownNameError.among(
-                    key, accelerator.keys, f"a {accelerator.name} config has no key"
-                )
-                raise ConfigError(f"{error}\nIts keys are {', '.join(accelerator.keys)}")
+                raise unknown_key(key, accelerator.keys, accelerator.title)
 
 
 def settings_at(point: Mapping[str, int], base: Settings, accelerator: Accelerator) -> dict[str, Any]:
@@ -47,7 +44,8 @@ def settings_at(point: Mapping[str, int], base: Settings, accelerator: Accelerat
     return {**base, **followers, **point}
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _listed(value: Any) -> tuple[Any, ...]:
+    """A single value, or the items of an iterable. An endless one is cut just past the limit."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         return (value,)
     return tuple(itertools.islice(value, MAX_POINTS + 1))
@@ -56,7 +54,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 def _axis(keys: tuple[str, ...], values: Any) -> list[tuple[int, ...]]:
     """The distinct steps along one axis, each with a value for every key."""
     steps = []
-    for step in map(_as_tuple, _as_tuple(values)):
+    for step in map(_listed, _listed(values)):
         if len(step) not in (1, len(keys)):
             raise ConfigError(f"{' and '.join(keys)} can't take the {len(step)} values {step} at once")
         steps.append(tuple(whole_number(key, each, 0) for key, each in zip(keys, itertools.cycle(step))))

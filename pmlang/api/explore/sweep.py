@@ -5,19 +5,20 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from pmlang.api.explore import workers
-from pmlang.api.explore.accelerators import Accelerator, Figures, Settings, accelerator_for
+from pmlang.api.explore.accelerators import Accelerator, Figures, accelerator_for
 from pmlang.api.explore.grid import Grid, Vary, settings_at
 from pmlang.api.explore.results import Exploration, Table
 from pmlang.api.explore.workers import Model, Outcomes, Task
-from pmlang.backends.settings import read_settings, whole_number
+from pmlang.backends.settings import Settings, as_settings, whole_number
 from pmlang.errors import ConfigError, GraphError, UnknownNameError
 from pmlang.files import PathLike
 from pmlang.lang.node import Node
 from pmlang.passes.lowering import as_ordinary
+from pmlang.progress import counting
 
 _SECONDS_BETWEEN_SAVES = 0.5
 
@@ -39,7 +40,8 @@ def explore(
 
     `output` is a CSV file that is kept up to date, and from which the same sweep resumes. The work runs
     in `jobs` processes, by default one a core, or on the Dask cluster at the address `scheduler`.
-    `progress` is called with the number of rows that are done, and the total.
+    `progress` is called with the number of rows that are done, and the total. Without it, a
+    terminal shows a bar.
     """
     graphs, grid = _by_name(models), Grid(vary)
     accelerator, base = _base_config(config, target, grid)
@@ -64,12 +66,17 @@ def explore(
         outcomes = workers.on_cores(packed, todo, min(jobs, len(todo)))
     else:
         outcomes = workers.in_this_process(accelerator.name, prepared, todo)
-    _collect(outcomes, numbers, table, output, lambda: progress and progress(len(table.outcomes), len(tasks)))
+    with counting("Exploring") if progress is None else nullcontext(progress) as report:
+        _collect(outcomes, numbers, table, output, lambda: report(len(table.outcomes), len(tasks)))
     return Exploration(table.rows(), tuple(grid.keys), objectives, len(tasks) - len(todo))
 
 
 def _collect(
-    outcomes: Outcomes, numbers: Sequence[int], table: Table, path: PathLike | None, report: Callable[[], Any]
+    outcomes: Outcomes,
+    numbers: Sequence[int],
+    table: Table,
+    path: PathLike | None,
+    report: Callable[[], None],
 ) -> None:
     next_save, is_unsaved = 0.0, not numbers
     report()
@@ -105,8 +112,8 @@ def _base_config(
     def choose(settings: Settings) -> Accelerator:
         return accelerator_for(target, [*grid.keys, *settings])
 
-    if config is not None and not isinstance(config, Mapping):
-        config = read_settings(config, lambda settings: choose(settings).complete(settings))
+    if config is not None:
+        config = as_settings(config, lambda settings: choose(settings).complete(settings))
     accelerator = choose(config or {})
     grid.check_keys(accelerator)
     settings = accelerator.complete(accelerator.default if config is None else config)

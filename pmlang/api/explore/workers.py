@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 import loky  # type: ignore[import-untyped]
 
 from pmlang import proto
-from pmlang.api.explore.accelerators import ACCELERATORS, Figures, Settings
+from pmlang.api.explore.accelerators import ACCELERATORS, Figures
 from pmlang.backends.kernel import cache
+from pmlang.backends.settings import Settings
 from pmlang.errors import DeviceError, PmlangError, UnsupportedError
 from pmlang.lang.node import Node
 from pmlang.lang.structure import canonical_text

@@ -13,7 +13,7 @@ from pmlang.api.pictures.roofline import Work, roofline
 from pmlang.api.pictures.timeline import Lane, timeline
 from pmlang.backends.tabla import Simulation
 from pmlang.backends.tabla.code import SEND, Code
-from pmlang.backends.tabla.hardware import Config, Medium
+from pmlang.backends.tabla.config import Config, Medium
 from pmlang.ir.affine import ceil_div
 
 Report = Mapping[str, Any]

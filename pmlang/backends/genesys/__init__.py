@@ -5,12 +5,12 @@ from pmlang.backends.genesys.config import (
     GENESYS_CFG,
     GENESYS_DTYPES,
     load_config,
-    parse_cfg,
     update_genesys_cfg_from_dtypes,
 )
 from pmlang.backends.genesys.hardware import Genesys, define_genesys, generate_genesys
 from pmlang.backends.genesys.isa import ProgramError
 from pmlang.backends.genesys.machine import Memory, run_words
+from pmlang.backends.genesys.older_schema import parse_cfg
 from pmlang.backends.genesys.program import (
     EMIT_KINDS,
     GenesysProgram,

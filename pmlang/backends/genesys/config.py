@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from pmlang.backends.settings import read_settings, whole_number
+from pmlang.backends.genesys.older_schema import flat_settings
+from pmlang.backends.settings import Settings, nearest_key, read_settings, unknown_key, whole_number
 from pmlang.errors import ConfigError
 from pmlang.files import PathLike
 
 _BUSES = ("IBUF_CHANNEL_BW", "OBUF_CHANNEL_BW", "INSTR_CHANNEL_BW", "SIMD_CHANNEL_BW")
 _DEPTHS = ("IBUF_DEPTH", "WBUF_DEPTH", "OBUF_DEPTH", "BBUF_DEPTH")
 _REQUIRED = ("ARRAY_N", "ARRAY_M", *_DEPTHS, "PARAM_BUF_CHANNEL_BW")
+_OPERAND_BUFFERS = ("IBUF", "WBUF")
 MAX_LANES = 1024
 
 GENESYS_CFG: dict[str, Any] = {
@@ -45,9 +46,19 @@ GENESYS_DTYPES: dict[str, Any] = {
     "SYSTOLIC_ARRAY": {"inp_weight": "FXP8", "bias_out": "FXP32"},
 }
 # What a compilation uses when it is given no configuration. It names no key that follows from another.
-DEFAULT_CONFIG: Mapping[str, int] = dict(
-    zip((*_REQUIRED, "DRAM_DEPTH"), (32, 32, 4096, 1024, 1024, 512, 512, 50_000_000))
-)
+DEFAULT_CONFIG: Mapping[str, int] = {
+    "ARRAY_N": 32,
+    "ARRAY_M": 32,
+    "IBUF_DEPTH": 4096,
+    "WBUF_DEPTH": 1024,
+    "OBUF_DEPTH": 1024,
+    "BBUF_DEPTH": 512,
+    "PARAM_BUF_CHANNEL_BW": 512,
+    "DRAM_DEPTH": 50_000_000,
+}
+_IF_ABSENT = {
+    key: GENESYS_CFG[key] for key in ("DATA_WIDTH", "INSTR_WIDTH", "INSTR_DEPTH", "IMM_DEPTH", "DRAM_DEPTH")
+}
 KEYS = tuple(GENESYS_CFG)
 # In each group, every key is this multiple of the first.
 TIED_KEYS = (
@@ -76,48 +87,63 @@ class Config:
 
     def capacity(self, buffer: str) -> int:
         """The rows that one tile may take. IBUF and WBUF hold the next tile as well."""
-        return self.depths[buffer] // 2 if buffer in ("IBUF", "WBUF") else self.depths[buffer]
+        return self.depths[buffer] // 2 if buffer in _OPERAND_BUFFERS else self.depths[buffer]
+
+    def banks(self, buffer: str) -> int:
+        """The elements in a row. WBUF has one for each processing element."""
+        return self.lanes**2 if buffer == "WBUF" else self.lanes
+
+    def bits(self, buffer: str) -> int:
+        return self.data_bits if buffer in _OPERAND_BUFFERS else self.accumulator_bits
 
 
-def check_config(settings: Mapping[str, Any]) -> Config:
+def check_config(settings: Settings) -> Config:
     """Fill in the defaults and apply the rules. Keys that don't describe the hardware are ignored."""
-    settings = flat_settings(settings)
-    for key in settings:
-        if key not in KEYS and (near := difflib.get_close_matches(str(key).strip().upper(), KEYS, 1, 0.9)):
-            raise ConfigError(f"the config has the unknown key {key!r}; did you mean {near[0]}?")
-    if missing := [key for key in _REQUIRED if key not in settings]:
-        raise ConfigError(f"the config lacks {', '.join(missing)}")
-    given = {key: whole_number(key, settings[key]) for key in KEYS if key in settings}
-    lanes, bus, data = given["ARRAY_M"], given["PARAM_BUF_CHANNEL_BW"], given.get("DATA_WIDTH", 8)
-    if data not in (4, 8):
-        raise ConfigError(f"DATA_WIDTH is {data}, but the array takes data of 4 or 8 bits")
-    if bus % 8:
-        raise ConfigError(f"PARAM_BUF_CHANNEL_BW is {bus}, but it counts bits and must be a multiple of 8")
-    if lanes > MAX_LANES:
-        raise ConfigError(f"ARRAY_M is {lanes}, and the limit is {MAX_LANES}")
-    if given.get("INSTR_WIDTH", 32) != 32:
-        raise ConfigError(f"INSTR_WIDTH is {given['INSTR_WIDTH']}, but an instruction has 32 bits")
-    for group, unit in zip(TIED_KEYS, (lanes, data, bus)):
-        for key, times in group.items():
-            if given.get(key, times * unit) != times * unit:
-                rule = f"{times} x " * (times > 1) + next(iter(group))
-                raise ConfigError(f"{key} is {given[key]}, but it must equal {rule}, which is {times * unit}")
-    for key in ("IBUF_DEPTH", "WBUF_DEPTH"):
-        if given[key] < 2:
-            raise ConfigError(f"{key} is {given[key]}, but the buffer holds two tiles and needs 2 rows")
-    if settings.get("ASIC_CONFIG"):
-        raise ConfigError("ASIC_CONFIG asks for DRAM strides in bus words; only strides in bytes are emitted")
+    given = _numbers(flat_settings(settings))
+    _check_rules(given)
+    lanes, bus, data = given["ARRAY_M"], given["PARAM_BUF_CHANNEL_BW"], given["DATA_WIDTH"]
     vmem = given.get("VMEM_DEPTH", max(given["OBUF_DEPTH"] // 2 - 1, 1))
     depths = {key.removesuffix("_DEPTH"): given[key] for key in _DEPTHS} | {
         "VMEM1": vmem,
         "VMEM2": vmem,
-        "IMM": given.get("IMM_DEPTH", 64),
-        "INSTR_MEM": given.get("INSTR_DEPTH", 1024),
-        "DRAM": given.get("DRAM_DEPTH", 10_000_000),
+        "IMM": given["IMM_DEPTH"],
+        "INSTR_MEM": given["INSTR_DEPTH"],
+        "DRAM": given["DRAM_DEPTH"],
     }
     # Configs from before DRAM_WIDTH existed give banks, each as wide as an accumulator.
     dram_width = given.get("DRAM_WIDTH", 4 * data if "DRAM_BANKS" in given else 8)
     return Config(lanes, data, 4 * data, bus // 8, depths, dram_width, given.get("DRAM_BANKS", bus // 8))
+
+
+def _numbers(settings: Settings) -> dict[str, int]:
+    for key in settings:
+        if key not in KEYS and nearest_key(key, KEYS, 0.9):
+            raise unknown_key(key, KEYS, "GeneSys")
+    if missing := [key for key in _REQUIRED if key not in settings]:
+        raise ConfigError(f"the config lacks {', '.join(missing)}")
+    if settings.get("ASIC_CONFIG"):
+        raise ConfigError("ASIC_CONFIG asks for DRAM strides in bus words; only strides in bytes are emitted")
+    return _IF_ABSENT | {key: whole_number(key, settings[key]) for key in KEYS if key in settings}
+
+
+def _check_rules(given: Mapping[str, int]) -> None:
+    if (data := given["DATA_WIDTH"]) not in (4, 8):
+        raise ConfigError(f"DATA_WIDTH is {data}, but the array takes data of 4 or 8 bits")
+    if (bus := given["PARAM_BUF_CHANNEL_BW"]) % 8:
+        raise ConfigError(f"PARAM_BUF_CHANNEL_BW is {bus}, but it counts bits and must be a multiple of 8")
+    if given["ARRAY_M"] > MAX_LANES:
+        raise ConfigError(f"ARRAY_M is {given['ARRAY_M']}, and the limit is {MAX_LANES}")
+    if given["INSTR_WIDTH"] != 32:
+        raise ConfigError(f"INSTR_WIDTH is {given['INSTR_WIDTH']}, but an instruction has 32 bits")
+    for group in TIED_KEYS:
+        first = next(iter(group))
+        for key, times in group.items():
+            if key in given and given[key] != (wanted := times * given[first]):
+                rule = first if times == 1 else f"{times} x {first}"
+                raise ConfigError(f"{key} is {given[key]}, but it must equal {rule}, which is {wanted}")
+    for key in ("IBUF_DEPTH", "WBUF_DEPTH"):
+        if given[key] < 2:
+            raise ConfigError(f"{key} is {given[key]}, but the buffer holds two tiles and needs 2 rows")
 
 
 def load_config(path: PathLike) -> dict[str, Any]:
@@ -142,49 +168,3 @@ def update_genesys_cfg_from_dtypes(
     settings["DATA_WIDTH"] = settings["WGT_WIDTH"] = type_bits(formats["inp_weight"])
     settings["BIAS_WIDTH"] = settings["ACC_WIDTH"] = type_bits(formats["bias_out"])
     return settings
-
-
-def parse_cfg() -> dict[str, Any]:
-    """A 32 x 32 design in the older schema, which gives each memory's size in KiB."""
-    sizes = {"IBUF": 32, "WBUF": 64, "BBUF": 8, "OBUF": 128, "VMEM": 64, "IMM": 8, "inMEM": 16}
-
-    def memory(size: int, bandwidth: int, ports: int) -> dict[str, Any]:
-        timing = {"read_bw": bandwidth, "write_bw": bandwidth, "access_type": "RAM", "latency": 1}
-        return timing | {"size": size, "input_ports": ports, "output_ports": ports}
-
-    storage = {name: memory(size, 128, 2) for name, size in sizes.items()} | {"DRAM": memory(10**6, 512, 1)}
-    compute = {"pe_array": {"dimensions": [32, 32]}, "SIMD": {"dimensions": [32]}}
-    return {"compute": compute, "storage": storage, "communication": {}}
-
-
-def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A config of either schema, under the keys of GENESYS_CFG."""
-    return _from_sizes(settings) if "compute" in settings and "storage" in settings else dict(settings)
-
-
-def _from_sizes(older: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        inputs, lanes = (
-            whole_number("a dimension", each) for each in older["compute"]["pe_array"]["dimensions"]
-        )
-        storage = older["storage"]
-        size = {
-            name: whole_number(f"the size of {name}", each["size"]) * 1024 for name, each in storage.items()
-        }
-        return {
-            "ARRAY_N": inputs,
-            "ARRAY_M": lanes,
-            "SIMD_WIDTH": older["compute"]["SIMD"]["dimensions"][0],
-            "PARAM_BUF_CHANNEL_BW": storage["DRAM"]["read_bw"],
-            "IBUF_DEPTH": size["IBUF"] // inputs,
-            "WBUF_DEPTH": size["WBUF"] // (inputs * lanes),
-            **{f"{name}_DEPTH": size[name] // (4 * lanes) for name in ("OBUF", "BBUF", "VMEM", "IMM")},
-            "INSTR_DEPTH": size["inMEM"] // 4,
-            "DRAM_DEPTH": size["DRAM"],
-            "DRAM_WIDTH": 8,
-            "DRAM_BANKS": 1,
-        }
-    except ConfigError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise ConfigError(f"the config's compute or storage section is incomplete: {error}") from None

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from pmlang.backends.architecture import Architecture, Compute, Storage
-from pmlang.backends.genesys.config import DEFAULT_CONFIG, Config, check_config, load_config
+from pmlang.backends.genesys.config import DEFAULT_CONFIG, Config, check_config
+from pmlang.backends.settings import Settings, as_settings
 from pmlang.files import PathLike
 
 
@@ -15,13 +13,12 @@ class Genesys(Architecture):
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        lanes, data, wide, depths = config.lanes, config.data_bits, config.accumulator_bits, config.depths
-        buffers = [
-            Storage("IBUF", depths["IBUF"], data, lanes),
-            Storage("WBUF", depths["WBUF"], data, lanes * lanes),
-            Storage("BBUF", depths["BBUF"], wide, lanes),
-            Storage("OBUF", depths["OBUF"], wide, lanes),
-        ]
+        lanes, depths = config.lanes, config.depths
+
+        def scratchpads(*names: str) -> list[Storage]:
+            return [Storage(name, depths[name], config.bits(name), config.banks(name)) for name in names]
+
+        buffers = scratchpads("IBUF", "WBUF", "BBUF", "OBUF")
         array = Architecture("systolic_array", Compute("pe_array", (lanes, lanes)), *buffers)
         for buffer in buffers:
             array.connect(buffer.name, "pe_array", buffer.width * buffer.banks, both=buffer.name == "OBUF")
@@ -29,27 +26,26 @@ class Genesys(Architecture):
             "Genesys",
             Storage("DRAM", depths["DRAM"], config.dram_width, config.dram_banks, on_chip=False),
             Storage("INSTR_MEM", depths["INSTR_MEM"], 32),
-            *(Storage(name, depths[name], wide, lanes) for name in ("VMEM1", "VMEM2", "IMM")),
+            *scratchpads("VMEM1", "VMEM2", "IMM"),
             Compute("SIMD", (lanes,)),
             array,
         )
         for name in ("IBUF", "WBUF", "BBUF", "INSTR_MEM", "OBUF", "VMEM1", "VMEM2"):
             self.connect("DRAM", name, config.bus_bytes * 8, both=name in ("OBUF", "VMEM1", "VMEM2"))
         for name in ("VMEM1", "VMEM2", "IMM", "OBUF"):
-            self.connect(name, "SIMD", wide * lanes, both=True)
+            self.connect(name, "SIMD", config.accumulator_bits * lanes, both=True)
 
 
-Design = Genesys | Mapping[str, Any] | PathLike | None
+Design = Genesys | Settings | PathLike | None
 
 
 def define_genesys(cfg: Design = None) -> Genesys:
     """The architecture for the values that a config, or a JSON file, has now."""
     if isinstance(cfg, Genesys):
         return cfg
-    settings = DEFAULT_CONFIG if cfg is None else cfg if isinstance(cfg, Mapping) else load_config(cfg)
-    return Genesys(check_config(settings))
+    return Genesys(check_config(DEFAULT_CONFIG if cfg is None else as_settings(cfg, check_config)))
 
 
-def generate_genesys(genesys_cfg: Mapping[str, Any]) -> Genesys:
+def generate_genesys(genesys_cfg: Settings) -> Genesys:
     """The architecture for a config in the schema of `parse_cfg`."""
     return define_genesys(genesys_cfg)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from pmlang.backends.tabla.code import NOWHERE, RECEIVE, SEND, Code, address, phases
+from pmlang.backends.tabla.config import KEYS, Config, Memory
 from pmlang.backends.tabla.dataflow import ABSENT, Dataflow
-from pmlang.backends.tabla.hardware import KEYS, Config, Memory
 from pmlang.backends.tabla.timetable import Timetable
 from pmlang.errors import ConfigError
 from pmlang.ir.dtypes import Array

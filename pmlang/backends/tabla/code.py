@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pmlang.backends.tabla.config import Config, Medium, Memory
 from pmlang.backends.tabla.dataflow import Sources
-from pmlang.backends.tabla.hardware import Config, Medium, Memory
 from pmlang.ir.dtypes import Array, DType
 from pmlang.ir.scalars import OPCODES
 

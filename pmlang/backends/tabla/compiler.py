@@ -12,9 +12,10 @@ import numpy as np
 
 from pmlang.backends.tabla.assembly import assemble
 from pmlang.backends.tabla.code import Code
+from pmlang.backends.tabla.config import Config
 from pmlang.backends.tabla.dataflow import Dataflow, extract
 from pmlang.backends.tabla.forest import grow_forest
-from pmlang.backends.tabla.hardware import Config, Design, as_config
+from pmlang.backends.tabla.hardware import Design, as_config
 from pmlang.backends.tabla.list_scheduler import place_by_list
 from pmlang.backends.tabla.placement import Policy, place_by_stages
 from pmlang.backends.tabla.program import TablaProgram

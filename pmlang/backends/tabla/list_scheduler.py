@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from pmlang.backends.tabla.config import IS_NONLINEAR, Config
 from pmlang.backends.tabla.dataflow import Dataflow
-from pmlang.backends.tabla.hardware import IS_NONLINEAR, Config
 from pmlang.backends.tabla.timetable import Placement, Taken, first_free
 
 

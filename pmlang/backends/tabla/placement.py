@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmlang.backends.tabla.config import IS_NONLINEAR, Config, Medium
 from pmlang.backends.tabla.dataflow import ABSENT, Dataflow
 from pmlang.backends.tabla.forest import Forest
-from pmlang.backends.tabla.hardware import IS_NONLINEAR, Config, Medium
 from pmlang.backends.tabla.regrouping import regroup
 from pmlang.backends.tabla.timetable import Placement
 from pmlang.ir.dtypes import Array
@@ -51,7 +51,7 @@ class _Placer:
         wishes = np.where(anchors != ABSENT, self._places[anchors], self._forest.leanings[stage])
         stage = stage[np.argsort(wishes, kind="stable")]
         best = min(self._layouts(stage), key=lambda layout: self._cost(stage, layout))
-        self.elements[stage] = self._config.able(self._flow.opcodes[stage], best.elements)
+        self.elements[stage] = self._config.nearest_able(self._flow.opcodes[stage], best.elements)
         self._places[stage] = best.places
         if self._policy.evens_out:
             self._backlog += np.bincount(self.elements[stage], minlength=self._config.elements)
@@ -94,7 +94,7 @@ class _Placer:
     def _cost(self, stage: Array, layout: _Layout) -> float:
         """An estimate of the cycles that a stage adds."""
         config, elements = self._config, self.elements
-        elements[stage] = config.able(self._flow.opcodes[stage], layout.elements)
+        elements[stage] = config.nearest_able(self._flow.opcodes[stage], layout.elements)
         operands, reductions = self._flow.producers[:, stage], self._forest.reductions
         positions, columns = np.nonzero(operands >= 0)
         values, readers = operands[positions, columns], stage[columns]

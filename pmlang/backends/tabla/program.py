@@ -11,7 +11,8 @@ import numpy as np
 
 from pmlang.backends.tabla import listing
 from pmlang.backends.tabla.code import SEND, Code
-from pmlang.backends.tabla.hardware import Medium, Memory, Tabla
+from pmlang.backends.tabla.config import Medium, Memory
+from pmlang.backends.tabla.hardware import Tabla
 from pmlang.backends.tabla.simulator import Execution, execute
 from pmlang.errors import UnknownNameError
 from pmlang.ir.affine import ceil_div

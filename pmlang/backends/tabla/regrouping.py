@@ -9,8 +9,8 @@ from operator import itemgetter
 
 import numpy as np
 
+from pmlang.backends.tabla.config import Config
 from pmlang.backends.tabla.dataflow import ABSENT, Dataflow
-from pmlang.backends.tabla.hardware import Config
 from pmlang.backends.tabla.timetable import Placement
 from pmlang.ir.dtypes import Array
 

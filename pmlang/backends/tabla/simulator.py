@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, RECEIVE, SEND, Code, address_name, phases
-from pmlang.backends.tabla.hardware import IS_NONLINEAR, Medium, Memory, Tabla
+from pmlang.backends.tabla.config import IS_NONLINEAR, Medium, Memory
+from pmlang.backends.tabla.hardware import Tabla
 from pmlang.errors import DeviceError
 from pmlang.ir.dtypes import Array, convert
 from pmlang.ir.scalar_names import Segment, element_stem

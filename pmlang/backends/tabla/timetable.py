@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmlang.backends.tabla.config import Config, Medium
 from pmlang.backends.tabla.dataflow import Dataflow
-from pmlang.backends.tabla.hardware import Config, Medium
 from pmlang.ir.dtypes import Array
 
 # The cycles in which an element or a channel is taken, each with a later one to try.

@@ -64,7 +64,7 @@ def compiled(graph, hag, *steps):
         ({"SIMD_CHANNEL_BW": 256}, "must equal PARAM_BUF_CHANNEL_BW"),
         ({"IBUF_DEPTH": "4096"}, "IBUF_DEPTH must be a positive whole number"),
         ({"OBUF_DEPTH": 0}, "OBUF_DEPTH must be a positive whole number"),
-        ({"vmem_depth": 9}, "did you mean VMEM_DEPTH"),
+        ({"vmem_depth": 9}, "did you mean 'VMEM_DEPTH'"),
         ({"VMEM_DEPTH": 1, "OBUF_DEPTH": 4, "WBUF_DEPTH": 2}, "the layer 'first' takes 2 rows of WBUF"),
         ({"DRAM_DEPTH": 100}, "raise DRAM_DEPTH"),
         ({"INSTR_DEPTH": 50}, "INSTR_DEPTH is 50"),

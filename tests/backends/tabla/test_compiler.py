@@ -140,8 +140,8 @@ def test_mistakes_are_named():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"NUM_PU": 4}', "did you mean NUM_PUS"),
-        ('{"ARRAY_N": 4}', "TABLA's keys are"),
+        ('{"NUM_PU": 4}', "did you mean 'NUM_PUS'"),
+        ('{"ARRAY_N": 4}', "its keys are NUM_PUS"),
         ('{"NUM_PUS": 0}', "positive whole number"),
         ('{"UNIT_BUS_LATENCY": -1}', "from 0 up"),
         ('{"NUM_PUS": 4, "NUM_PUS": 2}', "given twice"),
