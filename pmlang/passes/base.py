@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from pmlang.lang.node import Node, require_graph
 from pmlang.lang.structure import copy_graph, uncollected
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.elements import attach_elements
+from pmlang.progress import counting, working
 
 Hook = Callable[[Node, Any], Any]
 
@@ -48,6 +50,10 @@ class Pass:
         require_graph(graph, type(self).__name__)
         if ctx is not None or self.ctx is None:
             self.ctx = {} if ctx is None else ctx
+        with nullcontext() if self.debug else working(type(self).__name__):
+            return self._run_hooks(graph)
+
+    def _run_hooks(self, graph: Node) -> Any:
         walks = [name for name in ("apply_pass", "finalize_pass") if self._overrides(name)]
         copy = copy_graph(graph)
         elements = attach_elements(copy)
@@ -55,8 +61,7 @@ class Pass:
             elements.prepare()  # before any hook changes the arrays that they come from
         copy = self.initialize_pass(copy, self.ctx) or copy
         for hook in walks:
-            for node in self._with_progress(walk(copy), hook):
-                getattr(self, hook)(node, self.ctx)
+            self._walk(copy, hook)
         if elements is not None:
             copy = elements.edited() or copy
             attach_elements(copy)
@@ -68,13 +73,17 @@ class Pass:
     def _overrides(self, hook: str) -> bool:
         return hook in vars(self) or getattr(type(self), hook) is not getattr(Pass, hook)
 
-    def _with_progress(self, nodes: Iterator[Node], hook: str) -> Iterator[Node]:
+    def _walk(self, graph: Node, hook: str) -> None:
+        visit = getattr(self, hook)
         if not self.debug:
-            return nodes
-        from rich.console import Console
-        from rich.progress import track
-
-        return iter(track(nodes, f"{type(self).__name__}.{hook}", console=Console(stderr=True)))
+            for node in walk(graph):
+                visit(node, self.ctx)
+            return
+        total = sum(1 for _ in walk(graph))
+        with counting(f"{type(self).__name__}.{hook}") as report:
+            for done, node in enumerate(walk(graph), 1):
+                visit(node, self.ctx)
+                report(done, max(done, total))
 
 
 def walk(root: Node) -> Iterator[Node]:

@@ -20,13 +20,12 @@ def grad(graph: Node, loss: str | Node, variables: str | Node | Sequence[str | N
 
     Sizes and types may be unbound. The loss must come out as one number.
     """
-    listed = [variables] if isinstance(variables, str | Node) else list(variables)
-    if not listed:
+    loss_name, names = name_in(graph, loss), names_in(graph, variables)
+    if not names:
         raise GraphError("grad needs at least one variable to differentiate by", user_source())
-    loss_name, *names = (name_in(graph, each) for each in (loss, *listed))
     copy = editable_copy(graph, [loss_name])
     declared = default_outputs(copy)
-    added = add_gradients(copy, find(copy, loss_name), list(dict.fromkeys(names)))
+    added = add_gradients(copy, find(copy, loss_name), names)
     declare_outputs(copy, [*declared, *(each.name for each in added)])
     return copy
 
@@ -64,6 +63,12 @@ def declare_outputs(graph: Node, names: Sequence[str]) -> None:
     """Make these the results that a compiled graph gives by default."""
     if default_outputs(graph) != list(names):
         graph.kwargs["outputs"] = list(names)
+
+
+def names_in(graph: Node, keys: str | Node | Sequence[str | Node]) -> list[str]:
+    """The distinct paths of one node or of several."""
+    listed = [keys] if isinstance(keys, str | Node) else keys
+    return list(dict.fromkeys(name_in(graph, each) for each in listed))
 
 
 def name_in(graph: Node, key: str | Node) -> str:

@@ -19,6 +19,7 @@ from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.elements import attach_elements
 from pmlang.passes.lowering.lower import lower
 from pmlang.passes.size_binding import bind_sizes
+from pmlang.progress import working
 
 
 @register_pass
@@ -56,6 +57,7 @@ class Lower(Pass):
         )
 
     @uncollected()
+    @working("Lowering")
     def __call__(self, graph: Node, ctx: Any = None) -> Any:
         require_graph(graph, "Lower")
         copy = copy_graph(graph)

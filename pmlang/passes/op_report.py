@@ -15,6 +15,7 @@ from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.traverse import has_loads, postorder
 from pmlang.lang import Node, to_program
 from pmlang.passes.lowering import as_ordinary
+from pmlang.progress import working
 
 # Operations that are counted under another's name.
 _COUNTED_AS = {"square": "*", "neg": "-", "ne": "=="} | dict.fromkeys(
@@ -23,6 +24,7 @@ _COUNTED_AS = {"square": "*", "neg": "-", "ne": "=="} | dict.fromkeys(
 _FREE = ("cast", "where", "logical_not")
 
 
+@working("Counting operations")
 def op_report(graph: Node, shapes: Mapping[str, Any] | None = None) -> dict[str, dict[str, int]]:
     """Counts for each layer, under names such as "L2-conv-0": the third layer, and the first of its kind.
 
@@ -93,42 +95,35 @@ def _traffic(
 
 def _arithmetic(statements: Sequence[Statement], program: Program) -> dict[str, int]:
     counts: Counter[str] = Counter()
-    fused: set[Tensor] = set()  # products that are counted with the sum that reads them
+    products = {each.out for each in statements if _is_private_product(each, program)}
+    fused: set[Tensor] = set()  # the products that are counted with the sum that reads them
     for statement in reversed(statements):
         body, write = statement.body, statement.write
         fold = body.op if isinstance(body, Reduce) else write.combine if write else None
         term = body.body if isinstance(body, Reduce) else body
-        parts = [each for each in postorder(term) if isinstance(each, Apply) and _is_on_data(each)]
-        if statement.out in fused:
-            parts.remove(body)  # type: ignore[arg-type]
-        if fold == "add" and _is_product(term):
-            counts["MAC"] += statement.points
-            parts = [each for each in parts if each is not term]
-        elif fold == "add" and isinstance(term, Load) and _is_private_product(term.tensor, program):
+        is_product = fold == "add" and _is_product(term)
+        if fold == "add" and isinstance(term, Load) and term.tensor in products:
             counts["MAC"] += statement.points
             fused.add(term.tensor)
+        elif is_product:
+            counts["MAC"] += statement.points
         elif fold:
-            counts[_symbol(fold)] += statement.points - (
-                0 if write else min(statement.out.size, statement.points)
-            )
-        for part in parts:
-            if part.op not in _FREE:
+            first_terms = 0 if write else min(statement.out.size, statement.points)
+            counts[_symbol(fold)] += statement.points - first_terms
+        counted = term if is_product or statement.out in fused else None
+        for part in postorder(term):
+            if isinstance(part, Apply) and part is not counted and part.op not in _FREE and has_loads(part):
                 counts[_symbol(part.op)] += math.prod(index.extent for index in part.indices)
     return {f"ops:{symbol}": count for symbol, count in counts.items() if count}
 
 
-def _is_on_data(expr: Expr) -> bool:
-    return has_loads(expr)
-
-
 def _is_product(expr: Expr) -> bool:
-    return isinstance(expr, Apply) and expr.op == "mul" and _is_on_data(expr)
+    return isinstance(expr, Apply) and expr.op == "mul" and has_loads(expr)
 
 
-def _is_private_product(tensor: Tensor, program: Program) -> bool:
-    producer = program.producers.get(tensor)
-    is_plain = producer is not None and not producer.write and _is_product(producer.body)
-    return is_plain and len(program.consumers[tensor]) == 1
+def _is_private_product(statement: Statement, program: Program) -> bool:
+    is_product = not statement.write and _is_product(statement.body)
+    return is_product and len(program.consumers.get(statement.out, ())) == 1
 
 
 def _symbol(op: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pmlang.lang.node import Node
 from pmlang.lang.scope import detached, user_source
 from pmlang.ops import learning, normalization, training
 from pmlang.ops.defining import replaced
-from pmlang.passes.grad import add_gradients, declare_outputs, editable_copy, name_in
+from pmlang.passes.grad import add_gradients, declare_outputs, editable_copy, name_in, names_in
 
 LOSSES = {
     "cross_entropy": learning.cross_entropy_loss,
@@ -34,7 +34,7 @@ def create_training_graph(
     graph: Node,
     loss_func: str | Callable[..., Any] | None = "cross_entropy",
     optimizer: str = "sgd",
-    parameters: Sequence[str | Node] | None = None,
+    parameters: str | Node | Sequence[str | Node] | None = None,
     output: str | Node | None = None,
     rate_multipliers: Mapping[str, float] | None = None,
     **settings: Any,
@@ -50,13 +50,13 @@ def create_training_graph(
         loss_func = _named(loss_func.removesuffix("_loss"), LOSSES, "loss")
     known = inspect.signature(update.define_graph).parameters
     rate = settings.pop("learning_rate", settings.pop("lr", known["lr"].default))
-    for key in settings.keys() - known.keys():
-        raise UnknownNameError.among(key, known, f"{optimizer} has no setting")
+    _require_known(settings, known, f"{optimizer} has no setting")
     model = editable_copy(graph)
-    names = _trainable(model) if parameters is None else [name_in(graph, each) for each in parameters]
+    names = _trainable(model) if parameters is None else names_in(graph, parameters)
     weights = {name: _as_parameter(model, name) for name in names}
-    for key in (rate_multipliers or {}).keys() - weights.keys():
-        raise UnknownNameError.among(key, weights, "there is no parameter")
+    if not weights:
+        raise GraphError(f"the graph '{model.name}' has no state to train", user_source())
+    _require_known(rate_multipliers or (), weights, "there is no parameter")
     prediction = find(model, _only_output(model) if output is None else name_in(graph, output))
     with detached(), model:
         gradients = add_gradients(model, _loss(prediction, loss_func), list(weights))
@@ -73,9 +73,14 @@ def create_training_graph(
     return model
 
 
+def _require_known(names: Iterable[str], known: Collection[str], complaint: str) -> None:
+    for name in names:
+        if name not in known:
+            raise UnknownNameError.among(name, known, complaint)
+
+
 def _named(name: str, table: Mapping[str, Any], kind: str) -> Any:
-    if name not in table:
-        raise UnknownNameError.among(name, table, f"among {', '.join(table)} there is no {kind}")
+    _require_known([name], table, f"among {', '.join(table)} there is no {kind}")
     return table[name]
 
 
@@ -84,14 +89,11 @@ def _trainable(model: Node) -> list[str]:
     statistics = {
         each for node in nodes if isinstance(node, normalization.batch_norm) for each in node.args[3:5]
     }
-    names = [
+    return [
         name_in(model, node)
         for node in nodes
         if isinstance(node, pm.state) and not node.writes and node not in statistics and _is_real(node)
     ]
-    if not names:
-        raise GraphError(f"the graph '{model.name}' has no state to train", user_source())
-    return names
 
 
 def _is_real(weight: pm.state) -> bool:

@@ -72,6 +72,24 @@ def test_a_mask_before_a_softmax_does_not_swamp_the_scores(kind, shape, rng):
     np.testing.assert_allclose(pm.quantize(graph, [sample])("y", sample), graph("y", sample), atol=0.02)
 
 
+@pytest.mark.parametrize("scaled", [lambda a, i: a[i], lambda a, i: a[i] * a[i], lambda a, i: 2 * a[i] + 1])
+def test_each_branch_of_a_concatenation_reads_within_its_array(scaled, rng):
+    with pm.Node(name="joined") as graph:
+        a, b, (i,) = pm.input("a", (3,)), pm.input("b", (3,)), pm.indices(6)
+        pm.output("y", (6,))[i] = pm.where(i < 3, scaled(a, i), scaled(b, i - 3))
+    sample = dict(zip("ab", rng.uniform(-1, 1, (2, 3)).astype(np.float32)))
+    np.testing.assert_allclose(pm.quantize(graph, [sample])("y", sample), graph("y", sample), atol=0.03)
+
+
+@pytest.mark.parametrize("terms", [1 << 16, 200_000])
+def test_a_long_sum_does_not_overflow(terms):
+    with pm.Node(name="long") as graph:
+        w = pm.state("w", np.ones((terms, 2), np.float32))
+        pm.output("y").write(pm.maximum(pm.input("x", (1, terms)) * 2, 0) @ w)
+    sample = {"x": np.ones((1, terms), np.float32)}
+    np.testing.assert_allclose(pm.quantize(graph, [sample])("y", sample), 2 * terms, rtol=0.01)
+
+
 @pytest.fixture
 def layer(rng):
     with pm.Node(name="layer") as graph:

@@ -37,6 +37,7 @@ def loose_nodes(graph: Node, is_layer: Callable[[Node], bool]) -> Iterator[Node]
 
 
 def variables_under(node: Node) -> Iterator[Node]:
+    """What a node and its descendants read, with each write as its variable."""
     for each in (node, *descendants(node)):
         yield from (used.variable if isinstance(used, write) else used for used in operands_of(each))
 
@@ -50,7 +51,7 @@ def refuse_loose_uses(graph: Node, changed: set[Node], is_layer: Callable[[Node]
                 raise UnsupportedError(f"{message} and isn't a library layer", node.source)
 
 
-def again(layer: Template, args: Any = None, **settings: Any) -> None:
+def add_again(layer: Template, args: Any = None, **settings: Any) -> None:
     """Add a layer like this one to the open graph."""
     made = type(layer)(*(layer.args if args is None else args), name=layer.name, **(layer.kwargs | settings))
     made.op_name, made.source = layer.op_name, layer.source

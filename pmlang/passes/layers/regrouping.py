@@ -118,9 +118,8 @@ def _sole_readers(graph: Node) -> dict[Template, Template]:
 
 
 def _has_one_value(operand: Node) -> bool:
-    return not isinstance(operand, Writable) or len(operand.writes) <= (
-        0 if isinstance(operand, pm.state) else 1
-    )
+    initial_values = isinstance(operand, pm.state)
+    return not isinstance(operand, Writable) or initial_values + len(operand.writes) <= 1
 
 
 def _fuse(chain: Sequence[Template]) -> None:
@@ -169,8 +168,8 @@ def _split(layer: Template, recipe: Sequence[Any], is_last: bool) -> Any:
         raise GraphError(
             f"the split of '{layer.op_name}' names a position past its {len(layer.args)} arguments"
         )
-    for keyword in set(keywords.values()) - layer.kwargs.keys():
-        raise UnknownNameError.among(keyword, layer.kwargs, f"'{layer.name}' has no setting")
+    if unknown := [each for each in keywords.values() if each not in layer.kwargs]:
+        raise UnknownNameError.among(unknown[0], layer.kwargs, f"'{layer.name}' has no setting")
     args = [layer.args[each] if isinstance(each, int) else _split(layer, each, False) for each in operands]
     out = layer.args[position] if is_last else pm.temp()
     ops.TEMPLATES[op_name](*args, out, **{new: layer.kwargs[old] for new, old in keywords.items()})

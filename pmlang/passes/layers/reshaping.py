@@ -10,16 +10,20 @@ from pmlang import lang as pm
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.lang import Node, Template
 from pmlang.lang.node import Shape, Size
-from pmlang.ops.defining import LAYOUTS, as_tuple
+from pmlang.lang.sizes import as_tuple
+from pmlang.ops.defining import LAYOUTS
 from pmlang.passes.base import Pass
 from pmlang.passes.layers.rebuilding import (
-    again,
+    add_again,
     is_library_layer,
     layers_of,
     operands_of,
     rebuild,
     refuse_loose_uses,
 )
+
+# Where a shape stands among the arguments of the layers that take one.
+_SHAPE_POSITIONS = {"tensor_reshape": 2, "tensor_expand": 2, "tensor_slice": 3}
 
 
 def _is_defined(node: Node) -> bool:
@@ -76,26 +80,24 @@ class UpdateBatchSize(Pass):
 
     def _remake(self, layer: Template, before: Size, old: dict[Node, Shape]) -> None:
         """Some layers hold a shape among their settings, with the batch built into its first size."""
-        position = {"tensor_reshape": 2, "tensor_expand": 2, "tensor_slice": 3}.get(layer.op_name)
-        if position is None or layer.args[0] not in old:
-            return again(layer)
-        source, sizes = layer.args[0], as_tuple(layer.args[position])
-        was, first = old[source][:1], sizes[0] if sizes else -1
+        args, position = list(layer.args), _SHAPE_POSITIONS.get(layer.op_name)
+        if position is not None and args[0] in old and (sizes := as_tuple(args[position])):
+            args[position] = (self._first_size(layer, sizes, before, old[args[0]]), *sizes[1:])
+        add_again(layer, args)
+
+    def _first_size(self, layer: Template, sizes: tuple[Any, ...], before: Size, old_shape: Shape) -> Size:
+        """`old_shape` is that of the layer's operand, which has its new one by now."""
+        first = sizes[0]
         if isinstance(before, Node):
-            first = self.batch_size if first is before else first
-        elif first != -1 and not (
-            layer.op_name == "tensor_expand" and (len(sizes) < len(old[source]) or first == 1)
-        ):
-            leads = was and source.dims[0] * before == was[0] * self.batch_size
-            keeps_rows = layer.op_name == "tensor_reshape" or (first,) == was
-            if not (leads and keeps_rows) or first * self.batch_size % before:
-                raise UnsupportedError(
-                    f"the batch size is built into '{layer.name}', but not as its first axis", layer.source
-                )
-            first = first * self.batch_size // before
-        return again(
-            layer, (*layer.args[:position], (first, *sizes[1:])[: len(sizes)], *layer.args[position + 1 :])
-        )
+            return self.batch_size if first is before else first
+        if first == -1 or (layer.op_name == "tensor_expand" and (len(sizes) < len(old_shape) or first == 1)):
+            return first
+        leads = old_shape and layer.args[0].dims[0] * before == old_shape[0] * self.batch_size
+        keeps_rows = layer.op_name == "tensor_reshape" or (first,) == old_shape[:1]
+        if not (leads and keeps_rows) or first * self.batch_size % before:
+            message = f"the batch size is built into '{layer.name}', but not as its first axis"
+            raise UnsupportedError(message, layer.source)
+        return first * self.batch_size // before
 
 
 class UpdateLayout(Pass):
@@ -126,4 +128,6 @@ class UpdateLayout(Pass):
             for key in ("init_value", "default"):
                 if variable.kwargs.get(key) is not None:
                     variable.kwargs[key] = np.transpose(variable.kwargs[key], LAYOUTS[layout]).copy()
-        return rebuild(node, [layer for layer in layers if not changed.isdisjoint(operands_of(layer))], again)
+        return rebuild(
+            node, [layer for layer in layers if not changed.isdisjoint(operands_of(layer))], add_again
+        )

@@ -302,9 +302,9 @@ class Expansion:
         extra, hits = (1,) * len(selectors), self._hits(guard, positions, selectors)
         loops = self._shape[:rank] + (1,) * (len(self._shape) - rank)
         box = loops + positions.shape[len(self._shape) :]
-        chosen = np.flatnonzero(
-            np.broadcast_to(True if needed is None else needed.reshape(needed.shape + extra), box)
-        )
+        lands = (positions >= 0) & (positions < out.size)  # a guard that the data decides refuses the others
+        lands = lands if needed is None else lands & needed.reshape(needed.shape + extra)
+        chosen = np.flatnonzero(np.broadcast_to(lands, box))
         targets = np.broadcast_to(positions, box).reshape(-1)[chosen]
         order = np.argsort(targets, kind="stable")
         targets, chosen = targets[order], chosen[order]

@@ -11,7 +11,8 @@ from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise.folding import UnfoldableError, program_of_tests, require_foldable
 from pmlang.passes.optimise.regions import Region, regions
 from pmlang.passes.optimise.report import Report, Rewrite
-from pmlang.passes.optimise.rules import FOLDING_RULES, may_fold, may_regroup
+from pmlang.passes.optimise.rules import FOLDING_RULES
+from pmlang.passes.optimise.screening import may_fold, may_regroup
 from pmlang.passes.optimise.statement_order import finish_early
 from pmlang.passes.optimise.statements import RegionWriter
 from pmlang.passes.optimise.terms import Term

@@ -28,11 +28,6 @@ class Report:
     fold_tests: Program = field(repr=False, compare=False)  # for `require_foldable`
 
     @property
-    def folds_weights(self) -> bool:
-        """Whether the program is right only while its folded weights are finite."""
-        return any(not {"fold scale", "merge biases"}.isdisjoint(each.rules) for each in self.rewrites)
-
-    @property
     def saved(self) -> dict[tuple[str, ...], int]:
         """The cost that each combination of rules took away."""
         totals: dict[tuple[str, ...], int] = {}

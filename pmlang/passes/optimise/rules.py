@@ -1,4 +1,4 @@
-"""The rewrite rules in egglog's language, and a quick test of whether any could pay.
+"""The rewrite rules in egglog's language.
 
 Rules that regroup data bring the moved operand to magnitude 1 and undo that last, so that each partial
 result has the magnitude of one that the formula as written computes.
@@ -8,13 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pmlang.passes.optimise.terms import LAUNCH, Costs, Term, parts
-
 ARITIES = {"Dot": 2, "Add": 2, "Div": 2, "Restore": 2, "Sum": 1, "Shrink": 1, "Grow": 1, "Level": 1}
 FOLDING_RULES = frozenset(["fold scale", "merge biases"])
-
-# Folding a scale into a smaller result doesn't repay loading egglog.
-_MIN_FOLDED = 1 << 10
 
 
 def _analysis(op: str, arity: int) -> str:
@@ -94,46 +89,3 @@ PROGRAM = f"""
 """
 
 SUM_ROUNDS, FOLD_ROUNDS = 4, 6
-
-
-def _is_weighted(term: Term) -> bool:
-    return term.op == "Dot" and term.over != 0 and any(each.is_fixed and each.free for each in term.operands)
-
-
-def _is_scaled(term: Term) -> bool:
-    operands = term.operands if term.op == "Dot" else term.operands[1:] if term.op == "Div" else ()
-    return not term.over and any(each.is_fixed for each in operands)
-
-
-def may_fold(root: Term, costs: Costs) -> bool:
-    for term in parts(root):
-        for inner in term.operands:
-            biased = inner.operands[0] if inner.op == "Add" else inner
-            is_after = _is_weighted(biased) and (_is_scaled(term) or term.op == inner.op == "Add")
-            if (is_after or (_is_weighted(term) and _is_scaled(inner))) and costs.size(
-                inner.free
-            ) >= _MIN_FOLDED:
-                return True
-    return False
-
-
-def may_regroup(root: Term, costs: Costs) -> bool:
-    """Whether some sum has a factor that lacks one of its indices, and that would pay to take out."""
-    for term in parts(root):
-        if term.op not in ("Dot", "Sum") or not term.over or costs.total(term) < 4 * LAUNCH:
-            continue
-        points = term.free | term.over
-        for inner, other in zip(term.operands, term.operands[::-1]):
-            if term.op == "Dot" and term.over & ~inner.free and (other.op == "Dot" or points != other.free):
-                return True
-            if inner.op not in ("Dot", "Div"):
-                continue
-            before = costs.size(points) + costs.size(inner.free | inner.over)
-            for a, b in (inner.operands, inner.operands[::-1]):
-                if apart := term.over & ~a.free:
-                    moved = b.free | apart | (other.free if term.op == "Dot" else 0)
-                    is_ahead = b.is_fixed and other.is_fixed
-                    after = costs.size(moved) * (not is_ahead) + costs.size(a.free | moved & ~apart)
-                    if after < 0.9 * before:
-                        return True
-    return False

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from egglog import bindings
@@ -14,13 +15,26 @@ from pmlang.passes.optimise.terms import Costs, Term, make
 class Choice(NamedTuple):
     cost: float
     term: Term
-    rules: frozenset[str] = frozenset()
+    rules: frozenset[str]
 
 
 class _Node(NamedTuple):
     op: str
     over: int
     operands: tuple[int, ...]  # their classes
+
+
+class _Option(NamedTuple):
+    node: _Node
+    example: Term
+
+
+class _Candidates(NamedTuple):
+    """The forms of one term, whatever the extents."""
+
+    root: int
+    written: set[_Node]
+    options: dict[int, list[_Option]]  # by class, operands first
 
 
 def _text(term: Term) -> str:
@@ -39,6 +53,7 @@ class Saturated:
         schedule = f"(run-schedule {' '.join(rounds)} (saturate facts))"
         graph.run_program(*graph.parse_program("\n".join([rules.PROGRAM, *map(_text, terms), schedule])))
         self._read(graph)
+        self._known: dict[Term, _Candidates] = {}
 
     def _read(self, graph: bindings.EGraph) -> None:
         tables, integer = graph.freeze().functions, graph.value_to_i64
@@ -73,37 +88,55 @@ class Saturated:
         nodes.add(node)
         return self._classes[node]
 
-    def cheapest(self, term: Term, costs: Costs) -> Choice:
+    def _candidates(self, term: Term) -> _Candidates:
         written: set[_Node] = set()
         root = self._find(term, written)
-        best = {each: Choice(0, leaf) for each, leaf in self._leaves.items()}
-        # No rule makes a term part of itself, so one pass with operands first is enough.
-        stack, entered = [root], set()
-        while stack:
-            current = stack[-1]
-            if current in best:
-                stack.pop()
-            elif current not in entered:
-                entered.add(current)
-                stack += [k for node in self._nodes[current] for k in node.operands if k not in best]
-            else:
-                best[current] = self._choose(current, best, written, costs)
-        chosen: set[_Node] = set()
-        self._find(best[root].term, chosen)
-        fired = [self._fired.get(self._classes[node], ()) for node in written ^ chosen]
-        return best[root]._replace(rules=frozenset().union(*fired))
+        options: dict[int, list[_Option]] = {}
+        examples = dict(self._leaves)  # the members of a class agree in all that a cost depends on
 
-    def _choose(self, current: int, best: dict[int, Choice], written: set[_Node], costs: Costs) -> Choice:
-        options = []
-        for node in self._nodes[current]:
-            if node.op == "Dot" and node.operands[0] > node.operands[1] and node not in written:
-                continue  # the class also has it with the operands swapped
-            operands = [best[each] for each in node.operands]
-            if node.op == "Dot" and node not in written:  # an order that doesn't depend on the numbering
-                operands.sort(key=lambda each: (each.term.is_fixed, each.term))
-            term = make(node.op, node.over, *(each.term for each in operands))
-            paid = operands[:1] if node.op == "Restore" else operands  # its Level pays for the other
-            cost = costs.own(term) + sum(each.cost for each in paid)
-            options.append((cost, node not in written, term))
-        cost, _, term = min(options)
-        return Choice(cost, term)
+        def visit(current: int) -> Term:  # no rule makes a term part of itself
+            if current not in examples:
+                nodes = [node for node in self._nodes[current] if node in written or not _is_mirrored(node)]
+                terms = [make(node.op, node.over, *map(visit, node.operands)) for node in nodes]
+                options[current], examples[current] = list(map(_Option, nodes, terms)), terms[0]
+            return examples[current]
+
+        visit(root)
+        return _Candidates(root, written, options)
+
+    def cheapest(self, term: Term, costs: Costs) -> Choice:
+        if term not in self._known:
+            self._known[term] = self._candidates(term)
+        root, written, options = self._known[term]
+        least: dict[int, float] = dict.fromkeys(self._leaves, 0)
+        prices: dict[int, list[float]] = {}
+        for current, listed in options.items():
+            prices[current] = own = []
+            for (op, _, operands), example in listed:
+                is_paid = len(operands) == 2 and op != "Restore"  # its Level pays for the other operand
+                own.append(costs.own(example) + least[operands[0]] + (least[operands[1]] if is_paid else 0))
+            least[current] = min(own)
+
+        @cache
+        def best(current: int) -> Term:
+            if current in self._leaves:
+                return self._leaves[current]
+            tied = [o.node for o, price in zip(options[current], prices[current]) if price == least[current]]
+            tied = [node for node in tied if node in written] or tied
+            return min(_term(node, map(best, node.operands), written) for node in tied)
+
+        chosen: set[_Node] = set()
+        self._find(best(root), chosen)
+        fired = [self._fired.get(self._classes[node], ()) for node in written ^ chosen]
+        return Choice(least[root], best(root), frozenset().union(*fired))
+
+
+def _is_mirrored(node: _Node) -> bool:
+    """Whether it is the second of a product's two orders, which are both in its class."""
+    return node.op == "Dot" and node.operands[0] > node.operands[1]
+
+
+def _term(node: _Node, operands: Iterable[Term], written: set[_Node]) -> Term:
+    if node.op == "Dot" and node not in written:  # an order that doesn't depend on the numbering
+        operands = sorted(operands, key=lambda each: (each.is_fixed, each))
+    return make(node.op, node.over, *operands)

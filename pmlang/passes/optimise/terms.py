@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from pmlang.passes.precompute import MAX_GROWTH
@@ -46,8 +47,9 @@ def parts(term: Term) -> Iterator[Term]:
         pending += term.operands
 
 
-def members(mask: int) -> list[int]:
-    return [number for number in range(mask.bit_length()) if mask >> number & 1]
+@lru_cache(maxsize=4096)
+def members(mask: int) -> tuple[int, ...]:
+    return tuple(number for number in range(mask.bit_length()) if mask >> number & 1)
 
 
 class Costs:
@@ -55,18 +57,16 @@ class Costs:
 
     def __init__(self, extents: tuple[int, ...]) -> None:
         self.extents = extents
-        self._sizes: dict[int, int] = {}
+        self.size = cache(self._size)
 
-    def size(self, mask: int) -> int:
-        if mask not in self._sizes:
-            self._sizes[mask] = math.prod(self.extents[number] for number in members(mask))
-        return self._sizes[mask]
+    def _size(self, mask: int) -> int:
+        return math.prod([self.extents[number] for number in members(mask)])
 
     def own(self, term: Term) -> float:
         """The cost of a term's last operation."""
         if term.op == "Leaf":
             return 0
-        size, fetched = self.size(term.free), sum(self.size(each.free) for each in term.operands)
+        size, fetched = self.size(term.free), sum([self.size(each.free) for each in term.operands])
         if term.is_fixed:  # done once, if its result is small enough to keep
             return 1 if size <= MAX_GROWTH * fetched else math.inf
         if term.op in ("Dot", "Sum") and term.over:

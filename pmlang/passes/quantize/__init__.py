@@ -8,10 +8,12 @@ from typing import Any
 from pmlang.errors import FeedError
 from pmlang.lang import Node, to_graph
 from pmlang.passes.quantize.network import Feeds, Network
+from pmlang.progress import working
 
 __all__ = ["quantize"]
 
 
+@working("Quantizing")
 def quantize(graph: Node, samples: Sequence[Feeds], shapes: Mapping[str, Any] | None = None) -> Node:
     """A graph with the same inputs and outputs that computes in integers, at scales found from `samples`.
 

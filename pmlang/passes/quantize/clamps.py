@@ -24,14 +24,10 @@ def with_clamps(program: Program) -> Program:
 
 def _as_clamp(statement: Statement, program: Program) -> Statement | None:
     def opened(expr: Expr) -> Expr:
-        producer = (
-            program.producers.get(expr.tensor) if isinstance(expr, Load) and not expr.can_fail else None
-        )
-        return (
-            value_at(producer, expr)
-            if producer and is_elementwise(producer) and isinstance(expr, Load)
-            else expr
-        )
+        if not isinstance(expr, Load) or expr.can_fail:
+            return expr
+        producer = program.producers.get(expr.tensor)
+        return value_at(producer, expr) if producer and is_elementwise(producer) else expr
 
     match statement.body:
         case Apply("where", (condition, chosen, other)) if statement.out.dtype.kind == "f":

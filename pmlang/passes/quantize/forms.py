@@ -9,10 +9,16 @@ import numpy as np
 
 from pmlang.errors import FeedError
 from pmlang.ir import Const, Expr, Index, Label, Statement, Tensor
-from pmlang.ir.build import apply
+from pmlang.ir.build import apply, constant, where
 from pmlang.ir.dtypes import FLOAT64, Array, DType
+from pmlang.ir.guards import is_in_range
+from pmlang.ir.traverse import loads
 
 ZERO, ONE = Const(0.0, FLOAT64), Const(1.0, FLOAT64)
+
+
+def chosen_if(condition: Expr, outcome: bool, value: Expr, other: Expr) -> Expr:
+    return where(condition, value, other) if outcome else where(condition, other, value)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,10 @@ class Widths:
     @property
     def top(self) -> int:
         return 2 ** (self.bits - 1) - 1
+
+    @property
+    def bottom(self) -> int:
+        return -self.top - 1
 
     @property
     def accumulator(self) -> DType:
@@ -99,6 +109,18 @@ class Form:
         """With a linear function of static values applied."""
         terms = tuple(replace(term, factor=change(term.factor)) for term in self.terms)
         return replace(self, terms=terms, offset=ZERO if self.offset is ZERO else change(self.offset))
+
+    def only_if(self, condition: Expr, outcome: bool) -> Form:
+        """Zero where a static condition comes out otherwise. Loads that relied on it stay under it."""
+
+        def guarded(term: Term) -> Term:
+            if all(map(is_in_range, loads(term.value))):
+                return term
+            zero = constant(term.zero, term.value.dtype)
+            return replace(term, value=chosen_if(condition, outcome, term.value, zero))
+
+        form = self.map(lambda each: chosen_if(condition, outcome, each, ZERO))
+        return replace(form, terms=tuple(map(guarded, form.terms)))
 
     def bounded(self, op: str, bound: Form) -> Form:
         return replace(self, bounds=(*self.bounds, (op, bound)), labels=self.labels + bound.labels)

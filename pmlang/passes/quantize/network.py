@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, ShapeError
-from pmlang.ir import Program, Role, Tensor
+from pmlang.errors import FeedError, MissingValueError, ShapeError
+from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.lang import Node, placeholder, to_program
 from pmlang.lang.feeds import conform, find, resolve
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
 from pmlang.passes.quantize.clamps import with_clamps
+from pmlang.passes.quantize.exposing import exposed
 from pmlang.passes.quantize.forms import Calibration, Widths
-from pmlang.passes.quantize.operands import exposed
+from pmlang.passes.quantize.operands import fixed_inputs
 from pmlang.passes.quantize.rewriting import Rewriting
 from pmlang.passes.simplify import simplify
 from pmlang.reference import evaluate
@@ -30,7 +31,7 @@ def compute(program: Program, wanted: Iterable[Tensor], values: Mapping[str, Arr
     part = replace(program, outputs={tensor.name: tensor for tensor in wanted}).pruned()
     if missing := [tensor.name for tensor in part.inputs if tensor.name not in values]:
         others = f", and {len(missing) - 1} more," if len(missing) > 1 else ""
-        raise FeedError(f"'{missing[0]}'{others} has no value: give it in the feeds and in each sample")
+        raise MissingValueError(f"'{missing[0]}'{others} has no value: give it in the feeds and samples")
     return {part.outputs[name]: value for name, value in evaluate(part, values).items()}
 
 
@@ -68,10 +69,7 @@ class Network:
         return arrays
 
     def _weights_in(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        fixed = [
-            tensor.name for tensor, role in self.program.inputs.items() if role in (Role.WEIGHT, Role.SCALAR)
-        ]
-        return {name: arrays[name] for name in fixed if name in arrays}
+        return {each.name: arrays[each.name] for each in fixed_inputs(self.program) if each.name in arrays}
 
     def replaces_weights(self, arrays: Mapping[str, Array]) -> bool:
         return any(
@@ -119,10 +117,9 @@ class Network:
         probing = self.program.with_statements([*self.program.statements, *parameters.probes])
         known.tables = compute(probing, [probe.out for probe in parameters.probes], weights)
         for sample in self.samples:
-            for tensor, value in compute(
-                probing, parameters.watched, self.defaults | sample | weights
-            ).items():
-                known.magnitudes[tensor] = float(np.maximum(known.magnitudes[tensor], np.abs(value).max()))
+            values = compute(probing, parameters.watched, self.defaults | sample | weights)
+            for tensor, value in values.items():
+                known.magnitudes[tensor] = float(np.abs(value).max(initial=known.magnitudes[tensor]))
         for recipe in parameters.recipes:
             recipe(known)
         known.tables = {}

@@ -1,10 +1,9 @@
-"""A form of Program in which each statement shows its operands, and the questions to ask of them."""
+"""Questions about the operands of a statement, once `exposed` has written them into it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 from pmlang.ir import (
     Apply,
@@ -14,17 +13,15 @@ from pmlang.ir import (
     Label,
     Load,
     Program,
-    Reduce,
     Role,
     Statement,
     Tensor,
     affine,
     box,
-    ravel,
 )
 from pmlang.ir.build import as_value, load
+from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import DType
-from pmlang.ir.inline import inline
 from pmlang.ir.traverse import loads, rewrite, substitute
 from pmlang.passes.precompute import static_tensors
 
@@ -42,18 +39,29 @@ def uncast(expr: Expr) -> Expr:
     return expr
 
 
-def viewed(expr: Expr) -> tuple[Load, list[tuple[Expr, bool, Const]]] | None:
-    """If `expr` only moves or pads a tensor: its load, and each (condition, outcome that loads, fill)."""
-    guards: list[tuple[Expr, bool, Const]] = []
+class Padding(NamedTuple):
+    condition: Expr
+    outcome: bool  # the one that leads to the load
+    fill: Const
+
+
+class View(NamedTuple):
+    element: Load
+    paddings: list[Padding]  # the outermost first
+
+
+def viewed(expr: Expr) -> View | None:
+    """The parts of an expression that only moves or pads a tensor."""
+    paddings: list[Padding] = []
     while True:
         match expr := uncast(expr):
             case Load() if not expr.can_fail:
-                return expr, guards
+                return View(expr, paddings)
             case Apply("where", (condition, chosen, Const() as fill)) if not loads(condition):
-                guards.append((condition, True, fill))
+                paddings.append(Padding(condition, True, fill))
                 expr = chosen
             case Apply("where", (condition, Const() as fill, other)) if not loads(condition):
-                guards.append((condition, False, fill))
+                paddings.append(Padding(condition, False, fill))
                 expr = other
             case _:
                 return None
@@ -74,72 +82,6 @@ def product_of_views(body: Expr) -> tuple[Expr, Expr] | None:
     return None
 
 
-def exposed(program: Program) -> Program:
-    """Views are written into their readers, and the terms of a reduction into the reduction."""
-
-    def policy(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
-        is_term = uses == 1 and isinstance(reader.body, Reduce) and uncast(reader.body.body) is load
-        return is_term and (product_of_views(producer.body) is not None or _expands(producer))
-
-    flattened = inline(_aligned(program), lambda producer, reader, load, uses: is_view(producer))
-    return _aligned(inline(flattened, policy))
-
-
-def _aligned(program: Program) -> Program:
-    """Give a result that is read once, and whole, the axes of its reader. A copy of it then is it."""
-    statements = dict(program.producers)
-    for out in reversed(list(statements)):
-        if (reader := statements.get(out)) is None:
-            continue
-        while isinstance(reader.body, Load) and _can_align(reader.body, reader, program):
-            reader = _on_axes(statements.pop(reader.body.tensor), reader.body, reader.axes, reader.out)
-        for each in reader.loads:
-            if not is_aligned(each, reader) and _can_align(each, reader, program):
-                moved = Tensor(each.tensor.name, reader.out.shape, each.dtype)
-                statements[each.tensor] = _on_axes(statements[each.tensor], each, reader.axes, moved)
-                reader = reader.map(partial(replaced, old=each, new=load(moved, reader.axes)))
-        statements[out] = reader
-    return program.with_statements(statements.values())
-
-
-def _can_align(element: Load, reader: Statement, program: Program) -> bool:
-    producer = program.producers.get(element.tensor)
-    if not producer or producer.write or reader.write or isinstance(reader.body, Reduce):
-        return False
-    most = 1 if is_view(reader) else len(reader.axes)  # a view that cuts an axis up would leave lanes idle
-    if not all(each.is_linear and len(each.terms) <= most for each in element.subscripts):
-        return False
-    size = 1
-    for atom, by in sorted(ravel(element.subscripts, element.tensor.shape).terms, key=lambda term: term[1]):
-        size *= (atom.high + 1) * (by == size)
-    is_inside = all(
-        each.low == 0 and each.high == n - 1 for each, n in zip(element.subscripts, element.tensor.shape)
-    )
-    return (
-        is_inside and size == reader.out.size == element.tensor.size and has_one_use(element.tensor, program)
-    )
-
-
-def _on_axes(producer: Statement, element: Load, axes: tuple[Index, ...], out: Tensor) -> Statement:
-    body, values = producer.body, dict(zip(producer.axes, element.subscripts))
-    if isinstance(body, Reduce):
-        over = box([index.extent for index in body.over], len(axes))
-        values |= zip(body.over, map(affine, over))
-        body = Reduce(body.op, over, as_value(substitute(body.body, values)))
-    else:
-        body = as_value(substitute(body, values))
-    names = dict(zip(producer.loops, producer.label.index_names))
-    own = {each.terms[0][0]: names.get(index, "") for index, each in values.items() if len(each.terms) == 1}
-    moved = Statement(out, axes, body)
-    return replace(
-        moved, label=replace(producer.label, index_names=tuple(own.get(each, "") for each in moved.loops))
-    )
-
-
-def _expands(statement: Statement) -> bool:
-    return all(statement.out.size > tensor.size for tensor in statement.reads)
-
-
 def is_aligned(load: Load, reader: Statement) -> bool:
     """Whether each point of the reader reads the element at the same place."""
     return (
@@ -155,13 +97,17 @@ def has_one_use(tensor: Tensor, program: Program) -> bool:
     return len(readers) == uses == 1 and tensor not in program.outputs.values()
 
 
+def fixed_inputs(program: Program) -> list[Tensor]:
+    """The weights, and the Python numbers, which count as weights here."""
+    return [tensor for tensor, role in program.inputs.items() if role in (Role.WEIGHT, Role.SCALAR)]
+
+
 class Static(set[Tensor]):
     """The tensors that follow from the weights alone."""
 
     @classmethod
     def of(cls, program: Program) -> Static:
-        fixed = [tensor for tensor, role in program.inputs.items() if role in (Role.WEIGHT, Role.SCALAR)]
-        return cls(static_tensors(program, fixed))
+        return cls(static_tensors(program, fixed_inputs(program)))
 
     def covers(self, expr: Expr) -> bool:
         return all(each.tensor in self for each in loads(expr))
@@ -175,14 +121,10 @@ class Names:
 
     def __init__(self, program: Program) -> None:
         tensors = (*program.inputs, *program.constants, *program.producers)
-        self.taken = {tensor.name for tensor in tensors} | set(program.outputs)
+        self._unused = Definitions([*(tensor.name for tensor in tensors), *program.outputs]).unused_name
 
     def tensor(self, stem: str, shape: Iterable[int], dtype: DType) -> Tensor:
-        name, number = stem, 1
-        while name in self.taken:
-            name = f"{stem}{(number := number + 1)}"
-        self.taken.add(name)
-        return Tensor(name, tuple(shape), dtype)
+        return Tensor(self._unused(stem), tuple(shape), dtype)
 
     def tabulate(
         self, stem: str, expr: Expr, indices: Sequence[Index], label: Label

@@ -21,6 +21,9 @@ from pmlang.passes.quantize.operands import (
     viewed,
 )
 
+# The terms of a sum that can't overflow 32 bits: 8-bit values, or their products with 7-bit magnitudes.
+_MAX_SUMMANDS, _MAX_PRODUCTS = 1 << 23, 1 << 16
+
 
 def integer_statements(program: Program, static: Static) -> set[Tensor]:
     varying = [statement for statement in program.statements if statement.out not in static]
@@ -87,13 +90,15 @@ def _is_quantizable(statement: Statement, static: Static) -> bool:
     if not isinstance(body, Reduce):
         return not is_view(statement) and _is_linear(body, static)
     if body.op == "add":
-        return all(_is_padded_with(each, 0) for each in product_of_views(body.body) or [body.body])
+        factors = product_of_views(body.body) or [body.body]
+        fits = statement.points // statement.out.size <= (_MAX_PRODUCTS if factors[1:] else _MAX_SUMMANDS)
+        return fits and all(_is_padded_with(each, 0) for each in factors)
     return body.op in ("max", "min") and _is_padded_with(body.body, 0, identity(body.op, body.dtype))
 
 
 def _is_padded_with(expr: Expr, *allowed: complex) -> bool:
     view = viewed(expr)
-    return view is not None and all(fill.value in allowed for _, _, fill in view[1])
+    return view is not None and all(each.fill.value in allowed for each in view.paddings)
 
 
 def _is_linear(expr: Expr, static: Static, may_clamp: bool = True) -> bool:
@@ -111,6 +116,8 @@ def _is_linear(expr: Expr, static: Static, may_clamp: bool = True) -> bool:
             return all(_is_padded_with(each, 0) for each in operands)
         case Apply("add" | "sub" | "neg" | "mul", operands):
             return all(_is_linear(each, static, False) for each in operands)
-        case Apply("truediv" | "where" as op, operands) if static.covers(operands[op == "truediv"]):
-            return all(_is_linear(each, static, False) for each in operands[op == "where" :])
+        case Apply("truediv", operands) if static.covers(operands[1]):
+            return all(_is_linear(each, static, False) for each in operands)
+        case Apply("where", (condition, *branches)) if static.covers(condition):
+            return all(_is_linear(each, static, False) for each in branches)
     return False

@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from pmlang.ir import Apply, Expr, Label, Layer, Load, Program, Reduce, Role, Statement, Tensor, box
-from pmlang.ir.build import apply, cast, constant, load, where
+from pmlang.ir.build import apply, cast, constant, load
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
 from pmlang.ir.traverse import loads
-from pmlang.passes.quantize.forms import ZERO, Calibration, Form, Stored, Term, Weights, Widths
+from pmlang.passes.quantize.forms import ZERO, Calibration, Form, Stored, Term, Weights, Widths, chosen_if
 from pmlang.passes.quantize.operands import Static, has_one_use, is_aligned, product_of_views, uncast, viewed
 from pmlang.passes.quantize.placement import integer_statements
 from pmlang.passes.quantize.rounding import FixedSum, Parameters
@@ -92,15 +92,13 @@ class Rewriting:
     def _integer_view(self, expr: Expr, symmetric: bool = False) -> tuple[Expr, Stored]:
         view = viewed(expr)
         assert view is not None
-        element, guards = view
+        element, paddings = view
         source = self._symmetric(element.tensor) if symmetric else self._store(element.tensor)
         value: Expr = Load(source.tensor, element.subscripts)
-        for condition, outcome, fill in reversed(guards):
-            number = (
-                source.zero if fill.value == 0 else self.widths.top if fill.value > 0 else ~self.widths.top
-            )
-            branches = (value, constant(number, _INT8))
-            value = where(condition, *(branches if outcome else branches[::-1]))
+        for condition, outcome, fill in reversed(paddings):
+            extreme = self.widths.top if fill.value > 0 else self.widths.bottom
+            number = constant(extreme if fill.value else source.zero, _INT8)
+            value = chosen_if(condition, outcome, value, number)
         return value, source
 
     # Elementwise work
@@ -114,11 +112,8 @@ class Rewriting:
             if (form := self.pending.get(each.tensor)) is None:
                 continue
             sums = any(term.work for term in form.all_terms)
-            if (
-                (sums and has_sums)
-                or (form.bounds and has_bounds)
-                or not self._extends(statement, each, form)
-            ):
+            is_second = (sums and has_sums) or (form.bounds and has_bounds)
+            if is_second or not self._extends(statement, each, form):
                 self._store(each.tensor)
             else:
                 has_sums, has_bounds = has_sums or sums, has_bounds or bool(form.bounds)
@@ -160,9 +155,13 @@ class Rewriting:
                 data, factor = sorted(operands, key=self.static.covers)
                 return self._form(data).map(lambda each: apply(op, each, cast(factor, FLOAT64)))
             case Apply("where", (condition, chosen, other)):
-                first = self._form(chosen).map(lambda each: where(condition, each, ZERO))
-                return first + self._form(other).map(lambda each: where(condition, ZERO, each))
+                first = self._form(chosen).only_if(condition, True)
+                return first + self._form(other).only_if(condition, False)
         assert isinstance(expr, Apply)
+        return self._combined(expr)
+
+    def _combined(self, expr: Apply) -> Form:
+        """The form of a sum, a difference, a negation, a magnitude or a clamp."""
         forms = [self._form(operand) for operand in expr.operands]
         if expr.op in ("max", "min"):
             forms.sort(key=lambda form: (not form.bounds, not form.terms))
@@ -170,13 +169,9 @@ class Rewriting:
         if expr.op == "add":
             return forms[0] + forms[1]
         negated = forms[-1].map(lambda each: apply("neg", each))
-        return (
-            negated
-            if expr.op == "neg"
-            else forms[0] + negated
-            if expr.op == "sub"
-            else forms[0].bounded("max", negated)
-        )
+        if expr.op == "abs":
+            return forms[0].bounded("max", negated)
+        return negated if expr.op == "neg" else forms[0] + negated
 
     # Between real numbers and integers
 
@@ -196,13 +191,13 @@ class Rewriting:
         return self.symmetric.get(tensor, source)
 
     def _saturated(self, value: Expr) -> Expr:
-        low, high = constant(~self.widths.top, value.dtype), constant(self.widths.top, value.dtype)
+        low, high = constant(self.widths.bottom, value.dtype), constant(self.widths.top, value.dtype)
         return cast(apply("min", apply("max", value, low), high), _INT8)
 
     def _round(self, tensor: Tensor, form: Form, keep_fraction: bool = False) -> Stored:
         """Emit a form. A range that starts at 0 is moved down, so that saturation does the clamping."""
         widths, ceiling = self.widths, None if keep_fraction else form.ceiling
-        zero = 0 if ceiling is None else ~widths.top
+        zero = 0 if ceiling is None else widths.bottom
         bounds = form.bounds if ceiling is None else ()
         sums = [
             FixedSum(each, tensor.name, len(tensor.shape), widths, self.parameters)

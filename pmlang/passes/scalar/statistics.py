@@ -28,7 +28,7 @@ def require_lowered(graph: Node, user: str) -> LoweredGraph:
     return graph
 
 
-def _all_scalar(graph: Node, user: str) -> LoweredGraph:
+def require_scalars(graph: Node, user: str) -> LoweredGraph:
     lowered = require_lowered(graph, user)
     if lowered.wholes:
         raise UnsupportedError(
@@ -54,7 +54,7 @@ class ScalarStatistics:
 
 
 def scalar_statistics(graph: Node) -> ScalarStatistics:
-    table = _all_scalar(graph, "scalar_statistics").table
+    table = require_scalars(graph, "scalar_statistics").table
     computes = is_operation(table)
     counts: Counter[str] = Counter()
     for opcode, count in zip(OPCODES, np.bincount(table.opcodes[computes]).tolist()):
@@ -67,7 +67,7 @@ def to_networkx(graph: Node) -> nx.MultiDiGraph[str]:
     """A node for each row, with `op_name`, `level` and `constants`. An edge's key says which operand."""
     import networkx as nx
 
-    lowered = _all_scalar(graph, "to_networkx")
+    lowered = require_scalars(graph, "to_networkx")
     table = lowered.table
     if len(table) > MAX_NETWORKX_NODES:
         raise LimitError(

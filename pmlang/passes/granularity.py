@@ -1,3 +1,0 @@
-from pmlang.passes.normalize_and_lower import Lower, NormalizeGraph
-
-__all__ = ["Lower", "NormalizeGraph"]

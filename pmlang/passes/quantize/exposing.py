@@ -1,0 +1,88 @@
+"""Putting a Program in the form in which each statement shows its operands."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from pmlang.ir import (
+    Index,
+    Load,
+    Program,
+    Reduce,
+    Statement,
+    Tensor,
+    affine,
+    box,
+    ravel,
+)
+from pmlang.ir.build import as_value, load
+from pmlang.ir.inline import inline
+from pmlang.ir.traverse import replace_parts, substitute
+from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, product_of_views, uncast
+
+
+def exposed(program: Program) -> Program:
+    """Views are written into their readers, and the terms of a reduction into the reduction."""
+
+    def policy(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
+        is_term = uses == 1 and isinstance(reader.body, Reduce) and uncast(reader.body.body) is load
+        return is_term and (product_of_views(producer.body) is not None or _expands(producer))
+
+    flattened = inline(_aligned(program), lambda producer, reader, load, uses: is_view(producer))
+    return _aligned(inline(flattened, policy))
+
+
+def _aligned(program: Program) -> Program:
+    """Give a result that is read once, and whole, the axes of its reader. A copy of it then is it."""
+    statements = dict(program.producers)
+    for out in reversed(list(statements)):
+        if (reader := statements.get(out)) is None:
+            continue
+        while isinstance(reader.body, Load) and _can_align(reader.body, reader, program):
+            reader = _on_axes(statements.pop(reader.body.tensor), reader.body, reader.axes, reader.out)
+        for each in reader.loads:
+            if not is_aligned(each, reader) and _can_align(each, reader, program):
+                moved = Tensor(each.tensor.name, reader.out.shape, each.dtype)
+                statements[each.tensor] = _on_axes(statements[each.tensor], each, reader.axes, moved)
+                reader = reader.map(partial(replace_parts, values={each: load(moved, reader.axes)}))
+        statements[out] = reader
+    return program.with_statements(statements.values())
+
+
+def _can_align(element: Load, reader: Statement, program: Program) -> bool:
+    producer = program.producers.get(element.tensor)
+    if not producer or producer.write or reader.write or isinstance(reader.body, Reduce):
+        return False
+    most = 1 if is_view(reader) else len(reader.axes)  # a view that cuts an axis up would leave lanes idle
+    if not all(each.is_linear and len(each.terms) <= most for each in element.subscripts):
+        return False
+    size = 1
+    for atom, by in sorted(ravel(element.subscripts, element.tensor.shape).terms, key=lambda term: term[1]):
+        size *= (atom.high + 1) * (by == size)
+    is_inside = all(
+        each.low == 0 and each.high == n - 1 for each, n in zip(element.subscripts, element.tensor.shape)
+    )
+    return (
+        is_inside and size == reader.out.size == element.tensor.size and has_one_use(element.tensor, program)
+    )
+
+
+def _on_axes(producer: Statement, element: Load, axes: tuple[Index, ...], out: Tensor) -> Statement:
+    body, values = producer.body, dict(zip(producer.axes, element.subscripts))
+    if isinstance(body, Reduce):
+        over = box([index.extent for index in body.over], len(axes))
+        values |= zip(body.over, map(affine, over))
+        body = Reduce(body.op, over, as_value(substitute(body.body, values)))
+    else:
+        body = as_value(substitute(body, values))
+    names = dict(zip(producer.loops, producer.label.index_names))
+    own = {each.terms[0][0]: names.get(index, "") for index, each in values.items() if len(each.terms) == 1}
+    moved = Statement(out, axes, body)
+    return replace(
+        moved, label=replace(producer.label, index_names=tuple(own.get(each, "") for each in moved.loops))
+    )
+
+
+def _expands(statement: Statement) -> bool:
+    return all(statement.out.size > tensor.size for tensor in statement.reads)

@@ -1,3 +1,0 @@
-from pmlang.passes.precompute import split, static_tensors
-
-__all__ = ["split", "static_tensors"]
