@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from pmlang import ops
 from pmlang.lang import Node
@@ -19,7 +21,7 @@ def lenet(
             if number < 3:
                 x = net.layer(ops.avg_pool, f"pool{number}", x, kernel_size=(2, 2), stride=(2, 2))
         x = net.linear("fc1", net.layer(ops.coarse_flatten, "flatten", x), 84)
-        net.linear("fc2", net.layer(ops.elem_tanh, "tanh4", x), classes, "output")
+        net.linear("fc2", net.layer(ops.elem_tanh, "tanh4", x), classes, is_output=True)
     return net.graph
 
 
@@ -54,59 +56,53 @@ def resnet_stages(net: Network, x: Node, depths: Sequence[int], bottleneck: bool
     return results
 
 
-def _classify(net: Network, name: str, x: Node, classes: int) -> None:
-    pooled = net.layer(ops.global_avg_pool, "avgpool", x)
-    net.linear(name, net.layer(ops.coarse_flatten, "flatten", pooled), classes, "output")
+def _classifier(head: str) -> Callable[[Callable[[Network, Node], Node]], Callable[..., Node]]:
+    """Makes a model of a function from colour images to features, which the linear layer `head` scores."""
+
+    def with_settings(features: Callable[[Network, Node], Node]) -> Callable[..., Node]:
+        def model(
+            batch: int = 1,
+            size: int = 224,
+            classes: int = 1000,
+            seed: int = 0,
+            weights: WeightsFile = None,
+            fold_batch_norm: bool = True,
+        ) -> Node:
+            with network(model.__name__, (batch, 3, size, size), seed, weights, fold_batch_norm) as (net, x):
+                pooled = net.layer(ops.global_avg_pool, "avgpool", features(net, x))
+                net.linear(head, net.layer(ops.coarse_flatten, "flatten", pooled), classes, is_output=True)
+            return net.graph
+
+        model.__name__ = model.__qualname__ = features.__name__
+        model.__doc__ = features.__doc__
+        return model
+
+    return with_settings
 
 
-def resnet18(
-    batch: int = 1,
-    size: int = 224,
-    classes: int = 1000,
-    seed: int = 0,
-    weights: WeightsFile = None,
-    fold_batch_norm: bool = True,
-) -> Node:
+@_classifier("fc")
+def resnet18(net: Network, x: Node) -> Node:
     """ResNet-18. Each batch norm is folded into its convolution, unless `fold_batch_norm` is false."""
-    with network("resnet18", (batch, 3, size, size), seed, weights, fold_batch_norm) as (net, x):
-        _classify(net, "fc", resnet_stages(net, x, (2, 2, 2, 2), False)[-1], classes)
-    return net.graph
+    return resnet_stages(net, x, (2, 2, 2, 2), bottleneck=False)[-1]
 
 
-def resnet50(
-    batch: int = 1,
-    size: int = 224,
-    classes: int = 1000,
-    seed: int = 0,
-    weights: WeightsFile = None,
-    fold_batch_norm: bool = True,
-) -> Node:
+@_classifier("fc")
+def resnet50(net: Network, x: Node) -> Node:
     """ResNet-50, with each stride on a 3 by 3 convolution."""
-    with network("resnet50", (batch, 3, size, size), seed, weights, fold_batch_norm) as (net, x):
-        _classify(net, "fc", resnet_stages(net, x, (3, 4, 6, 3), True)[-1], classes)
-    return net.graph
+    return resnet_stages(net, x, (3, 4, 6, 3), bottleneck=True)[-1]
 
 
-def _clipped_conv(
-    net: Network, name: str, x: Node, filters: int, width: int, stride: int = 1, groups: int = 1
-) -> Node:
-    y = net.conv(f"{name}.0", x, filters, width, stride, groups=groups, norm=f"{name}.1")
+def _clipped_conv(net: Network, name: str, x: Node, filters: int, width: int, **settings: Any) -> Node:
+    y = net.conv(f"{name}.0", x, filters, width, norm=f"{name}.1", **settings)
     return net.layer(ops.elem_clip, f"{name}.2", y, minval=0.0, maxval=6.0)
 
 
 def _inverted_block(net: Network, name: str, x: Node, expansion: int, filters: int, stride: int) -> Node:
-    hidden, at = x.dims[1] * expansion, int(expansion > 1)
-    y = _clipped_conv(net, f"{name}.conv.0", x, hidden, 1) if at else x
-    y = _clipped_conv(net, f"{name}.conv.{at}", y, hidden, 3, stride, hidden)
+    hidden, parts = x.dims[1] * expansion, (f"{name}.conv.{number}" for number in itertools.count())
+    y = _clipped_conv(net, next(parts), x, hidden, 1) if expansion > 1 else x
+    y = _clipped_conv(net, next(parts), y, hidden, 3, stride=stride, depthwise=True)
     is_residual = stride == 1 and filters == x.dims[1]
-    y = net.conv(
-        f"{name}.conv.{at + 1}",
-        y,
-        filters,
-        1,
-        norm=f"{name}.conv.{at + 2}",
-        gain=0.25 if is_residual else 0.7,
-    )
+    y = net.conv(next(parts), y, filters, 1, norm=next(parts), gain=0.25 if is_residual else 0.7)
     return net.layer(ops.elem_add, f"{name}.add", x, y) if is_residual else y
 
 
@@ -120,25 +116,18 @@ _MOBILENET_STAGES = (
     (6, 160, 3, 2),
     (6, 320, 1, 1),
 )
+# The expansion, the filters and the stride of each block.
+MOBILENET_BLOCKS = [
+    (expansion, filters, 1 if block else stride)
+    for expansion, filters, count, stride in _MOBILENET_STAGES
+    for block in range(count)
+]
 
 
-def mobilenet_v2(
-    batch: int = 1,
-    size: int = 224,
-    classes: int = 1000,
-    seed: int = 0,
-    weights: WeightsFile = None,
-    fold_batch_norm: bool = True,
-) -> Node:
+@_classifier("classifier.1")
+def mobilenet_v2(net: Network, x: Node) -> Node:
     """MobileNetV2, at full width."""
-    blocks = [
-        (grow, filters, 1 if k else stride)
-        for grow, filters, count, stride in _MOBILENET_STAGES
-        for k in range(count)
-    ]
-    with network("mobilenet_v2", (batch, 3, size, size), seed, weights, fold_batch_norm) as (net, x):
-        x = _clipped_conv(net, "features.0", x, 32, 3, 2)
-        for number, block in enumerate(blocks, 1):
-            x = _inverted_block(net, f"features.{number}", x, *block)
-        _classify(net, "classifier.1", _clipped_conv(net, "features.18", x, 1280, 1), classes)
-    return net.graph
+    x = _clipped_conv(net, "features.0", x, 32, 3, stride=2)
+    for number, block in enumerate(MOBILENET_BLOCKS, 1):
+        x = _inverted_block(net, f"features.{number}", x, *block)
+    return _clipped_conv(net, "features.18", x, 1280, 1)

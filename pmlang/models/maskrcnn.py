@@ -51,6 +51,35 @@ def _largest(scores: Node, count: int) -> tuple[Node, Node]:
     return values, positions
 
 
+def _boxes(anchors: Node, offsets: Node, chosen: Node, size: int) -> Node:
+    """The edges of the chosen anchors, once moved and scaled by their offsets."""
+    i, edge = pm.indices(chosen.dims[0], 4)
+    anchor, axis, boxes = chosen[i], edge % 2, pm.temp(shape=(chosen.dims[0], 4))
+    centre = anchors[anchor, axis] + offsets[anchor, axis] * anchors[anchor, axis + 2]
+    half = 0.5 * anchors[anchor, axis + 2] * pm.exp(pm.minimum(offsets[anchor, axis + 2], 4))
+    boxes[i, edge] = pm.clip(0, size, pm.where(edge < 2, centre - half, centre + half))
+    return boxes
+
+
+def _standing(boxes: Node) -> Node:
+    """Scores that keep the boxes in order, except that one which overlaps an earlier one goes to the back."""
+    count = boxes.dims[0]
+    i, j = pm.indices(count, count)
+
+    def overlap(a: Node, b: Node, axis: int) -> Node:
+        low, high = (
+            pm.maximum(boxes[a, axis], boxes[b, axis]),
+            pm.minimum(boxes[a, axis + 2], boxes[b, axis + 2]),
+        )
+        return pm.maximum(high - low, 0)
+
+    shared, own, other = (overlap(a, b, 0) * overlap(a, b, 1) for a, b in ((i, j), (i, i), (j, j)))
+    is_hidden = (j < i) & (shared > _MAX_OVERLAP * (own + other - shared))
+    scores = pm.temp(shape=(count,))
+    scores[i] = -(i + count * pm.max(j, pm.where(is_hidden, 1, 0)))
+    return scores
+
+
 class select_regions(Template):
     """The best boxes, as (left, top, right, bottom), from each level's scores and then its offsets.
 
@@ -67,27 +96,9 @@ class select_regions(Template):
         )
         ops.concat(*(pm.reshape(each, (-1, 4)) for each in by_anchor), offsets)
         anchors = pm.variable(np.concatenate([_anchors(each.dims[-1], size) for each in maps[:levels]]))
-        count = min(8 * regions, scores.dims[0])
-        _, best = _largest(scores, count)
-        i, j, edge = pm.indices(count, count, 4)
-        anchor, axis, boxes = best[i], edge % 2, pm.temp(shape=(count, 4))
-        centre = anchors[anchor, axis] + offsets[anchor, axis] * anchors[anchor, axis + 2]
-        half = 0.5 * anchors[anchor, axis + 2] * pm.exp(pm.minimum(offsets[anchor, axis + 2], 4))
-        boxes[i, edge] = pm.clip(0, size, pm.where(edge < 2, centre - half, centre + half))
-
-        def area(a: Node, b: Node) -> Node:
-            width, height = (
-                pm.maximum(
-                    pm.minimum(boxes[a, k + 2], boxes[b, k + 2]) - pm.maximum(boxes[a, k], boxes[b, k]), 0
-                )
-                for k in (0, 1)
-            )
-            return width * height
-
-        shared, rank = area(i, j), pm.temp(shape=(count,))
-        is_hidden = (j < i) & (shared > _MAX_OVERLAP * (area(i, i) + area(j, j) - shared))
-        rank[i] = -(i + count * pm.max(j, pm.where(is_hidden, 1, 0)))
-        _, kept = _largest(rank, regions)
+        _, best = _largest(scores, min(8 * regions, scores.dims[0]))
+        boxes = _boxes(anchors, offsets, best, size)
+        _, kept = _largest(_standing(boxes), regions)
         region, edge = result_indices(out, (regions, 4))
         out[region, edge] = boxes[kept[region], edge]
 
@@ -142,6 +153,24 @@ def _proposals(net: Network, levels: list[Node]) -> list[Node]:
     return [conv(part, k, x) for part in ("scores", "offsets") for k, x in enumerate(hidden)]
 
 
+def _box_head(net: Network, boxes: Node, levels: list[Node], size: int, classes: int) -> dict[str, Node]:
+    x = net.layer(align_regions, "box_head.align", boxes, *levels, size=size, side=7)
+    x = net.layer(ops.coarse_flatten, "box_head.flatten", x)
+    for name in ("box_head.fc6", "box_head.fc7"):
+        x = net.layer(ops.relu, f"{name}.relu", net.linear(name, x, 1024))
+    scores = net.linear("box_head.scores", x, classes)
+    return {"scores": scores, "boxes": boxes, "offsets": net.linear("box_head.offsets", x, 4 * classes)}
+
+
+def _mask_head(net: Network, boxes: Node, levels: list[Node], size: int, classes: int) -> Node:
+    x = net.layer(align_regions, "mask_head.align", boxes, *levels, size=size, side=14)
+    for name in (f"mask_head.conv{number}" for number in range(4)):
+        x = net.layer(ops.relu, f"{name}.relu", net.conv(name, x, _WIDTH, 3))
+    w = net.weight("mask_head.up.weight", (_WIDTH, _WIDTH, 2, 2), spread=math.sqrt(2 / _WIDTH))
+    x = net.layer(upsample_conv, "mask_head.up", x, w, net.weight("mask_head.up.bias", (_WIDTH,)))
+    return net.conv("mask_head.logits", net.layer(ops.relu, "mask_head.relu", x), classes, 1)
+
+
 def maskrcnn(
     size: int = 256, regions: int = 32, classes: int = 91, seed: int = 0, weights: WeightsFile = None
 ) -> Node:
@@ -149,20 +178,10 @@ def maskrcnn(
     if size < 64 or size % 32:
         raise ShapeError(f"maskrcnn's size must be a multiple of 32 from 64 up, not {size}")
     with network("maskrcnn", (1, 3, size, size), seed, weights) as (net, x):
-        levels = _pyramid(net, resnet_stages(net, x, (3, 4, 6, 3), True))
+        levels = _pyramid(net, resnet_stages(net, x, (3, 4, 6, 3), bottleneck=True))
         boxes = net.layer(select_regions, "select", *_proposals(net, levels), size=size, regions=regions)
-        x = net.layer(align_regions, "box_head.align", boxes, *levels[:4], size=size, side=7)
-        x = net.layer(ops.coarse_flatten, "box_head.flatten", x)
-        for name in ("box_head.fc6", "box_head.fc7"):
-            x = net.layer(ops.relu, f"{name}.relu", net.linear(name, x, 1024))
-        results = {"scores": net.linear("box_head.scores", x, classes), "boxes": boxes}
-        results["offsets"] = net.linear("box_head.offsets", x, 4 * classes)
-        x = net.layer(align_regions, "mask_head.align", boxes, *levels[:4], size=size, side=14)
-        for name in (f"mask_head.conv{number}" for number in range(4)):
-            x = net.layer(ops.relu, f"{name}.relu", net.conv(name, x, _WIDTH, 3))
-        w = net.weight("mask_head.up.weight", (_WIDTH, _WIDTH, 2, 2), spread=math.sqrt(2 / _WIDTH))
-        x = net.layer(upsample_conv, "mask_head.up", x, w, net.weight("mask_head.up.bias", (_WIDTH,)))
-        results["output"] = net.conv("mask_head.logits", net.layer(ops.relu, "mask_head.relu", x), classes, 1)
+        results = _box_head(net, boxes, levels[:4], size, classes)
+        results["output"] = _mask_head(net, boxes, levels[:4], size, classes)
         for name, value in results.items():
             pm.output(name, shape=value.dims).write(value)
     net.graph.kwargs["outputs"] = ["output", "boxes", "scores", "offsets"]

@@ -60,11 +60,11 @@ class Network:
         self._unread.discard(name)
         return self._stored[name].astype(FLOAT32, copy=False)
 
-    def _state(self, name: str, value: Array) -> Node:
-        return pm.state(name, init_value=value, dtype=FLOAT32)
+    def _states(self, layer: str, **values: Array) -> list[Node]:
+        return [pm.state(f"{layer}.{key}", init_value=each, dtype=FLOAT32) for key, each in values.items()]
 
     def weight(self, name: str, shape: tuple[int, ...], mean: float = 0.0, spread: float = 0.05) -> Node:
-        return self._state(name, self._array(name, shape, mean, spread))
+        return pm.state(name, init_value=self._array(name, shape, mean, spread), dtype=FLOAT32)
 
     def layer(self, template: type[Template], name: str, *operands: Any, **settings: Any) -> Node:
         """Add a template named `name`. Its result is `name.out`, or the network's own for "output"."""
@@ -80,57 +80,55 @@ class Network:
         width: int,
         stride: int = 1,
         pad: int | None = None,
-        groups: int = 1,
+        depthwise: bool = False,
         norm: str | None = None,
         gain: float = 1.0,
     ) -> Node:
         """A convolution with a bias, or with the batch norm `norm`, whose seeded scale is near `gain`."""
-        shape = (filters, x.dims[1] // groups, *[width] * (len(x.dims) - 2))
+        axes, groups = len(x.dims) - 2, x.dims[1] if depthwise else 1
+        shape = (filters, x.dims[1] // groups, *[width] * axes)
         w = self._array(f"{name}.weight", shape, 0, math.sqrt(2 / math.prod(shape[1:])))
-        axes = len(shape) - 2
-        settings = {
-            "stride": (stride,) * axes,
-            "pad": (width // 2 if pad is None else pad,) * 2 * axes,
-            "groups": groups,
-        }
-        plain, biased = (
-            (ops.conv, ops.conv_bias) if groups == 1 else (ops.depthwise_conv, ops.depthwise_conv_bias)
-        )
+        pad = width // 2 if pad is None else pad
+        settings = {"stride": (stride,) * axes, "pad": (pad,) * 2 * axes, "groups": groups}
         if norm is None:
             bias = self._array(f"{name}.bias", (filters,), 0, 0.05)
+        elif self._folds:
+            w, bias = _folded(w, **self._norm_vectors(norm, filters, gain))
         else:
-            seeded = {
-                "weight": (gain, gain / 10),
-                "bias": (0, 0.05),
-                "running_mean": (0, 0.05),
-                "running_var": (1, 0.1),
-            }
-            vectors = {key: self._array(f"{norm}.{key}", (filters,), *each) for key, each in seeded.items()}
-            if not self._folds:
-                y = self.layer(plain, name, x, self._state(f"{name}.weight", w), **settings)
-                states = [self._state(f"{norm}.{key}", each) for key, each in vectors.items()]
-                return self.layer(ops.batch_norm, norm, y, *states, eps=EPSILON)
-            factor = vectors["weight"] / np.sqrt(vectors["running_var"] + EPSILON)
-            w, bias = (
-                w * factor.reshape(-1, *[1] * (axes + 1)),
-                vectors["bias"] - vectors["running_mean"] * factor,
-            )
-        return self.layer(
-            biased, name, x, self._state(f"{name}.weight", w), self._state(f"{name}.bias", bias), **settings
-        )
+            template = ops.depthwise_conv if depthwise else ops.conv
+            y = self.layer(template, name, x, *self._states(name, weight=w), **settings)
+            vectors = self._states(norm, **self._norm_vectors(norm, filters, gain))
+            return self.layer(ops.batch_norm, norm, y, *vectors, eps=EPSILON)
+        template = ops.depthwise_conv_bias if depthwise else ops.conv_bias
+        return self.layer(template, name, x, *self._states(name, weight=w, bias=bias), **settings)
 
-    def linear(self, name: str, x: Node, features: int, result: str | None = None) -> Node:
+    def _norm_vectors(self, name: str, channels: int, gain: float) -> dict[str, Array]:
+        seeded = {
+            "weight": (gain, gain / 10),
+            "bias": (0, 0.05),
+            "running_mean": (0, 0.05),
+            "running_var": (1, 0.1),
+        }
+        return {key: self._array(f"{name}.{key}", (channels,), *each) for key, each in seeded.items()}
+
+    def linear(self, name: str, x: Node, features: int, is_output: bool = False) -> Node:
         """A product over the last axis, plus a bias. The weight is held (in, out), as an import holds it."""
         w = self._array(f"{name}.weight", (features, x.dims[-1]), 0, math.sqrt(1 / x.dims[-1]))
-        operands = x, self._state(f"{name}.weight", w.T.copy()), self.weight(f"{name}.bias", (features,))
-        return self.layer(ops.gemm, result or name, *operands)
+        weights = *self._states(name, weight=w.T.copy()), self.weight(f"{name}.bias", (features,))
+        return self.layer(ops.gemm, "output" if is_output else name, x, *weights)
 
-    def layer_norm(self, name: str, x: Node, result: str | None = None) -> Node:
-        scale, bias = (
-            self.weight(f"{name}.weight", x.dims[-1:], 1, 0.1),
-            self.weight(f"{name}.bias", x.dims[-1:]),
-        )
-        return self.layer(ops.layer_norm, result or name, x, scale, bias, eps=EPSILON)
+    def layer_norm(self, name: str, x: Node, is_output: bool = False) -> Node:
+        scale = self.weight(f"{name}.weight", x.dims[-1:], 1, 0.1)
+        bias = self.weight(f"{name}.bias", x.dims[-1:])
+        return self.layer(ops.layer_norm, "output" if is_output else name, x, scale, bias, eps=EPSILON)
+
+
+def _folded(
+    w: Array, weight: Array, bias: Array, running_mean: Array, running_var: Array
+) -> tuple[Array, Array]:
+    """The filters and the bias of one convolution that does the work of `w` and a batch norm."""
+    factor = weight / np.sqrt(running_var + EPSILON)
+    return w * factor.reshape(-1, *[1] * (w.ndim - 1)), bias - running_mean * factor
 
 
 @contextmanager

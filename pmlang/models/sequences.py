@@ -26,7 +26,7 @@ def whisper_stem(
         for number in (1, 2):
             x = net.layer(ops.gelu, f"gelu{number}", net.conv(f"conv{number}", x, width, 3, stride=number))
         x = net.layer(ops.tensor_transpose, "transpose", x, perm=(0, 2, 1))
-        net.layer_norm("final_ln", _feed_forward(net, "", "ln", x, 2 * width), "output")
+        net.layer_norm("final_ln", _feed_forward(net, "", "ln", x, 2 * width), is_output=True)
     return net.graph
 
 
@@ -70,5 +70,5 @@ def transformer(
             x = _feed_forward(
                 net, prefix, f"{prefix}ln2", net.layer(ops.elem_add, f"{prefix}skip", x, attended), 4 * width
             )
-        net.layer_norm("final_ln", x, "output")
+        net.layer_norm("final_ln", x, is_output=True)
     return net.graph
