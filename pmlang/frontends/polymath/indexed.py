@@ -8,8 +8,14 @@ from typing import Any
 
 from pmlang import lang, ops
 from pmlang.errors import FileFormatError
-from pmlang.frontends.polymath.messages import class_of, operation_of, settings_of, value_of
-from pmlang.ir.scalars import LEAVES
+from pmlang.frontends.polymath.messages import (
+    VARIABLES,
+    class_of,
+    lookup_in,
+    operation_of,
+    settings_of,
+    value_of,
+)
 from pmlang.lang import functions, reductions, transformations, variables
 from pmlang.lang.binding import descendants
 from pmlang.lang.expressions import OPERATORS, operation
@@ -18,8 +24,7 @@ from pmlang.lang.template import Template
 from pmlang.proto import polymath_pb2 as pb
 
 Scope = ChainMap[str, Node]
-_EXTREMES = {"max": functions.maximum, "maximum": functions.maximum, "min": functions.minimum}
-_EXTREMES["minimum"] = functions.minimum
+_EXTREMES = {"max": "maximum", "min": "minimum"}
 
 
 def read_indexed(root: pb.Node) -> Node:
@@ -43,27 +48,19 @@ def _read_children(parent: pb.Node, scope: Scope, given: frozenset[str] = frozen
         # A template's last writes are listed again after it.
         is_repeat = previous is not None and message.op_name == "write" and message.name in previous
         if is_repeat:
-            scope[message.name] = _lookup(scope, message.kwargs["alias"].text.decode()).latest
+            scope[message.name] = lookup_in(scope)(message.kwargs["alias"].text.decode()).latest
         elif message.name not in given:
             scope[message.name] = _read_node(message, scope)
             previous = {each.name for each in message.children} if message.children else None
 
 
-def _lookup(scope: Scope, name: str) -> Node:
-    if name not in scope:
-        raise FileFormatError(f"it uses the node '{name[:80]}' without defining it first")
-    return scope[name]
-
-
 def _read_node(message: pb.Node, scope: Scope) -> Node:
-    def lookup(name: str) -> Node:
-        return _lookup(scope, name)
-
+    lookup = lookup_in(scope)
     module, kind = class_of(message)
     name, args = message.name, [value_of(each, lookup) for each in message.args]
     settings = settings_of(message, lookup)
     match module, kind:
-        case "nodes", _ if kind in LEAVES[:-1]:
+        case "nodes", _ if kind in VARIABLES:
             shape = [
                 each.number if each.WhichOneof("kind") != "node" else lookup(each.node)
                 for each in message.shape
@@ -103,11 +100,9 @@ def read_variable(kind: str, name: str, shape: Any, settings: dict[str, Any]) ->
 
 
 def read_operator(op: str, args: list[Any], name: str) -> Node:
-    if op in _EXTREMES:
-        return _EXTREMES[op](args[0], args[1], name)
     if op in OPERATORS:
         return operation(op, tuple(args), name=name)
-    return read_function(op, args, name, {})
+    return read_function(_EXTREMES.get(op, op), args, name, {})
 
 
 def read_function(op: str, args: list[Any], name: str, settings: dict[str, Any]) -> Node:
@@ -133,9 +128,7 @@ def _read_library_template(kind: str, args: list[Any], settings: dict[str, Any],
         args, settings = args[:2], settings | {"kernel_size": tuple(args[2:])}
     if kind == "gemm" and "beta" in settings and not settings["beta"]:
         settings["beta"] = 1.0  # PolyMath adds its third operand whatever beta is
-    return ops.TEMPLATES[kind](
-        *args, name=name, **{k: v for k, v in settings.items() if k not in ("graph", "name")}
-    )
+    return ops.TEMPLATES[kind](*args, name=name, **settings)
 
 
 def _read_body(message: pb.Node, args: list[Any], settings: dict[str, Any], scope: Scope) -> Node:
@@ -151,9 +144,7 @@ def _read_body(message: pb.Node, args: list[Any], settings: dict[str, Any], scop
         def define_graph(self, *operands: Any, **attributes: Any) -> None:
             _read_children(message, scope.new_child(), given)
 
-    template = Stored(
-        *args, name=message.name, **{k: v for k, v in settings.items() if k not in ("graph", "name")}
-    )
+    template = Stored(*args, name=message.name, **settings)
     template.__class__ = Template  # type: ignore[assignment]  # so that it pickles, and holds no message
     template.op_name = message.op_name
     return template

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +23,19 @@ INT, STRING, DOUBLE, ARRAY, NODE, INTS, STRINGS, DOUBLES = 6, 8, 11, 16, 17, 23,
 ARRAYS, NODES, DOMAIN, MAP = 33, 34, 35, 37
 
 # What PolyMath keeps for its own use, and what the language works out again.
-BOOKKEEPING = frozenset(
-    [
-        "alias",
-        "axes",
-        "domain",
-        "layout",
-        "root_name",
-        "target",
-        "type_modifier",
-        "uid",
-        "write_count",
-        "write_graph",
-    ]
-)
+_BOOKKEEPING = {"alias", "axes", "domain", "graph", "layout", "name", "root_name", "target", "type_modifier"}
+_BOOKKEEPING |= {"uid", "write_count", "write_graph"}
+
+VARIABLES = ("placeholder", "parameter", "input", "state", "output", "temp")
+
+
+def lookup_in(nodes: Mapping[str, Any]) -> Lookup:
+    def lookup(name: str) -> Any:
+        if name not in nodes:
+            raise FileFormatError(f"it uses the node '{name[:80]}' without defining it first")
+        return nodes[name]
+
+    return lookup
 
 
 def parse(path: PathLike) -> pb.Node:
@@ -85,7 +84,7 @@ def value_of(attribute: pb.Attribute, lookup: Lookup) -> Any:
 
 
 def settings_of(node: pb.Node, lookup: Lookup) -> dict[str, Any]:
-    return {key: value_of(node.kwargs[key], lookup) for key in sorted(node.kwargs) if key not in BOOKKEEPING}
+    return {key: value_of(node.kwargs[key], lookup) for key in sorted(node.kwargs) if key not in _BOOKKEEPING}
 
 
 def operation_of(node: pb.Node) -> str:

@@ -7,15 +7,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from pmlang.errors import FileFormatError
 from pmlang.frontends.polymath.indexed import read_function, read_operator, read_variable
-from pmlang.frontends.polymath.messages import ARRAYS, class_of, operation_of, settings_of, type_of, value_of
+from pmlang.frontends.polymath.messages import (
+    ARRAYS,
+    VARIABLES,
+    Lookup,
+    class_of,
+    lookup_in,
+    operation_of,
+    settings_of,
+    type_of,
+    value_of,
+)
 from pmlang.ir.scalar_names import array_of, split_name
-from pmlang.ir.scalars import LEAVES, Elements, compact
+from pmlang.ir.scalars import Elements, Scalars, compact
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.scope import unlisted
 from pmlang.lang.variables import placeholder, write
@@ -72,45 +81,39 @@ def read_scalars(root: pb.Node) -> LoweredGraph:
     shapes: dict[str, tuple[int, ...]] = {}
     nodes: dict[str, Node] = {}
     latest: dict[str, Node] = {}  # by the name that the file uses: a short one, if it is normalized
-
-    def lookup(name: str) -> Node:
-        if name not in latest:
-            raise FileFormatError(f"it uses the node '{name[:80]}' without defining it first")
-        return latest[name]
-
     with unlisted():
         for path, message in _scalar_nodes(root, "", shapes):
             if path not in nodes:  # graphs from generate_tabla repeat a node in place of each write
-                nodes[path] = _read_scalar(path, message, lookup)
+                nodes[path] = _read_scalar(path, message, lookup_in(latest))
             latest[message.name] = nodes[path]
     packing = Packing(nodes.values())
     table = packing.table(shapes, _arrays(packing, shapes))
+    graph = LoweredGraph(table, root.name, root.op_name, {"outputs": _results(packing, table)})
+    graph.annotations = packing.annotations
+    return graph
+
+
+def _results(packing: Packing, table: Scalars) -> list[str]:
+    """The outputs that nothing reads; or else the written states; or else any array that nothing reads."""
+    is_read = np.zeros(len(table) + 1, bool)  # the spare row stands for constants
+    for node in packing.rows:
+        operands = nodes_in(node.args[:1] if isinstance(node, write) else node.args)
+        is_read[[packing.rows[each] for each in operands]] = True
     written = {name: each.kind for name, each in table.variables.items() if each.is_written}
-    read = {
-        each
-        for node in nodes.values()
-        for each in nodes_in(node.args[: 1 if isinstance(node, write) else None])
-    }
-    is_read = np.zeros(len(table) + 1, bool)
-    is_read[[packing.rows[each] for each in read]] = True
     unread = [
         name
         for name, array in table.arrays.items()
         if (name in written or name not in table.variables)
         and not is_read[np.maximum(array.references, -1)].any()
     ]
-    outputs = [name for name in unread if written.get(name) == "output"] or [
-        n for n in written if written[n] == "state"
-    ]
-    graph = LoweredGraph(table, root.name, root.op_name, {"outputs": outputs or unread})
-    graph.annotations = packing.annotations
-    return graph
+    outputs = [name for name in unread if written.get(name) == "output"]
+    return outputs or [name for name, kind in written.items() if kind == "state"] or unread
 
 
-def _read_scalar(path: str, message: pb.Node, lookup: Any) -> Node:
+def _read_scalar(path: str, message: pb.Node, lookup: Lookup) -> Node:
     module, kind = class_of(message)
     settings = settings_of(message, lookup)
-    if module == "nodes" and kind in LEAVES[:-1]:
+    if module == "nodes" and kind in VARIABLES:
         if math.prod(each.number for each in message.shape) != 1:
             raise FileFormatError(f"it mixes scalars with the whole array '{path[:80]}'")
         node = read_variable(kind, path, None, settings)
