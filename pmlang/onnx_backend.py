@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ import onnx
 from onnx.backend import base
 
 from pmlang.api.executable import Executable, compile
-from pmlang.errors import FeedError, UnknownNameError, UnsupportedError
+from pmlang.errors import FeedError, MissingValueError, UnknownNameError, UnsupportedError
 from pmlang.frontends.onnx.model import import_model
-from pmlang.frontends.onnx.reading import read_model, read_tensor
+from pmlang.frontends.onnx.reading import open_model, read_tensor
 from pmlang.frontends.onnx.values import ValueNeededError
 from pmlang.ir.dtypes import Array
 
@@ -35,12 +36,13 @@ class PreparedModel(base.BackendRep):
         self._inputs = [name for name in self._offered if name not in weights]
         self._outputs = [each.name for each in model.graph.output]
         self._as_tuple = base.namedtupledict("Outputs", self._outputs)
-        self._built_in: list[str] = []
+        self._built_in: list[str] = []  # the inputs whose values an import has been found to need
         self._imports: dict[Hashable, Executable] = {}
-        try:
-            self._general: Executable | None = self._compile({}, {})
-        except ValueNeededError:
-            self._general = None
+        self._general: Executable | None = None  # serves every feed, if the model allows that
+        declared = [each.type.tensor_type for each in model.graph.input if each.name in self._inputs]
+        if all(each.HasField("shape") or not each.elem_type for each in declared):
+            with suppress(ValueNeededError):
+                self._general = self._compile({}, {})
 
     def _compile(self, shapes: Mapping[str, Any], constants: Mapping[str, Array]) -> Executable:
         graph = import_model(
@@ -66,8 +68,7 @@ class PreparedModel(base.BackendRep):
             self._imports = dict(list(self._imports.items())[1 - MAX_IMPORTS :]) | {key: executable}
             return executable
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
-        """The outputs, by position or by name, for inputs in the model's order or by name."""
+    def _feeds(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
             inputs = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             if len(inputs) != len(self._inputs):
@@ -78,8 +79,12 @@ class PreparedModel(base.BackendRep):
         for name in inputs.keys() - set(self._offered):
             raise UnknownNameError.among(name, self._offered, "the model has no input")
         if missing := [name for name in self._inputs if name not in inputs]:
-            raise FeedError(f"the input '{missing[0]}' needs a value, and none is given")
-        feeds = {name: _as_array(value) for name, value in inputs.items()}
+            raise MissingValueError(f"the input '{missing[0]}' needs a value, and none is given")
+        return {name: _as_array(value) for name, value in inputs.items()}
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
+        """The outputs, by position or by name, for inputs in the model's order or by name."""
+        feeds = self._feeds(inputs)
         overridden = sorted(feeds.keys() - set(self._inputs))
         executable = self._general
         if executable is None or overridden:
@@ -101,9 +106,7 @@ class Backend(base.Backend):
         """`target` chooses where it runs, as in `pm.compile`."""
         if not cls.supports_device(device):
             raise UnsupportedError(f"pmlang has no device '{device}'; choose one with target=")
-        if isinstance(model, onnx.ModelProto):
-            return PreparedModel(model, None, target)
-        return PreparedModel(read_model(Path(model)), Path(model), target)
+        return PreparedModel(*open_model(model), target)
 
     @classmethod
     def run_node(

@@ -9,6 +9,7 @@ from onnx.backend.test.loader import load_model_tests
 import pmlang as pm
 from pmlang import onnx_backend
 from pmlang.frontends.onnx.reading import DTYPES
+from tests.frontends.onnx.small_models import model_of
 
 
 @cache
@@ -61,10 +62,6 @@ def test_all_node_cases(target):
     check_cases(plain_tensor_cases(), target, 1858)
 
 
-def model_of(text):
-    return onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]>' + text)
-
-
 def test_a_fed_axis_may_change_between_runs():
     model = model_of(
         "g (float[n, 3] x, int64[1] axes) => (float[?] y) { y = ReduceSum<keepdims=0>(x, axes) }"
@@ -82,6 +79,14 @@ def test_a_fed_initializer_lasts_for_one_run():
     assert prepared.run([x]).y.tolist() == [3, 8]
     with pytest.raises(pm.FeedError, match="takes the inputs"):
         prepared.run([])
+
+
+def test_an_input_without_a_shape_takes_that_of_each_feed():
+    model = model_of("g (float[] x) => (float[] y) { y = Neg(x) }")
+    assert not model.graph.input[0].type.tensor_type.HasField("shape")
+    prepared = onnx_backend.prepare(model, target="reference")
+    for x in (np.float32([1, 2]), np.float32([[3]])):
+        np.testing.assert_array_equal(prepared.run([x]).y, -x, strict=True)
 
 
 def test_run_node():

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import onnx
 
-from pmlang import ops
 from pmlang.errors import UnsupportedError
+from pmlang.frontends.extras import importing_torch
 from pmlang.frontends.onnx.model import import_model
+from pmlang.frontends.onnx.operators.layers import training_batch_norm
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.frontends.onnx.walking import all_nodes
 from pmlang.lang import Node
+from pmlang.progress import working
 
 _OWN_DOMAIN = "pmlang"
 
 
+@working("Importing")
 def from_pytorch(
     module: Any, example: Any, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
 ) -> Node:
@@ -31,15 +34,22 @@ def from_pytorch(
     """
     _require_module(module)
     example = tuple(example) if isinstance(example, tuple | list) else (example,)
+    model, writes = _export_with_writes(module, lambda: _export(module, example, kwargs, dynamic_shapes))
+    _restore_training_norms(model.graph)
+    _name_results(model.graph, writes)
+    return import_model(model, type(module).__name__, None, {}, {}, verbatim=True, writes=writes)
+
+
+def _export_with_writes(module: Any, export: Callable[[], Any]) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """The model, and the name of the value that `forward` leaves in each buffer that it writes."""
     # The exporter drops writes to buffers unless they are results. A right guess saves a second export.
-    buffers = [
-        name
-        for name, _ in module.named_buffers()
-        if module.training and name.endswith(("running_mean", "running_var"))
+    statistics = [
+        name for name, _ in module.named_buffers() if name.endswith(("running_mean", "running_var"))
     ]
+    buffers = statistics if module.training else []
     while True:
         with _also_returning(module, buffers):
-            program = _export(module, example, kwargs, dynamic_shapes)
+            program = export()
         mutated = program.exported_program.graph_signature.buffers_to_mutate.values()
         written = [name for name in mutated if not name.endswith("num_batches_tracked")]
         if set(written) <= set(buffers):
@@ -47,18 +57,13 @@ def from_pytorch(
         buffers = list(dict.fromkeys(buffers + written))
     model = program.model_proto
     new_values = {name: model.graph.output.pop().name for name in reversed(buffers)}
-    writes = {name: new_values[name] for name in written}
-    _restore_training_norms(model.graph)
-    _name_results(model.graph, writes)
-    return import_model(model, type(module).__name__, None, {}, {}, verbatim=True, writes=writes)
+    return model, {name: new_values[name] for name in written}
 
 
 def _require_module(module: Any) -> None:
-    try:
+    with importing_torch("from_pytorch"):
         import onnxscript  # noqa: F401
         import torch
-    except ImportError as error:
-        raise UnsupportedError(f"from_pytorch needs {error.name}: pip install torch onnxscript") from None
     if not isinstance(module, torch.nn.Module):
         raise UnsupportedError(f"from_pytorch takes a torch.nn.Module, not a {type(module).__name__}")
 
@@ -143,6 +148,4 @@ def _export(
 @translates(f"{_OWN_DOMAIN}.BatchNormalization")
 def _training_batch_norm(op: Operator) -> list[Value]:
     """As in PyTorch, the running variance moves towards the unbiased estimate."""
-    settings = {"eps": op.get("epsilon", 1e-5), "momentum": op.get("momentum", 0.9), "unbiased": True}
-    results = [(0, op[0].dtype), (1, op[3].dtype), (2, op[4].dtype)]
-    return op.emit_many(ops.batch_norm_training, [op.widened(), *op.operands[1:]], results, **settings)
+    return training_batch_norm(op, unbiased=True)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,12 @@ from pmlang.frontends.onnx.reading import MissingDataError, read_tensor, stored_
 from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from pmlang.lang import Node, Template
-from pmlang.lang.node import Size, is_numeric, map_nodes, nodes_in
-from pmlang.lang.scope import SCOPE
+from pmlang.lang.node import Size, is_concrete, map_nodes, nodes_in
+from pmlang.lang.scope import listed
 
 
-@contextmanager
-def listed() -> Iterator[None]:
-    before, SCOPE.listing = SCOPE.listing, True
-    try:
-        yield
-    finally:
-        SCOPE.listing = before
-
-
-def scalar(variable: Node) -> Node:
-    """A variable without axes, marked as a scalar and not as one whose shape is unknown."""
+def with_known_rank(variable: Node) -> Node:
+    """Marks a variable without axes as a scalar, and not as one whose shape is unknown."""
     variable.set_shape(variable.dims)
     return variable
 
@@ -95,7 +85,7 @@ class Builder:
         if value.is_initializer and value.dims:
             return pm.state(name, init_value=known, dtype=value.dtype)
         if value.is_initializer:
-            return scalar(pm.parameter(name, default=known[()], dtype=value.dtype))
+            return with_known_rank(pm.parameter(name, default=known[()], dtype=value.dtype))
         if known.dtype != object:
             return pm.variable(known, name)
         out = pm.output(name, dtype=value.dtype)
@@ -139,7 +129,7 @@ class Builder:
             for out, (_, dtype) in zip(outs, results)
         ]
 
-    def needed(self, what: str, feeds: Iterable[str], sizes: Any) -> ValueNeededError:
+    def needed_error(self, what: str, feeds: Iterable[str], sizes: Any) -> ValueNeededError:
         """The error that names the dimensions behind `sizes`, or every free one if none shows there."""
         pending, seen = list(nodes_in(sizes)), set()
         while pending:
@@ -152,7 +142,7 @@ class Builder:
     def array(self, value: Value, what: str) -> Array:
         """The elements of a value that can't wait until the graph is called."""
         if not value.is_constant:
-            raise self.needed(what, value.feeds, [] if value.known is None else list(value.known.flat))
+            raise self.needed_error(what, value.feeds, [] if value.known is None else list(value.known.flat))
         if value.unavailable:
             raise FileFormatError(f"{what} is the tensor '{value.name}', but {value.unavailable}")
         if value.known is not None:
@@ -163,8 +153,8 @@ class Builder:
         """The elements of a scalar or a vector, as numbers or as nodes that give them once fed."""
         if value.known is not None or value.is_constant:
             return (self.array(value, what) if value.known is None else value.known).ravel().tolist()
-        if value.rank > 1 or not is_numeric(value.dims):
-            raise self.needed(f"the length of {what}", self.size_feeds, value.dims)
+        if value.rank > 1 or not is_concrete(value.dims):
+            raise self.needed_error(f"the length of {what}", self.size_feeds, value.dims)
         self.size_feeds |= value.feeds
         node = self.node(value)
         return [pm.var_index(node, [k]) for k in range(value.dims[0])] if value.dims else [node.latest]

@@ -9,25 +9,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from pmlang import lang as pm
 from pmlang import ops
-from pmlang.errors import FileFormatError, ShapeError, UnknownNameError, UnsupportedError
-from pmlang.frontends.onnx.builder import Builder, listed, scalar
-from pmlang.frontends.onnx.operators.classical import feature_counts
-from pmlang.frontends.onnx.reading import dtype_of, read_model
+from pmlang.errors import FileFormatError, ShapeError, UnsupportedError
+from pmlang.frontends.onnx.builder import Builder, with_known_rank
+from pmlang.frontends.onnx.inputs import Inputs, own_shapes
+from pmlang.frontends.onnx.reading import open_model, read_model
+from pmlang.frontends.onnx.schemas import domain_of, opsets_of
 from pmlang.frontends.onnx.values import Value, ValueNeededError
-from pmlang.frontends.onnx.walking import Scope, Walker, all_nodes, opsets_of
+from pmlang.frontends.onnx.walking import Scope, Walker, all_nodes
 from pmlang.lang import Node
-from pmlang.lang.feeds import as_size, conform
-from pmlang.lang.node import Shape, Size
-from pmlang.lang.scope import detached, unlisted
+from pmlang.lang.scope import detached, listed, unlisted
 from pmlang.lang.structure import uncollected
+from pmlang.progress import working
 
 FIRST_OPSET = 7
-_ANONYMOUS = ("", "?", "None", "-1")
 
 
 def from_onnx(
@@ -48,17 +46,13 @@ def from_onnx(
     of inputs. Without `load_weights`, external data stays unread. Shapes are always inferred and names
     always kept, so `infer_shapes` and `rename_nodes` change nothing.
     """
-    if isinstance(filepath, onnx.ModelProto):
-        model, path = filepath, None
-    else:
-        path = Path(filepath)
-        model = read_model(path)
+    model, path = open_model(filepath)
     name = (path.name.partition(".")[0] if path and use_filename else "") or model.graph.name or "model"
     graph = import_model(model, name, path, shapes or {}, constants or {}, load_weights=load_weights)
     if verbose:
         print(f"Imported {len(model.graph.node)} ONNX nodes as '{name}', with {len(graph.nodes)} children")
     if lower:
-        from pmlang.passes.granularity import Lower, NormalizeGraph
+        from pmlang.passes import Lower, NormalizeGraph
 
         return Lower({})(NormalizeGraph({})(graph))
     return graph
@@ -71,26 +65,12 @@ def from_onnx_as_needed(path: Path, shapes: Mapping[str, Any]) -> Node:
     try:
         return import_model(model, name, path, {}, {})
     except (ValueNeededError, ShapeError):
-        if not (own := _own_shapes(model.graph, shapes)):
+        if not (own := own_shapes(model.graph, shapes)):
             raise
     return import_model(model, name, path, own, {})
 
 
-def _own_shapes(source: onnx.GraphProto, shapes: Mapping[str, Any]) -> dict[str, Any]:
-    dimensions = {
-        _dimension_name(info, axis)
-        for info in source.input
-        for axis in range(len(info.type.tensor_type.shape.dim))
-    }
-    own = {info.name: shapes[info.name] for info in source.input if info.name in shapes}
-    return {name: np.squeeze(size)[()] for name, size in shapes.items() if name in dimensions} | own
-
-
-def _dimension_name(info: onnx.ValueInfoProto, axis: int) -> str:
-    name = info.type.tensor_type.shape.dim[axis].dim_param
-    return f"{info.name}_dim{axis}" if name in _ANONYMOUS else name
-
-
+@working("Importing")
 def import_model(
     model: onnx.ModelProto,
     name: str,
@@ -113,23 +93,23 @@ def import_model(
         builder = Builder(graph, path, reserved + [name for node in source.node for name in node.output])
         walker = Walker(builder, model)
         walker.refuse_unsupported()
-        updates = {} if verbatim else _updates(source)
+        updates = {} if verbatim else _updated_inputs(source)
         builder.transposable = set() if verbatim else _private_weights(model)
         builder.shares_weights = verbatim
         with graph, unlisted():
             values = _weights(builder, source, load_weights)
             states = {name: _written_state(values[name]) for name in writes or () if name in values}
-            values |= _Inputs(builder, shapes, constants).declare(source, values, updates)
+            values |= Inputs(builder, shapes, constants).declare(source, values, updates)
             scope = Scope(values, opsets_of(model))
             walker.run(source.node, scope)
-            _finish(builder, scope, updates)
+            _name_outputs(builder, scope, updates)
             _write_states(builder, scope, states, writes or {})
     return graph
 
 
 def _require_known_opset(model: onnx.ModelProto) -> None:
     opset, last = opsets_of(model).get(""), onnx.defs.onnx_opset_version()
-    own = {node.op_type for node in model.graph.node if node.domain in ("", "ai.onnx")}
+    own = {node.op_type for node in model.graph.node if not domain_of(node)}
     if opset is None or not own:
         return
     # An early opset will do if its operators haven't changed by the first one that we follow.
@@ -140,7 +120,7 @@ def _require_known_opset(model: onnx.ModelProto) -> None:
         )
 
 
-def _updates(source: onnx.GraphProto) -> dict[str, str]:
+def _updated_inputs(source: onnx.GraphProto) -> dict[str, str]:
     """For each input that a Sub turns into an output, as a training step does, that output."""
     outputs = {each.name for each in source.output}
     subtractions = (node for node in source.node if node.op_type == "Sub" and node.input and node.output)
@@ -164,7 +144,7 @@ def _weights(builder: Builder, source: onnx.GraphProto, load: bool) -> dict[str,
         for each in source.initializer
     ]
     if load and (missing := [each.unavailable for each in weights if each.unavailable]):
-        warnings.warn(f"{missing[0]}: the graph has the shapes of its weights, but can't run", stacklevel=4)
+        warnings.warn(f"{missing[0]}: the graph has the shapes of its weights, but can't run", stacklevel=5)
     return {each.name: each for each in weights}
 
 
@@ -172,7 +152,7 @@ def _written_state(value: Any) -> pm.state:
     """Make an initializer a state whose first value nothing may build in."""
     with listed():
         state = pm.state(value.name, init_value=value.known, shape=value.dims, dtype=value.dtype)
-    value.node, value.known, value.feeds = scalar(state), None, frozenset([value.name])
+    value.node, value.known, value.feeds = with_known_rank(state), None, frozenset([value.name])
     return state
 
 
@@ -191,85 +171,7 @@ def _write_states(
             states[name].write(node)
 
 
-class _Inputs:
-    def __init__(self, builder: Builder, shapes: Mapping[str, Any], constants: Mapping[str, Any]) -> None:
-        self._builder, self._constants = builder, constants
-        self._shapes = {**shapes, **{name: np.shape(value) for name, value in constants.items()}}
-        self._dimensions: dict[str, Size] = {}
-
-    def declare(
-        self, source: onnx.GraphProto, weights: Mapping[str, Any], updates: Mapping[str, str]
-    ) -> dict[str, Value]:
-        inputs = [each for each in source.input if each.name not in weights or each.name in self._constants]
-        widths, values = feature_counts(source), {}
-        for info in sorted(inputs, key=lambda each: each.name not in self._shapes):
-            if not info.type.HasField("tensor_type"):
-                kind = str(info.type.WhichOneof("value")).removesuffix("_type")
-                raise UnsupportedError(f"the input '{info.name}' is a {kind}, and pmlang takes only tensors")
-            dims = self._dims(info)
-            if info.name in widths and dims and isinstance(dims[-1], int) and dims[-1] != widths[info.name]:
-                message = f"'{info.name}' is declared with {dims[-1]} features, but the model has weights for"
-                warnings.warn(f"{message} {widths[info.name]}, so it takes that many", stacklevel=4)
-                dims = (*dims[:-1], widths[info.name])
-            values[info.name] = Value(
-                info.name, dtype_of(info.type.tensor_type.elem_type, f"the input '{info.name}'"), dims
-            )
-        for key in sorted(self._shapes.keys() - values.keys() - self._dimensions.keys()):
-            raise UnknownNameError.among(
-                key, [*values, *self._dimensions], "the model has no input or dimension"
-            )
-        for value in (values[info.name] for info in inputs):
-            if value.name in self._constants:
-                value.known = conform(self._constants[value.name], value.dtype, value.name)
-                continue
-            with listed():
-                value.node = (pm.state if value.name in updates else pm.input)(
-                    value.name, shape=value.dims, dtype=value.dtype
-                )
-            value.node, value.feeds = scalar(value.node), frozenset([value.name])
-        return values
-
-    def _dims(self, info: onnx.ValueInfoProto) -> Shape:
-        declared, given = info.type.tensor_type, self._shapes.get(info.name)
-        given = getattr(given, "shape", given)
-        if given is not None:
-            given = tuple(as_size(size, info.name) for size in np.ravel(given))
-        if not declared.HasField("shape"):
-            if given is None:
-                raise ShapeError(
-                    f"the input '{info.name}' has no shape; give one with shapes={{'{info.name}': (...)}}"
-                    f" or --shape {info.name}=2x3"
-                )
-            return given
-        dims = tuple(
-            self._size(dim, _dimension_name(info, axis), given[axis] if given and axis < len(given) else None)
-            for axis, dim in enumerate(declared.shape.dim)
-        )
-        if given is not None and given != dims:
-            raise ShapeError(
-                f"the input '{info.name}' is given the shape {given}, but the model needs {dims}"
-            )
-        return dims
-
-    def _size(self, dim: Any, name: str, given: int | None) -> Size:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return dim.dim_value
-        if name not in self._dimensions:
-            fixed = self._shapes.get(name)
-            fixed = as_size(fixed, name) if fixed is not None and not np.ndim(fixed) else given
-            advice = f"it is a dimension, so feed an array that has it, or set it with shapes={{'{name}': N}}"
-            with listed():
-                described: dict[str, Any] = (
-                    {"unavailable": f"{advice} or --shape {name}=N"} if fixed is None else {"fixed": fixed}
-                )
-                parameter = pm.parameter(self._builder.fresh(name), **described)
-            if fixed is None:
-                self._builder.free_dimensions[parameter] = name
-            self._dimensions[name] = parameter if fixed is None else fixed
-        return self._dimensions[name]
-
-
-def _finish(builder: Builder, scope: Scope, updates: Mapping[str, str]) -> None:
+def _name_outputs(builder: Builder, scope: Scope, updates: Mapping[str, str]) -> None:
     """Give each of the model's outputs a variable of its name, and write the states."""
     results = {}
     for name in builder.graph.kwargs["outputs"]:

@@ -41,6 +41,11 @@ def stored_dtype(tensor: TensorProto) -> DType:
     return _WIDENED.get(tensor.data_type) or dtype_of(tensor.data_type, f"the tensor '{tensor.name}'")
 
 
+def open_model(given: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Path | None]:
+    """A model, and the file that it came from, if any."""
+    return (given, None) if isinstance(given, onnx.ModelProto) else (read_model(Path(given)), Path(given))
+
+
 def read_model(path: Path) -> onnx.ModelProto:
     try:
         data = path.read_bytes()

@@ -16,7 +16,7 @@ from pmlang.frontends.onnx.builder import Builder
 from pmlang.frontends.onnx.values import Value, object_array
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from pmlang.lang import Template
-from pmlang.lang.node import Size, is_numeric
+from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis
 
 Translator = Callable[["Operator"], Value | Sequence[Value | None]]
@@ -55,6 +55,10 @@ class Operator:
     def optional(self, position: int) -> Value | None:
         return self.operands[position] if position < len(self.operands) else None
 
+    def inputs(self, first: int = 0) -> list[Value]:
+        """The inputs from `first` on, none of which may be left out."""
+        return [self[position] for position in range(first, len(self.operands))]
+
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
 
@@ -89,8 +93,8 @@ class Operator:
 
     def length(self, size: Size, what: str) -> int:
         """A size that must be a number."""
-        if not is_numeric((size,)):
-            raise self.builder.needed(what, self.builder.size_feeds, [size])
+        if not is_concrete((size,)):
+            raise self.builder.needed_error(what, self.builder.size_feeds, [size])
         return size
 
     def _result_name(self, result: int | None) -> str:
@@ -154,7 +158,7 @@ class Operator:
 
     def reshape(self, x: Value, shape: Sequence[Size], result: int | None = None) -> Value:
         shape = tuple(shape)
-        fold = (lambda a: a.reshape(shape)) if is_numeric(shape) else None
+        fold = (lambda a: a.reshape(shape)) if is_concrete(shape) else None
         return self.emit(ops.tensor_reshape, x, new_shape=shape, result=result, fold=fold)
 
     def transpose(self, x: Value, order: Sequence[int] | None, result: int | None = None) -> Value:
@@ -178,7 +182,7 @@ class Operator:
         def fold(array: Array) -> Array:
             return array[np.ix_(*(a + np.arange(n) * by for a, n, by in zip(starts, counts, steps)))]
 
-        can_fold = is_numeric(starts + counts + steps)
+        can_fold = is_concrete(starts + counts + steps)
         return self.emit(
             ops.tensor_slice,
             x,

@@ -6,7 +6,6 @@ import graphlib
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import onnx
@@ -15,36 +14,22 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from pmlang.errors import FileFormatError, LimitError, PmlangError, UnsupportedError
 from pmlang.frontends.onnx import operators  # noqa: F401  (fills the table)
 from pmlang.frontends.onnx.builder import Builder
+from pmlang.frontends.onnx.schemas import (
+    default_attributes,
+    domain_of,
+    full_name,
+    function_body,
+    has_body,
+    opsets_of,
+    require_fit,
+    schema_of,
+)
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator
 from pmlang.frontends.onnx.values import Value
 from pmlang.ops.indexing import SizeNeededError
 
 MAX_DEPTH = 32
 MAX_NODES = 500_000
-
-
-def domain_of(named: Any) -> str:
-    return "" if named.domain == "ai.onnx" else named.domain
-
-
-def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
-    return {domain_of(each): each.version for each in owner.opset_import}
-
-
-def full_name(node: NodeProto) -> str:
-    return f"{domain_of(node)}.{node.op_type}".removeprefix(".")
-
-
-@cache
-def _schema(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset, domain)
-    except onnx.defs.SchemaError:
-        return None
-
-
-def has_body(schema: Any) -> bool:
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
@@ -102,7 +87,7 @@ class Walker:
             for node in all_nodes(owner.graph.node if owner is self._model else owner.node):
                 if (function := self._local_function(node)) is not None:
                     owners += [] if any(function is each for each in owners) else [function]
-                elif full_name(node) not in TRANSLATORS and not has_body(self._schema(node, opsets)):
+                elif full_name(node) not in TRANSLATORS and not has_body(schema_of(node, opsets)):
                     missing.add(full_name(node))
         if missing:
             raise UnsupportedError(
@@ -113,9 +98,6 @@ class Walker:
         return (
             self._functions.get((domain_of(node), node.op_type, node.overload)) if self._functions else None
         )
-
-    def _schema(self, node: NodeProto, opsets: Mapping[str, int]) -> Any:
-        return _schema(node.op_type, domain_of(node), opsets.get(domain_of(node), 1))
 
     def run(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         self._translated += len(nodes) + 1
@@ -128,7 +110,7 @@ class Walker:
                 results = self._translate(node, scope)
             except SizeNeededError as error:
                 what = error.message.partition(" must be")[0]
-                raise _at(node, self.builder.needed(what, self.builder.size_feeds, [])) from None
+                raise _at(node, self.builder.needed_error(what, self.builder.size_feeds, [])) from None
             except PmlangError as error:
                 raise _at(node, error) from None
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -145,41 +127,24 @@ class Walker:
     def _translate(self, node: NodeProto, scope: Scope) -> Sequence[Value | None]:
         operands = [scope[name] for name in node.input]
         names = [self._name(name, scope) for name in node.output]
-        given = {
-            each.name: scope.arguments[each.ref_attr_name] if each.ref_attr_name else each
-            for each in node.attribute
-            if not each.ref_attr_name or each.ref_attr_name in scope.arguments
-        }
+        given = _attributes(node, scope)
         if (function := self._local_function(node)) is not None:
-            return self._call(
-                function,
-                operands,
-                names,
-                {each.name: each for each in function.attribute_proto} | given,
-                scope,
-            )
-        schema, opset = self._schema(node, scope.opsets), scope.opsets.get(domain_of(node), 1)
+            defaults = {each.name: each for each in function.attribute_proto}
+            return self._call(function, operands, names, defaults | given, scope)
+        schema, opset = schema_of(node, scope.opsets), scope.opsets.get(domain_of(node), 1)
 
         def expand() -> list[Value | None]:
-            if not has_body(schema):
-                raise UnsupportedError(f"pmlang doesn't have the operator {full_name(node)}")
-            defaults = {
-                key: each.default_value for key, each in schema.attributes.items() if each.default_value.type
-            }
-            body = _body(schema, opset, node, given, operands)
-            return self._call(body, operands, names, defaults | given, scope)
+            body = function_body(schema, opset, node, given, operands)
+            return self._call(body, operands, names, default_attributes(schema) | given, scope)
 
         def run_subgraph(graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
-            return self._subgraph(
-                graph, inputs, replace(scope, prefix=next(filter(None, names), node.op_type))
-            )
+            prefix = next(filter(None, names), node.op_type)
+            return self._subgraph(graph, inputs, replace(scope, prefix=prefix))
 
         if full_name(node) not in TRANSLATORS:
             return expand()
-        if schema is not None and (unknown := given.keys() - _attribute_names(schema)):
-            raise UnsupportedError(f"it has no attribute '{min(unknown)}' in opset {opset}")
-        if schema is not None and len(operands) < schema.min_input:
-            raise FileFormatError(f"it needs {schema.min_input} inputs, and has {len(operands)}")
+        if schema is not None:
+            require_fit(schema, opset, given, operands)
         attributes = {key: _plain(onnx.helper.get_attribute_value(each)) for key, each in given.items()}
         own_name = node.name if scope.prefix is None else ""
         op = Operator(
@@ -214,9 +179,13 @@ class Walker:
         return [value for each in graph.output if (value := scope[each.name]) is not None]
 
 
-@cache
-def _attribute_names(schema: Any) -> frozenset[str]:
-    return frozenset(schema.attributes)
+def _attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
+    """A node's attributes. In a function, one may refer to the caller's, and is absent if that is."""
+    return {
+        each.name: scope.arguments[each.ref_attr_name] if each.ref_attr_name else each
+        for each in node.attribute
+        if not each.ref_attr_name or each.ref_attr_name in scope.arguments
+    }
 
 
 def _at(node: NodeProto, error: PmlangError) -> PmlangError:
@@ -230,40 +199,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(map(_plain, value))
     return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _body(
-    schema: Any,
-    opset: int,
-    node: NodeProto,
-    given: Mapping[str, AttributeProto],
-    operands: Sequence[Value | None],
-) -> FunctionProto:
-    """The function by which ONNX defines an operator. It may be written in a later opset than the model's."""
-    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
-    version = max((each for each in versions if each <= opset), default=min(versions))
-    if schema.has_function:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    inputs = [name if value else "" for name, value in zip(node.input, operands)]
-    call = NodeProto(
-        op_type=node.op_type, domain=node.domain, input=inputs, output=node.output, attribute=given.values()
-    )
-    for attribute, name in zip(call.attribute, given):
-        attribute.name = name
-    types = [_type_proto(each).SerializeToString() for each in operands]
-    try:
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, call.SerializeToString(), types
-        )
-    except (RuntimeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise FileFormatError(str(error)) from None
-    if not body:
-        raise UnsupportedError("ONNX doesn't define it for these attributes and types")
-    return FunctionProto.FromString(body)
-
-
-def _type_proto(value: Value | None) -> onnx.TypeProto:
-    if value is None:
-        return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else None for size in value.dims]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)

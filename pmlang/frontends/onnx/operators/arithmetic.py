@@ -53,19 +53,15 @@ def _on_integers(function: Callable[..., Any], *operands: Value) -> Callable[...
     return np.frompyfunc(function, len(operands), 1) if all(x.dtype.kind in "bi" for x in operands) else None
 
 
-def _operands(op: Operator) -> list[Value]:
-    return [op[k] for k in range(len(op.operands))]
-
-
 @translates(*_PLAIN)
 def _plain(op: Operator) -> Value:
-    return op.emit(_PLAIN[op.kind], *_operands(op))
+    return op.emit(_PLAIN[op.kind], *op.inputs())
 
 
 @translates(*_ON_SIZES)
 def _arithmetic(op: Operator) -> Value:
     template, on_sizes, dtype = _ON_SIZES[op.kind]
-    return op.emit(template, *_operands(op), to_type=dtype, fold=_on_integers(on_sizes, *_operands(op)))
+    return op.emit(template, *op.inputs(), to_type=dtype, fold=_on_integers(on_sizes, *op.inputs()))
 
 
 @translates("Div")
@@ -99,7 +95,7 @@ def _shift(op: Operator) -> Value:
 @translates("Where")
 def _where(op: Operator) -> Value:
     return op.emit(
-        ops.elem_where, op[0], op[1], op[2], to_type=op[1].dtype, fold=_on_integers(choose, *_operands(op))
+        ops.elem_where, op[0], op[1], op[2], to_type=op[1].dtype, fold=_on_integers(choose, *op.inputs())
     )
 
 
@@ -107,7 +103,7 @@ def _where(op: Operator) -> Value:
 def _variadic(op: Operator) -> Value:
     folds = {"Max": (ops.elem_max, greatest), "Min": (ops.elem_min, least)}
     template, on_sizes = folds.get(op.kind, (ops.elem_add, size_algebra.add))
-    total, *others = _operands(op)
+    total, *others = op.inputs()
     for position, other in enumerate(others, 1):
         result = 0 if position == len(others) and op.kind != "Mean" else None
         total = op.emit(template, total, other, result=result, fold=_on_integers(on_sizes, total, other))
@@ -167,9 +163,7 @@ def _gemm(op: Operator) -> Value:
 
 @translates("Einsum")
 def _einsum(op: Operator) -> Value:
-    return op.emit(
-        ops.einsum, op.widened(), *_operands(op)[1:], to_type=op[0].dtype, equation=op.get("equation")
-    )
+    return op.emit(ops.einsum, op.widened(), *op.inputs(1), to_type=op[0].dtype, equation=op.get("equation"))
 
 
 # Each is a function of the elements, a reduction, and a function of its result.

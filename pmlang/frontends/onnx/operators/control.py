@@ -38,7 +38,7 @@ def _stacked(op: Operator, rows: list[list[Value]], first: int) -> list[Value]:
 def _loop(op: Operator) -> list[Value]:
     (limit,), has_condition = op.numbers(0, "M", [None]), op.optional(1) is not None
     condition = op.optional(1) or op.constant(True, BOOL)
-    carried, rows = [op[k] for k in range(2, len(op.operands))], []
+    carried, rows = op.inputs(2), []
     for step in itertools.count() if limit is None else range(limit):
         if has_condition and not op.builder.array(condition, "its condition").all():
             break
@@ -55,7 +55,7 @@ def _loop(op: Operator) -> list[Value]:
 def _scan(op: Operator) -> list[Value]:
     if op.opset < 9:
         raise UnsupportedError("pmlang has Scan from opset 9")
-    count, operands = op.attributes["num_scan_inputs"], [op[k] for k in range(len(op.operands))]
+    count, operands = op.attributes["num_scan_inputs"], op.inputs()
     carried, scanned, rows = operands[:-count], operands[-count:], []
     axes = [as_axis(axis, x.rank) for axis, x in zip(op.get("scan_input_axes", [0] * count), scanned)]
     steps = op.length(scanned[0].dims[axes[0]], "its number of steps")

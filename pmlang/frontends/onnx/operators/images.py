@@ -15,8 +15,9 @@ from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import INT64
 from pmlang.lang.node import Size
-from pmlang.lang.sizes import as_axis
+from pmlang.lang.sizes import as_axis, element_count
 from pmlang.ops.defining import choose, greatest, is_equal
+from pmlang.ops.windows import slides
 
 
 def _split_pads(op: Operator, totals: Sequence[Size]) -> tuple[Size, ...]:
@@ -78,6 +79,19 @@ def _conv_transpose(op: Operator) -> Value:
     return op.emit(template, *operands, to_type=op[0].dtype, groups=op.get("group", 1), **settings)
 
 
+@translates("Col2Im")
+def _fold_columns(op: Operator) -> Value:
+    """A transposed convolution, in which each element of a block has a filter that is 1 at its own tap."""
+    (batch, rows, _), image, block = op[0].dims, op.sizes(1, "image_shape"), op.numbers(2, "block_shape")
+    settings, taps = _geometry(op, block), math.prod(block)
+    axes = slides(tuple(image), block, **settings)
+    unreached = tuple((axis.size + axis.before + axis.after - axis.span) % axis.stride for axis in axes)
+    columns = op.reshape(op[0], (batch * (rows // taps), taps, *(axis.steps for axis in axes)))
+    filters = op.constant(np.eye(taps).reshape(taps, 1, *block), op[0].dtype)
+    folded = op.step(ops.conv_transpose, columns, filters, out_pad=unreached, **settings)
+    return op.reshape(folded, (batch, rows // taps, *image), 0)
+
+
 def _pool_settings(op: Operator) -> dict[str, Any]:
     kernel = op[0].dims[2:] if op.kind.startswith("Global") else op.attributes["kernel_shape"]
     rounds_up = bool(op.get("ceil_mode")) and not _pads_itself(op) and op.get("auto_pad") != "VALID"
@@ -92,6 +106,17 @@ def _max_pool(op: Operator) -> list[Value]:
         settings["column_major"] = bool(op.get("storage_order"))
         results.append(op.emit(ops.max_pool_positions, op[0], to_type=INT64, result=1, **settings))
     return results
+
+
+@translates("MaxUnpool")
+def _max_unpool(op: Operator) -> Value:
+    x, kernel = op[0], op.attributes["kernel_shape"]
+    axes = slides(x.dims[2:], kernel, **_geometry(op, kernel))
+    image = [(axis.size - 1) * axis.stride + axis.span - axis.before - axis.after for axis in axes]
+    shape = tuple(op.sizes(2, "output_shape", [*x.dims[:2], *image]))
+    zeros = op.step(ops.tensor_expand, op.constant(0, x.dtype), new_shape=(element_count(shape),))
+    positions, values = (op.step(ops.batch_flatten, op[k]) for k in (1, 0))
+    return op.reshape(op.step(ops.tensor_scatter_elements, zeros, positions, values), shape, 0)
 
 
 @translates("AveragePool")

@@ -33,12 +33,15 @@ def _softmax(op: Operator) -> Value:
 def _batch_norm(op: Operator) -> list[Value]:
     if not op.get("spatial", 1):
         raise UnsupportedError("pmlang has no batch norm with spatial=0")
-    vectors, momentum = [op[k] for k in range(1, 5)], op.get("momentum", 0.9)
-    if not op.get("training_mode", op.opset < 14 and op.wants(1)):
-        return [_normalize(op, ops.batch_norm, *vectors, momentum=momentum)]
+    if op.get("training_mode", op.opset < 14 and op.wants(1)):
+        return training_batch_norm(op, unbiased=False)
+    return [_normalize(op, ops.batch_norm, *op.inputs(1), momentum=op.get("momentum", 0.9))]
+
+
+def training_batch_norm(op: Operator, unbiased: bool) -> list[Value]:
     results = [(0, op[0].dtype), (1, op[3].dtype), (2, op[4].dtype)]
-    settings = {"eps": op.get("epsilon", 1e-5), "momentum": momentum}
-    return op.emit_many(ops.batch_norm_training, [op.widened(), *vectors], results, **settings)
+    settings = {"eps": op.get("epsilon", 1e-5), "momentum": op.get("momentum", 0.9), "unbiased": unbiased}
+    return op.emit_many(ops.batch_norm_training, [op.widened(), *op.inputs(1)], results, **settings)
 
 
 @translates("LayerNormalization")

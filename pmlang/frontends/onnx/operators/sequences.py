@@ -23,7 +23,7 @@ def _items(op: Operator) -> tuple[Value, ...]:
 
 @translates("SequenceConstruct", "SequenceEmpty")
 def _construct(op: Operator) -> Value:
-    return _sequence(op, [op[k] for k in range(len(op.operands))])
+    return _sequence(op, op.inputs())
 
 
 @translates("SplitToSequence")

@@ -19,7 +19,7 @@ from pmlang.frontends.onnx.values import MAX_FOLDED, Value, object_array
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
 from pmlang.lang import Node
-from pmlang.lang.node import Size, is_numeric
+from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis, checked_size, element_count, same_size
 from pmlang.ops.defining import as_axes, choose, greatest, is_equal, is_number, least
 
@@ -59,7 +59,7 @@ def _expand(op: Operator, x: Value, shape: tuple[Size, ...], result: int | None 
         return np.broadcast_to(array, np.broadcast_shapes(array.shape, shape))
 
     is_small = (
-        is_numeric(shape) and math.prod(shape) * element_count(x.dims if x.is_foldable else ()) <= MAX_FOLDED
+        is_concrete(shape) and math.prod(shape) * element_count(x.dims if x.is_foldable else ()) <= MAX_FOLDED
     )
     return op.emit(ops.tensor_expand, x, new_shape=shape, result=result, fold=fold if is_small else None)
 
@@ -92,7 +92,7 @@ def _range(op: Operator) -> Value:
     else:
         count = span if is_number(step, 1) else ceil_div(span, step)
     count = count if is_length(count) else greatest(count, 0)
-    if is_numeric((start, step, count)) and count <= MAX_FOLDED:
+    if is_concrete((start, step, count)) and count <= MAX_FOLDED:
         return op.constant(start + np.arange(count) * step, dtype, 0)
     working = FLOAT32 if dtype == np.float16 else dtype
     return op.emit(ops.arange, start=start, step=step, count=count, dtype=working.name, to_type=dtype)
@@ -111,7 +111,7 @@ def _reshape(op: Operator) -> Value:
             is_number(size, 0) for size in others if True in is_free
         ):
             raise ShapeError(f"the shape {tuple(shape)} doesn't decide its free size")
-        others = others if is_numeric(tuple(is_free)) else [greatest(size, 1) for size in others]
+        others = others if is_concrete(tuple(is_free)) else [greatest(size, 1) for size in others]
         shape = [choose(free, quotient(x.dims, others), size) for free, size in zip(is_free, shape)]
     is_flatten = len(shape) == 2 < x.rank and shape[0] == x.dims[0] and shape[1] == element_count(x.dims[1:])
     return (
@@ -252,7 +252,9 @@ def _space_to_depth(op: Operator) -> Value:
 def _dropout(op: Operator) -> list[Value | None]:
     is_training = op.numbers(2, "training_mode", [False])[0]
     if is_training and op.numbers(1, "ratio", [0.5])[0]:
-        raise UnsupportedError("in training mode it draws random numbers, which pmlang doesn't")
+        raise UnsupportedError(
+            "in training mode it draws random numbers, which pmlang doesn't; call eval() first"
+        )
     kept = op.constant(1, op[0].dtype if op.opset < 10 else BOOL)
     return [op.emit(ops.dropout, op[0]), _expand(op, kept, op[0].dims, 1) if op.wants(1) else None]
 

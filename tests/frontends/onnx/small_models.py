@@ -1,0 +1,31 @@
+"""Writing ONNX models as text, and running them."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.numpy_helper import from_array
+
+import pmlang as pm
+
+TARGETS = ["reference", "cpu", "gpu"]
+VECTOR = "g (float[n] x) => (float[?] y)"
+LINEAR = "g (float[batch, 4] x) => (float[batch, 2] y) { r = Relu(x) y = MatMul(r, w) }"
+W = np.arange(8, dtype=np.float32).reshape(4, 2)
+
+
+def model_of(text, opset=18, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>{text}')
+    model.graph.initializer.extend(from_array(np.asarray(value), name) for name, value in weights.items())
+    return model
+
+
+def run(model, target="reference", **feeds):
+    return pm.compile(pm.from_onnx(model), target=target)(feeds)["y"]
+
+
+def theirs(model, **feeds):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)[0]
+
+
+def floats(*values):
+    return np.array(values, np.float32)
