@@ -12,8 +12,11 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A stream whose contents take the place of `path` when the block ends without an error."""
+def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
+    """A stream whose contents take the place of `path` when the block ends without an error.
+
+    Unless it is `durable`, a power cut may leave it damaged, which only a cache can afford.
+    """
     if Path(path).exists() and not Path(path).is_file():  # a pipe or a device can't be replaced
         with open(path, "wb") as stream:
             yield stream
@@ -26,8 +29,9 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             if target.exists():
                 draft.chmod(target.stat().st_mode & 0o777)
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
         draft.replace(target)
     except OSError as error:
         error.filename = os.fspath(path) if error.filename in (None, str(draft)) else error.filename
@@ -37,6 +41,6 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def write_atomically(path: PathLike, contents: bytes | str) -> None:
-    with replacing(path) as stream:
+def write_atomically(path: PathLike, contents: bytes | str, durable: bool = True) -> None:
+    with replacing(path, durable) as stream:
         stream.write(contents.encode() if isinstance(contents, str) else contents)

@@ -81,7 +81,7 @@ def _display(description: str, has_bar: bool) -> Progress:
     display = bars.Progress(
         *columns,
         bars.TimeElapsedColumn(),
-        *(counts if has_bar else ()),  # type: ignore[arg-type]
+        *(counts if has_bar else ()),
         console=Console(file=sys.stderr),
         transient=True,
         # Prints go above a bar, unless they are meant for a file. A spinner's thread leaves them alone.

@@ -16,15 +16,20 @@ Terms = tuple[tuple[Atom, int], ...]
 class Affine(Expr):
     """offset + the sum of atom * coefficient. It lies between `low` and `high`, both included."""
 
-    __slots__ = ("high", "low", "offset", "order", "terms")
+    __slots__ = ("high", "low", "offset", "terms")
     __match_args__ = ("terms", "offset")
 
     def __init__(self, terms: Terms, offset: int, /) -> None:
-        super().__init__(INT64, tuple(atom for atom, _ in terms))
-        self.terms, self.offset = terms, offset
-        self.low: int = offset + sum(by * (atom.low if by > 0 else atom.high) for atom, by in terms)
-        self.high: int = offset + sum(by * (atom.high if by > 0 else atom.low) for atom, by in terms)
-        self.order = (tuple((atom.order, by) for atom, by in terms), offset)
+        super().__init__(INT64, tuple([atom for atom, _ in terms]))
+        low = high = offset
+        for atom, by in terms:
+            low += by * (atom.low if by > 0 else atom.high)
+            high += by * (atom.high if by > 0 else atom.low)
+        self.terms, self.offset, self.low, self.high = terms, offset, low, high
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        return tuple((atom.order, by) for atom, by in self.terms), self.offset
 
     @property
     def is_linear(self) -> bool:
@@ -138,10 +143,11 @@ def box(shape: Sequence[int], first: int = 0) -> tuple[Index, ...]:
 
 def ravel(subscripts: Sequence[Affine], shape: Sequence[int]) -> Affine:
     """The row-major position of an element."""
-    position = affine(0)
-    for subscript, extent in zip(subscripts, shape, strict=True):
-        position = position * extent + subscript
-    return position
+    terms, offset, stride = list[tuple[Atom, int]](), 0, 1
+    for subscript, extent in zip(reversed(subscripts), reversed(shape), strict=True):
+        terms += [(atom, by * stride) for atom, by in subscript.terms]
+        offset, stride = offset + subscript.offset * stride, stride * extent
+    return linear(terms, offset)
 
 
 def unravel(position: Affine, shape: Sequence[int]) -> tuple[Affine, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, linear
@@ -53,6 +54,11 @@ def to_affine(expr: Expr) -> Affine:
 
 def with_operands(expr: Expr, operands: Sequence[Expr]) -> Expr:
     """The same operation on other operands, simplified. An atom may come back as an Affine."""
+    return _with_operands(expr, *operands)
+
+
+@lru_cache(1 << 14)  # layers repeat their index arithmetic
+def _with_operands(expr: Expr, *operands: Expr) -> Expr:
     match expr:
         case Apply("where"):
             return build.where(*operands)

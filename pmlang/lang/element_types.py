@@ -13,6 +13,7 @@ from pmlang.ir.primitives import identity
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.meaning import compute
 from pmlang.lang.node import Node
+from pmlang.lang.sizes import as_tuple
 from pmlang.lang.terms import Term
 from pmlang.lang.variables import placeholder, write
 
@@ -31,7 +32,13 @@ class widened(Conversion):
 
 
 class cast_like(Conversion):
-    """`cast_like(x, model)`: in the type of `model` if that is floating-point, and otherwise as it is."""
+    """`cast_like(x, *models)`: in the type in which the models meet, if that is floating-point.
+
+    A model that is None is left out.
+    """
+
+    def __init__(self, value: Any, *models: Any) -> None:
+        super().__init__(value, [each for each in models if each is not None])
 
 
 class lowest_of(Node):
@@ -58,8 +65,9 @@ def _(node: widened, run: Elaboration) -> Term:
 
 @compute.register
 def _(node: cast_like, run: Elaboration) -> Term:
-    term, model = map(run.term, node.args)
-    return term if model.weak else _converted(term, model.expr.dtype, run)
+    term, *models = map(run.term, [node.args[0], *as_tuple(node.args[1])])
+    dtype, weak = run.builder.common_type(models or [term])
+    return term if weak else _converted(term, dtype, run)
 
 
 @compute.register

@@ -99,7 +99,7 @@ def _scatter(
 ) -> Node:
     value, subscripts = values[statement.body], [values[each] for each in write.subscripts]
     # A term of zeros brings in the loops that neither the subscripts nor the value read.
-    anchor = reduce(operator.add, [index * 0 for index in loops[: len(statement.axes)]], 0)
+    anchor: Any = reduce(operator.add, [index * 0 for index in loops[: len(statement.axes)]], 0)
     if subscripts and write.guard is TRUE:
         variables.write(value, [anchor + subscripts[0], *subscripts[1:]], base, write.combine)
         return base
