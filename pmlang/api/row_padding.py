@@ -13,6 +13,7 @@ from functools import reduce
 from typing import Any
 
 from pmlang import lang
+from pmlang.lang.element_types import Conversion, lowest_of
 from pmlang.lang.expressions import Operation, domain_of, func_op, index, var_index
 from pmlang.lang.gradient import backward, gradient
 from pmlang.lang.host_steps import host_size, host_step, real_rows
@@ -173,6 +174,10 @@ class RowPadding:
             self._masked[node] = rows if node.op_name in _FOLDS else []
         elif isinstance(node, Operation) or (isinstance(node, func_op) and node.is_operator):
             self._check_operation(node)
+        elif isinstance(node, Conversion | lowest_of):
+            self._require(
+                not any(self._is_sized(each) or self._is_row_index(each) for each in nodes_in(node.args))
+            )
         elif not isinstance(node, host_step | backward | gradient):
             self._require(not any(self._is_sized(each) or self._is_padded(each) for each in operands(node)))
 

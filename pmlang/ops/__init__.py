@@ -7,19 +7,21 @@ from pmlang.ops.algorithms import *
 from pmlang.ops.attention import *
 from pmlang.ops.convolution import *
 from pmlang.ops.defining import TEMPLATES
+from pmlang.ops.einstein import *
 from pmlang.ops.elementwise import *
 from pmlang.ops.elementwise import _get_elem_indices
 from pmlang.ops.functions import *
 from pmlang.ops.indexing import *
-from pmlang.ops.learning import *
 from pmlang.ops.linear import *
+from pmlang.ops.losses import *
 from pmlang.ops.normalization import *
+from pmlang.ops.optimizers import *
 from pmlang.ops.pooling import *
 from pmlang.ops.quantization import *
 from pmlang.ops.rearranging import *
 from pmlang.ops.recurrent import *
 from pmlang.ops.reducing import *
 from pmlang.ops.resampling import *
-from pmlang.ops.training import *
+from pmlang.ops.sorting import *
 
 __all__ = [*TEMPLATES, "_get_elem_indices"]

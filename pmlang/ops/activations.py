@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from pmlang import lang as pm
-from pmlang.errors import GraphError
-from pmlang.lang.scope import user_source
+from pmlang.lang.element_types import cast_like, widened
+from pmlang.ops.checks import one_of
 from pmlang.ops.defining import Operand, as_axes, assign, result_indices, template
+from pmlang.ops.reducing import log_of_sum
 
 
 @template
@@ -26,15 +27,13 @@ def relu1d(inp: Operand, out: Operand) -> None:
 @template
 def leaky_relu(inp: Operand, out: Operand, alpha: Operand = 0.01) -> None:
     """x, times `alpha` where it is negative. `alpha` may be an array that broadcasts."""
-    assign(out, pm.where(inp < 0, inp * alpha, inp))
+    assign(out, pm.where(inp > 0, inp, inp * alpha))
 
 
 @template
 def gelu(inp: Operand, out: Operand, approximate: str = "none") -> None:
     """x times the normal distribution function at x. `approximate="tanh"` gives the tanh form."""
-    if approximate not in ("none", "tanh"):
-        raise GraphError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}", user_source())
-    if approximate == "tanh":
+    if one_of(approximate, ("none", "tanh"), "gelu's approximate") == "tanh":
         odd: Operand = pm.tanh(math.sqrt(2 / math.pi) * (inp + 0.044715 * pm.square(inp) * inp))
     else:
         odd = pm.erf(inp * math.sqrt(0.5))
@@ -48,34 +47,41 @@ def softplus(inp: Operand, out: Operand) -> None:
 
 
 @template
+def silu(x: Operand, out: Operand) -> None:
+    """x * sigmoid(x)."""
+    assign(out, x * pm.sigmoid(x))
+
+
+@template
+def swiglu(gate: Operand, up: Operand, out: Operand) -> None:
+    """silu(gate) * up."""
+    assign(out, gate * pm.sigmoid(gate) * up)
+
+
+@template
 def dropout(x: Operand, y: Operand, ratio: float = 0.0) -> None:
     """Dropout at inference, which copies."""
     assign(y, x)
 
 
-def below_peak(data: Operand, at: tuple[pm.index, ...], axis: Any) -> tuple[list[pm.index], Operand]:
+def _below_peak(data: Operand, at: tuple[pm.index, ...], axis: Any) -> tuple[list[pm.index], Operand]:
     """The indices of `axis`, and each element less the largest along them, which `exp` can't overflow on."""
     along = [at[k] for k in as_axes(axis, len(at))]
-    return along, data[at] - pm.max(along, data[at])
-
-
-def log_of_sum(along: list[pm.index], shares: Operand) -> Operand:
-    """log(sum(shares)), where the largest is 1. The ones are summed apart, or they would swamp the rest."""
-    ones = pm.floor(pm.minimum(shares, 1))
-    return pm.log1p(pm.sum(along, shares - ones) + (pm.sum(along, ones) - 1))
+    value = widened(data[at])
+    return along, value - pm.max(along, value)
 
 
 def log_probabilities(data: Operand, at: tuple[pm.index, ...], axis: Any) -> Operand:
-    along, gap = below_peak(data, at, axis)
-    return gap - log_of_sum(along, pm.exp(gap))
+    along, gap = _below_peak(data, at, axis)
+    return cast_like(gap - log_of_sum(along, pm.exp(gap)), data)
 
 
 @template
 def softmax(data: Operand, out: Operand, axis: Any = 0) -> None:
     """exp(x), scaled to sum to 1 along `axis`, which is an int or a tuple."""
     at = result_indices(out, data.dims)
-    along, gap = below_peak(data, at, axis)
-    weight = pm.exp(gap)
+    along, gap = _below_peak(data, at, axis)
+    weight = pm.exp(cast_like(gap, data))
     out[at] = weight / pm.sum(along, weight)
 
 

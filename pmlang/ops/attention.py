@@ -5,35 +5,13 @@ from __future__ import annotations
 import math
 
 from pmlang import lang as pm
+from pmlang.errors import GraphError
+from pmlang.lang.element_types import cast_like, widened
 from pmlang.lang.node import Size
-from pmlang.lang.scope import unlisted
-from pmlang.lang.sizes import checked_size, same_size
-from pmlang.ops.defining import (
-    Operand,
-    all_of,
-    assign,
-    guarded,
-    is_number,
-    require_rank,
-    result_indices,
-    shifted,
-    stretched,
-    template,
-)
-
-_SEQUENCE = "(batch, heads, positions, features)"
-
-
-@template
-def silu(x: Operand, out: Operand) -> None:
-    """x * sigmoid(x)."""
-    assign(out, x * pm.sigmoid(x))
-
-
-@template
-def swiglu(gate: Operand, up: Operand, out: Operand) -> None:
-    """silu(gate) * up."""
-    assign(out, gate * pm.sigmoid(gate) * up)
+from pmlang.lang.scope import unlisted, user_source
+from pmlang.ops.checks import at_least, axis_sizes, per_group, require_rank
+from pmlang.ops.defining import Operand, broadcast_at, result_indices, template
+from pmlang.ops.symbolic import all_of, guarded, is_number, shifted
 
 
 @template
@@ -45,20 +23,36 @@ def rotary_embedding(
     A pair is features k and k + features / 2, or with `interleaved`, 2k and 2k + 1.
     """
     *outer, length, width = require_rank(x, 2, None, "(..., positions, features)")
-    with unlisted():
-        half = checked_size(width // 2, width % 2 < 1, "a rotary embedding needs an even number of features")
+    if not base > 0:
+        raise GraphError(f"a rotary embedding's base must be positive, not {base!r}", user_source())
+    half = per_group(at_least(width, 2, "the number of features"), 2, "features", "2")
     *at, t, d = result_indices(out, (*outer, length, width))
     (k,) = pm.indices(half, names="k")
     frequency = pm.exp(k * (-math.log(base) / half))
-    if is_number(offset, 0):
-        angle = t * frequency
-    else:  # the offset is data, so this is computed on the device, which may have nothing wider
+    if isinstance(offset, pm.Node):  # it is data, so this is computed on a device that may have nothing wider
         angle = pm.cast("float32", t + offset) * pm.cast("float32", frequency)
-    turn = [pm.temp(name, shape=(length, half)) for name in ("cos", "sin")]
-    turn[0][t, k], turn[1][t, k] = pm.cos(angle), pm.sin(angle)
+    else:
+        angle = shifted(t, offset) * frequency
+    cos, sin = (pm.temp(name, shape=(length, half)) for name in ("cos", "sin"))
+    cos[t, k], sin[t, k] = pm.cos(angle), pm.sin(angle)
     pair, side = (d // 2, d % 2) if interleaved else (d % half, d // half)
     partner = x[at, t, pair * 2 + 1 - side if interleaved else (d + half) % width]
-    out[at, t, d] = x[at, t, d] * turn[0][t, pair] + pm.where(side < 1, -partner, partner) * turn[1][t, pair]
+    turned = x[at, t, d] * cos[t, pair] + pm.where(side < 1, -partner, partner) * sin[t, pair]
+    out[at, t, d] = cast_like(turned, x)
+
+
+def _in_sight(position: Operand, key: Operand, causal: bool, window: Size) -> list[Operand]:
+    """The conditions under which a query at a position sees a key."""
+    ahead = [key <= position] if causal else [] if window is None else [key - position < window]
+    return ahead if window is None else [*ahead, position - key < window]
+
+
+def _softmax_weighted(j: pm.index, score: Operand, value: Operand, may_see_none: bool) -> Operand:
+    """The values' mean, weighted by the softmax of the scores. If all those are -inf, it is 0."""
+    peak = pm.stop_gradient(pm.max([j], score))
+    weight = pm.exp(score - (pm.where(peak > -math.inf, peak, 0) if may_see_none else peak))
+    total = pm.sum([j], weight)  # at least 1, the peak's weight, unless it is 0
+    return pm.sum([j], weight * value) / (pm.maximum(total, 0.5) if may_see_none else total)
 
 
 @template
@@ -79,41 +73,32 @@ def attention(
     Query i is at position i + offset. With `causal` it sees no later key, with `window` only keys less
     than that far away, and with `mask`, which broadcasts, only those where it holds. Seeing none gives 0.
     """
-    batch, heads, queries, depth = require_rank(q, 4, 4, _SEQUENCE)
-    for each in (k, v):
-        batch = same_size(batch, require_rank(each, 4, 4, _SEQUENCE)[0], "the batch sizes in attention")
-    groups = same_size(k.dims[1], v.dims[1], "the numbers of key and value heads")
-    keys = same_size(k.dims[2], v.dims[2], "the numbers of keys and values")
-    depth = same_size(depth, k.dims[3], "the numbers of features in queries and keys")
-    with unlisted():
-        sharing = checked_size(heads // groups, heads % groups < 1, "key heads must divide query heads")
-        scale = depth**-0.5 if scale is None else scale
-    b, h, i, e = result_indices(out, (batch, heads, queries, v.dims[3]), "bhie")
-    j, d = pm.indices(keys, depth, names="jd")
-    group, position = h if is_number(sharing, 1) else h // sharing, shifted(i, offset)
-    limits = [j <= position] if causal else [] if window is None else [j - position < window]
-    limits += [] if window is None else [position - j < window]
-    pair = (b, h, i, j), (batch, heads, queries, keys)
-    limits += [] if mask is None else [mask[stretched(*pair, mask.dims)]]
-    score = pm.sum([d], q[b, h, i, d] * k[b, group, j, d]) * scale
-    score = score if bias is None else score + bias[stretched(*pair, bias.dims)]
-    score = guarded(all_of(limits), score, -math.inf)
-    may_be_blind = any(each is not None for each in (mask, bias, window))
-    peak = pm.stop_gradient(pm.max([j], score))
-    weight = pm.exp(score - (pm.where(peak > -math.inf, peak, 0) if may_be_blind else peak))
-    total = pm.sum([j], weight)
-    out[b, h, i, e] = pm.sum([j], weight * v[b, group, j, e]) / (
-        pm.maximum(total, 0.5) if may_be_blind else total
+    batch, heads, queries, depth, groups, keys, width = axis_sizes(
+        (q, "batch heads queries features"),
+        (k, "batch key_heads keys features"),
+        (v, "batch key_heads keys width"),
     )
+    sharing = per_group(heads, groups, "query heads", "the number of key heads")
+    with unlisted():
+        scale = at_least(depth, 1, "the number of features") ** -0.5 if scale is None else scale
+    b, h, i, e = result_indices(out, (batch, heads, queries, width), "bhie")
+    j, d = pm.indices(keys, depth, names="jd")
+    group = h if is_number(sharing, 1) else h // sharing
+    pair, pairs = (b, h, i, j), (batch, heads, queries, keys)
+    limits = _in_sight(shifted(i, offset), j, causal, window)
+    limits += [] if mask is None else [broadcast_at(mask, pair, pairs)]
+    score = pm.sum([d], widened(q[b, h, i, d]) * k[b, group, j, d]) * scale
+    score = score if bias is None else score + broadcast_at(bias, pair, pairs)
+    score = guarded(all_of(limits), score, -math.inf)
+    may_precede_keys = causal and (isinstance(offset, pm.Node) or offset < 0)
+    may_see_none = may_precede_keys or is_number(keys, 0) or any(x is not None for x in (mask, bias, window))
+    out[b, h, i, e] = cast_like(_softmax_weighted(j, score, v[b, group, j, e], may_see_none), q, k, v, bias)
 
 
 @template
 def cache_write(new: Operand, position: Operand, cache: Operand) -> None:
     """Puts a sequence into the state `cache`, from `position` on. Passing its end is an error."""
-    sizes = list(require_rank(new, 4, 4, _SEQUENCE))
-    for axis in (0, 1, 3):
-        what = f"the sizes of '{new.name}' and '{cache.name}' on axis {axis}"
-        sizes[axis] = same_size(sizes[axis], require_rank(cache, 4, 4, _SEQUENCE)[axis], what)
+    *sizes, _ = axis_sizes((new, "batch heads positions features"), (cache, "batch heads capacity features"))
     b, h, t, d = pm.indices(*sizes, names="bhtd")
     cache[b, h, t + position, d] = new[b, h, t, d]
 

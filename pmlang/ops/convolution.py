@@ -2,52 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from pmlang import lang as pm
-from pmlang.lang.node import Size
+from pmlang.lang.node import Shape, Size
 from pmlang.lang.scope import unlisted
-from pmlang.lang.sizes import checked_size, same_size
-from pmlang.ops.defining import (
-    Operand,
-    all_of,
-    guarded,
-    is_number,
-    per_channel,
-    require_rank,
-    result_indices,
-    scaled,
-    shifted,
-    template,
-)
-from pmlang.ops.windows import IMAGE_AXES, per_axis, slides, spatial_names, window
+from pmlang.lang.sizes import same_size
+from pmlang.ops.checks import per_channel, per_group, require_rank
+from pmlang.ops.defining import Operand, biased, result_indices, template
+from pmlang.ops.symbolic import all_of, guarded, is_number, scaled
+from pmlang.ops.windows import IMAGE_AXES, Slide, per_axis, slides, spatial_names, window
 
 
-def _per_group(count: Size, groups: Size, what: str) -> Size:
-    if is_number(groups, 1):
-        return count
-    with unlisted():
-        groups = checked_size(groups, groups >= 1, "groups must be at least 1")
-        return checked_size(count // groups, count % groups < 1, f"groups must divide the number of {what}")
+def _indices(out: Operand, shape: Shape, depth: Size, kernel: Sequence[Size]) -> tuple[Any, ...]:
+    """The sample, the filter and the positions of the result; then a filter's channel and taps."""
+    n, o, *places = result_indices(out, shape, ["n", "oc", *spatial_names(len(kernel))])
+    c, *taps = pm.indices(depth, *kernel, names=["ic", *spatial_names(len(kernel), "k")])
+    return n, o, places, c, taps
 
 
 def _convolve(
     data: Operand, w: Operand, bias: Operand, out: Operand, stride: Any, pad: Any, dilation: Any, groups: Size
 ) -> None:
     batch, channels, *image = require_rank(data, 3, None, IMAGE_AXES)
-    rank = len(data.dims)
-    filters, depth, *kernel = require_rank(w, rank, rank, "(filters, channels, *taps)")
+    filters, depth, *kernel = require_rank(w, len(data.dims), len(data.dims), "(filters, channels, *taps)")
     what = f"the channels per group in '{data.name}' and in '{w.name}'"
-    depth = same_size(depth, _per_group(channels, groups, "channels"), what)
-    filters = filters if bias is None else per_channel(bias, filters)
-    axes = slides(tuple(image), kernel, stride, pad, dilation)
-    shape = (batch, filters, *(axis.steps for axis in axes))
-    n, o, *steps = result_indices(out, shape, ["n", "oc", *spatial_names(rank - 2)])
-    c, *taps = pm.indices(depth, *kernel, names=["ic", *spatial_names(rank - 2, "k")])
-    channel = c if is_number(groups, 1) else o // _per_group(filters, groups, "filters") * depth + c
+    depth = same_size(depth, per_group(channels, groups, "channels"), what)
+    filters, axes = per_channel(bias, filters), slides(image, kernel, stride, pad, dilation)
+    n, o, steps, c, taps = _indices(out, (batch, filters, *(axis.steps for axis in axes)), depth, kernel)
+    channel = c if is_number(groups, 1) else o // per_group(filters, groups, "filters") * depth + c
     at, inside = window(axes, steps, taps)
     total = pm.sum([c, *taps], guarded(inside, data[n, channel, at], 0) * w[o, c, taps])
-    out[n, o, steps] = total if bias is None else total + bias[o]
+    out[n, o, steps] = biased(total, bias, o)
 
 
 @template
@@ -128,33 +116,17 @@ def _convolve_transposed(
     groups: Size,
 ) -> None:
     batch, channels, *image = require_rank(data, 3, None, IMAGE_AXES)
-    rank = len(data.dims)
-    depth, width, *kernel = require_rank(w, rank, rank, "(channels, filters, *taps)")
+    depth, width, *kernel = require_rank(w, len(data.dims), len(data.dims), "(channels, filters, *taps)")
     channels = same_size(channels, depth, f"the channels in '{data.name}' and in '{w.name}'")
-    depth = _per_group(channels, groups, "channels")
-    axes = slides(tuple(image), kernel, stride, pad, dilation)
+    depth, axes = per_group(channels, groups, "channels"), slides(image, kernel, stride, pad, dilation)
     with unlisted():
-        filters = scaled(width, groups) if bias is None else per_channel(bias, scaled(width, groups))
-        sizes = [
-            (axis.size - 1) * axis.stride + axis.span - axis.before - axis.after + extra
-            for axis, extra in zip(axes, per_axis(out_pad, rank - 2, "out_pad"))
-        ]
-        sizes = [checked_size(size, size >= 0, "pad removes more than the whole result") for size in sizes]
-    n, o, *places = result_indices(out, (batch, filters, *sizes), ["n", "oc", *spatial_names(rank - 2)])
-    c, *taps = pm.indices(depth, *kernel, names=["ic", *spatial_names(rank - 2, "k")])
+        filters = per_channel(bias, scaled(width, groups))
+    sizes = map(Slide.covered, axes, per_axis(out_pad, len(image), "out_pad"))
+    n, o, places, c, taps = _indices(out, (batch, filters, *sizes), depth, kernel)
     channel, member = (c, o) if is_number(groups, 1) else (o // width * depth + c, o % width)
-    at, conditions = [], []
-    for axis, place, tap in zip(axes, places, taps):
-        step = shifted(place - scaled(tap, axis.dilation), axis.before)
-        if not is_number(axis.stride, 1):
-            conditions.append(step % axis.stride < 1)
-            step = step // axis.stride
-        at.append(step)
-        conditions += [step >= 0, step < axis.size]
-    total = pm.sum(
-        [c, *taps], pm.where(all_of(conditions), data[n, channel, at], 0) * w[channel, member, taps]
-    )
-    out[n, o, places] = total if bias is None else total + bias[o]
+    at, conditions = zip(*map(Slide.step_reaching, axes, places, taps))
+    element = pm.where(all_of(chain(*conditions)), data[n, channel, at], 0)
+    out[n, o, places] = biased(pm.sum([c, *taps], element * w[channel, member, taps]), bias, o)
 
 
 @template

@@ -1,23 +1,24 @@
-"""How a formula becomes a library template, and what the formulas share."""
+"""How a formula becomes a library template, and how it subscripts its operands and results."""
 
 from __future__ import annotations
 
 import inspect
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from pmlang import lang
-from pmlang.errors import ShapeError
+from pmlang.errors import DTypeError
 from pmlang.ir.dtypes import DType
 from pmlang.lang import Node, Template
-from pmlang.lang.node import Shape, Size, map_nodes, show_shape
+from pmlang.lang.feeds import as_array
+from pmlang.lang.node import Shape, Size, map_nodes, nodes_in, show_shape
 from pmlang.lang.scope import unlisted, user_source
-from pmlang.lang.sizes import as_axis, checked_size, same_size
+from pmlang.lang.sizes import as_axis, as_sizes, checked_size
 from pmlang.lang.template import give_shape
+from pmlang.ops.symbolic import choose, is_equal, is_number, scaled
 
 # A template's operand: usually a variable, but a size, a number or an expression may stand in.
 Operand = Any
@@ -40,33 +41,64 @@ def _channels_first(variable: Operand) -> lang.temp:
     return view
 
 
+def _checked_operand(value: Any, parameter: inspect.Parameter, op_name: str) -> Any:
+    if value is None and parameter.annotation == "Operand" and parameter.default is parameter.empty:
+        raise DTypeError(f"{op_name} needs a value for '{parameter.name}', not None", user_source())
+    is_array = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    if is_array and parameter.annotation in ("Operand", "Operand | None") and not nodes_in(value):
+        return as_node(value)
+    return value
+
+
+def _run_channels_first(formula: Callable[..., None], args: list[Any], kwargs: dict[str, Any]) -> None:
+    variables = nodes_in([args, kwargs])
+    views = {
+        each: _channels_first(each)
+        for each in dict.fromkeys(variables)
+        if each.kwargs.get("layout") in LAYOUTS
+    }
+    written = {variable: view.write_count for variable, view in views.items()}
+    if views:
+        args, kwargs = map_nodes(lambda each: views.get(each, each), (args, kwargs))
+    formula(*args, **kwargs)
+    for variable, view in views.items():
+        if view.write_count > written[variable]:
+            assign(variable, lang.transpose(view, LAYOUTS[variable.kwargs["layout"]]))
+
+
 def template(formula: Callable[..., None]) -> type[Template]:
-    """Make a library template whose body is a function."""
+    """Make a library template whose body is a function.
+
+    An array or a list that is given for a parameter of type `Operand` reaches the function as a constant
+    node. None does only if the parameter has a default, or its type is `Operand | None`.
+    """
+    name, signature = formula.__name__, inspect.signature(formula)
+    positional = [each for each in signature.parameters.values() if each.kind is not each.KEYWORD_ONLY]
 
     def define_graph(self: Template, /, *args: Any, **kwargs: Any) -> None:
-        views = {
-            each: _channels_first(each)
-            for each in self.nodes.values()
-            if each.kwargs.get("layout") in LAYOUTS
-        }
-        written = {variable: view.write_count for variable, view in views.items()}
-        if views:
-            args, kwargs = map_nodes(lambda each: views.get(each, each), (args, kwargs))
-        formula(*args, **kwargs)
-        for variable, view in views.items():
-            if view.write_count > written[variable]:
-                assign(variable, lang.transpose(view, LAYOUTS[variable.kwargs["layout"]]))
+        parameters = chain(positional, repeat(positional[-1]))  # the last may be *operands
+        _run_channels_first(formula, list(map(_checked_operand, args, parameters, repeat(name))), kwargs)
 
-    own = inspect.signature(formula)
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    vars(define_graph)["__signature__"] = own.replace(parameters=[receiver, *own.parameters.values()])
+    vars(define_graph)["__signature__"] = signature.replace(
+        parameters=[receiver, *signature.parameters.values()]
+    )
     members = {"define_graph": define_graph, "__doc__": formula.__doc__, "__module__": formula.__module__}
-    TEMPLATES[formula.__name__] = type(formula.__name__, (Template,), members)
-    return TEMPLATES[formula.__name__]
+    TEMPLATES[name] = type(name, (Template,), members)
+    return TEMPLATES[name]
 
 
 def dims_of(operand: Operand) -> Shape:
     return operand.dims if isinstance(operand, Node) else np.shape(operand)
+
+
+def extents_of(indices: Sequence[lang.index]) -> Shape:
+    return tuple(each.extent for each in indices)
+
+
+def as_node(operand: Operand) -> Node:
+    """A node as it is now, or an array as a constant."""
+    return operand.latest if isinstance(operand, Node) else lang.variable(as_array(operand, "an operand"))
 
 
 def declared_dtype(operand: Operand) -> DType | None:
@@ -83,80 +115,26 @@ def result_indices(out: Node, shape: Sequence[Size], names: Sequence[str] = ()) 
 def assign(out: Operand, value: Operand) -> None:
     """Write a whole array, whose shape becomes the result's."""
     give_shape(out, dims_of(value))
-    out.write(value)
-
-
-def require_rank(operand: Node, least: int, most: int | None, layout: str) -> Shape:
-    """The operand's sizes, which must be as many as `layout` describes."""
-    if len(operand.dims) < least or (most is not None and len(operand.dims) > most):
-        message = f"'{operand.name}' must have the axes {layout}, but has shape {show_shape(operand.dims)}"
-        raise ShapeError(message, user_source())
-    return operand.dims
-
-
-def per_channel(vector: Node, channels: Size) -> Size:
-    """The number of channels, for each of which `vector` must hold one value."""
-    (length,) = require_rank(vector, 1, 1, "(channels,)") if vector.dims else (1,)
-    return same_size(channels, length, f"the number of channels and the length of '{vector.name}'")
-
-
-def as_tuple(value: Any) -> tuple[Any, ...]:
-    values = np.ravel(value).tolist() if isinstance(value, np.ndarray | np.generic) else value
-    return tuple(values) if isinstance(values, tuple | list | range) else (values,)
+    out[()] = value
 
 
 def as_axes(axes: Any, rank: int) -> list[int]:
     """Distinct positions, in order. None stands for every axis."""
-    return list(range(rank)) if axes is None else sorted({as_axis(int(k), rank) for k in as_tuple(axes)})
+    return list(range(rank)) if axes is None else sorted({as_axis(k, rank) for k in as_sizes(axes)})
+
+
+def reduced_place(
+    out: Operand, at: Sequence[lang.index], axes: Sequence[int], keepdims: bool = True
+) -> list[Any]:
+    """Give the result of a reduction over some axes its shape, and return its subscripts."""
+    remaining = [k for k in range(len(at)) if keepdims or k not in axes]
+    give_shape(out, tuple(1 if k in axes else at[k].extent for k in remaining))
+    return [0 if k in axes else at[k] for k in remaining]
 
 
 def replaced(items: Sequence[Any], position: int, *others: Any) -> tuple[Any, ...]:
+    """With `others` in place of the item at a position, which counts from the start."""
     return (*items[:position], *others, *items[position + 1 :])
-
-
-def all_of(conditions: Iterable[Operand]) -> Operand:
-    """The conjunction, or None if there is no condition."""
-    listed = list(conditions)
-    return reduce(operator.and_, listed) if listed else None
-
-
-def guarded(condition: Operand, value: Operand, otherwise: Operand) -> Operand:
-    return value if condition is None else lang.where(condition, value, otherwise)
-
-
-def is_number(size: Size, number: float) -> bool:
-    return not isinstance(size, Node) and size == number
-
-
-def scaled(value: Operand, factor: Operand) -> Operand:
-    return value if is_number(factor, 1) else value * factor
-
-
-def shifted(value: Operand, offset: Operand) -> Operand:
-    return value if is_number(offset, 0) else value + offset
-
-
-def choose(condition: Size, a: Size, b: Size) -> Size:
-    """`a if condition else b`, for sizes that may be symbolic."""
-    if not isinstance(condition, Node):
-        return a if condition else b
-    with unlisted():
-        return lang.where(condition, a, b)
-
-
-def is_equal(a: Size, b: Size) -> Size:
-    with unlisted():
-        return a is b or (lang.equal(a, b) if isinstance(a, Node) or isinstance(b, Node) else a == b)
-
-
-def greatest(a: Size, b: Size) -> Size:
-    with unlisted():
-        return lang.maximum(a, b) if isinstance(a, Node) or isinstance(b, Node) else max(a, b)
-
-
-def least(a: Size, b: Size) -> Size:
-    with unlisted():
-        return lang.minimum(a, b) if isinstance(a, Node) or isinstance(b, Node) else min(a, b)
 
 
 def stretched(at: Sequence[Operand], result: Shape, source: Shape) -> tuple[Operand, ...]:
@@ -171,3 +149,16 @@ def stretched(at: Sequence[Operand], result: Shape, source: Shape) -> tuple[Oper
             step = checked_size(choose(is_single, 0, 1), is_single | is_equal(own, full), problem)
         subscripts.append(0 if is_number(step, 0) else scaled(k, step))
     return tuple(subscripts)
+
+
+def broadcast_at(operand: Operand, at: Sequence[Operand], shape: Shape) -> Operand:
+    """An element of an array or a number that is broadcast to `shape`."""
+    return operand[stretched(at, shape, operand.dims)] if isinstance(operand, Node) else operand
+
+
+def biased(value: Operand, bias: Operand | None, at: Operand) -> Operand:
+    return value if bias is None else value + bias[at]
+
+
+from pmlang.ops.symbolic import greatest, least, shifted  # noqa
+from pmlang.lang.sizes import as_tuple  # noqa

@@ -13,7 +13,8 @@ from pmlang.lang.node import Shape, show_shape
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import broadcast_shape
 from pmlang.lang.template import give_shape
-from pmlang.ops.defining import Operand, assign, dims_of, is_number, result_indices, stretched, template
+from pmlang.ops.defining import Operand, assign, dims_of, result_indices, stretched, template
+from pmlang.ops.symbolic import is_number
 
 Subscripts = tuple[Operand, ...]
 
@@ -37,6 +38,7 @@ def _get_elem_indices(a: Operand, b: Operand, out: Operand) -> tuple[Subscripts,
 
 
 def _matched(operand: Operand, out: Operand, at: Subscripts, from_end: bool = False) -> Subscripts:
+    """For each of the operand's axes, the index of the next axis of `out` that has its size."""
     order = -1 if from_end else 1
     free = iter(list(zip(out.dims, at))[::order])
     found = [
@@ -59,7 +61,7 @@ def _combine(function: Callable[[Any, Any], Any], a: Operand, b: Operand, out: O
         out[io] = function(a[ia], b[ib])
     else:
         give_shape(out, shape)
-        out.write(function(a, b))
+        out[()] = function(a, b)
 
 
 @template
@@ -198,7 +200,7 @@ def elem_pow(val: Operand, out: Operand, exp: Operand) -> None:
 def elem_where(condition: Operand, a: Operand, b: Operand, out: Operand) -> None:
     """`a` where the condition holds, else `b`."""
     give_shape(out, _broadcast(condition, a, b))
-    out.write(pm.where(condition, a, b))
+    out[()] = pm.where(condition, a, b)
 
 
 @template

@@ -13,9 +13,10 @@ def _cosh(x: Operand) -> Operand:
 
 def _asinh(size: Operand) -> Operand:
     """For sizes from 0 up, without squaring a large one."""
-    small, large = pm.minimum(size, 1), pm.maximum(size, 1)
+    is_small = size < 1
+    small, large = pm.where(is_small, size, 0), pm.where(is_small, 1, size)
     near_zero = pm.log1p(small + pm.square(small) / (1 + pm.sqrt(1 + pm.square(small))))
-    return pm.where(size < 1, near_zero, pm.log(large) + pm.log1p(pm.sqrt(1 + pm.square(1 / large))))
+    return pm.where(is_small, near_zero, pm.log(large) + pm.log1p(pm.sqrt(1 + pm.square(1 / large))))
 
 
 @template
@@ -177,7 +178,8 @@ def elem_cosh(x: Operand, out: Operand) -> None:
 @template
 def elem_asinh(x: Operand, out: Operand) -> None:
     """The inverse hyperbolic sine."""
-    assign(out, pm.sign(x) * _asinh(pm.abs(x)))
+    size = _asinh(pm.where(x < 0, -x, x))  # with `abs` and `sign`, the gradient at 0 would be 0
+    assign(out, pm.where(x < 0, -size, size))
 
 
 @template

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pmlang import lang as pm
-from pmlang.errors import UnsupportedError
-from pmlang.lang.node import Size
-from pmlang.lang.scope import unlisted, user_source
-from pmlang.lang.sizes import as_axis, checked_size, same_size
-from pmlang.ops.defining import Operand, assign, replaced, require_rank, result_indices, template
+from pmlang.errors import ShapeError
+from pmlang.lang.node import Shape, Size
+from pmlang.lang.scope import user_source
+from pmlang.lang.sizes import as_axis, broadcast_shape, checked_size, same_size
+from pmlang.lang.template import give_shape
+from pmlang.ops.checks import at_least, known_size, one_of, require_rank, same_shape
+from pmlang.ops.defining import (
+    Operand,
+    as_node,
+    assign,
+    broadcast_at,
+    extents_of,
+    replaced,
+    result_indices,
+    template,
+)
 
 
 def _from_start(position: Operand, size: Size) -> Operand:
     return pm.where(position < 0, position + size, position)
-
-
-def known_size(size: Size, what: str) -> int:
-    """A size that decides how many statements there are, and so can't wait until the graph is called."""
-    if isinstance(size, pm.Node):
-        raise SizeNeededError(f"{what} must be a number, but is the size '{size.name}'", user_source())
-    return size
-
-
-class SizeNeededError(UnsupportedError):
-    """A symbolic size where only a number will do."""
 
 
 @template
@@ -48,9 +47,9 @@ def tensor_gather_elements(data: Operand, positions: Operand, out: Operand, axis
 
 
 def _depth(data: Operand, positions: Operand, batch_axes: int) -> int:
-    depth = known_size(
-        require_rank(positions, 1, None, "(..., coordinates)")[-1], "the number of coordinates"
-    )
+    """The number of subscripts in each entry of `positions`."""
+    dims = require_rank(positions, at_least(batch_axes, 0, "batch_axes") + 1, None, "(..., coordinates)")
+    depth = known_size(dims[-1], "the number of coordinates")
     return checked_size(depth, batch_axes + depth <= len(data.dims), f"'{data.name}' has too few axes")
 
 
@@ -62,10 +61,15 @@ def _coordinates(positions: Operand, at: Sequence[pm.index], sizes: Sequence[Siz
 def tensor_gather_nd(data: Operand, positions: Operand, out: Operand, batch_axes: int = 0) -> None:
     """The last axis of `positions` holds subscripts for the axes of `data` that follow the batch axes."""
     end, listed = batch_axes + _depth(data, positions, batch_axes), len(positions.dims) - 1
-    at = result_indices(out, (*positions.dims[:-1], *data.dims[end:]))
-    out[at] = data[
-        at[:batch_axes], _coordinates(positions, at[:listed], data.dims[batch_axes:end]), at[listed:]
-    ]
+    what = f"the batch sizes of '{data.name}' and of '{positions.name}'"
+    batch = [same_size(a, b, what) for a, b in zip(data.dims[:batch_axes], positions.dims)]
+    at = result_indices(out, (*batch, *positions.dims[batch_axes:-1], *data.dims[end:]))
+    picked = _coordinates(positions, at[:listed], data.dims[batch_axes:end])
+    out[at] = data[at[:batch_axes], picked, at[listed:]]
+
+
+def _combination(combine: str | None) -> str | None:
+    return None if combine is None else one_of(combine, ("add", "mul", "max", "min"), "a scatter's combine")
 
 
 @template
@@ -79,8 +83,8 @@ def tensor_scatter_elements(
 ) -> None:
     """`data`, with `updates` put where `tensor_gather_elements` reads. `combine` is add, mul, max or min."""
     assign(out, data)
-    at = pm.indices(*positions.dims)
-    pm.write(updates[at], _along(data, positions, at, axis), out, combine)
+    at = pm.indices(*same_shape(updates, positions.dims, f"'{positions.name}'"))
+    pm.write(updates[at], _along(data, positions, at, axis), out, _combination(combine))
 
 
 @template
@@ -90,18 +94,68 @@ def tensor_scatter_nd(
     """`data`, with `updates` written where `tensor_gather_nd` reads, or combined with it."""
     depth = _depth(data, positions, 0)
     assign(out, data)
-    listed, rest = pm.indices(*positions.dims[:-1]), pm.indices(*data.dims[depth:])
-    pm.write(updates[listed, rest], [_coordinates(positions, listed, data.dims[:depth]), rest], out, combine)
+    *entries, _ = positions.dims
+    at = pm.indices(*same_shape(updates, (*entries, *data.dims[depth:]), "the part that is written"))
+    picked = _coordinates(positions, at[: len(entries)], data.dims[:depth])
+    pm.write(updates[at], [picked, at[len(entries) :]], out, _combination(combine))
+
+
+def _addressed(data: Operand, keys: Sequence[Operand]) -> tuple[tuple[pm.index, ...], list[Operand]]:
+    """The indices of data[keys], and the subscripts of `data` that they stand for."""
+    arrays = {axis: as_node(key) for axis, key in enumerate(keys) if key is not None}
+    if not arrays or len(keys) > len(data.dims):
+        message = f"'{data.name}' takes up to {len(data.dims)} keys, of which at least one is an array"
+        raise ShapeError(message, user_source())
+    shape = broadcast_shape(*(key.dims for key in arrays.values()))
+    picks, own = pm.indices(*shape), pm.indices(*data.dims)
+    subscripts: list[Operand] = list(own)
+    for axis, key in arrays.items():
+        subscripts[axis] = _from_start(broadcast_at(key, picks, shape), data.dims[axis])
+    kept = [each for axis, each in enumerate(own) if axis not in arrays]
+    are_adjacent = max(arrays) - min(arrays) < len(arrays)
+    place = min(arrays) if are_adjacent else 0
+    return (*kept[:place], *picks, *kept[place:]), subscripts
+
+
+@template
+def tensor_index(data: Operand, keys: Sequence[Operand], out: Operand) -> None:
+    """NumPy's data[keys], where each key is an array of positions, or None to keep its axis."""
+    at, subscripts = _addressed(data, keys)
+    give_shape(out, extents_of(at))
+    out[at] = data[subscripts]
+
+
+@template
+def tensor_index_put(
+    data: Operand, keys: Sequence[Operand], updates: Operand, out: Operand, combine: str | None = None
+) -> None:
+    """`data`, with `updates`, which broadcasts, written where `tensor_index` reads, or combined with it."""
+    at, subscripts = _addressed(data, keys)
+    assign(out, data)
+    pm.write(broadcast_at(updates, at, extents_of(at)), subscripts, out, _combination(combine))
+
+
+def _with_samples(shape: Shape, axis: int, vector: Operand | None) -> Shape:
+    """A shape, along one axis of which `vector` must hold one value for each sample unless it is None."""
+    return (
+        shape if vector is None else replaced(shape, axis, *same_shape(vector, (shape[axis],), "the batch"))
+    )
 
 
 @template
 def cache_update(
-    cache: Operand, update: Operand, starts: Operand, out: Operand, axis: int = -2, circular: bool = False
+    cache: Operand,
+    update: Operand,
+    starts: Operand | None,
+    out: Operand,
+    axis: int = -2,
+    circular: bool = False,
 ) -> None:
     """`cache`, with `update` written along `axis` from each sample's start. `starts` may be None."""
     assign(out, cache)
-    at = pm.indices(*update.dims)
-    axis = as_axis(axis, len(at))
+    axis = as_axis(axis, len(cache.dims))
+    shape = same_shape(update, replaced(cache.dims, axis, *update.dims[axis:][:1]), f"'{cache.name}'")
+    at = pm.indices(*_with_samples(shape, 0, starts))
     place = at[axis] if starts is None else at[axis] + starts[at[0]]
     out[replaced(at, axis, place % cache.dims[axis] if circular else place)] = update[at]
 
@@ -121,50 +175,12 @@ def reverse_sequences(
     data: Operand, lengths: Operand, out: Operand, batch_axis: int = 1, time_axis: int = 0
 ) -> None:
     """Reverses the first `lengths[b]` steps of each sample b."""
-    at = result_indices(out, data.dims)
+    batch_axis, time_axis = (as_axis(each, len(data.dims)) for each in (batch_axis, time_axis))
+    if batch_axis == time_axis:
+        raise ShapeError(f"batch_axis and time_axis are both {time_axis}", user_source())
+    at = result_indices(out, _with_samples(data.dims, batch_axis, lengths))
     t, length = at[time_axis], lengths[at[batch_axis]]
     out[at] = data[replaced(at, time_axis, pm.where(t < length, length - 1 - t, t))]
 
 
-@template
-def top_k(
-    data: Operand, values: Operand, positions: Operand, k: Size, axis: int = -1, largest: bool = True
-) -> None:
-    """The k largest or smallest values along `axis`, in order. Ties go to the first, and NaN is largest."""
-    axis = as_axis(axis, len(data.dims))
-    length = known_size(data.dims[axis], "the length of a sorted axis")
-    with unlisted():
-        k = checked_size(k, k <= length, f"k is more than the {length} values on the axis")
-    stages = max(length - 1, 0).bit_length()
-    at = pm.indices(*replaced(data.dims, axis, 2**stages))
-    i = at[axis]
-    key, origin = (pm.temp(name, shape=[each.extent for each in at]) for name in ("key", "origin"))
-    key[at], origin[at] = pm.where(i < length, data[at], False), pm.cast("int32", i)
-    # A bitonic sorting network. The elements added to reach a power of two lose to all others.
-    for block in (2 << stage for stage in range(stages)):
-        for gap in (block >> shift for shift in range(1, block.bit_length())):
-            is_upper = i // gap % 2
-            other = replaced(at, axis, i // (2 * gap) * (2 * gap) + (1 - is_upper) * gap + i % gap)
-            high, low = (key[at], key[other]) if largest else (key[other], key[at])
-            is_tie = pm.equal(high, low) | (pm.isnan(high) & pm.isnan(low))
-            is_tie = is_tie | (origin[at] >= length) | (origin[other] >= length)
-            leads = pm.where(is_tie, origin[at] < origin[other], (high > low) | pm.isnan(high))
-            stays = pm.equal(leads, (is_upper + i // block) % 2 < 1)
-            key[at], origin[at] = (
-                pm.where(stays, key[at], key[other]),
-                pm.where(stays, origin[at], origin[other]),
-            )
-    for out, source in ((values, key), (positions, origin)):
-        kept = result_indices(out, replaced(data.dims, axis, k))
-        out[kept] = source[kept]
-
-
-@template
-def tensor_of(out: Operand, values: Any) -> None:
-    """A scalar or a vector, made of numbers and sizes."""
-    if not isinstance(values, tuple | list):
-        assign(out, values)
-        return
-    result_indices(out, (len(values),))
-    for position, value in enumerate(values):
-        out[position] = value
+from pmlang.ops.checks import SizeNeededError  # noqa

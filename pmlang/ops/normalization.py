@@ -2,42 +2,53 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 from pmlang import lang as pm
+from pmlang.lang.element_types import cast_like, widened
 from pmlang.lang.node import Size
-from pmlang.lang.scope import unlisted
-from pmlang.lang.sizes import as_axis, checked_size, element_count
+from pmlang.lang.sizes import as_axis, element_count
 from pmlang.lang.template import give_shape
+from pmlang.ops.checks import at_least, per_channel, per_group, require_rank
 from pmlang.ops.defining import (
     Operand,
     as_axes,
-    per_channel,
-    require_rank,
+    broadcast_at,
+    extents_of,
+    reduced_place,
     result_indices,
-    stretched,
     template,
 )
+from pmlang.ops.reducing import mean_over, p_norm
+from pmlang.ops.symbolic import greatest, is_number
 from pmlang.ops.windows import IMAGE_AXES
 
 
-def mean_over(along: Sequence[pm.index], value: Operand) -> Operand:
-    return pm.sum(along, value) / element_count(tuple(k.extent for k in along))
-
-
 def _moments(along: Sequence[pm.index], value: Operand) -> tuple[Operand, Operand, Operand]:
-    """The mean, each value's distance from it, and the variance."""
+    """The mean, each value's distance from it, and the variance, in a type that can hold them."""
+    value = widened(value)
     mean = mean_over(along, value)
     centred = value - mean
     return mean, centred, mean_over(along, pm.square(centred))
 
 
-def channel_indices(x: Operand, out: Operand, *vectors: Operand) -> tuple[pm.index, ...]:
+def _origin(x: Operand, at: Sequence[pm.index], along: Sequence[pm.index]) -> Operand:
+    """The first element along some indices. Measured from it, a constant has exactly its own mean.
+
+    A batch norm would magnify any error in that by 1 / sqrt(eps).
+    """
+    reduced = set(along)
+    first = widened(pm.var_index(x, [0 if each in reduced else each for each in at]))
+    return pm.where(pm.abs(first) < math.inf, first, 0)
+
+
+def channel_indices(x: Operand, out: Operand, *vectors: Operand | None) -> tuple[pm.index, ...]:
     """The indices of a result shaped like `x`, whose channels each have one value in each vector."""
     batch, channels, *image = require_rank(x, 2, None, IMAGE_AXES)
-    channels = reduce(lambda count, vector: per_channel(vector, count), vectors, channels)
+    for vector in vectors:
+        channels = per_channel(vector, channels)
     return result_indices(out, (batch, channels, *image), "nc")
 
 
@@ -76,28 +87,28 @@ def batch_norm_training(
     """Normalizes by the batch's own statistics, and moves the running ones towards them."""
     at = channel_indices(x, out, scale, b, mean, var)
     n, c, *places = at
-    # Measured from its first element, a constant channel has no error for 1 / sqrt(eps) to magnify.
-    first = pm.var_index(x, [0, c, *[0] * len(places)])
-    origin = pm.where(pm.abs(first) < float("inf"), first, 0)
+    origin = _origin(x, at, [n, *places])
     offset, centred, own_var = _moments([n, *places], x[at] - origin)
     own_mean = origin + offset
-    out[at] = centred * (scale[c] / pm.sqrt(own_var + eps)) + b[c]
+    out[at] = cast_like(centred * (scale[c] / pm.sqrt(own_var + eps)) + b[c], x, scale, b)
     if unbiased:
-        count = element_count(tuple(k.extent for k in (n, *places)))
+        count = element_count(extents_of((n, *places)))
         own_var = own_var * count / (count - 1)
     for new, running, own in ((new_mean, mean, own_mean), (new_var, var, own_var)):
         give_shape(new, running.dims)
-        new[c] = running[c] * momentum + own * (1 - momentum)
+        new[c] = cast_like(running[c] * momentum + own * (1 - momentum), x, running)
 
 
 def _affine(value: Operand, at: Sequence[pm.index], x: Operand, scale: Operand, bias: Operand) -> Operand:
-    value = value if scale is None else value * scale[stretched(at, x.dims, scale.dims)]
-    return value if bias is None else value + bias[stretched(at, x.dims, bias.dims)]
+    """A normalized `x`, scaled and shifted, and in its own type again."""
+    value = value if scale is None else value * broadcast_at(scale, at, x.dims)
+    value = value if bias is None else value + broadcast_at(bias, at, x.dims)
+    return cast_like(value, x, scale, bias)
 
 
 @template
 def layer_norm(
-    x: Operand, scale: Operand, bias: Operand, out: Operand, axis: int = -1, eps: float = 1e-5
+    x: Operand, scale: Operand | None, bias: Operand | None, out: Operand, axis: int = -1, eps: float = 1e-5
 ) -> None:
     """Zero mean and unit variance over the axes from `axis` on. `scale` and `bias` may be None."""
     at = result_indices(out, x.dims)
@@ -106,11 +117,12 @@ def layer_norm(
 
 
 @template
-def rms_norm(x: Operand, scale: Operand, out: Operand, axis: int = -1, eps: float = 1e-5) -> None:
+def rms_norm(x: Operand, scale: Operand | None, out: Operand, axis: int = -1, eps: float = 1e-5) -> None:
     """Unit mean square over the axes from `axis` on. `scale` may be None."""
     at = result_indices(out, x.dims)
-    power = mean_over(at[as_axis(axis, len(at)) :], pm.square(x[at]))
-    out[at] = _affine(x[at] * pm.rsqrt(power + eps), at, x, scale, None)
+    value = widened(x[at])
+    power = mean_over(at[as_axis(axis, len(at)) :], pm.square(value))
+    out[at] = _affine(value * pm.rsqrt(power + eps), at, x, scale, None)
 
 
 @template
@@ -119,8 +131,22 @@ def moments(x: Operand, mean: Operand, inverse_std: Operand, axes: Any = (-1,), 
     at, reduced = pm.indices(*x.dims), as_axes(axes, len(x.dims))
     average, _, variance = _moments([at[k] for k in reduced], x[at])
     for out, value in ((mean, average), (inverse_std, pm.rsqrt(variance + eps))):
-        give_shape(out, tuple(1 if k in reduced else size for k, size in enumerate(x.dims)))
-        out[[0 if k in reduced else each for k, each in enumerate(at)]] = value
+        out[reduced_place(out, at, reduced)] = cast_like(value, x)
+
+
+@template
+def mean_and_variance(
+    x: Operand, mean: Operand, variance: Operand, axes: Any = (-1,), correction: float = 0
+) -> None:
+    """Over `axes`, which remain with size 1. The variance divides by the count less `correction`."""
+    at, reduced = pm.indices(*x.dims), as_axes(axes, len(x.dims))
+    along = [at[k] for k in reduced]
+    count = element_count(extents_of(along))
+    origin = 0 if is_number(count, 0) else _origin(x, at, along)
+    average = origin + mean_over(along, widened(x[at]) - origin)
+    squares = pm.sum(along, pm.square(x[at] - average))
+    for out, value in ((mean, average), (variance, squares / greatest(count - correction, 0))):
+        out[reduced_place(out, at, reduced)] = cast_like(value, x)
 
 
 @template
@@ -129,25 +155,20 @@ def group_norm(
 ) -> None:
     """Zero mean and unit variance in each group of channels, then each channel's scale and bias."""
     n, c, *places = at = channel_indices(x, out, scale, bias)
-    with unlisted():
-        width = checked_size(
-            c.extent // groups, c.extent % groups < 1, "groups must divide the number of channels"
-        )
+    width = per_group(c.extent, groups, "channels")
     group, member = pm.indices(groups, width, names="gm")
     mean, _, variance = _moments([member, *places], x[n, group * width + member, places])
     own = n, c // width
-    out[at] = (x[at] - mean[own]) * (pm.rsqrt(variance + eps)[own] * scale[c]) + bias[c]
+    value = (x[at] - mean[own]) * (pm.rsqrt(variance + eps)[own] * scale[c]) + bias[c]
+    out[at] = cast_like(value, x, scale, bias)
 
 
 @template
-def lp_norm(x: Operand, out: Operand, axis: int = -1, p: int = 2) -> None:
+def lp_norm(x: Operand, out: Operand, axis: int = -1, p: float = 2) -> None:
     """x divided by its p-norm along `axis`. Zeros stay zeros."""
     at = result_indices(out, x.dims)
-    along = at[as_axis(axis, len(at))]
-    norm = (
-        pm.sqrt(pm.sum(along, pm.square(x[at]))) if p == 2 else pm.sum(along, pm.abs(x[at]) ** p) ** (1 / p)
-    )
-    out[at] = x[at] / pm.where(pm.equal(norm, 0), 1, norm)
+    norm = p_norm([at[as_axis(axis, len(at))]], x[at], p)
+    out[at] = cast_like(x[at] / pm.where(pm.equal(norm, 0), 1, norm), x)
 
 
 @template
@@ -159,9 +180,10 @@ def lrn(
     `before` replaces that reach towards the lower channels.
     """
     n, c, *places = at = channel_indices(x, y)
-    reach = nsize // 2
+    reach = at_least(nsize, 1, "nsize") // 2
     before = reach if before is None else before
     (k,) = pm.indices(before + reach + 1, names="k")
     near = c + k - before
-    energy = pm.sum(k, pm.square(pm.where((near >= 0) & (near < c.extent), x[n, near, places], 0)))
-    y[at] = x[at] / (bias + alpha / nsize * energy) ** beta
+    neighbour = pm.where((near >= 0) & (near < c.extent), x[n, near, places], 0)
+    energy = pm.sum(k, pm.square(widened(neighbour)))
+    y[at] = cast_like(x[at] / (bias + alpha / nsize * energy) ** beta, x, alpha, beta, bias)

@@ -2,55 +2,53 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.ir.dtypes import FLOAT32
-from pmlang.ir.primitives import identity
+from pmlang.lang.element_types import cast_like, lowest_of, widened
 from pmlang.lang.node import Size
 from pmlang.lang.scope import user_source
-from pmlang.lang.sizes import element_count
-from pmlang.ops.defining import (
-    Operand,
-    all_of,
-    declared_dtype,
-    guarded,
-    require_rank,
-    result_indices,
-    template,
-)
-from pmlang.ops.windows import IMAGE_AXES, Slide, slides, spatial_names, window
+from pmlang.lang.sizes import as_sizes
+from pmlang.ops.checks import at_least, require_rank
+from pmlang.ops.defining import Operand, result_indices, template
+from pmlang.ops.reducing import mean_over, p_norm
+from pmlang.ops.symbolic import all_of, guarded
+from pmlang.ops.windows import IMAGE_AXES, slides, spatial_names, window
 
 
-class _Pool(NamedTuple):
-    axes: list[Slide]
-    result: tuple[pm.index, ...]
-    taps: tuple[pm.index, ...]
-    positions: list[Operand]
-    inside: Operand
-    element: Operand
+class _Windows:
+    """The windows of a pool over `data`, which gives `out` its shape."""
 
+    def __init__(
+        self, data: Operand, out: Operand, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil_mode: bool
+    ) -> None:
+        if kernel is None:
+            raise GraphError("a pool needs a kernel_size", user_source())
+        batch, channels, *image = require_rank(data, 3, None, IMAGE_AXES)
+        self.data, self.axes = data, slides(image, kernel, stride, pad, dilation, ceil_mode)
+        shape = (batch, channels, *(axis.steps for axis in self.axes))
+        self.at = result_indices(out, shape, ["n", "c", *spatial_names(len(image))])
+        self.taps = pm.indices(*(axis.width for axis in self.axes), names=spatial_names(len(image), "k"))
+        self.positions, self.inside = window(self.axes, self.at[2:], self.taps)
+        self.element = data[self.at[:2], self.positions]
 
-def _pool(
-    data: Operand, out: Operand, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil_mode: bool
-) -> _Pool:
-    if kernel is None:
-        raise GraphError("a pool needs a kernel_size", user_source())
-    batch, channels, *image = require_rank(data, 3, None, IMAGE_AXES)
-    axes = slides(tuple(image), kernel, stride, pad, dilation, ceil_mode)
-    shape = (batch, channels, *(axis.steps for axis in axes))
-    result = result_indices(out, shape, ["n", "c", *spatial_names(len(axes))])
-    taps = pm.indices(*(axis.width for axis in axes), names=spatial_names(len(axes), "k"))
-    at, inside = window(axes, result[2:], taps)
-    return _Pool(axes, result, taps, at, inside, data[result[:2], at])
+    def largest(self) -> Operand:
+        padding = None if self.inside is None else lowest_of(self.data)
+        return pm.max(self.taps, guarded(self.inside, self.element, padding))
 
-
-def _largest(data: Operand, pool: _Pool) -> Operand:
-    lowest = identity("max", declared_dtype(data) or FLOAT32)
-    return pm.max(pool.taps, guarded(pool.inside, pool.element, lowest))
+    def average(self, count_pad: bool) -> Operand:
+        value, counted = guarded(self.inside, self.element, 0), self.inside
+        if count_pad:  # only what overhangs the padding is left out
+            overhung = [(axis, at) for axis, at in zip(self.axes, self.positions) if axis.rounds_up]
+            counted = all_of(at < axis.size + axis.after for axis, at in overhung)
+        if counted is None:
+            return mean_over(self.taps, value)
+        total = pm.sum(self.taps, widened(value))
+        return cast_like(total / pm.sum(self.taps, pm.cast("float32", counted)), value)
 
 
 @template
@@ -64,8 +62,8 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> None:
     """The largest value in each window. Padding never wins."""
-    pool = _pool(data, out, kernel_size, stride, pad, dilation, ceil_mode)
-    out[pool.result] = _largest(data, pool)
+    pool = _Windows(data, out, kernel_size, stride, pad, dilation, ceil_mode)
+    out[pool.at] = pool.largest()
 
 
 @template
@@ -80,26 +78,14 @@ def max_pool_positions(
     column_major: bool = False,
 ) -> None:
     """Where in the flattened `data` each window's first largest value is."""
-    pool = _pool(data, out, kernel_size, stride, pad, dilation, ceil_mode)
+    pool = _Windows(data, out, kernel_size, stride, pad, dilation, ceil_mode)
     image = list(zip(pool.positions, data.dims[2:]))
-    flat = pool.result[0] * data.dims[1] + pool.result[1]
+    flat = pool.at[0] * data.dims[1] + pool.at[1]
     for position, size in reversed(image) if column_major else image:
         flat = flat * size + position
-    wins = pm.equal(pool.element, _largest(data, pool)) | pm.isnan(pool.element)
-    out[pool.result] = pm.min(
-        pool.taps, pm.where(guarded(pool.inside, wins, False), flat, np.iinfo("int32").max)
-    )
-
-
-def _average(pool: _Pool, count_pad: bool) -> Operand:
-    total = pm.sum(pool.taps, guarded(pool.inside, pool.element, 0))
-    counted = pool.inside
-    if count_pad:  # only what overhangs the padding is left out
-        overhung = [(axis, at) for axis, at in zip(pool.axes, pool.positions) if axis.rounds_up]
-        counted = all_of(at < axis.size + axis.after for axis, at in overhung)
-    if counted is None:
-        return total / element_count(tuple(axis.width for axis in pool.axes))
-    return total / pm.sum(pool.taps, pm.cast(FLOAT32, counted))
+    wins = pm.equal(pool.element, pool.largest()) | pm.isnan(pool.element)
+    candidate = pm.where(guarded(pool.inside, wins, False), flat, np.iinfo("int32").max)
+    out[pool.at] = pm.min(pool.taps, candidate)
 
 
 @template
@@ -114,15 +100,15 @@ def avg_pool(
     count_pad: bool = True,
 ) -> None:
     """The mean of each window. Padding counts as zeros, unless `count_pad` is false."""
-    pool = _pool(data, out, kernel_size, stride, pad, dilation, ceil_mode)
-    out[pool.result] = _average(pool, count_pad)
+    pool = _Windows(data, out, kernel_size, stride, pad, dilation, ceil_mode)
+    out[pool.at] = pool.average(count_pad)
 
 
 @template
 def avg_pool2d(inp: Operand, out: Operand, kh: Size, kw: Size, stride: Any = 1, pad: Any = 0) -> None:
     """`avg_pool` over windows of `kh` by `kw`."""
-    pool = _pool(inp, out, (kh, kw), stride, pad, 1, False)
-    out[pool.result] = _average(pool, True)
+    pool = _Windows(inp, out, (kh, kw), stride, pad, 1, False)
+    out[pool.at] = pool.average(count_pad=True)
 
 
 @template
@@ -137,8 +123,8 @@ def lp_pool(
     p: float = 2,
 ) -> None:
     """The p-norm of each window."""
-    pool = _pool(data, out, kernel_size, stride, pad, dilation, ceil_mode)
-    out[pool.result] = pm.sum(pool.taps, pm.abs(guarded(pool.inside, pool.element, 0)) ** p) ** (1 / p)
+    pool = _Windows(data, out, kernel_size, stride, pad, dilation, ceil_mode)
+    out[pool.at] = cast_like(p_norm(pool.taps, guarded(pool.inside, pool.element, 0), p), data)
 
 
 @template
@@ -147,4 +133,23 @@ def global_avg_pool(x: Operand, out: Operand) -> None:
     batch, channels, *image = require_rank(x, 3, None, IMAGE_AXES)
     at = result_indices(out, (batch, channels, *[1] * len(image)), ["n", "c", *spatial_names(len(image))])
     places = pm.indices(*image, names=spatial_names(len(image), "k"))
-    out[at] = pm.sum(places, x[at[:2], places]) / element_count(tuple(image))
+    out[at] = mean_over(places, x[at[:2], places])
+
+
+@template
+def adaptive_avg_pool(data: Operand, out: Operand, sizes: Sequence[int]) -> None:
+    """Means that resize the last axes. Window i of m spans floor(i * n / m) up to ceil((i + 1) * n / m)."""
+    sizes = [at_least(each, 1, "an output size") for each in as_sizes(sizes)]
+    outer = len(require_rank(data, len(sizes), None, f"(..., {len(sizes)} positions)")) - len(sizes)
+    at = result_indices(out, (*data.dims[:outer], *sizes))
+    taps: list[pm.index] = []
+    places, limits = [], []
+    count: Operand = 1
+    for i, n, m in zip(at[outer:], data.dims[outer:], sizes):
+        start, end = i * n // m, (i * n + (n + m - 1)) // m
+        taps += pm.indices((n + 2 * m - 2) // m, names="k")  # as many as the widest window can hold
+        places.append(start + taps[-1])
+        limits.append(places[-1] < end)
+        count = count * (end - start)
+    value = guarded(all_of(limits), data[at[:outer], places], 0)
+    out[at] = cast_like(pm.sum(taps, widened(value)) / count, data)

@@ -3,89 +3,94 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, LimitError
-from pmlang.lang.scope import user_source
+from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import same_size
 from pmlang.lang.template import give_shape
-from pmlang.ops.defining import Operand, require_rank, template
-from pmlang.ops.indexing import known_size
+from pmlang.ops.checks import axis_sizes, known_size, one_of, same_shape
+from pmlang.ops.defining import Operand, biased, template
+from pmlang.ops.symbolic import guarded
 
 MAX_STEPS = 4096
 
-_ACTIVATIONS: dict[str, Callable[[Operand], Operand]] = {
+Activation = Callable[[Operand], Operand]
+
+_ACTIVATIONS: dict[str, Activation] = {
     "sigmoid": pm.sigmoid,
     "tanh": pm.tanh,
     "relu": lambda x: pm.maximum(x, 0),
 }
 
 
+def _activations(names: Sequence[str], count: int) -> list[Activation]:
+    if len(names) != count:
+        raise GraphError(f"this layer takes a list of {count} activations, not {names!r}", user_source())
+    return [_ACTIVATIONS[one_of(name, _ACTIVATIONS, "an activation")] for name in names]
+
+
+def _limited(value: Operand, limit: float | None) -> Operand:
+    return value if limit is None else pm.clip(-limit, limit, value)
+
+
 class _Layer:
-    """One direction of a layer. Its values have the domain (sample, unit)."""
+    """One direction of a layer, from the states `first`. Its values have the domain (sample, unit)."""
 
     def __init__(
         self,
+        gates: int,
         x: Operand,
         w: Operand,
         r: Operand,
         bias: Operand,
-        gates: int,
-        activations: Sequence[str],
-        limit: Any,
+        first: Sequence[Operand],
+        lengths: Operand,
     ) -> None:
-        if unknown := [name for name in activations if name not in _ACTIVATIONS]:
-            raise GraphError(f"an activation is sigmoid, tanh or relu, not {unknown[0]!r}", user_source())
-        steps, batch, features = require_rank(x, 3, 3, "(steps, batch, features)")
+        weights = (w, "rows features"), (r, "rows units")
+        per_sample = *((each, "samples units") for each in first), (lengths, "samples")
+        steps, batch, features, rows, self.units = axis_sizes(
+            (x, "steps samples features"), *weights, *per_sample
+        )
         self.steps = known_size(steps, "the number of steps of a recurrent layer")
         if self.steps > MAX_STEPS:
             raise LimitError(
                 f"a recurrent layer unrolls to at most {MAX_STEPS} steps, not {steps}", user_source()
             )
-        rows, self.units = require_rank(r, 2, 2, "(gates * units, units)")
-        same_size(rows, gates * self.units, f"the rows of '{r.name}' and {gates} times its columns")
-        features = same_size(features, w.dims[-1], f"the features in '{x.name}' and in '{w.name}'")
-        self.r, self.bias, self.rows, self.activations, self.limit = r, bias, rows, activations, limit
+        with unlisted():
+            rows = same_size(
+                rows, gates * self.units, f"the rows of '{r.name}' and {gates} times its columns"
+            )
+            self.rows = rows if bias is None else same_shape(bias, (2 * rows,), "the pair of biases")[0] // 2
+        self.r, self.bias, self.first, self.lengths = r, bias, first, lengths
         self.b, self.u, self.k = pm.indices(batch, self.units, self.units, names="buk")
-        t, row, f = pm.indices(steps, rows, features, names="trf")
-        driven = pm.sum(f, x[t, self.b, f] * w[row, f])
-        self.driven = driven if bias is None else driven + bias[row]
+        t, row, f = pm.indices(steps, self.rows, features, names="trf")
+        self.driven = biased(pm.sum(f, x[t, self.b, f] * w[row, f]), bias, row)
+
+    def row(self, gate: int) -> Operand:
+        return self.u + gate * self.units
 
     def from_input(self, t: int, gate: int) -> Operand:
-        return self.driven[t, self.b, self.u + gate * self.units]
+        return self.driven[t, self.b, self.row(gate)]
 
     def from_state(self, state: Operand, gate: int) -> Operand:
-        row = self.u + gate * self.units
+        row = self.row(gate)
         product = pm.sum(self.k, state[self.b, self.k] * self.r[row, self.k])
         return product if self.bias is None else product + self.bias[row + self.rows]
-
-    def activate(self, which: int, value: Operand) -> Operand:
-        value = value if self.limit is None else pm.clip(-self.limit, self.limit, value)
-        return _ACTIVATIONS[self.activations[which]](value)
 
     def gate(self, t: int, state: Operand, gate: int) -> Operand:
         return self.from_input(t, gate) + self.from_state(state, gate)
 
-    def run(
-        self,
-        step: Callable[..., Sequence[Operand]],
-        first: Sequence[Operand],
-        lengths: Operand,
-        reverse: bool,
-        y: Operand,
-        last: Sequence[Operand],
-    ) -> None:
+    def run(self, step: Callable[..., Sequence[Operand]], reverse: bool, y: Operand, *last: Operand) -> None:
+        """`step(t, *states)` gives the next states. `y` receives the first of them at each step."""
         b, u = self.b, self.u
         give_shape(y, (self.steps, b.extent, self.units))
-        states = [each[b, u] for each in first]
+        states = [each[b, u] for each in self.first]
         for t in reversed(range(self.steps)) if reverse else range(self.steps):
             new = step(t, *states)
-            y[t, b, u] = new[0] if lengths is None else pm.where(lengths[b] > t, new[0], 0)
-            states = [
-                each if lengths is None else pm.where(lengths[b] > t, each, old)
-                for each, old in zip(new, states)
-            ]
+            is_running = None if self.lengths is None else self.lengths[b] > t
+            y[t, b, u] = guarded(is_running, new[0], 0)
+            states = [guarded(is_running, each, old) for each, old in zip(new, states)]
         for out, state in zip(last, states):
             give_shape(out, (b.extent, self.units))
             out[b, u] = state
@@ -96,7 +101,7 @@ def rnn(
     x: Operand,
     w: Operand,
     r: Operand,
-    bias: Operand,
+    bias: Operand | None,
     h0: Operand,
     y: Operand,
     h: Operand,
@@ -106,8 +111,8 @@ def rnn(
     limit: float | None = None,
 ) -> None:
     """h = tanh(w @ x[t] + r @ h + biases). `bias` holds those of `w`, then those of `r`, or is None."""
-    layer = _Layer(x, w, r, bias, 1, activations, limit)
-    layer.run(lambda t, state: [layer.activate(0, layer.gate(t, state, 0))], [h0], lengths, reverse, y, [h])
+    (squash,), layer = _activations(activations, 1), _Layer(1, x, w, r, bias, [h0], lengths)
+    layer.run(lambda t, state: [squash(_limited(layer.gate(t, state, 0), limit))], reverse, y, h)
 
 
 @template
@@ -115,7 +120,7 @@ def gru(
     x: Operand,
     w: Operand,
     r: Operand,
-    bias: Operand,
+    bias: Operand | None,
     h0: Operand,
     y: Operand,
     h: Operand,
@@ -126,14 +131,14 @@ def gru(
     reset_after: bool = False,
 ) -> None:
     """A gated recurrent unit, with the gates in the order update, reset, new."""
-    layer = _Layer(x, w, r, bias, 3, activations, limit)
+    (open_gate, squash), layer = _activations(activations, 2), _Layer(3, x, w, r, bias, [h0], lengths)
 
     def step(t: int, state: Operand) -> list[Operand]:
-        update, reset = (layer.activate(0, layer.gate(t, state, gate)) for gate in (0, 1))
+        update, reset = (open_gate(_limited(layer.gate(t, state, gate), limit)) for gate in (0, 1))
         recalled = reset * layer.from_state(state, 2) if reset_after else layer.from_state(reset * state, 2)
-        return [(1 - update) * layer.activate(1, layer.from_input(t, 2) + recalled) + update * state]
+        return [(1 - update) * squash(_limited(layer.from_input(t, 2) + recalled, limit)) + update * state]
 
-    layer.run(step, [h0], lengths, reverse, y, [h])
+    layer.run(step, reverse, y, h)
 
 
 @template
@@ -141,7 +146,7 @@ def lstm(
     x: Operand,
     w: Operand,
     r: Operand,
-    bias: Operand,
+    bias: Operand | None,
     h0: Operand,
     c0: Operand,
     y: Operand,
@@ -154,16 +159,21 @@ def lstm(
     peepholes: Operand = None,
 ) -> None:
     """Long short-term memory, with the gates in the order input, output, forget, cell."""
-    layer = _Layer(x, w, r, bias, 4, activations, limit)
+    open_gate, squash_input, squash_output = _activations(activations, 3)
+    layer = _Layer(4, x, w, r, bias, [h0, c0], lengths)
+    if peepholes is not None:
+        with unlisted():
+            same_shape(peepholes, (3 * layer.units,), "the units of three gates")
 
     def step(t: int, state: Operand, cell: Operand) -> list[Operand]:
         def opening(gate: int, seen: Operand) -> Operand:
             total = layer.gate(t, state, gate)
-            return layer.activate(
-                0, total if peepholes is None else total + seen * peepholes[layer.u + gate * layer.units]
-            )
+            total = total if peepholes is None else total + seen * peepholes[layer.row(gate)]
+            return open_gate(_limited(total, limit))
 
-        new_cell = opening(2, cell) * cell + opening(0, cell) * layer.activate(1, layer.gate(t, state, 3))
-        return [opening(1, new_cell) * _ACTIVATIONS[activations[2]](new_cell), new_cell]
+        new = opening(2, cell) * cell + opening(0, cell) * squash_input(
+            _limited(layer.gate(t, state, 3), limit)
+        )
+        return [opening(1, new) * squash_output(new), new]
 
-    layer.run(step, [h0, c0], lengths, reverse, y, [h, c])
+    layer.run(step, reverse, y, h, c)

@@ -6,34 +6,20 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 from pmlang import lang as pm
-from pmlang.errors import GraphError
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
+from pmlang.lang.element_types import cast_like
 from pmlang.lang.node import Size
-from pmlang.lang.scope import user_source
-from pmlang.lang.sizes import same_size
-from pmlang.ops.defining import (
-    Operand,
-    all_of,
-    declared_dtype,
-    guarded,
-    replaced,
-    require_rank,
-    result_indices,
-    template,
-)
+from pmlang.lang.sizes import as_axis, as_tuple, same_size
+from pmlang.ops.checks import at_least, one_of, require_rank, same_shape
+from pmlang.ops.defining import Operand, declared_dtype, replaced, result_indices, template
+from pmlang.ops.symbolic import all_of, guarded
 from pmlang.ops.windows import IMAGE_AXES
 
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}
 # Rounding n / d, as (2 * n + a * d + b) // (2 * d).
 _ROUNDINGS = {"floor": (0, 0), "ceil": (2, -1), "round_prefer_floor": (1, -1), "round_prefer_ceil": (1, 0)}
-
-
-def _require_choice(value: str, choices: Any, what: str) -> None:
-    if value not in choices:
-        raise GraphError(f"{what} is one of {', '.join(choices)}, not {value!r}", user_source())
 
 
 def _weight(mode: str, distance: Operand, a: float) -> Operand:
@@ -45,10 +31,18 @@ def _weight(mode: str, distance: Operand, a: float) -> Operand:
     return pm.where(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, far)
 
 
-def _clamped(data: Operand, at: Sequence[Operand], axis: int, place: Operand, size: Size) -> Operand:
+def _clamped(data: Operand, at: Sequence[Operand], axis: int, place: Operand) -> Operand:
     """A read that repeats the edges. Choosing among loads keeps the subscripts affine."""
+    size = data.dims[axis]
     first, inner, last = (pm.var_index(data, replaced(at, axis, k)) for k in (0, place, size - 1))
     return pm.where(place < 0, first, pm.where(place < size, inner, last))
+
+
+def _real(whole: Operand, data: Operand) -> Operand:
+    """A whole number in float32, or in float64 if `data` needs that."""
+    return cast_like(
+        pm.cast(FLOAT64 if declared_dtype(data) is FLOAT64 else FLOAT32, whole), data, FLOAT32.type(1)
+    )
 
 
 @template
@@ -69,31 +63,29 @@ def resize(
 
     `blur` widens the filter, against aliasing. `outside` is the value of points beyond the ends.
     """
-    _require_choice(mode, _REACH, "resize's mode")
-    _require_choice(rounding, _ROUNDINGS, "resize's rounding")
+    one_of(mode, _REACH, "resize's mode")
+    one_of(rounding, _ROUNDINGS, "resize's rounding")
+    axis, source = as_axis(axis, len(data.dims)), as_tuple(source)
+    same_size(len(source), 3, "the length of resize's source and 3")
+    slope, offset, denominator = *source[:2], at_least(source[2], 1, "the denominator of resize's source")
     at, length = result_indices(out, replaced(data.dims, axis, size)), data.dims[axis]
-    slope, offset, denominator = source
     point = at[axis] * slope + offset
     if mode == "nearest":
         halves, nudge = _ROUNDINGS[rounding]
-        value = _clamped(
-            data, at, axis, (2 * point + (halves * denominator + nudge)) // (2 * denominator), length
-        )
+        value = _clamped(data, at, axis, (2 * point + (halves * denominator + nudge)) // (2 * denominator))
     else:
         reach = math.ceil(_REACH[mode] * blur)
-        real = FLOAT64 if declared_dtype(data) is FLOAT64 else FLOAT32
         (tap,) = pm.indices(2 * reach, names="k")
         place = point // denominator + tap + (1 - reach)
-        distance = pm.cast(real, tap + (1 - reach)) - pm.cast(real, point % denominator) / pm.cast(
-            real, denominator
+        distance = _real(tap + (1 - reach), data) - _real(point % denominator, data) / _real(
+            denominator, data
         )
         weight = _weight(mode, distance / blur, cubic_a)
         weight = pm.where((place >= 0) & (place < length), weight, 0) if exclude_outside else weight
         weight = weight / pm.sum(tap, weight) if exclude_outside or blur > 1 else weight
-        value = pm.sum(tap, _clamped(data, at, axis, place, length) * weight)
-    out[at] = guarded(
-        None if outside is None else (point >= 0) & (point <= (length - 1) * denominator), value, outside
-    )
+        value = cast_like(pm.sum(tap, _clamped(data, at, axis, place) * weight), data)
+    is_inside = None if outside is None else (point >= 0) & (point <= (length - 1) * denominator)
+    out[at] = guarded(is_inside, value, outside)
 
 
 def _brought_inside(place: Operand, size: Size, padding: str, align_corners: bool) -> Operand:
@@ -102,6 +94,16 @@ def _brought_inside(place: Operand, size: Size, padding: str, align_corners: boo
         folded = (place - low) % pm.maximum(2 * span, 1)
         place = pm.minimum(folded, 2 * span - folded) + low
     return place if padding == "zeros" else pm.clip(0, size - 1, place)
+
+
+def _neighbour(mode: str, point: Operand, tap: pm.index) -> tuple[Operand, Operand]:
+    """The position of one of the elements around a point, and its share."""
+    below = pm.floor(point)
+    place = below + (tap + 1 - _REACH[mode])
+    if mode == "cubic":
+        return place, _weight(mode, place - point, -0.75)
+    past = point - below  # `_weight` would have no slope where a point lies on an element
+    return place, pm.where(tap < 1, 1 - past, past)
 
 
 @template
@@ -114,20 +116,21 @@ def grid_sample(
     align_corners: bool = False,
 ) -> None:
     """Reads an image at the points of `grid`, whose last axis holds (x, y, ...) from -1 to 1."""
-    _require_choice(mode, _REACH, "grid_sample's mode")
-    _require_choice(padding, ("zeros", "border", "reflection"), "grid_sample's padding")
+    one_of(mode, _REACH, "grid_sample's mode")
+    one_of(padding, ("zeros", "border", "reflection"), "grid_sample's padding")
     batch, channels, *image = require_rank(data, 3, None, IMAGE_AXES)
-    samples, *points, _ = require_rank(grid, len(data.dims), len(data.dims), "(batch, *points, coordinates)")
-    n, c, *at = result_indices(out, (same_size(batch, samples, "the batch sizes"), channels, *points), "nc")
+    points = require_rank(grid, len(data.dims), len(data.dims), "(batch, *points, coordinates)")[1:-1]
+    batch, *_, coordinates = same_shape(grid, (batch, *points, len(image)), f"a grid for '{data.name}'")
+    n, c, *at = result_indices(out, (batch, channels, *points), "nc")
     taps = pm.indices(*[2 * _REACH[mode]] * len(image)) if _REACH[mode] else ()
     places, weights = [], []
     for axis, size in enumerate(image):
-        unit = grid[n, at, len(image) - 1 - axis] + 1
+        unit = grid[n, at, coordinates - 1 - axis] + 1
         point = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
         point = point if mode == "cubic" else _brought_inside(point, size, padding, align_corners)
         if taps:
-            place = pm.floor(point) + (taps[axis] + 1 - _REACH[mode])
-            weights.append(_weight(mode, place - point, -0.75))
+            place, weight = _neighbour(mode, point, taps[axis])
+            weights.append(weight)
         else:
             place = pm.round(point)
         places.append(pm.cast("int32", _brought_inside(place, size, padding, align_corners)))

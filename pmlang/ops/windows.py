@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pmlang.errors import ShapeError
-from pmlang.lang import Node
-from pmlang.lang.node import Shape, Size
+from pmlang.lang.node import Size, nodes_in
 from pmlang.lang.scope import unlisted, user_source
-from pmlang.lang.sizes import checked_size
-from pmlang.ops.defining import Operand, all_of, as_tuple, choose, is_number, scaled, shifted
+from pmlang.lang.sizes import as_sizes, as_tuple, checked_size
+from pmlang.ops.checks import at_least
+from pmlang.ops.defining import Operand
+from pmlang.ops.symbolic import all_of, choose, is_number, scaled, shifted
 
 IMAGE_AXES = "(batch, channels, *positions)"
 _SPATIAL_NAMES = {1: "x", 2: "yx", 3: "zyx"}
@@ -52,34 +53,44 @@ class Slide(NamedTuple):
         low = [] if is_number(self.before, 0) else [position >= 0]
         return low + ([] if is_number(self.after, 0) and not self.rounds_up else [position < self.size])
 
+    def covered(self, extra: Size) -> Size:
+        """For a transposed window: the length that `size` steps cover, less the padding, plus `extra`."""
+        with unlisted():
+            length = (self.size - 1) * self.stride + self.span - self.before - self.after + extra
+            return checked_size(length, length >= 0, "pad removes more than the whole result")
+
+    def step_reaching(self, position: Operand, tap: Operand) -> tuple[Operand, list[Operand]]:
+        """For a transposed window: the step at which a tap is over a position, if the conditions hold."""
+        step, conditions = shifted(position - scaled(tap, self.dilation), self.before), []
+        if not is_number(self.stride, 1):
+            conditions.append(step % self.stride < 1)
+            step = step // self.stride
+        return step, [*conditions, step >= 0, step < self.size]
+
 
 def per_axis(setting: Any, rank: int, what: str, minimum: int | None = None) -> tuple[Size, ...]:
-    """One value for each axis, from a scalar or a sequence."""
-    values = tuple(each if isinstance(each, Node) else int(each) for each in as_tuple(setting))
-    if len(values) != rank and len(set(values)) == 1:
+    """One value for each axis, from a scalar or a sequence. The defaults (0, 0) and (1, 1) suit any rank."""
+    try:
+        values = as_sizes(setting)
+    except ShapeError:
+        raise ShapeError(f"{what} must hold whole numbers, not {setting!r}", user_source()) from None
+    if len(values) == 1 or (not nodes_in(values) and values in ((0, 0), (1, 1))):
         values = values[:1] * rank
     if len(values) != rank:
         raise ShapeError(f"{what} has {len(values)} values, but the image has {rank} axes", user_source())
-    if minimum is None:
-        return values
-    with unlisted():
-        return tuple(checked_size(k, k >= minimum, f"{what} must be at least {minimum}") for k in values)
+    return values if minimum is None else tuple(at_least(each, minimum, what) for each in values)
 
 
 def slides(
-    image: Shape, kernel: Any, stride: Any, pad: Any, dilation: Any, rounds_up: bool = False
+    image: Sequence[Size], kernel: Any, stride: Any, pad: Any, dilation: Any, rounds_up: bool = False
 ) -> list[Slide]:
     """`pad` is a scalar, one value for each axis, or every start followed by every end."""
     rank = len(image)
-    pads = (
-        per_axis(pad, 2 * rank, "pad") if len(as_tuple(pad)) == 2 * rank else per_axis(pad, rank, "pad") * 2
-    )
+    has_ends = len(as_tuple(pad)) == 2 * rank
+    pads = per_axis(pad, 2 * rank, "pad") if has_ends else per_axis(pad, rank, "pad") * 2
     settings = {"the kernel size": kernel, "stride": stride, "dilation": dilation}
-    columns = [per_axis(setting, rank, what, 1) for what, setting in settings.items()]
-    return [
-        Slide(image[k], columns[0][k], columns[1][k], columns[2][k], pads[k], pads[rank + k], bool(rounds_up))
-        for k in range(rank)
-    ]
+    widths, strides, dilations = (per_axis(setting, rank, what, 1) for what, setting in settings.items())
+    return list(map(Slide, image, widths, strides, dilations, pads, pads[rank:], [bool(rounds_up)] * rank))
 
 
 def window(

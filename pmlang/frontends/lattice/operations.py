@@ -12,8 +12,8 @@ from pmlang.frontends.lattice.syntax import Choice, Operation
 from pmlang.frontends.lattice.weights import Weight, WeightFile
 from pmlang.lang.node import Node
 from pmlang.ops import sparse
+from pmlang.ops.checks import one_of
 from pmlang.ops.sparse.geometry import as_triple
-from pmlang.ops.sparse.tensors import one_of
 
 # A sparse tensor, a dense tensor and a weight. In a signature, a lowercase letter is optional.
 _KINDS: dict[str, tuple[type, str]] = {
@@ -53,7 +53,7 @@ def _with_vectors(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _make(coords: Node, features: Node, active: Node, stride: Any, coord_order: str) -> sparse.SparseTensor:
-    one_of(coord_order, ["batch_x_y_z"], "coordinate order")
+    one_of(coord_order, ["batch_x_y_z"], "the coordinate order")
     return sparse.tensor(coords, features, active, stride)
 
 
@@ -65,7 +65,7 @@ def _decompose(x: sparse.SparseTensor) -> tuple[Node, ...]:
 def _convolution(
     function: Callable[..., Any], weights: WeightFile, x: Any, *rest: Any, kernel_size: Any, **settings: Any
 ) -> sparse.SparseTensor:
-    one_of(settings.pop("accumulation", "canonical_f32"), ["canonical_f32"], "accumulation")
+    one_of(settings.pop("accumulation", "canonical_f32"), ["canonical_f32"], "the accumulation")
     *target, weight, bias = rest
     settings |= {"target": target[0]} if target else {}
     kernel = weights.kernel(weight, as_triple(kernel_size, "kernel size"))
@@ -83,7 +83,7 @@ def _softmax(x: Node, axis: int) -> Node:
 
 
 def _elementwise(x: Node, kind: str) -> Node:
-    return sparse.activation(x, one_of(kind, ("exp", "round"), "kind"))
+    return sparse.activation(x, one_of(kind, ("exp", "round"), "the kind"))
 
 
 def _embedding(weights: WeightFile, indices: Node, weight: Weight) -> Node:

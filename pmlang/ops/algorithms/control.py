@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pmlang import lang as pm
-from pmlang.ops.algorithms.layouts import axis_sizes, unrolled
+from pmlang.ops.checks import axis_sizes, known_size
 from pmlang.ops.defining import Operand, dims_of, result_indices, template
 
 
@@ -30,7 +30,7 @@ def mpc_step(
     horizon, inputs, states = axis_sizes((plan, "horizon inputs"), (x, "states"), *layouts)
     (u,), (v, i, j) = result_indices(action, [inputs], "u"), pm.indices(inputs, states, states, names="vij")
     path = [x]
-    for t in range(unrolled(horizon, "the horizon of mpc_step")):
+    for t in range(known_size(horizon, "the horizon of mpc_step")):
         path.append(pm.sum([j], a[i, j] * path[t][j]) + pm.sum([v], b[i, v] * plan[t, v]))
     low, high = (each[u] if dims_of(each) else each for each in (low, high))
     pull: Operand = None  # the cost's slope in the state after move t

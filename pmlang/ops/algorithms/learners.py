@@ -1,10 +1,41 @@
-"""Steps of training. Those of regression and the SVM are in `ops.learning`."""
+"""Classical learners, each as one step of training on its states."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pmlang import lang as pm
-from pmlang.ops.algorithms.layouts import axis_sizes
+from pmlang.lang.element_types import cast_like, widened
+from pmlang.lang.node import Size
+from pmlang.ops.checks import axis_sizes
 from pmlang.ops.defining import Operand, result_indices, template
+
+
+def _regression_step(
+    error: Callable[[Operand], Operand], x: Operand, w: Operand, mu: Operand, m: Size
+) -> None:
+    i = pm.index(0, (m - 1).set_name("m-1") if isinstance(m, pm.Node) else m - 1, name="i")
+    h = pm.sum([i], x[i] * w[i], name="h")
+    gradient = (error(h) * x[i]).set_name("d*x")
+    w[i] = w[i] - mu * gradient[i]
+
+
+@template
+def linear_regressor_train(x: Operand, w: Operand, y: Operand, mu: Operand, m: Size) -> None:
+    """One step of least squares on the state `w`, from a sample of `m` features."""
+    _regression_step(lambda h: (h - y).set_name("h-y"), x, w, mu, m)
+
+
+@template
+def logistic_regressor_train(x: Operand, w: Operand, y: Operand, mu: Operand, m: Size) -> None:
+    """One step of logistic regression on the state `w`."""
+    _regression_step(lambda h: (pm.sigmoid(h) - y).set_name("h-y"), x, w, mu, m)
+
+
+@template
+def svm_classifier_train(x: Operand, w: Operand, y: Operand, mu: Operand, m: Size) -> None:
+    """One step on the state `w`, with the error -y * (y * w.x > 1)."""
+    _regression_step(lambda h: (0 - y) * (y * h > 1), x, w, mu, m)
 
 
 @template
@@ -51,10 +82,8 @@ def kmeans_step(points: Operand, centres: Operand, labels: Operand) -> None:
     """
     count, features, clusters = axis_sizes((points, "points features"), (centres, "clusters features"))
     (n,), (k, d) = result_indices(labels, [count], "n"), pm.indices(clusters, features, names="kd")
-    labels[n] = pm.argmin([k], pm.sum([d], pm.square(points[n, d] - centres[k, d])))
+    labels[n] = pm.argmin([k], pm.sum([d], pm.square(widened(points[n, d]) - centres[k, d])))
     is_member = pm.equal(labels[n], k)
-    size, total = (
-        pm.sum([n], pm.where(is_member, 1.0, 0.0)),
-        pm.sum([n], pm.where(is_member, points[n, d], 0)),
-    )
-    centres[k, d] = pm.where(size[k] > 0, total[k, d] / size[k], centres[k, d])
+    size = pm.sum([n], pm.where(is_member, 1.0, 0.0))
+    total = pm.sum([n], pm.where(is_member, widened(points[n, d]), 0))
+    centres[k, d] = pm.where(size[k] > 0, cast_like(total[k, d] / size[k], points), centres[k, d])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pmlang import lang as pm
-from pmlang.ops.algorithms.layouts import axis_sizes, unrolled
+from pmlang.ops.checks import axis_sizes, known_size
 from pmlang.ops.defining import Operand, result_indices, template
 
 
@@ -32,5 +32,5 @@ def shortest_paths(lengths: Operand, out: Operand) -> None:
     (n,) = axis_sizes((lengths, "nodes nodes"))
     (i, j), (k,) = result_indices(out, (n, n), "ij"), pm.indices(n, names="k")
     out[i, j] = pm.where(pm.equal(i, j), 0, lengths[i, j])
-    for _ in range(max(unrolled(n, "the number of nodes in shortest_paths") - 2, 0).bit_length()):
+    for _ in range(max(known_size(n, "the number of nodes in shortest_paths") - 2, 0).bit_length()):
         out[i, j] = pm.min([k], out[i, k] + out[k, j])

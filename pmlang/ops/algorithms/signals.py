@@ -9,10 +9,10 @@ from pmlang import lang as pm
 from pmlang.errors import GraphError
 from pmlang.lang.node import Size
 from pmlang.lang.scope import unlisted, user_source
-from pmlang.lang.sizes import checked_size
 from pmlang.lang.template import give_shape
-from pmlang.ops.algorithms.layouts import axis_sizes
-from pmlang.ops.defining import Operand, dims_of, is_number, least, require_rank, result_indices, template
+from pmlang.ops.checks import at_least, axis_sizes, require_rank
+from pmlang.ops.defining import Operand, dims_of, extents_of, result_indices, template
+from pmlang.ops.symbolic import is_number, least
 
 Complex = tuple[Operand, Operand]
 
@@ -31,7 +31,7 @@ def fir_filter(x: Operand, taps: Operand, out: Operand) -> None:
 
 def _radices(length: Size) -> Iterator[Size]:
     """Factors of the length, one for each stage."""
-    rest = checked_size(length, length > 0, "a transform needs at least one sample")
+    rest = at_least(length, 1, "the number of samples")
     if isinstance(rest, pm.Node):  # the number of stages can't depend on it, so some may be of radix 1
         for _ in range(5):
             with unlisted():
@@ -51,7 +51,7 @@ def _turned(z: Complex, angle: Operand) -> Complex:
 
 
 def _stored(at: tuple[pm.index, ...], z: Complex) -> Complex:
-    real, imag = (pm.temp(shape=tuple(each.extent for each in at)) for _ in z)
+    real, imag = (pm.temp(shape=extents_of(at)) for _ in z)
     real[at], imag[at] = z
     return real, imag
 

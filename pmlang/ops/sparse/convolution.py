@@ -7,12 +7,14 @@ from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, ShapeError, UnsupportedError
-from pmlang.lang.node import Node, is_numeric
+from pmlang.lang.node import Node, is_concrete
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import same_size
-from pmlang.ops.defining import Operand, per_channel, require_rank, result_indices
+from pmlang.ops.checks import per_channel, require_rank
+from pmlang.ops.defining import Operand, biased, result_indices
 from pmlang.ops.sparse.geometry import Geometry
-from pmlang.ops.sparse.tensors import SparseTensor, Support, as_node, gathered, present, result_of, support_of
+from pmlang.ops.sparse.supports import Support
+from pmlang.ops.sparse.tensors import SparseTensor, as_dense, gathered, present, result_of, support_of
 from pmlang.ops.sparse.weights import PackedWeight
 
 _READS_TO_SORT = 8  # of each row: from then on, a copy in which neighbours share cache lines and pages pays
@@ -22,13 +24,9 @@ def _indices(x: Node, w: Node, bias: Node | None, rows: Any, out: Node) -> tuple
     """The output's row and channel, the tap, the input's channel, and the weight at the last three."""
     filters, kx, ky, kz, channels = w.dims
     channels = same_size(x.dims[1], channels, f"the input's channels and those that '{w.name}' takes")
-    r, o = result_indices(out, (rows, filters if bias is None else per_channel(bias, filters)), "ro")
+    r, o = result_indices(out, (rows, per_channel(bias, filters)), "ro")
     t, i = pm.indices(kx * ky * kz, channels, names="ti")
     return r, o, t, i, w[o, t // (ky * kz), t // kz % ky, t % kz, i]
-
-
-def _biased(value: Node, bias: Node | None, o: Node) -> Node:
-    return value if bias is None else value + bias[o]
 
 
 class sparse_conv(pm.Template):
@@ -37,7 +35,7 @@ class sparse_conv(pm.Template):
     def define_graph(self, x: Node, w: Node, bias: Any, tables: Any, out: Any, eps: Any = None) -> None:
         r, o, t, i, weight = _indices(x, w, bias, (x if tables is None else tables[0]).dims[0], out)
         if tables is None:
-            out[r, o] = _biased(pm.sum([t, i], x[r, i] * weight), bias, o)
+            out[r, o] = biased(pm.sum([t, i], x[r, i] * weight), bias, o)
             return
         (windows, places), grouped = tables, pm.temp("grouped")
         row = windows[r, t]
@@ -45,7 +43,7 @@ class sparse_conv(pm.Template):
         if eps is not None:
             total = total / pm.sqrt(pm.sum(t, present(row, pm.sum(i, pm.square(weight)))) + eps)
         grouped[r, o] = total
-        out[r, o] = _biased(grouped[places[r], o], bias, o)
+        out[r, o] = biased(grouped[places[r], o], bias, o)
 
 
 class sparse_conv_transpose(pm.Template):
@@ -63,11 +61,11 @@ class sparse_conv_transpose(pm.Template):
             energy = pm.temp("energy")
             energy[t, o] = pm.sum(i, pm.square(weight))
             total = total / pm.sqrt(pm.sum(m, present(source, energy[tap, o])) + eps)
-        out[r, o] = _biased(total, bias, o)
+        out[r, o] = biased(total, bias, o)
 
 
-class _Kernel:
-    """A convolution's weight, bias and settings."""
+class _Convolution:
+    """An input, with the weight and the bias that are to be applied to it."""
 
     def __init__(self, x: SparseTensor, weight: Operand, bias: Operand, normalized: bool, eps: float) -> None:
         self.source, self.features = support_of(x), x.features
@@ -75,28 +73,30 @@ class _Kernel:
             if normalized:
                 raise UnsupportedError("a normalized convolution doesn't take packed weights", user_source())
             weight = weight.decoded(x.channels)
-        self.weight, self.bias = as_node(weight), None if bias is None else as_node(bias)
+        self.weight, self.bias = as_dense(weight), None if bias is None else as_dense(bias)
         self.size = require_rank(self.weight, 5, 5, "(out, x, y, z, in)")[1:4]
-        if not is_numeric(self.size):
+        if not is_concrete(self.size):
             raise ShapeError(f"the kernel size of '{self.weight.name}' must be numbers", user_source())
         self.eps = eps if normalized and math.prod(self.size) > 1 else None
 
-    def _apply(self, layer: type[pm.Template], table: Any, support: Support) -> SparseTensor:
-        features = result_of(layer, self.features, self.weight, self.bias, table, eps=self.eps)
-        return SparseTensor(support, features)
+    def _apply(self, formula: type[pm.Template], x: Node, tables: Any, support: Support) -> SparseTensor:
+        return SparseTensor(support, result_of(formula, x, self.weight, self.bias, tables, eps=self.eps))
 
     def forward(self, support: Support, geometry: Geometry) -> SparseTensor:
         if support is self.source and geometry.is_identity:
-            return self._apply(sparse_conv, None, support)
-        if not self.source.is_sorted and math.prod(geometry.overlap) >= _READS_TO_SORT:
-            self.source, rows = self.source.sorted
-            self.features = gathered(self.features, rows)
-        return self._apply(sparse_conv, self.source.grouped_windows(support, geometry), support)
+            return self._apply(sparse_conv, self.features, None, support)
+        source, features = self.source, self.features
+        if not source.is_sorted and math.prod(geometry.overlap) >= _READS_TO_SORT:
+            source, rows = source.sorted
+            features = gathered(features, rows)
+        return self._apply(sparse_conv, features, source.grouped_windows(support, geometry), support)
 
     def transposed(self, support: Support, geometry: Geometry) -> SparseTensor:
         if geometry.is_identity:
             return self.forward(support, geometry)
-        return self._apply(sparse_conv_transpose, support.spread(self.source, geometry), support)
+        return self._apply(
+            sparse_conv_transpose, self.features, support.spread(self.source, geometry), support
+        )
 
 
 def conv3d(
@@ -112,11 +112,11 @@ def conv3d(
     eps: float = 1e-8,
 ) -> SparseTensor:
     """A convolution at the sites of `target`, or else at every site from 0 up whose window holds an input."""
-    kernel = _Kernel(x, weight, bias, normalized, eps)
-    geometry = Geometry.of(kernel.size, stride, padding, dilation)
+    layer = _Convolution(x, weight, bias, normalized, eps)
+    geometry = Geometry.of(layer.size, stride, padding, dilation)
     if target is None:
-        return kernel.forward(x.support.coarser(geometry), geometry)
-    return kernel.forward(support_of(target, x.support.coarser_stride(geometry)), geometry)
+        return layer.forward(x.support.coarser(geometry), geometry)
+    return layer.forward(support_of(target, x.support.coarser_stride(geometry)), geometry)
 
 
 def subm_conv3d(
@@ -129,12 +129,12 @@ def subm_conv3d(
     eps: float = 1e-8,
 ) -> SparseTensor:
     """A centred convolution at the input's own sites."""
-    kernel = _Kernel(x, weight, bias, normalized, eps)
-    if not all(size % 2 for size in kernel.size):
-        raise ShapeError(f"a submanifold kernel must have odd sizes, not {kernel.size}", user_source())
-    dilation = Geometry.of(kernel.size, dilation=dilation).dilation
-    padding = [gap * (size // 2) for gap, size in zip(dilation, kernel.size)]
-    return kernel.forward(x.support, Geometry.of(kernel.size, 1, padding, dilation))
+    layer = _Convolution(x, weight, bias, normalized, eps)
+    if not all(size % 2 for size in layer.size):
+        raise ShapeError(f"a submanifold kernel must have odd sizes, not {layer.size}", user_source())
+    dilation = Geometry.of(layer.size, dilation=dilation).dilation
+    padding = [gap * (size // 2) for gap, size in zip(dilation, layer.size)]
+    return layer.forward(x.support, Geometry.of(layer.size, 1, padding, dilation))
 
 
 def conv_transpose3d(
@@ -150,19 +150,19 @@ def conv_transpose3d(
     eps: float = 1e-8,
 ) -> SparseTensor:
     """A transposed convolution at the sites of `target`, or else those that `x`'s were made from."""
-    kernel = _Kernel(x, weight, bias, normalized, eps)
-    geometry = Geometry.of(kernel.size, stride, padding, dilation)
+    layer = _Convolution(x, weight, bias, normalized, eps)
+    geometry = Geometry.of(layer.size, stride, padding, dilation)
     if target is not None:
-        return kernel.transposed(support_of(target, x.support.finer_stride(geometry)), geometry)
+        return layer.transposed(support_of(target, x.support.finer_stride(geometry)), geometry)
     if geometry.is_identity:
-        return kernel.forward(x.support, geometry)
+        return layer.forward(x.support, geometry)
     if x.support.made_from is None or x.support.made_from[1] != geometry:
         raise GraphError(
             "a transposed convolution without a target must undo an earlier conv3d with the same kernel"
             " size, stride, padding and dilation, and none made these sites",
             user_source(),
         )
-    return kernel.transposed(x.support.made_from[0], geometry)
+    return layer.transposed(x.support.made_from[0], geometry)
 
 
 def generative_conv_transpose3d(
@@ -175,6 +175,6 @@ def generative_conv_transpose3d(
     eps: float = 1e-8,
 ) -> SparseTensor:
     """A transposed convolution at every site that it reaches."""
-    kernel = _Kernel(x, weight, bias, normalized, eps)
-    geometry = Geometry.of(kernel.size, stride)
-    return kernel.transposed(x.support.finer(geometry), geometry)
+    layer = _Convolution(x, weight, bias, normalized, eps)
+    geometry = Geometry.of(layer.size, stride)
+    return layer.transposed(x.support.finer(geometry), geometry)

@@ -10,17 +10,18 @@ from pmlang import lang as pm
 from pmlang.errors import ShapeError
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
-from pmlang.lang.sizes import same_size
 from pmlang.ops import activations, normalization
-from pmlang.ops.defining import Operand, assign, per_channel, require_rank, result_indices
-from pmlang.ops.sparse.tensors import SparseTensor, as_node, one_of, result_of
+from pmlang.ops.checks import one_of, per_channel, require_rank
+from pmlang.ops.defining import Operand, assign, result_indices
+from pmlang.ops.linear import gemm
+from pmlang.ops.sparse.tensors import SparseTensor, as_dense, result_of
 from pmlang.ops.sparse.weights import PackedWeight
 
 _FUNCTIONS: dict[str, Callable[[Node], Node]] = {
     "relu": lambda x: result_of(activations.relu, x),
     "sigmoid": pm.sigmoid,
     "tanh": pm.tanh,
-    "silu": lambda x: x * pm.sigmoid(x),
+    "silu": lambda x: result_of(activations.silu, x),
     "exp": pm.exp,
     "round": pm.round,
 }
@@ -31,7 +32,7 @@ def _on_features(formula: Callable[..., Node]) -> Callable[..., Any]:
     def apply(x: Operand, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, SparseTensor):
             return x.with_features(formula(x.features, *args, **kwargs))
-        return formula(as_node(x), *args, **kwargs)
+        return formula(as_dense(x), *args, **kwargs)
 
     return apply
 
@@ -40,22 +41,9 @@ def _vector(operand: Operand, x: Node) -> Node | None:
     """One value for each channel of `x`, or None."""
     if operand is None:
         return None
-    vector = as_node(operand)
+    vector = as_dense(operand)
     per_channel(vector, require_rank(x, 1, None, "(..., channels)")[-1])
     return vector
-
-
-class sparse_linear(pm.Template):
-    """x @ w.T + bias."""
-
-    def define_graph(self, x: Node, w: Node, bias: Any, out: Any) -> None:
-        filters, channels = require_rank(w, 2, 2, "(out, in)")
-        channels = same_size(x.dims[-1], channels, f"the input's channels and those that '{w.name}' takes")
-        filters = filters if bias is None else per_channel(bias, filters)
-        *rows, o = at = result_indices(out, (*x.dims[:-1], filters))
-        (i,) = pm.indices(channels, names="i")
-        total = pm.sum(i, x[rows, i] * w[o, i])
-        out[at] = total if bias is None else total + bias[o]
 
 
 @_on_features
@@ -66,7 +54,9 @@ def linear(x: Node, weight: Operand, bias: Operand = None) -> Node:
         if weight.size != (1, 1, 1):
             raise ShapeError(f"linear takes a matrix, not a kernel of size {weight.size}", user_source())
         weight = weight.decoded(channels, is_matrix=True)
-    return result_of(sparse_linear, x, as_node(weight), None if bias is None else as_node(bias))
+    weight, bias = as_dense(weight), None if bias is None else as_dense(bias)
+    per_channel(bias, require_rank(weight, 2, 2, "(out, in)")[0])
+    return result_of(gemm, x, weight, bias, transB=True)
 
 
 @_on_features
@@ -80,12 +70,14 @@ def activation(
     threshold: float = 20.0,
 ) -> Node:
     """One of relu, sigmoid, tanh, silu, exp, round, leaky_relu (`alpha`), softplus and gelu."""
-    match one_of(kind, [*_FUNCTIONS, "leaky_relu", "softplus", "gelu"], "activation"):
+    match one_of(kind, [*_FUNCTIONS, "leaky_relu", "softplus", "gelu"], "the activation"):
         case "leaky_relu":
             return result_of(activations.leaky_relu, x, alpha=alpha)
         case "softplus":
             value: Node = pm.where(beta * x > threshold, x, result_of(activations.softplus, beta * x) / beta)
-        case "gelu" if one_of(approximate, ("none", "precise", "tanh", "fast"), "approximation") == "fast":
+        case "gelu" if (
+            one_of(approximate, ("none", "precise", "tanh", "fast"), "the approximation") == "fast"
+        ):
             value = x * pm.sigmoid(1.702 * x)
         case "gelu":
             return result_of(activations.gelu, x, approximate="tanh" if approximate == "tanh" else "none")
@@ -113,7 +105,7 @@ def batch_norm(
 ) -> Node:
     """Normalization by stored statistics."""
     require_rank(x, 2, 2, "(rows, channels)")
-    return result_of(normalization.batch_norm, x, *map(as_node, (scale, bias, mean, var)), eps=eps)
+    return result_of(normalization.batch_norm, x, *map(as_dense, (scale, bias, mean, var)), eps=eps)
 
 
 @_on_features
@@ -124,7 +116,7 @@ def softmax(x: Node) -> Node:
 
 def embedding_lookup(indices: Operand, weight: Operand) -> Node:
     """The rows of `weight` that an array of integers picks."""
-    indices, weight, out = as_node(indices), as_node(weight), pm.temp()
+    indices, weight, out = as_dense(indices), as_dense(weight), pm.temp()
     _, channels = require_rank(weight, 2, 2, "(rows, channels)")
     *places, c = at = result_indices(out, (*indices.dims, channels))
     out[at] = weight[indices[places], c]

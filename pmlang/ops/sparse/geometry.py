@@ -10,7 +10,7 @@ import numpy as np
 from pmlang.errors import GraphError, LimitError
 from pmlang.ir.affine import ceil_div
 from pmlang.lang.scope import user_source
-from pmlang.ops.defining import as_tuple
+from pmlang.lang.sizes import as_tuple
 
 MAX_TAPS = 32**3
 _MAX_SETTING = 2**24

@@ -9,12 +9,14 @@ from typing import Any
 from pmlang import lang as pm
 from pmlang.lang.host_steps import host_step
 from pmlang.lang.node import Node
-from pmlang.lang.scope import unlisted
 from pmlang.lang.sizes import same_size
+from pmlang.ops.checks import one_of
 from pmlang.ops.defining import result_indices
+from pmlang.ops.rearranging import concat
 from pmlang.ops.sparse import steps
 from pmlang.ops.sparse.geometry import POINTWISE
-from pmlang.ops.sparse.tensors import SparseTensor, Support, one_of, present, result_of, support_of
+from pmlang.ops.sparse.supports import Support
+from pmlang.ops.sparse.tensors import SparseTensor, present, result_of, support_of
 
 _OPERATORS: dict[str, Callable[[Any, Any], Node]] = {
     "add": operator.add,
@@ -42,20 +44,9 @@ class sparse_binary(pm.Template):
         out[r, c] = _OPERATORS[op](a[r, c], b[r, c])
 
 
-class sparse_cat(pm.Template):
-    """Two matrices whose rows match, side by side."""
-
-    def define_graph(self, a: Node, b: Node, out: Any) -> None:
-        rows, first = a.dims
-        with unlisted():
-            channels = first + b.dims[1]
-        r, c = result_indices(out, (rows, channels), "rc")
-        out[r, c] = pm.where(c < first, a[r, c], b[r, c - first])
-
-
 def _joined(a: SparseTensor, b: SparseTensor, join: str) -> Support:
     left, right = support_of(a), support_of(b, a.stride)
-    if one_of(join, ("inner", "outer", "left", "right"), "join") == "right":
+    if one_of(join, ("inner", "outer", "left", "right"), "the join") == "right":
         return right
     if join == "left" or left is right:
         return left
@@ -88,7 +79,7 @@ def binary(
     rhs_fill: float = 0,
 ) -> SparseTensor:
     """Add, sub, mul, maximum or minimum. The join is "outer" for the first two, and else "inner"."""
-    op = one_of(op, _OPERATORS, "operator")
+    op = one_of(op, _OPERATORS, "the operator")
     support = _joined(a, b, join or ("outer" if op in ("add", "sub") else "inner"))
     operands = _on(support, a, lhs_fill), _on(support, b, rhs_fill)
     return SparseTensor(support, result_of(sparse_binary, *operands, op=op))
@@ -97,4 +88,4 @@ def binary(
 def cat(a: SparseTensor, b: SparseTensor, join: str = "inner") -> SparseTensor:
     """The channels of `a`, then those of `b`, with zeros for a side that lacks a site."""
     support = _joined(a, b, join)
-    return SparseTensor(support, result_of(sparse_cat, _on(support, a, 0), _on(support, b, 0)))
+    return SparseTensor(support, result_of(concat, _on(support, a, 0), _on(support, b, 0), axis=1))

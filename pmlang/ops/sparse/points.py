@@ -9,23 +9,23 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
+from pmlang.lang.element_types import cast_like, widened
 from pmlang.lang.host_steps import host_size, host_step
 from pmlang.lang.node import Node, Size
 from pmlang.lang.scope import user_source
-from pmlang.lang.sizes import same_size
-from pmlang.ops.defining import Operand, as_tuple, require_rank, result_indices
+from pmlang.lang.sizes import as_tuple, same_size
+from pmlang.ops.checks import one_of, require_rank
+from pmlang.ops.defining import Operand, result_indices
 from pmlang.ops.sparse import steps
 from pmlang.ops.sparse.geometry import as_triple
 from pmlang.ops.sparse.joins import sparse_reindex
 from pmlang.ops.sparse.pooling import sparse_mean
+from pmlang.ops.sparse.supports import Support, parts_of
 from pmlang.ops.sparse.tensors import (
     SparseTensor,
-    Support,
+    as_dense,
     as_matrix,
-    as_node,
     first_rows,
-    one_of,
-    parts_of,
     present,
     result_of,
     support_of,
@@ -49,7 +49,7 @@ class sparse_blend(pm.Template):
     def define_graph(self, x: Node, table: Node, weights: Node, out: Any) -> None:
         p, c = result_indices(out, (table.dims[0], x.dims[1]), "pc")
         (t,) = pm.indices(table.dims[1], names="t")
-        out[p, c] = pm.sum(t, present(table[p, t], x[table[p, t], c]) * weights[p, t])
+        out[p, c] = cast_like(pm.sum(t, present(table[p, t], x[table[p, t], c]) * weights[p, t]), x)
 
 
 def _as_lengths(value: Any, what: str, above: float) -> tuple[float, ...]:
@@ -66,7 +66,7 @@ def _located(
     points: Operand, batches: Operand, active: Operand, size: Any, origin: Any, features: Node | None = None
 ) -> tuple[Node, Size]:
     """The step that places some points on a grid, and their number."""
-    points, batches = as_node(points), None if batches is None else as_node(batches)
+    points, batches = as_dense(points), None if batches is None else as_dense(batches)
     rows, _ = require_rank(points, 2, 2, "(rows, 3)")
     if batches is not None:
         require_rank(batches, 1, 1, "(rows,)")
@@ -93,11 +93,13 @@ def voxelize(
     support = Support.of(host_step(steps.voxel_sites, located), as_triple(stride, "stride"))
     shape = (host_size(steps.point_count, located),)
     members, homes = parts_of(host_step(steps.voxel_members, located, support.sites), shape, shape)
-    sums = first_rows(support, result_of(sparse_voxelize, features, members, homes, voxels=support.rows))
-    if one_of(reduction, ("sum", "mean"), "reduction") == "sum":
+    is_sum = one_of(reduction, ("sum", "mean"), "the reduction") == "sum"
+    terms = features if is_sum else widened(features)
+    sums = first_rows(support, result_of(sparse_voxelize, terms, members, homes, voxels=support.rows))
+    if is_sum:
         return sums
     counts = host_step(steps.voxel_counts, homes, support.sites, shape=(support.rows,))
-    return SparseTensor(support, result_of(sparse_mean, sums.features, counts))
+    return SparseTensor(support, result_of(sparse_mean, sums.features, counts, features))
 
 
 def devoxelize(
@@ -113,7 +115,7 @@ def devoxelize(
     """For each point, the "nearest" voxel's features or a "linear" blend of eight. Absent ones are zero."""
     sites = support_of(voxels).sites
     located, rows = _located(points, batch_indices, active_rows, voxel_size, origin)
-    if one_of(interpolation, ("nearest", "linear"), "interpolation") == "nearest":
+    if one_of(interpolation, ("nearest", "linear"), "the interpolation") == "nearest":
         table = host_step(steps.voxel_table, located, sites, 0.5, 1, shape=(rows, 1))
         return result_of(sparse_reindex, voxels.features, table)
     table = host_step(steps.voxel_table, located, sites, 0.0, 2, shape=(rows, 8))

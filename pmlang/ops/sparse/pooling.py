@@ -9,19 +9,20 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.lang.gradient import stop_gradient
+from pmlang.lang.element_types import cast_like, widened
 from pmlang.lang.host_steps import host_size, host_step
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
+from pmlang.ops.checks import one_of
 from pmlang.ops.defining import result_indices
 from pmlang.ops.sparse import steps
 from pmlang.ops.sparse.geometry import Geometry, as_triple
-from pmlang.ops.sparse.tensors import SparseTensor, one_of, present, result_of, support_of
+from pmlang.ops.sparse.tensors import SparseTensor, present, result_of, support_of
 
 _MODES = ("sum", "avg", "max")
 
 
-def divided(total: Node, count: Node) -> Node:
+def _divided(total: Node, count: Node) -> Node:
     """`total / count`, and 0 for a count of 0."""
     return total / pm.where(count > 0, count, 1)
 
@@ -33,11 +34,12 @@ class sparse_pool(pm.Template):
         r, c = result_indices(out, (table.dims[0], x.dims[1]), "rc")
         (t,) = pm.indices(table.dims[1], names="t")
         row = table[r, t]
-        if mode == "max":
-            out[r, c] = pm.max(t, present(row, x[row, c], -math.inf))
+        value = present(row, x[row, c], -math.inf if mode == "max" else 0)
+        if mode == "avg":
+            mean = _divided(pm.sum(t, widened(value)), pm.sum(t, pm.cast("float32", row >= 0)))
+            out[r, c] = cast_like(mean, x)
         else:
-            total = pm.sum(t, present(row, x[row, c]))
-            out[r, c] = divided(total, pm.sum(t, pm.cast("float32", row >= 0))) if mode == "avg" else total
+            out[r, c] = pm.max(t, value) if mode == "max" else pm.sum(t, value)
 
 
 class sparse_batch_pool(pm.Template):
@@ -51,20 +53,19 @@ class sparse_batch_pool(pm.Template):
             out[b, c] = pm.sum(j, value)
             return
         # The gradient flows through differences that are 0. Finding the winner would need a row's number.
-        peak = stop_gradient(pm.max(j, value))
+        peak = pm.stop_gradient(pm.max(j, value))
         gap = value - peak
         is_peak = pm.equal(gap, 0)
-        out[b, c] = peak + divided(
-            pm.sum(j, pm.where(is_peak, gap, 0)), pm.sum(j, pm.cast("float32", is_peak))
-        )
+        zero = _divided(pm.sum(j, pm.where(is_peak, gap, 0)), pm.sum(j, pm.cast("float32", is_peak)))
+        out[b, c] = cast_like(peak + zero, x)
 
 
 class sparse_mean(pm.Template):
-    """Each row of sums, divided by its count."""
+    """Each row of sums of the features `x`, divided by its count."""
 
-    def define_graph(self, sums: Node, counts: Node, out: Any) -> None:
+    def define_graph(self, sums: Node, counts: Node, x: Node, out: Any) -> None:
         r, c = result_indices(out, sums.dims, "rc")
-        out[r, c] = divided(sums[r, c], pm.cast("float32", counts[r]))
+        out[r, c] = cast_like(_divided(sums[r, c], pm.cast("float32", counts[r])), x)
 
 
 class sparse_upsample(pm.Template):
@@ -76,7 +77,7 @@ class sparse_upsample(pm.Template):
         (m,) = pm.indices(table.dims[1], names="m")
         row = table[r, m]
         share = pm.cast("float32", row >= 0) if shares is None else present(row, shares[taps[r, m]])
-        out[r, c] = divided(pm.sum(m, present(row, x[row, c]) * share), pm.sum(m, share))
+        out[r, c] = cast_like(_divided(pm.sum(m, present(row, x[row, c]) * share), pm.sum(m, share)), x)
 
 
 def pool3d(
@@ -92,7 +93,9 @@ def pool3d(
     geometry, source = Geometry.of(kernel_size, stride, padding, dilation), support_of(x)
     support = source.coarser(geometry)
     table = source.windows(support, geometry)
-    return SparseTensor(support, result_of(sparse_pool, x.features, table, mode=one_of(mode, _MODES, "mode")))
+    return SparseTensor(
+        support, result_of(sparse_pool, x.features, table, mode=one_of(mode, _MODES, "the mode"))
+    )
 
 
 def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = None) -> Node:
@@ -100,7 +103,7 @@ def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = Non
 
     Without `batch_size`, it is the declared one, or else one more than the greatest batch number.
     """
-    support, mode = support_of(x), one_of(mode, _MODES, "mode")
+    support, mode = support_of(x), one_of(mode, _MODES, "the mode")
     if batch_size is None or batch_size == -1:
         batch_size = support.extent[0] if support.extent else None
     elif not isinstance(batch_size, int | np.integer) or batch_size < 0:
@@ -108,25 +111,20 @@ def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = Non
     batches = host_size(steps.batch_count, support.sites, is_small=True) if batch_size is None else batch_size
     sizes = host_step(steps.batch_sizes, support.sites, batches, mode != "max", shape=(batches,))
     # In two stages, so that one long batch among many short ones costs no more than its rows.
-    count, longest = (
-        host_size(steps.chunk_count, sizes),
-        host_size(steps.most_chunks, sizes),
-    )
+    count, longest = host_size(steps.chunk_count, sizes), host_size(steps.most_chunks, sizes)
     chunks = host_step(steps.chunk_table, support.sites, sizes, shape=(count, steps.CHUNK))
     lists = host_step(steps.batch_table, sizes, shape=(longest, batches))
     fold = "max" if mode == "max" else "sum"
-    pooled = result_of(
-        sparse_batch_pool, result_of(sparse_pool, x.features, chunks, mode=fold), lists, mode=fold
-    )
-    return result_of(sparse_mean, pooled, sizes) if mode == "avg" else pooled
+    partial = result_of(sparse_pool, widened(x.features) if mode == "avg" else x.features, chunks, mode=fold)
+    pooled = result_of(sparse_batch_pool, partial, lists, mode=fold)
+    return result_of(sparse_mean, pooled, sizes, x.features) if mode == "avg" else pooled
 
 
 def _upsampled(x: SparseTensor, target: SparseTensor | None, geometry: Geometry, shares: Any) -> SparseTensor:
     source = support_of(x)
     support = source.finer(geometry) if target is None else support_of(target, source.finer_stride(geometry))
-    return SparseTensor(
-        support, result_of(sparse_upsample, x.features, support.spread(source, geometry), shares)
-    )
+    tables = support.spread(source, geometry)
+    return SparseTensor(support, result_of(sparse_upsample, x.features, tables, shares))
 
 
 def pool_transpose3d(

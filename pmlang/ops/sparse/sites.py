@@ -107,7 +107,7 @@ class Sites:
 
     def windows(self, coarse: Sites, geometry: Geometry) -> Array:
         """table[t, c]: the row that tap `t` links with the sorted site `c` of `coarse`, or -1."""
-        stride, padding = (np.array([[first], *zip(each)]) for first, each in zip((1, 0), geometry[1:3]))
+        stride, padding = np.array([[1, *geometry.stride], [0, *geometry.padding]])[:, :, None]
         is_mutual = coarse.columns is self.columns and all(
             s == 1 and 2 * p == d * (k - 1) and k % 2 for k, s, p, d in geometry.axes
         )

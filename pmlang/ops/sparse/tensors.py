@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,104 +11,15 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang.errors import GraphError, ShapeError
 from pmlang.lang.host_steps import host_size, host_step
-from pmlang.lang.node import Node, Shape, Size
+from pmlang.lang.node import Node, Size
+from pmlang.lang.printer import mention
 from pmlang.lang.scope import user_source
-from pmlang.lang.sizes import same_size
-from pmlang.ops.defining import Operand, as_tuple, assign, require_rank, result_indices
+from pmlang.lang.sizes import as_tuple, same_size
+from pmlang.ops.checks import require_rank
+from pmlang.ops.defining import Operand, as_node, assign, result_indices
 from pmlang.ops.sparse import steps
-from pmlang.ops.sparse.geometry import Geometry, Triple, as_triple
-
-
-@dataclass(eq=False)
-class Support:
-    """A set of sites in some order. What is derived from it is made once, and shared by its users."""
-
-    sites: Node
-    rows: Size
-    stride: Triple
-    extent: tuple[int, ...] | None = None  # the declared (batches, X, Y, Z)
-    made_from: tuple[Support, Geometry] | None = None
-    is_sorted: bool = True
-    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
-
-    @classmethod
-    def of(cls, sites: Node, *settings: Any) -> Support:
-        return cls(sites, host_size(steps.site_count, sites), *settings)
-
-    def derived(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
-
-    @cached_property
-    def coords(self) -> Node:
-        return host_step(steps.site_coordinates, self.sites, shape=(self.rows, 4))
-
-    @cached_property
-    def sorted(self) -> tuple[Support, Node]:
-        """The same sites in order, and the row here of each."""
-        support = Support(host_step(steps.sorted_sites, self.sites), self.rows, self.stride, self.extent)
-        return support, host_step(steps.sorted_rows, self.sites, shape=(self.rows,))
-
-    def coarser_stride(self, geometry: Geometry) -> Triple:
-        return tuple(own * by for own, by in zip(self.stride, geometry.stride))
-
-    def finer_stride(self, geometry: Geometry) -> Triple:
-        if any(own % by for own, by in zip(self.stride, geometry.stride)):
-            message = f"a transposed stride of {geometry.stride} doesn't divide the tensor's, {self.stride}"
-            raise ShapeError(message, user_source())
-        return tuple(own // by for own, by in zip(self.stride, geometry.stride))
-
-    def _resized(self, geometry: Geometry, rule: Callable[..., int]) -> tuple[int, ...] | None:
-        if self.extent is None:
-            return None
-        return self.extent[0], *(max(rule(n, *axis), 0) for n, axis in zip(self.extent[1:], geometry.axes))
-
-    def coarser(self, geometry: Geometry) -> Support:
-        def make() -> Support:
-            extent = self._resized(geometry, lambda n, k, s, p, d: (n + 2 * p - d * (k - 1) - 1) // s + 1)
-            sites = host_step(steps.coarser_sites, self.sites, tuple(geometry), extent and extent[1:])
-            return Support.of(sites, self.coarser_stride(geometry), extent, (self, geometry))
-
-        return self if geometry.is_identity else self.derived(("coarser", geometry), make)
-
-    def finer(self, geometry: Geometry) -> Support:
-        def make() -> Support:
-            extent = self._resized(geometry, lambda n, k, s, p, d: (n - 1) * s + d * (k - 1) - p + 1)
-            sites = host_step(steps.finer_sites, self.sites, tuple(geometry))
-            return Support.of(sites, self.finer_stride(geometry), extent)
-
-        return self if geometry.is_identity else self.derived(("finer", geometry), make)
-
-    def windows(self, coarse: Support, geometry: Geometry) -> Node:
-        """table[c, t]: the row here that tap `t` links with row `c` of `coarse`, or -1."""
-        operands, shape = (self.sites, coarse.sites, tuple(geometry)), (coarse.rows, geometry.taps)
-        return self.derived(
-            ("windows", coarse, geometry), lambda: host_step(steps.window_table, *operands, shape=shape)
-        )
-
-    def grouped_windows(self, coarse: Support, geometry: Geometry) -> tuple[Node, ...]:
-        """The table of `windows` in an order that suits tiles, and where each row of `coarse` is in it."""
-
-        def make() -> tuple[Node, ...]:
-            both = host_step(steps.grouped_windows, self.sites, coarse.sites, tuple(geometry))
-            return parts_of(both, (coarse.rows, geometry.taps), (coarse.rows,))
-
-        return self.derived(("grouped", coarse, geometry), make)
-
-    def spread(self, coarse: Support, geometry: Geometry) -> tuple[Node, ...]:
-        """rows[f, m] and taps[f, m]: a row of `coarse` and the tap that links it with row `f`, or -1."""
-
-        def make() -> tuple[Node, ...]:
-            both = host_step(steps.spread_tables, self.windows(coarse, geometry), self.sites, tuple(geometry))
-            return parts_of(both, *[(self.rows, math.prod(geometry.overlap))] * 2)
-
-        return self.derived(("spread", coarse, geometry), make)
-
-
-def parts_of(tables: Node, *shapes: Shape) -> tuple[Node, ...]:
-    """The arrays of a step that yields several."""
-    return tuple(host_step(steps.part_of, tables, k, shape=shape) for k, shape in enumerate(shapes))
+from pmlang.ops.sparse.geometry import Triple, as_triple
+from pmlang.ops.sparse.supports import Support
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +28,9 @@ class SparseTensor:
 
     support: Support
     features: Node
+
+    def __repr__(self) -> str:
+        return f"<sparse tensor of stride {self.stride}, whose .features is {mention(self.features)}>"
 
     @property
     def coords(self) -> Node:
@@ -150,15 +62,14 @@ class SparseTensor:
         return SparseTensor(self.support, features)
 
 
-def as_node(operand: Operand) -> Node:
-    """A node as it is now, or an array as a constant."""
+def as_dense(operand: Operand) -> Node:
     if isinstance(operand, SparseTensor):
         raise GraphError("expected an array, not a sparse tensor: take its .features", user_source())
-    return operand.latest if isinstance(operand, Node) else pm.variable(np.asarray(operand))
+    return as_node(operand)
 
 
 def as_matrix(operand: Operand) -> Node:
-    node = as_node(operand)
+    node = as_dense(operand)
     require_rank(node, 2, 2, "(rows, channels)")
     return node
 
@@ -171,12 +82,6 @@ def support_of(x: SparseTensor, stride: Triple | None = None) -> Support:
     if stride is not None and x.stride != stride:
         raise ShapeError(f"expected a sparse tensor of stride {stride}, not {x.stride}", user_source())
     return x.support
-
-
-def one_of(value: str, choices: Collection[str], what: str) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise GraphError(f"the {what} must be one of {', '.join(choices)}, not {value!r}", user_source())
-    return value
 
 
 def result_of(layer: Callable[..., Any], *operands: Any, **settings: Any) -> Node:
@@ -198,7 +103,7 @@ def tensor(
 
     With `active`, only that many rows are real. `spatial_range` declares (batches, X, Y, Z).
     """
-    coords, features = as_node(coords), as_matrix(features)
+    coords, features = as_dense(coords), as_matrix(features)
     rows, _ = require_rank(coords, 2, 2, "(rows, 4)")
     rows = same_size(rows, features.dims[0], f"the rows of '{coords.name}' and of '{features.name}'")
     extent = None if spatial_range is None else as_tuple(spatial_range)
@@ -210,14 +115,13 @@ def tensor(
     sites = host_step(steps.given_sites, coords, active, rows, extent, coords.name)
     count = rows if active is None else host_size(steps.site_count, sites)
     support = Support(sites, count, as_triple(stride, "stride"), extent, is_sorted=False)
-    return (
-        SparseTensor(support, features).with_features(features)
-        if active is None
-        else first_rows(support, features)
-    )
+    if active is None:
+        return SparseTensor(support, features).with_features(features)
+    return first_rows(support, features)
 
 
 def gathered(features: Node, rows: Node) -> Node:
+    """The rows that a vector lists."""
     out = pm.temp()
     r, c = result_indices(out, (rows.dims[0], features.dims[1]), "rc")
     out[r, c] = features[rows[r], c]
@@ -226,9 +130,8 @@ def gathered(features: Node, rows: Node) -> Node:
 
 def first_rows(support: Support, features: Node) -> SparseTensor:
     """As many rows as there are sites. They are gathered, so padding never exposes any other row."""
-    return SparseTensor(
-        support, gathered(features, host_step(steps.site_rows, support.sites, shape=(support.rows,)))
-    )
+    rows = host_step(steps.site_rows, support.sites, shape=(support.rows,))
+    return SparseTensor(support, gathered(features, rows))
 
 
 def input(

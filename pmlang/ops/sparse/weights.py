@@ -17,7 +17,7 @@ from pmlang.lang.sizes import checked_size
 from pmlang.lang.variables import as_dtype
 from pmlang.ops.defining import Operand, declared_dtype, dims_of, result_indices
 from pmlang.ops.sparse.geometry import Geometry, Triple
-from pmlang.ops.sparse.tensors import as_node
+from pmlang.ops.sparse.tensors import as_dense
 
 
 def _codes_per_word(bits: int, group_size: int) -> int:
@@ -51,7 +51,7 @@ class PackedWeight:
     def decoded(self, channels: Size, is_matrix: bool = False) -> Node:
         """The float32 weight for an input of so many channels: (out, x, y, z, in), or (out, in)."""
         per_word, (kx, ky, kz) = _codes_per_word(self.bits, self.group_size), self.size
-        codes, scales, offsets = map(as_node, (self.codes, self.scales, self.offsets))
+        codes, scales, offsets = map(as_dense, (self.codes, self.scales, self.offsets))
         if declared_dtype(codes) not in (None, np.uint32):
             raise DTypeError(f"packed codes must be uint32, not {declared_dtype(codes)}", user_source())
         filters, groups = self._sizes(per_word)
@@ -64,11 +64,9 @@ class PackedWeight:
         o, *place, i = at = result_indices(out, shape, "oi" if is_matrix else "oxyzi")
 
         def read(table: Node, k: Node) -> Node:
-            return (
-                table[0, o, k]
-                if kx * ky * kz == 1
-                else table[(place[0] * ky + place[1]) * kz + place[2], k, o]
-            )
+            if kx * ky * kz == 1:
+                return table[0, o, k]
+            return table[(place[0] * ky + place[1]) * kz + place[2], k, o]
 
         code = read(codes, i // per_word) >> pm.cast("uint32", i % per_word * self.bits) & (2**self.bits - 1)
         scale, offset = (pm.cast("float32", read(each, i // self.group_size)) for each in (scales, offsets))
@@ -77,10 +75,8 @@ class PackedWeight:
 
     def _sizes(self, per_word: int) -> tuple[int, int]:
         """The numbers of output channels and of groups."""
-        taps, shapes = (
-            math.prod(self.size),
-            [dims_of(each) for each in (self.codes, self.scales, self.offsets)],
-        )
+        taps = math.prod(self.size)
+        shapes = [dims_of(each) for each in (self.codes, self.scales, self.offsets)]
         order = 1 if taps == 1 else -1
         if len(shapes[1]) == 3 and all(isinstance(size, int) for size in shapes[1]):
             filters, groups = shapes[1][1:][::order]

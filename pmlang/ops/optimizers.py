@@ -1,0 +1,132 @@
+"""Steps that update a state from its gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang.errors import GraphError, UnsupportedError
+from pmlang.lang.element_types import cast_like
+from pmlang.lang.node import is_concrete
+from pmlang.lang.scope import user_source
+from pmlang.lang.template import give_shape
+from pmlang.ops.checks import same_shape
+from pmlang.ops.defining import Operand, dims_of, template
+from pmlang.ops.normalization import channel_indices
+from pmlang.ops.reducing import mean_over
+from pmlang.ops.symbolic import is_number
+
+
+def own_dtype(param: Operand) -> np.dtype:
+    """The type in which a parameter is declared or initialised, else float32."""
+    is_typed = param.default is not None and np.asarray(param.default).dtype.kind == "f"
+    return param.dtype or (np.asarray(param.default).dtype if is_typed else np.dtype("float32"))
+
+
+def _require_fit(param: Operand, grad: Operand) -> None:
+    """A gradient would otherwise broadcast."""
+    if param.dims and dims_of(grad):
+        same_shape(grad, param.dims, f"'{param.name}'")
+
+
+def _running(name: str, param: Operand, op_name: str) -> pm.state:
+    """A new state of zeros, shaped like a parameter. In float16, squared gradients would vanish."""
+    shape = param.dims if param.default is None else np.shape(param.default)
+    if not is_concrete(shape):
+        raise UnsupportedError(f"{op_name} needs numbers for the shape of '{param.name}'", user_source())
+    return pm.state(name, init_value=np.zeros(shape, np.promote_types(own_dtype(param), "float32")))
+
+
+def _decayed(grad: Operand, param: Operand, weight_decay: Operand) -> Operand:
+    return grad if is_number(weight_decay, 0) else grad + weight_decay * param
+
+
+@template
+def sgd(
+    param: Operand,
+    grad: Operand,
+    lr: Operand = 0.01,
+    momentum: Operand = 0.0,
+    weight_decay: Operand = 0.0,
+    dampening: float = 0.0,
+    nesterov: bool = False,
+) -> None:
+    """One step of gradient descent on the state `param`, as in PyTorch. Momentum has its own state."""
+    if not is_number(dampening, 0):
+        raise UnsupportedError("sgd has no dampening", user_source())
+    _require_fit(param, grad)
+    step = _decayed(grad, param, weight_decay)
+    if not is_number(momentum, 0):
+        velocity = _running("velocity", param, "sgd with momentum")
+        velocity.write(momentum * velocity + step)
+        step = step + momentum * velocity if nesterov else velocity
+    param.write(cast_like(param - lr * step, param, grad))
+
+
+def _unbiased(moment: Operand, decay: float, step: Operand) -> Operand:
+    """moment / (1 - decay ** step), without the cancellation in that difference."""
+    return moment if decay == 0 else moment * (-1 / pm.expm1(step * math.log(decay)))
+
+
+@template
+def adam(
+    param: Operand,
+    grad: Operand,
+    lr: Operand = 0.001,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: Operand = 0.0,
+    step: Operand = None,
+) -> None:
+    """One step of Adam on the state `param`, as in PyTorch. The moments `m` and `v` are its own states.
+
+    `step` is the number of this step, from 1. Without it, the template counts for itself.
+    """
+    if not all(0 <= each < 1 for each in betas):
+        raise GraphError(f"adam's betas must be at least 0 and less than 1, not {betas}", user_source())
+    _require_fit(param, grad)
+    dtype = np.promote_types(own_dtype(param), "float32")
+    if step is None:
+        step = pm.state("step", init_value=dtype.type(0))
+        step.write(step + 1)
+    grad = _decayed(pm.cast(dtype, grad) if dtype != own_dtype(param) else grad, param, weight_decay)
+    m, v = (_running(name, param, "adam") for name in "mv")
+    m.write(betas[0] * m + (1 - betas[0]) * grad)
+    v.write(betas[1] * v + (1 - betas[1]) * pm.square(grad))
+    new = param - lr * _unbiased(m, betas[0], step) / (pm.sqrt(_unbiased(v, betas[1], step)) + eps)
+    param.write(pm.cast(own_dtype(param), new) if dtype != own_dtype(param) else new)
+
+
+@template
+def batchnorm_grad(
+    x: Operand,
+    scale: Operand,
+    b: Operand,
+    mean: Operand,
+    var: Operand,
+    grad: Operand,
+    x_grad: Operand,
+    scale_grad: Operand,
+    b_grad: Operand,
+    optimizer: str,
+    optimizer_kwargs: Mapping[str, Any],
+    eps: float = 1e-5,
+) -> None:
+    """The gradients of batch norm, given the batch's own `mean` and `var`; then a step on `scale` and `b`."""
+    if optimizer != "sgd":
+        raise UnsupportedError(f"batchnorm_grad's optimizer must be 'sgd', not {optimizer!r}", user_source())
+    n, c, *places = at = channel_indices(x, x_grad, scale, b, mean, var)
+    samples, inverse_std = [n, *places], pm.rsqrt(var[c] + eps)
+    normal = (x[at] - mean[c]) * inverse_std
+    along_normal = grad[at] * normal
+    for result, terms in ((scale_grad, along_normal), (b_grad, grad[at])):
+        give_shape(result, (c.extent,))
+        result[c] = pm.sum(samples, terms)
+    spread = grad[at] - mean_over(samples, grad[at]) - normal * mean_over(samples, along_normal)
+    x_grad[at] = spread * (scale[c] * inverse_std)
+    sgd(scale, scale_grad, **optimizer_kwargs)
+    sgd(b, b_grad, **optimizer_kwargs)
