@@ -1,5 +1,14 @@
 """The `pmlang` command."""
 
-from pmlang.cli.app import main
+import sys
 
 __all__ = ["main"]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        from pmlang.cli.app import execute
+
+        execute(arguments)
+    except KeyboardInterrupt:  # before Typer is there to catch it
+        sys.exit(130)

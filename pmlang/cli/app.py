@@ -236,7 +236,7 @@ def _explained(error: PmlangError) -> str:
     return text
 
 
-def main(arguments: list[str] | None = None) -> None:
+def execute(arguments: list[str] | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Typer ends quietly on a closed pipe, if that shows up in a command and not at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

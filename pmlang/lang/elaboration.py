@@ -171,6 +171,9 @@ class Elaboration:
             return value
         if is_python_number(value):
             return self.builder.constant(value)
+        if value is None and isinstance(operand, Template):
+            message = f"the template '{operand.name}' has no value; its results leave through writes"
+            raise GraphError(f"{message} to its arguments, not through return")
         if id(value) not in self._constants:
             self._constants[id(value)] = value, self.builder.constant(self.python(value))
         return self._constants[id(value)][1]

@@ -93,7 +93,9 @@ def is_well_formed(node: Node) -> bool:
         case element_types.widened() | element_types.lowest_of():
             return len(args) == 1
         case element_types.Conversion():
-            return type(node) is element_types.cast_like and len(args) == 2
+            return (
+                type(node) is element_types.cast_like and len(args) == 2 and isinstance(args[1], list | tuple)
+            )
         case host.predicate():
             return len(args) == 3
         case Template():

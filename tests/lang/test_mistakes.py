@@ -78,3 +78,14 @@ def test_a_file_s_own_path_may_be_given_to_store_a_graph(tmp_path):
         pm.output("y").write(round(pm.input("x")))
     assert pm.pb_store(graph, tmp_path / "model.srdfg") == tmp_path / "model.srdfg"
     assert pm.pb_load(tmp_path / "model.srdfg")("y", x=2.5) == 2
+
+
+def test_a_template_that_returns_its_result_is_told_to_write_it():
+    class twice(pm.Template):
+        def define_graph(self, x):
+            return x * 2
+
+    with pm.Node(name="g") as graph:
+        pm.output("y").write(twice(pm.input("x", shape=2)))
+    with pytest.raises(pm.GraphError, match="leave through writes"):
+        graph("y", x=np.ones(2))
