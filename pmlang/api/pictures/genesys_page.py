@@ -37,22 +37,27 @@ def genesys_page(run: Simulation) -> str:
     }
     sections = []
     if layers := run.layers:
-        spans = list(map(_spans, layers))
+        spans = [layer.spans() for layer in layers]
         sections += [_timeline(layers, spans, run.cycles), _layers(layers)]
         sections += [_roofline(layers, peak, bus), _close_ups(layers, spans)]
     if run.host_steps:
-        rows: list[list[str | int]] = [
-            [shortened(step.name, 60), shortened(step.operation, 40), step.bytes] for step in run.host_steps
-        ]
-        explanation = "The accelerator has no instructions for these. Their time isn't among the cycles."
-        sections.append(
-            section("Host steps", explanation, table(["step", "operation", "bytes"], rows, range(2)))
-        )
+        sections.append(_host_steps(run))
     return page(f"{report['name']} on GeneSys", subtitle, headlines, sections)
 
 
 def _ratio(cycles: int, bound: int) -> str:
     return f"{cycles / bound:,.2f}×" if bound else "–"
+
+
+def _host_steps(run: Simulation) -> Markup:
+    rows: list[list[str | int]] = [
+        [shortened(step.name, 60), shortened(step.operation, 40), step.bytes] for step in run.host_steps
+    ]
+    explanation = (
+        "The accelerator has no instructions for these."
+        f" They do {run.host_share:.1%} of the arithmetic, and their time isn't among the cycles."
+    )
+    return section("Host steps", explanation, table(["step", "operation", "bytes"], rows, range(2)))
 
 
 def _layers(layers: Sequence[LayerReport]) -> Markup:
@@ -100,10 +105,6 @@ def _roofline(layers: Sequence[LayerReport], peak: int, bus: int) -> Markup:
 
 def _lanes(spans: Mapping[str, Array]) -> list[Lane]:
     return [Lane(stage, colour, spans[stage]) for stage, colour in _STAGES.items()]
-
-
-def _spans(layer: LayerReport) -> dict[str, Array]:
-    return {stage: np.array(each, np.int64).reshape(-1, 2) for stage, each in layer.timeline().items()}
 
 
 def _timeline(layers: Sequence[LayerReport], spans: Sequence[Mapping[str, Array]], cycles: int) -> Markup:

@@ -9,7 +9,8 @@ from pmlang.backends.genesys.config import (
 )
 from pmlang.backends.genesys.hardware import Genesys, define_genesys, generate_genesys
 from pmlang.backends.genesys.isa import ProgramError
-from pmlang.backends.genesys.machine import Memory, run_words
+from pmlang.backends.genesys.machine import run_words
+from pmlang.backends.genesys.memories import Memory
 from pmlang.backends.genesys.older_schema import parse_cfg
 from pmlang.backends.genesys.program import (
     EMIT_KINDS,

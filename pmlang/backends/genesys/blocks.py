@@ -8,47 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.config import Config
-from pmlang.backends.genesys.conventions import (
-    UNARY,
-    Formats,
-    element_type,
-    interleaved_rows,
-)
+from pmlang.backends.genesys.conventions import UNARY, Formats, element_type, interleaved_rows
 from pmlang.backends.genesys.isa import ProgramError, signed
+from pmlang.backends.genesys.memories import Walk
 from pmlang.errors import LimitError
-from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.dtypes import DType
 
 MAX_TILES = 1 << 22
-
-
-class Walk(NamedTuple):
-    """base + the sum of index * stride, at each point of a loop nest, outermost loop first."""
-
-    base: int
-    counts: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @property
-    def points(self) -> int:
-        return math.prod(self.counts)
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        reaches = [(count - 1) * stride for count, stride in zip(self.counts, self.strides)]
-        return self.base + sum(min(each, 0) for each in reaches), self.base + sum(
-            max(each, 0) for each in reaches
-        )
-
-    def positions(self) -> Array:
-        """An array with one axis for each loop."""
-        result = np.array(self.base)
-        for count, stride in zip(self.counts, self.strides):
-            result = result[..., None] + np.arange(count) * stride
-        return result
 
 
 @dataclass(frozen=True)
@@ -68,13 +36,21 @@ class Transfer:
     def size(self) -> int:
         return self.within.points * self.request
 
+    def bytes_from(self, address: int) -> Walk:
+        return Walk(address, (*self.within.counts, self.request), (*self.within.strides, 1))
+
+
+class Access(NamedTuple):
+    memory: str
+    rows: Walk
+
 
 @dataclass(frozen=True)
 class Operation:
-    """A SIMD instruction. An operand is a memory and its rows, or an immediate value."""
+    """A SIMD instruction. The first operand is its destination, and a number is an immediate value."""
 
     mnemonic: str
-    operands: tuple[tuple[str, Walk] | int, ...]
+    operands: tuple[Access | int, ...]
     formats: Formats
     points: int
     starts_nest: bool
@@ -103,6 +79,16 @@ class Block:
             return self.array.resumes.points
         return max((each.tiles.points for each in self.simd if isinstance(each, Transfer)), default=1)
 
+    @property
+    def rows(self) -> int:
+        """The most that it uses of any scratchpad."""
+        steps = [*(self.array.transfers.values() if self.array else ()), *self.simd]
+        operands = [each for step in steps if isinstance(step, Operation) for each in step.operands]
+        walks = [each.rows for each in operands if isinstance(each, Access)]
+        walks += self.array.rows.values() if self.array else ()
+        ends = [step.first_row + step.rows for step in steps if isinstance(step, Transfer)]
+        return max([0, *ends, *(walk.bounds[1] + 1 for walk in walks)])
+
 
 def read_blocks(words: Iterable[int], config: Config) -> Iterator[Block]:
     """Each block in turn. One that overruns a buffer is refused here, before any data is needed."""
@@ -111,7 +97,7 @@ def read_blocks(words: Iterable[int], config: Config) -> Iterator[Block]:
         mnemonic, *fields = isa.decode(int(word))
         length += 1
         try:
-            if word >> 28 < 9:
+            if word >> 28 < isa.FIRST_ARRAY_OPCODE:
                 simd.take(mnemonic, fields)
             elif mnemonic != "BLOCK_END":
                 array.take(mnemonic, fields)
@@ -178,8 +164,7 @@ class _ArrayTables:
         config = self.config
         if (direction, buffer) not in isa.DMA_LOOPS:
             raise ProgramError(f"stores {buffer}, which can only be loaded")
-        banks = config.lanes**2 if buffer == "WBUF" else config.lanes
-        dtype = element_type(config.data_bits if buffer in ("IBUF", "WBUF") else config.accumulator_bits)
+        banks, dtype = config.banks(buffer), element_type(config.bits(buffer))
         tiles = self._walk(isa.TILE_LOOPS, direction, buffer, self.bases[buffer])
         within = self._walk(isa.DMA_LOOPS[direction, buffer], direction, buffer)
         request = self.requests[direction, buffer] * banks
@@ -301,7 +286,7 @@ class _SimdTables:
         if self.done >= self.body:
             self.counts, self.entries, self.body, self.done = [], [], 0, 0
 
-    def _operand(self, at: int, fields: Sequence[Any]) -> tuple[str, Walk] | int:
+    def _operand(self, at: int, fields: Sequence[Any]) -> Access | int:
         namespace, index = fields[at : at + 2]
         if namespace == "IMM":
             return self._register("IMM", namespace, index)
@@ -309,4 +294,4 @@ class _SimdTables:
         strides = tuple(self._register("STRIDE", *entry) for entry in entries)
         walk = Walk(self._register("BASE", *entries[-1]), tuple(self.counts), strides)
         _check_rows(namespace, *walk.bounds, self.config)
-        return namespace, walk
+        return Access(namespace, walk)

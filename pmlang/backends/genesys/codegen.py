@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from pmlang.backends.genesys import isa
@@ -17,14 +18,16 @@ from pmlang.backends.genesys.codelet import (
     Region,
     Rows,
 )
-from pmlang.backends.genesys.conventions import SETTLING_CYCLES
+from pmlang.backends.genesys.conventions import NARROWING_CASTS, SETTLING_CYCLES
+from pmlang.backends.genesys.footprint import bytes_of, bytes_of_sums
 from pmlang.backends.genesys.isa import encode, halves
 from pmlang.backends.genesys.memory_plan import MemoryPlan, Piece
-from pmlang.backends.genesys.tiling import bytes_of
 from pmlang.errors import ConfigError
 from pmlang.ir import Index
 
-_LINK_WORDS = 4
+_LINK_WORDS = 4  # those that end a block and name the next
+_NOP = encode("NOP", *[0] * 6)
+_ONE_INSTRUCTION = encode("SET_INST", 1, 0, 1)
 
 
 class Stream(NamedTuple):
@@ -113,7 +116,8 @@ class _Block:
     def _stream(self, operand: Operand) -> Stream:
         layout, lanes = operand.layout, self.config.lanes
         strides, row = layout.strides, lanes * layout.dtype.itemsize
-        lane = self.codelet.lane_loops[operand.buffer.memory == "IBUF"]
+        array = self.codelet.array
+        lane = array.input_lane if array and operand is array.data else self.codelet.lane
         steps = {
             loop: sum(each.coefficient(loop) * by for each, by in zip(operand.place, strides))
             for loop in self.region
@@ -148,7 +152,7 @@ class _Block:
             ("LD", "BBUF"): self._packed(array.bias),
         }
         if self.codelet in self.plan.partial_sums:
-            size = array.sums.rows(self.tile) * self.config.lanes * self.config.accumulator_bits // 8
+            size = bytes_of_sums(array, self.tile, self.config)
             sums = self._tile_by_tile(self.plan.partial_sums[self.codelet], array.sums.loops, size)
             streams |= {("LD", "OBUF"): sums, ("ST", "OBUF"): sums}
         for buffer, base in {buffer: stream.base for (_, buffer), stream in streams.items()}.items():
@@ -162,13 +166,13 @@ class _Block:
             for number, (count, stride) in zip(numbers, stream.within, strict=True):
                 yield encode("SA_LOOP_CFG", 0, number, count - 1)
                 yield from _stride(direction, buffer, number, stride)
-            banks = self.config.lanes**2 if buffer == "WBUF" else self.config.lanes
+            banks = self.config.banks(buffer)
             yield encode("LD_ST", direction, "BUFFER", buffer, numbers[-1], stream.request_bytes // banks)
         yield from self._inner_loops(array)
 
     def _inner_loops(self, array: ArrayPart) -> Iterator[int]:
         # Reductions go outside, so that a row's next sum comes long after its last.
-        nest = sorted(self.codelet.loops, key=lambda loop: loop not in self.codelet.reduced)
+        nest = self.codelet.reduced + self.codelet.kept
         buffers = [array.data.buffer, array.weight.buffer, array.bias.buffer, array.sums]
         accesses = [*(("RD", each) for each in buffers), ("WR", array.sums)]
         strides = {each: each.row_strides(self.tile) for each in buffers}
@@ -182,9 +186,8 @@ class _Block:
         yield encode("SA_LOOP_CFG", 0, number, count - 1)
         if loop in self.codelet.reduced:
             taps = [each for each in reversed(self.codelet.reduced) if each not in self.codelet.lane_loops]
-            yield encode(
-                "SA_REDUCTION_LOOP", 32, marker, level, min(taps.index(loop) + 1, 2) if loop in taps else 0
-            )
+            kind = "IC" if loop not in taps else "KW" if loop is taps[0] else "KH"
+            yield encode("SA_REDUCTION_LOOP", 32, marker, level, kind)
 
     # The SIMD unit
 
@@ -219,58 +222,52 @@ class _Block:
                 yield encode(f"{direction}_CONFIG_{level}_LOOP_ITER", 0, memory, index, count - 1)
                 yield from setting(f"{level}_LOOP_STRIDE", index, stride)
         yield from setting("TILE_ADDR", 0, self.first_rows[operand.buffer])
-        yield encode(
-            f"{direction}_START",
-            0,
-            memory,
-            operand.layout.bits - 1,
-            stream.request_bytes // self.config.lanes,
-        )
+        request = stream.request_bytes // self.config.lanes
+        yield encode(f"{direction}_START", 0, memory, operand.bits - 1, request)
         yield _NOP
 
     def _instruction(self, instruction: Instruction) -> Iterator[int]:
-        mnemonic, loops, target, sources, shift = instruction
-        width = self.config.accumulator_bits
-        if mnemonic in ("MUL", "MACC"):
-            yield encode("DTYPE_CFG", f"{width}FXP", *[width - shift] * 3)
-        elif mnemonic.startswith("32FXP_"):
-            yield encode("DTYPE_CFG", "32FXP", int(mnemonic[6:-3]), width - shift, width - shift)
-        operands = [target, *sources, None][:3]
+        operands = [instruction.target, *instruction.sources, None][:3]
         numbers = list(dict.fromkeys(each for each in operands if isinstance(each, int)))
+        yield from self._formats(instruction)
         for slot, value in enumerate(numbers):
-            yield from (
-                encode(f"SET_IMM_{half}", "IMM", slot, part)
-                for half, part in zip(("LOW", "HIGH"), halves(value))
-            )
-        strides = [each.buffer.row_strides(self.tile) if isinstance(each, Rows) else {} for each in operands]
-        nest = _merged((self.tile[loop], *(each.get(loop, 0) for each in strides)) for loop in loops) or [
-            (1, 0, 0, 0)
-        ]
-        names = [
+            for half, part in zip(("LOW", "HIGH"), halves(value)):
+                yield encode(f"SET_IMM_{half}", "IMM", slot, part)
+        fields = [
             (each.buffer.memory, place)
             if isinstance(each, Rows)
-            else ("IMM", numbers.index(each) if each in numbers else 0)
+            else ("IMM", 0 if each is None else numbers.index(each))
             for place, each in enumerate(operands)
         ]
+        iterators, loops = self._nest(instruction.loops, operands, fields)
+        yield from (*iterators, *loops, _ONE_INSTRUCTION, encode(instruction.mnemonic, *chain(*fields)))
+        if pause := SETTLING_CYCLES.get(instruction.mnemonic):
+            yield from (encode("SET_ITER", 0, 0, pause), loops[1], _ONE_INSTRUCTION, _NOP)
+
+    def _formats(self, instruction: Instruction) -> Iterator[int]:
+        """The integer bits that make a product or a narrowing cast shift as far as it should."""
+        mnemonic, width = instruction.mnemonic, self.config.accumulator_bits
+        whole = width - instruction.shift
+        if mnemonic in ("MUL", "MACC"):
+            yield encode("DTYPE_CFG", f"{width}FXP", whole, whole, whole)
+        elif mnemonic in NARROWING_CASTS:
+            yield encode("DTYPE_CFG", "32FXP", NARROWING_CASTS[mnemonic], whole, whole)
+
+    def _nest(
+        self, loops: Sequence[Index], operands: Sequence[Rows | int | None], fields: Sequence[tuple[str, int]]
+    ) -> tuple[list[int], list[int]]:
+        """The words that fill an iterator for each operand in each loop, and those that set the loops."""
+        strides = [each.buffer.row_strides(self.tile) if isinstance(each, Rows) else {} for each in operands]
+        nest = _merged((self.tile[loop], *(each.get(loop, 0) for each in strides)) for loop in loops)
+        iterators: list[int] = []
         looping: list[int] = []
-        for level, (count, *steps) in enumerate(nest):
+        for level, (count, *steps) in enumerate(nest or [(1, 0, 0, 0)]):
             entries: list[str | int] = []
-            for operand, (memory, index), step in zip(operands, names, steps):
-                entries += [memory, 3 * level + index if isinstance(operand, Rows) else index]
+            for operand, (memory, index), step in zip(operands, fields, steps):
                 if isinstance(operand, Rows):
-                    yield encode(
-                        "BASE_SIGN_EXT", *entries[-2:], self.first_rows.get(operand.buffer, 0) + operand.first
-                    )
-                    yield encode("STRIDE_SIGN_EXT", *entries[-2:], step)
+                    index, first = 3 * level + index, self.first_rows.get(operand.buffer, 0) + operand.first
+                    iterators.append(encode("BASE_SIGN_EXT", memory, index, first))
+                    iterators.append(encode("STRIDE_SIGN_EXT", memory, index, step))
+                entries += [memory, index]
             looping += [encode("SET_ITER", level, 0, count), encode("SET_INDEX", *entries)]
-        yield from (
-            *looping,
-            _ONE_INSTRUCTION,
-            encode(mnemonic, *(field for name in names for field in name)),
-        )
-        if pause := SETTLING_CYCLES.get(mnemonic):
-            yield from (encode("SET_ITER", 0, 0, pause), looping[1], _ONE_INSTRUCTION, _NOP)
-
-
-_NOP = encode("NOP", *[0] * 6)
-_ONE_INSTRUCTION = encode("SET_INST", 1, 0, 1)
+        return iterators, looping

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pmlang.backends.genesys.layout import Layout
-from pmlang.ir import Affine, Index, Label, Tensor
+from pmlang.ir import Affine, Index, Label, Statement, Tensor
 
 # The length of a tile along each loop, in rows for a loop across the lanes. The tile search gives an
 # array of lengths for each loop, and so measures many tiles at once.
 Tile = Mapping[Index, Any]
+Order = tuple[Index, ...]  # of the loops over tiles, outermost first
 
 
 class Span(NamedTuple):
@@ -77,10 +78,6 @@ class Operand:
     def bits(self) -> int:
         return self.layout.bits
 
-    @property
-    def dtype(self) -> str:
-        return f"FXP{self.bits}"
-
 
 @dataclass(eq=False)
 class Packed:
@@ -91,10 +88,6 @@ class Packed:
     loops: tuple[Index, ...]
     buffer: Buffer
     bits: int
-
-    @property
-    def dtype(self) -> str:
-        return f"FXP{self.bits}"
 
 
 class Rows(NamedTuple):
@@ -139,6 +132,7 @@ class Codelet:
     name: str
     operation: str
     label: Label
+    statements: tuple[Statement, ...]  # what it computes
     loops: tuple[Index, ...]  # the result's, in the order it is stored; then the reduced ones
     names: dict[Index, str]
     reduced: tuple[Index, ...]
@@ -153,16 +147,22 @@ class Codelet:
     # What the compilation steps decide.
     extents: dict[Index, int] = field(default_factory=dict)
     tile: dict[Index, int] = field(default_factory=dict)
-    order: tuple[Index, ...] = ()
+    order: Order = ()
     is_hoisted: bool = False
 
     @property
     def op_name(self) -> str:
+        """The name by which steps written for the Codelets compiler know it."""
         return self.operation
 
     @property
     def lane_loops(self) -> tuple[Index, ...]:
         return (self.lane, self.array.input_lane) if self.array else (self.lane,)
+
+    @property
+    def kept(self) -> tuple[Index, ...]:
+        """The loops that aren't reduced."""
+        return self.loops[: len(self.loops) - len(self.reduced)]
 
     @property
     def inputs(self) -> list[Operand | Packed]:
@@ -196,9 +196,8 @@ def spans_of(place: Sequence[Affine], lane: Index, lanes: int) -> tuple[Span, ..
     for axis, position in enumerate(place):
         terms = [(atom, by) for atom, by in position.terms if isinstance(atom, Index) and atom is not lane]
         step = math.gcd(*(by for _, by in terms))
-        overlaps = len(terms) > 1 and sum(by * atom.high for atom, by in terms) // step + 1 < math.prod(
-            atom.extent for atom, _ in terms
-        )
+        reach, points = sum(by * atom.high for atom, by in terms), math.prod(atom.extent for atom, _ in terms)
+        overlaps = len(terms) > 1 and reach // step + 1 < points
         if overlaps and all(by > 0 for _, by in terms):
             spans.append(Span(tuple((atom, by // step) for atom, by in terms), axis, step))
         else:

@@ -87,6 +87,7 @@ def _test(compare: np.ufunc) -> Meaning:
     return lambda a, b, old, f: compare(a, b).astype(np.int64)
 
 
+NARROWING_CASTS = {f"32FXP_{bits}FXP": bits for bits in (16, 8, 4)}
 UNARY: dict[str, Meaning] = {
     "MOVE": lambda a, b, old, f: a,
     "NOT": lambda a, b, old, f: ~a,
@@ -96,7 +97,7 @@ UNARY: dict[str, Meaning] = {
     "SIGMOID": lambda a, b, old, f: _sigmoid(a, f.fraction),
     "FLOOR": lambda a, b, old, f: a >> f.fraction << f.fraction,
     "CEIL": lambda a, b, old, f: -(-a >> f.fraction << f.fraction),
-    **{f"32FXP_{bits}FXP": _cast(32, bits) for bits in (16, 8, 4)},
+    **{mnemonic: _cast(32, bits) for mnemonic, bits in NARROWING_CASTS.items()},
     **{f"{bits}FXP_32FXP": _cast(bits, 32) for bits in (16, 8, 4)},
 }
 # The instructions that are missing have no dependable definition: they are timed, but give no values.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,21 @@ from pmlang.backends.genesys.codelet import Codelet, Operand, Packed, Span
 from pmlang.backends.genesys.hardware import Genesys
 from pmlang.ir import Index
 from pmlang.ir.affine import ceil_div
+from pmlang.lang.sizes import as_tuple
 from pmlang.passes.quantize.operands import Static
 
 Json = dict[str, Any]
+Operation = tuple[str, Json]  # its op_type, and its other keys
+
+_LINES = {
+    "loop": "for {loop_name} in range({start}, {end}, {stride}):",
+    "transfer": "move {operand} ({transfer_path})",
+    "compute": "{destinations} = {operation_name}({sources}) on {target}",
+}
+
+
+def _spans_on(operand: Operand, axis: int) -> list[Span]:
+    return [span for span in operand.buffer.spans if span.axis == axis]
 
 
 class Description:
@@ -50,14 +63,11 @@ class Description:
 
     def _parameters(self) -> Json:
         layer = self.codelet.label.layer
-        given = {key: value for key, value in layer.attributes.items() if key == "stride"} if layer else {}
-        steps = {key: value if isinstance(value, tuple | list) else [value] for key, value in given.items()}
-        numbers = {
-            key: [int(each) for each in value]
-            for key, value in steps.items()
-            if all(hasattr(each, "__index__") for each in value)
-        }
-        return {key: value[0] if len(set(value)) == 1 else value for key, value in numbers.items()}
+        stride = layer.attributes.get("stride") if layer else None
+        steps = as_tuple(stride)
+        if not all(isinstance(each, numbers.Integral) for each in steps):
+            return {}
+        return {"stride": int(steps[0]) if len(set(steps)) == 1 else list(map(int, steps))}
 
     def _path(self, operand: Operand | Packed) -> list[str]:
         memory = operand.buffer.memory
@@ -69,34 +79,26 @@ class Description:
         """The operand's axes in storage order, each with the spans of its tile."""
         codelet, names = self.codelet, self.codelet.names
         if isinstance(operand, Packed) or operand is codelet.result:
-            loops = (
-                operand.loops
-                if isinstance(operand, Packed)
-                else codelet.loops[: -len(codelet.reduced) or None]
-            )
+            loops = operand.loops if isinstance(operand, Packed) else codelet.kept
             return {names[loop]: [Span(((loop, 1),))] for loop in loops}
-        dimensions = {}
-        for axis, name in self._axes(operand).items():
-            dimensions[name] = [span for span in operand.buffer.spans if span.axis == axis]
-        return dimensions
+        return {name: _spans_on(operand, axis) for axis, name in self._axes(operand).items()}
 
     def _axes(self, operand: Operand) -> dict[int, str]:
-        names, layout = self.codelet.names, operand.layout
+        """A name for each axis of a load's layout."""
+        layout = operand.layout
         axes: dict[int, str] = {}
         for axis in range(len(layout.shape)):
             if axis != layout.axis or layout.is_grouped:
-                loops = [
-                    names[loop]
-                    for span in operand.buffer.spans
-                    if span.axis == axis
-                    for loop, _ in span.terms
-                ]
-                name = next(
-                    (f"I{each[1]}" for each in loops if each in ("OH", "OW", "KH", "KW")), "_".join(loops)
-                )
-                name = name or ("N" if axis == 0 and "C" in "".join(names.values()) else f"D{axis}")
+                name = self._axis_name(operand, axis)
                 axes[axis] = name if name not in axes.values() else f"{name}{axis}"
         return axes
+
+    def _axis_name(self, operand: Operand, axis: int) -> str:
+        names = self.codelet.names
+        loops = [names[loop] for span in _spans_on(operand, axis) for loop, _ in span.terms]
+        if sliding := [each for each in loops if each in ("OH", "OW", "KH", "KW")]:
+            return f"I{sliding[0][1]}"
+        return "_".join(loops) or ("N" if axis == 0 and "C" in "".join(names.values()) else f"D{axis}")
 
     def _operand(self, operand: Operand | Packed) -> Json:
         codelet, dimensions, path = self.codelet, self._dimensions(operand), self._path(operand)
@@ -118,13 +120,13 @@ class Description:
         return {
             "name": operand.name,
             "unique_name": operand.tensor.name,
-            "dtype": operand.dtype,
+            "dtype": f"FXP{operand.bits}",
             "shape_symbols": shape,
             "data_path": path,
             "tiling": {node: sizes(tiles.get(node, codelet.tile)) for node in path},
         }
 
-    def _transfer(self, operand: Operand | Packed) -> tuple[str, Json]:
+    def _transfer(self, operand: Operand | Packed) -> Operation:
         facts, order = self._operand(operand), self.codelet.order
         path = facts["data_path"]
         offsets = [
@@ -148,7 +150,7 @@ class Description:
         moving = [loop for loop in operand.buffer.loops if codelet.tile[loop] < codelet.extents[loop]]
         return max((codelet.order.index(loop) + 1 for loop in moving), default=0)
 
-    def _loop(self, loop: Index, end: int, stride: int) -> tuple[str, Json]:
+    def _loop(self, loop: Index, end: int, stride: int) -> Operation:
         return "loop", {
             "loop_name": self.codelet.names[loop],
             "start": 0,
@@ -157,7 +159,7 @@ class Description:
             "stride": stride,
         }
 
-    def _operations(self) -> Iterator[tuple[str, Json]]:
+    def _operations(self) -> Iterator[Operation]:
         codelet = self.codelet
         units = ["systolic_array", "SIMD"] if codelet.array else ["SIMD"]
         endings = [("loop_end", {"loop_name": codelet.names[loop]}) for loop in reversed(codelet.order)]
@@ -209,10 +211,3 @@ class Description:
                 lines.append("  " * depth + template.format(**shown))
             depth += kind == "loop"
         return "\n".join(lines) + "\n"
-
-
-_LINES = {
-    "loop": "for {loop_name} in range({start}, {end}, {stride}):",
-    "transfer": "move {operand} ({transfer_path})",
-    "compute": "{destinations} = {operation_name}({sources}) on {target}",
-}

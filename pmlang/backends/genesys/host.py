@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.ir import Apply, Layer, Reduce, Statement, Tensor
@@ -14,13 +15,19 @@ from pmlang.passes.quantize.operands import Static, is_view
 _CONVERTING = ("mul", "sub", "round", "min", "max", "cast")
 
 
+class Kind(Enum):
+    INPUT = "converts an input on its way in"
+    OUTPUT = "converts an output on its way out"
+    STEP = "computes what the accelerator can't"
+
+
 @dataclass(frozen=True)
 class HostStep:
-    """Statements of one layer of the graph. `kind` is "input", "output" or, between layers, "step"."""
+    """Statements of one layer of the graph."""
 
     name: str
     operation: str
-    kind: str
+    kind: Kind
     statements: tuple[Statement, ...]
 
 
@@ -40,7 +47,7 @@ def with_host_steps(work: Sequence[Codelet | Statement], static: Static) -> list
     return [*result, *_steps(list(waiting.values()), kinds)]
 
 
-def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, str]) -> Iterator[HostStep]:
+def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> Iterator[HostStep]:
     titles = dict(zip(statements, _titles(statements, kinds)))
     for (kind, layer), group in itertools.groupby(statements, titles.__getitem__):
         members = tuple(group)
@@ -48,14 +55,14 @@ def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, str]) -> Iter
         yield HostStep(name, layer.op_name if layer else _operations(members), kind, members)
 
 
-def _titles(statements: Sequence[Statement], kinds: Mapping[Tensor, str]) -> list[tuple[str, Layer | None]]:
+def _titles(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> list[tuple[Kind, Layer | None]]:
     """The kind and the layer under which each is listed. Scaling is listed with the step that it serves."""
-    titles = [(kinds.get(each.out, "step"), each.label.layer) for each in statements]
+    titles = [(kinds.get(each.out, Kind.STEP), each.label.layer) for each in statements]
     for scaling, order in (("quantize", 1), ("dequantize", -1)):
         places = range(len(titles))[::order]
         for before, at in itertools.pairwise(places):
             kind, layer = titles[at]
-            if layer and layer.op_name == scaling and kind == titles[before][0] == "step":
+            if layer and layer.op_name == scaling and kind == titles[before][0] == Kind.STEP:
                 titles[at] = titles[before]
     return titles
 
@@ -66,23 +73,23 @@ def _operations(statements: Sequence[Statement]) -> str:
     return "_".join(names) or ("gather" if any(each.body.can_fail for each in statements) else "copy")
 
 
-def _conversions(work: Sequence[Codelet | Statement], static: Static) -> dict[Tensor, str]:
+def _conversions(work: Sequence[Codelet | Statement], static: Static) -> dict[Tensor, Kind]:
     """The statements that only scale or move an input on its way in, or an output on its way out."""
     statements = [each for each in work if isinstance(each, Statement)]
     sources = {each.out: static.varying(each)[0] for each in statements if only_converts(each, static)}
     computed = {each.out for each in statements} | {
         each.result.layout.tensor for each in work if isinstance(each, Codelet)
     }
-    kinds: dict[Tensor, str] = {}
+    kinds: dict[Tensor, Kind] = {}
     for tensor, source in sources.items():
         if source not in computed or source in kinds:
-            kinds[tensor] = "input"
+            kinds[tensor] = Kind.INPUT
     needed: set[Tensor] = set()
     for each in reversed(work):
         if isinstance(each, Codelet):
             needed.update(operand.tensor for operand in each.inputs)
         elif each.out in sources and each.out not in needed:
-            kinds[each.out] = "output"
+            kinds[each.out] = Kind.OUTPUT
         else:
             needed.update(each.reads)
     return kinds

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pmlang.errors import LimitError, PmlangError
 
@@ -48,6 +48,7 @@ DMA_LOOPS = {
     ("ST", "OBUF"): range(29, 33),
 }
 SIMD_LOOPS = 8
+FIRST_ARRAY_OPCODE = 9  # those below are the SIMD unit's
 MAX_COUNT = 0xFFFF
 
 _ARITHMETIC = {
@@ -155,7 +156,7 @@ def encode(mnemonic: str, *values: int | str) -> int:
 
 
 @lru_cache(maxsize=1 << 16)
-def decode(word: int) -> tuple:
+def decode(word: int) -> tuple[Any, ...]:
     """The mnemonic, then the fields from the high bits to the low."""
     if (row := _BY_TOP_BYTE.get(word >> 24)) is None:
         raise ProgramError(f"{word:#010x} is not an instruction")

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pmlang.backends.genesys.blocks import Walk
 from pmlang.backends.genesys.conventions import element_type, limits
-from pmlang.backends.genesys.machine import Memory
+from pmlang.backends.genesys.memories import Memory, Walk
 from pmlang.errors import DTypeError
 from pmlang.ir import Affine, Tensor, affine
 from pmlang.ir.affine import ceil_div
@@ -95,23 +94,26 @@ class Layout:
     def geometry(self) -> Hashable:
         return self.shape, *map(tuple, self.margins), self.bits, self.fill
 
-    def _interior(self, width: int) -> Walk:
-        return Walk(self.origin, (*self.shape[:-1], width * self.dtype.itemsize), (*self.strides[:-1], 1))
+    @property
+    def _interior(self) -> Walk:
+        return Walk(
+            self.origin, (*self.shape[:-1], self.group * self.dtype.itemsize), (*self.strides[:-1], 1)
+        )
 
     def clear(self, memory: Memory) -> None:
         """Write the margins, and leave the rest unwritten."""
         memory.write(self.address, np.full(self.size // self.dtype.itemsize, self.fill or 0, self.dtype))
-        memory.forget(self._interior(self.group))
+        memory.forget(self._interior)
 
     def write(self, memory: Memory, values: Array) -> None:
         stored = narrowed(values, self.bits, self.tensor.name)
         if self.axis is not None:
             cut = (*self.shape[: self.axis + 1], self.group, *self.shape[self.axis + 1 : -1])
             stored = np.moveaxis(stored.reshape(cut), self.axis + 1, -1)
-        memory.scatter(self._interior(self.group), stored.ravel().view(np.uint8))
+        memory.scatter(self._interior, stored.ravel().view(np.uint8))
 
     def read(self, memory: Memory) -> Array:
-        stored = memory.gather(self._interior(self.group)).view(self.dtype).reshape(self.shape)
+        stored = memory.gather(self._interior).view(self.dtype).reshape(self.shape)
         stored = stored if self.axis is None else np.moveaxis(stored, -1, self.axis + 1)
         return stored.reshape(self.tensor.shape).astype(self.tensor.dtype)
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pmlang.backends.genesys.allocation import VMEMS, Allocation
 from pmlang.backends.genesys.codelet import ArrayPart, Buffer, Codelet, Operand, Packed, Rows, Span
 from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.fusion import Group, groups
@@ -14,13 +15,13 @@ from pmlang.backends.genesys.naming import layer_name, loop_names
 from pmlang.backends.genesys.nest import Nest, in_two_stages, padded_load, useful_splits
 from pmlang.backends.genesys.placing import Placing, runs_along
 from pmlang.backends.genesys.ranges import contains
-from pmlang.backends.genesys.selection import VMEMS, Allocation, Selection, Value, lane_operations
+from pmlang.backends.genesys.selection import Selection, Value, lane_operations
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import apply, cast, constant, where
 from pmlang.ir.dtypes import INT64
-from pmlang.ir.traverse import in_order, loads, postorder
-from pmlang.passes.quantize.operands import product_of_views, replaced, uncast
+from pmlang.ir.traverse import in_order, loads, postorder, replace_parts
+from pmlang.passes.quantize.operands import product_of_views, uncast
 
 # The host unrolls an operand's windows only if that leaves at most this share of the array's steps.
 _WORTH_UNROLLING = 0.5
@@ -32,24 +33,28 @@ def map_program(program: Program, placing: Placing) -> Iterator[Codelet | Statem
     at_hand = set(program.inputs) - static  # the tensors that no host step has computed
     for each in groups(program, static, placing.config.accumulator_bits):
         if isinstance(each, Statement):
-            is_converted = only_converts(each, static) and at_hand.issuperset(static.varying(each))
-            at_hand.update([each.out] if is_converted else [])
+            if only_converts(each, static) and at_hand.issuperset(static.varying(each)):
+                at_hand.add(each.out)
+            yield each
         elif _is_worth_sending(each, at_hand, outputs):
             at_hand.add(each.last.out)
+            yield from _layers(each, placing)
         else:
             yield from each.statements
-            continue
-        pending = [each]
-        while pending:
-            if isinstance(work := pending.pop(), Statement):
-                yield work
-            elif stages := (mapping := _Mapping(work, placing)).stages():
-                pending += reversed(stages)
-            else:
-                codelet = mapping.codelet()
-                yield from placing.host
-                placing.host.clear()
-                yield codelet
+
+
+def _layers(group: Group, placing: Placing) -> Iterator[Codelet | Statement]:
+    """A group's layer or, for a long reduction, its layers. Each follows what the host rearranges for it."""
+    pending = [group]
+    while pending:
+        mapping = _Mapping(pending.pop(), placing)
+        if stages := mapping.stages():
+            pending += reversed(stages)
+        else:
+            codelet = mapping.codelet()
+            yield from placing.host
+            placing.host.clear()
+            yield codelet
 
 
 def _is_worth_sending(group: Group, at_hand: set[Tensor], outputs: set[Tensor]) -> bool:
@@ -65,7 +70,8 @@ def _is_worth_sending(group: Group, at_hand: set[Tensor], outputs: set[Tensor]) 
 
 class _Mapping:
     def __init__(self, group: Group, placing: Placing) -> None:
-        self.group, self.placing, self.lanes = group, placing, placing.config.lanes
+        self.group, self.placing = group, placing
+        self.lanes, self.width = placing.config.lanes, placing.config.accumulator_bits
         self.name, self.operation = layer_name(group)
         self.nest = Nest.of(group)
         while split := next(self._splits(), None):
@@ -84,7 +90,7 @@ class _Mapping:
             layout = self.placing.produced.get(each.tensor)
             yield from useful_splits(layout.place(each.subscripts) if layout else each.subscripts)
 
-    def _use(self, loop: Index) -> float:
+    def _lane_use(self, loop: Index) -> float:
         """The share of the lanes that a loop keeps busy."""
         return loop.extent / (ceil_div(loop.extent, self.lanes) * self.lanes)
 
@@ -100,13 +106,13 @@ class _Mapping:
         if self.factors or not self.nest.reduced:
             return None
         config, source = self.placing.config, self.group.statements[0]
-        operations = lane_operations(source, self.placing.static, config.accumulator_bits) or 0
+        operations = lane_operations(source, self.placing.static, self.width) or 0
         is_simple = all(map(padded_load, product_of_views(self.nest.term) or [self.nest.term]))
         is_simple = is_simple and not self.placing.ranges.may_wrap(uncast(self.nest.term))
         limit = max((config.capacity("VMEM1") - 8) // (2 if is_simple else operations + 3), 2)
         if math.prod(loop.extent for loop in self.nest.reduced) <= limit:
             return None
-        return in_two_stages(self.group, limit, self.placing.names)
+        return in_two_stages(self.group, limit, self.width, self.placing.names)
 
     def codelet(self) -> Codelet:
         macs = math.prod(loop.extent for loop in self.nest.axes + self.nest.reduced)
@@ -120,19 +126,20 @@ class _Mapping:
         self.placing.produced[nest.out] = layout
         place = layout.place(nest.subscripts)
         return Codelet(
-            self.name,
-            self.operation,
-            self.group.labels[0],
-            loops + nest.reduced,
-            loop_names(nest, lane, array, self.group.labels[0]),
-            nest.reduced,
-            lane,
-            array,
-            self.loads,
-            allocation.instructions,
-            allocation.buffers,
-            Operand("out", layout, place, buffer),
-            macs if is_product else 0,
+            name=self.name,
+            operation=self.operation,
+            label=self.group.labels[0],
+            statements=self.group.statements,
+            loops=loops + nest.reduced,
+            names=loop_names(nest, lane, array, self.group.labels[0]),
+            reduced=nest.reduced,
+            lane=lane,
+            array=array,
+            loads=self.loads,
+            instructions=allocation.instructions,
+            buffers=allocation.buffers,
+            result=Operand("out", layout, place, buffer),
+            macs=macs if is_product else 0,
         )
 
     # The array
@@ -144,7 +151,7 @@ class _Mapping:
         if factors is None or not all(map(self._fits_the_array, factors)):
             return None
         for expr in (uncast(nest.term), Reduce("add", nest.reduced, nest.term)):
-            if 8 * expr.dtype.itemsize < placing.config.accumulator_bits and placing.ranges.may_wrap(expr):
+            if 8 * expr.dtype.itemsize < self.width and placing.ranges.may_wrap(expr):
                 return None
 
         def as_weights(pair: tuple[Expr, Expr]) -> tuple[bool, ...]:
@@ -170,27 +177,26 @@ class _Mapping:
 
     def _array(self, data: Expr, weights: Expr) -> tuple[ArrayPart, Index]:
         placing, config = self.placing, self.placing.config
-        lane = max(reversed(self._own_lanes(weights, data)), key=self._use, default=None)
+        lane = max(reversed(self._own_lanes(weights, data)), key=self._lane_use, default=None)
         if lane is None:
             self.nest, lane = self.nest.with_spare_lane()
         if (input_lane := self._input_lane(data)) is None:
-            self.nest = replace(
-                self.nest, term=Apply("mul", (data, weights), data.dtype)
-            ).with_one_reduced_loop()
+            product = Apply("mul", (data, weights), data.dtype)
+            self.nest = replace(self.nest, term=product).with_one_reduced_loop()
             (data, weights), (input_lane,) = self.nest.term.operands, self.nest.reduced
         own = [loop for loop in self.nest.axes if loop in weights.indices and loop is not lane]
         taps = [loop for loop in self.nest.reduced if loop in weights.indices and loop is not input_lane]
         bias = self._take_bias({*own, lane})
 
-        def packed(name: str, expr: Expr, loops: Sequence[Index], memory: str, bits: int) -> Packed:
+        def packed(name: str, expr: Expr, loops: Sequence[Index], memory: str) -> Packed:
             stem = loads(expr)[0].tensor.name if loads(expr) else self.name
             table = placing.tabulate(f"{stem}.packed", uncast(expr), loops)
-            return Packed(name, table.tensor, tuple(loops), Buffer.dense(memory, loops), bits)
+            return Packed(name, table.tensor, tuple(loops), Buffer.dense(memory, loops), config.bits(memory))
 
         part = ArrayPart(
             placing.operand("data", data, input_lane, "IBUF"),
-            packed("weight", weights, [*own, *taps, input_lane, lane], "WBUF", config.data_bits),
-            packed("bias", bias or constant(0, INT64), [*own, lane], "BBUF", config.accumulator_bits),
+            packed("weight", weights, [*own, *taps, input_lane, lane], "WBUF"),
+            packed("bias", bias or constant(0, INT64), [*own, lane], "BBUF"),
             Buffer.dense("OBUF", self._moving(lane)),
             input_lane,
         )
@@ -199,15 +205,12 @@ class _Mapping:
     def _input_lane(self, data: Expr) -> Index | None:
         """The reduced loop to run across the array's inputs, or None if the host should unroll them all."""
         usable = [loop for loop in self.nest.reduced if self.placing.layout_for(data, loop, for_array=True)]
-        best = max(usable, key=self._use, default=None)
+        best = max(usable, key=self._lane_use, default=None)
         if best is None or loads(data)[0].tensor in self.placing.produced:
             return best
         terms = math.prod(loop.extent for loop in self.nest.reduced)
-        return (
-            None
-            if ceil_div(terms, self.lanes) <= _WORTH_UNROLLING * terms / self.lanes / self._use(best)
-            else best
-        )
+        steps = terms / self.lanes / self._lane_use(best)
+        return None if ceil_div(terms, self.lanes) <= _WORTH_UNROLLING * steps else best
 
     def _take_bias(self, loops: set[Index]) -> Expr | None:
         """Take out of the result a static value that is added to the sums, for the array to start from."""
@@ -218,19 +221,17 @@ class _Mapping:
             if uncast(part) is not nest.total and any(uncast(each) is nest.total for each in part.operands)
         ]
         match users:
-            case [Apply("add", operands) as addition] if 8 * addition.dtype.itemsize >= self._width:
+            case [Apply("add", operands) as addition] if 8 * addition.dtype.itemsize >= self.width:
                 bias, _ = sorted(operands, key=lambda each: uncast(each) is nest.total)
                 if self.placing.static.covers(bias) and bias.indices <= loops:
                     total = Load(Tensor("", (), addition.dtype), ())
-                    self.nest = replace(nest, total=total, result=replaced(nest.result, addition, total))
+                    self.nest = replace(
+                        nest, total=total, result=replace_parts(nest.result, {addition: total})
+                    )
                     return bias
         return None
 
     # The SIMD unit
-
-    @property
-    def _width(self) -> int:
-        return self.placing.config.accumulator_bits
 
     def _simd_lane(self) -> Index:
         """The loop that the operands lie along, or if the host writes them, one that fills the lanes."""
@@ -241,8 +242,8 @@ class _Mapping:
 
         def merit(loop: Index) -> tuple[float, ...]:
             is_direct = all(self.placing.layout_for(each, loop) for each in operands)
-            is_usual = self.nest.axis_of(loop) == channel_axis and self._use(loop) >= 0.5
-            return is_direct, is_usual, self._use(loop)
+            is_usual = self.nest.axis_of(loop) == channel_axis and self._lane_use(loop) >= 0.5
+            return is_direct, is_usual, self._lane_use(loop)
 
         usable = [loop for loop in self._result_lanes() if all(runs_along(place, loop) for place in fixed)]
         lane = max(reversed(usable), key=merit, default=None)
@@ -268,8 +269,8 @@ class _Mapping:
 
         result = nest.result
         if nest.reduced and not array:
-            result = replaced(result, nest.total, Reduce(nest.op, nest.reduced, nest.term))
-        root = Selection(placing.ranges, self._width, leaf).value(result)
+            result = replace_parts(result, {nest.total: Reduce(nest.op, nest.reduced, nest.term)})
+        root = Selection(placing.ranges, self.width, leaf).value(result)
         for others, members in tables.items():
             self._stack(members, others, lane)
         allocation = Allocation(nest.reduced + loops, lane, [each.buffer for each in self.loads])

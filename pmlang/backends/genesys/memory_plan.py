@@ -12,11 +12,11 @@ import numpy as np
 from pmlang.backends.genesys.codelet import Codelet, Cut, Operand, Packed, Region
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import pack_weights
+from pmlang.backends.genesys.footprint import bytes_of, bytes_of_sums, rows_of
 from pmlang.backends.genesys.layout import Layout, narrowed
-from pmlang.backends.genesys.machine import Memory
-from pmlang.backends.genesys.tiling import bytes_of, rows_of
+from pmlang.backends.genesys.memories import Memory
 from pmlang.errors import ConfigError
-from pmlang.ir import Tensor
+from pmlang.ir import Index, Tensor
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.passes.quantize.operands import Static
@@ -35,8 +35,15 @@ class Piece(NamedTuple):
         return cls(table, tuple(region[loop] for loop in table.loops))
 
     @property
-    def tile(self) -> dict[Any, int]:
+    def tile(self) -> dict[Index, int]:
         return {loop: cut.length for loop, cut in zip(self.table.loops, self.cuts)}
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(cut.trips for cut in self.cuts)
+
+    def size(self, config: Config) -> int:
+        return bytes_of(self.table, self.tile, config) * self.tiles
 
 
 class MemoryPlan:
@@ -66,17 +73,17 @@ class MemoryPlan:
                 if layout.tensor in transient and last_reader[layout.tensor] is codelet:
                     self._free[layout.geometry].append(layout.address)
             if codelet.array and any(codelet.tile[loop] < codelet.extents[loop] for loop in codelet.reduced):
-                size = codelet.array.sums.rows(codelet.extents) * config.lanes * config.accumulator_bits // 8
+                size = bytes_of_sums(codelet.array, codelet.extents, config)
                 self.partial_sums[codelet] = self.allocate(codelet.name, "partial sums", size)
 
     def allocate(self, name: str, kind: str, size: int, **details: Any) -> int:
         address = ceil_div(self.size, _ALIGNMENT) * _ALIGNMENT
         self.size = address + size
         if self.size > self.config.dram_bytes:
-            message = (
+            raise ConfigError(
                 f"DRAM has {self.config.dram_bytes:,} bytes within reach, and '{name}' would end at byte"
+                f" {self.size:,}: raise DRAM_DEPTH, or use a smaller batch"
             )
-            raise ConfigError(f"{message} {self.size:,}: raise DRAM_DEPTH, or use a smaller batch")
         self.entries.append({"name": name, "kind": kind, "address": address, "bytes": size, **details})
         return address
 
@@ -98,10 +105,7 @@ class MemoryPlan:
 
     def _place_table(self, table: Packed, codelet: Codelet, kind: str) -> None:
         pieces = list(dict.fromkeys(Piece.of(table, region) for region in codelet.regions()))
-        sizes = [
-            bytes_of(table, each.tile, self.config) * math.prod(cut.trips for cut in each.cuts)
-            for each in pieces
-        ]
+        sizes = [piece.size(self.config) for piece in pieces]
         address = self.allocate(table.tensor.name, kind, sum(sizes), bits=table.bits)
         self.pieces[table] = {piece: address + sum(sizes[:at]) for at, piece in enumerate(pieces)}
 
@@ -116,8 +120,7 @@ class MemoryPlan:
         """The bytes that the host writes for it."""
         if isinstance(item, Layout):
             return math.prod(item.padded_shape) * item.dtype.itemsize
-        start = min(self.pieces[item].values())
-        return next(entry["bytes"] for entry in self.entries if entry["address"] == start)
+        return sum(piece.size(self.config) for piece in self.pieces[item])
 
     def _packed(self, table: Packed, values: Array) -> Iterator[tuple[int, Array]]:
         lanes, rank = self.config.lanes, values.ndim
@@ -126,15 +129,12 @@ class MemoryPlan:
         values = np.pad(values, [(0, -size % unit) for size, unit in zip(values.shape, units)])
         for piece, address in self.pieces[table].items():
             cuts = list(zip(piece.cuts, units))
-            part = values[
-                tuple(
-                    slice(cut.start * unit, (cut.start + cut.trips * cut.length) * unit) for cut, unit in cuts
-                )
-            ]
+            ranges = [(cut.start * unit, cut.trips * cut.length * unit) for cut, unit in cuts]
+            part = values[tuple(slice(start, start + size) for start, size in ranges)]
             part = part.reshape([size for cut, unit in cuts for size in (cut.trips, cut.length, unit)])
             tiles = part.transpose([3 * axis + level for level in range(3) for axis in range(rank)])
             if across == 2:
-                tiles = tiles.reshape(math.prod(cut.trips for cut in piece.cuts), -1, lanes, lanes)
+                tiles = tiles.reshape(piece.tiles, -1, lanes, lanes)
                 spare = rows_of(table, piece.tile, self.config) - tiles.shape[1]
                 tiles = pack_weights(np.pad(tiles, [(0, 0), (0, spare), (0, 0), (0, 0)]), self.config)
             yield address, tiles

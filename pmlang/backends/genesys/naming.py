@@ -28,9 +28,9 @@ def loop_names(nest: Nest, lane: Index, array: ArrayPart | None, label: Label) -
     others = [loop for loop in nest.axes if loop is not lane]
     taps = [loop for loop in nest.reduced if not array or loop is not array.input_lane]
     if array and len(others) == 3 and len(taps) in (0, 2):
-        return dict(zip([lane, others[0], array.input_lane, *taps], ["OC", "N", "IC", "KH", "KW"])) | dict(
-            zip(others[1:], ["OH", "OW"])
-        )
+        batch, row, column = others
+        window = dict(zip(taps, ["KH", "KW"]))
+        return {lane: "OC", batch: "N", array.input_lane: "IC", **window, row: "OH", column: "OW"}
     if array and len(others) == 1 and not taps:
         return {lane: "P", array.input_lane: "N", others[0]: "M"}
     if not array and len(nest.axes) == 4 and len(taps) in (0, 2):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pmlang.backends.genesys.fusion import Group
+from pmlang.backends.genesys.selection import start_of
 from pmlang.ir import (
     Affine,
     Apply,
@@ -25,9 +26,8 @@ from pmlang.ir import (
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import apply, constant, load, where
 from pmlang.ir.guards import bounds, facts, tests_of
-from pmlang.ir.primitives import identity
-from pmlang.ir.traverse import postorder, substitute, to_affine
-from pmlang.passes.quantize.operands import Names, replaced, viewed
+from pmlang.ir.traverse import postorder, replace_parts, substitute, to_affine
+from pmlang.passes.quantize.operands import Names, viewed
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Nest:
         if not isinstance(source.body, Reduce):
             return nest
         sums = load(source.out, source.axes)
-        result = replaced(last.body, sums, total) if group.reduction else total
+        result = replace_parts(last.body, {sums: total}) if group.reduction else total
         return replace(
             nest, result=result, term=source.body.body, op=source.body.op, reduced=source.body.over
         )
@@ -59,15 +59,12 @@ class Nest:
     def fresh(self, *extents: int) -> tuple[Index, ...]:
         return box(extents, 1 + max((index.number for index in self.axes + self.reduced), default=0))
 
-    def _with(self, values: dict[Index, Affine], new: Sequence[Index]) -> Nest:
-        first = next(iter(values))
+    def _replacing(self, values: dict[Index, Affine], new: Sequence[Index]) -> Nest:
+        """With the `new` loops in place of those in `values`, where the first of them was."""
+        stand_ins: dict[Index, Sequence[Index]] = {**dict.fromkeys(values, ()), next(iter(values)): new}
 
         def changed(loops: tuple[Index, ...]) -> tuple[Index, ...]:
-            return tuple(
-                each
-                for loop in loops
-                for each in (new if loop is first else () if loop in values else [loop])
-            )
+            return tuple(each for loop in loops for each in stand_ins.get(loop, [loop]))
 
         return replace(
             self,
@@ -80,12 +77,12 @@ class Nest:
 
     def split(self, index: Index, inner: int) -> Nest:
         high, low = self.fresh(index.extent // inner, inner)
-        return self._with({index: affine(high) * inner + affine(low)}, (high, low))
+        return self._replacing({index: affine(high) * inner + affine(low)}, (high, low))
 
     def with_one_reduced_loop(self) -> Nest:
         extents = [index.extent for index in self.reduced]
         (merged,) = self.fresh(math.prod(extents))
-        return self._with(dict(zip(self.reduced, unravel(affine(merged), extents))), (merged,))
+        return self._replacing(dict(zip(self.reduced, unravel(affine(merged), extents))), (merged,))
 
     def with_spare_lane(self) -> tuple[Nest, Index]:
         """With a loop of one point, to run across the lanes when no other can."""
@@ -121,9 +118,7 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
         return None
     margins, subscripts, shape = facts(tests), list(element.subscripts), element.tensor.shape
     for margin in margins:
-        inside = [
-            each for position, size in zip(subscripts, shape) for each in (position, size - 1 - position)
-        ]
+        inside = [each for at, size in zip(subscripts, shape) for each in (at, size - 1 - at)]
         if bounds(margin, inside)[0] < 0:
             # On an axis of one element the subscript is 0, and only the guard says what it was.
             spare = [axis for axis, size in enumerate(shape) if size == 1 and not subscripts[axis].terms]
@@ -133,7 +128,7 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
     return Load(element.tensor, tuple(subscripts)), int(guards[0][2].value)
 
 
-def in_two_stages(group: Group, limit: int, names: Names) -> tuple[Group, Group]:
+def in_two_stages(group: Group, limit: int, width: int, names: Names) -> tuple[Group, Group]:
     """A reduction too long for the scratchpad, as folds of at most `limit` terms and a fold of those."""
     source = group.statements[0]
     reduction, rank = source.body, len(source.axes)
@@ -141,21 +136,15 @@ def in_two_stages(group: Group, limit: int, names: Names) -> tuple[Group, Group]
     extents, term = [index.extent for index in reduction.over], reduction.body
     cut = next(at for at in reversed(range(len(extents))) if math.prod(extents[at:]) > limit)
     room, long = limit // math.prod(extents[cut + 1 :]), extents[cut]
-    inner = next(
-        (size for size in range(room, room // 4, -1) if long % size == 0 and (size > 1 or room == 1)), room
-    )
+    inner = next((size for size in range(room, max(room // 4, 1), -1) if long % size == 0), room)
     loops = box([*extents[:cut], ceil_div(long, inner), inner, *extents[cut + 1 :]], rank)
     position = affine(loops[cut]) * inner + affine(loops[cut + 1])
     values = [*map(affine, loops[:cut]), position, *map(affine, loops[cut + 2 :])]
     term = substitute(term, dict(zip(reduction.over, values)))
-    term = where(apply("lt", position, affine(long)), term, constant(_neutral(reduction), term.dtype))
+    term = where(apply("lt", position, affine(long)), term, constant(start_of(reduction, width), term.dtype))
     outer, axes = loops[: cut + 1], source.axes + loops[: cut + 1]
     partial = names.tensor(f"{source.out.name}.partial", (index.extent for index in axes), reduction.dtype)
     first = Statement(partial, axes, Reduce(reduction.op, loops[cut + 1 :], term), label=source.label)
     second = replace(source, body=Reduce(reduction.op, outer, load(partial, axes)))
     rest = replace(group, reduction=second) if group.reduction else replace(group, last=second)
     return Group(first, None, (source.label,)), rest
-
-
-def _neutral(reduction: Reduce) -> int:
-    return min(max(int(identity(reduction.op, reduction.dtype).real), -(2**31)), 2**31 - 1)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from pmlang.backends.genesys import isa, steps
 from pmlang.backends.genesys.codelet import Codelet
-from pmlang.backends.genesys.compiled import Compiled, Run
+from pmlang.backends.genesys.compiled import Compiled
 from pmlang.backends.genesys.description import Description
 from pmlang.backends.genesys.hardware import Design, define_genesys
 from pmlang.backends.genesys.host import with_host_steps
 from pmlang.backends.genesys.mapping import map_program
 from pmlang.backends.genesys.placing import Placing
 from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.run import Run
 from pmlang.errors import GraphError, UnknownNameError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir import Statement
@@ -23,6 +24,7 @@ from pmlang.lang import Node
 from pmlang.lang.feeds import find
 from pmlang.lang.structure import uncollected
 from pmlang.passes.quantize.network import Feeds, Network
+from pmlang.progress import working
 
 EMIT_KINDS = ("json", "json_no_ops", "string_final", "binary", "decimal", "operations_idx")
 
@@ -73,6 +75,7 @@ class GenesysProgram:
         step = Step(name, compilation_fn, level, {} if stage_kwargs is None else stage_kwargs, preproc)
         self.steps.insert(len(self.steps) if insert_idx < 0 else insert_idx, step)
 
+    @working("Compiling for GeneSys")
     def compile(self) -> None:
         """Map, run the steps, then assign addresses and instructions. Untiled layers are tiled at the end."""
         network = self._source if isinstance(self._source, Network) else Network(self._source)
@@ -129,6 +132,7 @@ class GenesysProgram:
         emitted = self.emit(kind)
         write_atomically(path, emitted if isinstance(emitted, str) else json.dumps(emitted, indent=2) + "\n")
 
+    @working("Simulating GeneSys")
     def simulate(self, feeds: Feeds | None = None, /, **named: Any) -> Simulation:
         """Time the words and, given feeds, execute them. A float graph needs samples to give values."""
         compiled = self._compiled
@@ -138,6 +142,7 @@ class GenesysProgram:
         run.feed()
         return Simulation(compiled, run.finish())
 
+    @working("Packing the memory image")
     def memory_image(self, feeds: Feeds | None = None) -> bytes:
         """DRAM before the first block: words, weights, margins and, given feeds, the inputs."""
         run = Run(self._compiled, self._compiled.network.arrays(feeds or {}))
@@ -179,6 +184,7 @@ def initialize_program(
     return GenesysProgram(source, hag, metadata, mode)
 
 
+@working("Compiling for GeneSys")
 def compile_graph(
     graph: Node | Network,
     config: Design = None,

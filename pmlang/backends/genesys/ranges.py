@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from pmlang.backends.genesys.conventions import limits
@@ -56,7 +58,7 @@ class Ranges:
             case Reduce("max" | "min", _, body):
                 return self.of(body)
             case Reduce("add", over, body):
-                count = int(np.prod([index.extent for index in over], dtype=object))
+                count = math.prod(index.extent for index in over)
                 return self.of(body)[0] * count, self.of(body)[1] * count
             case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high))),)) if (
                 low <= 0 <= high
@@ -93,12 +95,10 @@ def _bound_of(op: str, operands: list[Range]) -> Range | None:
         case "mul" | "square":
             corners = [a * b for a in (low, high) for b in (other_low, other_high)]
             return min(corners), max(corners)
-        case "lshift" | "rshift" if 0 <= other_low == other_high < 64:
-            return (
-                (low << other_low, high << other_low)
-                if op == "lshift"
-                else (low >> other_low, high >> other_low)
-            )
+        case "lshift" if 0 <= other_low == other_high < 64:
+            return low << other_low, high << other_low
+        case "rshift" if 0 <= other_low == other_high < 64:
+            return low >> other_low, high >> other_low
         case "floordiv" if 0 < other_low == other_high:
             return low // other_low, high // other_low
     return None

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+import numpy as np
 
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
-from pmlang.backends.genesys.host import HostStep
+from pmlang.backends.genesys.host import HostStep, Kind
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
-from pmlang.ir import Tensor
+from pmlang.ir import Apply, Reduce, Statement, Tensor
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
+from pmlang.ir.traverse import has_loads, postorder
+
+_TOTALS = ("cycles", "dram_bytes", "read_bytes", "written_bytes", "lower_bound", "macs", "array_use")
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class HostWork:
 class LayerReport:
     name: str
     operation: str
-    unit: str
+    unit: Literal["array", "simd"]
     start: int
     cycles: int
     stalls: int  # the cycles in which its unit isn't computing
@@ -44,22 +50,35 @@ class LayerReport:
     host_steps: tuple[HostWork, ...]  # those that run just before it
     blocks: tuple[BlockTiming, ...] = field(repr=False)
 
+    def spans(self) -> dict[str, Array]:
+        """When each load, compute and store starts and ends, as rows, from the start of the program."""
+        starts = np.cumsum([self.start, *(block.cycles for block in self.blocks)])
+        ends = np.concatenate([start + block.ends for start, block in zip(starts, self.blocks)]).T
+        lengths = np.concatenate([block.durations for block in self.blocks]).T
+        return {
+            stage: np.stack([end - length, end], 1)[length > 0]
+            for stage, end, length in zip(STAGES, ends, lengths)
+        }
+
     def timeline(self) -> dict[str, list[tuple[int, int]]]:
-        """The first and the last cycle of each load, compute and store, from the start of the program."""
-        spans: dict[str, list[tuple[int, int]]] = {stage: [] for stage in STAGES}
-        start = self.start
-        for block in self.blocks:
-            for stage, ends, lengths in zip(STAGES, block.ends.T.tolist(), block.durations.T.tolist()):
-                spans[stage] += [
-                    (start + end - length, start + end) for end, length in zip(ends, lengths) if length
-                ]
-            start += block.cycles
-        return spans
+        """`spans`, as lists of pairs."""
+        return {stage: list(zip(*spans.T.tolist())) for stage, spans in self.spans().items()}
 
     def report(self, timeline: bool = False) -> dict[str, Any]:
         facts = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
-        facts["host_steps"] = [vars(step).copy() for step in self.host_steps]
+        facts["host_steps"] = [asdict(step) for step in self.host_steps]
         return facts | ({"timeline": self.timeline()} if timeline else {})
+
+
+def _operations(statement: Statement) -> int:
+    """Those on data, each counted once for every value of the loops that it depends on."""
+    count = statement.points if statement.write and statement.write.combine else 0
+    for part in postorder(statement.body):
+        if isinstance(part, Reduce):
+            count += statement.points
+        elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
+            count += math.prod(index.extent for index in part.indices)
+    return count
 
 
 class Simulation:
@@ -74,21 +93,36 @@ class Simulation:
         for each in compiled.work:
             if isinstance(each, HostStep):
                 written = self._uploaded([statement.out for statement in each.statements])
-                steps = self.host_steps if each.kind == "step" else self.conversions
+                steps = self.host_steps if each.kind is Kind.STEP else self.conversions
                 steps.append(HostWork(each.name, each.operation, written))
             else:
                 self.layers.append(self._layer(each, tuple(self.host_steps[waiting:])))
                 self.cycles, waiting = self.cycles + self.layers[-1].cycles, len(self.host_steps)
-        self.dram_bytes, self.read_bytes, self.written_bytes, self.lower_bound, self.macs = (
-            sum(getattr(layer, name) for layer in self.layers)
-            for name in ("dram_bytes", "read_bytes", "written_bytes", "lower_bound", "macs")
-        )
+        self.read_bytes = sum(layer.read_bytes for layer in self.layers)
+        self.written_bytes = sum(layer.written_bytes for layer in self.layers)
+        self.dram_bytes = self.read_bytes + self.written_bytes
+        self.lower_bound = sum(layer.lower_bound for layer in self.layers)
+        self.macs = sum(layer.macs for layer in self.layers)
         busy = sum(layer.macs for layer in self.layers if layer.unit == "array")
         self.array_use = busy / (compiled.config.lanes**2 * max(self.cycles, 1))
         # What the inputs take in DRAM once they are rounded, padded or unrolled.
-        self.input_bytes = self._uploaded(list(compiled.program.inputs)) + sum(
-            each.bytes for each in self.conversions
+        converted = sum(each.bytes for each in self.conversions)
+        self.input_bytes = self._uploaded(compiled.program.inputs) + converted
+
+    def __repr__(self) -> str:
+        return f"Simulation({self.cycles:,} cycles, lower bound {self.lower_bound:,})"
+
+    @property
+    def host_share(self) -> float:
+        """The share of the arithmetic that host steps do, and that the cycles therefore leave out."""
+        steps = [
+            each for each in self._compiled.work if isinstance(each, HostStep) and each.kind is Kind.STEP
+        ]
+        on_host = sum(_operations(statement) for each in steps for statement in each.statements)
+        on_chip = sum(
+            _operations(statement) for each in self._compiled.codelets for statement in each.statements
         )
+        return on_host / max(on_host + on_chip, 1)
 
     @property
     def outputs(self) -> Mapping[str, Array]:
@@ -96,7 +130,7 @@ class Simulation:
             raise FeedError("this simulation gave timing alone; for values, pass feeds to simulate()")
         return self._outputs
 
-    def _uploaded(self, tensors: list[Tensor]) -> int:
+    def _uploaded(self, tensors: Iterable[Tensor]) -> int:
         compiled = self._compiled
         varying = (tensor for tensor in tensors if tensor not in compiled.placing.static)
         return sum(
@@ -106,10 +140,8 @@ class Simulation:
     def _layer(self, codelet: Codelet, host_steps: tuple[HostWork, ...]) -> LayerReport:
         config = self._compiled.config
         blocks = tuple(time_block(block, config) for block in self._compiled.blocks[codelet])
-        cycles, busy, steps, read, written, transfers = (
-            sum(getattr(block, name) for block in blocks)
-            for name in ("cycles", "busy", "array_steps", "read_bytes", "written_bytes", "transfers")
-        )
+        cycles = sum(block.cycles for block in blocks)
+        read, written = sum(each.read_bytes for each in blocks), sum(each.written_bytes for each in blocks)
         elements, weights = config.lanes**2, codelet.array.weight.tensor.size if codelet.array else 0
         return LayerReport(
             name=codelet.name,
@@ -117,14 +149,14 @@ class Simulation:
             unit="array" if codelet.array else "simd",
             start=self.cycles,
             cycles=cycles,
-            stalls=cycles - busy,
+            stalls=cycles - sum(block.busy for block in blocks),
             array_use=codelet.macs / (elements * cycles) if codelet.array else 0.0,
             macs=codelet.macs,
-            array_steps=steps,
+            array_steps=sum(block.array_steps for block in blocks),
             dram_bytes=read + written,
             read_bytes=read,
             written_bytes=written,
-            transfers=transfers,
+            transfers=sum(block.transfers for block in blocks),
             lower_bound=max(ceil_div(codelet.macs, elements), ceil_div(weights, config.bus_bytes)),
             host_steps=host_steps,
             blocks=blocks,
@@ -133,23 +165,15 @@ class Simulation:
     def report(self, timeline: bool = False) -> dict[str, Any]:
         """Everything but the outputs, ready for `json.dump`."""
         config = self._compiled.config
-        totals = (
-            "cycles",
-            "dram_bytes",
-            "read_bytes",
-            "written_bytes",
-            "lower_bound",
-            "macs",
-            "array_use",
-            "input_bytes",
-        )
         return {
             "name": self._compiled.program.name,
-            **{name: getattr(self, name) for name in totals},
+            **{name: getattr(self, name) for name in _TOTALS},
+            "input_bytes": self.input_bytes,
+            "host_share": self.host_share,
             "words": len(self._compiled.words),
             "peak_macs_per_cycle": config.lanes**2,
             "bus_bytes_per_cycle": config.bus_bytes,
             "layers": [layer.report(timeline) for layer in self.layers],
-            "host_steps": [vars(step).copy() for step in self.host_steps],
-            "conversions": [vars(step).copy() for step in self.conversions],
+            "host_steps": [asdict(step) for step in self.host_steps],
+            "conversions": [asdict(step) for step in self.conversions],
         }

@@ -1,13 +1,12 @@
-"""Choosing the SIMD instructions for an expression, and the scratchpad rows for their results."""
+"""Choosing the SIMD instructions for an expression."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from pmlang.backends.genesys.codelet import Buffer, Instruction, Rows
-from pmlang.backends.genesys.conventions import limits
+from pmlang.backends.genesys.codelet import Rows
+from pmlang.backends.genesys.conventions import NARROWING_CASTS, limits
 from pmlang.backends.genesys.ranges import Ranges, contains, range_of_type
 from pmlang.ir import Apply, Const, Expr, Index, Load, Reduce, Statement
 from pmlang.ir.primitives import identity
@@ -30,6 +29,7 @@ _SPELLINGS = {
     "le": "LTE",
 }
 _COMPOSED = ("cast", "where", "neg", "square", "invert", "logical_not")
+_CASTS_BY_RANGE = {limits(bits): mnemonic for mnemonic, bits in NARROWING_CASTS.items()}
 
 
 def _shift_of(expr: Apply) -> int | None:
@@ -40,6 +40,19 @@ def _shift_of(expr: Apply) -> int | None:
     if expr.op == "floordiv" and amount.value > 0 and amount.value.bit_count() == 1:
         return amount.value.bit_length() - 1
     return amount.value if expr.op in ("lshift", "rshift") and amount.value >= 0 else None
+
+
+def start_of(reduction: Reduce, width: int) -> int:
+    """What a fold of no values gives, as nearly as a lane can hold it."""
+    low, high = limits(width)
+    return min(max(int(identity(reduction.op, reduction.dtype).real), low), high)
+
+
+def _has_instructions(expr: Apply, width: int) -> bool:
+    if expr.op in _SPELLINGS or expr.op in _COMPOSED:
+        return True
+    shift = _shift_of(expr) if expr.dtype.kind != "b" else None
+    return shift is not None and shift < width - 1
 
 
 def lane_operations(statement: Statement, static: Static, width: int) -> int | None:
@@ -57,12 +70,7 @@ def lane_operations(statement: Statement, static: Static, width: int) -> int | N
         if isinstance(part, Const) and not contains(limits(width), (part.value, part.value)):
             return None
         if isinstance(part, Apply) and part not in seen and not static.covers(part):
-            shift = _shift_of(part) if part.dtype.kind != "b" else None
-            if (
-                part.op not in _SPELLINGS
-                and part.op not in _COMPOSED
-                and (shift is None or shift >= width - 1)
-            ):
+            if not _has_instructions(part, width):
                 return None
             seen.add(part)
             pending += part.operands
@@ -112,9 +120,7 @@ class Selection:
         assert not isinstance(expr, Load)
         values = [self.value(operand) for operand in expr.operands]
         if isinstance(expr, Reduce):
-            low, high = limits(self.width)
-            start = min(max(int(identity(expr.op, expr.dtype).real), low), high)
-            return _accumulated(_SPELLINGS[expr.op], start, values[0], expr.over)
+            return _accumulated(_SPELLINGS[expr.op], start_of(expr, self.width), values[0], expr.over)
         assert isinstance(expr, Apply)
         match expr.op, values:
             case "cast", [value]:
@@ -133,12 +139,11 @@ class Selection:
                 return Value("RELU", (value,))
             case "add", [Value() as first, Value("MUL") as second]:
                 return _accumulated("ADD", first, second, ())
-            case "min" | "max", [Value("MAX" | "MIN" as inner, (value, int(one))), int(other)] if (
-                inner != expr.op.upper() and self.width == 32 and (one > other) == (inner == "MIN")
-            ):
-                for bits in (4, 8, 16):
-                    if (min(one, other), max(one, other)) == limits(bits):
-                        return _narrowing(value, bits)
+            case ("min", [Value("MAX", (value, int(low))), int(high)]) | (
+                "max",
+                [Value("MIN", (value, int(high))), int(low)],
+            ) if self.width == 32 and (low, high) in _CASTS_BY_RANGE:
+                return _narrowing(value, _CASTS_BY_RANGE[low, high])
         if (shift := _shift_of(expr)) is not None:
             return self._shifted(expr, values[0], shift)
         return Value(_SPELLINGS[expr.op], tuple(values))
@@ -160,97 +165,9 @@ def _accumulated(mnemonic: str, start: Value | int, term: Value | int, over: tup
     return Value(mnemonic, (term,), start=start, over=over)
 
 
-def _narrowing(value: Value | int, bits: int) -> Value:
+def _narrowing(value: Value | int, mnemonic: str) -> Value:
     """A cast shifts and saturates in one instruction."""
     match value:
         case Value("RSHIFT", (unshifted, int(shift))):
-            return Value(f"32FXP_{bits}FXP", (unshifted,), shift)
-    return Value(f"32FXP_{bits}FXP", (value,))
-
-
-class Allocation:
-    """Orders the instructions, and reuses a buffer as soon as its value is dead."""
-
-    def __init__(self, loops: Sequence[Index], lane: Index, loaded: Sequence[Buffer]) -> None:
-        self.loops, self.lane = loops, lane
-        self.buffers = list(loaded)
-        self.instructions: list[Instruction] = []
-        self._free: list[Buffer] = []
-        self._uses: Counter[Value] = Counter()
-
-    def result(self, root: Value | int, loops: Sequence[Index]) -> Buffer:
-        """The buffer that ends up with `root` at each point of `loops`."""
-        if isinstance(root, Value):
-            ordered = _in_order(root)
-            self._uses.update(each for value in ordered for each in value.needs)
-            for value in ordered:
-                value.rows = value.rows or self._emit(value)
-            assert root.rows
-            if self._suits(root.rows, set(loops)):
-                return root.rows.buffer
-        return self._copy(root, set(loops)).buffer
-
-    def _emit(self, value: Value) -> Rows:
-        loops = {self.lane}.union(*(each.rows.buffer.loops for each in value.needs if each.rows))
-        kept, sources = loops.difference(value.over), [_rows(each) for each in value.sources]
-        if value.start is None:
-            self._release(value.needs)
-            target = self._take(kept)
-        else:
-            start = value.start
-            is_spare = isinstance(start, Value) and self._uses[start] == 1 and self._suits(start.rows, kept)
-            target = start.rows if is_spare else self._copy(start, kept)  # type: ignore[assignment, union-attr]
-            self._release([each for each in value.needs if not (is_spare and each is start)])
-            sources += [target] if len(sources) == 1 else []
-        nest = (*value.over, *(loop for loop in self.loops if loop in kept))
-        self.instructions.append(Instruction(value.mnemonic, nest, target, tuple(sources), value.shift))
-        return target
-
-    def _copy(self, value: Value | int, loops: set[Index]) -> Rows:
-        target, nest = self._take(loops), tuple(loop for loop in self.loops if loop in loops)
-        self.instructions.append(Instruction("MOVE", nest, target, (_rows(value),)))
-        return target
-
-    def _release(self, values: Sequence[Value]) -> None:
-        for value in values:
-            self._uses[value] -= 1
-            if not self._uses[value] and value.rows:
-                self._free.append(value.rows.buffer)
-
-    @staticmethod
-    def _suits(rows: Rows | None, loops: set[Index]) -> bool:
-        buffer = rows and rows.buffer
-        return bool(buffer and buffer.memory != "OBUF" and buffer.is_dense and set(buffer.loops) == loops)
-
-    def _take(self, loops: set[Index]) -> Rows:
-        for buffer in self._free:
-            if self._suits(Rows(buffer), loops):
-                self._free.remove(buffer)
-                return Rows(buffer)
-        load = {
-            name: sum(4 ** len(each.loops) for each in self.buffers if each.memory == name) for name in VMEMS
-        }
-        ordered = [loop for loop in self.loops if loop in loops and loop is not self.lane]
-        self.buffers.append(Buffer.dense(min(VMEMS, key=load.__getitem__), [*ordered, self.lane]))
-        return Rows(self.buffers[-1])
-
-
-VMEMS = ("VMEM1", "VMEM2")
-
-
-def _rows(value: Value | int) -> Rows | int:
-    if isinstance(value, int):
-        return value
-    assert value.rows
-    return value.rows
-
-
-def _in_order(root: Value) -> list[Value]:
-    ordered: dict[Value, None] = {}
-    stack = [root]
-    while stack:
-        if waiting := [each for each in stack[-1].needs if each not in ordered]:
-            stack += waiting
-        else:
-            ordered[stack.pop()] = None
-    return list(ordered)
+            return Value(mnemonic, (unshifted,), shift)
+    return Value(mnemonic, (value,))

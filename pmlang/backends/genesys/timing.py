@@ -8,6 +8,7 @@ import numpy as np
 
 from pmlang.backends.genesys.blocks import ArrayWork, Block, Transfer
 from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.isa import DMA_LOOPS
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
@@ -35,38 +36,24 @@ def simd_latency(config: Config) -> int:
 
 
 def time_block(block: Block, config: Config) -> BlockTiming:
-    tiles = block.tiles
-    simd = [step for step in block.simd if isinstance(step, Transfer)]
-    counts = [(transfer, tiles) for transfer in simd]
-    loading, storing = (
-        sum(ceil_div(each.size, config.bus_bytes) for each in simd if each.is_load == is_load)
-        for is_load in (True, False)
-    )
-    computing = sum(
-        step.points + step.starts_nest * simd_latency(config)
-        for step in block.simd
-        if not isinstance(step, Transfer)
-    )
-    durations = np.empty((tiles, len(STAGES)), np.int64)
-    if block.array is None:
-        durations[:] = loading, computing, storing
+    counts = [(step, block.tiles) for step in block.simd if isinstance(step, Transfer)]
+    durations = np.empty((block.tiles, len(STAGES)), np.int64)
+    if (array := block.array) is None:
+        durations[:] = _simd_pass(block, config)
         ends = durations.cumsum().reshape(durations.shape)
     else:
-        happens = _when_transfers_happen(block.array)
-        counts += [(block.array.transfers[key], int(when.sum())) for key, when in happens.items()]
-        port = dict.fromkeys(
-            [("LD", "IBUF"), ("LD", "WBUF"), ("LD", "BBUF"), ("LD", "OBUF"), ("ST", "OBUF")], 0
-        )
-        for key, when in happens.items():
-            port[key] = when * ceil_div(block.array.transfers[key].size, config.bus_bytes)
+        port: dict[tuple[str, str], Array | int] = dict.fromkeys(DMA_LOOPS, 0)
+        for key, when in _when_transfers_happen(array).items():
+            port[key] = when * ceil_div(array.transfers[key].size, config.bus_bytes)
+            counts.append((array.transfers[key], int(when.sum())))
         parameters = port["LD", "WBUF"] + port["LD", "BBUF"]
         durations[:, 0] = np.maximum(np.maximum(port["LD", "IBUF"], parameters), port["LD", "OBUF"])
-        durations[:, 1] = block.array.steps + array_latency(config)
-        durations[:, 2] = port["ST", "OBUF"] + loading + computing + storing
+        durations[:, 1] = array.steps + array_latency(config)
+        durations[:, 2] = port["ST", "OBUF"] + sum(_simd_pass(block, config))
         ends = _pipeline(durations)
     return BlockTiming(
         cycles=int(ends[-1, -1]),
-        array_steps=tiles * block.array.steps if block.array else 0,
+        array_steps=block.tiles * array.steps if array else 0,
         busy=int(durations[:, 1].sum()),
         read_bytes=sum(each.size * count for each, count in counts if each.is_load),
         written_bytes=sum(each.size * count for each, count in counts if not each.is_load),
@@ -74,6 +61,19 @@ def time_block(block: Block, config: Config) -> BlockTiming:
         ends=ends,
         durations=durations,
     )
+
+
+def _simd_pass(block: Block, config: Config) -> tuple[int, int, int]:
+    """The cycles of one tile's loads, instructions and stores."""
+    loading = computing = storing = 0
+    for step in block.simd:
+        if not isinstance(step, Transfer):
+            computing += step.points + step.starts_nest * simd_latency(config)
+        elif step.is_load:
+            loading += ceil_div(step.size, config.bus_bytes)
+        else:
+            storing += ceil_div(step.size, config.bus_bytes)
+    return loading, computing, storing
 
 
 def _when_transfers_happen(array: ArrayWork) -> dict[tuple[str, str], Array]:

@@ -275,6 +275,7 @@ def test_what_the_lanes_lack_is_a_named_host_step(rng):
     got, simulation = run(graph, config(), a=a)
     np.testing.assert_array_equal(got, np.int32(a) * 2 % 7 + 1)
     assert [(step.name, step.operation) for step in simulation.layers[1].host_steps] == [("rest", "mod")]
+    assert simulation.host_share == pytest.approx(1 / 3)
 
 
 def test_an_overflow_is_reported_and_not_saturated_silently():
@@ -284,6 +285,46 @@ def test_an_overflow_is_reported_and_not_saturated_silently():
         result(x[i] + x[i] * 3, i)
     with pytest.raises(ProgramError, match="overflows the 32-bit lanes"):
         run(graph, config(), x=np.full(3, 2**30))
+
+
+def test_an_overflow_that_the_result_does_not_see_is_no_error(rng):
+    x = np.array([[1, 2, 3, 2**30], [4, 5, 6, 2**30]], np.int32)
+    with pm.Node(name="spared") as graph:
+        fed, (i, j, k) = pm.input("x", x.shape, dtype="int32"), pm.indices(2, 3, 4)
+        result(fed[i, j] * weight("w", np.full(3, 8, np.int32))[j], i, j)
+        result(pm.where(fed[i, k] < 10, fed[i, k] * 8, 0), i, k, name="chosen")
+    got, simulation = run(graph, config(), x=x)
+    np.testing.assert_array_equal(got, 8 * x[:, :3])
+    np.testing.assert_array_equal(simulation.outputs["chosen"], np.where(x < 10, x, 0) * 8)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_arithmetic_after_a_maximum_in_stages(bits, rng):
+    x = int8(rng, 3, 23)
+    with pm.Node(name="largest") as graph:
+        i, k = pm.indices(3, 23)
+        result(-3 * pm.max([k], wide(pm.input("x", x.shape, dtype="int8")[i, k])), i)
+    got, simulation = run(graph, config(vmem=12) | {"DATA_WIDTH": bits}, x=x)
+    np.testing.assert_array_equal(got, -3 * x.max(1).astype(int))
+    assert len(simulation.layers) > 2
+
+
+def test_buffers_far_larger_than_this_machines_memory(rng):
+    x, w = int8(rng, 1, 5, 4, 4), int8(rng, 6, 5, 3, 3)
+    with pm.Node(name="roomy") as graph:
+        pm.conv(wide(pm.input("x", x.shape, dtype="int8")), wide(weight("w", w)), pm.output("y"))
+    got, _ = run(graph, config(4, 128, *[2**38] * 5), x=x)
+    np.testing.assert_array_equal(got, convolve(x, w, 1, 0))
+
+
+def test_a_tile_has_no_more_strides_than_the_loads_of_ibuf(rng):
+    x, w = int8(rng, *[3] * 7, 4), int8(rng, 4, 4)
+    with pm.Node(name="corners") as graph:
+        *axes, k, o = pm.indices(*[2] * 7, 4, 4)
+        corner = pm.input("x", x.shape, dtype="int8")[*(2 * each for each in axes), k]
+        result(pm.sum([k], wide(corner) * wide(weight("w", w)[k, o])), *axes, o)
+    got, _ = run(graph, config(128, 8192, ibuf=512, obuf=512, vmem=512), x=x)
+    np.testing.assert_array_equal(got, x[*[slice(None, None, 2)] * 7].astype(int) @ w)
 
 
 def test_data_too_wide_for_the_array_is_refused():

@@ -6,8 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from pmlang.backends.genesys import isa
-from pmlang.backends.genesys.machine import Memory, run_words
+from pmlang.backends.genesys import Memory, isa, run_words
 
 VECTORS = [
     "add_16x16",
