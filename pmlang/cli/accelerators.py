@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import pmlang as pm
 from pmlang.cli.data import check_results_path, read_samples, report_results
 from pmlang.cli.models import OpenedModel, open_model
@@ -13,6 +15,7 @@ from pmlang.cli.options import AcceleratorOptions, ModelOptions
 from pmlang.cli.tables import format_genesys, format_tabla
 from pmlang.errors import FeedError, UnsupportedError
 from pmlang.files import write_atomically
+from pmlang.passes.lowering import LoweredGraph
 from pmlang.progress import working
 
 _LISTINGS = {"genesys": "string_final", "tabla": "text"}
@@ -56,10 +59,21 @@ def simulate(
         print(*filter(None, [figures, results, page and f"Wrote {page}"]), sep="\n")
 
 
+def _fed_sizes(model: OpenedModel) -> dict[str, Any]:
+    """The shapes of the fed arrays, and the fed numbers that are sizes."""
+    graph, shapes, feeds = model
+    arrays = {name: np.shape(value) for name, value in feeds.items() if np.ndim(value)}
+    if len(arrays) == len(feeds) or isinstance(graph, LoweredGraph):
+        return arrays
+    static = pm.to_program(graph, feeds=feeds, shapes=shapes).static
+    return {
+        name: np.asarray(feeds[name]).item() for name in static if name in feeds and name not in arrays
+    } | arrays
+
+
 def _compile(model: OpenedModel, accelerator: AcceleratorOptions) -> Any:
     graph, (target, config, sample_options) = model.graph, accelerator
-    fed = {name: value.shape for name, value in model.feeds.items() if getattr(value, "shape", ())}
-    shapes = fed | model.shapes
+    shapes = _fed_sizes(model) | model.shapes
     if target == "genesys":
         from pmlang.backends import genesys
 

@@ -12,7 +12,7 @@ from pmlang.api.pictures.markup import counted
 from pmlang.cli.models import open_models
 from pmlang.cli.tables import format_table
 from pmlang.errors import ConfigError, FileFormatError
-from pmlang.progress import counting, working
+from pmlang.progress import working
 
 _NUMBER = r"\s*(0|[1-9][0-9]{0,17})\s*"
 _STEP = re.compile(f"{_NUMBER}(:{_NUMBER})*")
@@ -37,19 +37,17 @@ def sweep(
     vary = _read_vary(vary_options)
     with working(f"Reading {', '.join(models)}"):
         graphs, shapes = open_models(models, shape_options)
-    with counting("Exploring") as progress:
-        found = explore(
-            graphs,
-            vary,
-            config,
-            target=target,
-            shapes=shapes,
-            output=path,
-            pareto=pareto.split(","),
-            jobs=jobs,
-            scheduler=scheduler,
-            progress=progress,
-        )
+    found = explore(
+        graphs,
+        vary,
+        config,
+        target=target,
+        shapes=shapes,
+        output=path,
+        pareto=pareto.split(","),
+        jobs=jobs,
+        scheduler=scheduler,
+    )
     found.plot(plot)
     print(_summary(found))
     print(f"Wrote {path} and {plot}")

@@ -39,6 +39,9 @@ def format_genesys(report: Mapping[str, Any]) -> str:
         f"Host step: {each['name']} ({each['operation']}), {each['bytes']:,} bytes"
         for each in report["host_steps"]
     ]
+    if host_steps:
+        share = f"{report['host_share']:.1%}"
+        host_steps.append(f"Host steps do {share} of the arithmetic, and their time isn't among the cycles.")
     sizes = f"{report['words']:,} instructions. The inputs take {report['input_bytes']:,} bytes."
     return "\n".join([format_table(header, rows), *host_steps, sizes])
 

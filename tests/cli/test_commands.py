@@ -88,6 +88,17 @@ def test_several_sizes_fit_in_one_option(cli):
     assert "float32[3]" in cli("show model.py --level program --shape n=3,x=3")
 
 
+def test_an_accelerator_takes_a_size_that_is_fed(cli):
+    Path("count.py").write_text(
+        "import pmlang as pm\n"
+        "with pm.Node(name='count') as graph:\n"
+        "    (i,) = pm.indices(pm.parameter('n'))\n"
+        "    pm.output('y')[i] = pm.input('x') * (i + 1)\n"
+    )
+    cli("simulate count.py --target tabla -i n=3 -i x=2 -o out.npz")
+    assert np.load("out.npz")["y"].tolist() == [2, 4, 6]
+
+
 def test_the_version_is_printed(cli):
     assert cli("--version") == f"pmlang {version('pmlang')}\n"
 
