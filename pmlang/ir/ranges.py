@@ -1,0 +1,110 @@
+"""Bounds on integer expressions, which say how wide a tensor must be stored and where a type wraps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from pmlang.ir.affine import Affine
+from pmlang.ir.dtypes import DType
+from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
+from pmlang.ir.program import Statement
+from pmlang.ir.traverse import postorder
+
+Range = tuple[int, int]
+
+_UNBOUNDED = (-(2**127), 2**127 - 1)
+
+
+def range_of_type(dtype: DType) -> Range:
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (0, 1) if dtype.kind == "b" else _UNBOUNDED
+
+
+def contains(outer: Range, inner: Range) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+class Ranges:
+    """A tensor that none of `statements` defines may hold any value of its type."""
+
+    def __init__(self, statements: Iterable[Statement] = ()) -> None:
+        self.tensors: dict[Tensor, Range] = {}
+        self._unwrapped: dict[Expr, Range] = {}
+        for statement in statements:
+            if statement.write is None and statement.out.dtype.kind in "iu":
+                self.tensors[statement.out] = self.of(statement.body)
+
+    def of_tensor(self, tensor: Tensor) -> Range:
+        return self.tensors.get(tensor) or range_of_type(tensor.dtype)
+
+    def of(self, expr: Expr) -> Range:
+        return range_of_type(expr.dtype) if self.may_wrap(expr) else self._unwrapped[expr]
+
+    def may_wrap(self, expr: Expr) -> bool:
+        if expr not in self._unwrapped:
+            for part in postorder(expr):
+                if part not in self._unwrapped:
+                    self._unwrapped[part] = self._bound(part)
+        return not contains(range_of_type(expr.dtype), self._unwrapped[expr])
+
+    def _bound(self, expr: Expr) -> Range:
+        match expr:
+            case _ if expr.dtype.kind not in "iu":
+                return range_of_type(expr.dtype)
+            case Const(value):
+                return value, value
+            case Affine():
+                return expr.low, expr.high
+            case Load(tensor):
+                return self.of_tensor(tensor)
+            case Reduce("max" | "min", _, body):
+                return self.of(body)
+            case Reduce("add", over, body):
+                count = math.prod(index.extent for index in over)
+                return self.of(body)[0] * count, self.of(body)[1] * count
+            case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high))),)) if (
+                low <= 0 <= high
+            ):
+                return int(max(low, -(2**64))), int(min(high, 2**64))  # of floats too, as NaN becomes 0
+            case Apply("cast", (operand,)) if operand.dtype.kind == "f":
+                return range_of_type(expr.dtype)
+            case Apply(op, operands):
+                return _bound_of(op, [self.of(each) for each in operands]) or range_of_type(expr.dtype)
+        return _UNBOUNDED
+
+
+def _bound_of(op: str, operands: list[Range]) -> Range | None:
+    (low, high), (other_low, other_high) = operands[-min(len(operands), 2)], operands[-1]
+    match op:
+        case "cast":
+            return low, high
+        case "add":
+            return low + other_low, high + other_high
+        case "sub":
+            return low - other_high, high - other_low
+        case "neg":
+            return -high, -low
+        case "invert":
+            return ~high, ~low
+        case "abs":
+            return max(low, -high, 0), max(-low, high)
+        case "max":
+            return max(low, other_low), max(high, other_high)
+        case "min":
+            return min(low, other_low), min(high, other_high)
+        case "where":
+            return min(low, other_low), max(high, other_high)
+        case "mul" | "square":
+            corners = [a * b for a in (low, high) for b in (other_low, other_high)]
+            return min(corners), max(corners)
+        case "lshift" if 0 <= other_low == other_high < 64:
+            return low << other_low, high << other_low
+        case "rshift" if 0 <= other_low == other_high < 64:
+            return low >> other_low, high >> other_low
+        case "floordiv" if 0 < other_low == other_high:
+            return low // other_low, high // other_low
+    return None
