@@ -9,35 +9,24 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from pmlang import lang as pm
+from pmlang.api.feed_values import type_of
 from pmlang.api.targets import devices_for
 from pmlang.backends.kernel.device import Device, Runner
-from pmlang.errors import DTypeError, FeedError, LimitError, UnsupportedError
-from pmlang.ir import Program, Role
-from pmlang.ir.dtypes import Array, DType, is_python_number, python_dtype
+from pmlang.errors import FeedError, LimitError, UnsupportedError
+from pmlang.frontends.extras import importing_torch
+from pmlang.ir import Program, Role, Tensor
+from pmlang.ir.dtypes import Array, is_python_number
 from pmlang.lang.binding import default_outputs
 from pmlang.lang.feeds import ArraySpec, find, on_host
 from pmlang.lang.scope import detached
 from pmlang.passes.grad import add_gradients, editable_copy, name_in, weighted_sum
 
+with importing_torch("to_pytorch"):
+    import torch
 
-def numpy_dtype(dtype: torch.dtype) -> DType:
-    try:
-        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-    except TypeError:
-        raise DTypeError(f"pmlang has no type for {dtype}") from None
-
-
-def to_numpy(value: Any) -> Any:
-    """A tensor's values, shared with it if it is in ordinary memory. Anything else stays."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    try:
-        return value.numpy(force=True)
-    except TypeError:
-        raise DTypeError(f"pmlang has no type for a {value.layout} tensor of {value.dtype}") from None
+    from pmlang.frontends.aten.tensors import to_numpy
 
 
 def to_pytorch(
@@ -49,14 +38,8 @@ def to_pytorch(
 
     Give any variable by name, or the graph's inputs and then its states in order.
     """
-    listed = (
-        default_outputs(graph)
-        if outputs is None
-        else [outputs]
-        if isinstance(outputs, str | pm.Node)
-        else outputs
-    )
-    names = [name_in(graph, each) for each in listed]
+    wanted = default_outputs(graph) if outputs is None else outputs
+    names = [name_in(graph, each) for each in ([wanted] if isinstance(wanted, str | pm.Node) else wanted)]
     return Function(editable_copy(graph, names), names, devices_for(target))
 
 
@@ -64,7 +47,7 @@ class Function:
     """It compiles once for each set of shapes, types, and tensors that need a gradient."""
 
     def __init__(self, graph: pm.Node, outputs: Sequence[str], devices: Sequence[Device]) -> None:
-        self.graph, self.outputs, self.devices = graph, outputs, devices
+        self._graph, self._outputs, self._devices = graph, outputs, devices
         variables = [
             (name, node)
             for kind in (pm.input, pm.state)
@@ -81,67 +64,76 @@ class Function:
         if len(args) > len(self._order) or not named.keys().isdisjoint(self._order[: len(args)]):
             raise FeedError(f"the graph takes {', '.join(self._order)}, each once")
         given = dict(zip(self._order, args)) | named
-        feeds = {name: to_numpy(value) for name, value in given.items()}
-        feeds = {name: each if is_python_number(each) else np.asarray(each) for name, each in feeds.items()}
-        tracked = [
-            name
-            for name, each in given.items()
-            if torch.is_grad_enabled() and getattr(each, "requires_grad", False)
-        ]
-        types = [
-            (name, np.shape(each), getattr(each, "dtype", None) or python_dtype(each).name)
-            for name, each in feeds.items()
-        ]
+        is_tracking = torch.is_grad_enabled()
+        tracked = [name for name, x in given.items() if is_tracking and getattr(x, "requires_grad", False)]
+        feeds = {name: _as_feed(value, is_kept=bool(tracked)) for name, value in given.items()}
+        plan = self._plan(feeds, tracked)
+        untracked = [value for name, value in given.items() if name not in tracked]
+        results = dict(zip(plan.outputs, _Call.apply(plan, feeds, *map(given.get, tracked), *untracked)))
+        listed = tuple(results[name] for name in self._outputs)
+        return listed[0] if len(listed) == 1 else listed
+
+    def _plan(self, feeds: Mapping[str, Any], tracked: Sequence[str]) -> _Plan:
+        types = [(name, type_of(value)) for name, value in feeds.items()]
         plans = self._plans.setdefault((*types, *tracked), [])
         plan = next((each for each in plans if each.serves(feeds)), None)
         if plan is None:
-            plans.append(plan := _Plan(self, feeds, tracked))
-        results = _Call.apply(
-            plan,
-            feeds,
-            *(given[name] for name in tracked),
-            *(v for k, v in given.items() if k not in tracked),
-        )
-        return results[0] if len(results) == 1 else results
+            plans.append(plan := _Plan(self._graph, self._outputs, feeds, tracked, self._devices))
+        return plan
+
+
+def _as_feed(value: Any, is_kept: bool) -> Any:
+    """PyTorch notices if a tensor changes before the backward pass. Any other array is kept as a copy."""
+    if isinstance(value, torch.Tensor) or is_python_number(value):
+        return to_numpy(value)
+    return np.array(value) if is_kept else np.asarray(value)
+
+
+def _seed(output: str) -> str:
+    """The name of the input that holds an output's gradient."""
+    return f"{output}:seed"
+
+
+def _add_backward_pass(graph: pm.Node, seeded: Mapping[str, Tensor], tracked: Sequence[str]) -> list[str]:
+    """Give a graph a seed for each of some outputs, and the gradients, whose names are returned."""
+    with detached(), graph:
+        terms = []
+        for name, result in seeded.items():
+            pair = find(graph, name), pm.input(_seed(name), result.shape)
+            terms.append(weighted_sum(*(pm.reshape(each, (result.size,)) for each in pair)))
+        return [each.name for each in add_gradients(graph, sum(terms[1:], terms[0]), tracked)]
 
 
 class _Plan:
     """A forward program, and a backward one that reads what the forward one kept on the device."""
 
-    def __init__(self, owner: Function, feeds: Mapping[str, Any], tracked: Sequence[str]) -> None:
-        self.outputs, self.tracked, self._devices = owner.outputs, tracked, owner.devices
-        self.lock = threading.Lock()
-        binding = pm.to_program(owner.graph, self.outputs, feeds, assumed=None)
-        results = binding.program.outputs
-        self.seeds = {
-            f"{name}:seed": name for name in self.outputs if tracked and results[name].dtype.kind == "f"
-        }
+    def __init__(
+        self,
+        graph: pm.Node,
+        outputs: Sequence[str],
+        feeds: Mapping[str, Any],
+        tracked: Sequence[str],
+        devices: Sequence[Device],
+    ) -> None:
+        self.outputs, self._devices, self.lock = list(dict.fromkeys(outputs)), devices, threading.Lock()
+        binding = pm.to_program(graph, self.outputs, feeds, assumed=None)
+        results = {name: binding.program.outputs[name] for name in self.outputs}
+        seeded = {name: each for name, each in results.items() if tracked and each.dtype.kind == "f"}
         self.gradients: list[str] = []
-        if self.seeds:
-            graph = editable_copy(owner.graph)
-            with detached(), graph:
-                terms = []
-                for seed, name in self.seeds.items():
-                    flat = pm.reshape(find(graph, name), (results[name].size,))
-                    terms.append(
-                        weighted_sum(flat, pm.reshape(pm.input(seed, results[name].shape), flat.dims))
-                    )
-                self.gradients = [
-                    each.name for each in add_gradients(graph, sum(terms[1:], terms[0]), tracked)
-                ]
-            specs = {
-                seed: ArraySpec(results[name].shape, results[name].dtype) for seed, name in self.seeds.items()
-            }
+        if seeded:
+            graph = editable_copy(graph)
+            self.gradients = _add_backward_pass(graph, seeded, tracked)
+            specs = {_seed(name): ArraySpec(each.shape, each.dtype) for name, each in seeded.items()}
             binding = pm.to_program(graph, [*self.outputs, *self.gradients], {**feeds, **specs}, assumed=None)
         self._static = {name: np.copy(feeds[name]) for name in binding.static if name in feeds}
         self._defaults = binding.defaults
-        self.forward, self.backward = self._cut(binding.program)
+        self.forward, self.backward = self._forward_and_backward(binding.program)
         self.kept = [each.name for each in self.backward.inputs if each not in binding.program.inputs]
 
     def serves(self, feeds: Mapping[str, Any]) -> bool:
         return all(np.array_equal(feeds[name], value) for name, value in self._static.items())
 
-    def _cut(self, joint: Program) -> tuple[Program, Program]:
+    def _forward_and_backward(self, joint: Program) -> tuple[Program, Program]:
         roles = {each: role if role is Role.SCALAR else Role.DATA for each, role in joint.inputs.items()}
         forward = replace(joint, inputs=roles, outputs={name: joint.outputs[name] for name in self.outputs})
         early = forward.pruned().producers
@@ -194,8 +186,7 @@ class _Call(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         plan, tensors = ctx.plan, ctx.saved_tensors
-        by_output = dict(zip(plan.outputs, incoming))
-        seeds = {seed: to_numpy(by_output[name]) for seed, name in plan.seeds.items()}
+        seeds = {_seed(name): to_numpy(each) for name, each in zip(plan.outputs, incoming)}
         with plan.lock:
             values = plan.values(plan.backward, ctx.feeds | seeds) | ctx.kept
             results, _ = plan.runners[1].run(values, plan.gradients, ())

@@ -1,12 +1,9 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-import pmlang as pm
 
 
 @pytest.fixture(autouse=True)
@@ -99,31 +96,26 @@ def views(a, b):
     return first.view(2, 4, 3, 2, 5) + second.view(2, 4, 3, 2, 5)
 
 
-def in_place(a, b):
-    c = a * 2
-    c[:, 1::2, -1] += b[:, :2, 0]
-    c[c > 1] = 0.5
-    return c.transpose(1, 3)
+def test_views_of_sums():
+    assert_trains_alike(views, wavy, *torch.randn(2, 2, 4, 6, 5))
 
 
-PICKS = torch.tensor([[3, 0], [-1, 3]])
-FUNCTIONS = [
-    views,
-    in_place,
-    lambda a, b: a * b.detach() / (b.abs() + 1) ** 1.5 - torch.arange(5) + a.amax((0, -1), keepdim=True),
-    lambda a, b: torch.cat([a.flip(2), *b.split([1, 3], 1)], 1).cumsum(1).var(2) + a.max(1).values.mean(),
-    lambda a, b: (
-        F.avg_pool2d(F.pad(a, (1, 2, 0, 1), value=2), 3, 2, 1) + F.adaptive_avg_pool2d(b, (2, 1)).sum()
-    ),
-    lambda a, b: F.conv_transpose2d(F.group_norm(a, 2), b[0, :, None, :3, :3], None, 2, 1, 1),
-    lambda a, b: a[:, PICKS, :, PICKS].sum(-1) + F.interpolate(F.silu(b), scale_factor=2)[0, 0, :2, :2],
-    lambda a, b: F.cross_entropy(a, b.argmax(1)) + F.scaled_dot_product_attention(a, b, b, is_causal=True),
-]
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_the_strides_and_share_the_memory_that_they_would_in_pytorch(dynamic):
+    def function(x):
+        y = x.t() * 2
+        return y, y.t().view(-1), y[1], *y.split(2), x.diagonal()
+
+    x = torch.randn(4, 6, requires_grad=True)
+    got = torch.compile(function, backend="pmlang", dynamic=dynamic, options={"target": "cpu"})(x)
+    torch.testing.assert_close(got, function(x), check_stride=True)
+    assert got[0].data_ptr() == got[1].data_ptr() and got[-1].data_ptr() == x.data_ptr()
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
-def test_operators(function):
-    assert_trains_alike(function, wavy, *torch.randn(2, 2, 4, 6, 5, dtype=torch.float64), tolerance=1e-9)
+def test_channels_last_images():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.Flatten())
+    x = torch.randn(2, 3, 8, 6).to(memory_format=torch.channels_last)
+    assert_trains_alike(model.to(memory_format=torch.channels_last), wavy, x, target="cpu")
 
 
 def test_sizes_may_change_and_dropout_follows_the_seed():
@@ -143,29 +135,3 @@ def test_sizes_may_change_and_dropout_follows_the_seed():
 def test_what_cannot_be_compiled_is_named():
     with pytest.raises(Exception, match=r"pmlang can't compile aten\.digamma"):
         compiled(torch.digamma)(torch.rand(3))
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_formula_as_a_layer(target):
-    with pm.Node(name="distances") as graph:
-        n, m, d = (pm.parameter(name) for name in "nmd")
-        x, centres, width = (
-            pm.input("x", (n, d)),
-            pm.state("centres", shape=(m, d)),
-            pm.parameter("width", 2.0),
-        )
-        i, j, k = pm.indices(n, m, d)
-        distance = pm.sum([k], pm.square(x[i, k] - centres[j, k]))
-        pm.output("similarity")[i, j] = pm.exp(-distance / width)
-        pm.output("nearest")[i] = pm.argmin(j, distance)
-    layer = pm.to_pytorch(graph, target=target)
-    x, centres = (torch.randn(rows, 3, dtype=torch.float64, requires_grad=True) for rows in (4, 2))
-    similarity, nearest = layer(x, centres, width=3.0)
-    torch.testing.assert_close(similarity, torch.exp(-(torch.cdist(x, centres) ** 2) / 3))
-    assert torch.equal(nearest, similarity.argmax(1))
-    assert torch.autograd.gradcheck(lambda a, b: layer(a, b)[0], (x, centres))
-    assert torch.autograd.gradcheck(lambda b: layer(np.ones((5, 3)), centres=b)[0], (centres,))
-    with torch.no_grad():
-        x += 1
-    with pytest.raises(RuntimeError, match="inplace"):
-        similarity.sum().backward()

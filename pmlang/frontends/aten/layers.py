@@ -1,0 +1,154 @@
+"""Convolutions, pools, sampling, softmax and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from pmlang import lang as pm
+from pmlang import ops
+from pmlang.errors import UnsupportedError
+from pmlang.frontends.aten.calls import Operator, along_axes, backward_of, call, derived
+from pmlang.ops.defining import Operand
+
+
+def _convolution(x: Operand, w: Operand, bias: Operand, *geometry: Any) -> Operand:
+    stride, pad, dilation, is_transposed, out_pad, groups = geometry
+    settings = {"stride": stride, "pad": pad, "dilation": dilation, "groups": groups}
+    plain, biased = ops.conv, ops.conv_bias
+    if is_transposed:
+        plain, biased, settings["out_pad"] = ops.conv_transpose, ops.conv_transpose_bias, out_pad
+    return call(plain, x, w, **settings) if bias is None else call(biased, x, w, bias, **settings)
+
+
+def _convolution_backward(g: Operand, x: Operand, w: Operand, bias_sizes: Any, *rest: Any) -> list[Operand]:
+    bias_gradient = call(ops.reduce_sum, g, axes=[0, *range(2, len(g.dims))], keepdims=False)
+    return [*derived(lambda x, w: _convolution(x, w, None, *rest[:-1]), g, x, w), bias_gradient]
+
+
+def _pool(template: type[pm.Template], rank: int, x: Operand, kernel: Any, stride: Any, **named: Any) -> Any:
+    """The image may have no batch axis."""
+    pooled = partial(call, template, kernel_size=kernel, stride=stride or kernel, **named)
+    return pooled(x) if len(x.dims) == rank + 2 else pm.squeeze(pooled(pm.unsqueeze(x, 0)), 0)
+
+
+def _max_pool(
+    rank: int,
+    x: Operand,
+    kernel: Any,
+    stride: Any = (),
+    pad: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Operand, Operand]:
+    """The largest values, and their positions within their channels."""
+    values, positions = (
+        _pool(template, rank, x, kernel, stride, pad=pad, dilation=dilation, ceil_mode=ceil_mode)
+        for template in (ops.max_pool, ops.max_pool_positions)
+    )
+    return values, positions % math.prod(x.dims[-rank:])
+
+
+def _avg_pool(
+    rank: int,
+    x: Operand,
+    kernel: Any,
+    stride: Any = (),
+    pad: Any = 0,
+    ceil_mode: bool = False,
+    count_pad: bool = True,
+    divisor: Any = None,
+) -> Operand:
+    if divisor is not None:
+        raise UnsupportedError("pmlang's average pool has no divisor_override")
+    return _pool(ops.avg_pool, rank, x, kernel, stride, pad=pad, ceil_mode=ceil_mode, count_pad=count_pad)
+
+
+def _even_window(x: Operand, sizes: Sequence[int]) -> list[int] | None:
+    """The window of an adaptive pool, if all are alike."""
+    image = list(zip(x.dims[-len(sizes) :], sizes))
+    return (
+        [own // size for own, size in image] if all(size and not own % size for own, size in image) else None
+    )
+
+
+def _adaptive_avg_pool(x: Operand, sizes: Sequence[int]) -> Operand:
+    window = _even_window(x, sizes)
+    return _avg_pool(len(sizes), x, window) if window else call(ops.adaptive_avg_pool, x, sizes=sizes)
+
+
+def _adaptive_max_pool(x: Operand, sizes: Sequence[int]) -> tuple[Operand, Operand]:
+    if (window := _even_window(x, sizes)) is None:
+        raise UnsupportedError(f"an adaptive max pool from {x.dims} to {tuple(sizes)} has uneven windows")
+    return _max_pool(len(sizes), x, window)
+
+
+def _pools(rank: int) -> dict[str, Operator]:
+    def adaptive_backward(pool: Operator) -> Operator:
+        return lambda g, x, *positions: backward_of(pool)(g, x, g.dims[-rank:])
+
+    return {
+        f"max_pool{rank}d_with_indices": partial(_max_pool, rank),
+        f"max_pool{rank}d_with_indices_backward": backward_of(lambda *args: _max_pool(rank, *args)[0], 1),
+        f"avg_pool{rank}d": partial(_avg_pool, rank),
+        f"avg_pool{rank}d_backward": backward_of(partial(_avg_pool, rank)),
+        f"_adaptive_avg_pool{rank}d": _adaptive_avg_pool,
+        f"_adaptive_avg_pool{rank}d_backward": adaptive_backward(_adaptive_avg_pool),
+        f"adaptive_max_pool{rank}d": _adaptive_max_pool,
+        f"adaptive_max_pool{rank}d_backward": adaptive_backward(lambda *args: _adaptive_max_pool(*args)[0]),
+    }
+
+
+def _grid_sample(x: Operand, grid: Operand, mode: int, padding: int, align_corners: bool) -> Operand:
+    names = {
+        "mode": ("linear", "nearest", "cubic")[mode],
+        "padding": ("zeros", "border", "reflection")[padding],
+    }
+    return call(ops.grid_sample, x, grid, align_corners=align_corners, **names)
+
+
+def _grid_sample_backward(g: Operand, x: Operand, grid: Operand, *rest: Any) -> list[Operand]:
+    return derived(lambda x, grid: _grid_sample(x, grid, *rest[:-1]), g, x, grid)
+
+
+@along_axes
+def _softmax(template: type[pm.Template], x: Operand, axis: int, half_to_float: bool) -> Operand:
+    return call(template, x, axis=axis)
+
+
+def _attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    dropout: float = 0.0,
+    causal: bool = False,
+    attn_mask: Operand = None,
+    scale: Any = None,
+) -> tuple[Operand, Operand]:
+    """The second result is read only by the backward operator, which here has no use for it."""
+    if dropout:
+        raise UnsupportedError("pmlang's attention has no dropout")
+    mixed = call(ops.attention, q, k, v, causal=causal, scale=scale, bias=attn_mask)
+    return mixed, call(ops.tensor_expand, 0, new_shape=q.dims[:3])
+
+
+def _attention_backward(
+    g: Operand, q: Operand, k: Operand, v: Operand, out: Operand, sums: Operand, *settings: Any, **named: Any
+) -> list[Operand]:
+    return derived(lambda *operands: _attention(*operands, *settings, **named)[0], g, q, k, v)
+
+
+OPERATORS: dict[str, Operator] = {
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    **_pools(2),
+    **_pools(3),
+    **{f"grid_sampler_{rank}d": _grid_sample for rank in (2, 3)},
+    **{f"grid_sampler_{rank}d_backward": _grid_sample_backward for rank in (2, 3)},
+    "_softmax": partial(_softmax, ops.softmax),
+    "_log_softmax": partial(_softmax, ops.log_softmax),
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+}
