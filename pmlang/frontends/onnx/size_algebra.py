@@ -9,7 +9,7 @@ from pmlang import lang as pm
 from pmlang.lang import Node
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import element_count
-from pmlang.ops.defining import choose, is_equal, is_number, scaled, shifted
+from pmlang.ops.symbolic import choose, is_equal, is_number, scaled, shifted
 
 _MAX_TERMS = 64
 _KEEPS_SIGN = ("add", "mul", "floordiv", "maximum", "minimum")

@@ -26,7 +26,7 @@ from pmlang.frontends.onnx.schemas import (
 )
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator
 from pmlang.frontends.onnx.values import Value
-from pmlang.ops.indexing import SizeNeededError
+from pmlang.ops.checks import SizeNeededError
 
 MAX_DEPTH = 32
 MAX_NODES = 500_000

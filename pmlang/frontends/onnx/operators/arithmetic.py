@@ -14,10 +14,11 @@ from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
-from pmlang.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from pmlang.ir.dtypes import BOOL, INT64, DType
 from pmlang.lang import Template
 from pmlang.lang.sizes import matmul_shape
-from pmlang.ops.defining import as_axes, choose, greatest, is_equal, least
+from pmlang.ops.defining import as_axes
+from pmlang.ops.symbolic import choose, greatest, is_equal, least
 
 _NAMED_ALIKE = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log1p Round Sigmoid
 Sign Sin Sinh Sqrt Tan Tanh"""
@@ -187,8 +188,8 @@ def _reduce(op: Operator) -> Value:
     x, keepdims = op[0], bool(op.get("keepdims", 1))
     axes = as_axes(op.numbers(1, "axes") or (() if op.get("noop_with_empty_axes") else None), x.rank)
     if op.kind == "ReduceMean" and keepdims and x.rank == 4 and axes == [2, 3]:
-        return op.emit(ops.global_avg_pool, op.widened(), to_type=x.dtype)
-    x = op.widened() if after or op.kind in ("ReduceLogSumExp", "ReduceMean") else x
+        return op.emit(ops.global_avg_pool, x)
+    x = op.widened() if after else x
     x = x if before is None else op.step(before, x)
     if after is None:
         return op.emit(template, x, axes=tuple(axes), keepdims=keepdims, to_type=op[0].dtype)
@@ -199,14 +200,9 @@ def _reduce(op: Operator) -> Value:
 def _log(op: Operator) -> Value:
     """Spelled out, log-sum-exp overflows, and loses the terms that are far below the largest."""
     total = op[0].origin
-    if (
-        total
-        and total.template is ops.reduce_sum
-        and (terms := total.operands[0].origin)
-        and terms.template is ops.elem_exp
-    ):
-        exponents = op.cast(terms.operands[0], np.result_type(op[0].dtype, FLOAT32))
-        return op.emit(ops.reduce_log_sum_exp, exponents, to_type=op[0].dtype, **total.settings)
+    terms = total.operands[0].origin if total and total.template is ops.reduce_sum else None
+    if total and terms and terms.template is ops.elem_exp:
+        return op.emit(ops.reduce_log_sum_exp, terms.operands[0], **total.settings)
     return op.emit(ops.elem_log, op[0])
 
 

@@ -16,7 +16,7 @@ from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import INT64
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, element_count
-from pmlang.ops.defining import choose, greatest, is_equal
+from pmlang.ops.symbolic import choose, greatest, is_equal
 from pmlang.ops.windows import slides
 
 
@@ -129,7 +129,7 @@ def _average_pool(op: Operator) -> Value:
 
 @translates("GlobalAveragePool")
 def _global_average_pool(op: Operator) -> Value:
-    return op.emit(ops.global_avg_pool, op.widened(), to_type=op[0].dtype)
+    return op.emit(ops.global_avg_pool, op[0])
 
 
 @translates("LpPool", "GlobalLpPool")

@@ -25,8 +25,7 @@ def _normalize(op: Operator, template: Any, *others: Value | None, **settings: A
 def _softmax(op: Operator) -> Value:
     axes = range(op.axis(1), op[0].rank) if op.opset < 13 else [op.axis(-1)]
     template = ops.softmax if op.kind == "Softmax" else ops.log_softmax
-    x = op[0] if op.kind == "Softmax" else op.widened()
-    return op.emit(template, x, axis=axes[0] if len(axes) == 1 else tuple(axes), to_type=op[0].dtype)
+    return op.emit(template, op[0], axis=axes[0] if len(axes) == 1 else tuple(axes))
 
 
 @translates("BatchNormalization")
@@ -80,7 +79,7 @@ def _lp_norm(op: Operator) -> Value:
 def _lrn(op: Operator) -> Value:
     size = op.attributes["size"]
     factors = {"alpha": op.get("alpha", 1e-4), "beta": op.get("beta", 0.75), "bias": op.get("bias", 1.0)}
-    return op.emit(ops.lrn, op.widened(), to_type=op[0].dtype, nsize=size, before=(size - 1) // 2, **factors)
+    return op.emit(ops.lrn, op[0], nsize=size, before=(size - 1) // 2, **factors)
 
 
 def _one_direction(op: Operator, x: Value, direction: int, count: int) -> list[Value]:

@@ -21,7 +21,8 @@ from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
 from pmlang.lang import Node
 from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis, checked_size, element_count, same_size
-from pmlang.ops.defining import as_axes, choose, greatest, is_equal, is_number, least
+from pmlang.ops.defining import as_axes
+from pmlang.ops.symbolic import choose, greatest, is_equal, is_number, least
 
 _ENDLESS = 2**31 - 1  # exporters write this or more for "to the end"
 
