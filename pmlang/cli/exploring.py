@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pmlang.api.explore import Exploration, explore
 from pmlang.api.explore.results import check_plot_path
-from pmlang.api.pictures.markup import counted
+from pmlang.api.pictures.wording import counted
 from pmlang.cli.models import open_models
 from pmlang.cli.tables import format_table
 from pmlang.errors import ConfigError, FileFormatError
