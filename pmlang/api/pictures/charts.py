@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from pmlang.api.pictures.markup import Markup, brief, tag
+from pmlang.api.pictures.markup import Markup, tag
+from pmlang.api.pictures.wording import brief
 
 CHART_STYLE = """
 :root { color-scheme: light dark; --paper: #fff; --ink: #1b2430; --faint: #5d6877; --rule: #e2e6ec;

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from pmlang.api.pictures.markup import counted
+from pmlang.api.pictures.wording import counted, shortened
+from pmlang.lang.node import Node
 
 MAX_BOXES = 300
 # Graphviz takes time by the levels that arrows cross, so a few long ones cost as much as many short ones.
@@ -45,6 +47,25 @@ class Diagram:
             if not self.boxes[source].reads:  # it is drawn just above its first reader
                 levels[source] = levels[at] - 1
         return sum(abs(levels[at] - levels[source]) for source, at in arrows) <= _MAX_CROSSED_LEVELS
+
+
+def format_shape(dims: Sequence[Any]) -> str:
+    sizes = [shortened(size.name, 20) if isinstance(size, Node) else str(size) for size in dims]
+    return f"[{', '.join(sizes)}]" if sizes else ""
+
+
+def variable_kind(kind: str) -> str:
+    return kind if kind in VARIABLE_KINDS else "state" if kind == "temp" else "input"
+
+
+def without_unread(boxes: Sequence[Box], optional: set[int]) -> list[Box]:
+    """Leave out each optional box that no remaining one reads."""
+    needed: set[int] = set()
+    for at, box in reversed(list(enumerate(boxes))):
+        if at in needed or at not in optional:
+            needed |= {at, *box.reads}
+    places = {old: new for new, old in enumerate(sorted(needed))}
+    return [replace(boxes[at], reads=[places[each] for each in boxes[at].reads]) for at in places]
 
 
 def summarised(diagram: Diagram) -> Diagram:

@@ -13,13 +13,17 @@ from typing import Any
 
 from pmlang.api.granularity import as_program, at_level
 from pmlang.api.pictures.diagram import Box, Diagram, summarised
-from pmlang.api.pictures.levels import estimated_diagram, graph_diagram, program_diagram, scalar_diagram
-from pmlang.api.pictures.markup import printable, shortened
+from pmlang.api.pictures.graph_diagram import graph_diagram
+from pmlang.api.pictures.markup import printable
+from pmlang.api.pictures.program_diagram import estimated_diagram, program_diagram
+from pmlang.api.pictures.scalar_diagram import scalar_diagram
+from pmlang.api.pictures.wording import shortened
 from pmlang.errors import DeviceError, FileFormatError, GraphError, LimitError, PmlangError, UnsupportedError
 from pmlang.files import PathLike, write_atomically
 from pmlang.lang.node import Node
 from pmlang.lang.printer import is_graph
 from pmlang.passes.lowering import LoweredGraph
+from pmlang.progress import working
 
 PICTURE_SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 _LAYOUT_SECONDS = 60
@@ -50,6 +54,7 @@ class Drawing:
             raise FileFormatError(f"a picture is one of {', '.join(PICTURE_SUFFIXES)}, and {path} is none")
         write_atomically(path, self.dot if suffix == ".dot" else self._render(suffix[1:]))
 
+    @working("Laying the drawing out")
     def _render(self, kind: str) -> bytes:
         if (program := shutil.which("dot")) is None:
             raise UnsupportedError(
@@ -73,6 +78,7 @@ class Drawing:
             return {}
 
 
+@working("Drawing")
 def draw(graph: Node, level: str = "graph", shapes: Mapping[str, Any] | None = None) -> Drawing:
     """A graph as it was written, as a "program" of statements, or as "scalar" operations."""
     if not isinstance(graph, Node):

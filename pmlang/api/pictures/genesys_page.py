@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pmlang.api.pictures.layout import bar, legend, page, section, table
-from pmlang.api.pictures.markup import Markup, brief, brief_bytes, counted, shortened, tag
+from pmlang.api.pictures.markup import Markup, tag
+from pmlang.api.pictures.page_parts import bar, legend, page, section, table
 from pmlang.api.pictures.roofline import Work, roofline
 from pmlang.api.pictures.timeline import Lane, timeline
+from pmlang.api.pictures.wording import brief, brief_bytes, counted, ratio, shortened
 from pmlang.backends.genesys.report import LayerReport, Simulation
 from pmlang.ir.dtypes import Array
 
@@ -30,7 +31,7 @@ def genesys_page(run: Simulation) -> str:
     )
     headlines = {
         "Cycles": f"{run.cycles:,}",
-        "Over the lower bound": _ratio(run.cycles, run.lower_bound),
+        "Over the lower bound": ratio(run.cycles, run.lower_bound),
         "Array use": f"{run.array_use:.0%}",
         "Multiply-adds": brief(run.macs),
         "DRAM traffic": brief_bytes(run.dram_bytes),
@@ -43,10 +44,6 @@ def genesys_page(run: Simulation) -> str:
     if run.host_steps:
         sections.append(_host_steps(run))
     return page(f"{report['name']} on GeneSys", subtitle, headlines, sections)
-
-
-def _ratio(cycles: int, bound: int) -> str:
-    return f"{cycles / bound:,.2f}×" if bound else "–"
 
 
 def _host_steps(run: Simulation) -> Markup:
@@ -71,7 +68,7 @@ def _layers(layers: Sequence[LayerReport]) -> Markup:
                 {_UNITS[each.unit]: each.cycles - each.stalls, "grey": each.stalls}, longest, each.lower_bound
             ),
             each.cycles,
-            _ratio(each.cycles, each.lower_bound),
+            ratio(each.cycles, each.lower_bound),
             f"{each.array_use:.0%}" if each.unit == "array" else "–",
             brief_bytes(each.dram_bytes),
         ]

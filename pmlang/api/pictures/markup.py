@@ -16,11 +16,6 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(each if each.isprintable() else "\ufffd" for each in text)
 
 
-def shortened(text: str, limit: int) -> str:
-    """Cut in the middle, since names of layers differ at either end."""
-    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
-
-
 def tag(name: str, *children: str | Iterable[str], **attributes: Any) -> Markup:
     """An element. In an attribute's name, `_` stands for `-`, and `kind` for `class`."""
     settings = "".join(
@@ -39,21 +34,4 @@ def _attribute(value: Any) -> str:
     return f"{value:.1f}" if isinstance(value, float) else _escaped(str(value))
 
 
-def brief(number: float) -> str:
-    """Three digits and a prefix, as in 1.94M."""
-    rounded = float(f"{number:.3g}")
-    for size, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if rounded >= size:
-            return f"{rounded / size:g}{prefix}"
-    return f"{rounded:g}"
-
-
-def brief_bytes(count: float) -> str:
-    for size, unit in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if count >= 999.5 * size / 1024:
-            return f"{float(f'{count / size:.3g}'):g} {unit}"
-    return f"{count:g} B"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+from pmlang.api.pictures.wording import counted as counted  # noqa

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pmlang.api.pictures.charts import CHART_STYLE, Axis, Chart
-from pmlang.api.pictures.markup import Markup, brief, brief_bytes, counted, shortened, tag
+from pmlang.api.pictures.markup import Markup, tag
+from pmlang.api.pictures.wording import brief_bytes, counted, shortened
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -41,11 +42,9 @@ def _axis(column: str, rows: Rows) -> Axis:
     title = column.replace("on_chip", "on-chip").replace("_", " ") if column.islower() else column
     if column.endswith("bytes"):
         return Axis.around(title.replace("dram", "DRAM"), values, brief_bytes, 2)
-    return (
-        Axis.around(title, values, brief)
-        if column.islower()
-        else Axis.around(title, values, "{:g}".format, 2)
-    )
+    if column.isupper():  # a key of the config, whose values tend to double
+        return Axis.around(title, values, "{:g}".format, 2)
+    return Axis.around(title, values)
 
 
 def _panel(name: str, rows: Rows, keys: Sequence[str], objectives: Sequence[str]) -> Chart:

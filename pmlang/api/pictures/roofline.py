@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pmlang.api.pictures.charts import Axis, Chart
-from pmlang.api.pictures.markup import Markup, brief
+from pmlang.api.pictures.markup import Markup
+from pmlang.api.pictures.wording import brief
 
 _MAX_LABELS = 12  # for those that lose the most cycles
 
@@ -27,7 +28,8 @@ class Work(NamedTuple):
 
 def roofline(works: Sequence[Work], noun: str, peak: int, bandwidths: Mapping[str, float]) -> Markup:
     """The first of the named bandwidths, in bytes a cycle, is the roof. The others are dashed."""
-    works = sorted((each for each in works if min(each[3:]) > 0), key=lambda each: -each.cycles)
+    works = [each for each in works if each.operations and each.bytes and each.cycles]
+    works.sort(key=lambda each: -each.cycles)
     intensities = [each.point[0] for each in works] + [peak / each for each in bandwidths.values()]
     low, high = min(intensities) / 4, max(intensities) * 2
     floor = min([each.point[1] for each in works] + [low * min(bandwidths.values())]) / 2

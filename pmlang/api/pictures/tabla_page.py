@@ -7,16 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.api.pictures.layout import bar, legend, page, section, table
-from pmlang.api.pictures.markup import Markup, counted, tag
+from pmlang.api.pictures.markup import Markup, tag
+from pmlang.api.pictures.page_parts import bar, legend, page, section, table
 from pmlang.api.pictures.roofline import Work, roofline
 from pmlang.api.pictures.timeline import Lane, timeline
+from pmlang.api.pictures.wording import counted, ratio
 from pmlang.backends.tabla import Simulation
 from pmlang.backends.tabla.code import SEND, Code
 from pmlang.backends.tabla.config import Config, Medium
 from pmlang.ir.affine import ceil_div
+from pmlang.ir.dtypes import Array
 
 Report = Mapping[str, Any]
+
+_MEDIA = {
+    Medium.LINK: ("links", "green"),
+    Medium.UNIT_BUS: ("unit buses", "violet"),
+    Medium.GLOBAL_BUS: ("global bus", "amber"),
+}
 
 
 def tabla_page(run: Simulation) -> str:
@@ -28,9 +36,7 @@ def tabla_page(run: Simulation) -> str:
     )
     headlines = {
         "Cycles": f"{run.cycles:,}",
-        "Over the lower bound": f"{run.cycles / report['lower_bound']:,.2f}×"
-        if report["lower_bound"]
-        else "–",
+        "Over the lower bound": ratio(run.cycles, report["lower_bound"]),
         "Element use": f"{report['utilisation']:.0%}",
         "Operations": f"{report['operations']:,}",
         "Cycles to load": f"{report['load_cycles']:,}",
@@ -57,15 +63,12 @@ def _bounds(report: Report, config: Config) -> Markup:
 
 
 def _timeline(code: Code, cycles: int) -> Markup:
-    def lane(name: str, colour: str, is_shown: Any, capacity: int) -> Lane:
+    def lane(name: str, colour: str, is_shown: Array, capacity: int) -> Lane:
         return Lane(name, colour, code.cycles[is_shown, None] + np.arange(2), capacity)
 
-    lanes = [
-        lane("compute", "blue", code.codes < SEND, code.config.elements),
-        lane("links", "green", code.codes == SEND + Medium.LINK, code.config.elements),
-        lane("unit buses", "violet", code.codes == SEND + Medium.UNIT_BUS, code.config.num_pus),
-        lane("global bus", "amber", code.codes == SEND + Medium.GLOBAL_BUS, 1),
-    ]
+    lanes = [lane("compute", "blue", code.codes < SEND, code.config.elements)]
+    for (medium, look), count in zip(_MEDIA.items(), code.config.channel_counts):
+        lanes.append(lane(*look, code.codes == SEND + medium, count))
     explanation = "A lane's height is the share of the elements, links or buses that are busy."
     return section("Timeline", explanation, timeline(lanes, 0, cycles))
 
@@ -100,7 +103,7 @@ def _roofline(report: Report, code: Code) -> Markup:
 
 
 def _memories(report: Report, config: Config) -> Markup:
-    depths = zip(report["memory_words"].items(), (*config.depths, config.instr_depth))
+    depths = zip(report["memory_words"].items(), config.depths)
     rows = [
         [name, bar({"blue": used, "grey": depth - used}, depth), used, depth]
         for (name, used), depth in depths

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pmlang.api.pictures.charts import Axis, Chart
-from pmlang.api.pictures.markup import Markup, shortened, tag
+from pmlang.api.pictures.markup import Markup, tag
+from pmlang.api.pictures.wording import shortened
 from pmlang.ir.dtypes import Array
 
 _WIDTH, _LANE, _GAP, _STRIP = 1000, 30, 8, 24

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pmlang.backends.tabla.code import NOWHERE, RECEIVE, SEND, Code, address, phases
@@ -15,53 +17,44 @@ from pmlang.passes.scalar.columns import chain_ends
 _FOREVER = np.iinfo(np.int64).max
 
 
+class _Instructions(NamedTuple):
+    """Columns, in the order in which they run. They name values, which have no addresses yet."""
+
+    cycles: Array
+    elements: Array
+    codes: Array
+    read: Array  # of shape (3, instructions)
+    written: Array
+
+
 def assemble(name: str, timetable: Timetable, config: Config) -> Code:
     """Raises a ConfigError if the code overfills a memory."""
-    flow, count = timetable.flow, config.elements
-    cycles, elements, codes, read, written = _instructions(timetable, config)
-    results = flow.result_values
+    flow, instructions = timetable.flow, _instructions(timetable, config)
     # A result that no operation computes is loaded wherever its number says.
-    holders = np.append(timetable.elements, np.arange(len(flow.sources)) % count)[results]
-
-    # A copy is one value in one element's memory.
-    is_read, is_written = read != ABSENT, written != ABSENT
-    wanted = [
-        (read * count + elements)[is_read],
-        (written * count + elements)[is_written],
-        results * count + holders,
-    ]
-    copies, numbers = np.unique(np.concatenate(wanted), return_inverse=True)
-    of_reads, of_writes, of_results = np.split(numbers, np.cumsum([len(each) for each in wanted[:2]]))
-    values, homes = np.divmod(copies, count)
-    births, deaths = np.full((2, len(copies)), -1)
-    positions, readers = np.nonzero(is_read)
-    births[of_writes] = 4 * np.flatnonzero(is_written) + 3
-    np.maximum.at(deaths, of_reads, 4 * readers + positions)
-    deaths[of_results] = _FOREVER
-    deaths[values >= len(flow)] = _FOREVER
-
-    memories = _memories(flow)[values]
-    words = _allocate(homes * len(Memory) + memories, births, deaths)
-    needs = [int(words[memories == memory].max(initial=-1)) + 1 for memory in Memory]
-    _check_fit(name, config, [*needs, int(np.bincount(elements).max(initial=0))])
-    addresses = address(memories, words)
-    reads, frees, writes = (
-        np.full(read.shape, NOWHERE),
-        np.zeros(read.shape, bool),
-        np.full(len(codes), NOWHERE),
-    )
-    reads[is_read], frees[is_read] = addresses[of_reads], deaths[of_reads] == 4 * readers + positions
-    writes[is_written] = addresses[of_writes]
-    loads = np.stack([homes, addresses, values - len(flow)])[:, values >= len(flow)]
+    holders = np.append(timetable.elements, np.arange(len(flow.sources)) % config.elements)
+    copies = _Copies(flow, instructions, holders[flow.result_values], config.elements)
     stops = np.cumsum([each.size for each in flow.results.values()])
-    places = np.split(np.stack([holders, addresses[of_results]]), stops[:-1], axis=1)
-    outputs = {key: place.reshape(2, *each.shape) for (key, each), place in zip(flow.results.items(), places)}
-    columns = cycles, elements, codes, reads, frees, writes
-    return Code(name, config, *columns, flow.sources, loads, outputs, flow.result_types)
+    places = np.split(copies.results(), stops[:-1], axis=1)
+    reads, frees = copies.reads()
+    code = Code(
+        name=name,
+        config=config,
+        cycles=instructions.cycles,
+        elements=instructions.elements,
+        codes=instructions.codes,
+        reads=reads,
+        frees=frees,
+        writes=copies.writes(),
+        sources=flow.sources,
+        loads=copies.loads(),
+        results={key: each.reshape(2, *flow.results[key].shape) for key, each in zip(flow.results, places)},
+        result_types=flow.result_types,
+    )
+    _check_fit(code)
+    return code
 
 
-def _instructions(timetable: Timetable, config: Config) -> tuple[Array, ...]:
-    """Cycles, elements, codes, the values read and the value written, in the order in which they run."""
+def _instructions(timetable: Timetable, config: Config) -> _Instructions:
     flow, sent, media = timetable.flow, timetable.sent, timetable.media
     crosses = timetable.carriers >= 0
     listening = timetable.carriers[crosses] * config.elements + timetable.elements[flow.edges[1][crosses]]
@@ -74,7 +67,51 @@ def _instructions(timetable: Timetable, config: Config) -> tuple[Array, ...]:
     read[:, : len(flow)], read[0, len(flow) : len(timetable.starts)] = flow.operands, sent
     written = np.concatenate([np.arange(len(flow)), np.full(len(sent), ABSENT), sent[heard]])
     order = np.lexsort([codes, elements, phases(codes), cycles])
-    return cycles[order], elements[order], codes[order], read[:, order], written[order]
+    return _Instructions(cycles[order], elements[order], codes[order], read[:, order], written[order])
+
+
+class _Copies:
+    """A copy is one value in one element's memory. It has its address from its write to its last read."""
+
+    def __init__(self, flow: Dataflow, instructions: _Instructions, holders: Array, count: int) -> None:
+        _, elements, _, read, written = instructions
+        self._is_read, self._is_written, self._operations = read != ABSENT, written != ABSENT, len(flow)
+        uses = [
+            (read * count + elements)[self._is_read],
+            (written * count + elements)[self._is_written],
+            flow.result_values * count + holders,
+        ]
+        copies, numbers = np.unique(np.concatenate(uses), return_inverse=True)
+        self._read, self._written, self._results = np.split(numbers, np.cumsum([*map(len, uses[:2])]))
+        self._values, self._homes = np.divmod(copies, count)
+
+        # An instruction has four moments: its three reads, and then its write.
+        positions, readers = np.nonzero(self._is_read)
+        moments = 4 * readers + positions
+        births, deaths = np.full((2, len(copies)), -1)
+        births[self._written] = 4 * np.flatnonzero(self._is_written) + 3
+        np.maximum.at(deaths, self._read, moments)
+        deaths[self._results] = deaths[self._values >= len(flow)] = _FOREVER
+        self._is_last = deaths[self._read] == moments
+        memories = _memories(flow)[self._values]
+        self._addresses = address(memories, _allocate(self._homes * len(Memory) + memories, births, deaths))
+
+    def reads(self) -> tuple[Array, Array]:
+        reads, frees = np.full(self._is_read.shape, NOWHERE), np.zeros_like(self._is_read)
+        reads[self._is_read], frees[self._is_read] = self._addresses[self._read], self._is_last
+        return reads, frees
+
+    def writes(self) -> Array:
+        writes = np.full(len(self._is_written), NOWHERE)
+        writes[self._is_written] = self._addresses[self._written]
+        return writes
+
+    def loads(self) -> Array:
+        sources = self._values - self._operations
+        return np.stack([self._homes, self._addresses, sources])[:, sources >= 0]
+
+    def results(self) -> Array:
+        return np.stack([self._homes, self._addresses])[:, self._results]
 
 
 def _memories(flow: Dataflow) -> Array:
@@ -101,10 +138,11 @@ def _allocate(memories: Array, births: Array, deaths: Array) -> Array:
     return words[chain_ends(before)]
 
 
-def _check_fit(name: str, config: Config, needs: list[int]) -> None:
-    for key, need in zip((key for key in KEYS if key.endswith("_DEPTH")), needs):
-        if need > config.settings[key]:
+def _check_fit(code: Code) -> None:
+    keys, config = (key for key in KEYS if key.endswith("_DEPTH")), code.config
+    for key, need, depth in zip(keys, code.memory_words.values(), config.depths):
+        if need > depth:
             raise ConfigError(
-                f"'{name}' needs {key} to be {need:,} on {config.elements} elements, and it is"
-                f" {config.settings[key]:,}; raise it, or add elements"
+                f"'{code.name}' needs {key} to be {need:,} on {config.elements} elements, and it is"
+                f" {depth:,}; raise it, or add elements"
             )

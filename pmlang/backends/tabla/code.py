@@ -52,6 +52,13 @@ class Code:
     results: Mapping[str, Array]  # an element and an address, of shape (2, *the result's shape)
     result_types: Mapping[str, DType]
 
+    @property
+    def memory_words(self) -> dict[str, int]:
+        """The most that any element needs of each memory, in the order of `Config.depths`."""
+        words, memories = np.divmod(np.append(self.writes, self.loads[1]), len(Memory))
+        needs = {each.name.lower(): int(words[memories == each].max(initial=-1)) + 1 for each in Memory}
+        return needs | {"instructions": int(np.bincount(self.elements).max(initial=0))}
+
     def by_element(self, elements: Array) -> list[Array]:
         """For each element, the positions at which a column names it."""
         stops = np.cumsum(np.bincount(elements, minlength=self.config.elements))

@@ -28,6 +28,7 @@ from pmlang.lang.node import Node
 from pmlang.lang.structure import uncollected
 from pmlang.passes import Lower, NormalizeGraph
 from pmlang.passes.lowering import LoweredGraph
+from pmlang.progress import working
 
 SCHEDULERS = ("staged", "list")
 _CLOSE_ENOUGH = 1.08  # times the lower bound
@@ -36,6 +37,7 @@ _SPARE_STAGES = 1800  # over all the policies; and one more for each 100 operati
 _EFFORT = 300_000  # operations, times the policies or the sweeps that are tried on them
 
 
+@working("Scheduling for TABLA")
 @uncollected()
 def compile_graph(
     graph: Node | PathLike,

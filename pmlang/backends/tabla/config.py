@@ -64,8 +64,9 @@ class Config:
         return 0, self.unit_bus_latency, self.global_bus_latency
 
     @property
-    def depths(self) -> tuple[int, int, int]:
-        return self.data_depth, self.model_depth, self.interim_depth
+    def depths(self) -> tuple[int, int, int, int]:
+        """By Memory, and then the instructions'."""
+        return self.data_depth, self.model_depth, self.interim_depth, self.instr_depth
 
     @property
     def channel_counts(self) -> tuple[int, int, int]:

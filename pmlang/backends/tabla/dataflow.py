@@ -9,14 +9,16 @@ from functools import cached_property
 
 import numpy as np
 
-from pmlang.errors import GraphError, LimitError, UnsupportedError
+from pmlang.errors import GraphError, LimitError
 from pmlang.ir.dtypes import INT64, Array, DType, ValueType
+from pmlang.ir.primitives import FOLDS
 from pmlang.ir.scalars import ARITIES, CODES, TYPE_CODES, Elements, Scalars, Variable, as_array
 from pmlang.lang.node import Node
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.scalar import rewrites
 from pmlang.passes.scalar.columns import is_operation, looked_up
 from pmlang.passes.scalar.graph_passes import references_of, result_names
+from pmlang.passes.scalar.statistics import require_scalars
 
 MAX_OPERATIONS = 3_000_000
 ABSENT = -1
@@ -88,9 +90,7 @@ class Dataflow:
 
 
 def extract(graph: LoweredGraph, outputs: Sequence[str | Node] | None) -> Dataflow:
-    if graph.wholes:
-        raise UnsupportedError(f"TABLA runs scalars only, and Lower kept '{graph.whole_nodes[0].name}' whole")
-    table, names = graph.table, result_names(graph, outputs)
+    table, names = require_scalars(graph, "TABLA").table, result_names(graph, outputs)
     if not names:
         raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")
     _check_size(graph.name, table.operation_count, 4 * MAX_OPERATIONS)  # before time goes into cleaning it
@@ -112,10 +112,16 @@ def _check_size(name: str, count: int, limit: int) -> None:
         raise LimitError(f"'{name}' has {count:,} operations, and TABLA's limit is {MAX_OPERATIONS:,}")
 
 
+def _reduction_steps(table: Scalars) -> Array:
+    """Sums and products have opcodes of their own. Other folds are lowered as runs, one for each result."""
+    is_in_run = np.repeat([each.run > 1 for each in table.segments], [len(each) for each in table.segments])
+    is_fold = np.isin(table.opcodes, [CODES[name] for name in FOLDS])
+    return np.isin(table.opcodes, [CODES["sum"], CODES["prod"]]) | (is_fold & is_in_run.astype(bool))
+
+
 def _cleaned(table: Scalars) -> tuple[Scalars, Array]:
     """The table after the scalar passes, and which of its rows are steps of reductions."""
-    is_step = np.repeat([each.run > 1 for each in table.segments], [len(each) for each in table.segments])
-    is_step = is_step.astype(bool) | np.isin(table.opcodes, [CODES["sum"], CODES["prod"]])
+    is_step = _reduction_steps(table)
 
     def remove_dead(table: Scalars) -> rewrites.Rewritten:
         needed = [as_array(each.references) for each in table.arrays.values()]

@@ -42,25 +42,22 @@ def grow_forest(flow: Dataflow) -> Forest:
     stops, anchors = _downwards(parents, sizes, anchors)
     # Trees that nothing reads can wait, so they are spread apart from those that can't.
     stages = 2 * np.array(depths, int)[roots] + (uses[roots] == 0)
-    leanings = _leanings(flow, roots)[roots]
     return Forest(
-        roots,
-        np.array(stops, int) - 1,
-        stages,
-        np.array(anchors, int),
-        leanings,
-        reductions,
-        np.array(follows),
+        roots=roots,
+        positions=np.array(stops, int) - 1,
+        stages=stages,
+        anchors=np.array(anchors, int),
+        leanings=_leanings(flow, roots)[roots],
+        reductions=reductions,
+        follows_reduction=np.array(follows),
     )
 
 
 def _leanings(flow: Dataflow, roots: Array) -> Array:
     totals, counts = np.zeros((2, len(flow) + len(flow.sources)))
     for values in flow.results.values():
-        totals[values.reshape(-1)], counts[values.reshape(-1)] = (
-            (np.arange(values.size) + 0.5) / max(values.size, 1),
-            1,
-        )
+        totals[values.reshape(-1)] = (np.arange(values.size) + 0.5) / max(values.size, 1)
+        counts[values.reshape(-1)] = 1
     producers, readers = flow.edges
     links = np.stack([producers, roots[readers]])[:, roots[producers] == producers]
     sums, numbers = totals.tolist(), counts.tolist()

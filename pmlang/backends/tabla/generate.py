@@ -8,19 +8,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from pmlang.files import PathLike, write_atomically
-from pmlang.ir.scalars import LEAVES, OPCODES, Scalars, as_array
+from pmlang.ir.scalars import LEAVES, OPCODES, Opcode, Scalars, as_array
 from pmlang.lang.node import Node
 from pmlang.passes import Lower, NormalizeGraph
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.calling import row_values
+from pmlang.progress import working
 
 Entry = dict[str, Any]
 
 SOURCE, SINK = 0, 1
-SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "gt": ">", "lt": "<"}
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "gt": ">", "lt": "<"}
 _DATA_TYPES = {"parameter": "param", "placeholder": "input"}
 
 
+@working("Writing the TABLA graph")
 def generate_tabla(
     graph: Node,
     input_dict: Mapping[str, Any],
@@ -53,6 +55,10 @@ def _entry(number: int, operation: str, data_type: str | None, parents: list[int
     return fields | {"dfg_node_name": name, "operation": operation}
 
 
+def _is_used(entry: Entry) -> bool:
+    return bool(entry["children"]) or entry["parents"] != [SOURCE]
+
+
 def _truncated(value: Any) -> int | None:
     return int(value) if math.isfinite(value) else None
 
@@ -67,40 +73,40 @@ class _Listing:
         ]
         self._values: dict[int, Entry] = {}  # by row: the entry that holds its value
         self._constants: dict[str, Entry] = {}
+        variables = graph.table.variables.values()
+        self._kinds = {row: each.kind for each in variables for row in as_array(each.rows).tolist()}
 
     def result(self) -> tuple[list[Entry], dict[int, Entry]]:
         """The entries in order, and the entry of each row that has one."""
-        table, sink = self._table, self._entries[SINK]
-        kinds = {row: each.kind for each in table.variables.values() for row in as_array(each.rows).tolist()}
-        own = {}
-        for row, (name, code, operands) in enumerate(
-            zip(self._graph.row_names, table.opcodes.tolist(), table.operands.T.tolist())
-        ):
-            opcode, arity, op = OPCODES[code]
-            if op == "write":
-                kinds[row] = kinds.get(operands[1], "temp")
-                written = self._values[row] = self._operand(operands[0])
-                if opcode == "write_as":
-                    written = self._values[row] = self._cast(name, written, operands[2])
-                if kinds[row] != "temp":
-                    written["dataType"] = (
-                        written["dataType"] if written["parents"] == [SOURCE] else kinds[row]
-                    )
-                    sink["parents"].append(written["id"])
-            elif opcode == "cast":
-                own[row] = self._values[row] = self._cast(name, self._operand(operands[0]), operands[1])
-            elif opcode not in LEAVES:
-                parents = [self._operand(each)["id"] for each in operands[:arity]]
-                own[row] = self._values[row] = self._add(SYMBOLS.get(op, op), None, parents, name)
-            elif opcode not in ("output", "temp"):
-                short = name if name in table.variables else name.rpartition("/")[2]
-                own[row] = self._values[row] = self._add(
-                    short, _DATA_TYPES.get(opcode, opcode), [SOURCE], name
-                )
-        kept = self._linked()
-        return kept, {
-            row: entry for row, entry in own.items() if entry["children"] or entry["parents"] != [SOURCE]
-        }
+        table, own = self._table, {}
+        rows = zip(self._graph.row_names, table.opcodes.tolist(), table.operands.T.tolist())
+        for row, (name, code, operands) in enumerate(rows):
+            opcode = OPCODES[code]
+            if opcode.op_name == "write":
+                self._write(row, name, operands[: opcode.arity])
+            elif opcode.name not in ("output", "temp"):
+                own[row] = self._values[row] = self._value(name, opcode, operands[: opcode.arity])
+        return self._linked(), {row: entry for row, entry in own.items() if _is_used(entry)}
+
+    def _value(self, name: str, opcode: Opcode, operands: list[int]) -> Entry:
+        if opcode.name in LEAVES:
+            short = name if name in self._table.variables else name.rpartition("/")[2]
+            return self._add(short, _DATA_TYPES.get(opcode.name, opcode.name), [SOURCE], name)
+        if opcode.name == "cast":
+            return self._cast(name, self._operand(operands[0]), operands[1])
+        parents = [self._operand(each)["id"] for each in operands]
+        return self._add(_SYMBOLS.get(opcode.op_name, opcode.op_name), None, parents, name)
+
+    def _write(self, row: int, name: str, operands: list[int]) -> None:
+        """A write has no entry. Its value goes to the sink, marked with the kind of the variable."""
+        source, before, *declared = operands
+        written = self._operand(source)
+        written = self._values[row] = self._cast(name, written, *declared) if declared else written
+        kind = self._kinds[row] = self._kinds.get(before, "temp")
+        if kind != "temp":
+            if written["parents"] != [SOURCE]:
+                written["dataType"] = kind
+            self._entries[SINK]["parents"].append(written["id"])
 
     def _add(self, operation: str, data_type: str | None, parents: list[int], name: Any) -> Entry:
         self._entries.append(_entry(len(self._entries), operation, data_type, parents, name))
@@ -130,7 +136,7 @@ class _Listing:
         for entry in [*others, sink]:
             for parent in dict.fromkeys(entry["parents"]):
                 self._entries[parent]["children"].append(entry["id"])
-        used = [entry for entry in others if entry["children"] or entry["parents"] != [SOURCE]]
+        used = [entry for entry in others if _is_used(entry)]
         source["children"] = [entry["id"] for entry in used if entry["parents"] == [SOURCE]]
         return [source, sink, *used]
 

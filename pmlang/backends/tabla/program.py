@@ -11,13 +11,14 @@ import numpy as np
 
 from pmlang.backends.tabla import listing
 from pmlang.backends.tabla.code import SEND, Code
-from pmlang.backends.tabla.config import Medium, Memory
+from pmlang.backends.tabla.config import Medium
 from pmlang.backends.tabla.hardware import Tabla
 from pmlang.backends.tabla.simulator import Execution, execute
 from pmlang.errors import UnknownNameError
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node
+from pmlang.progress import working
 
 _FORMS = {"json": listing.as_json, "text": listing.as_text}
 
@@ -39,18 +40,20 @@ class TablaProgram:
         """In cycles: the greater of the critical path and the operations per element."""
         return max(self.critical_path, ceil_div(self.operations, self.code.config.elements))
 
+    @working("Listing the TABLA program")
     def emit(self, kind: str = "json") -> str:
         """Every element's program, as "json" or "text"."""
         if kind not in _FORMS:
             raise UnknownNameError(f"a TABLA program is emitted as 'json' or 'text', not {kind!r}")
         return _FORMS[kind](self.code)
 
-    def simulate(self, feeds: Mapping[Any, Any] | None = None) -> Simulation:
+    @working("Simulating TABLA")
+    def simulate(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> Simulation:
         """Execute the program. Without feeds there are no outputs, only the timing."""
-        if feeds is None:
+        if feeds is None and not named:
             return Simulation(self, {}, self._execution.cycles)
-        named = {key.name if isinstance(key, Node) else key: value for key, value in feeds.items()}
-        return Simulation(self, self._execution.outputs(named), self._execution.cycles)
+        given = {key.name if isinstance(key, Node) else key: value for key, value in (feeds or {}).items()}
+        return Simulation(self, self._execution.outputs(given | named), self._execution.cycles)
 
     @cached_property
     def _execution(self) -> Execution:
@@ -73,30 +76,23 @@ class Simulation:
         moved = loaded + sum(places[0].size for places in code.results.values())
         busy = np.bincount(code.elements[code.codes < SEND], minlength=config.elements)
         sends = {each.name.lower(): int(np.count_nonzero(code.codes == SEND + each)) for each in Medium}
-        channels = config.elements, config.num_pus, 1
+        channels = zip(sends, config.channel_counts)
         totals = {
             "cycles": self.cycles,
             "lower_bound": self.program.lower_bound,
             "operations": self.program.operations,
             "utilisation": self.program.operations / (cycles * config.elements),
-            "dram_bytes": -(-moved * config.data_width // 8),
+            "dram_bytes": ceil_div(moved * config.data_width, 8),
         }
         return totals | {
             "load_cycles": loaded and loaded + config.global_bus_latency,
             "critical_path": self.program.critical_path,
             "element_utilisation": (busy / cycles).tolist(),
             "transfers": sends,
-            "bus_utilisation": {name: sends[name] / (cycles * count) for name, count in zip(sends, channels)},
+            "bus_utilisation": {name: sends[name] / (cycles * count) for name, count in channels},
             "loaded_values": loaded,
             "loaded_copies": code.loads.shape[1],
-            "memory_words": self._memory_words(),
+            "memory_words": code.memory_words,
             "on_chip_bytes": Tabla(config).on_chip_bytes,
             "layers": [{"name": code.name} | totals],
         }
-
-    def _memory_words(self) -> dict[str, int]:
-        """The most that any element needs of each memory."""
-        code = self.program.code
-        words, memories = np.divmod(np.append(code.writes, code.loads[1]), len(Memory))
-        needs = {each.name.lower(): int(words[memories == each].max(initial=-1)) + 1 for each in Memory}
-        return needs | {"instructions": int(np.bincount(code.elements).max(initial=0))}

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.tabla.dataflow import MAX_OPERATIONS
+from pmlang.backends.tabla.generate import SINK, SOURCE, Entry
 from pmlang.errors import FileFormatError
 from pmlang.files import PathLike
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.scalar_names import Segment, array_of, element_stem, split_name
-from pmlang.ir.scalars import CODES, OPCODES, Elements, Variable, compact
+from pmlang.ir.scalars import CODES, OPCODES, TYPES, Elements, Variable, compact
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.rows import RowBuilder, known
-
-Entry = dict[str, Any]
+from pmlang.progress import working
 
 _KINDS = {
     **dict.fromkeys(["input", "model_input", "model_output"], "input"),
@@ -29,9 +29,11 @@ _KINDS = {
     **dict.fromkeys(["param", "constant"], "parameter"),
 }
 _SYMBOLS = {row.symbol: name for name, row in PRIMITIVES.items() if row.symbol and row.arity == 2}
+_TYPE_NAMES = [each.dtype.name for each in TYPES]
 _BRACKETED = re.compile(r"([^\[]+)((?:\[\d{1,9}\])+)")
 
 
+@working("Reading the TABLA graph")
 def read_graph(path: PathLike) -> LoweredGraph:
     """The lowered graph in a file. Its variables are whole arrays, named as their elements are."""
     try:
@@ -62,7 +64,7 @@ def _by_id(entries: Any) -> dict[int, Entry]:
     for number, entry in found.items():
         if missing := [each for each in entry["parents"] if each not in found]:
             raise FileFormatError(f"node {number} has the parent {missing[0]}, which isn't there")
-    if [found.get(number, {}).get("operation") for number in (0, 1)] != ["source", "sink"]:
+    if [found.get(number, {}).get("operation") for number in (SOURCE, SINK)] != ["source", "sink"]:
         raise FileFormatError("node 0 must be the source, and node 1 the sink")
     return found
 
@@ -102,7 +104,7 @@ class _Reader:
         except graphlib.CycleError as error:
             raise FileFormatError(f"node {error.args[1][0]} depends on itself") from None
         for number in order:
-            if number > 1 and number not in self._references:
+            if number > SINK and number not in self._references:
                 self._references[number] = self._operation(self._entries[number])
         arrays = {key: Elements(each.shape, each.rows) for key, each in self._variables.items()}
         results = self._results()
@@ -113,7 +115,7 @@ class _Reader:
     def _declare(self) -> None:
         leaves: dict[str, list[tuple[tuple[int, ...], Entry]]] = {}
         for number, entry in self._entries.items():
-            if entry["parents"] != [0] or number == 1:
+            if entry["parents"] != [SOURCE] or number == SINK:
                 continue
             if (value := _literal(entry)) is not None:
                 self._references[number] = self._constant(value)
@@ -121,25 +123,26 @@ class _Reader:
                 name, coordinates = _element(entry)
                 leaves.setdefault(name, []).append((coordinates, entry))
         for name, elements in leaves.items():
-            forms = {(len(at), _KINDS.get(str(entry.get("dataType")))) for at, entry in elements}
-            (_, kind), *others = forms
-            if others or kind is None:
-                raise FileFormatError(
-                    f"the elements of '{name}' need one rank, and one dataType of {[*_KINDS]}"
-                )
-            shape = tuple(1 + max(axis) for axis in zip(*(at for at, _ in elements)))
-            if self._rows.count + math.prod(shape) > len(self._entries) + MAX_OPERATIONS:
-                raise FileFormatError(f"'{name}' has shape {shape}, but only {len(elements)} of its elements")
-            segment = (
-                Segment(element_stem(name, name), shape, range(math.prod(shape))) if shape else Segment(name)
-            )
-            rows = self._rows.append(kind, [], segment)
-            self._variables[name] = Variable(kind, shape, compact(rows))
-            for at, entry in elements:
-                position = int(np.ravel_multi_index(at, shape)) if shape else 0
-                self._references[entry["id"]] = int(rows[position])
-                if kind == "state":
-                    self._states[entry["id"]] = name, position
+            self._declare_variable(name, elements)
+
+    def _declare_variable(self, name: str, elements: list[tuple[tuple[int, ...], Entry]]) -> None:
+        forms = {(len(at), _KINDS.get(str(entry.get("dataType")))) for at, entry in elements}
+        (_, kind), *others = forms
+        if others or kind is None:
+            raise FileFormatError(f"the elements of '{name}' need one rank, and one dataType of {[*_KINDS]}")
+        shape = tuple(1 + max(axis) for axis in zip(*(at for at, _ in elements)))
+        if self._rows.count + math.prod(shape) > len(self._entries) + MAX_OPERATIONS:
+            raise FileFormatError(f"'{name}' has shape {shape}, but only {len(elements)} of its elements")
+        segment = (
+            Segment(element_stem(name, name), shape, range(math.prod(shape))) if shape else Segment(name)
+        )
+        rows = self._rows.append(kind, [], segment)
+        self._variables[name] = Variable(kind, shape, compact(rows))
+        for at, entry in elements:
+            position = int(np.ravel_multi_index(at, shape)) if shape else 0
+            self._references[entry["id"]] = int(rows[position])
+            if kind == "state":
+                self._states[entry["id"]] = name, position
 
     def _constant(self, value: Any) -> int:
         return self._rows.references(known(value)).item()
@@ -153,9 +156,7 @@ class _Reader:
         number, op = entry["id"], str(_SYMBOLS.get(entry["operation"], entry["operation"]))
         operands = self._operands(entry)
         if op == "cast":
-            if not isinstance(entry.get("to"), str) or not re.fullmatch(
-                r"bool|u?int(8|16|32|64)|float(16|32|64)", entry["to"]
-            ):
+            if entry.get("to") not in _TYPE_NAMES:
                 raise FileFormatError(f"the cast at node {number} needs a type under 'to'")
             operands.append(self._constant(np.zeros((), entry["to"])))
         if CODES.get(op, 0) <= CODES["write_as"]:
@@ -170,8 +171,8 @@ class _Reader:
 
         That is one whose first operand is each element in turn. The rest, in the sink's order, are "output".
         """
-        written = [self._entries[number] for number in self._entries[1]["parents"]]
-        references = self._operands(self._entries[1])
+        written = [self._entries[number] for number in self._entries[SINK]["parents"]]
+        references = self._operands(self._entries[SINK])
         updates: dict[str, list[tuple[int, int]]] = {}
         for place, entry in enumerate(written):
             if entry.get("dataType") in ("state", "model") and entry["parents"][0] in self._states:
@@ -180,9 +181,8 @@ class _Reader:
         results, named = {}, set()
         for name, pairs in updates.items():
             variable = self._variables[name]
-            pairs = (
-                pairs if "dfg_node_name" in self._entries[1] else sorted(pairs)
-            )  # the older sinks have no order
+            if "dfg_node_name" not in self._entries[SINK]:  # the older dialect's sink has no order
+                pairs.sort()
             if [position for position, _ in pairs] == list(range(len(variable.rows))):
                 results[name] = Elements(
                     variable.shape, np.array([references[at] for _, at in pairs], np.int32)

@@ -7,7 +7,7 @@ value: a source, or the operation that wrote it. The record of those operations 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -96,7 +96,7 @@ class _Machine:
             # Reference -1 is kept for the operands that an operation lacks.
             self._write(None, element, place, self._first_constant - source - 2 if is_constant else source)
 
-    def step(self, cycle: int, instructions: Any) -> None:
+    def step(self, cycle: int, instructions: Iterable[tuple[int, ...]]) -> None:
         busy = set()
         for _, element, code, target, a, b, c, *freed in instructions:
             memory = self._memories[element]

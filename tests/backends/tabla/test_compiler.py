@@ -116,7 +116,7 @@ def test_a_gather_out_of_range_fails_only_where_it_is_used():
         x, ids, i = pm.input("x", shape=3), pm.input("ids", shape=2, dtype="int32"), pm.index(0, 1)
         pm.output("y")[i] = pm.where(ids[i] >= 0, x[ids[i]], 0)
     program = tabla.compile_graph(graph)
-    assert program.simulate({"x": [5, 6, 7], "ids": [2, -1]}).outputs["y"].tolist() == [7, 0]
+    assert program.simulate({"x": [5, 6, 7]}, ids=[2, -1]).outputs["y"].tolist() == [7, 0]
     with pytest.raises(pm.SubscriptError, match="position 3"):
         program.simulate({"x": [5, 6, 7], "ids": [2, 3]})
 

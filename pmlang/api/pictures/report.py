@@ -6,8 +6,10 @@ from typing import Any
 
 from pmlang.errors import UnsupportedError
 from pmlang.files import PathLike, write_atomically
+from pmlang.progress import working
 
 
+@working("Drawing the report")
 def report_page(simulation: Any, path: PathLike | None = None) -> str:
     """A GeneSys or TABLA simulation as one HTML page that needs nothing else. It is written to any `path`."""
     # Drawing a graph shouldn't have to load the accelerators.

@@ -1,0 +1,99 @@
+"""The diagram of a graph, as it was written."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pmlang.api.pictures.diagram import (
+    Box,
+    Diagram,
+    format_shape,
+    variable_kind,
+    without_unread,
+)
+from pmlang.api.pictures.wording import counted, shortened
+from pmlang.lang.binding import default_outputs, descendants
+from pmlang.lang.expressions import index, index_op
+from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.printer import format_line, has_line
+from pmlang.lang.template import Template
+from pmlang.lang.variables import placeholder, state, write
+
+
+def graph_diagram(graph: Node) -> Diagram:
+    """As it was written: a box for each template, named step and write. Sizes and indices have none."""
+    builder = _GraphBoxes()
+    listed = [node for node in graph.nodes.values() if has_line(node, graph)]
+    for node in listed:
+        if not isinstance(node, placeholder | index | index_op):
+            builder.add(node)
+    results = [graph.nodes[name] for name in default_outputs(graph) if name in graph.nodes]
+    for node in results:
+        if isinstance(node, placeholder):
+            details = [format_shape(node.dims)]
+            builder.boxes.append(Box("output", node.name, details, builder.sources([node.latest])))
+    variables = {
+        at for node, at in builder.places.items() if isinstance(node, placeholder) and node.graph is graph
+    }
+    unused = (builder.scalars | variables) - {builder.places.get(node) for node in results}
+    return Diagram(graph.name, without_unread(builder.boxes, unused))
+
+
+class _GraphBoxes:
+    def __init__(self) -> None:
+        self.boxes: list[Box] = []
+        self.places: dict[Node, int] = {}
+        self.scalars: set[int] = set()  # they may turn out to be sizes, which no box reads
+        self._versions: dict[Node, Node] = {}  # the latest write to each variable so far
+
+    def add(self, node: Node) -> None:
+        made: Sequence[Node] = ()
+        if isinstance(node, Template):
+            box, made = self._template(node), node.results
+        elif type(node) is Node:
+            made = list(descendants(node))
+            inside = set(made)
+            read = (each for inner in made for each in nodes_in(inner.args) if each not in inside)
+            details = [f"a graph of {counted(len(made), 'node')}"]
+            box = Box("layer", node.name, details, self.sources(read), counts=Counter(graph=1))
+        else:
+            operands = nodes_in([node.args, node.kwargs])
+            if isinstance(node, write) and isinstance(node.args[2], placeholder):
+                operands = nodes_in(node.args[:2])
+            reads, counts = self.sources(operands), Counter([node.op_name])
+            box = Box("operation", format_line(node), reads=reads, counts=counts, name=node.name)
+            if not node.dims and not isinstance(node, write):
+                self.scalars.add(len(self.boxes))
+        for each in (node, *made):
+            self.places[each] = len(self.boxes)
+            if isinstance(each, write):
+                self._versions[each.variable] = each
+        self.boxes.append(box)
+
+    def _template(self, node: Template) -> Box:
+        """Weights are named inside the box of the layer that reads them."""
+        operands = dict.fromkeys(nodes_in([node.args, node.kwargs]))
+        weights = [each for each in operands if isinstance(each, state) and not each.writes and each.dims]
+        fresh = [each for each in node.outputs if each not in self._versions and not isinstance(each, state)]
+        hidden = {*weights, *fresh}
+        reads = self.sources(self._versions.get(each, each) for each in operands if each not in hidden)
+        details = [f"{shortened(each.name, 40)} {format_shape(each.dims)}" for each in node.outputs[:3]]
+        details += [f"weights {' '.join(format_shape(each.dims) for each in weights[:4])}"] if weights else []
+        return Box("layer", node.op_name, details, reads, counts=Counter([node.op_name]), name=node.name)
+
+    def sources(self, operands: Iterable[Node]) -> list[int]:
+        """The boxes that some nodes come from. A variable gets its box when it is first read."""
+        pending = list(dict.fromkeys(operands))
+        seen, found = set(pending), set()
+        for node in pending:
+            if isinstance(node, placeholder) and node not in self.places:
+                self.places[node] = len(self.boxes)
+                self.boxes.append(Box(variable_kind(node.kind), node.name, [format_shape(node.dims)]))
+            if node in self.places:
+                found.add(self.places[node])
+            elif not isinstance(node, index):
+                unseen = [each for each in dict.fromkeys(nodes_in(node.args)) if each not in seen]
+                pending += unseen
+                seen.update(unseen)
+        return sorted(found)

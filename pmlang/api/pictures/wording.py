@@ -1,0 +1,30 @@
+"""Names and numbers, spelled to fit a picture."""
+
+
+def shortened(text: str, limit: int) -> str:
+    """Cut in the middle, since names of layers differ at either end."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
+
+
+def brief(number: float) -> str:
+    """Three digits and a prefix, as in 1.94M."""
+    rounded = float(f"{number:.3g}")
+    for size, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if rounded >= size:
+            return f"{rounded / size:g}{prefix}"
+    return f"{rounded:g}"
+
+
+def brief_bytes(count: float) -> str:
+    for size, unit in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count >= 999.5 * size / 1024:
+            return f"{float(f'{count / size:.3g}'):g} {unit}"
+    return f"{count:g} B"
+
+
+def ratio(cycles: int, bound: int) -> str:
+    return f"{cycles / bound:,.2f}×" if bound else "–"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
