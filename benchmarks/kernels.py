@@ -1,4 +1,4 @@
-"""Twelve indexed kernels, each as a formula and as the PyTorch that one would write for it.
+"""Twelve indexed kernels, a product and a convolution, each as a formula and in plain PyTorch.
 
 `KERNELS[name](*sizes)` gives a Workload. GPU_SIZES and SMALL_SIZES have the sizes by name.
 """
@@ -44,12 +44,8 @@ def kernel(define):
 
 @kernel
 def logistic_step(given, count, width):
-    x, w, label, (i, j) = (
-        given("x", count, width),
-        given("w", width),
-        given("label", count),
-        pm.indices(count, width),
-    )
+    x, w, label = given("x", count, width), given("w", width), given("label", count)
+    i, j = pm.indices(count, width)
     error = pm.sigmoid(pm.sum([j], x[i, j] * w[j])) - label[i]
     pm.output("y")[j] = w[j] - 0.1 * pm.sum([i], error * x[i, j])
     return lambda x, w, label: w - 0.1 * (torch.sigmoid(x @ w) - label) @ x
@@ -57,11 +53,8 @@ def logistic_step(given, count, width):
 
 @kernel
 def nearest_centre(given, count, centres, width):
-    x, centre, (i, c, k) = (
-        given("x", count, width),
-        given("centre", centres, width),
-        pm.indices(count, centres, width),
-    )
+    x, centre = given("x", count, width), given("centre", centres, width)
+    i, c, k = pm.indices(count, centres, width)
     pm.output("y")[i] = pm.argmin([c], pm.sum([k], pm.square(x[i, k] - centre[c, k])))
     return lambda x, centre: (x[:, None] - centre).square().sum(2).argmin(1)
 

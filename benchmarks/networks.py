@@ -8,6 +8,8 @@ import warnings
 import torch
 from torch import nn
 
+from pmlang.models.images import MOBILENET_BLOCKS
+
 
 def _convolution(inputs, outputs, window, stride=1, groups=1, activation=nn.ReLU):
     convolution = nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups, bias=False)
@@ -52,26 +54,16 @@ def _resnet(depths, expansion):
 
 def _mobilenet_v2():
     layers, inputs = [_convolution(3, 32, 3, 2, activation=nn.ReLU6)], 32
-    stages = [
-        (1, 16, 1, 1),
-        (6, 24, 2, 2),
-        (6, 32, 3, 2),
-        (6, 64, 4, 2),
-        (6, 96, 3, 1),
-        (6, 160, 3, 2),
-        (6, 320, 1, 1),
-    ]
-    for expansion, outputs, depth, first_stride in stages:
-        for stride in [first_stride] + [1] * (depth - 1):
-            width = inputs * expansion
-            body = nn.Sequential(
-                *[_convolution(inputs, width, 1, activation=nn.ReLU6)] * (expansion > 1),
-                _convolution(width, width, 3, stride, width, nn.ReLU6),
-                _convolution(width, outputs, 1, activation=nn.Identity),
-            )
-            is_same = stride == 1 and inputs == outputs
-            layers.append(_Residual(body, nn.Identity(), nn.Identity()) if is_same else body)
-            inputs = outputs
+    for expansion, outputs, stride in MOBILENET_BLOCKS:
+        width = inputs * expansion
+        body = nn.Sequential(
+            *[_convolution(inputs, width, 1, activation=nn.ReLU6)] * (expansion > 1),
+            _convolution(width, width, 3, stride, width, nn.ReLU6),
+            _convolution(width, outputs, 1, activation=nn.Identity),
+        )
+        is_same = stride == 1 and inputs == outputs
+        layers.append(_Residual(body, nn.Identity(), nn.Identity()) if is_same else body)
+        inputs = outputs
     return nn.Sequential(*layers, _convolution(inputs, 1280, 1, activation=nn.ReLU6), *_classifier(1280))
 
 

@@ -83,9 +83,8 @@ def write(name: str, value: Any) -> None:
     with suppress(OSError, RecursionError):
         payload = pickle.dumps(value, protocol=4)
         if len(payload) <= MAX_ENTRY_BYTES:
-            write_atomically(
-                folder() / (name + _SUFFIX), hashlib.sha256(name.encode() + payload).digest() + payload
-            )
+            checksum = hashlib.sha256(name.encode() + payload).digest()
+            write_atomically(folder() / (name + _SUFFIX), checksum + payload, durable=False)
             if name.startswith("0"):  # one write in sixteen
                 _evict()
 

@@ -67,12 +67,11 @@ def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load:
         return False
     if _is_view(producer):
         return uses == 1 or len(producer.loads) <= 1
-    if is_joined(producer) or is_joined(reader):
-        return False
     visits = points(load.indices)
     if producer.out.size > 16 * max(sum(each.size for each in producer.reads), _DISPATCH_WORTH):
         uses = 1  # it will never be stored
-    return uses == 1 and visits <= producer.out.size and visits == reader.points and not _is_view(reader)
+    is_read_once = uses == 1 and visits <= producer.out.size and visits == reader.points
+    return is_read_once and not (_is_view(reader) or is_joined(producer) or is_joined(reader))
 
 
 def _is_gathered_often(producer: Statement, load: Load) -> bool:

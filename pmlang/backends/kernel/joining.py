@@ -6,6 +6,7 @@ That breaks a Program's rule of one reduction to a statement, so only fusion may
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from pmlang.ir import Program, Reduce, Role, Statement
 from pmlang.ir.traverse import postorder
@@ -30,6 +31,7 @@ def with_joined(program: Program, joined: Mapping[Statement, Statement]) -> Prog
     return without_dead_code(program.with_statements(joined.get(each, each) for each in program.statements))
 
 
+@lru_cache(maxsize=64)  # fusion asks about a reader once for each of its loads
 def is_joined(statement: Statement) -> bool:
     body = statement.body
     return body.depth > 3 and any(isinstance(each, Reduce) for each in postorder(*body.operands))
