@@ -158,7 +158,3 @@ def broadcast_at(operand: Operand, at: Sequence[Operand], shape: Shape) -> Opera
 
 def biased(value: Operand, bias: Operand | None, at: Operand) -> Operand:
     return value if bias is None else value + bias[at]
-
-
-from pmlang.ops.symbolic import greatest, least, shifted  # noqa
-from pmlang.lang.sizes import as_tuple  # noqa

@@ -181,6 +181,3 @@ def reverse_sequences(
     at = result_indices(out, _with_samples(data.dims, batch_axis, lengths))
     t, length = at[time_axis], lengths[at[batch_axis]]
     out[at] = data[replaced(at, time_axis, pm.where(t < length, length - 1 - t, t))]
-
-
-from pmlang.ops.checks import SizeNeededError  # noqa

@@ -60,7 +60,6 @@ def _reflected(position: Operand, size: Size) -> Operand:
 
 
 _BORDERS = {
-    "edge": lambda position, size: pm.clip(0, size - 1, position),
     "reflect": _reflected,
     "wrap": lambda position, size: position % size,
 }
@@ -76,7 +75,7 @@ def tensor_pad(
     value: Operand = 0,
 ) -> None:
     """Extends each axis with `value`, or by the mode "edge", "reflect" or "wrap". Negative counts crop."""
-    one_of(mode, ("constant", *_BORDERS), "a pad's mode")
+    one_of(mode, ("constant", "edge", *_BORDERS), "a pad's mode")
     with unlisted():
         shape = pm.pad(data, pad_start, pad_end).dims
     at, origin, conditions = result_indices(out, shape), [], []
@@ -87,7 +86,9 @@ def tensor_pad(
         elif mode == "constant":
             origin.append(k - before)
             conditions += [origin[-1] >= 0, origin[-1] < size]
-        else:
+        elif mode == "edge":
+            origin.append(pm.clip(0, size - 1, k - before))
+        else:  # what is cropped isn't mirrored or repeated
             skipped = greatest(-before, 0)
             kept = size - skipped - greatest(-after, 0)
             origin.append(shifted(_BORDERS[mode](k - greatest(before, 0), kept), skipped))

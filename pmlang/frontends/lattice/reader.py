@@ -19,6 +19,7 @@ from pmlang.lang.scope import detached
 from pmlang.lang.structure import uncollected
 from pmlang.ops import sparse
 from pmlang.ops.defining import assign
+from pmlang.progress import working
 
 GRAPH_FILE, WEIGHT_FILE = "graph.mlir", "weights.safetensors"
 
@@ -28,6 +29,7 @@ _SPARSE_ROLES = ["sparse_coords", "sparse_features", "sparse_active"]
 _OUTPUT_KINDS = {"tensor": "T", "sparse_tensor": "S"}
 
 
+@working("Importing")
 @uncollected()
 def from_lattice(folder: PathLike) -> Node:
     """The graph of an artifact of IR version 0, 1 or 2. Coordinates are in lattice units.

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.lang.element_types import cast_like, widened
+from pmlang.lang.element_types import cast_like, lowest_of, widened
 from pmlang.lang.host_steps import host_size, host_step
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
@@ -34,7 +34,7 @@ class sparse_pool(pm.Template):
         r, c = result_indices(out, (table.dims[0], x.dims[1]), "rc")
         (t,) = pm.indices(table.dims[1], names="t")
         row = table[r, t]
-        value = present(row, x[row, c], -math.inf if mode == "max" else 0)
+        value = present(row, x[row, c], lowest_of(x) if mode == "max" else 0)
         if mode == "avg":
             mean = _divided(pm.sum(t, widened(value)), pm.sum(t, pm.cast("float32", row >= 0)))
             out[r, c] = cast_like(mean, x)

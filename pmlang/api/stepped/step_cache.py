@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.api.row_padding import in_order
+from pmlang.api.stepped.dependencies import in_order
 from pmlang.backends.kernel.device import DeviceArray
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.host_steps import host_step
@@ -24,7 +24,7 @@ Needs = dict[host_step, list[host_step]]
 
 
 @dataclass
-class Kept:
+class StepResult:
     """A step's last result, what it was made from, and its padded copy on the device."""
 
     operands: list[Any]
@@ -42,28 +42,27 @@ def _is_same(a: Any, b: Any) -> bool:
     return np.asarray(a).dtype == np.asarray(b).dtype and np.array_equal(a, b)
 
 
-class KeptSteps:
+def _steps_for(nodes: Sequence[Node], cut: Collection[Node], fed: Collection[Node]) -> list[host_step]:
+    """The unfed steps that some nodes need, looking no further than `cut`."""
+    return [each for each in in_order(nodes, cut) if isinstance(each, host_step) and each not in fed]
+
+
+class StepCache:
     """The steps that some nodes need, with their latest results."""
 
     def __init__(self, roots: Sequence[Node]) -> None:
-        self.kept: dict[Node, Kept] = {}
+        self._kept: dict[Node, StepResult] = {}
         self._roots = roots
         self._needs: dict[frozenset[Node], Needs] = {}
 
+    def __getitem__(self, step: Node) -> StepResult:
+        return self._kept[step]
+
     def _needs_given(self, fed: frozenset[Node]) -> Needs:
         if fed not in self._needs:
-            steps = [
-                each for each in in_order(self._roots, fed) if isinstance(each, host_step) and each not in fed
-            ]
-            known = set(steps)
-            self._needs[fed] = {
-                step: [
-                    each
-                    for each in in_order(nodes_in(step.args), fed | known)
-                    if isinstance(each, host_step) and each in known
-                ]
-                for step in steps
-            }
+            steps = _steps_for(self._roots, fed, fed)
+            cut = fed | set(steps)
+            self._needs[fed] = {step: _steps_for(nodes_in(step.args), cut, fed) for step in steps}
         return self._needs[fed]
 
     def evaluate(self, run: Elaboration, given: Mapping[Node, Any], threads: int | None) -> Sequence[Node]:
@@ -74,15 +73,15 @@ class KeptSteps:
             return list(needs)
         for step in needs:
             if (operands := self._changed_operands(step, run)) is not None:
-                self.kept[step] = Kept(operands, step.apply(run.python(step.args)))
-            run.values[step] = self.kept[step].result
+                self._kept[step] = StepResult(operands, step.apply(run.python(step.args)))
+            run.values[step] = self._kept[step].result
         return list(needs)
 
     def _changed_operands(self, step: Node, run: Elaboration) -> list[Any] | None:
-        operands, kept = run.python(nodes_in(step.args)), self.kept.get(step)
+        operands, kept = run.python(nodes_in(step.args)), self._kept.get(step)
         if kept is not None and all(map(_is_same, operands, kept.operands)):
             return None
-        self.kept.pop(step, None)
+        self._kept.pop(step, None)
         return operands
 
     def _in_threads(self, run: Elaboration, needs: Needs, threads: int | None) -> None:
@@ -91,7 +90,7 @@ class KeptSteps:
         started: dict[Future[Any], tuple[host_step, list[Any]]] = {}
 
         def finish(step: host_step) -> None:
-            run.values[step] = self.kept[step].result
+            run.values[step] = self._kept[step].result
             order.done(step)
 
         with ThreadPoolExecutor(threads) as pool:
@@ -103,5 +102,5 @@ class KeptSteps:
                         started[pool.submit(step.apply, run.python(step.args))] = step, operands
                 for future in () if ready else wait(started, return_when=FIRST_COMPLETED).done:
                     step, operands = started.pop(future)
-                    self.kept[step] = Kept(operands, future.result())
+                    self._kept[step] = StepResult(operands, future.result())
                     finish(step)

@@ -114,6 +114,12 @@ def picked(x, r, c, n):
     return x[pm.argmax(r, x[r, c]), c]
 
 
+def normalized(y):
+    vectors = [np.float32([1, 2])] * 4
+    pm.batch_norm_training(y.features, *vectors, out := pm.temp(), pm.temp(), pm.temp())
+    return out
+
+
 PADDED = {
     "mean": indexed(lambda x, r, c, n: pm.sum(r, x[r, c]) / n),
     "unbiased": indexed(lambda x, r, c, n: pm.sum(r, pm.square(x[r, c])) / (n - 1)),
@@ -123,10 +129,12 @@ PADDED = {
     "logarithm": indexed(lambda x, r, c, n: pm.sum(r, pm.log(x[r, c]) / x[r, c])),
     "softmax over rows": through(pm.softmax, axis=0),
     "histogram": indexed(scattered),
+    "batch norm": normalized,
     "product with a matrix": lambda y: y.features @ np.float32([[1, 2, 3], [4, 5, 6]]) + 1,
 }
 EXACT = {
     "reversed": indexed(lambda x, r, c, n: x[n - 1 - r, c]),
+    "differences": lambda y: y.features[(r := pm.index(1, y.rows - 1)), 0] - y.features[r - 1, 0],
     "row numbers": indexed(lambda x, r, c, n: x[r, c] * (r + 1) / n),
     "flattened": lambda y: pm.reshape(y.features, (y.rows * 2,)),
     "gram": lambda y: pm.transpose(y.features) @ y.features,
@@ -149,6 +157,34 @@ def test_padding_changes_no_value_and_no_gradient(name, rng):
         got = compiled(given)
         for found, wanted in zip(got.values(), graph(list(got), given)):
             np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4, strict=True)
+
+
+def test_a_step_may_read_a_formula_over_rows(rng):
+    with pm.Node(name="centred") as graph:
+        n = pm.parameter("n")
+        points, centred = pm.input("points", (n, 3)), pm.temp(shape=(n, 3))
+        r, c = pm.indices(n, 3)
+        centred[r, c] = points[r, c] - pm.sum(r, points[r, c]) / n
+        pm.output("y").write(sp.voxelize(centred, centred, voxel_size=100, reduction="sum").features)
+    compiled = pm.compile(graph, target="reference")
+    assert compiled.needs_exact_rows is None
+    for rows in (5, 30):
+        points = rng.normal(50, 1, (rows, 3))
+        offsets = points - points.mean(0)
+        octants, homes = np.unique(offsets >= 0, axis=0, return_inverse=True)
+        wanted = [offsets[homes == k].sum(0) for k in range(len(octants))]
+        np.testing.assert_allclose(compiled(points=points)["y"], wanted)
+
+
+def test_a_model_that_never_reads_its_coordinates_is_compiled_once(rng):
+    with pm.Node(name="pointwise") as graph:
+        pm.output("y").write(sp.linear(sp.input("x", 2), np.float32([[1, 2]])).features)
+    compiled, programs = pm.compile(graph, target="reference"), []
+    for rows in (30, 7):
+        given = cloud(rng, rows)
+        np.testing.assert_allclose(compiled(given)["y"][:, 0], given["x.features"] @ [1, 2], rtol=1e-6)
+        programs.append(compiled.program)
+    assert programs[0] is programs[1]
 
 
 @pytest.mark.parametrize("target", TARGETS)
