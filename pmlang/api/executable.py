@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import threading
 import weakref
@@ -63,7 +62,9 @@ def compile(
             raise UnknownNameError(f"compile's second argument is its outputs; write target='{key}'")
     kind: type[Executable] = Executable
     if any(isinstance(node, host_step) for node in descendants(ordinary)):
-        kind = importlib.import_module("pmlang.api.host_steps").SteppedExecutable
+        from pmlang.api.stepped import SteppedExecutable  # which extends this module's class
+
+        kind = SteppedExecutable
     executable = kind(ordinary, wanted, devices_for(target), shapes, real, tune)
     executable.lowered = graph if isinstance(graph, LoweredGraph) else None
     return executable

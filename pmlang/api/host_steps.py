@@ -1,3 +1,0 @@
-"""Moved to `pmlang.api.stepped`."""
-
-from pmlang.api.stepped import SteppedExecutable  # noqa: F401
