@@ -115,9 +115,6 @@ class GpuBackend:
             Stage(finish, partial(self._render, finish, last, None)),
         ]
 
-    def render(self, kernel: Kernel, schedule: Schedule) -> list[Code]:
-        return [each.render(each.kernel) for each in self.stages(kernel, schedule)]
-
     def _render(
         self, whole: Kernel, schedule: Direct | Streaming | Tiled, part: Index | None, kernel: Kernel
     ) -> Code:

@@ -119,23 +119,8 @@ def test_logarithms_keep_their_digits_near_one(gpu):
 
 def test_int64_without_the_feature_is_exact_or_refused(minimal_gpu):
     dtype = np.dtype("int64")
-    ops = [
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "abs",
-        "min",
-        "max",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-        "and_",
-        "invert",
-    ]
+    ops = ["add", "sub", "mul", "neg", "abs", "min", "max", "and_", "invert"]
+    ops += ["lt", "le", "gt", "ge", "eq", "ne"]
 
     def bodies(*ab):
         casts = {name: build.cast(ab[0], np.dtype(name)) for name in ("bool", "int8", "uint32", "float32")}

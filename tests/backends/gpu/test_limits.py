@@ -79,6 +79,15 @@ def test_empty_tensors(device):
     assert run(device, sum_and_concatenate, a=empty, b=pair).tolist() == [1, 2]
 
 
+def test_a_scatter_of_nothing_keeps_its_base(device):
+    def formula(base, ids, y):
+        j, i = pm.indices(2, 0)
+        y[j] = base[j] * 2
+        pm.scatter_add(y, [ids[i]], ids[i])
+
+    assert run(device, formula, base=np.int32([1, 2]), ids=np.int32([])).tolist() == [2, 4]
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
 def test_a_subscript_out_of_range_is_an_error_unless_guarded(device, dtype):
     with pm.Node(name="lookup") as graph:
@@ -90,10 +99,7 @@ def test_a_subscript_out_of_range_is_an_error_unless_guarded(device, dtype):
     for bad in {5, np.iinfo(dtype).min or 6, np.iinfo(dtype).max, 2**32 + 1 if dtype == "int64" else 7}:
         with pytest.raises(pm.SubscriptError, match=r"table.*size 5"):
             exe(table=table, ids=np.array([100, bad], dtype))
-    assert exe(table=table, ids=np.array([100, 4], dtype))["y"].tolist() == [
-        -1,
-        4,
-    ]
+    assert exe(table=table, ids=np.array([100, 4], dtype))["y"].tolist() == [-1, 4]
 
 
 def test_an_infinite_constant_and_a_variance_far_from_zero(device):
@@ -131,10 +137,8 @@ def test_equal_values_that_collide_are_all_added(gpu):
         i, j, k = pm.indices(3, 40, 20)
         pm.scatter_add(y, [ids[i, j // 4]], pm.sum([k], x[i, k]))
 
-    assert run(gpu, formula, ids=np.ones((3, 10), np.int32), x=np.ones((3, 20), np.float32)).tolist() == [
-        0,
-        2400,
-    ]
+    result = run(gpu, formula, ids=np.ones((3, 10), np.int32), x=np.ones((3, 20), np.float32))
+    assert result.tolist() == [0, 2400]
 
 
 def test_a_long_chain_needs_no_recursion_and_few_buffers(gpu):

@@ -39,6 +39,12 @@ def scaled(n, dtype, width):
     return lambda x, ids: x * ids[:, 1:2]
 
 
+def less_the_first_row(n, dtype, width):
+    x, (i, j) = pm.input("x", (n, width), dtype=dtype), pm.indices(n, width)
+    pm.output("y")[i, j] = x[i, j] - x[0, j]
+    return lambda x, ids: x - x[0]
+
+
 def product(n, dtype, width):
     x, ids = pm.input("x", (n, width), dtype=dtype), pm.input("ids", (n, 3), dtype="int32")
     i, j, k = pm.indices(n, 12, width)
@@ -72,6 +78,7 @@ def summed(n, dtype, width):
     [
         (scaled, "float32", 8),
         (scaled, "int64", 5),
+        (less_the_first_row, "float32", 5),
         (product, "float32", 2000),
         (scattered_along_rows, "float32", 3),
         (scattered_along_rows, "int64", 4),
@@ -115,7 +122,7 @@ def test_a_row_past_the_true_count_is_an_error_unless_guarded(device, dtype, is_
         lambda x, r, n: x[r] / n,
         lambda x, r, n: pm.sum(r, x[r] + 1) * (1 / n),
         lambda x, r, n: x[r] - x[n - 1],
-        lambda x, r, n: x[r] - x[0],
+        lambda x, r, n: x[r] - x[1],
         lambda x, r, n: pm.where(r < 5, x[r], 0),
         lambda x, r, n: x[r] * r,
         lambda x, r, n: x[n - 1 - r],

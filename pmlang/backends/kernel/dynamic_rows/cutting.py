@@ -64,8 +64,8 @@ def _total_of_blocks(statement: Statement, fold: Reduce, row: Index, definitions
 class Cut:
     """A `kernel` for the first block, which serves any other once its `blockwise` tensors are moved on.
 
-    A tensor that grows is replaced by a view of it: one block, or for a gather all that it could hold, which
-    is `most_rows`. `prime` marks the axis that was cut, and is None if there is no such axis.
+    A tensor that grows is replaced by a view of it: one block, the first row, or for a gather all that it
+    could hold, which is `most_rows`. `prime` marks the axis that was cut, and is None if there is none.
     """
 
     def __init__(self, kernel: Kernel, marks: Marks, most_rows: Callable[[Tensor], int]) -> None:
@@ -87,7 +87,7 @@ class Cut:
         tensor, (position,), axis = load.tensor, load.subscripts, self._axis
         prime, step = self._marks.of(tensor.size), position.coefficient(axis) if axis else 0
         if not step:
-            viewed = self._gather(load, prime) if prime else load
+            viewed = self._from_any_block(load, prime) if prime else load
         elif axis and prime and step * axis.extent == tensor.size and tensor.size // prime % ALIGNMENT == 0:
             viewed = Load(Tensor(f"{tensor.name}.block", (tensor.size // prime,), tensor.dtype), (position,))
             self.blockwise.add(viewed.tensor)
@@ -96,12 +96,14 @@ class Cut:
         self.origins[viewed.tensor] = tensor
         return viewed
 
-    def _gather(self, load: Load, prime: int) -> Load:
+    def _from_any_block(self, load: Load, prime: int) -> Load:
         """Kernels load even under a guard that fails, so no position may leave the real rows."""
         tensor, (position,) = load.tensor, load.subscripts
-        width = tensor.size // (prime * BLOCK)
+        width, rest = divmod(tensor.size, prime * BLOCK)
+        if not rest and position.low >= 0 and position.high < width:  # the first row is always there
+            return Load(Tensor(f"{tensor.name}.first", (width,), tensor.dtype), (position,))
         rows = [atom for atom, by in position.terms if by == width and atom.high + 1 == prime * BLOCK]
-        if len(rows) != 1 or not isinstance(row := rows[0], Checked) or tensor.size % (prime * BLOCK):
+        if rest or len(rows) != 1 or not isinstance(row := rows[0], Checked):
             raise refusal("a row that is picked by its number")
         column, most = position - affine(row) * width, self._most_rows(tensor)
         if column.low < 0 or column.high >= width:

@@ -30,7 +30,7 @@ def primes(count: int) -> list[int]:
 
 
 def count_feeds(rows: Mapping[int, int]) -> dict[str, Array]:
-    """What a call feeds besides the Program's inputs, given the true number of rows for each prime."""
+    """What a call feeds besides the Program's inputs, given each prime's true count, which isn't 0."""
     counts = [(ceil_div(rows[prime], BLOCK), rows[prime]) for prime in sorted(rows)]
     return {_COUNTS: np.array(counts, INT32).reshape(-1)}
 

@@ -1,9 +1,10 @@
+"""Whole sparse graphs, whose kernels are generated once and serve every number of rows."""
+
 import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.kernel import row_blocks
-from pmlang.backends.kernel.row_blocks import BLOCK
+from pmlang.backends.kernel.dynamic_rows import BLOCK, plan
 
 sp = pm.sparse
 
@@ -18,7 +19,7 @@ def assert_serves_every_size(graph, target, rng, monkeypatch, sizes=(40, BLOCK, 
     compiled = pm.compile(graph, target=target)
     compiled(cloud(rng, 100))
     sources = [each.source for each in compiled.kernels]
-    monkeypatch.setattr(row_blocks, "make_plan", lambda *_: pytest.fail("kernels were generated again"))
+    monkeypatch.setattr(plan, "make_plan", lambda *_: pytest.fail("kernels were generated again"))
     for rows in sizes:
         given = cloud(rng, rows)
         got = compiled(given)
