@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from pmlang.errors import DTypeError, GraphError
 from pmlang.lang.node import Node, require_graph
+from pmlang.lang.scope import user_source
 from pmlang.lang.structure import copy_graph, uncollected
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.elements import attach_elements
+from pmlang.passes.template_edits import TemplateEdits
 from pmlang.progress import counting, working
 
 Hook = Callable[[Node, Any], Any]
+
+_HOOKS = ("initialize_pass", "apply_pass", "finalize_pass", "package_pass")
 
 pass_registry: dict[str, Any] = {}
 
@@ -28,6 +33,7 @@ class Pass:
     debug = False
 
     def __init__(self, ctx: Any = None, debug: bool = False) -> None:
+        refuse_graph(ctx, f"{type(self).__name__}()")
         self.ctx = {} if ctx is None else ctx
         self.debug = debug
 
@@ -48,6 +54,7 @@ class Pass:
     @uncollected()
     def __call__(self, graph: Node, ctx: Any = None) -> Any:
         require_graph(graph, type(self).__name__)
+        self._require_a_hook()
         if ctx is not None or self.ctx is None:
             self.ctx = {} if ctx is None else ctx
         with nullcontext() if self.debug else working(type(self).__name__):
@@ -59,9 +66,13 @@ class Pass:
         elements = attach_elements(copy)
         if elements is not None and walks:
             elements.prepare()  # before any hook changes the arrays that they come from
-        copy = self.initialize_pass(copy, self.ctx) or copy
+        may_edit = (walks or self._overrides("initialize_pass")) and not isinstance(copy, LoweredGraph)
+        edits = TemplateEdits(copy) if may_edit else None
+        first, copy = copy, self.initialize_pass(copy, self.ctx) or copy
         for hook in walks:
             self._walk(copy, hook)
+        if edits is not None and copy is first:
+            edits.apply(copy)
         if elements is not None:
             copy = elements.edited() or copy
             attach_elements(copy)
@@ -69,6 +80,13 @@ class Pass:
         if isinstance(copy, LoweredGraph):
             copy.pack()
         return copy if result is None else result
+
+    def _require_a_hook(self) -> None:
+        """A class that has methods of its own and no hook has most likely misnamed one."""
+        own = [name for name, each in vars(type(self)).items() if callable(each) and name[0] != "_"]
+        if own and type(self) is not Pass and not any(map(self._overrides, (*_HOOKS, "__call__"))):
+            message = f"{type(self).__name__} defines '{own[0]}', and none of the hooks: {', '.join(_HOOKS)}"
+            raise GraphError(message, user_source())
 
     def _overrides(self, hook: str) -> bool:
         return hook in vars(self) or getattr(type(self), hook) is not getattr(Pass, hook)
@@ -84,6 +102,11 @@ class Pass:
             for done, node in enumerate(walk(graph), 1):
                 visit(node, self.ctx)
                 report(done, max(done, total))
+
+
+def refuse_graph(settings: object, example: str) -> None:
+    if isinstance(settings, Node):
+        raise DTypeError(f"make the pass first, then call it: {example}(graph)", user_source())
 
 
 def walk(root: Node) -> Iterator[Node]:

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import DTypeError, ShapeError
+from pmlang.errors import ShapeError
 from pmlang.lang.feeds import require_fixed
 from pmlang.lang.node import Node, require_graph
-from pmlang.lang.scope import user_source
 from pmlang.lang.structure import copy_graph, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.variables import placeholder, write
-from pmlang.passes.base import Pass, register_pass
+from pmlang.passes.base import Pass, refuse_graph, register_pass
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.elements import attach_elements
 from pmlang.passes.lowering.lower import lower
@@ -32,7 +31,7 @@ class NormalizeGraph(Pass):
 
     def __init__(self, shapes: Mapping[str, Any] | None = None, debug: bool = False) -> None:
         super().__init__(debug=debug)
-        _refuse_graph(shapes, 'NormalizeGraph({"n": 3})')
+        refuse_graph(shapes, 'NormalizeGraph({"n": 3})')
         self.shapes = {getattr(key, "name", key): value for key, value in dict(shapes or {}).items()}
 
     def package_pass(self, node: Node, ctx: Any) -> Node:
@@ -51,7 +50,7 @@ class Lower(Pass):
 
     def __init__(self, supported_ops: Collection[str] | None = None, debug: bool = False) -> None:
         super().__init__(debug=debug)
-        _refuse_graph(supported_ops, "Lower({})")
+        refuse_graph(supported_ops, "Lower({})")
         self.supported_ops = frozenset(
             [supported_ops] if isinstance(supported_ops, str) else supported_ops or ()
         )
@@ -75,11 +74,6 @@ class Lower(Pass):
 
     def _stays_whole(self, node: Node) -> bool:
         return isinstance(node, Template) and node.op_name in self.supported_ops
-
-
-def _refuse_graph(settings: object, example: str) -> None:
-    if isinstance(settings, Node):
-        raise DTypeError(f"make the pass first, then call it: {example}(graph)", user_source())
 
 
 def _require_same_sizes(graph: LoweredGraph, shapes: Mapping[str, Any]) -> None:

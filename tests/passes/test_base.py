@@ -98,3 +98,52 @@ def test_passes_take_a_normalized_graph_that_has_no_scalar_form(formula):
     np.testing.assert_array_equal(visited("y", x=[2, 1]), graph("y", x=[2, 1]))
     with pytest.raises(pm.UnsupportedError):
         pm.Lower({})(normalized)
+
+
+def activation():
+    with pm.Node(name="g") as graph:
+        hidden = pm.temp("hidden")
+        pm.leaky_relu(pm.input("x", shape=(1, 2)), hidden, alpha=0.5, name="act")
+        pm.output("y").write(hidden * 2)
+    return graph
+
+
+def editing(**attributes):
+    """A pass that sets attributes of the node "act"."""
+    return pm.register_pass(lambda node, ctx: node.name == "act" and vars(node).update(attributes))
+
+
+@pytest.mark.parametrize("prepare", [lambda graph: graph, pm.NormalizeGraph({})])
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ({"kwargs": {"alpha": 0.25}}, [-4, 2]),
+        ({"op_name": "elem_tanh"}, 2 * np.tanh([-8, 1])),
+        ({"op_name": "my_label", "kwargs": {"alpha": 0.5, "colour": "red"}}, [-8, 2]),
+    ],
+)
+def test_an_edited_template_runs_again(prepare, edit, expected, tmp_path):
+    edited = editing(**edit)(prepare(activation()))
+    assert edited["act"].op_name == edit.get("op_name", "leaky_relu")
+    for each in (edited, pm.pb_load(pm.pb_store(edited, tmp_path)), pm.Lower({})(edited)):
+        np.testing.assert_allclose(each("y", x=[[-8.0, 1]]), [expected])
+
+
+def test_a_template_that_cannot_run_again_refuses_an_edit():
+    with pm.Node(name="outer") as nested:
+        activation()
+    with pytest.raises(pm.UnsupportedError, match="nodes in its body"):
+        editing(kwargs={"alpha": 0.25})(nested)
+    with pytest.raises(pm.UnsupportedError, match="before lowering"):
+        editing(kwargs={"alpha": 0.25})(pm.Lower(["leaky_relu"])(activation()))
+
+
+def test_slips_in_writing_a_pass_are_named():
+    class Misnamed(pm.Pass):
+        def apply(self, node, ctx):
+            pass
+
+    with pytest.raises(pm.GraphError, match="'apply', and none of the hooks"):
+        Misnamed()(activation())
+    with pytest.raises(TypeError, match=r"Ascend\(\)\(graph\)"):
+        Ascend(activation())

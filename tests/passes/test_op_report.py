@@ -71,3 +71,12 @@ def test_each_line_of_formulas_is_a_layer():
         pm.output("y")[i] = pm.sqrt(h + 1)
     first, second = pm.op_report(graph).values()
     assert (first["ops:MAC"], first["reads"], second["ops:+"], second["ops:sqrt"]) == (15, 20, 3, 3)
+
+
+def test_a_product_on_a_line_of_its_own_is_counted_once():
+    with pm.Node(name="formulas") as graph:
+        i = pm.index(0, 4)
+        terms = pm.input("a", (5,))[i] * pm.input("b", (5,))[i]
+        pm.output("y").write(pm.sum([i], terms))
+    first, second = pm.op_report(graph).values()
+    assert (first["ops:*"], second["ops:+"]) == (5, 4) and "ops:MAC" not in second

@@ -9,7 +9,7 @@ from pmlang.lang import Node, Template
 from pmlang.lang.node import Shape
 from pmlang.ops.defining import dims_of
 from pmlang.passes.base import Pass
-from pmlang.passes.layers.rebuilding import layers_of
+from pmlang.passes.rebuilding import layers_of
 
 _USUAL_RANKS = {"matmul": 2} | dict.fromkeys(
     ["gelu", "leaky_relu", "log_softmax", "reciprocal", "relu", "sgd", "softmax", "tensor_transpose"], 4

@@ -14,7 +14,7 @@ from pmlang.lang import Node, Template
 from pmlang.lang.node import map_nodes
 from pmlang.lang.variables import Writable
 from pmlang.passes.base import Pass
-from pmlang.passes.layers.rebuilding import (
+from pmlang.passes.rebuilding import (
     is_library_layer,
     layers_of,
     loose_nodes,

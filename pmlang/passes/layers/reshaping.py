@@ -13,8 +13,9 @@ from pmlang.lang.node import Shape, Size
 from pmlang.lang.sizes import as_tuple
 from pmlang.ops.defining import LAYOUTS
 from pmlang.passes.base import Pass
-from pmlang.passes.layers.rebuilding import (
+from pmlang.passes.rebuilding import (
     add_again,
+    is_defined,
     is_library_layer,
     layers_of,
     operands_of,
@@ -26,9 +27,8 @@ from pmlang.passes.layers.rebuilding import (
 _SHAPE_POSITIONS = {"tensor_reshape": 2, "tensor_expand": 2, "tensor_slice": 3}
 
 
-def _is_defined(node: Node) -> bool:
-    """Whether it is a template that can run again: one loaded without its class has only its body."""
-    return isinstance(node, Template) and type(node).define_graph is not Template.define_graph
+def _can_run_again(node: Node) -> bool:
+    return is_defined(type(node))
 
 
 def _batched_operands(layer: Template) -> list[Node]:
@@ -65,7 +65,7 @@ class UpdateBatchSize(Pass):
         old: dict[Node, Shape] = {each: each.dims for each in fed if each.dims[0] == before}
         inputs, remade = list(old), []
         for layer in layers:
-            if _is_defined(layer) and any(each in old for each in operands_of(layer)):
+            if _can_run_again(layer) and any(each in old for each in operands_of(layer)):
                 remade.append(layer)
                 old |= {
                     out: out.dims for out in layer.outputs if not isinstance(out, pm.state) and out not in old
@@ -73,7 +73,7 @@ class UpdateBatchSize(Pass):
         if isinstance(before, pm.parameter):
             before.kwargs["fixed"] = self.batch_size
         else:
-            refuse_loose_uses(node, set(old), _is_defined, "batch size")
+            refuse_loose_uses(node, set(old), _can_run_again, "batch size")
         for variable in old:
             variable._shape = (self.batch_size, *variable.dims[1:]) if variable in inputs else None
         return rebuild(node, remade, lambda layer: self._remake(layer, before, old))

@@ -144,6 +144,10 @@ def _operands_first(nodes: Iterable[Node]) -> Iterator[Node]:
                 yield node
 
 
+def _kept_whole(name: str) -> UnsupportedError:
+    return UnsupportedError(f"'{name}' was kept whole by Lower; edit it before lowering")
+
+
 def repack(graph: LoweredGraph) -> None:
     """Give a lowered graph the table of its nodes as they are now."""
     view, old = graph.nodes, graph._table
@@ -151,7 +155,10 @@ def repack(graph: LoweredGraph) -> None:
     listed = list(view.values())
     for name, node in view.whole.items():
         if view.name_of(node) is None or not view.is_unchanged(node):
-            raise UnsupportedError(f"'{name}' was kept whole by Lower; edit it before lowering")
+            raise _kept_whole(name)
+    for each in graph.whole_nodes:
+        if any(view.whole[each.name].kwargs.get(key) is not value for key, value in each.node.kwargs.items()):
+            raise _kept_whole(each.name)
     whole = set(view.whole.values())
     scalars = [node for node in listed if node not in whole]
     is_same_graph = len(scalars) == len(old) and all(

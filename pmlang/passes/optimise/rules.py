@@ -1,7 +1,7 @@
 """The rewrite rules in egglog's language.
 
-Rules that regroup data bring the moved operand to magnitude 1 and undo that last, so that each partial
-result has the magnitude of one that the formula as written computes.
+Rules that regroup data bring the moved operand to magnitude 1 and undo that last, so that no partial
+result is larger than one that the formula as written computes.
 """
 
 from __future__ import annotations

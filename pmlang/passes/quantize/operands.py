@@ -22,7 +22,7 @@ from pmlang.ir import (
 from pmlang.ir.build import as_value, load
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import DType
-from pmlang.ir.traverse import loads, rewrite, substitute
+from pmlang.ir.traverse import loads, substitute
 from pmlang.passes.precompute import static_tensors
 
 _ALWAYS_EXACT = {("f", "f"), ("b", "i")}
@@ -65,10 +65,6 @@ def viewed(expr: Expr) -> View | None:
                 expr = other
             case _:
                 return None
-
-
-def replaced(root: Expr, old: Expr, new: Expr) -> Expr:
-    return rewrite(root, lambda part: new if part is old else None)
 
 
 def is_view(statement: Statement) -> bool:

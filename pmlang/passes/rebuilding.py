@@ -22,6 +22,11 @@ def is_library_layer(node: Node) -> bool:
     return ops.TEMPLATES.get(type(node).__name__) is type(node)
 
 
+def is_defined(kind: type[Node]) -> bool:
+    """Whether it is a template that can run again: one loaded without its class has only its body."""
+    return issubclass(kind, Template) and kind.define_graph is not Template.define_graph
+
+
 def operands_of(layer: Node) -> list[Node]:
     return nodes_in([layer.args, layer.kwargs])
 

@@ -192,3 +192,22 @@ def test_a_backpropagation_step_at_any_size(rng, sizes):
     expected = first - np.outer(second.T @ (second @ hidden - y) * (1 - hidden**2), x)
     for each in (graph, lower(graph, a=a, b=b, c=c)):
         np.testing.assert_allclose(each("first", x=x, y=y, first=first, second=second), expected)
+
+
+@pytest.mark.parametrize(("combine", "fold"), [("max", np.maximum), ("min", np.minimum)])
+def test_a_scatter_of_extremes_keeps_its_integers(combine, fold):
+    x, ids = 2**60 + np.array([3, 1, 2]), np.array([1, 0, 0])
+    with pm.Node(name="g") as graph:
+        values = pm.input("x", shape=3)
+        pm.tensor_scatter_elements(values, pm.input("ids", shape=3), values, pm.output("y"), combine=combine)
+    expected = x.copy()
+    fold.at(expected, ids, x)
+    np.testing.assert_array_equal(lower(graph)("y", x=x, ids=ids), expected, strict=True)
+
+
+def test_the_gradient_of_a_padded_window_under_a_guard_on_data():
+    with pm.Node(name="g") as graph:
+        x, (i, k) = pm.input("x", shape=3), pm.indices(3, 2)
+        window = pm.where(i + k < 3, pm.where(x[i] > 0, x[i + k], 0), 0)
+        pm.output("loss").write(pm.sum([i, k], window))
+    assert lower(pm.grad(graph, "loss", "x"))("x_grad", x=[1.0, -1, 1]).tolist() == [1, 1, 1]
