@@ -317,7 +317,8 @@ class ProgramBuilder(Definitions):
         )
         statements = tuple(self.statements[tensor] for tensor in defined)
         for statement in statements:
-            for expr in statement.expressions:
+            guard = statement.write.guard if statement.write else build.TRUE
+            for expr in statement.expressions if guard is build.TRUE else (guard,):
                 if expr.can_fail and statement.points:
                     refuse_certain_faults(expr)
         inputs = {tensor: role for tensor, role in self.inputs.items() if tensor in needed}

@@ -49,3 +49,14 @@ def test_a_write_over_an_empty_range_keeps_its_base():
         y.write(x)
         y[i] = x[i] + 1
     assert pm.to_graph(pm.to_program(graph).program)("y", x=[1, 2]).tolist() == [1, 2]
+
+
+def test_a_gradient_keeps_a_guard_that_depends_on_the_data():
+    with pm.Node(name="next") as graph:
+        x, (i,) = pm.input("x", shape=3), pm.indices(3)
+        pm.output("loss").write(pm.sum([i], pm.where((i < 2) & (x[i] > 0), x[i + 1], 0)))
+    derived, x = pm.grad(graph, "loss", ["x"]), np.float32([1, -1, 1])
+    for each in (derived, pm.to_graph(pm.to_program(derived).program), pm.Lower({})(derived)):
+        assert each("x_grad", x=x).tolist() == [0, 1, 0]
+    for target in ("cpu", "gpu"):
+        assert pm.compile(derived, ["x_grad"], target)(x=x)["x_grad"].tolist() == [0, 1, 0]
