@@ -1,10 +1,11 @@
 """The CPU target: kernels rendered as LLVM IR with explicit vectors, and run by a pool of native threads.
 
-`complex_numbers`, `layouts` and `winograd` rewrite the Program, and `chains` joins its kernels.
-`costs` chooses a Schedule for a kernel's loop `nests`. `operands` copies what its tiles reuse, and `tasks`
-cuts it up for the caches and the threads. `render` (or `chain_render`), `folds`, `evaluator` and `stores`
-write the IR of one task with the `assembler`, and `jit` compiles and links it. `runner` gives each tensor its
-`memory`, and `steps` hands the whole plan to the `pool`.
+- `complex_numbers`, `layouts` and `winograd` rewrite the Program, and `chains` joins its kernels.
+- `search` chooses a Schedule for a kernel's loop `nests`, by their `costs`.
+- `integer_sums`, `rewrites`, `scatters` and `sweeps` restate a kernel, and `operands` copies what it reuses.
+- `tasks` cuts it up for the caches and the threads.
+- `render` or `chain_render`, then `folds`, `evaluator` and `stores`, write a task's IR with the `assembler`.
+- `jit` compiles and links that, `runner` finds the arrays, and `steps` hands the whole plan to the `pool`.
 """
 
 from functools import cache

@@ -13,7 +13,7 @@ from pmlang.backends.cpu.assembler import Function, module
 from pmlang.backends.cpu.chain_render import ChainRenderer
 from pmlang.backends.cpu.chains import Chain, with_chains
 from pmlang.backends.cpu.convention import ENTRY, Check, Launch
-from pmlang.backends.cpu.costs import ranked
+from pmlang.backends.cpu.integer_sums import with_narrow_sums
 from pmlang.backends.cpu.layouts import slides, with_channels_last, with_whole_convolutions
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import nests_of
@@ -27,6 +27,8 @@ from pmlang.backends.cpu.rewrites import (
 )
 from pmlang.backends.cpu.scatters import privatised
 from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.search import ranked
+from pmlang.backends.cpu.sweeps import swept
 from pmlang.backends.cpu.tasks import parts_for
 from pmlang.backends.cpu.winograd import with_winograd
 from pmlang.backends.kernel.backend import Code, Stage
@@ -67,6 +69,7 @@ class CpuBackend:
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         self._refuse_types(kernel)
         kernel = operands.with_ordered_terms(with_phases(with_idle_axes_folded(kernel)), packer)
+        kernel = with_narrow_sums(kernel)
         packed = operands.packable(nests_of(kernel)[0], packer)
         if not packed:
             return kernel
@@ -87,14 +90,11 @@ class CpuBackend:
             replace(each, parts=parts_for(kernel, each)) for each in ranked(kernel, self.isa)[:MAX_CANDIDATES]
         ]
 
-    def render(self, kernel: Kernel, schedule: Schedule) -> list[Code]:
-        return [each.render(each.kernel) for each in self.stages(kernel, schedule)]
-
     def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
         if isinstance(kernel, Chain):
             return self._chain_stages(kernel)
-        if shared := privatised(kernel):
-            return list(map(self._default_stage, shared))
+        if rewritten := privatised(kernel) or swept(kernel, schedule):
+            return list(map(self._default_stage, rewritten))
         kernel, epilogue = without_cases(kernel)
         copies, kernel = operands.with_copied_operands(kernel, schedule)
         tests, kernel = with_absent_rows_skipped(kernel)

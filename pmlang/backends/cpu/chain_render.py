@@ -18,12 +18,12 @@ from pmlang.backends.cpu.convention import (
     Check,
     Launch,
 )
-from pmlang.backends.cpu.costs import ranked
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import nests_of
 from pmlang.backends.cpu.operands import with_copied_operands
 from pmlang.backends.cpu.render import render_function
 from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.search import ranked
 from pmlang.backends.cpu.tiles import pieces
 from pmlang.backends.kernel.form import Kernel, Store, points
 from pmlang.backends.kernel.partials import split_reductions

@@ -1,24 +1,24 @@
-"""Choosing vectors and tiles, by counting the instructions that each choice would run."""
+"""The cycles that a kernel takes with given vectors and tiles, from the instructions that it would run."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.nests import Nest, is_heavy, is_long, nests_of
+from pmlang.backends.cpu.nests import TINY, Nest, is_heavy, is_long, nests_of
 from pmlang.backends.cpu.operands import is_free_padding, is_worth_copying
-from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along
-from pmlang.backends.kernel.form import Kernel, points, stride
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder
+from pmlang.backends.kernel.form import Kernel, points
+from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import FLOAT16
 from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.traverse import postorder
 
 # In instructions, of which a core runs two arithmetic ones and two loads in a cycle.
 _OPERATIONS = {"truediv": 6, "sqrt": 8, "rsqrt": 14, "pow": 20, "min": 2, "max": 2, "argmin": 5, "argmax": 5}
@@ -31,12 +31,9 @@ _LATENCY = 4  # cycles
 _ACROSS_LANES = 6  # cycles to fold a vector
 _MAX_TILE = 320  # instructions, for the sake of compile time
 _MAX_UNROLLED = 1200
-TINY = 4
-_MAX_CASES = 6
-_HOPELESS = 1.3
 _GANG = 4
-_VECTOR_COUNTS = (2, 3, 4, 8)
-_ROW_COUNTS = (2, 3, 4, 5, 6, 8)  # each row takes an address register
+
+Sides = dict[Index, int]  # how many values, or vectors, of each index
 
 
 @dataclass
@@ -48,32 +45,41 @@ class _Work:
     values: int = 0  # loaded
 
 
-Profile = dict[frozenset[Index], _Work]
+@dataclass
+class _Profile:
+    """The work at each point of a nest, and the cycles of copying its operands beforehand."""
 
+    works: dict[frozenset[Index], _Work]
+    copying: float
 
-def ranked(kernel: Kernel, isa: InstructionSet, packed: Collection[Expr] = ()) -> list[Schedule]:
-    """Schedules, best first. Operands that will be `packed` suit any of them."""
-    neutral = kernel.renamed(kernel.neutral_names())
-    return _ranked(
-        neutral, isa, frozenset(new for old, new in zip(kernel.parts, neutral.parts) if old in packed)
-    )
+    def instructions(self, tile: Sides) -> tuple[float, float]:
+        """Those of arithmetic, and those of memory."""
+        arithmetic = memory = 0.0
+        for indices, work in self.works.items():
+            copies = _copies(indices, tile)
+            arithmetic, memory = arithmetic + copies * work.arithmetic, memory + copies * work.memory
+        return arithmetic, memory
 
+    def cycles(self, tile: Sides, latency: int) -> float:
+        arithmetic, memory = self.instructions(tile)
+        # Long chains of dependent instructions overlap only with those of the same tile.
+        chains = sum(work.arithmetic for work in self.works.values())
+        return max(arithmetic / 2, memory / 2, latency) + (arithmetic + memory) / 40 + 0.5 + chains / 8
 
-@lru_cache(256)  # layers repeat
-def _ranked(kernel: Kernel, isa: InstructionSet, packed: frozenset[Expr]) -> list[Schedule]:
-    model = _Model(kernel, isa, packed)
-    hopes = sorted(((model.hope(each), each) for each in model.vector_choices()), key=lambda pair: pair[0])
-    hopeful = [vectors for hope, vectors in hopes[:3] if hope <= _HOPELESS * hopes[0][0]]
-    return sorted(
-        (each for vectors in hopeful for each in model.tilings(vectors)), key=lambda each: each.cycles
-    )
+    def streams(self, nest: Nest, along: Index, tile: Sides) -> int:
+        """The rows of a tile that have vectors of their own to load."""
+        rows = {index: side for index, side in tile.items() if index is not along}
+        if self.works[frozenset(nest.loops)].values:
+            return math.prod(rows.values())
+        loaded = [indices for indices, work in self.works.items() if work.values and along in indices]
+        return max((_copies(indices, rows) - 1 for indices in loaded), default=0)
 
 
 def _width(kernel: Kernel, nest: Nest, isa: InstructionSet) -> int:
     values: list[Expr] = [each for each in nest.loads if each.dtype.kind == "f"]
-    values += (
-        [nest.reduction.body] if nest.reduction else [] if values else [each.value for each in kernel.stores]
-    )
+    if nest.reduction:
+        values.append(nest.reduction.body)
+    values = values or [each.value for each in kernel.stores]
     size = max(4 if each.dtype == FLOAT16 else each.dtype.itemsize for each in values)
     return min(isa.vector_bytes // size, 16)
 
@@ -87,35 +93,14 @@ def _arithmetic(expr: Expr) -> float:
     return _OPERATIONS.get(expr.op, _ELEMENTARY if is_heavy(expr) else 1)
 
 
-def cases_of(kernel: Kernel) -> dict[Index, int]:
-    """The axes whose value or remainder picks one of a few formulas, with the tile that settles it."""
-    periods: dict[Index, int] = {}
-    for part in kernel.parts:
-        match part:
-            case Apply("where", (Apply("eq", (Affine(((atom, 1),)), Const())), Apply(), _)):
-                match atom:
-                    case Index(_, period) as axis if axis in kernel.axes:
-                        periods[axis] = period
-                    case Remainder(Affine(((Index() as axis, 1),)), period) if axis in kernel.axes:
-                        periods[axis] = period
-    short = {axis: period for axis, period in periods.items() if period <= _MAX_CASES}
-    return dict(list(short.items())[:2])
+class CostModel:
+    """`hot` is the kernel's busiest nest, and a vector of `width` lanes takes `ganged` registers."""
 
-
-def _phases(kernel: Kernel) -> list[Index]:
-    """Tiny axes that are divided, or along which results lie side by side. A tile takes all of each."""
-    divided = {
-        index for each in kernel.parts if isinstance(each, Quotient | Remainder) for index in each.indices
-    }
-    tiny = [axis for axis in kernel.axes if axis.extent <= TINY]
-    return [axis for axis in tiny if axis in divided or stride(kernel.stores[0].target, axis) == 1][-2:]
-
-
-class _Model:
     def __init__(self, kernel: Kernel, isa: InstructionSet, packed: Collection[Expr]) -> None:
         self.kernel, self.isa, self.packed = kernel, isa, packed
         self.nests = nests_of(kernel)
         self.hot = self.nests[0]
+        self.has_folds = any(isinstance(each, Reduce) for each in kernel.parts)
         busy = [each for each in self.nests if 2 * points(each.loops) > points(self.hot.loops)]
         self.is_heavy = any(is_heavy(part) for each in busy for part in each.parts())
         # A long formula runs on several registers at once, so that their instructions alternate,
@@ -125,232 +110,104 @@ class _Model:
         self.ganged = _GANG if self.is_heavy and not is_crowded else 1
         self.width = _width(kernel, self.hot, isa) * self.ganged
         self.unrolled = self._unrolled()
-        self.cases = {} if self.hot.reduction else cases_of(kernel)
-        self.phases = _phases(kernel)
-        self._profiles: dict[tuple[Nest, Index | None], tuple[Profile, float]] = {}
+        self._profile = cache(self._profiled)
 
-    def _unrolled(self) -> dict[Index, int]:
+    def _unrolled(self) -> Sides:
         """Small reductions are written out, innermost first, while the code stays small."""
-        small = [each for each in self.kernel.parts if isinstance(each, Reduce) and not is_long(each)]
-        unrolled: dict[Index, int] = {}
-        for each in small:
+        folds = [each for each in self.kernel.parts if isinstance(each, Reduce)]
+        unrolled: Sides = {}
+        for each in (each for each in folds if not any(map(is_long, postorder(each)))):
             more = unrolled | {index: index.extent for index in each.over}
             size = sum(_arithmetic(part) * points(more.keys() & part.indices) for part in self.kernel.parts)
             unrolled = more if size <= _MAX_UNROLLED else unrolled
         return unrolled
 
-    def _lane_choices(self, nest: Nest) -> list[Index]:
-        fold = nest.reduction
-        ordered = fold.over[:-1] if fold and fold.op in SEARCHES else ()
-        small = {
-            index
-            for each in self.kernel.parts
-            if isinstance(each, Reduce) and not is_long(each)
-            for index in each.over
-        }
-        return [
-            index
-            for index in reversed(nest.loops)
-            if index not in ordered and index not in small and index not in self.cases
-        ]
+    def dependences(self, along: Index | None) -> list[frozenset[Index]]:
+        """The sets of indices on which some of the busiest nest's work depends."""
+        works = self._profile(self.hot, along).works
+        return [indices for indices, work in works.items() if work.values or work.arithmetic]
 
-    def vector_choices(self) -> Iterator[list[Index]]:
-        """Each choice for the busiest nest, with the best that it leaves for the others."""
-        for first in self._lane_choices(self.hot):
-            chosen = [first]
-            for number, nest in enumerate(self.nests):
-                taken = {
-                    index
-                    for each in self.nests
-                    if not set(chosen).isdisjoint(each.loops)
-                    for index in each.loops
-                }
-                free = [index for index in self._lane_choices(nest) if index not in taken]
-                if number and free and set(chosen).isdisjoint(nest.loops):
-                    chosen.append(min(free, key=lambda index: self._cycles(nest, index, {}, {})))
-            yield chosen
-        if not self._lane_choices(self.hot) or any(each.base for each in self.kernel.stores):
-            yield []
+    def _step(self, load: Expr, along: Index | None) -> int | None:
+        """From lane to lane. What isn't a load will be one from a table made for the purpose."""
+        if along is None or along not in load.indices:
+            return 0
+        return step_along(load.subscripts[0], along, self.width) if isinstance(load, Load) else 1
 
-    def _access(self, load: Expr, along: Index | None, is_copied: bool = False) -> float:
-        step: int | None = int(along in load.indices)
-        if along and step and isinstance(load, Load) and not is_copied:
-            step = step_along(load.subscripts[0], along, self.width)
+    def _access(self, step: int | None) -> float:
         if step in (0, 1):
             return _VECTOR_LOAD if step else 1
         return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
 
-    def _profile(self, nest: Nest, along: Index | None) -> tuple[Profile, float]:
-        """The work at each point, and the cycles of copying operands beforehand."""
-        if (nest, along) in self._profiles:
-            return self._profiles[nest, along]
-        operands = nest.operands if nest is self.hot else []
-        copied = [
-            e for e in operands if e not in self.packed and is_worth_copying(e, nest, along, self.width)
-        ]
-        leaves = frozenset([*copied, *self.packed]) if nest is self.hot else frozenset()
-        profile: Profile = defaultdict(_Work)
-        loops = frozenset(nest.loops)
-        for part in nest.parts(leaves):
-            work, repeats = profile[part.indices & loops], float(points(part.indices - loops))
-            if nest.reduction and nest.reduction.over[-1] not in part.indices and not part.indices - loops:
-                repeats /= nest.reduction.over[-1].extent
-            if part in leaves or isinstance(part, Load):
-                work.memory += repeats * self._access(part, along, part in leaves)
+    def _profiled(self, nest: Nest, along: Index | None) -> _Profile:
+        fold, loops = nest.reduction, frozenset(nest.loops)
+        operands = [each for each in nest.operands if each not in self.packed] if nest is self.hot else []
+        copied = [each for each in operands if is_worth_copying(each, nest, along, self.width)]
+        tables = frozenset([*copied, *self.packed] if nest is self.hot else [])
+        works: dict[frozenset[Index], _Work] = defaultdict(_Work)
+        for part in nest.parts(tables):
+            work, repeats = works[part.indices & loops], float(points(part.indices - loops))
+            if fold and fold.over[-1] not in part.indices and part.indices <= loops:
+                repeats /= fold.over[-1].extent
+            if part in tables or isinstance(part, Load):
+                step = int(along in part.indices) if part in tables else self._step(part, along)
+                work.memory += repeats * self._access(step)
                 work.values += repeats >= 1
             elif not is_long(part) and not is_free_padding(part, nest, along):
                 work.arithmetic += (
                     repeats * _arithmetic(part) * (points(part.over) if isinstance(part, Reduce) else 1)
                 )
-        if nest.reduction:
-            profile[loops].arithmetic += _arithmetic(nest.reduction)
+        if fold:
+            works[loops].arithmetic += _arithmetic(fold)
         else:
-            profile[loops].memory += sum(2 * self._access(each.target, along) for each in self.kernel.stores)
-        if nest.reduction and along in nest.reduction.over:  # neither side's vectors stay near
-            for work in profile.values():
+            works[loops].memory += sum(
+                2 * self._access(self._step(each.target, along)) for each in self.kernel.stores
+            )
+        if fold and along in fold.over:  # neither side's vectors stay near
+            for work in works.values():
                 work.memory *= _LONG_VECTORS
         copying = sum(
-            min(points(each.indices), 2 * max(t.size for t in self.kernel.reads)) for each in copied
+            min(points(each.indices), 2 * max(tensor.size for tensor in self.kernel.reads)) for each in copied
         )
-        return self._profiles.setdefault((nest, along), (profile, _COPY * copying))
+        return _Profile(works, _COPY * copying)
 
-    def _cycles(
-        self, nest: Nest, along: Index | None, blocks: dict[Index, int], extents: dict[Index, int]
-    ) -> float:
-        profile, copying = self._profile(nest, along)
+    def cycles(self, nest: Nest, along: Index | None, tile: Sides, extents: Mapping[Index, int]) -> float:
+        """Those of a whole nest. `extents` replaces the extents of indices that are joined."""
+        profile, fold = self._profile(nest, along), nest.reduction
         steps = {index: extents.get(index, index.extent) for index in nest.loops}
         if along:
             steps[along] = ceil_div(steps[along], self.width)
-        tiled = [index for index in nest.loops if index in blocks]
-        others = math.prod(count for index, count in steps.items() if index not in blocks)
-        total = 0.0
-        for shape in itertools.product(*(_tiles(steps[index], blocks[index]) for index in tiled)):
-            sides = {index: side for index, (_, side) in zip(tiled, shape)}
-            arithmetic, memory = _instructions(profile, sides)
-            cycles = (
-                max(arithmetic / 2, memory / 2, _LATENCY if nest.reduction else 0)
-                + (arithmetic + memory) / 40
-                + 0.5
-            )
-            # Long chains of dependent instructions overlap only with those of the same tile.
-            chains = sum(work.arithmetic for work in profile.values())
-            total += math.prod(count for count, _ in shape) * (cycles + chains / 8)
-        if along and along.extent % (self.width // self.ganged):
+        tile = {index: tile[index] for index in nest.loops if index in tile}
+        total = math.prod(count for index, count in steps.items() if index not in tile) * sum(
+            math.prod(count for count, _ in shape)
+            * profile.cycles({index: side for index, (_, side) in zip(tile, shape)}, _LATENCY if fold else 0)
+            for shape in itertools.product(*(_tiles(steps[index], side) for index, side in tile.items()))
+        )
+        if along is None:
+            return total + profile.copying
+        if along.extent % (self.width // self.ganged):
             total *= 1 + 0.5 / steps[along] / self.ganged
-        if (
-            along
-            and not (nest.reduction and along in nest.reduction.over)
-            and profile[frozenset(nest.loops)].values
-        ):
-            total *= 1 + _NEW_STREAM * math.prod(blocks[index] for index in tiled if index is not along)
-        if nest.reduction and along in nest.reduction.over:
-            copying += points(nest.reduction.indices) * (_ACROSS_LANES + blocks.get(along, 1))
-        if along:  # the last vector takes only the registers that it fills
-            total *= -(-along.extent * self.ganged // self.width) / steps[along]
-        return total * others + copying
+        # The last vector takes only the registers that it fills.
+        total *= ceil_div(along.extent * self.ganged, self.width) / steps[along]
+        if fold and along in fold.over:
+            return total + profile.copying + points(fold.indices) * (_ACROSS_LANES + tile.get(along, 1))
+        return total * (1 + _NEW_STREAM * profile.streams(nest, along, tile)) + profile.copying
 
-    def _fits(self, along: Index | None, blocks: dict[Index, int]) -> bool:
+    def fits(self, along: Index | None, tile: Sides) -> bool:
         """Whether the tile's code is short, and its results and shared operands are in registers."""
-        profile, _ = self._profile(self.hot, along)
-        if (
-            math.prod(blocks.values()) > self.isa.registers
-            or max(_instructions(profile, blocks)) * self.ganged**2 > _MAX_TILE
-        ):
+        profile, fold, size = self._profile(self.hot, along), self.hot.reduction, math.prod(tile.values())
+        if size > self.isa.registers or max(profile.instructions(tile)) * self.ganged**2 > _MAX_TILE:
             return False
-        fold = self.hot.reduction
-        size = math.prod(blocks.values())
         if fold is None:
-            has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
-            return size * self.ganged <= (self.isa.registers * 3 // 4 if has_sums else 4)
+            return size * self.ganged <= (self.isa.registers * 3 // 4 if self.has_folds else 4)
         results = sum(
-            (1 + (each.reduction.op in SEARCHES)) * math.prod(blocks.get(index, 1) for index in each.loops)
+            (1 + (each.reduction.op in SEARCHES)) * _copies(each.loops, tile)
             for each in self.nests
             if each.reduction and each.reduction.over == fold.over
         )
-        sides = [
-            math.prod(blocks.get(index, 1) for index in indices)
-            for indices, work in profile.items()
-            if work.values
-        ]
+        sides = [_copies(indices, tile) for indices, work in profile.works.items() if work.values]
         shared = sorted(side for side in sides if side < size)
-        spare = 11 if self.is_heavy else 3 if profile[frozenset(self.hot.loops)].arithmetic > 1 else 1
+        spare = 11 if self.is_heavy else 3 if profile.works[frozenset(self.hot.loops)].arithmetic > 1 else 1
         return (results + sum(shared[:-1]) + spare) * self.ganged <= self.isa.registers
-
-    def _sides(self, along: Index | None) -> tuple[list[list[Index]], dict[Index, int]]:
-        """The runs of indices that a tile may span, and the tiny axes that it takes whole."""
-        profile, _ = self._profile(self.hot, along)
-        over = self.hot.reduction.over if self.hot.reduction else ()
-        busy = [indices for indices, work in profile.items() if work.values or work.arithmetic]
-        runs: dict[tuple[bool, ...], list[Index]] = {}
-        for index in self.hot.loops:
-            if index is not along and index not in over and index not in self.unrolled:
-                runs.setdefault((*(index in each for each in busy), index in self.kernel.axes), []).append(
-                    index
-                )
-        # Rows that share nothing still overlap their latencies, which a long row does by itself.
-        is_short = self.hot.reduction and not (
-            along in over and along and along.extent >= 8 * self.width // self.ganged
-        )
-        has_sums = any(isinstance(each, Reduce) for each in self.kernel.parts)
-        sides = [run for uses, run in runs.items() if not all(uses[:-1]) or is_short] if has_sums else []
-        tiny = [
-            run[0] for run in sides if len(run) == 1 and run[0].extent <= TINY and run[0] in self.kernel.axes
-        ]
-        whole = {index: index.extent for index in [*tiny[-1:], *self.phases] if index is not along}
-        return [run for run in sides if run[0] not in whole], whole
-
-    def hope(self, vectors: list[Index]) -> float:
-        """The cycles that some lanes would take if registers were plenty."""
-        sides, whole = self._sides(vectors[0] if vectors else None)
-        blocks = whole | dict.fromkeys([*vectors[:1], *(run[-1] for run in sides[-2:])], 4)
-        return self._costed(vectors, blocks, []).cycles
-
-    def tilings(self, vectors: list[Index]) -> Iterator[Schedule]:
-        if self.cases:
-            yield self._costed(vectors, self.cases, [])
-            return
-        along = vectors[0] if vectors else None
-        sides, whole = self._sides(along)
-        options = [[(run, count) for count in _ROW_COUNTS if count <= points(run)] for run in sides[-2:]]
-        if along:
-            counts = _VECTOR_COUNTS if self.hot.reduction else _VECTOR_COUNTS[:-1]
-            options.append([([along], count) for count in counts if (count - 1) * self.width < along.extent])
-        else:
-            options.append(
-                [
-                    ([axis], TINY)
-                    for axis in self.kernel.axes[-1:]
-                    if axis.extent > TINY and not self.hot.reduction
-                ]
-            )
-        singles = [(each,) for option in options for each in option]
-        pairs = [pair for a, b in itertools.combinations(options, 2) for pair in itertools.product(a, b)]
-        for choice in [(), *singles, *pairs]:
-            blocks = whole | {run[-1]: count for run, count in choice}
-            if not choice or self._fits(along, blocks):
-                yield self._costed(vectors, blocks, self._joined(choice))
-
-    def _joined(self, choice: Sequence[tuple[list[Index], int]]) -> list[Index]:
-        """Rows are joined so that tiles come out whole, where a reduction's loop hides the divisions."""
-        for run, count in choice:
-            if self.hot.reduction and len(run) > 1 and run[-1].extent % count and run[-1] in self.kernel.axes:
-                return run
-        return []
-
-    def _costed(self, vectors: list[Index], blocks: dict[Index, int], joined: list[Index]) -> Schedule:
-        extents = dict.fromkeys(joined, 1) | dict.fromkeys(joined[-1:], points(joined))
-        # The other nests have no tiles to choose, but overlap a few vectors if they have lanes of their own.
-        blocks = (
-            dict.fromkeys(vectors[1:], max((2 if math.prod(blocks.values()) > 1 else 4) // self.ganged, 1))
-            | blocks
-        )
-        cycles = 0.0
-        for nest in self.nests:
-            along = next((index for index in vectors if index in nest.loops), None)
-            cycles += self._cycles(nest, along, blocks, extents)
-        counts = tuple(sorted((index.number, count) for index, count in (self.unrolled | blocks).items()))
-        numbers = tuple(index.number for index in vectors)
-        return Schedule(self.width, numbers, counts, tuple(index.number for index in joined), cycles=cycles)
 
 
 def _tiles(steps: int, block: int) -> list[tuple[int, int]]:
@@ -358,9 +215,6 @@ def _tiles(steps: int, block: int) -> list[tuple[int, int]]:
     return [(count, side) for count, side in ((steps // block, block), (1, steps % block)) if count and side]
 
 
-def _instructions(profile: Profile, sides: dict[Index, int]) -> tuple[float, float]:
-    arithmetic = memory = 0.0
-    for indices, work in profile.items():
-        copies = math.prod([side for index, side in sides.items() if index in indices])
-        arithmetic, memory = arithmetic + copies * work.arithmetic, memory + copies * work.memory
-    return arithmetic, memory
+def _copies(indices: Collection[Index], tile: Sides) -> int:
+    """How often a tile has something that depends on these indices."""
+    return math.prod([side for index, side in tile.items() if index in indices])

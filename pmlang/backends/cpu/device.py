@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.cpu import jit, machine, memory
+from pmlang.backends.cpu import machine, memory
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.complex_numbers import PairedRunner, has_complex, with_real_numbers
 from pmlang.backends.cpu.runner import CpuRunner
@@ -60,11 +60,9 @@ class CpuDevice:
     def load(self, plan: Plan) -> CpuRunner:
         return CpuRunner(self, plan, self.threads)
 
-    @jit.alongside_llvm()
     def _compiled(self, program: Program, backend: CpuBackend, tune: bool) -> CpuRunner:
         return CpuRunner(self, make_plan(program, backend, tune), self.threads, self._prepare_weights)
 
-    @jit.alongside_llvm()
     def _prepare_weights(self, stage: Program, weights: Mapping[str, Array]) -> dict[str, Array]:
         """Large weights are transformed by kernels of their own."""
         if sum(each.size for each in stage.outputs.values()) < _WORTH_COMPILING:

@@ -54,17 +54,17 @@ def link(source: str, exports: list[str], imports: Mapping[str, int]) -> Library
 
 
 @contextmanager
-def alongside_llvm() -> Iterator[None]:
-    """Hand over the interpreter's lock promptly: the compiling thread needs it dozens of times a kernel."""
+def _brief_turns() -> Iterator[None]:
+    """Compiling needs the interpreter's lock dozens of times a kernel, and would wait 5 ms for each."""
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, _BRIEF_TURN))
     try:
         yield
     finally:
-        if usual > 2 * _BRIEF_TURN:  # else it is for an enclosing use, on any thread, to put back
-            sys.setswitchinterval(usual)
+        sys.setswitchinterval(usual)
 
 
+@_brief_turns()
 def _cached_object_code(isa: InstructionSet, source: str) -> bytes:
     key = disk.key("object", str(isa), llvmlite.__version__, source)
     image = disk.read(key)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from pmlang.backends.kernel.form import Kernel, is_small, points
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce, Remainder
 from pmlang.ir.primitives import PRIMITIVES, Typing
 from pmlang.ir.traverse import in_order, loads, postorder
 
 MAX_GROWTH = 8  # of a copy over what it is made from
+TINY = 4  # the extent of an axis that a tile takes whole
+_MAX_CASES = 6
 _SHORTEST_LOOP = 8
 
 
@@ -88,6 +90,21 @@ def is_heavy(expr: Expr) -> bool:
     return expr.op == "pow" or PRIMITIVES[expr.op].typing is Typing.REAL
 
 
+def cases_of(kernel: Kernel) -> dict[Index, int]:
+    """The axes whose value or remainder picks one of a few formulas, with the tile that settles it."""
+    periods: dict[Index, int] = {}
+    for part in kernel.parts:
+        match part:
+            case Apply("where", (Apply("eq", (Affine(((atom, 1),)), Const())), Apply(), _)):
+                match atom:
+                    case Index(_, period) as axis if axis in kernel.axes:
+                        periods[axis] = period
+                    case Remainder(Affine(((Index() as axis, 1),)), period) if axis in kernel.axes:
+                        periods[axis] = period
+    short = {axis: period for axis, period in periods.items() if period <= _MAX_CASES}
+    return dict(list(short.items())[:2])
+
+
 def padding_test(expr: Expr) -> Expr | None:
     """c, if it is where(c, x[...], 0)."""
     match expr:
@@ -114,7 +131,8 @@ def _stands_alone(expr: Expr, is_guarded: bool) -> bool:
     return is_table and (not is_guarded or all(map(is_inside, read)))
 
 
-def nests_of(kernel: Kernel) -> list[Nest]:
+@lru_cache(64)
+def nests_of(kernel: Kernel) -> tuple[Nest, ...]:
     """The one with the most points comes first."""
     nests = [
         Nest(each, (*in_order(each.indices), *each.over), (each.body,))
@@ -122,4 +140,4 @@ def nests_of(kernel: Kernel) -> list[Nest]:
         if isinstance(each, Reduce) and is_long(each)
     ]
     nests.append(Nest(None, kernel.axes, kernel.expressions))
-    return sorted(nests, key=lambda nest: -points(nest.loops))
+    return tuple(sorted(nests, key=lambda nest: -points(nest.loops)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from pmlang.backends.cpu.nests import MAX_GROWTH, Nest, is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
@@ -31,7 +32,7 @@ _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int) -> bool:
     reuse, read = nest.reuse(operand), loads(operand)
-    if reuse < _REUSE_OF_SCATTERED or points(_Windows(operand).indices) > MAX_GROWTH * sum(
+    if reuse < _REUSE_OF_SCATTERED or points(_windows(operand).indices) > MAX_GROWTH * sum(
         each.tensor.size for each in read
     ):
         return False
@@ -63,10 +64,6 @@ def is_free_padding(expr: Expr, nest: Nest, along: Index | None) -> bool:
     inner = nest.reduction.over[-1]
     is_long = inner.extent >= _LONG_RUN or expr.can_fail
     return is_long and inner not in test.indices and along not in test.indices
-
-
-def lane_index(nest: Nest, schedule: Schedule) -> Index | None:
-    return next((index for index in nest.loops if index.number in schedule.vectors), None)
 
 
 def _layout(operand: Expr, indices: Sequence[Index], nest: Nest, along: Index | None) -> list[Index]:
@@ -102,7 +99,7 @@ def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
 
 def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> Kernel:
     nest = nests_of(kernel)[0]
-    along = lane_index(nest, schedule)
+    along = schedule.lane_index(nest.loops)
     packed: dict[Expr, Expr] = {}
     for operand in packable(nest, packer):
         order = _layout(operand, in_order(operand.indices), nest, along)
@@ -128,14 +125,14 @@ def with_copied_operands(
 ) -> tuple[list[Kernel], Kernel]:
     """The kernels that make the copies, which are numbered from `first`, and the kernel that reads them."""
     nest = nests_of(kernel)[0]
-    along = lane_index(nest, schedule)
+    along = schedule.lane_index(nest.loops)
     copies: list[Kernel] = []
     tables: dict[tuple[Expr, Expr], Tensor] = {}
     copied: dict[Expr, Expr] = {}
     for operand in nest.operands:
         if lacking in operand.indices or not is_worth_copying(operand, nest, along, schedule.width):
             continue
-        windows = _Windows(operand)
+        windows = _windows(operand)
         lanes = windows.joined.get(along, along) if along else None
         order = _layout(operand, windows.indices, nest, lanes)
         shape, at = [index.extent for index in order], [affine(index) for index in order]
@@ -163,7 +160,7 @@ def _panel(order: Sequence[Index], nest: Nest, schedule: Schedule) -> int | None
     last = order[-1]
     if (
         len(order) < 2
-        or last is not lane_index(nest, schedule)
+        or last is not schedule.lane_index(nest.loops)
         or (nest.reduction and last in nest.reduction.over)
     ):
         return None
@@ -190,3 +187,6 @@ class _Windows:
             self.joined |= {fine: both, coarse: both}
             self.value = substitution({fine: affine(both) + position.low, coarse: affine(0)})(self.value)
         self.indices = in_order(frozenset(self.joined.get(index, index) for index in self.indices))
+
+
+_windows = lru_cache(256)(_Windows)

@@ -36,9 +36,7 @@ class Prefetcher:
     def _next_run(self, load: Load, start: Affine, lanes: int, stream: Stream, turn: Value) -> None:
         """As the innermost loop walks a run of the operand, walk one turn's part of the next task's."""
         evaluator, counter = self._evaluator, self._evaluator.innermost
-        if stream.turns == 1:
-            _lines(evaluator.address(load, start + stream.distance), load, start, lanes)
-        elif counter and (by := start.coefficient(counter)) > 0 and start.offset % by == 0:
+        if counter and (by := start.coefficient(counter)) > 0 and start.offset % by == 0:
             pace = -(-by * load.dtype.itemsize // stream.turns)
             run = evaluator.address(load, start - affine(counter) * by + stream.distance)
             first = run.offset(turn * (by * load.dtype.itemsize * counter.extent // stream.turns), BYTE)

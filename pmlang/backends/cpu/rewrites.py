@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pmlang.backends.cpu.costs import TINY, cases_of
-from pmlang.backends.cpu.nests import is_inside, nests_of, padding_test
+from pmlang.backends.cpu.nests import TINY, cases_of, is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.kernel.form import Kernel, Store, points, position_in, table_over
 from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pmlang.ir import Index
@@ -24,6 +25,9 @@ class Schedule:
 
     def lanes(self, index: Index) -> int:
         return self.width if index.number in self.vectors else 1
+
+    def lane_index(self, loops: Iterable[Index]) -> Index | None:
+        return next((index for index in loops if index.number in self.vectors), None)
 
     def tile(self, index: Index) -> int:
         return self.block(index) * self.lanes(index)

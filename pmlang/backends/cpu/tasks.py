@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pmlang.backends.cpu.nests import Nest, nests_of
-from pmlang.backends.cpu.operands import lane_index
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along, substitution
 from pmlang.backends.kernel.form import Kernel, Store, points, stride
@@ -19,6 +18,7 @@ from pmlang.ir.traverse import to_affine
 # None of these depends on the number of threads, so neither does any result.
 _TASK_CYCLES = 12_000
 _MAX_TASKS = 256
+_MAX_STRIPS = 16  # tasks that go through all the same rows of a scatter, each for a piece of them
 _FEW_TILES = 8
 _FEW_TURNS = 40
 _BYTES_PER_CYCLE = 16
@@ -78,16 +78,16 @@ def parts_for(kernel: Kernel, schedule: Schedule) -> int:
         if nest.reuse(load) > _FEW_TILES and load.indices & fold.indices:
             size = _tile_bytes(load, fold, schedule)
             parts = max(parts, 2 * size // _CACHE_BYTES if size > 4 * _CACHE_BYTES // 3 else 1)
-        elif _is_read_in_strips(load, nest, schedule):
+        elif is_read_in_strips(load, nest, schedule):
             parts = max(parts, points(fold.over) // _STREAMS // 2)
     room = max((each.size for each in kernel.reads), default=0) // (4 * points(fold.indices))
     return max(min(parts, _tiles(first, schedule), max(room, _FEW_TILES)), 1)
 
 
-def _is_read_in_strips(load: Load, nest: Nest, schedule: Schedule) -> bool:
+def is_read_in_strips(load: Load, nest: Nest, schedule: Schedule) -> bool:
     """Whether a tile takes a short piece from each row of a large matrix."""
     assert nest.reduction is not None
-    along, step = lane_index(nest, schedule), stride(load, nest.reduction.over[-1])
+    along, step = schedule.lane_index(nest.loops), stride(load, nest.reduction.over[-1])
     if along is None or along not in load.indices or along in nest.reduction.over or step is None:
         return False
     return step > 2 * schedule.tile(along) and points(load.indices) * load.dtype.itemsize > 4 * _CACHE_BYTES
@@ -106,7 +106,7 @@ def keeps_apart(store: Store, axis: Index) -> bool:
 
 def _loop_order(kernel: Kernel, schedule: Schedule, hot: Nest) -> list[Index]:
     """An axis that is one tile is no loop. Those that a reduction lacks go inside, to share its result."""
-    along = lane_index(hot, schedule)
+    along = schedule.lane_index(hot.loops)
 
     def place(axis: Index) -> tuple[bool, int, bool, bool]:
         lacking = sum(axis not in each.indices for each in kernel.reductions)
@@ -133,13 +133,14 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
         free = []  # each task would repeat most of the work
     moved = sum(min(each.size, 4 * points(loops)) * each.dtype.itemsize for each in kernel.tensors)
     cycles = is_shared * (schedule.cycles + moved / _BYTES_PER_CYCLE)
-    chunks, order = dict(tiles), list(loops)
+    chunks, order, collides = dict(tiles), list(loops), any(each.collides for each in kernel.stores)
     if free and (inner := free[-1]) is loops[-1] and len(loops) > 1:
         chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
         order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is not inner))
     for axis in sorted(free, key=lambda axis: (axis is loops[-1], order.index(axis))):
         count = math.prod(ceil_div(tiles[each], chunks[each]) for each in loops)
-        chunks[axis] = ceil_div(chunks[axis], ceil_div(_wanted(cycles), count))
+        wanted = min(_wanted(cycles), _MAX_STRIPS) if collides and axis is loops[-1] else _wanted(cycles)
+        chunks[axis] = ceil_div(chunks[axis], ceil_div(wanted, count))
     counts = {axis: ceil_div(tiles[axis], chunks[axis]) for axis in order}
     chunks = {axis: ceil_div(tiles[axis], counts[axis]) for axis in order}
     return Tasks(
@@ -153,8 +154,6 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
 def _stream(hot: Nest, schedule: Schedule, loops: list[Index], chunks: dict[Index, int]) -> Stream | None:
     large = [each for each in hot.loads if points(each.indices) * each.dtype.itemsize > 2 * _CACHE_BYTES]
     for load in large if hot.reduction and loops else ():
-        if hot.reuse(load) == 1 and _is_read_in_strips(load, hot, schedule):
-            return Stream(load.tensor, loops[-1], 1, 2 * schedule.tile(loops[-1]))
         inner, rows = loops[-1], [axis for axis in loops if axis not in load.indices]
         if load.can_fail or inner not in load.indices or len(rows) != 1 or schedule.lanes(inner) == 1:
             continue

@@ -7,6 +7,7 @@ what the points of a tile share.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Remainder, affine
@@ -69,6 +70,7 @@ def lane_step(position: Affine) -> tuple[Affine, int | None, int]:
     return start, None if lane in start.indices else position.coefficient(lane), lane.extent
 
 
+@lru_cache(4096)
 def step_along(position: Affine, index: Index, width: int) -> int | None:
     """The step from lane to lane, if `index` were cut into vectors."""
     if position.is_linear:

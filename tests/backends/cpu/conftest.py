@@ -11,13 +11,14 @@ from pmlang.backends.cpu import (
     CpuDevice,
     chain_render,
     chains,
-    costs,
     device,
     folds,
     memory,
     render,
     rewrites,
     scatters,
+    search,
+    sweeps,
     tasks,
 )
 from pmlang.backends.cpu.backend import CpuBackend
@@ -51,13 +52,14 @@ def fenced():
 LOW_THRESHOLDS = {
     chain_render: {"_BLOCK_BYTES": 512, "_SHARING_ROWS": 6},
     chains: {"_UNCACHED_BYTES": 1, "_FEWEST_ROWS": 2, "_WORTH_SHARING": 1, "_CYCLES_PER_BYTE": 1e9},
-    costs: {"_HOPELESS": 1e9},
+    search: {"_HOPELESS": 1e9},
     folds: {"_LONG_SUM": 8, "_RUN": 4},
     render: {"_WORTH_TWO_VERSIONS": 1},
     rewrites: {"_REUSE_TO_TEST": 1},
     device: {"_WORTH_COMPILING": 1},
     memory: {"_LARGE": 0, "allocate": poisoned},
     scatters: {"_FEWEST_POINTS": 2, "_POINTS_PER_COPY": 1},
+    sweeps: {"_FEWEST_TURNS": 2, "_MOST_TURNS": 3},
     tasks: {"_TASK_CYCLES": 3, "_CACHE_BYTES": 256},
 }
 
@@ -79,7 +81,7 @@ class Wayward(CpuBackend):
         if isinstance(kernel, chains.Chain):
             return super().schedules(kernel)
         chance = random.Random(f"{self.seed}{kernel}")
-        schedule = replace(chance.choice(costs.ranked(kernel, self.isa)), cycles=chance.choice([0, 9, 999]))
+        schedule = replace(chance.choice(search.ranked(kernel, self.isa)), cycles=chance.choice([0, 9, 999]))
         return [replace(schedule, parts=tasks.parts_for(kernel, schedule))]
 
 
