@@ -18,8 +18,9 @@ from torch._dynamo.backends.common import aot_autograd
 from pmlang import lang as pm
 from pmlang.api.executable import MAX_SPECIALISATIONS, compile
 from pmlang.errors import UnknownNameError
+from pmlang.frontends.aten.decompositions import decompositions
 from pmlang.frontends.aten.tensors import Layout, memory_order, to_numpy
-from pmlang.frontends.aten.translation import Translation, decompositions, inverse, refuse_unsupported
+from pmlang.frontends.aten.translation import Translation, inverse, refuse_unsupported
 
 _OPTIONS = ("target", "tune")
 

@@ -91,6 +91,31 @@ def test_a_transformer_layer():
     assert_trains_alike(nn.Sequential(nn.Embedding(9, 16), layer), wavy, torch.randint(9, (2, 5)))
 
 
+PADDING, LATER = torch.tensor([[0, 0, 0, 1, 1], [0] * 5]).bool(), torch.ones(5, 5).triu(1).bool()
+
+
+@pytest.mark.parametrize(
+    ("norm_first", "activation", "masks"),
+    [(False, "relu", ()), (True, "gelu", (LATER, PADDING)), (False, "gelu", (None, PADDING))],
+)
+def test_the_fused_transformer_layers_of_inference(norm_first, activation, masks):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, 0.1, activation, batch_first=True, norm_first=norm_first)
+    for each in layer.parameters():
+        nn.init.normal_(each, 0, 0.5)
+
+    def both(x):
+        named = dict(zip(("attn_mask", "key_padding_mask"), masks))
+        attended = layer.self_attn(
+            x, x, x, need_weights=bool(masks), average_attn_weights=norm_first, **named
+        )
+        return layer(x, *masks), attended
+
+    layer.eval()
+    with torch.no_grad():
+        x = torch.randn(2, 5, 8)
+        torch.testing.assert_close(compiled(both)(x), both(x))
+
+
 def views(a, b):
     first, second = a + b, a.flatten(1) * b.flatten(1)
     return first.view(2, 4, 3, 2, 5) + second.view(2, 4, 3, 2, 5)

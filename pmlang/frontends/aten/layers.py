@@ -11,7 +11,7 @@ from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import UnsupportedError
 from pmlang.frontends.aten.calls import Operator, along_axes, backward_of, call, derived
-from pmlang.ops.defining import Operand
+from pmlang.ops.defining import Operand, replaced
 
 
 def _convolution(x: Operand, w: Operand, bias: Operand, *geometry: Any) -> Operand:
@@ -113,6 +113,14 @@ def _grid_sample_backward(g: Operand, x: Operand, grid: Operand, *rest: Any) -> 
     return derived(lambda x, grid: _grid_sample(x, grid, *rest[:-1]), g, x, grid)
 
 
+def _weight_norm_backward(g: Operand, v: Operand, lengths: Operand, norms: Any, axis: int) -> list[Operand]:
+    def weight(v: Operand, lengths: Operand) -> Operand:
+        across = replaced(range(len(v.dims)), axis % len(v.dims))
+        return v * lengths * pm.rsqrt(call(ops.reduce_sum, pm.square(v), axes=across))
+
+    return derived(weight, g, v, lengths)
+
+
 @along_axes
 def _softmax(template: type[pm.Template], x: Operand, axis: int, half_to_float: bool) -> Operand:
     return call(template, x, axis=axis)
@@ -147,6 +155,7 @@ OPERATORS: dict[str, Operator] = {
     **_pools(3),
     **{f"grid_sampler_{rank}d": _grid_sample for rank in (2, 3)},
     **{f"grid_sampler_{rank}d_backward": _grid_sample_backward for rank in (2, 3)},
+    "_weight_norm_interface_backward": _weight_norm_backward,
     "_softmax": partial(_softmax, ops.softmax),
     "_log_softmax": partial(_softmax, ops.log_softmax),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,

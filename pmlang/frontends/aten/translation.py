@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions, get_decompositions
 
 from pmlang import lang as pm
 from pmlang.errors import UnsupportedError
@@ -31,20 +30,6 @@ SIZES: dict[str, Callable[..., int]] = {
 }
 # Overloads whose meaning is not that of the others of their name.
 _REFUSED = "bernoulli.default bernoulli.Tensor round.decimals scatter.reduce scatter.value_reduce view.dtype"
-_ALSO_DECOMPOSED = """_native_batch_norm_legit _native_batch_norm_legit_functional
-_native_batch_norm_legit_no_training addmv dist elu linalg_vector_norm native_batch_norm
-native_batch_norm_backward native_dropout native_group_norm native_layer_norm reflection_pad1d
-reflection_pad2d upsample_bilinear2d upsample_nearest2d"""
-
-
-@cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """How PyTorch is to write other operators in terms of ours."""
-    aten = torch.ops.aten
-    further = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
-    table = {**core_aten_decompositions(), **further}
-    table.pop(aten._scaled_dot_product_flash_attention_for_cpu.default, None)
-    return table
 
 
 def operator_name(node: fx.Node) -> str | None:

@@ -74,6 +74,9 @@ CASES = {
         ~integers(a),
         ~(a > 0),
     ],
+    "bitwise_left_shift bitwise_right_shift": lambda a, b: each(
+        "bitwise_left_shift bitwise_right_shift", integers(a), integers(b) % 4
+    ),
     "where isnan isinf logical_not": lambda a, b: [
         torch.where(a > 0, integers(a), b),
         *each("isnan isinf logical_not", a.detach().round() / b.detach().round()),
@@ -102,6 +105,10 @@ CASES = {
         F.grid_sample(a, b[..., :2], "bicubic", "reflection", False),
         F.grid_sample(a, b[..., :2], "nearest", "border", True),
         F.grid_sample(a[:, None], b[:, None, ..., :3], align_corners=False),
+    ],
+    "_weight_norm_interface_backward": lambda a, b: [
+        torch._weight_norm(a, b[:, :1, :1, :1].contiguous(), 0),
+        torch._weight_norm(a, b[:1, :1, :1].contiguous(), 3),
     ],
     "_softmax _log_softmax": lambda a, b: [a.softmax(1), a.log_softmax(-1), a.sum().softmax(0)],
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward": (
@@ -189,12 +196,27 @@ def check(function, dtype=torch.float64, target="reference", **tolerances):
 
 
 def test_every_row_has_a_case():
-    assert {name for rows in CASES for name in rows.split()} == translation.OPERATORS.keys()
+    assert {name for rows in CASES for name in rows.split()} | {"true_divide"} == translation.OPERATORS.keys()
 
 
 @pytest.mark.parametrize("target", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("rows", CASES, ids=lambda rows: rows.split()[0])
-def test_rows(rows, target, monkeypatch):
+def test_rows(rows, target, reached):
+    check(CASES[rows], target=target)
+    assert set(rows.split()) - reached == set()
+
+
+def test_a_python_number_that_changes_is_an_input(reached):
+    torch.compiler.reset()
+    divide = torch.compile(lambda x, by: x * (3 / by), backend="pmlang", options={"target": "reference"})
+    for by in (2.0, 4.0, 0.5):
+        assert divide(torch.ones(1), by).tolist() == [3 / by]
+    assert "true_divide" in reached
+
+
+@pytest.fixture
+def reached(monkeypatch):
+    """The names of the rows that are used."""
     reached = set()
 
     class Recording(dict):
@@ -203,8 +225,7 @@ def test_rows(rows, target, monkeypatch):
             return super().__getitem__(name)
 
     monkeypatch.setattr(translation, "OPERATORS", Recording(translation.OPERATORS))
-    check(CASES[rows], target=target)
-    assert set(rows.split()) - reached == set()
+    return reached
 
 
 @pytest.mark.parametrize("name", DECOMPOSED)
