@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.tabla.assembly import assemble
-from pmlang.backends.tabla.code import Code
-from pmlang.backends.tabla.config import Config
+from pmlang.backends.tabla.code import SEND, Code
+from pmlang.backends.tabla.config import Config, Medium
 from pmlang.backends.tabla.dataflow import Dataflow, extract
 from pmlang.backends.tabla.forest import grow_forest
 from pmlang.backends.tabla.hardware import Design, as_config
@@ -33,6 +33,8 @@ from pmlang.progress import working
 SCHEDULERS = ("staged", "list")
 _CLOSE_ENOUGH = 1.08  # times the lower bound
 _POLICIES = [Policy(weight, evens_out) for evens_out in (False, True) for weight in (1.0, 3.0, 0.4)]
+_CLUSTERING = Policy(1.0, evens_out=False, clusters=True)
+_MAX_CLUSTERED_STAGES = 128  # each takes a sweep over the whole graph
 _SPARE_STAGES = 1800  # over all the policies; and one more for each 100 operations, which take as long
 _EFFORT = 300_000  # operations, times the policies or the sweeps that are tried on them
 
@@ -117,13 +119,22 @@ class _Search:
 
     def _staged_placements(self) -> Iterator[Placement]:
         forest, seen = grow_forest(self._flow), set()
-        stages = len(np.unique(forest.stages))
-        affordable = (_SPARE_STAGES + len(self._flow) // 100) // stages if stages else 0
-        for policy in _POLICIES[: min(self._tries, affordable)]:
+        for policy in self._policies(len(np.unique(forest.stages))):
             placement = place_by_stages(self._flow, forest, self._config, policy)
             if (key := placement.elements.tobytes()) not in seen:
                 seen.add(key)
                 yield placement
+
+    def _policies(self, stages: int) -> Iterator[Policy]:
+        affordable = (_SPARE_STAGES + len(self._flow) // 100) // stages if stages else 0
+        for number, policy in enumerate(_POLICIES[: min(self._tries, affordable)]):
+            yield policy
+            if number == 0 and stages <= _MAX_CLUSTERED_STAGES and self._waits_for_global_bus():
+                yield _CLUSTERING
+
+    def _waits_for_global_bus(self) -> bool:
+        sends = np.count_nonzero(self._best[0].codes == SEND + Medium.GLOBAL_BUS) if self._best else 0
+        return bool(sends > 1.5 * self._goal)
 
     def _try(self, placement: Placement) -> None:
         first = timetable = make_timetable(placement, self._config)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmlang.backends.tabla.clustering import cluster_ranks
 from pmlang.backends.tabla.config import IS_NONLINEAR, Config, Medium
 from pmlang.backends.tabla.dataflow import ABSENT, Dataflow
 from pmlang.backends.tabla.forest import Forest
@@ -27,6 +28,7 @@ class _Layout(NamedTuple):
 class Policy(NamedTuple):
     bus_weight: float  # what a cycle of the busiest bus costs, against a cycle of the busiest element
     evens_out: bool  # whether an element that had more of the earlier stages gets less of this one
+    clusters: bool = False  # whether trees go beside those that they later meet, and not near what they read
 
 
 def place_by_stages(flow: Dataflow, forest: Forest, config: Config, policy: Policy) -> Placement:
@@ -43,19 +45,25 @@ class _Placer:
         self._backlog = np.zeros(config.elements)
         self.elements = np.zeros(len(flow), int)
         self._places = np.zeros(len(flow))
+        self._ranks = cluster_ranks(flow, forest, config.num_pus) if policy.clusters else None
 
     def place(self, stage: Array) -> Array:
         """Place a stage that is given in depth-first order. Returns it with its trees in their new order."""
-        anchors = self._forest.anchors[self._forest.roots[stage]]
-        # A tree goes near what it reads or, if that is all loaded, near the results that it leads to.
-        wishes = np.where(anchors != ABSENT, self._places[anchors], self._forest.leanings[stage])
-        stage = stage[np.argsort(wishes, kind="stable")]
+        stage = stage[np.argsort(self._wishes(stage), kind="stable")]
         best = min(self._layouts(stage), key=lambda layout: self._cost(stage, layout))
         self.elements[stage] = self._config.nearest_able(self._flow.opcodes[stage], best.elements)
         self._places[stage] = best.places
         if self._policy.evens_out:
             self._backlog += np.bincount(self.elements[stage], minlength=self._config.elements)
         return stage
+
+    def _wishes(self, stage: Array) -> Array:
+        """Where in the line each operation's tree would be."""
+        if self._ranks is not None:
+            return self._ranks[stage]
+        # A tree goes near what it reads or, if that is all loaded, near the results that it leads to.
+        anchors = self._forest.anchors[self._forest.roots[stage]]
+        return np.where(anchors != ABSENT, self._places[anchors], self._forest.leanings[stage])
 
     def _layouts(self, stage: Array) -> Iterator[_Layout]:
         forest = self._forest
@@ -64,6 +72,8 @@ class _Placer:
         sizes = np.diff(np.flatnonzero(forest.roots[stage] == stage), prepend=-1)
         middles = np.repeat(np.cumsum(sizes) - (sizes + 1) // 2, sizes)
         yield _Layout(by_trees.elements[middles], by_trees.places[middles])
+        if self._policy.clusters:
+            return
         yield by_trees
         arguments = self._flow.producers[0, stage[IS_NONLINEAR[self._flow.opcodes[stage]]]]
         if len(arguments):

@@ -131,7 +131,7 @@ def test_mistakes_are_named():
         program.emit("binary")
     with pytest.raises(pm.UnknownNameError, match="named 'n'"):
         tabla.compile_graph(regression(), shapes={"m": 2, "n": 2})
-    with pytest.raises(pm.ShapeError, match="'m'"):
+    with pytest.raises(pm.FeedError, match="'m' needs a value"):
         tabla.compile_graph(regression())
     with pytest.raises(pm.UnsupportedError, match="kept 'guess' whole"):
         tabla.compile_graph(pm.Lower(["sum"])(pm.NormalizeGraph({"m": 2})(regression())))
@@ -161,6 +161,16 @@ def test_the_architecture_graph_follows_a_config_file(tmp_path):
     assert machine.route("pe3.alu", "pe0.alu") == ["pe3.alu", "pe0.alu"]
     assert machine.route("pe0.model", "pe5.alu") == ["pe0.model", "pe0.alu", "global_bus", "pe5.alu"]
     assert len(machine.get_subgraph_node("pu1").parts) == 5
+
+
+@pytest.mark.parametrize("length", [128, 512])
+def test_an_fft_crosses_between_units_once(length, rng):
+    with pm.Node(name="g") as graph:
+        pm.fft(pm.input("real", length), pm.input("imag", length), pm.output("a"), pm.output("b"))
+    real, imag = rng.normal(size=(2, length))
+    run = tabla.compile_graph(graph).simulate(real=real, imag=imag)
+    np.testing.assert_allclose(run.outputs["a"] + 1j * run.outputs["b"], np.fft.fft(real + 1j * imag))
+    assert run.report()["transfers"]["global_bus"] <= 2 * length * 7 / 8
 
 
 def test_independent_work_stays_off_the_global_bus():
