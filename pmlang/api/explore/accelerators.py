@@ -10,7 +10,7 @@ from pmlang.backends.genesys import config as genesys_config
 from pmlang.backends.genesys.older_schema import flat_settings
 from pmlang.backends.settings import Settings, nearest_key
 from pmlang.backends.tabla.compiler import lowered_graph
-from pmlang.errors import UnknownNameError
+from pmlang.errors import UnknownNameError, UnsupportedError
 from pmlang.lang.node import Node
 
 
@@ -42,6 +42,8 @@ def _complete_genesys(settings: Settings) -> Settings:
 def _measure_genesys(network: genesys.Network, settings: Settings) -> Figures:
     program = genesys.compile_graph(network, settings)
     run = program.simulate()
+    if not run.layers:  # its 0 cycles would beat every real design
+        raise UnsupportedError(f"nothing in '{program.name}' runs on GeneSys: it is all left to the host")
     elements, memory = program.config.lanes**2, program.hag.on_chip_bytes
     return Figures(run.cycles, run.lower_bound, run.dram_bytes, round(run.array_use, 4), elements, memory)
 

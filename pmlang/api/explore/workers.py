@@ -6,13 +6,14 @@ import hashlib
 import importlib.metadata
 import logging
 import os
+import shutil
 import signal
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Model(NamedTuple):
     """A graph on its way to a worker. As an .srdfg file it needs none of the user's classes."""
 
     target: str
-    contents: bytes
+    contents: bytes | Path
     shapes: Settings
     digest: str  # of those, and of the compiler
     version: str
@@ -56,8 +57,14 @@ class Model(NamedTuple):
         if (version := importlib.metadata.version("pmlang")) != self.version:
             raise DeviceError(f"a worker has pmlang {version}, and this machine has {self.version}")
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "model.srdfg")).write_bytes(self.contents)
-            return ACCELERATORS[self.target].prepare(proto.load(path), self.shapes)
+            return ACCELERATORS[self.target].prepare(proto.load(self.file_in(folder)), self.shapes)
+
+    def file_in(self, folder: str) -> Path:
+        """Its file, which is written to `folder` if it has none yet."""
+        if isinstance(self.contents, Path):
+            return self.contents
+        (path := Path(folder, f"{self.digest}.srdfg")).write_bytes(self.contents)
+        return path
 
 
 class Task(NamedTuple):
@@ -78,7 +85,6 @@ def in_this_process(target: str, prepared: Sequence[Any], tasks: Sequence[Task])
 
 
 # A worker's own. It is given the tasks model by model, so it keeps the latest model alone.
-_models: Sequence[Model] = ()
 _latest: dict[str, Any] = {}
 _lock = threading.Lock()  # the threads of a Dask worker would share a prepared model
 
@@ -91,21 +97,29 @@ def _measure_in_worker(model: Model, settings: Settings) -> Outcome:
         return _measure(model.target, _latest[model.digest], settings)
 
 
-def _start_worker(models: Sequence[Model], parent: int) -> None:
-    global _models
-    _models = models
+def _start_worker(parent: int, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
+def _end_with(parent: int, folder: str) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
-def _run_task(task: Task) -> Outcome:
-    return _measure_in_worker(_models[task.model], task.settings)
+@contextmanager
+def _ignoring_interrupts() -> Iterator[None]:
+    """So that Ctrl-C can't leave a worker half launched. Workers inherit this, for while they import."""
+    if threading.current_thread() is not threading.main_thread():  # which alone may set a handler
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL if handler is None else handler)
 
 
 def _numbered(futures: Sequence[Any], finishing: Iterable[Any]) -> Outcomes:
@@ -120,16 +134,19 @@ def core_count() -> int:
 
 
 def on_cores(models: Sequence[Model], tasks: Sequence[Task], jobs: int) -> Outcomes:
-    pool = loky.ProcessPoolExecutor(
-        jobs, initializer=_start_worker, initargs=(models, os.getpid()), env=_ONE_THREAD
-    )
-    try:
-        futures = [pool.submit(_run_task, task) for task in tasks]
-        yield from _numbered(futures, as_completed(futures))
-    except BrokenExecutor:
-        raise DeviceError(f"a worker was killed, perhaps for want of memory; {_AGAIN}") from None
-    finally:
-        pool.shutdown(kill_workers=True)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        stored = [model._replace(contents=model.file_in(folder)) for model in models]
+        with _ignoring_interrupts():
+            pool = loky.ProcessPoolExecutor(
+                jobs, initializer=_start_worker, initargs=(os.getpid(), folder), env=_ONE_THREAD
+            )
+            stack.callback(pool.shutdown, kill_workers=True)
+            pool.submit(int)  # the first task launches the workers
+        try:
+            futures = [pool.submit(_measure_in_worker, stored[task.model], task.settings) for task in tasks]
+            yield from _numbered(futures, as_completed(futures))
+        except BrokenExecutor:
+            raise DeviceError(f"a worker was killed, perhaps for want of memory; {_AGAIN}") from None
 
 
 def on_cluster(models: Sequence[Model], tasks: Sequence[Task], address: str) -> Outcomes:

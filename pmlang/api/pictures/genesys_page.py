@@ -29,6 +29,9 @@ def genesys_page(run: Simulation) -> str:
         f"A {lanes} × {lanes} array with {bus * 8:,}-bit ports to DRAM. {counted(len(run.layers), 'layer')}"
         f" in {counted(report['words'], 'instruction')}. Cycles are those of pmlang's timing model."
     )
+    if run.host_steps:
+        steps = counted(len(run.host_steps), "host step")
+        subtitle += f" They leave out {steps}, with {run.host_share:.1%} of the arithmetic."
     headlines = {
         "Cycles": f"{run.cycles:,}",
         "Over the lower bound": ratio(run.cycles, run.lower_bound),
@@ -50,11 +53,13 @@ def _host_steps(run: Simulation) -> Markup:
     rows: list[list[str | int]] = [
         [shortened(step.name, 60), shortened(step.operation, 40), step.bytes] for step in run.host_steps
     ]
-    explanation = (
-        "The accelerator has no instructions for these."
-        f" They do {run.host_share:.1%} of the arithmetic, and their time isn't among the cycles."
-    )
+    explanation = "The accelerator has no instructions for these. Their time isn't among the cycles."
     return section("Host steps", explanation, table(["step", "operation", "bytes"], rows, range(2)))
+
+
+def _layer_name(name: str) -> Markup:
+    """A long one wraps, since the names of imported layers differ in the middle."""
+    return tag("span", shortened(name, 90), title=name, kind="wrapped" if len(name) > 26 else "")
 
 
 def _layers(layers: Sequence[LayerReport]) -> Markup:
@@ -62,7 +67,7 @@ def _layers(layers: Sequence[LayerReport]) -> Markup:
     rows: list[list[str | int]] = [
         [
             tag("span", str(number), kind="faint"),
-            tag("span", shortened(each.name, 26), title=each.name),
+            _layer_name(each.name),
             tag("span", shortened(each.operation, 24), title=each.operation, kind="faint"),
             bar(
                 {_UNITS[each.unit]: each.cycles - each.stalls, "grey": each.stalls}, longest, each.lower_bound

@@ -32,6 +32,3 @@ def _escaped(text: str) -> str:
 
 def _attribute(value: Any) -> str:
     return f"{value:.1f}" if isinstance(value, float) else _escaped(str(value))
-
-
-from pmlang.api.pictures.wording import counted as counted  # noqa

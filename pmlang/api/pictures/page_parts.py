@@ -25,6 +25,7 @@ th { color: var(--faint); font-size: 12px; font-weight: 500; border-bottom: 1px 
 th, td { padding: 2px 7px; text-align: right; white-space: nowrap }
 tbody tr:hover { background: var(--wash) }
 .words { text-align: left }
+.wrapped { display: block; width: 200px; white-space: normal; overflow-wrap: anywhere; line-height: 1.2 }
 .faint { color: var(--faint) }
 td:has(.bar) { width: 100%; min-width: 140px }
 .bar { display: flex; position: relative; height: 12px }

@@ -52,7 +52,7 @@ def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> Ite
     for (kind, layer), group in itertools.groupby(statements, titles.__getitem__):
         members = tuple(group)
         name = layer.name if layer else members[-1].label.name or members[-1].out.name
-        yield HostStep(name, layer.op_name if layer else _operations(members), kind, members)
+        yield HostStep(name, layer.op_name if layer else _operation_name(members), kind, members)
 
 
 def _titles(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> list[tuple[Kind, Layer | None]]:
@@ -67,10 +67,13 @@ def _titles(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> li
     return titles
 
 
-def _operations(statements: Sequence[Statement]) -> str:
+def _operation_name(statements: Sequence[Statement]) -> str:
     parts = postorder(*(each.body for each in statements))
-    names = dict.fromkeys(part.op for part in parts if isinstance(part, Apply | Reduce) and part.op != "cast")
-    return "_".join(names) or ("gather" if any(each.body.can_fail for each in statements) else "copy")
+    names = [part.op for part in parts if isinstance(part, Apply | Reduce) and part.op != "cast"]
+    names += ["scatter" for each in statements if each.write]
+    if names:
+        return "_".join(dict.fromkeys(names))
+    return "gather" if any(each.body.can_fail for each in statements) else "copy"
 
 
 def _conversions(work: Sequence[Codelet | Statement], static: Static) -> dict[Tensor, Kind]:

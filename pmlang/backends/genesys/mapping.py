@@ -14,12 +14,12 @@ from pmlang.backends.genesys.host import only_converts
 from pmlang.backends.genesys.naming import layer_name, loop_names
 from pmlang.backends.genesys.nest import Nest, in_two_stages, padded_load, useful_splits
 from pmlang.backends.genesys.placing import Placing, runs_along
-from pmlang.backends.genesys.ranges import contains
 from pmlang.backends.genesys.selection import Selection, Value, lane_operations
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import apply, cast, constant, where
 from pmlang.ir.dtypes import INT64
+from pmlang.ir.ranges import contains
 from pmlang.ir.traverse import in_order, loads, postorder, replace_parts
 from pmlang.passes.quantize.operands import product_of_views, uncast
 

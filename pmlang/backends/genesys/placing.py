@@ -9,8 +9,8 @@ from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.nest import padded_load
-from pmlang.backends.genesys.ranges import Range, Ranges, contains
 from pmlang.ir import Affine, Expr, Index, Label, Layer, Load, Program, Statement, Tensor
+from pmlang.ir.ranges import Range, Ranges, contains
 from pmlang.ir.traverse import in_order, loads
 from pmlang.passes.quantize.operands import Names, Static
 
@@ -26,7 +26,7 @@ def runs_along(place: Sequence[Affine], lane: Index) -> bool:
 class Placing:
     def __init__(self, program: Program, config: Config) -> None:
         self.config = config
-        self.static, self.names, self.ranges = Static.of(program), Names(program), Ranges(program)
+        self.static, self.names, self.ranges = Static.of(program), Names(program), Ranges(program.statements)
         self.produced: dict[Tensor, Layout] = {}  # by the accelerator
         self.uploaded: dict[Tensor, list[Layout]] = {}  # by the host
         self.tables: list[Statement] = []  # static, and so computed once

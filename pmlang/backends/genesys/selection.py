@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from pmlang.backends.genesys.codelet import Rows
 from pmlang.backends.genesys.conventions import NARROWING_CASTS, limits
-from pmlang.backends.genesys.ranges import Ranges, contains, range_of_type
 from pmlang.ir import Apply, Const, Expr, Index, Load, Reduce, Statement
 from pmlang.ir.primitives import identity
+from pmlang.ir.ranges import Ranges, contains, range_of_type
 from pmlang.passes.quantize.operands import Static
 
 _SPELLINGS = {

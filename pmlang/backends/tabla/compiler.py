@@ -13,7 +13,7 @@ import numpy as np
 from pmlang.backends.tabla.assembly import assemble
 from pmlang.backends.tabla.code import SEND, Code
 from pmlang.backends.tabla.config import Config, Medium
-from pmlang.backends.tabla.dataflow import Dataflow, extract
+from pmlang.backends.tabla.dataflow import MAX_OPERATIONS, Dataflow, extract
 from pmlang.backends.tabla.forest import grow_forest
 from pmlang.backends.tabla.hardware import Design, as_config
 from pmlang.backends.tabla.list_scheduler import place_by_list
@@ -21,7 +21,7 @@ from pmlang.backends.tabla.placement import Policy, place_by_stages
 from pmlang.backends.tabla.program import TablaProgram
 from pmlang.backends.tabla.reading import read_graph
 from pmlang.backends.tabla.timetable import Placement, Timetable, make_timetable
-from pmlang.errors import ConfigError, UnknownNameError
+from pmlang.errors import ConfigError, LimitError, UnknownNameError
 from pmlang.files import PathLike
 from pmlang.lang.feeds import resolve
 from pmlang.lang.node import Node
@@ -75,10 +75,17 @@ def lowered_graph(graph: Node | PathLike, shapes: Mapping[str, Any]) -> LoweredG
     """What is scheduled. Make it once to compile one graph for many configs."""
     if isinstance(graph, str | os.PathLike):
         graph = read_graph(graph)
-    if not isinstance(graph, LoweredGraph):
-        resolve(graph, shapes)  # NormalizeGraph would pass over a misspelt name
-        return Lower()(NormalizeGraph({**shapes, "populate": False})(graph))
-    return NormalizeGraph(shapes)(graph) if shapes else graph  # which checks that the sizes are its own
+    if isinstance(graph, LoweredGraph):
+        return NormalizeGraph(shapes)(graph) if shapes else graph  # which checks that the sizes are its own
+    resolve(graph, shapes)  # NormalizeGraph would pass over a misspelt name
+    normalized = NormalizeGraph({**shapes, "populate": False})(graph)
+    try:
+        return Lower()(normalized)
+    except LimitError as error:  # whose advice, to keep templates whole, is no use here
+        message = (
+            f"'{graph.name}' is far past TABLA's limit of {MAX_OPERATIONS:,} operations; use smaller sizes"
+        )
+        raise LimitError(message) from error
 
 
 class _Search:

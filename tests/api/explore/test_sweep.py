@@ -148,6 +148,14 @@ def test_a_name_stays_text_in_the_file_and_the_plot(name):
     assert not any(each.tag.endswith("script") for each in marks)
 
 
+def test_a_model_that_the_host_runs_alone_is_on_no_front():
+    with pm.Node(name="counts") as graph:
+        pm.scatter_add(pm.output("y", 10), [pm.input("ids", 20, dtype="int32")[pm.index(0, 19)]], 1)
+    (row,) = pm.explore(graph, {"ARRAY_N": [8]}).rows
+    assert "nothing in 'counts' runs on GeneSys" in row["reason"] and not row["pareto"]
+    assert [step.operation for step in genesys.compile_graph(graph).simulate().host_steps] == ["scatter"]
+
+
 def test_a_sweep_with_no_feasible_point_has_a_plot():
     sweep({"NUM_PUS": [0]}).plot("out.svg")
     assert "1 infeasible" in Path("out.svg").read_text()

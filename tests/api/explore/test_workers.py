@@ -1,5 +1,7 @@
 """Real processes, killed for real."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -51,6 +53,21 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes(expected, tmp_path):
     wait_until(lambda: all(map(has_ended, children)))
     found = pm.explore(pm.models.lenet(), VARY, output=tmp_path / "out.csv", jobs=1)
     assert (found.resumed, found.rows) == (1, expected)
+
+
+def test_an_interrupt_while_the_workers_start_ends_the_sweep_quietly():
+    script = f"import pmlang as pm\ntry: pm.explore(pm.models.lenet(), {VARY}, jobs=2)\n"
+    script += "except KeyboardInterrupt: print('stopped')"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with psutil.Popen([sys.executable, "-c", script], text=True, start_new_session=True, **pipes) as process:
+        try:
+            wait_until(lambda: sum("popen_loky" in str(each.cmdline()) for each in process.children()) == 2)
+            time.sleep(0.2)
+            os.killpg(process.pid, signal.SIGINT)
+            assert process.communicate(timeout=60)[0] == "stopped\n"
+        finally:
+            if process.poll() is None:
+                process.kill()
 
 
 def test_a_worker_that_is_killed_gives_a_message_and_loses_nothing(tmp_path):

@@ -133,6 +133,12 @@ def test_mistakes_are_named():
         tabla.compile_graph(regression(), shapes={"m": 2, "n": 2})
     with pytest.raises(pm.FeedError, match="'m' needs a value"):
         tabla.compile_graph(regression())
+    with pytest.raises(
+        pm.LimitError, match=r"past TABLA's limit of 3,000,000 operations; use smaller sizes$"
+    ):
+        tabla.compile_graph(regression(), shapes={"m": 10**8})
+    with pytest.raises(pm.ConfigError, match="a dict or the path of a JSON file, not a list"):
+        tabla.compile_graph(regression(), [{"m": 2}])
     with pytest.raises(pm.UnsupportedError, match="kept 'guess' whole"):
         tabla.compile_graph(pm.Lower(["sum"])(pm.NormalizeGraph({"m": 2})(regression())))
 
