@@ -13,6 +13,7 @@ from pmlang.ir.primitives import FOLDS, PRIMITIVES, identity
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 _ORDERINGS = ("lt", "le", "gt", "ge")
+_MAX_DIVISOR_BITS = 60  # an Affine may add a divisor to its dividend, which must still fit
 
 
 def constant(value: Scalar, dtype: DType) -> Const:
@@ -91,11 +92,11 @@ def _combine(op: str, a: Affine, b: Affine) -> Affine | None:
             return a if ((a - b).high <= 0) == (op == "min") else b
         case "mul", int(factor):
             return a * factor
-        case "floordiv" | "mod", int(divisor) if divisor:
+        case "floordiv" | "mod", int(divisor) if 0 < abs(divisor) < 2**_MAX_DIVISOR_BITS:
             return a // divisor if op == "floordiv" else a % divisor
-        case "lshift" | "rshift", int(bits) if 0 <= bits < 63:
+        case "lshift" | "rshift", int(bits) if 0 <= bits < _MAX_DIVISOR_BITS:
             return a * 2**bits if op == "lshift" else a // 2**bits
-        case "and_", int(mask) if mask >= 0 and mask & (mask + 1) == 0:
+        case "and_", int(mask) if 0 <= mask < 2**_MAX_DIVISOR_BITS and mask & (mask + 1) == 0:
             return a % (mask + 1)
     return None
 

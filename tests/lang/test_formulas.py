@@ -312,3 +312,13 @@ def test_a_large_product_never_stores_its_terms(rng):
     np.testing.assert_allclose(results[0], a @ a)
     np.testing.assert_allclose(results[1][7], (a[7][:, None] + a).min(axis=0))
     assert peak < 20 * a.nbytes
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda k: k % (2**63 - 1), lambda k: k // (2**63 - 1), lambda k: k & (2**63 - 1)]
+)
+def test_index_arithmetic_with_the_largest_integers(formula):
+    with pm.Node(name="g") as graph:
+        (i,) = pm.indices(100)
+        pm.output("y")[i] = formula(i - 50)
+    np.testing.assert_array_equal(graph("y"), formula(np.arange(100) - 50))
