@@ -52,6 +52,20 @@ def product(n, dtype, width):
     return lambda x, ids: (x * x[ids[:, 0]]) @ np.add.outer(np.arange(width), np.arange(12))
 
 
+def split_product(n, dtype, width):
+    """Its parts need scratch memory for each block."""
+    x, (i, j, k) = pm.input("x", (n, width), dtype=dtype), pm.indices(n, 16, width - 15)
+    pm.output("y")[i, j] = pm.sum([k], x[i, k] * x[0, j + k])
+    return lambda x, ids: x[:, :-15] @ np.lib.stride_tricks.sliding_window_view(x[0], 16)
+
+
+def counted(n, dtype, width):
+    """Threads count in copies of their own."""
+    x, (i, k) = pm.input("x", (n, width), dtype=dtype), pm.indices(n, width)
+    pm.scatter_add(pm.output("y", (n, 5)), [i, x[i, k] + 2], 1 + 0 * k)
+    return lambda x, ids: (x[:, :, None] + 2 == np.arange(5)).sum(1)
+
+
 def scattered_along_rows(n, dtype, width):
     x, ids = pm.input("x", (n, width), dtype=dtype), pm.input("ids", (n, 3), dtype="int32")
     i, k = pm.indices(n, 3)
@@ -80,6 +94,8 @@ def summed(n, dtype, width):
         (scaled, "int64", 5),
         (less_the_first_row, "float32", 5),
         (product, "float32", 2000),
+        (split_product, "float32", 3000),
+        (counted, "int32", 400),
         (scattered_along_rows, "float32", 3),
         (scattered_along_rows, "int64", 4),
         (scattered_across_rows, "int32", 3),
