@@ -77,6 +77,11 @@ def _graph(model: str, shapes: dict[str, Any]) -> Node:
             f"{path} is a PyTorch pickle, and opening one runs its code. Export the model as ONNX,"
             " or give FILE.py:NAME for a function that calls pm.from_pytorch"
         )
+    if path.suffix.lower() == ".safetensors":
+        raise FileFormatError(
+            f"{path} holds weights, and no network. Give FILE.py:NAME for a function that returns one,"
+            " such as pm.models.resnet18(weights=path)"
+        )
     if not path.suffix and model in pm.models.BUILT_IN:
         return pm.models.BUILT_IN[model]()
     if (model and path.is_dir()) or path.name == "graph.mlir":

@@ -233,6 +233,7 @@ def test_a_lattice_folder_takes_its_sizes_from_inputs(cli, shared_data):
         ("show model.py -o out.jpg", ".svg or .png"),
         ("show model.py --shape n=2x3", "takes one number"),
         ("run weights.pt", "ONNX"),
+        ("simulate model.safetensors", "holds weights"),
         ("run model.py --input x=1,5", "one number or several"),
         ("run model.py --input x=", "needs a file or a number"),
         ("explore lenet --vary IBUF_DEPTH=1,024 -o out.csv", "whole numbers"),
