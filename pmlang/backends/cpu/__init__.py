@@ -2,8 +2,8 @@
 
 - `complex_numbers`, `layouts` and `winograd` rewrite the Program, and `chains` joins its kernels.
 - `search` chooses a Schedule for a kernel's loop `nests`, by their `costs`.
-- `integer_sums`, `rewrites`, `scatters` and `sweeps` restate a kernel, and `operands` copies what it reuses.
-- `tasks` cuts it up for the caches and the threads.
+- `column_folds`, `integer_sums`, `rewrites` and `scatters` restate a kernel.
+- `operands` copies what its tiles reuse, and `tasks` cuts it up for the caches and the threads.
 - `render` or `chain_render`, then `folds`, `evaluator` and `stores`, write a task's IR with the `assembler`.
 - `jit` compiles and links that, `runner` finds the arrays, and `steps` hands the whole plan to the `pool`.
 """

@@ -258,7 +258,7 @@ class Function:
         elements = ", ".join(f"{type_name(dtype)} {_literal(each, dtype)}" for each in numbers)
         return Value(self, f"<{elements}>", dtype, len(numbers))
 
-    def gathered(self, scalars: Sequence[Value]) -> Value:
+    def vector_of(self, scalars: Sequence[Value]) -> Value:
         if len(scalars) == 1:
             return scalars[0]
         result = Value(self, "poison", scalars[0].dtype, len(scalars))
@@ -379,8 +379,8 @@ class Function:
         """`usual`, but in the rare odd lanes `slow()`, which must pin its operands."""
         with self.at(max(usual.depth, is_odd.depth)):
             with self.when(is_odd.any(), is_rare=True) as branch:
-                mended = is_odd.select(slow(), usual)
-            return self.merged(branch, usual, mended)
+                chosen = is_odd.select(slow(), usual)
+            return self.merged(branch, usual, chosen)
 
 
 def module(functions: Sequence[Function], attributes: str) -> str:

@@ -12,6 +12,7 @@ from pmlang.backends.cpu import jit, operands
 from pmlang.backends.cpu.assembler import Function, module
 from pmlang.backends.cpu.chain_render import ChainRenderer
 from pmlang.backends.cpu.chains import Chain, with_chains
+from pmlang.backends.cpu.column_folds import in_memory_order
 from pmlang.backends.cpu.convention import ENTRY, Check, Launch
 from pmlang.backends.cpu.integer_sums import with_narrow_sums
 from pmlang.backends.cpu.layouts import slides, with_channels_last, with_whole_convolutions
@@ -28,7 +29,6 @@ from pmlang.backends.cpu.rewrites import (
 from pmlang.backends.cpu.scatters import privatised
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.search import ranked
-from pmlang.backends.cpu.sweeps import swept
 from pmlang.backends.cpu.tasks import parts_for
 from pmlang.backends.cpu.winograd import with_winograd
 from pmlang.backends.kernel.backend import Code, Stage
@@ -93,7 +93,7 @@ class CpuBackend:
     def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
         if isinstance(kernel, Chain):
             return self._chain_stages(kernel)
-        if rewritten := privatised(kernel) or swept(kernel, schedule):
+        if rewritten := privatised(kernel) or in_memory_order(kernel, schedule):
             return list(map(self._default_stage, rewritten))
         kernel, epilogue = without_cases(kernel)
         copies, kernel = operands.with_copied_operands(kernel, schedule)

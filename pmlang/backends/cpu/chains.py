@@ -39,7 +39,7 @@ class Link(NamedTuple):
         return self.rows[-1] not in self.kernel.axes
 
     def steps(self) -> dict[Tensor, tuple[int, ...]] | None:
-        """How far each tensor's accesses move with each index of the rows; None unless steadily on."""
+        """How far each tensor's accesses move on with each row index; None if that varies or is back."""
         kernel, rows = self.kernel, frozenset(self.rows)
         accesses = [*kernel.loads, *(each.target for each in kernel.stores)]
         operands = [
@@ -103,12 +103,9 @@ def with_chains(
     for kernel in kernels:
         run = _passes(kernel)
         for before in (open_ends[each] for each in run[0].kernel.reads if each in open_ends):
-            is_private = all(before[-1].kernel.writes[0] not in each.kernel.reads for each in run[1:])
-            if (
-                is_private
-                and _pays(before[-1].kernel, run[0].kernel, cycles)
-                and (both := _joined(before, run))
-            ):
+            producer = before[-1].kernel
+            is_private = all(producer.writes[0] not in each.kernel.reads for each in run[1:])
+            if is_private and _pays(producer, run[0].kernel, cycles) and (both := _joined(before, run)):
                 run = both
                 before.clear()
                 break
@@ -124,13 +121,12 @@ def _passes(kernel: Kernel) -> list[Link]:
     whole = [Link(kernel, ())]
     if points(kernel.axes) < _WORTH_SHARING or len(kernel.axes) < 2:
         return whole
-    along, root = kernel.axes[-1], set(kernel.parts)
-    for fold in (
-        each for each in kernel.reductions if [index.extent for index in each.over] == [along.extent]
-    ):
+    along, parts = kernel.axes[-1], set(kernel.parts)
+    folds = [each for each in kernel.reductions if [index.extent for index in each.over] == [along.extent]]
+    for fold in folds:
         moved = substitution({fold.over[0]: affine(along)})
-        for term in reversed(list(postorder(fold.body))):
-            if term.indices != {*kernel.axes[:-1], *fold.over} or term.can_fail or moved(term) not in root:
+        for term in reversed(postorder(fold.body)):
+            if term.indices != {*kernel.axes[:-1], *fold.over} or term.can_fail or moved(term) not in parts:
                 continue
             if any(map(is_heavy, postorder(term))) and all(map(is_inside, kernel.loads)):
                 stored = table_over(kernel.axes, f"{kernel.writes[0].name}\0terms", term.dtype)
@@ -148,6 +144,7 @@ def _pays(producer: Kernel, reader: Kernel, cycles: Callable[[Kernel], float]) -
 
 
 def _joined(before: list[Link], after: list[Link]) -> list[Link] | None:
+    """Both runs as one, if what the first hands on is stored and read by the same rows."""
     (producer, own_rows), (reader, next_rows) = before[-1], after[0]
     (store,) = producer.stores
     if store.position is not position_in(producer.axes) or store.target.tensor.size != points(producer.axes):
@@ -159,13 +156,17 @@ def _joined(before: list[Link], after: list[Link]) -> list[Link] | None:
         found = _rows_read(reader, store.target.tensor, length)
         if found and found == (next_rows or found) and points(found) == points(rows):
             links = [*before[:-1], Link(producer, rows), Link(reader, found), *after[1:]]
-            shapes = {tuple(index.extent for index in each.rows) for each in links}
-            is_even = sum(len(each) > 1 for each in shapes) <= 1 and not (
-                links[-1].folds_rows and len(shapes) > 1
-            )
-            if is_even and min(each[-1] for each in shapes) >= _FEWEST_ROWS and all(map(_is_sound, links)):
+            if _have_common_rows(links) and all(map(_can_run_in_blocks, links)):
                 return links
     return None
+
+
+def _have_common_rows(links: Sequence[Link]) -> bool:
+    """Whether `_aligned` can give them one shape of rows, with enough along its last axis."""
+    shapes = {tuple(index.extent for index in each.rows) for each in links}
+    if sum(len(each) > 1 for each in shapes) > 1 or (links[-1].folds_rows and len(shapes) > 1):
+        return False
+    return min(each[-1] for each in shapes) >= _FEWEST_ROWS
 
 
 def _rows_read(reader: Kernel, tensor: Tensor, length: int) -> Rows | None:
@@ -179,7 +180,7 @@ def _rows_read(reader: Kernel, tensor: Tensor, length: int) -> Rows | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _is_sound(link: Link) -> bool:
+def _can_run_in_blocks(link: Link) -> bool:
     kernel, rows = link
     if link.steps() is None or any(each.base or each.guard is not TRUE for each in kernel.stores):
         return False

@@ -34,7 +34,7 @@ def library(name: str, *operands: Value) -> Value:
     code, dtype = operands[0].code, operands[0].dtype
     name += "f" * (dtype == FLOAT32)
     lanes = range(max(each.lanes for each in operands))
-    return code.gathered(
+    return code.vector_of(
         [code.call(name, dtype, 1, *(each.lane(lane) for each in operands)) for lane in lanes]
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -73,9 +74,13 @@ class Evaluator:
         return index
 
     def value(self, expr: Expr, guards: Guards = ()) -> Value:
-        key = (expr, guards) if expr.can_fail and not isinstance(expr, Reduce) else expr
-        found = self.code.known.get(key)
-        return self.code.remember(key, self._compute(expr, guards)) if found is None else found
+        known = self.code.known
+        if not expr.can_fail or isinstance(expr, Reduce):
+            return known.get(expr) or self.code.remember(expr, self._compute(expr, guards))
+        for depth in range(len(guards) + 1):  # what was checked under fewer guards needs no second check
+            if found := known.get((expr, guards[:depth])):
+                return found
+        return self.code.remember((expr, guards), self._compute(expr, guards))
 
     def _compute(self, expr: Expr, guards: Guards) -> Value:
         match expr:
@@ -133,6 +138,11 @@ class Evaluator:
             return self.added(self.value(operands[0], guards), operands[1], guards)
         if self.is_summing and (quick := self._inverse_root(expr, guards)) is not None:
             return quick
+        if op == "where" and expr.can_fail:  # what both branches check is rendered once
+            both = _always_checked(operands[1]) & _always_checked(operands[2])
+            for part in postorder(operands[1]):
+                if part in both and isinstance(part, Apply | Load):
+                    self.value(part, guards)
         values = list(map(self.value, operands, operand_guards(expr, guards)))
         match op, operands[-1]:
             case "where", _:
@@ -226,7 +236,7 @@ class Evaluator:
             at = self.integer(position, guards)
             at = at if is_safe else self._in_range(position, size, guards).select(at, 0)
             places = [self.base(load.tensor).offset(at.lane(lane).to(INT64), stored) for lane in range(lanes)]
-            value = self.code.gathered([each.read(stored) for each in places])
+            value = self.code.vector_of([each.read(stored) for each in places])
         return value.differs(0) if load.dtype == BOOL else value
 
     def _in_range(self, position: Affine, size: int, guards: Guards) -> Value:
@@ -254,6 +264,17 @@ class Evaluator:
         for term in self._terms(late, inner):
             pointer = pointer.offset(term, load.dtype)
         return read_contiguous(pointer, load.dtype, lanes, self.isa)
+
+
+@lru_cache(1024)
+def _always_checked(expr: Expr) -> frozenset[Expr]:
+    """The parts that can fail, and that are evaluated whichever branches are chosen."""
+    if not expr.can_fail or isinstance(expr, Reduce):
+        return frozenset()
+    found = list(map(_always_checked, expr.operands))
+    if isinstance(expr, Apply) and expr.op == "where":
+        found[1:] = [found[1] & found[2]]
+    return frozenset([expr]).union(*found)
 
 
 def _least(root: Expr) -> float:

@@ -48,6 +48,7 @@ class Nest:
         return [each for each in self.parts() if isinstance(each, Load)]
 
     def reuse(self, expr: Expr) -> int:
+        """How many of its points share one value of an expression."""
         return points(index for index in self.loops if index not in expr.indices)
 
     @cached_property
@@ -66,7 +67,7 @@ class Nest:
             seen.add(entry)
             if self.reduction and expr.indices.isdisjoint(self.reduction.over):
                 continue
-            if self.reuse(expr) > 1 and _stands_alone(expr, is_guarded):
+            if self.reuse(expr) > 1 and _can_be_tabulated(expr, is_guarded):
                 found[expr] = None
             elif not isinstance(expr, Load):
                 is_choice = isinstance(expr, Apply) and expr.op == "where"
@@ -117,7 +118,7 @@ def is_inside(load: Load) -> bool:
     return load.subscripts[0].low >= 0 and load.subscripts[0].high < load.tensor.size
 
 
-def _stands_alone(expr: Expr, is_guarded: bool) -> bool:
+def _can_be_tabulated(expr: Expr, is_guarded: bool) -> bool:
     read = loads(expr)
     if (
         not read
@@ -125,9 +126,8 @@ def _stands_alone(expr: Expr, is_guarded: bool) -> bool:
         or any(isinstance(each, Reduce) for each in postorder(expr))
     ):
         return False
-    is_table = any(each.indices == expr.indices for each in read) or points(expr.indices) <= MAX_GROWTH * sum(
-        each.size for each in {load.tensor for load in read}
-    )
+    room = MAX_GROWTH * sum(each.size for each in {load.tensor for load in read})
+    is_table = any(each.indices == expr.indices for each in read) or points(expr.indices) <= room
     return is_table and (not is_guarded or all(map(is_inside, read)))
 
 

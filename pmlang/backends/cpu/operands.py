@@ -32,9 +32,8 @@ _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int) -> bool:
     reuse, read = nest.reuse(operand), loads(operand)
-    if reuse < _REUSE_OF_SCATTERED or points(_windows(operand).indices) > MAX_GROWTH * sum(
-        each.tensor.size for each in read
-    ):
+    room = MAX_GROWTH * sum(each.tensor.size for each in read)
+    if reuse < _REUSE_OF_SCATTERED or points(_windows(operand).indices) > room:
         return False
     if along in operand.indices and any(
         step_along(each.subscripts[0], along, width) not in (0, 1) for each in read
@@ -50,10 +49,8 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
     if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
         return False
     step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize
-    return (
-        step >= (_APART if along in operand.indices and reuse >= _REUSE_OF_APART else _DISTANT)
-        and step * inner.extent > _FIRST_CACHE
-    )
+    is_hot = along in operand.indices and reuse >= _REUSE_OF_APART
+    return step >= (_APART if is_hot else _DISTANT) and step * inner.extent > _FIRST_CACHE
 
 
 def is_free_padding(expr: Expr, nest: Nest, along: Index | None) -> bool:
@@ -121,37 +118,36 @@ def packable(nest: Nest, packer: Packer) -> list[Expr]:
 
 
 def with_copied_operands(
-    kernel: Kernel, schedule: Schedule, first: int = 0, lacking: Index | None = None
+    kernel: Kernel, schedule: Schedule, first: int = 0, moving: Index | None = None
 ) -> tuple[list[Kernel], Kernel]:
-    """The kernels that make the copies, which are numbered from `first`, and the kernel that reads them."""
+    """The kernels that make the copies, which are numbered from `first`, and the kernel that reads them.
+
+    Operands that depend on the index `moving` are left alone.
+    """
     nest = nests_of(kernel)[0]
     along = schedule.lane_index(nest.loops)
     copies: list[Kernel] = []
     tables: dict[tuple[Expr, Expr], Tensor] = {}
     copied: dict[Expr, Expr] = {}
     for operand in nest.operands:
-        if lacking in operand.indices or not is_worth_copying(operand, nest, along, schedule.width):
+        if moving in operand.indices or not is_worth_copying(operand, nest, along, schedule.width):
             continue
         windows = _windows(operand)
         lanes = windows.joined.get(along, along) if along else None
         order = _layout(operand, windows.indices, nest, lanes)
         shape, at = [index.extent for index in order], [affine(index) for index in order]
         if lanes is along and (size := _panel(order, nest, schedule)):
-            shape, at = (
-                [ceil_div(shape[-1], size), *shape[:-1], size],
-                [at[-1] // size, *at[:-1], at[-1] % size],
-            )
+            shape = [ceil_div(shape[-1], size), *shape[:-1], size]
+            at = [at[-1] // size, *at[:-1], at[-1] % size]
         # Operands that differ only in the names of their indices share a table.
         renamed = substitution(dict(zip(order, map(affine, box([index.extent for index in order])))))
         position = ravel(at, shape)
         key = renamed(windows.value), renamed(position)
-        is_new = key not in tables
-        table = tables.setdefault(
-            key, Tensor(f"\0copy{first + len(tables)}", (math.prod(shape),), operand.dtype)
-        )
-        target = Load(table, (position,))
-        copies += [Kernel(tuple(order), (Store(target, windows.value),), kernel.label)] * is_new
-        copied[operand] = substitution(windows.positions)(target)
+        if key not in tables:
+            tables[key] = Tensor(f"\0copy{first + len(tables)}", (math.prod(shape),), operand.dtype)
+            store = Store(Load(tables[key], (position,)), windows.value)
+            copies.append(Kernel(tuple(order), (store,), kernel.label))
+        copied[operand] = substitution(windows.positions)(Load(tables[key], (position,)))
     return copies, kernel.replaced(copied) if copied else kernel
 
 

@@ -8,6 +8,7 @@ from pmlang.backends.cpu.assembler import BYTE, Value
 from pmlang.backends.cpu.convention import CACHE_LINE
 from pmlang.backends.cpu.tasks import Stream
 from pmlang.ir import Affine, Apply, Checked, Expr, Load, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import INT64
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Prefetcher:
         """As the innermost loop walks a run of the operand, walk one turn's part of the next task's."""
         evaluator, counter = self._evaluator, self._evaluator.innermost
         if counter and (by := start.coefficient(counter)) > 0 and start.offset % by == 0:
-            pace = -(-by * load.dtype.itemsize // stream.turns)
+            pace = ceil_div(by * load.dtype.itemsize, stream.turns)
             run = evaluator.address(load, start - affine(counter) * by + stream.distance)
             first = run.offset(turn * (by * load.dtype.itemsize * counter.extent // stream.turns), BYTE)
             evaluator.code.prefetch(first.offset(evaluator.counters[counter] * pace, BYTE))

@@ -18,7 +18,7 @@ def read_strided(pointer: Value, dtype: DType, step: int, lanes: int, isa: Instr
     if lanes == 1 or step == 1:
         return read_contiguous(pointer, dtype, lanes, isa)
     if abs(step) > LONGEST_SHUFFLE or lanes != whole_lanes(lanes):
-        return pointer.code.gathered(
+        return pointer.code.vector_of(
             [pointer.offset(lane * step, dtype).read(dtype) for lane in range(lanes)]
         )
     # Whole vectors, of which the last is moved back so that it ends with the last element.

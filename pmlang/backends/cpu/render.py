@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from pmlang.backends.cpu.assembler import Function, Value
 from pmlang.backends.cpu.convention import Check
@@ -112,17 +112,14 @@ class _Renderer:
     def _repeat(self, axis: Index, first: int, count: int, body: Callable[[Affine], None]) -> None:
         """Render `body` for those of an axis's tiles from `first` that are in this task, numbered from 0."""
         code, start, chunk = self.code, self.firsts.get(axis), self.tasks.chunks[axis]
-        if start is None and count == 1:
-            body(affine(0))
-        elif start is None:
-            with code.loop(0, count) as loop:
-                body(affine(self.evaluator.counter(loop.counter, count)))
-        elif count == 1:
-            with code.when(start.equals(first // chunk * chunk)):
+        if count == 1:
+            with nullcontext() if start is None else code.when(start.equals(first // chunk * chunk)):
                 body(affine(0))
-        else:
-            with code.when(start < count), code.loop(start, at_most(start + chunk, count)) as loop:
-                body(affine(self.evaluator.counter(loop.counter, count)))
+            return
+        bounds = (0, count) if start is None else (start, at_most(start + chunk, count))
+        with nullcontext() if start is None else code.when(start < count), code.loop(*bounds) as loop:
+            # Pinning hides the counter from LLVM's strength reduction, which is slow and gains nothing here.
+            body(affine(self.evaluator.counter(code.pinned(loop.counter), count)))
 
     def _shares(self, part: Index, tile: Tile, inside: Callable[[Tile], None]) -> None:
         cut = self.kernel.reductions[0].over[0]

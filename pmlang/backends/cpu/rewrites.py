@@ -18,17 +18,12 @@ def with_idle_axes_folded(kernel: Kernel) -> Kernel:
     """out[ids[i]] += x[i, k] -> out[ids[i]] += sum(k, x[i, k]), which stays in registers."""
     store = kernel.stores[0]
     idle = tuple(axis for axis in kernel.axes if axis not in store.position.indices | store.guard.indices)
-    if (
-        len(kernel.stores) > 1
-        or not store.combine
-        or not idle
-        or any(isinstance(each, Reduce) for each in kernel.parts)
-    ):
+    has_folds = any(isinstance(each, Reduce) for each in kernel.parts)
+    if len(kernel.stores) > 1 or not store.combine or not idle or has_folds:
         return kernel
-    if store.guard is not build.TRUE and (
-        store.value.can_fail or not all(map(is_inside, loads(store.value)))
-    ):
-        return kernel  # a reduction is evaluated whatever the guard
+    is_safe = not store.value.can_fail and all(map(is_inside, loads(store.value)))
+    if store.guard is not build.TRUE and not is_safe:  # a reduction is evaluated whatever the guard
+        return kernel
     folded = replace(store, value=Reduce(store.combine, idle, store.value))
     return Kernel(tuple(axis for axis in kernel.axes if axis not in idle), (folded,), kernel.label)
 

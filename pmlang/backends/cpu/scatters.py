@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from pmlang.backends.cpu.nests import is_inside
 from pmlang.backends.cpu.tasks import keeps_apart
 from pmlang.backends.kernel.form import Kernel, Store, points
 from pmlang.ir import Index, Load, Reduce, Tensor, affine, build
@@ -19,25 +20,19 @@ _LINE = 256  # elements, so that no thread writes to a cache line that another h
 def privatised(kernel: Kernel) -> list[Kernel] | None:
     """Kernels that do the same, if this one has many points that collide in a small target."""
     store, total = kernel.stores[0], points(kernel.axes)
-    if (
-        len(kernel.stores) > 1
-        or total < _FEWEST_POINTS
-        or keeps_apart(store, kernel.axes[0])
-        or kernel.reductions
-    ):
+    if len(kernel.stores) > 1 or kernel.reductions or total < _FEWEST_POINTS:
+        return None
+    if keeps_apart(store, kernel.axes[0]) or not is_inside(store.target):
         return None
     target, cut = store.target.tensor, kernel.axes[0]
-    shares = min(_SHARES, total // (_POINTS_PER_COPY * max(target.size, 1)), cut.extent)
-    if shares < 2 or not target.size or store.position.low < 0 or store.position.high >= target.size:
+    shares = min(_SHARES, total // (_POINTS_PER_COPY * target.size), cut.extent)
+    if shares < 2:
         return None
     assert store.combine is not None
     size = ceil_div(target.size, _LINE) * _LINE
     copies = Tensor("\0shares", (shares * size,), target.dtype)
-    every, element, share = (
-        Index(0, copies.size),
-        Index(0, target.size),
-        Index(kernel.unused_number(), shares),
-    )
+    every, element = Index(0, copies.size), Index(0, target.size)
+    share = Index(kernel.unused_number(), shares)
     neutral = build.constant(identity(store.combine, target.dtype), target.dtype)
     clear = Kernel((every,), (Store(build.load(copies, [every]), neutral),))
 

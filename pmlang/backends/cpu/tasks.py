@@ -53,7 +53,7 @@ def _tiles(index: Index, schedule: Schedule) -> int:
     return ceil_div(index.extent, schedule.tile(index))
 
 
-def _wanted(cycles: float) -> int:
+def _tasks_for(cycles: float) -> int:
     return int(min(max(cycles // _TASK_CYCLES, 1), _MAX_TASKS))
 
 
@@ -72,7 +72,7 @@ def parts_for(kernel: Kernel, schedule: Schedule) -> int:
         return 1
     fold = kernel.reductions[0]
     first, tiles = fold.over[0], math.prod(_tiles(index, schedule) for index in fold.indices)
-    parts = min(_wanted(schedule.cycles), 4 * _FEW_TILES) // tiles if tiles < _FEW_TILES else 1
+    parts = min(_tasks_for(schedule.cycles), 4 * _FEW_TILES) // tiles if tiles < _FEW_TILES else 1
     nest = next(each for each in nests_of(kernel) if each.reduction is fold)
     for load in nest.loads if tiles > 1 else ():
         if nest.reuse(load) > _FEW_TILES and load.indices & fold.indices:
@@ -121,16 +121,7 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
     hot = nests_of(kernel)[0]
     loops = sorted(_loop_order(kernel, schedule, hot), key=lambda axis: axis is not part)
     tiles = {axis: _tiles(axis, schedule) for axis in loops}
-    free = [
-        axis
-        for axis in loops
-        if all(keeps_apart(each, axis) for each in kernel.stores)
-        and (axis is part or all(axis in each.indices or not each.indices for each in kernel.reductions))
-    ]
-    if not part and any(
-        not each.indices and 4 * points(each.over) > points(loops) for each in kernel.reductions
-    ):
-        free = []  # each task would repeat most of the work
+    free = _separable(kernel, loops, part)
     moved = sum(min(each.size, 4 * points(loops)) * each.dtype.itemsize for each in kernel.tensors)
     cycles = is_shared * (schedule.cycles + moved / _BYTES_PER_CYCLE)
     chunks, order, collides = dict(tiles), list(loops), any(each.collides for each in kernel.stores)
@@ -139,16 +130,27 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
         order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is not inner))
     for axis in sorted(free, key=lambda axis: (axis is loops[-1], order.index(axis))):
         count = math.prod(ceil_div(tiles[each], chunks[each]) for each in loops)
-        wanted = min(_wanted(cycles), _MAX_STRIPS) if collides and axis is loops[-1] else _wanted(cycles)
+        wanted = (
+            min(_tasks_for(cycles), _MAX_STRIPS) if collides and axis is loops[-1] else _tasks_for(cycles)
+        )
         chunks[axis] = ceil_div(chunks[axis], ceil_div(wanted, count))
     counts = {axis: ceil_div(tiles[axis], chunks[axis]) for axis in order}
     chunks = {axis: ceil_div(tiles[axis], counts[axis]) for axis in order}
-    return Tasks(
-        tuple(loops),
-        chunks,
-        counts,
-        _stream(hot, schedule, [each for each in loops if each is not part], chunks),
-    )
+    stream = _stream(hot, schedule, [each for each in loops if each is not part], chunks)
+    return Tasks(tuple(loops), chunks, counts, stream)
+
+
+def _separable(kernel: Kernel, loops: list[Index], part: Index | None) -> list[Index]:
+    """The axes along which tasks neither meet at an element nor repeat much of each other's work."""
+    totals = [each for each in kernel.reductions if not each.indices]
+    if not part and any(4 * points(each.over) > points(loops) for each in totals):
+        return []
+    return [
+        axis
+        for axis in loops
+        if all(keeps_apart(each, axis) for each in kernel.stores)
+        and (axis is part or all(axis in each.indices or each in totals for each in kernel.reductions))
+    ]
 
 
 def _stream(hot: Nest, schedule: Schedule, loops: list[Index], chunks: dict[Index, int]) -> Stream | None:
@@ -181,6 +183,5 @@ def _cached_tiles(inner: Index, hot: Nest, schedule: Schedule, tiles: int) -> tu
         return tiles, set()
     reused = [each for each in hot.loads if inner in each.indices and hot.reuse(each) > 1]
     size = sum(_tile_bytes(each, hot.reduction, schedule) for each in reused) // schedule.parts
-    return min(max(_CACHE_BYTES // max(size, 1), 1), tiles), {
-        index for each in reused for index in each.indices
-    }
+    indices = {index for each in reused for index in each.indices}
+    return min(max(_CACHE_BYTES // max(size, 1), 1), tiles), indices

@@ -11,6 +11,7 @@ from pmlang.backends.cpu import (
     CpuDevice,
     chain_render,
     chains,
+    column_folds,
     device,
     folds,
     memory,
@@ -18,7 +19,6 @@ from pmlang.backends.cpu import (
     rewrites,
     scatters,
     search,
-    sweeps,
     tasks,
 )
 from pmlang.backends.cpu.backend import CpuBackend
@@ -59,7 +59,7 @@ LOW_THRESHOLDS = {
     device: {"_WORTH_COMPILING": 1},
     memory: {"_LARGE": 0, "allocate": poisoned},
     scatters: {"_FEWEST_POINTS": 2, "_POINTS_PER_COPY": 1},
-    sweeps: {"_FEWEST_TURNS": 2, "_MOST_TURNS": 3},
+    column_folds: {"_FEWEST_TURNS": 2, "_MOST_TURNS": 3},
     tasks: {"_TASK_CYCLES": 3, "_CACHE_BYTES": 256},
 }
 

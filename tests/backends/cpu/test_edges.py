@@ -31,6 +31,23 @@ def test_a_gather_from_an_empty_table_is_an_error():
         run(lambda table, at: table[at[0]], np.zeros(0), [0])
 
 
+def test_many_choices_after_a_gather_check_it_once():
+    def piecewise(value, x, where):
+        for k in range(6):
+            value = where(value > k, value * 0.5, value + 1)
+            value = where(x > k, value - 1, value * 3)
+        return value
+
+    with pm.Node(name="piecewise") as graph:
+        x, ids, (i,) = pm.input("x", shape=(8,)), pm.input("ids", shape=(8,)), pm.indices(8)
+        pm.output("y")[i] = piecewise(x[ids[i]], x[i], pm.where)
+    executable, x, ids = pm.compile(graph, target="cpu"), np.arange(8, dtype=np.float32), np.arange(8)[::-1]
+    np.testing.assert_array_equal(executable(x=x, ids=ids)["y"], piecewise(x[ids], x, np.where))
+    assert sum(each.source.count("cmpxchg") for each in executable.kernels) == 1
+    with pytest.raises(pm.SubscriptError):
+        executable(x=x, ids=ids + 1)
+
+
 def test_powers_of_negative_numbers():
     assert run(lambda a, b: a**b, np.float32([-2, -2, 0]), np.float32([2, 3, 0])).tolist() == [4, -8, 1]
 

@@ -24,7 +24,7 @@ _PARTS = 32  # each with totals of its own, for the threads to share
 _FEWEST_TURNS, _MOST_TURNS = 16, 1024  # for one total: enough to pay for it, and too few to lose small terms
 
 
-def swept(kernel: Kernel, schedule: Schedule) -> list[Kernel] | None:
+def in_memory_order(kernel: Kernel, schedule: Schedule) -> list[Kernel] | None:
     """Kernels that do the same, if this one would read its largest operand in strips, and only once."""
     nest = nests_of(kernel)[0]
     if nest.reduction not in kernel.reductions or not can_split(kernel):
