@@ -19,7 +19,7 @@ from pmlang import lang as pm
 from pmlang.api.executable import MAX_SPECIALISATIONS, compile
 from pmlang.errors import UnknownNameError
 from pmlang.frontends.aten.decompositions import decompositions
-from pmlang.frontends.aten.tensors import Layout, memory_order, to_numpy
+from pmlang.frontends.aten.tensors import Layout, to_numpy
 from pmlang.frontends.aten.translation import Translation, inverse, refuse_unsupported
 
 _OPTIONS = ("target", "tune")
@@ -59,21 +59,21 @@ class _Specialised:
 
     def __init__(self, module: fx.GraphModule, options: Mapping[str, Any], layouts: Sequence[Any]) -> None:
         self._translation = translation = Translation(module, layouts)
-        self._layouts = dict(zip(module.graph.find_nodes(op="placeholder"), layouts))
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._fed = {node: x.order for node, x in zip(self._placeholders, layouts) if isinstance(x, Layout)}
         self._returned = module.graph.output_node().args[0]
         self._views, bases = _views_and_bases(module.graph)
         self._computed: dict[fx.Node, tuple[str, list[int]]] = {}  # an output's name, and how to permute it
         for node in bases:
             if node.op != "placeholder" and isinstance(translation.values[node], pm.Node):
-                example = node.meta["val"]
-                order = memory_order(example) or range(example.ndim)
+                order = Layout.of(node.meta["val"]).order
                 self._computed[node] = translation.add_output(node, order), inverse(order)
         self._executable = compile(
             translation.graph, [name for name, _ in self._computed.values()], **options
         )
 
     def run(self, args: list[Any]) -> list[Any]:
-        found = dict(zip(self._layouts, args))
+        found = dict(zip(self._placeholders, args))
         if self._computed:
             results = self._executable(self._feeds(found))
             for node, (name, order) in self._computed.items():
@@ -87,11 +87,7 @@ class _Specialised:
         return list(fx.map_arg(self._returned, value_of))
 
     def _feeds(self, given: Mapping[fx.Node, Any]) -> dict[str, Any]:
-        feeds = {
-            node.name: to_numpy(given[node]).transpose(layout.order)
-            for node, layout in self._layouts.items()
-            if isinstance(layout, Layout)
-        }
+        feeds = {node.name: to_numpy(given[node]).transpose(order) for node, order in self._fed.items()}
         return feeds | {name: to_numpy(draw()) for name, draw in self._translation.draws.items()}
 
 

@@ -98,22 +98,13 @@ PADDING, LATER = torch.tensor([[0, 0, 0, 1, 1], [0] * 5]).bool(), torch.ones(5, 
     ("norm_first", "activation", "masks"),
     [(False, "relu", ()), (True, "gelu", (LATER, PADDING)), (False, "gelu", (None, PADDING))],
 )
-def test_the_fused_transformer_layers_of_inference(norm_first, activation, masks):
+def test_the_fused_transformer_layer_of_inference(norm_first, activation, masks):
     layer = nn.TransformerEncoderLayer(8, 2, 12, 0.1, activation, batch_first=True, norm_first=norm_first)
     for each in layer.parameters():
         nn.init.normal_(each, 0, 0.5)
-
-    def both(x):
-        named = dict(zip(("attn_mask", "key_padding_mask"), masks))
-        attended = layer.self_attn(
-            x, x, x, need_weights=bool(masks), average_attn_weights=norm_first, **named
-        )
-        return layer(x, *masks), attended
-
-    layer.eval()
     with torch.no_grad():
         x = torch.randn(2, 5, 8)
-        torch.testing.assert_close(compiled(both)(x), both(x))
+        torch.testing.assert_close(compiled(layer.eval())(x, *masks), layer(x, *masks))
 
 
 def views(a, b):

@@ -24,46 +24,22 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     further = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
     table = {**core_aten_decompositions(), **further}
     table.pop(aten._scaled_dot_product_flash_attention_for_cpu.default, None)
-    # PyTorch's transformer layers call these when no gradient is needed, and it has no decomposition of them.
-    table[aten._native_multi_head_attention.default] = _multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
     return table
 
 
-def _multi_head_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    width: int,
-    heads: int,
-    in_weight: Tensor,
-    in_bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    mask: Tensor | None = None,
-    need_weights: bool = True,
-    average_weights: bool = True,
-    mask_type: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    q, k, v = (
-        (x @ weight.T + bias).unflatten(2, (heads, -1)).transpose(1, 2)
-        for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
-    )
-    scores = q @ k.mT * (width // heads) ** -0.5
-    if mask is not None:
-        hidden = mask[:, None, None] if mask_type == _PADDING_MASK else mask
-        scores = torch.where(hidden != 0, -torch.inf, scores)
-    shares = scores.softmax(-1)
-    mixed = (shares @ v).transpose(1, 2).flatten(2) @ out_weight.T + out_bias
-    return mixed, (shares.mean(1) if average_weights else shares) if need_weights else mixed.new_empty(0)
-
-
-def _encoder_layer(x: Tensor, *rest: Any) -> Tensor:
-    projections, (is_gelu, norms_first, eps), norms, layers = rest[:6], rest[6:9], rest[9:13], rest[13:17]
-    masking = dict(zip(("mask", "mask_type"), rest[17:]))
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """What nn.TransformerEncoderLayer calls if no gradient is needed. PyTorch doesn't decompose it."""
+    attention, (is_gelu, norms_first, eps), norms, layers = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+    if mask is not None and mask_type == _PADDING_MASK:
+        mask = mask[:, None, None]
 
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, *projections, **masking)[0]
+        q, k, v = (x @ attention[0].T + attention[1]).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        scores = q @ k.mT * (width // heads) ** -0.5
+        shares = (scores if mask is None else torch.where(mask != 0, -torch.inf, scores)).softmax(-1)
+        return (shares @ v).transpose(1, 2).flatten(2) @ attention[2].T + attention[3]
 
     def feed_forward(x: Tensor) -> Tensor:
         activation = functional.gelu if is_gelu else functional.relu

@@ -32,27 +32,31 @@ def as_traced(size: int | torch.SymInt) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """The permutation that makes a tensor contiguous, or None if its elements overlap or have gaps."""
-    sizes, strides = (list(map(as_traced, each)) for each in (tensor.shape, tensor.stride()))
-    long_axes = [axis for axis, size in enumerate(sizes) if size > 1 and 0 not in sizes]
-    outermost_first, span = sorted(long_axes, key=lambda axis: -strides[axis]), 1
-    for axis in reversed(outermost_first):
-        if strides[axis] != span:
-            return None
-        span *= sizes[axis]
-    moved = dict(zip(long_axes, outermost_first))
-    return tuple(moved.get(axis, axis) for axis in range(len(sizes)))
-
-
 class Layout(NamedTuple):
-    """What a translation knows of a tensor that it is given."""
+    """What a translation knows of a tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    order: tuple[int, ...]  # of the axes in memory, outermost first
+    strides: tuple[int, ...]
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Layout:
-        order = None if tensor.is_contiguous() else memory_order(tensor)
-        return cls(tuple(tensor.shape), tensor.dtype, order or tuple(range(tensor.ndim)))
+        return cls(tensor.shape, tensor.dtype, tensor.stride())
+
+    @property
+    def dense_order(self) -> list[int] | None:
+        """The permutation that makes the tensor contiguous, or None if its elements overlap or have gaps."""
+        sizes, strides = (list(map(as_traced, each)) for each in (self.shape, self.strides))
+        long_axes = [axis for axis, size in enumerate(sizes) if size > 1 and 0 not in sizes]
+        outermost_first, span = sorted(long_axes, key=lambda axis: -strides[axis]), 1
+        for axis in reversed(outermost_first):
+            if strides[axis] != span:
+                return None
+            span *= sizes[axis]
+        moved = dict(zip(long_axes, outermost_first))
+        return [moved.get(axis, axis) for axis in range(len(sizes))]
+
+    @property
+    def order(self) -> list[int]:
+        """The order of the axes in the array that stands for the tensor."""
+        return self.dense_order or list(range(len(self.shape)))

@@ -15,7 +15,7 @@ from pmlang import lang as pm
 from pmlang.errors import UnsupportedError
 from pmlang.frontends.aten import arithmetic, layers, shapes
 from pmlang.frontends.aten.calls import Operator
-from pmlang.frontends.aten.tensors import Layout, as_traced, memory_order, numpy_dtype, to_numpy
+from pmlang.frontends.aten.tensors import Layout, as_traced, numpy_dtype, to_numpy
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType
 from pmlang.lang.node import map_nodes
 from pmlang.lang.scope import detached
@@ -118,8 +118,8 @@ class Translation:
         blanks = map_nodes(lambda x: torch.empty(x.dims, dtype=dtype), args)
         self.draws[node.name] = partial(node.target, *blanks, **kwargs)
         with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):  # leaves the generator alone
-            shape = tuple(self.draws[node.name]().shape)
-        return _input(node.name, Layout(shape, dtype, tuple(range(len(shape)))))
+            layout = Layout.of(self.draws[node.name]())
+        return _input(node.name, layout)
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -127,12 +127,12 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 def _input(name: str, layout: Layout) -> pm.Node:
-    dtype = numpy_dtype(layout.dtype)
+    dtype, order = numpy_dtype(layout.dtype), layout.order
     variable = pm.input(name, dtype=dtype)
-    variable.set_shape([layout.shape[axis] for axis in layout.order])
-    if list(layout.order) == sorted(layout.order):
+    variable.set_shape([layout.shape[axis] for axis in order])
+    if order == sorted(order):
         return variable
-    return _holding(pm.transpose(variable, inverse(layout.order)), f"{name}:", layout.shape, dtype)
+    return _holding(pm.transpose(variable, inverse(order)), f"{name}:", layout.shape, dtype)
 
 
 def _holding(value: pm.Node, name: str, shape: Sequence[int], dtype: DType | None) -> pm.temp:
@@ -152,7 +152,7 @@ def _typed(value: pm.Node, name: str, example: torch.Tensor) -> pm.temp:
 def _by_address(node: fx.Node) -> Operator:
     """`as_strided` or its scatter. They address the first operand as it lies in PyTorch's memory."""
     example, name = node.args[0].meta["val"], str(operator_name(node))
-    order = memory_order(example)
+    order = Layout.of(example).dense_order
     if order is None or as_traced(example.storage_offset()):
         raise UnsupportedError(f"pmlang has {name} only for a tensor that fills its memory")
 
