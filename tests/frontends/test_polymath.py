@@ -109,6 +109,8 @@ def test_published_networks_open_with_weights_to_feed(shared_data, rng):
         for name, each in lenet.nodes.items()
         if each.op_name in ("input", "state")
     }
+    with pytest.raises(pm.FeedError, match=r"holds no values for \d+ of its states \(conv1.weight, "):
+        lenet("output", {name: x for name, x in feeds.items() if name != "conv1.weight"})
     assert lenet("output", feeds).shape == (1, 10)
 
 

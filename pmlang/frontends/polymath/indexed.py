@@ -24,6 +24,7 @@ from pmlang.lang.template import Template
 from pmlang.proto import polymath_pb2 as pb
 
 Scope = ChainMap[str, Node]
+_MOST_LISTED = 12
 _EXTREMES = {"max": "maximum", "min": "minimum"}
 
 
@@ -34,7 +35,16 @@ def read_indexed(root: pb.Node) -> Node:
     written = [node for node in graph.nodes.values() if isinstance(node, variables.output) and node.writes]
     if unread := [node.name for node in written if node.latest not in read]:
         graph.kwargs["outputs"] = unread
+    _explain_missing_weights(graph)
     return graph
+
+
+def _explain_missing_weights(graph: Node) -> None:
+    states = [node for node in graph.nodes.values() if isinstance(node, variables.state)]
+    empty = [node for node in states if node.default is None]
+    names = ", ".join(node.name for node in empty[:_MOST_LISTED]) + ", ..." * (len(empty) > _MOST_LISTED)
+    for node in empty:
+        node.kwargs["unavailable"] = f"the file holds no values for {len(empty)} of its states ({names})"
 
 
 def _operands(node: Node) -> list[Node]:
