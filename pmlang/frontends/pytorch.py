@@ -17,7 +17,7 @@ from pmlang.frontends.onnx.operators.layers import training_batch_norm
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.frontends.onnx.walking import all_nodes
-from pmlang.lang import Node
+from pmlang.lang import Node, state
 from pmlang.progress import working
 
 _OWN_DOMAIN = "pmlang"
@@ -37,7 +37,14 @@ def from_pytorch(
     model, writes = _export_with_writes(module, lambda: _export(module, example, kwargs, dynamic_shapes))
     _restore_training_norms(model.graph)
     _name_results(model.graph, writes)
-    return import_model(model, type(module).__name__, None, {}, {}, verbatim=True, writes=writes)
+    trained = {name: x for name, x in module.named_parameters(remove_duplicate=False) if x.requires_grad}
+    scalars = [name for name, x in trained.items() if not x.ndim]  # or they would be taken for settings
+    states = dict.fromkeys(scalars) | writes
+    graph = import_model(model, type(module).__name__, None, {}, {}, verbatim=True, states=states)
+    for name, node in graph.nodes.items():
+        if isinstance(node, state) and name not in trained:
+            node.kwargs["trainable"] = False
+    return graph
 
 
 def _export_with_writes(module: Any, export: Callable[[], Any]) -> tuple[onnx.ModelProto, dict[str, str]]:
@@ -107,7 +114,7 @@ def _name_results(graph: onnx.GraphProto, writes: dict[str, str]) -> None:
     for node in all_nodes(graph.node):
         for names in (node.input, node.output):
             names[:] = [renamed.get(name, name) for name in names]
-    writes |= {state: renamed.get(value, value) for state, value in writes.items()}
+    writes |= {buffer: renamed.get(value, value) for buffer, value in writes.items()}
 
 
 @contextmanager
@@ -137,12 +144,26 @@ def _export(
                 kwargs=dict(kwargs or {}),
                 dynamic_shapes=dynamic_shapes,
                 dynamo=True,
+                custom_translation_table={torch.ops.aten.index_put.default: _index_put},
                 optimize=False,  # it would fold parameters together, and lose their names
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedError(f"PyTorch can't export {type(module).__name__}: {reason}") from error
+
+
+def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    """`x[mask] = number` as a `Where`. The exporter would list the mask's positions, whose count is data."""
+    from onnxscript import opset18
+    from onnxscript.function_libs.torch_lib.ops.core import aten_index_put
+
+    *kept, mask = indices
+    is_masked = mask.dtype == onnx.TensorProto.BOOL and all(each is None for each in kept)
+    if accumulate or len(values.shape) or not is_masked:
+        return aten_index_put(x, indices, values, accumulate)
+    later_axes: Any = list(range(len(mask.shape), len(x.shape) - len(kept)))
+    return opset18.Where(opset18.Unsqueeze(mask, later_axes) if later_axes else mask, values, x)
 
 
 @translates(f"{_OWN_DOMAIN}.BatchNormalization")

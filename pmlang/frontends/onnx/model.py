@@ -79,11 +79,11 @@ def import_model(
     constants: Mapping[str, Any],
     load_weights: bool = True,
     verbatim: bool = False,
-    writes: Mapping[str, str] | None = None,
+    states: Mapping[str, str | None] | None = None,
 ) -> Node:
     """With `verbatim`, no input becomes a state and no weight is stored transposed or twice.
 
-    `writes` names, for an initializer, the value that it takes at the end of each call.
+    `states` has initializers that must be states, each with the value that a call leaves in it, if any.
     """
     source = model.graph
     _require_known_opset(model)
@@ -98,12 +98,12 @@ def import_model(
         builder.shares_weights = verbatim
         with graph, unlisted():
             values = _weights(builder, source, load_weights)
-            states = {name: _written_state(values[name]) for name in writes or () if name in values}
+            writes = {_as_state(values[key]): new for key, new in (states or {}).items() if key in values}
             values |= Inputs(builder, shapes, constants).declare(source, values, updates)
             scope = Scope(values, opsets_of(model))
             walker.run(source.node, scope)
             _name_outputs(builder, scope, updates)
-            _write_states(builder, scope, states, writes or {})
+            _write_states(builder, scope, writes)
     return graph
 
 
@@ -148,7 +148,7 @@ def _weights(builder: Builder, source: onnx.GraphProto, load: bool) -> dict[str,
     return {each.name: each for each in weights}
 
 
-def _written_state(value: Any) -> pm.state:
+def _as_state(value: Any) -> pm.state:
     """Make an initializer a state whose first value nothing may build in."""
     with listed():
         state = pm.state(value.name, init_value=value.known, shape=value.dims, dtype=value.dtype)
@@ -156,19 +156,17 @@ def _written_state(value: Any) -> pm.state:
     return state
 
 
-def _write_states(
-    builder: Builder, scope: Scope, states: Mapping[str, pm.state], writes: Mapping[str, str]
-) -> None:
+def _write_states(builder: Builder, scope: Scope, writes: Mapping[pm.state, str | None]) -> None:
     """Every new value is read before any state changes, as one state's may be another's old one."""
     new_values = {}
-    for name in states:
-        if value := scope[writes[name]]:
+    for state, name in writes.items():
+        if name and (value := scope[name]):
             if value.is_initializer:
-                (value,) = builder.call(ops.tensor_copy, [value], [(f"{name}.new", value.dtype)], {})
-            new_values[name] = builder.node(value)
+                (value,) = builder.call(ops.tensor_copy, [value], [(f"{state.name}.new", value.dtype)], {})
+            new_values[state] = builder.node(value)
     with listed():
-        for name, node in new_values.items():
-            states[name].write(node)
+        for state, node in new_values.items():
+            state.write(node)
 
 
 def _name_outputs(builder: Builder, scope: Scope, updates: Mapping[str, str]) -> None:
