@@ -17,6 +17,7 @@ from pmlang.backends.gpu.arithmetic import Arithmetic
 from pmlang.backends.gpu.bindings import FAULT, Bindings, fault_code
 from pmlang.backends.gpu.capabilities import Capabilities, padded
 from pmlang.backends.gpu.shader import Shader, Value
+from pmlang.backends.kernel.checks import reached_checks
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import (
     Affine,
@@ -126,8 +127,8 @@ class Emitter:
             result += (self.variable(self._atom(atom), atom.high + 1) if is_remainder else affine(atom)) * by
         return result
 
-    def position(self, subscript: Affine, point: Point, guard: Value | None = None) -> Affine:
-        """An Affine of the kernel's indices, as one of the shader's variables."""
+    def position(self, subscript: Affine, point: Point) -> Affine:
+        """An Affine of the kernel's indices, as one of the shader's variables. It reports no fault."""
         terms: list[tuple[Atom, int]] = []
         offset = subscript.offset
         for atom, by in subscript.terms:
@@ -135,11 +136,11 @@ class Emitter:
                 case Index():
                     part = point[atom]
                 case Quotient(dividend, divisor):
-                    part = self.position(dividend, point, guard) // divisor
+                    part = self.position(dividend, point) // divisor
                 case Remainder(dividend, divisor):
-                    part = self.position(dividend, point, guard) % divisor
+                    part = self.position(dividend, point) % divisor
                 case _:
-                    part = self.variable(self.value(atom, point, guard), atom.high + 1)
+                    part = self.variable(self._value(atom, point), atom.high + 1)
             terms += part.terms if by == 1 else [(own, scale * by) for own, scale in part.terms]
             offset += part.offset * by
         return linear(terms, offset)
@@ -207,72 +208,72 @@ class Emitter:
         """Say what an expression is at a point, until the value's block ends."""
         self.shader.remember(self.key(expr, point), value, value.level)
 
-    def value(self, expr: Expr, point: Point, guard: Value | None = None) -> Value:
+    def value(self, expr: Expr, point: Point, guard: Expr = build.TRUE) -> Value:
         """Both branches of a `where` are computed. A check fails only where `guard` holds."""
+        value = self._value(expr, point)
+        self.report_faults(expr, point, guard)
+        return value
+
+    def report_faults(self, expr: Expr, point: Point, guard: Expr) -> None:
+        for check, condition in reached_checks(expr, guard).items() if expr.can_fail else ():
+            is_reached = self._value(condition, point)
+            if is_reached.const is build.FALSE:
+                continue
+            is_outside = self.math.apply("logical_not", BOOL, self._tested(check, point)[1])
+            fails = self.math.apply("and_", BOOL, is_reached, is_outside)
+            line = f"if ({fails}) {{ atomicStore(&{FAULT}, {fault_code(check)}u); }}"
+            if line not in self.shader.known:
+                self.shader.line(self.shader.remember(line, line, fails.level), fails.level)
+
+    def _value(self, expr: Expr, point: Point) -> Value:
         if isinstance(expr, Const):
             return self.math.literal(expr)
-        known, key = self.shader.known, self.key(expr, point)
-        if key in known:
-            return known[key]
-        if guard is None or not expr.can_fail or isinstance(expr, Reduce):
-            value = self._compute(expr, point, None)
-            return self.shader.remember(key, value, value.level)
-        if (key, guard.text) not in known:
-            self.shader.remember((key, guard.text), self._compute(expr, point, guard), self.shader.level)
-        return known[key, guard.text]
+        if (key := self.key(expr, point)) not in self.shader.known:
+            value = self._compute(expr, point)
+            self.shader.remember(key, value, value.level)
+        return self.shader.known[key]
 
-    def _compute(self, expr: Expr, point: Point, guard: Value | None) -> Value:
+    def _compute(self, expr: Expr, point: Point) -> Value:
         match expr:
             case Load(tensor, (subscript,)):
-                return self._load(tensor, self.position(subscript, point, guard))
+                return self._load(tensor, self.position(subscript, point))
             case Apply("where", (test, chosen, other)):
-                condition = self.value(test, point, guard)
+                condition = self._value(test, point)
                 if condition.const is not None:
-                    return self.value(chosen if condition.const.value else other, point, guard)
-                guards = [guard, guard]
-                if chosen.can_fail or other.can_fail:
-                    outcomes = condition, self.math.apply("logical_not", BOOL, condition)
-                    guards = [self.math.both(guard, each) for each in outcomes]
-                return self.math.select(
-                    condition, self.value(chosen, point, guards[0]), self.value(other, point, guards[1])
-                )
+                    return self._value(chosen if condition.const.value else other, point)
+                return self.math.select(condition, self._value(chosen, point), self._value(other, point))
             case Apply("cast", (operand,), dtype):
-                return self.math.cast(self.value(operand, point, guard), operand.dtype, dtype)
+                return self.math.cast(self._value(operand, point), operand.dtype, dtype)
             case Apply(op, operands):
-                if (decided := self._decided(expr, point, guard)) is not None:
+                if (decided := self._decided(expr, point)) is not None:
                     return decided
-                return self.math.apply(
-                    op, operands[0].dtype, *[self.value(each, point, guard) for each in operands]
-                )
+                values = [self._value(each, point) for each in operands]
+                return self.math.apply(op, operands[0].dtype, *values)
             case Affine():
-                return self.integer(self.position(expr, point, guard))
+                return self.integer(self.position(expr, point))
             case Reduce():
                 return self._serial(self, expr, point)
         assert isinstance(expr, Checked), expr
-        return self._check(expr, self.value(expr.value, point, guard), guard)
+        word, inside = self._tested(expr, point)
+        return self.shader.let(f"select(0u, {word}, {inside})", "u32", [word, inside])
 
-    def _decided(self, test: Apply, point: Point, guard: Value | None) -> Value | None:
+    def _decided(self, test: Apply, point: Point) -> Value | None:
         """A comparison of positions that their bounds settle."""
         if test.dtype != BOOL or not all(build.as_affine(each) for each in test.operands):
             return None
-        sides = [
-            self.position(each, point, guard) if isinstance(each, Affine) else each for each in test.operands
-        ]
+        sides = [self.position(each, point) if isinstance(each, Affine) else each for each in test.operands]
         outcome = build.index_arithmetic(test.op, sides)
         return self.math.literal(outcome) if isinstance(outcome, Const) else None
 
-    def _check(self, check: Checked, position: Value, guard: Value | None) -> Value:
-        math, dtype, extent = self.math, check.value.dtype, check.extent
+    def _tested(self, check: Checked, point: Point) -> tuple[Value, Value]:
+        """A subscript's low word, and whether the subscript is in range."""
+        math, dtype, position = self.math, check.value.dtype, self._value(check.value, point)
         word = math.cast(position, dtype, _WORD)
-        inside = math.apply("lt", _WORD, word, math.constant(extent, _WORD))
+        inside = math.apply("lt", _WORD, word, math.constant(check.extent, _WORD))
         if dtype.itemsize == 8 and position.span is None:
-            inside = math.apply(
-                "and_", BOOL, inside, math.apply("eq", dtype, math.cast(word, _WORD, dtype), position)
-            )
-        fails = math.both(guard, math.apply("logical_not", BOOL, inside))
-        assert fails is not None
-        self.shader.line(f"if ({fails}) {{ atomicStore(&{FAULT}, {fault_code(check)}u); }}", fails.level)
-        return self.shader.let(f"select(0u, {word}, {inside})", "u32", [word, inside])
+            is_whole = math.apply("eq", dtype, math.cast(word, _WORD, dtype), position)
+            inside = math.apply("and_", BOOL, inside, is_whole)
+        return word, inside
 
     def _load(self, tensor: Tensor, position: Affine) -> Value:
         if tensor in self.readers:

@@ -11,6 +11,7 @@ from pmlang.backends.gpu.shader import Value, type_name
 from pmlang.backends.kernel.form import points, stride
 from pmlang.ir import Affine, Expr, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
+from pmlang.ir.build import FALSE
 from pmlang.ir.dtypes import BOOL
 from pmlang.ir.traverse import loads
 
@@ -135,7 +136,8 @@ class StagedOperand:
         for point in self._points(batch, tile):
             for leaf in self._leaves:
                 emitter.give(leaf, point, next(remaining))
-            values.append(emitter.math.wide(emitter.value(self._operand, point)))
+            # `fetch` has reported its faults.
+            values.append(emitter.math.wide(emitter.value(self._operand, point, guard=FALSE)))
         for at, value in enumerate(values):
             term = tile * self._depth + self._pieces[at // width].term
             if filler is not None and (inside := emitter.below(term, points(self._over))) is not None:

@@ -27,8 +27,9 @@ class Placed(NamedTuple):
 
 def evaluate(emitter: Emitter, store: Store, point: Point, active: Value | None) -> Placed:
     guard = None if store.guard is TRUE else emitter.value(store.guard, point)
-    position = emitter.position(store.position, point, guard)
-    value = emitter.math.wide(emitter.value(store.value, point, guard))
+    position = emitter.position(store.position, point)
+    emitter.report_faults(store.position, point, store.guard)
+    value = emitter.math.wide(emitter.value(store.value, point, store.guard))
     return Placed(position, value, emitter.math.both(active, guard))
 
 

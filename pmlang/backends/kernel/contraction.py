@@ -115,15 +115,16 @@ def _operands(reduction: Reduce, rows: Side, columns: Side) -> dict[Expr, Expr] 
     seen: set[tuple[Expr, tuple[Guard, ...]]] = set()
     pending: list[tuple[Expr, tuple[Guard, ...]]] = [(reduction.body, ())]
     while pending:
-        expr, guards = entry = pending.pop()
-        if entry in seen or isinstance(expr, Const):
+        expr, guards = pending.pop()
+        guards = guards if guards and _needs_its_guards(expr) else ()  # or each path to a part would count
+        if (expr, guards) in seen or isinstance(expr, Const):
             continue
-        seen.add(entry)
+        seen.add((expr, guards))
         if expr.indices.isdisjoint(reduction.over) or (isinstance(expr, Affine) and not expr.can_fail):
-            if guards and _needs_its_guards(expr):
+            if guards:
                 return None
         elif expr.indices.isdisjoint(rows) or expr.indices.isdisjoint(columns):
-            safe = _guarded(expr, guards, rows, columns) if guards and _needs_its_guards(expr) else expr
+            safe = _guarded(expr, guards, rows, columns) if guards else expr
             if safe is None or found.setdefault(expr, safe) is not safe:
                 return None
         elif isinstance(expr, Apply):
