@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, ceil_div
-from pmlang.ir.expr import Apply, Checked, Expr, Load
-from pmlang.ir.traverse import with_operands
+from pmlang.ir.expr import Apply, Expr, Load
 
 # A condition, and the outcome that leads to the expression in hand.
 Guard = tuple[Expr, bool]
@@ -79,44 +78,3 @@ def operand_guards(expr: Expr, guards: tuple[Guard, ...]) -> list[tuple[Guard, .
         condition = expr.operands[0]
         return [guards, (*guards, (condition, True)), (*guards, (condition, False))]
     return [guards] * len(expr.operands)
-
-
-def rewrite_checks(root: Expr, rule: Callable[[Checked, tuple[Guard, ...]], Expr | None]) -> Expr:
-    """Apply a rule to each checked subscript, with the guards that lead to it."""
-    done: dict[tuple[Expr, tuple[Guard, ...]], Expr] = {}
-
-    def visit(expr: Expr, guards: tuple[Guard, ...]) -> Expr:
-        if not expr.can_fail:
-            return expr
-        if (expr, guards) not in done:
-            replaced = rule(expr, guards) if isinstance(expr, Checked) else None
-            if replaced is None:
-                operands = tuple(map(visit, expr.operands, operand_guards(expr, guards)))
-                replaced = expr if operands == expr.operands else with_operands(expr, operands)
-            done[expr, guards] = replaced
-        return done[expr, guards]
-
-    return visit(root, ())
-
-
-def drop_proved_checks(root: Expr) -> Expr:
-    """where(i >= 1, x[checked(i - 1)], 0) -> where(i >= 1, x[i - 1], 0)."""
-
-    def prove(check: Checked, guards: tuple[Guard, ...]) -> Expr | None:
-        if not isinstance(check.value, Affine):
-            return None
-        low, high = bounds(check.value, facts(guards))
-        return check.value if low >= 0 and high < check.extent else None
-
-    return rewrite_checks(root, prove)
-
-
-def refuse_certain_faults(root: Expr) -> None:
-    """Raise the error of a subscript that leaves its axis whatever the data."""
-
-    def refuse(check: Checked, guards: tuple[Guard, ...]) -> None:
-        position = check.value
-        if not guards and isinstance(position, Affine) and position.is_linear:
-            raise check.error(position.low if position.low < 0 else position.high)
-
-    rewrite_checks(root, refuse)

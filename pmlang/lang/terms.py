@@ -26,6 +26,7 @@ from pmlang.ir import (
     box,
     build,
 )
+from pmlang.ir.checks import drop_proved_checks, refuse_certain_faults
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import (
     BOOL,
@@ -40,7 +41,6 @@ from pmlang.ir.dtypes import (
     promote,
     python_dtype,
 )
-from pmlang.ir.guards import drop_proved_checks, refuse_certain_faults
 from pmlang.ir.inline import value_at
 from pmlang.ir.primitives import PRIMITIVES, identity
 from pmlang.ir.traverse import loads, rewrite, substitute

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, ravel
+from pmlang.ir.build import TRUE
+from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import INT64, Array, convert
-from pmlang.ir.guards import Guard, operand_guards
 from pmlang.ir.primitives import PRIMITIVES
-
-Guards = tuple[Guard, ...]
 
 
 class Block:
@@ -26,23 +25,33 @@ class Block:
         self.ranges = ranges
         self.shape = tuple(map(len, ranges))
         self._tensors = tensors
-        self._values: dict[Expr | tuple[Expr, Guards], Array] = {}
+        self._values: dict[Expr, Array] = {}
 
-    def value(self, expr: Expr, guards: Guards = ()) -> Array:
-        key = (expr, guards) if expr.can_fail else expr
-        if key not in self._values:
-            self._values[key] = np.asarray(self._compute(expr, guards))
-        return self._values[key]
+    def value(self, expr: Expr) -> Array:
+        """With each checked subscript clamped."""
+        if expr not in self._values:
+            self._values[expr] = np.asarray(self._compute(expr))
+        return self._values[expr]
+
+    def checked_value(self, expr: Expr, guard: Expr = TRUE) -> Array:
+        """Raises if a subscript is out of range at a point where the guard holds and `expr` needs it."""
+        checks = reached_checks(expr, guard) if expr.can_fail else {}
+        for check in sorted(checks, key=lambda each: each.depth):  # an inner fault can cause an outer one
+            position = self.value(check.value)
+            outside = (position < 0) | (position >= check.extent)
+            if outside.any() and (reached := outside & self.value(checks[check])).any():
+                raise check.error(int(np.broadcast_to(position, reached.shape)[reached][0]))
+        return self.value(expr)
 
     def _number(self, value: object, dtype: np.dtype) -> Array:
         return np.array(value, dtype, ndmin=len(self.ranges))
 
-    def _compute(self, expr: Expr, guards: Guards) -> Array:
+    def _compute(self, expr: Expr) -> Array:
         match expr:
             case Load():
-                return self._load(expr, guards)
+                return self._load(expr)
             case Apply(op, operands, dtype):
-                values = list(map(self.value, operands, operand_guards(expr, guards)))
+                values = list(map(self.value, operands))
                 if op == "cast":
                     return convert(values[0], dtype)
                 return np.where(*values) if op == "where" else PRIMITIVES[op].compute(*values)
@@ -53,37 +62,22 @@ class Block:
                 shape = [-1 if axis == number else 1 for axis in range(len(self.ranges))]
                 return np.arange(steps.start, steps.stop, dtype=INT64).reshape(shape)
             case Affine(terms, offset):
-                return sum((self.value(atom, guards) * by for atom, by in terms), self._number(offset, INT64))
+                return sum((self.value(atom) * by for atom, by in terms), self._number(offset, INT64))
             case Quotient(dividend, divisor):
-                return self.value(dividend, guards) // divisor
+                return self.value(dividend) // divisor
             case Remainder(dividend, divisor):
-                return self.value(dividend, guards) % divisor
+                return self.value(dividend) % divisor
         assert isinstance(expr, Checked), expr
-        return self._check(expr, guards)
+        return np.clip(self.value(expr.value).astype(INT64, copy=False), 0, expr.high)
 
-    def _check(self, check: Checked, guards: Guards) -> Array:
-        position = self.value(check.value, guards)
-        outside = (position < 0) | (position >= check.extent)
-        if not outside.any():
-            return position.astype(INT64, copy=False)
-        reached = outside
-        for depth, (condition, outcome) in enumerate(guards):
-            reached = reached & (self.value(condition, guards[:depth]) == outcome)
-        if reached.any():
-            raise check.error(int(np.broadcast_to(position, reached.shape)[reached][0]))
-        return np.where(outside, 0, position).astype(INT64)
-
-    def _load(self, load: Load, guards: Guards) -> Array:
+    def _load(self, load: Load) -> Array:
         array = self._tensors[load.tensor]
-        if array.size <= 1 and not load.can_fail:
+        if array.size <= 1:
             return self._number(array.item() if array.size else 0, array.dtype)
         if (view := self._direct_view(array, load.subscripts)) is not None:
             return view
         position = ravel(load.subscripts, array.shape)
-        flat = array.reshape(-1) if array.size else np.zeros(1, array.dtype)
-        if load.can_fail:
-            for subscript in load.subscripts:  # an empty axis would cancel their checks from the position
-                self.value(subscript, guards)
+        flat = array.reshape(-1)
         if position.is_linear:
             # A margin on each side lets a padded read be a view as well.
             before, after = max(-position.low, 0), max(position.high + 1 - flat.size, 0)
@@ -92,7 +86,7 @@ class Block:
                 view = self._direct_view(padded, [position + before])
                 assert view is not None
                 return view
-        return flat.take(self.value(position, guards), mode="clip")
+        return flat.take(self.value(position), mode="clip")
 
     def _direct_view(self, array: Array, subscripts: Sequence[Affine]) -> Array | None:
         """The load as a strided view, if its subscripts are linear and never leave the array."""

@@ -14,7 +14,7 @@ from pmlang.ir.dtypes import FLOAT64, Array
 from pmlang.ir.inline import inline
 from pmlang.ir.primitives import PRIMITIVES, SEARCHES
 from pmlang.ir.traverse import postorder
-from pmlang.reference.block import Block, Guards
+from pmlang.reference.block import Block
 from pmlang.reference.contraction import contract, factors
 
 # The most elements in one temporary. Elementwise work is fastest in cache, and BLAS on large blocks.
@@ -50,12 +50,11 @@ def _run(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
         return _tabulate(statement, statement.body, tensors)
     result = np.empty(out.shape, out.dtype)
     result[...] = write.base.value if isinstance(write.base, Const) else tensors[write.base]
-    guards: Guards = () if write.guard is TRUE else ((write.guard, True),)
     for subscript in write.subscripts if out.size == 0 else ():
-        _tabulate(statement, subscript, tensors, guards)  # an empty axis would cancel their checks
-    values = _tabulate(statement, statement.body, tensors, guards).reshape(-1)
-    positions = _tabulate(statement, ravel(write.subscripts, out.shape), tensors, guards).reshape(-1)
-    if guards:
+        _tabulate(statement, subscript, tensors, write.guard)  # an empty axis would cancel their checks
+    values = _tabulate(statement, statement.body, tensors, write.guard).reshape(-1)
+    positions = _tabulate(statement, ravel(write.subscripts, out.shape), tensors, write.guard).reshape(-1)
+    if write.guard is not TRUE:
         chosen = _tabulate(statement, write.guard, tensors).reshape(-1)
         values, positions = values[chosen], positions[chosen]
     if write.combine:
@@ -66,9 +65,7 @@ def _run(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
     return result
 
 
-def _tabulate(
-    statement: Statement, expr: Expr, tensors: Mapping[Tensor, Array], guards: Guards = ()
-) -> Array:
+def _tabulate(statement: Statement, expr: Expr, tensors: Mapping[Tensor, Array], guard: Expr = TRUE) -> Array:
     """An expression's value at every point of a statement's axes."""
     rank = len(statement.axes)
     extents = [index.extent for index in (statement.loops if isinstance(expr, Reduce) else statement.axes)]
@@ -80,13 +77,13 @@ def _tabulate(
         place = tuple(slice(each.start, each.stop) for each in ranges)
         if isinstance(expr, Reduce):
             blocks = (Block(ranges + inner, tensors) for inner in _blocks(extents[rank:], steps[rank:]))
-            parts = (_reduce(expr, block, rank, guards) for block in blocks)
+            parts = (_reduce(expr, block, rank, guard) for block in blocks)
             total = next(parts)
             for part in parts:
                 total = PRIMITIVES[expr.op].compute(total, part)
             result[place] = total
         else:
-            result[place] = Block(ranges, tensors).value(expr, guards)
+            result[place] = Block(ranges, tensors).checked_value(expr, guard)
     return result
 
 
@@ -119,9 +116,9 @@ def _size(extents: Sequence[int], numbers: Sequence[int]) -> int:
     return math.prod(extents[number] for number in numbers)
 
 
-def _reduce(reduction: Reduce, block: Block, rank: int, guards: Guards) -> Array:
+def _reduce(reduction: Reduce, block: Block, rank: int, guard: Expr) -> Array:
     axes = tuple(range(rank, len(block.shape)))
-    operands = [block.value(factor, guards) for factor in factors(reduction)]
+    operands = [block.checked_value(factor, guard) for factor in factors(reduction)]
     if len(operands) > 1:
         unread = [axis for axis in axes if all(operand.shape[axis] == 1 for operand in operands)]
         repeats = np.asarray(math.prod(block.shape[axis] for axis in unread)).astype(reduction.dtype)

@@ -322,3 +322,18 @@ def test_index_arithmetic_with_the_largest_integers(formula):
         (i,) = pm.indices(100)
         pm.output("y")[i] = formula(i - 50)
     np.testing.assert_array_equal(graph("y"), formula(np.arange(100) - 50))
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+def test_a_guard_reaches_through_many_choices_that_share_an_operand(by_position):
+    with pm.Node(name="g") as graph:
+        x, ids, (i,) = pm.input("x", shape=40), pm.input("ids", shape=40), pm.indices(40)
+        value = x[ids[i]] + x[i - 1]
+        for k in range(12):
+            value = pm.where((i if by_position else value) > k, value, value + 1)
+        pm.output("y")[i] = pm.where((ids[i] >= 0) & (i > 0), value, 0)
+    x, ids = np.arange(40.0), np.arange(40) % 7 - 1
+    expected = x[ids] + np.roll(x, 1)
+    for k in range(12):
+        expected = np.where((x if by_position else expected) > k, expected, expected + 1)
+    np.testing.assert_array_equal(graph("y", x=x, ids=ids), np.where((ids >= 0) & (x > 0), expected, 0))

@@ -17,7 +17,6 @@ from pmlang.backends.gpu.arithmetic import Arithmetic
 from pmlang.backends.gpu.bindings import FAULT, Bindings, fault_code
 from pmlang.backends.gpu.capabilities import Capabilities, padded
 from pmlang.backends.gpu.shader import Shader, Value
-from pmlang.backends.kernel.checks import reached_checks
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import (
     Affine,
@@ -35,6 +34,7 @@ from pmlang.ir import (
     build,
 )
 from pmlang.ir.affine import linear
+from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, holds
 from pmlang.ir.expr import Atom
 from pmlang.ir.traverse import in_order

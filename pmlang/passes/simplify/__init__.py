@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from pmlang.ir import Const, Expr, Load, Program, Statement, Tensor, box, build
+from pmlang.ir.checks import drop_proved_checks
 from pmlang.ir.dtypes import Array
-from pmlang.ir.guards import drop_proved_checks, is_in_range
+from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.traverse import rewrite
 from pmlang.passes.simplify.exact_identities import exact_identity
