@@ -18,7 +18,7 @@ from pmlang.errors import ConfigError, GraphError, UnknownNameError
 from pmlang.files import PathLike
 from pmlang.lang.node import Node
 from pmlang.passes.lowering import as_ordinary
-from pmlang.progress import counting
+from pmlang.progress import counting, working
 
 _SECONDS_BETWEEN_SAVES = 0.5
 
@@ -48,9 +48,10 @@ def explore(
     objectives = _objectives(pareto, grid)
     jobs = workers.core_count() if jobs is None else whole_number("the number of jobs", jobs)
     sizes = _shapes_of_each(list(graphs.values()), shapes or {})
-    # A fault in a model is an error now, and not a reason in each of its rows.
-    prepared = [accelerator.prepare(graph, own) for graph, own in zip(graphs.values(), sizes)]
-    packed = [Model.of(graph, accelerator.name, own) for graph, own in zip(graphs.values(), sizes)]
+    with working("Preparing the models"):
+        # A fault in a model is an error now, and not a reason in each of its rows.
+        prepared = [accelerator.prepare(graph, own) for graph, own in zip(graphs.values(), sizes)]
+        packed = [Model.of(graph, accelerator.name, own) for graph, own in zip(graphs.values(), sizes)]
 
     designs = [settings_at(point, base, accelerator) for point in grid.points]
     tasks = [Task(model, settings) for model in range(len(graphs)) for settings in designs]

@@ -73,7 +73,7 @@ class _Mapping:
         self.group, self.placing = group, placing
         self.lanes, self.width = placing.config.lanes, placing.config.accumulator_bits
         self.name, self.operation = layer_name(group)
-        self.nest = Nest.of(group)
+        self.nest = Nest.of(group).with_masked_factors(placing.static)
         while split := next(self._splits(), None):
             self.nest = self.nest.split(*split)
         self.factors = self._array_factors()

@@ -24,10 +24,10 @@ from pmlang.ir import (
     unravel,
 )
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.build import apply, constant, load, where
+from pmlang.ir.build import apply, cast, constant, load, negate, where
 from pmlang.ir.guards import bounds, facts, tests_of
-from pmlang.ir.traverse import postorder, replace_parts, substitute, to_affine
-from pmlang.passes.quantize.operands import Names, viewed
+from pmlang.ir.traverse import postorder, replace_parts, rewrite, substitute, to_affine
+from pmlang.passes.quantize.operands import Names, Padding, Static, viewed
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,34 @@ class Nest:
         (lane,) = self.fresh(1)
         return replace(self, axes=(*self.axes, lane)), lane
 
+    def with_masked_factors(self, static: Static) -> Nest:
+        """where(c, x, 0) * w -> x * where(c, w, 0), if `w` is a static table that varies with `c` already.
+
+        That spares the lanes a selection, and a load that then leaves its tensor reads only a margin.
+        """
+
+        def masked(expr: Expr) -> Expr | None:
+            match expr:
+                case Apply("mul", (data, table), dtype) if static.covers(table) and not static.covers(data):
+                    view = viewed(data)
+                    if view and view.paddings and all(_can_mask(each, table) for each in view.paddings):
+                        for condition, outcome, _ in view.paddings:
+                            table = where(
+                                condition if outcome else negate(condition), table, constant(0, dtype)
+                            )
+                        return apply("mul", cast(view.element, dtype), table)
+            return None
+
+        return replace(self, result=rewrite(self.result, masked))
+
     def axis_of(self, lane: Index) -> int | None:
         """The result's axis along which this loop takes single steps."""
         return next((axis for axis, each in enumerate(self.subscripts) if each.coefficient(lane) == 1), None)
+
+
+def _can_mask(padding: Padding, table: Expr) -> bool:
+    condition, _, fill = padding
+    return fill.value == 0 and condition.indices <= table.indices
 
 
 def useful_splits(subscripts: Sequence[Affine]) -> Iterator[tuple[Index, int]]:

@@ -57,6 +57,17 @@ def test_a_quantized_graph_compiles_without_samples(rng, tmp_path):
     assert stored.cycles == direct.cycles and not stored.host_steps
 
 
+def test_a_concatenation_takes_no_selection(rng):
+    with pm.Node(name="joined") as graph:
+        x, hidden, (i, c) = pm.input("input", (9, 24)), pm.temp("hidden"), pm.indices(9, 48)
+        pm.matmul(x, pm.state("w", rng.normal(size=(24, 24)).astype("f")), hidden)
+        pm.output("y", (9, 48))[i, c] = pm.where(c < 24, x[i, c], hidden[i, c - 24])
+    feeds = noise(graph, rng)
+    simulation = executed(graph, feeds)
+    assert cosine(simulation.outputs["y"], graph("y", feeds)) > 0.999 and not simulation.host_steps
+    assert "COND_MOVE" not in compile_graph(graph).emit("string_final")
+
+
 def test_dead_results_give_up_their_memory():
     entries = compile_graph(models.resnet18(size=64, classes=10)).address_map()
     results = [entry["address"] for entry in entries if entry["kind"] == "activations"]
