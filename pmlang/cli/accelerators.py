@@ -12,7 +12,7 @@ import pmlang as pm
 from pmlang.cli.data import check_results_path, read_samples, report_results
 from pmlang.cli.models import OpenedModel, open_model
 from pmlang.cli.options import AcceleratorOptions, ModelOptions
-from pmlang.cli.tables import format_genesys, format_tabla
+from pmlang.cli.tables import format_genesys, format_tabla, nothing_runs
 from pmlang.errors import FeedError, UnsupportedError
 from pmlang.files import write_atomically
 from pmlang.passes.lowering import LoweredGraph
@@ -37,6 +37,8 @@ def write_program(
     for destination, contents in files.items():
         write_atomically(destination, contents)
         print(f"Wrote {destination}")
+    if target == "genesys" and not program.codelets:
+        print(nothing_runs(model.name))
 
 
 def simulate(

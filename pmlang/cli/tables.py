@@ -35,15 +35,26 @@ def format_genesys(report: Mapping[str, Any]) -> str:
         for each in (*layers, total)
     ]
     header = ["layer", "operation", "unit", "cycles", "bound", "stalls", "array use", "DRAM bytes"]
-    host_steps = [
-        f"Host step: {each['name']} ({each['operation']}), {each['bytes']:,} bytes"
-        for each in report["host_steps"]
-    ]
-    if host_steps:
-        share = f"{report['host_share']:.1%}"
-        host_steps.append(f"Host steps do {share} of the arithmetic, and their time isn't among the cycles.")
     sizes = f"{report['words']:,} instructions. The inputs take {report['input_bytes']:,} bytes."
-    return "\n".join([format_table(header, rows), *host_steps, sizes])
+    return "\n".join([format_table(header, rows), *_host_lines(report), sizes])
+
+
+def _host_lines(report: Mapping[str, Any]) -> list[str]:
+    by_operation: dict[str, list[Mapping[str, Any]]] = {}
+    for step in report["host_steps"]:
+        by_operation.setdefault(step["operation"], []).append(step)
+    lines = []
+    for operation, steps in by_operation.items():
+        names = steps[0]["name"] + f" and {len(steps) - 1:,} more" * (len(steps) > 1)
+        lines.append(f"Host step: {names} ({operation}), {sum(each['bytes'] for each in steps):,} bytes")
+    if not report["layers"]:
+        return [*lines, nothing_runs(report["name"])]
+    share = f"Host steps do {report['host_share']:.1%} of the arithmetic"
+    return [*lines, f"{share}, and their time isn't among the cycles."] if lines else []
+
+
+def nothing_runs(name: str) -> str:
+    return f"Nothing in {name} runs on GeneSys: it is all left to the host."
 
 
 def format_tabla(report: Mapping[str, Any]) -> str:

@@ -66,8 +66,8 @@ def gradients(
 
 
 def _expands(statement: Statement) -> bool:
-    """Whether it is larger than its sources: a window, a broadcast, or the terms of a contraction."""
-    return statement.out.size > max((each.size for each in statement.reads), default=0)
+    """Whether it is larger than its sources together: a window, a broadcast, or the terms of a contraction."""
+    return statement.out.size > sum(each.size for each in statement.reads)
 
 
 def _affected(program: Program, variables: Sequence[Tensor]) -> Program:

@@ -99,6 +99,17 @@ def test_an_accelerator_takes_a_size_that_is_fed(cli):
     assert np.load("out.npz")["y"].tolist() == [2, 4, 6]
 
 
+def test_a_graph_that_genesys_leaves_to_the_host_is_not_passed_off_as_free(cli):
+    Path("bins.py").write_text(
+        "import pmlang as pm\n"
+        "with pm.Node(name='bins') as graph:\n"
+        "    (i,), ids = pm.indices(9), pm.input('ids', shape=9, dtype='int32')\n"
+        "    pm.scatter_add(pm.output('counts', shape=4), [ids[i]], 1.0)\n"
+    )
+    for line in ("simulate bins.py", "compile bins.py --target genesys -o out.txt"):
+        assert "it is all left to the host" in cli(line)
+
+
 def test_the_version_is_printed(cli):
     assert cli("--version") == f"pmlang {version('pmlang')}\n"
 
