@@ -58,11 +58,8 @@ def measure(who, path):
 
 
 def in_own_process(who, path):
-    command, one_thread = (
-        [sys.executable, __file__, "--measure", who, str(path)],
-        {"OPENBLAS_NUM_THREADS": "1"},
-    )
-    return json.loads(subprocess.check_output(command, env=os.environ | one_thread))
+    command = [sys.executable, __file__, "--measure", who, str(path)]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}))
 
 
 def default_models(folder):

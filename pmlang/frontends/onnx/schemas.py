@@ -87,7 +87,11 @@ def function_body(
         raise FileFormatError(str(error)) from None
     if not body:
         raise UnsupportedError("ONNX doesn't define it for these attributes and types")
-    return FunctionProto.FromString(body)
+    function = FunctionProto.FromString(body)
+    if node.op_type == "Celu":  # its constant has the shape (1,), which would give a scalar an axis
+        for attribute in (each for inner in function.node for each in inner.attribute if each.HasField("t")):
+            del attribute.t.dims[:]
+    return function
 
 
 def _type_proto(value: Value | None) -> onnx.TypeProto:

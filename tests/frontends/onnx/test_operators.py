@@ -51,6 +51,7 @@ HARD_CASES = [
         [[[1, 2]]],
         [[[1, 3, 2, 2]]],
     ),
+    ("g (float x) => (float y) { y = Celu(x) }", {}, -1, -0.63212),
     (VECTOR + "{ y = Mul(x, half) }", {"half": np.float32(0.5)}, [1, 3], [0.5, 1.5]),
 ]
 
