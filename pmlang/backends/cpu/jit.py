@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from typing import TypeAlias
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -17,7 +18,7 @@ import llvmlite.binding as llvm
 from pmlang.backends.cpu.machine import InstructionSet, host
 from pmlang.backends.kernel import cache as disk
 
-Library = llvm.ResourceTracker  # maps names to addresses, which are valid while it lives
+Library: TypeAlias = llvm.ResourceTracker  # maps names to addresses, which are valid while it lives
 
 _BRIEF_TURN = 5e-5  # seconds
 _IN_LLVM = threading.Lock()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -43,16 +42,17 @@ class CpuRunner:
         self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
         self._fed = [(each.name, slots[each]) for each in plan.fed]
         self._results = [(slots[flat(each)], memory.result_maker(each)) for each in plan.results]
+        self._steps: Steps | None = None
         self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
 
-    @cached_property
-    def _steps(self) -> Steps:
+    def _link(self) -> Steps:
         """Linking waits for LLVM, so it is left until the weights are ready."""
         steps = [
             Step(each.info.source, each.launch, [self._slots[tensor] for tensor in each.arguments])
             for each in self._plan.steps
         ]
-        return Steps(steps, self._table, self._threads)
+        self._steps = Steps(steps, self._table, self._threads)
+        return self._steps
 
     def _keep(self, slot: int, array: Array) -> None:
         self._arrays[slot], self._table[slot] = array, id(array)
@@ -82,7 +82,7 @@ class CpuRunner:
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
         arrays = self._bind(feeds)
-        self._steps.run(self._is_long)
+        (self._steps or self._link()).run(self._is_long)
         kept: dict[str, DeviceArray] = {}
         fetched, claimed = {}, set()
         for name in keep:
@@ -95,8 +95,8 @@ class CpuRunner:
         return fetched, kept
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
-        arrays = self._bind(feeds)
-        self._steps.run(self._is_long)
-        runs = [self._steps.time_each() for _ in range(repeats)]
+        arrays, steps = self._bind(feeds), self._steps or self._link()
+        steps.run(self._is_long)
+        runs = [steps.time_each() for _ in range(repeats)]
         del arrays  # which had to live until now
         return [statistics.median(each) for each in zip(*runs)]

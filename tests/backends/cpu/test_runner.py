@@ -59,6 +59,28 @@ def test_a_forked_child_runs_and_compiles():
     assert_right(call(), case.expected)
 
 
+@pytest.mark.slow
+def test_first_calls_and_forks_may_all_come_at_once():
+    script = """
+import os, signal, numpy as np, pmlang as pm, pmlang.backends.cpu
+from concurrent.futures import ThreadPoolExecutor
+def doubles(size):
+    with pm.Node(name="double") as graph:
+        pm.output("y").write(2 * pm.input("x"))
+    return (pm.compile(graph, target="cpu")(x=np.ones(size))["y"] == 2).all()
+with ThreadPoolExecutor(4) as callers:
+    results = [callers.submit(doubles, size) for size in range(100_000, 100_060)]
+    for each in results[8::8]:
+        each.result()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(not doubles(99_999))
+        assert os.waitpid(child, 0)[1] == 0
+assert all(each.result() for each in results)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
 def test_a_thread_may_compile_after_the_main_one_has_ended():
     script = """
 import threading, numpy as np, pmlang as pm
