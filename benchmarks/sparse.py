@@ -1,6 +1,6 @@
 """A sparse U-Net on voxels that lie on surfaces, beside spconv's CPU build and a PyTorch loop.
 
-python benchmarks/sparse.py [--voxels 100000 1000000] [--target cpu] [--threads 1] [--sorted] [--alone]
+python benchmarks/sparse.py [--voxels 100000 1000000] [--target cpu] [--threads 1] [--alone] [--gradients]
 
 Every timed call is on another cloud than the call before, so each builds its own neighbour tables.
 """
@@ -65,7 +65,7 @@ def weights():
     return draw
 
 
-def pmlang_model(target):
+def pmlang_graph():
     sp, draw = pm.sparse, weights()
 
     def layer(kind, level, x, channels, filters):
@@ -78,13 +78,21 @@ def pmlang_model(target):
 
     with pm.Node(name="unet") as graph:
         pm.output("y").write(unet(layer, sp.cat, sp.input("x", CHANNELS)).features)
+    return graph
+
+
+def pmlang_model(graph, target):
     compiled = pm.compile(graph, target=target)
+    return lambda coords, features: compiled({"x.coords": coords, "x.features": features})["y"]
 
-    def run(coords, features):
-        return compiled({"x.coords": coords, "x.features": features})["y"]
 
-    run.compiled = compiled
-    return run
+def with_gradients(graph):
+    """The graph, also giving the gradient of the mean square of its result for every weight."""
+    with graph:
+        y = graph["y"]
+        at = pm.indices(*y.dims)
+        pm.output("loss").write(pm.sum(at, pm.square(y[at])) / y.dims[0])
+    return pm.grad(graph, "loss", [name for name, node in graph.nodes.items() if isinstance(node, pm.state)])
 
 
 def replayed(make):
@@ -197,6 +205,25 @@ def timed(model, cloud):
     return clock() - start, result
 
 
+def compare(models, clouds, repeats):
+    first = {name: timed(model, clouds[0])[0] for name, model in models.items()}
+    seconds, errors = {name: [] for name in models}, dict.fromkeys(models, 0.0)
+    for cloud in itertools.islice(itertools.cycle(clouds), 1, repeats + 1):
+        results = {name: timed(model, cloud) for name, model in models.items()}
+        for name, (taken, result) in results.items():
+            seconds[name].append(taken)
+            error = np.abs(result - results["pmlang"][1]).max() / np.abs(result).max()
+            errors[name] = max(errors[name], error)
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, median in medians.items():
+        print(
+            f"  {name:14} first {first[name]:6.2f} s, median {median * 1e3:6.0f} ms,"
+            f" best {min(seconds[name]) * 1e3:6.0f} ms, {median / medians['pmlang']:4.1f}x;"
+            f" differs by {errors[name]:.0e}"
+        )
+    assert errors.get("PyTorch loop", 0) < 1e-4, "the results differ"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--voxels", type=int, nargs="+", default=[100_000])
@@ -204,6 +231,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=6)
     parser.add_argument("--sorted", action="store_true", help="give the rows sorted, and not shuffled")
     parser.add_argument("--alone", action="store_true", help="no peers, so that the memory is pmlang's")
+    parser.add_argument("--gradients", action="store_true", help="also time pmlang with every gradient")
     parser.add_argument("--threads", help="for every contender; by default, all cores")
     options = parser.parse_args()
     if options.threads:
@@ -213,35 +241,18 @@ def main():
     for voxels in options.voxels:
         rng = np.random.default_rng(1)
         clouds = [surfaces(int(voxels * share), rng, options.sorted) for share in (1, 0.99, 1.01)]
-        models = {"pmlang": pmlang_model(options.target)}
+        models = {"pmlang": pmlang_model(pmlang_graph(), options.target)}
+        if options.gradients:
+            models["with gradients"] = pmlang_model(with_gradients(pmlang_graph()), options.target)
         if not options.alone:
             models["PyTorch loop"] = pytorch_model()
             models |= {"spconv": spconv_model()} if importlib.util.find_spec("spconv") else {}
-        first = {name: timed(model, clouds[0])[0] for name, model in models.items()}
-        seconds, errors = {name: [] for name in models}, dict.fromkeys(models, 0.0)
-        for cloud in itertools.islice(itertools.cycle(clouds), 1, options.repeats + 1):
-            results = {name: timed(model, cloud) for name, model in models.items()}
-            for name, (taken, result) in results.items():
-                seconds[name].append(taken)
-                errors[name] = max(
-                    errors[name], np.abs(result - results["pmlang"][1]).max() / np.abs(result).max()
-                )
         print(f"{voxels:,} voxels")
-        for name, times in seconds.items():
-            median, ratio = (
-                statistics.median(times),
-                statistics.median(times) / statistics.median(seconds["pmlang"]),
-            )
-            print(
-                f"  {name:13} first {first[name]:6.2f} s, median {median * 1e3:6.0f} ms,"
-                f" best {min(times) * 1e3:6.0f} ms, {ratio:4.1f}x; differs by {errors[name]:.0e}"
-            )
+        compare(models, clouds, options.repeats)
         kept = min(timed(models["pmlang"], clouds[0])[0] for _ in range(4))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
         print(f"  pmlang on the same cloud again: {kept * 1e3:.0f} ms")
-        print(
-            f"  peak memory of this process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB"
-        )
-        assert errors.get("PyTorch loop", 0) < 1e-4, "the results differ"
+        print(f"  peak memory of this process: {peak} MiB")
 
 
 if __name__ == "__main__":

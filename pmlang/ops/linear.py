@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pmlang import lang as pm
+from pmlang.lang.element_types import cast_like, widened
 from pmlang.lang.node import is_concrete
 from pmlang.lang.sizes import matmul_shape, same_size
 from pmlang.lang.template import give_shape
@@ -116,8 +117,9 @@ def svm_kernel(
     samples, features, count = axis_sizes((x, "samples features"), (vectors, "vectors features"))
     (n, v), (f,) = result_indices(out, (samples, count), "nv"), pm.indices(features, names="f")
     if kernel == "rbf":
-        out[n, v] = pm.exp(-gamma * pm.sum(f, pm.square(x[n, f] - vectors[v, f])))
-        return
-    product: Operand = pm.sum(f, x[n, f] * vectors[v, f])
-    product = product if kernel == "linear" else gamma * product + offset
-    out[n, v] = pm.tanh(product) if kernel == "sigmoid" else product**degree if kernel == "poly" else product
+        alike: Operand = pm.exp(-gamma * pm.sum(f, pm.square(widened(x[n, f]) - vectors[v, f])))
+    else:
+        alike = pm.sum(f, widened(x[n, f]) * vectors[v, f])
+        alike = alike if kernel == "linear" else gamma * alike + offset
+        alike = pm.tanh(alike) if kernel == "sigmoid" else alike**degree if kernel == "poly" else alike
+    out[n, v] = cast_like(alike, x, vectors)

@@ -227,3 +227,24 @@ def test_mistakes_are_named():
 
 def test_the_example_that_joins_three_domains():
     assert signal_classifier.main() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("template", "error"),
+    [
+        (pm.linear_regressor_train, lambda h, y: h - y),
+        (pm.logistic_regressor_train, lambda h, y: 1 / (1 + np.exp(-h)) - y),
+        (pm.svm_classifier_train, lambda h, y: -y * (y * h > 1)),
+    ],
+)
+def test_a_regression_step_is_a_graph_by_itself(template, error):
+    m = pm.parameter("m")
+    step = template(pm.input("x", shape=m), pm.state("w", shape=m), pm.input("y"), pm.parameter("mu", 0.5), m)
+    x, w = np.array([1.0, 2, 3]), np.array([0.5, 1, -0.25])
+    np.testing.assert_allclose(step("w", x=x, w=w, y=2.0), w - 0.5 * error(x @ w, 2.0) * x)
+
+
+def test_paths_of_small_integers_do_not_wrap():
+    lengths = np.int8([[0, 100, 127], [100, 0, 100], [127, 100, 0]])
+    graph = build(pm.shortest_paths, {"lengths": lengths}, (), ["out"])
+    np.testing.assert_array_equal(graph("out", lengths=lengths), scipy.sparse.csgraph.shortest_path(lengths))

@@ -34,6 +34,7 @@ MASK = np.random.default_rng(1).random((5, 7)) < [[0.5], [0.5], [0], [1], [0.5]]
         ({}, DISTANCE < 99),
         ({"causal": True}, DISTANCE >= 0),
         ({"causal": True, "offset": 2, "window": 3}, (DISTANCE >= -2) & (DISTANCE < 1)),
+        ({"causal": True, "offset": -2}, DISTANCE >= 2),
         ({"window": 2}, abs(DISTANCE) < 2),
         ({"mask": MASK}, MASK),
     ],
@@ -42,10 +43,8 @@ def test_attention(settings, allowed, heads, rng):
     def reference(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, torch.tensor(allowed), enable_gqa=True)
 
-    def layer(*operands):
-        pm.attention(*operands, **{k: pm.variable(v) if k == "mask" else v for k, v in settings.items()})
-
-    check(layer, reference, [rng.normal(size=s) for s in ((2, 4, 5, 6), (2, heads, 7, 6), (2, heads, 7, 3))])
+    shapes = (2, 4, 5, 6), (2, heads, 7, 6), (2, heads, 7, 3)
+    check(pm.attention, reference, [rng.normal(size=shape) for shape in shapes], **settings)
 
 
 @pytest.mark.parametrize("offset", [0, 3])

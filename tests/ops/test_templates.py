@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,35 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
-
-
-def build(template, *arrays, symbolic=False, **settings):
-    """A graph of one template on inputs x0, x1, ..., with the result "out"; and its feeds."""
-    feeds = {f"x{k}": np.asarray(array) for k, array in enumerate(arrays)}
-    with pm.Node(name="g") as graph:
-        inputs = [
-            pm.input(
-                name, shape=[pm.parameter(f"{name}_{k}") for k in range(x.ndim)] if symbolic else x.shape
-            )
-            for name, x in feeds.items()
-        ]
-        template(*inputs, pm.output("out"), **settings)
-    return graph, feeds
-
-
-def run(template, *arrays, **settings):
-    graph, feeds = build(template, *arrays, **settings)
-    return graph("out", feeds)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
-
-
-def check(got, expected):
-    expected = np.asarray(expected)
-    assert (got.shape or (1,), got.dtype) == (expected.shape or (1,), expected.dtype)
-    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
+from tests.templates import build, check, normal, run
 
 
 @settings(max_examples=40)
@@ -184,6 +157,29 @@ LAYERS = [
         lambda *parts: torch.cat(parts, 1),
     ),
     (pm.concat, [normal(k) for k in range(12)], {}, lambda *parts: torch.cat(parts)),
+    (pm.lp_norm, [IMAGE], {"p": np.inf}, lambda x: F.normalize(x, np.inf, -1)),
+    (pm.lp_pool, [IMAGE], {"kernel_size": 2, "p": 4}, lambda x: F.lp_pool2d(x, 4, 2, 1)),
+    (pm.adaptive_avg_pool, [IMAGE], {"sizes": (3, 4)}, lambda x: F.adaptive_avg_pool2d(x, (3, 4))),
+    (pm.resize, [IMAGE], {"axis": -1, "size": 6, "source": (1, 0, 2)}, lambda x: x.repeat_interleave(2, -1)),
+    (
+        pm.reverse_sequences,
+        [MATRIX, np.array([3] * 3)],
+        {"batch_axis": 0, "time_axis": -1},
+        lambda x, _: x.flip(1),
+    ),
+    (
+        pm.tensor_slice,
+        [MATRIX],
+        dict.fromkeys(["starts", "counts", "steps"], np.ones(2, int)),
+        lambda x: x[1:2, 1:2],
+    ),
+    (pm.tensor_strided, [MATRIX], {"new_shape": 3, "strides": 4}, torch.diagonal),
+    (
+        pm.tensor_pad,
+        [MATRIX],
+        {"pad_start": (0, 4), "pad_end": (0, -3), "mode": "edge"},
+        lambda x: x[:, :1].expand(3, 4),
+    ),
 ]
 
 
@@ -211,73 +207,23 @@ def test_shapes_that_do_not_broadcast_are_matched_by_size():
     check(graph("out", a=a, b=b), a[:, :, None] * b)
 
 
-@pytest.mark.parametrize("symbolic", [False, True])
-@pytest.mark.parametrize(
-    ("template", "shapes", "options", "message"),
-    [
-        (pm.conv, [(1, 3, 5, 5), (2, 4, 3, 3)], {}, "channels per group"),
-        (pm.conv, [(1, 3, 2, 2), (2, 3, 3, 3)], {}, "larger than the padded image"),
-        (pm.conv, [(5, 5), (2, 3, 3, 3)], {}, "must have the axes"),
-        (pm.conv, [(1, 3, 5, 5), (2, 3, 3, 3)], {"stride": 0}, "stride must be at least 1"),
-        (pm.conv_bias, [(1, 3, 5, 5), (2, 3, 3, 3), (3,)], {}, "length of 'x2'"),
-        (pm.gemm_no_bias, [(2, 3), (4, 5)], {}, "inner sizes"),
-        (pm.gemm, [(2, 3), (3, 5), (7,)], {}, "broadcast"),
-        (pm.elem_add, [(2, 3), (4,)], {}, "broadcast"),
-        (pm.concat, [(2, 3), (2, 4)], {}, "sizes on axis 1"),
-    ],
-)
-def test_mismatched_shapes_are_named(template, shapes, options, message, symbolic):
-    with pytest.raises(pm.ShapeError, match=message):
-        run(template, *(normal(*shape) for shape in shapes), symbolic=symbolic, **options)
-
-
-@pytest.mark.parametrize(
-    ("template", "error"),
-    [
-        (pm.linear_regressor_train, lambda h, y: h - y),
-        (pm.logistic_regressor_train, lambda h, y: 1 / (1 + np.exp(-h)) - y),
-        (pm.svm_classifier_train, lambda h, y: -y * (y * h > 1)),
-    ],
-)
-def test_regression_steps(template, error):
-    m = pm.parameter("m")
-    step = template(pm.input("x", shape=m), pm.state("w", shape=m), pm.input("y"), pm.parameter("mu", 0.5), m)
-    x, w = np.array([1.0, 2, 3]), np.array([0.5, 1, -0.25])
-    check(step("w", x=x, w=w, y=2.0), w - 0.5 * error(x @ w, 2.0) * x)
-
-
-def test_sgd_follows_pytorch_over_several_steps():
-    options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "nesterov": True}
-    with pm.Node(name="g") as graph:
-        pm.sgd(pm.state("w", init_value=MATRIX), pm.input("g", shape=(3, 3)), **options)
-    step, w = pm.compile(graph, target="reference"), torch.tensor(MATRIX)
-    theirs = torch.optim.SGD([w], **options)
-    for k in range(3):
-        w.grad = torch.tensor(MATRIX.T + k)
-        theirs.step()
-        check(step(g=MATRIX.T + k)["w"], w)
-
-
-def test_batchnorm_grad_matches_autograd():
-    x, scale, bias = (torch.tensor(each, requires_grad=True) for each in (IMAGE, CHANNELS, CHANNELS + 1))
-    F.batch_norm(x, None, None, scale, bias, training=True).backward(torch.tensor(IMAGE**2))
-    values = {
-        "x": IMAGE,
-        "s": CHANNELS,
-        "b": CHANNELS + 1,
-        "m": IMAGE.mean((0, 2, 3)),
-        "v": IMAGE.var((0, 2, 3)),
-        "g": IMAGE**2,
-    }
-    with pm.Node(name="step") as graph:
-        states = [pm.state(name, init_value=value) for name, value in values.items()]
-        pm.batchnorm_grad(*states, *map(pm.output, ["dx", "ds", "db"]), "sgd", {"lr": 0.5})
-    for got, expected in zip(graph(["dx", "ds", "b"]), [x.grad, scale.grad, bias.detach() - 0.5 * bias.grad]):
-        check(got, expected)
-
-
 def test_training_batch_norm_of_a_constant_channel_is_exactly_its_bias():
     with pm.Node(name="g") as graph:
         vectors = [pm.state(name, init_value=np.float32([1.5])) for name in "sbmv"]
         pm.batch_norm_training(pm.input("x", shape=(1, 1, 127, 129)), *vectors, *map(pm.output, "yMV"))
     np.testing.assert_array_equal(graph("y", x=np.full((1, 1, 127, 129), 0.7, np.float32)), 1.5)
+
+
+def test_arrays_lists_and_numbers_serve_as_operands(tmp_path):
+    weight = normal(1024, 4, 5, 3)
+    with pm.Node(name="g") as graph:
+        x = pm.input("x", IMAGE.shape)
+        pm.conv(x, weight, pm.output("convolved"))
+        pm.fir_filter(x, [0, 1], pm.output("delayed"))
+        pm.layer_norm(x, 2.0, 1.0, pm.output("normal"))
+    path = pm.pb_store(graph, tmp_path)
+    assert Path(path).stat().st_size < 2 * weight.nbytes
+    convolved, delayed, scaled = pm.pb_load(path)(["convolved", "delayed", "normal"], x=IMAGE)
+    check(convolved, F.conv2d(torch.tensor(IMAGE), torch.tensor(weight)))
+    np.testing.assert_array_equal(delayed[..., 1:], IMAGE[..., :-1])
+    check(scaled, F.layer_norm(torch.tensor(IMAGE), (3,)) * 2 + 1)

@@ -31,6 +31,6 @@ def shortest_paths(lengths: Operand, out: Operand) -> None:
     """The distance between every two nodes, by min-plus squaring. A missing edge is infinitely long."""
     (n,) = axis_sizes((lengths, "nodes nodes"))
     (i, j), (k,) = result_indices(out, (n, n), "ij"), pm.indices(n, names="k")
-    out[i, j] = pm.where(pm.equal(i, j), 0, lengths[i, j])
+    out[i, j] = pm.where(pm.equal(i, j), 0, pm.sum([], lengths[i, j]))  # integers widen, as in any sum
     for _ in range(max(known_size(n, "the number of nodes in shortest_paths") - 2, 0).bit_length()):
         out[i, j] = pm.min([k], out[i, k] + out[k, j])

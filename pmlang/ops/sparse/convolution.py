@@ -26,7 +26,10 @@ def _indices(x: Node, w: Node, bias: Node | None, rows: Any, out: Node) -> tuple
     channels = same_size(x.dims[1], channels, f"the input's channels and those that '{w.name}' takes")
     r, o = result_indices(out, (rows, per_channel(bias, filters)), "ro")
     t, i = pm.indices(kx * ky * kz, channels, names="ti")
-    return r, o, t, i, w[o, t // (ky * kz), t // kz % ky, t % kz, i]
+    # The weight's gradient gets this layout too, so it goes through one tap's gathered rows at a time.
+    by_tap = pm.temp("by_tap")
+    by_tap[t, o, i] = w[o, t // (ky * kz), t // kz % ky, t % kz, i]
+    return r, o, t, i, by_tap[t, o, i]
 
 
 class sparse_conv(pm.Template):

@@ -262,3 +262,12 @@ def test_coordinates_are_never_rounded_or_wrapped():
     for value in (2**31, 0.5):
         with pytest.raises(pm.DTypeError, match=f"holds int32 values, and is given {value}"):
             compiled({"x.coords": [[0, value, 0, 0]], "x.features": [[1.0]]})
+
+
+def test_float16_means_of_many_rows_stay_finite_and_in_float16():
+    coords, features = on_x_axis(*range(512)), np.full((512, 1), 300, np.float16)
+    for model in (
+        sp.global_pool,
+        lambda x: sp.pool3d(x, "avg", kernel_size=(512, 1, 1), stride=512).features,
+    ):
+        np.testing.assert_array_equal(run(model, coords, features)["y"], np.float16([[300]]), strict=True)
