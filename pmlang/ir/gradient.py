@@ -66,7 +66,7 @@ def gradients(
 
 
 def _expands(statement: Statement) -> bool:
-    """Whether it is larger than its sources together: a window, a broadcast, or the terms of a contraction."""
+    """Whether it is larger than all of its sources: a window, a broadcast, or a contraction's terms."""
     return statement.out.size > sum(each.size for each in statement.reads)
 
 

@@ -355,9 +355,6 @@ def is_concrete(shape: Shape) -> bool:
     return not any(isinstance(size, Node) for size in shape)
 
 
-is_numeric = is_concrete
-
-
 def show_shape(shape: Shape) -> str:
     sizes = [size.name if isinstance(size, Node) else str(size) for size in shape]
     return f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"
