@@ -36,7 +36,8 @@ def _channels_first(variable: Operand) -> lang.temp:
     view = lang.temp(
         shape=[variable.dims[axis] for axis in order] if variable.dims else None, dtype=variable.dtype
     )
-    if variable.writes if isinstance(variable, lang.output | lang.temp) else True:
+    is_blank = isinstance(variable, lang.output | lang.temp) and not variable.writes
+    if not is_blank:
         view.write(lang.transpose(variable, order))
     return view
 

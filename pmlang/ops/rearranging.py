@@ -78,7 +78,8 @@ def tensor_pad(
     one_of(mode, ("constant", "edge", *_BORDERS), "a pad's mode")
     with unlisted():
         shape = pm.pad(data, pad_start, pad_end).dims
-    at, origin, conditions = result_indices(out, shape), [], []
+    at, conditions = result_indices(out, shape), []
+    origin: list[Operand] = []
     starts, ends = as_sizes(pad_start), as_sizes(pad_start if pad_end is None else pad_end)
     for k, size, before, after in zip(at, data.dims, starts, ends):
         if is_number(before, 0) and is_number(after, 0):
