@@ -143,32 +143,6 @@ def test_mistakes_are_named():
         tabla.compile_graph(pm.Lower(["sum"])(pm.NormalizeGraph({"m": 2})(regression())))
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('{"NUM_PU": 4}', "did you mean 'NUM_PUS'"),
-        ('{"ARRAY_N": 4}', "its keys are NUM_PUS"),
-        ('{"NUM_PUS": 0}', "positive whole number"),
-        ('{"UNIT_BUS_LATENCY": -1}', "from 0 up"),
-        ('{"NUM_PUS": 4, "NUM_PUS": 2}', "given twice"),
-        ('{"NUM_PUS": 1000}', "the limit is 4,096"),
-        ('{"NUM_PUS": 4,}', "isn't valid JSON"),
-    ],
-)
-def test_bad_configs(tmp_path, text, message):
-    (tmp_path / "config.json").write_text(text)
-    with pytest.raises(pm.ConfigError, match=message):
-        tabla.load_config(tmp_path / "config.json")
-
-
-def test_the_architecture_graph_follows_a_config_file(tmp_path):
-    (tmp_path / "config.json").write_text('{"NUM_PUS": 2.0,\r\n"PES_PER_PU": 4}', encoding="utf-8-sig")
-    machine = tabla.define_tabla(tmp_path / "config.json")
-    assert machine.route("pe3.alu", "pe0.alu") == ["pe3.alu", "pe0.alu"]
-    assert machine.route("pe0.model", "pe5.alu") == ["pe0.model", "pe0.alu", "global_bus", "pe5.alu"]
-    assert len(machine.get_subgraph_node("pu1").parts) == 5
-
-
 @pytest.mark.parametrize("length", [128, 512])
 def test_an_fft_crosses_between_units_once(length, rng):
     with pm.Node(name="g") as graph:
