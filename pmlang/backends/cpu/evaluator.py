@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -31,14 +31,12 @@ from pmlang.ir import (
     Remainder,
     Tensor,
 )
-from pmlang.ir.build import as_affine
+from pmlang.ir.build import TRUE, as_affine
+from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64, DType, holds
-from pmlang.ir.guards import Guard, operand_guards
 from pmlang.ir.traverse import postorder
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-
-Guards = tuple[Guard, ...]
 
 
 class Evaluator:
@@ -53,6 +51,7 @@ class Evaluator:
         self.prefetcher = Prefetcher(self)
         self._arguments, self.task, self._context, _ = self.code.parameters
         self._places = {each.name: place for place, each in enumerate(kernel.tensors)}
+        self._is_guarded = False  # whether what is being rendered may be in a branch that isn't chosen
         self._moves: dict[Tensor, Value] = {}
         self._numbers = itertools.count(FIRST_COUNTER)
         # Elementwise kernels round each product, as NumPy does.
@@ -73,77 +72,86 @@ class Evaluator:
         self.counters[index] = value
         return index
 
-    def value(self, expr: Expr, guards: Guards = ()) -> Value:
-        known = self.code.known
-        if not expr.can_fail or isinstance(expr, Reduce):
-            return known.get(expr) or self.code.remember(expr, self._compute(expr, guards))
-        for depth in range(len(guards) + 1):  # what was checked under fewer guards needs no second check
-            if found := known.get((expr, guards[:depth])):
-                return found
-        return self.code.remember((expr, guards), self._compute(expr, guards))
+    @contextmanager
+    def checking(self, guard: Expr, *roots: Expr) -> Iterator[None]:
+        """Around the rendering of expressions that are needed where `guard` holds. It adds their checks."""
+        with self._under_guard():
+            for root in (each for each in roots if each.can_fail):
+                for check, condition in reversed([*reached_checks(root, guard).items()]):  # inner ones first
+                    self._report(check, condition)
+        with self._under_guard(guard is not TRUE):
+            yield
 
-    def _compute(self, expr: Expr, guards: Guards) -> Value:
+    @contextmanager
+    def _under_guard(self, is_guarded: bool = True) -> Iterator[None]:
+        before, self._is_guarded = self._is_guarded, self._is_guarded or is_guarded
+        yield
+        self._is_guarded = before
+
+    def value(self, expr: Expr) -> Value:
+        """A checked subscript that is out of range counts as 0."""
+        return self.code.known.get(expr) or self.code.remember(expr, self._compute(expr))
+
+    def _compute(self, expr: Expr) -> Value:
         match expr:
             case Const(number, dtype):
                 return self.code.constant(number, dtype)
             case Load():
-                return self._load(expr, guards)
+                return self._load(expr)
             case Apply():
-                return self._apply(expr, guards)
+                return self._apply(expr)
             case Affine():
-                return self.integer(expr, guards).to(INT64)
+                return self.integer(expr).to(INT64)
             case Checked():
-                return self._check(expr, guards)
+                position, is_outside = self._tested(expr)
+                return is_outside.select(0, position)
             case Index():
                 return self.counters[expr]
         assert isinstance(expr, Quotient | Remainder), expr
         lift = max(0, -(expr.dividend.low // expr.divisor))  # unsigned division rounds down
-        dividend = self.integer(expr.dividend + lift * expr.divisor, guards)
+        dividend = self.integer(expr.dividend + lift * expr.divisor)
         dividend = dividend if holds(dividend.dtype, 0, expr.divisor) else dividend.to(INT64)
         unsigned = dividend.to(np.dtype(f"u{dividend.dtype.itemsize}"))
         result = unsigned % expr.divisor if isinstance(expr, Remainder) else unsigned / expr.divisor - lift
         return result.to(dividend.dtype)
 
-    def integer(self, position: Affine, guards: Guards = ()) -> Value:
+    def integer(self, position: Affine) -> Value:
         """In 32 bits if it is a vector and fits. Terms are added from the outermost loop in."""
         dtype = INT32 if lanes_of(position) and holds(INT32, position.low, position.high) else INT64
         total = self.code.constant(position.offset, dtype)
-        for term in self._terms(position, guards, dtype):
+        for term in self._terms(position, dtype):
             total = term if total.text == "0" else total + term
         return total
 
-    def _terms(self, position: Affine, guards: Guards, dtype: DType = INT64) -> list[Value]:
+    def _terms(self, position: Affine, dtype: DType = INT64) -> list[Value]:
         terms = []
         for atom, by in position.terms:
             if atom is lanes_of(atom):
                 terms.append(self.code.vector([lane * by for lane in range(atom.high + 1)], dtype))
             else:
-                value = self.value(atom, guards).to(dtype)
+                value = self.value(atom).to(dtype)
                 terms.append(value if by == 1 else value * by)
         return sorted(terms, key=lambda term: (term.lanes, term.depth))
 
-    def _apply(self, expr: Apply, guards: Guards) -> Value:
+    def _apply(self, expr: Apply) -> Value:
         op, operands, is_real = expr.op, expr.operands, expr.dtype.kind == "f" and expr.dtype != FLOAT16
         first, last = as_affine(operands[0]), as_affine(operands[-1])
         if op == "cast":
-            source = self.value(operands[0], guards) if first is None else self.integer(first, guards)
+            source = self.value(operands[0]) if first is None else self.integer(first)
             return operations.cast(source, expr.dtype)
         if op in _COMPARISONS and first is not None and last is not None:
             difference = first - last
             if holds(INT64, difference.low, difference.high):
-                return self.integer(difference, guards).binary(op, 0)
-        if op == "where" and (padded := self._padded_load(expr, guards)) is not None:
+                return self.integer(difference).binary(op, 0)
+        if op == "where" and (padded := self._padded_load(expr)) is not None:
             return padded
         if op == "add" and self._fuses:
-            return self.added(self.value(operands[0], guards), operands[1], guards)
-        if self.is_summing and (quick := self._inverse_root(expr, guards)) is not None:
+            return self.added(self.value(operands[0]), operands[1])
+        if self.is_summing and (quick := self._inverse_root(expr)) is not None:
             return quick
-        if op == "where" and expr.can_fail:  # what both branches check is rendered once
-            both = _always_checked(operands[1]) & _always_checked(operands[2])
-            for part in postorder(operands[1]):
-                if part in both and isinstance(part, Apply | Load):
-                    self.value(part, guards)
-        values = list(map(self.value, operands, operand_guards(expr, guards)))
+        values = [self.value(operands[0])]
+        with self._under_guard(op == "where"):
+            values += map(self.value, operands[1:])
         match op, operands[-1]:
             case "where", _:
                 return values[0].select(*values[1:])
@@ -151,7 +159,7 @@ class Evaluator:
                 return elementary.simple_power(values[0], exponent)
         return operations.apply(op, *values)
 
-    def _inverse_root(self, expr: Apply, guards: Guards) -> Value | None:
+    def _inverse_root(self, expr: Apply) -> Value | None:
         """A root and a division would keep the divider busier than all the rest of a sum of forces."""
         match expr:
             case Apply("pow", (base, Const(-0.5 | -1.5 as exponent))):
@@ -168,31 +176,32 @@ class Evaluator:
             return None
         if _least(base) < (np.finfo(FLOAT32).smallest_normal if exponent == -0.5 else 0):
             return None
-        power = elementary.inverse_root(self.value(base, guards), exponent)
-        return power if factor is None else self.value(factor, guards) * power
+        power = elementary.inverse_root(self.value(base), exponent)
+        return power if factor is None else self.value(factor) * power
 
-    def added(self, total: Value, term: Expr, guards: Guards = ()) -> Value:
+    def added(self, total: Value, term: Expr) -> Value:
         """A product is added without being rounded first."""
         is_product = isinstance(term, Apply) and term.op in ("mul", "square")
         if is_product and term.dtype.kind == "f" and term.dtype != FLOAT16:
-            return self.value(term.operands[0], guards).muladd(self.value(term.operands[-1], guards), total)
-        return operations.apply("add", total, operations.cast(self.value(term, guards), total.dtype))
+            return self.value(term.operands[0]).muladd(self.value(term.operands[-1]), total)
+        return operations.apply("add", total, operations.cast(self.value(term), total.dtype))
 
-    def _check(self, check: Checked, guards: Guards) -> Value:
-        position = self.value(check.value, guards)
+    def _tested(self, check: Checked) -> tuple[Value, Value]:
+        """The position, and whether it is out of range."""
+        position = self.value(check.value)
         if position.dtype != INT32 or not holds(INT32, 0, check.extent):
             position = position.to(INT64)
-        is_outside = position.to(np.dtype(f"u{position.dtype.itemsize}")) >= check.extent
-        fails = is_outside
-        for depth, (condition, outcome) in enumerate(guards):
-            holds_here = self.value(condition, guards[:depth])
-            fails = fails & (holds_here if outcome else ~holds_here)
-        self._report(Check(check.extent, check.site), fails, position)
-        return is_outside.select(0, position)
+        return position, position.to(np.dtype(f"u{position.dtype.itemsize}")) >= check.extent
 
-    def _report(self, check: Check, fails: Value, position: Value) -> None:
+    def _report(self, checked: Checked, condition: Expr) -> None:
         """The first failure of a run leaves its check's number and its position in the context."""
-        code = self.code
+        code, check = self.code, Check(checked.extent, checked.site)
+        if (checked, condition) in code.known:
+            return
+        position, is_outside = self._tested(checked)
+        fails = code.remember(
+            (checked, condition), is_outside if condition is TRUE else is_outside & self.value(condition)
+        )
         if check not in self.checks:
             self.checks.append(check)
         failed, number = self._context.offset(FAILED_CHECK, INT64), self.checks.index(check) + 1
@@ -208,73 +217,60 @@ class Evaluator:
         start = self._arguments.offset(self._places[tensor.name], POINTER).read(POINTER)
         return start.offset(self._moves.get(tensor, 0), tensor.dtype)
 
-    def address(self, load: Load, position: Affine, guards: Guards = ()) -> Value:
+    def address(self, load: Load, position: Affine) -> Value:
         pointer = self.base(load.tensor)
-        for term in self._terms(position, guards):
+        for term in self._terms(position):
             pointer = pointer.offset(term, load.dtype)
         return pointer.offset(position.offset, load.dtype)
 
-    def _load(self, load: Load, guards: Guards) -> Value:
+    def _load(self, load: Load) -> Value:
         (position,), size = load.subscripts, load.tensor.size
         if size == 0:
-            self.integer(position, guards)
             return self.code.constant(0, load.dtype)
         stored = stored_type(load.dtype)
         start, step, lanes = lane_step(position)
         is_safe = is_inside(load)
         whole = whole_lanes(lanes)
         if step == 1 and is_safe and lanes < whole and start.high + whole <= size:
-            value = self.address(load, start, guards).read(stored, whole).shuffled(range(lanes))
+            value = self.address(load, start).read(stored, whole).shuffled(range(lanes))
         elif step is not None and is_safe:
-            value = read_strided(self.address(load, start, guards), stored, step, lanes, self.isa)
+            value = read_strided(self.address(load, start), stored, step, lanes, self.isa)
             if step == 1:
                 self.prefetcher.look_ahead(load, start, lanes)
         elif step == 1:
-            mask = self._in_range(position, size, guards)
-            value = read_masked(self.address(load, start, guards), stored, mask)
+            mask = self._in_range(position, size)
+            value = read_masked(self.address(load, start), stored, mask)
         else:
-            at = self.integer(position, guards)
-            at = at if is_safe else self._in_range(position, size, guards).select(at, 0)
+            at = self.integer(position)
+            at = at if is_safe else self._in_range(position, size).select(at, 0)
             places = [self.base(load.tensor).offset(at.lane(lane).to(INT64), stored) for lane in range(lanes)]
             value = self.code.vector_of([each.read(stored) for each in places])
         return value.differs(0) if load.dtype == BOOL else value
 
-    def _in_range(self, position: Affine, size: int, guards: Guards) -> Value:
-        at = self.integer(position, guards)
+    def _in_range(self, position: Affine, size: int) -> Value:
+        at = self.integer(position)
         return (at >= 0) & (at <= min(size - 1, position.high)) if at.lanes > 1 else at.to(UINT64) < size
 
-    def _padded_load(self, choice: Apply, guards: Guards) -> Value | None:
+    def _padded_load(self, choice: Apply) -> Value | None:
         """where(c, x[p], 0) as a load from x or from zeros, through a pointer chosen outside the loop."""
         condition, load = padding_test(choice), choice.operands[1]
         if not condition or not isinstance(load, Load) or load.dtype == BOOL or lanes_of(condition):
             return None
         start, step, lanes = lane_step(load.subscripts[0])
         # Under another guard, the load may be out of range although this condition holds.
-        if (guards and not is_inside(load)) or step not in (0, 1) or load.tensor.size == 0:
+        if (self._is_guarded and not is_inside(load)) or step not in (0, 1) or load.tensor.size == 0:
             return None
-        chosen, inner = self.value(condition, guards), (*guards, (condition, True))
+        chosen = self.value(condition)
         outside = max(chosen.depth, self.code.depth - 1)
-        late = Affine(tuple(term for term in start.terms if self.value(term[0], inner).depth > outside), 0)
+        with self._under_guard():
+            late = Affine(tuple(term for term in start.terms if self.value(term[0]).depth > outside), 0)
         if late.low < 0 or (late.high + lanes) * load.dtype.itemsize > ZERO_BYTES:
             return None
         self.code.declarations[ZEROS] = f"@{ZEROS} = external global i8"
-        pointer = chosen.select(
-            self.address(load, start - late, inner), Value(self.code, f"@{ZEROS}", POINTER)
-        )
-        for term in self._terms(late, inner):
+        pointer = chosen.select(self.address(load, start - late), Value(self.code, f"@{ZEROS}", POINTER))
+        for term in self._terms(late):
             pointer = pointer.offset(term, load.dtype)
         return read_contiguous(pointer, load.dtype, lanes, self.isa)
-
-
-@lru_cache(1024)
-def _always_checked(expr: Expr) -> frozenset[Expr]:
-    """The parts that can fail, and that are evaluated whichever branches are chosen."""
-    if not expr.can_fail or isinstance(expr, Reduce):
-        return frozenset()
-    found = list(map(_always_checked, expr.operands))
-    if isinstance(expr, Apply) and expr.op == "where":
-        found[1:] = [found[1] & found[2]]
-    return frozenset([expr]).union(*found)
 
 
 def _least(root: Expr) -> float:

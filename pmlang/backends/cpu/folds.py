@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from pmlang.backends.cpu import operations
 from pmlang.backends.cpu.assembler import Value
-from pmlang.backends.cpu.evaluator import Evaluator, Guards
+from pmlang.backends.cpu.evaluator import Evaluator
 from pmlang.backends.cpu.nests import is_long
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors, whole_lanes
 from pmlang.backends.kernel.form import points, position_in
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Reduce, affine
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.build import as_value
+from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.traverse import to_affine
@@ -53,7 +53,7 @@ class _Term(NamedTuple):
     body: Expr
     position: Affine  # in the box, if it is searched
     lanes: int = 1  # along the reduced index
-    guards: Guards = ()
+    guard: Expr = TRUE
 
 
 # For each slot, the total; or for a search, the extreme and its position.
@@ -119,18 +119,16 @@ class _Fold:
         """Whether it adds where(gate, ..., 0), with a gate that the innermost loop doesn't change."""
         match term.body:
             case Apply("where", (gate, Apply(), Const(0))) if self.owners[term.slot].op == "add":
-                return is_bound(gate) and not lanes_of(gate) and not term.guards
+                return is_bound(gate) and not lanes_of(gate) and term.guard is TRUE
         return False
 
     def _gated_loop(self, order: Sequence[Index], terms: list[_Term], state: State) -> State:
         """The loop runs if any gate is open, and the totals behind closed ones are put back."""
         if sorted(each.slot for each in terms) != list(range(len(state))):
             return self._loop(order, terms, state)
-        gates = {each.slot: self.evaluator.value(each.body.operands[0]) for each in terms}
-        opened = [
-            each._replace(body=each.body.operands[1], guards=((each.body.operands[0], True),))
-            for each in terms
-        ]
+        with self.evaluator.checking(TRUE, *(each.body.operands[0] for each in terms)):
+            gates = {each.slot: self.evaluator.value(each.body.operands[0]) for each in terms}
+        opened = [each._replace(body=each.body.operands[1], guard=each.body.operands[0]) for each in terms]
         with self.code.when(reduce(operator.or_, dict.fromkeys(gates.values()))) as branch:
             totals = self._loop(order, opened, state)
             totals = [
@@ -183,25 +181,27 @@ class _Fold:
         return self._nest(inner, [each for group in moved for each in group], state)
 
     def _accumulate(self, terms: list[_Term], state: State) -> State:
-        state, evaluator = list(state), self.evaluator
-        for slot, body, position, lanes, guards in terms:
-            op, (total, *found) = self.owners[slot].op, state[slot]
-            is_partial = lanes < self.width
-            if op == "add" and not is_partial:
-                evaluator.is_summing = is_long(self.owners[slot])
-                state[slot] = (evaluator.added(total, body, guards),)
-                evaluator.is_summing = False
-                continue
-            values = [operations.cast(evaluator.value(body, guards), total.dtype)]
-            values += [evaluator.integer(position).to(each.dtype) for each in found]
-            if is_partial:
-                neutral = total.like(identity(SEARCHES.get(op, op), total.dtype))
-                values = [
-                    each.spread(lanes).padded(self.width, each.like(0) if k else neutral)
-                    for k, each in enumerate(values)
-                ]
-            state[slot] = _merged(op, state[slot], tuple(each.spread(total.lanes) for each in values))
+        state = list(state)
+        for term in terms:
+            with self.evaluator.checking(term.guard, term.body):
+                state[term.slot] = self._with_term(state[term.slot], term)
         return state
+
+    def _with_term(self, slot: tuple[Value, ...], term: _Term) -> tuple[Value, ...]:
+        evaluator, fold, (total, *found) = self.evaluator, self.owners[term.slot], slot
+        is_partial = term.lanes < self.width
+        if fold.op == "add" and not is_partial:
+            evaluator.is_summing = is_long(fold)
+            total = evaluator.added(total, term.body)
+            evaluator.is_summing = False
+            return (total,)
+        values = [operations.cast(evaluator.value(term.body), total.dtype)]
+        values += [evaluator.integer(term.position).to(each.dtype) for each in found]
+        if is_partial:
+            neutral = total.like(identity(SEARCHES.get(fold.op, fold.op), total.dtype))
+            fillers = [neutral, *(each.like(0) for each in found)]
+            values = [each.spread(term.lanes).padded(self.width, own) for each, own in zip(values, fillers)]
+        return _merged(fold.op, slot, tuple(each.spread(total.lanes) for each in values))
 
     def _finish(self, reduction: Reduce, slots: State) -> Value:
         if not self.along:

@@ -45,7 +45,7 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
     if operand.can_fail and (isinstance(operand, Load) or is_free_padding(operand, nest, along)):
         return False
     if not isinstance(operand, Load) and not is_free_padding(operand, nest, along):
-        return reuse >= _REUSE_OF_COMPUTED
+        return operand.can_fail or reuse >= _REUSE_OF_COMPUTED  # a gather's check is dear
     if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
         return False
     step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize

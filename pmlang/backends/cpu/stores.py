@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from pmlang.backends.cpu import operations
 from pmlang.backends.cpu.assembler import Value, type_name
-from pmlang.backends.cpu.evaluator import Evaluator, Guards
+from pmlang.backends.cpu.evaluator import Evaluator
 from pmlang.backends.cpu.reads import LONGEST_SHUFFLE, stored_type
 from pmlang.backends.cpu.tiles import lane_step
 from pmlang.backends.kernel.form import Store
@@ -19,24 +19,26 @@ Tile = list[tuple[Store, int]]
 
 
 def write_tile(evaluator: Evaluator, tile: Tile) -> None:
-    for each, lanes in _write_interleaved(evaluator, tile):
-        guards: Guards = () if each.guard is TRUE else ((each.guard, True),)
-        value = evaluator.value(each.value, guards)
-        if each.target.tensor.size == 0:
-            evaluator.integer(each.position, guards)
-            continue
-        is_wanted = evaluator.value(each.guard) if guards else None
-        start, step, _ = lane_step(each.position)
-        if step == 1 and (is_wanted is None or is_wanted.lanes == 1):
-            _write(each, evaluator.address(each.target, start, guards), value.spread(lanes), is_wanted)
-            continue
-        for lane in range(lanes):
-            if step is None:
-                at = evaluator.integer(each.position, guards).lane(lane).to(INT64)
-                pointer = evaluator.base(each.target.tensor).offset(at, value.dtype)
-            else:
-                pointer = evaluator.address(each.target, start + lane * step, guards)
-            _write(each, pointer, value.lane(lane), is_wanted and is_wanted.lane(lane))
+    for store, lanes in _write_interleaved(evaluator, tile):
+        with evaluator.checking(TRUE, store.guard):
+            is_wanted = None if store.guard is TRUE else evaluator.value(store.guard)
+        with evaluator.checking(store.guard, store.value, store.position):
+            if store.target.tensor.size:
+                _write_lanes(evaluator, store, lanes, is_wanted)
+
+
+def _write_lanes(evaluator: Evaluator, store: Store, lanes: int, is_wanted: Value | None) -> None:
+    value, (start, step, _) = evaluator.value(store.value), lane_step(store.position)
+    if step == 1 and (is_wanted is None or is_wanted.lanes == 1):
+        _write(store, evaluator.address(store.target, start), value.spread(lanes), is_wanted)
+        return
+    for lane in range(lanes):
+        if step is None:
+            at = evaluator.integer(store.position).lane(lane).to(INT64)
+            pointer = evaluator.base(store.target.tensor).offset(at, value.dtype)
+        else:
+            pointer = evaluator.address(store.target, start + lane * step)
+        _write(store, pointer, value.lane(lane), is_wanted and is_wanted.lane(lane))
 
 
 def _write_interleaved(evaluator: Evaluator, tile: Tile) -> Tile:
@@ -50,7 +52,8 @@ def _write_interleaved(evaluator: Evaluator, tile: Tile) -> Tile:
         run = [plain.get(Load(target.tensor, (target.subscripts[0] + k,)), -1) for k in range(step)]
         if all(k in left for k in run):
             members = [left.pop(k)[0] for k in run]
-            values = [evaluator.value(each.value).spread(lanes) for each in members]
+            with evaluator.checking(TRUE, start, *(each.value for each in members)):
+                values = [evaluator.value(each.value).spread(lanes) for each in members]
             a, b, c, d = (values * 2)[:4]
             order = [side * lanes + lane for lane in range(lanes) for side in range(step)]
             woven = a.shuffled(range(2 * lanes), b).shuffled(order, c.shuffled(range(2 * lanes), d))
