@@ -89,10 +89,11 @@ def _trainable(model: Node) -> list[str]:
     statistics = {
         each for node in nodes if isinstance(node, normalization.batch_norm) for each in node.args[3:5]
     }
+    weights = [node for node in nodes if isinstance(node, pm.state) and not node.writes and _is_real(node)]
     return [
         name_in(model, node)
-        for node in nodes
-        if isinstance(node, pm.state) and not node.writes and node not in statistics and _is_real(node)
+        for node in weights
+        if node not in statistics and node.kwargs.get("trainable", True)
     ]
 
 

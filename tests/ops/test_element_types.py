@@ -88,3 +88,12 @@ def test_resizing_has_the_precision_of_its_data(dtype, tolerance):
     expected = F.interpolate(torch.tensor(LARGE[0]), 7, mode="linear").numpy().astype(dtype)
     settings = {"axis": 2, "size": 7, "source": (40, 13, 14), "mode": "linear"}
     check(run(pm.resize, LARGE[0].astype(dtype), **settings), expected, tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+def test_a_lowered_graph_widens_what_is_declared_narrow(dtype):
+    values = LARGE[0, 0].astype(dtype)
+    with pm.Node(name="norm") as graph:
+        pm.rms_norm(pm.input("x", shape=values.shape, dtype=dtype), None, pm.output("y"))
+    expected = F.rms_norm(torch.tensor(values).double(), (20,)).numpy()
+    check(pm.Lower({})(graph)("y", x=values), expected.astype(graph("y", x=values).dtype), 1e-2)

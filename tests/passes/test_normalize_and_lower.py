@@ -211,3 +211,10 @@ def test_the_gradient_of_a_padded_window_under_a_guard_on_data():
         window = pm.where(i + k < 3, pm.where(x[i] > 0, x[i + k], 0), 0)
         pm.output("loss").write(pm.sum([i, k], window))
     assert lower(pm.grad(graph, "loss", "x"))("x_grad", x=[1.0, -1, 1]).tolist() == [1, 1, 1]
+
+
+def test_padding_has_the_declared_type_of_what_it_pads():
+    with pm.Node(name="g") as graph:
+        a, b, (i,) = pm.input("a", 2, dtype="int32"), pm.input("b", 3, dtype="uint8"), pm.indices(3)
+        pm.output("y", 3)[i] = -(pm.where(i < 2, a[i], 0) + b[i])
+    assert pm.Lower({})(graph)("y", a=[1, 1], b=[5, 5, 5]).tolist() == [-6, -6, -5]

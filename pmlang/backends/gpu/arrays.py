@@ -14,13 +14,12 @@ from pmlang.ir.dtypes import Array, DType
 if TYPE_CHECKING:
     from pmlang.backends.gpu.device import GpuDevice
 
-_MAX_SPARE = 3
-
 
 class Pool:
     """Buffers of one size. The queue runs in order, so one may be used again as soon as it is given back."""
 
     __slots__ = ("_device", "_lent", "_size", "_spare")
+    _MAX_SPARE = 3  # not a global, since those may be gone when arrays die at exit
 
     def __init__(self, device: Any, size: int) -> None:
         self._device, self._size = device, size
@@ -35,7 +34,7 @@ class Pool:
 
     def give_back(self, buffer: Buffer) -> None:
         self._lent.discard(buffer)
-        if len(self._spare) < _MAX_SPARE:
+        if len(self._spare) < self._MAX_SPARE:
             self._spare.append(buffer)
 
 

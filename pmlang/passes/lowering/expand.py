@@ -30,6 +30,7 @@ from pmlang.ir.scalar_names import Segment
 from pmlang.ir.scalars import compact
 from pmlang.ir.traverse import has_loads, postorder, replace_parts
 from pmlang.passes.lowering import trees
+from pmlang.passes.lowering.known_types import Types, known_type
 from pmlang.passes.lowering.rows import Operand, RowBuilder, known
 from pmlang.reference.block import Block
 from pmlang.reference.scalars import Values, compute
@@ -98,9 +99,15 @@ class Expansion:
     """
 
     def __init__(
-        self, statement: Statement, naming: Naming, tensors: Mapping[Tensor, Operand], rows: RowBuilder
+        self,
+        statement: Statement,
+        naming: Naming,
+        tensors: Mapping[Tensor, Operand],
+        types: Types,
+        rows: RowBuilder,
     ):
         self._statement, self._naming, self._tensors, self._rows = statement, naming, tensors, rows
+        self._types = types
         self._shape = tuple(index.extent for index in statement.loops)
         self._done: dict[tuple[Expr, int], tuple[Operand, Array | None]] = {}
         self._steps = 0
@@ -203,7 +210,14 @@ class Expansion:
         chosen, other = (self._value(branch, mask) for branch, mask in zip(branches, masks))
         if isinstance(chosen, Values) and isinstance(other, Values):
             return compute("where", [Values(condition), chosen, other])
+        chosen, other = self._beside(chosen, branches[1]), self._beside(other, branches[0])
         return np.where(condition, self._rows.references(chosen), self._rows.references(other))
+
+    def _beside(self, branch: Operand, other: Expr) -> Operand:
+        """A constant branch, such as padding, in the type in which it meets the other, if that is known."""
+        if not isinstance(branch, Values) or (declared := known_type(other, self._types)) is None:
+            return branch
+        return compute("where", [known(True), branch, Values(np.zeros((), declared.dtype), declared.weak)])
 
     def _positions(
         self, subscripts: Sequence[Affine], shape: Sequence[int], needed: Array | None

@@ -129,12 +129,14 @@ class _Lowering:
             naming = self._naming(node)
         self.types[out] = None if statement.write else known_type(statement.body, self.types)
         if not isinstance(node, write):
-            self.tensors[out] = Expansion(statement, naming, self.tensors, self.rows).result()
+            self.tensors[out] = Expansion(statement, naming, self.tensors, self.types, self.rows).result()
             return
         previous = self.versions.get(node.args[2])
         if previous is None or previous.size != out.size:
             previous = np.full(out.shape, -1, np.int32)
-        expansion = Expansion(without_idle_cast(statement, self.types), naming, self.tensors, self.rows)
+        expansion = Expansion(
+            without_idle_cast(statement, self.types), naming, self.tensors, self.types, self.rows
+        )
         self.tensors[out] = self.versions[node] = expansion.new_version(previous)
 
     def _keep(self, node: Node, statements: list[Statement]) -> WholeNode:

@@ -116,7 +116,7 @@ class Form:
         def guarded(term: Term) -> Term:
             if all(map(is_in_range, loads(term.value))):
                 return term
-            zero = constant(term.zero, term.value.dtype)
+            zero = constant(0, term.value.dtype)  # any fill serves, as its factor is 0 there
             return replace(term, value=chosen_if(condition, outcome, term.value, zero))
 
         form = self.map(lambda each: chosen_if(condition, outcome, each, ZERO))
