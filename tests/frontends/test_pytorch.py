@@ -125,6 +125,20 @@ def test_attention_with_a_learned_position_bias():
     np.testing.assert_allclose(got, module(ids)[0].detach(), atol=1e-5)
 
 
+def test_a_number_may_be_assigned_through_a_mask():
+    class Masking(nn.Module):
+        def forward(self, x):
+            y = x * 2
+            y[y > 1] = 0.5
+            y[:, x[0, :, 0] > 0] = -1
+            y[torch.tensor([1]), 2] = x[0, 0]
+            return y
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 5, 3)
+    np.testing.assert_array_equal(pm.from_pytorch(Masking(), x)("output", x=x.numpy()), Masking()(x))
+
+
 def test_what_cannot_be_exported_is_named():
     class Branching(nn.Module):
         def forward(self, x):
@@ -136,10 +150,7 @@ def test_what_cannot_be_exported_is_named():
         pm.from_pytorch(abs, (torch.ones(2),))
 
 
-@pytest.mark.slow
-def test_a_step_of_training_moves_weights_and_running_statistics_as_in_pytorch():
-    torch.manual_seed(0)
-    module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+def assert_trains_alike(module):
     x, labels = torch.randn(6, 3), torch.randint(4, (6,))
     step = pm.create_training_graph(pm.from_pytorch(module, x), "cross_entropy", "sgd", lr=0.1)
     executable, optimiser = pm.compile(step, target="cpu"), torch.optim.SGD(module.parameters(), 0.1)
@@ -151,3 +162,25 @@ def test_a_step_of_training_moves_weights_and_running_statistics_as_in_pytorch()
     for name, expected in module.state_dict().items():
         if not name.endswith("num_batches_tracked"):
             np.testing.assert_allclose(executable.state[name], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_step_of_training_moves_weights_and_running_statistics_as_in_pytorch():
+    torch.manual_seed(0)
+    assert_trains_alike(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)))
+
+
+class PartlyFrozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.head = nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 4)
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+        self.register_buffer("offset", torch.randn(3))
+
+    def forward(self, input):
+        return self.head(self.frozen(input + self.offset)) * torch.tensor([1.0, 2, 3, 4]) / self.temperature
+
+
+def test_only_what_pytorch_would_train_is_trained():
+    torch.manual_seed(0)
+    assert_trains_alike(PartlyFrozen())
