@@ -16,10 +16,10 @@ from pmlang.api.profile import Profile, Timing
 from pmlang.api.snapshot import Snapshot
 from pmlang.api.specialisation import Loaded, Specialisation
 from pmlang.api.state import State
-from pmlang.api.targets import TARGETS, devices_for
+from pmlang.api.targets import TARGETS, devices_for, on_first_able
 from pmlang.backends.kernel.cache import digest
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo
-from pmlang.errors import DTypeError, GraphError, LimitError, UnknownNameError, UnsupportedError
+from pmlang.errors import DTypeError, GraphError, UnknownNameError
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, is_python_number
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
@@ -255,13 +255,9 @@ class Executable:
         for other in others:
             if other.loaded.digest == name:
                 return other.loaded
-        for device in self._devices:
-            try:
-                return Loaded(name, device, device.compile(program, self._tune))
-            except (UnsupportedError, LimitError):
-                if device is self._devices[-1]:
-                    raise
-        raise AssertionError("there is always a device")
+        return on_first_able(
+            self._devices, lambda each: Loaded(name, each, each.compile(program, self._tune))
+        )
 
     def _values(self, chosen: Specialisation, given: Mapping[Any, Any]) -> dict[str, Feed]:
         return chosen.values(given, self._state)

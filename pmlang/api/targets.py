@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from pmlang.backends.kernel.device import Device
-from pmlang.errors import DeviceError, UnknownNameError
+from pmlang.errors import DeviceError, LimitError, UnknownNameError, UnsupportedError
+
+Result = TypeVar("Result")
 
 # In the order that "auto" prefers. Each module has a function `default_device()`.
 TARGETS = {
@@ -28,6 +31,14 @@ def devices_for(target: str | Device) -> list[Device]:
             f"there is no target named '{target}'; the targets are auto, {', '.join(TARGETS)}"
         )
     return [importlib.import_module(TARGETS[target]).default_device()]
+
+
+def on_first_able(devices: Sequence[Device], attempt: Callable[[Device], Result]) -> Result:
+    """The result on the first device that doesn't refuse the job, or the last one's error."""
+    for device in devices[:-1]:
+        with suppress(UnsupportedError, LimitError):
+            return attempt(device)
+    return attempt(devices[-1])
 
 
 def _automatic_devices() -> Iterator[Device]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.api.feed_values import type_of
-from pmlang.api.targets import devices_for
+from pmlang.api.targets import devices_for, on_first_able
 from pmlang.backends.kernel.device import Device, Runner
-from pmlang.errors import FeedError, LimitError, UnsupportedError
+from pmlang.errors import FeedError, UnsupportedError
 from pmlang.frontends.extras import importing_torch
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array, is_python_number
@@ -149,15 +149,10 @@ class _Plan:
 
     @cached_property
     def runners(self) -> list[Runner]:
-        for device in self._devices:
-            try:
-                runners = [
-                    device.compile(each, False) for each in (self.forward, self.backward) if each.outputs
-                ]
-                break
-            except (UnsupportedError, LimitError):
-                if device is self._devices[-1]:
-                    raise
+        programs = [each for each in (self.forward, self.backward) if each.outputs]
+        runners = on_first_able(
+            self._devices, lambda device: [device.compile(each, False) for each in programs]
+        )
         for runner in runners:
             runner.hold({})
         return runners

@@ -232,7 +232,7 @@ def _explained(error: PmlangError) -> str:
     is_option = error.at is not None and Path(error.at.file).parent == Path(typer.__file__).parent
     text = error.message if is_option else str(error)
     if isinstance(error, MissingValueError) and "--" not in error.message:
-        return f"{text}\nGive arrays with --input [NAME=]FILE, and sizes with --shape NAME=N."
+        return f"{text}\nGive sizes with --shape NAME=N, and arrays with --input if the command takes it."
     return text
 
 

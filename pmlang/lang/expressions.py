@@ -12,10 +12,10 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir.dtypes import Array
-from pmlang.ir.primitives import PRIMITIVES
-from pmlang.lang.mistakes import decision_error, is_formula_test, refuse_misspelt
+from pmlang.ir.primitives import PRIMITIVES, Typing
+from pmlang.lang.mistakes import decision_error, refuse_as_condition, refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in, whole_number
-from pmlang.lang.scope import is_users_call, unlisted, user_source
+from pmlang.lang.scope import SCOPE, is_inspecting, is_users_call, unlisted, user_source
 
 # Python's operators, which work on whole arrays on every target.
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -23,6 +23,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     for name in ("abs", "pos", "matmul", *(name for name, row in PRIMITIVES.items() if row.symbol))
 }
 _ORDERINGS = ("lt", "le", "gt", "ge")
+_LOGICAL = ("and_", "or_", "xor", "invert")
+_TESTS = {name for name, row in PRIMITIVES.items() if row.typing is Typing.TEST}
 
 
 def domain_of(operands: Iterable[Any]) -> tuple[index, ...]:
@@ -106,6 +108,26 @@ def indices(*extents: Size, names: Sequence[str] = ()) -> tuple[index, ...]:
     return tuple(made)
 
 
+def _truth(node: Operation | func_op) -> bool:
+    """A node is true, and as a condition `==` and `!=` go by identity. A formula can't mean either."""
+    op = node.op
+    if op in ("eq", "ne") and not isinstance(node, lang.functions.NonLinear):
+        if any(map(_is_datum, node.args)):
+            refuse_as_condition(is_equality=True)
+        return (node.args[0] is node.args[-1]) == (op == "eq")
+    if op in _ORDERINGS and any(map(_is_element, nodes_in(node.args))):
+        raise decision_error()
+    if _is_condition(node):
+        refuse_as_condition(is_equality=False)
+    return True
+
+
+def _is_condition(node: Node | None) -> bool:
+    while isinstance(node, Operation | func_op) and node.op in _LOGICAL:
+        node = next((each for each in node.args if isinstance(each, Node)), None)
+    return isinstance(node, Operation | func_op) and node.op in _TESTS
+
+
 class Operation(Node):
     """A primitive applied element by element."""
 
@@ -122,12 +144,7 @@ class Operation(Node):
     def op(self) -> str:
         return self.op_name.removeprefix(self.prefix)
 
-    def __bool__(self) -> bool:
-        if self.op in _ORDERINGS and (any(map(_is_element, nodes_in(self.args))) or is_formula_test()):
-            raise decision_error()
-        if self.op == "ne" and is_formula_test():
-            raise decision_error()
-        return True
+    __bool__ = _truth
 
 
 def _whole_shape(op: str, operands: Sequence[Any]) -> Shape | None:
@@ -155,16 +172,7 @@ class slice_op(Operation):
 
 
 class _Equality(slice_op):
-    """`a == b` on elements. It is false as a Python condition, and joins its graph only once used."""
-
-    def __bool__(self) -> bool:
-        if any(map(_is_element, nodes_in(self.args))) and is_formula_test(isinstance(self.args[1], Node)):
-            raise decision_error()
-        return False
-
-    def _on_use(self) -> None:
-        if self.graph is not None and self.graph.nodes.name_of(self) is None:
-            self.graph.nodes.add(self)
+    """`a == b`, where that compares values."""
 
 
 class HostObject(Node):
@@ -181,12 +189,16 @@ class HostObject(Node):
             )
         return lang.host.call(self, *args, **kwargs)
 
+    def _defers_attributes(self) -> bool:
+        may_hold_python = self.graph is None or self.graph._holds_python
+        return self.holds_any_object and may_hold_python and not is_inspecting()
+
     if not TYPE_CHECKING:  # it would hide misspellings from type checkers too
 
         def __getattr__(self, attribute):
-            if attribute.startswith("_") or "args" not in vars(self) or not self.holds_any_object:
+            if attribute.startswith("_") or "args" not in vars(self) or not self._defers_attributes():
                 raise AttributeError(f"the node '{vars(self).get('_name')}' has no attribute '{attribute}'")
-            return func_op(getattr, self, attribute)
+            return _tentative(func_op, getattr, self, attribute)
 
 
 class func_op(HostObject):
@@ -217,13 +229,12 @@ class func_op(HostObject):
     def holds_any_object(self) -> bool:
         return not self.is_operator or not self.dims
 
-    def __bool__(self) -> bool:
-        on_elements = any(map(_is_element, nodes_in(self.args)))
-        if self.op_name in _ORDERINGS and (on_elements or is_formula_test()):
-            raise decision_error()
-        if self.op_name == "ne" and on_elements and is_formula_test():
-            raise decision_error()
-        return True
+    @property
+    def op(self) -> str:
+        """The Python operator that it applies, if it is one."""
+        return self.op_name if self.is_operator else ""
+
+    __bool__ = _truth
 
 
 def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:
@@ -250,16 +261,36 @@ def _is_index_arithmetic(operand: Any) -> bool:
     return isinstance(operand, int | np.integer)
 
 
+def _tentative(make: Callable[..., Node], *arguments: Any) -> Node:
+    """A node that joins its graph only once it is used, since the caller may just be asking a question."""
+    with unlisted():
+        node = make(*arguments)
+    if SCOPE.listing:
+        node._is_tentative = True
+    return node
+
+
 def compared(node: Node, other: object) -> Node | bool:
     """`node == other`, where they are not the same object."""
     if isinstance(other, Node):
         compares_values = _is_element(node) or _is_element(other)
     else:
         compares_values = isinstance(other, numbers.Number | np.ndarray) and type(node) is not Node
-    if not compares_values:
-        return False
-    with unlisted():
-        return _Equality("eq", node, other)
+    return compares_values and not is_inspecting() and _tentative(_Equality, "eq", node, other)
+
+
+def contrasted(node: Node, other: object) -> Node | bool:
+    """`node != other`."""
+    if is_inspecting() or (node.domain and (other is None or type(other) in (str, tuple))):
+        return node is not other
+    return _tentative(operation, "ne", (node, other))
+
+
+def _is_datum(operand: Any) -> bool:
+    """Whether it is an element or a scalar variable, and not a setting such as a size."""
+    if isinstance(operand, lang.variables.input | lang.variables.Writable | lang.variables.write):
+        return not operand.dims
+    return isinstance(operand, Node) and _is_element(operand)
 
 
 def _is_element(node: Node) -> bool:

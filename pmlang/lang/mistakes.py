@@ -24,7 +24,8 @@ _SYNONYMS = {
     "size": "shape",
     "step": "stride",
 }
-_BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
+# The instructions that test a value for a branch. From Python 3.13, a comparison tests its own result.
+_BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", *["COMPARE_OP"] * (sys.version_info >= (3, 13)))
 
 
 def refuse_misspelt(taker: str, unknown: Iterable[str], unset: Collection[str]) -> None:
@@ -34,21 +35,23 @@ def refuse_misspelt(taker: str, unknown: Iterable[str], unset: Collection[str]) 
             raise DTypeError(f"{taker} has no parameter '{key}'; did you mean '{meant[0]}'?", user_source())
 
 
-def is_formula_test(may_be_a_search: bool = False) -> bool:
-    """Whether the `__bool__` that asks was called by a user's code, as it builds a graph.
+def refuse_as_condition(is_equality: bool) -> None:
+    """Raise if a user's code, as it builds a graph, called the `__bool__` that calls this.
 
-    `in` and `list.index` test equalities too. With `may_be_a_search`, only a branch on the result counts.
+    `in` and `list.index` test equalities too, so of those only a branch on the result is refused.
     """
     frame = sys._getframe(2)
-    if not SCOPE.graphs or not is_users(frame):
-        return False
-    return not may_be_a_search or dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_BRANCHES)
+    if SCOPE.graphs and is_users(frame):
+        if not is_equality:
+            raise decision_error()
+        if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_BRANCHES):
+            raise decision_error("; to ask whether two nodes are the same one, use `is`")
 
 
-def decision_error() -> GraphError:
+def decision_error(advice: str = "") -> GraphError:
     """A node is true, so `max(x[i], 0)` and `a if x[i] > 0 else b` would drop one side unseen."""
     return GraphError(
-        "a comparison has no value until the graph is called, so it can't decide Python's if, and, or, not,"
-        " max or min; use pm.where, &, |, ~, pm.maximum or pm.minimum",
+        "a condition has no value until the graph is called, so it can't decide Python's if, and, or, not,"
+        f" max or min; use pm.where (with &, | and ~ in its condition), pm.maximum or pm.minimum{advice}",
         user_source(),
     )

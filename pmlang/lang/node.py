@@ -64,6 +64,7 @@ class Node:
 
     _unknown_shape: ClassVar[tuple[int, ...]] = UNSET_SHAPE
     _reads_operands: ClassVar[bool] = True
+    _holds_python: ClassVar[bool] = True  # whether its children's values may be any objects
 
     # Defaults that most nodes never replace.
     domain: tuple[index, ...] = ()
@@ -71,6 +72,7 @@ class Node:
     source: Source | None = None
     _shape: Shape | None = None
     _children: Children | None = None
+    _is_tentative = False  # whether it waits to join its graph until it is used
 
     def __init__(
         self,
@@ -105,6 +107,10 @@ class Node:
 
     def _on_use(self) -> None:
         """Called when the node becomes an operand."""
+        if self._is_tentative:
+            del self._is_tentative
+            if self.graph is not None and self.graph.nodes.name_of(self) is None:
+                self.graph.nodes.add(self)
 
     @property
     def name(self) -> str:
@@ -253,6 +259,9 @@ class Node:
     def __eq__(self, other: object) -> Any:
         return self is other or lang.expressions.compared(self, other)
 
+    def __ne__(self, other: object) -> Any:
+        return lang.expressions.contrasted(self, other)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return lang.structure.rebuild_first, (lang.structure.flatten(self),)
 
@@ -281,7 +290,6 @@ class Node:
     __xor__, __rxor__ = _operator_pair("xor")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __neg__, __invert__, __abs__ = _operator("neg"), _operator("invert"), _operator("abs")
-    __ne__ = _operator("ne")  # type: ignore[assignment]
 
 
 def _require_text(name: object) -> None:

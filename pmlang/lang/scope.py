@@ -24,6 +24,7 @@ class _Scope(threading.local):
         self.dependencies: list[Node] = []
         self.listing = True
         self.has_source = True
+        self.inspecting = False
 
 
 SCOPE = _Scope()
@@ -63,6 +64,17 @@ def detached() -> Iterator[None]:
     """For building a graph on the user's behalf: it joins nothing that they have open, and has no line."""
     with _setting("graphs", []), _setting("dependencies", []), without_source():
         yield
+
+
+@contextmanager
+def inspecting() -> Iterator[None]:
+    """For code that examines nodes. Until it opens a graph, `==`, `!=` and `getattr` build no nodes."""
+    with _setting("graphs", []), _setting("inspecting", True):
+        yield
+
+
+def is_inspecting() -> bool:
+    return SCOPE.inspecting and not SCOPE.graphs
 
 
 def is_users(frame: FrameType) -> bool:

@@ -65,9 +65,10 @@ class placeholder(HostObject):
         """The value when none is fed, or None."""
         return self.kwargs.get("default")
 
-    def missing_error(self) -> MissingValueError:
-        """An importer may say in `kwargs["unavailable"]` why a weight has no value."""
+    def missing_error(self, sized: Sequence[str] = ()) -> MissingValueError:
+        """`sized` have it as a size. Importers may give a reason in `kwargs["unavailable"]`."""
         reason = self.kwargs.get("unavailable", "none is given")
+        reason += f" (the shape of '{sized[0]}' would give it)" if sized else ""
         return MissingValueError(f"'{self.name}' needs a value, and {reason}", self.source)
 
     @property

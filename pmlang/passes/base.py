@@ -8,7 +8,7 @@ from typing import Any
 
 from pmlang.errors import DTypeError, GraphError
 from pmlang.lang.node import Node, require_graph
-from pmlang.lang.scope import user_source
+from pmlang.lang.scope import inspecting, user_source
 from pmlang.lang.structure import copy_graph, uncollected
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.elements import attach_elements
@@ -57,7 +57,7 @@ class Pass:
         self._require_a_hook()
         if ctx is not None or self.ctx is None:
             self.ctx = {} if ctx is None else ctx
-        with nullcontext() if self.debug else working(type(self).__name__):
+        with nullcontext() if self.debug else working(type(self).__name__), inspecting():
             return self._run_hooks(graph)
 
     def _run_hooks(self, graph: Node) -> Any:

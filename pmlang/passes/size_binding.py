@@ -26,7 +26,7 @@ def needing_sizes() -> Iterator[None]:
     try:
         yield
     except MissingValueError as error:
-        message = f"{error.message}: a size depends on it, so give it with the shapes, as to NormalizeGraph"
+        message = f"{error.message}: a size depends on it, so give it with the shapes"
         raise MissingValueError(message, error.at) from None
 
 

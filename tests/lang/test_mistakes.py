@@ -15,6 +15,11 @@ MISTAKES = [
     (lambda x, n, i, j: 1 if i == 0 else x[i], "pm.where"),
     (lambda x, n, i, j: 1 if i == j else 0, "pm.where"),
     (lambda x, n, i, j: x[i] == 1 or x[i] == 3, "pm.where"),
+    (lambda x, n, i, j: x[i] if (x[i] > 0) & (x[i] < 5) else 0, "pm.where"),
+    (lambda x, n, i, j: x[i] if ~(x[i] == 0) else 0, "pm.where"),
+    (lambda x, n, i, j: 0 if pm.isnan(x[i]) else x[i], "pm.where"),
+    (lambda x, n, i, j: 0 if pm.equal(x[i], 9) else x[i], "pm.where"),
+    (lambda x, n, i, j: 0 if pm.input("y") == 0 else x[i], "pm.where"),
     (lambda x, n, i, j: np.exp(x[i]), "use pm.exp"),
     (lambda x, n, i, j: np.maximum(0, x[i]), "use pm.maximum"),
     (lambda x, n, i, j: [1, 2, 3, 4][i], "pm.variable"),
@@ -42,7 +47,8 @@ def test_nodes_are_still_found_by_identity():
     with pm.Node(name="g"):
         x = pm.input("x", shape=4)
         i, j = pm.indices(4, 4)
-        assert [i, j].index(j) == 1 and i not in (j, x[j]) and (i, j) != (j, i)
+        assert [i, j].index(j) == 1 and i not in (j, x[j])
+        assert i in (0, j, i) and 0 not in (i, j) and x[i] != None  # noqa: E711
         product = x[i] * x[j]
     assert [each for each in product.args if each == 0] == []  # as a pass might ask
 

@@ -147,3 +147,26 @@ def test_slips_in_writing_a_pass_are_named():
         Misnamed()(activation())
     with pytest.raises(TypeError, match=r"Ascend\(\)\(graph\)"):
         Ascend(activation())
+
+
+@pytest.mark.parametrize("granularity", range(3))
+def test_asking_questions_of_nodes_changes_nothing(granularity):
+    with pm.Node(name="g") as graph:
+        x = pm.input("x", shape=pm.parameter("n"))
+        (i,) = pm.indices(x.shape[0])
+        pm.output("y")[i] = x[i] * 2
+    for step in [pm.NormalizeGraph({"n": 2}), pm.Lower({})][:granularity]:
+        graph = step(graph)
+
+    class Curious(pm.Pass):
+        def apply_pass(self, node, ctx):
+            assert not hasattr(node, "my_tag") and node != node.graph and node != 0
+            siblings = list(node.graph.nodes.values()) if node.graph else [node]
+            assert [each for each in siblings if each != node] == [
+                each for each in siblings if each is not node
+            ]
+            assert all(each != node for each in node.args)
+
+    asked = Curious()(graph)
+    assert list(asked.nodes) == list(graph.nodes)
+    assert asked("y", x=[1, 2]).tolist() == [2, 4]

@@ -34,7 +34,7 @@ def test_normalizing_binds_sizes_and_gives_arrays_their_elements():
 
 
 def test_a_size_must_be_given_and_then_holds():
-    with pytest.raises(ValueError, match=r"'m' needs a value.*NormalizeGraph"):
+    with pytest.raises(ValueError, match=r"'m' needs a value.*give it with the shapes"):
         pm.Lower({})(regression())
     for graph in (pm.NormalizeGraph({"m": 2})(regression()), lower(regression(), m=2)):
         assert graph("w", x=[1, 2], w=[0, 0], y=1, m=2, mu=0.5).tolist() == [0.5, 1]

@@ -18,7 +18,7 @@ from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
 from pmlang.lang.terms import Term
 from pmlang.lang.transformations import Transformation
-from pmlang.lang.variables import output, parameter, placeholder, temp, variable, write
+from pmlang.lang.variables import input, output, parameter, placeholder, state, temp, variable, write
 
 
 def needs(run: Elaboration, node: Node) -> Iterator[Node]:
@@ -65,10 +65,16 @@ def _(node: placeholder, run: Elaboration) -> Any:
     if node.default is not None:
         return run.admit(node, node.default)
     if run.assumed is None:
-        raise node.missing_error()
+        raise node.missing_error(_sized_by(node, run.graph))
     if isinstance(node, parameter) and node.dtype is None:
         return run.admit(node, 0.0)  # any Python number can be fed in its place
     return run.admit(node, ArraySpec(run.shape(node), run.assumed if run.assumed != OPEN else FLOAT64))
+
+
+def _sized_by(size: Node, graph: Node) -> list[str]:
+    """The arrays from whose shapes a size would have been inferred."""
+    arrays = [each for each in graph.nodes.values() if isinstance(each, input | state)]
+    return [each.name for each in arrays if any(extent is size for extent in each.dims)]
 
 
 @compute.register

@@ -34,6 +34,7 @@ class LoweredGraph(Node):
     there, and it is what gets compiled for a CPU or a GPU.
     """
 
+    _holds_python = False
     origin: Node | None = None
     wholes: Sequence[tuple[Any, ...]] = ()  # `whole_nodes`, as they are stored
     annotations: Mapping[int, Mapping[str, Any]] = {}  # extra kwargs of some rows' nodes
