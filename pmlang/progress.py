@@ -58,12 +58,23 @@ def counting(description: str) -> Iterator[Report]:
 
 @contextmanager
 def _terminal() -> Iterator[bool]:
-    is_ours = sys.stderr is not None and sys.stderr.isatty() and _TERMINAL.acquire(blocking=False)
+    is_ours = (
+        sys.stderr is not None
+        and sys.stderr.isatty()
+        and not _is_worker()
+        and _TERMINAL.acquire(blocking=False)
+    )
     try:
         yield is_ours
     finally:
         if is_ours:
             _TERMINAL.release()
+
+
+def _is_worker() -> bool:
+    """A worker process shares its parent's terminal, and would draw over the parent's bar."""
+    processes = sys.modules.get("multiprocessing")
+    return processes is not None and processes.parent_process() is not None
 
 
 def _spin(description: str, ended: threading.Event) -> None:
@@ -77,7 +88,7 @@ def _display(description: str, has_bar: bool) -> Progress:
     from rich.console import Console
 
     columns = [bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False)]
-    counts = [bars.BarColumn(), bars.MofNCompleteColumn(), "to go:", bars.TimeRemainingColumn()]
+    counts = [bars.BarColumn(12), bars.MofNCompleteColumn(), "to go:", bars.TimeRemainingColumn()]
     display = bars.Progress(
         *columns,
         bars.TimeElapsedColumn(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ import safetensors.numpy
 
 from pmlang.api.executable import compile
 from pmlang.backends.kernel.device import Device
-from pmlang.errors import FeedError, FileFormatError, ShapeError
+from pmlang.errors import FeedError, FileFormatError, GraphError, ShapeError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir.dtypes import Array
-from pmlang.lang import Node, state
+from pmlang.lang import Node, input, output, state
 from pmlang.lang.binding import descendants
 from pmlang.lang.feeds import as_array, find
+from pmlang.lang.node import require_graph
 from pmlang.lang.structure import copy_graph
 from pmlang.passes.grad import name_in
 from pmlang.progress import counting
@@ -31,6 +33,10 @@ class Trainer:
     """
 
     def __init__(self, graph: Node, target: str | Device = "auto", seed: int = 0, loss: str = "loss") -> None:
+        require_graph(graph, "Trainer")
+        if loss not in graph.nodes:
+            message = f"the graph '{graph.name}' has no '{loss}'"
+            raise GraphError(f"{message}; make a step of training from it with pm.create_training_graph")
         self.executable = compile(graph, [loss], target)
         self.seed = seed
         self.history: list[float] = []
@@ -56,7 +62,7 @@ class Trainer:
         If the graph fixes the batch size, each epoch leaves out the few samples that don't fill a batch.
         Returns the mean loss of each epoch that this call worked on.
         """
-        arrays = {name: as_array(values, name) for name, values in data.items()}
+        arrays = self._samples(data)
         batch_size, samples, used = self._batching(arrays, batch_size)
         means = []
         with counting("Training") as report:
@@ -76,6 +82,17 @@ class Trainer:
                 if after_epoch:
                     after_epoch(self)
         return means
+
+    def _samples(self, data: Mapping[str, Any]) -> dict[str, Array]:
+        nodes = self._graph.nodes.items()
+        needed = [name for name, node in nodes if isinstance(node, input) and node.default is None]
+        if not isinstance(data, Mapping):
+            raise FeedError(f"fit takes arrays by name ({', '.join(needed)}), not a {type(data).__name__}")
+        missing = [name for name in needed if name not in data]
+        for name in data if missing else ():
+            if isinstance(find(self._graph, name), output):
+                raise FeedError(f"'{name}' is a result of the graph; is that array its '{missing[0]}'?")
+        return {name: as_array(values, name) for name, values in data.items()}
 
     def _batching(self, arrays: Mapping[str, Array], batch_size: int | None) -> tuple[int, int, int]:
         """The size of a batch, the number of samples, and how many of them an epoch uses."""
@@ -111,7 +128,7 @@ class Trainer:
     def load(self, path: PathLike) -> None:
         """Carry on from a checkpoint of the same graph. If it doesn't fit, nothing changes."""
         try:
-            arrays = safetensors.numpy.load_file(path)
+            arrays = safetensors.numpy.load(Path(path).read_bytes())
             history, (seed, epoch, done) = arrays.pop(_HISTORY).tolist(), arrays.pop(_CURSOR).tolist()
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise FileFormatError(f"{path} is not a trainer's checkpoint: {error}") from None

@@ -51,6 +51,7 @@ def nll_loss(logs: Operand, targets: Operand, out: Operand, reduction: str = "me
 def cross_entropy_loss(z: Operand, y: Operand, loss: Operand, reduction: str = "mean") -> None:
     """`nll_loss` of the log-softmax of the scores `z`."""
     logs = log_probabilities(z, pm.indices(*z.dims, names="nc"), _class_axis(z))
+    logs.set_name("class_scores")  # for the error about a label that is out of range
     _negative_likelihood(logs, y, loss, reduction)
 
 

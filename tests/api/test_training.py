@@ -139,3 +139,19 @@ def test_mistakes_are_named():
         trainer.fit(samples() | {"target": np.zeros(3, int)})
     with pytest.raises(pm.FeedError, match="3 samples"):
         trainer.fit(samples(3))
+
+
+def test_mistakes_in_using_a_trainer_are_named(tmp_path):
+    with pm.Node(name="linear") as model:
+        pm.output("y").write(pm.input("x", (4, 2)) @ pm.state("w", np.ones((2, 3), "float32")))
+    with pytest.raises(pm.GraphError, match="create_training_graph"):
+        pm.Trainer(model)
+    trainer, x, labels = pm.Trainer(pm.create_training_graph(model)), np.ones((4, 2), "float32"), np.arange(4)
+    with pytest.raises(pm.FeedError, match=r"by name \(x, target\)"):
+        trainer.fit((x, labels))
+    with pytest.raises(pm.FeedError, match="is that array its 'target'"):
+        trainer.fit({"x": x, "y": labels})
+    with pytest.raises(pm.SubscriptError, match=r"class_scores\[\w+, target"):
+        trainer.fit({"x": x, "target": labels})
+    with pytest.raises(IsADirectoryError, match=tmp_path.name):
+        trainer.load(tmp_path)

@@ -116,11 +116,12 @@ class Queue:
         self._owner, self._device, self._queue = device, device._internal, device.queue._internal
         self._spins = spins
         self._commands = ffi.new("WGPUCommandBuffer[1]")
-        self._statuses: list[int] = []
+        self._statuses: list[int | BaseException] = []
         statuses = self._statuses
         self._on_map = ffi.callback(
             "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)",
             lambda status, *_: statuses.append(status),
+            onerror=lambda _, error, __: statuses.append(error),  # Ctrl-C during the wait is raised in here
         )
         fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_map}
         self._map_info = ffi.new("WGPUBufferMapCallbackInfo *", fields)
@@ -166,6 +167,8 @@ class Queue:
             deadline = time.perf_counter() + _SPIN_SECONDS * self._spins
             while not statuses:
                 lib.wgpuDevicePoll(self._device, time.perf_counter() >= deadline, _NULL)
+            if isinstance(statuses[-1], BaseException):
+                raise statuses.pop()
             if statuses[0] != lib.WGPUMapAsyncStatus_Success:
                 raise DeviceError("the GPU was lost before its results could be read")
             return take(ffi.buffer(lib.wgpuBufferGetConstMappedRange(handle, 0, size), size))
