@@ -32,12 +32,15 @@ _SUBMODULES = {
     name: f"pmlang.{name}" for name in ("backends", "lang", "models", "onnx_backend", "ops", "passes")
 }
 _SUBMODULES["sparse"] = "pmlang.ops.sparse"
-_NOT_EXPORTED = ("Any", "TYPE_CHECKING", "importlib", *_HOMES, *_SUBMODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name == "__all__":
-        return [each for each in __dir__() if not each.startswith("_") and each not in _NOT_EXPORTED]
+        return [
+            each
+            for home in ("pmlang.errors", *_COLLECTIONS)
+            for each in importlib.import_module(home).__all__
+        ]
     if name in _SUBMODULES:
         return importlib.import_module(_SUBMODULES[name])
     for home in [_HOMES[name]] if name in _HOMES else () if name.startswith("__") else _COLLECTIONS:
