@@ -167,8 +167,9 @@ class Queue:
             deadline = time.perf_counter() + _SPIN_SECONDS * self._spins
             while not statuses:
                 lib.wgpuDevicePoll(self._device, time.perf_counter() >= deadline, _NULL)
-            if isinstance(statuses[-1], BaseException):
-                raise statuses.pop()
+            if isinstance(interrupt := statuses[-1], BaseException):
+                statuses.pop()
+                raise interrupt
             if statuses[0] != lib.WGPUMapAsyncStatus_Success:
                 raise DeviceError("the GPU was lost before its results could be read")
             return take(ffi.buffer(lib.wgpuBufferGetConstMappedRange(handle, 0, size), size))
