@@ -113,12 +113,12 @@ def _truth(node: Operation | func_op) -> bool:
     op = node.op
     if op in ("eq", "ne") and not isinstance(node, lang.functions.NonLinear):
         if any(map(_is_datum, node.args)):
-            refuse_as_condition(is_equality=True)
+            refuse_as_condition(branches_only=True)
         return (node.args[0] is node.args[-1]) == (op == "eq")
     if op in _ORDERINGS and any(map(_is_element, nodes_in(node.args))):
         raise decision_error()
     if _is_condition(node):
-        refuse_as_condition(is_equality=False)
+        refuse_as_condition(branches_only=False)
     return True
 
 
@@ -310,6 +310,10 @@ class var_index(Node):
 
     def _default_name(self) -> str:
         return _access_name(*self.args)
+
+    def __bool__(self) -> bool:
+        refuse_as_condition(branches_only=True)  # as in `a if mask[i] else b`
+        return True
 
 
 def _access_name(array: Any, subscripts: Sequence[Any]) -> str:

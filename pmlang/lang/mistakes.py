@@ -35,17 +35,17 @@ def refuse_misspelt(taker: str, unknown: Iterable[str], unset: Collection[str]) 
             raise DTypeError(f"{taker} has no parameter '{key}'; did you mean '{meant[0]}'?", user_source())
 
 
-def refuse_as_condition(is_equality: bool) -> None:
+def refuse_as_condition(branches_only: bool) -> None:
     """Raise if a user's code, as it builds a graph, called the `__bool__` that calls this.
 
-    `in` and `list.index` test equalities too, so of those only a branch on the result is refused.
+    `branches_only` spares the tests that `in`, `list.index` and `filter` make.
     """
     frame = sys._getframe(2)
     if SCOPE.graphs and is_users(frame):
-        if not is_equality:
+        if not branches_only:
             raise decision_error()
         if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_BRANCHES):
-            raise decision_error("; to ask whether two nodes are the same one, use `is`")
+            raise decision_error("; to compare nodes themselves, use `is`")
 
 
 def decision_error(advice: str = "") -> GraphError:

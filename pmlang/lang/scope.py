@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -15,7 +16,8 @@ from pmlang.errors import Source
 if TYPE_CHECKING:
     from pmlang.lang.node import Node
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Where our own frames are. Many entry points are wrapped in a context manager, which adds one more.
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 
 
 class _Scope(threading.local):
@@ -78,7 +80,7 @@ def is_inspecting() -> bool:
 
 
 def is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_PACKAGE)
+    return not frame.f_code.co_filename.startswith(_OURS)
 
 
 def is_users_call() -> bool:
@@ -89,6 +91,6 @@ def is_users_call() -> bool:
 def user_source() -> Source | None:
     """The innermost line on the stack that isn't pmlang's."""
     frame: FrameType | None = sys._getframe(1) if SCOPE.has_source else None
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)

@@ -13,7 +13,7 @@ from pmlang.ir.dtypes import DType, is_numeric
 from pmlang.lang.expressions import HostObject, as_subscripts, domain_of, index, is_scalar_access
 from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, as_shape, enclosing_graph, is_concrete, show_shape
-from pmlang.lang.scope import unlisted, user_source
+from pmlang.lang.scope import is_users_call, unlisted, user_source
 
 _SETTINGS = ("name", "shape", "dtype", "default", "init_value")
 
@@ -138,9 +138,9 @@ class state(Writable):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         second = args[1] if len(args) == 2 and "shape" not in kwargs else None
         is_shape = type(second) is tuple and all(isinstance(each, int | Node) for each in second)
-        if is_shape or isinstance(second, Node):
+        if is_shape or isinstance(second, Node) or (type(second) is int and second > 1 and is_users_call()):
             message = (
-                f"a state's second argument is its init_value; to give '{args[0]}' a shape, write shape="
+                f"a state's second argument is its init_value; for '{args[0]}', write shape= or init_value="
             )
             raise GraphError(message, user_source())
         return super().__new__(cls)

@@ -20,6 +20,8 @@ MISTAKES = [
     (lambda x, n, i, j: 0 if pm.isnan(x[i]) else x[i], "pm.where"),
     (lambda x, n, i, j: 0 if pm.equal(x[i], 9) else x[i], "pm.where"),
     (lambda x, n, i, j: 0 if pm.input("y") == 0 else x[i], "pm.where"),
+    (lambda x, n, i, j: 1 if x[i] else 0, "pm.where"),
+    (lambda x, n, i, j: pm.Lower({})([x]), "takes a graph"),
     (lambda x, n, i, j: np.exp(x[i]), "use pm.exp"),
     (lambda x, n, i, j: np.maximum(0, x[i]), "use pm.maximum"),
     (lambda x, n, i, j: [1, 2, 3, 4][i], "pm.variable"),
@@ -32,6 +34,7 @@ MISTAKES = [
     (lambda x, n, i, j: pm.state("w", shape=4, init=np.ones(4)), "did you mean 'init_value'"),
     (lambda x, n, i, j: pm.sum([i], x[i], type="float64"), "did you mean 'dtype'"),
     (lambda x, n, i, j: pm.state("w", (4,)), "write shape="),
+    (lambda x, n, i, j: pm.state("w", 4), "write shape="),
     (lambda x, n, i, j: pm.state("w", n), "write shape="),
 ]
 
