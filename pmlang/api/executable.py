@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,8 +31,6 @@ from pmlang.progress import working
 
 # Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
 MAX_SPECIALISATIONS = 64
-
-_LIVING: weakref.WeakSet[Executable] = weakref.WeakSet()
 
 
 def compile(
@@ -88,17 +83,15 @@ class Executable:
         self._outputs = default_outputs(graph) if outputs is None else list(outputs)
         self._shapes, self._dtype, self._tune, self._devices = dict(shapes or {}), dtype, tune, devices
         self._state = State(self._snapshot)
-        self._lock = self._state.lock
         self._unfolded: set[str] = set()  # the weights that nothing may be computed ahead from
         self._state_of_key: dict[Any, str | None] = {}
         self._static: dict[Hashable, tuple[Any, ...]] = {}
         self._specialisations: dict[Hashable, Specialisation] = {}
         self._latest: Specialisation | None = None
-        _LIVING.add(self)
 
     def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         """Run, wait, and return the outputs as NumPy arrays."""
-        with self._lock:
+        with self._state.lock:
             chosen, values = self._prepare(feeds, named)
             results, states = chosen.loaded.runner.run(values, chosen.binding.outputs, chosen.binding.states)
             chosen.advance(self._state, states)
@@ -106,7 +99,7 @@ class Executable:
 
     def launch(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, DeviceArray]:
         """Start a run, and return its outputs on the device. `np.asarray` of one waits."""
-        with self._lock:
+        with self._state.lock:
             chosen, values = self._prepare(feeds, named)
             binding = chosen.binding
             _, results = chosen.loaded.runner.run(values, (), tuple(binding.program.outputs))
@@ -155,14 +148,14 @@ class Executable:
 
     def profile(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> Profile:
         """Time each kernel on these feeds. No state is written."""
-        with self._lock:
+        with self._state.lock:
             chosen, values = self._prepare(feeds, named)
             runner = chosen.loaded.runner
             timings = map(Timing, runner.kernels, runner.profile(values, repeats=5))
             return Profile(chosen.loaded.device.name, tuple(timings))
 
     def _current(self) -> Specialisation:
-        with self._lock:
+        with self._state.lock:
             if self._latest is None:
                 with working("Compiling"):
                     self._latest = self._specialise(self._bind({}, FLOAT32), {})
@@ -261,13 +254,3 @@ class Executable:
 
     def _values(self, chosen: Specialisation, given: Mapping[Any, Any]) -> dict[str, Feed]:
         return chosen.values(given, self._state)
-
-
-def _renew_locks() -> None:
-    """A forked child lacks the thread that may have been holding one."""
-    for each in _LIVING:
-        each._lock = each.state.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)

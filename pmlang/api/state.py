@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,6 +21,8 @@ from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.node import Node
 from pmlang.lang.variables import state
 
+_LIVING: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()  # a Mapping has no hash
+
 
 class State(Mapping[str, Array]):
     """The current value of each state, read from the device on request. Assigning replaces one."""
@@ -29,6 +33,7 @@ class State(Mapping[str, Array]):
         self.held: dict[str, Any] = {}  # those that were fed or written; the rest have their init_value
         self.held_types: dict[str, Hashable] = {}
         self.weights_version = 0  # changes when a state that the graph never writes is replaced
+        _LIVING[id(self)] = self
 
     @cached_property
     def _variables(self) -> dict[str, state]:
@@ -84,3 +89,13 @@ class State(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the thread that may have been holding one."""
+    for each in _LIVING.values():
+        each.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

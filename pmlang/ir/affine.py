@@ -141,6 +141,11 @@ def box(shape: Sequence[int], first: int = 0) -> tuple[Index, ...]:
     return tuple(Index(first + axis, extent) for axis, extent in enumerate(shape))
 
 
+def points(indices: Iterable[Index]) -> int:
+    """How many a box of indices has."""
+    return math.prod([index.extent for index in indices])
+
+
 def ravel(subscripts: Sequence[Affine], shape: Sequence[int]) -> Affine:
     """The row-major position of an element."""
     terms, offset, stride = list[tuple[Atom, int]](), 0, 1

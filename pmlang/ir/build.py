@@ -9,10 +9,9 @@ import numpy as np
 from pmlang.ir.affine import Affine, affine
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, DType, Scalar, convert, holds
 from pmlang.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reduce, Site, Tensor
-from pmlang.ir.primitives import FOLDS, PRIMITIVES, identity
+from pmlang.ir.primitives import COMPARISONS, FOLDS, PRIMITIVES, identity
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
-_ORDERINGS = ("lt", "le", "gt", "ge")
 _MAX_DIVISOR_BITS = 60  # an Affine may add a divisor to its dividend, which must still fit
 
 
@@ -71,7 +70,7 @@ def index_arithmetic(op: str, operands: Sequence[Expr]) -> Expr | None:
     a, b = as_affine(operands[0]), as_affine(operands[-1])
     if a is None or b is None:
         return None
-    if op in (*_ORDERINGS, "eq", "ne"):
+    if op in COMPARISONS:
         return _decide(op, a - b)
     result = _combine(op, a, b)
     return as_value(result) if result is not None and holds(INT64, result.low, result.high) else None

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box, ceil_div
+from pmlang.ir.affine import Affine, affine, box, ceil_div, points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.equations import Equation, Solution, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Reduce
 from pmlang.ir.guards import conjuncts, facts, is_in_range
-from pmlang.ir.primitives import identity
+from pmlang.ir.primitives import ORDERINGS, identity
 from pmlang.ir.program import Write
 from pmlang.ir.traverse import loads, substitute, to_affine
 
@@ -24,8 +24,8 @@ def dense_body(
     shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, definitions: Definitions
 ) -> Expr | None:
     """The written tensor's element at `box(shape)`, or None for a real scatter."""
-    points, size = math.prod(index.extent for index in axes), math.prod(shape)
-    if points == 0:
+    count, size = points(axes), math.prod(shape)
+    if count == 0:
         return _base(write, shape)
     if any(each.can_fail for each in write.subscripts) or isinstance(body, Reduce):
         return None
@@ -41,12 +41,12 @@ def dense_body(
         return _placed(write, shape, solution, substitute(body, solution.values))
     if write.combine is None:
         return None
-    repeats = math.prod(index.extent for index in solution.free)
-    overlaps = repeats > math.prod(index.extent for index in axes if index not in addressed)
+    repeats = points(solution.free)
+    overlaps = repeats > points(index for index in axes if index not in addressed)
     is_direct = solution.guard is build.TRUE and all(each.is_linear for each in solution.values.values())
     if not overlaps and not is_direct:
         return _folded_then_placed(shape, axes, body, write, definitions)
-    if size * repeats > _MAX_WASTE * (points + size):
+    if size * repeats > _MAX_WASTE * (count + size):
         return None
     if _is_ragged_product(body, write, addressed, size):
         return _folded_then_placed(shape, axes, body, write, definitions)
@@ -129,7 +129,7 @@ def _is_ragged_product(body: Expr, write: Write, addressed: frozenset[Index], si
     """
     windows = [each for each in write.subscripts if _stride(each) > 1]
     is_ragged = any(min(index.extent for index in each.indices) % _stride(each) for each in windows)
-    is_small = math.prod(index.extent for index in addressed) <= _MAX_WASTE * size
+    is_small = points(addressed) <= _MAX_WASTE * size
     return is_ragged and is_small and _is_contraction(body, write) and not body.indices <= addressed
 
 
@@ -197,5 +197,5 @@ def _by_phase(
 
 
 def _says_only(condition: Expr, margins: set[Affine]) -> bool:
-    is_ordering = isinstance(condition, Apply) and condition.op in ("lt", "le", "gt", "ge")
+    is_ordering = isinstance(condition, Apply) and condition.op in ORDERINGS
     return is_ordering and not margins.isdisjoint(facts([(condition, True)]))

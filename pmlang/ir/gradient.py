@@ -13,7 +13,7 @@ from functools import partial
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box, ravel
+from pmlang.ir.affine import Affine, affine, box, points, ravel
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.derivatives import Value
@@ -91,7 +91,7 @@ def _is_merged(kept: set[Tensor], producer: Statement, reader: Statement, load: 
         return True
     if isinstance(producer.body, Load) and not all(each.is_linear for each in producer.body.subscripts):
         return False
-    is_one_to_one = math.prod(index.extent for index in load.indices) == reader.points <= producer.out.size
+    is_one_to_one = points(load.indices) == reader.points <= producer.out.size
     # Steps of one layer are recomputed instead of stored. Across layers, reports would name the wrong one.
     return uses == 1 and is_one_to_one and producer.label.layer is reader.label.layer
 
@@ -147,7 +147,7 @@ class _Sweep:
         if tensor in self.totals:
             axes = box(tensor.shape)
             total = build.apply("add", build.load(self.totals[tensor], axes), build.load(part, axes))
-            part, mask = self._definitions.define(tensor.shape, axes, total), min(mask, self._masks[tensor])
+            part, mask = self._definitions.tabulate(tensor.shape, total), min(mask, self._masks[tensor])
         self.totals[tensor], self._masks[tensor] = part, mask
 
     def _written(self, shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write) -> Tensor:
@@ -215,9 +215,7 @@ class _Sweep:
 
         if isinstance(write.base, Tensor) and write.base in self._varying:
             scaled = at(total, places) * at(folded("mul", term), places)
-            self._receive(
-                write.base, self._definitions.define(out.shape, places, scaled.expr), self._masks[out]
-            )
+            self._receive(write.base, self._definitions.tabulate(out.shape, scaled.expr), self._masks[out])
         zeros, others = folded("add", is_zero.choose(1, 0)), folded("mul", is_zero.choose(1, term))
         g, base, count, rest = (at(each, write.subscripts) for each in (total, write.base, zeros, others))
         own = count.apply("eq", is_zero.choose(1, 0)).choose(rest / is_zero.choose(1, term), 0)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from pmlang.ir.affine import points
 from pmlang.ir.expr import Apply, Checked, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Program, Statement
 from pmlang.ir.traverse import postorder, rewrite, substitute
@@ -32,7 +32,7 @@ def saves_work(producer: Statement, reader: Statement, load: Load, uses: int) ->
     """Inline views, values that are read once, and values far larger than what they are made from."""
     if not isinstance(producer.body, Apply):
         return True
-    if uses == 1 and math.prod(index.extent for index in load.indices) <= producer.out.size:
+    if uses == 1 and points(load.indices) <= producer.out.size:
         return True
     return producer.out.size > _WORTH_RECOMPUTING * max(sum(each.size for each in producer.reads), 512)
 

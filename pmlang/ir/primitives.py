@@ -108,6 +108,9 @@ PRIMITIVES = {
     )
 }
 
+ORDERINGS = ("lt", "le", "gt", "ge")
+COMPARISONS = (*ORDERINGS, "eq", "ne")
+
 # Reductions that fold with the primitive of the same name.
 FOLDS = ("add", "mul", "max", "min")
 # Reductions that give the row-major position of the first extreme, or of the first NaN.

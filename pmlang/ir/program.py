@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -10,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from pmlang.errors import Source
-from pmlang.ir.affine import Affine
+from pmlang.ir.affine import Affine, points
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import Array
 from pmlang.ir.expr import Const, Expr, Index, Load, Reduce, Tensor
@@ -69,7 +68,7 @@ class Statement:
 
     @property
     def points(self) -> int:
-        return math.prod(index.extent for index in self.loops)
+        return points(self.loops)
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

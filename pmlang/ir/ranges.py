@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
 
-from pmlang.ir.affine import Affine
+from pmlang.ir.affine import Affine, points
 from pmlang.ir.dtypes import DType
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Statement
@@ -64,7 +63,7 @@ class Ranges:
             case Reduce("max" | "min", _, body):
                 return self.of(body)
             case Reduce("add", over, body):
-                count = math.prod(index.extent for index in over)
+                count = points(over)
                 return self.of(body)[0] * count, self.of(body)[1] * count
             case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high))),)) if (
                 low <= 0 <= high

@@ -12,7 +12,7 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir.dtypes import Array
-from pmlang.ir.primitives import PRIMITIVES, Typing
+from pmlang.ir.primitives import ORDERINGS, PRIMITIVES, Typing
 from pmlang.lang.mistakes import decision_error, refuse_as_condition, refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in, whole_number
 from pmlang.lang.scope import SCOPE, is_inspecting, is_users_call, unlisted, user_source
@@ -22,7 +22,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in ("abs", "pos", "matmul", *(name for name, row in PRIMITIVES.items() if row.symbol))
 }
-_ORDERINGS = ("lt", "le", "gt", "ge")
 _LOGICAL = ("and_", "or_", "xor", "invert")
 _TESTS = {name for name, row in PRIMITIVES.items() if row.typing is Typing.TEST}
 
@@ -115,7 +114,7 @@ def _truth(node: Operation | func_op) -> bool:
         if any(map(_is_datum, node.args)):
             refuse_as_condition(branches_only=True)
         return (node.args[0] is node.args[-1]) == (op == "eq")
-    if op in _ORDERINGS and any(map(_is_element, nodes_in(node.args))):
+    if op in ORDERINGS and any(map(_is_element, nodes_in(node.args))):
         raise decision_error()
     if _is_condition(node):
         refuse_as_condition(branches_only=False)

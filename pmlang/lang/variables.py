@@ -65,10 +65,10 @@ class placeholder(HostObject):
         """The value when none is fed, or None."""
         return self.kwargs.get("default")
 
-    def missing_error(self, sized: Sequence[str] = ()) -> MissingValueError:
-        """`sized` have it as a size. Importers may give a reason in `kwargs["unavailable"]`."""
+    def missing_error(self, sized: str | None = None) -> MissingValueError:
+        """`sized` has it as a size. Importers may give a reason in `kwargs["unavailable"]`."""
         reason = self.kwargs.get("unavailable", "none is given")
-        reason += f" (the shape of '{sized[0]}' would give it)" if sized else ""
+        reason += f" (the shape of '{sized}' would give it)" if sized is not None else ""
         return MissingValueError(f"'{self.name}' needs a value, and {reason}", self.source)
 
     @property

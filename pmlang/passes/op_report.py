@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pmlang.errors import Source
 from pmlang.ir import Apply, Expr, Layer, Load, Program, Reduce, Role, Statement, Tensor
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.gradient import NOTE
 from pmlang.ir.primitives import PRIMITIVES
@@ -113,7 +113,7 @@ def _arithmetic(statements: Sequence[Statement], program: Program) -> dict[str, 
         counted = term if is_product or statement.out in fused else None
         for part in postorder(term):
             if isinstance(part, Apply) and part is not counted and part.op not in _FREE and has_loads(part):
-                counts[_symbol(part.op)] += math.prod(index.extent for index in part.indices)
+                counts[_symbol(part.op)] += points(part.indices)
     return {f"ops:{symbol}": count for symbol, count in counts.items() if count}
 
 

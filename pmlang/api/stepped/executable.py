@@ -64,13 +64,13 @@ class SteppedExecutable(Executable):
         self._call = _Call({}, (), (), {})
 
     def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
-        with self._lock:
+        with self.state.lock:
             call = self._begin(feeds, named)
             results = super().__call__(call.feeds)
         return results | {name: cropped(results[name], shape) for name, shape in call.true_shapes.items()}
 
     def launch(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, DeviceArray]:
-        with self._lock:
+        with self.state.lock:
             call = self._begin(feeds, named)
             results = super().launch(call.feeds)
         return results | {
@@ -78,7 +78,7 @@ class SteppedExecutable(Executable):
         }
 
     def profile(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> Profile:
-        with self._lock:
+        with self.state.lock:
             return super().profile(self._begin(feeds, named).feeds)
 
     def _name(self, key: Any) -> Any:

@@ -25,10 +25,10 @@ from pmlang.backends.cpu.render import render_function
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.search import ranked
 from pmlang.backends.cpu.tiles import pieces
-from pmlang.backends.kernel.form import Kernel, Store, points
+from pmlang.backends.kernel.form import Kernel, Store
 from pmlang.backends.kernel.partials import split_reductions
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Tensor, affine, build
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import INT64, UINT64
 from pmlang.ir.traverse import rewrite, with_operands
 

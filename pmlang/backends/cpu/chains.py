@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from pmlang.backends.cpu.nests import is_heavy, is_inside, nests_of
 from pmlang.backends.cpu.tiles import substitution
-from pmlang.backends.kernel.form import Kernel, Store, points, position_in, table_over
+from pmlang.backends.kernel.form import Kernel, Store, position_in, table_over
 from pmlang.backends.kernel.partials import can_split
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Tensor, affine, box
+from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import postorder

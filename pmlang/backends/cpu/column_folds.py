@@ -12,10 +12,10 @@ from pmlang.backends.cpu.nests import nests_of
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tasks import is_read_in_strips
 from pmlang.backends.cpu.tiles import substitution
-from pmlang.backends.kernel.form import Kernel, Store, points
+from pmlang.backends.kernel.form import Kernel, Store
 from pmlang.backends.kernel.partials import can_split, split_reductions
 from pmlang.ir import Affine, Index, Reduce, affine, box, build
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import FLOAT16
 from pmlang.ir.primitives import FOLDS, identity
 
@@ -31,7 +31,7 @@ def in_memory_order(kernel: Kernel, schedule: Schedule) -> list[Kernel] | None:
         return None
     rows, *others = nest.reduction.over
     along = schedule.lane_index(nest.loops)
-    folds = [each for each in kernel.parts if isinstance(each, Reduce)]
+    folds = kernel.all_reductions
     if others or along is None or not all(_is_plain(each, rows) for each in folds):
         return None
     if not any(nest.reuse(each) == 1 and is_read_in_strips(each, nest, schedule) for each in nest.loads):

@@ -13,9 +13,9 @@ from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import TINY, Nest, is_heavy, is_long, nests_of
 from pmlang.backends.cpu.operands import is_free_padding, is_worth_copying
 from pmlang.backends.cpu.tiles import step_along
-from pmlang.backends.kernel.form import Kernel, points
+from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import FLOAT16
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import postorder
@@ -100,7 +100,7 @@ class CostModel:
         self.kernel, self.isa, self.packed = kernel, isa, packed
         self.nests = nests_of(kernel)
         self.hot = self.nests[0]
-        self.has_folds = any(isinstance(each, Reduce) for each in kernel.parts)
+        self.has_folds = bool(kernel.all_reductions)
         busy = [each for each in self.nests if 2 * points(each.loops) > points(self.hot.loops)]
         self.is_heavy = any(is_heavy(part) for each in busy for part in each.parts())
         # A long formula runs on several registers at once, so that their instructions alternate,
@@ -114,7 +114,7 @@ class CostModel:
 
     def _unrolled(self) -> Sides:
         """Small reductions are written out, innermost first, while the code stays small."""
-        folds = [each for each in self.kernel.parts if isinstance(each, Reduce)]
+        folds = self.kernel.all_reductions
         unrolled: Sides = {}
         for each in (each for each in folds if not any(map(is_long, postorder(each)))):
             more = unrolled | {index: index.extent for index in each.over}

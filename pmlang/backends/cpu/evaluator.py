@@ -34,9 +34,8 @@ from pmlang.ir import (
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64, DType, holds
+from pmlang.ir.primitives import COMPARISONS
 from pmlang.ir.traverse import postorder
-
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Evaluator:
@@ -55,7 +54,7 @@ class Evaluator:
         self._moves: dict[Tensor, Value] = {}
         self._numbers = itertools.count(FIRST_COUNTER)
         # Elementwise kernels round each product, as NumPy does.
-        self._fuses = any(isinstance(each, Reduce) for each in kernel.parts)
+        self._fuses = bool(kernel.all_reductions)
 
     @property
     def innermost(self) -> Index | None:
@@ -139,7 +138,7 @@ class Evaluator:
         if op == "cast":
             source = self.value(operands[0]) if first is None else self.integer(first)
             return operations.cast(source, expr.dtype)
-        if op in _COMPARISONS and first is not None and last is not None:
+        if op in COMPARISONS and first is not None and last is not None:
             difference = first - last
             if holds(INT64, difference.low, difference.high):
                 return self.integer(difference).binary(op, 0)

@@ -13,9 +13,9 @@ from pmlang.backends.cpu.evaluator import Evaluator
 from pmlang.backends.cpu.nests import is_long
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import Piece, is_bound, lanes_of, pieces, substitution, vectors, whole_lanes
-from pmlang.backends.kernel.form import points, position_in
+from pmlang.backends.kernel.form import position_in
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Reduce, affine
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from pmlang.ir.primitives import SEARCHES, identity

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pmlang.backends.cpu.nests import is_long
 from pmlang.backends.cpu.tiles import substitution
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.backends.kernel.form import Kernel, points, position_in
+from pmlang.backends.kernel.form import Kernel, position_in
 from pmlang.ir import Apply, Expr, Reduce, box, build
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from pmlang.ir.ranges import Ranges
 
@@ -16,7 +17,7 @@ _SHORTEST_RUN = 64  # terms
 
 
 def with_narrow_sums(kernel: Kernel) -> Kernel:
-    sums = [each for each in kernel.parts if isinstance(each, Reduce) and is_long(each) and each.op == "add"]
+    sums = [each for each in kernel.all_reductions if is_long(each) and each.op == "add"]
     narrowed: dict[Expr, Expr] = {
         each: build.cast(_narrowed(each, kernel.unused_number()), each.dtype)
         for each in sums

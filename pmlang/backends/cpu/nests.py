@@ -7,8 +7,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from pmlang.backends.kernel.form import Kernel, is_small, points
+from pmlang.backends.kernel.form import Kernel, is_small
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce, Remainder
+from pmlang.ir.affine import points
 from pmlang.ir.primitives import PRIMITIVES, Typing
 from pmlang.ir.traverse import in_order, loads, postorder
 
@@ -136,8 +137,8 @@ def nests_of(kernel: Kernel) -> tuple[Nest, ...]:
     """The one with the most points comes first."""
     nests = [
         Nest(each, (*in_order(each.indices), *each.over), (each.body,))
-        for each in kernel.parts
-        if isinstance(each, Reduce) and is_long(each)
+        for each in kernel.all_reductions
+        if is_long(each)
     ]
     nests.append(Nest(None, kernel.axes, kernel.expressions))
     return tuple(sorted(nests, key=lambda nest: -points(nest.loops)))

@@ -13,10 +13,10 @@ from functools import lru_cache
 from pmlang.backends.cpu.nests import MAX_GROWTH, Nest, is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along, substitution
-from pmlang.backends.kernel.form import Kernel, Store, points, position_in, stride
+from pmlang.backends.kernel.form import Kernel, Store, position_in, stride
 from pmlang.backends.kernel.packing import Packer
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import in_order, loads, postorder
 
@@ -88,7 +88,7 @@ def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
     if nest.reuse(main) >= _REUSE_OF_SCATTERED and over[-1].extent < _LONG_RUN and not main.can_fail:
         longest = max(over, key=lambda index: index.extent)
         over.sort(key=lambda index: index is longest and index.extent >= _LONG_RUN)
-    siblings = [each for each in kernel.parts if isinstance(each, Reduce) and each.over == fold.over]
+    siblings = [each for each in kernel.all_reductions if each.over == fold.over]
     if any(each.op not in FOLDS for each in siblings):
         return kernel
     return kernel.replaced({each: Reduce(each.op, tuple(over), each.body) for each in siblings})

@@ -16,8 +16,9 @@ from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.stores import Tile, write_tile
 from pmlang.backends.cpu.tasks import Tasks, divide
 from pmlang.backends.cpu.tiles import interior, pieces, substitution, vectors
-from pmlang.backends.kernel.form import Kernel, points
+from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Affine, Expr, Index, Reduce, affine, build
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL, INT64, UINT64
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import replace_parts
@@ -57,7 +58,7 @@ class _Renderer:
     ) -> None:
         self.evaluator, self.code = evaluator, evaluator.code
         self.kernel, self.schedule, self.tasks, self.part = kernel, schedule, tasks, part
-        self.reductions = [each for each in kernel.parts if isinstance(each, Reduce)]
+        self.reductions = kernel.all_reductions
         self.firsts: dict[Index, Value] = {}  # each axis's first tile in this task
 
     def render(self) -> None:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from pmlang.backends.cpu.nests import TINY, cases_of, is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.kernel.form import Kernel, Store, points, position_in, table_over
+from pmlang.backends.kernel.form import Kernel, Store, position_in, table_over
 from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL
 from pmlang.ir.traverse import loads
 
@@ -18,7 +19,7 @@ def with_idle_axes_folded(kernel: Kernel) -> Kernel:
     """out[ids[i]] += x[i, k] -> out[ids[i]] += sum(k, x[i, k]), which stays in registers."""
     store = kernel.stores[0]
     idle = tuple(axis for axis in kernel.axes if axis not in store.position.indices | store.guard.indices)
-    has_folds = any(isinstance(each, Reduce) for each in kernel.parts)
+    has_folds = bool(kernel.all_reductions)
     if len(kernel.stores) > 1 or not store.combine or not idle or has_folds:
         return kernel
     is_safe = not store.value.can_fail and all(map(is_inside, loads(store.value)))

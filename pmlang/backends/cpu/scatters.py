@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from pmlang.backends.cpu.nests import is_inside
 from pmlang.backends.cpu.tasks import keeps_apart
-from pmlang.backends.kernel.form import Kernel, Store, points
+from pmlang.backends.kernel.form import Kernel, Store
 from pmlang.ir import Index, Load, Reduce, Tensor, affine, build
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.primitives import identity
 
 _SHARES = 32

@@ -12,8 +12,9 @@ from pmlang.backends.cpu.costs import CostModel, Sides
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.nests import TINY, Nest, cases_of, is_long
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.kernel.form import Kernel, points, stride
-from pmlang.ir import Expr, Index, Quotient, Reduce, Remainder
+from pmlang.backends.kernel.form import Kernel, stride
+from pmlang.ir import Expr, Index, Quotient, Remainder
+from pmlang.ir.affine import points
 from pmlang.ir.primitives import SEARCHES
 
 _MOST_LANE_CHOICES = 3
@@ -59,12 +60,7 @@ class _Search:
         self.kernel, self.model, self.hot, self.fold = kernel, model, model.hot, model.hot.reduction
         self.cases = {} if self.fold else cases_of(kernel)
         self.phases = _phases(kernel)
-        self.short = {
-            index
-            for each in kernel.parts
-            if isinstance(each, Reduce) and not is_long(each)
-            for index in each.over
-        }
+        self.short = {index for each in kernel.all_reductions if not is_long(each) for index in each.over}
 
     def _lane_choices(self, nest: Nest) -> list[Index]:
         fold = nest.reduction

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from pmlang.backends.cpu.nests import Nest, nests_of
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tiles import step_along, substitution
-from pmlang.backends.kernel.form import Kernel, Store, points, stride
+from pmlang.backends.kernel.form import Kernel, Store, stride
 from pmlang.backends.kernel.partials import can_split
 from pmlang.ir import Index, Load, Reduce, Tensor, affine
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.traverse import to_affine
 
 # None of these depends on the number of threads, so neither does any result.

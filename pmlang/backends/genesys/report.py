@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
@@ -15,7 +14,7 @@ from pmlang.backends.genesys.host import HostStep, Kind
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
 from pmlang.ir import Apply, Reduce, Statement, Tensor
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import Array
 from pmlang.ir.traverse import has_loads, postorder
 
@@ -77,7 +76,7 @@ def _operations(statement: Statement) -> int:
         if isinstance(part, Reduce):
             count += statement.points
         elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
-            count += math.prod(index.extent for index in part.indices)
+            count += points(part.indices)
     return count
 
 

@@ -20,8 +20,9 @@ from pmlang.backends.gpu.tiled import Line, Tiled, Tiling
 from pmlang.backends.kernel.attention import Attention
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.contraction import Contraction
-from pmlang.backends.kernel.form import Kernel, points
+from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Affine, Index, Reduce, affine
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32
 
 LANES = 8  # threads to a row, in every tiling

@@ -19,7 +19,7 @@ from pmlang.backends.gpu.tiled_schedules import tiled_schedules
 from pmlang.backends.kernel.attention import find_attention, join_attention, split_attention
 from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.contraction import Contraction, find_contraction
-from pmlang.backends.kernel.form import Kernel, points, stride
+from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
 from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.loops import tidy
@@ -28,6 +28,7 @@ from pmlang.backends.kernel.partials import Split, split_reductions
 from pmlang.backends.kernel.two_way import is_two_way, join_two_way
 from pmlang.errors import LimitError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
+from pmlang.ir.affine import points
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, replace_parts
 

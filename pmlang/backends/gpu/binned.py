@@ -19,8 +19,8 @@ from pmlang.backends.gpu.stores import (
 from pmlang.backends.gpu.sweeps import MAX_TERMS, Share, Term, serial, sweep, weight
 from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.backend import Code
-from pmlang.backends.kernel.form import Kernel, points
-from pmlang.ir.affine import ceil_div
+from pmlang.backends.kernel.form import Kernel
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import BOOL, FLOAT64
 from pmlang.ir.primitives import identity
 

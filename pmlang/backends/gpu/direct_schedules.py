@@ -13,11 +13,11 @@ from pmlang.backends.gpu.grid import power_of_two_above
 from pmlang.backends.gpu.sweeps import group_length, weight
 from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.contraction import MIN_SIDE
-from pmlang.backends.kernel.form import Kernel, is_small, points, stride
+from pmlang.backends.kernel.form import Kernel, is_small, stride
 from pmlang.backends.kernel.partials import can_split
 from pmlang.errors import LimitError
-from pmlang.ir import Apply, Index, Load, Reduce
-from pmlang.ir.affine import ceil_div
+from pmlang.ir import Apply, Index, Load
+from pmlang.ir.affine import ceil_div, points
 
 _THREADS, _WARP, _NARROW = 256, 32, 8
 _LEAST_TERMS = 16  # to a thread of a team
@@ -48,9 +48,7 @@ class _Chooser:
         self.streamed = [
             each for each in kernel.loads if not self.over or not each.indices.isdisjoint(self.over)
         ]
-        self.inner = [
-            each for each in kernel.parts if isinstance(each, Reduce) and each not in kernel.reductions
-        ]
+        self.inner = [each for each in kernel.all_reductions if each not in kernel.reductions]
         bound = {index for each in self.inner for index in each.over}
         self.work = sum(
             min(points(each.indices & bound), 32) for each in kernel.parts if isinstance(each, Apply | Load)

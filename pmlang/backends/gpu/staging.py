@@ -8,9 +8,9 @@ from typing import NamedTuple
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.emitter import Emitter, Point, is_aligned
 from pmlang.backends.gpu.shader import Value, type_name
-from pmlang.backends.kernel.form import points, stride
+from pmlang.backends.kernel.form import stride
 from pmlang.ir import Affine, Expr, Index, Tensor, affine
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import FALSE
 from pmlang.ir.dtypes import BOOL
 from pmlang.ir.traverse import loads

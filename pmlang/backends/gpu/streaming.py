@@ -12,9 +12,9 @@ from pmlang.backends.gpu.stores import write_stores
 from pmlang.backends.gpu.sweeps import Share, compute_reductions, group_length, serial, terms_of
 from pmlang.backends.gpu.trips import trips
 from pmlang.backends.kernel.backend import Code
-from pmlang.backends.kernel.form import Kernel, points
+from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Index, Reduce, affine
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.traverse import postorder
 
 _THREADS = 256

@@ -11,9 +11,9 @@ from pmlang.backends.gpu import folds
 from pmlang.backends.gpu.emitter import Emitter, Point
 from pmlang.backends.gpu.folds import State, Team
 from pmlang.backends.gpu.shader import Value, Variables
-from pmlang.backends.kernel.form import SMALL_REDUCTION, is_small, outer_reductions, points
+from pmlang.backends.kernel.form import SMALL_REDUCTION, is_small, outer_reductions
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, affine
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import postorder
 

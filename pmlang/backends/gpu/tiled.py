@@ -19,9 +19,9 @@ from pmlang.backends.gpu.stores import when, write_stores
 from pmlang.backends.gpu.sweeps import flatten, regroup, serial
 from pmlang.backends.kernel.backend import Code
 from pmlang.backends.kernel.contraction import Contraction
-from pmlang.backends.kernel.form import Kernel, points
+from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Affine, Apply, Expr, Index, Load, affine
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.traverse import replace_parts
 
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 
 from pmlang.backends.gpu import library
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.kernel.form import is_small, points
+from pmlang.backends.kernel.form import is_small
 from pmlang.ir import Apply, Expr, Reduce
+from pmlang.ir.affine import points
 
 
 def trips(roots: Iterable[Expr], capabilities: Capabilities, ready: Collection[Expr] = ()) -> int:

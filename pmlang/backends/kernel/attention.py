@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pmlang.backends.kernel.contraction import MIN_SIDE, Contraction, contraction_between
-from pmlang.backends.kernel.form import Kernel, Store, is_small, points, table_over
+from pmlang.backends.kernel.form import Kernel, Store, is_small, table_over
 from pmlang.backends.kernel.joining import reductions_of_data, with_joined
 from pmlang.backends.kernel.partials import Split
 from pmlang.ir import (
@@ -30,6 +30,7 @@ from pmlang.ir import (
     box,
     build,
 )
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at

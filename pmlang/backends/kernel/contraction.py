@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, points, stride
+from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, stride
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Reduce, build
+from pmlang.ir.affine import points
 from pmlang.ir.guards import Guard, is_in_range, operand_guards
 from pmlang.ir.traverse import loads, replace_parts
 

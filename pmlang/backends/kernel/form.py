@@ -11,7 +11,6 @@ It reuses the Program's expressions, with these differences:
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -32,6 +31,7 @@ from pmlang.ir import (
     affine,
     ravel,
 )
+from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import DType
 from pmlang.ir.printer import format_statement
@@ -118,6 +118,11 @@ class Kernel:
         return [each for each in self.parts if isinstance(each, Checked)]
 
     @cached_property
+    def all_reductions(self) -> list[Reduce]:
+        """The short and the nested ones too."""
+        return [each for each in self.parts if isinstance(each, Reduce)]
+
+    @cached_property
     def reductions(self) -> list[Reduce]:
         """The long reductions that depend on nothing but the axes, each after those that it needs."""
         return [each for each in outer_reductions(self.expressions, self.axes) if not is_small(each)]
@@ -125,9 +130,7 @@ class Kernel:
     @property
     def operations(self) -> int:
         """The arithmetic that it takes, if nothing is computed twice."""
-        folded = sum(
-            points(each.indices) * points(each.over) for each in self.parts if isinstance(each, Reduce)
-        )
+        folded = sum(points(each.indices) * points(each.over) for each in self.all_reductions)
         return folded + sum(points(each.indices) for each in self.parts if is_arithmetic(each))
 
     def __str__(self) -> str:
@@ -183,12 +186,8 @@ class Kernel:
 
     def unused_number(self) -> int:
         """An index number above all of its own."""
-        bound = [index for each in self.parts if isinstance(each, Reduce) for index in each.over]
+        bound = [index for each in self.all_reductions for index in each.over]
         return 1 + max((index.number for index in (*self.axes, *bound)), default=-1)
-
-
-def points(indices: Iterable[Index]) -> int:
-    return math.prod(index.extent for index in indices)
 
 
 def position_in(indices: Sequence[Index]) -> Affine:

@@ -11,19 +11,11 @@ from functools import partial
 from typing import NamedTuple
 
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.backends.kernel.form import (
-    Kernel,
-    Store,
-    flat,
-    flat_load,
-    flat_position,
-    is_arithmetic,
-    is_small,
-    points,
-)
+from pmlang.backends.kernel.form import Kernel, Store, flat, flat_load, flat_position, is_arithmetic, is_small
 from pmlang.backends.kernel.joining import is_joined
 from pmlang.backends.kernel.loops import divided_index
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
+from pmlang.ir.affine import points
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import MAX_DEPTH, inline
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute

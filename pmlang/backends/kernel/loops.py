@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from pmlang.backends.kernel.form import Kernel, Store, points, position_in, table_over
+from pmlang.backends.kernel.form import Kernel, Store, position_in, table_over
 from pmlang.ir import Affine, Expr, Index, Quotient, Reduce, Remainder, affine
+from pmlang.ir.affine import points
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads
 
@@ -38,7 +39,7 @@ def _refined(kernel: Kernel) -> Kernel:
 
 
 def _boxes(kernel: Kernel) -> list[tuple[Index, ...]]:
-    return [kernel.axes, *(each.over for each in kernel.parts if isinstance(each, Reduce))]
+    return [kernel.axes, *(each.over for each in kernel.all_reductions)]
 
 
 def _coalesced(kernel: Kernel) -> Kernel:
@@ -101,5 +102,5 @@ def _is_worth_peeling(reduction: Reduce, kernel: Kernel) -> bool:
         return False
     if terms < 2**31 and any(8 * load.tensor.size > terms for load in loads(reduction)):
         return False  # it streams through an array, and reuses nothing
-    others = [each for each in kernel.parts if isinstance(each, Reduce) and each is not reduction]
+    others = [each for each in kernel.all_reductions if each is not reduction]
     return not any(reduction.over[0] in each.over for each in others)

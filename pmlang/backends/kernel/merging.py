@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from pmlang.backends.kernel.attention import find_attention
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.backends.kernel.form import Kernel, points
+from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Expr, Tensor
+from pmlang.ir.affine import points
 from pmlang.ir.inline import MAX_DEPTH
 
 _MAX_PARTS = 400

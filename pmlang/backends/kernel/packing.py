@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from pmlang.backends.kernel.form import flat, flat_position, points
+from pmlang.backends.kernel.form import flat, flat_position
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Statement, Tensor, affine, box, build
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.traverse import loads, postorder, substitute
 
 _MAX_GROWTH = 2

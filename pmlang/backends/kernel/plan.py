@@ -9,7 +9,7 @@ from typing import Any
 from pmlang.backends.kernel import cache
 from pmlang.backends.kernel.backend import Backend, Code, render
 from pmlang.backends.kernel.device import KernelInfo
-from pmlang.backends.kernel.form import Kernel, flat, points
+from pmlang.backends.kernel.form import Kernel, flat
 from pmlang.backends.kernel.fusion import fuse
 from pmlang.backends.kernel.loops import tidy
 from pmlang.backends.kernel.memory import assign_buffers, updated_in_place
@@ -19,6 +19,7 @@ from pmlang.backends.kernel.tuner import choose_schedule
 from pmlang.backends.kernel.writes import lower_writes
 from pmlang.errors import PmlangError
 from pmlang.ir import Checked, Label, Program, Role, Tensor
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import Array
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise import Report, optimise

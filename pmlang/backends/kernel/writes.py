@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.kernel.form import flat_position, points, position_in
+from pmlang.backends.kernel.form import flat_position, position_in
 from pmlang.ir import Const, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, Write, box, build
+from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from pmlang.ir.traverse import rewrite

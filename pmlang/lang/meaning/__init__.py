@@ -71,10 +71,10 @@ def _(node: placeholder, run: Elaboration) -> Any:
     return run.admit(node, ArraySpec(run.shape(node), run.assumed if run.assumed != OPEN else FLOAT64))
 
 
-def _sized_by(size: Node, graph: Node) -> list[str]:
-    """The arrays from whose shapes a size would have been inferred."""
-    arrays = [each for each in graph.nodes.values() if isinstance(each, input | state)]
-    return [each.name for each in arrays if any(extent is size for extent in each.dims)]
+def _sized_by(size: Node, graph: Node) -> str | None:
+    """The first array from whose shape a size would have been inferred."""
+    arrays = (each for each in graph.nodes.values() if isinstance(each, input | state))
+    return next((each.name for each in arrays if any(extent is size for extent in each.dims)), None)
 
 
 @compute.register

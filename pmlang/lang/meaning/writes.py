@@ -72,7 +72,7 @@ def written(node: write, run: Elaboration) -> Term:
         run.name_indices(
             dict.fromkeys(subscripts, 0) if all(isinstance(s, index) for s in subscripts) else {}
         )
-        out = builder.define(shape, box(shape), Term(source.shape, body).at(loops))
+        out = builder.tabulate(shape, Term(source.shape, body).at(loops))
     else:
         assert old is not None
         start = Term(shape, builder.operand(old, dtype))

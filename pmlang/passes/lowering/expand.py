@@ -24,6 +24,7 @@ from pmlang.ir import (
     affine,
     ravel,
 )
+from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.scalar_names import Segment
@@ -62,11 +63,11 @@ def estimate_rows(statement: Statement) -> int:
         case _:
             rows = statement.points
     for expr in postorder(*statement.expressions) if statement.body.depth > 3 or statement.write else ():
-        points = math.prod(index.extent for index in expr.indices)
+        count = points(expr.indices)
         if isinstance(expr, Load) and expr.can_fail:
-            rows += points * math.prod(check.extent for check in _checks(expr.subscripts) if has_loads(check))
+            rows += count * math.prod(check.extent for check in _checks(expr.subscripts) if has_loads(check))
         elif isinstance(expr, Apply) and expr is not statement.body and has_loads(expr):
-            rows += points
+            rows += count
     if statement.write and (checks := _checks(statement.write.subscripts)):
         rows += 3 * statement.points * math.prod(check.extent for check in checks)
     return rows

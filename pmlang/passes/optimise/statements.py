@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from pmlang.ir import Expr, Index, Load, Reduce, Statement, Tensor, affine, box, build
+from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.traverse import postorder, substitute
 from pmlang.passes.optimise import scaling
@@ -45,7 +45,7 @@ class _Step(NamedTuple):
         if self.over:
             kept = {index for each in self.operands for index in each.axes}.difference(self.over)
             return sorted(kept, key=lambda index: index.number)
-        largest_first = sorted(self.operands, key=lambda each: -_points(each.axes))
+        largest_first = sorted(self.operands, key=lambda each: -points(each.axes))
         return list(dict.fromkeys([index for each in largest_first for index in each.axes]))
 
     def body(self, axes: Sequence[Index]) -> Expr:
@@ -55,10 +55,6 @@ class _Step(NamedTuple):
         places = dict(zip(loops, map(affine, own)))
         value = self.function(*[each.at(places) for each in self.operands])
         return Reduce(self.fold, own[len(axes) :], value) if self.over else value
-
-
-def _points(indices: Sequence[Index]) -> int:
-    return math.prod([index.extent for index in indices])
 
 
 class RegionWriter:
@@ -102,7 +98,7 @@ class RegionWriter:
 
     def _step(self, term: Term, is_addend: bool = False) -> _Step:
         over, first, last = self._indices(term.over), term.operands[0], term.operands[-1]
-        count = 1 << (_points(over) - 1).bit_length()
+        count = 1 << (points(over) - 1).bit_length()
         match term.op:
             case "Sum":
                 return _Step(lambda value: value, [self._array(first)], over)

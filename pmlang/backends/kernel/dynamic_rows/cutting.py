@@ -116,7 +116,7 @@ class Cut:
 
 
 def _growing_axis(kernel: Kernel, marks: Marks) -> Index | None:
-    folded = [index for each in kernel.parts if isinstance(each, Reduce) for index in each.over]
+    folded = [index for each in kernel.all_reductions for index in each.over]
     growing = [index for index in (*kernel.axes, *folded) if marks.of(index.extent)]
     if not growing:
         return None
