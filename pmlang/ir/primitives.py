@@ -110,6 +110,8 @@ PRIMITIVES = {
 
 ORDERINGS = ("lt", "le", "gt", "ge")
 COMPARISONS = (*ORDERINGS, "eq", "ne")
+# What takes a long chain of instructions, or a unit of its own.
+FUNCTIONS = {name for name, row in PRIMITIVES.items() if row.typing is Typing.REAL} - {"truediv"} | {"pow"}
 
 # Reductions that fold with the primitive of the same name.
 FOLDS = ("add", "mul", "max", "min")

@@ -10,7 +10,7 @@ import numpy as np
 from pmlang.backends.kernel.form import Kernel, is_small
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce, Remainder
 from pmlang.ir.affine import points
-from pmlang.ir.primitives import PRIMITIVES, Typing
+from pmlang.ir.primitives import FUNCTIONS
 from pmlang.ir.traverse import in_order, loads, postorder
 
 MAX_GROWTH = 8  # of a copy over what it is made from
@@ -87,9 +87,7 @@ def is_long(expr: Expr) -> bool:
 
 def is_heavy(expr: Expr) -> bool:
     """Whether it is a function that takes a long chain of instructions."""
-    if not isinstance(expr, Apply) or expr.op not in PRIMITIVES or expr.op == "truediv":
-        return False
-    return expr.op == "pow" or PRIMITIVES[expr.op].typing is Typing.REAL
+    return isinstance(expr, Apply) and expr.op in FUNCTIONS
 
 
 def cases_of(kernel: Kernel) -> dict[Index, int]:

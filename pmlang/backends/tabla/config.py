@@ -13,15 +13,14 @@ from pmlang.backends.settings import Settings, read_settings, unknown_key, whole
 from pmlang.errors import ConfigError
 from pmlang.files import PathLike
 from pmlang.ir.dtypes import Array
-from pmlang.ir.primitives import PRIMITIVES, Typing
+from pmlang.ir.primitives import FUNCTIONS
 from pmlang.ir.scalars import OPCODES
 
 MAX_ELEMENTS = 4096
 MAX_LATENCY = 1000
 
-_FUNCTIONS = {name for name, row in PRIMITIVES.items() if row.typing is Typing.REAL} - {"truediv"} | {"pow"}
 # By opcode: whether only the first element of a unit can run it.
-IS_NONLINEAR = np.array([opcode.name in _FUNCTIONS for opcode in OPCODES])
+IS_NONLINEAR = np.array([opcode.name in FUNCTIONS for opcode in OPCODES])
 
 
 class Memory(IntEnum):
