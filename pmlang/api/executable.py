@@ -40,11 +40,13 @@ def compile(
     shapes: Mapping[str, Any] | None = None,
     dtype: Any = None,
     tune: bool = False,
+    fast_math: bool = False,
 ) -> Executable:
     """A graph as a function that runs on `target`: "gpu", "cpu", "reference" or "auto".
 
     `shapes` gives sizes, or the shapes of variables, ahead of the first call. `dtype` is the type of
     every floating-point array. With `tune`, schedules are timed on the device, and the best remembered.
+    `fast_math` allows rewrites that may lose small values beside large ones, or turn a NaN into a number.
     Weights are copied now. The graph is read for each new set of shapes, and an edit is then an error.
     """
     if not isinstance(graph, Node):
@@ -60,7 +62,7 @@ def compile(
         from pmlang.api.stepped import SteppedExecutable  # which extends this module's class
 
         kind = SteppedExecutable
-    executable = kind(ordinary, wanted, devices_for(target), shapes, real, tune)
+    executable = kind(ordinary, wanted, devices_for(target), shapes, real, tune, fast_math)
     executable.lowered = graph if isinstance(graph, LoweredGraph) else None
     return executable
 
@@ -76,12 +78,14 @@ class Executable:
         shapes: Mapping[str, Any] | None,
         dtype: DType | None,
         tune: bool,
+        fast_math: bool,
     ) -> None:
         self.graph = graph
         self.lowered: LoweredGraph | None = None  # what the user compiled, if `graph` stands in for it
         self._snapshot = Snapshot(graph)
         self._outputs = default_outputs(graph) if outputs is None else list(outputs)
         self._shapes, self._dtype, self._tune, self._devices = dict(shapes or {}), dtype, tune, devices
+        self._fast_math = bool(fast_math)
         self._state = State(self._snapshot)
         self._unfolded: set[str] = set()  # the weights that nothing may be computed ahead from
         self._state_of_key: dict[Any, str | None] = {}
@@ -220,9 +224,9 @@ class Executable:
         feeds, kept = {**self._state.held, **given}, self._snapshot.defaults
         binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed)
         defaulted = [each for each in binding.program.inputs if each.name in binding.defaults]
-        return replace(
-            binding, defaults={each.name: on_host(kept[self._node(each.name)], each) for each in defaulted}
-        )
+        defaults = {tensor.name: on_host(kept[self._node(tensor.name)], tensor) for tensor in defaulted}
+        program = replace(binding.program, fast_math=self._fast_math)
+        return replace(binding, program=program, defaults=defaults)
 
     @uncollected()
     def _specialise(self, binding: Binding, given: Mapping[Any, Any]) -> Specialisation:

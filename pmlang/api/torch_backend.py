@@ -22,14 +22,27 @@ from pmlang.frontends.aten.decompositions import decompositions
 from pmlang.frontends.aten.tensors import Layout, to_numpy
 from pmlang.frontends.aten.translation import Translation, inverse, refuse_unsupported
 
-_OPTIONS = ("target", "tune")
+_OPTIONS = ("target", "tune", "fast_math")
+# PyTorch's modes. Those that only ask for CUDA graphs change nothing here.
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {},
+    "max-autotune": {"tune": True},
+    "max-autotune-no-cudagraphs": {"tune": True},
+}
 
 
 def backend(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str = "default",
 ) -> Any:
-    """The entry point. `options` may give `target` and `tune`, as for `pm.compile`."""
-    options = dict(options or {})
+    """The entry point. `options` may give `target`, `tune` and `fast_math`, as for `pm.compile`."""
+    if mode not in _MODES:
+        raise UnknownNameError.among(mode, _MODES, "the pmlang backend has no mode")
+    options = _MODES[mode] | dict(options or {})
     for key in options.keys() - _OPTIONS:
         raise UnknownNameError.among(key, _OPTIONS, "the pmlang backend has no option")
     compiler = partial(_TracedFunction, options)

@@ -32,12 +32,19 @@ class Trainer:
     `history` holds each step's loss. The order of samples depends only on `seed` and the epoch.
     """
 
-    def __init__(self, graph: Node, target: str | Device = "auto", seed: int = 0, loss: str = "loss") -> None:
+    def __init__(
+        self,
+        graph: Node,
+        target: str | Device = "auto",
+        seed: int = 0,
+        loss: str = "loss",
+        fast_math: bool = False,
+    ) -> None:
         require_graph(graph, "Trainer")
         if loss not in graph.nodes:
             message = f"the graph '{graph.name}' has no '{loss}'"
             raise GraphError(f"{message}; make a step of training from it with pm.create_training_graph")
-        self.executable = compile(graph, [loss], target)
+        self.executable = compile(graph, [loss], target, fast_math=fast_math)
         self.seed = seed
         self.history: list[float] = []
         self.epoch = 0

@@ -106,7 +106,8 @@ class Role(Enum):
 class Program:
     """Statements in order of definition, with every size bound and every cast explicit.
 
-    An input is fed under its tensor's name. An output may be any tensor, an input too.
+    An input is fed under its tensor's name. An output may be any tensor, an input too. With `fast_math`,
+    passes and back ends may use the algebra of real numbers, which floating point doesn't always obey.
     """
 
     name: str
@@ -114,6 +115,7 @@ class Program:
     statements: tuple[Statement, ...]
     outputs: Mapping[str, Tensor]
     constants: Mapping[Tensor, Array] = field(default_factory=dict)
+    fast_math: bool = False
 
     @cached_property
     def producers(self) -> Mapping[Tensor, Statement]:
@@ -141,4 +143,4 @@ class Program:
                 needed.update(statement.reads)
         inputs = {tensor: role for tensor, role in self.inputs.items() if tensor in needed}
         constants = {tensor: value for tensor, value in self.constants.items() if tensor in needed}
-        return Program(self.name, inputs, tuple(reversed(kept)), self.outputs, constants)
+        return replace(self, inputs=inputs, statements=tuple(reversed(kept)), constants=constants)

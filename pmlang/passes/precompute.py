@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import partial
 
 from pmlang.ir import Apply, Expr, Load, Program, Role, Statement, Tensor, affine, box, build
@@ -33,10 +34,8 @@ def split(program: Program, known: Collection[Tensor]) -> tuple[Program, Program
     fixed = static_tensors(program, [each for each in known if program.inputs.get(each) is Role.WEIGHT])
     roles = {each: Role.WEIGHT if each in fixed else Role.DATA for each in handed}
     results = {each.name: each for each in handed}
-    ahead = Program(f"{program.name}.ahead", program.inputs, program.statements, results, program.constants)
-    return ahead.pruned(), Program(
-        rest.name, {**rest.inputs, **roles}, rest.statements, rest.outputs, rest.constants
-    )
+    ahead = replace(program, name=f"{program.name}.ahead", outputs=results)
+    return ahead.pruned(), replace(rest, inputs={**rest.inputs, **roles})
 
 
 def static_tensors(program: Program, known: Iterable[Tensor]) -> set[Tensor]:

@@ -31,7 +31,9 @@ def simplify(program: Program) -> Program:
         sweep.add(statement)
     outputs = {name: sweep.aliases.get(tensor, tensor) for name, tensor in program.outputs.items()}
     statements = tuple(sweep.kept.values())
-    return without_dead_code(Program(program.name, program.inputs, statements, outputs, sweep.constants))
+    return without_dead_code(
+        replace(program, statements=statements, outputs=outputs, constants=sweep.constants)
+    )
 
 
 def without_dead_code(program: Program) -> Program:
