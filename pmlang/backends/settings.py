@@ -17,9 +17,9 @@ Settings = Mapping[str, Any]
 Check = Callable[[Settings], object]  # raises a ConfigError
 
 
-def nearest_key(key: Any, known: Sequence[str], likeness: float = 0.75) -> str | None:
+def nearest_key(key: Any, known: Sequence[str]) -> str | None:
     """The key of which this one may be a misspelling."""
-    return next(iter(difflib.get_close_matches(str(key).strip().upper(), known, 1, likeness)), None)
+    return next(iter(difflib.get_close_matches(str(key).strip().upper(), known, 1, 0.75)), None)
 
 
 def unknown_key(key: Any, known: Sequence[str], accelerator: str) -> ConfigError:

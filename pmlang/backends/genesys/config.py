@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 from pmlang.backends.genesys.older_schema import flat_settings
-from pmlang.backends.settings import Settings, nearest_key, read_settings, unknown_key, whole_number
+from pmlang.backends.settings import Settings, read_settings, unknown_key, whole_number
 from pmlang.errors import ConfigError
 from pmlang.files import PathLike
 
@@ -56,10 +58,21 @@ DEFAULT_CONFIG: Mapping[str, int] = {
     "PARAM_BUF_CHANNEL_BW": 512,
     "DRAM_DEPTH": 50_000_000,
 }
-_IF_ABSENT = {
-    key: GENESYS_CFG[key] for key in ("DATA_WIDTH", "INSTR_WIDTH", "INSTR_DEPTH", "IMM_DEPTH", "DRAM_DEPTH")
+_SYSTEM = {"DRAM_LATENCY": 100, "HOST_OPS_PER_CYCLE": 8, "HOST_LATENCY": 1000, "CLOCK_MHZ": 1000}
+_IF_ABSENT = _SYSTEM | {
+    key: GENESYS_CFG[key]
+    for key in ("DATA_WIDTH", "INSTR_WIDTH", "INSTR_DEPTH", "INSTR_BANKS", "IMM_DEPTH", "DRAM_DEPTH")
 }
-KEYS = tuple(GENESYS_CFG)
+KEYS = (*GENESYS_CFG, "DRAM_BW", *_SYSTEM)
+_MAY_BE_ZERO = ("DRAM_LATENCY", "HOST_LATENCY")
+_RATES = ("HOST_OPS_PER_CYCLE", "CLOCK_MHZ")  # these needn't be whole
+# These steer the Codelets compiler or its test data, and say nothing of the hardware.
+_CODELETS_KEYS = (
+    """ADDR_ALIGNMENT ADDR_GEN_TEST ALL_QUANT_OFF ASIC_CONFIG BATCH_SIZE DATAGEN FUSE_LAYERS
+    FUSION_CONSTRAINTS INSTR_MEM_ALIGN LD_ST_OVERHEAD LOOP_OVERHEAD MERGE_LDST_LOOPS OBUF_TO_VMEM_TEST
+    SA_BASE_ADDR SA_TILE_CONSTR SHARED_DATAGEN SIMD_BASE_ADDR SIMD_ONLY_FUSIONS SINGLE_PROGRAM_COMPILATION
+    SW_PIPELINE_TEST TPU_TEST TRAINING USE_QUANTIZATION"""
+).split()
 # In each group, every key is this multiple of the first.
 TIED_KEYS = (
     {"ARRAY_M": 1, "ARRAY_N": 1, "SIMD_WIDTH": 1, "VMEM_BANKS": 1},
@@ -79,6 +92,16 @@ class Config:
     depths: Mapping[str, int]
     dram_width: int
     dram_banks: int
+    dram_bits: int  # a cycle, for all ports together
+    dram_latency: int
+    host_ops_per_cycle: float
+    host_latency: int
+    clock_mhz: float
+
+    @property
+    def dram_rate(self) -> float:
+        """The bus words that DRAM moves in a cycle."""
+        return self.dram_bits / (8 * self.bus_bytes)
 
     @property
     def dram_bytes(self) -> int:
@@ -98,7 +121,7 @@ class Config:
 
 
 def check_config(settings: Settings) -> Config:
-    """Fill in the defaults and apply the rules. Keys that don't describe the hardware are ignored."""
+    """Fill in the defaults and apply the rules. Only the Codelets compiler's own keys are ignored."""
     given = _numbers(flat_settings(settings))
     _check_rules(given)
     lanes, bus, data = given["ARRAY_M"], given["PARAM_BUF_CHANNEL_BW"], given["DATA_WIDTH"]
@@ -112,18 +135,36 @@ def check_config(settings: Settings) -> Config:
     }
     # Configs from before DRAM_WIDTH existed give banks, each as wide as an accumulator.
     dram_width = given.get("DRAM_WIDTH", 4 * data if "DRAM_BANKS" in given else 8)
-    return Config(lanes, data, 4 * data, bus // 8, depths, dram_width, given.get("DRAM_BANKS", bus // 8))
+    return Config(
+        lanes=lanes,
+        data_bits=data,
+        accumulator_bits=4 * data,
+        bus_bytes=bus // 8,
+        depths=depths,
+        dram_width=dram_width,
+        dram_banks=given.get("DRAM_BANKS", bus // 8),
+        dram_bits=given.get("DRAM_BW", bus),
+        **{key.lower(): given[key] for key in _SYSTEM},
+    )
 
 
-def _numbers(settings: Settings) -> dict[str, int]:
+def _numbers(settings: Settings) -> dict[str, Any]:
     for key in settings:
-        if key not in KEYS and nearest_key(key, KEYS, 0.9):
+        if key not in KEYS and key not in _CODELETS_KEYS:
             raise unknown_key(key, KEYS, "GeneSys")
     if missing := [key for key in _REQUIRED if key not in settings]:
         raise ConfigError(f"the config lacks {', '.join(missing)}")
     if settings.get("ASIC_CONFIG"):
         raise ConfigError("ASIC_CONFIG asks for DRAM strides in bus words; only strides in bytes are emitted")
-    return _IF_ABSENT | {key: whole_number(key, settings[key]) for key in KEYS if key in settings}
+    return _IF_ABSENT | {key: _number(key, settings[key]) for key in KEYS if key in settings}
+
+
+def _number(key: str, value: Any) -> float:
+    if key not in _RATES:
+        return whole_number(key, value, least=0 if key in _MAY_BE_ZERO else 1)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ConfigError(f"{key} must be a positive number, not {value!r}")
+    return float(value)
 
 
 def _check_rules(given: Mapping[str, int]) -> None:
@@ -135,6 +176,10 @@ def _check_rules(given: Mapping[str, int]) -> None:
         raise ConfigError(f"ARRAY_M is {given['ARRAY_M']}, and the limit is {MAX_LANES}")
     if given["INSTR_WIDTH"] != 32:
         raise ConfigError(f"INSTR_WIDTH is {given['INSTR_WIDTH']}, but an instruction has 32 bits")
+    if given["INSTR_BANKS"] != 1:
+        raise ConfigError(f"INSTR_BANKS is {given['INSTR_BANKS']}, but the instruction memory has one bank")
+    if data == 4 and given["ARRAY_M"] % 2:
+        raise ConfigError(f"ARRAY_M is {given['ARRAY_M']}, but a row of 4-bit data must fill whole bytes")
     for group in TIED_KEYS:
         first = next(iter(group))
         for key, times in group.items():

@@ -23,7 +23,10 @@ def parse_cfg() -> dict[str, Any]:
 
 def flat_settings(settings: Settings) -> dict[str, Any]:
     """A config of either schema, under the keys of GENESYS_CFG."""
-    return _from_sizes(settings) if "compute" in settings and "storage" in settings else dict(settings)
+    if "compute" not in settings or "storage" not in settings:
+        return dict(settings)
+    others = {key: settings[key] for key in settings if key not in ("compute", "storage", "communication")}
+    return _from_sizes(settings) | others
 
 
 def _from_sizes(older: Settings) -> dict[str, Any]:
@@ -47,6 +50,7 @@ def _from_sizes(older: Settings) -> dict[str, Any]:
             "DRAM_DEPTH": size["DRAM"],
             "DRAM_WIDTH": 8,
             "DRAM_BANKS": 1,
+            **({"DRAM_LATENCY": storage["DRAM"]["latency"]} if "latency" in storage["DRAM"] else {}),
         }
     except ConfigError:
         raise

@@ -80,6 +80,7 @@ class GenesysProgram:
         """Map, run the steps, then assign addresses and instructions. Untiled layers are tiled at the end."""
         network = self._source if isinstance(self._source, Network) else Network(self._source)
         self._result = None
+        self.hag.check_unedited()
         with uncollected():
             program = network.integer_program(self.config.data_bits)
             placing = Placing(program, self.config)

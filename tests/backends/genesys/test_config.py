@@ -27,6 +27,10 @@ from tests.backends.genesys.graphs import NARROW, array_of, convolution
         ({"vmem_depth": 9}, "did you mean 'VMEM_DEPTH'"),
         ({"VMEM_DEPTH": 1, "OBUF_DEPTH": 4, "WBUF_DEPTH": 2}, "the layer 'first' takes 2 rows of WBUF"),
         ({"DRAM_DEPTH": 100}, "raise DRAM_DEPTH"),
+        ({"DATAFLOW": "output stationary"}, "has no key 'DATAFLOW'"),
+        ({"DRAM_LATENCY": -1}, "DRAM_LATENCY must be a whole number from 0 up"),
+        ({"CLOCK_MHZ": 0}, "CLOCK_MHZ must be a positive number"),
+        ({"INSTR_BANKS": 2}, "has one bank"),
         ({"INSTR_DEPTH": 50}, "INSTR_DEPTH is 50"),
     ],
 )
@@ -39,7 +43,7 @@ def test_a_broken_rule_is_named(changes, message):
 def test_config_files_as_editors_save_them(tmp_path, encoding):
     path = tmp_path / "config.json"
     path.write_text(
-        json.dumps(array_of(8.0, NOTE="é"), indent="\t", ensure_ascii=False), encoding, newline="\r\n"
+        json.dumps(array_of(8.0, DATAGEN="é"), indent="\t", ensure_ascii=False), encoding, newline="\r\n"
     )
     assert define_genesys(load_config(path)).get_subgraph_node("pe_array").dimensions == (8, 8)
 
@@ -54,3 +58,33 @@ def test_the_architecture_has_the_values_at_the_call():
     assert genesys.generate_genesys(genesys.parse_cfg()).get_subgraph_node("OBUF").size_bytes == 128 * 1024
     with pytest.raises(KeyError, match="did you mean 'VMEM"):
         hag.get_subgraph_node("VMEM")
+
+
+def test_the_system_has_defaults_in_both_schemas():
+    config = define_genesys(array_of(8, PARAM_BUF_CHANNEL_BW=128, CLOCK_MHZ=312.5)).config
+    assert (config.dram_bits, config.dram_latency, config.clock_mhz) == (128, 100, 312.5)
+    assert (config.host_ops_per_cycle, config.host_latency) == (8, 1000)
+    older = define_genesys(genesys.parse_cfg() | {"DRAM_BW": 256}).config
+    assert (older.dram_rate, older.dram_latency) == (0.5, 1)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda graph: graph.edges["DRAM", "IBUF"].update(bandwidth=8),
+        lambda graph: graph.remove_edge("DRAM", "IBUF"),
+        lambda graph: graph.add_edge("SIMD", "IBUF"),
+    ],
+)
+def test_an_edited_link_is_refused(edit):
+    hag = define_genesys()
+    program = genesys.initialize_program(convolution(), hag)
+    edit(hag.graph)
+    for use in (program.compile, lambda: compile_graph(convolution(), hag)):
+        with pytest.raises(pm.ConfigError, match=r"link from \w+ to IBUF was edited"):
+            use()
+
+
+def test_the_published_configs_load(shared_data):
+    for path in (shared_data / "genesys/configs").glob("benchmark_*x*.json"):
+        assert define_genesys(path).config.lanes == int(path.stem.rpartition("x")[2])
