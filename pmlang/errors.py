@@ -8,7 +8,8 @@ from __future__ import annotations
 import difflib
 import itertools
 import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 __all__ = [
@@ -27,6 +28,25 @@ __all__ = [
     "UnknownNameError",
     "UnsupportedError",
 ]
+
+
+_for_command_line = False
+
+
+@contextmanager
+def advising(for_command_line: bool) -> Iterator[None]:
+    """Say whom the messages that are made in this block are for."""
+    global _for_command_line
+    before, _for_command_line = _for_command_line, for_command_line
+    try:
+        yield
+    finally:
+        _for_command_line = before
+
+
+def advice(python: str, command_line: str) -> str:
+    """A part of a message that names an argument in Python, and an option on the command line."""
+    return command_line if _for_command_line else python
 
 
 class Source(NamedTuple):

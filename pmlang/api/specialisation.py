@@ -11,7 +11,7 @@ import numpy as np
 from pmlang.api.feed_values import fitted
 from pmlang.api.state import State
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, Runner
-from pmlang.errors import MissingValueError
+from pmlang.errors import MissingValueError, advice
 from pmlang.ir import Role, Tensor
 from pmlang.lang.binding import Binding
 from pmlang.lang.feeds import on_host
@@ -79,7 +79,7 @@ class Specialisation:
     def _default(self, name: str) -> Any:
         value = self.binding.defaults.get(name, self._presets.get(name))
         if value is None or isinstance(value, tuple | list):  # which is only a shape
-            raise MissingValueError(f"'{name}' has no value: feed it with the call")
+            raise MissingValueError(f"'{name}' has no value: feed it with {advice('the call', '--input')}")
         return value
 
     def _hold_weights(self, state: State) -> None:

@@ -6,16 +6,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import pmlang as pm
-from pmlang.cli.data import check_results_path, read_samples, report_results
+from pmlang.cli.data import check_results_path, inputs_of, read_samples, report_results
 from pmlang.cli.models import OpenedModel, open_model
-from pmlang.cli.options import AcceleratorOptions, ModelOptions
+from pmlang.cli.options import AcceleratorOptions, ModelOptions, image_files
 from pmlang.cli.tables import format_genesys, format_tabla, nothing_runs
 from pmlang.errors import FeedError, UnsupportedError
 from pmlang.files import write_atomically
-from pmlang.passes.lowering import LoweredGraph
 from pmlang.progress import working
 
 _LISTINGS = {"genesys": "string_final", "tabla": "text"}
@@ -32,8 +29,8 @@ def write_program(
         emitted = program.emit(kind or ("json" if path.suffix.lower() == ".json" else _LISTINGS[target]))
         files = {path: emitted if isinstance(emitted, str) else json.dumps(emitted, indent=2) + "\n"}
         if image is not None:
-            files[image] = program.memory_image()
-            files[image.with_name(f"{image.name}.json")] = json.dumps(program.address_map(), indent=2) + "\n"
+            address_map = json.dumps(program.address_map(), indent=2) + "\n"
+            files.update(zip(image_files(image), (program.memory_image(), address_map)))
     for destination, contents in files.items():
         write_atomically(destination, contents)
         print(f"Wrote {destination}")
@@ -45,15 +42,17 @@ def simulate(
     model: ModelOptions, accelerator: AcceleratorOptions, path: Path | None, as_json: bool, page: Path | None
 ) -> None:
     check_results_path(path)
-    if path is not None and not model.inputs:
-        raise FeedError(f"without --input there is only timing, and no results to write to {path}")
     with working(f"Simulating {model.name}"):
         opened = open_model(model)
+        if path is not None and not opened.feeds:
+            raise FeedError(
+                f"without data in --input there is only timing, and no results to write to {path}"
+            )
         simulation = _compile(opened, accelerator).simulate(opened.feeds or None)
         report = simulation.report()
         if page is not None:
             pm.report_page(simulation, page)
-    results = report_results(simulation.outputs, path) if model.inputs else ""
+    results = report_results(simulation.outputs, path) if opened.feeds else ""
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -61,26 +60,17 @@ def simulate(
         print(*filter(None, [figures, results, page and f"Wrote {page}"]), sep="\n")
 
 
-def _fed_sizes(model: OpenedModel) -> dict[str, Any]:
-    """The shapes of the fed arrays, and the fed numbers that are sizes."""
-    graph, shapes, feeds = model
-    arrays = {name: np.shape(value) for name, value in feeds.items() if np.ndim(value)}
-    if len(arrays) == len(feeds) or isinstance(graph, LoweredGraph):
-        return arrays
-    static = pm.to_program(graph, feeds=feeds, shapes=shapes).static
-    return {
-        name: np.asarray(feeds[name]).item() for name in static if name in feeds and name not in arrays
-    } | arrays
-
-
 def _compile(model: OpenedModel, accelerator: AcceleratorOptions) -> Any:
     graph, (target, config, sample_options) = model.graph, accelerator
-    shapes = _fed_sizes(model) | model.shapes
+    shapes = model.sizes()
     if target == "genesys":
         from pmlang.backends import genesys
 
-        samples = read_samples(graph, sample_options or ()) or None
-        return genesys.compile_graph(graph, config and genesys.load_config(config), shapes, samples)
+        samples = [
+            {name: value for name, value in sample.items() if name not in model.built_in}
+            for sample in read_samples(inputs_of(graph), sample_options or ())
+        ]
+        return genesys.compile_graph(graph, config and genesys.load_config(config), shapes, samples or None)
     if sample_options:
         raise UnsupportedError("--calibrate is for GeneSys; the TABLA model computes in the data's own types")
     from pmlang.backends import tabla

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from pmlang.cli.guard import GuardedTyper, Written
 from pmlang.cli.options import (
-    MODEL_HELP,
     Accelerator,
     AcceleratorOptions,
     AsJson,
@@ -21,29 +21,23 @@ from pmlang.cli.options import (
     Level,
     Model,
     ModelOptions,
+    Models,
     Results,
     RunTarget,
     Samples,
     Shapes,
     Target,
+    image_files,
 )
-from pmlang.errors import FeedError, MissingValueError, PmlangError
+from pmlang.errors import MissingValueError, PmlangError, advising
 
-app = typer.Typer(
+app = GuardedTyper(
     help="Run a formula or a network, look at it, store it, or compile it for an accelerator.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _protect(model: str, config: Path | None, outputs: list[Path | None]) -> None:
-    """An output that may have any name mustn't replace what the command reads."""
-    read = {Path(each).resolve() for each in (model, model.rpartition(":")[0], config) if each}
-    for path in outputs:
-        if path is not None and path.resolve() in read:
-            raise FeedError(f"{path} is read by this command, so it can't be written too")
 
 
 def _print_version(is_asked: bool) -> None:
@@ -85,21 +79,22 @@ def run(
 @app.command()
 def convert(
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .srdfg file to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .srdfg file to write."), Written()],
     shape: Shapes = None,
+    inputs: Examples = None,
     lower: Annotated[bool, typer.Option("--lower", help="Store it as scalar operations.")] = False,
 ) -> None:
     """Store a model as an .srdfg file."""
     from pmlang.cli import viewing
 
-    viewing.convert(ModelOptions(model, shape), lower, output)
+    viewing.convert(ModelOptions(model, shape, inputs), lower, output)
 
 
 @app.command()
 def compile(
     model: Model,
     target: Annotated[CompileTarget, typer.Option(help="What to compile for.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write."), Written()],
     config: Config = None,
     emit: Annotated[
         str | None,
@@ -113,13 +108,14 @@ def compile(
     shape: Shapes = None,
     inputs: Examples = None,
     image: Annotated[
-        Path | None, typer.Option(help="GeneSys: also write the memory image, and its map as IMAGE.json.")
+        Path | None,
+        typer.Option(help="GeneSys: also write the memory image, and its map as IMAGE.json."),
+        Written(image_files),
     ] = None,
 ) -> None:
     """Write an accelerator's program, or the source of the GPU or CPU kernels."""
     from pmlang.cli import accelerators, running
 
-    _protect(model, config, [output, image])
     if target in (CompileTarget.gpu, CompileTarget.cpu):
         unwanted = {"--config": config, "--emit": emit, "--calibrate": calibrate, "--image": image}
         for option, value in unwanted.items():
@@ -141,19 +137,18 @@ def simulate(
     shape: Shapes = None,
     output: Results = None,
     as_json: AsJson = False,
-    html: Annotated[Path | None, typer.Option(help="Write a page of charts.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a page of charts."), Written()] = None,
 ) -> None:
     """Compile a model for an accelerator, and execute the program. With no input, only time it."""
     from pmlang.cli import accelerators
 
-    _protect(model, config, [html])
     accelerator = AcceleratorOptions(target.value, config, calibrate)
     accelerators.simulate(ModelOptions(model, shape, inputs), accelerator, output, as_json, html)
 
 
 @app.command()
 def explore(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)],
+    models: Models,
     vary: Annotated[
         list[str],
         typer.Option(
@@ -162,17 +157,24 @@ def explore(
         ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The .csv file. A sweep that was stopped resumes from it.")
+        Path,
+        typer.Option("--output", "-o", help="The .csv file. A sweep that was stopped resumes from it."),
+        Written(is_resumed=True),
     ],
     config: Config = None,
     target: Annotated[
         Accelerator | None, typer.Option(help="By default, the accelerator that has these keys.")
     ] = None,
     shape: Shapes = None,
+    inputs: Examples = None,
     pareto: Annotated[
         str, typer.Option(metavar="COLUMNS", help="The columns to trade off.")
     ] = "cycles,on_chip_bytes",
-    plot: Annotated[Path | None, typer.Option(help="The plot. By default, OUTPUT.pareto.svg.")] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(help="The plot. By default, OUTPUT.pareto.svg."),
+        Written(default=lambda options: options["output"].parent / f"{options['output'].stem}.pareto.svg"),
+    ] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. By default, one a core.")] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster at this address.")
@@ -181,8 +183,19 @@ def explore(
     """Time models over a grid of accelerator designs."""
     from pmlang.cli import exploring
 
+    assert plot is not None
     exploring.sweep(
-        models, vary, config, target and target.value, shape or [], pareto, jobs, scheduler, output, plot
+        models,
+        vary,
+        config,
+        target and target.value,
+        shape or [],
+        inputs or [],
+        pareto,
+        jobs,
+        scheduler,
+        output,
+        plot,
     )
 
 
@@ -199,6 +212,7 @@ def show(
         typer.Option(
             "--output", "-o", help="Draw it as .svg, .png, .pdf or .dot, or list it in a text file."
         ),
+        Written(),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -218,12 +232,11 @@ def bench(
     tune: Annotated[
         bool, typer.Option("--tune", help="Time candidate schedules, and keep the best.")
     ] = False,
-    trace: Annotated[Path | None, typer.Option(help="Write a trace that Perfetto opens.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write a trace that Perfetto opens."), Written()] = None,
 ) -> None:
     """Time a model and each of its kernels. Inputs that aren't given are random."""
     from pmlang.cli import running
 
-    _protect(model, None, [trace])
     running.bench(ModelOptions(model, shape, inputs), target.value, dtype, tune, trace)
 
 
@@ -232,7 +245,7 @@ def _explained(error: PmlangError) -> str:
     is_option = error.at is not None and Path(error.at.file).parent == Path(typer.__file__).parent
     text = error.message if is_option else str(error)
     if isinstance(error, MissingValueError) and "--" not in error.message:
-        return f"{text}\nGive sizes with --shape NAME=N, and arrays with --input if the command takes it."
+        return f"{text}\nGive sizes with --shape NAME=N, and values with --input NAME=FILE."
     return text
 
 
@@ -241,7 +254,7 @@ def execute(arguments: list[str] | None) -> None:
         # Typer ends quietly on a closed pipe, if that shows up in a command and not at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), advising(for_command_line=True):
             warnings.showwarning = lambda message, *_: print(f"pmlang: warning: {message}", file=sys.stderr)
             app(arguments, prog_name="pmlang")
     except PmlangError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node
 from pmlang.lang.variables import placeholder
 from pmlang.passes.lowering import LoweredGraph
+from pmlang.safetensors_file import read_safetensors
 
 _RESULT_SUFFIXES = (".npz", ".safetensors")
 
@@ -29,22 +31,28 @@ def variables_of(graph: Node) -> dict[str, placeholder]:
     return {name: node for name, node in graph.nodes.items() if isinstance(node, placeholder)}
 
 
-def read_feeds(graph: Node, options: Sequence[str]) -> dict[str, Any]:
-    """The values that --input options give."""
+def inputs_of(graph: Node) -> list[str]:
+    """The names of those that have no default."""
+    variables = variables_of(graph)
+    return [name for name, node in variables.items() if node.kind == "input" and node.default is None]
+
+
+def read_feeds(inputs: Sequence[str], options: Sequence[str]) -> dict[str, Any]:
+    """The values that --input options give. An array without a name is for the only one of `inputs`."""
     feeds: dict[str, Any] = {}
     for option in options:
-        for name, value in _read_option(graph, option).items():
+        for name, value in _read_option(inputs, option).items():
             if name in feeds:
                 raise FeedError(f"'{name}' is given a value twice")
             feeds[name] = value
     return feeds
 
 
-def read_samples(graph: Node, options: Sequence[str]) -> list[dict[str, Any]]:
+def read_samples(inputs: Sequence[str], options: Sequence[str]) -> list[dict[str, Any]]:
     """The feeds that --calibrate options give. A name that comes again starts another sample."""
     samples: list[dict[str, Any]] = []
     for option in options:
-        values = _read_option(graph, option)
+        values = _read_option(inputs, option)
         if samples and samples[-1].keys().isdisjoint(values):
             samples[-1] |= values
         else:
@@ -52,19 +60,19 @@ def read_samples(graph: Node, options: Sequence[str]) -> list[dict[str, Any]]:
     return samples
 
 
-def _read_option(graph: Node, option: str) -> dict[str, Any]:
-    name, equals, text = ("", "", option) if Path(option).is_file() else option.partition("=")
+def _read_option(inputs: Sequence[str], option: str) -> dict[str, Any]:
+    name, equals, text = ("", "", option) if os.path.isfile(option) else option.partition("=")
     if equals and not text.strip():
         raise FeedError(f"'{option}' needs a file or a number after its '='")
     if equals and (numbers := _numbers(text)) is not None:
         return {name: numbers}
-    path = Path(text if equals else option).expanduser()
+    path = Path(os.path.expanduser(text if equals else option))
     contents = _read_file(path)
     if isinstance(contents, np.ndarray):
-        return {name if equals else _only_input(graph, path): contents}
+        return {name if equals else _only_input(inputs, path): contents}
     if not equals:
-        is_unnamed = list(contents) == ["arr_0"] and "arr_0" not in graph.nodes  # np.savez(path, array)
-        return {_only_input(graph, path): contents["arr_0"]} if is_unnamed else contents
+        is_unnamed = list(contents) == ["arr_0"] and "arr_0" not in inputs  # np.savez(path, array)
+        return {_only_input(inputs, path): contents["arr_0"]} if is_unnamed else contents
     if name not in contents and len(contents) != 1:
         raise FeedError(f"{path} has no array named '{name}'; it has {', '.join(contents) or 'none'}")
     return {name: contents[name] if name in contents else next(iter(contents.values()))}
@@ -85,10 +93,7 @@ def _numbers(text: str) -> Any:
     return None
 
 
-def _only_input(graph: Node, path: Path) -> str:
-    inputs = [
-        name for name, node in variables_of(graph).items() if node.kind == "input" and node.default is None
-    ]
+def _only_input(inputs: Sequence[str], path: Path) -> str:
     if len(inputs) != 1:
         listed = ", ".join(inputs) or "none"
         raise FeedError(f"{path} doesn't say which input it is for ({listed}); give it as NAME={path}")
@@ -100,15 +105,23 @@ def _read_file(path: Path) -> Array | dict[str, Array]:
     with open(path, "rb") as stream:
         if suffix not in (".npy", *_RESULT_SUFFIXES):
             raise FileFormatError(f"{path} is not a .npy, .npz or .safetensors file")
+        if suffix == ".safetensors":
+            return read_safetensors(path)
         try:
-            if suffix == ".safetensors":
-                return safetensors.numpy.load_file(path)
             contents = np.load(stream, allow_pickle=False)
-            return contents if isinstance(contents, np.ndarray) else dict(contents)
-        except Exception as error:  # each of these readers has many ways to say that a file is damaged
+            arrays = contents if isinstance(contents, np.ndarray) else dict(contents)
+        except Exception as error:  # NumPy and zipfile have many ways to say that a file is damaged
             is_pickle = "pickle" in str(error)
             problem = "it doesn't hold plain arrays of numbers" if is_pickle else str(error)
             raise FileFormatError(f"{path} can't be read: {problem}") from None
+    for name, array in arrays.items() if isinstance(arrays, dict) else [(path.name, arrays)]:
+        if not isinstance(array, np.ndarray):
+            raise FileFormatError(f"{path} is a zip file, but '{name}' in it isn't an array")
+        if array.dtype.kind not in "biufc":
+            is_raw = array.dtype.kind == "V" and not array.dtype.names
+            advice = "; save bfloat16 and float8 arrays as .safetensors" * is_raw
+            raise FileFormatError(f"in {path}, '{name}' holds {array.dtype}, not plain numbers{advice}")
+    return arrays
 
 
 def check_results_path(path: Path | None) -> None:
@@ -119,7 +132,11 @@ def check_results_path(path: Path | None) -> None:
 def write_results(path: Path, results: Mapping[str, Array]) -> None:
     arrays = {name: np.asarray(value, order="C") for name, value in results.items()}
     if path.suffix.lower() == ".safetensors":
-        write_atomically(path, safetensors.numpy.save(arrays))
+        try:
+            contents = safetensors.numpy.save(arrays)
+        except safetensors.SafetensorError as error:
+            raise FileFormatError(f"{path} can't hold these results, but an .npz file can: {error}") from None
+        write_atomically(path, contents)
         return
     # np.savez takes names as keywords, so it can't write an output called "file".
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:

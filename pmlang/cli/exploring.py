@@ -25,20 +25,22 @@ def sweep(
     config: Path | None,
     target: str | None,
     shape_options: Sequence[str],
+    input_options: Sequence[str],
     pareto: str,
     jobs: int | None,
     scheduler: str | None,
     path: Path,
-    plot: Path | None,
+    plot: Path,
 ) -> None:
     if path.suffix.lower() != ".csv":
         raise FileFormatError(f"explore writes a .csv file, and {path} isn't named as one")
-    check_plot_path(plot := plot or path.with_suffix(".pareto.svg"))
+    check_plot_path(plot)
     vary = _read_vary(vary_options)
     with working(f"Reading {', '.join(models)}"):
-        graphs, shapes = open_models(models, shape_options)
+        opened = open_models(models, shape_options, input_options)
+        shapes = {name: size for model in opened.values() for name, size in model.sizes().items()}
     found = explore(
-        graphs,
+        {name: model.graph for name, model in opened.items()},
         vary,
         config,
         target=target,

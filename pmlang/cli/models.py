@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import os
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import safetensors
+
 import pmlang as pm
-from pmlang.cli.data import read_feeds, variables_of
+from pmlang.cli import guard
+from pmlang.cli.data import inputs_of, read_feeds, variables_of
 from pmlang.cli.options import ModelOptions
-from pmlang.errors import FileFormatError, GraphError, PmlangError, ShapeError, Source, UnknownNameError
+from pmlang.errors import (
+    FileFormatError,
+    GraphError,
+    PmlangError,
+    ShapeError,
+    Source,
+    UnknownNameError,
+    advising,
+)
 from pmlang.lang.node import Node
+from pmlang.passes.lowering import LoweredGraph
 
 _SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
 
@@ -24,30 +38,49 @@ class OpenedModel(NamedTuple):
     graph: Node
     shapes: dict[str, Any]
     feeds: dict[str, Any]
+    built_in: Collection[
+        str
+    ] = ()  # the inputs whose values decided an import, and that the graph no longer has
+
+    def sizes(self) -> dict[str, Any]:
+        """Those of --shape, with the shapes of the fed arrays and the fed numbers that are sizes."""
+        arrays = {name: np.shape(value) for name, value in self.feeds.items() if np.ndim(value)}
+        if len(arrays) == len(self.feeds) or isinstance(self.graph, LoweredGraph):
+            return arrays | self.shapes
+        static = pm.to_program(self.graph, feeds=self.feeds, shapes=self.shapes).static
+        numbers = [name for name in static if name in self.feeds and name not in arrays]
+        return {name: np.asarray(self.feeds[name]).item() for name in numbers} | arrays | self.shapes
 
 
 def open_model(options: ModelOptions) -> OpenedModel:
-    graphs, shapes = open_models([options.name], options.shapes or ())
-    graph = graphs[options.name]
-    return OpenedModel(graph, shapes, read_feeds(graph, options.inputs or ()))
+    return open_models([options.name], options.shapes or (), options.inputs or ())[options.name]
 
 
 def open_models(
-    models: Sequence[str], shape_options: Sequence[str]
-) -> tuple[dict[str, Node], dict[str, Any]]:
-    """The graphs, and their sizes, each by name."""
+    models: Sequence[str], shape_options: Sequence[str], input_options: Sequence[str]
+) -> dict[str, OpenedModel]:
+    """Each model by its name, with those of the sizes and feeds that aren't for the others alone."""
     shapes: dict[str, Any] = dict(
-        _shape(each) for option in shape_options for each in re.split(r",(?=[^,=]*=)", option)
+        _shape(part) for option in shape_options for part in re.split(r",(?=[^,=]*=)", option)
     )
-    graphs = {model: _graph(model, shapes) for model in dict.fromkeys(models)}
-    known = {name: node for graph in graphs.values() for name, node in variables_of(graph).items()}
+    opened = {model: _open(model, shapes, input_options) for model in dict.fromkeys(models)}
+    variables = {name: variables_of(model.graph) for name, model in opened.items()}
+    known = {name: node for own in variables.values() for name, node in own.items()}
     for name, value in shapes.items():
         if name not in known:
             raise UnknownNameError.among(name, known, "--shape: there is no size or variable")
         if len(value) > 1 and known[name].kind == "parameter":
             raise ShapeError(f"--shape: '{name}' is a size, so it takes one number")
         shapes[name] = value[0] if len(value) == 1 and not known[name].dims else value
-    return graphs, shapes
+    taken = {*known, *(name for model in opened.values() for name in model.built_in)}
+    for name, model in opened.items():
+        others = taken - variables[name].keys()
+        opened[name] = model._replace(shapes=_without(shapes, others), feeds=_without(model.feeds, others))
+    return opened
+
+
+def _without(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def _shape(option: str) -> tuple[str, tuple[int, ...]]:
@@ -57,15 +90,27 @@ def _shape(option: str) -> tuple[str, tuple[int, ...]]:
     return name.strip(), tuple(map(int, re.findall(r"\d+", sizes)))
 
 
-def _graph(model: str, shapes: dict[str, Any]) -> Node:
-    path = Path(model).expanduser()
-    if script := _SCRIPT.fullmatch(model):
-        with _as_a_module():
-            return _from_script(Path(script[1]).expanduser(), script[2])
-    if path.suffix.lower() == ".onnx":
-        from pmlang.frontends.onnx import from_onnx_as_needed
+def _open(model: str, shapes: dict[str, Any], input_options: Sequence[str]) -> OpenedModel:
+    path = Path(os.path.expanduser(model))
+    if path.suffix.lower() != ".onnx":
+        graph = _graph(model, path)
+        return OpenedModel(graph, shapes, read_feeds(inputs_of(graph), input_options))
+    from pmlang.frontends.onnx import from_onnx_as_needed, reading
 
-        return from_onnx_as_needed(path, shapes)
+    source = reading.read_model(path)
+    for weights in reading.external_files(source, path) if guard.is_watching() else ():
+        guard.note_read(weights)
+    initializers = {tensor.name for tensor in source.graph.initializer}
+    inputs = [info.name for info in source.graph.input if info.name not in initializers]
+    feeds = read_feeds(inputs, input_options)
+    graph, built_in = from_onnx_as_needed(source, path, shapes, feeds)
+    return OpenedModel(graph, shapes, feeds, built_in)
+
+
+def _graph(model: str, path: Path) -> Node:
+    if script := _SCRIPT.fullmatch(model):
+        with _as_a_module(), _noting_safetensors():
+            return _from_script(Path(os.path.expanduser(script[1])), script[2])
     if path.suffix.lower() == ".srdfg":
         return pm.pb_load(path)
     if path.suffix.lower() == ".json":
@@ -97,16 +142,33 @@ def _as_a_module() -> Iterator[None]:
     """The user's program doesn't see our arguments, and what it prints doesn't mix with our JSON."""
     arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), advising(for_command_line=False):
             yield
     finally:
         sys.argv = arguments
 
 
+@contextmanager
+def _noting_safetensors() -> Iterator[None]:
+    """That library opens files in native code, where the guard can't see a script read its weights."""
+    safe_open = safetensors.safe_open
+
+    def noting(filename: Any, *arguments: Any, **settings: Any) -> Any:
+        guard.note_read(filename)
+        return safe_open(filename, *arguments, **settings)
+
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()) if guard.is_watching() else ():
+            if name.startswith("safetensors") and vars(module).get("safe_open") is safe_open:
+                stack.callback(setattr, module, "safe_open", safe_open)
+                vars(module)["safe_open"] = noting
+        yield
+
+
 def _from_script(path: Path, name: str | None) -> Node:
     """A graph, or a function that makes one, in the user's own program."""
     path.stat()
-    sys.path.insert(0, str(path.parent))
+    sys.path.insert(0, str(path.absolute().parent))
     try:
         names = runpy.run_path(str(path))
         graphs = [

@@ -1,11 +1,14 @@
 """The options that several commands share."""
 
+import os
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
+
+from pmlang.cli.guard import Read, Written
 
 
 class ModelOptions(NamedTuple):
@@ -50,32 +53,49 @@ class Level(StrEnum):
     ops = "ops"
 
 
-MODEL_HELP = "An .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or a built-in model such as resnet18."
+def _model_files(model: str) -> list[Path]:
+    return [Path(os.path.expanduser(name)) for name in (model, model.rpartition(":")[0]) if Path(name).suffix]
+
+
+def _data_files(option: str) -> list[Path]:
+    return [Path(os.path.expanduser(option if os.path.isfile(option) else option.split("=", 1)[-1]))]
+
+
+def image_files(image: Path) -> list[Path]:
+    """The memory image, and its map."""
+    return [image, Path(f"{image}.json")]
+
+
+_MODEL_HELP = "An .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or a built-in model such as resnet18."
 _DATA = "[NAME=]FILE"
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP), Read(_model_files)]
+Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP), Read(_model_files)]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
         "--input", "-i", metavar=_DATA, help="A .npy, .npz or .safetensors file, a number, or [1,2,3]."
     ),
+    Read(_data_files),
 ]
 Examples = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar=_DATA, help="Example inputs, which give the sizes."),
+    Read(_data_files),
 ]
 Samples = Annotated[
     list[str] | None,
     typer.Option("--calibrate", metavar=_DATA, help="Sample inputs, to find int8 scales. Repeat for more."),
+    Read(_data_files),
 ]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=N", help="A size, or a variable's shape such as x=2x3."),
 ]
-Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON.")]
+Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON."), Read()]
 Target = Annotated[RunTarget, typer.Option(help="Where to run.")]
 DType = Annotated[str | None, typer.Option(help="The type of every floating-point array, such as float32.")]
 Results = Annotated[
-    Path | None, typer.Option("--output", "-o", help="Write the results: .npz or .safetensors.")
+    Path | None, typer.Option("--output", "-o", help="Write the results: .npz or .safetensors."), Written()
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -29,14 +29,14 @@ def run(
 ) -> None:
     check_results_path(path)
     with working(f"Running {model.name}"):
-        graph, shapes, feeds = open_model(model)
+        graph, shapes, feeds, _ = open_model(model)
         results = pm.compile(graph, fetches or None, target, shapes, dtype)(feeds)
     print(report_results(results, path))
 
 
 def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
     with working(f"Compiling {model.name}"):
-        graph, shapes, feeds = open_model(model)
+        graph, shapes, feeds, _ = open_model(model)
         executable = pm.compile(graph, target=target, shapes=shapes)
         if feeds:
             executable(feeds | _random_feeds(graph, feeds, shapes))
@@ -49,7 +49,7 @@ def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
 
 def bench(model: ModelOptions, target: str, dtype: str | None, tune: bool, trace: Path | None) -> None:
     with working(f"Timing {model.name}"):
-        graph, shapes, feeds = open_model(model)
+        graph, shapes, feeds, _ = open_model(model)
         feeds |= _random_feeds(graph, feeds, shapes)
         start = time.perf_counter()
         executable = pm.compile(graph, target=target, shapes=shapes, dtype=dtype, tune=tune)

@@ -30,8 +30,8 @@ def convert(model: ModelOptions, lower: bool, path: Path) -> None:
     if path.suffix.lower() != ".srdfg":
         raise FileFormatError(f"convert writes an .srdfg file, and {path} isn't named as one")
     with working(f"Converting {model.name}"):
-        graph, shapes, _ = open_model(model)
-        graph = as_graph(graph, shapes, lower)
+        opened = open_model(model)
+        graph = as_graph(opened.graph, opened.sizes(), lower)
         proto.store(graph, path)
     print(f"Wrote {path}: {len(graph.nodes):,} nodes, {path.stat().st_size:,} bytes")
 
@@ -44,7 +44,7 @@ def show(model: ModelOptions, level: str, as_json: bool, path: Path | None) -> N
     if suffix and suffix not in (*suffixes, ".txt"):
         raise FileFormatError(f"{path} should end in {' or '.join([*suffixes, '.txt'])}")
     with working(f"Reading {model.name}"):
-        graph, shapes, feeds = open_model(model)
+        graph, shapes, feeds, _ = open_model(model)
         if path is not None and suffix in PICTURE_SUFFIXES:
             (drawing := draw(graph, level, feeds | shapes)).save(path)
             text = f"{drawing.note}\nWrote {path}".strip()

@@ -16,19 +16,10 @@ from pmlang.errors import FileFormatError, ShapeError, UnknownNameError
 from pmlang.ir.dtypes import FLOAT32, Array
 from pmlang.lang import Node, Template
 from pmlang.lang.scope import detached
+from pmlang.safetensors_file import read_safetensors
 
 WeightsFile = str | os.PathLike[str] | None
 EPSILON = 1e-5
-
-
-def _read_weights(path: str | os.PathLike[str]) -> dict[str, Array]:
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError, TypeError) as error:
-        raise FileFormatError(f"can't read weights from '{path}': {error}") from None
 
 
 class Network:
@@ -37,7 +28,7 @@ class Network:
     def __init__(self, graph: Node, seed: int, weights: WeightsFile, fold_batch_norm: bool) -> None:
         self.graph, self._folds = graph, fold_batch_norm
         self._rng = np.random.default_rng(seed)
-        self._stored = None if weights is None else _read_weights(weights)
+        self._stored = None if weights is None else read_safetensors(weights)
         self._unread = {name for name in self._stored or () if not name.endswith(".num_batches_tracked")}
 
     def require_all_read(self) -> None:

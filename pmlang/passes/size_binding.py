@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import MissingValueError, ShapeError
+from pmlang.errors import MissingValueError, ShapeError, advice
 from pmlang.ir.dtypes import is_python_number
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
@@ -26,7 +26,9 @@ def needing_sizes() -> Iterator[None]:
     try:
         yield
     except MissingValueError as error:
-        message = f"{error.message}: a size depends on it, so give it with the shapes"
+        message = (
+            f"{error.message}: a size depends on it, so give it with {advice('the shapes', '--shape NAME=N')}"
+        )
         raise MissingValueError(message, error.at) from None
 
 

@@ -13,44 +13,8 @@ import safetensors.numpy
 import pmlang as pm
 from pmlang.backends.genesys import DEFAULT_CONFIG
 from pmlang.cli import main
-from tests.learners import regression, regression_step
-
-SCRIPT = """
-import pmlang as pm
-
-def make(shift=0):
-    with pm.Node(name="double") as graph:
-        x = pm.input("x", shape=pm.parameter("n"))
-        i = pm.index(0, x.shape[0] - 1, name="i")
-        pm.output("file")[i] = 2 * x[i + shift]
-    return graph
-
-def too_far():
-    return make(1)
-
-def broken():
-    return 1 / 0
-
-graph = make()
-"""
-X, W = np.array([1, 2, 3], np.float32), np.array([0.5, -1, 2], np.float32)
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    Path("model.py").write_text(SCRIPT)
-    pm.pb_store(regression(), ".")
-    np.save("x.npy", X)
-    np.savez("both.npz", x=X, w=W)
-
-    def run(line):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        return capsys.readouterr().out if ended.value.code == 0 else pytest.fail(str(ended.value.code))
-
-    return run
+from tests.cli.conftest import SCRIPT, W, X
+from tests.learners import regression_step
 
 
 @pytest.mark.parametrize("target", ["auto", "gpu", "cpu", "reference"])

@@ -9,7 +9,7 @@ from functools import partial, reduce
 import numpy as np
 
 from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, Runner
-from pmlang.errors import UnsupportedError
+from pmlang.errors import UnsupportedError, advice
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import BOOL, Array, DType
@@ -101,7 +101,8 @@ class _Lowering:
         return [Load(_interleaved(load.tensor), (*load.subscripts, affine(side))) for side in (0, 1)]
 
     def _refusal(self, what: str) -> UnsupportedError:
-        message = f'the CPU target has no {what} for complex numbers; target="reference" has'
+        reference = advice('target="reference"', "--target reference")
+        message = f"the CPU target has no {what} for complex numbers; {reference} has"
         return UnsupportedError(message, self.definitions.label.source)
 
     def _parts(self, expr: Expr, operands: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:

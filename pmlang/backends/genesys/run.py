@@ -13,7 +13,7 @@ from pmlang.backends.genesys.host import HostStep, Kind
 from pmlang.backends.genesys.isa import ProgramError
 from pmlang.backends.genesys.machine import Execution
 from pmlang.backends.genesys.memories import Memory
-from pmlang.errors import MissingValueError
+from pmlang.errors import MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.passes.quantize.network import compute
@@ -51,7 +51,9 @@ class Run:
         given = {**compiled.network.defaults, **self.arrays}
         inputs = [tensor for tensor in compiled.program.inputs if tensor not in compiled.placing.static]
         if missing := [tensor.name for tensor in inputs if tensor.name not in given]:
-            raise MissingValueError(f"'{missing[0]}' has no value: give it in the feeds")
+            raise MissingValueError(
+                f"'{missing[0]}' has no value: give it {advice('in the feeds', 'with --input')}"
+            )
         self._provide({tensor: given[tensor.name] for tensor in inputs})
         for step in compiled.work:
             if isinstance(step, HostStep) and step.kind is Kind.INPUT:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from pmlang import lang as pm
 from pmlang.errors import FileFormatError, UnknownNameError, UnsupportedError
 from pmlang.frontends.lattice.syntax import Choice
-from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node, Size
 from pmlang.ops.sparse import PackedWeight
+from pmlang.safetensors_file import read_safetensors
 
 _BITS = {"int4": 4, "int8": 8}
 _RANKS = {"linear_o_i": 2, "embedding_n_c": 2, "bias_c": 1, "channel_c": 1}
@@ -33,10 +31,7 @@ class Weight:
 
 class WeightFile:
     def __init__(self, path: Path, version: int) -> None:
-        try:
-            self._arrays: Mapping[str, Array] = safetensors.numpy.load_file(path)
-        except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-            raise FileFormatError(f"{path} can't be read as safetensors: {error}") from None
+        self._arrays = read_safetensors(path)
         self._name, self._version = path.name, version
         self._kernel_layout = "conv3d_o_zyx_i" if version == 0 else "conv3d_o_xyz_i"
         self._states: dict[str, Node] = {}

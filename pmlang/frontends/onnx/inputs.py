@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from pmlang import lang as pm
-from pmlang.errors import ShapeError, UnknownNameError, UnsupportedError
+from pmlang.errors import ShapeError, UnknownNameError, UnsupportedError, advice
 from pmlang.frontends.onnx.builder import Builder, with_known_rank
 from pmlang.frontends.onnx.operators.classical import feature_counts
 from pmlang.frontends.onnx.reading import dtype_of
@@ -84,10 +84,8 @@ class Inputs:
             given = tuple(as_size(size, info.name) for size in np.ravel(given))
         if not declared.HasField("shape"):
             if given is None:
-                raise ShapeError(
-                    f"the input '{info.name}' has no shape; give one with shapes={{'{info.name}': (...)}}"
-                    f" or --shape {info.name}=2x3"
-                )
+                how = advice(f"shapes={{'{info.name}': (...)}}", f"--shape {info.name}=2x3")
+                raise ShapeError(f"the input '{info.name}' has no shape; give one with {how}")
             return given
         dims = tuple(
             self._size(dim, _dimension_name(info, axis), given[axis] if given and axis < len(given) else None)
@@ -110,11 +108,12 @@ class Inputs:
 
     def _dimension(self, name: str, fixed: int | None) -> Size:
         """A fixed dimension is a number, though it too leaves a parameter of its name in the graph."""
-        advice = f"it is a dimension, so feed an array that has it, or set it with shapes={{'{name}': N}}"
+        how = advice(f"shapes={{'{name}': N}}", f"--shape {name}=N")
+        reason = f"it is a dimension, so feed an array that has it, or set it with {how}"
         with listed():
             if fixed is not None:
                 pm.parameter(self._builder.fresh(name), fixed=fixed)
                 return fixed
-            parameter = pm.parameter(self._builder.fresh(name), unavailable=f"{advice} or --shape {name}=N")
+            parameter = pm.parameter(self._builder.fresh(name), unavailable=reason)
         self._builder.free_dimensions[parameter] = name
         return parameter

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from pmlang import lang as pm
@@ -16,7 +17,7 @@ from pmlang import ops
 from pmlang.errors import FileFormatError, ShapeError, UnsupportedError
 from pmlang.frontends.onnx.builder import Builder, with_known_rank
 from pmlang.frontends.onnx.inputs import Inputs, own_shapes
-from pmlang.frontends.onnx.reading import open_model, read_model
+from pmlang.frontends.onnx.reading import open_model
 from pmlang.frontends.onnx.schemas import domain_of, opsets_of
 from pmlang.frontends.onnx.values import Value, ValueNeededError
 from pmlang.frontends.onnx.walking import Scope, Walker, all_nodes
@@ -58,16 +59,29 @@ def from_onnx(
     return graph
 
 
-def from_onnx_as_needed(path: Path, shapes: Mapping[str, Any]) -> Node:
-    """Leave a model's sizes free if it allows that. If not, fix those that it has among `shapes`."""
-    model = read_model(path)
+def from_onnx_as_needed(
+    model: onnx.ModelProto, path: Path, shapes: Mapping[str, Any], feeds: Mapping[str, Any]
+) -> tuple[Node, set[str]]:
+    """A graph, and the names of the feeds that had to be built into it.
+
+    Sizes stay free if the model allows that. If not, they are those that it has among `shapes` and `feeds`.
+    """
     name = path.name.partition(".")[0] or "model"
-    try:
-        return import_model(model, name, path, {}, {})
-    except (ValueNeededError, ShapeError):
-        if not (own := own_shapes(model.graph, shapes)):
-            raise
-    return import_model(model, name, path, own, {})
+    fed = {info.name: np.shape(feeds[info.name]) for info in model.graph.input if info.name in feeds}
+    own = own_shapes(model.graph, fed | dict(shapes))
+    fixed: dict[str, Any] = {}
+    constants: dict[str, Any] = {}
+    while True:
+        try:
+            return import_model(model, name, path, fixed, constants), set(constants)
+        except (ValueNeededError, ShapeError) as error:
+            needed = error.feeds if isinstance(error, ValueNeededError) else ()
+            if fresh := {key: feeds[key] for key in needed if key in feeds and key not in constants}:
+                constants |= fresh
+            elif own and not fixed:
+                fixed = own
+            else:
+                raise
 
 
 @working("Importing")

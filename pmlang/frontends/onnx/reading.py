@@ -84,6 +84,18 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
         raise FileFormatError(message) from None
 
 
+def external_files(model: onnx.ModelProto, model_path: Path) -> set[Path]:
+    """Those of all its tensors, even in branches and functions that are never imported."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    tensors = list(model.graph.initializer)
+    for node in nodes:
+        for attribute in node.attribute:
+            nodes += attribute.g.node
+            tensors += [attribute.t, *attribute.g.initializer]
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {model_path.parent / entry.value for entry in entries if entry.key == "location"}
+
+
 def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")

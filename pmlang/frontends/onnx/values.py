@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.errors import UnsupportedError
+from pmlang.errors import UnsupportedError, advice
 from pmlang.ir.dtypes import Array, DType
 from pmlang.lang import Node, Template
 from pmlang.lang.node import Shape
@@ -68,13 +68,15 @@ class ValueNeededError(UnsupportedError):
     def __init__(self, what: str, feeds: Iterable[str], dimensions: Sequence[str]) -> None:
         self.feeds = sorted(feeds)
         if self.feeds:
-            cause = f"the input '{self.feeds[0]}'; give its value with constants={{'{self.feeds[0]}': ...}}"
+            name = self.feeds[0]
+            how = advice(f"constants={{'{name}': ...}}", f"--input {name}=VALUE")
+            cause = f"the input '{name}'; give its value with {how}"
         else:
             names = " and ".join(map(repr, dimensions))
             entries = ", ".join(f"{name!r}: N" for name in dimensions)
             options = " ".join(f"--shape {name}=N" for name in dimensions)
             noun = "dimension" if len(dimensions) == 1 else "dimensions"
-            cause = f"the named {noun} {names}; give shapes={{{entries}}} or {options}"
+            cause = f"the named {noun} {names}; give " + advice(f"shapes={{{entries}}}", options)
         super().__init__(f"{what} must be known at import, but depends on {cause}")
 
 

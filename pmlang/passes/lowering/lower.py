@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmlang.errors import LimitError
+from pmlang.errors import LimitError, advice
 from pmlang.ir import Statement, Tensor
 from pmlang.ir.dtypes import Array, ValueType
 from pmlang.ir.scalar_names import element_stem
@@ -52,8 +52,8 @@ def _check_size(source: OpenProgram, statements: list[Statement], counts_element
         largest = [op for op, _ in counts.most_common(3) if op] or ["sum"]
         raise LimitError(
             f"lowering '{source.graph.name}' gives about {counts.total():,} operations on {elements:,}"
-            f" elements, and the limit is {MAX_OPERATIONS:,} in all; use smaller sizes, or keep some"
-            f" templates whole by naming them, as in Lower({largest})"
+            f" elements, and the limit is {MAX_OPERATIONS:,} in all; use smaller sizes"
+            + advice(f", or keep some templates whole by naming them, as in Lower({largest})", "")
         )
 
 

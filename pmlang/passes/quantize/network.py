@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, MissingValueError, ShapeError
+from pmlang.errors import FeedError, MissingValueError, ShapeError, advice
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.lang import Node, placeholder, to_program
@@ -31,7 +31,10 @@ def compute(program: Program, wanted: Iterable[Tensor], values: Mapping[str, Arr
     part = replace(program, outputs={tensor.name: tensor for tensor in wanted}).pruned()
     if missing := [tensor.name for tensor in part.inputs if tensor.name not in values]:
         others = f", and {len(missing) - 1} more," if len(missing) > 1 else ""
-        raise MissingValueError(f"'{missing[0]}'{others} has no value: give it in the feeds and samples")
+        raise MissingValueError(
+            f"'{missing[0]}'{others} has no value: give it "
+            + advice("in the feeds and samples", "with --input and --calibrate")
+        )
     return {part.outputs[name]: value for name, value in evaluate(part, values).items()}
 
 
@@ -110,9 +113,10 @@ class Network:
         if not parameters.recipes:
             return known
         if not self.samples:
+            how = advice("samples=[{input: array}]", "--calibrate FILE")
             raise FeedError(
                 f"'{self.program.name}' computes in floating point, so its values need int8 scales: supply "
-                "calibration samples (samples=[{input: array}], or --calibrate FILE). Timing needs none"
+                f"calibration samples with {how}. Timing needs none"
             )
         probing = self.program.with_statements([*self.program.statements, *parameters.probes])
         known.tables = compute(probing, [probe.out for probe in parameters.probes], weights)

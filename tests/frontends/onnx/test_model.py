@@ -97,7 +97,7 @@ def test_float16_weights_and_an_initializer_listed_as_an_input():
         (VECTOR + "{ y = Add(x, z) }", 18, pm.FileFormatError, "gives a value to 'z'"),
         (VECTOR + "{ y = Add(x) }", 18, pm.FileFormatError, "Add 'y'.*needs 2 inputs"),
         (VECTOR + "{ a = Relu(y) y = Relu(a) }", 18, pm.FileFormatError, "depends on itself"),
-        (VECTOR + "{ y = Squeeze(x) }", 18, pm.UnsupportedError, "dimension 'n'.*--shape n=N"),
+        (VECTOR + "{ y = Squeeze(x) }", 18, pm.UnsupportedError, "dimension 'n'.*shapes="),
         (
             "g (float[a, b] x) => (float y) <int64[1] k = {1}> {c = Concat<axis=1>(x, x) y, i = TopK(c, k)}",
             18,
@@ -127,11 +127,11 @@ def test_faults_are_named(text, opset, error, message):
 
 @pytest.mark.parametrize("shapes", [{"n": (3,)}, {"x": (3,), "of_another_model": (2,)}])
 def test_sizes_are_fixed_only_if_the_import_needs_them(shapes, tmp_path):
-    path = tmp_path / "m.onnx"
-    onnx.save(model_of(VECTOR + "{ y = Squeeze(x) }"), path)
-    assert from_onnx_as_needed(path, shapes)["y"].dims == (3,)
-    onnx.save(model_of(VECTOR + "{ y = Neg(x) }"), path)
-    assert from_onnx_as_needed(path, shapes)("y", x=floats(1, 2)).tolist() == [-1, -2]
+    def imported(body):
+        return from_onnx_as_needed(model_of(VECTOR + body), tmp_path / "m.onnx", shapes, {})[0]
+
+    assert imported("{ y = Squeeze(x) }")["y"].dims == (3,)
+    assert imported("{ y = Neg(x) }")("y", x=floats(1, 2)).tolist() == [-1, -2]
 
 
 def test_the_command_line_follows_its_own_advice(tmp_path):

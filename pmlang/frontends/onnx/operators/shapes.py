@@ -254,7 +254,7 @@ def _dropout(op: Operator) -> list[Value | None]:
     is_training = op.numbers(2, "training_mode", [False])[0]
     if is_training and op.numbers(1, "ratio", [0.5])[0]:
         raise UnsupportedError(
-            "in training mode it draws random numbers, which pmlang doesn't; call eval() first"
+            "in training mode it draws random numbers, which pmlang doesn't; export the model in eval mode"
         )
     kept = op.constant(1, op[0].dtype if op.opset < 10 else BOOL)
     return [op.emit(ops.dropout, op[0]), _expand(op, kept, op[0].dims, 1) if op.wants(1) else None]

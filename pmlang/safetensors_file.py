@@ -1,0 +1,51 @@
+"""Reading a .safetensors file, with the types that NumPy lacks."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from pmlang.errors import FileFormatError
+
+_NATIVE = {
+    "BOOL": "?",
+    "C64": "<c8",
+    **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+}
+# float32 holds every value of these exactly.
+_WIDENED = {
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+
+
+def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray[Any, Any]]:
+    """The arrays, in the order of their names. bfloat16 and float8 ones become float32."""
+    try:
+        contents = Path(path).read_bytes()
+        if contents.startswith(b"version https://git-lfs"):
+            raise ValueError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
+        tensors = dict(safetensors.deserialize(contents))
+        del contents
+        return {name: _array(name, tensors.pop(name)) for name in sorted(tensors)}
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        problem = error.strerror if isinstance(error, OSError) else error
+        raise FileFormatError(f"{path} can't be read as safetensors: {problem}") from None
+
+
+def _array(name: str, tensor: dict[str, Any]) -> np.ndarray[Any, Any]:
+    kind = tensor["dtype"]
+    if kind not in _NATIVE and kind not in _WIDENED:
+        raise ValueError(f"'{name}' has the element type {kind}, which pmlang doesn't compute in")
+    array = np.frombuffer(tensor["data"], _NATIVE.get(kind) or _WIDENED[kind]).reshape(tensor["shape"])
+    return array.astype(np.float32) if kind in _WIDENED else array
