@@ -26,9 +26,8 @@ def needing_sizes() -> Iterator[None]:
     try:
         yield
     except MissingValueError as error:
-        message = (
-            f"{error.message}: a size depends on it, so give it with {advice('the shapes', '--shape NAME=N')}"
-        )
+        how = advice("the shapes", "--shape NAME=N")
+        message = f"{error.message}: a size depends on it, so give it with {how}"
         raise MissingValueError(message, error.at) from None
 
 

@@ -77,7 +77,7 @@ def test_weights_come_from_a_safetensors_file(tmp_path):
     np.testing.assert_array_equal(forward(models.lenet(weights=path))[1], forward(seeded)[1])
     with pytest.raises(pm.ShapeError, match=r"'fc2\.weight' has shape"):
         models.lenet(classes=3, weights=path)
-    with pytest.raises(pm.FileFormatError, match="can't read weights"):
+    with pytest.raises(pm.FileFormatError, match="absent can't be read"):
         models.lenet(weights=tmp_path / "absent")
 
 

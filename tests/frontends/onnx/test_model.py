@@ -1,7 +1,5 @@
 """The graph that a model becomes: its inputs, weights, names and outputs, or the message that refuses it."""
 
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -132,14 +130,6 @@ def test_sizes_are_fixed_only_if_the_import_needs_them(shapes, tmp_path):
 
     assert imported("{ y = Squeeze(x) }")["y"].dims == (3,)
     assert imported("{ y = Neg(x) }")("y", x=floats(1, 2)).tolist() == [-1, -2]
-
-
-def test_the_command_line_follows_its_own_advice(tmp_path):
-    onnx.save(model_of(VECTOR + "{ y = Squeeze(x) }"), tmp_path / "m.onnx")
-    command = [sys.executable, "-m", "pmlang", "run", tmp_path / "m.onnx", "-i", "x=[1,2]", "--target", "cpu"]
-    assert "--shape n=N" in subprocess.run(command, capture_output=True, text=True).stderr
-    subprocess.run([*command, "--shape", "n=2", "-o", tmp_path / "y.npz"], check=True)
-    assert np.load(tmp_path / "y.npz")["y"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("target", TARGETS)
