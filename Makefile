@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint proto
+.PHONY: demo test test-slow test-lowest lint proto
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/python -m pip install --quiet --editable '.[slow]'
 	$(BIN)/pytest -m slow
+
+test-lowest:
+	PYTHON=$(PYTHON) .ci/check-lowest
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -67,8 +67,8 @@ def replacing(path: PathLike, durable: bool = True, mode: int | None = None) -> 
         raise
 
 
-def write_atomically(path: PathLike, contents: bytes | str, durable: bool = True) -> None:
-    with replacing(path, durable) as stream:
+def write_atomically(path: PathLike, contents: bytes | str) -> None:
+    with replacing(path) as stream:
         stream.write(contents.encode() if isinstance(contents, str) else contents)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pmlang.api.explore import Exploration, explore
 from pmlang.api.explore.results import check_plot_path
+from pmlang.api.explore.sheet import check_sweep_file
 from pmlang.api.pictures.wording import counted
 from pmlang.cli.models import open_models
 from pmlang.cli.tables import format_table
@@ -35,6 +36,7 @@ def sweep(
     if path.suffix.lower() != ".csv":
         raise FileFormatError(f"explore writes a .csv file, and {path} isn't named as one")
     check_plot_path(plot)
+    check_sweep_file(path)
     vary = _read_vary(vary_options)
     with working(f"Reading {', '.join(models)}"):
         opened = open_models(models, shape_options, input_options)
@@ -84,5 +86,9 @@ def _summary(found: Exploration) -> str:
     reasons = [row["reason"] for row in found.rows if row["cycles"] is None]
     counts = f"The Pareto front has {len(front):,} of {counted(len(found.rows), 'row')}."
     lines.append(counts + f" Resumed with {found.resumed:,} already in the file." * bool(found.resumed))
+    if found.kept:
+        lines.append(
+            f"The file also keeps {counted(found.kept, 'row')} from other sweeps or versions of pmlang."
+        )
     lines += [f"{len(reasons):,} infeasible. The first: {reasons[0]}"] if reasons else []
     return "\n".join(lines)

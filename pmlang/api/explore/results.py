@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import csv
 import hashlib
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 
 from pmlang.api.explore.accelerators import Figures
+from pmlang.api.explore.sheet import Sheet
 from pmlang.api.explore.workers import Outcome
 from pmlang.api.pictures.pareto import pareto_plot
 from pmlang.errors import FileFormatError
@@ -22,6 +21,8 @@ from pmlang.ir.dtypes import Array
 Row = dict[str, Any]
 
 _OUTCOME_COLUMNS = (*Figures._fields, "reason")
+_FIGURE_TYPES = get_type_hints(Figures)
+_IDENTITY_DIGITS = 12  # that start a fingerprint
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -33,6 +34,7 @@ class Exploration:
     keys: tuple[str, ...]  # the varied ones
     objectives: tuple[str, ...]
     resumed: int  # the rows that an earlier run had measured
+    kept: int = 0  # the file's other rows, which were left as they were
 
     def __repr__(self) -> str:
         infeasible = sum(row["cycles"] is None for row in self.rows)
@@ -97,41 +99,62 @@ class Table:
         return rows
 
     def save(self, path: PathLike) -> None:
-        columns = [*self._points[0], *Figures._fields, "pareto", "reason", "fingerprint"]
-        writer = csv.DictWriter(text := io.StringIO(), columns)
-        writer.writeheader()
+        """Merge the rows into the file as it is now: someone may have edited it since the last save."""
+        sheet = Sheet(path)
+        sheet.add_columns([*self._points[0], *Figures._fields, "pareto", "reason", "fingerprint"])
+        own, lines = self._own_lines(sheet), []
         for number, row in zip(sorted(self.outcomes), self.rows()):
             cells = {name: _cell(value) for name, value in row.items()}
-            writer.writerow(cells | {"fingerprint": _fingerprint(self._identities[number], cells)})
-        write_atomically(path, text.getvalue().encode(errors="replace"))
+            cells["fingerprint"] = _fingerprint(self._identities[number], cells)
+            lines.append(sheet.updated(sheet.lines[own[number]] if number in own else [], cells))
+        places = sorted(own[number] for number in self.outcomes if number in own)
+        for place, line in zip(places, lines):
+            sheet.lines[place] = line
+        sheet.lines += lines[len(places) :]
+        sheet.save()
 
-    def resume(self, path: PathLike) -> None:
-        """Take the outcomes that a file has for these very rows."""
-        try:
-            with open(path, encoding="utf-8-sig", newline="") as stream:
-                saved = {row.get("fingerprint"): row for row in csv.DictReader(stream)}
-        except (FileNotFoundError, UnicodeError, csv.Error):
-            return
-        by_identity = {str(fingerprint)[:12]: row for fingerprint, row in saved.items()}
-        for number, identity in enumerate(self._identities):
-            cells = by_identity.get(identity[:12])
-            if cells and cells["fingerprint"] == _fingerprint(identity, cells):
+    def resume(self, path: PathLike) -> int:
+        """Take the outcomes that a file has for these very rows, and count the other rows that it has."""
+        sheet = Sheet(path)
+        own = self._own_lines(sheet)
+        for number, place in own.items():
+            cells = sheet.cells(sheet.lines[place])
+            if cells["fingerprint"] == _fingerprint(self._identities[number], cells):
                 self.outcomes[number] = _outcome(cells)
+        return sum(map(any, sheet.lines)) - len(own)
+
+    def _own_lines(self, sheet: Sheet) -> dict[int, int]:
+        """For each row that the file has, its line. Of a row's copies, that is the least edited."""
+        copies: dict[str, dict[int, dict[str, str]]] = {}
+        for place, cells in enumerate(map(sheet.cells, sheet.lines)):
+            copies.setdefault(cells["fingerprint"][:_IDENTITY_DIGITS], {})[place] = cells
+        own = {}
+        for number, identity in enumerate(self._identities):
+            if found := copies.get(identity[:_IDENTITY_DIGITS]):
+                point = self._points[number].items()
+                edits = {
+                    place: sum(cells.get(key) != _cell(value) for key, value in point)
+                    + (len(found) > 1 and cells["fingerprint"] != _fingerprint(identity, cells))
+                    for place, cells in found.items()
+                }
+                own[number] = min(edits, key=edits.__getitem__)
+                del found[own[number]]
+        return own
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, str):  # a spreadsheet would run text that starts like a formula
-        return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
+        text = value.encode(errors="replace").decode()
+        return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
     return "" if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
 def _outcome(cells: Mapping[str, str]) -> Outcome:
     if not cells["cycles"]:
         return cells["reason"]
-    figures: list[Any] = [(float if name == "utilisation" else int)(cells[name]) for name in Figures._fields]
-    return Figures(*figures)
+    return Figures(*(kind(cells[name]) for name, kind in _FIGURE_TYPES.items()))
 
 
 def _fingerprint(identity: str, cells: Mapping[str, str]) -> str:
     outcome = ascii([identity, *map(cells.get, _OUTCOME_COLUMNS)])
-    return f"{identity[:12]}-{hashlib.sha256(outcome.encode()).hexdigest()[:8]}"
+    return f"{identity[:_IDENTITY_DIGITS]}-{hashlib.sha256(outcome.encode()).hexdigest()[:8]}"

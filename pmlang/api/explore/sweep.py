@@ -12,6 +12,7 @@ from pmlang.api.explore import workers
 from pmlang.api.explore.accelerators import Accelerator, Figures, accelerator_for
 from pmlang.api.explore.grid import Grid, Vary, settings_at
 from pmlang.api.explore.results import Exploration, Table
+from pmlang.api.explore.sheet import check_sweep_file
 from pmlang.api.explore.workers import Model, Outcomes, Task
 from pmlang.backends.settings import Settings, as_settings, whole_number
 from pmlang.errors import ConfigError, GraphError, UnknownNameError
@@ -38,11 +39,13 @@ def explore(
 ) -> Exploration:
     """Compile and time each model for `config` with every combination of the values in `vary`.
 
-    `output` is a CSV file that is kept up to date, and from which the same sweep resumes. The work runs
-    in `jobs` processes, by default one a core, or on the Dask cluster at the address `scheduler`.
-    `progress` is called with the number of rows that are done, and the total. Without it, a
-    terminal shows a bar.
+    `output` is a CSV file that is kept up to date, and from which the same sweep resumes. Its other
+    rows and columns are kept. The work runs in `jobs` processes, by default one a core, or on the Dask
+    cluster at the address `scheduler`. `progress` is called with the number of rows that are done, and the
+    total. Without it, a terminal shows a bar.
     """
+    if output is not None:
+        check_sweep_file(output)
     graphs, grid = _by_name(models), Grid(vary)
     accelerator, base = _base_config(config, target, grid)
     objectives = _objectives(pareto, grid)
@@ -57,8 +60,7 @@ def explore(
     tasks = [Task(model, settings) for model in range(len(graphs)) for settings in designs]
     points = [{"model": name} | point for name in graphs for point in grid.points]
     table = Table(points, [_identity(packed[model], settings) for model, settings in tasks], objectives)
-    if output is not None:
-        table.resume(output)
+    kept = 0 if output is None else table.resume(output)
     numbers = [number for number in range(len(tasks)) if number not in table.outcomes]
     todo = [tasks[number] for number in numbers]
     if scheduler is not None and todo:
@@ -69,7 +71,7 @@ def explore(
         outcomes = workers.in_this_process(accelerator.name, prepared, todo)
     with counting("Exploring") if progress is None else nullcontext(progress) as report:
         _collect(outcomes, numbers, table, output, lambda: report(len(table.outcomes), len(tasks)))
-    return Exploration(table.rows(), tuple(grid.keys), objectives, len(tasks) - len(todo))
+    return Exploration(table.rows(), tuple(grid.keys), objectives, len(tasks) - len(todo), kept)
 
 
 def _collect(

@@ -5,19 +5,21 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import logging
+import multiprocessing.resource_tracker
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import loky  # type: ignore[import-untyped]
+import loky.backend.resource_tracker
 
 from pmlang import proto
 from pmlang.api.explore.accelerators import ACCELERATORS, Figures
@@ -103,23 +105,42 @@ def _start_worker(parent: int, folder: str) -> None:
 
 
 def _end_with(parent: int, folder: str) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    if sys.platform == "win32":  # where an orphan keeps its parent's number
+        import _winapi
+
+        with suppress(OSError):
+            _winapi.WaitForSingleObject(
+                _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE
+            )
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.5)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 @contextmanager
-def _ignoring_interrupts() -> Iterator[None]:
-    """So that Ctrl-C can't leave a worker half launched. Workers inherit this, for while they import."""
-    if threading.current_thread() is not threading.main_thread():  # which alone may set a handler
+def _deferring_interrupts() -> Iterator[None]:
+    """Ctrl-C takes effect when the block ends, so that it can't leave a worker half launched."""
+    interrupts: list[int] = []
+
+    def deliver() -> None:
+        if interrupts:
+            signal.raise_signal(signal.SIGINT)
+
+    with ExitStack() as stack:
+        stack.callback(deliver)
+        handler = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            stack.callback(signal.signal, signal.SIGINT, handler)
+            signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+        if sys.platform != "win32":
+            # Workers inherit the mask, for while they import. Starting a tracker would clear it.
+            multiprocessing.resource_tracker.ensure_running()
+            loky.backend.resource_tracker.ensure_running()
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         yield
-        return
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_DFL if handler is None else handler)
 
 
 def _numbered(futures: Sequence[Any], finishing: Iterable[Any]) -> Outcomes:
@@ -136,7 +157,7 @@ def core_count() -> int:
 def on_cores(models: Sequence[Model], tasks: Sequence[Task], jobs: int) -> Outcomes:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         stored = [model._replace(contents=model.file_in(folder)) for model in models]
-        with _ignoring_interrupts():
+        with _deferring_interrupts():
             pool = loky.ProcessPoolExecutor(
                 jobs, initializer=_start_worker, initargs=(os.getpid(), folder), env=_ONE_THREAD
             )

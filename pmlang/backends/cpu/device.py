@@ -32,7 +32,8 @@ class CpuDevice:
     is_automatic = True
 
     def __init__(self, threads: int | None = None) -> None:
-        setting = threads if threads is not None else os.environ.get("PMLANG_THREADS", "").strip() or _cores()
+        given = threads if threads is not None else os.environ.get("PMLANG_THREADS", "").strip() or None
+        setting = min(machine.core_count(), MAX_THREADS) if given is None else given
         if not str(setting).isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
             name = "PMLANG_THREADS" if threads is None else "threads"
             raise DeviceError(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {setting!r}")
@@ -100,8 +101,3 @@ class _WitnessedRunner:
         self._plain.hold(self._unseen)
         self._unseen = {}
         return self._plain.run(feeds, fetch, keep)
-
-
-def _cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, MAX_THREADS)

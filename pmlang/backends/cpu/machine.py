@@ -22,6 +22,10 @@ class InstructionSet:
         return self.triple.startswith("x86")
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
@@ -42,6 +46,13 @@ class InstructionSet:
     def attributes(self) -> str:
         """Those of a kernel: whole vectors, which never straddle a cache line when they go to the stack."""
         return f'alignstack({self.vector_bytes}) "min-legal-vector-width"="{8 * self.vector_bytes}"'
+
+
+def core_count() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    import loky
+
+    return loky.cpu_count()
 
 
 @cache

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import hmac
 import io
 import os
 import pickle
+import stat
 import sys
+import warnings
 from contextlib import suppress
 from enum import Enum
 from functools import cache
@@ -18,7 +21,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import platformdirs
 
-from pmlang.files import write_atomically
+from pmlang.files import replacing, write_atomically
 from pmlang.ir import Checked, Const, Program
 from pmlang.ir.expr import Interned
 from pmlang.ir.printer import format_program
@@ -28,6 +31,7 @@ MAX_ENTRY_BYTES = 1 << 26
 MAX_TOTAL_BYTES = 1 << 30
 _SUFFIX = ".entry"
 _CHECKSUM_BYTES = 32
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _DIGESTS: WeakKeyDictionary[Program, str] = WeakKeyDictionary()
 _NUMPY_NAMES = {
     ("numpy", "dtype"),
@@ -68,34 +72,79 @@ class _DataReader(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} has no place in the cache")
 
 
+def _is_private(status: os.stat_result) -> bool:
+    """Whether this user alone can change a file. Windows doesn't say, so there `_secret` keeps others out."""
+    return sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & _OTHERS_WRITE)
+
+
+def _private_folder() -> Path:
+    """Entries hold machine code, so whoever could write them could run code as this user."""
+    (path := folder()).mkdir(0o700, parents=True, exist_ok=True)
+    if _is_private(path.stat()):
+        return path
+    if (
+        not os.environ.get("PMLANG_CACHE_DIR")
+        and sys.platform != "win32"
+        and path.stat().st_uid == os.geteuid()
+    ):
+        path.chmod(0o700)  # it is pmlang's own folder, made under a generous umask
+        _evict(0)
+        return path
+    _warn_of(path)
+    raise PermissionError(path)
+
+
+@cache
+def _warn_of(path: Path) -> None:
+    problem = f"nothing is cached, as another user owns or can write {path}"
+    warnings.warn(f"{problem}; set PMLANG_CACHE_DIR to a folder that is yours alone", stacklevel=1)
+
+
+@cache
+def _secret() -> bytes:
+    """On Windows, the key of the checksums. It lies in the user's profile, which others can't read."""
+    if sys.platform != "win32":
+        return b""
+    path = platformdirs.user_data_path("pmlang") / "cache.key"
+    if not path.exists():
+        write_atomically(path, os.urandom(_CHECKSUM_BYTES))
+    return path.read_bytes()
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    return hmac.digest(_secret(), name.encode() + payload, "sha256")
+
+
 def read(name: str) -> Any:
     """What was written under a key, or None."""
-    path = folder() / (name + _SUFFIX)
-    with suppress(OSError, pickle.UnpicklingError, KeyError):
-        contents = path.read_bytes()
-        checksum, payload = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
-        if checksum == hashlib.sha256(name.encode() + payload).digest():
-            return _DataReader(io.BytesIO(payload)).load()
+    with (
+        suppress(OSError, pickle.UnpicklingError, KeyError),
+        open(_private_folder() / (name + _SUFFIX), "rb") as stream,
+    ):
+        if _is_private(os.fstat(stream.fileno())):  # the folder may have been swapped since it was checked
+            checksum, payload = stream.read(_CHECKSUM_BYTES), stream.read()
+            if checksum == _checksum(name, payload):
+                return _DataReader(io.BytesIO(payload)).load()
     return None
 
 
 def write(name: str, value: Any) -> None:
     with suppress(OSError, RecursionError):
-        payload = pickle.dumps(value, protocol=4)
+        path, payload = _private_folder() / (name + _SUFFIX), pickle.dumps(value, protocol=4)
         if len(payload) <= MAX_ENTRY_BYTES:
-            checksum = hashlib.sha256(name.encode() + payload).digest()
-            write_atomically(folder() / (name + _SUFFIX), checksum + payload, durable=False)
+            with replacing(path, durable=False, mode=0o600) as stream:
+                stream.write(_checksum(name, payload) + payload)
             if name.startswith("0"):  # one write in sixteen
-                _evict()
+                _evict(MAX_TOTAL_BYTES)
 
 
-def _evict() -> None:
-    """Delete the oldest entries beyond the size limit."""
+def _evict(room: int) -> None:
+    """Delete the oldest entries beyond so many bytes."""
     entries = [(path.stat(), path) for path in folder().glob("?" * 64 + _SUFFIX)]
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
-        if total > MAX_TOTAL_BYTES:
+        if total > room:
             path.unlink(missing_ok=True)
 
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -128,15 +129,72 @@ def test_results_of_another_sweep_are_never_taken():
         (lambda data: data[:-30], 2),
         (lambda data: data.replace(b"regression,1,", b"regression,1,9"), 2),
         (lambda data: b"\xef\xbb\xbf" + data.replace(b"\r\n", b"\n"), 3),
-        (lambda data: data.replace(b",", b";"), 0),
-        (lambda data: data.decode().encode("utf-16"), 0),
+        (lambda data: data.replace(b",", b";"), 3),
+        (lambda data: data.decode().replace(",", "\t").encode("utf-16"), 3),
+        (lambda data: b"Designs, by caf\xe9 light\r\n\r\n" + data + b"\r\n,,\r\n", 3),
     ],
 )
 def test_rows_that_were_damaged_or_edited_are_measured_again(change, kept):
     rows = sweep().rows
-    Path("out.csv").write_bytes(change(Path("out.csv").read_bytes()))
+    Path("out.csv").write_bytes(changed := change(Path("out.csv").read_bytes()))
     again = sweep()
     assert (again.resumed, again.rows) == (kept, rows)
+    assert kept < 3 or Path("out.csv").read_bytes() == changed
+    assert sweep().resumed == 3
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        b"name,age\nAda,36\n",
+        b"model,cycles\n",
+        b"PK\3\4\0\xff",
+        pytest.param(b"x" * 999_999, id="one long cell"),
+    ],
+)
+def test_a_file_that_is_not_a_sweep_is_refused(contents):
+    Path("out.csv").write_bytes(contents)
+    with pytest.raises(pm.FileFormatError, match="isn't a sweep's file"):
+        sweep()
+    assert Path("out.csv").read_bytes() == contents
+
+
+@pytest.mark.parametrize("other", [{"vary": {"NUM_PUS": [8]}}, {"vary": {"PES_PER_PU": [2]}}, {"m": 9}])
+def test_an_earlier_sweep_is_kept_and_still_resumes(other):
+    sweep()
+    before = saved()
+    found = sweep(**other)
+    assert found.kept == 3 and len(saved()) == 3 + len(found.rows)
+    assert all(old.items() <= new.items() for old, new in zip(before, saved()))
+    assert sweep().resumed == 3 and sweep(**other).resumed == len(found.rows)
+
+
+def test_what_the_user_added_stays_with_its_row():
+    sweep({"NUM_PUS": [4, 1]})
+    header, four, one = Path("out.csv").read_text().splitlines()
+    copy = four.replace("regression,4", "regression,400")
+    lines = [f"note,{header},note", f"guess,{copy}", f'"a, b",{four},=B2,more', f"slow,{one}", "total"]
+    Path("out.csv").write_text("\n".join(lines))
+
+    def edit_meanwhile(done, total):
+        if done == 2:
+            Path("out.csv").write_text(Path("out.csv").read_text().replace("slow", "small"))
+
+    assert sweep(progress=edit_meanwhile).resumed == 2
+    with open("out.csv", newline="") as stream:
+        rows = list(csv.reader(stream))
+    notes = [["note", "NUM_PUS"], ["guess", "400"], ["small", "1"], ["", "2"], ["total"], ["a, b", "4"]]
+    assert [row[0:3:2] for row in rows] == notes
+    assert (rows[0][-1], rows[-1][-2:]) == ("note", ["=B2", "more"])
+
+
+def test_a_file_of_the_first_release_keeps_its_rows_beside_the_new_ones():
+    shutil.copy(Path(__file__).parents[2] / "fixtures" / "sweep-0.1.0.csv", "out.csv")
+    before = saved()
+    found = sweep()
+    assert all(old.items() <= new.items() for old, new in zip(before, saved()[:3], strict=True))
+    assert [int(row["cycles"]) for row in saved()[3:]] == [row["cycles"] for row in found.rows]
+    assert sweep().resumed == 3
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+x", "-x", "@x", "\t=x", '=a,"b"\n<script>&\0'])

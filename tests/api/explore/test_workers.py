@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 
 import distributed
+import loky
 import psutil
 import pytest
 
@@ -62,12 +63,24 @@ def test_an_interrupt_while_the_workers_start_ends_the_sweep_quietly():
     with psutil.Popen([sys.executable, "-c", script], text=True, start_new_session=True, **pipes) as process:
         try:
             wait_until(lambda: sum("popen_loky" in str(each.cmdline()) for each in process.children()) == 2)
-            time.sleep(0.2)
             os.killpg(process.pid, signal.SIGINT)
             assert process.communicate(timeout=60)[0] == "stopped\n"
         finally:
             if process.poll() is None:
                 process.kill()
+
+
+def test_an_interrupt_in_the_midst_of_launching_workers_is_not_lost(monkeypatch):
+    launch = loky.ProcessPoolExecutor
+
+    def interrupted(*arguments, **settings):
+        os.kill(os.getpid(), signal.SIGINT)
+        return launch(*arguments, **settings)
+
+    monkeypatch.setattr(loky, "ProcessPoolExecutor", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        pm.explore(pm.models.lenet(), VARY, jobs=2)
+    assert not [child for child in psutil.Process().children() if "popen_loky" in str(child.cmdline())]
 
 
 def test_a_worker_that_is_killed_gives_a_message_and_loses_nothing(tmp_path):

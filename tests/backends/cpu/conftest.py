@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import random
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -31,7 +32,11 @@ def fence(values, at_end=True):
     room = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
     for page in (0, pages - 1):
         address = ctypes.c_void_p(room.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        size = ctypes.c_size_t(mmap.PAGESIZE)
+        if sys.platform == "win32":
+            assert ctypes.windll.kernel32.VirtualProtect(address, size, 1, ctypes.byref(ctypes.c_ulong()))
+        else:
+            assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
     start = (pages - 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
     copy = room[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
     copy[...] = values

@@ -53,6 +53,35 @@ def test_a_folder_that_cannot_be_written_is_no_error(folder, monkeypatch):
     assert sources()
 
 
+@pytest.mark.parametrize("mode", [0o777, 0o770, 0o1777, None], ids=["all", "group", "sticky", "another's"])
+def test_a_folder_that_others_can_write_is_not_used(folder, monkeypatch, mode):
+    cache.write("old", 1)
+    if mode is None:
+        monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    else:
+        folder.chmod(mode)
+    with pytest.warns(UserWarning, match="nothing is cached"):
+        cache.write("new", 2)
+    assert cache.read("old") is None and os.listdir(folder) == ["old.entry"]
+
+
+def test_an_entry_that_others_can_write_is_a_miss(folder):
+    cache.write("name", 1)
+    (folder / "name.entry").chmod(0o666)
+    assert cache.read("name") is None
+    cache.write("name", 2)
+    assert cache.read("name") == 2
+
+
+def test_the_default_folder_is_made_private_and_emptied_if_it_was_not(folder, monkeypatch):
+    monkeypatch.delenv("PMLANG_CACHE_DIR")
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: folder / name)
+    cache.write(key := cache.key(), 1)
+    assert (cache.read(key), cache.folder().stat().st_mode & 0o777) == (1, 0o700)
+    cache.folder().chmod(0o775)
+    assert (cache.read(key), cache.folder().stat().st_mode & 0o777) == (None, 0o700)
+
+
 def test_old_entries_make_room(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_TOTAL_BYTES", 3000)
     (folder / "notes.txt").write_bytes(bytes(5000))
