@@ -33,6 +33,11 @@ def factor_in_a_product(n=384):
     pm.output("y")[i, j] = pm.sum([k], a[i, k] * b[k, j] / scale[i, j])
 
 
+def constant_in_a_product(n=384):
+    i, j, k = pm.indices(n, n, n)
+    pm.output("y")[i, j] = pm.sum([k], pm.input("a", (n, n))[i, k] * pm.input("b", (n, n))[k, j] / 3)
+
+
 def separable_sum(n=512):
     i, j, k = pm.indices(n, n, n)
     pm.output("y")[i] = pm.sum([j, k], pm.input("a", (n, n))[i, k] * pm.input("b", (n, n))[k, j])
@@ -94,14 +99,15 @@ def best_time(run, repeats=5, clock=time.perf_counter):
     return min(times), result
 
 
-def per_call(graph, feeds, target, rewrite):
-    """The time of a warm call, and its result, when the planner uses `rewrite` as its optimiser."""
+def per_call(graph, feeds, target, rewrite, fast_math=False):
+    """The time of a warm call, its result and its rules, when the planner uses `rewrite` as its optimiser."""
     with TemporaryDirectory() as cache, patch.dict(os.environ, PMLANG_CACHE_DIR=cache):
         with patch("pmlang.backends.kernel.plan.optimise", rewrite):
-            exe = pm.compile(graph, target=target)
+            exe = pm.compile(graph, target=target, fast_math=fast_math)
             resident = {name: exe.put(values) for name, values in feeds.items()}
             exe(resident)
-        return best_time(lambda: exe(resident)["y"], 15)
+        rules = ", ".join(sorted({rule for rewrite in exe.report.rewrites for rule in rewrite.rules}))
+        return *best_time(lambda: exe(resident)["y"], 15), rules
 
 
 def only_simplify(program):
@@ -109,18 +115,21 @@ def only_simplify(program):
 
 
 def time_rules(target):
-    print("| Formula | Rules | Simplified, ms | Optimised, ms | Ratio |\n|---|---|---|---|---|")
-    for build in (chain, factor_in_a_product, separable_sum, batch_norm, scaled_input, two_linear_layers):
+    print(
+        "| Formula | Plain, ms | Default, ms | Rules | `fast_math`, ms | Rules |\n|---|---|---|---|---|---|"
+    )
+    formulas = (constant_in_a_product, scaled_input, batch_norm)
+    for build in (*formulas, chain, two_linear_layers, factor_in_a_product, separable_sum):
         graph = graph_of(build)
-        program = pm.to_program(graph).program
-        data = [each for each, role in program.inputs.items() if role is Role.DATA]
-        feeds = {each.name: RNG.uniform(0.5, 1.5, each.shape).astype(each.dtype) for each in data}
-        before, expected = per_call(graph, feeds, target, only_simplify)
-        after, actual = per_call(graph, feeds, target, optimise)
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
-        rules = ", ".join(sorted({rule for each in optimise(program)[1].rewrites for rule in each.rules}))
-        times = f"{before * 1e3:.2f} | {after * 1e3:.2f} | {before / after:.1f}"
-        print(f"| {build.__name__} | {rules} | {times} |")
+        data = [tensor for tensor, role in pm.to_program(graph).program.inputs.items() if role is Role.DATA]
+        feeds = {tensor.name: RNG.uniform(0.5, 1.5, tensor.shape).astype(tensor.dtype) for tensor in data}
+        seconds, expected, _ = per_call(graph, feeds, target, only_simplify)
+        cells = [build.__name__, f"{seconds * 1e3:.2f}"]
+        for fast_math in (False, True):
+            seconds, actual, rules = per_call(graph, feeds, target, optimise, fast_math)
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+            cells += [f"{seconds * 1e3:.2f}", rules]
+        print(f"| {' | '.join(cells)} |")
 
 
 def time_optimiser():

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pmlang.api.fallback import compile_with_fallback
 from pmlang.api.feed_values import as_feed, content_of, merged, type_of
 from pmlang.api.profile import Profile, Timing
 from pmlang.api.snapshot import Snapshot
@@ -253,7 +254,7 @@ class Executable:
             if other.loaded.digest == name:
                 return other.loaded
         return on_first_able(
-            self._devices, lambda each: Loaded(name, each, each.compile(program, self._tune))
+            self._devices, lambda each: Loaded(name, each, compile_with_fallback(each, program, self._tune))
         )
 
     def _values(self, chosen: Specialisation, given: Mapping[Any, Any]) -> dict[str, Feed]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pmlang import lang as pm
+from pmlang.api.fallback import compile_with_fallback
 from pmlang.api.feed_values import type_of
 from pmlang.api.targets import devices_for, on_first_able
 from pmlang.backends.kernel.device import Device, Runner
@@ -151,7 +152,7 @@ class _Plan:
     def runners(self) -> list[Runner]:
         programs = [each for each in (self.forward, self.backward) if each.outputs]
         runners = on_first_able(
-            self._devices, lambda device: [device.compile(each, False) for each in programs]
+            self._devices, lambda device: [compile_with_fallback(device, each, False) for each in programs]
         )
         for runner in runners:
             runner.hold({})

@@ -135,29 +135,8 @@ def _is_ragged_product(body: Expr, write: Write, addressed: frozenset[Index], si
 
 def _fold(body: Expr, write: Write, guard: Expr, solution: Solution) -> Expr:
     assert write.combine is not None
-    term = _guarded_factors(body, write, guard, solution) if _is_contraction(body, write) else None
-    term = term or _under(solution, guard, substitute(body, solution.values), _neutral(write))
+    term = _under(solution, guard, substitute(body, solution.values), _neutral(write))
     return build.reduce(write.combine, solution.free, term) if solution.free else term
-
-
-def _guarded_factors(body: Expr, write: Write, guard: Expr, solution: Solution) -> Expr | None:
-    """where(p, a * b, 0) -> where(p, a, 0) * b, which pads an operand as a convolution pads its image.
-
-    An infinity or a NaN in b then meets those zeros. So this is only for a matrix product, which needs the
-    plain product to be fast, and only if one factor takes every condition.
-    """
-    a, b = factors = [substitute(each, solution.values) for each in body.operands]
-    if not all(one.indices.difference(other.indices, solution.free) for one, other in ((a, b), (b, a))):
-        return None
-    conditions = conjuncts(build.all_of([solution.guard, substitute(guard, solution.values)]))
-    tests = [[each for each in conditions if each.indices <= factor.indices] for factor in factors]
-    ranges = [[solution.range_of(i) for i in solution.values if i in each.indices] for each in body.operands]
-    if conditions not in tests:
-        return None
-    padded = (
-        _only_if([*own, *more], each, _neutral(write)) for own, more, each in zip(ranges, tests, factors)
-    )
-    return build.apply("mul", *padded)
 
 
 def _stride(subscript: Affine) -> int:

@@ -125,8 +125,8 @@ def _convolve_transposed(
     n, o, places, c, taps = _indices(out, (batch, filters, *sizes), depth, kernel)
     channel, member = (c, o) if is_number(groups, 1) else (o // width * depth + c, o % width)
     at, conditions = zip(*map(Slide.step_reaching, axes, places, taps))
-    element = pm.where(all_of(chain(*conditions)), data[n, channel, at], 0)
-    out[n, o, places] = biased(pm.sum([c, *taps], element * w[channel, member, taps]), bias, o)
+    term = pm.where(all_of(chain(*conditions)), data[n, channel, at] * w[channel, member, taps], 0)
+    out[n, o, places] = biased(pm.sum([c, *taps], term), bias, o)
 
 
 @template

@@ -11,6 +11,10 @@ from pmlang.ir import Apply, Expr, Reduce
 from pmlang.ir.dtypes import FLOAT64, INT64, Array
 
 
+class OrderMattersError(Exception):
+    """Factors that must be multiplied in the written order."""
+
+
 def factors(reduction: Reduce) -> list[Expr]:
     """The factors of a sum's body, split until none is a product of operands with different indices."""
     if reduction.op != "add" or not (isinstance(reduction.body, Apply) and reduction.body.op == "mul"):
@@ -36,6 +40,8 @@ def _is_outer_product(expr: Expr) -> bool:
 def contract(operands: Sequence[Array], summed: Sequence[int]) -> Array:
     """The sum over some axes of the product of arrays that broadcast. Summed axes keep length 1."""
     pending = list(operands)
+    if len(pending) > 2 and pending[0].dtype.kind in "fc" and not _commute(pending):
+        raise OrderMattersError
     while len(pending) > 1:
         pairs = [(a, b) for b in range(len(pending)) for a in range(b)]
         first, second = min(pairs, key=lambda pair: _size_of_result(pending, pair, summed))
@@ -43,6 +49,17 @@ def contract(operands: Sequence[Array], summed: Sequence[int]) -> Array:
         right = pending.pop(second)
         pending[first] = _contract_pair(pending[first], right, axes)
     return pending[0]
+
+
+def _commute(operands: Sequence[Array]) -> bool:
+    """Whether every product of some of the operands is a normal number or an exact zero."""
+    least = greatest = 1.0
+    for operand in operands:
+        sizes = np.abs(operand[tuple(slice(None if step else 1) for step in operand.strides)])
+        least *= float(sizes.min(where=sizes > 0, initial=1))
+        greatest *= float(sizes.max(initial=1))
+    limits = np.finfo(operands[0].dtype)
+    return least >= float(limits.tiny) and greatest <= float(limits.max)
 
 
 def _finished_axes(operands: Sequence[Array], pair: tuple[int, int], summed: Sequence[int]) -> list[int]:

@@ -10,12 +10,13 @@ import numpy as np
 
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, ravel
 from pmlang.ir.build import TRUE
-from pmlang.ir.dtypes import FLOAT64, Array
+from pmlang.ir.dtypes import FLOAT64, Array, DType
 from pmlang.ir.inline import inline
+from pmlang.ir.padding import padded_product
 from pmlang.ir.primitives import PRIMITIVES, SEARCHES
 from pmlang.ir.traverse import postorder
 from pmlang.reference.block import Block
-from pmlang.reference.contraction import contract, factors
+from pmlang.reference.contraction import OrderMattersError, contract, factors
 
 # The most elements in one temporary. Elementwise work is fastest in cache, and BLAS on large blocks.
 _ELEMENTWISE_BLOCK = 1 << 17
@@ -47,7 +48,7 @@ def run_statements(program: Program, feeds: Mapping[str, Array]) -> dict[str, Ar
 def _run(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
     write, out = statement.write, statement.out
     if write is None:
-        return _tabulate(statement, statement.body, tensors)
+        return _dense(statement, tensors)
     result = np.empty(out.shape, out.dtype)
     result[...] = write.base.value if isinstance(write.base, Const) else tensors[write.base]
     for subscript in write.subscripts if out.size == 0 else ():
@@ -59,28 +60,50 @@ def _run(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
         values, positions = values[chosen], positions[chosen]
     if write.combine:
         fold: np.ufunc = PRIMITIVES[write.combine].compute  # type: ignore[assignment]
-        fold.at(result.reshape(-1), positions, values)
+        wide = result.astype(_wide(write.combine, out.dtype), copy=False)
+        fold.at(wide.reshape(-1), positions, values.astype(wide.dtype, copy=False))
+        result = wide.astype(out.dtype, copy=False)
     else:
         result.reshape(-1)[positions] = values  # with one 1-D index array, the last write wins
     return result
 
 
+def _dense(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
+    body = statement.body
+    if isinstance(body, Reduce) and body.op == "add" and (padded := padded_product(body.body)):
+        result = _tabulate(statement, Reduce("add", body.over, padded), tensors)
+        if not np.isnan(result).any():  # as there would be, had the padding met an infinity
+            return result
+    return _tabulate(statement, body, tensors)
+
+
 def _tabulate(statement: Statement, expr: Expr, tensors: Mapping[Tensor, Array], guard: Expr = TRUE) -> Array:
     """An expression's value at every point of a statement's axes."""
+    parts = factors(expr) if isinstance(expr, Reduce) else [expr]
+    try:
+        return _by_blocks(statement, expr, parts, tensors, guard)
+    except OrderMattersError:
+        return _by_blocks(statement, expr, expr.operands[0].operands, tensors, guard)
+
+
+def _by_blocks(
+    statement: Statement, expr: Expr, parts: Sequence[Expr], tensors: Mapping[Tensor, Array], guard: Expr
+) -> Array:
+    """`parts` are the factors of a reduction's terms, or else the expression itself."""
     rank = len(statement.axes)
     extents = [index.extent for index in (statement.loops if isinstance(expr, Reduce) else statement.axes)]
     result = np.empty(extents[:rank], expr.dtype)
     if result.size == 0:
         return result
-    steps = _block_shape(expr, extents, rank)
+    steps = _block_shape(expr, parts, extents, rank)
     for ranges in _blocks(extents[:rank], steps[:rank]):
         place = tuple(slice(each.start, each.stop) for each in ranges)
         if isinstance(expr, Reduce):
             blocks = (Block(ranges + inner, tensors) for inner in _blocks(extents[rank:], steps[rank:]))
-            parts = (_reduce(expr, block, rank, guard) for block in blocks)
-            total = next(parts)
-            for part in parts:
-                total = PRIMITIVES[expr.op].compute(total, part)
+            totals = (_reduce(expr, parts, block, rank, guard) for block in blocks)
+            total = next(totals)
+            for subtotal in totals:
+                total = PRIMITIVES[expr.op].compute(total, subtotal)
             result[place] = total
         else:
             result[place] = Block(ranges, tensors).checked_value(expr, guard)
@@ -94,12 +117,11 @@ def _blocks(extents: Sequence[int], steps: Sequence[int]) -> Iterator[tuple[rang
     return itertools.product(*cuts)
 
 
-def _block_shape(expr: Expr, extents: Sequence[int], rank: int) -> list[int]:
+def _block_shape(expr: Expr, parts: Sequence[Expr], extents: Sequence[int], rank: int) -> list[int]:
     """Block lengths that bound each temporary, found by cutting the outer indices first."""
     steps = list(extents)
     if math.prod(extents) <= _ELEMENTWISE_BLOCK:
         return steps
-    parts = factors(expr) if isinstance(expr, Reduce) else [expr]
     budget = _CONTRACTION_BLOCK if len(parts) > 1 else _ELEMENTWISE_BLOCK
     cuttable = rank if isinstance(expr, Reduce) and expr.op in SEARCHES else len(extents)
     for part in postorder(*parts):
@@ -116,9 +138,9 @@ def _size(extents: Sequence[int], numbers: Sequence[int]) -> int:
     return math.prod(extents[number] for number in numbers)
 
 
-def _reduce(reduction: Reduce, block: Block, rank: int, guard: Expr) -> Array:
+def _reduce(reduction: Reduce, parts: Sequence[Expr], block: Block, rank: int, guard: Expr) -> Array:
     axes = tuple(range(rank, len(block.shape)))
-    operands = [block.checked_value(factor, guard) for factor in factors(reduction)]
+    operands = [block.checked_value(factor, guard) for factor in parts]
     if len(operands) > 1:
         unread = [axis for axis in axes if all(operand.shape[axis] == 1 for operand in operands)]
         repeats = np.asarray(math.prod(block.shape[axis] for axis in unread)).astype(reduction.dtype)
@@ -127,7 +149,10 @@ def _reduce(reduction: Reduce, block: Block, rank: int, guard: Expr) -> Array:
     terms = np.broadcast_to(operands[0], operands[0].shape[:rank] + block.shape[rank:])
     if reduction.op in SEARCHES:
         return getattr(np, reduction.op)(terms.reshape(*terms.shape[:rank], -1), axis=-1)
-    # NumPy adds pairwise only along a contiguous axis; float64 keeps the other orders as accurate.
-    wide = FLOAT64 if reduction.op == "add" and terms.dtype.kind == "f" else terms.dtype
     fold: np.ufunc = PRIMITIVES[reduction.op].compute  # type: ignore[assignment]
-    return fold.reduce(terms, axis=axes, dtype=wide)
+    return fold.reduce(terms, axis=axes, dtype=_wide(reduction.op, terms.dtype))
+
+
+def _wide(fold: str, dtype: DType) -> DType:
+    """NumPy adds pairwise only along a contiguous axis; float64 keeps the other orders as accurate."""
+    return FLOAT64 if fold in ("add", "mul") and dtype.kind == "f" else dtype

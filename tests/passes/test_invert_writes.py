@@ -17,13 +17,14 @@ from pmlang.ir import (
     unravel,
 )
 from pmlang.ir.dtypes import FLOAT64
+from pmlang.ir.padding import SPOILT, with_padding
 from pmlang.ir.verify import verify
 from pmlang.passes.simplify.invert_writes import invert_writes
 from pmlang.reference import run_statements
 
 
 def both_forms(shape, axes, body, write, spoilt=None):
-    """The dense program, its values and the Write's own. The array `spoilt` has some that aren't finite."""
+    """The dense program, its feeds, its values and the Write's own. Not all of `spoilt` is finite."""
     statement = Statement(Tensor("out", tuple(shape), FLOAT64), axes, body, write)
     program = Program(
         "write", dict.fromkeys(statement.reads, Role.DATA), (statement,), {"out": statement.out}
@@ -33,12 +34,12 @@ def both_forms(shape, axes, body, write, spoilt=None):
     if spoilt:
         feeds[spoilt].flat[[0, -1]] = np.inf, rng.choice([-np.inf, np.nan])
     dense = verify(invert_writes(verify(program)))
-    return dense, run_statements(dense, feeds)["out"], run_statements(program, feeds)["out"]
+    return dense, feeds, run_statements(dense, feeds)["out"], run_statements(program, feeds)["out"]
 
 
 def inverted(*case, spoilt=None):
     """The dense program, once it has given the Write's own values."""
-    dense, ours, written = both_forms(*case, spoilt)
+    dense, _, ours, written = both_forms(*case, spoilt)
     np.testing.assert_allclose(ours, written)
     return dense
 
@@ -85,12 +86,20 @@ def test_any_quasi_affine_write_keeps_its_values(case):
 
 @settings(max_examples=300)
 @given(writes())
-def test_only_one_factor_of_a_matrix_product_can_spread_an_infinity(case):
-    _, _, body, write = case
-    addressed = frozenset().union(*(each.indices for each in write.subscripts))
-    spreading = [name for name in "ab" if not np.allclose(*both_forms(*case, name)[1:], equal_nan=True)]
-    a, b = (each.indices & addressed for each in body.operands)
-    assert len(spreading) <= bool(write.combine == "add" and a - b and b - a)
+def test_an_infinity_reaches_only_what_it_did(case):
+    for spoilt in "ab":
+        inverted(*case, spoilt=spoilt)
+
+
+@settings(max_examples=200)
+@given(writes())
+def test_padding_keeps_the_values_or_says_that_it_may_not(case):
+    for spoilt in (None, "a", "b"):
+        dense, feeds, _, written = both_forms(*case, spoilt)
+        results = run_statements(verify(with_padding(dense)), feeds)
+        assert spoilt or not results.get(SPOILT)
+        if not results.get(SPOILT):
+            np.testing.assert_allclose(results["out"], written)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -120,7 +129,7 @@ def test_a_transposed_convolution_is_a_contraction_with_no_work_on_the_gaps(taps
     subscripts, shape = (affine(n), affine(c), affine(p) * stride + affine(k) - padding), (2, 3, width)
     body = build.apply("mul", operand("dy", (n, f, p)), operand("w", (f, c, k)))
     write = Write(subscripts, build.constant(0, FLOAT64), "add", inside(subscripts, shape))
-    sums = inverted(shape, axes, body, write, spoilt="dy").statements
+    sums = with_padding(inverted(shape, axes, body, write, spoilt="dy")).statements
     total = max(sums, key=lambda each: each.points)
     assert isinstance(total.body.body, Apply) and total.body.body.op == "mul"
     assert all(each.is_linear for load in total.loads for each in load.subscripts)

@@ -15,11 +15,12 @@ from pmlang.passes.optimise import UnfoldableError, optimise, require_foldable, 
 from pmlang.passes.precompute import split
 from pmlang.reference import evaluate, run_statements
 from tests.random_programs import assert_matches, random_programs
+from tests.tolerance import assert_as_written
 
 N = 96
 
 
-def optimised(formula, data, weights=None):
+def optimised(formula, data, weights=None, fast_math=False):
     """(the optimised values, the values as written, the report, the program that runs at each call)."""
     feeds = {name: np.asarray(value, np.float32) for name, value in (data | (weights or {})).items()}
     with pm.Node(name="formula") as graph:
@@ -28,7 +29,7 @@ def optimised(formula, data, weights=None):
         value = formula(*pm.indices(N, N, N, N), **arrays)
         pm.output("y")[value.domain] = value
     program = pm.to_program(graph, ["y"], feeds).program
-    faster, report = optimise(program)
+    faster, report = optimise(program, fast_math)
     _, rest = split(verify(faster), [each for each, role in faster.inputs.items() if role is Role.WEIGHT])
     return evaluate(faster, feeds)["y"], evaluate(program, feeds)["y"], report, rest
 
@@ -62,18 +63,64 @@ def normalised(i, j, k, _, x, w, b, mean, deviation, gamma):
         (divided, "hoist factor"),
     ],
 )
-@pytest.mark.parametrize(
-    "scales",
-    [(1, 1, 1), (1e-30, 1e30, 1e30), (1e30, 1e-30, 1e-30), (1, 1e38, 1e-6), (1, 1e38, 1e6), (0, 1e38, 0)],
-)
-def test_regrouping_pays_and_stays_in_the_range_of_the_formula_as_written(formula, rule, scales, rng):
-    shapes = {"a": (N, N), "b": (N, N), "x": (N,)}
-    data = {name: rng.uniform(0.5, 1, shape) * by for (name, shape), by in zip(shapes.items(), scales)}
-    ours, written, report, _ = optimised(formula, data)
+def test_data_is_regrouped_only_with_fast_math(formula, rule, rng):
+    data = {name: rng.uniform(0.5, 1, shape) for name, shape in {"a": (N, N), "b": (N, N), "x": N}.items()}
+    ours, written, report, _ = optimised(formula, data, fast_math=True)
     (rewrite,) = report.rewrites
     assert rule in rewrite.rules and rewrite.after < rewrite.before / 2
-    finite = np.isfinite(written)
-    np.testing.assert_allclose(ours[finite], written[finite], rtol=1e-4)
+    np.testing.assert_allclose(ours, written, rtol=1e-4)
+    assert not optimised(formula, data)[2].rewrites
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
+def test_a_chain_keeps_a_small_value_beside_a_vast_one(target):
+    with pm.Node(name="chain") as graph:
+        pm.output("y").write(pm.input("a", (N, N)) @ pm.input("b", (N, N)) @ pm.input("x", (N,)))
+    x, eye = np.float32([np.finfo("float32").min, *[1e-4] * (N - 1)]), np.eye(N, dtype=np.float32)
+    for fast_math in (True, False):  # which must not share a cache entry
+        compiled = pm.compile(graph, target=target, fast_math=fast_math)
+        np.testing.assert_array_equal(compiled(a=eye, b=eye, x=x)["y"], x)
+        assert target == "reference" or bool(compiled.report.rewrites) == fast_math
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
+@pytest.mark.parametrize("hold", [pm.input, pm.state, pm.variable])
+def test_an_infinite_factor_meets_each_term_of_its_sum(target, hold, rng):
+    a, scale = np.float32(rng.normal(size=(N, N))), np.float32([np.inf, 0, *[2] * (N - 2)])
+    with pm.Node(name="scaled") as graph:
+        i, j, k = pm.indices(N, N, N)
+        x = pm.input("a", (N, N))
+        b = pm.variable(scale) if hold is pm.variable else hold("b", shape=(N,))
+        pm.output("y")[i, j] = pm.sigmoid(pm.sum([k], x[i, k] * b[j]))
+        pm.output("z")[i, j] = pm.sum([k], x[i, k] * x[k, j] * b[j])
+        pm.output("w")[i, j] = pm.sum([k], x[i, k] * x[k, j] / b[j])
+    if hold is pm.state:
+        b.init_value = scale
+    feeds = {"a": a, "b": scale} if hold is pm.input else {"a": a}
+    results = pm.compile(graph, target=target)(feeds)
+    assert np.isnan(results["y"][:, 0]).all()
+    results = {"y": results["y"]} if target == "gpu" else results  # a driver may take the factor out itself
+    assert_as_written(results, graph, feeds)
+
+
+@pytest.mark.parametrize("scaled", [lambda term: term * 0.3, lambda term: term / 3])
+def test_a_constant_leaves_a_matrix_product(scaled, rng):
+    data = {name: rng.uniform(0.5, 1, (N, N)) for name in "ab"}
+    ours, written, report, _ = optimised(
+        lambda i, j, k, _, a, b: pm.sum([k], scaled(a[i, k] * b[k, j])), data
+    )
+    np.testing.assert_allclose(ours, written, rtol=1e-5)
+    assert report.rewrites[0].rules == ("hoist scale",)
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_constant_added_and_taken_away_still_rounds(has_weights, rng):
+    w = np.float32(rng.normal(size=(N, N)))
+    with pm.Node(name="rounding") as graph:
+        product = pm.input("x", (N, N)) @ (pm.state("w", init_value=w) if has_weights else pm.variable(w))
+        pm.output("y").write(product + 12582912.0 - 12582912.0)
+    y = pm.compile(graph, target="cpu")(x=np.eye(N, dtype=np.float32))["y"]
+    np.testing.assert_array_equal(y, np.rint(w))
 
 
 def test_a_batch_norm_becomes_part_of_the_weights(rng):
@@ -149,7 +196,7 @@ def eager_rules(monkeypatch):
 @settings(max_examples=60)
 @given(case=random_programs())
 def test_random_programs_keep_their_values(eager_rules, case):
-    program, _ = optimise(pm.to_program(case.graph, list(case.expected), case.feeds).program)
+    program, _ = optimise(pm.to_program(case.graph, list(case.expected), case.feeds).program, True)
     assert_matches(evaluate(verify(program), case.feeds), case.expected)
 
 
@@ -189,15 +236,15 @@ def sum_of_products(data, fill):
     return graph, feeds
 
 
-def both_orders(graph, feeds):
+def both_orders(graph, feeds, fast_math=False):
     """The values after optimising, as a target would with these weights, and in the written order."""
     program = pm.to_program(graph, ["y"], feeds).program
     while True:
-        faster, report = optimise(program)
+        faster, report = optimise(program, fast_math)
         try:
             require_foldable(report.fold_tests, feeds)
         except UnfoldableError as error:
-            demoted = [each for each in program.inputs if each.name in error.weights]
+            demoted = [each for each in program.inputs if each.name in error.weights] or program.inputs
             program = replace(program, inputs=program.inputs | dict.fromkeys(demoted, Role.DATA))
         else:
             return run_statements(verify(faster), feeds)["y"], run_statements(program, feeds)["y"]
@@ -207,12 +254,12 @@ def both_orders(graph, feeds):
 @given(data=st.data())
 def test_random_sums_of_products_keep_their_values(eager_rules, data):
     fill = partial(np.random.default_rng(0).uniform, 0.5, 1.5)
-    np.testing.assert_allclose(*both_orders(*sum_of_products(data, fill)), rtol=1e-8, atol=1e-8)
+    np.testing.assert_allclose(*both_orders(*sum_of_products(data, fill), True), rtol=1e-8, atol=1e-8)
 
 
 @settings(max_examples=150)
 @given(data=st.data())
-def test_infinities_nan_and_zeros_give_no_new_nan(eager_rules, data):
+def test_infinities_nan_and_zeros_have_their_written_effect(eager_rules, data):
     rng = np.random.default_rng(0)
 
     def fill(shape):
@@ -222,8 +269,7 @@ def test_infinities_nan_and_zeros_give_no_new_nan(eager_rules, data):
         return values
 
     ours, written = both_orders(*sum_of_products(data, fill))
-    is_nan = np.isnan(written)
-    np.testing.assert_allclose(ours[~is_nan], written[~is_nan], rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(ours, written, rtol=1e-6, atol=1e-6)
 
 
 @settings(max_examples=150)
@@ -243,28 +289,13 @@ def test_extreme_magnitudes_are_right_wherever_the_written_order_is(eager_rules,
     np.testing.assert_allclose(ours[is_right], exact[is_right], rtol=1e-2)
 
 
-@pytest.mark.parametrize("target", ["cpu", "gpu"])
-@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan, 3e38])
-def test_a_reordered_chain_carries_an_infinity_with_its_sign(target, special, rng):
-    feeds = {name: rng.normal(size=(N, N)).astype(np.float32) / N for name in "ab"}
-    feeds["x"] = rng.normal(size=(N, 2)).astype(np.float32)
-    feeds["x"][5, 0] = special
-    with pm.Node(name="chain") as graph:
-        pm.output("y").write(pm.input("a", (N, N)) @ pm.input("b", (N, N)) @ pm.input("x", (N, 2)))
-    compiled = pm.compile(graph, target=target)
-    with np.errstate(invalid="ignore"):
-        expected = feeds["a"].astype(np.float64) @ feeds["b"] @ feeds["x"]
-    np.testing.assert_allclose(compiled(feeds)["y"], expected, rtol=1e-2)
-    assert compiled.report.rewrites
-
-
 def test_egglog_is_not_loaded_when_no_rule_applies():
     script = """if True:
         import sys, pmlang as pm
         from pmlang.passes.optimise import optimise
         with pm.Node(name="product") as graph:
             pm.output("y").write(pm.input("a", (512, 512)) @ pm.input("b", (512, 512)) + 1)
-        optimise(pm.to_program(graph).program)
+        optimise(pm.to_program(graph).program, fast_math=True)
         assert "egglog" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script], check=True)

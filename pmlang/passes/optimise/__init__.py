@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pmlang.ir import Program, Role, Tensor
@@ -17,25 +18,35 @@ from pmlang.passes.optimise.statement_order import finish_early
 from pmlang.passes.optimise.statements import RegionWriter
 from pmlang.passes.optimise.terms import Term
 from pmlang.passes.simplify import simplify, without_dead_code
+from pmlang.reference import evaluate
 
 if TYPE_CHECKING:
     from pmlang.passes.optimise.saturation import Choice
 
 __all__ = ["Report", "Rewrite", "UnfoldableError", "optimise", "require_foldable"]
 
+_NO_TESTS = Program("", {}, (), {})
+
 
 @uncollected()
-def optimise(program: Program) -> tuple[Program, Report]:
+def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report]:
     """A program with the same inputs and outputs that does less work per call. Rounding may differ.
 
     Work on weights and constants alone counts as free, so the result is meant for `precompute.split`.
     It is right only for weights that pass `require_foldable(report.fold_tests, weights)`.
+    Sums of data are regrouped only with `fast_math`, given here or by the program.
     """
     start = time.perf_counter()
-    result, tests = simplify(program), Program("", {}, (), {})
+    result, tests = simplify(replace(program, fast_math=True) if fast_math else program), _NO_TESTS
     search = _Search(result)
     if search.chosen:
-        result, tests = _rewritten(result, search.chosen)
+        rewritten, tests = _rewritten(result, search.chosen)
+        if Role.WEIGHT in program.inputs.values():
+            result = rewritten
+        elif all(evaluate(tests, {}).values()):  # of constants alone, so no later compilation could mend them
+            result, tests = rewritten, _NO_TESTS
+        else:
+            search.chosen, tests = {}, _NO_TESTS
     result = finish_early(result)
     rewrites = [search.rewrite_of(each.out) for each in program.statements if each.out in search.chosen]
     counts = len(program.statements), len(result.statements)
@@ -49,11 +60,10 @@ class _Search:
     def __init__(self, program: Program) -> None:
         self.chosen: dict[Tensor, tuple[Region, Choice]] = {}
         self.classes = self.nodes = 0
-        has_weights = Role.WEIGHT in program.inputs.values()
         groups: dict[tuple[bool, bool], list[Region]] = {}
         for region in regions(program):
-            regroup = may_regroup(region.term, region.costs)
-            fold = has_weights and may_fold(region.term, region.costs)
+            regroup = program.fast_math and may_regroup(region.term, region.costs)
+            fold = may_fold(region.term, region.costs)
             if regroup or fold:
                 groups.setdefault((regroup, fold), []).append(region)
         for (regroup, fold), members in groups.items():
@@ -83,7 +93,7 @@ def _rewritten(program: Program, chosen: dict[Tensor, tuple[Region, Choice]]) ->
     for statement in program.statements:
         if statement.out in chosen:
             region, choice = chosen[statement.out]
-            writer = RegionWriter(region, definitions)
+            writer = RegionWriter(region, definitions, "hoist scale" in choice.rules)
             writer.write(choice.term)
             tests += [] if FOLDING_RULES.isdisjoint(choice.rules) else writer.fold_tests
         else:

@@ -6,11 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from pmlang.ir import Expr, Label, Program, Tensor
 from pmlang.ir.build import apply, constant, negate
 from pmlang.ir.dtypes import Array
-from pmlang.passes.optimise.scaling import least_normal
 from pmlang.reference import evaluate
+
+# Rounding to float32 at this many times a value's magnitude moves it by less than 1e-4.
+_MAX_CANCELLATION = 512
 
 
 class UnfoldableError(Exception):
@@ -30,12 +34,24 @@ def stays_finite(result: Expr, a: Expr, b: Expr) -> Expr:
     return apply("or_", _is_finite(result), negate(apply("and_", _is_finite(a), _is_finite(b))))
 
 
+def is_normal(value: Expr) -> Expr:
+    """The test for a scale that leaves a sum. An infinite one would have met each term's own sign."""
+    least = constant(float(np.finfo(value.dtype).tiny), value.dtype)
+    return apply("and_", _is_finite(value), apply("ge", apply("abs", value), least))
+
+
 def keeps_its_digits(result: Expr, a: Expr, b: Expr) -> Expr:
     """The test for a folded weight: it is a normal number, or a zero that was one before."""
-    zero = constant(0, result.dtype)
-    was_zero = apply("or_", apply("eq", a, zero), apply("eq", b, zero))
-    is_normal = apply("ge", apply("abs", result), least_normal(result))
-    return apply("and_", _is_finite(result), apply("or_", is_normal, was_zero))
+    result_is_zero, a_is_zero, b_is_zero = (
+        apply("eq", value, constant(0, value.dtype)) for value in (result, a, b)
+    )
+    return apply("or_", is_normal(result), apply("and_", result_is_zero, apply("or_", a_is_zero, b_is_zero)))
+
+
+def does_not_cancel(result: Expr, a: Expr, b: Expr) -> Expr:
+    """The test that a merged bias must pass somewhere. (x + c) - c is how a formula rounds x on purpose."""
+    bound = apply("mul", apply("abs", result), constant(_MAX_CANCELLATION, result.dtype))
+    return negate(apply("gt", apply("abs", a), bound))
 
 
 def program_of_tests(program: Program, tests: Sequence[Tensor]) -> Program:

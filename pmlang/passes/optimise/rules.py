@@ -1,21 +1,21 @@
 """The rewrite rules in egglog's language.
 
-Rules that regroup data bring the moved operand to magnitude 1 and undo that last, so that no partial
-result is larger than one that the formula as written computes.
+The `folds` move only weights and constants, whose values can be tested ahead. The `sums` move data, which
+changes what cancels and what an infinity meets, so they need `fast_math`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-ARITIES = {"Dot": 2, "Add": 2, "Div": 2, "Restore": 2, "Sum": 1, "Shrink": 1, "Grow": 1, "Level": 1}
-FOLDING_RULES = frozenset(["fold scale", "merge biases"])
+ARITIES = {"Dot": 2, "Add": 2, "Div": 2, "Sum": 1}
+FOLDING_RULES = frozenset(["fold scale", "hoist scale", "merge biases"])
 
 
 def _analysis(op: str, arity: int) -> str:
     last = "b" if arity == 2 else "a"
     term = f"({op} J a b)" if arity == 2 else f"({op} J a)"
-    free = "(| p q)" if op in ("Shrink", "Level") else "(& (| p q) (not-i64 J))"
+    free = "(& (| p q) (not-i64 J))"
     return f"""
     (rule ((= e {term}) (= p (free a)) (= q (free {last}))) ((set (free e) {free})) :ruleset facts)
     (rule ((= e {term}) (fixed a) (fixed {last})) ((fixed e)) :ruleset facts)"""
@@ -37,7 +37,10 @@ def _folds(scale: str) -> Iterator[str]:
 
 
 _APART = "(= p (free a)) (= inner (& J (not-i64 p))) (!= inner 0) (= outer (& J p))"
+_STEADY = "(fixed g) (!= J 0) (= 0 (& J (free g)))"
 _RULES = [
+    _rule("hoist scale", "folds", f"(= e (Dot J (Dot 0 a b) g)) {_STEADY}", "(Dot 0 (Dot J a b) g)"),
+    _rule("hoist scale", "folds", f"(= e (Sum J (Div 0 (Dot 0 a b) g))) {_STEADY}", "(Div 0 (Dot J a b) g)"),
     *_folds("Dot 0"),
     *_folds("Div 0"),
     _rule(
@@ -50,25 +53,15 @@ _RULES = [
         "reorder chain",
         "sums",
         f"(= e (Dot J (Dot K a b) c)) {_APART}",
-        "(Restore J (Dot (| K outer) a (Dot inner b (Level J c))) c)",
+        "(Dot (| K outer) a (Dot inner b c))",
     ),
-    _rule(
-        "hoist factor",
-        "sums",
-        f"(= e (Dot J a b)) {_APART}",
-        "(Grow inner (Dot outer a (Sum inner (Shrink inner b))))",
-    ),
-    _rule(
-        "hoist factor",
-        "sums",
-        f"(= e (Sum J (Dot K a b))) {_APART}",
-        "(Grow inner (Dot (| K outer) a (Sum inner (Shrink inner b))))",
-    ),
+    _rule("hoist factor", "sums", f"(= e (Dot J a b)) {_APART}", "(Dot outer a (Sum inner b))"),
+    _rule("hoist factor", "sums", f"(= e (Sum J (Dot K a b))) {_APART}", "(Dot (| K outer) a (Sum inner b))"),
     _rule(
         "hoist factor",
         "sums",
         "(= e (Sum J (Div 0 b a))) (= p (free a)) (= 0 (& J p))",
-        "(Grow J (Div 0 (Sum J (Shrink J b)) a))",
+        "(Div 0 (Sum J b) a)",
     ),
 ]
 
@@ -84,7 +77,7 @@ PROGRAM = f"""
 (rule ((fixed e) (= p (free e)) (!= p 0)) ((weight e)) :ruleset facts)
 {"".join(_analysis(op, arity) for op, arity in ARITIES.items())}
 (rewrite (Dot J a b) (Dot J b a) :ruleset facts)
-(rewrite (Sum J (Shrink J (Dot 0 a b))) (Dot J a (Shrink J b)) :ruleset facts)
+(rewrite (Sum J (Dot 0 a b)) (Dot J a b) :ruleset facts)
 {"".join(_RULES)}
 """
 

@@ -111,11 +111,11 @@ class Saturated:
         least: dict[int, float] = dict.fromkeys(self._leaves, 0)
         prices: dict[int, list[float]] = {}
         for current, listed in options.items():
-            prices[current] = own = []
-            for (op, _, operands), example in listed:
-                is_paid = len(operands) == 2 and op != "Restore"  # its Level pays for the other operand
-                own.append(costs.own(example) + least[operands[0]] + (least[operands[1]] if is_paid else 0))
-            least[current] = min(own)
+            prices[current] = [
+                costs.own(example) + sum(least[operand] for operand in node.operands)
+                for node, example in listed
+            ]
+            least[current] = min(prices[current])
 
         @cache
         def best(current: int) -> Term:

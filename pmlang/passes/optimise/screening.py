@@ -17,8 +17,25 @@ def _is_scaled(term: Term) -> bool:
     return not term.over and any(each.is_fixed for each in operands)
 
 
+def _is_scaled_inside(term: Term) -> bool:
+    """Whether it would be a matrix product, but for a fixed scale on each of its terms."""
+    scaled = term.operands[0] if term.op == "Sum" else term
+    if not term.over or scaled.op != ("Div" if term.op == "Sum" else "Dot"):
+        return False
+    return any(
+        scale.is_fixed
+        and not scale.free & term.over
+        and product.op == "Dot"
+        and not product.over
+        and all(factor.free != product.free for factor in product.operands)
+        for product, scale in (scaled.operands, scaled.operands[::-1])
+    )
+
+
 def may_fold(root: Term, costs: Costs) -> bool:
     for term in parts(root):
+        if _is_scaled_inside(term) and costs.total(term) >= 4 * LAUNCH:
+            return True
         for inner in term.operands:
             biased = inner.operands[0] if inner.op == "Add" else inner
             is_after = _is_weighted(biased) and (_is_scaled(term) or term.op == inner.op == "Add")

@@ -11,8 +11,7 @@ from pmlang.ir import Expr, Index, Load, Reduce, Statement, Tensor, affine, box,
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.traverse import postorder, substitute
-from pmlang.passes.optimise import scaling
-from pmlang.passes.optimise.folding import keeps_its_digits, stays_finite
+from pmlang.passes.optimise.folding import does_not_cancel, is_normal, keeps_its_digits, stays_finite
 from pmlang.passes.optimise.regions import Places, Region
 from pmlang.passes.optimise.terms import Term, members
 
@@ -58,12 +57,15 @@ class _Step(NamedTuple):
 
 
 class RegionWriter:
-    """`fold_tests` collects one boolean for each folded weight and bias, which is true if it can be used."""
+    """`fold_tests` collects booleans that are true if the folded weights and biases can be used.
 
-    def __init__(self, region: Region, definitions: Definitions) -> None:
+    With `hoists`, some scale has left a sum, and so the scales are tested too.
+    """
+
+    def __init__(self, region: Region, definitions: Definitions, hoists: bool) -> None:
         self._region, self._definitions = region, definitions
         self._arrays: dict[Term, _Array] = {}
-        self._units: dict[tuple[Term, int], _Array] = {}
+        self._hoists = hoists
         self.fold_tests: list[Tensor] = []
 
     def write(self, term: Term) -> None:
@@ -91,30 +93,24 @@ class RegionWriter:
             step = self._step(term, is_addend)
             self._arrays[term] = self._store(step)
             if term.is_fixed and term.op in _PRIMITIVES and not term.over:
-                test = stays_finite if is_addend else keeps_its_digits
-                everywhere = _Step(test, [self._arrays[term], *step.operands], step.axes, "min")
-                self.fold_tests.append(self._definitions.tabulate((), everywhere.body(()), ".is_foldable"))
+                arrays = [self._arrays[term], *step.operands]
+                self._test(stays_finite if is_addend else keeps_its_digits, arrays, "min")
+                if term.op == "Add":
+                    self._test(does_not_cancel, arrays, "max")
         return self._arrays[term]
 
-    def _step(self, term: Term, is_addend: bool = False) -> _Step:
-        over, first, last = self._indices(term.over), term.operands[0], term.operands[-1]
-        count = 1 << (points(over) - 1).bit_length()
-        match term.op:
-            case "Sum":
-                return _Step(lambda value: value, [self._array(first)], over)
-            case "Shrink" | "Grow":
-                factor = 1 / count if term.op == "Shrink" else count
-                return _Step(partial(scaling.times, factor), [self._array(first)])
-            case "Level" | "Restore":
-                function = scaling.levelled if term.op == "Level" else scaling.restored
-                return _Step(partial(function, count), [self._array(first), self._unit(last, term.over)])
-        operands = [self._array(each, term.op == "Add" or (is_addend and not over)) for each in term.operands]
-        return _Step(partial(build.apply, _PRIMITIVES[term.op]), operands, over)
+    def _test(self, test: Callable[..., Expr], arrays: Sequence[_Array], fold: str) -> None:
+        """Require that a test holds everywhere, with the fold "min", or somewhere, with "max"."""
+        folded = _Step(test, arrays, arrays[0].axes, fold)
+        self.fold_tests.append(self._definitions.tabulate((), folded.body(()), ".is_foldable"))
 
-    def _unit(self, term: Term, over: int) -> _Array:
-        """What a term is divided by, to level it along some indices."""
-        key = term, over & term.free
-        if key not in self._units:
-            greatest = _Step(partial(build.apply, "abs"), [self._array(term)], self._indices(key[1]), "max")
-            self._units[key] = self._store(_Step(scaling.unit, [self._store(greatest)]))
-        return self._units[key]
+    def _step(self, term: Term, is_addend: bool = False) -> _Step:
+        over = self._indices(term.over)
+        operands = [self._array(each, term.op == "Add" or (is_addend and not over)) for each in term.operands]
+        if term.op == "Sum":
+            return _Step(lambda value: value, operands, over)
+        if self._hoists and term.op != "Add" and not over and not term.is_fixed:
+            for operand, array in zip(term.operands, operands):
+                if operand.is_fixed:
+                    self._test(is_normal, [array], "min")
+        return _Step(partial(build.apply, _PRIMITIVES[term.op]), operands, over)

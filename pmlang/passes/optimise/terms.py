@@ -6,10 +6,6 @@ A set of indices is a bit mask. Terms hold no extents, so layers of one form sha
     Dot       the sum of a * b over some indices; over none, the product
     Sum       the sum of a
     Add, Div  elementwise
-    Shrink    a / n, where n is the power of two that bounds how many values the indices have
-    Grow      a * n
-    Level     a / m / n, where m is the greatest magnitude of a along the indices (see scaling.py)
-    Restore   a * m * n, where m is that of b
 """
 
 from __future__ import annotations
@@ -28,15 +24,14 @@ _FETCH = 4
 
 class Term(NamedTuple):
     op: str
-    over: int  # the indices that it sums or measures along; for a Leaf, its number
+    over: int  # the indices that it sums along; for a Leaf, its number
     operands: tuple[Term, ...]
     free: int
     is_fixed: bool  # whether it depends on weights and constants alone
 
 
 def make(op: str, over: int, *operands: Term) -> Term:
-    free = operands[0].free | operands[-1].free
-    free = free if op in ("Shrink", "Level") else free & ~over
+    free = (operands[0].free | operands[-1].free) & ~over
     return Term(op, over, operands, free, operands[0].is_fixed and operands[-1].is_fixed)
 
 
@@ -71,10 +66,7 @@ class Costs:
             return 1 if size <= MAX_GROWTH * fetched else math.inf
         if term.op in ("Dot", "Sum") and term.over:
             return LAUNCH + self.size(term.free | term.over) + _FETCH * fetched
-        if term.op == "Level":
-            return LAUNCH + 2 * _FETCH * size
-        return 2 * size if term.op == "Restore" else size
+        return size
 
     def total(self, term: Term) -> float:
-        """The cost of a term as written, which has no Restore to share an operand."""
         return sum(map(self.own, parts(term)))

@@ -11,6 +11,7 @@ import numpy as np
 from pmlang.errors import FeedError, MissingValueError, ShapeError, advice
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array
+from pmlang.ir.padding import with_padding
 from pmlang.lang import Node, placeholder, to_program
 from pmlang.lang.feeds import conform, find, resolve
 from pmlang.lang.structure import uncollected
@@ -50,7 +51,8 @@ class Network:
             raise FeedError("each sample must be a dict from the names of inputs to arrays")
         with uncollected():
             binding = to_program(self.graph, outputs, given[0] if given else None, shapes)
-            self.program = with_clamps(exposed(simplify(binding.program)))
+            padded = with_padding(replace(binding.program, fast_math=True))  # every number will be finite
+            self.program = with_clamps(exposed(simplify(padded)))
         self._inputs = {find(self.graph, tensor.name): tensor for tensor in binding.program.inputs}
         self.samples = [self.arrays(sample) for sample in given]
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}
