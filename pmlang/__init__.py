@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pmlang import notebooks
 from pmlang.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
@@ -32,6 +33,15 @@ _SUBMODULES = {
     name: f"pmlang.{name}" for name in ("backends", "lang", "models", "onnx_backend", "ops", "passes")
 }
 _SUBMODULES["sparse"] = "pmlang.ops.sparse"
+
+
+def _notebook_picture(node: Any) -> dict[str, str]:
+    from pmlang.api.pictures import notebook_picture
+
+    return notebook_picture(node)
+
+
+notebooks.PAINTERS.append(_notebook_picture)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,7 @@ from pmlang.api.snapshot import Snapshot
 from pmlang.backends.kernel.device import DeviceArray
 from pmlang.errors import UnknownNameError
 from pmlang.ir.dtypes import Array
+from pmlang.lang.arrays import as_array
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.node import Node
 from pmlang.lang.variables import state
@@ -46,7 +47,7 @@ class State(Mapping[str, Array]):
 
     def replace(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            self.held[name] = np.array(value) if isinstance(value, np.ndarray) else value
+            self.held[name] = np.array(as_array(value, name)) if isinstance(value, np.ndarray) else value
             self.held_types[name] = type_of(value)
             self.weights_version += not self._variables[name].writes
 

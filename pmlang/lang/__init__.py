@@ -3,6 +3,7 @@
 # These are reached as `lang.NAME` by the modules that they themselves import.
 from pmlang.lang import (  # noqa: F401
     calling,
+    division,
     element_types,
     expressions,
     functions,

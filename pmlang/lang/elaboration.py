@@ -59,6 +59,7 @@ class Elaboration:
         self.arrays: dict[Tensor, Any] = {}  # what each input of the Program was given
         self.origins: dict[Tensor, Node] = {}
         self.data_dependent: set[Node] = set()
+        self.progress: dict[Node, lang.meaning.unwritten.Progress] = {}  # of each output's writes
         self._paths: dict[Node, str] = {graph: ""}
         self._layers: dict[Node, Layer | None] = {}
         self._active: set[Node] = set()
@@ -216,15 +217,15 @@ class Elaboration:
     def whole_setting(self, node: Node) -> int | None:
         """An integer that depends on parameters alone, such as a stride. It is then built in."""
         try:
-            value = self._probe.value(node)
+            value = self.probe.value(node)
         except PmlangError:
             return None
-        if node in self._probe.data_dependent or not isinstance(self._probe.actual(value), int | np.integer):
+        if node in self.probe.data_dependent or not isinstance(self.probe.actual(value), int | np.integer):
             return None
         return int(self.python(node))
 
     @cached_property
-    def _probe(self) -> Elaboration:
+    def probe(self) -> Elaboration:
         """Like `caller`, but asking it for a value doesn't make the Program depend on that value."""
         return Elaboration(self.graph, self.feeds)
 

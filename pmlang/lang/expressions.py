@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
-from pmlang.ir.dtypes import Array
-from pmlang.ir.primitives import ORDERINGS, PRIMITIVES, Typing
-from pmlang.lang.mistakes import decision_error, refuse_as_condition, refuse_misspelt
-from pmlang.lang.node import Node, Shape, Size, enclosing_graph, map_nodes, nodes_in, whole_number
-from pmlang.lang.scope import SCOPE, is_inspecting, is_users_call, unlisted, user_source
+from pmlang.ir.primitives import ORDERINGS, PRIMITIVES
+from pmlang.lang.mistakes import decision_error, instruction_of, refuse_misspelt
+from pmlang.lang.node import Node, Shape, Size, as_position, enclosing_graph, map_nodes, nodes_in
+from pmlang.lang.scope import SCOPE, is_inspecting, is_users, unlisted, user_source
 
 # Python's operators, which work on whole arrays on every target.
 OPERATORS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in ("abs", "pos", "matmul", *(name for name, row in PRIMITIVES.items() if row.symbol))
 }
-_LOGICAL = ("and_", "or_", "xor", "invert")
-_TESTS = {name for name, row in PRIMITIVES.items() if row.typing is Typing.TEST}
 
 
 def domain_of(operands: Iterable[Any]) -> tuple[index, ...]:
@@ -37,18 +37,8 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, np.integer) else value
 
 
-def _as_object_array(node: Node, *_: Any, **__: Any) -> Array:
-    """NumPy asks this of a subscript too, and would then only say that it isn't an integer."""
-    if is_users_call():
-        message = f"{lang.printer.mention(node)} has no value until the graph is called"
-        raise DTypeError(f"{message}; to subscript a constant, write pm.variable(array)[i]", user_source())
-    return np.fromiter([node], object).reshape(())
-
-
 class index(Node):
     """Ranges over lbound, lbound + stride, ... up to ubound, which is included."""
-
-    __array__ = _as_object_array
 
     def __init__(
         self, lbound: Size, ubound: Size = None, stride: Size = 1, name: str | None = None, **kwargs: Any
@@ -57,7 +47,7 @@ class index(Node):
             message = "an index takes its first and last values, as in pm.index(0, n - 1)"
             raise GraphError(f"{message}; or write (i,) = pm.indices(n)", user_source())
         refuse_misspelt("index", kwargs, ("stride", "name"))
-        lbound, ubound, stride = map(whole_number, (lbound, ubound, stride))
+        lbound, ubound, stride = map(as_position, (lbound, ubound, stride))
         for bound in (lbound, ubound, stride):
             if not isinstance(bound, int | Node) or (isinstance(bound, Node) and bound.domain):
                 text = lang.printer.mention(bound)
@@ -107,26 +97,6 @@ def indices(*extents: Size, names: Sequence[str] = ()) -> tuple[index, ...]:
     return tuple(made)
 
 
-def _truth(node: Operation | func_op) -> bool:
-    """A node is true, and as a condition `==` and `!=` go by identity. A formula can't mean either."""
-    op = node.op
-    if op in ("eq", "ne") and not isinstance(node, lang.functions.NonLinear):
-        if any(map(_is_datum, node.args)):
-            refuse_as_condition(branches_only=True)
-        return (node.args[0] is node.args[-1]) == (op == "eq")
-    if op in ORDERINGS and any(map(_is_element, nodes_in(node.args))):
-        raise decision_error()
-    if _is_condition(node):
-        refuse_as_condition(branches_only=False)
-    return True
-
-
-def _is_condition(node: Node | None) -> bool:
-    while isinstance(node, Operation | func_op) and node.op in _LOGICAL:
-        node = next((each for each in node.args if isinstance(each, Node)), None)
-    return isinstance(node, Operation | func_op) and node.op in _TESTS
-
-
 class Operation(Node):
     """A primitive applied element by element."""
 
@@ -138,12 +108,11 @@ class Operation(Node):
             self.domain = domain
         elif self._shape is None:
             self._shape = _whole_shape(op, self.args)
+        lang.division.note_division(self)
 
     @property
     def op(self) -> str:
         return self.op_name.removeprefix(self.prefix)
-
-    __bool__ = _truth
 
 
 def _whole_shape(op: str, operands: Sequence[Any]) -> Shape | None:
@@ -158,10 +127,9 @@ def _whole_shape(op: str, operands: Sequence[Any]) -> Shape | None:
 
 
 class index_op(Operation):
-    """Arithmetic on indices and scalars. Between integers, `/` rounds down."""
+    """Arithmetic on indices and scalars."""
 
     prefix = "index_"
-    __array__ = _as_object_array
 
 
 class slice_op(Operation):
@@ -217,6 +185,7 @@ class func_op(HostObject):
         if OPERATORS.get(op) is target:
             if self._shape is None:
                 self._shape = _whole_shape(op, self.args)
+            lang.division.note_division(self)
         elif lang.host.BUILT_IN.get(op) is not target:
             self.function = target
 
@@ -232,8 +201,6 @@ class func_op(HostObject):
     def op(self) -> str:
         """The Python operator that it applies, if it is one."""
         return self.op_name if self.is_operator else ""
-
-    __bool__ = _truth
 
 
 def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:
@@ -269,31 +236,92 @@ def _tentative(make: Callable[..., Node], *arguments: Any) -> Node:
     return node
 
 
-def compared(node: Node, other: object) -> Node | bool:
-    """`node == other`, where they are not the same object."""
-    if isinstance(other, Node):
-        compares_values = _is_element(node) or _is_element(other)
+def is_index_added(total: Any, term: Any) -> bool:
+    """Whether `total + term` could be what Python's `sum([term], total)` does, and not a sum from 0."""
+    if not isinstance(term, index):
+        return False
+    while isinstance(total, Operation) and total.op == "add":
+        total = total.args[0]
+    return isinstance(total, Node)
+
+
+def compared(op: str, node: Node, other: object, caller: FrameType) -> Node | bool:
+    """`node == other` or `node != other`: a formula, unless they are no values that could be compared."""
+    if is_inspecting() or not _are_comparable(node, other, caller):
+        return (node is other) == (op == "eq")
+    if op == "eq" and (_is_element(node) or _is_element(other) or isinstance(other, numbers.Number)):
+        comparison = _tentative(_Equality, op, node, other)
     else:
-        compares_values = isinstance(other, numbers.Number | np.ndarray) and type(node) is not Node
-    return compares_values and not is_inspecting() and _tentative(_Equality, "eq", node, other)
+        comparison = _tentative(operation, op, (node, other))
+    if node is other:
+        comparison._compares_itself = True
+    SCOPE.last_comparison = id(comparison), id(caller), caller.f_lasti
+    return comparison
 
 
-def contrasted(node: Node, other: object) -> Node | bool:
-    """`node != other`."""
-    if is_inspecting() or (node.domain and (other is None or type(other) in (str, tuple))):
-        return node is not other
-    return _tentative(operation, "ne", (node, other))
+def _are_comparable(node: Node, other: object, caller: FrameType) -> bool:
+    if _is_graph(node) or _is_graph(other):
+        return False
+    if isinstance(other, Node):  # pmlang's own code compares sizes and variables by identity
+        return _is_element(node) or _is_element(other) or is_users(caller)
+    if isinstance(other, numbers.Number | np.ndarray | np.bool_):
+        return True
+    if isinstance(other, list | tuple) and node.dims and not node.domain:
+        return not nodes_in(other) and is_users(caller)
+    return isinstance(node, HostObject) and node.holds_any_object and is_users(caller)
+
+
+def _is_graph(operand: object) -> bool:
+    return isinstance(operand, Node) and (
+        type(operand) is Node or isinstance(operand, lang.Template) or not operand._holds_python
+    )
+
+
+def truth(node: Node, caller: FrameType) -> bool:
+    """A node as Python's condition, which is refused while the user builds a graph.
+
+    Elsewhere a node is true, and `==` and `!=` go by identity.
+    """
+    is_building = bool(SCOPE.graphs) and is_users(caller) and not _is_graph(node)
+    op = node.op if isinstance(node, Operation | func_op) else ""
+    if op in ("eq", "ne") and not isinstance(node, lang.functions.NonLinear):
+        if is_building and not _asks_for_identity(node, caller):
+            raise decision_error("; to compare nodes themselves, use `is`")
+        return node._compares_itself == (op == "eq")
+    if op in ORDERINGS and any(map(_is_element, node.args)):
+        raise decision_error()
+    if is_building:
+        raise decision_error("" if op or _is_element(node) else "; for an optional node, test `is None`")
+    return True
+
+
+def _asks_for_identity(comparison: Node, caller: FrameType) -> bool:
+    """Whether the truth of `==` or `!=` is wanted to find a node or to compare shapes, and not for values."""
+    a, b = comparison.args
+    if b is None or (comparison._compares_itself and not _is_datum(a)):
+        return True
+    if SCOPE.last_comparison != (id(comparison), id(caller), caller.f_lasti):
+        return False  # the comparison was written out, and not made by a list or a tuple
+    instruction = instruction_of(caller)
+    if instruction == "COMPARE_OP" and sys.version_info >= (3, 13):
+        return False  # there it also tests the result of a plain `if a == b`
+    if isinstance(b, Node):
+        return not (_is_datum(a) and _is_datum(b) and _is_element(a) and _is_element(b))
+    if instruction == "CONTAINS_OP":
+        return False
+    return instruction != "COMPARE_OP" or not (_is_datum(a) or _is_element(a))
 
 
 def _is_datum(operand: Any) -> bool:
-    """Whether it is an element or a scalar variable, and not a setting such as a size."""
+    """Whether it evidently comes from arrays, unlike an index or a setting such as a size."""
     if isinstance(operand, lang.variables.input | lang.variables.Writable | lang.variables.write):
-        return not operand.dims
-    return isinstance(operand, Node) and _is_element(operand)
+        return True
+    return _is_element(operand) and not isinstance(operand, index | index_op)
 
 
-def _is_element(node: Node) -> bool:
-    return bool(node.domain) or isinstance(node, var_index | lang.reductions.GroupNode)
+def _is_element(operand: Any) -> bool:
+    is_indexed = isinstance(operand, Node) and bool(operand.domain)
+    return is_indexed or isinstance(operand, var_index | lang.reductions.GroupNode)
 
 
 class var_index(Node):
@@ -303,16 +331,34 @@ class var_index(Node):
         subscripts = as_subscripts(array, subscripts)
         if is_scalar_access(array, subscripts):
             kwargs["ignored"] = True
+        elif isinstance(array, Node) and SCOPE.has_source:
+            _refuse_reordering(array, subscripts)
         super().__init__(array, subscripts, name=name, op_name="var_index", **kwargs)
         self.domain = () if kwargs.get("ignored") else domain_of(subscripts)
         self._shape = None if self.domain else ()
+        lang.division.note_division(self)
 
     def _default_name(self) -> str:
         return _access_name(*self.args)
 
-    def __bool__(self) -> bool:
-        refuse_as_condition(branches_only=True)  # as in `a if mask[i] else b`
-        return True
+    def _augmented(self, op: str, other: Any) -> Node:
+        result = operation(op, (self, other))
+        result._is_augmented = True  # so that the write which follows can tell
+        return result
+
+
+def _refuse_reordering(array: Node, subscripts: Sequence[Any]) -> None:
+    """Subscripts are positional, so with `t = v[j] * a[i, j]`, `t[i, j]` would be a transpose."""
+    axes = {own: axis for axis, own in enumerate(array.domain)}
+    domains = [domain_of([subscript]) for subscript in subscripts] if len(axes) > 1 else []
+    used = [axes[domain[0]] for domain in domains if len(domain) == 1 and domain[0] in axes]
+    if any(earlier > later for earlier, later in pairwise(used)):
+        order = ", ".join(own.name for own in array.domain)
+        raise GraphError(
+            f"{lang.printer.mention(array)} has its indices in the order ({order}), and is given them in"
+            " another; use it without subscripts, or write it to a pm.temp, whose axes you choose",
+            user_source(),
+        )
 
 
 def _access_name(array: Any, subscripts: Sequence[Any]) -> str:
@@ -339,9 +385,9 @@ def as_subscripts(array: Any, key: Any) -> list[Any]:
 
 
 def _flatten(key: Any) -> list[Any]:
-    return (
-        [part for each in key for part in _flatten(each)] if isinstance(key, tuple | list) else [_plain(key)]
-    )
+    if isinstance(key, tuple | list):
+        return [part for entry in key for part in _flatten(entry)]
+    return [map_nodes(lang.division.rounded_down, _plain(key))]
 
 
 def is_scalar_access(array: Any, subscripts: Sequence[Any]) -> bool:
@@ -366,13 +412,14 @@ def subscripted(array: Node, key: Any) -> Node:
     if not domain_of(parts) and (
         _is_python_container(array) or not all(isinstance(p, int | Node) for p in parts)
     ):
+        key = map_nodes(lang.division.rounded_down, key)
         return func_op(operator.getitem, array, key, shape=_sliced_shape(array, parts))
     version, graph = array.latest, enclosing_graph([array, *parts])
     earlier = graph.nodes.get(_access_name(version, parts)) if graph is not None else None
     if (
         isinstance(earlier, var_index)
         and earlier.args[0] is version
-        and _same_subscripts(earlier.args[1], parts)
+        and same_subscripts(earlier.args[1], parts)
     ):
         return earlier
     return var_index(array, parts)
@@ -397,7 +444,7 @@ def _is_python_container(node: Node) -> bool:
     return is_bare_placeholder or isinstance(node, lang.variables.variable)
 
 
-def _same_subscripts(these: Sequence[Any], those: Sequence[Any]) -> bool:
+def same_subscripts(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(
         a is b or (isinstance(a, int) and isinstance(b, int) and a == b) for a, b in zip(these, those)
     )

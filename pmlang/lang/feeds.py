@@ -11,6 +11,7 @@ import numpy as np
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import Array, DType, convert, is_numeric
+from pmlang.lang.arrays import as_array, is_foreign_array
 from pmlang.lang.node import Node
 from pmlang.lang.structure import reachable
 from pmlang.lang.variables import Writable, output, placeholder, state
@@ -74,20 +75,12 @@ def resolve(graph: Node, *contexts: Mapping[Any, Any]) -> dict[Node, Any]:
                 raise FeedError(f"'{node.name}' is given a value twice")
             if isinstance(value, Node) and node.dims:
                 raise FeedError(f"'{node.name}' takes numbers, and is given the node '{value.name}'")
-            feeds[node] = value
+            feeds[node] = as_array(value, node.name) if is_foreign_array(value) else value
     return feeds
 
 
 def shape_of(value: Any, name: str) -> tuple[int, ...]:
     return tuple(value.shape) if hasattr(value, "shape") else as_array(value, name).shape
-
-
-def as_array(value: Any, name: str) -> Array:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise ShapeError(f"the value of '{name}' has rows of different lengths") from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def conform(value: Any, dtype: DType, name: str) -> Array:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
 import difflib
 import dis
-import sys
 from collections.abc import Collection, Iterable
+from functools import lru_cache
+from types import CodeType, FrameType
 
 from pmlang.errors import DTypeError, GraphError
 from pmlang.lang.scope import SCOPE, is_users, user_source
@@ -24,8 +26,6 @@ _SYNONYMS = {
     "size": "shape",
     "step": "stride",
 }
-# The instructions that test a value for a branch. From Python 3.13, a comparison tests its own result.
-_BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", *["COMPARE_OP"] * (sys.version_info >= (3, 13)))
 
 
 def refuse_misspelt(taker: str, unknown: Iterable[str], unset: Collection[str]) -> None:
@@ -35,23 +35,48 @@ def refuse_misspelt(taker: str, unknown: Iterable[str], unset: Collection[str]) 
             raise DTypeError(f"{taker} has no parameter '{key}'; did you mean '{meant[0]}'?", user_source())
 
 
-def refuse_as_condition(branches_only: bool) -> None:
-    """Raise if a user's code, as it builds a graph, called the `__bool__` that calls this.
+def instruction_of(frame: FrameType) -> str:
+    """The name of the bytecode instruction that a frame is running."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
-    `branches_only` spares the tests that `in`, `list.index` and `filter` make.
-    """
-    frame = sys._getframe(2)
-    if SCOPE.graphs and is_users(frame):
-        if not branches_only:
-            raise decision_error()
-        if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_BRANCHES):
-            raise decision_error("; to compare nodes themselves, use `is`")
+
+@lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    return tuple(dis.get_instructions(code))
+
+
+def _instructions_run(frame: FrameType) -> list[dis.Instruction]:
+    """Those of a frame's code, up to the one that it is running."""
+    return [instruction for instruction in _instructions(frame.f_code) if instruction.offset <= frame.f_lasti]
+
+
+def refuse_set_of_constants(frame: FrameType) -> None:
+    """`i in {0, 1}` compares only hashes, so it would be false without ever asking the node."""
+    is_lookup = instruction_of(frame) == "CONTAINS_OP" and is_users(frame)
+    if is_lookup and isinstance(_instructions_run(frame)[-2].argval, frozenset):
+        raise decision_error()
+
+
+def refuse_builtin_sum(frame: FrameType) -> None:
+    """Raise if a frame is calling Python's `sum`, for which `sum([i], e)` is `e + i`."""
+    if "sum" not in frame.f_code.co_names or "CALL" not in instruction_of(frame) or not is_users(frame):
+        return
+    *earlier, call = (step for step in _instructions_run(frame) if step.positions)
+    start = call.positions and call.positions[::2]  # the line and the column at which the callee is named
+    is_named = any(
+        step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        and step.argval == "sum"
+        and (step.positions and step.positions[::2]) == start
+        for step in earlier
+    )
+    if is_named and frame.f_globals.get("sum", builtins.sum) is builtins.sum:
+        raise GraphError("Python's own sum([i], e) is e + i; write pm.sum([i], e)", user_source())
 
 
 def decision_error(advice: str = "") -> GraphError:
-    """A node is true, so `max(x[i], 0)` and `a if x[i] > 0 else b` would drop one side unseen."""
+    """Were a node true, `max(x[i], 0)` and `a if x[i] > 0 else b` would drop one side unseen."""
     return GraphError(
-        "a condition has no value until the graph is called, so it can't decide Python's if, and, or, not,"
+        "a node has no value until the graph is called, so it can't decide Python's if, and, or, not, in,"
         f" max or min; use pm.where (with &, | and ~ in its condition), pm.maximum or pm.minimum{advice}",
         user_source(),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from pmlang import lang
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, Source
+from pmlang.lang import mistakes
 from pmlang.lang.children import Children
-from pmlang.lang.scope import SCOPE, is_users_call, user_source
+from pmlang.lang.scope import SCOPE, inspecting, is_users_call, user_source
+from pmlang.notebooks import PAINTERS
 
 if TYPE_CHECKING:
     from pmlang.lang.expressions import index
@@ -50,13 +52,40 @@ _UFUNC_OPERATORS = {
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., Node]:
     def method(self: Node, *other: Any) -> Node:
-        return lang.expressions.operation(op, (*other, self) if reflected else (self, *other))
+        if len(other) > 1:
+            raise DTypeError("pow takes no modulus here; write a ** b % m", user_source())
+        operands = (*other, self) if reflected else (self, *other)
+        if op == "add" and lang.expressions.is_index_added(*operands):
+            mistakes.refuse_builtin_sum(sys._getframe(1))
+        return lang.expressions.operation(op, operands)
 
     return method
 
 
-def _operator_pair(op: str) -> tuple[Callable[..., Node], Callable[..., Node]]:
-    return _operator(op), _operator(op, reflected=True)
+def _operator_forms(op: str) -> tuple[Callable[..., Node], Callable[..., Node], Callable[..., Node]]:
+    """The methods for `node OP x`, `x OP node` and `node OP= x`."""
+
+    def augmented(self: Node, other: Any) -> Node:
+        return self._augmented(op, other)
+
+    return _operator(op), _operator(op, reflected=True), augmented
+
+
+class SymbolicShape(tuple[Size, ...]):
+    """A shape that holds nodes. It compares them by identity, even while a graph is being built."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        with inspecting():
+            return tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        return SymbolicShape(found) if isinstance(key, slice) else found
 
 
 class Node:
@@ -73,6 +102,10 @@ class Node:
     _shape: Shape | None = None
     _children: Children | None = None
     _is_tentative = False  # whether it waits to join its graph until it is used
+    _is_augmented = False  # whether `element OP= value` made it
+    _compares_itself = False  # whether `==` or `!=` made it from one node on both sides
+    _divides = False  # whether it holds a `/` that would round down in a subscript
+    _rounded: Node | None = None  # what stands for it there
 
     def __init__(
         self,
@@ -111,6 +144,12 @@ class Node:
             del self._is_tentative
             if self.graph is not None and self.graph.nodes.name_of(self) is None:
                 self.graph.nodes.add(self)
+
+    def _withdraw(self) -> None:
+        """Leave the graph until it is next used, since another node has taken its place."""
+        if not self.is_named and self.graph is not None and self.graph.nodes.name_of(self) is not None:
+            del self.graph.nodes[self.name]
+            self._is_tentative = True
 
     @property
     def name(self) -> str:
@@ -159,7 +198,8 @@ class Node:
 
     @property
     def shape(self) -> Shape:
-        return self.dims or ((1,) if self.has_shape else self._unknown_shape)
+        shape = self.dims or ((1,) if self.has_shape else self._unknown_shape)
+        return shape if is_concrete(shape) else SymbolicShape(shape)
 
     def set_shape(self, shape: Any, override: bool = False) -> None:
         """Set the shape; `()` makes it a scalar. Changing one that is all numbers needs `override`."""
@@ -210,6 +250,25 @@ class Node:
         message = f"'{self.name}' is read-only: only a state, an output or a temp can be written"
         raise GraphError(message, user_source())
 
+    def __delitem__(self, key: Any) -> NoReturn:
+        message = f"nothing can be deleted from '{self.name}'; a graph's children are in .nodes"
+        raise DTypeError(message, user_source())
+
+    def _augmented(self, op: str, other: Any) -> Node:
+        """`node OP= other`. Only a variable that can be written changes; any other name is bound anew."""
+        return lang.expressions.operation(op, (self, other))
+
+    def __len__(self) -> int:
+        if not self.dims or not isinstance(self.dims[0], int):
+            message = f"the length of {lang.printer.mention(self)} isn't a known number"
+            raise DTypeError(f"{message}; use .shape[0], or for a graph len(graph.nodes)", user_source())
+        return self.dims[0]
+
+    def __contains__(self, item: object) -> NoReturn:
+        message = f"`in` can't look inside {lang.printer.mention(self)}"
+        advice = "write pm.max([i], x[i] == value), or for a graph's children `name in graph.nodes`"
+        raise DTypeError(f"{message}; {advice}", user_source())
+
     def __iter__(self) -> Iterator[Node]:
         if self._children and not self.dims:
             raise DTypeError(f"'{self.name}' is a graph, whose children are in .nodes", user_source())
@@ -219,7 +278,7 @@ class Node:
         return (lang.expressions.element(self, position) for position in range(self.dims[0]))
 
     def __bool__(self) -> bool:
-        return True
+        return lang.expressions.truth(self, sys._getframe(1))
 
     def _refuse_number(self) -> NoReturn:
         message = f"{lang.printer.mention(self)} has no value until the graph is called"
@@ -229,10 +288,31 @@ class Node:
             advice = "use pm.index for a range, and pm's functions, not math's"
         raise DTypeError(f"{message}; {advice}", user_source())
 
-    __index__ = __float__ = _refuse_number
+    __index__ = __float__ = __trunc__ = _refuse_number
 
-    def __round__(self) -> Node:
-        return lang.functions.round(self)
+    def __round__(self, digits: int | None = None) -> Node:
+        if not digits:
+            return lang.functions.round(self)
+        scale, wide = 10.0 ** abs(digits), lang.element_types.widened(self)
+        if digits > 0:
+            return lang.element_types.cast_like(lang.functions.round(wide * scale) / scale, self)
+        return lang.element_types.cast_like(lang.functions.round(wide / scale) * scale, self)
+
+    def __divmod__(self, other: Any) -> tuple[Node, Node]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Node, Node]:
+        return other // self, other % self
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        """A size may stand in an array of objects, as in `np.prod(x.shape)`; an array would be one object."""
+        is_position = isinstance(self, lang.expressions.index | lang.expressions.index_op)
+        is_numpys = sys._getframe(1).f_globals.get("__name__", "").startswith("numpy.")
+        if (is_position or (self.dims and not self.domain)) and is_users_call() and not is_numpys:
+            message = f"{lang.printer.mention(self)} has no value until the graph is called"
+            advice = "use pm's functions, and to subscript a constant write pm.variable(array)[i]"
+            raise DTypeError(f"{message}; {advice}", user_source())
+        return np.fromiter([self], object).reshape(())
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **kwargs: Any) -> Any:
         op = _UFUNC_OPERATORS.get(ufunc.__name__) if method == "__call__" and not kwargs else None
@@ -250,17 +330,22 @@ class Node:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         # NumPy would take a node for one opaque element, so that np.dot(x, x) meant x * x.
-        if is_users_call() and function not in (np.shape, np.ndim):
+        if is_users_call() and function is np.ndim:
+            return len(self.dims)
+        if is_users_call() and function is not np.shape:
             raise self._numpy_error(function.__name__, "pm's functions and reductions")
         return function.__wrapped__(*args, **kwargs)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        if SCOPE.graphs:
+            mistakes.refuse_set_of_constants(sys._getframe(1))
+        return id(self) >> 4  # the low bits of an address are zeros
 
     def __eq__(self, other: object) -> Any:
-        return self is other or lang.expressions.compared(self, other)
+        return lang.expressions.compared("eq", self, other, sys._getframe(1))
 
     def __ne__(self, other: object) -> Any:
-        return lang.expressions.contrasted(self, other)
+        return lang.expressions.compared("ne", self, other, sys._getframe(1))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return lang.structure.rebuild_first, (lang.structure.flatten(self),)
@@ -270,24 +355,24 @@ class Node:
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         """A graph's picture, for notebooks. Without one they show the listing."""
-        return importlib.import_module("pmlang.api.pictures").notebook_picture(self)
+        return {mime: picture for paint in PAINTERS for mime, picture in paint(self).items()}
 
     def __pos__(self) -> Node:
         return lang.expressions.operation("pos", (self,))
 
-    __add__, __radd__ = _operator_pair("add")
-    __sub__, __rsub__ = _operator_pair("sub")
-    __mul__, __rmul__ = _operator_pair("mul")
-    __truediv__, __rtruediv__ = _operator_pair("truediv")
-    __floordiv__, __rfloordiv__ = _operator_pair("floordiv")
-    __mod__, __rmod__ = _operator_pair("mod")
-    __pow__, __rpow__ = _operator_pair("pow")
-    __matmul__, __rmatmul__ = _operator_pair("matmul")
-    __lshift__, __rlshift__ = _operator_pair("lshift")
-    __rshift__, __rrshift__ = _operator_pair("rshift")
-    __and__, __rand__ = _operator_pair("and_")
-    __or__, __ror__ = _operator_pair("or_")
-    __xor__, __rxor__ = _operator_pair("xor")
+    __add__, __radd__, __iadd__ = _operator_forms("add")
+    __sub__, __rsub__, __isub__ = _operator_forms("sub")
+    __mul__, __rmul__, __imul__ = _operator_forms("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operator_forms("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operator_forms("floordiv")
+    __mod__, __rmod__, __imod__ = _operator_forms("mod")
+    __pow__, __rpow__, __ipow__ = _operator_forms("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operator_forms("matmul")
+    __lshift__, __rlshift__, __ilshift__ = _operator_forms("lshift")
+    __rshift__, __rrshift__, __irshift__ = _operator_forms("rshift")
+    __and__, __rand__, __iand__ = _operator_forms("and_")
+    __or__, __ror__, __ior__ = _operator_forms("or_")
+    __xor__, __rxor__, __ixor__ = _operator_forms("xor")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __neg__, __invert__, __abs__ = _operator("neg"), _operator("invert"), _operator("abs")
 
@@ -319,6 +404,8 @@ def map_nodes(change: Callable[[Any], Any], value: Any, kind: type = Node) -> An
     container = type(value)
     if container is tuple or container is list:
         return container([map_nodes(change, each, kind) for each in value]) if value else container()
+    if container is SymbolicShape:
+        return map_nodes(change, tuple(value), kind)
     if container is dict:
         return {map_nodes(change, key, kind): map_nodes(change, each, kind) for key, each in value.items()}
     if container is slice:
@@ -331,7 +418,7 @@ def nodes_in(value: Any) -> list[Node]:
     found, pending = [], [value]
     while pending:
         container = type(each := pending.pop())
-        if container is tuple or container is list:
+        if container is tuple or container is list or container is SymbolicShape:
             pending += each[::-1]
         elif container is dict:
             pending += reversed(each.items())
@@ -347,8 +434,13 @@ def whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, np.integer | np.floating | float) and value % 1 == 0 else value
 
 
+def as_position(value: Any) -> Any:
+    """A size or a bound as an int if it is a whole number, and with any integer `/` rounding down."""
+    return lang.division.rounded_down(whole_number(value))
+
+
 def as_shape(shape: Any, name: str) -> Shape:
-    sizes = tuple(map(whole_number, shape if isinstance(shape, tuple | list | np.ndarray) else (shape,)))
+    sizes = tuple(map(as_position, shape if isinstance(shape, tuple | list | np.ndarray) else (shape,)))
     if len(sizes) > MAX_RANK:
         raise ShapeError(f"'{name}' has {len(sizes)} axes, and the limit is {MAX_RANK}", user_source())
     for size in sizes:

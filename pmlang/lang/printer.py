@@ -70,7 +70,9 @@ def format_line(node: Node) -> str:
     if isinstance(node, write):
         source, subscripts, _ = node.args
         target = access_text(node.variable, subscripts) if subscripts else node.variable.name
-        return f"{target} {'+=' if 'combine' in node.kwargs else '='} {_text(source)}"
+        fold = node.kwargs.get("combine") and node.kwargs.get("augmented", node.kwargs["combine"])
+        symbol = PRIMITIVES[fold].symbol or fold if fold else ""
+        return f"{target} {symbol}= {_text(source)}"
     if type(node) is Node:
         return f"graph {node.name} ({len(node.nodes)} nodes)"
     return f"{node.name} = {_definition(node, 0)}"

@@ -27,6 +27,7 @@ class _Scope(threading.local):
         self.listing = True
         self.has_source = True
         self.inspecting = False
+        self.last_comparison: tuple[int, int, int] | None = None  # its id, and the frame and instruction
 
 
 SCOPE = _Scope()

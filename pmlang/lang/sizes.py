@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.errors import ShapeError
 from pmlang.lang.expressions import func_op
-from pmlang.lang.node import Node, Shape, Size, whole_number
+from pmlang.lang.node import Node, Shape, Size, as_position
 from pmlang.lang.scope import unlisted, user_source
 
 
@@ -77,7 +77,7 @@ def as_tuple(setting: Any) -> tuple[Any, ...]:
 
 def as_sizes(setting: Any) -> Shape:
     """One integer or node, or several, as a tuple."""
-    sizes = tuple(map(whole_number, as_tuple(setting)))
+    sizes = tuple(map(as_position, as_tuple(setting)))
     for each in sizes:
         if not isinstance(each, int | Node):
             raise ShapeError(f"expected whole numbers, not {setting!r}", user_source())

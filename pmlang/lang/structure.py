@@ -18,6 +18,8 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 
 # A node's place in its graph, which its own hash leaves out.
 _SURROUNDINGS = ("graph", "writes")
+# What matters only while the user's Python runs.
+_TRANSIENT = ("_is_augmented", "_compares_itself", "_rounded")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ def flatten(root: Node, detach: bool = False, alone: bool = False) -> list[Recor
     """
     found, refs = [root], {root: Ref(0)}
     outside = set(_ancestors(root)) if detach else set()
+    left_out = {*_TRANSIENT, *(_SURROUNDINGS if alone else ())}
 
     def refer(node: Node) -> Ref | None:
         if node not in refs:
@@ -66,7 +69,7 @@ def flatten(root: Node, detach: bool = False, alone: bool = False) -> list[Recor
     records = []
     for node in found:
         state: Any = node.__getstate__()
-        fields = {key: value for key, value in state.items() if not (alone and key in _SURROUNDINGS)}
+        fields = {key: value for key, value in state.items() if key not in left_out}
         children = fields.pop("_children", None)
         if isinstance(children, Children) and not children.is_view and children:
             fields = {"_children": list(children.items())} | fields

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
 from pmlang.errors import DTypeError, ShapeError
 from pmlang.ir import (
     Affine,
@@ -44,6 +42,7 @@ from pmlang.ir.dtypes import (
 from pmlang.ir.inline import value_at
 from pmlang.ir.primitives import PRIMITIVES, identity
 from pmlang.ir.traverse import loads, rewrite, substitute
+from pmlang.lang.arrays import as_array
 from pmlang.lang.node import Node
 from pmlang.lang.sizes import broadcast_shape
 
@@ -159,7 +158,7 @@ class ProgramBuilder(Definitions):
             if isinstance(value, int) and not -(2**63) <= value < 2**64:
                 raise DTypeError(f"the integer {value} doesn't fit in 64 bits")
             return Term((), Const(value, python_dtype(value)), (), weak=True)
-        array = np.asarray(value)
+        array = as_array(value, "a constant")
         if not is_numeric(array.dtype):
             raise DTypeError(f"{value!r} is not a number or an array of numbers")
         array = array.astype(

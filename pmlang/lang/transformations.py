@@ -12,6 +12,7 @@ import numpy as np
 
 from pmlang.errors import ShapeError
 from pmlang.ir import Affine, ravel, unravel
+from pmlang.lang.division import rounded_down
 from pmlang.lang.node import Node, Shape, is_concrete, show_shape
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, as_sizes, checked_size, element_count, same_size
@@ -25,7 +26,7 @@ class Transformation(Node):
     def __init__(
         self, *arrays: Any, name: str | None = None, graph: Node | None = None, **settings: Any
     ) -> None:
-        shape = None
+        shape, arrays = None, (*arrays[:1], *map(rounded_down, arrays[1:]))  # the rest are subscripts
         if all(each.has_shape for each in arrays if isinstance(each, Node)):
             with unlisted():
                 shapes = [each.dims if isinstance(each, Node) else np.shape(each) for each in arrays]

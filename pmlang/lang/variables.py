@@ -10,12 +10,24 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError
 from pmlang.ir.dtypes import DType, is_numeric
-from pmlang.lang.expressions import HostObject, as_subscripts, domain_of, index, is_scalar_access
+from pmlang.lang.arrays import as_array
+from pmlang.lang.expressions import (
+    HostObject,
+    as_subscripts,
+    domain_of,
+    index,
+    index_op,
+    is_scalar_access,
+    operation,
+    same_subscripts,
+)
 from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, as_shape, enclosing_graph, is_concrete, show_shape
 from pmlang.lang.scope import is_users_call, unlisted, user_source
 
 _SETTINGS = ("name", "shape", "dtype", "default", "init_value")
+# How the values of `y[s] OP= v` fold where several land on one element.
+AUGMENTED_FOLDS = {"add": "add", "sub": "add", "mul": "mul"}
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -123,11 +135,54 @@ class Writable(placeholder):
         return len(self.writes)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        write(value, key, self)
+        subscripts = as_subscripts(self, key)
+        if not _updates(value, self, subscripts):
+            write(value, subscripts, self)
+        elif value.op in AUGMENTED_FOLDS and not _lands_once(subscripts, value):
+            value._withdraw()
+            write(value.args[1], subscripts, self, AUGMENTED_FOLDS[value.op], augmented=value.op)
+        else:
+            write(value, subscripts, self, augmented=value.op)
+
+    def _augmented(self, op: str, other: Any) -> Node:
+        if op in AUGMENTED_FOLDS and domain_of([other]) and not self.dims:
+            self.set_shape(())
+            write(other, (), self, AUGMENTED_FOLDS[op], augmented=op)
+        elif domain_of([other]):
+            message = f"'{self.name}' is updated whole, by a value that has indices"
+            raise GraphError(f"{message}; give it subscripts too, or reduce the value", user_source())
+        else:
+            write(operation(op, (self, other)), (), self, augmented=op)
+        return self
 
     def write(self, value: Any) -> None:
         """Replace the whole value."""
         write(value, (), self)
+
+
+def _updates(value: Any, target: Writable, subscripts: Sequence[Any]) -> bool:
+    """Whether `target[subscripts] = value` is the last step of `target[subscripts] OP= ...`."""
+    if not isinstance(value, Node) or not value._is_augmented:
+        return False
+    array, read_at = value.args[0].args
+    return array is target.latest and same_subscripts(read_at, subscripts)
+
+
+def _lands_once(subscripts: Sequence[Any], update: Node) -> bool:
+    """Whether it is evident, whatever the sizes, that no two values of an update land on one element."""
+    if update.args[0].kwargs.get("ignored") and domain_of(subscripts):
+        return False
+    return set(update.domain) <= set(map(_shifted_index, subscripts))
+
+
+def _shifted_index(subscript: Any) -> Any:
+    """The index from which a subscript differs only by its sign and a scalar. Else another node or number."""
+    while isinstance(subscript, index_op) and subscript.op in ("add", "sub", "neg"):
+        varying = [operand for operand in subscript.args if domain_of([operand])]
+        if len(varying) > 1:
+            break
+        subscript = varying[0]
+    return subscript
 
 
 class state(Writable):
@@ -137,7 +192,7 @@ class state(Writable):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         second = args[1] if len(args) == 2 and "shape" not in kwargs else None
-        is_shape = type(second) is tuple and all(isinstance(each, int | Node) for each in second)
+        is_shape = isinstance(second, tuple) and all(isinstance(each, int | Node) for each in second)
         if is_shape or isinstance(second, Node) or (type(second) is int and second > 1 and is_users_call()):
             message = (
                 f"a state's second argument is its init_value; for '{args[0]}', write shape= or init_value="
@@ -149,7 +204,7 @@ class state(Writable):
         self, name: str | None = None, init_value: Any = None, shape: Any = None, **kwargs: Any
     ) -> None:
         if init_value is not None:
-            init_value = kwargs["init_value"] = np.asarray(init_value)
+            init_value = kwargs["init_value"] = as_array(init_value, name or self.kind)
             declared = as_shape(init_value.shape if shape is None else shape, name or self.kind)
             if is_concrete(declared) and (declared or (1,)) != (init_value.shape or (1,)):
                 message = (
@@ -165,7 +220,7 @@ class state(Writable):
 
     @init_value.setter
     def init_value(self, value: Any) -> None:
-        self.kwargs["init_value"] = np.asarray(value)
+        self.kwargs["init_value"] = as_array(value, self.name)
 
     @property
     def default(self) -> Any:
@@ -195,9 +250,6 @@ class variable(HostObject):
     def holds_any_object(self) -> bool:
         return True
 
-    def __len__(self) -> int:
-        return len(self.args[0])
-
     def __reversed__(self) -> Node:
         return self[::-1]
 
@@ -211,9 +263,20 @@ def _sequence_shape(value: Any) -> Shape:
 
 
 class write(Node):
-    """One version of a variable. Its args are the source, the subscripts and the version before."""
+    """One version of a variable. Its args are the source, the subscripts and the version before.
 
-    def __init__(self, source: Any, key: Any, target: Writable, combine: str | None = None) -> None:
+    With `combine`, values are folded into the old ones. `augmented` is the operator of `OP=`, whose
+    source is the right-hand side if they are folded, and otherwise the whole operation.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        key: Any,
+        target: Writable,
+        combine: str | None = None,
+        augmented: str | None = None,
+    ) -> None:
         if not isinstance(target, Writable):
             target[key] = source  # refuses, in the target's terms
         _take_shape(target, source, as_subscripts(target, key))
@@ -227,7 +290,8 @@ class write(Node):
                 f"{message}, which isn't among the subscripts; is a reduction missing?", user_source()
             )
         self.variable = target
-        attributes = {"alias": target.name} | ({"combine": combine} if combine else {})
+        settings = {"alias": target.name, "combine": combine, "augmented": augmented}
+        attributes = {key: value for key, value in settings.items() if value is not None}
         graph = enclosing_graph([target, source])
         super().__init__(source, subscripts, target, op_name="write", graph=graph, **attributes)  # type: ignore[arg-type]
         target.writes.append(self)

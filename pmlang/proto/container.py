@@ -17,7 +17,7 @@ from pmlang.ir.dtypes import DTYPES, Array, DType
 from pmlang.lang.node import MAX_RANK
 from pmlang.proto import srdfg_pb2 as pb
 
-VERSION = 1
+VERSION = 2
 DTYPE_NAMES = frozenset(each.name for each in DTYPES)
 
 _MAGIC = pb.File(format="pmlang").SerializeToString()
@@ -73,11 +73,12 @@ def write_file(path: PathLike, graph: pb.Graph, arrays: Sequence[Array]) -> None
         stream.write(_CHECKSUM_TAG + checksum.to_bytes(4, "little"))
 
 
-def read_file(path: PathLike) -> tuple[pb.Graph, list[Array]]:
+def read_file(path: PathLike) -> tuple[int, pb.Graph, list[Array]]:
+    """A file's version, its graph and its arrays."""
     with open(path, "rb") as stream:
         reader = _Reader(stream)
         reader.expect(_MAGIC + _VERSION_TAG)
-        if (version := reader.varint()) != VERSION:
+        if not 1 <= (version := reader.varint()) <= VERSION:
             raise FileFormatError(
                 f"it has format version {version}, and this pmlang reads up to {VERSION}; upgrade it"
             )
@@ -96,7 +97,7 @@ def read_file(path: PathLike) -> tuple[pb.Graph, list[Array]]:
         raise FileFormatError("its graph is malformed or nested too deeply") from None
     if len(graph.arrays) != len(blobs):
         raise FileFormatError(f"it lists {len(graph.arrays)} arrays, and holds {len(blobs)}")
-    return graph, list(map(_as_array, graph.arrays, blobs))
+    return version, graph, list(map(_as_array, graph.arrays, blobs))
 
 
 def _as_array(described: pb.Array, blob: Array) -> Array:

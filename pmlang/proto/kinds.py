@@ -69,6 +69,7 @@ def is_well_formed(node: Node) -> bool:
                 and is_bound
                 and _all(args[1], int | Node)
                 and kwargs.get("combine", "add") in PRIMITIVES
+                and kwargs.get("augmented", "add") in expressions.OPERATORS
             )
         case variables.placeholder():
             has_writes = _all(vars(node).get("writes", ()), variables.write)

@@ -17,6 +17,7 @@ from pmlang.passes.lowering.elements import attach_elements
 from pmlang.proto import srdfg_pb2 as pb
 from pmlang.proto.container import read_file
 from pmlang.proto.kinds import is_well_formed, kind_named
+from pmlang.proto.migration import keep_division, keep_zeros
 from pmlang.proto.tables import read_table, require_references
 from pmlang.proto.values import ValueReader
 
@@ -24,7 +25,7 @@ from pmlang.proto.values import ValueReader
 @uncollected()
 def load(path: PathLike) -> Node:
     """Raises FileFormatError with the cause alone: the caller knows the file's name."""
-    message, arrays = read_file(path)
+    version, message, arrays = read_file(path)
     if not message.nodes:
         raise FileFormatError("it holds no graph")
     nodes = []
@@ -40,6 +41,10 @@ def load(path: PathLike) -> Node:
         if not is_well_formed(node) or len(node._shape or ()) > MAX_RANK:
             raise FileFormatError(f"its node '{node.name[:80]}' is not a valid {node.op_name[:40]}")
     _require_no_cycles(nodes)
+    if version == 1:
+        keep_zeros(nodes)
+        for node in nodes:
+            keep_division(node)
     attach_elements(nodes[0])
     return nodes[0]
 

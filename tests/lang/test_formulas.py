@@ -42,6 +42,40 @@ def histogram(v):
     return counts
 
 
+def updating(update, variable=lambda v: v.s):
+    """The formula that applies an augmented assignment to a variable, by default the state 5, 6, 7, 8."""
+
+    def formula(v):
+        target = variable(v)
+        exec(update, {"pm": pm, "y": target, **vars(v)})
+        return target
+
+    return formula
+
+
+def blank(*shape):
+    return lambda v: pm.output("blank", shape=shape or None)
+
+
+def half_then_rest(v):
+    y = pm.output("halves", shape=4)
+    y[v.a] = v.x[v.a]
+    y[v.a + 2] = y[v.a] * 10
+    return y
+
+
+def guarded_rewrite(v):
+    y = pm.output("halves", shape=4)
+    y[v.a] = v.x[v.a] * 10
+    y[v.i] = pm.where(v.i < 2, y[v.i], v.x[v.i])
+    return y
+
+
+def both_ways(v):
+    half = v.i / 2
+    return v.x[half] + half
+
+
 def filled_then_patched(v):
     t = pm.temp("t", shape=4)
     t[v.i] = 0.5
@@ -65,6 +99,47 @@ CASES = {
     "reversal": (lambda v: v.x[3 - v.i], [4, 3, 2, 1]),
     "rotation": (lambda v: v.x[(v.i + 1) % 4], [2, 3, 4, 1]),
     "index division": (lambda v: v.x[v.i / 2], [1, 1, 2, 2]),
+    "index division, then a product": (lambda v: v.x[(v.i / 2) * 2], [1, 1, 3, 3]),
+    "index division, then a limit": (lambda v: v.x[pm.minimum(v.i / 2 + 2, 2)], [3, 3, 3, 3]),
+    "index division by a real number": (lambda v: v.x[v.i / 2.0 * 2], X),
+    "index division, rounded up": (lambda v: v.x[pm.ceil(v.i / 2)], [1, 2, 2, 3]),
+    "element division in a subscript": (lambda v: v.x[v.ids[v.i] / 2], [2, 1, 1, 2]),
+    "division in a bound": (lambda v: v.x[pm.index(0, v.p / 3)], [1, 2, 3]),
+    "division in a slice": (lambda v: v.x[: v.p / 3] * 1, [1, 2]),
+    "division as a value": (lambda v: pm.sin(2 * np.pi * (v.i / v.p)), np.sin(np.pi * np.arange(4) / 4)),
+    "division as a value and a subscript": (both_ways, [1, 1.5, 3, 3.5]),
+    "whole state -=": (updating("y -= 0.5 * y"), [2.5, 3, 3.5, 4]),
+    "whole state **= and //=": (updating("y **= 2; y //= x"), [25, 18, 16, 16]),
+    "whole output +=": (updating("y += x; y += x", blank()), 2 * X),
+    "scalar output += elements": (updating("y += x[i]", blank()), 10),
+    "shapeless output +=": (updating("y[i] += x[i]", blank()), X),
+    "colliding +=": (
+        updating("j = pm.index(0, 3); y[i + j] += x[i] * x[j]", blank(7)),
+        [1, 4, 10, 20, 25, 24, 16],
+    ),
+    "histogram by +=": (updating("y[ids[i]] += 1", blank(4)), [2, 0, 1, 1]),
+    "+= over a free index": (updating("y[a] += M[a, b]", blank(2)), [3, 7]),
+    "+= on one element": (updating("y[0] += x[i]"), [15, 6, 7, 8]),
+    "colliding -=": (updating("y[ids[i]] -= x[i]"), [0, 6, 3, 7]),
+    "colliding *=": (updating("y[i // 2] *= x[i]"), [10, 72, 7, 8]),
+    "/= that never collides": (updating("y[2 * a + b] /= M[a, b]"), (X + 4) / X),
+    "an element's name bound anew": (updating("t = y[i]; t += 1"), X + 4),
+    "a write that reads written elements": (half_then_rest, [1, 2, 10, 20]),
+    "a write that guards its unwritten elements": (guarded_rewrite, [10, 20, 3, 4]),
+    "a temp reads as zero": (updating("y[a + 1] = y[a] + x[a]", lambda v: pm.temp(shape=3)), [0, 1, 2]),
+    "equality of parameters": (lambda v: pm.where(v.p == pm.parameter(default=8), v.x[v.i], 0), X),
+    "equality of whole arrays": (lambda v: pm.where(v.x == v.s - 4, v.x, 0), X),
+    "equality of variables": (lambda v: v.n == v.ids, [False, True, False, True]),
+    "equality with a list": (lambda v: v.x == [1, 0, 3, 0], [True, False, True, False]),
+    "equality with itself": (lambda v: pm.where((r := v.n[v.i] ** 0.5) == r, 1, 0), [0, 1, 1, 1]),
+    "negated condition on a parameter": (lambda v: pm.where(~(v.p > 3), 0, v.x[v.i]), X),
+    "divmod": (lambda v: divmod(v.n[v.i], 4)[0] * 10 + divmod(9, v.ids[v.i] + 1)[1], [-19, 0, 10, 0]),
+    "rounding to digits": (
+        lambda v: round(v.x[v.i] / 3, 1) + round(v.x[v.i] * 17, -1),
+        [20.3, 30.7, 51, 71.3],
+    ),
+    "length": (lambda v: v.x[v.i] / len(v.x) * np.ndim(v.M), X / 2),
+    "Python's sum of indices": (lambda v: sum([v.x[v.a], v.a, v.b]), [[1, 2], [3, 4]]),
     "index bits": (lambda v: v.x[(v.i >> 1) | ((v.i & 1) << 1)], [1, 3, 2, 4]),
     "index product": (lambda v: v.x[(v.a + 1) * v.b], [[1, 2], [1, 3]]),
     "at most": (lambda v: v.x[v.i] <= 2, [True, True, False, False]),
@@ -83,7 +158,7 @@ CASES = {
     "constant subscript": (lambda v: v.x[v.i] * v.x[1], [2, 4, 6, 8]),
     "row": (lambda v: v.M[1, v.a], [3, 4]),
     "domain order": (lambda v: v.x[v.b] * v.M[v.a, v.b], [[1, 3], [4, 8]]),
-    "positional subscripts": (lambda v: (v.M[v.a, v.b] * 1)[v.b, v.a] + 0 * v.M[v.a, v.b], M),
+    "positional subscripts": (lambda v: (v.M[v.a, v.b] * 1)[pm.indices(2, 2)], M),
     "scalar subscript": (lambda v: pm.sum([v.a], v.x[v.a])[v.i] * v.x[v.i], 3 * X),
     "index as a value": (lambda v: v.x[v.i] * v.i, [0, 2, 6, 12]),
     "negation": (lambda v: (-v.x[v.i]) * v.x[v.i], -X * X),

@@ -79,17 +79,17 @@ def test_a_variable_may_have_the_name_of_a_write(declared_first):
         w, i = pm.state("w", shape=2), pm.index(0, 1)
         other = pm.input("w0", shape=2) if declared_first else None
         w[i] = w[i] + 1
-        w[i] = w[i] * (other or pm.input("w0", shape=2))[i]
+        w[i] = w[i] * (other if declared_first else pm.input("w0", shape=2))[i]
     for each in (graph, pm.Lower({})(graph)):
         assert each("w", w=[1, 2], w0=[10, 100]).tolist() == [20, 300]
 
 
-def test_equality_is_identity_unless_there_is_a_domain():
+def test_equality_adds_a_node_only_if_it_is_used():
     with pm.Node(name="g") as graph:
         n, x = pm.parameter("n"), pm.input("x", shape=3)
         i, j = pm.indices(3, 3)
         count = len(graph.nodes)
-        assert n == n and not n == 1 and n not in [x, i] and j not in [i]  # noqa: SIM201
+        assert n == n and n not in [x, i] and j not in [i]
         assert len(graph.nodes) == count
         twos, eye = (x[i] == 2).set_name("twos"), pm.where(i == j, 1, 0)
     assert graph(twos, x=[1, 2, 3]).tolist() == [False, True, False]

@@ -50,6 +50,27 @@ def test_files_of_version_1_open():
         np.testing.assert_allclose(graph("y", x=x), np.arange(6.0).reshape(2, 3) @ np.tanh(x / 2))
 
 
+@pytest.mark.parametrize("level", ["graph", "normalized", "lowered"])
+def test_files_of_version_1_keep_the_meanings_that_have_changed(level, tmp_path):
+    """The expected values are those that pmlang 0.1.0 gave, from the graph that it stored here."""
+    feeds = {"x": np.arange(1.0, 6), "ids": np.array([2, 0, 2, 2, 0]), "a": np.array([[1.0, 2], [3, 4]])}
+    expected = {
+        "halves": [0, 0, 2, 2, 4],  # i / 2 + i / h, where h is 2
+        "pairs": [1, 1, 3, 3, 5],  # x[(i / 2) * 2]
+        "whole": [1, 2, 3, 4, 5],  # of shape n / 2 * 2
+        "counts": [1, 0, 1],  # counts[ids[i]] += 1
+        "shifted": [1, 3, 3, 4, 5],  # shifted[k] = shifted[k - 1] + x[k]
+        "w": [1, 1],  # w -= 0.5 * w
+        "turned": [[1, 3], [2, 4]],  # (w[q] * a[p, q])[p, q]
+        "same": 0,  # where(n == h, 1, 0)
+    }
+    loaded = pm.pb_load(FIXTURES / f"meanings.{level}.v1.srdfg")
+    for graph in (loaded, pm.pb_load(pm.pb_store(loaded, tmp_path))):
+        compiled = pm.compile(graph, list(expected), target="reference")(feeds)
+        for name, values in expected.items():
+            assert graph(name, feeds).tolist() == compiled[name].tolist() == values, name
+
+
 def test_a_users_template_runs_without_its_class(tmp_path):
     graph = with_templates()
     loaded = pm.pb_load(pm.pb_store(graph, tmp_path))
@@ -130,7 +151,7 @@ def named(file, name):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda f: setattr(f, "version", 2), "version 2"),
+        (lambda f: setattr(f, "version", 3), "version 3"),
         (lambda f: setattr(f.graph.nodes[1], "kind", "os.system"), "unknown kind"),
         (lambda f: setattr(f.graph.nodes[named(f, "last")], "op_name", "import_module"), "not a valid"),
         (

@@ -22,6 +22,7 @@ from pmlang.lang.expressions import OPERATORS, operation
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.template import Template
 from pmlang.proto import polymath_pb2 as pb
+from pmlang.proto.migration import keep_division, keep_zeros
 
 Scope = ChainMap[str, Node]
 _MOST_LISTED = 12
@@ -36,6 +37,7 @@ def read_indexed(root: pb.Node) -> Node:
     if unread := [node.name for node in written if node.latest not in read]:
         graph.kwargs["outputs"] = unread
     _explain_missing_weights(graph)
+    keep_zeros(descendants(graph))
     return graph
 
 
@@ -83,7 +85,9 @@ def _read_node(message: pb.Node, scope: Scope) -> Node:
         case "base", "var_index":
             return lang.var_index(args[0], args[1], name=None if "(" in name else name)
         case ("index", "index_op") | ("base", "slice_op" | "func_op"):
-            return read_operator(operation_of(message), args, name)
+            node = read_operator(operation_of(message), args, name)
+            keep_division(node)  # now, before it can serve as a subscript
+            return node
         case "group_nodes", _ if _is_class(reductions, kind, lang.GroupNode):
             return getattr(reductions, kind)(args[0], args[1], name=name)
         case "nonlinear", _:

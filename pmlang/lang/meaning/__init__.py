@@ -94,7 +94,10 @@ def _(node: func_op, run: Elaboration) -> Any:
         has_array = any(isinstance(each, Term) or is_array(each) for each in values)
         if has_array and not any(isinstance(each, str | bytes | dict | set) for each in values):
             return operators.operator_on_arrays(node, run)
-        return OPERATORS[node.op_name](*_on_host(run, node, node.args))
+        operands = _on_host(run, node, node.args)
+        if node.op_name == "invert" and isinstance(operands[0], bool):
+            return not operands[0]  # Python's own ~True is -2, which is true too
+        return OPERATORS[node.op_name](*operands)
     if node.function is None and node.op_name == "identity":
         return (
             run.value(node.args[0]) if isinstance(node.args[0], Node) else _on_host(run, node, node.args[0])

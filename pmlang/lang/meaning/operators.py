@@ -43,8 +43,8 @@ def _aligned(operands: Sequence[Any], terms: Sequence[Term]) -> list[Term]:
 
 def _index_arithmetic(node: index_op, run: Elaboration) -> Term:
     terms = _aligned(node.args, [index_operand(each, run) for each in node.args])
-    is_integral = all(term.expr.dtype.kind in "biu" for term in terms)
-    result = _function(node, "floordiv" if node.op == "truediv" and is_integral else node.op, terms, run)
+    rounds_down = node.kwargs.get("rounds_down") and all(term.expr.dtype.kind in "biu" for term in terms)
+    result = _function(node, "floordiv" if rounds_down and node.op == "truediv" else node.op, terms, run)
     is_plain = result.weak and result.expr.depth <= MAX_INDEX_DEPTH
     return result if is_plain else run.builder.store(result)
 

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pmlang.errors import ShapeError
-from pmlang.ir import Const, Write, box, build, ravel, unravel
+import numpy as np
+
+from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
+from pmlang.ir.dtypes import DType
+from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.traverse import has_loads
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index
 from pmlang.lang.meaning.subscripts import subscripts_of
+from pmlang.lang.meaning.unwritten import refuse_unwritten_reads
 from pmlang.lang.node import Node
 from pmlang.lang.printer import access_text
 from pmlang.lang.sizes import broadcast_shape
 from pmlang.lang.terms import Term, broadcast, extents_of, over, positions, whole
 from pmlang.lang.variables import state, write
+from pmlang.reference.block import Block
 
 
 def _target_shape(node: write, run: Elaboration) -> tuple[int, ...]:
@@ -57,15 +65,22 @@ def written(node: write, run: Elaboration) -> Term:
         extents = extents_of([*map(run.term, subscripts), *([source] if combine else [])])
         source = _over_subscripts(source, extents, node)
         places = subscripts_of(run, node, variable, shape, extents) if shape else ()
+        if "augmented" in node.kwargs and not combine:
+            _refuse_collisions(node, places, source.shape, shape)
     else:
         source, places = _as_whole(source, shape, node), positions(shape)
+    refuse_unwritten_reads(node, run)
     if variable.dtype is not None:
+        if combine and "augmented" in node.kwargs:
+            _refuse_fractions(node, source, variable.dtype)
         dtype, weak = builder.storage(variable.dtype), False
         body = builder.cast(source, variable.dtype).expr
     else:
         is_unwritten = previous is variable and not isinstance(variable, state) and not combine
         dtype, weak = builder.common_type([source] if old is None or is_unwritten else [source, old], combine)
         body = builder.operand(source, dtype)
+    if combine and node.kwargs.get("augmented") == "sub":
+        body = build.apply("neg", body)
     if _covers(node, run):
         axes = dict(zip(places, positions(shape)))
         loops = [axes.get(each, each) for each in positions(source.shape)]
@@ -80,6 +95,31 @@ def written(node: write, run: Elaboration) -> Term:
         run.name_indices(dict.fromkeys(source.domain, 0))
         out = builder.define(shape, box(source.shape), body, Write(places, base, combine))
     return Term(shape, whole(out), (), weak)
+
+
+def _refuse_collisions(
+    node: write, places: Sequence[Affine], loops: tuple[int, ...], shape: tuple[int, ...]
+) -> None:
+    """An update such as `/=` has no fold, so each of its values must land on an element of its own."""
+    if math.prod(loops) < 2 or set(positions(loops)) <= {*places, affine(0)}:
+        return
+    position = ravel(places, shape)
+    if not has_loads(position):
+        landed = np.broadcast_to(Block(list(map(range, loops)), {}).value(position), loops)
+        if len(np.unique(landed)) == landed.size:
+            return
+    target, symbol = access_text(node.variable, node.args[1]), PRIMITIVES[node.kwargs["augmented"]].symbol
+    raise GraphError(
+        f"several values of {target} {symbol}= ... can land on one element, and only +=, -= and *= combine"
+        f" them; if they never do, write {target} = {target} {symbol} ..."
+    )
+
+
+def _refuse_fractions(node: write, source: Term, dtype: DType) -> None:
+    """The result would depend on whether each value is truncated or their total."""
+    if dtype.kind in "biu" and source.expr.dtype.kind in "fc":
+        message = f"'{node.variable.name}' holds {dtype} values, and can't accumulate {source.expr.dtype}"
+        raise DTypeError(f"{message}; convert with pm.cast")
 
 
 def _over_subscripts(source: Term, extents: Mapping[Node, int], node: write) -> Term:

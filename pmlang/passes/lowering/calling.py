@@ -11,7 +11,7 @@ import numpy as np
 from pmlang.errors import FeedError, MissingValueError, ShapeError, SubscriptError, UnknownNameError
 from pmlang.ir.dtypes import Array, is_numeric, is_python_number
 from pmlang.ir.scalars import CODES, LEAVES, Variable, as_array
-from pmlang.lang import feeds
+from pmlang.lang import arrays, feeds
 from pmlang.lang.calling import as_request
 from pmlang.passes.lowering.graph import LoweredGraph
 from pmlang.passes.lowering.rows import known
@@ -39,7 +39,7 @@ def _as_values(value: Any, name: str, variable: Variable | None) -> Values:
         return Values(feeds.conform(value, variable.dtype, name))
     if is_python_number(value):
         return known(value)
-    array = feeds.as_array(value, name)
+    array = arrays.as_array(value, name)
     if not is_numeric(array.dtype):
         raise FeedError(f"'{name}' takes numbers, and is given {array.dtype} values")
     return Values(array)

@@ -12,6 +12,7 @@ import numpy as np
 from pmlang.errors import FeedError
 from pmlang.ir.scalar_names import RowNames, array_of, position_in, split_name
 from pmlang.ir.scalars import OPCODES, Scalars
+from pmlang.lang.arrays import as_array, is_foreign_array
 from pmlang.lang.feeds import ForeignNodeError
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached
@@ -90,7 +91,7 @@ class LoweredGraph(Node):
             for key, value in context.items():
                 if (name := self.name_of(key)) in given:
                     raise FeedError(f"'{name}' is given a value twice")
-                given[name] = value
+                given[name] = as_array(value, name) if is_foreign_array(value) else value
         return given
 
     def element_of(self, name: str) -> tuple[str, int] | None:
