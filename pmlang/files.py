@@ -24,6 +24,8 @@ _CROWDED: set[Path] = set()  # folders that this process has tidied, and that ar
 
 def require_writable(path: PathLike) -> None:
     """Raise the OSError that writing a file at `path` would, as far as that can be told without trying."""
+    with suppress(FileNotFoundError):
+        os.stat(path)  # which refuses a loop of links, or a name that is too long
     target = Path(path if os.path.exists(path) else os.path.realpath(path))
     nearest = next((place for place in (target, *target.parents) if place.exists()), target)
     if nearest.is_dir() == (nearest == target):

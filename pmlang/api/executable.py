@@ -17,7 +17,7 @@ from pmlang.api.state import State
 from pmlang.api.targets import TARGETS, devices_for, on_first_able
 from pmlang.backends.kernel.cache import digest
 from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo
-from pmlang.errors import DTypeError, GraphError, UnknownNameError
+from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, is_python_number
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
@@ -57,7 +57,8 @@ def compile(
     ordinary, wanted = as_ordinary(graph, wanted)
     for key in wanted or ():
         if isinstance(key, str) and key in ("auto", *TARGETS) and key not in ordinary.nodes:
-            raise UnknownNameError(f"compile's second argument is its outputs; write target='{key}'")
+            python = f"compile's second argument is its outputs; write target='{key}'"
+            raise UnknownNameError(advice(python, f"--fetch names a node; write --target {key}"))
     kind: type[Executable] = Executable
     if any(isinstance(node, host_step) for node in descendants(ordinary)):
         from pmlang.api.stepped import SteppedExecutable  # which extends this module's class

@@ -67,14 +67,18 @@ def _read_option(inputs: Sequence[str], option: str) -> dict[str, Any]:
     if equals and (numbers := _numbers(text)) is not None:
         return {name: numbers}
     path = Path(os.path.expanduser(text if equals else option))
+    if equals and text.lstrip().startswith("[") and not os.path.isfile(path):
+        raise FeedError(f"'{text}' isn't an array of numbers, such as [1,2] or [[1,2],[3,4]]")
     contents = _read_file(path)
+    if isinstance(contents, dict) and not contents:
+        raise FeedError(f"{path} holds no arrays")
     if isinstance(contents, np.ndarray):
         return {name if equals else _only_input(inputs, path): contents}
     if not equals:
         is_unnamed = list(contents) == ["arr_0"] and "arr_0" not in inputs  # np.savez(path, array)
         return {_only_input(inputs, path): contents["arr_0"]} if is_unnamed else contents
     if name not in contents and len(contents) != 1:
-        raise FeedError(f"{path} has no array named '{name}'; it has {', '.join(contents) or 'none'}")
+        raise FeedError(f"{path} has no array named '{name}'; it has {', '.join(contents)}")
     return {name: contents[name] if name in contents else next(iter(contents.values()))}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import DTypeError, GraphError
+from pmlang.errors import DTypeError, GraphError, advice
 from pmlang.ir import Program
 from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang.elaboration import Elaboration
@@ -99,7 +99,8 @@ def to_program(
     """
     real = None if dtype is None else as_dtype(dtype)
     if real is not None and real.kind != "f":
-        raise DTypeError(f"dtype is the type of the floating-point arrays, so it can't be {real}")
+        name = advice("dtype", "--dtype")
+        raise DTypeError(f"{name} is the type of the floating-point arrays, so it can't be {real}")
     given = shape_feeds(graph, shapes or {}) | resolve(graph, feeds or {})
     run = Elaboration(graph, given, compiling=True, assumed=assumed, real=real)
     keys = default_outputs(graph) if outputs is None else outputs

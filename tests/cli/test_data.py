@@ -67,6 +67,8 @@ def test_such_a_model_is_timed_without_data(cli, detector):
         ("simulate net.onnx -i sr=8000", "--shape n=N"),
         ("simulate net.onnx -i sample.npz", "--calibrate FILE"),
         ("simulate regression.srdfg --target tabla -i both.npz", "--input"),
+        ("run model.py -i x.npy --fetch cpu", "--target cpu"),
+        ("run model.py -i x.npy --dtype int8", "--dtype is"),
         ("convert model.py --shape n=1000000000 --lower -o out.srdfg", "smaller sizes"),
     ],
 )
@@ -110,6 +112,17 @@ def test_a_zip_of_other_files_is_refused(refusal):
     with zipfile.ZipFile("notes.npz", "w") as archive:
         archive.writestr("x", "1 2 3")
     assert "isn't an array" in refusal("run model.py -i notes.npz")
+
+
+def test_a_file_without_arrays_is_refused(refusal):
+    np.savez("none.npz")
+    assert "holds no arrays" in refusal("simulate lenet -i none.npz")
+
+
+@pytest.mark.parametrize("name", [b"Equal", b"is_usual", b"MatMul"])
+def test_a_model_whose_names_are_not_text_is_refused(refusal, detector, name):
+    Path("net.onnx").write_bytes(Path("net.onnx").read_bytes().replace(name, b"\xff" + name[1:]))
+    assert "net.onnx' is damaged" in refusal("run net.onnx -i sample.npz")
 
 
 def test_a_result_that_safetensors_cannot_hold_is_refused(refusal):

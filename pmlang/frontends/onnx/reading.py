@@ -61,7 +61,26 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise FileFormatError(f"'{path}' isn't an ONNX model, or is cut short") from None
     if not model.HasField("graph") or not model.opset_import:
         raise FileFormatError(f"'{path}' isn't an ONNX model: it lacks a graph or an opset")
+    if _has_damaged_text(model):
+        raise FileFormatError(f"'{path}' is damaged: a name in it isn't UTF-8 text")
     return model
+
+
+def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """All of them, even in branches and functions that are never imported."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for node in nodes:
+        nodes += (inner for attribute in node.attribute for inner in attribute.g.node)
+    return nodes
+
+
+def _has_damaged_text(model: onnx.ModelProto) -> bool:
+    """Protobuf gives bytes for a string that it can't decode."""
+    graph = model.graph
+    names = [value.name for value in (*graph.input, *graph.output, *graph.initializer)]
+    for node in _nodes(model):
+        names += (node.op_type, node.domain, *node.input, *node.output)
+    return bytes in map(type, names)
 
 
 def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
@@ -85,12 +104,9 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
 
 
 def external_files(model: onnx.ModelProto, model_path: Path) -> set[Path]:
-    """Those of all its tensors, even in branches and functions that are never imported."""
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
     tensors = list(model.graph.initializer)
-    for node in nodes:
+    for node in _nodes(model):
         for attribute in node.attribute:
-            nodes += attribute.g.node
             tensors += [attribute.t, *attribute.g.initializer]
     entries = (entry for tensor in tensors for entry in tensor.external_data)
     return {model_path.parent / entry.value for entry in entries if entry.key == "location"}
