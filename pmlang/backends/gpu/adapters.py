@@ -82,7 +82,7 @@ def open_device(adapter: Any, minimal: bool) -> tuple[Any, Capabilities]:
     info, limits = adapter.info, adapter.limits
     capabilities = Capabilities(f"{info['device']} ({info['backend_type']})")
     if "llvmpipe" in info["device"]:
-        capabilities = replace(capabilities, max_trips=_MESA_TRIPS)
+        capabilities = replace(capabilities, max_trips=_MESA_TRIPS, divides_exactly=True)
     if not minimal:
         features = _USED_FEATURES & adapter.features
         capabilities = replace(

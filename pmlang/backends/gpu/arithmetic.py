@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
+from pmlang.backends.gpu import hiding
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.library import functions
 from pmlang.backends.gpu.shader import Shader, Value
 from pmlang.ir import Const, build
 from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Scalar, holds
-from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.primitives import COMPARISONS, PRIMITIVES
 
 Span = tuple[int, int]
 
@@ -49,7 +50,7 @@ _COMMON = {
 }
 _SPECIAL = {
     "f": {"floor": "floor({0})", "ceil": "ceil({0})"},
-    "u": {"neg": "~{0} + 1", "truncdiv": "floordiv_{T}({0}, {1})", "fmod": "mod_{T}({0}, {1})"},
+    "u": {"abs": "{0}", "neg": "~{0} + 1", "truncdiv": "floordiv_{T}({0}, {1})", "fmod": "mod_{T}({0}, {1})"},
     "b": {
         "abs": "{0}",
         "min": "{0} & {1}",
@@ -184,31 +185,54 @@ class Arithmetic:
             if len(spans) < len(operands) or (span and not holds(INT32, *span)):
                 operands, span = tuple(map(self.wide, operands)), None
         register = operands[0].register
-        text = self._spelling(op, register, operands).format(*operands, T=register)
-        value = self.shader.let(text, "bool" if result == BOOL else register, operands)
+        shown = self._hidden(operands, hiding.to_hide(op, operands)) if dtype.kind == "f" else operands
+        text = self._spelling(op, register, shown).format(*shown, T=register)
+        if dtype.kind == "f" and op in COMPARISONS:  # lest it be inverted, or a choice by it become a `min`
+            text = f"hide_bool({text})"
+        value = self.shader.let(text, "bool" if result == BOOL else register, shown)
+        if result.kind == "f":
+            value = value._replace(origin=hiding.origin(op, operands))
         return value._replace(span=span) if span else self._rounded(value, result)
 
-    def _spelling(self, op: str, register: str, operands: tuple[Value, ...]) -> str:
+    def _hidden(self, operands: Sequence[Value], hides: Sequence[bool]) -> tuple[Value, ...]:
+        """Each place has a disguise of its own, so that equal operands don't look equal."""
+        return tuple(
+            self.shader.let(f"{disguise}_{operand.register}({operand})", operand.register, [operand])
+            if hide
+            else operand
+            for operand, hide, disguise in zip(operands, hides, ("hide", "hide_second"))
+        )
+
+    def _spelling(self, op: str, register: str, operands: Sequence[Value]) -> str:
         const = operands[-1].const
         if register[0] == "f" and op in ("min", "max") and not self._assumes_numbers:
             for at, other in enumerate(reversed(operands)):  # against a number, one test for NaN will do
                 if other.const is not None and not math.isnan(other.const.value):
                     return f"select({op}({{0}}, {{1}}), {{{at}}}, isnan_{register}({{{at}}}))"
-        if register[0] == "f" and op in ("mul", "truediv"):
-            for at, other in enumerate(reversed(operands)):  # compilers take 0 * x and 0 / x for 0
-                if other.const is not None and other.const.value == 0 and (op == "mul" or at == 1):
-                    test = f"!is_finite_{register}({{{at}}})"
-                    test = test if op == "mul" else f"{{1}} == 0 || isnan_{register}({{1}})"
-                    return f"select({_COMMON[op]}, {_number(math.nan, register)}, {test})"
-        if register[0] == "f" and const is not None:
-            if op == "pow" and const.value in _POWERS:
-                return _POWERS[const.value]
-            if op == "truediv" and const.value == 0:  # which a shader compiler may refuse
-                return "{0} * " + _number(math.copysign(math.inf, const.value), register)
+        if register[0] == "f" and op == "pow" and const is not None and const.value in _POWERS:
+            return _POWERS[const.value]
+        is_inexact = not self.capabilities.divides_exactly and not hiding.has_exact_reciprocal(operands[-1])
+        if register == "f32" and op == "truediv" and is_inexact:
+            return "refined_quotient_f32({0}, {1})"
         return self.spell(op, register)
 
+    def fold(self, op: str, dtype: DType, total: Value, term: Value) -> Value:
+        """One step of a reduction. The driver may reorder its terms, but not take them apart."""
+        if dtype.kind != "f" or op != "add":
+            return self.apply(op, dtype, total._replace(origin=None), term)
+        (term,) = self._hidden([term], [hiding.is_sum(term) or term.origin == "neg"])
+        return self.apply(op, dtype, total._replace(origin=None), term._replace(origin=None))
+
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
-        return self.shader.let(f"fma({a}, {b}, {total})", total.register, (a, b, total))
+        """One step of a sum of products, whose factors the driver may regroup."""
+        factors = [factor._replace(origin=None) if factor.origin == "mul" else factor for factor in (a, b)]
+        a, b = self._hidden(factors, hiding.to_hide("mul", factors))
+        value = self.shader.let(f"fma({a}, {b}, {total})", total.register, (a, b, total))
+        return value._replace(origin="add")
+
+    def half_product(self, a: Value, b: Value) -> Value:
+        """A term of a sum of float16 products, which the driver may leave unrounded."""
+        return self.shader.let(f"f32(f16({a} * {b}))", "f32", (a, b))
 
     def select(self, condition: Value, chosen: Value, other: Value) -> Value:
         if condition.const is not None:
@@ -218,8 +242,13 @@ class Arithmetic:
             span = min(chosen.span[0], other.span[0]), max(chosen.span[1], other.span[1])
         else:
             chosen, other = self.wide(chosen), self.wide(other)
+        origin = None
+        if chosen.register[0] == "f":
+            origin = hiding.origin("where", (chosen, other))
+            chosen, other = self._hidden((chosen, other), (hiding.is_zero(chosen), hiding.is_zero(other)))
         text = f"select({other}, {chosen}, {condition})"
-        return self.shader.let(text, chosen.register, (condition, chosen, other))._replace(span=span)
+        value = self.shader.let(text, chosen.register, (condition, chosen, other))
+        return value._replace(span=span, origin=origin)
 
     def both(self, first: Value | None, second: Value | None) -> Value | None:
         """The conjunction of conditions, where None always holds."""
@@ -236,9 +265,14 @@ class Arithmetic:
             span = (0, 1) if source == BOOL else (int(np.iinfo(source).min), int(np.iinfo(source).max))
             return self._convert(value, "i32")._replace(span=span)
         register = self.capabilities.register(dtype)
+        if register != value.register:
+            (value,) = self._hidden([value], [value.origin is not None])
         if source.kind == "f" and dtype.kind != "f":
             return self._saturated(value, dtype, register)
-        return self._rounded(self._convert(value, register), dtype)
+        converted = self._convert(value, register)
+        if dtype.kind == "f" and register != value.register:
+            converted = converted._replace(origin=hiding.origin("cast", [value]))
+        return self._rounded(converted, dtype)
 
     def _convert(self, value: Value, register: str) -> Value:
         source = value.register
@@ -268,7 +302,7 @@ class Arithmetic:
     def _rounded(self, value: Value, dtype: DType) -> Value:
         """A result that was computed in a wider register, as its own type would hold it."""
         if dtype == FLOAT16:
-            return self.shader.let(f"f32(f16({value}))", "f32", [value])
+            return self.shader.let(f"to_half_f32({value})", "f32", [value])._replace(origin="cast")
         if dtype.kind in "iu" and dtype.itemsize < 4:
             return self.shader.let(
                 f"extractBits({value}, 0u, {8 * dtype.itemsize}u)", value.register, [value]

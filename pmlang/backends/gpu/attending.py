@@ -100,7 +100,9 @@ class _AttentionTiling(Tiling):
             return arithmetic.apply(op, FLOAT32, *operands)
 
         def folded(op: str, table: Sequence[Sequence[Value]], starts: Sequence[Value]) -> list[Value]:
-            return [reduce(partial(apply, op), row, start) for row, start in zip(table, starts)]
+            return [
+                reduce(partial(arithmetic.fold, op, FLOAT32), row, start) for row, start in zip(table, starts)
+            ]
 
         with arithmetic.assuming_numbers():  # a NaN score spoils its row through its weight
             highest = self._joined(attention.peak, folded("max", rows, peaks.read()))

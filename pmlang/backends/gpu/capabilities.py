@@ -23,6 +23,7 @@ class Capabilities:
     subgroup: int = 1  # every subgroup has at least this many threads; 1 without the feature
     max_trips: int = 1 << 30  # how often one thread's loops may go round, all told
     writes_components: bool = False  # whether threads may write different components of one vector
+    divides_exactly: bool = False  # WGSL lets a float32 quotient be 2.5 units in the last place off
     cores: int = 132
 
     def require(self, purpose: str, *features: str) -> None:

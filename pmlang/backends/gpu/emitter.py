@@ -70,6 +70,9 @@ class Emitter:
             f"@compute @workgroup_size({threads})\n"
             "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3u) {"
         )
+        if functions:  # no dispatch has a third axis, but the driver's compiler can't know that
+            declarations.append("var<private> hidden_zero: u32;")
+            body = f"  hidden_zero = group.z;\n{body}"
         return "\n".join([*["enable f16;"] * uses_half, *declarations, *functions, header, body, "}\n"])
 
     # Positions

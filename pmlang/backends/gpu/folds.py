@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pmlang.backends.gpu.emitter import Emitter, Point
 from pmlang.backends.gpu.shader import Value, type_name
 from pmlang.ir import Affine, Apply, Expr, Reduce, affine
-from pmlang.ir.dtypes import BOOL, FLOAT16, INT64
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT64
 from pmlang.ir.primitives import SEARCHES, identity
 
 # A fold's total, or a search's extreme and its position.
@@ -44,14 +44,18 @@ def step(
 ) -> State:
     """Take in one more term. A thread meets its terms in order of position."""
     math, dtype = emitter.math, body.dtype
-    is_product = isinstance(body, Apply) and body.op in ("mul", "square")
-    if is_product and reduction.op == "add" and dtype.kind == "f" and dtype != FLOAT16:
-        a, b = emitter.value(body.operands[0], point), emitter.value(body.operands[-1], point)
+    product = body.operands[0] if isinstance(body, Apply) and body.op == "cast" else body
+    is_product = isinstance(product, Apply) and product.op in ("mul", "square")
+    if is_product and reduction.op == "add" and dtype.kind == "f":
+        a, b = emitter.value(product.operands[0], point), emitter.value(product.operands[-1], point)
         if a.const is None and b.const is None:
-            return (math.multiply_add(a, b, state[0]),)
+            if product.dtype == FLOAT16 and dtype != FLOAT64:
+                return (math.fold("add", dtype, state[0], math.half_product(a, b)),)
+            if product is body:
+                return (math.multiply_add(a, b, state[0]),)
     term = emitter.value(body, point)
     if reduction.op not in SEARCHES:
-        return (math.wide(math.apply(reduction.op, dtype, state[0], term)),)
+        return (math.wide(math.fold(reduction.op, dtype, state[0], term)),)
     return choose(
         emitter, _beats(emitter, reduction, term, state[0]), (term, emitter.integer(position)), state
     )
@@ -75,9 +79,11 @@ def choose(emitter: Emitter, condition: Value | None, chosen: State, other: Stat
 
 def _beats(emitter: Emitter, search: Reduce, term: Value, best: Value) -> Value:
     math, dtype = emitter.math, search.body.dtype
-    beats = math.apply("gt" if search.op == "argmax" else "lt", dtype, term, best)
+    op = "gt" if search.op == "argmax" else "lt"
     if dtype.kind != "f":
-        return beats
+        return math.apply(op, dtype, term, best)
+    # Nothing need be hidden here, since NaN is tested for apart.
+    beats = emitter.shader.let(math.spell(op, term.register).format(term, best), "bool", (term, best))
     is_first_nan = math.apply("gt", BOOL, math.apply("isnan", dtype, term), math.apply("isnan", dtype, best))
     return math.apply("or_", BOOL, beats, is_first_nan)
 
@@ -85,7 +91,7 @@ def _beats(emitter: Emitter, search: Reduce, term: Value, best: Value) -> Value:
 def _join(emitter: Emitter, reduction: Reduce, own: State, other: State) -> State:
     math = emitter.math
     if reduction.op not in SEARCHES:
-        return (math.apply(reduction.op, reduction.body.dtype, own[0], other[0]),)
+        return (math.fold(reduction.op, reduction.body.dtype, own[0], other[0]._replace(origin=None)),)
     wins, loses = _beats(emitter, reduction, other[0], own[0]), _beats(emitter, reduction, own[0], other[0])
     wins_tie = math.apply("gt", BOOL, math.apply("lt", INT64, other[1], own[1]), loses)
     return choose(emitter, math.apply("or_", BOOL, wins, wins_tie), other, own)

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import resources
 from string import Template
 
-_CALL = re.compile(r"\b(\w+_(?:[fiu](?:32|64)|pair))\(")
+_CALL = re.compile(r"\b(\w+_(?:[fiu](?:32|64)|pair|bool))\(")
 
 # The n-th coefficient in z, and how many are needed for f32 and for f64.
 _SERIES: dict[str, tuple[Callable[[int], float], int, int]] = {
@@ -21,9 +21,22 @@ _SERIES: dict[str, tuple[Callable[[int], float], int, int]] = {
 }
 
 # The most times that a function's own loop goes round.
-LOOP_TRIPS = {"fmod_f32": 33, "fmod_f64": 257, "erf_f64": 150} | {
+LOOP_TRIPS = {"fmod_f32": 33, "fmod_f64": 257, "erf_f64": 150, "shifted_sine_f64": 7} | {
     f"pow_{kind}{width}": width + 1 for kind in "iu" for width in (32, 64)
 }
+
+
+@cache
+def _turn_words(count: int) -> str:
+    """The bits of 1 / (2 pi) as words, of which the first is its whole part. Pi comes from Machin's formula."""
+    bits = 32 * (count - 1)
+    one = 1 << bits + 64
+
+    def arc_cotangent(x: int) -> int:
+        return sum((-1) ** n * (one // ((2 * n + 1) * x ** (2 * n + 1))) for n in range(bits // 4 + 16))
+
+    turn = (one << bits) // (32 * arc_cotangent(5) - 8 * arc_cotangent(239))
+    return ", ".join(f"{turn >> shift & 0xFFFFFFFF:#x}u" for shift in range(bits, -1, -32))
 
 
 def _constants(register: str) -> dict[str, object]:
@@ -41,6 +54,7 @@ def _constants(register: str) -> dict[str, object]:
         "INFINITE": f"{infinite:#x}{suffix}",
         "INF": f"from_bits_{register}({infinite:#x}{suffix})",
         "NAN": f"from_bits_{register}({magnitude:#x}{suffix})",
+        "TURN_WORDS": _turn_words(7 if width == 32 else 39),
     }
     for name, (coefficient, *counts) in _SERIES.items():
         count = counts[width == 64]

@@ -2,14 +2,41 @@
 // Each block is a template for the types that its "for" line lists; library.py fills in the rest.
 // A pair is a signed 64-bit integer as two words, low word first.
 
-// for f32 f64
-fn from_bits_$T(bits: $U) -> $T { return bitcast<$T>(bits); }
+// `hidden_zero` is 0, which the driver's compiler doesn't know; see hiding.py.
 
 // for f32 f64
-fn isnan_$T(a: $T) -> bool { return (bitcast<$U>(a) & $MAGNITUDE) > $INFINITE; }
+fn hide_$T(a: $T) -> $T { return bitcast<$T>(bitcast<$U>(a) | $U(hidden_zero)); }
 
 // for f32 f64
-fn is_finite_$T(a: $T) -> bool { return (bitcast<$U>(a) & $MAGNITUDE) < $INFINITE; }
+fn hide_second_$T(a: $T) -> $T { return bitcast<$T>(bitcast<$U>(a) + $U(hidden_zero)); }
+
+// for bool
+fn hide_bool(a: bool) -> bool { return a != (hidden_zero != 0u); }
+
+// for f32
+fn to_half_f32(a: f32) -> f32 { return f32(f16(a) * f16(hide_f32(1.0))); }
+
+// for f32 f64
+fn from_bits_$T(bits: $U) -> $T {
+  // A compiler that assumes finite values drops the code around an infinity that it can see.
+  return bitcast<$T>(bits ^ $U(hidden_zero));
+}
+
+// for f32 f64
+fn isnan_$T(a: $T) -> bool { return (bitcast<$U>(a) & ($MAGNITUDE ^ $U(hidden_zero))) > $INFINITE; }
+
+// for f32 f64
+fn is_finite_$T(a: $T) -> bool { return (bitcast<$U>(a) & ($MAGNITUDE ^ $U(hidden_zero))) < $INFINITE; }
+
+// for f32
+fn refined_quotient_f32(a: f32, b: f32) -> f32 {
+  // GPUs multiply by a reciprocal, which is a little off, and zero for the largest divisors.
+  let scale = select(1.0, 0.25, abs(b) > 8e37);
+  let reciprocal = 1.0 / (b * scale);
+  let rough = hide_f32(a * scale * reciprocal);
+  let refined = fma(hide_f32(fma(-rough, b, a)) * scale, reciprocal, rough);
+  return select(rough, refined, is_finite_f32(refined) && rough != 0.0);
+}
 
 // for f32 f64
 fn is_negative_$T(a: $T) -> bool { return bitcast<$U>(a) > $MAGNITUDE; }
@@ -222,10 +249,10 @@ fn high_product_u32(a: u32, b: u32) -> u32 {
   return (a >> 16u) * (b >> 16u) + (cross >> 16u) + (((a & 0xffffu) * (b >> 16u) + (cross & 0xffffu)) >> 16u);
 }
 
-// for u32
-fn turn_bits_u32(first: u32) -> u32 {
+// for f32 f64
+fn turn_bits_$T(first: u32) -> u32 {
   // 32 bits of 1 / (2 pi), from the one that is `first` - 31 places after the point.
-  var words = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+  var words = array($TURN_WORDS);
   return (words[first >> 5u] << (first & 31u)) | ((words[(first >> 5u) + 1u] >> 1u) >> (31u - (first & 31u)));
 }
 
@@ -239,7 +266,7 @@ fn shifted_sine_f32(size: f32, quadrants: u32) -> f32 {
     let bits = bitcast<u32>(size);
     let first = (bits >> 23u) - 118u;
     let significand = (bits & 0x7fffffu) | 0x800000u;
-    let turn = significand * turn_bits_u32(first) + high_product_u32(significand, turn_bits_u32(first + 32u));
+    let turn = significand * turn_bits_f32(first) + high_product_u32(significand, turn_bits_f32(first + 32u));
     quadrant = (turn + 0x20000000u) >> 30u;
     x = f32(bitcast<i32>(turn - (quadrant << 30u))) * 1.4629180792671596e-09;
   }
@@ -250,8 +277,29 @@ fn shifted_sine_f32(size: f32, quadrants: u32) -> f32 {
 fn shifted_sine_f64(size: f64, quadrants: u32) -> f64 {
   let k = floor(size * 0.6366197723675814 + 0.5);
   let coarse = less_multiple_f64(less_multiple_f64(size, k, 1.570796251296997), k, 7.549789415861596e-08);
-  let x = clamp(fma(k, -3.2820035428735005e-22, less_multiple_f64(coarse, k, 5.390302529957765e-15)), -1.0, 1.0);
-  return select($NAN, sine_in_quadrant_f64(x, u32(k - 4.0 * floor(k * 0.25)) + quadrants), is_finite_f64(size));
+  var x = fma(k, -3.2820035428735005e-22, less_multiple_f64(coarse, k, 5.390302529957765e-15));
+  var quadrant = u32(k);
+  if (size > 1048576.0) {
+    // The fraction of a turn in fixed point, a word at a time from the least significant.
+    let bits = bitcast<u64>(size);
+    let first = u32(bits >> 52u) - 1043u;
+    let low = bits & 0xfffffffflu;
+    let high = ((bits >> 32u) & 0xffffflu) | 0x100000lu;
+    var carry = 0lu;
+    var upper = 0lu;
+    var lower = 0lu;
+    for (var word = 0u; word < 6u; word++) {
+      let factor = u64(turn_bits_f64(first + 160u - 32u * word));
+      let total = low * factor + (carry & 0xfffffffflu);
+      carry = high * factor + (carry >> 32u) + (total >> 32u);
+      lower = (lower >> 32u) | (upper << 32u);
+      upper = (upper >> 32u) | (total << 32u);
+    }
+    quadrant = u32((upper + 0x2000000000000000lu) >> 62u);
+    let rest = f64(bitcast<i64>(upper - (u64(quadrant) << 62u))) + f64(lower >> 11u) * 1.1102230246251565e-16;
+    x = hide_f64(rest) * 3.4061215800865545e-19;
+  }
+  return select($NAN, sine_in_quadrant_f64(x, quadrant + quadrants), is_finite_f64(size));
 }
 
 // for f32 f64

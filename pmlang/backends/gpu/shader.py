@@ -16,6 +16,7 @@ class Value(NamedTuple):
     level: int = 0  # how many blocks deep it is defined
     const: Const | None = None
     span: tuple[int, int] | None = None  # the bounds of an int64 that is held in an i32
+    origin: str | None = None  # the operation that made a float, if the driver's compiler can see it
 
     def __str__(self) -> str:
         return self.text
@@ -93,7 +94,7 @@ class Variables:
 
     def __init__(self, shader: Shader, values: Sequence[Value]) -> None:
         self._shader = shader
-        self._values = [each._replace(text=shader.name("r"), const=None) for each in values]
+        self._values = [each._replace(text=shader.name("r"), const=None, origin=None) for each in values]
         for variable, value in zip(self._values, values):
             shader.line(f"var {variable}: {type_name(value.register)} = {value};")
 
