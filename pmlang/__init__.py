@@ -22,6 +22,7 @@ _HOMES = {
     "from_onnx": "pmlang.frontends.onnx",
     "from_pytorch": "pmlang.frontends.pytorch",
     "generate_tabla": "pmlang.backends.tabla",
+    "gpus": "pmlang.backends.gpu",
     "grad": "pmlang.passes.grad",
     "op_report": "pmlang.passes.op_report",
     "pb_load": "pmlang.frontends.srdfg",

@@ -26,11 +26,13 @@ def devices_for(target: str | Device) -> list[Device]:
         return [target]
     if target == "auto":
         return list(_automatic_devices())
-    if target not in TARGETS:
+    name, colon, choice = target.partition(":")
+    if name not in TARGETS or (colon and (name != "gpu" or not choice)):
         raise UnknownNameError(
-            f"there is no target named '{target}'; the targets are auto, {', '.join(TARGETS)}"
+            f"there is no target named '{target}'; the targets are auto, {', '.join(TARGETS)}, "
+            "and gpu:NUMBER or gpu:NAME for one of several GPUs"
         )
-    return [importlib.import_module(TARGETS[target]).default_device()]
+    return [importlib.import_module(TARGETS[name]).default_device(*[choice] * bool(colon))]
 
 
 def on_first_able(devices: Sequence[Device], attempt: Callable[[Device], Result]) -> Result:

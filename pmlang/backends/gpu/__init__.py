@@ -1,17 +1,34 @@
 """The GPU target: WGSL kernels, run through wgpu.
 
-From the bottom up: `shader`, `arithmetic` and `emitter` write expressions; `sweeps`, `folds` and `stores`
-write loops and results; `direct`, `tiled`, `attending`, `streaming` and `binned` are the kernel templates,
-each with a function `*_schedules` that chooses its parameters; `backend` offers all that to the shared
-planner. None of those needs a device. `device` and `runner` execute a plan, through `native`.
+From the bottom up: `shader`, `hiding`, `arithmetic` and `emitter` write expressions; `sweeps`, `folds` and
+`stores` write loops and results; `direct`, `tiled`, `attending`, `streaming` and `binned` are the kernel
+templates, each with a function `*_schedules` that chooses its parameters; `backend` offers all that to the
+shared planner. None of those needs a device. `device` and `runner` execute a plan, through `native`.
 """
 
 from __future__ import annotations
 
+import importlib
+from types import ModuleType
+
 from pmlang.backends.kernel.device import Device
+from pmlang.errors import DeviceError
 
 
-def default_device() -> Device:
-    from pmlang.backends.gpu import device  # loads wgpu
+def default_device(choice: str = "") -> Device:
+    """The best GPU, or the one that `choice` names by its place in `gpus()` or by part of its name."""
+    return _with_wgpu("device").default_device(choice)
 
-    return device.default_device()
+
+def gpus() -> list[str]:
+    """The names of this machine's GPUs, best first. The first is the target "gpu:0", and so on."""
+    adapters = _with_wgpu("adapters")
+    return [adapters.name_of(adapter) for adapter in adapters.find()]
+
+
+def _with_wgpu(module: str) -> ModuleType:
+    try:
+        importlib.import_module("wgpu.backends.wgpu_native")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(f"wgpu's library won't load, so no GPU can be used: {error}") from None
+    return importlib.import_module(f"{__name__}.{module}")

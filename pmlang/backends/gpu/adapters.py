@@ -12,7 +12,6 @@ from typing import Any
 import wgpu
 
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.native import Buffer, Pipeline, Queue, checked
 from pmlang.errors import DeviceError
 
 _USED_FEATURES = frozenset(
@@ -27,21 +26,22 @@ _USED_FEATURES = frozenset(
     }
 )
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
-# Adapters report only WebGPU's widest range of subgroup sizes, so the least goes by PCI vendor.
-_LEAST_SUBGROUP = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
+# Adapters report only WebGPU's widest range of subgroup sizes, so the least goes by vendor: by its PCI
+# number, or by the adapter's name, since Metal may give 0 for that.
+_VENDORS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x106B: "Apple", 0x8086: "Intel"}
+_LEAST_SUBGROUP = {"NVIDIA": 32, "AMD": 32, "Apple": 32, "Intel": 8}
+# Nor do they report their size. These are round numbers of cores for families of GPUs; the first match holds.
+_CORES = {
+    r"\b(G?H[12]00|G?B200|L40S?)\b|RTX [45]090(?! Laptop)": 132,
+    r"\bA100\b": 108,
+    r"RTX [345]0[89]0(?!.*Laptop)|\b(V100|A10G?|A40|L4|A[56]000)\b|RX [67][89][05]0\b|Apple.* Ultra": 64,
+    r"Apple.* Max": 32,
+    r"Apple.* Pro": 16,
+    r"Apple": 8,
+}
+_DISCRETE_CORES, _OTHER_CORES = 24, 4
 _MAX_BUFFERS = 24
 _MESA_TRIPS = 60000  # its limit is 65,535
-_SHUFFLES = """
-@group(0) @binding(0) var<storage, read_write> strays: atomic<u32>;
-@compute @workgroup_size(256)
-fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) size: u32) {
-  var is_right = size >= SPANu;
-  for (var mask = 1u; mask < min(size, SPANu); mask *= 2u) {
-    is_right &= subgroupShuffleXor(thread, mask) == (thread ^ mask);
-  }
-  if (!is_right) { atomicAdd(&strays, 1u); }
-}
-"""
 
 
 @contextmanager
@@ -56,31 +56,52 @@ def _without_wayland_complaints() -> Iterator[None]:
             del os.environ["XDG_RUNTIME_DIR"]
 
 
-def best_adapter() -> Any:
-    """A hardware adapter if there is one, and through any interface rather than OpenGL."""
+def find() -> list[Any]:
+    """The adapters, best first. OpenGL's are left out: no kernel is tested there, and some go wrong."""
 
-    def rank(adapter: Any) -> tuple[int, bool]:
+    def rank(adapter: Any) -> int:
         kind = adapter.info["adapter_type"]
-        return _KINDS.index(kind if kind in _KINDS else "Unknown"), "GL" in adapter.info["backend_type"]
+        return _KINDS.index(kind if kind in _KINDS else "Unknown")
 
     try:
         with _without_wayland_complaints():
             adapters = wgpu.gpu.enumerate_adapters_sync()
     except (OSError, RuntimeError) as error:
         raise DeviceError(f"wgpu can't look for a GPU: {error}") from None
-    if not adapters:
+    return sorted((adapter for adapter in adapters if "GL" not in adapter.info["backend_type"]), key=rank)
+
+
+def matching(choice: str) -> dict[int, Any]:
+    """By their places in `find()`: the adapter at a place, or those with `choice` in their names."""
+    found = dict(enumerate(find()))
+    if not found:
         raise DeviceError("there is no GPU here: install a Vulkan driver, or use the target 'cpu'")
-    return min(adapters, key=rank)
+    is_place = choice.isdecimal() and len(choice) <= 2  # "4090" is part of a name
+    chosen = {
+        place: adapter
+        for place, adapter in found.items()
+        if (place == int(choice) if is_place else choice.lower() in name_of(adapter).lower())
+    }
+    if not chosen:
+        listed = "; ".join(f"gpu:{place} is {name_of(adapter)}" for place, adapter in found.items())
+        raise DeviceError(f"no GPU matches 'gpu:{choice}': {listed}")
+    return chosen
+
+
+def name_of(adapter: Any) -> str:
+    return f"{adapter.info['device']} ({adapter.info['backend_type']})"
 
 
 def is_hardware(adapter: Any) -> bool:
     return adapter.info["adapter_type"] != "CPU"
 
 
-def open_device(adapter: Any, minimal: bool) -> tuple[Any, Capabilities]:
+def capabilities_of(adapter: Any, minimal: bool) -> Capabilities:
     """With `minimal`, the device has WebGPU's default limits and no optional feature."""
     info, limits = adapter.info, adapter.limits
-    capabilities = Capabilities(f"{info['device']} ({info['backend_type']})")
+    capabilities = Capabilities(name_of(adapter))
+    if is_hardware(adapter):  # a software adapter is for tests, and gets the schedules of the largest GPU
+        capabilities = replace(capabilities, cores=_cores(info))
     if "llvmpipe" in info["device"]:
         capabilities = replace(capabilities, max_trips=_MESA_TRIPS, divides_exactly=True)
     if not minimal:
@@ -94,8 +115,12 @@ def open_device(adapter: Any, minimal: bool) -> tuple[Any, Capabilities]:
             ),
             workgroup_bytes=limits["max-compute-workgroup-storage-size"],
             subgroup=_least_subgroup(info) if "subgroup" in features else 1,
-            writes_components=info["backend_type"] == "Vulkan" and info["vendor_id"] != 0x106B,
+            writes_components=info["backend_type"] == "Vulkan" and _vendor(info) != "Apple",
         )
+    return capabilities
+
+
+def open_device(adapter: Any, capabilities: Capabilities) -> Any:
     wanted = {
         "max-storage-buffers-per-shader-stage": capabilities.max_buffers,
         "max-storage-buffer-binding-size": capabilities.max_binding_bytes,
@@ -103,27 +128,24 @@ def open_device(adapter: Any, minimal: bool) -> tuple[Any, Capabilities]:
         "max-compute-invocations-per-workgroup": 256,
     }
     try:
-        device = adapter.request_device_sync(
+        return adapter.request_device_sync(
             required_features=sorted(capabilities.features), required_limits=wanted
         )
     except RuntimeError as error:
         raise DeviceError(f"{capabilities.name} can't be opened: {error}") from None
-    span = capabilities.subgroup
-    if is_hardware(adapter) and span > 1 and not shuffles_span(device, span):
-        capabilities = replace(capabilities, subgroup=1)
-    return device, capabilities
 
 
-def shuffles_span(device: Any, threads: int) -> bool:
-    """Whether each run of so many threads is in one subgroup, in order. WGSL doesn't promise it."""
-    pipeline = Pipeline(device, _SHUFFLES.replace("SPAN", str(threads)), reads=0, writes=1)
-    strays, staging = Buffer(device, 4), Buffer(device, 8, is_readback=True)
-    queue = Queue(device, spins=False)
-    checked(queue.submit, [(pipeline.handle, pipeline.bind([strays]), 1, 1)], [(strays, 0, 4)], staging)
-    return checked(queue.read, staging, 8, lambda mapped: not any(mapped[:4]))
+def _vendor(info: Any) -> str | None:
+    named = (name for name in _VENDORS.values() if name in info["device"])
+    return _VENDORS.get(info["vendor_id"]) or next(named, None)
+
+
+def _cores(info: Any) -> int:
+    known = (cores for family, cores in _CORES.items() if re.search(family, info["device"]))
+    return next(known, _DISCRETE_CORES if info["adapter_type"] == "DiscreteGPU" else _OTHER_CORES)
 
 
 def _least_subgroup(info: Any) -> int:
     if bits := re.search(r"llvmpipe.* (\d+) bits", info["device"]):
         return int(bits[1]) // 32
-    return _LEAST_SUBGROUP.get(info["vendor_id"], 4)
+    return _LEAST_SUBGROUP.get(_vendor(info) or "", 4)

@@ -21,10 +21,17 @@ class Capabilities:
     max_binding_bytes: int = 128 << 20
     workgroup_bytes: int = 16 << 10
     subgroup: int = 1  # every subgroup has at least this many threads; 1 without the feature
-    max_trips: int = 1 << 30  # how often one thread's loops may go round, all told
+    # How often one thread's loops may go round, all told. A workgroup can't be sliced, and a round may take
+    # a few microseconds.
+    max_trips: int = 1 << 17
     writes_components: bool = False  # whether threads may write different components of one vector
     divides_exactly: bool = False  # WGSL lets a float32 quotient be 2.5 units in the last place off
-    cores: int = 132
+    cores: int = 132  # of 128 float32 lanes each; an H100's
+
+    @property
+    def max_work(self) -> int:
+        """For one submission: 10 ms at a core's peak rate, where Windows resets a GPU after 2 s."""
+        return self.cores << 31
 
     def require(self, purpose: str, *features: str) -> None:
         for feature in features:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import os
 import threading
+import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pmlang.backends.gpu import adapters, native
+from pmlang.backends.gpu import adapters, native, probes
 from pmlang.backends.gpu.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import stored_dtype
@@ -28,7 +28,6 @@ from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array
 
 _FIRST_BATCH = 8  # kernels that are submitted while the rest are still being encoded
-_MAX_IN_FLIGHT = 64  # launches
 _MAX_STAGING_KEPT = 1 << 28
 _MAX_POOLS = 16
 _NO_FAULT = np.zeros(1, np.uint32)
@@ -37,41 +36,67 @@ _NO_FAULT = np.zeros(1, np.uint32)
 class GpuDevice:
     """With `minimal` it keeps to WebGPU's default limits and uses no optional feature."""
 
-    def __init__(self, minimal: bool = False) -> None:
-        adapter = adapters.best_adapter()
-        self.handle, self.capabilities = adapters.open_device(adapter, minimal)
-        self.name, self.is_automatic = self.capabilities.name, adapters.is_hardware(adapter)
-        self.backend = GpuBackend(self.capabilities, lambda candidates: measure(self, candidates))
+    def __init__(self, minimal: bool = False, adapter: Any = None) -> None:
+        adapter = adapter or adapters.matching("")[0]
+        capabilities, self.is_hardware = (
+            adapters.capabilities_of(adapter, minimal),
+            adapters.is_hardware(adapter),
+        )
+        self.name, self.handle = capabilities.name, adapters.open_device(adapter, capabilities)
+        self.queue = native.Queue(self.handle, self.is_hardware, capabilities.max_work)
+        span = capabilities.subgroup
+        if self.is_hardware and span > 1 and not probes.shuffles_span(self.queue, span):
+            capabilities = replace(capabilities, subgroup=1)
+        self.capabilities = capabilities
+        self.backend = GpuBackend(capabilities, lambda candidates: measure(self, candidates))
         self.block_backend = self.backend.for_blocks()
-        self.queue = native.Queue(self.handle, spins=self.is_automatic)
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
         self._pools: dict[int, Pool] = {}
         self._staging: Buffer | None = None
-        self._in_flight: deque[int] = deque()
         self.warmed_at = -math.inf  # when `timing.warm_up` last ended
         self.unchecked: dict[Faults, None] = {}  # the error words of runs that nobody has waited for
+        self.flaws: list[str] = []  # in its arithmetic
+        if self.is_hardware:
+            self.flaws = probes.arithmetic_flaws(self)
+        self.is_automatic = self.is_hardware and not self.flaws
 
-    def require_own_process(self) -> None:
+    def _require_usable(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError(
                 "a GPU that was opened before a fork can't be used after it; start workers with 'spawn'"
             )
+        if self.queue.loss is not None:
+            raise DeviceError(
+                f"{self.name} was lost, with the arrays and states on it; compile again to reopen it. "
+                f"The cause: {self.queue.loss}"
+            )
 
     def using_queue(self, action: Callable[..., native.Result], *arguments: Any) -> native.Result:
         """Call something that needs the queue to itself, and raise any error that the device reports."""
-        self.require_own_process()
+        self._require_usable()  # after a fork, the lock may never be free
         with self._lock:
+            return self._watching(action, *arguments)
+
+    def _watching(self, action: Callable[..., native.Result], *arguments: Any) -> native.Result:
+        self._require_usable()
+        try:
             return native.checked(action, *arguments)
+        except DeviceError as error:
+            self.queue.notice_loss(error)
+            self._require_usable()
+            raise
 
     def compile(self, program: Program, tune: bool) -> GpuRunner:
-        self.require_own_process()
+        self._require_usable()
         return self.load(make_plan(program, self.backend, tune))
 
     def load(self, plan: Plan) -> GpuRunner:
-        self.require_own_process()
-        return GpuRunner(self, plan)
+        if self.flaws:
+            message = f"{self.name} gets these wrong: {', '.join(self.flaws)}. The target 'cpu' doesn't."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return self._watching(GpuRunner, self, plan)
 
     def pipelines(self, launches: Mapping[str, Launch]) -> dict[str, Pipeline]:
         """By source. The driver compiles new ones side by side."""
@@ -118,11 +143,7 @@ class GpuDevice:
             dispatches, batch = dispatches[batch:], 4 * batch
         if fetch:
             return self._submit_and_read(dispatches, fetch)
-        self._in_flight.append(queue.submit(dispatches))
-        if len(self._in_flight) > _MAX_IN_FLIGHT:
-            queue.wait(self._in_flight[_MAX_IN_FLIGHT // 2])
-            for _ in range(_MAX_IN_FLIGHT // 2):
-                self._in_flight.popleft()
+        queue.submit(dispatches)
         return []
 
     def _submit_and_read(self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray]) -> list[Array]:
@@ -135,8 +156,7 @@ class GpuDevice:
             length = (count * stored.itemsize + 7) & -8
             copies.append((array.buffer, size, length))
             size += length
-        size = max(size, 8)
-        staging = self._staging_for(size)
+        staging = self._staging_for(size + native.COUNT_BYTES)
 
         def take(mapped: Any) -> list[Array]:
             if faults:
@@ -146,16 +166,14 @@ class GpuDevice:
                 for array, place in zip(fetch, places)
             ]
 
-        self.queue.submit(dispatches, copies, staging)
-        self._in_flight.clear()
-        return self.queue.read(staging, size, take)
+        return self.queue.fetch(dispatches, copies, staging, size, take)
 
     def _staging_for(self, size: int) -> Buffer:
         """A buffer that is kept is read several times faster than a new one."""
         if size > _MAX_STAGING_KEPT:
-            return Buffer(self.handle, size, is_readback=True)
+            return Buffer(self.handle, size, "readback")
         if self._staging is None or self._staging.size < size:
-            self._staging = Buffer(self.handle, power_of_two_above(size), is_readback=True)
+            self._staging = Buffer(self.handle, power_of_two_above(size), "readback")
         return self._staging
 
     def _raise_faults(self, faults: Sequence[Faults], codes: Sequence[int]) -> None:
@@ -168,6 +186,31 @@ class GpuDevice:
             raise failed[0][0].error(failed[0][1])
 
 
-@cache
-def default_device() -> GpuDevice:
-    return GpuDevice()
+_opened: dict[int, GpuDevice] = {}  # by their places among the adapters
+_chosen: dict[str, GpuDevice] = {}
+
+
+def default_device(choice: str = "") -> GpuDevice:
+    """Of the GPUs that match, the first that passes its probes, or else the best. A lost one is reopened."""
+    if choice not in _chosen or _chosen[choice].queue.loss is not None:
+        _chosen[choice] = _choose(choice)
+    return _chosen[choice]
+
+
+def _choose(choice: str) -> GpuDevice:
+    devices, errors = [], []
+    for place, adapter in adapters.matching(choice).items():
+        if (devices or errors) and not adapters.is_hardware(adapter):
+            break
+        try:
+            if place not in _opened or _opened[place].queue.loss is not None:
+                _opened[place] = GpuDevice(adapter=adapter)
+        except DeviceError as error:
+            errors.append(error)
+            continue
+        if _opened[place].is_automatic:
+            return _opened[place]
+        devices.append(_opened[place])
+    if not devices:
+        raise errors[0]
+    return devices[0]

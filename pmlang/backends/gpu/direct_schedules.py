@@ -25,6 +25,7 @@ _BUSY = 768  # threads to a core that hide the latency of memory
 _MAX_BLOCK = 32
 _MAX_WORK = 2500  # operations written out for a block
 _ROW_IN_REGISTERS = 8  # vectors to a thread
+_WORK_PER_TRIP = 1024  # operations that count as one more round of a loop
 _WORTH_A_LAUNCH = 1200  # operations, one after another in a thread
 
 
@@ -197,9 +198,9 @@ class _Chooser:
         for each in kernel.reductions:
             length = group_length(each.over)
             turns = ceil_div(points(each.over) // length, schedule.team * schedule.parts)
-            total += (turns + 1) * (
-                1 + length * block * trips([each.body], self.capabilities, kernel.reductions)
-            )
+            nested = trips([each.body], self.capabilities, kernel.reductions)
+            heavy = length * block * weight([each.body], each.over) // _WORK_PER_TRIP
+            total += (turns + 1) * (1 + heavy + length * block * nested)
         row = ceil_div(points(kernel.axes) // points(self.axes), schedule.team) + 16 * self.has_rows
         return total + row * (1 + block * trips(kernel.expressions, self.capabilities, kernel.reductions))
 
@@ -214,7 +215,8 @@ class _Chooser:
                 schedule = replace(schedule, team=2 * schedule.team, threads=_THREADS)
             else:
                 raise LimitError(
-                    f"{self.capabilities.name} cuts loops short at {limit:,} rounds, and this needs more"
+                    f"a thread's loops may go round {limit:,} times on {self.capabilities.name}, and this "
+                    "needs more; store the inner reduction in a temp, or use the target 'cpu'"
                 )
         return schedule
 

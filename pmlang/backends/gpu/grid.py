@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pmlang.backends.gpu.bindings import BLOCK_NUMBER
 from pmlang.backends.gpu.emitter import Emitter
 from pmlang.backends.gpu.shader import Value
+from pmlang.backends.gpu.slices import work
 from pmlang.backends.kernel.backend import Code
 from pmlang.errors import LimitError
 from pmlang.ir import Affine
@@ -23,6 +24,7 @@ class Launch(NamedTuple):
     reads: int
     writes: int
     has_checks: bool = False
+    group_work: int = 0  # of one workgroup, as `slices.work` counts it
 
     def repeated(self, blocks: int) -> Launch:
         return self._replace(grid=(self.grid[0], blocks))
@@ -55,7 +57,8 @@ class Grid:
 
     def code(self, schedule: Hashable) -> Code:
         kernel = self._emitter.kernel
-        launch = Launch(self._shape, len(kernel.reads), len(kernel.writes), bool(kernel.checks))
+        group_work = ceil_div(work(kernel), self._shape[0] * self._shape[1])
+        launch = Launch(self._shape, len(kernel.reads), len(kernel.writes), bool(kernel.checks), group_work)
         return Code(kernel, schedule, self._emitter.source(self._threads), launch)
 
 

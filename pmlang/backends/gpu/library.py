@@ -28,7 +28,7 @@ LOOP_TRIPS = {"fmod_f32": 33, "fmod_f64": 257, "erf_f64": 150, "shifted_sine_f64
 
 @cache
 def _turn_words(count: int) -> str:
-    """The bits of 1 / (2 pi) as words, of which the first is its whole part. Pi comes from Machin's formula."""
+    """The bits of 1 / (2 pi) as words, the first being its whole part. Pi is by Machin's formula."""
     bits = 32 * (count - 1)
     one = 1 << bits + 64
 

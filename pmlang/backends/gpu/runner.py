@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pmlang.backends.gpu.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.bindings import fault_code
-from pmlang.backends.gpu.native import Buffer, Dispatch, Pipeline
+from pmlang.backends.gpu.loading import LoadedKernel, load_kernels
+from pmlang.backends.gpu.native import Buffer, Dispatch
 from pmlang.backends.gpu.timing import time_each
-from pmlang.backends.kernel.device import DeviceArray, Feed
+from pmlang.backends.kernel.device import DeviceArray, Feed, KernelInfo
 from pmlang.backends.kernel.form import flat
 from pmlang.backends.kernel.host import HostStages
 from pmlang.backends.kernel.plan import Plan
@@ -36,18 +38,18 @@ class Faults:
 class _Step:
     """An argument is a Buffer if it is the same in every run, and else a place among the run's own."""
 
-    def __init__(self, pipeline: Pipeline, grid: tuple[int, int], arguments: Sequence[Buffer | int]) -> None:
-        self._pipeline, self._grid, self._arguments = pipeline, grid, arguments
+    def __init__(self, kernel: LoadedKernel, arguments: Sequence[Buffer | int]) -> None:
+        self._kernel, self._arguments = kernel, arguments
         self._places = [each for each in arguments if isinstance(each, int)]
-        self._dispatches: dict[tuple[int, ...], Dispatch] = {}
+        self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
 
-    def dispatch(self, own: Sequence[Buffer]) -> Dispatch:
+    def dispatches(self, own: Sequence[Buffer]) -> list[Dispatch]:
         key = tuple([own[place].serial for place in self._places])
         if key not in self._dispatches:
-            group = self._pipeline.bind(
-                [own[each] if isinstance(each, int) else each for each in self._arguments]
-            )
-            _keep(self._dispatches, key, (self._pipeline.handle, group, *self._grid))
+            buffers = [
+                own[argument] if isinstance(argument, int) else argument for argument in self._arguments
+            ]
+            _keep(self._dispatches, key, self._kernel.dispatches(buffers))
         return self._dispatches[key]
 
 
@@ -60,7 +62,8 @@ def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
 class GpuRunner:
     def __init__(self, device: GpuDevice, plan: Plan) -> None:
         self._device, self._plan, self._host = device, plan, HostStages(plan)
-        self.kernels, self.report = [step.info for step in plan.steps], plan.report
+        self.kernels: list[KernelInfo] = []
+        self.report = plan.report
         bytes_of, handle = device.backend.bytes_of, device.handle
         self._held = {each.name: Buffer(handle, bytes_of(each)) for each in plan.held}
         self._faults = Faults(Buffer(handle, 4), plan.checks) if plan.checks else None
@@ -76,13 +79,16 @@ class GpuRunner:
         homes: dict[Tensor, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
         homes |= {each: self._held[each.name] for each in plan.held}
         homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
-        pipelines = device.pipelines({step.info.source: step.launch for step in plan.steps})
+        loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
         self._steps = []
-        for step in plan.steps:
+        for step, kernel in zip(plan.steps, loaded):
             arguments = [homes[each] for each in step.arguments]
             if self._faults and step.launch.has_checks:
                 arguments.append(self._faults.buffer)
-            self._steps.append(_Step(pipelines[step.info.source], step.launch.grid, arguments))
+            self._steps.append(_Step(kernel, arguments))
+            info, count = step.info, len(kernel.slices)
+            share = replace(info, operations=info.operations // count, bytes_moved=info.bytes_moved // count)
+            self.kernels += [share] * count
 
     def hold(self, weights: Mapping[str, Array]) -> None:
         self._device.upload([(self._held[name], values) for name, values in self._host.held(weights).items()])
@@ -115,13 +121,14 @@ class GpuRunner:
             if name in self._numbers:
                 if self._numbers[name] is value:
                     continue
-                self._numbers[name] = value
             device.queue.write(own[-1], to_stored(value))
+            if name in self._numbers:
+                self._numbers[name] = value
         results = [GpuArray(device, *each) for each in self._results]
         own += [each.buffer for each in results]
         key = tuple([each.serial for each in own])
         if key not in self._dispatches:
-            _keep(self._dispatches, key, [step.dispatch(own) for step in self._steps])
+            _keep(self._dispatches, key, [one for step in self._steps for one in step.dispatches(own)])
         if self._faults is not None:
             device.unchecked[self._faults] = None
         return self._dispatches[key], results

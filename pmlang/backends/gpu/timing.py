@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pmlang.backends.gpu.grid import MAX_PER_AXIS, Launch
+from pmlang.backends.gpu.loading import load_kernels
 from pmlang.backends.gpu.native import Buffer, Dispatch
 from pmlang.backends.kernel.backend import Code
 
@@ -31,7 +32,7 @@ _MAX_TIMESTAMPED = 2048
 
 def warm_up(device: GpuDevice) -> None:
     """Bring a hardware GPU to its full clock."""
-    if device.is_automatic:
+    if device.is_hardware:
         is_warm = time.perf_counter() - device.warmed_at < _STAYS_WARM
         device.using_queue(_keep_busy, device, _WARM_SECONDS if is_warm else _COLD_SECONDS)
         device.warmed_at = time.perf_counter()
@@ -42,7 +43,7 @@ def _keep_busy(device: GpuDevice, seconds: float) -> None:
     pipeline, buffer = device.pipelines({_HEAVY: Launch((1, 1), 0, 1)})[_HEAVY], Buffer(device.handle, 4096)
     group, workgroups, end = pipeline.bind([buffer]), 1, time.perf_counter() + seconds
     while time.perf_counter() < end:
-        if _seconds(device, [(pipeline.handle, group, workgroups, 1)], 1) < _BURST_SECONDS:
+        if _seconds(device, [Dispatch(pipeline.handle, group, workgroups, 1)], 1) < _BURST_SECONDS:
             workgroups = min(2 * workgroups, MAX_PER_AXIS)
 
 
@@ -62,31 +63,45 @@ def time_each(device: GpuDevice, dispatches: Sequence[Dispatch], repeats: int) -
 
 
 def _round(device: GpuDevice, dispatches: Sequence[Dispatch]) -> list[float]:
-    if "timestamp-query" not in device.capabilities.features:
-        return [_seconds(device, [each], 1) for each in dispatches]
-    passes, starts = [[each] for each in dispatches], range(0, len(dispatches), _MAX_TIMESTAMPED)
-    return [each for at in starts for each in device.queue.timestamps(passes[at : at + _MAX_TIMESTAMPED])]
+    seconds: list[float] = []
+    for batch in device.queue.batches(dispatches):
+        for first in range(0, len(batch), _MAX_TIMESTAMPED):
+            passes = [[dispatch] for dispatch in batch[first : first + _MAX_TIMESTAMPED]]
+            seconds += _time_passes(device, passes)
+    return seconds
+
+
+def _time_passes(device: GpuDevice, passes: Sequence[Sequence[Dispatch]]) -> list[float]:
+    """By the device's clock if it has one that runs, and otherwise by the host's."""
+    stamped = device.queue.timestamps(passes) if "timestamp-query" in device.capabilities.features else None
+    return stamped or [_seconds(device, dispatches, 1) for dispatches in passes]
 
 
 def measure(device: GpuDevice, candidates: Sequence[Sequence[Code]]) -> list[float]:
     """All are compiled before any is timed. They run on zeros, since no kernel branches much on its data."""
-    codes = [code for candidate in candidates for code in candidate]
-    pipelines = device.pipelines({each.source: each.launch for each in codes})
-    tensors = dict.fromkeys(tensor for code in codes for tensor in code.kernel.tensors)
-    buffers = {each: Buffer(device.handle, device.backend.bytes_of(each)) for each in tensors}
-    fault = Buffer(device.handle, 4)
+    seconds = device.using_queue(_measure, device, candidates)
+    device.using_queue(device.queue.require_finished)  # work that was dropped would seem the fastest
+    return seconds
 
-    def dispatch(code: Code) -> Dispatch:
+
+def _measure(device: GpuDevice, candidates: Sequence[Sequence[Code]]) -> list[float]:
+    codes = [code for candidate in candidates for code in candidate]
+    loaded = load_kernels(device, [(code.source, code.launch) for code in codes])
+    tensors = dict.fromkeys(tensor for code in codes for tensor in code.kernel.tensors)
+    buffers = {tensor: Buffer(device.handle, device.backend.bytes_of(tensor)) for tensor in tensors}
+    fault, kernels = Buffer(device.handle, 4), iter(loaded)
+
+    def bind(code: Code) -> list[Dispatch]:
         arguments = [*map(buffers.__getitem__, code.kernel.tensors), *[fault] * code.launch.has_checks]
-        return pipelines[code.source].handle, pipelines[code.source].bind(arguments), *code.launch.grid
+        return next(kernels).dispatches(arguments)
 
     def best(dispatches: Sequence[Dispatch]) -> float:
         _seconds(device, dispatches, 1)
         repeats = min(max(int(_SAMPLE_SECONDS / _seconds(device, dispatches, 2)), 1), 200)
-        if "timestamp-query" in device.capabilities.features and repeats > 1:
-            return min(device.queue.timestamps([[*dispatches] * repeats] * 3)) / repeats
-        return min(_seconds(device, dispatches, repeats) for _ in range(3))
+        if repeats > 1:
+            return min(_time_passes(device, [[*dispatches] * repeats] * 3)) / repeats
+        return min(_seconds(device, dispatches, 1) for _ in range(3))
 
-    runs = [list(map(dispatch, candidate)) for candidate in candidates]
+    runs = [[dispatch for code in candidate for dispatch in bind(code)] for candidate in candidates]
     warm_up(device)
-    return [device.using_queue(best, each) for each in runs]
+    return [best(dispatches) for dispatches in runs]

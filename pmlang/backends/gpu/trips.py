@@ -1,4 +1,7 @@
-"""Bounds on how often a thread's loops go round. Mesa's software driver ends them silently past 65,535."""
+"""Bounds on how often a thread's loops go round.
+
+Mesa's software driver ends them silently past 65,535, and a system resets a GPU that stays in them too long.
+"""
 
 from __future__ import annotations
 

@@ -21,6 +21,8 @@ def choose_schedule(kernel: Kernel, backend: Backend, tune: bool) -> Hashable:
     winner = cache.read(key)
     if winner not in candidates and tune:
         seconds = backend.measure([render(backend, kernel, each) for each in candidates])
+        if not all(time > 0 for time in seconds):  # the clock didn't run, so there is no winner to keep
+            return candidates[0]
         seconds[0] /= _NOISE
         winner = candidates[seconds.index(min(seconds))]
         cache.write(key, winner)

@@ -8,7 +8,7 @@ import pytest
 import wgpu
 
 import pmlang as pm
-from pmlang.backends.gpu import adapters, timing
+from pmlang.backends.gpu import adapters, probes, timing
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.native import Buffer
 from tests.formulas import CASES, assert_right, make
@@ -122,20 +122,20 @@ def test_spinning_for_results_as_on_hardware(gpu, monkeypatch):
 
 
 def test_raising_the_clock_takes_no_long_submission_on_a_slow_device(gpu, monkeypatch):
-    monkeypatch.setattr(gpu, "is_automatic", True)
+    monkeypatch.setattr(gpu, "is_hardware", True)
     monkeypatch.setattr(timing, "_COLD_SECONDS", 0.2)
     monkeypatch.setattr(gpu, "warmed_at", -np.inf)
     with mock.patch.object(gpu.queue, "submit", wraps=gpu.queue.submit) as submit:
         timing.warm_up(gpu)
     workgroups = [dispatch[2] for call in submit.call_args_list for dispatch in call.args[0]]
-    assert workgroups[0] == 1 and (adapters.is_hardware(adapters.best_adapter()) or max(workgroups) < 512)
+    assert workgroups[0] == 1 and (adapters.is_hardware(adapters.find()[0]) or max(workgroups) < 512)
 
 
 def test_a_wrong_guess_of_the_subgroup_size_is_found_out(gpu):
     if gpu.capabilities.subgroup == 1:
         pytest.skip("the adapter has no subgroups")
-    assert adapters.shuffles_span(gpu.handle, gpu.capabilities.subgroup)
-    assert not adapters.shuffles_span(gpu.handle, 256)
+    assert probes.shuffles_span(gpu.queue, gpu.capabilities.subgroup)
+    assert not probes.shuffles_span(gpu.queue, 256)
 
 
 def test_nothing_touches_the_device_after_a_fork(gpu, monkeypatch):
