@@ -13,7 +13,6 @@ from pmlang.cli.options import (
     Accelerator,
     AcceleratorOptions,
     AsJson,
-    CompileTarget,
     Config,
     DType,
     Examples,
@@ -23,11 +22,11 @@ from pmlang.cli.options import (
     ModelOptions,
     Models,
     Results,
-    RunTarget,
     Samples,
     Shapes,
     Target,
     image_files,
+    target_option,
 )
 from pmlang.errors import MissingValueError, PmlangError, advising
 
@@ -62,7 +61,7 @@ def run(
     model: Model,
     inputs: Inputs = None,
     shape: Shapes = None,
-    target: Target = RunTarget.auto,
+    target: Target = "auto",
     dtype: DType = None,
     fetch: Annotated[
         list[str] | None,
@@ -73,7 +72,7 @@ def run(
     """Run a model on some inputs."""
     from pmlang.cli import running
 
-    running.run(ModelOptions(model, shape, inputs), fetch, target.value, dtype, output)
+    running.run(ModelOptions(model, shape, inputs), fetch, target, dtype, output)
 
 
 @app.command()
@@ -93,7 +92,7 @@ def convert(
 @app.command()
 def compile(
     model: Model,
-    target: Annotated[CompileTarget, typer.Option(help="What to compile for.")],
+    target: Annotated[str, target_option("What to compile for.", "genesys", "tabla", "gpu", "cpu")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write."), Written()],
     config: Config = None,
     emit: Annotated[
@@ -116,14 +115,14 @@ def compile(
     """Write an accelerator's program, or the source of the GPU or CPU kernels."""
     from pmlang.cli import accelerators, running
 
-    if target in (CompileTarget.gpu, CompileTarget.cpu):
+    if target not in tuple(Accelerator):
         unwanted = {"--config": config, "--emit": emit, "--calibrate": calibrate, "--image": image}
         for option, value in unwanted.items():
             if value:
                 raise typer.BadParameter(f"it is for accelerators, not for the {target}", param_hint=option)
-        running.write_kernels(ModelOptions(model, shape, inputs), target.value, output)
+        running.write_kernels(ModelOptions(model, shape, inputs), target, output)
     else:
-        accelerator = AcceleratorOptions(target.value, config, calibrate)
+        accelerator = AcceleratorOptions(target, config, calibrate)
         accelerators.write_program(ModelOptions(model, shape, inputs), accelerator, emit, output, image)
 
 
@@ -225,7 +224,7 @@ def show(
 @app.command()
 def bench(
     model: Model,
-    target: Target = RunTarget.auto,
+    target: Target = "auto",
     inputs: Inputs = None,
     shape: Shapes = None,
     dtype: DType = None,
@@ -237,7 +236,17 @@ def bench(
     """Time a model and each of its kernels. Inputs that aren't given are random."""
     from pmlang.cli import running
 
-    running.bench(ModelOptions(model, shape, inputs), target.value, dtype, tune, trace)
+    running.bench(ModelOptions(model, shape, inputs), target, dtype, tune, trace)
+
+
+@app.command()
+def gpus() -> None:
+    """List this machine's GPUs, best first, each with its target."""
+    from pmlang.backends import gpu
+
+    print(
+        "\n".join(f"gpu:{place}  {name}" for place, name in enumerate(gpu.gpus())) or "There is no GPU here."
+    )
 
 
 def _explained(error: PmlangError) -> str:

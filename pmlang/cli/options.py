@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -27,18 +27,16 @@ class AcceleratorOptions(NamedTuple):
     samples: Sequence[str] | None
 
 
-class RunTarget(StrEnum):
-    auto = "auto"
-    gpu = "gpu"
-    cpu = "cpu"
-    reference = "reference"
+def target_option(purpose: str, *names: str) -> Any:
+    """A choice among `names`, in which gpu may be followed by a colon and the GPU to use."""
 
+    def check(target: str) -> str:
+        if target not in names and not target.startswith("gpu:"):
+            raise typer.BadParameter(f"{target!r} is not one of {', '.join(map(repr, names))}.")
+        return target
 
-class CompileTarget(StrEnum):
-    genesys = "genesys"
-    tabla = "tabla"
-    gpu = "gpu"
-    cpu = "cpu"
+    described = f"{purpose} gpu:NUMBER or gpu:NAME is one of those that `pmlang gpus` lists."
+    return typer.Option(metavar=f"[{'|'.join(names)}]", help=described, callback=check)
 
 
 class Accelerator(StrEnum):
@@ -93,7 +91,7 @@ Shapes = Annotated[
     typer.Option("--shape", metavar="NAME=N", help="A size, or a variable's shape such as x=2x3."),
 ]
 Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON."), Read()]
-Target = Annotated[RunTarget, typer.Option(help="Where to run.")]
+Target = Annotated[str, target_option("Where to run.", "auto", "gpu", "cpu", "reference")]
 DType = Annotated[str | None, typer.Option(help="The type of every floating-point array, such as float32.")]
 Results = Annotated[
     Path | None, typer.Option("--output", "-o", help="Write the results: .npz or .safetensors."), Written()

@@ -40,8 +40,9 @@ def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
         executable = pm.compile(graph, target=target, shapes=shapes)
         if feeds:
             executable(feeds | _random_feeds(graph, feeds, shapes))
-        kernels = executable.kernels
-    comment = "//" if target == "gpu" else ";"
+        # The slices of a long kernel are one object, and have one source.
+        kernels = {id(kernel): kernel for kernel in executable.kernels}.values()
+    comment = ";" if target == "cpu" else "//"
     sources = [f"{comment} {json.dumps(each.name)}: {each.schedule}\n{each.source}\n" for each in kernels]
     write_atomically(path, "\n".join(sources))
     print(f"Wrote {path}: {len(kernels)} kernels")

@@ -17,7 +17,7 @@ from tests.cli.conftest import SCRIPT, W, X
 from tests.learners import regression_step
 
 
-@pytest.mark.parametrize("target", ["auto", "gpu", "cpu", "reference"])
+@pytest.mark.parametrize("target", ["auto", "gpu", "gpu:0", "cpu", "reference"])
 def test_run_writes_the_results(cli, target):
     cli(f"run regression.srdfg --input both.npz --input y=2 --target {target} -o out.safetensors")
     np.testing.assert_allclose(safetensors.numpy.load_file("out.safetensors")["w"], regression_step(X, 2, W))
@@ -119,7 +119,12 @@ def test_compile_and_simulate_for_tabla(cli):
     np.testing.assert_allclose(np.load("out.npz")["w"], regression_step(X, 2, W))
 
 
-@pytest.mark.parametrize(("target", "word"), [("gpu", "@compute"), ("cpu", "define")])
+def test_gpus_are_listed_and_a_wrong_choice_names_them(cli, refusal):
+    assert "gpu:0 is" in refusal("run model.py --input x=[1] --target gpu:99")
+    assert cli("gpus").startswith("gpu:0  ")
+
+
+@pytest.mark.parametrize(("target", "word"), [("gpu", "@compute"), ("gpu:0", "// "), ("cpu", "define")])
 def test_compile_writes_kernel_source(cli, target, word):
     cli(f"compile model.py --target {target} --shape n=8 -o kernels.txt")
     assert word in Path("kernels.txt").read_text()

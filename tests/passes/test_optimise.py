@@ -99,7 +99,6 @@ def test_an_infinite_factor_meets_each_term_of_its_sum(target, hold, rng):
     feeds = {"a": a, "b": scale} if hold is pm.input else {"a": a}
     results = pm.compile(graph, target=target)(feeds)
     assert np.isnan(results["y"][:, 0]).all()
-    results = {"y": results["y"]} if target == "gpu" else results  # a driver may take the factor out itself
     assert_as_written(results, graph, feeds)
 
 

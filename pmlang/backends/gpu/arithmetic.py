@@ -191,7 +191,7 @@ class Arithmetic:
             text = f"hide_bool({text})"
         value = self.shader.let(text, "bool" if result == BOOL else register, shown)
         if result.kind == "f":
-            value = value._replace(origin=hiding.origin(op, operands))
+            value = value._replace(origin=hiding.origin(op, operands), factors=hiding.factors(op, shown))
         return value._replace(span=span) if span else self._rounded(value, result)
 
     def _hidden(self, operands: Sequence[Value], hides: Sequence[bool]) -> tuple[Value, ...]:
@@ -221,14 +221,23 @@ class Arithmetic:
         if dtype.kind != "f" or op != "add":
             return self.apply(op, dtype, total._replace(origin=None), term)
         (term,) = self._hidden([term], [hiding.is_sum(term) or term.origin == "neg"])
-        return self.apply(op, dtype, total._replace(origin=None), term._replace(origin=None))
+        total = self._without_common_factor(total, term.factors)
+        value = self.apply(op, dtype, total._replace(origin=None), term._replace(origin=None))
+        return value._replace(factors=total.factors | term.factors)
+
+    def _without_common_factor(self, total: Value, factors: frozenset[str]) -> Value:
+        """The driver would take a factor that terms share out of their sum, even an infinite one."""
+        return total if total.factors.isdisjoint(factors) else self._hidden([total], [True])[0]
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         """One step of a sum of products, whose factors the driver may regroup."""
-        factors = [factor._replace(origin=None) if factor.origin == "mul" else factor for factor in (a, b)]
-        a, b = self._hidden(factors, hiding.to_hide("mul", factors))
+        if a.origin or b.origin:
+            pair = [factor._replace(origin=None) if factor.origin == "mul" else factor for factor in (a, b)]
+            a, b = self._hidden(pair, hiding.to_hide("mul", pair))
+        factors = hiding.factors("mul", (a, b))
+        total = self._without_common_factor(total, factors)
         value = self.shader.let(f"fma({a}, {b}, {total})", total.register, (a, b, total))
-        return value._replace(origin="add")
+        return value._replace(origin="add", factors=total.factors | factors)
 
     def half_product(self, a: Value, b: Value) -> Value:
         """A term of a sum of float16 products, which the driver may leave unrounded."""

@@ -41,10 +41,12 @@ def attending_schedules(
     found = set()
     for tiling in (each for each in _TILINGS if _fits(attention, scores, each, capabilities)):
         tiles = ceil_div(keys, tiling.columns)
+        # Round the tiles of terms, the terms of a last one that is partial, and the keys by eights.
+        per_tile = 2 * ceil_div(depth, tiling.depth) + depth % tiling.depth + tiling.columns // 8 + 4
         for each in (ceil_div(tiles, wanted) for wanted in _PARTS):
             parts = ceil_div(tiles, each)
             is_stored = parts == 1 or 4 * parts * batches * rows * width <= capabilities.max_binding_bytes
-            if is_stored and each * (depth + 2 * tiling.depth + tiling.columns) <= capabilities.max_trips:
+            if is_stored and each * per_tile <= capabilities.max_trips:
                 found.add(replace(tiling, parts=parts))
     problem = Problem(batches, rows, keys, depth + width, folds=width)
     return sorted(found, key=lambda each: (microseconds(problem, each, capabilities.cores), str(each)))

@@ -198,7 +198,8 @@ def default_device(choice: str = "") -> GpuDevice:
 
 
 def _choose(choice: str) -> GpuDevice:
-    devices, errors = [], []
+    devices: list[GpuDevice] = []
+    errors: list[DeviceError] = []
     for place, adapter in adapters.matching(choice).items():
         if (devices or errors) and not adapters.is_hardware(adapter):
             break

@@ -25,6 +25,7 @@ _BUSY = 768  # threads to a core that hide the latency of memory
 _MAX_BLOCK = 32
 _MAX_WORK = 2500  # operations written out for a block
 _ROW_IN_REGISTERS = 8  # vectors to a thread
+_SPARE_BYTES = 64 << 20  # for the parts' results, before larger teams are tried
 _WORK_PER_TRIP = 1024  # operations that count as one more round of a loop
 _WORTH_A_LAUNCH = 1200  # operations, one after another in a thread
 
@@ -207,16 +208,19 @@ class _Chooser:
     def within_trips(self, schedule: Direct) -> Direct:
         limit = self.capabilities.max_trips
         while self.trips(schedule) > limit:
-            if self.may_split and schedule.team * schedule.parts < self.groups and schedule.parts < 4096:
+            stored = 2 * schedule.parts * points(self.axes) * 8  # bytes, with twice the parts
+            room = self.capabilities.max_binding_bytes if schedule.team == _THREADS else _SPARE_BYTES
+            may_split = self.may_split and schedule.team * schedule.parts < self.groups
+            if may_split and schedule.parts < 4096 and stored <= room:
                 schedule = replace(schedule, parts=2 * schedule.parts)
-            elif math.prod(schedule.block) > 1:
+            elif math.prod(schedule.block) > 1 and (not may_split or schedule.team == _THREADS):
                 schedule = replace(schedule, block=(1,) * len(self.axes), patch=())
             elif schedule.team < _THREADS:
                 schedule = replace(schedule, team=2 * schedule.team, threads=_THREADS)
             else:
                 raise LimitError(
                     f"a thread's loops may go round {limit:,} times on {self.capabilities.name}, and this "
-                    "needs more; store the inner reduction in a temp, or use the target 'cpu'"
+                    "needs more; use smaller sizes, or the target 'cpu'"
                 )
         return schedule
 

@@ -65,6 +65,15 @@ def is_sum(value: Value) -> bool:
     return value.origin in _BASES
 
 
+def factors(op: str, operands: Sequence[Value]) -> frozenset[str]:
+    """What could be taken out of a product or a quotient, and might not be finite."""
+    found: frozenset[str] = frozenset()
+    for operand in operands if op in ("mul", "truediv", "neg") else ():
+        if operand.const is None or not math.isfinite(operand.const.value):
+            found |= {operand.text, *(() if is_sum(operand) else operand.factors)}
+    return found
+
+
 def origin(op: str, operands: Sequence[Value]) -> str:
     """How a floating-point result was made, as far as `to_hide` tells origins apart."""
     first = operands[0]

@@ -31,11 +31,12 @@ fn is_finite_$T(a: $T) -> bool { return (bitcast<$U>(a) & ($MAGNITUDE ^ $U(hidde
 // for f32
 fn refined_quotient_f32(a: f32, b: f32) -> f32 {
   // GPUs multiply by a reciprocal, which is a little off, and zero for the largest divisors.
-  let scale = select(1.0, 0.25, abs(b) > 8e37);
-  let reciprocal = 1.0 / (b * scale);
-  let rough = hide_f32(a * scale * reciprocal);
-  let refined = fma(hide_f32(fma(-rough, b, a)) * scale, reciprocal, rough);
-  return select(rough, refined, is_finite_f32(refined) && rough != 0.0);
+  let is_huge = abs(b) > 8e37;
+  let scale = select(1.0, 0.25, is_huge);
+  let reciprocal = hide_f32(1.0 / (b * scale));
+  let rough = a * hide_f32(scale) * reciprocal;
+  let refined = fma(fma(-rough, b, a), select(reciprocal, 0.0, is_huge), rough);
+  return select(rough, refined, abs(refined) > hide_f32(0.0));
 }
 
 // for f32 f64

@@ -199,7 +199,7 @@ class Queue:
         wgpu copies them to a buffer of its own, and closes the device if it has no memory for that. So a
         large array goes in pieces, and room for each is first sought in a way that is safe to fail.
         """
-        data = ffi.from_buffer(values) if values.size else b""
+        data = ffi.from_buffer(values)
         for start in range(0, values.nbytes, _UPLOAD_PIECE):
             size = min(values.nbytes - start, _UPLOAD_PIECE)
             if start:

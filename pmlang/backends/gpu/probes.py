@@ -44,7 +44,7 @@ def arithmetic_flaws(device: GpuDevice) -> list[str]:
     statements = tuple(Statement(Tensor(name, x.shape, FLOAT32), axes, body) for name, body in bodies.items())
     outputs = {statement.out.name: statement.out for statement in statements}
     program = Program("probe", {x: Role.DATA, y: Role.DATA}, statements, outputs)
-    feeds = {name: grid.ravel() for name, grid in zip("xy", np.meshgrid(*[np.float32(_VALUES)] * 2))}
+    feeds = {name: grid.ravel() for name, grid in zip("xy", np.meshgrid(*[np.array(_VALUES, FLOAT32)] * 2))}
     found, _ = device.compile(program, tune=False).run(feeds, list(outputs), ())
     return [
         name

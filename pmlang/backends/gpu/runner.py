@@ -118,9 +118,8 @@ class GpuRunner:
             if name not in self._inboxes:
                 self._inboxes[name] = Buffer(device.handle, device.backend.bytes_of(tensor))
             own.append(self._inboxes[name])
-            if name in self._numbers:
-                if self._numbers[name] is value:
-                    continue
+            if self._numbers.get(name) is value:
+                continue
             device.queue.write(own[-1], to_stored(value))
             if name in self._numbers:
                 self._numbers[name] = value

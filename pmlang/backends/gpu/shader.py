@@ -17,6 +17,7 @@ class Value(NamedTuple):
     const: Const | None = None
     span: tuple[int, int] | None = None  # the bounds of an int64 that is held in an i32
     origin: str | None = None  # the operation that made a float, if the driver's compiler can see it
+    factors: frozenset[str] = frozenset()  # those that it can see in a product, or in a running sum's terms
 
     def __str__(self) -> str:
         return self.text
@@ -94,7 +95,7 @@ class Variables:
 
     def __init__(self, shader: Shader, values: Sequence[Value]) -> None:
         self._shader = shader
-        self._values = [each._replace(text=shader.name("r"), const=None, origin=None) for each in values]
+        self._values = [Value(shader.name("r"), value.register, span=value.span) for value in values]
         for variable, value in zip(self._values, values):
             shader.line(f"var {variable}: {type_name(value.register)} = {value};")
 

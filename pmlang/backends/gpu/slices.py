@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -66,7 +67,7 @@ def _even_runs(total: int, longest: int) -> list[tuple[int, int]]:
     """The start and the length of each."""
     count = -(-total // longest)
     starts = [total * number // count for number in range(count + 1)]
-    return [(start, stop - start) for start, stop in zip(starts, starts[1:])]
+    return [(start, stop - start) for start, stop in itertools.pairwise(starts)]
 
 
 def with_origin(source: str) -> str:

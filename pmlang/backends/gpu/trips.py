@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 
 from pmlang.backends.gpu import library
 from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.gpu.sweeps import group_length
 from pmlang.backends.kernel.form import is_small
 from pmlang.ir import Apply, Expr, Reduce
 from pmlang.ir.affine import points
@@ -22,7 +23,8 @@ def trips(roots: Iterable[Expr], capabilities: Capabilities, ready: Collection[E
             continue
         seen.add(expr)
         if isinstance(expr, Reduce):
-            total += points(expr.over) * (trips([expr.body], capabilities, ready) + (not is_small(expr)))
+            rounds = 0 if is_small(expr) else points(expr.over) // group_length(expr.over) + 1
+            total += rounds + points(expr.over) * trips([expr.body], capabilities, ready)
             continue
         pending += expr.operands
         if isinstance(expr, Apply):

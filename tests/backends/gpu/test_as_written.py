@@ -73,6 +73,18 @@ def test_no_identity_of_real_numbers_is_applied(gpu, dtype, is_summed):
         np.testing.assert_allclose(found[name][is_normal], expected[is_normal], 2e-5, floor, err_msg=name)
 
 
+@pytest.mark.parametrize("terms", [2, 20, 300])
+def test_an_infinite_factor_meets_each_term(gpu, terms):
+    with pm.Node(name="factor") as graph:
+        x, b, (i, k) = pm.input("x", shape=(4, terms)), pm.input("b", shape=(4,)), pm.indices(4, terms)
+        pm.output("product")[i] = pm.sum([k], x[i, k] * b[i])
+        pm.output("quotient")[i] = pm.sum([k], x[i, k] / (1 / b[i]))
+        pm.output("constant")[i] = pm.sum([k], x[i, k] * np.inf)
+    x = np.ones((4, terms), np.float32)
+    x[:, 1] = -0.5
+    assert np.isnan([*pm.compile(graph, target=gpu)(x=x, b=np.full(4, np.inf, np.float32)).values()]).all()
+
+
 def run(device, formula, **feeds):
     with pm.Node(name="formula") as graph:
         pm.output("y").write(formula(*(pm.input(name, shape=values.shape) for name, values in feeds.items())))

@@ -196,8 +196,9 @@ exe, x = pm.compile(graph, target="gpu"), np.ones(30_000_000, np.float32)
 exe(x=x[:2])
 buffer = exe.put(x[:1]).buffer.__class__(exe.device.handle, x.nbytes)
 fault.value = {fault}
-for step in (lambda: [exe.device.using_queue(exe.device.queue.write, buffer, x[:8_000_000]) for _ in range({uploads})],
-             lambda: exe(x=3 * x[:2])["y"]):
+def upload():
+    return [exe.device.using_queue(exe.device.queue.write, buffer, x[:8_000_000]) for _ in range({uploads})]
+for step in (upload, lambda: exe(x=3 * x[:2])["y"]):
     try: print(step())
     except pm.DeviceError as error: print(str(error).splitlines()[0])
 fault.value = 0
