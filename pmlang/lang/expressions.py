@@ -247,7 +247,7 @@ def is_index_added(total: Any, term: Any) -> bool:
 
 def compared(op: str, node: Node, other: object, caller: FrameType) -> Node | bool:
     """`node == other` or `node != other`: a formula, unless they are no values that could be compared."""
-    if is_inspecting() or not _are_comparable(node, other, caller):
+    if is_inspecting() or not _are_comparable(op, node, other, caller):
         return (node is other) == (op == "eq")
     if op == "eq" and (_is_element(node) or _is_element(other) or isinstance(other, numbers.Number)):
         comparison = _tentative(_Equality, op, node, other)
@@ -259,11 +259,11 @@ def compared(op: str, node: Node, other: object, caller: FrameType) -> Node | bo
     return comparison
 
 
-def _are_comparable(node: Node, other: object, caller: FrameType) -> bool:
+def _are_comparable(op: str, node: Node, other: object, caller: FrameType) -> bool:
     if _is_graph(node) or _is_graph(other):
         return False
-    if isinstance(other, Node):  # pmlang's own code compares sizes and variables by identity
-        return _is_element(node) or _is_element(other) or is_users(caller)
+    if isinstance(other, Node):  # pmlang's own code looks for sizes and variables in lists
+        return op == "ne" or _is_element(node) or _is_element(other) or is_users(caller)
     if isinstance(other, numbers.Number | np.ndarray | np.bool_):
         return True
     if isinstance(other, list | tuple) and node.dims and not node.domain:
