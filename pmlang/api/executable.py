@@ -216,6 +216,13 @@ class Executable:
         return chosen
 
     def _key(self, types: Hashable, static: tuple[Any, ...], given: Mapping[Any, Any]) -> Hashable:
+        """Calls of one form may need several specialisations, for integers of different ranges."""
+        key = self._form(types, static, given)
+        while (found := self._specialisations.get(key)) and not found.admits(given, self._state):
+            key = (key,)
+        return key
+
+    def _form(self, types: Hashable, static: tuple[Any, ...], given: Mapping[Any, Any]) -> Hashable:
         if not static:
             return types
         values = [given[key] if key in given else self._state.held[key] for key in static]

@@ -52,6 +52,15 @@ class Specialisation:
         self._presets = presets
         self._defaults_on_device: dict[str, Feed] = {}
 
+    def admits(self, given: Mapping[Any, Any], state: State) -> bool:
+        """Whether a call's Python integers lead to the types that the program was made with."""
+        guards = self.binding.guards
+        if not guards.ranges:
+            return True
+        held = {tensor: state.held[tensor.name] for tensor in guards.values if tensor.name in state.held}
+        fed = {tensor: given[key] for key, tensor in self._fed if tensor in guards.values}
+        return guards.hold_for(held | fed)
+
     def values(self, given: Mapping[Any, Any], state: State) -> dict[str, Feed]:
         """What the runner takes for a call. Whatever the call doesn't give stays on the device."""
         device = self.loaded.device

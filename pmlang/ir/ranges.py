@@ -106,4 +106,19 @@ def _bound_of(op: str, operands: list[Range]) -> Range | None:
             return low >> other_low, high >> other_low
         case "floordiv" if 0 < other_low == other_high:
             return low // other_low, high // other_low
+        case "floordiv" | "truncdiv" | "rshift" | "fmod":
+            largest = max(-low, high)
+            return (0 if min(low, other_low) >= 0 else -largest), largest
+        case "mod":
+            return min(other_low + 1, 0), max(other_high - 1, 0)
+        case "floor" | "ceil" | "round":
+            return low, high
+        case "sign":
+            return -1, 1
+        case "and_" | "or_" | "xor":
+            top = 1 << max(~low, high, ~other_low, other_high).bit_length()
+            return (0 if min(low, other_low) >= 0 else -top), top - 1
+        case "lshift" | "pow" if 0 <= other_low <= other_high < 64:
+            largest = max(-low, high) << other_high if op == "lshift" else max(-low, high, 1) ** other_high
+            return (0 if low >= 0 else -largest), largest
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, find_result, on_host, resolve
+from pmlang.lang.integers import IntegerGuards, NeedsIntegers
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
@@ -33,6 +34,7 @@ class Binding:
     states: tuple[str, ...]
     defaults: Mapping[str, Array]  # for the inputs that have an init_value or a default
     static: tuple[str, ...]  # the feeds whose values are built in: with others, bind again
+    guards: IntegerGuards = field(default_factory=IntegerGuards)  # where they fail, too
 
 
 def descendants(graph: Node) -> Iterator[Node]:
@@ -102,10 +104,16 @@ def to_program(
         name = advice("dtype", "--dtype")
         raise DTypeError(f"{name} is the type of the floating-point arrays, so it can't be {real}")
     given = shape_feeds(graph, shapes or {}) | resolve(graph, feeds or {})
-    run = Elaboration(graph, given, compiling=True, assumed=assumed, real=real)
     keys = default_outputs(graph) if outputs is None else outputs
     if not keys:
         raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")
+    with suppress(NeedsIntegers):
+        return _bind(Elaboration(graph, given, True, assumed, real), keys)
+    return _bind(Elaboration(graph, given, True, assumed, real, builds_in_integers=True), keys)
+
+
+def _bind(run: Elaboration, keys: Sequence[str | Node]) -> Binding:
+    graph, given = run.graph, run.feeds
     wanted = {key if isinstance(key, str) else run.path(key): find_result(graph, key, given) for key in keys}
     updated = {run.path(node): node for node in descendants(graph) if isinstance(node, state) and node.writes}
     results = {
@@ -113,7 +121,8 @@ def to_program(
     }
     program = run.builder.program(graph.name, results)
     static = tuple(run.path(node) for node in given if node in run.caller.values)
-    return Binding(program, tuple(wanted), tuple(updated), _defaults(program, run), static)
+    guards = run.builder.integers.guards
+    return Binding(program, tuple(wanted), tuple(updated), _defaults(program, run), static, guards)
 
 
 def _defaults(program: Program, run: Elaboration) -> dict[str, Array]:

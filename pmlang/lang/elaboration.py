@@ -40,6 +40,7 @@ class Elaboration:
     """The values of one graph's nodes under one set of feeds, each worked out when first needed.
 
     `assumed` is the type of an array that is neither fed nor declared; without it, that is an error.
+    With `builds_in_integers`, Python's integers don't stay symbolic.
     """
 
     def __init__(
@@ -50,9 +51,10 @@ class Elaboration:
         assumed: DType | None = None,
         real: DType | None = None,
         watcher: Watcher | None = None,
+        builds_in_integers: bool = False,
     ) -> None:
         self.graph, self.feeds, self.compiling, self.assumed = graph, feeds, compiling, assumed
-        self.watcher = watcher
+        self.watcher, self.builds_in_integers = watcher, builds_in_integers
         variables = [node for node in graph.nodes.values() if isinstance(node, placeholder)]
         weights = [node for node in variables if isinstance(node, state) and node.init_value is not None]
         self.values: dict[Node, Any] = dict(infer_sizes(feeds, weights))
@@ -245,9 +247,7 @@ class Elaboration:
         if not isinstance(node, parameter | lang.host_steps.host_size):
             self.data_dependent.add(node)
         if is_python_number(value) and declared is None and not variable.dims:
-            if not self.compiling:
-                return value
-            return self._input(node, value, (), python_dtype(value), Role.SCALAR)
+            return self._number(node, value) if self.compiling else value
         if not is_array(value):
             holds_any = not variable.dims and (
                 not isinstance(variable, placeholder) or variable.holds_any_object
@@ -262,6 +262,17 @@ class Elaboration:
         dtype = value.dtype.newbyteorder("=") if declared is None else declared
         term = self._input(node, value, self.fed_shape(node, value), dtype, self._role(node))
         return Term(term.shape, term.expr, node.domain) if node.domain else term
+
+    def _number(self, node: Node, value: Any) -> Any:
+        """A Python number that is fed to a compiled program."""
+        is_integer = isinstance(value, int) and not isinstance(value, bool) and not self.builder.is_open
+        if is_integer and self.builds_in_integers:
+            self.data_dependent.discard(node)
+            return self.python(node)
+        term = self._input(node, value, (), python_dtype(value), Role.SCALAR)
+        if is_integer:
+            self.builder.integers.note_input(self.builder.tensor_of(term), value)
+        return term
 
     def fed_shape(self, node: Node, value: Any) -> tuple[int, ...]:
         given = shape_of(value, node.name)

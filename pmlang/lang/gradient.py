@@ -88,14 +88,18 @@ def _(node: backward, run: Elaboration) -> tuple[Term, ...]:
 
 
 def _symbolic(run: Elaboration) -> Elaboration:
-    """A second walk that adds to the same Program, in which fed numbers are inputs and not constants."""
-    twin = Elaboration(run.graph, run.feeds, compiling=True)
+    """A second walk that adds to the same Program, in which fed floats are inputs and not constants."""
+    twin = Elaboration(run.graph, run.feeds, compiling=True, builds_in_integers=True)
     twin.builder, twin.arrays, twin.origins = run.builder, run.arrays, run.origins
     return twin
 
 
 def _differentiable(variable: Node, run: Elaboration) -> Tensor:
     value: Any = run.value(variable)
+    if isinstance(value, int):
+        raise DTypeError(
+            f"a gradient needs real floating-point values, but {mention(variable)} is an integer"
+        )
     tensor = value.tensor if isinstance(value, Term) else None
     if tensor is None or tensor in run.builder.guarded:
         raise UnsupportedError(

@@ -33,7 +33,6 @@ from pmlang.ir.dtypes import (
     Array,
     DType,
     ValueType,
-    holds,
     is_numeric,
     is_python_number,
     promote,
@@ -41,8 +40,10 @@ from pmlang.ir.dtypes import (
 )
 from pmlang.ir.inline import value_at
 from pmlang.ir.primitives import PRIMITIVES, identity
+from pmlang.ir.ranges import range_of_type
 from pmlang.ir.traverse import loads, rewrite, substitute
 from pmlang.lang.arrays import as_array
+from pmlang.lang.integers import Integers
 from pmlang.lang.node import Node
 from pmlang.lang.sizes import broadcast_shape
 
@@ -137,6 +138,7 @@ class ProgramBuilder(Definitions):
         self.inputs: dict[Tensor, Role] = {}
         self.constants: dict[Tensor, Array] = {}
         self.guarded: set[Tensor] = set()  # those that a `where` took in
+        self.integers = Integers(self.statements)
         self._order: dict[Tensor, int] = {}
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
         self._converted: dict[tuple[Tensor, DType], Tensor] = {}
@@ -213,8 +215,8 @@ class ProgramBuilder(Definitions):
         types = [term.type for term in terms]
         dtype, weak = PRIMITIVES[op].operand_type(types) if op else promote(types)
         for term in terms:
-            known = build.as_affine(term.expr) if term.weak and dtype.kind in "iu" else None
-            if known is not None and not holds(dtype, known.low, known.high):
+            may_not_fit = term.weak and term.expr.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
+            if may_not_fit and not self.integers.stays_within(term.expr, range_of_type(dtype)):
                 dtype = INT64
         return ValueType(dtype if weak else self.storage(dtype), weak)
 

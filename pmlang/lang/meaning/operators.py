@@ -10,10 +10,11 @@ import numpy as np
 
 from pmlang.errors import GraphError
 from pmlang.ir import Const, build
-from pmlang.ir.dtypes import FLOAT64
+from pmlang.ir.dtypes import FLOAT64, INT64
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.expressions import Operation, func_op, index_op
+from pmlang.lang.expressions import OPERATORS, Operation, func_op, index_op
+from pmlang.lang.integers import ANY_INTEGER
 from pmlang.lang.meaning.reductions import fold
 from pmlang.lang.meaning.subscripts import MAX_INDEX_DEPTH, index_operand
 from pmlang.lang.node import Node
@@ -57,7 +58,7 @@ def _exponent(node: Node, base: Term, exponent: Term, run: Elaboration) -> Term:
     if known is not None:
         least = known.low
     elif node.args[1] in run.data_dependent:
-        return exponent
+        least = 0 if run.builder.integers.stays_within(exponent.expr, (0, ANY_INTEGER[1])) else -1
     else:
         least = int(np.min(run.python(node.args[1]), initial=0))
     return replace(exponent, expr=build.cast(exponent.expr, FLOAT64)) if least < 0 else exponent
@@ -90,7 +91,11 @@ def operator_on_arrays(node: func_op, run: Elaboration) -> Any:
     terms = [run.term(each) for each in node.args]
     if node.op_name == "matmul":
         return _matrix_product(terms[0], terms[1], run)
-    return _named(_function(node, node.op_name, _aligned(node.args, terms), run), run)
+    result = _named(_function(node, node.op_name, _aligned(node.args, terms), run), run)
+    if isinstance(result, Term) and result.type == (INT64, True) and not result.shape and result.tensor:
+        operands = [term.tensor or run.value(operand) for term, operand in zip(terms, node.args)]
+        run.builder.integers.note_result(result.tensor, OPERATORS[node.op_name], operands)
+    return result
 
 
 def _matrix_product(a: Term, b: Term, run: Elaboration) -> Term:

@@ -1,0 +1,132 @@
+"""Python's integers in a Program: whether they fit the arrays that they meet.
+
+A compiled Program takes a fed integer as an input, though its value decides the type of `x + p`. So each
+such decision leaves a range that the value must stay in, and for a value outside it the graph is bound again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pmlang.ir import Expr, Load, Statement, Tensor, build
+from pmlang.ir.dtypes import INT64
+from pmlang.ir.ranges import Range, Ranges, contains, range_of_type
+from pmlang.ir.traverse import loads
+
+ANY_INTEGER = range_of_type(INT64)
+
+
+class NeedsIntegers(Exception):
+    """No range settles what the Program computes, so it must be made again with fed integers built in."""
+
+
+class Calculation(NamedTuple):
+    """A Python operator on integers. Each operand is one, or the tensor that stands for one."""
+
+    function: Callable[..., Any]
+    operands: Sequence[Tensor | int]
+
+    def result(self, values: Mapping[Tensor, Any]) -> int | None:
+        """None where Python has no integer for it, as for a division by zero."""
+        try:
+            result = self.function(*(values[a] if isinstance(a, Tensor) else a for a in self.operands))
+        except (ArithmeticError, TypeError, ValueError):
+            return None
+        return result if isinstance(result, int) else None
+
+
+@dataclass
+class IntegerGuards:
+    """The ranges of fed integers, and of Python's arithmetic on them, for which a Program is right."""
+
+    values: dict[Tensor, int | None] = field(default_factory=dict)  # those that it was made for
+    calculations: dict[Tensor, Calculation] = field(default_factory=dict)
+    ranges: dict[Tensor, Range] = field(default_factory=dict)
+
+    def hold_for(self, fed: Mapping[Tensor, Any]) -> bool:
+        values = {**self.values, **fed}
+        for tensor, (low, high) in self.ranges.items():  # in order of definition
+            if tensor in self.calculations:
+                values[tensor] = self.calculations[tensor].result(values)
+            if values[tensor] is not None and not low <= values[tensor] <= high:
+                return False
+        return True
+
+
+class Integers:
+    """Knows the range of each weak integer in a growing Program."""
+
+    def __init__(self, statements: Mapping[Tensor, Statement]) -> None:
+        self.guards = IntegerGuards()
+        self._statements = statements
+        self._ranges = Ranges()
+
+    def note_input(self, tensor: Tensor, value: int | None) -> None:
+        if value is not None and not contains(ANY_INTEGER, (value, value)):
+            raise NeedsIntegers
+        self.guards.values[tensor], self.guards.ranges[tensor] = value, ANY_INTEGER
+
+    def note_result(self, tensor: Tensor, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        """Follow an operator, if its operands are Python's integers or tensors that stand for some."""
+        if all(a in self.guards.values if isinstance(a, Tensor) else isinstance(a, int) for a in operands):
+            calculation = self.guards.calculations[tensor] = Calculation(function, operands)
+            self.note_input(tensor, calculation.result(self.guards.values))
+
+    def is_followed(self, expr: Expr) -> bool:
+        return isinstance(expr, Load) and expr.tensor in self.guards.values
+
+    def stays_within(self, expr: Expr, limits: Range) -> bool:
+        """Whether all the values of a weak integer expression do, under the guards."""
+        if isinstance(expr, Load) and self.is_followed(expr):
+            value, (low, high) = self.guards.values[expr.tensor], limits
+            fits = value is None or low <= value <= high
+            above = value is not None and value > high
+            outside = (high + 1, ANY_INTEGER[1]) if above else (ANY_INTEGER[0], low - 1)
+            self._restrict(expr.tensor, limits if fits else outside)
+            return fits
+        fits = contains(limits, self.range_of(expr))
+        if not fits and self.guards.values and build.as_affine(expr) is None:
+            raise NeedsIntegers  # their own values may yet fit
+        return fits
+
+    def range_of(self, expr: Expr) -> Range:
+        known, pending = self._ranges.tensors, [load.tensor for load in loads(expr)]
+        while pending:
+            tensor = pending.pop()
+            if tensor in known or tensor.dtype != INT64:
+                continue
+            if tensor in self.guards.values:
+                known[tensor] = self._restrict(tensor, _same_magnitude(self.guards.values[tensor] or 0))
+            elif (statement := self._statements.get(tensor)) is not None:
+                unknown = [read for read in statement.reads if read not in known and read.dtype == INT64]
+                pending += [tensor, *unknown] if unknown else []
+                if not unknown:
+                    known[tensor] = self._range_of_result(statement)
+            else:
+                known[tensor] = ANY_INTEGER
+        return self._ranges.of(expr)
+
+    def _range_of_result(self, statement: Statement) -> Range:
+        low, high = self._ranges.of(statement.body)
+        if (write := statement.write) is None:
+            return low, high
+        base = write.base
+        old_low, old_high = (
+            self._ranges.of_tensor(base) if isinstance(base, Tensor) else self._ranges.of(base)
+        )
+        if write.combine == "add":
+            return old_low + min(low, 0) * statement.points, old_high + max(high, 0) * statement.points
+        return ANY_INTEGER if write.combine == "mul" else (min(low, old_low), max(high, old_high))
+
+    def _restrict(self, tensor: Tensor, limits: Range) -> Range:
+        low, high = self.guards.ranges[tensor]
+        self.guards.ranges[tensor] = max(low, limits[0]), min(high, limits[1])
+        return self.guards.ranges[tensor]
+
+
+def _same_magnitude(value: int) -> Range:
+    """A range that a counter leaves only each time it doubles."""
+    top = 1 << value.bit_length()
+    return (0, top - 1) if value >= 0 else (-top, -1)
