@@ -18,7 +18,7 @@ from pmlang.backends.genesys.codelet import (
     Region,
     Rows,
 )
-from pmlang.backends.genesys.conventions import NARROWING_CASTS, SETTLING_CYCLES
+from pmlang.backends.genesys.conventions import NARROWING_CASTS, SETTLING_CYCLES, request_unit
 from pmlang.backends.genesys.footprint import bytes_of, bytes_of_sums
 from pmlang.backends.genesys.isa import encode, halves
 from pmlang.backends.genesys.memory_plan import MemoryPlan, Piece
@@ -115,19 +115,24 @@ class _Block:
 
     def _stream(self, operand: Operand) -> Stream:
         layout, lanes = operand.layout, self.config.lanes
-        strides, row = layout.strides, lanes * layout.dtype.itemsize
+        strides, row = layout.strides, lanes * layout.bits // 8
         array = self.codelet.array
         lane = array.input_lane if array and operand is array.data else self.codelet.lane
         steps = {
             loop: sum(each.coefficient(loop) * by for each, by in zip(operand.place, strides))
             for loop in self.region
         }
-        steps[lane] = row
-        base = layout.origin + sum(each.offset * by for each, by in zip(operand.place, strides))
+        steps = {loop: layout.whole_bytes(step) for loop, step in (steps | {lane: row}).items()}
+        base = layout.origin + layout.whole_bytes(
+            sum(each.offset * by for each, by in zip(operand.place, strides))
+        )
         base += sum(cut.start * steps[loop] for loop, cut in self.region.items())
         is_store = operand is self.codelet.result
         within = _merged(
-            (span.length(self.tile), steps[span.terms[0][0]] if is_store else span.step * strides[span.axis])
+            (
+                span.length(self.tile),
+                steps[span.terms[0][0]] if is_store else layout.whole_bytes(span.step * strides[span.axis]),
+            )
             for span in operand.buffer.spans
         )
         request = row * within.pop()[0] if within and within[-1][1] == row else row
@@ -166,8 +171,8 @@ class _Block:
             for number, (count, stride) in zip(numbers, stream.within, strict=True):
                 yield encode("SA_LOOP_CFG", 0, number, count - 1)
                 yield from _stride(direction, buffer, number, stride)
-            banks = self.config.banks(buffer)
-            yield encode("LD_ST", direction, "BUFFER", buffer, numbers[-1], stream.request_bytes // banks)
+            unit = request_unit(self.config.banks(buffer), self.config.bits(buffer))
+            yield encode("LD_ST", direction, "BUFFER", buffer, numbers[-1], stream.request_bytes // unit)
         yield from self._inner_loops(array)
 
     def _inner_loops(self, array: ArrayPart) -> Iterator[int]:
@@ -222,7 +227,7 @@ class _Block:
                 yield encode(f"{direction}_CONFIG_{level}_LOOP_ITER", 0, memory, index, count - 1)
                 yield from setting(f"{level}_LOOP_STRIDE", index, stride)
         yield from setting("TILE_ADDR", 0, self.first_rows[operand.buffer])
-        request = stream.request_bytes // self.config.lanes
+        request = stream.request_bytes // request_unit(self.config.lanes, operand.bits)
         yield encode(f"{direction}_START", 0, memory, operand.bits - 1, request)
         yield _NOP
 

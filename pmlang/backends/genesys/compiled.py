@@ -37,7 +37,7 @@ class Compiled:
     def blocks(self) -> dict[Codelet, list[Block]]:
         """As the machine reads them from the words."""
         return {
-            codelet: list(read_blocks(words, self.config))
+            codelet: list(read_blocks(words, self.config, is_entry=codelet is self.codelets[0]))
             for codelet, words in zip(self.codelets, self.layer_words)
         }
 

@@ -67,7 +67,10 @@ KEYS = (*GENESYS_CFG, "DRAM_BW", *_SYSTEM)
 _MAY_BE_ZERO = ("DRAM_LATENCY", "HOST_LATENCY")
 _RATES = ("HOST_OPS_PER_CYCLE", "CLOCK_MHZ")  # these needn't be whole
 # These steer the Codelets compiler or its test data, and say nothing of the hardware.
-_CODELETS_KEYS = ["ADDR_ALIGNMENT", "ADDR_GEN_TEST", "ALL_QUANT_OFF", "ASIC_CONFIG", "BATCH_SIZE", "DATAGEN", "FUSE_LAYERS", "FUSION_CONSTRAINTS", "INSTR_MEM_ALIGN", "LD_ST_OVERHEAD", "LOOP_OVERHEAD", "MERGE_LDST_LOOPS", "OBUF_TO_VMEM_TEST", "SA_BASE_ADDR", "SA_TILE_CONSTR", "SHARED_DATAGEN", "SIMD_BASE_ADDR", "SIMD_ONLY_FUSIONS", "SINGLE_PROGRAM_COMPILATION", "SW_PIPELINE_TEST", "TPU_TEST", "TRAINING", "USE_QUANTIZATION"]
+_CODELETS_KEYS = """ADDR_ALIGNMENT ADDR_GEN_TEST ALL_QUANT_OFF ASIC_CONFIG BATCH_SIZE DATAGEN FUSE_LAYERS
+    FUSION_CONSTRAINTS INSTR_MEM_ALIGN LD_ST_OVERHEAD LOOP_OVERHEAD MERGE_LDST_LOOPS OBUF_TO_VMEM_TEST
+    SA_BASE_ADDR SA_TILE_CONSTR SHARED_DATAGEN SIMD_BASE_ADDR SIMD_ONLY_FUSIONS SINGLE_PROGRAM_COMPILATION
+    SW_PIPELINE_TEST TPU_TEST TRAINING USE_QUANTIZATION"""
 # In each group, every key is this multiple of the first.
 TIED_KEYS = (
     {"ARRAY_M": 1, "ARRAY_N": 1, "SIMD_WIDTH": 1, "VMEM_BANKS": 1},
@@ -145,7 +148,7 @@ def check_config(settings: Settings) -> Config:
 
 def _numbers(settings: Settings) -> dict[str, Any]:
     for key in settings:
-        if key not in KEYS and key not in _CODELETS_KEYS:
+        if key not in KEYS and key not in _CODELETS_KEYS.split():
             raise unknown_key(key, KEYS, "GeneSys")
     if missing := [key for key in _REQUIRED if key not in settings]:
         raise ConfigError(f"the config lacks {', '.join(missing)}")

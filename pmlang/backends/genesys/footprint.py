@@ -6,7 +6,7 @@ from typing import Any
 
 from pmlang.backends.genesys.codelet import ArrayPart, Codelet, Operand, Packed, Tile
 from pmlang.backends.genesys.config import Config
-from pmlang.backends.genesys.conventions import element_type, interleaved_rows
+from pmlang.backends.genesys.conventions import interleaved_rows
 from pmlang.ir.affine import ceil_div
 
 
@@ -17,7 +17,7 @@ def rows_of(operand: Operand | Packed, tile: Tile, config: Config) -> Any:
 
 
 def bytes_of(operand: Operand | Packed, tile: Tile, config: Config) -> Any:
-    row = config.banks(operand.buffer.memory) * element_type(operand.bits).itemsize
+    row = config.banks(operand.buffer.memory) * operand.bits // 8
     return rows_of(operand, tile, config) * row
 
 

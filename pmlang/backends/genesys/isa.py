@@ -35,6 +35,8 @@ class Format(NamedTuple):
 
 
 BUFFERS = ("WBUF", "IBUF", "OBUF", "BBUF")
+# LD_ST can also fill WBUF from ordinary vectors, each the weights of one output lane or of one input lane.
+WEIGHT_ORDERS = ("WBUF", "WBUF_COLUMNS", "WBUF_ROWS")
 NAMESPACES = ("OBUF", "IBUF", "VMEM1", "VMEM2", "IMM")
 REDUCTION_KINDS = ("IC", "KW", "KH")
 
@@ -47,7 +49,8 @@ DMA_LOOPS = {
     ("LD", "BBUF"): range(28, 29),
     ("ST", "OBUF"): range(29, 33),
 }
-SIMD_LOOPS = 8
+SIMD_LOOPS = 8  # in an instruction's nest, and in each level of a stream
+FIRST_ROW = 1  # as the loop id of WBUF's SET_BASE_ADDR: the value is a row, and not an address
 FIRST_ARRAY_OPCODE = 9  # those below are the SIMD unit's
 MAX_COUNT = 0xFFFF
 
@@ -62,6 +65,7 @@ ARITHMETIC = frozenset(" ".join(_ARITHMETIC.values()).split())
 
 _VALUE, _LOOP, _INDEX = Field(15, 0), Field(21, 16), Field(20, 16)
 _HALF, _MEMORY = Field(27, 27, ("LOW", "HIGH")), Field(26, 26, ("BUFFER", "IMEM"))
+_TARGET = Field(25, 22, (*BUFFERS, *WEIGHT_ORDERS[1:]))
 _OPERANDS = tuple(
     field for top in (23, 15, 7) for field in (Field(top, top - 2, NAMESPACES), Field(top - 3, top - 7))
 )
@@ -107,6 +111,7 @@ _FORMATS = (
         _VALUE,
     ),
     Format("PERM_START", 0x83, (*_OPERANDS[:3], Field(12, 0))),
+    Format("TRANSPOSE", 0x84, _OPERANDS),
     Format("SA_LOOP_CFG", 0x90, (Field(27, 22), _LOOP, _VALUE), 0xF8),
     Format(
         "SA_REDUCTION_LOOP",
@@ -135,9 +140,7 @@ _FORMATS = (
         0xF0,
     ),
     Format("SET_BASE_ADDR", 0xD0, (_HALF, _MEMORY, Field(25, 22, BUFFERS), _LOOP, _VALUE), 0xF0),
-    Format(
-        "LD_ST", 0xE0, (Field(27, 27, ("LD", "ST")), _MEMORY, Field(25, 22, BUFFERS), _LOOP, _VALUE), 0xF0
-    ),
+    Format("LD_ST", 0xE0, (Field(27, 27, ("LD", "ST")), _MEMORY, _TARGET, _LOOP, _VALUE), 0xF0),
 )
 FORMATS = {row.mnemonic: row for row in _FORMATS}
 _BY_TOP_BYTE = {byte: row for row in _FORMATS for byte in range(256) if byte & row.mask == row.code}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from pmlang.backends.genesys.conventions import element_type, limits
+from pmlang.backends.genesys.conventions import element_type, from_bytes, limits, to_bytes
 from pmlang.backends.genesys.memories import Memory, Walk
-from pmlang.errors import DTypeError
+from pmlang.errors import DTypeError, UnsupportedError
 from pmlang.ir import Affine, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array, DType
@@ -76,19 +77,29 @@ class Layout:
         return (*sizes, ceil_div(max(row, reach), self.lanes) * self.lanes)
 
     @property
-    def strides(self) -> tuple[int, ...]:
-        """In bytes."""
+    def strides(self) -> tuple[Any, ...]:
+        """In bytes. The last is 0.5 for 4-bit elements."""
         shape = self.padded_shape
-        return tuple(math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape)))
+        outer = (math.prod(shape[axis:]) * self.bits // 8 for axis in range(1, len(shape)))
+        return (*outer, self.bits // 8 or 0.5)
+
+    def whole_bytes(self, distance: float) -> int:
+        if distance % 1:
+            raise UnsupportedError(
+                f"'{self.tensor.name}' is read at an odd place along its lanes, and a transfer of 4-bit "
+                "elements starts at a whole byte: use a DATA_WIDTH of 8"
+            )
+        return int(distance)
 
     @property
     def size(self) -> int:
         """In bytes, with a spare row, since a load that starts within the last row runs past it."""
-        return (math.prod(self.padded_shape) + self.lanes) * self.dtype.itemsize
+        return (math.prod(self.padded_shape) + self.lanes) * self.bits // 8
 
     @property
     def origin(self) -> int:
-        return self.address + sum(before * stride for (before, _), stride in zip(self.margins, self.strides))
+        margins = sum(before * stride for (before, _), stride in zip(self.margins, self.strides))
+        return self.address + self.whole_bytes(margins)
 
     @property
     def geometry(self) -> Hashable:
@@ -97,12 +108,14 @@ class Layout:
     @property
     def _interior(self) -> Walk:
         return Walk(
-            self.origin, (*self.shape[:-1], self.group * self.dtype.itemsize), (*self.strides[:-1], 1)
+            self.origin, (*self.shape[:-1], ceil_div(self.group * self.bits, 8)), (*self.strides[:-1], 1)
         )
 
     def clear(self, memory: Memory) -> None:
         """Write the margins, and leave the rest unwritten."""
-        memory.write(self.address, np.full(self.size // self.dtype.itemsize, self.fill or 0, self.dtype))
+        memory.write(
+            self.address, to_bytes(np.full(8 * self.size // self.bits, self.fill or 0, self.dtype), self.bits)
+        )
         memory.forget(self._interior)
 
     def write(self, memory: Memory, values: Array) -> None:
@@ -110,10 +123,13 @@ class Layout:
         if self.axis is not None:
             cut = (*self.shape[: self.axis + 1], self.group, *self.shape[self.axis + 1 : -1])
             stored = np.moveaxis(stored.reshape(cut), self.axis + 1, -1)
-        memory.scatter(self._interior, stored.ravel().view(np.uint8))
+        if self.group * self.bits % 8:
+            stored = np.pad(stored.reshape(-1, self.group), ((0, 0), (0, 1)))
+        memory.scatter(self._interior, to_bytes(stored, self.bits))
 
     def read(self, memory: Memory) -> Array:
-        stored = memory.gather(self._interior).view(self.dtype).reshape(self.shape)
+        stored = from_bytes(memory.gather(self._interior), self.bits).reshape(*self.shape[:-1], -1)
+        stored = stored[..., : self.group]
         stored = stored if self.axis is None else np.moveaxis(stored, -1, self.axis + 1)
         return stored.reshape(self.tensor.shape).astype(self.tensor.dtype)
 

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from pmlang.backends.genesys.blocks import Access, ArrayWork, Block, Operation, Transfer, read_blocks
+from pmlang.backends.genesys.blocks import (
+    Access,
+    ArrayWork,
+    Block,
+    Link,
+    Operation,
+    Transfer,
+    blaming,
+    read_block,
+    read_blocks,
+)
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import (
     MEANINGS,
     READS_DESTINATION,
     element_type,
+    from_bytes,
     limits,
+    to_bytes,
     unpack_weights,
+    weights_of_vectors,
 )
 from pmlang.backends.genesys.hardware import Design, define_genesys
 from pmlang.backends.genesys.isa import ProgramError
-from pmlang.backends.genesys.memories import Memory, Scratchpad
+from pmlang.backends.genesys.memories import Memory, Scratchpad, Walk
 from pmlang.backends.genesys.systolic import multiplier_for
 from pmlang.backends.genesys.timing import BlockTiming, time_block
 from pmlang.ir.dtypes import Array
@@ -26,24 +40,85 @@ from pmlang.ir.dtypes import Array
 Step = Callable[[int], None]  # does its part of the tile with that number
 
 
-class Execution:
-    """The run of one block. Stores go to `results`, which is `memory` unless the two must be kept apart."""
+class Machine:
+    """Runs the program whose first block is the `words` words at `address`, a block at a time.
 
-    def __init__(self, block: Block, config: Config, memory: Memory, results: Memory | None = None) -> None:
-        self.block, self.config, self.memory, self.results = block, config, memory, results or memory
-        self.overflowed = False  # whether a sum wrapped in the array or a lane saturated
+    Stores go to `results`, which is `memory` unless the two must be kept apart.
+    """
+
+    def __init__(
+        self, config: Config, memory: Memory, address: int, words: int, results: Memory | None = None
+    ) -> None:
+        self.config, self.memory, self.results = config, memory, results or memory
+        self.link: Link | None = Link(address, words)
+        self.blocks_run = 0
+        self.overflowed = False  # whether, in the last block, a sum wrapped in the array or a lane saturated
+        self.resident: dict[int, Array] = {}  # the rows of WBUF's first half, which outlast a block
+
+    def fetch(self) -> list[int]:
+        """The next block's words."""
+        if self.link is None:
+            raise ProgramError("comes after the BLOCK_END that ends the program")
+        return self.memory.read(*self.link, "<u4").tolist()
+
+    def run_block(self, words: Sequence[int] | None = None) -> Block:
+        """The next block in DRAM, unless its words are given."""
+        self.blocks_run += 1
+        with blaming(self.blocks_run):
+            block = read_block(words or self.fetch(), self.config, self.blocks_run == 1)
+            if self.results is self.memory:
+                _check_races(block)
+            self.overflowed = self._execute(block)
+        self.link = block.link
+        return block
+
+    def _execute(self, block: Block) -> bool:
+        execution = _Execution(block, self)
+        execution.run()
+        return execution.overflowed
+
+
+def _check_races(block: Block) -> None:
+    """Prefetches, the store of OBUF and the SIMD unit run side by side, so they may share no stored byte."""
+    if not block.array:
+        return
+    array = block.array.transfers
+    simd = [step for step in block.simd if isinstance(step, Transfer)]
+    prefetches = [transfer for (_, buffer), transfer in array.items() if buffer != "OBUF"]
+    sums = [array["ST", "OBUF"]] if ("ST", "OBUF") in array else []
+    stores = [step for step in simd if not step.is_load]
+    for other, store in (*itertools.product(prefetches, sums + stores), *itertools.product(simd, sums)):
+        if (byte := _whole_walk(other).first_shared(_whole_walk(store))) is not None:
+            raise ProgramError(
+                f"stores byte {byte} from {store.buffer}, in a race with a transfer of {other.buffer}"
+            )
+
+
+def _whole_walk(transfer: Transfer) -> Walk:
+    tiles, tile = transfer.tiles, transfer.bytes_from(0)
+    return Walk(tiles.base, tiles.counts + tile.counts, tiles.strides + tile.strides)
+
+
+class _Execution:
+    """The run of one block, a tile at a time."""
+
+    def __init__(self, block: Block, machine: Machine) -> None:
+        self.block, self.config, self.resident = block, machine.config, machine.resident
+        self.memory, self.results, self.overflowed = machine.memory, machine.results, False
         rows = block.rows
-        self.pads = {
-            name: Scratchpad(name, rows, config.lanes) for name in ("OBUF", "IBUF", "VMEM1", "VMEM2")
-        }
+        self.pads = {name: Scratchpad(name, rows, self.config.lanes) for name in ("OBUF", "VMEM1", "VMEM2")}
 
     def run(self) -> None:
         steps = self._array_steps(self.block.array) if self.block.array else []
         for step in self.block.simd:
-            steps.append(self._mover(step) if isinstance(step, Transfer) else self._operator(step))
+            if isinstance(step, Transfer):
+                steps.append(self._mover(step))
+            elif isinstance(step, Operation) and step.mnemonic != "NOP":
+                steps.append(self._transposer(step) if step.mnemonic == "TRANSPOSE" else self._operator(step))
         for tile in range(self.block.tiles):
-            for each in steps:
-                each(tile)
+            self.pads["OBUF"].written[:] = False  # tiles take its two halves in turn
+            for run_step in steps:
+                run_step(tile)
 
     def _mover(self, transfer: Transfer) -> Step:
         addresses = transfer.tiles.positions().ravel().tolist()
@@ -53,9 +128,9 @@ class Execution:
             walk = transfer.bytes_from(addresses[tile % len(addresses)])
             if transfer.is_load:
                 source = self.results if transfer.buffer == "OBUF" else self.memory
-                pad[rows] = source.gather(walk).view(transfer.dtype).reshape(transfer.rows, -1)
+                pad[rows] = from_bytes(source.gather(walk), transfer.bits).reshape(transfer.rows, -1)
             else:
-                self.results.scatter(walk, pad[rows].astype(transfer.dtype).view(np.uint8))
+                self.results.scatter(walk, to_bytes(pad[rows], transfer.bits))
 
         return move
 
@@ -67,18 +142,41 @@ class Execution:
         def load(tile: int) -> Array:
             if (address := addresses[tile]) not in held:
                 held.clear()
-                held[address] = arrange(self.memory.gather(transfer.bytes_from(address)).view(transfer.dtype))
+                held[address] = arrange(
+                    from_bytes(self.memory.gather(transfer.bytes_from(address)), transfer.bits)
+                )
             return held[address]
 
         return load
+
+    def _weight_loader(self, array: ArrayWork, arrange: Callable[[Array], Array]) -> Callable[[int], Array]:
+        first, lanes = array.first_weight_row, self.config.lanes
+        if (transfer := array.transfers.get(("LD", "WBUF"))) is None:
+            wanted = range(first, first + array.rows["RD", "WBUF"].bounds[1] + 1)
+            if missing := [row for row in wanted if row not in self.resident]:
+                raise ProgramError(f"reads row {missing[0]} of WBUF, which was never written")
+            held = arrange(np.stack([self.resident[row] for row in wanted]))
+            return lambda tile: held
+        halves = itertools.cycle((0, 1))
+
+        def fill(data: Array) -> Array:
+            if transfer.order == "WBUF":
+                rows = unpack_weights(data, self.config)
+            else:
+                rows = weights_of_vectors(
+                    data, transfer.order, 8 * transfer.request // (lanes * transfer.bits), lanes
+                )
+            if next(halves) == 0:
+                self.resident.update(enumerate(rows, first))
+            return arrange(rows)
+
+        return self._loader(transfer, fill)
 
     def _array_steps(self, array: ArrayWork) -> list[Step]:
         lanes, transfers = self.config.lanes, array.transfers
         product = multiplier_for(array)
         inputs = self._loader(transfers["LD", "IBUF"], lambda data: product.inputs(data.reshape(-1, lanes)))
-        weights = self._loader(
-            transfers["LD", "WBUF"], lambda data: product.weights(unpack_weights(data, self.config))
-        )
+        weights = self._weight_loader(array, product.weights)
         bias = transfers.get(("LD", "BBUF"))
         zeros = np.zeros((array.rows["RD", "BBUF"].bounds[1] + 1, lanes), np.int64)
         biases = self._loader(bias, lambda data: data.reshape(-1, lanes)) if bias else lambda tile: zeros
@@ -98,9 +196,19 @@ class Execution:
         self.overflowed |= not np.array_equal(wrapped, sums)
         return wrapped
 
+    def _transposer(self, operation: Operation) -> Step:
+        lanes, (destination, source) = self.config.lanes, operation.operands
+        assert isinstance(destination, Access) and isinstance(source, Access)
+        if not destination.rows.along([-1]).is_one_to_one():
+            raise ProgramError("runs TRANSPOSE with a stride of 0 in its destination")
+        targets, origins = (access.rows.positions().reshape(-1, lanes) for access in (destination, source))
+
+        def transpose(tile: int) -> None:
+            self.pads[destination.memory][targets] = self.pads[source.memory][origins].swapaxes(1, 2)
+
+        return transpose
+
     def _operator(self, operation: Operation) -> Step:
-        if operation.mnemonic == "NOP":
-            return lambda tile: None
         if operation.mnemonic not in MEANINGS:
             raise ProgramError(f"uses {operation.mnemonic}, whose bits have no dependable definition")
         destination, *sources = operation.operands
@@ -148,14 +256,21 @@ def _turns(destination: Access, sources: Sequence[Access | int]) -> int:
 def run_words(
     words: Iterable[int], config: Design = None, memory: Memory | None = None, results: Memory | None = None
 ) -> list[BlockTiming]:
-    """Time any program's blocks and, given a memory, execute them."""
-    checked = define_genesys(config).config
-    timings = []
-    for number, block in enumerate(read_blocks(words, checked), 1):
+    """Time any program's blocks and, given a memory, execute them.
+
+    The machine fetches every block but the first, so the memory must hold them where the links say.
+    """
+    checked, listing = define_genesys(config).config, [int(word) for word in words]
+    machine = Machine(checked, memory, 0, 0, results) if memory is not None else None
+    timings, start = [], 0
+    for number, block in enumerate(read_blocks(listing, checked), 1):
         timings.append(time_block(block, checked))
-        if memory is not None:
-            try:
-                Execution(block, checked, memory, results).run()
-            except ProgramError as error:
-                raise ProgramError(f"block {number} {error}") from None
+        own, start = listing[start : start + block.words], start + block.words
+        if machine:
+            with blaming(number):
+                if machine.link and number > 1 and machine.fetch() != own:
+                    raise ProgramError(
+                        f"isn't in DRAM at byte {machine.link.address}, from where it is fetched"
+                    )
+            machine.run_block(own)
     return timings

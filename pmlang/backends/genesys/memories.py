@@ -42,6 +42,19 @@ class Walk(NamedTuple):
             reach += stride * (count - 1)
         return True
 
+    def first_shared(self, other: Walk) -> int | None:
+        """The lowest position that both walks visit."""
+        (low, high), (other_low, other_high) = self.bounds, other.bounds
+        if high < other_low or other_high < low:
+            return None
+        start, end = min(low, other_low), max(high, other_high)
+        marks = np.zeros((2, end + 1 - start), bool)
+        for walk, visited in zip((self, other), marks):
+            counts = [count if stride else 1 for count, stride in zip(walk.counts, walk.strides)]
+            np.ndarray(counts, bool, visited, walk.base - start, walk.strides)[...] = True
+        shared = marks[0] & marks[1]
+        return start + int(shared.argmax()) if shared.any() else None
+
     def positions(self) -> Array:
         """An array with one axis for each loop."""
         result = np.array(self.base)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.backends.genesys.codelet import Codelet, Cut, Operand, Packed, Region
 from pmlang.backends.genesys.config import Config
-from pmlang.backends.genesys.conventions import pack_weights
+from pmlang.backends.genesys.conventions import pack_weights, to_bytes
 from pmlang.backends.genesys.footprint import bytes_of, bytes_of_sums, rows_of
 from pmlang.backends.genesys.layout import Layout, narrowed
 from pmlang.backends.genesys.memories import Memory
@@ -114,12 +114,12 @@ class MemoryPlan:
             item.write(memory, values)
             return
         for address, data in self._packed(item, narrowed(values, item.bits, item.tensor.name)):
-            memory.write(address, data)
+            memory.write(address, to_bytes(data, item.bits))
 
     def size_of(self, item: Layout | Packed) -> int:
         """The bytes that the host writes for it."""
         if isinstance(item, Layout):
-            return math.prod(item.padded_shape) * item.dtype.itemsize
+            return math.prod(item.padded_shape) * item.bits // 8
         return sum(piece.size(self.config) for piece in self.pieces[item])
 
     def _packed(self, table: Packed, values: Array) -> Iterator[tuple[int, Array]]:

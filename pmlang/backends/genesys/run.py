@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from pmlang.backends.genesys.blocks import block_length
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
 from pmlang.backends.genesys.host import HostStep, Kind
 from pmlang.backends.genesys.isa import ProgramError
-from pmlang.backends.genesys.machine import Execution
+from pmlang.backends.genesys.machine import Machine
 from pmlang.backends.genesys.memories import Memory
 from pmlang.errors import MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
@@ -31,6 +32,7 @@ class Run:
         for layout in compiled.plan.layouts:
             layout.clear(self.memory)
         self._provide(weights)
+        self.machine = Machine(compiled.config, self.memory, compiled.entry, block_length(compiled.words))
 
     def _provide(self, values: Mapping[Tensor, Array]) -> None:
         self.values |= values
@@ -78,10 +80,9 @@ class Run:
 
     def _execute(self, codelet: Codelet) -> None:
         overflowed = False
-        for block in self.compiled.blocks[codelet]:
-            execution = Execution(block, self.compiled.config, self.memory)
-            execution.run()
-            overflowed |= execution.overflowed
+        for _ in self.compiled.blocks[codelet]:
+            self.machine.run_block()
+            overflowed |= self.machine.overflowed
         if overflowed and not self._has_right_result(codelet):
             raise ProgramError(
                 f"a value in the layer '{codelet.name}' overflows the {self.compiled.config.accumulator_bits}"

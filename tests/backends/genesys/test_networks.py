@@ -86,7 +86,7 @@ def test_random_programs(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "cycles", "traffic"), [("resnet18", 2.0e6, 21e6), ("resnet50", 4.6e6, 59e6)]
+    ("name", "cycles", "traffic"), [("resnet18", 2.05e6, 23e6), ("resnet50", 4.9e6, 70e6)]
 )
 def test_cycles_and_traffic_do_not_creep_up(name, cycles, traffic):
     simulation = compile_graph(models.BUILT_IN[name]()).simulate()

@@ -39,5 +39,5 @@ def test_edge_tiles_idle_and_traffic_is_in_bytes():
     small = compile_graph(product((7, 5), (5, 3)), array_of(4), samples=[ones]).simulate(ones)
     np.testing.assert_allclose(small.outputs["y"], np.full((7, 3), 5), rtol=1e-4)
     assert small.macs == 105 < 16 * small.layers[0].array_steps
-    square = compile_graph(product((64, 64), (64, 64)), array_of(8)).simulate()
+    square = compile_graph(product((64, 64), (64, 64)), array_of(8, PARAM_BUF_CHANNEL_BW=256)).simulate()
     assert square.read_bytes >= 2 * 64 * 64 and square.written_bytes == 4 * 64 * 64
