@@ -2,10 +2,14 @@
 
 python benchmarks/gpu.py [--only NAME ...] [--tune] [-o TABLES.md]
 
-PyTorch runs on CUDA if it can, with TF32 off, and otherwise on the CPU. ONNX Runtime uses WebGPU if there
-is a hardware GPU and the package onnxruntime-ep-webgpu is installed, and otherwise the CPU. On a software
-adapter the sizes are small, and the times say nothing about a GPU. A row or a peer that fails is reported
-at the end, and the rest still run. "Cold" means without pmlang's cache; a driver may keep one of its own.
+Only peers that run on a GPU are timed: PyTorch on its accelerator, with TF32 off, and ONNX Runtime if the
+package onnxruntime-ep-webgpu is installed. PyTorch gets cudnn.benchmark, its own operator where it has one,
+and the faster of plain calls and a CUDA graph. --tune tunes both sides, by torch.compile's max-autotune.
+Our results are checked against PyTorch's in any case.
+
+On a software adapter the sizes are small, no peer is timed, and the times say nothing about a GPU. A row or a
+peer that fails is reported at the end, and the rest still run. "Cold" means without pmlang's cache; a driver
+may keep one of its own.
 """
 
 import argparse
@@ -25,6 +29,7 @@ import networks
 import onnxruntime
 import torch
 from harness import Table, check, geometric_mean, median_seconds, milliseconds
+from torch.nn import functional
 
 import pmlang as pm
 from pmlang.backends.gpu import default_device
@@ -40,9 +45,17 @@ NETWORKS = [
     ("minilm", 1),
 ]
 SMALL_NETWORKS = [("mlp", 32), ("resnet18", 1)]
-TORCH = "cuda" if torch.cuda.is_available() else "cpu"
-HAS_WEBGPU_PEER = bool(importlib.util.find_spec("onnxruntime_ep_webgpu")) and default_device().is_automatic
-ONNX_PEER = f"ONNX Runtime {'webgpu' if HAS_WEBGPU_PEER else 'cpu'}"
+IS_HARDWARE = default_device().is_hardware
+ACCELERATOR = torch.accelerator.current_accelerator(check_available=True) if IS_HARDWARE else None
+HAS_WEBGPU_PEER = IS_HARDWARE and bool(importlib.util.find_spec("onnxruntime_ep_webgpu"))
+# What a PyTorch user would call in place of the formula.
+OPERATORS = {
+    "nearest_centre": lambda x, centre: torch.cdist(x, centre).argmin(1),
+    "gaussian_sum": lambda x, source, w: torch.exp(-torch.cdist(x, source).square()) @ w,
+    "attention": lambda q, k, v: functional.scaled_dot_product_attention(q[None], k[None], v[None])[0],
+    "manhattan_distances": lambda a, b: torch.cdist(a, b, p=1),
+    "embedding_bag": lambda table, ids: functional.embedding_bag(ids, table, mode="sum"),
+}
 FAILURES = []
 
 
@@ -63,9 +76,36 @@ def timed(run, wait=lambda: None, batched=False):
     return median_seconds(run, wait, batched=batched)
 
 
-def torch_wait():
-    if TORCH == "cuda":
-        torch.cuda.synchronize()
+def as_cuda_graph(run):
+    """A function that replays the kernels of `run`, and returns the tensor that they write."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # libraries choose their algorithms in the first calls
+        for _ in range(3):
+            run()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        result = run()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
+
+
+def time_torch(name, peer, result, run, around=lambda run: run(), batched=False):
+    """The lesser of its seconds as plain calls and as a CUDA graph. `around` adds any copies to a run."""
+    timing = {"wait": torch.accelerator.synchronize, "batched": batched}
+    seconds = [time_peer(name, peer, result, functools.partial(around, run), **timing)]
+    if ACCELERATOR.type == "cuda" and seconds[0]:
+        with reporting_failure(f"{name} in {peer} as a CUDA graph"):
+            torch.cuda.empty_cache()  # a graph has a pool of its own
+            replay = functools.partial(around, as_cuda_graph(run))
+            seconds.append(time_peer(name, f"{peer} as a CUDA graph", result, replay, **timing))
+            del replay
+    torch.cuda.empty_cache()  # eager PyTorch stores the whole loop nest, and would keep that memory
+    return min(filter(None, seconds), default=None)
 
 
 def time_peer(name, peer, result, run, **timing):
@@ -78,7 +118,7 @@ def time_peer(name, peer, result, run, **timing):
 
 
 def speed_up(ours, *peers):
-    """Over the faster of the peers that ran, which are those that checked our result."""
+    """Over the fastest of the peers that ran."""
     return min(filter(None, peers)) / ours if any(peers) else None
 
 
@@ -92,26 +132,32 @@ def summary(what, ratios):
 
 
 def time_kernel(name, sizes, tune):
-    """Our seconds and kernels, then the seconds of eager PyTorch and, on CUDA, of torch.compile."""
+    """Our seconds and kernels, then the seconds of eager PyTorch, its own operator and torch.compile."""
     graph, feeds, in_torch = kernels.KERNELS[name](*sizes)
     exe = pm.compile(graph, target="gpu", tune=tune)
     on_device = {key: exe.put(values) for key, values in feeds.items()}
     result, ours = exe(on_device)["y"], timed(lambda: exe.launch(on_device), exe.wait, batched=True)
-    tensors = [torch.from_numpy(values).to(TORCH) for values in feeds.values()]
-
-    def beside(peer, function):
-        run = functools.partial(function, *tensors)
-        seconds = time_peer(name, peer, result, run, wait=torch_wait, batched=True)
-        torch.cuda.empty_cache()  # eager PyTorch stores the whole loop nest, and would keep that memory
-        return seconds
-
-    eager = beside("PyTorch", in_torch)
-    compiled = beside("torch.compile", torch.compile(in_torch)) if TORCH == "cuda" else None
-    return ours, exe.kernels, (eager, compiled)
+    tensors = [torch.from_numpy(values).to(ACCELERATOR or "cpu") for values in feeds.values()]
+    if ACCELERATOR is None:
+        check(name, result, OPERATORS.get(name, in_torch)(*tensors))
+        return ours, exe.kernels, (None, None, None)
+    peers = {
+        "PyTorch": in_torch,
+        "PyTorch's operator": OPERATORS.get(name),
+        "torch.compile": torch.compile(in_torch, mode="max-autotune-no-cudagraphs" if tune else None),
+    }
+    seconds = [
+        function and time_torch(name, peer, result, functools.partial(function, *tensors), batched=True)
+        for peer, function in peers.items()
+    ]
+    return ours, exe.kernels, seconds
 
 
 def kernel_table(names, sizes, tune):
-    counts, times = ["Dispatches", "MB moved", "TFLOP/s"], ["pmlang", f"PyTorch {TORCH}", "torch.compile"]
+    counts, times = (
+        ["Dispatches", "MB moved", "TFLOP/s"],
+        ["pmlang", "PyTorch", "Its operator", "torch.compile"],
+    )
     columns = ["Kernel", "Sizes", *counts, *times, "Speed-up"]
     table, ratios = Table("Kernels, in ms with the data on the device", *columns), {}
     for name in names:
@@ -138,11 +184,14 @@ def webgpu_devices():
 
 def onnx_session(path):
     options = onnxruntime.SessionOptions()
-    if HAS_WEBGPU_PEER:
-        if not webgpu_devices():
-            raise RuntimeError("its WebGPU provider finds no device")
-        options.add_provider_for_devices(webgpu_devices(), {})
-    return onnxruntime.InferenceSession(path, options)
+    if not webgpu_devices():
+        raise RuntimeError("its WebGPU provider finds no device")
+    options.add_provider_for_devices(webgpu_devices(), {})
+    session = onnxruntime.InferenceSession(path, options)
+    if session.get_providers()[0] == "CPUExecutionProvider":
+        raise RuntimeError("it fell back to the CPU")
+    session.disable_fallback()
+    return session
 
 
 def first_result(path, feeds, tune):
@@ -161,20 +210,29 @@ def time_network(name, batch, tune, folder):
     cold = first_result(path, feeds, tune)[0]
     cached, exe = first_result(path, feeds, tune)
     result, ours = exe(feeds)["y"], timed(lambda: exe(feeds))
-    module, in_onnx, provider = module.to(TORCH), None, "–"
-    in_torch = time_peer(name, "PyTorch", result, lambda: module(x.to(TORCH)).cpu())
-    with reporting_failure(f"{name} in ONNX Runtime"):
-        session = onnx_session(path)
-        in_onnx = time_peer(name, "ONNX Runtime", result, lambda: session.run(None, feeds)[0])
-        provider = session.get_providers()[0]
+    in_torch = in_onnx = None
+    if ACCELERATOR is None:
+        check(name, result, module(x))
+    else:
+        module, inbox = module.to(ACCELERATOR), x.to(ACCELERATOR)
+
+        def host_to_host(run):
+            inbox.copy_(x)
+            return run().cpu()
+
+        in_torch = time_torch(name, "PyTorch", result, lambda: module(inbox), host_to_host)
+    if HAS_WEBGPU_PEER:
+        with reporting_failure(f"{name} in ONNX Runtime"):
+            session = onnx_session(path)
+            in_onnx = time_peer(name, "ONNX Runtime", result, lambda: session.run(None, feeds)[0])
     ratios = speed_up(ours, in_torch), speed_up(ours, in_onnx)
     times = map(milliseconds, [ours, in_torch, in_onnx])
-    return [len(exe.kernels), f"{cold:.2f}", f"{cached:.2f}", *times, *map(cell, ratios), provider], ratios
+    return [len(exe.kernels), f"{cold:.2f}", f"{cached:.2f}", *times, *map(cell, ratios)], ratios
 
 
 def network_table(chosen, tune, folder):
-    start, times = ["Dispatches", "Cold s", "Cached s"], ["pmlang", f"PyTorch {TORCH}", ONNX_PEER]
-    columns = ["Network", "Batch", *start, *times, "× PyTorch", "× ONNX Runtime", "Its provider"]
+    start, times = ["Dispatches", "Cold s", "Cached s"], ["pmlang", "PyTorch", "ONNX Runtime WebGPU"]
+    columns = ["Network", "Batch", *start, *times, "× PyTorch", "× ONNX Runtime"]
     table, over_torch, over_onnx = Table("Networks, in ms from host to host", *columns), [], []
     for name, batch in chosen:
         with reporting_failure(f"{name} at batch {batch}"):
@@ -196,11 +254,15 @@ def main():
     parser.add_argument("-o", "--output", type=Path)
     options, device = parser.parse_args(), default_device()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(False)
-    heading = f"# pmlang on {device.name}{'' if device.is_automatic else ', a software adapter'}\n"
+    heading = f"# pmlang on {device.name}{'' if IS_HARDWARE else ', a software adapter'}\n"
+    if ACCELERATOR is not None:
+        is_cuda = ACCELERATOR.type == "cuda"
+        heading += f"\nPyTorch is on {torch.cuda.get_device_name() if is_cuda else ACCELERATOR}.\n"
     print(heading)
-    sizes = kernels.GPU_SIZES if device.is_automatic else kernels.SMALL_SIZES
-    chosen = NETWORKS if device.is_automatic else SMALL_NETWORKS
+    sizes = kernels.GPU_SIZES if IS_HARDWARE else kernels.SMALL_SIZES
+    chosen = NETWORKS if IS_HARDWARE else SMALL_NETWORKS
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PMLANG_CACHE_DIR"] = folder
         tables = [kernel_table([name for name in sizes if name in options.only], sizes, options.tune)]

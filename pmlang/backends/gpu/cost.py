@@ -1,6 +1,7 @@
 """How long a tiled contraction takes, without running it.
 
 The constants are a least-squares fit to timings of float32 products on an NVIDIA H100, in microseconds.
+`benchmarks/gpu_cost_model.py --fit` makes it.
 """
 
 from __future__ import annotations
@@ -10,15 +11,25 @@ from typing import NamedTuple
 from pmlang.backends.gpu.tiled import Tiled
 from pmlang.ir.affine import ceil_div
 
-_LAUNCH, _SECOND_LAUNCH, _FIRST_LOAD = 0.77, 2.55, 1.82
-# What a core spends on one operation, one read of workgroup memory, one element staged and one stored.
-_OPERATION, _READ, _STAGED, _STORED = 1.82e-6, 10.5e-6, 59.8e-6, 75.9e-6
-_PARTIAL = 0.79e-6  # writing a part's element and reading it again
-_BARRIER, _LEAST_PER_TILE = 0.011, 0.19  # the second is that of the smallest tile in the fit
-_ALONE = 72.3  # a workgroup alone on a core runs as if this many threads would fill it
-_OVERLAP = 1.575  # the norm in which latency and throughput add
-_BALANCE = 0.11  # how far the scheduler evens out the cores' loads
 
+class Constants(NamedTuple):
+    launch: float = 0.903
+    second_launch: float = 2.53
+    first_load: float = 1.7
+    # What a core spends on one operation, one read of workgroup memory, one element staged and one stored.
+    operation: float = 1.85e-6
+    read: float = 10.5e-6
+    staged: float = 60e-6
+    stored: float = 76.5e-6
+    partial: float = 0.798e-6  # writing a part's element and reading it again
+    barrier: float = 0.0222
+    alone: float = 73.2  # a workgroup alone on a core runs as if this many threads would fill it
+    overlap: float = 1.65  # the norm in which latency and throughput add
+    balance: float = 0.111  # how far the scheduler evens out the cores' loads
+
+
+FITTED = Constants()
+_LEAST_PER_TILE = 0.19  # that of the smallest tile in the fit
 _REGISTERS, _THREADS = 65536, 2048  # of a core
 
 
@@ -34,6 +45,7 @@ class Problem(NamedTuple):
 
 
 def microseconds(problem: Problem, schedule: Tiled, cores: int) -> float:
+    fit = FITTED
     rows, columns, depth, threads = schedule.rows, schedule.columns, schedule.depth, schedule.threads
     column_tiles, tiles = ceil_div(problem.columns, columns), ceil_div(problem.terms, depth)
     groups = problem.batches * ceil_div(problem.rows, rows) * schedule.parts
@@ -51,14 +63,16 @@ def microseconds(problem: Problem, schedule: Tiled, cores: int) -> float:
         schedule.thread_rows * schedule.thread_columns + 2 * reads + (rows + columns) * depth // threads + 20
     )
     resident = max(min(_REGISTERS // (registers * threads), _THREADS // threads), 1)
-    per_core = (1 - _BALANCE) * ceil_div(groups, cores) + _BALANCE * max(groups / cores, 1)
+    per_core = (1 - fit.balance) * ceil_div(groups, cores) + fit.balance * max(groups / cores, 1)
     waves = max(per_core / resident, 1)
 
     staged = rows * problem.row_loads + columns * problem.column_loads
     work = depth * (
-        rows * columns * problem.operations * _OPERATION + threads * reads * _READ + staged * _STAGED
+        rows * columns * problem.operations * fit.operation + threads * reads * fit.read + staged * fit.staged
     )
-    latency = max(_BARRIER + work * _ALONE / threads, _LEAST_PER_TILE)
-    per_tile = ((per_core * work) ** _OVERLAP + (waves * latency) ** _OVERLAP) ** (1 / _OVERLAP)
-    time = _LAUNCH + passes * (tiles * per_tile + waves * _FIRST_LOAD + per_core * rows * columns * _STORED)
-    return time + (_SECOND_LAUNCH + (schedule.parts + 1) * results * _PARTIAL) * (schedule.parts > 1)
+    latency = max(fit.barrier + work * fit.alone / threads, _LEAST_PER_TILE)
+    per_tile = ((per_core * work) ** fit.overlap + (waves * latency) ** fit.overlap) ** (1 / fit.overlap)
+    time = fit.launch + passes * (
+        tiles * per_tile + waves * fit.first_load + per_core * rows * columns * fit.stored
+    )
+    return time + (fit.second_launch + (schedule.parts + 1) * results * fit.partial) * (schedule.parts > 1)

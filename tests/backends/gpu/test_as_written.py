@@ -73,6 +73,46 @@ def test_no_identity_of_real_numbers_is_applied(gpu, dtype, is_summed):
         np.testing.assert_allclose(found[name][is_normal], expected[is_normal], 2e-5, floor, err_msg=name)
 
 
+STEPS = [
+    *[lambda m, a, b, c: a + b, lambda m, a, b, c: a - b, lambda m, a, b, c: a * b] * 3,
+    lambda m, a, b, c: a / b,
+    lambda m, a, b, c: -a,
+    lambda m, a, b, c: abs(a),
+    lambda m, a, b, c: m.sqrt(a),
+    lambda m, a, b, c: m.floor(a),
+    lambda m, a, b, c: m.square(a),
+    lambda m, a, b, c: m.minimum(a, b) + c,
+    lambda m, a, b, c: m.maximum(a, b) + c,
+    lambda m, a, b, c: m.where(a < b, a, c),
+    lambda m, a, b, c: m.where(~(a >= b), c, a),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 6, 24])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_random_formulas_round_as_numpy_does(gpu, dtype, seed):
+    if gpu.is_hardware:
+        pytest.skip("hardware may fuse a product into an addition")
+    rng, values = (
+        np.random.default_rng(seed),
+        np.array([0.3, 1, -1.5, 95, -6e4, np.inf, -np.inf, np.nan], dtype),
+    )
+    feeds, expected = dict(zip("ab", np.array(list(itertools.product(values, values))).T.copy())), {}
+    with pm.Node(name="random") as graph, np.errstate(all="ignore"):
+        inputs = [(pm.input(name, shape=array.shape), array) for name, array in feeds.items()]
+        for name in (f"y{number}" for number in range(40)):
+            known = inputs.copy()
+            for step in rng.choice(STEPS, 4):
+                others = [*known, *[(float(rng.choice([1, -1, 2, 0.5, 3, 1024, np.inf])),) * 2]]
+                chosen = [known[-1], *(others[at] for at in rng.integers(len(others), size=2))]
+                known.append(tuple(step(m, *arguments) for m, arguments in zip((pm, np), zip(*chosen))))
+            pm.output(name).write(known[-1][0])
+            expected[name] = known[-1][1]
+    for name, found in pm.compile(graph, target=gpu)(feeds).items():
+        np.testing.assert_array_equal(found, expected[name], err_msg=name)
+
+
 @pytest.mark.parametrize("terms", [2, 20, 300])
 def test_an_infinite_factor_meets_each_term(gpu, terms):
     with pm.Node(name="factor") as graph:
