@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
@@ -20,12 +19,12 @@ _NATIVE = {
 }
 # float32 holds every value of these exactly.
 _WIDENED = {
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 
 
@@ -47,5 +46,9 @@ def _array(name: str, tensor: dict[str, Any]) -> np.ndarray[Any, Any]:
     kind = tensor["dtype"]
     if kind not in _NATIVE and kind not in _WIDENED:
         raise ValueError(f"'{name}' has the element type {kind}, which pmlang doesn't compute in")
-    array = np.frombuffer(tensor["data"], _NATIVE.get(kind) or _WIDENED[kind]).reshape(tensor["shape"])
-    return array.astype(np.float32) if kind in _WIDENED else array
+    if kind in _NATIVE:
+        return np.frombuffer(tensor["data"], _NATIVE[kind]).reshape(tensor["shape"])
+    import ml_dtypes  # which few commands need to wait for
+
+    narrow = np.frombuffer(tensor["data"], getattr(ml_dtypes, _WIDENED[kind]))
+    return narrow.astype(np.float32).reshape(tensor["shape"])

@@ -125,6 +125,7 @@ def test_attention_with_a_learned_position_bias():
     np.testing.assert_allclose(got, module(ids)[0].detach(), atol=1e-5)
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.9."), reason="its exporter refuses a mask after a slice")
 def test_a_number_may_be_assigned_through_a_mask():
     class Masking(nn.Module):
         def forward(self, x):

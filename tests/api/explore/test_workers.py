@@ -23,6 +23,14 @@ def expected():
     return pm.explore(pm.models.lenet(), VARY, jobs=1).rows
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with Ctrl-C ignored, and so would its children."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -56,7 +64,7 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes(expected, tmp_path):
     assert (found.resumed, found.rows) == (1, expected)
 
 
-def test_an_interrupt_while_the_workers_start_ends_the_sweep_quietly():
+def test_an_interrupt_while_the_workers_start_ends_the_sweep_quietly(interruptible):
     script = f"import pmlang as pm\ntry: pm.explore(pm.models.lenet(), {VARY}, jobs=2)\n"
     script += "except KeyboardInterrupt: print('stopped')"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -70,7 +78,7 @@ def test_an_interrupt_while_the_workers_start_ends_the_sweep_quietly():
                 process.kill()
 
 
-def test_an_interrupt_in_the_midst_of_launching_workers_is_not_lost(monkeypatch):
+def test_an_interrupt_in_the_midst_of_launching_workers_is_not_lost(interruptible, monkeypatch):
     launch = loky.ProcessPoolExecutor
 
     def interrupted(*arguments, **settings):
