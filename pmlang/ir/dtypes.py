@@ -64,6 +64,18 @@ def _promote(types: tuple[ValueType, ...]) -> ValueType:
     return ValueType(np.result_type(*(_PYTHON_ZERO[dtype.kind] if weak else dtype for dtype, weak in types)))
 
 
+def widened_type(own: ValueType) -> ValueType:
+    """A real type of 32 bits or more, in which squares and sums neither overflow nor wrap."""
+    if own.weak or (own.dtype.kind in "fc" and own.dtype != FLOAT16):
+        return own
+    return ValueType(FLOAT32 if own.dtype == FLOAT16 else FLOAT64)
+
+
+def type_like(own: ValueType, model: ValueType) -> ValueType:
+    """The model's type if it is an array of floats. Python's numbers keep theirs."""
+    return model if model.dtype.kind == "f" and not model.weak and not own.weak else own
+
+
 def holds(dtype: DType, low: int, high: int) -> bool:
     """Whether every integer from `low` to `high` converts to `dtype` without wrapping."""
     return dtype.kind not in "iu" or (np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)

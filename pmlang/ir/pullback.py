@@ -87,6 +87,8 @@ def pull_back(
         match expr:
             case Load():
                 yield expr, flow
+            case Apply("where", (build.TRUE, chosen, _)):  # the other only lends its type, for lowering
+                onward.append((chosen, flow))
             case Apply("where", (condition, chosen, other)):
                 onward.append((chosen, Flow((*guards, condition), own)))
                 onward.append((other, Flow((*guards, build.negate(condition)), own)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import REAL_DTYPES, Array, DType, ValueType
+from pmlang.ir.dtypes import REAL_DTYPES, Array, DType, ValueType, convert
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.scalar_names import Segment
 
@@ -33,8 +33,15 @@ OPCODES = (
     Opcode("check", 2, "check"),  # a subscript and an extent; whatever needs it fails if it is out of range
     Opcode("sum", 2, "add"),  # a step of a reduction, which widens its operands
     Opcode("prod", 2, "mul"),
+    Opcode("dot", 2, "add"),  # a step of a matrix product, which widens only float16
+    Opcode("widened", 1, "widened"),
+    Opcode("cast_like", 2, "cast_like"),  # a value, and another whose type it takes, if that is a float
+    Opcode("promoted", 2, "promoted"),  # a value, in the type in which it would meet another
     *(Opcode(name, row.arity, name) for name, row in PRIMITIVES.items()),
 )
+REDUCTION_STEPS = ("sum", "prod", "dot")
+# They are made only where a type follows the data, and read nothing but the type of a second operand.
+CONVERSIONS = ("widened", "cast_like", "promoted")
 CODES = {opcode.name: code for code, opcode in enumerate(OPCODES)}
 ARITIES = np.array([opcode.arity for opcode in OPCODES], np.uint8)
 
@@ -75,7 +82,7 @@ def to_words(values: Array) -> Array:
 
 
 def from_words(words: Array, dtype: DType) -> Array:
-    return (words.view(np.float64) if dtype.kind == "f" else words).astype(dtype, copy=False)
+    return convert(words.view(np.float64) if dtype.kind == "f" else words, dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import EvaluationError, FeedError, GraphError, MissingValueError, PmlangError, ShapeError
 from pmlang.ir import Const, Label, Layer, Role, Tensor
-from pmlang.ir.dtypes import OPEN, Array, DType, is_numeric, is_python_number, python_dtype
+from pmlang.ir.dtypes import OPEN, Array, DType, ValueType, is_numeric, is_python_number, python_dtype
 from pmlang.lang.feeds import ArraySpec, as_array, as_size, infer_sizes, on_host, shape_of
 from pmlang.lang.node import Node, Size, map_nodes, nodes_in, show_shape
 from pmlang.lang.scope import without_source
@@ -261,6 +261,8 @@ class Elaboration:
                 raise FeedError(f"'{node.name}' takes numbers, and is given {value.dtype} values")
         dtype = value.dtype.newbyteorder("=") if declared is None else declared
         term = self._input(node, value, self.fed_shape(node, value), dtype, self._role(node))
+        if declared is not None:
+            self.builder.known_types[self.builder.tensor_of(term)] = ValueType(declared)
         return Term(term.shape, term.expr, node.domain) if node.domain else term
 
     def _number(self, node: Node, value: Any) -> Any:

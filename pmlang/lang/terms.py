@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from pmlang.errors import DTypeError, ShapeError
 from pmlang.ir import (
@@ -37,19 +40,23 @@ from pmlang.ir.dtypes import (
     is_python_number,
     promote,
     python_dtype,
+    type_like,
+    widened_type,
 )
 from pmlang.ir.inline import value_at
-from pmlang.ir.primitives import PRIMITIVES, identity
+from pmlang.ir.primitives import PRIMITIVES, Typing, identity
 from pmlang.ir.ranges import range_of_type
 from pmlang.ir.traverse import loads, rewrite, substitute
 from pmlang.lang.arrays import as_array
 from pmlang.lang.integers import Integers
+from pmlang.lang.known_types import known_type, result_type
 from pmlang.lang.node import Node
 from pmlang.lang.sizes import broadcast_shape
 
 # How many operations may stand between a subscript and the `where` that guards it.
 GUARD_REACH = 16
 _MAX_GUARDED_DEPTH = 32
+_MAY_WRAP = (Typing.ARITHMETIC, Typing.SAME, Typing.BITS, Typing.SHIFT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +135,8 @@ def broadcast(term: Term, shape: tuple[int, ...]) -> Term:
 class ProgramBuilder(Definitions):
     """Collects inputs, constants and statements.
 
-    With `is_open`, types are left to the data: tensors are OPEN, and no cast is added.
+    With `is_open`, types are left to the data: tensors are OPEN, and no cast is added. `known_types`
+    then has those that declarations settle, and `opcodes` names the rows of statements that choose a type.
     With `real`, every floating-point array has that type.
     """
 
@@ -139,6 +147,8 @@ class ProgramBuilder(Definitions):
         self.constants: dict[Tensor, Array] = {}
         self.guarded: set[Tensor] = set()  # those that a `where` took in
         self.integers = Integers(self.statements)
+        self.known_types: dict[Tensor, ValueType | None] = {}
+        self.opcodes: dict[Tensor, str] = {}
         self._order: dict[Tensor, int] = {}
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
         self._converted: dict[tuple[Tensor, DType], Tensor] = {}
@@ -171,11 +181,13 @@ class ProgramBuilder(Definitions):
         tensor = Tensor(
             self.unused_name(f"{self.label.name}.constant"), array.shape, self.storage(array.dtype)
         )
-        self.constants[tensor] = array
+        self.constants[tensor], self.known_types[tensor] = array, ValueType(array.dtype)
         return Term(array.shape, whole(tensor))
 
     def add(self, statement: Statement) -> None:
         self._order[statement.out] = len(self.statements)
+        if self.is_open:
+            self.known_types[statement.out] = result_type(statement, self.known_types)
         super().add(statement)
 
     def store(self, term: Term, note: str = "") -> Term:
@@ -228,6 +240,8 @@ class ProgramBuilder(Definitions):
             return Term(
                 first.shape, build.apply(op, *(build.cast(t.expr, dtype) for t in terms)), first.domain, weak
             )
+        if self.is_open and len(terms) == 2 and PRIMITIVES[op].typing in _MAY_WRAP:
+            terms = self._widened_alike(terms)
         dtype, weak = self.common_type(terms, op)
         operands = tuple(self.operand(term, dtype) for term in terms)
         expr = Apply(op, operands, OPEN) if self.is_open else build.apply(op, *operands)
@@ -237,6 +251,75 @@ class ProgramBuilder(Definitions):
         if self.is_open:
             return Term(term.shape, Apply("cast", (self.operand(term),), dtype), term.domain)
         return Term(term.shape, self.operand(term, self.storage(dtype)), term.domain)
+
+    def type_of(self, term: Term) -> ValueType | None:
+        """None if it follows data that is still to come."""
+        return known_type(self.operand(term), self.known_types) if self.is_open else term.type
+
+    def converted(self, term: Term, wanted: ValueType) -> Term:
+        """A term in the type of an array, which takes a statement unless it has that type already."""
+        stored = wanted if self.is_open else ValueType(self.storage(wanted.dtype))
+        return (
+            term if wanted.weak or self.type_of(term) == stored else self.store(self.cast(term, wanted.dtype))
+        )
+
+    def widened(self, term: Term) -> Term:
+        """A term in its `widened_type`."""
+        own = self.type_of(term)
+        return (
+            self._converted_later("widened", term) if own is None else self.converted(term, widened_type(own))
+        )
+
+    def cast_like(self, term: Term, models: Sequence[Term]) -> Term:
+        """A term in the `type_like` that in which the models meet."""
+        types = [found for model in models if (found := self.type_of(model)) is not None]
+        if term.weak or not models:
+            return term
+        if len(types) < len(models):
+            return self._converted_later("cast_like", term, reduce(self.promoted, map(self._sample, models)))
+        own = self.type_of(term) or ValueType(OPEN)
+        wanted = type_like(own, promote(types))
+        return term if wanted == own else self.converted(term, wanted)
+
+    def promoted(self, term: Term, other: Term) -> Term:
+        """A term in the type in which it would meet another."""
+        if not self.is_open:
+            return self.converted(term, self.common_type([term, other]))
+        choice = Apply("where", (build.TRUE, self.operand(term), self.operand(other)), OPEN)
+        wanted = known_type(choice, self.known_types)
+        return (
+            self._converted_later("promoted", term, other) if wanted is None else self.converted(term, wanted)
+        )
+
+    def _converted_later(self, opcode: str, term: Term, model: Term | None = None) -> Term:
+        """A conversion that a lowered graph makes when it has the data. To all else, it is a copy."""
+        if model is not None and not model.size:
+            return term
+        sample = self.operand(self._sample(model or self.constant(False)))
+        result = self.store(
+            replace(term, expr=Apply("where", (build.TRUE, self.operand(term), sample), OPEN))
+        )
+        out = self.tensor_of(result)
+        self.opcodes[out], self.known_types[out] = opcode, None
+        return result
+
+    def _sample(self, term: Term) -> Term:
+        """A scalar of a term's type."""
+        if isinstance(term.expr, Const) or not term.size:
+            return Term((), term.expr if term.size else build.FALSE, (), term.weak or not term.size)
+        tensor = term.expr.tensor if isinstance(term.expr, Load) else self.tensor_of(term)
+        return Term((), build.load(tensor, [0] * len(tensor.shape)), (), term.weak)
+
+    def _widened_alike(self, terms: Sequence[Term]) -> Sequence[Term]:
+        """If one value of an index doesn't fit an array, all widen it. A row would see only its own."""
+        for position, (integers, array) in enumerate((terms, terms[::-1])):
+            if integers.weak and integers.expr.dtype == INT64 and integers.expr.indices and not array.weak:
+                low, high = self.integers.range_of(integers.expr)
+                if low < 0 or high > np.iinfo(np.int8).max:
+                    extreme = self.constant(high if low >= 0 else min(low, ~high))
+                    widened = self.promoted(array, extreme)
+                    return (widened, integers) if position else (integers, widened)
+        return terms
 
     def where(self, condition: Term, chosen: Term, other: Term) -> Term:
         """A choice between aligned terms, which takes in whatever could fail in its branches."""

@@ -8,13 +8,27 @@ from typing import NamedTuple
 import numpy as np
 
 from pmlang.errors import UnsupportedError
-from pmlang.ir.dtypes import INT64, Array, ValueType, convert, holds, promote
+from pmlang.ir.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    ValueType,
+    convert,
+    promote,
+    type_like,
+    widened_type,
+)
 from pmlang.ir.primitives import PRIMITIVES, accumulator_dtype
 from pmlang.ir.scalars import (
     ARITIES,
     CODES,
+    CONVERSIONS,
     LEAVES,
     OPCODES,
+    REDUCTION_STEPS,
     TYPE_CODES,
     TYPES,
     Scalars,
@@ -43,31 +57,54 @@ class Values(NamedTuple):
 
 
 def compute(opcode: str, operands: Sequence[Values]) -> Values:
-    """One operation on whole columns."""
+    """One operation on whole columns. A step of a sum of float16 gives float32."""
+    first = operands[0]
     if opcode in ("write", "check"):
-        return operands[0]
+        return first
     if opcode in ("write_as", "cast"):
-        return Values(convert(operands[0].array, operands[-1].array.dtype))
+        return Values(convert(first.array, operands[-1].array.dtype))
+    dtype, weak = _operand_type(opcode, operands)
+    if np.any(_misfits(opcode, operands, dtype)):
+        dtype = FLOAT64 if opcode == "pow" and np.any(_negative_exponents(operands)) else INT64
+    if opcode in CONVERSIONS:
+        return Values(convert(first.array, dtype), weak)
     if opcode == "where":
-        dtype, weak = _widened(promote([each.type for each in operands[1:]]), operands[1:])
-        return Values(np.where(operands[0].array, *(each.array.astype(dtype) for each in operands[1:])), weak)
+        return Values(np.where(first.array, *(branch.array.astype(dtype) for branch in operands[1:])), weak)
     primitive = PRIMITIVES[OPCODES[CODES[opcode]].op_name]
-    dtype, weak = _widened(primitive.operand_type([each.type for each in operands]), operands)
-    if opcode in ("sum", "prod"):
+    if opcode in REDUCTION_STEPS and (opcode != "dot" or dtype == FLOAT16):
         dtype = accumulator_dtype(primitive.name, dtype)
-    if opcode == "pow" and weak and (operands[1].array < 0).any():  # as in Python, 10 ** -3 is a fraction
-        dtype = np.dtype("float64")
-    return Values(
-        np.asarray(primitive.compute(*(each.array.astype(dtype, copy=False) for each in operands))), weak
-    )
+    arrays = (operand.array.astype(dtype, copy=False) for operand in operands)
+    return Values(np.asarray(primitive.compute(*arrays)), weak)
 
 
-def _widened(common: ValueType, operands: Sequence[Values]) -> ValueType:
-    """A Python integer that doesn't fit the array it meets makes the operation 64 bits wide."""
-    for array, weak in operands if common.dtype.kind in "iu" and common.dtype != INT64 else ():
-        if weak and array.size and not holds(common.dtype, int(array.min()), int(array.max())):
-            return ValueType(INT64, common.weak)
-    return common
+def _operand_type(opcode: str, operands: Sequence[Values]) -> ValueType:
+    types = [operand.type for operand in operands]
+    match opcode:
+        case "widened":
+            return widened_type(*types)
+        case "cast_like":
+            return type_like(*types)
+        case "where" | "promoted":
+            return promote(types[-2:])
+    return PRIMITIVES[OPCODES[CODES[opcode]].op_name].operand_type(types)
+
+
+def _negative_exponents(operands: Sequence[Values]) -> Array | bool:
+    return operands[1].weak and operands[1].array < 0
+
+
+def _misfits(opcode: str, operands: Sequence[Values], dtype: DType) -> Array | bool:
+    """Where the value of a Python integer makes an operation on integers take another type.
+
+    One that doesn't fit makes it 64 bits wide, and as in Python, 10 ** -3 is a fraction.
+    """
+    if dtype.kind not in "iu" or opcode == "cast_like":
+        return False
+    found = opcode == "pow" and _negative_exponents(operands)
+    for array, weak in operands[-2:] if dtype != INT64 else ():
+        if weak and array.dtype.kind in "iu":
+            found = found | (array < np.iinfo(dtype).min) | (array > np.iinfo(dtype).max)
+    return found
 
 
 class ScalarRun:
@@ -164,7 +201,7 @@ class ScalarRun:
         for column in types:
             keys = keys * len(TYPES) + column
         keys[self._given[rows]] = 0
-        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        numbers = _numbers(rows)
         for key in np.unique(keys[np.append(True, keys[1:] != keys[:-1])]):
             chosen = np.flatnonzero(keys == key)
             code, codes = int(opcodes[chosen[0]]) if key else 0, [each[chosen[0]] for each in types]
@@ -179,8 +216,17 @@ class ScalarRun:
             Values(from_words(self._words.take(column), TYPES[each].dtype), TYPES[each].weak)
             for column, each in zip(operands, types[: 1 if name == "write" else arity])
         ]
-        result = compute(name, values)
-        self._words[rows], self._types[rows] = to_words(result.array), result.type_code
+        if (widening := _only_some_widen(name, values)) is not None:  # rows of different formulas
+            for part in (widening, ~widening):
+                self._compute_group(code, types, _numbers(rows)[part], [column[part] for column in operands])
+            return
+        if name in REDUCTION_STEPS and (own := _operand_type(name, values)).dtype == FLOAT16:
+            # Its word keeps the precision of float32 for the next step. Any other reader rounds it.
+            wide = [Values(from_words(self._words.take(column), FLOAT32)) for column in operands[:2]]
+            self._words[rows], self._types[rows] = to_words(compute(name, wide).array), TYPE_CODES[own]
+        else:
+            result = compute(name, values)
+            self._words[rows], self._types[rows] = to_words(result.array), result.type_code
         if not self._is_tainted and name != "check":
             return
         causes = self._causes.take(operands[0])
@@ -189,12 +235,25 @@ class ScalarRun:
             causes = np.where(causes, causes, self._causes.take(branch))
         elif name == "check":
             outside = (values[0].array < 0) | (values[0].array >= values[1].array)
-            numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-            causes = np.where(outside & (causes == 0), numbers + 1, causes)
+            causes = np.where(outside & (causes == 0), _numbers(rows) + 1, causes)
             self._is_tainted = self._is_tainted or bool(outside.any())
-        elif arity == 2 and name != "write":
+        elif arity == 2 and name != "write" and name not in CONVERSIONS:
             causes = np.maximum(causes, self._causes.take(operands[1]))
         self._causes[rows] = causes
+
+
+def _only_some_widen(opcode: str, operands: Sequence[Values]) -> Array | None:
+    """The rows that take a wider type than the rest, if there are both."""
+    if opcode in ("write", "write_as", "cast", "check") or not any(operand.weak for operand in operands):
+        return None
+    widening = _misfits(opcode, operands, _operand_type(opcode, operands).dtype)
+    if opcode == "pow" and np.all(widening):
+        widening = _negative_exponents(operands)
+    return np.asarray(widening) if np.any(widening) and not np.all(widening) else None
+
+
+def _numbers(rows: slice | Array) -> Array:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
 
 def _first_row(rows: slice | Array) -> int:

@@ -91,6 +91,16 @@ def test_resizing_has_the_precision_of_its_data(dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "uint8"])
+@pytest.mark.parametrize(
+    ("template", "arrays", "options"), [row[:3] for row in LAYERS], ids=[row[0].__name__ for row in LAYERS]
+)
+def test_a_lowered_graph_widens_what_is_fed_narrow(template, arrays, options, dtype):
+    arrays = [None if array is None else array.astype(dtype) for array in arrays]
+    graph, feeds = build(template, *arrays, **options)
+    check(pm.Lower({})(graph)("out", feeds), graph("out", feeds), 2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
 def test_a_lowered_graph_widens_what_is_declared_narrow(dtype):
     values = LARGE[0, 0].astype(dtype)
     with pm.Node(name="norm") as graph:

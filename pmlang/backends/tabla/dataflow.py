@@ -12,7 +12,16 @@ import numpy as np
 from pmlang.errors import GraphError, LimitError
 from pmlang.ir.dtypes import INT64, Array, DType, ValueType
 from pmlang.ir.primitives import FOLDS
-from pmlang.ir.scalars import ARITIES, CODES, TYPE_CODES, Elements, Scalars, Variable, as_array
+from pmlang.ir.scalars import (
+    ARITIES,
+    CODES,
+    REDUCTION_STEPS,
+    TYPE_CODES,
+    Elements,
+    Scalars,
+    Variable,
+    as_array,
+)
 from pmlang.lang.node import Node
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.scalar import rewrites
@@ -116,7 +125,9 @@ def _reduction_steps(table: Scalars) -> Array:
     """Sums and products have opcodes of their own. Other folds are lowered as runs, one for each result."""
     is_in_run = np.repeat([each.run > 1 for each in table.segments], [len(each) for each in table.segments])
     is_fold = np.isin(table.opcodes, [CODES[name] for name in FOLDS])
-    return np.isin(table.opcodes, [CODES["sum"], CODES["prod"]]) | (is_fold & is_in_run.astype(bool))
+    return np.isin(table.opcodes, [CODES[name] for name in REDUCTION_STEPS]) | (
+        is_fold & is_in_run.astype(bool)
+    )
 
 
 def _cleaned(table: Scalars) -> tuple[Scalars, Array]:

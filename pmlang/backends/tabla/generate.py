@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pmlang.files import PathLike, write_atomically
-from pmlang.ir.scalars import LEAVES, OPCODES, Opcode, Scalars, as_array
+from pmlang.ir.scalars import CONVERSIONS, LEAVES, OPCODES, Opcode, Scalars, as_array
 from pmlang.lang.node import Node
 from pmlang.passes import Lower, NormalizeGraph
 from pmlang.passes.lowering import LoweredGraph
@@ -84,6 +84,8 @@ class _Listing:
             opcode = OPCODES[code]
             if opcode.op_name == "write":
                 self._write(row, name, operands[: opcode.arity])
+            elif opcode.name in CONVERSIONS:  # the format has no types
+                self._values[row] = self._operand(operands[0])
             elif opcode.name not in ("output", "temp"):
                 own[row] = self._values[row] = self._value(name, opcode, operands[: opcode.arity])
         return self._linked(), {row: entry for row, entry in own.items() if _is_used(entry)}

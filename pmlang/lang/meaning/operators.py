@@ -11,7 +11,7 @@ import numpy as np
 from pmlang.errors import GraphError
 from pmlang.ir import Const, build
 from pmlang.ir.dtypes import FLOAT64, INT64
-from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.primitives import PRIMITIVES, accumulator_dtype
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index_op
 from pmlang.lang.integers import ANY_INTEGER
@@ -75,6 +75,16 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
             return builder.where(*terms)
         case "cast":
             return builder.cast(terms[0], np.dtype(node.kwargs["dtype"]))
+        case "widened":  # these three are rows of a lowered graph, as nodes
+            return builder.widened(terms[0])
+        case "cast_like":
+            return builder.cast_like(terms[0], terms[1:])
+        case "promoted":
+            return builder.promoted(*terms)
+        case "add" | "mul" if node.kwargs.get("widens") is True:  # and this a step of its reductions
+            terms = [
+                builder.cast(term, accumulator_dtype(op, builder.common_type(terms).dtype)) for term in terms
+            ]
         case "clip":
             result, limits = terms[0], iter(terms[1:])
             for limit, bound in zip(node.args[1:], ("max", "min")):
@@ -109,5 +119,9 @@ def _matrix_product(a: Term, b: Term, run: Elaboration) -> Term:
         for term, subscripts in ((a, [*batch, *row, inner]), (b, [*batch, inner, *column]))
     ]
     product = run.builder.apply("mul", factors)
-    is_narrow_integer = product.expr.dtype.kind in "iu"
-    return fold("add", product, len(shape), product.expr.dtype if is_narrow_integer else None, run)
+    is_integer = product.expr.dtype.kind in "iu"  # as in NumPy, these don't widen
+    total = fold("add", product, len(shape), product.expr.dtype if is_integer else None, run)
+    if run.builder.is_open:
+        out = run.builder.tensor_of(total)
+        run.builder.opcodes[out], run.builder.known_types[out] = "dot", run.builder.type_of(product)
+    return total

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
-from pmlang.ir.dtypes import DType
+from pmlang.ir.dtypes import DType, ValueType
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.traverse import has_loads
 from pmlang.lang.elaboration import Elaboration
@@ -20,7 +20,7 @@ from pmlang.lang.meaning.unwritten import refuse_unwritten_reads
 from pmlang.lang.node import Node
 from pmlang.lang.printer import access_text
 from pmlang.lang.sizes import broadcast_shape
-from pmlang.lang.terms import Term, broadcast, extents_of, over, positions, whole
+from pmlang.lang.terms import ProgramBuilder, Term, broadcast, extents_of, over, positions, whole
 from pmlang.lang.variables import state, write
 from pmlang.reference.block import Block
 
@@ -74,9 +74,13 @@ def written(node: write, run: Elaboration) -> Term:
         if combine and "augmented" in node.kwargs:
             _refuse_fractions(node, source, variable.dtype)
         dtype, weak = builder.storage(variable.dtype), False
+        if combine and builder.is_open:  # a row converts only the total
+            source = builder.converted(source, ValueType(variable.dtype))
         body = builder.cast(source, variable.dtype).expr
     else:
         is_unwritten = previous is variable and not isinstance(variable, state) and not combine
+        if builder.is_open and old is not None and not is_unwritten:
+            source, old = _in_one_type(source, old, combine, builder)
         dtype, weak = builder.common_type([source] if old is None or is_unwritten else [source, old], combine)
         body = builder.operand(source, dtype)
     if combine and node.kwargs.get("augmented") == "sub":
@@ -95,6 +99,16 @@ def written(node: write, run: Elaboration) -> Term:
         run.name_indices(dict.fromkeys(source.domain, 0))
         out = builder.define(shape, box(source.shape), body, Write(places, base, combine))
     return Term(shape, whole(out), (), weak)
+
+
+def _in_one_type(source: Term, old: Term, combine: str | None, builder: ProgramBuilder) -> tuple[Term, Term]:
+    """Each row of a lowered graph has a type of its own, so the new and the old don't meet by themselves."""
+    if builder.type_of(source) is None or builder.type_of(old) is None:
+        return builder.promoted(source, old) if combine and not old.weak and not source.weak else source, old
+    return (
+        source if source.weak else builder.promoted(source, old),
+        old if old.weak else builder.promoted(old, source),
+    )
 
 
 def _refuse_collisions(

@@ -25,13 +25,13 @@ from pmlang.ir import (
     ravel,
 )
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array
+from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array, ValueType
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.scalar_names import Segment
-from pmlang.ir.scalars import compact
+from pmlang.ir.scalars import CONVERSIONS, compact
 from pmlang.ir.traverse import has_loads, postorder, replace_parts
+from pmlang.lang.known_types import Types, known_type
 from pmlang.passes.lowering import trees
-from pmlang.passes.lowering.known_types import Types, known_type
 from pmlang.passes.lowering.rows import Operand, RowBuilder, known
 from pmlang.reference.block import Block
 from pmlang.reference.scalars import Values, compute
@@ -114,14 +114,26 @@ class Expansion:
         self._steps = 0
 
     @np.errstate(all="ignore")
-    def result(self) -> Operand:
-        """The statement's tensor."""
+    def result(self, opcode: str | None = None) -> Operand:
+        """The statement's tensor. `opcode` is that of its rows, if the expression doesn't tell it."""
         statement = self._statement
         if statement.write:
             return self._scatter(statement.body, statement.write)[0]
         if statement.out.size == 0:
             return np.zeros(statement.out.shape, np.int32)
+        if opcode in CONVERSIONS:
+            return self._convert(opcode, *statement.body.operands[1:])
+        if opcode is not None and isinstance(statement.body, Reduce):
+            return self._reduce(statement.body, statement.out.shape, opcode)
         return self._dense(statement.body, is_named=True)
+
+    def _convert(self, opcode: str, value: Expr, model: Expr) -> Array:
+        whole = self._tensors[model.tensor] if isinstance(model, Load) else self._value(model, None)
+        candidates = self._rows.references(whole).reshape(-1)
+        sample = candidates[np.argmax(candidates >= 0)][None]  # a constant among them may be padding
+        elements = np.broadcast_to(self._rows.references(self._value(value, None)), self._shape)
+        operands = [elements] if opcode == "widened" else [elements, sample.reshape((1,) * len(self._shape))]
+        return self._rows.add(opcode, operands, self._naming.own(self._shape))
 
     @np.errstate(all="ignore")
     def new_version(self, previous: Array) -> Array:
@@ -131,6 +143,8 @@ class Expansion:
             return np.zeros(out.shape, np.int32)
         declared = body.dtype if isinstance(body, Apply) and body.op == "cast" else OPEN
         body = body if declared == OPEN else body.operands[0]
+        if write is None and known_type(body, self._types) == ValueType(declared):
+            declared = OPEN  # what has the declared type already needn't be converted
         elements, positions = self._scatter(body, write) if write else (self._dense(body, False), slice(None))
         flat = self._rows.references(elements).reshape(-1)
         columns = [flat[positions], previous.reshape(-1)[positions]]
@@ -197,7 +211,7 @@ class Expansion:
         if expr.op == "cast" and expr.dtype == OPEN:
             return Values(operands[0].array, weak=True) if isinstance(operands[0], Values) else operands[0]
         if expr.op == "where" and isinstance(operands[0], Values):
-            return self._choose(operands[0].array.astype(BOOL), expr.operands[1:], needed)
+            return self._choose(operands[0].array.astype(BOOL), expr, needed)
         operands += [self._value(each, needed) for each in expr.operands[1:]]
         operands += [known(np.zeros((), expr.dtype))] if expr.op == "cast" else []
         if name is None or all(isinstance(each, Values) for each in operands):
@@ -206,19 +220,19 @@ class Expansion:
             operands[0] = np.broadcast_to(self._rows.references(operands[0]), self._shape)
         return self._rows.add(expr.op, operands, name)
 
-    def _choose(self, condition: Array, branches: Sequence[Expr], needed: Array | None) -> Operand:
+    def _choose(self, condition: Array, choice: Apply, needed: Array | None) -> Operand:
+        """A `where` that the indices settle, as in padding. It has no rows to give its branches one type."""
         masks = [each if needed is None else each & needed for each in (condition, ~condition)]
-        chosen, other = (self._value(branch, mask) for branch, mask in zip(branches, masks))
-        if isinstance(chosen, Values) and isinstance(other, Values):
-            return compute("where", [Values(condition), chosen, other])
-        chosen, other = self._beside(chosen, branches[1]), self._beside(other, branches[0])
-        return np.where(condition, self._rows.references(chosen), self._rows.references(other))
-
-    def _beside(self, branch: Operand, other: Expr) -> Operand:
-        """A constant branch, such as padding, in the type in which it meets the other, if that is known."""
-        if not isinstance(branch, Values) or (declared := known_type(other, self._types)) is None:
-            return branch
-        return compute("where", [known(True), branch, Values(np.zeros((), declared.dtype), declared.weak)])
+        branches = [self._value(branch, mask) for branch, mask in zip(choice.operands[1:], masks)]
+        if all(isinstance(branch, Values) for branch in branches):
+            return compute("where", [Values(condition), *branches])  # type: ignore[list-item]
+        common = known_type(choice, self._types)
+        for position, (branch, mask) in enumerate(zip(choice.operands[1:], masks)):
+            if common is not None and not common.weak and known_type(branch, self._types) != common:
+                branches[position] = self._step(
+                    "cast", [branches[position], known(common.dtype.type(0))], mask
+                )
+        return np.where(condition, *map(self._rows.references, branches))
 
     def _positions(
         self, subscripts: Sequence[Affine], shape: Sequence[int], needed: Array | None
@@ -276,7 +290,7 @@ class Expansion:
     def _own_subscripts(self) -> tuple[Affine, ...]:
         return tuple(map(affine, self._statement.loops))
 
-    def _reduce(self, reduction: Reduce, shape: tuple[int, ...]) -> Operand:
+    def _reduce(self, reduction: Reduce, shape: tuple[int, ...], opcode: str | None = None) -> Operand:
         results, count = math.prod(shape), math.prod(self._shape[len(shape) :])
         if count == 0:
             empty = known(identity(reduction.op, np.dtype(float)))
@@ -287,6 +301,9 @@ class Expansion:
             places = self._rows.references(known(np.arange(count)))
             return trees.search(self._row_step, reduction.op, terms, places).reshape(shape)
         if count == 1:
+            own, total = known_type(reduction.body, self._types), known_type(reduction, self._types)
+            if total is not None and total != own and not total.weak and opcode is None:
+                return self._row_step("cast", [terms, known(total.dtype.type(0))]).reshape(shape)
             return terms.reshape(shape)
         # A queue: each new node combines its first two entries, and joins its end.
         nodes = np.arange(self._rows.count, self._rows.count + results * (count - 1), dtype=np.int32)
@@ -294,7 +311,7 @@ class Expansion:
         firsts = np.cumsum(_first_seen(terms)) + np.arange(results) * (count - 1)
         name = Segment(self._naming.stem, (results * 2 * count,), compact(firsts), run=count - 1)
         is_typed = isinstance(reduction.body, Apply) and reduction.body.dtype != OPEN
-        opcode = reduction.op if is_typed else _WIDENING.get(reduction.op, reduction.op)
+        opcode = opcode or (reduction.op if is_typed else _WIDENING.get(reduction.op, reduction.op))
         self._rows.append(opcode, [queue[:, :-1:2].reshape(-1), queue[:, 1::2].reshape(-1)], name)
         return queue[:, -1].reshape(shape).copy()
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.errors import LimitError, advice
 from pmlang.ir import Statement, Tensor
-from pmlang.ir.dtypes import Array, ValueType
+from pmlang.ir.dtypes import Array
 from pmlang.ir.scalar_names import element_stem
 from pmlang.ir.scalars import Elements, Variable, compact
 from pmlang.lang.binding import default_outputs
@@ -23,7 +23,6 @@ from pmlang.lang.variables import Writable, placeholder, write
 from pmlang.passes.lowering.expand import Expansion, Naming, estimate_rows
 from pmlang.passes.lowering.graph import LoweredGraph
 from pmlang.passes.lowering.keeping_whole import Partition
-from pmlang.passes.lowering.known_types import known_type, without_idle_cast
 from pmlang.passes.lowering.open_program import OpenProgram, tensor_under
 from pmlang.passes.lowering.rows import Operand, RowBuilder
 from pmlang.passes.lowering.whole_nodes import WholeNode, WholeOperand, WholeResult
@@ -64,7 +63,6 @@ class _Lowering:
         self.tensors: dict[Tensor, Operand] = {
             t: Values(each) for t, each in source.program.constants.items()
         }
-        self.types: dict[Tensor, ValueType | None] = {}
         self.leaves: dict[placeholder, Array] = {}
         self.versions: dict[Node, Array] = {}
         variables = [node for node in source.nodes if isinstance(node, Writable)]
@@ -118,7 +116,6 @@ class _Lowering:
             self.versions[node] = self.leaves[node].reshape(shape)
             if term is not None and term.tensor is not None:
                 self.tensors[term.tensor] = self.versions[node]
-                self.types[term.tensor] = None if node.dtype is None else ValueType(node.dtype)
 
     def _expand(self, statement: Statement) -> None:
         out = statement.out
@@ -127,16 +124,14 @@ class _Lowering:
             naming = Naming(out.name, element_stem(out.name, out.name.rpartition("/")[2]))
         else:
             naming = self._naming(node)
-        self.types[out] = None if statement.write else known_type(statement.body, self.types)
+        builder = self.source.run.builder
+        expansion = Expansion(statement, naming, self.tensors, builder.known_types, self.rows)
         if not isinstance(node, write):
-            self.tensors[out] = Expansion(statement, naming, self.tensors, self.types, self.rows).result()
+            self.tensors[out] = expansion.result(builder.opcodes.get(out))
             return
         previous = self.versions.get(node.args[2])
         if previous is None or previous.size != out.size:
             previous = np.full(out.shape, -1, np.int32)
-        expansion = Expansion(
-            without_idle_cast(statement, self.types), naming, self.tensors, self.types, self.rows
-        )
         self.tensors[out] = self.versions[node] = expansion.new_version(previous)
 
     def _keep(self, node: Node, statements: list[Statement]) -> WholeNode:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.errors import UnknownNameError
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.ir.scalars import ARITIES, CODES, LEAVES, OPCODES, Variable
+from pmlang.ir.scalars import ARITIES, CODES, LEAVES, OPCODES, REDUCTION_STEPS, Variable
 from pmlang.lang import functions, variables
 from pmlang.lang.children import Children
 from pmlang.lang.expressions import OPERATORS, Operation, func_op
@@ -47,11 +47,12 @@ def bare_node(
 
 
 def operation_node(name: str, opcode: str, operands: list[Any], graph: Node) -> Node:
-    op = OPCODES[CODES[opcode]].op_name if opcode in ("sum", "prod") else opcode
+    op = OPCODES[CODES[opcode]].op_name if opcode in REDUCTION_STEPS else opcode
     if op == "cast":
         return bare_node(functions.cast, name, op, (operands[0],), graph, dtype=operands[1].dtype.name)
     kind = func_op if op in OPERATORS else vars(functions).get(op, Operation)
-    return bare_node(kind, name, op, tuple(operands), graph, **({} if op == opcode else {"widens": True}))
+    settings = {} if op == opcode else {"widens": "float16" if opcode == "dot" else True}
+    return bare_node(kind, name, op, tuple(operands), graph, **settings)
 
 
 def write_node(name: str, source: Any, previous: Any, graph: Node | None) -> variables.write:

@@ -67,7 +67,8 @@ class Packing:
         if isinstance(node, write) and not node.args[1]:
             return "write_as" if typed else "write", [node.args[0], node.args[2], *typed]
         op = node.op if isinstance(node, Operation) else node.op_name
-        op = {"add": "sum", "mul": "prod"}.get(op, op) if node.kwargs.get("widens") else op
+        if widens := node.kwargs.get("widens"):
+            op = {"add": "dot" if widens == "float16" else "sum", "mul": "prod"}.get(op, op)
         operands = [*node.args, *typed]
         is_operation = isinstance(node, Operation) or (isinstance(node, func_op) and node.function is None)
         if not is_operation or op not in CODES or ARITIES[CODES[op]] != len(operands) or not operands:

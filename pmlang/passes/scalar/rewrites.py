@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from pmlang.ir.dtypes import Array
-from pmlang.ir.scalars import CODES, LEAVES, Scalars
+from pmlang.ir.scalars import CODES, LEAVES, REDUCTION_STEPS, Scalars
 from pmlang.passes.scalar.columns import (
     GONE,
     Rewritten,
@@ -21,7 +21,7 @@ from pmlang.passes.scalar.columns import (
 from pmlang.reference.scalars import ScalarRun
 
 # Not min and max, whose operands' order decides the sign of a zero.
-_COMMUTATIVE = [CODES[name] for name in ("add", "mul", "sum", "prod", "and_", "or_", "xor", "eq", "ne")]
+_COMMUTATIVE = [CODES[name] for name in ("add", "mul", *REDUCTION_STEPS, "and_", "or_", "xor", "eq", "ne")]
 
 
 def fold_constants(table: Scalars) -> Rewritten:
