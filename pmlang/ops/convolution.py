@@ -9,7 +9,7 @@ from typing import Any
 from pmlang import lang as pm
 from pmlang.lang.node import Shape, Size
 from pmlang.lang.scope import unlisted
-from pmlang.lang.sizes import same_size
+from pmlang.lang.sizes import as_sizes, element_count, same_size
 from pmlang.ops.checks import per_channel, per_group, require_rank
 from pmlang.ops.defining import Operand, biased, result_indices, template
 from pmlang.ops.symbolic import all_of, guarded, is_number, scaled
@@ -158,3 +158,30 @@ def conv_transpose_bias(
 ) -> None:
     """`conv_transpose`, plus one bias for each filter."""
     _convolve_transposed(data, wgt, bias, out, stride, pad, out_pad, dilation, groups)
+
+
+@template
+def col2im(
+    columns: Operand,
+    out: Operand,
+    image: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    pad: Any = 0,
+    dilation: Any = 1,
+) -> None:
+    """Adds each window to its place in an image. `columns` is (batch, channels × taps, windows)."""
+    batch, rows, count = require_rank(columns, 3, 3, "(batch, channels × taps, windows)")
+    axes = slides(image := as_sizes(image), kernel_size, stride, pad, dilation)
+    widths, steps = tuple(axis.width for axis in axes), tuple(axis.steps for axis in axes)
+    with unlisted():
+        channels = per_group(rows, element_count(widths), "rows", "the number of taps")
+        same_size(count, element_count(steps), f"the windows in '{columns.name}' and in the image")
+    windows = pm.reshape(columns, (batch, channels, *widths, *steps))
+    n, c, *places = result_indices(out, (batch, channels, *image), ["n", "c", *spatial_names(len(axes))])
+    taps = pm.indices(*widths, names=spatial_names(len(axes), "k"))
+    moves = [axis._replace(size=extent) for axis, extent in zip(axes, steps)]
+    at, conditions = zip(*map(Slide.step_reaching, moves, places, taps))
+    out[n, c, places] = pm.sum(
+        taps, pm.where(all_of(chain(*conditions)), pm.var_index(windows, [n, c, *taps, *at]), 0)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,17 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, UnsupportedError
+from pmlang.frontends.onnx.limits import MAX_EVALUATED, MAX_LENGTH, MAX_NODES, Budget, require_at_most
 from pmlang.frontends.onnx.reading import MissingDataError, read_tensor, stored_dtype
 from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from pmlang.lang import Node, Template
+from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.node import Size, is_concrete, map_nodes, nodes_in
 from pmlang.lang.scope import listed
+
+_CHILDREN_PER_NODE = 16  # in the template of an ordinary operator; one that unrolls counts as several
+_STATEMENT_COST = 1024  # operations that take about as long as starting a statement
 
 
 def with_known_rank(variable: Node) -> Node:
@@ -34,6 +40,8 @@ class Builder:
         self.free_dimensions: dict[Node, str] = {}  # each parameter, and its name in the model
         self.transposable: set[str] = set()  # weights that one Gemm may store its own way
         self.shares_weights = False  # whether an Identity of a weight is that weight's own state
+        self.expanded = Budget(MAX_NODES, "functions, loops and recurrent layers expand the model's nodes")
+        self._evaluated = Budget(MAX_EVALUATED, "computing settings at import takes the number of operations")
         self._reserved = set(reserved)
         self._uses: dict[str, int] = {}
 
@@ -121,7 +129,8 @@ class Builder:
                 pm.output(self._available(each), dtype=dtype if self.size_feeds else _declared(dtype, read))
                 for each, dtype in results
             ]
-            template(*operands, *outs, name=self.fresh(name) if name else None, **settings)
+            added = template(*operands, *outs, name=self.fresh(name) if name else None, **settings)
+        self.expanded.spend(len(added.nodes) // _CHILDREN_PER_NODE)
         is_sized = uses_sizes or any(each.is_sized for each in read)
         feeds = frozenset().union(*(each.feeds for each in read), self.size_feeds if uses_sizes else ())
         return [
@@ -145,12 +154,18 @@ class Builder:
             raise self.needed_error(what, value.feeds, [] if value.known is None else list(value.known.flat))
         if value.unavailable:
             raise FileFormatError(f"{what} is the tensor '{value.name}', but {value.unavailable}")
+        _require_short(value, what)
         if value.known is not None:
             return value.known
-        return np.asarray(self.graph(self.node(value)), value.dtype).reshape(value.dims)
+        run = Elaboration(self.graph, {})
+        tensor = run.builder.tensor_of(run.term(self.node(value).latest))
+        statements = run.builder.program(self.graph.name, {value.name: tensor}).statements
+        self._evaluated.spend(sum(statement.points + _STATEMENT_COST for statement in statements))
+        return np.asarray(run.evaluate([tensor])[0], value.dtype).reshape(value.dims)
 
     def sizes(self, value: Value, what: str) -> list[Size]:
         """The elements of a scalar or a vector, as numbers or as nodes that give them once fed."""
+        _require_short(value, what)
         if value.known is not None or value.is_constant:
             return (self.array(value, what) if value.known is None else value.known).ravel().tolist()
         if value.rank > 1 or not is_concrete(value.dims):
@@ -158,6 +173,11 @@ class Builder:
         self.size_feeds |= value.feeds
         node = self.node(value)
         return [pm.var_index(node, [k]) for k in range(value.dims[0])] if value.dims else [node.latest]
+
+
+def _require_short(value: Value, what: str) -> None:
+    if is_concrete(value.dims):
+        require_at_most(math.prod(value.dims), MAX_LENGTH, f"the length of {what}")
 
 
 def _declared(dtype: DType, operands: Sequence[Value]) -> DType | None:

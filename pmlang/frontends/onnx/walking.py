@@ -14,6 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from pmlang.errors import FileFormatError, LimitError, PmlangError, UnsupportedError
 from pmlang.frontends.onnx import operators  # noqa: F401  (fills the table)
 from pmlang.frontends.onnx.builder import Builder
+from pmlang.frontends.onnx.limits import MAX_DEPTH
 from pmlang.frontends.onnx.schemas import (
     default_attributes,
     domain_of,
@@ -27,9 +28,6 @@ from pmlang.frontends.onnx.schemas import (
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator
 from pmlang.frontends.onnx.values import Value
 from pmlang.ops.checks import SizeNeededError
-
-MAX_DEPTH = 32
-MAX_NODES = 500_000
 
 
 def all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
@@ -76,7 +74,7 @@ class Walker:
     def __init__(self, builder: Builder, model: onnx.ModelProto) -> None:
         self.builder, self._model = builder, model
         self._functions = {(domain_of(each), each.name, each.overload): each for each in model.functions}
-        self._translated = 0
+        self._sizes: dict[int, int] = {}  # by the id of a function
 
     def refuse_unsupported(self) -> None:
         """Raise one error that lists every operator of the model that has no translation."""
@@ -99,12 +97,19 @@ class Walker:
             self._functions.get((domain_of(node), node.op_type, node.overload)) if self._functions else None
         )
 
+    def _least_size(self, nodes: Sequence[NodeProto], depth: int) -> int:
+        """How many nodes these are sure to expand to. A branch or a loop's body might never run."""
+        if depth > MAX_DEPTH:
+            raise LimitError(f"functions and subgraphs nest more than {MAX_DEPTH} deep")
+        called = [function for node in nodes if (function := self._local_function(node)) is not None]
+        for function in called:
+            if id(function) not in self._sizes:
+                self._sizes[id(function)] = self._least_size(function.node, depth + 1)
+        return len(nodes) + 1 + sum(self._sizes[id(function)] for function in called)
+
     def run(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
-        self._translated += len(nodes) + 1
-        if scope.depth > MAX_DEPTH or self._translated > MAX_NODES:
-            raise LimitError(
-                f"functions and loops expand past {MAX_NODES:,} nodes, or nest more than {MAX_DEPTH} deep"
-            )
+        self.builder.expanded.foresee(self._least_size(nodes, scope.depth))
+        self.builder.expanded.spend(len(nodes) + 1)
         for node in _in_order(nodes):
             try:
                 results = self._translate(node, scope)

@@ -188,3 +188,16 @@ def test_the_manual_lists_the_translated_operators():
     current = next(line for line in support_table().splitlines() if line.startswith("| Translated |"))
     # An older onnx package knows fewer of them.
     assert set(current.replace(",", " ").split()) <= set(listed.replace(",", " ").split())
+
+
+@pytest.mark.parametrize("limits", ["", "<min = 0.0>", "<max = 6.0>"])
+def test_an_early_clip_stops_at_the_greatest_float32(limits):
+    model, x = model_of(f"{VECTOR} {{ y = Clip {limits} (x) }}", 10), floats(np.inf, -np.inf, 1)
+    np.testing.assert_array_equal(run(model, x=x), theirs(model, x=x))
+    assert np.isfinite(run(model, x=x)).all()
+
+
+def test_an_infinity_in_one_column_reaches_one_pixel():
+    text = "g (float[1, 4, 4] x) => (float[1, 1, 3, 3] y) { y = Col2Im(x, image, block) }"
+    model, x = model_of(text, image=[3, 3], block=[2, 2]), floats(np.inf, *range(15)).reshape(1, 4, 4)
+    np.testing.assert_array_equal(run(model, x=x), theirs(model, x=x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -13,10 +14,10 @@ from pmlang import ops
 from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import Operator, translates
-from pmlang.frontends.onnx.values import Value
+from pmlang.frontends.onnx.values import MAX_FOLDED, Value
 from pmlang.ir.dtypes import BOOL, INT64, DType
 from pmlang.lang import Template
-from pmlang.lang.sizes import matmul_shape
+from pmlang.lang.sizes import broadcast_shape, matmul_shape
 from pmlang.ops.defining import as_axes
 from pmlang.ops.symbolic import choose, greatest, is_equal, least
 
@@ -51,7 +52,10 @@ _ON_SIZES: dict[str, tuple[type[Template], Callable[..., Any], DType | None]] = 
 
 def _on_integers(function: Callable[..., Any], *operands: Value) -> Callable[..., Any] | None:
     """A fold, if the operands are what sizes are made of. Real arithmetic stays in the graph."""
-    return np.frompyfunc(function, len(operands), 1) if all(x.dtype.kind in "bi" for x in operands) else None
+    if not all(x.dtype.kind in "bi" and x.is_foldable for x in operands):
+        return None
+    is_small = math.prod(broadcast_shape(*(x.dims for x in operands))) <= MAX_FOLDED
+    return np.frompyfunc(function, len(operands), 1) if is_small else None
 
 
 @translates(*_PLAIN)
@@ -129,7 +133,8 @@ def _is_inf(op: Operator) -> Value:
 
 @translates("Clip")
 def _clip(op: Operator) -> Value:
-    low, high = (op.get(name) if op.opset < 11 else op.scalar(k) for k, name in ((1, "min"), (2, "max")))
+    largest = float(np.finfo(np.float32).max)
+    low, high = (op.get("min", -largest), op.get("max", largest)) if op.opset < 11 else map(op.scalar, (1, 2))
     return op.emit(ops.elem_clip, op[0], minval=low, maxval=high)
 
 

@@ -11,6 +11,7 @@ import onnx
 
 from pmlang import ops
 from pmlang.errors import UnsupportedError
+from pmlang.frontends.onnx.limits import MAX_CLASSES, require_at_most
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
@@ -124,9 +125,10 @@ def _svm_classifier(op: Operator) -> list[Value]:
             "pmlang has it only with support vectors, and without calibrated probabilities"
         )
     # Each pair of classes holds a vote, in which only their own support vectors have a say.
+    require_at_most(len(counts), MAX_CLASSES, "the number of classes")
     pairs = list(itertools.combinations(range(len(counts)), 2))
+    stored = np.reshape(op.get("coefficients"), (len(counts) - 1, sum(counts)))
     owners = np.repeat(np.arange(len(counts)), counts)
-    stored = np.reshape(op.get("coefficients"), (len(counts) - 1, -1))
     columns = [
         np.where(owners == a, stored[b - 1], 0) + np.where(owners == b, stored[a], 0) for a, b in pairs
     ]

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
+
+import onnx
 
 from pmlang.errors import LimitError, UnsupportedError
+from pmlang.frontends.onnx.limits import MAX_UNROLLED_BYTES, require_at_most
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import BOOL, INT64
@@ -17,9 +21,26 @@ def _if(op: Operator) -> list[Value]:
     return op.run_subgraph(op.attributes["then_branch" if op.numbers(0, "cond")[0] else "else_branch"], [])
 
 
-def _require_few(steps: int) -> None:
-    if steps > MAX_STEPS:
-        raise LimitError(f"a loop unrolls to at most {MAX_STEPS} steps")
+class _Steps:
+    """Runs the steps of a loop, and refuses it as soon as it is sure to take too many."""
+
+    def __init__(self, op: Operator) -> None:
+        self._op, self._body, self._budget = op, op.attributes["body"], op.builder.expanded
+        self._bytes = self._body.ByteSize()
+        self._done = self._least_cost = 0
+
+    def run(self, inputs: Sequence[Value], total: int) -> list[Value]:
+        """The next step, of a loop that is known to have at least `total`."""
+        if total > MAX_STEPS:
+            raise LimitError(f"a loop unrolls to at most {MAX_STEPS} steps")
+        require_at_most(total * self._bytes, MAX_UNROLLED_BYTES, "the bytes of its unrolled body")
+        if self._done > 1:  # a first step is often unlike the rest
+            self._budget.foresee((total - self._done) * self._least_cost)
+        before = self._budget.spent
+        results = self._op.run_subgraph(self._body, inputs)
+        cost = self._budget.spent - before
+        self._done, self._least_cost = self._done + 1, min(self._least_cost or cost, cost)
+        return results
 
 
 def _stacked(op: Operator, rows: list[list[Value]], first: int) -> list[Value]:
@@ -34,18 +55,27 @@ def _stacked(op: Operator, rows: list[list[Value]], first: int) -> list[Value]:
     ]
 
 
+def _keeps_condition(body: onnx.GraphProto) -> bool:
+    """Whether a loop's body hands its condition on unchanged, as that of a `for` loop does."""
+    copies = [
+        node.output[0]
+        for node in body.node
+        if node.op_type == "Identity" and node.input == [body.input[1].name]
+    ]
+    return body.output[0].name in (body.input[1].name, *copies)
+
+
 @translates("Loop")
 def _loop(op: Operator) -> list[Value]:
     (limit,), has_condition = op.numbers(0, "M", [None]), op.optional(1) is not None
     condition = op.optional(1) or op.constant(True, BOOL)
-    carried, rows = op.inputs(2), []
+    carried, rows, steps = op.inputs(2), [], _Steps(op)
+    is_counted = not has_condition or _keeps_condition(op.attributes["body"])
     for step in itertools.count() if limit is None else range(limit):
         if has_condition and not op.builder.array(condition, "its condition").all():
             break
-        _require_few(step + 1)
-        condition, *results = op.run_subgraph(
-            op.attributes["body"], [op.constant(step, INT64), condition, *carried]
-        )
+        total = step + 1 if not is_counted else MAX_STEPS + 1 if limit is None else limit
+        condition, *results = steps.run([op.constant(step, INT64), condition, *carried], total)
         rows.append(results[len(carried) :])
         carried = results[: len(carried)]
     return [*carried, *_stacked(op, rows, len(carried))]
@@ -59,10 +89,10 @@ def _scan(op: Operator) -> list[Value]:
     carried, scanned, rows = operands[:-count], operands[-count:], []
     axes = [as_axis(axis, x.rank) for axis, x in zip(op.get("scan_input_axes", [0] * count), scanned)]
     steps = op.length(scanned[0].dims[axes[0]], "its number of steps")
-    _require_few(steps)
+    body = _Steps(op)
     for step in range(steps):
         places = [steps - 1 - step if back else step for back in op.get("scan_input_directions", [0] * count)]
-        results = op.run_subgraph(op.attributes["body"], [*carried, *map(op.pick, scanned, axes, places)])
+        results = body.run([*carried, *map(op.pick, scanned, axes, places)], steps)
         rows.append(results[len(carried) :])
         carried = results[: len(carried)]
     return [*carried, *_stacked(op, rows, len(carried))]

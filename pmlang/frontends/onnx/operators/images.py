@@ -81,15 +81,8 @@ def _conv_transpose(op: Operator) -> Value:
 
 @translates("Col2Im")
 def _fold_columns(op: Operator) -> Value:
-    """A transposed convolution, in which each element of a block has a filter that is 1 at its own tap."""
-    (batch, rows, _), image, block = op[0].dims, op.sizes(1, "image_shape"), op.numbers(2, "block_shape")
-    settings, taps = _geometry(op, block), math.prod(block)
-    axes = slides(tuple(image), block, **settings)
-    unreached = tuple((axis.size + axis.before + axis.after - axis.span) % axis.stride for axis in axes)
-    columns = op.reshape(op[0], (batch * (rows // taps), taps, *(axis.steps for axis in axes)))
-    filters = op.constant(np.eye(taps).reshape(taps, 1, *block), op[0].dtype)
-    folded = op.step(ops.conv_transpose, columns, filters, out_pad=unreached, **settings)
-    return op.reshape(folded, (batch, rows // taps, *image), 0)
+    image, block = tuple(op.sizes(1, "image_shape")), tuple(op.numbers(2, "block_shape"))
+    return op.emit(ops.col2im, op[0], image=image, kernel_size=block, **_geometry(op, block))
 
 
 def _pool_settings(op: Operator) -> dict[str, Any]:

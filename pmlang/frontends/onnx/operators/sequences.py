@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
+from pmlang.frontends.onnx.limits import MAX_LENGTH, require_at_most
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import FLOAT32, INT64
@@ -12,6 +13,7 @@ from pmlang.lang.sizes import as_axis, same_size
 
 
 def _sequence(op: Operator, items: Sequence[Value]) -> Value:
+    require_at_most(len(items), MAX_LENGTH, "the length of the sequence")
     return Value(op.results[0], items[0].dtype if items else FLOAT32, (), items=tuple(items))
 
 
@@ -32,7 +34,9 @@ def _split(op: Operator) -> Value:
     counts = op.sizes(1, "split", [1])
     if op.optional(1) is None or not op[1].dims:
         size, width = (op.length(each, "the number of parts") for each in (x.dims[axis], counts[0]))
+        require_at_most(len(range(0, size, width)), MAX_LENGTH, "the length of the sequence")
         counts = [min(width, size - start) for start in range(0, size, width)]
+    op.builder.expanded.spend(len(counts))
     same_size(sum(counts), x.dims[axis], "the sum of the parts and the size of the axis")
     if op.optional(1) is None and not op.get("keepdims", 1):
         return _sequence(op, [op.pick(x, axis, position) for position in range(len(counts))])
@@ -61,4 +65,5 @@ def _length(op: Operator) -> Value:
 @translates("ConcatFromSequence")
 def _join(op: Operator) -> Value:
     items, is_stack = _items(op), op.get("new_axis", 0)
+    op.builder.expanded.spend(len(items))
     return (op.stack if is_stack else op.concat)(items, as_axis(op.get("axis"), items[0].rank + is_stack), 0)
