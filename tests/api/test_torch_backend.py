@@ -151,3 +151,24 @@ def test_sizes_may_change_and_dropout_follows_the_seed():
 def test_what_cannot_be_compiled_is_named():
     with pytest.raises(Exception, match=r"pmlang can't compile aten\.digamma"):
         compiled(torch.digamma)(torch.rand(3))
+
+
+@pytest.mark.parametrize(
+    ("x", "number"),
+    [
+        (torch.tensor([0, 44, 255], dtype=torch.uint8), -1),
+        (torch.tensor([-128, 44, 127], dtype=torch.int8), 300),
+        (torch.tensor([0.1, 7, 2048], dtype=torch.float16), 0.1),
+    ],
+)
+def test_a_python_number_takes_a_tensor_s_type_as_in_eager_mode(x, number):
+    def mixed(x):
+        return x == number, x > number, number - x, x % number, x * number, (x - torch.inf).float() ** 0.5
+
+    torch.testing.assert_close(compiled(mixed)(x), mixed(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_pytorch_s_modes_are_taken_and_others_named():
+    assert torch.compile(torch.neg, backend="pmlang", mode="reduce-overhead")(torch.ones(1)) == -1
+    with pytest.raises(Exception, match="has no mode 'quick'"):
+        torch.compile(lambda x: x + 1, backend="pmlang", mode="quick")(torch.ones(1))

@@ -21,6 +21,12 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Operand
     return a / b if rounding_mode is None else a // b if rounding_mode == "floor" else pm.truncdiv(a, b)
 
 
+def _power(base: Operand, exponent: Operand) -> Operand:
+    """PyTorch takes a root for these exponents, which differs from a power at -inf and -0."""
+    root = {0.5: pm.sqrt, -0.5: pm.rsqrt}.get(exponent) if type(exponent) is float else None
+    return root(base) if root else base**exponent
+
+
 @along_axes
 def _reduce(
     template: type[pm.Template], x: Operand, axes: Any = None, keepdim: bool = False, dtype: Any = None
@@ -78,7 +84,7 @@ PROMOTING: dict[str, Operator] = {
     "div": _divide,
     "true_divide": operator.truediv,
     "neg": operator.neg,
-    "pow": operator.pow,
+    "pow": _power,
     "exp2": partial(operator.pow, 2),
     "remainder": operator.mod,
     "reciprocal": partial(call, ops.reciprocal),
@@ -104,7 +110,11 @@ PROMOTING: dict[str, Operator] = {
     ),
 }
 
-# Their tensor operands are first converted to one type.
+# Of those, the ones whose Python numbers are converted too.
+FITS_NUMBERS = {"add", "sub", "remainder", "fmod", "pow", "clamp"}
+FITS_NUMBERS |= {name for name in PROMOTING if name.startswith("bitwise")}
+
+# Their operands are first converted to one type.
 COMPARING: dict[str, Operator] = {
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "ne")},
     "eq": pm.equal,

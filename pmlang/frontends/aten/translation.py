@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -16,7 +17,7 @@ from pmlang.errors import UnsupportedError
 from pmlang.frontends.aten import arithmetic, layers, shapes
 from pmlang.frontends.aten.calls import Operator
 from pmlang.frontends.aten.tensors import Layout, as_traced, numpy_dtype, to_numpy
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType
+from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType, convert
 from pmlang.lang.node import map_nodes
 from pmlang.lang.scope import detached
 
@@ -108,9 +109,13 @@ class Translation:
         name = operator_name(node)
         if name in arithmetic.COMPARING:
             examples = fx.map_arg(node.args, lambda x: x.meta["val"] if _holds_tensors(x) else self.values[x])
-            return map_nodes(partial(_cast, numpy_dtype(torch.result_type(*examples))), args)
+            dtype = numpy_dtype(torch.result_type(*examples))
+            return map_nodes(partial(_cast, dtype), [_fitted(dtype, arg) for arg in args])
         if name in arithmetic.PROMOTING:
-            return map_nodes(partial(_cast, _widened(numpy_dtype(node.meta["val"].dtype))), args)
+            dtype = numpy_dtype(node.meta["val"].dtype)
+            if name in arithmetic.FITS_NUMBERS or (name == "div" and dtype.kind in "iu"):
+                args = [_fitted(dtype, arg) for arg in args]
+            return map_nodes(partial(_cast, _widened(dtype)), args)
         return args if name in shapes.OPERATORS else map_nodes(lambda x: _cast(_widened(x.dtype), x), args)
 
     def _drawn(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> pm.Node:
@@ -165,6 +170,15 @@ def _by_address(node: fx.Node) -> Operator:
 
 def _widened(dtype: DType) -> DType:
     return FLOAT32 if dtype == FLOAT16 else dtype
+
+
+def _fitted(dtype: DType, operand: Any) -> Any:
+    """A Python number as PyTorch converts it to a tensor's type: an integer wraps, and float16 rounds."""
+    if type(operand) is int and dtype.kind in "iu":
+        return np.asarray(operand).astype(dtype).item()
+    if type(operand) in (int, float) and dtype == FLOAT16:
+        return convert(np.asarray(operand, float), FLOAT16)[()]
+    return operand
 
 
 def _cast(dtype: DType, x: Any) -> pm.Node:
