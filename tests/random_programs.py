@@ -193,6 +193,20 @@ def random_programs(draw, dtype=np.float32, max_extent=5):
     return RandomProgram(graph, maker.sizes, maker.feeds, maker.expected)
 
 
+def with_extremes(feeds, seed):
+    """The feeds, with outliers, exact zeros, infinities and NaN in some of the floating-point arrays."""
+    rng, spoilt = np.random.default_rng(seed), dict(feeds)
+    kinds = [[1e6, -1e6], [1e-8], [0.0, -0.0], [np.inf], [np.inf, -np.inf], [np.nan]]
+    for name, values in feeds.items():
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size and rng.random() < 0.7:
+            spoilt[name] = values = values.copy()
+            count = rng.choice([1, 2, values.size], p=[0.5, 0.3, 0.2])
+            values.flat[rng.integers(values.size, size=count)] = rng.choice(
+                kinds[rng.integers(len(kinds))], count
+            )
+    return spoilt
+
+
 def assert_matches(results, expected, tolerance=1e-4):
     for name, values in expected.items():
         np.testing.assert_allclose(results[name], values, rtol=tolerance, atol=tolerance, err_msg=name)

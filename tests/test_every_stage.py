@@ -5,8 +5,11 @@ import tempfile
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import pmlang as pm
+from tests.random_programs import random_programs, with_extremes
+from tests.tolerance import assert_as_written
 from tests.typed_programs import NARROW, typed_programs
 
 
@@ -32,20 +35,35 @@ def on_the_cpu(graph, names, feeds):
     return pm.compile(graph, names, "cpu")(feeds)
 
 
+def on_the_gpu(graph, names, feeds):
+    return pm.compile(graph, names, "gpu")(feeds)
+
+
 STAGES = [stored, lowered, written_back, on_the_cpu]
 
 
 @pytest.mark.parametrize("stage", STAGES)
 @settings(max_examples=40)
-@given(typed_programs())
+@given(typed_programs(extremes=True))
 def test_values_are_numpy_s(stage, case):
     case.check(stage(case.graph, list(case.expected), case.feeds))
 
 
 @settings(max_examples=30)
-@given(typed_programs(NARROW))
+@given(typed_programs(NARROW, extremes=True))
 def test_values_are_numpy_s_on_the_gpu(case):
-    case.check(pm.compile(case.graph, list(case.expected), "gpu")(case.feeds))
+    case.check(on_the_gpu(case.graph, list(case.expected), case.feeds))
+
+
+@pytest.mark.parametrize(
+    "stage", [call, lowered, on_the_cpu, pytest.param(on_the_gpu, marks=pytest.mark.slow)]
+)
+@settings(max_examples=20)
+@given(random_programs(max_extent=12), st.integers(0, 2**16))
+def test_extreme_values_have_their_written_effect(stage, case, seed):
+    feeds = with_extremes(case.feeds, seed)
+    graph = pm.NormalizeGraph(case.sizes)(case.graph) if stage is lowered else case.graph
+    assert_as_written(stage(graph, list(case.expected), feeds), case.graph, feeds)
 
 
 @pytest.mark.parametrize("stage", STAGES)

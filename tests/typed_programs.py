@@ -49,7 +49,8 @@ class TypedProgram:
 class _Maker:
     """A value is (node, array), where the array has one axis for each of the program's indices."""
 
-    def __init__(self, seed, dtypes):
+    def __init__(self, seed, dtypes, extremes):
+        self.extremes = extremes
         self.random, self.rng, self.dtypes = random.Random(seed), np.random.default_rng(seed), dtypes
         self.pick, self.feeds, self.arrays = self.random.choice, {}, []
         extents = [self.pick([0, *[1, 2, 3, 4, 5, 8, 9, 17, 33] * 4]) for _ in range(self.pick([1, 2, 3]))]
@@ -72,6 +73,8 @@ class _Maker:
         values = self.rng.integers(0 if dtype.kind == "u" else -6, 7, shape).astype(dtype)
         if dtype.kind == "f":
             values /= 2
+            if self.extremes and self.chance(0.5):
+                values.flat[:: self.pick([1, 3, 7, 50])] = self.pick([np.inf, -np.inf, np.nan, 0.0])
         elif self.chance(0.2):
             values.flat[::5] = self.pick([np.iinfo(dtype).min, np.iinfo(dtype).max])
         return self.feed(values)
@@ -181,12 +184,13 @@ class _Maker:
         return result
 
 
-def typed_program(seed, dtypes=WIDE):
+def typed_program(seed, dtypes=WIDE, extremes=False):
     with pm.Node(name="typed") as graph, np.errstate(all="ignore"):
-        maker = _Maker(seed, dtypes)
+        maker = _Maker(seed, dtypes, extremes)
         expected = {f"out{k}": maker.output(f"out{k}") for k in range(maker.pick([1, 2, 3]))}
     return TypedProgram(graph, maker.feeds, expected)
 
 
-def typed_programs(dtypes=WIDE):
-    return st.integers(0, 2**32).map(lambda seed: typed_program(seed, dtypes))
+def typed_programs(dtypes=WIDE, extremes=False):
+    """With `extremes`, floating-point arrays hold infinities and NaN too."""
+    return st.integers(0, 2**32).map(lambda seed: typed_program(seed, dtypes, extremes))

@@ -13,6 +13,7 @@ from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, KernelIn
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array
 from pmlang.ir.inline import inline
+from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.ir.printer import format_statement
 from pmlang.reference import run_statements
 
@@ -25,7 +26,7 @@ class ReferenceDevice:
         return HostArray(self, np.array(values))
 
     def compile(self, program: Program, tune: bool) -> ReferenceRunner:
-        return ReferenceRunner(self, inline(program))
+        return ReferenceRunner(self, inline(with_needed_checks(program)))
 
     def wait(self) -> None:
         """Nothing is ever under way."""

@@ -10,6 +10,8 @@ from pmlang.ir import build
 from pmlang.ir.dtypes import DType
 from pmlang.ir.expr import Const, Expr
 
+_LEAST_NORMAL = 2.0**-126  # in float32
+
 
 @dataclass(frozen=True)
 class Value:
@@ -69,6 +71,40 @@ def _power(g: Value, y: Value, a: Value, b: Value) -> Sequence[Value]:
 def _angle(g: Value, y: Value, a: Value, b: Value) -> Sequence[Value]:
     share = g / (a.apply("square") + b.apply("square"))
     return share * b, -share * a
+
+
+def product_of_others(term: Value, folded: Callable[[str, Value], Value]) -> Value:
+    """For each term of a product, the product of the rest. `folded(op, value)` folds a value over the terms.
+
+    Zeros, infinities and NaNs are counted apart, so that none divides or meets a product that overflowed.
+    """
+
+    def among_others(holds: Value) -> Value:
+        return folded("add", holds.choose(1, 0)) - holds.choose(1, 0)
+
+    size = term.apply("abs")
+    is_zero, is_finite, sign = (
+        term.apply("eq", 0),
+        size.apply("lt", math.inf),
+        term.apply("lt", 0).choose(-1, 1),
+    )
+    regular = is_finite.choose(is_zero.choose(1, term), sign)
+    whole, others_sign = folded("mul", regular), folded("mul", sign) * sign
+    log = regular.apply("abs").apply("log")
+    by_logs = (folded("add", log) - log).apply("exp") * others_sign
+    is_normal = (
+        whole.apply("abs").apply("lt", math.inf).choose(whole, 0).apply("abs").apply("gt", _LEAST_NORMAL)
+    )
+    others = is_normal.choose(whole / regular, by_logs)
+
+    zeros, unbounded = among_others(is_zero), among_others(is_finite.apply("logical_not"))
+    zero = is_zero.choose(term, 0)  # which has a derivative
+    with_zeros = zeros.apply("eq", 1).choose(folded("add", zero) - zero, 0)
+    with_zeros *= others.apply("abs").apply("lt", math.inf).choose(others, others_sign)
+    is_undefined = (among_others(term.apply("isnan")) + zeros).apply("gt", 0)
+    return unbounded.apply("gt", 0).choose(
+        is_undefined.choose(math.nan, others_sign * math.inf), zeros.apply("gt", 0).choose(with_zeros, others)
+    )
 
 
 # (the result's gradient, the result, *operands) -> the gradient of each operand

@@ -16,7 +16,7 @@ from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, box, points, ravel
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dense_write import dense_body
-from pmlang.ir.derivatives import Value
+from pmlang.ir.derivatives import Value, product_of_others
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT64, OPEN
 from pmlang.ir.equations import Equation, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
@@ -172,13 +172,11 @@ class _Sweep:
         if reduction.op in ("max", "min"):  # the first of equals takes it all
             winner = self._table(axes, Reduce(f"arg{reduction.op}", over, reduction.body), ".winner")
             return Flow((winner.apply("eq", self._position(over)).expr,), g.expr)
-        # The product of the other terms. Leaving out the smallest first means that one zero divides nothing.
-        term = Value(reduction.body, g.dtype)
-        smallest = self._table(axes, Reduce("argmin", over, term.apply("abs").expr), ".smallest")
-        is_it = Value(smallest.apply("eq", self._position(over)).expr, g.dtype)
-        least = self._table(axes, Reduce("add", over, is_it.choose(term, 0).expr), ".least")
-        rest = self._table(axes, Reduce("mul", over, is_it.choose(1, term).expr), ".rest")
-        return Flow((), (g * is_it.choose(rest, term.apply("eq", 0).choose(0, rest / term * least))).expr)
+
+        def folded(op: str, value: Value) -> Value:
+            return self._table(axes, Reduce(op, over, value.expr), ".others")
+
+        return Flow((), (g * product_of_others(Value(reduction.body, g.dtype), folded)).expr)
 
     def _through_write(self, statement: Statement, write: Write) -> Flow:
         """Send the base its gradient, and return that of each written value."""
@@ -201,25 +199,24 @@ class _Sweep:
         return Flow(guards, Load(total, write.subscripts))
 
     def _through_product(self, statement: Statement, write: Write) -> Flow:
-        """As `_through_write`, for one that multiplies. Zeros are counted apart, so that none divides."""
+        """As `_through_write`, for one that multiplies."""
         out, axes, total = statement.out, statement.axes, self.totals[statement.out]
         term, places = Value(statement.body, out.dtype), box(out.shape)
-        is_zero = term.apply("eq", 0)
-
-        def folded(combine: str, body: Value) -> Tensor:
-            start = build.constant(identity(combine, out.dtype), out.dtype)
-            return self._written(out.shape, axes, body.expr, replace(write, base=start, combine=combine))
 
         def at(source: Tensor | Const, subscripts: Sequence[Affine | Index]) -> Value:
             return Value(source if isinstance(source, Const) else build.load(source, subscripts), out.dtype)
 
+        def folded(op: str, body: Value, subscripts: Sequence[Affine | Index] = write.subscripts) -> Value:
+            start = build.constant(identity(op, out.dtype), out.dtype)
+            return at(
+                self._written(out.shape, axes, body.expr, replace(write, base=start, combine=op)), subscripts
+            )
+
         if isinstance(write.base, Tensor) and write.base in self._varying:
-            scaled = at(total, places) * at(folded("mul", term), places)
+            scaled = at(total, places) * folded("mul", term, places)
             self._receive(write.base, self._definitions.tabulate(out.shape, scaled.expr), self._masks[out])
-        zeros, others = folded("add", is_zero.choose(1, 0)), folded("mul", is_zero.choose(1, term))
-        g, base, count, rest = (at(each, write.subscripts) for each in (total, write.base, zeros, others))
-        own = count.apply("eq", is_zero.choose(1, 0)).choose(rest / is_zero.choose(1, term), 0)
-        return Flow((write.guard,), (g * base * own).expr)
+        g, base = (at(source, write.subscripts) for source in (total, write.base))
+        return Flow((write.guard,), (g * base * product_of_others(term, folded)).expr)
 
     def _is_last(self, shape: tuple[int, ...], axes: tuple[Index, ...], write: Write) -> list[Expr]:
         """The condition that no later point writes the same element, unless none can."""

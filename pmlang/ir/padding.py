@@ -15,7 +15,7 @@ from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import bounds, conjuncts, facts, operand_guards
-from pmlang.ir.program import Program
+from pmlang.ir.program import Program, Statement
 from pmlang.ir.traverse import has_loads, in_order, substitute
 
 # The output of `with_padding` that is 0 if the other outputs are right.
@@ -60,9 +60,8 @@ def with_padding(program: Program) -> Program:
     spoilt: Tensor | None = None
     for statement in program.statements:
         body = statement.body
-        is_sum = isinstance(body, Reduce) and body.op == "add"
-        product = None if statement.write else padded_product(body.operands[0] if is_sum else body)
-        if product is None:
+        product = padded_product(body.body if isinstance(body, Reduce) else body)
+        if product is None or not _is_summed(statement, program):
             definitions.add(statement)
             continue
         body = Reduce("add", body.over, product) if isinstance(body, Reduce) else product
@@ -74,6 +73,15 @@ def with_padding(program: Program) -> Program:
             spoilt = _spoilt_by(factor, spoilt, definitions)
     outputs = {**program.outputs, SPOILT: spoilt} if spoilt else program.outputs
     return replace(program, statements=tuple(definitions), outputs=outputs)
+
+
+def _is_summed(statement: Statement, program: Program) -> bool:
+    """Whether it is a sum, or the terms of one."""
+    if isinstance(statement.body, Reduce) or statement.write:
+        return isinstance(statement.body, Reduce) and statement.body.op == "add" and not statement.write
+    readers = program.consumers.get(statement.out, [])
+    is_read_by_sums = all(isinstance(reader.body, Reduce) and reader.body.op == "add" for reader in readers)
+    return is_read_by_sums and statement.out not in program.outputs.values()
 
 
 def _spoilt_by(factor: Expr, earlier: Tensor | None, definitions: Definitions) -> Tensor:

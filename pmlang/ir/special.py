@@ -50,6 +50,9 @@ def truncdiv(a: Array, b: Array) -> Array:
 
 def power(base: Array, exponent: Array) -> Array:
     """An integer to a negative power is the exact result, truncated: 0 unless the base is 1 or -1."""
+    if exponent.dtype.kind == "f" and (is_root := np.abs(exponent) == 0.5).any():
+        # NumPy may take a square root here. Unlike that, pow ignores the sign of an infinity or a zero.
+        base = np.where(is_root & (np.isinf(base) | (base == 0)), np.abs(base), base)
     if exponent.dtype.kind != "i":
         return np.power(base, exponent)
     negative = exponent < 0

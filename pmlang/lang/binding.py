@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import DTypeError, GraphError, advice
-from pmlang.ir import Program
+from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index, index_op, var_index
@@ -19,6 +19,7 @@ from pmlang.lang.integers import IntegerGuards, NeedsIntegers
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
+from pmlang.lang.terms import Term
 from pmlang.lang.variables import as_dtype, output, placeholder, state, write
 
 
@@ -116,13 +117,18 @@ def _bind(run: Elaboration, keys: Sequence[str | Node]) -> Binding:
     graph, given = run.graph, run.feeds
     wanted = {key if isinstance(key, str) else run.path(key): find_result(graph, key, given) for key in keys}
     updated = {run.path(node): node for node in descendants(graph) if isinstance(node, state) and node.writes}
-    results = {
-        name: run.builder.tensor_of(run.term(node.latest)) for name, node in (wanted | updated).items()
-    }
+    results = {name: _result(run.term(node.latest), run) for name, node in (wanted | updated).items()}
     program = run.builder.program(graph.name, results)
     static = tuple(run.path(node) for node in given if node in run.caller.values)
     guards = run.builder.integers.guards
     return Binding(program, tuple(wanted), tuple(updated), _defaults(program, run), static, guards)
+
+
+def _result(term: Term, run: Elaboration) -> Tensor:
+    is_wide = (
+        not term.weak and not run.builder.is_open and run.builder.storage(term.expr.dtype) != term.expr.dtype
+    )
+    return run.builder.tensor_of(run.builder.cast(term, term.expr.dtype) if is_wide else term)
 
 
 def _defaults(program: Program, run: Elaboration) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pmlang.ir import build
-from pmlang.ir.dtypes import FLOAT64, ValueType
+from pmlang.ir.dtypes import FLOAT16, FLOAT64, ValueType
 from pmlang.ir.primitives import identity
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.meaning import compute
@@ -25,6 +25,10 @@ class Conversion(Node):
 
 class widened(Conversion):
     """`widened(x)`: as a real number of 32 bits or more, whose squares and sums neither overflow nor wrap."""
+
+
+class widened_if_real(Conversion):
+    """`widened_if_real(x)`: float16 as float32, and any other type as it is."""
 
 
 class cast_like(Conversion):
@@ -48,6 +52,12 @@ class lowest_of(Node):
 @compute.register
 def _(node: widened, run: Elaboration) -> Term:
     return run.builder.widened(run.term(node.args[0]))
+
+
+@compute.register
+def _(node: widened_if_real, run: Elaboration) -> Term:
+    term = run.term(node.args[0])
+    return run.builder.widened(term) if run.builder.type_of(term) == ValueType(FLOAT16) else term
 
 
 @compute.register

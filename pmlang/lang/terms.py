@@ -17,20 +17,26 @@ from pmlang.ir import (
     Apply,
     Const,
     Expr,
+    Index,
     Load,
     Program,
     Reduce,
     Role,
     Statement,
     Tensor,
+    Write,
     affine,
     box,
     build,
 )
 from pmlang.ir.checks import drop_proved_checks, refuse_certain_faults
 from pmlang.ir.definitions import Definitions
+from pmlang.ir.dense_write import dense_body
 from pmlang.ir.dtypes import (
     BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT32,
     INT64,
     OPEN,
     Array,
@@ -46,7 +52,7 @@ from pmlang.ir.dtypes import (
 from pmlang.ir.inline import value_at
 from pmlang.ir.primitives import PRIMITIVES, Typing, identity
 from pmlang.ir.ranges import range_of_type
-from pmlang.ir.traverse import loads, rewrite, substitute
+from pmlang.ir.traverse import in_order, loads, rewrite, substitute, to_affine
 from pmlang.lang.arrays import as_array
 from pmlang.lang.integers import Integers
 from pmlang.lang.known_types import known_type, result_type
@@ -137,7 +143,7 @@ class ProgramBuilder(Definitions):
 
     With `is_open`, types are left to the data: tensors are OPEN, and no cast is added. `known_types`
     then has those that declarations settle, and `opcodes` names the rows of statements that choose a type.
-    With `real`, every floating-point array has that type.
+    With `real`, every floating-point variable has that type. A value on its way to one may be wider.
     """
 
     def __init__(self, reserved: Iterable[str], is_open: bool = False, real: DType | None = None) -> None:
@@ -152,6 +158,11 @@ class ProgramBuilder(Definitions):
         self._order: dict[Tensor, int] = {}
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
         self._converted: dict[tuple[Tensor, DType], Tensor] = {}
+
+    def working(self, dtype: DType) -> DType:
+        """As `storage`, for a value that is on its way to a result, and so needs at least float32."""
+        stored = self.storage(dtype)
+        return FLOAT32 if stored == FLOAT16 != dtype else stored
 
     def storage(self, dtype: DType) -> DType:
         if self.is_open:
@@ -230,7 +241,8 @@ class ProgramBuilder(Definitions):
             may_not_fit = term.weak and term.expr.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
             if may_not_fit and not self.integers.stays_within(term.expr, range_of_type(dtype)):
                 dtype = INT64
-        return ValueType(dtype if weak else self.storage(dtype), weak)
+        is_given = any(not term.weak and term.expr.dtype == dtype for term in terms)
+        return ValueType(dtype if weak or is_given else self.storage(dtype), weak)
 
     def apply(self, op: str, terms: Sequence[Term]) -> Term:
         """A primitive on aligned terms, without a statement."""
@@ -247,10 +259,11 @@ class ProgramBuilder(Definitions):
         expr = Apply(op, operands, OPEN) if self.is_open else build.apply(op, *operands)
         return Term(first.shape, expr, first.domain, weak)
 
-    def cast(self, term: Term, dtype: DType) -> Term:
+    def cast(self, term: Term, dtype: DType, is_working: bool = False) -> Term:
         if self.is_open:
             return Term(term.shape, Apply("cast", (self.operand(term),), dtype), term.domain)
-        return Term(term.shape, self.operand(term, self.storage(dtype)), term.domain)
+        stored = self.working(dtype) if is_working else self.storage(dtype)
+        return Term(term.shape, self.operand(term, stored), term.domain)
 
     def type_of(self, term: Term) -> ValueType | None:
         """None if it follows data that is still to come."""
@@ -258,10 +271,10 @@ class ProgramBuilder(Definitions):
 
     def converted(self, term: Term, wanted: ValueType) -> Term:
         """A term in the type of an array, which takes a statement unless it has that type already."""
-        stored = wanted if self.is_open else ValueType(self.storage(wanted.dtype))
-        return (
-            term if wanted.weak or self.type_of(term) == stored else self.store(self.cast(term, wanted.dtype))
-        )
+        stored = wanted if self.is_open else ValueType(self.working(wanted.dtype))
+        if wanted.weak or self.type_of(term) == stored:
+            return term
+        return self.store(self.cast(term, wanted.dtype, is_working=True))
 
     def widened(self, term: Term) -> Term:
         """A term in its `widened_type`."""
@@ -329,9 +342,7 @@ class ProgramBuilder(Definitions):
         if self._fallible:
             settled = self._fallible_sources(test)
             guards = (test, build.negate(test))
-            branches = [
-                self._under(guard, each, chosen.shape, settled) for guard, each in zip(guards, branches)
-            ]
+            branches = [self._under(guard, each, settled) for guard, each in zip(guards, branches)]
         expr = build.where(test, *branches)
         if self.is_open and isinstance(expr, Apply) and expr.op == "where":
             expr = Apply("where", expr.operands, OPEN)
@@ -346,7 +357,7 @@ class ProgramBuilder(Definitions):
                 pending += self.statements[tensor].reads
         return found
 
-    def _under(self, guard: Expr, branch: Expr, shape: tuple[int, ...], settled: set[Tensor]) -> Expr:
+    def _under(self, guard: Expr, branch: Expr, settled: set[Tensor]) -> Expr:
         """A branch in which nothing that can fail is computed unless the guard holds.
 
         What the condition itself needs, `settled`, is computed anyway.
@@ -362,25 +373,43 @@ class ProgramBuilder(Definitions):
                 self.guarded.add(expr.tensor)
                 producer = self.statements[expr.tensor]
                 if isinstance(producer.body, Reduce):
-                    taken[expr] = self._guarded_reduction(guard, producer, expr, shape, settled)
+                    taken[expr] = self._guarded_reduction(guard, producer, expr, settled)
                 else:
                     taken[expr] = rewrite(value_at(producer, expr), take_in)
             return taken[expr]
 
         return rewrite(branch, take_in)
 
-    def _guarded_reduction(
-        self, guard: Expr, producer: Statement, load: Load, shape: tuple[int, ...], settled: set[Tensor]
-    ) -> Expr:
-        reduction = producer.body
+    def _guarded_reduction(self, guard: Expr, producer: Statement, load: Load, settled: set[Tensor]) -> Expr:
+        """A reduction whose terms are read only for the results that are chosen. Each is computed once."""
+        reduction, out = producer.body, producer.out
         assert isinstance(reduction, Reduce)
+        used = in_order(guard.indices | load.indices)
+        axes = box([index.extent for index in used])
+        compact = dict(zip(used, map(affine, axes)))
+        guard, subscripts = (
+            substitute(guard, compact),
+            [to_affine(substitute(at, compact)) for at in load.subscripts],
+        )
+        shape, place = tuple(index.extent for index in axes), tuple(map(affine, used))
+        if math.prod(shape) > out.size and (chosen := self._chosen(out, subscripts, axes, guard)):
+            guard, shape, subscripts, place = chosen, out.shape, list(positions(out.shape)), load.subscripts
         inner = box([index.extent for index in reduction.over], len(shape))
-        moved = dict(zip(producer.axes, load.subscripts)) | dict(zip(reduction.over, map(affine, inner)))
-        loops = shape + tuple(index.extent for index in inner)
-        body = self._under(guard, substitute(reduction.body, moved), loops, settled)
+        moved = dict(zip(producer.axes, subscripts)) | dict(zip(reduction.over, map(affine, inner)))
+        body = self._under(guard, substitute(reduction.body, moved), settled)
         unread = build.constant(identity("add", body.dtype), body.dtype)
         guarded = drop_proved_checks(build.where(guard, body, unread))
-        return self.store(Term(shape, Reduce(reduction.op, inner, guarded)), ".guarded").expr
+        return self.store(Term(shape, Reduce(reduction.op, inner, guarded)), ".guarded").at(place)
+
+    def _chosen(
+        self, tensor: Tensor, subscripts: Sequence[Affine], axes: tuple[Index, ...], guard: Expr
+    ) -> Expr | None:
+        """Whether the guard holds at any of the points that read an element, if that is cheap to tell."""
+        zero, one = (build.constant(count, self.storage(INT32)) for count in (0, 1))
+        inside = build.all_of(list(map(build.within, subscripts, tensor.shape)))
+        write = Write(tuple(subscripts), zero, "add", inside)
+        reads = dense_body(tensor.shape, axes, build.where(guard, one, zero), write, self)
+        return reads and build.apply("ne", self.store(Term(tensor.shape, reads), ".reads").expr, zero)
 
     def program(self, name: str, outputs: Mapping[str, Tensor]) -> Program:
         """The statements that the outputs need. Raises if one has a subscript that must go out of range."""

@@ -29,7 +29,8 @@ def rotary_embedding(
     *at, t, d = result_indices(out, (*outer, length, width))
     (k,) = pm.indices(half, names="k")
     frequency = pm.exp(k * (-math.log(base) / half))
-    if isinstance(offset, pm.Node):  # it is data, so this is computed on a device that may have nothing wider
+    is_setting = not isinstance(offset, pm.Node) or (isinstance(offset, pm.parameter) and not offset.dtype)
+    if not is_setting:  # this is computed on a device, which may have nothing wider
         angle = pm.cast("float32", t + offset) * pm.cast("float32", frequency)
     else:
         angle = shifted(t, offset) * frequency
@@ -72,7 +73,6 @@ def attention(
 
     Query i is at position i + offset. With `causal` it sees no later key, with `window` only keys less
     than that far away, and with `mask`, which broadcasts, only those where it holds. Seeing none gives 0.
-    An `offset` that is a node counts cached positions, and must not be negative.
     """
     batch, heads, queries, depth, groups, keys, width = axis_sizes(
         (q, "batch heads queries features"),
@@ -91,7 +91,7 @@ def attention(
     score = pm.sum([d], widened(q[b, h, i, d]) * k[b, group, j, d]) * scale
     score = score if bias is None else score + broadcast_at(bias, pair, pairs)
     score = guarded(all_of(limits), score, -math.inf)
-    precedes_keys = is_number(keys, 0) or (causal and not isinstance(offset, pm.Node) and offset < 0)
+    precedes_keys = is_number(keys, 0) or (causal and (isinstance(offset, pm.Node) or offset < 0))
     may_see_none = precedes_keys or any(each is not None for each in (mask, bias, window))
     out[b, h, i, e] = cast_like(_softmax_weighted(j, score, v[b, group, j, e], may_see_none), q, k, v, bias)
 

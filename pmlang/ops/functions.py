@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import math
+
 from pmlang import lang as pm
 from pmlang.ops.defining import Operand, assign, template
 
 
 def _cosh(x: Operand) -> Operand:
-    root = pm.exp(pm.abs(x) / 2)  # exp(x) itself overflows a little before the result does
-    return root / 2 * root + 0.5 / root / root
+    """exp(x) overflows a little before the result does, and near 0 the two halves' gradients cancel."""
+    is_small = pm.abs(x) < 1
+    excess = pm.expm1(pm.where(is_small, x, 0))
+    half = pm.exp(pm.abs(x) - 1) * (math.e / 2)
+    return pm.where(is_small, 1 + pm.square(excess) / (2 + 2 * excess), half + 0.25 / half)
+
+
+def _other_leg(x: Operand) -> Operand:
+    """sqrt(1 - x * x). Under one root, the gradient at 1 would be an infinity times the factor 0."""
+    return pm.sqrt(1 - x) * pm.sqrt(1 + x)
 
 
 def _asinh(size: Operand) -> Operand:
@@ -148,13 +158,13 @@ def elem_tan(x: Operand, out: Operand) -> None:
 @template
 def elem_asin(x: Operand, out: Operand) -> None:
     """The inverse sine."""
-    assign(out, pm.atan2(x, pm.sqrt((1 - x) * (1 + x))))
+    assign(out, pm.atan2(x, _other_leg(x)))
 
 
 @template
 def elem_acos(x: Operand, out: Operand) -> None:
     """The inverse cosine."""
-    assign(out, pm.atan2(pm.sqrt((1 - x) * (1 + x)), x))
+    assign(out, pm.atan2(_other_leg(x), x))
 
 
 @template
@@ -166,7 +176,9 @@ def elem_atan(x: Operand, out: Operand) -> None:
 @template
 def elem_sinh(x: Operand, out: Operand) -> None:
     """The hyperbolic sine."""
-    assign(out, pm.tanh(x) * _cosh(x))
+    # Where tanh has reached 1, its gradient of 0 must not meet an infinite cosh.
+    is_far = pm.abs(x) > 20
+    assign(out, pm.where(is_far, pm.sign(x), pm.tanh(x)) * _cosh(x))
 
 
 @template

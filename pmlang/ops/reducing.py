@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.lang.element_types import cast_like, widened
+from pmlang.ir.dtypes import FLOAT16
+from pmlang.lang.element_types import cast_like, widened, widened_if_real
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_axis, element_count
 from pmlang.ops.defining import (
@@ -25,6 +25,8 @@ from pmlang.ops.defining import (
 from pmlang.ops.symbolic import is_number
 
 Fold = Callable[[list[pm.index], Operand], Operand]
+
+_MAX_STAGES = 40  # of a scan; no memory holds 2 ** 40 elements
 
 
 def mean_over(along: Sequence[pm.index], value: Operand) -> Operand:
@@ -122,24 +124,42 @@ def reduce_argmin(
     _search(pm.argmin, data, out, axis, keepdims, last)
 
 
-def _scan(fold: Fold, data: Operand, out: Operand, axis: int, exclusive: bool, reverse: bool) -> None:
-    combine, neutral = (operator.add, 0) if fold is pm.sum else (operator.mul, 1)
-    at = result_indices(out, data.dims)
-    axis = as_axis(axis, len(at))
-    i, length = at[axis], data.dims[axis]
+class _Scan:
+    """Running totals in log n stages. Each stage doubles the number of elements that a total covers."""
 
-    def earlier(values: Operand, distance: Operand) -> Operand:
-        place = i + distance if reverse else i - distance
-        return pm.where(place < length if reverse else place >= 0, values[replaced(at, axis, place)], neutral)
+    def __init__(self, data: Operand, out: Operand, axis: int, reverse: bool) -> None:
+        self.data, self.out, self.reverse = data, out, reverse
+        self.at = result_indices(out, data.dims)
+        self.axis = as_axis(axis, len(self.at))
+        self.length = data.dims[self.axis]
+        self.axis_is_filled = not isinstance(self.length, pm.Node) and self.length > 0
 
-    if isinstance(length, pm.Node):  # the number of stages can't depend on a size that isn't known yet
-        (k,) = pm.indices(length, names="k")
-        out[at] = fold([k], earlier(data, k + 1 if exclusive else k))
-        return
-    first = earlier(data, 1) if exclusive else data[at]
-    out[at] = first if declared_dtype(out) else fold([], first)  # integers widen, as in any sum
-    for stage in range(max(length - 1, 0).bit_length()):
-        out[at] = combine(out[at], earlier(out, 2**stage))
+    def distances(self) -> list[int]:
+        """How far back each stage reaches. One that passes the whole length is dropped once that is bound."""
+        is_symbolic = isinstance(self.length, pm.Node)
+        return [
+            2**stage for stage in range(_MAX_STAGES if is_symbolic else max(self.length - 1, 0).bit_length())
+        ]
+
+    def earlier(self, distance: int) -> tuple[Operand, tuple[Operand, ...]]:
+        """Whether there is an element this far back, and its subscripts."""
+        place = self.at[self.axis] + (distance if self.reverse else -distance)
+        return place < self.length if self.reverse else place >= 0, replaced(self.at, self.axis, place)
+
+    def terms(self, fold: Fold, neutral: int, exclusive: bool) -> Operand:
+        """In the type that they accumulate in."""
+        exists, place = self.earlier(1)
+        term = pm.where(exists, self.data[place], neutral) if exclusive else self.data[self.at]
+        dtype = declared_dtype(self.out)
+        return pm.cast(dtype, term) if dtype and dtype != FLOAT16 else fold([], widened_if_real(term))
+
+    def held(self, name: str, value: Operand) -> pm.temp:
+        variable = pm.temp(name, shape=self.data.dims)
+        variable[self.at] = value
+        return variable
+
+    def finish(self, totals: Operand) -> None:
+        self.out[self.at] = totals if declared_dtype(self.out) else cast_like(totals, self.data)
 
 
 @template
@@ -147,12 +167,55 @@ def cumulative_sum(
     data: Operand, out: Operand, axis: int = 0, exclusive: bool = False, reverse: bool = False
 ) -> None:
     """Running sums along `axis`. With `exclusive`, each leaves out its own element."""
-    _scan(pm.sum, data, out, axis, exclusive, reverse)
+    scan = _Scan(data, out, axis, reverse)
+    at, total = scan.at, scan.held("total", scan.terms(pm.sum, 0, exclusive))
+    for exists, place in map(scan.earlier, scan.distances()):
+        total[at] = pm.where(exists, total[at] + total[place], total[at])
+    scan.finish(total[at])
+
+
+class _Range:
+    """The magnitudes from `low` to `high`, within which no product of two overflows or underflows.
+
+    They are 2 ** ±6 in float16, 2 ** ±48 in float32 and 2 ** ±384 in float64; for integers `low` is 0.
+    They are computed from `like`, since its type isn't known yet.
+    """
+
+    def __init__(self, like: Operand) -> None:
+        one = pm.stop_gradient(like) ** 0
+        self.low, self.high = (one + one) ** -(6 * one), 64 * one
+        for _ in range(2):
+            low, high = (pm.square(pm.square(pm.square(limit))) for limit in (self.low, self.high))
+            self.low, self.high = pm.where(low > 0, low, self.low), pm.where(low > 0, high, self.high)
+        self.down, self.up = pm.square(self.low), pm.square(self.high)
+
+    def scaled(self, value: Operand, steps: Operand) -> Operand:
+        """The value times `up` if `steps` is positive, and times `down` if it is negative."""
+        return value * pm.where(steps > 0, self.up, pm.where(steps < 0, self.down, 1))
+
+    def split(self, value: Operand) -> tuple[Operand, Operand]:
+        """A mantissa in the range, and the power of `up` that gives the value back."""
+        size = pm.abs(value)
+        is_large, is_small = (size > self.high) & (self.low > 0), (size < self.low) & (size > 0)
+        exponent = pm.cast("int32", is_large) - pm.cast("int32", is_small)
+        return self.scaled(value, -exponent), exponent
 
 
 @template
 def cumulative_prod(
     data: Operand, out: Operand, axis: int = 0, exclusive: bool = False, reverse: bool = False
 ) -> None:
-    """Running products along `axis`."""
-    _scan(pm.prod, data, out, axis, exclusive, reverse)
+    """Running products along `axis`. Only one that is itself out of range overflows or underflows."""
+    scan = _Scan(data, out, axis, reverse)
+    at, term = scan.at, scan.held("term", scan.terms(pm.prod, 1, exclusive))
+    # A stage's partial products can leave the range though no running product does, so exponents go apart.
+    safe = _Range(pm.var_index(term, replaced(at, scan.axis, 0)) if scan.axis_is_filled else term[at])
+    mantissa, exponent = map(scan.held, ("mantissa", "exponent"), safe.split(term[at]))
+    for exists, place in map(scan.earlier, scan.distances()):
+        product, carry = safe.split(pm.where(exists, mantissa[at] * mantissa[place], mantissa[at]))
+        exponent[at] = pm.where(exists, exponent[at] + exponent[place] + carry, exponent[at])
+        mantissa[at] = pm.where(exists, product, mantissa[at])
+    value, steps = mantissa[at], exponent[at]
+    for _ in range(3):  # which take any mantissa out of range
+        value, steps = safe.scaled(value, steps), steps - pm.sign(steps)
+    scan.finish(value)

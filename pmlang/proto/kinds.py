@@ -91,7 +91,7 @@ def is_well_formed(node: Node) -> bool:
         case gradient.gradient():
             is_bound = len(args) == 1 and isinstance(args[0], gradient.backward)
             return is_bound and kwargs.get("position") in range(len(args[0].args) - 1)
-        case element_types.widened() | element_types.lowest_of():
+        case element_types.widened() | element_types.widened_if_real() | element_types.lowest_of():
             return len(args) == 1
         case element_types.Conversion():
             return (

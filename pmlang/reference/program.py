@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from pmlang.errors import LimitError
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, ravel
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import FLOAT64, Array, DType
 from pmlang.ir.inline import inline
+from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.ir.padding import padded_product
 from pmlang.ir.primitives import PRIMITIVES, SEARCHES
 from pmlang.ir.traverse import postorder
@@ -21,11 +23,12 @@ from pmlang.reference.contraction import OrderMattersError, contract, factors
 # The most elements in one temporary. Elementwise work is fastest in cache, and BLAS on large blocks.
 _ELEMENTWISE_BLOCK = 1 << 17
 _CONTRACTION_BLOCK = 1 << 23
+MAX_POINTS = 1 << 46  # of one statement: a product of two 41,000 × 41,000 matrices
 
 
 def evaluate(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """A program's outputs, given an array of the right shape and type for each input."""
-    return run_statements(inline(program), feeds)
+    return run_statements(inline(with_needed_checks(program)), feeds)
 
 
 def run_statements(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -34,7 +37,7 @@ def run_statements(program: Program, feeds: Mapping[str, Array]) -> dict[str, Ar
     results = set(program.outputs.values())
     with np.errstate(all="ignore"):
         for statement in program.statements:
-            values[statement.out] = _run(statement, values)
+            values[statement.out] = _run_within_limits(statement, values)
             for tensor in statement.reads:
                 if program.consumers[tensor][-1] is statement and tensor not in results:
                     del values[tensor]
@@ -43,6 +46,18 @@ def run_statements(program: Program, feeds: Mapping[str, Array]) -> dict[str, Ar
         outputs[name] = values[tensor] if tensor in unclaimed else values[tensor].copy()
         unclaimed.discard(tensor)
     return outputs
+
+
+def _run_within_limits(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
+    out, source = statement.out, statement.label.source
+    if (work := max(statement.points, out.size)) > MAX_POINTS:
+        raise LimitError(f"'{out.name}' takes {work:,} operations, and the limit is {MAX_POINTS:,}", source)
+    try:
+        return _run(statement, tensors)
+    except MemoryError:
+        raise LimitError(
+            f"there isn't enough memory for '{out.name}', of shape {out.shape}", source
+        ) from None
 
 
 def _run(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:

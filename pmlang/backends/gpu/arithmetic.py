@@ -210,7 +210,9 @@ class Arithmetic:
                 if other.const is not None and not math.isnan(other.const.value):
                     return f"select({op}({{0}}, {{1}}), {{{at}}}, isnan_{register}({{{at}}}))"
         if register[0] == "f" and op == "pow" and const is not None and const.value in _POWERS:
-            return _POWERS[const.value]
+            # Unlike a root, pow ignores the sign of an infinity or a zero.
+            unsigned = f"select(abs({{0}}), {{0}}, {{0}} < 0.0 && is_finite_{register}({{0}}))"
+            return _POWERS[const.value].format(unsigned if const.value % 1 else "{0}")
         is_inexact = not self.capabilities.divides_exactly and not hiding.has_exact_reciprocal(operands[-1])
         if register == "f32" and op == "truediv" and is_inexact:
             return "refined_quotient_f32({0}, {1})"

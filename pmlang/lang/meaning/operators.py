@@ -74,7 +74,9 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
         case "where":
             return builder.where(*terms)
         case "cast":
-            return builder.cast(terms[0], np.dtype(node.kwargs["dtype"]))
+            source, dtype = terms[0], np.dtype(node.kwargs["dtype"])
+            is_count = source.weak or source.expr.dtype.kind != "f"  # which must keep its digits
+            return builder.cast(source, dtype, is_working=is_count)
         case "widened":  # these three are rows of a lowered graph, as nodes
             return builder.widened(terms[0])
         case "cast_like":

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
-from pmlang.ir.dtypes import DType, ValueType
+from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType, ValueType
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.traverse import has_loads
 from pmlang.lang.elaboration import Elaboration
@@ -82,6 +82,7 @@ def written(node: write, run: Elaboration) -> Term:
         if builder.is_open and old is not None and not is_unwritten:
             source, old = _in_one_type(source, old, combine, builder)
         dtype, weak = builder.common_type([source] if old is None or is_unwritten else [source, old], combine)
+        dtype = dtype if weak else builder.storage(dtype)
         body = builder.operand(source, dtype)
     if combine and node.kwargs.get("augmented") == "sub":
         body = build.apply("neg", body)
@@ -94,10 +95,13 @@ def written(node: write, run: Elaboration) -> Term:
         out = builder.tabulate(shape, Term(source.shape, body).at(loops))
     else:
         assert old is not None
-        start = Term(shape, builder.operand(old, dtype))
+        wide = FLOAT32 if dtype == FLOAT16 and combine in ("add", "mul") else dtype  # as in any sum
+        start = Term(shape, builder.operand(old, wide))
         base = start.expr if isinstance(start.expr, Const) else builder.tensor_of(start)
         run.name_indices(dict.fromkeys(source.domain, 0))
+        body = body if wide == dtype else build.cast(body, wide)
         out = builder.define(shape, box(source.shape), body, Write(places, base, combine))
+        out = out if wide == dtype else builder.tabulate(shape, build.cast(whole(out), dtype))
     return Term(shape, whole(out), (), weak)
 
 

@@ -10,7 +10,8 @@ from pmlang.ir.checks import drop_proved_checks
 from pmlang.ir.dtypes import Array
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
-from pmlang.ir.traverse import rewrite
+from pmlang.ir.needed_checks import with_needed_checks
+from pmlang.ir.traverse import loads, rewrite
 from pmlang.passes.simplify.exact_identities import exact_identity
 from pmlang.passes.simplify.invert_writes import invert_writes
 from pmlang.reference import run_statements
@@ -24,6 +25,7 @@ def simplify(program: Program) -> Program:
 
     The result takes the same inputs, and has outputs of the same names.
     """
+    program = with_needed_checks(program)
     if any(statement.write for statement in program.statements):
         program = invert_writes(program)
     sweep = _Sweep(program)
@@ -46,6 +48,7 @@ class _Sweep:
         self.constants = dict(program.constants)
         self.aliases: dict[Tensor, Tensor] = {}
         self.kept: dict[Tensor, Statement] = {}
+        self._fallible: set[Tensor] = set()  # those that depend on a checked subscript
         self._computed: dict[Hashable, Tensor] = {}
 
     def add(self, statement: Statement) -> None:
@@ -67,6 +70,13 @@ class _Sweep:
                 self.constants[out] = self._folded(statement)
             else:
                 self.kept[out] = statement
+                if any(expr.can_fail for expr in statement.expressions) or self._fallible & {
+                    *statement.reads
+                }:
+                    self._fallible.add(out)
+
+    def _may_fail(self, expr: Expr) -> bool:
+        return expr.can_fail or any(load.tensor in self._fallible for load in loads(expr))
 
     def _folded(self, statement: Statement) -> Array:
         sources = {tensor: self.constants[tensor] for tensor in statement.reads}
@@ -81,7 +91,7 @@ class _Sweep:
 
     def _rule(self, expr: Expr) -> Expr | None:
         if not isinstance(expr, Load):
-            return exact_identity(expr, self._peek)
+            return exact_identity(expr, self._peek, self._may_fail)
         load = Load(self.aliases[expr.tensor], expr.subscripts) if expr.tensor in self.aliases else expr
         if load.can_fail:
             return load

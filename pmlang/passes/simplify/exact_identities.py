@@ -18,12 +18,17 @@ _IDEMPOTENT = ("abs", "floor", "ceil", "round", "sign")
 _COMMUTATIVE = ("add", "mul", "max", "min", "or_", "xor")
 
 
-def exact_identity(expr: Expr, peek: Peek) -> Expr | None:
+def exact_identity(expr: Expr, peek: Peek, may_fail: Callable[[Expr], bool]) -> Expr | None:
+    """An operand that `may_fail` a range check is never dropped."""
     match expr:
+        case Reduce(op) if op in SEARCHES and may_fail(expr):
+            return None
         case Reduce():
             return _without_single_points(expr)
+        case Apply("mul", (Const(0), x) | (x, Const(0))) if may_fail(x):
+            return None
         case Apply("where", (condition, chosen, other)):
-            return chosen if chosen is other and not condition.can_fail else None
+            return chosen if chosen is other and not may_fail(condition) else None
         case Apply(op, (operand,)):
             return _unary(expr, op, operand, peek)
         case Apply(op, (a, Const() as b)) if expr.dtype.kind in "iuf":
@@ -38,7 +43,7 @@ def exact_identity(expr: Expr, peek: Peek) -> Expr | None:
 def _without_single_points(reduction: Reduce) -> Expr | None:
     kept = [index for index in reduction.over if index.extent != 1]
     if not kept and reduction.op in SEARCHES:
-        return None if reduction.can_fail else build.constant(0, reduction.dtype)
+        return build.constant(0, reduction.dtype)
     if not kept:
         return reduction.body
     if len(kept) == len(reduction.over):
@@ -73,7 +78,7 @@ def _with_constant(op: str, x: Expr, constant: Const, peek: Peek) -> Expr | None
             return x
         case "or_" | "xor" | "lshift" | "rshift", 0:
             return x
-        case "mul", 0 if is_integer and not x.can_fail:
+        case "mul", 0 if is_integer:
             return constant
         case "pow", 2:
             return build.apply("square", x)
