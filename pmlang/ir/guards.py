@@ -63,13 +63,16 @@ def bounds(position: Affine, known: Sequence[Affine]) -> tuple[int, int]:
 
 
 def _lower_bound(position: Affine, known: Sequence[Affine]) -> int:
-    best = position.low
+    """By each fact alone, and by all in turn, which bounds a flat position by the facts about its axes."""
+    best, remainder = position.low, position
     for fact in known:
         for atom, by in fact.terms:
             if (own := position.coefficient(atom)) * by > 0:
                 rest = position * abs(by) - fact * abs(own)  # the atom cancels
                 best = max(best, ceil_div(rest.low, abs(by)))
-    return best
+            if (times := remainder.coefficient(atom) // by) > 0:
+                remainder = max(remainder, remainder - fact * times, key=lambda bounded: bounded.low)
+    return max(best, remainder.low)
 
 
 def operand_guards(expr: Expr, guards: tuple[Guard, ...]) -> list[tuple[Guard, ...]]:

@@ -24,7 +24,7 @@ def format_program(program: Program) -> str:
 
 
 def format_statement(statement: Statement) -> str:
-    printer = _Printer(statement.expressions, statement.label.index_names)
+    printer = ExpressionPrinter(statement.expressions, statement.label.index_names)
     write = statement.write
     target = ", ".join(printer.text[each] for each in write.subscripts) if write else None
     if target is None:
@@ -43,7 +43,7 @@ def _declaration(tensor: Tensor) -> str:
     return f"{tensor.name}: {'' if tensor.dtype == OPEN else tensor.dtype}{list(tensor.shape)}"
 
 
-class _Printer:
+class ExpressionPrinter:
     """The text of every part of some expressions. A shared operation is named, and written once."""
 
     def __init__(self, roots: Sequence[Expr], index_names: Sequence[str]) -> None:

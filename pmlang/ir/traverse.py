@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, linear
-from pmlang.ir.expr import Apply, Atom, Checked, Expr, Index, Load, Quotient, Reduce, Remainder
+from pmlang.ir.expr import Apply, Atom, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder
 
 
 def postorder(*roots: Expr) -> Sequence[Expr]:
@@ -95,16 +95,35 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 
 
 def substitute(root: Expr, values: Mapping[Index, Affine]) -> Expr:
-    """Replace indices, all at once. The values must not use an index that a Reduce in `root` binds."""
+    """Replace free indices, all at once. The values must not use an index that a Reduce in `root` binds."""
+    return substitution(values)(root)
+
+
+def substitution(values: Mapping[Index, Affine]) -> Callable[[Expr], Expr]:
+    """`substitute` as a function, which remembers the parts that it has met."""
     done: dict[Expr, Expr] = {index: value for index, value in values.items() if value is not affine(index)}
-    if root.indices.isdisjoint(done):
-        return root
-    for expr in postorder(root):
-        if not isinstance(expr, Index):
-            operands = tuple(done.get(operand, operand) for operand in expr.operands)
-            if operands != expr.operands:
-                done[expr] = with_operands(expr, operands)
-    return done.get(root, root)
+    indices = frozenset(done)
+
+    def visit(expr: Expr) -> Expr:
+        if indices.isdisjoint(expr.indices):
+            return expr
+        if (found := done.get(expr)) is None:
+            found = done[expr] = rebuilt(expr)
+        return found
+
+    def rebuilt(expr: Expr) -> Expr:
+        if isinstance(expr, Reduce) and not indices.isdisjoint(expr.over):
+            free = {index: value for index, value in values.items() if index not in expr.over}
+            return with_operands(expr, [substitute(expr.body, free)])
+        if (
+            isinstance(expr, Apply)
+            and expr.op == "where"
+            and isinstance(test := visit(expr.operands[0]), Const)
+        ):
+            return build.as_value(visit(expr.operands[1 if test.value else 2]))
+        return with_operands(expr, [visit(operand) for operand in expr.operands])
+
+    return visit
 
 
 def replace_parts(root: Expr, values: Mapping[Expr, Expr], again: bool = False) -> Expr:

@@ -7,11 +7,11 @@ That is all the optimisation the code gets before instruction selection.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partialmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -212,8 +212,7 @@ class Value:
         return self.code.pure(text, POINTER, 1, self, elements)
 
     def read(self, dtype: DType, lanes: int = 1) -> Value:
-        """What a pointer points to, which must not change while the function runs."""
-        return self.code.pure(f"load {type_name(dtype, lanes)}, {self}, align 1", dtype, lanes, self)
+        return self.code.load(f"load {type_name(dtype, lanes)}, {self}, align 1", dtype, lanes, self)
 
 
 @dataclass
@@ -230,12 +229,20 @@ class Loop:
     carried: list[Value]
 
 
+class Fence(NamedTuple):
+    """A load is shared only with those of the same `version` of its memory, and stays within `depth`."""
+
+    version: int
+    depth: int
+
+
 class Function:
     def __init__(self, name: str, parameters: Sequence[DType]) -> None:
         self.name = name
         self.parameters = [Value(self, f"%a{number}", dtype) for number, dtype in enumerate(parameters)]
         self.declarations: dict[str, str] = {}
         self.known: dict[Hashable, Value] = {}
+        self.fence = Fence(0, 0)  # of the loads that are written next
         self._scopes = [_Scope()]
         self._numbers = itertools.count()
 
@@ -244,10 +251,13 @@ class Function:
         return len(self._scopes) - 1
 
     def text(self, attributes: str) -> str:
+        """A whole module."""
         lines = [
             f"define void @{self.name}({', '.join(map(str, self.parameters))}) nounwind {attributes} {{",
             *(line if line.endswith(":") else f"  {line}" for line in self._scopes[0].lines),
             "  ret void\n}",
+            *self.declarations.values(),
+            "",
         ]
         return "\n".join(lines)
 
@@ -281,6 +291,10 @@ class Function:
         self._scopes[value.depth].keys.append(key)
         return value
 
+    def forget_all_but(self, keys: Collection[Hashable]) -> None:
+        for key in [key for key in self.known if key not in keys]:
+            del self.known[key]
+
     def pure(self, instruction: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         key = instruction, dtype
         if (found := self.known.get(key)) is not None:
@@ -288,6 +302,13 @@ class Function:
         result = Value(self, f"%v{next(self._numbers)}", dtype, lanes, max([each.depth for each in operands]))
         self._scopes[result.depth].lines.append(f"{result.text} = {instruction}")
         return self.remember(key, result)
+
+    def load(self, instruction: str, dtype: DType, lanes: int, *operands: Value) -> Value:
+        version, depth = self.fence
+        floor = Value(self, "", dtype, depth=depth)
+        return self.pure(
+            f"{instruction} ; {version}" if version else instruction, dtype, lanes, *operands, floor
+        )
 
     def here(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
         """An instruction that runs where it is written, and whose users stay there too."""
@@ -381,8 +402,3 @@ class Function:
             with self.when(is_odd.any(), is_rare=True) as branch:
                 chosen = is_odd.select(slow(), usual)
             return self.merged(branch, usual, chosen)
-
-
-def module(functions: Sequence[Function], attributes: str) -> str:
-    declarations = {name: text for each in functions for name, text in each.declarations.items()}
-    return "\n".join([*(each.text(attributes) for each in functions), *declarations.values(), ""])

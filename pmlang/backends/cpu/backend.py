@@ -8,17 +8,12 @@ from functools import partial
 
 import llvmlite
 
-from pmlang.backends.cpu import jit, operands
-from pmlang.backends.cpu.assembler import Function, module
-from pmlang.backends.cpu.chain_render import ChainRenderer
-from pmlang.backends.cpu.chains import Chain, with_chains
-from pmlang.backends.cpu.column_folds import in_memory_order
-from pmlang.backends.cpu.convention import ENTRY, Check, Launch
+from pmlang.backends.cpu import groups, jit, operands
 from pmlang.backends.cpu.integer_sums import with_narrow_sums
 from pmlang.backends.cpu.layouts import slides, with_channels_last, with_whole_convolutions
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.nests import nests_of
-from pmlang.backends.cpu.render import render_function
+from pmlang.backends.cpu.recipe import in_parts, scheduled
+from pmlang.backends.cpu.render import render
 from pmlang.backends.cpu.rewrites import (
     with_absent_rows_skipped,
     with_idle_axes_folded,
@@ -26,20 +21,20 @@ from pmlang.backends.cpu.rewrites import (
     with_phases,
     without_cases,
 )
-from pmlang.backends.cpu.scatters import privatised
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.search import ranked
-from pmlang.backends.cpu.tasks import parts_for
+from pmlang.backends.cpu.spaces import spaces_of
+from pmlang.backends.cpu.tasks import divide, parts_for
 from pmlang.backends.cpu.winograd import with_winograd
 from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.kernel.grouping import Group, with_groups
 from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.packing import Packer
-from pmlang.backends.kernel.partials import split_reductions
 from pmlang.backends.kernel.tuner import MAX_CANDIDATES
+from pmlang.backends.loops.nest import Node
 from pmlang.errors import UnsupportedError
-from pmlang.ir import Index, Program, Tensor
-from pmlang.ir.affine import ceil_div
+from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import FLOAT16
 
 _MAX_BUFFERS = 256
@@ -70,13 +65,14 @@ class CpuBackend:
         self._refuse_types(kernel)
         kernel = operands.with_ordered_terms(with_phases(with_idle_axes_folded(kernel)), packer)
         kernel = with_narrow_sums(kernel)
-        packed = operands.packable(nests_of(kernel)[0], packer)
+        packed = operands.packable(spaces_of(kernel)[0], packer)
         if not packed:
             return kernel
         return operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
-        return with_chains(kernels, results, lambda kernel: ranked(kernel, self.isa)[0].cycles)
+        passes = [own for kernel in kernels for own in groups.in_two_passes(kernel)]
+        return with_groups(passes, results, groups.LIMITS)
 
     def _refuse_types(self, kernel: Kernel) -> None:
         for dtype in dict.fromkeys(each.dtype for each in kernel.parts):
@@ -84,44 +80,35 @@ class CpuBackend:
                 raise UnsupportedError(f"this processor can't compute in {dtype}", kernel.label.source)
 
     def schedules(self, kernel: Kernel) -> list[Schedule] | list[None]:
-        if isinstance(kernel, Chain):
+        if isinstance(kernel, Group):
             return [None]
-        return [
-            replace(each, parts=parts_for(kernel, each)) for each in ranked(kernel, self.isa)[:MAX_CANDIDATES]
-        ]
+        best = ranked(kernel, self.isa)[:MAX_CANDIDATES]
+        return [replace(schedule, parts=parts_for(kernel, schedule)) for schedule in best]
 
     def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
-        if isinstance(kernel, Chain):
-            return self._chain_stages(kernel)
-        if rewritten := privatised(kernel) or in_memory_order(kernel, schedule):
-            return list(map(self._default_stage, rewritten))
+        if group := kernel if isinstance(kernel, Group) else groups.alone(kernel, schedule):
+            blocked = groups.GroupNest(group, self.isa)
+            main = Stage(blocked.group, partial(self._render, blocked.nest, str(blocked)))
+            return [*map(self._default_stage, blocked.before), main, *map(self._default_stage, blocked.after)]
         kernel, epilogue = without_cases(kernel)
         copies, kernel = operands.with_copied_operands(kernel, schedule)
         tests, kernel = with_absent_rows_skipped(kernel)
-        kernel, part = with_joined_axes(kernel, schedule), None
+        kernel = with_joined_axes(kernel, schedule)
         if schedule.parts > 1:
-            cut = kernel.reductions[0].over[0]
-            part, kernel, finish = split_reductions(kernel, ceil_div(cut.extent, schedule.share(cut)))
+            kernel, nest, finish = in_parts(kernel, schedule)
             epilogue.insert(0, finish)
-        main = Stage(kernel, partial(self._render, schedule, part))
+        else:
+            nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {})
+        main = Stage(kernel, partial(self._render, nest, schedule))
         return [*map(self._default_stage, copies + tests), main, *map(self._default_stage, epilogue)]
 
     def _default_stage(self, kernel: Kernel) -> Stage:
         schedule = ranked(kernel, self.isa)[0]
-        return Stage(with_joined_axes(kernel, schedule), partial(self._render, schedule, None))
+        kernel = with_joined_axes(kernel, schedule)
+        nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {})
+        return Stage(kernel, partial(self._render, nest, schedule))
 
-    def _render(self, schedule: Schedule, part: Index | None, kernel: Kernel) -> Code:
-        checks: list[Check] = []
-        function, tasks = render_function(ENTRY, kernel, schedule, self.isa, checks, part)
-        collides = kernel.repetition is not None and kernel.repetition.collides
-        return self._code(kernel, schedule, [function], Launch(tasks, tuple(checks), collides=collides))
-
-    def _chain_stages(self, chain: Chain) -> list[Stage]:
-        renderer = ChainRenderer(chain, self.isa)
-        main = Stage(renderer.chain, lambda kernel: self._code(kernel, str(renderer), *renderer.render()))
-        return [*map(self._default_stage, renderer.before), main, *map(self._default_stage, renderer.after)]
-
-    def _code(self, kernel: Kernel, schedule: Hashable, functions: list[Function], launch: Launch) -> Code:
-        source = module(functions, self.isa.attributes)
+    def _render(self, nest: Node, schedule: Hashable, kernel: Kernel) -> Code:
+        source, launch = render(nest, kernel.tensors, self.isa, kernel.repetition)
         jit.start_compiling(self.isa, source)
-        return Code(kernel, schedule, source, launch)
+        return Code(kernel, schedule, source, launch, nest)

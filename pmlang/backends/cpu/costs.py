@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.nests import TINY, Nest, is_heavy, is_long, nests_of
 from pmlang.backends.cpu.operands import is_free_padding, is_worth_copying
-from pmlang.backends.cpu.tiles import step_along
+from pmlang.backends.cpu.spaces import TINY, Space, is_heavy, is_long, spaces_of
+from pmlang.backends.cpu.vectors import step_along
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
 from pmlang.ir.affine import ceil_div, points
@@ -38,7 +38,7 @@ Sides = dict[Index, int]  # how many values, or vectors, of each index
 
 @dataclass
 class _Work:
-    """The instructions of a nest that depend on one set of its indices."""
+    """The instructions of a space that depend on one set of its indices."""
 
     arithmetic: float = 0
     memory: float = 0
@@ -47,7 +47,7 @@ class _Work:
 
 @dataclass
 class _Profile:
-    """The work at each point of a nest, and the cycles of copying its operands beforehand."""
+    """The work at each point of a space, and the cycles of copying its operands beforehand."""
 
     works: dict[frozenset[Index], _Work]
     copying: float
@@ -66,19 +66,19 @@ class _Profile:
         chains = sum(work.arithmetic for work in self.works.values())
         return max(arithmetic / 2, memory / 2, latency) + (arithmetic + memory) / 40 + 0.5 + chains / 8
 
-    def streams(self, nest: Nest, along: Index, tile: Sides) -> int:
+    def streams(self, space: Space, along: Index, tile: Sides) -> int:
         """The rows of a tile that have vectors of their own to load."""
         rows = {index: side for index, side in tile.items() if index is not along}
-        if self.works[frozenset(nest.loops)].values:
+        if self.works[frozenset(space.loops)].values:
             return math.prod(rows.values())
         loaded = [indices for indices, work in self.works.items() if work.values and along in indices]
         return max((_copies(indices, rows) - 1 for indices in loaded), default=0)
 
 
-def _width(kernel: Kernel, nest: Nest, isa: InstructionSet) -> int:
-    values: list[Expr] = [each for each in nest.loads if each.dtype.kind == "f"]
-    if nest.reduction:
-        values.append(nest.reduction.body)
+def _width(kernel: Kernel, space: Space, isa: InstructionSet) -> int:
+    values: list[Expr] = [each for each in space.loads if each.dtype.kind == "f"]
+    if space.reduction:
+        values.append(space.reduction.body)
     values = values or [each.value for each in kernel.stores]
     size = max(4 if each.dtype == FLOAT16 else each.dtype.itemsize for each in values)
     return min(isa.vector_bytes // size, 16)
@@ -94,14 +94,14 @@ def _arithmetic(expr: Expr) -> float:
 
 
 class CostModel:
-    """`hot` is the kernel's busiest nest, and a vector of `width` lanes takes `ganged` registers."""
+    """`hot` is the kernel's busiest space, and a vector of `width` lanes takes `ganged` registers."""
 
     def __init__(self, kernel: Kernel, isa: InstructionSet, packed: Collection[Expr]) -> None:
         self.kernel, self.isa, self.packed = kernel, isa, packed
-        self.nests = nests_of(kernel)
-        self.hot = self.nests[0]
+        self.spaces = spaces_of(kernel)
+        self.hot = self.spaces[0]
         self.has_folds = bool(kernel.all_reductions)
-        busy = [each for each in self.nests if 2 * points(each.loops) > points(self.hot.loops)]
+        busy = [each for each in self.spaces if 2 * points(each.loops) > points(self.hot.loops)]
         self.is_heavy = any(is_heavy(part) for each in busy for part in each.parts())
         # A long formula runs on several registers at once, so that their instructions alternate,
         # unless each point has several results to keep.
@@ -123,7 +123,7 @@ class CostModel:
         return unrolled
 
     def dependences(self, along: Index | None) -> list[frozenset[Index]]:
-        """The sets of indices on which some of the busiest nest's work depends."""
+        """The sets of indices on which some of the busiest space's work depends."""
         works = self._profile(self.hot, along).works
         return [indices for indices, work in works.items() if work.values or work.arithmetic]
 
@@ -138,13 +138,13 @@ class CostModel:
             return _VECTOR_LOAD if step else 1
         return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
 
-    def _profiled(self, nest: Nest, along: Index | None) -> _Profile:
-        fold, loops = nest.reduction, frozenset(nest.loops)
-        operands = [each for each in nest.operands if each not in self.packed] if nest is self.hot else []
-        copied = [each for each in operands if is_worth_copying(each, nest, along, self.width)]
-        tables = frozenset([*copied, *self.packed] if nest is self.hot else [])
+    def _profiled(self, space: Space, along: Index | None) -> _Profile:
+        fold, loops = space.reduction, frozenset(space.loops)
+        operands = [each for each in space.operands if each not in self.packed] if space is self.hot else []
+        copied = [each for each in operands if is_worth_copying(each, space, along, self.width)]
+        tables = frozenset([*copied, *self.packed] if space is self.hot else [])
         works: dict[frozenset[Index], _Work] = defaultdict(_Work)
-        for part in nest.parts(tables):
+        for part in space.parts(tables):
             work, repeats = works[part.indices & loops], float(points(part.indices - loops))
             if fold and fold.over[-1] not in part.indices and part.indices <= loops:
                 repeats /= fold.over[-1].extent
@@ -152,7 +152,7 @@ class CostModel:
                 step = int(along in part.indices) if part in tables else self._step(part, along)
                 work.memory += repeats * self._access(step)
                 work.values += repeats >= 1
-            elif not is_long(part) and not is_free_padding(part, nest, along):
+            elif not is_long(part) and not is_free_padding(part, space, along):
                 work.arithmetic += (
                     repeats * _arithmetic(part) * (points(part.over) if isinstance(part, Reduce) else 1)
                 )
@@ -170,13 +170,13 @@ class CostModel:
         )
         return _Profile(works, _COPY * copying)
 
-    def cycles(self, nest: Nest, along: Index | None, tile: Sides, extents: Mapping[Index, int]) -> float:
-        """Those of a whole nest. `extents` replaces the extents of indices that are joined."""
-        profile, fold = self._profile(nest, along), nest.reduction
-        steps = {index: extents.get(index, index.extent) for index in nest.loops}
+    def cycles(self, space: Space, along: Index | None, tile: Sides, extents: Mapping[Index, int]) -> float:
+        """Those of a whole space. `extents` replaces the extents of indices that are joined."""
+        profile, fold = self._profile(space, along), space.reduction
+        steps = {index: extents.get(index, index.extent) for index in space.loops}
         if along:
             steps[along] = ceil_div(steps[along], self.width)
-        tile = {index: tile[index] for index in nest.loops if index in tile}
+        tile = {index: tile[index] for index in space.loops if index in tile}
         total = math.prod(count for index, count in steps.items() if index not in tile) * sum(
             math.prod(count for count, _ in shape)
             * profile.cycles({index: side for index, (_, side) in zip(tile, shape)}, _LATENCY if fold else 0)
@@ -190,7 +190,7 @@ class CostModel:
         total *= ceil_div(along.extent * self.ganged, self.width) / steps[along]
         if fold and along in fold.over:
             return total + profile.copying + points(fold.indices) * (_ACROSS_LANES + tile.get(along, 1))
-        return total * (1 + _NEW_STREAM * profile.streams(nest, along, tile)) + profile.copying
+        return total * (1 + _NEW_STREAM * profile.streams(space, along, tile)) + profile.copying
 
     def fits(self, along: Index | None, tile: Sides) -> bool:
         """Whether the tile's code is short, and its results and shared operands are in registers."""
@@ -201,7 +201,7 @@ class CostModel:
             return size * self.ganged <= (self.isa.registers * 3 // 4 if self.has_folds else 4)
         results = sum(
             (1 + (each.reduction.op in SEARCHES)) * _copies(each.loops, tile)
-            for each in self.nests
+            for each in self.spaces
             if each.reduction and each.reduction.over == fold.over
         )
         sides = [_copies(indices, tile) for indices, work in profile.works.items() if work.values]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from pmlang.backends.cpu.nests import is_long
-from pmlang.backends.cpu.tiles import substitution
+from pmlang.backends.cpu.spaces import is_long
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, position_in
 from pmlang.ir import Apply, Expr, Reduce, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from pmlang.ir.ranges import Ranges
+from pmlang.ir.traverse import substitution
 
 # The largest number up to which each type has every whole one.
 _EXACT = {FLOAT32: 2**24, FLOAT64: 2**53, INT32: 2**31 - 1}

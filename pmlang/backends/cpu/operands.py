@@ -10,15 +10,15 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from pmlang.backends.cpu.nests import MAX_GROWTH, Nest, is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.tiles import step_along, substitution
-from pmlang.backends.kernel.form import Kernel, Store, position_in, stride
+from pmlang.backends.cpu.spaces import MAX_GROWTH, Space, is_inside, spaces_of
+from pmlang.backends.cpu.vectors import step_along
+from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, stride
 from pmlang.backends.kernel.packing import Packer
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.primitives import FOLDS
-from pmlang.ir.traverse import in_order, loads, postorder
+from pmlang.ir.traverse import in_order, loads, postorder, substitution
 
 _APART, _DISTANT = 129, 512  # bytes from one term to the next
 _FIRST_CACHE = 1 << 14  # bytes that stay close however they are laid out
@@ -30,8 +30,8 @@ _REUSE_OF_APART = 256
 _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 
-def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int) -> bool:
-    reuse, read = nest.reuse(operand), loads(operand)
+def is_worth_copying(operand: Expr, space: Space, along: Index | None, width: int) -> bool:
+    reuse, read = space.reuse(operand), loads(operand)
     room = MAX_GROWTH * sum(each.tensor.size for each in read)
     if reuse < _REUSE_OF_SCATTERED or points(_windows(operand).indices) > room:
         return False
@@ -39,12 +39,12 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
         step_along(each.subscripts[0], along, width) not in (0, 1) for each in read
     ):
         return True
-    inner = nest.reduction.over[-1] if nest.reduction else None
+    inner = space.reduction.over[-1] if space.reduction else None
     if inner and inner not in operand.indices:
         return False
-    if operand.can_fail and (isinstance(operand, Load) or is_free_padding(operand, nest, along)):
+    if operand.can_fail and (isinstance(operand, Load) or is_free_padding(operand, space, along)):
         return False
-    if not isinstance(operand, Load) and not is_free_padding(operand, nest, along):
+    if not isinstance(operand, Load) and not is_free_padding(operand, space, along):
         return operand.can_fail or reuse >= _REUSE_OF_COMPUTED  # a gather's check is dear
     if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
         return False
@@ -53,24 +53,24 @@ def is_worth_copying(operand: Expr, nest: Nest, along: Index | None, width: int)
     return step >= (_APART if is_hot else _DISTANT) and step * inner.extent > _FIRST_CACHE
 
 
-def is_free_padding(expr: Expr, nest: Nest, along: Index | None) -> bool:
+def is_free_padding(expr: Expr, space: Space, along: Index | None) -> bool:
     """Whether it is a padded load whose test is made outside a long inner loop."""
     test = padding_test(expr)
-    if test is None or nest.reduction is None:
+    if test is None or space.reduction is None:
         return False
-    inner = nest.reduction.over[-1]
+    inner = space.reduction.over[-1]
     is_long = inner.extent >= _LONG_RUN or expr.can_fail
     return is_long and inner not in test.indices and along not in test.indices
 
 
-def _layout(operand: Expr, indices: Sequence[Index], nest: Nest, along: Index | None) -> list[Index]:
+def _layout(operand: Expr, indices: Sequence[Index], space: Space, along: Index | None) -> list[Index]:
     """Outermost first: the indices that pick a tile, those that it runs through, and the lanes."""
-    over = nest.reduction.over if nest.reduction else ()
+    over = space.reduction.over if space.reduction else ()
     return sorted(
         indices,
         key=lambda index: (
             index is along,
-            index not in nest.loops,
+            index not in space.loops,
             over.index(index) if index in over else -1,
         ),
     )
@@ -78,14 +78,14 @@ def _layout(operand: Expr, indices: Sequence[Index], nest: Nest, along: Index | 
 
 def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
     """The busiest fold runs innermost along the index on which its data is nearest."""
-    nest = nests_of(kernel)[0]
-    fold = nest.reduction
-    data = [each for each in nest.loads if each.tensor not in packer.fixed]
+    space = spaces_of(kernel)[0]
+    fold = space.reduction
+    data = [each for each in space.loads if each.tensor not in packer.fixed]
     if fold is None or fold.op not in FOLDS or len(fold.over) < 2 or not data:
         return kernel
     main = max(data, key=lambda load: points(load.indices))
     over = sorted(fold.over, key=lambda index: -abs(stride(main, index) or main.tensor.size))
-    if nest.reuse(main) >= _REUSE_OF_SCATTERED and over[-1].extent < _LONG_RUN and not main.can_fail:
+    if space.reuse(main) >= _REUSE_OF_SCATTERED and over[-1].extent < _LONG_RUN and not main.can_fail:
         longest = max(over, key=lambda index: index.extent)
         over.sort(key=lambda index: index is longest and index.extent >= _LONG_RUN)
     siblings = [each for each in kernel.all_reductions if each.over == fold.over]
@@ -95,23 +95,23 @@ def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
 
 
 def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> Kernel:
-    nest = nests_of(kernel)[0]
-    along = schedule.lane_index(nest.loops)
+    space = spaces_of(kernel)[0]
+    along = schedule.lane_index(space.loops)
     packed: dict[Expr, Expr] = {}
-    for operand in packable(nest, packer):
-        order = _layout(operand, in_order(operand.indices), nest, along)
-        if size := _panel(order, nest, schedule):
+    for operand in packable(space, packer):
+        order = _layout(operand, in_order(operand.indices), space, along)
+        if size := _panel(order, space, schedule):
             packed[operand] = packer.pack(operand, order, size, panels=True)
         elif not isinstance(operand, Load) or operand.subscripts[0] is not position_in(order):
             packed[operand] = packer.pack(operand, order)
     return kernel.replaced(packed) if packed else kernel
 
 
-def packable(nest: Nest, packer: Packer) -> list[Expr]:
+def packable(space: Space, packer: Packer) -> list[Expr]:
     """Weights are worth packing even if each is read once."""
-    operands = [each for each in nest.operands if packer.can_pack(each)]
+    operands = [each for each in space.operands if packer.can_pack(each)]
     covered = set(loads(*operands))
-    inside = [each for each in nest.loads if is_inside(each)]
+    inside = [each for each in space.loads if is_inside(each)]
     return operands + [
         each for each in inside if each not in covered and len(each.indices) > 1 and packer.can_pack(each)
     ]
@@ -124,19 +124,19 @@ def with_copied_operands(
 
     Operands that depend on the index `moving` are left alone.
     """
-    nest = nests_of(kernel)[0]
-    along = schedule.lane_index(nest.loops)
+    space = spaces_of(kernel)[0]
+    along = schedule.lane_index(space.loops)
     copies: list[Kernel] = []
     tables: dict[tuple[Expr, Expr], Tensor] = {}
     copied: dict[Expr, Expr] = {}
-    for operand in nest.operands:
-        if moving in operand.indices or not is_worth_copying(operand, nest, along, schedule.width):
+    for operand in space.operands:
+        if moving in operand.indices or not is_worth_copying(operand, space, along, schedule.width):
             continue
         windows = _windows(operand)
         lanes = windows.joined.get(along, along) if along else None
-        order = _layout(operand, windows.indices, nest, lanes)
+        order = _layout(operand, windows.indices, space, lanes)
         shape, at = [index.extent for index in order], [affine(index) for index in order]
-        if lanes is along and (size := _panel(order, nest, schedule)):
+        if lanes is along and (size := _panel(order, space, schedule)):
             shape = [ceil_div(shape[-1], size), *shape[:-1], size]
             at = [at[-1] // size, *at[:-1], at[-1] % size]
         # Operands that differ only in the names of their indices share a table.
@@ -151,13 +151,13 @@ def with_copied_operands(
     return copies, kernel.replaced(copied) if copied else kernel
 
 
-def _panel(order: Sequence[Index], nest: Nest, schedule: Schedule) -> int | None:
+def _panel(order: Sequence[Index], space: Space, schedule: Schedule) -> int | None:
     """The width of a tile, if a table is best stored one tile's columns at a time."""
     last = order[-1]
     if (
         len(order) < 2
-        or last is not schedule.lane_index(nest.loops)
-        or (nest.reduction and last in nest.reduction.over)
+        or last is not schedule.lane_index(space.loops)
+        or (space.reduction and last in space.reduction.over)
     ):
         return None
     return schedule.tile(last) if last.extent > schedule.tile(last) else None

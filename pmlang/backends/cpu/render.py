@@ -1,196 +1,200 @@
-"""Rendering one task of a kernel: the loops over its tiles."""
+"""A loop nest as one function of LLVM IR, which runs one iteration of the nest's outermost task loops."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from pmlang.backends.cpu.assembler import Function, Value
-from pmlang.backends.cpu.convention import Check
+from pmlang.backends.cpu.assembler import BYTE, POINTER, Function, Value
+from pmlang.backends.cpu.convention import CACHE_LINE, ENTRY, PARAMETERS, SCRATCH, SCRATCH_BYTES, Launch
 from pmlang.backends.cpu.elementary import at_most
 from pmlang.backends.cpu.evaluator import Evaluator
-from pmlang.backends.cpu.folds import evaluate_reductions
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.stores import Tile, write_tile
-from pmlang.backends.cpu.tasks import Tasks, divide
-from pmlang.backends.cpu.tiles import interior, pieces, substitution, vectors
-from pmlang.backends.kernel.form import Kernel
-from pmlang.ir import Affine, Expr, Index, Reduce, affine, build
-from pmlang.ir.affine import points
-from pmlang.ir.dtypes import BOOL, INT64, UINT64
-from pmlang.ir.primitives import SEARCHES
-from pmlang.ir.traverse import replace_parts
-
-_WORTH_TWO_VERSIONS = 1 << 12  # points
-
-# For some axes, their positions in a tile, each with its number of lanes.
-Places = dict[Index, list[tuple[Affine, int]]]
+from pmlang.backends.cpu.registers import is_vectorised
+from pmlang.backends.cpu.stores import Writer
+from pmlang.backends.cpu.vectors import lane_positions
+from pmlang.backends.kernel.form import Repetition
+from pmlang.backends.loops.nest import Allocate, Binding, Block, For, If, Let, Node, Prefetch, Store, walk
+from pmlang.ir import Affine, Apply, Expr, Index, Tensor, affine
+from pmlang.ir.affine import ceil_div
+from pmlang.ir.build import TRUE, as_affine
+from pmlang.ir.dtypes import INT64, UINT64
+from pmlang.ir.traverse import loads
 
 
-def render_function(
-    name: str,
-    kernel: Kernel,
-    schedule: Schedule,
+def render(
+    nest: Node,
+    arguments: Sequence[Tensor],
     isa: InstructionSet,
-    checks: list[Check],
-    part: Index | None = None,
-    is_shared: bool = True,
-) -> tuple[Function, int]:
-    """The function of one task, and the number of tasks. Unless it `is_shared`, one thread runs all."""
-    tasks = divide(kernel, schedule, part, is_shared)
-    evaluator = Evaluator(name, kernel, isa, checks)
-    _Renderer(evaluator, kernel, schedule, tasks, part).render()
-    return evaluator.code, tasks.count
+    repetition: Repetition | None = None,
+    sizes: Sequence[Index] = (),
+) -> tuple[str, Launch]:
+    """The source, and how to call it. The value of each of `sizes` is an int64 argument after the tensors."""
+    tasks: list[Index] = []
+    while isinstance(nest, For) and nest.binding is Binding.TASK and nest.is_whole:
+        tasks.append(nest.index)
+        nest = nest.body
+    renderer, count = _Renderer(nest, arguments, sizes, isa), math.prod(index.extent for index in tasks)
+    with renderer.each_block(repetition, count) as remaining:
+        for index in reversed(tasks):
+            renderer.evaluator.counters[index] = (remaining % index.extent).to(INT64)
+            remaining = remaining / index.extent
+        with renderer.scope(nest):
+            renderer.render(nest)
+    checks, collides = tuple(renderer.evaluator.checks), repetition is not None and repetition.collides
+    return renderer.code.text(isa.attributes), Launch(count, checks, renderer.scratch_bytes, collides)
 
 
 class _Renderer:
-    """With `part`, each value of that axis takes its own share of the terms of the kernel's reductions."""
-
     def __init__(
-        self,
-        evaluator: Evaluator,
-        kernel: Kernel,
-        schedule: Schedule,
-        tasks: Tasks,
-        part: Index | None,
+        self, nest: Node, arguments: Sequence[Tensor], sizes: Sequence[Index], isa: InstructionSet
     ) -> None:
-        self.evaluator, self.code = evaluator, evaluator.code
-        self.kernel, self.schedule, self.tasks, self.part = kernel, schedule, tasks, part
-        self.reductions = kernel.all_reductions
-        self.firsts: dict[Index, Value] = {}  # each axis's first tile in this task
-
-    def render(self) -> None:
-        with self._each_block() as remaining:
-            for axis, count in reversed(self.tasks.counts.items()):
-                if count > 1:
-                    self.firsts[axis] = (remaining % count * self.tasks.chunks[axis]).to(INT64)
-                    remaining = remaining / count
-            self._nest(self.tasks.loops, [(each, 1) for each in self.kernel.stores], {}, may_branch=True)
+        self.code = code = Function(ENTRY, PARAMETERS)
+        self.evaluator = evaluator = Evaluator(code, nest, isa)
+        read = frozenset(load.tensor for node in walk(nest) for load in loads(*node.expressions))
+        self.writer = Writer(evaluator, read)
+        table, self._task, context, thread = code.parameters
+        pointers = [
+            table.offset(place, POINTER).read(POINTER) for place in range(len(arguments) + len(sizes))
+        ]
+        evaluator.bases |= zip(arguments, pointers)
+        evaluator.counters |= {size: own.read(INT64) for size, own in zip(sizes, pointers[len(arguments) :])}
+        own_bytes = thread * context.offset(SCRATCH_BYTES, INT64).read(INT64)
+        self._scratch = context.offset(SCRATCH, INT64).read(POINTER).offset(own_bytes, BYTE)
+        self.scratch_bytes = self._scratch_used = 0
+        self._vector: tuple[Index, int] | None = None  # the open vector loop's index, and the lanes in hand
+        self._folding_loops = 0
 
     @contextmanager
-    def _each_block(self) -> Iterator[Value]:
+    def each_block(self, repetition: Repetition | None, tasks: int) -> Iterator[Value]:
         """Gives the task's number, and repeats what is written inside for its blocks of rows, if any.
 
         Each block has tasks of its own, unless blocks collide. Then a task takes its part of all in turn.
         """
-        evaluator, repetition, task = self.evaluator, self.kernel.repetition, self.evaluator.task.to(UINT64)
+        evaluator, task = self.evaluator, self._task.to(UINT64)
         if repetition is None:
             yield task
             return
-        blocks, first = evaluator.value(repetition.blocks).to(INT64), (task / self.tasks.count).to(INT64)
+        blocks, first = evaluator.value(repetition.blocks).to(INT64), (task / tasks).to(INT64)
         stop = blocks if repetition.collides else first + 1
         with self.code.when(first < blocks), self.code.loop(first, stop) as loop:
-            evaluator.move_tensors(loop.counter, repetition.strides)
+            for tensor, base in evaluator.bases.items():
+                if tensor in repetition.strides:
+                    evaluator.bases[tensor] = base.offset(
+                        loop.counter * repetition.strides[tensor], tensor.dtype
+                    )
+            evaluator.reached_depth = self.code.depth
             yield task
 
-    def _nest(self, loops: Sequence[Index], tile: Tile, places: Places, may_branch: bool) -> None:
-        """`places` are yet to be put into the tile. It may get two versions until a reduction is rendered."""
-        if not loops:
-            tile = _placed(tile, places)
-            if not (may_branch and self._in_two_versions(tile)):
-                self._finish(tile)
-            return
-        axis, *inner = loops
-        if axis is self.part:
-            self._shares(axis, tile, lambda shared: self._nest(inner, shared, places, may_branch))
-            return
-        if any(each.indices <= set(self.kernel.axes) - set(loops) for each in self.reductions):
-            tile, places, may_branch = _placed(tile, places), {}, False
-            evaluate_reductions(self.evaluator, self.schedule, _roots(tile))
-        for piece in pieces(axis.extent, self.schedule.tile(axis)):
+    def render(self, node: Node) -> None:
+        evaluator = self.evaluator
+        match node:
+            case Store(targets, _, fold):
+                index, lanes = self._vector or (None, 1)
+                is_one_place = index is not None and all(index not in target.indices for target in targets)
+                evaluator.is_summing = fold == "add" and self._folding_loops > 0
+                self.writer.store(node, lanes, is_one_place)
+                evaluator.is_summing = False
+            case Block(nodes):
+                for child in nodes:
+                    self.render(child)
+            case For(index, body, binding=binding) if node.is_whole and (
+                binding is Binding.UNROLLED or index.extent == 1
+            ):
+                for step in range(index.extent):
+                    evaluator.point[index] = affine(step)
+                    self.render(body)
+                evaluator.point.pop(index, None)
+            case For() if is_vectorised(node):
+                self._vectors(node)
+            case For():
+                self._loop(node)
+            case If(condition, body, is_rare):
+                with self._branch(self._value(condition), body, is_rare):
+                    self.render(body)
+            case Let(index, value, body):
+                known = set(self.code.known)
+                evaluator.counters[index] = self.code.pinned(self._value(value))
+                self.render(body)
+                self.writer.finish_scope()
+                self.code.forget_all_but(known)  # the index may be given another value in the same scope
+            case Allocate():
+                self._allocate(node)
+            case Prefetch(load):
+                self.writer.prefetch(load)
 
-            def body(number: Affine, first: int = piece.first, size: int = piece.size) -> None:
-                if self.tasks.stream and axis is self.tasks.stream.rows:
-                    turn = self.evaluator.value(number + first // self.schedule.tile(axis))
-                    self.evaluator.prefetcher.follow(self.tasks.stream, turn)
-                own = list(vectors(number * size + first, size, self.schedule.lanes(axis)))
-                self._nest(inner, tile, places | {axis: own}, may_branch and not first)
+    def _value(self, expr: Expr) -> Value:
+        with self.evaluator.checking(TRUE, expr):
+            return self.evaluator.value(expr)
 
-            self._repeat(axis, piece.first // self.schedule.tile(axis), piece.tiles, body)
+    def _vectors(self, loop: For) -> None:
+        for first in range(0, loop.index.extent, loop.width):
+            self._vector = loop.index, min(loop.width, loop.index.extent - first)
+            self.evaluator.point[loop.index] = lane_positions(first, self._vector[1])
+            self.render(loop.body)
+        self._vector = None
+        self.evaluator.point.pop(loop.index, None)
+        self.writer.finish_vectors()
 
-    def _repeat(self, axis: Index, first: int, count: int, body: Callable[[Affine], None]) -> None:
-        """Render `body` for those of an axis's tiles from `first` that are in this task, numbered from 0."""
-        code, start, chunk = self.code, self.firsts.get(axis), self.tasks.chunks[axis]
-        if count == 1:
-            with nullcontext() if start is None else code.when(start.equals(first // chunk * chunk)):
-                body(affine(0))
-            return
-        bounds = (0, count) if start is None else (start, at_most(start + chunk, count))
-        with nullcontext() if start is None else code.when(start < count), code.loop(*bounds) as loop:
-            # Pinning hides the counter from LLVM's strength reduction, which is slow and gains nothing here.
-            body(affine(self.evaluator.counter(code.pinned(loop.counter), count)))
+    def _allocate(self, node: Allocate) -> None:
+        tensor, before = node.tensor, self._scratch_used
+        if tensor in self.evaluator.registers:
+            self.evaluator.registers.allocate(tensor)
+        else:
+            self.evaluator.bases[tensor] = self._scratch.offset(before, BYTE)
+            self._scratch_used += ceil_div(tensor.size * tensor.dtype.itemsize, CACHE_LINE) * CACHE_LINE
+            self.scratch_bytes = max(self.scratch_bytes, self._scratch_used)
+        self.evaluator.changed([tensor])
+        self.render(node.body)
+        self._scratch_used = before
 
-    def _shares(self, part: Index, tile: Tile, inside: Callable[[Tile], None]) -> None:
-        cut = self.kernel.reductions[0].over[0]
-        for piece in pieces(cut.extent, self.schedule.share(cut)):
+    @contextmanager
+    def scope(self, body: Node) -> Iterator[None]:
+        """Just inside a loop or a branch."""
+        self.evaluator.changed(body.writes)
+        yield
+        self.writer.finish_scope()
 
-            def body(number: Affine, first: int = piece.first, size: int = piece.size) -> None:
-                shares: dict[Expr, Expr] = {
-                    each: _share(each, number * size + first, size) for each in self.kernel.reductions
-                }
-                shared = [(store.map(lambda expr: replace_parts(expr, shares)), own) for store, own in tile]
-                inside(_moved(shared, {part: affine(part.extent - 1) if first else number}))
+    @contextmanager
+    def _branch(self, condition: Value, body: Node, is_rare: bool = False) -> Iterator[None]:
+        evaluator, registers = self.evaluator, self.evaluator.registers
+        self.writer.finish_scope()
+        skipped, depth = registers.cells(body.writes), evaluator.reached_depth
+        with self.code.when(condition, is_rare) as branch, self.scope(body):
+            evaluator.reached_depth = self.code.depth
+            yield
+        evaluator.reached_depth = depth
+        taken = registers.cells(body.writes)
+        registers.replace(body.writes, [self.code.merged(branch, *pair) for pair in zip(skipped, taken)])
+        evaluator.changed(body.writes)
 
-            self._repeat(part, part.extent - 1 if piece.first else 0, piece.tiles, body)
+    def _loop(self, node: For) -> None:
+        code, evaluator, registers, body = self.code, self.evaluator, self.evaluator.registers, node.body
+        start, stop = self._value(node.start), code.constant(node.index.extent, INT64)
+        stop = stop if node.stop is None else at_most(self._value(node.stop), node.index.extent)
+        facts, own = evaluator.facts, affine(node.index)
+        evaluator.facts = [*facts, *(own - low for low in self._bounds(node.start, "max"))]
+        evaluator.facts += [high - own - 1 for high in self._bounds(node.stop, "min")]
+        self._folding_loops += not node.is_independent
+        self.writer.finish_scope()
+        with nullcontext() if node.is_whole else self._branch(start < stop, body):
+            with code.loop(start, stop, registers.cells(body.writes)) as loop, self.scope(body):
+                # Pinning hides a counter from LLVM's slow strength reduction, which helps only in folds.
+                evaluator.counters[node.index] = (
+                    code.pinned(loop.counter) if node.is_independent else loop.counter
+                )
+                registers.replace(body.writes, loop.carried)
+                self.render(body)
+                loop.carried = registers.cells(body.writes)
+            registers.replace(body.writes, loop.carried)
+            evaluator.changed(body.writes)
+        self._folding_loops -= not node.is_independent
+        evaluator.facts = facts
 
-    def _in_two_versions(self, tile: Tile) -> bool:
-        """Away from the edges, a tile runs without its tests for padding."""
-        ranges = interior(_roots(tile)) if points(self.kernel.axes) >= _WORTH_TWO_VERSIONS else {}
-        if not ranges or math.prod(len(span) / counter.extent for counter, span in ranges.items()) < 0.25:
-            return False
-        evaluator, code = self.evaluator, self.code
-        if max(ranges, key=lambda counter: counter.number) is not evaluator.innermost:
-            return False  # the tests are outside the innermost loop
-        offsets = {counter: evaluator.counters[counter] - span.start for counter, span in ranges.items()}
-        is_inside = code.constant(1, BOOL)
-        for counter, span in ranges.items():
-            is_inside &= offsets[counter].to(UINT64) < len(span)
-        with code.when(is_inside):
-            inner = {
-                counter: affine(evaluator.counter(code.pinned(offsets[counter]), len(span))) + span.start
-                for counter, span in ranges.items()
-            }
-            self._finish(_moved(tile, inner))
-        with code.when(~is_inside):
-            self._finish(tile)
-        return True
-
-    def _finish(self, tile: Tile) -> None:
-        evaluate_reductions(self.evaluator, self.schedule, _roots(tile))
-        write_tile(self.evaluator, tile)
-
-
-def _share(reduction: Reduce, start: Affine, size: int) -> Expr:
-    cut, *others = reduction.over
-    own = Index(cut.number, size)
-    shared = build.reduce(
-        reduction.op, (own, *others), substitution({cut: start + affine(own)})(reduction.body)
-    )
-    return build.apply("add", shared, start * points(others)) if reduction.op in SEARCHES else shared
-
-
-def _placed(tile: Tile, places: Places) -> Tile:
-    """The axes with one position go first, while there is least to rewrite."""
-    single = {axis: own[0] for axis, own in places.items() if len(own) == 1}
-    lanes = max((count for _, count in single.values()), default=1)
-    tile = [
-        (store, max(own, lanes))
-        for store, own in _moved(tile, {axis: at for axis, (at, _) in single.items()})
-    ]
-    # What the shorter side loads stays in registers while the longer side passes by.
-    for axis in sorted((axis for axis in places if axis not in single), key=lambda axis: len(places[axis])):
-        tile = [
-            (store, max(own, lanes)) for at, lanes in places[axis] for store, own in _moved(tile, {axis: at})
-        ]
-    return tile
-
-
-def _moved(tile: Tile, values: Mapping[Index, Affine]) -> Tile:
-    move = substitution(values)
-    return [(store.map(move), lanes) for store, lanes in tile]
-
-
-def _roots(tile: Tile) -> list[Expr]:
-    return [part for store, _ in tile for part in (store.value, store.guard, store.position)]
+    def _bounds(self, bound: Expr | None, op: str) -> list[Affine]:
+        """The affine expressions of which a loop's bound is the greatest, or the least."""
+        if isinstance(bound, Apply) and bound.op == op:
+            return [found for operand in bound.operands for found in self._bounds(operand, op)]
+        position = bound and as_affine(bound)
+        return [self.evaluator.placed(position)] if position and position.terms else []

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pmlang.backends.cpu.nests import TINY, cases_of, is_inside, nests_of, padding_test
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.kernel.form import Kernel, Store, position_in, table_over
+from pmlang.backends.cpu.spaces import TINY, cases_of, is_inside, spaces_of
+from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, table_over
 from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL
@@ -64,8 +64,8 @@ def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
 
     That holds only if every w is finite, which a first kernel finds out.
     """
-    nest = nests_of(kernel)[0]
-    match nest.reduction:
+    space = spaces_of(kernel)[0]
+    match space.reduction:
         case Reduce("add", over, Apply("mul", factors) as product) as fold if len(over) > 1:
             pass
         case _:
@@ -74,7 +74,7 @@ def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
         test = padding_test(rows)
         if not test or not rows.can_fail or over[-1] in test.indices or not isinstance(weight, Load):
             continue
-        if weight.can_fail or weight.tensor.size * _REUSE_TO_TEST > points(nest.loops):
+        if weight.can_fail or weight.tensor.size * _REUSE_TO_TEST > points(space.loops):
             continue
         zero, every = build.constant(0, weight.dtype), Index(0, weight.tensor.size)
         spoiled = Reduce("add", (every,), build.apply("mul", build.load(weight.tensor, [every]), zero))

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from pmlang.backends.cpu.costs import CostModel, Sides
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.nests import TINY, Nest, cases_of, is_long
 from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.spaces import TINY, Space, cases_of, is_long
 from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.ir import Expr, Index, Quotient, Remainder
 from pmlang.ir.affine import points
@@ -62,21 +62,21 @@ class _Search:
         self.phases = _phases(kernel)
         self.short = {index for each in kernel.all_reductions if not is_long(each) for index in each.over}
 
-    def _lane_choices(self, nest: Nest) -> list[Index]:
-        fold = nest.reduction
+    def _lane_choices(self, space: Space) -> list[Index]:
+        fold = space.reduction
         barred = {*self.short, *self.cases, *(fold.over[:-1] if fold and fold.op in SEARCHES else ())}
-        return [index for index in reversed(nest.loops) if index not in barred]
+        return [index for index in reversed(space.loops) if index not in barred]
 
     def vector_choices(self) -> Iterator[list[Index]]:
-        """Each choice for the busiest nest, with the best that it leaves for the others."""
+        """Each choice for the busiest space, with the best that it leaves for the others."""
         for first in self._lane_choices(self.hot):
             chosen = [first]
-            for nest in self.model.nests[1:]:
-                served = [each for each in self.model.nests if not set(chosen).isdisjoint(each.loops)]
+            for space in self.model.spaces[1:]:
+                served = [each for each in self.model.spaces if not set(chosen).isdisjoint(each.loops)]
                 taken = {index for each in served for index in each.loops}
-                free = [index for index in self._lane_choices(nest) if index not in taken]
-                if free and nest not in served:
-                    chosen.append(min(free, key=lambda index: self.model.cycles(nest, index, {}, {})))
+                free = [index for index in self._lane_choices(space) if index not in taken]
+                if free and space not in served:
+                    chosen.append(min(free, key=lambda index: self.model.cycles(space, index, {}, {})))
             yield chosen
         if not self._lane_choices(self.hot) or any(each.base for each in self.kernel.stores):
             yield []
@@ -136,12 +136,14 @@ class _Search:
     def _costed(self, vectors: list[Index], tile: Sides, joined: Sequence[Index] = ()) -> Schedule:
         model = self.model
         extents = dict.fromkeys(joined, 1) | dict.fromkeys(joined[-1:], points(joined))
-        # The other nests have no tiles to choose, but overlap a few vectors if they have lanes of their own.
+        # The other spaces have no tiles to choose, but overlap a few vectors if they have lanes of their own.
         overlap = max((2 if math.prod(tile.values()) > 1 else 4) // model.ganged, 1)
         tile = dict.fromkeys(vectors[1:], overlap) | tile
         cycles = sum(
-            model.cycles(nest, next((index for index in vectors if index in nest.loops), None), tile, extents)
-            for nest in model.nests
+            model.cycles(
+                space, next((index for index in vectors if index in space.loops), None), tile, extents
+            )
+            for space in model.spaces
         )
         blocks = tuple(sorted((index.number, count) for index, count in (model.unrolled | tile).items()))
         numbers = [tuple(index.number for index in each) for each in (vectors, joined)]

@@ -6,14 +6,15 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pmlang.backends.cpu.nests import Nest, nests_of
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.tiles import step_along, substitution
-from pmlang.backends.kernel.form import Kernel, Store, stride
+from pmlang.backends.cpu.spaces import Space, spaces_of
+from pmlang.backends.cpu.vectors import step_along
+from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.backends.kernel.partials import can_split
+from pmlang.backends.loops.lowering import keeps_apart
 from pmlang.ir import Index, Load, Reduce, Tensor, affine
 from pmlang.ir.affine import ceil_div, points
-from pmlang.ir.traverse import to_affine
+from pmlang.ir.traverse import substitution, to_affine
 
 # None of these depends on the number of threads, so neither does any result.
 _TASK_CYCLES = 12_000
@@ -73,38 +74,27 @@ def parts_for(kernel: Kernel, schedule: Schedule) -> int:
     fold = kernel.reductions[0]
     first, tiles = fold.over[0], math.prod(_tiles(index, schedule) for index in fold.indices)
     parts = min(_tasks_for(schedule.cycles), 4 * _FEW_TILES) // tiles if tiles < _FEW_TILES else 1
-    nest = next(each for each in nests_of(kernel) if each.reduction is fold)
-    for load in nest.loads if tiles > 1 else ():
-        if nest.reuse(load) > _FEW_TILES and load.indices & fold.indices:
+    space = next(each for each in spaces_of(kernel) if each.reduction is fold)
+    for load in space.loads if tiles > 1 else ():
+        if space.reuse(load) > _FEW_TILES and load.indices & fold.indices:
             size = _tile_bytes(load, fold, schedule)
             parts = max(parts, 2 * size // _CACHE_BYTES if size > 4 * _CACHE_BYTES // 3 else 1)
-        elif is_read_in_strips(load, nest, schedule):
+        elif is_read_in_strips(load, space, schedule):
             parts = max(parts, points(fold.over) // _STREAMS // 2)
     room = max((each.size for each in kernel.reads), default=0) // (4 * points(fold.indices))
     return max(min(parts, _tiles(first, schedule), max(room, _FEW_TILES)), 1)
 
 
-def is_read_in_strips(load: Load, nest: Nest, schedule: Schedule) -> bool:
+def is_read_in_strips(load: Load, space: Space, schedule: Schedule) -> bool:
     """Whether a tile takes a short piece from each row of a large matrix."""
-    assert nest.reduction is not None
-    along, step = schedule.lane_index(nest.loops), stride(load, nest.reduction.over[-1])
-    if along is None or along not in load.indices or along in nest.reduction.over or step is None:
+    assert space.reduction is not None
+    along, step = schedule.lane_index(space.loops), stride(load, space.reduction.over[-1])
+    if along is None or along not in load.indices or along in space.reduction.over or step is None:
         return False
     return step > 2 * schedule.tile(along) and points(load.indices) * load.dtype.itemsize > 4 * _CACHE_BYTES
 
 
-def keeps_apart(store: Store, axis: Index) -> bool:
-    """Whether points that differ on an axis reach different elements."""
-    by = store.position.coefficient(axis)  # the other terms may depend on the axis too: their ranges suffice
-    if not store.collides or not by:
-        return not store.collides
-    others = [(abs(step), atom.high - atom.low) for atom, step in store.position.terms if atom is not axis]
-    below = sum(step * span for step, span in others if step < abs(by))
-    period = math.gcd(*(step for step, _ in others if step >= abs(by)))
-    return below < abs(by) and (not period or period >= abs(by) * axis.extent)
-
-
-def _loop_order(kernel: Kernel, schedule: Schedule, hot: Nest) -> list[Index]:
+def _loop_order(kernel: Kernel, schedule: Schedule, hot: Space) -> list[Index]:
     """An axis that is one tile is no loop. Those that a reduction lacks go inside, to share its result."""
     along = schedule.lane_index(hot.loops)
 
@@ -116,9 +106,9 @@ def _loop_order(kernel: Kernel, schedule: Schedule, hot: Nest) -> list[Index]:
     return sorted(kernel.axes, key=place)
 
 
-def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bool) -> Tasks:
+def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bool = True) -> Tasks:
     """`part` is the axis of a split kernel that shares out the terms."""
-    hot = nests_of(kernel)[0]
+    hot = spaces_of(kernel)[0]
     loops = sorted(_loop_order(kernel, schedule, hot), key=lambda axis: axis is not part)
     tiles = {axis: _tiles(axis, schedule) for axis in loops}
     free = _separable(kernel, loops, part)
@@ -148,12 +138,12 @@ def _separable(kernel: Kernel, loops: list[Index], part: Index | None) -> list[I
     return [
         axis
         for axis in loops
-        if all(keeps_apart(each, axis) for each in kernel.stores)
+        if all(keeps_apart(store.position, axis) for store in kernel.stores if store.collides)
         and (axis is part or all(axis in each.indices or each in totals for each in kernel.reductions))
     ]
 
 
-def _stream(hot: Nest, schedule: Schedule, loops: list[Index], chunks: dict[Index, int]) -> Stream | None:
+def _stream(hot: Space, schedule: Schedule, loops: list[Index], chunks: dict[Index, int]) -> Stream | None:
     large = [each for each in hot.loads if points(each.indices) * each.dtype.itemsize > 2 * _CACHE_BYTES]
     for load in large if hot.reduction and loops else ():
         inner, rows = loops[-1], [axis for axis in loops if axis not in load.indices]
@@ -170,7 +160,7 @@ def _stream(hot: Nest, schedule: Schedule, loops: list[Index], chunks: dict[Inde
     return None
 
 
-def _cached_tiles(inner: Index, hot: Nest, schedule: Schedule, tiles: int) -> tuple[int, set[Index]]:
+def _cached_tiles(inner: Index, hot: Space, schedule: Schedule, tiles: int) -> tuple[int, set[Index]]:
     """How many tiles of the innermost axis keep the reused operands in cache, and those operands' indices."""
     if hot.reduction is None:
         steps = [

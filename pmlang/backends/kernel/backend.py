@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.packing import Packer
+from pmlang.backends.loops.nest import Node
 from pmlang.ir import Program, Tensor
 
 
@@ -17,6 +18,7 @@ class Code(NamedTuple):
     schedule: Hashable
     source: str
     launch: Any  # what the back end needs besides: plain data, or instances of pmlang's own dataclasses
+    nest: Node | None = None
 
 
 class Stage(NamedTuple):

@@ -11,6 +11,7 @@ It reuses the Program's expressions, with these differences:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -20,6 +21,7 @@ from pmlang.ir import (
     Affine,
     Apply,
     Checked,
+    Const,
     Expr,
     Index,
     Label,
@@ -209,6 +211,14 @@ def is_arithmetic(expr: Expr) -> bool:
     if not isinstance(expr, Apply) or expr.op in ("where", "cast"):
         return False
     return has_loads(expr)
+
+
+def padding_test(expr: Expr) -> Expr | None:
+    """c, if it is where(c, x[...], 0)."""
+    match expr:
+        case Apply("where", (condition, Load(), Const(0) as zero)) if math.copysign(1, zero.value) > 0:
+            return condition
+    return None
 
 
 def outer_reductions(roots: Iterable[Expr], known: Iterable[Index]) -> list[Reduce]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from pmlang.backends.kernel.form import Kernel, Store, outer_reductions, table_over
-from pmlang.ir import Expr, Index, Load, Reduce, build
+from pmlang.ir import Expr, Index, Load, Reduce, Tensor, affine, box, build
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import INT32, INT64
-from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.primitives import SEARCHES, identity
+
+_SEPARATION = 256  # elements, so that no thread writes to a cache line that another has fetched ahead
 
 
 class Split(NamedTuple):
@@ -31,14 +35,14 @@ def can_split(kernel: Kernel) -> bool:
     )
 
 
-def split_reductions(kernel: Kernel, parts: int) -> Split:
+def split_reductions(kernel: Kernel, parts: int, name: str = "\0part") -> Split:
     part = Index(kernel.unused_number(), parts)
     axes = (part, *(axis for axis in kernel.axes if axis in kernel.reductions[0].indices))
     stores: dict[Expr, Store] = {}
 
     def stored(value: Expr) -> Load:
         if value not in stores:
-            stores[value] = Store(table_over(axes, f"\0part{len(stores)}", value.dtype), value)
+            stores[value] = Store(table_over(axes, f"{name}{len(stores)}", value.dtype), value)
         return stores[value].target
 
     def combined(reduction: Reduce) -> Expr:
@@ -49,8 +53,41 @@ def split_reductions(kernel: Kernel, parts: int) -> Split:
         wins = build.apply("eq", own, Reduce(extreme, (part,), own))
         if own.dtype.kind == "f":
             wins = build.apply("or_", wins, build.apply("isnan", own))
-        position = build.where(wins, stored(build.cast(reduction, INT32)), build.constant(2**31 - 1, INT32))
+        dtype = INT32 if points(reduction.over) < 2**31 else INT64
+        beyond = build.constant(points(reduction.over), dtype)
+        position = build.where(wins, stored(build.cast(reduction, dtype)), beyond)
         return build.cast(Reduce("min", (part,), position), INT64)
 
     finish = kernel.replaced({each: combined(each) for each in kernel.reductions})
     return Split(part, Kernel(axes, tuple(stores.values()), kernel.label), finish)
+
+
+def accumulated(kernel: Kernel, part: Index, name: str) -> tuple[Kernel, Kernel, Kernel]:
+    """Kernels that clear the results of one `part`, that fold terms into them, and that merge all parts'.
+
+    `part` is free in the first two. The kernel is a scatter that collides, or else its reductions are folds.
+    """
+    if not kernel.stores[0].collides:
+        axis, first, finish = split_reductions(kernel, part.extent, f"{name}.")
+        first = first.reindexed({axis: affine(part)}, {axis: ()})
+        steps = [replace(store, combine=fold.op) for store, fold in zip(first.stores, kernel.reductions)]
+        return replace(first, stores=tuple(map(_cleared, steps))), replace(first, stores=tuple(steps)), finish
+    (store,), target = kernel.stores, kernel.writes[0]
+    assert store.combine is not None
+    size = ceil_div(target.size, _SEPARATION) * _SEPARATION
+    copies, (element, other) = (
+        Tensor(name, (part.extent * size,), target.dtype),
+        box((target.size, part.extent)),
+    )
+    step = replace(store, target=Load(copies, (store.position + affine(part) * size,)), base=None)
+    start = _cleared(replace(step, target=Load(copies, (affine(element) + affine(part) * size,))))
+    total = Reduce(store.combine, (other,), Load(copies, (affine(element) + affine(other) * size,)))
+    merge = Store(build.load(target, [element]), total, combine=store.combine, base=store.base)
+    return Kernel((element,), (start,)), replace(kernel, stores=(step,)), Kernel((element,), (merge,))
+
+
+def _cleared(store: Store) -> Store:
+    assert store.combine is not None
+    return Store(
+        store.target, build.constant(identity(store.combine, store.target.dtype), store.target.dtype)
+    )

@@ -8,22 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from pmlang.backends.cpu import (
-    CpuDevice,
-    chain_render,
-    chains,
-    column_folds,
-    device,
-    folds,
-    memory,
-    render,
-    rewrites,
-    scatters,
-    search,
-    tasks,
-)
+from pmlang.backends.cpu import CpuDevice, device, groups, memory, recipe, rewrites, search, tasks
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.machine import InstructionSet, host
+from pmlang.backends.kernel.grouping import Group, Limits
+from pmlang.backends.loops.verify import verify_nest
 
 
 def fence(values, at_end=True):
@@ -55,16 +44,21 @@ def fenced():
 
 # So that small programs meet what large ones do.
 LOW_THRESHOLDS = {
-    chain_render: {"_BLOCK_BYTES": 512, "_SHARING_ROWS": 6},
-    chains: {"_UNCACHED_BYTES": 1, "_FEWEST_ROWS": 2, "_WORTH_SHARING": 1, "_CYCLES_PER_BYTE": 1e9},
+    groups: {
+        "LIMITS": Limits(far_bytes=1, row_bytes=1 << 16, fewest_rows=3, halo_operations=10**6),
+        "_BLOCK_BYTES": 512,
+        "_SHARING_ROWS": 6,
+        "_FOLDED_ROWS": 12,
+        "_ROWS_PER_HALO_ROW": 1,
+        "_WORTH_SHARING": 2,
+        "_POINTS_PER_RESULT": 1,
+        "_MOST_TURNS": 3,
+    },
     search: {"_HOPELESS": 1e9},
-    folds: {"_LONG_SUM": 8, "_RUN": 4},
-    render: {"_WORTH_TWO_VERSIONS": 1},
+    recipe: {"_LONG_SUM": 8, "_RUN": 4, "_WORTH_AN_INTERIOR": 1, "_CACHED_BYTES": 0},
     rewrites: {"_REUSE_TO_TEST": 1},
     device: {"_WORTH_COMPILING": 1},
     memory: {"_LARGE": 0, "allocate": poisoned},
-    scatters: {"_FEWEST_POINTS": 2, "_POINTS_PER_COPY": 1},
-    column_folds: {"_FEWEST_TURNS": 2, "_MOST_TURNS": 3},
     tasks: {"_TASK_CYCLES": 3, "_CACHE_BYTES": 256},
 }
 
@@ -82,8 +76,12 @@ class Wayward(CpuBackend):
     def group(self, kernels, results):
         return super().group(kernels, results) if self.seed % 2 else kernels
 
+    def _render(self, nest, schedule, kernel):
+        verify_nest(nest, kernel.tensors)
+        return super()._render(nest, schedule, kernel)
+
     def schedules(self, kernel):
-        if isinstance(kernel, chains.Chain):
+        if isinstance(kernel, Group):
             return super().schedules(kernel)
         chance = random.Random(f"{self.seed}{kernel}")
         schedule = replace(chance.choice(search.ranked(kernel, self.isa)), cycles=chance.choice([0, 9, 999]))

@@ -19,7 +19,7 @@ def test_folds_of_columns_give_the_same_bits_on_any_number_of_threads(shape, rng
         pm.output("least")[b, j] = pm.min([i], matrix[b, i, j] + i)
     executables = [pm.compile(graph, target=CpuDevice(threads)) for threads in (1, 3)]
     one, three = (each(fenced({"x": x, "v": v})) for each in executables)
-    assert not any("parts" in str(each.schedule) for each in executables[0].kernels)
+    assert any("rows through" in str(each.schedule) for each in executables[0].kernels)
     np.testing.assert_equal(one, three)
     np.testing.assert_allclose(one["product"], v.astype(float) @ x + 1, atol=1e-4)
     np.testing.assert_array_equal(one["least"], (x + np.arange(len(v), dtype=x.dtype)[:, None]).min(1))

@@ -1,11 +1,9 @@
-"""A kernel as loop nests: one for its axes, and one for each long reduction."""
+"""The iteration spaces of a kernel, which the cost model prices: its axes', and each long reduction's."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-
-import numpy as np
 
 from pmlang.backends.kernel.form import Kernel, is_small
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce, Remainder
@@ -20,13 +18,13 @@ _SHORTEST_LOOP = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Nest:
+class Space:
     reduction: Reduce | None
     loops: tuple[Index, ...]
     roots: tuple[Expr, ...]
 
     def parts(self, leaves: frozenset[Expr] = frozenset()) -> list[Expr]:
-        """What its innermost loop computes, without looking inside `leaves` or other nests."""
+        """What its innermost loop computes, without looking inside `leaves` or other spaces."""
         found: dict[Expr, None] = {}
         pending = list(self.roots)
         while pending:
@@ -39,7 +37,7 @@ class Nest:
         return list(found)
 
     def moves(self, expr: Expr) -> bool:
-        """Whether an expression changes as the nest's own loops run."""
+        """Whether an expression changes as the space's own loops run."""
         if self.reduction is None:
             return bool(expr.indices)
         return not expr.indices.isdisjoint(self.reduction.over) or not expr.indices <= set(self.loops)
@@ -105,14 +103,6 @@ def cases_of(kernel: Kernel) -> dict[Index, int]:
     return dict(list(short.items())[:2])
 
 
-def padding_test(expr: Expr) -> Expr | None:
-    """c, if it is where(c, x[...], 0)."""
-    match expr:
-        case Apply("where", (condition, Load(), Const(0) as zero)) if not np.signbit(zero.value):
-            return condition
-    return None
-
-
 def is_inside(load: Load) -> bool:
     return load.subscripts[0].low >= 0 and load.subscripts[0].high < load.tensor.size
 
@@ -131,12 +121,12 @@ def _can_be_tabulated(expr: Expr, is_guarded: bool) -> bool:
 
 
 @lru_cache(64)
-def nests_of(kernel: Kernel) -> tuple[Nest, ...]:
+def spaces_of(kernel: Kernel) -> tuple[Space, ...]:
     """The one with the most points comes first."""
-    nests = [
-        Nest(each, (*in_order(each.indices), *each.over), (each.body,))
+    spaces = [
+        Space(each, (*in_order(each.indices), *each.over), (each.body,))
         for each in kernel.all_reductions
         if is_long(each)
     ]
-    nests.append(Nest(None, kernel.axes, kernel.expressions))
-    return tuple(sorted(nests, key=lambda nest: -points(nest.loops)))
+    spaces.append(Space(None, kernel.axes, kernel.expressions))
+    return tuple(sorted(spaces, key=lambda space: -points(space.loops)))

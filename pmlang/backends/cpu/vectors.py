@@ -1,13 +1,53 @@
-"""Reading a vector from memory, without touching anything before its first element or after its last."""
+"""The lanes of a vector, and reading one without touching memory on either side of it."""
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from pmlang.backends.cpu.assembler import BYTE, Value
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.tiles import whole_lanes
+from pmlang.backends.loops.nest import LoopIndex
+from pmlang.ir import Affine, Index, affine
 from pmlang.ir.dtypes import BOOL, DType
+from pmlang.ir.traverse import substitute, to_affine
 
 LONGEST_SHUFFLE = 4  # a stride up to this is moved as whole vectors, whose lanes are then picked
+
+
+_LANE = "~lane"
+
+
+def lane_positions(first: int, lanes: int) -> Affine:
+    """The values of an index in the lanes of one vector."""
+    return affine(LoopIndex(_LANE, lanes)) + first
+
+
+def is_lane(atom: object) -> bool:
+    return isinstance(atom, LoopIndex) and atom.name == _LANE
+
+
+def whole_lanes(lanes: int) -> int:
+    """The shortest vector with room for them, which is a power of two."""
+    return 1 << (lanes - 1).bit_length()
+
+
+def lane_step(position: Affine) -> tuple[Affine, int | None, int]:
+    """The first lane's position, the step from lane to lane unless it varies, and the number of lanes."""
+    lane = next(filter(is_lane, position.indices), None)
+    if lane is None:
+        return position, 0, 1
+    start = Affine(tuple([term for term in position.terms if term[0] is not lane]), position.offset)
+    return start, None if lane in start.indices else position.coefficient(lane), lane.extent
+
+
+@lru_cache(4096)
+def step_along(position: Affine, index: Index, width: int) -> int | None:
+    """The step from lane to lane, if `index` were cut into vectors."""
+    if position.is_linear:
+        return position.coefficient(index)
+    vector = affine(LoopIndex("vector", max(index.extent // width, 1))) * width
+    at = vector + lane_positions(0, min(width, index.extent))
+    return lane_step(to_affine(substitute(position, {index: at})))[1]
 
 
 def stored_type(dtype: DType) -> DType:
@@ -43,4 +83,5 @@ def read_contiguous(pointer: Value, dtype: DType, lanes: int, isa: InstructionSe
 
 def read_masked(pointer: Value, dtype: DType, mask: Value) -> Value:
     zeros = pointer.code.constant(0, dtype).spread(mask.lanes)
-    return pointer.code.call(f"llvm.masked.load.{zeros.suffix}.p0", dtype, mask.lanes, pointer, mask, zeros)
+    call = pointer.code.callee(f"llvm.masked.load.{zeros.suffix}.p0", zeros.type, [pointer, mask, zeros])
+    return pointer.code.load(call, dtype, mask.lanes, pointer, mask)

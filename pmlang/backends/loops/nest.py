@@ -1,0 +1,320 @@
+"""The nodes of a loop nest. They are immutable, and hold the Program's expressions, without reductions.
+
+A load is in range wherever it is reached, unless it stands in a branch of `where` that isn't chosen, or in
+a store whose guard fails. An index that no node binds is a size, which the caller supplies.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
+from pmlang.ir.build import TRUE, as_value
+from pmlang.ir.expr import Atom
+from pmlang.ir.traverse import loads, substitution, with_operands
+
+ZERO = as_value(affine(0))
+
+
+class LoopIndex(Index):
+    """An index that transforms find by its name. Its `extent` is only a bound on its loop's range.
+
+    Loops that stand side by side may share a name, as a split loop's whole tiles and its last one do.
+    """
+
+    __slots__ = ("name",)
+    __match_args__ = ("name", "extent")  # type: ignore[assignment]
+
+    def __init__(self, name: str, extent: int, /) -> None:
+        Atom.__init__(self, 0, max(extent - 1, 0), (0, math.inf, name, extent))
+        self.name, self.number, self.extent, self.indices = name, -1, extent, frozenset([self])
+
+
+class Binding(Enum):
+    """What runs a loop's iterations."""
+
+    SERIAL = "one after another"
+    UNROLLED = "one after another, written out"
+    VECTOR = "the lanes of vectors"
+    TASK = "a pool of threads"
+    WORKGROUP = "a GPU's workgroups"
+    THREAD = "the threads of a workgroup"
+
+
+class Memory(Enum):
+    REGISTER = "variables, where the subscripts are constants once loops are written out"
+    SCRATCH = "a thread's own memory, which stays in its cache"
+    WORKGROUP = "what the threads of a workgroup share"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        """Those that it evaluates itself, which leaves out its children's."""
+        return ()
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return ()
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        """With other children, and `change` applied to its own expressions."""
+        return self
+
+    @cached_property
+    def indices(self) -> frozenset[Index]:
+        """The indices that it uses and doesn't bind."""
+        inner = frozenset[Index]().union(*[child.indices for child in self.children])
+        if isinstance(self, For | Let):
+            inner -= {self.index}
+        return inner.union(*[expr.indices for expr in self.expressions])
+
+    @cached_property
+    def reads(self) -> frozenset[Tensor]:
+        """The tensors that it loads and doesn't allocate. Folding into one doesn't count as loading it."""
+        own = frozenset(load.tensor for load in loads(*self.expressions))
+        found = own.union(*[child.reads for child in self.children])
+        return found - {self.tensor} if isinstance(self, Allocate) else found
+
+    @cached_property
+    def writes(self) -> frozenset[Tensor]:
+        """The tensors that it stores to and doesn't allocate."""
+        if isinstance(self, Store):
+            return frozenset(target.tensor for target in self.targets)
+        found = frozenset[Tensor]().union(*[child.writes for child in self.children])
+        return found - {self.tensor} if isinstance(self, Allocate) else found
+
+
+@dataclass(frozen=True, eq=False)
+class For(Node):
+    """Runs `body` for start <= index < min(stop, index.extent). The bounds may be any integer expressions.
+
+    If it `is_independent`, no iteration touches an element that another one writes. A vector loop may be
+    longer than `width`, and then takes several vectors.
+    """
+
+    index: LoopIndex
+    body: Node
+    is_independent: bool = False
+    binding: Binding = Binding.SERIAL
+    start: Expr = ZERO
+    stop: Expr | None = None
+    width: int = 1
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its range is a known one: all of its index's extent."""
+        return self.start is ZERO and self.stop is None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.start,) if self.stop is None else (self.start, self.stop)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body,)
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        start, stop = as_value(change(self.start)), self.stop and as_value(change(self.stop))
+        return For(self.index, children[0], self.is_independent, self.binding, start, stop, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Node):
+    """Gives `index` one value, which lies within its extent, so that subscripts can be affine in it."""
+
+    index: LoopIndex
+    value: Expr
+    body: Node
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body,)
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        return Let(self.index, as_value(change(self.value)), children[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate(Node):
+    """A tensor that lasts while `body` runs. An element must be stored before it is loaded."""
+
+    tensor: Tensor
+    memory: Memory
+    body: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body,)
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        return Allocate(self.tensor, self.memory, children[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Node):
+    """targets = values, where `guard` holds. With a `fold`, the values are folded into what is there.
+
+    There are several targets if the fold's state is a tuple, as a search's is.
+    """
+
+    targets: tuple[Load, ...]
+    values: tuple[Expr, ...]
+    fold: str | None = None
+    guard: Expr = TRUE
+
+    @cached_property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*self.values, self.guard, *(at for target in self.targets for at in target.subscripts))
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        targets = tuple([_as_load(change(target)) for target in self.targets])
+        values = tuple([as_value(change(value)) for value in self.values])
+        return Store(targets, values, self.fold, change(self.guard))
+
+
+@dataclass(frozen=True, eq=False)
+class If(Node):
+    condition: Expr
+    body: Node
+    is_rare: bool = False
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.condition,)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body,)
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        return when(change(self.condition), children[0], self.is_rare)
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Node):
+    nodes: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.nodes
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        return block(*children)
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Node):
+    """Each thread of a workgroup waits here for the others."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Node):
+    """A hint that an element is about to be loaded. It may be out of range, and it never fails."""
+
+    load: Load
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.load.subscripts
+
+    def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
+        return Prefetch(_as_load(change(self.load)))
+
+
+def _as_load(expr: Expr) -> Load:
+    assert isinstance(expr, Load)
+    return expr
+
+
+def block(*nodes: Node) -> Node:
+    flat = [inner for node in nodes for inner in (node.nodes if isinstance(node, Block) else [node])]
+    return flat[0] if len(flat) == 1 else Block(tuple(flat))
+
+
+def when(condition: Expr, body: Node, is_rare: bool = False) -> Node:
+    return (
+        body if condition is TRUE else Block(()) if condition is build.FALSE else If(condition, body, is_rare)
+    )
+
+
+def assign(target: Load, value: Expr, fold: str | None = None, guard: Expr = TRUE) -> Store:
+    return Store((target,), (as_value(value),), fold, guard)
+
+
+def for_each(
+    indices: Sequence[LoopIndex], body: Node, binding: Binding = Binding.SERIAL, width: int = 1
+) -> Node:
+    """Independent loops, outermost first. An index with one value needs none."""
+    for index in reversed(indices):
+        body = body if index.extent == 1 else For(index, body, True, binding, width=width)
+    return body
+
+
+def allocate(tensors: Sequence[Tensor], memory: Memory, *body: Node) -> Node:
+    node = block(*body)
+    for tensor in reversed(tensors):
+        node = Allocate(tensor, memory, node)
+    return node
+
+
+def walk(root: Node) -> Iterator[Node]:
+    """Every node, each before its children."""
+    pending = [root]
+    while pending:
+        yield (node := pending.pop())
+        pending += reversed(node.children)
+
+
+def stores(root: Node) -> list[Store]:
+    return [node for node in walk(root) if isinstance(node, Store)]
+
+
+def accesses(root: Node) -> Iterator[Load]:
+    """Every load, and every store's target."""
+    for node in walk(root):
+        yield from loads(*node.expressions)
+        yield from node.targets if isinstance(node, Store) else ()
+
+
+def substituted(root: Node, values: Mapping[Index, Affine]) -> Node:
+    """With some free indices replaced."""
+    change, keys = substitution(values), frozenset(values)
+
+    def visit(node: Node) -> Node:
+        if keys.isdisjoint(node.indices):
+            return node
+        return node.rebuilt([visit(child) for child in node.children], change)
+
+    return visit(root)
+
+
+def relocated(root: Node, moves: Mapping[Tensor, Callable[[Load], Load]]) -> Node:
+    """With each access to some tensors replaced by one elsewhere."""
+    done: dict[Expr, Expr] = {}
+    moved = frozenset(moves)
+
+    def change(expr: Expr) -> Expr:
+        if (found := done.get(expr)) is None:
+            operands = tuple([change(operand) for operand in expr.operands])
+            found = expr if operands == expr.operands else with_operands(expr, operands)
+            if isinstance(found, Load) and found.tensor in moved:
+                found = moves[found.tensor](found)
+            done[expr] = found
+        return found
+
+    def visit(node: Node) -> Node:
+        if moved.isdisjoint(node.reads) and moved.isdisjoint(node.writes):
+            return node
+        return node.rebuilt([visit(child) for child in node.children], change)
+
+    return visit(root)
