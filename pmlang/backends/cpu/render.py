@@ -196,5 +196,5 @@ class _Renderer:
         """The affine expressions of which a loop's bound is the greatest, or the least."""
         if isinstance(bound, Apply) and bound.op == op:
             return [found for operand in bound.operands for found in self._bounds(operand, op)]
-        position = bound and as_affine(bound)
+        position = as_affine(bound) if bound else None
         return [self.evaluator.placed(position)] if position and position.terms else []

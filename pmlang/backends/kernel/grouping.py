@@ -43,12 +43,12 @@ class Rows(NamedTuple):
 
     batch: tuple[int, ...]
     stride: int
-    count: int
+    extent: int
     planes: int
 
     @property
     def period(self) -> int:
-        return self.stride * self.count
+        return self.stride * self.extent
 
     def split(self, position: Affine, batch: Sequence[Affine]) -> tuple[Affine, Affine]:
         """The plane, and the position in it."""

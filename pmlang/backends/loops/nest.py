@@ -27,7 +27,7 @@ class LoopIndex(Index):
     """
 
     __slots__ = ("name",)
-    __match_args__ = ("name", "extent")  # type: ignore[assignment]
+    __match_args__ = ("name", "extent")
 
     def __init__(self, name: str, extent: int, /) -> None:
         Atom.__init__(self, 0, max(extent - 1, 0), (0, math.inf, name, extent))

@@ -45,7 +45,7 @@ SMALL_FORMULAS = [
     (formulas.product, 5, 9, 7),
     (formulas.convolution, 1, 2, 1, 7, 1, 3),
     (formulas.best_route, 3, 5, 19),
-    (formulas.gathered_product, 5, 3, 4, 5),
+    (formulas.gathered_product, 9, 3, 4, 5),
     (formulas.nearest, 4, 18, 3),
     (formulas.softmax, 2, 19, 3),
     (formulas.extremes, 21, 3),
