@@ -14,7 +14,12 @@ fn hide_second_$T(a: $T) -> $T { return bitcast<$T>(bitcast<$U>(a) + $U(hidden_z
 fn hide_bool(a: bool) -> bool { return a != (hidden_zero != 0u); }
 
 // for f32
-fn to_half_f32(a: f32) -> f32 { return f32(f16(a) * f16(hide_f32(1.0))); }
+fn to_half_f32(a: f32) -> f32 {
+  // A device's own conversion may round toward zero, or be dropped. This sum's last place is the result's.
+  let shift = bitcast<f32>(clamp(bitcast<u32>(a) & 0x7f800000u, 113u << 23u, 142u << 23u) + (13u << 23u));
+  let size = hide_f32(abs(hide_f32(a)) + shift) - shift;
+  return copysign_f32(select(size, $INF, hide_bool(size > 65504.0)), a);
+}
 
 // for f32 f64
 fn from_bits_$T(bits: $U) -> $T {

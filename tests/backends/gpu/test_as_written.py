@@ -139,6 +139,16 @@ def test_a_narrowing_is_not_undone(gpu, wide, narrow):
     assert run(gpu, lambda a: pm.cast(wide, pm.cast(narrow, a)), x=x).tolist() == expected.tolist()
 
 
+def test_every_float16_tie_rounds_to_even(gpu):
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = np.append((halves[1:] + halves[:-1]) / 2, np.float32([65520, 3e38, np.inf, np.nan]))
+    x = np.concatenate([ties, -np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    with np.errstate(over="ignore"):
+        expected = x.astype(np.float16).astype(np.float32)
+    found = run(gpu, lambda a: pm.cast("float32", pm.cast("float16", a)), x=x)
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_whole_quotients_are_exact_where_division_is_by_a_reciprocal(rng, monkeypatch):
     # Hardware fuses a multiply-add, which lavapipe doesn't.
     fused = "fn fused(a: f32, b: f32, c: f32) -> f32 { return f32(f64(a) * f64(b) + f64(c)); }"

@@ -94,7 +94,7 @@ def test_a_gpu_without_a_vendor_number_is_known_by_its_name(install, description
 FAST_MATH = {
     "tests for NaN": (r"(fn isnan_f32.*?\{).*", r"\1 return false; }"),
     "masks": (r"(fn exp_f32.*?\{).*", r"\1 return exp(max(a, -60.0)); }"),
-    "float16 rounding": (r"(fn to_half_f32.*?\{).*", r"\1 return a; }"),
+    "float16 rounding": (r"hide_f32\((abs.* \+ shift)\)", r"(\1)"),
     "the order of operations": (r"(fn hide_\w*f32.*?\{).*", r"\1 return a; }"),
 }
 
