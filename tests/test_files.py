@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -14,6 +15,8 @@ def test_what_a_killed_writer_leaves_is_cleared_by_the_next_write(tmp_path):
     script += f"with replacing({str(path)!r}) as stream: stream.write(bytes(99999)); os._exit(9)"
     subprocess.run([sys.executable, "-c", script])
     assert len(os.listdir(tmp_path)) == 3 and path.read_text() == "old"
+    if sys.platform == "win32":
+        time.sleep(2.5)  # there a fresh draft is spared
     write_atomically(tmp_path / "other", "new")
     assert sorted(os.listdir(tmp_path)) == [".notes.partial", "other", "out"]
 
@@ -25,6 +28,7 @@ def test_a_write_under_way_is_left_alone(tmp_path):
     assert os.listdir(tmp_path) == ["out"] and (tmp_path / "out").read_text() == "slow"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's permissions")
 def test_a_file_keeps_its_permissions_and_its_links(tmp_path):
     (path := tmp_path / "out").touch()
     path.chmod(0o660)

@@ -7,6 +7,7 @@ whatever a script opens, are compared as they are opened, which is before anythi
 
 import functools
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -86,10 +87,11 @@ def _parts(hint: Any) -> Iterator[Any]:
 
 def _identity(path: Any) -> tuple[int, int] | None:
     """What all the paths to one regular file have in common. A pipe or a device has none."""
-    if not os.path.isfile(real := os.path.realpath(path)):
+    try:
+        status = os.stat(os.path.realpath(path))
+    except (OSError, ValueError):
         return None
-    status = os.stat(real)
-    return status.st_dev, status.st_ino
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
 
 def _place(path: Path) -> Path:

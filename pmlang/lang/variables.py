@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from pmlang import lang
-from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError
+from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError, advice
 from pmlang.ir.dtypes import DType, is_numeric
 from pmlang.lang.arrays import as_array
 from pmlang.lang.expressions import (
@@ -80,6 +80,9 @@ class placeholder(HostObject):
     def missing_error(self, sized: str | None = None) -> MissingValueError:
         """`sized` has it as a size. Importers may give a reason in `kwargs["unavailable"]`."""
         reason = self.kwargs.get("unavailable", "none is given")
+        if self.kind == "parameter" and "unavailable" in self.kwargs:  # the advice is for whoever asks now
+            how = advice(f"shapes={{'{self.name}': N}}", f"--shape {self.name}=N")
+            reason = f"it is a dimension, so feed an array that has it, or set it with {how}"
         reason += f" (the shape of '{sized}' would give it)" if sized is not None else ""
         return MissingValueError(f"'{self.name}' needs a value, and {reason}", self.source)
 

@@ -65,6 +65,7 @@ def test_such_a_model_is_timed_without_data(cli, detector):
         ("convert net.onnx -o out.srdfg", "--input sr=VALUE"),
         ("show net.onnx -i sr=16000", "--shape n=N"),
         ("simulate net.onnx -i sr=8000", "--shape n=N"),
+        ("simulate stored.srdfg", "--shape n=N"),
         ("simulate net.onnx -i sample.npz", "--calibrate FILE"),
         ("simulate regression.srdfg --target tabla -i both.npz", "--input"),
         ("run model.py -i x.npy --fetch cpu", "--target cpu"),
@@ -73,6 +74,7 @@ def test_such_a_model_is_timed_without_data(cli, detector):
     ],
 )
 def test_advice_names_options_and_not_python(refusal, detector, line, option):
+    pm.pb_store(pm.from_onnx("net.onnx", constants={"sr": 8000}), "stored.srdfg")
     message = refusal(line).split("\n  at ")[0]
     assert option in message and not re.search(r"constants=|shapes=|samples=|the feeds|Lower\(", message)
 

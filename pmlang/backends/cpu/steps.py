@@ -63,6 +63,8 @@ class Steps:
         caller = ThreadPoolExecutor(1, "pmlang-run")
         running = caller.submit(self._run, self._address)
         try:
+            while not wait([running], timeout=0.05).done:  # on Windows, Ctrl-C doesn't end a wait
+                pass
             return running.result()
         finally:
             while not running.done():  # the arrays must outlive the tasks that have begun

@@ -108,12 +108,10 @@ class Inputs:
 
     def _dimension(self, name: str, fixed: int | None) -> Size:
         """A fixed dimension is a number, though it too leaves a parameter of its name in the graph."""
-        how = advice(f"shapes={{'{name}': N}}", f"--shape {name}=N")
-        reason = f"it is a dimension, so feed an array that has it, or set it with {how}"
         with listed():
             if fixed is not None:
                 pm.parameter(self._builder.fresh(name), fixed=fixed)
                 return fixed
-            parameter = pm.parameter(self._builder.fresh(name), unavailable=reason)
+            parameter = pm.parameter(self._builder.fresh(name), unavailable="it is a dimension")
         self._builder.free_dimensions[parameter] = name
         return parameter

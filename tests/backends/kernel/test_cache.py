@@ -13,6 +13,8 @@ from pmlang.backends.kernel import cache
 from pmlang.backends.kernel.plan import make_plan
 from tests.formulas import CASES, make
 
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's owners and permissions")
+
 
 @pytest.fixture(autouse=True)
 def folder(monkeypatch, tmp_path):
@@ -53,6 +55,7 @@ def test_a_folder_that_cannot_be_written_is_no_error(folder, monkeypatch):
     assert sources()
 
 
+@posix
 @pytest.mark.parametrize("mode", [0o777, 0o770, 0o1777, None], ids=["all", "group", "sticky", "another's"])
 def test_a_folder_that_others_can_write_is_not_used(folder, monkeypatch, mode):
     cache.write("old", 1)
@@ -65,6 +68,7 @@ def test_a_folder_that_others_can_write_is_not_used(folder, monkeypatch, mode):
     assert cache.read("old") is None and os.listdir(folder) == ["old.entry"]
 
 
+@posix
 def test_an_entry_that_others_can_write_is_a_miss(folder):
     cache.write("name", 1)
     (folder / "name.entry").chmod(0o666)
@@ -73,6 +77,14 @@ def test_an_entry_that_others_can_write_is_a_miss(folder):
     assert cache.read("name") == 2
 
 
+def test_an_entry_signed_with_another_users_key_is_a_miss(monkeypatch):
+    cache.write("name", 1)
+    assert cache.read("name") == 1
+    monkeypatch.setattr(cache, "_secret", lambda: b"another")
+    assert cache.read("name") is None
+
+
+@posix
 def test_the_default_folder_is_made_private_and_emptied_if_it_was_not(folder, monkeypatch):
     monkeypatch.delenv("PMLANG_CACHE_DIR")
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: folder / name)
