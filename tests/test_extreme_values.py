@@ -76,6 +76,20 @@ def test_the_gradient_of_running_products_through_a_zero():
     assert graph("x_grad", x=np.float32([2, 0, 3, 4, 5])).tolist() == [1, 152, 0, 0, 0]
 
 
+@pytest.mark.parametrize("form", ["called", *TARGETS])
+def test_a_product_stays_in_range_when_its_parts_do_not(form):
+    x = np.float32([[0, *[2] * 2999], [1e-30, -1e30] * 1499 + [3, 1], [inf, *[0.5] * 2999], [0, inf] * 1500])
+    y = run(form, applying(pm.reduce_prod, x.shape, axes=1, keepdims=False), "y", x=x)
+    np.testing.assert_allclose(y, [0, -3, inf, nan], rtol=1e-2)
+
+
+def test_a_long_sum_of_products_keeps_its_digits():
+    with pm.Node(name="dot") as graph:
+        pm.output("y").write(pm.input("x", (10**6,)) @ pm.input("w", (10**6, 2)))
+    y = graph("y", x=np.full(10**6, 0.1, "f"), w=np.ones((10**6, 2), "f"))
+    np.testing.assert_allclose(y, 1e5, rtol=1e-4)
+
+
 PRODUCTS = [
     ([0, 1e20, 1e20, 1], [inf, 0, 0, 0]),
     ([0, 1e20, 1e20, 1e20], [inf, 0, 0, 0]),

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from pmlang.ir import Apply, Expr, Reduce
-from pmlang.ir.dtypes import FLOAT64, INT64, Array
+from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array
+
+# BLAS adds float32 terms one after another, which past this many can be off by 1e-4.
+_LONGEST_SUM = 8192
 
 
 class OrderMattersError(Exception):
@@ -101,4 +104,7 @@ def _matmul(a: Array, b: Array) -> Array:
         largest = math.prod(max(-int(each.min()), int(each.max())) for each in (a, b))
         if largest * a.shape[2] < 2**53:
             return np.matmul(a.astype(FLOAT64), b.astype(FLOAT64)).astype(INT64).astype(a.dtype)
+    if a.dtype == FLOAT32 and a.shape[2] > _LONGEST_SUM:
+        runs = (slice(start, start + _LONGEST_SUM) for start in range(0, a.shape[2], _LONGEST_SUM))
+        return sum((np.matmul(a[:, :, run], b[:, run]) for run in runs), FLOAT64.type(0)).astype(FLOAT32)
     return np.matmul(a, b)

@@ -118,7 +118,7 @@ def _by_blocks(
             totals = (_reduce(expr, parts, block, rank, guard) for block in blocks)
             total = next(totals)
             for subtotal in totals:
-                total = PRIMITIVES[expr.op].compute(total, subtotal)
+                total = PRIMITIVES[expr.op].compute(total, subtotal, dtype=_wide(expr.op, expr.dtype))
             result[place] = total
         else:
             result[place] = Block(ranges, tensors).checked_value(expr, guard)

@@ -170,5 +170,5 @@ def test_a_python_number_takes_a_tensor_s_type_as_in_eager_mode(x, number):
 
 def test_pytorch_s_modes_are_taken_and_others_named():
     assert torch.compile(torch.neg, backend="pmlang", mode="reduce-overhead")(torch.ones(1)) == -1
-    with pytest.raises(Exception, match="has no mode 'quick'"):
+    with pytest.raises(Exception, match="has no mode named 'quick'"):
         torch.compile(lambda x: x + 1, backend="pmlang", mode="quick")(torch.ones(1))

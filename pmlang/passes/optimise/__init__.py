@@ -10,6 +10,7 @@ from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.definitions import Definitions
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise.folding import UnfoldableError, program_of_tests, require_foldable
+from pmlang.passes.optimise.products import with_checked_products
 from pmlang.passes.optimise.regions import Region, regions
 from pmlang.passes.optimise.report import Report, Rewrite
 from pmlang.passes.optimise.rules import FOLDING_RULES
@@ -47,7 +48,7 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
             result, tests = rewritten, _NO_TESTS
         else:
             search.chosen, tests = {}, _NO_TESTS
-    result = finish_early(result)
+    result = finish_early(result if result.fast_math else with_checked_products(result))
     rewrites = [search.rewrite_of(each.out) for each in program.statements if each.out in search.chosen]
     counts = len(program.statements), len(result.statements)
     seconds = time.perf_counter() - start
