@@ -191,7 +191,7 @@ def test_float16_arrays_are_worked_on_in_float32(target, template, settings):
     np.testing.assert_allclose(y, graph("y", x=x), rtol=4e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("form", ["called", *TARGETS])
+@pytest.mark.parametrize("form", FORMS)
 def test_float16_values_that_land_together_add_up_in_float32(form):
     with pm.Node(name="counts") as graph:
         x, ids, (i,) = pm.input("x", (5000,)), pm.input("ids", (5000,)), pm.indices(5000)

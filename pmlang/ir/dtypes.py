@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pmlang.errors import DTypeError
+
 Array = NDArray[Any]
 DType = np.dtype[Any]
 Scalar = bool | int | float | complex
@@ -52,6 +54,11 @@ def python_dtype(value: Scalar) -> DType:
     return FLOAT64 if isinstance(value, float) else COMPLEX128
 
 
+def require_64_bits(value: Scalar) -> None:
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise DTypeError(f"the integer {value} doesn't fit in 64 bits")
+
+
 def promote(types: Sequence[ValueType]) -> ValueType:
     """NumPy's promotion; the result is weak if every operand is."""
     return _promote(tuple(types))
@@ -62,6 +69,11 @@ def _promote(types: tuple[ValueType, ...]) -> ValueType:
     if all(weak for _, weak in types):
         return ValueType(np.result_type(*(dtype for dtype, _ in types)), weak=True)
     return ValueType(np.result_type(*(_PYTHON_ZERO[dtype.kind] if weak else dtype for dtype, weak in types)))
+
+
+def type_for_misfit(array: DType, integer: DType, compares: bool) -> DType:
+    """Where a Python integer doesn't fit an array: int64, unless that would change the sign of either."""
+    return FLOAT64 if integer == UINT64 or (array == UINT64 and compares) else INT64
 
 
 def widened_type(own: ValueType) -> ValueType:

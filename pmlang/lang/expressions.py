@@ -242,7 +242,7 @@ def is_index_added(total: Any, term: Any) -> bool:
         return False
     while isinstance(total, Operation) and total.op == "add":
         total = total.args[0]
-    return isinstance(total, Node)
+    return isinstance(total, Node) or (isinstance(total, numbers.Number) and total != 0)
 
 
 def compared(op: str, node: Node, other: object, caller: FrameType) -> Node | bool:
@@ -306,10 +306,17 @@ def _asks_for_identity(comparison: Node, caller: FrameType) -> bool:
     if instruction == "COMPARE_OP" and sys.version_info >= (3, 13):
         return False  # there it also tests the result of a plain `if a == b`
     if isinstance(b, Node):
-        return not (_is_datum(a) and _is_datum(b) and _is_element(a) and _is_element(b))
+        return "CALL" in instruction or not (_is_sought_by_value(a, b) or _is_sought_by_value(b, a))
     if instruction == "CONTAINS_OP":
         return False
     return instruction != "COMPARE_OP" or not (_is_datum(a) or _is_element(a))
+
+
+def _is_sought_by_value(node: Node, other: Node) -> bool:
+    """Whether `node in [other]` reads as a test of values, as `x[i] in (p, q)` and `i in (n - 1, n)` do."""
+    if isinstance(other, index):
+        return isinstance(node, index_op) or (isinstance(node, func_op) and node.is_operator)
+    return _is_datum(node) and _is_element(node) and (_is_element(other) or not other.dims)
 
 
 def _is_datum(operand: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import difflib
 import dis
+import numbers
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -52,8 +53,14 @@ def _instructions_run(frame: FrameType) -> list[dis.Instruction]:
 
 def refuse_set_of_constants(frame: FrameType) -> None:
     """`i in {0, 1}` compares only hashes, so it would be false without ever asking the node."""
-    is_lookup = instruction_of(frame) == "CONTAINS_OP" and is_users(frame)
-    if is_lookup and isinstance(_instructions_run(frame)[-2].argval, frozenset):
+    if instruction_of(frame) != "CONTAINS_OP" or not is_users(frame):
+        return
+    load = _instructions_run(frame)[-2]
+    members = load.argval
+    if load.opname in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"):
+        members = frame.f_locals.get(load.argval, frame.f_globals.get(load.argval))
+    is_set = isinstance(members, set | frozenset | dict) and members
+    if is_set and all(isinstance(member, numbers.Number) for member in members):
         raise decision_error()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -46,22 +47,27 @@ from pmlang.ir.dtypes import (
     is_python_number,
     promote,
     python_dtype,
+    require_64_bits,
+    type_for_misfit,
     type_like,
     widened_type,
 )
 from pmlang.ir.inline import value_at
-from pmlang.ir.primitives import PRIMITIVES, Typing, identity
+from pmlang.ir.primitives import COMPARISONS, PRIMITIVES, Typing, identity
 from pmlang.ir.ranges import range_of_type
-from pmlang.ir.traverse import in_order, loads, rewrite, substitute, to_affine
+from pmlang.ir.traverse import in_order, loads, postorder, rewrite, substitute, to_affine
 from pmlang.lang.arrays import as_array
 from pmlang.lang.integers import Integers
 from pmlang.lang.known_types import known_type, result_type
 from pmlang.lang.node import Node
 from pmlang.lang.sizes import broadcast_shape
 
-# How many operations may stand between a subscript and the `where` that guards it.
-GUARD_REACH = 16
+# A `where` guards a subscript by copying the statements between them. These limits keep that work linear.
+GUARD_REACH = 16  # statements; but of the elementwise ones, which are cheap to copy, only the first few count
+_COUNTED_ELEMENTWISE = 12
+_MAX_DISTANT_COPIES = 4  # of a statement, by the `where`s that are more than GUARD_REACH after it
 _MAX_GUARDED_DEPTH = 32
+_PIECE_DEPTH = 24  # a long copy is cut into statements that an enclosing `where` can still take in
 _MAY_WRAP = (Typing.ARITHMETIC, Typing.SAME, Typing.BITS, Typing.SHIFT)
 
 
@@ -138,6 +144,14 @@ def broadcast(term: Term, shape: tuple[int, ...]) -> Term:
     return Term(shape, term.at(positions(shape)[len(shape) - len(term.shape) :]), (), term.weak)
 
 
+def _is_elementwise(body: Expr) -> bool:
+    """Whether it has neither a reduction nor a choice."""
+    return not any(
+        isinstance(part, Reduce) or (isinstance(part, Apply) and part.op == "where")
+        for part in postorder(body)
+    )
+
+
 class ProgramBuilder(Definitions):
     """Collects inputs, constants and statements.
 
@@ -157,6 +171,7 @@ class ProgramBuilder(Definitions):
         self.opcodes: dict[Tensor, str] = {}
         self._order: dict[Tensor, int] = {}
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
+        self._distant_copies: Counter[Tensor] = Counter()
         self._converted: dict[tuple[Tensor, DType], Tensor] = {}
 
     def working(self, dtype: DType) -> DType:
@@ -178,8 +193,7 @@ class ProgramBuilder(Definitions):
     def constant(self, value: Any) -> Term:
         """A Python scalar, or anything that NumPy takes as an array of numbers."""
         if is_python_number(value):
-            if isinstance(value, int) and not -(2**63) <= value < 2**64:
-                raise DTypeError(f"the integer {value} doesn't fit in 64 bits")
+            require_64_bits(value)
             return Term((), Const(value, python_dtype(value)), (), weak=True)
         array = as_array(value, "a constant")
         if not is_numeric(array.dtype):
@@ -207,7 +221,8 @@ class ProgramBuilder(Definitions):
         out = self.tabulate(term.shape, body, note)
         if body.can_fail or self._fallible:
             reaches = [self._fallible[each] for each in self.statements[out].reads if each in self._fallible]
-            reach = 0 if body.can_fail else min(reaches, default=GUARD_REACH) + 1
+            reach = 0 if body.can_fail else min(reaches, default=GUARD_REACH + 1)
+            reach += not body.can_fail and (reach < _COUNTED_ELEMENTWISE or not _is_elementwise(body))
             if reach <= GUARD_REACH and body.depth <= _MAX_GUARDED_DEPTH:
                 self._fallible[out] = reach
         return Term(term.shape, whole(out), term.domain, term.weak)
@@ -238,9 +253,10 @@ class ProgramBuilder(Definitions):
         types = [term.type for term in terms]
         dtype, weak = PRIMITIVES[op].operand_type(types) if op else promote(types)
         for term in terms:
-            may_not_fit = term.weak and term.expr.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
-            if may_not_fit and not self.integers.stays_within(term.expr, range_of_type(dtype)):
-                dtype = INT64
+            if not term.weak or term.expr.dtype.kind not in "iu" or dtype.kind not in "iu":
+                continue
+            if term.expr.dtype != dtype and not self.integers.stays_within(term.expr, range_of_type(dtype)):
+                dtype = type_for_misfit(dtype, term.expr.dtype, op in COMPARISONS)
         is_given = any(not term.weak and term.expr.dtype == dtype for term in terms)
         return ValueType(dtype if weak or is_given else self.storage(dtype), weak)
 
@@ -362,23 +378,46 @@ class ProgramBuilder(Definitions):
 
         What the condition itself needs, `settled`, is computed anyway.
         """
-        taken: dict[Load, Expr] = {}
+        taken: dict[Expr, Expr] = {}
+        distant: set[Tensor] = set()
 
-        def take_in(expr: Expr) -> Expr | None:
-            if not isinstance(expr, Load) or expr.can_fail or expr.tensor not in self._fallible:
-                return None
-            if expr.tensor in settled or branch.depth > _MAX_GUARDED_DEPTH:
-                return None
-            if expr not in taken:
-                self.guarded.add(expr.tensor)
-                producer = self.statements[expr.tensor]
-                if isinstance(producer.body, Reduce):
-                    taken[expr] = self._guarded_reduction(guard, producer, expr, settled)
-                else:
-                    taken[expr] = rewrite(value_at(producer, expr), take_in)
-            return taken[expr]
+        def untaken(expr: Expr, distance: int) -> list[tuple[Load, int]]:
+            return [
+                (load, distance)
+                for load in loads(expr)
+                if load.tensor in self._fallible
+                and not (load.can_fail or load in taken or load.tensor in settled)
+                and (distance <= GUARD_REACH or self._distant_copies[load.tensor] < _MAX_DISTANT_COPIES)
+            ]
 
-        return rewrite(branch, take_in)
+        pending = untaken(branch, 0) if branch.depth <= _MAX_GUARDED_DEPTH else []
+        while pending:
+            load, distance = pending.pop()
+            if load in taken:
+                continue
+            producer = self.statements[load.tensor]
+            if isinstance(producer.body, Reduce):
+                taken[load] = self._guarded_reduction(guard, producer, load, settled)
+            elif earlier := untaken(value := value_at(producer, load), distance + 1):
+                pending += [(load, distance), *earlier]
+                continue
+            else:
+                taken[load] = self._cut(guard, rewrite(value, taken.get))
+            self.guarded.add(load.tensor)
+            if distance > GUARD_REACH:
+                distant.add(load.tensor)
+        self._distant_copies.update(distant)
+        return rewrite(branch, taken.get)
+
+    def _cut(self, guard: Expr, value: Expr) -> Expr:
+        """An expression that has grown deep, as a statement that computes it where the guard holds."""
+        if value.depth <= (_PIECE_DEPTH if _is_elementwise(value) else _MAX_GUARDED_DEPTH):
+            return value
+        used = in_order(guard.indices | value.indices)
+        shape = tuple(index.extent for index in used)
+        guarded = build.where(guard, value, build.constant(0, value.dtype))
+        body = drop_proved_checks(substitute(guarded, dict(zip(used, positions(shape)))))
+        return self.store(Term(shape, body), ".guarded").at(list(map(affine, used)))
 
     def _guarded_reduction(self, guard: Expr, producer: Statement, load: Load, settled: set[Tensor]) -> Expr:
         """A reduction whose terms are read only for the results that are chosen. Each is computed once."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from pmlang.errors import FileFormatError, UnsupportedError
 from pmlang.ir.dtypes import Array
+from pmlang.lang.arrays import as_array
 from pmlang.lang.structure import Ref, canonical_text
 from pmlang.proto import srdfg_pb2 as pb
 from pmlang.proto.container import DTYPE_NAMES, as_bytes, stored_dtype
@@ -73,7 +74,7 @@ class ValueWriter:
             case None:
                 message.SetInParent()
             case np.ndarray():
-                message.array = self.array(value)
+                message.array = self.array(as_array(value, "a constant"))
             case np.number() | np.bool_():
                 message.numpy_scalar = self.array(np.asarray(value))
             case bool():

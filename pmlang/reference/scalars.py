@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmlang.errors import UnsupportedError
+from pmlang.errors import DTypeError, UnsupportedError
 from pmlang.ir.dtypes import (
     FLOAT16,
     FLOAT32,
@@ -18,10 +18,11 @@ from pmlang.ir.dtypes import (
     ValueType,
     convert,
     promote,
+    type_for_misfit,
     type_like,
     widened_type,
 )
-from pmlang.ir.primitives import PRIMITIVES, accumulator_dtype
+from pmlang.ir.primitives import COMPARISONS, PRIMITIVES, accumulator_dtype
 from pmlang.ir.scalars import (
     ARITIES,
     CODES,
@@ -37,6 +38,7 @@ from pmlang.ir.scalars import (
 )
 
 _ROWS_AT_ONCE = 1 << 15
+_GROWING = ("add", "sub", "mul", "pow", "lshift")
 
 
 class Values(NamedTuple):
@@ -65,7 +67,9 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
         return Values(convert(first.array, operands[-1].array.dtype))
     dtype, weak = _operand_type(opcode, operands)
     if np.any(_misfits(opcode, operands, dtype)):
-        dtype = FLOAT64 if opcode == "pow" and np.any(_negative_exponents(operands)) else INT64
+        integer = next(operand.array.dtype for operand in operands[::-1] if operand.weak)
+        is_fraction = opcode == "pow" and np.any(_negative_exponents(operands))
+        dtype = FLOAT64 if is_fraction else type_for_misfit(dtype, integer, opcode in COMPARISONS)
     if opcode in CONVERSIONS:
         return Values(convert(first.array, dtype), weak)
     if opcode == "where":
@@ -73,8 +77,19 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
     primitive = PRIMITIVES[OPCODES[CODES[opcode]].op_name]
     if opcode in REDUCTION_STEPS and (opcode != "dot" or dtype == FLOAT16):
         dtype = accumulator_dtype(primitive.name, dtype)
+    if weak and dtype == INT64 and opcode in _GROWING:
+        _refuse_overflow(opcode, operands)
     arrays = (operand.array.astype(dtype, copy=False) for operand in operands)
     return Values(np.asarray(primitive.compute(*arrays)), weak)
+
+
+def _refuse_overflow(opcode: str, operands: Sequence[Values]) -> None:
+    """Python's integers never wrap, and a row has only 64 bits."""
+    a, b = (operand.array.astype(FLOAT64) for operand in operands)
+    with np.errstate(all="ignore"):
+        estimate = a * np.exp2(b) if opcode == "lshift" else PRIMITIVES[opcode].compute(a, b)
+    if (too_large := (estimate >= 2.0**63) | (estimate < -(2.0**63))).any():
+        raise DTypeError(f"the integer {np.extract(too_large, estimate)[0]:.6g} doesn't fit in 64 bits")
 
 
 def _operand_type(opcode: str, operands: Sequence[Values]) -> ValueType:
@@ -101,8 +116,8 @@ def _misfits(opcode: str, operands: Sequence[Values], dtype: DType) -> Array | b
     if dtype.kind not in "iu" or opcode == "cast_like":
         return False
     found = opcode == "pow" and _negative_exponents(operands)
-    for array, weak in operands[-2:] if dtype != INT64 else ():
-        if weak and array.dtype.kind in "iu":
+    for array, weak in operands[-2:]:
+        if weak and array.dtype.kind in "iu" and array.dtype != dtype:
             found = found | (array < np.iinfo(dtype).min) | (array > np.iinfo(dtype).max)
     return found
 
@@ -159,9 +174,14 @@ class ScalarRun:
             dtype, weak = TYPES[present[0]] if len(present) else TYPES[-1]
             return Values(from_words(words, dtype), weak)
         dtype, weak = promote([TYPES[code] for code in present])
+        parts = [
+            Values(from_words(words[codes == code], TYPES[code].dtype), TYPES[code].weak) for code in present
+        ]
+        if any(np.any(_misfits("promoted", [part], dtype)) for part in parts):
+            dtype = INT64
         array = np.empty(words.shape, dtype)
-        for code in present:
-            array[codes == code] = from_words(words[codes == code], TYPES[code].dtype)
+        for code, part in zip(present, parts):
+            array[codes == code] = part.array
         return Values(array, weak)
 
     def stored(self, references: Array) -> tuple[Array, Array]:

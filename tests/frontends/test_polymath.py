@@ -50,6 +50,23 @@ def test_subscripts_survive(tmp_path):
     assert pm.pb_load(saved(shifting_graph(), tmp_path))("y", x=[1, 2, 3, 4]).tolist() == [2, 3, 4]
 
 
+def test_division_of_indices_and_unwritten_elements_keep_polymath_s_meaning(tmp_path):
+    children = [
+        node("y", "nodes.output", shape=[4]),
+        node("i", "index.index", 0, 3),
+        node("half", "index.index_op", "i", 2, target="_operator.truediv"),
+        node("y(half,)", "base.var_index", "y", ["half"]),
+        node("total", "base.slice_op", "y(half,)", "half", target="_operator.add"),
+        node("y0", "nodes.write", "total", ["i"], "y", alias="y"),
+    ]
+    assert pm.pb_load(saved(node("g", "base.Node", children=children), tmp_path))("y").tolist() == [
+        0,
+        0,
+        1,
+        1,
+    ]
+
+
 @pytest.mark.parametrize("target", ["os.system", "builtins.eval", "numpy.load"])
 def test_a_function_that_a_file_names_is_never_used(tmp_path, target):
     with pytest.raises(pm.FileFormatError, match=target.partition(".")[2]):

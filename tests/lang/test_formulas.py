@@ -71,6 +71,20 @@ def guarded_rewrite(v):
     return y
 
 
+def drifted(value):
+    """The value plus 60, in many more steps than a guard takes in at once."""
+    for _ in range(60):
+        value = value * 1 + 1
+    return value
+
+
+def rereading_a_slice(v):
+    y = pm.output("halves", shape=4)
+    y[v.a] = v.x[v.a]
+    y[v.a + 2] = y[:2][v.a] + (y[v.i] * 2)[0]
+    return y
+
+
 def both_ways(v):
     half = v.i / 2
     return v.x[half] + half
@@ -190,6 +204,16 @@ CASES = {
     "constant gather": (lambda v: v.x[pm.variable([2, 2, 0, 1])[v.i]], [3, 3, 1, 2]),
     "clamped subscript": (lambda v: v.x[pm.minimum(v.i + 1, 3)], [2, 3, 4, 4]),
     "guarded read": (lambda v: pm.where(v.i > 0, 2 * v.x[v.i - 1], -1), [-1, 2, 4, 6]),
+    "distant guard": (lambda v: pm.where(v.i > 0, drifted(v.x[v.i - 1]), -1), [-1, 61, 62, 63]),
+    "distant guard of a gather": (
+        lambda v: pm.where(abs(v.n[v.i]) < 4, pm.sum([v.a], drifted(v.x[v.n[v.i]])), 0),
+        [0, 122, 0, 126],
+    ),
+    "two distant guards": (
+        lambda v: pm.where(v.i > 0, pm.where(v.i < 3, drifted(v.x[v.i - 1] + v.x[v.i + 1]), 0), 0),
+        [0, 64, 66, 0],
+    ),
+    "a write that picks the written elements": (rereading_a_slice, [1, 2, 3, 4]),
     "guarded sum": (lambda v: pm.where(v.i < 3, pm.sum([v.a], v.x[v.i + v.a]), 0), [3, 5, 7, 0]),
     "guarded gather": (lambda v: pm.where(abs(v.n[v.i]) < 4, v.x[v.n[v.i]] * 2, 0), [0, 2, 0, 6]),
     "guard that the data decides": (lambda v: pm.where(v.x[v.i] > 1, v.x[v.i - 1], 0), [0, 1, 2, 3]),
@@ -412,3 +436,13 @@ def test_a_guard_reaches_through_many_choices_that_share_an_operand(by_position)
     for k in range(12):
         expected = np.where((x if by_position else expected) > k, expected, expected + 1)
     np.testing.assert_array_equal(graph("y", x=x, ids=ids), np.where((ids >= 0) & (x > 0), expected, 0))
+
+
+def test_a_long_recurrence_of_gathers_can_be_guarded():
+    with pm.Node(name="g") as graph:
+        x, ids, i = pm.input("x", shape=4), pm.input("ids", shape=4), pm.index(0, 3)
+        total = 0
+        for _ in range(400):
+            total = total + x[ids[i]] * 1
+        pm.output("y")[i] = pm.where(ids[i] >= 0, total, 0)
+    assert graph("y", x=X, ids=[3, -1, 0, 1]).tolist() == [1600, 0, 400, 800]

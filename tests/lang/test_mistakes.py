@@ -7,6 +7,7 @@ import pytest
 
 import pmlang as pm
 
+EVEN = {0, 2}
 MISTAKES = [
     (lambda x, n, i, j: x[i] / max(n, 1e-6), "pm.maximum"),
     (lambda x, n, i, j: min(x), "pm.minimum"),
@@ -36,6 +37,10 @@ MISTAKES = [
     (lambda x, n, i, j: 1 if pm.sum([i], x[i]) else 0, "pm.where"),
     (lambda x, n, i, j: i in (0, 1), "pm.where"),
     (lambda x, n, i, j: i in {0, 1}, "pm.where"),
+    (lambda x, n, i, j: i in EVEN, "pm.where"),
+    (lambda x, n, i, j: i in (n - 1, n), "pm.where"),
+    (lambda x, n, i, j: x[i] in (n,), "pm.where"),
+    (lambda x, n, i, j: sum([i], 1), "pm.sum"),
     (lambda x, n, i, j: i in range(2), "pm.where"),
     (lambda x, n, i, j: n not in [1, 2], "pm.where"),
     (lambda x, n, i, j: x[i] in (0, 1), "pm.where"),
@@ -149,6 +154,14 @@ def test_a_masked_array_is_refused(name, masked):
     for run in ways_to_feed():
         with pytest.raises(pm.FeedError, match="masked array"):
             run(**{"x": np.ones(2), "w": np.ones(2), name: masked})
+
+
+def test_a_masked_constant_is_neither_used_nor_stored(tmp_path):
+    with pm.Node(name="g") as graph:
+        pm.output("y").write(pm.input("x", shape=2) * np.ma.array([1.0, 2], mask=[0, 1]))
+    for use in (partial(graph, "y", x=np.ones(2)), partial(pm.pb_store, graph, tmp_path)):
+        with pytest.raises(pm.FeedError, match="masked array"):
+            use()
 
 
 def test_tensors_that_numpy_cannot_read_give_their_values_or_a_cause():

@@ -52,6 +52,14 @@ FORMS = {
 }
 BYTES, SHORTS = np.uint8([0, 1, 200, 255]), np.int16([-5, 0, 300, 32767])
 
+
+def overwriting(x, p, i):
+    t = pm.temp(shape=4)
+    t[i] = x[i]
+    t[0] = p
+    return t
+
+
 # A formula, an array, and the result for each of the values that one executable is fed in turn.
 MISFITS = {
     "comparison": (lambda x, p, i: x[i] < p, BYTES, {2: BYTES < 2, 256: [True] * 4, -1: [False] * 4}),
@@ -73,6 +81,13 @@ MISFITS = {
         np.int32([1, 2, 4, 8]),
         {2: np.int32([1, 4, 16, 64]), -1: [1, 0.5, 0.25, 0.125]},
     ),
+    "beyond int64": (lambda x, p, i: x[i] < p, np.int64([-1, 0, 1, 2**62]), {2**63: [True] * 4}),
+    "negative beside uint64": (
+        lambda x, p, i: x[i] > p,
+        np.uint64([0, 1, 2**63, 2**64 - 1]),
+        {-1: [True] * 4},
+    ),
+    "written to an element": (overwriting, BYTES, {300: [300, 1, 200, 255], 3: np.uint8([3, 1, 200, 255])}),
     "index over a parameter": (lambda x, p, i: x[i] * (i / p), np.ones(4), {2: [0, 0.5, 1, 1.5]}),
     "index": (lambda x, p, i: x[i] + (90 * (3 - i)), BYTES, {0: [270, 181, 290, 255]}),
     "product of indices": (lambda x, p, i: x[i] + (3 - i) * (90 + i), BYTES, {0: [270, 183, 292, 255]}),
@@ -100,7 +115,8 @@ def test_python_s_arithmetic_on_parameters_never_wraps():
     ratio = graph_of(lambda x, p, i: x[i] * (p * p * p / p))
     for prepare in (FORMS["called"], FORMS["reference"]):
         assert [prepare(ratio)(x=np.ones(4), p=p)[0] for p in (3, 2**30)] == [9, 2.0**60]
-        run = prepare(large)
+    for form in ("called", "reference", "lowered", "tabla"):
+        run = FORMS[form](large)
         assert run(x=np.ones(4), p=10)[0] == 1024
         with pytest.raises(pm.DTypeError, match="doesn't fit in 64 bits"):
             run(x=np.ones(4), p=70)

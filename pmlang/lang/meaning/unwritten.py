@@ -14,13 +14,14 @@ import numpy as np
 from pmlang.errors import GraphError, MissingValueError
 from pmlang.ir.dtypes import Array
 from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.expressions import domain_of, var_index
+from pmlang.lang.expressions import domain_of, same_subscripts, var_index
 from pmlang.lang.functions import where
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.printer import access_text
+from pmlang.lang.transformations import gather
 from pmlang.lang.variables import output, placeholder, write
 
-# The conditions of the `where`s around a read, each with the value that chooses it.
+# The conditions of the `where`s around a read, each with the value that chooses it. None is unknown.
 Guards = tuple[tuple[Any, bool], ...]
 _NEVER = np.iinfo(np.int32).max
 
@@ -75,8 +76,19 @@ def _reads(
             pending += [(test, branch, guards) for test in nodes_in(condition)]
             for value, outcome in zip(branches, (True, False)):
                 pending += [(read, node, (*guards, (condition, outcome))) for read in nodes_in(value)]
+        elif _picks_elements(node):
+            pending += [(operand, node, (*guards, (None, True))) for operand in operands]
         elif not isinstance(node, write | placeholder):
             pending += [(operand, branch, guards) for operand in operands]
+
+
+def _picks_elements(node: Node) -> bool:
+    """Whether it may use only some of what its operand computes, as a slice does."""
+    if isinstance(node, var_index):
+        array, subscripts = node.args
+        is_computed = isinstance(array, Node) and not isinstance(array, write | placeholder)
+        return is_computed and not same_subscripts(array.domain, subscripts) and bool(array.dims)
+    return isinstance(node, gather) or node.op_name == "getitem"
 
 
 def _unwritten_element(
@@ -121,7 +133,10 @@ def _first_versions(variable: output, version: Node, run: Elaboration) -> Array:
 def _values(operands: Sequence[Any], run: Elaboration) -> list[Array] | None:
     """Subscripts and conditions over one box, unless the data decides one of them."""
     try:
-        if any(node in run.data_dependent for node in nodes_in(operands)):
+        if any(
+            operand is None or (isinstance(operand, Node) and operand in run.data_dependent)
+            for operand in operands
+        ):
             return None
         values = [np.asarray(run.probe.python(operand)) for operand in operands]
     except MissingValueError:

@@ -108,9 +108,9 @@ def written(node: write, run: Elaboration) -> Term:
 def _in_one_type(source: Term, old: Term, combine: str | None, builder: ProgramBuilder) -> tuple[Term, Term]:
     """Each row of a lowered graph has a type of its own, so the new and the old don't meet by themselves."""
     if builder.type_of(source) is None or builder.type_of(old) is None:
-        return builder.promoted(source, old) if combine and not old.weak and not source.weak else source, old
+        return builder.promoted(source, old) if combine and not old.weak else source, old
     return (
-        source if source.weak else builder.promoted(source, old),
+        source if source.weak and not combine else builder.promoted(source, old),
         old if old.weak else builder.promoted(old, source),
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.ir.dtypes import Array, python_dtype
+from pmlang.ir.dtypes import Array, python_dtype, require_64_bits
 from pmlang.ir.scalar_names import Segment
 from pmlang.ir.scalars import CODES, NOTHING, Elements, Scalars, Variable, compact, to_words
 from pmlang.reference.scalars import Values
@@ -22,6 +22,7 @@ def known(value: Any) -> Values:
     """A Python number, which is weak, or NumPy's numbers."""
     if isinstance(value, np.ndarray | np.generic):
         return Values(np.asarray(value))
+    require_64_bits(value)
     return Values(np.asarray(value, python_dtype(value)), weak=True)
 
 
