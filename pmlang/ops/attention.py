@@ -48,12 +48,16 @@ def _in_sight(position: Operand, key: Operand, causal: bool, window: Size) -> li
     return ahead if window is None else [*ahead, position - key < window]
 
 
-def _softmax_weighted(j: pm.index, score: Operand, value: Operand, may_see_none: bool) -> Operand:
-    """The values' mean, weighted by the softmax of the scores. If all those are -inf, it is 0."""
+def _softmax_weighted(
+    j: pm.index, score: Operand, value: Operand, may_see_none: bool, is_kept: Operand
+) -> Operand:
+    """The values' mean, weighted by the softmax of the scores. It is 0 if all are -inf, or unless `is_kept`."""
     peak = pm.stop_gradient(pm.max([j], score))
     weight = pm.exp(score - (pm.where(peak > -math.inf, peak, 0) if may_see_none else peak))
     total = pm.sum([j], weight)  # at least 1, the peak's weight, unless it is 0
-    return pm.sum([j], weight * value) / (pm.maximum(total, 0.5) if may_see_none else total)
+    return pm.sum([j], weight * value) / (
+        pm.maximum(total, 0.5) if may_see_none else guarded(is_kept, total, math.inf)
+    )
 
 
 @template
@@ -86,14 +90,19 @@ def attention(
     j, d = pm.indices(keys, depth, names="jd")
     group = h if is_number(sharing, 1) else h // sharing
     pair, pairs = (b, h, i, j), (batch, heads, queries, keys)
-    limits = _in_sight(shifted(i, offset), j, causal, window)
+    position = shifted(i, offset)
+    may_see_none = is_number(keys, 0) or any(setting is not None for setting in (mask, bias, window))
+    # A query before every key looks at the first, and its result is dropped. That keeps the softmax plain.
+    may_be_early = causal and not may_see_none and (isinstance(offset, pm.Node) or offset < 0)
+    limits = _in_sight(pm.maximum(position, 0) if may_be_early else position, j, causal, window)
     limits += [] if mask is None else [broadcast_at(mask, pair, pairs)]
     score = pm.sum([d], widened(q[b, h, i, d]) * k[b, group, j, d]) * scale
     score = score if bias is None else score + broadcast_at(bias, pair, pairs)
     score = guarded(all_of(limits), score, -math.inf)
-    precedes_keys = is_number(keys, 0) or (causal and (isinstance(offset, pm.Node) or offset < 0))
-    may_see_none = precedes_keys or any(each is not None for each in (mask, bias, window))
-    out[b, h, i, e] = cast_like(_softmax_weighted(j, score, v[b, group, j, e], may_see_none), q, k, v, bias)
+    mean = _softmax_weighted(
+        j, score, v[b, group, j, e], may_see_none, position >= 0 if may_be_early else None
+    )
+    out[b, h, i, e] = cast_like(mean, q, k, v, bias)
 
 
 @template
