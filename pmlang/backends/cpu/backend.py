@@ -19,13 +19,12 @@ from pmlang.backends.cpu.rewrites import (
     with_idle_axes_folded,
     with_joined_axes,
     with_phases,
-    without_cases,
 )
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.search import ranked
 from pmlang.backends.cpu.spaces import spaces_of
 from pmlang.backends.cpu.tasks import divide, parts_for
-from pmlang.backends.cpu.winograd import with_winograd
+from pmlang.backends.cpu.winograd import Winograd, WinogradNests, as_winograd
 from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.grouping import Group, with_groups
@@ -44,12 +43,11 @@ _MAX_BUFFERS = 256
 class CpuBackend:
     isa: InstructionSet
     measure: Callable[[Sequence[Sequence[Code]]], list[float]]
-    uses_winograd: bool = True
     max_buffers: int = _MAX_BUFFERS
 
     @property
     def signature(self) -> str:
-        return f"{self.isa} {llvmlite.__version__} {self.uses_winograd}"
+        return f"{self.isa} {llvmlite.__version__}"
 
     def bytes_of(self, tensor: Tensor) -> int:
         return tensor.size * tensor.dtype.itemsize
@@ -58,11 +56,12 @@ class CpuBackend:
         program = follow_readers(program)
         if not any(slides(load) for statement in program.statements for load in statement.loads):
             return program
-        program = with_channels_last(with_whole_convolutions(program))
-        return with_winograd(program) if self.uses_winograd else program
+        return with_channels_last(with_whole_convolutions(program))
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         self._refuse_types(kernel)
+        if convolution := as_winograd(kernel, packer, self.isa):
+            return convolution
         kernel = operands.with_ordered_terms(with_phases(with_idle_axes_folded(kernel)), packer)
         kernel = with_narrow_sums(kernel)
         packed = operands.packable(spaces_of(kernel)[0], packer)
@@ -80,23 +79,29 @@ class CpuBackend:
                 raise UnsupportedError(f"this processor can't compute in {dtype}", kernel.label.source)
 
     def schedules(self, kernel: Kernel) -> list[Schedule] | list[None]:
-        if isinstance(kernel, Group):
+        if isinstance(kernel, Group | Winograd):
             return [None]
         best = ranked(kernel, self.isa)[:MAX_CANDIDATES]
         return [replace(schedule, parts=parts_for(kernel, schedule)) for schedule in best]
 
     def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
+        if isinstance(kernel, Winograd):
+            nests, words = WinogradNests(kernel, self.isa), f"Winograd {kernel.side}×{kernel.side}"
+            return [
+                Stage(own, partial(self._render, nest, words))
+                for own, nest in (nests.image(), nests.results())
+            ]
         if group := kernel if isinstance(kernel, Group) else groups.alone(kernel, schedule):
             blocked = groups.GroupNest(group, self.isa)
             main = Stage(blocked.group, partial(self._render, blocked.nest, str(blocked)))
             return [*map(self._default_stage, blocked.before), main, *map(self._default_stage, blocked.after)]
-        kernel, epilogue = without_cases(kernel)
+        epilogue: list[Kernel] = []
         copies, kernel = operands.with_copied_operands(kernel, schedule)
         tests, kernel = with_absent_rows_skipped(kernel)
         kernel = with_joined_axes(kernel, schedule)
         if schedule.parts > 1:
             kernel, nest, finish = in_parts(kernel, schedule)
-            epilogue.insert(0, finish)
+            epilogue.append(finish)
         else:
             nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {})
         main = Stage(kernel, partial(self._render, nest, schedule))

@@ -51,6 +51,7 @@ class Evaluator:
         self.facts: list[Affine] = []  # at least 0, by the ranges of the open loops
         self.reached_depth = 0  # of the innermost scope that may not be entered
         self.is_summing = False  # a term of a long sum needn't round alike in every lane
+        self.may_contract = False
         self._stores = stores(nest)
         self._fences = {tensor: Fence(0, 0) for store in self._stores for tensor in store.writes}
         self._versions = 0
@@ -136,7 +137,7 @@ class Evaluator:
         return result.to(dividend.dtype)
 
     def integer(self, position: Affine) -> Value:
-        """A placed position, in 32 bits if it is a vector and fits. Terms are added from the outermost loop in."""
+        """A placed position, in 32 bits if it is a vector and fits. Outer loops' terms are added first."""
         is_vector = any(map(is_lane, position.indices))
         dtype = INT32 if is_vector and holds(INT32, position.low, position.high) else INT64
         total = self.code.constant(position.offset, dtype)
@@ -166,6 +167,8 @@ class Evaluator:
                 return self.integer(difference).binary(op, 0)
         if op == "where":
             return self._choice(expr)
+        if op == "add" and self.may_contract:
+            return self.folded(op, self.value(operands[0]), operands[1])
         if self.is_summing and (quick := self._inverse_root(expr)) is not None:
             return quick
         match op, operands[-1]:

@@ -50,7 +50,7 @@ def scheduled(
             nest = transforms.distribute(nest, name, size, f"{name}_task", binding)
     tiled = [axis for axis in order if schedule.tile(axis) > 1]
     for axis in tiled:
-        nest = _with_tiles(nest, axis_name(axis), schedule.tile(axis), schedule.lanes(axis))
+        nest = with_tiles(nest, axis_name(axis), schedule.tile(axis), schedule.lanes(axis))
     # What the shorter side of a tile loads stays in registers while the longer side passes by.
     for axis in sorted(tiled, key=lambda axis: -schedule.block(axis)):
         nest = transforms.reorder(nest, f"{axis_name(axis)}_tile")
@@ -74,7 +74,7 @@ def in_parts(kernel: Kernel, schedule: Schedule) -> tuple[Kernel, Node, Kernel]:
     return first, for_each([part], nest, Binding.TASK), finish
 
 
-def _with_tiles(nest: Node, name: str, size: int, lanes: int) -> Node:
+def with_tiles(nest: Node, name: str, size: int, lanes: int) -> Node:
     nest = transforms.split(nest, name, size, f"{name}_tile")
     return transforms.bind(nest, f"{name}_tile", Binding.VECTOR if lanes > 1 else Binding.UNROLLED, lanes)
 
@@ -112,7 +112,7 @@ def _with_tiled_reduction(nest: Node, loops: ReductionLoops, schedule: Schedule,
         nest = transforms.bind(nest, merge, Binding.VECTOR, width)
     for index, size in sizes.items():
         if size > 1:
-            nest = _with_tiles(nest, names[index], size, width if index is last else 1)
+            nest = with_tiles(nest, names[index], size, width if index is last else 1)
             nest = transforms.reorder(nest, f"{names[index]}_tile")
     return nest
 
@@ -154,9 +154,8 @@ def _next_run(load: Load, counters: Sequence[LoopIndex], stream: Stream) -> Load
     if (by := position.coefficient(counter)) <= 0:
         return None
     start = {index: affine(0) for index in position.indices if index is counter or index not in counters}
-    turn = next(
-        (affine(own) for own in counters if own.name == axis_name(stream.rows)), affine(stream.turns - 1)
-    )
+    turns = (affine(own) % stream.turns for own in counters if own.name == axis_name(stream.rows))
+    turn = next(turns, affine(stream.turns - 1))
     first = (
         to_affine(substitute(position, start))
         + stream.distance

@@ -94,8 +94,9 @@ class _Renderer:
                 index, lanes = self._vector or (None, 1)
                 is_one_place = index is not None and all(index not in target.indices for target in targets)
                 evaluator.is_summing = fold == "add" and self._folding_loops > 0
+                evaluator.may_contract = node.may_contract
                 self.writer.store(node, lanes, is_one_place)
-                evaluator.is_summing = False
+                evaluator.is_summing = evaluator.may_contract = False
             case Block(nodes):
                 for child in nodes:
                     self.render(child)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.spaces import TINY, cases_of, is_inside, spaces_of
-from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, table_over
+from pmlang.backends.cpu.spaces import TINY, is_inside, spaces_of
+from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in
 from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL
@@ -47,16 +47,6 @@ def with_joined_axes(kernel: Kernel, schedule: Schedule) -> Kernel:
     joined = Index(run[-1].number, points(run))
     values = dict(zip(run, unravel(affine(joined), [axis.extent for axis in run])))
     return kernel.reindexed(values, {axis: [joined] if axis is run[-1] else [] for axis in run})
-
-
-def without_cases(kernel: Kernel) -> tuple[Kernel, list[Kernel]]:
-    """An epilogue that has cases wants other tiles than its reduction, so it gets a kernel of its own."""
-    reductions = kernel.reductions
-    if len(reductions) != 1 or reductions[0].indices != set(kernel.axes) or not cases_of(kernel):
-        return kernel, []
-    sums = table_over(kernel.axes, "\0sums", reductions[0].dtype)
-    first = Kernel(kernel.axes, (Store(sums, reductions[0]),), kernel.label)
-    return first, [kernel.replaced({reductions[0]: sums})]
 
 
 def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:

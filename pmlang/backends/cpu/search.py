@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pmlang.backends.cpu.costs import CostModel, Sides
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.spaces import TINY, Space, cases_of, is_long
+from pmlang.backends.cpu.spaces import TINY, Space, is_long
 from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.ir import Expr, Index, Quotient, Remainder
 from pmlang.ir.affine import points
@@ -58,13 +58,12 @@ def _phases(kernel: Kernel) -> list[Index]:
 class _Search:
     def __init__(self, kernel: Kernel, model: CostModel) -> None:
         self.kernel, self.model, self.hot, self.fold = kernel, model, model.hot, model.hot.reduction
-        self.cases = {} if self.fold else cases_of(kernel)
         self.phases = _phases(kernel)
         self.short = {index for each in kernel.all_reductions if not is_long(each) for index in each.over}
 
     def _lane_choices(self, space: Space) -> list[Index]:
         fold = space.reduction
-        barred = {*self.short, *self.cases, *(fold.over[:-1] if fold and fold.op in SEARCHES else ())}
+        barred = {*self.short, *(fold.over[:-1] if fold and fold.op in SEARCHES else ())}
         return [index for index in reversed(space.loops) if index not in barred]
 
     def vector_choices(self) -> Iterator[list[Index]]:
@@ -89,9 +88,6 @@ class _Search:
 
     def tilings(self, vectors: list[Index]) -> Iterator[Schedule]:
         """With no side, with one, and with two."""
-        if self.cases:
-            yield self._costed(vectors, self.cases)
-            return
         along = vectors[0] if vectors else None
         runs, whole = self._spans(along)
         options = [[_Side(run, size) for size in _ROW_COUNTS if size <= points(run)] for run in runs[-2:]]

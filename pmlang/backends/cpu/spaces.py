@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from pmlang.backends.kernel.form import Kernel, is_small
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce, Remainder
+from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce
 from pmlang.ir.affine import points
 from pmlang.ir.primitives import FUNCTIONS
 from pmlang.ir.traverse import in_order, loads, postorder
 
 MAX_GROWTH = 8  # of a copy over what it is made from
 TINY = 4  # the extent of an axis that a tile takes whole
-_MAX_CASES = 6
 _SHORTEST_LOOP = 8
 
 
@@ -86,21 +85,6 @@ def is_long(expr: Expr) -> bool:
 def is_heavy(expr: Expr) -> bool:
     """Whether it is a function that takes a long chain of instructions."""
     return isinstance(expr, Apply) and expr.op in FUNCTIONS
-
-
-def cases_of(kernel: Kernel) -> dict[Index, int]:
-    """The axes whose value or remainder picks one of a few formulas, with the tile that settles it."""
-    periods: dict[Index, int] = {}
-    for part in kernel.parts:
-        match part:
-            case Apply("where", (Apply("eq", (Affine(((atom, 1),)), Const())), Apply(), _)):
-                match atom:
-                    case Index(_, period) as axis if axis in kernel.axes:
-                        periods[axis] = period
-                    case Remainder(Affine(((Index() as axis, 1),)), period) if axis in kernel.axes:
-                        periods[axis] = period
-    short = {axis: period for axis, period in periods.items() if period <= _MAX_CASES}
-    return dict(list(short.items())[:2])
 
 
 def is_inside(load: Load) -> bool:

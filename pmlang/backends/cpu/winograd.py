@@ -2,122 +2,143 @@
 
 The image is cut into overlapping tiles, which are evaluated as polynomials at a few points, as the filter
 is. The values are multiplied point by point, summed over the channels, and interpolated.
+
+A result's rounding error then follows its whole tile, and not its own window. So two more sums over the
+channels go with the points: a lower bound on any result's summed magnitudes, and an estimate of the error.
+A result that neither the bound nor its own size shows to be accurate enough is summed directly.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from pmlang.backends.cpu.machine import InstructionSet
+from pmlang.backends.cpu.recipe import scheduled, with_tiles
+from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.tasks import Stream, Tasks
+from pmlang.backends.kernel.form import Kernel, Store, flat, flat_position, padding_test
+from pmlang.backends.kernel.packing import Packer
+from pmlang.backends.loops import transforms
+from pmlang.backends.loops.nest import (
+    Binding,
+    For,
+    LoopIndex,
+    Memory,
+    Node,
+    allocate,
+    assign,
+    block,
+    for_each,
+    when,
+)
 from pmlang.ir import (
     Affine,
     Apply,
-    Const,
     Expr,
     Index,
     Load,
-    Program,
     Reduce,
-    Statement,
     Tensor,
+    Write,
     affine,
     box,
     build,
+    ravel,
+    unravel,
 )
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.definitions import Definitions
-from pmlang.ir.dtypes import FLOAT32, Array
+from pmlang.ir.dtypes import BOOL, FLOAT32, Array
 from pmlang.ir.traverse import has_loads, postorder, substitute
-from pmlang.passes.precompute import from_weights
-
-# An infinity or a NaN would spread over its whole tile. So each rewritten convolution adds an output whose
-# name starts with this, and if one of them isn't finite, the program must be run as it was written.
-WITNESS = "\0witness"
 
 # For each side of a tile of results, the points besides infinity. These keep the rounding error small.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _TAPS = 3
+_BOUNDS = 2  # the sums that go with the points
 _FEWEST_CHANNELS = 32
 # In the time of one product: a weight's journey from memory, and the transforms of one value.
 _WEIGHT_COST = 10
-_TRANSFORM_COST = 12
+_TRANSFORM_COST = 16
+_TILES_AT_ONCE = 6  # that a register tile of the products takes
+_MOST_TILES = 48  # of a task, whose products then fit in a quarter of the second cache
+
+_TOLERANCE = 1e-4  # of a result's summed magnitudes, which every target keeps to
+# The error's estimate is the unit roundoff, times the root of the number of channels, times the norms of
+# the terms and of their sums by these factors. They cover the worst errors measured on trained, constant,
+# cancelling and spiky data.
+_ERROR_FACTORS = {2: (4, 6), 4: (0.75, 2)}
+_LEAST_SQUARE = 1e-18  # of what isn't 0, so that a product of two squares can't underflow
 
 
 class _Convolution(NamedTuple):
+    reduction: Reduce
     image: Expr  # with its padding
-    weight: Load
-    places: tuple[Index, Index]
-    taps: tuple[Index, Index]
+    weight: Expr
+    places: tuple[Index, ...]
+    taps: tuple[Index, ...]
     channel: Index
     filter: Index
     batch: tuple[Index, ...]
 
 
-def with_winograd(program: Program) -> Program:
-    """Rewrites the convolutions with fixed weights for which it pays."""
-    fixed = from_weights(program)
-    definitions, outputs = Definitions.rewriting(program), dict(program.outputs)
-    for statement in program.statements:
-        found = _recognise(statement, fixed)
-        if found is None or (side := _tile_side(found)) is None:
-            definitions.add(statement)
-            continue
-        definitions.serve(statement)
-        body = _rewritten(found, side, definitions)
-        definitions.add(replace(statement, body=body))
-        outputs[f"{WITNESS}{len(outputs)}"] = _witness(statement, definitions)
-    constants = {**program.constants, **_tables()}
-    return replace(program, statements=tuple(definitions), outputs=outputs, constants=constants)
+@dataclass(frozen=True)
+class Winograd(Kernel):
+    """A convolution as it is summed directly, with its transformed filters."""
+
+    filters: Tensor = field(kw_only=True)  # [panel, point, channel, filter]
+    side: int = field(kw_only=True)
+    transformed: Tensor | None = None  # the image, once a dispatch has been planned for it
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        tables = [self.filters, *([self.transformed] if self.transformed else [])]
+        return [*super().loads, *(build.load(table, box(table.shape)) for table in tables)]
+
+    def renamed(self, tensors: Mapping[Tensor, Tensor]) -> Winograd:
+        return replace(self, stores=super().renamed(tensors).stores, filters=tensors[self.filters])
 
 
-def _recognise(statement: Statement, fixed: set[Tensor]) -> _Convolution | None:
-    match statement.body:
-        case Reduce("add", over, Apply("mul", factors)) if (
-            not statement.write and statement.out.dtype == FLOAT32
-        ):
+def as_winograd(kernel: Kernel, packer: Packer, isa: InstructionSet) -> Winograd | None:
+    """If it is a convolution with fixed weights, for which that pays."""
+    found = _recognised(kernel)
+    if found is None or not packer.can_pack(found.weight) or (side := _tile_side(found)) is None:
+        return None
+    direct = packer.pack(found.weight, (found.filter, *found.taps, found.channel))
+    total = Reduce("add", (*found.taps, found.channel), build.apply("mul", found.image, direct))
+    stores = kernel.replaced({found.reduction: total}).stores
+    return Winograd(
+        kernel.axes, stores, kernel.label, filters=_filters(found, side, _panel(isa), packer), side=side
+    )
+
+
+def _recognised(kernel: Kernel) -> _Convolution | None:
+    match kernel.all_reductions:
+        case [Reduce("add", over, Apply("mul", factors)) as reduction] if len(over) == 3:
             pass
         case _:
             return None
-    for image, weight in (factors, factors[::-1]):
-        load = _padded_load(image)
-        if (
-            load is None
-            or not isinstance(weight, Load)
-            or weight.tensor not in fixed
-            or statement.body.can_fail
-        ):
-            continue
-        sums = [each for each in postorder(image) if isinstance(each, Affine)]
+    is_plain = reduction.dtype == FLOAT32 and not kernel.checks and not any(own.base for own in kernel.stores)
+    for image, weight in (factors, factors[::-1]) if is_plain and reduction.indices == {*kernel.axes} else ():
+        sums = [part for part in postorder(image) if isinstance(part, Affine)]
         windows = [
             (place, tap)
-            for place, tap in itertools.product(statement.axes, over)
-            if tap.extent == _TAPS
-            and tap in image.indices
-            and place not in weight.indices
-            and all(each.coefficient(place) == each.coefficient(tap) for each in sums)
+            for place, tap in itertools.product(kernel.axes, over)
+            if tap.extent == _TAPS and tap in image.indices and place not in weight.indices
+            if all(own.coefficient(place) == own.coefficient(tap) for own in sums)
         ]
-        if len(windows) != 2 or len({*windows[0], *windows[1]}) != 4 or load.tensor in fixed:
-            continue
-        places, taps = zip(*windows)
-        channels = [index for index in over if index not in taps]
-        filters = [axis for axis in statement.axes if axis in weight.indices]
-        if len(channels) == len(filters) == 1 and filters[0] not in image.indices:
-            batch = tuple(axis for axis in statement.axes if axis not in (*places, *filters))
-            return _Convolution(image, weight, places, taps, channels[0], filters[0], batch)
-    return None
-
-
-def _padded_load(image: Expr) -> Load | None:
-    match image:
-        case Load():
-            return image
-        case Apply("where", (condition, Load() as load, Const(0))) if not has_loads(condition):
-            return load
+        filters = [axis for axis in kernel.axes if axis in weight.indices]
+        if len(windows) == 2 and len({*windows[0], *windows[1]}) == 4 and len(filters) == 1:
+            places, taps = zip(*windows)
+            (channel,) = (index for index in over if index not in taps)
+            batch = tuple(axis for axis in kernel.axes if axis not in (*places, *filters))
+            if filters[0] not in image.indices and weight.indices >= {*over} and has_loads(image):
+                return _Convolution(reduction, image, weight, places, taps, channel, filters[0], batch)
     return None
 
 
@@ -125,15 +146,29 @@ def _tile_side(found: _Convolution) -> int | None:
     depth, width = found.channel.extent, found.filter.extent
     if min(depth, width) < _FEWEST_CHANNELS:
         return None
-    images = int(np.prod([axis.extent for axis in found.batch]))
 
     def cost(side: int) -> float:
-        tiles = images * int(np.prod([ceil_div(place.extent, side) for place in found.places]))
-        transforms = (side > 1) * _TRANSFORM_COST * tiles * (depth + width)
-        return (side + _TAPS - 1) ** 2 * ((tiles + _WEIGHT_COST) * depth * width + transforms)
+        tiles = math.prod(_grid(found, side))
+        if side == 1:
+            return _TAPS**2 * (tiles + _WEIGHT_COST) * depth * width
+        transforms = _TRANSFORM_COST * tiles * (depth + width)
+        return _sums(side) * ((tiles + _WEIGHT_COST) * depth * width + transforms)
 
     best = min((1, *_POINTS), key=cost)
     return best if best > 1 else None
+
+
+def _grid(found: _Convolution, side: int) -> list[int]:
+    return [*(axis.extent for axis in found.batch), *(ceil_div(own.extent, side) for own in found.places)]
+
+
+def _sums(side: int) -> int:
+    return (side + _TAPS - 1) ** 2 + _BOUNDS
+
+
+def _panel(isa: InstructionSet) -> int:
+    """The filters of a register tile."""
+    return isa.registers // 8 * isa.vector_bytes // FLOAT32.itemsize
 
 
 @cache
@@ -145,127 +180,298 @@ def _matrices(side: int) -> tuple[Array, Array, Array]:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
     # Lagrange's basis, with its divisors moved into the filter's transform.
-    others = [[each for each in points if each != point] for point in points]
+    others = [[other for other in points if other != point] for point in points]
     basis = [np.pad(np.poly(roots)[::-1], (0, size - 1 - len(roots))) for roots in [*others, list(points)]]
     divisors = [np.prod(np.subtract(point, roots)) for point, roots in zip(points, others)]
     return np.array(basis), evaluation(_TAPS) / np.array([*divisors, 1])[:, None], evaluation(side).T
 
 
-def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
-    """A weighted sum, with no product by 0, 1 or -1."""
-    total = None
-    for weight, value in sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1):
-        if total is not None and abs(weight) == 1:
-            total = build.apply("add" if weight > 0 else "sub", total, value)
-            continue
-        value = value if weight == 1 else build.apply("mul", value, build.constant(float(weight), FLOAT32))
-        total = value if total is None else build.apply("add", total, value)
-    assert total is not None
-    return total
+@cache
+def _variances(side: int) -> tuple[Array, Array, Array]:
+    """Along one axis, what the square of each pixel, tap and point may add to a result's squared error."""
+    image, taps, results = (matrix**2 for matrix in _matrices(side))
+    pairs = np.einsum("op,pi,pr->oir", results, image, taps).max(0)
+    by_tap = pairs.max(0) / pairs.max()
+    return (pairs / by_tap).max(1), by_tap, results.max(0)
 
 
-def _choice(row: Affine, values: Sequence[Expr]) -> Expr:
-    """values[row]. Once its index is written out, each point computes only its own."""
-    tests = [build.apply("eq", row, affine(number)) for number in range(len(values) - 1)]
-    chosen = values[-1]
-    for test, value in reversed(list(zip(tests, values))):
-        chosen = build.where(test, value, chosen)
-    return chosen
+def _number(value: float) -> Expr:
+    return build.constant(float(value), FLOAT32)
 
 
-def _evaluated(matrix: Array, row: Affine, values: Sequence[Expr]) -> Expr:
-    """(matrix @ values)[row]. The rows of opposite points share their even and their odd parts."""
-    rows = [_sum(list(zip(matrix[0], values)))]
+def _fold(op: str, values: Sequence[Expr]) -> Expr:
+    return reduce(partial(build.apply, op), values)
+
+
+def _floored(squares: Expr, magnitudes: Expr) -> Expr:
+    is_used = build.apply("gt", magnitudes, _number(0))
+    return build.apply("add", squares, build.where(is_used, _number(_LEAST_SQUARE), _number(0)))
+
+
+def _filters(found: _Convolution, side: int, panel: int, packer: Packer) -> Tensor:
+    matrix, by_tap = _matrices(side)[1], _variances(side)[1]
+    products = np.einsum("ip,jq->ijpq", matrix, matrix).reshape(-1, _TAPS, _TAPS)
+    table = packer.constant(
+        f"winograd{side}", np.pad(products, [(0, _BOUNDS), (0, 0), (0, 0)]).astype(FLOAT32)
+    )
+    shape = ceil_div(found.filter.extent, panel), _sums(side), found.channel.extent, panel
+
+    def weight(piece: Index, channel: Index, lane: Index, *taps: Affine) -> Expr:
+        own = affine(piece) * panel + affine(lane)
+        at = {found.filter: own, found.channel: affine(channel), **dict(zip(found.taps, taps))}
+        return build.where(build.within(own, found.filter.extent), substitute(found.weight, at), _number(0))
+
+    piece, point, channel, lane, down, across = box((*shape, _TAPS, _TAPS))
+    own = weight(piece, channel, lane, affine(down), affine(across))
+    term = build.apply("mul", build.load(table, [point, down, across]), own)
+    filled = packer.define(shape, box(shape), Reduce("add", (down, across), term))
+
+    piece, channel, lane = axes = box((shape[0], *shape[2:]))
+    taps = list(itertools.product(range(_TAPS), repeat=2))
+    sizes = [build.apply("abs", weight(*axes, affine(r), affine(s))) for r, s in taps]
+    squares = [
+        build.apply("mul", build.apply("square", size), _number(by_tap[r] * by_tap[s]))
+        for size, (r, s) in zip(sizes, taps)
+    ]
+    for place, value in enumerate(
+        [_fold("min", sizes), _floored(_fold("add", squares), _fold("add", sizes))]
+    ):
+        at = affine(piece), affine(shape[1] - _BOUNDS + place), affine(channel), affine(lane)
+        filled = packer.define(shape, axes, value, Write(at, filled))
+    return flat(filled)
+
+
+def _element(tensor: Tensor, *subscripts: Affine | Index | int) -> Load:
+    return Load(flat(tensor), (flat_position(build.load(tensor, subscripts)),))
+
+
+def _weighted(weights: Sequence[float], values: Sequence[Expr]) -> Expr:
+    """A weighted sum, with no product by 0 or 1."""
+    terms = sorted((term for term in zip(weights, values) if term[0]), key=lambda term: term[0] != 1)
+    return _fold(
+        "add", [own if weight == 1 else build.apply("mul", own, _number(weight)) for weight, own in terms]
+    )
+
+
+def _evaluated(matrix: Array, values: Sequence[Expr]) -> list[Expr]:
+    """matrix @ values. The rows of opposite points share their even and their odd parts."""
+    rows = [_weighted(matrix[0], values)]
     for weights in matrix[1:-1:2]:
-        even, odd = (_sum(list(zip(weights, values))[first::2]) for first in (0, 1))
+        even, odd = (_weighted(weights[first::2], values[first::2]) for first in (0, 1))
         rows += [build.apply("add", even, odd), build.apply("sub", even, odd)]
-    return _choice(row, [*rows, _sum(list(zip(matrix[-1], values)))])
+    return [*rows, _weighted(matrix[-1], values)]
 
 
-def _interpolated(matrix: Array, row: Affine, values: Sequence[Expr]) -> Expr:
+def _interpolated(matrix: Array, values: Sequence[Expr]) -> list[Expr]:
     """The same for the last transform, whose columns come in such pairs."""
     rows = []
     for power, weights in enumerate(matrix):
-        op = "sub" if power % 2 else "add"
         pairs = [
-            (weights[k], build.apply(op, values[k], values[k + 1])) for k in range(1, len(values) - 1, 2)
+            build.apply(("add", "sub")[power % 2], *values[k : k + 2]) for k in range(1, len(values) - 1, 2)
         ]
-        rows.append(_sum([(weights[0], values[0]), *pairs, (weights[-1], values[-1])]))
-    return _choice(row, rows)
+        rows.append(_weighted([weights[0], *weights[1:-1:2], weights[-1]], [values[0], *pairs, values[-1]]))
+    return rows
 
 
-def _rewritten(found: _Convolution, side: int, definitions: Definitions) -> Expr:
-    size, batch = side + _TAPS - 1, [axis.extent for axis in found.batch]
-    grid = (*batch, *(ceil_div(place.extent, side) for place in found.places), size, size)
-    tiles, filters = _image_tiles(found, side, grid, definitions), _filters(found, side, definitions)
+def _both_ways(
+    transform: Callable[[Sequence[Expr]], list[Expr]], rows: Sequence[Sequence[Expr]]
+) -> list[Expr]:
+    """A square's elements, row by row, after a transform of its rows and then of its columns."""
+    columns = [transform(column) for column in zip(*map(transform, rows))]
+    return [value for row in zip(*columns) for value in row]
 
-    *axes, channel = box((*grid, found.filter.extent, found.channel.extent))
-    *at, own = axes
-    product = build.apply(
-        "mul", build.load(tiles, [*at, channel]), build.load(filters, [*at[-2:], channel, own])
+
+def _norm_squared(variances: Array, rows: Sequence[Sequence[Expr]]) -> Expr:
+    return _weighted(
+        variances, [_weighted(variances, [build.apply("square", own) for own in row]) for row in rows]
     )
-    sums = definitions.define(
-        (*grid, own.extent), tuple(axes), Reduce("add", (channel,), product), note=".products"
-    )
 
-    y, x = map(affine, found.places)
-    matrix, corner = _matrices(side)[2], [*map(affine, found.batch), y // side, x // side]
-    rows = [
-        _interpolated(
-            matrix, x % side, [build.load(sums, [*corner, i, j, found.filter]) for j in range(size)]
+
+def _is_below(value: Expr, threshold: Expr) -> Expr:
+    """Also if the threshold is infinite, or either is NaN."""
+    return build.negate(build.apply("ge", build.apply("sub", value, threshold), _number(0)))
+
+
+class WinogradNests:
+    """Two dispatches: one transforms the image's tiles, and the other does the rest for a block of them."""
+
+    def __init__(self, kernel: Winograd, isa: InstructionSet) -> None:
+        found = _recognised(kernel)
+        assert found is not None
+        self._kernel, self._found, self._side, self._size = (
+            kernel,
+            found,
+            kernel.side,
+            kernel.side + _TAPS - 1,
         )
-        for i in range(size)
-    ]
-    return _interpolated(matrix, y % side, rows)
+        self._width, self._panel = isa.vector_bytes // FLOAT32.itemsize, _panel(isa)
+        self._tile = LoopIndex("tile", math.prod(_grid(found, kernel.side)))
+        *batch, row, column = unravel(affine(self._tile), _grid(found, kernel.side))
+        self._batch, self._corner = dict(zip(found.batch, batch)), (row * kernel.side, column * kernel.side)
+        groups = ceil_div(self._tile.extent, _TILES_AT_ONCE)
+        self._tiles = Tensor(
+            "\0tiles", (groups, _sums(kernel.side), _TILES_AT_ONCE, found.channel.extent), FLOAT32
+        )
 
+    def _transformed(self, tile: Affine, point: Affine | int, channel: Index) -> Load:
+        return _element(self._tiles, tile // _TILES_AT_ONCE, point, tile % _TILES_AT_ONCE, channel)
 
-def _image_tiles(found: _Convolution, side: int, grid: tuple[int, ...], definitions: Definitions) -> Tensor:
-    axes = box((*grid, found.channel.extent))
-    *batch, tile_y, tile_x, i, j, channel = map(affine, axes)
-    values = dict(zip(found.batch, batch)) | dict.fromkeys(found.taps, affine(0)) | {found.channel: channel}
-    load = _padded_load(found.image)
-    assert load is not None
+    def image(self) -> tuple[Kernel, Node]:
+        """What the first dispatch reads and writes, and its nest."""
+        found, side, channel = self._found, self._side, LoopIndex("channel", self._found.channel.extent)
 
-    def pixel(down: int, across: int) -> Expr:
-        at = tile_y * side + down, tile_x * side + across
-        moved = values | dict(zip(found.places, at))
-        inside = [
-            build.apply("lt", each, affine(place.extent + _TAPS - 1)) for each, place in zip(at, found.places)
+        def is_within(offsets: Sequence[int], margin: int) -> Expr:
+            spans = zip(self._corner, offsets, found.places)
+            return build.all_of(
+                [build.within(first + own, place.extent + margin) for first, own, place in spans]
+            )
+
+        def pixel(*offsets: int) -> Expr:
+            at = {place: first + own for place, first, own in zip(found.places, self._corner, offsets)}
+            at |= {**self._batch, **dict.fromkeys(found.taps, affine(0)), found.channel: affine(channel)}
+            image, is_inside = substitute(found.image, at), is_within(offsets, _TAPS - 1)
+            if test := padding_test(image):
+                image, is_inside = image.operands[1], build.all_of([is_inside, test])
+            return build.where(is_inside, image, _number(0))
+
+        pixels = [[pixel(down, across) for across in range(self._size)] for down in range(self._size)]
+        sizes = [[build.apply("abs", own) for own in row] for row in pixels]
+        windows = _both_ways(lambda row: [_fold("add", row[k : k + _TAPS]) for k in range(side)], sizes)
+        wanted = [
+            build.where(is_within(divmod(number, side), 0), window, _number(math.inf))
+            for number, window in enumerate(windows)
         ]
-        if found.image is not load:
-            inside.append(substitute(found.image.operands[0], moved))
-        return build.where(build.all_of(inside), substitute(load, moved), build.constant(0, FLOAT32))
+        corners = _fold(
+            "add", [windows[number] for number in (0, side - 1, -side, -1)]
+        )  # they cover the tile
+        values = _both_ways(partial(_evaluated, _matrices(side)[0]), pixels)
+        values += [_fold("min", wanted), _floored(_norm_squared(_variances(side)[0], pixels), corners)]
+        targets = [self._transformed(affine(self._tile), point, channel) for point in range(len(values))]
+        body = block(*(assign(*pair, may_contract=True) for pair in zip(targets, values)))
+        nest = with_tiles(
+            For(self._tile, For(channel, body, True), True), channel.name, self._width, self._width
+        )
+        nest = transforms.distribute(nest, self._tile.name, _TILES_AT_ONCE, "task", Binding.TASK)
+        every = box(flat(self._tiles).shape)
+        return Kernel(every, (Store(build.load(flat(self._tiles), every), found.image),)), nest
 
-    matrix, span = _matrices(side)[0], range(grid[-1])
-    rows = [_evaluated(matrix, j, [pixel(down, across) for across in span]) for down in span]
-    return definitions.define((*grid, found.channel.extent), axes, _evaluated(matrix, i, rows), note=".tiles")
+    def results(self) -> tuple[Kernel, Node]:
+        """The same for the second."""
+        found, sums, tiles = self._found, _sums(self._side), self._tile.extent
+        count = ceil_div(tiles, ceil_div(tiles, _MOST_TILES) * _TILES_AT_ONCE) * _TILES_AT_ONCE
+        piece = LoopIndex("panel", ceil_div(found.filter.extent, self._panel))
+        strip = LoopIndex("block", ceil_div(tiles, count))
+        first, products = affine(strip) * count, Tensor("products", (count, sums, self._panel), FLOAT32)
 
+        point, tile, lane, channel = box((sums, tiles, self._panel, found.channel.extent))
+        shape = piece.extent, sums, channel.extent, self._panel
+        weight = Load(self._kernel.filters, (ravel([*map(affine, (piece, point, channel, lane))], shape),))
+        total = Reduce(
+            "add",
+            (channel,),
+            build.apply("mul", self._transformed(affine(tile), affine(point), channel), weight),
+        )
+        product = Kernel(
+            (point, tile, lane), (Store(_element(products, affine(tile) - first, point, lane), total),)
+        )
+        schedule = Schedule(
+            self._width,
+            (lane.number,),
+            ((tile.number, _TILES_AT_ONCE), (lane.number, self._panel // self._width)),
+        )
+        stream = Stream(weight.tensor, tile, count // _TILES_AT_ONCE, channel.extent * self._panel)
+        multiplying = scheduled(
+            product, schedule, Tasks(product.axes, {}, {}, stream), {tile.number: (first, count)}
+        )
 
-def _filters(found: _Convolution, side: int, definitions: Definitions) -> Tensor:
-    matrix = _matrices(side)[1]
-    table = Tensor(f"\0winograd{side}", (len(matrix),) * 2 + (_TAPS,) * 2, FLOAT32)
-    shape = (len(matrix), len(matrix), found.channel.extent, found.filter.extent)
-    i, j, channel, own, down, across = box((*shape, _TAPS, _TAPS))
-    moved = dict(zip((found.channel, found.filter, *found.taps), map(affine, (channel, own, down, across))))
-    product = build.apply("mul", build.load(table, [i, j, down, across]), substitute(found.weight, moved))
-    return definitions.define(
-        shape, (i, j, channel, own), Reduce("add", (down, across), product), note=".filters"
-    )
+        def product_at(number: int, own: Affine) -> Load:
+            return _element(products, affine(self._tile) - first, number, own)
 
+        finishing = For(self._tile, self._finish(affine(piece) * self._panel, product_at), True)
+        finishing = transforms.restrict(finishing, self._tile.name, first, count)
+        body = allocate([flat(products)], Memory.SCRATCH, multiplying, finishing)
+        whole = replace(self._kernel, transformed=flat(self._tiles))
+        return whole, for_each([strip, piece], body, Binding.TASK)
 
-def _tables() -> dict[Tensor, Array]:
-    tables = {}
-    for side in _POINTS:
-        values = np.einsum("ip,jq->ijpq", _matrices(side)[1], _matrices(side)[1]).astype(FLOAT32)
-        tables[Tensor(f"\0winograd{side}", values.shape, FLOAT32)] = values
-    return tables
+    def _finish(self, first: Affine, product_at: Callable[[int, Affine], Load]) -> Node:
+        """One tile's results for a panel of filters from `first`."""
+        found, side, size = self._found, self._side, self._size
+        results, limits = (
+            Tensor("results", (side, side, self._panel), FLOAT32),
+            Tensor("limits", (self._panel,), FLOAT32),
+        )
+        lane, is_unsafe = LoopIndex("lane", self._panel), Load(Tensor("is_unsafe", (), BOOL), ())
 
+        sums = [
+            [product_at(row * size + column, affine(lane)) for column in range(size)] for row in range(size)
+        ]
+        of_terms, of_sums = _ERROR_FACTORS[side]
+        norms = [product_at(size**2 + 1, affine(lane)), _norm_squared(_variances(side)[2], sums)]
+        scale = np.finfo(FLOAT32).eps / 2 * math.sqrt(found.channel.extent) / _TOLERANCE
+        limit = build.apply(
+            "mul", build.apply("sqrt", _weighted([of_terms**2, of_sums**2], norms)), _number(scale)
+        )
+        values = _both_ways(partial(_interpolated, _matrices(side)[2]), sums)
+        interpolating = block(
+            *(
+                assign(build.load(results, [*divmod(k, side), lane]), own, may_contract=True)
+                for k, own in enumerate(values)
+            ),
+            assign(build.load(limits, [lane]), limit, may_contract=True),
+        )
+        testing = assign(
+            is_unsafe, _is_below(product_at(size**2, affine(lane)), build.load(limits, [lane])), "max"
+        )
 
-def _witness(statement: Statement, definitions: Definitions) -> Tensor:
-    """The sum of the squares of the operands, which overflows long before the transforms do."""
-    totals = []
-    for tensor in statement.reads:
-        over = box(tensor.shape)
-        total = Reduce("add", over, build.apply("mul", *[build.load(tensor, over)] * 2))
-        totals.append(build.load(definitions.define((), (), total, note=".size"), ()))
-    return definitions.define((), (), build.apply("add", *totals), note=".witness")
+        own, offsets = (
+            LoopIndex("filter", found.filter.extent),
+            [LoopIndex(name, side) for name in ("down", "across")],
+        )
+        at = {
+            place: corner + affine(offset)
+            for place, corner, offset in zip(found.places, self._corner, offsets)
+        }
+        at |= {**self._batch, found.filter: affine(own)}
+        result, limit = (
+            build.load(results, [*offsets, affine(own) - first]),
+            build.load(limits, [affine(own) - first]),
+        )
+
+        def for_pixels(body: Node) -> Node:
+            for offset, corner, place in reversed(list(zip(offsets, self._corner, found.places))):
+                body = For(
+                    offset,
+                    body,
+                    True,
+                    stop=build.as_value(place.extent - corner) if place.extent % side else None,
+                )
+            return body
+
+        def for_filters(body: Node) -> Node:
+            return transforms.restrict(For(own, body, True), own.name, first, self._panel)
+
+        direct = Kernel((), (Store(result, substitute(found.reduction, at)),))
+        along = found.channel.number
+        summing = scheduled(
+            direct, Schedule(self._width, (along,), ((along, 4),)), Tasks((), {}, {}, None), {}
+        )
+        mending = for_pixels(when(_is_below(build.apply("abs", result), limit), summing))
+        mending = for_filters(when(_is_below(product_at(size**2, affine(own) - first), limit), mending))
+        stores = [
+            store.map(partial(substitute, values=at))
+            for store in self._kernel.replaced({found.reduction: result}).stores
+        ]
+        storing = for_filters(
+            block(*(assign(store.target, store.value, store.combine, store.guard) for store in stores))
+        )
+        steps = allocate(
+            [is_unsafe.tensor],
+            Memory.REGISTER,
+            assign(is_unsafe, build.FALSE),
+            with_tiles(
+                block(For(lane, interpolating, True), For(lane, testing)), lane.name, self._width, self._width
+            ),
+            when(is_unsafe, mending, is_rare=True),
+            for_pixels(with_tiles(storing, own.name, self._panel, self._width)),
+        )
+        return allocate([results, limits], Memory.SCRATCH, steps)

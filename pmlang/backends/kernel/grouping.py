@@ -198,7 +198,7 @@ class _Grouping:
         return [*kernel.reads, *(store.base for store in kernel.stores if store.base)]
 
     def grow_from(self, tensor: Tensor) -> None:
-        places = [place for place in self.users.get(tensor, ()) if not isinstance(self.kernels[place], Group)]
+        places = [place for place in self.users.get(tensor, ()) if type(self.kernels[place]) is Kernel]
         seeds = [(place, seed) for place in places[:3] for seed in self._seeds(place, tensor)]
         found = [self._runnable(self._grown(*seed)) for seed in seeds] if len(places) > 1 else []
         best = max(found, key=self._merit, default={})
@@ -392,7 +392,7 @@ def _accesses(kernel: Kernel, tensor: Tensor) -> list[Load]:
 
 def _following(member: Member, tensor: Tensor, kernel: Kernel) -> Member | None:
     """The kernel as a member whose batch and rows go through a tensor as another's do."""
-    if isinstance(kernel, Group):
+    if type(kernel) is not Kernel:  # it has a recipe of its own
         return None
     position = _accesses(member.kernel, tensor)[0].subscripts[0]
     stride = sum(by for atom, by in position.terms if member.row in atom.indices)

@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from pmlang.backends.kernel.form import flat, flat_position
-from pmlang.ir import Affine, Expr, Index, Load, Reduce, Statement, Tensor, affine, box, build
+from pmlang.backends.kernel.form import Kernel, flat, flat_position
+from pmlang.ir import (
+    Affine,
+    Expr,
+    Index,
+    Load,
+    Program,
+    Reduce,
+    Role,
+    Statement,
+    Tensor,
+    Write,
+    affine,
+    box,
+    build,
+)
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.dtypes import Array
 from pmlang.ir.traverse import loads, postorder, substitute
 
 _MAX_GROWTH = 2
@@ -17,7 +32,37 @@ class Packer:
 
     def __init__(self, fixed: Collection[Tensor]) -> None:
         self.fixed = frozenset(map(flat, fixed))
-        self.statements: dict[tuple[tuple[Index, ...], Expr], Statement] = {}
+        self._statements: dict[Hashable, Statement] = {}
+        self._constants: dict[Tensor, Array] = {}
+
+    def program(self, kernels: Iterable[Kernel]) -> Program:
+        """What computes the tables that some kernels read."""
+        statements, used = (
+            tuple(self._statements.values()),
+            {own for kernel in kernels for own in kernel.reads},
+        )
+        inputs = {
+            own: Role.WEIGHT for statement in statements for own in statement.reads if own in self.fixed
+        }
+        tables = {
+            statement.out.name: statement.out for statement in statements if flat(statement.out) in used
+        }
+        return Program("packing", inputs, statements, tables, self._constants).pruned()
+
+    def constant(self, name: str, values: Array) -> Tensor:
+        tensor = Tensor(f"\0{name}", values.shape, values.dtype)
+        self._constants[tensor] = values
+        return tensor
+
+    def define(
+        self, shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write | None = None
+    ) -> Tensor:
+        """A table, which is made once however often it is asked for."""
+        if (key := (shape, axes, body, write)) not in self._statements:
+            source = next(load.tensor for load in loads(body) if load.tensor in self.fixed)
+            table = Tensor(f"{source.name}\0packed{len(self._statements)}", shape, body.dtype)
+            self._statements[key] = Statement(table, axes, body, write)
+        return self._statements[key].out
 
     def can_pack(self, operand: Expr) -> bool:
         tensors = {load.tensor for load in loads(operand)}
@@ -47,9 +92,5 @@ class Packer:
             subscripts.append(affine(last))
         value = substitute(operand, dict(zip(outer, others)) | {last: along})
         body = build.where(build.within(along, last.extent), value, build.constant(0, operand.dtype))
-        key = box(shape), body
-        if key not in self.statements:
-            name = f"{loads(operand)[0].tensor.name}\0packed{len(self.statements)}"
-            self.statements[key] = Statement(Tensor(name, shape, operand.dtype), *key)
-        table = self.statements[key].out
+        table = self.define(shape, box(shape), body)
         return Load(flat(table), (flat_position(Load(table, tuple(subscripts))),))

@@ -78,7 +78,7 @@ def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
     packer = Packer(fixed)
     kernels = [backend.arrange(each, packer) for kernel in kernels for each in tidy(kernel)]
     kernels = backend.group(kernels, set(map(flat, program.outputs.values())))
-    packing = _packing(packer)
+    packing = packer.program(kernels)
     steps, checks = _steps(kernels, backend, tune)
 
     used = {tensor for step in steps for tensor in step.arguments}
@@ -110,12 +110,6 @@ def _inputs(program: Program, role: Role) -> list[Tensor]:
 def _unlabelled(program: Program) -> Program:
     """Labels may hold any object of the user's, which has no place in the cache."""
     return program.with_statements(replace(each, label=Label()) for each in program.statements)
-
-
-def _packing(packer: Packer) -> Program:
-    statements = tuple(packer.statements.values())
-    inputs = {tensor: Role.WEIGHT for each in statements for tensor in each.reads}
-    return Program("packing", inputs, statements, {each.out.name: each.out for each in statements})
 
 
 def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> tuple[list[Step], tuple[Checked, ...]]:

@@ -171,6 +171,7 @@ class Store(Node):
     values: tuple[Expr, ...]
     fold: str | None = None
     guard: Expr = TRUE
+    may_contract: bool = False  # whether any product in it may be added without being rounded first
 
     @cached_property
     def expressions(self) -> tuple[Expr, ...]:
@@ -179,7 +180,7 @@ class Store(Node):
     def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
         targets = tuple([_as_load(change(target)) for target in self.targets])
         values = tuple([as_value(change(value)) for value in self.values])
-        return Store(targets, values, self.fold, change(self.guard))
+        return Store(targets, values, self.fold, change(self.guard), self.may_contract)
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,8 +248,10 @@ def when(condition: Expr, body: Node, is_rare: bool = False) -> Node:
     )
 
 
-def assign(target: Load, value: Expr, fold: str | None = None, guard: Expr = TRUE) -> Store:
-    return Store((target,), (as_value(value),), fold, guard)
+def assign(
+    target: Load, value: Expr, fold: str | None = None, guard: Expr = TRUE, may_contract: bool = False
+) -> Store:
+    return Store((target,), (as_value(value),), fold, guard, may_contract)
 
 
 def for_each(
