@@ -190,14 +190,7 @@ def bind(nest: Node, name: str, binding: Binding, width: int = 1) -> Node:
             raise ScheduleError(f"the iterations of {name} depend on each other")
         return replace(loop, is_independent=independent, binding=binding, width=width)
 
-    bound = change_loops(nest, name, bind_loop)
-    if binding is Binding.VECTOR and any(_vector_loops(loop.body) for loop in _vector_loops(bound)):
-        raise ScheduleError(f"{name} is inside or around another vector loop")
-    return bound
-
-
-def _vector_loops(nest: Node) -> list[For]:
-    return [node for node in walk(nest) if isinstance(node, For) and node.binding is Binding.VECTOR]
+    return change_loops(nest, name, bind_loop)
 
 
 def reorder(nest: Node, name: str, below: str | None = None) -> Node:

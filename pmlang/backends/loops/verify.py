@@ -45,8 +45,6 @@ def _fault(
             return "a bound isn't an int64"
         case For(binding=Binding.UNROLLED | Binding.VECTOR) if not node.is_whole:
             return "a loop of unknown length is written out"
-        case For(binding=Binding.VECTOR) if Binding.VECTOR in bindings:
-            return "a vector loop is inside another"
         case For(binding=Binding.TASK | Binding.WORKGROUP | Binding.THREAD) if not node.is_independent:
             return "iterations that depend on each other run at once"
         case Allocate(tensor) if any(outer.name == tensor.name for outer in tensors):
