@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import REAL_DTYPES, Array, DType, ValueType, convert
+from pmlang.ir.dtypes import FLOAT16, REAL_DTYPES, Array, DType, ValueType, convert
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.scalar_names import Segment
 
@@ -37,11 +37,12 @@ OPCODES = (
     Opcode("widened", 1, "widened"),
     Opcode("cast_like", 2, "cast_like"),  # a value, and another whose type it takes, if that is a float
     Opcode("promoted", 2, "promoted"),  # a value, in the type in which it would meet another
+    Opcode("lowest_of", 2, "lowest_of"),  # minus infinity, as the least value of another's type
     *(Opcode(name, row.arity, name) for name, row in PRIMITIVES.items()),
 )
 REDUCTION_STEPS = ("sum", "prod", "dot")
 # They are made only where a type follows the data, and read nothing but the type of a second operand.
-CONVERSIONS = ("widened", "cast_like", "promoted")
+CONVERSIONS = ("widened", "cast_like", "promoted", "lowest_of")
 CODES = {opcode.name: code for code, opcode in enumerate(OPCODES)}
 ARITIES = np.array([opcode.arity for opcode in OPCODES], np.uint8)
 
@@ -82,7 +83,9 @@ def to_words(values: Array) -> Array:
 
 
 def from_words(words: Array, dtype: DType) -> Array:
-    return convert(words.view(np.float64) if dtype.kind == "f" else words, dtype)
+    if dtype == FLOAT16:  # the word of a sum may be too large for it
+        return convert(words.view(np.float64), dtype)
+    return (words.view(np.float64) if dtype.kind == "f" else words).astype(dtype, copy=False)
 
 
 @dataclass(frozen=True, eq=False)

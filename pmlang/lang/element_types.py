@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pmlang.ir import build
-from pmlang.ir.dtypes import FLOAT16, FLOAT64, ValueType
-from pmlang.ir.primitives import identity
+from pmlang.ir.dtypes import FLOAT16, ValueType
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.meaning import compute
 from pmlang.lang.node import Node
@@ -67,6 +65,4 @@ def _(node: cast_like, run: Elaboration) -> Term:
 
 @compute.register
 def _(node: lowest_of, run: Elaboration) -> Term:
-    term = run.term(node.args[0])
-    dtype, weak = run.builder.type_of(term) or ValueType(FLOAT64, weak=True)
-    return Term((), build.constant(identity("max", dtype), dtype), (), weak)
+    return run.builder.lowest_of(run.term(node.args[0]))

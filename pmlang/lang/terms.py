@@ -320,6 +320,12 @@ class ProgramBuilder(Definitions):
             self._converted_later("promoted", term, other) if wanted is None else self.converted(term, wanted)
         )
 
+    def lowest_of(self, model: Term) -> Term:
+        """The least value of a term's type."""
+        if (own := self.type_of(model)) is None:
+            return self._converted_later("lowest_of", self.constant(-math.inf), model)
+        return Term((), build.constant(identity("max", own.dtype), own.dtype), (), own.weak)
+
     def _converted_later(self, opcode: str, term: Term, model: Term | None = None) -> Term:
         """A conversion that a lowered graph makes when it has the data. To all else, it is a copy."""
         if model is not None and not model.size:

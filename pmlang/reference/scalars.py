@@ -22,7 +22,7 @@ from pmlang.ir.dtypes import (
     type_like,
     widened_type,
 )
-from pmlang.ir.primitives import COMPARISONS, PRIMITIVES, accumulator_dtype
+from pmlang.ir.primitives import COMPARISONS, PRIMITIVES, accumulator_dtype, identity
 from pmlang.ir.scalars import (
     ARITIES,
     CODES,
@@ -65,8 +65,11 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
         return first
     if opcode in ("write_as", "cast"):
         return Values(convert(first.array, operands[-1].array.dtype))
+    if opcode == "lowest_of":
+        dtype, weak = first.type if operands[1].weak else operands[1].type
+        return Values(np.full(first.array.shape, identity("max", dtype), dtype), weak)
     dtype, weak = _operand_type(opcode, operands)
-    if np.any(_misfits(opcode, operands, dtype)):
+    if dtype.kind in "iu" and np.any(_misfits(opcode, operands, dtype)):
         integer = next(operand.array.dtype for operand in operands[::-1] if operand.weak)
         is_fraction = opcode == "pow" and np.any(_negative_exponents(operands))
         dtype = FLOAT64 if is_fraction else type_for_misfit(dtype, integer, opcode in COMPARISONS)
@@ -264,7 +267,7 @@ class ScalarRun:
 
 def _only_some_widen(opcode: str, operands: Sequence[Values]) -> Array | None:
     """The rows that take a wider type than the rest, if there are both."""
-    if opcode in ("write", "write_as", "cast", "check") or not any(operand.weak for operand in operands):
+    if len(operands[0].array) < 2 or opcode in ("write", "write_as", "cast", "check", "lowest_of"):
         return None
     widening = _misfits(opcode, operands, _operand_type(opcode, operands).dtype)
     if opcode == "pow" and np.all(widening):

@@ -72,6 +72,8 @@ def test_padding_keeps_the_type(values):
     np.testing.assert_array_equal(
         run(pm.max_pool, [[values]], kernel_size=2, pad=(1, 0))[0, 0], values, strict=True
     )
+    graph, feeds = build(pm.max_pool, [[values]], kernel_size=2, pad=(1, 0))
+    np.testing.assert_array_equal(pm.Lower({})(graph)("out", feeds)[0, 0], values, strict=True)
     np.testing.assert_array_equal(run(pm.tensor_pad, values, pad_start=1), np.pad(values, 1), strict=True)
 
 
