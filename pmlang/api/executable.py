@@ -20,8 +20,9 @@ from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo
 from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, is_python_number
+from pmlang.lang.arrays import as_array
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
-from pmlang.lang.feeds import as_array, conform, on_host, resolve
+from pmlang.lang.feeds import conform, on_host, resolve
 from pmlang.lang.host_steps import host_step
 from pmlang.lang.node import Node
 from pmlang.lang.structure import uncollected

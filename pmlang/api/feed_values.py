@@ -11,7 +11,8 @@ from pmlang.backends.kernel.device import Device, DeviceArray, Feed
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import is_python_number, python_dtype
-from pmlang.lang.feeds import as_array, on_host
+from pmlang.lang.arrays import as_array
+from pmlang.lang.feeds import on_host
 
 
 def type_of(value: Any) -> Any:

@@ -76,9 +76,9 @@ def type_for_misfit(array: DType, integer: DType, compares: bool) -> DType:
     return FLOAT64 if integer == UINT64 or (array == UINT64 and compares) else INT64
 
 
-def widened_type(own: ValueType) -> ValueType:
+def widened_type(own: ValueType, only_real: bool = False) -> ValueType:
     """A real type of 32 bits or more, in which squares and sums neither overflow nor wrap."""
-    if own.weak or (own.dtype.kind in "fc" and own.dtype != FLOAT16):
+    if own.weak or (own.dtype != FLOAT16 and (only_real or own.dtype.kind in "fc")):
         return own
     return ValueType(FLOAT32 if own.dtype == FLOAT16 else FLOAT64)
 

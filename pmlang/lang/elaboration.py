@@ -18,7 +18,8 @@ from pmlang import lang
 from pmlang.errors import EvaluationError, FeedError, GraphError, MissingValueError, PmlangError, ShapeError
 from pmlang.ir import Const, Label, Layer, Role, Tensor
 from pmlang.ir.dtypes import OPEN, Array, DType, ValueType, is_numeric, is_python_number, python_dtype
-from pmlang.lang.feeds import ArraySpec, as_array, as_size, infer_sizes, on_host, shape_of
+from pmlang.lang.arrays import as_array
+from pmlang.lang.feeds import ArraySpec, as_size, infer_sizes, on_host, shape_of
 from pmlang.lang.node import Node, Size, map_nodes, nodes_in, show_shape
 from pmlang.lang.scope import without_source
 from pmlang.lang.template import Template

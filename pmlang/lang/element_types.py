@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from pmlang.ir.dtypes import FLOAT16, ValueType
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.meaning import compute
 from pmlang.lang.node import Node
@@ -54,8 +53,7 @@ def _(node: widened, run: Elaboration) -> Term:
 
 @compute.register
 def _(node: widened_if_real, run: Elaboration) -> Term:
-    term = run.term(node.args[0])
-    return run.builder.widened(term) if run.builder.type_of(term) == ValueType(FLOAT16) else term
+    return run.builder.widened(run.term(node.args[0]), only_real=True)
 
 
 @compute.register

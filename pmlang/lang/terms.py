@@ -292,12 +292,12 @@ class ProgramBuilder(Definitions):
             return term
         return self.store(self.cast(term, wanted.dtype, is_working=True))
 
-    def widened(self, term: Term) -> Term:
+    def widened(self, term: Term, only_real: bool = False) -> Term:
         """A term in its `widened_type`."""
-        own = self.type_of(term)
-        return (
-            self._converted_later("widened", term) if own is None else self.converted(term, widened_type(own))
-        )
+        if (own := self.type_of(term)) is None:
+            return self._converted_later("widened_if_real" if only_real else "widened", term)
+        wanted = widened_type(own, only_real)
+        return term if only_real and wanted == own else self.converted(term, wanted)
 
     def cast_like(self, term: Term, models: Sequence[Term]) -> Term:
         """A term in the `type_like` that in which the models meet."""

@@ -179,10 +179,11 @@ def _lands_once(subscripts: Sequence[Any], update: Node) -> bool:
 
 
 def _shifted_index(subscript: Any) -> Any:
-    """The index from which a subscript differs only by its sign and a scalar. Else another node or number."""
-    while isinstance(subscript, index_op) and subscript.op in ("add", "sub", "neg"):
+    """The index from which a subscript differs only by a stride and an offset, if there is one."""
+    while isinstance(subscript, index_op) and subscript.op in ("add", "sub", "neg", "mul"):
         varying = [operand for operand in subscript.args if domain_of([operand])]
-        if len(varying) > 1:
+        has_stride = any(type(operand) is int and operand for operand in subscript.args)
+        if len(varying) > 1 or (subscript.op == "mul" and not has_stride):
             break
         subscript = varying[0]
     return subscript

@@ -13,7 +13,7 @@ from pmlang import lang
 from pmlang.errors import DTypeError
 from pmlang.ir.dtypes import DType
 from pmlang.lang import Node, Template
-from pmlang.lang.feeds import as_array
+from pmlang.lang.arrays import as_array
 from pmlang.lang.node import Shape, Size, map_nodes, nodes_in, show_shape
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, as_sizes, checked_size

@@ -98,8 +98,8 @@ def _refuse_overflow(opcode: str, operands: Sequence[Values]) -> None:
 def _operand_type(opcode: str, operands: Sequence[Values]) -> ValueType:
     types = [operand.type for operand in operands]
     match opcode:
-        case "widened":
-            return widened_type(*types)
+        case "widened" | "widened_if_real":
+            return widened_type(types[0], only_real=opcode != "widened")
         case "cast_like":
             return type_like(*types)
         case "where" | "promoted":

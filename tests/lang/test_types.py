@@ -197,6 +197,16 @@ NARROW = {
         np.ones(4, np.float16),
     ),
     "softmax of uint8": (layer(pm.softmax), np.uint8([0, 0, 200, 200]), [0, 0, 0.5, 0.5]),
+    "running product of float16": (
+        layer(pm.cumulative_prod),
+        np.float16([2**-10, 2**10, 2**10, 2**-10]),
+        np.float16([2**-10, 1, 2**10, 1]),
+    ),
+    "running sum of float16": (
+        layer(pm.cumulative_sum),
+        np.float16([2048, 1, 1, 1]),
+        np.float16([2048, 2049, 2050, 2051]),
+    ),
     "int8 product": (lambda x, p, i: x @ x, np.int8([10, 10, 0, 0]), np.int8(-56)),
     "float16 product": (lambda x, p, i: x @ x, np.float16([32, 32, 1, 1]), np.float16(2050)),
     "int8 sum": (lambda x, p, i: pm.sum([i], x[i]), np.int8([100] * 4), np.int64(400)),

@@ -77,15 +77,15 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
             source, dtype = terms[0], np.dtype(node.kwargs["dtype"])
             is_count = source.weak or source.expr.dtype.kind != "f"  # which must keep its digits
             return builder.cast(source, dtype, is_working=is_count)
-        case "widened":  # these four are rows of a lowered graph, as nodes
-            return builder.widened(terms[0])
+        case "widened" | "widened_if_real":  # the conversions of a lowered graph, as nodes
+            return builder.widened(terms[0], only_real=op != "widened")
         case "cast_like":
             return builder.cast_like(terms[0], terms[1:])
         case "lowest_of":
             return builder.lowest_of(terms[1])
         case "promoted":
             return builder.promoted(*terms)
-        case "add" | "mul" if node.kwargs.get("widens") is True:  # and this a step of its reductions
+        case "add" | "mul" if node.kwargs.get("widens") is True:  # a step of its reductions
             terms = [
                 builder.cast(term, accumulator_dtype(op, builder.common_type(terms).dtype)) for term in terms
             ]

@@ -28,7 +28,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array, ValueType
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.scalar_names import Segment
-from pmlang.ir.scalars import CONVERSIONS, compact
+from pmlang.ir.scalars import ARITIES, CODES, CONVERSIONS, compact
 from pmlang.ir.traverse import has_loads, postorder, replace_parts
 from pmlang.lang.known_types import Types, known_type
 from pmlang.passes.lowering import trees
@@ -132,7 +132,7 @@ class Expansion:
         candidates = self._rows.references(whole).reshape(-1)
         sample = candidates[np.argmax(candidates >= 0)][None]  # a constant among them may be padding
         elements = np.broadcast_to(self._rows.references(self._value(value, None)), self._shape)
-        operands = [elements] if opcode == "widened" else [elements, sample.reshape((1,) * len(self._shape))]
+        operands = [elements, sample.reshape((1,) * len(self._shape))][: ARITIES[CODES[opcode]]]
         return self._rows.add(opcode, operands, self._naming.own(self._shape))
 
     @np.errstate(all="ignore")
