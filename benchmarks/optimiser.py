@@ -6,6 +6,7 @@ python benchmarks/optimiser.py [--target cpu|gpu] [--only rules|time]
 import argparse
 import os
 import time
+from functools import partial
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -119,7 +120,7 @@ def time_rules(target):
         "| Formula | Plain, ms | Default, ms | Rules | `fast_math`, ms | Rules |\n|---|---|---|---|---|---|"
     )
     formulas = (constant_in_a_product, scaled_input, batch_norm)
-    for build in (*formulas, chain, two_linear_layers, factor_in_a_product, separable_sum):
+    for build in (*formulas, factor_in_a_product, separable_sum, chain, two_linear_layers):
         graph = graph_of(build)
         data = [tensor for tensor, role in pm.to_program(graph).program.inputs.items() if role is Role.DATA]
         feeds = {tensor.name: RNG.uniform(0.5, 1.5, tensor.shape).astype(tensor.dtype) for tensor in data}
@@ -137,7 +138,8 @@ def time_optimiser():
     cases = [(small_formula,), (residual_network,), (residual_network, 20000), (product_chain,)]
     for build, *arguments in cases:
         program = pm.to_program(graph_of(build, *arguments)).program
-        seconds, (_, report) = best_time(lambda program=program: optimise(program), 3, time.process_time)
+        run = partial(optimise, program, fast_math=build is product_chain)
+        seconds, (_, report) = best_time(run, 3, time.process_time)
         print(
             f"| {build.__name__} | {len(program.statements)} | {len(report.rewrites)} | {seconds * 1e3:.1f} |"
         )

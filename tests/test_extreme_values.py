@@ -150,7 +150,7 @@ def test_an_infinite_tap_reaches_only_its_own_positions(form, taps, stride, is_g
         np.testing.assert_array_equal(found, expected[:, 1 : 1 + found.shape[1]])
 
 
-def test_a_training_step_that_runs_again_updates_its_state_once():
+def test_the_form_as_written_takes_the_same_weights_and_state():
     with pm.Node(name="counted") as graph:
         calls, w = pm.state("calls", init_value=np.float32([0])), pm.state("w", np.full((9, 9, 3), inf, "f"))
         pm.conv_transpose(pm.input("x", (1, 9, 9)), w, pm.output("y"))

@@ -1,9 +1,8 @@
-"""Running a program in its padded form, and again as written if a padded zero met an infinity or a NaN."""
+"""Choosing, before each call, between a program as written and a faster form that suits ordinary numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,22 +10,47 @@ from pmlang.backends.kernel.device import Device, DeviceArray, Feed, Runner
 from pmlang.errors import SubscriptError
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array
-from pmlang.ir.padding import SPOILT, with_padding
+from pmlang.ir.padding import with_padding
 
 
 def compile_with_fallback(device: Device, program: Program, tune: bool) -> Runner:
-    padded = with_padding(program)
-    runner = device.compile(padded, tune)
-    return _FallbackRunner(runner, device, program) if SPOILT in padded.outputs else runner
+    padded, padding_test = with_padding(program)
+    runner = device.compile(replace(padded, has_fallback=True), tune)
+    tests = [test for test in (padding_test, runner.report and runner.report.call_test) if test]
+    return _FallbackRunner(runner, device, program, tests) if tests else runner
+
+
+class _Test:
+    """A program whose outputs are true if the fast form is right. If it reads only weights, it runs once."""
+
+    def __init__(self, device: Device, program: Program) -> None:
+        self._runner, self._outputs = device.compile(program, False), list(program.outputs)
+        self._weights = {tensor.name for tensor, role in program.inputs.items() if role is Role.WEIGHT}
+        self._fed = [tensor.name for tensor in program.inputs if tensor.name not in self._weights]
+        self._verdict: bool | None = None
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        self._runner.hold({name: weights[name] for name in weights if name in self._weights})
+        self._verdict = None
+
+    def passes(self, feeds: Mapping[str, Feed]) -> bool:
+        if self._fed or self._verdict is None:
+            try:
+                results, _ = self._runner.run({name: feeds[name] for name in self._fed}, self._outputs, ())
+            except SubscriptError:  # which may be the fast form's alone
+                return False
+            self._verdict = all(results.values())
+        return self._verdict
 
 
 class _FallbackRunner:
-    """The program as written is compiled when it is first needed. A run leaves its feeds intact."""
+    """The program as written is compiled when it is first needed."""
 
-    def __init__(self, padded: Runner, device: Device, program: Program) -> None:
-        self._padded, self._device, self._program = padded, device, program
+    def __init__(self, fast: Runner, device: Device, program: Program, tests: Sequence[Program]) -> None:
+        self._fast, self._device, self._program = fast, device, program
+        self._tests = [_Test(device, test) for test in tests]
         self._weights: dict[str, Array] = {}
-        self.report, self.kernels, self.profile = padded.report, padded.kernels, padded.profile
+        self.report, self.kernels, self.profile = fast.report, fast.kernels, fast.profile
 
     @cached_property
     def _written(self) -> Runner:
@@ -37,14 +61,13 @@ class _FallbackRunner:
         return runner
 
     def hold(self, weights: Mapping[str, Array]) -> None:
-        self._padded.hold(weights)
+        for holder in (self._fast, *self._tests):
+            holder.hold(weights)
         self._weights |= weights
 
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
-        with suppress(SubscriptError):  # a stray NaN may have become a subscript
-            fetched, kept = self._padded.run(feeds, [*fetch, SPOILT], keep)
-            if fetched.pop(SPOILT) == 0:
-                return fetched, kept
+        if all(test.passes(feeds) for test in self._tests):
+            return self._fast.run(feeds, fetch, keep)
         return self._written.run({**self._weights, **feeds}, fetch, keep)

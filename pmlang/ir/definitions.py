@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from pmlang.ir import build
@@ -65,3 +65,21 @@ class Definitions:
     def tabulate(self, shape: tuple[int, ...], body: Expr, note: str = "") -> Tensor:
         """Add a dense statement, whose body is its element at `box(shape)`."""
         return self.define(shape, box(shape), body, note=note)
+
+    def test(self, program: Program, conditions: Sequence[Tensor]) -> Program | None:
+        """The part of a rewritten program that tells whether some boolean scalars all hold.
+
+        It has no labels, so that it can be cached. With nothing to test there is none.
+        """
+        if not conditions:
+            return None
+        part = Definitions.rewriting(program.with_statements(self))
+        verdict, *others = conditions
+        for other in others:
+            verdict = part.tabulate(
+                (), build.all_of([build.load(verdict, ()), build.load(other, ())]), "passes"
+            )
+        statements = tuple(replace(statement, label=Label()) for statement in (*self, *part))
+        return replace(
+            program, statements=statements, outputs={"passes": verdict}, has_fallback=False
+        ).pruned()

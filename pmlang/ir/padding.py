@@ -12,14 +12,10 @@ from dataclasses import replace
 from pmlang.ir import build
 from pmlang.ir.affine import affine, box
 from pmlang.ir.definitions import Definitions
-from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import bounds, conjuncts, facts, operand_guards
 from pmlang.ir.program import Program, Statement
 from pmlang.ir.traverse import has_loads, in_order, substitute
-
-# The output of `with_padding` that is 0 if the other outputs are right.
-SPOILT = "\0spoilt"
 
 
 def padded_product(term: Expr) -> Expr | None:
@@ -50,14 +46,13 @@ def _stays_in_range(root: Expr) -> bool:
     return True
 
 
-def with_padding(program: Program) -> Program:
-    """The program with every guarded product padded, and with the output SPOILT if that can change a value.
+def with_padding(program: Program) -> tuple[Program, Program | None]:
+    """The program with every guarded product padded, and one that tests whether that keeps its values.
 
-    It can't for integers, and with `fast_math` it is allowed to.
+    Integers need no test, and nor does anything with `fast_math`.
     """
     definitions = Definitions.rewriting(program)
-    tested: set[Expr] = set()
-    spoilt: Tensor | None = None
+    is_finite: dict[Expr, Tensor] = {}
     for statement in program.statements:
         body = statement.body
         product = padded_product(body.body if isinstance(body, Reduce) else body)
@@ -67,12 +62,12 @@ def with_padding(program: Program) -> Program:
         body = Reduce("add", body.over, product) if isinstance(body, Reduce) else product
         definitions.add(replace(statement, body=body))
         factor = product.operands[1]
-        if factor.dtype.kind in "fc" and not program.fast_math and factor not in tested:
-            tested.add(factor)
+        if factor.dtype.kind in "fc" and not program.fast_math and factor not in is_finite:
             definitions.serve(statement)
-            spoilt = _spoilt_by(factor, spoilt, definitions)
-    outputs = {**program.outputs, SPOILT: spoilt} if spoilt else program.outputs
-    return replace(program, statements=tuple(definitions), outputs=outputs)
+            is_finite[factor] = definitions.tabulate((), _is_finite_everywhere(factor), ".is_finite")
+    tests = list(is_finite.values())
+    padded = program.with_statements(statement for statement in definitions if statement.out not in tests)
+    return padded, definitions.test(program, tests)
 
 
 def _is_summed(statement: Statement, program: Program) -> bool:
@@ -84,14 +79,8 @@ def _is_summed(statement: Statement, program: Program) -> bool:
     return is_read_by_sums and statement.out not in program.outputs.values()
 
 
-def _spoilt_by(factor: Expr, earlier: Tensor | None, definitions: Definitions) -> Tensor:
-    """How many of the factor's elements aren't finite, added to the earlier count."""
+def _is_finite_everywhere(factor: Expr) -> Expr:
     indices = in_order(factor.indices)
     over = box([index.extent for index in indices])
-    element = substitute(factor, dict(zip(indices, map(affine, over))))
-    is_finite = build.apply("lt", build.apply("abs", element), build.constant(math.inf, element.dtype))
-    count = build.where(is_finite, build.constant(0, FLOAT32), build.constant(1, FLOAT32))
-    total = definitions.tabulate((), build.reduce("add", over, count), ".spoilt")
-    if earlier is None:
-        return total
-    return definitions.tabulate((), build.apply("add", Load(earlier, ()), Load(total, ())), ".spoilt")
+    size = build.apply("abs", substitute(factor, dict(zip(indices, map(affine, over)))))
+    return build.reduce("min", over, build.apply("lt", size, build.constant(math.inf, size.dtype)))

@@ -15,7 +15,11 @@ from pmlang.ir.traverse import postorder
 
 
 def format_program(program: Program) -> str:
-    lines = [f"program {program.name}" + " with fast_math" * program.fast_math]
+    lines = [
+        f"program {program.name}"
+        + " with fast_math" * program.fast_math
+        + " with a fallback" * program.has_fallback
+    ]
     lines += [f"  {role.name.lower()} {_declaration(tensor)}" for tensor, role in program.inputs.items()]
     lines += [f"  constant {_declaration(tensor)}" for tensor in program.constants]
     lines += ["  " + format_statement(statement).replace("\n", "\n  ") for statement in program.statements]

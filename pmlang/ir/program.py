@@ -107,7 +107,8 @@ class Program:
     """Statements in order of definition, with every size bound and every cast explicit.
 
     An input is fed under its tensor's name. An output may be any tensor, an input too. With `fast_math`,
-    passes and back ends may use the algebra of real numbers, which floating point doesn't always obey.
+    passes and back ends may use the algebra of real numbers, which floating point doesn't always obey. With
+    `has_fallback`, the optimiser may too, since the caller first runs the `call_test` in its report.
     """
 
     name: str
@@ -116,6 +117,7 @@ class Program:
     outputs: Mapping[str, Tensor]
     constants: Mapping[Tensor, Array] = field(default_factory=dict)
     fast_math: bool = False
+    has_fallback: bool = False
 
     @cached_property
     def producers(self) -> Mapping[Tensor, Statement]:

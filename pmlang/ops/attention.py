@@ -51,7 +51,7 @@ def _in_sight(position: Operand, key: Operand, causal: bool, window: Size) -> li
 def _softmax_weighted(
     j: pm.index, score: Operand, value: Operand, may_see_none: bool, is_kept: Operand
 ) -> Operand:
-    """The values' mean, weighted by the softmax of the scores. It is 0 if all are -inf, or unless `is_kept`."""
+    """The values' mean, weighted by the softmax of the scores. 0 if all are -inf, or unless `is_kept`."""
     peak = pm.stop_gradient(pm.max([j], score))
     weight = pm.exp(score - (pm.where(peak > -math.inf, peak, 0) if may_see_none else peak))
     total = pm.sum([j], weight)  # at least 1, the peak's weight, unless it is 0

@@ -17,7 +17,7 @@ from pmlang.ir import (
     unravel,
 )
 from pmlang.ir.dtypes import FLOAT64
-from pmlang.ir.padding import SPOILT, with_padding
+from pmlang.ir.padding import with_padding
 from pmlang.ir.verify import verify
 from pmlang.passes.simplify.invert_writes import invert_writes
 from pmlang.reference import run_statements
@@ -96,10 +96,11 @@ def test_an_infinity_reaches_only_what_it_did(case):
 def test_padding_keeps_the_values_or_says_that_it_may_not(case):
     for spoilt in (None, "a", "b"):
         dense, feeds, _, written = both_forms(*case, spoilt)
-        results = run_statements(verify(with_padding(dense)), feeds)
-        assert spoilt or not results.get(SPOILT)
-        if not results.get(SPOILT):
-            np.testing.assert_allclose(results["out"], written)
+        padded, test = with_padding(dense)
+        if test is None or run_statements(verify(test), feeds)["passes"]:
+            np.testing.assert_allclose(run_statements(verify(padded), feeds)["out"], written)
+        else:
+            assert spoilt
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -129,7 +130,7 @@ def test_a_transposed_convolution_is_a_contraction_with_no_work_on_the_gaps(taps
     subscripts, shape = (affine(n), affine(c), affine(p) * stride + affine(k) - padding), (2, 3, width)
     body = build.apply("mul", operand("dy", (n, f, p)), operand("w", (f, c, k)))
     write = Write(subscripts, build.constant(0, FLOAT64), "add", inside(subscripts, shape))
-    sums = with_padding(inverted(shape, axes, body, write, spoilt="dy")).statements
+    sums = with_padding(inverted(shape, axes, body, write, spoilt="dy"))[0].statements
     total = max(sums, key=lambda each: each.points)
     assert isinstance(total.body.body, Apply) and total.body.body.op == "mul"
     assert all(each.is_linear for load in total.loads for each in load.subscripts)

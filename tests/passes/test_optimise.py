@@ -63,7 +63,7 @@ def normalised(i, j, k, _, x, w, b, mean, deviation, gamma):
         (divided, "hoist factor"),
     ],
 )
-def test_data_is_regrouped_only_with_fast_math(formula, rule, rng):
+def test_data_is_regrouped_untested_only_with_fast_math(formula, rule, rng):
     data = {name: rng.uniform(0.5, 1, shape) for name, shape in {"a": (N, N), "b": (N, N), "x": N}.items()}
     ours, written, report, _ = optimised(formula, data, fast_math=True)
     (rewrite,) = report.rewrites
@@ -100,6 +100,29 @@ def test_an_infinite_factor_meets_each_term_of_its_sum(target, hold, rng):
     results = pm.compile(graph, target=target)(feeds)
     assert np.isnan(results["y"][:, 0]).all()
     assert_as_written(results, graph, feeds)
+
+
+def three_factors(i, j, k, _, a, b, x):
+    return pm.sum([j, k], a[i, k] * b[k, j] * x[j])
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+@pytest.mark.parametrize("formula", [three_factors, scaled_product, divided])
+def test_a_factor_leaves_its_sum_while_the_numbers_are_ordinary(target, formula, rng):
+    shapes = {"a": (N, N), "b": (N, N), "x": (N,)}
+    with pm.Node(name="formula") as graph:
+        value = formula(
+            *pm.indices(N, N, N, N), **{name: pm.input(name, shape) for name, shape in shapes.items()}
+        )
+        pm.output("y")[value.domain] = value
+    compiled = pm.compile(graph, target=target)
+    for scales, first in [((1, 1, 1), 1), ((1, 1, 1), 0), ((1, 1, 1), np.inf), ((1e30, 1e-30, 1e-30), 1e-30)]:
+        feeds = {
+            name: np.float32(rng.normal(size=shape) * by) for (name, shape), by in zip(shapes.items(), scales)
+        }
+        feeds["x"][0] = first
+        assert_as_written(compiled(feeds), graph, feeds)
+    assert "hoist factor" in str(compiled.report)
 
 
 @pytest.mark.parametrize("scaled", [lambda term: term * 0.3, lambda term: term / 3])
@@ -237,7 +260,7 @@ def sum_of_products(data, fill):
 
 def both_orders(graph, feeds, fast_math=False):
     """The values after optimising, as a target would with these weights, and in the written order."""
-    program = pm.to_program(graph, ["y"], feeds).program
+    program = replace(pm.to_program(graph, ["y"], feeds).program, has_fallback=True)
     while True:
         faster, report = optimise(program, fast_math)
         try:
@@ -246,7 +269,9 @@ def both_orders(graph, feeds, fast_math=False):
             demoted = [each for each in program.inputs if each.name in error.weights] or program.inputs
             program = replace(program, inputs=program.inputs | dict.fromkeys(demoted, Role.DATA))
         else:
-            return run_statements(verify(faster), feeds)["y"], run_statements(program, feeds)["y"]
+            is_safe = not report.call_test or evaluate(verify(report.call_test), feeds)["passes"]
+            written = run_statements(program, feeds)["y"]
+            return run_statements(verify(faster), feeds)["y"] if is_safe else written, written
 
 
 @settings(max_examples=120)

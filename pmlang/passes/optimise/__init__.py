@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.definitions import Definitions
+from pmlang.ir.inline import is_elementwise
+from pmlang.ir.traverse import loads
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise.folding import UnfoldableError, program_of_tests, require_foldable
 from pmlang.passes.optimise.products import with_checked_products
@@ -18,6 +20,7 @@ from pmlang.passes.optimise.screening import may_fold, may_regroup
 from pmlang.passes.optimise.statement_order import finish_early
 from pmlang.passes.optimise.statements import RegionWriter
 from pmlang.passes.optimise.terms import Term
+from pmlang.passes.precompute import from_weights
 from pmlang.passes.simplify import simplify, without_dead_code
 from pmlang.reference import evaluate
 
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Report", "Rewrite", "UnfoldableError", "optimise", "require_foldable"]
 
-_NO_TESTS = Program("", {}, (), {})
+_WORTH_CHECKING = 0.75  # of the written cost; a form that can fall back must save more than a little
 
 
 @uncollected()
@@ -35,24 +38,21 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
 
     Work on weights and constants alone counts as free, so the result is meant for `precompute.split`.
     It is right only for weights that pass `require_foldable(report.fold_tests, weights)`.
-    Sums of data are regrouped only with `fast_math`, given here or by the program.
+    Data is regrouped only with `fast_math`, given here or by the program, or else if it `has_fallback`.
     """
     start = time.perf_counter()
-    result, tests = simplify(replace(program, fast_math=True) if fast_math else program), _NO_TESTS
-    search = _Search(result)
-    if search.chosen:
-        rewritten, tests = _rewritten(result, search.chosen)
-        if Role.WEIGHT in program.inputs.values():
-            result = rewritten
-        elif all(evaluate(tests, {}).values()):  # of constants alone, so no later compilation could mend them
-            result, tests = rewritten, _NO_TESTS
-        else:
-            search.chosen, tests = {}, _NO_TESTS
+    plain = simplify(replace(program, fast_math=True) if fast_math else program)
+    search = _Search(plain)
+    result, tests, call_test = _rewritten(plain, search.chosen)
+    if tests.outputs and Role.WEIGHT not in program.inputs.values():  # no later compilation could mend these
+        if not all(evaluate(tests, {}).values()):
+            result, call_test, search.chosen = plain, None, {}
+        tests = program_of_tests(plain, [])
     result = finish_early(result if result.fast_math else with_checked_products(result))
     rewrites = [search.rewrite_of(each.out) for each in program.statements if each.out in search.chosen]
     counts = len(program.statements), len(result.statements)
     seconds = time.perf_counter() - start
-    return result, Report(*counts, tuple(rewrites), search.classes, search.nodes, seconds, tests)
+    return result, Report(*counts, tuple(rewrites), search.classes, search.nodes, seconds, tests, call_test)
 
 
 class _Search:
@@ -61,26 +61,39 @@ class _Search:
     def __init__(self, program: Program) -> None:
         self.chosen: dict[Tensor, tuple[Region, Choice]] = {}
         self.classes = self.nodes = 0
-        groups: dict[tuple[bool, bool], list[Region]] = {}
-        for region in regions(program):
-            regroup = program.fast_math and may_regroup(region.term, region.costs)
-            fold = may_fold(region.term, region.costs)
-            if regroup or fold:
-                groups.setdefault((regroup, fold), []).append(region)
-        for (regroup, fold), members in groups.items():
-            self._saturate(members, regroup, fold)
+        self._program = program
+        found, may_move_data = list(regions(program)), program.fast_math or program.has_fallback
+        self._saturate(
+            [
+                region
+                for region in found
+                if may_move_data and may_regroup(region.term, region.costs, program.fast_math)
+            ],
+            True,
+        )
+        rest = [region for region in found if region.root.out not in self.chosen]
+        self._saturate([region for region in rest if may_fold(region.term, region.costs)], False)
 
-    def _saturate(self, members: list[Region], regroup: bool, fold: bool) -> None:
+    def _saturate(self, members: list[Region], regroup: bool) -> None:
+        if not members:
+            return
         from pmlang.passes.optimise.saturation import Saturated  # egglog is slow to load
 
-        graph = Saturated(list(dict.fromkeys(each.term for each in members)), regroup, fold)
+        graph = Saturated(
+            list(dict.fromkeys(region.term for region in members)), regroup, self._program.fast_math
+        )
         self.classes, self.nodes = self.classes + graph.classes, self.nodes + graph.nodes
         found: dict[tuple[Term, tuple[int, ...]], Choice] = {}
         for region in members:
             if (key := (region.term, region.costs.extents)) not in found:
                 found[key] = graph.cheapest(region.term, region.costs)
-            if found[key].rules:
-                self.chosen[region.root.out] = region, found[key]
+            choice, costs = found[key], region.costs
+            if _needs_test(choice, self._program):
+                choice = choice._replace(cost=choice.cost + _cost_of_testing(region, self._program))
+                if choice.cost > _WORTH_CHECKING * costs.total(region.term):
+                    continue
+            if choice.rules:
+                self.chosen[region.root.out] = region, choice
 
     def rewrite_of(self, tensor: Tensor) -> Rewrite:
         region, choice = self.chosen[tensor]
@@ -88,16 +101,39 @@ class _Search:
         return Rewrite(tensor.name, tuple(sorted(choice.rules)), int(before), int(choice.cost))
 
 
-def _rewritten(program: Program, chosen: dict[Tensor, tuple[Region, Choice]]) -> tuple[Program, Program]:
-    """The program with its regions in their chosen forms, and the tests of its folded weights."""
-    definitions, tests = Definitions.rewriting(program), []
+def _rewritten(
+    program: Program, chosen: dict[Tensor, tuple[Region, Choice]]
+) -> tuple[Program, Program, Program | None]:
+    """The program with its regions in their chosen forms, the tests of its weights, and that of each call."""
+    if not chosen:
+        return program, program_of_tests(program, []), None
+    definitions, of_weights, of_calls = Definitions.rewriting(program), [], []
     for statement in program.statements:
         if statement.out in chosen:
             region, choice = chosen[statement.out]
             writer = RegionWriter(region, definitions, "hoist scale" in choice.rules)
             writer.write(choice.term)
-            tests += [] if FOLDING_RULES.isdisjoint(choice.rules) else writer.fold_tests
+            of_weights += [] if FOLDING_RULES.isdisjoint(choice.rules) else writer.fold_tests
+            of_calls += writer.safety_tests(choice.term) if _needs_test(choice, program) else []
         else:
             definitions.add(statement)
-    program = program.with_statements(definitions)
-    return without_dead_code(program), program_of_tests(program, tests)
+    result = program.with_statements(definitions)
+    return (
+        without_dead_code(result),
+        program_of_tests(result, of_weights),
+        definitions.test(program, of_calls),
+    )
+
+
+def _needs_test(choice: Choice, program: Program) -> bool:
+    return not program.fast_math and not choice.rules <= FOLDING_RULES
+
+
+def _cost_of_testing(region: Region, program: Program) -> float:
+    """A test runs before the call, so it computes the region's operands for itself."""
+    operands = {load.tensor.name: load.tensor for load in loads(*region.leaves)}
+    fixed, earlier = from_weights(program), replace(program, outputs=operands).pruned().statements
+    sums = (
+        statement for statement in earlier if statement.out not in fixed and not is_elementwise(statement)
+    )
+    return region.costs.of_checking(region.term) + sum(statement.points for statement in sums)

@@ -26,6 +26,7 @@ class Report:
     nodes: int
     seconds: float
     fold_tests: Program = field(repr=False, compare=False)  # for `require_foldable`
+    call_test: Program | None = field(default=None, repr=False, compare=False)  # see `Program.has_fallback`
 
     @property
     def saved(self) -> dict[tuple[str, ...], int]:

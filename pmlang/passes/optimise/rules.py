@@ -1,7 +1,8 @@
 """The rewrite rules in egglog's language.
 
-The `folds` move only weights and constants, whose values can be tested ahead. The `sums` move data, which
-changes what cancels and what an infinity meets, so they need `fast_math`.
+The `folds` move only weights and constants, whose values can be tested ahead. The `factors` regroup the terms
+of one sum, which needs a test of the data at each call. The `chains` regroup a sum of sums. That changes what
+cancels, so they need `fast_math`.
 """
 
 from __future__ import annotations
@@ -38,6 +39,16 @@ def _folds(scale: str) -> Iterator[str]:
 
 _APART = "(= p (free a)) (= inner (& J (not-i64 p))) (!= inner 0) (= outer (& J p))"
 _STEADY = "(fixed g) (!= J 0) (= 0 (& J (free g)))"
+
+
+def _regroupings(ruleset: str, within: str) -> Iterator[str]:
+    """Rules that take a apart from b in a sum's operand, which is itself summed over the indices `within`."""
+    product, kept = f"(Dot {within} a b)", f"(| {within} outer)"
+    name = "hoist factor" if within == "0" else "reorder chain"
+    yield _rule(name, ruleset, f"(= e (Dot J {product} c)) {_APART}", f"(Dot {kept} a (Dot inner b c))")
+    yield _rule("hoist factor", ruleset, f"(= e (Sum J {product})) {_APART}", f"(Dot {kept} a (Sum inner b))")
+
+
 _RULES = [
     _rule("hoist scale", "folds", f"(= e (Dot J (Dot 0 a b) g)) {_STEADY}", "(Dot 0 (Dot J a b) g)"),
     _rule("hoist scale", "folds", f"(= e (Sum J (Div 0 (Dot 0 a b) g))) {_STEADY}", "(Div 0 (Dot J a b) g)"),
@@ -49,20 +60,10 @@ _RULES = [
         "(= e (Add 0 (Add 0 d s) t)) (= d (Dot J x w)) (!= J 0) (weight w)",
         "(Add 0 d (Add 0 s t))",
     ),
-    _rule(
-        "reorder chain",
-        "sums",
-        f"(= e (Dot J (Dot K a b) c)) {_APART}",
-        "(Dot (| K outer) a (Dot inner b c))",
-    ),
-    _rule("hoist factor", "sums", f"(= e (Dot J a b)) {_APART}", "(Dot outer a (Sum inner b))"),
-    _rule("hoist factor", "sums", f"(= e (Sum J (Dot K a b))) {_APART}", "(Dot (| K outer) a (Sum inner b))"),
-    _rule(
-        "hoist factor",
-        "sums",
-        "(= e (Sum J (Div 0 b a))) (= p (free a)) (= 0 (& J p))",
-        "(Div 0 (Sum J b) a)",
-    ),
+    *_regroupings("factors", "0"),
+    *_regroupings("chains", "K"),
+    _rule("hoist factor", "factors", f"(= e (Dot J a b)) {_APART}", "(Dot outer a (Sum inner b))"),
+    _rule("hoist factor", "factors", "(= e (Sum J (Div 0 b a))) (= 0 (& J (free a)))", "(Div 0 (Sum J b) a)"),
 ]
 
 PROGRAM = f"""
@@ -71,7 +72,7 @@ PROGRAM = f"""
 (relation fixed (Term))
 (relation weight (Term))
 (relation fired (String Term))
-(ruleset facts) (ruleset folds) (ruleset sums)
+(ruleset facts) (ruleset folds) (ruleset factors) (ruleset chains)
 (rule ((= e (Leaf number p f))) ((set (free e) p)) :ruleset facts)
 (rule ((= e (Leaf number p 1))) ((fixed e)) :ruleset facts)
 (rule ((fixed e) (= p (free e)) (!= p 0)) ((weight e)) :ruleset facts)

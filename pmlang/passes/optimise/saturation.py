@@ -46,9 +46,9 @@ def _text(term: Term) -> str:
 class Saturated:
     """Some terms, with all that the chosen rules make of them in a bounded number of rounds."""
 
-    def __init__(self, terms: Sequence[Term], regroup: bool, fold: bool) -> None:
-        rounds = [f"(repeat {rules.SUM_ROUNDS} (saturate facts) sums)"] * regroup
-        rounds += [f"(repeat {rules.FOLD_ROUNDS} (saturate facts) folds)"] * fold
+    def __init__(self, terms: Sequence[Term], regroup: bool, fast_math: bool) -> None:
+        rounds = [f"(repeat {rules.SUM_ROUNDS} (saturate facts) factors{' chains' * fast_math})"] * regroup
+        rounds += [f"(repeat {rules.FOLD_ROUNDS} (saturate facts) folds)"]
         graph = bindings.EGraph()
         schedule = f"(run-schedule {' '.join(rounds)} (saturate facts))"
         graph.run_program(*graph.parse_program("\n".join([rules.PROGRAM, *map(_text, terms), schedule])))

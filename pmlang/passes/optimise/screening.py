@@ -45,22 +45,22 @@ def may_fold(root: Term, costs: Costs) -> bool:
     return False
 
 
-def may_regroup(root: Term, costs: Costs) -> bool:
+def may_regroup(root: Term, costs: Costs, fast_math: bool) -> bool:
     """Whether some sum has a factor that lacks one of its indices, and that would pay to take out."""
     sums = (term for term in parts(root) if term.op in ("Dot", "Sum") and term.over)
     return any(
-        costs.total(term) >= 4 * LAUNCH and _may_take_apart(term, inner, other, costs)
+        costs.total(term) >= 4 * LAUNCH and _may_take_apart(term, inner, other, costs, fast_math)
         for term in sums
         for inner, other in zip(term.operands, term.operands[::-1])
     )
 
 
-def _may_take_apart(term: Term, inner: Term, other: Term, costs: Costs) -> bool:
+def _may_take_apart(term: Term, inner: Term, other: Term, costs: Costs, fast_math: bool) -> bool:
     """Whether the operand `inner` of a sum, or one of its own factors, may be worth moving out."""
     points = term.free | term.over
     if term.op == "Dot" and term.over & ~inner.free and (other.op == "Dot" or points != other.free):
         return True
-    if inner.op not in ("Dot", "Div"):
+    if inner.op not in ("Dot", "Div") or (inner.over and not fast_math):
         return False
     before = costs.size(points) + costs.size(inner.free | inner.over)
     for a, b in (inner.operands, inner.operands[::-1]):

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from pmlang.ir import Expr, Index, Load, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
+from pmlang.ir.derivatives import Value
 from pmlang.ir.traverse import postorder, substitute
-from pmlang.passes.optimise.folding import does_not_cancel, is_normal, keeps_its_digits, stays_finite
+from pmlang.passes.optimise.folding import (
+    does_not_cancel,
+    is_normal,
+    keeps_its_digits,
+    stays_finite,
+)
 from pmlang.passes.optimise.regions import Places, Region
-from pmlang.passes.optimise.terms import Term, members
+from pmlang.passes.optimise.terms import Term, members, parts
 
 _PRIMITIVES = {"Add": "add", "Div": "truediv", "Dot": "mul"}
 
@@ -56,6 +62,13 @@ class _Step(NamedTuple):
         return Reduce(self.fold, own[len(axes) :], value) if self.over else value
 
 
+def _spread(value: Expr) -> Expr:
+    """How many times larger or smaller than 1 it is. An exact zero counts as 1."""
+    number = Value(value, value.dtype)
+    size = number.apply("eq", 0).choose(1, number.apply("abs"))
+    return size.apply("max", Value(build.constant(1, value.dtype), value.dtype) / size).expr
+
+
 class RegionWriter:
     """`fold_tests` collects booleans that are true if the folded weights and biases can be used.
 
@@ -76,6 +89,16 @@ class RegionWriter:
         self._definitions.serve(busiest)
         body = self._step(term).body(root.axes)
         self._definitions.add(Statement(root.out, root.axes, body, None, replace(root.label, index_names=())))
+
+    def safety_tests(self, term: Term) -> list[Tensor]:
+        """Booleans that hold if no order of its products and quotients can leave the normal numbers."""
+        leaves = [self._array(part) for part in parts(term) if part.op == "Leaf"]
+        spreads = [self._store(_Step(_spread, [leaf], leaf.axes, "max")).at({}) for leaf in leaves]
+        greatest = reduce(partial(build.apply, "mul"), spreads)
+        least = build.apply("truediv", build.constant(1, greatest.dtype), greatest)
+        divisors = [self._array(part.operands[1]) for part in parts(term) if part.op == "Div"]
+        tests = [is_normal(least), *(_Step(is_normal, [by], by.axes, "min").body(()) for by in divisors)]
+        return [self._definitions.tabulate((), test, ".is_safe") for test in tests]
 
     def _indices(self, mask: int) -> list[Index]:
         return [self._region.indices[number] for number in members(mask)]

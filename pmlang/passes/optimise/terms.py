@@ -68,5 +68,10 @@ class Costs:
             return LAUNCH + self.size(term.free | term.over) + _FETCH * fetched
         return size
 
+    def of_checking(self, term: Term) -> float:
+        """The cost of one more pass over each operand that changes with the call."""
+        leaves = {part for part in parts(term) if part.op == "Leaf" and not part.is_fixed}
+        return sum(LAUNCH + 2 * _FETCH * self.size(leaf.free) for leaf in leaves)
+
     def total(self, term: Term) -> float:
         return sum(map(self.own, parts(term)))

@@ -51,7 +51,7 @@ class Network:
             raise FeedError("each sample must be a dict from the names of inputs to arrays")
         with uncollected():
             binding = to_program(self.graph, outputs, given[0] if given else None, shapes)
-            padded = with_padding(replace(binding.program, fast_math=True))  # every number will be finite
+            padded, _ = with_padding(replace(binding.program, fast_math=True))  # every number will be finite
             self.program = with_clamps(exposed(simplify(padded)))
         self._inputs = {find(self.graph, tensor.name): tensor for tensor in binding.program.inputs}
         self.samples = [self.arrays(sample) for sample in given]
