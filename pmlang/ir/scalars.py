@@ -36,6 +36,8 @@ OPCODES = (
     Opcode("dot", 2, "add"),  # a step of a matrix product, which widens only float16
     Opcode("widened", 1, "widened"),
     Opcode("widened_if_real", 1, "widened_if_real"),
+    Opcode("accumulated", 1, "accumulated"),  # a sum or a product of one value, which widens integers
+    Opcode("mul_accumulated", 2, "mul"),  # that of a product, in one step
     Opcode("cast_like", 2, "cast_like"),  # a value, and another whose type it takes, if that is a float
     Opcode("promoted", 2, "promoted"),  # a value, in the type in which it would meet another
     Opcode("lowest_of", 2, "lowest_of"),  # minus infinity, as the least value of another's type
@@ -43,7 +45,7 @@ OPCODES = (
 )
 REDUCTION_STEPS = ("sum", "prod", "dot")
 # They are made only where a type follows the data, and read nothing but the type of a second operand.
-CONVERSIONS = ("widened", "widened_if_real", "cast_like", "promoted", "lowest_of")
+CONVERSIONS = ("widened", "widened_if_real", "accumulated", "cast_like", "promoted", "lowest_of")
 CODES = {opcode.name: code for code, opcode in enumerate(OPCODES)}
 ARITIES = np.array([opcode.arity for opcode in OPCODES], np.uint8)
 

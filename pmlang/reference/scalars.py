@@ -65,6 +65,8 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
         return first
     if opcode in ("write_as", "cast"):
         return Values(convert(first.array, operands[-1].array.dtype))
+    if opcode == "mul_accumulated":
+        return compute("accumulated", [compute("mul", operands)])
     if opcode == "lowest_of":
         dtype, weak = first.type if operands[1].weak else operands[1].type
         return Values(np.full(first.array.shape, identity("max", dtype), dtype), weak)
@@ -100,6 +102,10 @@ def _operand_type(opcode: str, operands: Sequence[Values]) -> ValueType:
     match opcode:
         case "widened" | "widened_if_real":
             return widened_type(types[0], only_real=opcode != "widened")
+        case "accumulated" if types[0].dtype.kind != "f":
+            return ValueType(accumulator_dtype("add", types[0].dtype), types[0].weak)
+        case "accumulated":
+            return types[0]
         case "cast_like":
             return type_like(*types)
         case "where" | "promoted":

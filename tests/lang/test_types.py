@@ -207,6 +207,17 @@ NARROW = {
         np.float16([2048, 1, 1, 1]),
         np.float16([2048, 2049, 2050, 2051]),
     ),
+    "running sum of uint8": (layer(pm.cumulative_sum), LARGE_BYTES, np.uint64([200, 400, 600, 800])),
+    "sum of one term": (
+        lambda x, p, i: pm.sum([pm.index(0, 0)], x[i]) * 2,
+        LARGE_BYTES,
+        np.uint64([400] * 4),
+    ),
+    "sum of one product": (
+        lambda x, p, i: pm.sum([pm.index(0, 0)], x[i] * 1) * 2,
+        LARGE_BYTES,
+        np.uint64([400] * 4),
+    ),
     "int8 product": (lambda x, p, i: x @ x, np.int8([10, 10, 0, 0]), np.int8(-56)),
     "float16 product": (lambda x, p, i: x @ x, np.float16([32, 32, 1, 1]), np.float16(2050)),
     "int8 sum": (lambda x, p, i: pm.sum([i], x[i]), np.int8([100] * 4), np.int64(400)),

@@ -140,6 +140,7 @@ def _cleaned(table: Scalars) -> tuple[Scalars, Array]:
 
     for rewrite in (
         rewrites.bypass_writes,
+        rewrites.fuse_single_products,
         remove_dead,
         rewrites.fold_constants,
         rewrites.share_subexpressions,

@@ -79,6 +79,8 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
             return builder.cast(source, dtype, is_working=is_count)
         case "widened" | "widened_if_real":  # the conversions of a lowered graph, as nodes
             return builder.widened(terms[0], only_real=op != "widened")
+        case "accumulated":
+            return fold("add", terms[0], len(terms[0].shape), None, run)
         case "cast_like":
             return builder.cast_like(terms[0], terms[1:])
         case "lowest_of":

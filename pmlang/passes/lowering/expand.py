@@ -301,9 +301,10 @@ class Expansion:
             places = self._rows.references(known(np.arange(count)))
             return trees.search(self._row_step, reduction.op, terms, places).reshape(shape)
         if count == 1:
-            own, total = known_type(reduction.body, self._types), known_type(reduction, self._types)
-            if total is not None and total != own and not total.weak and opcode is None:
-                return self._row_step("cast", [terms, known(total.dtype.type(0))]).reshape(shape)
+            own = known_type(reduction.body, self._types)
+            may_widen = own is None or own != known_type(reduction, self._types)
+            if may_widen and opcode is None and reduction.op in _WIDENING:
+                terms = self._row_step("accumulated", [terms])
             return terms.reshape(shape)
         # A queue: each new node combines its first two entries, and joins its end.
         nodes = np.arange(self._rows.count, self._rows.count + results * (count - 1), dtype=np.int32)

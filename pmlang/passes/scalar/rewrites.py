@@ -100,3 +100,14 @@ def bypass_writes(table: Scalars) -> Rewritten:
     operands[1:, converts] = operands[2, converts], np.full(converts.sum(), -1)
     opcodes = np.where(converts, CODES["cast"], table.opcodes).astype(np.uint8)
     return without_rows(replace(table, opcodes=opcodes, operands=operands), through_writes(table))
+
+
+def fuse_single_products(table: Scalars) -> Rewritten:
+    """A sum of one product becomes one operation."""
+    sums = np.flatnonzero((table.opcodes == CODES["accumulated"]) & (table.operands[0] >= 0))
+    sums = sums[table.opcodes[table.operands[0, sums]] == CODES["mul"]]
+    opcodes, operands = table.opcodes.copy(), table.operands.copy()
+    opcodes[sums], operands[:, sums] = CODES["mul_accumulated"], table.operands[:, table.operands[0, sums]]
+    return without_rows(
+        replace(table, opcodes=opcodes, operands=operands), np.arange(len(table), dtype=np.int32)
+    )
