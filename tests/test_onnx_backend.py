@@ -1,21 +1,29 @@
+import re
 import warnings
 from functools import cache
 
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 import pmlang as pm
 from pmlang import onnx_backend
 from pmlang.frontends.onnx.reading import DTYPES
 from tests.frontends.onnx.small_models import model_of
 
+# In onnx 1.18 these cases have data that later releases correct.
+SINCE_CORRECTED = (
+    r"maxunpool_export_with_output_shape|qlinearmatmul_.D_int8|downsample_scales_.*_align_corners"
+)
+
 
 @cache
 def plain_tensor_cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
+        cases = collect_testcases(None)
+    if onnx.__version__.startswith("1.18."):
+        cases = [case for case in cases if not re.search(SINCE_CORRECTED, case.name)]
     return [
         case
         for case in cases

@@ -221,7 +221,7 @@ def check(family, seed, target):
     for name, gradient in zip(dense.variables, gradients):
         assert got[f"{name}_grad"].shape == gradient.shape
         tolerance = 1e-3 * max(gradient.abs().max().item(), 0.1)
-        np.testing.assert_allclose(got[f"{name}_grad"], gradient, atol=tolerance, err_msg=name)
+        np.testing.assert_allclose(got[f"{name}_grad"], gradient.detach(), atol=tolerance, err_msg=name)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
