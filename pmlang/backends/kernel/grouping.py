@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -36,6 +36,7 @@ class Limits(NamedTuple):
     row_bytes: int  # the most that one row of a tensor may take
     fewest_rows: int
     halo_operations: int  # for each element of a kernel whose halo is computed twice
+    takes: Callable[[Member], bool] = lambda member: True  # whether the target could run it in a group
 
 
 class Rows(NamedTuple):
@@ -220,7 +221,7 @@ class _Grouping:
         kernel, row = member.kernel, member.row
         if row.extent < self.limits.fewest_rows or not set(member.batch) <= set(kernel.axes):
             return False
-        if any(store.base for store in kernel.stores):
+        if any(store.base for store in kernel.stores) or not self.limits.takes(member):
             return False
         if row in kernel.axes:
             is_whole = all(

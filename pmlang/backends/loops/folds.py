@@ -13,23 +13,25 @@ from pmlang.ir.primitives import SEARCHES, identity
 
 # A search that meets its terms in order needn't compare positions, since the first of equals stays.
 IN_ORDER = {f"{search}_in_order": search for search in SEARCHES}
+# Given a NaN, these may give either operand. That saves the test, which can cost more than the fold.
+OF_NUMBERS = {f"{op}_of_numbers": op for op in ("min", "max")}
 
 
 def in_any_order(fold: str) -> str:
     """The fold that gives the same result whatever the order of its terms, and so merges partial results."""
-    return IN_ORDER.get(fold, fold)
+    return IN_ORDER.get(fold) or OF_NUMBERS.get(fold, fold)
 
 
 def initial_state(fold: str, dtypes: Sequence[DType]) -> tuple[Expr, ...]:
     """A search starts at position 0, which is right if no term beats the identity."""
-    op = SEARCHES.get(in_any_order(fold), fold)
+    op = SEARCHES.get(in_any_order(fold), in_any_order(fold))
     return tuple(map(build.constant, (identity(op, dtypes[0]), 0), dtypes))
 
 
 def next_state(fold: str, state: Sequence[Expr], values: Sequence[Expr]) -> tuple[Expr, ...]:
     search = in_any_order(fold)
     if search not in SEARCHES:
-        return (build.apply(fold, state[0], values[0]),)
+        return (build.apply(search, state[0], values[0]),)
 
     def holds_against(own: Expr, other: Expr) -> Expr:
         is_as_good = build.apply("ge" if search == "argmax" else "le", own, other)

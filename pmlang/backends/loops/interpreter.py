@@ -6,14 +6,15 @@ backwards, so that one which only claims to be gives other values.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pmlang.backends.loops.folds import next_state
-from pmlang.backends.loops.nest import Allocate, Barrier, Binding, Block, For, If, Let, Node, Store
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor
+from pmlang.backends.loops.nest import Allocate, AllReduce, Barrier, Binding, Block, For, If, Let, Node, Store
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, affine
 from pmlang.ir.dtypes import INT64, Array, convert
 from pmlang.ir.primitives import PRIMITIVES
 
@@ -21,6 +22,10 @@ from pmlang.ir.primitives import PRIMITIVES
 class _Storage(NamedTuple):
     values: Array
     is_stored: Array
+
+
+# A barrier or an all-reduce, and the tensors that one thread sees there.
+_Wait = tuple[Node, Mapping[Tensor, _Storage]]
 
 
 def interpret(nest: Node, arrays: Mapping[Tensor, Array], sizes: Mapping[Index, int] | None = None) -> None:
@@ -31,8 +36,8 @@ def interpret(nest: Node, arrays: Mapping[Tensor, Array], sizes: Mapping[Index, 
             raise AssertionError("a barrier is outside any loop over threads")
 
 
-def _run(node: Node, storage: Mapping[Tensor, _Storage], indices: Mapping[Index, int]) -> Iterator[None]:
-    """Yields at each barrier."""
+def _run(node: Node, storage: Mapping[Tensor, _Storage], indices: Mapping[Index, int]) -> Iterator[_Wait]:
+    """Yields wherever a thread waits for the others."""
     point = _Point(storage, indices)
     match node:
         case For(index, body, is_independent, binding, start, stop):
@@ -40,8 +45,9 @@ def _run(node: Node, storage: Mapping[Tensor, _Storage], indices: Mapping[Index,
             steps = range(int(point.value(start)), end)[:: -1 if is_independent else 1]
             runs = (_run(body, storage, {**indices, index: step}) for step in steps)
             if binding is Binding.THREAD:
-                for _ in zip(*runs, strict=True):  # in step, from barrier to barrier
-                    pass
+                for waits in zip(*runs, strict=True):  # in step, from barrier to barrier
+                    if isinstance(team := waits[0][0], AllReduce):
+                        _all_reduce(team, {step: seen for step, (_, seen) in zip(steps, waits)})
             else:
                 for run in runs:
                     yield from run
@@ -63,8 +69,22 @@ def _run(node: Node, storage: Mapping[Tensor, _Storage], indices: Mapping[Index,
         case Block(nodes):
             for child in nodes:
                 yield from _run(child, storage, indices)
-        case Barrier():
-            yield
+        case Barrier() | AllReduce():
+            yield node, storage
+
+
+def _all_reduce(node: AllReduce, threads: Mapping[int, Mapping[Tensor, _Storage]]) -> None:
+    for first in (thread for thread in threads if thread // node.stride % node.size == 0):
+        leader, *others = (threads[first + lane * node.stride] for lane in range(node.size))
+        for fold, tensors in node.states:
+            theirs = [Tensor(f"other {tensor.name}", tensor.shape, tensor.dtype) for tensor in tensors]
+            for at, other in itertools.product(np.ndindex(tensors[0].shape), others):
+                subscripts = tuple(map(affine, at))
+                state, values = (tuple(Load(own, subscripts) for own in side) for side in (tensors, theirs))
+                both = {**leader, **{name: other[own] for name, own in zip(theirs, tensors)}}
+                assert not list(_run(Store(state, values, fold), both, {}))
+        for tensor, other in itertools.product(node.writes, others):
+            other[tensor].values[...] = leader[tensor].values
 
 
 class _Point:

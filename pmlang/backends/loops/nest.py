@@ -219,6 +219,27 @@ class Barrier(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class AllReduce(Node):
+    """Each element of some registers becomes its fold over a team of threads, in all of them.
+
+    A team is `size` threads of a workgroup, `stride` apart; both are powers of two. Every thread must come
+    here. Each of `states` is a fold, and the tensors that hold its state.
+    """
+
+    states: tuple[tuple[str, tuple[Tensor, ...]], ...]
+    size: int
+    stride: int = 1
+
+    @cached_property
+    def reads(self) -> frozenset[Tensor]:
+        return frozenset(tensor for _, tensors in self.states for tensor in tensors)
+
+    @cached_property
+    def writes(self) -> frozenset[Tensor]:
+        return self.reads
+
+
+@dataclass(frozen=True, eq=False)
 class Prefetch(Node):
     """A hint that an element is about to be loaded. It may be out of range, and it never fails."""
 

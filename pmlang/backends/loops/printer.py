@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pmlang.backends.loops.nest import (
     Allocate,
+    AllReduce,
     Barrier,
     Binding,
     For,
@@ -58,6 +59,9 @@ def _heading(node: Node, printer: _Printer) -> str:
             return f" {fold or ''}= ".join(sides) + ("" if guard is TRUE else f"  if {text[guard]}")
         case If(condition, _, is_rare):
             return f"if {'rarely ' * is_rare}{text[condition]}"
+        case AllReduce(states, size, stride):
+            folded = (f"{fold} of {', '.join(tensor.name for tensor in tensors)}" for fold, tensors in states)
+            return f"all-reduce {'; '.join(folded)} over {size} threads" + f", {stride} apart" * (stride > 1)
         case Prefetch(load):
             return f"prefetch {text[load]}"
     return "barrier" if isinstance(node, Barrier) else ""

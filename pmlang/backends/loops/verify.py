@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from pmlang.backends.loops.folds import IN_ORDER
-from pmlang.backends.loops.nest import Allocate, Barrier, Binding, For, If, Let, LoopIndex, Node, Store
+from pmlang.backends.loops.folds import in_any_order
+from pmlang.backends.loops.nest import (
+    Allocate,
+    AllReduce,
+    Barrier,
+    Binding,
+    For,
+    If,
+    Let,
+    LoopIndex,
+    Node,
+    Store,
+)
 from pmlang.backends.loops.printer import format_nest
 from pmlang.ir import Index, Load, Reduce, Tensor
 from pmlang.ir.dtypes import BOOL, INT64
 from pmlang.ir.primitives import FOLDS, SEARCHES
 from pmlang.ir.traverse import postorder
+
+_STATE_SIZES = dict.fromkeys(FOLDS, 1) | dict.fromkeys(SEARCHES, 2)
 
 
 def verify_nest(nest: Node, arguments: Collection[Tensor], sizes: Collection[Index] = ()) -> None:
@@ -53,10 +66,10 @@ def _fault(
             return "a condition isn't boolean"
         case Store(targets, values) if [own.dtype for own in targets] != [own.dtype for own in values]:
             return "the values haven't the targets' types"
-        case Store(targets, _, fold) if fold and len(targets) != (fold in FOLDS) + 2 * (
-            fold in {*SEARCHES, *IN_ORDER}
-        ):
+        case Store(targets, _, str(fold)) if len(targets) != _STATE_SIZES.get(in_any_order(fold)):
             return "the fold has another state"
-        case Barrier() if Binding.THREAD not in bindings:
+        case AllReduce() if not node.reads <= tensors:
+            return "a team folds a tensor that doesn't exist here"
+        case Barrier() | AllReduce() if Binding.THREAD not in bindings:
             return "a barrier is outside any loop over threads"
     return None
