@@ -20,6 +20,7 @@ from pmlang.backends.genesys.program import (
     initialize_program,
 )
 from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.rtl.verilator import Rtl
 from pmlang.backends.genesys.steps import hoist, pad_operands, tile, update_operand_dtypes
 from pmlang.passes.quantize.network import Network
 
@@ -33,6 +34,7 @@ __all__ = [
     "Memory",
     "Network",
     "ProgramError",
+    "Rtl",
     "Simulation",
     "compile",
     "compile_graph",

@@ -358,7 +358,7 @@ class _SimdTables:
         self.registers: dict[tuple[str, str, int], int] = {}  # BASE, STRIDE or IMM; namespace; index
         self.formats = Formats(config.accumulator_bits, *[config.accumulator_bits // 2] * 3)
         self.counts: list[int] = []
-        self.entries: list[Sequence[Any]] = []
+        self.entries: list[list[tuple[int, int] | None]] = []  # by loop and operand: a base and a stride
         self.body = self.done = 0
 
     def take(self, mnemonic: str, fields: Sequence[Any]) -> None:
@@ -369,7 +369,7 @@ class _SimdTables:
         elif mnemonic == "SET_ITER":
             self.counts.append(fields[2])
         elif mnemonic == "SET_INDEX":
-            self.entries.append(fields)
+            self.entries.append([self._iterator(*fields[at : at + 2]) for at in (0, 2, 4)])
         elif mnemonic == "SET_INST":
             self.body = fields[2]
         elif mnemonic == "DTYPE_CFG":
@@ -407,6 +407,11 @@ class _SimdTables:
         if (kind, namespace, index) not in self.registers:
             raise ProgramError(f"reads entry {index} of {namespace}'s {kind} table, which was never written")
         return self.registers[kind, namespace, index]
+
+    def _iterator(self, namespace: str, index: int) -> tuple[int, int] | None:
+        """SET_INDEX may name an entry that isn't set, for an operand that the instruction doesn't have."""
+        base, stride = (self.registers.get((kind, namespace, index)) for kind in ("BASE", "STRIDE"))
+        return None if base is None or stride is None or namespace in ("IBUF", "IMM") else (base, stride)
 
     def _configure(self, direction: str, name: str, half: Any, buffer: str, index: int, value: int) -> None:
         stream = self.streams[direction, buffer]
@@ -477,10 +482,9 @@ class _SimdTables:
             raise ProgramError("uses IBUF from the SIMD unit, which has no port to it")
         if namespace == "OBUF" and self.is_released:
             raise ProgramError("reads OBUF after the SYNC_INST that frees it")
-        entries = [entry[at : at + 2] for entry in self.entries]
-        if any(table != namespace for table, _ in entries):
-            raise ProgramError(f"has an operand in {namespace}, and a SET_INDEX that names another memory")
-        strides = tuple(self._register("STRIDE", *entry) for entry in entries)
-        walk = Walk(self._register("BASE", *entries[-1]), tuple(self.counts), strides)
+        entries = [entry for loop in self.entries if (entry := loop[at // 2])]
+        if len(entries) < len(self.entries):
+            raise ProgramError(f"has an operand in {namespace} whose iterator wasn't set before SET_INDEX")
+        walk = Walk(entries[-1][0], tuple(self.counts), tuple(stride for _, stride in entries))
         _check_rows(namespace, *walk.bounds, self.config)
         return Access(namespace, walk)

@@ -16,6 +16,8 @@ from pmlang.backends.genesys.host import with_host_steps
 from pmlang.backends.genesys.mapping import map_program
 from pmlang.backends.genesys.placing import Placing
 from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.rtl.running import simulate_on_rtl
+from pmlang.backends.genesys.rtl.verilator import Rtl
 from pmlang.backends.genesys.run import Run
 from pmlang.errors import GraphError, UnknownNameError
 from pmlang.files import PathLike, write_atomically
@@ -133,15 +135,21 @@ class GenesysProgram:
         emitted = self.emit(kind)
         write_atomically(path, emitted if isinstance(emitted, str) else json.dumps(emitted, indent=2) + "\n")
 
-    @working("Simulating GeneSys")
-    def simulate(self, feeds: Feeds | None = None, /, **named: Any) -> Simulation:
-        """Time the words and, given feeds, execute them. A float graph needs samples to give values."""
+    def simulate(self, feeds: Feeds | None = None, /, *, rtl: bool | Rtl = False, **named: Any) -> Simulation:
+        """Time the words and, given feeds, execute them. A float graph needs samples to give values.
+
+        With `rtl`, the generated hardware executes them under Verilator, and counts the cycles.
+        """
         compiled = self._compiled
-        if feeds is None and not named:
-            return Simulation(compiled, None)
-        run = Run(compiled, compiled.network.arrays({**(feeds or {}), **named}))
-        run.feed()
-        return Simulation(compiled, run.finish())
+        if rtl:
+            given = None if feeds is None and not named else {**(feeds or {}), **named}
+            return simulate_on_rtl(compiled, given, Rtl() if rtl is True else rtl)
+        with working("Simulating GeneSys"):
+            if feeds is None and not named:
+                return Simulation(compiled, None)
+            run = Run(compiled, compiled.network.arrays({**(feeds or {}), **named}))
+            run.feed()
+            return Simulation(compiled, run.finish())
 
     @working("Packing the memory image")
     def memory_image(self, feeds: Feeds | None = None) -> bytes:
