@@ -18,6 +18,7 @@ SYSTEM_PACKAGES = {
     "pmlang: there is no GPU here": "a GPU or a software Vulkan driver",
     "which isn't on the PATH. Install Graphviz (apt": "Graphviz",
     "No such file or directory: 'dot'": "Graphviz",
+    "DeviceError: running the hardware needs Verilator 5": "Verilator 5",
 }
 
 

@@ -20,6 +20,7 @@ from pmlang.backends.genesys.program import (
     initialize_program,
 )
 from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.rtl.handoff import save_rtl
 from pmlang.backends.genesys.rtl.verilator import Rtl
 from pmlang.backends.genesys.steps import hoist, pad_operands, tile, update_operand_dtypes
 from pmlang.passes.quantize.network import Network
@@ -46,6 +47,7 @@ __all__ = [
     "pad_operands",
     "parse_cfg",
     "run_words",
+    "save_rtl",
     "tile",
     "update_genesys_cfg_from_dtypes",
     "update_operand_dtypes",

@@ -16,7 +16,9 @@ from pmlang.backends.genesys.host import with_host_steps
 from pmlang.backends.genesys.mapping import map_program
 from pmlang.backends.genesys.placing import Placing
 from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.rtl.handoff import bench_files, save_design
 from pmlang.backends.genesys.rtl.running import simulate_on_rtl
+from pmlang.backends.genesys.rtl.sizes import sizes_of
 from pmlang.backends.genesys.rtl.verilator import Rtl
 from pmlang.backends.genesys.run import Run
 from pmlang.errors import GraphError, UnknownNameError
@@ -158,6 +160,15 @@ class GenesysProgram:
         if feeds is not None:
             run.feed()
         return run.memory.bytes.tobytes()
+
+    @working("Generating the hardware and its test bench")
+    def save_rtl(self, folder: PathLike, feeds: Feeds) -> list[Path]:
+        """Write the design's Verilog and, in the subfolder `bench`, a test bench that runs these feeds."""
+        sizes_of(self.config)  # refuses a design that can't be built, before the run
+        run = Run(self._compiled, self._compiled.network.arrays(feeds))
+        run.feed()
+        address_map = json.dumps(self.address_map(), indent=2) + "\n"
+        return save_design(folder, self.config, bench_files(run) | {"address_map.json": address_map})
 
     def address_map(self) -> list[dict[str, Any]]:
         """The name, kind, address and bytes of each part of the image, and each tensor's layout.

@@ -83,7 +83,9 @@ def _operations(statement: Statement) -> int:
 class Simulation:
     """A program's timing, and if it was given feeds, its outputs."""
 
-    def __init__(self, compiled: Compiled, outputs: Mapping[str, Array] | None, measured: Iterable[BlockTiming] = ()) -> None:
+    def __init__(
+        self, compiled: Compiled, outputs: Mapping[str, Array] | None, measured: Iterable[BlockTiming] = ()
+    ) -> None:
         self._measured = iter(measured)  # by the hardware, in place of the model's timings
         self._compiled, self._outputs = compiled, outputs
         self.layers: list[LayerReport] = []
@@ -139,7 +141,10 @@ class Simulation:
 
     def _layer(self, codelet: Codelet, host_steps: tuple[HostWork, ...]) -> LayerReport:
         config = self._compiled.config
-        blocks = tuple(next(self._measured, None) or time_block(block, config) for block in self._compiled.blocks[codelet])
+        blocks = tuple(
+            next(self._measured, None) or time_block(block, config)
+            for block in self._compiled.blocks[codelet]
+        )
         cycles = sum(block.cycles for block in blocks)
         read, written = sum(each.read_bytes for each in blocks), sum(each.written_bytes for each in blocks)
         elements, weights = config.lanes**2, codelet.array.weight.tensor.size if codelet.array else 0

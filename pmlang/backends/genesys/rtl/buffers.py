@@ -11,16 +11,45 @@ from amaranth.lib.wiring import In, Out
 from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.conventions import request_unit
 from pmlang.backends.genesys.rtl.dma import BURSTS, BurstGenerator, rows_of
-from pmlang.backends.genesys.rtl.loops import DECODED, array_loops, base_address, halves_of, is_decoded, loop_table, resumes_sums, setting, value_of, was_seen
+from pmlang.backends.genesys.rtl.loops import (
+    DECODED,
+    array_loops,
+    base_address,
+    halves_of,
+    is_decoded,
+    loop_table,
+    resumes_sums,
+    setting,
+    value_of,
+    was_seen,
+)
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
-from pmlang.backends.genesys.rtl.units import TILE_BITS, Ram, Unit, add, choose, delayed, divide, drive, fields, in_half, named, part, split
+from pmlang.backends.genesys.rtl.units import (
+    TILE_BITS,
+    Ram,
+    Unit,
+    add,
+    choose,
+    delayed,
+    divide,
+    drive,
+    fields,
+    in_half,
+    named,
+    part,
+    split,
+)
 from pmlang.ir.affine import ceil_div
 
 
-def _burst_generator(m: Module, unit: Any, sizes: Sizes, key: tuple[str, str], request: Value) -> BurstGenerator:
+def _burst_generator(
+    m: Module, unit: Any, sizes: Sizes, key: tuple[str, str], request: Value
+) -> BurstGenerator:
     ids = isa.DMA_LOOPS[key]
     lasts, (strides,) = loop_table(m, unit.decoded, "dma", ids, {key: 32})
-    generator = add(m, "requests", BurstGenerator(sizes, len(ids)), lasts=lasts, strides=strides, request=request)
+    generator = add(
+        m, "requests", BurstGenerator(sizes, len(ids)), lasts=lasts, strides=strides, request=request
+    )
     wiring.connect(m, generator.bursts, wiring.flipped(unit.bursts))
     return generator
 
@@ -39,7 +68,13 @@ class Prefetcher(Unit):
     def __init__(self, sizes: Sizes, buffer: str) -> None:
         self.sizes, self.buffer = sizes, buffer
         ports = {"decoded": In(DECODED), "start": In(1), "computed": In(TILE_BITS), "has_arrived": In(1)}
-        ports |= {"request": In(32), "row_size": In(2), "bursts": Out(BURSTS), "ready": Out(1), "half": Out(1)}
+        ports |= {
+            "request": In(32),
+            "row_size": In(2),
+            "bursts": Out(BURSTS),
+            "ready": Out(1),
+            "half": Out(1),
+        }
         super().__init__(ports, buffer)
 
     def build(self, m: Module) -> None:
@@ -101,8 +136,15 @@ class WideBuffer(Unit):
         word, place = divide(self.row, self.group)
         ram = add(m, "ram", Ram(self.width * self.group, 2 * self.depth), read=1)
         drive(m, ram, read_address=in_half(self.half, word, self.depth), write_mask=self.rows.valid)
-        drive(m, ram, write_address=fill_address(m, "fill", self.rows, self.clear, self.depth), write_data=self.rows.data)
-        m.d.comb += self.data.eq(part(ram.read_data, delayed(m, "place", place[: bits_for(self.group)]), self.width))
+        drive(
+            m,
+            ram,
+            write_address=fill_address(m, "fill", self.rows, self.clear, self.depth),
+            write_data=self.rows.data,
+        )
+        m.d.comb += self.data.eq(
+            part(ram.read_data, delayed(m, "place", place[: bits_for(self.group)]), self.width)
+        )
 
 
 def weight_words(sizes: Sizes) -> int:
@@ -113,7 +155,11 @@ def weight_words(sizes: Sizes) -> int:
 def weight_writes(sizes: Sizes) -> wiring.Signature:
     """`data` is `group` vectors. If they are `across` the columns, each column takes its element of each."""
     elements = sizes.group * sizes.lanes
-    ports = {"address": bits_for(2 * weight_words(sizes)), "data": elements * sizes.data_bits, "mask": elements}
+    ports = {
+        "address": bits_for(2 * weight_words(sizes)),
+        "data": elements * sizes.data_bits,
+        "mask": elements,
+    }
     return wiring.Signature({name: Out(width) for name, width in ports.items()} | {"across": Out(1)})
 
 
@@ -177,7 +223,7 @@ def _sums_request(m: Module, decoded: Any, sizes: Sizes, direction: str) -> Valu
 
 
 class SumLoader(Unit):
-    """Brings partial sums back to OBUF for each tile that continues them, and counts the tiles that are ready.
+    """Brings partial sums back to OBUF for each tile that continues them, and counts the ready tiles.
 
     It waits for the tile's half, and for the store of the tile before if that has the same address.
     """
@@ -193,11 +239,15 @@ class SumLoader(Unit):
         tiles = array_loops(m, decoded, "tiles", isa.TILE_LOOPS, walks, start=self.start)
         (load, store), base = tiles.walks, base_address(m, decoded, "OBUF")
         m.d.comb += [load.base.eq(base), store.base.eq(base)]
-        requests = _burst_generator(m, self, self.sizes, ("LD", "OBUF"), _sums_request(m, decoded, self.sizes, "LD"))
+        requests = _burst_generator(
+            m, self, self.sizes, ("LD", "OBUF"), _sums_request(m, decoded, self.sizes, "LD")
+        )
         is_loading = Signal()
         last_store = Signal(32, reset_less=True)
         resumes = resumes_sums(m, decoded, tiles)
-        is_clear = (self.released + 1 >= self.loaded) & ((load.position != last_store) | (self.stored == self.loaded))
+        is_clear = (self.released + 1 >= self.loaded) & (
+            (load.position != last_store) | (self.stored == self.loaded)
+        )
         drive(m, requests, start=tiles.valid & resumes & is_clear & ~is_loading, address=load.position)
         drive(m, tiles, advance=tiles.valid & ~resumes | self.rows.valid & self.rows.is_last)
         with m.If(self.start):
@@ -211,17 +261,25 @@ class SumLoader(Unit):
 
 
 class SumStorer(Unit):
-    """Stores each computed tile of OBUF, if the block asks for that, and counts the tiles that are through."""
+    """Stores each computed tile of OBUF, if the block asks for that, and counts those that are through."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        ports = {"decoded": In(DECODED), "start": In(1), "computed": In(TILE_BITS), "pull": In(1), "is_done": In(1)}
+        ports = {
+            "decoded": In(DECODED),
+            "start": In(1),
+            "computed": In(TILE_BITS),
+            "pull": In(1),
+            "is_done": In(1),
+        }
         ports |= {"bursts": Out(BURSTS), "stored": Out(TILE_BITS), "row": Out(bits_for(sizes.obuf_rows))}
         super().__init__(ports)
 
     def build(self, m: Module) -> None:
         decoded, key = self.decoded, ("ST", "OBUF")
-        tiles = array_loops(m, decoded, "tiles", isa.TILE_LOOPS, {key: 32}, start=self.start, advance=self.is_done)
+        tiles = array_loops(
+            m, decoded, "tiles", isa.TILE_LOOPS, {key: 32}, start=self.start, advance=self.is_done
+        )
         drive(m, tiles.walks[0], base=base_address(m, decoded, "OBUF"))
         requests = _burst_generator(m, self, self.sizes, key, _sums_request(m, decoded, self.sizes, "ST"))
         is_used = was_seen(m, decoded, "is_used", "LD_ST", "ST", "BUFFER", "OBUF")

@@ -13,24 +13,49 @@ from pmlang.backends.genesys.rtl.loops import COUNT_BITS, AddressGenerator
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
 from pmlang.backends.genesys.rtl.units import Unit, add, choose, drive, least, low_bits, named, rotated
 
-# Bursts are cut at multiples of this many bus words. So none crosses 4 KiB, and no port waits long for its turn.
+# Bursts are cut at multiples of this many bus words. So none crosses 4 KiB, and no port waits long.
 BURST_WORDS = 8
 _SIZE_BITS = 11  # for the bytes of a burst on the widest bus
 # `row_size` says which of the port's sizes of row the transfer has.
 BURSTS = wiring.Signature(
-    {"valid": Out(1), "ready": In(1), "address": Out(32), "size": Out(_SIZE_BITS), "is_last": Out(1), "row_size": Out(2)}
+    {
+        "valid": Out(1),
+        "ready": In(1),
+        "address": Out(32),
+        "size": Out(_SIZE_BITS),
+        "is_last": Out(1),
+        "row_size": Out(2),
+    }
 )
-_ADDRESS_CHANNEL = {"valid": Out(1), "ready": In(1), "addr": Out(32), "len": Out(8), "size": Out(3), "burst": Out(2)}
+_ADDRESS_CHANNEL = {
+    "valid": Out(1),
+    "ready": In(1),
+    "addr": Out(32),
+    "len": Out(8),
+    "size": Out(3),
+    "burst": Out(2),
+}
 _INCREMENTING = 1  # AXI's code for the kind of burst
 
 
 def read_channels(sizes: Sizes) -> dict[str, Any]:
-    words = {"rvalid": In(1), "rready": Out(1), "rdata": In(8 * sizes.bus_bytes), "rresp": In(2), "rlast": In(1)}
+    words = {
+        "rvalid": In(1),
+        "rready": Out(1),
+        "rdata": In(8 * sizes.bus_bytes),
+        "rresp": In(2),
+        "rlast": In(1),
+    }
     return {f"ar{name}": port for name, port in _ADDRESS_CHANNEL.items()} | words
 
 
 def write_channels(sizes: Sizes) -> dict[str, Any]:
-    words = {"wvalid": Out(1), "wready": In(1), "wdata": Out(8 * sizes.bus_bytes), "wstrb": Out(sizes.bus_bytes)}
+    words = {
+        "wvalid": Out(1),
+        "wready": In(1),
+        "wdata": Out(8 * sizes.bus_bytes),
+        "wstrb": Out(sizes.bus_bytes),
+    }
     ending = {"wlast": Out(1), "bvalid": In(1), "bready": Out(1), "bresp": In(2)}
     return {f"aw{name}": port for name, port in _ADDRESS_CHANNEL.items()} | words | ending
 
@@ -91,7 +116,9 @@ def _chosen_burst(m: Module, ports: Sequence[Any], conditions: Sequence[Any]) ->
     return {name: chosen(name) for name in ("address", "size", "is_last", "row_size")}
 
 
-def _burst_queue(m: Module, sizes: Sizes, depth: int, burst: dict[str, Any], port: Any, go: Any) -> tuple[Any, Any]:
+def _burst_queue(
+    m: Module, sizes: Sizes, depth: int, burst: dict[str, Any], port: Any, go: Any
+) -> tuple[Any, Any]:
     """The bursts whose addresses are sent and whose data isn't, and the oldest of them."""
     shift = bits_for(sizes.bus_bytes)
     layout = data.StructLayout({"offset": shift, "size": _SIZE_BITS, "is_last": 1, "row_size": 2, "port": 3})
@@ -137,11 +164,15 @@ class ReadDma(Unit):
         shift, is_port = bits_for(bus), [head.port == number for number in range(len(self.rows))]
         # Each port keeps the bytes that it has of its next row, since another's burst may come between.
         fills = [Signal(range(max(row) + 1), name=f"fill{at}") for at, row in enumerate(self.row_sizes)]
-        kept = [Signal(8 * max(row), name=f"kept{at}", reset_less=True) for at, row in enumerate(self.row_sizes)]
+        kept = [
+            Signal(8 * max(row), name=f"kept{at}", reset_less=True) for at, row in enumerate(self.row_sizes)
+        ]
         fill = named(m, "fill", choose(zip(is_port, fills)))
 
         def by_size(values: Sequence[Any]) -> Any:
-            return choose(((head.row_size == code, value) for code, value in enumerate(values[:-1])), values[-1])
+            return choose(
+                ((head.row_size == code, value) for code, value in enumerate(values[:-1])), values[-1]
+            )
 
         row_size = named(m, "row_size", choose(zip(is_port, map(by_size, self.row_sizes))))
         used = Signal(_SIZE_BITS)
@@ -151,7 +182,9 @@ class ReadDma(Unit):
         missing = named(m, "missing", (row_size - fill)[: len(row_size)])
         # It may run on into the next row, unless that would end the row too, or the transfer.
         is_final_word = head.is_last & (offered == left)
-        takes_all = named(m, "takes_all", Mux(is_final_word, offered <= missing, offered < missing + row_size))
+        takes_all = named(
+            m, "takes_all", Mux(is_final_word, offered <= missing, offered < missing + row_size)
+        )
         ends_burst = named(m, "ends_burst", takes_all & (offered == left))
         ends_transfer, ends_row = ends_burst & head.is_last, offered >= missing
 
@@ -202,7 +235,10 @@ class WriteDma(Unit):
         has_room = queue.w_rdy & (~axi.awvalid | axi.awready) & ~unanswered.all()
         m.d.comb += [go.eq((wants & owner).any() & has_room), axi.bready.eq(1), self.is_busy.eq(owner.any())]
         _send_address(m, axi, "aw", self.sizes, burst, go)
-        m.d.sync += [unanswered.eq(unanswered + go - axi.bvalid), self.has_error.eq(axi.bvalid & (axi.bresp != 0))]
+        m.d.sync += [
+            unanswered.eq(unanswered + go - axi.bvalid),
+            self.has_error.eq(axi.bvalid & (axi.bresp != 0)),
+        ]
         is_done = named(m, "is_done", is_all_sent & (unanswered == 0))
         with m.If(~self.is_busy):
             m.d.sync += owner.eq(wants & -wants)
@@ -250,7 +286,9 @@ class WriteDma(Unit):
         back = named(m, "back", (-(first + fill))[:ring_bits])
         row = Signal(8 << row_bits)
         m.d.comb += row.eq(choose(zip(owner, (source.data for source in self.sources))))
-        m.d.comb += [source.pull.eq(is_owner & (~is_pulled | takes)) for is_owner, source in zip(owner, self.sources)]
+        m.d.comb += [
+            source.pull.eq(is_owner & (~is_pulled | takes)) for is_owner, source in zip(owner, self.sources)
+        ]
         m.d.sync += is_pulled.eq(self.is_busy)
         m.d.sync += fill.eq(choose([(~self.is_busy, 0), (takes, staying + row_size)], staying))
         with m.If(takes):

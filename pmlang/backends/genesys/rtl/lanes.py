@@ -12,7 +12,18 @@ from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.conventions import CASTS, MEANINGS, SIGMOID_EDGES, SIGMOID_LINES, Formats, limits
 from pmlang.backends.genesys.rtl.loops import COUNT_BITS, AddressGenerator
 from pmlang.backends.genesys.rtl.sizes import Sizes
-from pmlang.backends.genesys.rtl.units import Ram, Unit, add, choose, delayed, drive, is_any, matches, named, top_byte
+from pmlang.backends.genesys.rtl.units import (
+    Ram,
+    Unit,
+    add,
+    choose,
+    delayed,
+    drive,
+    is_any,
+    matches,
+    named,
+    top_byte,
+)
 
 MEMORIES = ("OBUF", "VMEM1", "VMEM2")
 REGISTERS = ("old", "a", "b")  # the destination's old value, and the two sources
@@ -24,7 +35,10 @@ def alu_control(sizes: Sizes) -> wiring.Signature:
     """What all the lanes share of an instruction. `one`, `edges` and `offsets` are in its format."""
     width = sizes.accumulator_bits
     ports = {"function": Out(8), "right": Out(6), "left": Out(5), "one": Out(width)}
-    sigmoid = {"edges": Out(width + 3).array(len(SIGMOID_EDGES)), "offsets": Out(width).array(len(SIGMOID_LINES))}
+    sigmoid = {
+        "edges": Out(width + 3).array(len(SIGMOID_EDGES)),
+        "offsets": Out(width).array(len(SIGMOID_LINES)),
+    }
     return wiring.Signature(ports | sigmoid)
 
 
@@ -33,12 +47,18 @@ class AluDecoder(Unit):
 
     def __init__(self, sizes: Sizes) -> None:
         self.width = sizes.accumulator_bits
-        super().__init__({"start": In(1), "word": In(32), "formats": In(8).array(3), "control": Out(alu_control(sizes))})
+        super().__init__(
+            {"start": In(1), "word": In(32), "formats": In(8).array(3), "control": Out(alu_control(sizes))}
+        )
 
     def build(self, m: Module) -> None:
         control, formats = self.control, Formats(self.width, *self.formats)
-        casts = [(matches(self.word, mnemonic), formats.cast_shift(*widths)) for mnemonic, widths in CASTS.items()]
-        shift = named(m, "shift", choose([(is_any(self.word, ("MUL", "MACC")), formats.product_shift), *casts]))
+        casts = [
+            (matches(self.word, mnemonic), formats.cast_shift(*widths)) for mnemonic, widths in CASTS.items()
+        ]
+        shift = named(
+            m, "shift", choose([(is_any(self.word, ("MUL", "MACC")), formats.product_shift), *casts])
+        )
         fraction = named(m, "fraction", Value.cast(formats.fraction)[:5])
 
         def fixed(value: float) -> Value:
@@ -81,7 +101,8 @@ class Alu(Unit):
         within = [named(m, f"within{at}", magnitude < edge) for at, edge in enumerate(control.edges)]
         slope = choose((holds, SIGMOID_LINES[middle + at][0]) for at, holds in enumerate(within))
         offset = choose(
-            (holds, Mux(a < 0, control.offsets[middle - at], control.offsets[middle + at])) for at, holds in enumerate(within)
+            (holds, Mux(a < 0, control.offsets[middle - at], control.offsets[middle + at]))
+            for at, holds in enumerate(within)
         )
 
         # One multiplier and one pair of shifters serve all the instructions.
@@ -89,7 +110,11 @@ class Alu(Unit):
         right = choose([(is_function("RSHIFT"), b[:5]), (is_function("SIGMOID"), slope)], control.right)
         left = Mux(is_function("LSHIFT"), b[:5], control.left)
         raised = named(m, "raised", _clipped(wide, width + 1) << left)
-        scaled = named(m, "scaled", _clipped(named(m, "shifted", Mux(control.left != 0, raised, wide >> right)), width + 2))
+        scaled = named(
+            m,
+            "scaled",
+            _clipped(named(m, "shifted", Mux(control.left != 0, raised, wide >> right)), width + 2),
+        )
         fraction = named(m, "fraction", (control.one - 1)[:width].as_signed())
         results: dict[str, Any] = {
             **dict.fromkeys(("MOVE", "COND_MOVE_TRUE", "COND_MOVE_FALSE"), a),
@@ -129,18 +154,20 @@ class Alu(Unit):
 def operand_flow(sizes: Sizes) -> wiring.Signature:
     """Where an operand's register takes its next value from. With none of these, it keeps its value."""
     flags = dict.fromkeys(("is_immediate", "from_result", "from_previous"), Out(1))
-    return wiring.Signature(flags | {"from_memory": Out(len(MEMORIES)), "immediate": Out(sizes.accumulator_bits)})
+    return wiring.Signature(
+        flags | {"from_memory": Out(len(MEMORIES)), "immediate": Out(sizes.accumulator_bits)}
+    )
 
 
 def lane_control(sizes: Sizes) -> wiring.Signature:
-    """Rows are read in one cycle, reach the operands' registers in the next, and give a result in the third."""
+    """Rows are read in one cycle, reach the operands' registers in the next, and give a result next."""
     ports = {"reads": Out(len(MEMORIES)), "read_rows": Out(sizes.simd_row_bits).array(len(MEMORIES))}
     ports |= dict.fromkeys(REGISTERS, Out(operand_flow(sizes)))
     return wiring.Signature(ports | {"writes": Out(len(MEMORIES)), "write_row": Out(sizes.simd_row_bits)})
 
 
 class Lane(Unit):
-    """A bank of each VMEM, the operands' registers and an ALU. Results are forwarded, so nothing waits for one.
+    """A bank of each VMEM, the operands' registers and an ALU. Results are forwarded, so nothing waits.
 
     The offsets give each lane a row of its own in a transposition. With `takes_given` it writes that value.
     """
@@ -149,18 +176,27 @@ class Lane(Unit):
         self.sizes, width, row = sizes, sizes.accumulator_bits, sizes.simd_row_bits
         ports = {"flow": In(lane_control(sizes)), "control": In(alu_control(sizes)), "sum": In(width)}
         ports |= {"read_offset": In(row), "write_offset": In(row), "takes_given": In(1), "given": In(width)}
-        super().__init__(ports | {"banks": Out(width).array(2), "first_source": Out(width), "overflow": Out(1)})
+        super().__init__(
+            ports | {"banks": Out(width).array(2), "first_source": Out(width), "overflow": Out(1)}
+        )
 
     def build(self, m: Module) -> None:
         sizes, flow, width = self.sizes, self.flow, self.sizes.accumulator_bits
         registers = [Signal(width, name=name, reset_less=True) for name in REGISTERS]
-        alu = add(m, "alu", Alu(sizes), control=self.control, **{register.name: register for register in registers})
+        alu = add(
+            m, "alu", Alu(sizes), control=self.control, **{register.name: register for register in registers}
+        )
         result = named(m, "result", Mux(self.takes_given, self.given, alu.result.as_unsigned()))
         has_result = named(m, "has_result", self.takes_given | alu.has_result)
         previous, had_result = delayed(m, "previous", result), delayed(m, "had_result", has_result)
         for at, (name, bank) in enumerate(zip(MEMORIES[1:], self.banks), 1):
             ram = add(m, name.lower(), Ram(width, sizes.vmem_rows), read=flow.reads[at], write_data=result)
-            drive(m, ram, read_address=flow.read_rows[at] + self.read_offset, write_mask=flow.writes[at] & has_result)
+            drive(
+                m,
+                ram,
+                read_address=flow.read_rows[at] + self.read_offset,
+                write_mask=flow.writes[at] & has_result,
+            )
             drive(m, ram, write_address=flow.write_row + self.write_offset)
             m.d.comb += bank.eq(ram.read_data)
         for register in registers:
@@ -193,14 +229,24 @@ class OperandSequencer(Unit):
 
     def build(self, m: Module) -> None:
         flow, row_bits = self.flow, self.sizes.simd_row_bits
-        points = add(m, "points", AddressGenerator(isa.SIMD_LOOPS, [row_bits] * OPERANDS), start=self.start, lasts=self.lasts)
+        points = add(
+            m,
+            "points",
+            AddressGenerator(isa.SIMD_LOOPS, [row_bits] * OPERANDS),
+            start=self.start,
+            lasts=self.lasts,
+        )
         for walk, base, strides in zip(points.walks, self.bases, self.strides):
             drive(m, walk, base=base, strides=strides)
         rows = [walk.position for walk in points.walks]
         held = [Signal(row_bits, name=f"held{at}", reset_less=True) for at in range(OPERANDS)]
         holds = Signal(OPERANDS)
         needs = [
-            named(m, f"needs{at}", Mux(points.valid & (self.always_reads | ~holds[at] | (held[at] != rows[at])), memory, 0))
+            named(
+                m,
+                f"needs{at}",
+                Mux(points.valid & (self.always_reads | ~holds[at] | (held[at] != rows[at])), memory, 0),
+            )
             for at, memory in enumerate(self.memories)
         ]
         for at, port in enumerate(flow.read_rows):
@@ -210,7 +256,9 @@ class OperandSequencer(Unit):
             named(m, f"served{at}", need & Cat(port == row for port in flow.read_rows))
             for at, (need, row) in enumerate(zip(needs, rows))
         ]
-        m.d.comb += points.advance.eq(points.valid & Cat(got == need for got, need in zip(served, needs)).all())
+        m.d.comb += points.advance.eq(
+            points.valid & Cat(got == need for got, need in zip(served, needs)).all()
+        )
 
         def in_two_cycles(name: str, value: Value) -> Value:
             return delayed(m, name, delayed(m, f"next_{name}", value))
@@ -226,5 +274,7 @@ class OperandSequencer(Unit):
             with m.Elif(served[at].any()):
                 m.d.sync += [holds[at].eq(1), held[at].eq(rows[at])]
             m.d.sync += operand.from_memory.eq(served[at])
-            drive(m, operand, from_result=(flow.writes & self.memories[at]).any() & (flow.write_row == held[at]))
+            drive(
+                m, operand, from_result=(flow.writes & self.memories[at]).any() & (flow.write_row == held[at])
+            )
             drive(m, operand, from_previous=(wrote & operand.from_memory).any() & (written_row == held[at]))

@@ -30,7 +30,7 @@ class AddressGenerator(Unit):
         for number, width in enumerate(widths):
             walk = {"base": In(width), "strides": In(width).array(loops), "position": Out(width)}
             ports[f"walk{number}"] = Out(wiring.Signature(walk))
-        super().__init__(ports, "_".join(map(str, [f"{loops}loops", *widths])))
+        super().__init__(ports, f"{loops}loops_{len(widths)}walks")
         self.walks = [getattr(self, f"walk{number}") for number in range(len(widths))]
 
     def build(self, m: Module) -> None:
@@ -49,9 +49,13 @@ class AddressGenerator(Unit):
 
         for number, (walk, width) in enumerate(zip(self.walks, self.widths)):
             # Where each loop's present iteration began, so that no step needs a product.
-            origins = [Signal(width, name=f"origin{number}_{at}", reset_less=True) for at in range(self.loops)]
+            origins = [
+                Signal(width, name=f"origin{number}_{at}", reset_less=True) for at in range(self.loops)
+            ]
             moving = [(~at_end[level], level) for level in reversed(range(self.loops))]
-            origin, stride = (choose((is_it, row[at]) for is_it, at in moving) for row in (origins, walk.strides))
+            origin, stride = (
+                choose((is_it, row[at]) for is_it, at in moving) for row in (origins, walk.strides)
+            )
             following = named(m, f"following{number}", (origin + stride)[:width])
             m.d.comb += walk.position.eq(origins[-1])
             for level, register in enumerate(origins):
@@ -103,10 +107,15 @@ def base_address(m: Module, decoded: Any, buffer: str) -> Signal:
 def loop_table(
     m: Module, decoded: Any, name: str, ids: range, walks: Mapping[tuple[str, str], int]
 ) -> tuple[list[Signal], list[list[Signal]]]:
-    """The last index of each loop, and each walk's strides. A walk is an access and a buffer, with a width."""
+    """The last index of each loop, and each walk's strides. `walks` gives the widths by access and buffer."""
     lasts = [value_of(m, decoded, f"{name}_last{loop}", "SA_LOOP_CFG", None, loop) for loop in ids]
     strides = [
-        [halves_of(m, decoded, "_".join((*key, f"stride{loop}")).lower(), width, "SET_LOOP_STRIDE", *key, loop) for loop in ids]
+        [
+            halves_of(
+                m, decoded, "_".join((*key, f"stride{loop}")).lower(), width, "SET_LOOP_STRIDE", *key, loop
+            )
+            for loop in ids
+        ]
         for key, width in walks.items()
     ]
     return lasts, strides
@@ -125,5 +134,8 @@ def array_loops(
 
 def resumes_sums(m: Module, decoded: Any, tiles: AddressGenerator) -> Value:
     """Whether the generator's tile continues the sums of an earlier one."""
-    marks = (was_seen(m, decoded, f"outer{loop}", "SA_REDUCTION_LOOP", None, loop, "OUTER") for loop in isa.TILE_LOOPS)
+    marks = (
+        was_seen(m, decoded, f"outer{loop}", "SA_REDUCTION_LOOP", None, loop, "OUTER")
+        for loop in isa.TILE_LOOPS
+    )
     return named(m, "resumes", (Cat(marks) & tiles.has_moved).any())

@@ -27,7 +27,9 @@ def simulate_on_rtl(compiled: Compiled, feeds: Feeds | None, options: Rtl) -> Si
             run.feed()
             memory = run.memory
     with (
-        HardwareMachine(compiled.config, memory, compiled.entry, block_length(compiled.words), options) as machine,
+        HardwareMachine(
+            compiled.config, memory, compiled.entry, block_length(compiled.words), options
+        ) as machine,
         counting("Running the hardware's cycles") as report,
     ):
         machine.on_progress = lambda cycles: report(cycles, max(cycles, expected))

@@ -13,11 +13,30 @@ from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.conventions import MEANINGS, UNARY
 from pmlang.backends.genesys.rtl.array import sum_port
 from pmlang.backends.genesys.rtl.dma import BURSTS, rows_of, source_of
-from pmlang.backends.genesys.rtl.lanes import MEMORIES, OPERANDS, AluDecoder, Lane, OperandSequencer, lane_control
+from pmlang.backends.genesys.rtl.lanes import (
+    MEMORIES,
+    OPERANDS,
+    AluDecoder,
+    Lane,
+    OperandSequencer,
+    lane_control,
+)
 from pmlang.backends.genesys.rtl.loops import COUNT_BITS, DECODED
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
 from pmlang.backends.genesys.rtl.streams import Streams, is_transfer
-from pmlang.backends.genesys.rtl.units import TILE_BITS, Unit, add, choose, drive, fields, is_any, matches, named, rotated, split
+from pmlang.backends.genesys.rtl.units import (
+    TILE_BITS,
+    Unit,
+    add,
+    choose,
+    drive,
+    fields,
+    is_any,
+    matches,
+    named,
+    rotated,
+    split,
+)
 
 _EXECUTED = (*MEANINGS, "TRANSPOSE")
 _ENTRIES = 32  # in each memory's table of iterators
@@ -41,7 +60,12 @@ class SimdTables(Unit):
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes, row, loops = sizes, sizes.simd_row_bits, isa.SIMD_LOOPS
-        ports = {"decoded": In(DECODED), "ends_instruction": In(1), "has_body": Out(1), "formats": Out(8).array(3)}
+        ports = {
+            "decoded": In(DECODED),
+            "ends_instruction": In(1),
+            "has_body": Out(1),
+            "formats": Out(8).array(3),
+        }
         ports |= {"lasts": Out(COUNT_BITS).array(loops), "bases": Out(row).array(OPERANDS)}
         ports |= {"strides": Out(row).array(OPERANDS, loops), "immediates": Out(32).array(OPERANDS - 1)}
         super().__init__(ports)
@@ -52,11 +76,16 @@ class SimdTables(Unit):
     def _iterators(self, m: Module, kind: str) -> list[Value]:
         """Each operand's entry. Rows have at most 16 bits, so a HIGH word changes none."""
         word, bits = self.decoded.word, self.sizes.simd_row_bits
-        table = add(m, f"{kind.lower()}_table", memory.Memory(shape=bits, depth=len(MEMORIES) * _ENTRIES, init=[]))
+        table = add(
+            m, f"{kind.lower()}_table", memory.Memory(shape=bits, depth=len(MEMORIES) * _ENTRIES, init=[])
+        )
         operands, readers = _operands(word), [table.read_port(domain="comb") for _ in range(OPERANDS)]
         for reader, (namespace, index) in zip(readers, operands):
             drive(m, reader, addr=Cat(index, _one_hot(namespace)[1:]))
-        writes = self._takes(f"{kind}_SIGN_EXT", f"{kind}_LOW", f"{kind}_ZEROFILL") & _one_hot(operands[0][0]).any()
+        writes = (
+            self._takes(f"{kind}_SIGN_EXT", f"{kind}_LOW", f"{kind}_ZEROFILL")
+            & _one_hot(operands[0][0]).any()
+        )
         drive(m, table.write_port(), addr=readers[0].addr, data=fields(word, "BASE_LOW")[-1], en=writes)
         return [reader.data for reader in readers]
 
@@ -68,17 +97,29 @@ class SimdTables(Unit):
             reader = table.read_port(domain="comb")
             m.d.comb += [reader.addr.eq(index), port.eq(reader.data)]
         _, slot, value = fields(word, "SET_IMM_LOW")
-        low, high, whole = (self._takes(mnemonic) for mnemonic in ("SET_IMM_LOW", "SET_IMM_HIGH", "IMM_SIGN_EXT"))
+        low, high, whole = (
+            self._takes(mnemonic) for mnemonic in ("SET_IMM_LOW", "SET_IMM_HIGH", "IMM_SIGN_EXT")
+        )
         # The first half that a pass sets makes the other 0.
         writes_both = whole | (low | high) & ~is_set.bit_select(slot, 1)
         halves = Cat(Mux(high, 0, value), choose([(high, value), (whole, value[-1].replicate(16))]))
-        drive(m, table.write_port(granularity=16), addr=slot, data=halves, en=Cat(low, high) | writes_both.replicate(2))
+        drive(
+            m,
+            table.write_port(granularity=16),
+            addr=slot,
+            data=halves,
+            en=Cat(low, high) | writes_both.replicate(2),
+        )
         m.d.sync += is_set.eq(Mux(self.decoded.clear, 0, is_set | (low | high | whole) << slot))
 
     def build(self, m: Module) -> None:
         word = self.decoded.word
         body = Signal(COUNT_BITS)
-        bases, strides, count = self._iterators(m, "BASE"), self._iterators(m, "STRIDE"), fields(word, "SET_ITER")[-1]
+        bases, strides, count = (
+            self._iterators(m, "BASE"),
+            self._iterators(m, "STRIDE"),
+            fields(word, "SET_ITER")[-1],
+        )
         self._immediates(m)
 
         def shift_in(registers: Sequence[Signal], value: Value) -> None:
@@ -125,18 +166,23 @@ class Transposer(Unit):
             m.d.sync += [self.is_active.eq(self.start), turn.eq(0)]
         with m.Elif(self.writes & self.is_active):
             m.d.sync += turn.eq(Mux(turn == 0, lanes - 1, turn - 1))
-        rings = (self.read_offsets, self.read_stride, self.reads, 1), (self.write_offsets, self.write_stride, self.writes, -1)
+        rings = (
+            (self.read_offsets, self.read_stride, self.reads, 1),
+            (self.write_offsets, self.write_stride, self.writes, -1),
+        )
         for offsets, stride, moves, direction in rings:
             with m.If(self.start):
                 m.d.sync += [offset.eq(lane * stride) for lane, offset in enumerate(offsets)]
             with m.Elif(self.stop):
                 m.d.sync += [offset.eq(0) for offset in offsets]
             with m.Elif(moves):
-                m.d.sync += [offset.eq(offsets[(lane + direction) % lanes]) for lane, offset in enumerate(offsets)]
+                m.d.sync += [
+                    offset.eq(offsets[(lane + direction) % lanes]) for lane, offset in enumerate(offsets)
+                ]
 
 
 class SimdUnit(Unit):
-    """Runs the words from `first_word` once for each of the array's tiles, or else for each of its streams' tiles.
+    """Runs the words from `first_word` once for each of the array's tiles, or else of its streams' tiles.
 
     `word` is the one at the `address` of the cycle before. It may read the tiles of OBUF that are `stored`,
     and counts those that it has `released`.
@@ -150,7 +196,9 @@ class SimdUnit(Unit):
         ports |= {"sums": In(sizes.accumulator_bits).array(sizes.lanes)}
         ports |= {"loads": Out(BURSTS), "rows": In(rows_of(sizes.sum_bytes))}
         ports |= {"stores": Out(BURSTS), "source": Out(source_of(sizes.sum_bytes))}
-        super().__init__(ports | dict.fromkeys(("is_busy", "is_computing", "overflow", "is_undefined"), Out(1)))
+        super().__init__(
+            ports | dict.fromkeys(("is_busy", "is_computing", "overflow", "is_undefined"), Out(1))
+        )
 
     def build(self, m: Module) -> None:
         sizes = self.sizes
@@ -174,12 +222,16 @@ class SimdUnit(Unit):
         frees = named(m, "frees", is_end & (self.released == passes_done))
         has_tile = named(m, "has_tile", ~self.has_array | (self.stored > passes_done))
         reads_sums = self._issue(m, tables, operands, is_executed, begins)
-        with m.If(is_running & is_instruction & ~self.is_computing & streams.is_idle & (has_tile | ~reads_sums)):
+        with m.If(
+            is_running & is_instruction & ~self.is_computing & streams.is_idle & (has_tile | ~reads_sums)
+        ):
             m.d.comb += begins.eq(1)
             m.d.sync += self.is_computing.eq(1)
         with m.Elif(operands.is_done):
             m.d.sync += self.is_computing.eq(0)
-        is_over = choose([(is_instruction, operands.is_done), (is_start, streams.accepted), (frees, has_tile)], 1)
+        is_over = choose(
+            [(is_instruction, operands.is_done), (is_start, streams.accepted), (frees, has_tile)], 1
+        )
         ends_pass = decoded.valid & matches(word, "SYNC_INST", "SIMD", "END", "EXEC")
         drive(m, decoded, word=word, valid=is_running & is_over, clear=self.start | ends_pass)
         drive(m, streams, offered=is_running & is_start)
@@ -195,11 +247,17 @@ class SimdUnit(Unit):
             m.d.sync += self.released.eq(follows)
         with m.If(ends_pass):
             m.d.sync += [is_running.eq(has_more), passes_done.eq(follows)]
-        undefined = [name for name in isa.FORMATS if name.startswith("PERM") or name in isa.ARITHMETIC - set(MEANINGS)]
-        drive(m, self, is_busy=is_running | ~streams.is_idle, is_undefined=is_running & is_any(word, undefined))
+        undefined = [
+            name for name in isa.FORMATS if name.startswith("PERM") or name in isa.ARITHMETIC - set(MEANINGS)
+        ]
+        drive(
+            m, self, is_busy=is_running | ~streams.is_idle, is_undefined=is_running & is_any(word, undefined)
+        )
         self._lanes(m, tables, streams, operands, begins)
 
-    def _issue(self, m: Module, tables: SimdTables, operands: OperandSequencer, is_executed: Value, begins: Value) -> Value:
+    def _issue(
+        self, m: Module, tables: SimdTables, operands: OperandSequencer, is_executed: Value, begins: Value
+    ) -> Value:
         """Shows the sequencer the present instruction, and gives whether that reads OBUF."""
         word, transposes = self.word, matches(self.word, "TRANSPOSE")
         is_read = [matches(word, "MACC"), is_executed, is_executed & ~is_any(word, [*UNARY, "TRANSPOSE"])]
@@ -207,20 +265,36 @@ class SimdUnit(Unit):
         memories = [Mux(reads, _one_hot(namespace), 0) for reads, namespace in zip(is_read, namespaces)]
         # The transposer's offsets take the place of the innermost strides.
         strides = [[*row[:-1], Mux(transposes, 0, row[-1])] for row in tables.strides]
-        drive(m, operands, start=begins, always_reads=transposes, lasts=tables.lasts, bases=tables.bases, strides=strides)
+        drive(
+            m,
+            operands,
+            start=begins,
+            always_reads=transposes,
+            lasts=tables.lasts,
+            bases=tables.bases,
+            strides=strides,
+        )
         drive(m, operands, memories=memories, target=Mux(is_executed, _one_hot(namespaces[0]), 0))
-        drive(m, operands, is_immediate=Cat(namespace == isa.NAMESPACES.index("IMM") for namespace in namespaces))
+        drive(
+            m,
+            operands,
+            is_immediate=Cat(namespace == isa.NAMESPACES.index("IMM") for namespace in namespaces),
+        )
         drive(m, operands, immediates=[0, *tables.immediates])
         return Cat(memory[0] for memory in operands.memories).any()
 
-    def _lanes(self, m: Module, tables: SimdTables, streams: Streams, operands: OperandSequencer, begins: Value) -> None:
+    def _lanes(
+        self, m: Module, tables: SimdTables, streams: Streams, operands: OperandSequencer, begins: Value
+    ) -> None:
         """Transfers and instructions never run together, so they share the VMEMs' ports."""
         sizes = self.sizes
         width = self.sizes.accumulator_bits
         issued = operands.flow
         flow = lane_control(self.sizes).create()
         load, store, arrives, pull = streams.load, streams.store, self.rows.valid, self.source.pull
-        decoder = add(m, "alu_decoder", AluDecoder(sizes), start=begins, word=self.word, formats=tables.formats)
+        decoder = add(
+            m, "alu_decoder", AluDecoder(sizes), start=begins, word=self.word, formats=tables.formats
+        )
         transposer = add(m, "transposer", Transposer(sizes), start=begins & matches(self.word, "TRANSPOSE"))
         drive(m, transposer, stop=operands.is_done, reads=issued.reads.any(), writes=issued.writes.any())
         drive(m, transposer, read_stride=tables.strides[1][-1], write_stride=tables.strides[0][-1])
@@ -231,16 +305,31 @@ class SimdUnit(Unit):
         drive(m, flow, write_row=Mux(arrives, load.row, issued.write_row))
 
         def by_width(access: Any, value: Any) -> Value:
-            return choose((access.row_size == code, value(bits)) for code, bits in enumerate(sizes.element_bits))
+            return choose(
+                (access.row_size == code, value(bits)) for code, bits in enumerate(sizes.element_bits)
+            )
 
         lanes, stored = [add(m, f"lane{number}", Lane(sizes)) for number in range(sizes.lanes)], []
         for number, lane in enumerate(lanes):
             offset, loaded = transposer.read_offsets[number], Signal(width, name=f"loaded{number}")
-            m.d.comb += loaded.eq(by_width(load, lambda bits, at=number: self.rows.data.word_select(at, bits).as_signed()))
+            m.d.comb += loaded.eq(
+                by_width(load, lambda bits, at=number: self.rows.data.word_select(at, bits).as_signed())
+            )
             drive(m, lane, flow=flow, control=decoder.control, sum=self.sums[number])
             drive(m, lane, read_offset=offset, write_offset=transposer.write_offsets[number])
-            drive(m, lane, takes_given=arrives | transposer.is_active, given=Mux(arrives, loaded, transposer.turned[number]))
-            drive(m, self.obuf[number], enable=issued.reads[0], half=self.released[0], row=issued.read_rows[0] + offset)
+            drive(
+                m,
+                lane,
+                takes_given=arrives | transposer.is_active,
+                given=Mux(arrives, loaded, transposer.turned[number]),
+            )
+            drive(
+                m,
+                self.obuf[number],
+                enable=issued.reads[0],
+                half=self.released[0],
+                row=issued.read_rows[0] + offset,
+            )
             stored.append(named(m, f"stored{number}", Mux(store.is_second, lane.banks[1], lane.banks[0])))
         drive(m, transposer, diagonal=[lane.first_source for lane in lanes])
         drive(m, self.source, data=by_width(store, lambda bits: Cat(value[:bits] for value in stored)))

@@ -47,7 +47,9 @@ class Sizes(NamedTuple):
     @property
     def element_bits(self) -> list[int]:
         """The widths in which the SIMD unit loads and stores."""
-        return [bits for bits in (4, 8, 16, 32) if bits <= self.accumulator_bits and self.lanes * bits % 8 == 0]
+        return [
+            bits for bits in (4, 8, 16, 32) if bits <= self.accumulator_bits and self.lanes * bits % 8 == 0
+        ]
 
     @property
     def simd_row_bits(self) -> int:

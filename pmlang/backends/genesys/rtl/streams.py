@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from amaranth.hdl import Array, Cat, Module, Mux, Signal, Value
-from amaranth.lib import data, fifo, memory, wiring
+from amaranth.lib import data, fifo, memory
 from amaranth.lib.wiring import In, Out
 
 from pmlang.backends.genesys import isa
@@ -48,7 +48,11 @@ class StreamLoops(Unit):
         word, valid, stream = self.decoded.word, self.decoded.valid, _stream(m, self.decoded.word)
         is_high, _, index, value = fields(word, "LD_START")
         counts = Array(Signal(_LOOP_BITS + 1, name=f"count{number}") for number in range(_STREAMS))
-        names = add(m, "names", memory.Memory(shape=data.ArrayLayout(len(index), isa.SIMD_LOOPS), depth=_STREAMS, init=[]))
+        names = add(
+            m,
+            "names",
+            memory.Memory(shape=data.ArrayLayout(len(index), isa.SIMD_LOOPS), depth=_STREAMS, init=[]),
+        )
         loops = add(m, "loops", memory.Memory(shape=3 * 16, depth=_STREAMS * isa.SIMD_LOOPS, init=[]))
         known, naming = names.read_port(domain="comb"), names.write_port(granularity=1)
         shown, setting = loops.read_port(domain="comb"), loops.write_port(granularity=16)
@@ -58,11 +62,18 @@ class StreamLoops(Unit):
 
         hits = [((known.data[at] == index) & (self.count > at), at) for at in range(isa.SIMD_LOOPS)]
         place = named(m, "found", choose(hits, self.count))
-        sets_count, sets_stride = (valid & is_transfer(word, f"CONFIG_{self.level}_LOOP_{name}") for name in ("ITER", "STRIDE"))
+        sets_count, sets_stride = (
+            valid & is_transfer(word, f"CONFIG_{self.level}_LOOP_{name}") for name in ("ITER", "STRIDE")
+        )
         parts = named(m, "parts", Cat(sets_count, sets_stride & ~is_high, sets_stride & is_high))
         is_new = named(m, "is_new", parts.any() & (place == self.count))
         drive(m, naming, addr=stream, data=index.replicate(isa.SIMD_LOOPS), en=is_new << place[:_LOOP_BITS])
-        drive(m, setting, addr=Cat(place[:_LOOP_BITS], stream), data=Cat(Mux(is_set, value, 0) for is_set in parts))
+        drive(
+            m,
+            setting,
+            addr=Cat(place[:_LOOP_BITS], stream),
+            data=Cat(Mux(is_set, value, 0) for is_set in parts),
+        )
         drive(m, setting, en=parts | is_new.replicate(3))
         with m.If(self.decoded.clear):
             m.d.sync += [count.eq(0) for count in counts]
@@ -79,7 +90,7 @@ def vmem_access(sizes: Sizes) -> data.StructLayout:
 
 
 class Streams(Unit):
-    """Runs the START that is `offered`: it finds the pass's address, a loop a cycle, and hands the transfer on.
+    """Runs the START that is `offered`: it finds the pass's address, a loop a cycle, and starts the DMA.
 
     The sequencer may go on once it is `accepted`. Loads follow one another; a store waits for all before it.
     """
@@ -93,20 +104,28 @@ class Streams(Unit):
 
     def _settings(self, m: Module, name: str, width: int) -> Any:
         """The present stream's value of a setting that comes in halves."""
-        word, registers = self.decoded.word, [Signal(32, name=f"{name.lower()}{at}") for at in range(_STREAMS)]
+        word, registers = (
+            self.decoded.word,
+            [Signal(32, name=f"{name.lower()}{at}") for at in range(_STREAMS)],
+        )
         is_high, _, _, value = fields(word, "LD_START")
         for number, register in enumerate(registers):
             with m.If(self.decoded.clear):
                 m.d.sync += register[:width].eq(0)
             with m.Elif(self.decoded.valid & is_transfer(word, f"CONFIG_{name}") & (self._stream == number)):
-                m.d.sync += register[:width].eq(Mux(is_high, Cat(register[:16], value), Cat(value, register[16:])))
+                m.d.sync += register[:width].eq(
+                    Mux(is_high, Cat(register[:16], value), Cat(value, register[16:]))
+                )
         return Array(register[:width] for register in registers)[self._stream]
 
     def build(self, m: Module) -> None:
         sizes, word = self.sizes, self.decoded.word
         self._stream = stream = _stream(m, word)
         is_store, (_, _, last_bit, size) = stream[1], fields(word, "LD_START")
-        base, first_row = self._settings(m, "BASE_ADDR", 32), self._settings(m, "TILE_ADDR", bits_for(sizes.vmem_rows))
+        base, first_row = (
+            self._settings(m, "BASE_ADDR", 32),
+            self._settings(m, "TILE_ADDR", bits_for(sizes.vmem_rows)),
+        )
         step = Signal(_LOOP_BITS + 1)
         is_walking = Signal()
         is_storing = Signal()
@@ -131,7 +150,13 @@ class Streams(Unit):
         counters = add(m, "counters", Ram(COUNT_BITS, sizes.block_words), read=1, read_address=next_pointer)
         index = named(m, "index", Mux(self.is_first_pass, 0, counters.read_data))
         wraps = carry & (index == outer.last)
-        drive(m, counters, write_mask=counts_loop, write_address=pointer, write_data=Mux(wraps, 0, index + carry))
+        drive(
+            m,
+            counters,
+            write_mask=counts_loop,
+            write_address=pointer,
+            write_data=Mux(wraps, 0, index + carry),
+        )
         m.d.sync += pointer.eq(next_pointer)
         m.d.comb += self.accepted.eq(is_walking & (step >= outer.count) & (step >= inner.count))
 
@@ -156,7 +181,14 @@ class Streams(Unit):
             m.d.sync += self.passes.eq(0)
 
         for port, is_used in ((self.loads, ~is_storing), (self.stores, is_storing)):
-            drive(m, port, **{name: getattr(requests.bursts, name) for name in ("address", "size", "is_last", "row_size")})
+            drive(
+                m,
+                port,
+                **{
+                    name: getattr(requests.bursts, name)
+                    for name in ("address", "size", "is_last", "row_size")
+                },
+            )
             drive(m, port, valid=requests.bursts.valid & is_used)
         drive(m, requests.bursts, ready=self.loads.ready | self.stores.ready)
         with m.If(self.is_stored):

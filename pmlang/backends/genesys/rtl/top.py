@@ -7,8 +7,24 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from pmlang.backends.genesys.rtl.array import StepSequencer, SystolicArray
-from pmlang.backends.genesys.rtl.buffers import Prefetcher, SumLoader, SumStorer, WeightWriter, WideBuffer, fill_address, request_size
-from pmlang.backends.genesys.rtl.dma import BURSTS, BurstGenerator, ReadDma, WriteDma, read_channels, rows_of, write_channels
+from pmlang.backends.genesys.rtl.buffers import (
+    Prefetcher,
+    SumLoader,
+    SumStorer,
+    WeightWriter,
+    WideBuffer,
+    fill_address,
+    request_size,
+)
+from pmlang.backends.genesys.rtl.dma import (
+    BURSTS,
+    BurstGenerator,
+    ReadDma,
+    WriteDma,
+    read_channels,
+    rows_of,
+    write_channels,
+)
 from pmlang.backends.genesys.rtl.loops import DECODED, halves_of, is_decoded, setting, value_of, was_seen
 from pmlang.backends.genesys.rtl.simd import SimdUnit
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
@@ -35,12 +51,21 @@ class Controller(Unit):
     def __init__(self, sizes: Sizes) -> None:
         self.sizes, address = sizes, bits_for(sizes.block_words)
         ports = {"bursts": Out(BURSTS), "rows": In(rows_of(sizes.bus_bytes)), "decoded": Out(DECODED)}
-        ports |= {"first_simd_word": Out(address), "simd_address": In(address), "is_working": In(1), "has_error": In(1)}
-        super().__init__(_HOST_PORTS | ports | dict.fromkeys(("has_array", "has_simd", "starts_block"), Out(1)))
+        ports |= {
+            "first_simd_word": Out(address),
+            "simd_address": In(address),
+            "is_working": In(1),
+            "has_error": In(1),
+        }
+        super().__init__(
+            _HOST_PORTS | ports | dict.fromkeys(("has_array", "has_simd", "starts_block"), Out(1))
+        )
 
     def build(self, m: Module) -> None:
         sizes, decoded, word = self.sizes, self.decoded, self.decoded.word
-        words = add(m, "words", WideBuffer("instr_mem", 4, sizes.bus_bytes // 4, sizes.block_words), rows=self.rows)
+        words = add(
+            m, "words", WideBuffer("instr_mem", 4, sizes.bus_bytes // 4, sizes.block_words), rows=self.rows
+        )
         fetch = add(m, "fetch", BurstGenerator(sizes, 1))
         wiring.connect(m, fetch.bursts, wiring.flipped(self.bursts))
         link = halves_of(m, decoded, "link", 32, "SET_BASE_ADDR", "IMEM")
@@ -52,8 +77,15 @@ class Controller(Unit):
         block_words = Signal(16)
         next_counter = Signal(17)
         starts_simd = is_decoded(decoded, "SYNC_INST", "SIMD", "START")
-        first_simd_word = setting(m, decoded, "simd_start", len(self.first_simd_word), (starts_simd, counter + 1))
-        drive(m, self, first_simd_word=first_simd_word, has_simd=was_seen(m, decoded, "saw_simd", "SYNC_INST", "SIMD"))
+        first_simd_word = setting(
+            m, decoded, "simd_start", len(self.first_simd_word), (starts_simd, counter + 1)
+        )
+        drive(
+            m,
+            self,
+            first_simd_word=first_simd_word,
+            has_simd=was_seen(m, decoded, "saw_simd", "SYNC_INST", "SIMD"),
+        )
         drive(m, self, has_array=was_seen(m, decoded, "saw_array", "SYNC_INST", "SYSTOLIC_ARRAY"))
         drive(m, words, row=self.simd_address)
         m.d.comb += [word.eq(words.data), fetch.request.eq(4 * fetched_words)]
@@ -85,7 +117,11 @@ class Controller(Unit):
                 m.next = "DECODE"
             with m.State("DECODE"):
                 skipped = Mux(starts_simd, fields(word, "SYNC_INST")[-1], 0)
-                m.d.comb += [decoded.valid.eq(1), next_counter.eq(counter + skipped + 1), words.row.eq(next_counter)]
+                m.d.comb += [
+                    decoded.valid.eq(1),
+                    next_counter.eq(counter + skipped + 1),
+                    words.row.eq(next_counter),
+                ]
                 with m.If(counter >= block_words):
                     m.d.sync += self.fault.eq(1)
                 with m.Elif(matches(word, "BLOCK_END")):
@@ -110,7 +146,7 @@ def _port_name(port: str) -> str:
 
 
 class Top(Unit):
-    """The accelerator. A pulse on `start` runs the block of `entry_words` at `entry_address` and those after it.
+    """The accelerator. A pulse on `start` runs the block of `entry_words` at `entry_address`, and the rest.
 
     With `pause` it is `done` and `paused` after each block but the last, and `start` goes on from there.
     `fault` stays high until reset. `overflow` says that a sum wrapped or a lane saturated since `start`.
@@ -132,11 +168,17 @@ class Top(Unit):
             "wbuf": [sizes.group * vector, vector],
             "imem": [sizes.bus_bytes],
         }
-        reads, writes = ({name: row_sizes[name] for name in map(_port_name, ports)} for ports in (READ_PORTS, WRITE_PORTS))
+        reads, writes = (
+            {name: row_sizes[name] for name in map(_port_name, ports)} for ports in (READ_PORTS, WRITE_PORTS)
+        )
         reader = add(m, "read_dma", ReadDma(sizes, reads), window=self.read_window)
         writer = add(m, "write_dma", WriteDma(sizes, writes))
         control = add(m, "controller", Controller(sizes), rows=reader.imem_rows)
-        outside = [("", control, _HOST_PORTS), ("m_axi_", reader.axi, read_channels(sizes)), ("m_axi_", writer.axi, write_channels(sizes))]
+        outside = [
+            ("", control, _HOST_PORTS),
+            ("m_axi_", reader.axi, read_channels(sizes)),
+            ("m_axi_", writer.axi, write_channels(sizes)),
+        ]
         for prefix, inner, ports in outside:
             for name, port in ports.items():
                 ours, theirs = getattr(self, prefix + name), getattr(inner, name)
@@ -154,15 +196,21 @@ class Top(Unit):
         prefetchers = {}
         for buffer, request in requests.items():
             name, rows = buffer.lower(), getattr(reader, f"{buffer.lower()}_rows")
-            prefetchers[buffer] = prefetcher = add(m, f"{name}_prefetcher", Prefetcher(sizes, buffer), **common)
-            drive(m, prefetcher, computed=steps.computed, request=request, has_arrived=rows.valid & rows.is_last)
+            prefetchers[buffer] = prefetcher = add(
+                m, f"{name}_prefetcher", Prefetcher(sizes, buffer), **common
+            )
+            drive(
+                m, prefetcher, computed=steps.computed, request=request, has_arrived=rows.valid & rows.is_last
+            )
             wiring.connect(m, prefetcher.bursts, getattr(reader, f"{name}_bursts"))
         drive(m, prefetchers["WBUF"], row_size=weights.row_size)
         ibuf = add(m, "ibuf", WideBuffer("ibuf", vector, sizes.group, sizes.ibuf_rows), clear=decoded.clear)
         drive(m, ibuf, rows=reader.ibuf_rows, half=prefetchers["IBUF"].half, row=steps.input_row)
 
         # A tile's half of OBUF passes from the loader to the array, the storer and the SIMD unit, by counts.
-        simd = add(m, "simd", SimdUnit(sizes), start=control.starts_block & control.has_simd, word=decoded.word)
+        simd = add(
+            m, "simd", SimdUnit(sizes), start=control.starts_block & control.has_simd, word=decoded.word
+        )
         storer = add(m, "sum_storer", SumStorer(sizes), **common, computed=steps.computed)
         released = Mux(control.has_simd, simd.released, storer.stored)
         loader = add(m, "sum_loader", SumLoader(sizes), **common, stored=storer.stored, released=released)
@@ -174,15 +222,37 @@ class Top(Unit):
         drive(m, storer, pull=writer.obuf_source.pull, is_done=writer.obuf_source.is_done)
 
         array = add(m, "array", SystolicArray(sizes), read=steps.read, step=steps.step, inputs=ibuf.data)
-        drive(m, array, writes=weights.writes, columns=weights.columns, simd=simd.obuf, loaded=reader.obuf_rows.data)
+        drive(
+            m,
+            array,
+            writes=weights.writes,
+            columns=weights.columns,
+            simd=simd.obuf,
+            loaded=reader.obuf_rows.data,
+        )
         drive(m, array, writes_bias=reader.bbuf_rows.valid, biases=reader.bbuf_rows.data)
-        drive(m, array, bias_address=fill_address(m, "bias", reader.bbuf_rows, decoded.clear, sizes.bbuf_rows))
+        drive(
+            m, array, bias_address=fill_address(m, "bias", reader.bbuf_rows, decoded.clear, sizes.bbuf_rows)
+        )
         drive(m, array.load, enable=reader.obuf_rows.valid, half=loader.loaded[0], row=loader.row)
         drive(m, array.store, enable=writer.obuf_source.pull, half=storer.stored[0], row=storer.row)
         drive(m, writer.obuf_source, data=array.stored)
         drive(m, steps, ends_tile=array.ends_tile)
-        drive(m, simd, first_word=control.first_simd_word, has_array=control.has_array, has_tiles=steps.has_tiles)
-        drive(m, simd, computed=steps.computed, stored=storer.stored, sums=array.simd_data, rows=reader.simd_rows)
+        drive(
+            m,
+            simd,
+            first_word=control.first_simd_word,
+            has_array=control.has_array,
+            has_tiles=steps.has_tiles,
+        )
+        drive(
+            m,
+            simd,
+            computed=steps.computed,
+            stored=storer.stored,
+            sums=array.simd_data,
+            rows=reader.simd_rows,
+        )
         for ends in (
             (control.bursts, reader.imem_bursts),
             (loader.bursts, reader.obuf_bursts),
@@ -194,10 +264,24 @@ class Top(Unit):
             wiring.connect(m, *ends)
 
         drive(m, control, is_working=steps.has_tiles | (storer.stored != steps.computed) | simd.is_busy)
-        drive(m, control, simd_address=simd.address, has_error=reader.has_error | writer.has_error | simd.is_undefined)
+        drive(
+            m,
+            control,
+            simd_address=simd.address,
+            has_error=reader.has_error | writer.has_error | simd.is_undefined,
+        )
         is_draining = writer.is_busy | control.has_array & simd.is_computing
-        drive(m, self, activity=Cat(reader.is_busy, Mux(control.has_array, steps.is_computing, simd.is_computing), is_draining))
+        drive(
+            m,
+            self,
+            activity=Cat(
+                reader.is_busy, Mux(control.has_array, steps.is_computing, simd.is_computing), is_draining
+            ),
+        )
         with m.If(~self.done):
-            m.d.sync += [self.cycles.eq(self.cycles + 1), self.overflow.eq(self.overflow | array.overflow | simd.overflow)]
+            m.d.sync += [
+                self.cycles.eq(self.cycles + 1),
+                self.overflow.eq(self.overflow | array.overflow | simd.overflow),
+            ]
         with m.Elif(self.start):
             m.d.sync += self.overflow.eq(0)

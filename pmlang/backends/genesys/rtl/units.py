@@ -112,8 +112,15 @@ class Ram(wiring.Component):
                 ("i" if member.flow == In else "o", name, value)
                 for (name,), member, value in self.signature.flatten(self)
             ]
-            sizes = {"WIDTH": self.width, "DEPTH": self.depth, "MASKS": self.masks, "ADDRESS": bits_for(self.depth)}
-            return Instance("genesys_ram", *ports, *(("p", *size) for size in sizes.items()), i_clk=ClockSignal())
+            sizes = {
+                "WIDTH": self.width,
+                "DEPTH": self.depth,
+                "MASKS": self.masks,
+                "ADDRESS": bits_for(self.depth),
+            }
+            return Instance(
+                "genesys_ram", *ports, *(("p", *size) for size in sizes.items()), i_clk=ClockSignal()
+            )
         m = Module()
         rows = add(m, "rows", memory.Memory(shape=self.width, depth=self.depth, init=[]))
         reader, writer = rows.read_port(), rows.write_port(granularity=self.width // self.masks)

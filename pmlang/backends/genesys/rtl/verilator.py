@@ -31,13 +31,12 @@ from pmlang.progress import working
 
 _BENCH_FILES = ("dram.sv", "system.sv", "harness.cpp")
 _SLICE_CYCLES = 20_000  # between two reports of progress, and two chances to interrupt
-_PATIENCE = 4  # a block has hung when it takes this many times what the model and the stalls explain
 _STALL_STEPS = 256  # dram.sv compares a random byte
 
 
 @dataclass(frozen=True)
 class Rtl:
-    """How to run on the generated hardware. `stalls` is the share of cycles in which each AXI channel stalls."""
+    """How to run on the hardware. `stalls` is the share of cycles in which each AXI channel stalls."""
 
     waveform: PathLike | None = None
     stalls: float = 0.0
@@ -48,8 +47,15 @@ class Rtl:
             raise ConfigError(f"stalls is a share of the cycles, from 0 to 0.99, not {self.stalls!r}")
 
 
+def cycle_limit(expected: int) -> int:
+    """Without stalls, hardware that runs longer than this has hung."""
+    return 4 * expected + _SLICE_CYCLES
+
+
 def _tool(*command: str, folder: str | None = None) -> str:
-    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         raise DeviceError(f"{command[0]} couldn't build the hardware:\n{done.stderr[-2000:]}")
     return done.stdout
@@ -59,8 +65,8 @@ def _toolchain() -> str:
     for name in ("verilator", "make"):
         if shutil.which(name) is None:
             raise DeviceError(
-                f"running the hardware needs Verilator 5, make and a C++ compiler, and {name} isn't on the PATH."
-                " Install them (apt install verilator make g++, brew install verilator, or conda-forge's verilator)"
+                f"running the hardware needs Verilator 5, make and a C++ compiler, and {name} isn't on the "
+                "PATH. Install them: apt install verilator make g++, or brew install verilator"
             )
     version = _tool("verilator", "--version").strip()
     if version.split()[1] < "5":
@@ -71,7 +77,11 @@ def _toolchain() -> str:
 def _key(*parts: Any) -> str:
     """The design follows from these files alone, so other changes to pmlang keep a build."""
     here = Path(__file__).parent
-    files = [*here.glob("*.*"), *here.glob("bench/*.*"), *(here.parent / f"{name}.py" for name in ("isa", "conventions"))]
+    files = [
+        *here.glob("*.*"),
+        *here.glob("bench/*.*"),
+        *(here.parent / f"{name}.py" for name in ("isa", "conventions")),
+    ]
     sources = [path.read_bytes() for path in sorted(files)]
     return hashlib.sha256(ascii((parts, sources, os.uname().machine)).encode()).hexdigest()
 
@@ -80,9 +90,10 @@ def _build(sizes: Sizes, traces: bool, version: str, folder: str) -> bytes:
     files = verilog_files(sizes) | {name: packaged(f"bench/{name}") for name in _BENCH_FILES}
     for name, text in files.items():
         Path(folder, name).write_text(text)
-    options = f"""--cc --exe --top-module system -GWIDTH={8 * sizes.bus_bytes} -DHOST_MEMORY -O3 --x-assign fast
-        -Wno-fatal -Wno-lint -Wno-style --unroll-count 1 --Mdir . -o design.so -LDFLAGS -shared -CFLAGS -fPIC
-        -CFLAGS -fvisibility=hidden -CFLAGS -DBUS_BYTES={sizes.bus_bytes} {"--trace" * traces}"""
+    options = f"""--cc --exe --top-module system -GWIDTH={8 * sizes.bus_bytes} -DHOST_MEMORY -O3
+        --x-assign fast -Wno-fatal -Wno-lint -Wno-style --unroll-count 1 --Mdir . -o design.so
+        -LDFLAGS -shared -CFLAGS -fPIC -CFLAGS -fvisibility=hidden -CFLAGS -DBUS_BYTES={sizes.bus_bytes}
+        {"--trace" * traces}"""
     _tool("verilator", *options.split(), *files, folder=folder)
     # Verilator's own library takes as long to compile as a small design, and is the same for all.
     runtime_key = hashlib.sha256(ascii((version, traces, os.uname().machine)).encode()).hexdigest()
@@ -106,7 +117,10 @@ def _library(sizes: Sizes, traces: bool) -> ctypes.CDLL:
         (path := Path(folder, f"{key}.so")).write_bytes(code)
         library = ctypes.CDLL(str(path))
     pointer, count = ctypes.c_void_p, ctypes.c_uint64
-    library.create.argtypes, library.create.restype = [pointer, pointer, count, pointer, ctypes.c_char_p], pointer
+    library.create.argtypes, library.create.restype = (
+        [pointer, pointer, count, pointer, ctypes.c_char_p],
+        pointer,
+    )
     library.changes.argtypes, library.changes.restype = [pointer, ctypes.c_int, pointer], count
     library.run.argtypes, library.destroy.argtypes = [pointer, count, pointer], [pointer]
     return library
@@ -138,10 +152,18 @@ class HardwareMachine(Machine):
         self.on_progress = lambda cycles: None
         self._library, self._status, self._resources = build(config, options), _Status(), ExitStack()
         stall, dram = round(options.stalls * _STALL_STEPS), (config.dram_bits, config.dram_latency)
-        inputs = [address, words, read_window(config), *dram, stall, options.seed % 2**32, reset_cycles(config)]
+        inputs = [
+            address,
+            words,
+            read_window(config),
+            *dram,
+            stall,
+            options.seed % 2**32,
+            reset_cycles(config),
+        ]
         settings, draft = np.array(inputs, np.uint32), b""
         if options.waveform is not None:
-            draft = os.fsencode(self._resources.enter_context(replacing(options.waveform)).name)
+            draft = f"/dev/fd/{self._resources.enter_context(replacing(options.waveform)).fileno()}".encode()
         pointers = memory.bytes.ctypes.data, memory.written.ctypes.data
         self._bench = self._library.create(*pointers, memory.bytes.size, settings.ctypes.data, draft)
         self._resources.callback(self._library.destroy, self._bench)
@@ -153,19 +175,27 @@ class HardwareMachine(Machine):
         self._resources.close()
 
     def _execute(self, block: Block) -> bool:
-        before, model, values = self._status, time_block(block, self.config), np.zeros(len(_Status._fields), np.uint64)
-        limit = _PATIENCE * model.cycles / (1 - self.options.stalls) ** 2 + _SLICE_CYCLES
+        before, model, values = (
+            self._status,
+            time_block(block, self.config),
+            np.zeros(len(_Status._fields), np.uint64),
+        )
+        limit = cycle_limit(model.cycles) / (1 - self.options.stalls)
         while True:
             self._library.run(self._bench, _SLICE_CYCLES, values.ctypes.data)
             status = self._status = _Status(*values.tolist())
             cycles = status.cycles - before.cycles
             self.on_progress(status.cycles)
             if status.fault:
-                raise ProgramError(f"faults in cycle {cycles:,}: it overruns DRAM, or uses an undefined instruction")
+                raise ProgramError(
+                    f"faults in cycle {cycles:,}: it overruns DRAM, or uses an undefined instruction"
+                )
             if status.done:
                 break
             if cycles > limit:
-                raise ProgramError(f"hangs the hardware: it has run {cycles:,} cycles, and should take {model.cycles:,}")
+                raise ProgramError(
+                    f"hangs the hardware: it has run {cycles:,} cycles, and should take {model.cycles:,}"
+                )
         spans = self._spans(before.cycles, cycles)
         durations, bus = spans[..., 1] - spans[..., 0], self.config.bus_bytes
         self.timings.append(
