@@ -24,9 +24,8 @@ STAGES = ("load", "compute", "store")
 # The DMA's ports, from the most urgent to the least.
 WRITE_PORTS = ("ST SIMD", "ST OBUF")
 READ_PORTS = ("LD SIMD", "LD OBUF", "LD IBUF", "LD BBUF", "LD WBUF", "LD IMEM")
-_CONTROL_CYCLES = 4  # to start a block's units, and to see that they have finished
-_PASS_CYCLES = 1  # to return to the SIMD group's first word
-_START_CYCLES = 2  # for a SIMD transfer's address, besides one for each BASE loop
+_CONTROL_CYCLES = 3  # to start a block's units, and to see that they have finished
+_START_CYCLES = 2  # for a SIMD transfer's address, besides one for each loop of its deeper nest
 
 Process = Generator[None, None, Any]  # it yields while it waits for a time that isn't known yet
 
@@ -45,17 +44,17 @@ class BlockTiming:
 
 def array_latency(config: Config) -> int:
     """What a tile takes besides its steps: the last one must cross the columns."""
-    return config.lanes + 5
+    return config.lanes + 2
 
 
 def simd_latency(config: Config) -> int:
     """What a SIMD instruction takes besides its points and its words."""
-    return 3
+    return 2
 
 
 def load_latency(config: Config) -> int:
     """What a load takes besides its turn on the read channel."""
-    return config.dram_latency + 6
+    return config.dram_latency + 2
 
 
 def store_latency(config: Config) -> int:
@@ -310,11 +309,11 @@ class _Units:
                     if not is_load:
                         time = max(time, (yield from _when(loads.finished, loads.submitted - 1)))
                 if is_moving := isinstance(step, Transfer):
-                    time += _START_CYCLES + len(step.tiles.counts)
+                    time += _START_CYCLES + max(len(step.tiles.counts), len(step.within.counts))
                     (loads if is_load else stores).submit(time, *cost[tile % len(cost)])
                 else:
                     first, last, time = min(first, time), time + cost, time + cost
-            time += block.simd_words - block.simd_positions[-1] + _PASS_CYCLES
+            time += block.simd_words - block.simd_positions[-1]
             finish = max(last, (yield from _when(stores.finished, stores.submitted - 1)))
             if block.array:
                 self.spans[tile, 2] = self.computed[tile], max(finish, self.stored[tile])

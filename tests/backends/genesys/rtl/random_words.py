@@ -123,7 +123,7 @@ def random_array(rng, config, tiles, stores):
     lines.append(f"SET_BASE_ADDR LOW BUFFER WBUF 1 {group * rng.integers(2)}")
     if rng.random() < 0.8:
         dma("LD", "BBUF", 0x100, 2, 2 * sums, lanes)
-    reduced = rng.integers(-1, len(tiles)) if stores else -1
+    reduced = int(rng.integers(-1, len(tiles))) if stores else -1
     if stores:
         dma("LD", "OBUF", SUMS, outputs, sums, lanes)
         dma("ST", "OBUF", SUMS, 1, outputs * sums, lanes)
