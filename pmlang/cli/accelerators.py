@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,28 +41,63 @@ def write_program(
 
 
 def simulate(
-    model: ModelOptions, accelerator: AcceleratorOptions, path: Path | None, as_json: bool, page: Path | None
+    model: ModelOptions,
+    accelerator: AcceleratorOptions,
+    path: Path | None,
+    as_json: bool,
+    page: Path | None,
+    on_rtl: bool,
+    waveform: Path | None,
 ) -> None:
     check_results_path(path)
+    if on_rtl and accelerator.target != "genesys":
+        raise UnsupportedError("--rtl is for GeneSys; there is no generated hardware for TABLA")
+    if waveform is not None and not on_rtl:
+        raise UnsupportedError("--waveform records the generated hardware, so it needs --rtl")
     with working(f"Simulating {model.name}"):
         opened = open_model(model)
         if path is not None and not opened.feeds:
             raise FeedError(
                 f"without data in --input there is only timing, and no results to write to {path}"
             )
-        simulation = _compile(opened, accelerator).simulate(opened.feeds or None)
-        report = simulation.report()
-        if page is not None:
-            pm.report_page(simulation, page)
+        program = _compile(opened, accelerator)
+        simulation = None if on_rtl else program.simulate(opened.feeds or None)
+    if simulation is None:  # outside the spinner, since the hardware's run shows a bar
+        from pmlang.backends.genesys import Rtl
+
+        simulation = program.simulate(opened.feeds or None, rtl=Rtl(waveform))
+    report = simulation.report()
+    if page is not None:
+        pm.report_page(simulation, page)
     results = report_results(simulation.outputs, path) if opened.feeds else ""
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         figures = format_genesys(report) if accelerator.target == "genesys" else format_tabla(report)
-        print(*filter(None, [figures, results, page and f"Wrote {page}"]), sep="\n")
+        source = "The layers' cycles were counted by the generated hardware." * on_rtl
+        written = [f"Wrote {file}" for file in (page, waveform) if file]
+        print(*filter(None, [figures, source, results, *written]), sep="\n")
 
 
-def _compile(model: OpenedModel, accelerator: AcceleratorOptions) -> Any:
+def write_hardware(model: ModelOptions | None, accelerator: AcceleratorOptions, folder: Path) -> None:
+    """A test bench needs only values that agree, so missing inputs are random, and serve as the samples."""
+    from pmlang.backends import genesys
+    from pmlang.cli.running import random_feeds
+
+    if model is None:
+        files = genesys.save_rtl(folder, accelerator.config)
+    else:
+        with working(f"Generating the hardware and a test bench for {model.name}"):
+            opened = open_model(model)
+            feeds = opened.feeds | random_feeds(opened.graph, opened.feeds, opened.shapes)
+            files = _compile(opened, accelerator, [feeds]).save_rtl(folder, feeds)
+    count = sum(file.suffix == ".v" for file in files)
+    print(f"Wrote {count} Verilog files to {folder}; the top module is genesys_top")
+    if model is not None:
+        print(f"Wrote a test bench; run it with: sh {shlex.quote(str(folder / 'bench' / 'run.sh'))}")
+
+
+def _compile(model: OpenedModel, accelerator: AcceleratorOptions, default_samples: Sequence[Any] = ()) -> Any:
     graph, (target, config, sample_options) = model.graph, accelerator
     shapes = model.sizes()
     if target == "genesys":
@@ -68,7 +105,7 @@ def _compile(model: OpenedModel, accelerator: AcceleratorOptions) -> Any:
 
         samples = [
             {name: value for name, value in sample.items() if name not in model.built_in}
-            for sample in read_samples(inputs_of(graph), sample_options or ())
+            for sample in read_samples(inputs_of(graph), sample_options or ()) or default_samples
         ]
         return genesys.compile_graph(graph, config and genesys.load_config(config), shapes, samples or None)
     if sample_options:

@@ -21,6 +21,7 @@ from pmlang.cli.options import (
     Model,
     ModelOptions,
     Models,
+    OptionalModel,
     Results,
     Samples,
     Shapes,
@@ -137,12 +138,42 @@ def simulate(
     output: Results = None,
     as_json: AsJson = False,
     html: Annotated[Path | None, typer.Option(help="Write a page of charts."), Written()] = None,
+    rtl: Annotated[
+        bool, typer.Option("--rtl", help="GeneSys: run on the generated hardware, under Verilator.")
+    ] = False,
+    waveform: Annotated[Path | None, typer.Option(help="With --rtl, write a .vcd file."), Written()] = None,
 ) -> None:
     """Compile a model for an accelerator, and execute the program. With no input, only time it."""
     from pmlang.cli import accelerators
 
     accelerator = AcceleratorOptions(target.value, config, calibrate)
-    accelerators.simulate(ModelOptions(model, shape, inputs), accelerator, output, as_json, html)
+    accelerators.simulate(
+        ModelOptions(model, shape, inputs), accelerator, output, as_json, html, rtl, waveform
+    )
+
+
+def _hardware_files(folder: Path) -> set[Path]:
+    return {folder / "genesys_top.v", *folder.glob("genesys_*.v"), *folder.glob("bench/*.*")}
+
+
+@app.command()
+def rtl(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The folder to write."), Written(_hardware_files)
+    ],
+    model: OptionalModel = None,
+    config: Config = None,
+    calibrate: Samples = None,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+) -> None:
+    """Write a GeneSys design as Verilog. With a model, add a test bench that runs and checks it."""
+    from pmlang.cli import accelerators
+
+    if model is None and (calibrate or inputs or shape):
+        raise typer.BadParameter("--calibrate, --input and --shape are for a model, and none is given")
+    options = None if model is None else ModelOptions(model, shape, inputs)
+    accelerators.write_hardware(options, AcceleratorOptions("genesys", config, calibrate), output)
 
 
 @app.command()

@@ -68,6 +68,7 @@ _MODEL_HELP = "An .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or a bui
 _DATA = "[NAME=]FILE"
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP), Read(_model_files)]
+OptionalModel = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP), Read(_model_files)]
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP), Read(_model_files)]
 Inputs = Annotated[
     list[str] | None,

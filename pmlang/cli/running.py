@@ -39,7 +39,7 @@ def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
         graph, shapes, feeds, _ = open_model(model)
         executable = pm.compile(graph, target=target, shapes=shapes)
         if feeds:
-            executable(feeds | _random_feeds(graph, feeds, shapes))
+            executable(feeds | random_feeds(graph, feeds, shapes))
         # The slices of a long kernel are one object, and have one source.
         kernels = {id(kernel): kernel for kernel in executable.kernels}.values()
     comment = ";" if target == "cpu" else "//"
@@ -51,7 +51,7 @@ def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
 def bench(model: ModelOptions, target: str, dtype: str | None, tune: bool, trace: Path | None) -> None:
     with working(f"Timing {model.name}"):
         graph, shapes, feeds, _ = open_model(model)
-        feeds |= _random_feeds(graph, feeds, shapes)
+        feeds |= random_feeds(graph, feeds, shapes)
         start = time.perf_counter()
         executable = pm.compile(graph, target=target, shapes=shapes, dtype=dtype, tune=tune)
         executable(feeds)
@@ -71,7 +71,7 @@ def bench(model: ModelOptions, target: str, dtype: str | None, tune: bool, trace
         print(f"Wrote {trace}")
 
 
-def _random_feeds(graph: Node, given: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Any]:
+def random_feeds(graph: Node, given: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Any]:
     """Values for what isn't given. Integers are 0, which is a valid subscript of anything."""
     ordinary, outputs = as_ordinary(graph)
     binding, rng = pm.to_program(ordinary, outputs, given, shapes), np.random.default_rng(0)

@@ -18,18 +18,19 @@ module genesys_ram #(
   localparam PART = WIDTH / MASKS;
 
   reg [WIDTH-1:0] rows[0:DEPTH-1];
-
-  function [WIDTH-1:0] merged(input [WIDTH-1:0] old, input [WIDTH-1:0] data, input [MASKS-1:0] mask);
-    integer part;
-    begin
-      merged = old;
-      for (part = 0; part < MASKS; part = part + 1)
-        if (mask[part]) merged[part*PART+:PART] = data[part*PART+:PART];
-    end
-  endfunction
+  integer part;
 
   always @(posedge clk) begin
     if (read) read_data <= rows[read_address];
-    if (|write_mask) rows[write_address] <= merged(rows[write_address], write_data, write_mask);
+    if (|write_mask)
+      for (part = 0; part < MASKS; part = part + 1)
+        if (write_mask[part])
+`ifdef VERILATOR
+          // It can't delay an assignment in a loop that it hasn't unrolled.
+          // verilator lint_off BLKSEQ
+          rows[write_address][part*PART+:PART] = write_data[part*PART+:PART];
+`else
+          rows[write_address][part*PART+:PART] <= write_data[part*PART+:PART];
+`endif
   end
 endmodule

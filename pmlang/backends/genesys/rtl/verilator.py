@@ -61,7 +61,7 @@ def _tool(*command: str, folder: str | None = None) -> str:
     return done.stdout
 
 
-def _toolchain() -> str:
+def toolchain() -> str:
     for name in ("verilator", "make"):
         if shutil.which(name) is None:
             raise DeviceError(
@@ -108,7 +108,7 @@ def _build(sizes: Sizes, traces: bool, version: str, folder: str) -> bytes:
 
 @once
 def _library(sizes: Sizes, traces: bool) -> ctypes.CDLL:
-    version = _toolchain()
+    version = toolchain()
     key = _key(sizes, traces, version)
     with tempfile.TemporaryDirectory() as folder:
         if (code := cache.read(key)) is None:
