@@ -61,8 +61,9 @@ class _FallbackRunner:
         return runner
 
     def hold(self, weights: Mapping[str, Array]) -> None:
-        for holder in (self._fast, *self._tests):
-            holder.hold(weights)
+        self._fast.hold(weights)
+        for test in self._tests:
+            test.hold(weights)
         self._weights |= weights
 
     def run(
