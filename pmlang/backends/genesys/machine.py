@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -79,19 +79,38 @@ class Machine:
 
 
 def _check_races(block: Block) -> None:
-    """Prefetches, the store of OBUF and the SIMD unit run side by side, so they may share no stored byte."""
-    if not block.array:
-        return
-    array = block.array.transfers
+    """Transfers that the hardware runs side by side may share no stored byte."""
+    for source, stored, other, walk in _concurrent(block):
+        if (byte := stored.first_shared(walk)) is not None:
+            raise ProgramError(f"stores byte {byte} from {source}, in a race with a transfer of {other}")
+
+
+def _concurrent(block: Block) -> Iterator[tuple[str, Walk, str, Walk]]:
+    """A store's buffer and bytes, and those of a transfer that doesn't wait for it."""
+    array = block.array.transfers if block.array else {}
     simd = [step for step in block.simd if isinstance(step, Transfer)]
-    prefetches = [transfer for (_, buffer), transfer in array.items() if buffer != "OBUF"]
-    sums = [array["ST", "OBUF"]] if ("ST", "OBUF") in array else []
-    stores = [step for step in simd if not step.is_load]
-    for other, store in (*itertools.product(prefetches, sums + stores), *itertools.product(simd, sums)):
-        if (byte := _whole_walk(other).first_shared(_whole_walk(store))) is not None:
-            raise ProgramError(
-                f"stores byte {byte} from {store.buffer}, in a race with a transfer of {other.buffer}"
-            )
+    loads = {buffer: _whole_walk(transfer) for (_, buffer), transfer in array.items() if transfer.is_load}
+    if block.link:
+        loads["INSTR_MEM"] = Walk(block.link.address, (4 * block.link.words,), (1,))
+    resumes = block.array.resumes.positions().ravel() != 0 if block.array else np.zeros(1, bool)
+    if not resumes.any():
+        loads.pop("OBUF", None)
+    for step, load in itertools.product(simd, loads.items()):
+        if not step.is_load:
+            yield step.buffer, _whole_walk(step), *load
+    if (store := array.get(("ST", "OBUF"))) is None:
+        return
+    for buffer, walk in (*loads.items(), *((step.buffer, _whole_walk(step)) for step in simd)):
+        if buffer != "OBUF":
+            yield "OBUF", _whole_walk(store), buffer, walk
+    if resumes.any():
+        # A load of sums waits for the store of the tile before only if both have one address.
+        reload = array["LD", "OBUF"]
+        stored = store.tiles.positions().ravel()[:-1][resumes[1:]]
+        distances, places = np.unique(reload.tiles.positions().ravel()[resumes] - stored, return_index=True)
+        for distance, address in zip(distances.tolist(), stored[places].tolist()):
+            if distance:
+                yield "OBUF", store.bytes_from(address), "OBUF", reload.bytes_from(address + distance)
 
 
 def _whole_walk(transfer: Transfer) -> Walk:

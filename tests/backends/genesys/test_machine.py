@@ -12,6 +12,8 @@ CONFIG = array_of(2, PARAM_BUF_CHANNEL_BW=16, VMEM_DEPTH=8)
 FREE = "SYNC_INST SIMD END BUF 0 0 0\n"
 STORE_SUMS = "SET_BASE_ADDR LOW BUFFER OBUF 0 64; LD_ST ST BUFFER OBUF 29 4\n"
 ONE_STEP = "LD_ST LD BUFFER IBUF 14 1; SET_BASE_ADDR LOW BUFFER WBUF 0 4; LD_ST LD BUFFER WBUF 20 1\n"
+SHIFTED_RELOAD = """SA_LOOP_CFG 0 0 1; SA_REDUCTION_LOOP 32 0 OUTER IC
+    LD_ST LD BUFFER OBUF 24 4; SET_LOOP_STRIDE LOW LD OBUF 0 4"""
 
 
 def running_sum(rows=4, loaded=4, address=0, mnemonic="ADD"):
@@ -52,6 +54,8 @@ def move(target, source):
         (block(ONE_STEP, move("VMEM1", "OBUF") + transfer("ST", "VMEM1", 0, 1)), "stores byte 0 .* race"),
         (block(ONE_STEP + STORE_SUMS, transfer("LD", "VMEM1", 60, 1)), "stores byte 64 .* race"),
         (block(ONE_STEP + "SA_LOOP_CFG 0 0 1; SA_REDUCTION_LOOP 32 0 OUTER IC"), "has no load of OBUF"),
+        (block(ONE_STEP + STORE_SUMS, link=(68, 9)), "stores byte 68 .* race with a transfer of INSTR_MEM"),
+        (block(ONE_STEP + STORE_SUMS + SHIFTED_RELOAD), "stores byte 68 .* race with a transfer of OBUF"),
         (block("LD_ST LD BUFFER IBUF 14 1"), "reads row 0 of WBUF, which was never written"),
     ],
 )
