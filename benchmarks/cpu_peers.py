@@ -1,11 +1,14 @@
-"""The twelve kernels as a careful user would write them in NumPy, and in Numba with threads and fast-math."""
+"""The twelve kernels as a careful user would write them in NumPy, in JAX, and in threaded fast-math Numba."""
 
+import jax
+import jax.numpy as jnp
 import numba
 import numpy as np
 from numba import prange
 
 F = np.float32
 NUMBA = {}
+BINS = 1021  # of the histogram, which JAX must know ahead
 
 
 def _by_rows(function, rows, step):
@@ -51,6 +54,32 @@ NUMPY = {
     "histogram": lambda ids, weight: np.bincount(ids, weight).astype(F),
     "embedding_bag": lambda table, ids: _by_rows(lambda bags: table[bags].sum(1), ids, 16),
     "depthwise_filter": _filtered,
+}
+
+
+def _jax_pulls(x, mass):
+    gaps = x[None] - x[:, None]
+    return (gaps * (mass * jax.lax.rsqrt(jnp.square(gaps).sum(2) + 0.01) ** 3)[..., None]).sum(1)
+
+
+def _jax_filtered(x, w):
+    side = x.shape[1] - w.shape[1] + 1
+    return sum(x[:, r : r + side, s : s + side] * w[:, r, s, None, None] for r, s in np.ndindex(w.shape[1:]))
+
+
+JAX = {
+    "logistic_step": lambda x, w, label: w - 0.1 * (jax.nn.sigmoid(x @ w) - label) @ x,
+    "nearest_centre": lambda x, c: (jnp.square(c).sum(1) - x @ (2 * c.T)).argmin(1),
+    "n_body": _jax_pulls,
+    "min_plus": lambda a, b: (a[:, :, None] + b).min(1),
+    "stencil": NUMPY["stencil"],
+    "gaussian_sum": lambda x, source, w: jnp.exp(-jnp.square(x[:, None] - source).sum(2)) @ w,
+    "softmax": jax.nn.softmax,
+    "attention": lambda q, k, v: jax.nn.softmax(q @ k.mT * q.shape[2] ** -0.5) @ v,
+    "manhattan_distances": lambda a, b: jnp.abs(a[:, None] - b).sum(2),
+    "histogram": lambda ids, weight: jnp.zeros(BINS).at[ids].add(weight),
+    "embedding_bag": lambda table, ids: table[ids].sum(1),
+    "depthwise_filter": _jax_filtered,
 }
 
 

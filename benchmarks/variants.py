@@ -288,11 +288,7 @@ def window_sum(image, weights):
     (height, width), (rows, columns) = image.shape[-2:], np.shape(weights)
     if isinstance(image, pm.Node):
         i, j = pm.indices(height - rows + 1, width - columns + 1)
-        terms = [
-            float(weight) * image[i + r, j + s]
-            for (r, s), weight in np.ndenumerate(weights)
-            if weight
-        ]
+        terms = [float(weight) * image[i + r, j + s] for (r, s), weight in np.ndenumerate(weights) if weight]
         total = pm.temp(shape=(height - rows + 1, width - columns + 1))
         total[i, j] = sum(terms[1:], terms[0])
         return total
