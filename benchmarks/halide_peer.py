@@ -10,15 +10,14 @@ import numpy as np
 import pmlang as pm
 from pmlang.ir import Affine, Apply, Checked, Const, Load, Quotient, Reduce, Remainder
 from pmlang.ir.inline import inline
-from pmlang.ir.primitives import identity
+from pmlang.ir.primitives import COMPARISONS, identity
 
 AUTOSCHEDULERS = ("Adams2019", "Mullapudi2016")
 
 _OPERATIONS = {
-    **{
-        name: getattr(operator, name) for name in ["add", "sub", "mul", "truediv", "neg", "lt", "le", "gt", "ge", "eq", "ne", "and_", "or_"]
-    },
-    **{name: getattr(hl, name) for name in ["abs", "min", "max", "exp", "log", "sqrt", "tanh", "pow"]},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "and_", "or_")},
+    **{name: getattr(operator, name) for name in COMPARISONS},
+    **{name: getattr(hl, name) for name in ("abs", "min", "max", "exp", "log", "sqrt", "tanh", "pow")},
     "where": hl.select,
     "square": lambda x: x * x,
     "rsqrt": lambda x: 1 / hl.sqrt(x),

@@ -15,6 +15,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
+from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, position_in
 from pmlang.backends.kernel.partials import can_split
 from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce, Tensor, affine, box
@@ -23,6 +24,7 @@ from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.guards import bounds, facts, operand_guards
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.ranges import Ranges
+from pmlang.ir.traverse import loads
 
 _MOST_MEMBERS = 24
 _MOST_HALO = 32  # rows
@@ -232,6 +234,9 @@ class _Grouping:
                 own.op in FOLDS and row in own.over for own in kernel.reductions
             )
             is_whole &= all(own in kernel.reductions for own in kernel.all_reductions if row in own.over)
+        is_tiled = any(map(reuses_both_ways, kernel.reductions))
+        for load in loads(*kernel.reductions):  # a weight that the batch shares would be loaded for each
+            is_whole &= row not in load.indices or load.indices.issuperset(member.batch) or not is_tiled
         moving = shared = 0
         for access in [*kernel.loads, *(store.target for store in kernel.stores)]:
             size = min(points(access.indices), access.tensor.size) * access.dtype.itemsize
