@@ -19,6 +19,7 @@ from pmlang.backends.cpu.rewrites import (
     with_idle_axes_folded,
     with_joined_axes,
     with_phases,
+    with_wide_products,
 )
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.search import ranked
@@ -28,13 +29,13 @@ from pmlang.backends.cpu.winograd import Winograd, WinogradNests, as_winograd
 from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.grouping import Group, with_groups
-from pmlang.backends.kernel.layouts import follow_readers
+from pmlang.backends.kernel.layouts import follow_operands, follow_readers
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.tuner import MAX_CANDIDATES
 from pmlang.backends.loops.nest import Node
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Program, Tensor
-from pmlang.ir.dtypes import FLOAT16
+from pmlang.ir.dtypes import FLOAT16, FLOAT64, DType
 
 _MAX_BUFFERS = 256
 
@@ -44,6 +45,7 @@ class CpuBackend:
     isa: InstructionSet
     measure: Callable[[Sequence[Sequence[Code]]], list[float]]
     max_buffers: int = _MAX_BUFFERS
+    widest_float: DType = FLOAT64
 
     @property
     def signature(self) -> str:
@@ -53,17 +55,16 @@ class CpuBackend:
         return tensor.size * tensor.dtype.itemsize
 
     def prepare(self, program: Program) -> Program:
-        program = follow_readers(program)
         if not any(slides(load) for statement in program.statements for load in statement.loads):
-            return program
-        return with_channels_last(with_whole_convolutions(program))
+            return follow_readers(follow_operands(program))
+        return with_channels_last(with_whole_convolutions(follow_readers(program)))
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         self._refuse_types(kernel)
         if convolution := as_winograd(kernel, packer, self.isa):
             return convolution
         kernel = operands.with_ordered_terms(with_phases(with_idle_axes_folded(kernel)), packer)
-        kernel = with_narrow_sums(kernel)
+        kernel = with_narrow_sums(with_wide_products(kernel))
         packed = operands.packable(spaces_of(kernel)[0], packer)
         if not packed:
             return kernel

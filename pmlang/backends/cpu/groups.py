@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.operands import with_copied_operands
+from pmlang.backends.cpu.operands import RowBlock, with_copied_operands
 from pmlang.backends.cpu.recipe import Ranges, scheduled
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.search import ranked
@@ -103,7 +103,7 @@ class GroupNest:
     """The kernels `before` make copies for `group` to read, and those `after` merge its tasks' results."""
 
     def __init__(self, group: Group, isa: InstructionSet) -> None:
-        self._isa, self._private = isa, dict(group.private)
+        self._isa, self._private = isa, {tensor: rows for tensor, rows in group.private if rows}
         self._batch = [LoopIndex(f"batch{k}", own.extent) for k, own in enumerate(group.members[0].batch)]
         self._size, blocks, self._turns = _blocks(group, points(self._batch))
         self._block, self._task = LoopIndex("block", blocks), LoopIndex("task", ceil_div(blocks, self._turns))
@@ -121,9 +121,12 @@ class GroupNest:
         self.after: list[Kernel] = []
         self._schedules: list[Schedule] = []
         self._starts: list[Node] = []
-        members, nests = zip(*map(self._scheduled, group.members))
-        self.group = Group.of(members, self._private)
-        body = allocate(list(self._scratch.values()), Memory.SCRATCH, *nests)
+        self._members: list[Member] = []
+        self._local: list[Tensor] = []  # copies of one block of an operand
+        self._copies = 0
+        nests = [self._scheduled(member) for member in group.members]
+        self.group = Group.of(self._members, {**self._private, **dict.fromkeys(self._local)})
+        body = allocate([*self._scratch.values(), *self._local], Memory.SCRATCH, *nests)
         first = affine(self._task) * self._turns
         turns = For(self._block, body, start=build.as_value(first), stop=build.as_value(first + self._turns))
         self.nest = for_each([*self._batch, self._task], block(*self._starts, turns), Binding.TASK)
@@ -136,31 +139,38 @@ class GroupNest:
         own = int(self._size * member.scale)
         return affine(self._block) * own + member.low, own + member.high - member.low
 
-    def _scheduled(self, member: Member) -> tuple[Member, Node]:
+    def _scheduled(self, member: Member) -> Node:
         kernel, row, (first, count) = member.kernel, member.row, self._rows(member)
         if member.folds_rows:
-            start, kernel, finish = accumulated(kernel, self._task, f"\0part{len(self.after)}")
-            self.after.append(finish)
+            start, kernel, finish = accumulated(kernel, self._task, f"\0part{len(self._schedules)}")
+            self.after += finish
             self._starts.append(
                 self._nest(start, member, self._best(self._sample(start, member), member), {})
             )
         sample = self._sample(kernel, member)
         schedule = self._best(sample, member)
         self._schedules.append(schedule)
-        copies, kernel = with_copied_operands(kernel, schedule, len(self.before), row)
-        self.before += copies
-        member = member._replace(kernel=kernel)
+        rows, ranges = RowBlock(member.batch, row, first, count), {row.number: (first, count)}
+        copies, reader = with_copied_operands(kernel, schedule, self._copies, rows)
+        self._copies += len(copies)
+        self.before += [copy for copy in copies if row not in copy.axes]
+        local = [copy for copy in copies if row in copy.axes]
+        self._local += [copy.writes[0] for copy in local]
+        nests = [
+            self._nest(copy, member, self._best(self._sample(copy, member), member), ranges) for copy in local
+        ]
+        kernel, member = reader, member._replace(kernel=reader)
+        self._members += [member._replace(kernel=own) for own in (*local, reader)]
         if not member.folds_rows:
-            return member, self._nest(kernel, member, schedule, {row.number: (first, count)})
+            return block(*nests, self._nest(kernel, member, schedule, ranges))
         # Its rows are an inner loop, which is fastest if its length is known. The last block may be shorter.
         whole, rest = divmod(row.extent, count)
-        nests = []
         for length, op in [(count, "lt")] * bool(whole) + [(rest, "eq")] * bool(rest):
             own = Index(row.number, length)
             part = kernel.reindexed({row: first + affine(own)}, {row: [own]})
             is_due = build.apply(op, affine(self._block), affine(whole))
             nests.append(when(is_due, self._nest(part, member._replace(row=own), schedule, {})))
-        return member, block(*nests)
+        return block(*nests)
 
     def _sample(self, kernel: Kernel, member: Member) -> Kernel:
         """The kernel of the first block, by which to choose a schedule."""
@@ -168,7 +178,10 @@ class GroupNest:
         values = dict.fromkeys([*member.batch, self._task, self._block], affine(0)) | {
             member.row: affine(row)
         }
-        return kernel.reindexed(values, {**dict.fromkeys(member.batch, ()), member.row: [row]})
+        is_gone = row.extent == 1 and member.row in kernel.axes
+        return kernel.reindexed(
+            values, {**dict.fromkeys(member.batch, ()), member.row: [] if is_gone else [row]}
+        )
 
     def _best(self, sample: Kernel, member: Member) -> Schedule:
         """Tiles of rows are best kept whole. What the rows share will be copied as any schedule wants it."""

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from functools import partial
-
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.backends.kernel.form import flat_position
-from pmlang.backends.kernel.layouts import permuted
-from pmlang.ir import Affine, Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor
+from pmlang.backends.kernel.layouts import follow_operands
+from pmlang.ir import Affine, Apply, Index, Load, Program, Reduce, Statement
 from pmlang.ir.inline import inline
-from pmlang.ir.traverse import loads, rewrite
+from pmlang.ir.traverse import loads
 from pmlang.passes.precompute import from_weights
 
 _FEWEST_CHANNELS = 8
@@ -49,48 +45,19 @@ def with_whole_convolutions(program: Program) -> Program:
 
 def with_channels_last(program: Program) -> Program:
     """A convolution puts its channels last, and whatever is computed from a value keeps its order."""
-    pinned = {*program.outputs.values(), *(each.write.base for each in program.statements if each.write)}
-    images: set[Tensor] = set()  # those whose last axis is the channels
-    moved: dict[Tensor, tuple[Tensor, list[int]]] = {}
+    images: set[str] = set()  # the names of those whose last axis is the channels
 
-    def redirect(expr: Expr) -> Expr | None:
-        if not isinstance(expr, Load) or expr.tensor not in moved:
-            return None
-        tensor, order = moved[expr.tensor]
-        return Load(tensor, tuple(expr.subscripts[axis] for axis in order))
+    def last_axis(statement: Statement) -> Index | None:
+        channel = _channel(statement, images)
+        images.update([statement.out.name] if channel else [])
+        return channel
 
-    statements = []
-    for statement in program.statements:
-        if not moved.keys().isdisjoint(statement.reads):
-            statement = statement.map(partial(rewrite, rule=redirect))
-        out, axes = statement.out, statement.axes
-        if not statement.write and out not in pinned:
-            channel, strides = _channel(statement, images), _strides(statement)
-            order = sorted(range(len(axes)), key=lambda k: (axes[k] is channel, -strides[k]))
-            if order != sorted(order):
-                statement = permuted(statement, order)
-                moved[out] = statement.out, order
-            images.update([statement.out] if channel else [])
-        statements.append(statement)
-    return program.with_statements(statements)
+    return follow_operands(program, last_axis)
 
 
-def _strides(statement: Statement) -> list[float]:
-    """Those of its axes in its largest operand. They are equal if that settles nothing."""
-    main = max(statement.loads, key=lambda load: load.tensor.size, default=None)
-    if main and not main.can_fail:
-        position = flat_position(main)
-        strides = [
-            abs(position.coefficient(axis)) if axis.extent > 1 else math.inf for axis in statement.axes
-        ]
-        if all(strides):
-            return strides
-    return [0] * len(statement.axes)
-
-
-def _channel(statement: Statement, known: set[Tensor]) -> Index | None:
+def _channel(statement: Statement, known: set[str]) -> Index | None:
     """The axis that the statement's result should have last, if it is part of an image."""
-    images = [each for each in statement.loads if each.tensor in known]
+    images = [each for each in statement.loads if each.tensor.name in known]
     body = statement.body
     if isinstance(body, Reduce) and len(statement.loads) == 2:
         image = next(filter(slides, statement.loads), images[0] if images else None)

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.spaces import MAX_GROWTH, Space, is_inside, spaces_of
@@ -117,12 +118,21 @@ def packable(space: Space, packer: Packer) -> list[Expr]:
     ]
 
 
+class RowBlock(NamedTuple):
+    """The `count` rows from `first` that a kernel takes at a time, for one value of each batch index."""
+
+    batch: tuple[Index, ...]
+    row: Index
+    first: Affine
+    count: int
+
+
 def with_copied_operands(
-    kernel: Kernel, schedule: Schedule, first: int = 0, moving: Index | None = None
+    kernel: Kernel, schedule: Schedule, first: int = 0, rows: RowBlock | None = None
 ) -> tuple[list[Kernel], Kernel]:
     """The kernels that make the copies, which are numbered from `first`, and the kernel that reads them.
 
-    Operands that depend on the index `moving` are left alone.
+    The table of an operand that depends on the row holds only one block of `rows`.
     """
     space = spaces_of(kernel)[0]
     along = schedule.lane_index(space.loops)
@@ -130,12 +140,20 @@ def with_copied_operands(
     tables: dict[tuple[Expr, Expr], Tensor] = {}
     copied: dict[Expr, Expr] = {}
     for operand in space.operands:
-        if moving in operand.indices or not is_worth_copying(operand, space, along, schedule.width):
+        if not is_worth_copying(operand, space, along, schedule.width):
             continue
         windows = _windows(operand)
+        if rows and rows.row in windows.joined:
+            continue
         lanes = windows.joined.get(along, along) if along else None
         order = _layout(operand, windows.indices, space, lanes)
         shape, at = [index.extent for index in order], [affine(index) for index in order]
+        if rows and rows.row in order:
+            shape = [
+                1 if own in rows.batch else rows.count if own is rows.row else own.extent for own in order
+            ]
+            local = {**dict.fromkeys(rows.batch, affine(0)), rows.row: affine(rows.row) - rows.first}
+            at = [local.get(own, affine(own)) for own in order]
         if lanes is along and (size := _panel(order, space, schedule)):
             shape = [ceil_div(shape[-1], size), *shape[:-1], size]
             at = [at[-1] // size, *at[:-1], at[-1] % size]

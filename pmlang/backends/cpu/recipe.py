@@ -36,6 +36,7 @@ def scheduled(
     """`tasks` may be those of a kernel with the same numbers of indices. `binding` is that of their loops."""
     by_number = {axis.number: axis for axis in kernel.axes}
     order = [by_number[axis.number] for axis in tasks.loops if axis.number in by_number]
+    order = [*(axis for axis in kernel.axes if axis not in order), *order]
     indices = [*kernel.axes, *(index for reduction in kernel.all_reductions for index in reduction.over)]
     nest, reduction_loops = lower(kernel, order, [index for index in indices if schedule.lanes(index) > 1])
     for loops in reduction_loops:

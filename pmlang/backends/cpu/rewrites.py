@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.spaces import TINY, is_inside, spaces_of
+from pmlang.backends.cpu.spaces import TINY, is_inside, is_long, spaces_of
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in
-from pmlang.ir import Affine, Apply, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import BOOL
+from pmlang.ir.dtypes import BOOL, FLOAT16
 from pmlang.ir.traverse import loads
 
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
@@ -22,7 +22,7 @@ def with_idle_axes_folded(kernel: Kernel) -> Kernel:
     has_folds = bool(kernel.all_reductions)
     if len(kernel.stores) > 1 or not store.combine or not idle or has_folds:
         return kernel
-    is_safe = not store.value.can_fail and all(map(is_inside, loads(store.value)))
+    is_safe = not store.value.can_fail and all(map(is_inside, is_long, loads(store.value)))
     if store.guard is not build.TRUE and not is_safe:  # a reduction is evaluated whatever the guard
         return kernel
     folded = replace(store, value=Reduce(store.combine, idle, store.value))
@@ -38,6 +38,20 @@ def with_phases(kernel: Kernel) -> Kernel:
                     pair = box((axis.extent // period, period), kernel.unused_number())
                     return with_phases(kernel.reindexed({axis: position_in(pair)}, {axis: pair}))
     return kernel
+
+
+def with_wide_products(kernel: Kernel) -> Kernel:
+    """float32(a * b) -> float32(a) * float32(b) in a long sum, which fuses a float16 product into it."""
+    wide: dict[Expr, Expr] = {}
+    for reduction in filter(is_long, kernel.all_reductions):
+        match reduction:
+            case Reduce("add", over, Apply("cast", (Apply("mul", factors) as product,), dtype)) if (
+                product.dtype == FLOAT16
+            ):
+                wide[reduction] = Reduce(
+                    "add", over, build.apply("mul", *(build.cast(own, dtype) for own in factors))
+                )
+    return kernel.replaced(wide) if wide else kernel
 
 
 def with_joined_axes(kernel: Kernel, schedule: Schedule) -> Kernel:

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from pmlang.backends.cpu.assembler import BYTE, Value
 from pmlang.backends.cpu.machine import InstructionSet
+from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.nest import LoopIndex
 from pmlang.ir import Affine, Index, affine
 from pmlang.ir.dtypes import BOOL, DType
@@ -43,6 +44,7 @@ def lane_step(position: Affine) -> tuple[Affine, int | None, int]:
 @lru_cache(4096)
 def step_along(position: Affine, index: Index, width: int) -> int | None:
     """The step from lane to lane, if `index` were cut into vectors."""
+    position = unclamped(position) or position  # as it is in the interior
     if position.is_linear:
         return position.coefficient(index)
     vector = affine(LoopIndex("vector", max(index.extent // width, 1))) * width

@@ -23,7 +23,7 @@ from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.recipe import scheduled, with_tiles
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.tasks import Stream, Tasks
-from pmlang.backends.kernel.form import Kernel, Store, flat, flat_position, padding_test
+from pmlang.backends.kernel.form import Kernel, Store, flat, flat_position, padding_test, position_in
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.loops import transforms
 from pmlang.backends.loops.nest import (
@@ -50,7 +50,6 @@ from pmlang.ir import (
     affine,
     box,
     build,
-    ravel,
     unravel,
 )
 from pmlang.ir.affine import ceil_div
@@ -66,7 +65,9 @@ _FEWEST_CHANNELS = 32
 _WEIGHT_COST = 10
 _TRANSFORM_COST = 16
 _TILES_AT_ONCE = 6  # that a register tile of the products takes
-_MOST_TILES = 48  # of a task, whose products then fit in a quarter of the second cache
+_MOST_TILES = 30  # of a task
+_TASK_BYTES = 3 << 16  # of its products, which stay in the second cache
+_FEWEST_TASKS = 8
 
 _TOLERANCE = 1e-4  # of a result's summed magnitudes, which every target keeps to
 # The error's estimate is the unit roundoff, times the root of the number of channels, times the norms of
@@ -91,7 +92,7 @@ class _Convolution(NamedTuple):
 class Winograd(Kernel):
     """A convolution as it is summed directly, with its transformed filters."""
 
-    filters: Tensor = field(kw_only=True)  # [panel, point, channel, filter]
+    filters: Tensor = field(kw_only=True)  # [task's filters, point, panel, channel, filter]
     side: int = field(kw_only=True)
     transformed: Tensor | None = None  # the image, once a dispatch has been planned for it
 
@@ -112,9 +113,7 @@ def as_winograd(kernel: Kernel, packer: Packer, isa: InstructionSet) -> Winograd
     direct = packer.pack(found.weight, (found.filter, *found.taps, found.channel))
     total = Reduce("add", (*found.taps, found.channel), build.apply("mul", found.image, direct))
     stores = kernel.replaced({found.reduction: total}).stores
-    return Winograd(
-        kernel.axes, stores, kernel.label, filters=_filters(found, side, _panel(isa), packer), side=side
-    )
+    return Winograd(kernel.axes, stores, kernel.label, filters=_filters(found, side, isa, packer), side=side)
 
 
 def _recognised(kernel: Kernel) -> _Convolution | None:
@@ -166,9 +165,16 @@ def _sums(side: int) -> int:
     return (side + _TAPS - 1) ** 2 + _BOUNDS
 
 
-def _panel(isa: InstructionSet) -> int:
-    """The filters of a register tile."""
-    return isa.registers // 8 * isa.vector_bytes // FLOAT32.itemsize
+def _blocking(found: _Convolution, side: int, isa: InstructionSet) -> tuple[int, int, int]:
+    """The tiles of a task, its filters, and the filters of a register tile."""
+    tiles, panel = math.prod(_grid(found, side)), isa.registers // 8 * isa.vector_bytes // FLOAT32.itemsize
+    count = ceil_div(tiles, ceil_div(tiles, _MOST_TILES) * _TILES_AT_ONCE) * _TILES_AT_ONCE
+    panels = ceil_div(found.filter.extent, panel)
+    most = min(
+        _TASK_BYTES // (count * _sums(side) * panel * FLOAT32.itemsize),
+        panels * ceil_div(tiles, count) // _FEWEST_TASKS,
+    )
+    return count, panel * max(own for own in range(1, max(most, 1) + 1) if panels % own == 0), panel
 
 
 @cache
@@ -208,25 +214,26 @@ def _floored(squares: Expr, magnitudes: Expr) -> Expr:
     return build.apply("add", squares, build.where(is_used, _number(_LEAST_SQUARE), _number(0)))
 
 
-def _filters(found: _Convolution, side: int, panel: int, packer: Packer) -> Tensor:
+def _filters(found: _Convolution, side: int, isa: InstructionSet, packer: Packer) -> Tensor:
     matrix, by_tap = _matrices(side)[1], _variances(side)[1]
     products = np.einsum("ip,jq->ijpq", matrix, matrix).reshape(-1, _TAPS, _TAPS)
     table = packer.constant(
         f"winograd{side}", np.pad(products, [(0, _BOUNDS), (0, 0), (0, 0)]).astype(FLOAT32)
     )
-    shape = ceil_div(found.filter.extent, panel), _sums(side), found.channel.extent, panel
+    _, width, panel = _blocking(found, side, isa)
+    shape = ceil_div(found.filter.extent, width), _sums(side), width // panel, found.channel.extent, panel
 
-    def weight(piece: Index, channel: Index, lane: Index, *taps: Affine) -> Expr:
-        own = affine(piece) * panel + affine(lane)
+    def weight(piece: Index, part: Index, channel: Index, lane: Index, *taps: Affine) -> Expr:
+        own = affine(piece) * width + affine(part) * panel + affine(lane)
         at = {found.filter: own, found.channel: affine(channel), **dict(zip(found.taps, taps))}
         return build.where(build.within(own, found.filter.extent), substitute(found.weight, at), _number(0))
 
-    piece, point, channel, lane, down, across = box((*shape, _TAPS, _TAPS))
-    own = weight(piece, channel, lane, affine(down), affine(across))
+    piece, point, part, channel, lane, down, across = box((*shape, _TAPS, _TAPS))
+    own = weight(piece, part, channel, lane, affine(down), affine(across))
     term = build.apply("mul", build.load(table, [point, down, across]), own)
     filled = packer.define(shape, box(shape), Reduce("add", (down, across), term))
 
-    piece, channel, lane = axes = box((shape[0], *shape[2:]))
+    axes = box((shape[0], *shape[2:]))
     taps = list(itertools.product(range(_TAPS), repeat=2))
     sizes = [build.apply("abs", weight(*axes, affine(r), affine(s))) for r, s in taps]
     squares = [
@@ -236,7 +243,7 @@ def _filters(found: _Convolution, side: int, panel: int, packer: Packer) -> Tens
     for place, value in enumerate(
         [_fold("min", sizes), _floored(_fold("add", squares), _fold("add", sizes))]
     ):
-        at = affine(piece), affine(shape[1] - _BOUNDS + place), affine(channel), affine(lane)
+        at = affine(axes[0]), affine(shape[1] - _BOUNDS + place), *map(affine, axes[1:])
         filled = packer.define(shape, axes, value, Write(at, filled))
     return flat(filled)
 
@@ -304,7 +311,8 @@ class WinogradNests:
             kernel.side,
             kernel.side + _TAPS - 1,
         )
-        self._width, self._panel = isa.vector_bytes // FLOAT32.itemsize, _panel(isa)
+        self._width = isa.vector_bytes // FLOAT32.itemsize
+        self._count, self._filters, self._panel = _blocking(found, kernel.side, isa)
         self._tile = LoopIndex("tile", math.prod(_grid(found, kernel.side)))
         *batch, row, column = unravel(affine(self._tile), _grid(found, kernel.side))
         self._batch, self._corner = dict(zip(found.batch, batch)), (row * kernel.side, column * kernel.side)
@@ -357,50 +365,40 @@ class WinogradNests:
 
     def results(self) -> tuple[Kernel, Node]:
         """The same for the second."""
-        found, sums, tiles = self._found, _sums(self._side), self._tile.extent
-        count = ceil_div(tiles, ceil_div(tiles, _MOST_TILES) * _TILES_AT_ONCE) * _TILES_AT_ONCE
-        piece = LoopIndex("panel", ceil_div(found.filter.extent, self._panel))
-        strip = LoopIndex("block", ceil_div(tiles, count))
-        first, products = affine(strip) * count, Tensor("products", (count, sums, self._panel), FLOAT32)
+        found, sums, count, panel = self._found, _sums(self._side), self._count, self._panel
+        piece = LoopIndex("piece", ceil_div(found.filter.extent, self._filters))
+        strip = LoopIndex("block", ceil_div(self._tile.extent, count))
+        first, products = affine(strip) * count, Tensor("products", (count, sums, self._filters), FLOAT32)
 
-        point, tile, lane, channel = box((sums, tiles, self._panel, found.channel.extent))
-        shape = piece.extent, sums, channel.extent, self._panel
-        weight = Load(self._kernel.filters, (ravel([*map(affine, (piece, point, channel, lane))], shape),))
-        total = Reduce(
-            "add",
-            (channel,),
-            build.apply("mul", self._transformed(affine(tile), affine(point), channel), weight),
-        )
-        product = Kernel(
-            (point, tile, lane), (Store(_element(products, affine(tile) - first, point, lane), total),)
-        )
-        schedule = Schedule(
-            self._width,
-            (lane.number,),
-            ((tile.number, _TILES_AT_ONCE), (lane.number, self._panel // self._width)),
-        )
-        stream = Stream(weight.tensor, tile, count // _TILES_AT_ONCE, channel.extent * self._panel)
-        multiplying = scheduled(
-            product, schedule, Tasks(product.axes, {}, {}, stream), {tile.number: (first, count)}
-        )
+        *axes, channel = box((sums, self._filters // panel, self._tile.extent, panel, found.channel.extent))
+        point, part, tile, lane = axes
+        weight = Load(self._kernel.filters, (position_in((piece, point, part, channel, lane)),))
+        term = build.apply("mul", self._transformed(affine(tile), affine(point), channel), weight)
+        target = _element(products, affine(tile) - first, point, position_in((part, lane)))
+        product = Kernel(tuple(axes), (Store(target, Reduce("add", (channel,), term)),))
+        blocks = (tile.number, _TILES_AT_ONCE), (lane.number, panel // self._width)
+        stream = Stream(weight.tensor, tile, count // _TILES_AT_ONCE, channel.extent * panel)
+        tasks, ranges = Tasks(product.axes, {}, {}, stream), {tile.number: (first, count)}
+        multiplying = scheduled(product, Schedule(self._width, (lane.number,), blocks), tasks, ranges)
 
         def product_at(number: int, own: Affine) -> Load:
             return _element(products, affine(self._tile) - first, number, own)
 
-        finishing = For(self._tile, self._finish(affine(piece) * self._panel, product_at), True)
+        finishing = For(self._tile, self._finish(affine(piece) * self._filters, product_at), True)
         finishing = transforms.restrict(finishing, self._tile.name, first, count)
         body = allocate([flat(products)], Memory.SCRATCH, multiplying, finishing)
-        whole = replace(self._kernel, transformed=flat(self._tiles))
-        return whole, for_each([strip, piece], body, Binding.TASK)
+        return replace(self._kernel, transformed=flat(self._tiles)), for_each(
+            [strip, piece], body, Binding.TASK
+        )
 
     def _finish(self, first: Affine, product_at: Callable[[int, Affine], Load]) -> Node:
-        """One tile's results for a panel of filters from `first`."""
+        """One tile's results for a task's filters from `first`."""
         found, side, size = self._found, self._side, self._size
         results, limits = (
-            Tensor("results", (side, side, self._panel), FLOAT32),
-            Tensor("limits", (self._panel,), FLOAT32),
+            Tensor("results", (side, side, self._filters), FLOAT32),
+            Tensor("limits", (self._filters,), FLOAT32),
         )
-        lane, is_unsafe = LoopIndex("lane", self._panel), Load(Tensor("is_unsafe", (), BOOL), ())
+        lane, is_unsafe = LoopIndex("lane", self._filters), Load(Tensor("is_unsafe", (), BOOL), ())
 
         sums = [
             [product_at(row * size + column, affine(lane)) for column in range(size)] for row in range(size)
@@ -448,7 +446,7 @@ class WinogradNests:
             return body
 
         def for_filters(body: Node) -> Node:
-            return transforms.restrict(For(own, body, True), own.name, first, self._panel)
+            return transforms.restrict(For(own, body, True), own.name, first, self._filters)
 
         direct = Kernel((), (Store(result, substitute(found.reduction, at)),))
         along = found.channel.number

@@ -29,6 +29,7 @@ from pmlang.backends.kernel.two_way import is_two_way, join_two_way
 from pmlang.errors import LimitError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
 from pmlang.ir.affine import points
+from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, replace_parts
 
@@ -43,7 +44,7 @@ class GpuBackend:
 
     def __init__(self, capabilities: Capabilities, measure: Measure | None = None) -> None:
         self.capabilities, self._measure = capabilities, measure
-        self.max_buffers = capabilities.max_buffers
+        self.max_buffers, self.widest_float = capabilities.max_buffers, FLOAT32
         self.signature = repr((replace(capabilities, features=frozenset()), sorted(capabilities.features)))
 
     def for_blocks(self) -> GpuBackend:

@@ -9,6 +9,7 @@ from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.loops.nest import Node
 from pmlang.ir import Program, Tensor
+from pmlang.ir.dtypes import DType
 
 
 class Code(NamedTuple):
@@ -38,6 +39,10 @@ class Backend(Protocol):
     @property
     def max_buffers(self) -> int:
         """How many tensors a kernel may touch, counting the error word as one."""
+
+    @property
+    def widest_float(self) -> DType:
+        """In which many values that land on one element are added."""
 
     def bytes_of(self, tensor: Tensor) -> int:
         """The size of a tensor's buffer. Raises if the device can't hold it."""

@@ -254,6 +254,21 @@ def flat_load(expr: Expr) -> Expr | None:
     return Load(flat(expr.tensor), (flat_position(expr),)) if isinstance(expr, Load) else None
 
 
+def unclamped(expr: Expr) -> Affine | None:
+    """The index arithmetic that it is, wherever its clamps to constants have no effect."""
+    match expr:
+        case Affine(terms, offset) if expr.can_fail:
+            parts = [(unclamped(atom) or affine(atom)) * by for atom, by in terms]
+            return sum(parts, affine(offset))
+        case Affine():
+            return expr
+        case Checked(Apply("min" | "max") as value):
+            return unclamped(value)
+        case Apply("min" | "max", (value, Const()) | (Const(), value)):
+            return unclamped(value)
+    return None
+
+
 def stride(load: Load, index: Index) -> int | None:
     """How far a flat load moves when an index grows by 1, or None if that varies."""
     (position,) = load.subscripts

@@ -16,11 +16,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.backends.kernel.form import Kernel, Store, position_in
+from pmlang.backends.kernel.form import Kernel, Store, position_in, unclamped
 from pmlang.backends.kernel.partials import can_split
 from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce, Tensor, affine, box
 from pmlang.ir.affine import points
-from pmlang.ir.build import TRUE, as_affine
+from pmlang.ir.build import TRUE
 from pmlang.ir.guards import bounds, facts, operand_guards
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.ranges import Ranges
@@ -100,38 +100,32 @@ class Member(NamedTuple):
             if self.row in atom.indices:
                 if by <= 0 or by % rows.stride or (drift := _drift(atom, self.row)) is None:
                     return None
-                step, low, high = step + by // rows.stride, low + by * drift[0], high + by * drift[1]
+                step, low, high = (total + by * own for total, own in zip((step, low, high), drift))
                 rest -= affine(atom) * by
         first, last = bounds(rest, known)
-        return (step, (low + first) // rows.stride, (high + last) // rows.stride) if step else None
+        return (
+            (step // rows.stride, (low + first) // rows.stride, (high + last) // rows.stride)
+            if step
+            else None
+        )
 
 
-def _drift(expr: Expr, row: Index) -> tuple[int, int] | None:
-    """Bounds on expr - row, if it is the row's index with an offset, which may be clamped."""
-    match expr:
-        case Index() if expr is row:
-            return 0, 0
-        case Affine() if expr.is_linear and expr.coefficient(row) == 1:
-            return (expr - affine(row)).low, (expr - affine(row)).high
-        case Checked(value, extent) if (inner := _drift(value, row)) is not None:
-            return (
-                (min(inner[0], 0, extent - row.extent), max(inner[1], 0))
-                if _is_clamped(value, extent)
-                else None
-            )
-        case Apply("min" | "max" as op, operands):
-            for value, limit in (operands, operands[::-1]):
-                if (inner := _drift(value, row)) and (edge := as_affine(limit)) and not edge.terms:
-                    if op == "min":
-                        return min(inner[0], edge.offset - row.high), inner[1]
-                    return inner[0], max(inner[1], edge.offset)
-    return None
-
-
-def _is_clamped(value: Expr, extent: int) -> bool:
-    """Whether a checked subscript can't fail, and so is never replaced by another."""
-    low, high = Ranges().of(value)
-    return low >= 0 and high < extent
+def _drift(atom: Expr, row: Index) -> tuple[int, int, int] | None:
+    """(step, low, high) such that atom - step * row lies between the two, if it moves so but for clamps."""
+    if atom is row:
+        return 1, 0, 0
+    free = unclamped(atom)
+    if (
+        not isinstance(atom, Checked)
+        or free is None
+        or not free.is_linear
+        or (step := free.coefficient(row)) <= 0
+    ):
+        return None
+    (first, last), offset = Ranges().of(atom.value), free - affine(row) * step
+    if first < 0 or last >= atom.extent:  # it may fail
+        return None
+    return step, min(offset.low, last - step * row.high), max(offset.high, first)
 
 
 @dataclass(frozen=True)
@@ -139,10 +133,10 @@ class Group(Kernel):
     """It stands for its members among a plan's kernels. `private` tensors exist only a block at a time."""
 
     members: tuple[Member, ...] = ()
-    private: tuple[tuple[Tensor, Rows], ...] = ()
+    private: tuple[tuple[Tensor, Rows | None], ...] = ()
 
     @staticmethod
-    def of(members: Sequence[Member], private: Mapping[Tensor, Rows]) -> Group:
+    def of(members: Sequence[Member], private: Mapping[Tensor, Rows | None]) -> Group:
         stores = [store for member in members for store in member.kernel.stores]
         kept = tuple(store for store in stores if store.target.tensor not in private)
         return Group((), kept, members[-1].kernel.label, tuple(members), tuple(private.items()))
@@ -211,7 +205,7 @@ class _Grouping:
     def _seeds(self, place: int, tensor: Tensor) -> Iterator[Member]:
         """Each index that steps through the tensor may be the row's, with or without those outside it."""
         kernel = self.kernels[place]
-        terms = sorted(_accesses(kernel, tensor)[0].subscripts[0].terms, key=lambda term: -term[1])
+        terms = sorted(_position(kernel, tensor).terms, key=lambda term: -term[1])
         indices = [atom for atom, _ in terms if isinstance(atom, Index)]
         for count, row in enumerate(indices):
             for batch in dict.fromkeys([tuple(indices[:count]), ()]):
@@ -313,6 +307,8 @@ class _Grouping:
         for load, known in _guarded_loads(reader.kernel):
             if (source := self.writer.get(load.tensor, -1)) in members:
                 writer = members[source]
+                if writer.folds_rows and reader.folds_rows and load not in loads(*reader.kernel.reductions):
+                    continue  # both are finished after the group, in order
                 rows = writer.rows_of(writer.kernel.stores[writer.kernel.writes.index(load.tensor)])
                 window = rows and reader.window(load, rows, known)
                 if (
@@ -333,7 +329,7 @@ class _Grouping:
         saved = 0
         for tensor in {tensor for member in members.values() for tensor in member.kernel.tensors}:
             visits = sum(
-                members[place].row in _accesses(members[place].kernel, tensor)[0].indices
+                members[place].row in _position(members[place].kernel, tensor).indices
                 for place in self.users[tensor]
                 if place in members
             )
@@ -390,23 +386,26 @@ def _in_order(kernels: Sequence[Kernel]) -> list[Kernel]:
     return ordered
 
 
-def _accesses(kernel: Kernel, tensor: Tensor) -> list[Load]:
-    return [
+def _position(kernel: Kernel, tensor: Tensor) -> Affine:
+    """That of its widest access to a tensor, away from the edges."""
+    accesses = [
         own for own in [*(store.target for store in kernel.stores), *kernel.loads] if own.tensor is tensor
     ]
+    (position,) = max(accesses, key=lambda access: len(access.indices)).subscripts
+    return unclamped(position) or position
 
 
 def _following(member: Member, tensor: Tensor, kernel: Kernel) -> Member | None:
     """The kernel as a member whose batch and rows go through a tensor as another's do."""
     if type(kernel) is not Kernel:  # it has a recipe of its own
         return None
-    position = _accesses(member.kernel, tensor)[0].subscripts[0]
-    stride = sum(by for atom, by in position.terms if member.row in atom.indices)
+    position = _position(member.kernel, tensor)
+    stride = position.coefficient(member.row)
     if stride <= 0:
         return None
     for boundary in sorted({by for _, by in position.terms if by >= stride}):
         kernel = _split_at(kernel, tensor, boundary)
-    own = max(_accesses(kernel, tensor), key=lambda access: len(access.indices)).subscripts[0]
+    own = _position(kernel, tensor)
     batch = []
     for index in member.batch:
         alike = [
@@ -431,7 +430,7 @@ def _following(member: Member, tensor: Tensor, kernel: Kernel) -> Member | None:
 
 def _split_at(kernel: Kernel, tensor: Tensor, boundary: int) -> Kernel:
     """With the index that runs across a stride of the tensor cut in two there."""
-    for index, by in _accesses(kernel, tensor)[0].subscripts[0].terms:
+    for index, by in _position(kernel, tensor).terms:
         if isinstance(index, Index) and 0 < by < boundary < by * index.extent:
             inner, rest = divmod(boundary, by)
             if not rest and index.extent % inner == 0 and inner > 4:

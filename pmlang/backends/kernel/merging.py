@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from pmlang.backends.kernel.attention import find_attention
 from pmlang.backends.kernel.contraction import reuses_both_ways
@@ -15,7 +16,7 @@ _MAX_PARTS = 400
 _CANDIDATES = 3  # of the kernels that touched a tensor, the last few
 
 
-def merge(kernels: Sequence[Kernel], max_buffers: int) -> list[Kernel]:
+def merge(kernels: Sequence[Kernel], results: Collection[Tensor], max_buffers: int) -> list[Kernel]:
     """Each kernel joins an earlier one that touches the same data, if all it needs is ready by then."""
     merged: list[Kernel] = []
     written_at: dict[Tensor, int] = {}
@@ -35,7 +36,14 @@ def merge(kernels: Sequence[Kernel], max_buffers: int) -> list[Kernel]:
         written_at |= dict.fromkeys(kernel.writes, place)
         for tensor in kernel.tensors:
             touched_at.setdefault(tensor, []).append(place)
-    return merged
+    needed = {*results, *(tensor for kernel in merged for tensor in kernel.reads)}
+    needed.update(store.base for kernel in merged for store in kernel.stores if store.base)
+    live = [tuple(store for store in kernel.stores if store.target.tensor in needed) for kernel in merged]
+    return [
+        kernel if own == kernel.stores else replace(kernel, stores=own)
+        for kernel, own in zip(merged, live)
+        if own
+    ]
 
 
 def _joined(first: Kernel, second: Kernel) -> Kernel | None:

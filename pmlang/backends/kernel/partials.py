@@ -62,16 +62,23 @@ def split_reductions(kernel: Kernel, parts: int, name: str = "\0part") -> Split:
     return Split(part, Kernel(axes, tuple(stores.values()), kernel.label), finish)
 
 
-def accumulated(kernel: Kernel, part: Index, name: str) -> tuple[Kernel, Kernel, Kernel]:
+def accumulated(kernel: Kernel, part: Index, name: str) -> tuple[Kernel, Kernel, list[Kernel]]:
     """Kernels that clear the results of one `part`, that fold terms into them, and that merge all parts'.
 
     `part` is free in the first two. The kernel is a scatter that collides, or else its reductions are folds.
     """
     if not kernel.stores[0].collides:
         axis, first, finish = split_reductions(kernel, part.extent, f"{name}.")
-        first = first.reindexed({axis: affine(part)}, {axis: ()})
+        first, merging = first.reindexed({axis: affine(part)}, {axis: ()}), [finish]
+        is_bare = [store.value for store in kernel.stores] == kernel.reductions and first.axes == kernel.axes
+        if part.extent == 1 and is_bare and all(store.guard is build.TRUE for store in kernel.stores):
+            first, merging = kernel, []
         steps = [replace(store, combine=fold.op) for store, fold in zip(first.stores, kernel.reductions)]
-        return replace(first, stores=tuple(map(_cleared, steps))), replace(first, stores=tuple(steps)), finish
+        return (
+            replace(first, stores=tuple(map(_cleared, steps))),
+            replace(first, stores=tuple(steps)),
+            merging,
+        )
     (store,), target = kernel.stores, kernel.writes[0]
     assert store.combine is not None
     size = ceil_div(target.size, _SEPARATION) * _SEPARATION
@@ -83,7 +90,7 @@ def accumulated(kernel: Kernel, part: Index, name: str) -> tuple[Kernel, Kernel,
     start = _cleared(replace(step, target=Load(copies, (affine(element) + affine(part) * size,))))
     total = Reduce(store.combine, (other,), Load(copies, (affine(element) + affine(other) * size,)))
     merge = Store(build.load(target, [element]), total, combine=store.combine, base=store.base)
-    return Kernel((element,), (start,)), replace(kernel, stores=(step,)), Kernel((element,), (merge,))
+    return Kernel((element,), (start,)), replace(kernel, stores=(step,)), [Kernel((element,), (merge,))]
 
 
 def _cleared(store: Store) -> Store:

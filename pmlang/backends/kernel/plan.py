@@ -71,13 +71,14 @@ def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
     program = backend.prepare(program)
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))
     from_numbers, program = split(program, _inputs(program, Role.SCALAR))
-    program, colliding = lower_writes(program, backend.max_buffers)
-    kernels = merge(fuse(program, colliding, backend.max_buffers), backend.max_buffers)
+    program, colliding = lower_writes(program, backend.max_buffers, backend.widest_float)
+    results = set(map(flat, program.outputs.values()))
+    kernels = merge(fuse(program, colliding, backend.max_buffers), results, backend.max_buffers)
 
     fixed = [*_inputs(program, Role.WEIGHT), *program.constants]
     packer = Packer(fixed)
     kernels = [backend.arrange(each, packer) for kernel in kernels for each in tidy(kernel)]
-    kernels = backend.group(kernels, set(map(flat, program.outputs.values())))
+    kernels = backend.group(kernels, results)
     packing = packer.program(kernels)
     steps, checks = _steps(kernels, backend, tune)
 

@@ -9,18 +9,22 @@ from pmlang.backends.kernel.form import flat_position, position_in
 from pmlang.ir import Const, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, Write, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
+from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
 from pmlang.ir.traverse import rewrite
 
+_MANY_TERMS = 1 << 13  # equal ones, added one by one in float32, are then off by nearly 1e-4
 
-def lower_writes(program: Program, max_buffers: int) -> tuple[Program, set[Tensor]]:
+
+def lower_writes(
+    program: Program, max_buffers: int, widest_float: DType = FLOAT32
+) -> tuple[Program, set[Tensor]]:
     """An equal program, and the results of those of its writes whose points may collide.
 
     Each output has a statement. A Write's base is a tensor that nothing else uses, its body is no
     reduction if it has a guard, and it has a `combine` if its points may collide. A statement touches at
     most `max_buffers` tensors.
     """
-    lowering = _Lowering(program, max_buffers)
+    lowering = _Lowering(program, max_buffers, widest_float)
     for statement in program.statements:
         lowering.add(statement)
     outputs = dict(program.outputs)
@@ -47,7 +51,8 @@ def is_injective(statement: Statement) -> bool:
 
 
 class _Lowering:
-    def __init__(self, program: Program, max_buffers: int) -> None:
+    def __init__(self, program: Program, max_buffers: int, widest_float: DType) -> None:
+        self.widest_float = widest_float
         self.program, self.definitions = program, Definitions.rewriting(program)
         self.results = set(program.outputs.values())
         self.max_reads = max_buffers - 2  # one for the result, and one for the error word
@@ -74,8 +79,8 @@ class _Lowering:
             self.definitions.add(replace(statement, write=write))
         elif write.combine is None:
             self.definitions.add(replace(statement, write=self._last_wins(statement, write)))
-        elif statement.out.dtype == FLOAT16:
-            self._combine_in_float32(statement, write)
+        elif (dtype := self._combining_type(statement, write)) != statement.out.dtype:
+            self._combine_in(dtype, statement, write)
         else:
             self.colliding.add(statement.out)
             self.definitions.add(replace(statement, write=write))
@@ -103,16 +108,29 @@ class _Lowering:
         wins = build.apply("eq", Load(winners, write.subscripts), point)
         return replace(write, guard=build.where(write.guard, wins, build.FALSE))
 
-    def _combine_in_float32(self, statement: Statement, write: Write) -> None:
-        """No device has atomic operations on 16 bits."""
+    def _combining_type(self, statement: Statement, write: Write) -> DType:
+        """No device has atomic operations on 16 bits, and a long sum taken in order loses its small terms."""
+        dtype, apart = (
+            statement.out.dtype,
+            [at.indices for at in write.subscripts if at.is_linear and len(at.terms) == 1],
+        )
+        terms = points(set(statement.axes).difference(*apart))
+        if not any(at.can_fail for at in write.subscripts):
+            terms = min(
+                terms, 4 * points(statement.axes) // max(statement.out.size, 1)
+            )  # about evenly spread
+        is_long = dtype == FLOAT32 and write.combine == "add" and terms > _MANY_TERMS
+        return self.widest_float if is_long else FLOAT32 if dtype == FLOAT16 else dtype
+
+    def _combine_in(self, dtype: DType, statement: Statement, write: Write) -> None:
         assert isinstance(write.base, Tensor)
         shape, body = statement.out.shape, statement.body
-        body = build.cast(self._stored_apart(statement, body) if isinstance(body, Reduce) else body, FLOAT32)
-        start = build.cast(build.load(write.base, box(shape)), FLOAT32)
+        body = build.cast(self._stored_apart(statement, body) if isinstance(body, Reduce) else body, dtype)
+        start = build.cast(build.load(write.base, box(shape)), dtype)
         write = replace(write, base=self.definitions.tabulate(shape, start, ".wide"))
         wide = self.definitions.define(shape, statement.axes, body, write, ".wide")
         self.colliding.add(wide)
-        narrowed = build.cast(build.load(wide, box(shape)), FLOAT16)
+        narrowed = build.cast(build.load(wide, box(shape)), statement.out.dtype)
         self.definitions.add(Statement(statement.out, box(shape), narrowed, None, statement.label))
 
     def _with_few_reads(self, statement: Statement) -> Statement:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.folds import IN_ORDER, in_any_order, initial_state
 from pmlang.backends.loops.nest import (
     ZERO,
@@ -406,7 +407,7 @@ def _margins(expr: Expr) -> list[Affine]:
         wraps = range(dividend.low // period + 1, dividend.high // period + 1)
         return [dividend - wrap * period for wrap in wraps] if len(wraps) <= 2 else []
     if isinstance(expr, Apply) and expr.op in _THRESHOLDS:
-        first, second = map(as_affine, expr.operands)
+        first, second = (as_affine(operand) or unclamped(operand) for operand in expr.operands)
         if first is not None and second is not None:
             return [first - second - threshold for threshold in _THRESHOLDS[expr.op]]
     return []
