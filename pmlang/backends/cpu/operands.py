@@ -31,7 +31,10 @@ _REUSE_OF_APART = 256
 _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 
-def is_worth_copying(operand: Expr, space: Space, along: Index | None, width: int) -> bool:
+def is_worth_copying(
+    operand: Expr, space: Space, along: Index | None, width: int, is_near: bool = False
+) -> bool:
+    """One that `is_near` stays in cache however it lies."""
     reuse, read = space.reuse(operand), loads(operand)
     room = MAX_GROWTH * sum(each.tensor.size for each in read)
     if reuse < _REUSE_OF_SCATTERED or points(_windows(operand).indices) > room:
@@ -47,7 +50,13 @@ def is_worth_copying(operand: Expr, space: Space, along: Index | None, width: in
         return False
     if not isinstance(operand, Load) and not is_free_padding(operand, space, along):
         return operand.can_fail or reuse >= _REUSE_OF_COMPUTED  # a gather's check is dear
-    if inner is None or inner is along or reuse < _REUSE_OF_DISTANT or not read[0].subscripts[0].is_linear:
+    if (
+        is_near
+        or inner is None
+        or inner is along
+        or reuse < _REUSE_OF_DISTANT
+        or not read[0].subscripts[0].is_linear
+    ):
         return False
     step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize
     is_hot = along in operand.indices and reuse >= _REUSE_OF_APART
@@ -140,7 +149,8 @@ def with_copied_operands(
     tables: dict[tuple[Expr, Expr], Tensor] = {}
     copied: dict[Expr, Expr] = {}
     for operand in space.operands:
-        if not is_worth_copying(operand, space, along, schedule.width):
+        is_near = rows is not None and rows.row in operand.indices
+        if not is_worth_copying(operand, space, along, schedule.width, is_near):
             continue
         windows = _windows(operand)
         if rows and rows.row in windows.joined:

@@ -125,7 +125,11 @@ def _ahead(stream: Stream | None, load: Load, loops: Sequence[For]) -> Load | No
         return None
     if load.can_fail and load.tensor.size * load.dtype.itemsize > _CACHED_BYTES:
         return _later_row(load, counters[-1])
-    return _next_run(load, counters, stream) if stream and load.tensor.name == stream.tensor.name else None
+    return (
+        _next_run(load, loops, counters, stream)
+        if stream and load.tensor.name == stream.tensor.name
+        else None
+    )
 
 
 def _later_row(load: Load, counter: Index) -> Load | None:
@@ -149,12 +153,12 @@ def _row_number(subscript: Expr) -> Load | None:
     return None
 
 
-def _next_run(load: Load, counters: Sequence[LoopIndex], stream: Stream) -> Load | None:
+def _next_run(load: Load, loops: Sequence[For], counters: Sequence[LoopIndex], stream: Stream) -> Load | None:
     """As the innermost loop walks a run of the operand, walk one turn's part of the next task's."""
     counter, (position,) = counters[-1], load.subscripts
     if (by := position.coefficient(counter)) <= 0:
         return None
-    start = {index: affine(0) for index in position.indices if index is counter or index not in counters}
+    start: dict[Index, Affine] = {loop.index: affine(0) for loop in loops if loop.index not in counters[:-1]}
     turns = (affine(own) % stream.turns for own in counters if own.name == axis_name(stream.rows))
     turn = next(turns, affine(stream.turns - 1))
     first = (

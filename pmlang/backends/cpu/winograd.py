@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, reduce
 from typing import NamedTuple
@@ -252,7 +252,7 @@ def _element(tensor: Tensor, *subscripts: Affine | Index | int) -> Load:
     return Load(flat(tensor), (flat_position(build.load(tensor, subscripts)),))
 
 
-def _weighted(weights: Sequence[float], values: Sequence[Expr]) -> Expr:
+def _weighted(weights: Iterable[float], values: Sequence[Expr]) -> Expr:
     """A weighted sum, with no product by 0 or 1."""
     terms = sorted((term for term in zip(weights, values) if term[0]), key=lambda term: term[0] != 1)
     return _fold(
@@ -280,18 +280,20 @@ def _interpolated(matrix: Array, values: Sequence[Expr]) -> list[Expr]:
     return rows
 
 
-def _both_ways(
-    transform: Callable[[Sequence[Expr]], list[Expr]], rows: Sequence[Sequence[Expr]]
-) -> list[Expr]:
-    """A square's elements, row by row, after a transform of its rows and then of its columns."""
-    columns = [transform(column) for column in zip(*map(transform, rows))]
-    return [value for row in zip(*columns) for value in row]
+def _squares(variances: Array, values: Sequence[Expr]) -> Expr:
+    return _weighted(variances, [build.apply("square", value) for value in values])
 
 
-def _norm_squared(variances: Array, rows: Sequence[Sequence[Expr]]) -> Expr:
-    return _weighted(
-        variances, [_weighted(variances, [build.apply("square", own) for own in row]) for row in rows]
-    )
+def _at(index: Index, numbers: Array) -> Expr:
+    """numbers[index]."""
+    chosen = _number(numbers[-1])
+    for place, number in enumerate(numbers[:-1]):
+        chosen = build.where(build.apply("eq", affine(index), affine(place)), _number(number), chosen)
+    return chosen
+
+
+def _windows(values: Sequence[Expr]) -> list[Expr]:
+    return [_fold("add", values[first : first + _TAPS]) for first in range(len(values) - _TAPS + 1)]
 
 
 def _is_below(value: Expr, threshold: Expr) -> Expr:
@@ -324,44 +326,74 @@ class WinogradNests:
     def _transformed(self, tile: Affine, point: Affine | int, channel: Index) -> Load:
         return _element(self._tiles, tile // _TILES_AT_ONCE, point, tile % _TILES_AT_ONCE, channel)
 
+    def _in_vectors(self, lanes: LoopIndex, *stores: tuple[Load, Expr] | tuple[Load, Expr, str]) -> Node:
+        body = block(*(assign(*store, may_contract=True) for store in stores))
+        return with_tiles(For(lanes, body, True), lanes.name, self._width, self._width)
+
     def image(self) -> tuple[Kernel, Node]:
-        """What the first dispatch reads and writes, and its nest."""
-        found, side, channel = self._found, self._side, LoopIndex("channel", self._found.channel.extent)
+        """What the first dispatch reads and writes, and its nest. It transforms rows, and then columns."""
+        found, side, size, (matrix, *_) = self._found, self._side, self._size, _matrices(self._side)
+        channel, line, window = (
+            LoopIndex("channel", found.channel.extent),
+            LoopIndex("line", size),
+            LoopIndex("window", side),
+        )
+        rows, spans = (
+            Tensor(name, (size, own, channel.extent), FLOAT32)
+            for name, own in [("rows", size), ("spans", side)]
+        )
+        result, variances = (
+            partial(self._transformed, affine(self._tile), channel=channel),
+            _variances(side)[0],
+        )
 
-        def is_within(offsets: Sequence[int], margin: int) -> Expr:
-            spans = zip(self._corner, offsets, found.places)
-            return build.all_of(
-                [build.within(first + own, place.extent + margin) for first, own, place in spans]
-            )
+        def is_within(axis: int, offset: Affine | int, margin: int = 0) -> Expr:
+            return build.within(self._corner[axis] + offset, found.places[axis].extent + margin)
 
-        def pixel(*offsets: int) -> Expr:
+        def pixel(*offsets: Affine | int) -> Expr:
             at = {place: first + own for place, first, own in zip(found.places, self._corner, offsets)}
             at |= {**self._batch, **dict.fromkeys(found.taps, affine(0)), found.channel: affine(channel)}
-            image, is_inside = substitute(found.image, at), is_within(offsets, _TAPS - 1)
+            image, tests = (
+                substitute(found.image, at),
+                [is_within(*own, _TAPS - 1) for own in enumerate(offsets)],
+            )
             if test := padding_test(image):
-                image, is_inside = image.operands[1], build.all_of([is_inside, test])
-            return build.where(is_inside, image, _number(0))
+                image, tests = image.operands[1], [*tests, test]
+            return build.where(build.all_of(tests), image, _number(0))
 
-        pixels = [[pixel(down, across) for across in range(self._size)] for down in range(self._size)]
-        sizes = [[build.apply("abs", own) for own in row] for row in pixels]
-        windows = _both_ways(lambda row: [_fold("add", row[k : k + _TAPS]) for k in range(side)], sizes)
-        wanted = [
-            build.where(is_within(divmod(number, side), 0), window, _number(math.inf))
-            for number, window in enumerate(windows)
-        ]
-        corners = _fold(
-            "add", [windows[number] for number in (0, side - 1, -side, -1)]
-        )  # they cover the tile
-        values = _both_ways(partial(_evaluated, _matrices(side)[0]), pixels)
-        values += [_fold("min", wanted), _floored(_norm_squared(_variances(side)[0], pixels), corners)]
-        targets = [self._transformed(affine(self._tile), point, channel) for point in range(len(values))]
-        body = block(*(assign(*pair, may_contract=True) for pair in zip(targets, values)))
-        nest = with_tiles(
-            For(self._tile, For(channel, body, True), True), channel.name, self._width, self._width
+        pixels = [pixel(affine(line), across) for across in range(size)]
+        sums = _windows([build.apply("abs", own) for own in pixels])
+        squares = _floored(_squares(variances, pixels), _fold("add", [sums[0], sums[-1]]))
+        along_rows = self._in_vectors(
+            channel,
+            *(
+                (build.load(rows, [line, k, channel]), own)
+                for k, own in enumerate(_evaluated(matrix, pixels))
+            ),
+            *((build.load(spans, [line, k, channel]), own) for k, own in enumerate(sums)),
+            (result(size**2 + 1), build.apply("mul", squares, _at(line, variances)), "add"),
         )
-        nest = transforms.distribute(nest, self._tile.name, _TILES_AT_ONCE, "task", Binding.TASK)
+        column = _evaluated(matrix, [build.load(rows, [k, line, channel]) for k in range(size)])
+        down_columns = self._in_vectors(
+            channel, *((result(affine(line) + k * size), own) for k, own in enumerate(column))
+        )
+        windows = _windows([build.load(spans, [k, window, channel]) for k in range(size)])
+        wanted = [build.where(is_within(0, k), own, _number(math.inf)) for k, own in enumerate(windows)]
+        least = self._in_vectors(channel, (result(size**2), _fold("min", wanted), "min"))
+        steps = (
+            self._in_vectors(
+                channel, (result(size**2), _number(math.inf)), (result(size**2 + 1), _number(0))
+            ),
+            For(line, along_rows),
+            For(line, down_columns, True),
+            For(window, when(is_within(1, affine(window)), least)),
+        )
+        nest: Node = For(self._tile, allocate([rows, spans], Memory.SCRATCH, *steps), True)
+        strip = LoopIndex("task", self._tiles.shape[0])
+        nest = transforms.restrict(nest, self._tile.name, affine(strip) * _TILES_AT_ONCE, _TILES_AT_ONCE)
         every = box(flat(self._tiles).shape)
-        return Kernel(every, (Store(build.load(flat(self._tiles), every), found.image),)), nest
+        kernel = Kernel(every, (Store(build.load(flat(self._tiles), every), found.image),))
+        return kernel, for_each([strip], nest, Binding.TASK)
 
     def results(self) -> tuple[Kernel, Node]:
         """The same for the second."""
@@ -381,7 +413,7 @@ class WinogradNests:
         tasks, ranges = Tasks(product.axes, {}, {}, stream), {tile.number: (first, count)}
         multiplying = scheduled(product, Schedule(self._width, (lane.number,), blocks), tasks, ranges)
 
-        def product_at(number: int, own: Affine) -> Load:
+        def product_at(number: Affine | int, own: Affine) -> Load:
             return _element(products, affine(self._tile) - first, number, own)
 
         finishing = For(self._tile, self._finish(affine(piece) * self._filters, product_at), True)
@@ -391,7 +423,7 @@ class WinogradNests:
             [strip, piece], body, Binding.TASK
         )
 
-    def _finish(self, first: Affine, product_at: Callable[[int, Affine], Load]) -> Node:
+    def _finish(self, first: Affine, product_at: Callable[[Affine | int, Affine], Load]) -> Node:
         """One tile's results for a task's filters from `first`."""
         found, side, size = self._found, self._side, self._size
         results, limits = (
@@ -400,22 +432,38 @@ class WinogradNests:
         )
         lane, is_unsafe = LoopIndex("lane", self._filters), Load(Tensor("is_unsafe", (), BOOL), ())
 
-        sums = [
-            [product_at(row * size + column, affine(lane)) for column in range(size)] for row in range(size)
-        ]
-        of_terms, of_sums = _ERROR_FACTORS[side]
-        norms = [product_at(size**2 + 1, affine(lane)), _norm_squared(_variances(side)[2], sums)]
-        scale = np.finfo(FLOAT32).eps / 2 * math.sqrt(found.channel.extent) / _TOLERANCE
-        limit = build.apply(
-            "mul", build.apply("sqrt", _weighted([of_terms**2, of_sums**2], norms)), _number(scale)
+        line, row = LoopIndex("line", size), LoopIndex("row", side)
+        columns, (of_terms, of_sums) = (
+            Tensor("columns", (side, size, self._filters), FLOAT32),
+            _ERROR_FACTORS[side],
         )
-        values = _both_ways(partial(_interpolated, _matrices(side)[2]), sums)
-        interpolating = block(
+        matrix, variances, limit = _matrices(side)[2], _variances(side)[2], build.load(limits, [lane])
+        sums = [product_at(affine(line) + k * size, affine(lane)) for k in range(size)]
+        down_columns = self._in_vectors(
+            lane,
             *(
-                assign(build.load(results, [*divmod(k, side), lane]), own, may_contract=True)
-                for k, own in enumerate(values)
+                (build.load(columns, [k, line, lane]), own)
+                for k, own in enumerate(_interpolated(matrix, sums))
             ),
-            assign(build.load(limits, [lane]), limit, may_contract=True),
+            (limit, build.apply("mul", _squares(variances, sums), _at(line, variances * of_sums**2)), "add"),
+        )
+        values = _interpolated(matrix, [build.load(columns, [row, k, lane]) for k in range(size)])
+        scale = np.finfo(FLOAT32).eps / 2 * math.sqrt(found.channel.extent) / _TOLERANCE
+        interpolating = allocate(
+            [columns],
+            Memory.SCRATCH,
+            self._in_vectors(
+                lane, (limit, _weighted([of_terms**2], [product_at(size**2 + 1, affine(lane))]))
+            ),
+            For(line, down_columns),
+            For(
+                row,
+                self._in_vectors(
+                    lane, *((build.load(results, [row, k, lane]), own) for k, own in enumerate(values))
+                ),
+                True,
+            ),
+            self._in_vectors(lane, (limit, _weighted([scale], [build.apply("sqrt", limit)]))),
         )
         testing = assign(
             is_unsafe, _is_below(product_at(size**2, affine(lane)), build.load(limits, [lane])), "max"
@@ -466,9 +514,8 @@ class WinogradNests:
             [is_unsafe.tensor],
             Memory.REGISTER,
             assign(is_unsafe, build.FALSE),
-            with_tiles(
-                block(For(lane, interpolating, True), For(lane, testing)), lane.name, self._width, self._width
-            ),
+            interpolating,
+            with_tiles(For(lane, testing), lane.name, self._panel, self._width),
             when(is_unsafe, mending, is_rare=True),
             for_pixels(with_tiles(storing, own.name, self._panel, self._width)),
         )

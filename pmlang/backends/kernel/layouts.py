@@ -63,7 +63,8 @@ def follow_readers(program: Program) -> Program:
     results = set(program.outputs.values())
     for original in reversed(program.statements):
         reader = statements[original.out]
-        if reader.write or isinstance(reader.body, Reduce):
+        is_term = any(isinstance(own.body, Reduce) for own in program.consumers.get(original.out, ()))
+        if reader.write or isinstance(reader.body, Reduce) or (is_term and original.out not in results):
             continue
         for load in reader.loads:
             producer = statements.get(load.tensor)
