@@ -233,7 +233,7 @@ def explore(
 def show(
     model: Model,
     level: Annotated[
-        Level, typer.Option(help="As written, as statements, as scalars, or as counts.")
+        Level, typer.Option(help="As written, as statements, as the CPU's loops, as scalars, or as counts.")
     ] = Level.graph,
     shape: Shapes = None,
     inputs: Examples = None,

@@ -47,6 +47,7 @@ class Accelerator(StrEnum):
 class Level(StrEnum):
     graph = "graph"
     program = "program"
+    loops = "loops"
     scalar = "scalar"
     ops = "ops"
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import pmlang as pm
 from pmlang import proto
-from pmlang.api.granularity import as_graph, at_level
+from pmlang.api.granularity import as_graph, as_program, at_level
 from pmlang.api.pictures.drawing import PICTURE_SUFFIXES, draw
+from pmlang.backends.kernel.plan import format_nests
 from pmlang.cli.models import open_model
 from pmlang.cli.options import ModelOptions
 from pmlang.cli.tables import format_counts
@@ -40,7 +41,7 @@ def show(model: ModelOptions, level: str, as_json: bool, path: Path | None) -> N
     if as_json and level not in ("graph", "ops"):
         raise UnsupportedError("--json prints the counts of --level ops")
     is_counts, suffix = as_json or level == "ops", path.suffix.lower() if path else ""
-    suffixes = (".json",) if as_json else () if is_counts else PICTURE_SUFFIXES
+    suffixes = (".json",) if as_json else () if is_counts or level == "loops" else PICTURE_SUFFIXES
     if suffix and suffix not in (*suffixes, ".txt"):
         raise FileFormatError(f"{path} should end in {' or '.join([*suffixes, '.txt'])}")
     with working(f"Reading {model.name}"):
@@ -60,6 +61,10 @@ def show(model: ModelOptions, level: str, as_json: bool, path: Path | None) -> N
 
 
 def _listing(graph: Node, shapes: Mapping[str, Any], level: str, scalars: int | None) -> str:
+    if level == "loops":
+        from pmlang.backends import cpu  # loads LLVM
+
+        return format_nests(as_program(graph, shapes), cpu.default_device().backend)
     shown = at_level(graph, level, shapes)
     if isinstance(shown, LoweredGraph):
         return format_lowered(shown, scalars)

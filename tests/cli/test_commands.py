@@ -87,6 +87,7 @@ def test_convert_lowers_and_the_file_runs(cli):
 def test_show_prints_each_level(cli):
     assert "terms = x[i] * w[i]" in cli("show regression.srdfg")
     assert "guess[] = sum([i < 3], terms[i])" in cli("show regression.srdfg --level program --shape m=3")
+    assert "acc0 add= t" in cli("show regression.srdfg --level loops --shape m=3")
     assert "guess/guess(3,) = terms/terms(0,) + " in cli("show regression.srdfg --level scalar --shape x=3")
     counts = json.loads(cli("show lenet --json"))
     assert f"{sum(each.get('ops:MAC', 0) for each in counts.values()):,}" in cli("show lenet --level ops")

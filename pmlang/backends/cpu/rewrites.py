@@ -22,7 +22,7 @@ def with_idle_axes_folded(kernel: Kernel) -> Kernel:
     has_folds = bool(kernel.all_reductions)
     if len(kernel.stores) > 1 or not store.combine or not idle or has_folds:
         return kernel
-    is_safe = not store.value.can_fail and all(map(is_inside, is_long, loads(store.value)))
+    is_safe = not store.value.can_fail and all(map(is_inside, loads(store.value)))
     if store.guard is not build.TRUE and not is_safe:  # a reduction is evaluated whatever the guard
         return kernel
     folded = replace(store, value=Reduce(store.combine, idle, store.value))

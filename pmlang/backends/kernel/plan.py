@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from textwrap import indent
 from typing import Any
 
 from pmlang.backends.kernel import cache
@@ -17,6 +18,7 @@ from pmlang.backends.kernel.merging import merge
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.tuner import choose_schedule
 from pmlang.backends.kernel.writes import lower_writes
+from pmlang.backends.loops.printer import format_nest
 from pmlang.errors import PmlangError
 from pmlang.ir import Checked, Label, Program, Role, Tensor
 from pmlang.ir.affine import points
@@ -66,7 +68,25 @@ def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
     return plan
 
 
-def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
+def format_nests(program: Program, backend: Backend) -> str:
+    """The scheduled loops of each kernel, under its name, its schedule and its arguments."""
+    listings: list[str] = []
+
+    def note(step: Step, code: Code) -> None:
+        names = ", ".join(
+            f"{own.name} = {actual.name}" for own, actual in zip(code.kernel.tensors, step.arguments)
+        )
+        loops = format_nest(code.nest) if code.nest else str(code.kernel)
+        listings.append(f"kernel {step.info.name}: {code.schedule}\n  with {names}\n{indent(loops, '  ')}")
+
+    _plan(program, backend, False, note)
+    return "\n\n".join(listings).replace("\0", ".")
+
+
+Observer = Callable[[Step, Code], None]
+
+
+def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | None = None) -> Plan:
     program, report = optimise(program)
     program = backend.prepare(program)
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))
@@ -80,7 +100,7 @@ def _plan(program: Program, backend: Backend, tune: bool) -> Plan:
     kernels = [backend.arrange(each, packer) for kernel in kernels for each in tidy(kernel)]
     kernels = backend.group(kernels, results)
     packing = packer.program(kernels)
-    steps, checks = _steps(kernels, backend, tune)
+    steps, checks = _steps(kernels, backend, tune, observe)
 
     used = {tensor for step in steps for tensor in step.arguments}
     held = [each for each in map(flat, [*fixed, *packing.outputs.values()]) if each in used]
@@ -113,7 +133,9 @@ def _unlabelled(program: Program) -> Program:
     return program.with_statements(replace(each, label=Label()) for each in program.statements)
 
 
-def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> tuple[list[Step], tuple[Checked, ...]]:
+def _steps(
+    kernels: Sequence[Kernel], backend: Backend, tune: bool, observe: Observer | None
+) -> tuple[list[Step], tuple[Checked, ...]]:
     """Kernels that differ only in the names of their tensors are scheduled and rendered once."""
     bases = {store.target.tensor: store.base for each in kernels for store in each.stores if store.base}
     final = updated_in_place(bases)
@@ -140,6 +162,8 @@ def _steps(kernels: Sequence[Kernel], backend: Backend, tune: bool) -> tuple[lis
             moved = _bytes_moved(code.kernel, backend)
             info = KernelInfo(name, code.source, code.schedule, code.kernel.operations, moved)
             steps.append(Step(info, tuple(arguments), code.launch))
+            if observe:
+                observe(steps[-1], code)
     checks = [check for codes in rendered.values() for code in codes for check in code.kernel.checks]
     return steps, tuple(dict.fromkeys(checks))
 

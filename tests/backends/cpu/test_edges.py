@@ -107,3 +107,22 @@ def test_sums_of_inverse_roots_are_accurate_at_any_size(exponent, softening, rng
     with np.errstate(all="ignore"):
         expected = ((x * x + np.float32(softening)).astype(float) ** exponent).astype(np.float32)
     np.testing.assert_allclose(pm.compile(graph, target="cpu")(x=x, far=far)["y"], expected, rtol=5e-7)
+
+
+@pytest.mark.slow
+def test_a_search_of_more_than_two_billion_elements():
+    with pm.Node(name="search") as graph:
+        x, (i,) = pm.input("x", shape=(2**31 + 64,)), pm.indices(2**31 + 64)
+        pm.output("y").write(pm.argmax([i], x[i]))
+    values = np.zeros(2**31 + 64, np.uint8)
+    values[2**31 + 7] = 1
+    assert pm.compile(graph, target="cpu")(x=values)["y"] == 2**31 + 7
+
+
+def test_a_product_outside_a_sum_is_rounded_before_it_is_added(rng):
+    a, b = rng.standard_normal((2, 64, 33), np.float32)
+    with pm.Node(name="rounded") as graph:
+        x, y, z = (pm.input(name, shape=a.shape) for name in "xyz")
+        i, j = pm.indices(*a.shape)
+        pm.output("total")[i] = pm.sum([j], pm.abs(z[i, j] + x[i, j] * y[i, j]))
+    assert not pm.compile(graph, target="cpu")(x=a, y=b, z=-a * b)["total"].any()

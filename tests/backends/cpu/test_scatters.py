@@ -26,3 +26,15 @@ def test_booleans_add_up_to_true(count):
         pm.scatter_add(pm.output("y", shape=3, dtype="bool"), [ids[i]], flags[i])
     seen = pm.compile(graph, target="cpu")(ids=np.arange(count) % 2, flags=np.ones(count, bool))["y"]
     assert seen.tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("bins", [3, 1 << 20])
+def test_many_small_terms_in_one_bin_are_not_lost(bins):
+    count = 1 << 21
+    with pm.Node(name="histogram") as graph:
+        ids, weight, (i,) = pm.input("ids", count), pm.input("weight", count), pm.indices(count)
+        pm.scatter_add(pm.output("y", shape=bins), [ids[i]], weight[i])
+    totals = pm.compile(graph, target="cpu")(ids=np.ones(count, np.int32), weight=np.full(count, 0.1, "f"))[
+        "y"
+    ]
+    assert totals[:3].tolist() == pytest.approx([0, 0.1 * count, 0], rel=1e-6)

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pmlang as pm
+from benchmarks.variants import VARIANTS, traffic
+from pmlang.backends.cpu import default_device
+from tests import formulas
+from tests.formulas import assert_right, make
+
+
+@pytest.mark.parametrize("sizes", [(formulas.attention, 2, 509, 37), (formulas.regression_step, 2003, 301)])
+def test_large_passes_over_the_same_rows_become_one_kernel_that_stays_inside_its_inputs(sizes, fenced):
+    case = make(*sizes)
+    executable = pm.compile(case.graph, target="cpu")
+    assert_right(executable(fenced(case.feeds)), case.expected)
+    assert any("rows through" in str(each.schedule) for each in executable.kernels)
+
+
+@pytest.mark.parametrize("name", ["attention_backward", "layer_norm_backward", "blur_and_edges"])
+def test_formulas_with_several_results_move_few_bytes(name):
+    graph, feeds, _ = VARIANTS[name]()
+    assert traffic(graph, feeds, default_device().backend)[1] <= 2.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_variant_agrees_with_pytorch_and_moves_few_bytes(name):
+    graph, feeds, peer = VARIANTS[name]()
+    assert traffic(graph, feeds, default_device().backend)[1] <= 2.5
+    expected = peer(torch, *(torch.from_numpy(values).double() for values in feeds.values()))
+    for result, own in zip(pm.compile(graph, target="cpu")(feeds).values(), expected, strict=True):
+        tolerance = 1e-2 if result.dtype == np.float16 else 1e-4
+        np.testing.assert_allclose(result, own, atol=tolerance * own.abs().max())
+
+
+def random_stage(draw, image):
+    """Two taps of an image, in any of the ways that a stage of a pipeline may read its rows."""
+    planes, height, width = image.shape
+    edge, step = draw(st.sampled_from(["valid", "zero", "clamp", "wrap"])), draw(st.sampled_from([1, 1, 2]))
+    margin = 2 * (edge == "valid")
+    c, i, j = pm.indices(planes, max((height - margin - 1) // step + 1, 1), max(width - margin, 1))
+
+    def tap():
+        down, across = (draw(st.integers(0, 2)) - (edge != "valid") for _ in range(2))
+        y, x, plane = step * i + down, j + across, draw(st.sampled_from([c, c, 0]))
+        if edge == "zero" or min(height, width) <= margin:
+            return pm.where((y >= 0) & (y < height) & (x >= 0) & (x < width), image[plane, y, x], 0)
+        if edge == "clamp":
+            return image[plane, pm.clip(0, height - 1, y), pm.clip(0, width - 1, x)]
+        return image[plane, y % height, x % width] if edge == "wrap" else image[plane, y, x]
+
+    value = pm.tanh(tap() - 0.5 * tap()) + 0 * (c + i + j)
+    if draw(st.booleans()):
+        value = value - pm.max([j], value)
+    result = pm.temp(shape=tuple(index.ubound + 1 for index in (c, i, j)))
+    result[c, i, j] = pm.cast("float32", value)
+    return result, (c, i, j)
+
+
+@st.composite
+def pipelines(draw):
+    shape = draw(st.integers(1, 3)), draw(st.integers(9, 50)), draw(st.integers(5, 21))
+    with pm.Node(name="pipeline") as graph:
+        image, count = pm.input("x", shape=shape), draw(st.integers(2, 4))
+        for number in range(count):
+            image, (c, i, j) = random_stage(draw, image)
+            use = (
+                draw(st.sampled_from(["none", "none", "whole", "columns"])) if number < count - 1 else "whole"
+            )
+            if use == "whole":
+                pm.output(f"y{number}").write(image)
+            elif use == "columns":
+                pm.output(f"y{number}")[c, j] = pm.sum([i], image[c, i, j])
+    return graph, {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def check_pipeline(wayward_device, fenced, pipeline, seed):
+    graph, feeds = pipeline
+    with wayward_device(2 * seed + 1, 32) as device:
+        results = pm.compile(graph, target=device)(fenced(feeds))
+    assert_right(results, pm.compile(graph, target="reference")(feeds))
+
+
+@settings(max_examples=12)
+@given(pipeline=pipelines(), seed=st.integers(0, 99))
+def test_pipelines_keep_their_values_in_blocks_with_halos(wayward_device, fenced, pipeline, seed):
+    check_pipeline(wayward_device, fenced, pipeline, seed)
+
+
+@pytest.mark.slow
+@settings(max_examples=250)
+@given(pipeline=pipelines(), seed=st.integers(0, 99))
+def test_many_more_pipelines(wayward_device, fenced, pipeline, seed):
+    check_pipeline(wayward_device, fenced, pipeline, seed)
