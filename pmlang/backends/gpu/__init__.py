@@ -1,9 +1,9 @@
 """The GPU target: WGSL kernels, run through wgpu.
 
-From the bottom up: `shader`, `hiding`, `arithmetic` and `emitter` write expressions; `sweeps`, `folds` and
-`stores` write loops and results; `direct`, `tiled`, `attending`, `streaming` and `binned` are the kernel
-templates, each with a function `*_schedules` that chooses its parameters; `backend` offers all that to the
-shared planner. None of those needs a device. `device` and `runner` execute a plan, through `native`.
+The recipes in `direct` and `tiled` make loop nests, with the help of `threads`, and `*_schedules` choose
+their parameters. `render` writes a nest as WGSL, through `emitter`, `arithmetic`, `folds` and `stores`.
+`backend` offers all that to the shared planner. None of those needs a device. `device` and `runner` execute
+a plan, through `native`.
 """
 
 from __future__ import annotations

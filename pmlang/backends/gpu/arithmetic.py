@@ -222,10 +222,14 @@ class Arithmetic:
         """One step of a reduction. The driver may reorder its terms, but not take them apart."""
         if dtype.kind != "f" or op != "add":
             return self.apply(op, dtype, total._replace(origin=None), term)
-        (term,) = self._hidden([term], [hiding.is_sum(term) or term.origin == "neg"])
+        term = self.first_term(term)
         total = self._without_common_factor(total, term.factors)
         value = self.apply(op, dtype, total._replace(origin=None), term._replace(origin=None))
         return value._replace(factors=total.factors | term.factors)
+
+    def first_term(self, term: Value) -> Value:
+        """A term as a running total, whose parts mustn't be regrouped with the terms to come."""
+        return self._hidden([term], [hiding.is_sum(term) or term.origin == "neg"])[0]
 
     def _without_common_factor(self, total: Value, factors: frozenset[str]) -> Value:
         """The driver would take a factor that terms share out of their sum, even an infinite one."""

@@ -1,4 +1,4 @@
-"""The GPU's side of planning: which template serves a kernel, and with what schedule."""
+"""The GPU's side of planning: which recipe serves a kernel, and with what schedule."""
 
 from __future__ import annotations
 
@@ -6,26 +6,29 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.gpu.attending import Attending, render_attending
-from pmlang.backends.gpu.attending_schedules import attending_schedules, max_width
-from pmlang.backends.gpu.binned import Binned, binned_schedules, render_binned
 from pmlang.backends.gpu.capabilities import Capabilities, stored_bytes
-from pmlang.backends.gpu.direct import Direct, render_direct
-from pmlang.backends.gpu.direct_schedules import direct_schedules
-from pmlang.backends.gpu.streaming import MAX_WIDTH, Streaming, render_streaming, streaming_schedules
-from pmlang.backends.gpu.sweeps import MAX_TERMS
-from pmlang.backends.gpu.tiled import Tiled, render_tiled
+from pmlang.backends.gpu.direct import Binned, ByRows, Direct, GroupNest, binned_nest, direct_nest
+from pmlang.backends.gpu.direct_schedules import (
+    GROUP_LIMITS,
+    binned_schedules,
+    direct_schedules,
+    group_schedules,
+)
+from pmlang.backends.gpu.render import render
+from pmlang.backends.gpu.threads import MAX_TERMS
+from pmlang.backends.gpu.tiled import Tiled, tiled_nest
 from pmlang.backends.gpu.tiled_schedules import tiled_schedules
-from pmlang.backends.kernel.attention import find_attention, join_attention, split_attention
 from pmlang.backends.kernel.backend import Code, Stage
-from pmlang.backends.kernel.contraction import Contraction, find_contraction
+from pmlang.backends.kernel.contraction import Contraction, Nested, find_contraction, find_nested
 from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
+from pmlang.backends.kernel.grouping import Group, with_groups
 from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.loops import tidy
+from pmlang.backends.kernel.nesting import with_nested_tables
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import Split, split_reductions
-from pmlang.backends.kernel.two_way import is_two_way, join_two_way
+from pmlang.backends.loops.nest import Node
 from pmlang.errors import LimitError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
 from pmlang.ir.affine import points
@@ -34,7 +37,7 @@ from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, replace_parts
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
-Schedule = Direct | Streaming | Tiled | Binned
+Schedule = Direct | Tiled | Binned | ByRows
 
 _USUAL_BLOCKS = 32  # a block of rows is scheduled for this share of the device's cores
 
@@ -66,70 +69,88 @@ class GpuBackend:
         return size
 
     def prepare(self, program: Program) -> Program:
-        program = follow_readers(join_attention(program, max_width(self.capabilities)))
-        return join_two_way(program, MAX_WIDTH)
+        return follow_readers(program)
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
-        contraction = _worth_tiling(kernel)
-        return kernel if contraction is None else _with_packed_weights(kernel, contraction, packer)
+        found = _worth_tiling(kernel)
+        for contraction in found.contractions if isinstance(found, Nested) else filter(None, [found]):
+            kernel = _with_packed_weights(kernel, contraction, packer)
+        return kernel
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
-        return kernels
+        kernels = with_groups(with_nested_tables(kernels, results, self._can_nest), results, GROUP_LIMITS)
+        return [own for kernel in kernels for own in self._if_runnable(kernel)]
+
+    def _can_nest(self, kernel: Kernel) -> bool:
+        return (
+            isinstance(_worth_tiling(kernel), Nested)
+            and self._can_bind(kernel)
+            and bool(self._tilings(kernel))
+        )
+
+    def _if_runnable(self, kernel: Kernel) -> list[Kernel]:
+        """A group without a schedule falls apart again."""
+        if not isinstance(kernel, Group):
+            return [kernel]
+        if group_schedules(kernel, self.capabilities) and all(map(self._can_bind, _split_group(kernel, 2))):
+            return [kernel]
+        return [own for member in kernel.members for own in tidy(member.kernel)]
+
+    def _can_bind(self, kernel: Kernel) -> bool:
+        return len(kernel.tensors) + bool(kernel.checks) <= self.max_buffers
 
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         capabilities = self.capabilities
-        for each in kernel.reductions:
-            if points(each.over) > MAX_TERMS:
-                raise LimitError(
-                    f"a GPU reduces at most {MAX_TERMS:,} terms at once, not {points(each.over):,}"
-                )
-        may_split = self._has_room_to_split(kernel)
-        if special := [each for each in self._special(kernel) if may_split or each.parts == 1]:
-            return special
-        return [*binned_schedules(kernel, capabilities), *direct_schedules(kernel, capabilities, may_split)]
+        if isinstance(kernel, Group):
+            return group_schedules(kernel, capabilities)
+        for reduction in kernel.reductions:
+            if (terms := points(reduction.over)) > MAX_TERMS:
+                raise LimitError(f"a GPU reduces at most {MAX_TERMS:,} terms at once, not {terms:,}")
+        return self._tilings(kernel) or [
+            *binned_schedules(kernel, capabilities),
+            *direct_schedules(kernel, capabilities, self._may_split(kernel)),
+        ]
 
-    def _special(self, kernel: Kernel) -> Sequence[Streaming | Tiled]:
-        """The schedules of the template that is made for this kernel's structure, if there is one."""
-        if found := find_attention(kernel):
-            return attending_schedules(kernel, *found, self.capabilities)
-        if is_two_way(kernel):
-            return streaming_schedules(kernel, self.capabilities)
-        contraction = _worth_tiling(kernel)
-        return tiled_schedules(kernel, contraction, self.capabilities) if contraction else []
+    def _tilings(self, kernel: Kernel) -> list[Tiled]:
+        if (found := _worth_tiling(kernel)) is None:
+            return []
+        may_split = self._may_split(kernel)
+        return [
+            own for own in tiled_schedules(kernel, found, self.capabilities) if may_split or own.parts == 1
+        ]
 
-    def _has_room_to_split(self, kernel: Kernel) -> bool:
+    def _may_split(self, kernel: Kernel) -> bool:
         """Whether both halves of a split could bind their buffers, the parts' results among them."""
-        if not kernel.reductions:
-            return False
-        _, *halves = _split(kernel, 2)
-        return all(len(each.tensors) + bool(each.checks) <= self.max_buffers for each in halves)
+        return bool(kernel.reductions) and all(map(self._can_bind, _split(kernel, 2)[1:]))
 
     def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
         if isinstance(schedule, Binned):
-            return [Stage(kernel, partial(render_binned, schedule=schedule, capabilities=self.capabilities))]
-        if schedule.parts == 1:
-            return [Stage(kernel, partial(self._render, kernel, schedule, None))]
-        part, first, finish = _split(kernel, schedule.parts)
-        (finish,) = tidy(finish)
-        last = direct_schedules(finish, self.capabilities, may_split=False)[0]
-        return [
-            Stage(first, partial(self._render, kernel, schedule, part)),
-            Stage(finish, partial(self._render, finish, last, None)),
-        ]
-
-    def _render(
-        self, whole: Kernel, schedule: Direct | Streaming | Tiled, part: Index | None, kernel: Kernel
-    ) -> Code:
-        """`kernel` is `whole`, or the first half of its split."""
+            return [self._stage(kernel, binned_nest(kernel, schedule), schedule)]
+        if isinstance(schedule, ByRows):
+            assert isinstance(kernel, Group)
+            group, *finishes = _split_group(kernel, schedule.parts)
+            assert isinstance(group, Group)
+            return [
+                self._stage(group, GroupNest(group, schedule).nest, schedule),
+                *map(self._finish, finishes),
+            ]
+        part, first, *finishes = _split(kernel, schedule.parts) if schedule.parts > 1 else (None, kernel)
         if isinstance(schedule, Direct):
-            return render_direct(kernel, schedule, self.capabilities, part)
-        if isinstance(schedule, Streaming):
-            return render_streaming(kernel, schedule, self.capabilities, part)
-        if isinstance(schedule, Attending) and (found := find_attention(whole)):
-            return render_attending(kernel, *found, schedule, self.capabilities, part)
-        contraction = find_contraction(whole)
-        assert contraction is not None
-        return render_tiled(kernel, contraction, schedule, self.capabilities, part)
+            nest = direct_nest(first, schedule, part)
+        else:
+            found = _worth_tiling(kernel)
+            assert found is not None
+            nest = tiled_nest(first, found, schedule, self.capabilities, part)
+        return [self._stage(first, nest, schedule), *map(self._finish, finishes)]
+
+    def _finish(self, kernel: Kernel) -> Stage:
+        """The kernel that joins the results of parts."""
+        (kernel,) = tidy(kernel)
+        schedule = direct_schedules(kernel, self.capabilities, may_split=False)[0]
+        return self._stage(kernel, direct_nest(kernel, schedule, None), schedule)
+
+    def _stage(self, kernel: Kernel, nest: Node, schedule: Schedule) -> Stage:
+        return Stage(kernel, partial(render, nest, schedule=schedule, capabilities=self.capabilities))
 
     def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
         assert self._measure is not None, "there is no device to time them on"
@@ -137,15 +158,25 @@ class GpuBackend:
 
 
 def _split(kernel: Kernel, parts: int) -> Split:
-    found = find_attention(kernel)
-    return split_attention(kernel, found[0], parts) if found else split_reductions(kernel, parts)
+    return split_reductions(kernel, parts, nested=find_nested(kernel))
 
 
-def _worth_tiling(kernel: Kernel) -> Contraction | None:
-    contraction = find_contraction(kernel)
-    if contraction is None or (contraction.folds and contraction.sizes[3] <= REGISTER_ROW):
-        return None
-    return contraction
+def _split_group(group: Group, parts: int) -> list[Kernel]:
+    """The group with its folds over the rows left in parts, and then the kernels that join those."""
+    members, finishes = [], list[Kernel]()
+    for member in group.members:
+        if member.folds_rows:
+            _, first, finish = split_reductions(member.kernel, parts, f"\0part{len(finishes)}.")
+            member, finishes = member._replace(kernel=first), [*finishes, finish]
+        members.append(member)
+    return [Group.of(members, dict(group.private)), *finishes]
+
+
+def _worth_tiling(kernel: Kernel) -> Contraction | Nested | None:
+    nested = find_nested(kernel)
+    if nested and (nested.weighted or nested.peak or nested.sizes[3] > REGISTER_ROW):
+        return nested
+    return find_contraction(kernel)
 
 
 def _with_packed_weights(kernel: Kernel, contraction: Contraction, packer: Packer) -> Kernel:

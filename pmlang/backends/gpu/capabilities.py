@@ -8,7 +8,7 @@ import numpy as np
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT64, UINT64, DType
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
 
 
 @dataclass(frozen=True)
@@ -73,3 +73,21 @@ def padded(size: int) -> int:
 
 def stored_bytes(tensor: Tensor) -> int:
     return padded(tensor.size) * stored_dtype(tensor.dtype).itemsize
+
+
+def adds_in_halves(dtype: DType, op: str | None) -> bool:
+    """Whether it is a 64-bit sum, which is made of two 32-bit ones and a carry."""
+    return dtype.kind in "iu" and dtype.itemsize == 8 and op == "add"
+
+
+def atomic_word(capabilities: Capabilities, dtype: DType, op: str, in_storage: bool) -> str:
+    """The type of the atomics that hold elements which are combined by `op`."""
+    if adds_in_halves(dtype, op):
+        return "u32"
+    if dtype.itemsize == 8:
+        capabilities.require(
+            f"combining colliding {dtype} values", "shader-int64", "shader-int64-atomic-all-ops"
+        )
+    if dtype == FLOAT32 and op == "add" and in_storage and "shader-float32-atomic" in capabilities.features:
+        return "f32"
+    return capabilities.element(dtype).replace("f", "u")

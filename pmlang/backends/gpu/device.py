@@ -18,9 +18,10 @@ from pmlang.backends.gpu import adapters, native, probes
 from pmlang.backends.gpu.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import stored_dtype
-from pmlang.backends.gpu.grid import Launch, power_of_two_above
 from pmlang.backends.gpu.native import Buffer, Dispatch, Pipeline
+from pmlang.backends.gpu.render import Launch
 from pmlang.backends.gpu.runner import Faults, GpuRunner
+from pmlang.backends.gpu.threads import power_of_two_above
 from pmlang.backends.gpu.timing import measure
 from pmlang.backends.kernel.plan import Plan, make_plan
 from pmlang.errors import DeviceError

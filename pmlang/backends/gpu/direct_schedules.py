@@ -7,19 +7,30 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.direct import Direct, may_overrun, outer_axes
-from pmlang.backends.gpu.grid import power_of_two_above
-from pmlang.backends.gpu.sweeps import group_length, weight
-from pmlang.backends.gpu.trips import trips
-from pmlang.backends.kernel.contraction import MIN_SIDE
+from pmlang.backends.gpu.capabilities import Capabilities, stored_bytes
+from pmlang.backends.gpu.direct import (
+    THREADS,
+    Binned,
+    ByRows,
+    Direct,
+    columns_of,
+    handed_on,
+    may_overrun,
+    outer_axes,
+    slots,
+)
+from pmlang.backends.gpu.folds import exchange_bytes
+from pmlang.backends.gpu.threads import MAX_TERMS, group_length, power_of_two_above, trips, weight
+from pmlang.backends.kernel.contraction import MIN_SIDE, reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, is_small, stride
+from pmlang.backends.kernel.grouping import Group, Limits, Member
 from pmlang.backends.kernel.partials import can_split
 from pmlang.errors import LimitError
 from pmlang.ir import Apply, Index, Load
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.dtypes import BOOL, FLOAT64
 
-_THREADS, _WARP, _NARROW = 256, 32, 8
+_WARP, _NARROW = 32, 8
 _LEAST_TERMS = 16  # to a thread of a team
 _BUSY = 768  # threads to a core that hide the latency of memory
 _MAX_BLOCK = 32
@@ -28,6 +39,80 @@ _ROW_IN_REGISTERS = 8  # vectors to a thread
 _SPARE_BYTES = 64 << 20  # for the parts' results, before larger teams are tried
 _WORK_PER_TRIP = 1024  # operations that count as one more round of a loop
 _WORTH_A_LAUNCH = 1200  # operations, one after another in a thread
+_POINTS_PER_BIN = 8  # that a workgroup must have, for a private copy to pay
+_SWAP_ROUNDS = 64  # allowed for a compare-and-swap, where loops are cut short
+_FEWEST_THREADS = 4096  # for a group, with a team to each row
+_MAX_TOTALS = 96  # to a thread, of the folds over a group's rows
+
+
+def binned_schedules(kernel: Kernel, capabilities: Capabilities) -> list[Binned]:
+    store, total = kernel.stores[0], points(kernel.axes)
+    bins = store.target.tensor
+    if not store.collides or kernel.reductions or bins.dtype in (BOOL, FLOAT64) or total > MAX_TERMS:
+        return []
+    groups = min(total // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
+    if groups < 8 or max(stored_bytes(bins), 4 * bins.size) > capabilities.workgroup_bytes:
+        return []
+    rounds = ceil_div(total, groups * THREADS) * (_SWAP_ROUNDS + trips(kernel.expressions, capabilities))
+    return [Binned(groups), Binned(2 * groups)] if rounds <= capabilities.max_trips else []
+
+
+def _suits_a_team(member: Member) -> bool:
+    """Whether each long reduction has one result to a row, or else only folds down the columns."""
+    kernel, row = member.kernel, member.row
+    if member.batch or member.scale != 1 or any(store.collides for store in kernel.stores):
+        return False
+    long = [reduction for reduction in kernel.all_reductions if not is_small(reduction)]
+    return all(
+        own.indices <= {row} or (own.over == (row,) and not reuses_both_ways(own)) for own in long
+    ) and all(own in kernel.reductions or row in own.indices for own in long)
+
+
+# Below half a megabyte a tensor stays in cache. With fewer rows, some cores would have none.
+GROUP_LIMITS = Limits(
+    far_bytes=1 << 19, row_bytes=1 << 16, fewest_rows=128, halo_operations=0, takes=_suits_a_team
+)
+
+
+def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
+    """There are none if the rows differ among the members, or don't fit a team."""
+    members, rows, near = group.members, group.members[0].row.extent, handed_on(group)
+    if any((own.row.extent, own.scale, own.low, own.high) != (rows, 1, 0, 0) for own in members):
+        return []
+    stores = [(own, store) for own in members for store in own.kernel.stores if store.target.tensor in near]
+    if not all((lie := own.rows_of(store)) and lie.planes == 1 for own, store in stores):
+        return []
+    folding = [member for member in members if member.folds_rows]
+    reductions = [reduction for member in members for reduction in member.kernel.reductions]
+    boxes = [columns_of(member) for member in members]
+    boxes += [
+        [index for index in fold.over if index is not own.row]
+        for own in members
+        for fold in own.kernel.reductions
+    ]
+    longest = max(boxes, key=points)
+    runs, length = points(longest) // group_length(longest), group_length(longest)
+    least = power_of_two_above(ceil_div(runs, _ROW_IN_REGISTERS * (1 + (length == 1))))
+    least = min(max(least, min(power_of_two_above(ceil_div(runs, 2)), _WARP)), THREADS)
+    terms = [*(root for own in members for root in own.kernel.expressions), *(own.body for own in reductions)]
+    found = []
+    for team in (least << doublings for doublings in range(9) if least << doublings <= THREADS):
+        totals = sum(slots(member, team) * len(member.kernel.reductions) for member in folding)
+        memory = sum(max(own.dtype.itemsize, 4) * (own.size // rows) for own in near if own.size > rows) * (
+            THREADS // team
+        )
+        if (
+            rows * team < _FEWEST_THREADS
+            or totals > _MAX_TOTALS
+            or memory + exchange_bytes(reductions, THREADS) + 256 > capabilities.workgroup_bytes
+        ):
+            continue
+        turns = ceil_div(rows, THREADS // team)
+        per_row = 1 + ceil_div(runs, team) * (len(boxes) + length * trips(terms, capabilities, reductions))
+        for per_core in (3, 2, 6):
+            parts = max(min(per_core * capabilities.cores, turns // 2), 1) if folding else turns
+            found += [ByRows(team, parts)] * (ceil_div(turns, parts) * per_row <= capabilities.max_trips)
+    return list(dict.fromkeys(found))[:6]
 
 
 def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool = True) -> list[Direct]:
@@ -78,7 +163,7 @@ class _Chooser:
             team = self._team_across(blocks, width) if across else self._team_along(blocks)
             if (parts := self._parts(blocks * team, ceil_div(self.groups, team), block)) == 1:
                 break
-        threads = _THREADS
+        threads = THREADS
         while threads > max(64, team * width) and blocks * team * parts < threads * self.capabilities.cores:
             threads //= 2
         lengths, counts = tuple(block.values()), tuple(patch.values())
@@ -87,7 +172,7 @@ class _Chooser:
         )
 
     def _team_across(self, blocks: int, width: int) -> int:
-        team, most = 1, _THREADS // min(power_of_two_above(blocks), width)
+        team, most = 1, THREADS // min(power_of_two_above(blocks), width)
         while team < most and blocks * team < self.busy and points(self.over) >= 2 * _LEAST_TERMS * team:
             team *= 2
         return team
@@ -97,7 +182,7 @@ class _Chooser:
         team = min(power_of_two_above(ceil_div(row, 4 if blocks >= self.busy // 4 else 1)), _WARP)
         # Past one subgroup a team needs barriers, so it grows only if each thread has much to do.
         is_reread = self.has_rows or not can_split(self.kernel)
-        while team < _THREADS:
+        while team < THREADS:
             if row <= team * (4 if blocks * team < self.busy else _ROW_IN_REGISTERS if is_reread else 64):
                 break
             team *= 2
@@ -111,7 +196,7 @@ class _Chooser:
         )
         if turns * max(per_term * group_length(self.over), 25) <= _WORTH_A_LAUNCH:
             return 1
-        return max(min(2 * self.busy // max(threads, _THREADS), turns // 4), 1)
+        return max(min(2 * self.busy // max(threads, THREADS), turns // 4), 1)
 
     def _block(self, across: bool, sharing: int) -> tuple[dict[Index, int], dict[Index, int]]:
         block, patch = dict.fromkeys(self.axes, 1), dict.fromkeys(self.axes, 1)
@@ -187,8 +272,8 @@ class _Chooser:
         if self.over:
             yield self.schedule(not self.is_across, 4)
             for team in (default.team // 4, default.team // 2, default.team * 2):
-                if 1 <= team <= _THREADS:
-                    yield replace(default, team=team, across=self.is_across and team > 1, threads=_THREADS)
+                if 1 <= team <= THREADS:
+                    yield replace(default, team=team, across=self.is_across and team > 1, threads=THREADS)
         for parts in (1, default.parts // 2, default.parts * 2) if self.may_split else ():
             if 1 <= parts <= self.groups // default.team:
                 yield replace(default, parts=parts)
@@ -209,14 +294,14 @@ class _Chooser:
         limit = self.capabilities.max_trips
         while self.trips(schedule) > limit:
             stored = 2 * schedule.parts * points(self.axes) * 8  # bytes, with twice the parts
-            room = self.capabilities.max_binding_bytes if schedule.team == _THREADS else _SPARE_BYTES
+            room = self.capabilities.max_binding_bytes if schedule.team == THREADS else _SPARE_BYTES
             may_split = self.may_split and schedule.team * schedule.parts < self.groups
             if may_split and schedule.parts < 4096 and stored <= room:
                 schedule = replace(schedule, parts=2 * schedule.parts)
-            elif math.prod(schedule.block) > 1 and (not may_split or schedule.team == _THREADS):
+            elif math.prod(schedule.block) > 1 and (not may_split or schedule.team == THREADS):
                 schedule = replace(schedule, block=(1,) * len(self.axes), patch=())
-            elif schedule.team < _THREADS:
-                schedule = replace(schedule, team=2 * schedule.team, threads=_THREADS)
+            elif schedule.team < THREADS:
+                schedule = replace(schedule, team=2 * schedule.team, threads=THREADS)
             else:
                 raise LimitError(
                     f"a thread's loops may go round {limit:,} times on {self.capabilities.name}, and this "

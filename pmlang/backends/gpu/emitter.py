@@ -1,23 +1,25 @@
-"""The WGSL for a kernel's expressions at given points.
+"""The WGSL for a nest's expressions at given points.
 
-A Point gives each of the kernel's indices as an Affine of the shader's own variables. So the bounds and the
+A Point gives each of the nest's indices as an Affine of the shader's own variables. So the bounds and the
 alignment of every position are known, and decide which tests are needed and which loads are vectors.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from pmlang.backends.gpu import library
 from pmlang.backends.gpu.arithmetic import Arithmetic
 from pmlang.backends.gpu.bindings import FAULT, Bindings, fault_code
-from pmlang.backends.gpu.capabilities import Capabilities, padded
-from pmlang.backends.gpu.shader import Shader, Value
+from pmlang.backends.gpu.capabilities import Capabilities, adds_in_halves, atomic_word, padded
+from pmlang.backends.gpu.shader import Shader, Value, type_name
 from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.loops.nest import Memory
 from pmlang.ir import (
     Affine,
     Apply,
@@ -27,45 +29,85 @@ from pmlang.ir import (
     Index,
     Load,
     Quotient,
-    Reduce,
     Remainder,
     Tensor,
     affine,
     build,
 )
-from pmlang.ir.affine import linear
+from pmlang.ir.affine import linear, ravel
 from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, holds
 from pmlang.ir.expr import Atom
-from pmlang.ir.traverse import in_order
+from pmlang.ir.traverse import in_order, loads
 
 Point = Mapping[Index, Affine]
 
 _WORD: DType = np.dtype("uint32")
 _ordered = lru_cache(maxsize=4096)(in_order)
+_raveled = lru_cache(maxsize=4096)(ravel)
+
+
+@lru_cache(maxsize=4096)
+def _tensors(expr: Expr) -> tuple[Tensor, ...]:
+    return tuple(dict.fromkeys(load.tensor for load in loads(expr)))
+
+
+class Array(NamedTuple):
+    """A tensor in a workgroup's or a thread's memory, whose elements have the types of registers."""
+
+    name: str
+    element: str
+    is_vector: bool
+    atomic: str | None  # the type of its words, if they are atomics
 
 
 class Emitter:
-    """`serial` computes a reduction that a template has not computed ahead."""
+    """`written` are the arguments that the nest stores to."""
 
-    def __init__(
-        self, kernel: Kernel, capabilities: Capabilities, serial: Callable[[Emitter, Reduce, Point], Value]
-    ) -> None:
-        self.kernel, self.capabilities, self._serial = kernel, capabilities, serial
+    def __init__(self, kernel: Kernel, capabilities: Capabilities, written: Iterable[Tensor]) -> None:
+        self.kernel, self.capabilities = kernel, capabilities
         self.shader = Shader()
         self.math = Arithmetic(self.shader, capabilities)
         self.bindings = Bindings(kernel, capabilities)
-        self.readers: dict[Tensor, Callable[[Affine], Value]] = {}  # for tensors in workgroup memory
-        self.workgroup_memory: dict[str, str] = {}  # the type of each variable
+        self.registers: dict[Tensor, dict[int, Value]] = {}
+        self.arrays: dict[Tensor, Array] = {}
+        self.declarations: dict[str, str] = {}
+        self.conditional_level = 0  # of the innermost block that may not run, where faults are reported
         self._variables: dict[Atom, Value] = {}
-        # The variables that unravelling makes last as long as the position's own.
-        self._points: dict[tuple[Affine, tuple[Index, ...]], dict[Index, Affine]] = {}
+        self._versions = dict.fromkeys(written, 0)  # of the tensors that change
+
+    def changed(self, tensors: Iterable[Tensor]) -> None:
+        """What was loaded from them no longer holds."""
+        for tensor in tensors:
+            self._versions[tensor] = self._versions.get(tensor, 0) + 1
+
+    def declare(self, tensor: Tensor, memory: Memory, fold: str | None) -> None:
+        """An array whose last axis is 4 holds vectors. One that threads `fold` into holds atomics."""
+        is_shared = memory is Memory.WORKGROUP
+        word = atomic_word(self.capabilities, tensor.dtype, fold, False) if fold and is_shared else None
+        register = self.capabilities.register(tensor.dtype)
+        element = "u32" if register == "bool" else type_name(register)
+        name, is_vector = (
+            re.sub(r"\W", "_", tensor.name),
+            tensor.shape[1:][-1:] == (4,) and not word and register != "pair",
+        )
+        kind = f"atomic<{word}>" if word else f"vec4<{element}>" if is_vector else element
+        count = (
+            tensor.size // 4
+            if is_vector
+            else tensor.size * (1 + bool(word and adds_in_halves(tensor.dtype, fold)))
+        )
+        self.arrays[tensor] = Array(name, element, is_vector, word)
+        self.declarations[name] = (
+            f"var<{'workgroup' if is_shared else 'private'}> {name}: array<{kind}, {count}>;"
+        )
+        self.changed([tensor])
 
     def source(self, threads: int) -> str:
         declarations, body = self.bindings.declare(self.shader.text(), bool(self.kernel.checks))
-        declarations += [f"var<workgroup> {name}: {kind};" for name, kind in self.workgroup_memory.items()]
+        declarations += self.declarations.values()
         functions = [library.functions()[name] for name in library.needed_by(body)]
-        uses_half = any(each.dtype == FLOAT16 for each in self.kernel.parts)
+        uses_half = "f16" in "".join([*declarations, body])
         header = (
             f"@compute @workgroup_size({threads})\n"
             "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3u) {"
@@ -95,43 +137,19 @@ class Emitter:
         word = self.word(position)
         return self.variable(self.shader.let(f"min({word}, {extent - 1}u)", "u32", [word]), extent)
 
-    def below(self, position: Affine, extent: int) -> Value | None:
-        """Whether a position that isn't negative is in range; None if it always is."""
-        if position.high < extent:
-            return None
-        if position.low >= extent:
-            return self.math.literal(build.FALSE)
-        word = self.word(position)
-        return self.shader.let(f"{word} < {extent}u", "bool", [word])
+    def place(self, access: Load, point: Point) -> Affine:
+        """An element's position in its tensor."""
+        subscripts, shape = access.subscripts, access.tensor.shape
+        return self.position(subscripts[0] if len(shape) == 1 else _raveled(subscripts, shape), point)
 
-    def unravel(self, position: Affine, extents: Sequence[int]) -> list[Affine]:
-        """Subscripts whose sum by strides is seen to keep the position's alignment."""
-        subscripts = []
-        for axis in range(len(extents) - 1):
-            stride = math.prod(extents[axis + 1 :])
-            subscripts.append(position // stride)
-            position %= stride
-            if axis < len(extents) - 2:
-                position = self._opaque(position)
-        return [*subscripts, position][: len(extents)]
-
-    def point(self, indices: Sequence[Index], position: Affine) -> dict[Index, Affine]:
-        if (key := (position, tuple(indices))) not in self._points:
-            self._points[key] = dict(
-                zip(indices, self.unravel(position, [index.extent for index in indices]))
-            )
-        return dict(self._points[key])
-
-    def _opaque(self, position: Affine) -> Affine:
-        """With each remainder as a plain variable, which later divisions won't see through."""
-        result = affine(position.offset)
-        for atom, by in position.terms:
-            is_remainder = isinstance(atom, Remainder)
-            result += (self.variable(self._atom(atom), atom.high + 1) if is_remainder else affine(atom)) * by
-        return result
+    def slot(self, access: Load, point: Point) -> int:
+        """That of a register."""
+        position = self.place(access, point)
+        assert not position.terms, f"{access} isn't a constant place once loops are written out"
+        return position.offset
 
     def position(self, subscript: Affine, point: Point) -> Affine:
-        """An Affine of the kernel's indices, as one of the shader's variables. It reports no fault."""
+        """An Affine of the nest's indices, as one of the shader's variables. It reports no fault."""
         terms: list[tuple[Atom, int]] = []
         offset = subscript.offset
         for atom, by in subscript.terms:
@@ -143,7 +161,7 @@ class Emitter:
                 case Remainder(dividend, divisor):
                     part = self.position(dividend, point) % divisor
                 case _:
-                    part = self.variable(self._value(atom, point), atom.high + 1)
+                    part = self.variable(self.unchecked(atom, point), atom.high + 1)
             terms += part.terms if by == 1 else [(own, scale * by) for own, scale in part.terms]
             offset += part.offset * by
         return linear(terms, offset)
@@ -204,58 +222,57 @@ class Emitter:
 
     # Values
 
-    def key(self, expr: Expr, point: Point) -> Hashable:
-        return expr, *[point[index] for index in _ordered(expr.indices)]
-
-    def give(self, expr: Expr, point: Point, value: Value) -> None:
-        """Say what an expression is at a point, until the value's block ends."""
-        self.shader.remember(self.key(expr, point), value, value.level)
-
     def value(self, expr: Expr, point: Point, guard: Expr = build.TRUE) -> Value:
         """Both branches of a `where` are computed. A check fails only where `guard` holds."""
-        value = self._value(expr, point)
+        value = self.unchecked(expr, point)
         self.report_faults(expr, point, guard)
         return value
 
     def report_faults(self, expr: Expr, point: Point, guard: Expr) -> None:
         for check, condition in reached_checks(expr, guard).items() if expr.can_fail else ():
-            is_reached = self._value(condition, point)
+            is_reached = self.unchecked(condition, point)
             if is_reached.const is build.FALSE:
                 continue
             is_outside = self.math.apply("logical_not", BOOL, self._tested(check, point)[1])
             fails = self.math.apply("and_", BOOL, is_reached, is_outside)
             line = f"if ({fails}) {{ atomicStore(&{FAULT}, {fault_code(check)}u); }}"
             if line not in self.shader.known:
-                self.shader.line(self.shader.remember(line, line, fails.level), fails.level)
+                level = max(fails.level, self.conditional_level)
+                self.shader.line(self.shader.remember(line, line, level), level)
 
-    def _value(self, expr: Expr, point: Point) -> Value:
+    def unchecked(self, expr: Expr, point: Point) -> Value:
+        """Without reporting its faults."""
         if isinstance(expr, Const):
             return self.math.literal(expr)
-        if (key := self.key(expr, point)) not in self.shader.known:
+        if isinstance(expr, Load) and expr.tensor in self.registers:
+            return self.registers[expr.tensor][self.slot(expr, point)]
+        versions = [self._versions.get(tensor) for tensor in _tensors(expr)]
+        key = expr, *[point[index] for index in _ordered(expr.indices)], *versions
+        if key not in self.shader.known:
             value = self._compute(expr, point)
             self.shader.remember(key, value, value.level)
         return self.shader.known[key]
 
     def _compute(self, expr: Expr, point: Point) -> Value:
         match expr:
-            case Load(tensor, (subscript,)):
-                return self._load(tensor, self.position(subscript, point))
+            case Load(tensor):
+                return self._load(tensor, self.place(expr, point))
             case Apply("where", (test, chosen, other)):
-                condition = self._value(test, point)
+                condition = self.unchecked(test, point)
                 if condition.const is not None:
-                    return self._value(chosen if condition.const.value else other, point)
-                return self.math.select(condition, self._value(chosen, point), self._value(other, point))
+                    return self.unchecked(chosen if condition.const.value else other, point)
+                return self.math.select(
+                    condition, self.unchecked(chosen, point), self.unchecked(other, point)
+                )
             case Apply("cast", (operand,), dtype):
-                return self.math.cast(self._value(operand, point), operand.dtype, dtype)
+                return self.math.cast(self.unchecked(operand, point), operand.dtype, dtype)
             case Apply(op, operands):
                 if (decided := self._decided(expr, point)) is not None:
                     return decided
-                values = [self._value(each, point) for each in operands]
+                values = [self.unchecked(each, point) for each in operands]
                 return self.math.apply(op, operands[0].dtype, *values)
             case Affine():
                 return self.integer(self.position(expr, point))
-            case Reduce():
-                return self._serial(self, expr, point)
         assert isinstance(expr, Checked), expr
         word, inside = self._tested(expr, point)
         return self.shader.let(f"select(0u, {word}, {inside})", "u32", [word, inside])
@@ -270,7 +287,7 @@ class Emitter:
 
     def _tested(self, check: Checked, point: Point) -> tuple[Value, Value]:
         """A subscript's low word, and whether the subscript is in range."""
-        math, dtype, position = self.math, check.value.dtype, self._value(check.value, point)
+        math, dtype, position = self.math, check.value.dtype, self.unchecked(check.value, point)
         word = math.cast(position, dtype, _WORD)
         inside = math.apply("lt", _WORD, word, math.constant(check.extent, _WORD))
         if dtype.itemsize == 8 and position.span is None:
@@ -278,20 +295,57 @@ class Emitter:
             inside = math.apply("and_", BOOL, inside, is_whole)
         return word, inside
 
-    def _load(self, tensor: Tensor, position: Affine) -> Value:
-        if tensor in self.readers:
-            return self.readers[tensor](position)
-        let, register = self.shader.let, self.capabilities.register(tensor.dtype)
-        if is_aligned(position) and register != "pair":
-            group = self.word(self.bounded(position // 4, padded(tensor.size) // 4))
-            vector = let(self.bindings.vector(tensor, group), "vec4", [group])
-            value = Value(f"{vector}.{'xyzw'[position.offset % 4]}", register, vector.level)
-        else:
+    def element(self, tensor: Tensor, position: Affine) -> tuple[str, list[Value]]:
+        """The text of an element in memory, and the values in it."""
+        if (array := self.arrays.get(tensor)) is None:
             word = self.word(self.bounded(position, padded(tensor.size)))
-            value = let(self.bindings.element(tensor, word), register, [word])
+            return self.bindings.element(tensor, word), [word]
+        position = self.bounded(position, tensor.size)
+        words = list(map(self.word, (position // 4, position % 4) if array.is_vector else (position,)))
+        return array.name + "".join(f"[{word}]" for word in words), words
+
+    def vector(self, tensor: Tensor, group: Affine) -> tuple[str, list[Value]]:
+        """The same for four elements."""
+        word, array = self.word(self.bounded(group, padded(tensor.size) // 4)), self.arrays.get(tensor)
+        return (f"{array.name}[{word}]" if array else self.bindings.vector(tensor, word)), [word]
+
+    def has_vectors(self, tensor: Tensor) -> bool:
+        array = self.arrays.get(tensor)
+        return array.is_vector if array else self.capabilities.register(tensor.dtype) != "pair"
+
+    def _load(self, tensor: Tensor, position: Affine) -> Value:
+        shader, register, array = (
+            self.shader,
+            self.capabilities.register(tensor.dtype),
+            self.arrays.get(tensor),
+        )
+        is_vector = is_aligned(position) and self.has_vectors(tensor)
+        words: list[Value]
+        if array and array.atomic:
+            text, words = self._atomic_load(array, tensor, self.word(self.bounded(position, tensor.size))), []
+        else:
+            text, words = self.vector(tensor, position // 4) if is_vector else self.element(tensor, position)
+        if tensor not in self._versions:
+            value = shader.let(text, register, words)
+        else:  # it changes, so it is read here and now
+            if (key := (text, self._versions[tensor])) not in shader.known:
+                shader.remember(key, shader.fresh(text, register), shader.level)
+            value = shader.known[key]
+        if is_vector:
+            value = value._replace(text=f"{value}.{'xyzw'[position.offset % 4]}")
         if tensor.dtype == BOOL:
-            return let(f"{value} != 0u", register, [value])
-        return let(f"f32({value})", register, [value]) if tensor.dtype == FLOAT16 else value
+            return shader.let(f"{value} != 0u", register, [value])
+        return (
+            shader.let(f"f32({value})", register, [value]) if tensor.dtype == FLOAT16 and not array else value
+        )
+
+    def _atomic_load(self, array: Array, tensor: Tensor, at: Value) -> str:
+        if tensor.dtype.itemsize < 8 or array.atomic != "u32":
+            return f"bitcast<{array.element}>(atomicLoad(&{array.name}[{at}]))"
+        low, high = (f"atomicLoad(&{array.name}[2u * {at} + {half}u])" for half in range(2))
+        if array.element == "vec2u":
+            return f"vec2u({low}, {high})"
+        return f"{array.element}(u64({low}) | (u64({high}) << 32u))"
 
 
 def is_aligned(position: Affine) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pmlang.backends.gpu.grid import Launch
 from pmlang.backends.gpu.native import Buffer, Dispatch, Origins, Pipeline
+from pmlang.backends.gpu.render import Launch
 from pmlang.backends.gpu.slices import Slice, cut, with_origin
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -72,19 +72,20 @@ class Shader:
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
+        """An `else` must come straight after its `if`, whatever is meanwhile computed ahead of both."""
+        outer = self._lines[-1]
+        first = (
+            max(at for at, line in enumerate(outer) if line.startswith("if"))
+            if header == "else"
+            else len(outer)
+        )
+        before, outer[first:] = outer[first:], []
         self._lines.append([])
         self._keys.append([])
         yield
         for key in self._keys.pop():
             self.known.pop(key, None)
-        lines = self._lines.pop()
-        self._lines[-1] += [f"{header} {{".lstrip(), *(f"  {each}" for each in lines), "}"]
-
-    @contextmanager
-    def loop(self, start: object, stop: object) -> Iterator[Value]:
-        name = self.name("n")
-        with self.block(f"for (var {name}: u32 = {start}; {name} < {stop}; {name}++)"):
-            yield Value(name, "u32", self.level)
+        outer += [*before, f"{header} {{", *(f"  {line}" for line in self._lines.pop()), "}"]
 
     def text(self) -> str:
         return "\n".join(f"  {each}" for each in self._lines[0])
@@ -103,6 +104,20 @@ class Variables:
         level = self._shader.level
         return [each._replace(level=level) for each in self._values]
 
-    def assign(self, values: Sequence[Value]) -> None:
-        for variable, value in zip(self._values, values, strict=True):
-            self._shader.line(f"{variable} = {value};")
+    @staticmethod
+    def assign(results: Mapping[Variables, Sequence[Value]]) -> None:
+        """All at once: a result that is another of the variables is copied before any changes."""
+        moves = [
+            (own._shader, *pair)
+            for own, values in results.items()
+            for pair in zip(own._values, values, strict=True)
+        ]
+        moves = [
+            (shader, variable, value) for shader, variable, value in moves if variable.text != value.text
+        ]
+        changed = {variable.text for _, variable, _ in moves}
+        copies = [
+            shader.fresh(value.text, "") if value.text in changed else value for shader, _, value in moves
+        ]
+        for (shader, variable, _), value in zip(moves, copies):
+            shader.line(f"{variable} = {value};")

@@ -1,4 +1,4 @@
-"""Writing a kernel's results: as vectors where they line up, and atomically where they may collide."""
+"""Writing to memory: as vectors where they line up, and atomically where they may collide."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pmlang.backends.gpu.capabilities import Capabilities, padded
-from pmlang.backends.gpu.emitter import Emitter, Point, is_aligned
+from pmlang.backends.gpu.capabilities import adds_in_halves, atomic_word, padded
+from pmlang.backends.gpu.emitter import Emitter, is_aligned
 from pmlang.backends.gpu.shader import Value
-from pmlang.backends.kernel.form import Store
-from pmlang.ir import Affine
-from pmlang.ir.build import TRUE
+from pmlang.backends.loops.nest import Store
+from pmlang.ir import Affine, Tensor
 from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
 
 _ATOMICS = {"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax"}
@@ -25,118 +24,77 @@ class Placed(NamedTuple):
     condition: Value | None
 
 
-def evaluate(emitter: Emitter, store: Store, point: Point, active: Value | None) -> Placed:
-    guard = None if store.guard is TRUE else emitter.value(store.guard, point)
-    position = emitter.position(store.position, point)
-    emitter.report_faults(store.position, point, store.guard)
-    value = emitter.math.wide(emitter.value(store.value, point, store.guard))
-    return Placed(position, value, emitter.math.both(active, guard))
-
-
-def write_stores(emitter: Emitter, block: Sequence[Point], active: Sequence[Value | None]) -> None:
-    """All of the kernel's stores, at each point whose condition holds."""
-    for store in emitter.kernel.stores:
-        placed = [evaluate(emitter, store, point, each) for point, each in zip(block, active, strict=True)]
-        writes = _as_vectors(emitter, store, placed) or [
-            (each.condition, _write(emitter, store, each)) for each in placed
-        ]
-        distinct = writes if store.combine else list(dict.fromkeys(writes))
-        for condition, run in itertools.groupby(distinct, key=lambda write: write[0]):
-            when(emitter, condition, [text for _, text in run])
-
-
-def when(emitter: Emitter, condition: Value | None, lines: Sequence[str]) -> None:
-    if condition is not None:
-        lines = [f"if ({condition}) {{", *(f"  {each}" for each in lines), "}"]
-    for line in lines:
-        emitter.shader.line(line)
+def write(emitter: Emitter, store: Store, placed: Sequence[Placed]) -> None:
+    """One store at several points."""
+    tensor = store.targets[0].tensor
+    writes = [] if store.fold else _as_vectors(emitter, tensor, placed)
+    writes = writes or [(own.condition, _write(emitter, tensor, store.fold, own)) for own in placed]
+    for condition, run in itertools.groupby(writes, key=lambda pair: pair[0]):
+        lines = [text for _, text in run]
+        for line in (
+            lines if condition is None else [f"if ({condition}) {{", *(f"  {own}" for own in lines), "}"]
+        ):
+            emitter.shader.line(line)
 
 
 def _encoded(text: object, dtype: DType) -> str:
     return f"u32({text})" if dtype == BOOL else f"f16({text})" if dtype == FLOAT16 else str(text)
 
 
-def _as_vectors(emitter: Emitter, store: Store, placed: Sequence[Placed]) -> list[tuple[Value | None, str]]:
-    """The writes of whole vectors, if that is what all of the points make up."""
-    tensor, element = store.target.tensor, emitter.capabilities.element(store.target.dtype)
-    if store.combine or element == "vec2u" or not all(is_aligned(each.position) for each in placed):
-        return []
-    vectors: dict[tuple[Affine, Value | None], dict[int, Value]] = {}
-    for position, value, condition in placed:
-        vectors.setdefault((position // 4, condition), {})[position.offset % 4] = value
-    if any(len(each) < 4 for each in vectors.values()):
-        return []
-    writes = []
-    for (group, condition), values in vectors.items():
-        target = emitter.bindings.vector(tensor, _word(emitter, group, padded(tensor.size) // 4))
-        components = ", ".join(_encoded(values[at], tensor.dtype) for at in range(4))
-        writes.append((condition, f"{target} = vec4<{element}>({components});"))
-    return writes
-
-
-def _word(emitter: Emitter, position: Affine, extent: int) -> Value:
-    return emitter.word(emitter.bounded(position, extent))
-
-
-def _write(emitter: Emitter, store: Store, placed: Placed) -> str:
-    tensor, dtype = store.target.tensor, store.target.dtype
-    position = _word(emitter, placed.position, padded(tensor.size))
-    if store.collides:
-        return combine_in_storage(emitter, store, position, placed.value)
-    target = emitter.bindings.element(tensor, position)
-    text = (
-        placed.value.text
-        if store.combine is None
-        else _combined(emitter, store, _decoded(target, dtype), placed.value)
-    )
-    return f"{target} = {_encoded(text, dtype)};"
-
-
 def _decoded(text: str, dtype: DType) -> str:
     return f"({text} != 0u)" if dtype == BOOL else f"f32({text})" if dtype == FLOAT16 else text
 
 
-def _combined(emitter: Emitter, store: Store, old: str, value: Value) -> str:
-    assert store.combine is not None
-    dtype = store.target.dtype
-    text = emitter.math.spell(store.combine, value.register).format(old, value)
-    return (
-        f"extractBits({text}, 0u, {8 * dtype.itemsize}u)"
-        if dtype.kind in "iu" and dtype.itemsize < 4
-        else text
-    )
+def _held_as(emitter: Emitter, tensor: Tensor) -> DType:
+    return FLOAT32 if tensor.dtype == FLOAT16 and tensor in emitter.arrays else tensor.dtype
 
 
-def adds_in_halves(dtype: DType, op: str | None) -> bool:
-    """Whether it is a 64-bit sum, which is made of two 32-bit ones and a carry."""
-    return dtype.kind in "iu" and dtype.itemsize == 8 and op == "add"
+def _as_vectors(emitter: Emitter, tensor: Tensor, placed: Sequence[Placed]) -> list[tuple[Value | None, str]]:
+    """The writes of whole vectors, if that is what all of the points make up."""
+    if not emitter.has_vectors(tensor) or not all(is_aligned(own.position) for own in placed):
+        return []
+    vectors: dict[tuple[Affine, Value | None], dict[int, Value]] = {}
+    for position, value, condition in placed:
+        vectors.setdefault((position // 4, condition), {})[position.offset % 4] = value
+    if any(len(values) < 4 for values in vectors.values()):
+        return []
+    writes, dtype = [], _held_as(emitter, tensor)
+    for (group, condition), values in vectors.items():
+        components = ", ".join(_encoded(values[at], dtype) for at in range(4))
+        vector = f"vec4<{emitter.capabilities.element(dtype)}>({components})"
+        writes.append((condition, f"{emitter.vector(tensor, group)[0]} = {vector};"))
+    return writes
 
 
-def atomic_word(capabilities: Capabilities, dtype: DType, op: str, in_storage: bool) -> str:
-    """The type of the atomics that hold elements which are combined by `op`."""
-    if adds_in_halves(dtype, op):
-        return "u32"
-    if dtype.itemsize == 8:
-        capabilities.require(
-            f"combining colliding {dtype} values", "shader-int64", "shader-int64-atomic-all-ops"
-        )
-    if dtype == FLOAT32 and op == "add" and in_storage and "shader-float32-atomic" in capabilities.features:
-        return "f32"
-    return capabilities.element(dtype).replace("f", "u")
+def _write(emitter: Emitter, tensor: Tensor, fold: str | None, placed: Placed) -> str:
+    (position, value, _), dtype, array = placed, _held_as(emitter, tensor), emitter.arrays.get(tensor)
+    if array and array.atomic:
+        at = emitter.word(emitter.bounded(position, tensor.size)).text
+        if fold:
+            return _atomically(emitter, fold, dtype, array.name, array.atomic, at, value)
+        if array.atomic == "u32" and dtype.itemsize == 8:
+            halves = value.text if value.register == "pair" else f"halves_{value.register}({value})"
+            return " ".join(f"atomicStore(&{array.name}[2u * {at} + {n}u], {halves}[{n}]);" for n in range(2))
+        return f"atomicStore(&{array.name}[{at}], bitcast<{array.atomic}>({value}));"
+    if fold and any(store.collides and store.target.tensor is tensor for store in emitter.kernel.stores):
+        word = atomic_word(emitter.capabilities, dtype, fold, in_storage=True)
+        at = emitter.bindings.in_block(tensor, emitter.word(emitter.bounded(position, padded(tensor.size))))
+        return _atomically(emitter, fold, dtype, emitter.bindings.atomics(tensor, word), word, at, value)
+    target = emitter.element(tensor, position)[0]
+    text = _combined(emitter, fold, dtype, _decoded(target, dtype), value) if fold else value.text
+    return f"{target} = {_encoded(text, dtype)};"
 
 
-def combine_in_storage(emitter: Emitter, store: Store, position: Value, value: Value) -> str:
-    assert store.combine is not None
-    tensor, bindings = store.target.tensor, emitter.bindings
-    word = atomic_word(emitter.capabilities, tensor.dtype, store.combine, in_storage=True)
-    array = bindings.atomics(tensor, word)
-    return combine_atomically(emitter, store, array, word, bindings.in_block(tensor, position), value)
+def _combined(emitter: Emitter, op: str, dtype: DType, old: str, value: Value) -> str:
+    text = emitter.math.spell(op, value.register).format(old, value)
+    is_short = dtype.kind in "iu" and dtype.itemsize < 4
+    return f"extractBits({text}, 0u, {8 * dtype.itemsize}u)" if is_short else text
 
 
-def combine_atomically(
-    emitter: Emitter, store: Store, array: str, word: str, position: str, value: Value
+def _atomically(
+    emitter: Emitter, op: str, dtype: DType, array: str, word: str, position: str, value: Value
 ) -> str:
-    dtype, op, place = store.target.dtype, store.combine, f"&{array}[{position}]"
+    place = f"&{array}[{position}]"
     if adds_in_halves(dtype, op):
         halves = value.text if value.register == "pair" else f"halves_{value.register}({value})"
         return (
@@ -148,7 +106,7 @@ def combine_atomically(
         return f"{_ATOMICS[op]}({place}, {value});"
     is_float = dtype.kind == "f"
     result = _combined(
-        emitter, store, f"bitcast<{value.register}>(old)" if is_float else _decoded("old", dtype), value
+        emitter, op, dtype, f"bitcast<{value.register}>(old)" if is_float else _decoded("old", dtype), value
     )
     return (
         f"for (var old = atomicLoad({place});;) {{ "

@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pmlang.backends.gpu.grid import MAX_PER_AXIS, Launch
 from pmlang.backends.gpu.loading import load_kernels
 from pmlang.backends.gpu.native import Buffer, Dispatch
+from pmlang.backends.gpu.render import MAX_PER_AXIS, Launch
 from pmlang.backends.kernel.backend import Code
 
 if TYPE_CHECKING:

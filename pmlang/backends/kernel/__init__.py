@@ -14,7 +14,8 @@ A back end supplies two things:
 - A `backend.Backend`, which is its schedules and its rendering. To choose a schedule it has
   `contraction.find_contraction` (the rows, columns and operands of a tiled reduction), `packing.Packer`
   (store an operand made of weights in any layout, once) and `partials.split_reductions` (several workers
-  per reduction, then a finishing kernel). Its `prepare` may use `layouts`, `attention` and `two_way`.
+  per reduction, then a finishing kernel). Its `prepare` may use `layouts`, and its `group` may use
+  `nesting` (tables that are never stored) and `grouping` (kernels that share rows).
 - A `device.Device`, whose Runner executes a Plan's steps in order. `host.HostStages` gives it the values
   of the plan's held inputs, and turns each call's feeds into the plan's fed inputs.
 

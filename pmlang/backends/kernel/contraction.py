@@ -5,12 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
 
 from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, stride
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Reduce, build
 from pmlang.ir.affine import points
+from pmlang.ir.dtypes import FLOAT16, FLOAT32
 from pmlang.ir.guards import Guard, is_in_range, operand_guards
-from pmlang.ir.traverse import loads, replace_parts
+from pmlang.ir.primitives import FOLDS
+from pmlang.ir.traverse import loads, postorder, replace_parts
 
 # With fewer rows or columns than this, the whole side fits in a thread's registers.
 MIN_SIDE = 9
@@ -26,8 +30,7 @@ class Contraction:
     `body` equals the reduction's own. An operand may be evaluated at any point of its indices. The rest
     of the body loads nothing that depends on the reduced indices.
 
-    Without `folds`, the columns hold the axis along which the result is contiguous. With them, the
-    contraction is nested in those reductions, and the columns are the indices that they run over.
+    Unless it is nested, the columns hold the axis along which the result is contiguous.
     """
 
     reduction: Reduce
@@ -37,12 +40,61 @@ class Contraction:
     columns: tuple[Index, ...]
     row_operands: tuple[Expr, ...]
     column_operands: tuple[Expr, ...]
-    folds: tuple[Reduce, ...] = ()
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
         """The number of batches, rows, columns and terms."""
         return points(self.batch), points(self.rows), points(self.columns), points(self.reduction.over)
+
+
+class Weighted(NamedTuple):
+    """total[batch, rows, width], the sum along columns of weight[rows, columns] * value[columns, width]."""
+
+    total: Reduce
+    weight: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Nested:
+    """`folds` along the columns of a table [batch, rows, columns], whose elements hold `contractions`.
+
+    No fold needs another's result, except that the `rescaled` ones are sums with the factor
+    `online_weight(peak)`. Each has one result to a row, but for a `weighted` sum.
+    """
+
+    batch: tuple[Index, ...]
+    rows: tuple[Index, ...]
+    columns: tuple[Index, ...]
+    width: tuple[Index, ...]
+    contractions: tuple[Contraction, ...]
+    folds: tuple[Reduce, ...]
+    weighted: Weighted | None
+    peak: Reduce | None
+    rescaled: tuple[Reduce, ...]
+    is_peak_used: bool  # other than in those sums
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        terms = sum(contraction.sizes[3] for contraction in self.contractions)
+        return points(self.batch), points(self.rows), points(self.columns), terms
+
+
+def online_weight(peak: Reduce) -> Expr:
+    """exp(s - max(s)), in float32."""
+    return build.apply("exp", build.apply("sub", build.cast(peak.body, FLOAT32), build.cast(peak, FLOAT32)))
+
+
+def factors(term: Expr) -> list[Expr]:
+    """Of a sum's term, in which a divisor d counts as 1 / d. Roundings to float16 are dropped."""
+    match term:
+        case Apply("mul", (first, second)):
+            return factors(first) + factors(second)
+        case Apply("truediv", (first, second)) if not isinstance(first, Const):
+            return [*factors(first), build.apply("truediv", build.constant(1, term.dtype), second)]
+        case Apply("cast", (inner,)) if {term.dtype, inner.dtype} == {FLOAT16, FLOAT32}:
+            return factors(inner)
+    return [term]
 
 
 def reuses_both_ways(reduction: Reduce) -> bool:
@@ -60,10 +112,10 @@ def _sides(reduction: Reduce) -> tuple[Side, Side] | None:
     streamed = [load for load in loads(reduction.body) if not load.indices.isdisjoint(reduction.over)]
     spans = list(dict.fromkeys(_moving_indices(load) & reduction.indices for load in streamed))
     # An operand may also be computed from indices and from loads that stay put, as a kernel matrix is.
-    factors = [
+    computed = [
         each.indices & reduction.indices for each in reduction.body.operands if isinstance(each, Apply)
     ]
-    pairs = [(a - b, b - a) for a, b in itertools.combinations(dict.fromkeys(spans + factors), 2)]
+    pairs = [(a - b, b - a) for a, b in itertools.combinations(dict.fromkeys(spans + computed), 2)]
     pairs = [(a, b) for a, b in pairs if all(each.isdisjoint(a) or each.isdisjoint(b) for each in spans)]
     best = max(pairs, key=lambda pair: sorted(map(points, pair)), default=None)
     return best if best and min(map(points, best)) >= MIN_SIDE else None
@@ -73,27 +125,81 @@ def find_contraction(kernel: Kernel) -> Contraction | None:
     reductions = kernel.reductions
     if not reductions or any(each.indices != frozenset(kernel.axes) for each in reductions):
         return None
-    first = reductions[0]
-    if len(reductions) == 1 and (sides := _sides(first)):
-        target = kernel.stores[0].target
-        fastest = min(kernel.axes, key=lambda axis: abs(stride(target, axis) or target.tensor.size))
-        rows, columns = sides[::-1] if fastest in sides[0] else sides
-        if found := contraction_between(first, kernel.axes, rows, columns):
-            return found
-    inner = outer_reductions([each.body for each in reductions], (*kernel.axes, *first.over))
-    nested = [each for each in inner if not is_small(each)]
-    if len(nested) != 1 or any(each.over != first.over for each in reductions):
+    if len(reductions) > 1 or not (sides := _sides(reductions[0])):
         return None
-    sides = _sides(nested[0])
-    if sides is None or frozenset(first.over) not in sides:
-        return None
-    rows, columns = sides[::-1] if frozenset(first.over) == sides[0] else sides
-    return contraction_between(nested[0], (*kernel.axes, *first.over), rows, columns, tuple(reductions))
+    target = kernel.stores[0].target
+    fastest = min(kernel.axes, key=lambda axis: abs(stride(target, axis) or target.tensor.size))
+    rows, columns = sides[::-1] if fastest in sides[0] else sides
+    return _contraction(reductions[0], kernel.axes, rows, columns)
 
 
-def contraction_between(
-    reduction: Reduce, axes: Sequence[Index], rows: Side, columns: Side, folds: tuple[Reduce, ...] = ()
-) -> Contraction | None:
+def find_nested(kernel: Kernel) -> Nested | None:
+    folds = kernel.reductions
+    if not folds or any(fold.over != folds[0].over for fold in folds):
+        return None
+    columns = folds[0].over
+    inner = outer_reductions([fold.body for fold in folds], (*kernel.axes, *columns))
+    inner = [reduction for reduction in inner if not is_small(reduction) and reduction not in folds]
+    peaks = [fold for fold in folds if fold.op == "max" and online_weight(fold) in kernel.parts]
+    peak = peaks[0] if peaks and peaks[0].dtype in (FLOAT16, FLOAT32) else None
+    if not inner and peak is None:
+        return None
+    raised = peak and online_weight(peak)
+    rescaled = [fold for fold in folds if fold.op == "add" and raised in factors(fold.body)]
+    for fold in folds:
+        rest = [own for own in factors(fold.body) if own is not raised] if fold in rescaled else [fold.body]
+        if not set(folds).isdisjoint(postorder(*rest)) or (fold in rescaled and fold.dtype != FLOAT32):
+            return None
+
+    table = frozenset[Index]().union(*(part.indices for part in [*inner, *peaks[:1]])).difference(columns)
+    wide = [fold for fold in folds if not fold.indices <= table]
+    weighted = _weighted(wide[0], table) if len(wide) == 1 else None
+    if (wide and (weighted is None or any(fold.op not in FOLDS for fold in folds))) or not (inner or wide):
+        return None
+    keyed = [
+        load
+        for own in inner
+        for load in loads(own)
+        if load.indices & set(columns) and load.indices & set(own.over)
+    ]
+    rows = table.difference(*(part.indices for part in [*keyed, *([weighted.value] if weighted else [])]))
+    axes = [*(axis for axis in kernel.axes if axis in table), *columns]
+    contractions = [_contraction(own, axes, rows, frozenset(columns)) for own in inner]
+    is_tiled = all(own and own.row_operands and own.column_operands for own in contractions)
+    if (
+        points(rows) < MIN_SIDE
+        or not is_tiled
+        or not set(kernel.axes) <= table.union(*(own.indices for own in wide))
+    ):
+        return None
+    outside = kernel.replaced(dict.fromkeys(rescaled, build.constant(0, FLOAT32)))
+    return Nested(
+        tuple(axis for axis in kernel.axes if axis in table - rows),
+        tuple(axis for axis in kernel.axes if axis in rows),
+        columns,
+        tuple(axis for axis in kernel.axes if axis not in table),
+        tuple(filter(None, contractions)),
+        tuple(folds),
+        weighted,
+        peak,
+        tuple(rescaled),
+        peak in outside.parts,
+    )
+
+
+def _weighted(total: Reduce, table: Side) -> Weighted | None:
+    """The factors that vary along the width are the value, which must be safe to evaluate anywhere."""
+    if total.op != "add" or total.dtype != FLOAT32:
+        return None
+    own = [build.cast(factor, FLOAT32) for factor in factors(total.body)]
+    weights = [factor for factor in own if factor.indices <= table.union(total.over)]
+    values = [factor for factor in own if factor not in weights]
+    if not weights or any(isinstance(part, Reduce) and not is_small(part) for part in postorder(*values)):
+        return None
+    return Weighted(total, *(reduce(partial(build.apply, "mul"), side) for side in (weights, values)))
+
+
+def _contraction(reduction: Reduce, axes: Sequence[Index], rows: Side, columns: Side) -> Contraction | None:
     operands = _operands(reduction, rows, columns)
     if operands is None:
         return None
@@ -106,7 +212,6 @@ def contraction_between(
         tuple(axis for axis in axes if axis in columns),
         tuple(each for each in safe if not each.indices.isdisjoint(rows)),
         tuple(each for each in safe if each.indices.isdisjoint(rows)),
-        folds,
     )
 
 

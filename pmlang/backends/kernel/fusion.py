@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, flat, flat_load, flat_position, is_arithmetic, is_small
-from pmlang.backends.kernel.joining import is_joined
 from pmlang.backends.kernel.loops import divided_index
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
@@ -63,7 +62,7 @@ def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load:
     if producer.out.size > 16 * max(sum(each.size for each in producer.reads), _DISPATCH_WORTH):
         uses = 1  # it will never be stored
     is_read_once = uses == 1 and visits <= producer.out.size and visits == reader.points
-    return is_read_once and not (_is_view(reader) or is_joined(producer) or is_joined(reader))
+    return is_read_once and not _is_view(reader)
 
 
 def _is_gathered_often(producer: Statement, load: Load) -> bool:
@@ -121,9 +120,7 @@ class _Fusion:
         self.drafts: list[_Draft] = []
         self.readers: dict[Tensor, dict[_Draft, None]] = {}
         bases = [each.write.base for each in program.statements if each.write]
-        # Only views may join a statement whose reductions a back end has already nested.
-        self.joined = {each.out for each in program.statements if is_joined(each)}
-        self.stored = {*program.outputs.values(), *bases, *self.joined}
+        self.stored = {*program.outputs.values(), *bases}
         self.footprints: dict[Tensor, int] = {}  # how many stored elements a value is made from
         self.follows_reduction: set[Tensor] = set()  # those that can be stored as a reduction's epilogue
         self.replaces_reduction: set[Tensor] = set()  # of those, the ones that are then its only use
@@ -135,7 +132,7 @@ class _Fusion:
 
     def _survey(self, statement: Statement, program: Program) -> None:
         out = statement.out
-        if statement.write or out in self.joined:
+        if statement.write:
             return
         if isinstance(statement.body, Reduce):
             self.follows_reduction.add(out)
@@ -193,8 +190,6 @@ class _Fusion:
         if producer.write or not producer.points:
             return None
         if not all(self._has_room(each, producer) for each in readers):
-            return None
-        if any(each.root.out in self.joined for each in readers) and not _is_view(producer):
             return None
         if _is_long(producer.body):
             fits = partial(self._takes_reduction, producer=producer, is_shared=len(readers) > 1)

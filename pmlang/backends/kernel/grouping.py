@@ -362,10 +362,10 @@ class _Grouping:
             ordered += [member, *copying]
         others = [kernel for place, kernel in enumerate(self.kernels) if place not in members]
         others.insert(min(members), Group.of(ordered, private))
-        self._set(_in_order(others))
+        self._set(in_order_of_need(others))
 
 
-def _in_order(kernels: Sequence[Kernel]) -> list[Kernel]:
+def in_order_of_need(kernels: Sequence[Kernel]) -> list[Kernel]:
     """Each after those that it needs, and otherwise as they were."""
     writer = {tensor: place for place, kernel in enumerate(kernels) for tensor in kernel.writes}
     waiting: list[set[int]] = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from pmlang.backends.kernel.attention import find_attention
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Expr, Tensor
@@ -55,7 +54,7 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     if second.reductions and _passes(first) != _passes(second):
         return None
-    if any(map(reuses_both_ways, second.reductions)) or find_attention(first) or find_attention(second):
+    if any(map(reuses_both_ways, second.reductions)):
         return None
     if not second.reductions and first.reductions and not shared:
         return None

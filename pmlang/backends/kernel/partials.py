@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from pmlang.backends.kernel.contraction import Nested, online_weight
 from pmlang.backends.kernel.form import Kernel, Store, outer_reductions, table_over
 from pmlang.ir import Expr, Index, Load, Reduce, Tensor, affine, box, build
 from pmlang.ir.affine import ceil_div, points
@@ -35,17 +36,22 @@ def can_split(kernel: Kernel) -> bool:
     )
 
 
-def split_reductions(kernel: Kernel, parts: int, name: str = "\0part") -> Split:
+def split_reductions(kernel: Kernel, parts: int, name: str = "\0part", nested: Nested | None = None) -> Split:
+    """In a `nested` kernel each part has a peak of its own, so its sums are rescaled as they are joined."""
     part = Index(kernel.unused_number(), parts)
-    axes = (part, *(axis for axis in kernel.axes if axis in kernel.reductions[0].indices))
+    axes = (part, *(axis for axis in kernel.axes if any(axis in own.indices for own in kernel.reductions)))
     stores: dict[Expr, Store] = {}
 
     def stored(value: Expr) -> Load:
         if value not in stores:
-            stores[value] = Store(table_over(axes, f"{name}{len(stores)}", value.dtype), value)
+            own = [axis for axis in axes if axis is part or axis in value.indices]
+            stores[value] = Store(table_over(own, f"{name}{len(stores)}", value.dtype), value)
         return stores[value].target
 
     def combined(reduction: Reduce) -> Expr:
+        if nested and nested.peak and reduction in nested.rescaled:
+            scale = online_weight(Reduce("max", (part,), stored(nested.peak)))
+            return Reduce("add", (part,), build.apply("mul", stored(reduction), scale))
         if reduction.op not in SEARCHES:
             return Reduce(reduction.op, (part,), stored(reduction))
         extreme = SEARCHES[reduction.op]

@@ -1,4 +1,4 @@
-"""Formulas at and just beside the structures that have templates, drawn with awkward sizes and values."""
+"""Formulas at and just beside the structures that have recipes, drawn with awkward sizes and values."""
 
 import numpy as np
 

@@ -174,5 +174,6 @@ def test_sines_of_large_float64_values(gpu, rng):
 @pytest.mark.parametrize("name", ["product-68-72-80", "convolution-2-1-32-9-1-3", "min_plus-40-36-100"])
 def test_the_steps_of_a_contraction_hide_nothing(gpu, name):
     source = pm.compile(make(*CASES[name]).graph, target=gpu).kernels[0].source
-    steps = source[source.index("= tile0[") : source.rindex("= tile1[")]
+    reads = list(re.finditer(r"= tile\d+\[", source))
+    steps = source[reads[0].start() : reads[-1].start()]
     assert re.search(r"fma\(|min\(", steps) and not re.search(r"hide_\w+\(", steps)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.gpu.attending import Attending
 from pmlang.backends.gpu.shader import Shader
 from pmlang.backends.gpu.tiled import Tiled
 from tests.backends.gpu.near_misses import FAMILIES, draw
@@ -61,7 +60,7 @@ def test_attention_with_an_infinite_last_value_and_a_masked_row(strict, rng, par
     weights = np.exp(q @ k.T - (q @ k.T).max(1, keepdims=True))
     expected = (weights[:, :, None] * v).sum(1) / (weights.sum(1, keepdims=True) + 1)
     expected[0] = np.nan
-    schedule = Attending(32, 32, 8, 4, 4, parts)
+    schedule = Tiled(32, 32, 8, 4, 4, parts)
     exe = check(strict.imitate(choose=forcing(schedule)), graph, {"q": q, "k": k, "v": v}, {"y": expected})
     assert exe.kernels[0].schedule == schedule
 
@@ -74,8 +73,8 @@ LARGE_TILES = [
     ("min_plus-40-36-100", Tiled(128, 64, 16, 8, 4, copies=2), True),
     ("nearest-301-150-41", Tiled(128, 64, 16, 8, 4, copies=2), True),
     ("nearest-301-150-41", Tiled(64, 64, 16, 4, 4, parts=3), False),
-    ("attention-2-128-64", Attending(128, 32, 16, 8, 4), True),
-    ("attention-1-133-40", Attending(64, 64, 16, 4, 8, parts=3), False),
+    ("attention-2-128-64", Tiled(128, 32, 16, 8, 4), True),
+    ("attention-1-133-40", Tiled(64, 64, 16, 4, 8, parts=3), False),
 ]
 
 

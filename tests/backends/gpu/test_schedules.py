@@ -1,4 +1,4 @@
-"""Each template gives NumPy's values under the tuner's schedules too, and not only the default."""
+"""Each recipe gives NumPy's values under the tuner's schedules too, and not only the default."""
 
 import pytest
 

@@ -51,7 +51,7 @@ def test_one_kernel(name, tiled):
 
 def test_attention_never_stores_its_scores():
     (step,) = kernels(plan_of(make(*CASES["attention-2-128-64"]).graph))
-    assert "online softmax" in str(step.info.schedule)
+    assert step.launch.reads == 3
 
 
 def test_a_regression_step_reads_its_data_once():

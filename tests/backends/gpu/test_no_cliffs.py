@@ -1,0 +1,144 @@
+"""Neighbours of attention and of a regression step store no large table, and still give the right values."""
+
+import numpy as np
+import pytest
+
+import pmlang as pm
+from pmlang.backends.gpu import backend
+from pmlang.backends.kernel import nesting
+from tests.backends.gpu.near_misses import Draw
+from tests.backends.gpu.strict import StrictDevice
+
+FORMULAS = {}
+ROWS, KEYS = 70, 90
+
+
+def formula(define):
+    FORMULAS[define.__name__] = define
+    return define
+
+
+def out(name):
+    return pm.output(name)
+
+
+def softmax(score, j):
+    raised = pm.exp(score - pm.max([j], score))
+    return raised / pm.sum([j], raised)
+
+
+def attention(m, width=12, dtype="float32"):
+    """Its operands, its scores and their indices."""
+    q, k = m.values(2, ROWS, 17, dtype=dtype), m.values(2, KEYS, 17, dtype=dtype, rare=m.oddities())
+    h, i, j, d, e = pm.indices(2, ROWS, KEYS, 17, width)
+    v = m.values(2, KEYS, width, dtype=dtype)
+    return (q, k, v), pm.sum([d], q[h, i, d] * k[h, j, d]), (h, i, j, d, e)
+
+
+@formula
+def with_log_sum_exp_and_peak(m):
+    (_, _, v), score, (h, i, j, _, e) = attention(m)
+    score = pm.where(j < i, score, -np.inf)
+    peak = pm.max([j], score)
+    out("y")[h, i, e] = pm.sum([j], softmax(score, j) * v[h, j, e])
+    out("lse")[i, h] = peak + pm.log(pm.sum([j], pm.exp(score - peak)))
+    out("peak")[h, i] = peak
+
+
+@formula
+def in_float16(m):
+    (_, _, v), score, (h, i, j, _, e) = attention(m, dtype="float16")
+    weights = pm.cast("float16", softmax(pm.cast("float16", score), j))
+    out("y")[h, i, e] = pm.cast("float16", pm.sum([j], weights * v[h, j, e]))
+
+
+@formula
+def wide_heads(m):
+    (_, _, v), score, (h, i, j, _, e) = attention(m, width=192)
+    out("y")[h, i, e] = pm.sum([j], softmax(score, j) * v[h, j, e])
+
+
+@formula
+def dropout_and_expected_score(m):
+    (_, _, v), score, (h, i, j, _, e) = attention(m)
+    out("y")[h, i, e] = pm.sum([j], softmax(score, j) * m.values(KEYS)[j] * v[h, j, e])
+    out("mean")[h, i] = pm.sum([j], softmax(score, j) * score)
+
+
+@formula
+def entropy_and_best_key(m):
+    _, score, (h, i, j, _, _) = attention(m)
+    out("entropy")[h, i] = pm.sum([j], softmax(score, j) * pm.log(softmax(score, j)))
+    out("best")[h, i] = pm.argmax([j], score)
+
+
+@formula
+def gated_without_softmax(m):
+    (q, k, v), score, (h, i, j, d, e) = attention(m)
+    other = pm.sum([d], pm.abs(q[h, i, d] - k[h, j, d]))
+    out("y")[h, i, e] = pm.sum([j], pm.sigmoid(score) * other * v[h, j, e])
+
+
+@formula
+def backward(m):
+    (q, k, v), score, (h, i, j, d, e) = attention(m, width=17)
+    g, p = m.values(2, ROWS, 17), softmax(score, j)
+    by_weight = pm.sum([e], g[h, i, e] * v[h, j, e])
+    by_score = p * (by_weight - pm.sum([j], p * by_weight))
+    out("q")[h, i, d] = pm.sum([j], by_score * k[h, j, d])
+    out("k")[h, j, d] = pm.sum([i], by_score * q[h, i, d])
+    out("v")[h, j, e] = pm.sum([i], p * g[h, i, e])
+
+
+@formula
+def logistic_step_with_bias(m):
+    x, w, (i, j) = m.values(301, 44, rare=m.oddities()), m.values(44), pm.indices(301, 44)
+    error = pm.sigmoid(pm.sum([j], x[i, j] * w[j])) - m.values(301)[i]
+    out("w")[j] = pm.sum([i], error * x[i, j])
+    out("bias").write(pm.sum([i], error))
+    out("error")[i] = error
+    out("worst").write(pm.max([i, j], x[i, j] * error))
+
+
+@formula
+def norm_with_gradients(m):
+    width = m.pick(37, 64, 200)
+    x, g, gain, (i, j) = m.values(131, width), m.values(131, width), m.values(width), pm.indices(131, width)
+    centred = pm.tanh(x[i, j]) - pm.sum([j], x[i, j]) / width
+    normal = centred * pm.rsqrt(pm.sum([j], pm.square(centred)) / width + 0.1)
+    out("normal")[i, j] = normal
+    out("x")[i, j] = g[i, width - 1 - j] * gain[j] - normal * pm.sum([j], g[i, j] * normal)
+    out("gain")[j] = pm.sum([i], g[i, j] * normal)
+    out("shift")[j] = pm.sum([i], g[i, j])
+
+
+@pytest.fixture(scope="module")
+def strict():
+    return StrictDevice()
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 3, 4, 5))]
+)
+@pytest.mark.parametrize(
+    "name",
+    [name if "with_" in name else pytest.param(name, marks=pytest.mark.slow) for name in FORMULAS],
+)
+def test_nothing_large_is_stored(strict, monkeypatch, name, seed):
+    monkeypatch.setattr(backend, "GROUP_LIMITS", backend.GROUP_LIMITS._replace(far_bytes=10000))
+    monkeypatch.setattr(nesting, "_VAST", 1000)
+    monkeypatch.setattr(nesting, "_SEVERAL_TIMES", 2)
+    maker = Draw(seed)
+    with pm.Node(name=name) as graph:
+        FORMULAS[name](maker)
+    device = strict.imitate(cores=(132, 1)[seed % 2], backwards=seed % 4 >= 2)
+    exe, expected = pm.compile(graph, target=device), pm.compile(graph, target="reference")(maker.feeds)
+    tolerance = 3e-3 if name == "in_float16" else 1e-4
+    for output, found in exe(maker.feeds).items():
+        np.testing.assert_allclose(found, expected[output], tolerance, tolerance, err_msg=output)
+    assert device.strays.numpy()[0] == 0
+    (plan,) = {own.loaded.runner._plan.steps for own in exe._specialisations.values()}
+    if any(str(step.info.schedule).startswith("tile") for step in plan):
+        assert all(tensor.size != 2 * ROWS * KEYS for step in plan for tensor in step.arguments)
+    else:
+        assert sum(maker.feeds["x0"].size in [own.size for own in step.arguments] for step in plan) == 1
