@@ -49,7 +49,7 @@ LEARNERS = {
 
 
 def measure(graph, config, scheduler):
-    """The program, its cycles, and the seconds from the graph to the program. Its values are checked."""
+    """The program, its schedule's cycles, and the seconds to compile it. Its values are checked."""
     start = time.process_time()
     program = tabla.compile_graph(graph, config, scheduler=scheduler)
     seconds = time.process_time() - start
@@ -59,7 +59,7 @@ def measure(graph, config, scheduler):
     run = program.simulate(feeds)
     for name, value in run.outputs.items():
         np.testing.assert_allclose(value, graph(name, feeds), rtol=1e-9, atol=1e-9)
-    return program, run.cycles, seconds
+    return program, run.compute_cycles, seconds
 
 
 def show_table(config):

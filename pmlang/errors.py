@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 __all__ = [
+    "AccuracyError",
     "ConfigError",
     "DTypeError",
     "DeviceError",
@@ -111,6 +112,10 @@ class FeedError(PmlangError, ValueError):
 
 class MissingValueError(FeedError):
     """A variable that is needed, and is neither fed nor has a default."""
+
+
+class AccuracyError(PmlangError, ValueError):
+    """A graph whose integer form is too far from it on its own samples."""
 
 
 class UnsupportedError(PmlangError, NotImplementedError):

@@ -98,8 +98,10 @@ def write_hardware(model: ModelOptions | None, accelerator: AcceleratorOptions, 
 
 
 def _compile(model: OpenedModel, accelerator: AcceleratorOptions, default_samples: Sequence[Any] = ()) -> Any:
-    graph, (target, config, sample_options) = model.graph, accelerator
+    graph, (target, config, sample_options, tolerance) = model.graph, accelerator
     shapes = model.sizes()
+    if tolerance is not None and not (sample_options or default_samples):
+        raise FeedError("--tolerance bounds the error on the samples, so it needs --calibrate")
     if target == "genesys":
         from pmlang.backends import genesys
 
@@ -107,7 +109,10 @@ def _compile(model: OpenedModel, accelerator: AcceleratorOptions, default_sample
             {name: value for name, value in sample.items() if name not in model.built_in}
             for sample in read_samples(inputs_of(graph), sample_options or ()) or default_samples
         ]
-        return genesys.compile_graph(graph, config and genesys.load_config(config), shapes, samples or None)
+        options = {} if tolerance is None else {"tolerance": tolerance}
+        return genesys.compile_graph(
+            graph, config and genesys.load_config(config), shapes, samples or None, **options
+        )
     if sample_options:
         raise UnsupportedError("--calibrate is for GeneSys; the TABLA model computes in the data's own types")
     from pmlang.backends import tabla

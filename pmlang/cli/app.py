@@ -26,6 +26,7 @@ from pmlang.cli.options import (
     Samples,
     Shapes,
     Target,
+    Tolerance,
     image_files,
     target_option,
 )
@@ -105,6 +106,7 @@ def compile(
         ),
     ] = None,
     calibrate: Samples = None,
+    tolerance: Tolerance = None,
     shape: Shapes = None,
     inputs: Examples = None,
     image: Annotated[
@@ -123,7 +125,7 @@ def compile(
                 raise typer.BadParameter(f"it is for accelerators, not for the {target}", param_hint=option)
         running.write_kernels(ModelOptions(model, shape, inputs), target, output)
     else:
-        accelerator = AcceleratorOptions(target, config, calibrate)
+        accelerator = AcceleratorOptions(target, config, calibrate, tolerance)
         accelerators.write_program(ModelOptions(model, shape, inputs), accelerator, emit, output, image)
 
 
@@ -133,6 +135,7 @@ def simulate(
     target: Annotated[Accelerator, typer.Option(help="The accelerator.")] = Accelerator.genesys,
     config: Config = None,
     calibrate: Samples = None,
+    tolerance: Tolerance = None,
     inputs: Inputs = None,
     shape: Shapes = None,
     output: Results = None,
@@ -146,7 +149,7 @@ def simulate(
     """Compile a model for an accelerator, and execute the program. With no input, only time it."""
     from pmlang.cli import accelerators
 
-    accelerator = AcceleratorOptions(target.value, config, calibrate)
+    accelerator = AcceleratorOptions(target.value, config, calibrate, tolerance)
     accelerators.simulate(
         ModelOptions(model, shape, inputs), accelerator, output, as_json, html, rtl, waveform
     )
@@ -164,6 +167,7 @@ def rtl(
     model: OptionalModel = None,
     config: Config = None,
     calibrate: Samples = None,
+    tolerance: Tolerance = None,
     inputs: Inputs = None,
     shape: Shapes = None,
 ) -> None:
@@ -173,7 +177,7 @@ def rtl(
     if model is None and (calibrate or inputs or shape):
         raise typer.BadParameter("--calibrate, --input and --shape are for a model, and none is given")
     options = None if model is None else ModelOptions(model, shape, inputs)
-    accelerators.write_hardware(options, AcceleratorOptions("genesys", config, calibrate), output)
+    accelerators.write_hardware(options, AcceleratorOptions("genesys", config, calibrate, tolerance), output)
 
 
 @app.command()

@@ -20,11 +20,12 @@ class ModelOptions(NamedTuple):
 
 
 class AcceleratorOptions(NamedTuple):
-    """--target, --config and --calibrate."""
+    """--target, --config, --calibrate and --tolerance."""
 
     target: str
     config: Path | None
     samples: Sequence[str] | None
+    tolerance: float | None = None
 
 
 def target_option(purpose: str, *names: str) -> Any:
@@ -91,6 +92,12 @@ Samples = Annotated[
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=N", help="A size, or a variable's shape such as x=2x3."),
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(
+        help="With --calibrate, the largest relative error to accept on the samples; by default 0.25."
+    ),
 ]
 Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON."), Read()]
 Target = Annotated[str, target_option("Where to run.", "auto", "gpu", "cpu", "reference")]

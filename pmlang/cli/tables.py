@@ -26,17 +26,30 @@ def format_counts(report: Mapping[str, Mapping[str, int]]) -> str:
 
 
 def format_genesys(report: Mapping[str, Any]) -> str:
-    layers = report["layers"]
-    stalls = sum(each["stalls"] for each in layers)
-    total = {**report, "name": "total", "operation": "", "unit": "", "stalls": stalls}
-    plain = ("name", "operation", "unit", "cycles", "lower_bound", "stalls")
+    from pmlang.backends.genesys.report import MOST_LISTED
+
+    layers, has_errors = report["layers"], report["error"] is not None
+    listed = report["groups"] if len(layers) > MOST_LISTED else layers
+    stalls = sum(layer["stalls"] for layer in layers)
+    host = {"name": "host", "cycles": report["host_cycles"]}
+    plain = ("operation", "unit", "cycles", "lower_bound", "stalls")
     rows = [
-        [*map(each.get, plain), f"{each['array_use']:.0%}" if each["array_use"] else "", each["dram_bytes"]]
-        for each in (*layers, total)
+        [
+            row["name"] + (f" (x{row['repeats']})" if row.get("repeats", 1) > 1 else ""),
+            *(row.get(key, "") for key in plain),
+            f"{row['array_use']:.0%}" if row.get("array_use") else "",
+            row.get("dram_bytes", ""),
+            *(["" if row.get("error") is None else f"{row['error']:.1%}"] if has_errors else []),
+        ]
+        for row in (*listed, host, {**report, "name": "total", "stalls": stalls})
     ]
     header = ["layer", "operation", "unit", "cycles", "bound", "stalls", "array use", "DRAM bytes"]
     sizes = f"{report['words']:,} instructions. The inputs take {report['input_bytes']:,} bytes."
-    return "\n".join([format_table(header, rows), *_host_lines(report), sizes])
+    lines = [f"A run takes {1000 * report['seconds']:.3g} ms. {sizes}"]
+    if has_errors:
+        widened = f" {len(report['widened']):,} tensors were widened." * bool(report["widened"])
+        lines.append(f"Errors are relative to floating point, on the samples.{widened}")
+    return "\n".join([format_table(header + ["error"] * has_errors, rows), *_host_lines(report), *lines])
 
 
 def _host_lines(report: Mapping[str, Any]) -> list[str]:
@@ -46,11 +59,12 @@ def _host_lines(report: Mapping[str, Any]) -> list[str]:
     lines = []
     for operation, steps in by_operation.items():
         names = steps[0]["name"] + f" and {len(steps) - 1:,} more" * (len(steps) > 1)
-        lines.append(f"Host step: {names} ({operation}), {sum(each['bytes'] for each in steps):,} bytes")
+        lines.append(f"Host step: {names} ({operation}), {sum(step['cycles'] for step in steps):,} cycles")
     if not report["layers"]:
         return [*lines, nothing_runs(report["name"])]
-    share = f"Host steps do {report['host_share']:.1%} of the arithmetic"
-    return [*lines, f"{share}, and their time isn't among the cycles."] if lines else []
+    converting = sum(conversion["cycles"] for conversion in report["conversions"])
+    share = [f"Host steps do {report['host_share']:.1%} of the arithmetic."] if lines else []
+    return [*lines, *share, f"The host converts the inputs and the outputs in {converting:,} cycles."]
 
 
 def nothing_runs(name: str) -> str:
@@ -58,7 +72,7 @@ def nothing_runs(name: str) -> str:
 
 
 def format_tabla(report: Mapping[str, Any]) -> str:
-    counts = ("operations", "cycles", "lower_bound", "load_cycles")
+    counts = ("operations", "cycles", "load_cycles", "compute_cycles", "lower_bound")
     uses = {"element": report["utilisation"], **report["bus_utilisation"]}
     rows = [[key.replace("_", " "), report[key]] for key in counts]
     rows += [[f"{name.replace('_', ' ')} use", f"{use:.0%}"] for name, use in uses.items()]

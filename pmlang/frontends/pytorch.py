@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -21,6 +23,18 @@ from pmlang.lang import Node, state
 from pmlang.progress import working
 
 _OWN_DOMAIN = "pmlang"
+# What the exporter puts around a layer's own operation.
+_BOOKKEEPING = (
+    "Constant",
+    "Transpose",
+    "Reshape",
+    "Cast",
+    "CastLike",
+    "Shape",
+    "Expand",
+    "Concat",
+    "Identity",
+)
 
 
 @working("Importing")
@@ -37,6 +51,7 @@ def from_pytorch(
     model, writes = _export_with_writes(module, lambda: _export(module, example, kwargs, dynamic_shapes))
     _restore_training_norms(model.graph)
     _name_results(model.graph, writes)
+    _name_layers(model.graph)
     trained = {name: x for name, x in module.named_parameters(remove_duplicate=False) if x.requires_grad}
     scalars = [name for name, x in trained.items() if not x.ndim]  # or they would be taken for settings
     states = dict.fromkeys(scalars) | writes
@@ -115,6 +130,27 @@ def _name_results(graph: onnx.GraphProto, writes: dict[str, str]) -> None:
         for names in (node.input, node.output):
             names[:] = [renamed.get(name, name) for name in names]
     writes |= {buffer: renamed.get(value, value) for buffer, value in writes.items()}
+
+
+def _name_layers(graph: onnx.GraphProto) -> None:
+    """Name each operation for its module: "blocks.0.fc", or of several, "blocks.0.attention.softmax"."""
+    by_module: dict[str, list[onnx.NodeProto]] = {}
+    for node in graph.node:
+        scopes = next(
+            (entry.value for entry in node.metadata_props if entry.key.endswith(".name_scopes")), "[]"
+        )
+        *modules, _ = ast.literal_eval(scopes) or [""]
+        if modules and modules[-1]:
+            by_module.setdefault(modules[-1], []).append(node)
+    for module, nodes in by_module.items():
+        work = [node for node in nodes if node.op_type not in _BOOKKEEPING] or nodes
+        is_layer = len(work) == 1 or [node.op_type for node in work] == ["MatMul", "Add"]
+        counts: Counter[str] = Counter()
+        for node in nodes:
+            kind = node.op_type.lower()
+            numbered = f"{kind}_{counts[kind]}" if counts[kind] else kind
+            node.name = module if is_layer and node is work[0] else f"{module}.{numbered}"
+            counts[kind] += 1
 
 
 @contextmanager

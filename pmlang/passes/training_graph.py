@@ -125,8 +125,8 @@ def _loss(prediction: Node, loss_func: Callable[..., Any] | None) -> Node:
     if loss_func is None:
         loss.write(prediction)
         return loss
-    shape = prediction.dims
+    shape, dtype = prediction.dims, None
     if loss_func in _TAKE_CLASSES:
-        shape = replaced(shape, int(len(shape) > 1))
-    loss_func(prediction, pm.input("target", shape), loss)
+        shape, dtype = replaced(shape, int(len(shape) > 1)), "int64"
+    loss_func(prediction, pm.input("target", shape, dtype=dtype), loss)
     return loss

@@ -102,7 +102,7 @@ def test_compile_and_simulate_for_genesys(cli, rng):
         Path("memory.bin.json").read_text()
     )
     report = json.loads(cli("simulate lenet --json"))
-    assert report["cycles"] == sum(each["cycles"] for each in report["layers"]) and report["dram_bytes"] > 0
+    assert report["cycles"] == report["host_cycles"] + sum(layer["cycles"] for layer in report["layers"])
     assert len(report["layers"]) == len(json.loads(Path("lenet.json").read_text())["program"])
     assert f"{report['cycles']:,}" in cli(
         "simulate lenet --calibrate image.npy --input image.npy -o int8.npz"

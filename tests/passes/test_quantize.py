@@ -112,10 +112,11 @@ def test_a_channel_without_weights_keeps_its_bias(layer, rng):
 
 
 def test_statements_do_not_depend_on_the_samples(layer, rng):
-    programs = [
-        Network(layer, samples=each).integer_program(8) for each in (None, [{"x": np.ones((4, 5), "f")}])
-    ]
-    assert [each.body for each in programs[0].statements] == [each.body for each in programs[1].statements]
+    plain, calibrated = (
+        Network(layer, samples=samples).quantized(8).program
+        for samples in (None, [{"x": np.ones((4, 5), "f")}])
+    )
+    assert list(plain.producers) == list(calibrated.producers)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ class Figures(NamedTuple):
     utilisation: float
     elements: int
     on_chip_bytes: int
+    host_cycles: int
+    seconds: float
 
 
 class Accelerator(NamedTuple):
@@ -42,10 +44,19 @@ def _complete_genesys(settings: Settings) -> Settings:
 def _measure_genesys(network: genesys.Network, settings: Settings) -> Figures:
     program = genesys.compile_graph(network, settings)
     run = program.simulate()
-    if not run.layers:  # its 0 cycles would beat every real design
+    if not run.layers:  # every design would give the same figures
         raise UnsupportedError(f"nothing in '{program.name}' runs on GeneSys: it is all left to the host")
     elements, memory = program.config.lanes**2, program.hag.on_chip_bytes
-    return Figures(run.cycles, run.lower_bound, run.dram_bytes, round(run.array_use, 4), elements, memory)
+    return Figures(
+        run.cycles,
+        run.lower_bound,
+        run.dram_bytes,
+        round(run.array_use, 4),
+        elements,
+        memory,
+        run.host_cycles,
+        run.seconds,
+    )
 
 
 def _measure_tabla(lowered: Node, settings: Settings) -> Figures:

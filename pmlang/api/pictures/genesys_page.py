@@ -12,13 +12,14 @@ from pmlang.api.pictures.page_parts import bar, legend, page, section, table
 from pmlang.api.pictures.roofline import Work, roofline
 from pmlang.api.pictures.timeline import Lane, timeline
 from pmlang.api.pictures.wording import brief, brief_bytes, counted, ratio, shortened
-from pmlang.backends.genesys.report import LayerReport, Simulation
+from pmlang.backends.genesys.report import MOST_LISTED, LayerGroup, LayerReport, Simulation
 from pmlang.ir.dtypes import Array
 
 _UNITS = {"array": "blue", "simd": "violet"}
 _STAGES = {"load": "amber", "compute": "blue", "store": "green"}
-_PORTS = 4  # for inputs, parameters, accumulators and the SIMD unit
 _CLOSE_UPS, _TILES_IN_CLOSE_UP = 3, 24
+
+Rows = Sequence[LayerReport | LayerGroup]
 
 
 def genesys_page(run: Simulation) -> str:
@@ -29,9 +30,12 @@ def genesys_page(run: Simulation) -> str:
         f"A {lanes} × {lanes} array with {bus * 8:,}-bit ports to DRAM. {counted(len(run.layers), 'layer')}"
         f" in {counted(report['words'], 'instruction')}. Cycles are those of pmlang's timing model."
     )
+    subtitle += f" They include {run.host_cycles:,} on the host"
     if run.host_steps:
-        steps = counted(len(run.host_steps), "host step")
-        subtitle += f" They leave out {steps}, with {run.host_share:.1%} of the arithmetic."
+        subtitle += (
+            f", whose {counted(len(run.host_steps), 'step')} do {run.host_share:.1%} of the arithmetic"
+        )
+    subtitle += "."
     headlines = {
         "Cycles": f"{run.cycles:,}",
         "Over the lower bound": ratio(run.cycles, run.lower_bound),
@@ -39,22 +43,34 @@ def genesys_page(run: Simulation) -> str:
         "Multiply-adds": brief(run.macs),
         "DRAM traffic": brief_bytes(run.dram_bytes),
     }
+    if run.error is not None:
+        headlines["Error on the samples"] = f"{run.error:.1%}"
     sections = []
     if layers := run.layers:
         spans = [layer.spans() for layer in layers]
-        sections += [_timeline(layers, spans, run.cycles), _layers(layers)]
-        sections += [_roofline(layers, peak, bus), _close_ups(layers, spans)]
-    if run.host_steps:
-        sections.append(_host_steps(run))
+        listed: Rows = run.groups if len(layers) > MOST_LISTED else layers
+        sections += [_timeline(run, spans), _layers(listed)]
+        sections += [_roofline(listed, peak, report["dram_bytes_per_cycle"]), _close_ups(layers, spans)]
+    sections.append(_host_work(run))
     return page(f"{report['name']} on GeneSys", subtitle, headlines, sections)
 
 
-def _host_steps(run: Simulation) -> Markup:
+def _host_work(run: Simulation) -> Markup:
+    works = sorted((*run.host_steps, *run.conversions), key=lambda work: -work.cycles)
     rows: list[list[str | int]] = [
-        [shortened(step.name, 60), shortened(step.operation, 40), step.bytes] for step in run.host_steps
+        [
+            shortened(work.name, 60),
+            shortened(work.operation, 40),
+            work.operations,
+            work.dram_bytes,
+            work.cycles,
+        ]
+        for work in sorted(works[:MOST_LISTED], key=lambda work: work.start)
     ]
-    explanation = "The accelerator has no instructions for these. Their time isn't among the cycles."
-    return section("Host steps", explanation, table(["step", "operation", "bytes"], rows, range(2)))
+    explanation = "Conversions, and steps for which the accelerator has no instructions. It waits meanwhile."
+    explanation += f" These are the longest of {len(works):,}." * (len(works) > MOST_LISTED)
+    header = ["step", "operation", "operations", "DRAM bytes", "cycles"]
+    return section("The host's work", explanation, table(header, rows, range(2)))
 
 
 def _layer_name(name: str) -> Markup:
@@ -62,12 +78,16 @@ def _layer_name(name: str) -> Markup:
     return tag("span", shortened(name, 90), title=name, kind="wrapped" if len(name) > 26 else "")
 
 
-def _layers(layers: Sequence[LayerReport]) -> Markup:
+def _layers(layers: Rows) -> Markup:
     longest = max(layer.cycles for layer in layers)
+    has_errors = any(layer.error is not None for layer in layers)
     rows: list[list[str | int]] = [
         [
             tag("span", str(number), kind="faint"),
-            _layer_name(each.name),
+            _layer_name(
+                each.name
+                + (f" × {each.repeats}" if isinstance(each, LayerGroup) and each.repeats > 1 else "")
+            ),
             tag("span", shortened(each.operation, 24), title=each.operation, kind="faint"),
             bar(
                 {_UNITS[each.unit]: each.cycles - each.stalls, "grey": each.stalls}, longest, each.lower_bound
@@ -76,10 +96,13 @@ def _layers(layers: Sequence[LayerReport]) -> Markup:
             ratio(each.cycles, each.lower_bound),
             f"{each.array_use:.0%}" if each.unit == "array" else "–",
             brief_bytes(each.dram_bytes),
+            *(["–" if each.error is None else f"{each.error:.1%}"] if has_errors else []),
         ]
         for number, each in enumerate(layers, 1)
     ]
-    header = ["", "layer", "operation", "", "cycles", "over bound", "array use", "DRAM"]
+    header = ["", "layer", "operation", "", "cycles", "over bound", "array use", "DRAM"] + [
+        "error"
+    ] * has_errors
     return section(
         "Cycles per layer",
         "A layer's bound is the time for its multiplies on a full array, or to load its weights once.",
@@ -90,7 +113,7 @@ def _layers(layers: Sequence[LayerReport]) -> Markup:
     )
 
 
-def _roofline(layers: Sequence[LayerReport], peak: int, bus: int) -> Markup:
+def _roofline(layers: Rows, peak: int, bandwidth: float) -> Markup:
     works = [
         Work(
             str(number), f"{number}. {each.name}", _UNITS[each.unit], each.macs, each.dram_bytes, each.cycles
@@ -101,7 +124,7 @@ def _roofline(layers: Sequence[LayerReport], peak: int, bus: int) -> Markup:
         "Roofline",
         "A dot for each layer that multiplies, larger if it takes longer."
         " Under a slope DRAM is the limit, and under the flat roof the array is.",
-        roofline(works, "multiply-adds", peak, {f"all {_PORTS} ports": _PORTS * bus, "one port": bus}),
+        roofline(works, "multiply-adds", peak, {"DRAM": bandwidth}),
     )
 
 
@@ -109,14 +132,16 @@ def _lanes(spans: Mapping[str, Array]) -> list[Lane]:
     return [Lane(stage, colour, spans[stage]) for stage, colour in _STAGES.items()]
 
 
-def _timeline(layers: Sequence[LayerReport], spans: Sequence[Mapping[str, Array]], cycles: int) -> Markup:
+def _timeline(run: Simulation, spans: Sequence[Mapping[str, Array]]) -> Markup:
     whole = {stage: np.concatenate([each[stage] for each in spans]) for stage in _STAGES}
-    parts = [(layer.name, layer.start, layer.start + layer.cycles) for layer in layers]
+    parts = [(layer.name, layer.start, layer.start + layer.cycles) for layer in run.layers]
+    on_host = [(work.start, work.start + work.cycles) for work in (*run.host_steps, *run.conversions)]
+    lanes = [*_lanes(whole), Lane("host", "grey", np.array(sorted(on_host), int).reshape(-1, 2))]
     explanation = (
         "Loads, compute and stores overlap from tile to tile."
         " Where tiles are too many to draw, height is the share of the time that is busy."
     )
-    return section("Timeline", explanation, timeline(_lanes(whole), 0, cycles, parts))
+    return section("Timeline", explanation, timeline(lanes, 0, run.cycles, parts))
 
 
 def _close_ups(layers: Sequence[LayerReport], spans: Sequence[Mapping[str, Array]]) -> Markup:

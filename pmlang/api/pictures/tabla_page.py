@@ -36,14 +36,14 @@ def tabla_page(run: Simulation) -> str:
     )
     headlines = {
         "Cycles": f"{run.cycles:,}",
-        "Over the lower bound": ratio(run.cycles, report["lower_bound"]),
+        "Schedule over its bound": ratio(run.compute_cycles, report["lower_bound"]),
         "Element use": f"{report['utilisation']:.0%}",
         "Operations": f"{report['operations']:,}",
         "Cycles to load": f"{report['load_cycles']:,}",
     }
     sections = [
         _bounds(report, config),
-        _timeline(code, run.cycles),
+        _timeline(code, run.compute_cycles),
         _elements(report, config),
         _roofline(report, code),
         _memories(report, config),
@@ -53,11 +53,13 @@ def tabla_page(run: Simulation) -> str:
 
 def _bounds(report: Report, config: Config) -> Markup:
     lengths = [
-        ("the schedule", "blue", report["cycles"]),
+        ("the schedule", "blue", report["compute_cycles"]),
         ("operations per element", "grey", ceil_div(report["operations"], config.elements)),
         ("critical path", "grey", report["critical_path"]),
     ]
-    rows = [[name, bar({colour: cycles}, report["cycles"]), cycles] for name, colour, cycles in lengths]
+    rows = [
+        [name, bar({colour: cycles}, report["compute_cycles"]), cycles] for name, colour, cycles in lengths
+    ]
     explanation = "No schedule is shorter than its longest chain, or than its work shared out evenly."
     return section("Cycles against the bound", explanation, table(["", "", "cycles"], rows))
 
@@ -94,7 +96,7 @@ def _strip(uses: list[float], first: int) -> Markup:
 
 def _roofline(report: Report, code: Code) -> Markup:
     word = code.config.data_width / 8
-    loaded, cycles = round(report["loaded_values"] * word), report["cycles"] + report["load_cycles"]
+    loaded, cycles = round(report["loaded_values"] * word), report["cycles"]
     work = Work("one run, with loading", code.name, "blue", report["operations"], loaded, cycles)
     explanation = "Inputs and state arrive before the run, a value each cycle. Here that time counts too."
     return section(

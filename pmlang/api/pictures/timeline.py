@@ -47,6 +47,8 @@ def timeline(
     chart = Chart(axis, None, _WIDTH, top + len(lanes) * (_LANE + _GAP) + 44, left=78, top=top)
     for number, (name, first, last) in enumerate(parts):
         left, width = chart.x(first - start), chart.x(last - start) - chart.x(first - start)
+        if len(parts) > _MAX_BARS and width < 2:
+            continue
         tip = tag("title", f"{number + 1}. {name}: {last - first:,} cycles")
         chart.add("rect", tip, x=left, y=4, width=max(width - 1, 0.5), height=_STRIP, rx=3, kind="wash")
         words = name if len(name) * 7 < width else str(number + 1)

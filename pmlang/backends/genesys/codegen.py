@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from pmlang.backends.genesys import isa
@@ -18,15 +19,15 @@ from pmlang.backends.genesys.codelet import (
     Region,
     Rows,
 )
-from pmlang.backends.genesys.conventions import NARROWING_CASTS, SETTLING_CYCLES, request_unit
+from pmlang.backends.genesys.conventions import NARROWING_CASTS, request_unit
 from pmlang.backends.genesys.footprint import bytes_of, bytes_of_sums
 from pmlang.backends.genesys.isa import encode, halves
 from pmlang.backends.genesys.memory_plan import MemoryPlan, Piece
 from pmlang.errors import ConfigError
-from pmlang.ir import Index
+from pmlang.ir import Index, Tensor
 
 _LINK_WORDS = 4  # those that end a block and name the next
-_NOP = encode("NOP", *[0] * 6)
+_ITERATORS = 32  # in each memory's table
 _ONE_INSTRUCTION = encode("SET_INST", 1, 0, 1)
 
 
@@ -37,6 +38,18 @@ class Stream(NamedTuple):
     between: Mapping[Index, int]
     within: Sequence[tuple[int, int]]
     request_bytes: int
+
+
+class AddressWord(int):
+    """Half of the address of a store into a cache: base + stride * position, which the host fills in."""
+
+    position: Tensor
+    half: int
+    base: int
+    stride: int
+
+    def at(self, position: int) -> int:
+        return self & ~0xFFFF | halves(self.base + self.stride * position)[self.half]
 
 
 def assemble(codelets: Sequence[Codelet], plan: MemoryPlan) -> tuple[list[list[int]], int]:
@@ -63,16 +76,16 @@ def assemble(codelets: Sequence[Codelet], plan: MemoryPlan) -> tuple[list[list[i
     return layers, start
 
 
-def _base_address(memory: str, buffer: str, address: int) -> list[int]:
+def _base_address(memory: str, buffer: str, address: int, kind: int = 0) -> list[int]:
     return [
-        encode("SET_BASE_ADDR", half, memory, buffer, 0, part) for half, part in enumerate(halves(address))
+        encode("SET_BASE_ADDR", half, memory, buffer, kind, part) for half, part in enumerate(halves(address))
     ]
 
 
 def _stride(access: str, buffer: str, loop: int, stride: int) -> list[int]:
     return [
         encode("SET_LOOP_STRIDE", half, access, buffer, loop, part)
-        for half, part in enumerate(halves(stride))
+        for half, part in enumerate(halves(stride) if stride else ())
     ]
 
 
@@ -95,6 +108,10 @@ class _Block:
         self.tile = {loop: cut.length for loop, cut in region.items()}
         self.outer = [loop for loop, cut in region.items() if cut.trips > 1] or [codelet.lane]
         self.first_rows: dict[Buffer, int] = {}
+        # What the SIMD unit's tables hold so far. It reads a word a cycle, so none is set twice.
+        self.settings: dict[tuple[str, str, int, int], int] = {}
+        self.iterators: dict[str, dict[tuple[int, int], int]] = defaultdict(dict)
+        self.row_strides = cache(lambda buffer: buffer.row_strides(self.tile))
         used = {"VMEM1": 0, "VMEM2": 0}
         for buffer in codelet.buffers:
             self.first_rows[buffer] = used[buffer.memory]
@@ -114,35 +131,28 @@ class _Block:
     # Addresses
 
     def _stream(self, operand: Operand) -> Stream:
-        layout, lanes = operand.layout, self.config.lanes
-        strides, row = layout.strides, lanes * layout.bits // 8
-        array = self.codelet.array
-        lane = array.input_lane if array and operand is array.data else self.codelet.lane
-        steps = {
-            loop: sum(each.coefficient(loop) * by for each, by in zip(operand.place, strides))
-            for loop in self.region
-        }
-        steps = {loop: layout.whole_bytes(step) for loop, step in (steps | {lane: row}).items()}
-        base = layout.origin + layout.whole_bytes(
-            sum(each.offset * by for each, by in zip(operand.place, strides))
-        )
+        layout = operand.layout
+        row = self.config.lanes * layout.bits // 8
+        steps = {loop: layout.whole_bytes(step) for loop, step in operand.steps(self.region).items()}
+        offset = sum(position.offset * stride for position, stride in zip(operand.place, layout.strides))
+        base = layout.origin + layout.whole_bytes(offset)
         base += sum(cut.start * steps[loop] for loop, cut in self.region.items())
-        is_store = operand is self.codelet.result
-        within = _merged(
-            (
-                span.length(self.tile),
-                steps[span.terms[0][0]] if is_store else layout.whole_bytes(span.step * strides[span.axis]),
-            )
-            for span in operand.buffer.spans
-        )
-        request = row * within.pop()[0] if within and within[-1][1] == row else row
+        strides = map(layout.whole_bytes, operand.span_strides(self.region))
+        loops = [(span.length(self.tile), stride) for span, stride in zip(operand.buffer.spans, strides)]
+        if operand.buffer.memory == "WBUF":  # a request fills one line of several rows
+            *outer, (squares, stride), (vectors, _) = loops
+            within = [*_merged([*outer, (squares, stride)]), (self.config.lanes, stride // self.config.lanes)]
+            request = row * vectors
+        else:
+            within = _merged(loops)
+            request = row * within.pop()[0] if within and within[-1][1] == row else row
         between = {loop: cut.length * steps[loop] for loop, cut in self.region.items()}
-        return Stream(base, between, [(count, stride) for count, stride in within] or [(1, request)], request)
+        return Stream(base, between, [(count, stride) for count, stride in within], request)
 
     def _tile_by_tile(self, base: int, loops: Sequence[Index], size: int) -> Stream:
         trips = [self.region[loop].trips for loop in loops]
         between = {loop: size * math.prod(trips[at + 1 :]) for at, loop in enumerate(loops)}
-        return Stream(base, between, [(1, size)], size)
+        return Stream(base, between, [], size)
 
     def _packed(self, table: Packed) -> Stream:
         base = self.plan.pieces[table][Piece.of(table, self.region)]
@@ -151,11 +161,17 @@ class _Block:
     # The array
 
     def _array(self, array: ArrayPart) -> Iterator[int]:
+        is_first = not any(cut.start for cut in self.region.values())
+        has_weights = array.is_loaded or (array.is_resident and not is_first)
         streams = {
-            ("LD", "IBUF"): self._stream(array.data),
-            ("LD", "WBUF"): self._packed(array.weight),
-            ("LD", "BBUF"): self._packed(array.bias),
+            ("LD", operand.buffer.memory): self._stream(operand)
+            if isinstance(operand, Operand)
+            else self._packed(operand)
+            for operand in array.operands
+            if operand is not array.weight or not has_weights
         }
+        if array.first_row:
+            yield from _base_address("BUFFER", "WBUF", array.first_row, isa.FIRST_ROW)
         if self.codelet in self.plan.partial_sums:
             size = bytes_of_sums(array, self.tile, self.config)
             sums = self._tile_by_tile(self.plan.partial_sums[self.codelet], array.sums.loops, size)
@@ -167,18 +183,20 @@ class _Block:
             for (direction, buffer), stream in streams.items():
                 yield from _stride(direction, buffer, number, stream.between.get(loop, 0))
         for (direction, buffer), stream in streams.items():
-            numbers = isa.DMA_LOOPS[direction, buffer][: len(stream.within)]
-            for number, (count, stride) in zip(numbers, stream.within, strict=True):
+            numbers = isa.DMA_LOOPS[direction, buffer][: len(stream.within) or 1]
+            for number, (count, stride) in zip(numbers, stream.within or [(1, 0)], strict=True):
                 yield encode("SA_LOOP_CFG", 0, number, count - 1)
                 yield from _stride(direction, buffer, number, stride)
-            unit = request_unit(self.config.banks(buffer), self.config.bits(buffer))
-            yield encode("LD_ST", direction, "BUFFER", buffer, numbers[-1], stream.request_bytes // unit)
+            target = array.order if buffer == "WBUF" else buffer
+            banks = self.config.banks(buffer) if target == buffer else self.config.lanes
+            request = stream.request_bytes // request_unit(banks, self.config.bits(buffer))
+            yield encode("LD_ST", direction, "BUFFER", target, numbers[-1], request)
         yield from self._inner_loops(array)
 
     def _inner_loops(self, array: ArrayPart) -> Iterator[int]:
         # Reductions go outside, so that a row's next sum comes long after its last.
         nest = self.codelet.reduced + self.codelet.kept
-        buffers = [array.data.buffer, array.weight.buffer, array.bias.buffer, array.sums]
+        buffers = [*(operand.buffer for operand in array.operands), array.sums]
         accesses = [*(("RD", each) for each in buffers), ("WR", array.sums)]
         strides = {each: each.row_strides(self.tile) for each in buffers}
         inner = [loop for loop in nest if self.tile[loop] > 1] or [self.codelet.lane]
@@ -214,65 +232,96 @@ class _Block:
     def _transfer(self, direction: str, operand: Operand) -> Iterator[int]:
         stream, memory = self._stream(operand), operand.buffer.memory
 
-        def setting(name: str, index: int, value: int) -> list[int]:
-            return [
-                encode(f"{direction}_CONFIG_{name}", half, memory, index, part)
-                for half, part in enumerate(halves(value))
-            ]
+        def setting(name: str, index: int, value: int) -> Iterator[int]:
+            """A loop's count is one word, and the others two."""
+            mnemonic, is_count = f"{direction}_CONFIG_{name}", name.endswith("ITER")
+            for half, part in enumerate([value] if is_count else halves(value)):
+                key = (mnemonic, memory, index, half)
+                if self.settings.get(key, None if is_count else 0) != part:
+                    yield encode(mnemonic, half, memory, index, part)
+                if not name.startswith("TILE_LOOP"):  # those are used up
+                    self.settings[key] = part
 
-        yield from setting("BASE_ADDR", 0, stream.base)
+        if operand.moved:
+            position, axis = operand.moved
+            for half, part in enumerate(halves(stream.base)):
+                word = AddressWord(encode(f"{direction}_CONFIG_BASE_ADDR", half, memory, 0, part))
+                word.position, word.half, word.base, word.stride = (
+                    position,
+                    half,
+                    stream.base,
+                    operand.layout.strides[axis],
+                )
+                yield word
+        else:
+            yield from setting("BASE_ADDR", 0, stream.base)
         between = [(self.region[loop].trips, stream.between[loop]) for loop in self.outer]
-        for level, first, loops in (("BASE", 0, between), ("TILE", len(between), stream.within)):
+        for level, first, loops in (("BASE", 0, between), ("TILE", len(between), stream.within or [(1, 0)])):
             for index, (count, stride) in enumerate(loops, first):
-                yield encode(f"{direction}_CONFIG_{level}_LOOP_ITER", 0, memory, index, count - 1)
+                yield from setting(f"{level}_LOOP_ITER", index, count - 1)
                 yield from setting(f"{level}_LOOP_STRIDE", index, stride)
         yield from setting("TILE_ADDR", 0, self.first_rows[operand.buffer])
         request = stream.request_bytes // request_unit(self.config.lanes, operand.bits)
         yield encode(f"{direction}_START", 0, memory, operand.bits - 1, request)
-        yield _NOP
 
     def _instruction(self, instruction: Instruction) -> Iterator[int]:
+        """Its numbers are always set in full, so that samples don't change the timing."""
         operands = [instruction.target, *instruction.sources, None][:3]
-        numbers = list(dict.fromkeys(each for each in operands if isinstance(each, int)))
         yield from self._formats(instruction)
-        for slot, value in enumerate(numbers):
-            for half, part in zip(("LOW", "HIGH"), halves(value)):
+        for slot, value in enumerate(operands[1:]):
+            for half, part in zip(("LOW", "HIGH"), halves(value) if isinstance(value, int) else ()):
                 yield encode(f"SET_IMM_{half}", "IMM", slot, part)
-        fields = [
-            (each.buffer.memory, place)
-            if isinstance(each, Rows)
-            else ("IMM", 0 if each is None else numbers.index(each))
-            for place, each in enumerate(operands)
-        ]
-        iterators, loops = self._nest(instruction.loops, operands, fields)
-        yield from (*iterators, *loops, _ONE_INSTRUCTION, encode(instruction.mnemonic, *chain(*fields)))
-        if pause := SETTLING_CYCLES.get(instruction.mnemonic):
-            yield from (encode("SET_ITER", 0, 0, pause), loops[1], _ONE_INSTRUCTION, _NOP)
+        fields: list[str | int] = []
+        for level, (count, *steps) in enumerate(self._nest(instruction, operands)):
+            fields = []
+            for place, (operand, step) in enumerate(zip(operands, steps)):
+                if isinstance(operand, Rows):
+                    first = self.first_rows.get(operand.buffer, 0) + operand.first
+                    fields += (
+                        operand.buffer.memory,
+                        (yield from self._iterator(operand.buffer.memory, first, step)),
+                    )
+                else:
+                    fields += "IMM", place - 1 if operand is not None else 0
+            yield from (encode("SET_ITER", level, 0, count), encode("SET_INDEX", *fields))
+        yield from (_ONE_INSTRUCTION, encode(instruction.mnemonic, *fields))
 
     def _formats(self, instruction: Instruction) -> Iterator[int]:
         """The integer bits that make a product or a narrowing cast shift as far as it should."""
-        mnemonic, width = instruction.mnemonic, self.config.accumulator_bits
-        whole = width - instruction.shift
+        mnemonic, shift, width = instruction.mnemonic, instruction.shift, self.config.accumulator_bits
         if mnemonic in ("MUL", "MACC"):
-            yield encode("DTYPE_CFG", f"{width}FXP", whole, whole, whole)
+            whole, half = width - shift, shift // 2
+            bits = (whole,) * 3 if whole > 0 else (width, width - half, whole + half)
+            yield encode("DTYPE_CFG", f"{width}FXP", *bits)
         elif mnemonic in NARROWING_CASTS:
-            yield encode("DTYPE_CFG", "32FXP", NARROWING_CASTS[mnemonic], whole, whole)
+            yield encode("DTYPE_CFG", "32FXP", NARROWING_CASTS[mnemonic], width - shift, width - shift)
 
-    def _nest(
-        self, loops: Sequence[Index], operands: Sequence[Rows | int | None], fields: Sequence[tuple[str, int]]
-    ) -> tuple[list[int], list[int]]:
-        """The words that fill an iterator for each operand in each loop, and those that set the loops."""
-        strides = [each.buffer.row_strides(self.tile) if isinstance(each, Rows) else {} for each in operands]
-        nest = _merged((self.tile[loop], *(each.get(loop, 0) for each in strides)) for loop in loops)
-        iterators: list[int] = []
-        looping: list[int] = []
-        for level, (count, *steps) in enumerate(nest or [(1, 0, 0, 0)]):
-            entries: list[str | int] = []
-            for operand, (memory, index), step in zip(operands, fields, steps):
-                if isinstance(operand, Rows):
-                    index, first = 3 * level + index, self.first_rows.get(operand.buffer, 0) + operand.first
-                    iterators.append(encode("BASE_SIGN_EXT", memory, index, first))
-                    iterators.append(encode("STRIDE_SIGN_EXT", memory, index, step))
-                entries += [memory, index]
-            looping += [encode("SET_ITER", level, 0, count), encode("SET_INDEX", *entries)]
-        return iterators, looping
+    def _nest(self, instruction: Instruction, operands: Sequence[Rows | int | None]) -> list[tuple[int, ...]]:
+        """Each loop's count, and each operand's stride in it."""
+        if instruction.mnemonic != "TRANSPOSE":
+            strides: list[dict[Index, int]] = [
+                self.row_strides(operand.buffer) if isinstance(operand, Rows) else {} for operand in operands
+            ]
+            loops = (
+                (self.tile[loop], *(each.get(loop, 0) for each in strides)) for loop in instruction.loops
+            )
+            return _merged(loops) or [(1, 0, 0, 0)]
+        (source,), lanes = instruction.sources, self.config.lanes
+        assert isinstance(source, Rows)
+        rows, width = source.buffer.rows(self.tile), source.buffer.spans[-1].length(self.tile)
+        if (
+            self.codelet.lane not in source.buffer.loops
+        ):  # a square of one row, repeated, spreads its elements
+            return [(rows, lanes, 1, 0), (lanes, 1, 0, 0)]
+        square = width * lanes
+        return [*_merged([(rows // square, square, square, 0), (width, lanes, 1, 0)]), (lanes, 1, width, 0)]
+
+    def _iterator(self, memory: str, base: int, stride: int) -> Generator[int, None, int]:
+        """The entry that has this base and stride. A new one replaces the least recently used."""
+        table = self.iterators[memory]
+        if (index := table.pop((base, stride), None)) is None:
+            index = len(table) if len(table) < _ITERATORS else table.pop(next(iter(table)))
+            yield encode("BASE_SIGN_EXT", memory, index, base)
+            yield encode("STRIDE_SIGN_EXT", memory, index, stride)
+        table[base, stride] = index
+        return index

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pmlang.backends.genesys.layout import Layout
-from pmlang.ir import Affine, Index, Label, Statement, Tensor
+from pmlang.ir import Affine, Index, Label, Statement, Tensor, affine
+from pmlang.ir.affine import ceil_div
+from pmlang.ir.traverse import in_order, substitute, to_affine
 
 # The length of a tile along each loop, in rows for a loop across the lanes. The tile search gives an
 # array of lengths for each loop, and so measures many tiles at once.
@@ -18,15 +20,23 @@ Order = tuple[Index, ...]  # of the loops over tiles, outermost first
 
 
 class Span(NamedTuple):
-    """One axis of a tile in a scratchpad. It steps along `axis` of the layout by `step` elements."""
+    """One axis of a tile in a scratchpad. It steps along `axis` of the layout by `step` elements.
+
+    Without an axis it follows its one loop. A transposition has `fill` rows for every `per` points.
+    """
 
     terms: tuple[tuple[Index, int], ...]
-    axis: int = 0
+    axis: int | None = None
     step: int = 0
     least: int = 1
+    per: int = 1
+    fill: int = 1
 
     def length(self, tile: Tile) -> Any:
-        return self.least + sum(by * (tile[loop] - 1) for loop, by in self.terms)
+        length = self.least
+        for loop, by in self.terms:
+            length = length + by * (tile[loop] - 1)
+        return length if self.per == self.fill == 1 else ceil_div(length, self.per) * self.fill
 
 
 @dataclass(eq=False)
@@ -46,7 +56,9 @@ class Buffer:
 
     @property
     def is_dense(self) -> bool:
-        return len(self.spans) == len(self.loops) and all(len(span.terms) == 1 for span in self.spans)
+        return len(self.spans) == len(self.loops) and all(
+            len(span.terms) == span.fill == 1 for span in self.spans
+        )
 
     def rows(self, tile: Tile) -> Any:
         return math.prod(span.length(tile) for span in self.spans)
@@ -69,6 +81,37 @@ class Operand:
     layout: Layout
     place: tuple[Affine, ...]
     buffer: Buffer
+    across: tuple[Index, ...]  # the loops that it counts in rows
+    transposed: Buffer | None = None  # where the SIMD unit turns it to, if its rows don't run along the lanes
+    is_result: bool = False  # it may have taken over the buffer of a load, and with it that layout's axes
+    moved: tuple[Tensor, int] | None = None  # a position that the host adds to the address, and its axis
+
+    def steps(self, loops: Iterable[Index]) -> dict[Index, Any]:
+        """The bytes from one point of each loop to the next."""
+        steps = dict.fromkeys(loops, 0)
+        for position, stride in zip(self.place, self.layout.strides):
+            for loop, by in position.terms:
+                steps[loop] += by * stride * (self.layout.lanes if loop in self.across else 1)  # type: ignore[index]
+        return steps
+
+    def span_strides(self, loops: Iterable[Index]) -> list[Any]:
+        """The bytes from one row to the next along each span of its buffer."""
+        steps, strides = self.steps(loops), self.layout.strides
+        return [
+            span.step * strides[span.axis]
+            if span.axis is not None and not self.is_result
+            else steps[span.terms[0][0]] * span.per / span.fill
+            for span in self.buffer.spans
+        ]
+
+    @property
+    def reach(self) -> tuple[Affine, ...]:
+        """The places that its transfers touch, where they run on to the end of a row or of a square."""
+        lanes = self.layout.lanes
+        whole = {
+            loop: affine(Index(loop.number, ceil_div(loop.extent, lanes) * lanes)) for loop in self.across
+        }
+        return tuple(to_affine(substitute(position, whole)) for position in self.place)
 
     @property
     def tensor(self) -> Tensor:
@@ -108,10 +151,18 @@ class Instruction(NamedTuple):
 @dataclass(eq=False)
 class ArrayPart:
     data: Operand
-    weight: Packed
-    bias: Packed
+    weight: Packed | Operand
+    bias: Packed | None
     sums: Buffer
     input_lane: Index
+    order: str = "WBUF"  # in which the weights' bytes arrive
+    first_row: int = 0  # of WBUF; the rows before it keep the weights of other layers
+    is_resident: bool = False  # whether its weights are one tile that stays there
+    is_loaded: bool = False  # whether they are there already
+
+    @property
+    def operands(self) -> list[Operand | Packed]:
+        return [self.data, self.weight, *([self.bias] if self.bias else [])]
 
 
 class Cut(NamedTuple):
@@ -143,6 +194,7 @@ class Codelet:
     buffers: list[Buffer]  # all those in the two VMEMs
     result: Operand
     macs: int
+    whole: tuple[Index, ...] = ()  # the loops that no tile may cut
     instance_id: int = 0
     # What the compilation steps decide.
     extents: dict[Index, int] = field(default_factory=dict)
@@ -166,8 +218,12 @@ class Codelet:
 
     @property
     def inputs(self) -> list[Operand | Packed]:
-        array = self.array
-        return [*((array.data, array.weight, array.bias) if array else ()), *self.loads]
+        return [*(self.array.operands if self.array else ()), *self.loads]
+
+    @property
+    def needs(self) -> list[Tensor]:
+        """What must be ready before it starts."""
+        return [*(operand.tensor for operand in self.inputs), *(self.result.moved or ())[:1]]
 
     @property
     def outputs(self) -> list[Operand]:
@@ -176,6 +232,13 @@ class Codelet:
     @property
     def operands(self) -> list[Operand | Packed]:
         return [*self.inputs, self.result]
+
+    def in_rows(self, lanes: int) -> dict[Index, int]:
+        """Each loop's steps, of which one across the lanes takes a row."""
+        return {
+            loop: ceil_div(loop.extent, lanes) if loop in self.lane_loops else loop.extent
+            for loop in self.loops
+        }
 
     def regions(self) -> Iterator[Region]:
         """The whole tiles, then each combination of remainders. Each becomes a block."""
@@ -203,3 +266,24 @@ def spans_of(place: Sequence[Affine], lane: Index, lanes: int) -> tuple[Span, ..
         else:
             spans += [Span(((atom, 1),), axis, by) for atom, by in sorted(terms, key=lambda term: -term[1])]
     return (*spans, Span(((lane, 1),), len(place) - 1, lanes))
+
+
+def transposed_spans(
+    place: Sequence[Affine], lane: Index, lanes: int
+) -> tuple[tuple[Span, ...], tuple[Span, ...]]:
+    """For a load whose rows don't run along `lane`: its tile as it is loaded, and once it is turned."""
+    *others, last = place
+    steps = [
+        loop
+        for loop in in_order(last.indices)
+        if last.coefficient(loop) == 1
+        and loop is not lane
+        and not any(loop in position.indices for position in others)
+    ]
+    along = max(steps, key=lambda loop: loop.extent, default=None)
+    used = in_order(frozenset().union(*(position.indices for position in place)))
+    outer = [Span(((loop, 1),)) for loop in used if loop is not along and loop is not lane]
+    squares = [Span(((lane, 1),))] if lane in used else []
+    row = Span(((along, 1),) if along else (), len(place) - 1, lanes, per=lanes)
+    loaded = (*outer, *(span._replace(fill=lanes) for span in squares), row)
+    return loaded, (*outer, *squares, row._replace(fill=lanes))

@@ -75,11 +75,16 @@ class Description:
             return self.hag.route("DRAM", memory, "SIMD" if memory.startswith("VMEM") else "pe_array")
         return self.hag.route(*(["pe_array"] if self.codelet.array else []), "SIMD", memory, "DRAM")
 
+    def _follows_layout(self, operand: Operand) -> bool:
+        """Whether its tile has the axes of its layout. The others' have an axis for each loop."""
+        return not (operand is self.codelet.result or operand.transposed or operand.buffer.memory == "WBUF")
+
     def _dimensions(self, operand: Operand | Packed) -> dict[str, list[Span]]:
         """The operand's axes in storage order, each with the spans of its tile."""
         codelet, names = self.codelet, self.codelet.names
-        if isinstance(operand, Packed) or operand is codelet.result:
-            loops = operand.loops if isinstance(operand, Packed) else codelet.kept
+        if isinstance(operand, Packed) or not self._follows_layout(operand):
+            stored = codelet.kept[: codelet.kept.index(codelet.lane) + 1]
+            loops = stored if operand is codelet.result else operand.buffer.loops
             return {names[loop]: [Span(((loop, 1),))] for loop in loops}
         return {name: _spans_on(operand, axis) for axis, name in self._axes(operand).items()}
 
@@ -113,7 +118,7 @@ class Description:
             }
 
         shape = sizes(codelet.extents)
-        if isinstance(operand, Operand) and operand is not codelet.result:
+        if isinstance(operand, Operand) and self._follows_layout(operand):
             shape = {name: operand.layout.padded_shape[axis] for axis, name in self._axes(operand).items()}
         tiles = {"DRAM": codelet.extents, "SIMD": dict.fromkeys(codelet.loops, 1)}
         tiles["pe_array"] = tiles["SIMD"]
@@ -179,8 +184,7 @@ class Description:
         codelet = self.codelet
         held = {each.buffer: each.name for each in codelet.loads}
         if codelet.array:
-            held[codelet.array.sums] = "sums"
-            sources = ["data", "weight", "bias"]
+            sources = [operand.name for operand in codelet.array.operands]
             yield {
                 "operation_name": "MVMUL",
                 "target": "pe_array",
@@ -189,7 +193,8 @@ class Description:
             }
         for number, each in enumerate(codelet.instructions, 1):
             sources = [
-                str(source) if isinstance(source, int) else held[source.buffer] for source in each.sources
+                str(source) if isinstance(source, int) else held.get(source.buffer, "sums")
+                for source in each.sources
             ]
             held[each.target.buffer] = name = "out" if number == len(codelet.instructions) else f"t{number}"
             yield {

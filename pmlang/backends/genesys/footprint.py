@@ -13,7 +13,11 @@ from pmlang.ir.affine import ceil_div
 def rows_of(operand: Operand | Packed, tile: Tile, config: Config) -> Any:
     rows = operand.buffer.rows(tile)
     group = interleaved_rows(config)
-    return ceil_div(rows, group) * group if operand.buffer.memory == "WBUF" else rows
+    return (
+        ceil_div(rows, group) * group
+        if operand.buffer.memory == "WBUF" and isinstance(operand, Packed)
+        else rows
+    )
 
 
 def bytes_of(operand: Operand | Packed, tile: Tile, config: Config) -> Any:
@@ -29,9 +33,8 @@ def occupancy(codelet: Codelet, tile: Tile, config: Config) -> dict[str, Any]:
     """The rows that a tile takes in each scratchpad."""
     rows: dict[str, Any] = {}
     if array := codelet.array:
-        rows = {
-            each.buffer.memory: rows_of(each, tile, config) for each in (array.data, array.weight, array.bias)
-        }
+        rows = {each.buffer.memory: rows_of(each, tile, config) for each in array.operands}
+        rows["WBUF"] = rows["WBUF"] + array.first_row
         rows["OBUF"] = array.sums.rows(tile)
     for buffer in codelet.buffers:
         rows[buffer.memory] = rows.get(buffer.memory, 0) + buffer.rows(tile)

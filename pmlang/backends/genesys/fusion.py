@@ -1,92 +1,238 @@
-"""Grouping statements into layers: a reduction, and all the elementwise work that follows it."""
+"""Grouping statements into layers: a reduction, the work on its terms, and the work that follows it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from pmlang.backends.genesys.selection import lane_operations
-from pmlang.ir import Label, Load, Program, Reduce, Statement, Tensor
-from pmlang.ir.inline import inline
-from pmlang.passes.quantize.operands import Static, has_one_use, is_aligned, is_view
+from pmlang.ir import Apply, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, affine, box, ravel
+from pmlang.ir.affine import points
+from pmlang.ir.build import as_value, load
+from pmlang.ir.dtypes import INT64
+from pmlang.ir.guards import is_in_range
+from pmlang.ir.inline import inline, value_at
+from pmlang.ir.traverse import loads, replace_parts, substitute
+from pmlang.passes.quantize.operands import Static, is_aligned, product_of_views
 
-# Each operation takes a few dozen words, and a block must fit the instruction memory.
-_MAX_OPERATIONS = 12
+# Work of up to this many instructions is cheaper to do again for another reader than to store and load.
+_WORTH_REPEATING = 4
+LOAD_INSTRUCTIONS = 2  # a load has as many words as this many instructions
 
 
 @dataclass(frozen=True)
 class Group:
-    """`last` defines the layer's result. It may read `reduction`, whose own result is never stored."""
+    """`last` defines the layer's result. It may read `reduction`, whose own result is never stored.
+
+    The reduction has the axes of `last`, and after them any that `last` reads at fixed places: its passes.
+    """
 
     last: Statement
     reduction: Statement | None
     labels: tuple[Label, ...]
+    lane_axis: int | None = None  # of the result, if that is decided
 
     @property
     def statements(self) -> tuple[Statement, ...]:
         return (self.reduction, self.last) if self.reduction else (self.last,)
 
 
-def groups(program: Program, static: Static, width: int) -> Iterator[Group | Statement]:
-    """The work that depends on data, in order. A bare statement is one that the host must run."""
-    labels: dict[Tensor, tuple[Label, ...]] = {
-        statement.out: (statement.label,) for statement in program.statements
-    }
-    while True:
-        merges, carried = _merges(program, static, width)
-        fused = inline(program, partial(_is_chosen, merges))
-        if len(fused.statements) == len(program.statements):
-            break
-        for tensor, reader in merges.items():
-            labels[reader] = labels[tensor] + labels[reader]
-        program = fused
-    absorbed = {tensor for last, tensor in carried.items() if last is not tensor and last not in merges}
-    for statement in program.statements:
-        if statement.out in static or statement.out in absorbed:
-            continue
-        if is_view(statement) or lane_operations(statement, static, width) is None:
-            yield statement
-        elif (source := carried.get(statement.out, statement.out)) is statement.out:
-            yield Group(statement, None, labels[statement.out])
-        else:
-            yield Group(statement, program.producers[source], labels[source] + labels[statement.out])
+@dataclass(eq=False)
+class _Growing:
+    """A group, as the statements before its last are taken in."""
+
+    last: Statement
+    size: int
+    awaited: Tensor | None  # the reduction that it finishes
+    labels: list[Label]
+    parts: dict[Expr, Expr] = field(default_factory=dict)
+    reduction: Statement | None = None
+
+    def group(self) -> Group:
+        def whole(statement: Statement) -> Statement:
+            return replace(statement, body=as_value(replace_parts(statement.body, self.parts, again=True)))
+
+        return Group(whole(self.last), self.reduction and whole(self.reduction), tuple(reversed(self.labels)))
 
 
-def _is_chosen(
-    merges: dict[Tensor, Tensor], producer: Statement, reader: Statement, load: Load, uses: int
-) -> bool:
-    return producer.out in merges
+class _Use(NamedTuple):
+    """A load in whose place the value could be computed, and the group's statement that it lies in."""
+
+    reader: _Growing
+    element: Load
+    scope: Statement
 
 
-def _merges(
-    program: Program, static: Static, width: int
-) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
-    """The statement that each one merges into, and the reduction that each one finishes."""
-    merges: dict[Tensor, Tensor] = {}
-    carried: dict[Tensor, Tensor] = {}
-    sizes: dict[Tensor, int] = {}
-    for statement in program.statements:
+def with_whole_products(program: Program) -> Program:
+    """A 64-bit product is never stored, so it must stay in one statement with the shift that follows it.
+
+    So must the mask on a shift's amount.
+    """
+
+    def is_inner(producer: Statement, reader: Statement, element: Load, uses: int) -> bool:
+        body = producer.body
+        is_wide = producer.out.dtype == INT64 and isinstance(body, Apply) and not body.can_fail
+        is_widening = is_wide and getattr(body, "op", "") == "cast" and body.operands[0].dtype.kind == "i"
+        is_amount = getattr(body, "op", "") == "and_" and getattr(body.operands[1], "value", 0) == 31
+        return (
+            is_widening
+            or is_amount
+            or (is_wide and uses == 1 and is_aligned(element, reader) and body.depth < 8)
+        )
+
+    has_shift = any(
+        getattr(statement.body, "op", "") == "rshift" and statement.out.dtype == INT64
+        for statement in program.statements
+    )
+    return inline(program, is_inner) if has_shift else program
+
+
+def groups(
+    program: Program, static: Static, sizes: Mapping[Tensor, int], limit: int
+) -> Iterator[Group | Statement]:
+    """The work that depends on data, in order. A statement with no size, in instructions, is the host's."""
+    carried = _carried(program, sizes)
+    uses: dict[Tensor, dict[_Use, None]] = defaultdict(dict)
+    stored = set(program.outputs.values())
+    work: list[_Growing | Statement] = []
+
+    def note(expr: Expr, reader: _Growing, scope: Statement) -> None:
+        is_operand = isinstance(expr, Reduce) and product_of_views(expr.body) is not None
+        for element in loads(expr):
+            if is_operand or not is_in_range(element) or not all(at.is_linear for at in element.subscripts):
+                stored.add(element.tensor)
+            uses[element.tensor][_Use(reader, element, scope)] = None
+
+    for statement in reversed(program.statements):
         out = statement.out
-        if out in static or is_view(statement) or (size := lane_operations(statement, static, width)) is None:
+        if out in static:
             continue
-        if isinstance(statement.body, Reduce):
-            carried[out], sizes[out] = out, 0
+        readers = list(uses[out])
+        is_private = out not in stored and out in sizes and not statement.write
+        if is_private and isinstance(statement.body, Reduce) and (reduction := _absorbed(statement, readers)):
+            reader = readers[0].reader
+            reader.reduction = reduction
+            reader.labels.append(statement.label)
+            note(reduction.body, reader, reduction)
+        elif is_private and _can_inline(statement, readers, carried.get(out), sizes[out], limit, static):
+            for reader, element, scope in readers:
+                reader.parts[element] = value = value_at(statement, element)
+                reader.size, reader.awaited = (
+                    reader.size + sizes[out] - LOAD_INSTRUCTIONS,
+                    carried.get(out, reader.awaited),
+                )
+                reader.labels.append(statement.label)
+                note(value, reader, scope)
+        elif out in sizes:
+            work.append(reader := _Growing(statement, sizes[out], carried.get(out), [statement.label]))
+            note(statement.body, reader, statement)
+            stored.update(element.tensor for element in loads(*statement.expressions[1:]))
+        else:
+            work.append(statement)
+            stored.update(statement.reads)
+    return (item if isinstance(item, Statement) else item.group() for item in reversed(work))
+
+
+def _carried(program: Program, sizes: Mapping[Tensor, int]) -> dict[Tensor, Tensor]:
+    """For each statement that only finishes a reduction's results, that reduction."""
+    carried: dict[Tensor, Tensor] = {}
+    passed_on: dict[Tensor, int] = {}  # the order in which they were made
+    for number, statement in enumerate(program.statements):
+        out, readers = statement.out, program.consumers.get(statement.out, [])
+        if out not in sizes:
             continue
-        private = [
-            each.tensor
-            for each in statement.loads
-            if each.tensor in sizes and is_aligned(each, statement) and has_one_use(each.tensor, program)
+        # Sums that have been narrowed to bytes are cheap to store, so wider work starts a new layer.
+        sources = [
+            tensor
+            for tensor in statement.reads
+            if tensor in passed_on and not tensor.dtype.itemsize == 1 < out.dtype.itemsize
         ]
-        for tensor in private:
-            # Sums that have been narrowed to bytes are cheap to store, so wider work starts a new layer.
-            is_finished = out in carried or tensor.dtype.itemsize == 1 < out.dtype.itemsize
-            if (tensor in carried and is_finished) or size + sizes[tensor] > _MAX_OPERATIONS:
-                continue
-            size += sizes[tensor]
-            if tensor in carried:
-                carried[out] = carried[tensor]
-            if carried.get(tensor) is not tensor:
-                merges[tensor] = out
-        sizes[out] = size
-    return merges, carried
+        if isinstance(statement.body, Reduce):
+            carried[out] = out
+        elif sources:
+            source = max(sources, key=lambda tensor: (tensor.dtype.itemsize > 1, passed_on[carried[tensor]]))
+            carried[out] = carried[source]
+        if out in carried and all(
+            reader.out in sizes and not isinstance(reader.body, Reduce) and reader.points <= out.size
+            for reader in readers
+        ):
+            passed_on[out] = number
+    return carried
+
+
+def _is_one_to_one(subscripts: tuple[Expr, ...], shape: tuple[int, ...], reader: Statement) -> bool:
+    """Whether the reader's points are the elements, in any order."""
+    position, size = ravel(subscripts, shape), 1  # type: ignore[arg-type]
+    for atom, by in sorted(position.terms, key=lambda term: term[1]):
+        size *= (atom.high + 1) * (by == size)
+    return not position.offset and size == reader.points == points(box(shape))
+
+
+def _can_inline(
+    statement: Statement,
+    readers: list[_Use],
+    reduction: Tensor | None,
+    size: int,
+    limit: int,
+    static: Static,
+) -> bool:
+    out = statement.out
+    if isinstance(statement.body, Reduce) or any(
+        reader.size + size - LOAD_INSTRUCTIONS > limit for reader, _, _ in readers
+    ):
+        return False
+    if reduction:
+        (reader, element, scope), *others = readers
+        is_free = reader.awaited in (None, reduction) and not isinstance(scope.body, Reduce)
+        is_wider = (
+            out.dtype.itemsize == 1 < reader.last.out.dtype.itemsize and reader.awaited is not reduction
+        )
+        return (
+            not others
+            and is_free
+            and not is_wider
+            and _is_one_to_one(element.subscripts, out.shape, reader.last)
+        )
+    large = [tensor for tensor in static.varying(statement) if tensor.size >= out.size]
+    is_light = (
+        size <= _WORTH_REPEATING + LOAD_INSTRUCTIONS * len(statement.loads)
+        and len(large) == 1
+        and len(readers) <= 3
+    )
+    if len(readers) > 1 and not (is_light and large[0].dtype.itemsize <= out.dtype.itemsize):
+        return False
+    # What is broadcast would be computed again for each copy, but for the two halves of a split.
+    return all(
+        points(element.indices) <= out.size and scope.points <= 2 * points(element.indices)
+        for _, element, scope in readers
+    )
+
+
+def _absorbed(statement: Statement, readers: list[_Use]) -> Statement | None:
+    """A reduction on the axes of the one group that finishes it, if there is one."""
+    (reader, element, _), reduction = readers[0], statement.body
+    assert isinstance(reduction, Reduce)
+    if reader.awaited is not statement.out or any(use.scope is not reader.last for use in readers):
+        return None
+    rank = len(element.subscripts)
+    while any(other.subscripts[:rank] != element.subscripts[:rank] for _, other, _ in readers):
+        rank -= 1
+    is_fixed = not any(at.terms for _, other, _ in readers for at in other.subscripts[rank:])
+    if not is_fixed or not _is_one_to_one(element.subscripts[:rank], statement.out.shape[:rank], reader.last):
+        return None
+    if len(readers) != points(statement.axes[rank:]):
+        return None
+    kept = reader.last.axes
+    passes = box(statement.out.shape[rank:], len(kept))
+    over = box([index.extent for index in reduction.over], len(kept) + len(passes))
+    places = (*element.subscripts[:rank], *map(affine, passes + over))
+    values: dict[Index, Expr] = dict(zip(statement.loops, places))
+    out = Tensor(statement.out.name, tuple(index.extent for index in kept + passes), statement.out.dtype)
+    term = as_value(substitute(reduction.body, values))  # type: ignore[arg-type]
+    is_moved = statement.axes != kept
+    label = replace(statement.label, index_names=()) if is_moved else statement.label
+    for _, other, _ in readers:
+        if (moved := load(out, (*kept, *other.subscripts[rank:]))) is not other:
+            reader.parts[other] = moved
+    return Statement(out, kept + passes, Reduce(reduction.op, over, term), label=label)

@@ -3,48 +3,192 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from pmlang.backends.genesys.codelet import Codelet
-from pmlang.ir import Apply, Layer, Reduce, Statement, Tensor
-from pmlang.ir.traverse import postorder
-from pmlang.passes.quantize.operands import Static, is_view
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.fusion import LOAD_INSTRUCTIONS
+from pmlang.backends.genesys.placing import Placing
+from pmlang.backends.genesys.selection import lane_operations
+from pmlang.ir import Apply, Layer, Program, Reduce, Statement, Tensor
+from pmlang.ir.affine import points
+from pmlang.ir.traverse import has_loads, loads, postorder
+from pmlang.passes.quantize.operands import Static, is_view, product_of_views, row_write
+from pmlang.passes.quantize.placement import from_positions
 
-_CONVERTING = ("mul", "sub", "round", "min", "max", "cast")
+_CONVERTING = ("mul", "truediv", "add", "sub", "round", "min", "max", "cast")
 
 
 class Kind(Enum):
     INPUT = "converts an input on its way in"
     OUTPUT = "converts an output on its way out"
     STEP = "computes what the accelerator can't"
+    STATE = "converts a cache for the simulation alone: between real runs it stays in DRAM as it is"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class HostStep:
-    """Statements of one layer of the graph."""
+    """Statements of one layer of the graph. Without any, it only lays `moved` out, or reads it back."""
 
     name: str
     operation: str
     kind: Kind
     statements: tuple[Statement, ...]
+    moved: tuple[Tensor, ...] = ()
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [*(statement.out for statement in self.statements), *self.moved]
+
+    @property
+    def sources(self) -> list[Tensor]:
+        made = {statement.out for statement in self.statements}
+        read = (tensor for statement in self.statements for tensor in statement.reads if tensor not in made)
+        return list(dict.fromkeys([*read, *self.moved]))
+
+    def elements_read(self, tensor: Tensor) -> int:
+        """A gather reads only what it picks."""
+        if tensor in self.moved or any(each.write and each.write.base is tensor for each in self.statements):
+            return tensor.size
+        picked = (
+            element
+            for statement in self.statements
+            for element in statement.loads
+            if element.tensor is tensor
+        )
+        return min(sum(points(element.indices) for element in picked), tensor.size)
 
 
-def with_host_steps(work: Sequence[Codelet | Statement], static: Static) -> list[Codelet | HostStep]:
-    """The host waits until a layer needs one of its results, so that it breaks in seldom."""
-    kinds = _conversions(work, static)
-    result: list[Codelet | HostStep] = []
+def operations(statement: Statement) -> int:
+    """Those on data, each counted once for every value of the loops that it depends on."""
+    count = statement.points if statement.write and statement.write.combine else 0
+    for part in postorder(statement.body):
+        if isinstance(part, Reduce):
+            count += statement.points
+        elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
+            count += points(part.indices)
+    return count
+
+
+def host_cycles(operation_count: int, traffic: int, config: Config) -> int:
+    busy = max(operation_count / config.host_ops_per_cycle, 8 * traffic / config.dram_bits)
+    return config.host_latency + math.ceil(busy)
+
+
+def _positions(program: Program, static: Static) -> set[Tensor]:
+    """In a graph of integers alone, 64-bit ones and masks are data like any other."""
+    has_reals = any(tensor.dtype.kind == "f" for tensor in (*program.inputs, *program.producers))
+    has_cache = any(statement.write for statement in program.statements)
+    found = from_positions(program, static)
+    return found if has_reals else {tensor for tensor in found if has_cache and tensor.dtype.itemsize == 8}
+
+
+def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[Tensor, int]:
+    """The statements for the accelerator, and about how many instructions each takes.
+
+    Light work that lies among the host's, such as the positions in a sort, stays with it.
+    """
+    static, width = placing.static, placing.config.accumulator_bits
+    positions = _positions(program, static)
+    counts: dict[Tensor, int] = {}
+    at_hand = set(program.inputs) - static - positions  # the data that no host step has computed
+    for statement in program.statements:
+        out, sources = statement.out, static.varying(statement)
+        count = (
+            None
+            if out in static or out in positions
+            else lane_operations(statement, static, placing.ranges, width)
+        )
+        if statement.write:
+            rows = row_write(statement, program)
+            is_known = rows and all(
+                each.tensor in positions or each.tensor in static for each in loads(rows.check)
+            )
+            count = count if rows and is_known and rows.state not in counts else None
+        elif only_converts(statement, static) and sources[0] not in counts:
+            readers = program.consumers.get(out, [])
+            is_operand = bool(readers) and all(_is_product(reader) for reader in readers)
+            count = None if is_operand or is_view(statement) else count
+            at_hand.update([out] if sources[0] in at_hand else [])
+        elif is_view(statement):
+            count = None
+        if count is not None and count <= limit:
+            counts[out] = count + LOAD_INSTRUCTIONS * len(statement.loads)
+            is_heavy = isinstance(statement.body, Reduce) and (
+                _is_product(statement) or all(tensor.dtype.name == "int8" for tensor in statement.reads)
+            )
+            at_hand.update([out] if is_heavy or statement.write or not at_hand.isdisjoint(sources) else [])
+    wanted = set(program.outputs.values())
+    for statement in reversed(program.statements):
+        if statement.out in counts and statement.out not in wanted and statement.out not in at_hand:
+            del counts[statement.out]
+        elif statement.out in counts or (statement.out in wanted and only_converts(statement, static)):
+            wanted.update(statement.reads)
+    return counts
+
+
+def _is_product(statement: Statement) -> bool:
+    return isinstance(statement.body, Reduce) and product_of_views(statement.body.body) is not None
+
+
+def with_host_steps(
+    work: Sequence[Codelet | Statement], program: Program, placing: Placing, converted: Collection[Tensor]
+) -> list[Codelet | HostStep]:
+    """The host does at the start all that it can, and otherwise waits until a layer needs a result."""
+    statements = [item for item in work if isinstance(item, Statement)]
+    program = program.with_statements(
+        statement
+        for item in work
+        for statement in ([item] if isinstance(item, Statement) else item.statements)
+    )
+    positions = _positions(program, placing.static)
+    kinds = _conversions(work, placing, positions, converted)
+    early = set(program.inputs) | placing.static
+    for statement in statements:
+        early.update([statement.out] if early.issuperset(statement.reads) else [])
+    first = [statement for statement in statements if statement.out in early]
+    first.sort(
+        key=lambda statement: (
+            statement.out not in positions,
+            kinds.get(statement.out, Kind.STEP) is Kind.STEP or kinds[statement.out] is Kind.OUTPUT,
+        )
+    )
+    counting = tuple(statement for statement in first if statement.out in positions)
+    laid_out = [
+        tensor
+        for tensor in _read_by_layers(work)
+        if tensor in program.inputs and tensor not in placing.static
+    ]
+    result: list[Codelet | HostStep] = [
+        HostStep(tensor.name, "copy", Kind.INPUT, (), (tensor,)) for tensor in laid_out
+    ]
+    result += [HostStep("positions", "index", Kind.INPUT, counting)] if counting else []
+    result += _steps(first[len(counting) :], kinds)
     waiting: dict[Tensor, Statement] = {}
-    for each in work:
-        if isinstance(each, Statement):
-            waiting[each.out] = each
-            continue
-        if any(operand.tensor in waiting for operand in each.inputs):
-            result += _steps(list(waiting.values()), kinds)
-            waiting.clear()
-        result.append(each)
-    return [*result, *_steps(list(waiting.values()), kinds)]
+    for item in work:
+        if isinstance(item, Codelet):
+            if not waiting.keys().isdisjoint(item.needs):
+                result += _steps(list(waiting.values()), kinds)
+                waiting.clear()
+            result.append(item)
+        elif item.out not in early:
+            waiting[item.out] = item
+    result += _steps(list(waiting.values()), kinds)
+    caches = {layout.tensor for layout in placing.caches.values()}
+    read_back = [
+        tensor for tensor in program.outputs.values() if tensor in placing.produced and tensor not in caches
+    ]
+    return [
+        *result,
+        *(HostStep(tensor.name, "copy", Kind.OUTPUT, (), (tensor,)) for tensor in dict.fromkeys(read_back)),
+    ]
+
+
+def _read_by_layers(work: Sequence[Codelet | Statement]) -> dict[Tensor, None]:
+    return dict.fromkeys(tensor for item in work if isinstance(item, Codelet) for tensor in item.needs)
 
 
 def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> Iterator[HostStep]:
@@ -57,44 +201,68 @@ def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> Ite
 
 def _titles(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> list[tuple[Kind, Layer | None]]:
     """The kind and the layer under which each is listed. Scaling is listed with the step that it serves."""
-    titles = [(kinds.get(each.out, Kind.STEP), each.label.layer) for each in statements]
-    for scaling, order in (("quantize", 1), ("dequantize", -1)):
+    titles = [(kinds.get(statement.out, Kind.STEP), statement.label.layer) for statement in statements]
+    for at, statement in enumerate(statements[1:], 1):
+        if titles[at][0] == titles[at - 1][0] == Kind.INPUT and statements[at - 1].out in statement.reads:
+            titles[at] = titles[at - 1]
+    for scalings, order in ((("quantize", "rearrange"), 1), (("dequantize",), -1)):
         places = range(len(titles))[::order]
         for before, at in itertools.pairwise(places):
             kind, layer = titles[at]
-            if layer and layer.op_name == scaling and kind == titles[before][0] == Kind.STEP:
+            if layer and layer.op_name in scalings and kind == titles[before][0] == Kind.STEP:
                 titles[at] = titles[before]
     return titles
 
 
 def _operation_name(statements: Sequence[Statement]) -> str:
-    parts = postorder(*(each.body for each in statements))
+    parts = postorder(*(statement.body for statement in statements))
     names = [part.op for part in parts if isinstance(part, Apply | Reduce) and part.op != "cast"]
-    names += ["scatter" for each in statements if each.write]
+    names += ["scatter" for statement in statements if statement.write]
     if names:
         return "_".join(dict.fromkeys(names))
-    return "gather" if any(each.body.can_fail for each in statements) else "copy"
+    return "gather" if any(statement.body.can_fail for statement in statements) else "copy"
 
 
-def _conversions(work: Sequence[Codelet | Statement], static: Static) -> dict[Tensor, Kind]:
+def _conversions(
+    work: Sequence[Codelet | Statement],
+    placing: Placing,
+    positions: set[Tensor],
+    converted: Collection[Tensor],
+) -> dict[Tensor, Kind]:
     """The statements that only scale or move an input on its way in, or an output on its way out."""
-    statements = [each for each in work if isinstance(each, Statement)]
-    sources = {each.out: static.varying(each)[0] for each in statements if only_converts(each, static)}
-    computed = {each.out for each in statements} | {
-        each.result.layout.tensor for each in work if isinstance(each, Codelet)
+    static, statements = placing.static, [item for item in work if isinstance(item, Statement)]
+    sources = {
+        statement.out: static.varying(statement)[0]
+        for statement in statements
+        if statement.out in converted or only_converts(statement, static)
     }
-    kinds: dict[Tensor, Kind] = {}
+    computed = {statement.out for statement in statements} | placing.produced.keys()
+    kinds = dict.fromkeys(positions, Kind.INPUT)
     for tensor, source in sources.items():
         if source not in computed or source in kinds:
             kinds[tensor] = Kind.INPUT
     needed: set[Tensor] = set()
-    for each in reversed(work):
-        if isinstance(each, Codelet):
-            needed.update(operand.tensor for operand in each.inputs)
-        elif each.out in sources and each.out not in needed:
-            kinds[each.out] = Kind.OUTPUT
+    for item in reversed(work):
+        if isinstance(item, Codelet):
+            needed.update(item.needs)
+        elif (
+            item.out in sources
+            and item.out not in needed
+            and item.out not in placing.caches.keys() | positions
+        ):
+            kinds[item.out] = Kind.OUTPUT
         else:
-            needed.update(each.reads)
+            needed.update(item.reads)
+    resident = {layout.tensor for layout in placing.caches.values()}
+    for tensor, source in sources.items():
+        if (tensor in placing.caches and tensor in kinds) or (
+            source in resident and kinds.get(tensor) is Kind.OUTPUT
+        ):
+            kinds[tensor] = Kind.STATE
+            resident.add(tensor)
+    for tensor, source in reversed(sources.items()):
+        if kinds.get(tensor) is Kind.STATE and kinds.get(source) is Kind.INPUT and source in sources:
+            kinds[source] = Kind.STATE
     return kinds
 
 
@@ -102,11 +270,13 @@ def only_converts(statement: Statement, static: Static) -> bool:
     body = statement.body
     if len(static.varying(statement)) != 1 or statement.write or body.can_fail or isinstance(body, Reduce):
         return False
-    operations = [part for part in postorder(body) if isinstance(part, Apply)]
+    if is_view(statement):
+        return True
+    parts = [part for part in postorder(body) if isinstance(part, Apply) and not static.covers(part)]
     scales = all(
-        part.op in _CONVERTING and sum(not static.covers(each) for each in part.operands) <= 1
-        for part in operations
+        part.op in _CONVERTING
+        and sum(not static.covers(operand) for operand in part.operands) == 1
+        and (part.op != "truediv" or static.covers(part.operands[1]))
+        for part in parts
     )
-    return is_view(statement) or (
-        scales and all(tensor.size == 1 for tensor in statement.reads if tensor in static)
-    )
+    return scales and all(tensor.size == 1 for tensor in statement.reads if tensor in static)

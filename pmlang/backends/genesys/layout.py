@@ -30,6 +30,7 @@ class Layout:
     lanes: int
     bits: int
     fill: int | None = None  # None while no reader cares
+    is_overrun: bool = False  # whether its own layer stores into its margins
     feeds_array: bool = False
     address: int = 0
     margins: list[list[int]] = field(init=False)
@@ -64,7 +65,7 @@ class Layout:
         """Whether the margins can give `fill` wherever `place` is outside. Unused lanes hold anything."""
         low, high = limits(self.bits)
         in_unused_lanes = place[-1].high >= self.group and self.group % self.lanes
-        return self.fill in (None, fill) and low <= fill <= high and not in_unused_lanes
+        return self.fill in (None, fill) and low <= fill <= high and not (in_unused_lanes or self.is_overrun)
 
     def make_room(self, place: Sequence[Affine]) -> None:
         for margin, position, size in zip(self.margins, place, self.shape):
@@ -103,7 +104,7 @@ class Layout:
 
     @property
     def geometry(self) -> Hashable:
-        return self.shape, *map(tuple, self.margins), self.bits, self.fill
+        return self.shape, *map(tuple, self.margins), self.bits, self.fill, self.is_overrun
 
     @property
     def _interior(self) -> Walk:

@@ -6,89 +6,104 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pmlang.backends.genesys.allocation import VMEMS, Allocation
+from pmlang.backends.genesys.allocation import Allocation
 from pmlang.backends.genesys.codelet import ArrayPart, Buffer, Codelet, Operand, Packed, Rows, Span
 from pmlang.backends.genesys.conventions import limits
-from pmlang.backends.genesys.fusion import Group, groups
-from pmlang.backends.genesys.host import only_converts
+from pmlang.backends.genesys.fusion import Group, groups, with_whole_products
+from pmlang.backends.genesys.host import instruction_counts
 from pmlang.backends.genesys.naming import layer_name, loop_names
-from pmlang.backends.genesys.nest import Nest, in_two_stages, padded_load, useful_splits
+from pmlang.backends.genesys.nest import Nest, across_rows_first, in_two_stages, padded_load, useful_splits
 from pmlang.backends.genesys.placing import Placing, runs_along
 from pmlang.backends.genesys.selection import Selection, Value, lane_operations
-from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine
-from pmlang.ir.affine import ceil_div
-from pmlang.ir.build import apply, cast, constant, where
+from pmlang.ir import (
+    Apply,
+    Expr,
+    Index,
+    Label,
+    Layer,
+    Load,
+    Program,
+    Reduce,
+    Statement,
+    Tensor,
+    affine,
+    box,
+    ravel,
+    unravel,
+)
+from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.build import apply, cast, constant, load, subscript, where
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.ranges import contains
-from pmlang.ir.traverse import in_order, loads, postorder, replace_parts
-from pmlang.passes.quantize.operands import product_of_views, uncast
+from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, substitute
+from pmlang.passes.quantize.operands import product_of_views, row_write, uncast
 
-# The host unrolls an operand's windows only if that leaves at most this share of the array's steps.
+# A block's words: about this many for the array's tables and the store, and this many for each instruction.
+_FIXED_WORDS, _INSTRUCTION_WORDS = 250, 10
+_LEAST_INSTRUCTIONS = 12
+# The host unrolls an operand's windows only if that leaves at most this share of the steps, and saves time.
 _WORTH_UNROLLING = 0.5
+_SPARE_ROWS = 8  # of a VMEM, for a reduction's tables and totals
 
 
-def map_program(program: Program, placing: Placing) -> Iterator[Codelet | Statement]:
+def map_program(program: Program, placing: Placing) -> list[Codelet | Statement]:
     """Each layer, and each statement for the host, in the order in which they run."""
-    static, outputs = placing.static, set(program.outputs.values())
-    at_hand = set(program.inputs) - static  # the tensors that no host step has computed
-    for each in groups(program, static, placing.config.accumulator_bits):
-        if isinstance(each, Statement):
-            if only_converts(each, static) and at_hand.issuperset(static.varying(each)):
-                at_hand.add(each.out)
-            yield each
-        elif _is_worth_sending(each, at_hand, outputs):
-            at_hand.add(each.last.out)
-            yield from _layers(each, placing)
+    limit = max(
+        (placing.config.depths["INSTR_MEM"] - _FIXED_WORDS) // _INSTRUCTION_WORDS, _LEAST_INSTRUCTIONS
+    )
+    program = with_whole_products(program)
+    for item in groups(program, placing.static, instruction_counts(program, placing, limit), limit):
+        if isinstance(item, Statement):
+            placing.work.append(item)
         else:
-            yield from each.statements
+            _add_layers(item, program, placing)
+    return placing.work
 
 
-def _layers(group: Group, placing: Placing) -> Iterator[Codelet | Statement]:
-    """A group's layer or, for a long reduction, its layers. Each follows what the host rearranges for it."""
+def _add_layers(group: Group, program: Program, placing: Placing) -> None:
+    """A group's layer or, for a long reduction, its layers. Each follows what is rearranged for it."""
     pending = [group]
     while pending:
-        mapping = _Mapping(pending.pop(), placing)
+        mapping = _Mapping(pending.pop(), program, placing)
         if stages := mapping.stages():
+            placing.ranges.tensors[stages[0].last.out] = placing.ranges.of(stages[0].last.body)
             pending += reversed(stages)
         else:
-            codelet = mapping.codelet()
-            yield from placing.host
-            placing.host.clear()
-            yield codelet
-
-
-def _is_worth_sending(group: Group, at_hand: set[Tensor], outputs: set[Tensor]) -> bool:
-    """Light work among host steps, such as the positions in a sort, stays with them."""
-    first = group.statements[0]
-    is_heavy = isinstance(first.body, Reduce) and (
-        product_of_views(first.body.body) is not None
-        or all(each.dtype.name == "int8" for each in first.reads)
-    )
-    reads = (tensor for statement in group.statements for tensor in statement.reads)
-    return is_heavy or group.last.out in outputs or not at_hand.isdisjoint(reads)
+            placing.work.append(mapping.codelet())
 
 
 class _Mapping:
-    def __init__(self, group: Group, placing: Placing) -> None:
-        self.group, self.placing = group, placing
+    def __init__(self, group: Group, program: Program, placing: Placing) -> None:
+        self.group, self.program, self.placing = group, program, placing
         self.lanes, self.width = placing.config.lanes, placing.config.accumulator_bits
         self.name, self.operation = layer_name(group)
-        self.nest = Nest.of(group).with_masked_factors(placing.static)
+        self.loads: list[Operand] = []
+        # What transposed operands may take of a VMEM in the smallest tile.
+        self.room = placing.config.capacity("VMEM1") - 2 * _SPARE_ROWS
+        nest = Nest.of(group).with_masked_factors(placing.static).with_rotations_as_choices(placing.produced)
+        is_product = nest.op == "add" and product_of_views(nest.term) is not None
+        self.nest, saving = nest.with_phases()
+        self.macs = points(nest.axes + nest.reduced) // saving if is_product else 0
         while split := next(self._splits(), None):
             self.nest = self.nest.split(*split)
         self.factors = self._array_factors()
-        self.loads: list[Operand] = []
 
     def _varying_loads(self) -> list[Load]:
         found = loads(self.nest.term, self.nest.result)
         return [
-            each for each in found if each is not self.nest.total and each.tensor not in self.placing.static
+            each
+            for each in found
+            if each.tensor is not self.nest.total and each.tensor not in self.placing.static
         ]
 
     def _splits(self) -> Iterator[tuple[Index, int]]:
-        for each in self._varying_loads():
-            layout = self.placing.produced.get(each.tensor)
-            yield from useful_splits(layout.place(each.subscripts) if layout else each.subscripts)
+        elements, produced = self._varying_loads(), self.placing.produced
+        is_bound = not self.nest.reduced and any(element.tensor in produced for element in elements)
+        for element in elements:
+            if layout := produced.get(element.tensor):
+                yield from useful_splits(layout.place(element.subscripts))
+            elif not is_bound:  # or else the host lays it out to suit the others
+                yield from useful_splits(element.subscripts)
 
     def _lane_use(self, loop: Index) -> float:
         """The share of the lanes that a loop keeps busy."""
@@ -99,48 +114,140 @@ class _Mapping:
         return (*(loop for loop in self.nest.axes if loop is not lane and loop.extent > 1), lane)
 
     def _result_lanes(self) -> list[Index]:
-        return [loop for loop in self.nest.axes if self.nest.axis_of(loop) is not None]
+        """The loops that may run across the lanes. In a cache, the position's may not."""
+        write, wanted = self.group.last.write, self.group.lane_axis
+        axes = {loop: self.nest.axis_of(loop) for loop in self.nest.axes}
+        return [
+            loop
+            for loop, axis in axes.items()
+            if axis is not None and wanted in (None, axis) and not (write and write.subscripts[axis].can_fail)
+        ]
 
     def stages(self) -> tuple[Group, Group] | None:
-        """The halves of a reduction on the SIMD unit whose terms can't all be in VMEM at once."""
+        """The halves of a reduction on the SIMD unit that runs along the lanes, or doesn't fit in VMEM."""
         if self.factors or not self.nest.reduced:
             return None
-        config, source = self.placing.config, self.group.statements[0]
-        operations = lane_operations(source, self.placing.static, self.width) or 0
-        is_simple = all(map(padded_load, product_of_views(self.nest.term) or [self.nest.term]))
-        is_simple = is_simple and not self.placing.ranges.may_wrap(uncast(self.nest.term))
-        limit = max((config.capacity("VMEM1") - 8) // (2 if is_simple else operations + 3), 2)
-        if math.prod(loop.extent for loop in self.nest.reduced) <= limit:
+        placing, source = self.placing, self.group.statements[0]
+        operations = lane_operations(source, placing.static, placing.ranges, self.width) or 0
+        is_simple = bool(padded_load(self.nest.term)) and not placing.ranges.may_wrap(uncast(self.nest.term))
+        buffers = 1 if is_simple else min(operations + len(source.loads), 6)
+        limit = max((placing.config.capacity("VMEM1") - _SPARE_ROWS) // (buffers + 1), 2)
+        if loop := self._reduced_lane():
+            return across_rows_first(self.group, loop, self.lanes, self.width, placing.names)
+        if points(self.nest.reduced) <= limit:
             return None
-        return in_two_stages(self.group, limit, self.width, self.placing.names)
+        first, rest = in_two_stages(self.group, limit, self.width, placing.names)
+        return replace(first, lane_axis=self.group.lane_axis), rest
+
+    def _reduced_lane(self) -> Index | None:
+        """The reduced loop along which the largest operand's rows run, or had better."""
+        reduction, placing = self.group.statements[0].body, self.placing
+        elements = [element for element in loads(self.nest.term) if element.tensor not in placing.static]
+        if not elements or self.group.lane_axis is not None or reduction.dtype.kind == "b":
+            return None
+        element = max(elements, key=lambda element: points(element.indices))
+        layout = placing.produced.get(element.tensor) or next(
+            iter(placing.uploaded.get(element.tensor, ())), None
+        )
+        place = layout.place(element.subscripts) if layout else element.subscripts
+        if not place:
+            return None
+        assert isinstance(reduction, Reduce)
+        along = (loop for loop in self.nest.reduced if loop in reduction.over and loop.extent > self.lanes)
+        return next((loop for loop in along if runs_along(place, loop)), None)
 
     def codelet(self) -> Codelet:
-        macs = math.prod(loop.extent for loop in self.nest.axes + self.nest.reduced)
-        is_product = self.nest.op == "add" and product_of_views(self.nest.term) is not None
-        array, lane = self._array(*self.factors) if self.factors else (None, self._simd_lane())
-        nest = self.nest
-        loops = (*(loop for loop in nest.axes if loop is not lane), lane)
+        self.nest = self.nest.map(self._with_axes_joined)
+        array, lane = self._array() if self.factors else (None, self._simd_lane())
+        nest, placing = self.nest, self.placing
         allocation, buffer = self._simd(array, self._moving(lane))
-        axis = nest.axis_of(lane)
-        layout = self.placing.new_layout(nest.out, axis, lane.extent if lane.extent % self.lanes else None)
-        self.placing.produced[nest.out] = layout
-        place = layout.place(nest.subscripts)
+        is_cut = (
+            lane.extent % self.lanes
+            and (axis := nest.axis_of(lane)) is not None
+            and lane.extent < nest.out.shape[axis]
+        )
+        layout = placing.new_layout(nest.out, nest.axis_of(lane), lane.extent if is_cut else None)
+        layout.is_overrun = any(
+            position.high >= size for position, size in zip(nest.subscripts, nest.out.shape)
+        )
+        placing.produced[nest.out] = layout
+        result = Operand("out", layout, layout.place(nest.subscripts), buffer, (lane,), is_result=True)
+        if self.group.last.write:
+            self._write_in_place(result)
+        passes = nest.passes if array else ()
         return Codelet(
             name=self.name,
             operation=self.operation,
             label=self.group.labels[0],
             statements=self.group.statements,
-            loops=loops + nest.reduced,
-            names=loop_names(nest, lane, array, self.group.labels[0]),
+            loops=(*(loop for loop in nest.axes if loop is not lane), lane, *passes, *nest.reduced),
+            names=loop_names(replace(nest, passes=passes), lane, array, self.group.labels[0]),
             reduced=nest.reduced,
             lane=lane,
             array=array,
             loads=self.loads,
             instructions=allocation.instructions,
             buffers=allocation.buffers,
-            result=Operand("out", layout, place, buffer),
-            macs=macs if is_product else 0,
+            result=result,
+            macs=self.macs,
+            whole=passes,
         )
+
+    def _write_in_place(self, result: Operand) -> None:
+        """The cache's old value lies where the new one will. The host checks the position, and adds it."""
+        rows, placing = row_write(self.program.producers[self.nest.out], self.program), self.placing
+        assert rows
+        check, span = rows.check, rows.counter.extent - 1 if rows.counter else 0
+        first, last = (
+            subscript(
+                substitute(check.value, dict.fromkeys(check.indices, affine(at))), check.extent, check.site
+            )
+            for at in (0, span)
+        )
+        result.moved = (
+            placing.tabulate(f"{rows.state.name}.position", apply("min", first, last - span), ()).tensor,
+            rows.axis,
+        )
+        result.layout.bits = placing.bits_for(placing.ranges.of_tensor(rows.state))
+        placing.caches[rows.state] = result.layout
+
+    # Copies that the SIMD unit makes
+
+    def _copied(self, expr: Expr, indices: Sequence[Index], lane_axis: int | None) -> Load:
+        """Store a view in a layer of its own."""
+        placing = self.placing
+        label = Label(self.name, Layer(self.name, "transpose"), source=self.group.labels[0].source)
+        statement, element = placing.names.tabulate(
+            f"{loads(expr)[0].tensor.name}.turned", expr, indices, label
+        )
+        key = (statement.out.shape, statement.body, lane_axis)
+        if key not in placing.copies:
+            placing.copies[key], placing.ranges.tensors[statement.out] = (
+                statement.out,
+                placing.ranges.of(expr),
+            )
+            _add_layers(Group(statement, None, (label,), lane_axis), self.program, placing)
+        return Load(placing.copies[key], element.subscripts)
+
+    def _with_axes_joined(self, element: Expr) -> Expr | None:
+        """x[i // 4, i % 4] -> y[i], where no split of the loop does it: patches after a class token."""
+        if not isinstance(element, Load) or element.tensor not in self.placing.produced:
+            return None
+        subscripts, shape = element.subscripts, element.tensor.shape
+        for axis in range(len(shape) - 1):
+            pair, sizes = subscripts[axis : axis + 2], shape[axis : axis + 2]
+            joined = ravel(pair, sizes)
+            is_copy = element is self.nest.result and points(element.indices) == element.tensor.size
+            if joined.is_linear and not any(position.is_linear for position in pair) and not is_copy:
+                axes = box((*shape[:axis], math.prod(sizes), *shape[axis + 2 :]))
+                whole = load(
+                    element.tensor, (*axes[:axis], *unravel(affine(axes[axis]), sizes), *axes[axis + 1 :])
+                )
+                return Load(
+                    self._copied(whole, axes, None).tensor,
+                    (*subscripts[:axis], joined, *subscripts[axis + 2 :]),
+                )
+        return None
 
     # The array
 
@@ -157,14 +264,18 @@ class _Mapping:
         def as_weights(pair: tuple[Expr, Expr]) -> tuple[bool, ...]:
             data, weights = pair
             slides = any(
-                each.indices & set(nest.reduced) and each.indices & set(nest.axes)
-                for each in loads(weights)[0].subscripts
+                position.indices & set(nest.reduced) and position.indices & set(nest.axes)
+                for position in loads(weights)[0].subscripts
             )
-            return placing.static.covers(weights), bool(self._own_lanes(weights, data)), not slides
+            use = max(map(self._lane_use, self._own_lanes(weights, data)), default=0)
+            lies_right = any(placing.layout_for(data, loop, for_array=True) for loop in nest.reduced)
+            return placing.static.covers(weights), use > 0, not slides, use >= 0.5, lies_right, use > 0.25
 
         data, weights = max([factors, factors[::-1]], key=as_weights)
         shares_an_axis = bool(data.indices & weights.indices & set(nest.axes))
-        return None if shares_an_axis and not self._own_lanes(weights, data) else (data, weights)
+        if shares_an_axis and not self._own_lanes(weights, data) and not self._diagonal_lane(data, weights):
+            return None
+        return data, weights
 
     def _fits_the_array(self, factor: Expr) -> bool:
         """Whether its values are narrow enough. The host checks those of a wide type as it writes them."""
@@ -175,58 +286,130 @@ class _Mapping:
     def _own_lanes(self, weights: Expr, data: Expr) -> list[Index]:
         return [loop for loop in self._result_lanes() if loop in weights.indices and loop not in data.indices]
 
-    def _array(self, data: Expr, weights: Expr) -> tuple[ArrayPart, Index]:
+    def _diagonal_lane(self, data: Expr, weights: Expr) -> Index | None:
+        """The channel of a depthwise sum, if diagonal weights take no longer to load than to use.
+
+        A step of the array does what two SIMD instructions would, and the lanes finish the sums meanwhile.
+        """
         placing, config = self.placing, self.placing.config
+        uses = points(loop for loop in self.nest.axes if loop not in weights.indices)
+        if (
+            not placing.static.covers(weights)
+            or uses * config.bus_bytes < self.lanes**2
+            or self.nest.reduced == ()
+        ):
+            return None
+        usable = [
+            loop
+            for loop in self._result_lanes()
+            if loop in weights.indices and placing.layout_for(data, loop, True)
+        ]
+        return max(usable, key=self._lane_use, default=None)
+
+    def _array(self) -> tuple[ArrayPart, Index]:
+        placing = self.placing
+        self.factors = self._array_factors() or self.factors
+        assert self.factors
+        data, weights = self.factors
+        input_lane: Index | None
         lane = max(reversed(self._own_lanes(weights, data)), key=self._lane_use, default=None)
-        if lane is None:
-            self.nest, lane = self.nest.with_spare_lane()
-        if (input_lane := self._input_lane(data)) is None:
-            product = Apply("mul", (data, weights), data.dtype)
-            self.nest = replace(self.nest, term=product).with_one_reduced_loop()
-            (data, weights), (input_lane,) = self.nest.term.operands, self.nest.reduced
-        own = [loop for loop in self.nest.axes if loop in weights.indices and loop is not lane]
-        taps = [loop for loop in self.nest.reduced if loop in weights.indices and loop is not input_lane]
-        bias = self._take_bias({*own, lane})
+        if lane is None and (lane := self._diagonal_lane(data, weights)):
+            (input_lane,) = self.nest.fresh(self.lanes)
+            self.nest = replace(self.nest, reduced=(*self.nest.reduced, input_lane))
+            is_own = apply("eq", affine(lane) % self.lanes, affine(input_lane))
+            weights = where(is_own, uncast(weights), constant(0, uncast(weights).dtype))
+            operand = placing.operand("data", data, lane, "IBUF")
+        else:
+            if lane is None:
+                self.nest, lane = self.nest.with_spare_lane()
+            data = self._along_a_sum(data)
+            if (input_lane := self._input_lane(data, lane)) is None:
+                product = Apply("mul", (data, weights), data.dtype)
+                self.nest = replace(self.nest, term=product).with_one_reduced_loop()
+                (data, weights), (input_lane,) = self.nest.term.operands, self.nest.reduced
+            operand = placing.operand("data", data, input_lane, "IBUF")
+        nest = self.nest
+        own = [loop for loop in nest.axes + nest.passes if loop in weights.indices and loop is not lane]
+        taps = [loop for loop in nest.reduced if loop in weights.indices and loop is not input_lane]
+        weight, order = self._weights(uncast(weights), [*own, *taps, input_lane, lane])
+        bias = None if nest.passes else self._take_bias({*own, lane})
+        # Zeros stand in, as in the Codelets compiler's programs, but where each weight is used only once.
+        if bias is None and isinstance(weight, Packed) and points(set(nest.axes) - {*own, lane}) > 1:
+            bias = constant(0, INT64)
+        biases = self._packed("bias", bias, [*own, lane], "BBUF") if bias else None
+        sums = Buffer.dense("OBUF", self._moving(lane) + nest.passes)
+        return ArrayPart(operand, weight, biases, sums, input_lane, order), lane
 
-        def packed(name: str, expr: Expr, loops: Sequence[Index], memory: str) -> Packed:
-            stem = loads(expr)[0].tensor.name if loads(expr) else self.name
-            table = placing.tabulate(f"{stem}.packed", uncast(expr), loops)
-            return Packed(name, table.tensor, tuple(loops), Buffer.dense(memory, loops), config.bits(memory))
-
-        part = ArrayPart(
-            placing.operand("data", data, input_lane, "IBUF"),
-            packed("weight", weights, [*own, *taps, input_lane, lane], "WBUF"),
-            packed("bias", bias or constant(0, INT64), [*own, lane], "BBUF"),
-            Buffer.dense("OBUF", self._moving(lane)),
-            input_lane,
+    def _packed(self, name: str, expr: Expr, loops: Sequence[Index], memory: str) -> Packed:
+        stem = loads(expr)[0].tensor.name if loads(expr) else self.name
+        table = self.placing.tabulate(f"{stem}.packed", uncast(expr), loops)
+        return Packed(
+            name, table.tensor, tuple(loops), Buffer.dense(memory, loops), self.placing.config.bits(memory)
         )
-        return part, lane
 
-    def _input_lane(self, data: Expr) -> Index | None:
+    def _weights(self, weights: Expr, loops: list[Index]) -> tuple[Operand | Packed, str]:
+        """The host packs what it provides. A layer's result is loaded as it lies, or else from a copy."""
+        placing, (*_, input_lane, lane) = self.placing, loops
+        if loads(weights)[0].tensor in placing.produced:
+            found = placing.as_weights(weights, input_lane, lane) if isinstance(weights, Load) else None
+            if not found and (self.room >= self.lanes or lane.extent == 1):
+                found = placing.as_weights(self._copied(weights, loops, len(loops) - 1), input_lane, lane)
+            if found:
+                return found
+        return self._packed("weight", weights, loops, "WBUF"), "WBUF"
+
+    def _along_a_sum(self, data: Expr) -> Expr:
+        """The data or, if a layer has stored it with no summed loop along its rows, a copy that has one."""
+        placing, element = self.placing, loads(data)[0]
+        if element.tensor not in placing.produced or self.room < self.lanes:
+            return data
+        if any(
+            placing.layout_for(data, loop, for_array=True) and loop.extent > 1 for loop in self.nest.reduced
+        ):
+            return data
+        options = [
+            (self._lane_use(loop), axis)
+            for loop in self.nest.reduced
+            for axis, position in enumerate(element.subscripts)
+            if loop.extent > 1
+            and runs_along((*element.subscripts[:axis], *element.subscripts[axis + 1 :], position), loop)
+        ]
+        if not options:
+            return data
+        axes = box(element.tensor.shape)
+        copy = self._copied(load(element.tensor, axes), axes, max(options)[1]).tensor
+        return replace_parts(data, {element: Load(copy, element.subscripts)})
+
+    def _input_lane(self, data: Expr, lane: Index) -> Index | None:
         """The reduced loop to run across the array's inputs, or None if the host should unroll them all."""
-        usable = [loop for loop in self.nest.reduced if self.placing.layout_for(data, loop, for_array=True)]
+        nest, config = self.nest, self.placing.config
+        usable = [loop for loop in nest.reduced if self.placing.layout_for(data, loop, for_array=True)]
         best = max(usable, key=self._lane_use, default=None)
         if best is None or loads(data)[0].tensor in self.placing.produced:
             return best
-        terms = math.prod(loop.extent for loop in self.nest.reduced)
-        steps = terms / self.lanes / self._lane_use(best)
-        return None if ceil_div(terms, self.lanes) <= _WORTH_UNROLLING * steps else best
+        terms, windows = points(nest.reduced), points(data.indices.difference(nest.reduced))
+        rows = points(nest.axes + nest.passes) // lane.extent * ceil_div(lane.extent, self.lanes)
+        steps, unrolled = terms / self.lanes / self._lane_use(best), ceil_div(terms, self.lanes)
+        # The host writes the windows, and the array then loads them.
+        added = 2 * (windows * terms - loads(data)[0].tensor.size) * config.data_bits / config.dram_bits
+        return None if unrolled <= _WORTH_UNROLLING * steps and rows * (steps - unrolled) > added else best
 
     def _take_bias(self, loops: set[Index]) -> Expr | None:
         """Take out of the result a static value that is added to the sums, for the array to start from."""
         nest = self.nest
+        sums = Load(nest.total, ())
         users = [
             part
             for part in postorder(nest.result)
-            if uncast(part) is not nest.total and any(uncast(each) is nest.total for each in part.operands)
+            if uncast(part) is not sums and any(uncast(operand) is sums for operand in part.operands)
         ]
         match users:
             case [Apply("add", operands) as addition] if 8 * addition.dtype.itemsize >= self.width:
-                bias, _ = sorted(operands, key=lambda each: uncast(each) is nest.total)
+                bias, _ = sorted(operands, key=lambda operand: uncast(operand) is sums)
                 if self.placing.static.covers(bias) and bias.indices <= loops:
-                    total = Load(Tensor("", (), addition.dtype), ())
+                    total = Tensor("", (), addition.dtype)
                     self.nest = replace(
-                        nest, total=total, result=replace_parts(nest.result, {addition: total})
+                        nest, total=total, result=replace_parts(nest.result, {addition: Load(total, ())})
                     )
                     return bias
         return None
@@ -234,58 +417,111 @@ class _Mapping:
     # The SIMD unit
 
     def _simd_lane(self) -> Index:
-        """The loop that the operands lie along, or if the host writes them, one that fills the lanes."""
-        operands, produced = self._varying_loads(), self.placing.produced
-        fixed = [produced[each.tensor].place(each.subscripts) for each in operands if each.tensor in produced]
-        fixed = [place for place in fixed if all(each.is_linear for each in place)]
+        """The loop that most operands lie along or, if the host writes them, one that fills the lanes."""
+        placing, operands = self.placing, self._varying_loads()
+        places = {
+            element: layout.place(element.subscripts)
+            for element in operands
+            if (layout := placing.produced.get(element.tensor))
+        }
+        fixed = {element: place for element, place in places.items() if all(at.is_linear for at in place)}
         channel_axis = 1 if len(self.nest.subscripts) > 3 else len(self.nest.subscripts) - 1
 
         def merit(loop: Index) -> tuple[float, ...]:
-            is_direct = all(self.placing.layout_for(each, loop) for each in operands)
+            turned = sum(
+                points(element.indices) for element, place in fixed.items() if not runs_along(place, loop)
+            )
+            turned += sum(
+                points(element.indices)
+                for element in operands
+                if (layouts := placing.uploaded.get(element.tensor))
+                and placing.layout_for(element, loop) not in layouts
+            )
+            is_direct = all(placing.layout_for(element, loop) for element in operands)
             is_usual = self.nest.axis_of(loop) == channel_axis and self._lane_use(loop) >= 0.5
-            return is_direct, is_usual, self._lane_use(loop)
+            return -turned, is_direct, is_usual, self._lane_use(loop)
 
-        usable = [loop for loop in self._result_lanes() if all(runs_along(place, loop) for place in fixed)]
+        def is_usable(loop: Index) -> bool:
+            turned = [element for element, place in fixed.items() if not runs_along(place, loop)]
+            operands = [placing.transposed(element, loop) for element in turned]
+            return (
+                all(operands)
+                and sum(self._least_rows(operand) for operand in operands if operand) <= self.room
+            )
+
+        is_forced = self.group.lane_axis is not None or self.group.last.write
+        usable = [loop for loop in self._result_lanes() if is_forced or is_usable(loop)]
         lane = max(reversed(usable), key=merit, default=None)
         if lane is None:
             self.nest, lane = self.nest.with_spare_lane()
         return lane
 
+    def _least_rows(self, operand: Operand) -> int:
+        summed = () if self.factors else self.nest.reduced
+        return operand.buffer.rows(
+            {loop: loop.extent if loop in summed else 1 for loop in self.nest.loops}
+        ) * (1 if operand.across[0] in operand.buffer.loops else self.lanes)
+
     def _simd(self, array: ArrayPart | None, loops: tuple[Index, ...]) -> tuple[Allocation, Buffer]:
         placing, nest, lane = self.placing, self.nest, loops[-1]
         tables: dict[tuple[Index, ...], dict[Expr, Value]] = {}
+        # The passes' sums take turns, row by row.
+        sums = Buffer("OBUF", (*Buffer.dense("", loops).spans, Span((), least=nest.total.size)))
 
         def leaf(expr: Expr) -> Value | None:
             if placing.static.covers(expr):
                 others = tuple(in_order(expr.indices - {lane}))
                 return tables.setdefault(others, {}).setdefault(expr, Value())
-            if expr is nest.total:
-                assert array
-                return Value(rows=Rows(array.sums))
+            if isinstance(expr, Load) and expr.tensor is nest.total:
+                return Value(rows=Rows(sums, ravel(expr.subscripts, nest.total.shape).offset))
             if isinstance(expr, Load) or (expr is uncast(expr) and placing.layout_for(expr, lane)):
                 name = "data" if nest.reduced and not (array or self.loads) else f"op{len(self.loads) + 1}"
-                return Value(rows=Rows(self._load(name, expr, lane).buffer))
+                operand = self._load(name, expr, lane)
+                return Value(rows=Rows(operand.transposed or operand.buffer))
             return None
 
         result = nest.result
         if nest.reduced and not array:
-            result = replace_parts(result, {nest.total: Reduce(nest.op, nest.reduced, nest.term)})
+            totals: dict[Expr, Expr] = {
+                element: Reduce(
+                    nest.op, nest.reduced, substitute(nest.term, dict(zip(nest.passes, element.subscripts)))
+                )
+                for element in loads(result)
+                if element.tensor is nest.total
+            }
+            result = replace_parts(result, totals)
         root = Selection(placing.ranges, self.width, leaf).value(result)
         for others, members in tables.items():
             self._stack(members, others, lane)
-        allocation = Allocation(nest.reduced + loops, lane, [each.buffer for each in self.loads])
+        allocation = Allocation(nest.reduced + loops, lane, self.loads)
         return allocation, allocation.result(root, loops)
 
     def _load(self, name: str, expr: Expr, lane: Index) -> Operand:
-        self.loads.append(self.placing.operand(name, expr, lane, VMEMS[len(self.loads) % 2]))
+        placing, operand = self.placing, None
+        is_turnable = (
+            isinstance(expr, Load)
+            and expr.tensor not in placing.static
+            and not placing.layout_for(expr, lane)
+        )
+        if (
+            isinstance(expr, Load)
+            and is_turnable
+            and (expr.tensor in placing.produced or lane not in expr.indices)
+        ):
+            operand = placing.transposed(expr, lane)
+        if operand and self._least_rows(operand) <= self.room:
+            self.room -= self._least_rows(operand)
+            self.loads.append(placing.claim(replace(operand, name=name)))
+        else:
+            self.loads.append(placing.operand(name, expr, lane, ""))
         return self.loads[-1]
 
     def _stack(self, members: dict[Expr, Value], loops: tuple[Index, ...], lane: Index) -> None:
-        """Load static values that vary alike as one table, since each VMEM has only one stream of loads."""
+        """Load static values that vary alike as one table, which takes fewer words than a load for each."""
         (which,) = self.nest.fresh(len(members))
-        *firsts, stacked = (cast(each, INT64) for each in members)
-        for number, each in enumerate(firsts):
-            stacked = where(apply("eq", affine(which), affine(number)), each, stacked)
+        *firsts, stacked = (cast(member, INT64) for member in members)
+        for number, member in enumerate(firsts):
+            stacked = where(apply("eq", affine(which), affine(number)), member, stacked)
         table = self.placing.tabulate(f"{self.name}.constants", stacked, [*loops, which, lane])
         operand = self._load("constants", table, lane)
         operand.place = (*operand.place[: len(loops)], affine(0), *operand.place[len(loops) + 1 :])

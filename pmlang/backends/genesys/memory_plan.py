@@ -57,6 +57,7 @@ class MemoryPlan:
     ) -> None:
         self.config, self.size = config, 0
         self.entries: list[dict[str, Any]] = []
+        self.entry_of: dict[Layout | Packed, dict[str, Any]] = {}
         self.layouts: dict[Layout, None] = {}
         self.pieces: dict[Packed, dict[Piece, int]] = {}
         self.partial_sums: dict[Codelet, int] = {}
@@ -66,7 +67,8 @@ class MemoryPlan:
             for operand in codelet.operands:
                 kind = "weights" if operand.tensor in static else "activations"
                 if isinstance(operand, Packed):
-                    self._place_table(operand, codelet, kind)
+                    if not (codelet.array and codelet.array.is_loaded and operand is codelet.array.weight):
+                        self._place_table(operand, codelet, kind)
                 elif operand.layout not in self.layouts:
                     self._place_layout(operand.layout, kind, operand.tensor in transient)
             for layout in dict.fromkeys(each.layout for each in codelet.inputs if isinstance(each, Operand)):
@@ -94,6 +96,7 @@ class MemoryPlan:
             self.entries.append({"name": name, "kind": kind, "address": layout.address, "bytes": layout.size})
         else:
             layout.address = self.allocate(name, kind, layout.size)
+        self.entry_of[layout] = self.entries[-1]
         self.entries[-1] |= {
             "bits": layout.bits,
             "tensor_shape": list(layout.tensor.shape),
@@ -107,6 +110,7 @@ class MemoryPlan:
         pieces = list(dict.fromkeys(Piece.of(table, region) for region in codelet.regions()))
         sizes = [piece.size(self.config) for piece in pieces]
         address = self.allocate(table.tensor.name, kind, sum(sizes), bits=table.bits)
+        self.entry_of[table] = self.entries[-1]
         self.pieces[table] = {piece: address + sum(sizes[:at]) for at, piece in enumerate(pieces)}
 
     def write(self, memory: Memory, item: Layout | Packed, values: Array) -> None:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.fusion import Group
 from pmlang.backends.genesys.selection import start_of
 from pmlang.ir import (
     Affine,
     Apply,
+    Const,
     Expr,
     Index,
     Load,
@@ -23,41 +27,66 @@ from pmlang.ir import (
     box,
     unravel,
 )
-from pmlang.ir.affine import ceil_div
-from pmlang.ir.build import apply, cast, constant, load, negate, where
+from pmlang.ir.affine import ceil_div, linear
+from pmlang.ir.build import apply, cast, constant, load, negate, where, within
 from pmlang.ir.guards import bounds, facts, tests_of
+from pmlang.ir.ranges import range_of_type
 from pmlang.ir.traverse import postorder, replace_parts, rewrite, substitute, to_affine
-from pmlang.passes.quantize.operands import Names, Padding, Static, viewed
+from pmlang.passes.quantize.operands import Names, Padding, Static, product_of_views, uncast, viewed
+from pmlang.reference.block import Block
+
+_MAX_ROTATED = 1 << 16  # the longest loop whose subscripts are listed to find a rotation
 
 
 @dataclass(frozen=True)
 class Nest:
-    """out[subscripts] = result, in which `total` stands for the fold of `term` over `reduced`."""
+    """out[subscripts] = result, in which `total` holds the fold of `term` over `reduced`, for each pass."""
 
     out: Tensor
     subscripts: tuple[Affine, ...]
     axes: tuple[Index, ...]
     result: Expr
-    total: Load
+    total: Tensor
     term: Expr
     op: str = ""
     reduced: tuple[Index, ...] = ()
+    passes: tuple[Index, ...] = ()
 
     @classmethod
     def of(cls, group: Group) -> Nest:
         last, source = group.last, group.statements[0]
-        total = Load(Tensor("", (), source.out.dtype), ())
-        nest = cls(last.out, tuple(map(affine, last.axes)), last.axes, last.body, total, total)
+        passes = source.axes[len(last.axes) :]
+        total = Tensor("", tuple(index.extent for index in passes), source.out.dtype)
+        subscripts = tuple(map(affine, last.axes))
+        if last.write:  # the host adds the position
+            (moved,) = (position for position in last.write.subscripts if position.can_fail)
+            subscripts = tuple(
+                linear((index, 1) for index in moved.indices) if position is moved else position
+                for position in last.write.subscripts
+            )
+        nest = cls(last.out, subscripts, last.axes, last.body, total, constant(0, total.dtype))
         if not isinstance(source.body, Reduce):
             return nest
-        sums = load(source.out, source.axes)
-        result = replace_parts(last.body, {sums: total}) if group.reduction else total
+        sums: dict[Expr, Expr] = {
+            element: Load(total, element.subscripts[len(last.axes) :])
+            for element in last.loads
+            if element.tensor is source.out
+        }
+        result = replace_parts(last.body, sums) if group.reduction else Load(total, ())
+        reduction = source.body
         return replace(
-            nest, result=result, term=source.body.body, op=source.body.op, reduced=source.body.over
+            nest, result=result, term=reduction.body, op=reduction.op, reduced=reduction.over, passes=passes
         )
 
+    @property
+    def loops(self) -> tuple[Index, ...]:
+        return self.axes + self.passes + self.reduced
+
     def fresh(self, *extents: int) -> tuple[Index, ...]:
-        return box(extents, 1 + max((index.number for index in self.axes + self.reduced), default=0))
+        return box(extents, 1 + max((index.number for index in self.loops), default=0))
+
+    def map(self, rule: Callable[[Expr], Expr | None]) -> Nest:
+        return replace(self, result=rewrite(self.result, rule), term=rewrite(self.term, rule))
 
     def _replacing(self, values: dict[Index, Affine], new: Sequence[Index]) -> Nest:
         """With the `new` loops in place of those in `values`, where the first of them was."""
@@ -78,6 +107,84 @@ class Nest:
     def split(self, index: Index, inner: int) -> Nest:
         high, low = self.fresh(index.extent // inner, inner)
         return self._replacing({index: affine(high) * inner + affine(low)}, (high, low))
+
+    def with_phases(self) -> tuple[Nest, int]:
+        """A transposed convolution, with only the taps that meet an element, and the factor saved.
+
+        Where y - k + p must be a multiple of s, y = s * a + b and k = s * m + b + q reach element a - m.
+        """
+        nest, saving = self, 1
+        while (found := nest._phase()) is not None:
+            place, tap, stride, offset = found
+            first = offset - ceil_div(offset + stride - 1, stride) * stride
+            taps = (tap.extent - 1 - first) // stride + 1
+            skipped = int(first + stride <= 0)  # a first tap that no phase has
+            first, taps = first + skipped * stride, taps - skipped
+            high, low, step = nest.fresh(ceil_div(place.extent, stride), stride, taps)
+            position = affine(step) * stride + affine(low) + first
+            data, weights = sorted(nest.term.operands, key=lambda factor: place not in factor.indices)
+            weights = substitute(weights, {tap: position})
+            weights = where(within(position, tap.extent), weights, constant(0, weights.dtype))
+            term = Apply("mul", (substitute(data, {tap: position}), weights), nest.term.dtype)
+            reduced = (step, *(loop for loop in nest.reduced if loop is not tap))
+            nest = replace(nest, term=term, reduced=reduced)
+            nest, saving = (
+                nest._replacing({place: affine(high) * stride + affine(low)}, (high, low)),
+                saving * stride,
+            )
+        return nest, saving
+
+    def _phase(self) -> tuple[Index, Index, int, int] | None:
+        """y, k, s and p."""
+        factors = product_of_views(self.term) if self.op == "add" and uncast(self.term) is self.term else None
+        for data, weights in (factors, factors[::-1]) if factors else ():
+            view = viewed(data)
+            assert view
+            for test, outcome in tests_of(
+                [(padding.condition, padding.outcome) for padding in view.paddings]
+            ):
+                match test, outcome:
+                    case Apply(
+                        "eq" | "lt" as op,
+                        (Affine(((Remainder(Affine(terms, offset), stride), 1),), 0), Const(limit)),
+                    ), True if limit == (op == "lt"):
+                        ends = {by: atom for atom, by in terms if isinstance(atom, Index)}
+                        place, tap = ends.get(1), ends.get(-1)
+                        is_bare = (
+                            all(padding.fill.value == 0 for padding in view.paddings) and len(terms) == 2
+                        )
+                        if (
+                            is_bare
+                            and place in self.axes
+                            and tap in self.reduced
+                            and place not in weights.indices
+                        ):
+                            assert place and tap
+                            return place, tap, stride, offset
+        return None
+
+    def with_rotations_as_choices(self, tensors: Container[Tensor]) -> Nest:
+        """x[(i + 4) % 8] -> where(i < 4, x[i + 4], x[i - 4]), wherever i moves by one of two amounts."""
+
+        def chosen(element: Expr) -> Expr | None:
+            if not isinstance(element, Load) or element.tensor not in tensors:
+                return None
+            for axis, position in enumerate(element.subscripts):
+                curved = frozenset().union(
+                    *(atom.indices for atom, _ in position.terms if not isinstance(atom, Index))
+                )
+                if len(curved) != 1 or max(loop.extent for loop in curved) > _MAX_ROTATED:
+                    continue
+                (loop,) = curved
+                moved = linear((term for term in position.terms if loop in term[0].indices), 0) - affine(loop)
+                block = Block([range(1)] * loop.number + [range(loop.extent)], {})
+                if len(amounts := np.unique(block.value(moved)).tolist()) == 2:
+                    before, after = element.subscripts[:axis], element.subscripts[axis + 1 :]
+                    sides = (Load(element.tensor, (*before, position - moved + by, *after)) for by in amounts)
+                    return where(apply("eq", moved, affine(amounts[0])), *sides)
+            return None
+
+        return replace(self, result=rewrite(self.result, chosen))
 
     def with_one_reduced_loop(self) -> Nest:
         extents = [index.extent for index in self.reduced]
@@ -167,9 +274,41 @@ def in_two_stages(group: Group, limit: int, width: int, names: Names) -> tuple[G
     values = [*map(affine, loops[:cut]), position, *map(affine, loops[cut + 2 :])]
     term = substitute(term, dict(zip(reduction.over, values)))
     term = where(apply("lt", position, affine(long)), term, constant(start_of(reduction, width), term.dtype))
-    outer, axes = loops[: cut + 1], source.axes + loops[: cut + 1]
-    partial = names.tensor(f"{source.out.name}.partial", (index.extent for index in axes), reduction.dtype)
-    first = Statement(partial, axes, Reduce(reduction.op, loops[cut + 1 :], term), label=source.label)
-    second = replace(source, body=Reduce(reduction.op, outer, load(partial, axes)))
+    return _staged(group, loops[: cut + 1], Reduce(reduction.op, loops[cut + 1 :], term), names)
+
+
+def across_rows_first(group: Group, loop: Index, lanes: int, width: int, names: Names) -> tuple[Group, Group]:
+    """A reduction along the lanes, as a fold that leaves one value in each lane, and a fold of those."""
+    source = group.statements[0]
+    reduction, rank = source.body, len(source.axes)
+    assert isinstance(reduction, Reduce)
+    extents = [ceil_div(index.extent, lanes) if index is loop else index.extent for index in reduction.over]
+    lane, *rows = box([lanes, *extents], rank)
+    values = dict(zip(reduction.over, map(affine, rows)))
+    values[loop] = position = values[loop] * lanes + affine(lane)
+    term = substitute(reduction.body, values)
+    if loop.extent % lanes:  # one instruction with a table makes the last row's unused lanes harmless
+        start = start_of(reduction, width)
+        op, passing = {
+            "add": ("and_", -1),
+            "max": ("min", limits(width)[1]),
+            "min": ("max", limits(width)[0]),
+        }[reduction.op]
+        low, high = range_of_type(term.dtype)
+        passing = min(max(passing, low), high) if reduction.op != "add" else passing if low else high
+        mask = where(
+            apply("lt", position, affine(loop.extent)), *(constant(n, term.dtype) for n in (passing, start))
+        )
+        term = apply(op, term, mask)
+    first, rest = _staged(group, (lane,), Reduce(reduction.op, tuple(rows), term), names)
+    return replace(first, lane_axis=rank), rest
+
+
+def _staged(group: Group, outer: tuple[Index, ...], inner: Reduce, names: Names) -> tuple[Group, Group]:
+    source = group.statements[0]
+    axes = source.axes + outer
+    partial = names.tensor(f"{source.out.name}.partial", (index.extent for index in axes), inner.dtype)
+    first = Statement(partial, axes, inner, label=source.label)
+    second = replace(source, body=Reduce(inner.op, outer, load(partial, axes)))
     rest = replace(group, reduction=second) if group.reduction else replace(group, last=second)
     return Group(first, None, (source.label,)), rest

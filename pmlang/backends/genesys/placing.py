@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-from pmlang.backends.genesys.codelet import Buffer, Operand, spans_of
+from pmlang.backends.genesys.codelet import Buffer, Codelet, Operand, spans_of, transposed_spans
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.nest import padded_load
-from pmlang.ir import Affine, Expr, Index, Label, Layer, Load, Program, Statement, Tensor
+from pmlang.ir import Affine, Expr, Index, Label, Layer, Load, Program, Statement, Tensor, affine
 from pmlang.ir.ranges import Range, Ranges, contains
 from pmlang.ir.traverse import in_order, loads
 from pmlang.passes.quantize.operands import Names, Static
@@ -30,7 +30,10 @@ class Placing:
         self.produced: dict[Tensor, Layout] = {}  # by the accelerator
         self.uploaded: dict[Tensor, list[Layout]] = {}  # by the host
         self.tables: list[Statement] = []  # static, and so computed once
-        self.host: list[Statement] = []  # to be run before the next layer
+        self.work: list[Codelet | Statement] = []  # the layers and the host's statements so far, in order
+        self.caches: dict[Tensor, Layout] = {}  # the states that layers write in place
+        self.copies: dict[Hashable, Tensor] = {}  # those that the SIMD unit makes, by what they hold
+        self._tabulated: dict[Hashable, Tensor] = {}
 
     def bits_for(self, values: Range) -> int:
         widths = (self.config.data_bits, 8, 16)
@@ -39,12 +42,15 @@ class Placing:
     def tabulate(self, stem: str, expr: Expr, indices: Sequence[Index]) -> Load:
         """Have the host compute an expression at each value of `indices`."""
         statement, element = self.names.tabulate(stem, expr, indices, Label(stem, Layer(stem, "rearrange")))
+        known = self._tabulated.setdefault((statement.out.shape, statement.body), statement.out)
+        if known is not statement.out:
+            return Load(known, element.subscripts)
         self.ranges.tensors[statement.out] = self.ranges.of(expr)
         if self.static.covers(expr):
             self.static.add(statement.out)
             self.tables.append(statement)
         else:
-            self.host.append(statement)
+            self.work.append(statement)
         return element
 
     def new_layout(self, tensor: Tensor, axis: int | None, group: int | None = None) -> Layout:
@@ -83,9 +89,53 @@ class Placing:
         found = padded_load(expr)
         assert layout and found
         element, fill = found
-        if element.tensor not in self.produced and layout not in self.uploaded.setdefault(element.tensor, []):
-            self.uploaded[element.tensor].append(layout)
         layout.fill = layout.fill if fill is None else fill
         layout.feeds_array |= for_array
+        place = self._claimed(layout).place(element.subscripts)
+        return Operand(name, layout, place, Buffer(memory, spans_of(place, lane, self.config.lanes)), (lane,))
+
+    def transposed(self, element: Load, lane: Index) -> Operand | None:
+        """An operand that the SIMD unit turns after loading it, if its place is linear. It claims nothing."""
+        tensor = element.tensor
+        axis = max((axis for axis, size in enumerate(tensor.shape) if size > 1), default=None)
+        layout = self.produced.get(tensor) or next(
+            iter(self.uploaded.get(tensor, ())), self.new_layout(tensor, axis)
+        )
         place = layout.place(element.subscripts)
-        return Operand(name, layout, place, Buffer(memory, spans_of(place, lane, self.config.lanes)))
+        if layout.bits < 8 or not all(position.is_linear for position in place):
+            return None
+        loaded, turned = (Buffer("", spans) for spans in transposed_spans(place, lane, self.config.lanes))
+        return Operand("", layout, place, loaded, (lane,), turned)
+
+    def claim(self, operand: Operand) -> Operand:
+        self._claimed(operand.layout)
+        return operand
+
+    def _claimed(self, layout: Layout) -> Layout:
+        if layout.tensor not in self.produced and layout not in self.uploaded.setdefault(layout.tensor, []):
+            self.uploaded[layout.tensor].append(layout)
+        return layout
+
+    def as_weights(self, element: Load, input_lane: Index, lane: Index) -> tuple[Operand, str] | None:
+        """A layer's result as the array's weights, and their order, if they can be loaded as they lie.
+
+        Past the end of the summed loop they must be zeros, since the data there is anything.
+        """
+        layout, lanes = self.produced[element.tensor], self.config.lanes
+        place = layout.place(element.subscripts)
+        ends = [size for position, size in zip(place[:-1], layout.shape) if position is affine(input_lane)]
+        has_zeros = ends == [input_lane.extent] and layout.can_pad(place, 0)
+        is_whole = input_lane.extent % lanes == 0
+        if layout.bits != self.config.data_bits:
+            return None
+        if input_lane.extent > 1 and runs_along(place, input_lane) and is_whole:
+            order, lines, vectors = "WBUF_COLUMNS", lane, input_lane
+        elif runs_along(place, lane) and (is_whole or has_zeros):
+            order, lines, vectors = "WBUF_ROWS", input_lane, lane
+            layout.fill = layout.fill if is_whole else 0
+        else:
+            return None
+        layout.feeds_array = True
+        outer = in_order(element.indices - {lines, vectors})
+        buffer = Buffer.dense("WBUF", [*outer, lines, vectors])
+        return Operand("weight", layout, place, buffer, (lines, vectors)), order

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +21,14 @@ from pmlang.backends.genesys.rtl.running import simulate_on_rtl
 from pmlang.backends.genesys.rtl.sizes import sizes_of
 from pmlang.backends.genesys.rtl.verilator import Rtl
 from pmlang.backends.genesys.run import Run
+from pmlang.backends.genesys.tiling import keep_shared_weights
 from pmlang.errors import GraphError, UnknownNameError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir import Statement
 from pmlang.lang import Node
 from pmlang.lang.feeds import find
 from pmlang.lang.structure import uncollected
+from pmlang.passes.quantize.accuracy import TOLERANCE
 from pmlang.passes.quantize.network import Feeds, Network
 from pmlang.progress import working
 
@@ -54,6 +56,7 @@ class GenesysProgram:
         self.config = self.hag.config
         self.steps: list[Step] = []
         self.codelets: list[Codelet] = []
+        self.answers: dict[Hashable, Any] = {}  # the tiler's, for layers of the same structure
         self._result: Compiled | None = None
 
     def add_compilation_step(
@@ -85,17 +88,36 @@ class GenesysProgram:
         network = self._source if isinstance(self._source, Network) else Network(self._source)
         self._result = None
         self.hag.check_unedited()
+        self._result = self._compile(network)
+
+    def _compile(self, network: Network) -> Compiled:
         with uncollected():
-            program = network.integer_program(self.config.data_bits)
-            placing = Placing(program, self.config)
-            work = list(map_program(program, placing))
-            self.codelets = [each for each in work if isinstance(each, Codelet)]
+            quantized = network.quantized(self.config.data_bits)
+            placing = Placing(quantized.program, self.config)
+            work = map_program(quantized.program, placing)
+            self.codelets = [item for item in work if isinstance(item, Codelet)]
             for number, codelet in enumerate(self.codelets, 1):
                 codelet.instance_id = number
+            keep_shared_weights(self.codelets, placing.static, self.config)
             self._run_steps(network.graph)
             finished = iter(self.codelets)
-            work = [each if isinstance(each, Statement) else next(finished) for each in work]
-            self._result = Compiled(network, placing, with_host_steps(work, placing.static))
+            work = [item if isinstance(item, Statement) else next(finished) for item in work]
+            return Compiled(
+                network, placing, with_host_steps(work, quantized.program, placing, quantized.conversions)
+            )
+
+    def _compiled_for(self, feeds: Feeds) -> Compiled:
+        """Scales follow from the weights, so other weights than the graph's take another compilation."""
+        compiled = self._compiled
+        network = compiled.network.with_weights(compiled.network.arrays(feeds))
+        try:
+            return compiled if network is compiled.network else self._compile(network)
+        finally:
+            self.codelets = compiled.codelets
+
+    def _run(self, feeds: Feeds) -> Run:
+        compiled = self._compiled_for(feeds)
+        return Run(compiled, compiled.network.arrays(feeds))
 
     def _run_steps(self, graph: Node) -> None:
         nodes = [_node_of(codelet, graph) for codelet in self.codelets]
@@ -131,7 +153,7 @@ class GenesysProgram:
         if kind == "operations_idx":
             return "\n".join(layer.as_listing() for layer in layers)
         described = {"mode": self.mode, "program": [layer.as_json(kind == "json") for layer in layers]}
-        return described | ({"host_steps": steps} if (steps := compiled.host_steps()) else {})
+        return described | compiled.host_work()
 
     def save(self, path: PathLike, kind: str = "json") -> None:
         emitted = self.emit(kind)
@@ -142,21 +164,21 @@ class GenesysProgram:
 
         With `rtl`, the generated hardware executes them under Verilator, and counts the cycles.
         """
-        compiled = self._compiled
+        given = None if feeds is None and not named else {**(feeds or {}), **named}
+        compiled = self._compiled_for(given or {})
         if rtl:
-            given = None if feeds is None and not named else {**(feeds or {}), **named}
             return simulate_on_rtl(compiled, given, Rtl() if rtl is True else rtl)
         with working("Simulating GeneSys"):
-            if feeds is None and not named:
+            if given is None:
                 return Simulation(compiled, None)
-            run = Run(compiled, compiled.network.arrays({**(feeds or {}), **named}))
+            run = Run(compiled, compiled.network.arrays(given))
             run.feed()
             return Simulation(compiled, run.finish())
 
     @working("Packing the memory image")
     def memory_image(self, feeds: Feeds | None = None) -> bytes:
         """DRAM before the first block: words, weights, margins and, given feeds, the inputs."""
-        run = Run(self._compiled, self._compiled.network.arrays(feeds or {}))
+        run = self._run(feeds or {})
         if feeds is not None:
             run.feed()
         return run.memory.bytes.tobytes()
@@ -165,7 +187,7 @@ class GenesysProgram:
     def save_rtl(self, folder: PathLike, feeds: Feeds) -> list[Path]:
         """Write the design's Verilog and, in the subfolder `bench`, a test bench that runs these feeds."""
         sizes_of(self.config)  # refuses a design that can't be built, before the run
-        run = Run(self._compiled, self._compiled.network.arrays(feeds))
+        run = self._run(feeds)
         run.feed()
         address_map = json.dumps(self.address_map(), indent=2) + "\n"
         return save_design(folder, self.config, bench_files(run) | {"address_map.json": address_map})
@@ -175,8 +197,11 @@ class GenesysProgram:
 
         With samples, the tensors that the host converts also have a `scale` and a `zero`.
         """
-        network = self._compiled.network
-        scales = network.scales(self.config.data_bits) if network.samples else {}
+        quantized = self._compiled.quantized
+        converted = [
+            conversion.fixed for conversion in quantized.conversions.values() if quantized.has_values
+        ]
+        scales = {fixed.tensor.name: (fixed.scale, fixed.zero) for fixed in converted}
         return [
             entry | dict(zip(("scale", "zero"), scales.get(entry["name"], ())))
             for entry in self._compiled.plan.entries
@@ -198,9 +223,10 @@ def initialize_program(
     *,
     shapes: Mapping[str, Any] | None = None,
     samples: Sequence[Feeds] | None = None,
+    tolerance: float = TOLERANCE,
 ) -> GenesysProgram:
     """A program with no steps, which isn't compiled yet."""
-    source = graph if shapes is None and samples is None else Network(graph, shapes, samples)
+    source = graph if shapes is None and samples is None else Network(graph, shapes, samples, tolerance)
     return GenesysProgram(source, hag, metadata, mode)
 
 
@@ -210,12 +236,15 @@ def compile_graph(
     config: Design = None,
     shapes: Mapping[str, Any] | None = None,
     samples: Sequence[Feeds] | None = None,
+    tolerance: float = TOLERANCE,
 ) -> GenesysProgram:
     """Compile with the usual steps. To try many configs, pass one `Network(graph, shapes, samples)`."""
     hag = define_genesys(config)
-    if isinstance(graph, Network) and (shapes is not None or samples is not None):
-        raise GraphError("a Network already has its shapes and samples")
-    program = GenesysProgram(graph if isinstance(graph, Network) else Network(graph, shapes, samples), hag)
+    if isinstance(graph, Network) and (shapes is not None or samples is not None or tolerance != TOLERANCE):
+        raise GraphError("a Network already has its shapes, samples and tolerance")
+    program = GenesysProgram(
+        graph if isinstance(graph, Network) else Network(graph, shapes, samples, tolerance), hag
+    )
     program.add_compilation_step("pad_operands", steps.pad_operands, preproc=True)
     program.add_compilation_step("tile", steps.tile)
     program.add_compilation_step("hoist", steps.hoist, dependencies=["tile"])

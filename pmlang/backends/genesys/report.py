@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
@@ -10,24 +11,40 @@ import numpy as np
 
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
-from pmlang.backends.genesys.host import HostStep, Kind
+from pmlang.backends.genesys.host import HostStep, Kind, host_cycles, operations
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
-from pmlang.ir import Apply, Reduce, Statement, Tensor
+from pmlang.ir import Tensor
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import Array
-from pmlang.ir.traverse import has_loads, postorder
 
-_TOTALS = ("cycles", "dram_bytes", "read_bytes", "written_bytes", "lower_bound", "macs", "array_use")
+# A table of more layers than this lists their groups.
+MOST_LISTED = 64
+_BLOCK_NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)")
+_TOTALS = (
+    "cycles",
+    "host_cycles",
+    "seconds",
+    "dram_bytes",
+    "read_bytes",
+    "written_bytes",
+    "lower_bound",
+    "macs",
+    "array_use",
+)
 
 
 @dataclass(frozen=True)
 class HostWork:
-    """Work on the host, which takes no cycles in the model, and the bytes that it then writes to DRAM."""
+    """Work on the host, during which the accelerator waits."""
 
     name: str
     operation: str
-    bytes: int
+    bytes: int  # that it writes for the accelerator
+    start: int
+    cycles: int
+    operations: int
+    dram_bytes: int  # all that it reads and writes
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,7 @@ class LayerReport:
     written_bytes: int
     transfers: int
     lower_bound: int
+    error: float | None  # of its result on the samples, relative to floating point
     host_steps: tuple[HostWork, ...]  # those that run just before it
     blocks: tuple[BlockTiming, ...] = field(repr=False)
 
@@ -69,15 +87,42 @@ class LayerReport:
         return facts | ({"timeline": self.timeline()} if timeline else {})
 
 
-def _operations(statement: Statement) -> int:
-    """Those on data, each counted once for every value of the loops that it depends on."""
-    count = statement.points if statement.write and statement.write.combine else 0
-    for part in postorder(statement.body):
-        if isinstance(part, Reduce):
-            count += statement.points
-        elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
-            count += points(part.indices)
-    return count
+@dataclass(frozen=True)
+class LayerGroup:
+    """The layers of one module, in every block of the network that repeats it."""
+
+    name: str  # with * for the block's number
+    operation: str
+    unit: Literal["array", "simd"]
+    repeats: int
+    cycles: int
+    stalls: int
+    lower_bound: int
+    macs: int
+    dram_bytes: int
+    array_use: float
+    error: float | None  # the largest
+
+
+def _grouped(layers: Sequence[LayerReport], elements: int) -> list[LayerGroup]:
+    members: dict[tuple[str, Any], list[LayerReport]] = {}
+    for layer in layers:
+        members.setdefault((_BLOCK_NUMBER.sub("*", layer.name), layer.unit), []).append(layer)
+    groups = []
+    for (pattern, unit), alike in members.items():
+        repeats = len({layer.name for layer in alike})
+        sums = [
+            sum(getattr(layer, name) for layer in alike)
+            for name in ("cycles", "stalls", "lower_bound", "macs", "dram_bytes")
+        ]
+        use = sums[3] / (elements * sums[0]) if unit == "array" else 0.0
+        error = max((layer.error for layer in alike if layer.error is not None), default=None)
+        name, operation = (
+            pattern if repeats > 1 else alike[0].name,
+            min((layer.operation for layer in alike), key=len),
+        )
+        groups.append(LayerGroup(name, operation, unit, repeats, *sums, use, error))  # type: ignore[call-arg]
+    return groups
 
 
 class Simulation:
@@ -91,15 +136,21 @@ class Simulation:
         self.layers: list[LayerReport] = []
         self.host_steps: list[HostWork] = []
         self.conversions: list[HostWork] = []  # of the inputs and the outputs
-        self.cycles = waiting = 0
-        for each in compiled.work:
-            if isinstance(each, HostStep):
-                written = self._uploaded([statement.out for statement in each.statements])
-                steps = self.host_steps if each.kind is Kind.STEP else self.conversions
-                steps.append(HostWork(each.name, each.operation, written))
-            else:
-                self.layers.append(self._layer(each, tuple(self.host_steps[waiting:])))
+        self.cycles = self.host_cycles = waiting = 0
+        for item in compiled.work:
+            if isinstance(item, Codelet):
+                self.layers.append(self._layer(item, tuple(self.host_steps[waiting:])))
                 self.cycles, waiting = self.cycles + self.layers[-1].cycles, len(self.host_steps)
+            elif item.kind is not Kind.STATE:
+                (self.host_steps if item.kind is Kind.STEP else self.conversions).append(
+                    work := self._host_work(item)
+                )
+                self.cycles, self.host_cycles = self.cycles + work.cycles, self.host_cycles + work.cycles
+        self.seconds = self.cycles / (compiled.config.clock_mhz * 1e6)
+        # Of each output on the samples, and the tensors that were given twice the bits to get there.
+        self.errors = dict(compiled.quantized.errors)
+        self.error = max(self.errors.values(), default=None)
+        self.widened = sorted(tensor.name for tensor in compiled.quantized.widened)
         self.read_bytes = sum(layer.read_bytes for layer in self.layers)
         self.written_bytes = sum(layer.written_bytes for layer in self.layers)
         self.dram_bytes = self.read_bytes + self.written_bytes
@@ -108,21 +159,24 @@ class Simulation:
         busy = sum(layer.macs for layer in self.layers if layer.unit == "array")
         self.array_use = busy / (compiled.config.lanes**2 * max(self.cycles, 1))
         # What the inputs take in DRAM once they are rounded, padded or unrolled.
-        converted = sum(each.bytes for each in self.conversions)
-        self.input_bytes = self._uploaded(compiled.program.inputs) + converted
+        self.input_bytes = sum(conversion.bytes for conversion in self.conversions)
+
+    @property
+    def groups(self) -> list[LayerGroup]:
+        return _grouped(self.layers, self._compiled.config.lanes**2)
 
     def __repr__(self) -> str:
         return f"Simulation({self.cycles:,} cycles, lower bound {self.lower_bound:,})"
 
     @property
     def host_share(self) -> float:
-        """The share of the arithmetic that host steps do, and that the cycles therefore leave out."""
+        """The share of the arithmetic that host steps do."""
         steps = [
             each for each in self._compiled.work if isinstance(each, HostStep) and each.kind is Kind.STEP
         ]
-        on_host = sum(_operations(statement) for each in steps for statement in each.statements)
+        on_host = sum(operations(statement) for each in steps for statement in each.statements)
         on_chip = sum(
-            _operations(statement) for each in self._compiled.codelets for statement in each.statements
+            operations(statement) for each in self._compiled.codelets for statement in each.statements
         )
         return on_host / max(on_host + on_chip, 1)
 
@@ -131,6 +185,26 @@ class Simulation:
         if self._outputs is None:
             raise FeedError("this simulation gave timing alone; for values, pass feeds to simulate()")
         return self._outputs
+
+    def _host_work(self, step: HostStep) -> HostWork:
+        compiled, produced = self._compiled, self._compiled.placing.produced
+        read = sum(
+            step.elements_read(tensor)
+            * (produced[tensor].bits if tensor in produced else 8 * tensor.dtype.itemsize)
+            // 8
+            for tensor in step.sources
+        )
+        is_kept = step.kind is Kind.OUTPUT or not step.moved
+        kept = sum(
+            tensor.size * tensor.dtype.itemsize
+            for tensor in step.results
+            if is_kept and tensor in compiled.host_reads
+        )
+        uploaded = self._uploaded(step.results)
+        patched = sum(4 * len(compiled.patches.get(tensor, ())) for tensor in step.results)
+        count, traffic = sum(map(operations, step.statements)), read + kept + uploaded + patched
+        cycles = host_cycles(count, traffic, compiled.config)
+        return HostWork(step.name, step.operation, uploaded, self.cycles, cycles, count, traffic)
 
     def _uploaded(self, tensors: Iterable[Tensor]) -> int:
         compiled = self._compiled
@@ -147,7 +221,12 @@ class Simulation:
         )
         cycles = sum(block.cycles for block in blocks)
         read, written = sum(each.read_bytes for each in blocks), sum(each.written_bytes for each in blocks)
-        elements, weights = config.lanes**2, codelet.array.weight.tensor.size if codelet.array else 0
+        array, elements, weights = codelet.array, config.lanes**2, 0
+        if array and not array.is_loaded:  # each is used once at each point of the loops that don't choose it
+            unused = set(codelet.kept).difference(
+                array.weight.buffer.loops, array.sums.loops[array.sums.loops.index(codelet.lane) :]
+            )
+            weights = codelet.macs // points(unused)
         return LayerReport(
             name=codelet.name,
             operation=codelet.operation,
@@ -162,7 +241,11 @@ class Simulation:
             read_bytes=read,
             written_bytes=written,
             transfers=sum(block.transfers for block in blocks),
-            lower_bound=max(ceil_div(codelet.macs, elements), ceil_div(weights, config.bus_bytes)),
+            lower_bound=max(
+                ceil_div(codelet.macs, elements),
+                ceil_div(weights * config.data_bits, min(config.dram_bits, 8 * config.bus_bytes)),
+            ),
+            error=self._compiled.quantized.tensor_errors.get(codelet.result.tensor),
             host_steps=host_steps,
             blocks=blocks,
         )
@@ -175,10 +258,15 @@ class Simulation:
             **{name: getattr(self, name) for name in _TOTALS},
             "input_bytes": self.input_bytes,
             "host_share": self.host_share,
+            "error": self.error,
+            "errors": self.errors,
+            "widened": self.widened,
             "words": len(self._compiled.words),
             "peak_macs_per_cycle": config.lanes**2,
             "bus_bytes_per_cycle": config.bus_bytes,
+            "dram_bytes_per_cycle": config.dram_bits / 8,
             "layers": [layer.report(timeline) for layer in self.layers],
+            "groups": [asdict(group) for group in self.groups],
             "host_steps": [asdict(step) for step in self.host_steps],
             "conversions": [asdict(step) for step in self.conversions],
         }

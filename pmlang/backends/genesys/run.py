@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from pmlang.backends.genesys.blocks import block_length
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
-from pmlang.backends.genesys.host import HostStep, Kind
+from pmlang.backends.genesys.host import HostStep
 from pmlang.backends.genesys.isa import ProgramError
 from pmlang.backends.genesys.machine import Machine
 from pmlang.backends.genesys.memories import Memory
-from pmlang.errors import MissingValueError, advice
+from pmlang.errors import FeedError, MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.passes.quantize.network import compute
+
+_MOST_CLIPPED = 0.5  # of an input's norm; less than this simply saturates
 
 
 class Run:
@@ -26,7 +30,9 @@ class Run:
     def __init__(self, compiled: Compiled, arrays: Mapping[str, Array]) -> None:
         self.compiled, self.arrays = compiled, arrays
         self.values: dict[Tensor, Array] = {}
-        weights = compiled.weights(arrays)
+        self.has_started = False  # later values carry the layers' own errors, so they only saturate
+        self._work = deque(compiled.work)
+        weights = compiled.weights
         self.memory = Memory(compiled.plan.size)
         self.memory.write(compiled.entry, np.array(compiled.words, "<u4"))
         for layout in compiled.plan.layouts:
@@ -39,6 +45,8 @@ class Run:
         for tensor, value in values.items():
             for item in self.compiled.uploads.get(tensor, ()):
                 self.compiled.plan.write(self.memory, item, value)
+            for address, word in self.compiled.patches.get(tensor, ()):
+                self.memory.write(address, np.array(word.at(int(value)), "<u4"))
 
     def _fetch(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
         produced = self.compiled.placing.produced
@@ -48,7 +56,7 @@ class Run:
         }
 
     def feed(self) -> None:
-        """Write the inputs, after any conversion."""
+        """Do all the host's work before the first block."""
         compiled = self.compiled
         given = {**compiled.network.defaults, **self.arrays}
         inputs = [tensor for tensor in compiled.program.inputs if tensor not in compiled.placing.static]
@@ -57,19 +65,65 @@ class Run:
                 f"'{missing[0]}' has no value: give it {advice('in the feeds', 'with --input')}"
             )
         self._provide({tensor: given[tensor.name] for tensor in inputs})
-        for step in compiled.work:
-            if isinstance(step, HostStep) and step.kind is Kind.INPUT:
-                self._provide(self._on_host(step.statements))
+        while self._work and isinstance(step := self._work[0], HostStep):
+            self._host_step(step)
+            self._work.popleft()
 
     def finish(self) -> dict[str, Array]:
-        for each in self.compiled.work:
-            if isinstance(each, Codelet):
-                self._execute(each)
-            elif each.kind is not Kind.INPUT:
-                self._provide(self._on_host(each.statements))
+        self.has_started = True
+        for item in self._work:
+            if isinstance(item, Codelet):
+                self._execute(item)
+            else:
+                self._host_step(item)
         outputs = self.compiled.program.outputs
         values = self._fetch(outputs.values())
         return {name: np.array(values[tensor]) for name, tensor in outputs.items()}
+
+    def _host_step(self, step: HostStep) -> None:
+        results = self._on_host(step.statements)
+        for statement in step.statements:
+            if statement.out.dtype.kind in "iu" and statement.out in self._fed_to_layers:
+                reals = [tensor for tensor in statement.reads if tensor.dtype.kind == "f"]
+                for tensor in reals:
+                    self._check_rounding(
+                        statement, tensor, results[tensor] if tensor in results else self.values[tensor]
+                    )
+        self._provide(results)
+
+    @cached_property
+    def _fed_to_layers(self) -> set[Tensor]:
+        """The tensors that the host writes for layers, or rounds on the way there."""
+        found = set(self.compiled.uploads)
+        steps = (item for item in reversed(self.compiled.work) if isinstance(item, HostStep))
+        for statement in (statement for step in steps for statement in reversed(step.statements)):
+            if statement.out in found and statement.out.dtype.kind in "iu":
+                found.update(tensor for tensor in statement.reads if tensor.dtype.kind in "iu")
+        return found
+
+    def _check_rounding(self, statement: Statement, real: Tensor, values: Array) -> None:
+        """Refuse what no integer stands for: a NaN, or values that mostly lie beyond those of the samples."""
+        if np.isnan(values).any():
+            raise FeedError(f"'{real.name}' holds a NaN, which GeneSys's integers can't stand for")
+        conversion = self.compiled.quantized.conversions.get(statement.out)
+        if (
+            conversion is None
+            or self.has_started
+            or conversion.span[0] <= values.min() <= values.max() <= conversion.span[1]
+        ):
+            return
+        low, high = conversion.span
+        values = values[values > -np.inf].astype(np.float64) if low == -np.inf else values.astype(np.float64)
+        if not np.linalg.norm(values - values.clip(low, high)) < _MOST_CLIPPED * np.linalg.norm(values):
+            seen = (
+                f"the samples set its scale for up to {high:.3g}"
+                if high
+                else "it is 0 throughout the samples"
+            )
+            raise FeedError(
+                f"'{real.name}' reaches {np.abs(values).max():.3g}, but {seen}, so most of it would be lost: "
+                "calibrate on data like this"
+            )
 
     def _on_host(self, statements: Sequence[Statement]) -> dict[Tensor, Array]:
         results = dict.fromkeys(statement.out for statement in statements)
@@ -93,6 +147,6 @@ class Run:
     def _has_right_result(self, codelet: Codelet) -> bool:
         """An overflow does no harm in an unused lane, a branch that isn't chosen, or under a clamp."""
         reads = [tensor for statement in codelet.statements for tensor in statement.reads]
-        self.values |= self.compiled.static_values(reads, self.arrays)
+        self.values |= self.compiled.static_values(reads)
         layout = codelet.result.layout
         return np.array_equal(layout.read(self.memory), self._on_host(codelet.statements)[layout.tensor])

@@ -48,17 +48,36 @@ def start_of(reduction: Reduce, width: int) -> int:
     return min(max(int(identity(reduction.op, reduction.dtype).real), low), high)
 
 
-def _has_instructions(expr: Apply, width: int) -> bool:
+def _is_product(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.op in ("mul", "square")
+
+
+def _low_bits(amount: Expr) -> Expr | None:
+    """x, if the amount is x & 31. A shift takes those bits by itself."""
+    match amount:
+        case Apply("and_", (whole, Const(31))):
+            return whole
+    return None
+
+
+def _has_instructions(expr: Apply, ranges: Ranges, width: int) -> bool:
     if expr.op in _SPELLINGS or expr.op in _COMPOSED:
         return True
-    shift = _shift_of(expr) if expr.dtype.kind != "b" else None
-    return shift is not None and shift < width - 1
+    if expr.dtype.kind == "b":
+        return False
+    if (shift := _shift_of(expr)) is not None:
+        is_whole_product = expr.op != "lshift" and _is_product(expr.operands[0]) and expr.dtype.itemsize == 8
+        return shift < (2 * width if is_whole_product else width) - 1
+    wraps_alike = expr.op == "rshift" or (expr.op == "lshift" and 8 * expr.dtype.itemsize <= width)
+    return wraps_alike and (
+        _low_bits(expr.operands[1]) is not None or contains((0, width - 1), ranges.of(expr.operands[1]))
+    )
 
 
-def lane_operations(statement: Statement, static: Static, width: int) -> int | None:
+def lane_operations(statement: Statement, static: Static, ranges: Ranges, width: int) -> int | None:
     """Roughly how many instructions a statement takes, or None if the lanes can't compute it."""
     body = statement.body
-    if statement.write or body.can_fail or not statement.points:
+    if body.can_fail or not statement.points:
         return None
     if isinstance(body, Reduce) and body.op not in ("add", "max", "min"):
         return None
@@ -70,11 +89,13 @@ def lane_operations(statement: Statement, static: Static, width: int) -> int | N
         if isinstance(part, Const) and not contains(limits(width), (part.value, part.value)):
             return None
         if isinstance(part, Apply) and part not in seen and not static.covers(part):
-            if not _has_instructions(part, width):
+            if not _has_instructions(part, ranges, width):
                 return None
             seen.add(part)
             pending += part.operands
-    return sum(part.op != "cast" for part in seen)
+    return sum(
+        part.op != "cast" and not (part.op == "rshift" and _is_product(part.operands[0])) for part in seen
+    )
 
 
 @dataclass(eq=False)
@@ -87,6 +108,10 @@ class Value:
     start: Value | int | None = None
     over: tuple[Index, ...] = ()
     rows: Rows | None = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return not self.mnemonic
 
     @property
     def needs(self) -> list[Value]:
@@ -118,7 +143,10 @@ class Selection:
 
     def _computed(self, expr: Expr) -> Value | int:
         assert not isinstance(expr, Load)
-        values = [self.value(operand) for operand in expr.operands]
+        operands = list(expr.operands)
+        if getattr(expr, "op", "") in ("lshift", "rshift"):
+            operands[1] = _low_bits(operands[1]) or operands[1]
+        values = [self.value(operand) for operand in operands]
         if isinstance(expr, Reduce):
             return _accumulated(_SPELLINGS[expr.op], start_of(expr, self.width), values[0], expr.over)
         assert isinstance(expr, Apply)
@@ -137,7 +165,7 @@ class Selection:
                 return Value("EQUAL", (value, 0))
             case ("max", [0, value]) | ("max", [value, 0]):
                 return Value("RELU", (value,))
-            case "add", [Value() as first, Value("MUL") as second]:
+            case "add", [Value() as first, Value("MUL") as second] if _can_accumulate(second):
                 return _accumulated("ADD", first, second, ())
             case ("min", [Value("MAX", (value, int(low))), int(high)]) | (
                 "max",
@@ -146,21 +174,26 @@ class Selection:
                 return _narrowing(value, _CASTS_BY_RANGE[low, high])
         if (shift := _shift_of(expr)) is not None:
             return self._shifted(expr, values[0], shift)
-        return Value(_SPELLINGS[expr.op], tuple(values))
+        return Value(_SPELLINGS.get(expr.op, expr.op.upper()), tuple(values))
 
     def _shifted(self, expr: Apply, value: Value | int, shift: int) -> Value:
         if expr.op == "lshift":
             return Value("MUL", (value, 1 << shift))
         source = expr.operands[0]
         keeps_all_bits = source.dtype.itemsize == 8 or not self.ranges.may_wrap(source)
-        is_product = isinstance(source, Apply) and source.op in ("mul", "square")
-        if isinstance(value, Value) and value.mnemonic == "MUL" and is_product and keeps_all_bits:
+        if isinstance(value, Value) and value.mnemonic == "MUL" and _is_product(source) and keeps_all_bits:
             return Value("MUL", value.sources, shift)
         return Value("RSHIFT", (value, shift))
 
 
+def _can_accumulate(product: Value) -> bool:
+    """Whether MACC has a port for each operand: its destination takes one VMEM's."""
+    factors = {factor for factor in product.sources if isinstance(factor, Value)}
+    return sum(not (factor.rows and factor.rows.buffer.memory == "OBUF") for factor in factors) <= 1
+
+
 def _accumulated(mnemonic: str, start: Value | int, term: Value | int, over: tuple[Index, ...]) -> Value:
-    if mnemonic == "ADD" and isinstance(term, Value) and term.mnemonic == "MUL":
+    if mnemonic == "ADD" and isinstance(term, Value) and term.mnemonic == "MUL" and _can_accumulate(term):
         return Value("MACC", term.sources, term.shift, start, over)
     return Value(mnemonic, (term,), start=start, over=over)
 

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from pmlang.backends.genesys.codelet import Codelet, Operand
-from pmlang.backends.genesys.config import GENESYS_DTYPES, type_bits
-from pmlang.backends.genesys.tiling import best_order, best_tile, check_tile, storage_order
+from pmlang.backends.genesys.config import GENESYS_DTYPES, Config, type_bits
+from pmlang.backends.genesys.tiling import best_order, best_tile, check_tile, storage_order, structure
 from pmlang.errors import ConfigError
-from pmlang.ir.affine import ceil_div
 from pmlang.lang import Node
 
 if TYPE_CHECKING:
     from pmlang.backends.genesys.program import GenesysProgram
+
+T = TypeVar("T")
+
+
+def _once(program: GenesysProgram, question: Callable[[Codelet, Config], T], cdlt: Codelet) -> T:
+    key = (
+        question,
+        structure(cdlt),
+        *((loop, repr(length)) for loop, length in cdlt.tile.items()),
+        *cdlt.order,
+    )
+    if key not in program.answers:
+        program.answers[key] = question(cdlt, program.config)
+    return cast(T, program.answers[key])
 
 
 def update_operand_dtypes(
@@ -42,12 +55,9 @@ def pad_operands(program: GenesysProgram, node: Node, cdlt: Codelet, shaped_node
 
     `shaped_nodes` collects the names of the tensors that have been padded.
     """
-    lanes = program.config.lanes
-    cdlt.extents = {
-        loop: ceil_div(loop.extent, lanes) if loop in cdlt.lane_loops else loop.extent for loop in cdlt.loops
-    }
+    cdlt.extents = cdlt.in_rows(program.config.lanes)
     for operand in (each for each in cdlt.operands if isinstance(each, Operand)):
-        operand.layout.make_room(operand.place)
+        operand.layout.make_room(operand.reach)
         if isinstance(shaped_nodes, list) and operand.layout.tensor.name not in shaped_nodes:
             shaped_nodes.append(operand.layout.tensor.name)
     return cdlt
@@ -57,7 +67,7 @@ def tile(program: GenesysProgram, node: Node, cdlt: Codelet) -> Codelet:
     """Cut the loops into the tiles that run fastest, and visit those in the order the result is stored."""
     if not cdlt.extents:
         pad_operands(program, node, cdlt)
-    cdlt.tile, cdlt.order = best_tile(cdlt, program.config), storage_order(cdlt)
+    cdlt.tile, cdlt.order = dict(_once(program, best_tile, cdlt)), storage_order(cdlt)
     return cdlt
 
 
@@ -68,11 +78,11 @@ def finish(program: GenesysProgram, node: Node, cdlt: Codelet) -> None:
     if not cdlt.tile:
         tile(program, node, cdlt)
     cdlt.tile, cdlt.order = cdlt.extents | cdlt.tile, cdlt.order or storage_order(cdlt)
-    check_tile(cdlt, program.config)
+    _once(program, check_tile, cdlt)
 
 
 def hoist(program: GenesysProgram, node: Node, cdlt: Codelet) -> Codelet:
     """Order the loops over tiles so that the costlier load can leave the inner ones, and move loads out."""
     finish(program, node, cdlt)
-    cdlt.order, cdlt.is_hoisted = best_order(cdlt, program.config), True
+    cdlt.order, cdlt.is_hoisted = _once(program, best_order, cdlt), True
     return cdlt

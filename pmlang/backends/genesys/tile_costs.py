@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.backends.genesys.codelet import Codelet, Order, Tile
+from pmlang.backends.genesys.codelet import Codelet, Operand, Order, Packed, Tile
 from pmlang.backends.genesys.config import Config
-from pmlang.backends.genesys.conventions import SETTLING_CYCLES
 from pmlang.backends.genesys.footprint import bytes_of, bytes_of_sums
-from pmlang.backends.genesys.timing import array_latency, simd_latency
+from pmlang.backends.genesys.timing import (
+    array_latency,
+    load_latency,
+    simd_latency,
+    start_cycles,
+    store_latency,
+)
 from pmlang.ir import Index
 from pmlang.ir.dtypes import Array
 
-# The cycles that the search would give up to keep the bus idle for one, as DRAM traffic costs energy.
+# The cycles that the search would give up to keep DRAM idle for one, as its traffic costs energy.
 _TRAFFIC_WEIGHT = 1.0
 # A partial sum is sure to be stored before it is loaded again only with this many tiles in between.
 _PIPELINE_TILES = 4
+# The words that `codegen` typically emits for the array's tables, a SIMD transfer and a SIMD instruction.
+_ARRAY_WORDS, _TRANSFER_WORDS, _INSTRUCTION_WORDS = 80, 17, 10
+
+
+class _Transfer(NamedTuple):
+    """One tile's cycles of DRAM's time, and of its own port's."""
+
+    dram: Any
+    port: Any
 
 
 def select(tiles: Tile, chosen: Array) -> dict[Index, Array]:
@@ -28,8 +43,10 @@ def select(tiles: Tile, chosen: Array) -> dict[Index, Array]:
 
 def ideal_cost(codelet: Codelet, config: Config) -> float:
     """If every operand moved once, and nothing waited."""
-    traffic = sum(bytes_of(each, codelet.extents, config) for each in codelet.operands) / config.bus_bytes
-    lanes = len(codelet.instructions) * codelet.result.buffer.rows(codelet.extents)
+    traffic = (
+        8 * sum(bytes_of(operand, codelet.extents, config) for operand in codelet.operands) / config.dram_bits
+    )
+    lanes = (len(codelet.instructions) + 1) * codelet.result.buffer.rows(codelet.extents)
     return max(math.prod(codelet.extents.values()), traffic, lanes) + _TRAFFIC_WEIGHT * traffic + 1000
 
 
@@ -46,63 +63,78 @@ def _blocks(codelet: Codelet, tiles: Tile) -> tuple[Array, dict[Index, Array], d
     return owners, lengths, trips
 
 
+def _transfer(operand: Operand | Packed, codelet: Codelet, tile: Tile, config: Config) -> _Transfer:
+    """A request moves whole bus words, so short runs of bytes cost more than their share."""
+    size, bus = bytes_of(operand, tile, config), config.bus_bytes
+    words = size / bus
+    if isinstance(operand, Operand):
+        row = config.lanes * operand.bits / 8
+        run: Any = row
+        is_joined = np.True_
+        spans = list(zip(operand.buffer.spans, operand.span_strides(codelet.loops)))
+        for span, stride in spans[::-1][: 1 if operand.buffer.memory == "WBUF" else None]:
+            length = span.length(tile)
+            is_joined = is_joined & ((length == 1) | (stride == run))
+            run = np.where(is_joined, run * length, run)
+        words = words + size / run * (run % bus > 0) * (1 - math.gcd(int(row), bus) / bus)
+    rows = 0 if operand.buffer.memory in ("IBUF", "WBUF") else operand.buffer.rows(tile)
+    return _Transfer(words / config.dram_rate, np.maximum(words / min(config.dram_rate, 1), rows))
+
+
 def costs(codelet: Codelet, tiles: Tile, options: Sequence[Order], config: Config) -> Array:
     """Cycles plus weighted traffic, by order and by candidate."""
     owners, tile, trips = _blocks(codelet, tiles)
     count = math.prod(trips.values())
-    moved = sum(bytes_of(each, tile, config) for each in (*codelet.loads, codelet.result)) / config.bus_bytes
-    simd = moved + _lane_cycles(codelet, tile, config)
+    moves = [_transfer(operand, codelet, tile, config) for operand in (*codelet.loads, codelet.result)]
+    moved = sum(move.dram for move in moves)
+    waits = _TRANSFER_WORDS * len(moves) + store_latency(config) + bool(codelet.loads) * load_latency(config)
+    simd = sum(move.port for move in moves) + waits + _lane_cycles(codelet, tile, config)
+    blocks: list[tuple[Any, Any]]
     if codelet.array:
-        blocks = list(_pipelined(codelet, tile, trips, simd, options, config))
+        blocks = list(_pipelined(codelet, tile, trips, _Transfer(moved, simd), options, config))
     else:
-        blocks = [(count * simd, np.zeros(1))]
-    return np.array(
-        [
-            np.bincount(owners, cycles + _TRAFFIC_WEIGHT * (traffic + count * moved) + 1)
-            for cycles, traffic in blocks
-        ]
-    )
+        blocks = [(count * simd + start_cycles(4, config), count * moved)]
+    return np.array([np.bincount(owners, cycles + _TRAFFIC_WEIGHT * traffic) for cycles, traffic in blocks])
 
 
 def _lane_cycles(codelet: Codelet, tile: Tile, config: Config) -> Any:
-    points = {
-        loops: math.prod(tile[loop] for loop in loops)
-        for loops in {each.loops for each in codelet.instructions}
-    }
-    pauses = [
-        SETTLING_CYCLES[each.mnemonic] for each in codelet.instructions if each.mnemonic in SETTLING_CYCLES
-    ]
-    latency = (len(codelet.instructions) + len(pauses)) * simd_latency(config) + sum(pauses)
-    return latency + sum(points[each.loops] for each in codelet.instructions)
+    nests = Counter(instruction.loops for instruction in codelet.instructions if instruction.loops)
+    points = sum(count * math.prod(tile[loop] for loop in loops) for loops, count in nests.items())
+    turned = sum(
+        operand.transposed.rows(tile) + config.lanes for operand in codelet.loads if operand.transposed
+    )
+    return points + turned + len(codelet.instructions) * (simd_latency(config) + _INSTRUCTION_WORDS)
 
 
 def _pipelined(
-    codelet: Codelet, tile: Tile, trips: Tile, drain: Array, options: Sequence[Order], config: Config
+    codelet: Codelet, tile: Tile, trips: Tile, simd: _Transfer, options: Sequence[Order], config: Config
 ) -> Iterator[tuple[Array, Array]]:
-    """For each order, each block's cycles, and the bus cycles of the array's transfers.
+    """For each order, each block's cycles and its cycles of DRAM.
 
-    The first load and the last drain are exposed. Each other tile takes as long as its slowest stage.
+    The first loads and the last SIMD pass are exposed. In between, the busiest unit sets the pace.
     """
-    array, bus = codelet.array, config.bus_bytes
+    array, latency = codelet.array, load_latency(config)
     assert array
     count, passes = math.prod(trips.values()), math.prod(trips[loop] for loop in codelet.reduced)
-    data, weights, bias = (
-        bytes_of(each, tile, config) / bus for each in (array.data, array.weight, array.bias)
-    )
-    partial = (passes > 1) * bytes_of_sums(array, tile, config) / bus
+    operands = [operand for operand in array.operands if operand is not array.weight or not array.is_loaded]
+    moves = [_transfer(operand, codelet, tile, config) for operand in operands]
+    partial = (passes > 1) * 8 * bytes_of_sums(array, tile, config) / config.dram_bits
     compute = math.prod(tile.values()) + array_latency(config)
-    drain, weights = drain + partial, weights + bias
-    steady, both = np.maximum(compute, drain), np.maximum(data, weights)
+    first, drain = sum(move.port for move in moves), simd.port + partial
     for order in options:
-        data_loads, weight_loads = (
-            _load_count(each.buffer.loops, order, trips) for each in (array.data, array.weight)
-        )
-        fewer, more = np.minimum(data_loads, weight_loads), np.maximum(data_loads, weight_loads)
-        single = np.where(data_loads > weight_loads, data, weights)
-        later = (fewer - 1) * np.maximum(steady, both) + (more - fewer) * np.maximum(steady, single)
-        cycles = both + compute + drain + later + (count - more) * steady
-        cycles = cycles * np.where((passes > 1) & (count < _PIPELINE_TILES * passes), 4, 1)
-        yield cycles, data_loads * data + weight_loads * weights + partial * (2 * count - count // passes)
+        counts = [_load_count(operand.buffer.loops, order, trips) for operand in operands]
+        traffic = sum(loads * move.dram for loads, move in zip(counts, moves))
+        traffic = traffic + count * simd.dram + partial * (2 * count - count // passes)
+        units = [(count - 1) * np.maximum(compute, drain), traffic - first - simd.dram - partial]
+        units.append(sum((loads - 1) * move.port for loads, move in zip(counts, moves)))
+        # A buffer has two halves, so at most two of its loads wait for DRAM at once.
+        units += [
+            ((loads - 1) * (latency + move.port) + (count - 1) * compute) / 2
+            for loads, move in zip(counts, moves)
+        ]
+        middle = np.maximum.reduce(np.broadcast_arrays(*units))
+        cycles = start_cycles(_ARRAY_WORDS, config) + latency + first + compute + middle + drain
+        yield cycles * np.where((passes > 1) & (count < _PIPELINE_TILES * passes), 4, 1), traffic
 
 
 def _load_count(used: Sequence[Index], order: Order, trips: Tile) -> Any:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cache
 
 import numpy as np
 
 from pmlang.backends.genesys import isa
-from pmlang.backends.genesys.codelet import Codelet, Order, Tile
+from pmlang.backends.genesys.codelet import Codelet, Operand, Order, Tile
 from pmlang.backends.genesys.config import Config
-from pmlang.backends.genesys.footprint import occupancy
+from pmlang.backends.genesys.footprint import occupancy, rows_of
 from pmlang.backends.genesys.tile_costs import costs, ideal_cost, select
 from pmlang.errors import ConfigError, GraphError
-from pmlang.ir import Index
+from pmlang.ir import Index, Tensor
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
+_RESIDENT_SHARE = 7 / 8  # of WBUF; the rest is left for the other layers' tiles
 _CLOSE_ENOUGH = 1.2
 _MAX_CANDIDATES = 6000
 _MAX_LENGTHS = 24
@@ -48,7 +49,7 @@ def check_tile(codelet: Codelet, config: Config) -> None:
             raise GraphError(f"{message}, and can't run in tiles of {length!r}")
     tile = _as_candidate(codelet.tile)
     _check_fit(codelet, codelet.tile, config, "a tile")
-    if not (_fits(codelet, tile, config) & _is_encodable(codelet, tile))[0]:
+    if not _is_possible(codelet, tile, config)[0]:
         raise GraphError(f"the tiles of {layer} need more loops, or longer ones, than a block can describe")
 
 
@@ -57,6 +58,8 @@ def _can_cut(codelet: Codelet, loop: Index, length: int) -> bool:
     extent = codelet.extents[loop]
     if not isinstance(length, int | np.integer) or not 1 <= length <= extent:
         return False
+    if loop in codelet.whole:
+        return length == extent
     return loop not in codelet.reduced or (extent % length == 0 if codelet.array else length == extent)
 
 
@@ -70,7 +73,7 @@ def orders(codelet: Codelet) -> list[Order]:
     plain = storage_order(codelet)
     if not codelet.array:
         return [plain]
-    weights, data = codelet.array.weight.loops, codelet.array.data.buffer.loops
+    weights, data = codelet.array.weight.buffer.loops, codelet.array.data.buffer.loops
 
     def keeping(kept: Sequence[Index], other: Sequence[Index]) -> Order:
         def depth(loop: Index) -> tuple[bool, ...]:
@@ -81,6 +84,61 @@ def orders(codelet: Codelet) -> list[Order]:
     return list(dict.fromkeys([keeping(data, weights), keeping(weights, data)]))
 
 
+def _smallest(codelet: Codelet) -> dict[Index, int]:
+    return {loop: codelet.extents[loop] if loop in codelet.whole else 1 for loop in codelet.loops}
+
+
+def keep_shared_weights(codelets: Sequence[Codelet], static: Container[Tensor], config: Config) -> None:
+    """Weights that several layers use, as a recurrence's steps do, stay in WBUF if there is room."""
+    users: dict[Tensor, list[Codelet]] = {}
+    for codelet in codelets:
+        if codelet.array and codelet.array.weight.tensor in static:
+            users.setdefault(codelet.array.weight.tensor, []).append(codelet)
+    taken = 0
+    for sharing in sorted((layers for layers in users.values() if len(layers) > 1), key=len, reverse=True):
+        arrays = [codelet.array for codelet in sharing if codelet.array]
+        tiles = [
+            {
+                loop: extent if loop in (*array.weight.buffer.loops, *codelet.whole) else 1
+                for loop, extent in codelet.in_rows(config.lanes).items()
+            }
+            for codelet, array in zip(sharing, arrays)
+        ]
+        rows = rows_of(arrays[0].weight, tiles[0], config)
+        fits = all(
+            _is_possible(codelet, _as_candidate(tile), config)[0] for codelet, tile in zip(sharing, tiles)
+        )
+        if fits and taken + rows <= config.capacity("WBUF") * _RESIDENT_SHARE:
+            for codelet, array in zip(sharing, arrays):
+                codelet.whole += array.weight.buffer.loops
+                array.first_row, array.is_resident, array.is_loaded = taken, True, array is not arrays[0]
+            taken += rows
+    for codelet in codelets:
+        if codelet.array and not codelet.array.is_resident:
+            codelet.array.first_row = taken
+
+
+def structure(codelet: Codelet) -> Hashable:
+    """All that the best tile depends on, so that a network's repeated layers are searched once."""
+    array = codelet.array
+    return (
+        *codelet.extents.items(),
+        codelet.reduced,
+        codelet.whole,
+        array and (array.first_row, array.is_loaded),
+        *(instruction.loops for instruction in codelet.instructions),
+        *((buffer.memory, buffer.spans) for buffer in codelet.buffers),
+        *(
+            (
+                operand.bits,
+                operand.buffer.spans,
+                *(operand.span_strides(codelet.loops) if isinstance(operand, Operand) else ()),
+            )
+            for operand in codelet.operands
+        ),
+    )
+
+
 def best_order(codelet: Codelet, config: Config) -> Order:
     options = orders(codelet)
     return options[int(np.argmin(costs(codelet, _as_candidate(codelet.tile), options, config)))]
@@ -88,8 +146,8 @@ def best_order(codelet: Codelet, config: Config) -> Order:
 
 def best_tile(codelet: Codelet, config: Config) -> dict[Index, int]:
     """Splitting the sums over tiles is tried only if whole ones don't fit, or come far from the ideal."""
-    whole = {loop: codelet.extents[loop] if loop in codelet.reduced else 1 for loop in codelet.loops}
-    ones = dict.fromkeys(codelet.loops, 1)
+    ones = _smallest(codelet)
+    whole = ones | {loop: codelet.extents[loop] for loop in codelet.reduced}
     _check_fit(codelet, ones if codelet.array else whole, config, "the smallest tile")
     cost, tile = _search(codelet, whole, codelet.kept, config)
     if codelet.array and cost > _CLOSE_ENOUGH * ideal_cost(codelet, config):
@@ -105,13 +163,13 @@ def _search(
     codelet: Codelet, smallest: Tile, varied: Sequence[Index], config: Config
 ) -> tuple[float, dict[Index, int]]:
     tiles = _as_candidate(smallest)
-    for loop in varied:
+    for loop in (loop for loop in varied if codelet.extents[loop] > 1 and loop not in codelet.whole):
         lengths = _lengths(codelet.extents[loop], loop in codelet.reduced)
         count = len(tiles[loop])
         tiles = {each: np.repeat(sizes, len(lengths)) for each, sizes in tiles.items()}
         tiles[loop] = np.tile(lengths, count)
         tiles = _thinned(codelet, select(tiles, _fits(codelet, tiles, config)))
-    tiles = select(tiles, _fits(codelet, tiles, config) & _is_encodable(codelet, tiles))
+    tiles = select(tiles, _is_possible(codelet, tiles, config))
     if not len(tiles[codelet.lane]):
         return math.inf, {}
     least = costs(codelet, tiles, orders(codelet), config).min(0)
@@ -147,15 +205,22 @@ def _fits(codelet: Codelet, tiles: Tile, config: Config) -> Array:
     rows = occupancy(codelet, tiles, config)
     # A request counts a row of accumulators as up to four, in 16 bits.
     fits = [rows[memory] <= min(config.capacity(memory), isa.MAX_COUNT // 4) for memory in rows]
-    return np.logical_and.reduce(fits)
+    return np.logical_and.reduce(np.broadcast_arrays(*fits, tiles[codelet.lane] > 0))
 
 
-def _is_encodable(codelet: Codelet, tiles: Tile) -> Array:
-    trips = np.array([codelet.extents[loop] // lengths for loop, lengths in tiles.items()])
-    fits = ((trips > 1).sum(0) <= len(isa.TILE_LOOPS)) & (trips.max(0) <= isa.MAX_COUNT)
+def _is_possible(codelet: Codelet, tiles: Tile, config: Config) -> Array:
+    """Whether they fit, and a block can describe them."""
+    extents, array = codelet.in_rows(config.lanes), codelet.array
+    trips = np.array([extents[loop] // lengths for loop, lengths in tiles.items()])
+    fits = (
+        _fits(codelet, tiles, config)
+        & ((trips > 1).sum(0) <= len(isa.TILE_LOOPS))
+        & (trips.max(0) <= isa.MAX_COUNT)
+    )
     inner = np.sum([lengths > 1 for lengths in tiles.values()], 0)
-    if codelet.array is None:
-        return fits & (inner <= isa.SIMD_LOOPS)
-    # The last span runs along a row, and is one request.
-    strided = sum(span.length(tiles) > 1 for span in codelet.array.data.buffer.spans[:-1])
-    return fits & (inner <= len(isa.INNER_LOOPS)) & (strided <= len(isa.DMA_LOOPS["LD", "IBUF"]))
+    for lines, operand in enumerate((array.data, array.weight) if array else ()):
+        if isinstance(operand, Operand):
+            # The last span runs along a row, and is one request. Weights take one more loop for their lines.
+            strided = sum(span.length(tiles) > 1 for span in operand.buffer.spans[:-1]) + lines
+            fits &= strided <= len(isa.DMA_LOOPS["LD", operand.buffer.memory])
+    return fits & (inner <= (len(isa.INNER_LOOPS) if array else isa.SIMD_LOOPS))

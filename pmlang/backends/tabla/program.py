@@ -20,6 +20,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node
 from pmlang.progress import working
 
+_CLOCK_HZ = 1e9  # as GeneSys has by default, so that the two compare
 _FORMS = {"json": listing.as_json, "text": listing.as_text}
 
 
@@ -64,7 +65,22 @@ class TablaProgram:
 class Simulation:
     program: TablaProgram
     outputs: dict[str, Array]
-    cycles: int
+    compute_cycles: int
+    host_cycles = 0
+
+    @property
+    def load_cycles(self) -> int:
+        """The global bus brings the values in, one a cycle, before the schedule starts."""
+        loaded = len(np.unique(self.program.code.loads[2]))
+        return loaded and loaded + self.program.code.config.global_bus_latency
+
+    @property
+    def cycles(self) -> int:
+        return self.load_cycles + self.compute_cycles
+
+    @property
+    def seconds(self) -> float:
+        return self.cycles / _CLOCK_HZ
 
     def __repr__(self) -> str:
         return f"Simulation({self.cycles:,} cycles, lower bound {self.program.lower_bound:,})"
@@ -79,13 +95,16 @@ class Simulation:
         channels = zip(sends, config.channel_counts)
         totals = {
             "cycles": self.cycles,
+            "host_cycles": self.host_cycles,
+            "seconds": self.seconds,
             "lower_bound": self.program.lower_bound,
             "operations": self.program.operations,
             "utilisation": self.program.operations / (cycles * config.elements),
             "dram_bytes": ceil_div(moved * config.data_width, 8),
         }
         return totals | {
-            "load_cycles": loaded and loaded + config.global_bus_latency,
+            "load_cycles": self.load_cycles,
+            "compute_cycles": self.compute_cycles,
             "critical_path": self.program.critical_path,
             "element_utilisation": (busy / cycles).tolist(),
             "transfers": sends,

@@ -7,6 +7,7 @@ from typing import Any
 
 from pmlang.errors import FeedError
 from pmlang.lang import Node, to_graph
+from pmlang.passes.quantize.accuracy import TOLERANCE
 from pmlang.passes.quantize.network import Feeds, Network
 from pmlang.progress import working
 
@@ -14,13 +15,19 @@ __all__ = ["quantize"]
 
 
 @working("Quantizing")
-def quantize(graph: Node, samples: Sequence[Feeds], shapes: Mapping[str, Any] | None = None) -> Node:
+def quantize(
+    graph: Node,
+    samples: Sequence[Feeds],
+    shapes: Mapping[str, Any] | None = None,
+    tolerance: float = TOLERANCE,
+) -> Node:
     """A graph with the same inputs and outputs that computes in integers, at scales found from `samples`.
 
-    Sums, products, pools and clamps are rewritten. Other work, such as a softmax, stays in floating point.
+    If its outputs come out badly on the samples, the layers at fault are widened. An `AccuracyError` names
+    them if the relative error still exceeds `tolerance`.
     """
-    network = Network(graph, shapes, samples)
+    network = Network(graph, shapes, samples, tolerance)
     if not network.samples:
         raise FeedError("quantize needs at least one sample: a dict with a value for each input")
-    defaults = {**network.defaults, **network.weights(8)}
-    return to_graph(network.integer_program(8), defaults)
+    quantized = network.quantized(8)
+    return to_graph(quantized.program, {**network.defaults, **quantized.weights})

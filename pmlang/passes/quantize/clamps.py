@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pmlang.ir import Apply, Const, Expr, Load, Program, Statement
+from pmlang.ir import Apply, Const, Program, Statement
 from pmlang.ir.build import apply
-from pmlang.ir.inline import is_elementwise, value_at
-from pmlang.passes.quantize.operands import Static
-from pmlang.passes.quantize.placement import integer_statements
+from pmlang.passes.quantize.operands import opened
+from pmlang.passes.quantize.placement import Placement
 
 
 def with_clamps(program: Program) -> Program:
@@ -17,21 +16,15 @@ def with_clamps(program: Program) -> Program:
     if not changed:
         return program
     trial = program.with_statements(changed.get(each.out, each) for each in program.statements).pruned()
-    chosen = integer_statements(trial, Static.of(trial))
+    chosen = Placement(trial).chosen
     kept = (changed.get(each.out, each) if each.out in chosen else each for each in program.statements)
     return program.with_statements(kept).pruned()
 
 
 def _as_clamp(statement: Statement, program: Program) -> Statement | None:
-    def opened(expr: Expr) -> Expr:
-        if not isinstance(expr, Load) or expr.can_fail:
-            return expr
-        producer = program.producers.get(expr.tensor)
-        return value_at(producer, expr) if producer and is_elementwise(producer) else expr
-
     match statement.body:
         case Apply("where", (condition, chosen, other)) if statement.out.dtype.kind == "f":
-            test = opened(condition)
+            test = opened(condition, program)
         case _:
             return None
     match test:
@@ -41,7 +34,7 @@ def _as_clamp(statement: Statement, program: Program) -> Statement | None:
             positive, negative = other, chosen
         case _:
             return None
-    match opened(negative) if positive is x else None:
+    match opened(negative, program) if positive is x else None:
         case Const(0):
             return replace(statement, body=apply("max", x, negative))
         case (Apply("mul", (Const(slope), same)) | Apply("mul", (same, Const(slope)))) as scaled if same is x:

@@ -27,9 +27,17 @@ def exposed(program: Program) -> Program:
 
     def policy(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
         is_term = uses == 1 and isinstance(reader.body, Reduce) and uncast(reader.body.body) is load
-        return is_term and (product_of_views(producer.body) is not None or _expands(producer))
+        is_product = (
+            product_of_views(producer.body) is not None or getattr(producer.body, "op", "") == "square"
+        )
+        return is_term and (is_product or _expands(producer))
 
-    flattened = inline(_aligned(program), lambda producer, reader, load, uses: is_view(producer))
+    def is_free(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
+        is_negation = getattr(producer.body, "op", "") == "neg" and producer.out.dtype.kind == "f"
+        is_choice = getattr(reader.body, "op", "") == "where" and not is_aligned(load, reader)
+        return is_view(producer) or (is_negation and is_choice)  # as in a rotation's other half
+
+    flattened = inline(_aligned(program), is_free)
     return _aligned(inline(flattened, policy))
 
 

@@ -1,16 +1,15 @@
-"""Real values on their way to integers: sums of scaled integer terms, and the numbers that round them."""
+"""Real values on their way to integers: fixed-point tensors, and sums of scaled integer terms."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmlang.errors import FeedError
-from pmlang.ir import Const, Expr, Index, Label, Statement, Tensor
+from pmlang.ir import Const, Expr, Index, Label, Tensor
 from pmlang.ir.build import apply, constant, where
-from pmlang.ir.dtypes import FLOAT64, Array, DType
+from pmlang.ir.dtypes import FLOAT64, DType
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.traverse import loads
 
@@ -21,71 +20,80 @@ def chosen_if(condition: Expr, outcome: bool, value: Expr, other: Expr) -> Expr:
     return where(condition, value, other) if outcome else where(condition, other, value)
 
 
+def top_of(bits: int) -> int:
+    return 2 ** (bits - 1) - 1
+
+
+def type_of(bits: int) -> DType:
+    return np.dtype(f"int{max(bits, 8)}")
+
+
 @dataclass(frozen=True)
 class Widths:
-    """Data has `bits` bits, and sums four times as many."""
+    """The array's data has `bits` bits, and its sums and the SIMD lanes four times as many."""
 
     bits: int
 
     @property
-    def top(self) -> int:
-        return 2 ** (self.bits - 1) - 1
-
-    @property
-    def bottom(self) -> int:
-        return -self.top - 1
+    def lane(self) -> int:
+        return 4 * self.bits
 
     @property
     def accumulator(self) -> DType:
-        return np.dtype(f"int{4 * self.bits}")
-
-    @property
-    def product_shift(self) -> int:
-        return 2 * self.bits
+        return type_of(self.lane)
 
     @property
     def fraction(self) -> int:
-        """The bits below the point that a sum keeps until it is rounded."""
+        """The bits below the point that a value keeps until it is rounded."""
         return self.bits
 
     @property
-    def headroom(self) -> float:
-        """The largest multiplier or offset. Several fit in one accumulator."""
-        return 2.0 ** (4 * self.bits - 3)
+    def wide_peak(self) -> float:
+        """Where the largest calibrated value of a wide tensor lies. The lanes hold 32 times as much."""
+        return 2.0 ** (self.lane - 6)
+
+    @property
+    def term_limit(self) -> float:
+        """The largest term or offset. Eight fit in one lane."""
+        return 2.0 ** (self.lane - 4)
 
 
 @dataclass(frozen=True)
-class Stored:
-    """real = scale * (tensor - zero), where the scale is that of `owner`."""
+class Fixed:
+    """real = scale * (tensor - zero), and is expected to stay within `peak` of 0."""
 
     tensor: Tensor
-    zero: int
-    owner: Tensor
+    bits: int
+    scale: float
+    peak: float
+    zero: float = 0
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The static operand of a contraction. It is rounded last, once its factor is known."""
+    """The static operand of a contraction. It is rounded last, once its multiplier is known."""
 
-    real: Tensor
+    real: Expr
     rounded: Tensor
-    axes: tuple[Index, ...]  # the tensors' leading axes; the others are summed over
+    axes: tuple[Index, ...]  # the leading axes of `rounded`
+    over: tuple[Index, ...]  # the others, which are summed
 
 
 @dataclass(frozen=True)
 class Term:
-    """factor * the scales of `sources` * (value - zero), or with weights, zero * their sum."""
+    """factor * scale * (value - zero), or with weights, zero * their sum. `peak` leaves out the factor."""
 
     value: Expr
-    sources: tuple[Stored, ...]
-    zero: int = 0
+    scale: float
+    peak: float
+    zero: float = 0
     factor: Expr = ONE
     weights: Weights | None = None
-    reduction: Statement | None = None  # the one whose sums it is
+    work: int = 0  # the points of the reduction whose result it is
 
-    @property
-    def work(self) -> int:
-        return self.reduction.points if self.reduction else 0
+    @classmethod
+    def of(cls, value: Expr, source: Fixed) -> Term:
+        return cls(value, source.scale, source.peak, source.zero)
 
 
 @dataclass(frozen=True)
@@ -101,14 +109,31 @@ class Form:
     def all_terms(self) -> tuple[Term, ...]:
         return self.terms + tuple(term for _, bound in self.bounds for term in bound.terms)
 
+    @property
+    def only_term(self) -> Term | None:
+        """If it is one term with one factor for all its elements, and has no weights to round."""
+        if len(self.terms) != 1 or self.bounds or self.terms[0].weights or self.terms[0].factor.indices:
+            return None
+        return self.terms[0]
+
     def __add__(self, other: Form) -> Form:
         offset = self.offset if other.offset is ZERO else apply("add", self.offset, other.offset)
-        return Form(self.terms + other.terms, offset, (), self.labels + other.labels)
+        terms = {term.value: term for term in self.terms}
+        for term in other.terms:
+            twin = terms.get(term.value)
+            terms[term.value] = replace(term, factor=apply("add", twin.factor, term.factor)) if twin else term
+        return Form(tuple(terms.values()), offset, (), self.labels + other.labels)
 
     def map(self, change: Callable[[Expr], Expr]) -> Form:
         """With a linear function of static values applied."""
         terms = tuple(replace(term, factor=change(term.factor)) for term in self.terms)
         return replace(self, terms=terms, offset=ZERO if self.offset is ZERO else change(self.offset))
+
+    def times(self, number: float) -> Form:
+        return self.map(lambda part: apply("mul", part, Const(float(number), FLOAT64)))
+
+    def plus(self, number: float) -> Form:
+        return self + Form(offset=Const(float(number), FLOAT64))
 
     def only_if(self, condition: Expr, outcome: bool) -> Form:
         """Zero where a static condition comes out otherwise. Loads that relied on it stay under it."""
@@ -119,7 +144,7 @@ class Form:
             zero = constant(0, term.value.dtype)  # any fill serves, as its factor is 0 there
             return replace(term, value=chosen_if(condition, outcome, term.value, zero))
 
-        form = self.map(lambda each: chosen_if(condition, outcome, each, ZERO))
+        form = self.map(lambda part: chosen_if(condition, outcome, part, ZERO))
         return replace(form, terms=tuple(map(guarded, form.terms)))
 
     def bounded(self, op: str, bound: Form) -> Form:
@@ -135,30 +160,3 @@ class Form:
             choose = max if op == "max" else min
             low, high = choose(low, bound.offset.value), choose(high, bound.offset.value)
         return high if low == 0 and high > 0 else None
-
-
-@dataclass
-class Calibration:
-    """What the samples and the weights showed, and the integer program's parameters so far."""
-
-    magnitudes: dict[Tensor, float]
-    tables: dict[Tensor, Array]
-    scales: dict[Tensor, float] = field(default_factory=dict)
-    parameters: dict[str, Array] = field(default_factory=dict)
-
-    def step(self, tensor: Tensor, levels: int, ceiling: float = np.inf) -> float:
-        """The scale that spreads a tensor's range over `levels` steps."""
-        if not np.isfinite(magnitude := self.magnitudes[tensor]):
-            raise FeedError(f"'{tensor.name}' is infinite or NaN on a sample, so no scale fits it")
-        return (magnitude or min(ceiling, 1.0)) / levels
-
-    def scale_of(self, term: Term) -> float:
-        return float(np.prod([self.scales[source.owner] for source in term.sources]))
-
-    def define(self, tensor: Tensor, values: Array | float) -> None:
-        array = np.asarray(values)
-        if not np.isfinite(array).all():
-            raise FeedError(f"the weights behind '{tensor.name}' are infinite or NaN, so no scale fits them")
-        if tensor.dtype.kind == "i":
-            array = np.clip(np.rint(array), np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
-        self.parameters[tensor.name] = array.astype(tensor.dtype).reshape(tensor.shape)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, MissingValueError, ShapeError, advice
-from pmlang.ir import Program, Tensor
+from pmlang.errors import FeedError, ShapeError
+from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.ir.padding import with_padding
 from pmlang.lang import Node, placeholder, to_program
 from pmlang.lang.feeds import conform, find, resolve
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
+from pmlang.passes.quantize.accuracy import TOLERANCE, Quantized, Quantizer
+from pmlang.passes.quantize.calibration import Observations, StaticValues, observe, require_values
 from pmlang.passes.quantize.clamps import with_clamps
 from pmlang.passes.quantize.exposing import exposed
-from pmlang.passes.quantize.forms import Calibration, Widths
+from pmlang.passes.quantize.factoring import with_factors_outside, with_finite_divisors, without_zero_points
 from pmlang.passes.quantize.operands import fixed_inputs
-from pmlang.passes.quantize.rewriting import Rewriting
+from pmlang.passes.quantize.placement import Placement
 from pmlang.passes.simplify import simplify
 from pmlang.reference import evaluate
 
@@ -30,12 +33,7 @@ Feeds = Mapping[Any, Any]
 def compute(program: Program, wanted: Iterable[Tensor], values: Mapping[str, Array]) -> dict[Tensor, Array]:
     """Some of a program's tensors, by the reference evaluator."""
     part = replace(program, outputs={tensor.name: tensor for tensor in wanted}).pruned()
-    if missing := [tensor.name for tensor in part.inputs if tensor.name not in values]:
-        others = f", and {len(missing) - 1} more," if len(missing) > 1 else ""
-        raise MissingValueError(
-            f"'{missing[0]}'{others} has no value: give it "
-            + advice("in the feeds and samples", "with --input and --calibrate")
-        )
+    require_values(list(part.inputs), values)
     return {part.outputs[name]: value for name, value in evaluate(part, values).items()}
 
 
@@ -43,8 +41,15 @@ class Network:
     """The part of compiling that doesn't depend on a machine's sizes, so that a sweep can share it."""
 
     def __init__(
-        self, graph: Node, shapes: Mapping[str, Any] | None = None, samples: Sequence[Feeds] | None = None
+        self,
+        graph: Node,
+        shapes: Mapping[str, Any] | None = None,
+        samples: Sequence[Feeds] | None = None,
+        tolerance: float = TOLERANCE,
     ) -> None:
+        if not isinstance(tolerance, int | float | np.floating) or not tolerance > 0:
+            raise FeedError(f"the tolerance is a relative error above 0, such as 0.1, and not {tolerance!r}")
+        self.tolerance = float(tolerance)
         self.graph, outputs = as_ordinary(graph)
         given = [samples] if isinstance(samples, Mapping) else list(samples if samples is not None else ())
         if not all(isinstance(sample, Mapping) for sample in given):
@@ -52,12 +57,19 @@ class Network:
         with uncollected():
             binding = to_program(self.graph, outputs, given[0] if given else None, shapes)
             padded, _ = with_padding(replace(binding.program, fast_math=True))  # every number will be finite
-            self.program = with_clamps(exposed(simplify(padded)))
+            self._exposed = with_clamps(with_finite_divisors(exposed(simplify(padded))))
         self._inputs = {find(self.graph, tensor.name): tensor for tensor in binding.program.inputs}
         self.samples = [self.arrays(sample) for sample in given]
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}
-        self._integer: dict[int, tuple[Program, Rewriting]] = {}
-        self._calibrations: dict[int, Calibration] = {}
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """The steps that depend on the weights' values."""
+        with uncollected():
+            statics = StaticValues(self._exposed, self.defaults)
+            self.program = with_factors_outside(without_zero_points(self._exposed, statics))
+        self._quantized: dict[int, Quantized] = {}
+        self._seen: Observations | None = None
 
     def arrays(self, feeds: Feeds) -> dict[str, Array]:
         """A user's feeds under the names, types and shapes of the program's inputs."""
@@ -74,59 +86,48 @@ class Network:
         return arrays
 
     def _weights_in(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {each.name: arrays[each.name] for each in fixed_inputs(self.program) if each.name in arrays}
+        return {each.name: arrays[each.name] for each in fixed_inputs(self._exposed) if each.name in arrays}
 
-    def replaces_weights(self, arrays: Mapping[str, Array]) -> bool:
-        return any(
-            name not in self.defaults or not np.array_equal(value, self.defaults[name])
-            for name, value in self._weights_in(arrays).items()
-        )
+    def with_weights(self, arrays: Mapping[str, Array]) -> Network:
+        """This network or, if `arrays` has other weights than it, one with those."""
+        weights = self._weights_in(arrays)
+        if all(
+            name in self.defaults and np.array_equal(value, self.defaults[name])
+            for name, value in weights.items()
+        ):
+            return self
+        other = copy.copy(self)
+        other.defaults = self.defaults | weights
+        other._prepare()
+        return other
 
-    def integer_program(self, bits: int) -> Program:
-        """The same for any samples, or none."""
-        if bits not in self._integer:
-            rewriting = Rewriting(self.program, Widths(bits))
-            self._integer[bits] = rewriting.run(), rewriting
-        return self._integer[bits][0]
+    def quantized(self, bits: int) -> Quantized:
+        """For an array of `bits`-bit data. Without samples it has the statements, but no values."""
+        if bits not in self._quantized:
+            with uncollected():
+                quantizer = Quantizer(
+                    self.program, bits, self._weights_in(self.defaults), self._observations()
+                )
+                self._quantized[bits] = quantizer.best(self.tolerance)
+        return self._quantized[bits]
 
-    def weights(self, bits: int, arrays: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """The values of the integer program's weights, where `arrays` may replace the graph's own."""
-        if arrays and self.replaces_weights(arrays):
-            return self._calibrate(bits, self._weights_in(arrays)).parameters
-        return self._calibration(bits).parameters
-
-    def scales(self, bits: int) -> dict[str, tuple[float, int]]:
-        """The scale and the zero of each integer tensor that meets a real one: real = scale * (it - zero)."""
-        scales = self._calibration(bits).scales
-        return {
-            each.tensor.name: (scales[each.owner], each.zero) for each in self._integer[bits][1].converted
-        }
-
-    def _calibration(self, bits: int) -> Calibration:
-        if bits not in self._calibrations:
-            self._calibrations[bits] = self._calibrate(bits, {})
-        return self._calibrations[bits]
-
-    def _calibrate(self, bits: int, replaced: Mapping[str, Array]) -> Calibration:
-        self.integer_program(bits)
-        parameters = self._integer[bits][1].parameters
-        weights = {**self._weights_in(self.defaults), **replaced}
-        known = Calibration(dict.fromkeys(parameters.watched, 0.0), {}, {}, dict(weights))
-        if not parameters.recipes:
-            return known
-        if not self.samples:
-            how = advice("samples=[{input: array}]", "--calibrate FILE")
-            raise FeedError(
-                f"'{self.program.name}' computes in floating point, so its values need int8 scales: supply "
-                f"calibration samples with {how}. Timing needs none"
-            )
-        probing = self.program.with_statements([*self.program.statements, *parameters.probes])
-        known.tables = compute(probing, [probe.out for probe in parameters.probes], weights)
-        for sample in self.samples:
-            values = compute(probing, parameters.watched, self.defaults | sample | weights)
-            for tensor, value in values.items():
-                known.magnitudes[tensor] = float(np.abs(value).max(initial=known.magnitudes[tensor]))
-        for recipe in parameters.recipes:
-            recipe(known)
-        known.tables = {}
-        return known
+    def _observations(self) -> Observations | None:
+        if self.samples and self._seen is None and (placement := Placement(self.program)).chosen:
+            weights = self._weights_in(self.defaults)
+            samples = [self.defaults | sample | weights for sample in self.samples]
+            data = [tensor for tensor, role in self.program.inputs.items() if role is Role.DATA]
+            require_values(data, samples[0])
+            reals = [
+                tensor for tensor in data if tensor.dtype.kind == "f" and tensor not in placement.exponents
+            ]
+            for tensor in reals:
+                if any(np.isnan(sample.get(tensor.name, 0)).any() for sample in samples):
+                    raise FeedError(f"'{tensor.name}' is infinite or NaN on a sample, so no scale fits it")
+            is_blank = not any(np.any(sample.get(tensor.name, 1)) for tensor in data for sample in samples)
+            if reals and is_blank and not placement.is_quantized:
+                raise FeedError(
+                    f"'{reals[0].name}' is 0 throughout the samples, which show no scale: use real data"
+                )
+            varying = {*self.program.inputs, *self.program.producers} - placement.static
+            self._seen = observe(self.program, samples, varying)
+        return self._seen

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pmlang.ir import (
+    Affine,
     Apply,
+    Checked,
     Const,
     Expr,
     Index,
     Label,
     Load,
     Program,
+    Reduce,
     Role,
     Statement,
     Tensor,
     affine,
     box,
 )
-from pmlang.ir.build import as_value, load
+from pmlang.ir.build import TRUE, as_value, load
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import DType
+from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.traverse import loads, substitute
 from pmlang.passes.precompute import static_tensors
 
@@ -93,6 +98,57 @@ def has_one_use(tensor: Tensor, program: Program) -> bool:
     return len(readers) == uses == 1 and tensor not in program.outputs.values()
 
 
+def opened(expr: Expr, program: Program) -> Expr:
+    """What a load of an elementwise result stands for."""
+    if not isinstance(expr, Load) or expr.can_fail:
+        return expr
+    producer = program.producers.get(expr.tensor)
+    return value_at(producer, expr) if producer and is_elementwise(producer) else expr
+
+
+class RowWrite(NamedTuple):
+    """A write of whole rows into a state, from a position on `axis` that is data."""
+
+    state: Tensor
+    axis: int
+    check: Checked
+    counter: Index | None  # the loop that steps along that axis, if several rows are written
+
+
+def row_write(statement: Statement, program: Program) -> RowWrite | None:
+    """If the statement adds rows to a cache whose old value nothing else reads."""
+    write = statement.write
+    if not write or write.combine or write.guard is not TRUE or not isinstance(write.base, Tensor):
+        return None
+    moved = [axis for axis, position in enumerate(write.subscripts) if position.can_fail]
+    is_private = program.consumers[write.base] == [statement] and write.base not in program.outputs.values()
+    if len(moved) != 1 or not is_private or any(element.tensor is write.base for element in statement.loads):
+        return None
+    (axis,) = moved
+    rest = [
+        (position, size)
+        for at, (position, size) in enumerate(zip(write.subscripts, write.base.shape))
+        if at != axis
+    ]
+    whole = [affine(index) for index in statement.axes if index not in write.subscripts[axis].indices]
+    if Counter(position for position, _ in rest if position.terms) != Counter(
+        each for each in whole if each.terms
+    ):
+        return None
+    if any(position.high + 1 != size for position, size in rest) or all(size == 1 for _, size in rest):
+        return None
+    match write.subscripts[axis]:
+        case Affine(((Checked(value) as check, 1),), 0) if not value.indices:
+            return RowWrite(write.base, axis, check, None)
+        case Affine(((Checked(value) as check, 1),), 0) if len(value.indices) == 1:
+            (counter,) = value.indices
+            parts = getattr(step := opened(value, program), "operands", ())
+            varying = [uncast(part) for part in parts if part.indices]
+            if getattr(step, "op", "") == "add" and varying == [affine(counter)]:
+                return RowWrite(write.base, axis, check, counter)
+    return None
+
+
 def fixed_inputs(program: Program) -> list[Tensor]:
     """The weights, and the Python numbers, which count as weights here."""
     return [tensor for tensor, role in program.inputs.items() if role in (Role.WEIGHT, Role.SCALAR)]
@@ -128,5 +184,11 @@ class Names:
         """A statement that stores `expr` at each value of `indices`, and the load that gives it back."""
         out = self.tensor(stem, (index.extent for index in indices), expr.dtype)
         axes = box(out.shape)
-        body = substitute(expr, dict(zip(indices, map(affine, axes))))
+        values = dict(zip(indices, map(affine, axes)))
+        if isinstance(expr, Reduce):
+            over = box([index.extent for index in expr.over], len(axes))
+            term = substitute(expr.body, values | dict(zip(expr.over, map(affine, over))))
+            body: Expr = Reduce(expr.op, over, as_value(term))
+        else:
+            body = substitute(expr, values)
         return Statement(out, axes, as_value(body), label=label), load(out, indices)

@@ -5,6 +5,7 @@ import numpy as np
 import pmlang as pm
 from pmlang.backends.genesys import (
     DEFAULT_CONFIG,
+    compile_graph,
     initialize_program,
     pad_operands,
 )
@@ -29,6 +30,24 @@ def product(*shapes):
     with pm.Node(name="product") as graph:
         pm.matmul(pm.input("a", shapes[0]), pm.input("b", shapes[1]), pm.output("y"))
     return graph
+
+
+def cosine(a, b):
+    return np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
+
+
+def executed(graph, feeds, config=None, **options):
+    """The simulation, once its outputs have been found equal to those of `pm.quantize`'s graph."""
+    simulation = compile_graph(graph, config, samples=[feeds], **options).simulate(feeds)
+    quantized = pm.quantize(graph, [feeds], **options)
+    read = {name: value for name, value in feeds.items() if name in quantized.nodes}
+    for (name, got), expected in zip(simulation.outputs.items(), quantized(list(simulation.outputs), read)):
+        np.testing.assert_array_equal(got, expected, name)
+    return simulation
+
+
+def on_chip(simulation):
+    return simulation.cycles - simulation.host_cycles
 
 
 def compiled(graph, hag, *steps):

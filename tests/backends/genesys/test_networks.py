@@ -7,21 +7,8 @@ from hypothesis import given, settings
 import pmlang as pm
 from pmlang import models
 from pmlang.backends.genesys import DEFAULT_CONFIG, compile_graph
+from tests.backends.genesys.graphs import cosine, executed
 from tests.random_programs import random_programs
-
-
-def cosine(a, b):
-    return np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
-
-
-def executed(graph, feeds, config=None):
-    """The simulation, once its outputs have been found equal to those of `pm.quantize`'s graph."""
-    simulation = compile_graph(graph, config, samples=[feeds]).simulate(feeds)
-    quantized = pm.quantize(graph, [feeds])
-    read = {name: value for name, value in feeds.items() if name in quantized.nodes}
-    for (name, got), expected in zip(simulation.outputs.items(), quantized(list(simulation.outputs), read)):
-        np.testing.assert_array_equal(got, expected, name)
-    return simulation
 
 
 def noise(graph, rng):
@@ -33,8 +20,8 @@ def noise(graph, rng):
     [
         ("resnet18", {"size": 61, "batch": 2, "fold_batch_norm": False}, set()),
         ("mobilenet_v2", {"size": 32}, set()),
-        ("lenet", {"batch": 3}, {"elem_tanh"}),
-        ("transformer", {"tokens": 19, "width": 72}, {"layer_norm", "softmax", "gelu", "rearrange"}),
+        ("lenet", {"batch": 3}, set()),
+        ("transformer", {"tokens": 19, "width": 72}, set()),
         pytest.param("resnet18", {}, set(), marks=pytest.mark.slow),
         pytest.param("resnet50", {}, set(), marks=pytest.mark.slow),
     ],
@@ -90,7 +77,10 @@ def test_random_programs(case):
 )
 def test_cycles_and_traffic_do_not_creep_up(name, cycles, traffic):
     simulation = compile_graph(models.BUILT_IN[name]()).simulate()
-    assert simulation.lower_bound < simulation.cycles < cycles and simulation.dram_bytes < traffic
+    assert (
+        simulation.lower_bound < simulation.cycles - simulation.host_cycles < cycles
+        and simulation.dram_bytes < traffic
+    )
     assert not simulation.host_steps
 
 

@@ -31,7 +31,8 @@ def test_the_formats_agree(tmp_path):
     words = [int(line) for line in program.emit("decimal").split()]
     assert words == [int(line, 2) for line in program.emit("binary").split()] == program.words
     assert isa.listing(words) == program.emit("string_final")
-    assert sum(block.cycles for block in run_words(words)) == program.simulate().cycles
+    run = program.simulate()
+    assert sum(block.cycles for block in run_words(words)) == run.cycles - run.host_cycles
     (layer,) = json.loads((tmp_path / "net.json").read_text())["program"]
     assert layer["iterable_dimensions"] == {"OC": 64, "N": 1, "IC": 64, "KH": 3, "KW": 3, "OH": 10, "OW": 10}
     assert layer["operation_parameters"] == {"stride": 2}

@@ -82,8 +82,11 @@ def test_the_program_does_not_depend_on_the_hash_seed():
 def test_the_report():
     run = tabla.compile_graph(regression(), {"NUM_PUS": 1, "PES_PER_PU": 1}, {"m": 4}).simulate()
     report = json.loads(json.dumps(run.report()))
-    assert run.outputs == {} and report["cycles"] == report["lower_bound"] == report["operations"] == 20
-    assert (report["critical_path"], report["utilisation"], report["load_cycles"]) == (7, 1, 10 + 2)
+    assert (
+        run.outputs == {} and report["compute_cycles"] == report["lower_bound"] == report["operations"] == 20
+    )
+    assert (report["critical_path"], report["load_cycles"], run.cycles) == (7, 10 + 2, 32)
+    assert report["utilisation"] == 20 / 32
     assert report["dram_bytes"] == 4 * (10 + 4) and set(report["transfers"].values()) == {0}
     assert report["memory_words"]["data"] == 6 and report["memory_words"]["model"] == 4
     assert report["on_chip_bytes"] == 4 * (2 * 16384 + 8192) + 8 * 65536
@@ -107,7 +110,7 @@ def test_copies_constants_and_declared_types_need_no_operation():
     program = tabla.compile_graph(graph)
     run = program.simulate({"x": [1.5, 2.5, 300]})
     np.testing.assert_array_equal(run.outputs["y"], np.array([127, 2, 1, 0], np.int8), strict=True)
-    assert (run.cycles, run.outputs["z"], run.outputs["s"].tolist()) == (0, -np.inf, [0, 1.5, 2])
+    assert (run.compute_cycles, run.outputs["z"], run.outputs["s"].tolist()) == (0, -np.inf, [0, 1.5, 2])
     json.loads(program.emit(), parse_constant=pytest.fail)
 
 

@@ -125,7 +125,7 @@ def test_the_json_alone_is_enough_to_run_the_program(rng):
                 memory[number, each["to"]] = (
                     wires[medium, wire, cycle] if medium else functions[verb](*values)
                 )
-    assert max(steps)[0] + 1 == program.simulate().cycles
+    assert max(steps)[0] + 1 == program.simulate().compute_cycles
     for name, result in listing["results"].items():
         values = np.reshape([memory[*place] for place in result["places"]], result["shape"])
         np.testing.assert_allclose(values, graph(name, feeds))

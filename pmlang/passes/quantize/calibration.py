@@ -1,0 +1,137 @@
+"""What the weights and the samples show about a program's real values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pmlang.errors import MissingValueError, advice
+from pmlang.ir import Const, Expr, Index, Label, Load, Program, Role, Statement, Tensor
+from pmlang.ir.dtypes import Array
+from pmlang.ir.inline import inline
+from pmlang.passes.quantize.operands import Names
+from pmlang.reference import run_statements
+
+Arrays = Mapping[str, Array]
+
+# Errors are estimated from about this many elements of each tensor, on this many samples.
+_SKETCH_ELEMENTS, _CHECKED_SAMPLES = 4096, 3
+# A tensor of more elements is never stored whole if it is far larger than what it is made from.
+_MAX_STORED = 1 << 24
+MASKED = -5e3  # an exponent below this is as good as any other; the mildest mask in use is -10,000
+
+
+def require_values(tensors: Sequence[Tensor], values: Arrays) -> None:
+    if missing := [tensor.name for tensor in tensors if tensor.name not in values]:
+        others = f", and {len(missing) - 1} more," if len(missing) > 1 else ""
+        how = advice("in the feeds and samples", "with --input and --calibrate")
+        raise MissingValueError(f"'{missing[0]}'{others} has no value: give it {how}")
+
+
+def result_of(statement: Statement, values: Mapping[Tensor, Array]) -> Array:
+    inputs = dict.fromkeys(statement.reads, Role.DATA)
+    alone = Program("", inputs, (statement,), {"": statement.out})
+    return run_statements(alone, {tensor.name: values[tensor] for tensor in inputs})[""]
+
+
+def traced(program: Program, arrays: Arrays) -> Iterator[tuple[Tensor, Array]]:
+    """The value of each input, and then of each statement."""
+
+    def is_too_large(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
+        return producer.out.size > max(_MAX_STORED, 8 * sum(tensor.size for tensor in producer.reads))
+
+    program = inline(program, is_too_large)
+    require_values(list(program.inputs), arrays)
+    values = {tensor: arrays[tensor.name] for tensor in program.inputs}
+    yield from values.items()
+    values |= program.constants
+    for statement in program.statements:
+        values[statement.out] = result_of(statement, values)
+        yield statement.out, values[statement.out]
+        for tensor in statement.reads:
+            if program.consumers[tensor][-1] is statement:
+                del values[tensor]
+
+
+def sketch(values: Array) -> Array:
+    """The same scattered elements of any array of this size."""
+    flat = values.reshape(-1)
+    if flat.size > _SKETCH_ELEMENTS:
+        golden = (5**0.5 - 1) / 2  # its multiples fall in step with no axis
+        flat = flat[(np.arange(_SKETCH_ELEMENTS) * golden % 1 * flat.size).astype(int)]
+    return flat.astype(np.float64)
+
+
+class StaticValues:
+    """The tensors that follow from the weights, each computed when it is first asked for."""
+
+    def __init__(self, program: Program, weights: Arrays) -> None:
+        self.program, self.weights, self._names = program, weights, Names(program)
+        self._values = dict(program.constants)
+
+    def define(self, tensor: Tensor, values: Array) -> None:
+        self._values[tensor] = values
+
+    def of(self, wanted: Tensor) -> Array:
+        pending = [wanted]
+        while pending:
+            tensor = pending[-1]
+            producer = self.program.producers.get(tensor)
+            if tensor in self._values:
+                pending.pop()
+            elif producer is None:
+                require_values([tensor], self.weights)
+                self._values[tensor] = self.weights[tensor.name]
+            elif waiting := [operand for operand in producer.reads if operand not in self._values]:
+                pending += waiting
+            else:
+                self._values[tensor] = result_of(producer, self._values)
+        return self._values[wanted]
+
+    def table(self, expr: Expr, indices: Sequence[Index] = ()) -> Array:
+        """An expression's value, with an axis for each index."""
+        if isinstance(expr, Const):
+            return np.full([index.extent for index in indices], expr.value)
+        statement, _ = self._names.tabulate("table", expr, indices, Label())
+        return result_of(statement, {tensor: self.of(tensor) for tensor in statement.reads})
+
+
+@dataclass
+class Observations:
+    """The real tensors' ranges over all samples, and their values on those that errors are measured on."""
+
+    largest: dict[Tensor, float] = field(default_factory=dict)  # NaN or infinite if a value is
+    least: dict[Tensor, float] = field(default_factory=dict)  # of the magnitudes that aren't 0
+    unmasked: dict[Tensor, float] = field(default_factory=dict)  # the largest, but for what lies below MASKED
+    checked: list[Arrays] = field(default_factory=list)
+    sketches: list[dict[Tensor, Array]] = field(default_factory=list)
+    results: list[dict[Tensor, Array]] = field(default_factory=list)
+
+
+def observe(program: Program, samples: Sequence[Arrays], varying: set[Tensor]) -> Observations:
+    seen, outputs = Observations(), set(program.outputs.values())
+    checked = np.linspace(0, len(samples) - 1, _CHECKED_SAMPLES).round()
+    for number, sample in enumerate(samples):
+        sketches, results = {}, {}
+        for tensor, value in traced(program, sample):
+            if tensor.dtype.kind != "f" or tensor not in varying:
+                continue
+            magnitudes = np.abs(value)
+            largest = float(magnitudes.max(initial=0))
+            seen.largest[tensor] = float(np.maximum(largest, seen.largest.get(tensor, 0)))
+            least = float(magnitudes.min(initial=np.inf)) or float(
+                magnitudes[magnitudes > 0].min(initial=np.inf)
+            )
+            seen.least[tensor] = min(least, seen.least.get(tensor, np.inf))
+            unmasked = largest if largest < -MASKED else float(magnitudes[~(value <= MASKED)].max(initial=0))
+            seen.unmasked[tensor] = max(unmasked, seen.unmasked.get(tensor, 0))
+            sketches[tensor] = sketch(value)
+            if tensor in outputs:
+                results[tensor] = value
+        if number in checked:
+            seen.checked.append(sample)
+            seen.sketches.append(sketches)
+            seen.results.append(results)
+    return seen

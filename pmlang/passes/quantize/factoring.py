@@ -1,0 +1,254 @@
+"""Taking out of sums of products what the array shouldn't see: common factors and zero points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pmlang.errors import MissingValueError
+from pmlang.ir import Apply, Const, Expr, Index, Load, Program, Reduce, Statement, Tensor, box
+from pmlang.ir.build import apply, cast, constant, load, where
+from pmlang.ir.definitions import Definitions
+from pmlang.ir.guards import is_in_range
+from pmlang.ir.traverse import in_order, loads
+from pmlang.passes.quantize.calibration import StaticValues
+from pmlang.passes.quantize.forms import chosen_if, type_of
+from pmlang.passes.quantize.operands import (
+    Names,
+    Padding,
+    Static,
+    View,
+    has_one_use,
+    opened,
+    product_of_views,
+    uncast,
+    viewed,
+)
+
+_INT8, _INT32 = type_of(8), type_of(32)
+
+
+def padded(value: Expr, paddings: list[Padding], fill: float = 0) -> Expr:
+    for condition, outcome, _ in reversed(paddings):
+        value = chosen_if(condition, outcome, value, constant(fill, value.dtype))
+    return value
+
+
+def _factor_views(statement: Statement) -> list[View] | None:
+    body = statement.body
+    if statement.write or not isinstance(body, Reduce) or body.op != "add":
+        return None
+    views = [view for factor in product_of_views(body.body) or () if (view := viewed(factor))]
+    is_zero_padded = all(padding.fill.value == 0 for view in views for padding in view.paddings)
+    return views if views and is_zero_padded else None
+
+
+class _Quantized(NamedTuple):
+    """scale * (element - zero), of 8-bit integers."""
+
+    element: Load
+    zero: Expr
+    scale: Expr | None
+
+
+def _as_quantized(expr: Expr, program: Program, over: tuple[Index, ...]) -> _Quantized | None:
+    def source(part: Expr) -> Expr:
+        while True:
+            match opened(part, program):
+                case Apply("cast", (operand,)) if np.can_cast(operand.dtype, part.dtype):
+                    part = operand
+                case _:
+                    return part
+
+    scale: Expr | None = None
+    zero: Expr = constant(0, _INT32)
+    if expr.dtype.kind == "f":
+        match opened(source(expr), program):
+            case Apply("mul", (steps, factor)) if factor.indices.isdisjoint(over):
+                expr, scale = steps, factor
+    match opened(source(expr), program):
+        case Apply("sub", (steps, point)) as difference if difference.dtype.itemsize > 1:
+            is_whole = source(point).dtype.kind in "iu" or (isinstance(point, Const) and point.value % 1 == 0)
+            if is_whole and point.indices.isdisjoint(over):
+                expr, zero = steps, cast(source(point), _INT32)
+    element = source(expr)
+    if isinstance(element, Load) and element.dtype.name in ("int8", "uint8") and not element.can_fail:
+        return _Quantized(element, zero, scale)
+    return None
+
+
+def without_zero_points(program: Program, statics: StaticValues) -> Program:
+    """Sums of products of quantised integers, as products of int8 values and corrections.
+
+    sum((a - p) * (b - q)) = sum(a * b) - q * sum(a) - p * sum(b) + p * q * n.
+    Where `b` is static, `p` ends up in the bias.
+    """
+    expansion = _Expansion(program, statics)
+    for statement in program.statements:
+        views, body = _factor_views(statement), statement.body
+        over = body.over if isinstance(body, Reduce) else ()
+        found = [factor for view in views or () if (factor := _as_quantized(view.element, program, over))]
+        is_plain = body.dtype.kind != "f" and all(
+            factor.element.dtype == _INT8 and getattr(factor.zero, "value", 1) == 0 for factor in found
+        )
+        if views and len(found) == 2 and not is_plain and body.dtype.itemsize >= 4:
+            expansion.add(statement, over, views, found)
+        else:
+            expansion.statements.append(statement)
+    return program.with_statements(expansion.statements).pruned()
+
+
+class _Expansion:
+    def __init__(self, program: Program, statics: StaticValues) -> None:
+        self.static, self.statics, self.names = Static.of(program), statics, Names(program)
+        self.statements: list[Statement] = []
+        self._signed: dict[Tensor, Tensor] = {}
+
+    def _signed_bytes(self, factor: _Quantized, statement: Statement) -> tuple[Load, Expr]:
+        """The element and the zero point, both less 128 if they were unsigned."""
+        tensor, zero = factor.element.tensor, self._as_number(factor.zero)
+        if tensor.dtype == _INT8:
+            return factor.element, zero
+        middle = constant(128, _INT32)
+        if tensor not in self._signed:
+            axes = box(tensor.shape)
+            body = cast(apply("sub", cast(load(tensor, axes), _INT32), middle), _INT8)
+            self._signed[tensor] = self.names.tensor(f"{tensor.name}.signed", tensor.shape, _INT8)
+            self.statements.append(
+                Statement(self._signed[tensor], axes, body, label=replace(statement.label, layer=None))
+            )
+        return Load(self._signed[tensor], factor.element.subscripts), apply("sub", zero, middle)
+
+    def _as_number(self, zero: Expr) -> Expr:
+        try:
+            values = self.statics.table(zero, in_order(zero.indices)) if self.static.covers(zero) else None
+        except MissingValueError:
+            return zero
+        return zero if values is None or np.ptp(values) else constant(int(values.flat[0]), _INT32)
+
+    def add(
+        self, statement: Statement, over: tuple[Index, ...], views: list[View], factors: list[_Quantized]
+    ) -> None:
+        def total(note: str, first: Expr, second: Expr) -> Expr:
+            term = second if first is one else first if second is one else apply("mul", first, second)
+            if term is one:
+                return constant(statement.points // statement.out.size, _INT32)
+            axes = in_order(term.indices.difference(over))
+            made, element = self.names.tabulate(
+                f"{statement.out.name}.{note}", Reduce("add", over, term), axes, statement.label
+            )
+            self.statements.append(made)
+            return element
+
+        one, sides = constant(1, _INT32), []
+        for view, factor in zip(views, factors):
+            element, zero = self._signed_bytes(factor, statement)
+            # Padding with the zero point adds nothing. One that isn't known needs a count of the real terms.
+            fill = zero.value if isinstance(zero, Const) and -128 <= zero.value < 128 else None
+            inside = padded(one, view.paddings) if fill is None else one
+            sides.append((cast(padded(element, view.paddings, fill or 0), _INT32), zero, inside))
+        (a, p, in_a), (b, q, in_b) = sides
+        value, has_p, has_q = total("sums", a, b), *(getattr(zero, "value", 1) != 0 for zero in (p, q))
+        if has_p:
+            centred = total("right", in_a, b)
+            if has_q:
+                centred = apply("sub", centred, apply("mul", q, total("count", in_a, in_b)))
+            value = apply("add", value, apply("mul", apply("neg", p), centred))
+        own = in_order(b.indices.difference(over, a.indices))
+        if has_q and own and self.static.covers(q) and in_b is one:
+            # As weights of their own, the zero points take the array as long as the others do.
+            table, points = self.names.tabulate(
+                f"{statement.out.name}.zero", cast(q, _INT8), own, statement.label
+            )
+            self.statements.append(table)
+            value = apply("sub", value, total("left", a, cast(points, _INT32)))
+        elif has_q:
+            value = apply("sub", value, apply("mul", q, total("left", a, in_b)))
+        if statement.out.dtype.kind == "f":
+            whole = self.names.tensor(f"{statement.out.name}.steps", statement.out.shape, _INT32)
+            self.statements.append(replace(statement, out=whole, body=value))
+            value = load(whole, statement.axes)
+        value = cast(value, statement.out.dtype)
+        for factor in factors:
+            value = apply("mul", value, cast(factor.scale, value.dtype)) if factor.scale else value
+        self.statements.append(replace(statement, body=value))
+
+
+def with_finite_divisors(program: Program) -> Program:
+    """x / where(c, s, inf) -> where(c, x / s, 0), since no integer stands for infinity."""
+    definitions = Definitions.rewriting(program)
+    for statement in program.statements:
+        match statement.body:
+            case Apply("truediv", (Load() as dividend, divisor)) if not statement.write:
+                match opened(uncast(divisor), program):
+                    case Apply("where", (condition, Load() as finite, Const(math.inf))) if is_in_range(
+                        finite
+                    ):
+                        definitions.serve(statement)
+                        quotient = apply("truediv", dividend, cast(finite, dividend.dtype))
+                        kept = load(
+                            definitions.tabulate(statement.out.shape, quotient, ".kept"), statement.axes
+                        )
+                        statement = replace(statement, body=where(condition, kept, constant(0, kept.dtype)))
+        definitions.add(statement)
+    return program.with_statements(definitions).pruned()
+
+
+def with_factors_outside(program: Program) -> Program:
+    """sum(c * a * b) -> c * sum(a * b), for a static number `c`, and for the divisor of an `exp`.
+
+    The first saves a layer. The second leaves 1 as a softmax's largest term, which 8 bits can hold.
+    """
+    static, definitions = Static.of(program), Definitions.rewriting(program)
+    for statement in program.statements:
+        body, views = statement.body, _factor_views(statement)
+        if not views or body.dtype.kind != "f" or statement.out in static:
+            definitions.add(statement)
+            continue
+        assert isinstance(body, Reduce)
+        factors, outside = [], list[tuple[str, Expr]]()
+        for element, paddings in views:
+            while found := _peeled(element, program, static, set(body.over).isdisjoint, bool(paddings)):
+                element, op, factor = found
+                outside.append((op, cast(factor, body.dtype)))
+            factors.append(cast(padded(element, paddings), body.dtype))
+        if outside:
+            definitions.serve(statement)
+            sums = Reduce("add", body.over, apply("mul", *factors))
+            value: Expr = load(definitions.tabulate(statement.out.shape, sums, ".sums"), statement.axes)
+            for op, factor in sorted(outside, key=lambda pair: not static.covers(pair[1])):
+                if not isinstance(value, Load) and not static.covers(factor):
+                    value = load(definitions.tabulate(statement.out.shape, value, ".scaled"), statement.axes)
+                value = apply(op, value, factor)
+            statement = replace(statement, body=value)
+        definitions.add(statement)
+    return program.with_statements(definitions).pruned()
+
+
+def _peeled(
+    element: Load,
+    program: Program,
+    static: Static,
+    is_common: Callable[[frozenset[Index]], bool],
+    is_padded: bool,
+) -> tuple[Load, str, Expr] | None:
+    if element.tensor in static:
+        return None
+    value = uncast(opened(element, program))
+    match value:
+        case Apply("where", (test, Const(0), shares)) if opened(test, program) is apply("isnan", shares):
+            value = uncast(opened(shares, program))  # PyTorch's guard for a row that sees nothing
+        case Apply("mul", (number, Load() as data)) if static.covers(number):
+            value = Apply("mul", (data, number), value.dtype)
+    match value:
+        case Apply("mul" | "truediv" as op, (Load() as data, factor)) if not value.can_fail:
+            if static.covers(factor) and not factor.indices and has_one_use(element.tensor, program):
+                return data, op, factor
+            is_share = op == "truediv" and getattr(opened(data, program), "op", "") == "exp"
+            if is_share and loads(factor) and is_common(factor.indices) and not is_padded:
+                return data, op, factor
+    return None
