@@ -116,11 +116,16 @@ class _Mapping:
     def _result_lanes(self) -> list[Index]:
         """The loops that may run across the lanes. In a cache, the position's may not."""
         write, wanted = self.group.last.write, self.group.lane_axis
-        axes = {loop: self.nest.axis_of(loop) for loop in self.nest.axes}
+        nest = self.nest
+        axes = {
+            loop: axis
+            for loop in nest.axes
+            if (axis := nest.axis_of(loop)) is not None and nest.subscripts[axis].high < nest.out.shape[axis]
+        }
         return [
             loop
             for loop, axis in axes.items()
-            if axis is not None and wanted in (None, axis) and not (write and write.subscripts[axis].can_fail)
+            if wanted in (None, axis) and not (write and write.subscripts[axis].can_fail)
         ]
 
     def stages(self) -> tuple[Group, Group] | None:
