@@ -14,7 +14,7 @@ from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array
 from pmlang.ir.inline import inline
 from pmlang.ir.needed_checks import with_needed_checks
-from pmlang.ir.printer import format_statement
+from pmlang.ir.printer import format_step
 from pmlang.reference import run_statements
 
 
@@ -38,7 +38,7 @@ def default_device() -> ReferenceDevice:
 
 
 class ReferenceRunner:
-    """Each statement that is left after inlining counts as a kernel."""
+    """Each statement or Loop that is left after inlining counts as a kernel."""
 
     report = None
 
@@ -48,9 +48,7 @@ class ReferenceRunner:
 
     @cached_property
     def kernels(self) -> list[KernelInfo]:
-        return [
-            KernelInfo(each.out.name, format_statement(each), "NumPy") for each in self._program.statements
-        ]
+        return [KernelInfo(step.results[0].name, format_step(step), "NumPy") for step in self._program.steps]
 
     def hold(self, weights: Mapping[str, Array]) -> None:
         self._weights.update(weights)
@@ -69,9 +67,10 @@ class ReferenceRunner:
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
         values = self._arrays(feeds) | {each.name: array for each, array in self._program.constants.items()}
         seconds = []
-        for statement in self._program.statements:
-            inputs, out = dict.fromkeys(statement.reads, Role.DATA), statement.out
-            alone = Program(out.name, inputs, (statement,), {out.name: out})
+        for step in self._program.steps:
+            alone = Program(
+                "", dict.fromkeys(step.reads, Role.DATA), (step,), {t.name: t for t in step.results}
+            )
             times = []
             for _ in range(repeats):
                 start = time.perf_counter()

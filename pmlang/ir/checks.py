@@ -32,8 +32,8 @@ def reached_checks(root: Expr, guard: Expr) -> Mapping[Checked, Expr]:
     return {expr: condition for expr, condition in conditions.items() if isinstance(expr, Checked)}
 
 
-def drop_proved_checks(root: Expr) -> Expr:
-    """where(i >= 1, x[checked(i - 1)], 0) -> where(i >= 1, x[i - 1], 0)."""
+def drop_proved_checks(root: Expr, given: Iterable[Affine] = ()) -> Expr:
+    """where(i >= 1, x[checked(i - 1)], 0) -> where(i >= 1, x[i - 1], 0). What is `given` is at least 0."""
     if not root.can_fail:
         return root
     provable: set[Expr] = set()
@@ -52,7 +52,7 @@ def drop_proved_checks(root: Expr) -> Expr:
     def proved(expr: Expr, known: frozenset[Affine]) -> Expr | None:
         if not isinstance(expr, Checked) or (position := _checked_position(expr)) is None:
             return None
-        low, high = bounds(position, list(known))
+        low, high = bounds(position, sorted(known, key=lambda fact: fact.order))
         return position if low >= 0 and high < expr.extent else None
 
     def rebuilt(expr: Expr, known: frozenset[Affine]) -> Expr:
@@ -60,7 +60,7 @@ def drop_proved_checks(root: Expr) -> Expr:
         operands = tuple(map(visit, expr.operands, paths))
         return expr if operands == expr.operands else with_operands(expr, operands)
 
-    return visit(root, frozenset())
+    return visit(root, _strongest(given))
 
 
 def _checked_position(expr: Expr) -> Affine | None:

@@ -27,7 +27,7 @@ class Definitions:
     @staticmethod
     def rewriting(program: Program) -> Definitions:
         """For the statements that will replace a program's, among which some of its own may stay."""
-        return Definitions(each.name for each in (*program.inputs, *program.constants, *program.producers))
+        return Definitions(tensor.name for tensor in program.tensors)
 
     def __iter__(self) -> Iterator[Statement]:
         return iter(self.statements.values())
@@ -80,6 +80,4 @@ class Definitions:
                 (), build.all_of([build.load(verdict, ()), build.load(other, ())]), "passes"
             )
         statements = tuple(replace(statement, label=Label()) for statement in (*self, *part))
-        return replace(
-            program, statements=statements, outputs={"passes": verdict}, has_fallback=False
-        ).pruned()
+        return replace(program, steps=statements, outputs={"passes": verdict}, has_fallback=False).pruned()

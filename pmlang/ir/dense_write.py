@@ -11,9 +11,9 @@ from pmlang.ir.affine import Affine, affine, box, ceil_div, points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.equations import Equation, Solution, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Reduce
-from pmlang.ir.guards import conjuncts, facts, is_in_range
+from pmlang.ir.guards import conjuncts, facts, has_data_bounds, is_in_range
 from pmlang.ir.primitives import ORDERINGS, identity
-from pmlang.ir.program import Write
+from pmlang.ir.program import Write, counters_in
 from pmlang.ir.traverse import loads, substitute, to_affine
 
 # How many times the Write's own work the dense form may take.
@@ -31,6 +31,8 @@ def dense_body(
         return None
     if size == 0 or write.guard is build.FALSE:
         return _base(write, shape)
+    if counters_in(*write.subscripts) or has_data_bounds(write.guard):
+        return None
     addressed = frozenset().union(*(each.indices for each in write.subscripts))
     if write.combine is None and not any(each.can_fail for each in (body, write.guard)):
         last = {i: affine(i.extent - 1) for i in axes if i not in addressed | write.guard.indices}

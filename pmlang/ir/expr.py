@@ -152,6 +152,15 @@ class Index(Atom):
         self.indices = frozenset([self])
 
 
+class Counter(Index):
+    """How many trips a Loop has made, which is free in its body. Its extent is the cap on trips.
+
+    Its number is negative, and lower than that of any enclosing Loop's counter.
+    """
+
+    __slots__ = ()
+
+
 class Quotient(Atom):
     """Division by a positive constant, rounded down."""
 
@@ -176,10 +185,10 @@ class Remainder(Atom):
 
 
 class Site(NamedTuple):
-    """Where the user wrote a subscript."""
+    """Where the user wrote a subscript or, with no axis, a bound. For a bound, `access` is the message."""
 
     access: str
-    axis: int
+    axis: int | None
     source: Source | None = None
 
 
@@ -200,4 +209,6 @@ class Checked(Atom):
     def error(self, position: int | None = None) -> SubscriptError:
         reach = "is out of range" if position is None else f"reaches position {position}"
         access, axis, source = self.site
+        if axis is None:
+            return SubscriptError(access, source)
         return SubscriptError(f"{access} {reach} on axis {axis}, which has size {self.extent}", source)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, ceil_div
-from pmlang.ir.expr import Apply, Expr, Load
+from pmlang.ir.expr import Apply, Checked, Const, Expr, Load, Reduce
+from pmlang.ir.program import Statement
 
 # A condition, and the outcome that leads to the expression in hand.
 Guard = tuple[Expr, bool]
@@ -50,6 +51,30 @@ def facts(guards: Sequence[Guard]) -> list[Affine]:
     return found
 
 
+def has_data_bounds(guard: Expr) -> bool:
+    """Whether it has a bound from data, whose index may have a box far larger than its range."""
+    return guard.can_fail and any(
+        isinstance(atom, Checked) and atom.site.axis is None
+        for fact in facts([(guard, True)])
+        for atom in fact.operands
+    )
+
+
+def split_guard(statement: Statement) -> tuple[Expr, Expr, Const | None]:
+    """(guard, value, other): at each point of its loops it takes `value` if the guard holds, else `other`.
+
+    The guard is a Write's, whose other is None, or that of a `where` around the body or a reduction's terms.
+    """
+    body = statement.body
+    if statement.write:
+        return statement.write.guard, body, None
+    match body.body if isinstance(body, Reduce) else body:
+        case Apply("where", (guard, value, Const() as other)):
+            return guard, value, other
+        case value:
+            return build.TRUE, value, None
+
+
 def _margins(op: str, difference: Affine) -> list[Affine]:
     if op == "ne":  # says something only at an end of the range
         op = "gt" if difference.low == 0 else "lt" if difference.high == 0 else op
@@ -65,7 +90,7 @@ def bounds(position: Affine, known: Sequence[Affine]) -> tuple[int, int]:
 def _lower_bound(position: Affine, known: Sequence[Affine]) -> int:
     """By each fact alone, and by all in turn, which bounds a flat position by the facts about its axes."""
     best, remainder = position.low, position
-    for fact in known:
+    for fact in [*known, *known] if len(known) > 1 else known:  # one may bring in the atom of an earlier one
         for atom, by in fact.terms:
             if (own := position.coefficient(atom)) * by > 0:
                 rest = position * abs(by) - fact * abs(own)  # the atom cancels

@@ -9,6 +9,7 @@ from functools import partial
 from pmlang.ir.affine import points
 from pmlang.ir.expr import Apply, Checked, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Program, Statement
+from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import postorder, rewrite, substitute
 
 # Expressions stay shallow enough for evaluators and renderers to recurse over them.
@@ -32,11 +33,20 @@ def saves_work(producer: Statement, reader: Statement, load: Load, uses: int) ->
     """Inline views, values that are read once, and values far larger than what they are made from."""
     if not isinstance(producer.body, Apply):
         return True
-    if uses == 1 and points(load.indices) <= producer.out.size:
+    if uses == 1 and points(load.indices.difference(reader.counters)) <= producer.out.size:
         return True
-    return producer.out.size > _WORTH_RECOMPUTING * max(sum(each.size for each in producer.reads), 512)
+    return expands(producer)
 
 
+def expands(statement: Statement) -> bool:
+    """Whether its result is far larger than what it is made from."""
+    size = statement.out.size
+    return size > _WORTH_RECOMPUTING * 512 and size > _WORTH_RECOMPUTING * sum(
+        t.size for t in statement.reads
+    )
+
+
+@by_stretches
 def inline(program: Program, policy: Policy = saves_work) -> Program:
     uses = Counter(load.tensor for statement in program.statements for load in statement.loads)
     uses.update(program.outputs.values())
@@ -57,6 +67,9 @@ def inline(program: Program, policy: Policy = saves_work) -> Program:
     for statement in program.statements:
         if any(tensor in candidates for tensor in statement.reads):
             statement = statement.map(partial(rewrite, rule=partial(expand, statement)))
+        if program.in_loop and statement.write:  # a later read of its base would force a copy
+            base = statement.write.base
+            candidates = {out: producer for out, producer in candidates.items() if base not in producer.reads}
         if is_elementwise(statement) and statement.out.size:
             candidates[statement.out] = statement
         statements.append(statement)

@@ -18,12 +18,16 @@ from pmlang.ir.expr import Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import Guard, facts, is_in_range, operand_guards, tests_of
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.program import Program, Statement
+from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import in_order, postorder, replace_parts, substitute, to_affine
 
 _MAX_PARTS = 96  # of an inlined gather, so that a chain of stencils on one doesn't grow without bound
 
 
+@by_stretches
 def with_needed_checks(program: Program) -> Program:
+    if program.in_loop:  # only elementwise steps are narrowed there, so that writes stay in place
+        return _with_partial_gathers_inlined(program)
     if not any(statement.body.can_fail for statement in program.statements):
         return program
     program = _with_partial_gathers_inlined(_with_overwrites_as_choices(program))

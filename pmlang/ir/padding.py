@@ -14,7 +14,7 @@ from pmlang.ir.affine import affine, box
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import bounds, conjuncts, facts, operand_guards
-from pmlang.ir.program import Program, Statement
+from pmlang.ir.program import Program, Statement, counters_in
 from pmlang.ir.traverse import has_loads, in_order, substitute
 
 
@@ -22,7 +22,7 @@ def padded_product(term: Expr) -> Expr | None:
     """where(p, a * b, 0) -> where(p, a, 0) * b, if each factor has an index of its own, and p only a's."""
     match term:
         case Apply("where", (guard, Apply("mul", (a, b)), Const(0) as zero)) if not has_loads(guard):
-            if term.can_fail or a.indices <= b.indices or b.indices <= a.indices:
+            if term.can_fail or counters_in(term) or a.indices <= b.indices or b.indices <= a.indices:
                 return None
             for padded, plain in ((a, b), (b, a)):
                 own = build.all_of([test for test in conjuncts(guard) if test.indices <= plain.indices])
@@ -51,6 +51,8 @@ def with_padding(program: Program) -> tuple[Program, Program | None]:
 
     Integers need no test, and nor does anything with `fast_math`.
     """
+    if program.loops:  # a test would have to run them
+        return program, None
     definitions = Definitions.rewriting(program)
     is_finite: dict[Expr, Tensor] = {}
     for statement in program.statements:

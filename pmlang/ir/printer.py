@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from pmlang.ir import expr as ir
 from pmlang.ir.affine import Affine
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.expr import Apply, Atom, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Tensor
 from pmlang.ir.primitives import PRIMITIVES, REDUCTION_NAMES
-from pmlang.ir.program import Program, Statement
+from pmlang.ir.program import Loop, Program, Statement, Step
 from pmlang.ir.traverse import postorder
 
 
@@ -22,9 +23,24 @@ def format_program(program: Program) -> str:
     ]
     lines += [f"  {role.name.lower()} {_declaration(tensor)}" for tensor, role in program.inputs.items()]
     lines += [f"  constant {_declaration(tensor)}" for tensor in program.constants]
-    lines += ["  " + format_statement(statement).replace("\n", "\n  ") for statement in program.statements]
+    lines += ["  " + format_step(step).replace("\n", "\n  ") for step in program.steps]
     lines += [f"  output {name} = {_declaration(tensor)}" for name, tensor in program.outputs.items()]
     return "\n".join(lines)
+
+
+def format_step(step: Step) -> str:
+    if not isinstance(step, Loop):
+        return format_statement(step)
+    printer = ExpressionPrinter([step.trips], ())
+    head = f"loop {printer.index_name(step.counter)} < {printer.text[step.trips]}"
+    lines = [head if isinstance(step.trips, Const) else f"{head}  at most {step.counter.extent}"]
+    lines += printer.definitions
+    lines += [
+        f"carry {_declaration(current)}  from {initial.name}  then {updated.name}  to {final.name}"
+        for initial, current, updated, final in step.carried
+    ]
+    lines += [*map(format_step, step.body), *([f"exit if {step.exit.name}"] if step.exit else [])]
+    return "\n".join(lines).replace("\n", "\n  ")
 
 
 def format_statement(statement: Statement) -> str:
@@ -66,6 +82,8 @@ class ExpressionPrinter:
                 self.compound.discard(expr)
 
     def index_name(self, index: Index) -> str:
+        if isinstance(index, ir.Counter):
+            return f"t{~index.number}"
         named = 0 <= index.number < len(self.index_names) and self.index_names[index.number]
         return named or f"i{index.number}"
 

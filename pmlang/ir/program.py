@@ -1,19 +1,19 @@
-"""Program: a pure function from named arrays to named arrays, as a list of statements."""
+"""Program: a pure function from named arrays to named arrays, as a list of statements and Loops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from pmlang.errors import Source
+from pmlang.errors import Source, UnsupportedError
 from pmlang.ir.affine import Affine, points
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import Array
-from pmlang.ir.expr import Const, Expr, Index, Load, Reduce, Tensor
-from pmlang.ir.traverse import loads, to_affine
+from pmlang.ir.expr import Const, Counter, Expr, Index, Load, Reduce, Tensor
+from pmlang.ir.traverse import in_order, loads, to_affine
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +84,15 @@ class Statement:
         base = [self.write.base] if self.write and isinstance(self.write.base, Tensor) else []
         return tuple(dict.fromkeys([each.tensor for each in self.loads] + base))
 
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self.out,)
+
+    @cached_property
+    def counters(self) -> tuple[Counter, ...]:
+        """Those of the enclosing Loops that it uses, innermost first."""
+        return counters_in(*self.expressions)
+
     def map(self, change: Callable[[Expr], Expr]) -> Statement:
         """The statement with `change` applied to each of its expressions."""
         write = self.write
@@ -91,6 +100,99 @@ class Statement:
             subscripts = tuple(to_affine(change(each)) for each in write.subscripts)
             write = replace(write, subscripts=subscripts, guard=change(write.guard))
         return Statement(self.out, self.axes, as_value(change(self.body)), write, self.label)
+
+
+def counters_in(*roots: Expr) -> tuple[Counter, ...]:
+    used = frozenset(index for root in roots for index in root.indices if isinstance(index, Counter))
+    return tuple(in_order(used))  # type: ignore[arg-type]
+
+
+class Carry(NamedTuple):
+    """An array that passes from each trip of a Loop to the next, as four tensors of one shape and type."""
+
+    initial: Tensor  # defined before the Loop
+    current: Tensor  # what the body reads: `initial` on the first trip, and then the last trip's `updated`
+    updated: Tensor  # defined by the body itself, and by no other Carry
+    final: Tensor  # defined by the Loop: the last trip's `updated`, or with no trips `initial`
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs `body` for counter = 0, 1, ... while counter < trips, and until a trip leaves `exit` true.
+
+    `trips` is an int64 that is evaluated once, and is at most the counter's extent. The body may read any
+    earlier tensor, and its subscripts are in range on the trips that run. Only the finals outlive it.
+    A trip always runs to its end, so what must not happen after an exit has a guard.
+    """
+
+    counter: Counter
+    trips: Expr
+    carried: tuple[Carry, ...]
+    body: tuple[Statement | Loop, ...]
+    exit: Tensor | None = None  # a boolean scalar that the body defines
+    label: Label = Label()
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return tuple(carry.final for carry in self.carried)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.trips,)
+
+    @property
+    def trip_results(self) -> tuple[Tensor, ...]:
+        """The tensors of the body that are needed when a trip ends."""
+        return (*(carry.updated for carry in self.carried), *filter(None, [self.exit]))
+
+    @cached_property
+    def free(self) -> tuple[Tensor, ...]:
+        """The tensors from outside that the body reads."""
+        own = {carry.current for carry in self.carried}.union(*(step.results for step in self.body))
+        return tuple(dict.fromkeys(read for step in self.body for read in step.reads if read not in own))
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        initials = [carry.initial for carry in self.carried]
+        return tuple(dict.fromkeys([*(load.tensor for load in loads(self.trips)), *initials, *self.free]))
+
+    @cached_property
+    def counters(self) -> tuple[Counter, ...]:
+        """Those of the enclosing Loops that it uses, innermost first."""
+        inner = {counter for step in self.body for counter in step.counters} - {self.counter}
+        return counters_in(self.trips, *inner)
+
+    def pruned(self, needed: set[Tensor]) -> Loop:
+        """Without the work that none of the `needed` finals depends on."""
+        wanted = {carry for carry in self.carried if carry.final in needed}
+        while True:
+            live = {*(carry.updated for carry in wanted), *filter(None, [self.exit])}
+            body = needed_steps(self.body, live)
+            read = {carry for carry in self.carried if carry.current in live}
+            if read <= wanted:
+                return replace(self, carried=tuple(filter(wanted.__contains__, self.carried)), body=body)
+            wanted |= read
+
+
+Step = Statement | Loop
+
+
+def needed_steps(steps: Sequence[Step], needed: set[Tensor]) -> tuple[Step, ...]:
+    """The steps that some tensors depend on. What they read is added to `needed`."""
+    kept = []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.results):
+            kept.append(step.pruned(needed) if isinstance(step, Loop) else step)
+            needed.update(kept[-1].reads)
+    return tuple(reversed(kept))
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """Every step in order, with each Loop before its body."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from walk(step.body)
 
 
 class Role(Enum):
@@ -104,20 +206,43 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Statements in order of definition, with every size bound and every cast explicit.
+    """Steps in order of definition, with every size bound and every cast explicit.
 
     An input is fed under its tensor's name. An output may be any tensor, an input too. With `fast_math`,
     passes and back ends may use the algebra of real numbers, which floating point doesn't always obey. With
     `has_fallback`, the optimiser may too, since the caller first runs the `call_test` in its report.
+    With `in_loop`, it is a stretch of a Loop's body: counters are free in it, and its Writes are in place.
     """
 
     name: str
     inputs: Mapping[Tensor, Role]
-    statements: tuple[Statement, ...]
+    steps: tuple[Step, ...]
     outputs: Mapping[str, Tensor]
     constants: Mapping[Tensor, Array] = field(default_factory=dict)
     fast_math: bool = False
     has_fallback: bool = False
+    in_loop: bool = False
+
+    @cached_property
+    def loops(self) -> tuple[Loop, ...]:
+        """The outermost ones."""
+        return tuple(step for step in self.steps if isinstance(step, Loop))
+
+    @property
+    def statements(self) -> tuple[Statement, ...]:
+        """The steps, for whatever can't take a Loop."""
+        if self.loops:
+            raise UnsupportedError("this target or pass can't take a loop", self.loops[0].label.source)
+        return self.steps  # type: ignore[return-value]
+
+    @property
+    def tensors(self) -> Iterator[Tensor]:
+        """All that it takes or defines, at any depth."""
+        yield from (*self.inputs, *self.constants)
+        for step in walk(self.steps):
+            yield from step.results
+            if isinstance(step, Loop):
+                yield from (carry.current for carry in step.carried)
 
     @cached_property
     def producers(self) -> Mapping[Tensor, Statement]:
@@ -132,17 +257,13 @@ class Program:
                 readers.setdefault(tensor, []).append(statement)
         return readers
 
-    def with_statements(self, statements: Iterable[Statement]) -> Program:
-        return replace(self, statements=tuple(statements))
+    def with_statements(self, steps: Iterable[Step]) -> Program:
+        return replace(self, steps=tuple(steps))
 
     def pruned(self) -> Program:
-        """Without the statements, inputs and constants that no output needs."""
+        """Without the steps, inputs and constants that no output needs."""
         needed = set(self.outputs.values())
-        kept = []
-        for statement in reversed(self.statements):
-            if statement.out in needed:
-                kept.append(statement)
-                needed.update(statement.reads)
+        steps = needed_steps(self.steps, needed)
         inputs = {tensor: role for tensor, role in self.inputs.items() if tensor in needed}
         constants = {tensor: value for tensor, value in self.constants.items() if tensor in needed}
-        return replace(self, inputs=inputs, statements=tuple(reversed(kept)), constants=constants)
+        return replace(self, inputs=inputs, steps=steps, constants=constants)

@@ -7,7 +7,19 @@ from functools import lru_cache
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, linear
-from pmlang.ir.expr import Apply, Atom, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder
+from pmlang.ir.expr import (
+    Apply,
+    Atom,
+    Checked,
+    Const,
+    Counter,
+    Expr,
+    Index,
+    Load,
+    Quotient,
+    Reduce,
+    Remainder,
+)
 
 
 def postorder(*roots: Expr) -> Sequence[Expr]:
@@ -43,6 +55,12 @@ def has_loads(expr: Expr) -> bool:
 
 def in_order(indices: frozenset[Index]) -> list[Index]:
     return sorted(indices, key=lambda index: index.order)
+
+
+def own_indices(*roots: Expr) -> list[Index]:
+    """The free indices that aren't counters, in order."""
+    used = in_order(frozenset().union(*(root.indices for root in roots)))
+    return [index for index in used if not isinstance(index, Counter)]
 
 
 def to_affine(expr: Expr) -> Affine:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pmlang.ir.affine import Affine, box
-from pmlang.ir.dtypes import BOOL, ValueType
-from pmlang.ir.expr import Apply, Atom, Checked, Expr, Load, Reduce, Tensor
+from pmlang.ir.dtypes import BOOL, INT64, ValueType
+from pmlang.ir.expr import Apply, Atom, Checked, Counter, Expr, Load, Reduce, Tensor
 from pmlang.ir.primitives import FOLDS, PRIMITIVES
-from pmlang.ir.printer import format_statement
-from pmlang.ir.program import Program, Statement
+from pmlang.ir.printer import format_step
+from pmlang.ir.program import Loop, Program, Statement, Step
 from pmlang.ir.traverse import postorder
 
 
@@ -18,24 +18,52 @@ def verify(program: Program) -> Program:
     defined: dict[str, Tensor] = {tensor.name: tensor for tensor in [*program.inputs, *program.constants]}
     for tensor, value in program.constants.items():
         assert (value.shape, value.dtype) == (tensor.shape, tensor.dtype), f"{tensor} has another value"
-    for statement in program.statements:
-        faults = list(_faults(statement))
-        faults += [
-            f"{each.name} is undefined" for each in statement.reads if defined.get(each.name) is not each
-        ]
-        faults += ["its name is taken"] if statement.out.name in defined else []
-        assert not faults, f"{faults[0]}, in\n{format_statement(statement)}"
-        defined[statement.out.name] = statement.out
+    _verify_block(program.steps, defined, set(defined), frozenset())
     for name, tensor in program.outputs.items():
         assert defined.get(tensor.name) is tensor, f"the output {name} is undefined"
     return program
 
 
-def _faults(statement: Statement) -> Iterator[str]:
+def _verify_block(
+    steps: Sequence[Step], defined: dict[str, Tensor], taken: set[str], counters: frozenset[Counter]
+) -> None:
+    def define(tensor: Tensor, scope: dict[str, Tensor]) -> None:
+        assert tensor.name not in taken, f"the name {tensor.name} is taken"
+        taken.add(tensor.name)
+        scope[tensor.name] = tensor
+
+    for step in steps:
+        faults = list(_loop_faults(step, counters) if isinstance(step, Loop) else _faults(step, counters))
+        faults += [f"{read.name} is undefined" for read in step.reads if defined.get(read.name) is not read]
+        assert not faults, f"{faults[0]}, in\n{format_step(step)}"
+        if isinstance(step, Loop):
+            inner = dict(defined)
+            for carry in step.carried:
+                define(carry.current, inner)
+            _verify_block(step.body, inner, taken, counters | {step.counter})
+        for tensor in step.results:
+            define(tensor, defined)
+
+
+def _loop_faults(loop: Loop, counters: frozenset[Counter]) -> Iterator[str]:
+    if any(loop.counter.number >= outer.number for outer in counters) or loop.counter.number >= 0:
+        yield "the counter's number is not below those around it"
+    if loop.trips.dtype != INT64 or not loop.trips.indices <= counters:
+        yield "the trips are not an integer that is known before the loop"
+    if any(len({(tensor.shape, tensor.dtype) for tensor in carry}) > 1 for carry in loop.carried):
+        yield "a carried tensor changes its shape or type"
+    results = loop.trip_results
+    if len({tensor for step in loop.body for tensor in step.results}.intersection(results)) < len(results):
+        yield "the body doesn't define each of its results apart"
+    if loop.exit is not None and (loop.exit.shape, loop.exit.dtype) != ((), BOOL):
+        yield "the exit is not a boolean scalar"
+
+
+def _faults(statement: Statement, counters: frozenset[Counter]) -> Iterator[str]:
     out, body, write = statement.out, statement.body, statement.write
     if statement.loops != box([index.extent for index in statement.loops]):
         yield "indices are not numbered in order"
-    if any(not root.indices <= set(statement.axes) for root in statement.expressions):
+    if any(not root.indices <= counters.union(statement.axes) for root in statement.expressions):
         yield "an index has no loop"
     if body.dtype != out.dtype:
         yield f"a {body.dtype} body defines a {out.dtype} tensor"

@@ -10,6 +10,7 @@ from pmlang.lang import (  # noqa: F401
     gradient,
     host,
     host_steps,
+    loops,
     meaning,
     printer,
     reductions,
@@ -72,6 +73,7 @@ from pmlang.lang.host import (
     sub,
     try_,
 )
+from pmlang.lang.loops import break_if, loop
 from pmlang.lang.node import DEFAULT_SHAPES, UNSET_SHAPE, Node
 from pmlang.lang.reductions import GroupNode, argmax, argmin, bitreverse, max, min, prod, sum
 from pmlang.lang.scope import control_dependencies
@@ -117,6 +119,7 @@ __all__ = [
     "assert_",
     "atan2",
     "bitreverse",
+    "break_if",
     "call",
     "cast",
     "ceil",
@@ -149,6 +152,7 @@ __all__ = [
     "log2",
     "log10",
     "logical_not",
+    "loop",
     "max",
     "maximum",
     "min",

@@ -19,7 +19,6 @@ from pmlang.lang.integers import IntegerGuards, NeedsIntegers
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
-from pmlang.lang.terms import Term
 from pmlang.lang.variables import as_dtype, output, placeholder, state, write
 
 
@@ -117,18 +116,20 @@ def _bind(run: Elaboration, keys: Sequence[str | Node]) -> Binding:
     graph, given = run.graph, run.feeds
     wanted = {key if isinstance(key, str) else run.path(key): find_result(graph, key, given) for key in keys}
     updated = {run.path(node): node for node in descendants(graph) if isinstance(node, state) and node.writes}
-    results = {name: _result(run.term(node.latest), run) for name, node in (wanted | updated).items()}
+    results = {name: _result(node.latest, run) for name, node in (wanted | updated).items()}
     program = run.builder.program(graph.name, results)
     static = tuple(run.path(node) for node in given if node in run.caller.values)
     guards = run.builder.integers.guards
     return Binding(program, tuple(wanted), tuple(updated), _defaults(program, run), static, guards)
 
 
-def _result(term: Term, run: Elaboration) -> Tensor:
+def _result(node: Node, run: Elaboration) -> Tensor:
+    term = run.term(node)
     is_wide = (
         not term.weak and not run.builder.is_open and run.builder.storage(term.expr.dtype) != term.expr.dtype
     )
-    return run.builder.tensor_of(run.builder.cast(term, term.expr.dtype) if is_wide else term)
+    tensor = run.fetched(node)
+    return run.builder.tensor_of(run.builder.cast(term, term.expr.dtype)) if is_wide else tensor
 
 
 def _defaults(program: Program, run: Elaboration) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from pmlang.errors import FeedError
+from pmlang.ir.build import TRUE
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index_op
 from pmlang.lang.feeds import find_result, resolve
@@ -65,7 +66,9 @@ class _Context(Mapping[Node, Any]):
 def _watch(elaboration: Elaboration, callback: Callback, node: Node) -> Iterator[None]:
     with callback(node, _Context(elaboration)):
         yield
-        if isinstance(node, write | GroupNode) and isinstance(value := elaboration.values[node], Term):
+        value, builder = elaboration.values[node], elaboration.builder
+        is_work = isinstance(node, write | GroupNode) and not elaboration.varies(node)
+        if is_work and isinstance(value, Term) and builder.inside(value) is TRUE:
             elaboration.settle(value)  # now, so that the callback times the work
 
 
@@ -97,7 +100,7 @@ def run(
         elaboration.watcher = partial(_watch, elaboration, callback)
     results = [elaboration.value(node) for node in nodes]
     terms = {position: each for position, each in enumerate(results) if isinstance(each, Term)}
-    arrays = elaboration.evaluate([elaboration.builder.tensor_of(term) for term in terms.values()])
+    arrays = elaboration.evaluate([elaboration.fetched(nodes[position]) for position in terms])
     for position, array in zip(terms, arrays):
         results[position] = array.reshape(-1) if isinstance(nodes[position], index_op) else array[()]
     return results[0] if is_bare else tuple(results)

@@ -55,6 +55,9 @@ def _rounding_copy(node: Node) -> Node:
         copy.op_name = node.op_name.replace("truediv", "floordiv")
     copy._name = copy._default_name()
     node._withdraw()
+    for body in SCOPE.loops:
+        if node in body.made:
+            body.made[copy] = None
     if copy.graph is not None and SCOPE.listing:
         copy.graph.nodes.add(copy)
     return copy

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,8 @@ class Elaboration:
         self.origins: dict[Tensor, Node] = {}
         self.data_dependent: set[Node] = set()
         self.progress: dict[Node, lang.meaning.unwritten.Progress] = {}  # of each output's writes
+        self.variation = lang.loops.Variation()
+        self.loops = lang.meaning.loops.Progress()
         self._paths: dict[Node, str] = {graph: ""}
         self._layers: dict[Node, Layer | None] = {}
         self._active: set[Node] = set()
@@ -113,6 +116,16 @@ class Elaboration:
             raise
         finally:
             self.builder.label = label
+
+    def varies(self, node: Node) -> bool:
+        """Whether a node whose operands have values is part of a loop's body."""
+        return bool(self.loops.heads and self.variation.of(node))
+
+    def forget(self, loop: Node) -> None:
+        """Drop the values of a loop's body, so that it is worked out again."""
+        for node in list(takewhile(lambda later: later is not loop, reversed(self.values))):
+            if loop in self.variation.of(node):
+                del self.values[node]
 
     def _enter(self, node: Node) -> None:
         if node in self._active:
@@ -194,6 +207,18 @@ class Elaboration:
             return value.expr.value if value.weak else value.expr.dtype.type(value.expr.value)
         array = self.settle(value).copy()
         return array if array.ndim else array.item() if value.weak else array[()]
+
+    def fetched(self, node: Node) -> Tensor:
+        """The tensor that holds a node's value for the caller."""
+        term = self.term(node)
+        if self.varies(node):
+            first = min(self.variation.of(node), key=lambda loop: self.loops.heads[loop].counter.number)
+            raise lang.loops.escape_error(lang.printer.mention(node), first.source, node.source)
+        try:
+            return self.builder.tensor_of(term)
+        except GraphError as error:
+            _blame(error, node)
+            raise
 
     def settle(self, term: Term) -> Array:
         """Evaluate a term now, and keep the result for whatever reads it later."""

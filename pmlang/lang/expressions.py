@@ -17,7 +17,7 @@ from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir.primitives import ORDERINGS, PRIMITIVES
 from pmlang.lang.mistakes import decision_error, instruction_of, refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, as_position, enclosing_graph, map_nodes, nodes_in
-from pmlang.lang.scope import SCOPE, is_inspecting, is_users, unlisted, user_source
+from pmlang.lang.scope import SCOPE, is_inspecting, is_users, place_in_loop, unlisted, user_source
 
 # Python's operators, which work on whole arrays on every target.
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -37,8 +37,23 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, np.integer) else value
 
 
+def as_range(owner: str, lbound: Any, ubound: Any, stride: Any) -> tuple[Size, Size, Size]:
+    """The bounds and the stride of an index or a loop, as integers and nodes."""
+    lbound, ubound, stride = map(as_position, (lbound, ubound, stride))
+    for part in (lbound, ubound, stride):
+        if not isinstance(part, int | Node):
+            message = f"{owner}'s bounds must be integers or scalar nodes, not {lang.printer.mention(part)}"
+            raise GraphError(message, user_source())
+    if domain_of([stride]):
+        raise GraphError(f"{owner}'s stride can't depend on an index", user_source())
+    return lbound, ubound, stride
+
+
 class index(Node):
-    """Ranges over lbound, lbound + stride, ... up to ubound, which is included."""
+    """Ranges over lbound, lbound + stride, ... up to ubound, which is included.
+
+    A bound may depend on counters and on other indices, which then come before it in its domain.
+    """
 
     def __init__(
         self, lbound: Size, ubound: Size = None, stride: Size = 1, name: str | None = None, **kwargs: Any
@@ -47,16 +62,9 @@ class index(Node):
             message = "an index takes its first and last values, as in pm.index(0, n - 1)"
             raise GraphError(f"{message}; or write (i,) = pm.indices(n)", user_source())
         refuse_misspelt("index", kwargs, ("stride", "name"))
-        lbound, ubound, stride = map(as_position, (lbound, ubound, stride))
-        for bound in (lbound, ubound, stride):
-            if not isinstance(bound, int | Node) or (isinstance(bound, Node) and bound.domain):
-                text = lang.printer.mention(bound)
-                hint = "; for a triangle, go over the whole range and use pm.where" * isinstance(bound, Node)
-                raise GraphError(
-                    f"an index's bounds must be integers or scalar nodes, not {text}{hint}", user_source()
-                )
+        lbound, ubound, stride = as_range("an index", lbound, ubound, stride)
         super().__init__(lbound, ubound, name=name, op_name="index", stride=stride, **kwargs)
-        self.domain = (self,)
+        self.domain = (*domain_of(self.args), self)
 
     @property
     def lbound(self) -> Size:
@@ -334,6 +342,8 @@ def _is_element(operand: Any) -> bool:
 class var_index(Node):
     """An array read at subscripts."""
 
+    _follows_loops = True
+
     def __init__(self, array: Any, subscripts: Sequence[Any], name: str | None = None, **kwargs: Any) -> None:
         subscripts = as_subscripts(array, subscripts)
         if is_scalar_access(array, subscripts):
@@ -416,9 +426,9 @@ def subscripted(array: Node, key: Any) -> Node:
     parts = _flatten(key)
     if not parts:
         return array
-    if not domain_of(parts) and (
-        _is_python_container(array) or not all(isinstance(p, int | Node) for p in parts)
-    ):
+    is_table = SCOPE.loops and isinstance(array, lang.variables.variable) and nodes_in(parts)
+    is_python = _is_python_container(array) and not is_table
+    if not domain_of(parts) and (is_python or not all(isinstance(part, int | Node) for part in parts)):
         key = map_nodes(lang.division.rounded_down, key)
         return func_op(operator.getitem, array, key, shape=_sliced_shape(array, parts))
     version, graph = array.latest, enclosing_graph([array, *parts])
@@ -426,6 +436,7 @@ def subscripted(array: Node, key: Any) -> Node:
     if (
         isinstance(earlier, var_index)
         and earlier.args[0] is version
+        and lang.loops.place_of(earlier) is next(iter(place_in_loop()), None)
         and same_subscripts(earlier.args[1], parts)
     ):
         return earlier

@@ -57,7 +57,7 @@ class gradient(Node):
 @compute.register
 def _(node: stop_gradient, run: Elaboration) -> Term:
     term = run.term(node.args[0])
-    body = run.builder.operand(term, term.expr.dtype)
+    body = run.builder.bounded(term, run.builder.operand(term, term.expr.dtype))
     out = run.builder.tabulate(term.shape, body)  # not `store`: no `where` may take it in
     return Term(term.shape, whole(out), term.domain, term.weak)
 

@@ -74,6 +74,10 @@ class Integers:
             calculation = self.guards.calculations[tensor] = Calculation(function, operands)
             self.note_input(tensor, calculation.result(self.guards.values))
 
+    def assume(self, tensor: Tensor, like: Expr) -> None:
+        """Take it that a tensor which no statement defines has the range of an expression."""
+        self._ranges.tensors[tensor] = self.range_of(like)
+
     def is_followed(self, expr: Expr) -> bool:
         return isinstance(expr, Load) and expr.tensor in self.guards.values
 

@@ -12,7 +12,7 @@ from pmlang import lang
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, Source
 from pmlang.lang import mistakes
 from pmlang.lang.children import Children
-from pmlang.lang.scope import SCOPE, inspecting, is_users_call, user_source
+from pmlang.lang.scope import SCOPE, inspecting, is_users_call, place_in_loop, user_source
 from pmlang.notebooks import PAINTERS
 
 if TYPE_CHECKING:
@@ -94,6 +94,9 @@ class Node:
     _unknown_shape: ClassVar[tuple[int, ...]] = UNSET_SHAPE
     _reads_operands: ClassVar[bool] = True
     _holds_python: ClassVar[bool] = True  # whether its children's values may be any objects
+    _follows_loops: ClassVar[bool] = (
+        False  # whether it acts or may fail, and so depends on its place in a loop
+    )
 
     # Defaults that most nodes never replace.
     domain: tuple[index, ...] = ()
@@ -106,6 +109,7 @@ class Node:
     _compares_itself = False  # whether `==` or `!=` made it from one node on both sides
     _divides = False  # whether it holds a `/` that would round down in a subscript
     _rounded: Node | None = None  # what stands for it there
+    _ended: Node | None = None  # the loop that it belonged to, once that has ended
 
     def __init__(
         self,
@@ -123,6 +127,9 @@ class Node:
         self.args: tuple[Any, ...] = map_nodes(_as_operand, args) if self._reads_operands else args
         self.kwargs: dict[str, Any] = kwargs
         self.dependencies: list[Node] = [*(dependencies or ()), *SCOPE.dependencies]
+        if SCOPE.loops:
+            SCOPE.loops[-1].made[self] = None
+            self.dependencies += place_in_loop() if self._follows_loops else []
         self.source = user_source()
         self.op_name: str = op_name or name or "graph"
         self.is_named: bool = name is not None
@@ -285,7 +292,7 @@ class Node:
         if self.domain:
             advice = "use pm's functions, not math's, and subscript a list as pm.variable(list)[i]"
         else:
-            advice = "use pm.index for a range, and pm's functions, not math's"
+            advice = "use pm.index or pm.loop for a range, and pm's functions, not math's"
         raise DTypeError(f"{message}; {advice}", user_source())
 
     __index__ = __float__ = __trunc__ = _refuse_number
@@ -389,6 +396,8 @@ def require_graph(graph: object, taker: str) -> None:
 
 def _as_operand(node: Node) -> Node:
     node._on_use()
+    if node.latest._ended is not None and SCOPE.listing:
+        raise lang.loops.escape_error(lang.printer.mention(node), node.latest._ended.source, user_source())
     return node.latest
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from pmlang.errors import Source
 
 if TYPE_CHECKING:
+    from pmlang.lang.loops import OpenLoop
     from pmlang.lang.node import Node
 
 # Where our own frames are. Many entry points are wrapped in a context manager, which adds one more.
@@ -24,6 +25,7 @@ class _Scope(threading.local):
     def __init__(self) -> None:
         self.graphs: list[Node] = []
         self.dependencies: list[Node] = []
+        self.loops: list[OpenLoop] = []
         self.listing = True
         self.has_source = True
         self.inspecting = False
@@ -48,6 +50,11 @@ def control_dependencies(nodes: Iterable[Node]) -> AbstractContextManager[None]:
     return _setting("dependencies", [*SCOPE.dependencies, *nodes])
 
 
+def place_in_loop() -> list[Node]:
+    """The innermost open loop or its latest exit, if there is one, which decides whether a node runs."""
+    return [SCOPE.loops[-1].place] if SCOPE.loops else []
+
+
 def unlisted() -> AbstractContextManager[None]:
     """Nodes made in the block work as operands, but aren't among any graph's children."""
     return _setting("listing", False)
@@ -65,7 +72,7 @@ def without_source() -> AbstractContextManager[None]:
 @contextmanager
 def detached() -> Iterator[None]:
     """For building a graph on the user's behalf: it joins nothing that they have open, and has no line."""
-    with _setting("graphs", []), _setting("dependencies", []), without_source():
+    with _setting("graphs", []), _setting("dependencies", []), _setting("loops", []), without_source():
         yield
 
 

@@ -19,7 +19,7 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 # A node's place in its graph, which its own hash leaves out.
 _SURROUNDINGS = ("graph", "writes")
 # What matters only while the user's Python runs.
-_TRANSIENT = ("_is_augmented", "_compares_itself", "_rounded")
+_TRANSIENT = ("_is_augmented", "_compares_itself", "_rounded", "_ended")
 
 
 @dataclass(frozen=True, slots=True)

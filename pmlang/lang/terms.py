@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import DTypeError, ShapeError
+from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import (
     Affine,
     Apply,
@@ -30,7 +30,7 @@ from pmlang.ir import (
     box,
     build,
 )
-from pmlang.ir.checks import drop_proved_checks, refuse_certain_faults
+from pmlang.ir.checks import drop_proved_checks
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.dtypes import (
@@ -52,13 +52,17 @@ from pmlang.ir.dtypes import (
     type_like,
     widened_type,
 )
+from pmlang.ir.guards import facts, has_data_bounds, split_guard
 from pmlang.ir.inline import value_at
 from pmlang.ir.primitives import COMPARISONS, PRIMITIVES, Typing, identity
+from pmlang.ir.program import needed_steps
+from pmlang.ir.pullback import all_hold
 from pmlang.ir.ranges import range_of_type
-from pmlang.ir.traverse import in_order, loads, postorder, rewrite, substitute, to_affine
+from pmlang.ir.traverse import loads, own_indices, postorder, rewrite, substitute, to_affine
 from pmlang.lang.arrays import as_array
 from pmlang.lang.integers import Integers
 from pmlang.lang.known_types import known_type, result_type
+from pmlang.lang.nesting import Nesting, refuse_faults
 from pmlang.lang.node import Node
 from pmlang.lang.sizes import broadcast_shape
 
@@ -169,7 +173,8 @@ class ProgramBuilder(Definitions):
         self.integers = Integers(self.statements)
         self.known_types: dict[Tensor, ValueType | None] = {}
         self.opcodes: dict[Tensor, str] = {}
-        self._order: dict[Tensor, int] = {}
+        self.nesting = Nesting(self.statements)
+        self.bounds: dict[Node, Term] = {}  # for a dependent index, whether each point of its box is in range
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
         self._distant_copies: Counter[Tensor] = Counter()
         self._converted: dict[tuple[Tensor, DType], Tensor] = {}
@@ -210,16 +215,24 @@ class ProgramBuilder(Definitions):
         return Term(array.shape, whole(tensor))
 
     def add(self, statement: Statement) -> None:
-        self._order[statement.out] = len(self.statements)
+        statement = self.nesting.with_large_operands_inlined(statement)
+        self.nesting.add(statement)
         if self.is_open:
             self.known_types[statement.out] = result_type(statement, self.known_types)
         super().add(statement)
 
     def store(self, term: Term, note: str = "") -> Term:
-        """Give a term a statement of its own. A later `where` may still guard its subscripts."""
+        """Give a term a statement of its own. A later `where` may still guard its subscripts.
+
+        A ragged term has one only if it has grown deep, since its box may be far larger than its bounds.
+        """
         body = self.operand(term) if self.is_open else term.expr
+        if not isinstance(body, Reduce) and self.inside(term) is not build.TRUE:
+            if body.depth <= _PIECE_DEPTH:
+                return term
+            body = self.bounded(term, body)
         out = self.tabulate(term.shape, body, note)
-        if body.can_fail or self._fallible:
+        if (body.can_fail or self._fallible) and not has_data_bounds(split_guard(self.statements[out])[0]):
             reaches = [self._fallible[each] for each in self.statements[out].reads if each in self._fallible]
             reach = 0 if body.can_fail else min(reaches, default=GUARD_REACH + 1)
             reach += not body.can_fail and (reach < _COUNTED_ELEMENTWISE or not _is_elementwise(body))
@@ -228,16 +241,50 @@ class ProgramBuilder(Definitions):
         return Term(term.shape, whole(out), term.domain, term.weak)
 
     def tensor_of(self, term: Term) -> Tensor:
+        self.require_dense(term)
         tensor = term.tensor or self.store(term, ".value").tensor
         assert tensor is not None
         return tensor
+
+    def inside(self, term: Term) -> Expr:
+        """Whether a point of a term's box is within the bounds of its indices. Elsewhere it has no value."""
+        if not self.bounds:
+            return build.TRUE
+        extents = dict(zip(term.domain, term.shape))
+        return build.all_of([over(self.bounds[i], extents).expr for i in term.domain if i in self.bounds])
+
+    def require_dense(self, term: Term) -> None:
+        if self.inside(term) is not build.TRUE:
+            name = next(index.name for index in term.domain if index in self.bounds)
+            raise GraphError(
+                f"this expression is ragged, since the bounds of its index '{name}' vary, so it can't be"
+                " fetched or used as an array; reduce it, or write it through the index"
+            )
+
+    def bounded(self, term: Term, value: Expr, other: Const | None = None) -> Expr:
+        """`value` at the points of a term that are within bounds, and elsewhere `other` or zero."""
+        if (guard := self.inside(term)) is build.TRUE:
+            return value
+        return build.where(guard, self.under(guard, value), other or build.constant(0, value.dtype))
+
+    def under(self, guard: Expr, value: Expr) -> Expr:
+        """A value that will be evaluated only where a guard holds, with what could fail in it taken in."""
+        value = self._under(guard, value, self._fallible_sources(guard)) if self._fallible else value
+        return drop_proved_checks(value, self.facts(guard, value))
+
+    def facts(self, guard: Expr, *roots: Expr) -> list[Affine]:
+        """What is at least 0 where some expressions are evaluated under a guard."""
+        return [*facts([(guard, True)]), *self.nesting.facts(guard, *roots)]
 
     def operand(self, term: Term, dtype: DType = OPEN) -> Expr:
         """A term's expression, converted for an operation in `dtype`."""
         expr = term.expr
         if self.is_open:
             return build.cast(expr, OPEN) if term.weak else expr
-        if term.weak and expr.dtype != dtype and isinstance(expr, Load) and expr.tensor not in self._fallible:
+        is_plain = isinstance(expr, Load) and not (
+            expr.tensor in self._fallible or expr.tensor in self.nesting.varying
+        )
+        if term.weak and expr.dtype != dtype and isinstance(expr, Load) and is_plain:
             # A statement of its own lets the host narrow a Python number before a device sees it.
             source = expr.tensor
             if (source, dtype) not in self._converted:
@@ -342,7 +389,10 @@ class ProgramBuilder(Definitions):
         """A scalar of a term's type."""
         if isinstance(term.expr, Const) or not term.size:
             return Term((), term.expr if term.size else build.FALSE, (), term.weak or not term.size)
-        tensor = term.expr.tensor if isinstance(term.expr, Load) else self.tensor_of(term)
+        if isinstance(term.expr, Load):
+            tensor = term.expr.tensor
+        else:
+            tensor = self.tensor_of(Term(term.shape, self.bounded(term, term.expr), (), term.weak))
         return Term((), build.load(tensor, [0] * len(tensor.shape)), (), term.weak)
 
     def _widened_alike(self, terms: Sequence[Term]) -> Sequence[Term]:
@@ -363,12 +413,13 @@ class ProgramBuilder(Definitions):
         branches = [self.operand(chosen, dtype), self.operand(other, dtype)]
         if self._fallible:
             settled = self._fallible_sources(test)
-            guards = (test, build.negate(test))
+            guards = [all_hold([self.inside(chosen), side]) for side in (test, build.negate(test))]
             branches = [self._under(guard, each, settled) for guard, each in zip(guards, branches)]
         expr = build.where(test, *branches)
         if self.is_open and isinstance(expr, Apply) and expr.op == "where":
             expr = Apply("where", expr.operands, OPEN)
-        return Term(chosen.shape, drop_proved_checks(expr), chosen.domain, weak)
+        expr = drop_proved_checks(expr, self.facts(self.inside(chosen), expr)) if expr.can_fail else expr
+        return Term(chosen.shape, expr, chosen.domain, weak)
 
     def _fallible_sources(self, expr: Expr) -> set[Tensor]:
         found: set[Tensor] = set()
@@ -419,7 +470,7 @@ class ProgramBuilder(Definitions):
         """An expression that has grown deep, as a statement that computes it where the guard holds."""
         if value.depth <= (_PIECE_DEPTH if _is_elementwise(value) else _MAX_GUARDED_DEPTH):
             return value
-        used = in_order(guard.indices | value.indices)
+        used = own_indices(guard, value)
         shape = tuple(index.extent for index in used)
         guarded = build.where(guard, value, build.constant(0, value.dtype))
         body = drop_proved_checks(substitute(guarded, dict(zip(used, positions(shape)))))
@@ -429,7 +480,7 @@ class ProgramBuilder(Definitions):
         """A reduction whose terms are read only for the results that are chosen. Each is computed once."""
         reduction, out = producer.body, producer.out
         assert isinstance(reduction, Reduce)
-        used = in_order(guard.indices | load.indices)
+        used = own_indices(guard, load)
         axes = box([index.extent for index in used])
         compact = dict(zip(used, map(affine, axes)))
         guard, subscripts = (
@@ -458,26 +509,13 @@ class ProgramBuilder(Definitions):
 
     def program(self, name: str, outputs: Mapping[str, Tensor]) -> Program:
         """The statements that the outputs need. Raises if one has a subscript that must go out of range."""
-        needed, pending = set(outputs.values()), list(outputs.values())
-        while pending:
-            if (tensor := pending.pop()) in self.constants or tensor not in self.statements:
-                continue
-            fresh = [each for each in self.statements[tensor].reads if each not in needed]
-            needed.update(fresh)
-            pending += fresh
-        constants = {
-            tensor: self.constants[tensor]
-            for tensor in sorted(needed & self.constants.keys(), key=attrgetter("name"))
-        }
-        defined = sorted(
-            (each for each in needed if each in self.statements and each not in constants),
-            key=self._order.__getitem__,
-        )
-        statements = tuple(self.statements[tensor] for tensor in defined)
-        for statement in statements:
-            guard = statement.write.guard if statement.write else build.TRUE
-            for expr in statement.expressions if guard is build.TRUE else (guard,):
-                if expr.can_fail and statement.points:
-                    refuse_certain_faults(expr)
+        for tensor in outputs.values():
+            self.nesting.require_fixed(tensor)
+        steps = self.nesting.steps_for(outputs.values(), None, self.constants)
+        needed = set(outputs.values())
+        kept = needed_steps(steps, needed)
+        known = needed.intersection(self.constants).difference(*(step.results for step in kept))
+        constants = {tensor: self.constants[tensor] for tensor in sorted(known, key=attrgetter("name"))}
+        refuse_faults(kept)
         inputs = {tensor: role for tensor, role in self.inputs.items() if tensor in needed}
-        return Program(name, inputs, statements, dict(outputs), constants)
+        return Program(name, inputs, kept, dict(outputs), constants)

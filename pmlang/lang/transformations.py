@@ -151,6 +151,8 @@ class pad(Transformation):
 class gather(Transformation):
     """`np.take`: the axis is replaced by the axes of `indices`, which may count from the end."""
 
+    _follows_loops = True
+
     def __init__(self, x: Any, indices: Any, axis: int = 1, name: str | None = None, **kwargs: Any) -> None:
         super().__init__(x, indices, name=name, axis=int(axis), **kwargs)
 

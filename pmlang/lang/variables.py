@@ -23,7 +23,7 @@ from pmlang.lang.expressions import (
 )
 from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, as_shape, enclosing_graph, is_concrete, show_shape
-from pmlang.lang.scope import is_users_call, unlisted, user_source
+from pmlang.lang.scope import SCOPE, is_users_call, unlisted, user_source
 
 _SETTINGS = ("name", "shape", "dtype", "default", "init_value")
 # How the values of `y[s] OP= v` fold where several land on one element.
@@ -273,6 +273,8 @@ class write(Node):
     source is the right-hand side if they are folded, and otherwise the whole operation.
     """
 
+    _follows_loops = True
+
     def __init__(
         self,
         source: Any,
@@ -316,7 +318,7 @@ class write(Node):
 def _take_shape(target: Writable, source: Any, subscripts: Sequence[Any]) -> None:
     if target.has_shape or isinstance(target, state):
         return
-    if not all(isinstance(each, index) or each == 0 for each in subscripts):
+    if not all(_has_fixed_bounds(each) if isinstance(each, Node) else each == 0 for each in subscripts):
         access = lang.printer.access_text(target, subscripts)
         raise ShapeError(
             f"{access} doesn't tell how large '{target.name}' is; give it a shape=", user_source()
@@ -326,6 +328,12 @@ def _take_shape(target: Writable, source: Any, subscripts: Sequence[Any]) -> Non
             target.set_shape([_reach(each) if isinstance(each, index) else 1 for each in subscripts])
     elif not subscripts and (shape := source.dims if isinstance(source, Node) else np.shape(source)):
         target.set_shape(shape)
+
+
+def _has_fixed_bounds(subscript: Node) -> bool:
+    if not isinstance(subscript, index) or len(subscript.domain) > 1:
+        return False
+    return not (SCOPE.loops and lang.loops.Variation().of(subscript))
 
 
 def _reach(i: index) -> Size:

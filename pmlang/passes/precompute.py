@@ -6,13 +6,15 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
-from pmlang.ir import Apply, Expr, Load, Program, Role, Statement, Tensor, affine, box, build
+from pmlang.ir import Apply, Expr, Load, Loop, Program, Role, Statement, Tensor, affine, box, build
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT64
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise
 from pmlang.ir.primitives import PRIMITIVES, Typing
+from pmlang.ir.program import Step, counters_in
 from pmlang.ir.traverse import in_order, loads, postorder, rewrite, substitute
 
 # A stored result may be this many times larger than its sources.
@@ -29,8 +31,9 @@ def split(program: Program, known: Collection[Tensor]) -> tuple[Program, Program
     """
     program = _with_narrowing_apart(program, known)
     stored = _worth_storing(program, static_tensors(program, known))
-    rest = program.with_statements(each for each in program.statements if each.out not in stored).pruned()
-    handed = [each for each in dict.fromkeys([*rest.consumers, *rest.outputs.values()]) if each in stored]
+    rest = program.with_statements(step for step in program.steps if step.results[0] not in stored).pruned()
+    reads = [tensor for step in rest.steps for tensor in step.reads]
+    handed = [each for each in dict.fromkeys([*reads, *rest.outputs.values()]) if each in stored]
     fixed = static_tensors(program, [each for each in known if program.inputs.get(each) is Role.WEIGHT])
     roles = {each: Role.WEIGHT if each in fixed else Role.DATA for each in handed}
     results = {each.name: each for each in handed}
@@ -39,12 +42,16 @@ def split(program: Program, known: Collection[Tensor]) -> tuple[Program, Program
 
 
 def static_tensors(program: Program, known: Iterable[Tensor]) -> set[Tensor]:
-    """The tensors that depend only on `known` inputs and constants."""
+    """The tensors that depend only on `known` inputs and constants, through no Loop."""
     static = {*known, *program.constants}
-    for statement in program.statements:
+    for statement in _outside_loops(program):
         if static.issuperset(statement.reads):
             static.add(statement.out)
     return static
+
+
+def _outside_loops(program: Program) -> list[Statement]:
+    return [step for step in program.steps if isinstance(step, Statement)]
 
 
 def from_weights(program: Program) -> set[Tensor]:
@@ -64,7 +71,7 @@ def _worth_storing(program: Program, static: set[Tensor]) -> set[Tensor]:
     stored: set[Tensor] = set()
     hard: set[Tensor] = set()  # those that would be hard to recompute from the stored ones
     sources: dict[Tensor, int] = {}  # how many stored elements each one that isn't stored is made from
-    for statement in (each for each in program.statements if each.out in static):
+    for statement in (each for each in _outside_loops(program) if each.out in static):
         out, body = statement.out, statement.body
         available = sum(sources.get(each, each.size) for each in statement.reads)
         is_hard = (
@@ -94,6 +101,8 @@ def _with_narrowing_apart(program: Program, known: Collection[Tensor]) -> Progra
         if not is_number and source.dtype != FLOAT64:
             return None
         indices = in_order(expr.indices)
+        if counters_in(expr):
+            return None
         shape = tuple(index.extent for index in indices)
         if math.prod(shape) > _MAX_TABLE or (expr is statement.body and shape == statement.out.shape):
             return None
@@ -106,7 +115,15 @@ def _with_narrowing_apart(program: Program, known: Collection[Tensor]) -> Progra
             made[expr] = build.load(table, indices)
         return made[expr]
 
-    for statement in program.statements:
-        definitions.serve(statement)
-        definitions.add(statement.map(partial(rewrite, rule=partial(set_apart, statement))))
-    return program.with_statements(definitions)
+    def with_tables_before(step: Step) -> list[Step]:
+        definitions.statements.clear()
+        changed = narrowed(step)
+        return [*definitions, changed]
+
+    def narrowed(step: Step) -> Step:
+        if isinstance(step, Loop):
+            return replace(step, body=tuple(map(narrowed, step.body)))
+        definitions.serve(step)
+        return step.map(partial(rewrite, rule=partial(set_apart, step)))
+
+    return program.with_statements(chain.from_iterable(map(with_tables_before, program.steps)))

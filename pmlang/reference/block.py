@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, ravel
+from pmlang.ir import Affine, Apply, Checked, Const, Counter, Expr, Index, Load, Quotient, Remainder, ravel
 from pmlang.ir.build import TRUE
 from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import INT64, Array, convert
 from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.program import counters_in
+
+# The array of each Tensor, and the number of each Counter.
+Scope = Mapping[Any, Any]
 
 
 class Block:
@@ -19,9 +24,10 @@ class Block:
 
     A value is an array with one axis per index, of length 1 where it doesn't depend on that index.
     Both branches of a `where` are computed, so a load that is not chosen may give any number.
+    In a Loop, `tensors` also has the number that each counter stands at.
     """
 
-    def __init__(self, ranges: Sequence[range], tensors: Mapping[Tensor, Array]) -> None:
+    def __init__(self, ranges: Sequence[range], tensors: Scope) -> None:
         self.ranges = ranges
         self.shape = tuple(map(len, ranges))
         self._tensors = tensors
@@ -57,6 +63,8 @@ class Block:
                 return np.where(*values) if op == "where" else PRIMITIVES[op].compute(*values)
             case Const(value, dtype):
                 return self._number(value, dtype)
+            case Counter():
+                return self._number(self._tensors[expr], INT64)
             case Index(number):
                 steps = self.ranges[number]
                 shape = [-1 if axis == number else 1 for axis in range(len(self.ranges))]
@@ -78,7 +86,7 @@ class Block:
             return view
         position = ravel(load.subscripts, array.shape)
         flat = array.reshape(-1)
-        if position.is_linear:
+        if position.is_linear and not counters_in(position):
             # A margin on each side lets a padded read be a view as well.
             before, after = max(-position.low, 0), max(position.high + 1 - flat.size, 0)
             if before + after <= flat.size:
@@ -89,17 +97,24 @@ class Block:
         return flat.take(self.value(position), mode="clip")
 
     def _direct_view(self, array: Array, subscripts: Sequence[Affine]) -> Array | None:
-        """The load as a strided view, if its subscripts are linear and never leave the array."""
+        """The load as a strided view, if its subscripts are linear and stay in the array."""
         shape, strides, corner = [1] * len(self.ranges), [0] * len(self.ranges), []
         for subscript, extent, stride in zip(subscripts, array.shape, array.strides):
-            if subscript.low < 0 or subscript.high >= extent:
-                return None
-            first = subscript.offset
+            first, below, above = subscript.offset, 0, 0
             for index, by in subscript.terms:
                 if not isinstance(index, Index):
                     return None
+                if isinstance(index, Counter):
+                    first += by * self._tensors[index]
+                    continue
                 shape[index.number] = self.shape[index.number]
+                reach = by * max(self.shape[index.number] - 1, 0)
+                below, above = below + min(reach, 0), above + max(reach, 0)
                 strides[index.number] += by * stride
                 first += by * self.ranges[index.number].start
+            if first + below < 0 or first + above >= extent:
+                return None
             corner.append(slice(first, None))
+        if not any(strides):
+            return array[tuple(slice(at.start, at.start + 1) for at in corner)].reshape([1] * len(shape))
         return as_strided(array[tuple(corner)], shape, strides, writeable=False)

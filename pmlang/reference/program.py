@@ -4,26 +4,47 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from pmlang.errors import LimitError
-from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, ravel
+from pmlang.ir import (
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Loop,
+    Program,
+    Reduce,
+    Statement,
+    Tensor,
+    Write,
+    build,
+    ravel,
+)
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import FLOAT64, Array, DType
+from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.inline import inline
 from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.ir.padding import padded_product
-from pmlang.ir.primitives import PRIMITIVES, SEARCHES
+from pmlang.ir.primitives import PRIMITIVES, SEARCHES, identity
+from pmlang.ir.program import Step
 from pmlang.ir.traverse import postorder
-from pmlang.reference.block import Block
+from pmlang.reference.block import Block, Scope
+from pmlang.reference.bounds import Bounds
 from pmlang.reference.contraction import OrderMattersError, contract, factors
+from pmlang.reference.element import element_function
 
 # The most elements in one temporary. Elementwise work is fastest in cache, and BLAS on large blocks.
 _ELEMENTWISE_BLOCK = 1 << 17
 _CONTRACTION_BLOCK = 1 << 23
 MAX_POINTS = 1 << 46  # of one statement: a product of two 41,000 × 41,000 matrices
+_FOLD_OF = {"argmax": "max", "argmin": "min"}
 
 
 def evaluate(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -36,98 +57,237 @@ def run_statements(program: Program, feeds: Mapping[str, Array]) -> dict[str, Ar
     values = {tensor: np.asarray(feeds[tensor.name]) for tensor in program.inputs} | dict(program.constants)
     results = set(program.outputs.values())
     with np.errstate(all="ignore"):
-        for statement in program.statements:
-            values[statement.out] = _run_within_limits(statement, values)
-            for tensor in statement.reads:
-                if program.consumers[tensor][-1] is statement and tensor not in results:
-                    del values[tensor]
-    outputs, unclaimed = {}, results & program.producers.keys()
+        for run in _prepared(program.steps, (), results, in_loop=False):
+            run(values)
+    outputs, unclaimed = {}, results.difference(program.inputs, program.constants)
     for name, tensor in program.outputs.items():  # each is the caller's own to change
         outputs[name] = values[tensor] if tensor in unclaimed else values[tensor].copy()
         unclaimed.discard(tensor)
     return outputs
 
 
-def _run_within_limits(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
-    out, source = statement.out, statement.label.source
-    if (work := max(statement.points, out.size)) > MAX_POINTS:
-        raise LimitError(f"'{out.name}' takes {work:,} operations, and the limit is {MAX_POINTS:,}", source)
-    try:
-        return _run(statement, tensors)
-    except MemoryError:
-        raise LimitError(
-            f"there isn't enough memory for '{out.name}', of shape {out.shape}", source
-        ) from None
+def _prepared(
+    steps: Sequence[Step], owned: Iterable[Tensor], results: Collection[Tensor], in_loop: bool
+) -> list[_StatementRun | _LoopRun]:
+    """What runs each step. One that is the last to read an array of this block may overwrite it."""
+    last_reader = {tensor: step for step in steps for tensor in step.reads}
+    own = set(owned).union(*(step.results for step in steps)).difference(results)
+    runs: list[_StatementRun | _LoopRun] = []
+    for step in steps:
+        dying = [tensor for tensor in step.reads if tensor in own and last_reader[tensor] is step]
+        runs.append(_LoopRun(step, dying) if isinstance(step, Loop) else _StatementRun(step, dying, in_loop))
+    return runs
 
 
-def _run(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
-    write, out = statement.write, statement.out
-    if write is None:
-        return _dense(statement, tensors)
-    result = np.empty(out.shape, out.dtype)
-    result[...] = write.base.value if isinstance(write.base, Const) else tensors[write.base]
-    for subscript in write.subscripts if out.size == 0 else ():
-        _tabulate(statement, subscript, tensors, write.guard)  # an empty axis would cancel their checks
-    values = _tabulate(statement, statement.body, tensors, write.guard).reshape(-1)
-    positions = _tabulate(statement, ravel(write.subscripts, out.shape), tensors, write.guard).reshape(-1)
-    if write.guard is not TRUE:
-        chosen = _tabulate(statement, write.guard, tensors).reshape(-1)
-        values, positions = values[chosen], positions[chosen]
-    if write.combine:
-        fold: np.ufunc = PRIMITIVES[write.combine].compute  # type: ignore[assignment]
-        wide = result.astype(_wide(write.combine, out.dtype), copy=False)
-        fold.at(wide.reshape(-1), positions, values.astype(wide.dtype, copy=False))
-        result = wide.astype(out.dtype, copy=False)
-    else:
-        result.reshape(-1)[positions] = values  # with one 1-D index array, the last write wins
-    return result
+class _LoopRun:
+    def __init__(self, loop: Loop, dying: Sequence[Tensor]) -> None:
+        self._loop, self._dying = loop, dying
+        currents, initials = [carry.current for carry in loop.carried], [c.initial for c in loop.carried]
+        self._taken = {t for t in dying if t not in loop.free and initials.count(t) == 1}
+        self._body = _prepared(loop.body, currents, loop.trip_results, in_loop=True)
+
+    def __call__(self, values: dict[Any, Any]) -> None:
+        loop = self._loop
+        trips = int(Block((), values).checked_value(loop.trips))
+        for initial, current, _, _ in loop.carried:
+            values[current] = values[initial] if initial in self._taken else values[initial].copy()
+        for trip in range(trips):
+            values[loop.counter] = trip
+            for run in self._body:
+                run(values)
+            for _, current, updated, _ in loop.carried:
+                values[current] = values.pop(updated)
+            if loop.exit is not None and values[loop.exit]:
+                break
+        for _, current, _, final in loop.carried:
+            values[final] = values.pop(current)
+        for tensor in self._dying:
+            del values[tensor]
 
 
-def _dense(statement: Statement, tensors: Mapping[Tensor, Array]) -> Array:
-    body = statement.body
+class _StatementRun:
+    def __init__(self, statement: Statement, dying: Sequence[Tensor], in_loop: bool) -> None:
+        self._statement, self._dying = statement, dying
+        self._bounds: Bounds | None = None
+        self._element = element_function(statement) if in_loop else None
+        guard, value, other = split_guard(statement)
+        body, work = statement.body, statement.points
+        is_neutral = not isinstance(body, Reduce) or (
+            other is not None
+            and other is build.constant(identity(_FOLD_OF.get(body.op, body.op), value.dtype), value.dtype)
+        )
+        if guard is not TRUE and is_neutral and (in_loop or has_data_bounds(guard)):
+            self._bounds, work = Bounds(statement, guard), 0
+            self._guard, self._value = self._bounds.remaining, value
+            if other is not None:
+                self._other, self._value = other.value, build.where(self._guard, value, other)
+        if (work := max(work, statement.out.size)) > MAX_POINTS:
+            message = f"'{statement.out.name}' takes {work:,} operations, and the limit is {MAX_POINTS:,}"
+            raise LimitError(message, statement.label.source)
+
+    def __call__(self, values: dict[Any, Any]) -> None:
+        out, write = self._statement.out, self._statement.write
+        try:
+            values[out] = self._written(write, values) if write else self._dense(values)
+        except MemoryError:
+            message = f"there isn't enough memory for '{out.name}', of shape {out.shape}"
+            raise LimitError(message, self._statement.label.source) from None
+        for tensor in self._dying:
+            del values[tensor]
+
+    def _written(self, write: Write, scope: Scope) -> Array:
+        statement, out = self._statement, self._statement.out
+        if write.base in self._dying:
+            result: Array = scope[write.base]
+        else:
+            result = np.empty(out.shape, out.dtype)
+            result[...] = write.base.value if isinstance(write.base, Const) else scope[write.base]
+        if self._element:
+            self._element(scope, result)
+            return result
+        if self._bounds:
+            updates = [
+                self._updates(write, self._guard, ranges, scope) for ranges in self._bounds.boxes(scope)
+            ]
+        else:
+            updates = [self._updates(write, write.guard, _whole(statement.loops), scope)]
+        if not updates:
+            return result
+        positions, values = updates[0] if len(updates) == 1 else map(np.concatenate, zip(*updates))
+        if write.combine:
+            _fold_into(result.reshape(-1), write.combine, positions, values)
+        else:
+            result.reshape(-1)[positions] = values  # with one 1-D index array, the last write wins
+        return result
+
+    def _updates(
+        self, write: Write, guard: Expr, ranges: Sequence[range], scope: Scope
+    ) -> tuple[Array, Array]:
+        """The flat positions that the points of a box write, and their values."""
+        statement, rank = self._statement, len(self._statement.axes)
+        for subscript in write.subscripts if statement.out.size == 0 else ():
+            _tabulate(subscript, ranges, rank, scope, guard)  # an empty axis would cancel their checks
+        values = _tabulate(statement.body, ranges, rank, scope, guard).reshape(-1)
+        positions = _tabulate(self._position, ranges, rank, scope, guard).reshape(-1)
+        if guard is TRUE:
+            return positions, values
+        chosen = _tabulate(guard, ranges, rank, scope).reshape(-1)
+        return positions[chosen], values[chosen]
+
+    @cached_property
+    def _position(self) -> Expr:
+        assert self._statement.write is not None
+        return ravel(self._statement.write.subscripts, self._statement.out.shape)
+
+    def _dense(self, scope: Scope) -> Array:
+        statement = self._statement
+        body, out, rank = statement.body, statement.out, len(statement.axes)
+        if self._element:
+            result = np.empty(out.shape, out.dtype)
+            self._element(scope, result)
+            return result
+        if self._bounds is None:
+            return _whole_table(statement, scope)
+        if isinstance(body, Reduce) and body.op in SEARCHES:
+            return self._searched(body, self._bounds, scope)
+        is_fold = isinstance(body, Reduce)
+        result = np.full(
+            out.shape, self._other, _wide(body.op, out.dtype) if isinstance(body, Reduce) else out.dtype
+        )
+        part = Reduce(body.op, body.over, self._value) if isinstance(body, Reduce) else self._value
+        for ranges in self._bounds.boxes(scope):
+            place, table = _slices(ranges[:rank]), _tabulate(part, ranges, rank, scope)
+            result[place] = PRIMITIVES[body.op].compute(result[place], table) if is_fold else table  # type: ignore[attr-defined]
+        return result.astype(out.dtype, copy=False)
+
+    def _searched(self, search: Reduce, bounds: Bounds, scope: Scope) -> Array:
+        """The points outside the bounds hold the worst value, so position 0 wins unless another is better."""
+        out, rank = self._statement.out, len(self._statement.axes)
+        found, best = np.zeros(out.shape, out.dtype), np.full(out.shape, self._other, self._value.dtype)
+        for ranges in bounds.boxes(scope):
+            place, spans = _slices(ranges[:rank]), ranges[rank:]
+            extreme, position = (
+                _tabulate(Reduce(op, search.over, self._value), ranges, rank, scope)
+                for op in (_FOLD_OF[search.op], search.op)
+            )
+            within = np.unravel_index(position, [len(span) for span in spans])
+            at = tuple(steps + span.start for steps, span in zip(within, spans))
+            is_better = getattr(np, search.op)(np.stack([best[place], extreme]), axis=0) == 1
+            position = np.ravel_multi_index(at, [index.extent for index in search.over])
+            found[place] = np.where(is_better, position, found[place])
+            best[place] = np.where(is_better, extreme, best[place])
+        return found
+
+
+def _fold_into(flat: Array, op: str, positions: Array, values: Array) -> None:
+    fold: np.ufunc = PRIMITIVES[op].compute  # type: ignore[assignment]
+    wide = _wide(op, flat.dtype)
+    if wide == flat.dtype:
+        fold.at(flat, positions, values)
+        return
+    touched: Any = slice(None)
+    if len(positions) < flat.size // 8:  # sorting them is then cheaper than widening every element
+        touched, positions = np.unique(positions, return_inverse=True)
+    totals = flat[touched].astype(wide)
+    fold.at(totals, positions, values.astype(wide))
+    flat[touched] = totals
+
+
+def _whole(indices: Sequence[Index]) -> list[range]:
+    return [range(index.extent) for index in indices]
+
+
+def _slices(ranges: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(steps.start, steps.stop) for steps in ranges)
+
+
+def _whole_table(statement: Statement, scope: Scope) -> Array:
+    body, ranges, rank = statement.body, _whole(statement.loops), len(statement.axes)
     if isinstance(body, Reduce) and body.op == "add" and (padded := padded_product(body.body)):
-        result = _tabulate(statement, Reduce("add", body.over, padded), tensors)
+        result = _tabulate(Reduce("add", body.over, padded), ranges, rank, scope)
         if not np.isnan(result).any():  # as there would be, had the padding met an infinity
             return result
-    return _tabulate(statement, body, tensors)
+    return _tabulate(body, ranges, rank, scope)
 
 
-def _tabulate(statement: Statement, expr: Expr, tensors: Mapping[Tensor, Array], guard: Expr = TRUE) -> Array:
-    """An expression's value at every point of a statement's axes."""
-    parts = factors(expr) if isinstance(expr, Reduce) else [expr]
+def _tabulate(expr: Expr, ranges: Sequence[range], rank: int, scope: Scope, guard: Expr = TRUE) -> Array:
+    """An expression's value at every point of the first `rank` ranges. A reduction goes over the others."""
+    if not isinstance(expr, Reduce):
+        return _by_blocks(expr, [expr], ranges[:rank], rank, scope, guard)
     try:
-        return _by_blocks(statement, expr, parts, tensors, guard)
+        return _by_blocks(expr, factors(expr), ranges, rank, scope, guard)
     except OrderMattersError:
-        return _by_blocks(statement, expr, expr.operands[0].operands, tensors, guard)
+        return _by_blocks(expr, expr.operands[0].operands, ranges, rank, scope, guard)
 
 
 def _by_blocks(
-    statement: Statement, expr: Expr, parts: Sequence[Expr], tensors: Mapping[Tensor, Array], guard: Expr
+    expr: Expr, parts: Sequence[Expr], ranges: Sequence[range], rank: int, scope: Scope, guard: Expr
 ) -> Array:
     """`parts` are the factors of a reduction's terms, or else the expression itself."""
-    rank = len(statement.axes)
-    extents = [index.extent for index in (statement.loops if isinstance(expr, Reduce) else statement.axes)]
+    extents = list(map(len, ranges))
     result = np.empty(extents[:rank], expr.dtype)
     if result.size == 0:
         return result
     steps = _block_shape(expr, parts, extents, rank)
-    for ranges in _blocks(extents[:rank], steps[:rank]):
-        place = tuple(slice(each.start, each.stop) for each in ranges)
+    for outer in _blocks(ranges[:rank], steps[:rank]):
+        place = tuple(
+            slice(cut.start - whole.start, cut.stop - whole.start) for cut, whole in zip(outer, ranges)
+        )
         if isinstance(expr, Reduce):
-            blocks = (Block(ranges + inner, tensors) for inner in _blocks(extents[rank:], steps[rank:]))
+            blocks = (Block(outer + inner, scope) for inner in _blocks(ranges[rank:], steps[rank:]))
             totals = (_reduce(expr, parts, block, rank, guard) for block in blocks)
             total = next(totals)
             for subtotal in totals:
                 total = PRIMITIVES[expr.op].compute(total, subtotal, dtype=_wide(expr.op, expr.dtype))
             result[place] = total
         else:
-            result[place] = Block(ranges, tensors).checked_value(expr, guard)
+            result[place] = Block(outer, scope).checked_value(expr, guard)
     return result
 
 
-def _blocks(extents: Sequence[int], steps: Sequence[int]) -> Iterator[tuple[range, ...]]:
+def _blocks(ranges: Sequence[range], steps: Sequence[int]) -> Iterator[tuple[range, ...]]:
     cuts = [
-        [range(at, min(at + step, end)) for at in range(0, end, step)] for end, step in zip(extents, steps)
+        [whole[at : at + step] for at in range(0, len(whole), step)] for whole, step in zip(ranges, steps)
     ]
     return itertools.product(*cuts)
 
@@ -141,7 +301,7 @@ def _block_shape(expr: Expr, parts: Sequence[Expr], extents: Sequence[int], rank
     cuttable = rank if isinstance(expr, Reduce) and expr.op in SEARCHES else len(extents)
     for part in postorder(*parts):
         if isinstance(part, Apply) or part in parts or (isinstance(part, Load) and part.can_fail):
-            numbers = sorted(index.number for index in part.indices)
+            numbers = sorted(index.number for index in part.indices if index.number >= 0)
             if len(parts) > 1 and isinstance(part, Load) and _size(extents, numbers) <= part.tensor.size:
                 continue  # a plain operand of BLAS: no larger than what is already stored
             for number in (number for number in numbers if number < cuttable):

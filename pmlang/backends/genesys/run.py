@@ -129,7 +129,7 @@ class Run:
         results = dict.fromkeys(statement.out for statement in statements)
         sources = self._fetch({each: None for one in statements for each in one.reads if each not in results})
         inputs = dict.fromkeys(sources, Role.DATA)
-        program = replace(self.compiled.program, inputs=inputs, statements=tuple(statements), constants={})
+        program = replace(self.compiled.program, inputs=inputs, steps=tuple(statements), constants={})
         return compute(program, results, {tensor.name: value for tensor, value in sources.items()})
 
     def _execute(self, codelet: Codelet) -> None:

@@ -25,6 +25,7 @@ from pmlang.files import replacing, write_atomically
 from pmlang.ir import Checked, Const, Program
 from pmlang.ir.expr import Interned
 from pmlang.ir.printer import format_program
+from pmlang.ir.program import walk
 from pmlang.ir.traverse import postorder
 
 MAX_ENTRY_BYTES = 1 << 26
@@ -157,13 +158,13 @@ def digest(program: Program) -> str:
 
 def _digest(program: Program) -> str:
     summary = hashlib.sha256(format_program(program).encode(errors="backslashreplace"))
-    for statement in program.statements:
+    for step in walk(program.steps):
         details = [
             (expr.site, expr.extent) if isinstance(expr, Checked) else expr.dtype
-            for expr in postorder(*statement.expressions)
+            for expr in postorder(*step.expressions)
             if isinstance(expr, Checked | Const)
         ]
-        summary.update(ascii((statement.out, statement.label.source, details)).encode())
+        summary.update(ascii((step.results, step.label.source, details)).encode())
     for values in program.constants.values():
         summary.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
     return summary.hexdigest()

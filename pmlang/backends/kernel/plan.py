@@ -19,10 +19,11 @@ from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.tuner import choose_schedule
 from pmlang.backends.kernel.writes import lower_writes
 from pmlang.backends.loops.printer import format_nest
-from pmlang.errors import PmlangError
+from pmlang.errors import PmlangError, UnsupportedError
 from pmlang.ir import Checked, Label, Program, Role, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import Array
+from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise import Report, optimise
 from pmlang.passes.precompute import split
@@ -87,6 +88,9 @@ Observer = Callable[[Step, Code], None]
 
 
 def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | None = None) -> Plan:
+    for statement in program.statements:  # kernels would visit the whole box
+        if has_data_bounds(split_guard(statement)[0]):
+            raise UnsupportedError("this target can't take a bound from data", statement.label.source)
     program, report = optimise(program)
     program = backend.prepare(program)
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))

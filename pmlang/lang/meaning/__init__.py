@@ -12,7 +12,8 @@ from pmlang.lang import host, sizes
 from pmlang.lang.elaboration import Elaboration, is_array
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, var_index
 from pmlang.lang.feeds import ArraySpec, conform
-from pmlang.lang.meaning import operators, reductions, subscripts, transformations, writes
+from pmlang.lang.loops import after_loop, break_if, loop, loop_end, trip_start
+from pmlang.lang.meaning import bounds, loops, operators, reductions, subscripts, transformations, writes
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
@@ -23,7 +24,11 @@ from pmlang.lang.variables import input, output, parameter, placeholder, state, 
 
 def needs(run: Elaboration, node: Node) -> Iterator[Node]:
     """The operands to work out before a node. Each has its value by the time the next is asked for."""
-    if isinstance(node, write):
+    if isinstance(node, loop_end):
+        yield from loops.needs_of_end(node, run)
+    elif isinstance(node, trip_start | after_loop):
+        yield from node.args[::2] if isinstance(node, trip_start) else node.args[:1]
+    elif isinstance(node, write):
         yield from nodes_in(node.args[:2])
         if writes.keeps_old_values(run, node):
             yield node.args[2]
@@ -34,7 +39,9 @@ def needs(run: Elaboration, node: Node) -> Iterator[Node]:
         yield from node.results[-1:]
     elif isinstance(node, func_op):
         yield from nodes_in((node.args, node.kwargs))
-    elif not isinstance(node, index | host.try_):  # sizes are the caller's to work out
+    elif isinstance(node, index | loop):  # sizes are the caller's to work out
+        yield from (bound for bound in node.args if bounds.is_dependent(bound, run))
+    elif not isinstance(node, host.try_):
         yield from nodes_in(node.args)
 
 
@@ -43,7 +50,12 @@ def compute(node: Node, run: Elaboration) -> Any:
     raise GraphError(f"'{node.name}' is a graph, and has no value of its own")
 
 
-compute.register(index, subscripts.index_values)
+compute.register(index, bounds.index_values)
+compute.register(loop, loops.counter_value)
+compute.register(trip_start, loops.current_value)
+compute.register(break_if, loops.has_stopped)
+compute.register(loop_end, loops.final_values)
+compute.register(after_loop, lambda node, run: run.value(node.args[0])[node.kwargs["position"]])
 compute.register(var_index, subscripts.read)
 compute.register(Operation, operators.elementwise)
 compute.register(GroupNode, reductions.reduced)
@@ -112,6 +124,10 @@ def _(node: func_op, run: Elaboration) -> Any:
 
 def _on_host(run: Elaboration, node: Node, operands: Any) -> Any:
     """The actual values of a node's operands, which a compiled program can have only for settings."""
+    if any(map(run.varies, nodes_in(operands))):
+        raise UnsupportedError(
+            f"'{node.name}' runs Python ({node.op_name}) on a value that changes with each trip of a loop"
+        )
     if run.compiling and any(each in run.data_dependent for each in nodes_in(operands)):
         raise UnsupportedError(
             f"'{node.name}' runs Python ({node.op_name}) on data, so it can be called but not compiled"

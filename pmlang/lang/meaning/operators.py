@@ -12,6 +12,7 @@ from pmlang.errors import GraphError
 from pmlang.ir import Const, build
 from pmlang.ir.dtypes import FLOAT64, INT64
 from pmlang.ir.primitives import PRIMITIVES, accumulator_dtype
+from pmlang.ir.traverse import has_loads
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index_op
 from pmlang.lang.integers import ANY_INTEGER
@@ -23,11 +24,17 @@ from pmlang.lang.sizes import matmul_shape
 from pmlang.lang.terms import Term, align, positions
 
 
-def _named(term: Term, run: Elaboration) -> Any:
+def _named(node: Node, term: Term, run: Elaboration) -> Any:
     """An operation's result: a statement, unless it is only a number."""
     if isinstance(term.expr, Const) and term.weak and not term.shape:
-        return term.expr.value
-    return run.builder.store(term)
+        return term if run.varies(node) else term.expr.value
+    return term if _is_counter_arithmetic(term) else run.builder.store(term)
+
+
+def _is_counter_arithmetic(term: Term) -> bool:
+    """Whether it is a scalar that counters alone give. It stays an expression, which can prove subscripts."""
+    expr = term.expr
+    return not term.shape and bool(expr.indices) and expr.depth <= MAX_INDEX_DEPTH and not has_loads(expr)
 
 
 def elementwise(node: Operation, run: Elaboration) -> Any:
@@ -35,7 +42,7 @@ def elementwise(node: Operation, run: Elaboration) -> Any:
         return _index_arithmetic(node, run)
     operands = [each for each in node.args if each is not None]
     terms = _aligned(operands, [run.term(each) for each in operands])
-    return _named(_function(node, node.op, terms, run), run)
+    return _named(node, _function(node, node.op, terms, run), run)
 
 
 def _aligned(operands: Sequence[Any], terms: Sequence[Term]) -> list[Term]:
@@ -105,9 +112,11 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
 
 def operator_on_arrays(node: func_op, run: Elaboration) -> Any:
     terms = [run.term(each) for each in node.args]
+    if any(map(_is_counter_arithmetic, terms)):
+        terms = [index_operand(operand, run) for operand in node.args]
     if node.op_name == "matmul":
         return _matrix_product(terms[0], terms[1], run)
-    result = _named(_function(node, node.op_name, _aligned(node.args, terms), run), run)
+    result = _named(node, _function(node, node.op_name, _aligned(node.args, terms), run), run)
     if isinstance(result, Term) and result.type == (INT64, True) and not result.shape and result.tensor:
         operands = [term.tensor or run.value(operand) for term, operand in zip(terms, node.args)]
         run.builder.integers.note_result(result.tensor, OPERATORS[node.op_name], operands)

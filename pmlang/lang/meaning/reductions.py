@@ -8,9 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from pmlang.errors import ShapeError
-from pmlang.ir import Reduce, box, build, ravel
-from pmlang.ir.dtypes import INT64, OPEN, DType
-from pmlang.ir.primitives import REDUCTION_NAMES, SEARCHES, accumulator_dtype
+from pmlang.ir import Const, Expr, Reduce, box, build, ravel
+from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType
+from pmlang.ir.primitives import REDUCTION_NAMES, SEARCHES, accumulator_dtype, identity
+from pmlang.ir.program import counters_in
+from pmlang.ir.traverse import to_affine
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.printer import mention
 from pmlang.lang.reductions import GroupNode
@@ -50,15 +52,21 @@ def fold(op: str, term: Term, rank: int, dtype: DType | None, run: Elaboration) 
         body = builder.cast(term, dtype).expr
     else:
         body = builder.operand(term, OPEN if builder.is_open else accumulator_dtype(op, own))
-    inner = box(term.shape)[rank:]
+    inner, body = box(term.shape)[rank:], builder.bounded(term, body, _identity(op, body.dtype))
     total = Reduce(op, inner, body) if builder.is_open else build.reduce(op, inner, body)
-    result = Term(term.shape[:rank], total, (), term.weak and dtype is None)
+    result = Term(term.shape[:rank], total, term.domain[:rank], term.weak and dtype is None)
     if dtype is None and own.kind == "f" and total.dtype != own and not builder.is_open:
         result = builder.cast(builder.store(result, ".wide"), own)
     return builder.store(result)
 
 
+def _identity(op: str, dtype: DType) -> Const:
+    return build.constant(identity(op, FLOAT64 if dtype == OPEN else dtype), dtype)
+
+
 def _search(op: str, term: Term, searched: Term, run: Elaboration) -> Term:
+    if len(searched.domain) > 1 or searched.domain[0] in run.builder.bounds or counters_in(searched.expr):
+        return _search_within_bounds(op, term, searched, run)
     builder, shape = run.builder, term.shape[:-1]
     if searched.size == 0:
         raise ShapeError(f"{op} has no values to choose from: its index is empty")
@@ -72,9 +80,27 @@ def _search(op: str, term: Term, searched: Term, run: Elaboration) -> Term:
     return builder.store(builder.apply("add", [scaled, builder.constant(values.offset)]))
 
 
+def _search_within_bounds(op: str, term: Term, searched: Term, run: Elaboration) -> Term:
+    """As `_search`, for an index whose bounds vary. If no value beats the worst, it gives its first."""
+    builder, shape, (*domain, searching) = run.builder, term.shape[:-1], term.domain
+    body = builder.operand(term, term.expr.dtype)
+    body = builder.bounded(term, body, _identity(op.removeprefix("arg"), body.dtype))
+    found: Expr = Reduce(op, box(term.shape)[-1:], body) if term.shape[-1] else build.constant(0, INT64)
+    position = builder.store(Term(shape, found, tuple(domain)), ".position")
+    values = to_affine(over(searched, extents_of([term])).expr)
+    stride = values.coefficient(box(term.shape)[-1])
+    start = Term(shape, build.as_value(values - positions(term.shape)[-1] * stride), tuple(domain), weak=True)
+    value = builder.apply("add", [builder.apply("mul", [position, builder.constant(stride)]), start])
+    first = over(run.loops.firsts[searching], dict(zip(domain, shape)))
+    return builder.store(
+        builder.apply("max" if run.size(searching.kwargs["stride"]) > 0 else "min", [value, first])
+    )
+
+
 def _place_values(term: Term, rank: int, run: Elaboration) -> Term:
     """Each value's low bit, moved to its place in the number that `bitreverse` makes."""
     builder, inner = run.builder, term.shape[rank:]
+    builder.require_dense(term)
     if math.prod(inner) > 63:
         raise ShapeError(f"bitreverse takes at most 63 values, not {math.prod(inner)}")
     place = math.prod(inner) - 1 - ravel(positions(term.shape)[rank:], inner)

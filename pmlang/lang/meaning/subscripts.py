@@ -1,4 +1,4 @@
-"""Indices, and the subscripts that are made from them."""
+"""Subscripts, and reads."""
 
 from __future__ import annotations
 
@@ -7,24 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.errors import DTypeError, ShapeError
 from pmlang.ir import Affine, Const, Expr, Site, build
 from pmlang.ir.dtypes import INT64
+from pmlang.ir.guards import bounds
 from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.expressions import index, var_index
+from pmlang.lang.expressions import var_index
 from pmlang.lang.node import Node
 from pmlang.lang.printer import access_text, mention
-from pmlang.lang.terms import Term, extents_of, over, positions
+from pmlang.lang.terms import Term, extents_of, over
 
 MAX_INDEX_DEPTH = 16
-
-
-def index_values(node: index, run: Elaboration) -> Term:
-    first, last, stride = map(run.size, (node.lbound, node.ubound, node.stride))
-    if stride == 0:
-        raise GraphError(f"the index '{node.name}' has a stride of 0")
-    shape = (max((last - first) // stride + 1, 0),)
-    return Term(shape, build.as_value(positions(shape)[0] * stride + first), (node,), weak=True)
 
 
 def index_operand(operand: Any, run: Elaboration) -> Term:
@@ -52,8 +45,8 @@ def subscripts_of(
     written = node.args[1]
     if len(written) != len(shape):
         raise ShapeError(f"{mention(array)} has shape {shape}, but is given {len(written)} subscripts")
-    subscripts = []
-    for axis, (operand, extent) in enumerate(zip(written, shape)):
+    values = []
+    for operand in written:
         term = index_operand(operand, run)
         if not term.domain and term.size != 1:
             raise ShapeError(
@@ -69,8 +62,15 @@ def subscripts_of(
             raise DTypeError(
                 f"a subscript must be an integer, but {mention(operand)} is {value.dtype}{advice}"
             )
+        values.append(value)
+    builder, subscripts = run.builder, []
+    for axis, (value, extent) in enumerate(zip(values, shape)):
         position = build.as_affine(value)
-        if position is None or position.low < 0 or position.high >= extent:
+        low, high = (-1, extent) if position is None else (position.low, position.high)
+        if position is not None and (low < 0 or high >= extent):
+            inside = builder.inside(Term(tuple(extents.values()), build.TRUE, tuple(extents)))
+            low, high = bounds(position, builder.facts(inside, *values))
+        if position is None or low < 0 or high >= extent:
             position = build.subscript(value, extent, Site(access_text(array, written), axis, node.source))
         subscripts.append(position)
     return tuple(subscripts)
@@ -89,10 +89,11 @@ def read(node: var_index, run: Elaboration) -> Any:
         and all(a is b for a, b in zip(written, source.domain))
     ):
         return source
+    run.builder.require_dense(source)
     extents = extents_of([run.term(each) for each in written])
     subscripts = subscripts_of(run, node, array, source.shape, extents)
     if any(each.can_fail for each in subscripts):  # substituting would drop a check that no index carries
-        element: Expr = build.load(run.builder.tensor_of(source), subscripts)
+        element: Expr = run.loops.if_running(node, build.load(run.builder.tensor_of(source), subscripts), run)
     else:
         element = source.at(subscripts)
     result = Term(tuple(extents.values()), element, tuple(extents), source.weak)

@@ -15,6 +15,8 @@ from pmlang.lang.transformations import Transformation, gather, pad
 
 def transformed(node: Transformation, run: Elaboration) -> Term:
     source, *others = map(run.term, node.args)
+    for term in (source, *others):
+        run.builder.require_dense(term)
     settings = map_nodes(run.size, node.kwargs)
     shape = node.result_shape(source.shape, *(each.shape for each in others), **settings)
     if isinstance(node, gather):
@@ -42,7 +44,8 @@ def _gathered(node: gather, source: Term, picks: Term, shape: tuple[int, ...], r
         build.subscript(value, size, Site(access, k, node.source))
         for k, (value, size) in enumerate(zip(values, source.shape))
     ]
-    return builder.store(Term(shape, build.load(builder.tensor_of(source), subscripts), (), source.weak))
+    element = run.loops.if_running(node, build.load(builder.tensor_of(source), subscripts), run)
+    return builder.store(Term(shape, element, (), source.weak))
 
 
 def is_array_slice(node: func_op, run: Elaboration) -> bool:
@@ -59,6 +62,7 @@ def is_array_slice(node: func_op, run: Elaboration) -> bool:
 
 def sliced(node: func_op, run: Elaboration) -> Term:
     source, key = run.term(node.args[0]), run.python(node.args[1])
+    run.builder.require_dense(source)
     parts = [*(key if isinstance(key, tuple) else (key,)), *[slice(None)] * len(source.shape)]
     chosen = [range(extent)[part] for extent, part in zip(source.shape, parts)]
     shape = tuple(len(each) for each in chosen if isinstance(each, range))

@@ -52,7 +52,8 @@ def refuse_unwritten_reads(node: write, run: Elaboration) -> None:
             raise GraphError(
                 f"this write reads {access_text(variable, element) if element else variable.name}, which"
                 " nothing has written: a write isn't a loop, and sees only the values from before it."
-                " For a running total use a scan, such as pm.cumulative_sum; to start from zeros, use +="
+                " For a recurrence use pm.loop, or a scan such as pm.cumulative_sum;"
+                " to start from zeros, use +="
             )
 
 

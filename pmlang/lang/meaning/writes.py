@@ -12,9 +12,11 @@ from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType, ValueType
 from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.program import counters_in
 from pmlang.ir.traverse import has_loads
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index
+from pmlang.lang.loops import break_if, place_of
 from pmlang.lang.meaning.subscripts import subscripts_of
 from pmlang.lang.meaning.unwritten import refuse_unwritten_reads
 from pmlang.lang.node import Node
@@ -39,9 +41,13 @@ def _target_shape(node: write, run: Elaboration) -> tuple[int, ...]:
 def _covers(node: write, run: Elaboration) -> bool:
     """Whether a write replaces each element exactly once."""
     written = node.args[1]
+    if isinstance(place_of(node), break_if):
+        return False
     if "combine" in node.kwargs or not written:
         return "combine" not in node.kwargs
     terms, shape = [run.term(each) for each in written], _target_shape(node, run)
+    if any(run.builder.inside(term) is not build.TRUE for term in terms):
+        return False
     spanned = [term.domain[0] for term, extent in zip(terms, shape) if extent != 1 and len(term.domain) == 1]
     return len(spanned) == len(set(spanned)) and all(
         build.as_affine(term.expr) is positions((extent,))[0] and (term.shape or (1,)) == (extent,)
@@ -68,6 +74,7 @@ def written(node: write, run: Elaboration) -> Term:
         if "augmented" in node.kwargs and not combine:
             _refuse_collisions(node, places, source.shape, shape)
     else:
+        builder.require_dense(source)
         source, places = _as_whole(source, shape, node), positions(shape)
     refuse_unwritten_reads(node, run)
     if variable.dtype is not None:
@@ -78,7 +85,7 @@ def written(node: write, run: Elaboration) -> Term:
             source = builder.converted(source, ValueType(variable.dtype))
         body = builder.cast(source, variable.dtype).expr
     else:
-        is_unwritten = previous is variable and not isinstance(variable, state) and not combine
+        is_unwritten = run.loops.is_blank(previous) and not combine
         if builder.is_open and old is not None and not is_unwritten:
             source, old = _in_one_type(source, old, combine, builder)
         dtype, weak = builder.common_type([source] if old is None or is_unwritten else [source, old], combine)
@@ -100,7 +107,10 @@ def written(node: write, run: Elaboration) -> Term:
         base = start.expr if isinstance(start.expr, Const) else builder.tensor_of(start)
         run.name_indices(dict.fromkeys(source.domain, 0))
         body = body if wide == dtype else build.cast(body, wide)
-        out = builder.define(shape, box(source.shape), body, Write(places, base, combine))
+        inside = builder.inside(source)
+        body = body if inside is build.TRUE else builder.under(inside, body)
+        guard = build.all_of([run.loops.is_running(node, places, run), inside])
+        out = builder.define(shape, box(source.shape), body, Write(places, base, combine, guard))
         out = out if wide == dtype else builder.tabulate(shape, build.cast(whole(out), dtype))
     return Term(shape, whole(out), (), weak)
 
@@ -122,8 +132,11 @@ def _refuse_collisions(
     if math.prod(loops) < 2 or set(positions(loops)) <= {*places, affine(0)}:
         return
     position = ravel(places, shape)
-    if not has_loads(position):
-        landed = np.broadcast_to(Block(list(map(range, loops)), {}).value(position), loops)
+    counters = counters_in(position)
+    is_shifted = all(atom in counters or atom.indices.isdisjoint(counters) for atom in position.operands)
+    if not has_loads(position) and is_shifted and math.prod(loops) <= math.prod(shape):
+        block = Block(list(map(range, loops)), dict.fromkeys(counters, 0))
+        landed = np.broadcast_to(block.value(position), loops)
         if len(np.unique(landed)) == landed.size:
             return
     target, symbol = access_text(node.variable, node.args[1]), PRIMITIVES[node.kwargs["augmented"]].symbol

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.inline import is_elementwise
+from pmlang.ir.program import walk
 from pmlang.ir.traverse import loads
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise.folding import UnfoldableError, program_of_tests, require_foldable
@@ -41,6 +42,8 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
     Data is regrouped only with `fast_math`, given here or by the program, or else if it `has_fallback`.
     """
     start = time.perf_counter()
+    if program.loops:
+        return _optimised_around_loops(replace(program, fast_math=program.fast_math or fast_math), start)
     plain = simplify(replace(program, fast_math=True) if fast_math else program)
     search = _Search(plain)
     result, tests, call_test = _rewritten(plain, search.chosen)
@@ -53,6 +56,14 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
     counts = len(program.statements), len(result.statements)
     seconds = time.perf_counter() - start
     return result, Report(*counts, tuple(rewrites), search.classes, search.nodes, seconds, tests, call_test)
+
+
+def _optimised_around_loops(program: Program, start: float) -> tuple[Program, Report]:
+    """Only the plain passes, since the tests of the other rewrites would have to run the Loops."""
+    result = simplify(program) if program.fast_math else with_checked_products(simplify(program))
+    before, after = (len(list(walk(version.steps))) for version in (program, result))
+    tests = Program(program.name, {}, (), {})
+    return result, Report(before, after, (), 0, 0, time.perf_counter() - start, tests, None)
 
 
 class _Search:

@@ -8,9 +8,13 @@ from pmlang.ir import Expr, Program, Reduce, Statement, build
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.derivatives import Value
+from pmlang.ir.guards import split_guard
+from pmlang.ir.primitives import identity
+from pmlang.ir.stretches import by_stretches
 from pmlang.passes.optimise.folding import is_normal
 
 
+@by_stretches
 def with_checked_products(program: Program) -> Program:
     """prod(x) -> prod(x) if that is a normal number, else prod(sign(x)) * exp(sum(log(abs(x)))).
 
@@ -27,12 +31,16 @@ def with_checked_products(program: Program) -> Program:
 
 def _checked(statement: Statement, product: Reduce, definitions: Definitions) -> Expr:
     def folded(op: str, value: Value) -> Value:
-        body = Reduce(op, product.over, value.expr)
+        neutral = build.constant(identity(op, product.dtype), product.dtype)
+        body = Reduce(op, product.over, build.where(guard, value.expr, neutral))
         total = definitions.define(statement.out.shape, statement.axes, body, note=".part")
         return Value(build.load(total, statement.axes), product.dtype)
 
     definitions.serve(statement)
-    term = Value(product.body, product.dtype)
+    guard, factor, other = split_guard(statement)
+    if other is not build.constant(1, product.dtype):
+        guard, factor = build.TRUE, product.body
+    term = Value(factor, product.dtype)
     plain, sign = folded("mul", term), folded("mul", term.apply("lt", 0).choose(-1, 1))
     by_logs = folded("add", term.apply("abs").apply("log")).apply("exp") * sign
     return build.where(is_normal(plain.expr), plain.expr, by_logs.expr)

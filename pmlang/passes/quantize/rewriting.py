@@ -112,7 +112,7 @@ class Rewriting:
         for tensor in self.source.outputs.values():
             self._restore(tensor)
         inputs = {**self.source.inputs, **dict.fromkeys(self.rounding.tensors, Role.WEIGHT)}
-        program = replace(self.source, inputs=inputs, statements=tuple(self.statements))
+        program = replace(self.source, inputs=inputs, steps=tuple(self.statements))
         return inline(program, lambda producer, reader, element, uses: is_view(producer))
 
     def _emit(self, like: Tensor, note: str, body: Expr, label: Label) -> Load:

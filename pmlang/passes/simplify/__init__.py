@@ -11,6 +11,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.needed_checks import with_needed_checks
+from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import loads, rewrite
 from pmlang.passes.simplify.exact_identities import exact_identity
 from pmlang.passes.simplify.invert_writes import invert_writes
@@ -20,6 +21,7 @@ from pmlang.reference import run_statements
 _MAX_FOLDED_POINTS = 1 << 16
 
 
+@by_stretches
 def simplify(program: Program) -> Program:
     """Merge copies and identical statements, fold constants, apply exact identities and invert writes.
 
@@ -33,9 +35,7 @@ def simplify(program: Program) -> Program:
         sweep.add(statement)
     outputs = {name: sweep.aliases.get(tensor, tensor) for name, tensor in program.outputs.items()}
     statements = tuple(sweep.kept.values())
-    return without_dead_code(
-        replace(program, statements=statements, outputs=outputs, constants=sweep.constants)
-    )
+    return without_dead_code(replace(program, steps=statements, outputs=outputs, constants=sweep.constants))
 
 
 def without_dead_code(program: Program) -> Program:
@@ -121,6 +121,7 @@ class _Sweep:
         reads = statement.reads
         return (
             bool(reads)
+            and not statement.counters
             and all(tensor in self.constants for tensor in reads)
             and statement.points <= _MAX_FOLDED_POINTS
             and statement.out.size <= sum(tensor.size for tensor in reads)

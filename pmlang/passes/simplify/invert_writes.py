@@ -13,13 +13,15 @@ def invert_writes(program: Program) -> Program:
     """y[2*i + 1] = x[i] -> y[j] = where(j % 2 == 1, x[j // 2], base[j]); y[i + k] += ... -> a sum over k.
 
     A Write stays if a subscript is loaded, if it collides without combining, or if gathering would
-    take many times the work.
+    take many times the work. In a Loop it stays too, since it is made in place.
     """
     definitions = Definitions.rewriting(program)
     for statement in program.statements:
         definitions.serve(statement)
         out, write = statement.out, statement.write
-        body = dense_body(out.shape, statement.axes, statement.body, write, definitions) if write else None
+        body = None
+        if write and not program.in_loop:
+            body = dense_body(out.shape, statement.axes, statement.body, write, definitions)
         if body is not None:
             label = replace(statement.label, index_names=())
             statement = Statement(out, box(out.shape), build.as_value(body), None, label)

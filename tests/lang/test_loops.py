@@ -1,0 +1,256 @@
+"""Loops and dependent bounds, against the same algorithms as Python's own loops."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import pmlang as pm
+from pmlang.ir.printer import format_program
+from pmlang.ir.program import walk
+from pmlang.ir.verify import verify
+from pmlang.passes.optimise import optimise
+from pmlang.reference import evaluate
+from tests.loop_programs import PROGRAMS
+
+by_program = pytest.mark.parametrize("case", PROGRAMS.values(), ids=PROGRAMS)
+
+
+def assert_same(results, expected):
+    for name, value in expected.items():
+        np.testing.assert_allclose(np.reshape(results[name], np.shape(value)), value, rtol=1e-9, atol=1e-12)
+
+
+def called(graph, feeds, names):
+    return dict(zip(names, graph(list(names), feeds)))
+
+
+@by_program
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_a_call_gives_what_python_loops_do(case, size):
+    graph, feeds, expected = case(size)
+    given = copy.deepcopy(feeds)
+    assert_same(called(graph, feeds, expected), expected)
+    np.testing.assert_equal(feeds, given)
+
+
+@by_program
+def test_a_program_is_valid_and_keeps_its_values_when_optimised(case):
+    graph, feeds, expected = case(6)
+    binding = pm.to_program(graph, list(expected), feeds)
+    for program in (binding.program, optimise(binding.program)[0]):
+        arrays = {name: np.asarray(value) for name, value in feeds.items()}
+        assert_same(evaluate(verify(program), {**binding.defaults, **arrays}), expected)
+
+
+@by_program
+def test_a_compiled_graph_gives_them_too(case):
+    graph, feeds, expected = case(5)
+    assert_same(pm.compile(graph, list(expected))(feeds), expected)
+
+
+@by_program
+def test_a_graph_survives_pickling_and_storing(case, tmp_path):
+    graph, feeds, expected = case(4)
+    for again in (pickle.loads(pickle.dumps(graph)), pm.pb_load(pm.pb_store(graph, tmp_path))):
+        assert again.func_hash() == graph.func_hash()
+        assert_same(called(again, feeds, expected), expected)
+
+
+@pytest.mark.parametrize("name", ["lu", "scalar_cholesky", "triangles", "jacobi", "nussinov"])
+def test_bounds_prove_affine_subscripts(name):
+    graph, feeds, _ = PROGRAMS[name](9)
+    steps = walk(pm.to_program(graph, feeds=feeds).program.steps)
+    assert not any(expr.can_fail for step in steps for expr in step.expressions)
+
+
+def test_a_program_prints_its_loops():
+    graph, feeds, _ = PROGRAMS["lu"](4)
+    text = format_program(pm.to_program(graph, feeds=feeds).program)
+    assert "  loop t0 < 3\n    carry a_in_k: float64[4, 4]  from a  then a1  to a.final\n" in text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint8", "bool"])
+def test_an_unwritten_variable_takes_the_type_that_the_trips_give_it(dtype):
+    with pm.Node(name="shift") as graph:
+        x, y = pm.input("x", shape=4), pm.output("y", shape=4)
+        with pm.loop(0, 3) as t:
+            y[t] = x[3 - t]
+    x = np.array([1, 0, 0, 1], dtype)
+    np.testing.assert_array_equal(graph("y", x=x), x, strict=True)
+
+
+def test_a_carried_integer_widens_for_the_fractions_that_a_trip_makes():
+    with pm.Node(name="halves") as graph:
+        s, previous = pm.state("s"), pm.output("previous")
+        with pm.loop(1, 3):
+            previous.write(s)
+            s.write(s / 2)
+    assert graph(["s", "previous"], s=1) == (0.125, 0.25)
+
+
+def test_a_temp_that_is_declared_in_the_body_starts_each_trip_as_zero():
+    with pm.Node(name="rows") as graph:
+        a, y = pm.input("a", shape=(3, 2)), pm.output("y", shape=3)
+        with pm.loop(0, 2) as t:
+            total = pm.temp("total")
+            with pm.loop(0, 1) as k:
+                total += a[t, k]
+            y[t] = total
+    assert graph("y", a=[[1, 2], [3, 4], [5, 6]]).tolist() == [3, 7, 11]
+
+
+def test_a_read_before_the_loop_keeps_its_value_inside():
+    with pm.Node(name="reads") as graph:
+        s = pm.state("s", shape=2)
+        before = s[0]
+        with pm.loop(1, 3):
+            s[1] = s[1] + before + s[0]
+            s[0] = s[0] * 2
+    assert graph("s", s=[1, 0]).tolist() == [8, 10]
+
+
+def test_nothing_fails_in_a_loop_without_trips_or_after_an_exit():
+    with pm.Node(name="unreached") as graph:
+        x, y = pm.input("x", shape=3), pm.output("y", shape=3)
+        with pm.loop(0, 2) as i, pm.loop(0, i - 1) as j:
+            y[i] += x[i - 1] * 2 * x[j]
+        with pm.loop(0, 1000) as t:
+            pm.break_if(t == 2)
+            y[t] += x[t + 1] * 100
+    assert graph("y", x=[1, 2, 3]).tolist() == [200, 302, 12]
+
+
+def test_the_trips_of_a_compiled_loop_may_come_from_data():
+    with pm.Node(name="powers") as graph:
+        count, y = pm.input("count", dtype="int32"), pm.output("y")
+        y.write(1.0)
+        with pm.loop(1, count):
+            y *= 2
+    run = pm.compile(graph, target="reference")
+    assert [run(count=np.int32(count))["y"] for count in (3, 0, 10, -2)] == [8, 1, 1024, 1]
+    assert pm.to_program(graph).static == ()
+
+
+def test_a_trip_costs_what_it_touches():
+    with pm.Node(name="diagonal") as graph:
+        a = pm.state("a", shape=(3000, 3000))
+        with pm.loop(1, 2999) as t:  # with a copy on each trip, this would move 27 GB
+            a[t, t] = a[t - 1, t - 1] + 1
+    assert graph("a", a=np.zeros((3000, 3000), np.int8))[100, 100] == 100
+
+
+def escaping_expression(x, y):
+    with pm.loop(0, 2) as t:
+        doubled = x[t] * 2
+    y[0] = doubled  # here
+
+
+def escaping_counter(x, y):
+    with pm.loop(0, 2) as t:
+        y[t] = x[t]
+    y[t] = 0  # here
+
+
+def escaping_temp(x, y):
+    with pm.loop(0, 2) as t:
+        local = pm.temp("local")
+        local.write(x[t])
+    y[0] = local  # here
+
+
+def zero_stride(x, y):
+    with pm.loop(0, 2, 0) as t:  # here
+        y[t] = x[t]
+
+
+def zero_stride_from_a_parameter(x, y):
+    with pm.loop(0, 2, pm.parameter("step", 0)) as t:  # here
+        y[t] = x[t]
+
+
+def fractional_bound(x, y):
+    with pm.loop(0, 1.5) as t:  # here
+        y[t] = x[t]
+
+
+def fractional_bound_from_data(x, y):
+    i = pm.index(0, 2)
+    j = pm.index(0, x[i])  # here
+    y[i] = pm.sum([j], x[j])
+
+
+def bound_from_data_out_of_range(x, y):
+    i = pm.index(0, 2)
+    j = pm.index(0, pm.variable([0, 3, 1])[i])  # here
+    y[i] = pm.sum([j], j * pm.variable([1, 2, 3])[j])
+
+
+def subscript_out_of_range(x, y):
+    with pm.loop(0, 2) as t:
+        y[t] = x[t + 1]  # here
+
+
+def ragged_array(x, y):
+    j = pm.index(0, pm.index(0, 2))
+    y.write(x[j])  # here
+
+
+def exit_outside_a_loop(x, y):
+    pm.break_if(x[0] > 0)  # here
+
+
+def exit_with_an_index(x, y):
+    with pm.loop(0, 2):
+        pm.break_if(x[pm.index(0, 2)] > 0)  # here
+
+
+def python_on_a_counter(x, y):
+    with pm.loop(0, 2) as t:
+        y[t] = pm.func_op(float, t)  # here
+
+
+def reducing_only_the_outer_index(x, y):
+    i = pm.index(0, 2)
+    j = pm.index(0, i)
+    y[j] = pm.sum([i], x[j])  # here
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (escaping_expression, "no value outside the loop"),
+        (escaping_counter, "no value outside the loop"),
+        (escaping_temp, "declared before the loop"),
+        (zero_stride, "stride of 0"),
+        (zero_stride_from_a_parameter, "stride of 0"),
+        (fractional_bound, "must be integers"),
+        (fractional_bound_from_data, "must be an integer, but 'x.index.' is float64"),
+        (bound_from_data_out_of_range, "is out of range: the index must stay from 0 to 2"),
+        (subscript_out_of_range, "reaches position 3"),
+        (ragged_array, "ragged"),
+        (exit_outside_a_loop, "must be inside"),
+        (exit_with_an_index, "needs one value"),
+        (python_on_a_counter, "runs Python"),
+        (reducing_only_the_outer_index, "both or neither"),
+    ],
+)
+def test_a_mistake_gets_one_message_with_its_line(mistake, message):
+    with pytest.raises(pm.PmlangError, match=f"(?s){message}.*# here$"):
+        with pm.Node(name="mistake") as graph:
+            mistake(pm.input("x", shape=3), pm.output("y", shape=3))
+        graph("y", x=[1.0, 2.0, 3.0])
+
+
+def test_a_ragged_expression_or_one_of_a_body_is_not_fetched():
+    with pm.Node(name="fetches") as graph:
+        x, y = pm.input("x", shape=3), pm.output("y", shape=3)
+        ragged = x[pm.index(0, pm.index(0, 2))] * 2
+        with pm.loop(0, 2) as t:
+            y[t] = (x[t] + 1).set_name("inner")
+    for fetch, message in ((ragged, "(?s)ragged.*ragged = "), ("inner", "(?s)outside the loop.*set_name")):
+        with pytest.raises(pm.GraphError, match=message):
+            graph(fetch, x=[1, 2, 3])
+        with pytest.raises(pm.GraphError, match=message):
+            pm.to_program(graph, [fetch])
