@@ -317,7 +317,10 @@ class _Mapping:
         assert self.factors
         data, weights = self.factors
         input_lane: Index | None
-        lane = max(reversed(self._own_lanes(weights, data)), key=self._lane_use, default=None)
+        own_lanes = reversed(self._own_lanes(weights, data))
+        lane = max(
+            own_lanes, key=lambda loop: (self._lane_use(loop), loop.extent >= self.lanes), default=None
+        )
         if lane is None and (lane := self._diagonal_lane(data, weights)):
             (input_lane,) = self.nest.fresh(self.lanes)
             self.nest = replace(self.nest, reduced=(*self.nest.reduced, input_lane))
@@ -373,7 +376,7 @@ class _Mapping:
         ):
             return data
         options = [
-            (self._lane_use(loop), axis)
+            (len(position.terms) == 1, self._lane_use(loop), axis)
             for loop in self.nest.reduced
             for axis, position in enumerate(element.subscripts)
             if loop.extent > 1
@@ -382,7 +385,7 @@ class _Mapping:
         if not options:
             return data
         axes = box(element.tensor.shape)
-        copy = self._copied(load(element.tensor, axes), axes, max(options)[1]).tensor
+        copy = self._copied(load(element.tensor, axes), axes, max(options)[-1]).tensor
         return replace_parts(data, {element: Load(copy, element.subscripts)})
 
     def _input_lane(self, data: Expr, lane: Index) -> Index | None:

@@ -18,15 +18,21 @@ from pmlang.ir import (
 )
 from pmlang.ir.build import as_value, load
 from pmlang.ir.inline import inline
+from pmlang.ir.padding import padded_product
 from pmlang.ir.traverse import replace_parts, substitute
-from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, product_of_views, uncast
+from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, product_of_views, viewed
 
 
 def exposed(program: Program) -> Program:
     """Views are written into their readers, and the terms of a reduction into the reduction."""
 
     def policy(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
-        is_term = uses == 1 and isinstance(reader.body, Reduce) and uncast(reader.body.body) is load
+        view = viewed(reader.body.body) if uses == 1 and isinstance(reader.body, Reduce) else None
+        is_term = (
+            view is not None
+            and view.element is load
+            and (not view.paddings or product_of_views(producer.body) is not None)
+        )
         is_product = (
             product_of_views(producer.body) is not None or getattr(producer.body, "op", "") == "square"
         )
@@ -38,7 +44,15 @@ def exposed(program: Program) -> Program:
         return is_view(producer) or (is_negation and is_choice)  # as in a rotation's other half
 
     flattened = inline(_aligned(program), is_free)
-    return _aligned(inline(flattened, policy))
+    summed = inline(flattened, policy)
+    return _aligned(summed.with_statements(map(_with_guard_on_a_factor, summed.statements)))
+
+
+def _with_guard_on_a_factor(statement: Statement) -> Statement:
+    body = statement.body
+    if isinstance(body, Reduce) and body.op == "add" and (term := padded_product(body.body)):
+        return replace(statement, body=Reduce("add", body.over, term))
+    return statement
 
 
 def _aligned(program: Program) -> Program:

@@ -161,8 +161,15 @@ class Static(set[Tensor]):
     def of(cls, program: Program) -> Static:
         return cls(static_tensors(program, fixed_inputs(program)))
 
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        super().__init__(tensors)
+        self._covered: dict[Expr, bool] = {}
+
     def covers(self, expr: Expr) -> bool:
-        return all(each.tensor in self for each in loads(expr))
+        if (known := self._covered.get(expr)) is None:
+            is_fixed = not isinstance(expr, Load) or expr.tensor in self
+            known = self._covered[expr] = is_fixed and all(map(self.covers, expr.operands))
+        return known
 
     def varying(self, statement: Statement) -> list[Tensor]:
         return [tensor for tensor in statement.reads if tensor not in self]

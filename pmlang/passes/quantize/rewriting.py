@@ -61,6 +61,8 @@ _ROUNDING_FRACTION = 12  # the bits below the point from which a quantised model
 # Attention's scores are stored in 16 bits, which reach 88, if they stay within half of that.
 _SHORT_FRACTION = 8
 _SHORT_UNIT = EXPONENT_UNIT * 2 ** (functions.EXPONENT_FRACTION - _SHORT_FRACTION)
+# A mean square should be this many steps, and for that may take this much of the lanes' headroom of 32.
+_SQUARE_STEPS, _SQUARE_GAIN = 64, 16
 _PASS = 1 << 20  # numbers the index of a pass apart from a statement's own
 _LOGARITHM_BASES = {"log": math.e, "log1p": math.e, "log2": 2, "log10": 10}
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
@@ -180,7 +182,13 @@ class Rewriting:
             )
             partial = first.peak * second.peak * (math.sqrt(count) if total else count)
             is_square = term.operands[0] is term.operands[-1]
-            product = self._product(first, second, total if total and is_square else max(total or 0, partial))
+            if total and is_square:
+                # Where rows differ greatly, the lanes' headroom is given up for the small ones' terms.
+                least = self.seen.least[out] / count if self.seen else math.inf
+                room = min(total, max(least / _SQUARE_STEPS * self.widths.wide_peak, total / _SQUARE_GAIN))
+                product = replace(self._product(first, second, room), peak=total)
+            else:
+                product = self._product(first, second, max(total or 0, partial))
             return replace(
                 product, zero=-0.5 * (product.scale != first.scale * second.scale)
             )  # as it rounds down
