@@ -139,7 +139,7 @@ def published(options):
         text = (options.folder / "vectors" / name / "decimal.txt").read_text()
         words = [int(word) for word in re.findall(r"^\s*(\d+)\s*$", text, re.MULTILINE)]
         words, memory, entry = words[: block_length(words)], genesys.Memory(1 << 24), 1 << 23
-        design = array_of(8, IBUF_DEPTH=16384, WBUF_DEPTH=16384, OBUF_DEPTH=4096, DRAM_LATENCY=int(latency))
+        design = array_of(8, IBUF_DEPTH=16384, WBUF_DEPTH=16384, OBUF_DEPTH=8192, DRAM_LATENCY=int(latency))
         memory.write(entry, np.array(words, "<u4"))
         # Their results overlap their weights, which only a memory for each port allows.
         apart = genesys.isa.encode("SET_BASE_ADDR", "HIGH", "BUFFER", "OBUF", 0, 0)

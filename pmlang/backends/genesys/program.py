@@ -167,7 +167,7 @@ class GenesysProgram:
         given = None if feeds is None and not named else {**(feeds or {}), **named}
         compiled = self._compiled_for(given or {})
         if rtl:
-            return simulate_on_rtl(compiled, given, Rtl() if rtl is True else rtl)
+            return simulate_on_rtl(compiled, given, rtl if isinstance(rtl, Rtl) else Rtl())
         with working("Simulating GeneSys"):
             if given is None:
                 return Simulation(compiled, None)

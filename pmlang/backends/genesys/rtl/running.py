@@ -10,12 +10,17 @@ from pmlang.backends.genesys.memories import Memory
 from pmlang.backends.genesys.report import Simulation
 from pmlang.backends.genesys.rtl.verilator import HardwareMachine, Rtl, build
 from pmlang.backends.genesys.run import Run
+from pmlang.errors import UnsupportedError
 from pmlang.passes.quantize.network import Feeds
 from pmlang.progress import counting, working
 
 
 def simulate_on_rtl(compiled: Compiled, feeds: Feeds | None, options: Rtl) -> Simulation:
     """No cycle depends on a value, so without feeds the words run on a memory of zeros."""
+    if not compiled.words:
+        raise UnsupportedError(
+            "nothing in the model runs on GeneSys, so there is nothing to run on its hardware"
+        )
     build(compiled.config, options)
     with working("Packing the memory image"):
         expected, run = sum(layer.cycles for layer in Simulation(compiled, None).layers), None
@@ -36,6 +41,6 @@ def simulate_on_rtl(compiled: Compiled, feeds: Feeds | None, options: Rtl) -> Si
         if run:
             run.machine = machine
             return Simulation(compiled, run.finish(), machine.timings)
-        while compiled.words and machine.link:
+        while machine.link:
             machine.run_block()
         return Simulation(compiled, None, machine.timings)

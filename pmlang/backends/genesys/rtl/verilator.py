@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
+import mmap
 import os
+import platform
 import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache as once
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -83,7 +84,7 @@ def _key(*parts: Any) -> str:
         *(here.parent / f"{name}.py" for name in ("isa", "conventions")),
     ]
     sources = [path.read_bytes() for path in sorted(files)]
-    return hashlib.sha256(ascii((parts, sources, os.uname().machine)).encode()).hexdigest()
+    return hashlib.sha256(ascii((parts, sources, platform.machine())).encode()).hexdigest()
 
 
 def _build(sizes: Sizes, traces: bool, version: str, folder: str) -> bytes:
@@ -91,44 +92,38 @@ def _build(sizes: Sizes, traces: bool, version: str, folder: str) -> bytes:
     for name, text in files.items():
         Path(folder, name).write_text(text)
     options = f"""--cc --exe --top-module system -GWIDTH={8 * sizes.bus_bytes} -DHOST_MEMORY -O3
-        --x-assign fast -Wno-fatal -Wno-lint -Wno-style --unroll-count 1 --Mdir . -o design.so
-        -LDFLAGS -shared -CFLAGS -fPIC -CFLAGS -fvisibility=hidden -CFLAGS -DBUS_BYTES={sizes.bus_bytes}
-        {"--trace" * traces}"""
+        --x-assign fast -Wno-fatal -Wno-lint -Wno-style --unroll-count 1 --Mdir . -o design
+        -CFLAGS -DBUS_BYTES={sizes.bus_bytes} {"--trace" * traces}"""
     _tool("verilator", *options.split(), *files, folder=folder)
     # Verilator's own library takes as long to compile as a small design, and is the same for all.
-    runtime_key = hashlib.sha256(ascii((version, traces, os.uname().machine)).encode()).hexdigest()
+    runtime_key = hashlib.sha256(
+        ascii(("Verilator's library", version, traces, platform.machine())).encode()
+    ).hexdigest()
     for name, code in (runtime := cache.read(runtime_key) or {}).items():
         Path(folder, name).write_bytes(code)
     jobs = f"-j{os.environ.get('PMLANG_BUILD_JOBS') or min(os.cpu_count() or 1, 8)}"
     _tool("make", "-f", "Vsystem.mk", jobs, "OPT_FAST=-O1", "OPT_GLOBAL=-O1", folder=folder)
     if not runtime:
         cache.write(runtime_key, {path.name: path.read_bytes() for path in Path(folder).glob("verilated*.o")})
-    return Path(folder, "design.so").read_bytes()
+    return Path(folder, "design").read_bytes()
 
 
-@once
-def _library(sizes: Sizes, traces: bool) -> ctypes.CDLL:
+def build(config: Config, options: Rtl) -> bytes:
+    """The program that simulates a config's design, from the cache if it is there."""
+    return _program(sizes_of(config), options.waveform is not None)
+
+
+@lru_cache(maxsize=4)
+def _program(sizes: Sizes, traces: bool) -> bytes:
     version = toolchain()
     key = _key(sizes, traces, version)
-    with tempfile.TemporaryDirectory() as folder:
-        if (code := cache.read(key)) is None:
-            with working(f"Building the {sizes.lanes} x {sizes.lanes} design with Verilator"):
-                cache.write(key, code := _build(sizes, traces, version, folder))
-        (path := Path(folder, f"{key}.so")).write_bytes(code)
-        library = ctypes.CDLL(str(path))
-    pointer, count = ctypes.c_void_p, ctypes.c_uint64
-    library.create.argtypes, library.create.restype = (
-        [pointer, pointer, count, pointer, ctypes.c_char_p],
-        pointer,
-    )
-    library.changes.argtypes, library.changes.restype = [pointer, ctypes.c_int, pointer], count
-    library.run.argtypes, library.destroy.argtypes = [pointer, count, pointer], [pointer]
-    return library
-
-
-def build(config: Config, options: Rtl) -> ctypes.CDLL:
-    """The design for a config, from the cache if it is there."""
-    return _library(sizes_of(config), options.waveform is not None)
+    if (code := cache.read(key)) is None:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            working(f"Building the {sizes.lanes} x {sizes.lanes} design with Verilator"),
+        ):
+            cache.write(key, code := _build(sizes, traces, version, folder))
+    return code
 
 
 class _Status(NamedTuple):
@@ -143,30 +138,52 @@ class _Status(NamedTuple):
 class HardwareMachine(Machine):
     """Runs each block on the Verilated design, which pauses after it, and keeps what the hardware counted.
 
-    Use it in a `with` block, whose end completes the waveform even if the run fails.
+    Use it in a `with` block, whose end completes the waveform even if the run fails. The design has a process
+    of its own, since its compiler's C++ library may not be the one that Python has loaded.
     """
 
     def __init__(self, config: Config, memory: Memory, address: int, words: int, options: Rtl) -> None:
         super().__init__(config, memory, address, words)
         self.options, self.timings = options, list[BlockTiming]()
         self.on_progress = lambda cycles: None
-        self._library, self._status, self._resources = build(config, options), _Status(), ExitStack()
-        stall, dram = round(options.stalls * _STALL_STEPS), (config.dram_bits, config.dram_latency)
-        inputs = [
-            address,
-            words,
-            read_window(config),
-            *dram,
-            stall,
-            options.seed % 2**32,
-            reset_cycles(config),
-        ]
-        settings, draft = np.array(inputs, np.uint32), b""
-        if options.waveform is not None:
-            draft = f"/dev/fd/{self._resources.enter_context(replacing(options.waveform)).fileno()}".encode()
-        pointers = memory.bytes.ctypes.data, memory.written.ctypes.data
-        self._bench = self._library.create(*pointers, memory.bytes.size, settings.ctypes.data, draft)
-        self._resources.callback(self._library.destroy, self._bench)
+        self._status = _Status()
+        code, stall = build(config, options), round(options.stalls * _STALL_STEPS)
+        inputs = [address, words, read_window(config), config.dram_bits, config.dram_latency, stall]
+        with ExitStack() as resources:
+            program = Path(resources.enter_context(tempfile.TemporaryDirectory()), "design")
+            program.write_bytes(code)
+            program.chmod(0o700)
+            shared = [self._share_memory(resources.enter_context(tempfile.TemporaryFile()))]
+            command = [
+                program,
+                *shared,
+                memory.bytes.size,
+                *inputs,
+                options.seed % 2**32,
+                reset_cycles(config),
+            ]
+            if options.waveform is not None:
+                shared.append(resources.enter_context(replacing(options.waveform)).fileno())
+                command.append(f"/dev/fd/{shared[-1]}")
+            pipe = subprocess.PIPE
+            process = subprocess.Popen(
+                list(map(str, command)), stdin=pipe, stdout=pipe, text=True, pass_fds=shared
+            )
+            self._process, self._resources = resources.enter_context(process), resources.pop_all()
+
+    def _share_memory(self, file: IO[bytes]) -> int:
+        memory = self.memory
+        file.writelines([memory.bytes.data, memory.written.data])
+        file.flush()
+        contents, flags = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8).reshape(2, -1)
+        memory.bytes, memory.written = contents, flags.view(bool)
+        return file.fileno()
+
+    def _answer(self) -> list[int]:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise DeviceError(f"the hardware's simulation stopped, with status {self._process.wait()}")
+        return [int(number) for number in line.split()]
 
     def __enter__(self) -> HardwareMachine:
         return self
@@ -175,15 +192,11 @@ class HardwareMachine(Machine):
         self._resources.close()
 
     def _execute(self, block: Block) -> bool:
-        before, model, values = (
-            self._status,
-            time_block(block, self.config),
-            np.zeros(len(_Status._fields), np.uint64),
-        )
+        before, model = self._status, time_block(block, self.config)
         limit = cycle_limit(model.cycles) / (1 - self.options.stalls)
         while True:
-            self._library.run(self._bench, _SLICE_CYCLES, values.ctypes.data)
-            status = self._status = _Status(*values.tolist())
+            print(_SLICE_CYCLES, file=self._process.stdin, flush=True)
+            status = self._status = _Status(*self._answer())
             cycles = status.cycles - before.cycles
             self.on_progress(status.cycles)
             if status.fault:
@@ -214,8 +227,8 @@ class HardwareMachine(Machine):
 
     def _spans(self, start: int, cycles: int) -> Any:
         """By span and stage, its start and its end. Stages with fewer spans are filled with empty ones."""
-        counts = [self._library.changes(self._bench, stage, None) for stage in range(len(STAGES))]
-        changes = np.full((len(STAGES), max(counts) // 2 * 2 + 2), start + cycles, np.int64)
-        for stage, row in enumerate(changes):
-            self._library.changes(self._bench, stage, row.ctypes.data)
+        counted = [self._answer() for _ in STAGES]
+        changes = np.full((len(STAGES), max(map(len, counted)) // 2 * 2 + 2), start + cycles, np.int64)
+        for row, times in zip(changes, counted):
+            row[: len(times)] = times
         return (changes - start).reshape(len(STAGES), -1, 2).swapaxes(0, 1)

@@ -21,12 +21,13 @@ from tests.backends.genesys.words import block, instruction, memory_with, progra
 slow = pytest.mark.slow
 SMALL = array_of(4, WBUF_DEPTH=2048)
 SHALLOW = {"IBUF_DEPTH": 300, "WBUF_DEPTH": 100, "OBUF_DEPTH": 90, "BBUF_DEPTH": 12, "VMEM_DEPTH": 150}
+DEEP = {n: array_of(n, IBUF_DEPTH=16384, WBUF_DEPTH=16384, OBUF_DEPTH=8192) for n in (8, 16)}
 DESIGNS = [
     pytest.param(SMALL, id="4x4"),
     pytest.param(array_of(6, PARAM_BUF_CHANNEL_BW=256, **SHALLOW), id="6x6", marks=slow),
     pytest.param(array_of(8, PARAM_BUF_CHANNEL_BW=32, **SHALLOW), id="8x8-narrow-bus", marks=slow),
     pytest.param(array_of(8, PARAM_BUF_CHANNEL_BW=128, DATA_WIDTH=4), id="8x8-4-bit", marks=slow),
-    pytest.param(array_of(16, WBUF_DEPTH=4096, OBUF_DEPTH=8192), id="16x16", marks=slow),
+    pytest.param(DEEP[16], id="16x16", marks=slow),
     pytest.param(array_of(32), id="32x32", marks=slow),
 ]
 
@@ -125,8 +126,7 @@ def test_the_published_vectors(shared_data, name):
     if facts["output_overlaps"]:  # their hardware has a memory for each port, and this has one for all
         high_half = isa.encode("SET_BASE_ADDR", "HIGH", "BUFFER", "OBUF", 0, 0)
         words, results = [word + 0x80 * (word == high_half) for word in words], results + 0x800000
-    designs = {4: SMALL, 8: array_of(8, IBUF_DEPTH=16384, WBUF_DEPTH=16384, OBUF_DEPTH=4096)}
-    design = designs.get(facts["array"], array_of(16, WBUF_DEPTH=4096, OBUF_DEPTH=8192))
+    design = DEEP.get(facts["array"], SMALL)
     run_on_hardware(words, 0xF00000, design, memory, blocks=1)
     np.testing.assert_array_equal(
         memory.read(results, facts["expected_words"], "<i4"), as_words(files / "expected.txt")

@@ -1,7 +1,17 @@
-// Clocks the accelerator and its DRAM for verilator.py, whose memory they read and write in place.
+// Clocks the accelerator and its DRAM for verilator.py.
+//
+// The arguments are a descriptor of the memory, which both programs map; its size; the inputs of system.sv
+// that stay fixed; the cycles of reset; and a waveform's path. Each line of input is a number of cycles. It
+// starts the next block if none is running, runs until that ends, faults or has had those cycles, and answers
+// with a line of status. The end of a block adds, for each bit of `activity`, the cycles at which it changed.
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <csignal>
 #include <cstdint>
 #include <cstring>
+#include <iostream>
+#include <string>
 #include <vector>
 
 #include "Vsystem.h"
@@ -10,107 +20,82 @@
 #include "verilated_vcd_c.h"
 #endif
 
-namespace {
-
-struct Bench {
-  VerilatedContext context;
-  Vsystem* system;
-  uint8_t *bytes, *written;
-  uint64_t size, time = 0;
-  std::vector<uint64_t> changes[3];  // for each bit of `activity`, the cycles at which it changed
-#if VM_TRACE
-  VerilatedVcdC waveform;
-#endif
-
-  void tick() {
-    for (int clock : {0, 1}) {
-      system->clk = clock;
-      system->eval();
-#if VM_TRACE
-      waveform.dump(time++);
-#endif
-    }
-  }
-};
-
-thread_local Bench* current;
-
-}  // namespace
+static uint8_t* bytes;  // DRAM, and then a flag for each of its bytes that says whether it has been written
+static uint64_t size;
 
 svBit read_word(unsigned address, svBitVecVal* data) {
-  if (address >= current->size) return false;
+  if (address >= size) return false;
   std::memset(data, 0, BUS_BYTES);
-  std::memcpy(data, current->bytes + address, std::min<uint64_t>(BUS_BYTES, current->size - address));
+  std::memcpy(data, bytes + address, std::min<uint64_t>(BUS_BYTES, size - address));
   return true;
 }
 
 svBit write_word(unsigned address, const svBitVecVal* data, const svBitVecVal* strobes) {
   for (uint64_t lane = 0; lane < BUS_BYTES; lane++) {
     if (!(strobes[lane / 32] >> lane % 32 & 1)) continue;
-    if (address + lane >= current->size) return false;
-    current->bytes[address + lane] = data[lane / 4] >> 8 * (lane % 4);
-    current->written[address + lane] = 1;
+    if (address + lane >= size) return false;
+    bytes[address + lane] = data[lane / 4] >> 8 * (lane % 4);
+    bytes[size + address + lane] = 1;
   }
   return true;
 }
 
-#pragma GCC visibility push(default)
-extern "C" {
+int main(int, char** arguments) {
+  std::signal(SIGINT, SIG_IGN);  // Python ends the run, by closing the input
+  auto next = [&] { return std::stoull(*++arguments); };
+  int descriptor = next();
+  size = next();
+  bytes = static_cast<uint8_t*>(mmap(nullptr, 2 * size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0));
+  if (bytes == MAP_FAILED) return 1;
 
-// `settings` are the inputs of system.sv that stay fixed, and then the cycles of reset.
-Bench* create(uint8_t* bytes, uint8_t* written, uint64_t size, const uint32_t* settings, const char* waveform) {
-  Bench* bench = current = new Bench;
-  bench->bytes = bytes, bench->written = written, bench->size = size;
-  bench->context.randReset(2);  // a real RAM holds anything at first
-  bench->context.randSeed(1);
-  bench->context.traceEverOn(VM_TRACE);
-  Vsystem* system = bench->system = new Vsystem(&bench->context);
-  system->entry_address = settings[0], system->entry_words = settings[1], system->read_window = settings[2];
-  system->bandwidth = settings[3], system->latency = settings[4];
-  system->stall = settings[5], system->seed = settings[6];
+  VerilatedContext context;
+  context.randReset(2);  // a real RAM holds anything at first
+  context.randSeed(1);
+  context.traceEverOn(VM_TRACE);
+  Vsystem system(&context);
+  system.entry_address = next(), system.entry_words = next(), system.read_window = next();
+  system.bandwidth = next(), system.latency = next(), system.stall = next(), system.seed = next();
+  uint64_t cycles = next();
 #if VM_TRACE
-  system->trace(&bench->waveform, 99);
-  bench->waveform.open(waveform);
+  VerilatedVcdC waveform;
+  system.trace(&waveform, 99);
+  waveform.open(*++arguments);
 #endif
-  system->pause = 1, system->start = 0, system->rst = 1;
-  for (uint32_t cycle = 0; cycle < settings[7]; cycle++) bench->tick();
-  system->rst = 0;
-  return bench;
-}
-
-// Starts the next block if none is running, and runs until it ends, faults or has had `cycles` more.
-void run(Bench* bench, uint64_t cycles, uint64_t* status) {
-  Vsystem* system = (current = bench)->system;
-  Verilated::threadContextp(&bench->context);
-  if (system->done) {
-    for (auto& changes : bench->changes) changes.clear();
-    system->start = 1;
-    bench->tick();
-    system->start = 0;
-  }
-  for (; cycles && !system->done && !system->fault; cycles--) {
-    bench->tick();
-    for (int bit = 0; bit < 3; bit++)
-      if ((system->activity >> bit & 1) != bench->changes[bit].size() % 2)
-        bench->changes[bit].push_back(system->cycles);
-  }
-  uint64_t values[] = {system->done, system->fault, system->overflow, system->cycles, system->words_read,
-                       system->words_written};
-  std::copy(std::begin(values), std::end(values), status);
-}
-
-uint64_t changes(Bench* bench, int bit, uint64_t* cycles) {
-  if (cycles) std::copy(bench->changes[bit].begin(), bench->changes[bit].end(), cycles);
-  return bench->changes[bit].size();
-}
-
-void destroy(Bench* bench) {
-  Verilated::threadContextp(&bench->context);
+  auto tick = [&] {
+    for (int clock : {0, 1}) {
+      system.clk = clock;
+      system.eval();
 #if VM_TRACE
-  bench->waveform.close();
+      waveform.dump(context.time());
+      context.timeInc(1);
 #endif
-  delete bench->system;
-  delete bench;
+    }
+  };
+  for (system.pause = 1, system.start = 0, system.rst = 1; cycles; cycles--) tick();
+  system.rst = 0;
+
+  std::vector<uint64_t> changes[3];
+  while (std::cin >> cycles) {
+    if (system.done) {
+      system.start = 1;
+      tick();
+      system.start = 0;
+    }
+    for (; cycles && !system.done && !system.fault; cycles--) {
+      tick();
+      for (int bit = 0; bit < 3; bit++)
+        if ((system.activity >> bit & 1u) != changes[bit].size() % 2) changes[bit].push_back(system.cycles);
+    }
+    std::cout << +system.done << ' ' << +system.fault << ' ' << +system.overflow << ' ' << system.cycles << ' '
+              << system.words_read << ' ' << system.words_written << '\n';
+    for (int bit = 0; bit < 3 && system.done; bit++) {
+      for (uint64_t cycle : changes[bit]) std::cout << cycle << ' ';
+      std::cout << '\n';
+      changes[bit].clear();
+    }
+    std::cout.flush();
+  }
+#if VM_TRACE
+  waveform.close();
+#endif
 }
-}
-#pragma GCC visibility pop
