@@ -54,6 +54,7 @@ class Machine:
         self.blocks_run = 0
         self.overflowed = False  # whether, in the last block, a sum wrapped in the array or a lane saturated
         self.resident: dict[int, Array] = {}  # the rows of WBUF's first half, which outlast a block
+        self._prefetched: bytes | None = None
 
     def fetch(self) -> list[int]:
         """The next block's words."""
@@ -65,12 +66,19 @@ class Machine:
         """The next block in DRAM, unless its words are given."""
         self.blocks_run += 1
         with blaming(self.blocks_run):
+            if self._prefetched not in (None, self._linked_bytes()):
+                raise ProgramError("was changed in DRAM after the block before it had fetched it")
             block = read_block(words or self.fetch(), self.config, self.blocks_run == 1)
             if self.results is self.memory:
                 _check_races(block)
             self.overflowed = self._execute(block)
         self.link = block.link
+        self._prefetched = self._linked_bytes()
         return block
+
+    def _linked_bytes(self) -> bytes:
+        address, words = self.link or (0, 0)
+        return self.memory.bytes[address : address + 4 * words].tobytes()
 
     def _execute(self, block: Block) -> bool:
         execution = _Execution(block, self)

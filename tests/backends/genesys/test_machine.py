@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.genesys import Memory, ProgramError, compile_graph, isa, run_words
+from pmlang.backends.genesys import Memory, ProgramError, compile_graph, define_genesys, isa, run_words
+from pmlang.backends.genesys.machine import Machine
 from tests.backends.genesys.graphs import array_of
 from tests.backends.genesys.words import block, instruction, memory_with, program, transfer
 
@@ -92,6 +93,16 @@ def test_later_blocks_come_from_dram():
     memory.write(256, np.array(words, "<u4"))
     run_words(words, CONFIG, memory)
     assert memory.read(16, 2, "<i4").tolist() == [7, 9]
+
+
+def test_a_host_cannot_change_a_block_that_is_already_fetched():
+    words = program(256, *[{"simd": transfer("LD", "VMEM1", 0, 1)}] * 2)
+    memory = memory_with({0: np.ones(4, "<i4"), 256: np.array(words, "<u4")})
+    machine = Machine(define_genesys(CONFIG).config, memory, 256, len(words) // 2)
+    link = machine.run_block().link
+    memory.write(link.address + 4, np.array(words[1] + 8, "<u4"))
+    with pytest.raises(ProgramError, match="block 2 was changed in DRAM"):
+        machine.run_block()
 
 
 def test_an_unmarked_reduction_restarts_at_every_step():

@@ -16,6 +16,7 @@ from pmlang.backends.genesys.rtl.verilator import HardwareMachine
 from tests.backends.genesys.graphs import array_of, convolution, product
 from tests.backends.genesys.rtl import random_words
 from tests.backends.genesys.test_published_programs import VECTORS, as_words, numbers
+from tests.backends.genesys.test_transformers import decoder
 from tests.backends.genesys.words import block, instruction, memory_with, program, transfer
 
 slow = pytest.mark.slow
@@ -131,6 +132,15 @@ def test_the_published_vectors(shared_data, name):
     np.testing.assert_array_equal(
         memory.read(results, facts["expected_words"], "<i4"), as_words(files / "expected.txt")
     )
+
+
+@pytest.mark.parametrize("tolerance", [0.25, 0.008])
+def test_a_decode_step_with_narrow_and_wide_activations(tolerance, rng):
+    graph = decoder(rng, context=12, tokens=2)
+    feeds = {name: rng.normal(size=graph.nodes[name].shape).astype("f") for name in ("x", "keys", "values")}
+    feeds["length"] = np.array(6)
+    run = assert_agreement(compile_graph(graph, SMALL, samples=[feeds], tolerance=tolerance), feeds)
+    assert bool(run.widened) == (tolerance < 0.1)
 
 
 def test_weights_stay_for_a_later_block(rng):
