@@ -23,6 +23,7 @@ from pmlang.ir import (
     Layer,
     Load,
     Program,
+    Quotient,
     Reduce,
     Statement,
     Tensor,
@@ -80,13 +81,28 @@ class _Mapping:
         self.loads: list[Operand] = []
         # What transposed operands may take of a VMEM in the smallest tile.
         self.room = placing.config.capacity("VMEM1") - 2 * _SPARE_ROWS
+        self.group = group = self._with_sums_split(group)
         nest = Nest.of(group).with_masked_factors(placing.static).with_rotations_as_choices(placing.produced)
         is_product = nest.op == "add" and product_of_views(nest.term) is not None
         self.nest, saving = nest.with_phases()
         self.macs = points(nest.axes + nest.reduced) // saving if is_product else 0
+        self.nest = self.nest.map(self._enlarged) if saving == 1 and is_product else self.nest
         while split := next(self._splits(), None):
             self.nest = self.nest.split(*split)
         self.factors = self._array_factors()
+
+    def _with_sums_split(self, group: Group) -> Group:
+        """Split the summed loops in the statement itself, since its stages are cut from that."""
+        source = group.statements[0]
+        if not isinstance(source.body, Reduce) or product_of_views(source.body.body):
+            return group
+        self.nest = Nest.of(group)
+        while split := next((split for split in self._splits() if split[0] in self.nest.reduced), None):
+            self.nest = self.nest.split(*split)
+        over = box([loop.extent for loop in self.nest.reduced], len(source.axes))
+        term = substitute(self.nest.term, dict(zip(self.nest.reduced, map(affine, over))))
+        source = replace(source, body=Reduce(self.nest.op, over, term))
+        return replace(group, reduction=source) if group.reduction else replace(group, last=source)
 
     def _varying_loads(self) -> list[Load]:
         found = loads(self.nest.term, self.nest.result)
@@ -233,6 +249,25 @@ class _Mapping:
             )
             _add_layers(Group(statement, None, (label,), lane_axis), self.program, placing)
         return Load(placing.copies[key], element.subscripts)
+
+    def _enlarged(self, element: Expr) -> Expr | None:
+        """x[(i + k) // 2] -> y[i + k], for a window that slides over repeated elements."""
+        if not isinstance(element, Load) or element.tensor not in self.placing.produced:
+            return None
+        times, subscripts = [], []
+        for position in element.subscripts:
+            match position.terms:
+                case ((Quotient(dividend, divisor), 1),) if dividend.is_linear and len(dividend.terms) > 1:
+                    times.append(divisor)
+                    subscripts.append(dividend + position.offset * divisor)
+                case _:
+                    times.append(1)
+                    subscripts.append(position)
+        if math.prod(times) == 1:
+            return None
+        axes = box([size * by for size, by in zip(element.tensor.shape, times)])
+        repeated = load(element.tensor, [affine(axis) // by for axis, by in zip(axes, times)])
+        return Load(self._copied(repeated, axes, None).tensor, tuple(subscripts))
 
     def _with_axes_joined(self, element: Expr) -> Expr | None:
         """x[i // 4, i % 4] -> y[i], where no split of the loop does it: patches after a class token."""

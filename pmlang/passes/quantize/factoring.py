@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from pmlang.errors import MissingValueError
 from pmlang.ir import Apply, Const, Expr, Index, Load, Program, Reduce, Statement, Tensor, box
+from pmlang.ir.affine import points
 from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.guards import is_in_range
-from pmlang.ir.traverse import in_order, loads
+from pmlang.ir.traverse import in_order, loads, postorder, rewrite
 from pmlang.passes.quantize.calibration import StaticValues
 from pmlang.passes.quantize.forms import chosen_if, type_of
 from pmlang.passes.quantize.operands import (
@@ -28,6 +30,7 @@ from pmlang.passes.quantize.operands import (
     uncast,
     viewed,
 )
+from pmlang.passes.quantize.placement import function_of
 
 _INT8, _INT32 = type_of(8), type_of(32)
 
@@ -176,6 +179,50 @@ class _Expansion:
         for factor in factors:
             value = apply("mul", value, cast(factor.scale, value.dtype)) if factor.scale else value
         self.statements.append(replace(statement, body=value))
+
+
+def with_one_function_each(program: Program) -> Program:
+    """Give a statement, and so a calibrated range, to each function or clamp within an expression."""
+    static, names, statements = Static.of(program), Names(program), list[Statement]()
+
+    def apart(statement: Statement, part: Expr) -> Expr:
+        fits = points(part.indices) <= max(tensor.size for tensor in (statement.out, *statement.reads))
+        if viewed(part) or static.covers(part) or not fits or not all(map(is_in_range, loads(part))):
+            return part
+        made, element = names.tabulate(
+            f"{statement.out.name}.part", part, in_order(part.indices), statement.label
+        )
+        statements.append(replace(made, label=replace(statement.label, index_names=())))
+        return element
+
+    def is_curved(part: Expr) -> bool:
+        is_real = any(operand.dtype.kind == "f" for operand in part.operands) and part.dtype.kind in "fb"
+        return is_real and (
+            function_of(part, static) is not None or getattr(part, "op", "") in ("max", "min", "abs")
+        )
+
+    def flattened(statement: Statement, part: Expr) -> Expr | None:
+        if not isinstance(part, Apply) or part.op == "cast" or static.covers(part):
+            return None
+        is_division = part.op == "truediv" and not static.covers(part.operands[1])
+        operands = tuple(
+            apart(statement, operand)
+            if is_curved(uncast(operand)) or (is_division and place == 1) or part.op == "abs"
+            else operand
+            for place, operand in enumerate(part.operands)
+        )
+        return None if operands == part.operands else Apply(part.op, operands, part.dtype)
+
+    for statement in program.statements:
+        is_compound = statement.out.dtype.kind == "f" and statement.out not in static and not statement.write
+        if (
+            is_compound
+            and not statement.body.can_fail
+            and sum(isinstance(part, Apply) for part in postorder(statement.body)) > 1
+        ):
+            statement = statement.map(partial(rewrite, rule=partial(flattened, statement)))
+        statements.append(statement)
+    return program.with_statements(statements)
 
 
 def with_finite_divisors(program: Program) -> Program:

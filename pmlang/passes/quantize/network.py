@@ -21,7 +21,12 @@ from pmlang.passes.quantize.accuracy import TOLERANCE, Quantized, Quantizer
 from pmlang.passes.quantize.calibration import Observations, StaticValues, observe, require_values
 from pmlang.passes.quantize.clamps import with_clamps
 from pmlang.passes.quantize.exposing import exposed
-from pmlang.passes.quantize.factoring import with_factors_outside, with_finite_divisors, without_zero_points
+from pmlang.passes.quantize.factoring import (
+    with_factors_outside,
+    with_finite_divisors,
+    with_one_function_each,
+    without_zero_points,
+)
 from pmlang.passes.quantize.operands import fixed_inputs
 from pmlang.passes.quantize.placement import Placement
 from pmlang.passes.simplify import simplify
@@ -57,7 +62,9 @@ class Network:
         with uncollected():
             binding = to_program(self.graph, outputs, given[0] if given else None, shapes)
             padded, _ = with_padding(replace(binding.program, fast_math=True))  # every number will be finite
-            self._exposed = with_clamps(with_finite_divisors(exposed(simplify(padded))))
+            self._exposed = with_clamps(
+                with_one_function_each(with_finite_divisors(exposed(simplify(padded))))
+            )
         self._inputs = {find(self.graph, tensor.name): tensor for tensor in binding.program.inputs}
         self.samples = [self.arrays(sample) for sample in given]
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}

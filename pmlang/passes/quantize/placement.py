@@ -41,6 +41,7 @@ _MAX_SUMMANDS, _MAX_PRODUCTS = 1 << 23, 1 << 16
 # A constant this large is taken for a mask. One this large only in a part that is added to an exponent.
 _HUGE, _LARGE = 1e8, 1e3
 BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")  # whose results lie in [-1, 1]
+STEPS = ("round", "floor", "ceil")
 _FUNCTIONS = (*BOUNDED, "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt")
 
 
@@ -207,13 +208,15 @@ class Placement:
             )
             self.unscaled.update([statement.out] if is_bounded else [])
             return is_bounded
-        if self.is_quantized or function in ("round", "cast"):
+        if self.is_quantized or function == "cast":
             return False
         if any(tensor.dtype.kind in "iu" for tensor in sources):
             return statement.write is not None  # its position
         if not chosen.isdisjoint(sources) or isinstance(body, Reduce):
             return True
         # The host has all its operands, and is left what is light or must be exact.
+        if function in STEPS:
+            return False
         if function in COMPARISONS:
             return any(getattr(operand, "value", 1) == 0 for operand in body.operands)
         if statement.out in self.exponents and _largest_constant(body) >= _LARGE:
@@ -285,7 +288,7 @@ class Placement:
                 return any(isinstance(side, Const) for side in sides)
             case Apply("cast", _, dtype):
                 return dtype.kind in "iu" and dtype.itemsize <= 2 and self._is_whole(expr.operands[0])
-        return function in (*_FUNCTIONS, *COMPARISONS, "isnan", "round")
+        return function in (*_FUNCTIONS, *COMPARISONS, *STEPS, "isnan")
 
     def _is_whole(self, expr: Expr) -> bool:
         match opened(uncast(expr), self.program):

@@ -465,6 +465,10 @@ class Rewriting:
             return self._choice(statement, *operands)
         if function == "round":
             return self._nearest(statement, self._form(operands[0]))
+        if function in ("floor", "ceil"):
+            form, bits = self._form(operands[0]), _ROUNDING_FRACTION
+            steps = self._inline(form, out.name, 2.0**-bits, (2**bits - 1) * (function == "ceil"))
+            return Form((Term(with_number("rshift", steps, bits), 1.0, self.rounding.bound(form) + 1),))
         if function in BOUNDED:
             return self._bounded(statement, function, self._form(operands[0]))
         peak = self._largest(out)
@@ -593,7 +597,9 @@ class Rewriting:
             for term in form.terms
         ]
         value = self._inline(form, stem, 2.0**-bits, 2 ** (bits - 1))
-        if all((gain * 2**bits % 1 == 0).any() for gain in gains):
+        if statement.out in self.placement.unscaled and all(
+            (gain * 2**bits % 1 == 0).any() for gain in gains
+        ):
             value = apply("sub", value, with_number("and_", with_number("rshift", value, bits), 1))
         return Form((Term(with_number("rshift", value, bits), 1.0, self.rounding.bound(form)),))
 

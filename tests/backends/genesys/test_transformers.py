@@ -203,6 +203,26 @@ def test_an_activation_hides_behind_the_array(activation):
     assert cycles(pm.relu) < cycles(activation) < 1.05 * cycles(pm.relu)
 
 
+def test_a_norm_of_one_token_and_a_log_softmax(rng):
+    with pm.Node(name="head") as graph:
+        normed, first, (c,) = pm.temp("normed"), pm.temp("first", (1, 40)), pm.indices(40)
+        pm.layer_norm(pm.input("x", (9, 40)), None, None, normed)
+        first[0, c] = normed[0, c]
+        pm.log_softmax(first @ pm.state("w", normal(rng, 40, 20) / 4), pm.output("y"), axis=1)
+    feeds = {"x": normal(rng, 9, 40)}
+    run = executed(graph, feeds, array_of(8))
+    assert relative_error(run.outputs["y"], graph("y", feeds)) < 0.02 and not run.host_steps
+
+
+def test_group_norm_and_an_enlarged_image(rng):
+    torch = pytest.importorskip("torch")
+    layers = torch.nn.Conv2d(3, 12, 1), torch.nn.GroupNorm(3, 12), torch.nn.Upsample(scale_factor=2)
+    module = torch.nn.Sequential(*layers, torch.nn.Conv2d(12, 5, 3, padding=1)).eval()
+    x = torch.from_numpy(normal(rng, 1, 3, 10, 10))
+    run = executed(pm.from_pytorch(module, x), {"input": x.numpy()}, array_of(8))
+    assert relative_error(run.outputs["output"], module(x).detach().numpy()) < 0.03 and not run.host_steps
+
+
 def test_patches_after_a_class_token(rng):
     with pm.Node(name="patches") as graph:
         maps, flat, patches, tokens = (pm.temp(name) for name in ("maps", "flat", "patches", "tokens"))
