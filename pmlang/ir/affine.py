@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from pmlang.ir.dtypes import INT64
-from pmlang.ir.expr import Atom, Expr, Index, Quotient, Remainder
+from pmlang.ir.expr import Atom, Expr, Index, Quotient, Remainder, Symbol
 
 Terms = tuple[tuple[Atom, int], ...]
 
@@ -34,7 +34,7 @@ class Affine(Expr):
     @property
     def is_linear(self) -> bool:
         """Whether it has no division and no gather, so that each index has a fixed stride."""
-        return all(isinstance(atom, Index) for atom, _ in self.terms)
+        return all(isinstance(atom, Index | Symbol) for atom, _ in self.terms)
 
     def coefficient(self, atom: Atom) -> int:
         return next((by for term, by in self.terms if term is atom), 0)

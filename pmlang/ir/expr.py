@@ -184,6 +184,17 @@ class Remainder(Atom):
         self.dividend, self.divisor = dividend, divisor
 
 
+class Symbol(Atom):
+    """An integer below `extent` that a kernel is given, such as a Loop's counter. It depends on no index."""
+
+    __slots__ = ("extent", "load")
+    __match_args__ = ("load", "extent")
+
+    def __init__(self, load: Load, extent: int, /) -> None:
+        super().__init__(0, max(extent - 1, 0), (4, load.tensor.name), (load,))
+        self.load, self.extent = load, extent
+
+
 class Site(NamedTuple):
     """Where the user wrote a subscript or, with no axis, a bound. For a bound, `access` is the message."""
 

@@ -9,7 +9,20 @@ from pmlang.ir import expr as ir
 from pmlang.ir.affine import Affine
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import OPEN
-from pmlang.ir.expr import Apply, Atom, Checked, Const, Expr, Index, Load, Quotient, Reduce, Remainder, Tensor
+from pmlang.ir.expr import (
+    Apply,
+    Atom,
+    Checked,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Quotient,
+    Reduce,
+    Remainder,
+    Symbol,
+    Tensor,
+)
 from pmlang.ir.primitives import PRIMITIVES, REDUCTION_NAMES
 from pmlang.ir.program import Loop, Program, Statement, Step
 from pmlang.ir.traverse import postorder
@@ -107,6 +120,8 @@ class ExpressionPrinter:
                 return self.index_name(expr)
             case Quotient(dividend, divisor) | Remainder(dividend, divisor):
                 return f"({self._operand(dividend)} {'//' if isinstance(expr, Quotient) else '%'} {divisor})"
+            case Symbol():
+                return listed
             case Checked():
                 return f"checked({listed})"
             case Affine(terms, offset):

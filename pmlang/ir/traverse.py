@@ -19,6 +19,7 @@ from pmlang.ir.expr import (
     Quotient,
     Reduce,
     Remainder,
+    Symbol,
 )
 
 
@@ -96,6 +97,8 @@ def _with_operands(expr: Expr, *operands: Expr) -> Expr:
             return to_affine(operands[0]) % divisor
         case Checked(_, extent, site):
             return build.subscript(operands[0], extent, site)
+        case Symbol(_, extent) if isinstance(operands[0], Load):
+            return Symbol(operands[0], extent)
         case Reduce(op, over):
             return build.reduce(op, over, operands[0])
     return expr

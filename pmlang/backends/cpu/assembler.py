@@ -227,6 +227,7 @@ class Loop:
 
     counter: Value
     carried: list[Value]
+    is_done: Value | None = None  # which ends it early
 
 
 class Fence(NamedTuple):
@@ -370,6 +371,7 @@ class Function:
         yield loop
         following = self.here(f"add nuw nsw {counter}, 1", INT64)
         more = self.here(f"icmp ne {following}, {last.text}", BOOL)
+        more = more if loop.is_done is None else more & ~loop.is_done
         body = self._close()
         self.do(f"br label %{before}", f"{before}:", f"br label %{head}", f"{head}:")
         for phi, old, new in zip([counter, *phis], initial, [following, *loop.carried], strict=True):

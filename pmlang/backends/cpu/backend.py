@@ -33,9 +33,11 @@ from pmlang.backends.kernel.layouts import follow_operands, follow_readers
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.tuner import MAX_CANDIDATES
 from pmlang.backends.loops.nest import Node
+from pmlang.backends.loops.transforms import forward_stores
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import FLOAT16, FLOAT64, DType
+from pmlang.ir.stretches import map_stretches
 
 _MAX_BUFFERS = 256
 
@@ -55,6 +57,9 @@ class CpuBackend:
         return tensor.size * tensor.dtype.itemsize
 
     def prepare(self, program: Program) -> Program:
+        return map_stretches(program, self._laid_out)
+
+    def _laid_out(self, program: Program) -> Program:
         if not any(slides(load) for statement in program.statements for load in statement.loads):
             return follow_readers(follow_operands(program))
         return with_channels_last(with_whole_convolutions(follow_readers(program)))
@@ -105,14 +110,18 @@ class CpuBackend:
             epilogue.append(finish)
         else:
             nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {})
-        main = Stage(kernel, partial(self._render, nest, schedule))
+        main = Stage(kernel, partial(self._render, nest, schedule), nest)
         return [*map(self._default_stage, copies + tests), main, *map(self._default_stage, epilogue)]
 
     def _default_stage(self, kernel: Kernel) -> Stage:
         schedule = ranked(kernel, self.isa)[0]
         kernel = with_joined_axes(kernel, schedule)
         nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {})
-        return Stage(kernel, partial(self._render, nest, schedule))
+        return Stage(kernel, partial(self._render, nest, schedule), nest)
+
+    def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
+        nest = forward_stores(nest)
+        return Stage(kernel, partial(self._render, nest, "one thread"), nest)
 
     def _render(self, nest: Node, schedule: Hashable, kernel: Kernel) -> Code:
         source, launch = render(nest, kernel.tensors, self.isa, kernel.repetition)

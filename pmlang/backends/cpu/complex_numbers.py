@@ -13,6 +13,7 @@ from pmlang.errors import UnsupportedError, advice
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import BOOL, Array, DType
+from pmlang.ir.program import walk
 from pmlang.ir.traverse import postorder, with_operands
 
 Pair = tuple[Expr, Expr]
@@ -21,8 +22,8 @@ _LONGEST_PRODUCT = 8
 
 
 def has_complex(program: Program) -> bool:
-    tensors = [*program.inputs, *program.constants, *program.producers]
-    parts = (part for each in program.statements for part in postorder(*each.expressions))
+    tensors = program.tensors
+    parts = (part for step in walk(program.steps) for part in postorder(*step.expressions))
     return any(each.dtype.kind == "c" for each in tensors) or any(each.dtype.kind == "c" for each in parts)
 
 

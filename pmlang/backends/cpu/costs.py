@@ -11,7 +11,7 @@ from functools import cache
 
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.operands import is_free_padding, is_worth_copying
-from pmlang.backends.cpu.spaces import TINY, Space, is_heavy, is_long, spaces_of
+from pmlang.backends.cpu.spaces import TINY, Space, is_heavy, is_long, spaces_of, ungated
 from pmlang.backends.cpu.vectors import step_along
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
@@ -86,7 +86,8 @@ def _width(kernel: Kernel, space: Space, isa: InstructionSet) -> int:
 
 def _arithmetic(expr: Expr) -> float:
     if isinstance(expr, Reduce):
-        is_fused = expr.op == "add" and isinstance(expr.body, Apply) and expr.body.op in ("mul", "square")
+        term = ungated(expr)
+        is_fused = expr.op == "add" and isinstance(term, Apply) and term.op in ("mul", "square")
         return 0 if is_fused else _OPERATIONS.get(expr.op, 1)
     if not isinstance(expr, Apply):
         return 2 * isinstance(expr, Checked)
@@ -152,6 +153,8 @@ class CostModel:
                 step = int(along in part.indices) if part in tables else self._step(part, along)
                 work.memory += repeats * self._access(step)
                 work.values += repeats >= 1
+            elif fold and part is fold.body and ungated(fold) is not part:
+                continue
             elif not is_long(part) and not is_free_padding(part, space, along):
                 work.arithmetic += (
                     repeats * _arithmetic(part) * (points(part.over) if isinstance(part, Reduce) else 1)

@@ -29,6 +29,7 @@ from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64, DType, holds
+from pmlang.ir.expr import Symbol
 from pmlang.ir.guards import bounds
 from pmlang.ir.primitives import COMPARISONS
 from pmlang.ir.traverse import loads, substitute, to_affine
@@ -109,6 +110,12 @@ class Evaluator:
         key = self._key(expr)
         return self.code.known.get(key) or self.code.remember(key, self._compute(expr))
 
+    def remember(self, load: Load, value: Value) -> None:
+        """Say what a load gives here, until its tensor next changes or the scope ends."""
+        self.code.remember(
+            self._key(load), Value(self.code, value.text, value.dtype, value.lanes, self.code.depth)
+        )
+
     def _compute(self, expr: Expr) -> Value:
         match expr:
             case Const(number, dtype):
@@ -126,6 +133,8 @@ class Evaluator:
             case Checked():
                 position, is_outside = self._tested(expr)
                 return is_outside.select(0, position)
+            case Symbol(load):
+                return self.value(load)
             case Index():
                 return self.counters[expr]
         assert isinstance(expr, Quotient | Remainder), expr

@@ -128,12 +128,12 @@ def packable(space: Space, packer: Packer) -> list[Expr]:
 
 
 class RowBlock(NamedTuple):
-    """The `count` rows from `first` that a kernel takes at a time, for one value of each batch index."""
+    """The `length` rows from `first` that a kernel takes at a time, for one value of each batch index."""
 
     batch: tuple[Index, ...]
     row: Index
     first: Affine
-    count: int
+    length: int
 
 
 def with_copied_operands(
@@ -160,7 +160,7 @@ def with_copied_operands(
         shape, at = [index.extent for index in order], [affine(index) for index in order]
         if rows and rows.row in order:
             shape = [
-                1 if own in rows.batch else rows.count if own is rows.row else own.extent for own in order
+                1 if own in rows.batch else rows.length if own is rows.row else own.extent for own in order
             ]
             local = {**dict.fromkeys(rows.batch, affine(0)), rows.row: affine(rows.row) - rows.first}
             at = [local.get(own, affine(own)) for own in order]

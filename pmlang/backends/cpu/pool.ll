@@ -4,7 +4,8 @@
 ;   0: taken   1: open (the number of the step on offer, or 0)   2: inside (workers at the step)
 ;   3: the step's code, arguments, context, tasks; then threads and the count of steps so far
 ;   4 + 2 t: the next task in thread t's share       5 + 2 t: its asleep flag, its lock, the pool and t
-; A step is: code, tasks, a count n, n slots, and room for n pointers.
+; A step is: code, tasks, a count n, a jump in steps and in words, n slots, and room for n pointers.
+; The jump, unless it is 0, is made if the step leaves its last argument true.
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
@@ -213,8 +214,8 @@ entry:
   store i64 0, ptr %context
   br label %next
 next:
-  %number = phi i64 [0, %entry], [%number.next, %start]
-  %step = phi ptr [%first, %entry], [%step.next, %start]
+  %number = phi i64 [0, %entry], [%number.next, %start], [%number.far, %decide]
+  %step = phi ptr [%first, %entry], [%step.next, %start], [%step.far, %decide]
   %failed = load i64, ptr %context
   %sound = icmp eq i64 %failed, 0
   %more = icmp ult i64 %number, %steps
@@ -223,7 +224,9 @@ next:
 read:
   %tasks.at = getelementptr i64, ptr %step, i64 1
   %count.at = getelementptr i64, ptr %step, i64 2
-  %slots = getelementptr i64, ptr %step, i64 3
+  %jump.at = getelementptr i64, ptr %step, i64 3
+  %words.at = getelementptr i64, ptr %step, i64 4
+  %slots = getelementptr i64, ptr %step, i64 5
   %code = load ptr, ptr %step
   %tasks = load i64, ptr %tasks.at
   %count = load i64, ptr %count.at
@@ -246,6 +249,20 @@ start:
   call void @spread(ptr %pool, ptr %code, ptr %arguments, ptr %context, i64 %tasks)
   %number.next = add i64 %number, 1
   %step.next = getelementptr i64, ptr %arguments, i64 %count
+  %jump = load i64, ptr %jump.at
+  %may.jump = icmp ne i64 %jump, 0
+  br i1 %may.jump, label %decide, label %next
+decide:
+  %flag = load i8, ptr %data
+  %wanted = icmp ne i8 %flag, 0
+  %fault = load i64, ptr %context
+  %clean = icmp eq i64 %fault, 0
+  %taken = and i1 %wanted, %clean
+  %words = load i64, ptr %words.at
+  %number.there = add i64 %number, %jump
+  %step.there = getelementptr i64, ptr %step, i64 %words
+  %number.far = select i1 %taken, i64 %number.there, i64 %number.next
+  %step.far = select i1 %taken, ptr %step.there, ptr %step.next
   br label %next
 done:
   %result = select i1 %sound, i64 0, i64 %number

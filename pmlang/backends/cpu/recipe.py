@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from pmlang.backends.cpu.schedule import Schedule
+from pmlang.backends.cpu.spaces import ungated
 from pmlang.backends.cpu.tasks import Stream, Tasks, divide
 from pmlang.backends.cpu.vectors import whole_lanes
-from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.kernel.form import Kernel, ragged_indices, range_margins
 from pmlang.backends.kernel.partials import split_reductions
-from pmlang.backends.loops import transforms
+from pmlang.backends.loops import guards, transforms
 from pmlang.backends.loops.lowering import ReductionLoops, axis_name, lower
 from pmlang.backends.loops.nest import Binding, For, LoopIndex, Node, for_each
 from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, affine
@@ -39,6 +40,8 @@ def scheduled(
     order = [*(axis for axis in kernel.axes if axis not in order), *order]
     indices = [*kernel.axes, *(index for reduction in kernel.all_reductions for index in reduction.over)]
     nest, reduction_loops = lower(kernel, order, [index for index in indices if schedule.lanes(index) > 1])
+    if ragged_indices(kernel):  # first, so that a long sum's runs follow its bounds
+        nest = guards.narrow(nest)
     for loops in reduction_loops:
         nest = _with_tiled_reduction(
             nest, loops, schedule, ranges if loops.reductions[0] in kernel.reductions else {}
@@ -55,12 +58,16 @@ def scheduled(
     # What the shorter side of a tile loads stays in registers while the longer side passes by.
     for axis in sorted(tiled, key=lambda axis: -schedule.block(axis)):
         nest = transforms.reorder(nest, f"{axis_name(axis)}_tile")
-    for loops in (loops for loops in reduction_loops if len(loops.names) > 1):
-        nest = transforms.unswitch(nest, [*loops.names.values()][-1])
+    for loops in (
+        loops for loops in reduction_loops if ungated(loops.reductions[0]) is not loops.reductions[0].body
+    ):
+        nest = guards.unswitch(nest, [*loops.names.values()][-1])
     if tasks.stream or kernel.checks:
         nest = transforms.prefetch(nest, partial(_ahead, tasks.stream))
+    if range_margins(kernel):
+        return guards.narrow(nest)
     if order and points(order) >= _WORTH_AN_INTERIOR:
-        nest = transforms.peel(nest, axis_name(order[-1]), _LEAST_INTERIOR)
+        nest = guards.peel(nest, axis_name(order[-1]), _LEAST_INTERIOR)
     return nest
 
 

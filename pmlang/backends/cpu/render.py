@@ -188,6 +188,9 @@ class _Renderer:
                 registers.replace(body.writes, loop.carried)
                 self.render(body)
                 loop.carried = registers.cells(body.writes)
+                if node.until:  # which may run long, so a failed check or an interrupt ends it too
+                    failed = code.here(f"load atomic i64, {code.parameters[2]} monotonic, align 8", INT64)
+                    loop.is_done = failed.differs(0) | self._value(node.until)
             registers.replace(body.writes, loop.carried)
             evaluator.changed(body.writes)
         self._folding_loops -= not node.is_independent

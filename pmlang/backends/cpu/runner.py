@@ -21,6 +21,7 @@ from pmlang.reference import evaluate
 Evaluate = Callable[[Program, Mapping[str, Array]], dict[str, Array]]
 
 _LONG_RUN = 10**10  # operations, beside which a thread to wait on costs nothing
+_LONG_LOOP = 10**7  # the same in a loop, where each may wait for the one before
 
 
 class CpuRunner:
@@ -30,7 +31,9 @@ class CpuRunner:
         self._device, self._plan, self._threads, self._prepare = device, plan, threads, prepare
         self._host = HostStages(plan, lambda stage, weights: self._prepare(stage, weights))
         self.report, self.kernels = plan.report, [step.info for step in plan.steps]
-        self._is_long = sum(each.operations for each in self.kernels) >= _LONG_RUN
+        self._is_long = sum(each.operations for each in self.kernels) >= (
+            _LONG_LOOP if plan.has_loops else _LONG_RUN
+        )
         outside = [*plan.held, *plan.fed, *map(flat, plan.results)]
         slots = {**plan.places, **{each: slot for slot, each in enumerate(outside, len(plan.buffer_sizes))}}
         self._slots = slots
@@ -48,7 +51,7 @@ class CpuRunner:
     def _link(self) -> Steps:
         """Linking waits for LLVM, so it is left until the weights are ready."""
         steps = [
-            Step(each.info.source, each.launch, [self._slots[tensor] for tensor in each.arguments])
+            Step(each.info.source, each.launch, [self._slots[tensor] for tensor in each.arguments], each.jump)
             for each in self._plan.steps
         ]
         self._steps = Steps(steps, self._table, self._threads)

@@ -12,7 +12,7 @@ from pmlang.backends.cpu.costs import CostModel, Sides
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.schedule import Schedule
 from pmlang.backends.cpu.spaces import TINY, Space, is_long
-from pmlang.backends.kernel.form import Kernel, stride
+from pmlang.backends.kernel.form import Kernel, ragged_indices, stride
 from pmlang.ir import Expr, Index, Quotient, Remainder
 from pmlang.ir.affine import points
 from pmlang.ir.primitives import SEARCHES
@@ -59,11 +59,12 @@ class _Search:
     def __init__(self, kernel: Kernel, model: CostModel) -> None:
         self.kernel, self.model, self.hot, self.fold = kernel, model, model.hot, model.hot.reduction
         self.phases = _phases(kernel)
+        self.ragged = ragged_indices(kernel)  # their rows share nothing, and may be short
         self.short = {index for each in kernel.all_reductions if not is_long(each) for index in each.over}
 
     def _lane_choices(self, space: Space) -> list[Index]:
         fold = space.reduction
-        barred = {*self.short, *(fold.over[:-1] if fold and fold.op in SEARCHES else ())}
+        barred = {*self.short, *self.ragged, *(fold.over[:-1] if fold and fold.op in SEARCHES else ())}
         return [index for index in reversed(space.loops) if index not in barred]
 
     def vector_choices(self) -> Iterator[list[Index]]:
@@ -113,7 +114,7 @@ class _Search:
         busy = model.dependences(along)
         by_use: dict[tuple[tuple[bool, ...], bool], list[Index]] = {}
         for index in self.hot.loops if model.has_folds else ():
-            if index is not along and index not in over and index not in model.unrolled:
+            if index is not along and index not in over and index not in {*model.unrolled, *self.ragged}:
                 by_use.setdefault((tuple(index in each for each in busy), index in axes), []).append(index)
         # Rows that share nothing still overlap their latencies, which a long row does by itself.
         is_long_row = along is not None and along in over and along.extent >= 8 * model.width // model.ganged

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from pmlang.backends.kernel.form import Kernel, is_small
-from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce
 from pmlang.ir.affine import points
 from pmlang.ir.primitives import FUNCTIONS
 from pmlang.ir.traverse import in_order, loads, postorder
@@ -80,6 +80,14 @@ def is_long(expr: Expr) -> bool:
     return isinstance(expr, Reduce) and (
         not is_small(expr) or any(index.extent >= _SHORTEST_LOOP for index in expr.over)
     )
+
+
+def ungated(reduction: Reduce) -> Expr:
+    """Its term, without a test that the recipe takes out of the innermost loop."""
+    match reduction:
+        case Reduce("add", over, Apply("where", (gate, Apply() as term, Const(0)))) if is_long(reduction):
+            return term if over[-1] not in gate.indices else reduction.body
+    return reduction.body
 
 
 def is_heavy(expr: Expr) -> bool:

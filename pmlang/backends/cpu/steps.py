@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 import time
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     source: str
     launch: Launch
     slots: list[int]  # of its arguments, in the table
+    jump: int = 0
 
 
 class Steps:
@@ -39,11 +41,20 @@ class Steps:
             for source in dict.fromkeys(each.source for each in steps)
         }
         words: list[int] = []
-        self._starts = []
-        for source, launch, slots in steps:
-            self._starts.append(len(words))
-            words += [self._libraries[source][ENTRY], launch.tasks, len(slots), *slots, *slots]
-        self._words = np.array(words, np.uint64)
+        self._jumps = [step.jump for step in steps]
+        self._starts = starts = [0, *itertools.accumulate(5 + 2 * len(step.slots) for step in steps)]
+        for number, (source, launch, slots, jump) in enumerate(steps):
+            distance = starts[number + jump] - starts[number]
+            words += [
+                self._libraries[source][ENTRY],
+                launch.tasks,
+                len(slots),
+                jump,
+                distance,
+                *slots,
+                *slots,
+            ]
+        self._words = np.array(words, np.int64)
         scratch = max((each.scratch for each in self._launches), default=0)
         self._scratch = memory.allocate(threads * scratch)
         context = 0, 0, self._scratch.ctypes.data, scratch
@@ -74,14 +85,17 @@ class Steps:
             caller.shutdown(wait=False)
 
     def time_each(self) -> list[float]:
-        """The seconds of each step, whether or not its checks hold."""
+        """The seconds of each step, whether or not its checks hold. A loop's all go to its first step."""
         call = pool.Call(pool.pool(self._threads), 0, 1, self._call.table, self._call.context)
-        seconds, address = [], ctypes.addressof(call)
-        for first in self._starts:
-            call.first_step = self._words[first:].ctypes.data
+        seconds, address = list[float](), ctypes.addressof(call)
+        while (number := len(seconds)) < len(self._jumps):
+            call.first_step, call.steps = (
+                self._words[self._starts[number] :].ctypes.data,
+                max(self._jumps[number], 1),
+            )
             start = time.perf_counter()
             self._run(address)
-            seconds.append(time.perf_counter() - start)
+            seconds += [time.perf_counter() - start] + [0] * (call.steps - 1)
         return seconds
 
 

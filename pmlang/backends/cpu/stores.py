@@ -26,6 +26,7 @@ class Writer:
     def __init__(self, evaluator: Evaluator, read: frozenset[Tensor]) -> None:
         self._evaluator, self._code, self._read = evaluator, evaluator.code, read
         self._across_lanes: dict[tuple[str, tuple[Load, ...]], State] = {}
+        self._written: list[tuple[Load, Value]] = []  # which a load of the same element needn't wait for
         self._strided: dict[tuple[Tensor, Affine], Value] = {}
 
     def store(self, store: Store, lanes: int, is_one_place: bool) -> None:
@@ -44,6 +45,8 @@ class Writer:
                 for target, value in zip(store.targets, self._results(store)):
                     self._write(target, value, 1 if is_one_place else lanes, guard)
         evaluator.changed(store.writes)
+        while self._written:
+            evaluator.remember(*self._written.pop())
 
     def _results(self, store: Store) -> State:
         value = self._evaluator.value
@@ -74,6 +77,7 @@ class Writer:
             for target, total in zip(targets, totals):
                 self._write(target, total, 1, None)
             self._evaluator.changed([target.tensor for target in targets])
+            self._written.clear()
         self._across_lanes.clear()
 
     def _write(
@@ -96,6 +100,8 @@ class Writer:
             if any(waiting is tensor for waiting, _ in self._strided):
                 self.finish_scope()
             self._write_lanes(tensor, position, value.spread(lanes), guard, fold)
+            if not (guard or fold or target.can_fail) and (lanes == 1 or step == 1):
+                self._written.append((target, value.spread(lanes)))
 
     def _write_lanes(
         self, tensor: Tensor, position: Affine, value: Value, guard: Value | None, fold: str | None
@@ -103,6 +109,16 @@ class Writer:
         evaluator, (start, step, _) = self._evaluator, lane_step(position)
         if step == 1 and (guard is None or guard.lanes == 1):
             _write(evaluator.address(tensor, start), value, guard, fold)
+            return
+        is_maskable = (
+            evaluator.isa.has_masks and value.dtype.itemsize >= 4 and value.lanes == whole_lanes(value.lanes)
+        )
+        if step == 1 and guard and is_maskable and not fold:
+            operands = [value, evaluator.address(tensor, start), guard]
+            is_partial = (~guard).any()  # a masked store takes as long as a dozen plain ones
+            _write(operands[1], value, ~is_partial, None)
+            with self._code.when(is_partial & guard.any()):
+                self._code.do(self._code.callee(f"llvm.masked.store.{value.suffix}.p0", "void", operands))
             return
         for lane in range(value.lanes):
             if step is None:

@@ -223,19 +223,20 @@ def _filters(found: _Convolution, side: int, isa: InstructionSet, packer: Packer
     _, width, panel = _blocking(found, side, isa)
     shape = ceil_div(found.filter.extent, width), _sums(side), width // panel, found.channel.extent, panel
 
-    def weight(piece: Index, part: Index, channel: Index, lane: Index, *taps: Affine) -> Expr:
+    def weight(axes: Sequence[Index], *taps: Affine) -> Expr:
+        piece, part, channel, lane = axes
         own = affine(piece) * width + affine(part) * panel + affine(lane)
         at = {found.filter: own, found.channel: affine(channel), **dict(zip(found.taps, taps))}
         return build.where(build.within(own, found.filter.extent), substitute(found.weight, at), _number(0))
 
     piece, point, part, channel, lane, down, across = box((*shape, _TAPS, _TAPS))
-    own = weight(piece, part, channel, lane, affine(down), affine(across))
+    own = weight((piece, part, channel, lane), affine(down), affine(across))
     term = build.apply("mul", build.load(table, [point, down, across]), own)
     filled = packer.define(shape, box(shape), Reduce("add", (down, across), term))
 
     axes = box((shape[0], *shape[2:]))
     taps = list(itertools.product(range(_TAPS), repeat=2))
-    sizes = [build.apply("abs", weight(*axes, affine(r), affine(s))) for r, s in taps]
+    sizes = [build.apply("abs", weight(axes, affine(r), affine(s))) for r, s in taps]
     squares = [
         build.apply("mul", build.apply("square", size), _number(by_tap[r] * by_tap[s]))
         for size, (r, s) in zip(sizes, taps)
@@ -327,7 +328,7 @@ class WinogradNests:
         return _element(self._tiles, tile // _TILES_AT_ONCE, point, tile % _TILES_AT_ONCE, channel)
 
     def _in_vectors(self, lanes: LoopIndex, *stores: tuple[Load, Expr] | tuple[Load, Expr, str]) -> Node:
-        body = block(*(assign(*store, may_contract=True) for store in stores))
+        body = block(*(replace(assign(*store), may_contract=True) for store in stores))
         return with_tiles(For(lanes, body, True), lanes.name, self._width, self._width)
 
     def image(self) -> tuple[Kernel, Node]:
@@ -416,7 +417,7 @@ class WinogradNests:
         def product_at(number: Affine | int, own: Affine) -> Load:
             return _element(products, affine(self._tile) - first, number, own)
 
-        finishing = For(self._tile, self._finish(affine(piece) * self._filters, product_at), True)
+        finishing: Node = For(self._tile, self._finish(affine(piece) * self._filters, product_at), True)
         finishing = transforms.restrict(finishing, self._tile.name, first, count)
         body = allocate([flat(products)], Memory.SCRATCH, multiplying, finishing)
         return replace(self._kernel, transformed=flat(self._tiles)), for_each(

@@ -29,10 +29,11 @@ from pmlang.backends.kernel.nesting import with_nested_tables
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import Split, split_reductions
 from pmlang.backends.loops.nest import Node
-from pmlang.errors import LimitError
+from pmlang.errors import LimitError, UnsupportedError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32
+from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, replace_parts
 
@@ -69,6 +70,9 @@ class GpuBackend:
         return size
 
     def prepare(self, program: Program) -> Program:
+        for statement in program.statements:  # which refuses a Loop
+            if has_data_bounds(split_guard(statement)[0]):  # kernels would visit the whole box
+                raise UnsupportedError("a GPU can't take a bound from data", statement.label.source)
         return follow_readers(program)
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
@@ -151,6 +155,9 @@ class GpuBackend:
 
     def _stage(self, kernel: Kernel, nest: Node, schedule: Schedule) -> Stage:
         return Stage(kernel, partial(render, nest, schedule=schedule, capabilities=self.capabilities))
+
+    def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
+        raise AssertionError("`prepare` refuses Loops")
 
     def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
         assert self._measure is not None, "there is no device to time them on"

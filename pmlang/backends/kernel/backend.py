@@ -27,6 +27,7 @@ class Stage(NamedTuple):
 
     kernel: Kernel
     render: Callable[[Kernel], Code]
+    nest: Node | None = None  # if it may be joined to others
 
 
 class Backend(Protocol):
@@ -61,6 +62,9 @@ class Backend(Protocol):
 
     def stages(self, kernel: Kernel, schedule: Any) -> list[Stage]:
         """One dispatch, or several if the schedule needs temporaries, which take any unused names."""
+
+    def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
+        """A whole loop, for one thread, if `prepare` takes Loops. `kernel` says what it touches."""
 
     def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
         """The seconds that each rendering of one kernel takes. Only the tuner calls it."""

@@ -36,6 +36,7 @@ from pmlang.ir import (
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import DType
+from pmlang.ir.guards import facts
 from pmlang.ir.printer import format_statement
 from pmlang.ir.traverse import has_loads, postorder, replace_parts, rewrite, with_operands
 
@@ -219,6 +220,26 @@ def padding_test(expr: Expr) -> Expr | None:
         case Apply("where", (condition, Load(), Const(0) as zero)) if math.copysign(1, zero.value) > 0:
             return condition
     return None
+
+
+def range_margins(kernel: Kernel) -> list[Affine]:
+    """What the guards of its stores and of its reductions' terms say of the ranges of long indices."""
+    guards = [store.guard for store in kernel.stores]
+    for reduction in kernel.all_reductions:
+        match reduction.body:
+            case Apply("where", (guard, _, Const())):
+                guards.append(guard)
+    margins = facts([(guard, True) for guard in guards])
+    # A margin that barely goes below 0 is padding, which only trims the edges.
+    return [margin for margin in margins if margin.low < -SMALL_REDUCTION and margin.indices]
+
+
+def ragged_indices(kernel: Kernel) -> set[Index]:
+    """Those whose bounds are read from arrays, and those by which the bounds are read."""
+    read = [
+        own for own in range_margins(kernel) if any(atom.can_fail and atom.indices for atom, _ in own.terms)
+    ]
+    return {index for margin in read for index in margin.indices}
 
 
 def outer_reductions(roots: Iterable[Expr], known: Iterable[Index]) -> list[Reduce]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, flat, flat_load, flat_position, is_arithmetic, is_small
+from pmlang.backends.kernel.in_place import without_hazards
 from pmlang.backends.kernel.loops import divided_index
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
@@ -37,7 +38,7 @@ def fuse(program: Program, colliding: Collection[Tensor], max_buffers: int) -> l
     fusion = _Fusion(program, max_reads)
     for statement in reversed(program.statements):
         fusion.place(statement)
-    return [draft.kernel(colliding) for draft in reversed(fusion.drafts) if draft.root.points]
+    return [own for draft in reversed(fusion.drafts) if draft.root.points for own in draft.kernels(colliding)]
 
 
 def _is_view(statement: Statement) -> bool:
@@ -102,7 +103,7 @@ class _Draft:
             for load, use in self.pending[tensor].items()
         )
 
-    def kernel(self, colliding: Collection[Tensor]) -> Kernel:
+    def kernels(self, colliding: Collection[Tensor]) -> list[Kernel]:
         root, write = self.root, self.root.write
         if write is None:
             store = Store(build.load(root.out, root.axes), root.body)
@@ -110,8 +111,11 @@ class _Draft:
             assert isinstance(write.base, Tensor)
             target, collides = Load(root.out, write.subscripts), root.out in colliding
             store = Store(target, root.body, write.guard, write.combine, collides, flat(write.base))
-        store = store.map(lambda expr: rewrite(replace_parts(expr, self.values, again=True), flat_load))
-        return Kernel(root.axes, (store,), root.label)
+        store = store.map(partial(replace_parts, values=self.values, again=True))
+        base = write.base if write and isinstance(write.base, Tensor) else None
+        steps = without_hazards(store, root.axes, base) if base else [(root.axes, store)]
+        kernels = [Kernel(axes, (own,), root.label) for axes, own in steps]
+        return [kernel.map(partial(rewrite, rule=flat_load)) for kernel in kernels]
 
 
 class _Fusion:

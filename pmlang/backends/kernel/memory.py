@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from pmlang.ir import Tensor
 
@@ -10,12 +10,18 @@ from pmlang.ir import Tensor
 _MAX_WASTE = 4
 
 
-def updated_in_place(bases: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-    """For each base of a store, the last tensor that its buffer becomes. `bases` is in order of writing."""
-    last: dict[Tensor, Tensor] = {}
-    for out, base in reversed(list(bases.items())):
-        last[base] = last.get(out, out)
-    return last
+def shared_buffers(
+    pairs: Iterable[tuple[Tensor, Tensor]], results: Collection[Tensor]
+) -> dict[Tensor, Tensor]:
+    """For tensors that share a buffer, pair by pair, the one that stands for them: a result, if any."""
+    families: dict[Tensor, list[Tensor]] = {}
+    for pair in pairs:
+        smaller, larger = sorted((families.setdefault(tensor, [tensor]) for tensor in pair), key=len)
+        if smaller is not larger:
+            larger += smaller
+            families |= dict.fromkeys(smaller, larger)
+    heads = {id(families[tensor]): tensor for tensor in results if tensor in families}
+    return {tensor: heads.get(id(family), family[0]) for tensor, family in families.items()}
 
 
 def assign_buffers(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -16,23 +17,28 @@ _MANY_TERMS = 1 << 13  # equal ones, added one by one in float32, are then off b
 
 
 def lower_writes(
-    program: Program, max_buffers: int, widest_float: DType = FLOAT32
+    program: Program, max_buffers: int, widest_float: DType = FLOAT32, dead: Collection[Tensor] = ()
 ) -> tuple[Program, set[Tensor]]:
     """An equal program, and the results of those of its writes whose points may collide.
 
-    Each output has a statement. A Write's base is a tensor that nothing else uses, its body is no
+    A Write's base is a tensor that nothing else uses, its body is no
     reduction if it has a guard, and it has a `combine` if its points may collide. A statement touches at
-    most `max_buffers` tensors.
+    most `max_buffers` tensors. The last statement may also have a base that is `dead` after it, and load it.
     """
-    lowering = _Lowering(program, max_buffers, widest_float)
+    lowering = _Lowering(program, max_buffers, widest_float, dead)
     for statement in program.statements:
         lowering.add(statement)
-    outputs = dict(program.outputs)
+    return program.with_statements(lowering.definitions), lowering.colliding
+
+
+def with_defined_outputs(program: Program) -> Program:
+    """Each output that is an input or a constant is a copy of it."""
+    definitions, outputs = Definitions.rewriting(program), dict(program.outputs)
     for name, tensor in outputs.items():
-        if tensor not in program.producers:
-            lowering.definitions.label = Label(tensor.name)
-            outputs[name] = lowering.copy(tensor, tensor.shape)
-    return replace(program.with_statements(lowering.definitions), outputs=outputs), lowering.colliding
+        if tensor in program.inputs or tensor in program.constants:
+            definitions.label = Label(tensor.name)
+            outputs[name] = definitions.tabulate(tensor.shape, build.load(tensor, box(tensor.shape)), ".copy")
+    return replace(program.with_statements([*program.steps, *definitions]), outputs=outputs)
 
 
 def is_injective(statement: Statement) -> bool:
@@ -41,8 +47,9 @@ def is_injective(statement: Statement) -> bool:
     separated: set[Index] = set()
     for subscript in statement.write.subscripts:
         reach = 0
-        for index, by in sorted(subscript.terms, key=lambda term: abs(term[1])):
-            if not subscript.is_linear or abs(by) <= reach:
+        moving = [(atom, by) for atom, by in subscript.terms if atom.indices]
+        for index, by in sorted(moving, key=lambda term: abs(term[1])):
+            if not isinstance(index, Index) or abs(by) <= reach:
                 break
             reach += abs(by) * index.high
         else:
@@ -51,8 +58,10 @@ def is_injective(statement: Statement) -> bool:
 
 
 class _Lowering:
-    def __init__(self, program: Program, max_buffers: int, widest_float: DType) -> None:
-        self.widest_float = widest_float
+    def __init__(
+        self, program: Program, max_buffers: int, widest_float: DType, dead: Collection[Tensor]
+    ) -> None:
+        self.widest_float, self.dead = widest_float, dead
         self.program, self.definitions = program, Definitions.rewriting(program)
         self.results = set(program.outputs.values())
         self.max_reads = max_buffers - 2  # one for the result, and one for the error word
@@ -86,6 +95,8 @@ class _Lowering:
             self.definitions.add(replace(statement, write=write))
 
     def _is_private(self, base: Tensor | Const, statement: Statement) -> bool:
+        if base in self.dead:
+            return True
         if not isinstance(base, Tensor) or base not in self.program.producers or base in self.results:
             return False
         return len(self.program.consumers[base]) == 1 and all(

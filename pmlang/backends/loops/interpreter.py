@@ -16,6 +16,7 @@ from pmlang.backends.loops.folds import next_state
 from pmlang.backends.loops.nest import Allocate, AllReduce, Barrier, Binding, Block, For, If, Let, Node, Store
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, affine
 from pmlang.ir.dtypes import INT64, Array, convert
+from pmlang.ir.expr import Symbol
 from pmlang.ir.primitives import PRIMITIVES
 
 
@@ -40,7 +41,7 @@ def _run(node: Node, storage: Mapping[Tensor, _Storage], indices: Mapping[Index,
     """Yields wherever a thread waits for the others."""
     point = _Point(storage, indices)
     match node:
-        case For(index, body, is_independent, binding, start, stop):
+        case For(index, body, is_independent, binding, start, stop, _, until):
             end = index.extent if stop is None else min(int(point.value(stop)), index.extent)
             steps = range(int(point.value(start)), end)[:: -1 if is_independent else 1]
             runs = (_run(body, storage, {**indices, index: step}) for step in steps)
@@ -51,6 +52,8 @@ def _run(node: Node, storage: Mapping[Tensor, _Storage], indices: Mapping[Index,
             else:
                 for run in runs:
                     yield from run
+                    if until and _Point(storage, indices).value(until):
+                        break
         case Let(index, value, body):
             number = int(point.value(value))
             assert 0 <= number < index.extent, f"{index} is given {number}"
@@ -111,6 +114,8 @@ class _Point:
                 return self._indices[expr]
             case Affine(terms, offset):
                 return np.asarray(offset + sum(int(self.value(atom)) * by for atom, by in terms), INT64)
+            case Symbol(load):
+                return self.value(load)
             case Quotient(dividend, divisor):
                 return self.value(dividend) // divisor
             case Remainder(dividend, divisor):

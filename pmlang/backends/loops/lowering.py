@@ -17,6 +17,7 @@ from pmlang.backends.loops.nest import For, LoopIndex, Memory, Node, Store, allo
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
+from pmlang.ir.expr import Symbol
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import postorder, replace_parts
 
@@ -61,7 +62,7 @@ def lower(kernel: Kernel, order: Sequence[Index] | None = None, lanes: Collectio
 def keeps_apart(position: Affine, axis: Index) -> bool:
     """Whether points that differ on an axis reach different elements."""
     by = position.coefficient(axis)  # the other terms may depend on the axis too: their ranges suffice
-    moving = [(atom, step) for atom, step in position.terms if not isinstance(atom, LoopIndex)]
+    moving = [(atom, step) for atom, step in position.terms if not isinstance(atom, LoopIndex | Symbol)]
     others = [(abs(step), atom.high - atom.low) for atom, step in moving if atom is not axis]
     below = sum(step * span for step, span in others if step < abs(by))
     period = math.gcd(*(step for step, _ in others if step >= abs(by)))

@@ -105,15 +105,20 @@ class For(Node):
     start: Expr = ZERO
     stop: Expr | None = None
     width: int = 1
+    until: Expr | None = None  # it ends early once this holds after an iteration
 
     @property
     def is_whole(self) -> bool:
         """Whether its range is a known one: all of its index's extent."""
-        return self.start is ZERO and self.stop is None
+        return self.start is ZERO and self.stop is None and self.until is None
+
+    @property
+    def bounds(self) -> tuple[Expr, ...]:
+        return (self.start,) if self.stop is None else (self.start, self.stop)
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.start,) if self.stop is None else (self.start, self.stop)
+        return self.bounds if self.until is None else (*self.bounds, self.until)
 
     @property
     def children(self) -> tuple[Node, ...]:
@@ -121,7 +126,16 @@ class For(Node):
 
     def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
         start, stop = as_value(change(self.start)), self.stop and as_value(change(self.stop))
-        return For(self.index, children[0], self.is_independent, self.binding, start, stop, self.width)
+        return For(
+            self.index,
+            children[0],
+            self.is_independent,
+            self.binding,
+            start,
+            stop,
+            self.width,
+            self.until and change(self.until),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,10 +283,8 @@ def when(condition: Expr, body: Node, is_rare: bool = False) -> Node:
     )
 
 
-def assign(
-    target: Load, value: Expr, fold: str | None = None, guard: Expr = TRUE, may_contract: bool = False
-) -> Store:
-    return Store((target,), (as_value(value),), fold, guard, may_contract)
+def assign(target: Load, value: Expr, fold: str | None = None, guard: Expr = TRUE) -> Store:
+    return Store((target,), (as_value(value),), fold, guard)
 
 
 def for_each(

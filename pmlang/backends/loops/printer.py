@@ -49,7 +49,9 @@ def _heading(node: Node, printer: _Printer) -> str:
                 "" if binding is Binding.SERIAL else binding.name.lower() + f"[{width}]" * (width > 1) + " "
             )
             end = index.extent if stop is None else f"min({text[stop]}, {index.extent})"
-            return f"{kind}for {index.name} in [{text[start]}, {end})"
+            return f"{kind}for {index.name} in [{text[start]}, {end})" + (
+                f" until {text[node.until]}" if node.until else ""
+            )
         case Let(index, value):
             return f"let {index.name} = {text[value]}"
         case Allocate(tensor, memory):

@@ -6,12 +6,10 @@ A transform applies to every loop of the given name. Folds may be regrouped, so 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.folds import IN_ORDER, in_any_order, initial_state
 from pmlang.backends.loops.nest import (
     ZERO,
@@ -19,6 +17,7 @@ from pmlang.backends.loops.nest import (
     Binding,
     Block,
     For,
+    If,
     Let,
     LoopIndex,
     Memory,
@@ -36,12 +35,11 @@ from pmlang.backends.loops.nest import (
     walk,
     when,
 )
-from pmlang.ir import Affine, Apply, Expr, Load, Quotient, Remainder, Tensor, affine, build
+from pmlang.ir import Affine, Apply, Expr, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.build import FALSE, TRUE, as_affine, as_value
-from pmlang.ir.dtypes import BOOL
+from pmlang.ir.build import TRUE, as_affine, as_value
 from pmlang.ir.guards import is_in_range
-from pmlang.ir.traverse import loads, postorder, replace_parts
+from pmlang.ir.traverse import loads, postorder, replace_parts, substitute
 
 
 class ScheduleError(Exception):
@@ -71,7 +69,7 @@ def is_independent(loop: For) -> bool:
     return all(axes.values())
 
 
-def _ordered_tensors(loop: For) -> frozenset[Tensor]:
+def ordered_tensors(loop: For) -> frozenset[Tensor]:
     """Those whose values depend on the order of a loop's iterations."""
     if is_independent(loop):
         return frozenset()
@@ -84,7 +82,7 @@ def _ordered_tensors(loop: For) -> frozenset[Tensor]:
     return loop.writes & ordered
 
 
-def _number(value: int) -> Expr:
+def whole_number(value: int) -> Expr:
     return as_value(affine(value))
 
 
@@ -95,7 +93,7 @@ def _is_multiple(bound: Expr, size: int) -> bool:
     return position is not None and position % size is affine(0)
 
 
-def _ranged(loop: For, start: Expr, stop: Expr | None) -> For:
+def ranged(loop: For, start: Expr, stop: Expr | None) -> For:
     """The loop over only those of its iterations that lie in a range."""
     start = build.apply("max", loop.start, start)
     stop = build.apply("min", loop.stop, stop) if loop.stop and stop else loop.stop or stop
@@ -103,9 +101,9 @@ def _ranged(loop: For, start: Expr, stop: Expr | None) -> For:
     return replace(loop, start=start, stop=None if is_beyond else stop and as_value(stop))
 
 
-def _require_plain(loop: For) -> None:
-    if loop.binding is not Binding.SERIAL:
-        raise ScheduleError(f"{loop.index.name} is already bound")
+def require_plain(loop: For) -> None:
+    if loop.binding is not Binding.SERIAL or loop.until:
+        raise ScheduleError(f"{loop.index.name} is already bound, or may end early")
 
 
 def split(nest: Node, name: str, size: int, inner: str) -> Node:
@@ -120,29 +118,29 @@ def split(nest: Node, name: str, size: int, inner: str) -> Node:
         return For(index, body, loop.is_independent) if length > 1 else body
 
     def split_loop(loop: For) -> Node:
-        _require_plain(loop)
+        require_plain(loop)
         whole, rest = divmod(loop.index.extent, size)
         outer, nodes = LoopIndex(name, whole), list[Node]()
-        if not all(_is_multiple(bound, size) for bound in loop.expressions):
+        if not all(_is_multiple(bound, size) for bound in loop.bounds):
             return split_unaligned(loop, outer) if whole else loop
         if whole:
-            start, *stop = (build.apply("floordiv", bound, _number(size)) for bound in loop.expressions)
+            start, *stop = (build.apply("floordiv", bound, whole_number(size)) for bound in loop.bounds)
             tiles = For(outer, tile(loop, affine(outer) * size, size), loop.is_independent)
-            tiles = _ranged(tiles, start, stop[0] if stop else None)
+            tiles = ranged(tiles, start, stop[0] if stop else None)
             nodes.append(tiles.body if whole == 1 and tiles.is_whole else tiles)
         if rest:
-            edge = _number(whole * size)
-            tests = [build.apply(op, bound, edge) for op, bound in zip(("le", "gt"), loop.expressions)]
+            edge = whole_number(whole * size)
+            tests = [build.apply(op, bound, edge) for op, bound in zip(("le", "gt"), loop.bounds)]
             nodes.append(when(build.all_of(tests), tile(loop, affine(whole * size), rest)))
         return block(*nodes)
 
     def split_unaligned(loop: For, outer: LoopIndex) -> Node:
-        extent, named = _number(loop.index.extent), LoopIndex(f"{inner}_first", loop.index.extent + 1)
+        extent, named = whole_number(loop.index.extent), LoopIndex(f"{inner}_first", loop.index.extent + 1)
         first = as_affine(loop.start) or affine(named)
         length = build.apply("sub", build.apply("min", loop.stop or extent, extent), first)
-        count = build.apply("floordiv", build.apply("max", length, ZERO), _number(size))
+        count = build.apply("floordiv", build.apply("max", length, ZERO), whole_number(size))
         tiles = For(outer, tile(loop, first + affine(outer) * size, size), loop.is_independent, stop=count)
-        rest = replace(loop, start=build.apply("add", first, build.apply("mul", count, _number(size))))
+        rest = replace(loop, start=build.apply("add", first, build.apply("mul", count, whole_number(size))))
         if named not in first.indices:
             return block(tiles, rest)
         return Let(named, build.apply("min", loop.start, extent), block(tiles, rest))
@@ -154,19 +152,21 @@ def strip_mine(nest: Node, name: str, size: int, outer: str) -> Node:
     """for i: B(i)  ->  for outer: for outer * size <= i < (outer + 1) * size: B(i). The body stays one."""
 
     def strip_loop(loop: For) -> Node:
-        _require_plain(loop)
+        require_plain(loop)
         strip = LoopIndex(outer, ceil_div(loop.index.extent, size))
-        first = build.apply("floordiv", loop.start, _number(size))
-        stop = loop.stop and build.apply("add", build.apply("floordiv", loop.stop, _number(size)), _number(1))
-        inside = _ranged(loop, affine(strip) * size, affine(strip) * size + size)
-        return _ranged(For(strip, inside, loop.is_independent), first, stop)
+        first = build.apply("floordiv", loop.start, whole_number(size))
+        stop = loop.stop and build.apply(
+            "add", build.apply("floordiv", loop.stop, whole_number(size)), whole_number(1)
+        )
+        inside = ranged(loop, affine(strip) * size, affine(strip) * size + size)
+        return ranged(For(strip, inside, loop.is_independent), first, stop)
 
     return change_loops(nest, name, strip_loop)
 
 
 def restrict(nest: Node, name: str, start: Affine, count: int) -> Node:
     """With only `count` iterations from `start`. The caller puts it in a loop that covers them all."""
-    return change_loops(nest, name, lambda loop: _ranged(loop, start, start + count))
+    return change_loops(nest, name, lambda loop: ranged(loop, start, start + count))
 
 
 def distribute(nest: Node, name: str, size: int, outer: str, binding: Binding) -> Node:
@@ -186,7 +186,7 @@ def bind(nest: Node, name: str, binding: Binding, width: int = 1) -> Node:
         if binding in (Binding.UNROLLED, Binding.VECTOR) and not loop.is_whole:
             raise ScheduleError(f"{name} can't be written out, since its length isn't known")
         independent = is_independent(loop)
-        is_free = not _ordered_tensors(loop) if binding is Binding.VECTOR else independent
+        is_free = not ordered_tensors(loop) if binding is Binding.VECTOR else independent
         if binding not in (Binding.SERIAL, Binding.UNROLLED) and not is_free:
             raise ScheduleError(f"the iterations of {name} depend on each other")
         return replace(loop, is_independent=independent, binding=binding, width=width)
@@ -207,8 +207,10 @@ class _Sinking:
     """`varying` are the tensors that are written once for each iteration."""
 
     def __init__(self, loop: For, below: str | None) -> None:
+        if loop.until:
+            raise ScheduleError(f"{loop.index.name} may end early")
         self.loop, self.below = replace(loop, is_independent=is_independent(loop)), below
-        self.ordered, self.varying = _ordered_tensors(self.loop), set(loop.writes)
+        self.ordered, self.varying = ordered_tensors(self.loop), set(loop.writes)
         while not (found := self._repeated_writes(loop.body)) <= self.varying:
             self.varying |= found
 
@@ -221,6 +223,8 @@ class _Sinking:
 
     def _stops_at(self, node: Node) -> bool:
         if not node.children or any(self.loop.index in expr.indices for expr in node.expressions):
+            return True
+        if isinstance(node, For) and node.until:
             return True
         if self.below and not find_loops(node, self.below):
             return True
@@ -331,137 +335,57 @@ def stage(nest: Node, name: str, operand: Expr, table: str, memory: Memory) -> N
         element = build.load(Tensor(table, tuple(index.extent for index in indices), operand.dtype), indices)
         counters = [LoopIndex(f"{table}.{index.name}", index.extent) for index in indices]
         filling = substituted(assign(element, operand), dict(zip(indices, map(affine, counters))))
-        reading = _with_expressions(loop, partial(replace_parts, values={operand: element}))
+        reading = with_expressions(loop, partial(replace_parts, values={operand: element}))
         return allocate([element.tensor], memory, for_each(counters, filling), reading)
 
     return change_loops(nest, name, stage_loop)
 
 
-def _with_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
-    return node.rebuilt([_with_expressions(child, change) for child in node.children], change)
+def with_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
+    return node.rebuilt([with_expressions(child, change) for child in node.children], change)
 
 
-def peel(nest: Node, name: str, least_share: float = 0) -> Node:
-    """Give the first loop of this name an interior, in which tests of indices are settled and so vanish.
-
-    The tests may be on the loops around it too. Nothing is done unless the interior has `least_share` of
-    their iterations.
-    """
-    first = next(iter(find_loops(nest, name)), None)
-
-    def peel_loop(loop: For) -> Node:
-        _require_plain(loop)
-        spans = _interior(loop.body) if loop is first else {}
-        share = math.prod(len(span) / index.extent for index, span in spans.items())
-        if loop.index not in spans or share <= least_share or not loop.is_independent:
-            return loop
-        narrow = {index: LoopIndex(f"{index.name}'", len(span)) for index, span in spans.items()}
-        body = substituted(loop.body, {old: affine(new) + spans[old].start for old, new in narrow.items()})
-        own = spans.pop(loop.index)
-        start, *stop = (build.apply("sub", bound, _number(own.start)) for bound in loop.expressions)
-        interior: Node = _ranged(For(narrow[loop.index], body, True), start, stop[0] if stop else None)
-        for index, span in spans.items():
-            interior = Let(narrow[index], affine(index) - span.start, interior)
-        is_inside = build.all_of(
-            [build.within(affine(at) - span.start, len(span)) for at, span in spans.items()]
+def forward_stores(nest: Node) -> Node:
+    """for t: y[t] = f(y[t - 1])  ->  the last value stays in a register, and isn't waited for from memory."""
+    if not isinstance(nest, For) or any(isinstance(node, For | If | Let) for node in walk(nest.body)):
+        return nest.rebuilt([forward_stores(child) for child in nest.children])
+    body, starts, ends, registers = nest.body, list[Node](), list[Node](), list[Tensor]()
+    steps = list(body.children or [body])
+    for store in steps if all(isinstance(step, Store) for step in steps) and not nest.is_independent else ():
+        assert isinstance(store, Store)
+        (target, *others), first = store.targets, as_affine(nest.start)
+        earlier = substitute(target, {nest.index: affine(nest.index) - 1})
+        is_alone = (
+            sum(target.tensor in step.writes for step in steps) == 1
+            and not others
+            and all(at.is_linear for at in target.subscripts)
         )
-        # Both edges are one loop, so that their code is written once.
-        side, end = LoopIndex(f"{name}_side", 2), _number(loop.index.extent)
-        low, high = (build.where(is_inside, _number(bound), end) for bound in (own.start, own.stop))
-        is_low = build.apply("eq", affine(side), ZERO)
-        edges = _ranged(loop, build.where(is_low, ZERO, high), build.where(is_low, low, end))
-        return block(when(is_inside, interior), For(side, edges, True))
-
-    return change_loops(nest, name, peel_loop)
-
-
-def _interior(body: Node) -> dict[LoopIndex, range]:
-    """For some free indices, the middle values, at which tests of indices all come out the same."""
-    spans: dict[LoopIndex, range] = {}
-    parts = postorder(*(expr for node in walk(body) for expr in node.expressions))
-    for margin in (margin for part in parts for margin in _margins(part)):
-        free = margin.indices & body.indices
-        if len(free) != 1 or not margin.is_linear:
+        if first is None or not is_alone or store.fold or store.guard is not TRUE or earlier is target:
             continue
-        (index,) = free
-        assert isinstance(index, LoopIndex)
-        by = margin.coefficient(index)
-        rest, middle = margin - affine(index) * by, index.extent // 2
-        if rest.high + by * middle < 0:
-            rest, by = -rest - 1, -by
-        if rest.low + by * middle >= 0:
-            old = spans.get(index, range(index.extent))
-            start, stop = (-(rest.low // by), old.stop) if by > 0 else (0, rest.low // -by + 1)
-            spans[index] = range(max(old.start, start), min(old.stop, stop))
-    return {index: span for index, span in spans.items() if len(span) < index.extent}
+        if not any(
+            _always_loads(value, earlier)
+            for step in stores(body)
+            if step.guard is TRUE
+            for value in step.values
+        ):
+            continue
+        registers.append(Tensor(f"last{len(registers)}", (), target.dtype))
+        last = Load(registers[-1], ())
+        starts.append(assign(last, substitute(earlier, {nest.index: first})))
+        ends.append(assign(last, target))
+        body = with_expressions(body, partial(replace_parts, values={earlier: last}))
+    if not registers:
+        return nest
+    runs = build.apply("lt", nest.start, nest.stop or whole_number(nest.index.extent))
+    return when(runs, allocate(registers, Memory.REGISTER, *starts, nest.rebuilt([block(body, *ends)])))
 
 
-# Where the outcome of an operation on two integers changes, in terms of their difference.
-_THRESHOLDS = {"lt": [0], "ge": [0], "le": [1], "gt": [1], "eq": [0, 1], "ne": [0, 1], "min": [0], "max": [0]}
-
-
-def _margins(expr: Expr) -> list[Affine]:
-    """Expressions whose signs settle `expr`."""
-    if isinstance(expr, Quotient | Remainder):
-        dividend, period = expr.dividend, expr.divisor
-        wraps = range(dividend.low // period + 1, dividend.high // period + 1)
-        return [dividend - wrap * period for wrap in wraps] if len(wraps) <= 2 else []
-    if isinstance(expr, Apply) and expr.op in _THRESHOLDS:
-        first, second = (as_affine(operand) or unclamped(operand) for operand in expr.operands)
-        if first is not None and second is not None:
-            return [first - second - threshold for threshold in _THRESHOLDS[expr.op]]
-    return []
-
-
-def unswitch(nest: Node, name: str) -> Node:
-    """Take the gates out of a loop that only adds where(gate, term, 0), if it doesn't change them.
-
-    It runs only if some gate is open. It then adds every term, and totals behind closed gates are put back.
-    """
-
-    def unswitch_loop(loop: For) -> Node:
-        *tile, store = walk(loop.body)
-        match store:
-            case Store((total,), (Apply("where", (gate, Apply() as term, zero)),), "add", guard) if (
-                guard is TRUE and zero is build.constant(0, term.dtype) and loop.reads.isdisjoint(loop.writes)
-            ):
-                pass
-            case _:
-                return loop
-        around = [node for node in tile if isinstance(node, For) and node.is_whole]
-        if around != tile or loop.index in gate.indices | total.indices:
-            return loop
-        is_open = Load(Tensor(f"{name}_open", (), BOOL), ())
-        saved = Load(Tensor(f"{total.tensor.name}_{name}", total.tensor.shape, total.dtype), total.subscripts)
-
-        def for_tile(node: Node, is_fold: bool = False) -> Node:
-            for own in reversed(around):
-                if own.index in node.indices:
-                    node = replace(own, body=node, is_independent=own.is_independent and not is_fold)
-            return node
-
-        adding = _with_expressions(
-            loop, partial(replace_parts, values={store.values[0]: _behind(gate, term)})
-        )
-        restoring = for_tile(assign(total, build.where(gate, total, saved)))
-        run = allocate([saved.tensor], Memory.REGISTER, for_tile(assign(saved, total)), adding, restoring)
-        tests = assign(is_open, FALSE), for_tile(assign(is_open, gate, "max"), is_fold=True)
-        return allocate([is_open.tensor], Memory.REGISTER, *tests, when(is_open, run))
-
-    return change_loops(nest, name, unswitch_loop)
-
-
-def _behind(gate: Expr, term: Expr) -> Expr:
-    """The term, with the gate moved in to those of its operands that may be out of range or fail."""
-    if not term.can_fail and all(map(is_in_range, loads(term))):
-        return term
-    zero = build.constant(0, term.dtype)
-    match term:
-        case Apply("where", (condition, Load() as load, other)) if other is zero:
-            return build.where(build.all_of([gate, _behind(gate, condition)]), load, zero)
-        case Apply("mul", factors):
-            return build.apply("mul", *(_behind(gate, factor) for factor in factors))
-    return build.where(gate, term, zero)
+def _always_loads(root: Expr, load: Expr) -> bool:
+    pending = [root]
+    for expr in pending:
+        operands = expr.operands[:1] if isinstance(expr, Apply) and expr.op == "where" else expr.operands
+        pending += [operand for operand in operands if operand not in pending]
+    return load in pending
 
 
 def prefetch(nest: Node, ahead: Callable[[Load, Sequence[For]], Load | None]) -> Node:

@@ -54,7 +54,7 @@ def _fault(
             isinstance(at, LoopIndex) and at.name == index.name for at in indices
         ):
             return "a loop has the name of one around it"
-        case For() | Let() if any(bound.dtype != INT64 for bound in node.expressions):
+        case For(bounds=bounds) | Let(expressions=bounds) if any(bound.dtype != INT64 for bound in bounds):
             return "a bound isn't an int64"
         case For(binding=Binding.UNROLLED | Binding.VECTOR) if not node.is_whole:
             return "a loop of unknown length is written out"

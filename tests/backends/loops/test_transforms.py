@@ -17,7 +17,7 @@ from pmlang.backends.kernel.form import flat
 from pmlang.backends.kernel.fusion import fuse
 from pmlang.backends.kernel.loops import tidy
 from pmlang.backends.kernel.writes import lower_writes
-from pmlang.backends.loops import transforms
+from pmlang.backends.loops import guards, transforms
 from pmlang.backends.loops.interpreter import interpret
 from pmlang.backends.loops.lowering import lower
 from pmlang.backends.loops.nest import (
@@ -75,8 +75,10 @@ def random_step(nest, chance, fresh):
         lambda: (
             transforms.stage(nest, name, chance.choice(operands), fresh, Memory.SCRATCH) if operands else nest
         ),
-        lambda: transforms.peel(nest, name),
-        lambda: transforms.unswitch(nest, name),
+        lambda: guards.peel(nest, name),
+        lambda: guards.narrow(nest),
+        lambda: transforms.forward_stores(nest),
+        lambda: guards.unswitch(nest, name),
         lambda: tile(Binding.UNROLLED),
         lambda: tile(Binding.VECTOR),
     ]

@@ -13,6 +13,7 @@ from pmlang.backends.kernel.dynamic_rows.cutting import Cut, with_folds_by_block
 from pmlang.backends.kernel.dynamic_rows.marks import BLOCK, Marks, refusal
 from pmlang.backends.kernel.form import Kernel, Repetition
 from pmlang.backends.kernel.packing import Packer
+from pmlang.backends.loops.nest import Node
 from pmlang.errors import LimitError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.affine import ceil_div
@@ -73,6 +74,9 @@ class BlockBackend:
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         return self._inner.schedules(Cut(kernel, self._marks, self.most_rows).kernel)[:1]
 
+    def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
+        raise AssertionError("`prepare` refuses Loops")
+
     def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
         raise AssertionError("there is one schedule for each kernel")
 
@@ -85,7 +89,7 @@ class BlockBackend:
         tensors = [each for stage in stages for each in stage.kernel.tensors]
         origins = {each: self._origin(each, cut, strides) for each in tensors}
         found = []
-        for own, render in stages:
+        for own, render, _ in stages:
             marked, prime = own.renamed(origins), cut.prime if _is_repeated(own, strides, shared) else None
             if prime:
                 collides = not shared.isdisjoint(own.writes)

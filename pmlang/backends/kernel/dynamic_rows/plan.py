@@ -12,7 +12,8 @@ from pmlang.backends.kernel.dynamic_rows.backend import BlockBackend
 from pmlang.backends.kernel.dynamic_rows.marks import BLOCK, Marks, refusal
 from pmlang.backends.kernel.form import flat
 from pmlang.backends.kernel.memory import assign_buffers
-from pmlang.backends.kernel.plan import Plan, Step, make_plan
+from pmlang.backends.kernel.plan import Plan, make_plan
+from pmlang.backends.kernel.steps import Step
 from pmlang.errors import LimitError
 from pmlang.ir import Program, Tensor
 

@@ -1,0 +1,122 @@
+"""What lets a write be made where its base lies: nothing may read an old element after it is overwritten."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+from pmlang.backends.kernel.form import Store, table_over
+from pmlang.ir import Checked, Expr, Index, Load, Statement, Tensor, affine, box, build
+from pmlang.ir.affine import points
+from pmlang.ir.build import TRUE
+from pmlang.ir.definitions import Definitions
+from pmlang.ir.guards import Guard, bounds, facts, is_in_range, operand_guards
+from pmlang.ir.traverse import in_order, loads, replace_parts, substitute, to_affine
+
+_FEW = 4  # points for each element that is copied
+_MOST_PATHS = 2000  # to a statement's loads through its conditions, past which they aren't told apart
+
+
+def _paths_to(
+    tensor: Tensor, roots: Sequence[Expr], guard: Expr
+) -> Iterator[tuple[Load, tuple[Guard, ...] | None]]:
+    """Each load of a tensor, with the guards on one way to it; None for those that can't be told."""
+    pending = [(guard, ()), *((root, ((guard, True),)) for root in roots)]
+    seen = dict.fromkeys(pending)
+    while pending and len(seen) <= _MOST_PATHS:
+        expr, guards = pending.pop()
+        for path in zip(expr.operands, operand_guards(expr, guards)):
+            if path not in seen and any(load.tensor is tensor for load in loads(path[0])):
+                seen[path] = None
+                pending.append(path)
+    if pending:
+        return ((load, None) for load in loads(guard, *roots) if load.tensor is tensor)
+    return ((expr, guards) for expr, guards in seen if isinstance(expr, Load) and expr.tensor is tensor)
+
+
+def without_hazards(
+    store: Store, axes: Sequence[Index], base: Tensor
+) -> list[tuple[tuple[Index, ...], Store]]:
+    """Stores, each with its axes, in none of which a point loads an element that another may overwrite.
+
+    The first ones keep such elements if they are few, and else whatever is computed from the base.
+    Tensors aren't yet flat.
+    """
+    reads = _paths_to(base, [store.value, *store.target.subscripts], store.guard)
+    hazards = list(dict.fromkeys(load for load, guards in reads if _may_meet(store, load, guards or ())))
+    if not hazards:
+        return [(tuple(axes), store)]
+    if all(map(is_in_range, hazards)) and _FEW * sum(points(load.indices) for load in hazards) <= points(
+        axes
+    ):
+        names = (f"{store.target.tensor.name}\0old{number}" for number in itertools.count())
+        tables = [table_over(in_order(load.indices), name, load.dtype) for load, name in zip(hazards, names)]
+        copies = [(tuple(in_order(load.indices)), Store(table, load)) for table, load in zip(tables, hazards)]
+        return [*copies, (tuple(axes), store.map(partial(replace_parts, values=dict(zip(hazards, tables)))))]
+    checks = [atom for at in store.target.subscripts for atom, _ in at.terms if isinstance(atom, Checked)]
+    kept: dict[Expr, Expr] = {}
+    first = []
+    for part in dict.fromkeys([store.guard, store.value, *(check.value for check in checks)]):
+        if any(load.tensor is base for load in loads(part)):
+            kept[part] = table = table_over(axes, f"{store.target.tensor.name}\0kept{len(kept)}", part.dtype)
+            first.append(Store(table, part, TRUE if part is store.guard else store.guard))
+    return [(tuple(axes), own) for own in (*first, store.map(partial(replace_parts, values=kept)))]
+
+
+def _may_meet(store: Store, load: Load, guards: Sequence[Guard]) -> bool:
+    """Whether one point may load what another stores. The storing point's indices get other numbers."""
+    pairs = list(zip(store.target.subscripts, load.subscripts))
+    if (
+        not store.collides
+        and all(written is read for written, read in pairs)
+        and not store.target.indices - {atom for at in store.target.subscripts for atom, _ in at.terms}
+    ):
+        return False
+    # Where both have the same plain index on an axis, they meet only if they agree on it.
+    shared = {
+        index
+        for written, read in pairs
+        if written is read and written.is_linear and len(written.indices) == 1
+        for index in written.indices
+    }
+    own = (store.target.indices | store.guard.indices) - shared
+    other = {index: affine(Index(-1 - index.number, index.extent)) for index in own}
+    known = facts([*guards, (substitute(store.guard, other), True)])
+    for written, read in pairs:
+        low, high = bounds(to_affine(substitute(written, other)) - read, known)
+        if low > 0 or high < 0:
+            return False
+    return True
+
+
+def with_snapshot(
+    statement: Statement, tensor: Tensor, unready: Collection[Tensor], definitions: Definitions
+) -> Statement | None:
+    """The statement reading copies of just the elements that it needs of a tensor, which are defined now.
+
+    None if they can't be told without some `unready` tensors, or are as many as the whole.
+    """
+    guard = statement.write.guard if statement.write else TRUE
+    conditions: dict[Load, Expr] = {}
+    for load, guards in _paths_to(
+        tensor, [statement.body, *(statement.write.subscripts if statement.write else ())], guard
+    ):
+        if guards is None:
+            return None
+        reached: Expr = TRUE
+        for test, outcome in () if is_in_range(load) else reversed(guards):
+            passes = test if outcome else build.negate(test)
+            reached = passes if reached is TRUE else build.where(passes, reached, build.FALSE)
+        conditions[load] = build.apply("or_", conditions.get(load, build.FALSE), reached)
+    values = {load: build.where(own, load, build.constant(0, load.dtype)) for load, own in conditions.items()}
+    is_ready = not any(load.tensor in unready for load in loads(*values.values()))
+    if not is_ready or sum(points(value.indices) for value in values.values()) >= tensor.size:
+        return None
+    copies: dict[Expr, Expr] = {}
+    for load, value in values.items():
+        indices = in_order(value.indices)
+        shape = tuple(index.extent for index in indices)
+        body = substitute(value, dict(zip(indices, map(affine, box(shape)))))
+        copies[load] = build.load(definitions.tabulate(shape, body, ".old"), indices)
+    return statement.map(partial(replace_parts, values=copies))

@@ -1,0 +1,203 @@
+"""A Program's Loops as repeated runs of kernels, with each carried array in one buffer throughout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from pmlang.backends.kernel.form import Kernel, flat, flat_load
+from pmlang.backends.kernel.in_place import with_snapshot
+from pmlang.ir import (
+    Affine,
+    Expr,
+    Index,
+    Label,
+    Load,
+    Program,
+    Role,
+    Statement,
+    Tensor,
+    Write,
+    affine,
+    box,
+    build,
+)
+from pmlang.ir.definitions import Definitions
+from pmlang.ir.dtypes import INT64
+from pmlang.ir.expr import Symbol
+from pmlang.ir.program import Loop, Step
+from pmlang.ir.stretches import copy_of, renamed, with_tensors
+from pmlang.ir.traverse import rewrite, substitute
+
+
+class Repeat(NamedTuple):
+    """A Loop whose body is kernels. They read its counter from a tensor of its own. Tensors are flat."""
+
+    counter: Symbol
+    trips: Expr
+    exit: Load | None
+    body: list[Kernel | Repeat]
+    label: Label
+
+
+def kernels_in(work: Sequence[Kernel | Repeat]) -> Iterator[Kernel]:
+    for item in work:
+        yield from kernels_in(item.body) if isinstance(item, Repeat) else [item]
+
+
+# The kernels of a loop-free Program, whose last statement may overwrite the given bases.
+Compile = Callable[[Program, Collection[Tensor]], list[Kernel]]
+
+
+def sequenced(
+    program: Program, compile_stretch: Compile
+) -> tuple[list[Kernel | Repeat], list[tuple[Tensor, Tensor]]]:
+    """Its work in order, and pairs of flat tensors of which the second takes over the first's buffer."""
+    if not program.loops:
+        return [*compile_stretch(program, ())], []
+    sequencer = _Sequencer(program, compile_stretch)
+    return sequencer.work, sequencer.same_buffer
+
+
+class _Sequencer:
+    def __init__(self, program: Program, compile_stretch: Compile) -> None:
+        self._program, self._compile = program, compile_stretch
+        self._names = Definitions.rewriting(program)
+        self.same_buffer: list[tuple[Tensor, Tensor]] = []
+        self.work = self._block(list(program.steps), set(program.outputs.values()), set(), {})
+
+    def _fresh(self, like: Tensor, note: str) -> Tensor:
+        return Tensor(self._names.unused_name(like.name + note), like.shape, like.dtype)
+
+    def _block(
+        self, steps: list[Step], results: set[Tensor], owned: set[Tensor], counters: Mapping[Index, Affine]
+    ) -> list[Kernel | Repeat]:
+        """`owned` are the tensors from outside that it may overwrite."""
+        steps = [
+            step.map(partial(substitute, values=counters)) if isinstance(step, Statement) else step
+            for step in steps
+        ]
+        owned = owned.union(*(step.results for step in steps)) - results
+        work: list[Kernel | Repeat] = []
+        stretch: list[Statement] = []
+        while steps:
+            step, *steps = steps
+            overwritten = _overwritten(step, owned, in_loop=bool(counters))
+            for tensor in overwritten:
+                steps = self._spared(steps, tensor, step, stretch)
+            if isinstance(step, Statement):
+                stretch.append(step)
+                self.same_buffer += [(flat(base), flat(step.out)) for base in overwritten]
+            else:
+                step = self._with_own_initials(step, overwritten, stretch)
+            if overwritten or isinstance(step, Loop) or not steps:
+                later = [*steps, *([step] if isinstance(step, Loop) else [])]
+                needed = results.union(*(own.reads for own in later))
+                work += self._stretch(stretch, needed, overwritten if isinstance(step, Statement) else [])
+                stretch = []
+            if isinstance(step, Loop):
+                work.append(self._repeat(step, counters))
+        return work
+
+    def _stretch(self, statements: list[Statement], needed: set[Tensor], dead: list[Tensor]) -> list[Kernel]:
+        own = {statement.out for statement in statements}
+        inputs = {read: Role.DATA for statement in statements for read in statement.reads if read not in own}
+        outputs = {statement.out.name: statement.out for statement in statements if statement.out in needed}
+        return self._compile(Program(self._program.name, inputs, tuple(statements), outputs).pruned(), dead)
+
+    def _spared(
+        self, steps: list[Step], tensor: Tensor, writer: Step, stretch: list[Statement]
+    ) -> list[Step]:
+        """Later steps that read copies of what they need of a tensor. The copies join the stretch."""
+        unready = {result for step in (writer, *steps) for result in step.results}
+        spared: list[Step] = []
+        whole: Tensor | None = None
+        for step in steps:
+            if tensor in step.reads:
+                sliced = None
+                if isinstance(step, Statement) and not (step.write and step.write.base is tensor):
+                    self._names.serve(step)
+                    self._names.statements.clear()
+                    sliced = with_snapshot(step, tensor, unready, self._names)
+                    stretch += self._names
+                if sliced is None and whole is None:
+                    stretch.append(copy_of(tensor, whole := self._fresh(tensor, ".old"), step.label))
+                step = sliced or _reading(step, {tensor: whole or tensor})
+            spared.append(step)
+        return spared
+
+    def _with_own_initials(self, loop: Loop, overwritten: list[Tensor], stretch: list[Statement]) -> Loop:
+        carried, unclaimed = [], set(overwritten)
+        for carry in loop.carried:
+            if carry.initial in unclaimed:
+                unclaimed.remove(carry.initial)
+            else:
+                stretch.append(copy_of(carry.initial, self._fresh(carry.initial, ".copy"), loop.label))
+                carry = carry._replace(initial=stretch[-1].out)
+            carried.append(carry)
+        return replace(loop, carried=tuple(carried))
+
+    def _repeat(self, loop: Loop, counters: Mapping[Index, Affine]) -> Repeat:
+        counter = Symbol(
+            build.load(Tensor(self._names.unused_name("counter"), (1,), INT64), [0]), loop.counter.extent
+        )
+        body, results = _ending_in_place(loop, self._fresh)
+        for carry in loop.carried:
+            self.same_buffer += [(flat(carry.initial), flat(own)) for own in (carry.current, carry.final)]
+        done = None
+        if loop.exit:
+            body.append(copy_of(loop.exit, flag := self._fresh(loop.exit, ".exit"), loop.label))
+            results, done = {*results, flag}, build.load(flat(flag), [0])
+        inside = {**counters, loop.counter: affine(counter)}
+        work = self._block(body, results, {carry.current for carry in loop.carried}, inside)
+        return Repeat(counter, rewrite(substitute(loop.trips, counters), flat_load), done, work, loop.label)
+
+
+def _successors(step: Step) -> dict[Tensor, Tensor]:
+    """What each tensor that a step could overwrite would become."""
+    if isinstance(step, Statement):
+        return {step.write.base: step.out} if step.write and isinstance(step.write.base, Tensor) else {}
+    return {carry.initial: carry.final for carry in reversed(step.carried) if carry.initial not in step.free}
+
+
+def _overwritten(step: Step, owned: Collection[Tensor], in_loop: bool) -> list[Tensor]:
+    """Outside loops, a write is better fused with its neighbours."""
+    return [base for base in _successors(step) if base in owned and (in_loop or isinstance(step, Loop))]
+
+
+def _ending_in_place(loop: Loop, fresh: Callable[[Tensor, str], Tensor]) -> tuple[list[Step], set[Tensor]]:
+    """A body that leaves each carried array in the buffer where it found it, and those arrays."""
+    body, results = list(loop.body), set[Tensor]()
+    successors = {base: out for step in reversed(body) for base, out in _successors(step).items()}
+    for carry in loop.carried:
+        last = carry.current
+        while last is not carry.updated and last in successors:
+            last = successors[last]
+        if last is carry.updated:
+            results.add(last)
+            continue
+        home, axes = fresh(carry.updated, ".carried"), box(last.shape)
+        copy = Statement(
+            home, axes, build.load(carry.updated, axes), Write(tuple(map(affine, axes)), last), loop.label
+        )
+        results.add(home)
+        if last is carry.current and carry.updated not in successors.values():
+            # Straight after the value is made, fusion may spare the copy.
+            after = 1 + next(place for place, step in enumerate(body) if carry.updated in step.results)
+            body[after:] = [copy, *(_reading(step, {carry.updated: home}) for step in body[after:])]
+        else:
+            body.append(copy)
+    return body, results
+
+
+def _reading(step: Step, tensors: Mapping[Tensor, Tensor]) -> Step:
+    """With other tensors in place of some that it reads."""
+    if tensors.keys().isdisjoint(step.reads):
+        return step
+    if isinstance(step, Statement):
+        return renamed(step, tensors)
+    carried = [carry._replace(initial=tensors.get(carry.initial, carry.initial)) for carry in step.carried]
+    body = tuple(_reading(inner, tensors) for inner in step.body)
+    return replace(step, trips=with_tensors(step.trips, tensors), carried=tuple(carried), body=body)
