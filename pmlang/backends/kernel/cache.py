@@ -11,16 +11,18 @@ import pickle
 import stat
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import platformdirs
 
+from pmlang.errors import Source
 from pmlang.files import replacing, write_atomically
 from pmlang.ir import Checked, Const, Program
 from pmlang.ir.expr import Interned
@@ -59,8 +61,26 @@ def key(*parts: str) -> str:
     return hashlib.sha256(ascii((_compiler_version(), parts)).encode()).hexdigest()
 
 
+class _DataWriter(pickle.Pickler):
+    """Writes a line of the user's program as its place among `lines`, so that it may move."""
+
+    def __init__(self, stream: BinaryIO, lines: Sequence[Source]) -> None:
+        super().__init__(stream, protocol=4)
+        self._places = {line: place for place, line in enumerate(lines)}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self._places.get(value) if type(value) is Source else None
+
+
 class _DataReader(pickle.Unpickler):
     """Builds arrays and pmlang's own records, and nothing else: an entry can't name code to run."""
+
+    def __init__(self, stream: BinaryIO, lines: Sequence[Source]) -> None:
+        super().__init__(stream)
+        self._lines = lines
+
+    def persistent_load(self, place: int) -> Source:
+        return self._lines[place]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _NUMPY_NAMES:
@@ -116,7 +136,7 @@ def _checksum(name: str, payload: bytes) -> bytes:
     return hmac.digest(_secret(), name.encode() + payload, "sha256")
 
 
-def read(name: str) -> Any:
+def read(name: str, lines: Sequence[Source] = ()) -> Any:
     """What was written under a key, or None."""
     with (
         suppress(OSError, pickle.UnpicklingError, KeyError),
@@ -125,13 +145,14 @@ def read(name: str) -> Any:
         if _is_private(os.fstat(stream.fileno())):  # the folder may have been swapped since it was checked
             checksum, payload = stream.read(_CHECKSUM_BYTES), stream.read()
             if checksum == _checksum(name, payload):
-                return _DataReader(io.BytesIO(payload)).load()
+                return _DataReader(io.BytesIO(payload), lines).load()
     return None
 
 
-def write(name: str, value: Any) -> None:
+def write(name: str, value: Any, lines: Sequence[Source] = ()) -> None:
     with suppress(OSError, RecursionError):
-        path, payload = _private_folder() / (name + _SUFFIX), pickle.dumps(value, protocol=4)
+        _DataWriter(pickled := io.BytesIO(), lines).dump(value)
+        path, payload = _private_folder() / (name + _SUFFIX), pickled.getvalue()
         if len(payload) <= MAX_ENTRY_BYTES:
             with replacing(path, durable=False, mode=0o600) as stream:
                 stream.write(_checksum(name, payload) + payload)
@@ -149,8 +170,22 @@ def _evict(room: int) -> None:
             path.unlink(missing_ok=True)
 
 
+def checked_lines(program: Program) -> list[Source]:
+    """The user's lines that a failed check may name, in order."""
+    parts = (
+        part
+        for step in walk(program.steps)
+        for root in step.expressions
+        if root.can_fail
+        for part in postorder(root)
+    )
+    return list(
+        dict.fromkeys(part.site.source for part in parts if isinstance(part, Checked) and part.site.source)
+    )
+
+
 def digest(program: Program) -> str:
-    """Equal for programs that compute the same and report the same errors."""
+    """Equal for programs that compute the same and report the same errors, wherever their lines stand."""
     if program not in _DIGESTS:
         _DIGESTS[program] = _digest(program)
     return _DIGESTS[program]
@@ -158,13 +193,16 @@ def digest(program: Program) -> str:
 
 def _digest(program: Program) -> str:
     summary = hashlib.sha256(format_program(program).encode(errors="backslashreplace"))
+    places = {line: place for place, line in enumerate(checked_lines(program))}
     for step in walk(program.steps):
         details = [
-            (expr.site, expr.extent) if isinstance(expr, Checked) else expr.dtype
+            (*expr.site[:2], expr.site.source and places[expr.site.source], expr.extent)
+            if isinstance(expr, Checked)
+            else expr.dtype
             for expr in postorder(*step.expressions)
             if isinstance(expr, Checked | Const)
         ]
-        summary.update(ascii((step.results, step.label.source, details)).encode())
+        summary.update(ascii((step.results, details)).encode())
     for values in program.constants.values():
         summary.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
     return summary.hexdigest()

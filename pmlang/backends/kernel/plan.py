@@ -50,12 +50,15 @@ class Plan:
 
 @uncollected()
 def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
-    key = cache.key("plan", backend.signature, cache.digest(program))
-    found = cache.read(key)
+    lines = cache.checked_lines(program)
+    key = cache.key(
+        "plan", backend.signature, cache.digest(program), *map(repr, lines * backend.code_has_lines)
+    )
+    found = cache.read(key, lines)
     if isinstance(found, tuple) and (found[0] or not tune):
         return found[1]
     plan = _plan(program, backend, tune)
-    cache.write(key, (tune, plan))
+    cache.write(key, (tune, plan), lines)
     return plan
 
 
