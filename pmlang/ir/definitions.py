@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from pmlang.ir import build
 from pmlang.ir.affine import box
 from pmlang.ir.dtypes import OPEN
-from pmlang.ir.expr import Expr, Index, Tensor
-from pmlang.ir.program import Label, Program, Statement, Write
+from pmlang.ir.expr import Counter, Expr, Index, Tensor
+from pmlang.ir.program import Label, Loop, Program, Statement, Step, Write
 
 
 class Definitions:
@@ -81,3 +81,59 @@ class Definitions:
             )
         statements = tuple(replace(statement, label=Label()) for statement in (*self, *part))
         return replace(program, steps=statements, outputs={"passes": verdict}, has_fallback=False).pruned()
+
+
+class StepDefinitions(Definitions):
+    """Definitions among which there may be Loops."""
+
+    def __init__(self, taken: Iterable[str], is_open: bool = False) -> None:
+        super().__init__(taken, is_open)
+        self.loops: dict[Tensor, Loop] = {}  # by each of its results
+        self.counters: dict[Counter, Label] = {}
+        self.order: dict[Tensor, int] = {}
+
+    def for_body(self) -> StepDefinitions:
+        """Another list of steps, whose names and counters differ from all of these."""
+        body = StepDefinitions((), self.is_open)
+        body._last_suffix, body.counters, body.label = self._last_suffix, self.counters, self.label
+        return body
+
+    def new_counter(self, cap: int) -> Counter:
+        counter = Counter(~len(self.counters), cap)
+        self.counters[counter] = self.label
+        return counter
+
+    def like(self, tensor: Tensor, note: str) -> Tensor:
+        """A tensor of the same form and a new name, which is yet to be defined."""
+        return Tensor(self.unused_name(tensor.name + note), tensor.shape, tensor.dtype)
+
+    def add(self, statement: Statement) -> None:
+        self.order[statement.out] = len(self.order)
+        super().add(statement)
+
+    def add_step(self, step: Step) -> None:
+        """Append a step. A Loop that has the results of an earlier one takes its place."""
+        if isinstance(step, Statement):
+            self.add(step)
+            return
+        place = self.order.get(step.results[0], len(self.order))
+        self.order |= dict.fromkeys(step.results, place)
+        self.loops |= dict.fromkeys(step.results, step)
+
+    def add_zeros(self, tensor: Tensor) -> Tensor:
+        """Define a tensor ahead of every other step."""
+        self.add(Statement(tensor, box(tensor.shape), build.constant(0, tensor.dtype), None, self.label))
+        self.order[tensor] = -len(self.order)
+        return tensor
+
+    def steps_for(self, results: Iterable[Tensor], is_wanted: Callable[[Tensor], bool] = bool) -> list[Step]:
+        """The steps that some tensors need, in order, through those that are wanted."""
+        pending = list(results)
+        seen, found = set(pending), dict[Step, None]()
+        while pending:
+            if (tensor := pending.pop()) in self.order and is_wanted(tensor):
+                step = self.loops.get(tensor) or self.statements[tensor]
+                found[step] = None
+                pending += [read for read in step.reads if read not in seen]
+                seen.update(step.reads)
+        return sorted(found, key=lambda step: self.order[step.results[0]])

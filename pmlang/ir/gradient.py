@@ -1,31 +1,34 @@
 """Reverse-mode differentiation of a Program, statement by statement.
 
 Each load sends its gradient back as an accumulating Write, which is then inverted where it can be.
+A Loop's gradient is a reversed Loop, which works each trip out again from what the tapes restore.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box, points, ravel
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.affine import Affine, affine, box, linear, points, ravel
+from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.derivatives import Value, product_of_others
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT64, OPEN
 from pmlang.ir.equations import Equation, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
-from pmlang.ir.guards import is_in_range
+from pmlang.ir.guards import conjuncts, has_data_bounds, is_in_range
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.primitives import identity
-from pmlang.ir.program import Label, Layer, Program, Statement, Write
+from pmlang.ir.program import Carry, Label, Layer, Loop, Program, Statement, Step, Write, counters_in
 from pmlang.ir.pullback import Flow, all_hold, pull_back, varying_parts
-from pmlang.ir.traverse import loads, substitute
+from pmlang.ir.renaming import copied, renamed
+from pmlang.ir.tapes import Reversal
+from pmlang.ir.traverse import has_loads, loads, own_indices, substitute, substitution, to_affine
 
 # What the name of each new statement holds, after that of the statement that it differentiates.
 NOTE = ".grad"
@@ -44,7 +47,7 @@ def gradients(
     loss: Tensor,
     variables: Sequence[Tensor],
     stopped: Collection[Tensor],
-    definitions: Definitions,
+    definitions: StepDefinitions,
 ) -> list[Tensor | None]:
     """Define the gradient of `loss` for each variable, or give None if it is zero.
 
@@ -52,17 +55,32 @@ def gradients(
     """
     compact = inline(_affected(program, variables), partial(_is_merged, {*variables, *stopped}))
     varying = set(variables)
-    steps = []
-    for statement in compact.statements:
-        base = statement.write.base if statement.write else None
-        if statement.out not in stopped and (base in varying or varying_parts(statement.body, varying)):
-            varying.add(statement.out)
-            steps.append(statement)
-    sweep = _Sweep(varying, definitions, loss)
-    for statement in reversed(steps):
-        if statement.out in sweep.totals:
-            sweep.visit(statement)
+    _spread(compact.steps, varying, stopped)
+    definitions.label = Label(loss.name + NOTE)
+    sweep = _Sweep(_Shared(varying, set(stopped)), definitions)
+    sweep.seed(loss, definitions.tabulate(loss.shape, build.constant(1.0, loss.dtype)), _Mask.NONE)
+    sweep.run(compact.steps)
     return [sweep.totals.get(each) for each in variables]
+
+
+def _spread(steps: Sequence[Step], varying: set[Tensor], stopped: Collection[Tensor]) -> None:
+    """Add the tensors that have a derivative with respect to those in `varying`."""
+    for step in steps:
+        if isinstance(step, Statement):
+            if _passes_on(step, varying, stopped):
+                varying.add(step.out)
+            continue
+        count = -1
+        while count != len(varying):
+            count = len(varying)
+            for initial, current, updated, final in step.carried:
+                varying.update([current, final] if initial in varying or updated in varying else [])
+            _spread(step.body, varying, stopped)
+
+
+def _passes_on(statement: Statement, varying: set[Tensor], stopped: Collection[Tensor]) -> bool:
+    base = statement.write.base if statement.write else None
+    return statement.out not in stopped and (base in varying or bool(varying_parts(statement.body, varying)))
 
 
 def _expands(statement: Statement) -> bool:
@@ -74,13 +92,15 @@ def _affected(program: Program, variables: Sequence[Tensor]) -> Program:
     """The statements that depend on the variables, and those that are too large to be read as they are."""
     dependent = set(variables)
     large: set[Tensor] = set()
-    for each in program.statements:
-        if not dependent.isdisjoint(each.reads):
-            dependent.add(each.out)
-        elif is_elementwise(each) and (_expands(each) or not large.isdisjoint(each.reads)):
-            large.add(each.out)
+    for step in program.steps:
+        if not dependent.isdisjoint(step.reads):
+            dependent.update(step.results)
+        elif isinstance(step, Loop) or not is_elementwise(step):
+            continue
+        elif _expands(step) or not large.isdisjoint(step.reads):
+            large.add(step.out)
     kept = dependent | large
-    return program.with_statements(each for each in program.statements if each.out in kept)
+    return program.with_statements(step for step in program.steps if step.results[0] in kept)
 
 
 def _is_merged(kept: set[Tensor], producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
@@ -91,19 +111,105 @@ def _is_merged(kept: set[Tensor], producer: Statement, reader: Statement, load: 
         return True
     if isinstance(producer.body, Load) and not all(each.is_linear for each in producer.body.subscripts):
         return False
-    is_one_to_one = points(load.indices) == reader.points <= producer.out.size
+    is_one_to_one = points(own_indices(load)) == reader.points <= producer.out.size
     # Steps of one layer are recomputed instead of stored. Across layers, reports would name the wrong one.
     return uses == 1 and is_one_to_one and producer.label.layer is reader.label.layer
 
 
+@dataclass
+class _Shared:
+    """What the sweeps over a Program and over the bodies of its Loops all add to."""
+
+    varying: set[Tensor]
+    stopped: set[Tensor]
+    layers: dict[Layer | None, Layer | None] = field(default_factory=lambda: {None: None})
+    restored: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
 class _Sweep:
-    def __init__(self, varying: set[Tensor], definitions: Definitions, loss: Tensor) -> None:
-        self._varying, self._definitions = varying, definitions
-        self._layers: dict[Layer | None, Layer | None] = {None: None}
-        definitions.label = Label(loss.name + NOTE)
-        self._is_open = loss.dtype == OPEN
-        self.totals = {loss: definitions.tabulate(loss.shape, build.constant(1.0, loss.dtype))}
-        self._masks = {loss: _Mask.NONE}
+    def __init__(self, shared: _Shared, definitions: StepDefinitions, in_loop: bool = False) -> None:
+        self._shared, self._definitions, self._in_loop = shared, definitions, in_loop
+        self._varying, self._layers, self._is_open = shared.varying, shared.layers, definitions.is_open
+        self.totals: dict[Tensor, Tensor] = {}
+        self._masks: dict[Tensor, _Mask] = {}
+
+    def seed(self, tensor: Tensor, total: Tensor, mask: _Mask) -> None:
+        self.totals[tensor], self._masks[tensor] = total, mask
+
+    def run(self, steps: Sequence[Step]) -> None:
+        for step in reversed(steps):
+            if not any(result in self.totals for result in step.results):
+                continue
+            if isinstance(step, Loop):
+                self._through_loop(step)
+            elif _passes_on(step, self._varying, self._shared.stopped):
+                self.visit(step)
+
+    def _serve(self, step: Step) -> None:
+        label = step.label
+        if label.layer is not None and label.layer not in self._layers:
+            name, op_name = f"{label.layer.name}_backward", f"{label.layer.op_name}_backward"
+            self._layers[label.layer] = replace(label.layer, name=name, op_name=op_name)
+        self._definitions.label = Label(
+            step.results[0].name + NOTE, self._layers[label.layer], (), label.source
+        )
+
+    def _through_loop(self, loop: Loop) -> None:
+        self._serve(loop)
+        outer, varying, label = self._definitions, self._varying, self._definitions.label
+        reversal = Reversal(loop, outer)
+        body, again = reversal.body, reversal.tensors
+        steps = self._trip_again(loop, reversal)
+        carried = [carry for carry in loop.carried if carry.current in varying]
+        free = [tensor for tensor in loop.free if tensor in varying]
+        # Whose each carried gradient is: before the reversed Loop, as a trip starts, and as one ends.
+        flows = [(carry.final, again[carry.updated], again[carry.current]) for carry in carried]
+        flows += [(tensor, tensor, tensor) for tensor in free]
+        inner = _Sweep(self._shared, body, in_loop=True)
+        currents = [outer.like(owner, NOTE) for owner, _, _ in flows]
+        for (_, start, _), current in zip(flows, currents):
+            inner.seed(start, current, _Mask.ELEMENTS)
+        inner.run(steps)
+        outer.label = body.label = label
+
+        gradients: list[Carry] = []
+        unchanged: dict[Tensor, Tensor] = {}
+        finals = []
+        for (owner, _, end), current in zip(flows, currents):
+            initial = self.totals.get(owner) or outer.add_zeros(outer.like(owner, NOTE))
+            updated = inner.totals.get(end) or body.add_zeros(body.like(current, ".next"))
+            if updated is current:
+                unchanged[current] = initial
+            else:
+                if updated not in body.order or any(carry.updated is updated for carry in gradients):
+                    updated = body.tabulate(updated.shape, build.load(updated, box(updated.shape)))
+                gradients.append(Carry(initial, current, updated, outer.like(current, ".final")))
+            finals.append(initial if current in unchanged else gradients[-1].final)
+        if gradients:
+            made, rewound = reversal.finished([carry.updated for carry in gradients], self._shared.restored)
+            made = [renamed(step, unchanged) for step in made]
+            outer.add_step(
+                Loop(reversal.counter, reversal.trips, (*gradients, *rewound), tuple(made), None, label)
+            )
+        for tensor, final in zip(free, finals[len(carried) :]):
+            self.seed(tensor, final, self._masks.get(tensor, _Mask.ELEMENTS))
+        for carry, final in zip(carried, finals):
+            if carry.initial in varying:
+                self._receive(carry.initial, final, _Mask.ELEMENTS)
+
+    def _trip_again(self, loop: Loop, reversal: Reversal) -> Sequence[Step]:
+        """Add a Loop's body to that of its reversal, which then has each value of the trip."""
+        again, shared = reversal.tensors, self._shared
+        steps = copied(loop.body, again, reversal.trip, reversal.body, ".again")
+        for tensors in (shared.varying, shared.stopped):
+            tensors.update([new for old, new in again.items() if old in tensors])
+        results = {again[carry.updated].name: again[carry.updated] for carry in loop.carried}
+        trip = inline(
+            Program("", {}, tuple(steps), results, in_loop=True), partial(_is_merged, shared.stopped)
+        )
+        for step in trip.steps:
+            reversal.body.add_step(step)
+        return trip.steps
 
     def _table(self, axes: tuple[Index, ...], body: Expr, note: str) -> Value:
         tensor = self._definitions.define(tuple(index.extent for index in axes), axes, body, note=note)
@@ -119,10 +225,7 @@ class _Sweep:
         label, out, body = statement.label, statement.out, statement.body
         if out.dtype.kind == "c" or any(each.dtype.kind == "c" for each in statement.reads):
             raise UnsupportedError("complex values can't be differentiated", label.source)
-        if label.layer is not None and label.layer not in self._layers:
-            name, op_name = f"{label.layer.name}_backward", f"{label.layer.op_name}_backward"
-            self._layers[label.layer] = replace(label.layer, name=name, op_name=op_name)
-        self._definitions.label = Label(out.name + NOTE, self._layers[label.layer], (), label.source)
+        self._serve(statement)
         stored = body
         if statement.write:
             assert not isinstance(body, Reduce), "the language gives a reduction a statement of its own"
@@ -140,8 +243,37 @@ class _Sweep:
             write = Write(
                 load.subscripts, build.constant(0, load.dtype), "add", all_hold(start.guards + flow.guards)
             )
-            part = self._written(load.tensor.shape, statement.loops, gradient, write)
-            self._receive(load.tensor, part, max(inherited, _mask_of(load, flow.guards)))
+            mask = max(inherited, _mask_of(load, flow.guards))
+            if statement.write and has_loads(statement.write.guard):  # as after a Loop's exit
+                mask = _Mask.ROWS
+            if self._in_loop and (load.can_fail or points(own_indices(load)) < load.tensor.size):
+                self._add_in_place(load.tensor, statement.loops, gradient, write, mask)
+            else:
+                self._receive(
+                    load.tensor, self._written(load.tensor.shape, statement.loops, gradient, write), mask
+                )
+
+    def _add_in_place(
+        self, tensor: Tensor, axes: tuple[Index, ...], body: Expr, write: Write, mask: _Mask
+    ) -> None:
+        """Add to a part of a total, in time that doesn't depend on the rest."""
+        kept = own_indices(*write.subscripts)
+        summed = [index for index in axes if index not in kept]
+        tests = conjuncts(write.guard)
+        outer = [test for test in tests if test.indices.isdisjoint(summed)]
+        is_guarded = len(outer) < len(tests) and any(at.can_fail for at in write.subscripts)
+        if points(summed) > 1 and not is_guarded and not has_data_bounds(write.guard):
+            loops = box([index.extent for index in (*kept, *summed)])
+            moved = substitution(dict(zip((*kept, *summed), map(affine, loops))))
+            term = moved(build.where(write.guard, body, build.constant(0, body.dtype)))
+            axes = loops[: len(kept)]
+            body = self._table(axes, build.reduce("add", loops[len(kept) :], term), ".total").expr
+            outer += map(build.within, write.subscripts, tensor.shape) if len(outer) < len(tests) else []
+            subscripts = tuple(to_affine(moved(at)) for at in write.subscripts)
+            write = replace(write, subscripts=subscripts, guard=moved(build.all_of(outer)))
+        write = replace(write, base=self.totals.get(tensor, write.base))
+        total = self._definitions.define(tensor.shape, axes, body, write)
+        self.seed(tensor, total, min(mask, self._masks.get(tensor, mask)))
 
     def _receive(self, tensor: Tensor, part: Tensor, mask: _Mask) -> None:
         if tensor in self.totals:
@@ -158,6 +290,7 @@ class _Sweep:
             return self._definitions.tabulate(shape, build.cast(build.load(wide, box(shape)), FLOAT16))
         # Lowering makes one operation for each point of a Write, which a gathered window could only exceed.
         is_kept = self._is_open and any(len(each.terms) > 1 for each in write.subscripts)
+        is_kept |= self._in_loop and isinstance(write.base, Tensor)
         dense = None if is_kept else dense_body(shape, axes, body, write, self._definitions)
         if dense is None:
             return self._definitions.define(shape, axes, body, write)
@@ -190,13 +323,20 @@ class _Sweep:
             write = replace(write, guard=all_hold([write.guard, is_best]))
         if write.combine != "add":
             guards = (write.guard, *self._is_last(out.shape, axes, write))
+        flow = Flow(guards, Load(total, write.subscripts))
+        if (
+            self._in_loop and points(axes) <= out.size
+        ):  # read before the total changes, which is then in place
+            flow = Flow(
+                guards, self._table(axes, build.where(write.guard, flow.gradient, zero), ".part").expr
+            )
         if isinstance(write.base, Tensor) and write.base in self._varying:
             kept = total
             if write.combine != "add":
                 kept = self._written(out.shape, axes, zero, replace(write, base=total, combine=None))
                 mask = max(mask, _Mask.ELEMENTS)
             self._receive(write.base, kept, mask)
-        return Flow(guards, Load(total, write.subscripts))
+        return flow
 
     def _through_product(self, statement: Statement, write: Write) -> Flow:
         """As `_through_write`, for one that multiplies."""
@@ -220,9 +360,12 @@ class _Sweep:
 
     def _is_last(self, shape: tuple[int, ...], axes: tuple[Index, ...], write: Write) -> list[Expr]:
         """The condition that no later point writes the same element, unless none can."""
-        if not any(each.can_fail for each in write.subscripts):
-            positions = map(affine, box(shape))
-            if not solve(axes, list(map(Equation, write.subscripts, positions, shape)), len(shape)).free:
+        # A term that is the same at every point, such as a counter, makes no collision.
+        own = [linear(term for term in at.terms if own_indices(term[0])) for at in write.subscripts]
+        if not any(at.can_fail or counters_in(at) for at in own):
+            spans = [at.high - at.low + 1 for at in own]
+            equations = map(Equation, (at - at.low for at in own), map(affine, box(spans)), spans)
+            if not solve(axes, list(equations), len(shape)).free:
                 return []
         position = self._position(axes)
         last = self._written(

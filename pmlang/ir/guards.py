@@ -51,11 +51,19 @@ def facts(guards: Sequence[Guard]) -> list[Affine]:
     return found
 
 
+def first_of_lazy_and(test: Expr) -> Expr | None:
+    """where(where(a, b, False), c, False) -> a, which must hold for it to."""
+    first = test
+    while isinstance(first, Apply) and first.op == "where" and first.operands[2] is build.FALSE:
+        first = first.operands[0]
+    return None if first is test else first
+
+
 def has_data_bounds(guard: Expr) -> bool:
     """Whether it has a bound from data, whose index may have a box far larger than its range."""
     return guard.can_fail and any(
         isinstance(atom, Checked) and atom.site.axis is None
-        for fact in facts([(guard, True)])
+        for fact in facts([(first_of_lazy_and(test) or test, True) for test in conjuncts(guard)])
         for atom in fact.operands
     )
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial, wraps
+from functools import wraps
 from itertools import groupby
 from typing import Concatenate, ParamSpec
 
 from pmlang.ir import build
 from pmlang.ir.affine import box
 from pmlang.ir.definitions import Definitions
-from pmlang.ir.expr import Expr, Load, Tensor
+from pmlang.ir.expr import Tensor
 from pmlang.ir.program import Label, Loop, Program, Role, Statement, Step
-from pmlang.ir.traverse import rewrite
+from pmlang.ir.renaming import renamed
 
 Settings = ParamSpec("Settings")
 
@@ -46,24 +46,6 @@ def by_stretches(
 def copy_of(source: Tensor, out: Tensor, label: Label) -> Statement:
     axes = box(out.shape)
     return Statement(out, axes, build.load(source, axes), None, replace(label, index_names=()))
-
-
-def renamed(statement: Statement, tensors: Mapping[Tensor, Tensor]) -> Statement:
-    """The statement with other tensors in place of some that it reads or defines."""
-    if not tensors.keys().isdisjoint(statement.reads):
-        statement = statement.map(partial(with_tensors, tensors=tensors))
-    write = statement.write
-    if write and isinstance(write.base, Tensor):
-        write = replace(write, base=tensors.get(write.base, write.base))
-    return replace(statement, out=tensors.get(statement.out, statement.out), write=write)
-
-
-def with_tensors(root: Expr, tensors: Mapping[Tensor, Tensor]) -> Expr:
-    def moved(expr: Expr) -> Expr | None:
-        is_moved = isinstance(expr, Load) and expr.tensor in tensors
-        return Load(tensors[expr.tensor], expr.subscripts) if isinstance(expr, Load) and is_moved else None
-
-    return rewrite(root, moved)
 
 
 class _Mapper:

@@ -8,8 +8,10 @@ from typing import Any
 from pmlang.errors import DTypeError, ShapeError, UnsupportedError
 from pmlang.ir import Tensor, build
 from pmlang.ir.gradient import gradients
+from pmlang.ir.tapes import UncappedLoopError
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.functions import NonLinear
+from pmlang.lang.integers import NeedsIntegers
 from pmlang.lang.meaning import compute
 from pmlang.lang.node import Node, Shape
 from pmlang.lang.printer import mention
@@ -80,7 +82,12 @@ def _(node: backward, run: Elaboration) -> tuple[Term, ...]:
         root = builder.tensor_of(result)
         program = builder.program("", {each.name: each for each in (root, *tensors)})
         stops = [value.tensor for each, value in run.values.items() if isinstance(each, stop_gradient)]
-        totals = gradients(program, root, tensors, set(stops), builder)
+        try:
+            totals = gradients(program, root, tensors, set(stops), builder)
+        except UncappedLoopError:
+            if run.builds_in_integers:
+                raise
+            raise NeedsIntegers from None  # the trips are then built in too
     return tuple(
         Term(each.shape, build.constant(0, each.dtype) if total is None else whole(total))
         for each, total in zip(tensors, totals)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pmlang.errors import GraphError, LimitError, Source
-from pmlang.lang.expressions import as_range, domain_of
+from pmlang.lang.expressions import as_range, domain_of, var_index
 from pmlang.lang.node import Node, Size, map_nodes, nodes_in
 from pmlang.lang.scope import SCOPE, unlisted, user_source
 from pmlang.lang.template import Template
@@ -81,7 +81,7 @@ class loop(Node):
         _read_from(starts, body)
         writes = {version for variable in carried for version in variable.writes[counts[variable] + 1 :]}
         steps = [node for node in body.made if node in writes or isinstance(node, break_if)]
-        steps = [node for node in steps if _is_directly_in(node, self)]
+        steps = _with_early_reads([node for node in steps if _is_directly_in(node, self)], body)
         end = loop_end(self, starts, [variable.latest for variable in carried], steps)
         for position, variable in enumerate(carried):
             after_loop(end, variable, position)
@@ -105,6 +105,32 @@ def _read_from(starts: Sequence[trip_start], body: OpenLoop) -> None:
     for node in body.made:
         if node._reads_operands or isinstance(node, trip_start):
             node.args, node.kwargs = map_nodes(lambda read: instead.get(read, read), (node.args, node.kwargs))
+
+
+def _with_early_reads(steps: Sequence[Node], body: OpenLoop) -> list[Node]:
+    """Add what reads a version that is overwritten before the value is used, as in a swap.
+
+    It is then computed where it was written, so that the write can be made in place.
+    """
+    chosen, seen, replaced = set(steps), set(steps), set[Node]()
+    for step in steps:
+        pending = [step]
+        while pending:
+            operands = nodes_in((node := pending.pop()).args)
+            if (
+                node not in chosen
+                and not isinstance(node, write | loop_end)
+                and not replaced.isdisjoint(operands)
+            ):
+                chosen.add(node)
+                node.kwargs |= {"held": True} if isinstance(node, var_index) else {}
+            fresh = [operand for operand in operands if operand in body.made and operand not in seen]
+            seen.update(fresh)
+            pending += [operand for operand in fresh if not isinstance(operand, loop_end | Template)]
+        if isinstance(step, write):
+            start = step.args[0].args[1][step.kwargs["position"]] if isinstance(step, after_loop) else step
+            replaced.add(start.args[2])
+    return [node for node in body.made if node in chosen]
 
 
 def _is_directly_in(step: Node, owner: loop) -> bool:
@@ -159,7 +185,7 @@ class after_loop(_Seam):
 
 
 class loop_end(Node):
-    """Its args are the loop, each carried variable's first and last version, and the writes and exits."""
+    """Its args are the loop, each carried variable's first and last version, and the body's steps."""
 
     _reads_operands = False
 

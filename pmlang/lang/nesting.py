@@ -6,11 +6,12 @@ reads, and goes into the innermost of their Loops. So what no trip changes is co
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from pmlang.ir import Affine, Const, Counter, Expr, Label, Load, Loop, Statement, Tensor, build
+from pmlang.ir import Affine, Const, Counter, Expr, Load, Statement, Tensor, build
 from pmlang.ir.checks import refuse_certain_faults
+from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.inline import MAX_DEPTH, expands, is_elementwise, value_at
 from pmlang.ir.program import Step, counters_in
 from pmlang.ir.traverse import loads, rewrite
@@ -20,19 +21,15 @@ _NONE: frozenset[Counter] = frozenset()
 
 
 class Nesting:
-    def __init__(self, statements: Mapping[Tensor, Statement]) -> None:
-        self.loops: dict[Tensor, Loop] = {}  # by each of its results
+    def __init__(self, definitions: StepDefinitions) -> None:
         self.varying: dict[Tensor, frozenset[Counter]] = {}
-        self._statements = statements
-        self._order: dict[Tensor, int] = {}
-        self._labels: dict[Counter, Label] = {}
+        self._statements, self._order, self._labels = (
+            definitions.statements,
+            definitions.order,
+            definitions.counters,
+        )
         self._facts: dict[Counter, Sequence[Affine]] = {}
         self._large: set[Tensor] = set()  # far larger than what they are made from, as a product's terms are
-
-    def counter(self, cap: int, label: Label) -> Counter:
-        counter = Counter(~len(self._labels), cap)
-        self._labels[counter] = label
-        return counter
 
     def assume(self, counter: Counter, margins: Sequence[Affine]) -> None:
         """Note expressions that are at least 0 on each trip."""
@@ -51,14 +48,9 @@ class Nesting:
     def _joined(self, counters: Iterable[Counter], reads: Iterable[Tensor]) -> frozenset[Counter]:
         return frozenset(counters).union(*(self.varying.get(tensor, _NONE) for tensor in reads))
 
-    def add(self, step: Step) -> None:
-        counters = self._joined(step.counters, step.reads) if self._labels else _NONE
-        for tensor in step.results:
-            self._order[tensor] = len(self._order)
-            if counters:
-                self.varying[tensor] = counters
-            if isinstance(step, Loop):
-                self.loops[tensor] = step
+    def note(self, step: Step) -> None:
+        if self._labels and (counters := self._joined(step.counters, step.reads)):
+            self.varying |= dict.fromkeys(step.results, counters)
         if not isinstance(step, Statement) or not is_elementwise(step):
             return
         if expands(step) or any(read in self._large and read.size <= step.out.size for read in step.reads):
@@ -86,25 +78,6 @@ class Nesting:
     def defines(self, tensor: Tensor, counter: Counter) -> bool:
         """Whether a step in a counter's Loop does."""
         return tensor in self._order and counter in self.varying.get(tensor, _NONE)
-
-    def steps_for(
-        self, results: Iterable[Tensor], counter: Counter | None, known: Mapping[Tensor, object]
-    ) -> list[Step]:
-        """The steps that some tensors need, in order, from a counter's Loop or else from outside any."""
-        pending = list(results)
-        seen, found = set(pending), dict[Step, None]()
-        while pending:
-            tensor = pending.pop()
-            if (
-                tensor in self._order
-                and tensor not in known
-                and (not counter or self.defines(tensor, counter))
-            ):
-                step = self.loops.get(tensor) or self._statements[tensor]
-                found[step] = None
-                pending += [read for read in step.reads if read not in seen]
-                seen.update(step.reads)
-        return sorted(found, key=lambda step: self._order[step.results[0]])
 
     def require_fixed(self, tensor: Tensor) -> None:
         """Refuse a value that is wanted outside its loop."""

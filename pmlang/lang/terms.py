@@ -31,7 +31,7 @@ from pmlang.ir import (
     build,
 )
 from pmlang.ir.checks import drop_proved_checks
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.dtypes import (
     BOOL,
@@ -156,7 +156,7 @@ def _is_elementwise(body: Expr) -> bool:
     )
 
 
-class ProgramBuilder(Definitions):
+class ProgramBuilder(StepDefinitions):
     """Collects inputs, constants and statements.
 
     With `is_open`, types are left to the data: tensors are OPEN, and no cast is added. `known_types`
@@ -173,7 +173,7 @@ class ProgramBuilder(Definitions):
         self.integers = Integers(self.statements)
         self.known_types: dict[Tensor, ValueType | None] = {}
         self.opcodes: dict[Tensor, str] = {}
-        self.nesting = Nesting(self.statements)
+        self.nesting = Nesting(self)
         self.bounds: dict[Node, Term] = {}  # for a dependent index, whether each point of its box is in range
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
         self._distant_copies: Counter[Tensor] = Counter()
@@ -216,19 +216,19 @@ class ProgramBuilder(Definitions):
 
     def add(self, statement: Statement) -> None:
         statement = self.nesting.with_large_operands_inlined(statement)
-        self.nesting.add(statement)
+        self.nesting.note(statement)
         if self.is_open:
             self.known_types[statement.out] = result_type(statement, self.known_types)
         super().add(statement)
 
-    def store(self, term: Term, note: str = "") -> Term:
+    def store(self, term: Term, note: str = "", is_forced: bool = False) -> Term:
         """Give a term a statement of its own. A later `where` may still guard its subscripts.
 
-        A ragged term has one only if it has grown deep, since its box may be far larger than its bounds.
+        A ragged term has one only if that is forced or it has grown deep, since its box may be vast.
         """
         body = self.operand(term) if self.is_open else term.expr
         if not isinstance(body, Reduce) and self.inside(term) is not build.TRUE:
-            if body.depth <= _PIECE_DEPTH:
+            if body.depth <= _PIECE_DEPTH and not is_forced:
                 return term
             body = self.bounded(term, body)
         out = self.tabulate(term.shape, body, note)
@@ -511,7 +511,7 @@ class ProgramBuilder(Definitions):
         """The statements that the outputs need. Raises if one has a subscript that must go out of range."""
         for tensor in outputs.values():
             self.nesting.require_fixed(tensor)
-        steps = self.nesting.steps_for(outputs.values(), None, self.constants)
+        steps = self.steps_for(outputs.values(), lambda tensor: tensor not in self.constants)
         needed = set(outputs.values())
         kept = needed_steps(steps, needed)
         known = needed.intersection(self.constants).difference(*(step.results for step in kept))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pmlang.ir import Affine, Expr, Index, Statement, affine, build
-from pmlang.ir.guards import conjuncts, facts
+from pmlang.ir.guards import conjuncts, facts, first_of_lazy_and
 from pmlang.reference.block import Block, Scope
 
 # Rows whose bounds differ share a block of this many points, which is about what a NumPy call costs.
@@ -34,6 +34,9 @@ class Bounds:
             if own.isdisjoint(test.indices):
                 self._conditions.append(test)
                 continue
+            if (lazy := first_of_lazy_and(test)) is not None:
+                for margin in facts([(lazy, True)]):
+                    self._add(margin, own)
             is_order = getattr(test, "op", "") in ("lt", "le", "gt", "ge", "eq")
             margins = facts([(test, True)]) if is_order else []
             is_kept = [not self._add(margin, own) for margin in margins]

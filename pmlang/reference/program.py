@@ -109,6 +109,7 @@ class _StatementRun:
     def __init__(self, statement: Statement, dying: Sequence[Tensor], in_loop: bool) -> None:
         self._statement, self._dying = statement, dying
         self._bounds: Bounds | None = None
+        self._zero = build.constant(0, statement.out.dtype)
         self._element = element_function(statement) if in_loop else None
         guard, value, other = split_guard(statement)
         body, work = statement.body, statement.points
@@ -186,6 +187,8 @@ class _StatementRun:
             result = np.empty(out.shape, out.dtype)
             self._element(scope, result)
             return result
+        if body is self._zero:
+            return np.zeros(out.shape, out.dtype)  # whose pages cost nothing until they are written
         if self._bounds is None:
             return _whole_table(statement, scope)
         if isinstance(body, Reduce) and body.op in SEARCHES:

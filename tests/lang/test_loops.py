@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pmlang as pm
+from pmlang.ir import Loop
 from pmlang.ir.printer import format_program
 from pmlang.ir.program import walk
 from pmlang.ir.verify import verify
@@ -254,3 +255,63 @@ def test_a_ragged_expression_or_one_of_a_body_is_not_fetched():
             graph(fetch, x=[1, 2, 3])
         with pytest.raises(pm.GraphError, match=message):
             pm.to_program(graph, [fetch])
+
+
+def copies_in_loops(program):
+    """The tensors that a body reads again after a write or a loop has started from them."""
+    for loop in (step for step in walk(program.steps) if isinstance(step, Loop)):
+        replaced = set()
+        for step in loop.body:
+            yield from (tensor for tensor in step.reads if tensor in replaced and tensor.size > 1)
+            if isinstance(step, Loop):
+                replaced.update(carry.initial for carry in step.carried)
+            elif step.write:
+                replaced.add(step.write.base)
+
+
+@pytest.mark.parametrize("name", ["lu", "scalar_cholesky", "insertion_sort", "tiles_and_pivots"])
+def test_writes_can_be_made_in_place(name):
+    graph, feeds, _ = PROGRAMS[name](6)
+    assert not list(copies_in_loops(optimise(pm.to_program(graph, feeds=feeds).program)[0]))
+
+
+def with_gradients(case, size):
+    """The graph with the gradients of a random sum of its real results, its feeds, and the real ones."""
+    graph, feeds, expected = case(size)
+    rng = np.random.default_rng(0)
+    with graph:
+        loss = 0.0
+        for name, values in expected.items():
+            at = pm.indices(*np.shape(values))
+            if at:
+                loss = loss + pm.sum(at, graph[name][at] * pm.variable(rng.normal(size=np.shape(values)))[at])
+        pm.output("loss").write(loss)
+    real = [name for name, value in feeds.items() if np.asarray(value).dtype.kind == "f"]
+    return pm.grad(graph, "loss", real), feeds, real
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "nussinov"])
+@pytest.mark.parametrize("size", [2, 6])
+def test_a_gradient_matches_a_finite_difference(name, size):
+    graph, feeds, real = with_gradients(PROGRAMS[name], size)
+    rng, names = np.random.default_rng(1), [f"{name}_grad" for name in real]
+    direction = {name: rng.normal(size=np.shape(feeds[name])) for name in real}
+    direction = {name: step + step.T for name, step in direction.items()}  # a symmetric matrix stays so
+    above, below = (
+        graph("loss", feeds | {name: feeds[name] + step * direction[name] for name in real}).item()
+        for step in (1e-6, -1e-6)
+    )
+    program = verify(optimise(verify(pm.to_program(graph, names, feeds).program))[0])
+    arrays = {name: np.asarray(value) for name, value in feeds.items()}
+    for gradients in (called(graph, feeds, names), evaluate(program, arrays)):
+        slope = sum(np.vdot(gradients[f"{name}_grad"], direction[name]) for name in real)
+        assert slope == pytest.approx((above - below) / 2e-6, rel=1e-5, abs=1e-7)
+
+
+@pytest.mark.parametrize("name", ["back_substitution", "filter_with_limit", "insertion_sort"])
+def test_a_gradient_saves_only_what_the_trips_overwrite(name):
+    graph, feeds, real = with_gradients(PROGRAMS[name], 50)
+    program = optimise(pm.to_program(graph, [f"{name}_grad" for name in real], feeds).program)[0]
+    largest = 50 if name != "insertion_sort" else 50 * 50
+    assert all(tensor.size <= largest for tensor in program.tensors if ".tape" in tensor.name)
+    assert not list(copies_in_loops(program))

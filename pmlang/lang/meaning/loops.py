@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pmlang.errors import ShapeError, UnsupportedError
 from pmlang.ir import Affine, Carry, Checked, Const, Counter, Expr, Load, Loop, Site, Tensor, affine, build
-from pmlang.ir.dtypes import BOOL, INT64, ValueType, promote
+from pmlang.ir.dtypes import BOOL, INT64, OPEN, ValueType, promote
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.loops import break_if, loop, loop_end, place_of, trip_start
 from pmlang.lang.meaning import bounds
@@ -78,8 +78,6 @@ class Progress:
 
 
 def counter_value(node: loop, run: Elaboration) -> Term:
-    if run.builder.is_open:
-        raise UnsupportedError("a loop can't be lowered")
     stride, nesting = bounds.stride_of(node, run), run.builder.nesting
     sign, (inward, outward) = (1, ("max", "min")) if stride > 0 else (-1, ("min", "max"))
     starts, ends = (
@@ -101,7 +99,7 @@ def counter_value(node: loop, run: Elaboration) -> Term:
             Checked(build.apply("max", trips, affine(0)), cap + 1, Site(message, None, node.source))
         )
     trips = build.where(run.loops.is_running(node, [trips], run), trips, build.constant(0, INT64))
-    counter = nesting.counter(cap, run.builder.label)
+    counter = run.builder.new_counter(cap)
     margins = [
         span - affine(counter) * abs(stride) for span in map(build.as_affine, spans) if span is not None
     ]
@@ -149,7 +147,7 @@ def has_stopped(node: break_if, run: Elaboration) -> Term:
         raise ShapeError(
             f"pm.break_if needs one value, but {mention(node.args[0])} has shape {condition.shape}"
         )
-    test = build.cast(condition.expr, BOOL)
+    test = condition.expr if condition.expr.dtype == OPEN else build.cast(condition.expr, BOOL)
     if isinstance(earlier := place_of(node), break_if):
         test = build.where(run.term(earlier).expr, build.TRUE, test)
     return Term((), whole(builder.tabulate((), test)))
@@ -157,7 +155,7 @@ def has_stopped(node: break_if, run: Elaboration) -> Term:
 
 def current_value(node: trip_start, run: Elaboration) -> Term:
     builder, initial = run.builder, run.term(node.args[2])
-    form = Form(initial.shape, initial.type)
+    form = Form(initial.shape, ValueType(OPEN) if builder.is_open else initial.type)
     if node in run.loops.forms:
         form = _joined(form, run.loops.forms[node], node.variable, run.loops.is_blank(node.args[2]), run)
     current = Tensor(builder.unused_name(builder.label.name), form.shape, form.type.dtype)
@@ -169,7 +167,10 @@ def current_value(node: trip_start, run: Elaboration) -> Term:
 
 def _joined(before: Form, after: Form, variable: Writable, is_blank: bool, run: Elaboration) -> Form:
     """The form that holds a variable both before and after a trip."""
-    dtype, weak = after.type if is_blank else promote([before.type, after.type])
+    if run.builder.is_open:
+        dtype, weak = ValueType(OPEN)
+    else:
+        dtype, weak = after.type if is_blank else promote([before.type, after.type])
     shapes = sorted([before.shape, after.shape], key=len)
     if shapes[0] != shapes[1] and not (shapes[0] == () and (is_blank or shapes[1] in (before.shape, (1,)))):
         message = f"'{variable.name}' has shape {before.shape} before a trip, and {after.shape} after it"
@@ -224,10 +225,11 @@ def final_values(node: loop_end, run: Elaboration) -> tuple[Term, ...]:
         updated = in_body(like(run.term(last), current))
         carried.append(Carry(builder.tensor_of(initial), builder.tensor_of(current), updated, final))
     exits = [in_body(run.term(step)) for step in steps[::-1] if isinstance(step, break_if)][:1]
-    body = builder.nesting.steps_for([*(carry.updated for carry in carried), *exits], counter, {})
-    builder.nesting.add(
-        Loop(counter, trips, tuple(carried), tuple(body), next(iter(exits), None), builder.label)
-    )
+    results = [*(carry.updated for carry in carried), *exits]
+    body = builder.steps_for(results, lambda tensor: builder.nesting.defines(tensor, counter))
+    made = Loop(counter, trips, tuple(carried), tuple(body), next(iter(exits), None), builder.label)
+    builder.nesting.note(made)
+    builder.add_step(made)
     return tuple(
         Term(term.shape, whole(carry.final), (), term.weak) for carry, term in zip(carried, currents)
     )

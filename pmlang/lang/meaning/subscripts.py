@@ -97,4 +97,6 @@ def read(node: var_index, run: Elaboration) -> Any:
     else:
         element = source.at(subscripts)
     result = Term(tuple(extents.values()), element, tuple(extents), source.weak)
+    if node.kwargs.get("held") and run.builder.nesting.counters_of(element):
+        return run.builder.store(result, is_forced=result.size <= source.size)
     return run.builder.store(result, ".value") if result.expr.depth > MAX_INDEX_DEPTH else result

@@ -46,6 +46,7 @@ def without_dead_code(program: Program) -> Program:
 class _Sweep:
     def __init__(self, program: Program) -> None:
         self.constants = dict(program.constants)
+        self._in_loop = program.in_loop  # there a read must stay ahead of the write that replaces its array
         self.aliases: dict[Tensor, Tensor] = {}
         self.kept: dict[Tensor, Statement] = {}
         self._fallible: set[Tensor] = set()  # those that depend on a checked subscript
@@ -56,7 +57,7 @@ class _Sweep:
         out, write = statement.out, statement.write
         if write and isinstance(write.base, Tensor):
             statement = replace(statement, write=replace(write, base=self._base(write.base)))
-        elif not write and isinstance(statement.body, Load):
+        elif not write and isinstance(statement.body, Load) and not self._in_loop:
             statement = self._through_view(statement, statement.body)
         body = statement.body
         key = (out.shape, statement.axes, body, statement.write)
@@ -100,7 +101,8 @@ class _Sweep:
             return Const(element.item(), load.dtype)
         producer = self.kept.get(load.tensor)
         if producer and not producer.write and isinstance(body := producer.body, Const | Load):
-            return load if body.indices or body.can_fail else body  # one number, broadcast
+            is_kept = body.indices or body.can_fail or (self._in_loop and isinstance(body, Load))
+            return load if is_kept else body  # one number, broadcast
         return load
 
     def _peek(self, expr: Expr) -> Expr:

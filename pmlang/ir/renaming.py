@@ -1,0 +1,71 @@
+"""Steps with other tensors and counters in the place of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from pmlang.ir import build
+from pmlang.ir.affine import Affine, affine
+from pmlang.ir.definitions import StepDefinitions
+from pmlang.ir.expr import Counter, Expr, Index, Load, Tensor
+from pmlang.ir.program import Carry, Loop, Statement, Step, walk
+from pmlang.ir.traverse import rewrite, substitute
+
+AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+def renamed(
+    step: AnyStep,
+    tensors: Mapping[Tensor, Tensor],
+    values: Mapping[Index, Affine] | None = None,
+    counters: Mapping[Counter, Counter] | None = None,
+) -> AnyStep:
+    """`values` are for the counters in expressions, and `counters` for those of the Loops themselves."""
+    change = partial(_changed, tensors, values or {})
+    if isinstance(step, Loop):
+        return replace(
+            step,
+            counter=(counters or {}).get(step.counter, step.counter),
+            trips=build.as_value(change(step.trips)),
+            carried=tuple(
+                Carry(*(tensors.get(tensor, tensor) for tensor in carry)) for carry in step.carried
+            ),
+            body=tuple(renamed(inner, tensors, values, counters) for inner in step.body),
+            exit=step.exit and tensors.get(step.exit, step.exit),
+        )
+    assert isinstance(step, Statement)
+    statement = step.map(change) if values or not tensors.keys().isdisjoint(step.reads) else step
+    write = statement.write
+    if write and isinstance(write.base, Tensor):
+        write = replace(write, base=tensors.get(write.base, write.base))
+    return replace(statement, out=tensors.get(step.out, step.out), write=write)  # type: ignore[return-value]
+
+
+def _changed(tensors: Mapping[Tensor, Tensor], values: Mapping[Index, Affine], root: Expr) -> Expr:
+    def moved(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and expr.tensor in tensors:
+            return Load(tensors[expr.tensor], expr.subscripts)
+        return None
+
+    return substitute(rewrite(root, moved), values)
+
+
+def copied(
+    steps: Sequence[Step],
+    tensors: dict[Tensor, Tensor],
+    values: Mapping[Index, Affine],
+    definitions: StepDefinitions,
+    note: str,
+) -> list[Step]:
+    """Steps that do the same under new names, which are added to `tensors`."""
+    counters = {}
+    for step in walk(steps):
+        currents = [carry.current for carry in step.carried] if isinstance(step, Loop) else []
+        tensors |= {tensor: definitions.like(tensor, note) for tensor in (*step.results, *currents)}
+        if isinstance(step, Loop):
+            counters[step.counter] = definitions.new_counter(step.counter.extent)
+    moved = {**values, **{old: affine(new) for old, new in counters.items()}}
+    return [renamed(step, tensors, moved, counters) for step in steps]
