@@ -24,7 +24,7 @@ def renamed(
     counters: Mapping[Counter, Counter] | None = None,
 ) -> AnyStep:
     """`values` are for the counters in expressions, and `counters` for those of the Loops themselves."""
-    change = partial(_changed, tensors, values or {})
+    change = partial(with_tensors, tensors=tensors, values=values)
     if isinstance(step, Loop):
         return replace(
             step,
@@ -44,13 +44,15 @@ def renamed(
     return replace(statement, out=tensors.get(step.out, step.out), write=write)  # type: ignore[return-value]
 
 
-def _changed(tensors: Mapping[Tensor, Tensor], values: Mapping[Index, Affine], root: Expr) -> Expr:
+def with_tensors(
+    root: Expr, tensors: Mapping[Tensor, Tensor], values: Mapping[Index, Affine] | None = None
+) -> Expr:
     def moved(expr: Expr) -> Expr | None:
         if isinstance(expr, Load) and expr.tensor in tensors:
             return Load(tensors[expr.tensor], expr.subscripts)
         return None
 
-    return substitute(rewrite(root, moved), values)
+    return substitute(rewrite(root, moved), values or {})
 
 
 def copied(

@@ -28,7 +28,8 @@ from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Symbol
 from pmlang.ir.program import Loop, Step
-from pmlang.ir.stretches import copy_of, renamed, with_tensors
+from pmlang.ir.renaming import renamed, with_tensors
+from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import rewrite, substitute
 
 

@@ -37,7 +37,7 @@ from pmlang.errors import PmlangError
 from pmlang.ir import Checked, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL, INT64
-from pmlang.ir.stretches import with_tensors
+from pmlang.ir.renaming import with_tensors
 from pmlang.ir.traverse import loads, replace_parts
 
 _LONG_LOOP = 1 << 20  # trips, which may take long enough for Ctrl-C to matter
