@@ -125,9 +125,8 @@ def _bind(run: Elaboration, keys: Sequence[str | Node]) -> Binding:
 
 def _result(node: Node, run: Elaboration) -> Tensor:
     term = run.term(node)
-    is_wide = (
-        not term.weak and not run.builder.is_open and run.builder.storage(term.expr.dtype) != term.expr.dtype
-    )
+    stored = run.builder.storage(term.expr.dtype, node.variable if isinstance(node, write) else node)
+    is_wide = not term.weak and not run.builder.is_open and stored != term.expr.dtype
     tensor = run.fetched(node)
     return run.builder.tensor_of(run.builder.cast(term, term.expr.dtype)) if is_wide else tensor
 

@@ -69,6 +69,7 @@ class Elaboration:
         self._paths: dict[Node, str] = {graph: ""}
         self._layers: dict[Node, Layer | None] = {}
         self._active: set[Node] = set()
+        self._waiting: list[tuple[Node, Iterator[Node]]] = []  # the node in hand, after those that need it
         self._constants: dict[int, tuple[Any, Term]] = {}
         reserved = [self.path(node) for node in (*variables, *feeds)]
         self.builder = ProgramBuilder(reserved, assumed is not None and assumed == OPEN, real)
@@ -106,6 +107,7 @@ class Elaboration:
                     if needed in self.data_dependent:
                         self.data_dependent.add(node)
                 else:
+                    self._waiting = stack
                     self._finish(node)
                     self._active.discard(stack.pop()[0])
                     if stack and node in self.data_dependent:
@@ -116,6 +118,12 @@ class Elaboration:
             raise
         finally:
             self.builder.label = label
+
+    def is_for_an_array(self) -> bool:
+        """Whether the node in hand is on its way into an array, with no `try_` to catch its error."""
+        if any(isinstance(node, lang.host.try_) for node in self._active):
+            return False
+        return any(node.dims or isinstance(node, write) for node, _ in self._waiting)
 
     def varies(self, node: Node) -> bool:
         """Whether a node whose operands have values is part of a loop's body."""
@@ -322,7 +330,7 @@ class Elaboration:
         return Role.STATE if node.writes else Role.WEIGHT
 
     def _input(self, node: Node, value: Any, shape: tuple[int, ...], dtype: DType, role: Role) -> Term:
-        term = self.builder.input(self.path(node), shape, dtype, role)
+        term = self.builder.input(self.path(node), shape, dtype, role, node)
         tensor = self.builder.tensor_of(term)
         self.arrays[tensor], self.origins[tensor] = value, node
         return term

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from types import FrameType
@@ -15,7 +14,7 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir.primitives import ORDERINGS, PRIMITIVES
-from pmlang.lang.mistakes import decision_error, instruction_of, refuse_misspelt
+from pmlang.lang.mistakes import compares_sequences, decision_error, instruction_of, refuse_misspelt
 from pmlang.lang.node import Node, Shape, Size, as_position, enclosing_graph, map_nodes, nodes_in
 from pmlang.lang.scope import SCOPE, is_inspecting, is_users, place_in_loop, unlisted, user_source
 
@@ -311,13 +310,21 @@ def _asks_for_identity(comparison: Node, caller: FrameType) -> bool:
     if SCOPE.last_comparison != (id(comparison), id(caller), caller.f_lasti):
         return False  # the comparison was written out, and not made by a list or a tuple
     instruction = instruction_of(caller)
-    if instruction == "COMPARE_OP" and sys.version_info >= (3, 13):
-        return False  # there it also tests the result of a plain `if a == b`
+    if instruction == "COMPARE_OP" and not compares_sequences(caller):
+        return False
     if isinstance(b, Node):
+        if instruction == "CONTAINS_OP" and _is_setting(a) and _is_setting(b):
+            return False
         return "CALL" in instruction or not (_is_sought_by_value(a, b) or _is_sought_by_value(b, a))
-    if instruction == "CONTAINS_OP":
+    if instruction == "CONTAINS_OP" or "CALL" in instruction:  # as in `[0, 1].count(i)`
         return False
     return instruction != "COMPARE_OP" or not (_is_datum(a) or _is_element(a))
+
+
+def _is_setting(node: Node) -> bool:
+    """Whether it is a parameter, or scalar arithmetic such as `n - 1`."""
+    is_arithmetic = isinstance(node, func_op) and node.is_operator
+    return (is_arithmetic or isinstance(node, lang.variables.parameter)) and not node.dims
 
 
 def _is_sought_by_value(node: Node, other: Node) -> bool:

@@ -6,6 +6,7 @@ import builtins
 import difflib
 import dis
 import numbers
+import sys
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -51,14 +52,48 @@ def _instructions_run(frame: FrameType) -> list[dis.Instruction]:
     return [instruction for instruction in _instructions(frame.f_code) if instruction.offset <= frame.f_lasti]
 
 
+def _loaded(frame: FrameType, load: dis.Instruction) -> object:
+    """What an instruction loads, if that is a constant or a name. A sequence that it builds is `()`."""
+    if "LOAD_FAST" in load.opname or load.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"):
+        name = load.argval if isinstance(load.argval, str) else load.argval[-1]  # 3.13 loads two at once
+        return frame.f_locals.get(name, frame.f_globals.get(name))
+    is_sequence = load.opname in ("BUILD_TUPLE", "BUILD_LIST", "LIST_EXTEND")
+    return () if is_sequence or (load.opname, load.argval) == ("LOAD_ATTR", "dims") else load.argval
+
+
+def _right_operand(frame: FrameType) -> object:
+    return _loaded(frame, _instructions_run(frame)[-2])
+
+
+def _callee(frame: FrameType) -> list[dis.Instruction]:
+    """The instructions that name what a frame is calling: they start at the call's line and column."""
+    *earlier, call = (step for step in _instructions_run(frame) if step.positions)
+    start = call.positions and call.positions[::2]
+    return [
+        step
+        for step in earlier
+        if "LOAD" in step.opname and (step.positions and step.positions[::2]) == start
+    ]
+
+
+def compares_sequences(frame: FrameType) -> bool:
+    """Whether a comparison that wants a truth value at once is of tuples or lists.
+
+    From Python 3.13 the instruction of a plain `if a == b` wants one too.
+    """
+    return sys.version_info < (3, 13) or isinstance(_right_operand(frame), tuple | list)
+
+
 def refuse_set_of_constants(frame: FrameType) -> None:
-    """`i in {0, 1}` compares only hashes, so it would be false without ever asking the node."""
-    if instruction_of(frame) != "CONTAINS_OP" or not is_users(frame):
+    """`i in {0, 1}` and `table.get(i)` compare only hashes, so they would miss without asking the node."""
+    if not is_users(frame):
         return
-    load = _instructions_run(frame)[-2]
-    members = load.argval
-    if load.opname in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"):
-        members = frame.f_locals.get(load.argval, frame.f_globals.get(load.argval))
+    instruction, members = instruction_of(frame), None
+    if instruction == "CONTAINS_OP":
+        members = _right_operand(frame)
+    elif "CALL" in instruction and "get" in frame.f_code.co_names:
+        callee = _callee(frame)
+        members = _loaded(frame, callee[0]) if len(callee) == 2 and callee[1].argval == "get" else None
     is_set = isinstance(members, set | frozenset | dict) and members
     if is_set and all(isinstance(member, numbers.Number) for member in members):
         raise decision_error()
@@ -68,13 +103,8 @@ def refuse_builtin_sum(frame: FrameType) -> None:
     """Raise if a frame is calling Python's `sum`, for which `sum([i], e)` is `e + i`."""
     if "sum" not in frame.f_code.co_names or "CALL" not in instruction_of(frame) or not is_users(frame):
         return
-    *earlier, call = (step for step in _instructions_run(frame) if step.positions)
-    start = call.positions and call.positions[::2]  # the line and the column at which the callee is named
     is_named = any(
-        step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-        and step.argval == "sum"
-        and (step.positions and step.positions[::2]) == start
-        for step in earlier
+        step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval == "sum" for step in _callee(frame)
     )
     if is_named and frame.f_globals.get("sum", builtins.sum) is builtins.sum:
         raise GraphError("Python's own sum([i], e) is e + i; write pm.sum([i], e)", user_source())

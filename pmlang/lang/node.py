@@ -83,6 +83,20 @@ class SymbolicShape(tuple[Size, ...]):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
+    def __contains__(self, size: object) -> bool:
+        return self.count(size) > 0
+
+    def count(self, size: object) -> int:
+        with inspecting():
+            return super().count(size)
+
+    def index(self, *args: Any) -> int:
+        with inspecting():
+            return super().index(*args)
+
+    def __add__(self, other: Any) -> Any:
+        return SymbolicShape(super().__add__(other))
+
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)
         return SymbolicShape(found) if isinstance(key, slice) else found
@@ -313,9 +327,8 @@ class Node:
 
     def __array__(self, *_: Any, **__: Any) -> Any:
         """A size may stand in an array of objects, as in `np.prod(x.shape)`; an array would be one object."""
-        is_position = isinstance(self, lang.expressions.index | lang.expressions.index_op)
         is_numpys = sys._getframe(1).f_globals.get("__name__", "").startswith("numpy.")
-        if (is_position or (self.dims and not self.domain)) and is_users_call() and not is_numpys:
+        if (self.domain or self.dims) and is_users_call() and not is_numpys:
             message = f"{lang.printer.mention(self)} has no value until the graph is called"
             advice = "use pm's functions, and to subscript a constant write pm.variable(array)[i]"
             raise DTypeError(f"{message}; {advice}", user_source())

@@ -184,14 +184,17 @@ class ProgramBuilder(StepDefinitions):
         stored = self.storage(dtype)
         return FLOAT32 if stored == FLOAT16 != dtype else stored
 
-    def storage(self, dtype: DType) -> DType:
+    def storage(self, dtype: DType, variable: Node | None = None) -> DType:
+        """The type that holds values of `dtype`. A variable marked `wide` never narrows to float16."""
+        if variable is not None and variable.kwargs.get("wide"):
+            return self.working(dtype)
         if self.is_open:
             return OPEN
         return self.real if self.real is not None and dtype.kind == "f" else dtype
 
-    def input(self, name: str, shape: tuple[int, ...], dtype: DType, role: Role) -> Term:
+    def input(self, name: str, shape: tuple[int, ...], dtype: DType, role: Role, variable: Node) -> Term:
         weak = role is Role.SCALAR
-        tensor = Tensor(name, shape, dtype if weak and not self.is_open else self.storage(dtype))
+        tensor = Tensor(name, shape, dtype if weak and not self.is_open else self.storage(dtype, variable))
         self.inputs[tensor] = role
         return Term(shape, whole(tensor), (), weak)
 
@@ -315,12 +318,24 @@ class ProgramBuilder(StepDefinitions):
             return Term(
                 first.shape, build.apply(op, *(build.cast(t.expr, dtype) for t in terms)), first.domain, weak
             )
+        if self.is_open and op in ("and_", "or_") and (decided := self._decided(op, terms)):
+            return decided
         if self.is_open and len(terms) == 2 and PRIMITIVES[op].typing in _MAY_WRAP:
             terms = self._widened_alike(terms)
         dtype, weak = self.common_type(terms, op)
         operands = tuple(self.operand(term, dtype) for term in terms)
         expr = Apply(op, operands, OPEN) if self.is_open else build.apply(op, *operands)
         return Term(first.shape, expr, first.domain, weak)
+
+    def _decided(self, op: str, terms: Sequence[Term]) -> Term | None:
+        """`test & False` or `test | True`, which doesn't read a gather in the test once types are known."""
+        for constant, test in (terms, terms[::-1]):
+            producer = self.statements.get(test.expr.tensor) if isinstance(test.expr, Load) else None
+            if constant.expr is Const(op == "or_", BOOL) and producer and producer.out in self._fallible:
+                primitive = PRIMITIVES.get(producer.body.op) if isinstance(producer.body, Apply) else None
+                if primitive and primitive.typing is Typing.TEST:
+                    return replace(constant, weak=False)
+        return None
 
     def cast(self, term: Term, dtype: DType, is_working: bool = False) -> Term:
         if self.is_open:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, UnsupportedError
-from pmlang.lang.element_types import cast_like
+from pmlang.lang.element_types import cast_like, widened_if_real
 from pmlang.lang.node import is_concrete
 from pmlang.lang.scope import user_source
 from pmlang.lang.template import give_shape
@@ -38,7 +38,9 @@ def _running(name: str, param: Operand, op_name: str) -> pm.state:
     shape = param.dims if param.default is None else np.shape(param.default)
     if not is_concrete(shape):
         raise UnsupportedError(f"{op_name} needs numbers for the shape of '{param.name}'", user_source())
-    return pm.state(name, init_value=np.zeros(shape, np.promote_types(own_dtype(param), "float32")))
+    return pm.state(
+        name, init_value=np.zeros(shape, np.promote_types(own_dtype(param), "float32")), wide=True
+    )
 
 
 def _decayed(grad: Operand, param: Operand, weight_decay: Operand) -> Operand:
@@ -91,9 +93,9 @@ def adam(
     _require_fit(param, grad)
     dtype = np.promote_types(own_dtype(param), "float32")
     if step is None:
-        step = pm.state("step", init_value=dtype.type(0))
+        step = pm.state("step", init_value=dtype.type(0), wide=True)
         step.write(step + 1)
-    grad = _decayed(pm.cast(dtype, grad) if dtype != own_dtype(param) else grad, param, weight_decay)
+    grad = _decayed(widened_if_real(grad), param, weight_decay)
     m, v = (_running(name, param, "adam") for name in "mv")
     m.write(betas[0] * m + (1 - betas[0]) * grad)
     v.write(betas[1] * v + (1 - betas[1]) * pm.square(grad))

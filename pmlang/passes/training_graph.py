@@ -60,10 +60,10 @@ def create_training_graph(
     prediction = find(model, _only_output(model) if output is None else name_in(graph, output))
     with detached(), model:
         gradients = add_gradients(model, _loss(prediction, loss_func), list(weights))
-        dtype = optimizers.own_dtype(next(iter(weights.values())))
-        shared_rate = pm.state("learning_rate", init_value=dtype.type(rate))
+        dtype = np.promote_types(optimizers.own_dtype(next(iter(weights.values()))), "float32")
+        shared_rate = pm.state("learning_rate", init_value=dtype.type(rate), wide=True)
         if update is optimizers.adam:
-            settings["step"] = pm.state("adam_step", init_value=np.promote_types(dtype, "float32").type(0))
+            settings["step"] = pm.state("adam_step", init_value=dtype.type(0), wide=True)
             settings["step"].write(settings["step"] + 1)
         for (name, weight), gradient in zip(weights.items(), gradients):
             multiplier = (rate_multipliers or {}).get(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -33,12 +34,13 @@ from pmlang.ir.scalars import (
     TYPE_CODES,
     TYPES,
     Scalars,
+    as_array,
     from_words,
     to_words,
 )
 
 _ROWS_AT_ONCE = 1 << 15
-_GROWING = ("add", "sub", "mul", "pow", "lshift")
+_GROWING = ("add", "sub", "mul", "pow", "lshift", "neg", "abs")
 
 
 class Values(NamedTuple):
@@ -90,9 +92,9 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
 
 def _refuse_overflow(opcode: str, operands: Sequence[Values]) -> None:
     """Python's integers never wrap, and a row has only 64 bits."""
-    a, b = (operand.array.astype(FLOAT64) for operand in operands)
+    a, *others = (operand.array.astype(FLOAT64) for operand in operands)
     with np.errstate(all="ignore"):
-        estimate = a * np.exp2(b) if opcode == "lshift" else PRIMITIVES[opcode].compute(a, b)
+        estimate = a * np.exp2(*others) if opcode == "lshift" else PRIMITIVES[opcode].compute(a, *others)
     if (too_large := (estimate >= 2.0**63) | (estimate < -(2.0**63))).any():
         raise DTypeError(f"the integer {np.extract(too_large, estimate)[0]:.6g} doesn't fit in 64 bits")
 
@@ -136,10 +138,11 @@ class ScalarRun:
 
     A leaf without a value, or a failed check, taints whatever needs it. That is an error only if a
     tainted row is read, so inputs that aren't needed may be missing, and `where` guards its branches.
+    `widenings` is what another run's `mixed_parts` gave: those values are converted as they are made.
     """
 
-    def __init__(self, table: Scalars) -> None:
-        self._table = table
+    def __init__(self, table: Scalars, widenings: Array | None = None) -> None:
+        self._table, self._widenings = table, widenings
         # Constants go last and backwards, where their negative references find them.
         self._words = np.concatenate([np.zeros(len(table), np.int64), table.constant_words[::-1]])
         self._types = np.concatenate([np.zeros(len(table), np.uint8), table.constant_types[::-1]])
@@ -151,6 +154,47 @@ class ScalarRun:
         needy = np.flatnonzero((table.opcodes <= CODES["state"]) | (table.opcodes == CODES["result"]))
         self._causes[needy] = needy + 1
         self._types[: len(table)] = TYPE_CODES[ValueType(INT64, weak=True)]
+        self._widen(slice(len(table), len(self._words)))
+
+    @cached_property
+    def _scaled_products(self) -> tuple[Array, Array]:
+        """The significand and the exponent of each step of a product. Other rows have a significand of 0."""
+        return np.zeros(len(self._words)), np.zeros(len(self._words), np.int64)
+
+    def mixed_parts(self) -> Array | None:
+        """By reference, the code of the type that a part of an array lacks, where that can matter, or 0.
+
+        The graph gives a whole array one type. Here its parts keep theirs, and a narrow one can wrap.
+        """
+        widenings = None
+        for array in self._table.arrays.values():
+            references = array.references
+            if isinstance(references, range):
+                codes = self._types[references.start : references.stop : references.step]
+            else:
+                codes = self._types[references]
+            if len(codes) < 2 or codes.min() == codes.max():
+                continue
+            references, present = as_array(references), np.unique(codes)
+            common = promote([TYPES[code] for code in present])
+            for code in (code for code in present if _can_differ(TYPES[code], common)):
+                widenings = np.zeros_like(self._types) if widenings is None else widenings
+                widenings[references[codes == code]] = TYPE_CODES[common]
+            if _is_narrow(common) and self.read(references).type != common:  # a Python integer doesn't fit
+                widenings = np.zeros_like(self._types) if widenings is None else widenings
+                widenings[references[codes == TYPE_CODES[common]]] = TYPE_CODES[ValueType(INT64)]
+        return widenings
+
+    def _widen(self, rows: slice | Array) -> None:
+        if self._widenings is None or not self._widenings[rows].any():
+            return
+        rows = _numbers(rows)[self._widenings[rows] > 0]
+        pairs = np.stack([self._types[rows], self._widenings[rows]], axis=1)
+        for own, wanted in np.unique(pairs, axis=0):
+            chosen = rows[(pairs == (own, wanted)).all(axis=1)]
+            model = Values(np.zeros(1, TYPES[wanted].dtype))
+            result = compute("promoted", [self.read(chosen), model])
+            self._words[chosen], self._types[chosen] = to_words(result.array), result.type_code
 
     def give(self, rows: Array, values: Values) -> None:
         """Set the values of some rows, which are then not computed."""
@@ -169,6 +213,7 @@ class ScalarRun:
                     self._pending.append(slice(stop, rows.stop))
                     rows = slice(rows.start, stop)
                 self._compute_in_cache(rows)
+                self._widen(rows)
 
     def cause(self, references: Array) -> int | None:
         """The missing leaf or failed check that one of these rows needs."""
@@ -249,7 +294,10 @@ class ScalarRun:
             for part in (widening, ~widening):
                 self._compute_group(code, types, _numbers(rows)[part], [column[part] for column in operands])
             return
-        if name in REDUCTION_STEPS and (own := _operand_type(name, values)).dtype == FLOAT16:
+        if name == "prod" and (own := _operand_type(name, values)).dtype.kind == "f":
+            self._multiply_scaled(rows, operands, values)
+            self._types[rows] = TYPE_CODES[own]
+        elif name in REDUCTION_STEPS and (own := _operand_type(name, values)).dtype == FLOAT16:
             # Its word keeps the precision of float32 for the next step. Any other reader rounds it.
             wide = [Values(from_words(self._words.take(column), FLOAT32)) for column in operands[:2]]
             self._words[rows], self._types[rows] = to_words(compute(name, wide).array), TYPE_CODES[own]
@@ -269,6 +317,31 @@ class ScalarRun:
         elif arity == 2 and name != "write" and name not in CONVERSIONS:
             causes = np.maximum(causes, self._causes.take(operands[1]))
         self._causes[rows] = causes
+
+    def _multiply_scaled(self, rows: slice | Array, operands: list[Array], values: list[Values]) -> None:
+        """Steps of a product carry exponents apart, so that a part of it can't overflow and then meet a 0."""
+        significands, exponents = self._scaled_products
+        factors, total = [], np.zeros(len(operands[0]), np.int64)
+        for column, value in zip(operands, values):
+            significand, exponent = np.frexp(value.array.astype(FLOAT64))
+            is_step = significands[column] != 0
+            factors.append(np.where(is_step, significands[column], significand))
+            total += np.where(is_step, exponents[column], exponent)
+        dtype = accumulator_dtype("mul", _operand_type("prod", values).dtype)
+        significand, exponent = np.frexp((factors[0] * factors[1]).astype(dtype))
+        significands[rows], exponents[rows] = significand, total + exponent
+        self._words[rows] = to_words(np.ldexp(significand, total + exponent))
+
+
+def _is_narrow(own: ValueType) -> bool:
+    return not own.weak and (own.dtype == FLOAT16 or (own.dtype.kind != "f" and own.dtype != INT64))
+
+
+def _can_differ(part: ValueType, whole: ValueType) -> bool:
+    """Whether arithmetic on a part of an array can give more than a rounding apart in the array's type."""
+    return part != whole and (
+        _is_narrow(part) or (part.weak and _is_narrow(whole) and whole.dtype.kind != "f")
+    )
 
 
 def _only_some_widen(opcode: str, operands: Sequence[Values]) -> Array | None:

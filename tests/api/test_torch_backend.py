@@ -172,3 +172,11 @@ def test_pytorch_s_modes_are_taken_and_others_named():
     assert torch.compile(torch.neg, backend="pmlang", mode="reduce-overhead")(torch.ones(1)) == -1
     with pytest.raises(Exception, match="has no mode named 'quick'"):
         torch.compile(lambda x: x + 1, backend="pmlang", mode="quick")(torch.ones(1))
+
+
+def test_numbers_that_a_type_cannot_hold_act_as_in_eager_mode():
+    def mixed(x, halves, flags):
+        return x**16777217, 1e5 // halves, 2049 // halves, torch.add(flags, flags.flip(0), alpha=-1)
+
+    given = torch.tensor([-1.0, 1]), torch.tensor([3.0, 7]).half(), torch.tensor([True, False, True, True])
+    torch.testing.assert_close(compiled(mixed)(*given), mixed(*given), rtol=0, atol=0, equal_nan=True)

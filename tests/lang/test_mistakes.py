@@ -7,7 +7,7 @@ import pytest
 
 import pmlang as pm
 
-EVEN = {0, 2}
+EVEN, WEIGHTS = {0, 2}, {0: 0.5, 1: 2.0}
 MISTAKES = [
     (lambda x, n, i, j: x[i] / max(n, 1e-6), "pm.maximum"),
     (lambda x, n, i, j: min(x), "pm.minimum"),
@@ -40,6 +40,12 @@ MISTAKES = [
     (lambda x, n, i, j: i in EVEN, "pm.where"),
     (lambda x, n, i, j: i in (n - 1, n), "pm.where"),
     (lambda x, n, i, j: x[i] in (n,), "pm.where"),
+    (lambda x, n, i, j: n in (pm.parameter("m"),), "pm.where"),
+    (lambda x, n, i, j: n - 1 not in [pm.parameter("m")], "pm.where"),
+    (lambda x, n, i, j: [0, 1].count(i), "pm.where"),
+    (lambda x, n, i, j: (2, 4).index(n), "pm.where"),
+    (lambda x, n, i, j: WEIGHTS.get(i, 1.0), "pm.where"),
+    (lambda x, n, i, j: np.array(x[i]).sum(), "pm's functions"),
     (lambda x, n, i, j: sum([i], 1), "pm.sum"),
     (lambda x, n, i, j: i in range(2), "pm.where"),
     (lambda x, n, i, j: n not in [1, 2], "pm.where"),
@@ -103,6 +109,13 @@ def test_shapes_that_hold_nodes_compare_and_a_node_is_true_outside_a_graph():
         x, z = pm.input("x", shape=(n, m)), pm.input("z", shape=(n, m))
         assert graph and x.shape == z.shape == (n, m) and x.shape != (m, n) and x.shape != (2, 2)
         assert x.shape[:1] not in pm.DEFAULT_SHAPES and x.shape[0] == z.shape[0]
+        assert n in x.shape and 1 not in x.shape and x.shape.index(m) == 1 and x.shape.count(1) == 0
+        if (
+            tuple(x.shape) == (m, n)
+            or x.dims == pm.input("w", shape=(m, n)).dims
+            or x.shape[:1] + z.shape[1:] != z.shape
+        ):
+            pytest.fail("different shapes compare equal")
         flat = pm.reshape(pm.reshape(x, z.shape), np.prod(x.shape))
     assert n and x and n != m and [n, m].index(m) == 1
     assert graph(flat, x=np.eye(2)).tolist() == [1, 0, 0, 1]

@@ -266,3 +266,67 @@ def patched(x, p, i):
 def test_declared_types_meet_in_a_lowered_graph_as_they_do_in_the_graph(formula, form):
     graph = graph_of(formula, dtype="uint8")
     assert FORMS[form](graph)(x=LARGE_BYTES)[1] == graph("y", x=LARGE_BYTES)[1] == 40_000
+
+
+@pytest.mark.parametrize("form", ["lowered", "tabla"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        patched,
+        lambda x, p, i: pm.square(pm.where(i > 0, x[i], 1.0)),
+        lambda x, p, i: pm.where(i > 0, x[i], 300) * 2,
+        lambda x, p, i: pm.pad(x, [1], [1]) - 1,
+    ],
+)
+def test_undeclared_parts_of_different_types_give_the_graph_s_values_or_an_error(formula, form):
+    graph = graph_of(formula)
+    run = FORMS[form](graph)
+    for x in (np.float32(LARGE_BYTES), np.int64(LARGE_BYTES)):
+        np.testing.assert_array_equal(run(x=x), graph("y", x=x))
+    with pytest.raises(pm.DTypeError, match="declare the variables' dtype"):
+        run(x=LARGE_BYTES)
+
+
+@pytest.mark.parametrize("form", ["lowered", "tabla"])
+def test_narrow_parts_that_change_no_value_are_taken(form):
+    padded = FORMS[form](graph_of(lambda x, p, i: pm.pad(x, [1], [1]) * 2))
+    assert padded(x=BYTES).tolist() == [0, 0, 2, 144, 254, 0]
+    assert FORMS[form](graph_of(patched))(x=np.uint8([1, 2, 3, 4])).tolist() == [1, 4, 9, 16]
+
+
+@pytest.mark.parametrize("form", ["called", "cpu", "lowered", "tabla"])
+def test_a_part_of_a_product_or_a_scatter_does_not_overflow(form):
+    product = FORMS[form](graph_of(lambda x, p, i: pm.prod([i], x[i])))
+    for x, expected in (([0, 1, 1e30, 1e30], 0), ([1e-30, 1e-30, -1e30, 1e30], -1), ([1e30] * 4, np.inf)):
+        np.testing.assert_allclose(product(x=np.float32(x)), expected, rtol=1e-4)
+    total = graph_of(accumulating(operator.iadd, np.float16([0])))
+    assert FORMS[form](total)(x=np.float16([60000, 60000, -60000, 1])) == 60000
+    assert FORMS[form](total)(x=np.float16([2048, 1, 1, 0])) == 2050
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("setting", "p", "expected"),
+    [
+        (lambda p: 1 / p, 0, np.inf),
+        (lambda p: 1 // p, 0, 0),
+        (lambda p: 1 % p, 0.0, np.nan),
+        (lambda p: p**0.5, -4, np.nan),
+        (lambda p: 10.0**p + 1, 400, np.inf),
+        (lambda p: pm.where(p != 0, 1 / p, 2), 0, 2),
+    ],
+)
+def test_arithmetic_on_parameters_gives_an_array_what_arrays_give(setting, p, expected, form):
+    result = FORMS[form](graph_of(lambda x, p, i: x[i] * setting(p)))(x=np.ones(4), p=p)
+    np.testing.assert_array_equal(result, np.full(4, expected, float), strict=True)
+
+
+@pytest.mark.parametrize("form", ["called", "cpu", "lowered", "tabla"])
+def test_a_bad_gather_fails_if_and_only_if_it_is_read(form):
+    def run(formula):
+        return FORMS[form](graph_of(formula))(x=np.int32([0, 9, 1, 2]))
+
+    assert not run(lambda x, p, i: (x[x[i]] > 0) & False).any()
+    assert run(lambda x, p, i: True | (x[x[i]] > 0)).all()
+    with pytest.raises(pm.SubscriptError):
+        run(lambda x, p, i: pm.argmax([pm.index(0, 0)], x[x[i]]))

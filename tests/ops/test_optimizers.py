@@ -49,3 +49,14 @@ def test_momentum_leaves_a_float16_parameter_in_float16():
     with pm.Node(name="g") as graph:
         pm.sgd(pm.state("w", np.float16([1, 2])), pm.input("g", 2), lr=0.5, momentum=0.9)
     check(graph("w", g=np.float16([1, 1])), np.float16([0.5, 1.5]))
+
+
+@pytest.mark.parametrize(("own", "compiled"), [(np.float32, "float16"), (np.float16, None)])
+def test_adam_s_moments_and_count_stay_wide_in_float16(own, compiled):
+    with pm.Node(name="g") as graph:
+        pm.adam(pm.state("w", init_value=np.zeros(2, own)), pm.input("g", shape=2), lr=0.01, name="adam")
+    step = pm.compile(graph, ["w"], target="reference", dtype=compiled)
+    for _ in range(3):
+        w = step(g=own([1e-4, -300]))["w"]
+    np.testing.assert_allclose(w, [-0.03, 0.03], rtol=2e-3)
+    assert w.dtype == np.float16 and step.state["adam/step"].dtype == np.float32

@@ -68,7 +68,7 @@ def compile_graph(
         search.offer(make_timetable(place_by_list(flow, machine), machine))
     else:
         search.run()
-    return search.result()
+    return replace(search.result(), source=lowered)
 
 
 def lowered_graph(graph: Node | PathLike, shapes: Mapping[str, Any]) -> LoweredGraph:

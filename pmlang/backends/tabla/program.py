@@ -18,6 +18,8 @@ from pmlang.errors import UnknownNameError
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node
+from pmlang.passes.lowering import LoweredGraph
+from pmlang.passes.lowering.calling import require_one_meaning
 from pmlang.progress import working
 
 _CLOCK_HZ = 1e9  # as GeneSys has by default, so that the two compare
@@ -28,6 +30,7 @@ _FORMS = {"json": listing.as_json, "text": listing.as_text}
 class TablaProgram:
     code: Code
     critical_path: int
+    source: LoweredGraph | None = None  # it knows which values form one array, as the code doesn't
 
     def __repr__(self) -> str:
         return f"TablaProgram({self.code.name!r}, {self.operations:,} operations)"
@@ -54,7 +57,10 @@ class TablaProgram:
         if feeds is None and not named:
             return Simulation(self, {}, self._execution.cycles)
         given = {key.name if isinstance(key, Node) else key: value for key, value in (feeds or {}).items()}
-        return Simulation(self, self._execution.outputs(given | named), self._execution.cycles)
+        outputs = self._execution.outputs(given | named)
+        if self.source is not None:
+            require_one_meaning(self.source, list(outputs), given | named)
+        return Simulation(self, outputs, self._execution.cycles)
 
     @cached_property
     def _execution(self) -> Execution:

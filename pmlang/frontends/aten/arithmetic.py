@@ -24,6 +24,8 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Operand
 def _power(base: Operand, exponent: Operand) -> Operand:
     """PyTorch takes a root for these exponents, which differs from a power at -inf and -0."""
     root = {0.5: pm.sqrt, -0.5: pm.rsqrt}.get(exponent) if type(exponent) is float else None
+    if type(exponent) in (int, float) and 2**24 < abs(exponent) < 2**53 and exponent % 2 == 1:
+        return base ** (exponent - 1) * base  # float32 would round it to an even number
     return root(base) if root else base**exponent
 
 

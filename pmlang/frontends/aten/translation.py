@@ -95,6 +95,8 @@ class Translation:
             return SIZES[name](*args)
         if name in RANDOM:
             return self._drawn(node, args, kwargs)
+        if name == "add" and "alpha" in kwargs and node.meta["val"].dtype == torch.bool:
+            kwargs = {"alpha": bool(kwargs["alpha"])}
         function = _by_address(node) if name.startswith("as_strided") else OPERATORS[name]
         result, example = function(*self._converted(node, args), **kwargs), node.meta["val"]
         if isinstance(example, torch.Tensor):
@@ -115,6 +117,8 @@ class Translation:
             dtype = numpy_dtype(node.meta["val"].dtype)
             if name in arithmetic.FITS_NUMBERS or (name == "div" and dtype.kind in "iu"):
                 args = [_fitted(dtype, arg) for arg in args]
+            elif name == "div":  # only a divisor keeps its digits
+                args = [_fitted(dtype, args[0]), *args[1:]]
             return map_nodes(partial(_cast, _widened(dtype)), args)
         return args if name in shapes.OPERATORS else map_nodes(lambda x: _cast(_widened(x.dtype), x), args)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import singledispatch
 from typing import Any
@@ -109,7 +110,7 @@ def _(node: func_op, run: Elaboration) -> Any:
         operands = _on_host(run, node, node.args)
         if node.op_name == "invert" and isinstance(operands[0], bool):
             return not operands[0]  # Python's own ~True is -2, which is true too
-        return OPERATORS[node.op_name](*operands)
+        return _python_operator(node, operands, run)
     if node.function is None and node.op_name == "identity":
         return (
             run.value(node.args[0]) if isinstance(node.args[0], Node) else _on_host(run, node, node.args[0])
@@ -120,6 +121,18 @@ def _(node: func_op, run: Elaboration) -> Any:
     if function in (sizes.same_size, sizes.checked_size, sizes.broadcast_size):  # a size is built in anyway
         return function(*run.python(node.args))
     return function(*_on_host(run, node, node.args), **_on_host(run, node, node.kwargs))
+
+
+def _python_operator(node: func_op, operands: Any, run: Elaboration) -> Any:
+    """Where Python has no real result, as for `1 / 0` and `(-4) ** 0.5`, an array gets what targets give."""
+    are_real = all(isinstance(operand, int | float) for operand in operands)
+    try:
+        result = OPERATORS[node.op_name](*operands)
+    except (ArithmeticError, ValueError):
+        if not (are_real and run.is_for_an_array()):
+            raise
+        return operators.operator_on_arrays(node, run)
+    return math.nan if are_real and isinstance(result, complex) else result
 
 
 def _on_host(run: Elaboration, node: Node, operands: Any) -> Any:

@@ -175,7 +175,7 @@ def _joined(before: Form, after: Form, variable: Writable, is_blank: bool, run: 
     if shapes[0] != shapes[1] and not (shapes[0] == () and (is_blank or shapes[1] in (before.shape, (1,)))):
         message = f"'{variable.name}' has shape {before.shape} before a trip, and {after.shape} after it"
         raise ShapeError(f"{message}; give it a shape=")
-    return Form(shapes[1], ValueType(dtype if weak else run.builder.storage(dtype), weak))
+    return Form(shapes[1], ValueType(dtype if weak else run.builder.storage(dtype, variable), weak))
 
 
 def needs_of_end(node: loop_end, run: Elaboration) -> Iterator[Node]:

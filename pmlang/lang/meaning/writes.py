@@ -89,7 +89,7 @@ def written(node: write, run: Elaboration) -> Term:
         if builder.is_open and old is not None and not is_unwritten:
             source, old = _in_one_type(source, old, combine, builder)
         dtype, weak = builder.common_type([source] if old is None or is_unwritten else [source, old], combine)
-        dtype = dtype if weak else builder.storage(dtype)
+        dtype = dtype if weak else builder.storage(dtype, variable)
         body = builder.operand(source, dtype)
     if combine and node.kwargs.get("augmented") == "sub":
         body = build.apply("neg", body)

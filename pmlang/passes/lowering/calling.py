@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, MissingValueError, ShapeError, SubscriptError, UnknownNameError
+from pmlang.errors import (
+    DTypeError,
+    FeedError,
+    MissingValueError,
+    ShapeError,
+    SubscriptError,
+    UnknownNameError,
+)
 from pmlang.ir.dtypes import Array, is_numeric, is_python_number
 from pmlang.ir.scalars import CODES, LEAVES, Variable, as_array
 from pmlang.lang import arrays, feeds
@@ -18,14 +26,37 @@ from pmlang.passes.lowering.rows import known
 from pmlang.passes.lowering.whole_nodes import WholeNode
 from pmlang.reference.scalars import ScalarRun, Values
 
+_ROUNDING = 1e-4  # what a result in float32 may differ by
+
 
 def run(
     graph: LoweredGraph, fetches: Any, context: Mapping[Any, Any] | None, named: Mapping[str, Any]
 ) -> Any:
     keys, is_bare = as_request(fetches, context)
     names = [graph.name_of(key) for key in keys]
-    results = _Call(graph, graph.feeds_by_name(context or {}, named)).fetch(names)
+    given = graph.feeds_by_name(context or {}, named)
+    call = _Call(graph, given)
+    results = call.fetch(names)
+    if (widenings := call.scalars.mixed_parts()) is not None:
+        _require_alike(names, results, _Call(graph, given, widenings).fetch(names))
     return results[0] if is_bare else tuple(results)
+
+
+def require_one_meaning(graph: LoweredGraph, names: list[str], given: Mapping[str, Any]) -> None:
+    """Raise what a call would for parts of different types. What it can't compute, it can't judge."""
+    with suppress(FeedError, UnknownNameError):
+        run(graph, names, given, {})
+
+
+def _require_alike(names: list[str], results: list[Any], widened: list[Any]) -> None:
+    """A row can't tell which array it reads a value through, so if the two differ, neither is sure."""
+    for name, own, other in zip(names, results, widened):
+        tolerance = _ROUNDING if np.result_type(own, other).kind == "f" else 0
+        if not np.allclose(own, other, rtol=tolerance, atol=0, equal_nan=True):
+            raise DTypeError(
+                f"'{name}' comes from an array whose parts have different types, which a lowered graph"
+                " combines only if they are known; declare the variables' dtype, or feed them one wide type"
+            )
 
 
 def row_values(graph: LoweredGraph, names: Sequence[str], given: Mapping[str, Any]) -> list[np.generic]:
@@ -50,9 +81,9 @@ def _missing(name: str) -> MissingValueError:
 
 
 class _Call:
-    def __init__(self, graph: LoweredGraph, given: Mapping[str, Any]) -> None:
+    def __init__(self, graph: LoweredGraph, given: Mapping[str, Any], widenings: Array | None = None) -> None:
         self.graph, self.table, self.given = graph, graph.table, given
-        self.scalars = ScalarRun(self.table)
+        self.scalars = ScalarRun(self.table, widenings)
         self.whole: dict[str, Any] = {}  # arrays that only whole nodes use or make
         self.waiting = graph.whole_nodes[::-1]
         self.failures: dict[str, FeedError] = {}

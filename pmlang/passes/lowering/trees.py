@@ -31,6 +31,8 @@ def select(step: Step, candidates: Array, selector: Array) -> Array:
 def search(step: Step, op: str, values: Array, places: Array) -> Array:
     """A tournament between neighbours, which the earlier one wins on a tie or if it is NaN."""
     places = np.broadcast_to(places, values.shape)
+    if values.shape[1] == 1:  # it is still read, so that a bad subscript in it fails
+        return step("where", [values, places, places])[:, 0]
     while (count := values.shape[1]) > 1:
         left, right, spare = np.s_[:, : count - 1 : 2], np.s_[:, 1::2], np.s_[:, count - count % 2 :]
         ahead = step("ge" if op == "argmax" else "le", [values[left], values[right]])
@@ -50,6 +52,7 @@ def accumulate(
         # The type isn't known, and so neither is its least or greatest value. The element itself will do.
         missed = elements[targets] if op in ("max", "min") else known(identity(op, INT64))
         values = step("where", [hits, values, missed])
+    op = "dot" if op == "add" else op  # the addition that keeps float16 wide between steps
     while len(pairs := np.flatnonzero((targets[1:] == targets[:-1]) & (_ranks(targets)[:-1] % 2 == 0))):
         values[pairs] = step(op, [values[pairs], values[pairs + 1]])
         values, targets = np.delete(values, pairs + 1), np.delete(targets, pairs + 1)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from pmlang.ir import Apply, Const, Expr, Reduce, affine, box, build
+from pmlang.ir.affine import points
+from pmlang.ir.dtypes import BOOL
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import substitute
 
@@ -21,8 +23,9 @@ _COMMUTATIVE = ("add", "mul", "max", "min", "or_", "xor")
 def exact_identity(expr: Expr, peek: Peek, may_fail: Callable[[Expr], bool]) -> Expr | None:
     """An operand that `may_fail` a range check is never dropped."""
     match expr:
-        case Reduce(op) if op in SEARCHES and may_fail(expr):
-            return None
+        case Reduce(op, over, body) if op in SEARCHES and may_fail(expr):
+            first = build.constant(0, expr.dtype)  # a lone term is still read, for its subscripts' sake
+            return build.where(build.cast(body, BOOL), first, first) if points(over) == 1 else None
         case Reduce():
             return _without_single_points(expr)
         case Apply("mul", (Const(0), x) | (x, Const(0))) if may_fail(x):

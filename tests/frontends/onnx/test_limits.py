@@ -56,3 +56,16 @@ def test_a_result_that_no_memory_holds_is_refused(target, side):
     model = model_of("g (float[1] x) => (float y) { y = Expand(x, s) }", s=[side, side])
     with pytest.raises((pm.LimitError, pm.DeviceError)):
         run(model, target, x=np.float32([1]))
+
+
+def counting_to(last):
+    steps = "b (int64 t, bool c, float n0, float[2] x0) => (bool d, float n1, float[2] x1)"
+    body = f"{steps} {{ n1 = Add(n0, one) d = Less(n1, last) x1 = Add(x0, n1) }}"
+    text = f'g (float[2] x) => (float[2] y) {{ n, y = Loop("", yes, zero, x) <body = {body}> }}'
+    return model_of(text, yes=True, zero=np.float32(0), one=np.float32(1), last=np.float32(last))
+
+
+def test_a_computed_condition_costs_the_same_at_each_step(monkeypatch):
+    monkeypatch.setattr("pmlang.frontends.onnx.builder.MAX_EVALUATED", 100 * 2**14)
+    y = run(counting_to(100), "reference", x=np.float32([0, 1]))
+    assert y.tolist() == [5050, 5051]

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import onnx
 
 from pmlang.errors import LimitError, UnsupportedError
-from pmlang.frontends.onnx.limits import MAX_UNROLLED_BYTES, require_at_most
+from pmlang.frontends.onnx.limits import MAX_LENGTH, MAX_UNROLLED_BYTES, require_at_most
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import BOOL, INT64
+from pmlang.lang.node import is_concrete
 from pmlang.lang.sizes import as_axis
 from pmlang.ops.recurrent import MAX_STEPS
 
@@ -78,7 +80,17 @@ def _loop(op: Operator) -> list[Value]:
         condition, *results = steps.run([op.constant(step, INT64), condition, *carried], total)
         rows.append(results[len(carried) :])
         carried = results[: len(carried)]
+        if not is_counted:
+            carried = [_settled(op, value) for value in carried]
     return [*carried, *_stacked(op, rows, len(carried))]
+
+
+def _settled(op: Operator, value: Value) -> Value:
+    """A short constant as its elements, so that the next condition isn't computed from the first step."""
+    is_short = value.items is None and is_concrete(value.dims) and math.prod(value.dims) <= MAX_LENGTH
+    if value.known is not None or value.unavailable or not (value.is_constant and is_short):
+        return value
+    return op.builder.constant(op.builder.fresh(value.name), op.builder.array(value, "a carried value"))
 
 
 @translates("Scan")
