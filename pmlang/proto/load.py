@@ -17,7 +17,7 @@ from pmlang.passes.lowering.elements import attach_elements
 from pmlang.proto import srdfg_pb2 as pb
 from pmlang.proto.container import read_file
 from pmlang.proto.kinds import is_well_formed, kind_named
-from pmlang.proto.migration import keep_division, keep_zeros
+from pmlang.proto.migration import keep_operator, keep_zeros
 from pmlang.proto.tables import read_table, require_references
 from pmlang.proto.values import ValueReader
 
@@ -44,7 +44,7 @@ def load(path: PathLike) -> Node:
     if version == 1:
         keep_zeros(nodes)
         for node in nodes:
-            keep_division(node)
+            keep_operator(node)
     attach_elements(nodes[0])
     return nodes[0]
 

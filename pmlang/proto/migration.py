@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pmlang.lang.expressions import index_op
+from pmlang.lang.expressions import func_op, index_op
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.template import Template
 from pmlang.lang.variables import output, write
 
 
-def keep_division(node: Node) -> None:
-    """`/` rounded down in any arithmetic on indices and integers, and nowhere else."""
+def keep_operator(node: Node) -> None:
+    """`/` rounded down in any arithmetic on indices and integers, and nowhere else.
+
+    On Python's numbers, `~True` was -2 and a negative number's root was complex.
+    """
+    if isinstance(node, func_op) and node.op in ("invert", "pow") and not node.dims:
+        node.kwargs["as_python"] = True
     if isinstance(node, index_op) and node.op == "truediv":
         node.kwargs["rounds_down"] = True
     vars(node).pop("_divides", None)

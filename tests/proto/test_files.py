@@ -71,6 +71,12 @@ def test_files_of_version_1_keep_the_meanings_that_have_changed(level, tmp_path)
             assert graph(name, feeds).tolist() == compiled[name].tolist() == values, name
 
 
+def test_files_of_version_1_keep_python_s_arithmetic_on_parameters(tmp_path):
+    loaded = pm.pb_load(FIXTURES / "parameters.graph.v1.srdfg")  # ~(p < 0) and p ** 0.5
+    for graph in (loaded, pm.pb_load(pm.pb_store(loaded, tmp_path))):
+        assert graph(["inverted", "root"], p=-4) == (-2, pytest.approx(2j))
+
+
 def test_a_users_template_runs_without_its_class(tmp_path):
     graph = with_templates()
     loaded = pm.pb_load(pm.pb_store(graph, tmp_path))

@@ -22,7 +22,7 @@ from pmlang.lang.expressions import OPERATORS, operation
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.template import Template
 from pmlang.proto import polymath_pb2 as pb
-from pmlang.proto.migration import keep_division, keep_zeros
+from pmlang.proto.migration import keep_operator, keep_zeros
 
 Scope = ChainMap[str, Node]
 _MOST_LISTED = 12
@@ -86,7 +86,7 @@ def _read_node(message: pb.Node, scope: Scope) -> Node:
             return lang.var_index(args[0], args[1], name=None if "(" in name else name)
         case ("index", "index_op") | ("base", "slice_op" | "func_op"):
             node = read_operator(operation_of(message), args, name)
-            keep_division(node)  # now, before it can serve as a subscript
+            keep_operator(node)  # now, before it can serve as a subscript
             return node
         case "group_nodes", _ if _is_class(reductions, kind, lang.GroupNode):
             return getattr(reductions, kind)(args[0], args[1], name=name)

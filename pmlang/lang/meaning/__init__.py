@@ -107,10 +107,7 @@ def _(node: func_op, run: Elaboration) -> Any:
         has_array = any(isinstance(each, Term) or is_array(each) for each in values)
         if has_array and not any(isinstance(each, str | bytes | dict | set) for each in values):
             return operators.operator_on_arrays(node, run)
-        operands = _on_host(run, node, node.args)
-        if node.op_name == "invert" and isinstance(operands[0], bool):
-            return not operands[0]  # Python's own ~True is -2, which is true too
-        return _python_operator(node, operands, run)
+        return _python_operator(node, _on_host(run, node, node.args), run)
     if node.function is None and node.op_name == "identity":
         return (
             run.value(node.args[0]) if isinstance(node.args[0], Node) else _on_host(run, node, node.args[0])
@@ -125,6 +122,10 @@ def _(node: func_op, run: Elaboration) -> Any:
 
 def _python_operator(node: func_op, operands: Any, run: Elaboration) -> Any:
     """Where Python has no real result, as for `1 / 0` and `(-4) ** 0.5`, an array gets what targets give."""
+    if node.kwargs.get("as_python"):
+        return OPERATORS[node.op_name](*operands)
+    if node.op_name == "invert" and isinstance(operands[0], bool):
+        return not operands[0]  # Python's own ~True is -2, which is true too
     are_real = all(isinstance(operand, int | float) for operand in operands)
     try:
         result = OPERATORS[node.op_name](*operands)
