@@ -1,6 +1,6 @@
 """The GPU target: WGSL kernels, run through wgpu.
 
-The recipes in `direct` and `tiled` make loop nests, with the help of `threads`, and `*_schedules` choose
+The recipes in `direct`, `tiled` and `stencils` make loop nests by way of `threads`, and `*_schedules` choose
 their parameters. `render` writes a nest as WGSL, through `emitter`, `arithmetic`, `folds` and `stores`.
 `backend` offers all that to the shared planner. None of those needs a device. `device` and `runner` execute
 a plan, through `native`.

@@ -15,6 +15,7 @@ from pmlang.backends.gpu.direct_schedules import (
     group_schedules,
 )
 from pmlang.backends.gpu.render import render
+from pmlang.backends.gpu.stencils import Overlapped, is_stencil, stencil_nest, stencil_schedules
 from pmlang.backends.gpu.threads import MAX_TERMS
 from pmlang.backends.gpu.tiled import Tiled, tiled_nest
 from pmlang.backends.gpu.tiled_schedules import tiled_schedules
@@ -38,8 +39,9 @@ from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, replace_parts
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
-Schedule = Direct | Tiled | Binned | ByRows
+Schedule = Direct | Tiled | Binned | ByRows | Overlapped
 
+_HALO_OPERATIONS = 128  # to an element: about what a GPU computes while one is stored and loaded again
 _USUAL_BLOCKS = 32  # a block of rows is scheduled for this share of the device's cores
 
 
@@ -83,8 +85,10 @@ class GpuBackend:
         return kernel
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
-        kernels = with_groups(with_nested_tables(kernels, results, self._can_nest), results, GROUP_LIMITS)
-        return [own for kernel in kernels for own in self._if_runnable(kernel)]
+        kernels = with_nested_tables(kernels, results, self._can_nest)
+        by_rows = GROUP_LIMITS._replace(runs=self._can_run)
+        stencils = by_rows._replace(takes=is_stencil, halo_operations=_HALO_OPERATIONS, runs=self._has_halos)
+        return with_groups(with_groups(kernels, results, stencils), results, by_rows)
 
     def _can_nest(self, kernel: Kernel) -> bool:
         return (
@@ -93,13 +97,11 @@ class GpuBackend:
             and bool(self._tilings(kernel))
         )
 
-    def _if_runnable(self, kernel: Kernel) -> list[Kernel]:
-        """A group without a schedule falls apart again."""
-        if not isinstance(kernel, Group):
-            return [kernel]
-        if group_schedules(kernel, self.capabilities) and all(map(self._can_bind, _split_group(kernel, 2))):
-            return [kernel]
-        return [own for member in kernel.members for own in tidy(member.kernel)]
+    def _has_halos(self, group: Group) -> bool:
+        return bool(stencil_schedules(group, self.capabilities)) and self._can_bind(group)
+
+    def _can_run(self, group: Group) -> bool:
+        return bool(self.schedules(group)) and all(map(self._can_bind, _split_group(group, 2)))
 
     def _can_bind(self, kernel: Kernel) -> bool:
         return len(kernel.tensors) + bool(kernel.checks) <= self.max_buffers
@@ -107,7 +109,7 @@ class GpuBackend:
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         capabilities = self.capabilities
         if isinstance(kernel, Group):
-            return group_schedules(kernel, capabilities)
+            return stencil_schedules(kernel, capabilities) or group_schedules(kernel, capabilities)
         for reduction in kernel.reductions:
             if (terms := points(reduction.over)) > MAX_TERMS:
                 raise LimitError(f"a GPU reduces at most {MAX_TERMS:,} terms at once, not {terms:,}")
@@ -131,6 +133,9 @@ class GpuBackend:
     def stages(self, kernel: Kernel, schedule: Schedule) -> list[Stage]:
         if isinstance(schedule, Binned):
             return [self._stage(kernel, binned_nest(kernel, schedule), schedule)]
+        if isinstance(schedule, Overlapped):
+            assert isinstance(kernel, Group)
+            return [self._stage(kernel, stencil_nest(kernel, schedule), schedule)]
         if isinstance(schedule, ByRows):
             assert isinstance(kernel, Group)
             group, *finishes = _split_group(kernel, schedule.parts)

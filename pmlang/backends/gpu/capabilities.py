@@ -47,7 +47,8 @@ class Capabilities:
             raise UnsupportedError(f"a GPU can't compute in {dtype}; use the target 'reference'")
         if dtype == INT64 and "shader-int64" not in self.features:
             return "pair"
-        self.require(str(dtype), *_FEATURES.get(dtype, ()))
+        if dtype in _FEATURES:
+            self.require(str(dtype), *_FEATURES[dtype])
         return "bool" if dtype == BOOL else f"{dtype.kind}{max(dtype.itemsize * 8, 32)}"
 
     def element(self, dtype: DType) -> str:

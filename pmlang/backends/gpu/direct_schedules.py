@@ -77,7 +77,9 @@ GROUP_LIMITS = Limits(
 def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
     """There are none if the rows differ among the members, or don't fit a team."""
     members, rows, near = group.members, group.members[0].row.extent, handed_on(group)
-    if any((own.row.extent, own.scale, own.low, own.high) != (rows, 1, 0, 0) for own in members):
+    if not all(map(_suits_a_team, members)) or any(
+        (own.row.extent, own.scale, own.low, own.high) != (rows, 1, 0, 0) for own in members
+    ):
         return []
     stores = [(own, store) for own in members for store in own.kernel.stores if store.target.tensor in near]
     if not all((lie := own.rows_of(store)) and lie.planes == 1 for own, store in stores):

@@ -144,9 +144,14 @@ class Emitter:
 
     def slot(self, access: Load, point: Point) -> int:
         """That of a register."""
-        position = self.place(access, point)
-        assert not position.terms, f"{access} isn't a constant place once loops are written out"
-        return position.offset
+        subscripts, shape = access.subscripts, access.tensor.shape
+        position = _raveled(subscripts, shape)
+        parts = [
+            point[atom] if isinstance(atom, Index) else self.position(affine(atom), point)
+            for atom, _ in position.terms
+        ]
+        assert not any(part.terms for part in parts), f"{access} isn't constant once loops are written out"
+        return position.offset + sum(part.offset * by for part, (_, by) in zip(parts, position.terms))
 
     def position(self, subscript: Affine, point: Point) -> Affine:
         """An Affine of the nest's indices, as one of the shader's variables. It reports no fault."""

@@ -39,6 +39,7 @@ class Limits(NamedTuple):
     fewest_rows: int
     halo_operations: int  # for each element of a kernel whose halo is computed twice
     takes: Callable[[Member], bool] = lambda member: True  # whether the target could run it in a group
+    runs: Callable[[Group], bool] = lambda group: True  # whether it has a schedule for a whole one
 
 
 class Rows(NamedTuple):
@@ -304,7 +305,7 @@ class _Grouping:
     ) -> list[tuple[int, int, int, int]] | None:
         """For each of its loads from a member, that member and the window; None if one has no window."""
         found = []
-        for load, known in _guarded_loads(reader.kernel):
+        for load, known in guarded_loads(reader.kernel):
             if (source := self.writer.get(load.tensor, -1)) in members:
                 writer = members[source]
                 if writer.folds_rows and reader.folds_rows and load not in loads(*reader.kernel.reductions):
@@ -361,8 +362,9 @@ class _Grouping:
                 member = member._replace(kernel=member.kernel.renamed(names))
             ordered += [member, *copying]
         others = [kernel for place, kernel in enumerate(self.kernels) if place not in members]
-        others.insert(min(members), Group.of(ordered, private))
-        self._set(in_order_of_need(others))
+        if self.limits.runs(group := Group.of(ordered, private)):
+            others.insert(min(members), group)
+            self._set(in_order_of_need(others))
 
 
 def in_order_of_need(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -439,7 +441,7 @@ def _split_at(kernel: Kernel, tensor: Tensor, boundary: int) -> Kernel:
     return kernel
 
 
-def _guarded_loads(kernel: Kernel) -> list[tuple[Load, tuple[Affine, ...]]]:
+def guarded_loads(kernel: Kernel) -> list[tuple[Load, tuple[Affine, ...]]]:
     """Each load, with what the conditions around it say of the indices."""
     if not any(isinstance(part, Apply) and part.op == "where" for part in kernel.parts):
         return [(load, ()) for load in kernel.loads]

@@ -1,4 +1,4 @@
-"""Neighbours of attention and of a regression step store no large table, and still give the right values."""
+"""Neighbours of attention, regression steps and stencils store no large table, and give the right values."""
 
 import numpy as np
 import pytest
@@ -112,6 +112,20 @@ def norm_with_gradients(m):
     out("shift")[j] = pm.sum([i], g[i, j])
 
 
+@formula
+def pipeline_with_halos(m):
+    planes, height, width = m.pick(1, 2), m.pick(131, 160), m.pick(70, 96)
+    x, c, i, j = m.values(planes, height, width, rare=m.oddities()), *pm.indices(planes, height, width)
+    r, s = pm.indices(3, 3)
+    first, second = out("first"), pm.temp(shape=(planes, height, width))
+    first[c, i, j] = pm.tanh(x[c, i, j]) + pm.exp(x[c, i, width - 1 - j] / 4)
+    inside = (i + r >= 1) & (i + r <= height) & (j + s >= 1) & (j + s <= width)
+    taps = m.values(3, 3)
+    second[c, i, j] = pm.sin(pm.sum([r, s], pm.where(inside, first[c, i + r - 1, j + s - 1], 0) * taps[r, s]))
+    u, v = pm.indices(height - 2, width - 3)
+    out("y")[c, u, v] = second[c, u + 2, v] * second[c, u, v + 3] - first[c, u + 1, v + 1]
+
+
 @pytest.fixture(scope="module")
 def strict():
     return StrictDevice()
@@ -140,5 +154,7 @@ def test_nothing_large_is_stored(strict, monkeypatch, name, seed):
     (plan,) = {own.loaded.runner._plan.steps for own in exe._specialisations.values()}
     if any(str(step.info.schedule).startswith("tile") for step in plan):
         assert all(tensor.size != 2 * ROWS * KEYS for step in plan for tensor in step.arguments)
+    elif name == "pipeline_with_halos":
+        assert len(plan) == 1
     else:
         assert sum(maker.feeds["x0"].size in [own.size for own in step.arguments] for step in plan) == 1
