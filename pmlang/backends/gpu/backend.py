@@ -101,7 +101,8 @@ class GpuBackend:
         return bool(stencil_schedules(group, self.capabilities)) and self._can_bind(group)
 
     def _can_run(self, group: Group) -> bool:
-        return bool(self.schedules(group)) and all(map(self._can_bind, _split_group(group, 2)))
+        has_schedule = bool(group_schedules(group, self.capabilities))
+        return has_schedule and all(map(self._can_bind, _split_group(group, 2)))
 
     def _can_bind(self, kernel: Kernel) -> bool:
         return len(kernel.tensors) + bool(kernel.checks) <= self.max_buffers

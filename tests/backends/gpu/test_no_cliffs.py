@@ -158,3 +158,70 @@ def test_nothing_large_is_stored(strict, monkeypatch, name, seed):
         assert len(plan) == 1
     else:
         assert sum(maker.feeds["x0"].size in [own.size for own in step.arguments] for step in plan) == 1
+
+
+def composed(m):
+    """A few random steps on a table [h, i, j], and a few random uses of the results."""
+    heads, rows, keys, depth, width = (
+        m.pick(1, 2),
+        m.pick(33, 130, 144),
+        m.pick(33, 64, 144),
+        m.pick(3, 18, 40),
+        m.pick(5, 20),
+    )
+    h, i, j, d, e = pm.indices(heads, rows, keys, depth, width)
+
+    def product():
+        return pm.sum([d], m.values(heads, rows, depth)[h, i, d] * m.values(heads, keys, depth)[h, j, d]) / 4
+
+    def shifted(table):
+        held, down, across = pm.temp(shape=(heads, rows, keys)), m.pick(-1, 0, 2), m.pick(-2, 0, 1)
+        held[h, i, j] = table
+        inside = (i + down >= 0) & (i + down < rows) & (j + across >= 0) & (j + across < keys)
+        return pm.where(inside, held[h, i + down, j + across], 0) + held[h, i, j]
+
+    tables = [m.pick(product, product, lambda: m.values(heads, rows, keys)[h, i, j])()]
+    for _ in range(m.pick(1, 2, 3, 4)):
+        a, b = tables[-1], m.pick(*tables)
+        steps = [
+            *[lambda a=a: softmax(a, j) * 8] * 3,
+            lambda a=a: softmax(a, i) * 8,
+            lambda a=a, b=b: pm.tanh(a) * b,
+            lambda a=a: a * product(),
+            lambda a=a, b=b: a - pm.sum([j], a * b) / keys,
+            lambda a=a, b=b: pm.exp(pm.minimum(a - pm.max([j], b), 1)),
+            lambda a=a: pm.where(j <= i, a, -2) + m.values(rows)[i],
+            *[lambda a=a: shifted(pm.sin(a))] * 2,
+        ]
+        tables.append(m.pick(*steps)())
+    for number in range(m.pick(1, 1, 2, 3)):
+        y, a, use = out(f"y{number}_"), m.pick(*tables) if number else tables[-1], m.pick(*range(8))
+        if use < 3:
+            y[i, h, e] = pm.sum([j], a * m.values(heads, keys, width)[h, j, e]) / keys
+        elif use == 3:
+            y[h, j, e] = pm.sum([i], a * m.values(heads, rows, width)[h, i, e]) / rows
+        elif use == 4:
+            y[h, i] = m.pick(pm.sum, pm.max)([j], a) / keys
+        elif use == 5:
+            y[j] = m.pick(pm.sum, pm.min)([h, i], a) / rows
+        elif use == 6:
+            y.write(pm.sum([h, i, j], a) / rows / keys)
+        else:
+            y[h, i, j] = a
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30))
+def test_random_compositions(strict, minimal_gpu, monkeypatch, seed):
+    monkeypatch.setattr(backend, "GROUP_LIMITS", backend.GROUP_LIMITS._replace(far_bytes=4000))
+    for name, value in {"_VAST": 1000, "_ONCE": 0, "_SEVERAL_TIMES": 0}.items():
+        monkeypatch.setattr(nesting, name, value)
+    maker = Draw(seed)
+    with pm.Node(name="composed") as graph:
+        composed(maker)
+    device = strict.imitate(cores=(132, 1)[seed % 2], backwards=seed % 4 >= 2) if seed % 5 else minimal_gpu
+    expected = pm.compile(graph, target="reference")(maker.feeds)
+    for output, found in pm.compile(graph, target=device)(maker.feeds).items():
+        floor = 1e-4 * max(np.abs(expected[output]).max(), 1)
+        np.testing.assert_allclose(found, expected[output], 1e-4, floor, err_msg=output)
+    assert strict.strays.numpy()[0] == 0
