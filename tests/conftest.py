@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pmlang.backends.loops import guards, transforms
+from pmlang.backends.loops.verify import verify_nest
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -34,6 +37,26 @@ def shared_data():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PMLANG_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def verified_schedules():
+    """Every nest that a test makes is verified after each transform that a recipe applies."""
+
+    def verifying(transform):
+        def apply(nest, *settings, **named):
+            result = transform(nest, *settings, **named)
+            verify_nest(result, nest.reads | nest.writes, nest.indices | result.indices)
+            return result
+
+        return apply
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("split", "strip_mine", "distribute", "bind", "reorder", "rfactor", "prefetch"):
+            patch.setattr(transforms, name, verifying(getattr(transforms, name)))
+        for name in ("peel", "unswitch"):
+            patch.setattr(guards, name, verifying(getattr(guards, name)))
         yield
 
 
