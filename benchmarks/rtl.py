@@ -19,6 +19,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from genesys_models import TRAINED
 from harness import Table
 
 import pmlang as pm
@@ -27,6 +28,7 @@ from pmlang.backends.genesys.blocks import block_length
 from pmlang.backends.genesys.rtl import verilator
 
 LONG_LAYER = 10_000  # cycles
+DESIGNS = [genesys.DEFAULT_CONFIG, {**genesys.DEFAULT_CONFIG, "DRAM_BW": 200, "DRAM_LATENCY": 37}]
 # Maps for delay, then buffers and sizes the gates. RAMs are black boxes, so paths end at their ports.
 SYNTHESIS = """read_verilog -lib genesys_ram.v; read_verilog {files}; hierarchy -top genesys_top
 synth -top genesys_top -noabc; flatten; opt_clean; opt -fast
@@ -45,11 +47,17 @@ def array_of(lanes, **changes):
     return {**genesys.DEFAULT_CONFIG, "ARRAY_N": lanes, "ARRAY_M": lanes, **changes}
 
 
-def compared(graph, design, rng):
-    """Each layer's cycles by the model and on the hardware, and the seconds of the build and of the run."""
+def with_noise(graph, rng):
+    """The graph, its samples and its feeds."""
     inputs = (node for node in graph.nodes.values() if isinstance(node, pm.input))
     feeds = {node.name: rng.normal(size=node.shape).astype("f") for node in inputs}
-    program = genesys.compile_graph(graph, design, samples=[feeds])
+    return graph, [feeds], [feeds]
+
+
+def compared(case, design):
+    """Each layer's cycles by the model and on the hardware, and the seconds of the build and of the run."""
+    graph, samples, (feeds, *_) = case
+    program = genesys.compile_graph(graph, design, samples=samples)
     model, start = program.simulate(feeds), seconds()
     verilator.build(program.config, genesys.Rtl())
     built = seconds()
@@ -86,9 +94,14 @@ COLUMNS = ("Array", "Bus, DRAM_BW, latency", "Model", "RTL", "Error", "Long laye
 
 def networks(options):
     table = Table("The model and the hardware", "Network", *COLUMNS, "Build s", "Run s")
-    for design in options.config or [None]:
-        for name in options.models:
-            cycles, *times = compared(pm.models.BUILT_IN[name](), design, np.random.default_rng(0))
+    for name in options.models:
+        case = (
+            TRAINED[name]()
+            if name in TRAINED
+            else with_noise(pm.models.BUILT_IN[name](), np.random.default_rng(0))
+        )
+        for design in options.config or DESIGNS:
+            cycles, *times = compared(case, design)
             table.row(name, *describe(design), *errors(cycles), *(f"{time:.0f}" for time in times))
 
 
@@ -124,7 +137,9 @@ def layers(options):
             f"{name}_DEPTH": int(rng.integers(256, 2048)) for name in ("IBUF", "WBUF", "OBUF", "BBUF", "VMEM")
         }
         design = array_of(lanes, PARAM_BUF_CHANNEL_BW=bus, **dram, **depths)
-        cycles = [compared(random_layer(rng, lanes), design, rng)[0] for _ in range(options.layers)]
+        cycles = [
+            compared(with_noise(random_layer(rng, lanes), rng), design)[0] for _ in range(options.layers)
+        ]
         table.row(*describe(design), *errors(np.concatenate(cycles, 1)))
 
 
@@ -201,7 +216,7 @@ def main():
     for work, part in parts.items():
         part.set_defaults(work=work)
     parts[networks].add_argument(
-        "models", nargs="*", default=["lenet", "transformer", "resnet18", "mobilenet_v2"]
+        "models", nargs="*", default=["lenet", "transformer", "resnet18", "mobilenet_v2", "distilbert"]
     )
     parts[networks].add_argument("--config", type=Path, nargs="+")
     for name, default in (("--designs", 6), ("--layers", 30), ("--seed", 1)):

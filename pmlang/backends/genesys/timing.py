@@ -17,6 +17,7 @@ import numpy as np
 from pmlang.backends.genesys.blocks import ArrayWork, Block, Link, Operation, Release, Transfer
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import interleaved_rows
+from pmlang.backends.genesys.rtl.sizes import read_window
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
@@ -24,7 +25,9 @@ STAGES = ("load", "compute", "store")
 # The DMA's ports, from the most urgent to the least.
 WRITE_PORTS = ("ST SIMD", "ST OBUF")
 READ_PORTS = ("LD SIMD", "LD OBUF", "LD IBUF", "LD BBUF", "LD WBUF", "LD IMEM")
+BURST_WORDS = 8
 _CONTROL_CYCLES = 3  # to start a block's units, and to see that they have finished
+_ROUNDING = 1e-6  # of a time, in cycles
 _START_CYCLES = 2  # for a SIMD transfer's address, besides one for each loop of its deeper nest
 
 Process = Generator[None, None, Any]  # it yields while it waits for a time that isn't known yet
@@ -102,21 +105,33 @@ def _bytes_a_cycle(transfer: Transfer, config: Config) -> int:
     return group * row if transfer.buffer in ("IBUF", "WBUF") else row
 
 
-def _demands(transfer: Transfer, config: Config) -> list[tuple[int, int]]:
-    """For each tile, the cycles that the transfer needs of its port, and the bus words that it moves."""
+def _demands(transfer: Transfer, config: Config) -> list[tuple[int, int, int]]:
+    """For each tile, the cycles that the transfer needs of its port, its bus words and its requests."""
     bus, unit = config.bus_bytes, _bytes_a_cycle(transfer, config)
     rows = ceil_div(transfer.size, unit)
 
-    def demand(offset: int) -> tuple[int, int]:
+    def demand(offset: int) -> tuple[int, int, int]:
         starts = (transfer.within.positions().ravel() + offset) % bus
         words = int(bus_words(starts, transfer.request, config).sum())
         # A first word that holds less than a row takes a cycle, and completes none.
         is_cut = transfer.is_load and unit < bus and transfer.request % unit == 0
-        return max(words, rows + (int((starts > bus - unit).sum()) if is_cut else 0)), words
+        return max(words, rows + (int((starts > bus - unit).sum()) if is_cut else 0)), words, starts.size
 
     offsets = (transfer.tiles.positions().ravel() % bus).tolist()
     known = {offset: demand(offset) for offset in set(offsets)}
     return [known[offset] for offset in offsets]
+
+
+@dataclass(slots=True)
+class _Flow:
+    """A transfer on its way. It needs `cycles` of its port, of which `done` have passed."""
+
+    start: float
+    cycles: int
+    density: float  # bus words for each of those cycles
+    burst: int  # in bus words
+    done: float = 0.0
+    is_waiting: bool = True
 
 
 class _Port:
@@ -126,48 +141,71 @@ class _Port:
         self.is_read = name in READ_PORTS
         # A load's latency passes before its data moves, and a store's mostly after.
         self.before, self.after = (load_latency(config), 0) if self.is_read else (0, store_latency(config))
-        self.queue: deque[list[float]] = deque()  # the earliest start, the cycles left, and words a cycle
+        self.queue: deque[_Flow] = deque()
         self.finished: list[float] = []
         self.submitted = self.words = 0
 
-    def submit(self, time: float, cycles: int, words: int) -> int:
-        """Gives the transfer's place in `finished`."""
-        self.queue.append([time + self.before, cycles, words / cycles])
+    def submit(self, time: float, cycles: int, words: int, requests: int = 1) -> None:
+        burst = min(ceil_div(words, requests), BURST_WORDS)
+        self.queue.append(_Flow(time + self.before, cycles, words / cycles, burst))
         self.submitted, self.words = self.submitted + 1, self.words + words
-        return self.submitted - 1
 
 
 class _Dram:
     """Shares its bandwidth, and the read and write channels, among the ports in order of urgency."""
 
     def __init__(self, config: Config) -> None:
-        self.rate, self.now = config.dram_rate, 0.0
+        self.rate, self.now, self.window = config.dram_rate, 0.0, read_window(config)
+        self.words_in_latency = config.dram_latency * config.dram_rate
         self.ports = {name: _Port(name, config) for name in (*WRITE_PORTS, *READ_PORTS)}
+        self.reading: _Flow | None = None  # the load whose data came last
+        self.sent = 0.0  # how far that one goes before a more urgent one's data can come
+        # After a rest, a slow DRAM moves its first word at once.
+        self.credit = self.most_credit = max(1 - self.rate, 0)
+
+    def _arrive(self, flow: _Flow, is_read: bool) -> None:
+        """DRAM answers in order, so a load waits for the bursts that were sent before it was asked for."""
+        flow.is_waiting = False
+        if flow.density > self.rate:
+            flow.done, self.credit = self.credit / flow.density, 0.0
+        if is_read and (ahead := self.reading) and ahead.start < flow.start and self.sent <= ahead.done:
+            answered = max(ahead.done * ahead.density - self.words_in_latency, 0)
+            bursts = min(math.ceil((answered + self.window) / ahead.burst), flow.start - ahead.start)
+            self.sent = min(bursts * ahead.burst / ahead.density, ahead.cycles)
 
     def finish_one(self) -> bool:
         """Runs until a transfer finishes, unless none is waiting."""
-        waiting = [port for port in self.ports.values() if port.queue]
+        waiting = [(port, port.queue[0]) for port in self.ports.values() if port.queue]
         while waiting:
-            words, channels = self.rate, [max(self.rate, 1.0)] * 2
-            span, moving = math.inf, []
-            for port in waiting:
-                start, cycles, density = head = port.queue[0]
-                if start > self.now + 1e-6:
-                    span = min(span, start - self.now)
-                elif (speed := min(1.0, channels[port.is_read], words / density)) > 1e-12:
-                    words -= speed * density
+            span, active = math.inf, []
+            for port, flow in waiting:
+                if flow.start > self.now + _ROUNDING:
+                    span = min(span, flow.start - self.now)
+                    continue
+                if flow.is_waiting:
+                    self._arrive(flow, port.is_read)
+                active.append((port, flow))
+            held = self.reading if self.reading and self.reading.done < self.sent - _ROUNDING else None
+            if held:
+                active.sort(key=lambda pair: pair[0].is_read and pair[1] is not held)
+            words, channels, moving = self.rate, [max(self.rate, 1.0)] * 2, []
+            for port, flow in active:
+                if (speed := min(1.0, channels[port.is_read], words / flow.density)) > _ROUNDING**2:
+                    words -= speed * flow.density
                     channels[port.is_read] -= speed
-                    span = min(span, cycles / speed)
-                    moving.append((port, head, speed))
+                    span = min(span, ((self.sent if flow is held else flow.cycles) - flow.done) / speed)
+                    moving.append((port, flow, speed))
+            if (first := next((flow for port, flow, _ in moving if port.is_read), held)) is not held:
+                self.reading, self.sent = first, 0.0
             self.now += span
-            is_done = False
-            for port, head, speed in moving:
-                head[1] -= speed * span
-                if head[1] < 1e-6:
+            self.credit = min(self.credit + words * span, self.most_credit)
+            for port, flow, speed in moving:
+                flow.done += speed * span
+                if flow.done > flow.cycles - _ROUNDING:
                     port.queue.popleft()
                     port.finished.append(self.now + port.after)
-                    is_done = True
-            if is_done:
+                    waiting = []
+            if not waiting:
                 return True
         return False
 

@@ -56,7 +56,7 @@ def assert_agreement(compiled, feeds, stalls=0.0):
     if not stalls:
         predicted, counted = (np.array([layer.cycles for layer in run.layers]) for run in (model, hardware))
         np.testing.assert_allclose(predicted[counted > 10_000], counted[counted > 10_000], rtol=0.05)
-        np.testing.assert_allclose(predicted.sum(), counted.sum(), rtol=0.03, atol=50 * len(counted))
+        np.testing.assert_allclose(predicted.sum(), counted.sum(), rtol=0.03, atol=40)
     return hardware
 
 
@@ -105,6 +105,7 @@ def test_random_layers(design, rng):
     [
         ("lenet", {}, SMALL),
         ("transformer", {"tokens": 9, "width": 16}, SMALL),
+        ("transformer", {"tokens": 12, "width": 24, "layers": 1}, SMALL | {"DRAM_BW": 40}),
         pytest.param("resnet18", {}, array_of(32), marks=slow),
         pytest.param("mobilenet_v2", {}, array_of(32, DRAM_BW=300, DRAM_LATENCY=60), marks=slow),
     ],
@@ -112,6 +113,15 @@ def test_random_layers(design, rng):
 def test_networks(name, sizes, design, rng):
     compiled, feeds = calibrated(pm.models.BUILT_IN[name](**sizes), design, rng)
     assert_agreement(compiled, feeds)
+
+
+@slow
+def test_trained_distilbert():
+    pytest.importorskip("transformers")
+    from benchmarks.genesys_models import TRAINED
+
+    graph, samples, feeds = TRAINED["distilbert"]()
+    assert_agreement(compile_graph(graph, samples=samples), feeds[0])
 
 
 @pytest.mark.parametrize(
