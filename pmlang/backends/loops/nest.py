@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
-from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
+from pmlang.ir import Affine, Const, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.expr import Atom
 from pmlang.ir.traverse import loads, substitution, with_operands
@@ -43,12 +43,27 @@ class Binding(Enum):
     TASK = "a pool of threads"
     WORKGROUP = "a GPU's workgroups"
     THREAD = "the threads of a workgroup"
+    PE = "an accelerator's processing elements, which may fold into one result"
 
 
 class Memory(Enum):
     REGISTER = "variables, where the subscripts are constants once loops are written out"
     SCRATCH = "a thread's own memory, which stays in its cache"
     WORKGROUP = "what the threads of a workgroup share"
+
+
+@dataclass(frozen=True)
+class Scratchpad:
+    """An accelerator's memory, as it holds one tensor. Only the elements that were stored take room.
+
+    The tensor's first `instance_axes` choose among the memory's instances, each of `size` bits.
+    """
+
+    name: str
+    size: float
+    element_bits: int
+    instance_axes: int = 0
+    cleared_to: Const | None = None  # what an element holds until it is stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +178,7 @@ class Allocate(Node):
     """A tensor that lasts while `body` runs. An element must be stored before it is loaded."""
 
     tensor: Tensor
-    memory: Memory
+    memory: Memory | Scratchpad
     body: Node
 
     @property
@@ -194,7 +209,14 @@ class Store(Node):
     def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
         targets = tuple([_as_load(change(target)) for target in self.targets])
         values = tuple([as_value(change(value)) for value in self.values])
-        return Store(targets, values, self.fold, change(self.guard), self.may_contract)
+        return type(self)(targets, values, self.fold, change(self.guard), self.may_contract)
+
+
+class Copy(Store):
+    """Moves a load to its target, as a DMA engine does with each place in a window.
+
+    The place may lie outside its tensor or hold nothing. It is then accessed, but the target gets no value.
+    """
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from pmlang.backends.loops.nest import (
     LoopIndex,
     Node,
     Prefetch,
+    Scratchpad,
     Store,
 )
 from pmlang.ir import Index
@@ -55,7 +56,8 @@ def _heading(node: Node, printer: _Printer) -> str:
         case Let(index, value):
             return f"let {index.name} = {text[value]}"
         case Allocate(tensor, memory):
-            return f"{memory.name.lower()} {tensor.name}: {tensor.dtype}{list(tensor.shape)}"
+            kind = memory.name if isinstance(memory, Scratchpad) else memory.name.lower()
+            return f"{kind} {tensor.name}: {tensor.dtype}{list(tensor.shape)}"
         case Store(targets, values, fold, guard):
             sides = [", ".join(text[expr] for expr in side) for side in (targets, values)]
             return f" {fold or ''}= ".join(sides) + ("" if guard is TRUE else f"  if {text[guard]}")
