@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
-from pmlang.ir import Tensor
+from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array, DType, convert, is_numeric
 from pmlang.lang.arrays import as_array, is_foreign_array
 from pmlang.lang.node import Node
@@ -94,6 +94,21 @@ def conform(value: Any, dtype: DType, name: str) -> Array:
     if dtype.kind in "biu" and not np.array_equal(converted, array):
         raise DTypeError(f"'{name}' holds {dtype} values, and is given {array[converted != array][0]}")
     return converted
+
+
+def arrays_for(graph: Node, program: Program, feeds: Mapping[Any, Any]) -> dict[str, Array]:
+    """A user's feeds under the names, types and shapes of the inputs of a graph's program."""
+    inputs, arrays = {find(graph, tensor.name): tensor for tensor in program.inputs}, {}
+    for node, value in resolve(graph, feeds).items():
+        if (tensor := inputs.get(node)) is not None:
+            array = conform(value, tensor.dtype, tensor.name)
+            if array.shape != tensor.shape and not array.size == tensor.size == 1:
+                message = f"'{tensor.name}' was compiled with shape {tensor.shape}"
+                raise ShapeError(f"{message}, and is given an array of shape {array.shape}")
+            arrays[tensor.name] = array.reshape(tensor.shape)
+        elif not isinstance(node, placeholder):
+            raise FeedError(f"'{node.name}' is computed by the program, so it can't be fed")
+    return arrays
 
 
 def on_host(value: Any, tensor: Tensor) -> Array:

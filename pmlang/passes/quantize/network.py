@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import FeedError, ShapeError
+from pmlang.errors import FeedError
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.ir.padding import with_padding
-from pmlang.lang import Node, placeholder, to_program
-from pmlang.lang.feeds import conform, find, resolve
+from pmlang.lang import Node, to_program
+from pmlang.lang.feeds import arrays_for
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
 from pmlang.passes.quantize.accuracy import TOLERANCE, Quantized, Quantizer
@@ -65,7 +65,7 @@ class Network:
             self._exposed = with_clamps(
                 with_one_function_each(with_finite_divisors(exposed(simplify(padded))))
             )
-        self._inputs = {find(self.graph, tensor.name): tensor for tensor in binding.program.inputs}
+        self._bound = binding.program
         self.samples = [self.arrays(sample) for sample in given]
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}
         self._prepare()
@@ -80,17 +80,7 @@ class Network:
 
     def arrays(self, feeds: Feeds) -> dict[str, Array]:
         """A user's feeds under the names, types and shapes of the program's inputs."""
-        arrays = {}
-        for node, value in resolve(self.graph, feeds).items():
-            if (tensor := self._inputs.get(node)) is not None:
-                array = conform(value, tensor.dtype, tensor.name)
-                if array.shape != tensor.shape and not array.size == tensor.size == 1:
-                    message = f"'{tensor.name}' was compiled with shape {tensor.shape}"
-                    raise ShapeError(f"{message}, and is given an array of shape {array.shape}")
-                arrays[tensor.name] = array.reshape(tensor.shape)
-            elif not isinstance(node, placeholder):
-                raise FeedError(f"'{node.name}' is computed by the program, so it can't be fed")
-        return arrays
+        return arrays_for(self.graph, self._bound, feeds)
 
     def _weights_in(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         return {each.name: arrays[each.name] for each in fixed_inputs(self._exposed) if each.name in arrays}

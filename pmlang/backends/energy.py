@@ -1,0 +1,110 @@
+"""The table that prices operations and memory accesses, in pJ and mm²."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmlang.backends.documents import Field, read_document
+
+DEFAULT_TABLE = Path(__file__).with_suffix(".yaml")
+_CONSTANTS = (
+    "dram_pj_per_bit",
+    "host_pj_per_operation",
+    "register_pj_per_bit",
+    "register_um2_per_bit",
+    "leakage_mw_per_mm2",
+)
+_COLUMNS = {"add": 3, "multiply": 3, "sram": 5}
+Rows = tuple[tuple[float, ...], ...]
+
+
+class Price(NamedTuple):
+    pj: float
+    mm2: float
+
+
+class SramPrice(NamedTuple):
+    read_pj: float  # of one word
+    write_pj: float
+    mm2: float
+
+
+@dataclass(frozen=True)
+class EnergyTable:
+    name: str
+    sources: tuple[str, ...]
+    add: Rows
+    multiply: Rows
+    sram: Rows
+    dram_pj_per_bit: float
+    host_pj_per_operation: float
+    register_pj_per_bit: float
+    register_um2_per_bit: float
+    leakage_mw_per_mm2: float
+
+    def adder(self, bits: float) -> Price:
+        pj, um2 = _interpolated(self.add, bits, (1, 1))
+        return Price(pj, um2 / 1e6)
+
+    def multiplier(self, bits: float, other_bits: float) -> Price:
+        pj, um2 = _interpolated(self.multiply, (bits * other_bits) ** 0.5, (2, 2))
+        return Price(pj, um2 / 1e6)
+
+    def register(self, bits: float) -> Price:
+        return Price(bits * self.register_pj_per_bit, bits * self.register_um2_per_bit / 1e6)
+
+    def multiply_add(self, bits: float, other_bits: float, sum_bits: float) -> Price:
+        product, total = self.multiplier(bits, other_bits), self.adder(sum_bits)
+        return Price(product.pj + total.pj, product.mm2 + total.mm2)
+
+    def memory(self, bits: float, word_bits: float) -> SramPrice:
+        """Beyond the table, energy grows as the word and as the root of the size, and area as the size."""
+        by_word = []
+        for word in sorted({row[1] for row in self.sram}):
+            rows = [(size, *prices) for size, own, *prices in self.sram if own == word]
+            by_word.append((word, *_interpolated(rows, bits / 8192, (0.5, 0.5, 1))))
+        return SramPrice(*_interpolated(by_word, word_bits, (1, 1, 0)))
+
+    def leakage_pj(self, mm2: float, seconds: float) -> float:
+        return self.leakage_mw_per_mm2 * mm2 * seconds * 1e9
+
+
+def _interpolated(rows: Sequence[Sequence[float]], at: float, exponents: Sequence[float]) -> list[float]:
+    """The other columns where the first is `at`: straight on logarithmic axes, and outside by `exponents`."""
+    known, *columns = np.log(sorted(rows)).T
+    beyond = np.log(at) - np.clip(np.log(at), known[0], known[-1])
+    return [
+        float(np.exp(np.interp(np.log(at), known, column) + beyond * exponent))
+        for column, exponent in zip(columns, exponents, strict=True)
+    ]
+
+
+def load_energy_table(source: Any = None) -> EnergyTable:
+    """From a YAML file or a dict with all the keys of the shipped table, which is the default."""
+    if isinstance(source, EnergyTable):
+        return source
+    return _shipped() if source is None else _read(read_document(source, "the energy table"))
+
+
+@cache
+def _shipped() -> EnergyTable:
+    return load_energy_table(DEFAULT_TABLE)
+
+
+def _read(document: Field) -> EnergyTable:
+    keys = ("name", "sources", *_COLUMNS, *_CONSTANTS)
+    fields = document.entries(keys, keys)
+    values: dict[str, Any] = {key: fields[key].real() for key in _CONSTANTS}
+    for key, count in _COLUMNS.items():
+        for row in fields[key].items() or [fields[key]]:
+            if len(row.items()) != count:
+                raise row.fault(f"{key} needs rows of {count} numbers")
+        values[key] = tuple(tuple(cell.real(True) for cell in row.items()) for row in fields[key].items())
+    sources = tuple(source.text() for source in fields["sources"].items())
+    return EnergyTable(fields["name"].text(), sources, **values)

@@ -1,0 +1,306 @@
+"""An accelerator that the user describes, with the keys of ZigZag's hardware files."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from pmlang.backends.architecture import Architecture, Compute, Storage
+from pmlang.backends.documents import Field, read_document
+from pmlang.backends.energy import EnergyTable, load_energy_table
+from pmlang.backends.mapper.constraints import SpatialLimits, read_spatial_limits
+from pmlang.errors import ConfigError
+from pmlang.ir.primitives import PRIMITIVES
+
+OPERANDS = ACTIVATIONS, WEIGHTS, RESULTS = ("I1", "I2", "O")
+# Written from further out, read inwards, written from further in, and read outwards.
+DIRECTIONS = FROM_HIGH, TO_LOW, FROM_LOW, TO_HIGH = ("fh", "tl", "fl", "th")
+ARRAY, VECTOR_UNIT, HOST = "operational_array", "vector_unit", "host"
+MAX_MEMORIES, MAX_AXES, MAX_AXIS = 32, 8, 1 << 20
+
+_IN_MEMORY_KEYS = ("is_imc", "imc_type", "adc_resolution", "bit_serial_precision")
+_ARRAY_KEYS = ("dimensions", "sizes", "unit_energy", "unit_area", "systolic_dimensions", "operations")
+_COST_KEYS = ("r_cost", "w_cost", "area")
+_MEMORY_KEYS = ("size", "operands", "ports", "bandwidth", "served_dimensions", "latency", *_COST_KEYS)
+_MEMORY_OPTIONS = ("mem_type", "auto_cost_extraction", "force_double_buffering")
+_PORT_KEYS = ("name", "type", "bandwidth_min", "bandwidth_max", "allocation")
+_PORT_DIRECTIONS = {"read": (TO_LOW, TO_HIGH), "write": (FROM_HIGH, FROM_LOW), "read_write": DIRECTIONS}
+
+
+class Port(NamedTuple):
+    """Bandwidths are in bits a cycle. Each of its flows is an operand and a direction."""
+
+    name: str
+    bandwidth_min: int
+    bandwidth_max: int
+    flows: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory(Storage):
+    """One level of the hierarchy. It has an instance for each position on the axes that it doesn't serve."""
+
+    operands: tuple[str, ...]
+    ports: tuple[Port, ...]
+    served: tuple[str, ...]
+    read_pj: float  # for an access of a port's `bandwidth_max`
+    write_pj: float
+    area: float
+    latency: int
+    is_double_buffered: bool
+
+    def port(self, operand: str, direction: str) -> Port:
+        return next(port for port in self.ports if (operand, direction) in port.flows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unit(Compute):
+    """The array, or the vector unit. Costs that are None come from the energy table."""
+
+    axes: tuple[str, ...]
+    energy_pj: float | None
+    area: float | None
+    systolic: tuple[str, ...] = ()
+    operations: tuple[str, ...] = ()  # those that the array has besides a multiply-add
+
+
+class Host(NamedTuple):
+    ops_per_cycle: float
+    latency: int
+    energy_pj: float
+
+
+class Design(Architecture):
+    """Memories, listed from the multipliers outwards, around an array and perhaps a vector unit.
+
+    The mapper reads every fact from `graph`: the parts from its nodes, and each operand's memories by
+    following the links that list it under `operands`.
+    """
+
+    def __init__(self, name: str, units: list[Unit], memories: list[Memory], **facts: Any) -> None:
+        super().__init__(name, *units, *memories)
+        self.graph.graph.update(facts)
+        self._links = self._derived_links()
+        self.graph.add_edges_from((*ends, dict(link)) for ends, link in self._links.items())
+
+    def _derived_links(self) -> dict[tuple[str, str], dict[str, Any]]:
+        links: dict[tuple[str, str], dict[str, Any]] = {}
+        for unit, operand in itertools.product(self.units, OPERANDS):
+            reached = [
+                memory
+                for memory in self.memories
+                if operand in memory.operands and (unit.name == ARRAY or self.instances(memory) == 1)
+            ]
+            for inner, outer in itertools.pairwise([unit, *reached]):
+                assert isinstance(outer, Memory)
+                ends = [((outer.name, inner.name), TO_LOW), ((inner.name, outer.name), FROM_LOW)]
+                for pair, direction in ends[: 1 + (operand == RESULTS)]:
+                    bandwidth = outer.port(operand, direction).bandwidth_max
+                    link = links.setdefault(pair, {"bandwidth": 0, "latency": outer.latency, "operands": ()})
+                    link["bandwidth"] = max(link["bandwidth"], bandwidth)
+                    link["operands"] = tuple(dict.fromkeys([*link["operands"], operand]))
+        return links
+
+    def check_links(self) -> None:
+        if {(source, target): link for source, target, link in self.graph.edges(data=True)} != self._links:
+            raise ConfigError(
+                f"a link of '{self.name}' was edited, but links follow from the memories' ports: change those"
+            )
+
+    @property
+    def memories(self) -> list[Memory]:
+        return [part for _, part in self.graph.nodes(data="part") if isinstance(part, Memory)]
+
+    @property
+    def units(self) -> list[Unit]:
+        return [part for _, part in self.graph.nodes(data="part") if isinstance(part, Unit)]
+
+    @property
+    def host(self) -> Host:
+        return self.graph.graph["host"]
+
+    @property
+    def clock_mhz(self) -> float:
+        return self.graph.graph["clock_mhz"]
+
+    @property
+    def dataflow(self) -> SpatialLimits:
+        return self.graph.graph["dataflow"]
+
+    @property
+    def energy_table(self) -> EnergyTable:
+        return self.graph.graph["energy_table"]
+
+    def hierarchy(self, unit: Unit, operand: str) -> list[Memory]:
+        """The memories through which an operand reaches a unit, innermost first."""
+        found, inner = [], unit.name
+        for memory in self.memories:
+            if operand in self.graph.get_edge_data(memory.name, inner, {}).get("operands", ()):
+                found.append(memory)
+                inner = memory.name
+        return found
+
+    def instances(self, memory: Memory) -> int:
+        array = self.units[0]
+        return math.prod(
+            size for axis, size in zip(array.axes, array.dimensions) if axis not in memory.served
+        )
+
+    @property
+    def on_chip_bytes(self) -> int:
+        return sum(memory.size * self.instances(memory) for memory in self.memories if memory.on_chip) // 8
+
+
+def load_architecture(source: Any, energy_table: Any = None) -> Design:
+    """From a ZigZag hardware file, or from a dict with the same keys."""
+    if isinstance(source, Design):
+        if energy_table is not None:
+            raise ConfigError("give the energy table to load_architecture, which prices the memories")
+        return source
+    document = source if isinstance(source, Field) else read_document(source, "the architecture")
+    table = load_energy_table(energy_table)
+    keys = ("name", ARRAY, "memories", "dataflows", VECTOR_UNIT, HOST, "clock_mhz")
+    fields = document.entries(keys, (ARRAY, "memories"))
+    array = _array(fields[ARRAY])
+    units = [array, _vector_unit(fields[VECTOR_UNIT])] if VECTOR_UNIT in fields else [array]
+    host = fields[HOST].entries(("ops_per_cycle", "latency", "unit_energy")) if HOST in fields else {}
+    return Design(
+        fields["name"].text() if "name" in fields else "accelerator",
+        units,
+        _memories(fields["memories"], array, table),
+        host=Host(
+            _optional(host, "ops_per_cycle", 8).real(True),
+            _optional(host, "latency", 1000).whole(0),
+            _optional(host, "unit_energy", table.host_pj_per_operation).real(),
+        ),
+        clock_mhz=_optional(fields, "clock_mhz", 1000).real(True),
+        dataflow=read_spatial_limits(fields["dataflows"], array.axes) if "dataflows" in fields else {},
+        energy_table=table,
+    )
+
+
+def _optional(fields: Mapping[str, Field], key: str, default: Any) -> Field:
+    return fields.get(key, Field(default, key))
+
+
+def _names(fields: Mapping[str, Field], key: str, choices: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item.text(choices) for item in _optional(fields, key, []).items()))
+
+
+def _unit_costs(fields: Mapping[str, Field]) -> dict[str, Any]:
+    keys = {"energy_pj": "unit_energy", "area": "unit_area"}
+    return {name: fields[key].real() if key in fields else None for name, key in keys.items()}
+
+
+def _array(field: Field) -> Unit:
+    fields = field.entries((*_ARRAY_KEYS, *_IN_MEMORY_KEYS, "input_precision"), ("sizes",))
+    for key in _IN_MEMORY_KEYS:
+        if key in fields and str(fields[key].value).lower() not in ("false", "no", "0"):
+            raise fields[key].fault(f"{key} describes compute in memory, which pmlang doesn't model")
+    sizes = tuple(size.whole(1, MAX_AXIS) for size in fields["sizes"].items())
+    axes = tuple(f"D{number + 1}" for number in range(len(sizes)))
+    if "dimensions" in fields:
+        axes = tuple(axis.text() for axis in fields["dimensions"].items())
+    if not 0 < len(sizes) == len(axes) == len(set(axes)) <= MAX_AXES:
+        raise fields["sizes"].fault(
+            f"the array needs 1 to {MAX_AXES} distinct dimensions, and a size for each"
+        )
+    return Unit(
+        ARRAY,
+        sizes,
+        axes=axes,
+        systolic=_names(fields, "systolic_dimensions", axes),
+        operations=_names(fields, "operations", (*PRIMITIVES, "where")),
+        **_unit_costs(fields),
+    )
+
+
+def _vector_unit(field: Field) -> Unit:
+    fields = field.entries(("lanes", "unit_energy", "unit_area"), ("lanes",))
+    return Unit(VECTOR_UNIT, (fields["lanes"].whole(1, MAX_AXIS),), axes=("lanes",), **_unit_costs(fields))
+
+
+def _memories(field: Field, array: Unit, table: EnergyTable) -> list[Memory]:
+    entries = field.entries()
+    if not 0 < len(entries) <= MAX_MEMORIES:
+        raise field.fault(f"an architecture has 1 to {MAX_MEMORIES} memories, not {len(entries)}")
+    memories: list[Memory] = []
+    for name, entry in entries.items():
+        if name in (ARRAY, VECTOR_UNIT, HOST, "leakage"):
+            raise entry.fault(f"'{name}' can't be the name of a memory")
+        is_last = len(memories) == len(entries) - 1 > 0
+        memory = _memory(replace(entry, key=name), array, table, is_last)
+        # What one instance of an inner memory serves can't be divided among several of an outer one.
+        inner = [own for own in memories if not set(own.operands).isdisjoint(memory.operands)]
+        served = [axis for axis in array.axes if any(axis in own.served for own in [*inner, memory])]
+        memories.append(replace(memory, served=tuple(served)))
+    for operand in OPERANDS:
+        holders = [memory for memory in memories if operand in memory.operands]
+        if not holders:
+            raise field.fault(f"no memory holds the operand {operand}")
+        if holders[-1].served != array.axes:
+            raise entries[holders[-1].name].fault(
+                f"{holders[-1].name} is the outermost memory of {operand}, so it must serve every dimension;"
+                " memories are listed from the multipliers outwards"
+            )
+        for memory in holders:
+            needed = DIRECTIONS if operand == RESULTS else (FROM_HIGH, TO_LOW)
+            for direction in (
+                own for own in needed if memory is not holders[-1] or own in (TO_LOW, FROM_LOW)
+            ):
+                if sum((operand, direction) in port.flows for port in memory.ports) != 1:
+                    raise entries[memory.name].fault(
+                        f"exactly one port of {memory.name} must have the allocation '{operand}, {direction}'"
+                    )
+    return memories
+
+
+def _memory(field: Field, array: Unit, table: EnergyTable, is_last: bool) -> Memory:
+    fields = field.entries((*_MEMORY_KEYS, *_MEMORY_OPTIONS), ("size", "operands"))
+    size, operands = fields["size"].whole(), _names(fields, "operands", OPERANDS)
+    if ("ports" in fields) == ("bandwidth" in fields):
+        raise field.fault(f"{field.key} needs either 'ports' or 'bandwidth'")
+    is_dram = is_last or "dram" in (field.key.lower(), _optional(fields, "mem_type", "").text().lower())
+    if "ports" in fields:
+        ports = tuple(_port(port) for port in fields["ports"].items() or [fields["ports"]])
+    else:
+        bandwidth = fields["bandwidth"].whole()
+        ports = tuple(
+            Port(kind, bandwidth, bandwidth, tuple(itertools.product(operands, _PORT_DIRECTIONS[kind])))
+            for kind in (["read_write"] if is_dram else ["read", "write"])
+        )
+    word = max(port.bandwidth_max for port in ports)
+    priced = (word * table.dram_pj_per_bit,) * 2 + (0,) if is_dram else table.memory(size, word)
+    given = {} if _optional(fields, "auto_cost_extraction", False).flag() else fields
+    read_pj, write_pj, area = (_optional(given, key, own).real() for key, own in zip(_COST_KEYS, priced))
+    return Memory(
+        field.key,
+        size,
+        1,
+        on_chip=not is_dram,
+        operands=operands,
+        ports=ports,
+        served=_names(fields, "served_dimensions", array.axes)
+        if "served_dimensions" in fields
+        else array.axes,
+        read_pj=read_pj,
+        write_pj=write_pj,
+        area=area,
+        latency=_optional(fields, "latency", 1).whole(0),
+        is_double_buffered=_optional(fields, "force_double_buffering", False).flag(),
+    )
+
+
+def _port(field: Field) -> Port:
+    fields = field.entries(_PORT_KEYS, _PORT_KEYS)
+    kind, most = fields["type"].text(tuple(_PORT_DIRECTIONS)), fields["bandwidth_max"].whole()
+    flows = []
+    for allocation in fields["allocation"].items():
+        operand, direction = allocation.pair("I1, tl")
+        if direction.text(DIRECTIONS) not in _PORT_DIRECTIONS[kind]:
+            raise allocation.fault(f"a {kind} port can't serve the direction '{direction.value}'")
+        flows.append((operand.text(OPERANDS), direction.text()))
+    return Port(fields["name"].text(), fields["bandwidth_min"].whole(1, most), most, tuple(flows))
