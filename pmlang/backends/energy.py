@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -108,3 +109,18 @@ def _read(document: Field) -> EnergyTable:
         values[key] = tuple(tuple(cell.real(True) for cell in row.items()) for row in fields[key].items())
     sources = tuple(source.text() for source in fields["sources"].items())
     return EnergyTable(fields["name"].text(), sources, **values)
+
+
+def memory_price(table: EnergyTable, bits: int, row_bits: int) -> SramPrice:
+    """For each bit that is accessed. A row that is wider than any word of the table spans several SRAMs."""
+    count = math.ceil(row_bits / max(row[1] for row in table.sram))
+    read, write, mm2 = table.memory(bits / count, row_bits / count)
+    return SramPrice(read * count / row_bits, write * count / row_bits, mm2 * count)
+
+
+def summed(breakdowns: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    total: dict[str, float] = {}
+    for breakdown in breakdowns:
+        for component, value in breakdown.items():
+            total[component] = total.get(component, 0) + value
+    return total

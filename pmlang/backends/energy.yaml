@@ -6,7 +6,8 @@ sources:
   - "SRAM: CACTI 7 at 45 nm, with low-standby cells, one port and one bank, at 300 K."
   - "DRAM: about 8 pJ a bit, as is usual for LPDDR4."
   - "Host: 70 pJ for an instruction of a simple processor (Horowitz, from memory), shared by eight lanes."
-  - "Registers and leakage: estimates of our own, without a published source."
+  - "Leakage: CACTI 7 for such cells, from 32 KiB to 1 MiB. Logic is taken to leak as little."
+  - "Registers: an estimate of our own, without a published source."
 
 # bits, pJ, square micrometres. Other widths are interpolated.
 add: [[8, 0.03, 36], [32, 0.1, 137]]
@@ -32,4 +33,4 @@ host_pj_per_operation: 8.75
 # A flip-flop is about as large and as costly as one bit of an adder.
 register_pj_per_bit: 0.003
 register_um2_per_bit: 4.5
-leakage_mw_per_mm2: 1
+leakage_mw_per_mm2: 0.005

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pmlang as pm
+from pmlang.backends.energy import EnergyTable, load_energy_table
 from pmlang.cli.data import check_results_path, inputs_of, read_samples, report_results
 from pmlang.cli.models import OpenedModel, open_model
 from pmlang.cli.options import AcceleratorOptions, ModelOptions, image_files
-from pmlang.cli.tables import format_genesys, format_tabla, nothing_runs
+from pmlang.cli.tables import format_costs, format_genesys, format_mapped, format_tabla, nothing_runs
 from pmlang.errors import FeedError, UnsupportedError
 from pmlang.files import write_atomically
 from pmlang.progress import working
 
 _LISTINGS = {"genesys": "string_final", "tabla": "text"}
+_FORMATS = {"genesys": format_genesys, "tabla": format_tabla, "mapper": format_mapped}
 
 
 def write_program(
@@ -43,6 +45,8 @@ def write_program(
 def simulate(
     model: ModelOptions,
     accelerator: AcceleratorOptions,
+    mapper_options: Mapping[str, Any],
+    energy_table: Path | None,
     path: Path | None,
     as_json: bool,
     page: Path | None,
@@ -54,18 +58,21 @@ def simulate(
         raise UnsupportedError("--rtl is for GeneSys; there is no generated hardware for TABLA")
     if waveform is not None and not on_rtl:
         raise UnsupportedError("--waveform records the generated hardware, so it needs --rtl")
+    table = load_energy_table(energy_table)
     with working(f"Simulating {model.name}"):
         opened = open_model(model)
         if path is not None and not opened.feeds:
             raise FeedError(
                 f"without data in --input there is only timing, and no results to write to {path}"
             )
-        program = _compile(opened, accelerator)
+        program = _map(opened, mapper_options, table) if mapper_options else _compile(opened, accelerator)
         simulation = None if on_rtl else program.simulate(opened.feeds or None)
     if simulation is None:  # outside the spinner, since the hardware's run shows a bar
         from pmlang.backends.genesys import Rtl
 
         simulation = program.simulate(opened.feeds or None, rtl=Rtl(waveform))
+    if energy_table and not mapper_options:
+        simulation = simulation.priced(table)
     report = simulation.report()
     if page is not None:
         pm.report_page(simulation, page)
@@ -73,10 +80,10 @@ def simulate(
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        figures = format_genesys(report) if accelerator.target == "genesys" else format_tabla(report)
+        figures = _FORMATS[accelerator.target](report)
         source = "The layers' cycles were counted by the generated hardware." * on_rtl
         written = [f"Wrote {file}" for file in (page, waveform) if file]
-        print(*filter(None, [figures, source, results, *written]), sep="\n")
+        print(*filter(None, [figures, format_costs(report), source, results, *written]), sep="\n")
 
 
 def write_hardware(model: ModelOptions | None, accelerator: AcceleratorOptions, folder: Path) -> None:
@@ -95,6 +102,13 @@ def write_hardware(model: ModelOptions | None, accelerator: AcceleratorOptions, 
     print(f"Wrote {count} Verilog files to {folder}; the top module is genesys_top")
     if model is not None:
         print(f"Wrote a test bench; run it with: sh {shlex.quote(str(folder / 'bench' / 'run.sh'))}")
+
+
+def _map(model: OpenedModel, options: Mapping[str, Any], table: EnergyTable) -> Any:
+    from pmlang.backends import mapper
+
+    workload = mapper.Workload(model.graph, model.shapes, model.feeds or None)
+    return mapper.compile_graph(workload, **options, energy_table=table)
 
 
 def _compile(model: OpenedModel, accelerator: AcceleratorOptions, default_samples: Sequence[Any] = ()) -> Any:

@@ -12,21 +12,27 @@ from pmlang.cli.guard import GuardedTyper, Written
 from pmlang.cli.options import (
     Accelerator,
     AcceleratorOptions,
+    Arch,
     AsJson,
     Config,
     DType,
+    EnergyTable,
     Examples,
     Inputs,
     Level,
+    MapperOptions,
+    MappingFile,
     Model,
     ModelOptions,
     Models,
+    Objective,
     OptionalModel,
     Results,
     Samples,
     Shapes,
     Target,
     Tolerance,
+    Widths,
     image_files,
     target_option,
 )
@@ -132,8 +138,13 @@ def compile(
 @app.command()
 def simulate(
     model: Model,
-    target: Annotated[Accelerator, typer.Option(help="The accelerator.")] = Accelerator.genesys,
+    target: Annotated[Accelerator | None, typer.Option(help="The accelerator; by default GeneSys.")] = None,
     config: Config = None,
+    arch: Arch = None,
+    mapping: MappingFile = None,
+    objective: Objective = None,
+    bits: Widths = None,
+    energy_table: EnergyTable = None,
     calibrate: Samples = None,
     tolerance: Tolerance = None,
     inputs: Inputs = None,
@@ -149,10 +160,15 @@ def simulate(
     """Compile a model for an accelerator, and execute the program. With no input, only time it."""
     from pmlang.cli import accelerators
 
-    accelerator = AcceleratorOptions(target.value, config, calibrate, tolerance)
-    accelerators.simulate(
-        ModelOptions(model, shape, inputs), accelerator, output, as_json, html, rtl, waveform
+    others = {"--target": target, "--config": config, "--calibrate": calibrate, "--tolerance": tolerance}
+    own = MapperOptions(arch, mapping, objective, bits).checked(
+        others | {"--rtl": rtl, "--waveform": waveform}
     )
+    accelerator = AcceleratorOptions(
+        "mapper" if own else str(target or "genesys"), config, calibrate, tolerance
+    )
+    options = ModelOptions(model, shape, inputs)
+    accelerators.simulate(options, accelerator, own, energy_table, output, as_json, html, rtl, waveform)
 
 
 def _hardware_files(folder: Path) -> set[Path]:
@@ -199,11 +215,25 @@ def explore(
     target: Annotated[
         Accelerator | None, typer.Option(help="By default, the accelerator that has these keys.")
     ] = None,
+    arch: Arch = None,
+    mapping: MappingFile = None,
+    objective: Objective = None,
+    bits: Widths = None,
+    energy_table: EnergyTable = None,
     shape: Shapes = None,
     inputs: Examples = None,
     pareto: Annotated[
-        str, typer.Option(metavar="COLUMNS", help="The columns to trade off.")
-    ] = "cycles,on_chip_bytes",
+        str | None,
+        typer.Option(
+            metavar="COLUMNS",
+            help="What to trade off. By default cycles, area, energy, and the keys that area ignores.",
+        ),
+    ] = None,
+    constraint: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN<=N", help="Keep designs off the front unless, say, 'area_mm2<=10'."),
+    ] = None,
+    joint: Annotated[bool, typer.Option("--joint", help="Take one front, over the models' totals.")] = False,
     plot: Annotated[
         Path | None,
         typer.Option(help="The plot. By default, OUTPUT.pareto.svg."),
@@ -218,19 +248,16 @@ def explore(
     from pmlang.cli import exploring
 
     assert plot is not None
-    exploring.sweep(
-        models,
-        vary,
-        config,
-        target and target.value,
-        shape or [],
-        inputs or [],
-        pareto,
-        jobs,
-        scheduler,
-        output,
-        plot,
-    )
+    options = MapperOptions(arch, mapping, objective, bits).checked({"--target": target, "--config": config})
+    options |= {"config": config, "target": target and target.value, "energy_table": energy_table}
+    options |= {
+        "pareto": pareto,
+        "constraints": constraint or (),
+        "joint": joint,
+        "jobs": jobs,
+        "scheduler": scheduler,
+    }
+    exploring.sweep(models, vary, shape or [], inputs or [], output, plot, options)
 
 
 @app.command()

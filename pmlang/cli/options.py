@@ -1,7 +1,8 @@
 """The options that several commands share."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -26,6 +27,31 @@ class AcceleratorOptions(NamedTuple):
     config: Path | None
     samples: Sequence[str] | None
     tolerance: float | None = None
+
+
+class MapperOptions(NamedTuple):
+    """--arch, --mapping, --objective and --bits."""
+
+    architecture: Path | None = None
+    mapping: Path | None = None
+    objective: str | None = None
+    bits: str | None = None
+
+    def checked(self, others: Mapping[str, Any]) -> dict[str, Any]:
+        """As Python arguments. `others` are the options that only GeneSys and TABLA take."""
+        own = {"--mapping": self.mapping, "--objective": self.objective, "--bits": self.bits}
+        for option, value in (others if self.architecture else own).items():
+            if value not in (None, False):
+                reason = "it doesn't go with --arch" if self.architecture else "it needs --arch"
+                raise typer.BadParameter(reason, param_hint=option)
+        arguments: dict[str, Any] = {key: value for key, value in self._asdict().items() if value is not None}
+        if self.bits is not None:
+            if not re.fullmatch(r"\s*[0-9]{1,4}\s*(,\s*[0-9]{1,4}\s*){2}", self.bits):
+                raise typer.BadParameter(
+                    f"it takes three widths, such as 8,8,16, not '{self.bits}'", param_hint="--bits"
+                )
+            arguments["bits"] = [int(width) for width in self.bits.split(",")]
+        return arguments
 
 
 def target_option(purpose: str, *names: str) -> Any:
@@ -100,6 +126,31 @@ Tolerance = Annotated[
     ),
 ]
 Config = Annotated[Path | None, typer.Option(help="The accelerator's configuration, as JSON."), Read()]
+Arch = Annotated[
+    Path | None, typer.Option("--arch", help="An accelerator of your own, as a ZigZag hardware file."), Read()
+]
+MappingFile = Annotated[
+    Path | None,
+    typer.Option("--mapping", help="With --arch, limits on the search: a ZigZag mapping file."),
+    Read(),
+]
+Objective = Annotated[
+    str | None,
+    typer.Option(metavar="[latency|energy|edp]", help="With --arch, what to minimise; by default latency."),
+]
+Widths = Annotated[
+    str | None,
+    typer.Option(
+        "--bits",
+        metavar="A,W,S",
+        help="With --arch, the widths of activations, weights and partial sums: 8,8,16.",
+    ),
+]
+EnergyTable = Annotated[
+    Path | None,
+    typer.Option(help="Prices of operations and memories, in place of the shipped table."),
+    Read(),
+]
 Target = Annotated[str, target_option("Where to run.", "auto", "gpu", "cpu", "reference")]
 DType = Annotated[str | None, typer.Option(help="The type of every floating-point array, such as float32.")]
 Results = Annotated[

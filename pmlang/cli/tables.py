@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from textwrap import indent
 from typing import Any
+
+from pmlang.api.pictures.wording import brief_energy, brief_time
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
@@ -77,3 +80,41 @@ def format_tabla(report: Mapping[str, Any]) -> str:
     rows = [[key.replace("_", " "), report[key]] for key in counts]
     rows += [[f"{name.replace('_', ' ')} use", f"{use:.0%}"] for name, use in uses.items()]
     return format_table(["TABLA", ""], rows)
+
+
+def format_mapped(report: Mapping[str, Any]) -> str:
+    """Each distinct loop nest, and then the figures."""
+    layers, nests = report["layers"], dict[tuple[str, ...], list[Mapping[str, Any]]]()
+    for layer in (layer for layer in layers if layer["loop_nest"]):
+        loops = [line for line in layer["loop_nest"].splitlines() if line.lstrip().startswith("for ")]
+        nests.setdefault((*loops, layer["operation"], layer["cycles"], layer["energy_pj"]), []).append(layer)
+    lines = [
+        first["name"]
+        + f" and {len(others):,} more" * bool(others)
+        + f":\n{indent(first['loop_nest'], '  ')}\n"
+        for first, *others in nests.values()
+    ]
+    plain = ("name", "operation", "unit", "macs", "cycles", "dram_bytes")
+    rows = [
+        [*(row.get(key, "") for key in plain), round(row["energy_pj"])]
+        for row in (*layers, {**report, "name": "total"})
+    ]
+    lines.append(
+        format_table(["layer", "operation", "unit", "multiply-adds", "cycles", "DRAM bytes", "pJ"], rows)
+    )
+    lines.append(
+        f"A run takes {brief_time(report['seconds'])}, with {report['host_cycles']:,} cycles on the host."
+    )
+    if report["executed_layers"] is not None:
+        lines.append(
+            f"The interpreter executed {report['executed_layers']:,} of {sum(map(len, nests.values())):,}"
+            " mappings. The reference evaluator computed the rest."
+        )
+    return "\n".join(lines)
+
+
+def format_costs(report: Mapping[str, Any]) -> str:
+    largest = sorted(report["energy_by_component"].items(), key=lambda pair: -pair[1])[:4]
+    shares = ", ".join(f"{name} {pj / report['energy_pj']:.0%}" for name, pj in largest if pj)
+    energy = brief_energy(report["energy_pj"]) + f" ({shares})" * bool(shares)
+    return f"Energy {energy}, area {report['area_mm2']:,.2f} mm². Energy table: {report['energy_table']}."

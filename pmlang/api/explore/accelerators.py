@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pmlang.backends import genesys, tabla
+from pmlang.backends import genesys, mapper, tabla
+from pmlang.backends.energy import load_energy_table
 from pmlang.backends.genesys import config as genesys_config
+from pmlang.backends.genesys.energy import Prices
 from pmlang.backends.genesys.older_schema import flat_settings
+from pmlang.backends.mapper.fields import with_fields
+from pmlang.backends.mapper.report import areas as mapped_areas
 from pmlang.backends.settings import Settings, nearest_key
 from pmlang.backends.tabla.compiler import lowered_graph
+from pmlang.backends.tabla.energy import areas as tabla_areas
 from pmlang.errors import UnknownNameError, UnsupportedError
 from pmlang.lang.node import Node
 
@@ -23,6 +28,8 @@ class Figures(NamedTuple):
     on_chip_bytes: int
     host_cycles: int
     seconds: float
+    energy_pj: float
+    area_mm2: float
 
 
 class Accelerator(NamedTuple):
@@ -33,7 +40,8 @@ class Accelerator(NamedTuple):
     tied: tuple[Mapping[str, int], ...]  # groups of keys that must stand in these ratios
     complete: Callable[[Settings], Settings]  # checks a config, and gives it as `keys`
     prepare: Callable[[Node, Settings], Any]  # from a graph and its shapes, what all designs share
-    measure: Callable[[Any, Settings], Figures]
+    measure: Callable[[Any, Settings, Settings], Figures]  # of a config, with what a whole sweep shares
+    area: Callable[[Settings, Settings], float]
 
 
 def _complete_genesys(settings: Settings) -> Settings:
@@ -41,9 +49,10 @@ def _complete_genesys(settings: Settings) -> Settings:
     return flat_settings(settings)
 
 
-def _measure_genesys(network: genesys.Network, settings: Settings) -> Figures:
+def _measure_genesys(network: genesys.Network, settings: Settings, shared: Settings) -> Figures:
     program = genesys.compile_graph(network, settings)
     run = program.simulate()
+    run = run if shared["energy_table"] == load_energy_table() else run.priced(shared["energy_table"])
     if not run.layers:  # every design would give the same figures
         raise UnsupportedError(f"nothing in '{program.name}' runs on GeneSys: it is all left to the host")
     elements, memory = program.config.lanes**2, program.hag.on_chip_bytes
@@ -56,14 +65,32 @@ def _measure_genesys(network: genesys.Network, settings: Settings) -> Figures:
         memory,
         run.host_cycles,
         run.seconds,
+        run.energy_pj,
+        run.area_mm2,
     )
 
 
-def _measure_tabla(lowered: Node, settings: Settings) -> Figures:
+def _measure_tabla(lowered: Node, settings: Settings, shared: Settings) -> Figures:
     program = tabla.compile_graph(lowered, settings)
-    report = program.simulate().report()
+    report = program.simulate().priced(shared["energy_table"]).report()
     report |= {"elements": program.code.config.elements, "utilisation": round(report["utilisation"], 4)}
     return Figures(*(report[name] for name in Figures._fields))
+
+
+def _design(settings: Settings, shared: Settings) -> mapper.Design:
+    return mapper.load_architecture(with_fields(shared["architecture"], settings), shared["energy_table"])
+
+
+def _measure_mapped(workload: mapper.Workload, settings: Settings, shared: Settings) -> Figures:
+    design, options = (
+        _design(settings, shared),
+        {key: shared[key] for key in ("mapping", "objective", "bits")},
+    )
+    run = mapper.compile_graph(workload, design, **options).simulate()
+    if all(layer.unit == "host" for layer in run.layers):
+        raise UnsupportedError(f"nothing in '{run.name}' runs on {design.name}: it is all left to the host")
+    own = {"utilisation": round(run.array_use, 4), "on_chip_bytes": design.on_chip_bytes}
+    return Figures._make(own[name] if name in own else getattr(run, name) for name in Figures._fields)
 
 
 ACCELERATORS = {
@@ -76,6 +103,9 @@ ACCELERATORS = {
         _complete_genesys,
         genesys.Network,
         _measure_genesys,
+        lambda settings, shared: sum(
+            Prices(genesys.define_genesys(settings), shared["energy_table"]).areas.values()
+        ),
     ),
     "tabla": Accelerator(
         "tabla",
@@ -86,8 +116,24 @@ ACCELERATORS = {
         lambda settings: tabla.check_config(settings).settings,
         lowered_graph,
         _measure_tabla,
+        lambda settings, shared: sum(
+            tabla_areas(tabla.check_config(settings), shared["energy_table"]).values()
+        ),
     ),
 }
+# An architecture of the user's. Its keys depend on its file, and a config holds only the varied ones.
+MAPPER = Accelerator(
+    "mapper",
+    "the architecture",
+    (),
+    {},
+    (),
+    lambda settings: settings,
+    mapper.Workload,
+    _measure_mapped,
+    lambda settings, shared: sum(mapped_areas(_design(settings, shared), shared["bits"]).values()),
+)
+TARGETS = ACCELERATORS | {MAPPER.name: MAPPER}
 
 
 def _likeness(key: str, accelerator: Accelerator) -> float:

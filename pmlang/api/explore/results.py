@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_type_hints
 
-import numpy as np
-
 from pmlang.api.explore.accelerators import Figures
+from pmlang.api.explore.ranking import Ranking, Row
 from pmlang.api.explore.sheet import Sheet
 from pmlang.api.explore.workers import Outcome
 from pmlang.api.pictures.pareto import pareto_plot
 from pmlang.errors import FileFormatError
 from pmlang.files import PathLike, write_atomically
-from pmlang.ir.dtypes import Array
-
-Row = dict[str, Any]
 
 _OUTCOME_COLUMNS = (*Figures._fields, "reason")
 _FIGURE_TYPES = get_type_hints(Figures)
@@ -35,6 +31,7 @@ class Exploration:
     objectives: tuple[str, ...]
     resumed: int  # the rows that an earlier run had measured
     kept: int = 0  # the file's other rows, which were left as they were
+    totals: list[Row] = field(default_factory=list)  # for a joint front, each design's over all the models
 
     def __repr__(self) -> str:
         infeasible = sum(row["cycles"] is None for row in self.rows)
@@ -43,8 +40,8 @@ class Exploration:
 
     @property
     def front(self) -> list[Row]:
-        """The rows that no other of the same model beats."""
-        return [row for row in self.rows if row["pareto"]]
+        """The rows that no other of the same model beats, or for a joint front, such totals."""
+        return [row for row in self.totals or self.rows if row["pareto"]]
 
     def plot(self, path: PathLike) -> None:
         """Draw each model's points and front, by the first two objectives."""
@@ -52,22 +49,12 @@ class Exploration:
         write_atomically(path, self._repr_svg_())
 
     def _repr_svg_(self) -> str:
-        return pareto_plot(self.rows, self.keys, self.objectives)
+        return pareto_plot(self.totals or self.rows, self.keys, self.objectives)
 
 
 def check_plot_path(path: PathLike) -> None:
     if Path(path).suffix.lower() != ".svg":
         raise FileFormatError(f"the plot is an .svg file, and {path} isn't named as one")
-
-
-def is_on_front(costs: Array) -> Array:
-    """For each row of costs, whether no other is as low in every column and lower in one."""
-    distinct, places = np.unique(costs, axis=0, return_inverse=True)
-    kept, remaining = np.zeros(len(distinct), bool), np.arange(len(distinct))
-    while len(remaining):  # in sorted order, nothing beats the first
-        kept[remaining[0]] = True
-        remaining = remaining[(distinct[remaining] < distinct[remaining[0]]).any(axis=1)]
-    return kept[places.ravel()]
 
 
 class Table:
@@ -77,33 +64,26 @@ class Table:
     fingerprint covers that and its outcome, so a row from another sweep, or an edited one, is never taken.
     """
 
-    def __init__(self, points: Sequence[Row], identities: Sequence[str], objectives: Sequence[str]) -> None:
-        self._points, self._identities, self._objectives = points, identities, objectives
+    def __init__(self, points: Sequence[Row], identities: Sequence[str], ranking: Ranking) -> None:
+        self._points, self._identities, self._ranking = points, identities, ranking
         self.outcomes: dict[int, Outcome] = {}
 
-    def rows(self) -> list[Row]:
-        """Those that are measured, in the grid's order."""
+    def ranked(self) -> tuple[list[Row], list[Row]]:
+        """The rows that are measured, in the grid's order, and for a joint front each design's totals."""
         rows: list[Row] = []
-        feasible: dict[str, list[Row]] = {}
         for number, outcome in sorted(self.outcomes.items()):
             figures = dict.fromkeys(Figures._fields) if isinstance(outcome, str) else outcome._asdict()
             reason = outcome if isinstance(outcome, str) else ""
             rows.append(self._points[number] | figures | {"pareto": False, "reason": reason})
-            if isinstance(outcome, Figures):
-                feasible.setdefault(rows[-1]["model"], []).append(rows[-1])
-        signs = {name: -1 if name == "utilisation" else 1 for name in self._objectives}
-        for rivals in feasible.values():
-            costs = np.array([[sign * row[name] for name, sign in signs.items()] for row in rivals])
-            for row, is_best in zip(rivals, is_on_front(costs).tolist()):
-                row["pareto"] = is_best
-        return rows
+        return rows, self._ranking.mark(rows, len({point["model"] for point in self._points}))
 
     def save(self, path: PathLike) -> None:
         """Merge the rows into the file as it is now: someone may have edited it since the last save."""
         sheet = Sheet(path)
         sheet.add_columns([*self._points[0], *Figures._fields, "pareto", "reason", "fingerprint"])
+        sheet.add_columns(["pareto", "meets_constraints"] if self._ranking.constraints else [])
         own, lines = self._own_lines(sheet), []
-        for number, row in zip(sorted(self.outcomes), self.rows()):
+        for number, row in zip(sorted(self.outcomes), self.ranked()[0]):
             cells = {name: _cell(value) for name, value in row.items()}
             cells["fingerprint"] = _fingerprint(self._identities[number], cells)
             lines.append(sheet.updated(sheet.lines[own[number]] if number in own else [], cells))

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from pmlang.api.explore import workers
-from pmlang.api.explore.accelerators import Accelerator, Figures, accelerator_for
-from pmlang.api.explore.grid import Grid, Vary, settings_at
+from pmlang.api.explore.accelerators import MAPPER, Accelerator, Figures, accelerator_for
+from pmlang.api.explore.grid import Grid, Vary, read_number, settings_at
+from pmlang.api.explore.ranking import Ranking
 from pmlang.api.explore.results import Exploration, Table
 from pmlang.api.explore.sheet import check_sweep_file
 from pmlang.api.explore.workers import Model, Outcomes, Task
+from pmlang.backends.documents import read_document
+from pmlang.backends.energy import load_energy_table
+from pmlang.backends.mapper import Design, load_architecture
+from pmlang.backends.mapper.constraints import load_constraints
+from pmlang.backends.mapper.fields import field_paths
+from pmlang.backends.mapper.model import Bits
+from pmlang.backends.mapper.network import check_options
 from pmlang.backends.settings import Settings, as_settings, whole_number
 from pmlang.errors import ConfigError, GraphError, UnknownNameError
 from pmlang.files import PathLike
@@ -30,14 +39,25 @@ def explore(
     config: Settings | PathLike | None = None,
     *,
     target: str | None = None,
+    architecture: Any = None,
+    mapping: Any = None,
+    objective: str | None = None,
+    bits: Sequence[int] | None = None,
+    energy_table: Any = None,
     shapes: Mapping[str, Any] | None = None,
     output: PathLike | None = None,
-    pareto: Sequence[str] = ("cycles", "on_chip_bytes"),
+    pareto: Sequence[str] | None = None,
+    constraints: Sequence[str] = (),
+    joint: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Exploration:
     """Compile and time each model for `config` with every combination of the values in `vary`.
+
+    With an `architecture`, its fields are varied, and `mapping`, `objective` and `bits` go to the mapper.
+    Only designs that meet `constraints`, such as "area_mm2<=10", can be on the front. With `joint` there is
+    one front, over the totals of all the models.
 
     `output` is a CSV file that is kept up to date, and from which the same sweep resumes. Its other
     rows and columns are kept. The work runs in `jobs` processes, by default one a core, or on the Dask
@@ -46,9 +66,19 @@ def explore(
     """
     if output is not None:
         check_sweep_file(output)
-    graphs, grid = _by_name(models), Grid(vary)
-    accelerator, base = _base_config(config, target, grid)
-    objectives = _objectives(pareto, grid)
+    graphs, shared = _by_name(models), {"energy_table": load_energy_table(energy_table)}
+    if architecture is None:
+        if (mapping, objective, bits) != (None, None, None):
+            raise ConfigError("mapping, objective and bits are for a sweep of an architecture")
+        accelerator, base = _base_config(config, target, grid := Grid(vary))
+    else:
+        if (config, target) != (None, None):
+            raise ConfigError("a sweep of an architecture takes no config and no target")
+        shared |= (options := _mapper_options(architecture, mapping, objective, bits))
+        accelerator, base, grid = MAPPER, {}, Grid(vary, list(field_paths(options["architecture"])))
+    columns = (*Figures._fields, *grid.keys)
+    names = _priced_columns(grid, base, accelerator, shared) if pareto is None else pareto
+    ranking = Ranking.of(names, constraints, joint, columns)
     jobs = workers.core_count() if jobs is None else whole_number("the number of jobs", jobs)
     sizes = _shapes_of_each(list(graphs.values()), shapes or {})
     with working("Preparing the models"):
@@ -57,9 +87,10 @@ def explore(
         packed = [Model.of(graph, accelerator.name, own) for graph, own in zip(graphs.values(), sizes)]
 
     designs = [settings_at(point, base, accelerator) for point in grid.points]
-    tasks = [Task(model, settings) for model in range(len(graphs)) for settings in designs]
+    tasks = [Task(model, settings, shared) for model in range(len(graphs)) for settings in designs]
     points = [{"model": name} | point for name in graphs for point in grid.points]
-    table = Table(points, [_identity(packed[model], settings) for model, settings in tasks], objectives)
+    common = hashlib.sha256(ascii(shared).encode()).hexdigest()
+    table = Table(points, [_identity(packed[task.model], task.settings, common) for task in tasks], ranking)
     kept = 0 if output is None else table.resume(output)
     numbers = [number for number in range(len(tasks)) if number not in table.outcomes]
     todo = [tasks[number] for number in numbers]
@@ -71,7 +102,8 @@ def explore(
         outcomes = workers.in_this_process(accelerator.name, prepared, todo)
     with counting("Exploring") if progress is None else nullcontext(progress) as report:
         _collect(outcomes, numbers, table, output, lambda: report(len(table.outcomes), len(tasks)))
-    return Exploration(table.rows(), tuple(grid.keys), objectives, len(tasks) - len(todo), kept)
+    rows, totals = table.ranked()
+    return Exploration(rows, tuple(grid.keys), ranking.objectives, len(tasks) - len(todo), kept, totals)
 
 
 def _collect(
@@ -121,21 +153,39 @@ def _base_config(
     grid.check_keys(accelerator)
     settings = accelerator.complete(accelerator.default if config is None else config)
     return accelerator, {
-        key: whole_number(key, settings[key], 0) for key in settings if key in accelerator.keys
+        key: read_number(key, settings[key], True) for key in settings if key in accelerator.keys
     }
 
 
-def _objectives(names: Sequence[str], grid: Grid) -> tuple[str, ...]:
-    columns = {column.upper(): column for column in (*Figures._fields, *grid.keys)}
-    objectives = []
-    for name in names.split(",") if isinstance(names, str) else names:
-        if name.strip().upper() not in columns:
-            listed = ", ".join(columns.values())
-            raise ConfigError(f"the Pareto front can't be taken over '{name}'; the columns are {listed}")
-        objectives.append(columns[name.strip().upper()])
-    if len(set(objectives)) < 2:
-        raise ConfigError("a Pareto front needs two columns or more, such as cycles and on_chip_bytes")
-    return tuple(dict.fromkeys(objectives))
+def _mapper_options(architecture: Any, mapping: Any, objective: str | None, bits: Any) -> dict[str, Any]:
+    """The files are read and checked here, so that their faults are errors and workers need no files."""
+    if isinstance(architecture, Design):
+        raise ConfigError("a sweep takes the architecture's file or dict, and not the loaded design")
+    document = read_document(architecture, "the architecture")
+    limits = None if mapping is None else read_document(mapping, "the mapping")
+    if limits is not None:
+        load_constraints(limits, load_architecture(document).units[0].axes)
+    objective, bits = check_options(objective or "latency", Bits() if bits is None else bits)
+    return {"architecture": document, "mapping": limits, "objective": objective, "bits": bits}
+
+
+def _priced_columns(grid: Grid, base: Settings, accelerator: Accelerator, shared: Settings) -> list[str]:
+    """Time, area and energy, and each varied key that area ignores, which would otherwise come for free."""
+
+    def is_priced(key: str) -> bool:
+        areas = set()
+        for value in itertools.islice(dict.fromkeys(point[key] for point in grid.points), 8):
+            with suppress(ConfigError):
+                areas.add(accelerator.area(settings_at({key: value}, base, accelerator), shared))
+        return len(areas) > 1 or len({point[key] for point in grid.points}) == 1
+
+    has_clock = any(key.upper() == "CLOCK_MHZ" for key in grid.keys)
+    return [
+        "seconds" if has_clock else "cycles",
+        "area_mm2",
+        "energy_pj",
+        *itertools.filterfalse(is_priced, grid.keys),
+    ]
 
 
 def _shapes_of_each(graphs: Sequence[Node], shapes: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -147,5 +197,5 @@ def _shapes_of_each(graphs: Sequence[Node], shapes: Mapping[str, Any]) -> list[d
     return [{name: size for name, size in shapes.items() if name in own} for own in names]
 
 
-def _identity(model: Model, settings: Settings) -> str:
-    return hashlib.sha256(ascii((model.digest, sorted(settings.items()))).encode()).hexdigest()
+def _identity(model: Model, settings: Settings, shared: str) -> str:
+    return hashlib.sha256(ascii((model.digest, sorted(settings.items()), shared)).encode()).hexdigest()

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import loky.backend.resource_tracker
 
 from pmlang import proto
-from pmlang.api.explore.accelerators import ACCELERATORS, Figures
+from pmlang.api.explore.accelerators import TARGETS, Figures
 from pmlang.backends.kernel import cache
 from pmlang.backends.settings import Settings
 from pmlang.errors import DeviceError, PmlangError, UnsupportedError
@@ -59,7 +59,7 @@ class Model(NamedTuple):
         if (version := importlib.metadata.version("pmlang")) != self.version:
             raise DeviceError(f"a worker has pmlang {version}, and this machine has {self.version}")
         with tempfile.TemporaryDirectory() as folder:
-            return ACCELERATORS[self.target].prepare(proto.load(self.file_in(folder)), self.shapes)
+            return TARGETS[self.target].prepare(proto.load(self.file_in(folder)), self.shapes)
 
     def file_in(self, folder: str) -> Path:
         """Its file, which is written to `folder` if it has none yet."""
@@ -72,18 +72,19 @@ class Model(NamedTuple):
 class Task(NamedTuple):
     model: int  # its position among the models
     settings: Settings
+    shared: Settings  # the energy table, and an architecture with its mapper's options
 
 
-def _measure(target: str, prepared: Any, settings: Settings) -> Outcome:
+def _measure(target: str, prepared: Any, task: Task) -> Outcome:
     try:
-        return ACCELERATORS[target].measure(prepared, settings)
+        return TARGETS[target].measure(prepared, task.settings, task.shared)
     except PmlangError as error:
         return error.message
 
 
 def in_this_process(target: str, prepared: Sequence[Any], tasks: Sequence[Task]) -> Outcomes:
     for number, task in enumerate(tasks):
-        yield number, _measure(target, prepared[task.model], task.settings)
+        yield number, _measure(target, prepared[task.model], task)
 
 
 # A worker's own. It is given the tasks model by model, so it keeps the latest model alone.
@@ -91,12 +92,12 @@ _latest: dict[str, Any] = {}
 _lock = threading.Lock()  # the threads of a Dask worker would share a prepared model
 
 
-def _measure_in_worker(model: Model, settings: Settings) -> Outcome:
+def _measure_in_worker(model: Model, task: Task) -> Outcome:
     with _lock:
         if model.digest not in _latest:
             _latest.clear()
             _latest[model.digest] = model.prepared()
-        return _measure(model.target, _latest[model.digest], settings)
+        return _measure(model.target, _latest[model.digest], task)
 
 
 def _start_worker(parent: int, folder: str) -> None:
@@ -164,7 +165,7 @@ def on_cores(models: Sequence[Model], tasks: Sequence[Task], jobs: int) -> Outco
             stack.callback(pool.shutdown, kill_workers=True)
             pool.submit(int)  # the first task launches the workers
         try:
-            futures = [pool.submit(_measure_in_worker, stored[task.model], task.settings) for task in tasks]
+            futures = [pool.submit(_measure_in_worker, stored[task.model], task) for task in tasks]
             yield from _numbered(futures, as_completed(futures))
         except BrokenExecutor:
             raise DeviceError(f"a worker was killed, perhaps for want of memory; {_AGAIN}") from None
@@ -188,9 +189,7 @@ def on_cluster(models: Sequence[Model], tasks: Sequence[Task], address: str) -> 
         # Scattered data dies with its worker. The scheduler can run a task again.
         held = [client.submit(Model, *model, key=f"model-{model.digest}") for model in models]
         futures = [
-            client.submit(
-                _measure_in_worker, held[task.model], task.settings, pure=False, priority=-task.model
-            )
+            client.submit(_measure_in_worker, held[task.model], task, pure=False, priority=-task.model)
             for task in tasks
         ]
         try:

@@ -66,7 +66,7 @@ class Axis:
             powers = range(first, last + 1, 1 + (last - first) // 10)
             ticks = [by * self.base**power for power in powers for by in ((1,) if is_wide else multiples)]
         else:
-            least = max((self.high - self.low) / 8, 1 if self.high >= 2 else 0)
+            least = max((self.high - self.low) / 8, 1 if self.high - self.low >= 2 else 0)
             unit = self.base ** math.floor(math.log(least, self.base))
             step = next(unit * by for by in (*multiples, self.base) if unit * by >= least)
             ticks = [step * at for at in range(int(self.low / step), int(self.high / step) + 1)]
@@ -121,8 +121,8 @@ class Chart:
         x, y = self.x(point[0]), self.y(point[1])
         self._taken.append((x - radius, y - radius, x + radius, y + radius))
 
-    def label(self, point: Point, words: str, gap: float, below: bool = False) -> None:
-        """Beside a point, if there is room."""
+    def label(self, point: Point, words: str, gap: float, below: bool = False) -> bool:
+        """Beside a point, if there is room. Gives whether there was."""
         x, y, width = self.x(point[0]), self.y(point[1]), len(words) * _LETTER_WIDTH
         for top in (y + gap,) if below else (y - gap - 13, y + gap):
             for anchor, at, left in (
@@ -134,7 +134,8 @@ class Chart:
                 if is_inside and not any(_overlap(box, other) for other in self._taken):
                     self._taken.append(box)
                     self.text(words, at, top + 11, anchor, "halo")
-                    return
+                    return True
+        return False
 
     def svg(self, description: str, **attributes: object) -> Markup:
         box = f"0 0 {self.width} {self.height}"

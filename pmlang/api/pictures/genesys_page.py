@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from pmlang.api.pictures.energy_page import cost_headlines, cost_sections
 from pmlang.api.pictures.markup import Markup, tag
 from pmlang.api.pictures.page_parts import bar, legend, page, section, table
 from pmlang.api.pictures.roofline import Work, roofline
@@ -38,6 +39,7 @@ def genesys_page(run: Simulation) -> str:
     subtitle += "."
     headlines = {
         "Cycles": f"{run.cycles:,}",
+        **cost_headlines(report),
         "Over the lower bound": ratio(run.cycles, run.lower_bound),
         "Array use": f"{run.array_use:.0%}",
         "Multiply-adds": brief(run.macs),
@@ -52,7 +54,7 @@ def genesys_page(run: Simulation) -> str:
         sections += [_timeline(run, spans), _layers(listed)]
         sections += [_roofline(listed, peak, report["dram_bytes_per_cycle"]), _close_ups(layers, spans)]
     sections.append(_host_work(run))
-    return page(f"{report['name']} on GeneSys", subtitle, headlines, sections)
+    return page(f"{report['name']} on GeneSys", subtitle, headlines, [*sections, *cost_sections(report)])
 
 
 def _host_work(run: Simulation) -> Markup:

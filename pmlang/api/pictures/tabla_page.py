@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pmlang.api.pictures.energy_page import cost_headlines, cost_sections
 from pmlang.api.pictures.markup import Markup, tag
 from pmlang.api.pictures.page_parts import bar, legend, page, section, table
 from pmlang.api.pictures.roofline import Work, roofline
@@ -36,6 +37,7 @@ def tabla_page(run: Simulation) -> str:
     )
     headlines = {
         "Cycles": f"{run.cycles:,}",
+        **cost_headlines(report),
         "Schedule over its bound": ratio(run.compute_cycles, report["lower_bound"]),
         "Element use": f"{report['utilisation']:.0%}",
         "Operations": f"{report['operations']:,}",
@@ -48,7 +50,7 @@ def tabla_page(run: Simulation) -> str:
         _roofline(report, code),
         _memories(report, config),
     ]
-    return page(f"{code.name} on TABLA", subtitle, headlines, sections)
+    return page(f"{code.name} on TABLA", subtitle, headlines, [*sections, *cost_sections(report)])
 
 
 def _bounds(report: Report, config: Config) -> Markup:

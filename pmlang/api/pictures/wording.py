@@ -22,6 +22,20 @@ def brief_bytes(count: float) -> str:
     return f"{count:g} B"
 
 
+def brief_energy(picojoules: float) -> str:
+    return _with_prefix(picojoules, "J")
+
+
+def brief_time(seconds: float) -> str:
+    return _with_prefix(seconds * 1e12, "s")
+
+
+def _with_prefix(trillionths: float, unit: str) -> str:
+    rounded = float(f"{trillionths:.3g}")
+    power = sum(rounded >= 1000**power for power in range(1, 5))
+    return f"{rounded / 1000**power:g} {('p', 'n', 'µ', 'm', '')[power]}{unit}"
+
+
 def ratio(cycles: int, bound: int) -> str:
     return f"{cycles / bound:,.2f}×" if bound else "–"
 

@@ -65,7 +65,7 @@ _IF_ABSENT = _SYSTEM | {
 }
 KEYS = (*GENESYS_CFG, "DRAM_BW", *_SYSTEM)
 _MAY_BE_ZERO = ("DRAM_LATENCY", "HOST_LATENCY")
-_RATES = ("HOST_OPS_PER_CYCLE", "CLOCK_MHZ")  # these needn't be whole
+RATES = ("HOST_OPS_PER_CYCLE", "CLOCK_MHZ")  # these needn't be whole
 # These steer the Codelets compiler or its test data, and say nothing of the hardware.
 _CODELETS_KEYS = """ADDR_ALIGNMENT ADDR_GEN_TEST ALL_QUANT_OFF ASIC_CONFIG BATCH_SIZE DATAGEN FUSE_LAYERS
     FUSION_CONSTRAINTS INSTR_MEM_ALIGN LD_ST_OVERHEAD LOOP_OVERHEAD MERGE_LDST_LOOPS OBUF_TO_VMEM_TEST
@@ -158,7 +158,7 @@ def _numbers(settings: Settings) -> dict[str, Any]:
 
 
 def _number(key: str, value: Any) -> float:
-    if key not in _RATES:
+    if key not in RATES:
         return whole_number(key, value, least=0 if key in _MAY_BE_ZERO else 1)
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ConfigError(f"{key} must be a positive number, not {value!r}")

@@ -9,8 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pmlang.backends.energy import load_energy_table, summed
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
+from pmlang.backends.genesys.energy import Prices, count_layer
+from pmlang.backends.genesys.hardware import Genesys
 from pmlang.backends.genesys.host import HostStep, Kind, host_cycles, operations
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
@@ -25,6 +28,10 @@ _TOTALS = (
     "cycles",
     "host_cycles",
     "seconds",
+    "energy_pj",
+    "area_mm2",
+    "energy_by_component",
+    "area_by_component",
     "dram_bytes",
     "read_bytes",
     "written_bytes",
@@ -45,6 +52,7 @@ class HostWork:
     cycles: int
     operations: int
     dram_bytes: int  # all that it reads and writes
+    energy_pj: float
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,9 @@ class LayerReport:
     written_bytes: int
     transfers: int
     lower_bound: int
+    energy_pj: float
+    energy_by_component: Mapping[str, float]
+    counts: Mapping[str, int]  # of each part's events; reads and writes are in bits
     error: float | None  # of its result on the samples, relative to floating point
     host_steps: tuple[HostWork, ...]  # those that run just before it
     blocks: tuple[BlockTiming, ...] = field(repr=False)
@@ -129,8 +140,13 @@ class Simulation:
     """A program's timing, and if it was given feeds, its outputs."""
 
     def __init__(
-        self, compiled: Compiled, outputs: Mapping[str, Array] | None, measured: Iterable[BlockTiming] = ()
+        self,
+        compiled: Compiled,
+        outputs: Mapping[str, Array] | None,
+        measured: Iterable[BlockTiming] = (),
+        energy_table: Any = None,
     ) -> None:
+        self._prices = Prices(Genesys(compiled.config), load_energy_table(energy_table))
         self._measured = iter(measured)  # by the hardware, in place of the model's timings
         self._compiled, self._outputs = compiled, outputs
         self.layers: list[LayerReport] = []
@@ -147,6 +163,17 @@ class Simulation:
                 )
                 self.cycles, self.host_cycles = self.cycles + work.cycles, self.host_cycles + work.cycles
         self.seconds = self.cycles / (compiled.config.clock_mhz * 1e6)
+        self.area_by_component = self._prices.areas
+        self.area_mm2 = sum(self.area_by_component.values())
+        on_host = (*self.host_steps, *self.conversions)
+        self.energy_by_component = summed(
+            [
+                *(layer.energy_by_component for layer in self.layers),
+                *(self._prices.of_host(work.operations, work.dram_bytes) for work in on_host),
+                {"leakage": self._prices.table.leakage_pj(self.area_mm2, self.seconds)},
+            ]
+        )
+        self.energy_pj = sum(self.energy_by_component.values())
         # Of each output on the samples, and the tensors that were given twice the bits to get there.
         self.errors = dict(compiled.quantized.errors)
         self.error = max(self.errors.values(), default=None)
@@ -160,6 +187,11 @@ class Simulation:
         self.array_use = busy / (compiled.config.lanes**2 * max(self.cycles, 1))
         # What the inputs take in DRAM once they are rounded, padded or unrolled.
         self.input_bytes = sum(conversion.bytes for conversion in self.conversions)
+
+    def priced(self, energy_table: Any) -> Simulation:
+        """The same run, with energy and area from another table: a YAML file, or a dict."""
+        timings = [block for layer in self.layers for block in layer.blocks]
+        return Simulation(self._compiled, self._outputs, timings, energy_table)
 
     @property
     def groups(self) -> list[LayerGroup]:
@@ -204,7 +236,8 @@ class Simulation:
         patched = sum(4 * len(compiled.patches.get(tensor, ())) for tensor in step.results)
         count, traffic = sum(map(operations, step.statements)), read + kept + uploaded + patched
         cycles = host_cycles(count, traffic, compiled.config)
-        return HostWork(step.name, step.operation, uploaded, self.cycles, cycles, count, traffic)
+        energy = sum(self._prices.of_host(count, traffic).values())
+        return HostWork(step.name, step.operation, uploaded, self.cycles, cycles, count, traffic, energy)
 
     def _uploaded(self, tensors: Iterable[Tensor]) -> int:
         compiled = self._compiled
@@ -227,6 +260,8 @@ class Simulation:
                 array.weight.buffer.loops, array.sums.loops[array.sums.loops.index(codelet.lane) :]
             )
             weights = codelet.macs // points(unused)
+        counts = count_layer(self._compiled.blocks[codelet], blocks, config)
+        energies = self._prices.energies(counts)
         return LayerReport(
             name=codelet.name,
             operation=codelet.operation,
@@ -245,6 +280,9 @@ class Simulation:
                 ceil_div(codelet.macs, elements),
                 ceil_div(weights * config.data_bits, min(config.dram_bits, 8 * config.bus_bytes)),
             ),
+            energy_pj=sum(energies.values()),
+            energy_by_component=energies,
+            counts={f"{part}.{event}": int(count) for (part, event), count in counts.items()},
             error=self._compiled.quantized.tensor_errors.get(codelet.result.tensor),
             host_steps=host_steps,
             blocks=blocks,
@@ -256,6 +294,7 @@ class Simulation:
         return {
             "name": self._compiled.program.name,
             **{name: getattr(self, name) for name in _TOTALS},
+            "energy_table": self._prices.table.name,
             "input_bytes": self.input_bytes,
             "host_share": self.host_share,
             "error": self.error,

@@ -58,7 +58,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """target = the `fold` of `body` over the loops that the target lacks. It means the same as `statement`."""
+    """target = the `fold` of `body` over the loops that the target lacks, which is what `statement` means."""
 
     statement: Statement
     indices: tuple[Index, ...]
@@ -148,7 +148,7 @@ def _is_product(expr: Expr) -> bool:
 
 
 def fused(program: Program) -> Program:
-    """Views join their readers, and elementwise work joins what follows, unless that would spoil a product."""
+    """Views join their readers, and elementwise work joins what follows, unless that spoils a product."""
 
     def is_view(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
         return _is_view(producer.body)
@@ -185,7 +185,7 @@ def as_layer(statement: Statement, weights: Collection[Tensor]) -> Layer | None:
         body, fold = body.body, body.op
     if statement.write or body.can_fail or fold in SEARCHES or not statement.points:
         return None
-    indices = [index for index in statement.loops if index.extent > 1]
+    indices = [index for index in statement.loops if index.extent > 1] or [Index(0, 1)]
     target: Expr = build.load(statement.out, statement.axes)
     number = len(statement.loops)
     while division := _division(body):  # a loop over groups, and one within each, show what is reused

@@ -128,9 +128,8 @@ class Flow(NamedTuple):
 def window_size(counts: list[Any], strides: list[Any]) -> Any:
     """How many distinct values `a * strides[0] + b * strides[1]` has, for a and b below `counts`."""
     common = np.gcd(*(np.asarray(stride, np.int64) for stride in strides))
-    repeats = np.maximum(counts[0] - strides[1] // common, 0) * np.maximum(
-        counts[1] - strides[0] // common, 0
-    )
+    first, second = (stride / common for stride in strides)
+    repeats = np.maximum(counts[0] - second, 0) * np.maximum(counts[1] - first, 0)
     return counts[0] * counts[1] - repeats
 
 
@@ -158,9 +157,9 @@ class Costs:
         self.problem, self._extents = problem, unrollings.extents
         chosen = candidates.unrolling
         self._columns = np.arange(len(chosen))
-        self._steps = unrollings.steps[:, chosen]
+        self._steps = unrollings.steps.take(chosen, 1)
         self._spreads = {
-            served: Spread(*(part[:, chosen] for part in spread))
+            served: Spread(*(part.take(chosen, 1) for part in spread))
             for served, spread in unrollings.spreads.items()
         }
         self._tile_loops(candidates)
@@ -186,22 +185,29 @@ class Costs:
         self.port_wait = np.maximum(busiest - self.cycles, 0)
 
     def _tile_loops(self, candidates: Candidates) -> None:
-        positions, loop_count = len(candidates.loops), len(self._steps)
-        is_part = candidates.loops == np.arange(loop_count)[:, None, None]
-        counts = candidates.counts.copy()
-        last = positions - 1 - is_part[:, ::-1].argmax(1) if positions else np.zeros((0, 1), int)
-        counts[last, self._columns] = self._steps
-        self.tiles = np.ones((loop_count, positions + 1, len(self._columns)))
-        factors = np.where(is_part, counts, 1)
-        for position in range(positions):
-            self.tiles[:, position + 1] = np.minimum(
-                self.tiles[:, position] * factors[:, position], self._steps
-            )
+        size, steps = len(self._columns), self._steps.ravel()
+        places = candidates.loops * size + self._columns  # in a table by loop and mapping
+        counts, left = candidates.counts.copy(), steps.copy()
+        for place, count in zip(places[::-1], counts[::-1]):
+            np.maximum(count, left[place], out=count)
+            left[place] = 0
+        tiles = np.ones((len(places) + 1, len(steps)))
+        for below, above, place, count in zip(tiles, tiles[1:], places, counts):
+            above[:] = below
+            above[place] = np.minimum(below[place] * count, steps[place])
+        self.tiles = np.ascontiguousarray(tiles.reshape(len(tiles), -1, size).swapaxes(0, 1))
         self._periods = self.tiles.prod(0)
-        self._volumes = [self.tiles[list(operand.loops)].prod(0) for operand in self.problem.operands]
+        self._volumes = [self._volume(operand.loops) for operand in self.problem.operands]
+        self._others = [
+            self._periods / (self._volume(operand.plain) if operand.windows else volume)
+            for operand, volume in zip(self.problem.operands, self._volumes)
+        ]
+
+    def _volume(self, loops: tuple[int, ...]) -> Array:
+        return _product((self.tiles[loop] for loop in loops), np.ones(self.tiles.shape[1:]))
 
     def _at(self, table: Array, positions: Array) -> Array:
-        return table[..., positions, self._columns]
+        return table.reshape(*table.shape[:-2], -1).take(positions * len(positions) + self._columns, -1)
 
     def _spread(self, at: int, level: int) -> Spread:
         return self._spreads[self.problem.served(self.problem.hierarchies[at][level - 1] if level else None)]
@@ -248,14 +254,15 @@ class Costs:
         """With room for a second copy of what is live, a tile moves at any time. Else, in its last use."""
         live, last_use = {}, {}
         for at, level in held:
-            operand, top = self.problem.operands[at], self.boundaries[at, level]
+            top = self.boundaries[at, level]
             period, lowest = (
                 self._at(self._periods, top),
                 self._at(self._periods, self.boundaries[at, level - 1]),
             )
-            others = self._periods / self.tiles[list(operand.plain)].prod(0)
             live[at] = (
-                self._tile_bits[at, level] * np.maximum(self._period_of_last(others, top), lowest) / period
+                self._tile_bits[at, level]
+                * np.maximum(self._period_of_last(self._others[at], top), lowest)
+                / period
             )
             last_use[at] = np.maximum(self._period_of_last(self._volumes[at], top), lowest) / period
         used = sum(live.values())
@@ -292,23 +299,26 @@ class Costs:
             memory, elements, moves = hierarchy[own - 1], distinct * counts[others].prod(0), counts.prod(0)
             mean = elements / moves
             fewer = np.floor(mean)
+            fewer_bits, known = fewer * width, dict[tuple[Any, ...], tuple[Array, Array]]()
             directions: dict[str, Any] = {inwards: 1}
             if operand.role == RESULTS:
                 directions = {outwards: 1, inwards: self.reads_back[level + 1]}
             for direction, is_used in directions.items():
                 port = memory.port(operand.role, direction)
                 # Transfers are whole words, and whole elements: where they differ, some have one more.
-                words = np.ceil(fewer * width / port.bandwidth_min)
-                words += (np.ceil((fewer + 1) * width / port.bandwidth_min) - words) * (mean - fewer)
+                if port[1:3] not in known:
+                    words = np.ceil(fewer_bits / port.bandwidth_min)
+                    words += (np.ceil((fewer_bits + width) / port.bandwidth_min) - words) * (mean - fewer)
+                    known[port[1:3]] = words * moves, np.ceil(mean * width / port.bandwidth_max)
+                words, cycles = known[port[1:3]]
                 price = memory.read_pj if direction in (TO_LOW, TO_HIGH) else memory.write_pj
-                energy = words * moves * (is_used * (price * port.bandwidth_min / port.bandwidth_max))
-                cycles = np.ceil(mean * width / port.bandwidth_max)
+                energy = words * (is_used * (price * port.bandwidth_min / port.bandwidth_max))
                 moved, count = elements * is_used, transfers * is_used
                 flows.append(Flow(at, own, direction, memory, port, moved, energy, cycles, count, window))
         return flows
 
     def _cycles(self) -> tuple[Array, Array]:
-        """The arithmetic, the worst port's stalls, the first load and the last store; and the busiest port's."""
+        """The arithmetic, the worst stall, the first load and the last store; and the busiest port's work."""
         ports: dict[tuple[str, Port], list[Flow]] = defaultdict(list)
         for flow in self.flows:
             ports[flow.memory.name, flow.port].append(flow)

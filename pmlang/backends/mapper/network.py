@@ -36,6 +36,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.lang import Node, to_program
 from pmlang.lang.feeds import arrays_for
+from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
 from pmlang.passes.precompute import split
 from pmlang.passes.quantize.network import compute
@@ -50,6 +51,7 @@ INTERPRETED_POINTS = 50_000
 class Workload:
     """The part of mapping that doesn't depend on the design, so that a sweep can share it."""
 
+    @uncollected()
     def __init__(
         self, graph: Node, shapes: Mapping[str, Any] | None = None, examples: Mapping[Any, Any] | None = None
     ) -> None:
@@ -165,7 +167,7 @@ class MappedProgram:
         return [self.design.hierarchy(placed.unit, role) for role in _roles(placed)]
 
     def _residents(self) -> dict[Tensor, tuple[Memory, range]]:
-        """The tensors that never leave the chip: each one's memory, and the layers during which it is there."""
+        """The tensors that never leave the chip: each one's memory, and the layers that it lasts for."""
         program, design = self.workload.program, self.design
         numbers = {statement: number for number, statement in enumerate(self.workload.layers)}
         used = {memory: [0] * len(numbers) for memory in design.memories}
@@ -257,8 +259,8 @@ class MappedProgram:
         """
         outputs, executed = self._execute(feeds, max_points) if feeds is not None else (None, set())
         program = self.workload.program
-        data = [tensor for tensor in program.inputs if tensor not in self.workload.weights]
-        rows = self._conversions(data)
+        data = {tensor.name: tensor for tensor in program.inputs if tensor not in self.workload.weights}
+        rows = self._conversions(data, is_inward=True)
         for statement in self.workload.layers:
             if (schedule := self.schedules.get(statement)) is None:
                 rows.append(self._host_step(statement))
@@ -266,7 +268,7 @@ class MappedProgram:
             rows.append(self._mapped(schedule, statement in executed))
             if wait := schedule.mapping.port_wait:
                 rows.append(LayerReport(f"{rows[-1].name}:wait", "port_wait", "memory", 0, wait, 0, 0, {}))
-        rows += self._conversions(list(program.outputs.values()))
+        rows += self._conversions(program.outputs, is_inward=False)
         return Simulation(program.name, self.design, self.objective, self.bits, rows, outputs)
 
     def _execute(self, feeds: Mapping[Any, Any], budget: int) -> tuple[dict[str, Array], set[Statement]]:
@@ -284,7 +286,7 @@ class MappedProgram:
                 executed.add(statement)
             else:
                 inputs = dict.fromkeys(statement.reads, Role.DATA)
-                alone = replace(program, inputs=inputs, statements=(statement,), constants={})
+                alone = replace(program, inputs=inputs, steps=(statement,), constants={})
                 values |= compute(alone, [statement.out], {tensor.name: values[tensor] for tensor in inputs})
         return {name: values[tensor].copy() for name, tensor in program.outputs.items()}, executed
 
@@ -324,14 +326,14 @@ class MappedProgram:
         written = statement.out.size * self._width(statement.out)
         return self._on_host(*_titles(statement), operations(statement), read, written)
 
-    def _conversions(self, tensors: Sequence[Tensor]) -> list[LayerReport]:
+    def _conversions(self, tensors: Mapping[str, Tensor], is_inward: bool) -> list[LayerReport]:
         """The host converts between the caller's floating point and the design's width."""
         rows = []
-        for tensor in dict.fromkeys(tensors):
+        for name, tensor in tensors.items():
             bits = [tensor.size * 8 * tensor.dtype.itemsize, tensor.size * self._width(tensor)]
             if tensor.dtype.kind == "f" and bits[0] != bits[1]:
-                read, written = bits if tensor in self.workload.program.inputs else bits[::-1]
-                row = self._on_host(tensor.name.replace("\0", "."), "convert", tensor.size, read, written)
+                read, written = bits if is_inward else bits[::-1]
+                row = self._on_host(name, "convert", tensor.size, read, written)
                 rows.append(replace(row, is_conversion=True))
         return rows
 

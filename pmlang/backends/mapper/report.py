@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from pmlang.backends.energy import summed
 from pmlang.backends.mapper.hardware import Design
 from pmlang.backends.mapper.model import Bits
 from pmlang.errors import FeedError
@@ -67,11 +67,12 @@ class Simulation:
         self.elements = math.prod(design.units[0].dimensions)
         self.lower_bound = sum(ceil_div(layer.macs, self.elements) for layer in layers)
         self.array_use = self.macs / (self.elements * max(self.cycles, 1))
-        energy = Counter[str]()
-        for layer in layers:
-            energy.update(layer.energy_by_component)
-        self.energy_by_component, self.area_by_component = dict(energy), areas(design, bits)
-        self.energy_pj, self.area_mm2 = sum(energy.values()), sum(self.area_by_component.values())
+        self.energy_by_component = summed(layer.energy_by_component for layer in layers)
+        self.area_by_component = areas(design, bits)
+        self.energy_pj, self.area_mm2 = (
+            sum(self.energy_by_component.values()),
+            sum(self.area_by_component.values()),
+        )
 
     def __repr__(self) -> str:
         return f"Simulation({self.cycles:,} cycles, {self.energy_pj:.4g} pJ)"
@@ -91,6 +92,7 @@ class Simulation:
             "bits": self.bits._asdict(),
             "energy_table": self.design.energy_table.name,
             **{name: getattr(self, name) for name in _TOTALS},
+            "executed_layers": None if self._outputs is None else sum(row.is_executed for row in self.layers),
             "layers": [layer.report() for layer in self.layers],
             **{
                 kind: [{"name": row.name, "operation": row.operation, "cycles": row.cycles} for row in rows]

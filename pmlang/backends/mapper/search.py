@@ -1,4 +1,4 @@
-"""The search for a layer's mapping: seeded evolution, which prices each generation in one call of the model."""
+"""The search for a layer's mapping: seeded evolution, which prices a generation in one call of the model."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
 # The exponents of cycles and of energy in what is least. Under `latency`, a cycle count that is 1% higher
-# ties with an energy that is 8% lower, so that a few cycles are never bought with much energy.
-OBJECTIVES = {"latency": (1.0, 0.12), "energy": (1e-6, 1.0), "edp": (1.0, 1.0)}
+# ties with an energy that is 6% lower, so that a few cycles are never bought with much energy.
+OBJECTIVES = {"latency": (1.0, 0.15), "energy": (1e-6, 1.0), "edp": (1.0, 1.0)}
 # Chosen so that a convolution takes about 50 ms.
 _POPULATION, _PARENTS, _GENERATIONS, _PATIENCE = 384, 24, 12, 4
 _MAX_UNROLLINGS = 192
@@ -86,11 +86,20 @@ def _selected(candidates: Candidates, numbers: Array) -> Candidates:
 
 
 def describe(problem: Problem, unrollings: Unrollings, candidate: Candidates) -> Mapping:
-    """The first of the candidates, without its loops of one iteration."""
+    """The first of the candidates, without loops of one iteration, or splits that change nothing."""
     costs = Costs(problem, unrollings, candidate)
-    tiles = costs.tiles[..., 0]
-    counts = np.ceil(tiles[:, 1:] / tiles[:, :-1]).prod(0).astype(int)
-    inside = np.concatenate([[0], np.cumsum(counts > 1)])
+    tiles, loops = costs.tiles[..., 0], candidate.loops[:, 0].tolist()
+    boundaries = {key: int(positions[0]) for key, positions in costs.boundaries.items()}
+    temporal, inside, start = list[tuple[int, int]](), [0], None
+    for position, loop in enumerate(loops):
+        start = None if position in boundaries.values() else start
+        if tiles[loop, position + 1] > tiles[loop, position]:
+            if start is not None and temporal[-1][0] == loop:
+                temporal.pop()
+            else:
+                start = tiles[loop, position]
+            temporal.append((loop, math.ceil(tiles[loop, position + 1] / start)))
+        inside.append(len(temporal))
     traffic = [[[0.0, 0.0, 0.0] for _ in hierarchy] for hierarchy in problem.hierarchies]
     for flow in costs.flows:
         own = traffic[flow.operand][flow.level - 1]
@@ -98,9 +107,9 @@ def describe(problem: Problem, unrollings: Unrollings, candidate: Candidates) ->
         own[2] += flow.energy[0]
     return Mapping(
         tuple(map(tuple, unrollings.factors[..., candidate.unrolling[0]].astype(int).tolist())),
-        tuple((int(loop), int(count)) for loop, count in zip(candidate.loops[:, 0], counts) if count > 1),
+        tuple(temporal),
         tuple(
-            tuple(int(inside[costs.boundaries[at, level][0]]) for level in range(len(hierarchy)))
+            tuple(inside[boundaries[at, level]] for level in range(len(hierarchy)))
             for at, hierarchy in enumerate(problem.hierarchies)
         ),
         tuple(bool(flags[0]) for _, flags in sorted(costs.reads_back.items())),

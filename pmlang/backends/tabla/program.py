@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from pmlang.backends.tabla import listing
-from pmlang.backends.tabla.code import SEND, Code
+from pmlang.backends.energy import EnergyTable, load_energy_table
+from pmlang.backends.tabla import energy, listing
+from pmlang.backends.tabla.code import MNEMONICS, SEND, Code
 from pmlang.backends.tabla.config import Medium
 from pmlang.backends.tabla.hardware import Tabla
 from pmlang.backends.tabla.simulator import Execution, execute
@@ -72,6 +73,7 @@ class Simulation:
     program: TablaProgram
     outputs: dict[str, Array]
     compute_cycles: int
+    energy_table: EnergyTable = field(default_factory=load_energy_table)
     host_cycles = 0
 
     @property
@@ -88,6 +90,33 @@ class Simulation:
     def seconds(self) -> float:
         return self.cycles / _CLOCK_HZ
 
+    @property
+    def dram_bytes(self) -> int:
+        code = self.program.code
+        moved = len(np.unique(code.loads[2])) + sum(places[0].size for places in code.results.values())
+        return ceil_div(moved * code.config.data_width, 8)
+
+    @property
+    def area_by_component(self) -> dict[str, float]:
+        return energy.areas(self.program.code.config, self.energy_table)
+
+    @property
+    def area_mm2(self) -> float:
+        return sum(self.area_by_component.values())
+
+    @cached_property
+    def energy_by_component(self) -> dict[str, float]:
+        leakage = self.energy_table.leakage_pj(self.area_mm2, self.seconds)
+        return energy.energies(self.program.code, self.dram_bytes, self.energy_table) | {"leakage": leakage}
+
+    @property
+    def energy_pj(self) -> float:
+        return sum(self.energy_by_component.values())
+
+    def priced(self, energy_table: Any) -> Simulation:
+        """The same run, with energy and area from another table: a YAML file, or a dict."""
+        return replace(self, energy_table=load_energy_table(energy_table))
+
     def __repr__(self) -> str:
         return f"Simulation({self.cycles:,} cycles, lower bound {self.program.lower_bound:,})"
 
@@ -95,7 +124,6 @@ class Simulation:
         """The figures of the run, ready for JSON."""
         code, config, cycles = self.program.code, self.program.code.config, max(self.cycles, 1)
         loaded = len(np.unique(code.loads[2]))
-        moved = loaded + sum(places[0].size for places in code.results.values())
         busy = np.bincount(code.elements[code.codes < SEND], minlength=config.elements)
         sends = {each.name.lower(): int(np.count_nonzero(code.codes == SEND + each)) for each in Medium}
         channels = zip(sends, config.channel_counts)
@@ -106,9 +134,17 @@ class Simulation:
             "lower_bound": self.program.lower_bound,
             "operations": self.program.operations,
             "utilisation": self.program.operations / (cycles * config.elements),
-            "dram_bytes": ceil_div(moved * config.data_width, 8),
+            "dram_bytes": self.dram_bytes,
+            "macs": int(np.count_nonzero(code.codes == MNEMONICS.index("mul"))),
         }
+        dynamic_pj = self.energy_pj - self.energy_by_component["leakage"]
         return totals | {
+            "energy_pj": self.energy_pj,
+            "area_mm2": self.area_mm2,
+            "energy_by_component": self.energy_by_component,
+            "area_by_component": self.area_by_component,
+            "energy_table": self.energy_table.name,
+            "counts": energy.count_events(code),
             "load_cycles": self.load_cycles,
             "compute_cycles": self.compute_cycles,
             "critical_path": self.program.critical_path,
@@ -119,5 +155,5 @@ class Simulation:
             "loaded_copies": code.loads.shape[1],
             "memory_words": code.memory_words,
             "on_chip_bytes": Tabla(config).on_chip_bytes,
-            "layers": [{"name": code.name} | totals],
+            "layers": [{"name": code.name, "energy_pj": dynamic_pj} | totals],
         }

@@ -37,7 +37,7 @@ def assert_runs_as_predicted(program, count):
         alone = replace(
             program.workload.program,
             inputs=dict.fromkeys(arrays),
-            statements=(statement,),
+            steps=(statement,),
             outputs={"out": statement.out},
         )
         expected = evaluate(alone, {tensor.name: values for tensor, values in arrays.items()})["out"]
