@@ -64,6 +64,11 @@ class Architecture:
         if both:
             self.graph.add_edge(target, source, bandwidth=bandwidth, latency=latency)
 
+    @property
+    def graph_parts(self) -> list[Storage | Compute]:
+        """Those at any depth, as the graph has them now."""
+        return [facts["part"] for facts in self.graph.nodes.values()]
+
     def descendants(self) -> Iterator[Storage | Compute | Architecture]:
         pending = list(reversed(self.parts))
         while pending:

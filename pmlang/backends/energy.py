@@ -78,7 +78,7 @@ class EnergyTable:
 
 def _interpolated(rows: Sequence[Sequence[float]], at: float, exponents: Sequence[float]) -> list[float]:
     """The other columns where the first is `at`: straight on logarithmic axes, and outside by `exponents`."""
-    known, *columns = np.log(sorted(rows)).T
+    known, *columns = np.log(sorted(map(tuple, rows))).T
     beyond = np.log(at) - np.clip(np.log(at), known[0], known[-1])
     return [
         float(np.exp(np.interp(np.log(at), known, column) + beyond * exponent))

@@ -218,7 +218,7 @@ def test_a_lattice_folder_takes_its_sizes_from_inputs(cli, shared_data):
         ("run model.py --input x=1,5", "one number or several"),
         ("run model.py --input x=[1,[2]]", "isn't an array of numbers"),
         ("run model.py --input x=", "needs a file or a number"),
-        ("explore lenet --vary IBUF_DEPTH=1,024 -o out.csv", "whole numbers"),
+        ("explore lenet --vary IBUF_DEPTH=1,024 -o out.csv", "takes numbers"),
         ("explore lenet --vary IBUF_DEPTH=8 --vary IBUF_DEPTH=16 -o out.csv", "varied twice"),
         ("explore lenet --vary IBUF_DEPHT=8 -o out.csv", "did you mean 'IBUF_DEPTH'"),
         ("explore lenet --vary ARRAY_N=8 -o out.xlsx", ".csv"),

@@ -83,11 +83,11 @@ class Prices:
             ("DRAM", "write"): table.dram_pj_per_bit,
             ("host", "operation"): table.host_pj_per_operation,
         }
-        for name, part in design.graph.nodes(data="part"):
+        for part in design.graph_parts:
             if isinstance(part, Storage) and part.on_chip:
                 price = memory_price(table, part.size, part.width * part.banks)
-                self._pj |= {(name, "read"): price.read_pj, (name, "write"): price.write_pj}
-                self.areas[name] = price.mm2 * (1 + (name in _TWO_HALVES))
+                self._pj |= {(part.name, "read"): price.read_pj, (part.name, "write"): price.write_pj}
+                self.areas[part.name] = price.mm2 * (1 + (part.name in _TWO_HALVES))
 
     def energies(self, counts: Counts) -> dict[str, float]:
         """In pJ, by part."""

@@ -114,7 +114,7 @@ class _Renderer:
                 emitter.registers[tensor] = {}
                 self.visit(body, point)
                 del emitter.registers[tensor]
-            case Allocate(tensor, memory, body):
+            case Allocate(tensor, Memory() as memory, body):
                 folded = {store.fold for store in stores(body) if tensor in store.writes} - {None}
                 emitter.declare(tensor, memory, next(iter(folded), None))
                 self.visit(body, point)

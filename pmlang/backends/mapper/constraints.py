@@ -49,10 +49,10 @@ def load_constraints(source: Any, axes: Sequence[str]) -> dict[str, Constraint]:
                 spatial[axis] = tuple((loop.text(), _UNLIMITED) for loop in loops.items())
         if "spatial_mapping" in fields:
             spatial |= read_spatial_limits(fields["spatial_mapping"], axes)
-        loops = fields["temporal_ordering"].items() if "temporal_ordering" in fields else []
+        ordered = fields["temporal_ordering"].items() if "temporal_ordering" in fields else []
         ordering = tuple(
             (loop.text(), _UNLIMITED if count.value == "*" else count.whole())
-            for loop, count in (item.pair("OX, 7") for item in loops)
+            for loop, count in (item.pair("OX, 7") for item in ordered)
         )
         links = fields.get("memory_operand_links")
         constraints[name] = Constraint(spatial, ordering, links is not None and _is_swapped(links), entry)

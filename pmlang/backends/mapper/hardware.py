@@ -94,9 +94,8 @@ class Design(Architecture):
                 for memory in self.memories
                 if operand in memory.operands and (unit.name == ARRAY or self.instances(memory) == 1)
             ]
-            for inner, outer in itertools.pairwise([unit, *reached]):
-                assert isinstance(outer, Memory)
-                ends = [((outer.name, inner.name), TO_LOW), ((inner.name, outer.name), FROM_LOW)]
+            for inner, outer in zip([unit.name, *(memory.name for memory in reached)], reached):
+                ends = [((outer.name, inner), TO_LOW), ((inner, outer.name), FROM_LOW)]
                 for pair, direction in ends[: 1 + (operand == RESULTS)]:
                     bandwidth = outer.port(operand, direction).bandwidth_max
                     link = links.setdefault(pair, {"bandwidth": 0, "latency": outer.latency, "operands": ()})
@@ -112,11 +111,11 @@ class Design(Architecture):
 
     @property
     def memories(self) -> list[Memory]:
-        return [part for _, part in self.graph.nodes(data="part") if isinstance(part, Memory)]
+        return [part for part in self.graph_parts if isinstance(part, Memory)]
 
     @property
     def units(self) -> list[Unit]:
-        return [part for _, part in self.graph.nodes(data="part") if isinstance(part, Unit)]
+        return [part for part in self.graph_parts if isinstance(part, Unit)]
 
     @property
     def host(self) -> Host:

@@ -182,7 +182,7 @@ def as_layer(statement: Statement, weights: Collection[Tensor]) -> Layer | None:
     """None for what only the host can do: a gather, a scatter or a search."""
     body, fold = statement.body, None
     if isinstance(body, Reduce):
-        body, fold = body.body, body.op
+        fold, body = body.op, body.body
     if statement.write or body.can_fail or fold in SEARCHES or not statement.points:
         return None
     indices = [index for index in statement.loops if index.extent > 1] or [Index(0, 1)]

@@ -177,7 +177,9 @@ class Costs:
             for level in range(len(hierarchy))
             for flow in self._link(at, level)
         ]
-        self.energy = sum(flow.energy for flow in self.flows) + math.prod(problem.extents) * problem.point_pj
+        self.energy: Any = (
+            sum(flow.energy for flow in self.flows) + math.prod(problem.extents) * problem.point_pj
+        )
         self.compute_cycles = self._periods[-1] * problem.cycles_per_point
         cycles, busiest = self._cycles()
         self.cycles = np.ceil(cycles + unrollings.drain[chosen] - 1e-6)

@@ -140,7 +140,7 @@ class MappedProgram:
         is_supported = layer.fold and {layer.fold, *layer.operations} <= {"add", "mul", *array.operations}
         if len(layer.accesses) <= 3 and (layer.is_product or (array.operations and is_supported)):
             name, operation = _titles(layer.statement)
-            keys = [name, operation, _ONNX_NAMES.get(operation.removesuffix("_bias")), "default"]
+            keys = [name, operation, _ONNX_NAMES.get(operation.removesuffix("_bias"), operation), "default"]
             constraint = next((constraints[key] for key in keys if key in constraints), Constraint({}))
             return _Placed(
                 layer, array, constraint._replace(spatial=constraint.spatial or self.design.dataflow)

@@ -39,7 +39,7 @@ from pmlang.ir.traverse import replace_parts, substitute, to_affine
 
 
 class _Digit(NamedTuple):
-    index: LoopIndex
+    counter: LoopIndex
     loop: int
     stride: int
     axis: int | None  # of the unit; None for a temporal one
@@ -78,7 +78,7 @@ class Schedule:
             for digit in [self._temporal[position - 1]] if position else reversed(self._spatial):
                 where = "" if digit.axis is None else f" across {problem.unit.axes[digit.axis]}"
                 step = f", step {digit.stride}" * (digit.stride > 1)
-                end = min(digit.stride * digit.index.extent, layer.extents[digit.loop])
+                end = min(digit.stride * digit.counter.extent, layer.extents[digit.loop])
                 lines.append(f"{indent}for {layer.loop_names[digit.loop]} in [0, {end}){step}{where}")
                 indent += "  "
         work = f"{'_'.join(dict.fromkeys(layer.operations))}({', '.join(names[:-1])})"
@@ -111,14 +111,16 @@ class Schedule:
         return result, [[(reads[tile], writes[tile]) for tile in own] for own in tiles]
 
     def _value(self, loop: int, digits: Iterable[_Digit]) -> Affine:
-        return sum((affine(digit.index) * digit.stride for digit in digits if digit.loop == loop), affine(0))
+        return sum(
+            (affine(digit.counter) * digit.stride for digit in digits if digit.loop == loop), affine(0)
+        )
 
     def _over(self, digits: Sequence[_Digit], known: Sequence[_Digit], body: Node) -> Node:
         """Loops over some digits, innermost first, which skip what lies past a loop's end."""
         for place, digit in enumerate(digits):
             value = self._value(digit.loop, [*digits[place:], *known])
             body = when(build.within(value, self.layer.extents[digit.loop]), body)
-            body = For(digit.index, body, binding=Binding.SERIAL if digit.axis is None else Binding.PE)
+            body = For(digit.counter, body, binding=Binding.SERIAL if digit.axis is None else Binding.PE)
         return body
 
     def _instances(self, at: int, level: int) -> list[_Digit]:
@@ -127,11 +129,11 @@ class Schedule:
 
     def _tile(self, at: int, level: int) -> Tensor:
         tensor, instances = self.layer.accesses[at].tensor, self._instances(at, level)
-        shape = (*(digit.index.extent for digit in instances), *tensor.shape)
+        shape = (*(digit.counter.extent for digit in instances), *tensor.shape)
         return Tensor(f"{tensor.name}.{at}.{level}", shape, tensor.dtype)
 
     def _element(self, at: int, level: int, subscripts: Sequence[Affine]) -> Load:
-        instance = [affine(digit.index) for digit in self._instances(at, level)]
+        instance = [affine(digit.counter) for digit in self._instances(at, level)]
         return Load(self._tile(at, level), (*instance, *subscripts))
 
     def _subscripts(self, at: int, values: Dict) -> list[Affine]:
@@ -189,7 +191,7 @@ class Schedule:
             gather = assign(wire, self._identity), to_each(assign(wire, inner, layer.fold))
             body = block(body, transfer(*gather, assign(outer, wire)))
             if self.mapping.reads_back[level]:
-                is_first = build.all_of([build.within(affine(digit.index), 1) for digit in sharing])
+                is_first = build.all_of([build.within(affine(digit.counter), 1) for digit in sharing])
                 share = to_each(assign(inner, build.where(is_first, wire, self._identity)))
                 body = block(transfer(assign(wire, outer), share), body)
         return Allocate(inner.tensor, self._scratchpad(at, level), body)
@@ -203,9 +205,9 @@ class Schedule:
         """
         layer, counters, strides = self.layer, list[LoopIndex](), list[int]()
         for loop in window.loops:
-            count = math.prod(digit.index.extent for digit in inside if digit.loop == loop)
+            count = math.prod(digit.counter.extent for digit in inside if digit.loop == loop)
             counters.append(LoopIndex(f"{layer.loop_names[loop]}.window", min(count, layer.extents[loop])))
-            spacing = math.prod(digit.index.extent for digit in apart if digit.loop == loop)
+            spacing = math.prod(digit.counter.extent for digit in apart if digit.loop == loop)
             strides.append(
                 layer.accesses[at].subscripts[window.axis].coefficient(layer.indices[loop]) * spacing
             )
