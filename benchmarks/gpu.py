@@ -33,7 +33,7 @@ from torch.nn import functional
 
 import pmlang as pm
 from pmlang.backends.gpu import default_device
-from pmlang.backends.gpu.timing import warm_up
+from pmlang.backends.gpu.runtime.timing import warm_up
 from pmlang.files import write_atomically
 
 NETWORKS = [

@@ -3,7 +3,7 @@
 python benchmarks/gpu_cost_model.py SWEEP.csv [--fit]
 
 The table has a row for each timed shape and schedule, with the columns M, N, K, tile_m, tile_n, tile_k,
-thread_m, thread_n, split_k and microseconds. --fit fits the constants of backends/gpu/cost.py to it, prints
+thread_m, thread_n, split_k and microseconds. --fit fits the constants of the cost model to it, prints
 them, and judges each shape by a fit that was made without it.
 """
 
@@ -17,11 +17,11 @@ from unittest import mock
 import numpy as np
 
 import pmlang as pm
-from pmlang.backends.gpu import cost
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.tiled import Tiled
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.gpu.scheduling import cost
+from pmlang.backends.gpu.scheduling.tiled import Tiled
+from pmlang.backends.planning.plan import make_plan
 
 H100 = Capabilities("an H100", frozenset({"subgroup"}), 24, 2**31, 48 << 10, 32, writes_components=True)
 

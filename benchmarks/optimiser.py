@@ -103,7 +103,7 @@ def best_time(run, repeats=5, clock=time.perf_counter):
 def per_call(graph, feeds, target, rewrite, fast_math=False):
     """The time of a warm call, its result and its rules, when the planner uses `rewrite` as its optimiser."""
     with TemporaryDirectory() as cache, patch.dict(os.environ, PMLANG_CACHE_DIR=cache):
-        with patch("pmlang.backends.kernel.plan.optimise", rewrite):
+        with patch("pmlang.backends.planning.plan.optimise", rewrite):
             exe = pm.compile(graph, target=target, fast_math=fast_math)
             resident = {name: exe.put(values) for name, values in feeds.items()}
             exe(resident)

@@ -16,7 +16,7 @@ from benchmarks.gpu_cost_model import H100
 from benchmarks.harness import Table
 from pmlang.backends.cpu import default_device
 from pmlang.backends.gpu.backend import GpuBackend
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.planning.plan import make_plan
 
 
 class Variant(NamedTuple):

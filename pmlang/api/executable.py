@@ -15,8 +15,8 @@ from pmlang.api.snapshot import Snapshot
 from pmlang.api.specialisation import Loaded, Specialisation
 from pmlang.api.state import State
 from pmlang.api.targets import TARGETS, devices_for, on_first_able
-from pmlang.backends.kernel.cache import digest
-from pmlang.backends.kernel.device import Device, DeviceArray, Feed, KernelInfo
+from pmlang.backends.planning.cache import digest
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo
 from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, is_python_number

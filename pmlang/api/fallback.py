@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from pmlang.backends.kernel.device import Device, DeviceArray, Feed, Runner
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, Runner
 from pmlang.errors import SubscriptError
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array

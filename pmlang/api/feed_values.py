@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.backends.kernel.device import Device, DeviceArray, Feed
+from pmlang.backends.planning.device import Device, DeviceArray, Feed
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import is_python_number, python_dtype

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pmlang.backends.kernel.device import KernelInfo
+from pmlang.backends.planning.device import KernelInfo
 
 
 class Timing(NamedTuple):

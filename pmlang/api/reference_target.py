@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, KernelInfo
+from pmlang.backends.planning.device import DeviceArray, Feed, HostArray, KernelInfo
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array
 from pmlang.ir.inline import inline

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.api.feed_values import fitted
 from pmlang.api.state import State
-from pmlang.backends.kernel.device import Device, DeviceArray, Feed, Runner
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, Runner
 from pmlang.errors import MissingValueError, advice
 from pmlang.ir import Role, Tensor
 from pmlang.lang.binding import Binding

@@ -14,7 +14,7 @@ import numpy as np
 
 from pmlang.api.feed_values import as_feed, type_of
 from pmlang.api.snapshot import Snapshot
-from pmlang.backends.kernel.device import DeviceArray
+from pmlang.backends.planning.device import DeviceArray
 from pmlang.errors import UnknownNameError
 from pmlang.ir.dtypes import Array
 from pmlang.lang.arrays import as_array

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from pmlang.backends.kernel.device import Device
+from pmlang.backends.planning.device import Device
 from pmlang.errors import DeviceError, LimitError, UnknownNameError, UnsupportedError
 
 Result = TypeVar("Result")

@@ -14,7 +14,7 @@ from pmlang import lang as pm
 from pmlang.api.fallback import compile_with_fallback
 from pmlang.api.feed_values import type_of
 from pmlang.api.targets import devices_for, on_first_able
-from pmlang.backends.kernel.device import Device, Runner
+from pmlang.backends.planning.device import Device, Runner
 from pmlang.errors import FeedError, UnsupportedError
 from pmlang.frontends.extras import importing_torch
 from pmlang.ir import Program, Role, Tensor

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from pmlang.api.executable import compile
-from pmlang.backends.kernel.device import Device
+from pmlang.backends.planning.device import Device
 from pmlang.errors import FeedError, FileFormatError, GraphError, ShapeError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir.dtypes import Array

@@ -11,7 +11,7 @@ import pmlang as pm
 from pmlang import proto
 from pmlang.api.granularity import as_graph, as_program, at_level
 from pmlang.api.pictures.drawing import PICTURE_SUFFIXES, draw
-from pmlang.backends.kernel.plan import format_nests
+from pmlang.backends.planning.plan import format_nests
 from pmlang.cli.models import open_model
 from pmlang.cli.options import ModelOptions
 from pmlang.cli.tables import format_counts

@@ -23,7 +23,7 @@ import loky.backend.resource_tracker
 
 from pmlang import proto
 from pmlang.api.explore.accelerators import TARGETS, Figures
-from pmlang.backends.kernel import cache
+from pmlang.backends.planning import cache
 from pmlang.backends.settings import Settings
 from pmlang.errors import DeviceError, PmlangError, UnsupportedError
 from pmlang.lang.node import Node

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from pmlang.api.specialisation import Loaded
-from pmlang.backends.kernel.cache import digest
-from pmlang.backends.kernel.device import Device, Feed
-from pmlang.backends.kernel.dynamic_rows import BLOCK, BlockDevice, BlockPlan, count_feeds, primes
+from pmlang.backends.planning.cache import digest
+from pmlang.backends.planning.device import Device, Feed
+from pmlang.backends.planning.dynamic_rows import BLOCK, BlockDevice, BlockPlan, count_feeds, primes
 from pmlang.errors import LimitError, UnsupportedError
 from pmlang.ir import Program
 from pmlang.lang.feeds import ArraySpec

@@ -8,8 +8,8 @@ import numpy as np
 
 from pmlang.api.executable import MAX_SPECIALISATIONS
 from pmlang.api.reference_target import default_device
-from pmlang.backends.kernel.device import DeviceArray
-from pmlang.backends.kernel.dynamic_rows import BLOCK
+from pmlang.backends.planning.device import DeviceArray
+from pmlang.backends.planning.dynamic_rows import BLOCK
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Node

@@ -15,8 +15,8 @@ from pmlang.api.stepped.blocks import BlockCompiler
 from pmlang.api.stepped.capacities import Capacities, CroppedArray, Shape, cropped, padded
 from pmlang.api.stepped.padding import RowPadding
 from pmlang.api.stepped.step_cache import StepCache
-from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray
-from pmlang.backends.kernel.dynamic_rows import BlockDevice
+from pmlang.backends.planning.device import DeviceArray, Feed, HostArray
+from pmlang.backends.planning.dynamic_rows import BlockDevice
 from pmlang.errors import SubscriptError
 from pmlang.ir import Program
 from pmlang.ir.dtypes import Array

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.api.stepped.dependencies import in_order
-from pmlang.backends.kernel.device import DeviceArray
+from pmlang.backends.planning.device import DeviceArray
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.host_steps import host_step
 from pmlang.lang.node import Node, nodes_in

@@ -8,32 +8,33 @@ from functools import partial
 
 import llvmlite
 
-from pmlang.backends.cpu import groups, jit, operands
-from pmlang.backends.cpu.integer_sums import with_narrow_sums
-from pmlang.backends.cpu.layouts import slides, with_channels_last, with_whole_convolutions
+from pmlang.backends.cpu.codegen.render import render
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.recipe import in_parts, scheduled
-from pmlang.backends.cpu.render import render
-from pmlang.backends.cpu.rewrites import (
+from pmlang.backends.cpu.runtime import jit
+from pmlang.backends.cpu.scheduling import groups, operands
+from pmlang.backends.cpu.scheduling.layouts import slides, with_channels_last, with_whole_convolutions
+from pmlang.backends.cpu.scheduling.recipe import in_parts, scheduled
+from pmlang.backends.cpu.scheduling.rewrites import (
     with_absent_rows_skipped,
     with_idle_axes_folded,
     with_joined_axes,
+    with_narrow_sums,
     with_phases,
     with_wide_products,
 )
-from pmlang.backends.cpu.schedule import Schedule
-from pmlang.backends.cpu.search import ranked
-from pmlang.backends.cpu.spaces import spaces_of
-from pmlang.backends.cpu.tasks import divide, parts_for
-from pmlang.backends.cpu.winograd import Winograd, WinogradNests, as_winograd
-from pmlang.backends.kernel.backend import Code, Stage
+from pmlang.backends.cpu.scheduling.schedule import Schedule
+from pmlang.backends.cpu.scheduling.search import ranked
+from pmlang.backends.cpu.scheduling.spaces import spaces_of
+from pmlang.backends.cpu.scheduling.tasks import divide, parts_for
+from pmlang.backends.cpu.scheduling.winograd import Winograd, WinogradNests, as_winograd
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.grouping import Group, with_groups
 from pmlang.backends.kernel.layouts import follow_operands, follow_readers
 from pmlang.backends.kernel.packing import Packer
-from pmlang.backends.kernel.tuner import MAX_CANDIDATES
 from pmlang.backends.loops.nest import Node
 from pmlang.backends.loops.transforms import forward_stores
+from pmlang.backends.planning.backend import Code, Stage
+from pmlang.backends.planning.tuner import MAX_CANDIDATES
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import FLOAT16, FLOAT64, DType

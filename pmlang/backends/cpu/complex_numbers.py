@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from pmlang.backends.kernel.device import DeviceArray, Feed, HostArray, Runner
+from pmlang.backends.planning.device import DeviceArray, Feed, HostArray, Runner
 from pmlang.errors import UnsupportedError, advice
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.definitions import Definitions

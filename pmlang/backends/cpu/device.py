@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.cpu import machine, memory
+from pmlang.backends.cpu import machine
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.complex_numbers import PairedRunner, has_complex, with_real_numbers
-from pmlang.backends.cpu.runner import CpuRunner
-from pmlang.backends.cpu.steps import measure
-from pmlang.backends.kernel.device import DeviceArray, HostArray, Runner
-from pmlang.backends.kernel.plan import Plan, make_plan
+from pmlang.backends.cpu.runtime import memory
+from pmlang.backends.cpu.runtime.runner import CpuRunner
+from pmlang.backends.cpu.runtime.steps import measure
+from pmlang.backends.planning.device import DeviceArray, HostArray, Runner
+from pmlang.backends.planning.plan import Plan, make_plan
 from pmlang.errors import DeviceError
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array

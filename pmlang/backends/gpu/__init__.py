@@ -1,17 +1,11 @@
-"""The GPU target: WGSL kernels, run through wgpu.
-
-The recipes in `direct`, `tiled` and `stencils` make loop nests by way of `threads`, and `*_schedules` choose
-their parameters. `render` writes a nest as WGSL, through `emitter`, `arithmetic`, `folds` and `stores`.
-`backend` offers all that to the shared planner. None of those needs a device. `device` and `runner` execute
-a plan, through `native`.
-"""
+"""The GPU target: `backend` offers its `scheduling` and `codegen` for planning; `device` is its `runtime`."""
 
 from __future__ import annotations
 
 import importlib
 from types import ModuleType
 
-from pmlang.backends.kernel.device import Device
+from pmlang.backends.planning.device import Device
 from pmlang.errors import DeviceError
 
 

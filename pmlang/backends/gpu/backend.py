@@ -7,29 +7,29 @@ from dataclasses import replace
 from functools import partial
 
 from pmlang.backends.gpu.capabilities import Capabilities, stored_bytes
-from pmlang.backends.gpu.direct import Binned, ByRows, Direct, GroupNest, binned_nest, direct_nest
-from pmlang.backends.gpu.direct_schedules import (
+from pmlang.backends.gpu.codegen.render import render
+from pmlang.backends.gpu.scheduling.direct import Binned, ByRows, Direct, GroupNest, binned_nest, direct_nest
+from pmlang.backends.gpu.scheduling.direct_schedules import (
     GROUP_LIMITS,
     binned_schedules,
     direct_schedules,
     group_schedules,
 )
-from pmlang.backends.gpu.render import render
+from pmlang.backends.gpu.scheduling.threads import MAX_TERMS
+from pmlang.backends.gpu.scheduling.tiled import Tiled, tiled_nest
+from pmlang.backends.gpu.scheduling.tiled_schedules import tiled_schedules
 from pmlang.backends.gpu.stencils import Overlapped, is_stencil, stencil_nest, stencil_schedules
-from pmlang.backends.gpu.threads import MAX_TERMS
-from pmlang.backends.gpu.tiled import Tiled, tiled_nest
-from pmlang.backends.gpu.tiled_schedules import tiled_schedules
-from pmlang.backends.kernel.backend import Code, Stage
 from pmlang.backends.kernel.contraction import Contraction, Nested, find_contraction, find_nested
 from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
 from pmlang.backends.kernel.grouping import Group, with_groups
+from pmlang.backends.kernel.indices import tidy
 from pmlang.backends.kernel.layouts import follow_readers
-from pmlang.backends.kernel.loops import tidy
 from pmlang.backends.kernel.nesting import with_nested_tables
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import Split, split_reductions
 from pmlang.backends.loops.nest import Node
+from pmlang.backends.planning.backend import Code, Stage
 from pmlang.errors import LimitError, UnsupportedError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
 from pmlang.ir.affine import points

@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.backends.gpu import adapters, native, probes
-from pmlang.backends.gpu.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import stored_dtype
-from pmlang.backends.gpu.native import Buffer, Dispatch, Pipeline
-from pmlang.backends.gpu.render import Launch
-from pmlang.backends.gpu.runner import Faults, GpuRunner
-from pmlang.backends.gpu.threads import power_of_two_above
-from pmlang.backends.gpu.timing import measure
-from pmlang.backends.kernel.plan import Plan, make_plan
+from pmlang.backends.gpu.codegen.render import Launch
+from pmlang.backends.gpu.runtime import adapters, native, probes
+from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
+from pmlang.backends.gpu.runtime.native import Buffer, Dispatch, Pipeline
+from pmlang.backends.gpu.runtime.runner import Faults, GpuRunner
+from pmlang.backends.gpu.runtime.timing import measure
+from pmlang.backends.gpu.scheduling.threads import power_of_two_above
+from pmlang.backends.planning.plan import Plan, make_plan
 from pmlang.errors import DeviceError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.direct import THREADS, handed_on
-from pmlang.backends.gpu.threads import Grid, Team, at_point, trips, unravel
+from pmlang.backends.gpu.scheduling.direct import THREADS, handed_on
+from pmlang.backends.gpu.scheduling.threads import Grid, Team, at_point, trips, unravel
 from pmlang.backends.kernel.form import is_small, position_in
 from pmlang.backends.kernel.grouping import Group, Member, guarded_loads
 from pmlang.backends.loops.nest import Barrier, Node

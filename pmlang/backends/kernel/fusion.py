@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, flat, flat_load, flat_position, is_arithmetic, is_small
 from pmlang.backends.kernel.in_place import without_hazards
-from pmlang.backends.kernel.loops import divided_index
+from pmlang.backends.kernel.indices import divided_index
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.guards import is_in_range

@@ -18,7 +18,7 @@ from typing import TypeGuard
 from pmlang.backends.kernel.contraction import factors, find_nested, online_weight, reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, is_small, position_in, table_over
 from pmlang.backends.kernel.grouping import in_order_of_need
-from pmlang.backends.kernel.loops import tidy
+from pmlang.backends.kernel.indices import tidy
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Reduce, Tensor, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT16, FLOAT32

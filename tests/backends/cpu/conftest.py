@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from pmlang.backends.cpu import CpuDevice, device, groups, memory, recipe, rewrites, search, tasks
+from pmlang.backends.cpu import CpuDevice, device
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.machine import InstructionSet, host
+from pmlang.backends.cpu.runtime import memory
+from pmlang.backends.cpu.scheduling import groups, recipe, rewrites, search, tasks
 from pmlang.backends.kernel.grouping import Group, Limits
 from pmlang.backends.loops.verify import verify_nest
 

@@ -4,10 +4,11 @@ import sys
 import pytest
 
 import pmlang as pm
-from pmlang.backends.cpu import CpuDevice, jit, pool
+from pmlang.backends.cpu import CpuDevice
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.cpu.runtime import jit, pool
+from pmlang.backends.planning.plan import make_plan
 from tests import formulas
 from tests.formulas import make
 

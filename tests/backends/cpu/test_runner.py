@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.cpu import CpuDevice, memory
+from pmlang.backends.cpu import CpuDevice
+from pmlang.backends.cpu.runtime import memory
 from pmlang.errors import DeviceError, SubscriptError
 from tests import formulas
 from tests.formulas import assert_right, make

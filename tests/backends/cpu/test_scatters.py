@@ -3,7 +3,7 @@ import pytest
 
 import pmlang as pm
 from pmlang.backends.cpu import CpuDevice
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.planning.plan import make_plan
 
 
 def test_a_histogram_is_shared_among_threads_and_gives_the_same_bits(rng):

@@ -12,11 +12,12 @@ from unittest import mock
 
 import numpy as np
 
-from pmlang.backends.gpu import folds, native
-from pmlang.backends.gpu.arrays import GpuArray, Pool
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import padded
+from pmlang.backends.gpu.codegen import folds
 from pmlang.backends.gpu.device import GpuDevice
+from pmlang.backends.gpu.runtime import native
+from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool
 
 _SUBGROUP = 32
 _CHECK = """

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.gpu import library
 from pmlang.backends.gpu.backend import GpuBackend
+from pmlang.backends.gpu.codegen import library
 from pmlang.backends.gpu.device import GpuDevice
 from tests.formulas import CASES, make
 

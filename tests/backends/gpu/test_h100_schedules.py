@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.gpu.shader import Shader
-from pmlang.backends.gpu.tiled import Tiled
+from pmlang.backends.gpu.codegen.shader import Shader
+from pmlang.backends.gpu.scheduling.tiled import Tiled
 from tests.backends.gpu.near_misses import FAMILIES, draw
 from tests.backends.gpu.strict import StrictDevice
 from tests.formulas import CASES, assert_right, make
@@ -41,7 +41,9 @@ def test_a_missing_barrier_would_show(strict, monkeypatch):
 
 
 def test_a_stray_subscript_would_show(strict, monkeypatch):
-    monkeypatch.setattr("pmlang.backends.gpu.emitter.Emitter.bounded", lambda _, position, extent: position)
+    monkeypatch.setattr(
+        "pmlang.backends.gpu.codegen.emitter.Emitter.bounded", lambda _, position, extent: position
+    )
     case = make(*CASES["softmax-5-1001-1"])
     pm.compile(case.graph, target=strict.imitate())(case.feeds)
     assert strict.strays.numpy()[0] > 0

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pmlang as pm
-from pmlang.backends.gpu import native, slices
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.gpu.runtime import native, slices
+from pmlang.backends.planning.plan import make_plan
 from tests.formulas import CASES, assert_right, make
 
 SLICED = ["product-68-72-80", "softmax-6-512-1", "regression_step-1001-131", "attention-2-128-64"]

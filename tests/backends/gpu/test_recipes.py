@@ -8,16 +8,16 @@ import pytest
 import pmlang as pm
 from pmlang.backends.gpu import backend
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.direct import Binned, ByRows, Direct
-from pmlang.backends.gpu.loading import load_kernels
-from pmlang.backends.gpu.render import render
-from pmlang.backends.gpu.tiled import Tiled
+from pmlang.backends.gpu.codegen.render import render
+from pmlang.backends.gpu.runtime.loading import load_kernels
+from pmlang.backends.gpu.scheduling.direct import Binned, ByRows, Direct
+from pmlang.backends.gpu.scheduling.tiled import Tiled
 from pmlang.backends.kernel.form import Kernel, Store
 from pmlang.backends.kernel.grouping import Group
-from pmlang.backends.kernel.plan import make_plan
 from pmlang.backends.loops.interpreter import interpret
 from pmlang.backends.loops.lowering import lower
 from pmlang.backends.loops.nest import Binding, For, If, LoopIndex, Memory, allocate, assign, block, relocated
+from pmlang.backends.planning.plan import make_plan
 from pmlang.ir import Load, Tensor, affine, build
 from pmlang.ir.dtypes import FLOAT32, INT32, INT64
 from tests import formulas

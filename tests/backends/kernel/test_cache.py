@@ -10,8 +10,8 @@ import pmlang as pm
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.kernel import cache
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.planning import cache
+from pmlang.backends.planning.plan import make_plan
 from tests.formulas import CASES, make
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's owners and permissions")

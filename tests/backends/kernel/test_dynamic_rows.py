@@ -5,7 +5,7 @@ import pytest
 
 import pmlang as pm
 from pmlang.api.targets import devices_for
-from pmlang.backends.kernel.dynamic_rows import BLOCK, BlockPlan, count_feeds, primes
+from pmlang.backends.planning.dynamic_rows import BLOCK, BlockPlan, count_feeds, primes
 
 MARK, OTHER_MARK = primes(2)
 

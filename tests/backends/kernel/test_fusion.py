@@ -5,7 +5,7 @@ import pytest
 import pmlang as pm
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.kernel.plan import make_plan
+from pmlang.backends.planning.plan import make_plan
 from tests.formulas import CASES, make
 
 

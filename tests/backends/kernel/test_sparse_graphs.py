@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.kernel.dynamic_rows import BLOCK, plan
+from pmlang.backends.planning.dynamic_rows import BLOCK, plan
 
 sp = pm.sparse
 

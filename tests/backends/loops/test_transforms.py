@@ -10,12 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
-from pmlang.backends.cpu import machine, memory
-from pmlang.backends.cpu.render import render
-from pmlang.backends.cpu.steps import Step, Steps
+from pmlang.backends.cpu import machine
+from pmlang.backends.cpu.codegen.render import render
+from pmlang.backends.cpu.runtime import memory
+from pmlang.backends.cpu.runtime.steps import Step, Steps
 from pmlang.backends.kernel.form import flat
 from pmlang.backends.kernel.fusion import fuse
-from pmlang.backends.kernel.loops import tidy
+from pmlang.backends.kernel.indices import tidy
 from pmlang.backends.kernel.writes import lower_writes
 from pmlang.backends.loops import guards, transforms
 from pmlang.backends.loops.interpreter import interpret

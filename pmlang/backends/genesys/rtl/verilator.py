@@ -25,7 +25,7 @@ from pmlang.backends.genesys.memories import Memory
 from pmlang.backends.genesys.rtl.design import packaged, verilog_files
 from pmlang.backends.genesys.rtl.sizes import Sizes, read_window, reset_cycles, sizes_of
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
-from pmlang.backends.kernel import cache
+from pmlang.backends.planning import cache
 from pmlang.errors import ConfigError, DeviceError
 from pmlang.files import PathLike, replacing
 from pmlang.progress import working

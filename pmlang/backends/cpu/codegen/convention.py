@@ -1,0 +1,39 @@
+"""How a rendered kernel is called."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pmlang.backends.cpu.codegen.assembler import POINTER
+from pmlang.ir import Site
+from pmlang.ir.dtypes import INT64
+
+ENTRY = "kernel"
+# The tensors' addresses, the task, the context and the thread.
+PARAMETERS = (POINTER, INT64, POINTER, INT64)
+# The context's words: the number from 1 of the first check that failed, its position, the address of
+# scratch memory, and each thread's bytes of that.
+FAILED_CHECK, FAILED_POSITION, SCRATCH, SCRATCH_BYTES = range(4)
+# The array that stands in for padding.
+ZEROS, ZERO_BYTES = "zeros", 1 << 16
+CACHE_LINE = 64
+
+
+class Check(NamedTuple):
+    """A subscript that is tested at run time."""
+
+    extent: int
+    site: Site
+
+
+@dataclass(frozen=True)
+class Launch:
+    tasks: int
+    checks: tuple[Check, ...]  # by their numbers
+    scratch: int = 0  # bytes for each thread
+    collides: bool = False  # whether each task takes its part of every block of rows in turn
+
+    def repeated(self, blocks: int) -> Launch:
+        """With room for so many blocks of rows."""
+        return self if self.collides else replace(self, tasks=self.tasks * blocks)

@@ -1,0 +1,89 @@
+"""The lanes of a vector, and reading one without touching memory on either side of it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from pmlang.backends.cpu.codegen.assembler import BYTE, Value
+from pmlang.backends.cpu.machine import InstructionSet
+from pmlang.backends.kernel.form import unclamped
+from pmlang.backends.loops.nest import LoopIndex
+from pmlang.ir import Affine, Index, affine
+from pmlang.ir.dtypes import BOOL, DType
+from pmlang.ir.traverse import substitute, to_affine
+
+LONGEST_SHUFFLE = 4  # a stride up to this is moved as whole vectors, whose lanes are then picked
+
+
+_LANE = "~lane"
+
+
+def lane_positions(first: int, lanes: int) -> Affine:
+    """The values of an index in the lanes of one vector."""
+    return affine(LoopIndex(_LANE, lanes)) + first
+
+
+def is_lane(atom: object) -> bool:
+    return isinstance(atom, LoopIndex) and atom.name == _LANE
+
+
+def whole_lanes(lanes: int) -> int:
+    """The shortest vector with room for them, which is a power of two."""
+    return 1 << (lanes - 1).bit_length()
+
+
+def lane_step(position: Affine) -> tuple[Affine, int | None, int]:
+    """The first lane's position, the step from lane to lane unless it varies, and the number of lanes."""
+    lane = next(filter(is_lane, position.indices), None)
+    if lane is None:
+        return position, 0, 1
+    start = Affine(tuple([term for term in position.terms if term[0] is not lane]), position.offset)
+    return start, None if lane in start.indices else position.coefficient(lane), lane.extent
+
+
+@lru_cache(4096)
+def step_along(position: Affine, index: Index, width: int) -> int | None:
+    """The step from lane to lane, if `index` were cut into vectors."""
+    position = unclamped(position) or position  # as it is in the interior
+    if position.is_linear:
+        return position.coefficient(index)
+    vector = affine(LoopIndex("vector", max(index.extent // width, 1))) * width
+    at = vector + lane_positions(0, min(width, index.extent))
+    return lane_step(to_affine(substitute(position, {index: at})))[1]
+
+
+def stored_type(dtype: DType) -> DType:
+    return BYTE if dtype == BOOL else dtype
+
+
+def read_strided(pointer: Value, dtype: DType, step: int, lanes: int, isa: InstructionSet) -> Value:
+    if lanes == 1 or step == 1:
+        return read_contiguous(pointer, dtype, lanes, isa)
+    if abs(step) > LONGEST_SHUFFLE or lanes != whole_lanes(lanes):
+        return pointer.code.vector_of(
+            [pointer.offset(lane * step, dtype).read(dtype) for lane in range(lanes)]
+        )
+    # Whole vectors, of which the last is moved back so that it ends with the last element.
+    span, lowest = abs(step) * (lanes - 1) + 1, min(step * (lanes - 1), 0)
+    wanted = [lane * step - lowest for lane in range(lanes)]
+    result = pointer.code.constant(0, dtype).spread(lanes)
+    for first in (min(each, span - lanes) for each in range(0, span, lanes)):
+        order = [
+            lanes + at - first if first <= at < first + lanes else lane for lane, at in enumerate(wanted)
+        ]
+        result = result.shuffled(order, pointer.offset(lowest + first, dtype).read(dtype, lanes))
+    return result
+
+
+def read_contiguous(pointer: Value, dtype: DType, lanes: int, isa: InstructionSet) -> Value:
+    whole = whole_lanes(lanes)
+    if whole == lanes or dtype.itemsize < 4 or not isa.has_masks:
+        return pointer.read(dtype, lanes)
+    mask = pointer.code.vector([lane < lanes for lane in range(whole)], BOOL)
+    return read_masked(pointer, dtype, mask).shuffled(range(lanes))
+
+
+def read_masked(pointer: Value, dtype: DType, mask: Value) -> Value:
+    zeros = pointer.code.constant(0, dtype).spread(mask.lanes)
+    call = pointer.code.callee(f"llvm.masked.load.{zeros.suffix}.p0", zeros.type, [pointer, mask, zeros])
+    return pointer.code.load(call, dtype, mask.lanes, pointer, mask)

@@ -1,0 +1,58 @@
+"""The arrays that kernels read and write."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from pmlang.backends.cpu.codegen.convention import CACHE_LINE
+from pmlang.errors import DeviceError
+from pmlang.ir import Tensor
+from pmlang.ir.dtypes import Array
+
+_LARGE = 1 << 17  # bytes from which fresh memory comes from the system, a page at a time
+_SPARES = 3
+
+
+def allocate(size: int) -> Array:
+    """Bytes that start on a cache line."""
+    try:
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+    except (MemoryError, ValueError):
+        raise DeviceError(f"there isn't enough memory for an array of {size:,} bytes") from None
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
+
+
+def is_aligned(values: Array) -> bool:
+    return values.flags.c_contiguous and values.ctypes.data % CACHE_LINE == 0
+
+
+def aligned_copy(values: Array) -> Array:
+    copy = allocate(values.nbytes).view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def result_maker(tensor: Tensor) -> Callable[[], Array]:
+    """A function that gives an array for each run's value of a tensor."""
+    is_large = tensor.size * tensor.dtype.itemsize >= _LARGE
+    return _Recycler(tensor) if is_large else partial(np.empty, tensor.shape, tensor.dtype)
+
+
+class _Recycler:
+    """Makes a large result in the memory of an earlier one that nothing refers to any longer."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._spares: list[Array] = []
+
+    def __call__(self) -> Array:
+        # Every view refers to the array that owns the memory. So do the spare itself, and this call.
+        free = next((each for each in self._spares if sys.getrefcount(each.base) == 2), None)
+        if free is None:
+            free = allocate(self._tensor.size * self._tensor.dtype.itemsize).view(self._tensor.dtype)
+            self._spares = [*self._spares[1 - _SPARES :], free]
+        return free.reshape(self._tensor.shape)

@@ -1,0 +1,105 @@
+"""Running a plan: giving each of its tensors an array, and calling its steps."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from pmlang.backends.cpu.runtime import memory
+from pmlang.backends.cpu.runtime.steps import Step, Steps
+from pmlang.backends.kernel.form import flat
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray
+from pmlang.backends.planning.host import HostStages
+from pmlang.backends.planning.plan import Plan
+from pmlang.ir import Program
+from pmlang.ir.dtypes import Array
+from pmlang.reference import evaluate
+
+Evaluate = Callable[[Program, Mapping[str, Array]], dict[str, Array]]
+
+_LONG_RUN = 10**10  # operations, beside which a thread to wait on costs nothing
+_LONG_LOOP = 10**7  # the same in a loop, where each may wait for the one before
+
+
+class CpuRunner:
+    """`prepare` transforms the first weights. Those that replace them go to the reference evaluator."""
+
+    def __init__(self, device: Device, plan: Plan, threads: int, prepare: Evaluate = evaluate) -> None:
+        self._device, self._plan, self._threads, self._prepare = device, plan, threads, prepare
+        self._host = HostStages(plan, lambda stage, weights: self._prepare(stage, weights))
+        self.report, self.kernels = plan.report, [step.info for step in plan.steps]
+        self._is_long = sum(each.operations for each in self.kernels) >= (
+            _LONG_LOOP if plan.has_loops else _LONG_RUN
+        )
+        outside = [*plan.held, *plan.fed, *map(flat, plan.results)]
+        slots = {**plan.places, **{each: slot for slot, each in enumerate(outside, len(plan.buffer_sizes))}}
+        self._slots = slots
+        self._table = (ctypes.c_uint64 * (len(plan.buffer_sizes) + len(outside)))()
+        self._arrays: dict[int, Array] = {}  # those that last from run to run
+        for slot, size in enumerate(plan.buffer_sizes):
+            self._keep(slot, memory.allocate(size))
+        self._held = {each.name: slots[each] for each in plan.held}
+        self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
+        self._fed = [(each.name, slots[each]) for each in plan.fed]
+        self._results = [(slots[flat(each)], memory.result_maker(each)) for each in plan.results]
+        self._steps: Steps | None = None
+        self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
+
+    def _link(self) -> Steps:
+        """Linking waits for LLVM, so it is left until the weights are ready."""
+        steps = [
+            Step(each.info.source, each.launch, [self._slots[tensor] for tensor in each.arguments], each.jump)
+            for each in self._plan.steps
+        ]
+        self._steps = Steps(steps, self._table, self._threads)
+        return self._steps
+
+    def _keep(self, slot: int, array: Array) -> None:
+        self._arrays[slot], self._table[slot] = array, id(array)
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        self._unplaced |= self._host.held(weights)
+        for name in list(self._unplaced):
+            values = self._unplaced[name]
+            is_own = name not in weights and memory.is_aligned(values)
+            self._keep(self._held[name], values if is_own else memory.aligned_copy(values))
+            del self._unplaced[name]
+        self._prepare = evaluate
+
+    def _bind(self, feeds: Mapping[str, Feed]) -> dict[int, Array]:
+        """The arrays of one run, by slot."""
+        feeds, table, arrays = self._host.fed(feeds), self._table, {}
+        for name, slot in self._fed:
+            value = feeds[name]
+            arrays[slot] = array = value.values if type(value) is HostArray else np.ascontiguousarray(value)
+            table[slot] = id(array)
+        for slot, make in self._results:
+            arrays[slot] = array = make()
+            table[slot] = id(array)
+        return arrays
+
+    def run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        arrays = self._bind(feeds)
+        (self._steps or self._link()).run(self._is_long)
+        kept: dict[str, DeviceArray] = {}
+        fetched, claimed = {}, set()
+        for name in keep:
+            claimed.add(slot := self.outputs[name])
+            kept[name] = HostArray(self._device, arrays[slot])
+        for name in fetch:  # each is the caller's own to change
+            slot = self.outputs[name]
+            fetched[name] = arrays[slot].copy() if slot in claimed else arrays[slot]
+            claimed.add(slot)
+        return fetched, kept
+
+    def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
+        arrays, steps = self._bind(feeds), self._steps or self._link()
+        steps.run(self._is_long)
+        runs = [steps.time_each() for _ in range(repeats)]
+        del arrays  # which had to live until now
+        return [statistics.median(each) for each in zip(*runs)]

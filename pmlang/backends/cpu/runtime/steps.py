@@ -1,0 +1,125 @@
+"""Linked kernels in order, which one foreign call runs."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from pmlang.backends.cpu.codegen.convention import (
+    ENTRY,
+    FAILED_CHECK,
+    FAILED_POSITION,
+    ZERO_BYTES,
+    ZEROS,
+    Launch,
+)
+from pmlang.backends.cpu.runtime import jit, memory, pool
+from pmlang.backends.planning.backend import Code
+from pmlang.ir import Checked, affine
+
+_TUNING_SECONDS = 0.05
+_FEWEST_ROUNDS = 3
+_ZEROS = memory.aligned_copy(np.zeros(ZERO_BYTES, np.uint8))
+
+
+class Step(NamedTuple):
+    source: str
+    launch: Launch
+    slots: list[int]  # of its arguments, in the table
+    jump: int = 0
+
+
+class Steps:
+    """`table` has the `id` of a contiguous array for each slot. Its owner keeps those alive."""
+
+    def __init__(self, steps: Sequence[Step], table: ctypes.Array[ctypes.c_uint64], threads: int) -> None:
+        self._threads, self._table, self._run = threads, table, pool.entry()
+        self._launches = [each.launch for each in steps]
+        self._libraries = {
+            source: jit.link(source, [ENTRY], {ZEROS: _ZEROS.ctypes.data})
+            for source in dict.fromkeys(each.source for each in steps)
+        }
+        words: list[int] = []
+        self._jumps = [step.jump for step in steps]
+        self._starts = starts = [0, *itertools.accumulate(5 + 2 * len(step.slots) for step in steps)]
+        for number, (source, launch, slots, jump) in enumerate(steps):
+            distance = starts[number + jump] - starts[number]
+            words += [
+                self._libraries[source][ENTRY],
+                launch.tasks,
+                len(slots),
+                jump,
+                distance,
+                *slots,
+                *slots,
+            ]
+        self._words = np.array(words, np.int64)
+        scratch = max((each.scratch for each in self._launches), default=0)
+        self._scratch = memory.allocate(threads * scratch)
+        context = 0, 0, self._scratch.ctypes.data, scratch
+        self._call = pool.Call(0, self._words.ctypes.data, len(steps), ctypes.addressof(table), context)
+        self._address = ctypes.addressof(self._call)
+
+    def run(self, is_long: bool = False) -> None:
+        self._call.pool = pool.pool(self._threads)
+        if failed := self._run_interruptibly() if is_long else self._run(self._address):
+            extent, site = self._launches[failed - 1].checks[self._call.context[FAILED_CHECK] - 1]
+            raise Checked(affine(0), extent, site).error(self._call.context[FAILED_POSITION])
+
+    def _run_interruptibly(self) -> int:
+        """The main thread sees a signal only outside foreign code, so another thread makes the call."""
+        if threading.current_thread() is not threading.main_thread():
+            return self._run(self._address)
+        caller = ThreadPoolExecutor(1, "pmlang-run")
+        running = caller.submit(self._run, self._address)
+        try:
+            while not wait([running], timeout=0.05).done:  # on Windows, Ctrl-C doesn't end a wait
+                pass
+            return running.result()
+        finally:
+            while not running.done():  # the arrays must outlive the tasks that have begun
+                with suppress(KeyboardInterrupt):
+                    self._call.context[FAILED_CHECK] = pool.CANCELLED
+                    wait([running], timeout=0.01)
+            caller.shutdown(wait=False)
+
+    def time_each(self) -> list[float]:
+        """The seconds of each step, whether or not its checks hold. A loop's all go to its first step."""
+        call = pool.Call(pool.pool(self._threads), 0, 1, self._call.table, self._call.context)
+        seconds, address = list[float](), ctypes.addressof(call)
+        while (number := len(seconds)) < len(self._jumps):
+            call.first_step, call.steps = (
+                self._words[self._starts[number] :].ctypes.data,
+                max(self._jumps[number], 1),
+            )
+            start = time.perf_counter()
+            self._run(address)
+            seconds += [time.perf_counter() - start] + [0] * (call.steps - 1)
+        return seconds
+
+
+def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
+    """The best time of each rendering of a kernel. Floats are 1; integers, which may be subscripts, are 0."""
+    tensors = list(
+        dict.fromkeys(each for codes in candidates for code in codes for each in code.kernel.tensors)
+    )
+    arrays = [memory.aligned_copy(np.full(each.size, each.dtype.kind == "f", each.dtype)) for each in tensors]
+    table = (ctypes.c_uint64 * len(arrays))(*map(id, arrays))
+
+    def step(code: Code) -> Step:
+        return Step(code.source, code.launch, list(map(tensors.index, code.kernel.tensors)))
+
+    programs = [Steps(list(map(step, codes)), table, threads) for codes in candidates]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _TUNING_SECONDS
+    while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        rounds.append([sum(each.time_each()) for each in programs])
+    return [min(each) for each in zip(*rounds)]

@@ -1,0 +1,145 @@
+"""Rewrites of one kernel that fit it to its schedule. Each leaves its values as they were."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pmlang.backends.cpu.scheduling.schedule import Schedule
+from pmlang.backends.cpu.scheduling.spaces import TINY, is_inside, is_long, spaces_of
+from pmlang.backends.kernel.contraction import reuses_both_ways
+from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
+from pmlang.ir.affine import points
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from pmlang.ir.ranges import Ranges
+from pmlang.ir.traverse import loads, substitution
+
+_REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
+
+
+def with_idle_axes_folded(kernel: Kernel) -> Kernel:
+    """out[ids[i]] += x[i, k] -> out[ids[i]] += sum(k, x[i, k]), which stays in registers."""
+    store = kernel.stores[0]
+    idle = tuple(axis for axis in kernel.axes if axis not in store.position.indices | store.guard.indices)
+    has_folds = bool(kernel.all_reductions)
+    if len(kernel.stores) > 1 or not store.combine or not idle or has_folds:
+        return kernel
+    is_safe = not store.value.can_fail and all(map(is_inside, loads(store.value)))
+    if store.guard is not build.TRUE and not is_safe:  # a reduction is evaluated whatever the guard
+        return kernel
+    folded = replace(store, value=Reduce(store.combine, idle, store.value))
+    return Kernel(tuple(axis for axis in kernel.axes if axis not in idle), (folded,), kernel.label)
+
+
+def with_phases(kernel: Kernel) -> Kernel:
+    """An axis i that is read at (i + 1) // 2 becomes 2 * q + p, so that vectors can run along q."""
+    for part in kernel.parts:
+        match part:
+            case Quotient(Affine(((Index() as axis, 1),)), period) if axis in kernel.axes:
+                if period <= TINY < axis.extent and axis.extent % period == 0:
+                    pair = box((axis.extent // period, period), kernel.unused_number())
+                    return with_phases(kernel.reindexed({axis: position_in(pair)}, {axis: pair}))
+    return kernel
+
+
+def with_wide_products(kernel: Kernel) -> Kernel:
+    """float32(a * b) -> float32(a) * float32(b) in a long sum, which fuses a float16 product into it."""
+    wide: dict[Expr, Expr] = {}
+    for reduction in filter(is_long, kernel.all_reductions):
+        match reduction:
+            case Reduce("add", over, Apply("cast", (Apply("mul", factors) as product,), dtype)) if (
+                product.dtype == FLOAT16
+            ):
+                wide[reduction] = Reduce(
+                    "add", over, build.apply("mul", *(build.cast(own, dtype) for own in factors))
+                )
+    return kernel.replaced(wide) if wide else kernel
+
+
+def with_joined_axes(kernel: Kernel, schedule: Schedule) -> Kernel:
+    run = [axis for axis in kernel.axes if axis.number in schedule.joined]
+    if not run:
+        return kernel
+    joined = Index(run[-1].number, points(run))
+    values = dict(zip(run, unravel(affine(joined), [axis.extent for axis in run])))
+    return kernel.reindexed(values, {axis: [joined] if axis is run[-1] else [] for axis in run})
+
+
+def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
+    """where(c, x[ids], 0) * w -> where(c, ..., 0), so that a tile without rows can skip its products.
+
+    That holds only if every w is finite, which a first kernel finds out.
+    """
+    space = spaces_of(kernel)[0]
+    match space.reduction:
+        case Reduce("add", over, Apply("mul", factors) as product) as fold if len(over) > 1:
+            pass
+        case _:
+            return [], kernel
+    for rows, weight in (factors, factors[::-1]):
+        test = padding_test(rows)
+        if not test or not rows.can_fail or over[-1] in test.indices or not isinstance(weight, Load):
+            continue
+        if weight.can_fail or weight.tensor.size * _REUSE_TO_TEST > points(space.loops):
+            continue
+        zero, every = build.constant(0, weight.dtype), Index(0, weight.tensor.size)
+        spoiled = Reduce("add", (every,), build.apply("mul", build.load(weight.tensor, [every]), zero))
+        flag = build.load(Tensor("\0spoiled", (1,), BOOL), [0])
+        gated = Reduce("add", over, build.where(build.apply("or_", test, flag), product, zero))
+        return [Kernel((), (Store(flag, build.apply("isnan", spoiled)),))], kernel.replaced({fold: gated})
+    return [], kernel
+
+
+# The largest number up to which each type has every whole one.
+_EXACT = {FLOAT32: 2**24, FLOAT64: 2**53, INT32: 2**31 - 1}
+_SHORTEST_RUN = 64  # terms
+
+
+def with_narrow_sums(kernel: Kernel) -> Kernel:
+    sums = [each for each in kernel.all_reductions if is_long(each) and each.op == "add"]
+    narrowed: dict[Expr, Expr] = {
+        each: build.cast(_narrowed(each, kernel.unused_number()), each.dtype)
+        for each in sums
+        if each.dtype.kind in "iu"
+    }
+    return kernel.replaced(narrowed) if narrowed else kernel
+
+
+def _narrowed(fold: Reduce, unused: int) -> Expr:
+    """A contraction goes to floats, for which one instruction both multiplies and adds."""
+    ranges, term = Ranges(), fold.body
+    while isinstance(term, Apply) and term.op == "cast" and term.operands[0].dtype.kind in "iu":
+        if ranges.may_wrap(term):
+            break
+        (term,) = term.operands
+    largest = max(1, *map(abs, ranges.of(term)))
+    total = largest * points(fold.over)
+    whole = INT32 if total <= _EXACT[INT32] else INT64
+    is_product = isinstance(term, Apply) and term.op in ("mul", "square") and not ranges.may_wrap(term)
+    if is_product and total <= _EXACT[FLOAT64] and reuses_both_ways(fold):
+        in_runs = _in_runs(
+            Reduce("add", fold.over, _product(term, FLOAT32)), _EXACT[FLOAT32] // largest, whole, unused
+        )
+        return in_runs or build.cast(Reduce("add", fold.over, _product(term, FLOAT64)), whole)
+    return Reduce("add", fold.over, build.cast(term, whole)) if whole.itemsize < fold.dtype.itemsize else fold
+
+
+def _product(term: Expr, dtype: DType) -> Expr:
+    return build.apply("mul", build.cast(term.operands[0], dtype), build.cast(term.operands[-1], dtype))
+
+
+def _in_runs(fold: Reduce, longest: int, whole: DType, unused: int) -> Expr | None:
+    """The sum as a whole number, from runs of its terms. None if it doesn't divide into long enough ones."""
+    if points(fold.over) <= longest:
+        return build.cast(fold, whole)
+    if longest < _SHORTEST_RUN:
+        return None
+    place = next(k for k in range(len(fold.over)) if points(fold.over[k + 1 :]) <= longest)
+    outer, cut, inner = fold.over[:place], fold.over[place], fold.over[place + 1 :]
+    size = next(each for each in range(longest // points(inner), 0, -1) if cut.extent % each == 0)
+    if size * points(inner) < _SHORTEST_RUN:
+        return None
+    run, within = box((cut.extent // size, size), unused)
+    term = substitution({cut: position_in((run, within))})(fold.body)
+    each_run = Reduce("add", (within, *inner) if size > 1 else inner, term)
+    return Reduce("add", (*outer, run), build.cast(each_run, whole))

@@ -1,0 +1,280 @@
+"""The WGSL for a loop nest, which has at most one loop over workgroups and one over threads.
+
+Beyond the nest's own rules, an access to a kernel's argument may be out of range: it is clamped to the
+buffer, which is padded to whole vectors. Folds into workgroup memory, and stores that collide, are atomic.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.gpu.codegen import folds
+from pmlang.backends.gpu.codegen.bindings import BLOCK_NUMBER
+from pmlang.backends.gpu.codegen.emitter import Emitter, Point
+from pmlang.backends.gpu.codegen.shader import Value, Variables
+from pmlang.backends.gpu.codegen.stores import Placed, write
+from pmlang.backends.gpu.runtime.slices import work
+from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.loops.nest import (
+    Allocate,
+    AllReduce,
+    Barrier,
+    Binding,
+    Block,
+    For,
+    If,
+    Let,
+    Memory,
+    Node,
+    Store,
+    stores,
+    walk,
+)
+from pmlang.backends.planning.backend import Code
+from pmlang.errors import LimitError
+from pmlang.ir import Affine, Apply, Const, Expr, Tensor, affine, build
+from pmlang.ir.affine import ceil_div
+from pmlang.ir.build import FALSE, TRUE, as_affine
+
+MAX_PER_AXIS = 65535
+
+
+class Launch(NamedTuple):
+    """Its bindings are `reads` arguments, then `writes`, then the error word if it `has_checks`."""
+
+    grid: tuple[int, int]
+    reads: int
+    writes: int
+    has_checks: bool = False
+    group_work: int = 0  # of one workgroup, as `slices.work` counts it
+
+    def repeated(self, blocks: int) -> Launch:
+        return self._replace(grid=(self.grid[0], blocks))
+
+
+def render(nest: Node, kernel: Kernel, schedule: Hashable, capabilities: Capabilities) -> Code:
+    """`kernel` gives the arguments."""
+    counts = {node.binding: node.index.extent for node in walk(nest) if isinstance(node, For)}
+    groups, threads = counts.get(Binding.WORKGROUP, 1), counts.get(Binding.THREAD, 1)
+    if groups * threads >= 2**32:
+        raise LimitError(f"a kernel would need {groups * threads:,} threads, and the limit is {2**32 - 1:,}")
+    renderer = _Renderer(Emitter(kernel, capabilities, nest.writes), threads)
+    columns, rows = renderer.enter_grid(groups)
+    renderer.visit(nest, {})
+    renderer.flush()
+    group_work = ceil_div(work(kernel), columns * rows)
+    launch = Launch((columns, rows), len(kernel.reads), len(kernel.writes), bool(kernel.checks), group_work)
+    return Code(kernel, schedule, renderer.emitter.source(threads), launch, nest)
+
+
+class _Renderer:
+    """Registers are values of the shader. Other stores wait, so that neighbours can leave as one vector."""
+
+    def __init__(self, emitter: Emitter, threads: int) -> None:
+        self.emitter, self.shader, self.math = emitter, emitter.shader, emitter.math
+        self._threads = threads
+        self._ids = {Binding.THREAD: Value("thread", "u32")}
+        self._waiting: dict[Tensor, tuple[Store, list[Placed]]] = {}
+
+    def enter_grid(self, groups: int) -> tuple[int, int]:
+        """Workgroups are folded into two axes if one can't hold them. The second counts a repetition."""
+        rows = ceil_div(groups, MAX_PER_AXIS)
+        columns = ceil_div(groups, rows)
+        if repetition := self.emitter.kernel.repetition:
+            if rows > 1:
+                raise LimitError("one block of rows needs too many workgroups")
+            self.shader.line(
+                f"if ({BLOCK_NUMBER} >= u32({self.emitter.value(repetition.blocks, {})})) {{ return; }}"
+            )
+        number = self.shader.fresh("group.x" if rows == 1 else f"group.y * {columns}u + group.x", "u32")
+        if rows * columns > groups:
+            self.shader.line(f"if ({number} >= {groups}u) {{ return; }}")
+        self._ids[Binding.WORKGROUP] = number
+        return columns, rows
+
+    def visit(self, node: Node, point: Point) -> None:
+        emitter = self.emitter
+        if self._waiting and not node.reads.isdisjoint(self._waiting):
+            self.flush()
+        match node:
+            case Store():
+                self._store(node, point)
+            case For(index, body, _, Binding.UNROLLED | Binding.VECTOR):
+                for step in range(index.extent):
+                    self.visit(body, {**point, index: affine(step)})
+            case For():
+                self._loop(node, point)
+            case Let(index, value, body):
+                self.visit(body, {**point, index: self._position(value, index.extent, point)})
+            case Allocate(tensor, Memory.REGISTER, body):
+                emitter.registers[tensor] = {}
+                self.visit(body, point)
+                del emitter.registers[tensor]
+            case Allocate(tensor, Memory() as memory, body):
+                folded = {store.fold for store in stores(body) if tensor in store.writes} - {None}
+                emitter.declare(tensor, memory, next(iter(folded), None))
+                self.visit(body, point)
+            case If():
+                self._branch([node], point)
+            case Block(nodes):
+                for run in _with_alternatives(nodes):
+                    self.visit(run[0], point) if len(run) == 1 else self._branch(run, point)
+            case Barrier():
+                self.flush()
+                self.shader.barrier()
+                emitter.changed(emitter.arrays)
+            case AllReduce():
+                self.flush()
+                self._all_reduce(node)
+
+    def flush(self) -> None:
+        for store, placed in self._waiting.values():
+            write(self.emitter, store, placed)
+        self._waiting.clear()
+
+    def _position(self, value: Expr, extent: int, point: Point) -> Affine:
+        """An integer that lies below `extent` here. A clamp that its bounds settle costs nothing."""
+        emitter = self.emitter
+        match value:
+            case Apply("min", (Affine() as position, Const(last))) if position.low >= 0 and last < extent:
+                return emitter.bounded(emitter.position(position, point), last + 1)
+        word, is_proved = self._word(value, point), False
+        if (given := as_affine(value)) is not None:
+            position = emitter.position(given, point)
+            if not position.terms:
+                return position
+            is_proved = position.low >= 0 and position.high < extent
+        # Otherwise its range rests on the conditions around it, so nothing that uses it may leave them.
+        return emitter.variable(word if is_proved else self.shader.fresh(word.text, "u32"), extent)
+
+    def _word(self, value: Expr, point: Point, most: int | None = None) -> Value:
+        """An integer as a u32, or the nearest one from 0 to `most`."""
+        emitter, position = self.emitter, as_affine(value)
+        if position is not None and (most is None or position.low >= 0):
+            position = emitter.position(position, point)
+            emitter.report_faults(value, point, TRUE)
+            return emitter.word(position if most is None else emitter.bounded(position, most + 1))
+        if most is not None:
+            value = build.apply("min", build.apply("max", value, affine(0)), affine(most))
+        return emitter.value(build.cast(value, folds.WORD), point)
+
+    def _loop(self, loop: For, point: Point) -> None:
+        extent = loop.index.extent
+        start = self._word(loop.start, point, extent)
+        stop = self._word(loop.stop or affine(extent), point, extent)
+        if (number := self._ids.get(loop.binding)) is not None:
+            if loop.is_whole:
+                self.visit(loop.body, {**point, loop.index: self.emitter.variable(number, extent)})
+                return
+            header = f"if ({start} <= {number} && {number} < {stop})"
+        else:
+            number = Value(self.shader.name("n"), "u32")
+            header = f"for (var {number}: u32 = {start}; {number} < {stop}; {number}++)"
+        with self._carrying(loop.writes) as variables, self._block(header, variables, not loop.is_whole):
+            counter = self.emitter.variable(number._replace(level=self.shader.level), extent)
+            self.visit(loop.body, {**point, loop.index: counter})
+
+    def _branch(self, arms: Sequence[If], point: Point) -> None:
+        """A second arm has the opposite condition."""
+        self.flush()
+        condition = self.emitter.value(arms[0].condition, point)
+        if condition.const is not None:
+            for arm in arms[:1] if condition.const.value else arms[1:]:
+                self.visit(arm.body, point)
+            return
+        with self._carrying(frozenset().union(*(arm.writes for arm in arms))) as variables:
+            for header, arm in zip((f"if ({condition})", "else"), arms):
+                with self._block(header, variables, is_conditional=True):
+                    self.visit(arm.body, point)
+
+    @contextmanager
+    def _carrying(self, written: frozenset[Tensor]) -> Iterator[dict[Tensor, Variables]]:
+        """The registers that blocks write are variables meanwhile."""
+        self.flush()
+        variables = {}
+        for tensor, values in self.emitter.registers.items():
+            if tensor in written:
+                zero = self.math.wide(self.math.constant(0, tensor.dtype))
+                variables[tensor] = Variables(
+                    self.shader, [values.get(at, zero) for at in range(tensor.size)]
+                )
+        self.emitter.changed(written)
+        yield variables
+        self._read(variables)
+        self.emitter.changed(written)
+
+    def _read(self, variables: dict[Tensor, Variables]) -> None:
+        self.emitter.registers |= {tensor: dict(enumerate(own.read())) for tensor, own in variables.items()}
+        self.emitter.changed(variables)
+
+    @contextmanager
+    def _block(self, header: str, variables: dict[Tensor, Variables], is_conditional: bool) -> Iterator[None]:
+        emitter, outer = self.emitter, self.emitter.conditional_level
+        with self.shader.block(header):
+            emitter.conditional_level = self.shader.level if is_conditional else outer
+            self._read(variables)
+            yield
+            self.flush()
+            Variables.assign(
+                {own: list(emitter.registers[tensor].values()) for tensor, own in variables.items()}
+            )
+        emitter.conditional_level = outer
+
+    def _store(self, store: Store, point: Point) -> None:
+        emitter, (target, *_) = self.emitter, store.targets
+        guard = None if store.guard is TRUE else emitter.value(store.guard, point)
+        if guard is not None and guard.const is not None:
+            if guard.const is FALSE:
+                return
+            guard = None
+        for expr in store.values:
+            emitter.report_faults(expr, point, store.guard)
+        if target.tensor not in emitter.registers:
+            if self._waiting.get(target.tensor, (store,))[0] is not store:
+                self.flush()
+            for subscript in target.subscripts:
+                emitter.report_faults(subscript, point, store.guard)
+            value = self.math.wide(emitter.unchecked(store.values[0], point))
+            placed = Placed(emitter.place(target, point), value, guard)
+            self._waiting.setdefault(target.tensor, (store, []))[1].append(placed)
+            emitter.changed([target.tensor])
+            return
+        at, files = emitter.slot(target, point), [emitter.registers[own.tensor] for own in store.targets]
+        old = tuple(file[at] for file in files if at in file)
+        if store.fold:
+            new = folds.step(emitter, store.fold, old, store.values, point)
+        else:
+            new = tuple(self.math.wide(emitter.unchecked(value, point)) for value in store.values)
+        for file, value in zip(files, folds.choose(emitter, guard, new, old) if old else new):
+            file[at] = value
+        emitter.changed(store.writes)
+
+    def _all_reduce(self, node: AllReduce) -> None:
+        registers = self.emitter.registers
+        places = [(fold, tensors, at) for fold, tensors in node.states for at in range(tensors[0].size)]
+        states = [
+            (fold, tensors[0].dtype, tuple(registers[tensor][at] for tensor in tensors))
+            for fold, tensors, at in places
+        ]
+        joined = folds.join_team(self.emitter, node.size, node.stride, self._threads, states)
+        for (_, tensors, at), state in zip(places, joined):
+            for tensor, value in zip(tensors, state):
+                registers[tensor][at] = value
+        self.emitter.changed(node.writes)
+
+
+def _with_alternatives(nodes: Iterable[Node]) -> Iterator[list]:
+    """Each node alone, but for pairs that are an `if` and its `else`."""
+    is_taken = False
+    for node, following in itertools.pairwise([*nodes, None]):
+        if is_taken:
+            is_taken = False
+            continue
+        if isinstance(node, If) and isinstance(following, If):
+            is_opposite = following.condition is build.negate(node.condition)
+            is_taken = is_opposite and node.writes.isdisjoint(If(node.condition, Block(())).reads)
+        yield [node, following] if is_taken else [node]

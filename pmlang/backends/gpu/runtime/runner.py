@@ -1,0 +1,142 @@
+"""Running a Plan on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pmlang.backends.gpu.codegen.bindings import fault_code
+from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
+from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels
+from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
+from pmlang.backends.gpu.runtime.timing import time_each
+from pmlang.backends.kernel.form import flat
+from pmlang.backends.planning.device import DeviceArray, Feed, KernelInfo
+from pmlang.backends.planning.host import HostStages
+from pmlang.backends.planning.plan import Plan
+from pmlang.errors import PmlangError
+from pmlang.ir import Checked, Tensor
+from pmlang.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from pmlang.backends.gpu.device import GpuDevice
+
+_MAX_CACHED = 16  # sets of buffers for which bind groups are kept
+
+
+class Faults:
+    """A plan's error word, and the checks that may set it."""
+
+    def __init__(self, buffer: Buffer, checks: Sequence[Checked]) -> None:
+        self.buffer, self._checks = buffer, {fault_code(each): each for each in checks}
+
+    def error(self, code: int) -> PmlangError:
+        return self._checks[code].error()
+
+
+class _Step:
+    """An argument is a Buffer if it is the same in every run, and else a place among the run's own."""
+
+    def __init__(self, kernel: LoadedKernel, arguments: Sequence[Buffer | int]) -> None:
+        self._kernel, self._arguments = kernel, arguments
+        self._places = [each for each in arguments if isinstance(each, int)]
+        self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
+
+    def dispatches(self, own: Sequence[Buffer]) -> list[Dispatch]:
+        key = tuple([own[place].serial for place in self._places])
+        if key not in self._dispatches:
+            buffers = [
+                own[argument] if isinstance(argument, int) else argument for argument in self._arguments
+            ]
+            _keep(self._dispatches, key, self._kernel.dispatches(buffers))
+        return self._dispatches[key]
+
+
+def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(cached) >= _MAX_CACHED:
+        del cached[next(iter(cached))]
+    cached[key] = value
+
+
+class GpuRunner:
+    def __init__(self, device: GpuDevice, plan: Plan) -> None:
+        self._device, self._plan, self._host = device, plan, HostStages(plan)
+        self.kernels: list[KernelInfo] = []
+        self.report = plan.report
+        bytes_of, handle = device.backend.bytes_of, device.handle
+        self._held = {each.name: Buffer(handle, bytes_of(each)) for each in plan.held}
+        self._faults = Faults(Buffer(handle, 4), plan.checks) if plan.checks else None
+        self._inboxes: dict[str, Buffer] = {}  # for the feeds that come from the host
+        self._numbers: dict[str, Feed] = dict.fromkeys(plan.from_numbers.outputs)  # as last written
+        results = plan.results
+        self._results = [(each.shape, each.dtype, Pool(handle, bytes_of(each))) for each in results]
+        places = {each: number for number, each in enumerate(results)}
+        self._result_of = {name: places[each] for name, each in plan.outputs.items()}
+        self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
+
+        temporaries = [Buffer(handle, size) for size in plan.buffer_sizes]
+        homes: dict[Tensor, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
+        homes |= {each: self._held[each.name] for each in plan.held}
+        homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
+        loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
+        self._steps = []
+        for step, kernel in zip(plan.steps, loaded):
+            arguments = [homes[each] for each in step.arguments]
+            if self._faults and step.launch.has_checks:
+                arguments.append(self._faults.buffer)
+            self._steps.append(_Step(kernel, arguments))
+            info, count = step.info, len(kernel.slices)
+            share = replace(info, operations=info.operations // count, bytes_moved=info.bytes_moved // count)
+            self.kernels += [share] * count
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        self._device.upload([(self._held[name], values) for name, values in self._host.held(weights).items()])
+
+    def run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        return self._device.using_queue(self._run, feeds, fetch, keep)
+
+    def _run(
+        self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
+    ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
+        dispatches, results = self._prepare(feeds)
+        place = self._result_of
+        fetched = self._device.run(dispatches, [results[place[name]] for name in fetch])
+        return dict(zip(fetch, fetched)), {name: results[place[name]] for name in keep}
+
+    def _prepare(self, feeds: Mapping[str, Feed]) -> tuple[list[Dispatch], list[GpuArray]]:
+        device, feeds = self._device, self._host.fed(feeds)
+        own = []
+        for tensor in self._plan.fed:
+            name = tensor.name
+            value = feeds[name]
+            if type(value) is GpuArray:
+                own.append(value.buffer)
+                continue
+            if name not in self._inboxes:
+                self._inboxes[name] = Buffer(device.handle, device.backend.bytes_of(tensor))
+            own.append(self._inboxes[name])
+            if self._numbers.get(name) is value:
+                continue
+            device.queue.write(own[-1], to_stored(value))
+            if name in self._numbers:
+                self._numbers[name] = value
+        results = [GpuArray(device, *each) for each in self._results]
+        own += [each.buffer for each in results]
+        key = tuple([each.serial for each in own])
+        if key not in self._dispatches:
+            _keep(self._dispatches, key, [one for step in self._steps for one in step.dispatches(own)])
+        if self._faults is not None:
+            device.unchecked[self._faults] = None
+        return self._dispatches[key], results
+
+    def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
+        seconds = self._device.using_queue(self._profile, feeds, repeats)
+        self._device.wait()
+        return seconds
+
+    def _profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
+        dispatches, _results = self._prepare(feeds)  # their buffers go back to the pool with them
+        return time_each(self._device, dispatches, repeats)

@@ -1,0 +1,320 @@
+"""Choosing blocks, teams and parts for a kernel from how its loads depend on its indices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pmlang.backends.gpu.capabilities import Capabilities, stored_bytes
+from pmlang.backends.gpu.codegen.folds import exchange_bytes
+from pmlang.backends.gpu.scheduling.direct import (
+    THREADS,
+    Binned,
+    ByRows,
+    Direct,
+    columns_of,
+    handed_on,
+    may_overrun,
+    outer_axes,
+    slots,
+)
+from pmlang.backends.gpu.scheduling.threads import MAX_TERMS, group_length, power_of_two_above, trips, weight
+from pmlang.backends.kernel.contraction import MIN_SIDE, reuses_both_ways
+from pmlang.backends.kernel.form import Kernel, is_small, stride
+from pmlang.backends.kernel.grouping import Group, Limits, Member
+from pmlang.backends.kernel.partials import can_split
+from pmlang.errors import LimitError
+from pmlang.ir import Apply, Index, Load
+from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.dtypes import BOOL, FLOAT64
+
+_WARP, _NARROW = 32, 8
+_LEAST_TERMS = 16  # to a thread of a team
+_BUSY = 768  # threads to a core that hide the latency of memory
+_MAX_BLOCK = 32
+_MAX_WORK = 2500  # operations written out for a block
+_ROW_IN_REGISTERS = 8  # vectors to a thread
+_SPARE_BYTES = 64 << 20  # for the parts' results, before larger teams are tried
+_WORK_PER_TRIP = 1024  # operations that count as one more round of a loop
+_WORTH_A_LAUNCH = 1200  # operations, one after another in a thread
+_POINTS_PER_BIN = 8  # that a workgroup must have, for a private copy to pay
+_SWAP_ROUNDS = 64  # allowed for a compare-and-swap, where loops are cut short
+_FEWEST_THREADS = 4096  # for a group, with a team to each row
+_MAX_TOTALS = 96  # to a thread, of the folds over a group's rows
+
+
+def binned_schedules(kernel: Kernel, capabilities: Capabilities) -> list[Binned]:
+    store, total = kernel.stores[0], points(kernel.axes)
+    bins = store.target.tensor
+    if not store.collides or kernel.reductions or bins.dtype in (BOOL, FLOAT64) or total > MAX_TERMS:
+        return []
+    groups = min(total // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
+    if groups < 8 or max(stored_bytes(bins), 4 * bins.size) > capabilities.workgroup_bytes:
+        return []
+    rounds = ceil_div(total, groups * THREADS) * (_SWAP_ROUNDS + trips(kernel.expressions, capabilities))
+    return [Binned(groups), Binned(2 * groups)] if rounds <= capabilities.max_trips else []
+
+
+def _suits_a_team(member: Member) -> bool:
+    """Whether each long reduction has one result to a row, or else only folds down the columns."""
+    kernel, row = member.kernel, member.row
+    if member.batch or member.scale != 1 or any(store.collides for store in kernel.stores):
+        return False
+    long = [reduction for reduction in kernel.all_reductions if not is_small(reduction)]
+    return all(
+        own.indices <= {row} or (own.over == (row,) and not reuses_both_ways(own)) for own in long
+    ) and all(own in kernel.reductions or row in own.indices for own in long)
+
+
+# Below half a megabyte a tensor stays in cache. With fewer rows, some cores would have none.
+GROUP_LIMITS = Limits(
+    far_bytes=1 << 19, row_bytes=1 << 16, fewest_rows=128, halo_operations=0, takes=_suits_a_team
+)
+
+
+def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
+    """There are none if the rows differ among the members, or don't fit a team."""
+    members, rows, near = group.members, group.members[0].row.extent, handed_on(group)
+    if not all(map(_suits_a_team, members)) or any(
+        (own.row.extent, own.scale, own.low, own.high) != (rows, 1, 0, 0) for own in members
+    ):
+        return []
+    stores = [(own, store) for own in members for store in own.kernel.stores if store.target.tensor in near]
+    if not all((lie := own.rows_of(store)) and lie.planes == 1 for own, store in stores):
+        return []
+    folding = [member for member in members if member.folds_rows]
+    reductions = [reduction for member in members for reduction in member.kernel.reductions]
+    boxes = [columns_of(member) for member in members]
+    boxes += [
+        [index for index in fold.over if index is not own.row]
+        for own in members
+        for fold in own.kernel.reductions
+    ]
+    longest = max(boxes, key=points)
+    runs, length = points(longest) // group_length(longest), group_length(longest)
+    least = power_of_two_above(ceil_div(runs, _ROW_IN_REGISTERS * (1 + (length == 1))))
+    least = min(max(least, min(power_of_two_above(ceil_div(runs, 2)), _WARP)), THREADS)
+    terms = [*(root for own in members for root in own.kernel.expressions), *(own.body for own in reductions)]
+    found = []
+    for team in (least << doublings for doublings in range(9) if least << doublings <= THREADS):
+        totals = sum(slots(member, team) * len(member.kernel.reductions) for member in folding)
+        memory = sum(max(own.dtype.itemsize, 4) * (own.size // rows) for own in near if own.size > rows) * (
+            THREADS // team
+        )
+        if (
+            rows * team < _FEWEST_THREADS
+            or totals > _MAX_TOTALS
+            or memory + exchange_bytes(reductions, THREADS) + 256 > capabilities.workgroup_bytes
+        ):
+            continue
+        turns = ceil_div(rows, THREADS // team)
+        per_row = 1 + ceil_div(runs, team) * (len(boxes) + length * trips(terms, capabilities, reductions))
+        for per_core in (3, 2, 6):
+            parts = max(min(per_core * capabilities.cores, turns // 2), 1) if folding else turns
+            found += [ByRows(team, parts)] * (ceil_div(turns, parts) * per_row <= capabilities.max_trips)
+    return list(dict.fromkeys(found))[:6]
+
+
+def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool = True) -> list[Direct]:
+    """The default, then its neighbours."""
+    chooser = _Chooser(kernel, capabilities, may_split and can_split(kernel))
+    default = chooser.within_trips(chooser.schedule(chooser.is_across, 4))
+    others = [each for each in chooser.neighbours(default) if chooser.trips(each) <= capabilities.max_trips]
+    return list(dict.fromkeys([default, *others]))
+
+
+class _Chooser:
+    def __init__(self, kernel: Kernel, capabilities: Capabilities, may_split: bool) -> None:
+        self.kernel, self.capabilities, self.may_split = kernel, capabilities, may_split
+        self.axes, self.busy = outer_axes(kernel), _BUSY * capabilities.cores
+        self.has_rows = len(self.axes) < len(kernel.axes)
+        self.may_repeat = not any(each.combine for each in kernel.stores)  # whether a point may be done twice
+        self.longest = max(kernel.reductions, key=lambda each: points(each.over), default=None)
+        self.over = self.longest.over if self.longest else ()
+        self.groups = points(self.over) // group_length(self.over) if self.over else 1
+        self.streamed = [
+            each for each in kernel.loads if not self.over or not each.indices.isdisjoint(self.over)
+        ]
+        self.inner = [each for each in kernel.all_reductions if each not in kernel.reductions]
+        bound = {index for each in self.inner for index in each.over}
+        self.work = sum(
+            min(points(each.indices & bound), 32) for each in kernel.parts if isinstance(each, Apply | Load)
+        )
+
+    @property
+    def is_across(self) -> bool:
+        """Whether neighbouring points read nearer addresses than neighbouring terms do."""
+        main = max(self.streamed, key=lambda each: (points(each.indices), each.tensor.size), default=None)
+        if not self.axes or main is None:
+            return bool(self.axes)
+        if main.indices.isdisjoint(self.axes):
+            return points(self.axes) >= 4 * _WARP
+        steps = [
+            _step(main, self.over[-1]) if self.over else math.inf,
+            min(_step(main, axis) for axis in self.axes),
+        ]
+        return steps[1] <= steps[0] or (steps[1] <= 4 and self.over[-1].extent < MIN_SIDE)
+
+    def schedule(self, across: bool, sharing: int) -> Direct:
+        block, patch = self._block(across, sharing)
+        blocks = math.prod(ceil_div(axis.extent, block[axis]) for axis in self.axes)
+        # Fewer neighbours across leave room for a larger team, which may save a second kernel.
+        for width in (_NARROW, _WARP) if across else (1,):
+            team = self._team_across(blocks, width) if across else self._team_along(blocks)
+            if (parts := self._parts(blocks * team, ceil_div(self.groups, team), block)) == 1:
+                break
+        threads = THREADS
+        while threads > max(64, team * width) and blocks * team * parts < threads * self.capabilities.cores:
+            threads //= 2
+        lengths, counts = tuple(block.values()), tuple(patch.values())
+        return Direct(
+            lengths, counts if math.prod(counts) > 1 else (), team, across and team > 1, parts, threads
+        )
+
+    def _team_across(self, blocks: int, width: int) -> int:
+        team, most = 1, THREADS // min(power_of_two_above(blocks), width)
+        while team < most and blocks * team < self.busy and points(self.over) >= 2 * _LEAST_TERMS * team:
+            team *= 2
+        return team
+
+    def _team_along(self, blocks: int) -> int:
+        row = max(self.groups, points(self.kernel.axes) // points(self.axes) // 4)
+        team = min(power_of_two_above(ceil_div(row, 4 if blocks >= self.busy // 4 else 1)), _WARP)
+        # Past one subgroup a team needs barriers, so it grows only if each thread has much to do.
+        is_reread = self.has_rows or not can_split(self.kernel)
+        while team < THREADS:
+            if row <= team * (4 if blocks * team < self.busy else _ROW_IN_REGISTERS if is_reread else 64):
+                break
+            team *= 2
+        return team
+
+    def _parts(self, threads: int, turns: int, block: dict[Index, int]) -> int:
+        if not self.may_split or 2 * threads > self.busy:
+            return 1
+        per_term = weight([each.body for each in self.kernel.reductions], self.over) * math.prod(
+            block.values()
+        )
+        if turns * max(per_term * group_length(self.over), 25) <= _WORTH_A_LAUNCH:
+            return 1
+        return max(min(2 * self.busy // max(threads, THREADS), turns // 4), 1)
+
+    def _block(self, across: bool, sharing: int) -> tuple[dict[Index, int], dict[Index, int]]:
+        block, patch = dict.fromkeys(self.axes, 1), dict.fromkeys(self.axes, 1)
+        if not self.axes or any(each.collides for each in self.kernel.stores):
+            return block, patch
+        last = self.axes[-1]
+
+        def widen(axis: Index, length: int) -> None:
+            size = math.prod(block.values()) * length
+            if block[axis] == 1 and length <= axis.extent and (axis.extent % length == 0 or self.may_repeat):
+                block[axis] = length if size <= _MAX_BLOCK and size * self.work <= _MAX_WORK else 1
+
+        def is_plenty(length: int) -> bool:
+            threads = points(self.axes) // (math.prod(block.values()) * length)
+            return threads * (max(self.groups // 16, 1) if self.may_split else 1) >= self.busy // 4
+
+        if may_overrun(self.kernel) and 4 * self.work <= _MAX_WORK:
+            return {last: 4}, patch
+        shared = {axis: self._sharing(axis) for axis in self.axes}
+        for axis in self.axes:
+            if axis.extent < MIN_SIDE and any(
+                axis not in each.indices for each in self.streamed if each.indices
+            ):
+                widen(axis, axis.extent)
+        is_contiguous = any(stride(each, last) in (1, 2) for each in self.streamed) or not self.over
+        if across and is_contiguous and last.extent % 4 == 0 and (self.work < 40 or is_plenty(4)):
+            widen(last, 4)
+        if (turned := self._transposed_axis()) is not None and self.may_repeat:
+            widen(turned, min(turned.extent, 4))
+            widen(last, last.extent if last.extent < MIN_SIDE else 1)
+            for axis in (turned, last):
+                count = ceil_div(axis.extent, block[axis])
+                patch[axis] = next(each for each in (8, 4, 2, 1) if count % each == 0 or count > 8 * each)
+        elif not self.has_rows:
+            # Along the last axis, neighbouring threads would no longer have neighbouring elements.
+            choices = [axis for axis in reversed(self.axes) if block[axis] == 1 and axis.extent >= sharing]
+            choices = [axis for axis in choices if axis is not last or not across or not is_contiguous]
+            best = max(choices, key=shared.__getitem__, default=None)
+            is_scalar_map = not self.over and math.prod(block.values()) == 1
+            if best is not None and (shared[best] or is_scalar_map):
+                holds_row = any(not is_small(each) for each in self.inner)
+                for length in (sharing // (1 + holds_row), 2):
+                    if 1 < length <= sharing and is_plenty(length):
+                        widen(best, length)
+        return block, patch
+
+    def _sharing(self, axis: Index) -> int:
+        """How many loads neighbours along an axis have in common."""
+        total = 0
+        for load in self.streamed:
+            bound, step = load.indices.difference(self.kernel.axes), stride(load, axis)
+            if (step == 0 and load.indices) or (
+                step and any(stride(load, each) in (step, step / 2) for each in bound)
+            ):
+                total += min(points(bound), 32)
+        for one, other in itertools.combinations(self.streamed[:32], 2):
+            gap = one.subscripts[0] - other.subscripts[0] if one.tensor is other.tensor else None
+            if gap is not None and not gap.terms and (step := stride(one, axis)):
+                total += round(abs(gap.offset / step)) in (1, 2)
+        return total
+
+    def _transposed_axis(self) -> Index | None:
+        """The axis along which a large load of a map is contiguous, if that isn't the result's own."""
+        for load in [] if self.over else self.streamed:
+            if load.indices.issuperset(self.axes) and 8 < _step(load, self.axes[-1]) < math.inf:
+                return next((axis for axis in self.axes if stride(load, axis) == 1), None)
+        return None
+
+    def neighbours(self, default: Direct) -> Iterator[Direct]:
+        for sharing in (1, 2, 8):
+            yield self.schedule(self.is_across, sharing)
+        yield replace(default, threads=max(default.threads // 2, default.team, 64))
+        if self.over:
+            yield self.schedule(not self.is_across, 4)
+            for team in (default.team // 4, default.team // 2, default.team * 2):
+                if 1 <= team <= THREADS:
+                    yield replace(default, team=team, across=self.is_across and team > 1, threads=THREADS)
+        for parts in (1, default.parts // 2, default.parts * 2) if self.may_split else ():
+            if 1 <= parts <= self.groups // default.team:
+                yield replace(default, parts=parts)
+
+    def trips(self, schedule: Direct) -> int:
+        kernel, block = self.kernel, math.prod(schedule.block)
+        total = 0
+        for each in kernel.reductions:
+            length = group_length(each.over)
+            turns = ceil_div(points(each.over) // length, schedule.team * schedule.parts)
+            nested = trips([each.body], self.capabilities, kernel.reductions)
+            heavy = length * block * weight([each.body], each.over) // _WORK_PER_TRIP
+            total += (turns + 1) * (1 + heavy + length * block * nested)
+        row = ceil_div(points(kernel.axes) // points(self.axes), schedule.team) + 16 * self.has_rows
+        return total + row * (1 + block * trips(kernel.expressions, self.capabilities, kernel.reductions))
+
+    def within_trips(self, schedule: Direct) -> Direct:
+        limit = self.capabilities.max_trips
+        while self.trips(schedule) > limit:
+            stored = 2 * schedule.parts * points(self.axes) * 8  # bytes, with twice the parts
+            room = self.capabilities.max_binding_bytes if schedule.team == THREADS else _SPARE_BYTES
+            may_split = self.may_split and schedule.team * schedule.parts < self.groups
+            if may_split and schedule.parts < 4096 and stored <= room:
+                schedule = replace(schedule, parts=2 * schedule.parts)
+            elif math.prod(schedule.block) > 1 and (not may_split or schedule.team == THREADS):
+                schedule = replace(schedule, block=(1,) * len(self.axes), patch=())
+            elif schedule.team < THREADS:
+                schedule = replace(schedule, team=2 * schedule.team, threads=THREADS)
+            else:
+                raise LimitError(
+                    f"a thread's loops may go round {limit:,} times on {self.capabilities.name}, and this "
+                    "needs more; use smaller sizes, or the target 'cpu'"
+                )
+        return schedule
+
+
+def _step(load: Load, index: Index) -> float:
+    """How far a load moves with an index; infinite if it stays, or goes where the data say."""
+    atoms = [(atom, by) for atom, by in load.subscripts[0].terms if index in atom.indices]
+    return (
+        math.inf if not atoms or any(atom.can_fail for atom, _ in atoms) else min(abs(by) for _, by in atoms)
+    )

@@ -1,0 +1,210 @@
+"""The tilings of a contraction, in the order that the cost model expects them to finish."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from pmlang.backends.gpu.capabilities import Capabilities
+from pmlang.backends.gpu.codegen.folds import exchange_bytes
+from pmlang.backends.gpu.scheduling.cost import Problem, microseconds
+from pmlang.backends.gpu.scheduling.threads import trips, weight
+from pmlang.backends.gpu.scheduling.tiled import Tiled, access, risks, tile_bytes
+from pmlang.backends.kernel.contraction import Contraction, Nested
+from pmlang.backends.kernel.form import Kernel
+from pmlang.ir import Apply, Expr, Index, Reduce
+from pmlang.ir.affine import ceil_div
+from pmlang.ir.dtypes import DType
+from pmlang.ir.traverse import postorder
+
+# The cost model was fitted to these. The others are for what they don't suit, or for the tuner.
+_FITTED = [
+    Tiled(128, 128, 16, 8, 8),
+    Tiled(128, 64, 16, 8, 8),
+    Tiled(128, 64, 16, 8, 4),
+    Tiled(64, 64, 16, 8, 4),
+    Tiled(64, 64, 16, 4, 4),
+    Tiled(64, 64, 32, 4, 4),
+    Tiled(32, 64, 32, 4, 4),
+    Tiled(32, 32, 32, 4, 4),
+    Tiled(32, 32, 32, 2, 4),
+    Tiled(16, 32, 32, 1, 4),
+    Tiled(16, 32, 64, 1, 4),
+]
+_OTHERS = [
+    Tiled(64, 128, 16, 8, 8),
+    Tiled(64, 32, 32, 4, 4),
+    Tiled(32, 128, 16, 8, 4),
+    Tiled(128, 32, 16, 8, 4),
+    Tiled(16, 128, 16, 4, 4),
+    Tiled(128, 16, 16, 4, 4),
+    Tiled(128, 128, 8, 8, 8),
+    Tiled(32, 32, 8, 4, 4),
+]
+# For folds with a weighted sum or a running peak, which need more registers. The last are for wide values.
+_HEAVY = [
+    Tiled(128, 32, 16, 8, 4),
+    Tiled(64, 64, 16, 4, 8),
+    Tiled(64, 32, 16, 4, 4),
+    Tiled(32, 32, 32, 4, 4),
+    Tiled(32, 32, 8, 4, 4),
+]
+_WIDE = [Tiled(64, 32, 16, 4, 2), Tiled(32, 32, 8, 4, 2), Tiled(32, 16, 8, 4, 1), Tiled(16, 16, 8, 4, 1)]
+_HEAVY_PARTS = (1, 2, 3, 4, 6, 8, 16, 64)
+_FITTED_PARTS, _OTHER_PARTS = (1, 2, 4, 6, 12, 24), (3, 8, 16, 48, 128, 256, 1024, 4096)
+_UNTIMED = 1.16  # how much better the model must think one of the others: twice its error on the fitted ones
+_AS_GOOD = 1.25  # the most by which the model's choice has lost to the best that was timed
+_MAX_UNROLLED = 4096  # operations to a tile
+_MAX_PARTS_EACH = 3  # among the candidates, of one tiling
+_MAX_RANKED = 10
+_MAX_TOTALS = 64  # words to a thread
+_FLAG_BYTES = 16  # of workgroup memory, for the flag that marks risky values
+_SCALAR_LOADS = 1.5
+_FREE_WORK = 12  # operations on an operand that cost as much as staging it
+
+
+def tiled_schedules(kernel: Kernel, found: Contraction | Nested, capabilities: Capabilities) -> list[Tiled]:
+    if isinstance(found, Contraction):
+        return _ranked(kernel, found, (), capabilities)
+    if found.weighted is None and found.peak is None and len(found.contractions) == 1:
+        return _ranked(kernel, found.contractions[0], found.folds, capabilities)
+    return _heavy(kernel, found, _HEAVY, capabilities) or _heavy(kernel, found, _WIDE, capabilities)
+
+
+def _heavy(
+    kernel: Kernel, nested: Nested, tilings: Sequence[Tiled], capabilities: Capabilities
+) -> list[Tiled]:
+    batches, rows, columns, terms = nested.sizes
+    ready = [*nested.folds, *(contraction.reduction for contraction in nested.contractions)]
+    per_point = trips([*kernel.expressions, *(reduction.body for reduction in ready)], capabilities, ready)
+    times = {}
+    for tiling in tilings:
+        width, tiles = tiling.padded_width(nested), ceil_div(columns, tiling.columns)
+        memory = sum(
+            tiling.staged_bytes(own) + _FLAG_BYTES * (risks(own) is not None) for own in nested.contractions
+        )
+        if nested.weighted:
+            memory += sum(
+                tile_bytes(nested.weighted.weight, length, tiling.columns) for length in (tiling.rows, width)
+            )
+        is_shuffled = capabilities.subgroup >= tiling.lanes and all(
+            _is_word(own.body.dtype) for own in nested.folds
+        )
+        memory += 0 if is_shuffled else exchange_bytes(nested.folds, tiling.threads)
+        if memory > capabilities.workgroup_bytes or tiling.thread_rows * width // tiling.lanes > _MAX_TOTALS:
+            continue
+        # Round the tiles of terms, the terms of those that aren't written out, and the columns by eights.
+        per_tile = (
+            tiling.columns // 8 + 4 + tiling.thread_rows * tiling.thread_columns * per_point * max(terms, 1)
+        )
+        for own in nested.contractions:
+            looped = own.sizes[3] if risks(own) is not None else own.sizes[3] % tiling.depth
+            per_tile += 2 * ceil_div(own.sizes[3], tiling.depth) + looped
+        problem = Problem(batches, rows, columns, terms + width, folds=width or len(nested.folds))
+        for share in (ceil_div(tiles, wanted) for wanted in _HEAVY_PARTS):
+            schedule = replace(tiling, parts=ceil_div(tiles, share))
+            stored = 8 * schedule.parts * batches * rows * max(width // 2, 1)
+            if (
+                schedule.parts == 1 or stored <= capabilities.max_binding_bytes
+            ) and share * per_tile <= capabilities.max_trips:
+                times[schedule] = microseconds(problem, schedule, capabilities.cores)
+    # The model wasn't fitted to these. Of those that it can't tell apart, fewer parts move fewer bytes.
+    good = _AS_GOOD * min(times.values(), default=0)
+    return sorted(times, key=lambda own: (max(times[own], good), own.parts, times[own], str(own)))
+
+
+def _is_word(dtype: DType) -> bool:
+    return dtype.kind != "b" and dtype.itemsize <= 4
+
+
+def _ranked(
+    kernel: Kernel, contraction: Contraction, folds: Sequence[Reduce], capabilities: Capabilities
+) -> list[Tiled]:
+    """`folds` are those that the contraction is nested in."""
+    problem, limit = _problem(contraction, len(folds)), capabilities.max_trips
+    timed = [
+        (microseconds(problem, each, capabilities.cores) * doubt, each)
+        for tiling in (*_FITTED, *_OTHERS)
+        if _fits(contraction, folds, problem, tiling, capabilities)
+        for each, doubt in _splits(problem, tiling, capabilities)
+    ]
+    ranked: list[Tiled] = []
+    for _, each in sorted(timed, key=lambda entry: entry[0]):
+        alike = sum(replace(other, parts=each.parts) == each for other in ranked)
+        if alike < _MAX_PARTS_EACH and _trips(kernel, contraction, folds, each, capabilities) <= limit:
+            ranked.append(each)
+        if len(ranked) == _MAX_RANKED:
+            break
+    # A second copy of the tiles saves a barrier, which matters where few workgroups share a core.
+    doubled = [replace(each, copies=2) for each in ranked[:2]]
+    doubled = [each for each in doubled if _fits(contraction, folds, problem, each, capabilities)]
+    if doubled and doubled[0] == replace(ranked[0], copies=2) and ranked[0].rows == ranked[0].columns == 128:
+        return doubled + ranked
+    return ranked + doubled
+
+
+def _problem(contraction: Contraction, folds: int) -> Problem:
+    operands, over = {*contraction.row_operands, *contraction.column_operands}, contraction.reduction.over
+    inside = set(postorder(*operands))
+    operations = sum(isinstance(each, Apply) and each not in inside for each in postorder(contraction.body))
+
+    def loads(own: Sequence[Expr], side: Sequence[Index]) -> float:
+        moved = sum(1 if access(each, side, over).width == 4 else _SCALAR_LOADS for each in own)
+        return moved + sum(max(weight([each], over) - _FREE_WORK, 0) for each in own) / _FREE_WORK
+
+    return Problem(
+        *contraction.sizes,
+        max(operations + 2 * (contraction.reduction.op != "add"), 1)
+        * max(contraction.body.dtype.itemsize // 4, 1),
+        loads(contraction.row_operands, contraction.rows),
+        loads(contraction.column_operands, contraction.columns),
+        folds,
+    )
+
+
+def _fits(
+    contraction: Contraction,
+    folds: Sequence[Reduce],
+    problem: Problem,
+    tiling: Tiled,
+    capabilities: Capabilities,
+) -> bool:
+    memory = tiling.staged_bytes(contraction) + _FLAG_BYTES
+    memory += exchange_bytes(folds, tiling.threads)
+    block = tiling.thread_rows * tiling.thread_columns
+    has_position = contraction.reduction.dtype != contraction.body.dtype
+    words = max(contraction.body.dtype.itemsize // 4, 1) + has_position
+    is_short = block * tiling.depth * problem.operations <= _MAX_UNROLLED or tiling.depth == 8
+    return block * words <= _MAX_TOTALS and is_short and memory <= capabilities.workgroup_bytes
+
+
+def _splits(problem: Problem, tiling: Tiled, capabilities: Capabilities) -> Iterator[tuple[Tiled, float]]:
+    tiles = (
+        ceil_div(problem.columns, tiling.columns) if problem.folds else ceil_div(problem.terms, tiling.depth)
+    )
+    results = problem.batches * problem.rows * (1 if problem.folds else problem.columns)
+    doubts: dict[int, float] = {}
+    for wanted in (*_FITTED_PARTS, *_OTHER_PARTS):
+        parts = ceil_div(tiles, ceil_div(tiles, wanted))  # so that none is empty
+        if parts == 1 or 8 * parts * results <= capabilities.max_binding_bytes:
+            doubts.setdefault(parts, 1 if tiling in _FITTED and wanted in _FITTED_PARTS else _UNTIMED)
+    return ((replace(tiling, parts=parts), doubt) for parts, doubt in doubts.items())
+
+
+def _trips(
+    kernel: Kernel,
+    contraction: Contraction,
+    folds: Sequence[Reduce],
+    schedule: Tiled,
+    capabilities: Capabilities,
+) -> int:
+    _, _, columns, terms = contraction.sizes
+    block, ready = schedule.thread_rows * schedule.thread_columns, [contraction.reduction, *folds]
+    tiles, passes = ceil_div(terms, schedule.depth), 1
+    if folds:
+        passes = ceil_div(ceil_div(columns, schedule.columns), schedule.parts)
+    else:
+        tiles = ceil_div(tiles, schedule.parts)
+    per_term = block * trips([contraction.body], capabilities) + (risks(contraction) is not None)
+    after = block * trips([*kernel.expressions, *(each.body for each in folds)], capabilities, ready)
+    return passes * (tiles * (2 + schedule.depth * per_term) + schedule.depth + after + 3)

@@ -1,0 +1,134 @@
+"""From a Program to a Plan: the code of each kernel, in order, and the buffers that they use."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from textwrap import indent
+
+from pmlang.backends.kernel.form import Kernel, flat
+from pmlang.backends.kernel.fusion import fuse
+from pmlang.backends.kernel.indices import tidy
+from pmlang.backends.kernel.merging import merge
+from pmlang.backends.kernel.packing import Packer
+from pmlang.backends.kernel.sequential import kernels_in, sequenced
+from pmlang.backends.kernel.writes import lower_writes, with_defined_outputs
+from pmlang.backends.loops.printer import format_nest
+from pmlang.backends.planning import cache
+from pmlang.backends.planning.backend import Backend, Code
+from pmlang.backends.planning.memory import assign_buffers, shared_buffers
+from pmlang.backends.planning.steps import Observer, Step, Steps
+from pmlang.ir import Checked, Label, Program, Role, Tensor
+from pmlang.ir.dtypes import Array
+from pmlang.lang.structure import uncollected
+from pmlang.passes.optimise import Report, optimise
+from pmlang.passes.precompute import split
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each argument of a step is held, fed, a result or a temporary. All are flat but `outputs`."""
+
+    from_weights: tuple[Program, ...]
+    from_numbers: Program
+    constants: Mapping[str, Array]
+    held: tuple[Tensor, ...]  # they change only with the weights
+    fed: tuple[Tensor, ...]
+    outputs: Mapping[str, Tensor]  # a step writes `flat` of each, unless it is empty; two names may share one
+    steps: tuple[Step, ...]
+    places: Mapping[Tensor, int]  # the buffer of each temporary
+    buffer_sizes: tuple[int, ...]
+    checks: tuple[Checked, ...]
+    report: Report  # the optimiser's
+    has_loops: bool = False
+
+    @property
+    def results(self) -> list[Tensor]:
+        """The distinct tensors of `outputs`."""
+        return list(dict.fromkeys(self.outputs.values()))
+
+
+@uncollected()
+def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
+    lines = cache.checked_lines(program)
+    key = cache.key(
+        "plan", backend.signature, cache.digest(program), *map(repr, lines * backend.code_has_lines)
+    )
+    found = cache.read(key, lines)
+    if isinstance(found, tuple) and (found[0] or not tune):
+        return found[1]
+    plan = _plan(program, backend, tune)
+    cache.write(key, (tune, plan), lines)
+    return plan
+
+
+def format_nests(program: Program, backend: Backend) -> str:
+    """The scheduled loops of each kernel, under its name, its schedule and its arguments."""
+    listings: list[str] = []
+
+    def note(step: Step, code: Code) -> None:
+        names = ", ".join(
+            f"{own.name} = {actual.name}" for own, actual in zip(code.kernel.tensors, step.arguments)
+        )
+        loops = format_nest(code.nest) if code.nest else str(code.kernel)
+        listings.append(f"kernel {step.info.name}: {code.schedule}\n  with {names}\n{indent(loops, '  ')}")
+
+    _plan(program, backend, False, note)
+    return "\n\n".join(listings).replace("\0", ".")
+
+
+def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | None = None) -> Plan:
+    program, report = optimise(program)
+    program = backend.prepare(program)
+    from_weights, program = split(program, _inputs(program, Role.WEIGHT))
+    from_numbers, program = split(program, _inputs(program, Role.SCALAR))
+    fixed = [*_inputs(program, Role.WEIGHT), *program.constants]
+    packer = Packer(fixed)
+
+    def kernels_of(stretch: Program, dead: Collection[Tensor]) -> list[Kernel]:
+        stretch, colliding = lower_writes(stretch, backend.max_buffers, backend.widest_float, dead)
+        results = set(map(flat, stretch.outputs.values()))
+        kernels = merge(fuse(stretch, colliding, backend.max_buffers), results, backend.max_buffers)
+        return backend.group(
+            [backend.arrange(own, packer) for kernel in kernels for own in tidy(kernel)], results
+        )
+
+    program = with_defined_outputs(program)
+    work, shared = sequenced(program, kernels_of)
+    kernels, results = list(kernels_in(work)), list(map(flat, program.outputs.values()))
+    shared += [
+        (store.base, store.target.tensor) for kernel in kernels for store in kernel.stores if store.base
+    ]
+    made = Steps(work, shared_buffers(shared, results), results, backend, tune, observe)
+    steps, packing = made.steps, packer.program(kernels)
+
+    used = {tensor for step in steps for tensor in step.arguments}
+    held = [each for each in map(flat, [*fixed, *packing.outputs.values()]) if each in used]
+    fed = [
+        flat(each) for each, role in program.inputs.items() if role is not Role.WEIGHT and flat(each) in used
+    ]
+    outside = {*held, *fed, *map(flat, program.outputs.values())}
+    places, sizes = assign_buffers(made.live, outside, backend.bytes_of)
+    return Plan(
+        (_unlabelled(from_weights), packing),
+        _unlabelled(from_numbers),
+        {each.name: values for each, values in program.constants.items()},
+        tuple(held),
+        tuple(fed),
+        dict(program.outputs),
+        tuple(steps),
+        places,
+        tuple(sizes),
+        made.checks,
+        report,
+        bool(program.loops),
+    )
+
+
+def _inputs(program: Program, role: Role) -> list[Tensor]:
+    return [tensor for tensor, own in program.inputs.items() if own is role]
+
+
+def _unlabelled(program: Program) -> Program:
+    """Labels may hold any object of the user's, which has no place in the cache."""
+    return program.with_statements(replace(each, label=Label()) for each in program.statements)

@@ -1,0 +1,328 @@
+"""From kernels, and repeated runs of them, to the steps of a plan.
+
+A loop whose kernels are all too small to share among threads becomes one kernel. Any other is its kernels'
+steps between two that count the trips and jump.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from pmlang.backends.kernel.form import Kernel, Store
+from pmlang.backends.kernel.grouping import Group, Member
+from pmlang.backends.kernel.sequential import Repeat
+from pmlang.backends.loops.nest import (
+    Binding,
+    For,
+    LoopIndex,
+    Memory,
+    Node,
+    allocate,
+    assign,
+    block,
+    for_each,
+    relocated,
+    walk,
+)
+from pmlang.backends.loops.transforms import with_expressions
+from pmlang.backends.planning.backend import Backend, Code, Stage
+from pmlang.backends.planning.device import KernelInfo
+from pmlang.backends.planning.tuner import choose_schedule
+from pmlang.errors import PmlangError
+from pmlang.ir import Checked, Expr, Index, Load, Tensor, affine, build
+from pmlang.ir.affine import points
+from pmlang.ir.dtypes import BOOL, INT64
+from pmlang.ir.renaming import with_tensors
+from pmlang.ir.traverse import loads, replace_parts
+
+_LONG_LOOP = 1 << 20  # trips, which may take long enough for Ctrl-C to matter
+_REGISTER_ELEMENTS = 16  # of a carried array that is worth copying in and out
+
+
+@dataclass(frozen=True)
+class Step:
+    """With a `jump`, if it leaves its last argument true, the run goes on so many steps away."""
+
+    info: KernelInfo
+    arguments: tuple[Tensor, ...]  # those that it writes come last
+    launch: Any
+    jump: int = 0
+
+
+Observer = Callable[[Step, Code], None]
+
+
+class _Dispatch(NamedTuple):
+    name: str
+    stage: Stage
+    buffers: Mapping[Tensor, Tensor]  # of the stage's own tensors
+    is_copy: bool = False  # whether it only fills a table for a later stage of its kernel
+
+    def touched(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [self.buffers[tensor] for tensor in tensors]
+
+
+class _Repeated(NamedTuple):
+    loop: Repeat
+    body: list[_Dispatch | _Repeated]
+
+
+def _dispatches(items: Sequence[_Dispatch | _Repeated]) -> Iterator[_Dispatch]:
+    for item in items:
+        yield from _dispatches(item.body) if isinstance(item, _Repeated) else [item]
+
+
+class Steps:
+    """Kernels that differ only in the names of their tensors are scheduled and rendered once.
+
+    `buffers` gives the tensor whose buffer another shares. `live` has the buffers that each step needs kept.
+    """
+
+    def __init__(
+        self,
+        work: Sequence[Kernel | Repeat],
+        buffers: Mapping[Tensor, Tensor],
+        results: Collection[Tensor],
+        backend: Backend,
+        tune: bool,
+        observe: Observer | None,
+    ) -> None:
+        self._buffers, self._backend, self._observe = buffers, backend, observe
+        self._stages: dict[Kernel, list[Stage]] = {}
+        self._codes: dict[Stage, Code] = {}
+        self._numbered = 0
+        self.steps: list[Step] = []
+        self.live: list[list[Tensor]] = []
+        if any(isinstance(item, Repeat) for item in work):
+            items = self._scheduled(work, tune)
+            self._uses = self._count_uses(items) + Counter(results)
+            self._emit(items, 1)
+        else:
+            for kernel in work:  # one by one, so that a back end's compiler can start at once
+                self._emit(self._scheduled([kernel], tune), 1)
+
+    @property
+    def checks(self) -> tuple[Checked, ...]:
+        return tuple(dict.fromkeys(check for code in self._codes.values() for check in code.kernel.checks))
+
+    def _scheduled(self, work: Sequence[Kernel | Repeat], tune: bool) -> list[_Dispatch | _Repeated]:
+        items: list[_Dispatch | _Repeated] = []
+        for item in work:
+            if isinstance(item, Kernel):
+                items += self._kernel(item, tune)
+                continue
+            # Timing a kernel alone would run it at a counter for which it has no meaning.
+            item = item._replace(trips=with_tensors(item.trips, self._buffers))
+            body = self._scheduled(item.body, tune=False)
+            changing = {
+                tensor for own in _dispatches(body) for tensor in own.touched(own.stage.kernel.writes)
+            }
+            changing.add(item.counter.load.tensor)
+            is_same = [
+                isinstance(own, _Dispatch)
+                and own.is_copy
+                and changing.isdisjoint(own.touched(own.stage.kernel.reads))
+                for own in body
+            ]
+            items += [own for own, is_hoisted in zip(body, is_same) if is_hoisted]
+            items.append(_Repeated(item, [own for own, is_hoisted in zip(body, is_same) if not is_hoisted]))
+        return items
+
+    def _kernel(self, kernel: Kernel, tune: bool) -> list[_Dispatch]:
+        backend, neutral = self._backend, kernel.neutral_names()
+        canonical = kernel.renamed(neutral)
+        with _blaming(kernel):
+            for tensor in kernel.tensors:
+                backend.bytes_of(tensor)
+            if canonical not in self._stages:
+                self._stages[canonical] = backend.stages(canonical, choose_schedule(canonical, backend, tune))
+        stages, self._numbered = self._stages[canonical], self._numbered + 1
+        actual = {new: self._buffers.get(old, old) for old, new in neutral.items()}
+        writers = Counter(tensor for stage in stages for tensor in stage.kernel.writes)
+        dispatches = []
+        for number, stage in enumerate(stages):
+            own = stage.kernel
+            buffers = {
+                tensor: actual.get(tensor)
+                or Tensor(f"\0{self._numbered}{tensor.name}", tensor.shape, tensor.dtype)
+                for tensor in own.tensors
+            }
+            is_copy = not own.checks and all(
+                tensor not in actual and writers[tensor] == 1 for tensor in own.writes
+            )
+            name = kernel.writes[0].name.replace("\0", ".") + (f".{number}" if number else "")
+            dispatches.append(_Dispatch(name, stage, buffers, is_copy))
+        return dispatches
+
+    def _count_uses(self, items: Sequence[_Dispatch | _Repeated]) -> Counter[Tensor]:
+        uses = Counter[Tensor]()
+        for item in items:
+            if isinstance(item, _Dispatch):
+                uses.update(item.buffers.values())
+            else:
+                uses.update(self._count_uses(item.body))
+                uses.update(load.tensor for load in loads(item.loop.trips))
+        return uses
+
+    def _emit(self, items: Sequence[_Dispatch | _Repeated], times: int) -> None:
+        for item in items:
+            if isinstance(item, _Dispatch):
+                self._add(item, times)
+            elif all(_is_serial(dispatch.stage) for dispatch in _dispatches(item.body)):
+                self._add(self._joined(item), times, _operations([item]))
+            else:
+                self._jump_around(item, times)
+
+    def _add(self, dispatch: _Dispatch, times: int, operations: int | None = None) -> None:
+        stage = dispatch.stage
+        if stage not in self._codes:
+            with _blaming(stage.kernel):
+                self._codes[stage] = stage.render(stage.kernel)
+        code = self._codes[stage]
+        operations = code.kernel.operations if operations is None else operations
+        moved = _bytes_moved(code.kernel, self._backend)
+        info = KernelInfo(dispatch.name, code.source, code.schedule, times * operations, times * moved)
+        self.steps.append(Step(info, tuple(dispatch.touched(code.kernel.tensors)), code.launch))
+        self.live.append(list(self.steps[-1].arguments))
+        if self._observe:
+            self._observe(self.steps[-1], code)
+
+    def _jump_around(self, repeated: _Repeated, times: int) -> None:
+        loop, counter = repeated.loop, repeated.loop.counter.load
+        trips, flag = (
+            build.load(Tensor(f"{counter.tensor.name}\0{name}", (1,), dtype), [0])
+            for name, dtype in [("trips", INT64), ("jumps", BOOL)]
+        )
+        zero, following = build.constant(0, INT64), build.apply("add", counter, build.constant(1, INT64))
+        stores = (
+            Store(counter, zero),
+            Store(trips, loop.trips),
+            Store(flag, build.apply("le", loop.trips, zero)),
+        )
+        first = len(self.steps)
+        self._emit(self._kernel(Kernel((), stores, loop.label), False), times)
+        self._emit(repeated.body, times * loop.counter.extent)
+        goes_on = build.all_of(
+            [build.apply("lt", following, trips), *map(build.negate, filter(None, [loop.exit]))]
+        )
+        counted = build.load(Tensor(f"{counter.tensor.name}\0next", (1,), INT64), [0])
+        (last,) = self._kernel(
+            Kernel((), (Store(counted, following), Store(flag, goes_on)), loop.label), False
+        )
+        buffers = {
+            own: counter.tensor if actual is counted.tensor else actual
+            for own, actual in last.buffers.items()
+        }
+        self._add(last._replace(buffers=buffers), times)
+        length = len(self.steps) - first
+        self.steps[first], self.steps[-1] = (
+            replace(self.steps[first], jump=length),
+            replace(self.steps[-1], jump=2 - length),
+        )
+        # What the body takes from before the loop is needed again on the next trip.
+        inside = {tensor for own in self.live[first + 1 :] for tensor in own}
+        self.live[-1] += dict.fromkeys(
+            tensor for own in self.live[: first + 1] for tensor in own if tensor in inside
+        )
+
+    def _joined(self, repeated: _Repeated) -> _Dispatch:
+        """Buffers that only the loop uses become its allocations, and small carried arrays are copied in."""
+        members: list[Kernel] = []
+        nest = self._loop_nest(repeated, members, is_outermost=True)
+        own = self._count_uses([repeated])
+        counters = {tensor for kernel in members for tensor in kernel.writes if tensor not in nest.writes}
+        local = [tensor for tensor in own if tensor in nest.writes and own[tensor] == self._uses[tensor]]
+        carried = [
+            tensor
+            for tensor in own
+            if tensor in nest.writes and tensor not in local and tensor.size <= _REGISTER_ELEMENTS
+        ]
+        copies = {tensor: Tensor(f"{tensor.name}\0held", tensor.shape, tensor.dtype) for tensor in carried}
+        nest = relocated(nest, {old: partial(_in, new) for old, new in copies.items()})
+        steps = [
+            *(_copy(old, new) for old, new in copies.items()),
+            nest,
+            *(_copy(new, old) for old, new in copies.items()),
+        ]
+        nest = allocate([*local, *copies.values()], Memory.REGISTER, *steps)
+        whole = Group.of(
+            [Member(kernel, (), Index(0, 1)) for kernel in members], dict.fromkeys([*local, *counters])
+        )
+        stage = self._backend.serial_stage(replace(whole, label=repeated.loop.label), nest)
+        return _Dispatch(
+            repeated.loop.label.name or "loop", stage, {tensor: tensor for tensor in whole.tensors}
+        )
+
+    def _loop_nest(self, repeated: _Repeated, members: list[Kernel], is_outermost: bool = False) -> Node:
+        """`members` gains kernels that touch what the nest does."""
+        loop, nodes = repeated.loop, []
+        members.append(Kernel((), (Store(loop.counter.load, loop.trips),)))
+        for item in repeated.body:
+            if isinstance(item, _Repeated):
+                nodes.append(self._loop_nest(item, members))
+            else:
+                assert item.stage.nest is not None
+                members.append(item.stage.kernel.renamed(item.buffers))
+                nodes.append(
+                    relocated(item.stage.nest, {old: partial(_in, new) for old, new in item.buffers.items()})
+                )
+        index = LoopIndex(loop.counter.load.tensor.name, loop.counter.extent)
+        body = with_expressions(block(*nodes), partial(replace_parts, values={loop.counter: affine(index)}))
+        # A loop that may end early can also be interrupted.
+        may_be_long = is_outermost or index.extent > _LONG_LOOP
+        until: Expr | None = (
+            with_tensors(loop.exit, self._buffers) if loop.exit else build.FALSE if may_be_long else None
+        )
+        is_whole = build.as_affine(loop.trips) is affine(index.extent)
+        return For(index, body, stop=None if is_whole else loop.trips, until=until)
+
+
+@contextmanager
+def _blaming(kernel: Kernel) -> Iterator[None]:
+    try:
+        yield
+    except PmlangError as error:
+        error.at = error.at or kernel.label.source
+        raise
+
+
+def _is_serial(stage: Stage) -> bool:
+    if stage.nest is None or type(stage.kernel) is not Kernel:
+        return False
+    return all(not isinstance(node, For) or node.binding is not Binding.TASK for node in walk(stage.nest))
+
+
+def _in(tensor: Tensor, access: Load) -> Load:
+    return Load(tensor, access.subscripts)
+
+
+def _copy(source: Tensor, target: Tensor) -> Node:
+    index = LoopIndex("element", source.size)
+    return for_each(
+        [index], assign(build.load(target, [index]), build.load(source, [index])), Binding.UNROLLED
+    )
+
+
+def _operations(items: Sequence[_Dispatch | _Repeated]) -> int:
+    """At most, since a loop may make fewer trips than its cap."""
+    return sum(
+        max(item.stage.kernel.operations, 1)
+        if isinstance(item, _Dispatch)
+        else item.loop.counter.extent * _operations(item.body)
+        for item in items
+    )
+
+
+def _bytes_moved(kernel: Kernel, backend: Backend) -> int:
+    visits = dict.fromkeys(kernel.tensors, 0)
+    for load in [*kernel.loads, *(store.target for store in kernel.stores)]:
+        visits[load.tensor] += points(load.indices)
+    return sum(
+        backend.bytes_of(tensor) * min(count, tensor.size) // max(tensor.size, 1)
+        for tensor, count in visits.items()
+    )
