@@ -94,7 +94,8 @@ class _Mapping:
     def _with_sums_split(self, group: Group) -> Group:
         """Split the summed loops in the statement itself, since its stages are cut from that."""
         source = group.statements[0]
-        if not isinstance(source.body, Reduce) or product_of_views(source.body.body):
+        is_linear = all(at.is_linear for element in source.loads for at in element.subscripts)
+        if is_linear or not isinstance(source.body, Reduce) or product_of_views(source.body.body):
             return group
         self.nest = Nest.of(group)
         while split := next((split for split in self._splits() if split[0] in self.nest.reduced), None):
@@ -250,9 +251,9 @@ class _Mapping:
             _add_layers(Group(statement, None, (label,), lane_axis), self.program, placing)
         return Load(placing.copies[key], element.subscripts)
 
-    def _enlarged(self, element: Expr) -> Expr | None:
+    def _enlarged(self, element: Load) -> Expr | None:
         """x[(i + k) // 2] -> y[i + k], for a window that slides over repeated elements."""
-        if not isinstance(element, Load) or element.tensor not in self.placing.produced:
+        if element.tensor not in self.placing.produced:
             return None
         times, subscripts = [], []
         for position in element.subscripts:
@@ -269,9 +270,9 @@ class _Mapping:
         repeated = load(element.tensor, [affine(axis) // by for axis, by in zip(axes, times)])
         return Load(self._copied(repeated, axes, None).tensor, tuple(subscripts))
 
-    def _with_axes_joined(self, element: Expr) -> Expr | None:
+    def _with_axes_joined(self, element: Load) -> Expr | None:
         """x[i // 4, i % 4] -> y[i], where no split of the loop does it: patches after a class token."""
-        if not isinstance(element, Load) or element.tensor not in self.placing.produced:
+        if element.tensor not in self.placing.produced:
             return None
         subscripts, shape = element.subscripts, element.tensor.shape
         for axis in range(len(shape) - 1):

@@ -29,9 +29,9 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div, linear
 from pmlang.ir.build import apply, cast, constant, load, negate, where, within
-from pmlang.ir.guards import bounds, facts, tests_of
+from pmlang.ir.guards import bounds, facts, is_in_range, tests_of
 from pmlang.ir.ranges import range_of_type
-from pmlang.ir.traverse import postorder, replace_parts, rewrite, substitute, to_affine
+from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute, to_affine
 from pmlang.passes.quantize.operands import Names, Padding, Static, product_of_views, uncast, viewed
 from pmlang.reference.block import Block
 
@@ -85,8 +85,19 @@ class Nest:
     def fresh(self, *extents: int) -> tuple[Index, ...]:
         return box(extents, 1 + max((index.number for index in self.loops), default=0))
 
-    def map(self, rule: Callable[[Expr], Expr | None]) -> Nest:
-        return replace(self, result=rewrite(self.result, rule), term=rewrite(self.term, rule))
+    def map(self, rule: Callable[[Load], Expr | None]) -> Nest:
+        """With a rule applied to each load whose subscripts aren't linear."""
+        curved = (
+            element
+            for element in loads(self.result, self.term)
+            if not all(at.is_linear for at in element.subscripts)
+        )
+        changed: dict[Expr, Expr] = {element: new for element in curved if (new := rule(element))}
+        if not changed:
+            return self
+        return replace(
+            self, result=replace_parts(self.result, changed), term=replace_parts(self.term, changed)
+        )
 
     def _replacing(self, values: dict[Index, Affine], new: Sequence[Index]) -> Nest:
         """With the `new` loops in place of those in `values`, where the first of them was."""
@@ -166,8 +177,8 @@ class Nest:
     def with_rotations_as_choices(self, tensors: Container[Tensor]) -> Nest:
         """x[(i + 4) % 8] -> where(i < 4, x[i + 4], x[i - 4]), wherever i moves by one of two amounts."""
 
-        def chosen(element: Expr) -> Expr | None:
-            if not isinstance(element, Load) or element.tensor not in tensors:
+        def chosen(element: Load) -> Expr | None:
+            if element.tensor not in tensors or element not in loads(self.result):
                 return None
             for axis, position in enumerate(element.subscripts):
                 curved = frozenset().union(
@@ -184,7 +195,7 @@ class Nest:
                     return where(apply("eq", moved, affine(amounts[0])), *sides)
             return None
 
-        return replace(self, result=rewrite(self.result, chosen))
+        return self.map(chosen)
 
     def with_one_reduced_loop(self) -> Nest:
         extents = [index.extent for index in self.reduced]
@@ -214,7 +225,8 @@ class Nest:
                         return apply("mul", cast(view.element, dtype), table)
             return None
 
-        return replace(self, result=rewrite(self.result, masked))
+        is_in_bounds = all(map(is_in_range, loads(self.result)))
+        return self if is_in_bounds else replace(self, result=rewrite(self.result, masked))
 
     def axis_of(self, lane: Index) -> int | None:
         """The result's axis along which this loop takes single steps."""
