@@ -12,7 +12,7 @@ import numpy as np
 from pmlang.backends.genesys.conventions import element_type, from_bytes, limits, to_bytes
 from pmlang.backends.genesys.memories import Memory, Walk
 from pmlang.errors import DTypeError, UnsupportedError
-from pmlang.ir import Affine, Tensor, affine
+from pmlang.ir import Affine, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array, DType
 
@@ -60,6 +60,11 @@ class Layout:
         along = subscripts[self.axis]
         outer, inner = (along // self.group, along % self.group) if self.is_grouped else (affine(0), along)
         return (*subscripts[: self.axis], outer, *subscripts[self.axis + 1 :], inner)
+
+    def starts_at_bytes(self, place: Sequence[Affine], *lanes: Index) -> bool:
+        """Whether each row that is read there does. Two 4-bit elements share a byte."""
+        steps = [place[-1].offset, *(by for loop, by in place[-1].terms if loop not in lanes)]
+        return not any(step * self.bits % 8 for step in steps)
 
     def can_pad(self, place: Sequence[Affine], fill: int) -> bool:
         """Whether the margins can give `fill` wherever `place` is outside. Unused lanes hold anything."""

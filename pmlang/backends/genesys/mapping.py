@@ -508,14 +508,14 @@ class _Mapping:
 
     def _simd(self, array: ArrayPart | None, loops: tuple[Index, ...]) -> tuple[Allocation, Buffer]:
         placing, nest, lane = self.placing, self.nest, loops[-1]
-        tables: dict[tuple[Index, ...], dict[Expr, Value]] = {}
+        tables: dict[tuple[tuple[Index, ...], bool], dict[Expr, Value]] = {}
         # The passes' sums take turns, row by row.
         sums = Buffer("OBUF", (*Buffer.dense("", loops).spans, Span((), least=nest.total.size)))
 
         def leaf(expr: Expr) -> Value | None:
             if placing.static.covers(expr):
                 others = tuple(in_order(expr.indices - {lane}))
-                return tables.setdefault(others, {}).setdefault(expr, Value())
+                return tables.setdefault((others, lane in expr.indices), {}).setdefault(expr, Value())
             if isinstance(expr, Load) and expr.tensor is nest.total:
                 return Value(rows=Rows(sums, ravel(expr.subscripts, nest.total.shape).offset))
             if isinstance(expr, Load) or (expr is uncast(expr) and placing.layout_for(expr, lane)):
@@ -535,8 +535,8 @@ class _Mapping:
             }
             result = replace_parts(result, totals)
         root = Selection(placing.ranges, self.width, leaf).value(result)
-        for others, members in tables.items():
-            self._stack(members, others, lane)
+        for (others, has_lane), members in tables.items():
+            self._stack(members, others, lane if has_lane else None)
         allocation = Allocation(nest.reduced + loops, lane, self.loads)
         return allocation, allocation.result(root, loops)
 
@@ -560,16 +560,18 @@ class _Mapping:
             self.loads.append(placing.operand(name, expr, lane, ""))
         return self.loads[-1]
 
-    def _stack(self, members: dict[Expr, Value], loops: tuple[Index, ...], lane: Index) -> None:
+    def _stack(self, members: dict[Expr, Value], loops: tuple[Index, ...], lane: Index | None) -> None:
         """Load static values that vary alike as one table, which takes fewer words than a load for each."""
-        (which,) = self.nest.fresh(len(members))
+        which, row = self.nest.fresh(len(members), self.lanes)
         *firsts, stacked = (cast(member, INT64) for member in members)
         for number, member in enumerate(firsts):
             stacked = where(apply("eq", affine(which), affine(number)), member, stacked)
-        table = self.placing.tabulate(f"{self.name}.constants", stacked, [*loops, which, lane])
-        operand = self._load("constants", table, lane)
+        table = self.placing.tabulate(f"{self.name}.constants", stacked, [*loops, which, lane or row])
+        operand = self._load("constants", table, lane or row)
         operand.place = (*operand.place[: len(loops)], affine(0), *operand.place[len(loops) + 1 :])
-        spans = [span for span in operand.buffer.spans if span.terms[0][0] is not which]
+        if lane is None:  # one row serves for all
+            operand.place, operand.across = (*operand.place[:-1], affine(0)), ()
+        spans = [span for span in operand.buffer.spans if span.terms[0][0] not in (which, row)]
         operand.buffer.spans = (*spans, Span((), len(loops), 1, len(members))) if firsts else tuple(spans)
         for number, value in enumerate(members.values()):
             value.rows = Rows(operand.buffer, number)

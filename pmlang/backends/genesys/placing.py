@@ -75,7 +75,12 @@ class Placing:
         for layout in options:
             place = layout.place(element.subscripts)
             is_narrow = not for_array or layout.bits == self.config.data_bits
-            if is_narrow and runs_along(place, lane) and (fill is None or layout.can_pad(place, fill)):
+            if (
+                is_narrow
+                and layout.starts_at_bytes(place, lane)
+                and runs_along(place, lane)
+                and (fill is None or layout.can_pad(place, fill))
+            ):
                 return layout
         return None
 
@@ -126,7 +131,7 @@ class Placing:
         ends = [size for position, size in zip(place[:-1], layout.shape) if position is affine(input_lane)]
         has_zeros = ends == [input_lane.extent] and layout.can_pad(place, 0)
         is_whole = input_lane.extent % lanes == 0
-        if layout.bits != self.config.data_bits:
+        if layout.bits != self.config.data_bits or not layout.starts_at_bytes(place, input_lane, lane):
             return None
         if input_lane.extent > 1 and runs_along(place, input_lane) and is_whole:
             order, lines, vectors = "WBUF_COLUMNS", lane, input_lane

@@ -23,7 +23,8 @@ from pmlang.ir.dtypes import Array
 
 # A table of more layers than this lists their groups.
 MOST_LISTED = 64
-_BLOCK_NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)")
+# As in "layers.3.fc", or in "node_MatMul_54", where only a layer's size tells it from the block's others.
+_BLOCK_NUMBER, _SERIAL_NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)"), re.compile(r"^([^./]+_)\d+$")
 _TOTALS = (
     "cycles",
     "host_cycles",
@@ -116,11 +117,12 @@ class LayerGroup:
 
 
 def _grouped(layers: Sequence[LayerReport], elements: int) -> list[LayerGroup]:
-    members: dict[tuple[str, Any], list[LayerReport]] = {}
+    members: dict[tuple[str, Any, int], list[LayerReport]] = {}
     for layer in layers:
-        members.setdefault((_BLOCK_NUMBER.sub("*", layer.name), layer.unit), []).append(layer)
+        pattern, is_serial = _SERIAL_NUMBER.subn(r"\1*", _BLOCK_NUMBER.sub("*", layer.name))
+        members.setdefault((pattern, layer.unit, layer.macs * is_serial), []).append(layer)
     groups = []
-    for (pattern, unit), alike in members.items():
+    for (pattern, unit, _), alike in members.items():
         repeats = len({layer.name for layer in alike})
         sums = [
             sum(getattr(layer, name) for layer in alike)

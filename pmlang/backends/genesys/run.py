@@ -102,28 +102,25 @@ class Run:
         return found
 
     def _check_rounding(self, statement: Statement, real: Tensor, values: Array) -> None:
-        """Refuse what no integer stands for: a NaN, or values that mostly lie beyond those of the samples."""
+        """Refuse what no integer stands for: a NaN, or values of quite another size than the samples have."""
         if np.isnan(values).any():
             raise FeedError(f"'{real.name}' holds a NaN, which GeneSys's integers can't stand for")
         conversion = self.compiled.quantized.conversions.get(statement.out)
-        if (
-            conversion is None
-            or self.has_started
-            or conversion.span[0] <= values.min() <= values.max() <= conversion.span[1]
-        ):
+        if conversion is None or self.has_started:
             return
-        low, high = conversion.span
-        values = values[values > -np.inf].astype(np.float64) if low == -np.inf else values.astype(np.float64)
-        if not np.linalg.norm(values - values.clip(low, high)) < _MOST_CLIPPED * np.linalg.norm(values):
-            seen = (
-                f"the samples set its scale for up to {high:.3g}"
-                if high
-                else "it is 0 throughout the samples"
-            )
-            raise FeedError(
-                f"'{real.name}' reaches {np.abs(values).max():.3g}, but {seen}, so most of it would be lost: "
-                "calibrate on data like this"
-            )
+        (low, high), largest = conversion.span, float(np.abs(values).max())
+        seen = f"the samples set its scale for up to {high:.3g}" if high else "it is 0 throughout the samples"
+        is_data = self.compiled.program.inputs.get(real) is Role.DATA
+        if low == -np.inf:  # a mask's
+            values = values[values > low]
+        elif is_data and high and 0 < largest < conversion.fixed.scale / 2:
+            message = f"'{real.name}' reaches only {largest:.3g}, but {seen}, so all of it would round to 0"
+            raise FeedError(f"{message}: calibrate on data like this")
+        if values.size and not low <= values.min() <= values.max() <= high:
+            values = values.astype(np.float64)
+            if not np.linalg.norm(values - values.clip(low, high)) < _MOST_CLIPPED * np.linalg.norm(values):
+                message = f"'{real.name}' reaches {largest:.3g}, but {seen}, so most of it would be lost"
+                raise FeedError(f"{message}: calibrate on data like this")
 
     def _on_host(self, statements: Sequence[Statement]) -> dict[Tensor, Array]:
         results = dict.fromkeys(statement.out for statement in statements)

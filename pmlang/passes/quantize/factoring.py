@@ -189,9 +189,8 @@ def with_one_function_each(program: Program) -> Program:
         fits = points(part.indices) <= max(tensor.size for tensor in (statement.out, *statement.reads))
         if viewed(part) or static.covers(part) or not fits or not all(map(is_in_range, loads(part))):
             return part
-        made, element = names.tabulate(
-            f"{statement.out.name}.part", part, in_order(part.indices), statement.label
-        )
+        axes = [index for index in statement.loops if index in part.indices or index.extent == 1]
+        made, element = names.tabulate(f"{statement.out.name}.part", part, axes, statement.label)
         statements.append(replace(made, label=replace(statement.label, index_names=())))
         return element
 

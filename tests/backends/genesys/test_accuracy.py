@@ -74,6 +74,7 @@ def test_a_function_whose_range_is_too_great_goes_to_the_host():
         (lambda x: np.where(x > 1.5, np.nan, x), "'x' holds a NaN"),
         (lambda x: np.where(x > 1.5, -np.inf, x), "'x' reaches inf"),
         (lambda x: 100 * x, "'x' reaches .* most of it would be lost"),
+        (lambda x: x / 1e4, "'x' reaches only .* would round to 0"),
     ],
 )
 def test_feeds_that_integers_cannot_stand_for_are_refused(plain, change, message):

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 
 import pmlang as pm
+from benchmarks.genesys_models import TRAINED, decode_step
 from pmlang import models
 from pmlang.backends.genesys import DEFAULT_CONFIG, compile_graph
-from tests.backends.genesys.graphs import cosine, executed
+from tests.backends.genesys.graphs import cosine, executed, on_chip
 from tests.random_programs import random_programs
 
 
@@ -73,15 +74,35 @@ def test_random_programs(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "cycles", "traffic"), [("resnet18", 2.05e6, 23e6), ("resnet50", 4.9e6, 70e6)]
+    ("name", "sizes", "cycles", "traffic"),
+    [
+        ("resnet18", {}, 2.0e6, 22e6),
+        ("resnet50", {}, 4.75e6, 60e6),
+        ("mobilenet_v2", {}, 1.4e6, 23e6),
+        ("transformer", {"tokens": 128, "width": 768, "heads": 12, "layers": 1}, 1.3e6, 22e6),
+    ],
 )
-def test_cycles_and_traffic_do_not_creep_up(name, cycles, traffic):
-    simulation = compile_graph(models.BUILT_IN[name]()).simulate()
-    assert (
-        simulation.lower_bound < simulation.cycles - simulation.host_cycles < cycles
-        and simulation.dram_bytes < traffic
-    )
+def test_cycles_and_traffic_do_not_creep_up(name, sizes, cycles, traffic):
+    simulation = compile_graph(models.BUILT_IN[name](**sizes)).simulate()
+    assert simulation.lower_bound < on_chip(simulation) < cycles and simulation.dram_bytes < traffic
     assert not simulation.host_steps
+
+
+def test_a_decode_step_takes_little_more_than_reading_its_weights_and_cache():
+    one, two = (compile_graph(decode_step(layers=layers)).simulate() for layers in (1, 2))
+    cycles = on_chip(one) + 29 * (on_chip(two) - on_chip(one))
+    weights, cache = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536) + 576 * 49152, 30 * 2 * 192 * 2048
+    assert 1 < cycles / ((weights + cache) / 64) <= 1.25 and not two.host_steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert", "minilm"])
+def test_a_trained_transformer_keeps_its_results_without_the_host(name):
+    pytest.importorskip("transformers")
+    graph, samples, tests = TRAINED[name]()
+    run = compile_graph(graph, samples=samples).simulate(tests[0])
+    assert cosine(run.outputs["output"], graph("output", tests[0])) > 0.99
+    assert all(step.start < run.layers[0].start for step in run.host_steps)
 
 
 @pytest.mark.slow
