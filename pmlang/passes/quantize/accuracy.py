@@ -14,8 +14,9 @@ from pmlang.ir.dtypes import Array
 from pmlang.passes.quantize.calibration import MASKED, Arrays, Observations, StaticValues, sketch, traced
 from pmlang.passes.quantize.forms import Widths, top_of
 from pmlang.passes.quantize.placement import Placement, function_of
-from pmlang.passes.quantize.rewriting import Conversion, Rewriting
+from pmlang.passes.quantize.rewriting import Rewriting
 from pmlang.passes.quantize.rounding import Rounding
+from pmlang.passes.quantize.store import Conversion, Store
 
 # Errors are relative: the norm of the difference over the norm of the real values.
 TOLERANCE = 0.25  # a cosine of 0.97
@@ -80,10 +81,10 @@ class Quantizer:
         placement = self._placement()
         if on_host := self._not_finite(placement):
             placement = self._placement(on_host)
-        best, rewriting, real_errors = self._attempt(placement, frozenset())
+        best, store, real_errors = self._attempt(placement, frozenset())
         if best.error <= min(_WORTH_WIDENING, tolerance) or tolerance == math.inf:
             return best
-        noise, widened = self._noise(rewriting), best.widened
+        noise, widened = self._noise(store), best.widened
         for level in _NOISE_LEVELS:
             wider = frozenset(tensor for tensor, share in noise.items() if share >= level)
             if wider != widened and best.error > min(_GOOD_ENOUGH, tolerance):
@@ -117,14 +118,14 @@ class Quantizer:
 
     def _attempt(
         self, placement: Placement, widened: frozenset[Tensor]
-    ) -> tuple[Quantized, Rewriting, dict[Tensor, float]]:
+    ) -> tuple[Quantized, Store, dict[Tensor, float]]:
         rounding = Rounding(
             self.source, self.widths, self.statics if self.seen or placement.is_quantized else None
         )
-        rewriting = Rewriting(placement, rounding, self.seen, widened)
-        program = rewriting.run()
+        store = Store(placement, rounding, self.seen, widened)
+        program = Rewriting(store).run()
         lack: PmlangError | None = rounding.missing
-        if rewriting.needs_samples or (placement.chosen and not rounding.statics and not lack):
+        if store.needs_samples or (placement.chosen and not rounding.statics and not lack):
             lack = FeedError(
                 f"'{program.name}' computes in floating point, so its values need int8 scales: supply "
                 f"calibration samples with {advice('samples=[{input: array}]', '--calibrate FILE')}. "
@@ -134,17 +135,17 @@ class Quantizer:
             raise lack
         made = {*program.producers}
         conversions = {
-            tensor: conversion for tensor, conversion in rewriting.conversions.items() if tensor in made
+            tensor: conversion for tensor, conversion in store.conversions.items() if tensor in made
         }
         result = Quantized(program, conversions, widened, {**self.weights, **rounding.values}, lack)
-        return result, rewriting, self._measure(result, rewriting) if self.seen and placement.chosen else {}
+        return result, store, self._measure(result, store) if self.seen and placement.chosen else {}
 
-    def _measure(self, result: Quantized, rewriting: Rewriting) -> dict[Tensor, float]:
+    def _measure(self, result: Quantized, store: Store) -> dict[Tensor, float]:
         """Fill in its errors, and return the least of each real tensor's versions."""
         assert self.seen
         stand_for = {
             fixed.tensor: (real, fixed)
-            for real, versions in rewriting.versions.items()
+            for real, versions in store.versions.items()
             for fixed in versions.values()
         }
         states = {tensor.name for tensor, role in self.source.inputs.items() if role is Role.STATE}
@@ -156,15 +157,13 @@ class Quantizer:
             for tensor, value in traced(result.program, {**sample, **result.weights}):
                 if tensor in stand_for and stand_for[tensor][0] in sketches:
                     real, fixed = stand_for[tensor]
-                    floor = (
-                        max(MASKED, -fixed.peak / 2) if real in rewriting.placement.exponents else -math.inf
-                    )
+                    floor = max(MASKED, -fixed.peak / 2) if real in store.placement.exponents else -math.inf
                     got = (sketch(value) - fixed.zero) * fixed.scale
                     distances[tensor].add(np.maximum(got, floor), np.maximum(sketches[real], floor))
                 for name in (
                     name for name in outputs if tensor in results and self.source.outputs[name] is tensor
                 ):
-                    is_update = name in states and tensor not in rewriting.placement.chosen
+                    is_update = name in states and tensor not in store.placement.chosen
                     before = sample[name] if is_update else 0  # what matters of a weight is its change
                     outputs[name].add(value - before, results[tensor] - before)
         result.tensor_errors = {
@@ -180,11 +179,11 @@ class Quantizer:
             real_errors[stand_for[tensor][0]] = min(error, real_errors.get(stand_for[tensor][0], math.inf))
         return real_errors
 
-    def _noise(self, rewriting: Rewriting) -> dict[Tensor, float]:
+    def _noise(self, store: Store) -> dict[Tensor, float]:
         """For each narrow tensor, the error of rounding it, over its mean magnitude."""
         assert self.seen
         noise, bits = {}, self.widths.bits
-        for real, versions in rewriting.versions.items():
+        for real, versions in store.versions.items():
             if bits in versions and real in self.seen.sketches[0]:
                 values = np.concatenate([sketches[real] for sketches in self.seen.sketches])
                 step = self.seen.largest[real] / (top_of(bits) - versions[bits].zero) or 1.0

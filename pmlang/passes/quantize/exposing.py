@@ -5,17 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from pmlang.ir import (
-    Index,
-    Load,
-    Program,
-    Reduce,
-    Statement,
-    Tensor,
-    affine,
-    box,
-    ravel,
-)
+from pmlang.ir import Index, Load, Program, Reduce, Statement, Tensor, affine, box, ravel
 from pmlang.ir.build import as_value, load
 from pmlang.ir.inline import inline
 from pmlang.ir.padding import padded_product
