@@ -1,7 +1,7 @@
 """The nodes of a loop nest. They are immutable, and hold the Program's expressions, without reductions.
 
 A load is in range wherever it is reached, unless it stands in a branch of `where` that isn't chosen, or in
-a store whose guard fails. An index that no node binds is a size, which the caller supplies.
+a store whose guard fails. A size that isn't a number is a Symbol, which is loaded.
 """
 
 from __future__ import annotations

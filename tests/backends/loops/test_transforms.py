@@ -37,7 +37,8 @@ from pmlang.backends.loops.printer import format_nest
 from pmlang.backends.loops.transforms import ScheduleError
 from pmlang.backends.loops.verify import verify_nest
 from pmlang.ir import Tensor, affine, build
-from pmlang.ir.dtypes import FLOAT64
+from pmlang.ir.dtypes import FLOAT64, INT64
+from pmlang.ir.expr import Symbol
 from pmlang.ir.traverse import loads
 from tests import formulas
 from tests.random_programs import assert_matches, random_programs
@@ -86,19 +87,18 @@ def random_step(nest, chance, fresh):
     return chance.choice(steps)()
 
 
-def transformed(nest, arguments, chance, sizes=()):
-    for number in range(chance.randint(0, 6) * any(isinstance(node, For) for node in walk(nest))):
+def transformed(nest, arguments, chance):
+    for number in range(chance.randint(0, 6)):
         if any(isinstance(node, For) for node in walk(nest)):
             with suppress(ScheduleError):
                 nest = random_step(nest, chance, f"n{number}")
-        verify_nest(nest, arguments, sizes)
+        verify_nest(nest, arguments)
     return nest
 
 
-def compiled(nest, arrays, sizes=None):
-    sizes = sizes or {}
-    source, launch = render(nest, list(arrays), machine.host(), sizes=list(sizes))
-    given = [*arrays.values(), *(np.array([size]) for size in sizes.values())]
+def compiled(nest, arrays):
+    source, launch = render(nest, list(arrays), machine.host())
+    given = list(arrays.values())
     table = (ctypes.c_uint64 * len(given))(*map(id, given))
     Steps([Step(source, launch, list(range(len(given))))], table, threads=2).run()
 
@@ -106,8 +106,7 @@ def compiled(nest, arrays, sizes=None):
 def run_transformed(case, seed, execute):
     chance, binding = random.Random(seed), pm.to_program(case.graph, list(case.expected), case.feeds)
     program, colliding = lower_writes(binding.program, 64)
-    values = program.constants
-    arrays = {flat(tensor): np.array(given).reshape(-1) for tensor, given in values.items()}
+    arrays = {flat(tensor): np.array(given).reshape(-1) for tensor, given in program.constants.items()}
     for tensor in program.inputs:
         arrays[flat(tensor)] = np.array(
             {**binding.defaults, **case.feeds}[tensor.name], tensor.dtype
@@ -149,7 +148,8 @@ def test_each_kind_of_formula(formula, execute, seeds):
 @pytest.mark.parametrize("execute", [interpret, compiled])
 def test_sequential_loops_with_sizes_and_dependent_bounds(execute, seeds, rng):
     """LU factorisation of the first n rows and columns, in place."""
-    n, (k, i, j) = LoopIndex("n", 10), (LoopIndex(name, 9) for name in "kij")
+    count = Tensor("n", (1,), INT64)
+    n, (k, i, j) = Symbol(build.load(count, [0]), 10), (LoopIndex(name, 9) for name in "kij")
     a = Tensor("a", (9, 9), FLOAT64)
 
     def at(*indices):
@@ -165,7 +165,7 @@ def test_sequential_loops_with_sizes_and_dependent_bounds(execute, seeds, rng):
     for seed in seeds:
         size, matrix = seed % 10, rng.random((9, 9)) + 9 * np.eye(9)
         factors = matrix.copy()
-        execute(transformed(nest, [a], random.Random(seed), [n]), {a: factors}, {n: size})
+        execute(transformed(nest, [a, count], random.Random(seed)), {a: factors, count: np.array([size])})
         corner = factors[:size, :size]
         np.testing.assert_allclose(
             (np.tril(corner, -1) + np.eye(size)) @ np.triu(corner), matrix[:size, :size]

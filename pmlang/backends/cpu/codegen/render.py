@@ -35,14 +35,13 @@ def render(
     arguments: Sequence[Tensor],
     isa: InstructionSet,
     repetition: Repetition | None = None,
-    sizes: Sequence[Index] = (),
 ) -> tuple[str, Launch]:
-    """The source, and how to call it. The value of each of `sizes` is an int64 argument after the tensors."""
+    """The source, and how to call it."""
     tasks: list[Index] = []
     while isinstance(nest, For) and nest.binding is Binding.TASK and nest.is_whole:
         tasks.append(nest.index)
         nest = nest.body
-    renderer, count = _Renderer(nest, arguments, sizes, isa), math.prod(index.extent for index in tasks)
+    renderer, count = _Renderer(nest, arguments, isa), math.prod(index.extent for index in tasks)
     with renderer.each_block(repetition, count) as remaining:
         for index in reversed(tasks):
             renderer.evaluator.counters[index] = (remaining % index.extent).to(INT64)
@@ -54,19 +53,14 @@ def render(
 
 
 class _Renderer:
-    def __init__(
-        self, nest: Node, arguments: Sequence[Tensor], sizes: Sequence[Index], isa: InstructionSet
-    ) -> None:
+    def __init__(self, nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> None:
         self.code = code = Function(ENTRY, PARAMETERS)
         self.evaluator = evaluator = Evaluator(code, nest, isa)
         read = frozenset(load.tensor for node in walk(nest) for load in loads(*node.expressions))
         self.writer = Writer(evaluator, read)
         table, self._task, context, thread = code.parameters
-        pointers = [
-            table.offset(place, POINTER).read(POINTER) for place in range(len(arguments) + len(sizes))
-        ]
+        pointers = [table.offset(place, POINTER).read(POINTER) for place in range(len(arguments))]
         evaluator.bases |= zip(arguments, pointers)
-        evaluator.counters |= {size: own.read(INT64) for size, own in zip(sizes, pointers[len(arguments) :])}
         own_bytes = thread * context.offset(SCRATCH_BYTES, INT64).read(INT64)
         self._scratch = context.offset(SCRATCH, INT64).read(POINTER).offset(own_bytes, BYTE)
         self.scratch_bytes = self._scratch_used = 0
