@@ -263,7 +263,9 @@ class Executable:
             if other.loaded.digest == name:
                 return other.loaded
         return on_first_able(
-            self._devices, lambda each: Loaded(name, each, compile_with_fallback(each, program, self._tune))
+            self._devices,
+            program,
+            lambda each: Loaded(name, each, compile_with_fallback(each, program, self._tune)),
         )
 
     def _values(self, chosen: Specialisation, given: Mapping[Any, Any]) -> dict[str, Feed]:

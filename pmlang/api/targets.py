@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from pmlang.backends.planning.device import Device
 from pmlang.errors import DeviceError, LimitError, UnknownNameError, UnsupportedError
+from pmlang.ir import Program
 
 Result = TypeVar("Result")
 
@@ -35,8 +36,10 @@ def devices_for(target: str | Device) -> list[Device]:
     return [importlib.import_module(TARGETS[name]).default_device(*[choice] * bool(colon))]
 
 
-def on_first_able(devices: Sequence[Device], attempt: Callable[[Device], Result]) -> Result:
-    """The result on the first device that doesn't refuse the job, or the last one's error."""
+def on_first_able(devices: Sequence[Device], program: Program, attempt: Callable[[Device], Result]) -> Result:
+    """The result on the first device that doesn't refuse a program, or the last one's error."""
+    if program.loops and len(devices) > 1:  # on a GPU each trip takes dispatches, however little it does
+        devices = [device for device in devices if not type(device).__module__.startswith(TARGETS["gpu"])]
     for device in devices[:-1]:
         with suppress(UnsupportedError, LimitError):
             return attempt(device)

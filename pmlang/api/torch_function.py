@@ -152,7 +152,9 @@ class _Plan:
     def runners(self) -> list[Runner]:
         programs = [each for each in (self.forward, self.backward) if each.outputs]
         runners = on_first_able(
-            self._devices, lambda device: [compile_with_fallback(device, each, False) for each in programs]
+            self._devices,
+            self.forward,
+            lambda device: [compile_with_fallback(device, each, False) for each in programs],
         )
         for runner in runners:
             runner.hold({})

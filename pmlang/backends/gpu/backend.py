@@ -36,6 +36,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import FOLDS
+from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import loads, replace_parts
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
@@ -73,10 +74,7 @@ class GpuBackend:
         return size
 
     def prepare(self, program: Program) -> Program:
-        for statement in program.statements:  # which refuses a Loop
-            if has_data_bounds(split_guard(statement)[0]):  # kernels would visit the whole box
-                raise UnsupportedError("a GPU can't take a bound from data", statement.label.source)
-        return follow_readers(program)
+        return map_stretches(program, _laid_out)
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         found = _worth_tiling(kernel)
@@ -164,11 +162,18 @@ class GpuBackend:
         return Stage(kernel, partial(render, nest, schedule=schedule, capabilities=self.capabilities))
 
     def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
-        raise AssertionError("`prepare` refuses Loops")
+        raise AssertionError("no stage offers its nest to be joined")
 
     def measure(self, candidates: Sequence[Sequence[Code]]) -> list[float]:
         assert self._measure is not None, "there is no device to time them on"
         return self._measure(candidates)
+
+
+def _laid_out(stretch: Program) -> Program:
+    for statement in stretch.statements:
+        if has_data_bounds(split_guard(statement)[0]):  # kernels would visit the whole box
+            raise UnsupportedError("a GPU can't take a bound from data", statement.label.source)
+    return follow_readers(stretch)
 
 
 def _split(kernel: Kernel, parts: int) -> Split:

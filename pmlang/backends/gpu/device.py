@@ -20,7 +20,7 @@ from pmlang.backends.gpu.codegen.render import Launch
 from pmlang.backends.gpu.runtime import adapters, native, probes
 from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch, Pipeline
-from pmlang.backends.gpu.runtime.runner import Faults, GpuRunner
+from pmlang.backends.gpu.runtime.runner import Faults, GpuRunner, Number
 from pmlang.backends.gpu.runtime.timing import measure
 from pmlang.backends.gpu.scheduling.threads import power_of_two_above
 from pmlang.backends.planning.plan import Plan, make_plan
@@ -136,7 +136,7 @@ class GpuDevice:
     def download(self, array: GpuArray) -> Array:
         return self.using_queue(self._submit_and_read, (), [array])[0]
 
-    def run(self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray]) -> list[Array]:
+    def run(self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray | Number]) -> list[Array]:
         """Submit kernels; to fetch is to wait. Call it through `using_queue`."""
         queue, batch = self.queue, _FIRST_BATCH
         while len(dispatches) > 2 * batch:
@@ -147,7 +147,9 @@ class GpuDevice:
         queue.submit(dispatches)
         return []
 
-    def _submit_and_read(self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray]) -> list[Array]:
+    def _submit_and_read(
+        self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray | Number]
+    ) -> list[Array]:
         faults = list(self.unchecked)
         copies = [(each.buffer, 8 * number, 4) for number, each in enumerate(faults)]
         size, places = 8 * len(faults), []

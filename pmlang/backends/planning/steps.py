@@ -52,6 +52,9 @@ class Step:
     arguments: tuple[Tensor, ...]  # those that it writes come last
     launch: Any
     jump: int = 0
+    # Of a loop's first step, whose last argument but one is given the number of trips.
+    trips: int | None = None  # if that is known ahead
+    exits: bool = False  # whether the loop may end sooner
 
 
 Observer = Callable[[Step, Code], None]
@@ -219,9 +222,10 @@ class Steps:
             for own, actual in last.buffers.items()
         }
         self._add(last._replace(buffers=buffers), times)
-        length = len(self.steps) - first
+        length, count = len(self.steps) - first, build.as_affine(loop.trips)
+        known = None if count is None or count.terms else count.offset
         self.steps[first], self.steps[-1] = (
-            replace(self.steps[first], jump=length),
+            replace(self.steps[first], jump=length, trips=known, exits=loop.exit is not None),
             replace(self.steps[-1], jump=2 - length),
         )
         # What the body takes from before the loop is needed again on the next trip.

@@ -37,7 +37,7 @@ from pmlang.ir import (
 from pmlang.ir.affine import linear, ravel
 from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, holds
-from pmlang.ir.expr import Atom
+from pmlang.ir.expr import Atom, Symbol
 from pmlang.ir.traverse import in_order, loads
 
 Point = Mapping[Index, Affine]
@@ -276,6 +276,8 @@ class Emitter:
                     return decided
                 values = [self.unchecked(each, point) for each in operands]
                 return self.math.apply(op, operands[0].dtype, *values)
+            case Symbol(load):
+                return self.math.cast(self.unchecked(load, point), load.dtype, _WORD)
             case Affine():
                 return self.integer(self.position(expr, point))
         assert isinstance(expr, Checked), expr

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pmlang.backends.gpu.codegen.bindings import fault_code
+from pmlang.backends.gpu.codegen.render import Launch
 from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
@@ -15,13 +17,15 @@ from pmlang.backends.kernel.form import flat
 from pmlang.backends.planning.device import DeviceArray, Feed, KernelInfo
 from pmlang.backends.planning.host import HostStages
 from pmlang.backends.planning.plan import Plan
+from pmlang.backends.planning.steps import Step
 from pmlang.errors import PmlangError
 from pmlang.ir import Checked, Tensor
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, DType
 
 if TYPE_CHECKING:
     from pmlang.backends.gpu.device import GpuDevice
 
+_MAX_PENDING = 1024  # dispatches of a loop, which are submitted while the next are listed
 _MAX_CACHED = 16  # sets of buffers for which bind groups are kept
 
 
@@ -53,6 +57,24 @@ class _Step:
         return self._dispatches[key]
 
 
+class Number(NamedTuple):
+    """The first element of a buffer, to be fetched as an array is."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: tuple[int, ...] = ()
+    size: int = 1
+
+
+def _code(step: Step) -> tuple[str, Launch]:
+    """wgpu won't bind a buffer as read-only beside a binding that writes it, as an update in place would."""
+    source, launch = step.info.source, step.launch
+    if set(step.arguments[: launch.reads]).isdisjoint(step.arguments[launch.reads :]):
+        return source, launch
+    source = source.replace("var<storage, read>", "var<storage, read_write>")
+    return source, launch._replace(reads=0, writes=launch.reads + launch.writes)
+
+
 def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
     if len(cached) >= _MAX_CACHED:
         del cached[next(iter(cached))]
@@ -79,8 +101,9 @@ class GpuRunner:
         homes: dict[Tensor, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
         homes |= {each: self._held[each.name] for each in plan.held}
         homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
-        loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
-        self._steps = []
+        loaded = load_kernels(device, list(map(_code, plan.steps)))
+        self._homes = homes
+        self._steps: list[_Step] = []
         for step, kernel in zip(plan.steps, loaded):
             arguments = [homes[each] for each in step.arguments]
             if self._faults and step.launch.has_checks:
@@ -101,12 +124,14 @@ class GpuRunner:
     def _run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
-        dispatches, results = self._prepare(feeds)
+        own, results = self._prepare(feeds)
+        dispatches = self._repeat(own, Counter()) if self._plan.has_loops else self._once_each(own)
         place = self._result_of
         fetched = self._device.run(dispatches, [results[place[name]] for name in fetch])
         return dict(zip(fetch, fetched)), {name: results[place[name]] for name in keep}
 
-    def _prepare(self, feeds: Mapping[str, Feed]) -> tuple[list[Dispatch], list[GpuArray]]:
+    def _prepare(self, feeds: Mapping[str, Feed]) -> tuple[list[Buffer], list[GpuArray]]:
+        """The buffers of one run, and its results."""
         device, feeds = self._device, self._host.fed(feeds)
         own = []
         for tensor in self._plan.fed:
@@ -125,12 +150,50 @@ class GpuRunner:
                 self._numbers[name] = value
         results = [GpuArray(device, *each) for each in self._results]
         own += [each.buffer for each in results]
-        key = tuple([each.serial for each in own])
-        if key not in self._dispatches:
-            _keep(self._dispatches, key, [one for step in self._steps for one in step.dispatches(own)])
         if self._faults is not None:
             device.unchecked[self._faults] = None
-        return self._dispatches[key], results
+        return own, results
+
+    def _once_each(self, own: Sequence[Buffer]) -> list[Dispatch]:
+        key = tuple([buffer.serial for buffer in own])
+        if key not in self._dispatches:
+            _keep(self._dispatches, key, [one for step in self._steps for one in step.dispatches(own)])
+        return self._dispatches[key]
+
+    def _repeat(self, own: Sequence[Buffer], visits: Counter[int]) -> list[Dispatch]:
+        """Submit the steps as the loops take them, and give the last ones. `visits` counts each step's runs.
+
+        The host waits once for a number of trips that isn't known ahead, and after each trip for an exit.
+        """
+        device, steps = self._device, self._plan.steps
+        bound, pending = [step.dispatches(own) for step in self._steps], list[Dispatch]()
+
+        def read(tensor: Tensor) -> int:
+            home = self._homes[tensor]
+            assert isinstance(home, Buffer)
+            (value,) = device.run(pending, [Number(home, tensor.dtype)])
+            pending.clear()
+            if self._faults is not None:
+                device.unchecked[self._faults] = None
+            return int(value)
+
+        def run(place: int, stop: int) -> None:
+            while place < stop:
+                step = steps[place]
+                pending.extend(bound[place])
+                visits[place] += 1
+                if len(pending) >= _MAX_PENDING:
+                    device.run(pending, ())
+                    pending.clear()
+                if step.jump > 0:
+                    for _ in range(read(step.arguments[-2]) if step.trips is None else step.trips):
+                        run(place + 1, place + step.jump)
+                        if step.exits and not read(steps[place + step.jump - 1].arguments[-1]):
+                            break
+                place += max(step.jump, 1)
+
+        run(0, len(steps))
+        return pending
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
         seconds = self._device.using_queue(self._profile, feeds, repeats)
@@ -138,5 +201,14 @@ class GpuRunner:
         return seconds
 
     def _profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
-        dispatches, _results = self._prepare(feeds)  # their buffers go back to the pool with them
-        return time_each(self._device, dispatches, repeats)
+        """A step in a loop is timed on the first trip, and counts as often as it runs."""
+        own, _results = self._prepare(feeds)  # their buffers go back to the pool with them
+        visits = Counter(() if self._plan.has_loops else range(len(self._steps)))
+        if self._plan.has_loops:
+            self._device.run(self._repeat(own, visits), ())
+        counts = [visits[place] for place, step in enumerate(self._steps) for _ in step.dispatches(own)]
+        dispatches = [
+            one for place, step in enumerate(self._steps) if visits[place] for one in step.dispatches(own)
+        ]
+        seconds = iter(time_each(self._device, dispatches, repeats))
+        return [count and count * next(seconds) for count in counts]

@@ -130,7 +130,8 @@ class _Chooser:
         self.kernel, self.capabilities, self.may_split = kernel, capabilities, may_split
         self.axes, self.busy = outer_axes(kernel), _BUSY * capabilities.cores
         self.has_rows = len(self.axes) < len(kernel.axes)
-        self.may_repeat = not any(each.combine for each in kernel.stores)  # whether a point may be done twice
+        # Whether a point may be done twice. With a base, it may read the element that it overwrites.
+        self.may_repeat = not any(store.combine or store.base for store in kernel.stores)
         self.longest = max(kernel.reductions, key=lambda each: points(each.over), default=None)
         self.over = self.longest.over if self.longest else ()
         self.groups = points(self.over) // group_length(self.over) if self.over else 1

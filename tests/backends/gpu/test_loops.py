@@ -1,0 +1,74 @@
+"""Loops on the GPU, against the same steps in NumPy and against the reference evaluator."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pmlang as pm
+from benchmarks import polybench_formulas as polybench
+from tests.backends.cpu.test_loops import check, steps
+
+
+@settings(max_examples=4)
+@given(steps(), st.sampled_from([3, 6]))
+def test_random_loops(gpu, program, n):
+    check(program, n, gpu, dict)
+
+
+@pytest.mark.slow
+@settings(max_examples=60)
+@given(steps(), st.sampled_from([1, 3, 6, 19]))
+def test_many_more_loops(gpu, program, n):
+    check(program, n, gpu, dict)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", polybench.SIZES)
+def test_polybench_agrees_with_the_reference(gpu, name):
+    sizes = [min(size // 16 + 3, 21) for size in polybench.SIZES[name]["medium"]]
+    graph, feeds = polybench.graph_of(name), polybench.feeds(name, sizes)
+    outputs = [node.name for node in graph.nodes.values() if node.op_name in ("state", "output")]
+    results = pm.compile(graph, outputs, target=gpu)(feeds)
+    for output, expected in zip(outputs, graph(outputs, feeds)):
+        np.testing.assert_allclose(results[output], expected, rtol=1e-5, atol=1e-7)
+
+
+def test_an_update_in_place_is_made_once_at_each_point(device):
+    with pm.Node(name="doubling") as graph:
+        x, scale, (i, j) = pm.state("x", shape=(403, 301)), pm.input("scale", shape=301), pm.indices(403, 301)
+        with pm.loop(0, 2):
+            x[i, j] = x[i, j] * scale[j] + 1
+    exe = pm.compile(graph, target=device)
+    assert (exe(x=np.zeros((403, 301), np.float32), scale=np.full(301, 2, np.float32))["x"] == 7).all()
+
+
+def test_a_failed_check_on_a_late_trip_is_raised_and_leaves_the_state(device):
+    with pm.Node(name="walk") as graph:
+        x, ids, (j,) = pm.state("x", np.zeros(4, np.float32)), pm.input("ids", shape=9), pm.indices(4)
+        with pm.loop(0, 8) as t:
+            x[j] = x[j] + pm.variable(np.float32([1, 2]))[ids[t]]
+            pm.break_if(x[0] == 10)
+    exe, ones = pm.compile(graph, target=device), np.ones(9, np.int32)
+    assert (exe(ids=ones)["x"] == 10).all()
+    with pytest.raises(pm.SubscriptError):
+        exe(ids=np.int32([1] * 8 + [5]))
+    assert (exe.state["x"] == 10).all() and len(exe.profile(ids=ones)) == len(exe.kernels)
+
+
+def test_a_long_loop_goes_in_several_submissions(gpu):
+    with pm.Node(name="sums") as graph:
+        x = pm.state("x", shape=1500)
+        with pm.loop(1, 1499) as t:
+            x[t] = x[t - 1] + x[t]
+    assert pm.compile(graph, target=gpu)(x=np.ones(1500, np.float32))["x"].tolist() == list(range(1, 1501))
+
+
+def test_auto_leaves_loops_to_the_cpu(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "is_automatic", True)
+    with pm.Node(name="sums") as graph:
+        x = pm.state("x", shape=5)
+        with pm.loop(1, 4) as t:
+            x[t] = x[t - 1] + x[t]
+    exe = pm.compile(graph)
+    assert exe(x=np.ones(5, np.float32))["x"][-1] == 5 and exe.device is not gpu
