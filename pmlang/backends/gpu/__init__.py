@@ -16,7 +16,7 @@ def default_device(choice: str = "") -> Device:
 
 def gpus() -> list[str]:
     """The names of this machine's GPUs, best first. The first is the target "gpu:0", and so on."""
-    adapters = _with_wgpu("adapters")
+    adapters = _with_wgpu("runtime.adapters")
     return [adapters.name_of(adapter) for adapter in adapters.find()]
 
 
