@@ -86,6 +86,8 @@ def _numbers(text: str) -> Any:
     """A number, an array written out as in [1, 2] or [1 2], or else None."""
     if re.fullmatch(r"[-+\d. ]+(,[-+\d. ]+)+", text):
         raise FeedError(f"'{text}' could be one number or several: write 1.5, or [1,5] for an array")
+    if text.strip().lower() in ("true", "false"):
+        return text.strip().lower() == "true"
     with suppress(ValueError, SyntaxError, TypeError, RecursionError):
         value = ast.literal_eval(re.sub(r"(?<=[\d.\]])\s+(?=[-\d.\[])", ",", text.strip()))
         if isinstance(value, bool | int | float):

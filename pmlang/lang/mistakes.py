@@ -94,8 +94,8 @@ def refuse_set_of_constants(frame: FrameType) -> None:
     elif "CALL" in instruction and "get" in frame.f_code.co_names:
         callee = _callee(frame)
         members = _loaded(frame, callee[0]) if len(callee) == 2 and callee[1].argval == "get" else None
-    is_set = isinstance(members, set | frozenset | dict) and members
-    if is_set and all(isinstance(member, numbers.Number) for member in members):
+    keys = members if isinstance(members, set | frozenset | dict) else ()
+    if keys and all(isinstance(key, numbers.Number) for key in keys):
         raise decision_error()
 
 

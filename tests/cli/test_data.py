@@ -130,3 +130,11 @@ def test_a_model_whose_names_are_not_text_is_refused(refusal, detector, name):
 def test_a_result_that_safetensors_cannot_hold_is_refused(refusal):
     np.save("z.npy", X.astype(complex))
     assert "an .npz file can" in refusal("run model.py -i z.npy --target reference -o out.safetensors")
+
+
+@pytest.mark.parametrize(("text", "expected"), [("true", 2), ("False", 3), ("FALSE", 3)])
+def test_a_flag_is_given_in_words(cli, text, expected):
+    with pm.Node(name="flag") as graph:
+        pm.output("y").write(pm.where(pm.input("f"), 2, 3))
+    cli(f"run {pm.pb_store(graph, '.').name} -i f={text} --target reference -o y.npz")
+    assert np.load("y.npz")["y"] == expected

@@ -19,7 +19,7 @@ from pmlang.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from pmlang.lang import Node, Template
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.node import Size, is_concrete, map_nodes, nodes_in
-from pmlang.lang.scope import listed
+from pmlang.lang.scope import detached, listed
 
 _CHILDREN_PER_NODE = 16  # in the template of an ordinary operator; one that unrolls counts as several
 _STATEMENT_COST = 1024  # operations that take about as long as starting a statement
@@ -157,7 +157,8 @@ class Builder:
         _require_short(value, what)
         if value.known is not None:
             return value.known
-        run = Elaboration(self.graph, {})
+        with detached():  # to start from the graph itself would take a look at each of its nodes
+            run = Elaboration(Node(name="settings"), {})
         tensor = run.builder.tensor_of(run.term(self.node(value).latest))
         statements = run.builder.program(self.graph.name, {value.name: tensor}).statements
         self._evaluated.spend(sum(statement.points + _STATEMENT_COST for statement in statements))
