@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
+from pmlang.passes.grad import weighted_sum
+from tests.random_loops import random_loops
 from tests.random_programs import random_programs, with_extremes
 from tests.tolerance import assert_as_written
 from tests.typed_programs import NARROW, typed_programs
@@ -89,3 +91,43 @@ def test_gradients_match_a_finite_difference(stage, case):
     gradients = stage(pm.grad(graph, "loss", list(real)), names, case.feeds | start)
     slope = sum(np.vdot(gradients[f"{name}_grad"], direction[name]) for name in real)
     assert slope == pytest.approx((loss_at(1e-7) - loss_at(-1e-7)) / 2e-7, rel=1e-3, abs=1e-3)
+
+
+def normalized_and_lowered(graph, names, feeds):
+    return lowered(pm.NormalizeGraph({"x": feeds["x"]})(graph), names, feeds)
+
+
+LOOP_STAGES = [call, stored, normalized_and_lowered, written_back, on_the_cpu]
+SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 100))]
+
+
+@pytest.mark.parametrize("stage", LOOP_STAGES)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_loops_give_what_python_s_do(stage, seed):
+    case = random_loops(seed, data_bounds=stage is not normalized_and_lowered)
+    results = stage(case.graph, list(case.expected), case.feeds)
+    for name, values in case.expected.items():
+        np.testing.assert_allclose(results[name].reshape(values.shape), values, atol=1e-9)
+
+
+@pytest.mark.parametrize("stage", [call, normalized_and_lowered, on_the_cpu])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_gradients_through_loops_match_a_finite_difference(stage, seed):
+    case, rng = random_loops(seed, data_bounds=stage is not normalized_and_lowered), np.random.default_rng(0)
+    with case.graph as graph:
+        parts = [
+            weighted_sum(graph[name], pm.variable(rng.normal(size=values.shape)))
+            for name, values in case.expected.items()
+            if values.ndim
+        ]
+        pm.output("loss").write(sum(parts, graph["s"]))
+    direction = {name: rng.normal(size=values.shape) for name, values in case.feeds.items() if name != "ids"}
+    above, below = (
+        graph("loss", case.feeds | {name: case.feeds[name] + step * way for name, way in direction.items()})
+        for step in (1e-7, -1e-7)
+    )
+    gradients = stage(
+        pm.grad(graph, "loss", list(direction)), [f"{name}_grad" for name in direction], case.feeds
+    )
+    slope = sum(np.vdot(gradients[f"{name}_grad"], way) for name, way in direction.items())
+    assert slope == pytest.approx((above - below).item() / 2e-7, rel=1e-4, abs=1e-5)

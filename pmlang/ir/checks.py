@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from pmlang.ir import build
+from pmlang.ir import build, guards
 from pmlang.ir.affine import Affine
 from pmlang.ir.expr import Checked, Expr, Reduce
-from pmlang.ir.guards import bounds, facts, operand_guards
+from pmlang.ir.guards import facts, operand_guards
 from pmlang.ir.traverse import postorder, with_operands
 
 
@@ -52,8 +52,7 @@ def drop_proved_checks(root: Expr, given: Iterable[Affine] = ()) -> Expr:
     def proved(expr: Expr, known: frozenset[Affine]) -> Expr | None:
         if not isinstance(expr, Checked) or (position := _checked_position(expr)) is None:
             return None
-        low, high = bounds(position, sorted(known, key=lambda fact: fact.order))
-        return position if low >= 0 and high < expr.extent else None
+        return guards.proved(position, expr.extent, sorted(known, key=lambda fact: fact.order))
 
     def rebuilt(expr: Expr, known: frozenset[Affine]) -> Expr:
         paths = [_strongest([*known, *facts(each)]) if each else known for each in operand_guards(expr, ())]
@@ -80,5 +79,5 @@ def refuse_certain_faults(root: Expr) -> None:
             raise expr.error(position.low if position.low < 0 else position.high)
         operands = zip(expr.operands, operand_guards(expr, ()))
         unguarded += [
-            each for each, guards in operands if each.can_fail and not guards and each not in unguarded
+            part for part, tests in operands if part.can_fail and not tests and part not in unguarded
         ]

@@ -95,6 +95,13 @@ def bounds(position: Affine, known: Sequence[Affine]) -> tuple[int, int]:
     return _lower_bound(position, known), -_lower_bound(-position, known)
 
 
+def proved(value: Expr, extent: int, known: Sequence[Affine]) -> Affine | None:
+    """An integer as a subscript, if it is affine and some facts keep it within an axis."""
+    position = build.as_affine(value)
+    low, high = (-1, extent) if position is None else bounds(position, known)
+    return position if low >= 0 and high < extent else None
+
+
 def _lower_bound(position: Affine, known: Sequence[Affine]) -> int:
     """By each fact alone, and by all in turn, which bounds a flat position by the facts about its axes."""
     best, remainder = position.low, position

@@ -75,7 +75,7 @@ from pmlang.lang.host import (
 )
 from pmlang.lang.loops import break_if, loop
 from pmlang.lang.node import DEFAULT_SHAPES, UNSET_SHAPE, Node
-from pmlang.lang.reductions import GroupNode, argmax, argmin, bitreverse, max, min, prod, sum
+from pmlang.lang.reductions import GroupNode, argmax, argmin, bitreverse, max, mean, min, prod, sum
 from pmlang.lang.scope import control_dependencies
 from pmlang.lang.template import Template
 from pmlang.lang.transformations import (
@@ -155,6 +155,7 @@ __all__ = [
     "loop",
     "max",
     "maximum",
+    "mean",
     "min",
     "minimum",
     "mul",

@@ -35,6 +35,7 @@ class Binding:
     defaults: Mapping[str, Array]  # for the inputs that have an init_value or a default
     static: tuple[str, ...]  # the feeds whose values are built in: with others, bind again
     guards: IntegerGuards = field(default_factory=IntegerGuards)  # where they fail, too
+    ragged: frozenset[Tensor] = frozenset()  # the results of the statements whose guards are dependent bounds
 
 
 def descendants(graph: Node) -> Iterator[Node]:
@@ -120,7 +121,8 @@ def _bind(run: Elaboration, keys: Sequence[str | Node]) -> Binding:
     program = run.builder.program(graph.name, results)
     static = tuple(run.path(node) for node in given if node in run.caller.values)
     guards = run.builder.integers.guards
-    return Binding(program, tuple(wanted), tuple(updated), _defaults(program, run), static, guards)
+    defaults, ragged = _defaults(program, run), frozenset(run.builder.ragged)
+    return Binding(program, tuple(wanted), tuple(updated), defaults, static, guards, ragged)
 
 
 def _result(node: Node, run: Elaboration) -> Tensor:

@@ -437,7 +437,13 @@ def subscripted(array: Node, key: Any) -> Node:
     is_python = _is_python_container(array) and not is_table
     if not domain_of(parts) and (is_python or not all(isinstance(part, int | Node) for part in parts)):
         key = map_nodes(lang.division.rounded_down, key)
-        return func_op(operator.getitem, array, key, shape=_sliced_shape(array, parts))
+        return func_op(
+            operator.getitem,
+            array,
+            key,
+            shape=_sliced_shape(array, parts),
+            dependencies=place_in_loop() if nodes_in(key) else None,
+        )
     version, graph = array.latest, enclosing_graph([array, *parts])
     earlier = graph.nodes.get(_access_name(version, parts)) if graph is not None else None
     if (
@@ -453,13 +459,17 @@ def subscripted(array: Node, key: Any) -> Node:
 def _sliced_shape(array: Node, parts: Sequence[Any]) -> Shape | None:
     """The shape of an array's slice, where that can be told now."""
     dims = array.dims
-    is_plain = all(type(each) in (int, slice) for each in parts) and not nodes_in([parts, dims[: len(parts)]])
-    if not is_plain or len(parts) > len(dims):
+    if len(parts) > len(dims):
         return None
-    return (
-        *(len(range(size)[part]) for size, part in zip(dims, parts) if type(part) is slice),
-        *dims[len(parts) :],
-    )
+    shape = []
+    for size, part in zip(dims, parts):
+        if type(part) is slice and not nodes_in([part, size]):
+            shape.append(len(range(size)[part]))
+        elif type(part) is slice and (part.start, part.stop, part.step) == (None, None, None):
+            shape.append(size)
+        elif type(part) is not int and not (SCOPE.loops and isinstance(part, Node) and not part.dims):
+            return None
+    return (*shape, *dims[len(parts) :])
 
 
 def _is_python_container(node: Node) -> bool:

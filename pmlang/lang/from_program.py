@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -27,9 +27,11 @@ from pmlang.ir import (
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import Array
 from pmlang.ir.primitives import REDUCTION_NAMES
+from pmlang.ir.program import Step
 from pmlang.ir.traverse import postorder
 from pmlang.lang import functions, reductions, variables
 from pmlang.lang.expressions import OPERATORS, indices, operation, var_index
+from pmlang.lang.loops import break_if, loop
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached
 from pmlang.lang.transformations import reshape
@@ -49,13 +51,41 @@ def to_graph(program: Program, defaults: Mapping[str, Array] | None = None) -> N
             name: graph.nodes.get(name) or _result(name, tensor) for name, tensor in program.outputs.items()
         }
         arrays |= {tensor: variables.variable(value) for tensor, value in program.constants.items()}
-        for statement in program.statements:
-            arrays[statement.out] = _define(statement, arrays)
+        _add_steps(program.steps, arrays, {})
         values = {name: arrays[tensor].latest for name, tensor in program.outputs.items()}
         for name, result in results.items():
             if values[name] is not result:
                 variables.write(values[name], (), result)  # type: ignore[arg-type]
     return graph
+
+
+def _add_steps(steps: Sequence[Step], arrays: dict[Tensor, Any], counters: Mapping[Expr, Any]) -> None:
+    for step in steps:
+        if isinstance(step, Statement):
+            arrays[step.out] = _define(step, arrays, counters)
+            continue
+        for initial, current, _, final in step.carried:
+            arrays[current] = arrays[final] = variables.temp(dtype=current.dtype)
+            arrays[current].set_shape(current.shape)
+            arrays[current].write(arrays[initial])
+        trips = _spelled([step.trips], arrays, counters, ())[step.trips]
+        trips = trips if isinstance(step.trips, Const) else functions.minimum(trips, step.counter.extent)
+        with loop(0, trips - 1) as counter:
+            _add_steps(step.body, arrays, {**counters, step.counter: counter})
+            for carry in step.carried:
+                arrays[carry.current].write(arrays[carry.updated])
+            if step.exit is not None:
+                break_if(arrays[step.exit])
+
+
+def _spelled(
+    roots: Sequence[Expr], arrays: Mapping[Tensor, Any], known: Mapping[Expr, Any], loops: tuple[Node, ...]
+) -> dict[Expr, Any]:
+    values = dict(known)
+    for expr in postorder(*roots):
+        if expr not in values:
+            values[expr] = _spell(expr, [values[operand] for operand in expr.operands], arrays, loops)
+    return values
 
 
 def _result(name: str, tensor: Tensor) -> Node:
@@ -74,7 +104,7 @@ def _declare(tensor: Tensor, role: Role, default: Array | None) -> Node:
     return variables.state(tensor.name, default, tensor.shape, dtype=tensor.dtype)
 
 
-def _define(statement: Statement, arrays: Mapping[Tensor, Any]) -> Node:
+def _define(statement: Statement, arrays: Mapping[Tensor, Any], counters: Mapping[Expr, Any]) -> Node:
     out, write = statement.out, statement.write
     result = variables.temp(dtype=out.dtype)
     result.set_shape(out.shape)
@@ -84,10 +114,7 @@ def _define(statement: Statement, arrays: Mapping[Tensor, Any]) -> Node:
     if any(index.extent == 0 for index in statement.axes):  # its subscripts needn't be in range
         return result
     loops = indices(*(each.extent for each in statement.loops), names=statement.label.index_names)
-    values: dict[Expr, Any] = dict(zip(statement.loops, loops))
-    for expr in postorder(*statement.expressions):
-        if expr not in values:
-            values[expr] = _spell(expr, [values[operand] for operand in expr.operands], arrays, loops)
+    values = _spelled(statement.expressions, arrays, {**counters, **dict(zip(statement.loops, loops))}, loops)
     if write is not None:
         return _scatter(statement, write, result, values, loops)
     result[loops[: len(out.shape)]] = values[statement.body]

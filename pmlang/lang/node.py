@@ -12,7 +12,7 @@ from pmlang import lang
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, Source
 from pmlang.lang import mistakes
 from pmlang.lang.children import Children
-from pmlang.lang.scope import SCOPE, inspecting, is_users_call, place_in_loop, user_source
+from pmlang.lang.scope import SCOPE, inspecting, is_inspecting, is_users_call, place_in_loop, user_source
 from pmlang.notebooks import PAINTERS
 
 if TYPE_CHECKING:
@@ -221,6 +221,15 @@ class Node:
     def shape(self) -> Shape:
         shape = self.dims or ((1,) if self.has_shape else self._unknown_shape)
         return shape if is_concrete(shape) else SymbolicShape(shape)
+
+    @property
+    def T(self) -> Node:
+        """A whole array with its axes reversed."""
+        if self.domain:
+            raise GraphError(".T is for whole arrays; with subscripts, swap the indices", user_source())
+        if not self.dims or is_inspecting():
+            raise AttributeError("T")  # a node that holds a Python object has the object's
+        return lang.transformations.transpose(self)
 
     def set_shape(self, shape: Any, override: bool = False) -> None:
         """Set the shape; `()` makes it a scalar. Changing one that is all numbers needs `override`."""

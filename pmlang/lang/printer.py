@@ -10,6 +10,7 @@ import numpy as np
 
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.lang.expressions import Operation, func_op, index, index_op, var_index
+from pmlang.lang.loops import after_loop, break_if, loop, loop_end, trip_start
 from pmlang.lang.node import Node, show_shape
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
@@ -40,7 +41,11 @@ def describe(node: Node) -> str:
 def format_graph(graph: Node, limit: int | None = None) -> str:
     """A graph's variables, templates, writes and named operations. `limit` bounds the lines."""
     shown = (node for node in graph.nodes.values() if has_line(node, graph))
-    lines = [f"  {format_line(node)}" for node in itertools.islice(shown, limit)]
+    lines, depth = [], 1
+    for node in itertools.islice(shown, limit):
+        depth -= isinstance(node, loop_end)
+        lines.append("  " * depth + format_line(node))
+        depth += isinstance(node, loop)
     more = ["  ..."] if next(shown, None) is not None else []
     return "\n".join([f"graph {graph.name} ({len(graph.nodes)} nodes)", *lines, *more])
 
@@ -57,7 +62,7 @@ def _is_spelled_in_place(node: Node) -> bool:
 
 def has_line(node: Node, graph: Node) -> bool:
     if isinstance(node, write):
-        return node.graph is graph
+        return node.graph is graph and not isinstance(node, trip_start | after_loop)
     return not isinstance(node, var_index | index_op) or node.is_named
 
 
@@ -73,6 +78,11 @@ def format_line(node: Node) -> str:
         fold = node.kwargs.get("combine") and node.kwargs.get("augmented", node.kwargs["combine"])
         symbol = PRIMITIVES[fold].symbol or fold if fold else ""
         return f"{target} {symbol}= {_text(source)}"
+    if isinstance(node, loop):
+        stride = "" if node.stride == 1 else f" by {_text(node.stride)}"
+        return f"loop {node.name} from {_text(node.args[0])} to {_text(node.args[1])}{stride}"
+    if isinstance(node, loop_end | break_if):
+        return f"{'end' if isinstance(node, loop_end) else 'break if'} {_text(node.args[0])}"
     if type(node) is Node:
         return f"graph {node.name} ({len(node.nodes)} nodes)"
     return f"{node.name} = {_definition(node, 0)}"

@@ -90,3 +90,10 @@ class argmin(GroupNode):
 
 class bitreverse(GroupNode):
     """The integer whose bits, from the highest, are the low bits of the values."""
+
+
+def mean(indices: index | Sequence[index], expr: Any = None, name: str | None = None) -> Node:
+    """The sum over some indices, divided by how many values it has; NaN over an empty range."""
+    total = sum(indices, None if expr is None else lang.element_types.widened(expr))
+    result = lang.element_types.cast_like(total / sum(total.args[0], 1), expr)
+    return result if name is None else result.set_name(name)

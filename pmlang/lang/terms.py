@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import DTypeError, GraphError, ShapeError
+from pmlang.errors import DTypeError, GraphError, LimitError, ShapeError
 from pmlang.ir import (
     Affine,
     Apply,
@@ -72,6 +72,8 @@ _COUNTED_ELEMENTWISE = 12
 _MAX_DISTANT_COPIES = 4  # of a statement, by the `where`s that are more than GUARD_REACH after it
 _MAX_GUARDED_DEPTH = 32
 _PIECE_DEPTH = 24  # a long copy is cut into statements that an enclosing `where` can still take in
+# How many values a bound from data may span when nothing says less. Every device counts to this in int32.
+MAX_EXTENT = 2**31 - 2
 _MAY_WRAP = (Typing.ARITHMETIC, Typing.SAME, Typing.BITS, Typing.SHIFT)
 
 
@@ -174,6 +176,7 @@ class ProgramBuilder(StepDefinitions):
         self.known_types: dict[Tensor, ValueType | None] = {}
         self.opcodes: dict[Tensor, str] = {}
         self.nesting = Nesting(self)
+        self.ragged: set[Tensor] = set()  # the results of the statements that dependent bounds guard
         self.bounds: dict[Node, Term] = {}  # for a dependent index, whether each point of its box is in range
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
         self._distant_copies: Counter[Tensor] = Counter()
@@ -234,6 +237,11 @@ class ProgramBuilder(StepDefinitions):
             if body.depth <= _PIECE_DEPTH and not is_forced:
                 return term
             body = self.bounded(term, body)
+        if term.domain and MAX_EXTENT in term.shape:
+            raise LimitError(
+                f"this needs an array over the index '{term.domain[term.shape.index(MAX_EXTENT)].name}',"
+                " whose bounds come from data; limit them, as in pm.minimum(last[i], n - 1)"
+            )
         out = self.tabulate(term.shape, body, note)
         if (body.can_fail or self._fallible) and not has_data_bounds(split_guard(self.statements[out])[0]):
             reaches = [self._fallible[each] for each in self.statements[out].reads if each in self._fallible]
@@ -393,12 +401,11 @@ class ProgramBuilder(StepDefinitions):
         if model is not None and not model.size:
             return term
         sample = self.operand(self._sample(model or self.constant(False)))
-        result = self.store(
-            replace(term, expr=Apply("where", (build.TRUE, self.operand(term), sample), OPEN))
-        )
+        choice = Apply("where", (build.TRUE, self.bounded(term, self.operand(term)), sample), OPEN)
+        result = self.store(Term(term.shape, choice, (), term.weak))
         out = self.tensor_of(result)
         self.opcodes[out], self.known_types[out] = opcode, None
-        return result
+        return replace(result, domain=term.domain)
 
     def _sample(self, term: Term) -> Term:
         """A scalar of a term's type."""

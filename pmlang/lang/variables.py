@@ -22,7 +22,17 @@ from pmlang.lang.expressions import (
     same_subscripts,
 )
 from pmlang.lang.mistakes import refuse_misspelt
-from pmlang.lang.node import Node, Shape, Size, as_shape, enclosing_graph, is_concrete, show_shape
+from pmlang.lang.node import (
+    Node,
+    Shape,
+    Size,
+    as_position,
+    as_shape,
+    enclosing_graph,
+    is_concrete,
+    show_shape,
+    whole_number,
+)
 from pmlang.lang.scope import SCOPE, is_users_call, unlisted, user_source
 
 _SETTINGS = ("name", "shape", "dtype", "default", "init_value")
@@ -138,6 +148,10 @@ class Writable(placeholder):
         return len(self.writes)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        parts = key if isinstance(key, tuple) else (key,)
+        if any(type(part) is slice or part is Ellipsis for part in parts):
+            write(value, _sliced(self, parts), self).kwargs["sliced"] = True
+            return
         subscripts = as_subscripts(self, key)
         if not _updates(value, self, subscripts):
             write(value, subscripts, self)
@@ -161,6 +175,47 @@ class Writable(placeholder):
     def write(self, value: Any) -> None:
         """Replace the whole value."""
         write(value, (), self)
+
+
+def _sliced(target: Writable, parts: Sequence[Any]) -> list[Any]:
+    """The subscripts that a key with slices stands for, by NumPy's rules."""
+    if domain_of(parts):
+        raise GraphError(f"'{target.name}' is given both slices and indices; use one kind", user_source())
+    given = [part for part in parts if part is not Ellipsis]
+    if not target.dims and not given:
+        return []
+    if len(given) > len(target.dims) or len(parts) > len(given) + 1:
+        message = f"'{target.name}' has shape {show_shape(target.dims)}, which these slices don't fit"
+        raise ShapeError(message, user_source())
+    gap = next((position for position, part in enumerate(parts) if part is Ellipsis), len(parts))
+    given[gap:gap] = [slice(None)] * (len(target.dims) - len(given))
+    return [
+        _slice_index(part, size)
+        if type(part) is slice
+        else size + part
+        if type(part) is int and part < 0
+        else part
+        for part, size in zip(given, target.dims)
+    ]
+
+
+def _slice_index(part: slice, size: Size) -> index:
+    step = 1 if part.step is None else whole_number(part.step)
+    if not isinstance(step, int) or not step:
+        raise GraphError("the step of a slice that is written must be a number other than 0", user_source())
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def position(bound: Any, default: Size) -> Size:
+        if (bound := as_position(bound)) is None:
+            return default
+        if isinstance(bound, Node) and lang.loops.Variation().of(bound):
+            return bound
+        if isinstance(bound, int) and isinstance(size, int):
+            return min(max(bound + size * (bound < 0), low), high)
+        return lang.functions.clip(low, high, bound + size * (bound < 0))
+
+    first, end = (low, high) if step > 0 else (high, low)
+    return index(position(part.start, first), position(part.stop, end) - (1 if step > 0 else -1), step)
 
 
 def _updates(value: Any, target: Writable, subscripts: Sequence[Any]) -> bool:

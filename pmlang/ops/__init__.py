@@ -14,10 +14,12 @@ from pmlang.ops.functions import *
 from pmlang.ops.indexing import *
 from pmlang.ops.linear import *
 from pmlang.ops.losses import *
+from pmlang.ops.matrices import *
 from pmlang.ops.normalization import *
 from pmlang.ops.optimizers import *
 from pmlang.ops.pooling import *
 from pmlang.ops.quantization import *
+from pmlang.ops.random_numbers import *
 from pmlang.ops.rearranging import *
 from pmlang.ops.recurrent import *
 from pmlang.ops.reducing import *

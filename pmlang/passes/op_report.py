@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from pmlang.errors import Source
-from pmlang.ir import Apply, Expr, Layer, Load, Program, Reduce, Role, Statement, Tensor
-from pmlang.ir.affine import points
+from pmlang.errors import Source, UnsupportedError
+from pmlang.ir import Apply, Expr, Index, Layer, Load, Loop, Program, Reduce, Role, Statement, Tensor
+from pmlang.ir.build import TRUE
+from pmlang.ir.counting import count_points, executions
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.gradient import NOTE
+from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.ir.traverse import has_loads, postorder
+from pmlang.ir.program import walk
+from pmlang.ir.renaming import renamed
+from pmlang.ir.traverse import has_loads, own_indices, postorder
 from pmlang.lang import Node, to_program
+from pmlang.lang.terms import MAX_EXTENT
 from pmlang.passes.lowering import as_ordinary
 from pmlang.progress import working
 
@@ -30,9 +37,11 @@ def op_report(graph: Node, shapes: Mapping[str, Any] | None = None) -> dict[str,
 
     Counts are of elements, and an operand counts once however often it is read. A layer is an outermost
     template, or one line of formulas. `shapes` gives the sizes that the graph leaves open.
+    Operations are counted within their bounds, over every trip that a loop may make.
     """
     ordinary, outputs = as_ordinary(graph)
-    program = to_program(ordinary, outputs, shapes=shapes, assumed=OPEN).program
+    binding = to_program(ordinary, outputs, shapes=shapes, assumed=OPEN)
+    program, around = _flattened(binding.program)
     parameters = {tensor for tensor, role in program.inputs.items() if role in (Role.WEIGHT, Role.STATE)}
     for statement in program.statements:
         if _is_view(statement) and statement.reads and parameters.issuperset(statement.reads):
@@ -42,10 +51,45 @@ def op_report(graph: Node, shapes: Mapping[str, Any] | None = None) -> dict[str,
     seen: Counter[str] = Counter()
     for statements in _layers(program):
         op = _op_name(statements)
-        counts = _traffic(statements, program, parameters, results) | _arithmetic(statements, program)
+        counts = _traffic(statements, program, parameters, results) | _arithmetic(
+            statements, program, around, binding.ragged
+        )
         report[f"L{len(report)}-{op}-{seen[op]}"] = dict(sorted(counts.items()))
         seen[op] += 1
     return report
+
+
+def _flattened(program: Program) -> tuple[Program, dict[Tensor, tuple[Loop, ...]]]:
+    """The statements as if each Loop made one trip, and the Loops around each one's result."""
+    loops = [step for step in walk(program.steps) if isinstance(step, Loop)]
+    same = {carry.current: carry.initial for loop in loops for carry in loop.carried}
+    same |= {carry.final: carry.updated for loop in loops for carry in loop.carried}
+    for tensor in same:
+        while same[tensor] in same:
+            same[tensor] = same[same[tensor]]
+    found = list(executions(program.steps))
+    outputs = {name: same.get(tensor, tensor) for name, tensor in program.outputs.items()}
+    outputs |= {
+        f"{tensor.name} carried": same.get(tensor, tensor) for loop in loops for tensor in loop.trip_results
+    }
+    flat = replace(program, steps=tuple(renamed(statement, same) for statement, _ in found), outputs=outputs)
+    return flat, {statement.out: around for statement, around in found}
+
+
+def _bounded(statement: Statement, ragged: Collection[Tensor]) -> tuple[Expr, Expr]:
+    """The guard that bounds give a statement, and its term under that. Padding counts, so it has none."""
+    body = statement.body
+    if statement.out in ragged or statement.counters:
+        return split_guard(statement)[:2]
+    return TRUE, body.body if isinstance(body, Reduce) else body
+
+
+def _count(statement: Statement, loops: Sequence[Loop], guard: Expr, indices: Sequence[Index]) -> int:
+    if has_data_bounds(guard) or any(loop.counter.extent == MAX_EXTENT for loop in loops):
+        raise UnsupportedError(
+            "this can't be counted, since its bounds come from data", statement.label.source
+        )
+    return count_points(loops, indices, guard)
 
 
 def _is_backward(statement: Statement) -> bool:
@@ -93,27 +137,33 @@ def _traffic(
     return {"reads": reads, "writes": writes} | {key: count for key, count in optional.items() if count}
 
 
-def _arithmetic(statements: Sequence[Statement], program: Program) -> dict[str, int]:
+def _arithmetic(
+    statements: Sequence[Statement],
+    program: Program,
+    around: Mapping[Tensor, Sequence[Loop]],
+    ragged: Collection[Tensor],
+) -> dict[str, int]:
     counts: Counter[str] = Counter()
     products = {each.out for each in statements if _is_private_product(each, program)}
     fused: set[Tensor] = set()  # the products that are counted with the sum that reads them
     for statement in reversed(statements):
         body, write = statement.body, statement.write
         fold = body.op if isinstance(body, Reduce) else write.combine if write else None
-        term = body.body if isinstance(body, Reduce) else body
+        guard, term = _bounded(statement, ragged)
+        count = partial(_count, statement, around[statement.out], guard)
         is_product = fold == "add" and _is_product(term)
         if fold == "add" and isinstance(term, Load) and term.tensor in products:
-            counts["MAC"] += statement.points
+            counts["MAC"] += count(statement.loops)
             fused.add(term.tensor)
         elif is_product:
-            counts["MAC"] += statement.points
+            counts["MAC"] += count(statement.loops)
         elif fold:
-            first_terms = 0 if write else min(statement.out.size, statement.points)
-            counts[_symbol(fold)] += statement.points - first_terms
+            first_terms = 0 if write else min(count(statement.axes), count(statement.loops))
+            counts[_symbol(fold)] += count(statement.loops) - first_terms
         counted = term if is_product or statement.out in fused else None
         for part in postorder(term):
             if isinstance(part, Apply) and part is not counted and part.op not in _FREE and has_loads(part):
-                counts[_symbol(part.op)] += points(part.indices)
+                counts[_symbol(part.op)] += count(own_indices(part))
     return {f"ops:{symbol}": count for symbol, count in counts.items() if count}
 
 

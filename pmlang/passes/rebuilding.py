@@ -7,7 +7,7 @@ from typing import Any
 
 from pmlang import ops
 from pmlang.errors import UnsupportedError
-from pmlang.lang import Node, Template, placeholder, write
+from pmlang.lang import Node, Template, loop, placeholder, write
 from pmlang.lang.binding import descendants
 from pmlang.lang.node import map_nodes, nodes_in
 from pmlang.lang.scope import detached
@@ -73,6 +73,8 @@ def rebuild(
         raise UnsupportedError(
             f"'{graph.name}' is a template itself; build it inside a pm.Node to change its layers"
         )
+    if head := next((node for node in graph.nodes.values() if isinstance(node, loop)), None):
+        raise UnsupportedError("the layers of a graph that has a loop can't be changed", head.source)
     children, remade = list(graph.nodes.values()), set(remade)
     gone = {*dropped, *(result for layer in remade for result in layer.results)}
     for node in descendants(graph):

@@ -12,8 +12,10 @@ from pmlang.errors import MissingValueError, ShapeError, advice
 from pmlang.ir.dtypes import is_python_number
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.expressions import OPERATORS, func_op, index, index_op, var_index
+from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, as_size
+from pmlang.lang.loops import loop
+from pmlang.lang.meaning.bounds import is_dependent
 from pmlang.lang.node import Node, is_concrete, map_nodes, nodes_in
 from pmlang.lang.structure import reachable
 from pmlang.lang.transformations import Transformation
@@ -45,9 +47,9 @@ def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
             node.set_shape(sizes.fed_shape(node, value), override=True)
     with needing_sizes():
         for node in nodes:
-            for size in _sizes_of(node):
+            for size in _sizes_of(node, sizes):
                 sizes.size(size)
-            for operand in _index_settings(node):
+            for operand in [*_index_settings(node), *_bound_settings(node, sizes)]:
                 sizes.whole_setting(operand)
     known = {node: sizes.actual(value) for node, value in list(sizes.values.items())}
     for node, value in known.items():
@@ -69,11 +71,20 @@ def _as_described(variable: Node, value: Any) -> Any:
     return (value,) if is_length else value
 
 
-def _sizes_of(node: Node) -> Iterator[Node]:
-    if isinstance(node, index | Transformation):
-        yield from nodes_in([node.kwargs, node.args if isinstance(node, index) else ()])
-    if node._shape:
-        yield from nodes_in(node._shape)
+def _sizes_of(node: Node, run: Elaboration) -> Iterator[Node]:
+    settings = node.kwargs if isinstance(node, index | loop | Transformation) else ()
+    sizes = nodes_in([settings, node.args if isinstance(node, index) else (), node._shape])
+    return (size for size in sizes if not is_dependent(size, run))
+
+
+def _bound_settings(node: Node, run: Elaboration) -> Iterator[Node]:
+    """The scalars that a loop's or a dependent index's bounds are made from."""
+    pending = nodes_in(node.args) if isinstance(node, index | loop) else []
+    for part in pending:
+        if not is_dependent(part, run):
+            yield part
+        elif isinstance(part, func_op | Operation):
+            pending += nodes_in(part.args)
 
 
 def _index_settings(node: Node) -> list[Node]:
@@ -103,17 +114,19 @@ def _substitute(nodes: list[Node], known: dict[Node, Any], numbers: dict[Node, A
     def number(node: Node) -> Any:
         return numbers.get(node, node)
 
-    def size(node: Node) -> int:
-        return as_size(known[node], node.name)
+    def size(node: Node) -> Any:
+        return as_size(known[node], node.name) if node in known else node
 
     for node in nodes:
         if node._shape:
             node._shape = map_nodes(size, node._shape)
-            if any(each < 0 for each in node._shape):
+            if any(isinstance(extent, int) and extent < 0 for extent in node._shape):
                 raise ShapeError(f"the shape of '{node.name}' comes out as {node._shape}", node.source)
         if known:
             node.args = map_nodes(size if isinstance(node, index) else number, node.args)
-            node.kwargs = map_nodes(size if isinstance(node, index | Transformation) else number, node.kwargs)
+            node.kwargs = map_nodes(
+                size if isinstance(node, index | loop | Transformation) else number, node.kwargs
+            )
         if node._children is not None and not node._children.is_view:
             for name, child in list(node.nodes.items()):
                 is_size = child in numbers and not isinstance(child, placeholder)

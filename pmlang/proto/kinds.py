@@ -9,7 +9,7 @@ from typing import Any
 from pmlang import lang, ops
 from pmlang.errors import UnsupportedError
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.lang import element_types, expressions, gradient, host, variables
+from pmlang.lang import element_types, expressions, gradient, host, loops, variables
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
@@ -29,7 +29,11 @@ def _subclasses(base: type[Node]) -> Iterator[type[Node]]:
 @cache
 def node_kinds() -> dict[str, type[Node]]:
     """The language's own classes. Their names are part of the file format."""
-    own = [each for each in _subclasses(Node) if each.__module__.startswith(lang.__name__)]
+    own = [
+        kind
+        for kind in _subclasses(Node)
+        if kind.__module__.startswith(lang.__name__) and kind.__name__[0] != "_"
+    ]
     runs_python = (host.try_, host.lazy_constant)
     return {each.__name__: each for each in [*own, LoweredGraph] if each not in runs_python}
 
@@ -59,6 +63,21 @@ def is_well_formed(node: Node) -> bool:
     match node:
         case expressions.index():
             return len(args) == 2 and _all([*args, kwargs.get("stride")], int | Node)
+        case loops.loop():
+            return len(args) == 2 and _all([*args, kwargs.get("stride")], int | Node)
+        case loops.break_if():
+            return len(args) == 1
+        case loops.loop_end():
+            return _is_whole_loop(args)
+        case loops.trip_start() if not (args and isinstance(args[0], loops.loop)):
+            return False
+        case loops.after_loop() if not (
+            args
+            and isinstance(args[0], loops.loop_end)
+            and _is_whole_loop(args[0].args)
+            and kwargs.get("position") in range(len(args[0].args[1]))
+        ):
+            return False
         case expressions.var_index():
             return len(args) == 2 and _all(args[1], int | Node)
         case variables.write():
@@ -105,6 +124,16 @@ def is_well_formed(node: Node) -> bool:
 
 
 _OTHER_ARITIES = {"pos": 1, "cast": 1, "where": 3, "clip": 3, "check": 2}
+
+
+def _is_whole_loop(args: tuple[Any, ...]) -> bool:
+    match args:
+        case (loops.loop() as head, list(starts), list(lasts), list(steps)) if len(starts) == len(lasts):
+            are_own = _all(starts, loops.trip_start) and all(
+                start.args[:1] and start.args[0] is head for start in starts
+            )
+            return are_own and _all(lasts, variables.write) and _all(steps, Node)
+    return False
 
 
 def _is_dtype(name: Any) -> bool:

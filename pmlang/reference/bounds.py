@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pmlang.ir import Affine, Expr, Index, Statement, affine, build
+from pmlang.ir.affine import points
 from pmlang.ir.guards import conjuncts, facts, first_of_lazy_and
 from pmlang.reference.block import Block, Scope
 
@@ -58,6 +59,8 @@ class Bounds:
 
     def boxes(self, scope: Scope) -> Iterator[Sequence[range]]:
         """Boxes that hold every point where the guard holds, in row-major order."""
+        if not points(self._loops):
+            return
         if self._conditions and not all(map(Block((), scope).checked_value, self._conditions)):
             return
         pending = [[range(index.extent) for index in self._loops]]

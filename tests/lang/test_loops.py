@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -315,3 +316,113 @@ def test_a_gradient_saves_only_what_the_trips_overwrite(name):
     largest = 50 if name != "insertion_sort" else 50 * 50
     assert all(tensor.size <= largest for tensor in program.tensors if ".tape" in tensor.name)
     assert not list(copies_in_loops(program))
+
+
+def normalized(graph, feeds):
+    return pm.NormalizeGraph({name: value for name, value in feeds.items() if np.ndim(value)})(graph)
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "sparse_rows"])
+def test_a_normalized_and_a_lowered_graph_give_the_same_values(name, tmp_path):
+    graph, feeds, expected = PROGRAMS[name](4)
+    graph = normalized(graph, feeds)
+    assert_same(called(graph, feeds, expected), expected)
+    lowered = pm.pb_load(pm.pb_store(pm.Lower({})(graph), tmp_path))
+    assert_same(called(lowered, feeds, expected), expected)
+
+
+def test_lowering_holds_only_the_points_inside_the_bounds():
+    with pm.Node(name="triangle") as graph:
+        a, x = pm.input("a", shape=(5, 5)), pm.input("x", shape=5)
+        i = pm.index(0, 4)
+        j = pm.index(0, i)
+        pm.output("y", shape=5)[i] = pm.sum([j], a[i, j] * x[j])
+    counts = pm.Lower({})(graph).op_counts()
+    assert (counts["mul"], counts["add"]) == (15, 10)
+    graph, feeds, _ = PROGRAMS["lu"](5)
+    counts = pm.Lower({})(normalized(graph, feeds)).op_counts()
+    assert (counts["truediv"], counts["mul"]) == (4 + 3 + 2 + 1, 16 + 9 + 4 + 1)
+
+
+def test_lowering_refuses_bounds_from_data_and_too_many_trips():
+    graph, feeds, _ = PROGRAMS["sparse_rows"](4)
+    with pytest.raises(pm.UnsupportedError, match=r"(?s)from data.*values\[j\]"):
+        pm.Lower({})(normalized(graph, feeds))
+    for last, message in ((lambda: pm.input("count"), "from data"), (lambda: 10**9, "fewer trips")):
+        with pm.Node(name="long") as graph:
+            s = pm.state("s")
+            with pm.loop(0, last()):
+                s += 1
+        with pytest.raises(pm.PmlangError, match=f"(?s){message}.*pm.loop"):
+            pm.Lower({})(graph)
+
+
+@by_program
+def test_a_program_is_written_in_the_language_again(case):
+    graph, feeds, expected = case(4)
+    again = pm.to_graph(pm.to_program(graph, list(expected), feeds).program)
+    assert_same(called(again, feeds, expected), expected)
+
+
+def test_operations_are_counted_over_the_trips_and_within_the_bounds():
+    def totals(name, size):
+        report = pm.op_report(PROGRAMS[name](2)[0], {"n": size})
+        return sum((Counter(layer) for layer in report.values()), Counter())
+
+    lu, cholesky = totals("lu", 100), totals("scalar_cholesky", 100)
+    assert (lu["ops:/"], lu["ops:*"]) == (sum(range(100)), sum(k * k for k in range(100)))
+    assert cholesky["ops:*"] == sum(j for i in range(100) for j in range(i))
+    assert (cholesky["ops:MAC"], cholesky["ops:sqrt"]) == (sum(range(100)), 100)
+    assert totals("triangles", 10)["ops:MAC"] == sum(i - j + 1 for i in range(10) for j in range(i + 1)) + 28
+    with pytest.raises(pm.UnsupportedError, match="bounds come from data"):
+        pm.op_report(PROGRAMS["sparse_rows"](2)[0], {"n": 3, "count": 5})
+
+
+def test_a_graph_lists_its_loops():
+    graph, _, _ = PROGRAMS["lu"](3)
+    assert "\n  loop k from 0 to n - 2\n    add = k + 1\n" in repr(graph)
+    assert repr(graph).endswith("\n  end k")
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[1:-1], np.s_[::-2, 1], np.s_[..., -2:], np.s_[-1, :9], np.s_[3:1], np.s_[-9:2, 3:0:-1]]
+)
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_a_write_to_a_slice_is_numpy_s(key, is_symbolic):
+    given = np.arange(20.0).reshape(4, 5)
+    expected = given.copy()
+    with pm.Node(name="slices") as graph:
+        y = pm.state("y", shape=(pm.parameter("m"), pm.parameter("n")) if is_symbolic else (4, 5))
+        for array in (y, expected):
+            array[key] = -array[key] * 2
+            array[key] += 1
+            array[:, 1:3] = np.array([7.0, 8.0]) + array[:, :2]
+            array[2:] = array[0, :]
+    np.testing.assert_array_equal(graph("y", y=given), expected)
+
+
+def test_a_loop_takes_slices_transposes_and_means():
+    with pm.Node(name="rows") as graph:
+        n = pm.parameter("n")
+        x, w = pm.input("x", shape=(n, 3)), pm.input("w", shape=(2, 3))
+        y, z, running = (pm.output(name, shape=(n, 2)) for name in ("y", "z", "running"))
+        with pm.loop(0, n - 2) as t:
+            y[t, :] = x[t, :] @ w.T
+            z[t, :] = x[t : t + 2, 0]
+        i, c = pm.indices(n, 2)
+        j = pm.index(0, i)
+        running[i, c] = pm.mean([j], x[j, c])
+    x, w = np.arange(12).reshape(4, 3), np.arange(6.0).reshape(2, 3)
+    y, z, running = graph(["y", "z", "running"], x=x, w=w)
+    np.testing.assert_array_equal(y[:3], x[:3] @ w.T)
+    np.testing.assert_array_equal(z[:3], [[0, 3], [3, 6], [6, 9]])
+    np.testing.assert_array_equal(running, x[:, :2].cumsum(0) / [[1], [2], [3], [4]])
+
+
+def test_a_mean_of_float16_values_does_not_overflow():
+    with pm.Node(name="mean") as graph:
+        i = pm.index(0, 99_999)
+        pm.mean([i], pm.input("x", shape=100_000)[i], name="mean")
+    np.testing.assert_array_equal(
+        graph("mean", x=np.full(100_000, 3, np.float16)), np.float16([3]), strict=True
+    )

@@ -15,6 +15,7 @@ from pmlang.api.pictures.diagram import (
 from pmlang.api.pictures.wording import counted, shortened
 from pmlang.lang.binding import default_outputs, descendants
 from pmlang.lang.expressions import index, index_op
+from pmlang.lang.loops import loop_end
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.printer import format_line, has_line
 from pmlang.lang.template import Template
@@ -63,7 +64,7 @@ class _GraphBoxes:
                 operands = nodes_in(node.args[:2])
             reads, counts = self.sources(operands), Counter([node.op_name])
             box = Box("operation", format_line(node), reads=reads, counts=counts, name=node.name)
-            if not node.dims and not isinstance(node, write):
+            if not node.dims and not isinstance(node, write | loop_end):
                 self.scalars.add(len(self.boxes))
         for each in (node, *made):
             self.places[each] = len(self.boxes)

@@ -16,15 +16,14 @@ from pmlang.ir.guards import bounds
 from pmlang.ir.traverse import to_affine
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import Operation, func_op, index, var_index
+from pmlang.lang.loops import break_if, loop_of
 from pmlang.lang.meaning.subscripts import index_operand
 from pmlang.lang.node import Node
 from pmlang.lang.printer import mention
 from pmlang.lang.structure import reachable
-from pmlang.lang.terms import Term, extents_of, over, positions
+from pmlang.lang.terms import MAX_EXTENT, Term, extents_of, over, positions
 from pmlang.lang.variables import write
 
-# How many values a bound from data may span when nothing says less. Every device counts to this in int32.
-MAX_EXTENT = 2**31 - 2
 # A range that reaches past this is taken to be that of a type, which says nothing of the data.
 _TELLING = 2**14
 
@@ -88,16 +87,29 @@ def range_of(limit: Expr, known: Sequence[Affine], run: Elaboration) -> tuple[in
 
 
 def longest_axis(node: Node, run: Elaboration) -> int | None:
-    """The longest of the axes that have an index or a counter as their whole subscript."""
+    """The longest of the axes on which an index or a counter is the subscript, less any number added to it.
+
+    A loop with an exit has none, since its bounds needn't be reached.
+    """
     if run.loops.axes is None:
-        run.loops.axes = {}
-        for access in reachable(run.graph):
-            if isinstance(access, var_index | write):
-                array = access.variable if isinstance(access, write) else access.args[0]
-                sizes = array.dims if isinstance(array, Node) and not array.domain else ()
-                for subscript, size in zip(access.args[1], sizes):
-                    run.loops.axes.setdefault(subscript, []).append(size)
-    return max(map(run.size, run.loops.axes.get(node, ())), default=None)
+        run.loops.axes, nodes = {}, reachable(run.graph)
+        for access in (access for access in nodes if isinstance(access, var_index | write)):
+            array = access.variable if isinstance(access, write) else access.args[0]
+            sizes = array.dims if isinstance(array, Node) and not array.domain else ()
+            for subscript, size in zip(access.args[1], sizes):
+                shifted, offset = _as_shift(subscript)
+                run.loops.axes.setdefault(shifted, []).append((size, offset))
+        for stop in (stop for stop in nodes if isinstance(stop, break_if)):
+            run.loops.axes.pop(loop_of(stop), None)
+    return max((run.size(size) - offset for size, offset in run.loops.axes.get(node, ())), default=None)
+
+
+def _as_shift(subscript: Any) -> tuple[Any, int]:
+    if isinstance(subscript, Operation | func_op) and subscript.op in ("add", "sub"):
+        shifted, offset = subscript.args
+        if isinstance(offset, int):
+            return shifted, offset if subscript.op == "add" else -offset
+    return subscript, 0
 
 
 class _Range:
@@ -124,6 +136,8 @@ class _Range:
             return self._over(
                 start, (ends[1] - ends[0]).offset // abs(stride) + 1, stride
             )  # a sliding window
+        if not self._parents.size:
+            return self._over(affine(0), 0, stride)
         low, high = self._box()
         lower, upper = self._as_affine(low, high)
         if start is not None and not start.terms:

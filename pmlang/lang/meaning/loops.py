@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from pmlang.errors import ShapeError, UnsupportedError
 from pmlang.ir import Affine, Carry, Checked, Const, Counter, Expr, Load, Loop, Site, Tensor, affine, build
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, ValueType, promote
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.loops import break_if, loop, loop_end, place_of, trip_start
 from pmlang.lang.meaning import bounds
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.printer import mention
-from pmlang.lang.terms import Term, whole
+from pmlang.lang.terms import MAX_EXTENT, Term, whole
 from pmlang.lang.variables import Writable, output, temp
 
 
@@ -86,12 +87,10 @@ def counter_value(node: loop, run: Elaboration) -> Term:
     )
     first = bounds.extreme(inward, starts)
     spans = [build.apply("sub", *(end, first)[::sign]) for end in ends]
-    trips = (
-        build.apply("floordiv", bounds.extreme("min", spans), affine(abs(stride)))
-        if abs(stride) > 1
-        else bounds.extreme("min", spans)
-    )
-    trips = build.apply("add", trips, affine(1))
+    counts = [
+        build.apply("floordiv", span, affine(abs(stride))) if abs(stride) > 1 else span for span in spans
+    ]
+    trips = bounds.extreme("min", [build.apply("add", count, affine(1)) for count in counts])
     cap = _cap(node, starts, ends, spans, stride, run)
     if build.as_affine(trips) is None and not any(map(build.as_affine, spans)):
         message = f"the bounds of the loop '{node.name}' are out of range: it can make at most {cap:,} trips"
@@ -137,7 +136,10 @@ def _cap(
         wide = min(bounds.range_of(end, known, run)[stride > 0] * stride for end in ends) - max(
             bounds.range_of(start, known, run)[stride < 0] * stride for start in starts
         )
-        most = min(most, wide // stride**2 + 1, bounds.MAX_EXTENT)
+        most = min(most, wide // stride**2 + 1, MAX_EXTENT)
+        if most == MAX_EXTENT and run.variation.of(node) != {node}:  # it can't be built in for a gradient
+            longest = bounds.longest_axis(node, run)
+            most = most if longest is None else ceil_div(longest, abs(stride))
     return max(most, 0)
 
 

@@ -55,9 +55,18 @@ def fold(op: str, term: Term, rank: int, dtype: DType | None, run: Elaboration) 
     inner, body = box(term.shape)[rank:], builder.bounded(term, body, _identity(op, body.dtype))
     total = Reduce(op, inner, body) if builder.is_open else build.reduce(op, inner, body)
     result = Term(term.shape[:rank], total, term.domain[:rank], term.weak and dtype is None)
-    if dtype is None and own.kind == "f" and total.dtype != own and not builder.is_open:
+    if builder.is_open:
+        return _stored_reduction(result, term, run)
+    if dtype is None and own.kind == "f" and total.dtype != own:
         result = builder.cast(builder.store(result, ".wide"), own)
     return builder.store(result)
+
+
+def _stored_reduction(result: Term, terms: Term, run: Elaboration, note: str = "") -> Term:
+    stored = run.builder.store(result, note)
+    if stored.tensor is not None and run.builder.inside(terms) is not build.TRUE:
+        run.builder.ragged.add(stored.tensor)
+    return stored
 
 
 def _identity(op: str, dtype: DType) -> Const:
@@ -86,7 +95,7 @@ def _search_within_bounds(op: str, term: Term, searched: Term, run: Elaboration)
     body = builder.operand(term, term.expr.dtype)
     body = builder.bounded(term, body, _identity(op.removeprefix("arg"), body.dtype))
     found: Expr = Reduce(op, box(term.shape)[-1:], body) if term.shape[-1] else build.constant(0, INT64)
-    position = builder.store(Term(shape, found, tuple(domain)), ".position")
+    position = _stored_reduction(Term(shape, found, tuple(domain)), term, run, ".position")
     values = to_affine(over(searched, extents_of([term])).expr)
     stride = values.coefficient(box(term.shape)[-1])
     start = Term(shape, build.as_value(values - positions(term.shape)[-1] * stride), tuple(domain), weak=True)

@@ -10,7 +10,7 @@ import numpy as np
 from pmlang.errors import DTypeError, ShapeError
 from pmlang.ir import Affine, Const, Expr, Site, build
 from pmlang.ir.dtypes import INT64
-from pmlang.ir.guards import bounds
+from pmlang.ir.guards import proved
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import var_index
 from pmlang.lang.node import Node
@@ -63,17 +63,13 @@ def subscripts_of(
                 f"a subscript must be an integer, but {mention(operand)} is {value.dtype}{advice}"
             )
         values.append(value)
-    builder, subscripts = run.builder, []
-    for axis, (value, extent) in enumerate(zip(values, shape)):
-        position = build.as_affine(value)
-        low, high = (-1, extent) if position is None else (position.low, position.high)
-        if position is not None and (low < 0 or high >= extent):
-            inside = builder.inside(Term(tuple(extents.values()), build.TRUE, tuple(extents)))
-            low, high = bounds(position, builder.facts(inside, *values))
-        if position is None or low < 0 or high >= extent:
-            position = build.subscript(value, extent, Site(access_text(array, written), axis, node.source))
-        subscripts.append(position)
-    return tuple(subscripts)
+    inside = run.builder.inside(Term(tuple(extents.values()), build.TRUE, tuple(extents)))
+    known = run.builder.facts(inside, *values)
+    return tuple(
+        proved(value, extent, known)
+        or build.subscript(value, extent, Site(access_text(array, written), axis, node.source))
+        for axis, (value, extent) in enumerate(zip(values, shape))
+    )
 
 
 def read(node: var_index, run: Elaboration) -> Any:

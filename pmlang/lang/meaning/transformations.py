@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from pmlang.errors import DTypeError
-from pmlang.ir import Expr, Site, affine, build
+from typing import Any
+
+from pmlang.errors import DTypeError, ShapeError
+from pmlang.ir import Const, Expr, Site, affine, build
+from pmlang.ir.dtypes import INT64
+from pmlang.ir.guards import proved
 from pmlang.lang.elaboration import Elaboration, is_array
 from pmlang.lang.expressions import func_op
+from pmlang.lang.meaning.subscripts import index_operand
 from pmlang.lang.node import map_nodes, nodes_in
 from pmlang.lang.printer import mention
 from pmlang.lang.sizes import as_axis
@@ -49,9 +54,11 @@ def _gathered(node: gather, source: Term, picks: Term, shape: tuple[int, ...], r
 
 
 def is_array_slice(node: func_op, run: Elaboration) -> bool:
-    """Whether `array[key]` takes only integers and slices that don't depend on the data."""
+    """Whether `array[key]` varies with a loop, or takes only integers and slices that no data decides."""
     array, key = node.args
     value = run.value(array)
+    if any(map(run.varies, nodes_in(key))):
+        return isinstance(value, Term) or is_array(value)
     if not (isinstance(value, Term) or is_array(value)) or any(
         each in run.data_dependent for each in nodes_in(key)
     ):
@@ -61,13 +68,45 @@ def is_array_slice(node: func_op, run: Elaboration) -> bool:
 
 
 def sliced(node: func_op, run: Elaboration) -> Term:
-    source, key = run.term(node.args[0]), run.python(node.args[1])
+    array, key = node.args
+    source, parts = run.term(array), key if isinstance(key, tuple) else (key,)
     run.builder.require_dense(source)
-    parts = [*(key if isinstance(key, tuple) else (key,)), *[slice(None)] * len(source.shape)]
-    chosen = [range(extent)[part] for extent, part in zip(source.shape, parts)]
-    shape = tuple(len(each) for each in chosen if isinstance(each, range))
-    axes = iter(positions(shape))
-    origin = [
-        next(axes) * each.step + each.start if isinstance(each, range) else affine(each) for each in chosen
-    ]
-    return run.builder.store(Term(shape, source.at(origin), (), source.weak))
+    if len(parts) > len(source.shape):
+        raise ShapeError(f"{mention(array)} has shape {source.shape}, but is given {len(parts)} subscripts")
+    parts += (slice(None),) * (len(source.shape) - len(parts))
+    spans = [_span(part, extent, run) for part, extent in zip(parts, source.shape)]
+    shape = tuple(len(steps) for _, steps in spans if steps is not None)
+    axes, origin = iter(positions(shape)), []
+    for axis, ((first, steps), extent) in enumerate(zip(spans, source.shape)):
+        value = first if steps is None else build.apply("add", first, next(axes) * steps.step)
+        site = Site(f"a slice of {mention(array)}", axis, node.source)
+        origin.append(
+            proved(value, extent, run.builder.nesting.facts(value)) or build.subscript(value, extent, site)
+        )
+    if 0 in shape or not any(subscript.can_fail for subscript in origin):
+        element = source.at([affine(0) if subscript.can_fail else subscript for subscript in origin])
+    else:
+        element = run.loops.if_running(node, build.load(run.builder.tensor_of(source), origin), run)
+    return run.builder.store(Term(shape, element, (), source.weak))
+
+
+def _span(part: Any, extent: int, run: Elaboration) -> tuple[Expr, range | None]:
+    """The first position that part of a key takes, and for a slice, a range of its length and step."""
+    if not any(map(run.varies, nodes_in(part))):
+        chosen = range(extent)[run.python(part)]
+        return (affine(chosen.start), chosen) if isinstance(chosen, range) else (affine(chosen), None)
+    if type(part) is not slice:
+        return _integer(part, run), None
+    step = 1 if part.step is None else run.size(part.step)
+    ends = [_integer(end, run) for end in (part.start, part.stop) if end is not None]
+    length = build.apply("sub", *ends[::-1]) if len(ends) == 2 else None
+    if not isinstance(length, Const):
+        raise ShapeError("the length of a slice can't change from trip to trip; use an index for this")
+    return ends[0], range(0, length.value, step)
+
+
+def _integer(operand: Any, run: Elaboration) -> Expr:
+    term = index_operand(operand, run)
+    if term.size != 1 or term.expr.dtype.kind not in "iuO":
+        raise DTypeError(f"a subscript beside a slice must be one integer, and {mention(operand)} isn't")
+    return build.cast(term.expr, INT64)

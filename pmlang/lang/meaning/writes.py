@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -69,7 +70,10 @@ def written(node: write, run: Elaboration) -> Term:
     old = run.term(previous) if keeps_old_values(run, node) else None
     if subscripts or combine:
         extents = extents_of([*map(run.term, subscripts), *([source] if combine else [])])
+        is_array = not source.domain and source.size != 1
         source = _over_subscripts(source, extents, node)
+        if is_array:
+            builder.require_dense(source)
         places = subscripts_of(run, node, variable, shape, extents) if shape else ()
         if "augmented" in node.kwargs and not combine:
             _refuse_collisions(node, places, source.shape, shape)
@@ -111,6 +115,7 @@ def written(node: write, run: Elaboration) -> Term:
         body = body if inside is build.TRUE else builder.under(inside, body)
         guard = build.all_of([run.loops.is_running(node, places, run), inside])
         out = builder.define(shape, box(source.shape), body, Write(places, base, combine, guard))
+        builder.ragged.update([] if inside is build.TRUE else [out])
         out = out if wide == dtype else builder.tabulate(shape, build.cast(whole(out), dtype))
     return Term(shape, whole(out), (), weak)
 
@@ -155,6 +160,9 @@ def _refuse_fractions(node: write, source: Term, dtype: DType) -> None:
 
 def _over_subscripts(source: Term, extents: Mapping[Node, int], node: write) -> Term:
     shape = tuple(extents.values())
+    if node.kwargs.get("sliced") and not source.domain:
+        with suppress(ShapeError):
+            source = broadcast(source, shape) if broadcast_shape(source.shape, shape) == shape else source
     if not source.domain and source.shape == shape:
         return replace(source, domain=tuple(extents))
     if (not source.domain and source.size != 1) or not extents.keys() >= set(source.domain):

@@ -26,6 +26,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array, ValueType
+from pmlang.ir.guards import split_guard
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.scalar_names import Segment
 from pmlang.ir.scalars import ARITIES, CODES, CONVERSIONS, compact
@@ -106,9 +107,10 @@ class Expansion:
         tensors: Mapping[Tensor, Operand],
         types: Types,
         rows: RowBuilder,
+        is_ragged: bool = False,
     ):
         self._statement, self._naming, self._tensors, self._rows = statement, naming, tensors, rows
-        self._types = types
+        self._types, self._is_ragged = types, is_ragged
         self._shape = tuple(index.extent for index in statement.loops)
         self._done: dict[tuple[Expr, int], tuple[Operand, Array | None]] = {}
         self._steps = 0
@@ -295,6 +297,8 @@ class Expansion:
         if count == 0:
             empty = known(identity(reduction.op, np.dtype(float)))
             return Values(np.broadcast_to(empty.array, shape), weak=True)
+        if self._is_ragged:
+            return self._reduce_within_bounds(reduction, results).reshape(shape)
         body = self._rows.references(self._value(reduction.body, None))
         terms = np.broadcast_to(body, self._shape).reshape(results, count)
         if reduction.op in SEARCHES:
@@ -315,6 +319,38 @@ class Expansion:
         opcode = opcode or (reduction.op if is_typed else _WIDENING.get(reduction.op, reduction.op))
         self._rows.append(opcode, [queue[:, :-1:2].reshape(-1), queue[:, 1::2].reshape(-1)], name)
         return queue[:, -1].reshape(shape).copy()
+
+    def _reduce_within_bounds(self, reduction: Reduce, results: int) -> Array:
+        """Results with the same number of terms are folded together, pair by pair."""
+        guard, term, _ = split_guard(self._statement)
+        inside = np.broadcast_to(self._block.value(guard), self._shape)
+        terms = np.broadcast_to(self._rows.references(self._value(term, inside)), self._shape).reshape(
+            results, -1
+        )
+        inside, op = inside.reshape(results, -1), reduction.op
+        own = known_type(reduction, self._types)
+        dtype = own.dtype if own else np.dtype(float)
+        empty = 0 if op in SEARCHES else identity(op, dtype)
+        found = np.full(
+            results, self._rows.references(known(dtype.type(empty) if own and not own.weak else empty))
+        )
+        is_typed = isinstance(term, Apply) and term.dtype != OPEN
+        counts = inside.sum(axis=1)
+        for count in np.unique(counts[counts > 0]):
+            chosen = counts == count
+            values = terms[chosen][inside[chosen]].reshape(-1, count)
+            if op in SEARCHES:
+                places = self._rows.references(known(np.nonzero(inside[chosen])[1].reshape(-1, count)))
+                found[chosen] = trees.search(self._row_step, op, values, places)
+                continue
+            if count == 1 and op in _WIDENING and not is_typed:
+                values = self._row_step("accumulated", [values])
+            while (width := values.shape[1]) > 1:
+                pairs = [values[:, : width - 1 : 2], values[:, 1::2]]
+                folded = self._row_step(op if is_typed else _WIDENING.get(op, op), pairs)
+                values = np.concatenate([folded, values[:, width - width % 2 :]], axis=1)
+            found[chosen] = values[:, 0]
+        return found
 
     def _scatter(self, body: Expr, write: Write) -> tuple[Array, Array]:
         """The elements after a write, and the positions that it may change."""

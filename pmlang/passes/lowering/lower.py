@@ -9,16 +9,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmlang.errors import LimitError, advice
+from pmlang.errors import LimitError, UnsupportedError, advice
 from pmlang.ir import Statement, Tensor
 from pmlang.ir.dtypes import Array
+from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.scalar_names import element_stem
 from pmlang.ir.scalars import Elements, Variable, compact
-from pmlang.lang.binding import default_outputs
+from pmlang.lang.binding import default_outputs, descendants
 from pmlang.lang.expressions import func_op
+from pmlang.lang.loops import Variation
 from pmlang.lang.node import Node
 from pmlang.lang.reductions import GroupNode
 from pmlang.lang.structure import uncollected
+from pmlang.lang.template import Template
 from pmlang.lang.variables import Writable, placeholder, write
 from pmlang.passes.lowering.expand import Expansion, Naming, estimate_rows
 from pmlang.passes.lowering.graph import LoweredGraph
@@ -27,6 +30,7 @@ from pmlang.passes.lowering.open_program import OpenProgram, tensor_under
 from pmlang.passes.lowering.rows import Operand, RowBuilder
 from pmlang.passes.lowering.whole_nodes import WholeNode, WholeOperand, WholeResult
 from pmlang.passes.size_binding import needing_sizes
+from pmlang.passes.unrolling import unroll
 from pmlang.reference.scalars import Values
 
 MAX_OPERATIONS = 100_000_000
@@ -34,12 +38,25 @@ MAX_OPERATIONS = 100_000_000
 
 @uncollected()
 def lower(graph: Node, whole_ops: Collection[str] = ()) -> LoweredGraph:
-    """The lowered form of a normalized graph, which it keeps and which must not change afterwards."""
+    """The lowered form of a normalized graph, which it unrolls and keeps. That must not change again."""
     with needing_sizes():
+        _refuse_whole_in_loops(graph, whole_ops)
+        unroll(graph)
         source = OpenProgram(graph)
+    for statement in source.program.statements:
+        if has_data_bounds(split_guard(statement)[0]):
+            message = "a bound that comes from data, or isn't affine, can't be lowered to scalars"
+            raise UnsupportedError(message, statement.label.source)
     partition = Partition(source, whole_ops)
     _check_size(source, partition.expanded, counts_elements=not whole_ops)
     return _Lowering(source, partition).result()
+
+
+def _refuse_whole_in_loops(graph: Node, whole_ops: Collection[str]) -> None:
+    variation = Variation()
+    for node in descendants(graph) if whole_ops else ():
+        if isinstance(node, Template) and node.op_name in whole_ops and variation.of(node):
+            raise UnsupportedError(f"'{node.name}' can't stay whole, since it is in a loop", node.source)
 
 
 def _check_size(source: OpenProgram, statements: list[Statement], counts_elements: bool) -> None:
@@ -125,7 +142,9 @@ class _Lowering:
         else:
             naming = self._naming(node)
         builder = self.source.run.builder
-        expansion = Expansion(statement, naming, self.tensors, builder.known_types, self.rows)
+        expansion = Expansion(
+            statement, naming, self.tensors, builder.known_types, self.rows, out in builder.ragged
+        )
         if not isinstance(node, write):
             self.tensors[out] = expansion.result(builder.opcodes.get(out))
             return

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from pmlang.ir import Load, Program, Tensor
+from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import OPEN
 from pmlang.lang.binding import descendants
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import HostObject, func_op, index, index_op, var_index
+from pmlang.lang.loops import break_if
 from pmlang.lang.node import Node
 from pmlang.lang.structure import reachable
 from pmlang.lang.template import Template
@@ -22,7 +24,7 @@ from pmlang.lang.variables import placeholder
 def computes_an_array(node: Node) -> bool:
     if isinstance(node, func_op):
         return node.is_operator or node.op_name in ("identity", "getitem") or node.function is not None
-    is_plumbing = isinstance(node, index | index_op | var_index | Template) or type(node) is Node
+    is_plumbing = isinstance(node, index | index_op | var_index | Template | break_if) or type(node) is Node
     return not is_plumbing and not (isinstance(node, HostObject) and not isinstance(node, placeholder))
 
 
@@ -56,11 +58,13 @@ class OpenProgram:
         run, builder = self.run, self.run.builder
         for node in self.nodes:
             if isinstance(value := run.value(node), Term):
-                self.terms[node] = value
+                self.terms |= {node: value} if builder.inside(value) is TRUE else {}
             elif isinstance(node, placeholder) and isinstance(value, int | float | np.ndarray):
                 self.terms[node] = builder.constant(value)
         for node, value in run.values.items():
-            tensor = tensor_under(value)
+            tensor = (
+                tensor_under(value) if isinstance(value, Term) and builder.inside(value) is TRUE else None
+            )
             if tensor is not None and self.authors.get(tensor, run.origins.get(tensor)) is node:
                 self.holders[tensor], self.terms[node] = node, value
         roots = [each for each in self.holders if each not in builder.guarded]
