@@ -137,11 +137,15 @@ class _Plan:
     def _forward_and_backward(self, joint: Program) -> tuple[Program, Program]:
         roles = {each: role if role is Role.SCALAR else Role.DATA for each, role in joint.inputs.items()}
         forward = replace(joint, inputs=roles, outputs={name: joint.outputs[name] for name in self.outputs})
-        early = forward.pruned().producers
+        needed = {tensor for step in forward.pruned().steps for tensor in step.results}
+        # A Loop that runs forwards also fills the tapes of its reversal.
+        early = dict.fromkeys(
+            tensor for step in joint.steps if not needed.isdisjoint(step.results) for tensor in step.results
+        )
         backward = Program(
             f"{joint.name}.backward",
             roles | dict.fromkeys(early, Role.DATA),
-            tuple(each for each in joint.statements if each.out not in early),
+            tuple(step for step in joint.steps if step.results[0] not in early),
             {name: joint.outputs[name] for name in self.gradients},
             joint.constants,
         ).pruned()

@@ -9,7 +9,7 @@ from pmlang.errors import LimitError, MissingValueError, UnsupportedError
 from pmlang.ir.dtypes import is_python_number
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import OPERATORS, func_op, slice_op, var_index
-from pmlang.lang.loops import Variation, after_loop, break_if, loop, loop_end
+from pmlang.lang.loops import Variation, after_loop, break_if, loop, loop_end, place_of
 from pmlang.lang.node import Node, map_nodes, nodes_in
 from pmlang.lang.scope import detached
 from pmlang.lang.structure import reachable
@@ -34,6 +34,7 @@ class _Unrolling:
         self._copies: dict[Node, dict[Node, Any]] = {}  # for each open loop, its trip's value of each node
         self._writes: dict[Writable, list[write]] = {}
         self._finals: dict[Node, list[Node]] = {}  # of each outermost loop's end
+        self._stops: dict[Node, Node | None] = {}  # and the latest exit before that trip
         self._new: list[Node] = []
         self._home: Node | None = None  # the graph that lists the copies
 
@@ -45,7 +46,7 @@ class _Unrolling:
         made: dict[tuple[Node, Writable], list[write]] = {}
         for end in ends:
             self._writes, self._home = {}, end.graph
-            self._finals[end] = self._trips(end, None)
+            self._finals[end] = self._trips(end)
             made |= {(end, variable): writes for variable, writes in self._writes.items()}
         for node in (node for node in (*self._nodes, *self._new) if node not in gone):
             node.args, node.kwargs = map_nodes(self._after_loops, (node.args, node.kwargs))
@@ -68,27 +69,34 @@ class _Unrolling:
             node = self._finals[node.args[0]][node.kwargs["position"]]
         return node
 
-    def _trips(self, end: Node, stop: Node | None) -> list[Node]:
-        """The last version of each carried variable. `stop` is the latest exit that its trips come after."""
+    def _trips(self, end: Node) -> list[Node]:
+        """The last version of each carried variable."""
         head, starts, lasts, steps = end.args
-        first, last, stride = (self._bound(part, head, stop) for part in (*head.args, head.stride))
+        first, last, stride = (self._bound(part, head) for part in (*head.args, head.stride))
         if stride == 0:
             raise UnsupportedError(f"the loop '{head.name}' has a stride of 0", head.source)
         counts = range(first, last + (1 if stride > 0 else -1), stride)
         self._require_room(len(counts) * max(len(steps), 1), head)
-        versions = [self._copy(start.args[2], stop) for start in starts]
+        versions = [self._copy(start.args[2]) for start in starts]
+        stop = self._stop_before(head)
         for count in counts:
             self._require_room(1, head)
             self._copies[head] = {head: count, **dict(zip(starts, versions))}
+            self._stops[head] = stop
             for step in steps:
-                copy = self._copy(step, stop)
+                copy = self._copy(step)
                 stop = copy if isinstance(step, break_if) else stop
-            versions = [self._copy(version, stop) for version in lasts]
+            versions = [self._copy(version) for version in lasts]
         self._copies.pop(head, None)
         return versions
 
-    def _bound(self, bound: Any, head: Node, stop: Node | None) -> int:
-        bound = self._copy(bound, stop)
+    def _stop_before(self, node: Node) -> Node | None:
+        """The copy of the latest exit that decides whether a node runs on this trip."""
+        place = place_of(node)
+        return self._copy(place) if isinstance(place, break_if) else place and self._stops[place]
+
+    def _bound(self, bound: Any, head: Node) -> int:
+        bound = self._copy(bound)
         refusal = UnsupportedError(
             f"the bounds of the loop '{head.name}' come from data, so it can't be unrolled", head.source
         )
@@ -119,7 +127,7 @@ class _Unrolling:
         table = self._table(node)
         return node if table is None else table.get(node, node)
 
-    def _copy(self, root: Any, stop: Node | None) -> Any:
+    def _copy(self, root: Any) -> Any:
         """What stands for a node on the trips that the open loops are at."""
         pending = [root] if isinstance(root, Node) else []
         while pending:
@@ -129,15 +137,15 @@ class _Unrolling:
             elif waiting := [part for part in _parts(node) if self._is_waiting(part)]:
                 pending += waiting
             else:
-                table[pending.pop()] = self._made(node, stop)
+                table[pending.pop()] = self._made(node)
         return self._found(root) if isinstance(root, Node) else root
 
     def _is_waiting(self, node: Node) -> bool:
         return (table := self._table(node)) is not None and node not in table
 
-    def _made(self, node: Node, stop: Node | None) -> Any:
+    def _made(self, node: Node) -> Any:
         if isinstance(node, loop_end):
-            return self._trips(node, stop)
+            return self._trips(node)
         if isinstance(node, after_loop):
             return self._found(node.args[0])[node.kwargs["position"]]
         if isinstance(node, Template):
@@ -153,8 +161,7 @@ class _Unrolling:
         copy.dependencies = [
             self._found(other) for other in node.dependencies if not isinstance(other, loop | break_if)
         ]
-        if stop is not None and any(isinstance(place, loop | break_if) for place in node.dependencies):
-            copy.dependencies.append(stop)
+        copy.dependencies += filter(None, [self._stop_before(node)])
         if isinstance(copy, var_index):
             copy.kwargs.pop("held", None)
         if isinstance(copy, write):

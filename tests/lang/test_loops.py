@@ -2,12 +2,15 @@
 
 import copy
 import pickle
+import signal
 from collections import Counter
 
 import numpy as np
 import pytest
 
 import pmlang as pm
+from examples import fit_ode, kalman_filter
+from pmlang.backends import genesys, tabla
 from pmlang.ir import Loop
 from pmlang.ir.printer import format_program
 from pmlang.ir.program import walk
@@ -426,3 +429,94 @@ def test_a_mean_of_float16_values_does_not_overflow():
     np.testing.assert_array_equal(
         graph("mean", x=np.full(100_000, 3, np.float16)), np.float16([3]), strict=True
     )
+
+
+def test_the_kalman_filter_beats_its_readings():
+    as_read, filtered = kalman_filter.main(400, "reference")
+    assert filtered < 0.4 * as_read
+
+
+@pytest.mark.slow
+def test_the_pendulum_s_rates_are_found():
+    np.testing.assert_allclose(fit_ode.main(), fit_ode.TRUE_RATES, rtol=1e-3)
+
+
+def test_an_interrupt_stops_a_long_loop_and_leaves_the_state():
+    with pm.Node(name="endless") as graph:
+        s = pm.state("s", np.zeros(2))
+        with pm.loop(0, 10**12):
+            s[0] += 1
+    run = pm.compile(graph, target="reference")
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+            run()
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert run.state["s"].tolist() == [0, 0]
+
+
+def test_tabla_runs_a_loop_with_an_exit():
+    graph, feeds, expected = PROGRAMS["filter_with_limit"](6)
+    outputs = tabla.compile_graph(pm.Lower({})(normalized(graph, feeds))).simulate(feeds).outputs
+    np.testing.assert_allclose(outputs["y"], expected["y"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("level", ["graph", "program", "scalar"])
+def test_a_loop_is_drawn(level):
+    graph, feeds, _ = PROGRAMS["insertion_sort"](3)
+    picture = pm.draw(normalized(graph, feeds), level=level).dot
+    assert ("where" if level == "scalar" else "loop") in picture
+
+
+def test_an_accelerator_that_takes_no_loop_names_its_line():
+    graph, feeds, _ = PROGRAMS["jacobi"](8)
+    with pytest.raises(pm.UnsupportedError, match=r"(?s)can't take a loop.*pm.loop\(1, 3\)"):
+        genesys.compile_graph(graph, samples=[feeds])
+
+
+@pytest.mark.slow
+def test_pytorch_differentiates_through_a_loop():
+    torch = pytest.importorskip("torch")
+    graph, feeds, _ = PROGRAMS["back_substitution"](4)
+    u, b = (torch.tensor(feeds[name], requires_grad=True) for name in "ub")
+    function = pm.to_pytorch(graph)
+    assert torch.autograd.gradcheck(lambda u, b: function(u=u, b=b), (u, b))
+
+
+def test_an_inner_exit_leaves_the_values_of_the_outer_trip():
+    with pm.Node(name="exits") as graph:
+        x, y = pm.input("x", shape=2), pm.output("y", shape=2)
+        with pm.loop(0, 1) as t:
+            doubled = pm.temp("doubled")
+            doubled.write(2 * x[t])
+            with pm.loop(0, 2):
+                pm.break_if(x[t] > 1)
+                y[t] += doubled
+            y[t] += 10 * doubled
+    for form in (graph, pm.Lower({})(graph)):
+        assert form("y", x=[1, 2]).tolist() == [26, 40]
+
+
+def test_a_gradient_through_a_loop_is_differentiated_again():
+    with pm.Node(name="power") as graph:
+        x, y = pm.input("x"), pm.output("y", shape=5)
+        y[0] = 1
+        with pm.loop(1, 4) as t:
+            y[t] = y[t - 1] * x
+        pm.output("last").write(y[4])
+    once = pm.grad(graph, "last", "x")
+    once["x_grad"].set_name("slope")
+    assert pm.grad(once, "slope", "x")(["slope", "x_grad"], x=3.0) == (4 * 3**3, 12 * 3**2)
+
+
+def test_a_gradient_is_compiled_for_trips_that_come_from_data():
+    with pm.Node(name="power") as graph:
+        x, y = pm.input("x"), pm.output("y")
+        y.write(1.0)
+        with pm.loop(1, pm.input("count", dtype="int32")):
+            y *= x
+    run = pm.compile(pm.grad(graph, "y", "x"), target="reference")
+    assert [run(x=2.0, count=np.int32(count))["x_grad"] for count in (3, 0, 5)] == [12, 0, 80]

@@ -105,7 +105,19 @@ def counter_value(node: loop, run: Elaboration) -> Term:
     nesting.assume(counter, margins)
     run.loops.heads[node] = Head(counter, trips)
     run.data_dependent.add(node)
-    return Term((), build.apply("add", first, affine(counter) * stride), (), weak=True)
+    value = build.apply("add", first, affine(counter) * stride)
+    low, high = _reach(starts, ends, stride, run)
+    if build.as_affine(value) is None and high - low < MAX_EXTENT:  # this only tells inner bounds its range
+        value = build.apply("min", build.apply("max", value, affine(low)), affine(high))
+    return Term((), value, (), weak=True)
+
+
+def _reach(starts: Sequence[Expr], ends: Sequence[Expr], stride: int, run: Elaboration) -> tuple[int, int]:
+    """The least and the greatest value that a counter may have."""
+    known = run.builder.nesting.facts(*starts, *ends)
+    lower, upper = (starts, ends) if stride > 0 else (ends, starts)
+    low = max(bounds.range_of(limit, known, run)[0] for limit in lower)
+    return low, min(bounds.range_of(limit, known, run)[1] for limit in upper)
 
 
 def _is_open(bound: Any, run: Elaboration) -> bool:
@@ -133,10 +145,8 @@ def _cap(
     known: list[Affine] = run.builder.nesting.facts(*starts, *ends)
     most = min(bounds.range_of(span, known, run)[1] for span in spans) // abs(stride) + 1
     if not any(map(build.as_affine, spans)):
-        wide = min(bounds.range_of(end, known, run)[stride > 0] * stride for end in ends) - max(
-            bounds.range_of(start, known, run)[stride < 0] * stride for start in starts
-        )
-        most = min(most, wide // stride**2 + 1, MAX_EXTENT)
+        low, high = _reach(starts, ends, stride, run)
+        most = min(most, (high - low) // abs(stride) + 1, MAX_EXTENT)
         if most == MAX_EXTENT and run.variation.of(node) != {node}:  # it can't be built in for a gradient
             longest = bounds.longest_axis(node, run)
             most = most if longest is None else ceil_div(longest, abs(stride))

@@ -11,7 +11,6 @@ from pmlang.errors import ShapeError
 from pmlang.ir import Const, Expr, Reduce, box, build, ravel
 from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType
 from pmlang.ir.primitives import REDUCTION_NAMES, SEARCHES, accumulator_dtype, identity
-from pmlang.ir.program import counters_in
 from pmlang.ir.traverse import to_affine
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.printer import mention
@@ -74,7 +73,7 @@ def _identity(op: str, dtype: DType) -> Const:
 
 
 def _search(op: str, term: Term, searched: Term, run: Elaboration) -> Term:
-    if len(searched.domain) > 1 or searched.domain[0] in run.builder.bounds or counters_in(searched.expr):
+    if searched.domain[-1] in run.loops.firsts:
         return _search_within_bounds(op, term, searched, run)
     builder, shape = run.builder, term.shape[:-1]
     if searched.size == 0:
