@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, ceil_div
-from pmlang.ir.expr import Apply, Checked, Const, Expr, Load, Reduce
+from pmlang.ir.expr import Apply, Checked, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Statement
+from pmlang.ir.traverse import loads
 
 # A condition, and the outcome that leads to the expression in hand.
 Guard = tuple[Expr, bool]
 
+_MOST_PATHS = 2000  # to a statement's loads through its conditions, past which they aren't told apart
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
@@ -121,3 +123,20 @@ def operand_guards(expr: Expr, guards: tuple[Guard, ...]) -> list[tuple[Guard, .
         condition = expr.operands[0]
         return [guards, (*guards, (condition, True)), (*guards, (condition, False))]
     return [guards] * len(expr.operands)
+
+
+def paths_to(
+    tensor: Tensor, roots: Sequence[Expr], guard: Expr
+) -> Iterator[tuple[Load, tuple[Guard, ...] | None]]:
+    """Each load of a tensor, with the guards on one way to it; None for those that can't be told."""
+    pending = [(guard, ()), *((root, ((guard, True),)) for root in roots)]
+    seen = dict.fromkeys(pending)
+    while pending and len(seen) <= _MOST_PATHS:
+        expr, guards = pending.pop()
+        for path in zip(expr.operands, operand_guards(expr, guards)):
+            if path not in seen and any(load.tensor is tensor for load in loads(path[0])):
+                seen[path] = None
+                pending.append(path)
+    if pending:
+        return ((load, None) for load in loads(guard, *roots) if load.tensor is tensor)
+    return ((expr, guards) for expr, guards in seen if isinstance(expr, Load) and expr.tensor is tensor)

@@ -69,5 +69,5 @@ def copied(
         tensors |= {tensor: definitions.like(tensor, note) for tensor in (*step.results, *currents)}
         if isinstance(step, Loop):
             counters[step.counter] = definitions.new_counter(step.counter.extent)
-    moved = {**values, **{old: affine(new) for old, new in counters.items()}}
+    moved: dict[Index, Affine] = {**values, **{old: affine(new) for old, new in counters.items()}}
     return [renamed(step, tensors, moved, counters) for step in steps]

@@ -30,6 +30,7 @@ from pmlang.backends.cpu.scheduling.winograd import Winograd, WinogradNests, as_
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.grouping import Group, with_groups
 from pmlang.backends.kernel.layouts import follow_operands, follow_readers
+from pmlang.backends.kernel.masks import with_masked_sums
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.loops.nest import Node
 from pmlang.backends.loops.transforms import forward_stores
@@ -59,7 +60,7 @@ class CpuBackend:
         return tensor.size * tensor.dtype.itemsize
 
     def prepare(self, program: Program) -> Program:
-        return map_stretches(program, self._laid_out)
+        return map_stretches(program, lambda stretch: self._laid_out(with_masked_sums(stretch)))
 
     def _laid_out(self, program: Program) -> Program:
         if not any(slides(load) for statement in program.statements for load in statement.loads):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from pmlang.backends.kernel.form import Store, table_over
@@ -11,28 +11,10 @@ from pmlang.ir import Checked, Expr, Index, Load, Statement, Tensor, affine, box
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE
 from pmlang.ir.definitions import Definitions
-from pmlang.ir.guards import Guard, bounds, facts, is_in_range, operand_guards
+from pmlang.ir.guards import Guard, bounds, facts, is_in_range, paths_to
 from pmlang.ir.traverse import in_order, loads, replace_parts, substitute, to_affine
 
 _FEW = 4  # points for each element that is copied
-_MOST_PATHS = 2000  # to a statement's loads through its conditions, past which they aren't told apart
-
-
-def _paths_to(
-    tensor: Tensor, roots: Sequence[Expr], guard: Expr
-) -> Iterator[tuple[Load, tuple[Guard, ...] | None]]:
-    """Each load of a tensor, with the guards on one way to it; None for those that can't be told."""
-    pending = [(guard, ()), *((root, ((guard, True),)) for root in roots)]
-    seen = dict.fromkeys(pending)
-    while pending and len(seen) <= _MOST_PATHS:
-        expr, guards = pending.pop()
-        for path in zip(expr.operands, operand_guards(expr, guards)):
-            if path not in seen and any(load.tensor is tensor for load in loads(path[0])):
-                seen[path] = None
-                pending.append(path)
-    if pending:
-        return ((load, None) for load in loads(guard, *roots) if load.tensor is tensor)
-    return ((expr, guards) for expr, guards in seen if isinstance(expr, Load) and expr.tensor is tensor)
 
 
 def without_hazards(
@@ -43,7 +25,7 @@ def without_hazards(
     The first ones keep such elements if they are few, and else whatever is computed from the base.
     Tensors aren't yet flat.
     """
-    reads = _paths_to(base, [store.value, *store.target.subscripts], store.guard)
+    reads = paths_to(base, [store.value, *store.target.subscripts], store.guard)
     hazards = list(dict.fromkeys(load for load, guards in reads if _may_meet(store, load, guards or ())))
     if not hazards:
         return [(tuple(axes), store)]
@@ -99,7 +81,7 @@ def with_snapshot(
     """
     guard = statement.write.guard if statement.write else TRUE
     conditions: dict[Load, Expr] = {}
-    for load, guards in _paths_to(
+    for load, guards in paths_to(
         tensor, [statement.body, *(statement.write.subscripts if statement.write else ())], guard
     ):
         if guards is None:

@@ -77,7 +77,8 @@ def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 def _has_damaged_text(model: onnx.ModelProto) -> bool:
     """Protobuf gives bytes for a string that it can't decode."""
     graph = model.graph
-    names = [value.name for value in (*graph.input, *graph.output, *graph.initializer)]
+    names = [value.name for value in (*graph.input, *graph.output)]
+    names += (tensor.name for tensor in graph.initializer)
     for node in _nodes(model):
         names += (node.op_type, node.domain, *node.input, *node.output)
     return bytes in map(type, names)

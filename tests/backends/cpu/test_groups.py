@@ -25,6 +25,31 @@ def test_formulas_with_several_results_move_few_bytes(name):
     assert traffic(graph, feeds, default_device().backend)[1] <= 2.5
 
 
+MASKS = {
+    "causal": lambda i, j: j <= i,
+    "band": lambda i, j: (j <= i + 3) & (j > i - 40),
+    "outside_a_band": lambda i, j: (j > i + 3) | (j <= i - 40),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize("also", ["nothing", "transposed", "unmasked"])
+def test_a_sum_is_skipped_only_where_no_reader_needs_it(mask, also, fenced):
+    with pm.Node(name="masked") as graph:
+        a, b = pm.input("a", shape=(70, 40)), pm.input("b", shape=(70, 40))
+        i, j, k = pm.indices(70, 70, 40)
+        product = pm.temp("product", shape=(70, 70))
+        product[i, j] = pm.sum([k], a[i, k] * b[j, k])
+        other = {"nothing": 1, "transposed": product[j, i], "unmasked": product[i, j]}[also]
+        seen = pm.where(mask(i, j), product[i, j] * other + 1, -1)
+        pm.output("y")[i, j] = seen + product[i, j] if also == "unmasked" else seen
+    a, b = np.random.default_rng(0).random((2, 70, 40), np.float32)
+    product = a @ b.T
+    other = {"nothing": 1, "transposed": product.T, "unmasked": product}[also]
+    expected = np.where(mask(*np.indices((70, 70))), product * other + 1, -1) + product * (also == "unmasked")
+    assert_right(pm.compile(graph, target="cpu")(fenced({"a": a, "b": b})), {"y": expected})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_variant_agrees_with_pytorch_and_moves_few_bytes(name):
