@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pmlang.backends.kernel.form import SMALL_REDUCTION, is_small
-from pmlang.ir import Apply, Expr, Program, Reduce, Statement, Tensor, affine, build
+from pmlang.ir import Apply, Expr, Load, Program, Reduce, Statement, Tensor, affine, build
 from pmlang.ir.guards import conjuncts, facts, paths_to
 from pmlang.ir.traverse import has_loads, postorder, substitute
 
@@ -26,11 +26,17 @@ def with_masked_sums(program: Program) -> Program:
             masks[statement.out] = [test for test in first if all(test in tests for tests in others)]
         match statement.body:
             case Reduce("add", over, term) as fold if not is_small(fold):
-                if tests := masks.get(statement.out):
+                if (tests := masks.get(statement.out)) and _is_product(term, program):
                     gated = build.where(build.all_of(tests), term, build.constant(0, term.dtype))
                     statement = replace(statement, body=Reduce("add", over, gated))
         statements.append(statement)
     return program.with_statements(reversed(statements))
+
+
+def _is_product(term: Expr, program: Program) -> bool:
+    producer = program.producers.get(term.tensor) if isinstance(term, Load) else None
+    value = producer.body if producer else term
+    return isinstance(value, Apply) and value.op == "mul"
 
 
 def _is_mask(test: Expr) -> bool:
