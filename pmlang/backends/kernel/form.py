@@ -43,6 +43,10 @@ from pmlang.ir.traverse import has_loads, postorder, replace_parts, rewrite, wit
 # A reduction of at most this many terms is written out, and counts as elementwise work.
 SMALL_REDUCTION = 16
 
+Aliases = tuple[
+    tuple[Tensor, Tensor], ...
+]  # a tensor that is read, and the written one whose buffer it shares
+
 
 @dataclass(frozen=True)
 class Store:
@@ -84,8 +88,9 @@ class Kernel:
     axes: tuple[Index, ...]
     stores: tuple[Store, ...]
     label: Label = field(default=Label(), compare=False)
-    # It is given to a Stage's kernel just before rendering, and no rewrite keeps it.
+    # These two are given to a Stage's kernel just before rendering, and no rewrite keeps them.
     repetition: Repetition | None = field(default=None, compare=False, kw_only=True)
+    aliases: Aliases = field(default=(), compare=False, kw_only=True)
 
     @cached_property
     def expressions(self) -> tuple[Expr, ...]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from pmlang.backends.kernel.form import Kernel, Store
+from pmlang.backends.kernel.form import Aliases, Kernel, Store
 from pmlang.backends.kernel.grouping import Group, Member
 from pmlang.backends.kernel.sequential import Repeat
 from pmlang.backends.loops.nest import (
@@ -97,7 +97,7 @@ class Steps:
     ) -> None:
         self._buffers, self._backend, self._observe = buffers, backend, observe
         self._stages: dict[Kernel, list[Stage]] = {}
-        self._codes: dict[Stage, Code] = {}
+        self._codes: dict[tuple[Stage, Aliases], Code] = {}
         self._numbered = 0
         self.steps: list[Step] = []
         self.live: list[list[Tensor]] = []
@@ -183,10 +183,17 @@ class Steps:
 
     def _add(self, dispatch: _Dispatch, times: int, operations: int | None = None) -> None:
         stage = dispatch.stage
-        if stage not in self._codes:
-            with _blaming(stage.kernel):
-                self._codes[stage] = stage.render(stage.kernel)
-        code = self._codes[stage]
+        kernel, buffers = stage.kernel, dispatch.buffers
+        written = {buffers[tensor]: tensor for tensor in kernel.writes}
+        aliases = tuple(
+            (tensor, written[buffers[tensor]]) for tensor in kernel.reads if buffers[tensor] in written
+        )
+        if (stage, aliases) not in self._codes:
+            with _blaming(kernel):
+                self._codes[stage, aliases] = stage.render(
+                    replace(kernel, aliases=aliases) if aliases else kernel
+                )
+        code = self._codes[stage, aliases]
         operations = code.kernel.operations if operations is None else operations
         moved = _bytes_moved(code.kernel, self._backend)
         info = KernelInfo(dispatch.name, code.source, code.schedule, times * operations, times * moved)

@@ -72,3 +72,16 @@ def test_auto_leaves_loops_to_the_cpu(gpu, monkeypatch):
             x[t] = x[t - 1] + x[t]
     exe = pm.compile(graph)
     assert exe(x=np.ones(5, np.float32))["x"][-1] == 5 and exe.device is not gpu
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_scatter_may_read_the_array_that_it_updates(device, dtype):
+    with pm.Node(name="gathering") as graph:
+        x, ids, (i,) = pm.state("x", shape=(4, 8)), pm.input("ids", shape=8), pm.indices(8)
+        with pm.loop(1, 3) as t:
+            pm.scatter_add(x, (t, ids[i]), x[t - 1, i])
+    x, ids = np.arange(32, dtype=dtype).reshape(4, 8), np.int32([0, 0, 3, 3, 3, 7, 1, 0])
+    result = pm.compile(graph, target=device)(x=x, ids=ids)["x"]
+    for t in range(1, 4):
+        np.add.at(x[t], ids, x[t - 1])
+    np.testing.assert_array_equal(result, x)

@@ -20,11 +20,16 @@ def fault_code(check: Checked) -> int:
 
 
 class Bindings:
-    """The reads, then the writes, then the error word if the kernel has checks."""
+    """The reads, then the writes, then the error word if the kernel has checks.
+
+    WebGPU lets a writable buffer have one binding, so what is updated in place is read through that.
+    """
 
     def __init__(self, kernel: Kernel, capabilities: Capabilities) -> None:
         self._capabilities = capabilities
-        self._names = {tensor: f"in{number}" for number, tensor in enumerate(kernel.reads)}
+        self._aliases = dict(kernel.aliases)
+        reads = [tensor for tensor in kernel.reads if tensor not in self._aliases]
+        self._names = {tensor: f"in{number}" for number, tensor in enumerate(reads)}
         self._names |= {tensor: f"out{number}" for number, tensor in enumerate(kernel.writes)}
         self._strides = kernel.repetition.strides if kernel.repetition else {}
         self._uses: dict[Tensor, set[str]] = defaultdict(set)
@@ -36,10 +41,12 @@ class Bindings:
         return f"({BLOCK_NUMBER} * {stride}u + {position})" if stride else str(position)
 
     def element(self, tensor: Tensor, position: object) -> str:
+        tensor = self._aliases.get(tensor, tensor)
         self._uses[tensor].add("element")
         return f"{self._names[tensor]}[{self.in_block(tensor, position)}]"
 
     def vector(self, tensor: Tensor, position: object) -> str:
+        tensor = self._aliases.get(tensor, tensor)
         self._uses[tensor].add("vector")
         return f"{self._names[tensor]}x4[{self.in_block(tensor, position, 4)}]"
 

@@ -321,15 +321,12 @@ class Emitter:
         return array.is_vector if array else self.capabilities.register(tensor.dtype) != "pair"
 
     def _load(self, tensor: Tensor, position: Affine) -> Value:
-        shader, register, array = (
-            self.shader,
-            self.capabilities.register(tensor.dtype),
-            self.arrays.get(tensor),
-        )
-        is_vector = is_aligned(position) and self.has_vectors(tensor)
-        words: list[Value]
+        shader, register = self.shader, self.capabilities.register(tensor.dtype)
+        array = self.arrays.get(tensor) or self._scattered_into(tensor)
+        is_vector = is_aligned(position) and self.has_vectors(tensor) and not (array and array.atomic)
         if array and array.atomic:
-            text, words = self._atomic_load(array, tensor, self.word(self.bounded(position, tensor.size))), []
+            words = [self.word(self.bounded(position, tensor.size))]
+            text = self._atomic_load(array, tensor, words[0])
         else:
             text, words = self.vector(tensor, position // 4) if is_vector else self.element(tensor, position)
         if tensor not in self._versions:
@@ -342,9 +339,18 @@ class Emitter:
             value = value._replace(text=f"{value}.{'xyzw'[position.offset % 4]}")
         if tensor.dtype == BOOL:
             return shader.let(f"{value} != 0u", register, [value])
-        return (
-            shader.let(f"f32({value})", register, [value]) if tensor.dtype == FLOAT16 and not array else value
-        )
+        is_narrow = tensor.dtype == FLOAT16 and tensor not in self.arrays
+        return shader.let(f"f32({value})", register, [value]) if is_narrow else value
+
+    def _scattered_into(self, tensor: Tensor) -> Array | None:
+        """The atomics through which to read a tensor that a colliding store updates in place."""
+        target = dict(self.kernel.aliases).get(tensor)
+        for store in self.kernel.stores:
+            if store.target.tensor is target and store.collides and store.combine:
+                word = atomic_word(self.capabilities, tensor.dtype, store.combine, in_storage=True)
+                element = self.capabilities.element(tensor.dtype)
+                return Array(self.bindings.atomics(store.target.tensor, word), element, False, word)
+        return None
 
     def _atomic_load(self, array: Array, tensor: Tensor, at: Value) -> str:
         if tensor.dtype.itemsize < 8 or array.atomic != "u32":

@@ -67,7 +67,8 @@ def render(nest: Node, kernel: Kernel, schedule: Hashable, capabilities: Capabil
     renderer.visit(nest, {})
     renderer.flush()
     group_work = ceil_div(work(kernel), columns * rows)
-    launch = Launch((columns, rows), len(kernel.reads), len(kernel.writes), bool(kernel.checks), group_work)
+    reads = len(kernel.reads) - len(kernel.aliases)
+    launch = Launch((columns, rows), reads, len(kernel.writes), bool(kernel.checks), group_work)
     return Code(kernel, schedule, renderer.emitter.source(threads), launch, nest)
 
 

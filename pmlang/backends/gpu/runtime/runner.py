@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pmlang.backends.gpu.codegen.bindings import fault_code
-from pmlang.backends.gpu.codegen.render import Launch
 from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
@@ -66,13 +65,10 @@ class Number(NamedTuple):
     size: int = 1
 
 
-def _code(step: Step) -> tuple[str, Launch]:
-    """wgpu won't bind a buffer as read-only beside a binding that writes it, as an update in place would."""
-    source, launch = step.info.source, step.launch
-    if set(step.arguments[: launch.reads]).isdisjoint(step.arguments[launch.reads :]):
-        return source, launch
-    source = source.replace("var<storage, read>", "var<storage, read_write>")
-    return source, launch._replace(reads=0, writes=launch.reads + launch.writes)
+def _bound(step: Step) -> list[Tensor]:
+    """Its arguments as they are bound: a buffer that it both reads and writes is only among the writes."""
+    writes = step.arguments[len(step.arguments) - step.launch.writes :]
+    return [*(tensor for tensor in step.arguments if tensor not in writes), *writes]
 
 
 def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
@@ -101,11 +97,11 @@ class GpuRunner:
         homes: dict[Tensor, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
         homes |= {each: self._held[each.name] for each in plan.held}
         homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
-        loaded = load_kernels(device, list(map(_code, plan.steps)))
+        loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
         self._homes = homes
         self._steps: list[_Step] = []
         for step, kernel in zip(plan.steps, loaded):
-            arguments = [homes[each] for each in step.arguments]
+            arguments = [homes[tensor] for tensor in _bound(step)]
             if self._faults and step.launch.has_checks:
                 arguments.append(self._faults.buffer)
             self._steps.append(_Step(kernel, arguments))
