@@ -29,8 +29,8 @@ def lowered(graph, names, feeds):
 
 
 def written_back(graph, names, feeds):
-    graph = pm.to_graph(pm.to_program(graph, names, feeds).program)
-    return call(graph, names, {name: value for name, value in feeds.items() if name in graph.nodes})
+    program = pm.to_program(graph, names, feeds).program
+    return call(pm.to_graph(program), names, {tensor.name: feeds[tensor.name] for tensor in program.inputs})
 
 
 def on_the_cpu(graph, names, feeds):

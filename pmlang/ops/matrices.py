@@ -24,7 +24,7 @@ def _working_copy(a: Operand, name: str) -> tuple[pm.temp, Batch]:
 
 
 def _order(a: Operand) -> Size:
-    return same_size(*a.dims[-2:], "the rows and columns of a square matrix")
+    return same_size(a.dims[-2], a.dims[-1], "the rows and columns of a square matrix")
 
 
 def _swap(array: pm.temp, one: tuple[Operand, ...], other: tuple[Operand, ...]) -> None:

@@ -153,7 +153,7 @@ class _Unrolling:
         args = map_nodes(self._found, node.args)
         if isinstance(node, func_op) and node.is_operator and all(map(is_python_number, args)):
             return _calculated(node, args)
-        copy = type(node).__new__(type(node))
+        copy: Any = type(node).__new__(type(node))
         vars(copy).update(vars(node), args=args, kwargs=map_nodes(self._found, node.kwargs), is_named=False)
         vars(copy).pop("_children", None)
         copy._name, copy.graph, copy._shape = f"{node.name}@", self._home, map_nodes(self._found, node._shape)

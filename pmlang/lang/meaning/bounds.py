@@ -53,7 +53,7 @@ def index_values(node: index, run: Elaboration) -> Term:
 def limits(bound: Any, op: str, extents: Mapping[Node, int], run: Elaboration, is_open: bool) -> list[Expr]:
     """Integers whose `op`, "min" or "max", is a bound. Unless it `is_open`, it is a size and is built in."""
     if not is_open:
-        return [affine(run.size(bound))]
+        return [affine(int(run.size(bound)))]
     own = bound.op if isinstance(bound, Operation | func_op) and bound not in run.feeds else ""
     parts = [partial(limits, part, op, extents, run, _is_open(part, run)) for part in bound.args if own]
     if own == op:

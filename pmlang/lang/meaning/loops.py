@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pmlang.errors import ShapeError, UnsupportedError
+from pmlang.errors import LimitError, ShapeError, UnsupportedError
 from pmlang.ir import Affine, Carry, Checked, Const, Counter, Expr, Load, Loop, Site, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, ValueType, promote
 from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.loops import break_if, loop, loop_end, place_of, trip_start
+from pmlang.lang.loops import MAX_LOOP_NESTING, break_if, loop, loop_end, place_of, trip_start
 from pmlang.lang.meaning import bounds
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.printer import mention
@@ -79,6 +79,8 @@ class Progress:
 
 
 def counter_value(node: loop, run: Elaboration) -> Term:
+    if len(run.variation.of(node)) > MAX_LOOP_NESTING:  # as only a file's can
+        raise LimitError(f"loops nest more than {MAX_LOOP_NESTING} deep")
     stride, nesting = bounds.stride_of(node, run), run.builder.nesting
     sign, (inward, outward) = (1, ("max", "min")) if stride > 0 else (-1, ("min", "max"))
     starts, ends = (

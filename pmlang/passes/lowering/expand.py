@@ -332,7 +332,7 @@ class Expansion:
         dtype = own.dtype if own else np.dtype(float)
         empty = 0 if op in SEARCHES else identity(op, dtype)
         found = np.full(
-            results, self._rows.references(known(dtype.type(empty) if own and not own.weak else empty))
+            results, self._rows.references(known(np.array(empty, dtype) if own and not own.weak else empty))
         )
         is_typed = isinstance(term, Apply) and term.dtype != OPEN
         counts = inside.sum(axis=1)
