@@ -123,7 +123,12 @@ class Elaboration:
         """Whether the node in hand is on its way into an array, with no `try_` to catch its error."""
         if any(isinstance(node, lang.host.try_) for node in self._active):
             return False
-        return any(node.dims or isinstance(node, write) for node, _ in self._waiting)
+        for node, _ in reversed(self._waiting):
+            if isinstance(node, lang.var_index):  # it is a subscript
+                return False
+            if node.dims or isinstance(node, write):
+                return True
+        return False
 
     def varies(self, node: Node) -> bool:
         """Whether a node whose operands have values is part of a loop's body."""

@@ -330,3 +330,9 @@ def test_a_bad_gather_fails_if_and_only_if_it_is_read(form):
     assert run(lambda x, p, i: True | (x[x[i]] > 0)).all()
     with pytest.raises(pm.SubscriptError):
         run(lambda x, p, i: pm.argmax([pm.index(0, 0)], x[x[i]]))
+
+
+@pytest.mark.parametrize("form", ["called", "reference"])
+def test_a_subscript_that_divides_by_zero_is_an_error(form):
+    with pytest.raises(ZeroDivisionError):
+        FORMS[form](graph_of(lambda x, p, i: x[i] + x[3 // p]))(x=np.ones(4), p=0)
