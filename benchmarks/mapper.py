@@ -1,31 +1,46 @@
 """The mapper beside ZigZag, on ZigZag's ResNet-18.
 
-    python benchmarks/mapper.py FOLDER [--zigzag PYTHON] [--sweep COUNT]
+    python benchmarks/mapper.py FOLDER [--zigzag PYTHON [--design NAME]] [--sweep COUNT]
 
-FOLDER has `resnet18.onnx`, `hardware_NAME.yaml`, `mapping_NAME.yaml`, and ZigZag's results as
-`zigzag_resnet18_NAME_latency.json`. With `--zigzag`, an interpreter that has zigzag-dse also runs it on
-`tpu_like`. Times are CPU seconds.
+FOLDER has `resnet18.onnx`, `hardware_NAME.yaml`, `mapping_NAME.yaml`, and any stored results of ZigZag as
+`zigzag_resnet18_NAME_latency.json`. With `--zigzag`, an interpreter that has zigzag-dse runs it on one
+design instead, and the times are compared too. They are CPU seconds, without imports.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import tempfile
 import time
 import warnings
 from pathlib import Path
 
+import yaml
+
 import pmlang as pm
 from pmlang.backends import mapper
 from pmlang.backends.mapper.search import search
 
 ZIGZAG = """
-import logging, sys, time
+import json, logging, sys, time
 from zigzag.api import get_hardware_performance_zigzag as run
 logging.disable(logging.CRITICAL)
 start = time.process_time()
-energy, cycles, _ = run(*sys.argv[1:], opt="latency", loma_show_progress_bar=False)
-print(time.process_time() - start, energy, cycles)
+*_, found = run(*sys.argv[1:], opt="latency", loma_show_progress_bar=False)
+seconds = time.process_time() - start
+layers = [
+    {
+        "name": cost.layer.name,
+        "macs": cost.layer.total_mac_count,
+        "energy_pj": cost.energy_total,
+        "cycles": cost.latency_total2,
+        "spatial": str(cost.layer.spatial_mapping),
+        "temporal": {str(key): own for key, own in cost.temporal_mapping.mapping_dic_stationary.items()},
+    }
+    for cost, _ in found[0][1]
+]
+print(json.dumps({"cpu_s": seconds, "layers": layers}, default=str))
 """
 
 
@@ -35,8 +50,8 @@ def zigzag_mappings(layers):
         {
             "name": layer["name"],
             "spatial_mapping": {
-                axis.strip("{ "): [loop.replace(":", ",")]
-                for axis, loop in (part.split(": {") for part in layer["spatial"].rstrip("}").split("},"))
+                axis: [f"{loop}, {math.ceil(count)}" for loop, count in loops.items()]
+                for axis, loops in yaml.safe_load(layer["spatial"]).items()
             },
             "temporal_ordering": [loop for level in layer["temporal"]["O"] for loop in level],
         }
@@ -45,49 +60,47 @@ def zigzag_mappings(layers):
 
 
 def products(model, hardware, **options):
-    """The rows that ZigZag has too, and the time from the model's file to them."""
+    """The rows that ZigZag has too, their waits for ports, and the time from the model's file to them."""
     search.cache_clear()
     start = time.process_time()
     run = mapper.compile_graph(pm.from_onnx(model), hardware, **options).simulate()
-    return {layer.name: layer for layer in run.layers if layer.macs}, time.process_time() - start
+    waits = sum(layer.cycles for layer in run.layers if layer.unit == "memory")
+    return {layer.name: layer for layer in run.layers if layer.macs}, waits, time.process_time() - start
 
 
-def ratios(rows, layers, ours, theirs):
-    found = [getattr(rows[layer["name"]], ours) / layer[theirs] for layer in layers]
-    total = sum(getattr(row, ours) for row in rows.values()) / sum(layer[theirs] for layer in layers)
-    return f"{ours} {min(found):.4f} to {max(found):.4f} by layer, {total:.4f} in all"
+def ratios(rows, layers, figure):
+    found = sorted(getattr(rows[layer["name"]], figure) / layer[figure] for layer in layers)
+    total = sum(getattr(row, figure) for row in rows.values()) / sum(layer[figure] for layer in layers)
+    return f"{figure} {found[0]:.3f} to {found[-1]:.3f} by layer (then {found[-2]:.3f}), {total:.3f} in all"
 
 
-def compare(folder):
-    for path in sorted(folder.glob("zigzag_resnet18_*_latency.json")):
-        theirs = json.loads(path.read_text())
-        hardware, layers = folder / f"hardware_{theirs['hardware']}.yaml", theirs["layers"]
-        searches = {
-            "its mappings": zigzag_mappings(layers),
-            "our search": folder / f"mapping_{theirs['mapping']}.yaml",
-        }
-        for title, mapping in searches.items():
-            rows, seconds = products(folder / "resnet18.onnx", hardware, mapping=mapping)
-            assert [row.macs for row in rows.values()] and all(
-                rows[own["name"]].macs == own["macs"] for own in layers
-            )
-            print(f"{theirs['hardware']}, {title}, {seconds:.2f} s; over ZigZag's:")
-            print(*(f"  {ratios(rows, layers, name, name)}" for name in ("energy_pj", "cycles")), sep="\n")
-
-
-def race(folder, python):
-    files = [folder / name for name in ("resnet18.onnx", "hardware_tpu_like.yaml", "mapping_tpu_like.yaml")]
-    with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run(
-            [python, "-c", ZIGZAG, *files], cwd=scratch, capture_output=True, text=True, check=True
+def compare(model, hardware, limits, layers):
+    """Gives the time of our search."""
+    for title, mapping in {"its mappings": zigzag_mappings(layers), "our search": limits}.items():
+        rows, waits, seconds = products(model, hardware, mapping=mapping)
+        assert [rows[layer["name"]].macs for layer in layers] == [layer["macs"] for layer in layers]
+        waiting = (sum(row.cycles for row in rows.values()) + waits) / sum(
+            layer["cycles"] for layer in layers
         )
-    theirs, energy, cycles = map(float, done.stdout.split()[-3:])
-    rows, ours = products(files[0], files[1], mapping=files[2])
-    print(f"ZigZag: {theirs:.1f} s, {cycles:,.0f} cycles, {energy / 1e9:.3f} mJ")
-    cycles, energy = sum(row.cycles for row in rows.values()), sum(row.energy_pj for row in rows.values())
-    print(
-        f"pmlang: {ours:.2f} s, {cycles:,} cycles, {energy / 1e9:.3f} mJ; {theirs / ours:.0f} times as fast"
-    )
+        print(f"{hardware.stem}, {title}, {seconds:.2f} s; over ZigZag's:")
+        print(f"  {ratios(rows, layers, 'energy_pj')}")
+        print(f"  {ratios(rows, layers, 'cycles')}, {waiting:.3f} with the waits for ports")
+    return seconds
+
+
+def files_of(folder, hardware, mapping):
+    return folder / "resnet18.onnx", folder / f"hardware_{hardware}.yaml", folder / f"mapping_{mapping}.yaml"
+
+
+def race(files, python, path):
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [python, "-c", ZIGZAG, *files]
+        printed = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, text=True, check=True).stdout
+    if path:
+        path.write_text(printed)
+    theirs = json.loads(printed.splitlines()[-1])
+    ours = compare(*files, theirs["layers"])
+    print(f"ZigZag took {theirs['cpu_s']:.1f} s, which is {theirs['cpu_s'] / ours:.0f} times as long")
 
 
 def sweep(folder, count):
@@ -103,11 +116,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--zigzag", metavar="PYTHON")
+    parser.add_argument("--design", default="tpu_like", metavar="NAME")
+    parser.add_argument("--save", type=Path, help="a file for ZigZag's results")
     parser.add_argument("--sweep", type=int, metavar="COUNT")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "the external data file")
-    compare(options.folder.resolve())
+    data = options.folder.resolve()
     if options.zigzag:
-        race(options.folder.resolve(), options.zigzag)
-    if options.sweep:
-        sweep(options.folder, options.sweep)
+        race(files_of(data, options.design, options.design), options.zigzag, options.save)
+    elif options.sweep:
+        sweep(data, options.sweep)
+    else:
+        for stored in (json.loads(path.read_text()) for path in sorted(data.glob("zigzag_resnet18_*.json"))):
+            compare(*files_of(data, stored["hardware"], stored["mapping"]), stored["layers"])

@@ -20,6 +20,8 @@ _CONSTANTS = (
     "register_pj_per_bit",
     "register_um2_per_bit",
     "leakage_mw_per_mm2",
+    "genesys_control_mm2",
+    "genesys_lane_mm2",
 )
 _COLUMNS = {"add": 3, "multiply": 3, "sram": 5}
 Rows = tuple[tuple[float, ...], ...]
@@ -48,6 +50,8 @@ class EnergyTable:
     register_pj_per_bit: float
     register_um2_per_bit: float
     leakage_mw_per_mm2: float
+    genesys_control_mm2: float
+    genesys_lane_mm2: float
 
     def adder(self, bits: float) -> Price:
         pj, um2 = _interpolated(self.add, bits, (1, 1))

@@ -7,6 +7,7 @@ sources:
   - "DRAM: about 8 pJ a bit, as is usual for LPDDR4."
   - "Host: 70 pJ for an instruction of a simple processor (Horowitz, from memory), shared by eight lanes."
   - "Leakage: CACTI 7 for such cells, from 32 KiB to 1 MiB. Logic is taken to leak as little."
+  - "GeneSys's other logic: fitted to Yosys's areas of pmlang's RTL in sky130, scaled by (45 / 130) squared."
   - "Registers: an estimate of our own, without a published source."
 
 # bits, pJ, square micrometres. Other widths are interpolated.
@@ -34,3 +35,6 @@ host_pj_per_operation: 8.75
 register_pj_per_bit: 0.003
 register_um2_per_bit: 4.5
 leakage_mw_per_mm2: 0.005
+# GeneSys's sequencers, DMA and tables, and what each lane has besides a multiplier and an adder.
+genesys_control_mm2: 0.134
+genesys_lane_mm2: 0.0091

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,12 @@ CHART_STYLE = """
 """ + "".join(
     f".chart .{name} {{ fill: var(--{name}) }}\n"
     for name in ("paper", "wash", "blue", "amber", "green", "violet", "grey")
+)
+
+# The light theme in plain colours, since the converters that put a figure in a paper ignore variables.
+_LIGHT = dict(reversed(re.findall(r"(--\w+): (#\w+)", CHART_STYLE)))
+PRINT_STYLE = re.sub(
+    r"var\((--\w+)\)", lambda use: _LIGHT[use[1]], CHART_STYLE[CHART_STYLE.index(".chart") :]
 )
 
 Point = tuple[float, float]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pmlang.api.pictures.charts import CHART_STYLE, Axis, Chart
+from pmlang.api.pictures.charts import PRINT_STYLE, Axis, Chart
 from pmlang.api.pictures.markup import Markup, tag
 from pmlang.api.pictures.wording import brief, brief_bytes, brief_energy, brief_time, counted, shortened
 
 Rows = Sequence[Mapping[str, Any]]
 
 _WIDTH, _HEIGHT = 640, 480
-_ROW_HEIGHT, _LETTER_WIDTH = 17, 7.2
+_ROW_HEIGHT, _LETTER_WIDTH = 17, 8.8
 _MAX_LABELS = 20  # the rows of the legend that fit beside the chart
 _TITLES = {"area_mm2": "area (mm²)", "energy_pj": "energy", "seconds": "time"}
 _SPELLINGS = {"energy_pj": brief_energy, "seconds": brief_time}
@@ -31,7 +31,7 @@ def pareto_plot(rows: Rows, keys: Sequence[str], objectives: Sequence[str]) -> s
     height = _HEIGHT * len(panels) + 8
     return tag(
         "svg",
-        tag("style", Markup(CHART_STYLE)),
+        tag("style", Markup(PRINT_STYLE)),
         tag("rect", width="100%", height="100%", kind="paper"),
         panels,
         xmlns="http://www.w3.org/2000/svg",

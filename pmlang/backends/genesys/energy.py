@@ -18,7 +18,7 @@ from pmlang.backends.genesys.timing import BlockTiming
 # By part and event. Reads and writes are in bits.
 Counts = Counter[tuple[str, str]]
 _MULTIPLYING = ("MUL", "MACC", "DIV")
-_TWO_HALVES = ("OBUF", "BBUF")  # their depth is that of one tile, and the next has as much again
+_TWO_HALVES = ("OBUF", "BBUF", "INSTR_MEM")  # each half has the config's depth
 
 
 def count_block(block: Block, timing: BlockTiming, config: Config) -> Counts:
@@ -75,6 +75,7 @@ class Prices:
             sum(own) + sum(share) / lanes for own, share in zip(zip(*element), zip(*column))
         )
         self.areas = {"pe_array": lanes**2 * element_mm2, "SIMD": lanes * sum(part.mm2 for part in lane)}
+        self.areas["control"] = table.genesys_control_mm2 + lanes * table.genesys_lane_mm2
         self._pj = {
             ("pe_array", "multiply_add"): element_pj,
             ("SIMD", "multiply"): sum(part.pj for part in lane),

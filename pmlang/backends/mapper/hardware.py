@@ -250,9 +250,9 @@ def _memories(field: Field, array: Unit, table: EnergyTable) -> list[Memory]:
             for direction in (
                 own for own in needed if memory is not holders[-1] or own in (TO_LOW, FROM_LOW)
             ):
-                if sum((operand, direction) in port.flows for port in memory.ports) != 1:
+                if not any((operand, direction) in port.flows for port in memory.ports):
                     raise entries[memory.name].fault(
-                        f"exactly one port of {memory.name} must have the allocation '{operand}, {direction}'"
+                        f"no port of {memory.name} has the allocation '{operand}, {direction}'"
                     )
     return memories
 

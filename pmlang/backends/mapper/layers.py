@@ -117,18 +117,15 @@ class Layer:
         """By ZigZag's name or the formula's own. The rows of a matrix product answer to B, D and OX."""
         own = dict(enumerate(self.statement.label.index_names))
         written = [own.get(index.number) for index in self.indices]
-        for names, wanted in (
-            (self.loop_names, name),
-            (written, name),
-            (self.loop_names, _ALIASES.get(name)),
-        ):
-            if wanted is not None and wanted in names:
+        aliases = [(self.loop_names, alias) for alias in _ALIASES.get(name, ())]
+        for names, wanted in [(self.loop_names, name), (written, name), *aliases]:
+            if wanted in names:
                 return names.index(wanted)
         return None
 
 
-_ALIASES = {"D": "B", "OX": "B"}
-LOOP_NAMES = ("B", "D", "G", "K", "C", "OX", "OY", "OZ", "FX", "FY", "FZ")
+_ALIASES = {"D": ("B", "OX"), "OX": ("B",), "H": ("G",)}
+LOOP_NAMES = ("B", "D", "G", "H", "K", "C", "OX", "OY", "OZ", "FX", "FY", "FZ")
 
 
 def _costs_work(expr: Apply) -> bool:

@@ -201,16 +201,19 @@ class MappedProgram:
             for number in life:
                 taken[number][memory] += tensor.size * self._width(tensor)
         homes = {tensor: memory for tensor, (memory, _) in residents.items()}
-        schedules = {}
+        schedules, errors = {}, list[DoesNotFit]()
         for statement, used in zip(self.workload.layers, taken):
             if placed := self._placed.get(statement):
                 try:
                     problem = self._problem(placed, homes, used)
                     mapping = search(problem, _limits(placed), self.objective)
+                    schedules[statement] = Schedule(placed.layer, problem, mapping)
                 except DoesNotFit as error:
-                    message = f"the layer '{_titles(statement)[0]}' doesn't fit: {error.message}"
-                    raise DoesNotFit(message, statement.label.source) from None
-                schedules[statement] = Schedule(placed.layer, problem, mapping)
+                    error.message = f"the layer '{_titles(statement)[0]}' doesn't fit: {error.message}"
+                    error.at = statement.label.source
+                    errors.append(error)
+        if errors:
+            raise max(errors, key=lambda error: error.shortfall)
         return schedules
 
     def _problem(
@@ -225,9 +228,7 @@ class MappedProgram:
             room[home] -= 0 if tensor in homes else tensor.size * self._width(tensor)
         for memory, bits in room.items():
             if bits < 0:
-                raise DoesNotFit(
-                    f"{memory.name} has {memory.size:,} bits, and a size of {memory.size - bits:,} would do"
-                )
+                raise DoesNotFit(memory, -bits)
         if unit.name == ARRAY:
             cycles = max(len(layer.operations), 1) if layer.is_product else 1
         else:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmlang.backends.mapper.hardware import FROM_HIGH, FROM_LOW, RESULTS
+from pmlang.backends.mapper.hardware import FROM_HIGH, FROM_LOW, RESULTS, Memory
 from pmlang.backends.mapper.model import Candidates, Costs, Problem, Unrollings, tile_size
 from pmlang.errors import ConfigError
 from pmlang.ir.affine import ceil_div
@@ -55,6 +55,12 @@ class Mapping(NamedTuple):
 
 class DoesNotFit(ConfigError):
     """A layer whose smallest tiles are too large for a memory."""
+
+    def __init__(self, memory: Memory, shortfall: int) -> None:
+        super().__init__(
+            f"{memory.name} has {memory.size:,} bits, and a size of {memory.size + shortfall:,} would do"
+        )
+        self.shortfall = shortfall
 
 
 @lru_cache(4096)
@@ -126,12 +132,9 @@ def _unrollings(problem: Problem, limits: Limits) -> Unrollings:
     axes, loop_count = len(problem.unit.axes), len(problem.extents)
     windowed = [loop for own in problem.operands for window in own.windows for loop in window.loops]
     factors = np.ones((axes, loop_count, 1))
-    for name, needed, room in _least_bits(problem, Unrollings(problem, factors)):
+    for memory, needed, room in _least_bits(problem, Unrollings(problem, factors)):
         if needed[0] > room:
-            size = next(memory.size for memory, _ in problem.room if memory.name == name)
-            raise DoesNotFit(
-                f"{name} has {size:,} bits, and a size of {int(needed[0]) + size - room:,} would do"
-            )
+            raise DoesNotFit(memory, int(needed[0]) - room)
     for axis, (size, allowed) in enumerate(zip(problem.unit.dimensions, limits.spatial)):
         options = _axis_options(problem.extents, size, allowed)
         factors = np.repeat(factors, len(options), 2)
@@ -151,7 +154,7 @@ def _unrollings(problem: Problem, limits: Limits) -> Unrollings:
     return Unrollings(problem, factors)
 
 
-def _least_bits(problem: Problem, unrollings: Unrollings) -> list[tuple[str, Array, int]]:
+def _least_bits(problem: Problem, unrollings: Unrollings) -> list[tuple[Memory, Array, int]]:
     """For each memory, what it must hold for one step of the loops, and its room."""
     found = []
     for memory, room in problem.room:
@@ -161,7 +164,7 @@ def _least_bits(problem: Problem, unrollings: Unrollings) -> list[tuple[str, Arr
                 is_partial = operand.role == RESULTS and problem.reduced
                 size, _ = tile_size(operand, np.ones_like(unrollings.steps), spread, unrollings.extents)
                 needed += size * (problem.partial_width if is_partial else width)
-        found.append((memory.name, needed * (1 + memory.is_double_buffered), room))
+        found.append((memory, needed * (1 + memory.is_double_buffered), room))
     return found
 
 

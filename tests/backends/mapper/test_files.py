@@ -65,7 +65,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_design(load, contents):
         ("size: 1000000\n", "size: 8\n    size: 9\n", "line 7: size is given twice; it is also at line 6"),
         ("  dram:", "  buffer:", "line 11: buffer is given twice"),
         ("    bandwidth: 32", "\tbandwidth: 32", "line 14: .* spaces, not tabs"),
-        (', "O, th"', "", "line 5: exactly one port of buffer must have the allocation 'O, th'"),
+        (', "O, th"', "", "line 5: no port of buffer has the allocation 'O, th'"),
         ("read_write", "read", "line 10: a read port can't serve the direction 'fl'"),
         ("[4, 4]", "[4, 4]\n  is_imc: True", "line 4: is_imc describes compute in memory"),
         ("[4, 4]", "[4, 0]", "line 3: sizes must be a whole number from 1"),

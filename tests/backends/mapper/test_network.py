@@ -153,7 +153,7 @@ def test_zigzags_mappings_cost_what_it_says_and_the_search_is_no_worse(shared_da
     folder = shared_data / "zigzag"
     theirs = json.loads((folder / f"zigzag_resnet18_{name}_latency.json").read_text())
     files = folder / "resnet18.onnx", folder / f"hardware_{name}.yaml"
-    rows, _ = products(*files, mapping=zigzag_mappings(theirs["layers"]))
+    rows, *_ = products(*files, mapping=zigzag_mappings(theirs["layers"]))
     for layer in theirs["layers"]:
         row = rows[layer["name"]]
         assert row.energy_pj == pytest.approx(layer["energy_pj"], rel=0.01)
