@@ -188,7 +188,10 @@ def _axis_options(extents: tuple[int, ...], size: int, allowed: tuple[tuple[int,
             for loop in others:
                 option[loop] = counts(loop, size // math.prod(option))[0]
             options[tuple(option)] = None
-    return np.array(list(options), float).reshape(len(options), len(extents))
+    table = np.array(list(options), float)
+    # A layer with many loops has too many pairs of them to try them all.
+    steps = np.where((table > 1).sum(1) > 1, np.ceil(np.array(extents) / table).prod(1), 0)
+    return table[np.sort(np.argsort(steps, kind="stable")[:_MAX_UNROLLINGS])]
 
 
 class _Breeder:

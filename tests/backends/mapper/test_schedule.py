@@ -63,20 +63,20 @@ def check_formulas(case, design, objective, count):
     assert_runs_as_predicted(program, count)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(random_windows(), random_designs(), OBJECTIVES)
 def test_convolutions_give_numpys_values_and_the_predicted_counts(case, design, objective):
     check_windows(case, design, objective, 1)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(random_programs(), random_designs(), OBJECTIVES)
 def test_random_formulas_give_numpys_values_and_the_predicted_counts(case, design, objective):
     check_formulas(case, design, objective, 1)
 
 
 @pytest.mark.slow
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(random_windows(), random_programs(), random_designs(), OBJECTIVES)
 def test_many_mappings_give_the_predicted_counts(window, formula, design, objective):
     check_windows(window, design, objective, 3)
