@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pmlang.errors import LimitError, MissingValueError, UnsupportedError
 from pmlang.ir.dtypes import is_python_number
+from pmlang.lang.binding import Binding, to_program
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import OPERATORS, func_op, slice_op, var_index
+from pmlang.lang.feeds import resolve
 from pmlang.lang.loops import Variation, after_loop, break_if, loop, loop_end, place_of
 from pmlang.lang.node import Node, map_nodes, nodes_in
 from pmlang.lang.scope import detached
-from pmlang.lang.structure import reachable
+from pmlang.lang.structure import copy_graph, reachable
 from pmlang.lang.template import Template
 from pmlang.lang.variables import Writable, parameter, write
+from pmlang.passes.size_binding import bind_sizes, needing_sizes
 
 # Lowering takes about a millisecond for each.
 MAX_UNROLLED_NODES = 200_000
+
+
+def straight_program(
+    graph: Node,
+    outputs: Sequence[Any] | None,
+    feeds: Mapping[Any, Any] | None,
+    shapes: Mapping[str, Any] | None,
+) -> Binding:
+    """As `to_program`, with any loops unrolled, for a target that takes none."""
+    binding = to_program(graph, outputs, feeds, shapes)
+    if not binding.program.loops:
+        return binding
+    named = {
+        graph.nodes.name_of(node) or node.name: value for node, value in resolve(graph, feeds or {}).items()
+    }
+    copy = copy_graph(graph)
+    bind_sizes(copy, {**(shapes or {}), **named})
+    with needing_sizes():
+        unroll(copy)
+    return to_program(copy, binding.outputs, named, shapes)
 
 
 def unroll(graph: Node) -> None:

@@ -471,10 +471,18 @@ def test_a_loop_is_drawn(level):
     assert ("where" if level == "scalar" else "loop") in picture
 
 
-def test_an_accelerator_that_takes_no_loop_names_its_line():
-    graph, feeds, _ = PROGRAMS["jacobi"](8)
-    with pytest.raises(pm.UnsupportedError, match=r"(?s)can't take a loop.*pm.loop\(1, 3\)"):
-        genesys.compile_graph(graph, samples=[feeds])
+def test_genesys_runs_a_loop_unrolled():
+    rng = np.random.default_rng(0)
+    with pm.Node(name="recurrence") as graph:
+        n = pm.parameter("n")
+        x, w = pm.input("x", shape=(n, 16)), pm.state("w", rng.normal(0, 0.2, (16, 16)))
+        h, y = pm.temp("h", shape=16), pm.output("y", shape=(n, 16))
+        with pm.loop(0, n - 1) as t:
+            h.write(pm.maximum(w @ h + x[t, :], 0))
+            y[t, :] = h
+    feeds = {"x": rng.normal(size=(3, 16))}
+    outputs = genesys.compile_graph(graph, samples=[feeds]).simulate(feeds).outputs
+    np.testing.assert_allclose(outputs["y"], graph("y", feeds), atol=0.1)
 
 
 @pytest.mark.slow

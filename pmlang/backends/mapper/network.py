@@ -34,12 +34,13 @@ from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import Array
 from pmlang.ir.needed_checks import with_needed_checks
-from pmlang.lang import Node, to_program
+from pmlang.lang import Node
 from pmlang.lang.feeds import arrays_for
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
 from pmlang.passes.precompute import split
 from pmlang.passes.quantize.network import compute
+from pmlang.passes.unrolling import straight_program
 from pmlang.reference import evaluate
 
 # Of a memory, what the tensors that stay in it between layers may take. The rest is left for tiles.
@@ -56,7 +57,7 @@ class Workload:
         self, graph: Node, shapes: Mapping[str, Any] | None = None, examples: Mapping[Any, Any] | None = None
     ) -> None:
         self.graph, outputs = as_ordinary(graph)
-        self.binding = to_program(self.graph, outputs, examples, shapes)
+        self.binding = straight_program(self.graph, outputs, examples, shapes)
         program = with_needed_checks(self.binding.program)
         self.ahead, program = split(
             program, [own for own, role in program.inputs.items() if role is Role.WEIGHT]

@@ -13,7 +13,7 @@ from pmlang.errors import FeedError
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.ir.padding import with_padding
-from pmlang.lang import Node, to_program
+from pmlang.lang import Node
 from pmlang.lang.feeds import arrays_for
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
@@ -30,6 +30,7 @@ from pmlang.passes.quantize.factoring import (
 from pmlang.passes.quantize.operands import fixed_inputs
 from pmlang.passes.quantize.placement import Placement
 from pmlang.passes.simplify import simplify
+from pmlang.passes.unrolling import straight_program
 from pmlang.reference import evaluate
 
 Feeds = Mapping[Any, Any]
@@ -60,7 +61,7 @@ class Network:
         if not all(isinstance(sample, Mapping) for sample in given):
             raise FeedError("each sample must be a dict from the names of inputs to arrays")
         with uncollected():
-            binding = to_program(self.graph, outputs, given[0] if given else None, shapes)
+            binding = straight_program(self.graph, outputs, given[0] if given else None, shapes)
             padded, _ = with_padding(replace(binding.program, fast_math=True))  # every number will be finite
             self._exposed = with_clamps(
                 with_one_function_each(with_finite_divisors(exposed(simplify(padded))))
