@@ -528,3 +528,23 @@ def test_a_gradient_is_compiled_for_trips_that_come_from_data():
             y *= x
     run = pm.compile(pm.grad(graph, "y", "x"), target="reference")
     assert [run(x=2.0, count=np.int32(count))["x_grad"] for count in (3, 0, 5)] == [12, 0, 80]
+
+
+@pytest.mark.parametrize("scale", [2.0, np.inf])
+def test_weights_are_folded_on_both_sides_of_a_loop_where_that_is_safe(scale):
+    rng = np.random.default_rng(0)
+    with pm.Node(name="layers") as graph:
+        x, h, y = (
+            pm.input("x", shape=(4096, 8)),
+            pm.temp("h", shape=(4096, 8)),
+            pm.output("y", shape=(4096, 8)),
+        )
+        w, gain = pm.state("w", rng.normal(size=(8, 8))), pm.state("gain", np.r_[scale, 1:8])
+        t, i, k = pm.indices(4096, 8, 8)
+        h[t, i] = pm.sum([k], x[t, k] * w[i, k]) * gain[i]
+        with pm.loop(1, 63) as step:
+            h[step, i] = pm.tanh(h[step, i]) + pm.tanh(h[step - 1, i])
+        y[t, i] = pm.sum([k], pm.tanh(h[t, k]) * w[k, i]) * gain[7 - i]
+    run, x = pm.compile(graph, target="cpu"), rng.normal(size=(4096, 8))
+    np.testing.assert_allclose(run(x=x)["y"], graph("y", x=x), atol=1e-12)
+    assert len(run.report.rewrites) == (2 if np.isfinite(scale) else 0)

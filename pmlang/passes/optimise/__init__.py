@@ -10,9 +10,10 @@ from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.inline import is_elementwise
 from pmlang.ir.program import walk
+from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import loads
 from pmlang.lang.structure import uncollected
-from pmlang.passes.optimise.folding import UnfoldableError, program_of_tests, require_foldable
+from pmlang.passes.optimise.folding import UnfoldableError, joined_tests, program_of_tests, require_foldable
 from pmlang.passes.optimise.products import with_checked_products
 from pmlang.passes.optimise.regions import Region, regions
 from pmlang.passes.optimise.report import Report, Rewrite
@@ -59,11 +60,22 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
 
 
 def _optimised_around_loops(program: Program, start: float) -> tuple[Program, Report]:
-    """Only the plain passes, since the tests of the other rewrites would have to run the Loops."""
-    result = simplify(program) if program.fast_math else with_checked_products(simplify(program))
+    """Bodies get the plain passes. No stretch has a fallback, since its test would have to run the Loops."""
+    reports: list[Report] = []
+
+    def optimised(stretch: Program) -> Program:
+        if stretch.in_loop:
+            return simplify(stretch) if stretch.fast_math else with_checked_products(simplify(stretch))
+        result, report = optimise(replace(stretch, has_fallback=False))
+        reports.append(report)
+        return result
+
+    result = map_stretches(program, optimised)
     before, after = (len(list(walk(version.steps))) for version in (program, result))
-    tests = Program(program.name, {}, (), {})
-    return result, Report(before, after, (), 0, 0, time.perf_counter() - start, tests, None)
+    rewrites = tuple(rewrite for report in reports for rewrite in report.rewrites)
+    classes, nodes = sum(report.classes for report in reports), sum(report.nodes for report in reports)
+    tests = joined_tests(program.name, [report.fold_tests for report in reports])
+    return result, Report(before, after, rewrites, classes, nodes, time.perf_counter() - start, tests)
 
 
 class _Search:

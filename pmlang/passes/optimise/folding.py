@@ -11,6 +11,7 @@ import numpy as np
 from pmlang.ir import Expr, Label, Program, Tensor
 from pmlang.ir.build import apply, constant, negate
 from pmlang.ir.dtypes import Array
+from pmlang.ir.renaming import renamed
 from pmlang.reference import evaluate
 
 # Rounding to float32 at this many times a value's magnitude moves it by less than 1e-4.
@@ -58,6 +59,24 @@ def program_of_tests(program: Program, tests: Sequence[Tensor]) -> Program:
     """The part of a program that gives these booleans. It has no labels, so that it can be cached."""
     part = replace(program, outputs={each.name: each for each in tests}).pruned()
     return part.with_statements(replace(each, label=Label()) for each in part.statements)
+
+
+def joined_tests(name: str, parts: Sequence[Program]) -> Program:
+    """One program of tests from several, which share only their inputs."""
+    joined = Program(name, {}, (), {})
+    for number, part in enumerate(parts):
+        own = {
+            t: Tensor(f"\0{number}/{t.name}", t.shape, t.dtype) for t in (*part.constants, *part.producers)
+        }
+        tests = [own[tensor] for tensor in part.outputs.values()]
+        joined = Program(
+            name,
+            {**joined.inputs, **part.inputs},
+            (*joined.steps, *(renamed(statement, own) for statement in part.statements)),
+            {**joined.outputs, **{tensor.name: tensor for tensor in tests}},
+            {**joined.constants, **{own[tensor]: values for tensor, values in part.constants.items()}},
+        )
+    return joined
 
 
 def require_foldable(tests: Program, weights: Mapping[str, Array]) -> None:
