@@ -1,7 +1,7 @@
 """The generated GeneSys hardware: its cycles beside the timing model's, and its size in a cell library.
 
 python benchmarks/rtl.py networks [MODEL ...] [--config FILE ...]
-python benchmarks/rtl.py layers [--designs 6] [--layers 30] [--seed 1]
+python benchmarks/rtl.py layers [--designs 4] [--layers 30] [--seed 1]
 python benchmarks/rtl.py published FOLDER
 python benchmarks/rtl.py synthesis LIBERTY [--lanes 8 16]
 
@@ -15,6 +15,7 @@ import gzip
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -208,6 +209,7 @@ def synthesis(options):
 
 
 def main():
+    del sys.path[0]  # or transformers would take kernels.py, beside this file, for the package of that name
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -219,7 +221,7 @@ def main():
         "models", nargs="*", default=["lenet", "transformer", "resnet18", "mobilenet_v2", "distilbert"]
     )
     parts[networks].add_argument("--config", type=Path, nargs="+")
-    for name, default in (("--designs", 6), ("--layers", 30), ("--seed", 1)):
+    for name, default in (("--designs", 4), ("--layers", 30), ("--seed", 1)):
         parts[layers].add_argument(name, type=int, default=default)
     parts[published].add_argument("folder", type=Path)
     parts[synthesis].add_argument("liberty", type=Path)

@@ -17,7 +17,7 @@ import numpy as np
 from pmlang.backends.genesys.blocks import ArrayWork, Block, Link, Operation, Release, Transfer
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import interleaved_rows
-from pmlang.backends.genesys.rtl.sizes import read_window
+from pmlang.backends.genesys.rtl.sizes import BURST_WORDS, read_window
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
@@ -25,7 +25,6 @@ STAGES = ("load", "compute", "store")
 # The DMA's ports, from the most urgent to the least.
 WRITE_PORTS = ("ST SIMD", "ST OBUF")
 READ_PORTS = ("LD SIMD", "LD OBUF", "LD IBUF", "LD BBUF", "LD WBUF", "LD IMEM")
-BURST_WORDS = 8
 _CONTROL_CYCLES = 3  # to start a block's units, and to see that they have finished
 _ROUNDING = 1e-6  # of a time, in cycles
 _START_CYCLES = 2  # for a SIMD transfer's address, besides one for each loop of its deeper nest

@@ -10,11 +10,9 @@ from amaranth.lib import data, fifo, wiring
 from amaranth.lib.wiring import In, Out
 
 from pmlang.backends.genesys.rtl.loops import COUNT_BITS, AddressGenerator
-from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
+from pmlang.backends.genesys.rtl.sizes import BURST_WORDS, Sizes, bits_for
 from pmlang.backends.genesys.rtl.units import Unit, add, choose, drive, least, low_bits, named, rotated
 
-# Bursts are cut at multiples of this many bus words. So none crosses 4 KiB, and no port waits long.
-BURST_WORDS = 8
 _SIZE_BITS = 11  # for the bytes of a burst on the widest bus
 # `row_size` says which of the port's sizes of row the transfer has.
 BURSTS = wiring.Signature(

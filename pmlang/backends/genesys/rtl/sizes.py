@@ -9,6 +9,8 @@ from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import interleaved_rows
 from pmlang.errors import ConfigError
 
+# Bursts are cut at multiples of this many bus words. So none crosses 4 KiB, and no port waits long.
+BURST_WORDS = 8
 _AXI_WIDTHS = (32, 64, 128, 256, 512, 1024)
 _MAX_LANES = 128  # the largest of the GeneSys project's designs
 _MAX_ROWS = 1 << 16  # an iterator's base and stride are held in one half of a word
