@@ -50,7 +50,6 @@ class CpuBackend:
     measure: Callable[[Sequence[Sequence[Code]]], list[float]]
     max_buffers: int = _MAX_BUFFERS
     widest_float: DType = FLOAT64
-    code_has_lines: bool = False
 
     @property
     def signature(self) -> str:

@@ -52,7 +52,6 @@ class GpuBackend:
     def __init__(self, capabilities: Capabilities, measure: Measure | None = None) -> None:
         self.capabilities, self._measure = capabilities, measure
         self.max_buffers, self.widest_float = capabilities.max_buffers, FLOAT32
-        self.code_has_lines = True  # in a fault's code
         self.signature = repr((replace(capabilities, features=frozenset()), sorted(capabilities.features)))
 
     def for_blocks(self) -> GpuBackend:

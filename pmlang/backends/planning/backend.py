@@ -45,10 +45,6 @@ class Backend(Protocol):
     def widest_float(self) -> DType:
         """In which many values that land on one element are added."""
 
-    @property
-    def code_has_lines(self) -> bool:
-        """Whether the code of a checked subscript depends on the user's line."""
-
     def bytes_of(self, tensor: Tensor) -> int:
         """The size of a tensor's buffer. Raises if the device can't hold it."""
 

@@ -18,7 +18,7 @@ from pmlang.backends.planning import cache
 from pmlang.backends.planning.backend import Backend, Code
 from pmlang.backends.planning.memory import assign_buffers, shared_buffers
 from pmlang.backends.planning.steps import Observer, Step, Steps
-from pmlang.ir import Checked, Label, Program, Role, Tensor
+from pmlang.ir import Label, Program, Role, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise import Report, optimise
@@ -38,7 +38,6 @@ class Plan:
     steps: tuple[Step, ...]
     places: Mapping[Tensor, int]  # the buffer of each temporary
     buffer_sizes: tuple[int, ...]
-    checks: tuple[Checked, ...]
     report: Report  # the optimiser's
     has_loops: bool = False
 
@@ -51,9 +50,7 @@ class Plan:
 @uncollected()
 def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
     lines = cache.checked_lines(program)
-    key = cache.key(
-        "plan", backend.signature, cache.digest(program), *map(repr, lines * backend.code_has_lines)
-    )
+    key = cache.key("plan", backend.signature, cache.digest(program))
     found = cache.read(key, lines)
     if isinstance(found, tuple) and (found[0] or not tune):
         return found[1]
@@ -119,7 +116,6 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
         tuple(steps),
         places,
         tuple(sizes),
-        made.checks,
         report,
         bool(program.loops),
     )

@@ -34,7 +34,7 @@ from pmlang.backends.planning.backend import Backend, Code, Stage
 from pmlang.backends.planning.device import KernelInfo
 from pmlang.backends.planning.tuner import choose_schedule
 from pmlang.errors import PmlangError
-from pmlang.ir import Checked, Expr, Index, Load, Tensor, affine, build
+from pmlang.ir import Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL, INT64
 from pmlang.ir.renaming import with_tensors
@@ -108,10 +108,6 @@ class Steps:
         else:
             for kernel in work:  # one by one, so that a back end's compiler can start at once
                 self._emit(self._scheduled([kernel], tune), 1)
-
-    @property
-    def checks(self) -> tuple[Checked, ...]:
-        return tuple(dict.fromkeys(check for code in self._codes.values() for check in code.kernel.checks))
 
     def _scheduled(self, work: Sequence[Kernel | Repeat], tune: bool) -> list[_Dispatch | _Repeated]:
         items: list[_Dispatch | _Repeated] = []

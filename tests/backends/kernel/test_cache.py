@@ -126,12 +126,14 @@ def test_programs_that_differ_in_a_constant_have_different_digests():
     assert digest(np.float32([1, 2])) == digest(np.float32([1, 2])) != digest(np.float32([1, 3]))
 
 
-def test_a_formula_that_moves_to_another_line_is_found_and_names_its_new_line(monkeypatch):
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_a_formula_that_moves_to_another_line_is_found_and_names_its_new_line(monkeypatch, target):
     text = """with pm.Node(name="lookup") as graph:
     table, ids, (i,) = pm.input("table", 4), pm.input("ids", 3), pm.indices(3)
     pm.output("y")[i] = table[ids[i]]"""
     for blank_lines in (0, 5):
         exec(compile("\n" * blank_lines + text, "model.py", "exec"), names := {"pm": pm})
         with pytest.raises(pm.SubscriptError, match=f"line {3 + blank_lines}"):
-            pm.compile(names["graph"], target="cpu")(table=np.ones(4), ids=[0, 1, 9])
+            pm.compile(names["graph"], target=target)(table=np.ones(4), ids=[0, 1, 9])
         monkeypatch.setattr(CpuBackend, "stages", None)
+        monkeypatch.setattr(GpuBackend, "stages", None)

@@ -16,8 +16,9 @@ from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import MAX_GROWTH, Space, is_inside, spaces_of
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, stride
 from pmlang.backends.kernel.packing import Packer
-from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.dtypes import FLOAT16
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import in_order, loads, postorder, substitution
 
@@ -152,6 +153,9 @@ def with_copied_operands(
         is_near = rows is not None and rows.row in operand.indices
         if not is_worth_copying(operand, space, along, schedule.width, is_near):
             continue
+        # Widening costs little in a load, so the copy that all blocks share stays half the size.
+        if rows and not is_near and isinstance(operand, Apply) and operand.op == "cast":
+            operand = operand.operands[0] if operand.operands[0].dtype == FLOAT16 else operand
         windows = _windows(operand)
         if rows and rows.row in windows.joined:
             continue

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.codegen import folds
-from pmlang.backends.gpu.codegen.bindings import BLOCK_NUMBER
+from pmlang.backends.gpu.codegen.bindings import BLOCK_NUMBER, fault_code
 from pmlang.backends.gpu.codegen.emitter import Emitter, Point
 from pmlang.backends.gpu.codegen.shader import Value, Variables
 from pmlang.backends.gpu.codegen.stores import Placed, write
@@ -36,7 +36,7 @@ from pmlang.backends.loops.nest import (
 )
 from pmlang.backends.planning.backend import Code
 from pmlang.errors import LimitError
-from pmlang.ir import Affine, Apply, Const, Expr, Tensor, affine, build
+from pmlang.ir import Affine, Apply, Checked, Const, Expr, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import FALSE, TRUE, as_affine
 
@@ -49,8 +49,13 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     reads: int
     writes: int
-    has_checks: bool = False
+    # By the code that each leaves in the error word. A cached plan keeps its codes when its lines have moved.
+    checks: tuple[tuple[int, Checked], ...] = ()
     group_work: int = 0  # of one workgroup, as `slices.work` counts it
+
+    @property
+    def has_checks(self) -> bool:
+        return bool(self.checks)
 
     def repeated(self, blocks: int) -> Launch:
         return self._replace(grid=(self.grid[0], blocks))
@@ -68,7 +73,8 @@ def render(nest: Node, kernel: Kernel, schedule: Hashable, capabilities: Capabil
     renderer.flush()
     group_work = ceil_div(work(kernel), columns * rows)
     reads = len(kernel.reads) - len(kernel.aliases)
-    launch = Launch((columns, rows), reads, len(kernel.writes), bool(kernel.checks), group_work)
+    checks = tuple((fault_code(check), check) for check in kernel.checks)
+    launch = Launch((columns, rows), reads, len(kernel.writes), checks, group_work)
     return Code(kernel, schedule, renderer.emitter.source(threads), launch, nest)
 
 

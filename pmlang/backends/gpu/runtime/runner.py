@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pmlang.backends.gpu.codegen.bindings import fault_code
 from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
@@ -31,8 +30,8 @@ _MAX_CACHED = 16  # sets of buffers for which bind groups are kept
 class Faults:
     """A plan's error word, and the checks that may set it."""
 
-    def __init__(self, buffer: Buffer, checks: Sequence[Checked]) -> None:
-        self.buffer, self._checks = buffer, {fault_code(each): each for each in checks}
+    def __init__(self, buffer: Buffer, checks: Mapping[int, Checked]) -> None:
+        self.buffer, self._checks = buffer, checks
 
     def error(self, code: int) -> PmlangError:
         return self._checks[code].error()
@@ -84,7 +83,8 @@ class GpuRunner:
         self.report = plan.report
         bytes_of, handle = device.backend.bytes_of, device.handle
         self._held = {each.name: Buffer(handle, bytes_of(each)) for each in plan.held}
-        self._faults = Faults(Buffer(handle, 4), plan.checks) if plan.checks else None
+        checks = {code: check for step in plan.steps for code, check in step.launch.checks}
+        self._faults = Faults(Buffer(handle, 4), checks) if checks else None
         self._inboxes: dict[str, Buffer] = {}  # for the feeds that come from the host
         self._numbers: dict[str, Feed] = dict.fromkeys(plan.from_numbers.outputs)  # as last written
         results = plan.results
