@@ -65,6 +65,23 @@ def _right_operand(frame: FrameType) -> object:
     return _loaded(frame, _instructions_run(frame)[-2])
 
 
+def _set_made_in_place(frame: FrameType) -> set[object]:
+    """The numbers that a right operand such as `{4, p}`, `set(sizes)` or `table.keys()` is made from."""
+    *earlier, last, _ = _instructions_run(frame)
+    if not last.positions:
+        return set()
+    steps = [step for step in earlier if step.positions and _starts_within(step.positions, last.positions)]
+    loads = [step for step in steps if "LOAD" in step.opname]
+    makes_set = "CALL" in last.opname and any(step.argval in ("set", "frozenset", "keys") for step in loads)
+    values = [_loaded(frame, step) for step in loads] if makes_set or last.opname == "BUILD_SET" else []
+    collections = [value if isinstance(value, tuple | list | dict | range) else [value] for value in values]
+    return {member for members in collections for member in members if isinstance(member, numbers.Number)}
+
+
+def _starts_within(part: dis.Positions, whole: dis.Positions) -> bool:
+    return (part.lineno or 0, part.col_offset or 0) >= (whole.lineno or 0, whole.col_offset or 0)
+
+
 def _callee(frame: FrameType) -> list[dis.Instruction]:
     """The instructions that name what a frame is calling: they start at the call's line and column."""
     *earlier, call = (step for step in _instructions_run(frame) if step.positions)
@@ -90,7 +107,7 @@ def refuse_set_of_constants(frame: FrameType) -> None:
         return
     instruction, members = instruction_of(frame), None
     if instruction == "CONTAINS_OP":
-        members = _right_operand(frame)
+        members = _set_made_in_place(frame) or _right_operand(frame)
     elif "CALL" in instruction and "get" in frame.f_code.co_names:
         callee = _callee(frame)
         members = _loaded(frame, callee[0]) if len(callee) == 2 and callee[1].argval == "get" else None

@@ -38,6 +38,9 @@ MISTAKES = [
     (lambda x, n, i, j: i in (0, 1), "pm.where"),
     (lambda x, n, i, j: i in {0, 1}, "pm.where"),
     (lambda x, n, i, j: i in EVEN, "pm.where"),
+    (lambda x, n, i, j: n in {4, j}, "pm.where"),
+    (lambda x, n, i, j: n in set(range(3)), "pm.where"),
+    (lambda x, n, i, j: n in {4: 1}.keys(), "pm.where"),  # noqa: SIM118
     (lambda x, n, i, j: i in (n - 1, n), "pm.where"),
     (lambda x, n, i, j: x[i] in (n,), "pm.where"),
     (lambda x, n, i, j: n in (pm.parameter("m"),), "pm.where"),
