@@ -13,6 +13,7 @@ from pmlang.backends.kernel.form import is_arithmetic
 from pmlang.backends.mapper.hardware import ACTIVATIONS, RESULTS, WEIGHTS
 from pmlang.ir import (
     Apply,
+    Const,
     Expr,
     Index,
     Load,
@@ -139,8 +140,12 @@ def _is_view(expr: Expr) -> bool:
 
 
 def _is_product(expr: Expr) -> bool:
-    while isinstance(expr, Apply) and expr.op == "cast":
-        expr = expr.operands[0]
+    """It may be converted, or masked by a test of indices."""
+    match expr:
+        case Apply("cast", (inner,)):
+            return _is_product(inner)
+        case Apply("where", (test, inner, Const(0)) | (test, Const(0), inner)) if not has_loads(test):
+            return _is_product(inner)
     return isinstance(expr, Apply) and expr.op == "mul" and all(map(has_loads, expr.operands))
 
 

@@ -84,6 +84,14 @@ def test_tensors_stay_on_chip_between_layers(rng):
     np.testing.assert_allclose(kept.outputs["y"], expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_masked_product_runs_on_the_array():
+    with pm.Node(name="causal") as graph:
+        a, x, (i, j) = pm.input("a", shape=(6, 6)), pm.input("x", shape=6), pm.indices(6, 6)
+        pm.output("y", shape=6)[i] = pm.sum([j], pm.where(j <= i, a[i, j] * x[j], 0))
+    found = mapper.compile_graph(graph, small_design()).simulate({"a": np.ones((6, 6)), "x": np.ones(6)})
+    assert found.outputs["y"].tolist() == [1, 2, 3, 4, 5, 6] and product_of(found).is_executed
+
+
 def test_an_array_with_other_operations_takes_distances():
     with pm.Node(name="distances") as graph:
         a, b, (i, j, k) = pm.input("a", shape=(9, 5)), pm.input("b", shape=(7, 5)), pm.indices(9, 7, 5)
