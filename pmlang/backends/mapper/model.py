@@ -293,24 +293,28 @@ class Costs:
             distinct = distinct * visits[0][list(operand.loops[len(operand.plain) :])].prod(0)
         others = [loop for loop in range(len(tile)) if loop not in operand.loops]
         width, transfers, window = self._width(at, level + 1), tiles.prod(0), self._windows[at, level]
-        flows = []
+        flows, plain = [], list(operand.plain)
         sides = [(level, FROM_HIGH, TO_HIGH), (level + 1, TO_LOW, FROM_LOW)]
         for (own, inwards, outwards), counts in zip(sides, visits):
             if own == 0:
                 continue
             memory, elements, moves = hierarchy[own - 1], distinct * counts[others].prod(0), counts.prod(0)
             mean = elements / moves
-            fewer = np.floor(mean)
-            fewer_bits, known = fewer * width, dict[tuple[Any, ...], tuple[Array, Array]]()
+            # Transfers differ at the edges, by multiples of what the loops that divide evenly give.
+            shares = self._extents[plain] / counts[plain]
+            grain = np.where(shares == np.floor(shares), shares, 1).prod(0)
+            fewer = np.floor(grains := mean / grain)
+            grain_bits, known = grain * width, dict[tuple[Any, ...], tuple[Array, Array]]()
             directions: dict[str, Any] = {inwards: 1}
             if operand.role == RESULTS:
                 directions = {outwards: 1, inwards: self.reads_back[level + 1]}
             for direction, is_used in directions.items():
                 port = memory.port(operand.role, direction)
-                # Transfers are whole words, and whole elements: where they differ, some have one more.
                 if port[1:3] not in known:
-                    words = np.ceil(fewer_bits / port.bandwidth_min)
-                    words += (np.ceil((fewer_bits + width) / port.bandwidth_min) - words) * (mean - fewer)
+                    words = np.ceil(fewer * grain_bits / port.bandwidth_min)
+                    words += (np.ceil((fewer + 1) * grain_bits / port.bandwidth_min) - words) * (
+                        grains - fewer
+                    )
                     known[port[1:3]] = words * moves, np.ceil(mean * width / port.bandwidth_max)
                 words, cycles = known[port[1:3]]
                 price = memory.read_pj if direction in (TO_LOW, TO_HIGH) else memory.write_pj
