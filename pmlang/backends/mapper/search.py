@@ -17,7 +17,7 @@ from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
 # The exponents of cycles and of energy in what is least. Under `latency`, a cycle count that is 1% higher
-# ties with an energy that is 5% lower, so that a few cycles are never bought with much energy.
+# ties with an energy that is 3% lower, so that a few cycles are never bought with much energy.
 OBJECTIVES = {"latency": (1.0, 0.3), "energy": (1e-6, 1.0), "edp": (1.0, 1.0)}
 # Chosen so that a convolution takes about 50 ms.
 _POPULATION, _PARENTS, _GENERATIONS, _PATIENCE = 384, 24, 12, 4
