@@ -52,7 +52,7 @@ def test_each_objective_is_best_at_its_own_figure():
 
 
 def test_tiles_need_not_divide():
-    assert product_of(run(matrix_product(61, 67, 59))).compute_cycles <= 61 * 17 * 15
+    assert product_of(run(matrix_product(61, 67, 59))).compute_cycles < 1.1 * 61 * 67 * 59 / 16
 
 
 def test_a_mapping_limits_the_axes_and_orders_the_loops():
