@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pmlang.backends.loops import guards, transforms
+from pmlang.backends.loops.nest import Binding
 from pmlang.backends.loops.verify import verify_nest
 
 settings.register_profile(
@@ -47,7 +48,7 @@ def verified_schedules():
     def verifying(transform):
         def apply(nest, *settings, **named):
             result = transform(nest, *settings, **named)
-            verify_nest(result, nest.reads | nest.writes, nest.indices | result.indices)
+            verify_nest(result, nest.reads | nest.writes, nest.indices | result.indices, [Binding.THREAD])
             return result
 
         return apply

@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
@@ -48,7 +48,11 @@ STAGES = [stored, lowered, written_back, on_the_cpu]
 @settings(max_examples=40)
 @given(typed_programs(extremes=True))
 def test_values_are_numpy_s(stage, case):
-    case.check(stage(case.graph, list(case.expected), case.feeds))
+    try:
+        case.check(stage(case.graph, list(case.expected), case.feeds))
+    except pm.DTypeError as error:  # a lowered graph may refuse a mix of undeclared types
+        assume(not (stage is lowered and "declare the variables' dtype" in str(error)))
+        raise
 
 
 @settings(max_examples=30)

@@ -26,9 +26,11 @@ from pmlang.ir.traverse import postorder
 _STATE_SIZES = dict.fromkeys(FOLDS, 1) | dict.fromkeys(SEARCHES, 2)
 
 
-def verify_nest(nest: Node, arguments: Collection[Tensor], sizes: Collection[Index] = ()) -> None:
-    """Raises AssertionError with the node at fault."""
-    pending = [(nest, frozenset(arguments), frozenset(sizes), frozenset[Binding]())]
+def verify_nest(
+    nest: Node, arguments: Collection[Tensor], sizes: Collection[Index] = (), around: Collection[Binding] = ()
+) -> None:
+    """Raises AssertionError with the node at fault. A part of a nest has the bindings `around` it."""
+    pending = [(nest, frozenset(arguments), frozenset(sizes), frozenset(around))]
     while pending:
         node, tensors, indices, bindings = pending.pop()
         if fault := _fault(node, tensors, indices, bindings):

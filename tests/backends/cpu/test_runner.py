@@ -97,8 +97,15 @@ threading.Thread(target=late).start()
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[2. 2. 2.]"
 
 
-def test_an_interrupt_ends_a_run_that_would_take_minutes():
-    script = """
+INTERRUPTS = {
+    "midway": "threading.Thread(target=interrupt, daemon=True).start()",
+    "as_it_starts": "threading.Thread.start = start_and_interrupt",
+}
+
+
+@pytest.mark.parametrize("interrupting", INTERRUPTS.values(), ids=INTERRUPTS)
+def test_an_interrupt_ends_a_run_that_would_take_minutes(interrupting):
+    script = f"""
 import os, signal, threading, time, numpy as np, pmlang as pm
 with pm.Node(name="pairs") as graph:
     x = pm.input("x", shape=(pm.parameter("n"),))
@@ -109,8 +116,12 @@ def interrupt():
         time.sleep(0.01)
     time.sleep(0.01)
     os.kill(os.getpid(), signal.SIGINT)
+def start_and_interrupt(thread, start=threading.Thread.start):
+    start(thread)
+    if thread.name.startswith("pmlang-run"):
+        interrupt()
 executable = pm.compile(graph, target="cpu")
-threading.Thread(target=interrupt, daemon=True).start()
+{interrupting}
 try:
     executable(x=np.ones(1 << 20, np.float32))
 except KeyboardInterrupt:

@@ -7,7 +7,7 @@ import itertools
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -78,9 +78,14 @@ class Steps:
         """The main thread sees a signal only outside foreign code, so another thread makes the call."""
         if threading.current_thread() is not threading.main_thread():
             return self._run(self._address)
-        caller = ThreadPoolExecutor(1, "pmlang-run")
-        running = caller.submit(self._run, self._address)
+        running = Future[int]()
+
+        def call() -> None:
+            if running.set_running_or_notify_cancel():
+                running.set_result(self._run(self._address))
+
         try:
+            threading.Thread(target=call, name="pmlang-run").start()  # an interrupt may come during this too
             while not wait([running], timeout=0.05).done:  # on Windows, Ctrl-C doesn't end a wait
                 pass
             return running.result()
@@ -88,8 +93,7 @@ class Steps:
             while not running.done():  # the arrays must outlive the tasks that have begun
                 with suppress(KeyboardInterrupt):
                     self._call.context[FAILED_CHECK] = pool.CANCELLED
-                    wait([running], timeout=0.01)
-            caller.shutdown(wait=False)
+                    wait([running], timeout=0 if running.cancel() else 0.01)
 
     def time_each(self) -> list[float]:
         """The seconds of each step, whether or not its checks hold. A loop's all go to its first step."""
