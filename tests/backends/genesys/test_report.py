@@ -12,6 +12,7 @@ import pmlang as pm
 from pmlang.backends.genesys import (
     compile_graph,
 )
+from pmlang.cli.tables import format_genesys
 from tests.backends.genesys.graphs import array_of, convolution, cosine, executed, on_chip, product
 
 
@@ -88,8 +89,11 @@ def test_a_host_step_is_emitted_with_its_operands(rng):
     assert result["after_instance_id"] == 1 and result["inputs"][0]["places"][0]["bits"] == 32
 
 
-def test_repeated_blocks_are_grouped():
-    run = compile_graph(pm.models.transformer(layers=3)).simulate()
+def test_repeated_blocks_are_grouped(tmp_path):
+    run = compile_graph(pm.models.transformer(tokens=40, width=64, heads=2, layers=3)).simulate()
+    pm.report_page(run, tmp_path / "page.html")
+    assert "layers.*.fc1 × 3" in (tmp_path / "page.html").read_text() and len(run.layers) > 64
+    assert "layers.*.fc1 (x3)" in format_genesys(run.report())
     groups = {group.name: group for group in run.groups}
     members = [layer for layer in run.layers if layer.name.endswith(".fc1")]
     assert (groups["layers.*.fc1"].repeats, groups["layers.*.fc1"].cycles) == (
