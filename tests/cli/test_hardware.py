@@ -8,10 +8,24 @@ import pytest
 from pmlang.backends.genesys.rtl.verilator import toolchain
 from tests.backends.genesys.graphs import array_of
 
+PRODUCT = """
+import numpy as np
+import pmlang as pm
 
-def test_rtl_writes_a_design_that_passes_lint_and_a_bench_for_a_model(cli):
+with pm.Node(name="product") as graph:
+    x, (i, j) = pm.input("x", shape=3), pm.indices(3, 4)
+    pm.output("file")[j] = pm.sum([i], x[i] * pm.variable(np.arange(12, dtype="f").reshape(3, 4))[i, j])
+"""
+
+
+@pytest.fixture
+def product(cli):
+    Path("product.py").write_text(PRODUCT)
     Path("small.json").write_text(json.dumps(array_of(2, PARAM_BUF_CHANNEL_BW=32)))
-    assert "sh out/bench/run.sh" in cli("rtl model.py --shape n=3 --config small.json -o out")
+
+
+def test_rtl_writes_a_design_that_passes_lint_and_a_bench_for_a_model(cli, product):
+    assert "sh out/bench/run.sh" in cli("rtl product.py --config small.json -o out")
     assert "BLOCKS = 1;" in Path("out/bench/settings.svh").read_text()
     toolchain()
     linted = subprocess.run(
@@ -21,9 +35,8 @@ def test_rtl_writes_a_design_that_passes_lint_and_a_bench_for_a_model(cli):
 
 
 @pytest.mark.slow
-def test_simulate_runs_on_the_hardware(cli):
-    Path("small.json").write_text(json.dumps(array_of(2, PARAM_BUF_CHANNEL_BW=32)))
-    line = "simulate model.py -i x.npy --calibrate x.npy --config small.json -o"
+def test_simulate_runs_on_the_hardware(cli, product):
+    line = "simulate product.py -i x.npy --calibrate x.npy --config small.json -o"
     assert "counted by the generated hardware" in cli(f"{line} hardware.npz --rtl --waveform run.vcd")
     cli(f"{line} model.npz")
     np.testing.assert_array_equal(np.load("hardware.npz")["file"], np.load("model.npz")["file"])

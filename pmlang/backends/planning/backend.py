@@ -45,6 +45,10 @@ class Backend(Protocol):
     def widest_float(self) -> DType:
         """In which many values that land on one element are added."""
 
+    @property
+    def updates_states(self) -> bool:
+        """Whether its runner starts the result of each of a plan's `updates` as a copy of the state."""
+
     def bytes_of(self, tensor: Tensor) -> int:
         """The size of a tensor's buffer. Raises if the device can't hold it."""
 

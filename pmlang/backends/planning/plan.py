@@ -12,6 +12,7 @@ from pmlang.backends.kernel.indices import tidy
 from pmlang.backends.kernel.merging import merge
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.sequential import kernels_in, sequenced
+from pmlang.backends.kernel.states import Update, without_state_copies
 from pmlang.backends.kernel.writes import lower_writes, with_defined_outputs
 from pmlang.backends.loops.printer import format_nest
 from pmlang.backends.planning import cache
@@ -40,6 +41,7 @@ class Plan:
     buffer_sizes: tuple[int, ...]
     report: Report  # the optimiser's
     has_loops: bool = False
+    updates: tuple[Update, ...] = ()
 
     @property
     def results(self) -> list[Tensor]:
@@ -80,19 +82,24 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))
     from_numbers, program = split(program, _inputs(program, Role.SCALAR))
     fixed = [*_inputs(program, Role.WEIGHT), *program.constants]
-    packer = Packer(fixed)
+    packer, updates = Packer(fixed), list[Update]()
 
     def kernels_of(stretch: Program, dead: Collection[Tensor]) -> list[Kernel]:
         stretch, colliding = lower_writes(stretch, backend.max_buffers, backend.widest_float, dead)
         results = set(map(flat, stretch.outputs.values()))
-        kernels = merge(fuse(stretch, colliding, backend.max_buffers), results, backend.max_buffers)
+        kernels = fuse(stretch, colliding, backend.max_buffers)
+        if backend.updates_states and not program.loops:
+            kernels, updates[:] = without_state_copies(kernels, program)
+            results |= {tensor for update in updates for tensor in update.positions}
+        kernels = merge(kernels, results, backend.max_buffers)
         return backend.group(
             [backend.arrange(own, packer) for kernel in kernels for own in tidy(kernel)], results
         )
 
     program = with_defined_outputs(program)
     work, shared = sequenced(program, kernels_of)
-    kernels, results = list(kernels_in(work)), list(map(flat, program.outputs.values()))
+    journals = [tensor for update in updates for tensor in update.positions]
+    kernels, results = list(kernels_in(work)), [*map(flat, program.outputs.values()), *journals]
     shared += [
         (store.base, store.target.tensor) for kernel in kernels for store in kernel.stores if store.base
     ]
@@ -104,7 +111,7 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
     fed = [
         flat(each) for each, role in program.inputs.items() if role is not Role.WEIGHT and flat(each) in used
     ]
-    outside = {*held, *fed, *map(flat, program.outputs.values())}
+    outside = {*held, *fed, *results}
     places, sizes = assign_buffers(made.live, outside, backend.bytes_of)
     return Plan(
         (_unlabelled(from_weights), packing),
@@ -118,6 +125,7 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
         tuple(sizes),
         report,
         bool(program.loops),
+        tuple(updates),
     )
 
 

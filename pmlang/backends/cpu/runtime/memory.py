@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -56,3 +56,28 @@ class _Recycler:
             free = allocate(self._tensor.size * self._tensor.dtype.itemsize).view(self._tensor.dtype)
             self._spares = [*self._spares[1 - _SPARES :], free]
         return free.reshape(self._tensor.shape)
+
+
+class Twins:
+    """A state's last two values, which differ only at the `positions` that the run between them wrote.
+
+    A run writes to a copy of the state, so one that fails changes nothing. The older twin is made that copy
+    by mending those positions, if nothing refers to it any longer.
+    """
+
+    def __init__(self, positions: Sequence[Array]) -> None:
+        self._positions = positions
+        self._pair: list[Array] = []
+
+    def pair(self, older: Array, newer: Array) -> None:
+        self._pair = [older, newer]
+
+    def copy_of(self, state: Array) -> Array:
+        pair, self._pair = self._pair, []
+        # The list refers to the older twin, that to its memory, and each call here to its argument.
+        is_free = pair and sys.getrefcount(pair[0]) == sys.getrefcount(pair[0].base) == 2
+        if not is_free or state is not pair[1]:
+            return aligned_copy(state)
+        for positions in self._positions:
+            pair[0].put(positions, state.take(positions))
+        return pair[0]

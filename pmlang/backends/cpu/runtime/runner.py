@@ -34,7 +34,8 @@ class CpuRunner:
         self._is_long = sum(each.operations for each in self.kernels) >= (
             _LONG_LOOP if plan.has_loops else _LONG_RUN
         )
-        outside = [*plan.held, *plan.fed, *map(flat, plan.results)]
+        journals = [tensor for update in plan.updates for tensor in update.positions]
+        outside = [*plan.held, *plan.fed, *map(flat, plan.results), *journals]
         slots = {**plan.places, **{each: slot for slot, each in enumerate(outside, len(plan.buffer_sizes))}}
         self._slots = slots
         self._table = (ctypes.c_uint64 * (len(plan.buffer_sizes) + len(outside)))()
@@ -44,7 +45,18 @@ class CpuRunner:
         self._held = {each.name: slots[each] for each in plan.held}
         self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
         self._fed = [(each.name, slots[each]) for each in plan.fed]
-        self._results = [(slots[flat(each)], memory.result_maker(each)) for each in plan.results]
+        updated = {plan.outputs[update.name] for update in plan.updates}
+        self._results = [
+            (slots[flat(tensor)], memory.result_maker(tensor))
+            for tensor in plan.results
+            if tensor not in updated
+        ]
+        self._twins: list[tuple[str, int, memory.Twins]] = []
+        for name, positions in plan.updates:
+            for tensor in positions:
+                self._keep(slots[tensor], np.empty(tensor.shape, tensor.dtype))
+            twins = memory.Twins([self._arrays[slots[tensor]] for tensor in positions])
+            self._twins.append((name, slots[flat(plan.outputs[name])], twins))
         self._steps: Steps | None = None
         self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
 
@@ -79,6 +91,10 @@ class CpuRunner:
         for slot, make in self._results:
             arrays[slot] = array = make()
             table[slot] = id(array)
+        for name, slot, twins in self._twins:
+            state = feeds[name]
+            arrays[slot] = array = twins.copy_of(state.values if type(state) is HostArray else state)
+            table[slot] = id(array)
         return arrays
 
     def run(
@@ -95,6 +111,9 @@ class CpuRunner:
             slot = self.outputs[name]
             fetched[name] = arrays[slot].copy() if slot in claimed else arrays[slot]
             claimed.add(slot)
+        for name, slot, twins in self._twins:
+            if name in keep and type(feeds[name]) is HostArray:  # only those never change
+                twins.pair(feeds[name].values, arrays[slot])
         return fetched, kept
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:

@@ -33,6 +33,7 @@ class BlockBackend:
     def __init__(self, inner: Backend, marks: Marks) -> None:
         self._inner, self._marks = inner, marks
         self.signature = f"{inner.signature} in blocks of {BLOCK} marked {marks.primes}"
+        self.updates_states = False
         self.max_buffers, self.widest_float = inner.max_buffers, inner.widest_float
 
     def bytes_of(self, tensor: Tensor) -> int:

@@ -1,0 +1,68 @@
+"""Writes to a few rows of a large state, against the same in NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pmlang as pm
+
+ROWS, WIDTH = 1024, 48
+
+
+def journal():
+    with pm.Node(name="journal") as graph:
+        table = pm.state("table", np.zeros((ROWS, WIDTH), np.float32))
+        x, at, ids = pm.input("x", shape=WIDTH), pm.input("at", shape=()), pm.input("ids", shape=3)
+        i, j = pm.indices(3, WIDTH)
+        pm.output("old")[j] = table[at, j]
+        table[at, j] = x[j]
+        table[ids[i], j] += x[j] * 2
+        pm.output("new")[i, j] = table[ids[i], j]
+    return graph
+
+
+def test_a_written_row_moves_no_more_than_a_row():
+    executable = pm.compile(journal(), ["old", "new"], "cpu")
+    executable(x=np.ones(WIDTH, np.float32), at=np.int64(3), ids=np.arange(3))
+    assert sum(kernel.bytes_moved for kernel in executable.kernels) < ROWS * WIDTH * 4 / 10
+
+
+ROW = st.integers(0, 5)
+ACTIONS = st.sampled_from(["call", "call", "call", "fail", "launch", "profile", "assign", "narrow_ids"])
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.tuples(ACTIONS, ROW, st.lists(ROW, min_size=3, max_size=3)), min_size=4, max_size=14),
+    st.booleans(),
+)
+def test_the_state_follows_any_history_of_calls(history, returns_state):
+    executable = pm.compile(journal(), ["old", "new", *["table"] * returns_state], "cpu")
+    expected, launched = np.zeros((ROWS, WIDTH), np.float32), []
+    for step, (action, at, ids) in enumerate(history):
+        x = np.arange(WIDTH, dtype=np.float32) + step
+        feeds = {
+            "x": x,
+            "at": np.int64(at),
+            "ids": np.array(ids, np.int32 if action == "narrow_ids" else np.int64),
+        }
+        if action == "fail":
+            with pytest.raises(pm.SubscriptError):
+                executable(feeds | {"ids": np.array([0, 1, ROWS])})
+        elif action == "profile":
+            executable.profile(feeds)
+        elif action == "assign":
+            expected = expected + 1
+            executable.state["table"] = kept = executable.put(expected)
+            launched.append((kept, expected.copy()))
+        else:
+            results = executable.launch(feeds) if action == "launch" else executable(feeds)
+            np.testing.assert_array_equal(results["old"], expected[at])
+            expected[at] = x
+            np.add.at(expected, ids, 2 * x)
+            np.testing.assert_array_equal(results["new"], expected[ids])
+            launched += [(results["table"], expected.copy())] if returns_state else []
+        np.testing.assert_array_equal(executable.state["table"], expected)
+    for array, values in launched:
+        np.testing.assert_array_equal(array, values)
