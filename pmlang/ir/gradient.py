@@ -14,7 +14,7 @@ from functools import partial
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box, linear, points, ravel
+from pmlang.ir.affine import Affine, affine, box, points, ravel
 from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.derivatives import Value, product_of_others
@@ -28,7 +28,15 @@ from pmlang.ir.program import Carry, Label, Layer, Loop, Program, Statement, Ste
 from pmlang.ir.pullback import Flow, all_hold, pull_back, varying_parts
 from pmlang.ir.renaming import copied, renamed
 from pmlang.ir.tapes import Reversal
-from pmlang.ir.traverse import has_loads, loads, own_indices, substitute, substitution, to_affine
+from pmlang.ir.traverse import (
+    has_loads,
+    loads,
+    own_indices,
+    substitute,
+    substitution,
+    to_affine,
+    varying_terms,
+)
 
 # What the name of each new statement holds, after that of the statement that it differentiates.
 NOTE = ".grad"
@@ -360,8 +368,7 @@ class _Sweep:
 
     def _is_last(self, shape: tuple[int, ...], axes: tuple[Index, ...], write: Write) -> list[Expr]:
         """The condition that no later point writes the same element, unless none can."""
-        # A term that is the same at every point, such as a counter, makes no collision.
-        own = [linear(term for term in at.terms if own_indices(term[0])) for at in write.subscripts]
+        own = list(map(varying_terms, write.subscripts))
         if not any(at.can_fail or counters_in(at) for at in own):
             spans = [at.high - at.low + 1 for at in own]
             equations = map(Equation, (at - at.low for at in own), map(affine, box(spans)), spans)

@@ -64,6 +64,11 @@ def own_indices(*roots: Expr) -> list[Index]:
     return [index for index in used if not isinstance(index, Counter)]
 
 
+def varying_terms(position: Affine) -> Affine:
+    """Without what is the same at every point of a statement, such as a counter or a pivot's row."""
+    return linear(term for term in position.terms if own_indices(term[0]))
+
+
 def to_affine(expr: Expr) -> Affine:
     """An expression that is known to be index arithmetic."""
     result = affine(expr) if isinstance(expr, Atom) else build.as_affine(expr)

@@ -548,3 +548,33 @@ def test_weights_are_folded_on_both_sides_of_a_loop_where_that_is_safe(scale):
     run, x = pm.compile(graph, target="cpu"), rng.normal(size=(4096, 8))
     np.testing.assert_allclose(run(x=x)["y"], graph("y", x=x), atol=1e-12)
     assert len(run.report.rewrites) == (2 if np.isfinite(scale) else 0)
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_a_write_through_an_empty_index_does_nothing_in_a_loop(target):
+    with pm.Node(name="empty") as graph:
+        x, y = pm.input("x", shape=2), pm.state("y", np.ones(2))
+        with pm.loop(0, 1) as t:
+            nothing = pm.index(2, 1)
+            y[nothing] = pm.sin(x[t] + nothing)
+            y[t] += x[t]
+    assert pm.compile(graph, target=target)(x=[1.0, 2.0])["y"].tolist() == [2, 3]
+
+
+def test_a_row_that_the_data_chooses_is_updated_from_a_counter_on():
+    with pm.Node(name="rows") as graph:
+        a, rows = pm.state("a", np.full((2, 3), 8.0)), pm.input("rows", shape=2)
+        with pm.loop(0, 1) as k:
+            j = pm.index(k + 1, 2)
+            a[rows[k], j] -= j
+            a[rows[k], j] /= 2
+    assert graph("a", rows=[1, 0]).tolist() == [[8, 8, 3], [8, 3.5, 3]]
+
+
+def test_a_strided_index_may_start_at_a_maximum():
+    with pm.Node(name="strided") as graph:
+        i = pm.index(0, 4)
+        j = pm.index(pm.maximum(i - 1, 0), 4, 2)
+        pm.output("y", shape=5)[i] = pm.sum([j], pm.input("x", shape=5)[j])
+    for form in (graph, pm.Lower({})(graph)):
+        assert form("y", x=10 ** np.arange(5)).tolist() == [10101, 10101, 1010, 10100, 1000]

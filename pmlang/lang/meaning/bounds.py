@@ -10,10 +10,9 @@ from functools import partial, reduce
 from typing import Any
 
 from pmlang.errors import DTypeError, GraphError, ShapeError
-from pmlang.ir import Affine, Checked, Expr, Site, affine, build
+from pmlang.ir import Affine, Expr, Site, affine, build
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.guards import bounds
-from pmlang.ir.traverse import to_affine
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import Operation, func_op, index, var_index
 from pmlang.lang.loops import break_if, loop_of
@@ -145,8 +144,9 @@ class _Range:
             values, tests = self._over(start, count, stride), []
         else:
             values = self._over(affine(low if stride > 0 else high), high - low + 1, 1 if stride > 0 else -1)
-            origin = (lower if stride > 0 else upper)[0]
-            tests = [build.apply("eq", (to_affine(values.expr) - origin) % abs(stride), affine(0))]
+            origin = first if all(map(build.as_affine, starts)) else (lower if stride > 0 else upper)[0]
+            phase = build.apply("mod", build.apply("sub", values.expr, origin), affine(abs(stride)))
+            tests = [build.apply("eq", phase, affine(0))] if abs(stride) > 1 else []
         tests += [build.apply("ge", values.expr, limit) for limit in lower]
         tests += [build.apply("le", values.expr, limit) for limit in upper]
         if (inside := build.all_of(tests)) is not build.TRUE:
@@ -180,14 +180,13 @@ class _Range:
         sides = []
         for sign, given, bound in ((1, self._lower, least), (-1, self._upper, greatest)):
             side = [limit for limit in map(build.as_affine, given) if limit is not None]
-            is_origin = abs(self._stride) > 1 and sign * self._stride > 0
-            if len(side) < len(given) or (is_origin and len(side) > 1):
+            if len(side) < len(given):
                 written = node.args[sign * self._stride < 0]
                 message = f"the bound {mention(written)} of the index '{node.name}' is out of range"
                 site = Site(f"{message}: the index must stay from {low} to {high}", None, node.source)
                 empty = build.constant(count if sign > 0 else 0, INT64)
                 offset = build.apply("sub", bound, affine(low - (sign < 0)))
                 offset = build.where(self._within_parents, build.where(has_points, offset, empty), empty)
-                side.insert(0, affine(Checked(offset, count + 1, site)) + (low - (sign < 0)))
+                side.insert(0, build.subscript(offset, count + 1, site) + (low - (sign < 0)))
             sides.append(side)
         return sides[0], sides[1]

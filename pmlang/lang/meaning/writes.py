@@ -14,7 +14,7 @@ from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType, ValueType
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.program import counters_in
-from pmlang.ir.traverse import has_loads
+from pmlang.ir.traverse import has_loads, varying_terms
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index
 from pmlang.lang.loops import break_if, place_of
@@ -24,7 +24,7 @@ from pmlang.lang.node import Node
 from pmlang.lang.printer import access_text
 from pmlang.lang.sizes import broadcast_shape
 from pmlang.lang.terms import ProgramBuilder, Term, broadcast, extents_of, over, positions, whole
-from pmlang.lang.variables import state, write
+from pmlang.lang.variables import AUGMENTED_FOLDS, state, write
 from pmlang.reference.block import Block
 
 
@@ -75,7 +75,9 @@ def written(node: write, run: Elaboration) -> Term:
         if is_array:
             builder.require_dense(source)
         places = subscripts_of(run, node, variable, shape, extents) if shape else ()
-        if "augmented" in node.kwargs and not combine:
+        if (
+            node.kwargs.get("augmented", "add") not in AUGMENTED_FOLDS
+        ):  # those fold wherever they could collide
             _refuse_collisions(node, places, source.shape, shape)
     else:
         builder.require_dense(source)
@@ -136,12 +138,9 @@ def _refuse_collisions(
     """An update such as `/=` has no fold, so each of its values must land on an element of its own."""
     if math.prod(loops) < 2 or set(positions(loops)) <= {*places, affine(0)}:
         return
-    position = ravel(places, shape)
-    counters = counters_in(position)
-    is_shifted = all(atom in counters or atom.indices.isdisjoint(counters) for atom in position.operands)
-    if not has_loads(position) and is_shifted and math.prod(loops) <= math.prod(shape):
-        block = Block(list(map(range, loops)), dict.fromkeys(counters, 0))
-        landed = np.broadcast_to(block.value(position), loops)
+    position = varying_terms(ravel(places, shape))
+    if not has_loads(position) and not counters_in(position) and math.prod(loops) <= math.prod(shape):
+        landed = np.broadcast_to(Block(list(map(range, loops)), {}).value(position), loops)
         if len(np.unique(landed)) == landed.size:
             return
     target, symbol = access_text(node.variable, node.args[1]), PRIMITIVES[node.kwargs["augmented"]].symbol
