@@ -126,8 +126,8 @@ def _require_no_cycles(nodes: Sequence[Node]) -> None:
             graphlib.TopologicalSorter(edges).prepare()
         except graphlib.CycleError as error:
             raise FileFormatError(f"its node '{error.args[1][0].name[:80]}' {problem} itself") from None
-    for node in {node.graph for node in nodes}:
+    for outer in {node.graph for node in nodes}:
         for _ in range(MAX_NESTING + 1):
-            node = node and node.graph
-        if node is not None:
+            outer = None if outer is None else outer.graph
+        if outer is not None:
             raise FileFormatError(f"its graphs nest more than {MAX_NESTING} deep")
