@@ -31,7 +31,7 @@ class PreparedModel(base.BackendRep):
 
     def __init__(self, model: onnx.ModelProto, path: Path | None, target: str) -> None:
         self._model, self._path, self._target = model, path, target
-        weights = {each.name for each in model.graph.initializer}
+        weights = {initializer.name for initializer in model.graph.initializer}
         self._offered = [each.name for each in model.graph.input]
         self._inputs = [name for name in self._offered if name not in weights]
         self._outputs = [each.name for each in model.graph.output]

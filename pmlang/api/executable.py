@@ -233,7 +233,7 @@ class Executable:
         self._snapshot.require_unedited()
         feeds, kept = {**self._state.held, **given}, self._snapshot.defaults
         binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed)
-        defaulted = [each for each in binding.program.inputs if each.name in binding.defaults]
+        defaulted = [tensor for tensor in binding.program.inputs if tensor.name in binding.defaults]
         defaults = {tensor.name: on_host(kept[self._node(tensor.name)], tensor) for tensor in defaulted}
         program = replace(binding.program, fast_math=self._fast_math)
         return replace(binding, program=program, defaults=defaults)

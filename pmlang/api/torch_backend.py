@@ -59,7 +59,9 @@ class _TracedFunction:
         self._specialised = lru_cache(MAX_SPECIALISATIONS)(partial(_Specialised, module, options))
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        layouts = tuple(Layout.of(each) if isinstance(each, torch.Tensor) else each for each in args)
+        layouts = tuple(
+            Layout.of(argument) if isinstance(argument, torch.Tensor) else argument for argument in args
+        )
         return self._specialised(layouts).run(args)
 
 

@@ -77,7 +77,7 @@ class Function:
     def _plan(self, feeds: Mapping[str, Any], tracked: Sequence[str]) -> _Plan:
         types = [(name, type_of(value)) for name, value in feeds.items()]
         plans = self._plans.setdefault((*types, *tracked), [])
-        plan = next((each for each in plans if each.serves(feeds)), None)
+        plan = next((plan for plan in plans if plan.serves(feeds)), None)
         if plan is None:
             plans.append(plan := _Plan(self._graph, self._outputs, feeds, tracked, self._devices))
         return plan
@@ -129,7 +129,7 @@ class _Plan:
         self._static = {name: np.copy(feeds[name]) for name in binding.static if name in feeds}
         self._defaults = binding.defaults
         self.forward, self.backward = self._forward_and_backward(binding.program)
-        self.kept = [each.name for each in self.backward.inputs if each not in binding.program.inputs]
+        self.kept = [tensor.name for tensor in self.backward.inputs if tensor not in binding.program.inputs]
 
     def serves(self, feeds: Mapping[str, Any]) -> bool:
         return all(np.array_equal(feeds[name], value) for name, value in self._static.items())
@@ -149,7 +149,7 @@ class _Plan:
             {name: joint.outputs[name] for name in self.gradients},
             joint.constants,
         ).pruned()
-        kept = {f"kept:{each.name}": each for each in backward.inputs if each in early}
+        kept = {f"kept:{tensor.name}": tensor for tensor in backward.inputs if tensor in early}
         return replace(forward, outputs={**forward.outputs, **kept}).pruned(), backward
 
     @cached_property
@@ -158,7 +158,7 @@ class _Plan:
         runners = on_first_able(
             self._devices,
             self.forward,
-            lambda device: [compile_with_fallback(device, each, False) for each in programs],
+            lambda device: [compile_with_fallback(device, program, False) for program in programs],
         )
         for runner in runners:
             runner.hold({})
@@ -166,7 +166,11 @@ class _Plan:
 
     def values(self, program: Program, feeds: Mapping[str, Any]) -> dict[str, Array]:
         given = {**self._defaults, **feeds}
-        return {each.name: on_host(given[each.name], each) for each in program.inputs if each.name in given}
+        return {
+            tensor.name: on_host(given[tensor.name], tensor)
+            for tensor in program.inputs
+            if tensor.name in given
+        }
 
 
 class _Call(torch.autograd.Function):

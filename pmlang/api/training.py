@@ -141,7 +141,7 @@ class Trainer:
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise FileFormatError(f"{path} is not a trainer's checkpoint: {error}") from None
         states = {
-            name_in(self._graph, each): each for each in descendants(self._graph) if isinstance(each, state)
+            name_in(self._graph, node): node for node in descendants(self._graph) if isinstance(node, state)
         }
         for name in sorted(arrays.keys() | set(self.executable.state)):
             if name not in arrays or name not in states:

@@ -43,7 +43,9 @@ def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
         # The slices of a long kernel are one object, and have one source.
         kernels = {id(kernel): kernel for kernel in executable.kernels}.values()
     comment = ";" if target == "cpu" else "//"
-    sources = [f"{comment} {json.dumps(each.name)}: {each.schedule}\n{each.source}\n" for each in kernels]
+    sources = [
+        f"{comment} {json.dumps(kernel.name)}: {kernel.schedule}\n{kernel.source}\n" for kernel in kernels
+    ]
     write_atomically(path, "\n".join(sources))
     print(f"Wrote {path}: {len(kernels)} kernels")
 

@@ -20,7 +20,10 @@ def constant(value: Scalar, dtype: DType) -> Const:
 
 
 def load(tensor: Tensor, subscripts: Sequence[Affine | Index | int]) -> Load:
-    return Load(tensor, tuple(each if isinstance(each, Affine) else affine(each) for each in subscripts))
+    return Load(
+        tensor,
+        tuple(subscript if isinstance(subscript, Affine) else affine(subscript) for subscript in subscripts),
+    )
 
 
 def as_affine(expr: Expr) -> Affine | None:

@@ -27,13 +27,13 @@ def dense_body(
     count, size = points(axes), math.prod(shape)
     if count == 0:
         return _base(write, shape)
-    if any(each.can_fail for each in write.subscripts) or isinstance(body, Reduce):
+    if any(subscript.can_fail for subscript in write.subscripts) or isinstance(body, Reduce):
         return None
     if size == 0 or write.guard is build.FALSE:
         return _base(write, shape)
     if counters_in(*write.subscripts) or has_data_bounds(write.guard):
         return None
-    addressed = frozenset().union(*(each.indices for each in write.subscripts))
+    addressed = frozenset().union(*(subscript.indices for subscript in write.subscripts))
     if write.combine is None and not any(each.can_fail for each in (body, write.guard)):
         last = {i: affine(i.extent - 1) for i in axes if i not in addressed | write.guard.indices}
         body, axes = substitute(body, last), tuple(index for index in axes if index not in last)
@@ -82,7 +82,7 @@ def _under(solution: Solution, guard: Expr, value: Expr, other: Expr) -> Expr:
 
 
 def _only_if(conditions: Sequence[Expr], value: Expr, other: Expr) -> Expr:
-    distinct = dict.fromkeys(part for each in conditions for part in conjuncts(each))
+    distinct = dict.fromkeys(part for condition in conditions for part in conjuncts(condition))
     return build.where(build.all_of(list(distinct)), value, other)
 
 
@@ -97,7 +97,7 @@ def _folded_then_placed(
     shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write, definitions: Definitions
 ) -> Expr | None:
     """Fold over the indices that the subscripts don't use, so that gaps in the result cost nothing."""
-    kept = [index for index in axes if any(index in each.indices for each in write.subscripts)]
+    kept = [index for index in axes if any(index in subscript.indices for subscript in write.subscripts)]
     compact = tuple(index.extent for index in kept)
     can_wait = write.guard.indices.issubset(kept) and _needs_no_guard(body, write)
     first, later = (build.TRUE, write.guard) if can_wait else (write.guard, build.TRUE)
@@ -105,7 +105,7 @@ def _folded_then_placed(
     total = dense_body(compact, axes, body, inner, definitions)
     assert total is not None
     moved = dict(zip(kept, map(affine, box(compact))))
-    subscripts = tuple(to_affine(substitute(each, moved)) for each in write.subscripts)
+    subscripts = tuple(to_affine(substitute(subscript, moved)) for subscript in write.subscripts)
     value = build.load(definitions.tabulate(compact, total, ".total"), box(compact))
     outer = replace(write, subscripts=subscripts, guard=substitute(later, moved))
     return dense_body(shape, box(compact), value, outer, definitions)
@@ -129,8 +129,8 @@ def _is_ragged_product(body: Expr, write: Write, addressed: frozenset[Index], si
 
     Both factors would need padding, so the product is better taken first, if its result isn't too large.
     """
-    windows = [each for each in write.subscripts if _stride(each) > 1]
-    is_ragged = any(min(index.extent for index in each.indices) % _stride(each) for each in windows)
+    windows = [subscript for subscript in write.subscripts if _stride(subscript) > 1]
+    is_ragged = any(min(index.extent for index in window.indices) % _stride(window) for window in windows)
     is_small = points(addressed) <= _MAX_WASTE * size
     return is_ragged and is_small and _is_contraction(body, write) and not body.indices <= addressed
 
@@ -155,7 +155,7 @@ def _by_phase(
 
     Which taps reach a position depends only on its phase, so each operand then has linear subscripts.
     """
-    strides = [_stride(each) for each in write.subscripts]
+    strides = [_stride(subscript) for subscript in write.subscripts]
     if max(strides, default=1) == 1 or not _is_contraction(body, write):
         return None
     extents: list[int] = []

@@ -51,7 +51,7 @@ def solve(unknowns: Sequence[Index], equations: Sequence[Equation], first_free: 
     renamed = {index: affine(each) for index, each in private.items()}
     for subscript, position, _ in _rejoined(equations):
         solver.require(to_affine(substitute(subscript, renamed)), position)
-    addressed = {index for each in equations for index in each.subscript.indices}
+    addressed = {index for equation in equations for index in equation.subscript.indices}
     for index in unknowns:
         if index not in addressed:
             solver.release(private[index])

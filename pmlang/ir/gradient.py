@@ -68,7 +68,7 @@ def gradients(
     sweep = _Sweep(_Shared(varying, set(stopped)), definitions)
     sweep.seed(loss, definitions.tabulate(loss.shape, build.constant(1.0, loss.dtype)), _Mask.NONE)
     sweep.run(compact.steps)
-    return [sweep.totals.get(each) for each in variables]
+    return [sweep.totals.get(variable) for variable in variables]
 
 
 def _spread(steps: Sequence[Step], varying: set[Tensor], stopped: Collection[Tensor]) -> None:
@@ -93,7 +93,7 @@ def _passes_on(statement: Statement, varying: set[Tensor], stopped: Collection[T
 
 def _expands(statement: Statement) -> bool:
     """Whether it is larger than all of its sources: a window, a broadcast, or a contraction's terms."""
-    return statement.out.size > sum(each.size for each in statement.reads)
+    return statement.out.size > sum(tensor.size for tensor in statement.reads)
 
 
 def _affected(program: Program, variables: Sequence[Tensor]) -> Program:
@@ -117,7 +117,9 @@ def _is_merged(kept: set[Tensor], producer: Statement, reader: Statement, load: 
         return False
     if _expands(producer):
         return True
-    if isinstance(producer.body, Load) and not all(each.is_linear for each in producer.body.subscripts):
+    if isinstance(producer.body, Load) and not all(
+        subscript.is_linear for subscript in producer.body.subscripts
+    ):
         return False
     is_one_to_one = points(own_indices(load)) == reader.points <= producer.out.size
     # Steps of one layer are recomputed instead of stored. Across layers, reports would name the wrong one.
@@ -231,7 +233,7 @@ class _Sweep:
 
     def visit(self, statement: Statement) -> None:
         label, out, body = statement.label, statement.out, statement.body
-        if out.dtype.kind == "c" or any(each.dtype.kind == "c" for each in statement.reads):
+        if out.dtype.kind == "c" or any(tensor.dtype.kind == "c" for tensor in statement.reads):
             raise UnsupportedError("complex values can't be differentiated", label.source)
         self._serve(statement)
         stored = body
@@ -297,7 +299,7 @@ class _Sweep:
             )
             return self._definitions.tabulate(shape, build.cast(build.load(wide, box(shape)), FLOAT16))
         # Lowering makes one operation for each point of a Write, which a gathered window could only exceed.
-        is_kept = self._is_open and any(len(each.terms) > 1 for each in write.subscripts)
+        is_kept = self._is_open and any(len(subscript.terms) > 1 for subscript in write.subscripts)
         is_kept |= self._in_loop and isinstance(write.base, Tensor)
         dense = None if is_kept else dense_body(shape, axes, body, write, self._definitions)
         if dense is None:

@@ -59,7 +59,7 @@ def format_step(step: Step) -> str:
 def format_statement(statement: Statement) -> str:
     printer = ExpressionPrinter(statement.expressions, statement.label.index_names)
     write = statement.write
-    target = ", ".join(printer.text[each] for each in write.subscripts) if write else None
+    target = ", ".join(printer.text[subscript] for subscript in write.subscripts) if write else None
     if target is None:
         target = ", ".join(map(printer.index_name, statement.axes))
     assignment = f"{write.combine}=" if write and write.combine else "="

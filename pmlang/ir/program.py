@@ -82,7 +82,7 @@ class Statement:
     def reads(self) -> tuple[Tensor, ...]:
         """The distinct tensors that it loads or starts from."""
         base = [self.write.base] if self.write and isinstance(self.write.base, Tensor) else []
-        return tuple(dict.fromkeys([each.tensor for each in self.loads] + base))
+        return tuple(dict.fromkeys([load.tensor for load in self.loads] + base))
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -97,7 +97,7 @@ class Statement:
         """The statement with `change` applied to each of its expressions."""
         write = self.write
         if write:
-            subscripts = tuple(to_affine(change(each)) for each in write.subscripts)
+            subscripts = tuple(to_affine(change(subscript)) for subscript in write.subscripts)
             write = replace(write, subscripts=subscripts, guard=change(write.guard))
         return Statement(self.out, self.axes, as_value(change(self.body)), write, self.label)
 

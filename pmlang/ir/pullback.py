@@ -32,10 +32,10 @@ def varying_parts(root: Expr, tensors: Container[Tensor]) -> list[Expr]:
             case Load(tensor):
                 varies = tensor in tensors
             case Apply("where", (_, *operands)):
-                varies = any(each in found for each in operands)
+                varies = any(operand in found for operand in operands)
             case Apply(op) | Reduce(op):
                 is_smooth = op in DERIVATIVES or op in FOLDS or op == "cast"
-                varies = is_smooth and any(each in found for each in expr.operands)
+                varies = is_smooth and any(operand in found for operand in expr.operands)
             case _:
                 varies = False
         if varies:

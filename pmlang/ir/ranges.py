@@ -72,7 +72,7 @@ class Ranges:
             case Apply("cast", (operand,)) if operand.dtype.kind == "f":
                 return range_of_type(expr.dtype)
             case Apply(op, operands):
-                return _bound_of(op, [self.of(each) for each in operands]) or range_of_type(expr.dtype)
+                return _bound_of(op, [self.of(operand) for operand in operands]) or range_of_type(expr.dtype)
         return _UNBOUNDED
 
 

@@ -51,7 +51,7 @@ def loads(*roots: Expr) -> list[Load]:
 
 
 def has_loads(expr: Expr) -> bool:
-    return any(isinstance(each, Load) for each in postorder(expr))
+    return any(isinstance(part, Load) for part in postorder(expr))
 
 
 def in_order(indices: frozenset[Index]) -> list[Index]:

@@ -180,7 +180,7 @@ class Elaboration:
         if scope not in self._layers:
             layer = None if scope is self.graph else self._layer(scope.graph)
             if layer is None and isinstance(scope, Template):
-                operands = tuple(self.path(each) for each in nodes_in(scope.args))
+                operands = tuple(self.path(node) for node in nodes_in(scope.args))
                 attributes = map_nodes(self._attribute, scope.kwargs)
                 layer = Layer(self.path(scope) or scope.name, scope.op_name, attributes, operands)
             self._layers[scope] = layer

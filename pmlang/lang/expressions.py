@@ -28,7 +28,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 def domain_of(operands: Iterable[Any]) -> tuple[index, ...]:
     """The distinct indices of some operands, in order of first appearance."""
     return tuple(
-        dict.fromkeys(each for operand in operands if isinstance(operand, Node) for each in operand.domain)
+        dict.fromkeys(index for operand in operands if isinstance(operand, Node) for index in operand.domain)
     )
 
 
@@ -123,7 +123,9 @@ class Operation(Node):
 
 
 def _whole_shape(op: str, operands: Sequence[Any]) -> Shape | None:
-    shapes = [each.dims if isinstance(each, Node) else getattr(each, "shape", ()) for each in operands]
+    shapes = [
+        operand.dims if isinstance(operand, Node) else getattr(operand, "shape", ()) for operand in operands
+    ]
     if not any(shapes):
         return ()
     try:
@@ -212,7 +214,7 @@ class func_op(HostObject):
 
 def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:
     """The node for one use of a Python operator."""
-    indexed = [each for each in operands if isinstance(each, Node) and each.domain]
+    indexed = [operand for operand in operands if isinstance(operand, Node) and operand.domain]
     if not indexed:
         return func_op(OPERATORS[op], *operands, **kwargs)
     if op == "matmul":
@@ -388,7 +390,7 @@ def _refuse_reordering(array: Node, subscripts: Sequence[Any]) -> None:
 def _access_name(array: Any, subscripts: Sequence[Any]) -> str:
     if not isinstance(array, Node):
         return "var_index"
-    names = [each.name if isinstance(each, Node) else str(each) for each in subscripts]
+    names = [subscript.name if isinstance(subscript, Node) else str(subscript) for subscript in subscripts]
     if isinstance(array, lang.variables.placeholder | lang.variables.write):
         return f"{array.name}({', '.join(names)}{',' if len(names) == 1 else ''})"
     return f"{array.name}{tuple(names)}"[:200]
@@ -398,9 +400,11 @@ def as_subscripts(array: Any, key: Any) -> list[Any]:
     """A key as a flat list of integers and nodes, one for each axis."""
     subscripts = _flatten(key)
     name = lang.printer.mention(array)
-    for each in subscripts:
-        if not isinstance(each, int | Node):
-            message = f"a subscript of {name} must be an integer or an expression of indices, not {each!r}"
+    for subscript in subscripts:
+        if not isinstance(subscript, int | Node):
+            message = (
+                f"a subscript of {name} must be an integer or an expression of indices, not {subscript!r}"
+            )
             raise GraphError(message, user_source())
     rank = len(array.domain or array.dims) if isinstance(array, Node) else np.ndim(array)
     if rank and subscripts and len(subscripts) != rank and not is_scalar_access(array, subscripts):

@@ -120,7 +120,10 @@ def infer_sizes(feeds: Mapping[Node, Any], weights: Iterable[state] = ()) -> dic
     """The size parameters that the shapes of fed arrays, or else of initial values, decide."""
     sizes: dict[Node, int] = {}
     witness: dict[Node, str] = {}
-    for node, value in [*feeds.items(), *((each, each.init_value) for each in weights if each not in feeds)]:
+    for node, value in [
+        *feeds.items(),
+        *((weight, weight.init_value) for weight in weights if weight not in feeds),
+    ]:
         symbols = [
             (axis, size) for axis, size in enumerate(node._shape or ()) if isinstance(size, placeholder)
         ]

@@ -124,7 +124,7 @@ def _define(statement: Statement, arrays: Mapping[Tensor, Any], counters: Mappin
 def _scatter(
     statement: Statement, write: Write, base: Writable, values: Mapping[Expr, Any], loops: tuple[Node, ...]
 ) -> Node:
-    value, subscripts = values[statement.body], [values[each] for each in write.subscripts]
+    value, subscripts = values[statement.body], [values[subscript] for subscript in write.subscripts]
     # A term of zeros brings in the loops that neither the subscripts nor the value read.
     anchor: Any = reduce(operator.add, [index * 0 for index in loops[: len(statement.axes)]], 0)
     if subscripts and write.guard is TRUE:
@@ -136,7 +136,7 @@ def _scatter(
     if write.guard is not TRUE:
         guard = values[write.guard]
         value = functions.where(guard, value, statement.out.dtype.type(0))
-        subscripts = [functions.where(guard, each, 0) for each in subscripts]
+        subscripts = [functions.where(guard, subscript, 0) for subscript in subscripts]
         anchor = anchor + functions.where(guard, 0, 1)
     variables.write(value, [anchor, *subscripts], pair, write.combine)
     return reshape(pair[0, *indices(*statement.out.shape)], statement.out.shape)

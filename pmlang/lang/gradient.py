@@ -33,7 +33,7 @@ class backward(Node):
     _reads_operands = False
 
     def __init__(self, loss: Node, variables: Sequence[Node], name: str | None = None) -> None:
-        versions = [each if isinstance(each, state) else each.latest for each in variables]
+        versions = [variable if isinstance(variable, state) else variable.latest for variable in variables]
         super().__init__(loss.latest, *versions, name=name, op_name="backward")
 
 
@@ -76,7 +76,7 @@ def _(node: backward, run: Elaboration) -> tuple[Term, ...]:
     result = run.term(loss)
     if result.size != 1:
         raise ShapeError(f"a loss must be one number, but {mention(loss)} has shape {result.shape}")
-    tensors = [_differentiable(each, run) for each in variables]
+    tensors = [_differentiable(variable, run) for variable in variables]
     totals: Sequence[Tensor | None] = [None] * len(tensors)
     if result.expr.dtype.kind in "fcO":
         root = builder.tensor_of(result)

@@ -81,7 +81,7 @@ def _(node: host_step, run: Elaboration) -> Any:
 
 @compute.register
 def _(node: real_rows, run: Elaboration) -> Term:
-    value, condition = align([run.term(each) for each in node.args], lambda _: f"'{node.name}'")
+    value, condition = align([run.term(argument) for argument in node.args], lambda _: f"'{node.name}'")
     dtype = value.expr.dtype
     neutral = Term((), build.constant(identity(node.kwargs["fold"], dtype), dtype), (), value.weak)
     return run.builder.store(run.builder.where(condition, value, over(neutral, extents_of([value]))))

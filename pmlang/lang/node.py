@@ -211,7 +211,7 @@ class Node:
     @property
     def dims(self) -> Shape:
         """The length of each axis. Unlike `shape`, it is empty for a scalar."""
-        return tuple(each.extent for each in self.domain) if self.domain else self._shape or ()
+        return tuple(index.extent for index in self.domain) if self.domain else self._shape or ()
 
     @property
     def has_shape(self) -> bool:
@@ -427,7 +427,7 @@ def enclosing_graph(operands: Sequence[Any]) -> Node | None:
     """The graph that a new node joins: the innermost open one, else that of its operands."""
     if SCOPE.graphs:
         return SCOPE.graphs[-1]
-    return next((each.graph for each in nodes_in(operands) if each.graph is not None), None)
+    return next((node.graph for node in nodes_in(operands) if node.graph is not None), None)
 
 
 def map_nodes(change: Callable[[Any], Any], value: Any, kind: type = Node) -> Any:

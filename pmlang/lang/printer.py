@@ -26,7 +26,7 @@ def mention(operand: Any) -> str:
 
 
 def access_text(array: Any, subscripts: Sequence[Any], depth: int = 0) -> str:
-    return f"{_operand(array, depth)}[{', '.join(_text(each, depth + 1) for each in subscripts)}]"
+    return f"{_operand(array, depth)}[{', '.join(_text(subscript, depth + 1) for subscript in subscripts)}]"
 
 
 def describe(node: Node) -> str:
@@ -94,12 +94,12 @@ def _definition(node: Node, depth: int) -> str:
     op = node.op if isinstance(node, Operation) else node.op_name
     is_operator = isinstance(node, Operation) or (isinstance(node, func_op) and node.is_operator)
     if is_operator and op in PRIMITIVES and (symbol := PRIMITIVES[op].symbol):
-        operands = [_operand(each, depth + 1) for each in node.args]
+        operands = [_operand(argument, depth + 1) for argument in node.args]
         return f" {symbol} ".join(operands) if len(operands) > 1 else symbol + "".join(operands)
     shown = {} if isinstance(node, index) and node.stride == 1 else node.kwargs
     settings = [f"{key}={_text(value, depth + 1)}" for key, value in shown.items() if value is not None]
     name = node.op_name if isinstance(node, GroupNode | Template) else node.op_name.removeprefix("slice_")
-    return f"{name}({', '.join([*(_text(each, depth + 1) for each in node.args), *settings])})"
+    return f"{name}({', '.join([*(_text(argument, depth + 1) for argument in node.args), *settings])})"
 
 
 def _operand(value: Any, depth: int) -> str:

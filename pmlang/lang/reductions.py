@@ -52,7 +52,7 @@ class GroupNode(Node):
             kwargs["dtype"] = as_dtype(dtype).name
         super().__init__(over, expr, name=name, op_name=op_name, **kwargs)
         reduced = set(over)
-        self.domain = tuple(each for each in domain_of([expr, *over]) if each not in reduced)
+        self.domain = tuple(index for index in domain_of([expr, *over]) if index not in reduced)
         for kept in self.domain:
             if parent := next((other for other in kept.domain if other in reduced), None):
                 message = f"the bounds of '{kept.name}' depend on '{parent.name}'"

@@ -78,8 +78,8 @@ def as_tuple(setting: Any) -> tuple[Any, ...]:
 def as_sizes(setting: Any) -> Shape:
     """One integer or node, or several, as a tuple."""
     sizes = tuple(map(as_position, as_tuple(setting)))
-    for each in sizes:
-        if not isinstance(each, int | Node):
+    for size in sizes:
+        if not isinstance(size, int | Node):
             raise ShapeError(f"expected whole numbers, not {setting!r}", user_source())
     return sizes
 

@@ -73,8 +73,8 @@ class Template(Node):
     @property
     def inputs(self) -> tuple[Node, ...]:
         """The array arguments that the body doesn't write, and the states that it updates."""
-        written = {each for each in self.outputs if each.op_name != "state"}
-        return tuple(each for each in nodes_in(self.args) if each not in written)
+        written = {output for output in self.outputs if output.op_name != "state"}
+        return tuple(node for node in nodes_in(self.args) if node not in written)
 
     @property
     def signature(self) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
@@ -103,7 +103,7 @@ def _bind(
 ) -> tuple[inspect.BoundArguments, list[Any], dict[str, Any]]:
     """The call to `define_graph`, and its arguments sorted into operands and attributes."""
     parameters = _signature(template.define_graph).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     known = {key: value for key, value in kwargs.items() if takes_any or key in parameters}
     try:
         bound = _signature(template.define_graph).bind(None, *args, **known)

@@ -244,7 +244,9 @@ class ProgramBuilder(StepDefinitions):
             )
         out = self.tabulate(term.shape, body, note)
         if (body.can_fail or self._fallible) and not has_data_bounds(split_guard(self.statements[out])[0]):
-            reaches = [self._fallible[each] for each in self.statements[out].reads if each in self._fallible]
+            reaches = [
+                self._fallible[tensor] for tensor in self.statements[out].reads if tensor in self._fallible
+            ]
             reach = 0 if body.can_fail else min(reaches, default=GUARD_REACH + 1)
             reach += not body.can_fail and (reach < _COUNTED_ELEMENTWISE or not _is_elementwise(body))
             if reach <= GUARD_REACH and body.depth <= _MAX_GUARDED_DEPTH:
@@ -445,7 +447,7 @@ class ProgramBuilder(StepDefinitions):
 
     def _fallible_sources(self, expr: Expr) -> set[Tensor]:
         found: set[Tensor] = set()
-        pending = [each.tensor for each in loads(expr)]
+        pending = [load.tensor for load in loads(expr)]
         while pending and len(found) < 4 * GUARD_REACH:
             if (tensor := pending.pop()) in self._fallible and tensor not in found:
                 found.add(tensor)

@@ -27,9 +27,9 @@ class Transformation(Node):
         self, *arrays: Any, name: str | None = None, graph: Node | None = None, **settings: Any
     ) -> None:
         shape, arrays = None, (*arrays[:1], *map(rounded_down, arrays[1:]))  # the rest are subscripts
-        if all(each.has_shape for each in arrays if isinstance(each, Node)):
+        if all(array.has_shape for array in arrays if isinstance(array, Node)):
             with unlisted():
-                shapes = [each.dims if isinstance(each, Node) else np.shape(each) for each in arrays]
+                shapes = [array.dims if isinstance(array, Node) else np.shape(array) for array in arrays]
                 shape = self.result_shape(*shapes, **settings)
         super().__init__(*arrays, name=name, graph=graph, op_name=type(self).__name__, **settings)
         self._shape = shape

@@ -373,14 +373,19 @@ class write(Node):
 def _take_shape(target: Writable, source: Any, subscripts: Sequence[Any]) -> None:
     if target.has_shape or isinstance(target, state):
         return
-    if not all(_has_fixed_bounds(each) if isinstance(each, Node) else each == 0 for each in subscripts):
+    if not all(
+        _has_fixed_bounds(subscript) if isinstance(subscript, Node) else subscript == 0
+        for subscript in subscripts
+    ):
         access = lang.printer.access_text(target, subscripts)
         raise ShapeError(
             f"{access} doesn't tell how large '{target.name}' is; give it a shape=", user_source()
         )
     if domain_of(subscripts):
         with unlisted():
-            target.set_shape([_reach(each) if isinstance(each, index) else 1 for each in subscripts])
+            target.set_shape(
+                [_reach(subscript) if isinstance(subscript, index) else 1 for subscript in subscripts]
+            )
     elif not subscripts and (shape := source.dims if isinstance(source, Node) else np.shape(source)):
         target.set_shape(shape)
 

@@ -54,9 +54,9 @@ def _checked_operand(value: Any, parameter: inspect.Parameter, op_name: str) -> 
 def _run_channels_first(formula: Callable[..., None], args: list[Any], kwargs: dict[str, Any]) -> None:
     variables = nodes_in([args, kwargs])
     views = {
-        each: _channels_first(each)
-        for each in dict.fromkeys(variables)
-        if each.kwargs.get("layout") in LAYOUTS
+        variable: _channels_first(variable)
+        for variable in dict.fromkeys(variables)
+        if variable.kwargs.get("layout") in LAYOUTS
     }
     written = {variable: view.write_count for variable, view in views.items()}
     if views:
@@ -74,7 +74,11 @@ def template(formula: Callable[..., None]) -> type[Template]:
     node. None does only if the parameter has a default, or its type is `Operand | None`.
     """
     name, signature = formula.__name__, inspect.signature(formula)
-    positional = [each for each in signature.parameters.values() if each.kind is not each.KEYWORD_ONLY]
+    positional = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.kind is not parameter.KEYWORD_ONLY
+    ]
 
     def define_graph(self: Template, /, *args: Any, **kwargs: Any) -> None:
         parameters = chain(positional, repeat(positional[-1]))  # the last may be *operands
@@ -94,7 +98,7 @@ def dims_of(operand: Operand) -> Shape:
 
 
 def extents_of(indices: Sequence[lang.index]) -> Shape:
-    return tuple(each.extent for each in indices)
+    return tuple(index.extent for index in indices)
 
 
 def as_node(operand: Operand) -> Node:

@@ -78,7 +78,7 @@ def per_axis(setting: Any, rank: int, what: str, minimum: int | None = None) -> 
         values = values[:1] * rank
     if len(values) != rank:
         raise ShapeError(f"{what} has {len(values)} values, but the image has {rank} axes", user_source())
-    return values if minimum is None else tuple(at_least(each, minimum, what) for each in values)
+    return values if minimum is None else tuple(at_least(value, minimum, what) for value in values)
 
 
 def slides(

@@ -105,7 +105,7 @@ def _layers(program: Program) -> Iterator[list[Statement]]:
         groups.setdefault(key, []).append(statement)
     ranks = {each: (each.points, position) for position, each in enumerate(program.statements)}
     for key, statements in sorted(groups.items(), key=lambda group: max(map(ranks.__getitem__, group[1]))[1]):
-        if isinstance(key, Layer) or not all(_is_view(each) for each in statements):
+        if isinstance(key, Layer) or not all(_is_view(statement) for statement in statements):
             yield statements
 
 
@@ -127,8 +127,8 @@ def _traffic(
 ) -> dict[str, int]:
     if all(map(_is_view, statements)):
         return {"reads": 0, "writes": 0}
-    own = {each.out for each in statements}
-    sources = {tensor for each in statements for tensor in each.reads} - own
+    own = {statement.out for statement in statements}
+    sources = {tensor for statement in statements for tensor in statement.reads} - own
     leaving = [t for t in own if t in results or any(each.out not in own for each in program.consumers[t])]
     reads, writes = (sum(tensor.size for tensor in group) for group in (sources, leaving))
     weights = sum(tensor.size for tensor in sources & parameters)
@@ -144,7 +144,7 @@ def _arithmetic(
     ragged: Collection[Tensor],
 ) -> dict[str, int]:
     counts: Counter[str] = Counter()
-    products = {each.out for each in statements if _is_private_product(each, program)}
+    products = {statement.out for statement in statements if _is_private_product(statement, program)}
     fused: set[Tensor] = set()  # the products that are counted with the sum that reads them
     for statement in reversed(statements):
         body, write = statement.body, statement.write

@@ -33,10 +33,10 @@ def split(program: Program, known: Collection[Tensor]) -> tuple[Program, Program
     stored = _worth_storing(program, static_tensors(program, known))
     rest = program.with_statements(step for step in program.steps if step.results[0] not in stored).pruned()
     reads = [tensor for step in rest.steps for tensor in step.reads]
-    handed = [each for each in dict.fromkeys([*reads, *rest.outputs.values()]) if each in stored]
+    handed = [tensor for tensor in dict.fromkeys([*reads, *rest.outputs.values()]) if tensor in stored]
     fixed = static_tensors(program, [each for each in known if program.inputs.get(each) is Role.WEIGHT])
-    roles = {each: Role.WEIGHT if each in fixed else Role.DATA for each in handed}
-    results = {each.name: each for each in handed}
+    roles = {tensor: Role.WEIGHT if tensor in fixed else Role.DATA for tensor in handed}
+    results = {tensor.name: tensor for tensor in handed}
     ahead = replace(program, name=f"{program.name}.ahead", outputs=results)
     return ahead.pruned(), replace(rest, inputs={**rest.inputs, **roles})
 
@@ -73,7 +73,7 @@ def _worth_storing(program: Program, static: set[Tensor]) -> set[Tensor]:
     sources: dict[Tensor, int] = {}  # how many stored elements each one that isn't stored is made from
     for statement in (each for each in _outside_loops(program) if each.out in static):
         out, body = statement.out, statement.body
-        available = sum(sources.get(each, each.size) for each in statement.reads)
+        available = sum(sources.get(tensor, tensor.size) for tensor in statement.reads)
         is_hard = (
             not is_elementwise(statement)
             or not hard.isdisjoint(statement.reads)
@@ -106,7 +106,7 @@ def _with_narrowing_apart(program: Program, known: Collection[Tensor]) -> Progra
         shape = tuple(index.extent for index in indices)
         if math.prod(shape) > _MAX_TABLE or (expr is statement.body and shape == statement.out.shape):
             return None
-        if not all(each.tensor in static and is_in_range(each) for each in loads(expr)):
+        if not all(load.tensor in static and is_in_range(load) for load in loads(expr)):
             return None
         if expr not in made:
             body = substitute(expr, dict(zip(indices, map(affine, box(shape)))))

@@ -84,7 +84,7 @@ def rebuild(
     newer: dict[Node, Node] = {}
     seen: set[Node] = set()
     with detached(), graph:
-        for node in (each for each in children if each not in gone):
+        for node in (child for child in children if child not in gone):
             if isinstance(node, Template) and node in remade:
                 _redirect(operands_of(node), newer, seen)
                 remake(node)
@@ -105,4 +105,4 @@ def _redirect(nodes: Iterable[Node], newer: dict[Node, Node], seen: set[Node]) -
         if (node := pending.pop()) not in seen:
             seen.add(node)
             node.args, node.kwargs = map_nodes(lambda each: newer.get(each, each), (node.args, node.kwargs))
-            pending += [each for each in operands_of(node) if not isinstance(each, write)]
+            pending += [operand for operand in operands_of(node) if not isinstance(operand, write)]

@@ -92,7 +92,7 @@ def _index_settings(node: Node) -> list[Node]:
     if not isinstance(node, index_op | var_index | write):
         return []
     operands = node.args if isinstance(node, index_op) else node.args[1]
-    return [each for each in nodes_in(operands) if not each.domain]
+    return [node for node in nodes_in(operands) if not node.domain]
 
 
 def _as_numbers(graph: Node, known: dict[Node, Any]) -> dict[Node, Any]:

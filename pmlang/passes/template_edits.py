@@ -29,8 +29,8 @@ class TemplateEdits:
 
     def __init__(self, graph: Node) -> None:
         templates = [node for node in (graph, *descendants(graph)) if isinstance(node, Template)]
-        self._settings = {each: _settings(each) for each in templates}
-        self._before = {each: self._call(each) for each in templates}
+        self._settings = {template: _settings(template) for template in templates}
+        self._before = {template: self._call(template) for template in templates}
 
     def _call(self, template: Template) -> _Call:
         given = [template.args, [template.kwargs.get(key) for key in self._settings[template]]]
@@ -75,5 +75,5 @@ def _parameters(kind: type[Template]) -> Mapping[str, inspect.Parameter]:
 
 def _settings(template: Template) -> list[str]:
     parameters = _parameters(type(template))
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return [key for key in template.kwargs if takes_any or key in parameters]

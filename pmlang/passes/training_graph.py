@@ -87,7 +87,10 @@ def _named(name: str, table: Mapping[str, Any], kind: str) -> Any:
 def _trainable(model: Node) -> list[str]:
     nodes = list(descendants(model))
     statistics = {
-        each for node in nodes if isinstance(node, normalization.batch_norm) for each in node.args[3:5]
+        argument
+        for node in nodes
+        if isinstance(node, normalization.batch_norm)
+        for argument in node.args[3:5]
     }
     weights = [node for node in nodes if isinstance(node, pm.state) and not node.writes and _is_real(node)]
     return [

@@ -141,4 +141,4 @@ def _is_dtype(name: Any) -> bool:
 
 
 def _all(values: Any, kind: Any) -> bool:
-    return isinstance(values, list | tuple) and all(isinstance(each, kind) for each in values)
+    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)

@@ -44,9 +44,13 @@ def write_table(message: pb.Lowering, table: Scalars, values: ValueWriter) -> No
     message.type_names.extend(_TYPE_NAMES)
     message.constant_types = values.array(table.constant_types)
     message.constant_words = values.array(table.constant_words)
-    for each in table.segments:
+    for segment in table.segments:
         message.segments.add(
-            stem=each.stem, shape=each.shape, firsts=numbers(each.firsts), run=each.run, suffix=each.suffix
+            stem=segment.stem,
+            shape=segment.shape,
+            firsts=numbers(segment.firsts),
+            run=segment.run,
+            suffix=segment.suffix,
         )
     for name, variable in table.variables.items():
         entry = message.variables.add(
@@ -94,20 +98,22 @@ def read_table(message: pb.Lowering, values: ValueReader) -> Scalars:
         require_references(found, len(opcodes), len(words))
         return found
 
-    segments = tuple(_segment(each, numbers(each.firsts)) for each in message.segments)
+    segments = tuple(_segment(segment, numbers(segment.firsts)) for segment in message.segments)
     _require(sum(map(len, segments)) == len(opcodes), "its names don't match its rows")
     variables = {}
-    for each in message.variables:
-        _require(each.kind in LEAVES[:-1], "a variable is of no known kind")
-        rows = references(each.rows, each.shape, may_be_empty=True)
-        dtype = stored_dtype(each.dtype) if each.dtype else None
-        default, fixed = values.read(each.default), values.read(each.fixed)
-        variables[each.name] = Variable(
-            each.kind, tuple(each.shape), rows, dtype, default, fixed, each.is_written
+    for variable in message.variables:
+        _require(variable.kind in LEAVES[:-1], "a variable is of no known kind")
+        rows = references(variable.rows, variable.shape, may_be_empty=True)
+        dtype = stored_dtype(variable.dtype) if variable.dtype else None
+        default, fixed = values.read(variable.default), values.read(variable.fixed)
+        variables[variable.name] = Variable(
+            variable.kind, tuple(variable.shape), rows, dtype, default, fixed, variable.is_written
         )
     arrays = {
-        each.name: Elements(tuple(each.shape), references(each.references, each.shape), each.has_coordinates)
-        for each in message.arrays
+        array.name: Elements(
+            tuple(array.shape), references(array.references, array.shape), array.has_coordinates
+        )
+        for array in message.arrays
     }
     return Scalars(opcodes, operands, types, words, segments, variables, arrays)
 

@@ -135,7 +135,7 @@ class ValueReader:
         return array
 
     def read_all(self, message: pb.Sequence) -> list[Any]:
-        return [self.read(each) for each in message.items]
+        return [self.read(item) for item in message.items]
 
     def read(self, message: pb.Value) -> Any:
         kind = message.WhichOneof("kind")

@@ -41,7 +41,7 @@ class Diagram:
             return False
         levels = [0] * len(self.boxes)
         for at, box in enumerate(self.boxes):
-            levels[at] = 1 + max((levels[each] for each in box.reads), default=0)
+            levels[at] = 1 + max((levels[tensor] for tensor in box.reads), default=0)
         arrows = [(source, at) for at, box in enumerate(self.boxes) for source in box.reads]
         for source, at in sorted(arrows, key=lambda arrow: -levels[arrow[1]]):
             if not self.boxes[source].reads:  # it is drawn just above its first reader
@@ -65,7 +65,7 @@ def without_unread(boxes: Sequence[Box], optional: set[int]) -> list[Box]:
         if at in needed or at not in optional:
             needed |= {at, *box.reads}
     places = {old: new for new, old in enumerate(sorted(needed))}
-    return [replace(boxes[at], reads=[places[each] for each in boxes[at].reads]) for at in places]
+    return [replace(boxes[at], reads=[places[tensor] for tensor in boxes[at].reads]) for at in places]
 
 
 def summarised(diagram: Diagram) -> Diagram:

@@ -135,7 +135,7 @@ def _lanes(spans: Mapping[str, Array]) -> list[Lane]:
 
 
 def _timeline(run: Simulation, spans: Sequence[Mapping[str, Array]]) -> Markup:
-    whole = {stage: np.concatenate([each[stage] for each in spans]) for stage in _STAGES}
+    whole = {stage: np.concatenate([span[stage] for span in spans]) for stage in _STAGES}
     parts = [(layer.name, layer.start, layer.start + layer.cycles) for layer in run.layers]
     on_host = [(work.start, work.start + work.cycles) for work in (*run.host_steps, *run.conversions)]
     lanes = [*_lanes(whole), Lane("host", "grey", np.array(sorted(on_host), int).reshape(-1, 2))]

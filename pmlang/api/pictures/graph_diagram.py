@@ -55,7 +55,7 @@ class _GraphBoxes:
         elif type(node) is Node:
             made = list(descendants(node))
             inside = set(made)
-            read = (each for inner in made for each in nodes_in(inner.args) if each not in inside)
+            read = (node for inner in made for node in nodes_in(inner.args) if node not in inside)
             details = [f"a graph of {counted(len(made), 'node')}"]
             box = Box("layer", node.name, details, self.sources(read), counts=Counter(graph=1))
         else:
@@ -75,12 +75,24 @@ class _GraphBoxes:
     def _template(self, node: Template) -> Box:
         """Weights are named inside the box of the layer that reads them."""
         operands = dict.fromkeys(nodes_in([node.args, node.kwargs]))
-        weights = [each for each in operands if isinstance(each, state) and not each.writes and each.dims]
-        fresh = [each for each in node.outputs if each not in self._versions and not isinstance(each, state)]
+        weights = [
+            operand
+            for operand in operands
+            if isinstance(operand, state) and not operand.writes and operand.dims
+        ]
+        fresh = [
+            output
+            for output in node.outputs
+            if output not in self._versions and not isinstance(output, state)
+        ]
         hidden = {*weights, *fresh}
-        reads = self.sources(self._versions.get(each, each) for each in operands if each not in hidden)
-        details = [f"{shortened(each.name, 40)} {format_shape(each.dims)}" for each in node.outputs[:3]]
-        details += [f"weights {' '.join(format_shape(each.dims) for each in weights[:4])}"] if weights else []
+        reads = self.sources(
+            self._versions.get(operand, operand) for operand in operands if operand not in hidden
+        )
+        details = [f"{shortened(output.name, 40)} {format_shape(output.dims)}" for output in node.outputs[:3]]
+        details += (
+            [f"weights {' '.join(format_shape(weight.dims) for weight in weights[:4])}"] if weights else []
+        )
         return Box("layer", node.op_name, details, reads, counts=Counter([node.op_name]), name=node.name)
 
     def sources(self, operands: Iterable[Node]) -> list[int]:

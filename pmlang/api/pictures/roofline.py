@@ -28,11 +28,11 @@ class Work(NamedTuple):
 
 def roofline(works: Sequence[Work], noun: str, peak: int, bandwidths: Mapping[str, float]) -> Markup:
     """The first of the named bandwidths, in bytes a cycle, is the roof. The others are dashed."""
-    works = [each for each in works if each.operations and each.bytes and each.cycles]
+    works = [work for work in works if work.operations and work.bytes and work.cycles]
     works.sort(key=lambda each: -each.cycles)
-    intensities = [each.point[0] for each in works] + [peak / each for each in bandwidths.values()]
+    intensities = [work.point[0] for work in works] + [peak / each for each in bandwidths.values()]
     low, high = min(intensities) / 4, max(intensities) * 2
-    floor = min([each.point[1] for each in works] + [low * min(bandwidths.values())]) / 2
+    floor = min([work.point[1] for work in works] + [low * min(bandwidths.values())]) / 2
     x, y = Axis(f"{noun} per DRAM byte", low, high, True), Axis(f"{noun} per cycle", floor, peak * 2, True)
     chart = Chart(x, y, 1000, 380, left=78)
     for number, (name, bandwidth) in enumerate(bandwidths.items()):
@@ -42,7 +42,7 @@ def roofline(works: Sequence[Work], noun: str, peak: int, bandwidths: Mapping[st
         turn = f"translate({x0:.1f} {y0:.1f}) rotate({math.degrees(math.atan2(y1 - y0, x1 - x0)):.1f})"
         chart.add("text", f"{name}: {bandwidth:g} B/cycle", x=8, y=-6, transform=turn, kind="halo")
     chart.text(f"peak: {peak:,}", chart.right, chart.y(peak) - 11, "end", "halo")
-    radii = [3.5 + 5 * math.sqrt(each.cycles / works[0].cycles) for each in works]
+    radii = [3.5 + 5 * math.sqrt(work.cycles / works[0].cycles) for work in works]
     for each, radius in zip(works, radii):
         rates = f"{brief(each.point[1])} {noun} a cycle, {brief(each.point[0])} a byte"
         chart.dot(each.point, radius, each.colour, f"{each.name}: {rates}")

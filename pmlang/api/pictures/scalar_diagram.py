@@ -42,11 +42,11 @@ def _row_boxes(graph: LoweredGraph) -> list[Box]:
         stem, bracket, rest = name.rpartition("(")
         title = (array_of(stem) or stem) + bracket + rest.replace(",)", ")")
         references = operands[: 1 if op in ("write", "cast") else arity]
-        reads = [each for each in references if each >= 0]
+        reads = [reference for reference in references if reference >= 0]
         if opcode in LEAVES:
             boxes.append(Box(variable_kind(opcode), title))
             continue
-        texts = ["·" if each >= 0 else f"{table.constant(each):.6g}" for each in references]
+        texts = ["·" if reference >= 0 else f"{table.constant(reference):.6g}" for reference in references]
         if op == "write":
             boxes.append(Box("output", title, [] if reads else [f"= {texts[0]}"], reads))
             continue
@@ -60,10 +60,10 @@ def _array_boxes(graph: LoweredGraph) -> list[Box]:
     table = graph.table
     places: dict[tuple[str, bool], int] = {}
     owners = [
-        places.setdefault((array_of(each.stem) or each.stem, each.suffix != ""), len(places))
-        for each in table.segments
+        places.setdefault((array_of(segment.stem) or segment.stem, segment.suffix != ""), len(places))
+        for segment in table.segments
     ]
-    owner = np.repeat(np.array(owners, np.int32), [len(each) for each in table.segments])
+    owner = np.repeat(np.array(owners, np.int32), [len(segment) for segment in table.segments])
     counts: list[Counter[str]] = [Counter() for _ in places]
     for (at, code), count in _pairs(owner, table.opcodes).items():
         counts[at][OPCODES[code].op_name] += count

@@ -27,7 +27,7 @@ class Capacities:
 
     def __init__(self, groups: Sequence[Sequence[Node]], skips_spare_blocks: bool) -> None:
         self.grains = [
-            _SMALL_GRAIN if any(n.kwargs.get("is_small") for n in each) else BLOCK for each in groups
+            _SMALL_GRAIN if any(n.kwargs.get("is_small") for n in group) else BLOCK for group in groups
         ]
         self.need_kernels = True  # whether new ones mean new kernels
         self._least = [

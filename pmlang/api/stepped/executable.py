@@ -49,7 +49,7 @@ class SteppedExecutable(Executable):
         self._original, graph = graph, copy_graph(graph)
         names = default_outputs(graph) if outputs is None else list(map(self._name, outputs))
         self._results = {name: find(graph, name).latest for name in names}
-        written = [each.latest for each in descendants(graph) if isinstance(each, state) and each.writes]
+        written = [node.latest for node in descendants(graph) if isinstance(node, state) and node.writes]
         roots = [*self._results.values(), *written]
         self._padding = padding = RowPadding(graph, roots)
         super().__init__(graph, names, *settings)  # after which the graph must not change

@@ -63,7 +63,7 @@ class Survey:
             case host_step() | backward() | gradient():
                 return True
         return not any(
-            self._counts.is_derived(each) or self._counts.has_rows(each) for each in operands(node)
+            self._counts.is_derived(operand) or self._counts.has_rows(operand) for operand in operands(node)
         )
 
     def _allows_reduction(self, node: GroupNode) -> bool:
@@ -78,7 +78,7 @@ class Survey:
             return True
         if node.op_name != "matmul":
             return node.has_shape
-        a, b = (each.dims if isinstance(each, Node) else () for each in node.args)
+        a, b = (argument.dims if isinstance(argument, Node) else () for argument in node.args)
         return node.has_shape and not any(map(self._counts.is_count, [*a[-1:], *b[-2:][:1]]))
 
     def _allows_subscripts(self, array: Any, subscripts: Sequence[Any]) -> bool:

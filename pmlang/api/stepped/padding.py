@@ -48,7 +48,10 @@ class RowPadding:
     def _rewrite(self, node: Node, rows: Sequence[index]) -> None:
         if not isinstance(node, write | GroupNode | Operation | func_op):
             return
-        args = [self._true_value(each) if self._counts.is_derived(each) else each for each in node.args]
+        args = [
+            self._true_value(argument) if self._counts.is_derived(argument) else argument
+            for argument in node.args
+        ]
         if rows:
             at, fold = (0, node.kwargs["combine"]) if isinstance(node, write) else (1, FOLDS[node.op_name])
             args[at] = real_rows(all_of(map(self._is_real, rows)), args[at], fold)

@@ -31,7 +31,7 @@ class RowCounts:
         self._parents: dict[Node, Node] = {
             size: size for size in sizes if isinstance(size, host_size | parameter) and size in used
         }
-        self._follow([each for each in nodes if _is_equation(each)])
+        self._follow([node for node in nodes if _is_equation(node)])
         self._pins = [
             each
             for each in self._parents
@@ -40,18 +40,18 @@ class RowCounts:
         self._derived = self._derived_among(nodes)
 
     def _follow(self, equations: list[Node]) -> None:
-        while reached := [each for each in equations if any(map(self.is_count, each.args[:2]))]:
+        while reached := [equation for equation in equations if any(map(self.is_count, equation.args[:2]))]:
             for equation in reached:
                 for size in (equation, *equation.args[:2]):
                     if isinstance(size, host_size | parameter) or _is_equation(size):
                         self._parents.setdefault(size, size)
                         self.join(equation, size)
             followed = set(reached)
-            equations = [each for each in equations if each not in followed]
+            equations = [equation for equation in equations if equation not in followed]
 
     def _derived_among(self, nodes: Sequence[Node]) -> set[Node]:
         derived = set(self._parents)
-        settings = derived | {each for each in nodes if isinstance(each, parameter)}
+        settings = derived | {node for node in nodes if isinstance(node, parameter)}
         for node in nodes:
             is_scalar = isinstance(node, func_op | Operation) and not node.domain and not node.dims
             if is_scalar and settings.issuperset(used := operands(node)):

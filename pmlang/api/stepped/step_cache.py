@@ -44,7 +44,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def _steps_for(nodes: Sequence[Node], cut: Collection[Node], fed: Collection[Node]) -> list[host_step]:
     """The unfed steps that some nodes need, looking no further than `cut`."""
-    return [each for each in in_order(nodes, cut) if isinstance(each, host_step) and each not in fed]
+    return [index for index in in_order(nodes, cut) if isinstance(index, host_step) and index not in fed]
 
 
 class StepCache:

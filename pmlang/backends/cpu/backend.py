@@ -83,7 +83,7 @@ class CpuBackend:
         return with_groups(passes, results, groups.LIMITS)
 
     def _refuse_types(self, kernel: Kernel) -> None:
-        for dtype in dict.fromkeys(each.dtype for each in kernel.parts):
+        for dtype in dict.fromkeys(part.dtype for part in kernel.parts):
             if dtype.itemsize > 8 or (dtype == FLOAT16 and not self.isa.converts_float16):
                 raise UnsupportedError(f"this processor can't compute in {dtype}", kernel.label.source)
 

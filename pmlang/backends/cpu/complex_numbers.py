@@ -24,7 +24,9 @@ _LONGEST_PRODUCT = 8
 def has_complex(program: Program) -> bool:
     tensors = program.tensors
     parts = (part for step in walk(program.steps) for part in postorder(*step.expressions))
-    return any(each.dtype.kind == "c" for each in tensors) or any(each.dtype.kind == "c" for each in parts)
+    return any(tensor.dtype.kind == "c" for tensor in tensors) or any(
+        part.dtype.kind == "c" for part in parts
+    )
 
 
 def _real(dtype: DType) -> DType:
@@ -66,7 +68,7 @@ class _Lowering:
         self.definitions.serve(statement)
         done: dict[Expr, tuple[Expr, ...]] = {}
         for expr in postorder(*statement.expressions):
-            done[expr] = self._parts(expr, [done[each] for each in expr.operands])
+            done[expr] = self._parts(expr, [done[operand] for operand in expr.operands])
         real = statement.map(lambda expr: done[expr][0])
         out, write = statement.out, real.write
         if out.dtype.kind != "c":
@@ -109,7 +111,7 @@ class _Lowering:
     def _parts(self, expr: Expr, operands: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:
         """An expression's real and imaginary parts, or just itself if it isn't complex."""
         is_complex = expr.dtype.kind == "c"
-        if all(len(each) == 1 for each in operands) and (not is_complex or isinstance(expr, Load)):
+        if all(len(operand) == 1 for operand in operands) and (not is_complex or isinstance(expr, Load)):
             own = with_operands(expr, [each for (each,) in operands])
             return tuple(self._load(own)) if is_complex and isinstance(own, Load) else (own,)
         match expr:
@@ -123,7 +125,7 @@ class _Lowering:
                 return (build.apply("or_", *(build.cast(each, BOOL) for each in operands[0])),)
             case Apply("cast", _, dtype):
                 sides = (*operands[0], build.FALSE)[: 1 + is_complex]
-                return tuple(build.cast(each, _real(dtype) if is_complex else dtype) for each in sides)
+                return tuple(build.cast(side, _real(dtype) if is_complex else dtype) for side in sides)
             case Apply("pow", (_, Const(power))) if power in range(1, _LONGEST_PRODUCT + 1):
                 return reduce(_product, [operands[0]] * int(power.real))
             case Apply(op) if op in _OPERATIONS:
@@ -150,7 +152,7 @@ def _magnitude(z: Pair) -> Expr:
     size = build.apply("max", *sizes)
     scale = build.where(build.apply("gt", size, _number(0, size)), size, _number(1, size))
     x, y = (_div(each, scale) for each in z)
-    is_endless = build.apply("or_", *(build.apply("eq", each, endless) for each in sizes))
+    is_endless = build.apply("or_", *(build.apply("eq", size, endless) for size in sizes))
     return build.where(is_endless, endless, _mul(scale, build.apply("sqrt", _add(_mul(x, x), _mul(y, y)))))
 
 

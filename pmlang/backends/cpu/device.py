@@ -56,7 +56,7 @@ class CpuDevice:
 
     def _prepare_weights(self, stage: Program, weights: Mapping[str, Array]) -> dict[str, Array]:
         """Large weights are transformed by kernels of their own."""
-        if sum(each.size for each in stage.outputs.values()) < _WORTH_COMPILING:
+        if sum(tensor.size for tensor in stage.outputs.values()) < _WORTH_COMPILING:
             return evaluate(stage, weights)
         fed = replace(stage, inputs=dict.fromkeys(stage.inputs, Role.DATA))
         runner = self.load(make_plan(fed, self.backend))

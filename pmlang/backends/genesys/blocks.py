@@ -121,8 +121,8 @@ class Block:
     def rows(self) -> int:
         """The most that it uses of any scratchpad."""
         steps = [*(self.array.transfers.values() if self.array else ()), *self.simd]
-        operands = [each for step in steps if isinstance(step, Operation) for each in step.operands]
-        walks = [each.rows for each in operands if isinstance(each, Access)]
+        operands = [operand for step in steps if isinstance(step, Operation) for operand in step.operands]
+        walks = [operand.rows for operand in operands if isinstance(operand, Access)]
         walks += self.array.rows.values() if self.array else ()
         ends = [step.first_row + step.rows for step in steps if isinstance(step, Transfer)]
         return max([0, *ends, *(walk.bounds[1] + 1 for walk in walks)])

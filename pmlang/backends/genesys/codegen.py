@@ -197,8 +197,8 @@ class _Block:
         # Reductions go outside, so that a row's next sum comes long after its last.
         nest = self.codelet.reduced + self.codelet.kept
         buffers = [*(operand.buffer for operand in array.operands), array.sums]
-        accesses = [*(("RD", each) for each in buffers), ("WR", array.sums)]
-        strides = {each: each.row_strides(self.tile) for each in buffers}
+        accesses = [*(("RD", buffer) for buffer in buffers), ("WR", array.sums)]
+        strides = {buffer: buffer.row_strides(self.tile) for buffer in buffers}
         inner = [loop for loop in nest if self.tile[loop] > 1] or [self.codelet.lane]
         for position, (number, loop) in enumerate(zip(isa.INNER_LOOPS, inner)):
             yield from self._loop(number, self.tile[loop], loop, "INNER", position)

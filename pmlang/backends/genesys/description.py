@@ -32,7 +32,7 @@ def _spans_on(operand: Operand, axis: int) -> list[Span]:
 class Description:
     def __init__(self, codelet: Codelet, hag: Genesys, static: Static) -> None:
         self.codelet, self.hag, self.lanes = codelet, hag, hag.config.lanes
-        self.constants = [each for each in codelet.loads if each.tensor in static]
+        self.constants = [load for load in codelet.loads if load.tensor in static]
 
     def _elements(self, loop: Index, count: int) -> int:
         return count * self.lanes if loop in self.codelet.lane_loops else count
@@ -50,8 +50,8 @@ class Description:
                 names[loop]: ceil_div(codelet.extents[loop], codelet.tile[loop]) for loop in codelet.order
             },
             "operation_parameters": self._parameters(),
-            "inputs": [self._operand(each) for each in codelet.inputs if each not in self.constants],
-            "intermediate": [self._operand(each) for each in self.constants],
+            "inputs": [self._operand(tensor) for tensor in codelet.inputs if tensor not in self.constants],
+            "intermediate": [self._operand(tensor) for tensor in self.constants],
             "outputs": [self._operand(codelet.result)],
         }
         if with_operations:
@@ -65,7 +65,7 @@ class Description:
         layer = self.codelet.label.layer
         stride = layer.attributes.get("stride") if layer else None
         steps = as_tuple(stride)
-        if not all(isinstance(each, numbers.Integral) for each in steps):
+        if not all(isinstance(step, numbers.Integral) for step in steps):
             return {}
         return {"stride": int(steps[0]) if len(set(steps)) == 1 else list(map(int, steps))}
 
@@ -170,7 +170,7 @@ class Description:
         endings = [("loop_end", {"loop_name": codelet.names[loop]}) for loop in reversed(codelet.order)]
         yield from (("config", {"start_or_finish": "start", "target": unit}) for unit in units)
         for depth, loop in enumerate([*codelet.order, None]):
-            yield from (self._transfer(each) for each in codelet.inputs if self._depth(each) == depth)
+            yield from (self._transfer(tensor) for tensor in codelet.inputs if self._depth(tensor) == depth)
             if loop:
                 yield self._loop(
                     loop, *(self._elements(loop, each[loop]) for each in (codelet.extents, codelet.tile))
@@ -182,7 +182,7 @@ class Description:
 
     def _computations(self) -> Iterator[Json]:
         codelet = self.codelet
-        held = {each.buffer: each.name for each in codelet.loads}
+        held = {load.buffer: load.name for load in codelet.loads}
         if codelet.array:
             sources = [operand.name for operand in codelet.array.operands]
             yield {

@@ -33,7 +33,7 @@ def occupancy(codelet: Codelet, tile: Tile, config: Config) -> dict[str, Any]:
     """The rows that a tile takes in each scratchpad."""
     rows: dict[str, Any] = {}
     if array := codelet.array:
-        rows = {each.buffer.memory: rows_of(each, tile, config) for each in array.operands}
+        rows = {operand.buffer.memory: rows_of(operand, tile, config) for operand in array.operands}
         rows["WBUF"] = rows["WBUF"] + array.first_row
         rows["OBUF"] = array.sums.rows(tile)
     for buffer in codelet.buffers:

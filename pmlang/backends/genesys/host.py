@@ -51,7 +51,9 @@ class HostStep:
 
     def elements_read(self, tensor: Tensor) -> int:
         """A gather reads only what it picks."""
-        if tensor in self.moved or any(each.write and each.write.base is tensor for each in self.statements):
+        if tensor in self.moved or any(
+            statement.write and statement.write.base is tensor for statement in self.statements
+        ):
             return tensor.size
         picked = (
             element
@@ -105,7 +107,7 @@ def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[T
         if statement.write:
             rows = row_write(statement, program)
             is_known = rows and all(
-                each.tensor in positions or each.tensor in static for each in loads(rows.check)
+                load.tensor in positions or load.tensor in static for load in loads(rows.check)
             )
             count = count if rows and is_known and rows.state not in counts else None
         elif only_converts(statement, static) and sources[0] not in counts:

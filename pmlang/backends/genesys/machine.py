@@ -243,7 +243,7 @@ class _Execution:
         meaning, reads_old = MEANINGS[operation.mnemonic], operation.mnemonic in READS_DESTINATION
         turns, pad = _turns(destination, sources), self.pads[destination.memory]
         places = destination.rows.positions().reshape(turns, -1)
-        readers = [self._reader(each, turns) for each in sources]
+        readers = [self._reader(source, turns) for source in sources]
 
         def operate(tile: int) -> None:
             for turn, rows in enumerate(places):

@@ -62,7 +62,7 @@ class MemoryPlan:
         self.pieces: dict[Packed, dict[Piece, int]] = {}
         self.partial_sums: dict[Codelet, int] = {}
         self._free: dict[Hashable, list[int]] = defaultdict(list)
-        last_reader = {each.tensor: codelet for codelet in codelets for each in codelet.inputs}
+        last_reader = {tensor.tensor: codelet for codelet in codelets for tensor in codelet.inputs}
         for codelet in codelets:
             for operand in codelet.operands:
                 kind = "weights" if operand.tensor in static else "activations"
@@ -71,7 +71,9 @@ class MemoryPlan:
                         self._place_table(operand, codelet, kind)
                 elif operand.layout not in self.layouts:
                     self._place_layout(operand.layout, kind, operand.tensor in transient)
-            for layout in dict.fromkeys(each.layout for each in codelet.inputs if isinstance(each, Operand)):
+            for layout in dict.fromkeys(
+                tensor.layout for tensor in codelet.inputs if isinstance(tensor, Operand)
+            ):
                 if layout.tensor in transient and last_reader[layout.tensor] is codelet:
                     self._free[layout.geometry].append(layout.address)
             if codelet.array and any(codelet.tile[loop] < codelet.extents[loop] for loop in codelet.reduced):

@@ -108,7 +108,7 @@ class Nest:
 
         return replace(
             self,
-            subscripts=tuple(to_affine(substitute(each, values)) for each in self.subscripts),
+            subscripts=tuple(to_affine(substitute(subscript, values)) for subscript in self.subscripts),
             axes=changed(self.axes),
             reduced=changed(self.reduced),
             result=substitute(self.result, values),

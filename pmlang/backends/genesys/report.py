@@ -94,7 +94,7 @@ class LayerReport:
         return {stage: list(zip(*spans.T.tolist())) for stage, spans in self.spans().items()}
 
     def report(self, timeline: bool = False) -> dict[str, Any]:
-        facts = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        facts = {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
         facts["host_steps"] = [asdict(step) for step in self.host_steps]
         return facts | ({"timeline": self.timeline()} if timeline else {})
 
@@ -208,9 +208,9 @@ class Simulation:
         steps = [
             each for each in self._compiled.work if isinstance(each, HostStep) and each.kind is Kind.STEP
         ]
-        on_host = sum(operations(statement) for each in steps for statement in each.statements)
+        on_host = sum(operations(statement) for step in steps for statement in step.statements)
         on_chip = sum(
-            operations(statement) for each in self._compiled.codelets for statement in each.statements
+            operations(statement) for codelet in self._compiled.codelets for statement in codelet.statements
         )
         return on_host / max(on_host + on_chip, 1)
 
@@ -255,7 +255,10 @@ class Simulation:
             for block in self._compiled.blocks[codelet]
         )
         cycles = sum(block.cycles for block in blocks)
-        read, written = sum(each.read_bytes for each in blocks), sum(each.written_bytes for each in blocks)
+        read, written = (
+            sum(block.read_bytes for block in blocks),
+            sum(block.written_bytes for block in blocks),
+        )
         array, elements, weights = codelet.array, config.lanes**2, 0
         if array and not array.is_loaded:  # each is used once at each point of the loops that don't choose it
             unused = set(codelet.kept).difference(

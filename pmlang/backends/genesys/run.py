@@ -51,8 +51,8 @@ class Run:
     def _fetch(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
         produced = self.compiled.placing.produced
         return {
-            each: produced[each].read(self.memory) if each in produced else self.values[each]
-            for each in tensors
+            tensor: produced[tensor].read(self.memory) if tensor in produced else self.values[tensor]
+            for tensor in tensors
         }
 
     def feed(self) -> None:
@@ -124,7 +124,9 @@ class Run:
 
     def _on_host(self, statements: Sequence[Statement]) -> dict[Tensor, Array]:
         results = dict.fromkeys(statement.out for statement in statements)
-        sources = self._fetch({each: None for one in statements for each in one.reads if each not in results})
+        sources = self._fetch(
+            {tensor: None for one in statements for tensor in one.reads if tensor not in results}
+        )
         inputs = dict.fromkeys(sources, Role.DATA)
         program = replace(self.compiled.program, inputs=inputs, steps=tuple(statements), constants={})
         return compute(program, results, {tensor.name: value for tensor, value in sources.items()})

@@ -56,7 +56,7 @@ def pad_operands(program: GenesysProgram, node: Node, cdlt: Codelet, shaped_node
     `shaped_nodes` collects the names of the tensors that have been padded.
     """
     cdlt.extents = cdlt.in_rows(program.config.lanes)
-    for operand in (each for each in cdlt.operands if isinstance(each, Operand)):
+    for operand in (operand for operand in cdlt.operands if isinstance(operand, Operand)):
         operand.layout.make_room(operand.reach)
         if isinstance(shaped_nodes, list) and operand.layout.tensor.name not in shaped_nodes:
             shaped_nodes.append(operand.layout.tensor.name)

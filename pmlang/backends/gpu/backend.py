@@ -206,10 +206,12 @@ def _with_packed_weights(kernel: Kernel, contraction: Contraction, packer: Packe
     weights = [each for each, side in sides.items() if packer.can_pack(each) and side[-1] in each.indices]
     if not weights:
         return kernel
-    over = _term_order(reduction, [each for each in sides if each not in weights])
+    over = _term_order(reduction, [side for side in sides if side not in weights])
     packed: dict[Expr, Expr] = {
-        each: packer.pack(each, (*contraction.batch, *over, *sides[each]), 4 if len(sides[each]) == 1 else 1)
-        for each in weights
+        weight: packer.pack(
+            weight, (*contraction.batch, *over, *sides[weight]), 4 if len(sides[weight]) == 1 else 1
+        )
+        for weight in weights
     }
     return kernel.replaced({reduction: Reduce(reduction.op, over, replace_parts(contraction.body, packed))})
 

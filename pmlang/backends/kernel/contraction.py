@@ -113,17 +113,19 @@ def _sides(reduction: Reduce) -> tuple[Side, Side] | None:
     spans = list(dict.fromkeys(_moving_indices(load) & reduction.indices for load in streamed))
     # An operand may also be computed from indices and from loads that stay put, as a kernel matrix is.
     computed = [
-        each.indices & reduction.indices for each in reduction.body.operands if isinstance(each, Apply)
+        operand.indices & reduction.indices
+        for operand in reduction.body.operands
+        if isinstance(operand, Apply)
     ]
     pairs = [(a - b, b - a) for a, b in itertools.combinations(dict.fromkeys(spans + computed), 2)]
-    pairs = [(a, b) for a, b in pairs if all(each.isdisjoint(a) or each.isdisjoint(b) for each in spans)]
+    pairs = [(a, b) for a, b in pairs if all(span.isdisjoint(a) or span.isdisjoint(b) for span in spans)]
     best = max(pairs, key=lambda pair: sorted(map(points, pair)), default=None)
     return best if best and min(map(points, best)) >= MIN_SIDE else None
 
 
 def find_contraction(kernel: Kernel) -> Contraction | None:
     reductions = kernel.reductions
-    if not reductions or any(each.indices != frozenset(kernel.axes) for each in reductions):
+    if not reductions or any(reduction.indices != frozenset(kernel.axes) for reduction in reductions):
         return None
     if len(reductions) > 1 or not (sides := _sides(reductions[0])):
         return None
@@ -210,8 +212,8 @@ def _contraction(reduction: Reduce, axes: Sequence[Index], rows: Side, columns: 
         tuple(axis for axis in axes if axis not in rows and axis not in columns),
         tuple(axis for axis in axes if axis in rows),
         tuple(axis for axis in axes if axis in columns),
-        tuple(each for each in safe if not each.indices.isdisjoint(rows)),
-        tuple(each for each in safe if each.indices.isdisjoint(rows)),
+        tuple(operand for operand in safe if not operand.indices.isdisjoint(rows)),
+        tuple(operand for operand in safe if operand.indices.isdisjoint(rows)),
     )
 
 

@@ -96,7 +96,7 @@ class Kernel:
     def expressions(self) -> tuple[Expr, ...]:
         """What is evaluated at each point."""
         return tuple(
-            part for each in self.stores for part in (each.value, each.guard, *each.target.subscripts)
+            part for store in self.stores for part in (store.value, store.guard, *store.target.subscripts)
         )
 
     @cached_property
@@ -105,7 +105,7 @@ class Kernel:
 
     @cached_property
     def loads(self) -> list[Load]:
-        return [each for each in self.parts if isinstance(each, Load)]
+        return [part for part in self.parts if isinstance(part, Load)]
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
@@ -114,7 +114,7 @@ class Kernel:
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(each.target.tensor for each in self.stores)
+        return tuple(store.target.tensor for store in self.stores)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -123,38 +123,42 @@ class Kernel:
 
     @property
     def checks(self) -> list[Checked]:
-        return [each for each in self.parts if isinstance(each, Checked)]
+        return [part for part in self.parts if isinstance(part, Checked)]
 
     @cached_property
     def all_reductions(self) -> list[Reduce]:
         """The short and the nested ones too."""
-        return [each for each in self.parts if isinstance(each, Reduce)]
+        return [part for part in self.parts if isinstance(part, Reduce)]
 
     @cached_property
     def reductions(self) -> list[Reduce]:
         """The long reductions that depend on nothing but the axes, each after those that it needs."""
-        return [each for each in outer_reductions(self.expressions, self.axes) if not is_small(each)]
+        return [
+            reduction
+            for reduction in outer_reductions(self.expressions, self.axes)
+            if not is_small(reduction)
+        ]
 
     @property
     def operations(self) -> int:
         """The arithmetic that it takes, if nothing is computed twice."""
-        folded = sum(points(each.indices) * points(each.over) for each in self.all_reductions)
-        return folded + sum(points(each.indices) for each in self.parts if is_arithmetic(each))
+        folded = sum(points(reduction.indices) * points(reduction.over) for reduction in self.all_reductions)
+        return folded + sum(points(part.indices) for part in self.parts if is_arithmetic(part))
 
     def __str__(self) -> str:
         lines = []
-        for each in self.stores:
-            out = each.target.tensor
-            write = Write(each.target.subscripts, each.base or out, each.combine, each.guard)
+        for store in self.stores:
+            out = store.target.tensor
+            write = Write(store.target.subscripts, store.base or out, store.combine, store.guard)
             lines.append(
-                format_statement(Statement(out, self.axes, each.value, write)).replace(
+                format_statement(Statement(out, self.axes, store.value, write)).replace(
                     f"  else {out.name}", ""
                 )
             )
         return "\n".join(lines)
 
     def map(self, change: Callable[[Expr], Expr]) -> Kernel:
-        return Kernel(self.axes, tuple(each.map(change) for each in self.stores), self.label)
+        return Kernel(self.axes, tuple(store.map(change) for store in self.stores), self.label)
 
     def replaced(self, values: Mapping[Expr, Expr]) -> Kernel:
         """With some expressions replaced, outermost first."""
@@ -167,7 +171,7 @@ class Kernel:
             return tuple(new for index in indices for new in loops.get(index, [index]))
 
         done: dict[Expr, Expr] = {}
-        for expr in postorder(*self.expressions, *(each.target for each in self.stores)):
+        for expr in postorder(*self.expressions, *(store.target for store in self.stores)):
             operands = tuple(done[operand] for operand in expr.operands)
             if isinstance(expr, Index):
                 done[expr] = values.get(expr, expr)
@@ -176,16 +180,16 @@ class Kernel:
             else:
                 done[expr] = expr if operands == expr.operands else with_operands(expr, operands)
         return Kernel(
-            renamed(self.axes), tuple(each.map(done.__getitem__) for each in self.stores), self.label
+            renamed(self.axes), tuple(store.map(done.__getitem__) for store in self.stores), self.label
         )
 
     def renamed(self, tensors: Mapping[Tensor, Tensor]) -> Kernel:
         def rename(expr: Expr) -> Expr | None:
             return Load(tensors[expr.tensor], expr.subscripts) if isinstance(expr, Load) else None
 
-        stores = [each.map(partial(rewrite, rule=rename)) for each in self.stores]
+        stores = [store.map(partial(rewrite, rule=rename)) for store in self.stores]
         # A base has the buffer of its target, so the code needn't tell them apart.
-        stores = [replace(each, base=each.base and each.target.tensor) for each in stores]
+        stores = [replace(store, base=store.base and store.target.tensor) for store in stores]
         return Kernel(self.axes, tuple(stores), self.label)
 
     def neutral_names(self) -> dict[Tensor, Tensor]:
@@ -194,7 +198,7 @@ class Kernel:
 
     def unused_number(self) -> int:
         """An index number above all of its own."""
-        bound = [index for each in self.all_reductions for index in each.over]
+        bound = [index for reduction in self.all_reductions for index in reduction.over]
         return 1 + max((index.number for index in (*self.axes, *bound)), default=-1)
 
 

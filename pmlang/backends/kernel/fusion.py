@@ -60,7 +60,7 @@ def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load:
     if _is_view(producer):
         return uses == 1 or len(producer.loads) <= 1
     visits = points(load.indices)
-    if producer.out.size > 16 * max(sum(each.size for each in producer.reads), _DISPATCH_WORTH):
+    if producer.out.size > 16 * max(sum(tensor.size for tensor in producer.reads), _DISPATCH_WORTH):
         uses = 1  # it will never be stored
     is_read_once = uses == 1 and visits <= producer.out.size and visits == reader.points
     return is_read_once and not _is_view(reader)
@@ -123,7 +123,7 @@ class _Fusion:
         self.max_reads = max_reads
         self.drafts: list[_Draft] = []
         self.readers: dict[Tensor, dict[_Draft, None]] = {}
-        bases = [each.write.base for each in program.statements if each.write]
+        bases = [statement.write.base for statement in program.statements if statement.write]
         self.stored = {*program.outputs.values(), *bases}
         self.footprints: dict[Tensor, int] = {}  # how many stored elements a value is made from
         self.follows_reduction: set[Tensor] = set()  # those that can be stored as a reduction's epilogue
@@ -132,7 +132,7 @@ class _Fusion:
             self._survey(statement, program)
 
     def _sources(self, statement: Statement) -> int:
-        return sum(self.footprints.get(each, each.size) for each in statement.reads)
+        return sum(self.footprints.get(tensor, tensor.size) for tensor in statement.reads)
 
     def _survey(self, statement: Statement, program: Program) -> None:
         out = statement.out
@@ -193,7 +193,7 @@ class _Fusion:
         """For each kernel that reads a value, what would stand for each load; None if it is to be stored."""
         if producer.write or not producer.points:
             return None
-        if not all(self._has_room(each, producer) for each in readers):
+        if not all(self._has_room(reader, producer) for reader in readers):
             return None
         if _is_long(producer.body):
             fits = partial(self._takes_reduction, producer=producer, is_shared=len(readers) > 1)
@@ -202,7 +202,8 @@ class _Fusion:
         elif not self._is_worth_recomputing(producer, readers):
             return None
         return [
-            {load: _value_at(producer, load, each) for load in each.pending[producer.out]} for each in readers
+            {load: _value_at(producer, load, reader) for load in reader.pending[producer.out]}
+            for reader in readers
         ]
 
     def _has_room(self, draft: _Draft, producer: Statement) -> bool:
@@ -225,7 +226,7 @@ class _Fusion:
 
     def _is_worth_recomputing(self, producer: Statement, readers: list[_Draft]) -> bool:
         out, body = producer.out, producer.body
-        if any(_is_gathered_often(producer, load) for each in readers for load in each.pending[out]):
+        if any(_is_gathered_often(producer, load) for reader in readers for load in reader.pending[out]):
             return False
         if _is_view(producer) or out.size > 4 * max(self._sources(producer), _DISPATCH_WORTH // 2):
             return True
@@ -235,8 +236,8 @@ class _Fusion:
             return False
         may_be_operand = is_cheap and out not in self.follows_reduction
         return all(
-            (may_be_operand or not each.reuses(out)) and self._has_few_visits(producer, each)
-            for each in readers
+            (may_be_operand or not reader.reuses(out)) and self._has_few_visits(producer, reader)
+            for reader in readers
         )
 
     def _has_few_visits(self, producer: Statement, draft: _Draft) -> bool:

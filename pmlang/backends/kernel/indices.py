@@ -39,24 +39,24 @@ def _refined(kernel: Kernel) -> Kernel:
 
 
 def _boxes(kernel: Kernel) -> list[tuple[Index, ...]]:
-    return [kernel.axes, *(each.over for each in kernel.all_reductions)]
+    return [kernel.axes, *(reduction.over for reduction in kernel.all_reductions)]
 
 
 def _coalesced(kernel: Kernel) -> Kernel:
     """Drop the indices of extent 1, and join neighbours that everything steps through as one."""
-    boxes = [[index for index in each if index.extent != 1] for each in _boxes(kernel)]
-    sums = [each for each in kernel.parts if isinstance(each, Affine)]
+    boxes = [[index for index in box if index.extent != 1] for box in _boxes(kernel)]
+    sums = [part for part in kernel.parts if isinstance(part, Affine)]
 
     def join(outer: Index, inner: Index) -> bool:
         if any(
-            (outer, inner) not in itertools.pairwise(each) for each in boxes if outer in each or inner in each
+            (outer, inner) not in itertools.pairwise(box) for box in boxes if outer in box or inner in box
         ):
             return False
         return all(each.coefficient(outer) == each.coefficient(inner) * inner.extent for each in sums)
 
     values: dict[Index, Affine] = {}
     loops: dict[Index, Sequence[Index]] = {
-        index: () for each in _boxes(kernel) for index in each if index.extent == 1
+        index: () for box in _boxes(kernel) for index in box if index.extent == 1
     }
     number = kernel.unused_number()
     for indices in boxes:
@@ -74,7 +74,7 @@ def _coalesced(kernel: Kernel) -> Kernel:
 
 
 def _renumbered(kernel: Kernel) -> Kernel:
-    indices = dict.fromkeys(index for each in _boxes(kernel) for index in each)
+    indices = dict.fromkeys(index for box in _boxes(kernel) for index in box)
     fresh = {index: Index(number, index.extent) for number, index in enumerate(indices)}
     if all(old is new for old, new in fresh.items()):
         return kernel
@@ -85,7 +85,9 @@ def _renumbered(kernel: Kernel) -> Kernel:
 
 def _peeled(kernel: Kernel, number: int = 0) -> list[Kernel]:
     """A fold over all pairs, with few results, first gives a result for each value of its outer index."""
-    reduction = next((each for each in kernel.reductions if _is_worth_peeling(each, kernel)), None)
+    reduction = next(
+        (reduction for reduction in kernel.reductions if _is_worth_peeling(reduction, kernel)), None
+    )
     if reduction is None:
         return [kernel]
     outer, *inner = reduction.over

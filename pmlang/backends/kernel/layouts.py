@@ -59,7 +59,7 @@ def follow_readers(program: Program) -> Program:
     An expression's axes are in the order that its indices happen to be mentioned. This gives it the layout
     of the variable that it ends up in, so that a value which is stored on the way needs no transposing.
     """
-    statements = {each.out: each for each in program.statements}
+    statements = {statement.out: statement for statement in program.statements}
     results = set(program.outputs.values())
     for original in reversed(program.statements):
         reader = statements[original.out]

@@ -21,9 +21,9 @@ def merge(kernels: Sequence[Kernel], results: Collection[Tensor], max_buffers: i
     written_at: dict[Tensor, int] = {}
     touched_at: dict[Tensor, list[int]] = {}
     for kernel in kernels:
-        ready = max((written_at.get(each, -1) for each in kernel.reads), default=-1)
-        large = [each for each in kernel.reads if 2 * each.size >= points(kernel.axes)]
-        nearby = {place for each in large for place in touched_at.get(each, [])[-_CANDIDATES:]}
+        ready = max((written_at.get(tensor, -1) for tensor in kernel.reads), default=-1)
+        large = [tensor for tensor in kernel.reads if 2 * tensor.size >= points(kernel.axes)]
+        nearby = {place for tensor in large for place in touched_at.get(tensor, [])[-_CANDIDATES:]}
         for place in sorted(each for each in nearby if each >= ready):
             joined = _joined(merged[place], kernel)
             if joined is not None and len(joined.tensors) < max_buffers and len(joined.parts) <= _MAX_PARTS:
@@ -46,10 +46,10 @@ def merge(kernels: Sequence[Kernel], results: Collection[Tensor], max_buffers: i
 
 
 def _joined(first: Kernel, second: Kernel) -> Kernel | None:
-    if first.axes != second.axes or any(each.base for each in (*first.stores, *second.stores)):
+    if first.axes != second.axes or any(store.base for store in (*first.stores, *second.stores)):
         return None
     shared = [load for load in second.loads if load.tensor in first.writes]
-    values: dict[Expr, Expr] = {each.target: each.value for each in first.stores}
+    values: dict[Expr, Expr] = {store.target: store.value for store in first.stores}
     if any(load not in values for load in shared) or (shared and second.reductions):
         return None
     if second.reductions and _passes(first) != _passes(second):
@@ -59,10 +59,12 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     if not second.reductions and first.reductions and not shared:
         return None
     stores = second.replaced(values).stores if shared else second.stores
-    if any(each.value.depth > MAX_DEPTH for each in stores):
+    if any(store.value.depth > MAX_DEPTH for store in stores):
         return None
     return Kernel(first.axes, first.stores + stores, first.label)
 
 
 def _passes(kernel: Kernel) -> set[object]:
-    return {(each.indices, each.over, reuses_both_ways(each)) for each in kernel.reductions}
+    return {
+        (reduction.indices, reduction.over, reuses_both_ways(reduction)) for reduction in kernel.reductions
+    }

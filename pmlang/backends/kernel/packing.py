@@ -66,10 +66,10 @@ class Packer:
 
     def can_pack(self, operand: Expr) -> bool:
         tensors = {load.tensor for load in loads(operand)}
-        if operand.can_fail or any(isinstance(each, Reduce) for each in postorder(operand)):
+        if operand.can_fail or any(isinstance(part, Reduce) for part in postorder(operand)):
             return False
         return tensors <= self.fixed and 0 < points(operand.indices) <= _MAX_GROWTH * sum(
-            each.size for each in tensors
+            tensor.size for tensor in tensors
         )
 
     def pack(self, operand: Expr, order: Sequence[Index], multiple: int = 1, panels: bool = False) -> Load:

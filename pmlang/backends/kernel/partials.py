@@ -30,9 +30,13 @@ class Split(NamedTuple):
 def can_split(kernel: Kernel) -> bool:
     """Whether no reduction needs another's result, and there is one result for each point."""
     reductions = kernel.reductions
-    inner = {other for each in reductions for other in outer_reductions([each.body], each.indices)}
+    inner = {
+        other for reduction in reductions for other in outer_reductions([reduction.body], reduction.indices)
+    }
     return (
-        bool(reductions) and inner.isdisjoint(reductions) and len({each.indices for each in reductions}) == 1
+        bool(reductions)
+        and inner.isdisjoint(reductions)
+        and len({reduction.indices for reduction in reductions}) == 1
     )
 
 
@@ -64,7 +68,7 @@ def split_reductions(kernel: Kernel, parts: int, name: str = "\0part", nested: N
         position = build.where(wins, stored(build.cast(reduction, dtype)), beyond)
         return build.cast(Reduce("min", (part,), position), INT64)
 
-    finish = kernel.replaced({each: combined(each) for each in kernel.reductions})
+    finish = kernel.replaced({reduction: combined(reduction) for reduction in kernel.reductions})
     return Split(part, Kernel(axes, tuple(stores.values()), kernel.label), finish)
 
 

@@ -100,7 +100,7 @@ class _Lowering:
         if not isinstance(base, Tensor) or base not in self.program.producers or base in self.results:
             return False
         return len(self.program.consumers[base]) == 1 and all(
-            each.tensor is not base for each in statement.loads
+            load.tensor is not base for load in statement.loads
         )
 
     def _stored_apart(self, statement: Statement, reduction: Expr) -> Load:
@@ -148,11 +148,11 @@ class _Lowering:
         """Where a statement reads too many tensors, the smallest of each type are first copied into one."""
         if len(statement.reads) < self.max_reads:
             return statement
-        tensors = sorted(dict.fromkeys(each.tensor for each in statement.loads), key=lambda each: each.size)
+        tensors = sorted(dict.fromkeys(load.tensor for load in statement.loads), key=lambda each: each.size)
         excess = len(tensors) + bool(statement.write) - self.max_reads  # a write may read its winners
         places: dict[Tensor, tuple[Tensor, int]] = {}
-        for dtype in dict.fromkeys(each.dtype for each in tensors):
-            group = [each for each in tensors if each.dtype == dtype][: max(excess + 1, 0)]
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            group = [tensor for tensor in tensors if tensor.dtype == dtype][: max(excess + 1, 0)]
             if len(group) > 1:
                 places |= self._pooled(group)
                 excess -= len(group) - 1
@@ -166,7 +166,7 @@ class _Lowering:
         return statement.map(partial(rewrite, rule=redirect))
 
     def _pooled(self, tensors: list[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
-        shape = (sum(each.size for each in tensors),)
+        shape = (sum(tensor.size for tensor in tensors),)
         pool, offsets = self.copy(build.constant(0, tensors[0].dtype), shape), [0]
         for tensor in tensors:
             axes = box(tensor.shape)

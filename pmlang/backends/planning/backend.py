@@ -75,4 +75,4 @@ class Backend(Protocol):
 
 
 def render(backend: Backend, kernel: Kernel, schedule: Hashable) -> list[Code]:
-    return [each.render(each.kernel) for each in backend.stages(kernel, schedule)]
+    return [stage.render(stage.kernel) for stage in backend.stages(kernel, schedule)]

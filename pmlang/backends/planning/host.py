@@ -41,17 +41,17 @@ class HostStages:
             changed |= results
             self._values |= results
         self._is_started = True
-        kept = {each.name for stage in (tests, *plan.from_weights) for each in stage.inputs}
+        kept = {tensor.name for stage in (tests, *plan.from_weights) for tensor in stage.inputs}
         self._values = {name: values for name, values in self._values.items() if name in kept}
-        return {each.name: changed[each.name] for each in plan.held if each.name in changed}
+        return {tensor.name: changed[tensor.name] for tensor in plan.held if tensor.name in changed}
 
     def _shaped(self, stage: Program) -> dict[str, Array]:
-        return {each.name: self._values[each.name].reshape(each.shape) for each in stage.inputs}
+        return {tensor.name: self._values[tensor.name].reshape(tensor.shape) for tensor in stage.inputs}
 
     def _affected(self, stage: Program, changed: Mapping[str, Array]) -> Program:
         if not self._is_started:
             return stage
-        same = static_tensors(stage, [each for each in stage.inputs if each.name not in changed])
+        same = static_tensors(stage, [tensor for tensor in stage.inputs if tensor.name not in changed])
         return replace(
             stage, outputs={name: each for name, each in stage.outputs.items() if each not in same}
         ).pruned()
@@ -64,7 +64,7 @@ class HostStages:
         stage = self._plan.from_numbers
         if not stage.outputs:
             return feeds
-        numbers = [np.asarray(feeds[each.name]).tobytes() for each in stage.inputs]
+        numbers = [np.asarray(feeds[tensor.name]).tobytes() for tensor in stage.inputs]
         if numbers != self._numbers:
             self._from_numbers, self._numbers = evaluate(stage, feeds), numbers
         return {**feeds, **self._from_numbers}

@@ -36,7 +36,11 @@ def assign_buffers(
         for tensor in tensors:
             if tensor not in outside and tensor not in places:
                 places[tensor] = _take(free, sizes, size_of(tensor))
-        free += [places[each] for each in dict.fromkeys(tensors) if each in places and last_use[each] == step]
+        free += [
+            places[tensor]
+            for tensor in dict.fromkeys(tensors)
+            if tensor in places and last_use[tensor] == step
+        ]
     return places, sizes
 
 

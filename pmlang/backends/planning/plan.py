@@ -135,4 +135,4 @@ def _inputs(program: Program, role: Role) -> list[Tensor]:
 
 def _unlabelled(program: Program) -> Program:
     """Labels may hold any object of the user's, which has no place in the cache."""
-    return program.with_statements(replace(each, label=Label()) for each in program.statements)
+    return program.with_statements(replace(statement, label=Label()) for statement in program.statements)

@@ -20,7 +20,7 @@ def choose_schedule(kernel: Kernel, backend: Backend, tune: bool) -> Hashable:
     key = cache.key("winner", backend.signature, str(kernel), repr(kernel.tensors))
     winner = cache.read(key)
     if winner not in candidates and tune:
-        seconds = backend.measure([render(backend, kernel, each) for each in candidates])
+        seconds = backend.measure([render(backend, kernel, candidate) for candidate in candidates])
         if not all(time > 0 for time in seconds):  # the clock didn't run, so there is no winner to keep
             return candidates[0]
         seconds[0] /= _NOISE

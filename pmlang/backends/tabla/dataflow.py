@@ -44,7 +44,7 @@ class Sources:
 
     @cached_property
     def first_constant(self) -> int:
-        return sum(len(each.rows) for each in self.variables.values())
+        return sum(len(variable.rows) for variable in self.variables.values())
 
     def __len__(self) -> int:
         return self.first_constant + len(self.constant_types)
@@ -123,7 +123,9 @@ def _check_size(name: str, count: int, limit: int) -> None:
 
 def _reduction_steps(table: Scalars) -> Array:
     """Sums and products have opcodes of their own. Other folds are lowered as runs, one for each result."""
-    is_in_run = np.repeat([each.run > 1 for each in table.segments], [len(each) for each in table.segments])
+    is_in_run = np.repeat(
+        [segment.run > 1 for segment in table.segments], [len(segment) for segment in table.segments]
+    )
     is_fold = np.isin(table.opcodes, [CODES[name] for name in FOLDS])
     return np.isin(table.opcodes, [CODES[name] for name in REDUCTION_STEPS]) | (
         is_fold & is_in_run.astype(bool)

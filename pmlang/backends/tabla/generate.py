@@ -74,7 +74,9 @@ class _Listing:
         self._values: dict[int, Entry] = {}  # by row: the entry that holds its value
         self._constants: dict[str, Entry] = {}
         variables = graph.table.variables.values()
-        self._kinds = {row: each.kind for each in variables for row in as_array(each.rows).tolist()}
+        self._kinds = {
+            row: variable.kind for variable in variables for row in as_array(variable.rows).tolist()
+        }
 
     def result(self) -> tuple[list[Entry], dict[int, Entry]]:
         """The entries in order, and the entry of each row that has one."""
@@ -96,7 +98,7 @@ class _Listing:
             return self._add(short, _DATA_TYPES.get(opcode.name, opcode.name), [SOURCE], name)
         if opcode.name == "cast":
             return self._cast(name, self._operand(operands[0]), operands[1])
-        parents = [self._operand(each)["id"] for each in operands]
+        parents = [self._operand(operand)["id"] for operand in operands]
         return self._add(_SYMBOLS.get(opcode.op_name, opcode.op_name), None, parents, name)
 
     def _write(self, row: int, name: str, operands: list[int]) -> None:

@@ -20,7 +20,7 @@ def place_by_list(flow: Dataflow, config: Config) -> Placement:
     flow = flow.reordered(np.argsort(-np.array(heights[:-1], int), kind="stable"))
     machine = _Machine(config)
     for operands, is_nonlinear in zip(flow.producers.T.tolist(), IS_NONLINEAR[flow.opcodes].tolist()):
-        machine.place([each for each in operands if each >= 0], is_nonlinear)
+        machine.place([operand for operand in operands if operand >= 0], is_nonlinear)
     return Placement(flow, np.array(machine.elements, int))
 
 
@@ -40,10 +40,10 @@ class _Machine:
 
     def place(self, operands: list[int], is_nonlinear: bool) -> None:
         """Try the operands' elements, while they have room for instructions, then the least busy one."""
-        choices = [self.elements[each] for each in operands]
+        choices = [self.elements[operand] for operand in operands]
         if is_nonlinear:
-            choices = [self._config.first_of_unit(each) for each in choices]
-        choices = [each for each in choices if 2 * self._loads[each] < self._config.instr_depth]
+            choices = [self._config.first_of_unit(choice) for choice in choices]
+        choices = [choice for choice in choices if 2 * self._loads[choice] < self._config.instr_depth]
         heap = self._idlest[is_nonlinear]
         while heap[0][0] != self._loads[heap[0][1]]:
             heapq.heapreplace(heap, (self._loads[heap[0][1]], heap[0][1]))

@@ -163,7 +163,7 @@ class _Reader:
             raise FileFormatError(f"node {number} has the unknown operation {op!r}")
         if (arity := OPCODES[CODES[op]].arity) != len(operands):
             raise FileFormatError(f"node {number} has {len(operands)} operands, and {op} takes {arity}")
-        columns = [np.array([each], np.int32) for each in operands]
+        columns = [np.array([operand], np.int32) for operand in operands]
         return self._rows.append(op, columns, Segment(f"node {number}")).item()
 
     def _results(self) -> dict[str, Elements]:

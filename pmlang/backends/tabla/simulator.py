@@ -77,7 +77,7 @@ def _wiring(machine: Tabla) -> list[list[tuple[str, int, str]]]:
     graph, wiring = machine.graph, []
     for element in range(machine.config.elements):
         own, bus = f"pe{element}.alu", f"pu{element // machine.config.pes_per_pu}.bus"
-        previous = next((each for each in graph.predecessors(own) if each.endswith(".alu")), "nothing")
+        previous = next((node for node in graph.predecessors(own) if node.endswith(".alu")), "nothing")
         buses = [(each, graph.edges[own, each]["latency"], each) for each in (bus, "global_bus")]
         wiring.append([(f"the link from {own}", 0, f"the link from {previous}"), *buses])
     return wiring
@@ -153,7 +153,7 @@ class _Machine:
         code, variables = self._code, self._code.sources.variables
         ran = np.array(self._ran, np.int32).reshape(-1, 4).T
         assert (np.count_nonzero(ran[1:] != NOTHING, axis=0) == ARITIES[ran[0]]).all()
-        kinds = [np.full(len(each.rows), CODES[each.kind]) for each in variables.values()]
+        kinds = [np.full(len(variable.rows), CODES[variable.kind]) for variable in variables.values()]
         segments = [
             Segment(element_stem(name, name), each.shape, range(len(each.rows)))
             if len(each.rows) != 1 or len(each.shape) > 1

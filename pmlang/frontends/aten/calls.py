@@ -41,7 +41,7 @@ def along_axes(function: Operator) -> Operator:
 
 def derived(function: Operator, incoming: Operand, *operands: Operand) -> list[Operand]:
     """The gradient of each operand of a function, given that of its result."""
-    copies = [call(ops.tensor_copy, each) for each in operands]  # one tensor may be given twice
+    copies = [call(ops.tensor_copy, operand) for operand in operands]  # one tensor may be given twice
     sweep = backward(weighted_sum(function(*copies), incoming), copies)
     return [gradient(sweep, position) for position in range(len(operands))]
 

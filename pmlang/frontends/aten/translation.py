@@ -88,7 +88,7 @@ class Translation:
 
     def _translate(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
-        args = [list(each) if isinstance(each, list) else each for each in args]
+        args = [list(argument) if isinstance(argument, list) else argument for argument in args]
         if (name := operator_name(node)) is None:
             return node.target(*args, **kwargs)
         if name in SIZES:

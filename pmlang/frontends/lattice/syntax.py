@@ -61,7 +61,7 @@ class _Records(lark.Transformer):
         return Source(self._file, token.line or 1)
 
     def _listed(self, *items: Any) -> list[Any]:
-        return [each for each in items if each is not None]
+        return [item for item in items if item is not None]
 
     arguments = operations = values = types = settings = _listed
 
@@ -118,7 +118,7 @@ class _Records(lark.Transformer):
         return re.sub(rb"\\([0-9A-Fa-f]{2}|.)", unescaped, token[1:-1].encode()).decode(errors="replace")
 
     def strings(self, *tokens: lark.Token) -> list[str]:
-        return [self.string(each) for each in tokens if each is not None]
+        return [self.string(token) for token in tokens if token is not None]
 
     def array(self, _: str, *numbers: float) -> tuple[float, ...]:
         return numbers

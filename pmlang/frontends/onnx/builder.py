@@ -131,8 +131,8 @@ class Builder:
             ]
             added = template(*operands, *outs, name=self.fresh(name) if name else None, **settings)
         self.expanded.spend(len(added.nodes) // _CHILDREN_PER_NODE)
-        is_sized = uses_sizes or any(each.is_sized for each in read)
-        feeds = frozenset().union(*(each.feeds for each in read), self.size_feeds if uses_sizes else ())
+        is_sized = uses_sizes or any(load.is_sized for load in read)
+        feeds = frozenset().union(*(load.feeds for load in read), self.size_feeds if uses_sizes else ())
         return [
             Value(out.name, dtype, out.dims, out, origin, feeds=feeds, is_sized=is_sized)
             for out, (_, dtype) in zip(outs, results)
@@ -183,5 +183,5 @@ def _require_short(value: Value, what: str) -> None:
 
 def _declared(dtype: DType, operands: Sequence[Value]) -> DType | None:
     """A result's declared type. Where formulas keep the operands' type anyway, it needs no cast."""
-    follows = dtype in (FLOAT32, FLOAT64) and operands and all(each.dtype == dtype for each in operands)
+    follows = dtype in (FLOAT32, FLOAT64) and operands and all(operand.dtype == dtype for operand in operands)
     return None if follows else dtype

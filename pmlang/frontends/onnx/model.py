@@ -104,7 +104,9 @@ def import_model(
     _require_known_opset(model)
     with detached(), uncollected():
         graph = Node(name=name, op_name=source.name or name, outputs=[each.name for each in source.output])
-        reserved = [each.name for each in source.input] + [each.name for each in source.initializer]
+        reserved = [each.name for each in source.input] + [
+            initializer.name for initializer in source.initializer
+        ]
         builder = Builder(graph, path, reserved + [name for node in source.node for name in node.output])
         walker = Walker(builder, model)
         walker.refuse_unsupported()
@@ -156,12 +158,16 @@ def _weights(builder: Builder, source: onnx.GraphProto, load: bool) -> dict[str,
     if source.sparse_initializer:
         raise UnsupportedError(f"the initializer '{source.sparse_initializer[0].values.name}' is sparse")
     weights = [
-        builder.initializer(each, each.name, load or not each.external_data or each.data_type == each.INT64)
-        for each in source.initializer
+        builder.initializer(
+            initializer,
+            initializer.name,
+            load or not initializer.external_data or initializer.data_type == initializer.INT64,
+        )
+        for initializer in source.initializer
     ]
-    if load and (missing := [each.unavailable for each in weights if each.unavailable]):
+    if load and (missing := [weight.unavailable for weight in weights if weight.unavailable]):
         warnings.warn(f"{missing[0]}: the graph has the shapes of its weights, but can't run", stacklevel=5)
-    return {each.name: each for each in weights}
+    return {weight.name: weight for weight in weights}
 
 
 def _as_state(value: Any) -> pm.state:

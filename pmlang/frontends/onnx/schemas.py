@@ -78,7 +78,7 @@ def function_body(
     )
     for attribute, name in zip(call.attribute, given):
         attribute.name = name
-    types = [_type_proto(each).SerializeToString() for each in operands]
+    types = [_type_proto(operand).SerializeToString() for operand in operands]
     try:
         body = schema.get_context_dependent_function_with_opset_version(
             version, call.SerializeToString(), types
@@ -89,7 +89,9 @@ def function_body(
         raise UnsupportedError("ONNX doesn't define it for these attributes and types")
     function = FunctionProto.FromString(body)
     if node.op_type == "Celu":  # its constant has the shape (1,), which would give a scalar an axis
-        for attribute in (each for inner in function.node for each in inner.attribute if each.HasField("t")):
+        for attribute in (
+            attribute for inner in function.node for attribute in inner.attribute if attribute.HasField("t")
+        ):
             del attribute.t.dims[:]
     return function
 

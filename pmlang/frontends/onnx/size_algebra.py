@@ -67,7 +67,7 @@ def quotient(dividends: Iterable[Size], divisors: Iterable[Size]) -> Size:
     common = math.gcd(numerator, denominator) or 1
     symbols, uncancelled = [f for f in above if isinstance(f, Node)], []
     for factor in (f for f in below if isinstance(f, Node)):
-        if any(factor is each for each in symbols):
+        if any(factor is symbol for symbol in symbols):
             del symbols[next(k for k, each in enumerate(symbols) if each is factor)]
         else:
             uncancelled.append(factor)

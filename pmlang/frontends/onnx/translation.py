@@ -130,11 +130,11 @@ class Operator:
         If the operands are known, `fold` works the result out from their elements instead.
         """
         dtype = to_type or operands[0].dtype
-        values = [each for each in operands if isinstance(each, Value)]
-        if fold is not None and all(each.is_foldable for each in values):
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        if fold is not None and all(value.is_foldable for value in values):
             # What can't be folded is left to the template, which has the meaning and the error messages.
             with suppress(ArithmeticError, LookupError, TypeError, ValueError):
-                folded = fold(*(each.known for each in values))
+                folded = fold(*(value.known for value in values))
                 return self.constant(
                     folded if isinstance(folded, np.ndarray) else object_array(folded), dtype, result
                 )
@@ -173,7 +173,7 @@ class Operator:
 
     def stack(self, parts: Sequence[Value], axis: int, result: int | None = None) -> Value:
         shape = (*parts[0].dims[:axis], 1, *parts[0].dims[axis:])
-        return self.concat([self.reshape(each, shape) for each in parts], axis, result)
+        return self.concat([self.reshape(part, shape) for part in parts], axis, result)
 
     def slice(self, x: Value, ranges: dict[int, tuple[Size, Size, Size]], result: int | None = None) -> Value:
         """`ranges` has the (start, count, step) of each axis that is cut."""

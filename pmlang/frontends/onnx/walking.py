@@ -36,7 +36,10 @@ def all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
     for node in pending:
         yield node
         pending += [
-            inner for each in node.attribute if each.type == AttributeProto.GRAPH for inner in each.g.node
+            inner
+            for attribute in node.attribute
+            if attribute.type == AttributeProto.GRAPH
+            for inner in attribute.g.node
         ]
 
 
@@ -73,7 +76,9 @@ class Scope:
 class Walker:
     def __init__(self, builder: Builder, model: onnx.ModelProto) -> None:
         self.builder, self._model = builder, model
-        self._functions = {(domain_of(each), each.name, each.overload): each for each in model.functions}
+        self._functions = {
+            (domain_of(function), function.name, function.overload): function for function in model.functions
+        }
         self._sizes: dict[int, int] = {}  # by the id of a function
 
     def refuse_unsupported(self) -> None:
@@ -84,7 +89,7 @@ class Walker:
             opsets = opsets_of(self._model) | opsets_of(owner)
             for node in all_nodes(owner.graph.node if owner is self._model else owner.node):
                 if (function := self._local_function(node)) is not None:
-                    owners += [] if any(function is each for each in owners) else [function]
+                    owners += [] if any(function is owner for owner in owners) else [function]
                 elif full_name(node) not in TRANSLATORS and not has_body(schema_of(node, opsets)):
                     missing.add(full_name(node))
         if missing:
@@ -187,9 +192,9 @@ class Walker:
 def _attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
     """A node's attributes. In a function, one may refer to the caller's, and is absent if that is."""
     return {
-        each.name: scope.arguments[each.ref_attr_name] if each.ref_attr_name else each
-        for each in node.attribute
-        if not each.ref_attr_name or each.ref_attr_name in scope.arguments
+        attribute.name: scope.arguments[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+        for attribute in node.attribute
+        if not attribute.ref_attr_name or attribute.ref_attr_name in scope.arguments
     }
 
 

@@ -32,7 +32,12 @@ _EXTREMES = {"max": "maximum", "min": "minimum"}
 def read_indexed(root: pb.Node) -> Node:
     with Node(name=root.name, op_name=root.op_name) as graph:
         _read_children(root, ChainMap())
-    read = {each for node in descendants(graph) if not isinstance(node, Template) for each in _operands(node)}
+    read = {
+        operand
+        for node in descendants(graph)
+        if not isinstance(node, Template)
+        for operand in _operands(node)
+    }
     written = [node for node in graph.nodes.values() if isinstance(node, variables.output) and node.writes]
     if unread := [node.name for node in written if node.latest not in read]:
         graph.kwargs["outputs"] = unread
@@ -63,19 +68,19 @@ def _read_children(parent: pb.Node, scope: Scope, given: frozenset[str] = frozen
             scope[message.name] = lookup_in(scope)(message.kwargs["alias"].text.decode()).latest
         elif message.name not in given:
             scope[message.name] = _read_node(message, scope)
-            previous = {each.name for each in message.children} if message.children else None
+            previous = {child.name for child in message.children} if message.children else None
 
 
 def _read_node(message: pb.Node, scope: Scope) -> Node:
     lookup = lookup_in(scope)
     module, kind = class_of(message)
-    name, args = message.name, [value_of(each, lookup) for each in message.args]
+    name, args = message.name, [value_of(argument, lookup) for argument in message.args]
     settings = settings_of(message, lookup)
     match module, kind:
         case "nodes", _ if kind in VARIABLES:
             shape = [
-                each.number if each.WhichOneof("kind") != "node" else lookup(each.node)
-                for each in message.shape
+                size.number if size.WhichOneof("kind") != "node" else lookup(size.node)
+                for size in message.shape
             ]
             return read_variable(kind, name, None if shape == [1] else shape, settings)
         case "nodes", "write":
@@ -147,8 +152,10 @@ def _read_library_template(kind: str, args: list[Any], settings: dict[str, Any],
 
 def _read_body(message: pb.Node, args: list[Any], settings: dict[str, Any], scope: Scope) -> Node:
     """A nested graph, or a template whose class we don't have: the file holds what it did."""
-    own = {each.name for each in message.children if each.id and each.parent_id == message.id}
-    given = frozenset(each.name for each in message.children if each.name in scope and each.name not in own)
+    own = {child.name for child in message.children if child.id and child.parent_id == message.id}
+    given = frozenset(
+        child.name for child in message.children if child.name in scope and child.name not in own
+    )
     if class_of(message) == ("base", "Node"):
         with Node(name=message.name, op_name=message.op_name) as graph:
             _read_children(message, scope, given)

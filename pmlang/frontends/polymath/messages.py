@@ -72,10 +72,10 @@ def value_of(attribute: pb.Attribute, lookup: Lookup) -> Any:
         ARRAY: lambda: _array(attribute.array.contents),
         INTS: lambda: tuple(attribute.integers),
         DOUBLES: lambda: tuple(attribute.reals),
-        STRINGS: lambda: tuple(each.decode() for each in attribute.texts),
-        NODES: lambda: [lookup(each.decode()) for each in attribute.texts],
-        ARRAYS: lambda: [_array(each.contents) for each in attribute.arrays],
-        DOMAIN: lambda: [value_of(each, lookup) for each in attribute.domain.indices],
+        STRINGS: lambda: tuple(text.decode() for text in attribute.texts),
+        NODES: lambda: [lookup(text.decode()) for text in attribute.texts],
+        ARRAYS: lambda: [_array(array.contents) for array in attribute.arrays],
+        DOMAIN: lambda: [value_of(index, lookup) for index in attribute.domain.indices],
         MAP: lambda: {key: value_of(attribute.mapping[key], lookup) for key in sorted(attribute.mapping)},
     }
     if (kind := type_of(attribute)) not in readers:

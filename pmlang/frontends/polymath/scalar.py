@@ -46,7 +46,7 @@ def is_scalar_level(root: pb.Node) -> bool:
         is_element = parts is not None and array_of(parts[0]) is not None
         if is_element or (message.children and _is_array(message)):
             return True
-        if any(type_of(each) == ARRAYS for each in message.args):
+        if any(type_of(argument) == ARRAYS for argument in message.args):
             raise FileFormatError("it was normalized without scalar children, so its subscripts are lost")
     return False
 
@@ -69,12 +69,12 @@ def _scalar_nodes(
             yield path, message
             continue
         if _is_array(message):
-            shapes[path] = tuple(each.number for each in message.shape)
+            shapes[path] = tuple(size.number for size in message.shape)
         yield from _scalar_nodes(message, path + "/", shapes)
 
 
 def _is_result(template: pb.Node, message: pb.Node) -> bool:
-    return message.kwargs["alias"].text in {each.text for each in template.args}
+    return message.kwargs["alias"].text in {argument.text for argument in template.args}
 
 
 def read_scalars(root: pb.Node) -> LoweredGraph:
@@ -98,7 +98,7 @@ def _results(packing: Packing, table: Scalars) -> list[str]:
     is_read = np.zeros(len(table) + 1, bool)  # the spare row stands for constants
     for node in packing.rows:
         operands = nodes_in(node.args[:1] if isinstance(node, write) else node.args)
-        is_read[[packing.rows[each] for each in operands]] = True
+        is_read[[packing.rows[operand] for operand in operands]] = True
     written = {name: each.kind for name, each in table.variables.items() if each.is_written}
     unread = [
         name
@@ -114,14 +114,14 @@ def _read_scalar(path: str, message: pb.Node, lookup: Lookup) -> Node:
     module, kind = class_of(message)
     settings = settings_of(message, lookup)
     if module == "nodes" and kind in VARIABLES:
-        if math.prod(each.number for each in message.shape) != 1:
+        if math.prod(size.number for size in message.shape) != 1:
             raise FileFormatError(f"it mixes scalars with the whole array '{path[:80]}'")
         node = read_variable(kind, path, None, settings)
     elif (module, kind) == ("nodes", "write"):
         source, previous = value_of(message.args[0], lookup), value_of(message.args[2], lookup)
         node = write_node(path, source, previous, None)
     else:
-        args = [value_of(each, lookup) for each in message.args]
+        args = [value_of(argument, lookup) for argument in message.args]
         is_function = module == "nonlinear"
         node = (
             read_function(kind, args, path, settings)
@@ -155,6 +155,6 @@ def _arrays(packing: Packing, shapes: dict[str, tuple[int, ...]]) -> dict[str, E
         else:
             members = [node for _, node in sorted(elements, key=lambda element: element[0])]
         arrays[path] = Elements(
-            shape, compact(np.array([packing.rows[each] for each in members])), not is_reduction
+            shape, compact(np.array([packing.rows[member] for member in members])), not is_reduction
         )
     return arrays

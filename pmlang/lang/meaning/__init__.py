@@ -86,8 +86,8 @@ def _(node: placeholder, run: Elaboration) -> Any:
 
 def _sized_by(size: Node, graph: Node) -> str | None:
     """The first array from whose shape a size would have been inferred."""
-    arrays = (each for each in graph.nodes.values() if isinstance(each, input | state))
-    return next((each.name for each in arrays if any(extent is size for extent in each.dims)), None)
+    arrays = (node for node in graph.nodes.values() if isinstance(node, input | state))
+    return next((array.name for array in arrays if any(extent is size for extent in array.dims)), None)
 
 
 @compute.register
@@ -103,9 +103,9 @@ def _(node: Template, run: Elaboration) -> Any:
 @compute.register
 def _(node: func_op, run: Elaboration) -> Any:
     if node.is_operator:
-        values = [run.value(each) for each in node.args]
-        has_array = any(isinstance(each, Term) or is_array(each) for each in values)
-        if has_array and not any(isinstance(each, str | bytes | dict | set) for each in values):
+        values = [run.value(argument) for argument in node.args]
+        has_array = any(isinstance(value, Term) or is_array(value) for value in values)
+        if has_array and not any(isinstance(value, str | bytes | dict | set) for value in values):
             return operators.operator_on_arrays(node, run)
         return _python_operator(node, _on_host(run, node, node.args), run)
     if node.function is None and node.op_name == "identity":
@@ -142,7 +142,7 @@ def _on_host(run: Elaboration, node: Node, operands: Any) -> Any:
         raise UnsupportedError(
             f"'{node.name}' runs Python ({node.op_name}) on a value that changes with each trip of a loop"
         )
-    if run.compiling and any(each in run.data_dependent for each in nodes_in(operands)):
+    if run.compiling and any(node in run.data_dependent for node in nodes_in(operands)):
         raise UnsupportedError(
             f"'{node.name}' runs Python ({node.op_name}) on data, so it can be called but not compiled"
         )

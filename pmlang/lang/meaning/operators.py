@@ -40,8 +40,8 @@ def _is_counter_arithmetic(term: Term) -> bool:
 def elementwise(node: Operation, run: Elaboration) -> Any:
     if isinstance(node, index_op):
         return _index_arithmetic(node, run)
-    operands = [each for each in node.args if each is not None]
-    terms = _aligned(operands, [run.term(each) for each in operands])
+    operands = [argument for argument in node.args if argument is not None]
+    terms = _aligned(operands, [run.term(operand) for operand in operands])
     return _named(node, _function(node, node.op, terms, run), run)
 
 
@@ -50,7 +50,7 @@ def _aligned(operands: Sequence[Any], terms: Sequence[Term]) -> list[Term]:
 
 
 def _index_arithmetic(node: index_op, run: Elaboration) -> Term:
-    terms = _aligned(node.args, [index_operand(each, run) for each in node.args])
+    terms = _aligned(node.args, [index_operand(argument, run) for argument in node.args])
     rounds_down = node.kwargs.get("rounds_down") and all(term.expr.dtype.kind in "biu" for term in terms)
     result = _function(node, "floordiv" if rounds_down and node.op == "truediv" else node.op, terms, run)
     is_plain = result.weak and result.expr.depth <= MAX_INDEX_DEPTH
@@ -111,7 +111,7 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
 
 
 def operator_on_arrays(node: func_op, run: Elaboration) -> Any:
-    terms = [run.term(each) for each in node.args]
+    terms = [run.term(argument) for argument in node.args]
     if any(map(_is_counter_arithmetic, terms)):
         terms = [index_operand(operand, run) for operand in node.args]
     if node.op_name == "matmul":

@@ -88,7 +88,9 @@ def read(node: var_index, run: Elaboration) -> Any:
     run.builder.require_dense(source)
     extents = extents_of([run.term(each) for each in written])
     subscripts = subscripts_of(run, node, array, source.shape, extents)
-    if any(each.can_fail for each in subscripts):  # substituting would drop a check that no index carries
+    if any(
+        subscript.can_fail for subscript in subscripts
+    ):  # substituting would drop a check that no index carries
         element: Expr = run.loops.if_running(node, build.load(run.builder.tensor_of(source), subscripts), run)
     else:
         element = source.at(subscripts)

@@ -60,11 +60,11 @@ def is_array_slice(node: func_op, run: Elaboration) -> bool:
     if any(map(run.varies, nodes_in(key))):
         return isinstance(value, Term) or is_array(value)
     if not (isinstance(value, Term) or is_array(value)) or any(
-        each in run.data_dependent for each in nodes_in(key)
+        node in run.data_dependent for node in nodes_in(key)
     ):
         return False
     parts = run.python(key if isinstance(key, tuple) else (key,))
-    return len(parts) <= len(value.shape) and all(type(each) in (int, slice) for each in parts)
+    return len(parts) <= len(value.shape) and all(type(part) in (int, slice) for part in parts)
 
 
 def sliced(node: func_op, run: Elaboration) -> Term:

@@ -101,7 +101,7 @@ def written(node: write, run: Elaboration) -> Term:
         body = build.apply("neg", body)
     if _covers(node, run):
         axes = dict(zip(places, positions(shape)))
-        loops = [axes.get(each, each) for each in positions(source.shape)]
+        loops = [axes.get(position, position) for position in positions(source.shape)]
         run.name_indices(
             dict.fromkeys(subscripts, 0) if all(isinstance(s, index) for s in subscripts) else {}
         )

@@ -21,7 +21,7 @@ Triple = tuple[int, ...]
 def as_triple(value: Any, what: str, least: int = 1) -> Triple:
     """One whole number for each of x, y and z."""
     values = as_tuple(value)
-    is_valid = all(isinstance(each, int | np.integer) and least <= each <= _MAX_SETTING for each in values)
+    is_valid = all(isinstance(value, int | np.integer) and least <= value <= _MAX_SETTING for value in values)
     if len(values) not in (1, 3) or not is_valid:
         message = f"the {what} must be one or three whole numbers from {least} to {_MAX_SETTING}"
         raise GraphError(f"{message}, not {value!r}", user_source())

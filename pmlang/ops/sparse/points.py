@@ -55,7 +55,7 @@ class sparse_blend(pm.Template):
 def _as_lengths(value: Any, what: str, above: float) -> tuple[float, ...]:
     values = as_tuple(value)
     if len(values) not in (1, 3) or not all(
-        isinstance(each, numbers.Real) and above < float(each) < _LARGEST for each in values
+        isinstance(value, numbers.Real) and above < float(value) < _LARGEST for value in values
     ):
         kind = "positive" if above == 0 else "finite"
         raise GraphError(f"the {what} must be one or three {kind} numbers, not {value!r}", user_source())

@@ -48,7 +48,7 @@ class RenameMultiDimOps(Pass):
             if usual is None or name != type(layer).__name__:
                 continue
             arrays = layer.args[:1] if name == "sgd" else layer.args[: layer.args.index(layer.outputs[0])]
-            shapes = [dims_of(each) for each in arrays]
+            shapes = [dims_of(array) for array in arrays]
             if len(shapes) > 1 and any(shape in ((), (1,)) for shape in shapes):
                 layer.op_name = f"{name}_const"
             elif any(len(shape) != usual for shape in shapes):

@@ -103,10 +103,10 @@ class FuseOps(Pass):
 def _sole_readers(graph: Node) -> dict[Template, Template]:
     """For each layer whose result serves only one other, and that may be moved down to it, that other."""
     layers = [layer for layer in layers_of(graph) if is_library_layer(layer)]
-    uses = Counter(each for layer in layers for each in set(operands_of(layer)))
+    uses = Counter(operand for layer in layers for operand in set(operands_of(layer)))
     uses.update(each for node in loose_nodes(graph, is_library_layer) for each in variables_under(node))
     uses.update(graph.nodes[name] for name in graph.kwargs.get("outputs", ()))
-    reader = {each: layer for layer in layers for each in layer.inputs}
+    reader = {tensor: layer for layer in layers for tensor in layer.inputs}
     return {
         layer: reader[layer.outputs[0]]
         for layer in layers
@@ -132,7 +132,10 @@ def _fuse(chain: Sequence[Template]) -> None:
 
     steps = [(type(layer).__name__, map_nodes(described, layer.args), layer.kwargs) for layer in chain]
     operands = [
-        each for layer in chain for each in layer.args if isinstance(each, Node) and each not in inner
+        argument
+        for layer in chain
+        for argument in layer.args
+        if isinstance(argument, Node) and argument not in inner
     ]
     settings = {key: value for layer in reversed(chain) for key, value in layer.kwargs.items()}
     settings["steps"] = steps
@@ -170,7 +173,10 @@ def _split(layer: Template, recipe: Sequence[Any], is_last: bool) -> Any:
         )
     if unknown := [each for each in keywords.values() if each not in layer.kwargs]:
         raise UnknownNameError.among(unknown[0], layer.kwargs, f"'{layer.name}' has no setting")
-    args = [layer.args[each] if isinstance(each, int) else _split(layer, each, False) for each in operands]
+    args = [
+        layer.args[operand] if isinstance(operand, int) else _split(layer, operand, False)
+        for operand in operands
+    ]
     out = layer.args[position] if is_last else pm.temp()
     ops.TEMPLATES[op_name](*args, out, **{new: layer.kwargs[old] for new, old in keywords.items()})
     return out

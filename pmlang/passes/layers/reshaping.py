@@ -62,10 +62,10 @@ class UpdateBatchSize(Pass):
         if not fed:
             raise GraphError(f"the graph '{node.name}' has no layer that reads an input with a batch axis")
         before = next(iter(fed)).dims[0]
-        old: dict[Node, Shape] = {each: each.dims for each in fed if each.dims[0] == before}
+        old: dict[Node, Shape] = {tensor: tensor.dims for tensor in fed if tensor.dims[0] == before}
         inputs, remade = list(old), []
         for layer in layers:
-            if _can_run_again(layer) and any(each in old for each in operands_of(layer)):
+            if _can_run_again(layer) and any(operand in old for operand in operands_of(layer)):
                 remade.append(layer)
                 old |= {
                     out: out.dims for out in layer.outputs if not isinstance(out, pm.state) and out not in old
@@ -120,7 +120,7 @@ class UpdateLayout(Pass):
         variables = [
             each for each in node.nodes.values() if isinstance(each, pm.placeholder) and len(each.dims) == 4
         ]
-        changed = {each for each in variables if each.kwargs.get("layout") not in LAYOUTS}
+        changed = {variable for variable in variables if variable.kwargs.get("layout") not in LAYOUTS}
         refuse_loose_uses(node, set(changed), is_library_layer, "layout")
         for variable in changed:
             layout = variable.kwargs["layout"] = filters.get(variable, "nhwc")

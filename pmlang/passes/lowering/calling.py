@@ -195,7 +195,7 @@ class _Call:
 
     def _whole(self, name: str) -> Any:
         origin = self.graph.origin
-        paths = {each.holder: each.path for node in self.graph.whole_nodes for each in node.results}
+        paths = {result.holder: result.path for node in self.graph.whole_nodes for result in node.results}
         if origin is not None and name in origin.nodes:  # a variable stands for its last version
             name = paths.get(origin.nodes[name].latest, name)
         if name in paths.values():
@@ -219,9 +219,9 @@ class _Call:
                 else:
                     array, weak = self._read(as_array(references))
                     operands[holder] = array.item() if weak and not shape else array.reshape(shape)
-            results = self.graph.origin.run([each.holder for each in node.results], operands)
+            results = self.graph.origin.run([result.holder for result in node.results], operands)
         except FeedError as error:  # it matters only if something needs this node
-            self.failures |= {each.path: error for each in node.results}
+            self.failures |= {result.path: error for result in node.results}
             return
         for (_, path, rows), value in zip(node.results, results):
             self.whole[path] = value

@@ -169,10 +169,10 @@ class Expansion:
 
     def _step(self, opcode: str, operands: Sequence[Operand], needed: Array | None = None) -> Operand:
         """An operation that has no name in the graph."""
-        if opcode != "check" and all(isinstance(each, Values) for each in operands):
+        if opcode != "check" and all(isinstance(operand, Values) for operand in operands):
             return compute(opcode, operands)  # type: ignore[arg-type]
         self._steps += 1
-        count = math.prod(np.broadcast_shapes(*(_array(each).shape for each in operands)))
+        count = math.prod(np.broadcast_shapes(*(_array(operand).shape for operand in operands)))
         return self._rows.add(
             opcode, operands, Segment(f"{self._naming.stem}.{self._steps}", (count,)), needed
         )
@@ -214,9 +214,9 @@ class Expansion:
             return Values(operands[0].array, weak=True) if isinstance(operands[0], Values) else operands[0]
         if expr.op == "where" and isinstance(operands[0], Values):
             return self._choose(operands[0].array.astype(BOOL), expr, needed)
-        operands += [self._value(each, needed) for each in expr.operands[1:]]
+        operands += [self._value(operand, needed) for operand in expr.operands[1:]]
         operands += [known(np.zeros((), expr.dtype))] if expr.op == "cast" else []
-        if name is None or all(isinstance(each, Values) for each in operands):
+        if name is None or all(isinstance(operand, Values) for operand in operands):
             return self._step(expr.op, operands, needed)
         if _array(operands[0]).shape != self._shape:  # every element has a node, even if some are alike
             operands[0] = np.broadcast_to(self._rows.references(operands[0]), self._shape)

@@ -61,7 +61,7 @@ class LoweredGraph(Node):
 
     @whole_nodes.setter
     def whole_nodes(self, nodes: list[WholeNode]) -> None:
-        self.wholes = [each.as_plain() for each in nodes]
+        self.wholes = [node.as_plain() for node in nodes]
 
     @property
     def nodes(self) -> lowering.nodes.ScalarNodes:

@@ -62,7 +62,9 @@ class Partition:
     def _tensors_that_rows_read(self) -> set[Tensor | None]:
         """A write's row also refers to the version that it replaces."""
         holders = [self._source.holders.get(statement.out) for statement in self.expanded]
-        replaced = [self._source.terms[each.args[2]].tensor for each in holders if isinstance(each, write)]
+        replaced = [
+            self._source.terms[holder.args[2]].tensor for holder in holders if isinstance(holder, write)
+        ]
         return {*(tensor for statement in self.expanded for tensor in statement.reads), *replaced}
 
     def _variables_that_whole_nodes_use(self, kept: Sequence[Statement]) -> set[Node | None]:

@@ -192,8 +192,8 @@ class ScalarNodes(Children):
     def _make(self, row: int, name: str, code: int, references: list[int]) -> None:
         opcode = OPCODES[code].name
         operands = [
-            self.made[each] if each >= 0 else self._table.constant(each)
-            for each in references[: ARITIES[code]]
+            self.made[reference] if reference >= 0 else self._table.constant(reference)
+            for reference in references[: ARITIES[code]]
         ]
         if opcode in LEAVES:
             node: Node = self._leaf(name, opcode)
@@ -253,11 +253,14 @@ def format_lowered(graph: LoweredGraph, limit: int | None = None) -> str:
         f"  {each.kind} {name}{list(each.shape) if each.shape else ''}"
         for name, each in table.variables.items()
     ]
-    lines += [f"  {each.name} = {each.node.op_name}(...)" for each in graph.whole_nodes]
+    lines += [f"  {node.name} = {node.node.op_name}(...)" for node in graph.whole_nodes]
     for row in rows[:limit].tolist():
         _, arity, op = OPCODES[table.opcodes[row]]
         references = table.operands[: 1 if op == "write" else arity, row].tolist()
-        operands = [names.name(each) if each >= 0 else str(table.constant(each)) for each in references]
+        operands = [
+            names.name(reference) if reference >= 0 else str(table.constant(reference))
+            for reference in references
+        ]
         symbol = PRIMITIVES[op].symbol if op in PRIMITIVES and arity == 2 else ""
         text = f" {symbol} ".join(operands) if symbol or op == "write" else f"{op}({', '.join(operands)})"
         lines.append(f"  {names.name(row)} = {text}")

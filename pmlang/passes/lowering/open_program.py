@@ -67,5 +67,5 @@ class OpenProgram:
             )
             if tensor is not None and self.authors.get(tensor, run.origins.get(tensor)) is node:
                 self.holders[tensor], self.terms[node] = node, value
-        roots = [each for each in self.holders if each not in builder.guarded]
+        roots = [holder for holder in self.holders if holder not in builder.guarded]
         return builder.program(self.graph.name, {tensor.name: tensor for tensor in roots})

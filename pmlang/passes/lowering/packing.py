@@ -44,7 +44,7 @@ class Packing:
         self._results = set(results)
         for node in _operands_first(nodes):
             opcode, operands = self._row(node)
-            columns = [np.array([self.reference(each, node)], np.int32) for each in operands]
+            columns = [np.array([self.reference(operand, node)], np.int32) for operand in operands]
             self.rows[node] = self.builder.count
             self.builder.append(opcode, columns, Segment(node.name))
             if isinstance(node, write):

@@ -77,12 +77,12 @@ class RowBuilder:
 
         `name.shape` is the shape that coordinates refer to, and has as many elements.
         """
-        columns = [self.references(each) for each in operands]
-        shapes = {each.shape for each in columns}
+        columns = [self.references(operand) for operand in operands]
+        shapes = {column.shape for column in columns}
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         flat = [
-            each.reshape(-1) if each.size == 1 else np.broadcast_to(each, shape).reshape(-1)
-            for each in columns
+            column.reshape(-1) if column.size == 1 else np.broadcast_to(column, shape).reshape(-1)
+            for column in columns
         ]
         count = math.prod(shape)
         if needed is None:

@@ -50,8 +50,10 @@ class WholeNode(NamedTuple):
     def moved(self, position: int, move: Callable[[References, str], References]) -> WholeNode:
         """For another table. `move` takes the references of an array in this one, and its path."""
         operands = [
-            each if each.references is None else each._replace(references=move(each.references, each.path))
-            for each in self.operands
+            operand
+            if operand.references is None
+            else operand._replace(references=move(operand.references, operand.path))
+            for operand in self.operands
         ]
-        results = [each._replace(rows=move(each.rows, each.path)) for each in self.results]
+        results = [result._replace(rows=move(result.rows, result.path)) for result in self.results]
         return WholeNode(self.node, self.name, position, operands, results)

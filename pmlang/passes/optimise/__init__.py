@@ -53,7 +53,9 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
             result, call_test, search.chosen = plain, None, {}
         tests = program_of_tests(plain, [])
     result = finish_early(result if result.fast_math else with_checked_products(result))
-    rewrites = [search.rewrite_of(each.out) for each in program.statements if each.out in search.chosen]
+    rewrites = [
+        search.rewrite_of(statement.out) for statement in program.statements if statement.out in search.chosen
+    ]
     counts = len(program.statements), len(result.statements)
     seconds = time.perf_counter() - start
     return result, Report(*counts, tuple(rewrites), search.classes, search.nodes, seconds, tests, call_test)

@@ -58,7 +58,7 @@ def does_not_cancel(result: Expr, a: Expr, b: Expr) -> Expr:
 def program_of_tests(program: Program, tests: Sequence[Tensor]) -> Program:
     """The part of a program that gives these booleans. It has no labels, so that it can be cached."""
     part = replace(program, outputs={each.name: each for each in tests}).pruned()
-    return part.with_statements(replace(each, label=Label()) for each in part.statements)
+    return part.with_statements(replace(statement, label=Label()) for statement in part.statements)
 
 
 def joined_tests(name: str, parts: Sequence[Program]) -> Program:

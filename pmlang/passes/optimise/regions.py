@@ -36,8 +36,10 @@ def regions(program: Program) -> Iterator[Region]:
     fixed = from_weights(program)
     uses = Counter(load.tensor for statement in program.statements for load in statement.loads)
     uses.update(program.outputs.values())
-    uses.update(each.write.base for each in program.statements if each.write)  # type: ignore[misc]
-    algebraic = {each.out: each for each in program.statements if _is_algebraic(each, fixed)}
+    uses.update(statement.write.base for statement in program.statements if statement.write)  # type: ignore[misc]
+    algebraic = {
+        statement.out: statement for statement in program.statements if _is_algebraic(statement, fixed)
+    }
     private = {tensor: each for tensor, each in algebraic.items() if uses[tensor] == 1}
     near_a_sum: set[Tensor] = set()
     for tensor, statement in algebraic.items():
@@ -48,7 +50,7 @@ def regions(program: Program) -> Iterator[Region]:
     for tensor in reversed(algebraic):
         if tensor in near_a_sum:
             region = Region(algebraic[tensor], private, fixed)
-            near_a_sum.difference_update(each.out for each in region.statements)
+            near_a_sum.difference_update(statement.out for statement in region.statements)
             yield region
 
 
@@ -60,7 +62,9 @@ def _is_algebraic(statement: Statement, fixed: set[Tensor]) -> bool:
         return False
     match body:
         case Apply("add" | "sub"):
-            return not fixed.isdisjoint(statement.reads) or any(not each.operands for each in body.operands)
+            return not fixed.isdisjoint(statement.reads) or any(
+                not operand.operands for operand in body.operands
+            )
         case Reduce("add") | Apply("mul" | "truediv") | Load():
             return True
     return False
@@ -81,7 +85,7 @@ class Region:
 
     def _is_fixed(self, expr: Expr) -> bool:
         reads = [expr] if isinstance(expr, Load) else loads(expr)
-        return all(each.tensor in self._fixed for each in reads)
+        return all(tensor.tensor in self._fixed for tensor in reads)
 
     def _leaf(self, expr: Expr) -> Term:
         self.leaves.append(expr)

@@ -32,8 +32,8 @@ class Report:
     def saved(self) -> dict[tuple[str, ...], int]:
         """The cost that each combination of rules took away."""
         totals: dict[tuple[str, ...], int] = {}
-        for each in self.rewrites:
-            totals[each.rules] = totals.get(each.rules, 0) + each.before - each.after
+        for rewrite in self.rewrites:
+            totals[rewrite.rules] = totals.get(rewrite.rules, 0) + rewrite.before - rewrite.after
         return totals
 
     def __str__(self) -> str:
@@ -42,6 +42,6 @@ class Report:
             f"in {self.seconds * 1e3:.1f} ms ({self.classes} e-classes, {self.nodes} e-nodes)"
         ]
         for rules, saved in self.saved.items():
-            count = sum(each.rules == rules for each in self.rewrites)
+            count = sum(rewrite.rules == rules for rewrite in self.rewrites)
             lines.append(f"  {' + '.join(rules)}: {count} rewritten, {saved:,} multiply-adds saved per call")
         return "\n".join(lines)

@@ -84,7 +84,7 @@ class Saturated:
         """The class of a term. Its nodes are added to `nodes`."""
         if term.op == "Leaf":
             return self._classes[term]
-        node = _Node(term.op, term.over, tuple(self._find(each, nodes) for each in term.operands))
+        node = _Node(term.op, term.over, tuple(self._find(operand, nodes) for operand in term.operands))
         nodes.add(node)
         return self._classes[node]
 

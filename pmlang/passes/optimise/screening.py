@@ -9,12 +9,16 @@ _MIN_FOLDED = 1 << 10
 
 
 def _is_weighted(term: Term) -> bool:
-    return term.op == "Dot" and term.over != 0 and any(each.is_fixed and each.free for each in term.operands)
+    return (
+        term.op == "Dot"
+        and term.over != 0
+        and any(operand.is_fixed and operand.free for operand in term.operands)
+    )
 
 
 def _is_scaled(term: Term) -> bool:
     operands = term.operands if term.op == "Dot" else term.operands[1:] if term.op == "Div" else ()
-    return not term.over and any(each.is_fixed for each in operands)
+    return not term.over and any(operand.is_fixed for operand in operands)
 
 
 def _is_scaled_inside(term: Term) -> bool:

@@ -15,11 +15,11 @@ def finish_early(program: Program) -> Program:
     tail: set[Tensor] = set()
     for statement in reversed(program.statements):
         readers = program.consumers.get(statement.out, ())
-        if is_elementwise(statement) and all(each.out in tail for each in readers):
+        if is_elementwise(statement) and all(reader.out in tail for reader in readers):
             tail.add(statement.out)
     times: dict[Tensor, int] = {}
     for position, statement in enumerate(program.statements):
-        ready = max((times.get(each, -1) for each in statement.reads), default=-1)
+        ready = max((times.get(tensor, -1) for tensor in statement.reads), default=-1)
         times[statement.out] = ready if statement.out in tail else position
     for statement in reversed(program.statements):  # and no sooner than its first reader wants it
         if statement.out in tail and statement.out in program.consumers:

@@ -48,7 +48,7 @@ class _Step(NamedTuple):
     def axes(self) -> list[Index]:
         """Those of its result. One that is elementwise keeps the order of its largest operand."""
         if self.over:
-            kept = {index for each in self.operands for index in each.axes}.difference(self.over)
+            kept = {index for operand in self.operands for index in operand.axes}.difference(self.over)
             return sorted(kept, key=lambda index: index.number)
         largest_first = sorted(self.operands, key=lambda each: -points(each.axes))
         return list(dict.fromkeys([index for each in largest_first for index in each.axes]))
@@ -58,7 +58,7 @@ class _Step(NamedTuple):
         loops = [*axes, *self.over]
         own = box([index.extent for index in loops])
         places = dict(zip(loops, map(affine, own)))
-        value = self.function(*[each.at(places) for each in self.operands])
+        value = self.function(*[operand.at(places) for operand in self.operands])
         return Reduce(self.fold, own[len(axes) :], value) if self.over else value
 
 
@@ -111,7 +111,7 @@ class RegionWriter:
     def _array(self, term: Term, is_addend: bool = False) -> _Array:
         if term.op == "Leaf":
             leaf = self._region.leaves[term.over]
-            return _Array(leaf, [each for each in postorder(leaf) if isinstance(each, Index)])
+            return _Array(leaf, [part for part in postorder(leaf) if isinstance(part, Index)])
         if term not in self._arrays:
             step = self._step(term, is_addend)
             self._arrays[term] = self._store(step)
@@ -129,7 +129,9 @@ class RegionWriter:
 
     def _step(self, term: Term, is_addend: bool = False) -> _Step:
         over = self._indices(term.over)
-        operands = [self._array(each, term.op == "Add" or (is_addend and not over)) for each in term.operands]
+        operands = [
+            self._array(operand, term.op == "Add" or (is_addend and not over)) for operand in term.operands
+        ]
         if term.op == "Sum":
             return _Step(lambda value: value, operands, over)
         if self._hoists and term.op != "Add" and not over and not term.is_fixed:

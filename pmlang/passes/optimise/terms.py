@@ -61,7 +61,7 @@ class Costs:
         """The cost of a term's last operation."""
         if term.op == "Leaf":
             return 0
-        size, fetched = self.size(term.free), sum([self.size(each.free) for each in term.operands])
+        size, fetched = self.size(term.free), sum([self.size(operand.free) for operand in term.operands])
         if term.is_fixed:  # done once, if its result is small enough to keep
             return 1 if size <= MAX_GROWTH * fetched else math.inf
         if term.op in ("Dot", "Sum") and term.over:

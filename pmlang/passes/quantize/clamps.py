@@ -12,12 +12,19 @@ from pmlang.passes.quantize.placement import Placement
 
 def with_clamps(program: Program) -> Program:
     """where(x < 0, a * x, x) -> max(x, a * x). They differ at NaN, so only where x will be an integer."""
-    changed = {each.out: clamp for each in program.statements if (clamp := _as_clamp(each, program))}
+    changed = {
+        statement.out: clamp for statement in program.statements if (clamp := _as_clamp(statement, program))
+    }
     if not changed:
         return program
-    trial = program.with_statements(changed.get(each.out, each) for each in program.statements).pruned()
+    trial = program.with_statements(
+        changed.get(statement.out, statement) for statement in program.statements
+    ).pruned()
     chosen = Placement(trial).chosen
-    kept = (changed.get(each.out, each) if each.out in chosen else each for each in program.statements)
+    kept = (
+        changed.get(statement.out, statement) if statement.out in chosen else statement
+        for statement in program.statements
+    )
     return program.with_statements(kept).pruned()
 
 

@@ -67,7 +67,7 @@ def _can_align(element: Load, reader: Statement, program: Program) -> bool:
     if not producer or producer.write or reader.write or isinstance(reader.body, Reduce):
         return False
     most = 1 if is_view(reader) else len(reader.axes)  # a view that cuts an axis up would leave lanes idle
-    if not all(each.is_linear and len(each.terms) <= most for each in element.subscripts):
+    if not all(subscript.is_linear and len(subscript.terms) <= most for subscript in element.subscripts):
         return False
     size = 1
     for atom, by in sorted(ravel(element.subscripts, element.tensor.shape).terms, key=lambda term: term[1]):

@@ -94,7 +94,7 @@ def is_aligned(load: Load, reader: Statement) -> bool:
 
 def has_one_use(tensor: Tensor, program: Program) -> bool:
     readers = program.consumers.get(tensor, [])
-    uses = sum(each.tensor is tensor for reader in readers for each in reader.loads)
+    uses = sum(load.tensor is tensor for reader in readers for load in reader.loads)
     return len(readers) == uses == 1 and tensor not in program.outputs.values()
 
 

@@ -48,8 +48,8 @@ class _TablePass(Pass):
         result.origin = lowered.origin
         result.annotations = {int(moved[row]): each for row, each in lowered.annotations.items() if kept[row]}
         result.whole_nodes = [
-            each.moved(int(kept[: each.position].sum()), lambda rows, _: compact(looked_up(moved, rows)))
-            for each in lowered.whole_nodes
+            node.moved(int(kept[: node.position].sum()), lambda rows, _: compact(looked_up(moved, rows)))
+            for node in lowered.whole_nodes
         ]
         return result
 

@@ -97,7 +97,7 @@ class _Sweep:
         if load.can_fail:
             return load
         if load.tensor in self.constants and not load.indices and is_in_range(load):
-            element = self.constants[load.tensor][tuple(each.offset for each in load.subscripts)]
+            element = self.constants[load.tensor][tuple(subscript.offset for subscript in load.subscripts)]
             return Const(element.item(), load.dtype)
         producer = self.kept.get(load.tensor)
         if producer and not producer.write and isinstance(body := producer.body, Const | Load):

@@ -281,10 +281,11 @@ class Function:
 
     def alike(self, *operands: Value | float, lanes: int = 1) -> list[Value]:
         """Values of one type and width. Python numbers take the type of the others."""
-        values = [each for each in operands if isinstance(each, Value)]
-        lanes = max(lanes, *[each.lanes for each in values])
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        lanes = max(lanes, *[value.lanes for value in values])
         return [
-            (each if isinstance(each, Value) else values[0].like(each)).spread(lanes) for each in operands
+            (operand if isinstance(operand, Value) else values[0].like(operand)).spread(lanes)
+            for operand in operands
         ]
 
     def remember(self, key: Hashable, value: Value) -> Value:
@@ -300,7 +301,9 @@ class Function:
         key = instruction, dtype
         if (found := self.known.get(key)) is not None:
             return found
-        result = Value(self, f"%v{next(self._numbers)}", dtype, lanes, max([each.depth for each in operands]))
+        result = Value(
+            self, f"%v{next(self._numbers)}", dtype, lanes, max([operand.depth for operand in operands])
+        )
         self._scopes[result.depth].lines.append(f"{result.text} = {instruction}")
         return self.remember(key, result)
 
@@ -329,7 +332,7 @@ class Function:
 
     def callee(self, name: str, result: str, arguments: Sequence[Value]) -> str:
         """The text of a call to a function, which is declared on the way."""
-        types = ", ".join(each.type for each in arguments)
+        types = ", ".join(argument.type for argument in arguments)
         self.declarations[name] = f"declare {result} @{name}({types})"
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 

@@ -33,9 +33,9 @@ def library(name: str, *operands: Value) -> Value:
     """The C library's function, lane by lane."""
     code, dtype = operands[0].code, operands[0].dtype
     name += "f" * (dtype == FLOAT32)
-    lanes = range(max(each.lanes for each in operands))
+    lanes = range(max(operand.lanes for operand in operands))
     return code.vector_of(
-        [code.call(name, dtype, 1, *(each.lane(lane) for each in operands)) for lane in lanes]
+        [code.call(name, dtype, 1, *(operand.lane(lane) for operand in operands)) for lane in lanes]
     )
 
 
@@ -50,8 +50,8 @@ def at_most(x: Value, high: Value | float) -> Value:
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = x.like(coefficients[-1])
-    for each in coefficients[-2::-1]:
-        total = total.muladd(x, each)
+    for coefficient in coefficients[-2::-1]:
+        total = total.muladd(x, coefficient)
     return total
 
 
@@ -203,7 +203,7 @@ def inverse_root(base: Value, exponent: float) -> Value:
     """
     code = base.code
     parts = [base.shuffled(range(at, at + AVX_LANES)) for at in range(0, base.lanes, AVX_LANES)]
-    guesses = [code.call("llvm.x86.avx.rsqrt.ps.256", FLOAT32, AVX_LANES, each) for each in parts]
+    guesses = [code.call("llvm.x86.avx.rsqrt.ps.256", FLOAT32, AVX_LANES, part) for part in parts]
     while len(guesses) > 1:
         guesses = [a.shuffled(range(2 * a.lanes), b) for a, b in zip(guesses[::2], guesses[1::2])]
     (guess,) = guesses

@@ -15,7 +15,7 @@ from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 
 def apply(op: str, *operands: Value) -> Value:
     if operands[0].dtype == FLOAT16:
-        result = apply(op, *(each.to(FLOAT32) for each in operands))
+        result = apply(op, *(operand.to(FLOAT32) for operand in operands))
         return result if result.dtype == BOOL else result.to(FLOAT16)
     if operands[0].dtype == BOOL and op == "add":  # which only a scatter asks for
         op = "or_"

@@ -51,7 +51,7 @@ class _Recycler:
 
     def __call__(self) -> Array:
         # Every view refers to the array that owns the memory. So do the spare itself, and this call.
-        free = next((each for each in self._spares if sys.getrefcount(each.base) == 2), None)
+        free = next((spare for spare in self._spares if sys.getrefcount(spare.base) == 2), None)
         if free is None:
             free = allocate(self._tensor.size * self._tensor.dtype.itemsize).view(self._tensor.dtype)
             self._spares = [*self._spares[1 - _SPARES :], free]

@@ -31,7 +31,7 @@ class CpuRunner:
         self._device, self._plan, self._threads, self._prepare = device, plan, threads, prepare
         self._host = HostStages(plan, lambda stage, weights: self._prepare(stage, weights))
         self.report, self.kernels = plan.report, [step.info for step in plan.steps]
-        self._is_long = sum(each.operations for each in self.kernels) >= (
+        self._is_long = sum(kernel.operations for kernel in self.kernels) >= (
             _LONG_LOOP if plan.has_loops else _LONG_RUN
         )
         journals = [tensor for update in plan.updates for tensor in update.positions]
@@ -42,9 +42,9 @@ class CpuRunner:
         self._arrays: dict[int, Array] = {}  # those that last from run to run
         for slot, size in enumerate(plan.buffer_sizes):
             self._keep(slot, memory.allocate(size))
-        self._held = {each.name: slots[each] for each in plan.held}
+        self._held = {tensor.name: slots[tensor] for tensor in plan.held}
         self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
-        self._fed = [(each.name, slots[each]) for each in plan.fed]
+        self._fed = [(tensor.name, slots[tensor]) for tensor in plan.fed]
         updated = {plan.outputs[update.name] for update in plan.updates}
         self._results = [
             (slots[flat(tensor)], memory.result_maker(tensor))
@@ -63,8 +63,8 @@ class CpuRunner:
     def _link(self) -> Steps:
         """Linking waits for LLVM, so it is left until the weights are ready."""
         steps = [
-            Step(each.info.source, each.launch, [self._slots[tensor] for tensor in each.arguments], each.jump)
-            for each in self._plan.steps
+            Step(step.info.source, step.launch, [self._slots[tensor] for tensor in step.arguments], step.jump)
+            for step in self._plan.steps
         ]
         self._steps = Steps(steps, self._table, self._threads)
         return self._steps

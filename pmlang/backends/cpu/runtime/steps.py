@@ -42,10 +42,10 @@ class Steps:
 
     def __init__(self, steps: Sequence[Step], table: ctypes.Array[ctypes.c_uint64], threads: int) -> None:
         self._threads, self._table, self._run = threads, table, pool.entry()
-        self._launches = [each.launch for each in steps]
+        self._launches = [step.launch for step in steps]
         self._libraries = {
             source: jit.link(source, [ENTRY], {ZEROS: _ZEROS.ctypes.data})
-            for source in dict.fromkeys(each.source for each in steps)
+            for source in dict.fromkeys(step.source for step in steps)
         }
         words: list[int] = []
         self._jumps = [step.jump for step in steps]
@@ -62,7 +62,7 @@ class Steps:
                 *slots,
             ]
         self._words = np.array(words, np.int64)
-        scratch = max((each.scratch for each in self._launches), default=0)
+        scratch = max((launch.scratch for launch in self._launches), default=0)
         self._scratch = memory.allocate(threads * scratch)
         context = 0, 0, self._scratch.ctypes.data, scratch
         self._call = pool.Call(0, self._words.ctypes.data, len(steps), ctypes.addressof(table), context)
@@ -113,9 +113,12 @@ class Steps:
 def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
     """The best time of each rendering of a kernel. Floats are 1; integers, which may be subscripts, are 0."""
     tensors = list(
-        dict.fromkeys(each for codes in candidates for code in codes for each in code.kernel.tensors)
+        dict.fromkeys(tensor for codes in candidates for code in codes for tensor in code.kernel.tensors)
     )
-    arrays = [memory.aligned_copy(np.full(each.size, each.dtype.kind == "f", each.dtype)) for each in tensors]
+    arrays = [
+        memory.aligned_copy(np.full(tensor.size, tensor.dtype.kind == "f", tensor.dtype))
+        for tensor in tensors
+    ]
     table = (ctypes.c_uint64 * len(arrays))(*map(id, arrays))
 
     def step(code: Code) -> Step:
@@ -125,5 +128,5 @@ def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _TUNING_SECONDS
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append([sum(each.time_each()) for each in programs])
+        rounds.append([sum(program.time_each()) for program in programs])
     return [min(each) for each in zip(*rounds)]

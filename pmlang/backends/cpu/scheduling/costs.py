@@ -76,11 +76,11 @@ class _Profile:
 
 
 def _width(kernel: Kernel, space: Space, isa: InstructionSet) -> int:
-    values: list[Expr] = [each for each in space.loads if each.dtype.kind == "f"]
+    values: list[Expr] = [load for load in space.loads if load.dtype.kind == "f"]
     if space.reduction:
         values.append(space.reduction.body)
-    values = values or [each.value for each in kernel.stores]
-    size = max(4 if each.dtype == FLOAT16 else each.dtype.itemsize for each in values)
+    values = values or [store.value for store in kernel.stores]
+    size = max(4 if value.dtype == FLOAT16 else value.dtype.itemsize for value in values)
     return min(isa.vector_bytes // size, 16)
 
 
@@ -102,8 +102,8 @@ class CostModel:
         self.spaces = spaces_of(kernel)
         self.hot = self.spaces[0]
         self.has_folds = bool(kernel.all_reductions)
-        busy = [each for each in self.spaces if 2 * points(each.loops) > points(self.hot.loops)]
-        self.is_heavy = any(is_heavy(part) for each in busy for part in each.parts())
+        busy = [space for space in self.spaces if 2 * points(space.loops) > points(self.hot.loops)]
+        self.is_heavy = any(is_heavy(part) for space in busy for part in space.parts())
         # A long formula runs on several registers at once, so that their instructions alternate,
         # unless each point has several results to keep.
         fold = self.hot.reduction
@@ -117,8 +117,8 @@ class CostModel:
         """Small reductions are written out, innermost first, while the code stays small."""
         folds = self.kernel.all_reductions
         unrolled: Sides = {}
-        for each in (each for each in folds if not any(map(is_long, postorder(each)))):
-            more = unrolled | {index: index.extent for index in each.over}
+        for fold in (fold for fold in folds if not any(map(is_long, postorder(fold)))):
+            more = unrolled | {index: index.extent for index in fold.over}
             size = sum(_arithmetic(part) * points(more.keys() & part.indices) for part in self.kernel.parts)
             unrolled = more if size <= _MAX_UNROLLED else unrolled
         return unrolled
@@ -141,8 +141,10 @@ class CostModel:
 
     def _profiled(self, space: Space, along: Index | None) -> _Profile:
         fold, loops = space.reduction, frozenset(space.loops)
-        operands = [each for each in space.operands if each not in self.packed] if space is self.hot else []
-        copied = [each for each in operands if is_worth_copying(each, space, along, self.width)]
+        operands = (
+            [operand for operand in space.operands if operand not in self.packed] if space is self.hot else []
+        )
+        copied = [operand for operand in operands if is_worth_copying(operand, space, along, self.width)]
         tables = frozenset([*copied, *self.packed] if space is self.hot else [])
         works: dict[frozenset[Index], _Work] = defaultdict(_Work)
         for part in space.parts(tables):
@@ -163,13 +165,14 @@ class CostModel:
             works[loops].arithmetic += _arithmetic(fold)
         else:
             works[loops].memory += sum(
-                2 * self._access(self._step(each.target, along)) for each in self.kernel.stores
+                2 * self._access(self._step(store.target, along)) for store in self.kernel.stores
             )
         if fold and along in fold.over:  # neither side's vectors stay near
             for work in works.values():
                 work.memory *= _LONG_VECTORS
         copying = sum(
-            min(points(each.indices), 2 * max(tensor.size for tensor in self.kernel.reads)) for each in copied
+            min(points(operand.indices), 2 * max(tensor.size for tensor in self.kernel.reads))
+            for operand in copied
         )
         return _Profile(works, _COPY * copying)
 
@@ -203,9 +206,9 @@ class CostModel:
         if fold is None:
             return size * self.ganged <= (self.isa.registers * 3 // 4 if self.has_folds else 4)
         results = sum(
-            (1 + (each.reduction.op in SEARCHES)) * _copies(each.loops, tile)
-            for each in self.spaces
-            if each.reduction and each.reduction.over == fold.over
+            (1 + (space.reduction.op in SEARCHES)) * _copies(space.loops, tile)
+            for space in self.spaces
+            if space.reduction and space.reduction.over == fold.over
         )
         sides = [_copies(indices, tile) for indices, work in profile.works.items() if work.values]
         shared = sorted(side for side in sides if side < size)

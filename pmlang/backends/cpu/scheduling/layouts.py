@@ -14,7 +14,7 @@ _FEWEST_CHANNELS = 8
 
 def slides(load: Load) -> bool:
     """Whether it reads windows that overlap."""
-    return any(_is_window(each) for each in load.subscripts)
+    return any(_is_window(subscript) for subscript in load.subscripts)
 
 
 def _is_window(at: Affine) -> bool:
@@ -31,7 +31,7 @@ def with_whole_convolutions(program: Program) -> Program:
     def belongs(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
         body = producer.body
         if isinstance(body, Apply) and body.op == "where" and not loads(body.operands[0]):
-            return all(not isinstance(each, Apply) for each in body.operands[1:]) and any(
+            return all(not isinstance(operand, Apply) for operand in body.operands[1:]) and any(
                 map(slides, producer.loads)
             )
         is_term = isinstance(reader.body, Reduce) and producer.out.size == reader.points
@@ -57,7 +57,7 @@ def with_channels_last(program: Program) -> Program:
 
 def _channel(statement: Statement, known: set[str]) -> Index | None:
     """The axis that the statement's result should have last, if it is part of an image."""
-    images = [each for each in statement.loads if each.tensor.name in known]
+    images = [load for load in statement.loads if load.tensor.name in known]
     body = statement.body
     if isinstance(body, Reduce) and len(statement.loads) == 2:
         image = next(filter(slides, statement.loads), images[0] if images else None)

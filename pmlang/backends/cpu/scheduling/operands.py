@@ -37,11 +37,11 @@ def is_worth_copying(
 ) -> bool:
     """One that `is_near` stays in cache however it lies."""
     reuse, read = space.reuse(operand), loads(operand)
-    room = MAX_GROWTH * sum(each.tensor.size for each in read)
+    room = MAX_GROWTH * sum(load.tensor.size for load in read)
     if reuse < _REUSE_OF_SCATTERED or points(_windows(operand).indices) > room:
         return False
     if along in operand.indices and any(
-        step_along(each.subscripts[0], along, width) not in (0, 1) for each in read
+        step_along(load.subscripts[0], along, width) not in (0, 1) for load in read
     ):
         return True
     inner = space.reduction.over[-1] if space.reduction else None
@@ -91,7 +91,7 @@ def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
     """The busiest fold runs innermost along the index on which its data is nearest."""
     space = spaces_of(kernel)[0]
     fold = space.reduction
-    data = [each for each in space.loads if each.tensor not in packer.fixed]
+    data = [load for load in space.loads if load.tensor not in packer.fixed]
     if fold is None or fold.op not in FOLDS or len(fold.over) < 2 or not data:
         return kernel
     main = max(data, key=lambda load: points(load.indices))
@@ -99,10 +99,12 @@ def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
     if space.reuse(main) >= _REUSE_OF_SCATTERED and over[-1].extent < _LONG_RUN and not main.can_fail:
         longest = max(over, key=lambda index: index.extent)
         over.sort(key=lambda index: index is longest and index.extent >= _LONG_RUN)
-    siblings = [each for each in kernel.all_reductions if each.over == fold.over]
-    if any(each.op not in FOLDS for each in siblings):
+    siblings = [reduction for reduction in kernel.all_reductions if reduction.over == fold.over]
+    if any(reduction.op not in FOLDS for reduction in siblings):
         return kernel
-    return kernel.replaced({each: Reduce(each.op, tuple(over), each.body) for each in siblings})
+    return kernel.replaced(
+        {reduction: Reduce(reduction.op, tuple(over), reduction.body) for reduction in siblings}
+    )
 
 
 def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> Kernel:
@@ -120,9 +122,9 @@ def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> K
 
 def packable(space: Space, packer: Packer) -> list[Expr]:
     """Weights are worth packing even if each is read once."""
-    operands = [each for each in space.operands if packer.can_pack(each)]
+    operands = [operand for operand in space.operands if packer.can_pack(operand)]
     covered = set(loads(*operands))
-    inside = [each for each in space.loads if is_inside(each)]
+    inside = [load for load in space.loads if is_inside(load)]
     return operands + [
         each for each in inside if each not in covered and len(each.indices) > 1 and packer.can_pack(each)
     ]
@@ -202,7 +204,7 @@ class _Windows:
         self.value, self.indices = operand, in_order(operand.indices)
         self.positions: dict[Index, Affine] = {}  # what each new index stands for
         self.joined: dict[Index, Index] = {}
-        sums = [each for each in postorder(operand) if isinstance(each, Affine)]
+        sums = [part for part in postorder(operand) if isinstance(part, Affine)]
         for fine, coarse in itertools.permutations(list(self.indices), 2):
             steps = [(each.coefficient(fine), each.coefficient(coarse)) for each in sums]
             ratio = next((large // small for small, large in steps if small), 0)

@@ -96,7 +96,7 @@ _SHORTEST_RUN = 64  # terms
 
 
 def with_narrow_sums(kernel: Kernel) -> Kernel:
-    sums = [each for each in kernel.all_reductions if is_long(each) and each.op == "add"]
+    sums = [reduction for reduction in kernel.all_reductions if is_long(reduction) and reduction.op == "add"]
     narrowed: dict[Expr, Expr] = {
         each: build.cast(_narrowed(each, kernel.unused_number()), each.dtype)
         for each in sums

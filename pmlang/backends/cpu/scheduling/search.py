@@ -42,14 +42,14 @@ def _ranked(kernel: Kernel, isa: InstructionSet, packed: frozenset[Expr]) -> lis
     search = _Search(kernel, CostModel(kernel, isa, packed))
     hopes = sorted(((search.hope(each), each) for each in search.vector_choices()), key=lambda pair: pair[0])
     hopeful = [vectors for hope, vectors in hopes[:_MOST_LANE_CHOICES] if hope <= _HOPELESS * hopes[0][0]]
-    schedules = [each for vectors in hopeful for each in search.tilings(vectors)]
+    schedules = [schedule for vectors in hopeful for schedule in search.tilings(vectors)]
     return sorted(schedules, key=lambda each: each.cycles)
 
 
 def _phases(kernel: Kernel) -> list[Index]:
     """Tiny axes that are divided, or along which results lie side by side. A tile takes all of each."""
     divided = {
-        index for each in kernel.parts if isinstance(each, Quotient | Remainder) for index in each.indices
+        index for part in kernel.parts if isinstance(part, Quotient | Remainder) for index in part.indices
     }
     tiny = [axis for axis in kernel.axes if axis.extent <= TINY]
     return [axis for axis in tiny if axis in divided or stride(kernel.stores[0].target, axis) == 1][-2:]
@@ -60,7 +60,9 @@ class _Search:
         self.kernel, self.model, self.hot, self.fold = kernel, model, model.hot, model.hot.reduction
         self.phases = _phases(kernel)
         self.ragged = ragged_indices(kernel)  # their rows share nothing, and may be short
-        self.short = {index for each in kernel.all_reductions if not is_long(each) for index in each.over}
+        self.short = {
+            index for reduction in kernel.all_reductions if not is_long(reduction) for index in reduction.over
+        }
 
     def _lane_choices(self, space: Space) -> list[Index]:
         fold = space.reduction
@@ -72,13 +74,13 @@ class _Search:
         for first in self._lane_choices(self.hot):
             chosen = [first]
             for space in self.model.spaces[1:]:
-                served = [each for each in self.model.spaces if not set(chosen).isdisjoint(each.loops)]
-                taken = {index for each in served for index in each.loops}
+                served = [space for space in self.model.spaces if not set(chosen).isdisjoint(space.loops)]
+                taken = {index for space in served for index in space.loops}
                 free = [index for index in self._lane_choices(space) if index not in taken]
                 if free and space not in served:
                     chosen.append(min(free, key=lambda index: self.model.cycles(space, index, {}, {})))
             yield chosen
-        if not self._lane_choices(self.hot) or any(each.base for each in self.kernel.stores):
+        if not self._lane_choices(self.hot) or any(store.base for store in self.kernel.stores):
             yield []
 
     def hope(self, vectors: list[Index]) -> float:
@@ -115,7 +117,7 @@ class _Search:
         by_use: dict[tuple[tuple[bool, ...], bool], list[Index]] = {}
         for index in self.hot.loops if model.has_folds else ():
             if index is not along and index not in over and index not in {*model.unrolled, *self.ragged}:
-                by_use.setdefault((tuple(index in each for each in busy), index in axes), []).append(index)
+                by_use.setdefault((tuple(index in space for space in busy), index in axes), []).append(index)
         # Rows that share nothing still overlap their latencies, which a long row does by itself.
         is_long_row = along is not None and along in over and along.extent >= 8 * model.width // model.ganged
         runs = [run for (uses, _), run in by_use.items() if not all(uses) or (self.fold and not is_long_row)]

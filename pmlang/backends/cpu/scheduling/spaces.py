@@ -43,7 +43,7 @@ class Space:
 
     @cached_property
     def loads(self) -> list[Load]:
-        return [each for each in self.parts() if isinstance(each, Load)]
+        return [part for part in self.parts() if isinstance(part, Load)]
 
     def reuse(self, expr: Expr) -> int:
         """How many of its points share one value of an expression."""
@@ -57,7 +57,11 @@ class Space:
         reductions = (
             [self.reduction] if self.reduction else [e for e in self.parts() if isinstance(e, Reduce)]
         )
-        pending = [(each.body, False) for each in reductions if not is_long(each) or each is self.reduction]
+        pending = [
+            (reduction.body, False)
+            for reduction in reductions
+            if not is_long(reduction) or reduction is self.reduction
+        ]
         while pending:
             expr, is_guarded = entry = pending.pop()
             if entry in seen or not self.moves(expr) or is_long(expr) or isinstance(expr, Affine | Checked):
@@ -104,11 +108,11 @@ def _can_be_tabulated(expr: Expr, is_guarded: bool) -> bool:
     if (
         not read
         or (expr.can_fail and is_guarded)
-        or any(isinstance(each, Reduce) for each in postorder(expr))
+        or any(isinstance(part, Reduce) for part in postorder(expr))
     ):
         return False
     room = MAX_GROWTH * sum(each.size for each in {load.tensor for load in read})
-    is_table = any(each.indices == expr.indices for each in read) or points(expr.indices) <= room
+    is_table = any(load.indices == expr.indices for load in read) or points(expr.indices) <= room
     return is_table and (not is_guarded or all(map(is_inside, read)))
 
 
@@ -116,9 +120,9 @@ def _can_be_tabulated(expr: Expr, is_guarded: bool) -> bool:
 def spaces_of(kernel: Kernel) -> tuple[Space, ...]:
     """The one with the most points comes first."""
     spaces = [
-        Space(each, (*in_order(each.indices), *each.over), (each.body,))
-        for each in kernel.all_reductions
-        if is_long(each)
+        Space(reduction, (*in_order(reduction.indices), *reduction.over), (reduction.body,))
+        for reduction in kernel.all_reductions
+        if is_long(reduction)
     ]
     spaces.append(Space(None, kernel.axes, kernel.expressions))
     return tuple(sorted(spaces, key=lambda space: -points(space.loops)))

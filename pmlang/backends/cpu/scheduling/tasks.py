@@ -69,19 +69,19 @@ def _tile_bytes(load: Load, fold: Reduce, schedule: Schedule) -> int:
 
 def parts_for(kernel: Kernel, schedule: Schedule) -> int:
     """Reductions are split if there are too few results to share, or too many terms to keep in cache."""
-    if not can_split(kernel) or len({each.over for each in kernel.reductions}) > 1:
+    if not can_split(kernel) or len({reduction.over for reduction in kernel.reductions}) > 1:
         return 1
     fold = kernel.reductions[0]
     first, tiles = fold.over[0], math.prod(_tiles(index, schedule) for index in fold.indices)
     parts = min(_tasks_for(schedule.cycles), 4 * _FEW_TILES) // tiles if tiles < _FEW_TILES else 1
-    space = next(each for each in spaces_of(kernel) if each.reduction is fold)
+    space = next(space for space in spaces_of(kernel) if space.reduction is fold)
     for load in space.loads if tiles > 1 else ():
         if space.reuse(load) > _FEW_TILES and load.indices & fold.indices:
             size = _tile_bytes(load, fold, schedule)
             parts = max(parts, 2 * size // _CACHE_BYTES if size > 4 * _CACHE_BYTES // 3 else 1)
         elif is_read_in_strips(load, space, schedule):
             parts = max(parts, points(fold.over) // _STREAMS // 2)
-    room = max((each.size for each in kernel.reads), default=0) // (4 * points(fold.indices))
+    room = max((tensor.size for tensor in kernel.reads), default=0) // (4 * points(fold.indices))
     return max(min(parts, _tiles(first, schedule), max(room, _FEW_TILES)), 1)
 
 
@@ -99,8 +99,8 @@ def _loop_order(kernel: Kernel, schedule: Schedule, hot: Space) -> list[Index]:
     along = schedule.lane_index(hot.loops)
 
     def place(axis: Index) -> tuple[bool, int, bool, bool]:
-        lacking = sum(axis not in each.indices for each in kernel.reductions)
-        is_shared = hot.reduction is not None and any(axis not in each.indices for each in hot.loads)
+        lacking = sum(axis not in reduction.indices for reduction in kernel.reductions)
+        is_shared = hot.reduction is not None and any(axis not in load.indices for load in hot.loads)
         return _tiles(axis, schedule) > 1, lacking, axis is along, is_shared
 
     return sorted(kernel.axes, key=place)
@@ -112,9 +112,9 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
     loops = sorted(_loop_order(kernel, schedule, hot), key=lambda axis: axis is not part)
     tiles = {axis: _tiles(axis, schedule) for axis in loops}
     free = _separable(kernel, loops, part)
-    moved = sum(min(each.size, 4 * points(loops)) * each.dtype.itemsize for each in kernel.tensors)
+    moved = sum(min(tensor.size, 4 * points(loops)) * tensor.dtype.itemsize for tensor in kernel.tensors)
     cycles = is_shared * (schedule.cycles + moved / _BYTES_PER_CYCLE)
-    chunks, order, collides = dict(tiles), list(loops), any(each.collides for each in kernel.stores)
+    chunks, order, collides = dict(tiles), list(loops), any(store.collides for store in kernel.stores)
     if free and (inner := free[-1]) is loops[-1] and len(loops) > 1:
         chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
         order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is not inner))
@@ -132,19 +132,22 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
 
 def _separable(kernel: Kernel, loops: list[Index], part: Index | None) -> list[Index]:
     """The axes along which tasks neither meet at an element nor repeat much of each other's work."""
-    totals = [each for each in kernel.reductions if not each.indices]
+    totals = [reduction for reduction in kernel.reductions if not reduction.indices]
     if not part and any(4 * points(each.over) > points(loops) for each in totals):
         return []
     return [
         axis
         for axis in loops
         if all(keeps_apart(store.position, axis) for store in kernel.stores if store.collides)
-        and (axis is part or all(axis in each.indices or each in totals for each in kernel.reductions))
+        and (
+            axis is part
+            or all(axis in reduction.indices or reduction in totals for reduction in kernel.reductions)
+        )
     ]
 
 
 def _stream(hot: Space, schedule: Schedule, loops: list[Index], chunks: dict[Index, int]) -> Stream | None:
-    large = [each for each in hot.loads if points(each.indices) * each.dtype.itemsize > 2 * _CACHE_BYTES]
+    large = [load for load in hot.loads if points(load.indices) * load.dtype.itemsize > 2 * _CACHE_BYTES]
     for load in large if hot.reduction and loops else ():
         inner, rows = loops[-1], [axis for axis in loops if axis not in load.indices]
         if load.can_fail or inner not in load.indices or len(rows) != 1 or schedule.lanes(inner) == 1:
@@ -164,14 +167,14 @@ def _cached_tiles(inner: Index, hot: Space, schedule: Schedule, tiles: int) -> t
     """How many tiles of the innermost axis keep the reused operands in cache, and those operands' indices."""
     if hot.reduction is None:
         steps = [
-            step_along(each.subscripts[0], inner, schedule.width) or 0
-            for each in hot.loads
-            if points(each.indices) > _CACHE_BYTES // 4
+            step_along(load.subscripts[0], inner, schedule.width) or 0
+            for load in hot.loads
+            if points(load.indices) > _CACHE_BYTES // 4
         ]
         if any(abs(step) > _NEAR for step in steps):
             return min(max(_TRANSPOSED_SIDE // schedule.tile(inner), 1), tiles), set()
         return tiles, set()
-    reused = [each for each in hot.loads if inner in each.indices and hot.reuse(each) > 1]
-    size = sum(_tile_bytes(each, hot.reduction, schedule) for each in reused) // schedule.parts
-    indices = {index for each in reused for index in each.indices}
+    reused = [load for load in hot.loads if inner in load.indices and hot.reuse(load) > 1]
+    size = sum(_tile_bytes(load, hot.reduction, schedule) for load in reused) // schedule.parts
+    indices = {index for load in reused for index in load.indices}
     return min(max(_CACHE_BYTES // max(size, 1), 1), tiles), indices

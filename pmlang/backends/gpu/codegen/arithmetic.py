@@ -167,19 +167,19 @@ class Arithmetic:
 
     def apply(self, op: str, dtype: DType, *operands: Value) -> Value:
         """A primitive on operands of type `dtype`."""
-        constants = [each.const for each in operands if each.const is not None]
+        constants = [operand.const for operand in operands if operand.const is not None]
         if len(constants) == len(operands):
             folded = build.apply(op, *constants)
             assert isinstance(folded, Const)
             return self.literal(folded)
         if dtype == BOOL and constants and op in ("and_", "or_"):
-            other = next(each for each in operands if each.const is None)
+            other = next(operand for operand in operands if operand.const is None)
             return other if constants[0].value == (op == "and_") else self.literal(constants[0])
         if op == "truncdiv" and dtype == FLOAT16:  # the quotient is rounded first
             operands = self.apply("truediv", dtype, *operands), self.constant(1, dtype)
         result, span = PRIMITIVES[op].result_dtype(dtype), None
         if dtype == INT64:
-            spans = [each.span for each in operands if each.span]
+            spans = [operand.span for operand in operands if operand.span]
             if len(spans) == len(operands) and result == INT64:
                 span = _SPANS[op](*spans) if op in _SPANS else spans[0]
             if len(spans) < len(operands) or (span and not holds(INT32, *span)):

@@ -274,7 +274,7 @@ class Emitter:
             case Apply(op, operands):
                 if (decided := self._decided(expr, point)) is not None:
                     return decided
-                values = [self.unchecked(each, point) for each in operands]
+                values = [self.unchecked(operand, point) for operand in operands]
                 return self.math.apply(op, operands[0].dtype, *values)
             case Symbol(load):
                 return self.math.cast(self.unchecked(load, point), load.dtype, _WORD)
@@ -286,9 +286,12 @@ class Emitter:
 
     def _decided(self, test: Apply, point: Point) -> Value | None:
         """A comparison of positions that their bounds settle."""
-        if test.dtype != BOOL or not all(build.as_affine(each) for each in test.operands):
+        if test.dtype != BOOL or not all(build.as_affine(operand) for operand in test.operands):
             return None
-        sides = [self.position(each, point) if isinstance(each, Affine) else each for each in test.operands]
+        sides = [
+            self.position(operand, point) if isinstance(operand, Affine) else operand
+            for operand in test.operands
+        ]
         outcome = build.index_arithmetic(test.op, sides)
         return self.math.literal(outcome) if isinstance(outcome, Const) else None
 

@@ -42,7 +42,7 @@ class _Step:
 
     def __init__(self, kernel: LoadedKernel, arguments: Sequence[Buffer | int]) -> None:
         self._kernel, self._arguments = kernel, arguments
-        self._places = [each for each in arguments if isinstance(each, int)]
+        self._places = [argument for argument in arguments if isinstance(argument, int)]
         self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
 
     def dispatches(self, own: Sequence[Buffer]) -> list[Dispatch]:
@@ -82,20 +82,20 @@ class GpuRunner:
         self.kernels: list[KernelInfo] = []
         self.report = plan.report
         bytes_of, handle = device.backend.bytes_of, device.handle
-        self._held = {each.name: Buffer(handle, bytes_of(each)) for each in plan.held}
+        self._held = {tensor.name: Buffer(handle, bytes_of(tensor)) for tensor in plan.held}
         checks = {code: check for step in plan.steps for code, check in step.launch.checks}
         self._faults = Faults(Buffer(handle, 4), checks) if checks else None
         self._inboxes: dict[str, Buffer] = {}  # for the feeds that come from the host
         self._numbers: dict[str, Feed] = dict.fromkeys(plan.from_numbers.outputs)  # as last written
         results = plan.results
-        self._results = [(each.shape, each.dtype, Pool(handle, bytes_of(each))) for each in results]
+        self._results = [(result.shape, result.dtype, Pool(handle, bytes_of(result))) for result in results]
         places = {each: number for number, each in enumerate(results)}
         self._result_of = {name: places[each] for name, each in plan.outputs.items()}
         self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
 
         temporaries = [Buffer(handle, size) for size in plan.buffer_sizes]
         homes: dict[Tensor, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
-        homes |= {each: self._held[each.name] for each in plan.held}
+        homes |= {tensor: self._held[tensor.name] for tensor in plan.held}
         homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
         loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
         self._homes = homes
@@ -145,7 +145,7 @@ class GpuRunner:
             if name in self._numbers:
                 self._numbers[name] = value
         results = [GpuArray(device, *each) for each in self._results]
-        own += [each.buffer for each in results]
+        own += [result.buffer for result in results]
         if self._faults is not None:
             device.unchecked[self._faults] = None
         return own, results

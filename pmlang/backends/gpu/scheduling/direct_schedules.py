@@ -136,12 +136,12 @@ class _Chooser:
         self.over = self.longest.over if self.longest else ()
         self.groups = points(self.over) // group_length(self.over) if self.over else 1
         self.streamed = [
-            each for each in kernel.loads if not self.over or not each.indices.isdisjoint(self.over)
+            load for load in kernel.loads if not self.over or not load.indices.isdisjoint(self.over)
         ]
-        self.inner = [each for each in kernel.all_reductions if each not in kernel.reductions]
+        self.inner = [reduction for reduction in kernel.all_reductions if reduction not in kernel.reductions]
         bound = {index for each in self.inner for index in each.over}
         self.work = sum(
-            min(points(each.indices & bound), 32) for each in kernel.parts if isinstance(each, Apply | Load)
+            min(points(part.indices & bound), 32) for part in kernel.parts if isinstance(part, Apply | Load)
         )
 
     @property
@@ -194,7 +194,7 @@ class _Chooser:
     def _parts(self, threads: int, turns: int, block: dict[Index, int]) -> int:
         if not self.may_split or 2 * threads > self.busy:
             return 1
-        per_term = weight([each.body for each in self.kernel.reductions], self.over) * math.prod(
+        per_term = weight([reduction.body for reduction in self.kernel.reductions], self.over) * math.prod(
             block.values()
         )
         if turns * max(per_term * group_length(self.over), 25) <= _WORTH_A_LAUNCH:
@@ -203,7 +203,7 @@ class _Chooser:
 
     def _block(self, across: bool, sharing: int) -> tuple[dict[Index, int], dict[Index, int]]:
         block, patch = dict.fromkeys(self.axes, 1), dict.fromkeys(self.axes, 1)
-        if not self.axes or any(each.collides for each in self.kernel.stores):
+        if not self.axes or any(store.collides for store in self.kernel.stores):
             return block, patch
         last = self.axes[-1]
 
@@ -221,10 +221,10 @@ class _Chooser:
         shared = {axis: self._sharing(axis) for axis in self.axes}
         for axis in self.axes:
             if axis.extent < MIN_SIDE and any(
-                axis not in each.indices for each in self.streamed if each.indices
+                axis not in load.indices for load in self.streamed if load.indices
             ):
                 widen(axis, axis.extent)
-        is_contiguous = any(stride(each, last) in (1, 2) for each in self.streamed) or not self.over
+        is_contiguous = any(stride(load, last) in (1, 2) for load in self.streamed) or not self.over
         if across and is_contiguous and last.extent % 4 == 0 and (self.work < 40 or is_plenty(4)):
             widen(last, 4)
         if (turned := self._transposed_axis()) is not None and self.may_repeat:
@@ -284,11 +284,11 @@ class _Chooser:
     def trips(self, schedule: Direct) -> int:
         kernel, block = self.kernel, math.prod(schedule.block)
         total = 0
-        for each in kernel.reductions:
-            length = group_length(each.over)
-            turns = ceil_div(points(each.over) // length, schedule.team * schedule.parts)
-            nested = trips([each.body], self.capabilities, kernel.reductions)
-            heavy = length * block * weight([each.body], each.over) // _WORK_PER_TRIP
+        for reduction in kernel.reductions:
+            length = group_length(reduction.over)
+            turns = ceil_div(points(reduction.over) // length, schedule.team * schedule.parts)
+            nested = trips([reduction.body], self.capabilities, kernel.reductions)
+            heavy = length * block * weight([reduction.body], reduction.over) // _WORK_PER_TRIP
             total += (turns + 1) * (1 + heavy + length * block * nested)
         row = ceil_div(points(kernel.axes) // points(self.axes), schedule.team) + 16 * self.has_rows
         return total + row * (1 + block * trips(kernel.expressions, self.capabilities, kernel.reductions))

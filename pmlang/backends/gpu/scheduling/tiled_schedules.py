@@ -136,7 +136,7 @@ def _ranked(
         if len(ranked) == _MAX_RANKED:
             break
     # A second copy of the tiles saves a barrier, which matters where few workgroups share a core.
-    doubled = [replace(each, copies=2) for each in ranked[:2]]
+    doubled = [replace(schedule, copies=2) for schedule in ranked[:2]]
     doubled = [each for each in doubled if _fits(contraction, folds, problem, each, capabilities)]
     if doubled and doubled[0] == replace(ranked[0], copies=2) and ranked[0].rows == ranked[0].columns == 128:
         return doubled + ranked
@@ -146,7 +146,7 @@ def _ranked(
 def _problem(contraction: Contraction, folds: int) -> Problem:
     operands, over = {*contraction.row_operands, *contraction.column_operands}, contraction.reduction.over
     inside = set(postorder(*operands))
-    operations = sum(isinstance(each, Apply) and each not in inside for each in postorder(contraction.body))
+    operations = sum(isinstance(part, Apply) and part not in inside for part in postorder(contraction.body))
 
     def loads(own: Sequence[Expr], side: Sequence[Index]) -> float:
         moved = sum(1 if access(each, side, over).width == 4 else _SCALAR_LOADS for each in own)
@@ -206,5 +206,5 @@ def _trips(
     else:
         tiles = ceil_div(tiles, schedule.parts)
     per_term = block * trips([contraction.body], capabilities) + (risks(contraction) is not None)
-    after = block * trips([*kernel.expressions, *(each.body for each in folds)], capabilities, ready)
+    after = block * trips([*kernel.expressions, *(fold.body for fold in folds)], capabilities, ready)
     return passes * (tiles * (2 + schedule.depth * per_term) + schedule.depth + after + 3)

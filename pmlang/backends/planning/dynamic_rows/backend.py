@@ -60,12 +60,14 @@ class BlockBackend:
         for tensor in (*program.inputs, *program.outputs.values()):
             if any(map(self._marks.of, tensor.shape[1:])):
                 raise refusal("an array whose rows aren't its first axis")
-        if any(each.dtype.kind == "c" for each in (*program.inputs, *program.constants, *program.producers)):
+        if any(
+            tensor.dtype.kind == "c" for tensor in (*program.inputs, *program.constants, *program.producers)
+        ):
             raise refusal("complex numbers")
         return with_folds_by_block(program, self._marks)
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
-        if any(self._marks.of(each.size) for each in kernel.reads if each in packer.fixed):
+        if any(self._marks.of(tensor.size) for tensor in kernel.reads if tensor in packer.fixed):
             raise refusal("a constant for each row")
         return self._inner.arrange(kernel, packer)
 
@@ -86,9 +88,9 @@ class BlockBackend:
         cut = Cut(kernel, self._marks, self.most_rows)
         stages = self._inner.stages(cut.kernel, schedule)
         shared = set(cut.kernel.writes) - cut.blockwise if cut.prime else set()
-        strides = _strides([each.kernel for each in stages], cut, shared)
-        tensors = [each for stage in stages for each in stage.kernel.tensors]
-        origins = {each: self._origin(each, cut, strides) for each in tensors}
+        strides = _strides([stage.kernel for stage in stages], cut, shared)
+        tensors = [tensor for stage in stages for tensor in stage.kernel.tensors]
+        origins = {tensor: self._origin(tensor, cut, strides) for tensor in tensors}
         found = []
         for own, render, _ in stages:
             marked, prime = own.renamed(origins), cut.prime if _is_repeated(own, strides, shared) else None
@@ -96,8 +98,8 @@ class BlockBackend:
                 collides = not shared.isdisjoint(own.writes)
                 own = replace(own, repetition=Repetition(self._marks.true_blocks(prime), strides, collides))
             places = [
-                None if each is self._marks.counts else marked.tensors.index(origins[each])
-                for each in own.tensors
+                None if tensor is self._marks.counts else marked.tensors.index(origins[tensor])
+                for tensor in own.tensors
             ]
             found.append(Stage(marked, partial(_render, Stage(own, render), prime, tuple(places))))
         return found
@@ -114,20 +116,20 @@ class BlockBackend:
 
 def _is_repeated(kernel: Kernel, strides: Collection[Tensor], shared: set[Tensor]) -> bool:
     """`shared` are the results that every block writes to."""
-    return any(each in strides for each in kernel.tensors) or not shared.isdisjoint(kernel.writes)
+    return any(tensor in strides for tensor in kernel.tensors) or not shared.isdisjoint(kernel.writes)
 
 
 def _strides(stages: Sequence[Kernel], cut: Cut, shared: set[Tensor]) -> dict[Tensor, int]:
     """Of the tensors that move with the block: its own rows, and the scratch that repeated stages write."""
-    strides = {each: each.size for each in cut.blockwise}
+    strides = {tensor: tensor.size for tensor in cut.blockwise}
     while scratch := [
-        each
+        tensor
         for stage in stages
         if _is_repeated(stage, strides, shared)
-        for each in stage.writes
-        if each not in cut.origins and each not in strides
+        for tensor in stage.writes
+        if tensor not in cut.origins and tensor not in strides
     ]:
-        strides |= {each: ceil_div(each.size, _SCRATCH_GRAIN) * _SCRATCH_GRAIN for each in scratch}
+        strides |= {tensor: ceil_div(tensor.size, _SCRATCH_GRAIN) * _SCRATCH_GRAIN for tensor in scratch}
     return strides
 
 

@@ -35,7 +35,7 @@ def with_folds_by_block(program: Program, marks: Marks) -> Program:
     definitions = Definitions.rewriting(program)
     for statement in program.statements:
         fold = statement.body
-        if isinstance(fold, Reduce) and (rows := [each for each in fold.over if marks.of(each.extent)]):
+        if isinstance(fold, Reduce) and (rows := [index for index in fold.over if marks.of(index.extent)]):
             definitions.serve(statement)
             total = _total_of_blocks(statement, fold, rows[0], definitions)
             statement = replace(statement, body=build.load(total, statement.axes))
@@ -75,7 +75,7 @@ class Cut:
         self.origins: dict[Tensor, Tensor] = {}  # of the views, and of the tensors that need none
         self.blockwise: set[Tensor] = set()
         kernel = kernel.map(partial(rewrite, rule=self._viewed))
-        stores = tuple(replace(each, base=each.base and each.target.tensor) for each in kernel.stores)
+        stores = tuple(replace(store, base=store.base and store.target.tensor) for store in kernel.stores)
         self.kernel = replace(kernel, stores=stores)
         if axis and self.prime:
             own = Index(axis.number, axis.extent // self.prime)
@@ -116,14 +116,14 @@ class Cut:
 
 
 def _growing_axis(kernel: Kernel, marks: Marks) -> Index | None:
-    folded = [index for each in kernel.all_reductions for index in each.over]
+    folded = [index for reduction in kernel.all_reductions for index in reduction.over]
     growing = [index for index in (*kernel.axes, *folded) if marks.of(index.extent)]
     if not growing:
         return None
     if len(growing) > 1 or growing[0] not in kernel.axes:
         raise refusal("a loop over pairs of rows")
-    values = [each.value for each in kernel.stores]
-    values += [each for part in kernel.parts if not isinstance(part, Load) for each in part.operands]
-    if any(growing[0] in each.operands for each in values):  # every block would see the first one's numbers
+    values = [store.value for store in kernel.stores]
+    values += [operand for part in kernel.parts if not isinstance(part, Load) for operand in part.operands]
+    if any(growing[0] in value.operands for value in values):  # every block would see the first one's numbers
         raise refusal("a row's number")
     return growing[0]

@@ -70,16 +70,19 @@ class Marks:
 
 def _sizes(program: Program) -> set[int]:
     tensors = (*program.inputs, *program.constants, *program.producers)
-    sizes = {size for each in tensors for size in each.shape}
-    return sizes | {index.extent for each in program.statements for index in each.loops}
+    sizes = {size for tensor in tensors for size in tensor.shape}
+    return sizes | {index.extent for statement in program.statements for index in statement.loops}
 
 
 def _numbers(program: Program) -> set[Hashable]:
     """Those that kernels would be made from, sizes aside. The optimiser may turn a size into one."""
     program, _ = optimise(program)
     found: set[Hashable] = {values.tobytes() for values in program.constants.values()}
-    bases = [each.write.base for each in program.statements if each.write]
-    for part in (*bases, *postorder(*(part for each in program.statements for part in each.expressions))):
+    bases = [statement.write.base for statement in program.statements if statement.write]
+    for part in (
+        *bases,
+        *postorder(*(part for statement in program.statements for part in statement.expressions)),
+    ):
         match part:
             case Const():
                 found.add(part)

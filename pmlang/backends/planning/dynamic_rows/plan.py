@@ -42,17 +42,17 @@ class BlockPlan:
         self._backend = BlockBackend(device.block_backend, self._marks)
         self._plan = make_plan(program, self._backend)
         computed_ahead = [*self._plan.held, *self._plan.from_numbers.outputs.values()]
-        if any(self._marks.of(each.size) for each in computed_ahead):
+        if any(self._marks.of(tensor.size) for tensor in computed_ahead):
             raise refusal("a constant for each row")
 
     def runner(self, room: Mapping[int, int]) -> Runner:
         """With room for so many blocks for each prime. Its feeds include `count_feeds` of rows that fit."""
         plan = self._plan
-        steps = tuple(self._step(each, room) for each in plan.steps)
-        fed = (*(self._resized(each, room) for each in plan.fed), self._marks.counts)
+        steps = tuple(self._step(step, room) for step in plan.steps)
+        fed = (*(self._resized(tensor, room) for tensor in plan.fed), self._marks.counts)
         outputs = {name: self._resized(each, room) for name, each in plan.outputs.items()}
         outside = {*plan.held, *fed, *map(flat, outputs.values())}
-        arguments = [each.arguments for each in steps]
+        arguments = [step.arguments for step in steps]
         places, sizes = assign_buffers(arguments, outside, self._device.block_backend.bytes_of)
         return self._device.load(
             replace(plan, fed=fed, outputs=outputs, steps=steps, places=places, buffer_sizes=tuple(sizes))

@@ -33,7 +33,9 @@ def feature_counts(graph: onnx.GraphProto) -> dict[str, int]:
     """How many features the models in a graph have weights for, by the name of what each reads."""
     counts = {}
     for node in (each for each in graph.node if each.op_type in _MODELS and each.input):
-        attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+        attributes = {
+            attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute
+        }
         name, rows = _rows(node.op_type, attributes)
         counts[node.input[0]] = len(attributes.get(name, ())) // (rows or 1)
     return counts

@@ -152,7 +152,7 @@ def _transpose(op: Operator) -> Value:
 
 @translates("Concat")
 def _concat(op: Operator) -> Value:
-    return op.concat([each for each in op.operands if each is not None], op.axis(0), 0)
+    return op.concat([operand for operand in op.operands if operand is not None], op.axis(0), 0)
 
 
 def _clamped(position: Size, size: Size, low: Size, high: Size) -> Size:
