@@ -90,6 +90,14 @@ def test_a_long_sum_does_not_overflow(terms):
     np.testing.assert_allclose(pm.quantize(graph, [sample])("y", sample), 2 * terms, rtol=0.01)
 
 
+def test_the_largest_of_products_of_data(rng):
+    with pm.Node(name="largest") as graph:
+        i, j = pm.indices(5, 9)
+        pm.output("y", (5,))[i] = pm.max([j], pm.input("a", (5, 9))[i, j] * pm.input("b", (9,))[j])
+    sample = {"a": rng.normal(size=(5, 9)).astype("f"), "b": rng.normal(size=9).astype("f")}
+    np.testing.assert_allclose(pm.quantize(graph, [sample])("y", sample), graph("y", sample), atol=1e-4)
+
+
 @pytest.fixture
 def layer(rng):
     with pm.Node(name="layer") as graph:

@@ -82,7 +82,12 @@ class Rewriting:
     def _folded(self, statement: Statement, term: Expr) -> tuple[Expr, Fixed]:
         if viewed(term):
             return self.store.integer_view(term)
-        form, out = self.store.form(term), statement.out
+        out = statement.out
+        form = (
+            Form((self.rules.product(*self._factors(term, out.name), None),))
+            if function_of(term, self.static)
+            else self.store.form(term)
+        )
         is_exponent = out in self.placement.exponents
         peak = 0.0 if is_exponent else self.rounding.bound(form) or 1.0
         unit = EXPONENT_UNIT if is_exponent else peak / self.widths.wide_peak
@@ -90,14 +95,16 @@ class Rewriting:
             out, self.widths.lane, unit, peak
         )
 
+    def _factors(self, product: Expr, stem: str) -> tuple[Term, Term]:
+        operands = uncast(product).operands
+        return self.rules.factor(operands[0], stem), self.rules.factor(operands[-1], stem)
+
     def _summand(self, statement: Statement, term: Expr) -> Term:
         """A term of a sum, in a unit that the total fits."""
         out, count, term = statement.out, statement.points // statement.out.size, uncast(term)
         total = self.store.largest(out)
         if function_of(term, self.static):
-            first, second = (
-                self.rules.factor(operand, out.name) for operand in (term.operands[0], term.operands[-1])
-            )
+            first, second = self._factors(term, out.name)
             partial = first.peak * second.peak * (math.sqrt(count) if total else count)
             is_square = term.operands[0] is term.operands[-1]
             if total and is_square:
