@@ -48,9 +48,9 @@ notebooks.PAINTERS.append(_notebook_picture)
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return [
-            each
+            exported
             for home in ("pmlang.errors", *_COLLECTIONS)
-            for each in importlib.import_module(home).__all__
+            for exported in importlib.import_module(home).__all__
         ]
     if name in _SUBMODULES:
         return importlib.import_module(_SUBMODULES[name])

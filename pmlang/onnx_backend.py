@@ -32,15 +32,17 @@ class PreparedModel(base.BackendRep):
     def __init__(self, model: onnx.ModelProto, path: Path | None, target: str) -> None:
         self._model, self._path, self._target = model, path, target
         weights = {initializer.name for initializer in model.graph.initializer}
-        self._offered = [each.name for each in model.graph.input]
+        self._offered = [declared.name for declared in model.graph.input]
         self._inputs = [name for name in self._offered if name not in weights]
-        self._outputs = [each.name for each in model.graph.output]
+        self._outputs = [declared.name for declared in model.graph.output]
         self._as_tuple = base.namedtupledict("Outputs", self._outputs)
         self._built_in: list[str] = []  # the inputs whose values an import has been found to need
         self._imports: dict[Hashable, Executable] = {}
         self._general: Executable | None = None  # serves every feed, if the model allows that
-        declared = [each.type.tensor_type for each in model.graph.input if each.name in self._inputs]
-        if all(each.HasField("shape") or not each.elem_type for each in declared):
+        declared = [
+            declared.type.tensor_type for declared in model.graph.input if declared.name in self._inputs
+        ]
+        if all(entry.HasField("shape") or not entry.elem_type for entry in declared):
             with suppress(ValueNeededError):
                 self._general = self._compile({}, {})
 
@@ -56,7 +58,7 @@ class PreparedModel(base.BackendRep):
             constants = {name: feeds[name] for name in (*self._built_in, *overridden)}
             key = (
                 tuple(shapes.values()),
-                *((name, each.dtype, each.tobytes()) for name, each in constants.items()),
+                *((name, array.dtype, array.tobytes()) for name, array in constants.items()),
             )
             try:
                 executable = self._imports.pop(key, None) or self._compile(shapes, constants)

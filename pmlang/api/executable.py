@@ -265,7 +265,7 @@ class Executable:
         return on_first_able(
             self._devices,
             program,
-            lambda each: Loaded(name, each, compile_with_fallback(each, program, self._tune)),
+            lambda device: Loaded(name, device, compile_with_fallback(device, program, self._tune)),
         )
 
     def _values(self, chosen: Specialisation, given: Mapping[Any, Any]) -> dict[str, Feed]:

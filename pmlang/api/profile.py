@@ -27,7 +27,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
-        return sum(each.seconds for each in self.timings)
+        return sum(timing.seconds for timing in self.timings)
 
     def __iter__(self) -> Iterator[Timing]:
         return iter(self.timings)
@@ -39,7 +39,7 @@ class Profile:
         return self.timings[position]
 
     def __str__(self) -> str:
-        width = max((len(each.name) for each in self.timings), default=0)
+        width = max((len(timing.name) for timing in self.timings), default=0)
         lines = [f"{'kernel':{width}} {'µs':>10} {'GFLOP/s':>9} {'GB/s':>8}  schedule"]
         for kernel, seconds in self.timings:
             nanoseconds = max(seconds * 1e9, 1)

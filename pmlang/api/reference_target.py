@@ -54,7 +54,7 @@ class ReferenceRunner:
         self._weights.update(weights)
 
     def _arrays(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
-        given = {name: each.values if isinstance(each, HostArray) else each for name, each in feeds.items()}
+        given = {name: feed.values if isinstance(feed, HostArray) else feed for name, feed in feeds.items()}
         return self._weights | given
 
     def run(
@@ -65,7 +65,9 @@ class ReferenceRunner:
         return fetched, {name: HostArray(self._device, results[name]) for name in keep}
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
-        values = self._arrays(feeds) | {each.name: array for each, array in self._program.constants.items()}
+        values = self._arrays(feeds) | {
+            tensor.name: array for tensor, array in self._program.constants.items()
+        }
         seconds = []
         for step in self._program.steps:
             alone = Program(

@@ -27,7 +27,9 @@ class Snapshot:
             if isinstance(node, placeholder) and node.default is not None
         }
         self._constants = [
-            (node, each, _unchanging(each)) for node, parts in self._parts.items() for each in _arrays(parts)
+            (node, array, _unchanging(array))
+            for node, parts in self._parts.items()
+            for array in _arrays(parts)
         ]
 
     @property

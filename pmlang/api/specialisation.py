@@ -42,7 +42,7 @@ class Specialisation:
         self._weights = [tensor for tensor, role in roles.items() if role is Role.WEIGHT]
         self._fed = [(key, tensor) for tensor, key in keys.items()]
         self._resident = [
-            each for each, role in roles.items() if role is not Role.WEIGHT and each not in keys
+            tensor for tensor, role in roles.items() if role is not Role.WEIGHT and tensor not in keys
         ]
         self._changes_types = any(
             roles[tensor] is Role.SCALAR or tensor.dtype != outputs[tensor.name].dtype
@@ -100,7 +100,10 @@ class Specialisation:
             or loaded.weights[tensor.name] is not state.held.get(tensor.name)
         ]
         loaded.runner.hold(
-            {each.name: defaults[each.name] if fed is None else on_host(fed, each) for each, fed in changed}
+            {
+                weight.name: defaults[weight.name] if fed is None else on_host(fed, weight)
+                for weight, fed in changed
+            }
         )
-        loaded.weights.update((each.name, fed) for each, fed in changed)
+        loaded.weights.update((weight.name, fed) for weight, fed in changed)
         loaded.weights_version = state.weights_version

@@ -94,8 +94,8 @@ class State(Mapping[str, Array]):
 
 def _renew_locks() -> None:
     """A forked child lacks the thread that may have been holding one."""
-    for each in _LIVING.values():
-        each.lock = threading.RLock()
+    for living in _LIVING.values():
+        living.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

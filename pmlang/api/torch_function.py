@@ -40,7 +40,7 @@ def to_pytorch(
     Give any variable by name, or the graph's inputs and then its states in order.
     """
     wanted = default_outputs(graph) if outputs is None else outputs
-    names = [name_in(graph, each) for each in ([wanted] if isinstance(wanted, str | pm.Node) else wanted)]
+    names = [name_in(graph, key) for key in ([wanted] if isinstance(wanted, str | pm.Node) else wanted)]
     return Function(editable_copy(graph, names), names, devices_for(target))
 
 
@@ -101,8 +101,8 @@ def _add_backward_pass(graph: pm.Node, seeded: Mapping[str, Tensor], tracked: Se
         terms = []
         for name, result in seeded.items():
             pair = find(graph, name), pm.input(_seed(name), result.shape)
-            terms.append(weighted_sum(*(pm.reshape(each, (result.size,)) for each in pair)))
-        return [each.name for each in add_gradients(graph, sum(terms[1:], terms[0]), tracked)]
+            terms.append(weighted_sum(*(pm.reshape(member, (result.size,)) for member in pair)))
+        return [gradient.name for gradient in add_gradients(graph, sum(terms[1:], terms[0]), tracked)]
 
 
 class _Plan:
@@ -119,12 +119,12 @@ class _Plan:
         self.outputs, self._devices, self.lock = list(dict.fromkeys(outputs)), devices, threading.Lock()
         binding = pm.to_program(graph, self.outputs, feeds, assumed=None)
         results = {name: binding.program.outputs[name] for name in self.outputs}
-        seeded = {name: each for name, each in results.items() if tracked and each.dtype.kind == "f"}
+        seeded = {name: result for name, result in results.items() if tracked and result.dtype.kind == "f"}
         self.gradients: list[str] = []
         if seeded:
             graph = editable_copy(graph)
             self.gradients = _add_backward_pass(graph, seeded, tracked)
-            specs = {_seed(name): ArraySpec(each.shape, each.dtype) for name, each in seeded.items()}
+            specs = {_seed(name): ArraySpec(seed.shape, seed.dtype) for name, seed in seeded.items()}
             binding = pm.to_program(graph, [*self.outputs, *self.gradients], {**feeds, **specs}, assumed=None)
         self._static = {name: np.copy(feeds[name]) for name in binding.static if name in feeds}
         self._defaults = binding.defaults
@@ -135,7 +135,7 @@ class _Plan:
         return all(np.array_equal(feeds[name], value) for name, value in self._static.items())
 
     def _forward_and_backward(self, joint: Program) -> tuple[Program, Program]:
-        roles = {each: role if role is Role.SCALAR else Role.DATA for each, role in joint.inputs.items()}
+        roles = {tensor: role if role is Role.SCALAR else Role.DATA for tensor, role in joint.inputs.items()}
         forward = replace(joint, inputs=roles, outputs={name: joint.outputs[name] for name in self.outputs})
         needed = {tensor for step in forward.pruned().steps for tensor in step.results}
         # A Loop that runs forwards also fills the tapes of its reversal.
@@ -154,7 +154,7 @@ class _Plan:
 
     @cached_property
     def runners(self) -> list[Runner]:
-        programs = [each for each in (self.forward, self.backward) if each.outputs]
+        programs = [direction for direction in (self.forward, self.backward) if direction.outputs]
         runners = on_first_able(
             self._devices,
             self.forward,
@@ -176,7 +176,7 @@ class _Plan:
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, feeds: Mapping[str, Any], *given: Any) -> tuple[torch.Tensor, ...]:
-        tensors = [each for each in given if isinstance(each, torch.Tensor)]
+        tensors = [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
         with plan.lock:
             keep = [f"kept:{name}" for name in plan.kept]
             results, kept = plan.runners[0].run(plan.values(plan.forward, feeds), plan.outputs, keep)
@@ -192,12 +192,12 @@ class _Call(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         plan, tensors = ctx.plan, ctx.saved_tensors
-        seeds = {_seed(name): to_numpy(each) for name, each in zip(plan.outputs, incoming)}
+        seeds = {_seed(name): to_numpy(gradient) for name, gradient in zip(plan.outputs, incoming)}
         with plan.lock:
             values = plan.values(plan.backward, ctx.feeds | seeds) | ctx.kept
             results, _ = plan.runners[1].run(values, plan.gradients, ())
         found = [
-            torch.from_numpy(results[name]).to(each).reshape(each.shape)
-            for name, each in zip(plan.gradients, tensors)
+            torch.from_numpy(results[name]).to(gradient).reshape(gradient.shape)
+            for name, gradient in zip(plan.gradients, tensors)
         ]
         return None, None, *found, *[None] * (ctx.count - len(found))

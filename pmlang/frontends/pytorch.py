@@ -104,7 +104,7 @@ def _restore_training_norms(graph: onnx.GraphProto) -> None:
     norms: dict[str, onnx.NodeProto] = {}
     copies = []
     for position, node in enumerate(graph.node):
-        source = next((each.value for each in node.metadata_props if each.key.endswith(".fx_node")), "")
+        source = next((entry.value for entry in node.metadata_props if entry.key.endswith(".fx_node")), "")
         if node.op_type == "BatchNormalization" and "aten._native_batch_norm_legit_functional" in source:
             node.domain, norms[source] = _OWN_DOMAIN, node
             node.output.extend(["", ""])
@@ -195,7 +195,7 @@ def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = F
     from onnxscript.function_libs.torch_lib.ops.core import aten_index_put
 
     *kept, mask = indices
-    is_masked = mask.dtype == onnx.TensorProto.BOOL and all(each is None for each in kept)
+    is_masked = mask.dtype == onnx.TensorProto.BOOL and all(subscript is None for subscript in kept)
     if accumulate or len(values.shape) or not is_masked:
         return aten_index_put(x, indices, values, accumulate)
     later_axes: Any = list(range(len(mask.shape), len(x.shape) - len(kept)))

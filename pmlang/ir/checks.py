@@ -55,7 +55,9 @@ def drop_proved_checks(root: Expr, given: Iterable[Affine] = ()) -> Expr:
         return guards.proved(position, expr.extent, sorted(known, key=lambda fact: fact.order))
 
     def rebuilt(expr: Expr, known: frozenset[Affine]) -> Expr:
-        paths = [_strongest([*known, *facts(each)]) if each else known for each in operand_guards(expr, ())]
+        paths = [
+            _strongest([*known, *facts(tests)]) if tests else known for tests in operand_guards(expr, ())
+        ]
         operands = tuple(map(visit, expr.operands, paths))
         return expr if operands == expr.operands else with_operands(expr, operands)
 
@@ -68,7 +70,7 @@ def _checked_position(expr: Expr) -> Affine | None:
 
 def _strongest(known: Iterable[Affine]) -> frozenset[Affine]:
     """Of the facts that differ only by a constant, the one that implies the rest, so that paths rejoin."""
-    return frozenset({each.terms: each for each in sorted(known, key=lambda each: -each.offset)}.values())
+    return frozenset({fact.terms: fact for fact in sorted(known, key=lambda fact: -fact.offset)}.values())
 
 
 def refuse_certain_faults(root: Expr) -> None:

@@ -34,7 +34,7 @@ def dense_body(
     if counters_in(*write.subscripts) or has_data_bounds(write.guard):
         return None
     addressed = frozenset().union(*(subscript.indices for subscript in write.subscripts))
-    if write.combine is None and not any(each.can_fail for each in (body, write.guard)):
+    if write.combine is None and not any(part.can_fail for part in (body, write.guard)):
         last = {i: affine(i.extent - 1) for i in axes if i not in addressed | write.guard.indices}
         body, axes = substitute(body, last), tuple(index for index in axes if index not in last)
     positions = [affine(index) for index in box(shape)]
@@ -45,7 +45,7 @@ def dense_body(
         return None
     repeats = points(solution.free)
     overlaps = repeats > points(index for index in axes if index not in addressed)
-    is_direct = solution.guard is build.TRUE and all(each.is_linear for each in solution.values.values())
+    is_direct = solution.guard is build.TRUE and all(value.is_linear for value in solution.values.values())
     if not overlaps and not is_direct:
         return _folded_then_placed(shape, axes, body, write, definitions)
     if size * repeats > _MAX_WASTE * (count + size):
@@ -171,8 +171,12 @@ def _by_phase(
             places.append((affine(index) + shift) % stride)
         equations.append(Equation(subscript, position - shift, index.extent))
     # Positions past either end are never read, so they need no guard.
-    ends = {end for each, extent in zip(write.subscripts, shape) for end in (each, extent - 1 - each)}
-    guard = build.all_of([each for each in conjuncts(write.guard) if not _says_only(each, ends)])
+    ends = {
+        end
+        for subscript, extent in zip(write.subscripts, shape)
+        for end in (subscript, extent - 1 - subscript)
+    }
+    guard = build.all_of([test for test in conjuncts(write.guard) if not _says_only(test, ends)])
     total = _fold(body, write, guard, solve(axes, equations, len(extents)))
     return build.load(definitions.tabulate(tuple(extents), total, ".phases"), places)
 

@@ -48,7 +48,7 @@ def solve(unknowns: Sequence[Index], equations: Sequence[Equation], first_free: 
     """
     solver = _Solver(first_free)
     private = {index: solver.unknown(index.extent) for index in unknowns}
-    renamed = {index: affine(each) for index, each in private.items()}
+    renamed = {index: affine(stand_in) for index, stand_in in private.items()}
     for subscript, position, _ in _rejoined(equations):
         solver.require(to_affine(substitute(subscript, renamed)), position)
     addressed = {index for equation in equations for index in equation.subscript.indices}
@@ -56,12 +56,12 @@ def solve(unknowns: Sequence[Index], equations: Sequence[Equation], first_free: 
         if index not in addressed:
             solver.release(private[index])
     solver.run()
-    for each in private.values():
-        if each not in solver.values:
-            solver.release(each)
-    values = {index: solver.values.pop(each) for index, each in private.items()}
-    auxiliary = [build.within(value, each.extent) for each, value in solver.values.items()]
-    conditions = [each for each in (*solver.conditions, *auxiliary) if each is not build.TRUE]
+    for released in private.values():
+        if released not in solver.values:
+            solver.release(released)
+    values = {index: solver.values.pop(stand_in) for index, stand_in in private.items()}
+    auxiliary = [build.within(value, index.extent) for index, value in solver.values.items()]
+    conditions = [condition for condition in (*solver.conditions, *auxiliary) if condition is not build.TRUE]
     return Solution(values, tuple(solver.free), tuple(conditions))
 
 
@@ -132,15 +132,15 @@ class _Solver:
 
     def run(self) -> None:
         while self._pending:
-            total, target = min(self._pending, key=lambda each: len(self._open_terms(each[0])))
+            total, target = min(self._pending, key=lambda equation: len(self._open_terms(equation[0])))
             self._pending.remove((total, target))
             terms = self._open_terms(total)
             for atom, by in total.terms:
                 if isinstance(atom, Index) and atom in self.values:
                     target -= self.values[atom] * by
             # An unknown with a negative coefficient is counted from its other end.
-            target -= total.offset + sum(by * (each.extent - 1) for each, by in terms if by < 0)
-            self._solve(sorted(((each, abs(by)) for each, by in terms), key=lambda t: t[1]), target)
+            target -= total.offset + sum(by * (atom.extent - 1) for atom, by in terms if by < 0)
+            self._solve(sorted(((atom, abs(by)) for atom, by in terms), key=lambda t: t[1]), target)
             for each, by in terms:
                 if by < 0:
                     self.values[each] = each.extent - 1 - self.values[each]
@@ -152,15 +152,15 @@ class _Solver:
             return
         if (common := math.gcd(*(by for _, by in terms))) > 1:
             self.conditions.append(build.apply("eq", target % common, affine(0)))
-            terms, target = [(each, by // common) for each, by in terms], target // common
+            terms, target = [(atom, by // common) for atom, by in terms], target // common
         if len(terms) == 1:
             self.values[terms[0][0]] = target
             return
         for cut in range(1, len(terms)):  # digits, which don't overlap
             unit = math.gcd(*(by for _, by in terms[cut:]))
-            if sum(by * (each.extent - 1) for each, by in terms[:cut]) < unit:
+            if sum(by * (atom.extent - 1) for atom, by in terms[:cut]) < unit:
                 self._solve(terms[:cut], target % unit)
-                self._solve([(each, by // unit) for each, by in terms[cut:]], target // unit)
+                self._solve([(atom, by // unit) for atom, by in terms[cut:]], target // unit)
                 return
         shortest, step = min(terms, key=lambda term: term[0].extent)
         others = [term for term in terms if term[0] is not shortest]
@@ -172,4 +172,4 @@ class _Solver:
         whole, part = divmod(step, stride)
         carried = target // stride if part == 1 else (target - phase * part) // stride
         remaining = carried - phase * whole - skipped * step
-        self._solve([(each, by // stride) for each, by in others], remaining)
+        self._solve([(atom, by // stride) for atom, by in others], remaining)

@@ -39,7 +39,9 @@ def conjuncts(condition: Expr) -> list[Expr]:
 def is_in_range(load: Load) -> bool:
     """Whether a load needs neither a guard nor a check."""
     spans = zip(load.subscripts, load.tensor.shape)
-    return not load.can_fail and all(each.low >= 0 and each.high < extent for each, extent in spans)
+    return not load.can_fail and all(
+        subscript.low >= 0 and subscript.high < extent for subscript, extent in spans
+    )
 
 
 def facts(guards: Sequence[Guard]) -> list[Affine]:

@@ -66,7 +66,7 @@ def _joined(a: Flow, b: Flow) -> Flow:
     shared = 0
     while shared < min(len(a.guards), len(b.guards)) and a.guards[shared] is b.guards[shared]:
         shared += 1
-    first, second = (all_hold(each.guards[shared:]) for each in (a, b))
+    first, second = (all_hold(side.guards[shared:]) for side in (a, b))
     zero = build.constant(0, a.gradient.dtype)
     total = build.apply("add", build.where(first, a.gradient, zero), build.where(second, b.gradient, zero))
     reached = build.TRUE if build.TRUE in (first, second) else _either(first, second)
@@ -98,9 +98,11 @@ def pull_back(
                 )
             case Apply(op, operands):
                 values = (
-                    Value(each, own.dtype) for each in (own, stored if expr is root else expr, *operands)
+                    Value(value, own.dtype) for value in (own, stored if expr is root else expr, *operands)
                 )
-                onward += zip(operands, (Flow(guards, each.expr) for each in DERIVATIVES[op](*values)))
+                onward += zip(
+                    operands, (Flow(guards, derivative.expr) for derivative in DERIVATIVES[op](*values))
+                )
         for operand, flow in onward:
             if operand in arriving:
                 arriving[operand].append(flow)

@@ -65,7 +65,7 @@ def element_stem(path: str, name: str) -> str:
 def split_name(name: str) -> tuple[str, tuple[int, ...], str] | None:
     """The stem, coordinates and suffix of an element's name."""
     match = _ELEMENT.fullmatch(name)
-    return match and (match[1], tuple(int(each) for each in match[2].rstrip(",").split(",")), match[3])
+    return match and (match[1], tuple(int(number) for number in match[2].rstrip(",").split(",")), match[3])
 
 
 def array_of(stem: str) -> str | None:
@@ -88,7 +88,9 @@ class RowNames:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._segments = segments
         self._starts = [0, *itertools.accumulate(map(len, segments))]
-        self._numbers = {(each.stem, each.suffix, bool(each.shape)): k for k, each in enumerate(segments)}
+        self._numbers = {
+            (segment.stem, segment.suffix, bool(segment.shape)): k for k, segment in enumerate(segments)
+        }
 
     def __iter__(self) -> Iterator[str]:
         return (segment.name(offset) for segment in self._segments for offset in range(len(segment)))

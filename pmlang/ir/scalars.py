@@ -53,7 +53,7 @@ TYPES = (
     *(ValueType(np.dtype(name), weak=True) for name in ("bool", "int64", "uint64", "float64")),
     *map(ValueType, REAL_DTYPES),
 )
-TYPE_CODES = {each: code for code, each in enumerate(TYPES)}
+TYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 
 # A reference is a row number or, if negative, the constant at ~reference. Constant 0 is False,
 # which also fills the operands that a row doesn't have.

@@ -61,7 +61,9 @@ def default_outputs(graph: Node) -> list[str]:
     for kind in (output, state):
         if names := [name for name, node in graph.nodes.items() if isinstance(node, kind) and node.writes]:
             return names
-    read = {each for node in descendants(graph) for each in nodes_in([node.args, node.kwargs, node._shape])}
+    read = {
+        operand for node in descendants(graph) for operand in nodes_in([node.args, node.kwargs, node._shape])
+    }
     plumbing = placeholder | index | index_op | var_index | write | Template
     return [name for name, node in graph.nodes.items() if node not in read and not isinstance(node, plumbing)]
 
@@ -72,7 +74,7 @@ def final_outputs(graph: Node) -> list[str]:
     if "outputs" in graph.kwargs:
         return names
     users = [node for node in reachable(graph) if not isinstance(node, Template)]
-    read = {each for node in users for each in nodes_in(node.args)}
+    read = {operand for node in users for operand in nodes_in(node.args)}
     return [name for name in names if graph[name].latest not in read] or names
 
 

@@ -99,7 +99,7 @@ def run(
     if callback is not None:
         elaboration.watcher = partial(_watch, elaboration, callback)
     results = [elaboration.value(node) for node in nodes]
-    terms = {position: each for position, each in enumerate(results) if isinstance(each, Term)}
+    terms = {position: result for position, result in enumerate(results) if isinstance(result, Term)}
     arrays = elaboration.evaluate([elaboration.fetched(nodes[position]) for position in terms])
     for position, array in zip(terms, arrays):
         results[position] = array.reshape(-1) if isinstance(nodes[position], index_op) else array[()]

@@ -37,7 +37,7 @@ class Children(MutableMapping[str, "Node"]):
             del self._nodes[self._names[node]]
         if replaced is not None and replaced is not node:
             self._names.pop(node, None)
-            self._names = {node if each is replaced else each: key for each, key in self._names.items()}
+            self._names = {node if child is replaced else child: key for child, key in self._names.items()}
         self._names[node], self._nodes[name] = name, node
 
     def __delitem__(self, name: str) -> None:

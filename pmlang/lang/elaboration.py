@@ -243,7 +243,7 @@ class Elaboration:
         return self.builder.constants[tensor]
 
     def evaluate(self, tensors: Sequence[Tensor]) -> list[Array]:
-        program = self.builder.program(self.graph.name, {str(k): each for k, each in enumerate(tensors)})
+        program = self.builder.program(self.graph.name, {str(k): tensor for k, tensor in enumerate(tensors)})
         return list(evaluate(program, self.arrays_by_name(program.inputs)).values())
 
     def arrays_by_name(self, tensors: Iterable[Tensor]) -> dict[str, Array]:

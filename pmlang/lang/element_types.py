@@ -35,7 +35,7 @@ class cast_like(Conversion):
     """
 
     def __init__(self, value: Any, *models: Any) -> None:
-        super().__init__(value, [each for each in models if each is not None])
+        super().__init__(value, [model for model in models if model is not None])
 
 
 class lowest_of(Node):

@@ -81,7 +81,7 @@ class index(Node):
     def extent(self) -> Size:
         """How many values it takes."""
         lbound, ubound, stride = self.lbound, self.ubound, self.stride
-        if not any(isinstance(each, Node) for each in (lbound, ubound, stride)):
+        if not any(isinstance(bound, Node) for bound in (lbound, ubound, stride)):
             return max((ubound - lbound) // (stride or 1) + 1, 0)
         is_last = isinstance(ubound, func_op) and ubound.op_name == "sub" and ubound.args[1] == 1
         if is_last and lbound == 0 and stride == 1:
@@ -219,12 +219,14 @@ def operation(op: str, operands: tuple[Any, ...], **kwargs: Any) -> Node:
         return func_op(OPERATORS[op], *operands, **kwargs)
     if op == "matmul":
         raise GraphError("@ multiplies whole arrays; with subscripts, use pm.sum", user_source())
-    for each in operands:
-        if each is None or (type(each) is tuple and domain_of(each)):
+    for candidate in operands:
+        if candidate is None or (type(candidate) is tuple and domain_of(candidate)):
             hint = (
-                "does a function lack a return?" if each is None else "unpack it, as in (i,) = pm.indices(n)"
+                "does a function lack a return?"
+                if candidate is None
+                else "unpack it, as in (i,) = pm.indices(n)"
             )
-            raise DTypeError(f"{lang.printer.mention(each)} can't be an operand; {hint}", user_source())
+            raise DTypeError(f"{lang.printer.mention(candidate)} can't be an operand; {hint}", user_source())
     if all(map(_is_index_arithmetic, operands)):
         return index_op(op, *map(_plain, operands), **kwargs)
     return slice_op(op, *operands, **kwargs)

@@ -113,7 +113,7 @@ def _define(statement: Statement, arrays: Mapping[Tensor, Any], counters: Mappin
         result.write(arrays[base] if isinstance(base, Tensor) else out.dtype.type(base.value))
     if any(index.extent == 0 for index in statement.axes):  # its subscripts needn't be in range
         return result
-    loops = indices(*(each.extent for each in statement.loops), names=statement.label.index_names)
+    loops = indices(*(index.extent for index in statement.loops), names=statement.label.index_names)
     values = _spelled(statement.expressions, arrays, {**counters, **dict(zip(statement.loops, loops))}, loops)
     if write is not None:
         return _scatter(statement, write, result, values, loops)

@@ -80,8 +80,8 @@ def _(node: backward, run: Elaboration) -> tuple[Term, ...]:
     totals: Sequence[Tensor | None] = [None] * len(tensors)
     if result.expr.dtype.kind in "fcO":
         root = builder.tensor_of(result)
-        program = builder.program("", {each.name: each for each in (root, *tensors)})
-        stops = [value.tensor for each, value in run.values.items() if isinstance(each, stop_gradient)]
+        program = builder.program("", {member.name: member for member in (root, *tensors)})
+        stops = [value.tensor for known, value in run.values.items() if isinstance(known, stop_gradient)]
         try:
             totals = gradients(program, root, tensors, set(stops), builder)
         except UncappedLoopError:
@@ -89,8 +89,8 @@ def _(node: backward, run: Elaboration) -> tuple[Term, ...]:
                 raise
             raise NeedsIntegers from None  # the trips are then built in too
     return tuple(
-        Term(each.shape, build.constant(0, each.dtype) if total is None else whole(total))
-        for each, total in zip(tensors, totals)
+        Term(tensor.shape, build.constant(0, tensor.dtype) if total is None else whole(total))
+        for tensor, total in zip(tensors, totals)
     )
 
 

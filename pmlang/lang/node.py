@@ -434,11 +434,11 @@ def map_nodes(change: Callable[[Any], Any], value: Any, kind: type = Node) -> An
     """A value with `change` applied to each node in it, inside tuples, lists, dicts and slices too."""
     container = type(value)
     if container is tuple or container is list:
-        return container([map_nodes(change, each, kind) for each in value]) if value else container()
+        return container([map_nodes(change, item, kind) for item in value]) if value else container()
     if container is SymbolicShape:
         return map_nodes(change, tuple(value), kind)
     if container is dict:
-        return {map_nodes(change, key, kind): map_nodes(change, each, kind) for key, each in value.items()}
+        return {map_nodes(change, key, kind): map_nodes(change, item, kind) for key, item in value.items()}
     if container is slice:
         return slice(*map_nodes(change, (value.start, value.stop, value.step), kind))
     return change(value) if isinstance(value, kind) else value
@@ -448,15 +448,15 @@ def nodes_in(value: Any) -> list[Node]:
     """The nodes that `map_nodes` would change, in order."""
     found, pending = [], [value]
     while pending:
-        container = type(each := pending.pop())
+        container = type(item := pending.pop())
         if container is tuple or container is list or container is SymbolicShape:
-            pending += each[::-1]
+            pending += item[::-1]
         elif container is dict:
-            pending += reversed(each.items())
+            pending += reversed(item.items())
         elif container is slice:
-            pending += each.step, each.stop, each.start
-        elif isinstance(each, Node):
-            found.append(each)
+            pending += item.step, item.stop, item.start
+        elif isinstance(item, Node):
+            found.append(item)
     return found
 
 

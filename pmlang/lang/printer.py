@@ -120,6 +120,6 @@ def _text(value: Any, depth: int = 0) -> str:
     if isinstance(value, np.ndarray):
         return str(value.tolist()) if value.size <= 4 else f"<{value.dtype} array of shape {value.shape}>"
     if isinstance(value, list | tuple):
-        inner = ", ".join([_text(each, depth + 1) for each in value[:8]] + ["..."] * (len(value) > 8))
+        inner = ", ".join([_text(item, depth + 1) for item in value[:8]] + ["..."] * (len(value) > 8))
         return f"[{inner}]" if isinstance(value, list) else f"({inner})"
     return str(value) if isinstance(value, np.generic) else repr(value)

@@ -83,10 +83,10 @@ def reachable(root: Node) -> list[Node]:
     for node in found:
         children = node._children
         listed = [] if children is None or children.is_view else list(children.values())
-        for each in listed + nodes_in([node.args, node.kwargs, node._shape, node.dependencies]):
-            if each not in seen:
-                seen.add(each)
-                found.append(each)
+        for needed in listed + nodes_in([node.args, node.kwargs, node._shape, node.dependencies]):
+            if needed not in seen:
+                seen.add(needed)
+                found.append(needed)
     return found
 
 

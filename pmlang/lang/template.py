@@ -42,8 +42,8 @@ class Template(Node):
         self.kwargs = attributes
         given = nodes_in([operands, attributes])
         for node in given:
-            for each in (*_size_parameters(node), node):
-                self.nodes.add(each)
+            for member in (*_size_parameters(node), node):
+                self.nodes.add(member)
         before = {node: len(node.writes) for node in given if isinstance(node, Writable)}
         try:
             with self:
@@ -53,7 +53,9 @@ class Template(Node):
             if isinstance(error, ShapeError):
                 error.name_operator(op_name)
             raise
-        self.results = [each.writes[-1] for each, count in before.items() if len(each.writes) > count]
+        self.results = [
+            variable.writes[-1] for variable, count in before.items() if len(variable.writes) > count
+        ]
         for result in self.results if self.graph is not None else ():
             self.graph.nodes.add(result)  # type: ignore[union-attr]
 
@@ -78,7 +80,7 @@ class Template(Node):
 
     @property
     def signature(self) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
-        ranks = [tuple(len(each.shape) for each in group) for group in (self.inputs, self.outputs)]
+        ranks = [tuple(len(member.shape) for member in group) for group in (self.inputs, self.outputs)]
         return self.op_name, ranks[0], ranks[1]
 
 

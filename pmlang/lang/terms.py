@@ -438,7 +438,7 @@ class ProgramBuilder(StepDefinitions):
         if self._fallible:
             settled = self._fallible_sources(test)
             guards = [all_hold([self.inside(chosen), side]) for side in (test, build.negate(test))]
-            branches = [self._under(guard, each, settled) for guard, each in zip(guards, branches)]
+            branches = [self._under(guard, branch, settled) for guard, branch in zip(guards, branches)]
         expr = build.where(test, *branches)
         if self.is_open and isinstance(expr, Apply) and expr.op == "where":
             expr = Apply("where", expr.operands, OPEN)

@@ -103,7 +103,7 @@ class transpose(Transformation):
         super().__init__(x, name=name, axis=None if axis is None else as_sizes(axis), **kwargs)
 
     def result_shape(self, shape: Shape, axis: Sequence[int] | None) -> Shape:
-        return tuple(shape[each] for each in _permutation(axis, len(shape)))
+        return tuple(shape[source] for source in _permutation(axis, len(shape)))
 
     def origin(self, at: Position, result: Shape, source: Shape, axis: Sequence[int] | None) -> Position:
         order = _permutation(axis, len(source))
@@ -120,7 +120,7 @@ class flip(Transformation):
 
     def origin(self, at: Position, result: Shape, source: Shape, axis: Sequence[int]) -> Position:
         flipped = _distinct_axes(axis, len(source))
-        return tuple(source[k] - 1 - each if k in flipped else each for k, each in enumerate(at))
+        return tuple(source[k] - 1 - position if k in flipped else position for k, position in enumerate(at))
 
 
 class pad(Transformation):
@@ -145,7 +145,7 @@ class pad(Transformation):
     def origin(
         self, at: Position, result: Shape, source: Shape, pad_start: Shape, pad_end: Shape
     ) -> Position:
-        return tuple(each - before for each, before in zip(at, pad_start))
+        return tuple(position - before for position, before in zip(at, pad_start))
 
 
 class gather(Transformation):
@@ -177,7 +177,7 @@ class gather_elements(gather):
         return tuple(shape[k] if size == 1 and k != axis else size for k, size in enumerate(positions))
 
     def split(self, at: Position, source: Shape, positions: Shape, axis: int) -> tuple[Position, Position]:
-        kept = [each * int(size != 1) for each, size in zip(at, source)]
+        kept = [position * int(size != 1) for position, size in zip(at, source)]
         return tuple(kept[:axis] + kept[axis + 1 :]), tuple(
             k * int(size != 1) for k, size in zip(at, positions)
         )

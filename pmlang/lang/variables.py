@@ -251,7 +251,7 @@ class state(Writable):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         second = args[1] if len(args) == 2 and "shape" not in kwargs else None
-        is_shape = isinstance(second, tuple) and all(isinstance(each, int | Node) for each in second)
+        is_shape = isinstance(second, tuple) and all(isinstance(extent, int | Node) for extent in second)
         if is_shape or isinstance(second, Node) or (type(second) is int and second > 1 and is_users_call()):
             message = (
                 f"a state's second argument is its init_value; for '{args[0]}', write shape= or init_value="
@@ -316,7 +316,7 @@ class variable(HostObject):
 def _sequence_shape(value: Any) -> Shape:
     if isinstance(value, np.ndarray):
         return value.shape
-    if isinstance(value, list | tuple) and any(isinstance(each, list | tuple | np.ndarray) for each in value):
+    if isinstance(value, list | tuple) and any(isinstance(item, list | tuple | np.ndarray) for item in value):
         return np.array(value, dtype=object).shape
     return (len(value),) if hasattr(value, "__len__") else ()
 

@@ -90,12 +90,15 @@ class select_regions(Template):
         *maps, out = operands
         levels = len(maps) // 2
         scores, offsets = pm.temp(), pm.temp()
-        ops.concat(*(pm.reshape(each, (-1,)) for each in maps[:levels]), scores)
+        ops.concat(*(pm.reshape(features, (-1,)) for features in maps[:levels]), scores)
         by_anchor = (
-            pm.transpose(pm.reshape(each, (len(_ASPECTS), 4, -1)), (0, 2, 1)) for each in maps[levels:]
+            pm.transpose(pm.reshape(features, (len(_ASPECTS), 4, -1)), (0, 2, 1))
+            for features in maps[levels:]
         )
-        ops.concat(*(pm.reshape(each, (-1, 4)) for each in by_anchor), offsets)
-        anchors = pm.variable(np.concatenate([_anchors(each.dims[-1], size) for each in maps[:levels]]))
+        ops.concat(*(pm.reshape(level, (-1, 4)) for level in by_anchor), offsets)
+        anchors = pm.variable(
+            np.concatenate([_anchors(features.dims[-1], size) for features in maps[:levels]])
+        )
         _, best = _largest(scores, min(8 * regions, scores.dims[0]))
         boxes = _boxes(anchors, offsets, best, size)
         _, kept = _largest(_standing(boxes), regions)

@@ -52,7 +52,7 @@ class Network:
         return self._stored[name].astype(FLOAT32, copy=False)
 
     def _states(self, layer: str, **values: Array) -> list[Node]:
-        return [pm.state(f"{layer}.{key}", init_value=each, dtype=FLOAT32) for key, each in values.items()]
+        return [pm.state(f"{layer}.{key}", init_value=array, dtype=FLOAT32) for key, array in values.items()]
 
     def weight(self, name: str, shape: tuple[int, ...], mean: float = 0.0, spread: float = 0.05) -> Node:
         return pm.state(name, init_value=self._array(name, shape, mean, spread), dtype=FLOAT32)
@@ -100,7 +100,7 @@ class Network:
             "running_mean": (0, 0.05),
             "running_var": (1, 0.1),
         }
-        return {key: self._array(f"{name}.{key}", (channels,), *each) for key, each in seeded.items()}
+        return {key: self._array(f"{name}.{key}", (channels,), *array) for key, array in seeded.items()}
 
     def linear(self, name: str, x: Node, features: int, is_output: bool = False) -> Node:
         """A product over the last axis, plus a bias. The weight is held (in, out), as an import holds it."""

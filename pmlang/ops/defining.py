@@ -60,7 +60,7 @@ def _run_channels_first(formula: Callable[..., None], args: list[Any], kwargs: d
     }
     written = {variable: view.write_count for variable, view in views.items()}
     if views:
-        args, kwargs = map_nodes(lambda each: views.get(each, each), (args, kwargs))
+        args, kwargs = map_nodes(lambda operand: views.get(operand, operand), (args, kwargs))
     formula(*args, **kwargs)
     for variable, view in views.items():
         if view.write_count > written[variable]:

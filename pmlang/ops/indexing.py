@@ -111,7 +111,7 @@ def _addressed(data: Operand, keys: Sequence[Operand]) -> tuple[tuple[pm.index, 
     subscripts: list[Operand] = list(own)
     for axis, key in arrays.items():
         subscripts[axis] = _from_start(broadcast_at(key, picks, shape), data.dims[axis])
-    kept = [each for axis, each in enumerate(own) if axis not in arrays]
+    kept = [position for axis, position in enumerate(own) if axis not in arrays]
     are_adjacent = max(arrays) - min(arrays) < len(arrays)
     place = min(arrays) if are_adjacent else 0
     return (*kept[:place], *picks, *kept[place:]), subscripts
@@ -175,7 +175,7 @@ def reverse_sequences(
     data: Operand, lengths: Operand, out: Operand, batch_axis: int = 1, time_axis: int = 0
 ) -> None:
     """Reverses the first `lengths[b]` steps of each sample b."""
-    batch_axis, time_axis = (as_axis(each, len(data.dims)) for each in (batch_axis, time_axis))
+    batch_axis, time_axis = (as_axis(axis, len(data.dims)) for axis in (batch_axis, time_axis))
     if batch_axis == time_axis:
         raise ShapeError(f"batch_axis and time_axis are both {time_axis}", user_source())
     at = result_indices(out, _with_samples(data.dims, batch_axis, lengths))

@@ -75,7 +75,9 @@ def l1_loss(x: Operand, target: Operand, loss: Operand, reduction: str = "mean")
 
 
 def _cross_entropy(p: Operand, y: Operand) -> Operand:
-    logs = [pm.where(each < _LEAST_LOG, _LEAST_LOG, each) for each in (pm.log(p), pm.log1p(-p))]
+    logs = [
+        pm.where(logarithm < _LEAST_LOG, _LEAST_LOG, logarithm) for logarithm in (pm.log(p), pm.log1p(-p))
+    ]
     return -(y * logs[0] + (1 - y) * logs[1])
 
 

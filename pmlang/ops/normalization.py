@@ -40,7 +40,7 @@ def _origin(x: Operand, at: Sequence[pm.index], along: Sequence[pm.index]) -> Op
     A batch norm would magnify any error in that by 1 / sqrt(eps).
     """
     reduced = set(along)
-    first = widened(pm.var_index(x, [0 if each in reduced else each for each in at]))
+    first = widened(pm.var_index(x, [0 if position in reduced else position for position in at]))
     return pm.where(pm.abs(first) < math.inf, first, 0)
 
 

@@ -88,7 +88,7 @@ def adam(
 
     `step` is the number of this step, from 1. Without it, the template counts for itself.
     """
-    if not all(0 <= each < 1 for each in betas):
+    if not all(0 <= beta < 1 for beta in betas):
         raise GraphError(f"adam's betas must be at least 0 and less than 1, not {betas}", user_source())
     _require_fit(param, grad)
     dtype = np.promote_types(own_dtype(param), "float32")

@@ -139,7 +139,7 @@ def global_avg_pool(x: Operand, out: Operand) -> None:
 @template
 def adaptive_avg_pool(data: Operand, out: Operand, sizes: Sequence[int]) -> None:
     """Means that resize the last axes. Window i of m spans floor(i * n / m) up to ceil((i + 1) * n / m)."""
-    sizes = [at_least(each, 1, "an output size") for each in as_sizes(sizes)]
+    sizes = [at_least(size, 1, "an output size") for size in as_sizes(sizes)]
     outer = len(require_rank(data, len(sizes), None, f"(..., {len(sizes)} positions)")) - len(sizes)
     at = result_indices(out, (*data.dims[:outer], *sizes))
     taps: list[pm.index] = []

@@ -21,7 +21,7 @@ def _is_single(setting: Operand) -> bool:
 def _checked_shape(x: Operand, settings: Sequence[Operand | None], axis: int, block: int) -> Shape:
     """The shape of `x`, which its scale and zero point must fit."""
     shape = x.dims
-    for setting in (each for each in settings if each is not None and not _is_single(each)):
+    for setting in (setting for setting in settings if setting is not None and not _is_single(setting)):
         axis = as_axis(axis, len(shape))
         if block:
             with unlisted():

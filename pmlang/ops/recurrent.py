@@ -48,7 +48,7 @@ class _Layer:
         lengths: Operand,
     ) -> None:
         weights = (w, "rows features"), (r, "rows units")
-        per_sample = *((each, "samples units") for each in first), (lengths, "samples")
+        per_sample = *((initial, "samples units") for initial in first), (lengths, "samples")
         steps, batch, features, rows, self.units = axis_sizes(
             (x, "steps samples features"), *weights, *per_sample
         )
@@ -85,12 +85,12 @@ class _Layer:
         """`step(t, *states)` gives the next states. `y` receives the first of them at each step."""
         b, u = self.b, self.u
         give_shape(y, (self.steps, b.extent, self.units))
-        states = [each[b, u] for each in self.first]
+        states = [initial[b, u] for initial in self.first]
         for t in reversed(range(self.steps)) if reverse else range(self.steps):
             new = step(t, *states)
             is_running = None if self.lengths is None else self.lengths[b] > t
             y[t, b, u] = guarded(is_running, new[0], 0)
-            states = [guarded(is_running, each, old) for each, old in zip(new, states)]
+            states = [guarded(is_running, updated, old) for updated, old in zip(new, states)]
         for out, state in zip(last, states):
             give_shape(out, (b.extent, self.units))
             out[b, u] = state

@@ -31,7 +31,7 @@ def _sort(
             is_spare = (origin[at] >= length) | (origin[other] >= length)
             leads = pm.where(is_spare, origin[at] < origin[other], _leads(key, origin, at, other, largest))
             stays = pm.equal(leads, (is_upper + i // block) % 2 < 1)
-            key[at], origin[at] = [pm.where(stays, each[at], each[other]) for each in (key, origin)]
+            key[at], origin[at] = [pm.where(stays, column[at], column[other]) for column in (key, origin)]
 
 
 @template

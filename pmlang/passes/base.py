@@ -83,7 +83,7 @@ class Pass:
 
     def _require_a_hook(self) -> None:
         """A class that has methods of its own and no hook has most likely misnamed one."""
-        own = [name for name, each in vars(type(self)).items() if callable(each) and name[0] != "_"]
+        own = [name for name, member in vars(type(self)).items() if callable(member) and name[0] != "_"]
         if own and type(self) is not Pass and not any(map(self._overrides, (*_HOOKS, "__call__"))):
             message = f"{type(self).__name__} defines '{own[0]}', and none of the hooks: {', '.join(_HOOKS)}"
             raise GraphError(message, user_source())

@@ -26,7 +26,7 @@ def grad(graph: Node, loss: str | Node, variables: str | Node | Sequence[str | N
     copy = editable_copy(graph, [loss_name])
     declared = default_outputs(copy)
     added = add_gradients(copy, find(copy, loss_name), names)
-    declare_outputs(copy, [*declared, *(each.name for each in added)])
+    declare_outputs(copy, [*declared, *(gradient.name for gradient in added)])
     return copy
 
 
@@ -68,7 +68,7 @@ def declare_outputs(graph: Node, names: Sequence[str]) -> None:
 def names_in(graph: Node, keys: str | Node | Sequence[str | Node]) -> list[str]:
     """The distinct paths of one node or of several."""
     listed = [keys] if isinstance(keys, str | Node) else keys
-    return list(dict.fromkeys(name_in(graph, each) for each in listed))
+    return list(dict.fromkeys(name_in(graph, key) for key in listed))
 
 
 def name_in(graph: Node, key: str | Node) -> str:

@@ -43,6 +43,6 @@ class CountOpTypes(Pass):
         if isinstance(node, LoweredGraph):
             counts = Counter([node.op_name]) + node.op_counts()
         else:
-            counts = Counter(each.op_name for each in walk(node))
+            counts = Counter(member.op_name for member in walk(node))
         self.op_types = defaultdict(int, {op: count for op, count in counts.items() if op not in self.skip})
         return node

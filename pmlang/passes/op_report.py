@@ -103,7 +103,7 @@ def _layers(program: Program) -> Iterator[list[Statement]]:
     for statement in program.statements:
         key = statement.label.layer or (statement.label.source, _is_backward(statement))
         groups.setdefault(key, []).append(statement)
-    ranks = {each: (each.points, position) for position, each in enumerate(program.statements)}
+    ranks = {statement: (statement.points, position) for position, statement in enumerate(program.statements)}
     for key, statements in sorted(groups.items(), key=lambda group: max(map(ranks.__getitem__, group[1]))[1]):
         if isinstance(key, Layer) or not all(_is_view(statement) for statement in statements):
             yield statements
@@ -129,7 +129,9 @@ def _traffic(
         return {"reads": 0, "writes": 0}
     own = {statement.out for statement in statements}
     sources = {tensor for statement in statements for tensor in statement.reads} - own
-    leaving = [t for t in own if t in results or any(each.out not in own for each in program.consumers[t])]
+    leaving = [
+        t for t in own if t in results or any(reader.out not in own for reader in program.consumers[t])
+    ]
     reads, writes = (sum(tensor.size for tensor in group) for group in (sources, leaving))
     weights = sum(tensor.size for tensor in sources & parameters)
     optional = {"activation_in": reads - weights, "parameters_in": weights}

@@ -34,7 +34,7 @@ def split(program: Program, known: Collection[Tensor]) -> tuple[Program, Program
     rest = program.with_statements(step for step in program.steps if step.results[0] not in stored).pruned()
     reads = [tensor for step in rest.steps for tensor in step.reads]
     handed = [tensor for tensor in dict.fromkeys([*reads, *rest.outputs.values()]) if tensor in stored]
-    fixed = static_tensors(program, [each for each in known if program.inputs.get(each) is Role.WEIGHT])
+    fixed = static_tensors(program, [tensor for tensor in known if program.inputs.get(tensor) is Role.WEIGHT])
     roles = {tensor: Role.WEIGHT if tensor in fixed else Role.DATA for tensor in handed}
     results = {tensor.name: tensor for tensor in handed}
     ahead = replace(program, name=f"{program.name}.ahead", outputs=results)
@@ -56,7 +56,7 @@ def _outside_loops(program: Program) -> list[Statement]:
 
 def from_weights(program: Program) -> set[Tensor]:
     """The tensors that depend only on weights and constants."""
-    return static_tensors(program, (each for each, role in program.inputs.items() if role is Role.WEIGHT))
+    return static_tensors(program, (tensor for tensor, role in program.inputs.items() if role is Role.WEIGHT))
 
 
 def _is_hard(expr: Expr) -> bool:
@@ -71,7 +71,7 @@ def _worth_storing(program: Program, static: set[Tensor]) -> set[Tensor]:
     stored: set[Tensor] = set()
     hard: set[Tensor] = set()  # those that would be hard to recompute from the stored ones
     sources: dict[Tensor, int] = {}  # how many stored elements each one that isn't stored is made from
-    for statement in (each for each in _outside_loops(program) if each.out in static):
+    for statement in (step for step in _outside_loops(program) if step.out in static):
         out, body = statement.out, statement.body
         available = sum(sources.get(tensor, tensor.size) for tensor in statement.reads)
         is_hard = (

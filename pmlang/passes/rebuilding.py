@@ -43,8 +43,8 @@ def loose_nodes(graph: Node, is_layer: Callable[[Node], bool]) -> Iterator[Node]
 
 def variables_under(node: Node) -> Iterator[Node]:
     """What a node and its descendants read, with each write as its variable."""
-    for each in (node, *descendants(node)):
-        yield from (used.variable if isinstance(used, write) else used for used in operands_of(each))
+    for member in (node, *descendants(node)):
+        yield from (used.variable if isinstance(used, write) else used for used in operands_of(member))
 
 
 def refuse_loose_uses(graph: Node, changed: set[Node], is_layer: Callable[[Node], bool], change: str) -> None:
@@ -91,11 +91,11 @@ def rebuild(
                 newer |= {result: result.variable.latest for result in node.results}
                 continue
             graph.nodes.add(node)
-            kept = [each for each in (node, *descendants(node)) if each not in seen]
+            kept = [member for member in (node, *descendants(node)) if member not in seen]
             _redirect(kept, newer, seen)
-            for each in kept:
-                if isinstance(each, write):
-                    each.variable.writes.append(each)
+            for survivor in kept:
+                if isinstance(survivor, write):
+                    survivor.variable.writes.append(survivor)
     return graph
 
 
@@ -104,5 +104,7 @@ def _redirect(nodes: Iterable[Node], newer: dict[Node, Node], seen: set[Node]) -
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            node.args, node.kwargs = map_nodes(lambda each: newer.get(each, each), (node.args, node.kwargs))
+            node.args, node.kwargs = map_nodes(
+                lambda operand: newer.get(operand, operand), (node.args, node.kwargs)
+            )
             pending += [operand for operand in operands_of(node) if not isinstance(operand, write)]

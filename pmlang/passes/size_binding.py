@@ -63,7 +63,7 @@ def _as_described(variable: Node, value: Any) -> Any:
     is_sequence = isinstance(value, tuple | list)
     if isinstance(variable, parameter):
         return None if isinstance(value, tuple) and value in ((), (1,)) else value
-    if is_sequence and not all(isinstance(each, int | np.integer) for each in value):
+    if is_sequence and not all(isinstance(item, int | np.integer) for item in value):
         return np.asarray(value)
     is_length = (
         len(variable.dims) == 1 and not is_concrete(variable.dims) and isinstance(value, int | np.integer)
@@ -103,7 +103,7 @@ def _as_numbers(graph: Node, known: dict[Node, Any]) -> dict[Node, Any]:
     numbers = {node: value for node, value in known.items() if is_python_number(value)}
     for node in descendants(graph) if numbers else ():
         if isinstance(node, func_op) and node.is_operator and node not in numbers and not node.is_named:
-            operands = map_nodes(lambda each: numbers.get(each, each), node.args)
+            operands = map_nodes(lambda size: numbers.get(size, size), node.args)
             if nodes_in(node.args) and all(map(is_python_number, operands)):
                 with suppress(ArithmeticError, TypeError, ValueError):  # it fails again if it is ever needed
                     numbers[node] = OPERATORS[node.op_name](*operands)

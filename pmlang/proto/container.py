@@ -18,7 +18,7 @@ from pmlang.lang.node import MAX_RANK
 from pmlang.proto import srdfg_pb2 as pb
 
 VERSION = 2
-DTYPE_NAMES = frozenset(each.name for each in DTYPES)
+DTYPE_NAMES = frozenset(dtype.name for dtype in DTYPES)
 
 _MAGIC = pb.File(format="pmlang").SerializeToString()
 _VARINT, _BYTES, _FIXED32 = 0, 2, 5

@@ -22,8 +22,8 @@ LIBRARY_TEMPLATE = "library"
 
 def _subclasses(base: type[Node]) -> Iterator[type[Node]]:
     yield base
-    for each in base.__subclasses__():
-        yield from _subclasses(each)
+    for subclass in base.__subclasses__():
+        yield from _subclasses(subclass)
 
 
 @cache
@@ -35,7 +35,7 @@ def node_kinds() -> dict[str, type[Node]]:
         if kind.__module__.startswith(lang.__name__) and kind.__name__[0] != "_"
     ]
     runs_python = (host.try_, host.lazy_constant)
-    return {each.__name__: each for each in [*own, LoweredGraph] if each not in runs_python}
+    return {subclass.__name__: subclass for subclass in [*own, LoweredGraph] if subclass not in runs_python}
 
 
 def kind_name(kind: type[Node]) -> str:
@@ -44,7 +44,7 @@ def kind_name(kind: type[Node]) -> str:
         return LIBRARY_TEMPLATE
     if issubclass(kind, host.try_ | host.lazy_constant):
         raise UnsupportedError("Python code")
-    return next(each.__name__ for each in kind.__mro__ if node_kinds().get(each.__name__) is each)
+    return next(base.__name__ for base in kind.__mro__ if node_kinds().get(base.__name__) is base)
 
 
 def kind_named(name: str, op_name: str) -> type[Node] | None:

@@ -29,11 +29,13 @@ def load(path: PathLike) -> Node:
     if not message.nodes:
         raise FileFormatError("it holds no graph")
     nodes = []
-    for each in message.nodes:
-        if (kind := kind_named(each.kind, each.op_name)) is None:
-            raise FileFormatError(f"its node '{each.name[:80]}' is of the unknown kind {each.kind[:40]!r}")
+    for stored in message.nodes:
+        if (kind := kind_named(stored.kind, stored.op_name)) is None:
+            raise FileFormatError(
+                f"its node '{stored.name[:80]}' is of the unknown kind {stored.kind[:40]!r}"
+            )
         nodes.append(kind.__new__(kind))
-        nodes[-1]._name = each.name
+        nodes[-1]._name = stored.name
     values = ValueReader(nodes, arrays)
     for node, each in zip(nodes, message.nodes):
         _read_node(node, each, values)
@@ -68,7 +70,7 @@ def _read_node(node: Node, message: pb.Node, values: ValueReader) -> None:
     if isinstance(node, LoweredGraph):
         _read_lowering(node, message.lowering, values)
     elif message.children:
-        aliases = {each.node: each.name for each in message.aliases}
+        aliases = {alias.node: alias.name for alias in message.aliases}
         for position in message.children:
             child = values.node(position)
             if (name := aliases.get(position, child.name)) in node.nodes:
@@ -81,7 +83,7 @@ def _read_lowering(graph: LoweredGraph, message: pb.Lowering, values: ValueReade
     graph.origin = values.node(message.origin) if message.HasField("origin") else None
     graph.wholes, graph.annotations = values.read(message.wholes), values.read(message.annotations)
     is_valid = isinstance(graph.annotations, dict) and all(
-        isinstance(each, dict) for each in graph.annotations.values()
+        isinstance(annotation, dict) for annotation in graph.annotations.values()
     )
     is_valid &= (
         isinstance(graph.wholes, list)

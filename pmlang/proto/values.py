@@ -95,7 +95,7 @@ class ValueWriter:
                 )
             case dict():
                 self.write_all(
-                    message.dict, (each for pair in value.items() for each in pair), lenient, depth
+                    message.dict, (part for pair in value.items() for part in pair), lenient, depth
                 )
             case complex():
                 self.write_all(message.complex, (value.real, value.imag))

@@ -42,7 +42,7 @@ class Block:
     def checked_value(self, expr: Expr, guard: Expr = TRUE) -> Array:
         """Raises if a subscript is out of range at a point where the guard holds and `expr` needs it."""
         checks = reached_checks(expr, guard) if expr.can_fail else {}
-        for check in sorted(checks, key=lambda each: each.depth):  # an inner fault can cause an outer one
+        for check in sorted(checks, key=lambda term: term.depth):  # an inner fault can cause an outer one
             position = self.value(check.value)
             outside = (position < 0) | (position >= check.extent)
             if outside.any() and (reached := outside & self.value(checks[check])).any():

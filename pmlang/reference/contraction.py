@@ -101,7 +101,7 @@ def _contract_pair(a: Array, b: Array, summed: Sequence[int]) -> Array:
 def _matmul(a: Array, b: Array) -> Array:
     if a.dtype.kind in "iu" and min(a.shape[1], b.shape[2]) > 8:
         # BLAS has no integers, but float64 is exact while every partial sum stays below 2**53.
-        largest = math.prod(max(-int(each.min()), int(each.max())) for each in (a, b))
+        largest = math.prod(max(-int(operand.min()), int(operand.max())) for operand in (a, b))
         if largest * a.shape[2] < 2**53:
             return np.matmul(a.astype(FLOAT64), b.astype(FLOAT64)).astype(INT64).astype(a.dtype)
     if a.dtype == FLOAT32 and a.shape[2] > _LONGEST_SUM:

@@ -267,9 +267,9 @@ class ScalarRun:
         operands = [column[rows].astype(np.intp) for column in columns]
         types = [self._types.take(column) for column in operands]
         if not self._has_cuts and (
-            len(opcodes) == 1 or all(each.min() == each.max() for each in (opcodes, *types))
+            len(opcodes) == 1 or all(column.min() == column.max() for column in (opcodes, *types))
         ):
-            self._compute_group(int(highest), [each[0] for each in types], rows, operands)
+            self._compute_group(int(highest), [dtype[0] for dtype in types], rows, operands)
             return
         keys = opcodes.astype(np.int32)
         for column in types:
@@ -278,7 +278,7 @@ class ScalarRun:
         numbers = _numbers(rows)
         for key in np.unique(keys[np.append(True, keys[1:] != keys[:-1])]):
             chosen = np.flatnonzero(keys == key)
-            code, codes = int(opcodes[chosen[0]]) if key else 0, [each[chosen[0]] for each in types]
+            code, codes = int(opcodes[chosen[0]]) if key else 0, [dtype[chosen[0]] for dtype in types]
             self._compute_group(code, codes, numbers[chosen], [column[chosen] for column in operands])
 
     def _compute_group(self, code: int, types: list[int], rows: slice | Array, operands: list[Array]) -> None:
@@ -287,8 +287,8 @@ class ScalarRun:
         if not arity:
             return
         values = [
-            Values(from_words(self._words.take(column), TYPES[each].dtype), TYPES[each].weak)
-            for column, each in zip(operands, types[: 1 if name == "write" else arity])
+            Values(from_words(self._words.take(column), TYPES[dtype].dtype), TYPES[dtype].weak)
+            for column, dtype in zip(operands, types[: 1 if name == "write" else arity])
         ]
         if (widening := _only_some_widen(name, values)) is not None:  # rows of different formulas
             for part in (widening, ~widening):

@@ -144,7 +144,9 @@ def _likeness(key: str, accelerator: Accelerator) -> float:
 def accelerator_for(target: str | None, keys: Sequence[str]) -> Accelerator:
     """The one that is named, or else the one that has most of these keys: GeneSys, in a tie."""
     if target is None:
-        return max(ACCELERATORS.values(), key=lambda each: sum(_likeness(key, each) for key in keys))
+        return max(
+            ACCELERATORS.values(), key=lambda candidate: sum(_likeness(key, candidate) for key in keys)
+        )
     if target not in ACCELERATORS:
         raise UnknownNameError(f"the accelerators are {' and '.join(ACCELERATORS)}, not {target!r}")
     return ACCELERATORS[target]

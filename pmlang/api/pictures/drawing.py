@@ -128,9 +128,9 @@ def _box(number: int, box: Box) -> str:
 
 def _label(title: str, details: Sequence[str], size: int) -> str:
     small = [
-        f'<font point-size="{size - 2}" color="#5d6877">{_text(each)}</font>'
-        for each in details
-        if each.strip()
+        f'<font point-size="{size - 2}" color="#5d6877">{_text(detail)}</font>'
+        for detail in details
+        if detail.strip()
     ]
     return "<br/>".join([_text(title), *small])
 

@@ -87,20 +87,22 @@ def _layers(layers: Rows) -> Markup:
         [
             tag("span", str(number), kind="faint"),
             _layer_name(
-                each.name
-                + (f" × {each.repeats}" if isinstance(each, LayerGroup) and each.repeats > 1 else "")
+                layer.name
+                + (f" × {layer.repeats}" if isinstance(layer, LayerGroup) and layer.repeats > 1 else "")
             ),
-            tag("span", shortened(each.operation, 24), title=each.operation, kind="faint"),
+            tag("span", shortened(layer.operation, 24), title=layer.operation, kind="faint"),
             bar(
-                {_UNITS[each.unit]: each.cycles - each.stalls, "grey": each.stalls}, longest, each.lower_bound
+                {_UNITS[layer.unit]: layer.cycles - layer.stalls, "grey": layer.stalls},
+                longest,
+                layer.lower_bound,
             ),
-            each.cycles,
-            ratio(each.cycles, each.lower_bound),
-            f"{each.array_use:.0%}" if each.unit == "array" else "–",
-            brief_bytes(each.dram_bytes),
-            *(["–" if each.error is None else f"{each.error:.1%}"] if has_errors else []),
+            layer.cycles,
+            ratio(layer.cycles, layer.lower_bound),
+            f"{layer.array_use:.0%}" if layer.unit == "array" else "–",
+            brief_bytes(layer.dram_bytes),
+            *(["–" if layer.error is None else f"{layer.error:.1%}"] if has_errors else []),
         ]
-        for number, each in enumerate(layers, 1)
+        for number, layer in enumerate(layers, 1)
     ]
     header = ["", "layer", "operation", "", "cycles", "over bound", "array use", "DRAM"] + [
         "error"
@@ -118,9 +120,14 @@ def _layers(layers: Rows) -> Markup:
 def _roofline(layers: Rows, peak: int, bandwidth: float) -> Markup:
     works = [
         Work(
-            str(number), f"{number}. {each.name}", _UNITS[each.unit], each.macs, each.dram_bytes, each.cycles
+            str(number),
+            f"{number}. {layer.name}",
+            _UNITS[layer.unit],
+            layer.macs,
+            layer.dram_bytes,
+            layer.cycles,
         )
-        for number, each in enumerate(layers, 1)
+        for number, layer in enumerate(layers, 1)
     ]
     return section(
         "Roofline",

@@ -66,10 +66,10 @@ class _GraphBoxes:
             box = Box("operation", format_line(node), reads=reads, counts=counts, name=node.name)
             if not node.dims and not isinstance(node, write | loop_end):
                 self.scalars.add(len(self.boxes))
-        for each in (node, *made):
-            self.places[each] = len(self.boxes)
-            if isinstance(each, write):
-                self._versions[each.variable] = each
+        for member in (node, *made):
+            self.places[member] = len(self.boxes)
+            if isinstance(member, write):
+                self._versions[member.variable] = member
         self.boxes.append(box)
 
     def _template(self, node: Template) -> Box:
@@ -106,7 +106,7 @@ class _GraphBoxes:
             if node in self.places:
                 found.add(self.places[node])
             elif not isinstance(node, index):
-                unseen = [each for each in dict.fromkeys(nodes_in(node.args)) if each not in seen]
+                unseen = [operand for operand in dict.fromkeys(nodes_in(node.args)) if operand not in seen]
                 pending += unseen
                 seen.update(unseen)
         return sorted(found)

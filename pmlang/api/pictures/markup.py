@@ -13,7 +13,11 @@ class Markup(str):
 
 def printable(text: str) -> str:
     """Without the control characters that XML forbids."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else "\ufffd" for each in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(character if character.isprintable() else "\ufffd" for character in text)
+    )
 
 
 def tag(name: str, *children: str | Iterable[str], **attributes: Any) -> Markup:

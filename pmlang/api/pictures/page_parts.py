@@ -69,7 +69,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str | int]], words: ran
         texts = [cell if isinstance(cell, str) else f"{cell:,}" for cell in cells]
         return tag("tr", (tag(name, text, kind="words" * (at in words)) for at, text in enumerate(texts)))
 
-    return tag("table", tag("thead", row("th", header)), tag("tbody", (row("td", each) for each in rows)))
+    return tag("table", tag("thead", row("th", header)), tag("tbody", (row("td", cells) for cells in rows)))
 
 
 def bar(lengths: Mapping[str, float], longest: float, mark: float | None = None) -> Markup:

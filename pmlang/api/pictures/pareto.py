@@ -71,7 +71,9 @@ def _panel(name: str, rows: Rows, keys: Sequence[str], objectives: Sequence[str]
     for row in beaten.values():
         chart.dot((row[x], row[y]), 3.5, "grey", tip(row))
     if len(objectives) == 2 and front:
-        steps = [(row[x], each[y]) for before, row in zip(front[:1] + front, front) for each in (before, row)]
+        steps = [
+            (row[x], point[y]) for before, row in zip(front[:1] + front, front) for point in (before, row)
+        ]
         chart.line(steps, "dashed")
     best = {(row[x], row[y]): row for row in reversed(front)}
     for point, row in best.items():

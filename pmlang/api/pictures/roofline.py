@@ -29,8 +29,8 @@ class Work(NamedTuple):
 def roofline(works: Sequence[Work], noun: str, peak: int, bandwidths: Mapping[str, float]) -> Markup:
     """The first of the named bandwidths, in bytes a cycle, is the roof. The others are dashed."""
     works = [work for work in works if work.operations and work.bytes and work.cycles]
-    works.sort(key=lambda each: -each.cycles)
-    intensities = [work.point[0] for work in works] + [peak / each for each in bandwidths.values()]
+    works.sort(key=lambda work: -work.cycles)
+    intensities = [work.point[0] for work in works] + [peak / bandwidth for bandwidth in bandwidths.values()]
     low, high = min(intensities) / 4, max(intensities) * 2
     floor = min([work.point[1] for work in works] + [low * min(bandwidths.values())]) / 2
     x, y = Axis(f"{noun} per DRAM byte", low, high, True), Axis(f"{noun} per cycle", floor, peak * 2, True)
@@ -43,11 +43,11 @@ def roofline(works: Sequence[Work], noun: str, peak: int, bandwidths: Mapping[st
         chart.add("text", f"{name}: {bandwidth:g} B/cycle", x=8, y=-6, transform=turn, kind="halo")
     chart.text(f"peak: {peak:,}", chart.right, chart.y(peak) - 11, "end", "halo")
     radii = [3.5 + 5 * math.sqrt(work.cycles / works[0].cycles) for work in works]
-    for each, radius in zip(works, radii):
-        rates = f"{brief(each.point[1])} {noun} a cycle, {brief(each.point[0])} a byte"
-        chart.dot(each.point, radius, each.colour, f"{each.name}: {rates}")
-        chart.keep_clear(each.point, 0.7 * radius)
+    for bubble, radius in zip(works, radii):
+        rates = f"{brief(bubble.point[1])} {noun} a cycle, {brief(bubble.point[0])} a byte"
+        chart.dot(bubble.point, radius, bubble.colour, f"{bubble.name}: {rates}")
+        chart.keep_clear(bubble.point, 0.7 * radius)
     by_loss = sorted(zip(works, radii), key=lambda pair: pair[0].operations / peak - pair[0].cycles)
-    for each, radius in by_loss[:_MAX_LABELS]:
-        chart.label(each.point, each.label, 0.7 * radius + 2, below=True)
+    for bubble, radius in by_loss[:_MAX_LABELS]:
+        chart.label(bubble.point, bubble.label, 0.7 * radius + 2, below=True)
     return chart.svg("Roofline")

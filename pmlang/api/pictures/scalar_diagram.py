@@ -76,9 +76,9 @@ def _array_boxes(graph: LoweredGraph) -> list[Box]:
             boxes.append(Box("summary", name, [tally(own)], reads, name.partition("/")[0], own))
     for whole in graph.whole_nodes:
         read = [
-            int(owner[each[0]])
-            for *_, each in whole.operands
-            if each is not None and len(each) and each[0] >= 0
+            int(owner[operand[0]])
+            for *_, operand in whole.operands
+            if operand is not None and len(operand) and operand[0] >= 0
         ]
         for *_, rows in whole.results:
             for row in rows[:1]:
@@ -90,7 +90,7 @@ def _array_boxes(graph: LoweredGraph) -> list[Box]:
 def _array_reads(table: Scalars, owner: Array, count: int) -> list[list[int]]:
     reads: list[set[int]] = [set() for _ in range(count)]
     # A write's second operand is the version that it replaces.
-    arities = np.where([each.op_name == "write" for each in OPCODES], np.minimum(ARITIES, 1), ARITIES)
+    arities = np.where([opcode.op_name == "write" for opcode in OPCODES], np.minimum(ARITIES, 1), ARITIES)
     for position, operands in enumerate(table.operands):
         is_read = (operands >= 0) & (arities[table.opcodes] > position)
         for reader, source in _pairs(owner[is_read], owner[operands[is_read]]):

@@ -31,14 +31,14 @@ class Capacities:
         ]
         self.need_kernels = True  # whether new ones mean new kernels
         self._least = [
-            each * _LEAST_BLOCKS if skips_spare_blocks and each == BLOCK else each for each in self.grains
+            grain * _LEAST_BLOCKS if skips_spare_blocks and grain == BLOCK else grain for grain in self.grains
         ]
         self._known: list[Shape] = []
 
     def choose(self, counts: Sequence[int]) -> Shape:
-        fitting = [each for each in self._known if all(map(_holds, each, counts))]
+        fitting = [capacity for capacity in self._known if all(map(_holds, capacity, counts))]
         if not self.need_kernels:
-            fitting = [each for each in fitting if sum(each) <= 4 * sum(counts) + _CHEAP_ROWS]
+            fitting = [capacity for capacity in fitting if sum(capacity) <= 4 * sum(counts) + _CHEAP_ROWS]
         if fitting:
             return min(fitting, key=sum)
         spare = _LATER_SPARE if self._known else _FIRST_SPARE

@@ -27,5 +27,5 @@ def in_order(roots: Iterable[Node], cut: Collection[Node] = ()) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             needed = nodes_in(node.dims) if node in cut else operands(node)
-            stack += [(node, True), *((each, False) for each in reversed(needed))]
+            stack += [(node, True), *((node, False) for node in reversed(needed))]
     return list(done)

@@ -109,7 +109,7 @@ class SteppedExecutable(Executable):
         """The real rows of each group; nothing if this call can't be padded."""
         counts = [set(map(run.size, group)) for group in self._padding.groups]
         has_free_shape = any(not node.has_shape and np.size(value) > 1 for node, value in given.items())
-        return [] if has_free_shape or any(len(each) > 1 for each in counts) else [n for (n,) in counts]
+        return [] if has_free_shape or any(len(count) > 1 for count in counts) else [n for (n,) in counts]
 
     def _padded_feeds(
         self, run: Elaboration, given: Mapping[Node, Any], steps: Sequence[Node], sizes: Mapping[Node, int]

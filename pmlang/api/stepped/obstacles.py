@@ -103,13 +103,15 @@ class Survey:
             return False
         combine, bare = node.kwargs.get("combine"), set(nodes_in(subscripts))
         loops = domain_of([*subscripts, *([source] if combine else [])])
-        self.masked[node] = [each for each in loops if self._counts.is_row_index(each) and each not in bare]
+        self.masked[node] = [
+            index for index in loops if self._counts.is_row_index(index) and index not in bare
+        ]
         if self.masked[node] and combine not in FOLDS.values():
             return False
         if subscripts and domain_of([source]):
             return True
         return self._allows_broadcast(
-            source, tuple(each.extent for each in loops) if subscripts else node.dims
+            source, tuple(index.extent for index in loops) if subscripts else node.dims
         )
 
     def _allows_broadcast(self, source: Any, shape: Shape) -> bool:

@@ -33,10 +33,13 @@ class RowPadding:
         self.true_values: list[Node] = []
         self.masks: dict[Node, Node] = {}  # by row count
         needed = in_order(roots)
-        steps = [each for each in (*needed, *descendants(graph)) if isinstance(each, host_step)]
+        steps = [member for member in (*needed, *descendants(graph)) if isinstance(member, host_step)]
         self._counts = counts = RowCounts(needed, steps)
         self.compiled = in_order(roots, set(steps))  # the nodes that aren't left to the host
-        formulas, survey = [each for each in self.compiled if not counts.is_derived(each)], Survey(counts)
+        formulas, survey = (
+            [member for member in self.compiled if not counts.is_derived(member)],
+            Survey(counts),
+        )
         refused = (node for node in formulas if not survey.allows(node))
         self.obstacle = next(chain(filter(survey.is_row_number, roots), refused), None)
         if self.obstacle is None:

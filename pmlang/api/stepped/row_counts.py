@@ -33,9 +33,9 @@ class RowCounts:
         }
         self._follow([node for node in nodes if _is_equation(node)])
         self._pins = [
-            each
-            for each in self._parents
-            if _is_equation(each) and not all(map(self.is_count, each.args[:2]))
+            parent
+            for parent in self._parents
+            if _is_equation(parent) and not all(map(self.is_count, parent.args[:2]))
         ]
         self._derived = self._derived_among(nodes)
 
@@ -80,7 +80,7 @@ class RowCounts:
 
     def may_grow(self, size: Any) -> bool:
         """Whether a size is a count, and isn't said to equal anything but counts."""
-        return self.is_count(size) and all(self._root(each) is not self._root(size) for each in self._pins)
+        return self.is_count(size) and all(self._root(pin) is not self._root(size) for pin in self._pins)
 
     def is_derived(self, operand: Any) -> bool:
         """Whether it is a count, or a scalar that follows from counts and settings."""

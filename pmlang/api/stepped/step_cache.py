@@ -68,7 +68,7 @@ class StepCache:
     def evaluate(self, run: Elaboration, given: Mapping[Node, Any], threads: int | None) -> Sequence[Node]:
         """Give each step its value in `run`, and return the steps."""
         needs = self._needs_given(frozenset(given))
-        if threads != 1 and any(np.size(each) >= _WORTH_THREADS for each in given.values()):
+        if threads != 1 and any(np.size(feed) >= _WORTH_THREADS for feed in given.values()):
             self._in_threads(run, needs, threads)
             return list(needs)
         for step in needs:

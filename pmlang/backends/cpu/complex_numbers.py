@@ -100,7 +100,7 @@ class _Lowering:
 
     def _load(self, load: Load) -> list[Load]:
         if load.tensor in self.planes:
-            return [Load(each, load.subscripts) for each in self.planes[load.tensor]]
+            return [Load(plane, load.subscripts) for plane in self.planes[load.tensor]]
         return [Load(_interleaved(load.tensor), (*load.subscripts, affine(side))) for side in (0, 1)]
 
     def _refusal(self, what: str) -> UnsupportedError:
@@ -112,17 +112,17 @@ class _Lowering:
         """An expression's real and imaginary parts, or just itself if it isn't complex."""
         is_complex = expr.dtype.kind == "c"
         if all(len(operand) == 1 for operand in operands) and (not is_complex or isinstance(expr, Load)):
-            own = with_operands(expr, [each for (each,) in operands])
+            own = with_operands(expr, [operand for (operand,) in operands])
             return tuple(self._load(own)) if is_complex and isinstance(own, Load) else (own,)
         match expr:
             case Const(value, dtype):
                 return _constant(value, dtype)
             case Reduce("add", over):
-                return tuple(build.reduce("add", over, each) for each in operands[0])
+                return tuple(build.reduce("add", over, part) for part in operands[0])
             case Apply("where"):
-                return tuple(build.where(operands[0][0], *each) for each in zip(*operands[1:]))
+                return tuple(build.where(operands[0][0], *parts) for parts in zip(*operands[1:]))
             case Apply("cast", _, dtype) if dtype == BOOL:
-                return (build.apply("or_", *(build.cast(each, BOOL) for each in operands[0])),)
+                return (build.apply("or_", *(build.cast(part, BOOL) for part in operands[0])),)
             case Apply("cast", _, dtype):
                 sides = (*operands[0], build.FALSE)[: 1 + is_complex]
                 return tuple(build.cast(side, _real(dtype) if is_complex else dtype) for side in sides)
@@ -148,25 +148,25 @@ def _product(a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
 
 def _magnitude(z: Pair) -> Expr:
     """The parts are scaled, so that squaring them neither overflows nor underflows."""
-    sizes, endless = [build.apply("abs", each) for each in z], _number(np.inf, z[0])
+    sizes, endless = [build.apply("abs", part) for part in z], _number(np.inf, z[0])
     size = build.apply("max", *sizes)
     scale = build.where(build.apply("gt", size, _number(0, size)), size, _number(1, size))
-    x, y = (_div(each, scale) for each in z)
+    x, y = (_div(part, scale) for part in z)
     is_endless = build.apply("or_", *(build.apply("eq", size, endless) for size in sizes))
     return build.where(is_endless, endless, _mul(scale, build.apply("sqrt", _add(_mul(x, x), _mul(y, y)))))
 
 
 def _quotient(a: Pair, b: Pair) -> list[Expr]:
     """Smith's method, which first divides by the larger part of `b`."""
-    is_wide = build.apply("ge", *(build.apply("abs", each) for each in b))
+    is_wide = build.apply("ge", *(build.apply("abs", part) for part in b))
     large, small = build.where(is_wide, *b), build.where(is_wide, *b[::-1])
     ratio, one = _div(small, large), _number(1, large)
     conjugate = build.where(is_wide, one, ratio), build.apply("neg", build.where(is_wide, ratio, one))
     divisor, zero = _add(large, _mul(small, ratio)), _number(0, large)
     is_zero = build.apply("and_", is_wide, build.apply("eq", large, zero))
     return [
-        build.where(is_zero, _div(own, zero), _div(each, divisor))
-        for own, each in zip(a, _product(a, conjugate))
+        build.where(is_zero, _div(own, zero), _div(part, divisor))
+        for own, part in zip(a, _product(a, conjugate))
     ]
 
 
@@ -189,7 +189,7 @@ _OPERATIONS: dict[str, Callable[..., Iterable[Expr]]] = {
     "log": lambda z: (build.apply("log", _magnitude(z)), build.apply("atan2", z[1], z[0])),
     "eq": lambda a, b: [build.apply("and_", *map(partial(build.apply, "eq"), a, b))],
     "ne": lambda a, b: [build.apply("or_", *map(partial(build.apply, "ne"), a, b))],
-    "isnan": lambda z: [build.apply("or_", *(build.apply("isnan", each) for each in z))],
+    "isnan": lambda z: [build.apply("or_", *(build.apply("isnan", part) for part in z))],
 }
 
 
@@ -205,8 +205,8 @@ class PairedRunner:
 
     def _paired(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
         return {
-            name: _as_pairs(each.values if isinstance(each, HostArray) else each)
-            for name, each in feeds.items()
+            name: _as_pairs(feed.values if isinstance(feed, HostArray) else feed)
+            for name, feed in feeds.items()
         }
 
     def _whole(self, name: str, pairs: Array) -> Array:
@@ -217,8 +217,8 @@ class PairedRunner:
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
         fetched, kept = self._inner.run(self._paired(feeds), fetch, keep)
         return (
-            {name: self._whole(name, each) for name, each in fetched.items()},
-            {name: HostArray(each.device, self._whole(name, each.numpy())) for name, each in kept.items()},
+            {name: self._whole(name, pairs) for name, pairs in fetched.items()},
+            {name: HostArray(array.device, self._whole(name, array.numpy())) for name, array in kept.items()},
         )
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:

@@ -115,7 +115,7 @@ class Block:
     def tiles(self) -> int:
         if self.array:
             return self.array.resumes.points
-        return max((each.tiles.points for each in self.simd if isinstance(each, Transfer)), default=1)
+        return max((step.tiles.points for step in self.simd if isinstance(step, Transfer)), default=1)
 
     @property
     def rows(self) -> int:

@@ -208,7 +208,7 @@ class _Block:
     def _loop(self, number: int, count: int, loop: Index, level: str, marker: int) -> Iterator[int]:
         yield encode("SA_LOOP_CFG", 0, number, count - 1)
         if loop in self.codelet.reduced:
-            taps = [each for each in reversed(self.codelet.reduced) if each not in self.codelet.lane_loops]
+            taps = [loop for loop in reversed(self.codelet.reduced) if loop not in self.codelet.lane_loops]
             kind = "IC" if loop not in taps else "KW" if loop is taps[0] else "KH"
             yield encode("SA_REDUCTION_LOOP", 32, marker, level, kind)
 
@@ -220,8 +220,10 @@ class _Block:
             yield from self._transfer("LD", operand)
         readers = [
             number
-            for number, each in enumerate(codelet.instructions)
-            if any(isinstance(source, Rows) and source.buffer.memory == "OBUF" for source in each.sources)
+            for number, instruction in enumerate(codelet.instructions)
+            if any(
+                isinstance(source, Rows) and source.buffer.memory == "OBUF" for source in instruction.sources
+            )
         ]
         for number, instruction in enumerate(codelet.instructions):
             yield from self._instruction(instruction)
@@ -303,7 +305,7 @@ class _Block:
                 self.row_strides(operand.buffer) if isinstance(operand, Rows) else {} for operand in operands
             ]
             loops = (
-                (self.tile[loop], *(each.get(loop, 0) for each in strides)) for loop in instruction.loops
+                (self.tile[loop], *(stride.get(loop, 0) for stride in strides)) for loop in instruction.loops
             )
             return _merged(loops) or [(1, 0, 0, 0)]
         (source,), lanes = instruction.sources, self.config.lanes

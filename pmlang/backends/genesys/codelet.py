@@ -246,7 +246,7 @@ class Codelet:
         for loop in self.order:
             trips, rest = divmod(self.extents[loop], length := self.tile[loop])
             cuts.append([Cut(0, trips, length), Cut(trips * length, 1, rest)][: 2 if rest else 1])
-        return (dict(zip(self.order, each)) for each in itertools.product(*cuts))
+        return (dict(zip(self.order, pieces)) for pieces in itertools.product(*cuts))
 
     def __repr__(self) -> str:
         loops = ", ".join(f"{self.names[loop]}={loop.extent}" for loop in self.loops)

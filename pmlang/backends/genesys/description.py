@@ -101,7 +101,7 @@ class Description:
     def _axis_name(self, operand: Operand, axis: int) -> str:
         names = self.codelet.names
         loops = [names[loop] for span in _spans_on(operand, axis) for loop, _ in span.terms]
-        if sliding := [each for each in loops if each in ("OH", "OW", "KH", "KW")]:
+        if sliding := [loop for loop in loops if loop in ("OH", "OW", "KH", "KW")]:
             return f"I{sliding[0][1]}"
         return "_".join(loops) or ("N" if axis == 0 and "C" in "".join(names.values()) else f"D{axis}")
 
@@ -173,7 +173,7 @@ class Description:
             yield from (self._transfer(tensor) for tensor in codelet.inputs if self._depth(tensor) == depth)
             if loop:
                 yield self._loop(
-                    loop, *(self._elements(loop, each[loop]) for each in (codelet.extents, codelet.tile))
+                    loop, *(self._elements(loop, sizes[loop]) for sizes in (codelet.extents, codelet.tile))
                 )
         yield from (self._loop(loop, self._elements(loop, codelet.tile[loop]), 1) for loop in codelet.order)
         yield from (("compute", facts) for facts in self._computations())
@@ -191,14 +191,16 @@ class Description:
                 "sources": sources,
                 "destinations": ["sums"],
             }
-        for number, each in enumerate(codelet.instructions, 1):
+        for number, instruction in enumerate(codelet.instructions, 1):
             sources = [
                 str(source) if isinstance(source, int) else held.get(source.buffer, "sums")
-                for source in each.sources
+                for source in instruction.sources
             ]
-            held[each.target.buffer] = name = "out" if number == len(codelet.instructions) else f"t{number}"
+            held[instruction.target.buffer] = name = (
+                "out" if number == len(codelet.instructions) else f"t{number}"
+            )
             yield {
-                "operation_name": each.mnemonic,
+                "operation_name": instruction.mnemonic,
                 "target": "SIMD",
                 "sources": sources,
                 "destinations": [name],

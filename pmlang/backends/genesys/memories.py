@@ -26,7 +26,7 @@ class Walk(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         reaches = [(count - 1) * stride for count, stride in zip(self.counts, self.strides)]
-        backwards = sum(each for each in reaches if each < 0)
+        backwards = sum(reach for reach in reaches if reach < 0)
         return self.base + backwards, self.base + sum(reaches) - backwards
 
     def along(self, loops: Sequence[int]) -> Walk:

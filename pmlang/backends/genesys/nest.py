@@ -104,7 +104,7 @@ class Nest:
         stand_ins: dict[Index, Sequence[Index]] = {**dict.fromkeys(values, ()), next(iter(values)): new}
 
         def changed(loops: tuple[Index, ...]) -> tuple[Index, ...]:
-            return tuple(each for loop in loops for each in stand_ins.get(loop, [loop]))
+            return tuple(part for loop in loops for part in stand_ins.get(loop, [loop]))
 
         return replace(
             self,
@@ -217,7 +217,7 @@ class Nest:
             match expr:
                 case Apply("mul", (data, table), dtype) if static.covers(table) and not static.covers(data):
                     view = viewed(data)
-                    if view and view.paddings and all(_can_mask(each, table) for each in view.paddings):
+                    if view and view.paddings and all(_can_mask(padding, table) for padding in view.paddings):
                         for condition, outcome, _ in view.paddings:
                             table = where(
                                 condition if outcome else negate(condition), table, constant(0, dtype)
@@ -230,7 +230,9 @@ class Nest:
 
     def axis_of(self, lane: Index) -> int | None:
         """The result's axis along which this loop takes single steps."""
-        return next((axis for axis, each in enumerate(self.subscripts) if each.coefficient(lane) == 1), None)
+        return next(
+            (axis for axis, subscript in enumerate(self.subscripts) if subscript.coefficient(lane) == 1), None
+        )
 
 
 def _can_mask(padding: Padding, table: Expr) -> bool:
@@ -262,7 +264,7 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
         return None
     margins, subscripts, shape = facts(tests), list(element.subscripts), element.tensor.shape
     for margin in margins:
-        inside = [each for at, size in zip(subscripts, shape) for each in (at, size - 1 - at)]
+        inside = [margin for at, size in zip(subscripts, shape) for margin in (at, size - 1 - at)]
         if bounds(margin, inside)[0] < 0:
             # On an axis of one element the subscript is 0, and only the guard says what it was.
             spare = [axis for axis, size in enumerate(shape) if size == 1 and not subscripts[axis].terms]

@@ -32,11 +32,12 @@ def flat_settings(settings: Settings) -> dict[str, Any]:
 def _from_sizes(older: Settings) -> dict[str, Any]:
     try:
         inputs, lanes = (
-            whole_number("a dimension", each) for each in older["compute"]["pe_array"]["dimensions"]
+            whole_number("a dimension", size) for size in older["compute"]["pe_array"]["dimensions"]
         )
         storage = older["storage"]
         size = {
-            name: whole_number(f"the size of {name}", each["size"]) * 1024 for name, each in storage.items()
+            name: whole_number(f"the size of {name}", memory["size"]) * 1024
+            for name, memory in storage.items()
         }
         return {
             "ARRAY_N": inputs,

@@ -18,8 +18,9 @@ from pmlang.passes.quantize.operands import Names, Static
 def runs_along(place: Sequence[Affine], lane: Index) -> bool:
     """Whether a place is linear, and the lane's loop walks through a row and nothing else."""
     *others, last = place
-    return all(each.is_linear for each in place) and (
-        lane.extent == 1 or (last.coefficient(lane) == 1 and not any(lane in each.indices for each in others))
+    return all(subscript.is_linear for subscript in place) and (
+        lane.extent == 1
+        or (last.coefficient(lane) == 1 and not any(lane in other.indices for other in others))
     )
 
 
@@ -68,7 +69,9 @@ class Placing:
         if tensor in self.produced:
             options = [self.produced[tensor]]
         else:
-            axis = next((axis for axis, each in enumerate(element.subscripts) if lane in each.indices), None)
+            axis = next(
+                (axis for axis, subscript in enumerate(element.subscripts) if lane in subscript.indices), None
+            )
             options = [*self.uploaded.get(tensor, ()), self.new_layout(tensor, axis)]
             if for_array:  # the host checks the values as it writes them
                 options[-1].bits = self.config.data_bits

@@ -206,7 +206,7 @@ class Simulation:
     def host_share(self) -> float:
         """The share of the arithmetic that host steps do."""
         steps = [
-            each for each in self._compiled.work if isinstance(each, HostStep) and each.kind is Kind.STEP
+            item for item in self._compiled.work if isinstance(item, HostStep) and item.kind is Kind.STEP
         ]
         on_host = sum(operations(statement) for step in steps for statement in step.statements)
         on_chip = sum(

@@ -115,7 +115,7 @@ class Value:
 
     @property
     def needs(self) -> list[Value]:
-        return [each for each in (*self.sources, self.start) if isinstance(each, Value)]
+        return [source for source in (*self.sources, self.start) if isinstance(source, Value)]
 
 
 class Selection:

@@ -40,7 +40,9 @@ def update_operand_dtypes(
             raise ConfigError(f"{key} is {name}, but the array was defined with {bits} bits for it")
     if not cdlt.array:
         bits = type_bits(formats["SIMD"])
-        for layout in (each.layout for each in (*cdlt.loads, cdlt.result) if not each.layout.feeds_array):
+        for layout in (
+            access.layout for access in (*cdlt.loads, cdlt.result) if not access.layout.feeds_array
+        ):
             if not layout.bits <= bits <= config.accumulator_bits:
                 raise ConfigError(
                     f"SIMD is {formats['SIMD']}, but '{layout.tensor.name}' needs {layout.bits} bits "

@@ -166,7 +166,7 @@ def _search(
     for loop in (loop for loop in varied if codelet.extents[loop] > 1 and loop not in codelet.whole):
         lengths = _lengths(codelet.extents[loop], loop in codelet.reduced)
         count = len(tiles[loop])
-        tiles = {each: np.repeat(sizes, len(lengths)) for each, sizes in tiles.items()}
+        tiles = {loop: np.repeat(sizes, len(lengths)) for loop, sizes in tiles.items()}
         tiles[loop] = np.tile(lengths, count)
         tiles = _thinned(codelet, select(tiles, _fits(codelet, tiles, config)))
     tiles = select(tiles, _is_possible(codelet, tiles, config))
@@ -185,7 +185,7 @@ def _lengths(extent: int, must_divide: bool) -> Array:
     options = (
         [divisors] if must_divide else [divisors, np.unique(ceil_div(extent, ceil_div(extent, lengths)))]
     )
-    return np.unique(np.concatenate([each[_spread(len(each), _MAX_LENGTHS)] for each in options]))
+    return np.unique(np.concatenate([option[_spread(len(option), _MAX_LENGTHS)] for option in options]))
 
 
 def _spread(count: int, most: int) -> Array:

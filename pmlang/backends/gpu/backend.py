@@ -203,7 +203,11 @@ def _with_packed_weights(kernel: Kernel, contraction: Contraction, packer: Packe
     reduction = contraction.reduction
     sides = dict.fromkeys(contraction.row_operands, contraction.rows)
     sides |= dict.fromkeys(contraction.column_operands, contraction.columns)
-    weights = [each for each, side in sides.items() if packer.can_pack(each) and side[-1] in each.indices]
+    weights = [
+        operands
+        for operands, side in sides.items()
+        if packer.can_pack(operands) and side[-1] in operands.indices
+    ]
     if not weights:
         return kernel
     over = _term_order(reduction, [side for side in sides if side not in weights])

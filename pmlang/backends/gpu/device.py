@@ -151,7 +151,7 @@ class GpuDevice:
         self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray | Number]
     ) -> list[Array]:
         faults = list(self.unchecked)
-        copies = [(each.buffer, 8 * number, 4) for number, each in enumerate(faults)]
+        copies = [(word.buffer, 8 * number, 4) for number, word in enumerate(faults)]
         size, places = 8 * len(faults), []
         for array in fetch:
             stored, count = stored_dtype(array.dtype), array.size
@@ -181,9 +181,9 @@ class GpuDevice:
 
     def _raise_faults(self, faults: Sequence[Faults], codes: Sequence[int]) -> None:
         self.unchecked.clear()
-        failed = [(each, code) for each, code in zip(faults, codes) if code]
-        for each, _ in failed:
-            self.queue.write(each.buffer, _NO_FAULT)
+        failed = [(word, code) for word, code in zip(faults, codes) if code]
+        for spoilt, _ in failed:
+            self.queue.write(spoilt.buffer, _NO_FAULT)
         if failed:
             self.queue.submit(())
             raise failed[0][0].error(failed[0][1])

@@ -110,7 +110,7 @@ class Kernel:
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
         count = [self.repetition.blocks] if self.repetition else []
-        return tuple(dict.fromkeys(each.tensor for each in (*count, *self.loads)))
+        return tuple(dict.fromkeys(load.tensor for load in (*count, *self.loads)))
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
@@ -194,7 +194,10 @@ class Kernel:
 
     def neutral_names(self) -> dict[Tensor, Tensor]:
         """The renaming that makes kernels equal if they differ only in the names of their tensors."""
-        return {each: Tensor(f"t{place}", each.shape, each.dtype) for place, each in enumerate(self.tensors)}
+        return {
+            tensor: Tensor(f"t{place}", tensor.shape, tensor.dtype)
+            for place, tensor in enumerate(self.tensors)
+        }
 
     def unused_number(self) -> int:
         """An index number above all of its own."""

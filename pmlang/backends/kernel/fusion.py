@@ -185,7 +185,7 @@ class _Fusion:
             if isinstance(part, Load):
                 uses = draft.pending.setdefault(part.tensor, {})
                 before = uses.get(part, use)
-                wider = max(use, before, key=lambda each: (points(each.loops), each.nesting))
+                wider = max(use, before, key=lambda use: (points(use.loops), use.nesting))
                 uses[part] = wider._replace(depth=max(use.depth, before.depth))
                 self.readers.setdefault(part.tensor, {})[draft] = None
 
@@ -272,7 +272,7 @@ class _Fusion:
         is_vast = self._sources(producer) > max(_VAST, 8 * draft.root.out.size)
         if is_vast and not self.follows_reduction.isdisjoint(producer.reads):
             return False  # each pass has a kernel of its own, and recomputes what it reduces
-        lengths = [points(each.over) for each in (reduction, *draft.reductions)]
+        lengths = [points(fold.over) for fold in (reduction, *draft.reductions)]
         return _suits_teams(producer, points(load.indices), max(*lengths, points(draft.axes - load.indices)))
 
     def _nests(self, draft: _Draft, producer: Statement, load: Load, use: _Use) -> bool:
@@ -297,7 +297,7 @@ def _terms(body: Expr) -> int:
 def _is_cheap(body: Expr) -> bool:
     arithmetic = list(filter(is_arithmetic, postorder(body)))
     operations = _terms(body) * (len(arithmetic) + 1) - 1
-    return operations <= _MAX_PROLOGUE and not any(each.can_fail for each in arithmetic)
+    return operations <= _MAX_PROLOGUE and not any(operation.can_fail for operation in arithmetic)
 
 
 def _suits_teams(producer: Statement, rows: int, length: int) -> bool:

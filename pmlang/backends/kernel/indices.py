@@ -16,7 +16,7 @@ _LONG_NEST = 1 << 16
 
 def tidy(kernel: Kernel) -> list[Kernel]:
     """Kernels with as few indices as linear subscripts allow, numbered in order from 0."""
-    return [_renumbered(_coalesced(each)) for each in _peeled(_coalesced(_refined(kernel)))]
+    return [_renumbered(_coalesced(piece)) for piece in _peeled(_coalesced(_refined(kernel)))]
 
 
 def divided_index(atom: Expr) -> tuple[Index, int] | None:
@@ -52,7 +52,9 @@ def _coalesced(kernel: Kernel) -> Kernel:
             (outer, inner) not in itertools.pairwise(box) for box in boxes if outer in box or inner in box
         ):
             return False
-        return all(each.coefficient(outer) == each.coefficient(inner) * inner.extent for each in sums)
+        return all(
+            position.coefficient(outer) == position.coefficient(inner) * inner.extent for position in sums
+        )
 
     values: dict[Index, Affine] = {}
     loops: dict[Index, Sequence[Index]] = {
@@ -104,5 +106,5 @@ def _is_worth_peeling(reduction: Reduce, kernel: Kernel) -> bool:
         return False
     if terms < 2**31 and any(8 * load.tensor.size > terms for load in loads(reduction)):
         return False  # it streams through an array, and reuses nothing
-    others = [each for each in kernel.all_reductions if each is not reduction]
-    return not any(reduction.over[0] in each.over for each in others)
+    others = [fold for fold in kernel.all_reductions if fold is not reduction]
+    return not any(reduction.over[0] in other.over for other in others)

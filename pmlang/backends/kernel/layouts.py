@@ -70,7 +70,7 @@ def follow_readers(program: Program) -> Program:
             producer = statements.get(load.tensor)
             if producer is None or producer.write or load.tensor in results:
                 continue
-            uses = sum(each.tensor is load.tensor for each in reader.loads)
+            uses = sum(access.tensor is load.tensor for access in reader.loads)
             order = _reading_order(load)
             if uses == 1 and len(program.consumers[load.tensor]) == 1 and order != sorted(order):
                 turned = statements[load.tensor] = _permuted(producer, order)

@@ -24,7 +24,7 @@ def merge(kernels: Sequence[Kernel], results: Collection[Tensor], max_buffers: i
         ready = max((written_at.get(tensor, -1) for tensor in kernel.reads), default=-1)
         large = [tensor for tensor in kernel.reads if 2 * tensor.size >= points(kernel.axes)]
         nearby = {place for tensor in large for place in touched_at.get(tensor, [])[-_CANDIDATES:]}
-        for place in sorted(each for each in nearby if each >= ready):
+        for place in sorted(neighbour for neighbour in nearby if neighbour >= ready):
             joined = _joined(merged[place], kernel)
             if joined is not None and len(joined.tensors) < max_buffers and len(joined.parts) <= _MAX_PARTS:
                 merged[place] = joined

@@ -148,7 +148,9 @@ class _Lowering:
         """Where a statement reads too many tensors, the smallest of each type are first copied into one."""
         if len(statement.reads) < self.max_reads:
             return statement
-        tensors = sorted(dict.fromkeys(load.tensor for load in statement.loads), key=lambda each: each.size)
+        tensors = sorted(
+            dict.fromkeys(load.tensor for load in statement.loads), key=lambda tensor: tensor.size
+        )
         excess = len(tensors) + bool(statement.write) - self.max_reads  # a write may read its winners
         places: dict[Tensor, tuple[Tensor, int]] = {}
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):

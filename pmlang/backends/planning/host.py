@@ -53,7 +53,7 @@ class HostStages:
             return stage
         same = static_tensors(stage, [tensor for tensor in stage.inputs if tensor.name not in changed])
         return replace(
-            stage, outputs={name: each for name, each in stage.outputs.items() if each not in same}
+            stage, outputs={name: tensor for name, tensor in stage.outputs.items() if tensor not in same}
         ).pruned()
 
     def fed(self, feeds: Mapping[str, Feed]) -> Mapping[str, Feed]:

@@ -46,11 +46,11 @@ def assign_buffers(
 
 def _take(free: list[int], sizes: list[int], needed: int) -> int:
     """The free buffer nearest in size, grown if need be, or else a new one."""
-    near = [each for each in free if needed <= _MAX_WASTE * sizes[each] <= _MAX_WASTE**2 * needed]
+    near = [place for place in free if needed <= _MAX_WASTE * sizes[place] <= _MAX_WASTE**2 * needed]
     if not near:
         sizes.append(needed)
         return len(sizes) - 1
-    chosen = min(near, key=lambda each: (sizes[each] < needed, abs(sizes[each] - needed)))
+    chosen = min(near, key=lambda place: (sizes[place] < needed, abs(sizes[place] - needed)))
     free.remove(chosen)
     sizes[chosen] = max(sizes[chosen], needed)
     return chosen

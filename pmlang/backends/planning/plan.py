@@ -107,16 +107,18 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
     steps, packing = made.steps, packer.program(kernels)
 
     used = {tensor for step in steps for tensor in step.arguments}
-    held = [each for each in map(flat, [*fixed, *packing.outputs.values()]) if each in used]
+    held = [tensor for tensor in map(flat, [*fixed, *packing.outputs.values()]) if tensor in used]
     fed = [
-        flat(each) for each, role in program.inputs.items() if role is not Role.WEIGHT and flat(each) in used
+        flat(tensor)
+        for tensor, role in program.inputs.items()
+        if role is not Role.WEIGHT and flat(tensor) in used
     ]
     outside = {*held, *fed, *results}
     places, sizes = assign_buffers(made.live, outside, backend.bytes_of)
     return Plan(
         (_unlabelled(from_weights), packing),
         _unlabelled(from_numbers),
-        {each.name: values for each, values in program.constants.items()},
+        {tensor.name: values for tensor, values in program.constants.items()},
         tuple(held),
         tuple(fed),
         dict(program.outputs),

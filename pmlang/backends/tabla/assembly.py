@@ -33,7 +33,7 @@ def assemble(name: str, timetable: Timetable, config: Config) -> Code:
     # A result that no operation computes is loaded wherever its number says.
     holders = np.append(timetable.elements, np.arange(len(flow.sources)) % config.elements)
     copies = _Copies(flow, instructions, holders[flow.result_values], config.elements)
-    stops = np.cumsum([each.size for each in flow.results.values()])
+    stops = np.cumsum([result.size for result in flow.results.values()])
     places = np.split(copies.results(), stops[:-1], axis=1)
     reads, frees = copies.reads()
     code = Code(
@@ -47,7 +47,7 @@ def assemble(name: str, timetable: Timetable, config: Config) -> Code:
         writes=copies.writes(),
         sources=flow.sources,
         loads=copies.loads(),
-        results={key: each.reshape(2, *flow.results[key].shape) for key, each in zip(flow.results, places)},
+        results={key: place.reshape(2, *flow.results[key].shape) for key, place in zip(flow.results, places)},
         result_types=flow.result_types,
     )
     _check_fit(code)

@@ -56,7 +56,7 @@ class Code:
     def memory_words(self) -> dict[str, int]:
         """The most that any element needs of each memory, in the order of `Config.depths`."""
         words, memories = np.divmod(np.append(self.writes, self.loads[1]), len(Memory))
-        needs = {each.name.lower(): int(words[memories == each].max(initial=-1)) + 1 for each in Memory}
+        needs = {memory.name.lower(): int(words[memories == memory].max(initial=-1)) + 1 for memory in Memory}
         return needs | {"instructions": int(np.bincount(self.elements).max(initial=0))}
 
     def by_element(self, elements: Array) -> list[Array]:

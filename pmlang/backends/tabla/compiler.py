@@ -60,7 +60,7 @@ def compile_graph(
         )
     machine, lowered = as_config(config), lowered_graph(graph, shapes or {})
     listed = [outputs] if isinstance(outputs, str | Node) else outputs
-    flow = extract(lowered, listed and [each if isinstance(each, str) else each.name for each in listed])
+    flow = extract(lowered, listed and [key if isinstance(key, str) else key.name for key in listed])
     if not reorder_reductions:
         flow = replace(flow, is_step=np.zeros(len(flow), bool))
     search = _Search(lowered.name, flow, machine)

@@ -77,7 +77,7 @@ class Dataflow:
 
     @property
     def result_values(self) -> Array:
-        return np.concatenate([each.reshape(-1) for each in self.results.values()])
+        return np.concatenate([result.reshape(-1) for result in self.results.values()])
 
     @cached_property
     def critical_path(self) -> int:
@@ -104,7 +104,7 @@ def extract(graph: LoweredGraph, outputs: Sequence[str | Node] | None) -> Datafl
         raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")
     _check_size(graph.name, table.operation_count, 4 * MAX_OPERATIONS)  # before time goes into cleaning it
     variables = {name: table.variables[name] for name in names if name in table.variables}
-    types = {name: each.dtype for name, each in variables.items() if each.dtype is not None}
+    types = {name: variable.dtype for name, variable in variables.items() if variable.dtype is not None}
     sources = np.where(table.opcodes == CODES["write_as"], table.operands[0], np.arange(len(table)))
     arrays = {}
     for name in names:
@@ -137,7 +137,7 @@ def _cleaned(table: Scalars) -> tuple[Scalars, Array]:
     is_step = _reduction_steps(table)
 
     def remove_dead(table: Scalars) -> rewrites.Rewritten:
-        needed = [as_array(each.references) for each in table.arrays.values()]
+        needed = [as_array(array.references) for array in table.arrays.values()]
         return rewrites.remove_dead(table, np.concatenate(needed))
 
     for rewrite in (
@@ -171,7 +171,7 @@ def _numbered(table: Scalars, is_step: Array, types: Mapping[str, DType]) -> Dat
     opcodes = table.opcodes[rows]
     operands = np.where(np.arange(3)[:, None] < ARITIES[opcodes], numbers[table.operands[:, rows]], ABSENT)
     results = {
-        name: numbers[as_array(each.references)].reshape(each.shape) for name, each in table.arrays.items()
+        name: numbers[as_array(array.references)].reshape(array.shape) for name, array in table.arrays.items()
     }
     sources = Sources(variables, constant_types, constant_words)
     return Dataflow(opcodes, operands, is_step[rows], results, types, sources)

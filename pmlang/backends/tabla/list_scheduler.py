@@ -35,7 +35,7 @@ class _Machine:
         self._loads = [0] * config.elements
         # Heaps of (load, element), for any operation and for nonlinear ones. Loads in them may be stale.
         self._idlest = [
-            [(0, each) for each in range(0, config.elements, step)] for step in (1, config.pes_per_pu)
+            [(0, first) for first in range(0, config.elements, step)] for step in (1, config.pes_per_pu)
         ]
 
     def place(self, operands: list[int], is_nonlinear: bool) -> None:

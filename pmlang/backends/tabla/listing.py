@@ -40,7 +40,7 @@ def _variable(variable: Variable) -> dict[str, Any]:
         "kind": variable.kind,
         "shape": list(variable.shape),
         "dtype": None if variable.dtype is None else variable.dtype.name,
-        "default": [_number(each) for each in np.ravel(default).tolist()] if is_number else None,
+        "default": [_number(number) for number in np.ravel(default).tolist()] if is_number else None,
     }
 
 
@@ -84,7 +84,7 @@ def as_json(code: Code) -> str:
     head = {
         "name": code.name,
         "config": code.config.settings,
-        "variables": {name: _variable(each) for name, each in code.sources.variables.items()},
+        "variables": {name: _variable(variable) for name, variable in code.sources.variables.items()},
         "results": _results(code),
     }
     fields = "".join(f'"{key}": {json.dumps(value)},\n' for key, value in head.items())
@@ -102,9 +102,10 @@ def as_text(code: Code) -> str:
                 f"{quoted(load['variable'])}{load['index'] or ''}" if "index" in load else load["constant"]
             )
             lines.append(f"   load  {load['to']} = {source}")
-        for each in element["instructions"]:
-            target = f"{each['to']} = " if each["to"] else ""
-            lines.append(f"{each['cycle']:7}  {target}{each['op']} {', '.join(each['from'])}".rstrip())
+        for instruction in element["instructions"]:
+            target = f"{instruction['to']} = " if instruction["to"] else ""
+            sources = ", ".join(instruction["from"])
+            lines.append(f"{instruction['cycle']:7}  {target}{instruction['op']} {sources}".rstrip())
     lines.append("\nresults")
     for name, result in _results(code).items():
         for index, (holder, place) in zip(np.ndindex(*result["shape"]), result["places"]):

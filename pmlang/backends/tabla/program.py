@@ -125,7 +125,7 @@ class Simulation:
         code, config, cycles = self.program.code, self.program.code.config, max(self.cycles, 1)
         loaded = len(np.unique(code.loads[2]))
         busy = np.bincount(code.elements[code.codes < SEND], minlength=config.elements)
-        sends = {each.name.lower(): int(np.count_nonzero(code.codes == SEND + each)) for each in Medium}
+        sends = {medium.name.lower(): int(np.count_nonzero(code.codes == SEND + medium)) for medium in Medium}
         channels = zip(sends, config.channel_counts)
         totals = {
             "cycles": self.cycles,

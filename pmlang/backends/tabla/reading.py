@@ -29,7 +29,7 @@ _KINDS = {
     **dict.fromkeys(["param", "constant"], "parameter"),
 }
 _SYMBOLS = {row.symbol: name for name, row in PRIMITIVES.items() if row.symbol and row.arity == 2}
-_TYPE_NAMES = [each.dtype.name for each in TYPES]
+_TYPE_NAMES = [dtype.dtype.name for dtype in TYPES]
 _BRACKETED = re.compile(r"([^\[]+)((?:\[\d{1,9}\])+)")
 
 
@@ -55,14 +55,14 @@ def _by_id(entries: Any) -> dict[int, Entry]:
     for position, entry in enumerate(entries):
         match entry:
             case {"id": int(number), "operation": str(), "parents": list(parents)} if all(
-                isinstance(each, int) for each in parents
+                isinstance(parent, int) for parent in parents
             ):
                 if found.setdefault(number, entry) is not entry:
                     raise FileFormatError(f"two nodes have the id {number}")
             case _:
                 raise FileFormatError(f"entry {position} lacks an id, an operation or a list of parents' ids")
     for number, entry in found.items():
-        if missing := [each for each in entry["parents"] if each not in found]:
+        if missing := [parent for parent in entry["parents"] if parent not in found]:
             raise FileFormatError(f"node {number} has the parent {missing[0]}, which isn't there")
     if [found.get(number, {}).get("operation") for number in (SOURCE, SINK)] != ["source", "sink"]:
         raise FileFormatError("node 0 must be the source, and node 1 the sink")
@@ -106,7 +106,7 @@ class _Reader:
         for number in order:
             if number > SINK and number not in self._references:
                 self._references[number] = self._operation(self._entries[number])
-        arrays = {key: Elements(each.shape, each.rows) for key, each in self._variables.items()}
+        arrays = {key: Elements(variable.shape, variable.rows) for key, variable in self._variables.items()}
         results = self._results()
         return LoweredGraph(
             self._rows.table(self._variables, arrays | results), name, name, {"outputs": [*results]}
@@ -148,9 +148,9 @@ class _Reader:
         return self._rows.references(known(value)).item()
 
     def _operands(self, entry: Entry) -> list[int]:
-        if any(each not in self._references for each in entry["parents"]):
+        if any(parent not in self._references for parent in entry["parents"]):
             raise FileFormatError(f"node {entry['id']} reads the source or the sink as a value")
-        return [self._references[each] for each in entry["parents"]]
+        return [self._references[parent] for parent in entry["parents"]]
 
     def _operation(self, entry: Entry) -> int:
         number, op = entry["id"], str(_SYMBOLS.get(entry["operation"], entry["operation"]))
@@ -188,7 +188,7 @@ class _Reader:
                     variable.shape, np.array([references[at] for _, at in pairs], np.int32)
                 )
                 named |= {at for _, at in pairs}
-        if rest := [each for at, each in enumerate(references) if at not in named]:
+        if rest := [reference for at, reference in enumerate(references) if at not in named]:
             name = "output"
             while name in self._variables:
                 name += "_"

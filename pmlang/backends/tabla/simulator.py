@@ -39,7 +39,7 @@ class Execution:
 
     def outputs(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         names, types = list(self.code.results), self.code.result_types
-        arrays = {name: np.asarray(each) for name, each in zip(names, self.record.run(names, feeds))}
+        arrays = {name: np.asarray(values) for name, values in zip(names, self.record.run(names, feeds))}
         return {name: convert(array, types.get(name, array.dtype)) for name, array in arrays.items()}
 
 
@@ -78,7 +78,7 @@ def _wiring(machine: Tabla) -> list[list[tuple[str, int, str]]]:
     for element in range(machine.config.elements):
         own, bus = f"pe{element}.alu", f"pu{element // machine.config.pes_per_pu}.bus"
         previous = next((node for node in graph.predecessors(own) if node.endswith(".alu")), "nothing")
-        buses = [(each, graph.edges[own, each]["latency"], each) for each in (bus, "global_bus")]
+        buses = [(name, graph.edges[own, name]["latency"], name) for name in (bus, "global_bus")]
         wiring.append([(f"the link from {own}", 0, f"the link from {previous}"), *buses])
     return wiring
 
@@ -155,10 +155,10 @@ class _Machine:
         assert (np.count_nonzero(ran[1:] != NOTHING, axis=0) == ARITIES[ran[0]]).all()
         kinds = [np.full(len(variable.rows), CODES[variable.kind]) for variable in variables.values()]
         segments = [
-            Segment(element_stem(name, name), each.shape, range(len(each.rows)))
-            if len(each.rows) != 1 or len(each.shape) > 1
+            Segment(element_stem(name, name), variable.shape, range(len(variable.rows)))
+            if len(variable.rows) != 1 or len(variable.shape) > 1
             else Segment(name)
-            for name, each in variables.items()
+            for name, variable in variables.items()
         ]
         table = Scalars(
             np.concatenate([*kinds, ran[0]]).astype(np.uint8),
@@ -167,7 +167,7 @@ class _Machine:
             np.append(0, code.sources.constant_words),
             (*filter(len, segments), Segment("TABLA operation ", (ran.shape[1],), range(ran.shape[1]))),
             variables,
-            {name: Elements(each.shape, each.rows) for name, each in variables.items()}
+            {name: Elements(variable.shape, variable.rows) for name, variable in variables.items()}
             | {name: self._result(name, places) for name, places in code.results.items()},
         )
         return LoweredGraph(table, code.name, code.name, {"outputs": list(code.results)})

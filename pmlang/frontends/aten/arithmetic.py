@@ -58,7 +58,7 @@ def _var_mean(x: Operand, axes: Any = None, correction: Any = None, keepdim: boo
     axes = as_axes(axes or None, len(x.dims))
     correction = 1 if correction is None else correction
     mean, variance = call_for_two(ops.mean_and_variance, x, axes=axes, correction=correction)
-    return [each if keepdim else pm.squeeze(each, axes) for each in (variance, mean)]
+    return [moment if keepdim else pm.squeeze(moment, axes) for moment in (variance, mean)]
 
 
 @along_axes

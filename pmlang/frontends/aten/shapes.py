@@ -116,7 +116,7 @@ def _positions(keys: Sequence[Operand]) -> Sequence[Operand]:
 
 def _index_put(x: Operand, keys: Sequence[Operand], values: Operand, accumulate: bool = False) -> Operand:
     *kept, key = keys
-    if key.dtype.kind == "b" and all(each is None for each in kept) and math.prod(values.dims) == 1:
+    if key.dtype.kind == "b" and all(subscript is None for subscript in kept) and math.prod(values.dims) == 1:
         mask = pm.reshape(key, key.dims + (1,) * (len(x.dims) - len(kept) - len(key.dims)))
         value = pm.reshape(values, ())
         return pm.where(mask, x + value if accumulate else value, x)

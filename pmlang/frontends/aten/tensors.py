@@ -46,7 +46,7 @@ class Layout(NamedTuple):
     @property
     def dense_order(self) -> list[int] | None:
         """The permutation that makes the tensor contiguous, or None if its elements overlap or have gaps."""
-        sizes, strides = (list(map(as_traced, each)) for each in (self.shape, self.strides))
+        sizes, strides = (list(map(as_traced, sizes)) for sizes in (self.shape, self.strides))
         long_axes = [axis for axis, size in enumerate(sizes) if size > 1 and 0 not in sizes]
         outermost_first, span = sorted(long_axes, key=lambda axis: -strides[axis]), 1
         for axis in reversed(outermost_first):

@@ -102,8 +102,8 @@ class Translation:
         if isinstance(example, torch.Tensor):
             return _typed(result, node.name, example)
         return [
-            None if each is None else _typed(value, f"{node.name}:{k}", each)
-            for k, (value, each) in enumerate(zip(result, example))
+            None if sample is None else _typed(value, f"{node.name}:{k}", sample)
+            for k, (value, sample) in enumerate(zip(result, example))
         ]
 
     def _converted(self, node: fx.Node, args: list[Any]) -> list[Any]:

@@ -49,7 +49,9 @@ def _vector(weights: WeightFile, weight: Weight | None) -> Node | None:
 
 
 def _with_vectors(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda weights, x, *rest, eps: function(x, *(_vector(weights, each) for each in rest), eps=eps)
+    return lambda weights, x, *rest, eps: function(
+        x, *(_vector(weights, operand) for operand in rest), eps=eps
+    )
 
 
 def _make(coords: Node, features: Node, active: Node, stride: Any, coord_order: str) -> sparse.SparseTensor:

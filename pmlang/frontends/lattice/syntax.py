@@ -77,7 +77,7 @@ class _Records(lark.Transformer):
         return str(name), declared
 
     def operation(self, results: Any, name: Any, _: Any, operands: Any, attributes: Any, *types: Any) -> Any:
-        names = [list(map(str, each or ())) for each in (results, operands)]
+        names = [list(map(str, values or ())) for values in (results, operands)]
         return Operation(
             names[0], str(name), names[1], attributes[0] if attributes else {}, self._at(results[0])
         )

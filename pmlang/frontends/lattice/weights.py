@@ -81,7 +81,7 @@ class WeightFile:
         return PackedWeight(*parts, _BITS[weight.packing.value], group_size, size)
 
     def kernel(self, weight: Weight, size: tuple[Size, ...]) -> Any:
-        if self._version == 0 and math.prod(size) % 2 and sum(each > 1 for each in size) > 1:
+        if self._version == 0 and math.prod(size) % 2 and sum(extent > 1 for extent in size) > 1:
             raise UnsupportedError(
                 f"IR version 0 doesn't say in which order the taps of the {size} kernel '{weight.key}' are"
                 " stored; export the model again in version 1 or 2"

@@ -9,7 +9,7 @@ _CLASSICAL = "ai.onnx.ml."
 
 
 def support_table() -> str:
-    schemas = {each.name: each for each in onnx.defs.get_all_schemas() if not each.domain}
+    schemas = {schema.name: schema for schema in onnx.defs.get_all_schemas() if not schema.domain}
     others = schemas.keys() - TRANSLATORS.keys()
     expanded = {name for name in others if has_body(schemas[name])}
     rows = {

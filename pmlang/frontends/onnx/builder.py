@@ -73,7 +73,7 @@ class Builder:
         """A value of known elements: numbers, or symbolic sizes too."""
         array = np.asarray(elements)
         dtype = dtype or array.dtype
-        if array.dtype == object and any(isinstance(each, Node) for each in array.flat):
+        if array.dtype == object and any(isinstance(element, Node) for element in array.flat):
             return Value(name, dtype, array.shape, known=array, feeds=self.size_feeds, is_sized=True)
         return Value(name, dtype, array.shape, known=array.astype(dtype, copy=False))
 
@@ -126,8 +126,8 @@ class Builder:
         with listed():
             # A fed size is an int64 array element, which would widen the floats that it divides.
             outs = [
-                pm.output(self._available(each), dtype=dtype if self.size_feeds else _declared(dtype, read))
-                for each, dtype in results
+                pm.output(self._available(result), dtype=dtype if self.size_feeds else _declared(dtype, read))
+                for result, dtype in results
             ]
             added = template(*operands, *outs, name=self.fresh(name) if name else None, **settings)
         self.expanded.spend(len(added.nodes) // _CHILDREN_PER_NODE)

@@ -47,10 +47,14 @@ class Inputs:
     def declare(
         self, source: onnx.GraphProto, weights: Container[str], states: Container[str]
     ) -> dict[str, Value]:
-        inputs = [each for each in source.input if each.name not in weights or each.name in self._constants]
+        inputs = [
+            declared
+            for declared in source.input
+            if declared.name not in weights or declared.name in self._constants
+        ]
         features, values = feature_counts(source), {}
         # A given shape fixes dimensions that other inputs may share, so those inputs come first.
-        for info in sorted(inputs, key=lambda each: each.name not in self._shapes):
+        for info in sorted(inputs, key=lambda declared: declared.name not in self._shapes):
             values[info.name] = self._value(info, features.get(info.name))
         known = [*values, *self._dimensions]
         for key in sorted(self._shapes.keys() - known):

@@ -103,8 +103,10 @@ def import_model(
     source = model.graph
     _require_known_opset(model)
     with detached(), uncollected():
-        graph = Node(name=name, op_name=source.name or name, outputs=[each.name for each in source.output])
-        reserved = [each.name for each in source.input] + [
+        graph = Node(
+            name=name, op_name=source.name or name, outputs=[declared.name for declared in source.output]
+        )
+        reserved = [declared.name for declared in source.input] + [
             initializer.name for initializer in source.initializer
         ]
         builder = Builder(graph, path, reserved + [name for node in source.node for name in node.output])
@@ -140,7 +142,7 @@ def _require_known_opset(model: onnx.ModelProto) -> None:
 
 def _updated_inputs(source: onnx.GraphProto) -> dict[str, str]:
     """For each input that a Sub turns into an output, as a training step does, that output."""
-    outputs = {each.name for each in source.output}
+    outputs = {declared.name for declared in source.output}
     subtractions = (node for node in source.node if node.op_type == "Sub" and node.input and node.output)
     return {node.input[0]: node.output[0] for node in subtractions if node.output[0] in outputs}
 
@@ -149,7 +151,9 @@ def _private_weights(model: onnx.ModelProto) -> set[str]:
     """The initializers that have one reader, and that the model doesn't offer as inputs or outputs."""
     source = model.graph
     reads = Counter(name for node in all_nodes(source.node) for name in node.input)
-    reads.update(each.name for each in (*source.output, *(source.input if model.ir_version >= 4 else ())))
+    reads.update(
+        declared.name for declared in (*source.output, *(source.input if model.ir_version >= 4 else ()))
+    )
     direct = {node.input[1] for node in source.node if node.op_type == "Gemm" and len(node.input) > 1}
     return {name for name in direct if reads[name] == 1}
 

@@ -18,7 +18,7 @@ def domain_of(named: Any) -> str:
 
 
 def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
-    return {domain_of(each): each.version for each in owner.opset_import}
+    return {domain_of(opset): opset.version for opset in owner.opset_import}
 
 
 def full_name(node: NodeProto) -> str:
@@ -55,7 +55,11 @@ def _attribute_names(schema: Any) -> frozenset[str]:
 
 
 def default_attributes(schema: Any) -> dict[str, AttributeProto]:
-    return {key: each.default_value for key, each in schema.attributes.items() if each.default_value.type}
+    return {
+        key: attribute.default_value
+        for key, attribute in schema.attributes.items()
+        if attribute.default_value.type
+    }
 
 
 def function_body(
@@ -69,7 +73,7 @@ def function_body(
     if not has_body(schema):
         raise UnsupportedError(f"pmlang doesn't have the operator {full_name(node)}")
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
-    version = max((each for each in versions if each <= opset), default=min(versions))
+    version = max((version for version in versions if version <= opset), default=min(versions))
     if schema.has_function:
         return FunctionProto.FromString(schema.get_function_with_opset_version(version))
     inputs = [name if value else "" for name, value in zip(node.input, operands)]

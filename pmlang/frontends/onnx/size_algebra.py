@@ -19,19 +19,19 @@ def _leaves(size: Size, through: tuple[str, ...]) -> list[Size]:
     found: list[Size] = []
     pending = [size]
     while pending:
-        each = pending.pop()
-        if isinstance(each, Node) and each.op_name in through and len(found) + len(pending) < _MAX_TERMS:
-            pending += each.args
+        term = pending.pop()
+        if isinstance(term, Node) and term.op_name in through and len(found) + len(pending) < _MAX_TERMS:
+            pending += term.args
         else:
-            found.append(each)
+            found.append(term)
     return found
 
 
 def is_length(size: Size) -> bool:
     """Whether it is certain not to be negative."""
     return all(
-        each.op_name in ("parameter", "same_size", "broadcast_size") if isinstance(each, Node) else each >= 0
-        for each in _leaves(size, _KEEPS_SIGN)
+        leaf.op_name in ("parameter", "same_size", "broadcast_size") if isinstance(leaf, Node) else leaf >= 0
+        for leaf in _leaves(size, _KEEPS_SIGN)
     )
 
 
@@ -68,7 +68,7 @@ def quotient(dividends: Iterable[Size], divisors: Iterable[Size]) -> Size:
     symbols, uncancelled = [f for f in above if isinstance(f, Node)], []
     for factor in (f for f in below if isinstance(f, Node)):
         if any(factor is symbol for symbol in symbols):
-            del symbols[next(k for k, each in enumerate(symbols) if each is factor)]
+            del symbols[next(k for k, symbol in enumerate(symbols) if symbol is factor)]
         else:
             uncancelled.append(factor)
     top = multiply(element_count(tuple(symbols)), numerator // common)

@@ -47,7 +47,7 @@ def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     """Each node after those it reads. The format demands that, but converters don't all keep to it."""
     maker = {name: k for k, node in enumerate(nodes) for name in node.output if name}
     needs = {
-        k: sorted({maker[name] for each in all_nodes([node]) for name in each.input if name in maker})
+        k: sorted({maker[name] for inner in all_nodes([node]) for name in inner.input if name in maker})
         for k, node in enumerate(nodes)
     }
     if all(needed < k for k in needs for needed in needs[k]):
@@ -139,7 +139,7 @@ class Walker:
         names = [self._name(name, scope) for name in node.output]
         given = _attributes(node, scope)
         if (function := self._local_function(node)) is not None:
-            defaults = {each.name: each for each in function.attribute_proto}
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, operands, names, defaults | given, scope)
         schema, opset = schema_of(node, scope.opsets), scope.opsets.get(domain_of(node), 1)
 
@@ -155,7 +155,7 @@ class Walker:
             return expand()
         if schema is not None:
             require_fit(schema, opset, given, operands)
-        attributes = {key: _plain(onnx.helper.get_attribute_value(each)) for key, each in given.items()}
+        attributes = {key: _plain(onnx.helper.get_attribute_value(value)) for key, value in given.items()}
         own_name = node.name if scope.prefix is None else ""
         op = Operator(
             self.builder, node.op_type, own_name, opset, operands, attributes, names, run_subgraph, expand
@@ -184,9 +184,9 @@ class Walker:
         scope = replace(outer, values=ChainMap({}, outer.values), renamed={}, depth=outer.depth + 1)
         for tensor in graph.initializer:
             scope.values[tensor.name] = self.builder.initializer(tensor, self._name(tensor.name, scope))
-        scope.values.update(zip((each.name for each in graph.input), inputs))
+        scope.values.update(zip((declared.name for declared in graph.input), inputs))
         self.run(graph.node, scope)
-        return [value for each in graph.output if (value := scope[each.name]) is not None]
+        return [value for declared in graph.output if (value := scope[declared.name]) is not None]
 
 
 def _attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:

@@ -59,7 +59,7 @@ def type_of(attribute: pb.Attribute) -> int:
         return attribute.type
     unknown: Any = UnknownFieldSet(attribute)
     older = (field.data for field in unknown if field.field_number == _OLDER_TYPE_FIELD)
-    return next((each for each in older if isinstance(each, int)), 0)
+    return next((message for message in older if isinstance(message, int)), 0)
 
 
 def value_of(attribute: pb.Attribute, lookup: Lookup) -> Any:

@@ -99,7 +99,7 @@ def _results(packing: Packing, table: Scalars) -> list[str]:
     for node in packing.rows:
         operands = nodes_in(node.args[:1] if isinstance(node, write) else node.args)
         is_read[[packing.rows[operand] for operand in operands]] = True
-    written = {name: each.kind for name, each in table.variables.items() if each.is_written}
+    written = {name: variable.kind for name, variable in table.variables.items() if variable.is_written}
     unread = [
         name
         for name, array in table.arrays.items()
@@ -149,7 +149,7 @@ def _arrays(packing: Packing, shapes: dict[str, tuple[int, ...]]) -> dict[str, E
         shape = tuple(1 + max(axis) for axis in zip(*(coordinates for coordinates, _ in elements)))
         is_reduction = math.prod(shape) != len(members)
         if is_reduction:  # its answers are the nodes that no other node of it reads
-            inner = {each for node in members for each in nodes_in(node.args)}
+            inner = {operand for node in members for operand in nodes_in(node.args)}
             members = [node for node in members if node not in inner]
             shape = shapes[path] if math.prod(shapes.get(path, (0,))) == len(members) else (len(members),)
         else:

@@ -28,7 +28,7 @@ def reduced(node: GroupNode, run: Elaboration) -> Term:
             f"{node.op_name} needs subscripts on {mention(operand)}, which has shape {term.shape}"
         )
     every, removed = extents_of([term, *map(run.term, listed)]), set(listed)
-    kept = {each: extent for each, extent in every.items() if each not in removed}
+    kept = {index: extent for index, extent in every.items() if index not in removed}
     loops = kept | every
     run.name_indices(loops)
     term = over(term, loops)

@@ -86,7 +86,7 @@ def read(node: var_index, run: Elaboration) -> Any:
     ):
         return source
     run.builder.require_dense(source)
-    extents = extents_of([run.term(each) for each in written])
+    extents = extents_of([run.term(subscript) for subscript in written])
     subscripts = subscripts_of(run, node, array, source.shape, extents)
     if any(
         subscript.can_fail for subscript in subscripts

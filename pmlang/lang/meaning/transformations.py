@@ -23,13 +23,13 @@ def transformed(node: Transformation, run: Elaboration) -> Term:
     for term in (source, *others):
         run.builder.require_dense(term)
     settings = map_nodes(run.size, node.kwargs)
-    shape = node.result_shape(source.shape, *(each.shape for each in others), **settings)
+    shape = node.result_shape(source.shape, *(other.shape for other in others), **settings)
     if isinstance(node, gather):
         return _gathered(node, source, others[0], shape, run)
     origin = node.origin(positions(shape), shape, source.shape, **settings)
     result = Term(shape, source.at(origin), (), source.weak)
     if isinstance(node, pad):
-        inside = build.all_of([build.within(each, extent) for each, extent in zip(origin, source.shape)])
+        inside = build.all_of([build.within(start, extent) for start, extent in zip(origin, source.shape)])
         result = run.builder.where(Term(shape, inside), result, run.builder.constant(False))
     return run.builder.store(result)
 

@@ -46,7 +46,7 @@ def _covers(node: write, run: Elaboration) -> bool:
         return False
     if "combine" in node.kwargs or not written:
         return "combine" not in node.kwargs
-    terms, shape = [run.term(each) for each in written], _target_shape(node, run)
+    terms, shape = [run.term(subscript) for subscript in written], _target_shape(node, run)
     if any(run.builder.inside(term) is not build.TRUE for term in terms):
         return False
     spanned = [term.domain[0] for term, extent in zip(terms, shape) if extent != 1 and len(term.domain) == 1]

@@ -25,14 +25,14 @@ def mpc_step(
     The plant goes from x to a x + b u. The cost is half the sum of x' q x after each move and of u' r u,
     for symmetric q and r. Each input stays from `low` to `high`, which are numbers or have one for each.
     """
-    limits = [(each, "inputs") for each in (low, high) if dims_of(each)]
+    limits = [(bound, "inputs") for bound in (low, high) if dims_of(bound)]
     layouts = (a, "states states"), (q, "states states"), (b, "states inputs"), (r, "inputs inputs"), *limits
     horizon, inputs, states = axis_sizes((plan, "horizon inputs"), (x, "states"), *layouts)
     (u,), (v, i, j) = result_indices(action, [inputs], "u"), pm.indices(inputs, states, states, names="vij")
     path = [x]
     for t in range(known_size(horizon, "the horizon of mpc_step")):
         path.append(pm.sum([j], a[i, j] * path[t][j]) + pm.sum([v], b[i, v] * plan[t, v]))
-    low, high = (each[u] if dims_of(each) else each for each in (low, high))
+    low, high = (bound[u] if dims_of(bound) else bound for bound in (low, high))
     pull: Operand = None  # the cost's slope in the state after move t
     moves = {}
     for t in reversed(range(len(path) - 1)):

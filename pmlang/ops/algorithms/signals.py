@@ -40,7 +40,7 @@ def _radices(length: Size) -> Iterator[Size]:
             yield radix
         yield rest
     while not isinstance(rest, pm.Node) and rest > 1:
-        radix = next((each for each in range(2, math.isqrt(rest) + 1) if rest % each == 0), rest)
+        radix = next((factor for factor in range(2, math.isqrt(rest) + 1) if rest % factor == 0), rest)
         rest //= radix
         yield radix
 
@@ -75,7 +75,7 @@ def _fourier(z: Complex, b: tuple[pm.index, ...], t: pm.index, turn: float) -> C
         else:
             at = b, k % done, r * gap + j
             terms = _turned((z[0][at], z[1][at]), (r * k % length) * (turn / length))
-            parts = [pm.sum([r], each) for each in terms]
+            parts = [pm.sum([r], term) for term in terms]
         z, done = _stored((*b, k, j), (parts[0], parts[1])), length
     return z[0][b, t, 0], z[1][b, t, 0]
 
@@ -84,8 +84,8 @@ def _fourier(z: Complex, b: tuple[pm.index, ...], t: pm.index, turn: float) -> C
 def fft(real: Operand, imag: Operand, out_real: Operand, out_imag: Operand, inverse: bool = False) -> None:
     """The discrete Fourier transform, scaled as NumPy's. For a real signal, give 0 as `imag`."""
     b, t = _signal_indices(real, out_real)
-    for each in (out_imag, imag) if dims_of(imag) else (out_imag,):
-        give_shape(each, real.dims)
+    for plane in (out_imag, imag) if dims_of(imag) else (out_imag,):
+        give_shape(plane, real.dims)
     z = real[b, t], imag[b, t] if dims_of(imag) else 0 * real[b, t] + imag
     for out, part in zip((out_real, out_imag), _fourier(z, b, t, math.tau if inverse else -math.tau)):
         out[b, t] = part / t.extent if inverse else part

@@ -56,7 +56,7 @@ class sparse_conv_transpose(pm.Template):
         rows, width = tables[0].dims
         r, o, t, i, weight = _indices(x, w, bias, rows, out)
         s, m = pm.indices(x.dims[0], width, names="sm")
-        source, tap = (each[r, m] for each in tables)
+        source, tap = (table[r, m] for table in tables)
         products = pm.temp("products")
         products[s, t, o] = pm.sum(i, x[s, i] * weight)
         total: Node = pm.sum(m, present(source, products[source, tap, o]))

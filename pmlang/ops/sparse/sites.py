@@ -24,8 +24,8 @@ class Box:
     def __init__(self, *groups: Array, reach: Sequence[int] = (0, 0, 0, 0)) -> None:
         """The box around some groups of sites, with `reach` more on the high side."""
         filled = [group for group in groups if group.size] or [np.zeros((4, 1), np.int64)]
-        self.low = np.min([each.min(axis=1) for each in filled], axis=0).tolist()
-        high = np.max([each.max(axis=1) for each in filled], axis=0).tolist()
+        self.low = np.min([coordinates.min(axis=1) for coordinates in filled], axis=0).tolist()
+        high = np.max([coordinates.max(axis=1) for coordinates in filled], axis=0).tolist()
         spans = [top + more - bottom + 1 for bottom, top, more in zip(self.low, high, reach)]
         self.steps = [math.prod(spans[axis + 1 :]) for axis in range(4)]
         self.volume = math.prod(spans)

@@ -69,14 +69,14 @@ class PackedWeight:
             return table[(place[0] * ky + place[1]) * kz + place[2], k, o]
 
         code = read(codes, i // per_word) >> pm.cast("uint32", i % per_word * self.bits) & (2**self.bits - 1)
-        scale, offset = (pm.cast("float32", read(each, i // self.group_size)) for each in (scales, offsets))
+        scale, offset = (pm.cast("float32", read(table, i // self.group_size)) for table in (scales, offsets))
         out[at] = pm.cast("float32", code) * scale + offset
         return out.latest
 
     def _sizes(self, per_word: int) -> tuple[int, int]:
         """The numbers of output channels and of groups."""
         taps = math.prod(self.size)
-        shapes = [dims_of(each) for each in (self.codes, self.scales, self.offsets)]
+        shapes = [dims_of(table) for table in (self.codes, self.scales, self.offsets)]
         order = 1 if taps == 1 else -1
         if len(shapes[1]) == 3 and all(isinstance(size, int) for size in shapes[1]):
             filters, groups = shapes[1][1:][::order]
@@ -104,10 +104,12 @@ def pack(weight: Any, bits: int, group_size: int = 32, scale_dtype: Any = "float
     with np.errstate(all="ignore"):
         scales = (grouped.min(axis=-1, keepdims=True) - offsets) / np.float32(2**bits - 1)
         levels = np.where(scales == 0, 0, np.rint((grouped - offsets) / scales)).clip(0, 2**bits - 1)
-        stored = [each[..., 0].astype(as_dtype(scale_dtype)) for each in (scales, offsets)]
+        stored = [table[..., 0].astype(as_dtype(scale_dtype)) for table in (scales, offsets)]
     if not np.isfinite(stored).all():
         raise DTypeError(f"the weight has values that aren't finite in {stored[0].dtype}", user_source())
     codes = levels.astype(np.uint32).reshape(taps, filters, groups * group_size // per_word, per_word)
     words = np.bitwise_or.reduce(codes << np.arange(0, 32, bits, dtype=np.uint32), axis=-1)
-    words, scales, offsets = (each if taps == 1 else each.swapaxes(1, 2).copy() for each in (words, *stored))
+    words, scales, offsets = (
+        array if taps == 1 else array.swapaxes(1, 2).copy() for array in (words, *stored)
+    )
     return PackedWeight(words, scales, offsets, bits, group_size, tuple(size) or 1)

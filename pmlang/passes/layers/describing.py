@@ -32,7 +32,7 @@ class CollectDNNShapes(Pass):
         counts: Counter[str] = Counter()
         for layer in _layers(node):
             self.shape_tracker[f"{layer.op_name}{counts[layer.op_name]}"] = [
-                each.shape for each in (*layer.inputs, *layer.outputs)
+                variable.shape for variable in (*layer.inputs, *layer.outputs)
             ]
             counts[layer.op_name] += 1
         return node

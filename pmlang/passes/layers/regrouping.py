@@ -73,7 +73,7 @@ class FuseOps(Pass):
 
     def __init__(self, sequences: Sequence[Sequence[str]], pad_conv_constraint: bool = False) -> None:
         super().__init__()
-        if any(isinstance(each, str) for each in sequences):
+        if any(isinstance(sequence, str) for sequence in sequences):
             raise GraphError('FuseOps takes a list of chains, such as [["Conv", "Relu"]]')
         self.sequences = sorted(
             ([_op_names(name) for name in names] for names in sequences if len(names) > 1),
@@ -104,7 +104,9 @@ def _sole_readers(graph: Node) -> dict[Template, Template]:
     """For each layer whose result serves only one other, and that may be moved down to it, that other."""
     layers = [layer for layer in layers_of(graph) if is_library_layer(layer)]
     uses = Counter(operand for layer in layers for operand in set(operands_of(layer)))
-    uses.update(each for node in loose_nodes(graph, is_library_layer) for each in variables_under(node))
+    uses.update(
+        variable for node in loose_nodes(graph, is_library_layer) for variable in variables_under(node)
+    )
     uses.update(graph.nodes[name] for name in graph.kwargs.get("outputs", ()))
     reader = {tensor: layer for layer in layers for tensor in layer.inputs}
     return {
@@ -125,10 +127,14 @@ def _has_one_value(operand: Node) -> bool:
 def _fuse(chain: Sequence[Template]) -> None:
     inner = {layer.outputs[0] for layer in chain[:-1]}
 
-    def described(each: Node) -> Any:
-        if each not in inner:
-            return each
-        return {"between": each.name, "dtype": each.kwargs.get("dtype"), "layout": each.kwargs["layout"]}
+    def described(between: Node) -> Any:
+        if between not in inner:
+            return between
+        return {
+            "between": between.name,
+            "dtype": between.kwargs.get("dtype"),
+            "layout": between.kwargs["layout"],
+        }
 
     steps = [(type(layer).__name__, map_nodes(described, layer.args), layer.kwargs) for layer in chain]
     operands = [
@@ -167,11 +173,13 @@ def _split(layer: Template, recipe: Sequence[Any], is_last: bool) -> Any:
     )
     if op_name not in ops.TEMPLATES:
         raise UnknownNameError.among(op_name, ops.TEMPLATES, "there is no layer")
-    if any(not 0 <= each < len(layer.args) for each in (position, *operands) if isinstance(each, int)):
+    if any(
+        not 0 <= operand < len(layer.args) for operand in (position, *operands) if isinstance(operand, int)
+    ):
         raise GraphError(
             f"the split of '{layer.op_name}' names a position past its {len(layer.args)} arguments"
         )
-    if unknown := [each for each in keywords.values() if each not in layer.kwargs]:
+    if unknown := [setting for setting in keywords.values() if setting not in layer.kwargs]:
         raise UnknownNameError.among(unknown[0], layer.kwargs, f"'{layer.name}' has no setting")
     args = [
         layer.args[operand] if isinstance(operand, int) else _split(layer, operand, False)

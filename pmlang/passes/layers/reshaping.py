@@ -41,7 +41,9 @@ def _batched_operands(layer: Template) -> list[Node]:
     is_symmetric = layer.op_name.startswith(("elem_", "concat")) or (
         layer.op_name == "matmul" and len(first.dims) > 2
     )
-    alike = [each for each in others if len(each.dims) == len(first.dims) and each.dims[0] == first.dims[0]]
+    alike = [
+        other for other in others if len(other.dims) == len(first.dims) and other.dims[0] == first.dims[0]
+    ]
     return [first, *alike] if is_symmetric else [first]
 
 
@@ -57,7 +59,10 @@ class UpdateBatchSize(Pass):
     def package_pass(self, node: Node, ctx: Any) -> Node:
         layers = layers_of(node)
         fed = dict.fromkeys(
-            each for layer in layers for each in _batched_operands(layer) if isinstance(each, pm.input)
+            operand
+            for layer in layers
+            for operand in _batched_operands(layer)
+            if isinstance(operand, pm.input)
         )
         if not fed:
             raise GraphError(f"the graph '{node.name}' has no layer that reads an input with a batch axis")
@@ -118,7 +123,9 @@ class UpdateLayout(Pass):
             if "conv" in layer.op_name
         }
         variables = [
-            each for each in node.nodes.values() if isinstance(each, pm.placeholder) and len(each.dims) == 4
+            child
+            for child in node.nodes.values()
+            if isinstance(child, pm.placeholder) and len(child.dims) == 4
         ]
         changed = {variable for variable in variables if variable.kwargs.get("layout") not in LAYOUTS}
         refuse_loose_uses(node, set(changed), is_library_layer, "layout")

@@ -224,7 +224,7 @@ class Expansion:
 
     def _choose(self, condition: Array, choice: Apply, needed: Array | None) -> Operand:
         """A `where` that the indices settle, as in padding. It has no rows to give its branches one type."""
-        masks = [each if needed is None else each & needed for each in (condition, ~condition)]
+        masks = [test if needed is None else test & needed for test in (condition, ~condition)]
         branches = [self._value(branch, mask) for branch, mask in zip(choice.operands[1:], masks)]
         if all(isinstance(branch, Values) for branch in branches):
             return compute("where", [Values(condition), *branches])  # type: ignore[list-item]

@@ -107,7 +107,8 @@ class LoweredGraph(Node):
         """The variables as arrays. They describe what can be fed, and are not among the nodes."""
         variables = self.table.variables
         return {
-            name: lowering.nodes.variable_node(name, each, None, self) for name, each in variables.items()
+            name: lowering.nodes.variable_node(name, variable, None, self)
+            for name, variable in variables.items()
         }
 
     def op_counts(self) -> Counter[str]:

@@ -78,12 +78,14 @@ class _Lowering:
         self.source, self.partition, self.path = source, partition, source.run.path
         self.rows = RowBuilder()
         self.tensors: dict[Tensor, Operand] = {
-            t: Values(each) for t, each in source.program.constants.items()
+            t: Values(array) for t, array in source.program.constants.items()
         }
         self.leaves: dict[placeholder, Array] = {}
         self.versions: dict[Node, Array] = {}
         variables = [node for node in source.nodes if isinstance(node, Writable)]
-        self.write_numbers = {each: k for variable in variables for k, each in enumerate(variable.writes)}
+        self.write_numbers = {
+            version: k for variable in variables for k, version in enumerate(variable.writes)
+        }
 
     def result(self) -> LoweredGraph:
         graph, wholes = self.source.graph, []
@@ -111,7 +113,7 @@ class _Lowering:
             author = source.authors[statement.out]
             groups.setdefault(self.partition.whole_around(author) or author, []).append(statement)
         made = {node: position for position, node in enumerate(source.run.values)}
-        last = {node: source.authors[each[-1].out] if each else node for node, each in groups.items()}
+        last = {node: source.authors[group[-1].out] if group else node for node, group in groups.items()}
         return sorted(groups.items(), key=lambda group: made[last[group[0]]])
 
     def _naming(self, node: Node) -> Naming:

@@ -96,7 +96,7 @@ class ScalarNodes(Children):
             if not len(variable.rows) and self._graph.wholes:
                 self.whole[name], self._places[name] = variable_node(name, variable, None, self._graph), 0
         for node, name, position, _, _ in self._graph.whole_nodes:
-            args = map_nodes(lambda each: self.whole.get(each.name, each), node.args)
+            args = map_nodes(lambda operand: self.whole.get(operand.name, operand), node.args)
             self.whole[name] = bare_node(type(node), name, node.op_name, args, self._graph, **node.kwargs)
             self.whole[name].results = getattr(node, "results", [])  # type: ignore[attr-defined]
             self._places[name] = position
@@ -184,9 +184,9 @@ class ScalarNodes(Children):
             if (each := pending.pop()) >= 0 and each not in self.made and each not in needed:
                 needed.add(each)
                 pending += self._table.operands[:, each].tolist()
-        for each in sorted(needed):
-            code, operands = int(self._table.opcodes[each]), self._table.operands[:, each].tolist()
-            self._make(each, self._graph.row_names.name(each), code, operands)
+        for earlier in sorted(needed):
+            code, operands = int(self._table.opcodes[earlier]), self._table.operands[:, earlier].tolist()
+            self._make(earlier, self._graph.row_names.name(earlier), code, operands)
         return self.made[row]
 
     def _make(self, row: int, name: str, code: int, references: list[int]) -> None:
@@ -250,8 +250,8 @@ def format_lowered(graph: LoweredGraph, limit: int | None = None) -> str:
     rows = np.flatnonzero(table.opcodes >= len(LEAVES))
     lines = [f"lowered graph {graph.name} ({len(graph.nodes):,} nodes, {table.operation_count:,} operations)"]
     lines += [
-        f"  {each.kind} {name}{list(each.shape) if each.shape else ''}"
-        for name, each in table.variables.items()
+        f"  {variable.kind} {name}{list(variable.shape) if variable.shape else ''}"
+        for name, variable in table.variables.items()
     ]
     lines += [f"  {node.name} = {node.node.op_name}(...)" for node in graph.whole_nodes]
     for row in rows[:limit].tolist():

@@ -42,7 +42,9 @@ class OpenProgram:
         self.terms: dict[Node, Term] = {}
         arrays = dict.fromkeys(node for node in descendants(graph) if computes_an_array(node))
         # A pass may have removed a variable that is still used.
-        unlisted = [each for each in reachable(graph) if isinstance(each, placeholder) and each not in arrays]
+        unlisted = [
+            member for member in reachable(graph) if isinstance(member, placeholder) and member not in arrays
+        ]
         self.nodes = [*unlisted, *arrays]
         self.program = self._elaborate()
 

@@ -114,7 +114,7 @@ class Packing:
         by_row = {self.rows[node]: node for _, node in elements}
         ordered = [by_row.get(row, first) for row in rows.tolist()]
         default, fixed = (
-            _gathered([getattr(each, key) for each in ordered], shape) for key in ("default", "fixed")
+            _gathered([getattr(member, key) for member in ordered], shape) for key in ("default", "fixed")
         )
         variable = Variable(
             first.kind, shape, compact(rows), first.dtype, default, fixed, bool((rows != final).any())
@@ -134,7 +134,9 @@ def _operands_first(nodes: Iterable[Node]) -> Iterator[Node]:
         stack, open_nodes = [root], set()
         while stack:
             node = stack[-1]
-            missing = [] if node in done else [each for each in nodes_in(node.args) if each not in done]
+            missing = (
+                [] if node in done else [operand for operand in nodes_in(node.args) if operand not in done]
+            )
             if missing and node in open_nodes:
                 raise GraphError(f"'{node.name}' depends on itself", node.source)
             if missing:
@@ -157,9 +159,12 @@ def repack(graph: LoweredGraph) -> None:
     for name, node in view.whole.items():
         if view.name_of(node) is None or not view.is_unchanged(node):
             raise _kept_whole(name)
-    for each in graph.whole_nodes:
-        if any(view.whole[each.name].kwargs.get(key) is not value for key, value in each.node.kwargs.items()):
-            raise _kept_whole(each.name)
+    for kept_whole in graph.whole_nodes:
+        if any(
+            view.whole[kept_whole.name].kwargs.get(key) is not value
+            for key, value in kept_whole.node.kwargs.items()
+        ):
+            raise _kept_whole(kept_whole.name)
     whole = set(view.whole.values())
     scalars = [node for node in listed if node not in whole]
     is_same_graph = len(scalars) == len(old) and all(
@@ -176,8 +181,8 @@ def repack(graph: LoweredGraph) -> None:
             if name not in old.variables and (moved := moves.of(array.references)) is not None
         }
         graph.whole_nodes = list(map(moves.whole, graph.whole_nodes))
-        table = packing.table({name: each.shape for name, each in old.variables.items()}, arrays)
-        unexpanded = {name: each for name, each in old.variables.items() if not len(each.rows)}
+        table = packing.table({name: variable.shape for name, variable in old.variables.items()}, arrays)
+        unexpanded = {name: variable for name, variable in old.variables.items() if not len(variable.rows)}
         graph._table = replace(table, variables=unexpanded | dict(table.variables))
         graph.kwargs["edited"] = True
         graph.origin = graph.origin if graph.wholes else None

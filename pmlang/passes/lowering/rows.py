@@ -90,7 +90,7 @@ class RowBuilder:
         unused = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
         chosen = np.flatnonzero(np.broadcast_to(needed.any(axis=unused, keepdims=True), shape))
         result = np.full(count, NOTHING, np.int32)
-        picked = [each if each.size == 1 else each[chosen] for each in flat]
+        picked = [item if item.size == 1 else item[chosen] for item in flat]
         result[chosen] = self.append(opcode, picked, replace(name, firsts=compact(chosen)))
         return result.reshape(shape)
 

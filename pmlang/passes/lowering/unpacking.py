@@ -29,7 +29,7 @@ def as_ordinary(graph: Node, outputs: Sequence[str | Node] | None = None) -> tup
     if not isinstance(graph, LoweredGraph):
         return graph, None if outputs is None else list(outputs)
     graph.pack()
-    names = [graph.name_of(each) for each in (graph.kwargs["outputs"] if outputs is None else outputs)]
+    names = [graph.name_of(key) for key in (graph.kwargs["outputs"] if outputs is None else outputs)]
     origin = None if graph.kwargs.get("edited") else graph.origin
     if origin is not None and all(name in origin.nodes for name in names):
         return origin, names
@@ -85,7 +85,7 @@ def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
         for row, name in enumerate(graph.row_names):
             code = table.opcodes[row]
             if code >= len(LEAVES):
-                operands = [value(each) for each in table.operands[: ARITIES[code], row].tolist()]
+                operands = [value(reference) for reference in table.operands[: ARITIES[code], row].tolist()]
                 made[row] = _operation(name, OPCODES[code].name, operands, ordinary)
                 ordinary.nodes[name] = made[row]
         for name in fetched:
@@ -95,7 +95,7 @@ def _unpack(graph: LoweredGraph, fetched: Sequence[str]) -> Node:
         for name, array in table.arrays.items():
             is_written = name in table.variables and table.variables[name].is_written
             if is_written or (name in fetched and name not in ordinary.nodes):
-                elements = [value(each) for each in as_array(array.references).tolist()]
+                elements = [value(reference) for reference in as_array(array.references).tolist()]
                 _assemble(ordinary.nodes.get(name) or variables.output(name), array.shape, elements)
     return ordinary
 

@@ -57,7 +57,7 @@ def does_not_cancel(result: Expr, a: Expr, b: Expr) -> Expr:
 
 def program_of_tests(program: Program, tests: Sequence[Tensor]) -> Program:
     """The part of a program that gives these booleans. It has no labels, so that it can be cached."""
-    part = replace(program, outputs={each.name: each for each in tests}).pruned()
+    part = replace(program, outputs={test.name: test for test in tests}).pruned()
     return part.with_statements(replace(statement, label=Label()) for statement in part.statements)
 
 
@@ -83,10 +83,10 @@ def require_foldable(tests: Program, weights: Mapping[str, Array]) -> None:
     """Raise UnfoldableError unless every output of `tests` is true for these weights."""
     failed = [tests.outputs[name] for name, passed in evaluate(tests, weights).items() if not passed]
     if failed:
-        raise UnfoldableError(frozenset(name for each in failed for name in _scales_behind(each, tests)))
+        raise UnfoldableError(frozenset(name for test in failed for name in _scales_behind(test, tests)))
 
 
 def _scales_behind(test: Tensor, tests: Program) -> list[str]:
     """The weights that a test reads. The largest of several is left out, so that it can still be packed."""
-    weights = sorted(program_of_tests(tests, [test]).inputs, key=lambda each: each.size)
-    return [each.name for each in weights[:-1] or weights]
+    weights = sorted(program_of_tests(tests, [test]).inputs, key=lambda tensor: tensor.size)
+    return [weight.name for weight in weights[:-1] or weights]

@@ -40,7 +40,7 @@ def regions(program: Program) -> Iterator[Region]:
     algebraic = {
         statement.out: statement for statement in program.statements if _is_algebraic(statement, fixed)
     }
-    private = {tensor: each for tensor, each in algebraic.items() if uses[tensor] == 1}
+    private = {tensor: statement for tensor, statement in algebraic.items() if uses[tensor] == 1}
     near_a_sum: set[Tensor] = set()
     for tensor, statement in algebraic.items():
         if isinstance(statement.body, Reduce) or any(
@@ -123,8 +123,13 @@ class Region:
             self._reductions == _MAX_REDUCTIONS or len(self.indices) + len(producer.body.over) > _MAX_INDICES
         ):
             return None
-        spanned = [(each, extent) for each, extent in zip(load.subscripts, load.tensor.shape) if extent > 1]
-        is_plain = all(any(each is affine(i) and i.extent == n for i in each.indices) for each, n in spanned)
+        spanned = [
+            (subscript, extent) for subscript, extent in zip(load.subscripts, load.tensor.shape) if extent > 1
+        ]
+        is_plain = all(
+            any(subscript is affine(i) and i.extent == n for i in subscript.indices)
+            for subscript, n in spanned
+        )
         return producer if is_plain and len(spanned) == len(load.indices) else None
 
     def _sum(self, reduction: Reduce, places: Places) -> Term:

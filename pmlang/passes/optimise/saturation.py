@@ -67,7 +67,7 @@ class Saturated:
             position, free, is_fixed = map(integer, row.inputs)
             self._leaves[number(row.output)] = Term("Leaf", position, (), free, bool(is_fixed))
         self._nodes: dict[int, list[_Node]] = {}
-        self._classes: dict[_Node | Term, int] = {leaf: each for each, leaf in self._leaves.items()}
+        self._classes: dict[_Node | Term, int] = {leaf: expr for expr, leaf in self._leaves.items()}
         for op in rules.ARITIES:
             for row in tables[op].rows:
                 over, *operands = row.inputs
@@ -138,5 +138,5 @@ def _is_mirrored(node: _Node) -> bool:
 
 def _term(node: _Node, operands: Iterable[Term], written: set[_Node]) -> Term:
     if node.op == "Dot" and node not in written:  # an order that doesn't depend on the numbering
-        operands = sorted(operands, key=lambda each: (each.is_fixed, each))
+        operands = sorted(operands, key=lambda term: (term.is_fixed, term))
     return make(node.op, node.over, *operands)

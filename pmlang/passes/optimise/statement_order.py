@@ -23,7 +23,7 @@ def finish_early(program: Program) -> Program:
         times[statement.out] = ready if statement.out in tail else position
     for statement in reversed(program.statements):  # and no sooner than its first reader wants it
         if statement.out in tail and statement.out in program.consumers:
-            times[statement.out] = min(times[each.out] for each in program.consumers[statement.out])
+            times[statement.out] = min(times[reader.out] for reader in program.consumers[statement.out])
     return program.with_statements(
-        sorted(program.statements, key=lambda each: (times[each.out], each.out in tail))
+        sorted(program.statements, key=lambda step: (times[step.out], step.out in tail))
     )

@@ -50,8 +50,8 @@ class _Step(NamedTuple):
         if self.over:
             kept = {index for operand in self.operands for index in operand.axes}.difference(self.over)
             return sorted(kept, key=lambda index: index.number)
-        largest_first = sorted(self.operands, key=lambda each: -points(each.axes))
-        return list(dict.fromkeys([index for each in largest_first for index in each.axes]))
+        largest_first = sorted(self.operands, key=lambda statement: -points(statement.axes))
+        return list(dict.fromkeys([index for candidate in largest_first for index in candidate.axes]))
 
     def body(self, axes: Sequence[Index]) -> Expr:
         """For a statement whose axes stand for these indices of the region."""
@@ -85,7 +85,10 @@ class RegionWriter:
         """Add statements that give the region's result its value from `term`."""
         root = self._region.root
         # The new statements stand for the layer that did most of the work.
-        busiest = max(self._region.statements, key=lambda each: (each.points, isinstance(each.body, Reduce)))
+        busiest = max(
+            self._region.statements,
+            key=lambda statement: (statement.points, isinstance(statement.body, Reduce)),
+        )
         self._definitions.serve(busiest)
         body = self._step(term).body(root.axes)
         self._definitions.add(Statement(root.out, root.axes, body, None, replace(root.label, index_names=())))

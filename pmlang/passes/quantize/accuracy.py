@@ -171,7 +171,11 @@ class Quantizer:
         }
         result.errors = {name: distance.relative for name, distance in outputs.items()}
         # A class or a position has no distance, so the values that the host chooses it from stand for it.
-        restored = [each.fixed.tensor for tensor, each in result.conversions.items() if tensor is each.real]
+        restored = [
+            conversion.fixed.tensor
+            for tensor, conversion in result.conversions.items()
+            if tensor is conversion.real
+        ]
         for name in self.source.outputs.keys() - outputs.keys() if restored and not outputs else ():
             result.errors[name] = max(result.tensor_errors.get(tensor, 0.0) for tensor in restored)
         real_errors: dict[Tensor, float] = {}

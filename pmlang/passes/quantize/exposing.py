@@ -53,11 +53,11 @@ def _aligned(program: Program) -> Program:
             continue
         while isinstance(reader.body, Load) and _can_align(reader.body, reader, program):
             reader = _on_axes(statements.pop(reader.body.tensor), reader.body, reader.axes, reader.out)
-        for each in reader.loads:
-            if not is_aligned(each, reader) and _can_align(each, reader, program):
-                moved = Tensor(each.tensor.name, reader.out.shape, each.dtype)
-                statements[each.tensor] = _on_axes(statements[each.tensor], each, reader.axes, moved)
-                reader = reader.map(partial(replace_parts, values={each: load(moved, reader.axes)}))
+        for access in reader.loads:
+            if not is_aligned(access, reader) and _can_align(access, reader, program):
+                moved = Tensor(access.tensor.name, reader.out.shape, access.dtype)
+                statements[access.tensor] = _on_axes(statements[access.tensor], access, reader.axes, moved)
+                reader = reader.map(partial(replace_parts, values={access: load(moved, reader.axes)}))
         statements[out] = reader
     return program.with_statements(statements.values())
 
@@ -73,7 +73,8 @@ def _can_align(element: Load, reader: Statement, program: Program) -> bool:
     for atom, by in sorted(ravel(element.subscripts, element.tensor.shape).terms, key=lambda term: term[1]):
         size *= (atom.high + 1) * (by == size)
     is_inside = all(
-        each.low == 0 and each.high == n - 1 for each, n in zip(element.subscripts, element.tensor.shape)
+        subscript.low == 0 and subscript.high == n - 1
+        for subscript, n in zip(element.subscripts, element.tensor.shape)
     )
     return (
         is_inside and size == reader.out.size == element.tensor.size and has_one_use(element.tensor, program)
@@ -89,10 +90,12 @@ def _on_axes(producer: Statement, element: Load, axes: tuple[Index, ...], out: T
     else:
         body = as_value(substitute(body, values))
     names = dict(zip(producer.loops, producer.label.index_names))
-    own = {each.terms[0][0]: names.get(index, "") for index, each in values.items() if len(each.terms) == 1}
+    own = {
+        value.terms[0][0]: names.get(index, "") for index, value in values.items() if len(value.terms) == 1
+    }
     moved = Statement(out, axes, body)
     return replace(
-        moved, label=replace(producer.label, index_names=tuple(own.get(each, "") for each in moved.loops))
+        moved, label=replace(producer.label, index_names=tuple(own.get(index, "") for index in moved.loops))
     )
 
 

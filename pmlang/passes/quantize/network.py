@@ -84,7 +84,11 @@ class Network:
         return arrays_for(self.graph, self._bound, feeds)
 
     def _weights_in(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {each.name: arrays[each.name] for each in fixed_inputs(self._exposed) if each.name in arrays}
+        return {
+            tensor.name: arrays[tensor.name]
+            for tensor in fixed_inputs(self._exposed)
+            if tensor.name in arrays
+        }
 
     def with_weights(self, arrays: Mapping[str, Array]) -> Network:
         """This network or, if `arrays` has other weights than it, one with those."""

@@ -21,9 +21,11 @@ from pmlang.passes.scalar.statistics import require_lowered
 def result_names(graph: LoweredGraph, outputs: Iterable[str | Node] | None = None) -> list[str]:
     """The outputs, by default the graph's own, and then the states that are written."""
     listed = [outputs] if isinstance(outputs, str | Node) else outputs
-    names = [graph.name_of(each) for each in (graph.kwargs["outputs"] if listed is None else listed)]
+    names = [graph.name_of(key) for key in (graph.kwargs["outputs"] if listed is None else listed)]
     states = [
-        name for name, each in graph.table.variables.items() if each.kind == "state" and each.is_written
+        name
+        for name, variable in graph.table.variables.items()
+        if variable.kind == "state" and variable.is_written
     ]
     return list(dict.fromkeys(names + states))
 
@@ -46,7 +48,9 @@ class _TablePass(Pass):
         table, kept, moved = self.rewrite(lowered)
         result = LoweredGraph(table, lowered.name, lowered.op_name, lowered.kwargs)
         result.origin = lowered.origin
-        result.annotations = {int(moved[row]): each for row, each in lowered.annotations.items() if kept[row]}
+        result.annotations = {
+            int(moved[row]): annotation for row, annotation in lowered.annotations.items() if kept[row]
+        }
         result.whole_nodes = [
             node.moved(int(kept[: node.position].sum()), lambda rows, _: compact(looked_up(moved, rows)))
             for node in lowered.whole_nodes
@@ -91,5 +95,5 @@ class RemoveDeadOperations(_TablePass):
         table, wholes = graph.table, graph.whole_nodes
         names = [name for name in result_names(graph, self.outputs) if name in table.arrays or not wholes]
         needed = [references_of(graph, name).reshape(-1) for name in names]
-        needed += [as_array(rows) for each in wholes for *_, rows in each.operands if rows is not None]
+        needed += [as_array(rows) for whole in wholes for *_, rows in whole.operands if rows is not None]
         return rewrites.remove_dead(table, np.concatenate([np.zeros(0, np.int32), *needed]))

@@ -78,7 +78,7 @@ def to_networkx(graph: Node) -> nx.MultiDiGraph[str]:
     names, levels = list(lowered.row_names), heaviest_paths(table, is_operation(table)).tolist()
     for name, level, code, operands in zip(names, levels, table.opcodes.tolist(), table.operands.T.tolist()):
         used = list(enumerate(operands[: OPCODES[code].arity]))
-        constants = {position: table.constant(each) for position, each in used if each < 0}
+        constants = {position: table.constant(operand) for position, operand in used if operand < 0}
         exported.add_node(name, op_name=OPCODES[code].op_name, level=level, constants=constants)
         for position, each in used:
             if each >= 0:

@@ -266,16 +266,16 @@ class Function:
         return Value(self, _literal(number, dtype), dtype)
 
     def vector(self, numbers: Sequence[Any], dtype: DType) -> Value:
-        elements = ", ".join(f"{type_name(dtype)} {_literal(each, dtype)}" for each in numbers)
+        elements = ", ".join(f"{type_name(dtype)} {_literal(number, dtype)}" for number in numbers)
         return Value(self, f"<{elements}>", dtype, len(numbers))
 
     def vector_of(self, scalars: Sequence[Value]) -> Value:
         if len(scalars) == 1:
             return scalars[0]
         result = Value(self, "poison", scalars[0].dtype, len(scalars))
-        for lane, each in enumerate(scalars):
+        for lane, scalar in enumerate(scalars):
             result = self.pure(
-                f"insertelement {result}, {each}, i32 {lane}", each.dtype, result.lanes, result, each
+                f"insertelement {result}, {scalar}, i32 {lane}", scalar.dtype, result.lanes, result, scalar
             )
         return result
 
@@ -341,7 +341,7 @@ class Function:
 
     def prefetch(self, pointer: Value) -> None:
         """Start to bring a line into the second cache. Any address will do."""
-        settings = [self.constant(each, INT32) for each in (0, 2, 1)]
+        settings = [self.constant(place, INT32) for place in (0, 2, 1)]
         self.do(self.callee("llvm.prefetch.p0", "void", [pointer, *settings]))
 
     @contextmanager
@@ -362,13 +362,13 @@ class Function:
     def loop(self, start: Value | int, stop: Value | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
         """A loop that runs at least once."""
         first, last = (
-            self.constant(each, INT64) if isinstance(each, int) else each for each in (start, stop)
+            self.constant(bound, INT64) if isinstance(bound, int) else bound for bound in (start, stop)
         )
         before, head, latch, after = (self.label() for _ in range(4))
         self._scopes.append(_Scope())
         initial = [first, *carried]
         counter, *phis = (
-            Value(self, f"%v{next(self._numbers)}", each.dtype, each.lanes, self.depth) for each in initial
+            Value(self, f"%v{next(self._numbers)}", value.dtype, value.lanes, self.depth) for value in initial
         )
         loop = Loop(counter, list(phis))
         yield loop
@@ -382,7 +382,9 @@ class Function:
         self.do(
             *body, f"br label %{latch}", f"{latch}:", f"br {more}, label %{head}, label %{after}", f"{after}:"
         )
-        loop.carried = [Value(self, each.text, each.dtype, each.lanes, self.depth) for each in loop.carried]
+        loop.carried = [
+            Value(self, carried.text, carried.dtype, carried.lanes, self.depth) for carried in loop.carried
+        ]
 
     @contextmanager
     def when(self, condition: Value, is_rare: bool = False) -> Iterator[tuple[str, str]]:

@@ -67,7 +67,7 @@ def read_strided(pointer: Value, dtype: DType, step: int, lanes: int, isa: Instr
     span, lowest = abs(step) * (lanes - 1) + 1, min(step * (lanes - 1), 0)
     wanted = [lane * step - lowest for lane in range(lanes)]
     result = pointer.code.constant(0, dtype).spread(lanes)
-    for first in (min(each, span - lanes) for each in range(0, span, lanes)):
+    for first in (min(first, span - lanes) for first in range(0, span, lanes)):
         order = [
             lanes + at - first if first <= at < first + lanes else lane for lane, at in enumerate(wanted)
         ]

@@ -36,7 +36,10 @@ class CpuRunner:
         )
         journals = [tensor for update in plan.updates for tensor in update.positions]
         outside = [*plan.held, *plan.fed, *map(flat, plan.results), *journals]
-        slots = {**plan.places, **{each: slot for slot, each in enumerate(outside, len(plan.buffer_sizes))}}
+        slots = {
+            **plan.places,
+            **{tensor: slot for slot, tensor in enumerate(outside, len(plan.buffer_sizes))},
+        }
         self._slots = slots
         self._table = (ctypes.c_uint64 * (len(plan.buffer_sizes) + len(outside)))()
         self._arrays: dict[int, Array] = {}  # those that last from run to run
@@ -121,4 +124,4 @@ class CpuRunner:
         steps.run(self._is_long)
         runs = [steps.time_each() for _ in range(repeats)]
         del arrays  # which had to live until now
-        return [statistics.median(each) for each in zip(*runs)]
+        return [statistics.median(times) for times in zip(*runs)]

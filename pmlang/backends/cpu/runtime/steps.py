@@ -129,4 +129,4 @@ def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
     deadline = time.perf_counter() + _TUNING_SECONDS
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         rounds.append([sum(program.time_each()) for program in programs])
-    return [min(each) for each in zip(*rounds)]
+    return [min(times) for times in zip(*rounds)]

@@ -65,10 +65,10 @@ def _channel(statement: Statement, known: set[str]) -> Index | None:
         if image and own and (images or reuses_both_ways(body)):
             widest = max(own, key=lambda axis: axis.extent)
             if widest.extent >= _FEWEST_CHANNELS and (
-                slides(image) or sum(each.extent > 1 for each in own) == 1
+                slides(image) or sum(load.extent > 1 for load in own) == 1
             ):
                 return widest
-    for load in sorted(images, key=lambda each: -each.tensor.size):
+    for load in sorted(images, key=lambda load: -load.tensor.size):
         at = load.subscripts[-1]
         for axis in statement.axes:
             if (

@@ -126,7 +126,9 @@ def packable(space: Space, packer: Packer) -> list[Expr]:
     covered = set(loads(*operands))
     inside = [load for load in space.loads if is_inside(load)]
     return operands + [
-        each for each in inside if each not in covered and len(each.indices) > 1 and packer.can_pack(each)
+        index
+        for index in inside
+        if index not in covered and len(index.indices) > 1 and packer.can_pack(index)
     ]
 
 
@@ -206,7 +208,7 @@ class _Windows:
         self.joined: dict[Index, Index] = {}
         sums = [part for part in postorder(operand) if isinstance(part, Affine)]
         for fine, coarse in itertools.permutations(list(self.indices), 2):
-            steps = [(each.coefficient(fine), each.coefficient(coarse)) for each in sums]
+            steps = [(position.coefficient(fine), position.coefficient(coarse)) for position in sums]
             ratio = next((large // small for small, large in steps if small), 0)
             overlaps = 0 < abs(ratio) < fine.extent and all(small * ratio == large for small, large in steps)
             if not overlaps or fine in self.joined or coarse in self.joined:

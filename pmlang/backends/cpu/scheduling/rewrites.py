@@ -98,9 +98,9 @@ _SHORTEST_RUN = 64  # terms
 def with_narrow_sums(kernel: Kernel) -> Kernel:
     sums = [reduction for reduction in kernel.all_reductions if is_long(reduction) and reduction.op == "add"]
     narrowed: dict[Expr, Expr] = {
-        each: build.cast(_narrowed(each, kernel.unused_number()), each.dtype)
-        for each in sums
-        if each.dtype.kind in "iu"
+        fold: build.cast(_narrowed(fold, kernel.unused_number()), fold.dtype)
+        for fold in sums
+        if fold.dtype.kind in "iu"
     }
     return kernel.replaced(narrowed) if narrowed else kernel
 
@@ -136,7 +136,7 @@ def _in_runs(fold: Reduce, longest: int, whole: DType, unused: int) -> Expr | No
         return None
     place = next(k for k in range(len(fold.over)) if points(fold.over[k + 1 :]) <= longest)
     outer, cut, inner = fold.over[:place], fold.over[place], fold.over[place + 1 :]
-    size = next(each for each in range(longest // points(inner), 0, -1) if cut.extent % each == 0)
+    size = next(length for length in range(longest // points(inner), 0, -1) if cut.extent % length == 0)
     if size * points(inner) < _SHORTEST_RUN:
         return None
     run, within = box((cut.extent // size, size), unused)

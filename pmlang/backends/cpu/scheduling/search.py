@@ -40,10 +40,12 @@ def ranked(kernel: Kernel, isa: InstructionSet, packed: Collection[Expr] = ()) -
 @lru_cache(256)  # layers repeat
 def _ranked(kernel: Kernel, isa: InstructionSet, packed: frozenset[Expr]) -> list[Schedule]:
     search = _Search(kernel, CostModel(kernel, isa, packed))
-    hopes = sorted(((search.hope(each), each) for each in search.vector_choices()), key=lambda pair: pair[0])
+    hopes = sorted(
+        ((search.hope(choice), choice) for choice in search.vector_choices()), key=lambda pair: pair[0]
+    )
     hopeful = [vectors for hope, vectors in hopes[:_MOST_LANE_CHOICES] if hope <= _HOPELESS * hopes[0][0]]
     schedules = [schedule for vectors in hopeful for schedule in search.tilings(vectors)]
-    return sorted(schedules, key=lambda each: each.cycles)
+    return sorted(schedules, key=lambda candidate: candidate.cycles)
 
 
 def _phases(kernel: Kernel) -> list[Index]:
@@ -95,7 +97,7 @@ class _Search:
         runs, whole = self._spans(along)
         options = [[_Side(run, size) for size in _ROW_COUNTS if size <= points(run)] for run in runs[-2:]]
         options.append(self._innermost_sides(along))
-        singles = [(each,) for option in options for each in option]
+        singles = [(schedule,) for option in options for schedule in option]
         pairs = [pair for a, b in itertools.combinations(options, 2) for pair in itertools.product(a, b)]
         for sides in [(), *singles, *pairs]:
             tile = whole | {run[-1]: size for run, size in sides}
@@ -145,5 +147,5 @@ class _Search:
             for space in model.spaces
         )
         blocks = tuple(sorted((index.number, count) for index, count in (model.unrolled | tile).items()))
-        numbers = [tuple(index.number for index in each) for each in (vectors, joined)]
+        numbers = [tuple(index.number for index in choice) for choice in (vectors, joined)]
         return Schedule(model.width, numbers[0], blocks, numbers[1], cycles=cycles)

@@ -74,7 +74,7 @@ class Space:
             elif not isinstance(expr, Load):
                 is_choice = isinstance(expr, Apply) and expr.op == "where"
                 pending += [
-                    (each, is_guarded or (is_choice and k > 0)) for k, each in enumerate(expr.operands)
+                    (operand, is_guarded or (is_choice and k > 0)) for k, operand in enumerate(expr.operands)
                 ]
         return list(found)
 
@@ -111,7 +111,7 @@ def _can_be_tabulated(expr: Expr, is_guarded: bool) -> bool:
         or any(isinstance(part, Reduce) for part in postorder(expr))
     ):
         return False
-    room = MAX_GROWTH * sum(each.size for each in {load.tensor for load in read})
+    room = MAX_GROWTH * sum(tensor.size for tensor in {load.tensor for load in read})
     is_table = any(load.indices == expr.indices for load in read) or points(expr.indices) <= room
     return is_table and (not is_guarded or all(map(is_inside, read)))
 

@@ -119,21 +119,21 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
         chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
         order.sort(key=lambda axis: (axis is not part, axis not in kept, axis is not inner))
     for axis in sorted(free, key=lambda axis: (axis is loops[-1], order.index(axis))):
-        count = math.prod(ceil_div(tiles[each], chunks[each]) for each in loops)
+        count = math.prod(ceil_div(tiles[index], chunks[index]) for index in loops)
         wanted = (
             min(_tasks_for(cycles), _MAX_STRIPS) if collides and axis is loops[-1] else _tasks_for(cycles)
         )
         chunks[axis] = ceil_div(chunks[axis], ceil_div(wanted, count))
     counts = {axis: ceil_div(tiles[axis], chunks[axis]) for axis in order}
     chunks = {axis: ceil_div(tiles[axis], counts[axis]) for axis in order}
-    stream = _stream(hot, schedule, [each for each in loops if each is not part], chunks)
+    stream = _stream(hot, schedule, [index for index in loops if index is not part], chunks)
     return Tasks(tuple(loops), chunks, counts, stream)
 
 
 def _separable(kernel: Kernel, loops: list[Index], part: Index | None) -> list[Index]:
     """The axes along which tasks neither meet at an element nor repeat much of each other's work."""
     totals = [reduction for reduction in kernel.reductions if not reduction.indices]
-    if not part and any(4 * points(each.over) > points(loops) for each in totals):
+    if not part and any(4 * points(total.over) > points(loops) for total in totals):
         return []
     return [
         axis

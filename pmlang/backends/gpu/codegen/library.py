@@ -80,5 +80,5 @@ def needed_by(code: str) -> list[str]:
     """The names of the functions that some code calls, directly or not."""
     names = list(dict.fromkeys(_CALL.findall(code)))
     for name in names:
-        names += [each for each in dict.fromkeys(_CALL.findall(functions()[name])) if each not in names]
+        names += [callee for callee in dict.fromkeys(_CALL.findall(functions()[name])) if callee not in names]
     return names

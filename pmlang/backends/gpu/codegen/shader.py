@@ -88,7 +88,7 @@ class Shader:
         outer += [*before, f"{header} {{", *(f"  {line}" for line in self._lines.pop()), "}"]
 
     def text(self) -> str:
-        return "\n".join(f"  {each}" for each in self._lines[0])
+        return "\n".join(f"  {line}" for line in self._lines[0])
 
 
 class Variables:
@@ -102,7 +102,7 @@ class Variables:
 
     def read(self) -> list[Value]:
         level = self._shader.level
-        return [each._replace(level=level) for each in self._values]
+        return [value._replace(level=level) for value in self._values]
 
     @staticmethod
     def assign(results: Mapping[Variables, Sequence[Value]]) -> None:

@@ -89,14 +89,16 @@ class GpuRunner:
         self._numbers: dict[str, Feed] = dict.fromkeys(plan.from_numbers.outputs)  # as last written
         results = plan.results
         self._results = [(result.shape, result.dtype, Pool(handle, bytes_of(result))) for result in results]
-        places = {each: number for number, each in enumerate(results)}
-        self._result_of = {name: places[each] for name, each in plan.outputs.items()}
+        places = {tensor: number for number, tensor in enumerate(results)}
+        self._result_of = {name: places[tensor] for name, tensor in plan.outputs.items()}
         self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
 
         temporaries = [Buffer(handle, size) for size in plan.buffer_sizes]
-        homes: dict[Tensor, Buffer | int] = {each: temporaries[place] for each, place in plan.places.items()}
+        homes: dict[Tensor, Buffer | int] = {
+            tensor: temporaries[place] for tensor, place in plan.places.items()
+        }
         homes |= {tensor: self._held[tensor.name] for tensor in plan.held}
-        homes |= {each: place for place, each in enumerate([*plan.fed, *map(flat, results)])}
+        homes |= {tensor: place for place, tensor in enumerate([*plan.fed, *map(flat, results)])}
         loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
         self._homes = homes
         self._steps: list[_Step] = []
@@ -144,7 +146,7 @@ class GpuRunner:
             device.queue.write(own[-1], to_stored(value))
             if name in self._numbers:
                 self._numbers[name] = value
-        results = [GpuArray(device, *each) for each in self._results]
+        results = [GpuArray(device, *layout) for layout in self._results]
         own += [result.buffer for result in results]
         if self._faults is not None:
             device.unchecked[self._faults] = None

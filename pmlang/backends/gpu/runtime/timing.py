@@ -59,7 +59,7 @@ def time_each(device: GpuDevice, dispatches: Sequence[Dispatch], repeats: int) -
     """The median seconds of each kernel, when they run in order."""
     warm_up(device)
     rounds = [_round(device, dispatches) for _ in range(repeats + 1)]
-    return [statistics.median(each) for each in zip(*rounds[1:])]
+    return [statistics.median(times) for times in zip(*rounds[1:])]
 
 
 def _round(device: GpuDevice, dispatches: Sequence[Dispatch]) -> list[float]:

@@ -121,7 +121,11 @@ def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool
     """The default, then its neighbours."""
     chooser = _Chooser(kernel, capabilities, may_split and can_split(kernel))
     default = chooser.within_trips(chooser.schedule(chooser.is_across, 4))
-    others = [each for each in chooser.neighbours(default) if chooser.trips(each) <= capabilities.max_trips]
+    others = [
+        neighbour
+        for neighbour in chooser.neighbours(default)
+        if chooser.trips(neighbour) <= capabilities.max_trips
+    ]
     return list(dict.fromkeys([default, *others]))
 
 
@@ -132,14 +136,14 @@ class _Chooser:
         self.has_rows = len(self.axes) < len(kernel.axes)
         # Whether a point may be done twice. With a base, it may read the element that it overwrites.
         self.may_repeat = not any(store.combine or store.base for store in kernel.stores)
-        self.longest = max(kernel.reductions, key=lambda each: points(each.over), default=None)
+        self.longest = max(kernel.reductions, key=lambda fold: points(fold.over), default=None)
         self.over = self.longest.over if self.longest else ()
         self.groups = points(self.over) // group_length(self.over) if self.over else 1
         self.streamed = [
             load for load in kernel.loads if not self.over or not load.indices.isdisjoint(self.over)
         ]
         self.inner = [reduction for reduction in kernel.all_reductions if reduction not in kernel.reductions]
-        bound = {index for each in self.inner for index in each.over}
+        bound = {index for axis in self.inner for index in axis.over}
         self.work = sum(
             min(points(part.indices & bound), 32) for part in kernel.parts if isinstance(part, Apply | Load)
         )
@@ -147,7 +151,7 @@ class _Chooser:
     @property
     def is_across(self) -> bool:
         """Whether neighbouring points read nearer addresses than neighbouring terms do."""
-        main = max(self.streamed, key=lambda each: (points(each.indices), each.tensor.size), default=None)
+        main = max(self.streamed, key=lambda load: (points(load.indices), load.tensor.size), default=None)
         if not self.axes or main is None:
             return bool(self.axes)
         if main.indices.isdisjoint(self.axes):
@@ -232,7 +236,9 @@ class _Chooser:
             widen(last, last.extent if last.extent < MIN_SIDE else 1)
             for axis in (turned, last):
                 count = ceil_div(axis.extent, block[axis])
-                patch[axis] = next(each for each in (8, 4, 2, 1) if count % each == 0 or count > 8 * each)
+                patch[axis] = next(
+                    length for length in (8, 4, 2, 1) if count % length == 0 or count > 8 * length
+                )
         elif not self.has_rows:
             # Along the last axis, neighbouring threads would no longer have neighbouring elements.
             choices = [axis for axis in reversed(self.axes) if block[axis] == 1 and axis.extent >= sharing]
@@ -240,7 +246,7 @@ class _Chooser:
             best = max(choices, key=shared.__getitem__, default=None)
             is_scalar_map = not self.over and math.prod(block.values()) == 1
             if best is not None and (shared[best] or is_scalar_map):
-                holds_row = any(not is_small(each) for each in self.inner)
+                holds_row = any(not is_small(axis) for axis in self.inner)
                 for length in (sharing // (1 + holds_row), 2):
                     if 1 < length <= sharing and is_plenty(length):
                         widen(best, length)
@@ -252,7 +258,7 @@ class _Chooser:
         for load in self.streamed:
             bound, step = load.indices.difference(self.kernel.axes), stride(load, axis)
             if (step == 0 and load.indices) or (
-                step and any(stride(load, each) in (step, step / 2) for each in bound)
+                step and any(stride(load, index) in (step, step / 2) for index in bound)
             ):
                 total += min(points(bound), 32)
         for one, other in itertools.combinations(self.streamed[:32], 2):

@@ -123,21 +123,21 @@ def _ranked(
     """`folds` are those that the contraction is nested in."""
     problem, limit = _problem(contraction, len(folds)), capabilities.max_trips
     timed = [
-        (microseconds(problem, each, capabilities.cores) * doubt, each)
+        (microseconds(problem, schedule, capabilities.cores) * doubt, schedule)
         for tiling in (*_FITTED, *_OTHERS)
         if _fits(contraction, folds, problem, tiling, capabilities)
-        for each, doubt in _splits(problem, tiling, capabilities)
+        for schedule, doubt in _splits(problem, tiling, capabilities)
     ]
     ranked: list[Tiled] = []
-    for _, each in sorted(timed, key=lambda entry: entry[0]):
-        alike = sum(replace(other, parts=each.parts) == each for other in ranked)
-        if alike < _MAX_PARTS_EACH and _trips(kernel, contraction, folds, each, capabilities) <= limit:
-            ranked.append(each)
+    for _, candidate in sorted(timed, key=lambda entry: entry[0]):
+        alike = sum(replace(other, parts=candidate.parts) == candidate for other in ranked)
+        if alike < _MAX_PARTS_EACH and _trips(kernel, contraction, folds, candidate, capabilities) <= limit:
+            ranked.append(candidate)
         if len(ranked) == _MAX_RANKED:
             break
     # A second copy of the tiles saves a barrier, which matters where few workgroups share a core.
     doubled = [replace(schedule, copies=2) for schedule in ranked[:2]]
-    doubled = [each for each in doubled if _fits(contraction, folds, problem, each, capabilities)]
+    doubled = [schedule for schedule in doubled if _fits(contraction, folds, problem, schedule, capabilities)]
     if doubled and doubled[0] == replace(ranked[0], copies=2) and ranked[0].rows == ranked[0].columns == 128:
         return doubled + ranked
     return ranked + doubled
@@ -149,8 +149,8 @@ def _problem(contraction: Contraction, folds: int) -> Problem:
     operations = sum(isinstance(part, Apply) and part not in inside for part in postorder(contraction.body))
 
     def loads(own: Sequence[Expr], side: Sequence[Index]) -> float:
-        moved = sum(1 if access(each, side, over).width == 4 else _SCALAR_LOADS for each in own)
-        return moved + sum(max(weight([each], over) - _FREE_WORK, 0) for each in own) / _FREE_WORK
+        moved = sum(1 if access(operand, side, over).width == 4 else _SCALAR_LOADS for operand in own)
+        return moved + sum(max(weight([operand], over) - _FREE_WORK, 0) for operand in own) / _FREE_WORK
 
     return Problem(
         *contraction.sizes,

@@ -50,7 +50,7 @@ class BlockPlan:
         plan = self._plan
         steps = tuple(self._step(step, room) for step in plan.steps)
         fed = (*(self._resized(tensor, room) for tensor in plan.fed), self._marks.counts)
-        outputs = {name: self._resized(each, room) for name, each in plan.outputs.items()}
+        outputs = {name: self._resized(tensor, room) for name, tensor in plan.outputs.items()}
         outside = {*plan.held, *fed, *map(flat, outputs.values())}
         arguments = [step.arguments for step in steps]
         places, sizes = assign_buffers(arguments, outside, self._device.block_backend.bytes_of)

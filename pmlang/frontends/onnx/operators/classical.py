@@ -32,7 +32,7 @@ def _rows(kind: str, attributes: Mapping[str, Any]) -> tuple[str, int]:
 def feature_counts(graph: onnx.GraphProto) -> dict[str, int]:
     """How many features the models in a graph have weights for, by the name of what each reads."""
     counts = {}
-    for node in (each for each in graph.node if each.op_type in _MODELS and each.input):
+    for node in (inner for inner in graph.node if inner.op_type in _MODELS and inner.input):
         attributes = {
             attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute
         }

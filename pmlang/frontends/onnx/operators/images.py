@@ -69,9 +69,9 @@ def _conv_transpose(op: Operator) -> Value:
         full = [(size - 1) * by + (width - 1) * gap + 1 + extra for size, width, by, gap, extra in axes]
         wanted = op.get("output_shape") or [size * by for size, by in zip(image, settings["stride"])]
         excess = [size - target for size, target in zip(full, wanted[-len(image) :])]
-        settings["pad"] = _split_pads(op, [greatest(each, 0) for each in excess])
+        settings["pad"] = _split_pads(op, [greatest(surplus, 0) for surplus in excess])
         settings["out_pad"] = tuple(
-            extra + greatest(-each, 0) for extra, each in zip(settings["out_pad"], excess)
+            extra + greatest(-surplus, 0) for extra, surplus in zip(settings["out_pad"], excess)
         )
     template, operands = (
         (ops.conv_transpose, [x, w]) if bias is None else (ops.conv_transpose_bias, [x, w, bias])

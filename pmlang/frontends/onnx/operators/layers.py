@@ -118,9 +118,14 @@ def _recurrent(op: Operator) -> list[Value | None]:
     x = op.transpose(op[0], (1, 0, 2)) if batch_first else op[0]
     op.length(x.dims[0], "its number of steps")
     directions = range(2 if op.get("direction") == "bidirectional" else 1)
-    steps, *states = zip(*(_one_direction(op, x, each, 2 if op.kind == "LSTM" else 1) for each in directions))
+    steps, *states = zip(
+        *(_one_direction(op, x, direction, 2 if op.kind == "LSTM" else 1) for direction in directions)
+    )
     y = op.transpose(op.stack(steps, 1), (2, 0, 1, 3), 0) if batch_first else op.stack(steps, 1, 0)
-    return [y, *(op.stack(each, batch_first, k) if op.wants(k) else None for k, each in enumerate(states, 1))]
+    return [
+        y,
+        *(op.stack(state, batch_first, k) if op.wants(k) else None for k, state in enumerate(states, 1)),
+    ]
 
 
 def _quantize(op: Operator, x: Value, scale: Value, zero: Value | None, **settings: Any) -> Value:

@@ -33,7 +33,7 @@ def _split(op: Operator) -> Value:
     x, axis = op[0], op.axis(0)
     counts = op.sizes(1, "split", [1])
     if op.optional(1) is None or not op[1].dims:
-        size, width = (op.length(each, "the number of parts") for each in (x.dims[axis], counts[0]))
+        size, width = (op.length(size, "the number of parts") for size in (x.dims[axis], counts[0]))
         require_at_most(len(range(0, size, width)), MAX_LENGTH, "the length of the sequence")
         counts = [min(width, size - start) for start in range(0, size, width)]
     op.builder.expanded.spend(len(counts))

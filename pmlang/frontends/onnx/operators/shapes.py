@@ -106,9 +106,9 @@ def _reshape(op: Operator) -> Value:
         if not (isinstance(size, Node) and is_length(size)):
             shape[axis] = choose(is_equal(size, 0), x.dims[axis], size)
     is_free = [size_algebra.equal(size, -1) for size in shape]
-    if not all(each is False for each in is_free):
+    if not all(free is False for free in is_free):
         others = [choose(free, 1, size) for free, size in zip(is_free, shape)]
-        if sum(each is True for each in is_free) > 1 or any(
+        if sum(free is True for free in is_free) > 1 or any(
             is_number(size, 0) for size in others if True in is_free
         ):
             raise ShapeError(f"the shape {tuple(shape)} doesn't decide its free size")
@@ -170,7 +170,7 @@ def _clamped(position: Size, size: Size, low: Size, high: Size) -> Size:
 
 def _span(start: Size, end: Size, step: Size, size: Size) -> tuple[Size, Size, Size]:
     """A slice's first position, its number of elements, and its step."""
-    first, last = (_clamped(each, size, 0, size) for each in (start, end))
+    first, last = (_clamped(bound, size, 0, size) for bound in (start, end))
     if not (isinstance(step, int) and step > 0):
         step = checked_size(step, step != 0, "a slice's step can't be 0")
         first = choose(step < 0, _clamped(start, size, 0, size - 1), first)
