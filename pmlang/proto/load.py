@@ -120,8 +120,7 @@ def _result_references(entry: Any) -> Any:
 def _require_no_cycles(nodes: Sequence[Node]) -> None:
     """No node may need itself, and graphs must nest as a tree of bounded depth."""
     needs = {node: nodes_in([node.args, node.kwargs, node._shape]) + node.dependencies for node in nodes}
-    for node in nodes:
-        needs[node] += node.results if isinstance(node, Template) else []
+    needs |= {layer: [*needs[layer], *layer.results] for layer in nodes if isinstance(layer, Template)}
     holds = {node: list(node.nodes.values()) for node in nodes if node._children is not None}
     for edges, problem in ((needs, "depends on"), (holds, "contains")):
         try:
