@@ -36,9 +36,9 @@ class GroupNode(Node):
         usage = f"write pm.{op_name}([i], x[i])"
         if op_name in ("max", "min"):
             usage += f", or for two values pm.{op_name}imum(a, b)"
-        for reduced in over:
-            if not isinstance(reduced, index):
-                message = f"{op_name} reduces over indices, and {lang.printer.mention(reduced)} isn't one"
+        for candidate in over:
+            if not isinstance(candidate, index):
+                message = f"{op_name} reduces over indices, and {lang.printer.mention(candidate)} isn't one"
                 raise GraphError(f"{message}; {usage}", user_source())
         is_pair = op_name in ("max", "min") and not is_listed and over[0] not in set(domain_of([expr]))
         if expr is None or is_pair:
