@@ -6,10 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.ir import Expr, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.inline import MAX_DEPTH
+from pmlang.ir.traverse import loads
 
 _MAX_PARTS = 400
 _CANDIDATES = 3  # of the kernels that touched a tensor, the last few
@@ -52,7 +53,7 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     values: dict[Expr, Expr] = {store.target: store.value for store in first.stores}
     if any(load not in values for load in shared) or (shared and second.reductions):
         return None
-    if second.reductions and _passes(first) != _passes(second):
+    if second.reductions and (_passes(first) != _passes(second) or _reads_crosswise(first, second)):
         return None
     if any(map(reuses_both_ways, second.reductions)):
         return None
@@ -62,6 +63,21 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
     if any(store.value.depth > MAX_DEPTH for store in stores):
         return None
     return Kernel(first.axes, first.stores + stores, first.label)
+
+
+def _reads_crosswise(first: Kernel, second: Kernel) -> bool:
+    """Whether one folds along rows and the other along columns, so that no vector would suit both."""
+
+    def folds_along_rows(kernel: Kernel) -> set[bool]:
+        return {
+            stride(load, fold.over[-1]) == 1
+            for fold in kernel.reductions
+            for load in loads(fold.body)
+            if fold.over[-1] in load.indices and load.indices >= fold.indices
+        }
+
+    along, across = map(folds_along_rows, (first, second))
+    return bool(along and across) and along.isdisjoint(across)
 
 
 def _passes(kernel: Kernel) -> set[object]:

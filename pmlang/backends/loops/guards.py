@@ -6,12 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeGuard
 
 from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.folds import initial_state
 from pmlang.backends.loops.nest import (
     ZERO,
     Binding,
+    Block,
     For,
     Let,
     LoopIndex,
@@ -42,7 +44,7 @@ from pmlang.ir.guards import bounds, conjuncts, facts, is_in_range
 from pmlang.ir.primitives import FOLDS, ORDERINGS, identity
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite
 
-_SHORTEST = 8  # iterations, below which a loop's tests cost less than its bounds would
+_SHORTEST = 8  # iterations or vectors, below which a loop's tests cost less than its bounds would
 
 
 def narrow(nest: Node) -> Node:
@@ -50,7 +52,9 @@ def narrow(nest: Node) -> Node:
 
     A loop over tiles runs those that the guard covers without it, and those that it cuts with it.
     """
-    if not isinstance(nest, For) or nest.binding is not Binding.SERIAL or nest.index.extent < _SHORTEST:
+    if isinstance(nest, Block):
+        return block(*(_unless_idle(node) if _is_vector(node) else narrow(node) for node in nest.children))
+    if not isinstance(nest, For) or nest.binding is not Binding.SERIAL or _is_short(nest):
         return nest.rebuilt([narrow(child) for child in nest.children])
     needed, enough = _guard_margins(nest)
     loop = _where(nest, needed)
@@ -60,6 +64,25 @@ def narrow(nest: Node) -> Node:
     end = build.apply("max", inside.start, inside.stop or whole_number(loop.index.extent))
     edges = _edges(loop.rebuilt([narrow(_settled(loop.body, needed))]), inside.start, end)
     return block(inside.rebuilt([narrow(_settled(loop.body, [*needed, *enough]))]), edges)
+
+
+def _is_vector(node: Node) -> TypeGuard[For]:
+    return isinstance(node, For) and node.binding is Binding.VECTOR
+
+
+def _is_short(loop: For) -> bool:
+    vectors = loop.body.index.extent // loop.body.width if _is_vector(loop.body) else 1
+    return loop.index.extent * max(vectors, 1) < _SHORTEST
+
+
+def _unless_idle(tile: For) -> Node:
+    """A last, partial tile, which is skipped if its guard holds in none of its lanes."""
+    if not isinstance(tile.body, Store):
+        return tile
+    margins = [margin for margin in facts([(guard_of(tile.body), True)]) if margin.is_linear]
+    lanes = [affine(tile.index) * margin.coefficient(tile.index) for margin in margins]
+    widest = [margin - part + part.high for margin, part in zip(margins, lanes)]
+    return when(build.all_of([build.apply("ge", margin, ZERO) for margin in widest]), tile)
 
 
 def guard_of(store: Store) -> Expr:

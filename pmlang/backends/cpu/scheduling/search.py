@@ -12,7 +12,7 @@ from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.scheduling.costs import CostModel, Sides
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import TINY, Space, is_long
-from pmlang.backends.kernel.form import Kernel, ragged_indices, stride
+from pmlang.backends.kernel.form import Kernel, ragged_indices, range_margins, stride
 from pmlang.ir import Expr, Index, Quotient, Remainder
 from pmlang.ir.affine import points
 from pmlang.ir.primitives import SEARCHES
@@ -62,6 +62,8 @@ class _Search:
         self.kernel, self.model, self.hot, self.fold = kernel, model, model.hot, model.hot.reduction
         self.phases = _phases(kernel)
         self.ragged = ragged_indices(kernel)  # their rows share nothing, and may be short
+        # Their ranges move, and would often cut a long tile.
+        self.bounded = {index for margin in range_margins(kernel) for index in margin.indices}
         self.short = {
             index for reduction in kernel.all_reductions if not is_long(reduction) for index in reduction.over
         }
@@ -109,7 +111,7 @@ class _Search:
             return [
                 _Side([axis], TINY) for axis in self.kernel.axes[-1:] if axis.extent > TINY and not self.fold
             ]
-        sizes = _VECTOR_COUNTS if self.fold else _VECTOR_COUNTS[:-1]
+        sizes = _VECTOR_COUNTS if self.fold and along not in self.bounded else _VECTOR_COUNTS[:-1]
         return [_Side([along], size) for size in sizes if (size - 1) * self.model.width < along.extent]
 
     def _spans(self, along: Index | None) -> tuple[list[list[Index]], Sides]:
