@@ -113,6 +113,10 @@ class Run:
         is_data = self.compiled.program.inputs.get(real) is Role.DATA
         if low == -np.inf:  # a mask's
             values = values[values > low]
+            if values.size and values.min() < values.max() < -high / 2:
+                raise FeedError(
+                    f"'{real.name}' lies wholly below {-high / 2:.0f}, where exponents are all alike"
+                )
         elif is_data and high and 0 < largest < conversion.fixed.scale / 2:
             message = f"'{real.name}' reaches only {largest:.3g}, but {seen}, so all of it would round to 0"
             raise FeedError(f"{message}: calibrate on data like this")

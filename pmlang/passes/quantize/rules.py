@@ -19,7 +19,9 @@ from pmlang.passes.quantize.operands import opened, uncast
 from pmlang.passes.quantize.placement import BOUNDED, function_of
 from pmlang.passes.quantize.store import SHORT_FRACTION, SHORT_UNIT, Store, element_of
 
-_POWER_HEADROOM_BITS = 5  # of an exponential or a power, which saturates beyond them
+# An exponential or a power saturates at so many times its largest value in the samples: the most that
+# leaves its least value 13 of the 28 bits, within these bounds.
+_LEAST_HEADROOM, _MOST_HEADROOM, _SPARE_RANGE = 2**5, 2**12, 2**15
 _ROUNDING_FRACTION = 12  # the bits below the point from which `round` starts
 _LOGARITHM_BASES = {"log": math.e, "log1p": math.e, "log2": 2, "log10": 10}
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
@@ -138,7 +140,12 @@ class Rules:
         if argument.terms and all(term.scale == SHORT_UNIT for term in argument.terms):
             unit, bits = SHORT_UNIT, SHORT_FRACTION
         _, scale = functions.halved(constant(0, widths.accumulator), bits, is_coarse, is_gap)
-        ceiling = peak * 2**_POWER_HEADROOM_BITS
+        spread = seen.largest.get(out, 1) / seen.least.get(out, 1) if (seen := self.store.seen) else 1
+        ceiling = peak * (
+            _LEAST_HEADROOM
+            if is_gap
+            else min(max(_SPARE_RANGE / (spread or 1), _LEAST_HEADROOM), _MOST_HEADROOM)
+        )
         if is_final := is_coarse and is_gap and out in placement.signed:
             ceiling = peak / (top_of(widths.bits) * 2**widths.fraction * scale)
         base = round(math.log(ceiling) / unit) or 1

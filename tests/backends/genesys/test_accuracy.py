@@ -92,6 +92,21 @@ def test_a_nan_is_refused_by_a_stored_quantized_graph_too(plain):
         compile_graph(pm.quantize(graph, [feeds])).simulate(x=np.full((6, 20), np.nan, "f"))
 
 
+def test_a_norm_of_values_far_smaller_than_the_samples(rng):
+    with pm.Node(name="normed") as graph:
+        pm.layer_norm(pm.input("x", (4, 70)), None, None, pm.output("y"))
+    small = normal(rng, 4, 70) / 100
+    run = compile_graph(graph, samples=[{"x": normal(rng, 4, 70)}]).simulate(x=small)
+    np.testing.assert_allclose(run.outputs["y"], graph("y", x=small), atol=0.02)
+
+
+def test_scores_that_all_look_like_a_mask_are_refused(rng):
+    with pm.Node(name="shares") as graph:
+        pm.softmax(pm.input("x", (9,)), pm.output("y"))
+    with pytest.raises(pm.FeedError, match="'x' lies wholly below"):
+        compile_graph(graph, samples=[{"x": normal(rng, 9)}]).simulate(x=normal(rng, 9) - 1e5)
+
+
 def test_zeros_calibrate_nothing(plain, rng):
     graph, feeds = plain
     with pytest.raises(pm.FeedError, match="'x' is 0 throughout the samples"):
@@ -188,8 +203,8 @@ def test_dynamic_quantization_gives_onnx_runtimes_integers(values):
     assert run.layers[0].unit == "array"
 
 
-@pytest.mark.parametrize(("form", "activations"), [("QDQ", "QInt8"), ("QDQ", "QUInt8")])
-def test_a_model_from_onnx_runtimes_quantizer_keeps_its_scales(form, activations, rng, tmp_path):
+@pytest.mark.parametrize("activations", ["QInt8", "QUInt8"])
+def test_a_model_from_onnx_runtimes_quantizer_keeps_its_scales(activations, rng, tmp_path):
     from onnxruntime import quantization
 
     x = normal(rng, 1, 3, 12, 12)
@@ -215,7 +230,7 @@ def test_a_model_from_onnx_runtimes_quantizer_keeps_its_scales(form, activations
             return next(self.remaining, None)
 
     kinds = {
-        "quant_format": quantization.QuantFormat[form],
+        "quant_format": quantization.QuantFormat.QDQ,
         "activation_type": quantization.QuantType[activations],
     }
     quantization.quantize_static(

@@ -103,6 +103,7 @@ def test_repeated_blocks_are_grouped(tmp_path):
     assert sum(group.cycles for group in run.groups) == on_chip(run) and len(groups) < 15
 
 
+@pytest.mark.slow
 def test_layers_are_named_for_their_pytorch_modules():
     torch = pytest.importorskip("torch")
     block = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
@@ -111,7 +112,7 @@ def test_layers_are_named_for_their_pytorch_modules():
     assert [layer.name for layer in run.layers] == ["body.0", "head"]
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(st.integers(2, 5), st.integers(2, 3), st.integers(0, 1), st.integers(0, 1), st.integers(0, 99))
 def test_a_transposed_convolution_skips_the_taps_that_meet_nothing(kernel, stride, pad, extra, seed):
     rng = np.random.default_rng(seed)

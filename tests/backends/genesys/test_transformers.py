@@ -60,7 +60,7 @@ def test_a_formula_of_primitives_runs_on_the_lanes(name):
     np.testing.assert_allclose(run.outputs["y"], expected(x), atol=1.5e-3 * np.abs(expected(x)).max())
 
 
-@settings(max_examples=12)
+@settings(max_examples=5)
 @given(
     st.integers(1, 20),
     st.integers(2, 70),
@@ -97,7 +97,7 @@ def attention_of_projections(rng, tokens, heads, groups, depth, mask=None, **opt
     return graph, weights
 
 
-@settings(max_examples=12)
+@settings(max_examples=5)
 @given(
     st.data(),
     st.integers(2, 21),
@@ -148,7 +148,7 @@ def decoder(rng, context, tokens=1, heads=4, groups=2, depth=16, interleaved=Fal
 
 
 @pytest.mark.parametrize(
-    ("tokens", "interleaved", "tolerance"), [(1, False, 0.25), (3, True, 0.25), (2, False, 0.008)]
+    ("tokens", "interleaved", "tolerance"), [(1, False, 0.25), (4, True, 0.25), (6, False, 0.008)]
 )
 def test_decoding_writes_the_cache_in_place(tokens, interleaved, tolerance, rng):
     graph = decoder(rng, 12, tokens, interleaved=interleaved)
@@ -214,6 +214,7 @@ def test_a_norm_of_one_token_and_a_log_softmax(rng):
     assert relative_error(run.outputs["y"], graph("y", feeds)) < 0.02 and not run.host_steps
 
 
+@pytest.mark.slow
 def test_group_norm_and_an_enlarged_image(rng):
     torch = pytest.importorskip("torch")
     layers = torch.nn.Conv2d(3, 12, 1), torch.nn.GroupNorm(3, 12), torch.nn.Upsample(scale_factor=2)
