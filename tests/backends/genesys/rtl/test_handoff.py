@@ -52,6 +52,18 @@ def test_the_verilog_is_the_same_each_time_and_has_no_latch_or_loop(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(shutil.which("iverilog") is None, reason="needs Icarus Verilog")
+def test_the_bench_passes_where_unwritten_bits_are_unknown(tmp_path, rng):
+    with pm.Node(name="scores") as graph:
+        weights = pm.state("w", rng.normal(size=(5, 3)).astype("f"))
+        pm.softmax(pm.input("x", (3, 5)) @ weights, pm.output("y"))
+    program, feeds = calibrated(graph, array_of(2, PARAM_BUF_CHANNEL_BW=32, DRAM_LATENCY=5), rng)
+    files = [path for path in program.save_rtl(tmp_path, feeds) if path.suffix in (".v", ".sv")]
+    assert tool("iverilog", "-g2012", "-s", "bench", *files, folder=tmp_path / "bench").returncode == 0
+    assert tool("vvp", "a.out", "+stall=50", folder=tmp_path / "bench").stdout.startswith("PASS")
+
+
+@pytest.mark.slow
 def test_the_bench_passes_and_notices_a_wrong_weight(tmp_path, rng):
     verilator.toolchain()
     graph = pm.models.transformer(tokens=5, width=8, heads=2, layers=1)
