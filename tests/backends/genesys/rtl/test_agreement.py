@@ -48,7 +48,7 @@ def run_on_hardware(words, address, design, memory, options=None, blocks=None):
     return machine.timings
 
 
-def assert_agreement(compiled, feeds, stalls=0.0):
+def assert_agreement(compiled, feeds, stalls=0.0, tolerance=0.03):
     model, hardware = compiled.simulate(feeds), compiled.simulate(feeds, rtl=Rtl(stalls=stalls))
     for name, expected in model.outputs.items():
         np.testing.assert_array_equal(hardware.outputs[name], expected, name)
@@ -56,7 +56,7 @@ def assert_agreement(compiled, feeds, stalls=0.0):
     if not stalls:
         predicted, counted = (np.array([layer.cycles for layer in run.layers]) for run in (model, hardware))
         np.testing.assert_allclose(predicted[counted > 10_000], counted[counted > 10_000], rtol=0.05)
-        np.testing.assert_allclose(predicted.sum(), counted.sum(), rtol=0.03, atol=40)
+        np.testing.assert_allclose(predicted.sum(), counted.sum(), rtol=tolerance, atol=40)
     return hardware
 
 
@@ -97,7 +97,8 @@ def random_layer(rng, scale):
 def test_random_layers(design, rng):
     for stalls in (0, 0, 0.3) * 4:
         graph = random_layer(rng, design["ARRAY_M"])
-        assert_agreement(*calibrated(graph, with_random_dram(design, rng), rng), stalls)
+        # In a short layer, whether one store gets ahead of one load can be worth several percent.
+        assert_agreement(*calibrated(graph, with_random_dram(design, rng), rng), stalls, tolerance=0.08)
 
 
 @pytest.mark.parametrize(
