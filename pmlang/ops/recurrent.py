@@ -1,19 +1,17 @@
-"""Recurrent layers, unrolled over a known number of steps."""
+"""Recurrent layers, each as one loop over its steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from pmlang import lang as pm
-from pmlang.errors import GraphError, LimitError
+from pmlang.errors import GraphError
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import same_size
 from pmlang.lang.template import give_shape
-from pmlang.ops.checks import axis_sizes, known_size, one_of, same_shape
+from pmlang.ops.checks import axis_sizes, one_of, same_shape
 from pmlang.ops.defining import Operand, biased, template
 from pmlang.ops.symbolic import guarded
-
-MAX_STEPS = 4096
 
 Activation = Callable[[Operand], Operand]
 
@@ -24,7 +22,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def _activations(names: Sequence[str], count: int) -> list[Activation]:
+def _activations(names: Sequence[str], count: Operand) -> list[Activation]:
     if len(names) != count:
         raise GraphError(f"this layer takes a list of {count} activations, not {names!r}", user_source())
     return [_ACTIVATIONS[one_of(name, _ACTIVATIONS, "an activation")] for name in names]
@@ -52,11 +50,7 @@ class _Layer:
         steps, batch, features, rows, self.units = axis_sizes(
             (x, "steps samples features"), *weights, *per_sample
         )
-        self.steps = known_size(steps, "the number of steps of a recurrent layer")
-        if self.steps > MAX_STEPS:
-            raise LimitError(
-                f"a recurrent layer unrolls to at most {MAX_STEPS} steps, not {steps}", user_source()
-            )
+        self.steps = steps
         with unlisted():
             rows = same_size(
                 rows, gates * self.units, f"the rows of '{r.name}' and {gates} times its columns"
@@ -70,7 +64,7 @@ class _Layer:
     def row(self, gate: int) -> Operand:
         return self.u + gate * self.units
 
-    def from_input(self, t: int, gate: int) -> Operand:
+    def from_input(self, t: Operand, gate: int) -> Operand:
         return self.driven[t, self.b, self.row(gate)]
 
     def from_state(self, state: Operand, gate: int) -> Operand:
@@ -78,22 +72,26 @@ class _Layer:
         product = pm.sum(self.k, state[self.b, self.k] * self.r[row, self.k])
         return product if self.bias is None else product + self.bias[row + self.rows]
 
-    def gate(self, t: int, state: Operand, gate: int) -> Operand:
+    def gate(self, t: Operand, state: Operand, gate: int) -> Operand:
         return self.from_input(t, gate) + self.from_state(state, gate)
 
     def run(self, step: Callable[..., Sequence[Operand]], reverse: bool, y: Operand, *last: Operand) -> None:
         """`step(t, *states)` gives the next states. `y` receives the first of them at each step."""
         b, u = self.b, self.u
         give_shape(y, (self.steps, b.extent, self.units))
-        states = [initial[b, u] for initial in self.first]
-        for t in reversed(range(self.steps)) if reverse else range(self.steps):
-            new = step(t, *states)
+        states = [pm.temp(name, shape=(b.extent, self.units)) for name in ("hidden", "cell")[: len(last)]]
+        for state, first in zip(states, self.first):
+            state[b, u] = first[b, u]
+        with pm.loop(self.steps - 1, 0, -1) if reverse else pm.loop(0, self.steps - 1) as t:
+            old = [state[b, u] for state in states]
+            new = step(t, *old)
             is_running = None if self.lengths is None else self.lengths[b] > t
             y[t, b, u] = guarded(is_running, new[0], 0)
-            states = [guarded(is_running, updated, old) for updated, old in zip(new, states)]
+            for state, value, kept in zip(states, new, old):
+                state[b, u] = guarded(is_running, value, kept)
         for out, state in zip(last, states):
             give_shape(out, (b.extent, self.units))
-            out[b, u] = state
+            out[b, u] = state[b, u]
 
 
 @template
@@ -133,7 +131,7 @@ def gru(
     """A gated recurrent unit, with the gates in the order update, reset, new."""
     (open_gate, squash), layer = _activations(activations, 2), _Layer(3, x, w, r, bias, [h0], lengths)
 
-    def step(t: int, state: Operand) -> list[Operand]:
+    def step(t: Operand, state: Operand) -> list[Operand]:
         update, reset = (open_gate(_limited(layer.gate(t, state, gate), limit)) for gate in (0, 1))
         recalled = reset * layer.from_state(state, 2) if reset_after else layer.from_state(reset * state, 2)
         return [(1 - update) * squash(_limited(layer.from_input(t, 2) + recalled, limit)) + update * state]
@@ -165,7 +163,7 @@ def lstm(
         with unlisted():
             same_shape(peepholes, (3 * layer.units,), "the units of three gates")
 
-    def step(t: int, state: Operand, cell: Operand) -> list[Operand]:
+    def step(t: Operand, state: Operand, cell: Operand) -> list[Operand]:
         def opening(gate: int, seen: Operand) -> Operand:
             total = layer.gate(t, state, gate)
             total = total if peepholes is None else total + seen * peepholes[layer.row(gate)]

@@ -17,7 +17,6 @@ from pmlang import ops
 from pmlang.errors import FileFormatError, ShapeError, UnsupportedError
 from pmlang.frontends.onnx.builder import Builder, with_known_rank
 from pmlang.frontends.onnx.inputs import Inputs, own_shapes
-from pmlang.frontends.onnx.limits import require_few_recurrent_steps
 from pmlang.frontends.onnx.reading import open_model
 from pmlang.frontends.onnx.schemas import domain_of, opsets_of
 from pmlang.frontends.onnx.values import Value, ValueNeededError
@@ -112,7 +111,6 @@ def import_model(
         builder = Builder(graph, path, reserved + [name for node in source.node for name in node.output])
         walker = Walker(builder, model)
         walker.refuse_unsupported()
-        require_few_recurrent_steps(model)
         updates = {} if verbatim else _updated_inputs(source)
         builder.transposable = set() if verbatim else _private_weights(model)
         builder.shares_weights = verbatim

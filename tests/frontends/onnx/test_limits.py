@@ -27,9 +27,6 @@ VAST = {
     "fed shape": "g (float[1] x, int64[100000000] s) => (float y) { y = Reshape(x, s) }",
     "computed size": f"{PAIR} {{ a = ConstantOfShape {ONE} (square) n = ReduceSum(a) y = Expand(x, n) }}",
     "functions": f"{PAIR} {{ y = local.f0(x) }} {DOUBLING} {function(30, 'q = Neg(p)')}",
-    "recurrent layers": "g (float[4000, 1, 1] x, float[1, 4, 1] w) => (float y) {"
-    + "".join(f" h{k} = LSTM <hidden_size = 1> (x, w, w)" for k in range(99))
-    + " y = Neg(h0) }",
     "nested loops": f"{PAIR} {{ y = {loop('a', loop('b', 'Identity(b0)'))} }}",
     "endless loop": f"{PAIR} {{ y = {loop('a', 'Neg(a0)', 'most, yes')} }}",
 }

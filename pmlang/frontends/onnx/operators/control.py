@@ -9,13 +9,12 @@ from collections.abc import Sequence
 import onnx
 
 from pmlang.errors import LimitError, UnsupportedError
-from pmlang.frontends.onnx.limits import MAX_LENGTH, MAX_UNROLLED_BYTES, require_at_most
+from pmlang.frontends.onnx.limits import MAX_LENGTH, MAX_STEPS, MAX_UNROLLED_BYTES, require_at_most
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import BOOL, INT64
 from pmlang.lang.node import is_concrete
 from pmlang.lang.sizes import as_axis
-from pmlang.ops.recurrent import MAX_STEPS
 
 
 @translates("If")

@@ -116,7 +116,6 @@ def _recurrent(op: Operator) -> list[Value | None]:
         raise UnsupportedError("pmlang has no LSTM with input_forget")
     batch_first = op.get("layout", 0)
     x = op.transpose(op[0], (1, 0, 2)) if batch_first else op[0]
-    op.length(x.dims[0], "its number of steps")
     directions = range(2 if op.get("direction") == "bidirectional" else 1)
     steps, *states = zip(
         *(_one_direction(op, x, direction, 2 if op.kind == "LSTM" else 1) for direction in directions)
