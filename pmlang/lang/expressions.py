@@ -14,7 +14,13 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir.primitives import ORDERINGS, PRIMITIVES
-from pmlang.lang.mistakes import compares_sequences, decision_error, instruction_of, refuse_misspelt
+from pmlang.lang.mistakes import (
+    compares_sequences,
+    compares_with_constants,
+    decision_error,
+    instruction_of,
+    refuse_misspelt,
+)
 from pmlang.lang.node import Node, Shape, Size, as_position, enclosing_graph, map_nodes, nodes_in
 from pmlang.lang.scope import SCOPE, is_inspecting, is_users, place_in_loop, unlisted, user_source
 
@@ -322,7 +328,9 @@ def _asks_for_identity(comparison: Node, caller: FrameType) -> bool:
         return "CALL" in instruction or not (_is_sought_by_value(a, b) or _is_sought_by_value(b, a))
     if instruction == "CONTAINS_OP" or "CALL" in instruction:  # as in `[0, 1].count(i)`
         return False
-    return instruction != "COMPARE_OP" or not (_is_datum(a) or _is_element(a))
+    return instruction != "COMPARE_OP" or not (
+        _is_datum(a) or _is_element(a) or compares_with_constants(caller)
+    )
 
 
 def _is_setting(node: Node) -> bool:

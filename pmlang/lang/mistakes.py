@@ -101,6 +101,12 @@ def compares_sequences(frame: FrameType) -> bool:
     return sys.version_info < (3, 13) or isinstance(_right_operand(frame), tuple | list)
 
 
+def compares_with_constants(frame: FrameType) -> bool:
+    """Whether a tuple is made just to be compared with numbers, as in `(n, p) == (4, 4)`."""
+    left, right = _instructions_run(frame)[-3:-1]
+    return (left.opname, right.opname) == ("BUILD_TUPLE", "LOAD_CONST")
+
+
 def refuse_set_of_constants(frame: FrameType) -> None:
     """`i in {0, 1}` and `table.get(i)` compare only hashes, so they would miss without asking the node."""
     if not is_users(frame):

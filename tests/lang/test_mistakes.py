@@ -38,6 +38,7 @@ MISTAKES = [
     (lambda x, n, i, j: i in (0, 1), "pm.where"),
     (lambda x, n, i, j: i in {0, 1}, "pm.where"),
     (lambda x, n, i, j: i in EVEN, "pm.where"),
+    (lambda x, n, i, j: (n, n + 1) == (4, 5), "pm.where"),
     (lambda x, n, i, j: n in {4, j}, "pm.where"),
     (lambda x, n, i, j: n in set(range(3)), "pm.where"),
     (lambda x, n, i, j: n in {4: 1}.keys(), "pm.where"),  # noqa: SIM118

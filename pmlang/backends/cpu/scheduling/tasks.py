@@ -123,7 +123,9 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
         wanted = (
             min(_tasks_for(cycles), _MAX_STRIPS) if collides and axis is loops[-1] else _tasks_for(cycles)
         )
-        chunks[axis] = ceil_div(chunks[axis], ceil_div(wanted, count))
+        # Rows are cut only if tasks are really short, since whole ones stream best.
+        pieces = max(wanted // count, 1) if axis is loops[-1] else ceil_div(wanted, count)
+        chunks[axis] = ceil_div(chunks[axis], pieces)
     counts = {axis: ceil_div(tiles[axis], chunks[axis]) for axis in order}
     chunks = {axis: ceil_div(tiles[axis], counts[axis]) for axis in order}
     stream = _stream(hot, schedule, [index for index in loops if index is not part], chunks)
