@@ -19,7 +19,7 @@ from pmlang.backends.planning.cache import digest
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo
 from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
 from pmlang.ir import Program, Role
-from pmlang.ir.dtypes import FLOAT32, Array, DType, is_numeric, is_python_number
+from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float, is_numeric, is_python_number
 from pmlang.lang.arrays import as_array
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
 from pmlang.lang.feeds import conform, on_host, resolve
@@ -125,7 +125,7 @@ class Executable:
         array = as_array(values, "the array")
         if not is_numeric(array.dtype):
             raise DTypeError(f"only numbers can be put on a device, not {array.dtype} values")
-        if self._dtype is not None and array.dtype.kind == "f":
+        if self._dtype is not None and is_float(array.dtype):
             array = conform(array, self._dtype, "the array")
         return self.device.put(array)
 

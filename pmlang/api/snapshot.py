@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import GraphError
+from pmlang.ir.dtypes import is_float
 from pmlang.lang.binding import descendants
 from pmlang.lang.node import Node, map_nodes
 from pmlang.lang.variables import placeholder, state
@@ -83,5 +84,5 @@ def _unchanging(value: Any) -> Any:
     if not isinstance(value, np.ndarray) or isinstance(owner, bytes):
         return value
     # Fresh zeros, such as an optimiser's state, take no memory until they are written.
-    is_blank = value.dtype.kind == "f" and not value.any() and not np.signbit(value).any()
+    is_blank = is_float(value.dtype) and not value.any() and not np.signbit(value).any()
     return np.zeros(value.shape, value.dtype) if is_blank else value.copy()

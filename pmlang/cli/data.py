@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from pmlang.errors import FeedError, FileFormatError
 from pmlang.files import replacing, write_atomically
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, kind_of
 from pmlang.lang.node import Node
 from pmlang.lang.variables import placeholder
 from pmlang.passes.lowering import LoweredGraph
@@ -92,7 +92,7 @@ def _numbers(text: str) -> Any:
         value = ast.literal_eval(re.sub(r"(?<=[\d.\]])\s+(?=[-\d.\[])", ",", text.strip()))
         if isinstance(value, bool | int | float):
             return value
-        if isinstance(value, list) and (array := np.array(value)).dtype.kind in "biuf":
+        if isinstance(value, list) and kind_of((array := np.array(value)).dtype) in "biuf":
             return array
     with suppress(ValueError):
         return float(text)  # inf and nan
@@ -123,7 +123,7 @@ def _read_file(path: Path) -> Array | dict[str, Array]:
     for name, array in arrays.items() if isinstance(arrays, dict) else [(path.name, arrays)]:
         if not isinstance(array, np.ndarray):
             raise FileFormatError(f"{path} is a zip file, but '{name}' in it isn't an array")
-        if array.dtype.kind not in "biufc":
+        if kind_of(array.dtype) not in "biufc":
             is_raw = array.dtype.kind == "V" and not array.dtype.names
             advice = "; save bfloat16 and float8 arrays as .safetensors" * is_raw
             raise FileFormatError(f"in {path}, '{name}' holds {array.dtype}, not plain numbers{advice}")

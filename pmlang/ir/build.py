@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pmlang.ir.affine import Affine, affine
-from pmlang.ir.dtypes import BOOL, INT64, OPEN, DType, Scalar, convert, holds
+from pmlang.ir.dtypes import BOOL, INT64, OPEN, DType, Scalar, convert, holds, is_float
 from pmlang.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reduce, Site, Tensor
 from pmlang.ir.primitives import COMPARISONS, FOLDS, PRIMITIVES, identity
 
@@ -62,7 +62,7 @@ def apply(op: str, *operands: Expr) -> Expr:
         for one, other in (operands, operands[::-1]):
             if isinstance(one, Const):
                 return other if one is neutral else one
-    if op in ("eq", "ne") and operands[0] is operands[1] and dtype.kind == "f":
+    if op in ("eq", "ne") and operands[0] is operands[1] and is_float(dtype):
         unordered = apply("isnan", operands[0])  # shader compilers fold x != x away
         return unordered if op == "ne" else negate(unordered)
     return Apply(op, operands, primitive.result_dtype(dtype))

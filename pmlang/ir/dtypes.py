@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,11 +21,15 @@ INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 COMPLEX128: DType = np.dtype("complex128")
+# They are computed in float32, and rounded after each operation.
+HALF_FLOATS = (FLOAT16, BFLOAT16)
 
-_REAL_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+# Files number the types in this order.
+_REAL_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 bfloat16"
 REAL_DTYPES: tuple[DType, ...] = tuple(map(np.dtype, _REAL_NAMES.split()))
 DTYPES: tuple[DType, ...] = (*REAL_DTYPES, np.dtype("complex64"), COMPLEX128)
 
@@ -41,8 +46,17 @@ class ValueType(NamedTuple):
     weak: bool = False
 
 
+def kind_of(dtype: DType) -> str:
+    """NumPy's letter for the kind of type. NumPy itself takes bfloat16 for raw bytes."""
+    return "f" if dtype.type is ml_dtypes.bfloat16 else dtype.kind
+
+
+def is_float(dtype: DType) -> bool:
+    return kind_of(dtype) == "f"
+
+
 def is_numeric(dtype: DType) -> bool:
-    return dtype.kind in _PYTHON_ZERO
+    return kind_of(dtype) in _PYTHON_ZERO
 
 
 def python_dtype(value: Scalar) -> DType:
@@ -68,7 +82,9 @@ def promote(types: Sequence[ValueType]) -> ValueType:
 def _promote(types: tuple[ValueType, ...]) -> ValueType:
     if all(weak for _, weak in types):
         return ValueType(np.result_type(*(dtype for dtype, _ in types)), weak=True)
-    return ValueType(np.result_type(*(_PYTHON_ZERO[dtype.kind] if weak else dtype for dtype, weak in types)))
+    return ValueType(
+        np.result_type(*(_PYTHON_ZERO[kind_of(dtype)] if weak else dtype for dtype, weak in types))
+    )
 
 
 def type_for_misfit(array: DType, integer: DType, compares: bool) -> DType:
@@ -78,14 +94,14 @@ def type_for_misfit(array: DType, integer: DType, compares: bool) -> DType:
 
 def widened_type(own: ValueType, only_real: bool = False) -> ValueType:
     """A real type of 32 bits or more, in which squares and sums neither overflow nor wrap."""
-    if own.weak or (own.dtype != FLOAT16 and (only_real or own.dtype.kind in "fc")):
+    if own.weak or (own.dtype not in HALF_FLOATS and (only_real or own.dtype.kind in "fc")):
         return own
-    return ValueType(FLOAT32 if own.dtype == FLOAT16 else FLOAT64)
+    return ValueType(FLOAT32 if own.dtype in HALF_FLOATS else FLOAT64)
 
 
 def type_like(own: ValueType, model: ValueType) -> ValueType:
     """The model's type if it is an array of floats. Python's numbers keep theirs."""
-    return model if model.dtype.kind == "f" and not model.weak and not own.weak else own
+    return model if is_float(model.dtype) and not model.weak and not own.weak else own
 
 
 def holds(dtype: DType, low: int, high: int) -> bool:
@@ -95,7 +111,7 @@ def holds(dtype: DType, low: int, high: int) -> bool:
 
 def convert(values: Array, dtype: DType) -> Array:
     """The meaning of a cast: NumPy's, except that floats saturate in integers and NaN gives 0."""
-    if values.dtype.kind != "f" or dtype.kind not in "iu":
+    if not is_float(values.dtype) or dtype.kind not in "iu":
         with np.errstate(over="ignore"):
             return values.astype(dtype, copy=False)
     limits = np.iinfo(dtype)

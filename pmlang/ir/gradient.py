@@ -18,7 +18,7 @@ from pmlang.ir.affine import Affine, affine, box, points, ravel
 from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.derivatives import Value, product_of_others
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT64, OPEN
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT64, OPEN
 from pmlang.ir.equations import Equation, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
 from pmlang.ir.guards import conjuncts, has_data_bounds, is_in_range
@@ -293,11 +293,11 @@ class _Sweep:
         self.totals[tensor], self._masks[tensor] = part, mask
 
     def _written(self, shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write) -> Tensor:
-        if write.combine == "add" and body.dtype == FLOAT16:  # sums widen, as they do in the language
+        if write.combine == "add" and body.dtype in HALF_FLOATS:  # sums widen, as they do in the language
             wide = self._written(
                 shape, axes, build.cast(body, FLOAT32), replace(write, base=build.constant(0, FLOAT32))
             )
-            return self._definitions.tabulate(shape, build.cast(build.load(wide, box(shape)), FLOAT16))
+            return self._definitions.tabulate(shape, build.cast(build.load(wide, box(shape)), body.dtype))
         # Lowering makes one operation for each point of a Write, which a gathered window could only exceed.
         is_kept = self._is_open and any(len(subscript.terms) > 1 for subscript in write.subscripts)
         is_kept |= self._in_loop and isinstance(write.base, Tensor)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pmlang.ir import build
 from pmlang.ir.affine import affine, box
 from pmlang.ir.definitions import Definitions
+from pmlang.ir.dtypes import kind_of
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import bounds, conjuncts, facts, operand_guards
 from pmlang.ir.program import Program, Statement, counters_in
@@ -64,7 +65,7 @@ def with_padding(program: Program) -> tuple[Program, Program | None]:
         body = Reduce("add", body.over, product) if isinstance(body, Reduce) else product
         definitions.add(replace(statement, body=body))
         factor = product.operands[1]
-        if factor.dtype.kind in "fc" and not program.fast_math and factor not in is_finite:
+        if kind_of(factor.dtype) in "fc" and not program.fast_math and factor not in is_finite:
             definitions.serve(statement)
             is_finite[factor] = definitions.tabulate((), _is_finite_everywhere(factor), ".is_finite")
     tests = list(is_finite.values())

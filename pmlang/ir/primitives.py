@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError
 from pmlang.ir import special
-from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Scalar, ValueType, promote
+from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Scalar, ValueType, kind_of, promote
 
 
 class Typing(Enum):
@@ -52,7 +52,7 @@ def _magnitude(x: Any) -> Any:
 
 
 def _nearest(x: Any) -> Any:
-    return np.rint(x) if x.dtype.kind in "fc" else x
+    return np.rint(x) if kind_of(x.dtype) in "fc" else x
 
 
 # `where` and `cast` are not rows: one is lazy in its operands, and the other is told its type.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pmlang.ir import build
 from pmlang.ir.derivatives import DERIVATIVES, Value
-from pmlang.ir.dtypes import BOOL, OPEN
+from pmlang.ir.dtypes import BOOL, OPEN, kind_of
 from pmlang.ir.expr import Apply, Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.primitives import FOLDS
@@ -26,7 +26,7 @@ def varying_parts(root: Expr, tensors: Container[Tensor]) -> list[Expr]:
     """The parts that have a derivative with respect to some tensors, operands first."""
     found: dict[Expr, None] = {}
     for expr in postorder(root):
-        if expr.dtype.kind not in "fcO":
+        if kind_of(expr.dtype) not in "fcO":
             continue
         match expr:
             case Load(tensor):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pmlang.ir.affine import Affine, points
-from pmlang.ir.dtypes import DType
+from pmlang.ir.dtypes import DType, is_float
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Statement
 from pmlang.ir.traverse import postorder
@@ -69,7 +69,7 @@ class Ranges:
                 low <= 0 <= high
             ):
                 return int(max(low, -(2**64))), int(min(high, 2**64))  # of floats too, as NaN becomes 0
-            case Apply("cast", (operand,)) if operand.dtype.kind == "f":
+            case Apply("cast", (operand,)) if is_float(operand.dtype):
                 return range_of_type(expr.dtype)
             case Apply(op, operands):
                 return _bound_of(op, [self.of(operand) for operand in operands]) or range_of_type(expr.dtype)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import FLOAT16, REAL_DTYPES, Array, DType, ValueType, convert
+from pmlang.ir.dtypes import HALF_FLOATS, REAL_DTYPES, Array, DType, ValueType, convert, is_float
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.scalar_names import Segment
 
@@ -82,13 +82,13 @@ def compact(numbers: Array) -> References:
 
 def to_words(values: Array) -> Array:
     """Numbers of any type as 64-bit words: floats as float64, and the rest as integers."""
-    return values.astype(np.float64 if values.dtype.kind == "f" else np.int64, copy=False).view(np.int64)
+    return values.astype(np.float64 if is_float(values.dtype) else np.int64, copy=False).view(np.int64)
 
 
 def from_words(words: Array, dtype: DType) -> Array:
-    if dtype == FLOAT16:  # the word of a sum may be too large for it
+    if dtype in HALF_FLOATS:  # the word of a sum may be too large for it
         return convert(words.view(np.float64), dtype)
-    return (words.view(np.float64) if dtype.kind == "f" else words).astype(dtype, copy=False)
+    return (words.view(np.float64) if is_float(dtype) else words).astype(dtype, copy=False)
 
 
 @dataclass(frozen=True, eq=False)

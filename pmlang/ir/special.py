@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, is_float
 
 _ERF_KNOTS_PER_UNIT = 64
 _ERF_SATURATES = 6
@@ -45,12 +45,12 @@ def rsqrt(x: Array) -> Array:
 
 
 def truncdiv(a: Array, b: Array) -> Array:
-    return np.trunc(a / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return np.trunc(a / b) if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
 def power(base: Array, exponent: Array) -> Array:
     """An integer to a negative power is the exact result, truncated: 0 unless the base is 1 or -1."""
-    if exponent.dtype.kind == "f" and (is_root := np.abs(exponent) == 0.5).any():
+    if is_float(exponent.dtype) and (is_root := np.abs(exponent) == 0.5).any():
         # NumPy may take a square root here. Unlike that, pow ignores the sign of an infinity or a zero.
         base = np.where(is_root & (np.isinf(base) | (base == 0)), np.abs(base), base)
     if exponent.dtype.kind != "i":

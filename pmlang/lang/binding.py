@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, GraphError, advice
 from pmlang.ir import Program, Tensor
-from pmlang.ir.dtypes import FLOAT32, Array, DType
+from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, find_result, on_host, resolve
@@ -103,7 +103,7 @@ def to_program(
     if that is None, any missing value is an error.
     """
     real = None if dtype is None else as_dtype(dtype)
-    if real is not None and real.kind != "f":
+    if real is not None and not is_float(real):
         name = advice("dtype", "--dtype")
         raise DTypeError(f"{name} is the type of the floating-point arrays, so it can't be {real}")
     given = shape_feeds(graph, shapes or {}) | resolve(graph, feeds or {})

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.primitives import COMPARISONS, FUNCTIONS
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.scope import SCOPE
@@ -69,7 +70,7 @@ def _is_real(division: Node) -> bool:
     while pending:
         node = pending.pop()
         if "dtype" in node.kwargs:
-            if np.dtype(node.kwargs["dtype"]).kind == "f":
+            if is_float(np.dtype(node.kwargs["dtype"])):
                 return True
         elif _op(node) in FUNCTIONS - {"pow"} or any(isinstance(a, float | np.floating) for a in node.args):
             return True

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
 from pmlang.ir import Program, Tensor
-from pmlang.ir.dtypes import Array, DType, convert, is_numeric
+from pmlang.ir.dtypes import Array, DType, convert, is_numeric, kind_of
 from pmlang.lang.arrays import as_array, is_foreign_array
 from pmlang.lang.node import Node
 from pmlang.lang.structure import reachable
@@ -150,7 +150,7 @@ def require_fixed(name: str, value: Any, fixed: Any) -> None:
 
 def as_size(value: Any, name: str) -> int:
     array = np.asarray(value)
-    number = array.item() if array.size == 1 and array.dtype.kind in "biuf" else None
+    number = array.item() if array.size == 1 and kind_of(array.dtype) in "biuf" else None
     if number is None or not float(number).is_integer():
         raise ShapeError(
             f"'{name}' is used as a size or a bound, so it must be a whole number, not {value!r}"

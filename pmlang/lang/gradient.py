@@ -7,6 +7,7 @@ from typing import Any
 
 from pmlang.errors import DTypeError, ShapeError, UnsupportedError
 from pmlang.ir import Tensor, build
+from pmlang.ir.dtypes import kind_of
 from pmlang.ir.gradient import gradients
 from pmlang.ir.tapes import UncappedLoopError
 from pmlang.lang.elaboration import Elaboration
@@ -78,7 +79,7 @@ def _(node: backward, run: Elaboration) -> tuple[Term, ...]:
         raise ShapeError(f"a loss must be one number, but {mention(loss)} has shape {result.shape}")
     tensors = [_differentiable(variable, run) for variable in variables]
     totals: Sequence[Tensor | None] = [None] * len(tensors)
-    if result.expr.dtype.kind in "fcO":
+    if kind_of(result.expr.dtype) in "fcO":
         root = builder.tensor_of(result)
         program = builder.program("", {member.name: member for member in (root, *tensors)})
         stops = [value.tensor for known, value in run.values.items() if isinstance(known, stop_gradient)]
@@ -112,7 +113,7 @@ def _differentiable(variable: Node, run: Elaboration) -> Tensor:
         raise UnsupportedError(
             f"{mention(variable)} has no array of its own here, so nothing can be differentiated by it"
         )
-    if tensor.dtype.kind not in "fO":
+    if kind_of(tensor.dtype) not in "fO":
         raise DTypeError(
             f"a gradient needs real floating-point values, but {mention(variable)} is {tensor.dtype}"
         )

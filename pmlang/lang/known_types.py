@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from pmlang.ir import Apply, Const, Expr, Load, Reduce, Statement, Tensor
-from pmlang.ir.dtypes import BOOL, INT64, OPEN, ValueType, holds, promote, python_dtype
+from pmlang.ir.dtypes import BOOL, INT64, OPEN, ValueType, holds, is_float, promote, python_dtype
 from pmlang.ir.primitives import PRIMITIVES, SEARCHES, accumulator_dtype
 
 # A tensor whose type isn't known has None, or no entry.
@@ -28,7 +28,7 @@ def known_type(expr: Expr, tensors: Types) -> ValueType | None:
             if (common := _common_type(operands, tensors, op)) is not None:
                 return ValueType(PRIMITIVES[op].result_dtype(common.dtype), common.weak)
         case Reduce(op, _, body) if op not in SEARCHES and (own := known_type(body, tensors)) is not None:
-            is_kept = own.dtype.kind == "f" or (isinstance(body, Apply) and body.dtype != OPEN)
+            is_kept = is_float(own.dtype) or (isinstance(body, Apply) and body.dtype != OPEN)
             return own if is_kept else ValueType(accumulator_dtype(op, own.dtype), own.weak)
     return None
 

@@ -35,14 +35,15 @@ from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.dtypes import (
     BOOL,
-    FLOAT16,
     FLOAT32,
+    HALF_FLOATS,
     INT32,
     INT64,
     OPEN,
     Array,
     DType,
     ValueType,
+    is_float,
     is_numeric,
     is_python_number,
     promote,
@@ -185,15 +186,15 @@ class ProgramBuilder(StepDefinitions):
     def working(self, dtype: DType) -> DType:
         """As `storage`, for a value that is on its way to a result, and so needs at least float32."""
         stored = self.storage(dtype)
-        return FLOAT32 if stored == FLOAT16 != dtype else stored
+        return FLOAT32 if stored in HALF_FLOATS and stored != dtype else stored
 
     def storage(self, dtype: DType, variable: Node | None = None) -> DType:
-        """The type that holds values of `dtype`. A variable marked `wide` never narrows to float16."""
+        """The type that holds values of `dtype`. A variable marked `wide` never narrows to 16 bits."""
         if variable is not None and variable.kwargs.get("wide"):
             return self.working(dtype)
         if self.is_open:
             return OPEN
-        return self.real if self.real is not None and dtype.kind == "f" else dtype
+        return self.real if self.real is not None and is_float(dtype) else dtype
 
     def input(self, name: str, shape: tuple[int, ...], dtype: DType, role: Role, variable: Node) -> Term:
         weak = role is Role.SCALAR

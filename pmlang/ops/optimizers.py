@@ -10,6 +10,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, UnsupportedError
+from pmlang.ir.dtypes import is_float
 from pmlang.lang.element_types import cast_like, widened_if_real
 from pmlang.lang.node import is_concrete
 from pmlang.lang.scope import user_source
@@ -23,7 +24,7 @@ from pmlang.ops.symbolic import is_number
 
 def own_dtype(param: Operand) -> np.dtype:
     """The type in which a parameter is declared or initialised, else float32."""
-    is_typed = param.default is not None and np.asarray(param.default).dtype.kind == "f"
+    is_typed = param.default is not None and is_float(np.asarray(param.default).dtype)
     return param.dtype or (np.asarray(param.default).dtype if is_typed else np.dtype("float32"))
 
 

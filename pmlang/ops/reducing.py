@@ -8,7 +8,7 @@ from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.ir.dtypes import FLOAT16
+from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.lang.element_types import cast_like, widened, widened_if_real
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_axis, element_count
@@ -151,7 +151,7 @@ class _Scan:
         exists, place = self.earlier(1)
         term = pm.where(exists, self.data[place], neutral) if exclusive else self.data[self.at]
         dtype = declared_dtype(self.out)
-        return pm.cast(dtype, term) if dtype and dtype != FLOAT16 else fold([], widened_if_real(term))
+        return pm.cast(dtype, term) if dtype and dtype not in HALF_FLOATS else fold([], widened_if_real(term))
 
     def held(self, name: str, value: Operand) -> pm.temp:
         variable = pm.temp(name, shape=self.data.dims)

@@ -10,6 +10,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, UnknownNameError
+from pmlang.ir.dtypes import is_float
 from pmlang.lang.binding import descendants, final_outputs
 from pmlang.lang.feeds import find
 from pmlang.lang.node import Node
@@ -102,8 +103,8 @@ def _trainable(model: Node) -> list[str]:
 
 def _is_real(weight: pm.state) -> bool:
     if weight.dtype is not None:
-        return weight.dtype.kind == "f"
-    return weight.default is None or np.asarray(weight.default).dtype.kind == "f"
+        return is_float(weight.dtype)
+    return weight.default is None or is_float(np.asarray(weight.default).dtype)
 
 
 def _as_parameter(model: Node, name: str) -> pm.state:

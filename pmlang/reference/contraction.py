@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pmlang.ir import Apply, Expr, Reduce
-from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array
+from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, kind_of
 
 # BLAS adds float32 terms one after another, which past this many can be off by 1e-4.
 _LONGEST_SUM = 8192
@@ -43,7 +43,7 @@ def _is_outer_product(expr: Expr) -> bool:
 def contract(operands: Sequence[Array], summed: Sequence[int]) -> Array:
     """The sum over some axes of the product of arrays that broadcast. Summed axes keep length 1."""
     pending = list(operands)
-    if len(pending) > 2 and pending[0].dtype.kind in "fc" and not _commute(pending):
+    if len(pending) > 2 and kind_of(pending[0].dtype) in "fc" and not _commute(pending):
         raise OrderMattersError
     while len(pending) > 1:
         pairs = [(a, b) for b in range(len(pending)) for a in range(b)]

@@ -27,7 +27,7 @@ from pmlang.ir import (
     ravel,
 )
 from pmlang.ir.build import TRUE
-from pmlang.ir.dtypes import FLOAT64, Array, DType
+from pmlang.ir.dtypes import FLOAT64, Array, DType, is_float
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.inline import inline
 from pmlang.ir.needed_checks import with_needed_checks
@@ -333,4 +333,4 @@ def _reduce(reduction: Reduce, parts: Sequence[Expr], block: Block, rank: int, g
 
 def _wide(fold: str, dtype: DType) -> DType:
     """NumPy adds pairwise only along a contiguous axis; float64 keeps the other orders as accurate."""
-    return FLOAT64 if fold in ("add", "mul") and dtype.kind == "f" else dtype
+    return FLOAT64 if fold in ("add", "mul") and is_float(dtype) else dtype

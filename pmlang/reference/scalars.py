@@ -10,14 +10,15 @@ import numpy as np
 
 from pmlang.errors import DTypeError, UnsupportedError
 from pmlang.ir.dtypes import (
-    FLOAT16,
     FLOAT32,
     FLOAT64,
+    HALF_FLOATS,
     INT64,
     Array,
     DType,
     ValueType,
     convert,
+    is_float,
     promote,
     type_for_misfit,
     type_like,
@@ -82,7 +83,7 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
     if opcode == "where":
         return Values(np.where(first.array, *(branch.array.astype(dtype) for branch in operands[1:])), weak)
     primitive = PRIMITIVES[OPCODES[CODES[opcode]].op_name]
-    if opcode in REDUCTION_STEPS and (opcode != "dot" or dtype == FLOAT16):
+    if opcode in REDUCTION_STEPS and (opcode != "dot" or dtype in HALF_FLOATS):
         dtype = accumulator_dtype(primitive.name, dtype)
     if weak and dtype == INT64 and opcode in _GROWING:
         _refuse_overflow(opcode, operands)
@@ -104,7 +105,7 @@ def _operand_type(opcode: str, operands: Sequence[Values]) -> ValueType:
     match opcode:
         case "widened" | "widened_if_real":
             return widened_type(types[0], only_real=opcode != "widened")
-        case "accumulated" if types[0].dtype.kind != "f":
+        case "accumulated" if not is_float(types[0].dtype):
             return ValueType(accumulator_dtype("add", types[0].dtype), types[0].weak)
         case "accumulated":
             return types[0]
@@ -225,7 +226,7 @@ class ScalarRun:
         codes, words = self._types[references], self._words[references]
         present = np.flatnonzero(np.bincount(codes.reshape(-1)))
         if len(present) <= 1:
-            dtype, weak = TYPES[present[0]] if len(present) else TYPES[-1]
+            dtype, weak = TYPES[present[0]] if len(present) else ValueType(FLOAT64)
             return Values(from_words(words, dtype), weak)
         dtype, weak = promote([TYPES[code] for code in present])
         parts = [
@@ -294,10 +295,10 @@ class ScalarRun:
             for part in (widening, ~widening):
                 self._compute_group(code, types, _numbers(rows)[part], [column[part] for column in operands])
             return
-        if name == "prod" and (own := _operand_type(name, values)).dtype.kind == "f":
+        if name == "prod" and is_float((own := _operand_type(name, values)).dtype):
             self._multiply_scaled(rows, operands, values)
             self._types[rows] = TYPE_CODES[own]
-        elif name in REDUCTION_STEPS and (own := _operand_type(name, values)).dtype == FLOAT16:
+        elif name in REDUCTION_STEPS and (own := _operand_type(name, values)).dtype in HALF_FLOATS:
             # Its word keeps the precision of float32 for the next step. Any other reader rounds it.
             wide = [Values(from_words(self._words.take(column), FLOAT32)) for column in operands[:2]]
             self._words[rows], self._types[rows] = to_words(compute(name, wide).array), TYPE_CODES[own]
@@ -334,13 +335,13 @@ class ScalarRun:
 
 
 def _is_narrow(own: ValueType) -> bool:
-    return not own.weak and (own.dtype == FLOAT16 or (own.dtype.kind != "f" and own.dtype != INT64))
+    return not own.weak and (own.dtype in HALF_FLOATS or (not is_float(own.dtype) and own.dtype != INT64))
 
 
 def _can_differ(part: ValueType, whole: ValueType) -> bool:
     """Whether arithmetic on a part of an array can give more than a rounding apart in the array's type."""
     return part != whole and (
-        _is_narrow(part) or (part.weak and _is_narrow(whole) and whole.dtype.kind != "f")
+        _is_narrow(part) or (part.weak and _is_narrow(whole) and not is_float(whole.dtype))
     )
 
 

@@ -15,6 +15,7 @@ from pmlang.backends.genesys.placing import Placing
 from pmlang.backends.genesys.selection import lane_operations
 from pmlang.ir import Apply, Layer, Program, Reduce, Statement, Tensor
 from pmlang.ir.affine import points
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.traverse import has_loads, loads, postorder
 from pmlang.passes.quantize.operands import Static, is_view, product_of_views, row_write
 from pmlang.passes.quantize.placement import from_positions
@@ -82,7 +83,7 @@ def host_cycles(operation_count: int, traffic: int, config: Config) -> int:
 
 def _positions(program: Program, static: Static) -> set[Tensor]:
     """In a graph of integers alone, 64-bit ones and masks are data like any other."""
-    has_reals = any(tensor.dtype.kind == "f" for tensor in (*program.inputs, *program.producers))
+    has_reals = any(is_float(tensor.dtype) for tensor in (*program.inputs, *program.producers))
     has_cache = any(statement.write for statement in program.statements)
     found = from_positions(program, static)
     return found if has_reals else {tensor for tensor in found if has_cache and tensor.dtype.itemsize == 8}

@@ -18,7 +18,7 @@ from pmlang.backends.genesys.machine import Machine
 from pmlang.backends.genesys.memories import Memory
 from pmlang.errors import FeedError, MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, is_float
 from pmlang.passes.quantize.network import compute
 
 _MOST_CLIPPED = 0.5  # of an input's norm; less than this simply saturates
@@ -84,7 +84,7 @@ class Run:
         results = self._on_host(step.statements)
         for statement in step.statements:
             if statement.out.dtype.kind in "iu" and statement.out in self._fed_to_layers:
-                reals = [tensor for tensor in statement.reads if tensor.dtype.kind == "f"]
+                reals = [tensor for tensor in statement.reads if is_float(tensor.dtype)]
                 for tensor in reals:
                     self._check_rounding(
                         statement, tensor, results[tensor] if tensor in results else self.values[tensor]

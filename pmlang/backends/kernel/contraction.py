@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, stride
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Reduce, build
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import FLOAT16, FLOAT32
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS
 from pmlang.ir.guards import Guard, is_in_range, operand_guards
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import loads, postorder, replace_parts
@@ -86,13 +86,13 @@ def online_weight(peak: Reduce) -> Expr:
 
 
 def factors(term: Expr) -> list[Expr]:
-    """Of a sum's term, in which a divisor d counts as 1 / d. Roundings to float16 are dropped."""
+    """Of a sum's term, in which a divisor d counts as 1 / d. Roundings to 16 bits are dropped."""
     match term:
         case Apply("mul", (first, second)):
             return factors(first) + factors(second)
         case Apply("truediv", (first, second)) if not isinstance(first, Const):
             return [*factors(first), build.apply("truediv", build.constant(1, term.dtype), second)]
-        case Apply("cast", (inner,)) if {term.dtype, inner.dtype} == {FLOAT16, FLOAT32}:
+        case Apply("cast", (inner,)) if {term.dtype, inner.dtype} <= {*HALF_FLOATS, FLOAT32}:
             return factors(inner)
     return [term]
 
@@ -143,7 +143,7 @@ def find_nested(kernel: Kernel) -> Nested | None:
     inner = outer_reductions([fold.body for fold in folds], (*kernel.axes, *columns))
     inner = [reduction for reduction in inner if not is_small(reduction) and reduction not in folds]
     peaks = [fold for fold in folds if fold.op == "max" and online_weight(fold) in kernel.parts]
-    peak = peaks[0] if peaks and peaks[0].dtype in (FLOAT16, FLOAT32) else None
+    peak = peaks[0] if peaks and peaks[0].dtype in (*HALF_FLOATS, FLOAT32) else None
     if not inner and peak is None:
         return None
     raised = peak and online_weight(peak)

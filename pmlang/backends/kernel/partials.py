@@ -9,7 +9,7 @@ from pmlang.backends.kernel.contraction import Nested, online_weight
 from pmlang.backends.kernel.form import Kernel, Store, outer_reductions, table_over
 from pmlang.ir import Expr, Index, Load, Reduce, Tensor, affine, box, build
 from pmlang.ir.affine import ceil_div, points
-from pmlang.ir.dtypes import INT32, INT64
+from pmlang.ir.dtypes import INT32, INT64, is_float
 from pmlang.ir.primitives import SEARCHES, identity
 
 _SEPARATION = 256  # elements, so that no thread writes to a cache line that another has fetched ahead
@@ -61,7 +61,7 @@ def split_reductions(kernel: Kernel, parts: int, name: str = "\0part", nested: N
         extreme = SEARCHES[reduction.op]
         own = stored(Reduce(extreme, reduction.over, reduction.body))
         wins = build.apply("eq", own, Reduce(extreme, (part,), own))
-        if own.dtype.kind == "f":
+        if is_float(own.dtype):
             wins = build.apply("or_", wins, build.apply("isnan", own))
         dtype = INT32 if points(reduction.over) < 2**31 else INT64
         beyond = build.constant(points(reduction.over), dtype)

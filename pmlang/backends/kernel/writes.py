@@ -10,7 +10,7 @@ from pmlang.backends.kernel.form import flat_position, position_in
 from pmlang.ir import Const, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, Write, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, DType
 from pmlang.ir.traverse import rewrite
 
 _MANY_TERMS = 1 << 13  # equal ones, added one by one in float32, are then off by nearly 1e-4
@@ -131,7 +131,7 @@ class _Lowering:
                 terms, 4 * points(statement.axes) // max(statement.out.size, 1)
             )  # about evenly spread
         is_long = dtype == FLOAT32 and write.combine == "add" and terms > _MANY_TERMS
-        return self.widest_float if is_long else FLOAT32 if dtype == FLOAT16 else dtype
+        return self.widest_float if is_long else FLOAT32 if dtype in HALF_FLOATS else dtype
 
     def _combine_in(self, dtype: DType, statement: Statement, write: Write) -> None:
         assert isinstance(write.base, Tensor)

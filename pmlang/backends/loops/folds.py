@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pmlang.ir import Expr, build
-from pmlang.ir.dtypes import DType
+from pmlang.ir.dtypes import DType, is_float
 from pmlang.ir.primitives import SEARCHES, identity
 
 # A search that meets its terms in order needn't compare positions, since the first of equals stays.
@@ -36,7 +36,7 @@ def next_state(fold: str, state: Sequence[Expr], values: Sequence[Expr]) -> tupl
     def holds_against(own: Expr, other: Expr) -> Expr:
         is_as_good = build.apply("ge" if search == "argmax" else "le", own, other)
         return (
-            build.apply("or_", is_as_good, build.apply("isnan", own)) if own.dtype.kind == "f" else is_as_good
+            build.apply("or_", is_as_good, build.apply("isnan", own)) if is_float(own.dtype) else is_as_good
         )
 
     stays = holds_against(state[0], values[0])

@@ -16,7 +16,7 @@ from pmlang.backends.loops.folds import initial_state
 from pmlang.backends.loops.nest import For, LoopIndex, Memory, Node, Store, allocate, assign, block
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64
 from pmlang.ir.expr import Symbol
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import postorder, replace_parts
@@ -112,7 +112,7 @@ class _Lowering:
 
     def _accumulator(self, reduction: Reduce) -> tuple[Load, ...]:
         number, dtype = next(self.accumulator_numbers), reduction.body.dtype
-        tensors = [Tensor(f"acc{number}", (), FLOAT32 if dtype == FLOAT16 else dtype)]
+        tensors = [Tensor(f"acc{number}", (), FLOAT32 if dtype in HALF_FLOATS else dtype)]
         if reduction.op in SEARCHES:
             tensors.append(Tensor(f"arg{number}", (), INT32 if points(reduction.over) < 2**31 else INT64))
         return tuple(Load(tensor, ()) for tensor in tensors)

@@ -32,7 +32,7 @@ from pmlang.backends.settings import whole_number
 from pmlang.errors import ConfigError, MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.lang import Node
 from pmlang.lang.feeds import arrays_for
@@ -66,7 +66,7 @@ class Workload:
         self.weights = {own for own, role in program.inputs.items() if role is Role.WEIGHT} | {
             *program.constants
         }
-        self.has_reals = any(tensor.dtype.kind == "f" for tensor in program.inputs)
+        self.has_reals = any(is_float(tensor.dtype) for tensor in program.inputs)
         self.layers = {
             statement: as_layer(statement, self.weights)
             for statement in self.program.statements
@@ -333,7 +333,7 @@ class MappedProgram:
         rows = []
         for name, tensor in tensors.items():
             bits = [tensor.size * 8 * tensor.dtype.itemsize, tensor.size * self._width(tensor)]
-            if tensor.dtype.kind == "f" and bits[0] != bits[1]:
+            if is_float(tensor.dtype) and bits[0] != bits[1]:
                 read, written = bits if is_inward else bits[::-1]
                 row = self._on_host(name, "convert", tensor.size, read, written)
                 rows.append(replace(row, is_conversion=True))

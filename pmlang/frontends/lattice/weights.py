@@ -12,6 +12,7 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang.errors import FileFormatError, UnknownNameError, UnsupportedError
 from pmlang.frontends.lattice.syntax import Choice
+from pmlang.ir.dtypes import is_float
 from pmlang.lang.node import Node, Size
 from pmlang.ops.sparse import PackedWeight
 from pmlang.safetensors_file import read_safetensors
@@ -55,7 +56,7 @@ class WeightFile:
     def _state(self, name: str, is_code: bool = False) -> Node:
         if name not in self._states:
             array = self._arrays[name]
-            if (array.dtype != np.uint32) if is_code else (array.dtype.kind != "f"):
+            if (array.dtype != np.uint32) if is_code else (not is_float(array.dtype)):
                 wanted = "uint32" if is_code else "floating-point"
                 raise FileFormatError(f"'{name}' must hold {wanted} values, not {array.dtype} ones")
             values = array if is_code else array.astype(np.float32, copy=False)

@@ -14,7 +14,7 @@ from pmlang import ops
 from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.builder import Builder
 from pmlang.frontends.onnx.values import Value, object_array
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, Array, DType
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, Array, DType, is_float
 from pmlang.lang import Template
 from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis
@@ -146,7 +146,7 @@ class Operator:
     def cast(self, x: Value, dtype: DType, result: int | None = None) -> Value:
         if x.dtype == dtype:
             return x
-        is_exact = (x.dtype.kind != "f" or dtype.kind == "f") and (
+        is_exact = (not is_float(x.dtype) or is_float(dtype)) and (
             x.is_constant or (dtype.kind == "i" and dtype.itemsize >= 4)
         )
         fold = (lambda a: _converted(a, dtype)) if is_exact else None
@@ -154,7 +154,7 @@ class Operator:
 
     def widened(self, position: int = 0) -> Value:
         """An input, in a type in which its products and sums keep their range and precision."""
-        return self.cast(self[position], FLOAT32) if self[position].dtype == FLOAT16 else self[position]
+        return self.cast(self[position], FLOAT32) if self[position].dtype in HALF_FLOATS else self[position]
 
     def reshape(self, x: Value, shape: Sequence[Size], result: int | None = None) -> Value:
         shape = tuple(shape)

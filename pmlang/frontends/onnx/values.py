@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pmlang.errors import UnsupportedError, advice
-from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.dtypes import Array, DType, is_float
 from pmlang.lang import Node, Template
 from pmlang.lang.node import Shape
 
@@ -56,9 +56,7 @@ class Value:
     @property
     def is_foldable(self) -> bool:
         """Weights stay in the graph, so that they can be replaced. Integer vectors are taken as settings."""
-        is_weight = self.is_initializer and (
-            self.dtype.kind == "f" or self.dtype.itemsize < 4 or self.rank > 1
-        )
+        is_weight = self.is_initializer and (is_float(self.dtype) or self.dtype.itemsize < 4 or self.rank > 1)
         return self.known is not None and self.known.size <= MAX_FOLDED and not is_weight
 
 

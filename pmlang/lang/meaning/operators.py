@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.errors import GraphError
 from pmlang.ir import Const, build
-from pmlang.ir.dtypes import FLOAT64, INT64
+from pmlang.ir.dtypes import FLOAT64, INT64, is_float, kind_of
 from pmlang.ir.primitives import PRIMITIVES, accumulator_dtype
 from pmlang.ir.traverse import has_loads
 from pmlang.lang.elaboration import Elaboration
@@ -59,7 +59,7 @@ def _index_arithmetic(node: index_op, run: Elaboration) -> Term:
 
 def _exponent(node: Node, base: Term, exponent: Term, run: Elaboration) -> Term:
     """A Python integer that can be negative counts as a float, so that `2 ** -i` is a fraction."""
-    if not exponent.weak or exponent.expr.dtype.kind != "i" or base.expr.dtype.kind in "fc":
+    if not exponent.weak or exponent.expr.dtype.kind != "i" or kind_of(base.expr.dtype) in "fc":
         return exponent
     known = build.as_affine(exponent.expr)
     if known is not None:
@@ -82,7 +82,7 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
             return builder.where(*terms)
         case "cast":
             source, dtype = terms[0], np.dtype(node.kwargs["dtype"])
-            is_count = source.weak or source.expr.dtype.kind != "f"  # which must keep its digits
+            is_count = source.weak or not is_float(source.expr.dtype)  # which must keep its digits
             return builder.cast(source, dtype, is_working=is_count)
         case "widened" | "widened_if_real":  # the conversions of a lowered graph, as nodes
             return builder.widened(terms[0], only_real=op != "widened")

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.errors import ShapeError
 from pmlang.ir import Const, Expr, Reduce, box, build, ravel
-from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType
+from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType, is_float
 from pmlang.ir.primitives import REDUCTION_NAMES, SEARCHES, accumulator_dtype, identity
 from pmlang.ir.traverse import to_affine
 from pmlang.lang.elaboration import Elaboration
@@ -56,7 +56,7 @@ def fold(op: str, term: Term, rank: int, dtype: DType | None, run: Elaboration) 
     result = Term(term.shape[:rank], total, term.domain[:rank], term.weak and dtype is None)
     if builder.is_open:
         return _stored_reduction(result, term, run)
-    if dtype is None and own.kind == "f" and total.dtype != own:
+    if dtype is None and is_float(own) and total.dtype != own:
         result = builder.cast(builder.store(result, ".wide"), own)
     return builder.store(result)
 

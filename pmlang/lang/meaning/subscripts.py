@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, ShapeError
 from pmlang.ir import Affine, Const, Expr, Site, build
-from pmlang.ir.dtypes import INT64
+from pmlang.ir.dtypes import INT64, is_float
 from pmlang.ir.guards import proved
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import var_index
@@ -35,7 +35,7 @@ def _is_whole_ratio(operand: Any, run: Elaboration) -> bool:
     if not isinstance(operand, Node) or operand in run.data_dependent:
         return False
     values = np.asarray(run.python(operand))
-    return values.dtype.kind == "f" and bool(np.all(values % 1 == 0))
+    return is_float(values.dtype) and bool(np.all(values % 1 == 0))
 
 
 def subscripts_of(
@@ -52,7 +52,7 @@ def subscripts_of(
             raise ShapeError(
                 f"{mention(operand)} has shape {term.shape}, so it needs a subscript to serve as one"
             )
-        if term.expr.dtype.kind == "f" and _is_whole_ratio(operand, run):
+        if is_float(term.expr.dtype) and _is_whole_ratio(operand, run):
             term = run.builder.cast(term, INT64)
         value = over(term, extents).expr
         if value.dtype.kind not in "iuO":

@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType, ValueType
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, DType, ValueType, kind_of
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.program import counters_in
 from pmlang.ir.traverse import has_loads, varying_terms
@@ -108,7 +108,7 @@ def written(node: write, run: Elaboration) -> Term:
         out = builder.tabulate(shape, Term(source.shape, body).at(loops))
     else:
         assert old is not None
-        wide = FLOAT32 if dtype == FLOAT16 and combine in ("add", "mul") else dtype  # as in any sum
+        wide = FLOAT32 if dtype in HALF_FLOATS and combine in ("add", "mul") else dtype  # as in any sum
         start = Term(shape, builder.operand(old, wide))
         base = start.expr if isinstance(start.expr, Const) else builder.tensor_of(start)
         run.name_indices(dict.fromkeys(source.domain, 0))
@@ -152,7 +152,7 @@ def _refuse_collisions(
 
 def _refuse_fractions(node: write, source: Term, dtype: DType) -> None:
     """The result would depend on whether each value is truncated or their total."""
-    if dtype.kind in "biu" and source.expr.dtype.kind in "fc":
+    if dtype.kind in "biu" and kind_of(source.expr.dtype) in "fc":
         message = f"'{node.variable.name}' holds {dtype} values, and can't accumulate {source.expr.dtype}"
         raise DTypeError(f"{message}; convert with pm.cast")
 

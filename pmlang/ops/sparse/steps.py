@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.errors import DTypeError, FeedError, LimitError, ShapeError
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import INT32, Array
+from pmlang.ir.dtypes import INT32, Array, kind_of
 from pmlang.lang.feeds import as_size, conform
 from pmlang.lang.host_steps import step
 from pmlang.ops.sparse.geometry import Geometry
@@ -212,7 +212,7 @@ def given_points(
 ) -> Points:
     if np.shape(points) != (rows, 3):
         raise ShapeError(f"'{name}' must have shape ({rows}, 3), not {np.shape(points)}")
-    if points.dtype.kind not in "iuf":
+    if kind_of(points.dtype) not in "iuf":
         raise DTypeError(f"'{name}' must hold real numbers, not {points.dtype} values")
     count = _active_count(active, rows)
     size, origin = np.array(grid, np.float32)

@@ -17,7 +17,7 @@ from pmlang.errors import (
     SubscriptError,
     UnknownNameError,
 )
-from pmlang.ir.dtypes import Array, is_numeric, is_python_number
+from pmlang.ir.dtypes import Array, is_float, is_numeric, is_python_number
 from pmlang.ir.scalars import CODES, LEAVES, Variable, as_array
 from pmlang.lang import arrays, feeds
 from pmlang.lang.calling import as_request
@@ -51,7 +51,7 @@ def require_one_meaning(graph: LoweredGraph, names: list[str], given: Mapping[st
 def _require_alike(names: list[str], results: list[Any], widened: list[Any]) -> None:
     """A row can't tell which array it reads a value through, so if the two differ, neither is sure."""
     for name, own, other in zip(names, results, widened):
-        tolerance = _ROUNDING if np.result_type(own, other).kind == "f" else 0
+        tolerance = _ROUNDING if is_float(np.result_type(own, other)) else 0
         if not np.allclose(own, other, rtol=tolerance, atol=0, equal_nan=True):
             raise DTypeError(
                 f"'{name}' comes from an array whose parts have different types, which a lowered graph"

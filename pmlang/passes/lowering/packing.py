@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import GraphError, LimitError, UnsupportedError
-from pmlang.ir.dtypes import Array, is_python_number
+from pmlang.ir.dtypes import Array, is_python_number, kind_of
 from pmlang.ir.scalar_names import Segment, position_in
 from pmlang.ir.scalars import (
     ARITIES,
@@ -53,7 +53,7 @@ class Packing:
     def reference(self, operand: Any, reader: Node | None = None) -> int:
         if isinstance(operand, Node):
             return self.rows[operand]
-        is_real = np.size(operand) == 1 and np.asarray(operand).dtype.kind in "biuf"
+        is_real = np.size(operand) == 1 and kind_of(np.asarray(operand).dtype) in "biuf"
         if not is_real and not is_python_number(operand):
             raise UnsupportedError(
                 f"'{reader and reader.name}' has the operand {operand!r}, which isn't a number"

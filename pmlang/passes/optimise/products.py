@@ -8,6 +8,7 @@ from pmlang.ir import Expr, Program, Reduce, Statement, build
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.derivatives import Value
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.guards import split_guard
 from pmlang.ir.primitives import identity
 from pmlang.ir.stretches import by_stretches
@@ -23,7 +24,7 @@ def with_checked_products(program: Program) -> Program:
     definitions = Definitions.rewriting(program)
     for statement in program.statements:
         match statement.body, statement.write:
-            case Reduce("mul", over) as product, None if product.dtype.kind == "f" and points(over) > 2:
+            case Reduce("mul", over) as product, None if is_float(product.dtype) and points(over) > 2:
                 statement = replace(statement, body=_checked(statement, product, definitions))
         definitions.add(statement)
     return program.with_statements(definitions)

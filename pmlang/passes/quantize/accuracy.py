@@ -10,7 +10,7 @@ import numpy as np
 
 from pmlang.errors import AccuracyError, FeedError, MissingValueError, PmlangError, advice
 from pmlang.ir import Program, Role, Tensor
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, is_float
 from pmlang.passes.quantize.calibration import MASKED, Arrays, Observations, StaticValues, sketch, traced
 from pmlang.passes.quantize.forms import Widths, top_of
 from pmlang.passes.quantize.placement import Placement, function_of
@@ -151,7 +151,7 @@ class Quantizer:
         states = {tensor.name for tensor, role in self.source.inputs.items() if role is Role.STATE}
         distances = {tensor: _Distance() for tensor in stand_for}
         outputs = {
-            name: _Distance() for name, tensor in self.source.outputs.items() if tensor.dtype.kind == "f"
+            name: _Distance() for name, tensor in self.source.outputs.items() if is_float(tensor.dtype)
         }
         for sample, sketches, results in zip(self.seen.checked, self.seen.sketches, self.seen.results):
             for tensor, value in traced(result.program, {**sample, **result.weights}):

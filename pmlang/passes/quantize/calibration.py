@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.errors import MissingValueError, advice
 from pmlang.ir import Const, Expr, Index, Label, Load, Program, Role, Statement, Tensor
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.inline import inline
 from pmlang.passes.quantize.operands import Names
 from pmlang.reference import run_statements
@@ -116,7 +116,7 @@ def observe(program: Program, samples: Sequence[Arrays], varying: set[Tensor]) -
     for number, sample in enumerate(samples):
         sketches, results = {}, {}
         for tensor, value in traced(program, sample):
-            if tensor.dtype.kind != "f" or tensor not in varying:
+            if not is_float(tensor.dtype) or tensor not in varying:
                 continue
             magnitudes = np.abs(value)
             largest = float(magnitudes.max(initial=0))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pmlang.ir import Apply, Const, Program, Statement
 from pmlang.ir.build import apply
+from pmlang.ir.dtypes import is_float
 from pmlang.passes.quantize.operands import opened
 from pmlang.passes.quantize.placement import Placement
 
@@ -30,7 +31,7 @@ def with_clamps(program: Program) -> Program:
 
 def _as_clamp(statement: Statement, program: Program) -> Statement | None:
     match statement.body:
-        case Apply("where", (condition, chosen, other)) if statement.out.dtype.kind == "f":
+        case Apply("where", (condition, chosen, other)) if is_float(statement.out.dtype):
             test = opened(condition, program)
         case _:
             return None

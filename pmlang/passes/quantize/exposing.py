@@ -7,6 +7,7 @@ from functools import partial
 
 from pmlang.ir import Index, Load, Program, Reduce, Statement, Tensor, affine, box, ravel
 from pmlang.ir.build import as_value, load
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.inline import inline
 from pmlang.ir.padding import padded_product
 from pmlang.ir.traverse import replace_parts, substitute
@@ -29,7 +30,7 @@ def exposed(program: Program) -> Program:
         return is_term and (is_product or _expands(producer))
 
     def is_free(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
-        is_negation = getattr(producer.body, "op", "") == "neg" and producer.out.dtype.kind == "f"
+        is_negation = getattr(producer.body, "op", "") == "neg" and is_float(producer.out.dtype)
         is_choice = getattr(reader.body, "op", "") == "where" and not is_aligned(load, reader)
         return is_view(producer) or (is_negation and is_choice)  # as in a rotation's other half
 

@@ -15,6 +15,7 @@ from pmlang.ir import Apply, Const, Expr, Index, Load, Program, Reduce, Statemen
 from pmlang.ir.affine import points
 from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.definitions import Definitions
+from pmlang.ir.dtypes import is_float, kind_of
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.traverse import in_order, loads, postorder, rewrite
 from pmlang.passes.quantize.calibration import StaticValues
@@ -69,7 +70,7 @@ def _as_quantized(expr: Expr, program: Program, over: tuple[Index, ...]) -> _Qua
 
     scale: Expr | None = None
     zero: Expr = constant(0, _INT32)
-    if expr.dtype.kind == "f":
+    if is_float(expr.dtype):
         match opened(source(expr), program):
             case Apply("mul", (steps, factor)) if factor.indices.isdisjoint(over):
                 expr, scale = steps, factor
@@ -95,7 +96,7 @@ def without_zero_points(program: Program, statics: StaticValues) -> Program:
         views, body = _factor_views(statement), statement.body
         over = body.over if isinstance(body, Reduce) else ()
         found = [factor for view in views or () if (factor := _as_quantized(view.element, program, over))]
-        is_plain = body.dtype.kind != "f" and all(
+        is_plain = not is_float(body.dtype) and all(
             factor.element.dtype == _INT8 and getattr(factor.zero, "value", 1) == 0 for factor in found
         )
         if views and len(found) == 2 and not is_plain and body.dtype.itemsize >= 4:
@@ -171,7 +172,7 @@ class _Expansion:
             value = apply("sub", value, total("left", a, cast(points, _INT32)))
         elif has_q:
             value = apply("sub", value, apply("mul", q, total("left", a, in_b)))
-        if statement.out.dtype.kind == "f":
+        if is_float(statement.out.dtype):
             whole = self.names.tensor(f"{statement.out.name}.steps", statement.out.shape, _INT32)
             self.statements.append(replace(statement, out=whole, body=value))
             value = load(whole, statement.axes)
@@ -195,7 +196,7 @@ def with_one_function_each(program: Program) -> Program:
         return element
 
     def is_curved(part: Expr) -> bool:
-        is_real = any(operand.dtype.kind == "f" for operand in part.operands) and part.dtype.kind in "fb"
+        is_real = any(is_float(operand.dtype) for operand in part.operands) and kind_of(part.dtype) in "fb"
         return is_real and (
             function_of(part, static) is not None or getattr(part, "op", "") in ("max", "min", "abs")
         )
@@ -213,7 +214,7 @@ def with_one_function_each(program: Program) -> Program:
         return None if operands == part.operands else Apply(part.op, operands, part.dtype)
 
     for statement in program.statements:
-        is_compound = statement.out.dtype.kind == "f" and statement.out not in static and not statement.write
+        is_compound = is_float(statement.out.dtype) and statement.out not in static and not statement.write
         if (
             is_compound
             and not statement.body.can_fail
@@ -252,7 +253,7 @@ def with_factors_outside(program: Program) -> Program:
     static, definitions = Static.of(program), Definitions.rewriting(program)
     for statement in program.statements:
         body, views = statement.body, _factor_views(statement)
-        if not views or body.dtype.kind != "f" or statement.out in static:
+        if not views or not is_float(body.dtype) or statement.out in static:
             definitions.add(statement)
             continue
         assert isinstance(body, Reduce)

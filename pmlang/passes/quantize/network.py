@@ -11,7 +11,7 @@ import numpy as np
 
 from pmlang.errors import FeedError
 from pmlang.ir import Program, Role, Tensor
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.padding import with_padding
 from pmlang.lang import Node
 from pmlang.lang.feeds import arrays_for
@@ -120,7 +120,7 @@ class Network:
             data = [tensor for tensor, role in self.program.inputs.items() if role is Role.DATA]
             require_values(data, samples[0])
             reals = [
-                tensor for tensor in data if tensor.dtype.kind == "f" and tensor not in placement.exponents
+                tensor for tensor in data if is_float(tensor.dtype) and tensor not in placement.exponents
             ]
             for tensor in reals:
                 if any(np.isnan(sample.get(tensor.name, 0)).any() for sample in samples):

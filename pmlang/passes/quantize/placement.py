@@ -20,6 +20,7 @@ from pmlang.ir import (
     Tensor,
     affine,
 )
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise
 from pmlang.ir.primitives import COMPARISONS, identity
@@ -52,7 +53,7 @@ def function_of(expr: Expr, static: Static) -> str | None:
             return None
         case Apply("add" | "sub" | "neg" | "max" | "min" | "abs"):
             return None
-        case Apply("cast", (operand,)) if operand.dtype.kind != "f":
+        case Apply("cast", (operand,)) if not is_float(operand.dtype):
             return None
         case Apply("mul", operands) if any(map(static.covers, operands)):
             return None
@@ -121,7 +122,7 @@ class Placement:
                 if not (reader.out.dtype.kind == "b" and _largest_constant(reader.body) >= _HUGE)
             ]
             if (
-                tensor.dtype.kind == "f"
+                is_float(tensor.dtype)
                 and tensor not in self.outputs
                 and readers
                 and all(map(passes_on, readers))
@@ -221,7 +222,7 @@ class Placement:
             return any(getattr(operand, "value", 1) == 0 for operand in body.operands)
         if statement.out in self.exponents and _largest_constant(body) >= _LARGE:
             return False
-        reals = [tensor for tensor in sources if tensor.dtype.kind == "f"]
+        reals = [tensor for tensor in sources if is_float(tensor.dtype)]
         is_light = function in (None, "where", "isnan")
         return any(tensor in self.program.inputs for tensor in reals) or not is_light
 
@@ -247,7 +248,7 @@ class Placement:
         if not statement.points or body.can_fail:
             return False
         if statement.write:
-            is_cache = out.dtype.kind == "f" and row_write(statement, self.program) is not None
+            is_cache = is_float(out.dtype) and row_write(statement, self.program) is not None
             return is_cache and _is_padded_with(body, 0)
         is_exponent = out in self.exponents or (
             out.dtype.kind == "b" and self.exponents.issuperset(statement.reads)
@@ -255,10 +256,10 @@ class Placement:
         if _largest_constant(body.body if isinstance(body, Reduce) else body) >= _HUGE and not is_exponent:
             return isinstance(body, Reduce) and _is_padded_with(body.body, identity(body.op, body.dtype))
         if not isinstance(body, Reduce):
-            is_real = out.dtype.kind == "f" or any(tensor.dtype.kind == "f" for tensor in statement.reads)
+            is_real = is_float(out.dtype) or any(is_float(tensor.dtype) for tensor in statement.reads)
             return is_real and not is_view(statement) and self._has_function(uncast(body))
         terms = statement.points // out.size
-        if out.dtype.kind != "f" or body.op not in ("add", "max", "min"):
+        if not is_float(out.dtype) or body.op not in ("add", "max", "min"):
             return False
         if out in self.contractions:
             factors = product_of_views(body.body) or ()
@@ -271,7 +272,7 @@ class Placement:
         if function is None:
             return _is_linear(expr, static)
         operands = expr.operands[function == "where" :]
-        if not all(operand.dtype.kind == "f" and _is_linear(operand, static, False) for operand in operands):
+        if not all(is_float(operand.dtype) and _is_linear(operand, static, False) for operand in operands):
             return False
         if function in ("mul", "square"):
             return True
@@ -337,7 +338,7 @@ def from_positions(program: Program, static: Static) -> set[Tensor]:
     found = {tensor for tensor in program.inputs if tensor.dtype.kind == "b" or tensor.dtype.name == "int64"}
     found |= {tensor for tensor in program.inputs if tensor.dtype.kind == "i" and tensor.size == 1}
     for statement in program.statements:
-        is_lookup = statement.body.can_fail and statement.out.dtype.kind == "f"
+        is_lookup = statement.body.can_fail and is_float(statement.out.dtype)
         sources = static.varying(statement)
         if sources and found.issuperset(sources) and is_elementwise(statement) and not is_lookup:
             found.add(statement.out)
@@ -350,7 +351,7 @@ def _static_operand(contraction: Statement, static: Static) -> Expr | None:
 
 
 def _largest_constant(expr: Expr) -> float:
-    numbers = [part.value for part in postorder(expr) if isinstance(part, Const) and part.dtype.kind == "f"]
+    numbers = [part.value for part in postorder(expr) if isinstance(part, Const) and is_float(part.dtype)]
     return max((math.inf if math.isnan(number) else abs(number) for number in numbers), default=0)
 
 
@@ -368,11 +369,11 @@ def _is_padded_with(expr: Expr, *allowed: complex) -> bool:
 def _is_linear(expr: Expr, static: Static, may_clamp: bool = True) -> bool:
     match expr := uncast(expr):
         case Const(value):
-            return expr.dtype.kind == "f" and not math.isnan(value)
+            return is_float(expr.dtype) and not math.isnan(value)
         case _ if static.covers(expr) or _is_padded_with(expr, 0):
-            return expr.dtype.kind == "f"
+            return is_float(expr.dtype)
         case Apply("cast", (Load() as whole,), dtype):
-            return dtype.kind == "f" and whole.dtype.kind in "biu" and whole.dtype.itemsize <= 4
+            return is_float(dtype) and whole.dtype.kind in "biu" and whole.dtype.itemsize <= 4
         case _ if function_of(expr, static):
             return False
         case Apply("max" | "min", operands) if may_clamp:

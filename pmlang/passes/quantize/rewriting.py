@@ -13,6 +13,7 @@ import numpy as np
 
 from pmlang.ir import Expr, Index, Load, Program, Reduce, Role, Statement, Tensor, affine
 from pmlang.ir.build import apply, cast, load
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.inline import inline
 from pmlang.ir.traverse import loads
 from pmlang.passes.quantize.factoring import padded
@@ -49,7 +50,7 @@ class Rewriting:
                 self._reduce(statement, statement.body)
             else:
                 self._store_what_cannot_wait(statement)
-                if statement.out.dtype.kind == "f":
+                if is_float(statement.out.dtype):
                     form = self.rules.result(statement)
                     self.store.pending[statement.out] = replace(form, labels=(*form.labels, statement.label))
                 else:

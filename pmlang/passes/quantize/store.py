@@ -12,7 +12,7 @@ import numpy as np
 from pmlang.errors import FeedError
 from pmlang.ir import Apply, Const, Expr, Label, Layer, Load, Reduce, Statement, Tensor, affine, box
 from pmlang.ir.build import apply, cast, constant, load, where
-from pmlang.ir.dtypes import FLOAT32, FLOAT64
+from pmlang.ir.dtypes import FLOAT32, FLOAT64, is_float
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.ranges import Ranges
 from pmlang.passes.quantize import functions
@@ -322,7 +322,7 @@ class Store:
 
     def restore(self, tensor: Tensor) -> None:
         """Define a rewritten tensor's real value. If no integer statement reads it, it is kept wide."""
-        if tensor not in self.placement.chosen or tensor in self.conversions or tensor.dtype.kind != "f":
+        if tensor not in self.placement.chosen or tensor in self.conversions or not is_float(tensor.dtype):
             return
         readers = self.source.consumers.get(tensor, [])
         if tensor in self.pending and not any(reader.out in self.placement.chosen for reader in readers):

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.ir import Apply, Const, Expr, Reduce, affine, box, build
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import BOOL
+from pmlang.ir.dtypes import BOOL, is_float, kind_of
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import substitute
 
@@ -34,9 +34,9 @@ def exact_identity(expr: Expr, peek: Peek, may_fail: Callable[[Expr], bool]) -> 
             return chosen if chosen is other and not may_fail(condition) else None
         case Apply(op, (operand,)):
             return _unary(expr, op, operand, peek)
-        case Apply(op, (a, Const() as b)) if expr.dtype.kind in "iuf":
+        case Apply(op, (a, Const() as b)) if kind_of(expr.dtype) in "iuf":
             return _with_constant(op, a, b, peek)
-        case Apply(op, (Const() as a, b)) if op in _COMMUTATIVE and expr.dtype.kind in "iuf":
+        case Apply(op, (Const() as a, b)) if op in _COMMUTATIVE and kind_of(expr.dtype) in "iuf":
             return _with_constant(op, b, a, peek)
         case Apply("max" | "min", (a, b)) if a is b:
             return a
@@ -71,7 +71,7 @@ def _unary(expr: Expr, op: str, operand: Expr, peek: Peek) -> Expr | None:
 
 
 def _with_constant(op: str, x: Expr, constant: Const, peek: Peek) -> Expr | None:
-    is_integer = x.dtype.kind != "f"
+    is_integer = not is_float(x.dtype)
     match op, constant.value:
         case "mul" | "truediv" | "pow", 1:
             return x

@@ -28,7 +28,7 @@ from pmlang.backends.loops.nest import Node, Store, stores
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.checks import reached_checks
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64, DType, holds
+from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT32, INT64, UINT64, DType, holds, is_float
 from pmlang.ir.expr import Symbol
 from pmlang.ir.guards import bounds
 from pmlang.ir.primitives import COMPARISONS
@@ -165,7 +165,7 @@ class Evaluator:
         return sorted(terms, key=lambda term: (term.lanes, term.depth))
 
     def _apply(self, expr: Apply) -> Value:
-        op, operands, is_real = expr.op, expr.operands, expr.dtype.kind == "f" and expr.dtype != FLOAT16
+        op, operands, is_real = expr.op, expr.operands, is_float(expr.dtype) and expr.dtype not in HALF_FLOATS
         first, last = as_affine(operands[0]), as_affine(operands[-1])
         if op == "cast":
             source = self.value(operands[0]) if first is None else self.integer(self.placed(first))
@@ -217,7 +217,7 @@ class Evaluator:
     def folded(self, fold: str, total: Value, term: Expr) -> Value:
         """A product is added without being rounded first."""
         is_product = fold == "add" and isinstance(term, Apply) and term.op in ("mul", "square")
-        if is_product and term.dtype.kind == "f" and term.dtype != FLOAT16:
+        if is_product and is_float(term.dtype) and term.dtype not in HALF_FLOATS:
             return self.value(term.operands[0]).muladd(self.value(term.operands[-1]), total)
         return operations.apply(fold, *self.code.alike(total, self.value(term)))
 

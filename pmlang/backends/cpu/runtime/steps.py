@@ -24,6 +24,7 @@ from pmlang.backends.cpu.codegen.convention import (
 from pmlang.backends.cpu.runtime import jit, memory, pool
 from pmlang.backends.planning.backend import Code
 from pmlang.ir import Checked, affine
+from pmlang.ir.dtypes import is_float
 
 _TUNING_SECONDS = 0.05
 _FEWEST_ROUNDS = 3
@@ -116,8 +117,7 @@ def measure(candidates: Sequence[Sequence[Code]], threads: int) -> list[float]:
         dict.fromkeys(tensor for codes in candidates for code in codes for tensor in code.kernel.tensors)
     )
     arrays = [
-        memory.aligned_copy(np.full(tensor.size, tensor.dtype.kind == "f", tensor.dtype))
-        for tensor in tensors
+        memory.aligned_copy(np.full(tensor.size, is_float(tensor.dtype), tensor.dtype)) for tensor in tensors
     ]
     table = (ctypes.c_uint64 * len(arrays))(*map(id, arrays))
 

@@ -25,7 +25,7 @@ from pmlang.backends.loops.lowering import keeps_apart
 from pmlang.backends.loops.nest import Binding, For, LoopIndex, Memory, Node, allocate, block, for_each, when
 from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
-from pmlang.ir.dtypes import FLOAT16
+from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.traverse import postorder, rewrite, substitution
 
@@ -89,7 +89,7 @@ def _column_fold(kernel: Kernel, schedule: Schedule) -> Member | None:
         return None
     over, along = space.reduction.over, schedule.lane_index(space.loops)
     if not all(
-        own.over == over and own.op in FOLDS and own.dtype != FLOAT16 for own in kernel.all_reductions
+        own.over == over and own.op in FOLDS and own.dtype not in HALF_FLOATS for own in kernel.all_reductions
     ):
         return None
     if not any(space.reuse(load) == 1 and is_read_in_strips(load, space, schedule) for load in space.loads):

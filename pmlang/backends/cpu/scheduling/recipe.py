@@ -16,6 +16,7 @@ from pmlang.backends.loops.lowering import ReductionLoops, axis_name, lower
 from pmlang.backends.loops.nest import Binding, For, LoopIndex, Node, for_each
 from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, affine
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import substitute, to_affine
 
@@ -104,7 +105,7 @@ def _with_tiled_reduction(nest: Node, loops: ReductionLoops, schedule: Schedule,
         sizes |= {index: index.extent for index in outer}
 
     fresh = next(iter(names.values()))  # the outermost loop whose accumulators start from the identity
-    is_sum = any(reduction.op == "add" and reduction.dtype.kind == "f" for reduction in loops.reductions)
+    is_sum = any(reduction.op == "add" and is_float(reduction.dtype) for reduction in loops.reductions)
     for place, (index, name) in enumerate(names.items() if is_sum else ()):
         inside = max(points([*names][place + 1 :]) // (sizes[last] if has_lanes else 1), 1)
         run = sizes.get(index, 1) * max(_RUN // inside, 1)

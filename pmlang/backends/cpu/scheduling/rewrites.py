@@ -10,7 +10,7 @@ from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType
 from pmlang.ir.ranges import Ranges
 from pmlang.ir.traverse import loads, substitution
 
@@ -48,7 +48,7 @@ def with_wide_products(kernel: Kernel) -> Kernel:
     for reduction in filter(is_long, kernel.all_reductions):
         match reduction:
             case Reduce("add", over, Apply("cast", (Apply("mul", factors) as product,), dtype)) if (
-                product.dtype == FLOAT16
+                product.dtype in HALF_FLOATS
             ):
                 wide[reduction] = Reduce(
                     "add", over, build.apply("mul", *(build.cast(own, dtype) for own in factors))

@@ -13,7 +13,7 @@ from pmlang.backends.gpu.codegen import hiding
 from pmlang.backends.gpu.codegen.library import functions
 from pmlang.backends.gpu.codegen.shader import Shader, Value
 from pmlang.ir import Const, build
-from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Scalar, holds
+from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Scalar, holds, is_float
 from pmlang.ir.primitives import COMPARISONS, PRIMITIVES
 
 Span = tuple[int, int]
@@ -185,12 +185,12 @@ class Arithmetic:
             if len(spans) < len(operands) or (span and not holds(INT32, *span)):
                 operands, span = tuple(map(self.wide, operands)), None
         register = operands[0].register
-        shown = self._hidden(operands, hiding.to_hide(op, operands)) if dtype.kind == "f" else operands
+        shown = self._hidden(operands, hiding.to_hide(op, operands)) if is_float(dtype) else operands
         text = self._spelling(op, register, shown).format(*shown, T=register)
-        if dtype.kind == "f" and op in COMPARISONS:  # lest it be inverted, or a choice by it become a `min`
+        if is_float(dtype) and op in COMPARISONS:  # lest it be inverted, or a choice by it become a `min`
             text = f"hide_bool({text})"
         value = self.shader.let(text, "bool" if result == BOOL else register, shown)
-        if result.kind == "f":
+        if is_float(result):
             value = value._replace(origin=hiding.origin(op, operands), factors=hiding.factors(op, shown))
         return value._replace(span=span) if span else self._rounded(value, result)
 
@@ -220,7 +220,7 @@ class Arithmetic:
 
     def fold(self, op: str, dtype: DType, total: Value, term: Value) -> Value:
         """One step of a reduction. The driver may reorder its terms, but not take them apart."""
-        if dtype.kind != "f" or op != "add":
+        if not is_float(dtype) or op != "add":
             return self.apply(op, dtype, total._replace(origin=None), term)
         term = self.first_term(term)
         total = self._without_common_factor(total, term.factors)
@@ -282,10 +282,10 @@ class Arithmetic:
         register = self.capabilities.register(dtype)
         if register != value.register:
             (value,) = self._hidden([value], [value.origin is not None])
-        if source.kind == "f" and dtype.kind != "f":
+        if is_float(source) and not is_float(dtype):
             return self._saturated(value, dtype, register)
         converted = self._convert(value, register)
-        if dtype.kind == "f" and register != value.register:
+        if is_float(dtype) and register != value.register:
             converted = converted._replace(origin=hiding.origin("cast", [value]))
         return self._rounded(converted, dtype)
 

@@ -11,7 +11,7 @@ from pmlang.backends.gpu.codegen.emitter import Emitter, Point
 from pmlang.backends.gpu.codegen.shader import Value, type_name
 from pmlang.backends.loops.folds import IN_ORDER, OF_NUMBERS, in_any_order
 from pmlang.ir import Apply, Expr, Reduce
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType, is_float
 from pmlang.ir.primitives import SEARCHES, identity
 
 # A fold's total, or a search's extreme and its position.
@@ -31,7 +31,7 @@ def step(emitter: Emitter, fold: str, state: State, values: Sequence[Expr], poin
     is_first = op not in SEARCHES and total.const is not None and total.const.value == identity(op, dtype)
     product = body.operands[0] if isinstance(body, Apply) and body.op == "cast" else body
     is_product = isinstance(product, Apply) and product.op in ("mul", "square")
-    if is_product and op == "add" and dtype.kind == "f" and not is_first:
+    if is_product and op == "add" and is_float(dtype) and not is_first:
         a, b = emitter.unchecked(product.operands[0], point), emitter.unchecked(product.operands[-1], point)
         if a.const is None and b.const is None:
             if product.dtype == FLOAT16 and dtype == FLOAT32:
@@ -51,7 +51,7 @@ def choose(emitter: Emitter, condition: Value | None, chosen: State, other: Stat
 
 def _beats(emitter: Emitter, search: str, dtype: DType, term: Value, best: Value) -> Value:
     math, op = emitter.math, "gt" if search == "argmax" else "lt"
-    if dtype.kind != "f":
+    if not is_float(dtype):
         return math.apply(op, dtype, term, best)
     # Nothing need be hidden here, since NaN is tested for apart.
     beats = emitter.shader.let(math.spell(op, term.register).format(term, best), "bool", (term, best))

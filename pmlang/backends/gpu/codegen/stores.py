@@ -11,7 +11,7 @@ from pmlang.backends.gpu.codegen.emitter import Emitter, is_aligned
 from pmlang.backends.gpu.codegen.shader import Value
 from pmlang.backends.loops.nest import Store
 from pmlang.ir import Affine, Tensor
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType, is_float
 
 _ATOMICS = {"add": "atomicAdd", "min": "atomicMin", "max": "atomicMax"}
 
@@ -104,13 +104,16 @@ def _atomically(
         )
     if word == value.register and op in _ATOMICS and (dtype.itemsize >= 4 or op != "add"):
         return f"{_ATOMICS[op]}({place}, {value});"
-    is_float = dtype.kind == "f"
     result = _combined(
-        emitter, op, dtype, f"bitcast<{value.register}>(old)" if is_float else _decoded("old", dtype), value
+        emitter,
+        op,
+        dtype,
+        f"bitcast<{value.register}>(old)" if is_float(dtype) else _decoded("old", dtype),
+        value,
     )
     return (
         f"for (var old = atomicLoad({place});;) {{ "
-        f"let next = {f'bitcast<{word}>({result})' if is_float else _encoded(result, dtype)}; "
+        f"let next = {f'bitcast<{word}>({result})' if is_float(dtype) else _encoded(result, dtype)}; "
         "if (next == old) { break; } "
         f"let swap = atomicCompareExchangeWeak({place}, old, next); "
         "if (swap.exchanged) { break; } old = swap.old_value; }"

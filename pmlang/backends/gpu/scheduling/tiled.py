@@ -43,7 +43,7 @@ from pmlang.backends.loops.nest import (
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import FALSE, TRUE, as_value
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32
+from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT32, is_float
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.traverse import loads, replace_parts, substitute
 
@@ -121,7 +121,7 @@ def risks(contraction: Contraction) -> list[float] | None:
     op, body = contraction.reduction.op, contraction.body
     operands = {*contraction.row_operands, *contraction.column_operands}
     is_one_type = all(operand.dtype == body.dtype for operand in operands)
-    if op not in ("min", "max") or body.dtype.kind != "f" or not is_one_type:
+    if op not in ("min", "max") or not is_float(body.dtype) or not is_one_type:
         return None
     while isinstance(body, Apply) and body.op in ("abs", "neg") and body not in operands:
         body = body.operands[0]
@@ -309,7 +309,7 @@ class _Tiling:
 
     def _totals(self, reduction: Reduce, *sides: _Side) -> _Totals:
         dtype, loops = reduction.body.dtype, [side.own for side in sides]
-        dtypes = [FLOAT32 if dtype == FLOAT16 else dtype, *[INT32] * (reduction.op in SEARCHES)]
+        dtypes = [FLOAT32 if dtype in HALF_FLOATS else dtype, *[INT32] * (reduction.op in SEARCHES)]
         tensors = [self.grid.tensor("total", [loop.extent for loop in loops], own) for own in dtypes]
         return _Totals(reduction, tuple(build.load(tensor, loops) for tensor in tensors))
 

@@ -15,7 +15,7 @@ from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import MAX_FOLDED, Value
-from pmlang.ir.dtypes import BOOL, INT64, DType
+from pmlang.ir.dtypes import BOOL, INT64, DType, is_float
 from pmlang.lang import Template
 from pmlang.lang.sizes import broadcast_shape, matmul_shape
 from pmlang.ops.defining import as_axes
@@ -71,7 +71,7 @@ def _arithmetic(op: Operator) -> Value:
 
 @translates("Div")
 def _div(op: Operator) -> Value:
-    template = ops.elem_div if op[0].dtype.kind == "f" else ops.elem_truncdiv
+    template = ops.elem_div if is_float(op[0].dtype) else ops.elem_truncdiv
     return op.emit(template, op[0], op[1], fold=_on_integers(size_algebra.truncated_quotient, op[0], op[1]))
 
 
@@ -88,7 +88,7 @@ def _pow(op: Operator) -> Value:
     if exponent.known is not None and exponent.is_constant and not exponent.dims:
         return op.emit(ops.elem_pow, base, exp=exponent.known.item())
     return op.emit(
-        ops.elem_pow, base, exp=op.cast(exponent, base.dtype) if base.dtype.kind == "f" else exponent
+        ops.elem_pow, base, exp=op.cast(exponent, base.dtype) if is_float(base.dtype) else exponent
     )
 
 

@@ -13,7 +13,7 @@ from pmlang import ops
 from pmlang.errors import UnsupportedError
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
-from pmlang.ir.dtypes import INT64
+from pmlang.ir.dtypes import INT64, is_float
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, element_count
 from pmlang.ops.symbolic import choose, greatest, is_equal
@@ -208,7 +208,7 @@ def _resize(op: Operator) -> Value:
         if is_equal(p, q) is not True or (crops and region != (0, 1))
     ]
     # Integers are converted back once, at the end.
-    working = x.dtype if x.dtype.kind == "f" or settings["mode"] == "nearest" else np.dtype("float32")
+    working = x.dtype if is_float(x.dtype) or settings["mode"] == "nearest" else np.dtype("float32")
     for position, (axis, size, p, q, region) in enumerate(changed, 1):
         blur = max(op.length(q, "the scale") / op.length(p, "the scale"), 1.0) if op.get("antialias") else 1.0
         if is_early and settings["mode"] == "nearest":

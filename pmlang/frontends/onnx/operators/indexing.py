@@ -8,7 +8,7 @@ from pmlang import ops
 from pmlang.errors import UnsupportedError
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
-from pmlang.ir.dtypes import INT64
+from pmlang.ir.dtypes import INT64, is_float
 from pmlang.ir.primitives import FOLDS
 
 
@@ -54,7 +54,7 @@ def _cache_update(op: Operator) -> Value:
 
 @translates("OneHot")
 def _one_hot(op: Operator) -> Value:
-    (depth,) = op.sizes(1, "depth") if op[1].dtype.kind != "f" else map(int, op.numbers(1, "depth"))
+    (depth,) = op.sizes(1, "depth") if not is_float(op[1].dtype) else map(int, op.numbers(1, "depth"))
     off, on = (op.pick(op[2], 0, position) for position in (0, 1))
     return op.emit(
         ops.one_hot,

@@ -12,7 +12,7 @@ from pmlang.frontends.onnx.operators.images import window_settings
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
-from pmlang.ir.dtypes import FLOAT32, INT32
+from pmlang.ir.dtypes import FLOAT32, INT32, is_float
 
 
 def _normalize(op: Operator, template: Any, *others: Value | None, **settings: Any) -> Value:
@@ -138,7 +138,7 @@ def _quantize(op: Operator, x: Value, scale: Value, zero: Value | None, **settin
 @translates("QuantizeLinear")
 def _quantize_linear(op: Operator) -> Value:
     precision = dtype_of(op.get("precision"), "its division") if op.get("precision") else op[1].dtype
-    x, scale = (op.cast(op[k], precision if precision.kind == "f" else FLOAT32) for k in (0, 1))
+    x, scale = (op.cast(op[k], precision if is_float(precision) else FLOAT32) for k in (0, 1))
     return _quantize(op, x, scale, op.optional(2), axis=op.get("axis", 1), block=op.get("block_size", 0))
 
 

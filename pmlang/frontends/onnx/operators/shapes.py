@@ -17,7 +17,7 @@ from pmlang.frontends.onnx.size_algebra import from_start, is_length, quotient
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import MAX_FOLDED, Value, object_array
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
+from pmlang.ir.dtypes import BOOL, FLOAT32, INT64, is_float
 from pmlang.lang import Node
 from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis, checked_size, element_count, same_size
@@ -88,7 +88,7 @@ def _eye(op: Operator) -> Value:
 def _range(op: Operator) -> Value:
     (start,), (limit,), (step,) = (op.sizes(k, what) for k, what in enumerate(("start", "limit", "delta")))
     dtype, span = op[0].dtype, size_algebra.subtract(limit, start)
-    if dtype.kind == "f":
+    if is_float(dtype):
         count: Size = pm.ceil(span / step) if isinstance(span / step, Node) else math.ceil(span / step)
     else:
         count = span if is_number(step, 1) else ceil_div(span, step)
