@@ -6,12 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import safetensors
 
 from pmlang.errors import FileFormatError
 
 _NATIVE = {
+    "BF16": "bfloat16",
     "BOOL": "?",
     "C64": "<c8",
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
@@ -19,7 +21,6 @@ _NATIVE = {
 }
 # float32 holds every value of these exactly.
 _WIDENED = {
-    "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
@@ -29,17 +30,20 @@ _WIDENED = {
 
 
 def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray[Any, Any]]:
-    """The arrays, in the order of their names. bfloat16 and float8 ones become float32."""
+    """The arrays, in the order of their names. float8 ones become float32."""
     try:
         contents = Path(path).read_bytes()
         if contents.startswith(b"version https://git-lfs"):
             raise ValueError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
-        tensors = dict(safetensors.deserialize(contents))
-        del contents
-        return {name: _array(name, tensors.pop(name)) for name in sorted(tensors)}
+        return parse_safetensors(contents)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         problem = error.strerror if isinstance(error, OSError) else error
         raise FileFormatError(f"{path} can't be read as safetensors: {problem}") from None
+
+
+def parse_safetensors(contents: bytes) -> dict[str, np.ndarray[Any, Any]]:
+    tensors = dict(safetensors.deserialize(contents))
+    return {name: _array(name, tensors.pop(name)) for name in sorted(tensors)}
 
 
 def _array(name: str, tensor: dict[str, Any]) -> np.ndarray[Any, Any]:
@@ -48,7 +52,5 @@ def _array(name: str, tensor: dict[str, Any]) -> np.ndarray[Any, Any]:
         raise ValueError(f"'{name}' has the element type {kind}, which pmlang doesn't compute in")
     if kind in _NATIVE:
         return np.frombuffer(tensor["data"], _NATIVE[kind]).reshape(tensor["shape"])
-    import ml_dtypes  # which few commands need to wait for
-
     narrow = np.frombuffer(tensor["data"], getattr(ml_dtypes, _WIDENED[kind]))
     return narrow.astype(np.float32).reshape(tensor["shape"])

@@ -44,7 +44,14 @@ def outcome(case, target):
                     if isinstance(expected, onnx.TensorProto)
                     else expected
                 )
-                np.testing.assert_allclose(got, expected, case.rtol, case.atol, strict=True)
+                rtol = case.rtol
+                if got.dtype == expected.dtype == "bfloat16":  # as ONNX's own runner compares them
+                    got, expected, rtol = (
+                        got.astype(np.float32),
+                        expected.astype(np.float32),
+                        max(rtol, 2**-6),
+                    )
+                np.testing.assert_allclose(got, expected, rtol, case.atol, strict=True)
     except pm.UnsupportedError:
         return "refused"
     except (AssertionError, pm.PmlangError):
@@ -67,7 +74,7 @@ def test_every_fifth_node_case():
 @pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
 def test_all_node_cases(target):
     """The count is that of onnx 1.24, and of lavapipe for the GPU."""
-    check_cases(plain_tensor_cases(), target, 1867)
+    check_cases(plain_tensor_cases(), target, 1904)
 
 
 def test_a_fed_axis_may_change_between_runs():

@@ -22,6 +22,7 @@ from pmlang.lang.node import require_graph
 from pmlang.lang.structure import copy_graph
 from pmlang.passes.grad import name_in
 from pmlang.progress import counting
+from pmlang.safetensors_file import parse_safetensors
 
 _DEFAULT_BATCH = 32
 _HISTORY, _CURSOR = "trainer:history", "trainer:cursor"
@@ -136,7 +137,7 @@ class Trainer:
     def load(self, path: PathLike) -> None:
         """Carry on from a checkpoint of the same graph. If it doesn't fit, nothing changes."""
         try:
-            arrays = safetensors.numpy.load(Path(path).read_bytes())
+            arrays = parse_safetensors(Path(path).read_bytes())
             history, (seed, epoch, done) = arrays.pop(_HISTORY).tolist(), arrays.pop(_CURSOR).tolist()
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise FileFormatError(f"{path} is not a trainer's checkpoint: {error}") from None

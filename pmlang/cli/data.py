@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from pmlang.errors import FeedError, FileFormatError
 from pmlang.files import replacing, write_atomically
-from pmlang.ir.dtypes import Array, kind_of
+from pmlang.ir.dtypes import BFLOAT16, FLOAT32, Array, kind_of
 from pmlang.lang.node import Node
 from pmlang.lang.variables import placeholder
 from pmlang.passes.lowering import LoweredGraph
@@ -148,7 +148,8 @@ def write_results(path: Path, results: Mapping[str, Array]) -> None:
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                plain = array.astype(FLOAT32) if array.dtype == BFLOAT16 else array  # which .npy can't name
+                np.lib.format.write_array(member, plain, allow_pickle=False)
 
 
 def report_results(results: Mapping[str, Array], path: Path | None) -> str:

@@ -51,6 +51,10 @@ def _magnitude(x: Any) -> Any:
     return np.abs(x).astype(x.dtype, copy=False)
 
 
+def _sign(x: Any) -> Any:
+    return np.sign(x) + 0  # or bfloat16 alone would keep the sign of a zero
+
+
 def _nearest(x: Any) -> Any:
     return np.rint(x) if kind_of(x.dtype) in "fc" else x
 
@@ -70,7 +74,7 @@ PRIMITIVES = {
         Primitive("pow", 2, Typing.ARITHMETIC, special.power, "**"),
         Primitive("neg", 1, Typing.ARITHMETIC, np.negative, "-"),
         Primitive("square", 1, Typing.ARITHMETIC, np.square),
-        Primitive("sign", 1, Typing.ARITHMETIC, np.sign),
+        Primitive("sign", 1, Typing.ARITHMETIC, _sign),
         Primitive("abs", 1, Typing.SAME, _magnitude),
         Primitive("min", 2, Typing.SAME, np.minimum),
         Primitive("max", 2, Typing.SAME, np.maximum),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import FeedError, ShapeError
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import BFLOAT16, Array
 from pmlang.lang.scope import user_source
 
 
@@ -47,9 +47,11 @@ def _refuse_masked(value: Any, name: str) -> None:
 
 
 def _from_torch(value: Any) -> Any:
-    """Only a tensor's values are taken. Floats that NumPy lacks become float32, which holds them exactly."""
+    """Only a tensor's values are taken. float8 becomes float32, which holds them exactly."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
+    if value.dtype == torch.bfloat16:
+        return value.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
     is_foreign = value.is_floating_point() and value.dtype not in (torch.half, torch.float, torch.double)
     return (value.float() if is_foreign else value).numpy(force=True)

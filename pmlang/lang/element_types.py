@@ -25,7 +25,7 @@ class widened(Conversion):
 
 
 class widened_if_real(Conversion):
-    """`widened_if_real(x)`: float16 as float32, and any other type as it is."""
+    """`widened_if_real(x)`: a 16-bit float as float32, and any other type as it is."""
 
 
 class cast_like(Conversion):

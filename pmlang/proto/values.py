@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from pmlang.errors import FileFormatError, UnsupportedError
@@ -75,7 +76,7 @@ class ValueWriter:
                 message.SetInParent()
             case np.ndarray():
                 message.array = self.array(as_array(value, "a constant"))
-            case np.number() | np.bool_():
+            case np.number() | np.bool_() | ml_dtypes.bfloat16():
                 message.numpy_scalar = self.array(np.asarray(value))
             case bool():
                 message.truth = value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from pmlang.ir import Apply, Expr, Reduce
@@ -61,7 +62,7 @@ def _commute(operands: Sequence[Array]) -> bool:
         sizes = np.abs(operand[tuple(slice(None if step else 1) for step in operand.strides)])
         least *= float(sizes.min(where=sizes > 0, initial=1))
         greatest *= float(sizes.max(initial=1))
-    limits = np.finfo(operands[0].dtype)
+    limits = ml_dtypes.finfo(operands[0].dtype)
     return least >= float(limits.tiny) and greatest <= float(limits.max)
 
 

@@ -89,9 +89,11 @@ def test_narrow_floats_are_read_as_pytorch_reads_them(cli, name):
     dtype = getattr(torch, name)
     every_byte = torch.arange(256, dtype=torch.uint8).view(dtype)
     safetensors.torch.save_file({"x": every_byte}, "x.safetensors")
-    np.testing.assert_array_equal(read_safetensors("x.safetensors")["x"], every_byte.float(), strict=True)
+    read = read_safetensors("x.safetensors")["x"]
+    assert read.dtype == ("bfloat16" if name == "bfloat16" else "float32")
+    np.testing.assert_array_equal(read.astype(np.float32), every_byte.float())
     safetensors.torch.save_file({"x": torch.from_numpy(X).to(dtype)}, "x.safetensors")
-    assert "[2. 4. 6.]" in cli("run model.py -i x.safetensors --target reference")
+    assert "[2 4 6]" in cli("run model.py -i x.safetensors --target reference").replace(".", "")
 
 
 @pytest.mark.parametrize(

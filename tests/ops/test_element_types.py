@@ -46,13 +46,15 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize(("dtype", "result"), [("float16", "float16"), ("uint8", "float64")])
+@pytest.mark.parametrize(
+    ("dtype", "result"), [("float16", "float16"), ("bfloat16", "bfloat16"), ("uint8", "float64")]
+)
 @pytest.mark.parametrize(
     ("template", "arrays", "options", "theirs"), LAYERS, ids=[row[0].__name__ for row in LAYERS]
 )
 def test_sums_and_squares_neither_overflow_nor_wrap(template, arrays, options, theirs, dtype, result):
     arrays = [None if each is None else each.astype(dtype) for each in arrays]
-    expected = theirs(*(torch.tensor(each).double() for each in arrays if each is not None))
+    expected = theirs(*(torch.tensor(each.astype(float)) for each in arrays if each is not None))
     check(run(template, *arrays, **options), expected.numpy().astype(result), 1e-2)
 
 

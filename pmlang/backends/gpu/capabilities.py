@@ -8,7 +8,7 @@ import numpy as np
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
+from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, kind_of
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Capabilities:
             return "pair"
         if dtype in _FEATURES:
             self.require(str(dtype), *_FEATURES[dtype])
-        return "bool" if dtype == BOOL else f"{dtype.kind}{max(dtype.itemsize * 8, 32)}"
+        return "bool" if dtype == BOOL else f"{kind_of(dtype)}{max(dtype.itemsize * 8, 32)}"
 
     def element(self, dtype: DType) -> str:
         """The type of a buffer's elements."""
@@ -61,10 +61,10 @@ _FEATURES = {FLOAT16: ("shader-f16",), FLOAT64: ("shader-f64", "shader-int64"), 
 
 
 def stored_dtype(dtype: DType) -> DType:
-    """Booleans and short integers take a word each, so that neighbouring threads can write them."""
+    """Booleans, short integers and bfloat16 take a word each, so that neighbouring threads can write them."""
     if dtype.kind in "biu" and dtype.itemsize < 4:
         return np.dtype("int32" if dtype.kind == "i" else "uint32")
-    return dtype
+    return FLOAT32 if dtype == BFLOAT16 else dtype
 
 
 def padded(size: int) -> int:

@@ -13,7 +13,7 @@ from onnx import TensorProto, numpy_helper
 from pmlang.errors import FileFormatError, UnsupportedError
 from pmlang.ir.dtypes import Array, DType
 
-_NATIVE = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT DOUBLE"
+_NATIVE = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE"
 DTYPES: dict[int, DType] = {
     code: onnx.helper.tensor_dtype_to_np_dtype(code)
     for code in map(TensorProto.DataType.Value, _NATIVE.split())
@@ -22,7 +22,6 @@ DTYPES: dict[int, DType] = {
 _WIDENED: dict[int, DType] = {
     TensorProto.INT4: np.dtype("int8"),
     TensorProto.UINT4: np.dtype("uint8"),
-    TensorProto.BFLOAT16: np.dtype("float32"),
 }
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
+import ml_dtypes
 
 from pmlang.ir import Expr, Label, Program, Tensor
 from pmlang.ir.build import apply, constant, negate
@@ -37,7 +37,7 @@ def stays_finite(result: Expr, a: Expr, b: Expr) -> Expr:
 
 def is_normal(value: Expr) -> Expr:
     """The test for a scale that leaves a sum. An infinite one would have met each term's own sign."""
-    least = constant(float(np.finfo(value.dtype).tiny), value.dtype)
+    least = constant(float(ml_dtypes.finfo(value.dtype).tiny), value.dtype)
     return apply("and_", _is_finite(value), apply("ge", apply("abs", value), least))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from pmlang.ir import Apply, Const, Expr, Reduce, affine, box, build
@@ -87,7 +88,7 @@ def _with_constant(op: str, x: Expr, constant: Const, peek: Peek) -> Expr | None
             return build.apply("square", x)
         case "truediv", divisor if abs(math.frexp(divisor)[0]) == 0.5:
             inverse = build.constant(1 / divisor, x.dtype)
-            is_normal = np.finfo(x.dtype).tiny <= abs(inverse.value) < math.inf
+            is_normal = ml_dtypes.finfo(x.dtype).tiny <= abs(inverse.value) < math.inf
             return build.apply("mul", x, inverse) if is_normal else None
         case "max" | "min", _:
             inner = peek(x)

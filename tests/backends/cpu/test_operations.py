@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -23,6 +24,7 @@ TYPES = [
     "int64",
     "uint64",
     "float16",
+    "bfloat16",
     "float32",
     "float64",
 ]
@@ -35,7 +37,7 @@ def edges(dtype):
         limits = np.iinfo(dtype)
         numbers = [0, 1, 2, 3, 7, 8, 31, 32, 64, 100, -1, -2, -7, limits.min, limits.max, limits.max - 1]
         return np.array([each for each in numbers if each >= limits.min], dtype)
-    limits = np.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)
     sizes = [0, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 13, 44, 100, 1000, np.inf, limits.max, limits.smallest_subnormal]
     return np.array([*sizes, *np.negative(sizes), np.nan], dtype)
 
@@ -68,8 +70,11 @@ def assert_close(ours, theirs, name):
     assert ours.dtype == theirs.dtype
     if ours.dtype.kind in "biu":
         return np.testing.assert_array_equal(ours, theirs, name)
-    limits = np.finfo(ours.dtype)
-    np.testing.assert_allclose(ours, theirs, 4 * limits.eps, 2 * limits.smallest_subnormal, err_msg=name)
+    limits = ml_dtypes.finfo(ours.dtype)
+    ours, theirs = (values.astype(np.result_type(values, np.float16)) for values in (ours, theirs))
+    np.testing.assert_allclose(
+        ours, theirs, 4 * float(limits.eps), 2 * float(limits.smallest_subnormal), err_msg=name
+    )
     if name not in ("min", "max") and ours.dtype.kind == "f":
         np.testing.assert_array_equal(np.signbit(ours[theirs == 0]), np.signbit(theirs[theirs == 0]), name)
     return None

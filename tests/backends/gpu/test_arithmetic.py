@@ -2,24 +2,25 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import pmlang as pm
 from pmlang.ir import Program, Role, Statement, Tensor, affine, box, build
-from pmlang.ir.dtypes import BOOL, ValueType
+from pmlang.ir.dtypes import BOOL, ValueType, is_float
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.reference import evaluate
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-DTYPES = ["bool", *INTEGERS, "float16", "float32", "float64"]
-TOLERANCE = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
+DTYPES = ["bool", *INTEGERS, "float16", "bfloat16", "float32", "float64"]
+TOLERANCE = {"float16": 2e-3, "bfloat16": 8e-3, "float32": 2e-5, "float64": 1e-12}
 
 
 def edges(dtype):
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind == "f":
+    if is_float(dtype):
         sizes = [0, 1e-3, 0.1, 0.3, 0.5, 0.9, 1, 1.5, 2, 2.5, 3, 5.25, 7, 13, 44, 300, 12345.678, 3e8, np.inf]
         with np.errstate(over="ignore"):
             return np.array([*sizes, *np.negative(sizes), np.nan]).astype(dtype)
@@ -43,10 +44,11 @@ def compare(device, bodies, feeds):
     for name, expected in evaluate(program, feeds).items():
         result, right = results[name], results[name] == expected
         assert result.dtype == expected.dtype
-        if expected.dtype.kind == "f":
+        if is_float(expected.dtype):
             tolerance = TOLERANCE[expected.dtype.name]
             floor = max(
-                np.finfo(expected.dtype).tiny, tolerance / 100 * name.startswith(("sin", "cos", "log"))
+                float(ml_dtypes.finfo(expected.dtype).tiny),
+                tolerance / 100 * name.startswith(("sin", "cos", "log")),
             )
             right = np.isclose(result, expected, rtol=tolerance, atol=floor, equal_nan=True)
         faults += [

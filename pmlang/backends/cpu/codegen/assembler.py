@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import BOOL, INT32, INT64, DType, Scalar
+from pmlang.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, DType, Scalar
 
 POINTER: DType = np.dtype("V8")
 BYTE: DType = np.dtype("uint8")
@@ -44,6 +44,7 @@ _BINARY = {
 
 @cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
+    """A bfloat16 is its bits, since LLVM would call a library to round one."""
     if lanes > 1:
         return f"<{lanes} x {type_name(dtype)}>"
     if dtype.kind == "f":
@@ -54,7 +55,7 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 def _literal(number: Any, dtype: DType) -> str:
     if dtype.kind == "f":
         return f"0x{int(np.float64(dtype.type(number)).view(np.uint64)):016X}"
-    return str(int(number))
+    return str(int(dtype.type(number).view(np.uint16) if dtype == BFLOAT16 else number))
 
 
 class Value:

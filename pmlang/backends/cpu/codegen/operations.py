@@ -10,13 +10,15 @@ import numpy as np
 
 from pmlang.backends.cpu.codegen import elementary
 from pmlang.backends.cpu.codegen.assembler import Value
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALF_FLOATS, INT32, DType
 
 
 def apply(op: str, *operands: Value) -> Value:
-    if operands[0].dtype == FLOAT16:
-        result = apply(op, *(operand.to(FLOAT32) for operand in operands))
-        return result if result.dtype == BOOL else result.to(FLOAT16)
+    if (dtype := operands[0].dtype) in HALF_FLOATS:
+        if op == "truncdiv":  # the quotient is rounded first
+            operands = apply("truediv", *operands), operands[0].like(1)
+        result = apply(op, *(cast(operand, FLOAT32) for operand in operands))
+        return result if result.dtype == BOOL else cast(result, dtype)
     if operands[0].dtype == BOOL and op == "add":  # which only a scatter asks for
         op = "or_"
     return (_ON_FLOATS if operands[0].dtype.kind == "f" else _ON_INTEGERS)[op](*operands)
@@ -27,11 +29,23 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if x.dtype == FLOAT16:
         return cast(x.to(FLOAT32), dtype)
+    if x.dtype == BFLOAT16:  # the upper half of a float32
+        return cast((x.to(INT32) << 16).bits_as(FLOAT32), dtype)
     if dtype == BOOL:
         return x.differs(0)
+    if dtype == BFLOAT16:
+        is_exact = np.can_cast(x.dtype, FLOAT32)
+        return _nearest_bfloat16(x.to(FLOAT32) if is_exact else _rounded_to_odd(x.to(FLOAT64)))
     if dtype == FLOAT16:
         return (_rounded_to_odd(x) if x.dtype == FLOAT64 else x.to(FLOAT32)).to(FLOAT16)
     return _saturated(x, dtype) if x.dtype.kind == "f" and dtype.kind != "f" else x.to(dtype)
+
+
+def _nearest_bfloat16(x: Value) -> Value:
+    """Ties go to even. A NaN is made quiet instead, since a carry could turn it into a number."""
+    bits = x.bits_as(INT32)
+    rounded = x.differs(x).select(bits | 0x400000, bits + ((bits >> 16) & 1) + 0x7FFF)
+    return (rounded >> 16).converted("trunc", BFLOAT16)
 
 
 def _rounded_to_odd(x: Value) -> Value:

@@ -13,7 +13,7 @@ from pmlang.backends.gpu.codegen import hiding
 from pmlang.backends.gpu.codegen.library import functions
 from pmlang.backends.gpu.codegen.shader import Shader, Value
 from pmlang.ir import Const, build
-from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Scalar, holds, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT16, HALF_FLOATS, INT32, INT64, DType, Scalar, holds, is_float
 from pmlang.ir.primitives import COMPARISONS, PRIMITIVES
 
 Span = tuple[int, int]
@@ -175,7 +175,7 @@ class Arithmetic:
         if dtype == BOOL and constants and op in ("and_", "or_"):
             other = next(operand for operand in operands if operand.const is None)
             return other if constants[0].value == (op == "and_") else self.literal(constants[0])
-        if op == "truncdiv" and dtype == FLOAT16:  # the quotient is rounded first
+        if op == "truncdiv" and dtype in HALF_FLOATS:  # the quotient is rounded first
             operands = self.apply("truediv", dtype, *operands), self.constant(1, dtype)
         result, span = PRIMITIVES[op].result_dtype(dtype), None
         if dtype == INT64:
@@ -316,8 +316,9 @@ class Arithmetic:
 
     def _rounded(self, value: Value, dtype: DType) -> Value:
         """A result that was computed in a wider register, as its own type would hold it."""
-        if dtype == FLOAT16:
-            return self.shader.let(f"to_half_f32({value})", "f32", [value])._replace(origin="cast")
+        if dtype in HALF_FLOATS:
+            rounding = "to_half_f32" if dtype == FLOAT16 else "to_bfloat_f32"
+            return self.shader.let(f"{rounding}({value})", "f32", [value])._replace(origin="cast")
         if dtype.kind in "iu" and dtype.itemsize < 4:
             return self.shader.let(
                 f"extractBits({value}, 0u, {8 * dtype.itemsize}u)", value.register, [value]

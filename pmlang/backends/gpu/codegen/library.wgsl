@@ -21,6 +21,13 @@ fn to_half_f32(a: f32) -> f32 {
   return copysign_f32(select(size, $INF, hide_bool(size > 65504.0)), a);
 }
 
+// for f32
+fn to_bfloat_f32(a: f32) -> f32 {
+  // Ties go to even. A NaN is made quiet instead, since a carry could turn it into a number.
+  let bits = bitcast<u32>(hide_f32(a));
+  return bitcast<f32>(select(bits + 0x7fffu + ((bits >> 16u) & 1u), bits | 0x400000u, isnan_f32(a)) & 0xffff0000u);
+}
+
 // for f32 f64
 fn from_bits_$T(bits: $U) -> $T {
   // A compiler that assumes finite values drops the code around an infinity that it can see.
