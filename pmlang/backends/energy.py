@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmlang.backends.architecture import Circuit, Compute, Storage
 from pmlang.backends.documents import Field, read_document
 
 DEFAULT_TABLE = Path(__file__).with_suffix(".yaml")
@@ -32,8 +33,8 @@ class Price(NamedTuple):
     mm2: float
 
 
-class SramPrice(NamedTuple):
-    read_pj: float  # of one word
+class MemoryPrice(NamedTuple):
+    read_pj: float
     write_pj: float
     mm2: float
 
@@ -53,28 +54,33 @@ class EnergyTable:
     genesys_control_mm2: float
     genesys_lane_mm2: float
 
-    def adder(self, bits: float) -> Price:
-        pj, um2 = _interpolated(self.add, bits, (1, 1))
-        return Price(pj, um2 / 1e6)
-
-    def multiplier(self, bits: float, other_bits: float) -> Price:
-        pj, um2 = _interpolated(self.multiply, (bits * other_bits) ** 0.5, (2, 2))
-        return Price(pj, um2 / 1e6)
-
-    def register(self, bits: float) -> Price:
-        return Price(bits * self.register_pj_per_bit, bits * self.register_um2_per_bit / 1e6)
+    def logic(self, circuits: Iterable[Circuit]) -> Price:
+        total = np.zeros(2)
+        for kind, bits, times in circuits:
+            if kind == "register":
+                price = [bits * self.register_pj_per_bit, bits * self.register_um2_per_bit]
+            elif kind == "adder":
+                price = _interpolated(self.add, bits, (1, 1))
+            else:
+                price = _interpolated(self.multiply, bits, (2, 2))
+            total += np.multiply(price, times)
+        return Price(float(total[0]), float(total[1]) / 1e6)
 
     def multiply_add(self, bits: float, other_bits: float, sum_bits: float) -> Price:
-        product, total = self.multiplier(bits, other_bits), self.adder(sum_bits)
-        return Price(product.pj + total.pj, product.mm2 + total.mm2)
+        return self.logic([Circuit("multiplier", (bits * other_bits) ** 0.5), Circuit("adder", sum_bits)])
 
-    def memory(self, bits: float, word_bits: float) -> SramPrice:
-        """Beyond the table, energy grows as the word and as the root of the size, and area as the size."""
+    def memory(self, bits: float, word_bits: float) -> MemoryPrice:
+        """Of a word. Beyond the table, energy grows as the word and the size's root; area as the size."""
         by_word = []
         for word in sorted({row[1] for row in self.sram}):
             rows = [(size, *prices) for size, own, *prices in self.sram if own == word]
             by_word.append((word, *_interpolated(rows, bits / 8192, (0.5, 0.5, 1))))
-        return SramPrice(*_interpolated(by_word, word_bits, (1, 1, 0)))
+        return MemoryPrice(*_interpolated(by_word, word_bits, (1, 1, 0)))
+
+    @property
+    def dram(self) -> MemoryPrice:
+        """For each bit."""
+        return MemoryPrice(self.dram_pj_per_bit, self.dram_pj_per_bit, 0)
 
     def leakage_pj(self, mm2: float, seconds: float) -> float:
         return self.leakage_mw_per_mm2 * mm2 * seconds * 1e9
@@ -115,11 +121,41 @@ def _read(document: Field) -> EnergyTable:
     return EnergyTable(fields["name"].text(), sources, **values)
 
 
-def memory_price(table: EnergyTable, bits: int, row_bits: int) -> SramPrice:
+@lru_cache(256)
+def memory_price(table: EnergyTable, bits: int, row_bits: int) -> MemoryPrice:
     """For each bit that is accessed. A row that is wider than any word of the table spans several SRAMs."""
     count = math.ceil(row_bits / max(row[1] for row in table.sram))
     read, write, mm2 = table.memory(bits / count, row_bits / count)
-    return SramPrice(read * count / row_bits, write * count / row_bits, mm2 * count)
+    return MemoryPrice(read * count / row_bits, write * count / row_bits, mm2 * count)
+
+
+class Prices:
+    """The area of each component of an architecture, and the energy of each of its events, by one table."""
+
+    def __init__(self, parts: Iterable[Storage | Compute], table: EnergyTable) -> None:
+        self.table, self.areas = table, dict[str, float]()
+        self._pj = {("host", "operation"): table.host_pj_per_operation}
+        logic = cache(table.logic)
+        for part in parts:
+            if isinstance(part, Compute):
+                events = {event: logic(circuits).pj for event, circuits in part.events.items()}
+                mm2, count = logic(part.circuits).mm2, math.prod(part.dimensions)
+            else:
+                price = (
+                    memory_price(table, part.size, part.width * part.banks) if part.on_chip else table.dram
+                )
+                events, mm2, count = {"read": price.read_pj, "write": price.write_pj}, price.mm2, part.copies
+            component = part.component or part.name
+            self._pj |= {(component, event): pj for event, pj in events.items()}
+            if mm2 := mm2 if part.area is None else part.area:
+                self.areas[component] = self.areas.get(component, 0) + mm2 * count
+
+    def energies(self, counts: Mapping[tuple[str, str], float]) -> dict[str, float]:
+        """In pJ by component, from counts by component and event. Reads and writes are in bits."""
+        return summed({key[0]: count * self._pj[key]} for key, count in counts.items())
+
+    def of_host(self, operations: int, dram_bytes: int) -> dict[str, float]:
+        return self.energies({("host", "operation"): operations, ("DRAM", "read"): 8 * dram_bytes})
 
 
 def summed(breakdowns: Iterable[Mapping[str, float]]) -> dict[str, float]:

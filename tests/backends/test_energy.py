@@ -10,7 +10,7 @@ import pmlang as pm
 from pmlang.backends import genesys, tabla
 from pmlang.backends.energy import DEFAULT_TABLE, load_energy_table
 from pmlang.backends.genesys import machine, memories, systolic
-from pmlang.backends.genesys.energy import Prices
+from pmlang.backends.genesys.energy import prices_of
 from pmlang.backends.tabla import simulator
 from pmlang.errors import ConfigError
 
@@ -107,6 +107,6 @@ def test_tabla_counts_what_the_simulator_does(monkeypatch):
 @pytest.mark.parametrize(("lanes", "synthesised_mm2"), [(8, 2.21), (16, 3.72)])
 def test_genesys_logic_has_the_area_that_yosys_gives_in_sky130(lanes, synthesised_mm2):
     design = genesys.define_genesys(genesys.DEFAULT_CONFIG | {"ARRAY_N": lanes, "ARRAY_M": lanes})
-    areas = Prices(design, load_energy_table()).areas
+    areas = prices_of(design.config, load_energy_table()).areas
     logic = areas["pe_array"] + areas["SIMD"] + areas["control"]
     assert logic * (130 / 45) ** 2 == pytest.approx(synthesised_mm2, rel=0.02)

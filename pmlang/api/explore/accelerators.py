@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pmlang.backends import genesys, mapper, tabla
-from pmlang.backends.energy import load_energy_table
+from pmlang.backends.energy import Prices, load_energy_table
 from pmlang.backends.genesys import config as genesys_config
-from pmlang.backends.genesys.energy import Prices
+from pmlang.backends.genesys.energy import prices_of
 from pmlang.backends.genesys.older_schema import flat_settings
 from pmlang.backends.mapper.fields import with_fields
 from pmlang.backends.mapper.report import areas as mapped_areas
 from pmlang.backends.settings import Settings, nearest_key
 from pmlang.backends.tabla.compiler import lowered_graph
-from pmlang.backends.tabla.energy import areas as tabla_areas
 from pmlang.errors import UnknownNameError, UnsupportedError
 from pmlang.lang.node import Node
 
@@ -104,7 +103,7 @@ ACCELERATORS = {
         genesys.Network,
         _measure_genesys,
         lambda settings, shared: sum(
-            Prices(genesys.define_genesys(settings), shared["energy_table"]).areas.values()
+            prices_of(genesys.define_genesys(settings).config, shared["energy_table"]).areas.values()
         ),
     ),
     "tabla": Accelerator(
@@ -117,7 +116,7 @@ ACCELERATORS = {
         lowered_graph,
         _measure_tabla,
         lambda settings, shared: sum(
-            tabla_areas(tabla.check_config(settings), shared["energy_table"]).values()
+            Prices(tabla.define_tabla(settings).graph_parts, shared["energy_table"]).areas.values()
         ),
     ),
 }

@@ -6,8 +6,10 @@ import math
 import numbers
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from pmlang.backends.architecture import Compute, Storage
 from pmlang.backends.genesys.older_schema import flat_settings
 from pmlang.backends.settings import Settings, read_settings, unknown_key, whole_number
 from pmlang.errors import ConfigError
@@ -16,7 +18,6 @@ from pmlang.files import PathLike
 _BUSES = ("IBUF_CHANNEL_BW", "OBUF_CHANNEL_BW", "INSTR_CHANNEL_BW", "SIMD_CHANNEL_BW")
 _DEPTHS = ("IBUF_DEPTH", "WBUF_DEPTH", "OBUF_DEPTH", "BBUF_DEPTH")
 _REQUIRED = ("ARRAY_N", "ARRAY_M", *_DEPTHS, "PARAM_BUF_CHANNEL_BW")
-_OPERAND_BUFFERS = ("IBUF", "WBUF")
 MAX_LANES = 1024
 
 GENESYS_CFG: dict[str, Any] = {
@@ -81,20 +82,34 @@ TIED_KEYS = (
 
 @dataclass(frozen=True)
 class Config:
-    """A configuration that keeps the rules. Depths are in rows."""
+    """What `Genesys.config` reads from an architecture's graph, in the form that the compiler uses."""
 
-    lanes: int
-    data_bits: int
-    accumulator_bits: int
+    array: Compute
+    simd: Compute
+    memories: Mapping[str, Storage]
     bus_bytes: int
-    depths: Mapping[str, int]
-    dram_width: int
-    dram_banks: int
     dram_bits: int  # a cycle, for all ports together
     dram_latency: int
     host_ops_per_cycle: float
     host_latency: int
     clock_mhz: float
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.array.dimensions[0]
+
+    @cached_property
+    def data_bits(self) -> int:
+        return self.bits("IBUF")
+
+    @cached_property
+    def accumulator_bits(self) -> int:
+        return self.bits("OBUF")
+
+    @cached_property
+    def depths(self) -> Mapping[str, int]:
+        """In rows."""
+        return {name: memory.depth for name, memory in self.memories.items()}
 
     @property
     def dram_rate(self) -> float:
@@ -104,46 +119,31 @@ class Config:
     @property
     def dram_bytes(self) -> int:
         """As much of DRAM as an address can reach."""
-        return min(self.depths["DRAM"] * self.dram_width * self.dram_banks // 8, 2**32)
+        return min(self.memories["DRAM"].size_bytes, 2**32)
 
     def capacity(self, buffer: str) -> int:
-        """The rows that one tile may take. IBUF and WBUF hold the next tile as well."""
-        return self.depths[buffer] // 2 if buffer in _OPERAND_BUFFERS else self.depths[buffer]
+        """The rows that one tile may take."""
+        return self.depths[buffer] // (1 + self.memories[buffer].is_double_buffered)
 
     def banks(self, buffer: str) -> int:
-        """The elements in a row. WBUF has one for each processing element."""
-        return self.lanes**2 if buffer == "WBUF" else self.lanes
+        """The elements in a row."""
+        return self.memories[buffer].banks
 
     def bits(self, buffer: str) -> int:
-        return self.data_bits if buffer in _OPERAND_BUFFERS else self.accumulator_bits
+        return self.memories[buffer].width
 
 
-def check_config(settings: Settings) -> Config:
+def check_config(settings: Settings) -> dict[str, Any]:
     """Fill in the defaults and apply the rules. Only the Codelets compiler's own keys are ignored."""
     given = _numbers(flat_settings(settings))
     _check_rules(given)
-    lanes, bus, data = given["ARRAY_M"], given["PARAM_BUF_CHANNEL_BW"], given["DATA_WIDTH"]
-    vmem = given.get("VMEM_DEPTH", max(given["OBUF_DEPTH"] // 2 - 1, 1))
-    depths = {key.removesuffix("_DEPTH"): given[key] for key in _DEPTHS} | {
-        "VMEM1": vmem,
-        "VMEM2": vmem,
-        "IMM": given["IMM_DEPTH"],
-        "INSTR_MEM": given["INSTR_DEPTH"],
-        "DRAM": given["DRAM_DEPTH"],
-    }
-    # Configs from before DRAM_WIDTH existed give banks, each as wide as an accumulator.
-    dram_width = given.get("DRAM_WIDTH", 4 * data if "DRAM_BANKS" in given else 8)
-    return Config(
-        lanes=lanes,
-        data_bits=data,
-        accumulator_bits=4 * data,
-        bus_bytes=bus // 8,
-        depths=depths,
-        dram_width=dram_width,
-        dram_banks=given.get("DRAM_BANKS", bus // 8),
-        dram_bits=given.get("DRAM_BW", bus),
-        **{key.lower(): given[key] for key in _SYSTEM},
-    )
+    return {
+        "VMEM_DEPTH": max(given["OBUF_DEPTH"] // 2 - 1, 1),
+        # Configs from before DRAM_WIDTH existed give banks, each as wide as an accumulator.
+        "DRAM_WIDTH": 4 * given["DATA_WIDTH"] if "DRAM_BANKS" in given else 8,
+        "DRAM_BANKS": given["PARAM_BUF_CHANNEL_BW"] // 8,
+        "DRAM_BW": given["PARAM_BUF_CHANNEL_BW"],
+    } | given
 
 
 def _numbers(settings: Settings) -> dict[str, Any]:

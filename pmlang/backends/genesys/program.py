@@ -87,7 +87,7 @@ class GenesysProgram:
         """Map, run the steps, then assign addresses and instructions. Untiled layers are tiled at the end."""
         network = self._source if isinstance(self._source, Network) else Network(self._source)
         self._result = None
-        self.hag.check_unedited()
+        self.config = self.hag.config
         self._result = self._compile(network)
 
     def _compile(self, network: Network) -> Compiled:

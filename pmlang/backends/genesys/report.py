@@ -12,8 +12,7 @@ import numpy as np
 from pmlang.backends.energy import load_energy_table, summed
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
-from pmlang.backends.genesys.energy import Prices, count_layer
-from pmlang.backends.genesys.hardware import Genesys
+from pmlang.backends.genesys.energy import count_layer, prices_of
 from pmlang.backends.genesys.host import HostStep, Kind, host_cycles, operations
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
@@ -148,7 +147,7 @@ class Simulation:
         measured: Iterable[BlockTiming] = (),
         energy_table: Any = None,
     ) -> None:
-        self._prices = Prices(Genesys(compiled.config), load_energy_table(energy_table))
+        self._prices = prices_of(compiled.config, load_energy_table(energy_table))
         self._measured = iter(measured)  # by the hardware, in place of the model's timings
         self._compiled, self._outputs = compiled, outputs
         self.layers: list[LayerReport] = []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pmlang.backends.architecture import Architecture, Compute, Storage
 from pmlang.backends.documents import Field, read_document
-from pmlang.backends.energy import EnergyTable, load_energy_table
+from pmlang.backends.energy import EnergyTable, load_energy_table, memory_price
 from pmlang.backends.mapper.constraints import SpatialLimits, read_spatial_limits
 from pmlang.errors import ConfigError
 from pmlang.ir.primitives import PRIMITIVES
@@ -41,16 +41,14 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Memory(Storage):
-    """One level of the hierarchy. It has an instance for each position on the axes that it doesn't serve."""
+    """One level of the hierarchy. It has a copy for each position on the axes that it doesn't serve."""
 
     operands: tuple[str, ...]
     ports: tuple[Port, ...]
     served: tuple[str, ...]
     read_pj: float  # for an access of a port's `bandwidth_max`
     write_pj: float
-    area: float
     latency: int
-    is_double_buffered: bool
 
     def port(self, operand: str, direction: str) -> Port:
         return next(port for port in self.ports if (operand, direction) in port.flows)
@@ -62,7 +60,6 @@ class Unit(Compute):
 
     axes: tuple[str, ...]
     energy_pj: float | None
-    area: float | None
     systolic: tuple[str, ...] = ()
     operations: tuple[str, ...] = ()  # those that the array has besides a multiply-add
 
@@ -92,7 +89,7 @@ class Design(Architecture):
             reached = [
                 memory
                 for memory in self.memories
-                if operand in memory.operands and (unit.name == ARRAY or self.instances(memory) == 1)
+                if operand in memory.operands and (unit.name == ARRAY or memory.copies == 1)
             ]
             for inner, outer in zip([unit.name, *(memory.name for memory in reached)], reached):
                 ends = [((outer.name, inner), TO_LOW), ((inner, outer.name), FROM_LOW)]
@@ -141,16 +138,6 @@ class Design(Architecture):
                 found.append(memory)
                 inner = memory.name
         return found
-
-    def instances(self, memory: Memory) -> int:
-        array = self.units[0]
-        return math.prod(
-            size for axis, size in zip(array.axes, array.dimensions) if axis not in memory.served
-        )
-
-    @property
-    def on_chip_bytes(self) -> int:
-        return sum(memory.size * self.instances(memory) for memory in self.memories if memory.on_chip) // 8
 
 
 def load_architecture(source: Any, energy_table: Any = None) -> Design:
@@ -235,7 +222,8 @@ def _memories(field: Field, array: Unit, table: EnergyTable) -> list[Memory]:
         # What one instance of an inner memory serves can't be divided among several of an outer one.
         inner = [own for own in memories if not set(own.operands).isdisjoint(memory.operands)]
         served = [axis for axis in array.axes if any(axis in own.served for own in [*inner, memory])]
-        memories.append(replace(memory, served=tuple(served)))
+        copies = math.prod(size for axis, size in zip(array.axes, array.dimensions) if axis not in served)
+        memories.append(replace(memory, served=tuple(served), copies=copies))
     for operand in OPERANDS:
         holders = [memory for memory in memories if operand in memory.operands]
         if not holders:
@@ -272,7 +260,8 @@ def _memory(field: Field, array: Unit, table: EnergyTable, is_last: bool) -> Mem
             for kind in (["read_write"] if is_dram else ["read", "write"])
         )
     word = max(port.bandwidth_max for port in ports)
-    priced = (word * table.dram_pj_per_bit,) * 2 + (0,) if is_dram else table.memory(size, word)
+    price = table.dram if is_dram else memory_price(table, size, word)
+    priced = price.read_pj * word, price.write_pj * word, price.mm2
     given = {} if _optional(fields, "auto_cost_extraction", False).flag() else fields
     read_pj, write_pj, area = (_optional(given, key, own).real() for key, own in zip(_COST_KEYS, priced))
     return Memory(

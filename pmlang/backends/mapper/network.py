@@ -185,7 +185,7 @@ class MappedProgram:
             ]
             life, bits = range(numbers[statement], numbers[users[-1]] + 1), out.size * self._width(out)
             for memory in reversed(design.memories):
-                is_shared = design.instances(memory) == 1 and all(memory in own[:-1] for own in passed)
+                is_shared = memory.copies == 1 and all(memory in own[:-1] for own in passed)
                 if (
                     is_shared
                     and max(used[memory][life.start : life.stop]) + bits <= _RESIDENT_SHARE * memory.size

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from pmlang.backends.energy import summed
+from pmlang.backends.energy import Prices, summed
 from pmlang.backends.mapper.hardware import Design
 from pmlang.backends.mapper.model import Bits
 from pmlang.errors import FeedError
@@ -104,8 +104,5 @@ class Simulation:
 def areas(design: Design, bits: Bits) -> dict[str, float]:
     """Of each unit and each memory, with all of its instances."""
     default = design.energy_table.multiply_add(*bits).mm2
-    units = {
-        unit.name: math.prod(unit.dimensions) * (default if unit.area is None else unit.area)
-        for unit in design.units
-    }
-    return units | {memory.name: memory.area * design.instances(memory) for memory in design.memories}
+    parts = (replace(part, area=default) if part.area is None else part for part in design.graph_parts)
+    return Prices(parts, design.energy_table).areas

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from pmlang.backends.energy import EnergyTable, memory_price
+from pmlang.backends.energy import Prices
 from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, RECEIVE, SEND, Code
-from pmlang.backends.tabla.config import IS_NONLINEAR, Config, Memory
+from pmlang.backends.tabla.config import IS_NONLINEAR, Memory
+from pmlang.backends.tabla.hardware import MEMORIES, Tabla
 
-_INSTRUCTION_BITS = 64
-_MEMORIES = (*(memory.name.lower() for memory in Memory), "instructions")
-# An estimate: a quotient or an elementary function is a short polynomial, or a few Newton steps.
-_SLOW_MULTIPLY_ADDS = 4
 _SLOW = ("truediv", "floordiv", "mod", "pow")
 
 
@@ -37,40 +34,11 @@ def count_events(code: Code) -> dict[str, dict[str, int]]:
     }
 
 
-def _memory_prices(config: Config, table: EnergyTable) -> dict[str, tuple[float, float, float]]:
-    """To read a word, to write one, and the area of one element's."""
-    prices = {}
-    for name, depth in zip(_MEMORIES, config.depths):
-        word = _INSTRUCTION_BITS if name == "instructions" else config.data_width
-        read, write, mm2 = memory_price(table, depth * word, word)
-        prices[name] = read * word, write * word, mm2
-    return prices
-
-
-def areas(config: Config, table: EnergyTable) -> dict[str, float]:
-    """The first element of each unit has a second multiply-adder, for elementary functions."""
-    alu = table.multiply_add(*[config.data_width] * 3).mm2 * (config.elements + config.num_pus)
-    return {"alu": alu} | {
-        name: own[2] * config.elements for name, own in _memory_prices(config, table).items()
-    }
-
-
-def energies(code: Code, dram_bytes: int, table: EnergyTable) -> dict[str, float]:
-    width = code.config.data_width
-    prices = {
-        "alu": {
-            "add": table.adder(width).pj,
-            "multiply": table.multiplier(width, width).pj,
-            "slow": _SLOW_MULTIPLY_ADDS * table.multiply_add(width, width, width).pj,
-        },
-        "buses": {"send": table.register(width).pj},
-        **{
-            name: {"read": own[0], "write": own[1]}
-            for name, own in _memory_prices(code.config, table).items()
-        },
-    }
-    found = {
-        part: sum(count * prices[part][event] for event, count in events.items())
+def energies(code: Code, machine: Tabla, dram_bytes: int, prices: Prices) -> dict[str, float]:
+    word_bits = {name: machine.get_subgraph_node(f"pe0.{name}").width for name in MEMORIES}
+    counts = {
+        (part, event): count * word_bits.get(part, 1)
         for part, events in count_events(code).items()
+        for event, count in events.items()
     }
-    return found | {"DRAM": 8 * dram_bytes * table.dram_pj_per_bit}
+    return prices.energies(counts | {("DRAM", "read"): 8 * dram_bytes})

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.backends.energy import EnergyTable, load_energy_table
+from pmlang.backends.energy import EnergyTable, Prices, load_energy_table
 from pmlang.backends.tabla import energy, listing
 from pmlang.backends.tabla.code import MNEMONICS, SEND, Code
 from pmlang.backends.tabla.config import Medium
@@ -65,7 +65,11 @@ class TablaProgram:
 
     @cached_property
     def _execution(self) -> Execution:
-        return execute(self.code)
+        return execute(self.code, self.architecture)
+
+    @cached_property
+    def architecture(self) -> Tabla:
+        return Tabla(self.code.config)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +100,13 @@ class Simulation:
         moved = len(np.unique(code.loads[2])) + sum(places[0].size for places in code.results.values())
         return ceil_div(moved * code.config.data_width, 8)
 
+    @cached_property
+    def _prices(self) -> Prices:
+        return Prices(self.program.architecture.graph_parts, self.energy_table)
+
     @property
     def area_by_component(self) -> dict[str, float]:
-        return energy.areas(self.program.code.config, self.energy_table)
+        return self._prices.areas
 
     @property
     def area_mm2(self) -> float:
@@ -107,7 +115,8 @@ class Simulation:
     @cached_property
     def energy_by_component(self) -> dict[str, float]:
         leakage = self.energy_table.leakage_pj(self.area_mm2, self.seconds)
-        return energy.energies(self.program.code, self.dram_bytes, self.energy_table) | {"leakage": leakage}
+        dynamic = energy.energies(self.program.code, self.program.architecture, self.dram_bytes, self._prices)
+        return dynamic | {"leakage": leakage}
 
     @property
     def energy_pj(self) -> float:
@@ -154,6 +163,6 @@ class Simulation:
             "loaded_values": loaded,
             "loaded_copies": code.loads.shape[1],
             "memory_words": code.memory_words,
-            "on_chip_bytes": Tabla(config).on_chip_bytes,
+            "on_chip_bytes": self.program.architecture.on_chip_bytes,
             "layers": [{"name": code.name, "energy_pj": dynamic_pj} | totals],
         }

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, RECEIVE, SEND, Code, address_name, phases
-from pmlang.backends.tabla.config import IS_NONLINEAR, Medium, Memory
+from pmlang.backends.tabla.config import IS_NONLINEAR, Config, Medium, Memory
 from pmlang.backends.tabla.hardware import Tabla
 from pmlang.errors import DeviceError
 from pmlang.ir.dtypes import Array, convert
@@ -43,9 +43,9 @@ class Execution:
         return {name: convert(array, types.get(name, array.dtype)) for name, array in arrays.items()}
 
 
-def execute(code: Code) -> Execution:
+def execute(code: Code, architecture: Tabla | None = None) -> Execution:
     _check_sizes(code)
-    machine = _Machine(code)
+    machine = _Machine(code, architecture or Tabla(code.config))
     order = np.lexsort([phases(code.codes), code.cycles])
     freed = np.where(code.frees, code.reads, NOWHERE)
     columns = np.vstack([code.cycles, code.elements, code.codes, code.writes, code.reads, freed])[:, order]
@@ -72,11 +72,11 @@ def _check_sizes(code: Code) -> None:
         raise Fault(code.cycles[at], code.elements[at], f"can't compute {MNEMONICS[code.codes[at]]}")
 
 
-def _wiring(machine: Tabla) -> list[list[tuple[str, int, str]]]:
+def _wiring(machine: Tabla, config: Config) -> list[list[tuple[str, int, str]]]:
     """By element and Medium: the channel that it drives, its latency, and the channel that it hears."""
     graph, wiring = machine.graph, []
-    for element in range(machine.config.elements):
-        own, bus = f"pe{element}.alu", f"pu{element // machine.config.pes_per_pu}.bus"
+    for element in range(config.elements):
+        own, bus = f"pe{element}.alu", f"pu{element // config.pes_per_pu}.bus"
         previous = next((node for node in graph.predecessors(own) if node.endswith(".alu")), "nothing")
         buses = [(name, graph.edges[own, name]["latency"], name) for name in (bus, "global_bus")]
         wiring.append([(f"the link from {own}", 0, f"the link from {previous}"), *buses])
@@ -84,9 +84,9 @@ def _wiring(machine: Tabla) -> list[list[tuple[str, int, str]]]:
 
 
 class _Machine:
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, architecture: Tabla) -> None:
         self._code = code
-        self._wiring = _wiring(Tabla(code.config))
+        self._wiring = _wiring(architecture, code.config)
         self._first_constant = code.sources.first_constant
         self._memories: list[dict[int, int]] = [{} for _ in range(code.config.elements)]
         self._in_flight: dict[tuple[str, int], int] = {}  # by channel and cycle of arrival

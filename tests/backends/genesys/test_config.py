@@ -1,6 +1,7 @@
 """Configs, and the architectures that they give."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -81,8 +82,22 @@ def test_an_edited_link_is_refused(edit):
     program = genesys.initialize_program(convolution(), hag)
     edit(hag.graph)
     for use in (program.compile, lambda: compile_graph(convolution(), hag)):
-        with pytest.raises(pm.ConfigError, match=r"link from \w+ to IBUF was edited"):
+        with pytest.raises(pm.ConfigError, match=r"was edited, and its link from \w+ to IBUF"):
             use()
+
+
+def test_a_memory_that_is_edited_in_the_graph_decides_the_figures():
+    def figures(design):
+        run = compile_graph(convolution(), design).simulate()
+        return run.cycles, run.energy_pj, run.area_mm2
+
+    hag = define_genesys()
+    before, node = figures(hag), hag.graph.nodes["IBUF"]
+    node["part"] = replace(node["part"], depth=64)
+    assert figures(hag) == figures(genesys.DEFAULT_CONFIG | {"IBUF_DEPTH": 64}) != before
+    node["part"] = replace(node["part"], banks=3)
+    with pytest.raises(pm.ConfigError, match="its part IBUF doesn't agree"):
+        figures(hag)
 
 
 def test_the_published_configs_load(shared_data):

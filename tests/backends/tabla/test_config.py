@@ -28,3 +28,10 @@ def test_the_architecture_graph_follows_a_config_file(tmp_path):
     assert machine.route("pe3.alu", "pe0.alu") == ["pe3.alu", "pe0.alu"]
     assert machine.route("pe0.model", "pe5.alu") == ["pe0.model", "pe0.alu", "global_bus", "pe5.alu"]
     assert len(machine.get_subgraph_node("pu1").parts) == 5
+    assert machine.config == tabla.check_config({"NUM_PUS": 2, "PES_PER_PU": 4})
+    for element in range(8):
+        machine.graph.edges[f"pe{element}.alu", "global_bus"]["latency"] = 9
+    assert machine.config.global_bus_latency == 9
+    machine.graph.remove_edge("pe3.alu", "pe0.alu")
+    with pytest.raises(pm.ConfigError, match="its link from pe3"):
+        _ = machine.config
