@@ -26,8 +26,18 @@ class RandomLoops:
 
 
 def random_loops(seed, data_bounds=True):
-    rng, size = np.random.default_rng(seed), 1 + seed % 5
-    body = _Maker(random.Random(seed), size, data_bounds).block((), 0)
+    size = 1 + seed % 5
+    return _case(seed, size, _Maker(random.Random(seed), size, data_bounds).block((), 0))
+
+
+def random_nests(seed):
+    """Mostly scalar statements with affine subscripts, which a compiler can often reorder."""
+    size = 7 + seed % 6
+    return _case(seed, size, _NestMaker(random.Random(seed), size, False).block((), 0))
+
+
+def _case(seed, size, body):
+    rng = np.random.default_rng(seed)
     feeds = {name: rng.uniform(-1, 1, (size,) * rank) for name, rank in RANKS.items() if name != "y"}
     feeds["ids"] = rng.integers(0, size, size)
     with pm.Node(name=f"loops{seed}") as graph:
@@ -108,6 +118,70 @@ class _Maker:
             if kind > 0.85 and counters:
                 steps.append(("break", (">", self.value(counters, 1), 0.3)))
             elif kind > 0.7:
+                steps.append(("hold", f"h{next(self.names)}", self.read(counters)))
+                self.held.append(steps[-1][1])
+            steps.append(self.write(counters))
+        self.held = outer
+        return steps
+
+
+class _NestMaker(_Maker):
+    """Every counter and index stays from 1 to n - 2, so that its neighbours are in range."""
+
+    def span(self, known, is_limited=True):
+        low, high = 1, ("-", "n", 2)
+        if known and self.rng.random() < 0.4:
+            name = self.rng.choice(known)
+            bounds = [(name, high), (("+", name, 1), high), (low, name), (low, ("-", name, 1))]
+            low, high = self.rng.choice(bounds)
+        stride = self.rng.choice([1, 1, 1, 1, 1, -1, -1, 2])
+        return f"v{next(self.names)}", *((low, high) if stride > 0 else (high, low)), stride
+
+    def subscript(self, known):
+        if not known or self.rng.random() < 0.05:
+            return self.rng.randrange(self.size)
+        name = self.rng.choice(known)
+        rare = [("+", name, 1), ("-", name, 1), ("-", ("-", "n", 1), name), ("read", "ids", name)]
+        return self.rng.choice([name] * 20 + rare)
+
+    def read(self, known):
+        name = self.rng.choice("bbbmmaxys")
+        return "read", name, *(self.subscript(known) for _ in range(RANKS[name]))
+
+    def term(self, known, target):
+        """Like a product's, a factorisation's, a stencil's or any."""
+        kind, (_, name, *at) = self.rng.randrange(5), target
+        if kind < 2 and len(at) == 2 and (others := [own for own in known if own not in at]):
+            k, factors = self.rng.choice(others), self.rng.choices("bbm", k=2)
+            second = self.rng.choice([(k, at[1]), (k, at[1]), (at[1], k)])
+            return "*", ("read", factors[0], at[0], k), ("read", factors[1], *second)
+        if kind < 4 and all(isinstance(own, str) for own in at):
+            near = [[("+", own, self.rng.randint(-1, 1)) for own in at] for _ in range(2)]
+            return "-", *(("read", self.rng.choice([name, name, "sxm"[len(at)]]), *own) for own in near)
+        return self.value(known)
+
+    def write(self, counters):
+        if self.rng.random() < 0.1:
+            return super().write(counters)
+        name = self.rng.choice("bbbbays")
+        at = [self.subscript(counters) for _ in range(RANKS[name])]
+        if len(counters) >= len(at) and self.rng.random() < 0.8:
+            at = self.rng.choice([self.rng.sample(counters, len(at)), counters[len(counters) - len(at) :]])
+        target = ("read", name, *at)
+        term = ("*", 0.25, ("sin", self.term(counters, target)))
+        fold = self.rng.choice([None, None, "+", "+", "-", "maximum"])
+        return "=", name, [], at, (fold, target, term) if fold else term
+
+    def block(self, counters, depth):
+        steps, outer = [], list(self.held)
+        for _ in range(self.rng.choice([1, 1, 1, 2, 2, 3])):
+            if self.rng.random() < [1, 0.8, 0.55, 0][depth]:
+                span = self.span(counters)
+                steps.append(("loop", span, self.block((*counters, span[0]), depth + 1)))
+                continue
+            if self.rng.random() < 0.02:
+                steps.append(("break", (">", self.value(counters, 1), 0.3)))
+            elif self.rng.random() < 0.1:
                 steps.append(("hold", f"h{next(self.names)}", self.read(counters)))
                 self.held.append(steps[-1][1])
             steps.append(self.write(counters))

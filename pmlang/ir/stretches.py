@@ -90,6 +90,10 @@ class _Mapper:
             )
             if is_displaced or (tensor not in own and tensor not in constants):
                 moved[tensor] = Tensor(self._names.unused_name(tensor.name), tensor.shape, tensor.dtype)
+        for statement in kept:  # which spares a copy
+            source = result.outputs[statement.out.name]
+            if source in result.producers and source.name not in outputs and moved.get(source) not in own:
+                moved[source] = statement.out
         self.constants |= {moved.get(tensor, tensor): array for tensor, array in result.constants.items()}
         steps: list[Step] = [renamed(statement, moved) for statement in result.statements]
         for statement in kept:

@@ -40,6 +40,7 @@ from pmlang.errors import UnsupportedError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import FLOAT16, FLOAT64, DType
 from pmlang.ir.stretches import map_stretches
+from pmlang.passes.loops import tiled
 
 _MAX_BUFFERS = 256
 
@@ -60,7 +61,7 @@ class CpuBackend:
         return tensor.size * tensor.dtype.itemsize
 
     def prepare(self, program: Program) -> Program:
-        return map_stretches(program, lambda stretch: self._laid_out(with_masked_sums(stretch)))
+        return map_stretches(tiled(program), lambda stretch: self._laid_out(with_masked_sums(stretch)))
 
     def _laid_out(self, program: Program) -> Program:
         if not any(slides(load) for statement in program.statements for load in statement.loads):
@@ -124,7 +125,7 @@ class CpuBackend:
 
     def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
         nest = forward_stores(nest)
-        return Stage(kernel, partial(self._render, nest, "one thread"), nest)
+        return Stage(kernel, partial(self._render, nest, "whole loop"), nest)
 
     def _render(self, nest: Node, schedule: Hashable, kernel: Kernel) -> Code:
         source, launch = render(nest, kernel.tensors, self.isa, kernel.repetition)

@@ -38,6 +38,7 @@ from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import loads, replace_parts
+from pmlang.passes.loops import by_wavefronts
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
 Schedule = Direct | Tiled | Binned | ByRows | Overlapped
@@ -74,7 +75,7 @@ class GpuBackend:
         return size
 
     def prepare(self, program: Program) -> Program:
-        return map_stretches(program, _laid_out)
+        return map_stretches(by_wavefronts(program), _laid_out)
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         found = _worth_tiling(kernel)

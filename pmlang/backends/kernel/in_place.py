@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from pmlang.backends.kernel.form import Store, table_over
-from pmlang.ir import Checked, Expr, Index, Load, Statement, Tensor, affine, box, build
+from pmlang.ir import Checked, Expr, Index, Load, Tensor, affine
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE
-from pmlang.ir.definitions import Definitions
 from pmlang.ir.guards import Guard, bounds, facts, is_in_range, paths_to
 from pmlang.ir.traverse import in_order, loads, replace_parts, substitute, to_affine
 
@@ -70,35 +69,3 @@ def _may_meet(store: Store, load: Load, guards: Sequence[Guard]) -> bool:
         if low > 0 or high < 0:
             return False
     return True
-
-
-def with_snapshot(
-    statement: Statement, tensor: Tensor, unready: Collection[Tensor], definitions: Definitions
-) -> Statement | None:
-    """The statement reading copies of just the elements that it needs of a tensor, which are defined now.
-
-    None if they can't be told without some `unready` tensors, or are as many as the whole.
-    """
-    guard = statement.write.guard if statement.write else TRUE
-    conditions: dict[Load, Expr] = {}
-    for load, guards in paths_to(
-        tensor, [statement.body, *(statement.write.subscripts if statement.write else ())], guard
-    ):
-        if guards is None:
-            return None
-        reached: Expr = TRUE
-        for test, outcome in () if is_in_range(load) else reversed(guards):
-            passes = test if outcome else build.negate(test)
-            reached = passes if reached is TRUE else build.where(passes, reached, build.FALSE)
-        conditions[load] = build.apply("or_", conditions.get(load, build.FALSE), reached)
-    values = {load: build.where(own, load, build.constant(0, load.dtype)) for load, own in conditions.items()}
-    is_ready = not any(load.tensor in unready for load in loads(*values.values()))
-    if not is_ready or sum(points(value.indices) for value in values.values()) >= tensor.size:
-        return None
-    copies: dict[Expr, Expr] = {}
-    for load, value in values.items():
-        indices = in_order(value.indices)
-        shape = tuple(index.extent for index in indices)
-        body = substitute(value, dict(zip(indices, map(affine, box(shape)))))
-        copies[load] = build.load(definitions.tabulate(shape, body, ".old"), indices)
-    return statement.map(partial(replace_parts, values=copies))

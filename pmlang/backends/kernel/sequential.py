@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 from pmlang.backends.kernel.form import Kernel, flat, flat_load
-from pmlang.backends.kernel.in_place import with_snapshot
 from pmlang.ir import (
     Affine,
     Expr,
@@ -28,9 +27,11 @@ from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Symbol
 from pmlang.ir.program import Loop, Step
-from pmlang.ir.renaming import renamed, with_tensors
+from pmlang.ir.renaming import renamed
 from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import rewrite, substitute
+from pmlang.passes.loops import independent_counters
+from pmlang.passes.loops.snapshots import spared, successors
 
 
 class Repeat(NamedTuple):
@@ -41,6 +42,7 @@ class Repeat(NamedTuple):
     exit: Load | None
     body: list[Kernel | Repeat]
     label: Label
+    is_independent: bool = False  # whether no trip touches an element that another writes
 
 
 def kernels_in(work: Sequence[Kernel | Repeat]) -> Iterator[Kernel]:
@@ -66,6 +68,7 @@ class _Sequencer:
     def __init__(self, program: Program, compile_stretch: Compile) -> None:
         self._program, self._compile = program, compile_stretch
         self._names = Definitions.rewriting(program)
+        self._independent = independent_counters(program)
         self.same_buffer: list[tuple[Tensor, Tensor]] = []
         self.work = self._block(list(program.steps), set(program.outputs.values()), set(), {})
 
@@ -87,7 +90,8 @@ class _Sequencer:
             step, *steps = steps
             overwritten = _overwritten(step, owned, in_loop=bool(counters))
             for tensor in overwritten:
-                steps = self._spared(steps, tensor, step, stretch)
+                copies, steps = spared(tensor, step, steps, self._names)
+                stretch += copies
             if isinstance(step, Statement):
                 stretch.append(step)
                 self.same_buffer += [(flat(base), flat(step.out)) for base in overwritten]
@@ -107,27 +111,6 @@ class _Sequencer:
         inputs = {read: Role.DATA for statement in statements for read in statement.reads if read not in own}
         outputs = {statement.out.name: statement.out for statement in statements if statement.out in needed}
         return self._compile(Program(self._program.name, inputs, tuple(statements), outputs).pruned(), dead)
-
-    def _spared(
-        self, steps: list[Step], tensor: Tensor, writer: Step, stretch: list[Statement]
-    ) -> list[Step]:
-        """Later steps that read copies of what they need of a tensor. The copies join the stretch."""
-        unready = {result for step in (writer, *steps) for result in step.results}
-        spared: list[Step] = []
-        whole: Tensor | None = None
-        for step in steps:
-            if tensor in step.reads:
-                sliced = None
-                if isinstance(step, Statement) and not (step.write and step.write.base is tensor):
-                    self._names.serve(step)
-                    self._names.statements.clear()
-                    sliced = with_snapshot(step, tensor, unready, self._names)
-                    stretch += self._names
-                if sliced is None and whole is None:
-                    stretch.append(copy_of(tensor, whole := self._fresh(tensor, ".old"), step.label))
-                step = sliced or _reading(step, {tensor: whole or tensor})
-            spared.append(step)
-        return spared
 
     def _with_own_initials(self, loop: Loop, overwritten: list[Tensor], stretch: list[Statement]) -> Loop:
         carried, unclaimed = [], set(overwritten)
@@ -153,29 +136,29 @@ class _Sequencer:
             results, done = {*results, flag}, build.load(flat(flag), [0])
         inside = {**counters, loop.counter: affine(counter)}
         work = self._block(body, results, {carry.current for carry in loop.carried}, inside)
-        return Repeat(counter, rewrite(substitute(loop.trips, counters), flat_load), done, work, loop.label)
-
-
-def _successors(step: Step) -> dict[Tensor, Tensor]:
-    """What each tensor that a step could overwrite would become."""
-    if isinstance(step, Statement):
-        return {step.write.base: step.out} if step.write and isinstance(step.write.base, Tensor) else {}
-    return {carry.initial: carry.final for carry in reversed(step.carried) if carry.initial not in step.free}
+        return Repeat(
+            counter,
+            rewrite(substitute(loop.trips, counters), flat_load),
+            done,
+            work,
+            loop.label,
+            loop.counter in self._independent,
+        )
 
 
 def _overwritten(step: Step, owned: Collection[Tensor], in_loop: bool) -> list[Tensor]:
     """Outside loops, a write is better fused with its neighbours."""
-    return [base for base in _successors(step) if base in owned and (in_loop or isinstance(step, Loop))]
+    return [base for base in successors(step) if base in owned and (in_loop or isinstance(step, Loop))]
 
 
 def _ending_in_place(loop: Loop, fresh: Callable[[Tensor, str], Tensor]) -> tuple[list[Step], set[Tensor]]:
     """A body that leaves each carried array in the buffer where it found it, and those arrays."""
     body, results = list(loop.body), set[Tensor]()
-    successors = {base: out for step in reversed(body) for base, out in _successors(step).items()}
+    following = {base: out for step in reversed(body) for base, out in successors(step).items()}
     for carry in loop.carried:
         last = carry.current
-        while last is not carry.updated and last in successors:
-            last = successors[last]
+        while last is not carry.updated and last in following:
+            last = following[last]
         if last is carry.updated:
             results.add(last)
             continue
@@ -184,21 +167,10 @@ def _ending_in_place(loop: Loop, fresh: Callable[[Tensor, str], Tensor]) -> tupl
             home, axes, build.load(carry.updated, axes), Write(tuple(map(affine, axes)), last), loop.label
         )
         results.add(home)
-        if last is carry.current and carry.updated not in successors.values():
+        if last is carry.current and carry.updated not in following.values():
             # Straight after the value is made, fusion may spare the copy.
             after = 1 + next(place for place, step in enumerate(body) if carry.updated in step.results)
-            body[after:] = [copy, *(_reading(step, {carry.updated: home}) for step in body[after:])]
+            body[after:] = [copy, *(renamed(step, {carry.updated: home}) for step in body[after:])]
         else:
             body.append(copy)
     return body, results
-
-
-def _reading(step: Step, tensors: Mapping[Tensor, Tensor]) -> Step:
-    """With other tensors in place of some that it reads."""
-    if tensors.keys().isdisjoint(step.reads):
-        return step
-    if isinstance(step, Statement):
-        return renamed(step, tensors)
-    carried = [carry._replace(initial=tensors.get(carry.initial, carry.initial)) for carry in step.carried]
-    body = tuple(_reading(inner, tensors) for inner in step.body)
-    return replace(step, trips=with_tensors(step.trips, tensors), carried=tuple(carried), body=body)

@@ -22,6 +22,7 @@ from pmlang.backends.planning.steps import Observer, Step, Steps
 from pmlang.ir import Label, Program, Role, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.lang.structure import uncollected
+from pmlang.passes.loops import parallelised
 from pmlang.passes.optimise import Report, optimise
 from pmlang.passes.precompute import split
 
@@ -77,7 +78,7 @@ def format_nests(program: Program, backend: Backend) -> str:
 
 
 def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | None = None) -> Plan:
-    program, report = optimise(program)
+    program, report = optimise(parallelised(program))
     program = backend.prepare(program)
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))
     from_numbers, program = split(program, _inputs(program, Role.SCALAR))

@@ -1,7 +1,7 @@
 """From kernels, and repeated runs of them, to the steps of a plan.
 
 A loop whose kernels are all too small to share among threads becomes one kernel. Any other is its kernels'
-steps between two that count the trips and jump.
+steps between two that count the trips and jump. But if its trips are independent, threads share those.
 """
 
 from __future__ import annotations
@@ -29,19 +29,22 @@ from pmlang.backends.loops.nest import (
     relocated,
     walk,
 )
-from pmlang.backends.loops.transforms import with_expressions
+from pmlang.backends.loops.transforms import ranged, with_expressions
 from pmlang.backends.planning.backend import Backend, Code, Stage
 from pmlang.backends.planning.device import KernelInfo
 from pmlang.backends.planning.tuner import choose_schedule
 from pmlang.errors import PmlangError
 from pmlang.ir import Expr, Index, Load, Tensor, affine, build
-from pmlang.ir.affine import points
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import BOOL, INT64
 from pmlang.ir.renaming import with_tensors
 from pmlang.ir.traverse import loads, replace_parts
 
 _LONG_LOOP = 1 << 20  # trips, which may take long enough for Ctrl-C to matter
 _REGISTER_ELEMENTS = 16  # of a carried array that is worth copying in and out
+_TASK_OPERATIONS = 1 << 14  # a few microseconds, beside which handing out a task costs little
+_MOST_TASKS = 256
+_FEW_TRIPS = 8  # that would leave threads idle, which the body's own tasks keep busy
 
 
 @dataclass(frozen=True)
@@ -172,10 +175,37 @@ class Steps:
         for item in items:
             if isinstance(item, _Dispatch):
                 self._add(item, times)
-            elif all(_is_serial(dispatch.stage) for dispatch in _dispatches(item.body)):
-                self._add(self._joined(item), times, _operations([item]))
+            elif (tasks := self._tasks_for(item)) > 1 or self._is_serial(item):
+                self._add(self._joined(item, tasks), times, _operations([item]))
             else:
                 self._jump_around(item, times)
+
+    def _is_serial(self, item: _Dispatch | _Repeated) -> bool:
+        if isinstance(item, _Repeated):
+            return self._tasks_for(item) == 1 and all(map(self._is_serial, item.body))
+        return _can_join(item.stage) and not _has_tasks(item.stage)
+
+    def _tasks_for(self, repeated: _Repeated) -> int:
+        """Into how many parts a loop's trips are shared out."""
+        dispatches, trips = list(_dispatches(repeated.body)), repeated.loop.counter.extent
+        if not repeated.loop.is_independent or not all(_can_join(own.stage) for own in dispatches):
+            return 1
+        local = self._local_buffers(repeated)
+        for dispatch in dispatches:  # a kernel may have been given the whole of an array to write
+            for store in dispatch.stage.kernel.stores:
+                if not store.base and dispatch.buffers[store.target.tensor] not in local:
+                    return 1
+        if trips < _FEW_TRIPS and any(_has_tasks(own.stage) for own in dispatches):
+            return 1
+        return max(min(_operations([repeated]) // _TASK_OPERATIONS, trips, _MOST_TASKS), 1)
+
+    def _local_buffers(self, repeated: _Repeated) -> list[Tensor]:
+        """Those that only a loop uses, and that it writes."""
+        uses = self._count_uses([repeated])
+        written = {
+            tensor for own in _dispatches(repeated.body) for tensor in own.touched(own.stage.kernel.writes)
+        }
+        return [tensor for tensor in uses if tensor in written and uses[tensor] == self._uses[tensor]]
 
     def _add(self, dispatch: _Dispatch, times: int, operations: int | None = None) -> None:
         stage = dispatch.stage
@@ -237,17 +267,22 @@ class Steps:
             tensor for own in self.live[: first + 1] for tensor in own if tensor in inside
         )
 
-    def _joined(self, repeated: _Repeated) -> _Dispatch:
+    def _joined(self, repeated: _Repeated, tasks: int) -> _Dispatch:
         """Buffers that only the loop uses become its allocations, and small carried arrays are copied in."""
         members: list[Kernel] = []
-        nest = self._loop_nest(repeated, members, is_outermost=True)
-        own = self._count_uses([repeated])
+        trips = self._loop_nest(repeated, members, is_outermost=True)
+        share = ceil_div(trips.index.extent, tasks)
+        task = LoopIndex("task", ceil_div(trips.index.extent, share))
+        nest: Node = ranged(trips, affine(task) * share, affine(task) * share + share)
         counters = {tensor for kernel in members for tensor in kernel.writes if tensor not in nest.writes}
-        local = [tensor for tensor in own if tensor in nest.writes and own[tensor] == self._uses[tensor]]
+        local = self._local_buffers(repeated)
         carried = [
             tensor
-            for tensor in own
-            if tensor in nest.writes and tensor not in local and tensor.size <= _REGISTER_ELEMENTS
+            for tensor in self._count_uses([repeated])
+            if tensor in nest.writes
+            and tensor not in local
+            and tensor.size <= _REGISTER_ELEMENTS
+            and tasks == 1
         ]
         copies = {tensor: Tensor(f"{tensor.name}\0held", tensor.shape, tensor.dtype) for tensor in carried}
         nest = relocated(nest, {old: partial(_in, new) for old, new in copies.items()})
@@ -256,7 +291,7 @@ class Steps:
             nest,
             *(_copy(new, old) for old, new in copies.items()),
         ]
-        nest = allocate([*local, *copies.values()], Memory.REGISTER, *steps)
+        nest = for_each([task], allocate([*local, *copies.values()], Memory.REGISTER, *steps), Binding.TASK)
         whole = Group.of(
             [Member(kernel, (), Index(0, 1)) for kernel in members], dict.fromkeys([*local, *counters])
         )
@@ -265,9 +300,9 @@ class Steps:
             repeated.loop.label.name or "loop", stage, {tensor: tensor for tensor in whole.tensors}
         )
 
-    def _loop_nest(self, repeated: _Repeated, members: list[Kernel], is_outermost: bool = False) -> Node:
+    def _loop_nest(self, repeated: _Repeated, members: list[Kernel], is_outermost: bool = False) -> For:
         """`members` gains kernels that touch what the nest does."""
-        loop, nodes = repeated.loop, []
+        loop, nodes = repeated.loop, list[Node]()
         members.append(Kernel((), (Store(loop.counter.load, loop.trips),)))
         for item in repeated.body:
             if isinstance(item, _Repeated):
@@ -298,10 +333,13 @@ def _blaming(kernel: Kernel) -> Iterator[None]:
         raise
 
 
-def _is_serial(stage: Stage) -> bool:
-    if stage.nest is None or type(stage.kernel) is not Kernel:
-        return False
-    return all(not isinstance(node, For) or node.binding is not Binding.TASK for node in walk(stage.nest))
+def _can_join(stage: Stage) -> bool:
+    return stage.nest is not None and type(stage.kernel) is Kernel
+
+
+def _has_tasks(stage: Stage) -> bool:
+    nodes = walk(stage.nest) if stage.nest else ()
+    return any(isinstance(node, For) and node.binding is Binding.TASK for node in nodes)
 
 
 def _in(tensor: Tensor, access: Load) -> Load:

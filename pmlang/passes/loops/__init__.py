@@ -1,0 +1,67 @@
+"""Passes that reorder the trips of Loops, where the dependences between them allow it."""
+
+from __future__ import annotations
+
+from pmlang.ir import Affine, Counter, Loop, Program
+from pmlang.ir.inline import inline
+from pmlang.ir.program import Step
+from pmlang.ir.stretches import map_stretches
+from pmlang.passes.loops.arrays import Arrays, depth_of, margins, transformed
+from pmlang.passes.loops.blocking import with_earlier_terms_hoisted, with_updates_delayed
+from pmlang.passes.loops.dependence import Dependences, with_proved_subscripts
+from pmlang.passes.loops.layouts import turned
+from pmlang.passes.loops.strips import in_strips
+from pmlang.passes.loops.vectorising import split_at_a_crossing, vectorised, with_joined_reductions
+from pmlang.passes.loops.wavefronts import skewed, skewed_in_cache
+from pmlang.passes.simplify import simplify
+
+
+def parallelised(program: Program) -> Program:
+    """With indices and reductions for as many of its Loops as can have them, innermost first."""
+    if not program.loops:
+        return program
+    program = map_stretches(
+        program, lambda stretch: inline(simplify(stretch)) if stretch.in_loop else stretch
+    )
+    program = program.with_statements(with_proved_subscripts(program.steps))
+    for depth in reversed(range(depth_of(program.steps))):
+        for transform in (vectorised, split_at_a_crossing):
+            if (changed := transformed(program, transform, depth)) is not program:
+                program = map_stretches(changed, _tidied)
+    return program
+
+
+def _tidied(stretch: Program) -> Program:
+    stretch = with_joined_reductions(stretch)
+    return inline(stretch) if stretch.in_loop else stretch
+
+
+def by_wavefronts(program: Program) -> Program:
+    """With as wide an index as each nest of short dependences can have."""
+    for depth in reversed(range(depth_of(program.steps))):
+        program = transformed(program, skewed, depth)
+    return program
+
+
+def tiled(program: Program) -> Program:
+    """With its Loops and their arrays arranged for a processor's caches, vectors and threads."""
+    for depth in reversed(range(depth_of(program.steps))):
+        for transform in (skewed_in_cache, with_updates_delayed, with_earlier_terms_hoisted):
+            program = transformed(program, transform, depth)
+    program = transformed(program, turned, 0)
+    for depth in range(depth_of(program.steps)):
+        program = transformed(program, in_strips, depth)
+    return program
+
+
+def independent_counters(program: Program) -> set[Counter]:
+    """Those of the outermost Loops whose trips may be made in any order, or at once."""
+    arrays, found = Arrays(program), set[Counter]()
+    pending: list[tuple[Step, list[Affine]]] = [(arrays.imperative(loop), []) for loop in program.loops]
+    for step, known in pending:
+        if isinstance(step, Loop):
+            if not step.exit and Dependences(step, known).has_independent_trips:
+                found.add(step.counter)
+            else:
+                pending += [(inner, known + margins(step)) for inner in step.body]
+    return found

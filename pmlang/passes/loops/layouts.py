@@ -1,0 +1,138 @@
+"""Turning the arrays that a loop goes through by columns or diagonals, so that those lie along rows.
+
+An array that is gone through both ways, and written seldom, is kept both ways.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pmlang.ir import Affine, Expr, Index, Load, Loop, Statement, Tensor, Write, affine, box, build
+from pmlang.ir.affine import points
+from pmlang.ir.program import Step
+from pmlang.ir.traverse import own_indices, replace_parts
+from pmlang.passes.loops.arrays import Arrays, mapped, target_of, written
+
+_TURNING = 2  # strided accesses that it is worth to turn one element, since that reads and writes it
+_MOST_GROWTH = 4  # of a skewed array
+_SHORTEST = 8  # values of an index that may run along a vector
+
+
+class _Layout(NamedTuple):
+    """[..., i, j] lies at [..., j - slope * i, i], so that a line of that slope is a row."""
+
+    slope: int
+    is_second: bool  # whether the array is also kept as it was
+
+    def shape(self, array: Tensor) -> tuple[int, ...]:
+        *outer, rows, columns = array.shape
+        return *outer, columns + abs(self.slope) * (rows - 1), rows
+
+    def subscripts(self, load: Load) -> tuple[Affine, ...]:
+        *outer, row, column = load.subscripts
+        return *outer, column - row * self.slope + max(self.slope, 0) * (load.tensor.shape[-2] - 1), row
+
+
+Layouts = Mapping[Tensor, _Layout]
+
+
+def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
+    visits = list(_visits([loop], 1))
+    layouts: dict[Tensor, _Layout] = {}
+    options = list(dict.fromkeys(option for statement, _ in visits for option in _options(statement)))
+    own = set(written(loop)).difference(loop.results)
+    options = [option for option in options if option[0] not in own]
+
+    def cost(layouts: Layouts) -> float:
+        turning = sum(
+            _TURNING * array.size * (1 + (array in loop.results and not layout.is_second))
+            for array, layout in layouts.items()
+        )
+        return turning + sum(times * _best_lanes(statement, layouts)[0] for statement, times in visits)
+
+    while options and cost(best := min((layouts | dict([option]) for option in options), key=cost)) < cost(
+        layouts
+    ):
+        layouts = best
+    if not layouts:
+        return None
+    copies = {array: arrays.like(array, layout.shape(array)) for array, layout in layouts.items()}
+
+    def in_copy(load: Load) -> Load:
+        return Load(copies[load.tensor], layouts[load.tensor].subscripts(load))
+
+    def redirected(statement: Statement) -> Iterator[Statement]:
+        lanes, target = _best_lanes(statement, layouts)[1], target_of(statement)
+        moved: dict[Expr, Expr] = {
+            load: in_copy(load)
+            for load in statement.loads
+            if load.tensor in layouts
+            and not (layouts[load.tensor].is_second and _is_along(load.subscripts, lanes))
+        }
+        new = statement.map(lambda expr: replace_parts(expr, moved, again=True))
+        write = new.write or Write(target.subscripts, statement.out)
+        if statement.out not in layouts or layouts[statement.out].is_second:
+            yield new
+            new, write = replace(new, body=target), replace(write, combine=None)
+        if statement.out in layouts:
+            copy = in_copy(Load(statement.out, write.subscripts))
+            yield replace(
+                new, out=copy.tensor, write=replace(write, subscripts=copy.subscripts, base=copy.tensor)
+            )
+
+    before = [_turning(array, copies[array], layout, loop) for array, layout in layouts.items()]
+    after = [
+        Statement(array, box(array.shape), in_copy(build.load(array, box(array.shape))), None, loop.label)
+        for array, layout in layouts.items()
+        if array in loop.results and not layout.is_second
+    ]
+    return [*before, *mapped(loop, redirected, {}), *after]
+
+
+def _turning(array: Tensor, copy: Tensor, layout: _Layout, loop: Loop) -> Statement:
+    *outer, line, row = map(affine, axes := box(copy.shape))
+    column = line + row * layout.slope - max(layout.slope, 0) * (array.shape[-2] - 1)
+    element = build.load(array, (*outer, row, column))
+    body = build.where(build.within(column, array.shape[-1]), element, build.constant(0, array.dtype))
+    return Statement(copy, axes, body, None, replace(loop.label, index_names=()))
+
+
+def _visits(steps: Sequence[Step], times: int) -> Iterator[tuple[Statement, int]]:
+    for step in steps:
+        yield from (
+            _visits(step.body, times * step.counter.extent) if isinstance(step, Loop) else [(step, times)]
+        )
+
+
+def _options(statement: Statement) -> Iterator[tuple[Tensor, _Layout]]:
+    for load in (target_of(statement), *statement.loads):
+        for index in statement.loops if len(load.subscripts) > 1 and not load.can_fail else ():
+            down, across = (at.coefficient(index) for at in load.subscripts[-2:])
+            layout = _Layout(across * down, False)
+            if abs(down) == 1 and layout.shape(load.tensor)[-2] <= _MOST_GROWTH * load.tensor.shape[-1]:
+                yield from ((load.tensor, layout), (load.tensor, layout._replace(is_second=True)))
+
+
+def _is_along(subscripts: Sequence[Affine], lanes: Index | None) -> bool:
+    """Whether the lanes of a vector reach one element, or neighbours."""
+    return not any(lanes in at.indices for at in subscripts[:-1])
+
+
+def _best_lanes(statement: Statement, layouts: Layouts) -> tuple[int, Index | None]:
+    """The fewest strided accesses that it can make, and the index along whose vectors it makes them."""
+    target = target_of(statement)
+
+    def strided(lanes: Index) -> int:
+        count = 0
+        for load, writes in [(target, True), *((load, False) for load in statement.loads)]:
+            layout = layouts.get(load.tensor)
+            forms = [load.subscripts] if not layout or layout.is_second else []
+            forms += [layout.subscripts(load)] if layout else []
+            misses = [not _is_along(form, lanes) for form in forms]
+            count += (sum(misses) if writes else min(misses)) * points(own_indices(load))
+        return count
+
+    options = [(strided(index), index) for index in statement.loops if index.extent >= _SHORTEST]
+    return min(options, key=lambda option: option[0], default=(0, None))

@@ -1,0 +1,359 @@
+"""Loops whose trips don't depend on each other become indices, and those that accumulate become reductions.
+
+It is Allen and Kennedy's algorithm: a loop is distributed over its body, in the order of the dependences.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from pmlang.ir import (
+    Affine,
+    Counter,
+    Expr,
+    Index,
+    Load,
+    Loop,
+    Program,
+    Reduce,
+    Statement,
+    Tensor,
+    Write,
+    affine,
+    box,
+    build,
+)
+from pmlang.ir.affine import points
+from pmlang.ir.guards import bounds, conjuncts, facts, split_guard
+from pmlang.ir.inline import is_elementwise
+from pmlang.ir.primitives import FOLDS, SEARCHES
+from pmlang.ir.program import Step, walk
+from pmlang.ir.traverse import loads, rewrite, substitute, to_affine
+from pmlang.passes.loops.arrays import (
+    Arrays,
+    all_hold,
+    assignment,
+    at_counters,
+    both,
+    boxed,
+    guard_of,
+    guarded,
+    is_regular,
+    mapped,
+    margins,
+    only_where,
+    statements_in,
+    target_of,
+    written,
+)
+from pmlang.passes.loops.dependence import (
+    Dependences,
+    accesses,
+    accumulation,
+    can_hold,
+    is_one_to_one,
+    neutral,
+)
+from pmlang.passes.simplify import without_dead_code
+
+# A trip's own array, once it has an axis for the trips, may have this many elements, or be this many times
+# the largest array that the loop touches.
+_ROOM = 1 << 23
+_GROWTH = 4
+_FEW = 4  # statements, which are worth writing three times
+
+
+def vectorised(
+    loop: Loop, known: Sequence[Affine], arrays: Arrays, only_if: Sequence[Affine] = ()
+) -> list[Step] | None:
+    """Steps with an index for the counter, before and after a loop of whatever must stay in order.
+
+    A trip has an effect `only_if` some expressions are at least 0, and then no loop may stay.
+    """
+    if not is_regular(loop):
+        return None
+    before, staying, after = _distributed(Dependences(loop, [*known, *only_if]))
+    if not (before or after) or (staying and only_if):
+        return None
+    widening = _Widening(loop, known, only_if, arrays, written(*before, *after))
+    rest = [new for step in staying for new in mapped(step, widening.reading_tables, {})]
+    first, last = ([new for step in steps for new in widening.step(step)] for steps in (before, after))
+    return [*first, *([replace(loop, body=tuple(rest))] if rest else []), *last]
+
+
+def split_at_a_crossing(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
+    """for j: a[j] = f(a[j], a[k])  ->  every j < k at once, then k, and then every j > k at once."""
+    counter, outer = affine(loop.counter), frozenset(loop.counters)
+    if (
+        not is_regular(loop)
+        or len(statements_in(loop.body)) > _FEW
+        or set(written(loop)) != set(loop.results)
+    ):
+        return None
+    dependences = Dependences(loop, known)
+    gaps = [
+        moving - fixed
+        for first, second in itertools.product(loop.body, repeat=2)
+        for one, other in dependences.conflicts(first, second, folds_commute=False)
+        for moving, fixed in zip(one.element.subscripts, other.element.subscripts)
+        if one.writes
+        and abs(moving.coefficient(loop.counter)) == 1
+        and fixed.terms
+        and fixed.indices <= outer
+    ]
+    gaps = [gap for gap in gaps if gap.is_linear and gap.indices <= outer | {loop.counter}]
+    if not gaps or any(isinstance(step, Loop) for step in loop.body):
+        return None
+    past = gaps[0] * gaps[0].coefficient(loop.counter)
+    before, after = (vectorised(loop, known, arrays, [side - 1]) for side in (-past, past))
+    if not before or not after:
+        return None
+    crossing: dict[Index, Affine] = {loop.counter: counter - past}
+    tests = [to_affine(substitute(margin, crossing)) for margin in (counter, *margins(loop))]
+    guard = all_hold([test for test in tests if can_hold([*known, -test - 1])])
+    at_crossing = [
+        only_where(guard, statement) for statement in statements_in(at_counters(loop.body, crossing))
+    ]
+    return [*before, *at_crossing, *after]
+
+
+def _distributed(dependences: Dependences) -> tuple[list[Step], list[Step], list[Step]]:
+    """The steps that can run for all trips before the loop, those that stay in it, and those for after it."""
+    loop, same_or_later = dependences.loop, affine(dependences.loop.counter)
+    own = {step: set(written(step)).difference(loop.results) for step in loop.body}
+    touched = {step: {access.element.tensor for access in accesses(step)} for step in loop.body}
+    needs: dict[Step, set[Step]] = {step: set() for step in loop.body}
+    shares: dict[Step, set[Step]] = {step: set() for step in loop.body}  # through the trip's own arrays
+    for place, first in enumerate(loop.body):
+        for second in loop.body[place + 1 :]:
+            if own[first] & touched[second] or own[second] & touched[first]:
+                shares[second].add(first)
+                needs[second].add(first)
+            elif any(
+                dependences.meet(*pair, same_or_later) for pair in dependences.conflicts(first, second, True)
+            ):
+                needs[second].add(first)
+            if dependences.is_carried(second, first, folds_commute=True):
+                needs[first].add(second)
+    room = max(_ROOM, _GROWTH * max(array.size for step in loop.body for array in touched[step]))
+    is_vast = {
+        step: any(array.size * loop.counter.extent > room for array in own[step]) for step in loop.body
+    }
+    free = [
+        step
+        for step in loop.body
+        if not (is_vast[step] and not (isinstance(step, Statement) and is_elementwise(step)))
+        and _takes_an_axis(step, dependences)
+    ]
+    before = _peeled(loop.body, free, lambda step, other: other in needs[step])
+    rest = [step for step in loop.body if step not in before]
+    while True:
+        after = _peeled(rest[::-1], free, lambda step, other: step in needs[other])[::-1]
+        staying = [step for step in rest if step not in after]
+        if not (bound := [step for step in after if not shares[step].isdisjoint(staying)]):
+            break
+        free = [step for step in free if step not in bound]
+    for step in reversed(list(before)) if staying else ():
+        # A table of cheap values would cost more than it saves.
+        is_cheap = bool(own[step]) and isinstance(step, Statement) and not isinstance(step.body, Reduce)
+        is_tabled = any(step in shares[other] for other in staying)
+        if is_tabled and not any(step in needs[other] for other in before) and (is_cheap or is_vast[step]):
+            before.remove(step)
+            staying = [other for other in loop.body if other in staying or other is step]
+        elif is_tabled and is_vast[step]:
+            return [], list(loop.body), []
+    is_rewritten = not set(written(*before)).isdisjoint(array for step in staying for array in own[step])
+    return ([], list(loop.body), []) if is_rewritten else (before, staying, after)
+
+
+def _peeled(steps: Sequence[Step], free: list[Step], waits_for: Callable[[Step, Step], bool]) -> list[Step]:
+    """Those of the free steps that can be taken one by one, each waiting for none that is left."""
+    left, taken = list(steps), []
+    while ready := next(
+        (own for own in left if own in free and not any(waits_for(own, to) for to in left)), None
+    ):
+        left.remove(ready)
+        taken.append(ready)
+    return taken
+
+
+def _takes_an_axis(step: Step, dependences: Dependences) -> bool:
+    """Whether it can make all the trips at once, if nothing else is in the way."""
+    loop = dependences.loop
+    if isinstance(step, Loop):
+        inner = [own for own in walk([step]) if isinstance(own, Loop)]
+        is_same = all(is_regular(own) and loop.counter not in own.trips.indices for own in inner)
+        return is_same and not dependences.is_carried(step, step)
+    later = affine(loop.counter) - 1
+    pairs = [
+        pair
+        for pair in dependences.conflicts(step, step, False)
+        if pair[0].writes and dependences.meet(*pair, later)
+    ]
+    if not pairs:
+        return True
+    if not all(one.fold and other.fold for one, other in pairs):
+        return False
+    # To add the same thing many times is to step through time, and is left as it was written.
+    tensors = set(written(loop))
+    parts = [*(term for _, term in accumulation(step).terms), *target_of(step).subscripts, guard_of(step)]  # type: ignore[union-attr]
+    return any(loop.counter in part.indices for part in parts) or any(
+        load.tensor in tensors for load in loads(*parts)
+    )
+
+
+class _Axis(NamedTuple):
+    stand_in: Counter  # it stands for the axis until a statement is `boxed`
+    counter: Affine  # the counter's value
+
+
+def _axis_for(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> _Axis:
+    """An axis that runs forwards along the arrays, and that is itself the subscript if the range moves."""
+    counter, outer = affine(loop.counter), frozenset(loop.counters)
+    is_moving = any(margin.indices & outer for margin in known if loop.counter in margin.indices)
+    positions = Tally(
+        at if is_moving else counter * at.coefficient(loop.counter)
+        for access in accesses(loop)
+        for at in access.element.subscripts * (1 + access.writes)
+        if at.is_linear and abs(at.coefficient(loop.counter)) == 1 and at.indices <= outer | {loop.counter}
+    )
+    positions = Tally(at - at.offset for at in positions.elements())
+    position = positions.most_common(1)[0][0] if positions else counter
+    low, high = bounds(position, known)
+    if high - low > 1.5 * loop.counter.extent:  # a window that slides
+        position = counter * position.coefficient(loop.counter)
+        low, high = position.low, position.high
+    index, sign = arrays.counter(max(high - low + 1, 1)), position.coefficient(loop.counter) or 1
+    return _Axis(index, (affine(index) + low - (position - counter * sign)) * sign)
+
+
+class _Widening:
+    """Gives steps one more axis. Each of a trip's own arrays that they write gains it too."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        known: Sequence[Affine],
+        only_if: Sequence[Affine],
+        arrays: Arrays,
+        moved: list[Tensor],
+    ) -> None:
+        self._loop, self._arrays, self._known = loop, arrays, list(known)
+        inside = [*margins(loop), *only_if]
+        self._axis = axis = _axis_for(loop, [*known, *inside], arrays)
+        self._dependences = Dependences(loop, [*known, *only_if])
+        self._values: dict[Index, Affine] = {loop.counter: axis.counter}
+        tests = [to_affine(substitute(margin, self._values)) for margin in (affine(loop.counter), *inside)]
+        self._guard = all_hold(tests)
+        self._tables = {
+            array: arrays.like(array, (axis.stand_in.extent, *array.shape))
+            for array in moved
+            if array not in loop.results
+        }
+        # The axis in terms of the counter: the inverse of `axis.counter`.
+        sign = axis.counter.coefficient(axis.stand_in) or 1
+        self._place = (affine(loop.counter) - (axis.counter - affine(axis.stand_in) * sign)) * sign
+
+    def _in_table(self, expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and expr.tensor in self._tables:
+            return Load(self._tables[expr.tensor], (self._place, *expr.subscripts))
+        return None
+
+    def reading_tables(self, statement: Statement) -> list[Statement]:
+        return [statement.map(partial(rewrite, rule=self._in_table))]
+
+    def step(self, step: Step) -> list[Step]:
+        if isinstance(step, Statement) and self._dependences.is_carried(step, step) and accumulation(step):
+            later = affine(self._loop.counter) - 1
+            target = next(access for access in self._dependences.accesses[step] if access.writes)
+            if self._dependences.meet(target, target, later):
+                return list(self._accumulating(step))
+        return mapped(step, self._statement, {})
+
+    def _moved(self, statement: Statement) -> Statement:
+        return self.reading_tables(statement)[0].map(partial(substitute, values=self._values))
+
+    def _statement(self, statement: Statement) -> list[Statement]:
+        table, index, statement = self._tables.get(statement.out), self._axis.stand_in, self._moved(statement)
+        axes, body, write = (index, *statement.axes), statement.body, statement.write
+        if table and not write:
+            return [boxed(Statement(table, axes, _where(self._guard, body), None, statement.label))]
+        target = target_of(statement)
+        subscripts = (affine(index), *target.subscripts) if table else target.subscripts
+        out, guard = table or statement.out, both(self._guard, guard_of(statement))
+        write = Write(subscripts, out, write.combine if write else None, guard)
+        return [boxed(Statement(out, axes, body, write, statement.label))]
+
+    def _accumulating(self, statement: Statement) -> Iterator[Statement]:
+        """It is a reduction if the trips all have one target, and else a scatter."""
+        index, moved = self._axis.stand_in, self._moved(statement)
+        fold, found = accumulation(statement)  # type: ignore[misc]
+        terms = [(op, self._moved(replace(statement, body=term)).body) for op, term in found]
+        target, guard, first = target_of(moved), both(self._guard, guard_of(moved)), terms[0][1]
+        is_fixed = index not in target.indices and not (target.can_fail and guard is not build.TRUE)
+        if is_fixed and is_one_to_one(statement) and not (isinstance(first, Reduce) and first.op != fold):
+            total: Expr = target
+            for op, term in terms:
+                over, term = (term.over, term.body) if isinstance(term, Reduce) else ((), term)
+                folded = Reduce(fold, (index, *over), guarded(guard, term, neutral(fold, term)))
+                table, part = self._arrays.table(statement, statement.axes, folded)
+                total = build.apply(op, total, part)
+                yield table
+            yield boxed(assignment(statement, target, statement.axes, total, self._reaching(target, guard)))
+            return
+        value = build.apply("neg", first) if terms[0][0] == "sub" else first
+        for op, term in terms[1:]:
+            value = build.apply(op, value, term)
+        write = Write(target.subscripts, statement.out, fold, guard)
+        yield boxed(Statement(statement.out, (index, *statement.axes), value, write, statement.label))
+
+    def _reaching(self, target: Load, guard: Expr) -> Expr:
+        """A guard that holds if the other does for any value of the axis, and keeps the target in range."""
+        tests = [
+            test for test in conjuncts(guard) if self._axis.stand_in not in test.indices and not loads(test)
+        ]
+        known = [*self._known, *facts([(test, True) for test in tests])]
+        for at, extent in zip(target.subscripts, target.tensor.shape):
+            for margin in (margin for margin in (at, extent - 1 - at) if margin.low < 0):
+                if can_hold([*known, -margin - 1]):
+                    tests.append(build.apply("ge", margin, affine(0)))
+        return build.all_of(tests)
+
+
+def _where(guard: Expr, body: Expr) -> Expr:
+    """A dense statement's body, with some number where the guard fails."""
+    if not isinstance(body, Reduce):
+        return build.where(guard, body, build.constant(0, body.dtype))
+    return Reduce(
+        body.op, body.over, guarded(guard, body.body, neutral(SEARCHES.get(body.op, body.op), body.body))
+    )
+
+
+def with_joined_reductions(program: Program) -> Program:
+    """t[i] = sum(j, f); s = sum(i, t[i]) -> s = sum([i, j], f), if nothing else reads t."""
+    statements, results = dict(program.producers), set(program.outputs.values())
+    for outer in program.statements:
+        guard, load, other = split_guard(outer)
+        if not isinstance(fold := outer.body, Reduce) or fold.op not in FOLDS or not isinstance(load, Load):
+            continue
+        inner, zero = statements.get(load.tensor), neutral(fold.op, load)
+        if not inner or inner.write or not isinstance(inner.body, Reduce) or inner.body.op != fold.op:
+            continue
+        is_only_use = (
+            len(program.consumers[inner.out]) == 1 and inner.out not in results and not load.can_fail
+        )
+        if (
+            is_only_use
+            and other in (None, zero)
+            and points(load.indices - set(outer.counters)) <= inner.out.size
+        ):
+            over = box([index.extent for index in inner.body.over], len(outer.loops))
+            values = dict(zip(inner.loops, (*load.subscripts, *map(affine, over))))
+            term = guarded(guard, build.as_value(substitute(inner.body.body, values)), zero)
+            statements[outer.out] = replace(outer, body=Reduce(fold.op, fold.over + over, term))
+    return without_dead_code(program.with_statements(statements.values()))
