@@ -86,12 +86,14 @@ def run(
 @app.command()
 def convert(
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .srdfg file to write."), Written()],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .srdfg or .mlir file to write."), Written()
+    ],
     shape: Shapes = None,
     inputs: Examples = None,
     lower: Annotated[bool, typer.Option("--lower", help="Store it as scalar operations.")] = False,
 ) -> None:
-    """Store a model as an .srdfg file."""
+    """Store a model as an .srdfg file, or export it as MLIR."""
     from pmlang.cli import viewing
 
     viewing.convert(ModelOptions(model, shape, inputs), lower, output)

@@ -28,13 +28,21 @@ _SCALARS_ON_SCREEN = 1000
 
 
 def convert(model: ModelOptions, lower: bool, path: Path) -> None:
-    if path.suffix.lower() != ".srdfg":
-        raise FileFormatError(f"convert writes an .srdfg file, and {path} isn't named as one")
+    if (suffix := path.suffix.lower()) not in (".srdfg", ".mlir"):
+        raise FileFormatError(
+            f"convert writes an .srdfg file or an .mlir file, and {path} isn't named as one"
+        )
+    if lower and suffix == ".mlir":
+        raise UnsupportedError("--lower is for .srdfg files; MLIR holds whole tensors")
     with working(f"Converting {model.name}"):
         opened = open_model(model)
-        graph = as_graph(opened.graph, opened.sizes(), lower)
-        proto.store(graph, path)
-    print(f"Wrote {path}: {len(graph.nodes):,} nodes, {path.stat().st_size:,} bytes")
+        if suffix == ".mlir":
+            write_atomically(path, text := pm.to_mlir(opened.graph, opened.feeds | opened.shapes))
+            contents = f"{text.count(chr(10)):,} lines"
+        else:
+            proto.store(graph := as_graph(opened.graph, opened.sizes(), lower), path)
+            contents = f"{len(graph.nodes):,} nodes"
+    print(f"Wrote {path}: {contents}, {path.stat().st_size:,} bytes")
 
 
 def show(model: ModelOptions, level: str, as_json: bool, path: Path | None) -> None:

@@ -78,6 +78,11 @@ def test_the_version_is_printed(cli):
     assert cli("--version") == f"pmlang {version('pmlang')}\n"
 
 
+def test_convert_exports_mlir(cli):
+    cli("convert model.py --input x.npy -o double.mlir")
+    assert Path("double.mlir").read_text().startswith("func.func @main(%0: tensor<3xf32>")
+
+
 def test_convert_lowers_and_the_file_runs(cli):
     cli("convert model.py:make --shape n=3 --lower -o lowered.srdfg")
     assert "file0/file(2,)0" in pm.pb_load("lowered.srdfg").nodes
@@ -201,6 +206,8 @@ def test_a_lattice_folder_takes_its_sizes_from_inputs(cli, shared_data):
         ("run model.py --input x.npy -o out.csv", "out.csv is neither"),
         ("run cut.srdfg", "cut short"),
         ("convert model.py --shape size=3 -o out.srdfg", "named 'size'"),
+        ("convert model.py -o out.mlir", "'n' needs a value"),
+        ("convert model.py --shape n=3 --lower -o out.mlir", "--lower is for .srdfg"),
         ("convert model.py --shape n -o out.srdfg", "NAME=N"),
         ("convert model.py --lower -o out.srdfg", "'n' needs a value"),
         ("simulate model.py --target tabla", "--shape NAME=N"),

@@ -105,7 +105,7 @@ class _Lowering:
 
     def _refusal(self, what: str) -> UnsupportedError:
         reference = advice('target="reference"', "--target reference")
-        message = f"the CPU target has no {what} for complex numbers; {reference} has"
+        message = f"compiled code and MLIR have no {what} for complex numbers; {reference} has"
         return UnsupportedError(message, self.definitions.label.source)
 
     def _parts(self, expr: Expr, operands: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:
