@@ -183,7 +183,7 @@ class Codelet:
     name: str
     operation: str
     label: Label
-    statements: tuple[Statement, ...]  # what it computes
+    statements: tuple[Statement, ...]  # what it computes, once `renaming` is applied
     loops: tuple[Index, ...]  # the result's, in the order it is stored; then the reduced ones
     names: dict[Index, str]
     reduced: tuple[Index, ...]
@@ -195,6 +195,7 @@ class Codelet:
     result: Operand
     macs: int
     whole: tuple[Index, ...] = ()  # the loops that no tile may cut
+    renaming: Mapping[Tensor, Tensor] = field(default_factory=dict)  # from the equal layer that it follows
     instance_id: int = 0
     # What the compilation steps decide.
     extents: dict[Index, int] = field(default_factory=dict)

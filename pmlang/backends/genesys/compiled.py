@@ -13,9 +13,10 @@ from pmlang.backends.genesys.host import HostStep, Kind
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.memory_plan import MemoryPlan
 from pmlang.backends.genesys.placing import Placing
-from pmlang.ir import Tensor
+from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.ir.printer import format_statement
+from pmlang.ir.renaming import renamed
 from pmlang.passes.quantize.network import Network, compute
 
 
@@ -122,5 +123,9 @@ class Compiled:
     def static_values(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
         """Of those among `tensors` that follow from the weights."""
         wanted = [tensor for tensor in tensors if tensor in self.placing.static]
-        program = self.program.with_statements([*self.program.statements, *self.placing.tables])
-        return compute(program, wanted, self.quantized.weights)
+        return compute(self._with_tables, wanted, self.quantized.weights)
+
+    @cached_property
+    def _with_tables(self) -> Program:
+        tables = (renamed(table, renaming) for table, renaming in self.placing.tables)
+        return self.program.with_statements([*self.program.statements, *tables])

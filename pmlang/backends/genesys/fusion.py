@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -39,13 +39,13 @@ class Group:
 
 
 @dataclass(eq=False)
-class _Growing:
+class Fusion:
     """A group, as the statements before its last are taken in."""
 
     last: Statement
     size: int
     awaited: Tensor | None  # the reduction that it finishes
-    labels: list[Label]
+    members: list[Statement]  # the last first
     parts: dict[Expr, Expr] = field(default_factory=dict)
     reduction: Statement | None = None
 
@@ -53,13 +53,14 @@ class _Growing:
         def whole(statement: Statement) -> Statement:
             return replace(statement, body=as_value(replace_parts(statement.body, self.parts, again=True)))
 
-        return Group(whole(self.last), self.reduction and whole(self.reduction), tuple(reversed(self.labels)))
+        labels = tuple(member.label for member in reversed(self.members))
+        return Group(whole(self.last), self.reduction and whole(self.reduction), labels)
 
 
 class _Use(NamedTuple):
     """A load in whose place the value could be computed, and the group's statement that it lies in."""
 
-    reader: _Growing
+    reader: Fusion
     element: Load
     scope: Statement
 
@@ -90,14 +91,14 @@ def with_whole_products(program: Program) -> Program:
 
 def groups(
     program: Program, static: Static, sizes: Mapping[Tensor, int], limit: int
-) -> Iterator[Group | Statement]:
+) -> list[Fusion | Statement]:
     """The work that depends on data, in order. A statement with no size, in instructions, is the host's."""
     carried = _carried(program, sizes)
     uses: dict[Tensor, dict[_Use, None]] = defaultdict(dict)
     stored = set(program.outputs.values())
-    work: list[_Growing | Statement] = []
+    work: list[Fusion | Statement] = []
 
-    def note(expr: Expr, reader: _Growing, scope: Statement) -> None:
+    def note(expr: Expr, reader: Fusion, scope: Statement) -> None:
         is_operand = isinstance(expr, Reduce) and product_of_views(expr.body) is not None
         for element in loads(expr):
             if is_operand or not is_in_range(element) or not all(at.is_linear for at in element.subscripts):
@@ -113,7 +114,7 @@ def groups(
         if is_private and isinstance(statement.body, Reduce) and (reduction := _absorbed(statement, readers)):
             reader = readers[0].reader
             reader.reduction = reduction
-            reader.labels.append(statement.label)
+            reader.members.append(statement)
             note(reduction.body, reader, reduction)
         elif is_private and _can_inline(statement, readers, carried.get(out), sizes[out], limit, static):
             for reader, element, scope in readers:
@@ -122,16 +123,16 @@ def groups(
                     reader.size + sizes[out] - LOAD_INSTRUCTIONS,
                     carried.get(out, reader.awaited),
                 )
-                reader.labels.append(statement.label)
+                reader.members.append(statement)
                 note(value, reader, scope)
         elif out in sizes:
-            work.append(reader := _Growing(statement, sizes[out], carried.get(out), [statement.label]))
+            work.append(reader := Fusion(statement, sizes[out], carried.get(out), [statement]))
             note(statement.body, reader, statement)
             stored.update(element.tensor for element in loads(*statement.expressions[1:]))
         else:
             work.append(statement)
             stored.update(statement.reads)
-    return (item if isinstance(item, Statement) else item.group() for item in reversed(work))
+    return work[::-1]
 
 
 def _carried(program: Program, sizes: Mapping[Tensor, int]) -> dict[Tensor, Tensor]:

@@ -142,12 +142,8 @@ def with_host_steps(
 ) -> list[Codelet | HostStep]:
     """The host does at the start all that it can, and otherwise waits until a layer needs a result."""
     statements = [item for item in work if isinstance(item, Statement)]
-    program = program.with_statements(
-        statement
-        for item in work
-        for statement in ([item] if isinstance(item, Statement) else item.statements)
-    )
-    positions = _positions(program, placing.static)
+    added = (statement for statement in statements if statement.out not in program.producers)
+    positions = _positions(program.with_statements([*program.statements, *added]), placing.static)
     kinds = _conversions(work, placing, positions, converted)
     early = set(program.inputs) | placing.static
     for statement in statements:

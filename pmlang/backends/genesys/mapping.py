@@ -14,6 +14,7 @@ from pmlang.backends.genesys.host import instruction_counts
 from pmlang.backends.genesys.naming import layer_name, loop_names
 from pmlang.backends.genesys.nest import Nest, across_rows_first, in_two_stages, padded_load, useful_splits
 from pmlang.backends.genesys.placing import Placing, runs_along
+from pmlang.backends.genesys.precedents import Precedents
 from pmlang.backends.genesys.selection import Selection, Value, lane_operations
 from pmlang.ir import (
     Apply,
@@ -53,11 +54,14 @@ def map_program(program: Program, placing: Placing) -> list[Codelet | Statement]
         (placing.config.depths["INSTR_MEM"] - _FIXED_WORDS) // _INSTRUCTION_WORDS, _LEAST_INSTRUCTIONS
     )
     program = with_whole_products(program)
+    precedents = Precedents(placing)
     for item in groups(program, placing.static, instruction_counts(program, placing, limit), limit):
         if isinstance(item, Statement):
             placing.work.append(item)
         else:
-            _add_layers(item, program, placing)
+            precedents.add_layers(
+                item.members, lambda fused=item: _add_layers(fused.group(), program, placing)
+            )
     return placing.work
 
 
@@ -168,9 +172,7 @@ class _Mapping:
         if not elements or self.group.lane_axis is not None or reduction.dtype.kind == "b":
             return None
         element = max(elements, key=lambda element: points(element.indices))
-        layout = placing.produced.get(element.tensor) or next(
-            iter(placing.uploaded.get(element.tensor, ())), None
-        )
+        layout = next(iter(placing.layouts(element.tensor)), None)
         place = layout.place(element.subscripts) if layout else element.subscripts
         if not place:
             return None
@@ -242,14 +244,11 @@ class _Mapping:
         statement, element = placing.names.tabulate(
             f"{loads(expr)[0].tensor.name}.turned", expr, indices, label
         )
-        key = (statement.out.shape, statement.body, lane_axis)
-        if key not in placing.copies:
-            placing.copies[key], placing.ranges.tensors[statement.out] = (
-                statement.out,
-                placing.ranges.of(expr),
-            )
+        copies, key = placing.copies.setdefault(statement.reads[0], {}), (placing.form(statement), lane_axis)
+        if key not in copies:
+            copies[key], placing.ranges.tensors[statement.out] = statement.out, placing.ranges.of(expr)
             _add_layers(Group(statement, None, (label,), lane_axis), self.program, placing)
-        return Load(placing.copies[key], element.subscripts)
+        return Load(copies[key], element.subscripts)
 
     def _enlarged(self, element: Load) -> Expr | None:
         """x[(i + k) // 2] -> y[i + k], for a window that slides over repeated elements."""

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 
 from pmlang.backends.genesys.codelet import Buffer, Codelet, Operand, spans_of, transposed_spans
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.nest import padded_load
-from pmlang.ir import Affine, Expr, Index, Label, Layer, Load, Program, Statement, Tensor, affine
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Expr,
+    Index,
+    Label,
+    Layer,
+    Load,
+    Program,
+    Reduce,
+    Statement,
+    Tensor,
+    affine,
+)
 from pmlang.ir.ranges import Range, Ranges, contains
-from pmlang.ir.traverse import in_order, loads
+from pmlang.ir.traverse import in_order, loads, postorder
 from pmlang.passes.quantize.operands import Names, Static
 
 
@@ -24,17 +39,47 @@ def runs_along(place: Sequence[Affine], lane: Index) -> bool:
     )
 
 
+def _form(statement: Statement) -> Hashable:
+    """Equal for statements that differ only in the names of their tensors."""
+    reads, numbers, parts = statement.reads, dict[Expr, int](), list[Hashable]()
+    for part in postorder(statement.body):
+        if isinstance(part, Load):
+            parts.append((reads.index(part.tensor), part.tensor.shape, part.dtype, part.subscripts))
+        elif isinstance(part, Apply | Reduce):
+            detail = part.over if isinstance(part, Reduce) else part.dtype
+            parts.append((part.op, detail, *[numbers.get(operand, operand) for operand in part.operands]))
+        else:
+            continue
+        numbers[part] = len(numbers)
+    return statement.axes, statement.write, numbers.get(statement.body, statement.body), *parts
+
+
 class Placing:
     def __init__(self, program: Program, config: Config) -> None:
         self.config = config
-        self.static, self.names, self.ranges = Static.of(program), Names(program), Ranges(program.statements)
+        self.static, self.names, self.ranges = Static.of(program), Names(program), Ranges()
         self.produced: dict[Tensor, Layout] = {}  # by the accelerator
         self.uploaded: dict[Tensor, list[Layout]] = {}  # by the host
-        self.tables: list[Statement] = []  # static, and so computed once
+        # Static, and so computed once. One that follows a precedent has its statement, and a renaming.
+        self.tables: list[tuple[Statement, Mapping[Tensor, Tensor]]] = []
+        self.requested: list[Statement] = []  # the table that answered each call for one
+        self.tabulated: dict[Hashable, Tensor] = {}  # by form and operands
         self.work: list[Codelet | Statement] = []  # the layers and the host's statements so far, in order
         self.caches: dict[Tensor, Layout] = {}  # the states that layers write in place
-        self.copies: dict[Hashable, Tensor] = {}  # those that the SIMD unit makes, by what they hold
-        self._tabulated: dict[Hashable, Tensor] = {}
+        self.copies: dict[Tensor, dict[Hashable, Tensor]] = {}  # those that the SIMD unit makes of a tensor
+        self._forms: dict[Hashable, int] = {}
+        self.form = cache(lambda statement: self._forms.setdefault(_form(statement), len(self._forms)))
+        self._find_ranges(program)
+
+    def _find_ranges(self, program: Program) -> None:
+        ranges, known = self.ranges, dict[Hashable, Range]()
+        for statement in program.statements:
+            if statement.write is None and statement.out.dtype.kind in "iu":
+                key = (self.form(statement), *map(ranges.tensors.get, statement.reads))
+                ranges.tensors[statement.out] = known[key] = known.get(key) or ranges.of(statement.body)
+
+    def layouts(self, tensor: Tensor) -> list[Layout]:
+        return [self.produced[tensor]] if tensor in self.produced else self.uploaded.get(tensor, [])
 
     def bits_for(self, values: Range) -> int:
         widths = (self.config.data_bits, 8, 16)
@@ -43,13 +88,14 @@ class Placing:
     def tabulate(self, stem: str, expr: Expr, indices: Sequence[Index]) -> Load:
         """Have the host compute an expression at each value of `indices`."""
         statement, element = self.names.tabulate(stem, expr, indices, Label(stem, Layer(stem, "rearrange")))
-        known = self._tabulated.setdefault((statement.out.shape, statement.body), statement.out)
+        known = self.tabulated.setdefault((self.form(statement), *statement.reads), statement.out)
+        self.requested.append(replace(statement, out=known))
         if known is not statement.out:
             return Load(known, element.subscripts)
         self.ranges.tensors[statement.out] = self.ranges.of(expr)
         if self.static.covers(expr):
             self.static.add(statement.out)
-            self.tables.append(statement)
+            self.tables.append((statement, {}))
         else:
             self.work.append(statement)
         return element
@@ -106,9 +152,7 @@ class Placing:
         """An operand that the SIMD unit turns after loading it, if its place is linear. It claims nothing."""
         tensor = element.tensor
         axis = max((axis for axis, size in enumerate(tensor.shape) if size > 1), default=None)
-        layout = self.produced.get(tensor) or next(
-            iter(self.uploaded.get(tensor, ())), self.new_layout(tensor, axis)
-        )
+        layout = next(iter(self.layouts(tensor)), None) or self.new_layout(tensor, axis)
         place = layout.place(element.subscripts)
         if layout.bits < 8 or not all(position.is_linear for position in place):
             return None

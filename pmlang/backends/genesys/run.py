@@ -19,6 +19,7 @@ from pmlang.backends.genesys.memories import Memory
 from pmlang.errors import FeedError, MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.dtypes import Array, is_float
+from pmlang.ir.renaming import renamed
 from pmlang.passes.quantize.network import compute
 
 _MOST_CLIPPED = 0.5  # of an input's norm; less than this simply saturates
@@ -149,7 +150,8 @@ class Run:
 
     def _has_right_result(self, codelet: Codelet) -> bool:
         """An overflow does no harm in an unused lane, a branch that isn't chosen, or under a clamp."""
-        reads = [tensor for statement in codelet.statements for tensor in statement.reads]
+        statements = [renamed(statement, codelet.renaming) for statement in codelet.statements]
+        reads = [tensor for statement in statements for tensor in statement.reads]
         self.values |= self.compiled.static_values(reads)
         layout = codelet.result.layout
-        return np.array_equal(layout.read(self.memory), self._on_host(codelet.statements)[layout.tensor])
+        return np.array_equal(layout.read(self.memory), self._on_host(statements)[layout.tensor])
