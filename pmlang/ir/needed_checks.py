@@ -6,9 +6,10 @@ would depend on how each evaluator's own inlining happened to fall.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, box, points, ravel
@@ -135,13 +136,17 @@ def _read_in_full(statement: Statement) -> Iterator[Tensor]:
 def _covers(load: Load, guards: Sequence[Guard]) -> bool:
     if load.can_fail and points(load.indices) > load.tensor.size:
         return True  # no target computes a value anew for each of many gathers
-    shape = load.tensor.shape
-    margins = {end for at, extent in zip(load.subscripts, shape) for end in (at, extent - 1 - at)}
+    return _reach_all(load.subscripts, load.tensor.shape, tuple(guards))
+
+
+@lru_cache(1 << 10)  # layers repeat their subscripts
+def _reach_all(subscripts: tuple[Affine, ...], shape: tuple[int, ...], guards: tuple[Guard, ...]) -> bool:
+    margins = {end for at, extent in zip(subscripts, shape) for end in (at, extent - 1 - at)}
     if any(not (known := facts([test])) or not margins.issuperset(known) for test in tests_of(guards)):
         return False
-    are_apart = sum(len(at.indices) for at in load.subscripts) == len(load.indices)
-    return (are_apart and all(map(_fills, load.subscripts, shape))) or (
-        not guards and _fills(ravel(load.subscripts, shape), load.tensor.size)
+    used = [index for at in subscripts for index in at.indices]
+    return (len(used) == len(set(used)) and all(map(_fills, subscripts, shape))) or (
+        not guards and _fills(ravel(subscripts, shape), math.prod(shape))
     )
 
 
