@@ -101,7 +101,7 @@ class Link(NamedTuple):
     words: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     array: ArrayWork | None
     simd: list[SimdStep]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -23,8 +23,10 @@ from pmlang.backends.genesys.conventions import NARROWING_CASTS, request_unit
 from pmlang.backends.genesys.footprint import bytes_of, bytes_of_sums
 from pmlang.backends.genesys.isa import encode, halves
 from pmlang.backends.genesys.memory_plan import MemoryPlan, Piece
+from pmlang.backends.genesys.timing import bus_words
 from pmlang.errors import ConfigError
 from pmlang.ir import Index, Tensor
+from pmlang.passes.quantize.loops import Trip
 
 _LINK_WORDS = 4  # those that end a block and name the next
 _ITERATORS = 32  # in each memory's table
@@ -32,48 +34,119 @@ _ONE_INSTRUCTION = encode("SET_INST", 1, 0, 1)
 
 
 class Stream(NamedTuple):
-    """A transfer: its first address, its bytes from tile to tile, its loops in a tile and its request."""
+    """A transfer: where it starts, its bytes from tile to tile, its loops in a tile and its request."""
 
-    base: int
+    operand: int  # its place among the layer's origins
+    offset: int
     between: Mapping[Index, int]
     within: Sequence[tuple[int, int]]
     request_bytes: int
 
+    def address(self, mnemonic: str, *fields: int | str) -> Iterator[int]:
+        for half in (0, 1):
+            word = _Relative(encode(mnemonic, half, *fields, 0))
+            word.half, word.operand, word.offset = half, self.operand, self.offset
+            yield word
 
-class AddressWord(int):
+
+class Patch(NamedTuple):
     """Half of the address of a store into a cache: base + stride * position, which the host fills in."""
 
-    position: Tensor
+    word: int  # its number in the program
     half: int
     base: int
     stride: int
 
-    def at(self, position: int) -> int:
-        return self & ~0xFFFF | halves(self.base + self.stride * position)[self.half]
+
+class _Relative(int):
+    """A word whose low bits are half of an address: `offset` bytes into one of its layer's `_origins`."""
+
+    half: int
+    operand: int
+    offset: int
 
 
-def assemble(codelets: Sequence[Codelet], plan: MemoryPlan) -> tuple[list[list[int]], int]:
-    """The words of each layer, with each block linked to the next, and the address of the first."""
-    bodies = [
-        (number, _Block(codelet, region, plan).words())
-        for number, codelet in enumerate(codelets)
-        for region in codelet.regions()
-    ]
-    lengths = [len(body) + _LINK_WORDS for _, body in bodies]
-    start = address = plan.allocate("instructions", "instructions", 4 * sum(lengths))
-    layers: list[list[int]] = [[] for _ in codelets]
-    for (number, body), length, following in zip(bodies, lengths, [*lengths[1:], 0]):
-        if length > (depth := plan.config.depths["INSTR_MEM"]):
-            message = f"a block of the layer '{codelets[number].name}' has {length} words"
-            raise ConfigError(f"{message}, and INSTR_DEPTH is {depth}", codelets[number].label.source)
-        address += 4 * length
-        layers[number] += [
-            *body,
-            *_base_address("IMEM", "IBUF", address if following else 0),
-            encode("LD_ST", "LD", "IMEM", "IBUF", 0, following),
-            encode("BLOCK_END", int(not following)),
-        ]
-    return layers, start
+class Place(NamedTuple):
+    """A block's words within the program's. Blocks of one `kind` take the same time."""
+
+    start: int
+    stop: int
+    kind: Hashable
+
+
+class Assembly:
+    """Each layer's blocks for each time that it runs, linked from one to the next.
+
+    Equal layers, and the trips of a loop, are the same words but for their addresses.
+    """
+
+    def __init__(self, turns: Sequence[tuple[Codelet, Trip | None]], plan: MemoryPlan) -> None:
+        self.words: list[int] = []
+        self.places: dict[tuple[Codelet, Trip | None], list[Place]] = {}
+        self.patches: dict[Tensor, list[Patch]] = {}
+        known: dict[Hashable, list[_Block]] = {}
+        keys = {codelet: _words_key(codelet, plan) for codelet in dict.fromkeys(turn[0] for turn in turns)}
+        blocks = []
+        for codelet, trip in turns:
+            origins, key = _origins(codelet, trip, plan), (keys[codelet], codelet.has_weights(trip))
+            if key not in known:
+                known[key] = [_Block(codelet, region, plan, key[1]) for region in codelet.regions()]
+            blocks += [(codelet, trip, block, origins) for block in known[key]]
+        lengths = [len(block.words) + _LINK_WORDS for _, _, block, _ in blocks]
+        self.entry = plan.allocate("instructions", "instructions", 4 * sum(lengths))
+        for (codelet, trip, block, origins), following in zip(blocks, [*lengths[1:], 0]):
+            start, bus = len(self.words), plan.config.bus_bytes
+            self._add(codelet, block, origins)
+            address = self.entry + 4 * (len(self.words) + _LINK_WORDS) if following else 0
+            self.words += _base_address("IMEM", "IBUF", address)
+            self.words += (
+                encode("LD_ST", "LD", "IMEM", "IBUF", 0, following),
+                encode("BLOCK_END", int(not following)),
+            )
+            fetched = bus_words(address, 4 * following, plan.config)
+            kind = (block, not start, fetched, *(origin % bus for origin in origins))
+            self.places.setdefault((codelet, trip), []).append(Place(start, len(self.words), kind))
+
+    def _add(self, codelet: Codelet, block: _Block, origins: Sequence[int]) -> None:
+        words, start, result = self.words, len(self.words), codelet.result
+        words += block.words
+        for place in block.syncs:
+            words[start + place] |= encode("SYNC_INST", 0, 0, 0, 0, (codelet.instance_id - 1) % 64, 0)
+        for place, word in block.addresses:
+            address = origins[word.operand] + word.offset
+            words[start + place] = word | halves(address)[word.half]
+            if result.moved and word.operand == len(origins) - 2:
+                position, axis = result.moved
+                patch = Patch(start + place, word.half, address, result.layout.strides[axis])
+                self.patches.setdefault(position, []).append(patch)
+
+
+def _origins(codelet: Codelet, trip: Trip | None, plan: MemoryPlan) -> list[int]:
+    """The address of each operand on a trip, and last of the partial sums."""
+
+    def origin(operand: Operand | Packed) -> int:
+        if isinstance(operand, Packed):
+            return next(iter(plan.pieces.get(operand, {}).values()), 0)
+        step = (
+            operand.layout.whole_bytes(operand.steps([trip.counter])[trip.counter]) * trip.number
+            if trip
+            else 0
+        )
+        return operand.layout.on(trip).origin + step
+
+    return [*map(origin, codelet.operands), plan.partial_sums.get(codelet, 0)]
+
+
+def _words_key(codelet: Codelet, plan: MemoryPlan) -> Hashable:
+    """Layers that follow one precedent share their list of instructions."""
+    array, operands = codelet.array, codelet.operands
+    return (
+        id(codelet.instructions),
+        *codelet.tile.items(),
+        codelet.order,
+        array and (array.first_row, array.is_resident),
+        *((operand.bits, operand.layout.strides) for operand in operands if isinstance(operand, Operand)),
+    )
 
 
 def _base_address(memory: str, buffer: str, address: int, kind: int = 0) -> list[int]:
@@ -103,7 +176,9 @@ def _merged(loops: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
 
 
 class _Block:
-    def __init__(self, codelet: Codelet, region: Region, plan: MemoryPlan) -> None:
+    """The words of a region of a layer, without its link, its addresses and its groups' number."""
+
+    def __init__(self, codelet: Codelet, region: Region, plan: MemoryPlan, has_weights: bool) -> None:
         self.codelet, self.region, self.plan, self.config = codelet, region, plan, plan.config
         self.tile = {loop: cut.length for loop, cut in region.items()}
         self.outer = [loop for loop, cut in region.items() if cut.trips > 1] or [codelet.lane]
@@ -116,14 +191,19 @@ class _Block:
         for buffer in codelet.buffers:
             self.first_rows[buffer] = used[buffer.memory]
             used[buffer.memory] += buffer.rows(self.tile)
-
-    def words(self) -> list[int]:
-        array = self.codelet.array
-        first = self._group("SYSTOLIC_ARRAY", list(self._array(array))) if array else []
-        return first + self._group("SIMD", list(self._simd()))
+        array = codelet.array
+        self.words = self._group("SYSTOLIC_ARRAY", list(self._array(array, has_weights))) if array else []
+        self.words += self._group("SIMD", list(self._simd()))
+        if (length := len(self.words) + _LINK_WORDS) > (depth := self.config.depths["INSTR_MEM"]):
+            message = f"a block of the layer '{codelet.name}' has {length} words, and INSTR_DEPTH is {depth}"
+            raise ConfigError(message, codelet.label.source)
+        self.addresses = [(at, word) for at, word in enumerate(self.words) if isinstance(word, _Relative)]
+        self.syncs = [
+            at for at, word in enumerate(self.words) if word >> 28 == isa.FORMATS["SYNC_INST"].code >> 4
+        ]
 
     def _sync(self, unit: str, edge: str, what: str, count: int = 0) -> int:
-        return encode("SYNC_INST", unit, edge, what, 0, (self.codelet.instance_id - 1) % 64, count)
+        return encode("SYNC_INST", unit, edge, what, 0, 0, count)
 
     def _group(self, unit: str, body: list[int]) -> list[int]:
         return [self._sync(unit, "START", "EXEC", len(body) + 1), *body, self._sync(unit, "END", "EXEC")]
@@ -135,7 +215,7 @@ class _Block:
         row = self.config.lanes * layout.bits // 8
         steps = {loop: layout.whole_bytes(step) for loop, step in operand.steps(self.region).items()}
         offset = sum(position.offset * stride for position, stride in zip(operand.place, layout.strides))
-        base = layout.origin + layout.whole_bytes(offset)
+        base = layout.whole_bytes(offset)
         base += sum(cut.start * steps[loop] for loop, cut in self.region.items())
         strides = map(layout.whole_bytes, operand.span_strides(self.region))
         loops = [(span.length(self.tile), stride) for span, stride in zip(operand.buffer.spans, strides)]
@@ -147,22 +227,31 @@ class _Block:
             within = _merged(loops)
             request = row * within.pop()[0] if within and within[-1][1] == row else row
         between = {loop: cut.length * steps[loop] for loop, cut in self.region.items()}
-        return Stream(base, between, [(count, stride) for count, stride in within], request)
+        return Stream(
+            self.codelet.operands.index(operand),
+            base,
+            between,
+            [(count, stride) for count, stride in within],
+            request,
+        )
 
-    def _tile_by_tile(self, base: int, loops: Sequence[Index], size: int) -> Stream:
+    def _tile_by_tile(self, operand: int, base: int, loops: Sequence[Index], size: int) -> Stream:
         trips = [self.region[loop].trips for loop in loops]
         between = {loop: size * math.prod(trips[at + 1 :]) for at, loop in enumerate(loops)}
-        return Stream(base, between, [], size)
+        return Stream(operand, base, between, [], size)
 
     def _packed(self, table: Packed) -> Stream:
-        base = self.plan.pieces[table][Piece.of(table, self.region)]
-        return self._tile_by_tile(base, table.loops, bytes_of(table, self.tile, self.config))
+        pieces = self.plan.pieces[table]
+        base = pieces[Piece.of(table, self.region)] - next(iter(pieces.values()))
+        return self._tile_by_tile(
+            self.codelet.operands.index(table), base, table.loops, bytes_of(table, self.tile, self.config)
+        )
 
     # The array
 
-    def _array(self, array: ArrayPart) -> Iterator[int]:
+    def _array(self, array: ArrayPart, has_weights: bool) -> Iterator[int]:
         is_first = not any(cut.start for cut in self.region.values())
-        has_weights = array.is_loaded or (array.is_resident and not is_first)
+        has_weights |= array.is_resident and not is_first
         streams = {
             ("LD", operand.buffer.memory): self._stream(operand)
             if isinstance(operand, Operand)
@@ -174,10 +263,10 @@ class _Block:
             yield from _base_address("BUFFER", "WBUF", array.first_row, isa.FIRST_ROW)
         if self.codelet in self.plan.partial_sums:
             size = bytes_of_sums(array, self.tile, self.config)
-            sums = self._tile_by_tile(self.plan.partial_sums[self.codelet], array.sums.loops, size)
+            sums = self._tile_by_tile(len(self.codelet.operands), 0, array.sums.loops, size)
             streams |= {("LD", "OBUF"): sums, ("ST", "OBUF"): sums}
-        for buffer, base in {buffer: stream.base for (_, buffer), stream in streams.items()}.items():
-            yield from _base_address("BUFFER", buffer, base)
+        for buffer, stream in {buffer: stream for (_, buffer), stream in streams.items()}.items():
+            yield from stream.address("SET_BASE_ADDR", "BUFFER", buffer, 0)
         for number, loop in zip(isa.TILE_LOOPS, self.outer):
             yield from self._loop(number, self.region[loop].trips, loop, "OUTER", number)
             for (direction, buffer), stream in streams.items():
@@ -244,19 +333,7 @@ class _Block:
                 if not name.startswith("TILE_LOOP"):  # those are used up
                     self.settings[key] = part
 
-        if operand.moved:
-            position, axis = operand.moved
-            for half, part in enumerate(halves(stream.base)):
-                word = AddressWord(encode(f"{direction}_CONFIG_BASE_ADDR", half, memory, 0, part))
-                word.position, word.half, word.base, word.stride = (
-                    position,
-                    half,
-                    stream.base,
-                    operand.layout.strides[axis],
-                )
-                yield word
-        else:
-            yield from setting("BASE_ADDR", 0, stream.base)
+        yield from stream.address(f"{direction}_CONFIG_BASE_ADDR", memory, 0)
         between = [(self.region[loop].trips, stream.between[loop]) for loop in self.outer]
         for level, first, loops in (("BASE", 0, between), ("TILE", len(between), stream.within or [(1, 0)])):
             for index, (count, stride) in enumerate(loops, first):

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from pmlang.backends.genesys.layout import Layout
 from pmlang.ir import Affine, Index, Label, Statement, Tensor, affine
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.traverse import in_order, substitute, to_affine
+from pmlang.ir.expr import Counter
+from pmlang.ir.traverse import own_indices, substitute, to_affine
+from pmlang.passes.quantize.loops import Trip
 
 # The length of a tile along each loop, in rows for a loop across the lanes. The tile search gives an
 # array of lengths for each loop, and so measures many tiles at once.
@@ -90,7 +92,7 @@ class Operand:
         """The bytes from one point of each loop to the next."""
         steps = dict.fromkeys(loops, 0)
         for position, stride in zip(self.place, self.layout.strides):
-            for loop, by in position.terms:
+            for loop, by in (term for term in position.terms if term[0] in steps):
                 steps[loop] += by * stride * (self.layout.lanes if loop in self.across else 1)  # type: ignore[index]
         return steps
 
@@ -158,7 +160,7 @@ class ArrayPart:
     order: str = "WBUF"  # in which the weights' bytes arrive
     first_row: int = 0  # of WBUF; the rows before it keep the weights of other layers
     is_resident: bool = False  # whether its weights are one tile that stays there
-    is_loaded: bool = False  # whether they are there already
+    is_loaded: bool = False  # whether another layer has put them there
 
     @property
     def operands(self) -> list[Operand | Packed]:
@@ -196,6 +198,7 @@ class Codelet:
     macs: int
     whole: tuple[Index, ...] = ()  # the loops that no tile may cut
     renaming: Mapping[Tensor, Tensor] = field(default_factory=dict)  # from the equal layer that it follows
+    counter: Counter | None = None  # of the loop on each of whose trips it runs
     instance_id: int = 0
     # What the compilation steps decide.
     extents: dict[Index, int] = field(default_factory=dict)
@@ -207,6 +210,16 @@ class Codelet:
     def op_name(self) -> str:
         """The name by which steps written for the Codelets compiler know it."""
         return self.operation
+
+    @property
+    def trips(self) -> int:
+        return self.counter.extent if self.counter else 1
+
+    def has_weights(self, trip: Trip | None) -> bool:
+        """Whether it finds them in WBUF."""
+        return bool(
+            self.array and (self.array.is_loaded or (self.array.is_resident and trip and trip.number))
+        )
 
     @property
     def lane_loops(self) -> tuple[Index, ...]:
@@ -258,7 +271,7 @@ def spans_of(place: Sequence[Affine], lane: Index, lanes: int) -> tuple[Span, ..
     """The least that holds a tile of a load. Loops that slide over one another share a span."""
     spans = []
     for axis, position in enumerate(place):
-        terms = [(atom, by) for atom, by in position.terms if isinstance(atom, Index) and atom is not lane]
+        terms = [(loop, position.coefficient(loop)) for loop in own_indices(position) if loop is not lane]
         step = math.gcd(*(by for _, by in terms))
         reach, points = sum(by * atom.high for atom, by in terms), math.prod(atom.extent for atom, _ in terms)
         overlaps = len(terms) > 1 and reach // step + 1 < points
@@ -276,13 +289,13 @@ def transposed_spans(
     *others, last = place
     steps = [
         loop
-        for loop in in_order(last.indices)
+        for loop in own_indices(last)
         if last.coefficient(loop) == 1
         and loop is not lane
         and not any(loop in position.indices for position in others)
     ]
     along = max(steps, key=lambda loop: loop.extent, default=None)
-    used = in_order(frozenset().union(*(position.indices for position in place)))
+    used = own_indices(*place)
     outer = [Span(((loop, 1),)) for loop in used if loop is not along and loop is not lane]
     squares = [Span(((lane, 1),))] if lane in used else []
     row = Span(((along, 1),) if along else (), len(place) - 1, lanes, per=lanes)

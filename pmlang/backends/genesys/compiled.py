@@ -2,57 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import Any
 
-from pmlang.backends.genesys.blocks import Block, read_blocks
-from pmlang.backends.genesys.codegen import AddressWord, assemble
+from pmlang.backends.genesys.blocks import Block, read_block
+from pmlang.backends.genesys.codegen import Assembly
 from pmlang.backends.genesys.codelet import Codelet, Operand, Packed
-from pmlang.backends.genesys.host import HostStep, Kind
+from pmlang.backends.genesys.host import HostStep, Kind, Stretch
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.memory_plan import MemoryPlan
 from pmlang.backends.genesys.placing import Placing
+from pmlang.errors import LimitError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array
 from pmlang.ir.printer import format_statement
 from pmlang.ir.renaming import renamed
+from pmlang.passes.quantize.loops import Trip, in_turns, is_stacking, results_of
 from pmlang.passes.quantize.network import Network, compute
+
+# Each takes about 2 kB of DRAM for its words, and has a row in the report.
+MAX_LAYER_RUNS = 200_000
 
 
 class Compiled:
-    def __init__(self, network: Network, placing: Placing, work: list[Codelet | HostStep]) -> None:
-        self.network, self.placing, self.work, self.config = network, placing, work, placing.config
+    def __init__(self, network: Network, placing: Placing, stretches: list[Stretch]) -> None:
+        self.network, self.placing, self.stretches, self.config = network, placing, stretches, placing.config
         self.quantized = network.quantized(self.config.data_bits)
         self.program = self.quantized.program
-        self.codelets = [item for item in work if isinstance(item, Codelet)]
-        steps = [item for item in work if isinstance(item, HostStep)]
+        self.work = [item for _, items in stretches for item in items]
+        self.codelets = [item for item in self.work if isinstance(item, Codelet)]
+        if (
+            runs := sum(len(items) * (loop.extent if loop else 1) for loop, items in stretches)
+        ) > MAX_LAYER_RUNS:
+            message = f"the loops run {runs:,} layers and host steps, and the limit is {MAX_LAYER_RUNS:,}"
+            raise LimitError(f"{message}: use fewer trips")
+        self.turns = [
+            (item, trip)
+            for item, trip in in_turns(stretches)
+            if not (isinstance(item, HostStep) and item.is_carry and trip and trip.is_last)
+        ]
+        self.results = results_of(self.program)
+        sources = (tensor for item in self.work if isinstance(item, HostStep) for tensor in item.sources)
         # What outlives the step or the layer that makes it, apart from what layers read.
-        self.host_reads = dict.fromkeys(
-            [*(tensor for step in steps for tensor in step.sources), *self.program.outputs.values()]
+        self.host_reads = dict.fromkeys([*sources, *self.results.values()])
+        self.plan = MemoryPlan(self.codelets, placing.static, self._transient(), self.config)
+        self.assembly = Assembly(
+            [(item, trip) for item, trip in self.turns if isinstance(item, Codelet)], self.plan
         )
-        caches = {layout.tensor for layout in placing.caches.values()}
-        transient = placing.produced.keys() - self.host_reads.keys() - caches
-        self.plan = MemoryPlan(self.codelets, placing.static, transient, self.config)
-        self.layer_words, self.entry = assemble(self.codelets, self.plan)
-        self.words = [int(word) for layer in self.layer_words for word in layer]
+        self.words, self.entry, self.patches = self.assembly.words, self.assembly.entry, self.assembly.patches
+        self._blocks: dict[Hashable, Block] = {}
 
-    @cached_property
-    def blocks(self) -> dict[Codelet, list[Block]]:
-        """As the machine reads them from the words."""
-        return {
-            codelet: list(read_blocks(words, self.config, is_entry=codelet is self.codelets[0]))
-            for codelet, words in zip(self.codelets, self.layer_words)
-        }
+    def _transient(self) -> set[Tensor]:
+        """The results that are dead once the last layer in the list has read them."""
+        produced = self.placing.produced
+        lasting = [produced[tensor] for tensor in self.host_reads if tensor in produced]
+        lasting += self.placing.caches.values()
+        loops = {codelet.result.tensor: codelet.counter for codelet in self.codelets}
+        for codelet in (codelet for codelet in self.codelets if codelet.counter):
+            lasting += [
+                produced[tensor]
+                for tensor in codelet.needs
+                if loops.get(tensor, codelet.counter) is not codelet.counter
+            ]
+            if codelet.result.layout.twin or is_stacking(codelet.statements[-1]):
+                lasting.append(codelet.result.layout)
+        return loops.keys() - {layout.tensor for layout in lasting}
 
-    @cached_property
-    def patches(self) -> dict[Tensor, list[tuple[int, AddressWord]]]:
-        """For each position in a cache, the words that the host adds it to, and their addresses."""
-        patches: dict[Tensor, list[tuple[int, AddressWord]]] = {}
-        for number, word in enumerate(word for layer in self.layer_words for word in layer):
-            if isinstance(word, AddressWord):
-                patches.setdefault(word.position, []).append((self.entry + 4 * number, word))
-        return patches
+    def blocks(self, codelet: Codelet, trip: Trip | None) -> list[Block]:
+        """As the machine reads them from the words. One stands for all that take the same time."""
+        places = self.assembly.places[codelet, trip]
+        for start, stop, kind in places:
+            if kind not in self._blocks:
+                self._blocks[kind] = read_block(self.words[start:stop], self.config, is_entry=not start)
+        return [self._blocks[place.kind] for place in places]
 
     @cached_property
     def uploads(self) -> dict[Tensor, list[Layout | Packed]]:
@@ -69,13 +92,19 @@ class Compiled:
             if item.tensor not in self.placing.produced and (
                 isinstance(item, Layout) or item in self.plan.pieces
             ):
-                uploads.setdefault(item.tensor, []).append(item)
+                twins = [item.twin[1]] if isinstance(item, Layout) and item.twin else []
+                uploads.setdefault(item.tensor, []).extend([item, *twins])
         return uploads
 
     def host_work(self) -> dict[str, list[dict[str, Any]]]:
-        """All that someone would need to implement the host's part."""
+        """The loops, and all that someone would need to implement the host's part."""
         described: dict[str, list[dict[str, Any]]] = {}
         done = 0
+        loops = [(loop, items) for loop, items in self.stretches if loop]
+        numbers = {item: number for number, (_, items) in enumerate(loops) for item in items}
+        for loop, items in loops:
+            layers = [item.instance_id for item in items if isinstance(item, Codelet)]
+            described.setdefault("loops", []).append({"trips": loop.extent, "instance_ids": layers})
         for item in self.work:
             if isinstance(item, Codelet):
                 done += 1
@@ -91,6 +120,7 @@ class Compiled:
                     "operation": item.operation,
                     "after_instance_id": done,
                     **({"once": True} if item.kind is Kind.STATE else {}),
+                    **({"loop": numbers[item]} if item in numbers else {}),
                     "inputs": [self._operand(tensor, is_result=False) for tensor in item.sources],
                     "outputs": [self._operand(tensor, is_result=True) for tensor in results],
                     "statements": [format_statement(statement) for statement in item.statements],
@@ -106,8 +136,8 @@ class Compiled:
         )
         facts = {"name": tensor.name, "dtype": tensor.dtype.name, "shape": list(tensor.shape)}
         patches = [
-            {"word_address": address, "half": word.half, "base": word.base, "stride": word.stride}
-            for address, word in (self.patches.get(tensor, ()) if is_result else ())
+            {"word_address": self.entry + 4 * word, "half": half, "base": base, "stride": stride}
+            for word, half, base, stride in (self.patches.get(tensor, ()) if is_result else ())
         ]
         return (
             facts

@@ -14,6 +14,7 @@ from pmlang.ir.dtypes import INT64
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import inline, value_at
 from pmlang.ir.traverse import loads, replace_parts, substitute
+from pmlang.passes.quantize.loops import Scopes
 from pmlang.passes.quantize.operands import Static, is_aligned, product_of_views
 
 # Work of up to this many instructions is cheaper to do again for another reader than to store and load.
@@ -95,7 +96,10 @@ def groups(
     """The work that depends on data, in order. A statement with no size, in instructions, is the host's."""
     carried = _carried(program, sizes)
     uses: dict[Tensor, dict[_Use, None]] = defaultdict(dict)
-    stored = set(program.outputs.values())
+    stored, scopes = set(program.outputs.values()), Scopes()
+    for statement in program.statements:
+        if scopes.note(statement):  # what no trip changes isn't done again on each
+            stored.update(tensor for tensor in statement.reads if tensor not in scopes)
     work: list[Fusion | Statement] = []
 
     def note(expr: Expr, reader: Fusion, scope: Statement) -> None:

@@ -16,7 +16,20 @@ from pmlang.backends.genesys.selection import lane_operations
 from pmlang.ir import Apply, Layer, Program, Reduce, Statement, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import is_float
-from pmlang.ir.traverse import has_loads, loads, postorder
+from pmlang.ir.expr import Counter
+from pmlang.ir.stretches import copy_of
+from pmlang.ir.traverse import has_loads, loads, own_indices, postorder
+from pmlang.passes.quantize.loops import (
+    Edge,
+    Entry,
+    Return,
+    Scopes,
+    Trip,
+    crosses,
+    in_stretches,
+    is_stacking,
+    results_of,
+)
 from pmlang.passes.quantize.operands import Static, is_view, product_of_views, row_write
 from pmlang.passes.quantize.placement import from_positions
 
@@ -39,14 +52,20 @@ class HostStep:
     kind: Kind
     statements: tuple[Statement, ...]
     moved: tuple[Tensor, ...] = ()
+    is_carry: bool = False  # it runs between two trips, and its statements all read the earlier one's values
 
     @property
     def results(self) -> list[Tensor]:
         return [*(statement.out for statement in self.statements), *self.moved]
 
+    def finished(self, trip: Trip | None) -> list[Tensor]:
+        """Its results, but for those that later trips add rows to."""
+        growing = {one.out for one in self.statements if trip and not trip.is_last and is_stacking(one)}
+        return [tensor for tensor in self.results if tensor not in growing]
+
     @property
     def sources(self) -> list[Tensor]:
-        made = {statement.out for statement in self.statements}
+        made = {statement.out for statement in self.statements if not self.is_carry}
         read = (tensor for statement in self.statements for tensor in statement.reads if tensor not in made)
         return list(dict.fromkeys([*read, *self.moved]))
 
@@ -62,7 +81,10 @@ class HostStep:
             for element in statement.loads
             if element.tensor is tensor
         )
-        return min(sum(points(element.indices) for element in picked), tensor.size)
+        return min(sum(points(own_indices(element)) for element in picked), tensor.size)
+
+
+Stretch = tuple[Counter | None, list[Codelet | HostStep]]  # a loop's body, or what lies between loops
 
 
 def operations(statement: Statement) -> int:
@@ -72,7 +94,7 @@ def operations(statement: Statement) -> int:
         if isinstance(part, Reduce):
             count += statement.points
         elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
-            count += points(part.indices)
+            count += points(own_indices(part))
     return count
 
 
@@ -84,7 +106,7 @@ def host_cycles(operation_count: int, traffic: int, config: Config) -> int:
 def _positions(program: Program, static: Static) -> set[Tensor]:
     """In a graph of integers alone, 64-bit ones and masks are data like any other."""
     has_reals = any(is_float(tensor.dtype) for tensor in (*program.inputs, *program.producers))
-    has_cache = any(statement.write for statement in program.statements)
+    has_cache = any(statement.write and not crosses(statement) for statement in program.statements)
     found = from_positions(program, static)
     return found if has_reals else {tensor for tensor in found if has_cache and tensor.dtype.itemsize == 8}
 
@@ -97,6 +119,7 @@ def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[T
     static, width = placing.static, placing.config.accumulator_bits
     positions = _positions(program, static)
     counts: dict[Tensor, int] = {}
+    crossed: set[Tensor] = set()  # the integers that a loop's edges may pass on where they lie
     at_hand = set(program.inputs) - static - positions  # the data that no host step has computed
     for statement in program.statements:
         out, sources = statement.out, static.varying(statement)
@@ -105,13 +128,20 @@ def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[T
             if out in static or out in positions
             else lane_operations(statement, static, placing.ranges, width)
         )
-        if statement.write:
+        if isinstance(write := statement.write, Edge):
+            count = None
+            if out.dtype.kind != "f" and (isinstance(write, Entry) or write.base in counts):
+                crossed.add(out)
+                at_hand.add(out)
+        elif is_stacking(statement):
+            count = count if sources and (sources[0] in counts or sources[0] in crossed) else None
+        elif write:
             rows = row_write(statement, program)
             is_known = rows and all(
                 load.tensor in positions or load.tensor in static for load in loads(rows.check)
             )
             count = count if rows and is_known and rows.state not in counts else None
-        elif only_converts(statement, static) and sources[0] not in counts:
+        elif only_converts(statement, static) and sources[0] not in counts and sources[0] not in crossed:
             readers = program.consumers.get(out, [])
             is_operand = bool(readers) and all(_is_product(reader) for reader in readers)
             count = None if is_operand or is_view(statement) else count
@@ -139,20 +169,33 @@ def _is_product(statement: Statement) -> bool:
 
 def with_host_steps(
     work: Sequence[Codelet | Statement], program: Program, placing: Placing, converted: Collection[Tensor]
-) -> list[Codelet | HostStep]:
+) -> list[Stretch]:
     """The host does at the start all that it can, and otherwise waits until a layer needs a result."""
     statements = [item for item in work if isinstance(item, Statement)]
     added = (statement for statement in statements if statement.out not in program.producers)
     positions = _positions(program.with_statements([*program.statements, *added]), placing.static)
+    stretches = _around_loops(work)
+    statements = [
+        item for loop, items in stretches if not loop for item in items if isinstance(item, Statement)
+    ]
+    outside = {statement.out for statement in statements}
     kinds = _conversions(work, placing, positions, converted)
+    kinds = {tensor: kind for tensor, kind in kinds.items() if tensor in outside}
+    entries = {item.out for item in work if isinstance(item, Statement) and isinstance(item.write, Entry)}
     early = set(program.inputs) | placing.static
     for statement in statements:
-        early.update([statement.out] if early.issuperset(statement.reads) else [])
-    first = [statement for statement in statements if statement.out in early]
+        if early.issuperset(statement.reads):
+            early.update({statement.out} - entries)
+            kinds |= dict.fromkeys({statement.out} & entries, Kind.INPUT)
+    first = [
+        statement
+        for statement in statements
+        if statement.out in early or (statement.out in entries and statement.out in kinds)
+    ]
     first.sort(
         key=lambda statement: (
             statement.out not in positions,
-            kinds.get(statement.out, Kind.STEP) is Kind.STEP or kinds[statement.out] is Kind.OUTPUT,
+            statement.out in entries or kinds.get(statement.out, Kind.STEP) in (Kind.STEP, Kind.OUTPUT),
         )
     )
     counting = tuple(statement for statement in first if statement.out in positions)
@@ -166,24 +209,62 @@ def with_host_steps(
     ]
     result += [HostStep("positions", "index", Kind.INPUT, counting)] if counting else []
     result += _steps(first[len(counting) :], kinds)
+    done = set(first)
+    listed: list[Stretch] = [(None, result)]
+    for loop, items in stretches:
+        listed.append((loop, list(_interleaved([item for item in items if item not in done], kinds))))
+    caches = {layout.tensor for layout in placing.caches.values()}
+    results = dict.fromkeys(results_of(program).values())
+    read_back = [tensor for tensor in results if tensor in placing.produced and tensor not in caches]
+    return [
+        *listed,
+        (None, [HostStep(tensor.name, "copy", Kind.OUTPUT, (), (tensor,)) for tensor in read_back]),
+    ]
+
+
+def _around_loops(
+    work: Sequence[Codelet | Statement],
+) -> list[tuple[Counter | None, list[Codelet | Statement]]]:
+    """The host copies first values before a loop, and last values after it."""
+    scopes = Scopes()
+
+    def loop_of(item: Codelet | Statement) -> Counter | None:
+        if isinstance(item, Statement):
+            return scopes.note(item)
+        if item.counter and not is_stacking(item.statements[-1]):
+            scopes[item.result.tensor] = item.counter
+        return item.counter
+
+    stretches: list[tuple[Counter | None, list[Codelet | Statement]]] = []
+    for loop, items in in_stretches(work, loop_of):
+        parts: dict[type, list[Codelet | Statement]] = {Entry: [], Statement: [], Edge: []}
+        for item in items:
+            if isinstance(item, Statement) and type(item.write) in parts:
+                parts[type(item.write)].append(copy_of(item.reads[0], item.out, item.label))
+            else:
+                parts[Statement].append(item)
+        stretches += zip((None, loop, None), parts.values())
+    return stretches
+
+
+def _interleaved(
+    items: Sequence[Codelet | Statement], kinds: Mapping[Tensor, Kind]
+) -> Iterator[Codelet | HostStep]:
     waiting: dict[Tensor, Statement] = {}
-    for item in work:
+    carries = []
+    for item in items:
         if isinstance(item, Codelet):
             if not waiting.keys().isdisjoint(item.needs):
-                result += _steps(list(waiting.values()), kinds)
+                yield from _steps(list(waiting.values()), kinds)
                 waiting.clear()
-            result.append(item)
-        elif item.out not in early:
+            yield item
+        elif isinstance(item.write, Return):
+            carries.append(copy_of(item.reads[0], item.write.current, item.label))
+        else:
             waiting[item.out] = item
-    result += _steps(list(waiting.values()), kinds)
-    caches = {layout.tensor for layout in placing.caches.values()}
-    read_back = [
-        tensor for tensor in program.outputs.values() if tensor in placing.produced and tensor not in caches
-    ]
-    return [
-        *result,
-        *(HostStep(tensor.name, "copy", Kind.OUTPUT, (), (tensor,)) for tensor in dict.fromkeys(read_back)),
-    ]
+    yield from _steps(list(waiting.values()), kinds)
+    if carries:
+        yield HostStep(carries[0].label.name, "carry", Kind.STEP, tuple(carries), is_carry=True)
 
 
 def _read_by_layers(work: Sequence[Codelet | Statement]) -> dict[Tensor, None]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from pmlang.errors import DTypeError, UnsupportedError
 from pmlang.ir import Affine, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.expr import Counter
+from pmlang.passes.quantize.loops import Trip
 
 
 @dataclass(eq=False)
@@ -33,16 +37,41 @@ class Layout:
     is_overrun: bool = False  # whether its own layer stores into its margins
     feeds_array: bool = False
     address: int = 0
-    margins: list[list[int]] = field(init=False)
+    twin: tuple[Counter, Layout] | None = (
+        None  # a carried array's old and new values take turns in two places
+    )
+    margins: list[tuple[int, int]] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.margins = [[0, 0] for _ in self.shape]
+        self.margins = [(0, 0)] * len(self.shape)
+
+    def on(self, trip: Trip | None) -> Layout:
+        """Where the tensor lies on a trip. The last one leaves it in its own place."""
+        is_swapped = (
+            self.twin
+            and trip
+            and trip.counter is self.twin[0]
+            and (trip.counter.extent - trip.number) % 2 == 0
+        )
+        return self.twin[1] if self.twin and is_swapped else self
+
+    def can_follow(self, old: Layout) -> bool:
+        """Whether the readers of `old` could read this in its place."""
+        is_alike = (self.axis, self.group, self.bits) == (old.axis, old.group, old.bits)
+        return is_alike and not (self.twin or self.is_overrun) and len({self.fill, old.fill, None}) < 3
+
+    def row(self, number: int) -> Layout:
+        """One position along the first axis."""
+        part = copy.copy(self)
+        part.tensor = Tensor(self.tensor.name, (1, *self.tensor.shape[1:]), self.tensor.dtype)
+        part.address += number * self.strides[0]
+        return part
 
     @property
     def shape(self) -> tuple[int, ...]:
-        sizes = (
-            size // self.group if axis == self.axis else size for axis, size in enumerate(self.tensor.shape)
-        )
+        sizes = list(self.tensor.shape)
+        if self.axis is not None:
+            sizes[self.axis] //= self.group
         return (*sizes, self.group)
 
     @property
@@ -73,21 +102,21 @@ class Layout:
         return self.fill in (None, fill) and low <= fill <= high and not (in_unused_lanes or self.is_overrun)
 
     def make_room(self, place: Sequence[Affine]) -> None:
-        for margin, position, size in zip(self.margins, place, self.shape):
-            margin[:] = max(margin[0], -position.low), max(margin[1], position.high + 1 - size)
+        self.widen((-position.low, position.high + 1 - size) for position, size in zip(place, self.shape))
+
+    def widen(self, margins: Iterable[tuple[int, int]]) -> None:
+        self.margins = [
+            (max(own[0], other[0]), max(own[1], other[1])) for own, other in zip(self.margins, margins)
+        ]
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
-        *sizes, row = (before + size + after for (before, after), size in zip(self.margins, self.shape))
-        reach = self.margins[-1][0] + ceil_div(self.group, self.lanes) * self.lanes
-        return (*sizes, ceil_div(max(row, reach), self.lanes) * self.lanes)
+        return _padded(self.shape, tuple(self.margins), self.lanes, self.bits)[0]
 
     @property
     def strides(self) -> tuple[Any, ...]:
         """In bytes. The last is 0.5 for 4-bit elements."""
-        shape = self.padded_shape
-        outer = (math.prod(shape[axis:]) * self.bits // 8 for axis in range(1, len(shape)))
-        return (*outer, self.bits // 8 or 0.5)
+        return _padded(self.shape, tuple(self.margins), self.lanes, self.bits)[1]
 
     def whole_bytes(self, distance: float) -> int:
         if distance % 1:
@@ -109,7 +138,7 @@ class Layout:
 
     @property
     def geometry(self) -> Hashable:
-        return self.shape, *map(tuple, self.margins), self.bits, self.fill, self.is_overrun
+        return self.shape, *self.margins, self.bits, self.fill, self.is_overrun
 
     @property
     def _interior(self) -> Walk:
@@ -138,6 +167,18 @@ class Layout:
         stored = stored[..., : self.group]
         stored = stored if self.axis is None else np.moveaxis(stored, -1, self.axis + 1)
         return stored.reshape(self.tensor.shape).astype(self.tensor.dtype)
+
+
+@lru_cache(1 << 10)
+def _padded(
+    shape: tuple[int, ...], margins: tuple[tuple[int, int], ...], lanes: int, bits: int
+) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+    """The shape with its margins and in whole rows, and its strides."""
+    *sizes, row = (before + size + after for (before, after), size in zip(margins, shape))
+    reach = margins[-1][0] + ceil_div(shape[-1], lanes) * lanes
+    sizes.append(ceil_div(max(row, reach), lanes) * lanes)
+    outer = (math.prod(sizes[axis:]) * bits // 8 for axis in range(1, len(sizes)))
+    return tuple(sizes), (*outer, bits // 8 or 0.5)
 
 
 def narrowed(values: Array, bits: int, name: str) -> Array:

@@ -11,6 +11,7 @@ from pmlang.backends.genesys.codelet import ArrayPart, Buffer, Codelet, Operand,
 from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.fusion import Group, groups, with_whole_products
 from pmlang.backends.genesys.host import instruction_counts
+from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.naming import layer_name, loop_names
 from pmlang.backends.genesys.nest import Nest, across_rows_first, in_two_stages, padded_load, useful_splits
 from pmlang.backends.genesys.placing import Placing, runs_along
@@ -38,6 +39,7 @@ from pmlang.ir.build import apply, cast, constant, load, subscript, where
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.ranges import contains
 from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, substitute
+from pmlang.passes.quantize.loops import Edge, Entry, Return, Scopes, in_stretches, is_stacking
 from pmlang.passes.quantize.operands import product_of_views, row_write, uncast
 
 # A block's words: about this many for the array's tables and the store, and this many for each instruction.
@@ -53,16 +55,63 @@ def map_program(program: Program, placing: Placing) -> list[Codelet | Statement]
     limit = max(
         (placing.config.depths["INSTR_MEM"] - _FIXED_WORDS) // _INSTRUCTION_WORDS, _LEAST_INSTRUCTIONS
     )
-    program = with_whole_products(program)
-    precedents = Precedents(placing)
+    stretches = in_stretches(with_whole_products(program).statements, Scopes().note)
+    program = program.with_statements(
+        statement
+        for _, statements in stretches
+        for statement in sorted(statements, key=lambda statement: isinstance(statement.write, Return))
+    )
+    precedents, scopes = Precedents(placing), Scopes()
+    looped = {statement for counter, statements in stretches if counter for statement in statements}
     for item in groups(program, placing.static, instruction_counts(program, placing, limit), limit):
         if isinstance(item, Statement):
-            placing.work.append(item)
+            if not _stays_on_chip(item, program, placing):
+                placing.work.append(item)
+        elif item.last in looped:
+            _add_layers(item.group(), program, placing)
         else:
             precedents.add_layers(
                 item.members, lambda fused=item: _add_layers(fused.group(), program, placing)
             )
+    for work in placing.work:
+        if isinstance(work, Statement):
+            scopes.note(work)
+        elif not work.renaming:
+            work.counter = [scopes.note(statement) for statement in work.statements][-1]
     return placing.work
+
+
+def _stays_on_chip(statement: Statement, program: Program, placing: Placing) -> bool:
+    """Whether a layer's result can leave a loop, or reach the next trip, without the host."""
+    write = statement.write
+    if not isinstance(write, Edge) or isinstance(write, Entry) or write.base not in placing.produced:
+        return False
+    (base,) = statement.reads
+    if not isinstance(write, Return):
+        placing.produced[statement.out] = placing.produced[base]
+        return True
+    on_host = (item for item in placing.work if isinstance(item, Statement))
+    if any(write.current in item.reads for item in on_host) or any(
+        isinstance(reader.write, Edge) for reader in program.consumers.get(write.current, ())
+    ):
+        return False
+    pairs: dict[Layout, Layout] = {}
+    for old in placing.layouts(write.current):
+        if not (new := placing.produced[base]).can_follow(old) or new in pairs:
+            axes = box(base.shape)
+            copy, _ = placing.names.tabulate(f"{base.name}.carried", load(base, axes), axes, statement.label)
+            placing.ranges.tensors[copy.out] = (
+                limits(old.bits) if old.bits > new.bits else placing.ranges.of_tensor(base)
+            )
+            _add_layers(Group(copy, None, (statement.label,), old.axis), program, placing)
+            if not (new := placing.produced[copy.out]).can_follow(old):
+                return False
+        pairs[new] = old
+    for new, old in pairs.items():
+        new.twin, old.twin = (write.counter, old), (write.counter, new)
+        new.feeds_array = old.feeds_array = True  # so that no step changes the bits of one alone
+        new.fill = old.fill = new.fill if old.fill is None else old.fill
+    return True
 
 
 def _add_layers(group: Group, program: Program, placing: Placing) -> None:
@@ -196,7 +245,7 @@ class _Mapping:
         )
         placing.produced[nest.out] = layout
         result = Operand("out", layout, layout.place(nest.subscripts), buffer, (lane,), is_result=True)
-        if self.group.last.write:
+        if self.group.last.write and not is_stacking(self.group.last):
             self._write_in_place(result)
         passes = nest.passes if array else ()
         return Codelet(
@@ -430,7 +479,7 @@ class _Mapping:
         best = max(usable, key=self._lane_use, default=None)
         if best is None or loads(data)[0].tensor in self.placing.produced:
             return best
-        terms, windows = points(nest.reduced), points(data.indices.difference(nest.reduced))
+        terms, windows = points(nest.reduced), points(data.indices.intersection(nest.axes + nest.passes))
         rows = points(nest.axes + nest.passes) // lane.extent * ceil_div(lane.extent, self.lanes)
         steps, unrolled = terms / self.lanes / self._lane_use(best), ceil_div(terms, self.lanes)
         # The host writes the windows, and the array then loads them.

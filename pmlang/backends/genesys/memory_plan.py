@@ -93,6 +93,10 @@ class MemoryPlan:
 
     def _place_layout(self, layout: Layout, kind: str, may_share: bool) -> None:
         self.layouts[layout], name = None, layout.tensor.name
+        if layout.twin:
+            layout.widen((twin := layout.twin[1]).margins)
+            twin.widen(layout.margins)
+            layout.fill = twin.fill = twin.fill if layout.fill is None else layout.fill
         if may_share and (free := self._free[layout.geometry]):
             layout.address = free.pop()
             self.entries.append({"name": name, "kind": kind, "address": layout.address, "bytes": layout.size})
@@ -106,6 +110,7 @@ class MemoryPlan:
             "shape": list(layout.shape),
             "strides": list(layout.strides),
             "origin": layout.origin,
+            **({"alternates_with": layout.twin[1].tensor.name} if layout.twin else {}),
         }
 
     def _place_table(self, table: Packed, codelet: Codelet, kind: str) -> None:

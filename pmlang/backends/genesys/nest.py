@@ -58,10 +58,9 @@ class Nest:
         passes = source.axes[len(last.axes) :]
         total = Tensor("", tuple(index.extent for index in passes), source.out.dtype)
         subscripts = tuple(map(affine, last.axes))
-        if last.write:  # the host adds the position
-            (moved,) = (position for position in last.write.subscripts if position.can_fail)
+        if last.write:  # the host adds a position that is data
             subscripts = tuple(
-                linear((index, 1) for index in moved.indices) if position is moved else position
+                linear((index, 1) for index in position.indices) if position.can_fail else position
                 for position in last.write.subscripts
             )
         nest = cls(last.out, subscripts, last.axes, last.body, total, constant(0, total.dtype))

@@ -26,7 +26,8 @@ from pmlang.ir import (
     affine,
 )
 from pmlang.ir.ranges import Range, Ranges, contains
-from pmlang.ir.traverse import in_order, loads, postorder
+from pmlang.ir.traverse import loads, own_indices, postorder
+from pmlang.passes.quantize.loops import Edge, is_stacking
 from pmlang.passes.quantize.operands import Names, Static
 
 
@@ -74,7 +75,11 @@ class Placing:
     def _find_ranges(self, program: Program) -> None:
         ranges, known = self.ranges, dict[Hashable, Range]()
         for statement in program.statements:
-            if statement.write is None and statement.out.dtype.kind in "iu":
+            if statement.out.dtype.kind not in "iu":
+                continue
+            if type(statement.write) is Edge:
+                ranges.tensors[statement.out] = ranges.of_tensor(statement.reads[0])
+            elif statement.write is None or is_stacking(statement):
                 key = (self.form(statement), *map(ranges.tensors.get, statement.reads))
                 ranges.tensors[statement.out] = known[key] = known.get(key) or ranges.of(statement.body)
 
@@ -93,7 +98,7 @@ class Placing:
         if known is not statement.out:
             return Load(known, element.subscripts)
         self.ranges.tensors[statement.out] = self.ranges.of(expr)
-        if self.static.covers(expr):
+        if self.static.covers(expr) and not statement.counters:
             self.static.add(statement.out)
             self.tables.append((statement, {}))
         else:
@@ -137,7 +142,7 @@ class Placing:
         """Claim a layout for a view. If none can serve it, the host rearranges the values."""
         for_array = memory == "IBUF"
         if (layout := self.layout_for(expr, lane, for_array)) is None:
-            indices = [*in_order(expr.indices - {lane}), lane]
+            indices = [*(index for index in own_indices(expr) if index is not lane), lane]
             expr = self.tabulate(f"{loads(expr)[0].tensor.name}.rearranged", expr, indices)
             layout = self.layout_for(expr, lane, for_array)
         found = padded_load(expr)
@@ -188,6 +193,6 @@ class Placing:
         else:
             return None
         layout.feeds_array = True
-        outer = in_order(element.indices - {lines, vectors})
+        outer = [loop for loop in own_indices(element) if loop not in (lines, vectors)]
         buffer = Buffer.dense("WBUF", [*outer, lines, vectors])
         return Operand("weight", layout, place, buffer, (lines, vectors)), order

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,13 +13,14 @@ import numpy as np
 from pmlang.backends.energy import load_energy_table, summed
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
-from pmlang.backends.genesys.energy import count_layer, prices_of
+from pmlang.backends.genesys.energy import Counts, count_layer, prices_of
 from pmlang.backends.genesys.host import HostStep, Kind, host_cycles, operations
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import Array
+from pmlang.passes.quantize.loops import Trip
 
 # A table of more layers than this lists their groups.
 MOST_LISTED = 64
@@ -60,6 +62,7 @@ class LayerReport:
     name: str
     operation: str
     unit: Literal["array", "simd"]
+    trip: int | None  # of its loop, from 0
     start: int
     cycles: int
     stalls: int  # the cycles in which its unit isn't computing
@@ -100,7 +103,7 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """The layers of one module, in every block of the network that repeats it."""
+    """The layers of one module, in every block of the network and every trip of a loop that repeats it."""
 
     name: str  # with * for the block's number
     operation: str
@@ -122,7 +125,7 @@ def _grouped(layers: Sequence[LayerReport], elements: int) -> list[LayerGroup]:
         members.setdefault((pattern, layer.unit, layer.macs * is_serial), []).append(layer)
     groups = []
     for (pattern, unit, _), alike in members.items():
-        repeats = len({layer.name for layer in alike})
+        repeats = len({(layer.name, layer.trip) for layer in alike})
         sums = [
             sum(getattr(layer, name) for layer in alike)
             for name in ("cycles", "stalls", "lower_bound", "macs", "dram_bytes")
@@ -130,7 +133,7 @@ def _grouped(layers: Sequence[LayerReport], elements: int) -> list[LayerGroup]:
         use = sums[3] / (elements * sums[0]) if unit == "array" else 0.0
         error = max((layer.error for layer in alike if layer.error is not None), default=None)
         name, operation = (
-            pattern if repeats > 1 else alike[0].name,
+            pattern if any(layer.name != alike[0].name for layer in alike) else alike[0].name,
             min((layer.operation for layer in alike), key=len),
         )
         groups.append(LayerGroup(name, operation, unit, repeats, *sums, use, error))  # type: ignore[call-arg]
@@ -154,13 +157,15 @@ class Simulation:
         self.host_steps: list[HostWork] = []
         self.conversions: list[HostWork] = []  # of the inputs and the outputs
         self.cycles = self.host_cycles = waiting = 0
-        for item in compiled.work:
+        self._timed = cache(partial(time_block, config=compiled.config))
+        self._counted: dict[tuple[int, ...], Counts] = {}  # by the timings, which `layers` keeps alive
+        for item, trip in compiled.turns:
             if isinstance(item, Codelet):
-                self.layers.append(self._layer(item, tuple(self.host_steps[waiting:])))
+                self.layers.append(self._layer(item, trip, tuple(self.host_steps[waiting:])))
                 self.cycles, waiting = self.cycles + self.layers[-1].cycles, len(self.host_steps)
             elif item.kind is not Kind.STATE:
                 (self.host_steps if item.kind is Kind.STEP else self.conversions).append(
-                    work := self._host_work(item)
+                    work := self._host_work(item, trip)
                 )
                 self.cycles, self.host_cycles = self.cycles + work.cycles, self.host_cycles + work.cycles
         self.seconds = self.cycles / (compiled.config.clock_mhz * 1e6)
@@ -204,12 +209,9 @@ class Simulation:
     @property
     def host_share(self) -> float:
         """The share of the arithmetic that host steps do."""
-        steps = [
-            item for item in self._compiled.work if isinstance(item, HostStep) and item.kind is Kind.STEP
-        ]
-        on_host = sum(operations(statement) for step in steps for statement in step.statements)
+        on_host = sum(step.operations for step in self.host_steps)
         on_chip = sum(
-            operations(statement) for codelet in self._compiled.codelets for statement in codelet.statements
+            codelet.trips * sum(map(operations, codelet.statements)) for codelet in self._compiled.codelets
         )
         return on_host / max(on_host + on_chip, 1)
 
@@ -219,7 +221,7 @@ class Simulation:
             raise FeedError("this simulation gave timing alone; for values, pass feeds to simulate()")
         return self._outputs
 
-    def _host_work(self, step: HostStep) -> HostWork:
+    def _host_work(self, step: HostStep, trip: Trip | None) -> HostWork:
         compiled, produced = self._compiled, self._compiled.placing.produced
         read = sum(
             step.elements_read(tensor)
@@ -230,10 +232,10 @@ class Simulation:
         is_kept = step.kind is Kind.OUTPUT or not step.moved
         kept = sum(
             tensor.size * tensor.dtype.itemsize
-            for tensor in step.results
+            for tensor in step.finished(trip)
             if is_kept and tensor in compiled.host_reads
         )
-        uploaded = self._uploaded(step.results)
+        uploaded = self._uploaded(step.finished(trip))
         patched = sum(4 * len(compiled.patches.get(tensor, ())) for tensor in step.results)
         count, traffic = sum(map(operations, step.statements)), read + kept + uploaded + patched
         cycles = host_cycles(count, traffic, compiled.config)
@@ -247,29 +249,30 @@ class Simulation:
             compiled.plan.size_of(item) for tensor in varying for item in compiled.uploads.get(tensor, ())
         )
 
-    def _layer(self, codelet: Codelet, host_steps: tuple[HostWork, ...]) -> LayerReport:
+    def _layer(self, codelet: Codelet, trip: Trip | None, host_steps: tuple[HostWork, ...]) -> LayerReport:
         config = self._compiled.config
-        blocks = tuple(
-            next(self._measured, None) or time_block(block, config)
-            for block in self._compiled.blocks[codelet]
-        )
+        decoded = self._compiled.blocks(codelet, trip)
+        blocks = tuple(next(self._measured, None) or self._timed(block) for block in decoded)
         cycles = sum(block.cycles for block in blocks)
         read, written = (
             sum(block.read_bytes for block in blocks),
             sum(block.written_bytes for block in blocks),
         )
         array, elements, weights = codelet.array, config.lanes**2, 0
-        if array and not array.is_loaded:  # each is used once at each point of the loops that don't choose it
+        if array and not codelet.has_weights(trip):
+            # Each is used once at each point of the loops that don't choose it.
             unused = set(codelet.kept).difference(
                 array.weight.buffer.loops, array.sums.loops[array.sums.loops.index(codelet.lane) :]
             )
             weights = codelet.macs // points(unused)
-        counts = count_layer(self._compiled.blocks[codelet], blocks, config)
+        if (counts := self._counted.get(key := tuple(map(id, blocks)))) is None:
+            counts = self._counted[key] = count_layer(decoded, blocks, config)
         energies = self._prices.energies(counts)
         return LayerReport(
             name=codelet.name,
             operation=codelet.operation,
             unit="array" if codelet.array else "simd",
+            trip=trip.number if trip else None,
             start=self.cycles,
             cycles=cycles,
             stalls=cycles - sum(block.busy for block in blocks),

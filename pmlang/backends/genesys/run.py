@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,14 +12,15 @@ from pmlang.backends.genesys.blocks import block_length
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
 from pmlang.backends.genesys.host import HostStep
-from pmlang.backends.genesys.isa import ProgramError
+from pmlang.backends.genesys.isa import ProgramError, halves
 from pmlang.backends.genesys.machine import Machine
 from pmlang.backends.genesys.memories import Memory
 from pmlang.errors import FeedError, MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.renaming import renamed
-from pmlang.passes.quantize.network import compute
+from pmlang.passes.quantize.calibration import advance
+from pmlang.passes.quantize.loops import Trip, is_stacking
 
 _MOST_CLIPPED = 0.5  # of an input's norm; less than this simply saturates
 
@@ -32,7 +32,7 @@ class Run:
         self.compiled, self.arrays = compiled, arrays
         self.values: dict[Tensor, Array] = {}
         self.has_started = False  # later values carry the layers' own errors, so they only saturate
-        self._work = deque(compiled.work)
+        self._work = deque(compiled.turns)
         weights = compiled.weights
         self.memory = Memory(compiled.plan.size)
         self.memory.write(compiled.entry, np.array(compiled.words, "<u4"))
@@ -46,15 +46,19 @@ class Run:
         for tensor, value in values.items():
             for item in self.compiled.uploads.get(tensor, ()):
                 self.compiled.plan.write(self.memory, item, value)
-            for address, word in self.compiled.patches.get(tensor, ()):
-                self.memory.write(address, np.array(word.at(int(value)), "<u4"))
+            for word, half, base, stride in self.compiled.patches.get(tensor, ()):
+                part = halves(base + stride * int(value))[half]
+                self.memory.write(self.compiled.entry + 4 * word, np.array(part, "<u2"))
 
-    def _fetch(self, tensors: Iterable[Tensor]) -> dict[Tensor, Array]:
-        produced = self.compiled.placing.produced
-        return {
-            tensor: produced[tensor].read(self.memory) if tensor in produced else self.values[tensor]
-            for tensor in tensors
-        }
+    def _fetch(self, tensors: Iterable[Tensor], trip: Trip | None = None) -> dict[Tensor, Array]:
+        placing = self.compiled.placing
+
+        def value(tensor: Tensor) -> Array:
+            layout = next(iter(placing.layouts(tensor)), None)
+            is_on_chip = layout and (layout.twin or tensor in placing.produced)
+            return layout.on(trip).read(self.memory) if layout and is_on_chip else self.values[tensor]
+
+        return {tensor: value(tensor) for tensor in tensors}
 
     def feed(self) -> None:
         """Do all the host's work before the first block."""
@@ -66,23 +70,26 @@ class Run:
                 f"'{missing[0]}' has no value: give it {advice('in the feeds', 'with --input')}"
             )
         self._provide({tensor: given[tensor.name] for tensor in inputs})
-        while self._work and isinstance(step := self._work[0], HostStep):
-            self._host_step(step)
-            self._work.popleft()
+        while self._work and isinstance(step := self._work[0][0], HostStep):
+            self._host_step(step, self._work.popleft()[1])
 
     def finish(self) -> dict[str, Array]:
         self.has_started = True
-        for item in self._work:
+        for item, trip in self._work:
             if isinstance(item, Codelet):
-                self._execute(item)
+                self._execute(item, trip)
             else:
-                self._host_step(item)
-        outputs = self.compiled.program.outputs
+                self._host_step(item, trip)
+        outputs = self.compiled.results
         values = self._fetch(outputs.values())
         return {name: np.array(values[tensor]) for name, tensor in outputs.items()}
 
-    def _host_step(self, step: HostStep) -> None:
-        results = self._on_host(step.statements)
+    def _host_step(self, step: HostStep, trip: Trip | None) -> None:
+        if step.is_carry:
+            old = self._fetch(step.sources, trip)
+            self._provide({statement.out: old[statement.reads[0]] for statement in step.statements})
+            return
+        results = self._on_host(step.statements, trip)
         for statement in step.statements:
             if statement.out.dtype.kind in "iu" and statement.out in self._fed_to_layers:
                 reals = [tensor for tensor in statement.reads if is_float(tensor.dtype)]
@@ -90,7 +97,8 @@ class Run:
                     self._check_rounding(
                         statement, tensor, results[tensor] if tensor in results else self.values[tensor]
                     )
-        self._provide(results)
+        self.values |= results
+        self._provide({tensor: results[tensor] for tensor in step.finished(trip) if tensor in results})
 
     @cached_property
     def _fed_to_layers(self) -> set[Tensor]:
@@ -127,31 +135,33 @@ class Run:
                 message = f"'{real.name}' reaches {largest:.3g}, but {seen}, so most of it would be lost"
                 raise FeedError(f"{message}: calibrate on data like this")
 
-    def _on_host(self, statements: Sequence[Statement]) -> dict[Tensor, Array]:
-        results = dict.fromkeys(statement.out for statement in statements)
-        sources = self._fetch(
-            {tensor: None for one in statements for tensor in one.reads if tensor not in results}
-        )
-        inputs = dict.fromkeys(sources, Role.DATA)
-        program = replace(self.compiled.program, inputs=inputs, steps=tuple(statements), constants={})
-        return compute(program, results, {tensor.name: value for tensor, value in sources.items()})
+    def _on_host(self, statements: Sequence[Statement], trip: Trip | None) -> dict[Tensor, Array]:
+        results = [statement.out for statement in statements]
+        sources = {tensor: None for one in statements for tensor in one.reads if tensor not in results}
+        values = self._fetch(sources, trip) | {out: self.values[out] for out in results if out in self.values}
+        for statement in statements:
+            advance(statement, trip, values)
+        return {tensor: values[tensor] for tensor in results}
 
-    def _execute(self, codelet: Codelet) -> None:
+    def _execute(self, codelet: Codelet, trip: Trip | None) -> None:
         overflowed = False
-        for _ in self.compiled.blocks[codelet]:
+        for _ in self.compiled.assembly.places[codelet, trip]:
             self.machine.run_block()
             overflowed |= self.machine.overflowed
-        if overflowed and not self._has_right_result(codelet):
+        if overflowed and not self._has_right_result(codelet, trip):
             raise ProgramError(
                 f"a value in the layer '{codelet.name}' overflows the {self.compiled.config.accumulator_bits}"
                 "-bit lanes, so the hardware's result would differ from the graph's",
                 codelet.label.source,
             )
 
-    def _has_right_result(self, codelet: Codelet) -> bool:
+    def _has_right_result(self, codelet: Codelet, trip: Trip | None) -> bool:
         """An overflow does no harm in an unused lane, a branch that isn't chosen, or under a clamp."""
         statements = [renamed(statement, codelet.renaming) for statement in codelet.statements]
         reads = [tensor for statement in statements for tensor in statement.reads]
         self.values |= self.compiled.static_values(reads)
         layout = codelet.result.layout
-        return np.array_equal(layout.read(self.memory), self._on_host(statements)[layout.tensor])
+        expected = self._on_host(statements, trip)[layout.tensor]
+        if trip and is_stacking(statements[-1]):
+            layout, expected = layout.row(trip.number), expected[trip.number, None]
+        return np.array_equal(layout.on(trip).read(self.memory), expected)

@@ -89,14 +89,22 @@ def _smallest(codelet: Codelet) -> dict[Index, int]:
 
 
 def keep_shared_weights(codelets: Sequence[Codelet], static: Container[Tensor], config: Config) -> None:
-    """Weights that several layers use, as a recurrence's steps do, stay in WBUF if there is room."""
+    """Weights that several layers or trips use stay in WBUF if there is room."""
     users: dict[Tensor, list[Codelet]] = {}
-    for codelet in codelets:
+    spans: dict[Hashable, list[int]] = {}  # the places of a loop's layers, or of a layer outside loops
+    for place, codelet in enumerate(codelets):
+        spans.setdefault(codelet.counter or codelet, []).append(place)
         if codelet.array and codelet.array.weight.tensor in static:
             users.setdefault(codelet.array.weight.tensor, []).append(codelet)
-    taken = 0
-    for sharing in sorted((layers for layers in users.values() if len(layers) > 1), key=len, reverse=True):
+
+    def uses(layers: list[Codelet]) -> int:
+        return sum(codelet.trips for codelet in layers)
+
+    taken = np.zeros(len(codelets), int)  # the rows that are kept during each layer
+    for sharing in sorted((layers for layers in users.values() if uses(layers) > 1), key=uses, reverse=True):
         arrays = [codelet.array for codelet in sharing if codelet.array]
+        first, last = (spans[codelet.counter or codelet] for codelet in (sharing[0], sharing[-1]))
+        meanwhile = taken[first[0] : last[-1] + 1]
         tiles = [
             {
                 loop: extent if loop in (*array.weight.buffer.loops, *codelet.whole) else 1
@@ -104,18 +112,18 @@ def keep_shared_weights(codelets: Sequence[Codelet], static: Container[Tensor], 
             }
             for codelet, array in zip(sharing, arrays)
         ]
-        rows = rows_of(arrays[0].weight, tiles[0], config)
+        first_row, rows = int(meanwhile.max()), rows_of(arrays[0].weight, tiles[0], config)
         fits = all(
             _is_possible(codelet, _as_candidate(tile), config)[0] for codelet, tile in zip(sharing, tiles)
         )
-        if fits and taken + rows <= config.capacity("WBUF") * _RESIDENT_SHARE:
+        if fits and first_row + rows <= config.capacity("WBUF") * _RESIDENT_SHARE:
             for codelet, array in zip(sharing, arrays):
                 codelet.whole += array.weight.buffer.loops
-                array.first_row, array.is_resident, array.is_loaded = taken, True, array is not arrays[0]
-            taken += rows
-    for codelet in codelets:
+                array.first_row, array.is_resident, array.is_loaded = first_row, True, array is not arrays[0]
+            meanwhile[:] = first_row + rows
+    for codelet, kept in zip(codelets, taken.tolist()):
         if codelet.array and not codelet.array.is_resident:
-            codelet.array.first_row = taken
+            codelet.array.first_row = kept
 
 
 def structure(codelet: Codelet) -> Hashable:

@@ -8,6 +8,7 @@ from typing import Any
 from pmlang.errors import FeedError
 from pmlang.lang import Node, to_graph
 from pmlang.passes.quantize.accuracy import TOLERANCE
+from pmlang.passes.quantize.loops import closed_loops
 from pmlang.passes.quantize.network import Feeds, Network
 from pmlang.progress import working
 
@@ -30,4 +31,4 @@ def quantize(
     if not network.samples:
         raise FeedError("quantize needs at least one sample: a dict with a value for each input")
     quantized = network.quantized(8)
-    return to_graph(quantized.program, {**network.defaults, **quantized.weights})
+    return to_graph(closed_loops(quantized.program), {**network.defaults, **quantized.weights})

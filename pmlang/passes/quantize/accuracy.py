@@ -13,6 +13,7 @@ from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.passes.quantize.calibration import MASKED, Arrays, Observations, StaticValues, sketch, traced
 from pmlang.passes.quantize.forms import Widths, top_of
+from pmlang.passes.quantize.loops import results_of
 from pmlang.passes.quantize.placement import Placement, function_of
 from pmlang.passes.quantize.rewriting import Rewriting
 from pmlang.passes.quantize.rounding import Rounding
@@ -72,7 +73,7 @@ class _Distance:
 class Quantizer:
     def __init__(self, program: Program, bits: int, weights: Arrays, seen: Observations | None) -> None:
         self.source, self.widths, self.weights, self.seen = program, Widths(bits), weights, seen
-        self.statics = StaticValues(program, weights)
+        self.statics, self.results = StaticValues(program, weights), results_of(program)
 
     def _placement(self, on_host: Collection[Tensor] = ()) -> Placement:
         return Placement(self.source, self.widths.lane == 32, on_host)
@@ -150,22 +151,24 @@ class Quantizer:
         }
         states = {tensor.name for tensor, role in self.source.inputs.items() if role is Role.STATE}
         distances = {tensor: _Distance() for tensor in stand_for}
-        outputs = {
-            name: _Distance() for name, tensor in self.source.outputs.items() if is_float(tensor.dtype)
-        }
+        outputs = {name: _Distance() for name, tensor in self.results.items() if is_float(tensor.dtype)}
         for sample, sketches, results in zip(self.seen.checked, self.seen.sketches, self.seen.results):
+            got, final = {}, {}
             for tensor, value in traced(result.program, {**sample, **result.weights}):
                 if tensor in stand_for and stand_for[tensor][0] in sketches:
-                    real, fixed = stand_for[tensor]
-                    floor = max(MASKED, -fixed.peak / 2) if real in store.placement.exponents else -math.inf
-                    got = (sketch(value) - fixed.zero) * fixed.scale
-                    distances[tensor].add(np.maximum(got, floor), np.maximum(sketches[real], floor))
-                for name in (
-                    name for name in outputs if tensor in results and self.source.outputs[name] is tensor
-                ):
+                    got[tensor] = sketch(value)
+                if tensor in results:
+                    final[tensor] = value
+            for tensor, steps in got.items():
+                real, fixed = stand_for[tensor]
+                floor = max(MASKED, -fixed.peak / 2) if real in store.placement.exponents else -math.inf
+                value = (steps - fixed.zero) * fixed.scale
+                distances[tensor].add(np.maximum(value, floor), np.maximum(sketches[real], floor))
+            for name, distance in outputs.items():
+                if (tensor := self.results[name]) in final:
                     is_update = name in states and tensor not in store.placement.chosen
                     before = sample[name] if is_update else 0  # what matters of a weight is its change
-                    outputs[name].add(value - before, results[tensor] - before)
+                    distance.add(final[tensor] - before, results[tensor] - before)
         result.tensor_errors = {
             tensor: distance.relative for tensor, distance in distances.items() if distance.size
         }
@@ -176,7 +179,7 @@ class Quantizer:
             for tensor, conversion in result.conversions.items()
             if tensor is conversion.real
         ]
-        for name in self.source.outputs.keys() - outputs.keys() if restored and not outputs else ():
+        for name in self.results.keys() - outputs.keys() if restored and not outputs else ():
             result.errors[name] = max(result.tensor_errors.get(tensor, 0.0) for tensor in restored)
         real_errors: dict[Tensor, float] = {}
         for tensor, error in result.tensor_errors.items():

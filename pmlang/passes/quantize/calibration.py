@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from pmlang.errors import MissingValueError, advice
-from pmlang.ir import Const, Expr, Index, Label, Load, Program, Role, Statement, Tensor
+from pmlang.ir import Const, Expr, Index, Label, Load, Program, Role, Statement, Tensor, affine
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.inline import inline
+from pmlang.ir.traverse import substitute
+from pmlang.passes.quantize.loops import Edge, Entry, Scopes, Trip, in_stretches, in_turns, is_stacking
 from pmlang.passes.quantize.operands import Names
 from pmlang.reference import run_statements
 
@@ -36,8 +39,26 @@ def result_of(statement: Statement, values: Mapping[Tensor, Array]) -> Array:
     return run_statements(alone, {tensor.name: values[tensor] for tensor in inputs})[""]
 
 
+def advance(statement: Statement, trip: Trip | None, values: dict[Tensor, Array]) -> bool:
+    """Add a statement's result on one trip to `values`, and say whether it is complete."""
+    out, write = statement.out, statement.write
+    if trip and statement.counters:
+        at_trip = partial(substitute, values={trip.counter: affine(trip.number)})
+        if is_stacking(statement):
+            row = Statement(Tensor("", out.shape[1:], out.dtype), statement.axes, statement.body)
+            values[out] = values[out] if out in values else np.zeros(out.shape, out.dtype)
+            values[out][trip.number] = result_of(row.map(at_trip), values)
+            return trip.is_last
+        statement = statement.map(at_trip)
+    if isinstance(write, Entry) and trip and trip.number:
+        values[out] = values[write.again]
+    else:
+        values[out] = values[statement.reads[0]] if isinstance(write, Edge) else result_of(statement, values)
+    return True
+
+
 def traced(program: Program, arrays: Arrays) -> Iterator[tuple[Tensor, Array]]:
-    """The value of each input, and then of each statement."""
+    """The value of each input, and then of each statement, on each trip of its loop."""
 
     def is_too_large(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
         return producer.out.size > max(_MAX_STORED, 8 * sum(tensor.size for tensor in producer.reads))
@@ -47,11 +68,13 @@ def traced(program: Program, arrays: Arrays) -> Iterator[tuple[Tensor, Array]]:
     values = {tensor: arrays[tensor.name] for tensor in program.inputs}
     yield from values.items()
     values |= program.constants
-    for statement in program.statements:
-        values[statement.out] = result_of(statement, values)
-        yield statement.out, values[statement.out]
-        for tensor in statement.reads:
-            if program.consumers[tensor][-1] is statement:
+    stretches = in_stretches(program.statements, Scopes().note)
+    last_reader = {tensor: one for _, statements in stretches for one in statements for tensor in one.reads}
+    for statement, trip in in_turns(stretches):
+        if advance(statement, trip, values):
+            yield statement.out, values[statement.out]
+        for tensor in () if trip else statement.reads:
+            if last_reader[tensor] is statement:
                 del values[tensor]
 
 
@@ -100,7 +123,10 @@ class StaticValues:
 
 @dataclass
 class Observations:
-    """The real tensors' ranges over all samples, and their values on those that errors are measured on."""
+    """The real tensors' ranges over all samples, and their values on those that errors are measured on.
+
+    A sketch is of a loop's last trip.
+    """
 
     largest: dict[Tensor, float] = field(default_factory=dict)  # NaN or infinite if a value is
     least: dict[Tensor, float] = field(default_factory=dict)  # of the magnitudes that aren't 0

@@ -17,7 +17,7 @@ from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import is_float, kind_of
 from pmlang.ir.guards import is_in_range
-from pmlang.ir.traverse import in_order, loads, postorder, rewrite
+from pmlang.ir.traverse import in_order, loads, own_indices, postorder, rewrite
 from pmlang.passes.quantize.calibration import StaticValues
 from pmlang.passes.quantize.forms import chosen_if, type_of
 from pmlang.passes.quantize.operands import (
@@ -141,7 +141,7 @@ class _Expansion:
             term = second if first is one else first if second is one else apply("mul", first, second)
             if term is one:
                 return constant(statement.points // statement.out.size, _INT32)
-            axes = in_order(term.indices.difference(over))
+            axes = [index for index in own_indices(term) if index not in over]
             made, element = self.names.tabulate(
                 f"{statement.out.name}.{note}", Reduce("add", over, term), axes, statement.label
             )

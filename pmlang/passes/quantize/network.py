@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import FeedError
-from pmlang.ir import Program, Role, Tensor
+from pmlang.ir import Program, Reduce, Role, Tensor
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.padding import with_padding
-from pmlang.lang import Node
+from pmlang.ir.program import counters_in
+from pmlang.lang import Node, to_program
 from pmlang.lang.feeds import arrays_for
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
@@ -27,7 +28,8 @@ from pmlang.passes.quantize.factoring import (
     with_one_function_each,
     without_zero_points,
 )
-from pmlang.passes.quantize.operands import fixed_inputs
+from pmlang.passes.quantize.loops import opened_loops
+from pmlang.passes.quantize.operands import Static, fixed_inputs, product_of_views
 from pmlang.passes.quantize.placement import Placement
 from pmlang.passes.simplify import simplify
 from pmlang.passes.unrolling import straight_program
@@ -41,6 +43,28 @@ def compute(program: Program, wanted: Iterable[Tensor], values: Mapping[str, Arr
     part = replace(program, outputs={tensor.name: tensor for tensor in wanted}).pruned()
     require_values(list(part.inputs), values)
     return {part.outputs[name]: value for name, value in evaluate(part, values).items()}
+
+
+def _exposed(program: Program) -> Program | None:
+    """The steps that need no values. None if a loop must be unrolled first."""
+    program = simplify(with_padding(replace(program, fast_math=True))[0])  # every number will be finite
+    if has_loops := bool(program.loops):
+        if (straight := opened_loops(program)) is None:
+            return None
+        program, _ = with_padding(straight)
+    program = with_clamps(with_one_function_each(with_finite_divisors(exposed(program))))
+    return None if has_loops and _changes_weights(program) else program
+
+
+def _changes_weights(program: Program) -> bool:
+    """Whether each trip of a loop multiplies by other weights, which are then packed for it alone."""
+    static = Static.of(program)
+    return any(
+        static.covers(factor) and counters_in(factor)
+        for statement in program.statements
+        if isinstance(statement.body, Reduce)
+        for factor in product_of_views(statement.body.body) or ()
+    )
 
 
 class Network:
@@ -61,11 +85,13 @@ class Network:
         if not all(isinstance(sample, Mapping) for sample in given):
             raise FeedError("each sample must be a dict from the names of inputs to arrays")
         with uncollected():
-            binding = straight_program(self.graph, outputs, given[0] if given else None, shapes)
-            padded, _ = with_padding(replace(binding.program, fast_math=True))  # every number will be finite
-            self._exposed = with_clamps(
-                with_one_function_each(with_finite_divisors(exposed(simplify(padded))))
-            )
+            feeds = given[0] if given else None
+            binding = to_program(self.graph, outputs, feeds, shapes)
+            if (program := _exposed(binding.program)) is None:
+                binding = straight_program(self.graph, outputs, feeds, shapes)
+                program = _exposed(binding.program)
+        assert program
+        self._exposed = program
         self._bound = binding.program
         self.samples = [self.arrays(sample) for sample in given]
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}

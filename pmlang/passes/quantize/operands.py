@@ -28,7 +28,6 @@ from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import DType
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.traverse import loads, substitute
-from pmlang.passes.precompute import static_tensors
 
 _ALWAYS_EXACT = {("f", "f"), ("b", "i")}
 
@@ -159,7 +158,12 @@ class Static(set[Tensor]):
 
     @classmethod
     def of(cls, program: Program) -> Static:
-        return cls(static_tensors(program, fixed_inputs(program)))
+        static = cls([*fixed_inputs(program), *program.constants])
+        for statement in program.statements:
+            is_in_loop = statement.counters or hasattr(statement.write, "counter")
+            if static.issuperset(statement.reads) and not is_in_loop:
+                static.add(statement.out)
+        return static
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         super().__init__(tensors)
@@ -178,9 +182,9 @@ class Static(set[Tensor]):
 class Names:
     """Makes tensors whose names a program doesn't have yet."""
 
-    def __init__(self, program: Program) -> None:
-        tensors = (*program.inputs, *program.constants, *program.producers)
-        self._unused = Definitions([*(tensor.name for tensor in tensors), *program.outputs]).unused_name
+    def __init__(self, program: Program, definitions: Definitions | None = None) -> None:
+        taken = [*(tensor.name for tensor in program.tensors), *program.outputs]
+        self._unused = (definitions or Definitions(taken)).unused_name
 
     def tensor(self, stem: str, shape: Iterable[int], dtype: DType) -> Tensor:
         return Tensor(self._unused(stem), tuple(shape), dtype)

@@ -25,6 +25,7 @@ from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise
 from pmlang.ir.primitives import COMPARISONS, identity
 from pmlang.ir.traverse import postorder
+from pmlang.passes.quantize.loops import Entry, Return, crosses, is_stacking
 from pmlang.passes.quantize.operands import (
     Static,
     has_one_use,
@@ -91,7 +92,10 @@ class Placement:
         self.is_quantized = any(tensor.dtype.kind == "i" for tensor in self.contractions)
         self.unscaled: set[Tensor] = set()
         self.exponents = self._exponents() if has_functions else set()
-        self.chosen = self._chosen({*on_host, *self._state_updates(), *from_positions(program, self.static)})
+        on_host = {*on_host, *self._state_updates(), *from_positions(program, self.static)}
+        self.chosen = self._chosen(on_host)
+        while halved := self._half_carried():
+            self.chosen = self._chosen(on_host := on_host | halved)
         self.by_array: set[Tensor] = set()  # the operands of contractions
         self.signed: set[Tensor] = set()  # those of them whose zero must be 0
         self.shared: set[Tensor] = set()  # the contractions whose weights others use too
@@ -171,6 +175,15 @@ class Placement:
                 states.add(statement.out)
         return states
 
+    def _half_carried(self) -> set[Tensor]:
+        """A carried array is an integer one only if the body both reads it and makes it as one."""
+        ends = [
+            {statement.out, statement.write.current}
+            for statement in self.varying
+            if isinstance(statement.write, Return)
+        ]
+        return {tensor for pair in ends if len(pair & self.chosen) == 1 for tensor in pair}
+
     def _chosen(self, on_host: set[Tensor]) -> set[Tensor]:
         static = self.static
         chosen: set[Tensor] = set()
@@ -200,6 +213,10 @@ class Placement:
     def _is_worth_rounding(self, statement: Statement, chosen: set[Tensor]) -> bool:
         body, sources = statement.body, self.static.varying(statement)
         function = function_of(body.body if isinstance(body, Reduce) else body, self.static)
+        if crosses(statement):
+            return not self.is_quantized and (
+                isinstance(statement.write, Entry) or not chosen.isdisjoint(sources)
+            )
         if self.is_quantized and all(
             tensor.dtype.kind in "iu" or tensor in self.unscaled for tensor in sources
         ):
@@ -247,6 +264,12 @@ class Placement:
         body, out, static = statement.body, statement.out, self.static
         if not statement.points or body.can_fail:
             return False
+        if crosses(statement):
+            return (
+                out.dtype.kind == "f"
+                and out.size > 0
+                and (not is_stacking(statement) or _is_padded_with(body, 0))
+            )
         if statement.write:
             is_cache = is_float(out.dtype) and row_write(statement, self.program) is not None
             return is_cache and _is_padded_with(body, 0)
@@ -257,7 +280,8 @@ class Placement:
             return isinstance(body, Reduce) and _is_padded_with(body.body, identity(body.op, body.dtype))
         if not isinstance(body, Reduce):
             is_real = is_float(out.dtype) or any(is_float(tensor.dtype) for tensor in statement.reads)
-            return is_real and not is_view(statement) and self._has_function(uncast(body))
+            is_carried = any(isinstance(one.write, Return) for one in self.program.consumers.get(out, ()))
+            return is_real and (is_carried or not is_view(statement)) and self._has_function(uncast(body))
         terms = statement.points // out.size
         if not is_float(out.dtype) or body.op not in ("add", "max", "min"):
             return False
@@ -320,8 +344,17 @@ class Placement:
                     or _has_holes(statement.body)
                 ):
                     self.signed.update(operands)
+        for statement in chosen:  # rounding would pile up from trip to trip
+            readers = self.program.consumers.get(statement.out, ())
+            if isinstance(statement.write, Entry) and any(
+                one.out not in self.contractions for one in readers
+            ):
+                self.precise.add(statement.out)
         for statement in reversed(chosen):
-            body = statement.body
+            body, write = statement.body, statement.write
+            carried = write.current if isinstance(write, Return) else statement.out
+            if crosses(statement) and (carried in self.precise or not isinstance(write, Entry | Return)):
+                self.precise.update(static.varying(statement))
             if statement.out in self.contractions or statement.write:
                 continue
             operands, term = static.varying(statement), body.body if isinstance(body, Reduce) else body

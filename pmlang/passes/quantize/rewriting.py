@@ -12,13 +12,14 @@ from functools import reduce
 import numpy as np
 
 from pmlang.ir import Expr, Index, Load, Program, Reduce, Role, Statement, Tensor, affine
-from pmlang.ir.build import apply, cast, load
+from pmlang.ir.build import apply, cast, constant, load
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.inline import inline
 from pmlang.ir.traverse import loads
 from pmlang.passes.quantize.factoring import padded
 from pmlang.passes.quantize.forms import ONE, Fixed, Form, Term, Weights, type_of
 from pmlang.passes.quantize.functions import EXPONENT_UNIT, with_number
+from pmlang.passes.quantize.loops import Entry, Return, crosses, is_stacking, results_of
 from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, product_of_views, uncast, viewed
 from pmlang.passes.quantize.placement import function_of
 from pmlang.passes.quantize.rules import Rules
@@ -37,6 +38,7 @@ class Rewriting:
         self.store, self.placement, self.rounding = store, store.placement, store.rounding
         self.source, self.static, self.widths = store.source, store.static, store.widths
         self.rules = Rules(store)
+        self._returned: dict[Tensor, Tensor] = {}  # the integers that a trip hands to the next
 
     def run(self) -> Program:
         for statement in self.source.statements:
@@ -44,6 +46,8 @@ class Rewriting:
                 for tensor in statement.reads:
                     self.store.restore(tensor)
                 self.store.statements.append(statement)
+            elif crosses(statement):
+                self._cross(statement)
             elif statement.write:
                 self._write_rows(statement)
             elif isinstance(statement.body, Reduce):
@@ -55,10 +59,11 @@ class Rewriting:
                     self.store.pending[statement.out] = replace(form, labels=(*form.labels, statement.label))
                 else:
                     self.store.statements.append(replace(statement, body=self.rules.whole(statement)))
-        for tensor in self.source.outputs.values():
+        for tensor in results_of(self.source).values():
             self.store.restore(tensor)
         inputs = {**self.source.inputs, **dict.fromkeys(self.rounding.tensors, Role.WEIGHT)}
-        program = replace(self.source, inputs=inputs, steps=tuple(self.store.statements))
+        outputs = {name: self._returned.get(tensor, tensor) for name, tensor in self.source.outputs.items()}
+        program = replace(self.source, inputs=inputs, steps=tuple(self.store.statements), outputs=outputs)
         return inline(program, lambda producer, reader, element, uses: is_view(producer))
 
     def _reduce(self, statement: Statement, reduction: Reduce) -> None:
@@ -177,6 +182,38 @@ class Rewriting:
         peak = (self.store.largest(out) or peak) / (self.rounding.bound(Form(offset=factor)) or 1)
         return Term(value, scale * 2**dropped, peak, zero, factor, weights)
 
+    def _cross(self, statement: Statement) -> None:
+        """A carried array has one scale for all trips. What leaves a loop keeps the scale that it has."""
+        store, out, write = self.store, statement.out, statement.write
+        assert write
+        if isinstance(write, Return):
+            carried = store.carried[out]
+            base = store.held(statement.reads[0], carried.bits, carried.peak).tensor
+            write = replace(write, base=base, current=carried.tensor)
+            made = replace(statement, out=self._returned[out], body=constant(0, base.dtype), write=write)
+            store.statements.append(made)
+            return
+        if isinstance(write, Entry):
+            (updated,) = self.source.producers[write.again].reads
+            bits = self.widths.lane if out in self.placement.precise else store.narrow_bits(out)
+            peak = max(store.largest(out) or 0, store.largest(updated) or 0) or 1.0
+            source = store.held(statement.reads[0], bits, peak)
+        else:
+            value, source = store.integer_view(
+                statement.body if is_stacking(statement) else element_of(statement.reads[0])
+            )
+        tensor = self.rounding.names.tensor(f"{out.name}.int", out.shape, source.tensor.dtype)
+        store.versions[out] = {source.bits: (fixed := replace(source, tensor=tensor))}
+        zero = constant(0, tensor.dtype)
+        if isinstance(write, Entry):
+            store.carried[updated] = store.carried[write.again] = fixed
+            self._returned[write.again] = self.rounding.names.tensor(
+                f"{tensor.name}.again", out.shape, tensor.dtype
+            )
+            write = replace(write, again=self._returned[write.again])
+        body, base = (value, zero) if is_stacking(statement) else (zero, source.tensor)
+        store.statements.append(replace(statement, out=tensor, body=body, write=replace(write, base=base)))
+
     def _write_rows(self, statement: Statement) -> None:
         """A cache holds integers at one scale, in the form in which the array reads them."""
         out, write, view = statement.out, statement.write, viewed(statement.body)
@@ -185,12 +222,7 @@ class Rewriting:
         peak = self.store.largest(out) or 1.0
         state = write.base
         old = self.store.quantize(state, bits, peak)
-        if rows in self.placement.chosen:
-            is_private = rows in self.store.pending and has_one_use(rows, self.source)
-            form = self.store.pending.pop(rows) if is_private else self.store.form(element_of(rows))
-            new = self.store.narrowed(rows, form, bits, old.scale, peak)
-        else:
-            new = self.store.quantize(rows, bits, peak)
+        new = self.store.held(rows, bits, peak)
         axes, element = statement.axes, Load(new.tensor, view.element.subscripts)
         write = replace(write, base=old.tensor)
         if bits > self.widths.bits:

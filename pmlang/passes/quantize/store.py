@@ -19,7 +19,8 @@ from pmlang.passes.quantize import functions
 from pmlang.passes.quantize.calibration import Observations
 from pmlang.passes.quantize.forms import ZERO, Fixed, Form, Term, chosen_if, top_of, type_of
 from pmlang.passes.quantize.functions import EXPONENT_UNIT, saturated, with_number
-from pmlang.passes.quantize.operands import is_aligned, uncast, viewed
+from pmlang.passes.quantize.loops import Entry
+from pmlang.passes.quantize.operands import has_one_use, is_aligned, uncast, viewed
 from pmlang.passes.quantize.placement import BOUNDED, Placement
 from pmlang.passes.quantize.rounding import Rounding
 
@@ -52,6 +53,7 @@ class Store:
         self.conversions: dict[Tensor, Conversion] = {}  # by the tensor that the host makes
         self.split: dict[Tensor, Tensor] = {}  # double-width tensors, as their high and their low halves
         self.steps: dict[Tensor, float] = {}  # of narrow versions, where they are already decided
+        self.carried: dict[Tensor, Fixed] = {}  # how a loop's next trip will read them
         self._ranges = Ranges(self.source.statements if placement.is_quantized else ())
 
     def emit(self, like: Tensor, note: str, body: Expr, label: Label) -> Load:
@@ -161,8 +163,33 @@ class Store:
             source = self.read(tensor)
             label = Label(tensor.name, Layer(_layer_name(self.source.producers[tensor]), "requantize"))
             form = Form((Term.of(element_of(source.tensor), source),), labels=(label,))
-        versions[bits] = self._widened(tensor, form) if bits == lane else self.narrowed(tensor, form, bits)
+        if (carried := self.carried.get(tensor)) and carried.bits == bits:
+            versions[bits] = self._in_steps(tensor, form, bits, carried.peak)
+        else:
+            versions[bits] = (
+                self._widened(tensor, form) if bits == lane else self.narrowed(tensor, form, bits)
+            )
         return versions[bits]
+
+    def held(self, tensor: Tensor, bits: int, peak: float) -> Fixed:
+        """A version for a cache or a carried array, whose scale follows from `peak` alone."""
+        if tensor not in self.placement.chosen:
+            return self.quantize(tensor, bits, peak)
+        if tensor in self.pending and has_one_use(tensor, self.source):
+            return self._in_steps(tensor, self.pending.pop(tensor), bits, peak)
+        is_carried = tensor in self.carried and self.carried[tensor].bits == bits
+        is_entry = isinstance(self.source.producers[tensor].write, Entry)  # which a layer must copy
+        source = self.version(tensor, bits) if is_carried else self.read(tensor)
+        if (source.bits, source.scale, source.zero) == (bits, self._step(peak, bits), 0) and not is_entry:
+            return source
+        return self._in_steps(tensor, Form((Term.of(element_of(source.tensor), source),)), bits, peak)
+
+    def _in_steps(self, tensor: Tensor, form: Form, bits: int, peak: float) -> Fixed:
+        step = self._step(peak, bits)
+        if bits < self.widths.lane:
+            return self.narrowed(tensor, form, bits, step, peak)
+        value = self.inline(form, tensor.name, step)
+        return Fixed(self.emit(tensor, "int", value, self._joined(tensor, form)).tensor, bits, step, peak)
 
     def _widened(self, tensor: Tensor, form: Form) -> Fixed:
         widths, term, label = self.widths, form.only_term, self._joined(tensor, form)

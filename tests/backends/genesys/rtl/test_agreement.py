@@ -15,6 +15,7 @@ from pmlang.backends.genesys.rtl import verilator
 from pmlang.backends.genesys.rtl.verilator import HardwareMachine
 from tests.backends.genesys.graphs import array_of, convolution, product
 from tests.backends.genesys.rtl import random_words
+from tests.backends.genesys.test_loops import feeds_for, recurrent
 from tests.backends.genesys.test_published_programs import VECTORS, as_words, numbers
 from tests.backends.genesys.test_transformers import decoder
 from tests.backends.genesys.words import block, instruction, memory_with, program, transfer
@@ -152,6 +153,12 @@ def test_a_decode_step_with_narrow_and_wide_activations(tolerance, rng):
     feeds["length"] = np.array(6)
     run = assert_agreement(compile_graph(graph, SMALL, samples=[feeds], tolerance=tolerance), feeds)
     assert bool(run.widened) == (tolerance < 0.1)
+
+
+def test_every_trip_of_a_loop_runs():
+    graph = recurrent("lstm", 4, units=6)
+    feeds = feeds_for(graph)
+    assert assert_agreement(compile_graph(graph, SMALL, samples=[feeds]), feeds).layers[-1].trip == 3
 
 
 def test_weights_stay_for_a_later_block(rng):
