@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from pmlang.backends.genesys.allocation import Allocation
 from pmlang.backends.genesys.codelet import ArrayPart, Buffer, Codelet, Operand, Packed, Rows, Span
@@ -61,7 +62,7 @@ def map_program(program: Program, placing: Placing) -> list[Codelet | Statement]
         for _, statements in stretches
         for statement in sorted(statements, key=lambda statement: isinstance(statement.write, Return))
     )
-    precedents, scopes = Precedents(placing), Scopes()
+    precedents, scopes = Precedents(placing, partial(_add_layers, program=program, placing=placing)), Scopes()
     looped = {statement for counter, statements in stretches if counter for statement in statements}
     for item in groups(program, placing.static, instruction_counts(program, placing, limit), limit):
         if isinstance(item, Statement):
@@ -70,9 +71,7 @@ def map_program(program: Program, placing: Placing) -> list[Codelet | Statement]
         elif item.last in looped:
             _add_layers(item.group(), program, placing)
         else:
-            precedents.add_layers(
-                item.members, lambda fused=item: _add_layers(fused.group(), program, placing)
-            )
+            precedents.add_layers(item)
     for work in placing.work:
         if isinstance(work, Statement):
             scopes.note(work)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from pmlang.backends.genesys.codelet import Codelet, Operand, Packed
+from pmlang.backends.genesys.fusion import Fusion, Group
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.placing import Placing
 from pmlang.ir import Statement, Tensor
@@ -35,18 +36,18 @@ def _names(statements: Sequence[Statement]) -> list[str]:
 
 
 class Precedents:
-    def __init__(self, placing: Placing) -> None:
-        self.placing = placing
+    def __init__(self, placing: Placing, map_afresh: Callable[[Group], None]) -> None:
+        self.placing, self._map_afresh = placing, map_afresh
         self._known: dict[Hashable, _Precedent] = {}
 
-    def add_layers(self, statements: Sequence[Statement], map_afresh: Callable[[], None]) -> None:
-        placing = self.placing
+    def add_layers(self, fusion: Fusion) -> None:
+        placing, statements = self.placing, fusion.members
         key, tensors = self._situation(statements)
         if precedent := self._known.get(key):
             self._follow(precedent, statements, tensors)
             return
         work, tables = len(placing.work), len(placing.requested)
-        map_afresh()
+        self._map_afresh(fusion.group())
         codelets = [item for item in placing.work[work:] if isinstance(item, Codelet)]
         if len(codelets) == len(placing.work) - work and not any(one.write for one in statements):
             made = [table.out for table in placing.requested[tables:]]

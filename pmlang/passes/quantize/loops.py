@@ -117,7 +117,7 @@ def in_turns(stretches: Iterable[tuple[Counter | None, list[Item]]]) -> Iterator
     """Each item, as often as it runs."""
     for counter, items in stretches:
         for number in range(counter.extent if counter else 1):
-            yield from ((item, counter and Trip(counter, number)) for item in items)
+            yield from ((item, Trip(counter, number) if counter else None) for item in items)
 
 
 class _IrregularError(Exception):

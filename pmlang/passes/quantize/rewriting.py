@@ -188,9 +188,9 @@ class Rewriting:
         assert write
         if isinstance(write, Return):
             carried = store.carried[out]
-            base = store.held(statement.reads[0], carried.bits, carried.peak).tensor
-            write = replace(write, base=base, current=carried.tensor)
-            made = replace(statement, out=self._returned[out], body=constant(0, base.dtype), write=write)
+            new = store.held(statement.reads[0], carried.bits, carried.peak).tensor
+            write = replace(write, base=new, current=carried.tensor)
+            made = replace(statement, out=self._returned[out], body=constant(0, new.dtype), write=write)
             store.statements.append(made)
             return
         if isinstance(write, Entry):
@@ -211,8 +211,10 @@ class Rewriting:
                 f"{tensor.name}.again", out.shape, tensor.dtype
             )
             write = replace(write, again=self._returned[write.again])
-        body, base = (value, zero) if is_stacking(statement) else (zero, source.tensor)
-        store.statements.append(replace(statement, out=tensor, body=body, write=replace(write, base=base)))
+        write = replace(write, base=zero if is_stacking(statement) else source.tensor)
+        store.statements.append(
+            replace(statement, out=tensor, body=value if is_stacking(statement) else zero, write=write)
+        )
 
     def _write_rows(self, statement: Statement) -> None:
         """A cache holds integers at one scale, in the form in which the array reads them."""
