@@ -9,11 +9,12 @@ import numpy as np
 
 from pmlang.errors import LimitError
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine
+from pmlang.ir.affine import Affine, affine, points
 from pmlang.ir.dtypes import Array
-from pmlang.ir.expr import Apply, Expr, Index, Quotient, Remainder
+from pmlang.ir.expr import Apply, Expr, Index, Quotient, Reduce, Remainder
 from pmlang.ir.guards import facts
 from pmlang.ir.program import Loop, Statement, Step
+from pmlang.ir.traverse import has_loads, postorder
 
 _CHUNK = 1 << 20  # points that are listed at once
 _MAX_LISTED = 1 << 30
@@ -67,6 +68,17 @@ def count_points(loops: Sequence[Loop], indices: Sequence[Index] = (), guard: Ex
             counts *= np.maximum(high - low + 1, 0)
         total += int(counts.sum())
     return total * math.prod(index.extent for index in variables if index not in (*listed, *bounded))
+
+
+def count_operations(statement: Statement) -> int:
+    """Those on data in one run, each counted once for every value of the indices that it depends on."""
+    count = statement.points if statement.write and statement.write.combine else 0
+    for part in postorder(statement.body):
+        if isinstance(part, Reduce):
+            count += statement.points
+        elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
+            count += points(part.indices.difference(statement.counters))
+    return count
 
 
 def _limits(trips: Expr) -> list[Affine]:

@@ -66,6 +66,13 @@ def run_statements(program: Program, feeds: Mapping[str, Array]) -> dict[str, Ar
     return outputs
 
 
+def run_steps(steps: Sequence[Step], values: dict[Any, Any]) -> None:
+    """Adds their results to `values`, which has what they read, and each open Loop's counter."""
+    with np.errstate(all="ignore"):
+        for run in _prepared(steps, (), [tensor for step in steps for tensor in step.results], in_loop=False):
+            run(values)
+
+
 def _prepared(
     steps: Sequence[Step], owned: Iterable[Tensor], results: Collection[Tensor], in_loop: bool
 ) -> list[_StatementRun | _LoopRun]:

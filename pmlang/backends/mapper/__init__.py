@@ -1,12 +1,13 @@
 """Mapping any formula onto an accelerator that the user describes.
 
-`layers` turns statements into boxes of loops. For each, `search` finds the mapping that `model` prices
-lowest, and `schedule` writes that as a loop nest. `network` joins the layers, the host's work and the
-tensors that stay on chip.
+`layers` turns a `workload`'s statements into boxes of loops, which `masks` may cut into smaller ones. For
+each, `search` finds the mapping that `model` prices lowest, and `schedule` writes that as a loop nest.
+`network` joins the layers, the host's work and the tensors that stay on chip.
 """
 
 from pmlang.backends.mapper.hardware import Design, load_architecture
-from pmlang.backends.mapper.network import MappedProgram, Workload, compile_graph
+from pmlang.backends.mapper.network import MappedProgram, compile_graph
 from pmlang.backends.mapper.report import Simulation
+from pmlang.backends.mapper.workload import Workload
 
 __all__ = ["Design", "MappedProgram", "Simulation", "Workload", "compile_graph", "load_architecture"]

@@ -50,6 +50,9 @@ class Memory(Storage):
     write_pj: float
     latency: int
 
+    def price(self, direction: str) -> float:
+        return self.read_pj if direction in (TO_LOW, TO_HIGH) else self.write_pj
+
     def port(self, operand: str, direction: str) -> Port:
         return next(port for port in self.ports if (operand, direction) in port.flows)
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from pmlang.backends.kernel.form import is_arithmetic
+from pmlang.backends.kernel.masks import with_masked_sums
 from pmlang.backends.mapper.hardware import ACTIVATIONS, RESULTS, WEIGHTS
 from pmlang.ir import (
+    Affine,
     Apply,
+    Checked,
     Const,
     Expr,
     Index,
@@ -23,13 +26,17 @@ from pmlang.ir import (
     Remainder,
     Statement,
     Tensor,
+    Write,
     affine,
     build,
 )
 from pmlang.ir.affine import points
+from pmlang.ir.counting import count_points
 from pmlang.ir.inline import inline, saves_work
-from pmlang.ir.primitives import SEARCHES
-from pmlang.ir.traverse import has_loads, loads, postorder, substitute
+from pmlang.ir.primitives import SEARCHES, identity
+from pmlang.ir.program import counters_in
+from pmlang.ir.stretches import map_stretches
+from pmlang.ir.traverse import has_loads, in_order, loads, postorder, rewrite, substitute, substitution
 
 MAX_LOOPS, MAX_OPERANDS = 12, 12  # of a layer; the host takes a statement that has more
 _VAST = 8  # an operand that is this many times its sources is computed where it is used, and never stored
@@ -50,7 +57,6 @@ class Operand(NamedTuple):
     role: str  # I1, I2 or O
     plain: tuple[int, ...]  # the loops in which each iteration has elements of its own
     windows: tuple[Window, ...]
-    size: int
 
     @property
     def loops(self) -> tuple[int, ...]:
@@ -59,7 +65,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """target = the `fold` of `body` over the loops that the target lacks, which is what `statement` means."""
+    """target = the `fold` of `body` over the loops that the target lacks: `statement`, or a piece of it."""
 
     statement: Statement
     indices: tuple[Index, ...]
@@ -72,6 +78,30 @@ class Layer:
     @property
     def extents(self) -> tuple[int, ...]:
         return tuple(index.extent for index in self.indices)
+
+    @property
+    def kept(self) -> list[Index]:
+        return [index for index in self.indices if index in self.target.indices]
+
+    @property
+    def identity(self) -> Const:
+        """What a result starts from."""
+        return build.constant(identity(self.fold, self.target.dtype) if self.fold else 0, self.target.dtype)
+
+    @cached_property
+    def mask(self) -> Expr:
+        """A test of indices, outside which a product has no terms."""
+        return _unmasked(self.body)[1]
+
+    def reindexed(self, index: Index, position: Affine, loops: Sequence[Index]) -> Layer:
+        """With other loops in place of one. If that leaves only zeros, nothing is left to fold."""
+        moved = substitution({index: position})
+        body, target = moved(self.body), moved(self.target)
+        indices = [*dict.fromkeys(new for old in self.indices for new in (loops if old is index else [old]))]
+        if self.fold == "add" and body is build.constant(0, body.dtype):
+            indices = [loop for loop in indices if loop in target.indices]
+        roles = {moved(load): operand.role for load, operand in zip(self.accesses, self.operands)}
+        return _layer(self.statement, indices, target, body, self.fold, roles)
 
     @cached_property
     def operations(self) -> list[str]:
@@ -129,6 +159,10 @@ _ALIASES = {"D": ("B", "OX"), "OX": ("B",), "H": ("G",)}
 LOOP_NAMES = ("B", "D", "G", "H", "K", "C", "OX", "OY", "OZ", "FX", "FY", "FZ")
 
 
+def shown(tensor: Tensor) -> str:
+    return tensor.name.replace("\0", ".")
+
+
 def _costs_work(expr: Apply) -> bool:
     return is_arithmetic(expr) or (expr.op == "where" and has_loads(expr.operands[0]))
 
@@ -139,14 +173,23 @@ def _is_view(expr: Expr) -> bool:
     return not works and len(loads(expr)) <= 1 and not expr.can_fail
 
 
+def _unmasked(expr: Expr) -> tuple[Expr, Expr]:
+    """What lies under its conversions and its tests of indices, and the test outside which it is 0."""
+    tests = []
+    while True:
+        match expr:
+            case Apply("cast", (expr,)):
+                pass
+            case Apply("where", (test, inner, Const(0)) | (test, Const(0), inner)) if not has_loads(test):
+                tests.append(test if inner is expr.operands[1] else build.negate(test))
+                expr = inner
+            case _:
+                return expr, build.all_of(tests)
+
+
 def _is_product(expr: Expr) -> bool:
-    """It may be converted, or masked by a test of indices."""
-    match expr:
-        case Apply("cast", (inner,)):
-            return _is_product(inner)
-        case Apply("where", (test, inner, Const(0)) | (test, Const(0), inner)) if not has_loads(test):
-            return _is_product(inner)
-    return isinstance(expr, Apply) and expr.op == "mul" and all(map(has_loads, expr.operands))
+    term, _ = _unmasked(expr)
+    return isinstance(term, Apply) and term.op == "mul" and all(map(has_loads, term.operands))
 
 
 def fused(program: Program) -> Program:
@@ -168,6 +211,7 @@ def fused(program: Program) -> Program:
         is_kept = is_outer and not isinstance(reader.body, Reduce) and not _is_view(reader.body)
         return not is_kept and saves_work(producer, reader, load, uses)
 
+    program = map_stretches(program, with_masked_sums)
     for policy in (is_view, is_term, is_gain):
         program = inline(program, policy)
     return program
@@ -177,42 +221,85 @@ def only_renames(statement: Statement) -> bool:
     """Whether it gives a tensor another name or shape, which costs nothing since layouts aren't modelled."""
     body = statement.body
     is_plain = isinstance(body, Load) and not statement.write and not body.can_fail
-    return is_plain and statement.reads[0].size == statement.out.size == points(body.indices)
+    return (
+        is_plain
+        and not statement.counters
+        and statement.reads[0].size == statement.out.size == points(body.indices)
+    )
 
 
-def as_layer(statement: Statement, weights: Collection[Tensor]) -> Layer | None:
+def as_layer(statement: Statement, weights: Collection[Tensor], is_in_place: bool) -> Layer | None:
     """None for what only the host can do: a gather, a scatter or a search."""
-    body, fold = statement.body, None
+    body, fold, write = statement.body, None, statement.write
     if isinstance(body, Reduce):
         fold, body = body.op, body.body
-    if statement.write or body.can_fail or fold in SEARCHES or not statement.points:
+    if body.can_fail:
+        body = rewrite(body, partial(_without_check, _unmasked(body)[1]))
+    if body.can_fail or fold in SEARCHES or not statement.points:
         return None
-    indices = [index for index in statement.loops if index.extent > 1] or [Index(0, 1)]
-    target: Expr = build.load(statement.out, statement.axes)
-    number = len(statement.loops)
+    if write and (fold or not is_in_place or not _is_slice(write, statement.axes)):
+        return None
+    indices = list(statement.loops)
+    target: Expr = build.load(statement.out, write.subscripts if write else statement.axes)
+    number = len(indices)
     while division := _division(body):  # a loop over groups, and one within each, show what is reused
         index, divisor = division
         parts = [Index(number, index.extent // divisor), Index(number + 1, divisor)]
         indices[indices.index(index) : indices.index(index) + 1], number = parts, number + 2
         value = {index: affine(parts[0]) * divisor + affine(parts[1])}
         body, target = substitute(body, value), substitute(target, value)
-    assert isinstance(target, Load)
     reads = loads(body)
-    if len(indices) > MAX_LOOPS or len(reads) > MAX_OPERANDS or not all(load.tensor.size for load in reads):
+    if sum(index.extent > 1 for index in indices) > MAX_LOOPS or len(reads) > MAX_OPERANDS:
         return None
-    inputs = [_operand(WEIGHTS if load.tensor in weights else ACTIVATIONS, load, indices) for load in reads]
-    result = Operand(RESULTS, _operand(RESULTS, target, indices).loops, (), statement.out.size)
-    if len(inputs) == 2 and inputs[0].role == inputs[1].role and (fold or _is_product(body)):
-        roles = (WEIGHTS, ACTIVATIONS) if inputs[1].windows else (ACTIVATIONS, WEIGHTS)
-        inputs = [operand._replace(role=role) for operand, role in zip(inputs, roles)]
+    if not all(load.tensor.size for load in reads):
+        return None
+    roles = [WEIGHTS if load.tensor in weights else ACTIVATIONS for load in reads]
+    if len(reads) == 2 and roles[0] == roles[1] and (fold or _is_product(body)):
+        slides = _operand(roles[1], reads[1], indices).windows
+        roles = [WEIGHTS, ACTIVATIONS] if slides else [ACTIVATIONS, WEIGHTS]
+    return _layer(statement, indices, target, body, fold, dict(zip(reads, roles)))
+
+
+def _layer(
+    statement: Statement,
+    indices: list[Index],
+    target: Expr,
+    body: Expr,
+    fold: str | None,
+    roles: Mapping[Expr, str],
+) -> Layer:
+    assert isinstance(target, Load)
+    indices, reads = [index for index in indices if index.extent > 1] or [Index(0, 1)], loads(body)
+    inputs = (_operand(roles[load], load, indices) for load in reads)
+    result = Operand(RESULTS, _operand(RESULTS, target, indices).loops, ())
     return Layer(statement, tuple(indices), target, body, fold, (*reads, target), (*inputs, result))
+
+
+def _without_check(mask: Expr, expr: Expr) -> Affine | None:
+    """A checked subscript as a plain one, if no point within a mask takes it out of range."""
+    if not isinstance(expr, Checked) or (at := build.as_affine(expr.value)) is None or at.can_fail:
+        return None
+    indices = in_order(at.indices | mask.indices)
+    inside = build.all_of([mask, build.within(at, expr.extent)])
+    is_safe = inside is not build.FALSE and count_points((), indices, inside) == count_points(
+        (), indices, mask
+    )
+    return at if is_safe else None
+
+
+def _is_slice(write: Write, axes: Sequence[Index]) -> bool:
+    """Whether each of its axes runs along a subscript of its own."""
+    moving = [at.indices.intersection(axes) for at in write.subscripts if at.is_linear and not at.can_fail]
+    is_plain = write.guard is build.TRUE and not write.combine and len(moving) == len(write.subscripts)
+    used = [index for indices in moving for index in indices]
+    return is_plain and all(len(own) <= 1 for own in moving) and points(set(used)) == points(axes)
 
 
 def _division(body: Expr) -> tuple[Index, int] | None:
     for part in postorder(*loads(body)):
         if isinstance(part, Quotient | Remainder) and len(part.dividend.terms) == 1:
             ((index, by),) = part.dividend.terms
-            is_plain = isinstance(index, Index) and by == 1 and part.dividend.offset == 0
+            is_plain = not counters_in(part) and by == 1 and part.dividend.offset == 0
             if is_plain and isinstance(index, Index) and index.extent % part.divisor == 0:
                 return (index, part.divisor) if index.extent > part.divisor else None
     return None
@@ -222,12 +309,13 @@ def _operand(role: str, load: Load, indices: list[Index]) -> Operand:
     uses = Counter(index for at in load.subscripts for index in at.indices)
     windows = []
     for axis, at in enumerate(load.subscripts):
-        if at.is_linear and len(at.terms) == 2 and all(uses[index] == 1 for index in at.indices):
-            first, second = sorted(indices.index(index) for index in at.indices)
+        moving = [loop for loop, index in enumerate(indices) if index in at.indices]
+        if at.is_linear and len(moving) == 2 and all(uses[indices[loop]] == 1 for loop in moving):
+            first, second = moving
             strides = abs(at.coefficient(indices[first])), abs(at.coefficient(indices[second]))
             common = math.gcd(*strides)
             if indices[second].extent * common > strides[0] and indices[first].extent * common > strides[1]:
                 windows.append(Window(axis, (first, second), strides, load.tensor.shape[axis]))
     windowed = {loop for window in windows for loop in window.loops}
     plain = tuple(loop for loop, index in enumerate(indices) if index in uses and loop not in windowed)
-    return Operand(role, plain, tuple(windows), load.tensor.size)
+    return Operand(role, plain, tuple(windows))

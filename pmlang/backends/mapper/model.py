@@ -317,8 +317,9 @@ class Costs:
                     )
                     known[port[1:3]] = words * moves, np.ceil(mean * width / port.bandwidth_max)
                 words, cycles = known[port[1:3]]
-                price = memory.read_pj if direction in (TO_LOW, TO_HIGH) else memory.write_pj
-                energy = words * (is_used * (price * port.bandwidth_min / port.bandwidth_max))
+                energy = words * (
+                    is_used * (memory.price(direction) * port.bandwidth_min / port.bandwidth_max)
+                )
                 moved, count = elements * is_used, transfers * is_used
                 flows.append(Flow(at, own, direction, memory, port, moved, energy, cycles, count, window))
         return flows

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pmlang.backends.documents import suggestion
-from pmlang.backends.genesys.host import operations
 from pmlang.backends.mapper.constraints import Constraint, load_constraints
 from pmlang.backends.mapper.hardware import (
     ACTIVATIONS,
     ARRAY,
+    FROM_HIGH,
     FROM_LOW,
     HOST,
     RESULTS,
@@ -23,55 +26,26 @@ from pmlang.backends.mapper.hardware import (
     Unit,
     load_architecture,
 )
-from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, as_layer, fused, only_renames
+from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, shown
 from pmlang.backends.mapper.model import Bits, Problem
 from pmlang.backends.mapper.report import LayerReport, Simulation
 from pmlang.backends.mapper.schedule import Schedule
-from pmlang.backends.mapper.search import OBJECTIVES, DoesNotFit, Limits, search
+from pmlang.backends.mapper.search import OBJECTIVES, DoesNotFit, Limits, score, search
+from pmlang.backends.mapper.workload import Execution, Workload
 from pmlang.backends.settings import whole_number
-from pmlang.errors import ConfigError, MissingValueError, advice
-from pmlang.ir import Role, Statement, Tensor
-from pmlang.ir.affine import points
-from pmlang.ir.dtypes import Array, is_float
-from pmlang.ir.needed_checks import with_needed_checks
+from pmlang.errors import ConfigError
+from pmlang.ir import Statement, Tensor
+from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.counting import count_operations, count_points
+from pmlang.ir.dtypes import is_float
+from pmlang.ir.program import Loop, Step, counters_in, walk
+from pmlang.ir.traverse import loads
 from pmlang.lang import Node
-from pmlang.lang.feeds import arrays_for
-from pmlang.lang.structure import uncollected
-from pmlang.passes.lowering import as_ordinary
-from pmlang.passes.precompute import split
-from pmlang.passes.quantize.network import compute
-from pmlang.passes.unrolling import straight_program
-from pmlang.reference import evaluate
 
 # Of a memory, what the tensors that stay in it between layers may take. The rest is left for tiles.
 _RESIDENT_SHARE = 0.75
 # The interpreter takes about a second for 2,000 points.
 INTERPRETED_POINTS = 50_000
-
-
-class Workload:
-    """The part of mapping that doesn't depend on the design, so that a sweep can share it."""
-
-    @uncollected()
-    def __init__(
-        self, graph: Node, shapes: Mapping[str, Any] | None = None, examples: Mapping[Any, Any] | None = None
-    ) -> None:
-        self.graph, outputs = as_ordinary(graph)
-        self.binding = straight_program(self.graph, outputs, examples, shapes)
-        program = with_needed_checks(self.binding.program)
-        self.ahead, program = split(
-            program, [own for own, role in program.inputs.items() if role is Role.WEIGHT]
-        )
-        self.program = fused(program)
-        self.weights = {own for own, role in program.inputs.items() if role is Role.WEIGHT} | {
-            *program.constants
-        }
-        self.has_reals = any(is_float(tensor.dtype) for tensor in program.inputs)
-        self.layers = {
-            statement: as_layer(statement, self.weights)
-            for statement in self.program.statements
-            if statement.out.size and not only_renames(statement)
-        }
 
 
 def compile_graph(
@@ -112,8 +86,16 @@ class _Placed(NamedTuple):
     constraint: Constraint
 
 
+class _Resident(NamedTuple):
+    """A tensor that stays in a memory on the chip, for the layers with these numbers."""
+
+    memory: Memory
+    life: range
+    source: Sequence[Memory] = ()  # for one that is loaded ahead of a loop, the memories outside that one
+
+
 class MappedProgram:
-    """`schedules` has one for each statement that the array or the vector unit takes."""
+    """`schedules` has those of the pieces of each statement that the array or the vector unit takes."""
 
     def __init__(
         self,
@@ -131,10 +113,12 @@ class MappedProgram:
             if layer and (placed := self._place(layer, constraints))
         }
         self._check_loop_names(constraints)
+        self._residents = self._choose_residents() if keep_on_chip else {}
         try:
-            self.schedules = self._schedules(self._residents() if keep_on_chip else {})
+            self.schedules = self._schedules()
         except DoesNotFit:
-            self.schedules = self._schedules({})
+            self._residents = {}
+            self.schedules = self._schedules()
 
     def _place(self, layer: Layer, constraints: Mapping[str, Constraint]) -> _Placed | None:
         array, *vector_units = self.design.units
@@ -167,48 +151,65 @@ class MappedProgram:
     def _hierarchies(self, placed: _Placed) -> list[list[Memory]]:
         return [self.design.hierarchy(placed.unit, role) for role in _roles(placed)]
 
-    def _residents(self) -> dict[Tensor, tuple[Memory, range]]:
-        """The tensors that never leave the chip: each one's memory, and the layers that it lasts for."""
-        program, design = self.workload.program, self.design
-        numbers = {statement: number for number, statement in enumerate(self.workload.layers)}
-        used = {memory: [0] * len(numbers) for memory in design.memories}
-        residents = {}
-        for statement in self._placed:
-            out, users = statement.out, [statement, *program.consumers.get(statement.out, ())]
-            if out in program.outputs.values() or not all(user in self._placed for user in users):
-                continue
+    def _choose_residents(self) -> dict[Tensor, _Resident]:
+        """What passes between layers, and then what every trip of a loop reads, while there is room."""
+        workload, numbers = self.workload, {own: at for at, own in enumerate(self.workload.layers)}
+        used = {memory: np.zeros(len(numbers)) for memory in self.design.memories}
+        readers, spans, residents = defaultdict[Tensor, list[Any]](list), dict[Loop, range](), {}
+        for step in walk(workload.program.steps):
+            for tensor in _taken_by(step):
+                readers[tensor].append(step)
+        for statement, number in numbers.items():
+            for loop in workload.loops[statement]:
+                spans[loop] = range(spans[loop].start if loop in spans else number, number + 1)
+
+        def keep(tensor: Tensor, users: Sequence[Statement], life: range, is_loaded: bool) -> None:
             passed = [
                 hierarchy
                 for placed in map(self._placed.__getitem__, users)
                 for access, hierarchy in zip(placed.layer.accesses, self._hierarchies(placed))
-                if access.tensor is out
+                if access.tensor is tensor
             ]
-            life, bits = range(numbers[statement], numbers[users[-1]] + 1), out.size * self._width(out)
-            for memory in reversed(design.memories):
+            bits = tensor.size * self._width(tensor)
+            for place, memory in reversed(list(enumerate(passed[0]))):
                 is_shared = memory.copies == 1 and all(memory in own[:-1] for own in passed)
-                if (
-                    is_shared
-                    and max(used[memory][life.start : life.stop]) + bits <= _RESIDENT_SHARE * memory.size
-                ):
-                    residents[out] = memory, life
-                    for number in life:
-                        used[memory][number] += bits
-                    break
+                if is_shared and used[memory][life].max() + bits <= _RESIDENT_SHARE * memory.size:
+                    residents[tensor] = _Resident(memory, life, passed[0][place + 1 :] * is_loaded)
+                    used[memory][life] += bits
+                    return
+
+        def is_mapped(tensor: Tensor) -> bool:
+            """Whether units alone read it, and none updates it."""
+            return all(
+                own in self._placed and not (own.write and own.write.base is tensor)
+                for own in readers[tensor]
+            )
+
+        for statement in (own for own in self._placed if not own.write):
+            out, around = statement.out, workload.loops[statement]
+            if out not in workload.program.outputs.values() and is_mapped(out):
+                users = [statement, *readers[out]]
+                inner = [loop for user in users for loop in workload.loops[user] if loop not in around]
+                end = max([numbers[users[-1]] + 1, *(spans[loop].stop for loop in inner)])
+                keep(out, users, range(numbers[statement], end), is_loaded=False)
+        for loop in filter(spans.__contains__, workload.program.loops):
+            for tensor in (own for own in loop.free if own not in residents and is_mapped(own)):
+                users = readers[tensor]
+                moves = any(counters_in(load) for own in users for load in own.loads if load.tensor is tensor)
+                if not moves and all(numbers[user] in spans[loop] for user in users):
+                    keep(tensor, users, spans[loop], is_loaded=True)
         return residents
 
-    def _schedules(self, residents: Mapping[Tensor, tuple[Memory, range]]) -> dict[Statement, Schedule]:
+    def _schedules(self) -> dict[Statement, list[Schedule]]:
         taken = [dict.fromkeys(self.design.memories, 0) for _ in self.workload.layers]
-        for tensor, (memory, life) in residents.items():
+        for tensor, (memory, life, _) in self._residents.items():
             for number in life:
                 taken[number][memory] += tensor.size * self._width(tensor)
-        homes = {tensor: memory for tensor, (memory, _) in residents.items()}
         schedules, errors = {}, list[DoesNotFit]()
         for statement, used in zip(self.workload.layers, taken):
             if placed := self._placed.get(statement):
                 try:
-                    problem = self._problem(placed, homes, used)
-                    mapping = search(problem, _limits(placed), self.objective)
-                    schedules[statement] = Schedule(placed.layer, problem, mapping)
+                    schedules[statement] = self._best_covering(placed, used)
                 except DoesNotFit as error:
                     error.message = f"the layer '{_titles(statement)[0]}' doesn't fit: {error.message}"
                     error.at = statement.label.source
@@ -217,16 +218,33 @@ class MappedProgram:
             raise max(errors, key=lambda error: error.shortfall)
         return schedules
 
-    def _problem(
-        self, placed: _Placed, homes: Mapping[Tensor, Memory], used: Mapping[Memory, int]
-    ) -> Problem:
-        layer, unit, _ = placed
+    def _best_covering(self, placed: _Placed, used: Mapping[Memory, int]) -> list[Schedule]:
+        """Smaller pieces have fewer masked points, but each loads its own operands."""
+        best, least = list[Schedule](), math.inf
+        for pieces in self.workload.coverings[placed.layer]:
+            schedules = []
+            for piece in pieces:
+                # A mapping file limits products, and a piece of zeros has none of their loops.
+                own = _Placed(piece, placed.unit, placed.constraint if piece.accesses[1:] else Constraint({}))
+                problem = self._problem(own, used)
+                schedules.append(Schedule(piece, problem, search(problem, _limits(own), self.objective)))
+            cycles = sum(own.mapping.cycles + own.mapping.port_wait for own in schedules)
+            if (
+                found := score(cycles, sum(own.mapping.energy_pj for own in schedules), self.objective)
+            ) >= least:
+                break
+            best, least = schedules, found
+        return best
+
+    def _problem(self, placed: _Placed, used: Mapping[Memory, int]) -> Problem:
+        (layer, unit, _), residents = placed, self._residents
         tensors, hierarchies = [access.tensor for access in layer.accesses], self._hierarchies(placed)
         room = {memory: memory.size - bits for memory, bits in used.items()}
         for tensor, hierarchy in zip(tensors, hierarchies):
-            del hierarchy[hierarchy.index(homes.get(tensor, hierarchy[-1])) + 1 :]
+            if tensor in residents:
+                del hierarchy[hierarchy.index(residents[tensor].memory) + 1 :]
         for tensor, home in dict.fromkeys(zip(tensors, (hierarchy[-1] for hierarchy in hierarchies))):
-            room[home] -= 0 if tensor in homes else tensor.size * self._width(tensor)
+            room[home] -= 0 if tensor in residents else tensor.size * self._width(tensor)
         for memory, bits in room.items():
             if bits < 0:
                 raise DoesNotFit(memory, -bits)
@@ -234,6 +252,7 @@ class MappedProgram:
             cycles = max(len(layer.operations), 1) if layer.is_product else 1
         else:
             cycles = max(len(layer.operations) + bool(layer.fold), 1)
+        unit_pj = self.design.energy_table.multiply_add(*self.bits).pj
         return Problem(
             layer.extents,
             tuple(operand._replace(role=role) for operand, role in zip(layer.operands, _roles(placed))),
@@ -243,12 +262,7 @@ class MappedProgram:
             tuple(map(tuple, hierarchies)),
             tuple(pair for pair in room.items() if any(pair[0] in own[:-1] for own in hierarchies)),
             cycles,
-            cycles
-            * (
-                self.design.energy_table.multiply_add(*self.bits).pj
-                if unit.energy_pj is None
-                else unit.energy_pj
-            ),
+            cycles * (unit_pj if unit.energy_pj is None else unit.energy_pj),
         )
 
     def simulate(
@@ -259,74 +273,85 @@ class MappedProgram:
         The interpreter executes mappings, in order, as far as `max_points` of their loops allow. The
         reference evaluator computes the other layers.
         """
-        outputs, executed = self._execute(feeds, max_points) if feeds is not None else (None, set())
-        program = self.workload.program
-        data = {tensor.name: tensor for tensor in program.inputs if tensor not in self.workload.weights}
-        rows = self._conversions(data, is_inward=True)
-        for statement in self.workload.layers:
-            if (schedule := self.schedules.get(statement)) is None:
-                rows.append(self._host_step(statement))
+        workload, program = self.workload, self.workload.program
+        execution = None if feeds is None else Execution(workload, self.schedules, feeds, max_points)
+        data = {tensor.name: tensor for tensor in program.inputs if tensor not in workload.weights}
+        rows, ahead = self._conversions(data, is_inward=True), defaultdict(list)
+        for tensor, resident in self._residents.items():
+            ahead[resident.life.start] += [self._load(tensor, resident)] if resident.source else []
+        for number, statement in enumerate(workload.layers):
+            rows += ahead[number]
+            trips = workload.trips[workload.loops[statement]]
+            if statement not in self.schedules:
+                rows.append(self._host_step(statement).repeated(trips))
                 continue
-            rows.append(self._mapped(schedule, statement in executed))
-            if wait := schedule.mapping.port_wait:
-                rows.append(LayerReport(f"{rows[-1].name}:wait", "port_wait", "memory", 0, wait, 0, 0, {}))
+            rows.append(self._mapped(statement, execution is not None and statement in execution.executed))
+            if wait := sum(schedule.mapping.port_wait for schedule in self.schedules[statement]):
+                waiting = LayerReport(f"{rows[-1].name}:wait", "port_wait", "memory", 0, wait, 0, 0, {})
+                rows.append(waiting.repeated(trips))
         rows += self._conversions(program.outputs, is_inward=False)
+        outputs = execution.outputs if execution else None
         return Simulation(program.name, self.design, self.objective, self.bits, rows, outputs)
 
-    def _execute(self, feeds: Mapping[Any, Any], budget: int) -> tuple[dict[str, Array], set[Statement]]:
-        workload, program = self.workload, self.workload.program
-        given = {**workload.binding.defaults, **arrays_for(workload.graph, workload.binding.program, feeds)}
-        given |= evaluate(workload.ahead, _required(workload.ahead.inputs, given))
-        values = dict(zip(program.inputs, _required(program.inputs, given).values())) | dict(
-            program.constants
-        )
-        executed = set()
-        for statement in program.statements:
-            if statement in self.schedules and statement.points <= budget:
-                budget -= statement.points
-                values[statement.out], _ = self.schedules[statement].execute(values)
-                executed.add(statement)
-            else:
-                inputs = dict.fromkeys(statement.reads, Role.DATA)
-                alone = replace(program, inputs=inputs, steps=(statement,), constants={})
-                values |= compute(alone, [statement.out], {tensor.name: values[tensor] for tensor in inputs})
-        return {name: values[tensor].copy() for name, tensor in program.outputs.items()}, executed
-
-    def _mapped(self, schedule: Schedule, is_executed: bool) -> LayerReport:
-        layer, problem, mapping = schedule.layer, schedule.problem, schedule.mapping
-        energy = {problem.unit.name: math.prod(layer.extents) * problem.point_pj}
-        accesses, dram_bits = [], 0
-        for at, (hierarchy, traffic) in enumerate(zip(problem.hierarchies, mapping.traffic)):
-            for memory, own in zip(hierarchy, traffic):
-                energy[memory.name] = energy.get(memory.name, 0) + own.energy_pj
-                tensor = layer.accesses[at].tensor.name.replace("\0", ".")
-                accesses.append(
-                    {"memory": memory.name, "operand": problem.operands[at].role, "tensor": tensor}
-                )
-                accesses[-1] |= own._asdict()
-                is_partial = at == len(layer.accesses) - 1 and mapping.reads_back[hierarchy.index(memory)]
-                width = problem.partial_width if is_partial else problem.widths[at]
-                dram_bits += 0 if memory.on_chip else (own.reads + own.writes) * width
-        return LayerReport(
-            *_titles(layer.statement),
-            unit="array" if problem.unit.name == ARRAY else "vector",
-            macs=math.prod(layer.extents) * (problem.unit.name == ARRAY and layer.is_product),
-            cycles=mapping.cycles,
-            compute_cycles=mapping.compute_cycles,
-            dram_bytes=math.ceil(dram_bits / 8),
+    def _mapped(self, statement: Statement, is_executed: bool) -> LayerReport:
+        schedules, (whole, unit, _) = self.schedules[statement], self._placed[statement]
+        energy, dram_bits, macs = {unit.name: 0.0}, 0, 0
+        accesses = defaultdict[tuple[str, str, str], Any](lambda: np.zeros(3))
+        for layer, problem, mapping in ((own.layer, own.problem, own.mapping) for own in schedules):
+            energy[unit.name] += math.prod(layer.extents) * problem.point_pj
+            if unit.name == ARRAY and whole.is_product and layer.accesses[1:]:
+                macs += count_points(self.workload.loops[statement], layer.indices, layer.mask)
+            for at, (hierarchy, traffic) in enumerate(zip(problem.hierarchies, mapping.traffic)):
+                for level, (memory, own) in enumerate(zip(hierarchy, traffic)):
+                    energy[memory.name] = energy.get(memory.name, 0) + own.energy_pj
+                    accesses[memory.name, problem.operands[at].role, shown(layer.accesses[at].tensor)] += own
+                    is_partial = at == len(layer.accesses) - 1 and mapping.reads_back[level]
+                    width = problem.partial_width if is_partial else problem.widths[at]
+                    dram_bits += 0 if memory.on_chip else (own.reads + own.writes) * width
+        row = LayerReport(
+            *_titles(statement),
+            unit="array" if unit.name == ARRAY else "vector",
+            macs=macs,
+            cycles=sum(own.mapping.cycles for own in schedules),
+            compute_cycles=sum(own.mapping.compute_cycles for own in schedules),
+            dram_bytes=ceil_div(dram_bits, 8),
             energy_by_component=energy,
-            accesses=accesses,
-            loop_nest=str(schedule),
+            accesses=[
+                dict(
+                    zip(("memory", "operand", "tensor"), key),
+                    reads=int(reads),
+                    writes=int(writes),
+                    energy_pj=float(pj),
+                )
+                for key, (reads, writes, pj) in accesses.items()
+            ],
+            loop_nest="\nthen\n".join(map(str, schedules)),
             is_executed=is_executed,
         )
+        return row.repeated(self.workload.trips[self.workload.loops[statement]])
+
+    def _load(self, tensor: Tensor, resident: _Resident) -> LayerReport:
+        """Through each memory on its way, at the pace of the narrowest port."""
+        bits, path = tensor.size * self._width(tensor), [resident.memory, *resident.source]
+        role = next(role for role in (WEIGHTS, ACTIVATIONS) if all(role in own.operands for own in path))
+        moves = [(own, role, FROM_HIGH, bits) for own in path[:-1]] + [
+            (own, role, TO_LOW, bits) for own in path[1:]
+        ]
+        cycles, dram_bytes, energy = _transfers(moves)
+        return LayerReport(shown(tensor), "load", "memory", 0, cycles, 0, dram_bytes, energy)
 
     def _host_step(self, statement: Statement) -> LayerReport:
-        picked = dict.fromkeys(statement.reads, 0)
+        picked, written = dict.fromkeys(statement.reads, 0), statement.out.size
         for load in statement.loads:
-            picked[load.tensor] += points(load.indices)
-        read = sum((min(count, own.size) or own.size) * self._width(own) for own, count in picked.items())
-        written = statement.out.size * self._width(statement.out)
-        return self._on_host(*_titles(statement), operations(statement), read, written)
+            picked[load.tensor] += points(load.indices.difference(statement.counters))
+        if statement.write and isinstance(base := statement.write.base, Tensor):
+            if self.workload.is_in_place(statement):
+                written = min(written, points(statement.axes))
+            picked[base] += written if statement.write.combine or written == base.size else 0
+        read = sum(min(count, own.size) * self._width(own) for own, count in picked.items())
+        return self._on_host(
+            *_titles(statement), count_operations(statement), read, written * self._width(statement.out)
+        )
 
     def _conversions(self, tensors: Mapping[str, Tensor], is_inward: bool) -> list[LayerReport]:
         """The host converts between the caller's floating point and the design's width."""
@@ -343,19 +368,31 @@ class MappedProgram:
         self, name: str, operation: str, count: int, read_bits: int, written_bits: int
     ) -> LayerReport:
         design, host = self.design, self.design.host
-        energy, busy = {HOST: count * host.energy_pj}, dict[Any, float]()
-        for role, direction, bits in ((ACTIVATIONS, TO_LOW, read_bits), (RESULTS, FROM_LOW, written_bits)):
-            memory = design.hierarchy(design.units[0], role)[-1]
-            port, price = (
-                memory.port(role, direction),
-                memory.read_pj if direction == TO_LOW else memory.write_pj,
-            )
-            energy[memory.name] = energy.get(memory.name, 0) + bits / port.bandwidth_max * price
-            busy[memory.name, port] = busy.get((memory.name, port), 0) + bits / port.bandwidth_max
+        source, target = (design.hierarchy(design.units[0], role)[-1] for role in (ACTIVATIONS, RESULTS))
+        moves = [(source, ACTIVATIONS, TO_LOW, read_bits), (target, RESULTS, FROM_LOW, written_bits)]
+        busy, dram_bytes, energy = _transfers(moves)
         compute_cycles = math.ceil(count / host.ops_per_cycle)
-        cycles = host.latency + max(compute_cycles, math.ceil(max(busy.values())))
-        moved = math.ceil((read_bits + written_bits) / 8) * (not memory.on_chip)
-        return LayerReport(name, operation, "host", 0, cycles, compute_cycles, moved, energy)
+        cycles, energy = host.latency + max(compute_cycles, busy), {HOST: count * host.energy_pj} | energy
+        return LayerReport(name, operation, "host", 0, cycles, compute_cycles, dram_bytes, energy)
+
+
+def _transfers(moves: Iterable[tuple[Memory, str, str, int]]) -> tuple[int, int, dict[str, float]]:
+    """The cycles, DRAM bytes and energy of moving so many bits of operands in some directions at once."""
+    energy, busy, dram_bits = defaultdict[str, float](float), defaultdict[Any, float](float), 0
+    for memory, role, direction, bits in moves:
+        port = memory.port(role, direction)
+        energy[memory.name] += bits / port.bandwidth_max * memory.price(direction)
+        busy[memory.name, port] += bits / port.bandwidth_max
+        dram_bits += 0 if memory.on_chip else bits
+    return math.ceil(max(busy.values())), ceil_div(dram_bits, 8), dict(energy)
+
+
+def _taken_by(step: Step) -> Sequence[Tensor]:
+    """What it reads itself, and so for a Loop not what only its body reads."""
+    if isinstance(step, Statement):
+        return step.reads
+    initials = (carry.initial for carry in step.carried)
+    return [*initials, *step.trip_results, *(load.tensor for load in loads(step.trips))]
 
 
 _ONNX_NAMES = {
@@ -366,14 +403,6 @@ _ONNX_NAMES = {
     "matmul": "MatMul",
 }
 _NUMBERED_NAMES = {f"{name}{number}" for name in "BGKC" for number in range(2, 10)}
-
-
-def _required(tensors: Any, given: Mapping[str, Array]) -> dict[str, Array]:
-    if missing := [tensor.name for tensor in tensors if tensor.name not in given]:
-        raise MissingValueError(
-            f"'{missing[0]}' has no value: give it {advice('in the feeds', 'with --input')}"
-        )
-    return {tensor.name: given[tensor.name] for tensor in tensors}
 
 
 def _titles(statement: Statement) -> tuple[str, str]:

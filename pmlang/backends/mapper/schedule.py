@@ -12,9 +12,6 @@ from collections.abc import Iterable, Sequence
 from collections.abc import Mapping as Dict
 from typing import NamedTuple
 
-import numpy as np
-
-from pmlang.backends.loops.folds import initial_state
 from pmlang.backends.loops.interpreter import interpret
 from pmlang.backends.loops.nest import (
     Allocate,
@@ -30,10 +27,10 @@ from pmlang.backends.loops.nest import (
     for_each,
     when,
 )
-from pmlang.backends.mapper.layers import Layer, Window
+from pmlang.backends.mapper.layers import Layer, Window, shown
 from pmlang.backends.mapper.model import Problem, window_size
 from pmlang.backends.mapper.search import Mapping
-from pmlang.ir import Affine, Const, Expr, Load, Tensor, affine, build
+from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.dtypes import Array
 from pmlang.ir.traverse import replace_parts, substitute, to_affine
 
@@ -62,13 +59,11 @@ class Schedule:
             )
             strides[loop] *= count
         self._spatial, self._temporal = digits[: len(parts)], digits[len(parts) :]
-        dtype = layer.target.dtype
-        self._identity = initial_state(layer.fold, [dtype])[0] if layer.fold else build.constant(0, dtype)
 
     def __str__(self) -> str:
         """Outermost first. A memory's line stands where its tile is brought in."""
         layer, problem = self.layer, self.problem
-        names = [access.tensor.name.replace("\0", ".") for access in layer.accesses]
+        names = [shown(access.tensor) for access in layer.accesses]
         lines = [f"{own[-1].name} holds {name}" for own, name in zip(problem.hierarchies, names)]
         indent = ""
         for position in reversed(range(len(self._temporal) + 1)):
@@ -98,17 +93,13 @@ class Schedule:
             node = self._over(self._temporal[position : position + 1], self._temporal[position + 1 :], node)
         return node
 
-    def execute(self, arrays: Dict[Tensor, Array]) -> tuple[Array, list[list[tuple[int, int]]]]:
-        """The result, and for each operand and memory, the elements that were read and written."""
-        out, levels = self.layer.target.tensor, [len(own) for own in self.problem.hierarchies]
-        assert isinstance(self._identity, Const)
-        result = np.full(out.shape, self._identity.value, out.dtype)
-        values = [*(arrays[load.tensor] for load in self.layer.accesses[:-1]), result]
-        reads, writes = interpret(
-            self.nest(), {self._tile(at, levels[at]): own for at, own in enumerate(values)}
-        )
+    def execute(self, arrays: Dict[Tensor, Array], trips: Dict[Index, int]) -> list[list[tuple[int, int]]]:
+        """Writes its part of the result in `arrays`. Gives each operand's reads and writes in each memory."""
+        levels = [len(own) for own in self.problem.hierarchies]
+        homes = {self._tile(at, levels[at]): arrays[own.tensor] for at, own in enumerate(self.layer.accesses)}
+        reads, writes = interpret(self.nest(), homes, trips)
         tiles = [[self._tile(at, level + 1) for level in range(count)] for at, count in enumerate(levels)]
-        return result, [[(reads[tile], writes[tile]) for tile in own] for own in tiles]
+        return [[(reads[tile], writes[tile]) for tile in own] for own in tiles]
 
     def _value(self, loop: int, digits: Iterable[_Digit]) -> Affine:
         return sum(
@@ -141,7 +132,7 @@ class Schedule:
 
     def _scratchpad(self, at: int, level: int) -> Scratchpad:
         problem, is_result = self.problem, at == len(self.problem.operands) - 1
-        start = self._identity if is_result and isinstance(self._identity, Const) else None
+        start = self.layer.identity if is_result else None
         axes = len(self._instances(at, level))
         if level == 0:
             return Scratchpad(f"latch{at}", 1, 1, axes, start)
@@ -188,11 +179,11 @@ class Schedule:
         if at < len(layer.accesses) - 1:
             body = block(transfer(Copy((wire,), (outer,)), to_each(Copy((inner,), (wire,)))), body)
         else:
-            gather = assign(wire, self._identity), to_each(assign(wire, inner, layer.fold))
+            gather = assign(wire, self.layer.identity), to_each(assign(wire, inner, layer.fold))
             body = block(body, transfer(*gather, assign(outer, wire)))
             if self.mapping.reads_back[level]:
                 is_first = build.all_of([build.within(affine(digit.counter), 1) for digit in sharing])
-                share = to_each(assign(inner, build.where(is_first, wire, self._identity)))
+                share = to_each(assign(inner, build.where(is_first, wire, self.layer.identity)))
                 body = block(transfer(assign(wire, outer), share), body)
         return Allocate(inner.tensor, self._scratchpad(at, level), body)
 

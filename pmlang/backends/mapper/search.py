@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,20 +63,22 @@ class DoesNotFit(ConfigError):
         self.shortfall = shortfall
 
 
+def score(cycles: Any, energy: Any, objective: str) -> Any:
+    for_cycles, for_energy = OBJECTIVES[objective]
+    return for_cycles * np.log(cycles) + for_energy * np.log(energy + 1e-9)
+
+
 @lru_cache(4096)
 def search(problem: Problem, limits: Limits, objective: str) -> Mapping:
     unrollings = _unrollings(problem, limits)
     breeder = _Breeder(problem, unrollings, limits)
-    for_cycles, for_energy = OBJECTIVES[objective]
     candidates, best, stale = breeder.founders(), math.inf, 0
     if breeder.fills_memories and not Costs(problem, unrollings, candidates).fits.any():
         breeder.fills_memories = False  # an outer memory is smaller than those inside it
         candidates = breeder.founders()
     for _ in range(_GENERATIONS):
         costs = Costs(problem, unrollings, candidates)
-        scores = for_cycles * np.log(costs.cycles + costs.port_wait) + for_energy * np.log(
-            costs.energy + 1e-9
-        )
+        scores = score(costs.cycles + costs.port_wait, costs.energy, objective)
         # One parent for each score, since mappings that tie are mostly the same one.
         ranked, parents = np.unique(np.where(costs.fits, scores, np.inf).round(10), return_index=True)
         stale, best = stale + 1 if ranked[0] > best - 1e-4 else 0, ranked[0]

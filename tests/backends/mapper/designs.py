@@ -67,3 +67,39 @@ def random_windows(draw):
     grouped = (w[..., ::-1] if is_flipped else w).reshape(groups, outer, inner, taps)
     expected = np.einsum("gcof,gkcf->gko", padded.reshape(groups, inner, length, taps), grouped)
     return graph, {"x": x.astype("f4"), "w": w.astype("f4")}, expected.reshape(-1, length)
+
+
+@st.composite
+def random_masks(draw):
+    """A product under a strided test or in a band, its feeds, the result by plain loops, and its terms."""
+    stride, dilation, pad = (
+        draw(st.integers(1, 4)),
+        draw(st.sampled_from([1, 1, 2, -1])),
+        draw(st.integers(0, 3)),
+    )
+    size, taps, length = draw(st.integers(2, 7)), draw(st.integers(1, 6)), draw(st.integers(2, 20))
+    is_band, width = draw(st.booleans()), draw(st.sampled_from([3, 100]))
+    size, taps = (length, length) if is_band else (size, taps)
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+    x, w = rng.normal(size=(2, size)), rng.normal(size=(3, 2, taps))
+
+    def source(o, f):
+        """Whether a term is present, and the element that it reads."""
+        at = o - f * dilation + pad
+        if is_band:
+            return (at >= 0) & (at < width), o
+        return (at % stride == 0) & (at >= 0) & (at // stride < size), at // stride
+
+    with pm.Node(name="masked") as graph:
+        data, weights = pm.input("x", shape=x.shape), pm.state("w", shape=w.shape)
+        k, o, c, f = pm.indices(3, length, 2, taps)
+        is_present, at = source(o, f)
+        term = pm.where(is_present, data[c, at] * weights[k, c, f], 0)
+        pm.output("y", shape=(3, length))[k, o] = pm.sum([c, f], term)
+    expected, terms = np.zeros((3, length)), 0
+    for o, f in np.ndindex(length, taps):
+        is_present, at = source(o, f)
+        if is_present:
+            expected[:, o] += w[:, :, f] @ x[:, at]
+            terms += 6
+    return graph, {"x": x.astype("f4"), "w": w.astype("f4")}, expected, terms

@@ -1,5 +1,6 @@
 """Whole models: the search, what stays on chip, the host's work, and ZigZag's figures."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -90,6 +91,61 @@ def test_a_masked_product_runs_on_the_array():
         pm.output("y", shape=6)[i] = pm.sum([j], pm.where(j <= i, a[i, j] * x[j], 0))
     found = mapper.compile_graph(graph, small_design()).simulate({"a": np.ones((6, 6)), "x": np.ones(6)})
     assert found.outputs["y"].tolist() == [1, 2, 3, 4, 5, 6] and product_of(found).is_executed
+
+
+@pytest.mark.parametrize(("taps", "pad", "most_cycles"), [(2, 0, 1), (3, 1, 1.07), (4, 1, 1.14)])
+def test_a_transposed_convolution_takes_only_the_taps_that_meet_an_element(taps, pad, most_cycles):
+    with pm.Node(name="upsample") as graph:
+        x, w = pm.input("x", shape=(1, 8, 16, 16)), pm.state("w", shape=(8, 4, taps, taps))
+        pm.conv_transpose(x, w, pm.output("y"), stride=2, pad=pad)
+    layer = product_of(run(graph))
+    assert layer.macs == 8 * 4 * (16 * taps - 2 * pad) ** 2
+    assert layer.compute_cycles <= most_cycles * layer.macs / 16
+
+
+def test_a_triangle_takes_little_more_than_half_of_its_box():
+    with pm.Node(name="triangle") as graph:
+        a, w, (i, k) = pm.input("a", shape=(64, 64)), pm.state("w", shape=(64, 32)), pm.indices(64, 32)
+        j = pm.index(0, i)
+        pm.output("y", shape=(64, 32))[i, k] = pm.sum([j], a[i, j] * w[j, k])
+    layer = product_of(run(graph))
+    assert layer.macs == 32 * 64 * 65 // 2 and layer.cycles < 0.65 * 32 * 64 * 64 / 16
+
+
+def recurrence(steps):
+    with pm.Node(name="recurrence") as graph:
+        x, w, (i, j) = pm.input("x", shape=(steps, 8)), pm.state("w", shape=(8, 8)), pm.indices(8, 8)
+        y = pm.output("y", shape=(steps + 1, 8))
+        y[0, i] = 1.0
+        with pm.loop(0, steps - 1) as t:
+            y[t + 1, i] = pm.tanh(pm.sum([j], w[i, j] * y[t, j]) + x[t, i])
+    return graph
+
+
+def test_a_loop_is_its_body_times_its_trips_and_loads_its_weights_once(rng):
+    design = small_design(vector_unit={"lanes": 4})
+    x, w = rng.normal(size=(5, 8)), rng.normal(size=(8, 8))
+    short = mapper.compile_graph(recurrence(5), design).simulate({"x": x, "w": w})
+    expected = list(itertools.accumulate(x, lambda y, row: np.tanh(w @ y + row), initial=np.ones(8)))
+    np.testing.assert_allclose(short.outputs["y"], expected, atol=1e-4)
+    assert short.report()["executed_layers"] == 2
+    few, many = product_of(short), product_of(long := run(recurrence(50_000), design))
+    assert (many.trips, many.macs, many.cycles) == (50_000, 50_000 * 64, 10_000 * few.cycles)
+    assert many.dram_bytes == 50_000 * 8 and len(long.layers) == len(short.layers)
+    assert [row.dram_bytes for row in long.layers if row.operation == "load"] == [64]
+
+
+def test_a_loop_without_a_greatest_number_of_trips_is_refused():
+    def halving(bound):
+        with pm.Node(name="halving") as graph:
+            count, x = pm.input("count", shape=(), dtype="int32"), pm.state("x", shape=4)
+            with pm.loop(1, bound(count)):
+                x.write(x / 2)
+        return graph
+
+    with pytest.raises(pm.UnsupportedError, match="bounds come from data"):
+        run(halving(lambda count: count))
+    assert max(row.trips for row in run(halving(lambda count: pm.minimum(count, 9))).layers) == 9
 
 
 def test_an_array_with_other_operations_takes_distances():
