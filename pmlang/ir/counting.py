@@ -14,7 +14,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.ir.expr import Apply, Expr, Index, Quotient, Reduce, Remainder
 from pmlang.ir.guards import facts
 from pmlang.ir.program import Loop, Statement, Step
-from pmlang.ir.traverse import has_loads, postorder
+from pmlang.ir.traverse import has_loads, own_indices, postorder
 
 _CHUNK = 1 << 20  # points that are listed at once
 _MAX_LISTED = 1 << 30
@@ -77,7 +77,7 @@ def count_operations(statement: Statement) -> int:
         if isinstance(part, Reduce):
             count += statement.points
         elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
-            count += points(part.indices.difference(statement.counters))
+            count += points(own_indices(part))
     return count
 
 

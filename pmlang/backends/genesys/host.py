@@ -18,7 +18,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.expr import Counter
 from pmlang.ir.stretches import copy_of
-from pmlang.ir.traverse import has_loads, loads, own_indices, postorder
+from pmlang.ir.traverse import loads, own_indices, postorder
 from pmlang.passes.quantize.loops import (
     Edge,
     Entry,
@@ -85,17 +85,6 @@ class HostStep:
 
 
 Stretch = tuple[Counter | None, list[Codelet | HostStep]]  # a loop's body, or what lies between loops
-
-
-def operations(statement: Statement) -> int:
-    """Those on data, each counted once for every value of the loops that it depends on."""
-    count = statement.points if statement.write and statement.write.combine else 0
-    for part in postorder(statement.body):
-        if isinstance(part, Reduce):
-            count += statement.points
-        elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
-            count += points(own_indices(part))
-    return count
 
 
 def host_cycles(operation_count: int, traffic: int, config: Config) -> int:

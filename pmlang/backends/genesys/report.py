@@ -14,11 +14,12 @@ from pmlang.backends.energy import load_energy_table, summed
 from pmlang.backends.genesys.codelet import Codelet
 from pmlang.backends.genesys.compiled import Compiled
 from pmlang.backends.genesys.energy import Counts, count_layer, prices_of
-from pmlang.backends.genesys.host import HostStep, Kind, host_cycles, operations
+from pmlang.backends.genesys.host import HostStep, Kind, host_cycles
 from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.counting import count_operations
 from pmlang.ir.dtypes import Array
 from pmlang.passes.quantize.loops import Trip
 
@@ -211,7 +212,8 @@ class Simulation:
         """The share of the arithmetic that host steps do."""
         on_host = sum(step.operations for step in self.host_steps)
         on_chip = sum(
-            codelet.trips * sum(map(operations, codelet.statements)) for codelet in self._compiled.codelets
+            codelet.trips * sum(map(count_operations, codelet.statements))
+            for codelet in self._compiled.codelets
         )
         return on_host / max(on_host + on_chip, 1)
 
@@ -237,7 +239,7 @@ class Simulation:
         )
         uploaded = self._uploaded(step.finished(trip))
         patched = sum(4 * len(compiled.patches.get(tensor, ())) for tensor in step.results)
-        count, traffic = sum(map(operations, step.statements)), read + kept + uploaded + patched
+        count, traffic = sum(map(count_operations, step.statements)), read + kept + uploaded + patched
         cycles = host_cycles(count, traffic, compiled.config)
         energy = sum(self._prices.of_host(count, traffic).values())
         return HostWork(step.name, step.operation, uploaded, self.cycles, cycles, count, traffic, energy)

@@ -39,7 +39,7 @@ from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.counting import count_operations, count_points
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.program import Loop, Step, counters_in, walk
-from pmlang.ir.traverse import loads
+from pmlang.ir.traverse import loads, own_indices
 from pmlang.lang import Node
 
 # Of a memory, what the tensors that stay in it between layers may take. The rest is left for tiles.
@@ -276,7 +276,7 @@ class MappedProgram:
         workload, program = self.workload, self.workload.program
         execution = None if feeds is None else Execution(workload, self.schedules, feeds, max_points)
         data = {tensor.name: tensor for tensor in program.inputs if tensor not in workload.weights}
-        rows, ahead = self._conversions(data, is_inward=True), defaultdict(list)
+        rows, ahead = self._conversions(data, is_inward=True), defaultdict[int, list[LayerReport]](list)
         for tensor, resident in self._residents.items():
             ahead[resident.life.start] += [self._load(tensor, resident)] if resident.source else []
         for number, statement in enumerate(workload.layers):
@@ -343,7 +343,7 @@ class MappedProgram:
     def _host_step(self, statement: Statement) -> LayerReport:
         picked, written = dict.fromkeys(statement.reads, 0), statement.out.size
         for load in statement.loads:
-            picked[load.tensor] += points(load.indices.difference(statement.counters))
+            picked[load.tensor] += points(own_indices(load))
         if statement.write and isinstance(base := statement.write.base, Tensor):
             if self.workload.is_in_place(statement):
                 written = min(written, points(statement.axes))
