@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,22 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang import ops
-from pmlang.errors import FileFormatError, UnsupportedError
+from pmlang.errors import FileFormatError, PmlangError, UnsupportedError
 from pmlang.frontends.onnx.limits import MAX_EVALUATED, MAX_LENGTH, MAX_NODES, Budget, require_at_most
 from pmlang.frontends.onnx.reading import MissingDataError, read_tensor, stored_dtype
-from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError
-from pmlang.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError, derived
+from pmlang.ir.counting import executions
+from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, DType
 from pmlang.lang import Node, Template
 from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.host_steps import host_size
 from pmlang.lang.node import Size, is_concrete, map_nodes, nodes_in
-from pmlang.lang.scope import detached, listed
+from pmlang.lang.scope import SCOPE, detached, listed, unlisted
+from pmlang.ops.selecting import as_count
 
 _CHILDREN_PER_NODE = 16  # in the template of an ordinary operator; one that unrolls counts as several
+UINT32 = np.dtype("uint32")
+_GOLDEN = 0x9E3779B1  # a prime near 2 ** 32 over the golden ratio, which spreads nearby keys apart
 _STATEMENT_COST = 1024  # operations that take about as long as starting a statement
 
 
@@ -37,6 +44,9 @@ class Builder:
     def __init__(self, graph: Node, path: Path | None, reserved: Iterable[str]) -> None:
         self.graph, self.path = graph, path
         self.size_feeds: frozenset[str] = frozenset()  # the inputs whose values decide a size
+        self.settings: set[str] = set()  # the inputs that are short enough to compile for each value
+        self.offered: frozenset[str] = frozenset()  # those to build in if they decide a branch
+        self.draws = 0  # the random operators so far
         self.free_dimensions: dict[Node, str] = {}  # each parameter, and its name in the model
         self.transposable: set[str] = set()  # weights that one Gemm may store its own way
         self.shares_weights = False  # whether an Identity of a weight is that weight's own state
@@ -44,6 +54,9 @@ class Builder:
         self._evaluated = Budget(MAX_EVALUATED, "computing settings at import takes the number of operations")
         self._reserved = set(reserved)
         self._uses: dict[str, int] = {}
+        self._placed: list[Value] = []  # those that were given a variable when it was asked for
+        self._counters: list[Node] = []  # of the open loops
+        self._calls = Value(self.fresh("random_calls"), UINT32, ())
 
     def fresh(self, name: str) -> str:
         """A name that no value of the model has, or will have."""
@@ -80,14 +93,66 @@ class Builder:
     def node(self, value: Value) -> Node:
         """The variable that holds a value, made when it is first asked for."""
         if value.node is None:
-            with listed():
+            with self._outside_loops(), listed():
                 value.node = self._variable(value)
+            self._placed.append(value)
         return value.node
+
+    @contextmanager
+    def _outside_loops(self) -> Iterator[None]:
+        with detached(), self.graph:
+            yield
+
+    @contextmanager
+    def looping(self, last: Size) -> Iterator[Value]:
+        """A loop of the graph, and the number of its trip."""
+        with listed(), pm.loop(0, last) as counter, unlisted():
+            self._counters.append(counter)
+            try:
+                yield derived(counter, INT64, [])
+            finally:
+                self._counters.pop()
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """If the block raises an error, the graph is left as it was."""
+        children, placed, size_feeds = len(self.graph.nodes), len(self._placed), self.size_feeds
+        try:
+            yield
+        except PmlangError:
+            for name in list(self.graph.nodes)[children:]:
+                del self.graph.nodes[name]
+            for value in self._placed[placed:]:
+                value.node = None
+            self.size_feeds = size_feeds
+            raise
+
+    def is_data(self, value: Value) -> bool:
+        """Whether it takes too many values to compile for each."""
+        return value.varies or not value.data <= self.settings
+
+    def random_key(self, seed: float | None) -> tuple[Value, Value]:
+        """A seed and a stream that differ for each operator, trip and call."""
+        self.draws += 1
+        key: Any = np.uint32(zlib.crc32(repr((seed, self.draws)).encode()))
+        for counter in self._counters:
+            key = key * np.uint32(_GOLDEN) + pm.cast(UINT32, counter)
+        self._calls.feeds = self._calls.data = frozenset([self._calls.name])
+        return derived(key, UINT32, []) if self._counters else self.constant(
+            self.fresh("seed"), key
+        ), self._calls
+
+    def count_call(self) -> None:
+        if isinstance(calls := self._calls.node, pm.state):
+            with listed():
+                calls.write(calls + 1)
 
     def _variable(self, value: Value) -> Node:
         if value.items is not None:
             raise UnsupportedError(f"'{value.name}' is a sequence, and a graph holds only tensors")
         name, known = self._available(value.name), value.known
+        if value is self._calls:
+            return with_known_rank(pm.state(name, init_value=np.uint32(0), dtype=UINT32))
         if known is None:
             return pm.state(name, shape=value.dims, dtype=value.dtype, unavailable=value.unavailable)
         if value.is_initializer and value.dims:
@@ -123,20 +188,34 @@ class Builder:
         origin = Origin(template, operands, settings)
         uses_sizes = bool(nodes_in([operands, settings]))
         operands, settings = map_nodes(as_node, (operands, settings), Value)
-        with listed():
+        is_outside = self._counters and not any(operand.data or operand.varies for operand in read)
+        with self._outside_loops() if is_outside else nullcontext(), listed():
+            kind = pm.temp if SCOPE.loops else pm.output  # an output would be carried from trip to trip
             # A fed size is an int64 array element, which would widen the floats that it divides.
             outs = [
-                pm.output(self._available(result), dtype=dtype if self.size_feeds else _declared(dtype, read))
+                kind(self._available(result), dtype=dtype if self.size_feeds else _declared(dtype, read))
                 for result, dtype in results
             ]
             added = template(*operands, *outs, name=self.fresh(name) if name else None, **settings)
+            values = [derived(out, dtype, read) for out, (_, dtype) in zip(outs, results)]
         self.expanded.spend(len(added.nodes) // _CHILDREN_PER_NODE)
-        is_sized = uses_sizes or any(load.is_sized for load in read)
-        feeds = frozenset().union(*(load.feeds for load in read), self.size_feeds if uses_sizes else ())
-        return [
-            Value(out.name, dtype, out.dims, out, origin, feeds=feeds, is_sized=is_sized)
-            for out, (_, dtype) in zip(outs, results)
-        ]
+        for value in values:
+            value.origin, value.is_sized = origin, value.is_sized or uses_sizes
+            value.feeds |= self.size_feeds if uses_sizes else frozenset()
+        return values
+
+    def count_rows(self, value: Value) -> None:
+        """Take note of a result of host steps, whose sizes are numbers only if it is constant."""
+        if value.varies:
+            raise self.needed_error("the size of its result", value.feeds, [])
+        if value.is_constant:
+            value.dims = self._settings_run().shape(self.node(value))
+            self.node(value).set_shape(value.dims)
+        self.size_feeds |= value.feeds
+
+    def _settings_run(self) -> Elaboration:
+        with detached():  # to start from the graph itself would take a look at each of its nodes
+            return Elaboration(Node(name="settings"), {})
 
     def needed_error(self, what: str, feeds: Iterable[str], sizes: Any) -> ValueNeededError:
         """The error that names the dimensions behind `sizes`, or every free one if none shows there."""
@@ -157,23 +236,38 @@ class Builder:
         _require_short(value, what)
         if value.known is not None:
             return value.known
-        with detached():  # to start from the graph itself would take a look at each of its nodes
-            run = Elaboration(Node(name="settings"), {})
+        run = self._settings_run()
         tensor = run.builder.tensor_of(run.term(self.node(value).latest))
-        statements = run.builder.program(self.graph.name, {value.name: tensor}).statements
-        self._evaluated.spend(sum(statement.points + _STATEMENT_COST for statement in statements))
+        for statement, loops in executions(run.builder.program(self.graph.name, {value.name: tensor}).steps):
+            trips = math.prod(loop.counter.extent for loop in loops)
+            self._evaluated.spend(trips * (statement.points + _STATEMENT_COST))
         return np.asarray(run.evaluate([tensor])[0], value.dtype).reshape(value.dims)
 
-    def sizes(self, value: Value, what: str) -> list[Size]:
-        """The elements of a scalar or a vector, as numbers or as nodes that give them once fed."""
+    def settled(self, value: Value) -> Value:
+        """A short constant as its elements, so that what follows from it isn't computed from the start."""
+        is_short = value.items is None and is_concrete(value.dims) and math.prod(value.dims) <= MAX_LENGTH
+        if value.known is not None or value.unavailable or not (value.is_constant and is_short):
+            return value
+        return self.constant(self.fresh(value.name), self.array(value, "a carried value"))
+
+    def sizes(self, value: Value, what: str, is_counted: bool = False) -> list[Size]:
+        """The elements of a scalar or a vector, as numbers or as nodes that give them once fed.
+
+        The graph is compiled for each value of the inputs behind them, unless a host step counts them. One
+        does if they come from data, or if they come from any input and `is_counted`.
+        """
         _require_short(value, what)
         if value.known is not None or value.is_constant:
             return (self.array(value, what) if value.known is None else value.known).ravel().tolist()
-        if value.rank > 1 or not is_concrete(value.dims):
+        if value.varies:
+            raise self.needed_error(what, value.feeds, [])
+        if not is_concrete(value.dims) or (value.rank > 1 and math.prod(value.dims) != 1):
             raise self.needed_error(f"the length of {what}", self.size_feeds, value.dims)
         self.size_feeds |= value.feeds
-        node = self.node(value)
-        return [pm.var_index(node, [k]) for k in range(value.dims[0])] if value.dims else [node.latest]
+        node, places = self.node(value), list(np.ndindex(*value.dims))
+        if value.dtype.kind in "biu" and (self.is_data(value) or (is_counted and value.data)):
+            return [host_size(as_count, node, position) for position in range(len(places))]
+        return [pm.var_index(node, list(place)) if place else node.latest for place in places]
 
 
 def _require_short(value: Value, what: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Container, Mapping
 from typing import Any
@@ -16,10 +17,11 @@ from pmlang.frontends.onnx.operators.classical import feature_counts
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.values import Value
 from pmlang.lang.feeds import as_size, conform
-from pmlang.lang.node import Shape, Size
+from pmlang.lang.node import Shape, Size, is_concrete
 from pmlang.lang.scope import listed
 
 _ANONYMOUS = ("", "?", "None", "-1")
+_MAX_SETTING = 16  # elements, as in the pads of an image with eight axes
 
 
 def _dimension_name(info: onnx.ValueInfoProto, axis: int) -> str:
@@ -66,7 +68,9 @@ class Inputs:
             kind = pm.state if value.name in states else pm.input
             with listed():
                 value.node = with_known_rank(kind(value.name, shape=value.dims, dtype=value.dtype))
-            value.feeds = frozenset([value.name])
+            value.feeds = value.data = frozenset([value.name])
+            if is_concrete(value.dims) and math.prod(value.dims) <= _MAX_SETTING:
+                self._builder.settings.add(value.name)
         return values
 
     def _value(self, info: onnx.ValueInfoProto, features: int | None) -> Value:

@@ -11,7 +11,6 @@ MAX_NODES = 500_000
 MAX_LENGTH = 16_384  # of a sequence, or of a setting such as a list of sizes
 MAX_EVALUATED = 2**28  # operations, over all the settings that are computed at import
 MAX_UNROLLED_BYTES = 2**31  # of a loop's body, whose constants each step holds anew
-MAX_STEPS = 4096  # of a loop, which is unrolled
 MAX_CLASSES = 256  # of an SVM, whose table of votes grows as their cube
 
 

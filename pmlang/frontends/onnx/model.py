@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +71,10 @@ def from_onnx_as_needed(
     own = own_shapes(model.graph, fed | dict(shapes))
     fixed: dict[str, Any] = {}
     constants: dict[str, Any] = {}
+    offered = {key for key in fed if np.size(feeds[key]) == 1 and np.asarray(feeds[key]).dtype.kind in "biu"}
     while True:
         try:
-            return import_model(model, name, path, fixed, constants), set(constants)
+            return import_model(model, name, path, fixed, constants, offered=offered), set(constants)
         except (ValueNeededError, ShapeError) as error:
             needed = error.feeds if isinstance(error, ValueNeededError) else ()
             if fresh := {key: feeds[key] for key in needed if key in feeds and key not in constants}:
@@ -94,10 +95,12 @@ def import_model(
     load_weights: bool = True,
     verbatim: bool = False,
     states: Mapping[str, str | None] | None = None,
+    offered: Collection[str] = (),
 ) -> Node:
     """With `verbatim`, no input becomes a state and no weight is stored transposed or twice.
 
     `states` has initializers that must be states, each with the value that a call leaves in it, if any.
+    `offered` has the inputs that the caller would rather build in than leave to decide a branch.
     """
     source = model.graph
     _require_known_opset(model)
@@ -113,7 +116,7 @@ def import_model(
         walker.refuse_unsupported()
         updates = {} if verbatim else _updated_inputs(source)
         builder.transposable = set() if verbatim else _private_weights(model)
-        builder.shares_weights = verbatim
+        builder.shares_weights, builder.offered = verbatim, frozenset(offered)
         with graph, unlisted():
             values = _weights(builder, source, load_weights)
             writes = {_as_state(values[key]): new for key, new in (states or {}).items() if key in values}
@@ -122,6 +125,7 @@ def import_model(
             walker.run(source.node, scope)
             _name_outputs(builder, scope, updates)
             _write_states(builder, scope, writes)
+            builder.count_call()
     return graph
 
 
@@ -176,7 +180,8 @@ def _as_state(value: Any) -> pm.state:
     """Make an initializer a state whose first value nothing may build in."""
     with listed():
         state = pm.state(value.name, init_value=value.known, shape=value.dims, dtype=value.dtype)
-    value.node, value.known, value.feeds = with_known_rank(state), None, frozenset([value.name])
+    value.node, value.known = with_known_rank(state), None
+    value.feeds = value.data = frozenset([value.name])
     return state
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,19 @@ def domain_of(named: Any) -> str:
 
 def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(opset): opset.version for opset in owner.opset_import}
+
+
+def all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    pending = list(nodes)
+    for node in pending:
+        yield node
+        pending += [
+            inner
+            for attribute in node.attribute
+            if attribute.type == AttributeProto.GRAPH
+            for inner in attribute.g.node
+        ]
 
 
 def full_name(node: NodeProto) -> str:

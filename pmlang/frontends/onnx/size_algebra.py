@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 
 from pmlang import lang as pm
 from pmlang.lang import Node
+from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import element_count
 from pmlang.ops.symbolic import choose, is_equal, is_number, scaled, shifted
 
 _MAX_TERMS = 64
 _KEEPS_SIGN = ("add", "mul", "floordiv", "maximum", "minimum")
+_SAME_AS = {"same_size": 2, "broadcast_size": 2, "checked_size": 1}  # how many operands each stands for
 
 
 def _leaves(size: Size, through: tuple[str, ...]) -> list[Size]:
@@ -30,9 +33,43 @@ def _leaves(size: Size, through: tuple[str, ...]) -> list[Size]:
 def is_length(size: Size) -> bool:
     """Whether it is certain not to be negative."""
     return all(
-        leaf.op_name in ("parameter", "same_size", "broadcast_size") if isinstance(leaf, Node) else leaf >= 0
+        leaf.op_name in ("parameter", "same_size", "broadcast_size", "column_length")
+        if isinstance(leaf, Node)
+        else leaf >= 0
         for leaf in _leaves(size, _KEEPS_SIGN)
     )
+
+
+def are_alike(a: Size, b: Size) -> bool:
+    """Whether two sizes are written alike, or are said to equal or broadcast with sizes that are."""
+    pending = [(a, b)]
+    for count, pair in enumerate(pending):
+        ones, others = (_equals(size) for size in pair)
+        if any(is_equal(one, other) is True for one in ones for other in others):
+            continue
+        forms = [(one, other) for one in ones for other in others if _is_same_operation(one, other)]
+        if not forms or count > _MAX_TERMS**2:
+            return False
+        pending += zip(forms[0][0].args, forms[0][1].args)
+    return True
+
+
+def _equals(size: Size) -> list[Size]:
+    found, pending = [], [size]
+    for term in itertools.islice(pending, _MAX_TERMS**2):
+        operands = _SAME_AS.get(term.op_name, 0) if isinstance(term, Node) else 0
+        pending += (
+            [part for part in term.args[:operands] if not any(part is seen for seen in pending)]
+            if operands
+            else []
+        )
+        found += [] if operands else [term]
+    return found
+
+
+def _is_same_operation(a: Size, b: Size) -> bool:
+    are_formulas = all(isinstance(size, func_op | Operation) for size in (a, b))
+    return are_formulas and a.op_name == b.op_name and len(a.args) == len(b.args)
 
 
 def add(a: Size, b: Size) -> Size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from pmlang.errors import UnsupportedError, advice
 from pmlang.ir.dtypes import Array, DType, is_float
 from pmlang.lang import Node, Template
 from pmlang.lang.node import Shape
+from pmlang.lang.scope import SCOPE
 
 # Shape arithmetic works on small arrays. Anything larger is left to the compiler.
 MAX_FOLDED = 256
@@ -36,8 +37,11 @@ class Value:
     origin: Origin | None = None
     known: Array | None = None  # of objects, if some are symbolic sizes
     feeds: frozenset[str] = frozenset()  # the inputs whose values it depends on
+    data: frozenset[str] = frozenset()  # those of them that it depends on other than through a size
     is_sized: bool = False  # whether it depends on a symbolic size
+    varies: bool = False  # whether it belongs to a loop's body
     items: tuple[Value, ...] | None = None  # if it is a sequence, and no tensor at all
+    rows: Value | None = None  # the rest of a sequence, as a loop stacked it
     stored_type: int | None = None  # an initializer's type in the file
     unavailable: str | None = None  # why an initializer has no data
 
@@ -51,13 +55,33 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return not self.feeds and not self.is_sized
+        return not self.feeds and not self.is_sized and not self.varies
 
     @property
     def is_foldable(self) -> bool:
         """Weights stay in the graph, so that they can be replaced. Integer vectors are taken as settings."""
         is_weight = self.is_initializer and (is_float(self.dtype) or self.dtype.itemsize < 4 or self.rank > 1)
         return self.known is not None and self.known.size <= MAX_FOLDED and not is_weight
+
+    def followed_by(self, rows: Value) -> Value:
+        """A sequence, with the slices of a tensor after its items."""
+        if self.rows is not None:
+            raise UnsupportedError(f"two loops append to the sequence '{self.name}'")
+        return replace(self, dtype=rows.dtype, rows=rows)
+
+
+def derived(node: Node, dtype: DType, sources: Sequence[Value]) -> Value:
+    """The value of a node, which depends on all that its sources do."""
+    return Value(
+        node.name,
+        dtype,
+        node.dims,
+        node,
+        feeds=frozenset().union(*(source.feeds for source in sources)),
+        data=frozenset().union(*(source.data for source in sources)),
+        is_sized=any(source.is_sized for source in sources),
+        varies=bool(SCOPE.loops),
+    )
 
 
 class ValueNeededError(UnsupportedError):

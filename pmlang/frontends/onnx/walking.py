@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from pmlang.frontends.onnx import operators  # noqa: F401  (fills the table)
 from pmlang.frontends.onnx.builder import Builder
 from pmlang.frontends.onnx.limits import MAX_DEPTH
 from pmlang.frontends.onnx.schemas import (
+    all_nodes,
     default_attributes,
     domain_of,
     full_name,
@@ -29,18 +30,7 @@ from pmlang.frontends.onnx.translation import TRANSLATORS, Operator
 from pmlang.frontends.onnx.values import Value
 from pmlang.ops.checks import SizeNeededError
 
-
-def all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
-    """The nodes, and those of their subgraphs."""
-    pending = list(nodes)
-    for node in pending:
-        yield node
-        pending += [
-            inner
-            for attribute in node.attribute
-            if attribute.type == AttributeProto.GRAPH
-            for inner in attribute.g.node
-        ]
+__all__ = ["Scope", "Walker", "all_nodes"]
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:

@@ -1,59 +1,211 @@
-"""Control flow that is decided at import: a branch is chosen, and a loop is unrolled."""
+"""Control flow. It stays in the graph if it can, and otherwise a branch is chosen or a loop is unrolled."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import onnx
 
-from pmlang.errors import LimitError, UnsupportedError
-from pmlang.frontends.onnx.limits import MAX_LENGTH, MAX_STEPS, MAX_UNROLLED_BYTES, require_at_most
+from pmlang import lang as pm
+from pmlang import ops
+from pmlang.errors import LimitError, PmlangError, ShapeError, UnsupportedError
+from pmlang.frontends.onnx import size_algebra
+from pmlang.frontends.onnx.builder import with_known_rank
+from pmlang.frontends.onnx.limits import MAX_UNROLLED_BYTES, require_at_most
+from pmlang.frontends.onnx.schemas import all_nodes
 from pmlang.frontends.onnx.translation import Operator, translates
-from pmlang.frontends.onnx.values import Value
+from pmlang.frontends.onnx.values import Value, ValueNeededError, derived
 from pmlang.ir.dtypes import BOOL, INT64
-from pmlang.lang.node import is_concrete
-from pmlang.lang.sizes import as_axis
+from pmlang.lang.node import Shape, Size, show_shape
+from pmlang.lang.scope import listed
+from pmlang.lang.sizes import as_axis, same_size
+from pmlang.lang.terms import MAX_EXTENT
+from pmlang.ops.symbolic import greatest, least
+
+Values = list[Value]
+
+
+def _first_possible(
+    op: Operator, in_graph: Sequence[Callable[[], Values]], at_import: Callable[[], Values]
+) -> Values:
+    """The results of the first translation that suits the subgraphs. Those that don't leave no trace."""
+    obstacle = None
+    for translation in in_graph:
+        try:
+            with op.builder.tentatively():
+                return translation()
+        except LimitError:
+            raise
+        except PmlangError as error:
+            obstacle = error.message.partition(", but depends on")[0]
+    try:
+        return at_import()
+    except ValueNeededError as error:
+        if obstacle and obstacle not in error.message:
+            error.message = f"{obstacle}, so {error.message}"
+        raise
+
+
+def _common_shape(one: Value, other: Value, are_equal: bool = True) -> Shape:
+    """Two values that a variable holds in turn must have one type and rank, and if `are_equal`, one shape."""
+    if one.items is not None or other.items is not None:
+        raise UnsupportedError("a graph's variable can't hold a sequence")
+    pair = f"'{one.name}' and '{other.name}'"
+    is_alike = not are_equal or all(map(size_algebra.are_alike, one.dims, other.dims))
+    if one.dtype != other.dtype or one.rank != other.rank or not is_alike:
+        raise ShapeError(f"{pair} are {' and '.join(f'{x.dtype}{show_shape(x.dims)}' for x in (one, other))}")
+    return tuple(
+        same_size(*sizes, f"the sizes of {pair}") for sizes in zip(one.dims, other.dims) if are_equal
+    )
+
+
+def _temp(op: Operator, stem: str, like: Value | None = None) -> pm.temp:
+    with listed():
+        name = op.builder.fresh(f"{next(filter(None, op.results), op.kind)}.{stem}")
+        return (
+            pm.temp(name)
+            if like is None
+            else with_known_rank(pm.temp(name, shape=like.dims, dtype=like.dtype))
+        )
+
+
+def _write(op: Operator, variable: pm.temp, value: Value) -> None:
+    node = op.builder.node(value)
+    with listed():
+        variable.write(node)
+
+
+def _flag(op: Operator, condition: Value, negated: bool = False) -> pm.Node:
+    condition = op.reshape(condition, ()) if condition.dims else condition
+    return op.builder.node(op.step(ops.elem_not, condition) if negated else condition)
+
+
+def _results(op: Operator, values: Sequence[Value]) -> Values:
+    return [op.emit(ops.tensor_copy, value, result=position) for position, value in enumerate(values)]
+
+
+def _selected(op: Operator) -> Values:
+    """Both branches, each in a loop of one trip whose exit keeps a branch that isn't taken from failing."""
+    held, branches = [_temp(op, "chosen") for _ in op.results], []
+    for name, is_then in (("else_branch", False), ("then_branch", True)):
+        is_skipped = _flag(op, op[0], is_then)
+        with op.builder.looping(0):
+            with listed():
+                pm.break_if(is_skipped)
+            branches.append(op.run_subgraph(op.attributes[name], []))
+            for variable, first, value in zip(held, branches[0], branches[-1]):
+                variable.set_shape(_common_shape(first, value), override=True)
+                _write(op, variable, value)
+    chosen = [derived(variable, pair[0].dtype, [op[0], *pair]) for variable, *pair in zip(held, *branches)]
+    return _results(op, chosen)
+
+
+def _chosen_when_bound(op: Operator) -> Values:
+    """Only the branch that is taken is compiled, so the two may differ in their sizes."""
+    (is_then,), chosen = op.builder.sizes(op[0], "its condition", is_counted=True), []
+    for one, other in zip(
+        *(op.run_subgraph(op.attributes[f"{name}_branch"], []) for name in ("then", "else"))
+    ):
+        _common_shape(one, other, are_equal=False)
+        node = pm.predicate(is_then, op.builder.node(one), op.builder.node(other))
+        node.set_shape(
+            [
+                a if a is b or (type(a) is type(b) is int and a == b) else pm.predicate(is_then, a, b)
+                for a, b in zip(one.dims, other.dims)
+            ]
+        )
+        chosen.append(replace(derived(node, one.dtype, [op[0], one, other]), is_sized=True))
+    return _results(op, chosen)
 
 
 @translates("If")
-def _if(op: Operator) -> list[Value]:
-    return op.run_subgraph(op.attributes["then_branch" if op.numbers(0, "cond")[0] else "else_branch"], [])
+def _if(op: Operator) -> Values:
+    def decided() -> Values:
+        return op.run_subgraph(
+            op.attributes["then_branch" if op.numbers(0, "cond")[0] else "else_branch"], []
+        )
+
+    if op[0].is_constant or (op[0].feeds and op[0].feeds <= op.builder.offered):
+        return decided()
+    ways = [_selected, _chosen_when_bound] if op.builder.is_data(op[0]) else [_chosen_when_bound]
+    return _first_possible(op, [partial(way, op) for way in ways], decided)
 
 
-class _Steps:
-    """Runs the steps of a loop, and refuses it as soon as it is sure to take too many."""
-
-    def __init__(self, op: Operator) -> None:
-        self._op, self._body, self._budget = op, op.attributes["body"], op.builder.expanded
-        self._bytes = self._body.ByteSize()
-        self._done = self._least_cost = 0
-
-    def run(self, inputs: Sequence[Value], total: int) -> list[Value]:
-        """The next step, of a loop that is known to have at least `total`."""
-        if total > MAX_STEPS:
-            raise LimitError(f"a loop unrolls to at most {MAX_STEPS} steps")
-        require_at_most(total * self._bytes, MAX_UNROLLED_BYTES, "the bytes of its unrolled body")
-        if self._done > 1:  # a first step is often unlike the rest
-            self._budget.foresee((total - self._done) * self._least_cost)
-        before = self._budget.spent
-        results = self._op.run_subgraph(self._body, inputs)
-        cost = self._budget.spent - before
-        self._done, self._least_cost = self._done + 1, min(self._least_cost or cost, cost)
-        return results
+# From a trip's number, the condition and the carried values, to a new condition, new values and rows.
+Trip = Callable[[Value, Value, Values], Values]
 
 
-def _stacked(op: Operator, rows: list[list[Value]], first: int) -> list[Value]:
-    """What each step gave, joined into the outputs from `first` on."""
-    count = len(op.results) - first
-    if count and not rows:
-        raise UnsupportedError("it makes no step, so the shapes of its outputs are unknown")
-    axes, backwards = (op.get(f"scan_output_{name}", [0] * count) for name in ("axes", "directions"))
-    return [
-        op.stack(column[:: -1 if backwards[k] else 1], as_axis(axes[k], column[0].rank + 1), first + k)
-        for k, column in enumerate(zip(*rows))
+def _looped(
+    op: Operator, trip: Trip, count: Size, condition: Value | None, first: Values, rows: int
+) -> tuple[Values, Value]:
+    """The carried values and then the stacked rows, and the number of trips that were made."""
+    builder = op.builder
+    first = [op.constant(0, INT64), *first]
+    held, stacks = [_temp(op, "carried", value) for value in first], [_temp(op, "rows") for _ in range(rows)]
+    for variable, value in zip(held, first):
+        _common_shape(value, value)
+        _write(op, variable, value)
+    has_exit = condition is not None
+    if has_exit and not (condition.is_constant and builder.array(condition, "its condition").all()):
+        count = pm.where(_flag(op, condition), count, 0)
+    with builder.looping(count - 1) as number:
+        current = [
+            op.step(ops.tensor_copy, derived(variable, value.dtype, [value]))
+            for variable, value in zip(held[1:], first[1:])
+        ]
+        goes_on, *results = trip(number, op.constant(True, BOOL), current)
+        lasts, new_rows = (
+            [op.step(ops.elem_add, number, 1), *results[: len(current)]],
+            results[len(current) :],
+        )
+        shapes = [_common_shape(before, after) for before, after in zip(first, lasts, strict=True)]
+        for variable, value, shape in zip(held, lasts, shapes):
+            _write(op, variable, op.step(ops.tensor_expand, value, new_shape=shape))
+        for variable, value in zip(stacks, new_rows):
+            _common_shape(value, value)
+            variable.set_shape((count, *value.dims))
+            row, at = builder.node(value), pm.indices(*value.dims)
+            with listed():
+                variable[number.node, at] = row[at]
+        if has_exit:
+            is_done = _flag(op, goes_on, negated=True)
+            with listed():
+                pm.break_if(is_done)
+    sources = [*filter(None, [*op.operands, condition]), goes_on, *results]
+    trips, *finals = [
+        derived(variable, value.dtype, sources)
+        for variable, value in zip([*held, *stacks], [*lasts, *new_rows])
     ]
+    # What an exit ends can't be computed at import within a known time.
+    return [replace(value, is_sized=value.is_sized or has_exit) for value in finals], trips
+
+
+def _unrolled(
+    op: Operator, trip: Trip, limit: int | None, condition: Value | None, carried: Values
+) -> Values:
+    """For a body that needs its trip's number at import, or changes the shapes of what it carries."""
+    budget, body_bytes = op.builder.expanded, op.attributes["body"].ByteSize()
+    rows, least_cost = [], 0
+    for number in itertools.count() if limit is None else range(limit):
+        if condition is not None and not op.builder.array(condition, "its condition").all():
+            break
+        total = number + 1 if condition is not None else MAX_EXTENT if limit is None else limit
+        require_at_most(total * body_bytes, MAX_UNROLLED_BYTES, "the bytes of its unrolled body")
+        if number > 1:  # a first trip is often unlike the rest
+            budget.foresee((total - number) * least_cost)
+        before = budget.spent
+        goes_on, *results = trip(op.constant(number, INT64), op.constant(True, BOOL), carried)
+        least_cost = min(least_cost or budget.spent - before, budget.spent - before)
+        rows.append(results[len(carried) :])
+        carried = results[: len(carried)]
+        if condition is not None:
+            condition, carried = goes_on, list(map(op.builder.settled, carried))
+    if len(op.results) > len(carried) and not rows:
+        raise UnsupportedError("it makes no trip, so the shapes of its outputs are unknown")
+    return [*carried, *(op.stack(column, 0) for column in zip(*rows))]
 
 
 def _keeps_condition(body: onnx.GraphProto) -> bool:
@@ -66,44 +218,110 @@ def _keeps_condition(body: onnx.GraphProto) -> bool:
     return body.output[0].name in (body.input[1].name, *copies)
 
 
+def _is_only_appended_to(body: onnx.GraphProto, position: int) -> bool:
+    """Whether all that a trip does with a carried sequence is to add one tensor at its end."""
+    old, new = body.input[position + 2].name, body.output[position + 1].name
+    users = [node for node in all_nodes(body.node) if old in node.input or new in node.input]
+    return [(node.op_type, len(node.input), *node.output) for node in users] == [("SequenceInsert", 2, new)]
+
+
+def _loop_in_graph(op: Operator, condition: Value | None) -> Values:
+    builder, body, given = op.builder, op.attributes["body"], op.inputs(2)
+    lists = [k for k, value in enumerate(given) if value.items is not None and _is_only_appended_to(body, k)]
+    carried = [k for k in range(len(given)) if k not in lists]
+    stacked = [*lists, *range(len(given), len(op.results))]
+
+    def trip(number: Value, goes_on: Value, current: Values) -> Values:
+        values = {k: replace(given[k], items=(), rows=None) for k in lists} | dict(zip(carried, current))
+        goes_on, *results = op.run_subgraph(body, [number, goes_on, *(values[k] for k in sorted(values))])
+        return [goes_on, *(results[k].items[0] if k in lists else results[k] for k in (*carried, *stacked))]
+
+    def run(count: Size, condition: Value | None, rows: int) -> tuple[Values, Value]:
+        return _looped(op, trip, count, condition, [given[k] for k in carried], rows)
+
+    limit = op.optional(0)
+    if limit is None and condition is None:
+        raise UnsupportedError("it has neither a number of trips nor a condition, so it never ends")
+    if limit is None:
+        count: Size = MAX_EXTENT
+    elif limit.known is not None or limit.is_constant or (stacked and condition is None):
+        count = op.sizes(0, "M")[0]
+    else:
+        count = builder.node(op.reshape(limit, ()))
+    count = count if size_algebra.is_length(count) else greatest(count, 0)
+    count = (
+        count if condition is None else least(count, MAX_EXTENT)
+    )  # exporters write 2 ** 63 - 1 for no limit
+    if stacked and condition is not None:  # a first run counts the rows, with the same random draws
+        draws, trips = builder.draws, run(count, condition, 0)[1]
+        (count,), condition = (
+            builder.sizes(replace(trips, is_sized=True), "its number of trips", is_counted=True),
+            None,
+        )
+        builder.draws = draws
+    finals = dict(zip([*carried, *stacked], run(count, condition, len(stacked))[0]))
+    results = _results(op, [finals[k] for k in sorted(finals)])
+    return [given[k].followed_by(value) if k in lists else value for k, value in enumerate(results)]
+
+
 @translates("Loop")
-def _loop(op: Operator) -> list[Value]:
-    (limit,), has_condition = op.numbers(0, "M", [None]), op.optional(1) is not None
-    condition = op.optional(1) or op.constant(True, BOOL)
-    carried, rows, steps = op.inputs(2), [], _Steps(op)
-    is_counted = not has_condition or _keeps_condition(op.attributes["body"])
-    for step in itertools.count() if limit is None else range(limit):
-        if has_condition and not op.builder.array(condition, "its condition").all():
-            break
-        total = step + 1 if not is_counted else MAX_STEPS + 1 if limit is None else limit
-        condition, *results = steps.run([op.constant(step, INT64), condition, *carried], total)
-        rows.append(results[len(carried) :])
-        carried = results[: len(carried)]
-        if not is_counted:
-            carried = [_settled(op, value) for value in carried]
-    return [*carried, *_stacked(op, rows, len(carried))]
+def _loop(op: Operator) -> Values:
+    body, condition = op.attributes["body"], op.optional(1)
+    if (
+        condition is not None
+        and condition.is_constant
+        and _keeps_condition(body)
+        and op.numbers(1, "cond")[0]
+    ):
+        condition = None
+
+    def trip(number: Value, goes_on: Value, carried: Values) -> Values:
+        return op.run_subgraph(body, [number, goes_on, *carried])
+
+    def unrolled() -> Values:
+        return _unrolled(op, trip, op.numbers(0, "M", [None])[0], condition, op.inputs(2))
+
+    return _first_possible(op, [partial(_loop_in_graph, op, condition)], unrolled)
 
 
-def _settled(op: Operator, value: Value) -> Value:
-    """A short constant as its elements, so that the next condition isn't computed from the first step."""
-    is_short = value.items is None and is_concrete(value.dims) and math.prod(value.dims) <= MAX_LENGTH
-    if value.known is not None or value.unavailable or not (value.is_constant and is_short):
-        return value
-    return op.builder.constant(op.builder.fresh(value.name), op.builder.array(value, "a carried value"))
+def _scanned(op: Operator, operands: Values) -> Values:
+    count = op.attributes["num_scan_inputs"]
+    first, scanned = operands[:-count], operands[-count:]
+    axes = [as_axis(axis, x.rank) for axis, x in zip(op.get("scan_input_axes", [0] * count), scanned)]
+    backwards = op.get("scan_input_directions") or op.get("directions", [0] * count)
+    steps, rows = scanned[0].dims[axes[0]], len(op.results) - len(first)
+    for x, axis in zip(scanned, axes):
+        steps = same_size(steps, x.dims[axis], "the lengths of the scanned inputs")
+    scanned = [
+        op.step(ops.tensor_flip, x, axis=axis) if is_back else x
+        for x, axis, is_back in zip(scanned, axes, backwards)
+    ]
+
+    def trip(number: Value, goes_on: Value, carried: Values) -> Values:
+        position = number if number.known is None else number.known.item()
+        slices = [op.step(ops.tensor_gather, x, position, axis=axis) for x, axis in zip(scanned, axes)]
+        return [goes_on, *op.run_subgraph(op.attributes["body"], [*carried, *slices])]
+
+    results = _first_possible(
+        op,
+        [lambda: _looped(op, trip, steps, None, first, rows)[0]],
+        lambda: _unrolled(op, trip, op.length(steps, "its number of steps"), None, first),
+    )
+    places = (op.get(f"scan_output_{name}", [0] * rows) for name in ("axes", "directions"))
+    for k, (axis, is_back) in enumerate(zip(*places), len(first)):
+        x = op.step(ops.tensor_flip, results[k], axis=0) if is_back else results[k]
+        order = list(range(1, x.rank))
+        order.insert(as_axis(axis, x.rank), 0)
+        results[k] = op.transpose(x, order) if order[0] else x
+    return results
 
 
 @translates("Scan")
-def _scan(op: Operator) -> list[Value]:
-    if op.opset < 9:
-        raise UnsupportedError("pmlang has Scan from opset 9")
-    count, operands = op.attributes["num_scan_inputs"], op.inputs()
-    carried, scanned, rows = operands[:-count], operands[-count:], []
-    axes = [as_axis(axis, x.rank) for axis, x in zip(op.get("scan_input_axes", [0] * count), scanned)]
-    steps = op.length(scanned[0].dims[axes[0]], "its number of steps")
-    body = _Steps(op)
-    for step in range(steps):
-        places = [steps - 1 - step if back else step for back in op.get("scan_input_directions", [0] * count)]
-        results = body.run([*carried, *map(op.pick, scanned, axes, places)], steps)
-        rows.append(results[len(carried) :])
-        carried = results[: len(carried)]
-    return [*carried, *_stacked(op, rows, len(carried))]
+def _scan(op: Operator) -> Values:
+    if op.opset >= 9:
+        return _results(op, _scanned(op, op.inputs()))
+    if op.optional(0) is not None:
+        raise UnsupportedError("pmlang has no Scan with the sequence lengths of opset 8")
+    samples = range(op.length(op[1].dims[0], "the size of its batch"))
+    results = [_scanned(op, [op.pick(x, 0, sample) for x in op.inputs(1)]) for sample in samples]
+    return [op.stack(column, 0, position) for position, column in enumerate(zip(*results))]

@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from pmlang.frontends.onnx.limits import MAX_LENGTH, require_at_most
 from pmlang.frontends.onnx.translation import Operator, translates
-from pmlang.frontends.onnx.values import Value
+from pmlang.frontends.onnx.values import Value, object_array
 from pmlang.ir.dtypes import FLOAT32, INT64
-from pmlang.lang.sizes import as_axis, same_size
+from pmlang.lang.sizes import as_axis, element_count, same_size
 
 
 def _sequence(op: Operator, items: Sequence[Value]) -> Value:
@@ -20,7 +20,11 @@ def _sequence(op: Operator, items: Sequence[Value]) -> Value:
 def _items(op: Operator) -> tuple[Value, ...]:
     if op[0].items is None:
         raise TypeError("its first input isn't a sequence")
-    return op[0].items
+    if (rows := op[0].rows) is None:
+        return op[0].items
+    count = op.length(rows.dims[0], "the length of the sequence")
+    require_at_most(count, MAX_LENGTH, "the length of the sequence")
+    return (*op[0].items, *(op.pick(rows, 0, position) for position in range(count)))
 
 
 @translates("SequenceConstruct", "SequenceEmpty")
@@ -59,11 +63,22 @@ def _at(op: Operator) -> Value:
 
 @translates("SequenceLength")
 def _length(op: Operator) -> Value:
-    return op.constant(len(_items(op)), INT64, 0)
+    rows = op[0].rows
+    count = len(_items(op)) if rows is None else rows.dims[0] + len(op[0].items or ())
+    return op.constant(object_array(count), INT64, 0)
 
 
 @translates("ConcatFromSequence")
 def _join(op: Operator) -> Value:
-    items, is_stack = _items(op), op.get("new_axis", 0)
+    rows, is_stack = op[0].rows, op.get("new_axis", 0)
+    items = _items(op) if rows is None else op[0].items or ()
     op.builder.expanded.spend(len(items))
-    return (op.stack if is_stack else op.concat)(items, as_axis(op.get("axis"), items[0].rank + is_stack), 0)
+    axis = as_axis(op.get("axis"), (items[0].rank if rows is None else rows.rank - 1) + is_stack)
+    if rows is None:
+        return (op.stack if is_stack else op.concat)(items, axis, 0)
+    rest = op.transpose(rows, (*range(1, axis + 1), 0, *range(axis + 1, rows.rank)))
+    if not is_stack:
+        rest = op.reshape(
+            rest, (*rest.dims[:axis], element_count(rest.dims[axis:][:2]), *rest.dims[axis + 2 :])
+        )
+    return op.concat([*([op.stack(items, axis)] if is_stack and items else items), rest], axis, 0)

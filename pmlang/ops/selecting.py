@@ -1,0 +1,167 @@
+"""Operators whose results have a size that depends on the data. A host step chooses the positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pmlang import lang as pm
+from pmlang.ir.dtypes import INT32, Array
+from pmlang.lang.host_steps import host_size, host_step, step
+from pmlang.lang.sizes import as_axis, element_count
+from pmlang.ops.checks import axis_sizes, same_shape
+from pmlang.ops.defining import Operand, replaced, result_indices, template
+
+Columns = tuple[Array, ...]  # vectors of integers
+
+
+@step
+def as_count(value: Any, position: int = 0) -> int:
+    """One element of an array, to serve as a size."""
+    return int(np.ravel(value)[position])
+
+
+@step
+def column_length(columns: Columns) -> int:
+    return len(columns[0])
+
+
+@step
+def column_of(columns: Columns, position: int) -> Array:
+    return columns[position].astype(INT32 if columns[position].max(initial=0) < 2**31 else np.int64)
+
+
+def _found(function: Callable[..., Columns], count: int, *operands: Any) -> list[host_step]:
+    """The first `count` columns that a step gives, which have one length."""
+    columns = host_step(function, *operands)
+    length = host_size(column_length, columns)
+    return [host_step(column_of, columns, position, shape=(length,)) for position in range(count)]
+
+
+@step
+def nonzero_places(data: Any) -> Columns:
+    return np.nonzero(np.atleast_1d(data))
+
+
+def _side_by_side(out: Operand, columns: list[host_step], axis: int) -> None:
+    """Write vectors to a matrix, in which `axis` says which vector it is."""
+    (k,) = pm.indices(*columns[0].dims)
+    result_indices(out, (len(columns), k.extent)[:: -1 if axis else 1])
+    for position, column in enumerate(columns):
+        out[(position, k)[:: -1 if axis else 1]] = pm.cast("int64", column[k])
+
+
+@template
+def nonzero(data: Operand, out: Operand) -> None:
+    """The subscripts of the elements that aren't zero, in order, with one row for each axis."""
+    _side_by_side(out, _found(nonzero_places, max(len(data.dims), 1), data), 0)
+
+
+def _along(data: Operand, axis: int | None) -> tuple[Operand, int]:
+    """An array and one of its axes. None stands for all the elements in a row."""
+    if axis is None:
+        return pm.reshape(data, (element_count(data.dims),)), 0
+    return data, as_axis(axis, len(data.dims))
+
+
+def _take(data: Operand, positions: Operand, out: Operand, axis: int) -> None:
+    at = result_indices(out, replaced(data.dims, axis, *positions.dims))
+    out[at] = data[replaced(at, axis, positions[at[axis]])]
+
+
+@template
+def compress(data: Operand, mask: Operand, out: Operand, axis: int | None = None) -> None:
+    """`np.compress`: the slices along `axis`, or else the elements, at which a vector isn't zero."""
+    axis_sizes((mask, "entries"))
+    data, axis = _along(data, axis)
+    _take(data, _found(nonzero_places, 1, mask)[0], out, axis)
+
+
+@template
+def masked_select(data: Operand, mask: Operand, out: Operand) -> None:
+    """NumPy's data[mask], for a mask that has the shape of the leading axes."""
+    rank = max(len(mask.dims), 1)
+    mask = pm.reshape(mask, same_shape(mask, data.dims[:rank], f"the start of '{data.name}'"))
+    places = _found(nonzero_places, rank, mask)
+    k, *rest = result_indices(out, (*places[0].dims, *data.dims[rank:]))
+    out[k, rest] = data[[place[k] for place in places], rest]
+
+
+@step
+def distinct_places(data: Array, axis: int, is_sorted: bool) -> Columns:
+    """Where each distinct slice first stands, how often it occurs, and which of them each slice is."""
+    _, firsts, inverse, counts = np.unique(data, True, True, True, axis if data.ndim > 1 else None)
+    order = np.arange(len(firsts)) if is_sorted else np.argsort(firsts)
+    return firsts[order], counts[order], np.argsort(order)[inverse.ravel()]
+
+
+@template
+def unique(
+    data: Operand,
+    values: Operand,
+    firsts: Operand | None = None,
+    inverse: Operand | None = None,
+    counts: Operand | None = None,
+    axis: int | None = None,
+    is_sorted: bool = True,
+) -> None:
+    """`np.unique`: the distinct elements, or slices along `axis`, sorted or in the order that they appear."""
+    data, axis = _along(data, axis)
+    places, tallies = _found(distinct_places, 2, data, axis, is_sorted)
+    _take(data, places, values, axis)
+    numbers = host_step(column_of, places.args[0], 2, shape=(data.dims[axis],))
+    for out, column in ((firsts, places), (inverse, numbers), (counts, tallies)):
+        if out is not None:
+            at = result_indices(out, column.dims)
+            out[at] = pm.cast("int64", column[at])
+
+
+def _survivors(low: Array, high: Array, candidates: Array, most: int, overlap: Any) -> list[int]:
+    """The best of the candidates, which come in order, then the best of those that it leaves, and so on."""
+    areas, kept = np.prod(high - low, axis=1), list[int]()
+    while len(candidates) and len(kept) < most:
+        best, others = candidates[0], candidates[1:]
+        sides = np.minimum(high[best], high[others]) - np.maximum(low[best], low[others])
+        shared = np.prod(np.maximum(sides, 0), axis=1)
+        with np.errstate(invalid="ignore", divide="ignore"):  # boxes without an area suppress nothing
+            candidates = others[~(shared / (areas[best] + areas[others] - shared) > overlap)]
+        kept.append(best)
+    return kept
+
+
+@step
+def surviving_boxes(
+    boxes: Array, scores: Array, most: Any, overlap: Any, least_score: Any, centred: bool
+) -> Columns:
+    first, second = boxes[..., :2], boxes[..., 2:]
+    first, second = (first - second / 2, first + second / 2) if centred else (first, second)
+    low, high, found = np.minimum(first, second), np.maximum(first, second), []
+    most = boxes.shape[1] if most is None else as_count(most)
+    for sample, kind in np.ndindex(scores.shape[:2]):
+        row = scores[sample, kind]
+        good = np.arange(len(row)) if least_score is None else np.flatnonzero(row > least_score)
+        ranked = good[np.argsort(-row[good], kind="stable")]
+        found += [(sample, kind, box) for box in _survivors(low[sample], high[sample], ranked, most, overlap)]
+    return tuple(np.array(found, np.int64).reshape(-1, 3).T)
+
+
+@template
+def non_max_suppression(
+    boxes: Operand,
+    scores: Operand,
+    out: Operand,
+    most: Operand = None,
+    overlap: Operand = 0.5,
+    least_score: Operand = None,
+    centred: bool = False,
+) -> None:
+    """The (sample, class, box) of each box that no better one of its class overlaps by more than `overlap`.
+
+    A box is two opposite corners, or if `centred` its centre and its size. Each class keeps at most `most`,
+    which score above `least_score`. The overlap is the intersection over the union.
+    """
+    samples, count, *_ = axis_sizes((boxes, "samples boxes corners"), (scores, "samples classes boxes"))
+    boxes = pm.reshape(boxes, same_shape(boxes, (samples, count, 4), "a list of boxes"))
+    _side_by_side(out, _found(surviving_boxes, 3, boxes, scores, most, overlap, least_score, centred), 1)
