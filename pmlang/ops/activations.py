@@ -40,10 +40,14 @@ def gelu(inp: Operand, out: Operand, approximate: str = "none") -> None:
     assign(out, 0.5 * inp * (1 + odd))
 
 
+def smooth_relu(x: Operand) -> Operand:
+    return pm.where(x > 0, x, 0) + pm.log1p(pm.exp(pm.where(x > 0, -x, x)))
+
+
 @template
 def softplus(inp: Operand, out: Operand) -> None:
     """log(1 + exp(x)), without overflow."""
-    assign(out, pm.where(inp > 0, inp, 0) + pm.log1p(pm.exp(pm.where(inp > 0, -inp, inp))))
+    assign(out, smooth_relu(inp))
 
 
 @template

@@ -3,29 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
 from pmlang.lang.scope import unlisted, user_source
-from pmlang.lang.sizes import same_size
+from pmlang.lang.sizes import as_tuple, same_size
 from pmlang.lang.template import give_shape
+from pmlang.ops.activations import smooth_relu
 from pmlang.ops.checks import axis_sizes, one_of, same_shape
 from pmlang.ops.defining import Operand, biased, template
 from pmlang.ops.symbolic import guarded
 
 Activation = Callable[[Operand], Operand]
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "sigmoid": pm.sigmoid,
-    "tanh": pm.tanh,
+ACTIVATIONS: dict[str, Callable[..., Operand]] = {
+    "sigmoid": lambda x: pm.sigmoid(x),
+    "tanh": lambda x: pm.tanh(x),
     "relu": lambda x: pm.maximum(x, 0),
+    "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "leakyrelu": lambda x, alpha=0.01: pm.where(x >= 0, x, alpha * x),
+    "thresholdedrelu": lambda x, alpha=1.0: pm.where(x > alpha, x, 0),
+    "scaledtanh": lambda x, alpha=1.0, beta=1.0: alpha * pm.tanh(beta * x),
+    "hardsigmoid": lambda x, alpha=0.2, beta=0.5: pm.clip(0, 1, alpha * x + beta),
+    "elu": lambda x, alpha=1.0: pm.where(x >= 0, x, alpha * pm.expm1(x)),
+    "softsign": lambda x: x / (1 + pm.abs(x)),
+    "softplus": smooth_relu,
 }
 
 
-def _activations(names: Sequence[str], count: Operand) -> list[Activation]:
-    if len(names) != count:
-        raise GraphError(f"this layer takes a list of {count} activations, not {names!r}", user_source())
-    return [_ACTIVATIONS[one_of(name, _ACTIVATIONS, "an activation")] for name in names]
+def _activation(name: str, *settings: float) -> Activation:
+    function = ACTIVATIONS[one_of(name, ACTIVATIONS, "an activation")]
+    return lambda x: function(x, *settings)
+
+
+def _activations(chosen: Sequence[Any], count: Operand) -> list[Activation]:
+    """Each is a name, or a tuple of a name, an alpha and perhaps a beta."""
+    if len(chosen) != count:
+        raise GraphError(f"this layer takes a list of {count} activations, not {chosen!r}", user_source())
+    return [_activation(*as_tuple(choice)) for choice in chosen]
 
 
 def _limited(value: Operand, limit: float | None) -> Operand:
@@ -105,7 +121,7 @@ def rnn(
     h: Operand,
     lengths: Operand = None,
     reverse: bool = False,
-    activations: Sequence[str] = ("tanh",),
+    activations: Sequence[Any] = ("tanh",),
     limit: float | None = None,
 ) -> None:
     """h = tanh(w @ x[t] + r @ h + biases). `bias` holds those of `w`, then those of `r`, or is None."""
@@ -124,7 +140,7 @@ def gru(
     h: Operand,
     lengths: Operand = None,
     reverse: bool = False,
-    activations: Sequence[str] = ("sigmoid", "tanh"),
+    activations: Sequence[Any] = ("sigmoid", "tanh"),
     limit: float | None = None,
     reset_after: bool = False,
 ) -> None:
@@ -152,11 +168,15 @@ def lstm(
     c: Operand,
     lengths: Operand = None,
     reverse: bool = False,
-    activations: Sequence[str] = ("sigmoid", "tanh", "tanh"),
+    activations: Sequence[Any] = ("sigmoid", "tanh", "tanh"),
     limit: float | None = None,
     peepholes: Operand = None,
+    coupled: bool = False,
 ) -> None:
-    """Long short-term memory, with the gates in the order input, output, forget, cell."""
+    """Long short-term memory, with the gates in the order input, output, forget, cell.
+
+    If `coupled`, the forget gate is 1 less the input gate.
+    """
     open_gate, squash_input, squash_output = _activations(activations, 3)
     layer = _Layer(4, x, w, r, bias, [h0, c0], lengths)
     if peepholes is not None:
@@ -169,9 +189,9 @@ def lstm(
             total = total if peepholes is None else total + seen * peepholes[layer.row(gate)]
             return open_gate(_limited(total, limit))
 
-        new = opening(2, cell) * cell + opening(0, cell) * squash_input(
-            _limited(layer.gate(t, state, 3), limit)
-        )
+        taken = opening(0, cell)
+        kept = 1 - taken if coupled else opening(2, cell)
+        new = kept * cell + taken * squash_input(_limited(layer.gate(t, state, 3), limit))
         return [opening(1, new) * squash_output(new), new]
 
     layer.run(step, reverse, y, h, c)

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from pmlang import lang as pm
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
 from pmlang.lang.element_types import cast_like
 from pmlang.lang.node import Size
-from pmlang.lang.sizes import as_axis, as_tuple, same_size
-from pmlang.ops.checks import at_least, one_of, require_rank, same_shape
-from pmlang.ops.defining import Operand, declared_dtype, replaced, result_indices, template
+from pmlang.lang.scope import unlisted
+from pmlang.lang.sizes import as_axis, as_tuple, element_count, same_size
+from pmlang.ops.checks import at_least, axis_sizes, one_of, per_channel, per_group, require_rank, same_shape
+from pmlang.ops.defining import Operand, biased, declared_dtype, replaced, result_indices, template
 from pmlang.ops.symbolic import all_of, guarded
-from pmlang.ops.windows import IMAGE_AXES
+from pmlang.ops.windows import IMAGE_AXES, per_axis, slides
 
+_MAX_SAMPLES = 8192  # along one side of a bin; a wider one is sampled more thinly
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}
 # Rounding n / d, as (2 * n + a * d + b) // (2 * d).
 _ROUNDINGS = {"floor": (0, 0), "ceil": (2, -1), "round_prefer_floor": (1, -1), "round_prefer_ceil": (1, 0)}
@@ -137,3 +141,108 @@ def grid_sample(
     inside = all_of((place >= 0) & (place < size) for place, size in zip(places, image))
     value = pm.where(inside, data[n, c, places], 0)
     out[n, c, at] = pm.sum(taps, value * reduce(operator.mul, weights)) if taps else value
+
+
+def _corners(point: Operand, size: Size) -> list[tuple[Operand, Operand]]:
+    """The positions on each side of a point on an axis, and their shares."""
+    below = pm.floor(point)
+    place = pm.cast("int32", pm.clip(-2, size, below))
+    return [(place, 1 - (point - below)), (place + 1, point - below)]
+
+
+def _shares(data: Operand, first: Sequence[Operand], points: Sequence[Operand]) -> list[Operand]:
+    """The terms of linear interpolation along the axes after `first`, with zeros around the image."""
+    image, terms = data.dims[len(first) :], []
+    for corner in itertools.product(*map(_corners, points, image)):
+        places, weights = zip(*corner)
+        inside = all_of((place >= 0) & (place < size) for place, size in zip(places, image))
+        terms.append(pm.where(inside, data[first, places] * reduce(operator.mul, weights), 0))
+    return terms
+
+
+@template
+def roi_align(
+    data: Operand,
+    boxes: Operand,
+    owners: Operand,
+    out: Operand,
+    size: Any = 1,
+    scale: float = 1.0,
+    samples: int = 0,
+    mode: str = "avg",
+    aligned: bool = True,
+) -> None:
+    """Each box (x1, y1, x2, y2), times `scale`, of the image that `owners` names, as a grid of `size` bins.
+
+    A bin is the mean of `samples` by `samples` points, or for 0, of about one for each pixel. The mode "max"
+    takes the greatest term of their interpolations, as ONNX does. If `aligned`, pixels are centred on halves.
+    """
+    one_of(mode, ("avg", "max"), "roi_align's mode")
+    _, channels, *image = require_rank(data, 4, 4, "(batch, channels, rows, columns)")
+    count, _ = same_shape(boxes, (*axis_sizes((owners, "boxes")), 4), "a list of boxes")
+    r, c, *bins = result_indices(out, (count, channels, *per_axis(size, 2, "size", 1)), "rcyx")
+    taps, counts, points, limits = [], [], [], []
+    for edge, place, length in zip((1, 0), bins, image):
+        start, end = (boxes[r, side] * scale - 0.5 * aligned for side in (edge, edge + 2))
+        width = (end - start if aligned else pm.maximum(end - start, 1)) / place.extent
+        counts.append(samples or pm.cast("int32", pm.clip(0, _MAX_SAMPLES, pm.ceil(width))))
+        taps.append(pm.index(0, counts[-1] - 1))
+        point = (
+            start
+            + _real(place, data) * width
+            + (_real(taps[-1], data) + 0.5) * width / _real(counts[-1], data)
+        )
+        limits += [point >= -1, point <= length]
+        points.append(pm.clip(0, length - 1, point))
+    terms, total = _shares(data, (owners[r], c), points), counts[0] * counts[1]
+    if mode == "max":
+        out[r, c, bins] = pm.where(
+            total > 0, pm.max(taps, pm.where(all_of(limits), reduce(pm.maximum, terms), 0)), 0
+        )
+    else:
+        value = pm.sum(taps, pm.where(all_of(limits), reduce(operator.add, terms), 0))
+        out[r, c, bins] = value / _real(pm.maximum(total, 1), data)
+
+
+@template
+def deform_conv(
+    data: Operand,
+    w: Operand,
+    offsets: Operand,
+    bias: Operand | None,
+    mask: Operand | None,
+    out: Operand,
+    stride: Any = 1,
+    pad: Any = 0,
+    dilation: Any = 1,
+    groups: Size = 1,
+    offset_groups: Size = 1,
+) -> None:
+    """`conv`, with each tap moved by its `offsets` and scaled by its `mask`. `bias` and `mask` may be None.
+
+    The channels of `offsets` are (offset group, *taps, axis), and those of `mask` (offset group, *taps).
+    """
+    batch, channels, *image = require_rank(data, 3, None, IMAGE_AXES)
+    filters, depth, *kernel = require_rank(w, len(data.dims), len(data.dims), "(filters, channels, *taps)")
+    depth = same_size(
+        depth, per_group(channels, groups, "channels"), "the channels of a group and of a filter"
+    )
+    axes, rank = slides(image, kernel, stride, pad, dilation), len(image)
+    with unlisted():
+        count = offset_groups * element_count(tuple(kernel))
+        batch, _, *grid = same_shape(
+            offsets, (batch, count * rank, *(axis.steps for axis in axes)), "the taps' moves"
+        )
+        batch = batch if mask is None else same_shape(mask, (batch, count, *grid), "the taps' weights")[0]
+    n, o, *steps = result_indices(out, (batch, per_channel(bias, filters), *grid), "no")
+    c, k, *taps = pm.indices(channels, depth, *kernel, names="ck")
+    tap = c // per_group(channels, offset_groups, "channels", "offset_groups")
+    for index in taps:
+        tap = tap * index.extent + index
+    places = [axis.position(step, index) for axis, step, index in zip(axes, steps, taps)]
+    points = [_real(place, data) + offsets[n, tap * rank + axis, steps] for axis, place in enumerate(places)]
+    value = reduce(operator.add, _shares(data, (n, c), points))
+    columns = pm.temp("columns", shape=(batch, channels, *kernel, *grid))
+    columns[n, c, taps, steps] = value if mask is None else value * mask[n, tap, steps]
+    channel = o // per_group(filters, groups, "filters") * depth + k
+    out[n, o, steps] = biased(pm.sum([k, *taps], columns[n, channel, taps, steps] * w[o, k, taps]), bias, o)

@@ -10,9 +10,10 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang.ir.dtypes import INT32, Array
 from pmlang.lang.host_steps import host_size, host_step, step
-from pmlang.lang.sizes import as_axis, element_count
+from pmlang.lang.sizes import as_axis, element_count, same_size
+from pmlang.lang.variables import as_dtype
 from pmlang.ops.checks import axis_sizes, same_shape
-from pmlang.ops.defining import Operand, replaced, result_indices, template
+from pmlang.ops.defining import Operand, assign, replaced, result_indices, template
 
 Columns = tuple[Array, ...]  # vectors of integers
 
@@ -165,3 +166,16 @@ def non_max_suppression(
     samples, count, *_ = axis_sizes((boxes, "samples boxes corners"), (scores, "samples classes boxes"))
     boxes = pm.reshape(boxes, same_shape(boxes, (samples, count, 4), "a list of boxes"))
     _side_by_side(out, _found(surviving_boxes, 3, boxes, scores, most, overlap, least_score, centred), 1)
+
+
+@step
+def reinterpreted(data: Any, source: str, to: str) -> Array:
+    return np.array(data, as_dtype(source)).view(as_dtype(to))
+
+
+@template
+def bit_cast(data: Operand, out: Operand, source: Any = "float32", to: Any = "int32") -> None:
+    """The bits of values of the type `source`, read as those of `to`. A host step keeps even a NaN's."""
+    source, to = as_dtype(source), as_dtype(to)
+    same_size(source.itemsize, to.itemsize, "the bytes of the two types")
+    assign(out, host_step(reinterpreted, data, source.name, to.name, shape=data.dims))

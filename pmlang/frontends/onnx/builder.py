@@ -15,7 +15,7 @@ from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, PmlangError, UnsupportedError
 from pmlang.frontends.onnx.limits import MAX_EVALUATED, MAX_LENGTH, MAX_NODES, Budget, require_at_most
-from pmlang.frontends.onnx.reading import MissingDataError, read_tensor, stored_dtype
+from pmlang.frontends.onnx.reading import MissingDataError, lacks_data, read_tensor, stored_dtype
 from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError, derived
 from pmlang.ir.counting import executions
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, DType
@@ -75,6 +75,9 @@ class Builder:
         value = Value(name, stored_dtype(tensor), tuple(tensor.dims), stored_type=tensor.data_type)
         if not is_wanted:
             value.unavailable = "the model was imported with load_weights=False"
+            return value
+        if lacks_data(tensor):
+            value.unavailable = f"the file has no data for '{name}'"
             return value
         try:
             value.known = read_tensor(tensor, self.path)
@@ -266,7 +269,8 @@ class Builder:
         self.size_feeds |= value.feeds
         node, places = self.node(value), list(np.ndindex(*value.dims))
         if value.dtype.kind in "biu" and (self.is_data(value) or (is_counted and value.data)):
-            return [host_size(as_count, node, position) for position in range(len(places))]
+            with listed():
+                return [host_size(as_count, node, position) for position in range(len(places))]
         return [pm.var_index(node, list(place)) if place else node.latest for place in places]
 
 

@@ -102,8 +102,8 @@ def import_model(
     `states` has initializers that must be states, each with the value that a call leaves in it, if any.
     `offered` has the inputs that the caller would rather build in than leave to decide a branch.
     """
+    model = _with_known_opset(model)
     source = model.graph
-    _require_known_opset(model)
     with detached(), uncollected():
         graph = Node(
             name=name, op_name=source.name or name, outputs=[declared.name for declared in source.output]
@@ -129,17 +129,24 @@ def import_model(
     return graph
 
 
-def _require_known_opset(model: onnx.ModelProto) -> None:
+def _with_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     opset, last = opsets_of(model).get(""), onnx.defs.onnx_opset_version()
     own = {node.op_type for node in model.graph.node if not domain_of(node)}
     if opset is None or not own:
-        return
+        return model
+    if opset > last:
+        raise UnsupportedError(f"the model has opset {opset}, and pmlang reads opsets up to {last}")
     # An early opset will do if its operators haven't changed by the first one that we follow.
     known = [kind for kind in own if onnx.defs.has(kind, FIRST_OPSET)] if opset < FIRST_OPSET else []
-    if opset > last or any(onnx.defs.get_schema(kind, FIRST_OPSET).since_version > opset for kind in known):
+    if all(onnx.defs.get_schema(kind, FIRST_OPSET).since_version <= opset for kind in known):
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, FIRST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        cause = str(error).rpartition("failed: ")[2]
         raise UnsupportedError(
-            f"the model has opset {opset}, and pmlang reads opsets {FIRST_OPSET} to {last}"
-        )
+            f"ONNX can't convert the model from opset {opset} to {FIRST_OPSET}: {cause}"
+        ) from None
 
 
 def _updated_inputs(source: onnx.GraphProto) -> dict[str, str]:

@@ -83,6 +83,13 @@ def _has_damaged_text(model: onnx.ModelProto) -> bool:
     return bytes in map(type, names)
 
 
+def lacks_data(tensor: TensorProto) -> bool:
+    """Whether it has only a shape, as in the workloads that hardware designers share."""
+    lists = (tensor.float_data, tensor.int32_data, tensor.int64_data, tensor.double_data, tensor.uint64_data)
+    is_empty = not any(lists) and not tensor.external_data and not tensor.raw_data
+    return is_empty and min(tensor.dims, default=1) > 0
+
+
 def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
     dtype = stored_dtype(tensor)
     try:

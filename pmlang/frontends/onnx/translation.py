@@ -143,6 +143,20 @@ class Operator:
     def step(self, template: type[Template], *operands: Any, **settings: Any) -> Value:
         return self.emit(template, *operands, result=None, **settings)
 
+    def select(
+        self, template: type[Template], operands: Sequence[Any], dtypes: Sequence[DType], **settings: Any
+    ) -> list[Value]:
+        """Add a template that has host steps, whose results are the node's first outputs."""
+        results = self.emit_many(template, operands, list(enumerate(dtypes)), **settings)
+        for result in results:
+            self.builder.count_rows(result)
+        return results
+
+    def draw(self, template: type[Template], shape: Sequence[Size]) -> Value:
+        """Random numbers, which are new on each call and each trip."""
+        seed, stream = self.builder.random_key(self.get("seed"))
+        return self.step(template, seed, stream=stream, shape=tuple(shape), to_type=FLOAT32)
+
     def cast(self, x: Value, dtype: DType, result: int | None = None) -> Value:
         if x.dtype == dtype:
             return x

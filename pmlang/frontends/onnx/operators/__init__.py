@@ -7,6 +7,8 @@ from pmlang.frontends.onnx.operators import (  # noqa: F401
     images,
     indexing,
     layers,
+    quantized,
     sequences,
     shapes,
+    signals,
 )

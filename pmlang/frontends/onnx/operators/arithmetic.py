@@ -17,7 +17,7 @@ from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import MAX_FOLDED, Value
 from pmlang.ir.dtypes import BOOL, INT64, DType, is_float
 from pmlang.lang import Template
-from pmlang.lang.sizes import broadcast_shape, matmul_shape
+from pmlang.lang.sizes import broadcast_shape, matmul_shape, same_size
 from pmlang.ops.defining import as_axes
 from pmlang.ops.symbolic import choose, greatest, is_equal, least
 
@@ -118,6 +118,20 @@ def _variadic(op: Operator) -> Value:
 @translates("Cast", "CastLike")
 def _cast(op: Operator) -> Value:
     return op.cast(op[0], dtype_of(op.get("to"), "its result") if op.kind == "Cast" else op[1].dtype, 0)
+
+
+@translates("BitCast")
+def _bit_cast(op: Operator) -> Value:
+    x, dtype = op[0], dtype_of(op.get("to"), "its result")
+    same_size(x.dtype.itemsize, dtype.itemsize, "the bytes of an element before and after")
+    if x.dtype.kind in "biu" and dtype.kind in "biu":
+        return op.cast(x, dtype, 0)
+    return op.select(ops.bit_cast, [x], [dtype], source=x.dtype.name, to=dtype.name)[0]
+
+
+@translates("Det")
+def _det(op: Operator) -> Value:
+    return op.emit(ops.det, op[0])
 
 
 @translates("IsNaN")

@@ -138,6 +138,28 @@ def _grid_sample(op: Operator) -> Value:
     )
 
 
+@translates("RoiAlign")
+def _roi_align(op: Operator) -> Value:
+    coordinates = op.get("coordinate_transformation_mode", "half_pixel" if op.opset >= 16 else "")
+    settings = {
+        "size": (op.get("output_height", 1), op.get("output_width", 1)),
+        "scale": op.get("spatial_scale", 1.0),
+        "samples": op.get("sampling_ratio", 0),
+        "mode": op.get("mode", "avg"),
+        "aligned": coordinates == "half_pixel",
+    }
+    return op.emit(ops.roi_align, op.widened(), op.widened(1), op[2], to_type=op[0].dtype, **settings)
+
+
+@translates("DeformConv")
+def _deform_conv(op: Operator) -> Value:
+    operands = op.widened(), op[1], op.widened(2), op.optional(3), op.optional(4)
+    settings = {"groups": op.get("group", 1), "offset_groups": op.get("offset_group", 1)}
+    return op.emit(
+        ops.deform_conv, *operands, to_type=op[0].dtype, **settings, **_geometry(op, op[1].dims[2:])
+    )
+
+
 def _ratio(number: float) -> Fraction:
     """The simplest fraction that a float32 stands for, so that positions are exact on every target."""
     for limit in (2**8, 2**12, 2**16):

@@ -56,6 +56,13 @@ def _insert(op: Operator) -> Value:
     return _sequence(op, [*items[:position], op[1], *items[position:]])
 
 
+@translates("SequenceErase")
+def _erase(op: Operator) -> Value:
+    items = list(_items(op))
+    del items[op.numbers(1, "position", [-1])[0]]
+    return _sequence(op, items)
+
+
 @translates("SequenceAt")
 def _at(op: Operator) -> Value:
     return _items(op)[op.numbers(1, "position")[0]]

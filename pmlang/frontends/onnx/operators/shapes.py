@@ -89,7 +89,9 @@ def _range(op: Operator) -> Value:
     (start,), (limit,), (step,) = (op.sizes(k, what) for k, what in enumerate(("start", "limit", "delta")))
     dtype, span = op[0].dtype, size_algebra.subtract(limit, start)
     if is_float(dtype):
-        count: Size = pm.ceil(span / step) if isinstance(span / step, Node) else math.ceil(span / step)
+        count: Size = (
+            pm.cast(INT64, pm.ceil(span / step)) if isinstance(span / step, Node) else math.ceil(span / step)
+        )
     else:
         count = span if is_number(step, 1) else ceil_div(span, step)
     count = count if is_length(count) else greatest(count, 0)
@@ -251,13 +253,14 @@ def _space_to_depth(op: Operator) -> Value:
 
 @translates("Dropout")
 def _dropout(op: Operator) -> list[Value | None]:
-    is_training = op.numbers(2, "training_mode", [False])[0]
-    if is_training and op.numbers(1, "ratio", [0.5])[0]:
-        raise UnsupportedError(
-            "in training mode it draws random numbers, which pmlang doesn't; export the model in eval mode"
-        )
-    kept = op.constant(1, op[0].dtype if op.opset < 10 else BOOL)
-    return [op.emit(ops.dropout, op[0]), _expand(op, kept, op[0].dims, 1) if op.wants(1) else None]
+    x, is_training = op[0], op.scalar(2, False)
+    if not is_training:
+        kept = op.constant(1, x.dtype if op.opset < 10 else BOOL)
+        return [op.emit(ops.dropout, x), _expand(op, kept, x.dims, 1) if op.wants(1) else None]
+    ratio = op.step(ops.elem_where, op[2], op.optional(1) or 0.5, 0, to_type=FLOAT32)
+    kept = op.emit(ops.elem_less_equal, ratio, op.draw(ops.random_uniform, x.dims), to_type=BOOL, result=1)
+    scale = op.step(ops.reciprocal, op.step(ops.elem_sub, op.constant(1, FLOAT32), ratio))
+    return [op.emit(ops.elem_where, kept, op.step(ops.elem_mul, x, scale), 0, to_type=x.dtype), kept]
 
 
 @translates("OptionalHasElement")
