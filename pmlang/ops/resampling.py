@@ -181,27 +181,33 @@ def roi_align(
     _, channels, *image = require_rank(data, 4, 4, "(batch, channels, rows, columns)")
     count, _ = same_shape(boxes, (*axis_sizes((owners, "boxes")), 4), "a list of boxes")
     r, c, *bins = result_indices(out, (count, channels, *per_axis(size, 2, "size", 1)), "rcyx")
-    taps, counts, points, limits = [], [], [], []
-    for edge, place, length in zip((1, 0), bins, image):
-        start, end = (boxes[r, side] * scale - 0.5 * aligned for side in (edge, edge + 2))
-        width = (end - start if aligned else pm.maximum(end - start, 1)) / place.extent
-        counts.append(samples or pm.cast("int32", pm.clip(0, _MAX_SAMPLES, pm.ceil(width))))
-        taps.append(pm.index(0, counts[-1] - 1))
-        point = (
-            start
-            + _real(place, data) * width
-            + (_real(taps[-1], data) + 0.5) * width / _real(counts[-1], data)
-        )
-        limits += [point >= -1, point <= length]
-        points.append(pm.clip(0, length - 1, point))
-    terms, total = _shares(data, (owners[r], c), points), counts[0] * counts[1]
-    if mode == "max":
-        out[r, c, bins] = pm.where(
-            total > 0, pm.max(taps, pm.where(all_of(limits), reduce(pm.maximum, terms), 0)), 0
-        )
-    else:
-        value = pm.sum(taps, pm.where(all_of(limits), reduce(operator.add, terms), 0))
-        out[r, c, bins] = value / _real(pm.maximum(total, 1), data)
+    starts, ends = ([boxes[r, side] * scale - 0.5 * aligned for side in pair] for pair in ((1, 0), (3, 2)))
+    sides = [end - start if aligned else pm.maximum(end - start, 1) for start, end in zip(starts, ends)]
+    widths = [side / place.extent for side, place in zip(sides, bins)]
+    counts = [samples or pm.cast("int32", pm.clip(0, _MAX_SAMPLES, pm.ceil(width))) for width in widths]
+    fold, join = (pm.max, pm.maximum) if mode == "max" else (pm.sum, operator.add)
+
+    def sample(*taps: Operand) -> Operand:
+        points = [
+            start + _real(place, data) * width + (_real(tap, data) + 0.5) * width / _real(number, data)
+            for start, place, width, tap, number in zip(starts, bins, widths, taps, counts)
+        ]
+        is_near = all_of((point >= -1) & (point <= length) for point, length in zip(points, image))
+        points = [pm.clip(0, length - 1, point) for point, length in zip(points, image)]
+        return pm.where(is_near, reduce(join, _shares(data, (owners[r], c), points)), 0)
+
+    if samples:
+        taps = pm.indices(samples, samples)
+        value = fold(list(taps), sample(*taps))
+    else:  # as many trips as the largest box needs
+        held = pm.temp("held", shape=out.dims)
+        with pm.loop(0, pm.max([r], counts[0]) - 1) as y, pm.loop(0, pm.max([r], counts[1]) - 1) as x:
+            old, new = held[r, c, bins], sample(y, x)
+            held[r, c, bins] = pm.where(
+                (y < counts[0]) & (x < counts[1]), pm.where(y + x > 0, join(old, new), new), old
+            )
+        value = held[r, c, bins]
+    out[r, c, bins] = value if mode == "max" else value / _real(pm.maximum(counts[0] * counts[1], 1), data)
 
 
 @template

@@ -5,7 +5,7 @@ import onnx
 from pmlang.frontends.onnx.schemas import has_body
 from pmlang.frontends.onnx.translation import TRANSLATORS
 
-_CLASSICAL = "ai.onnx.ml."
+_DOMAINS = ("ai.onnx.ml", "com.microsoft", "qonnx.custom_op.general")
 
 
 def support_table() -> str:
@@ -14,8 +14,11 @@ def support_table() -> str:
     expanded = {name for name in others if has_body(schemas[name])}
     rows = {
         "Translated": schemas.keys() & TRANSLATORS.keys(),
-        "Translated, from `ai.onnx.ml`": {
-            name.removeprefix(_CLASSICAL) for name in TRANSLATORS if _CLASSICAL in name
+        **{
+            f"Translated, from `{domain}`": {
+                name.rpartition(".")[2] for name in TRANSLATORS if domain in name
+            }
+            for domain in _DOMAINS
         },
         "Expanded from ONNX's own definition, if that uses only the above": expanded,
         "Refused": others - expanded,

@@ -137,13 +137,12 @@ class Builder:
     def random_key(self, seed: float | None) -> tuple[Value, Value]:
         """A seed and a stream that differ for each operator, trip and call."""
         self.draws += 1
-        key: Any = np.uint32(zlib.crc32(repr((seed, self.draws)).encode()))
+        key: Any = zlib.crc32(repr((seed, self.draws)).encode())
         for counter in self._counters:
-            key = key * np.uint32(_GOLDEN) + pm.cast(UINT32, counter)
+            key = pm.cast(UINT32, key) * _GOLDEN + pm.cast(UINT32, counter)
         self._calls.feeds = self._calls.data = frozenset([self._calls.name])
-        return derived(key, UINT32, []) if self._counters else self.constant(
-            self.fresh("seed"), key
-        ), self._calls
+        mixed = derived(key, UINT32, []) if self._counters else self.constant(self.fresh("seed"), key, UINT32)
+        return mixed, self._calls
 
     def count_call(self) -> None:
         if isinstance(calls := self._calls.node, pm.state):

@@ -29,3 +29,13 @@ def theirs(model, **feeds):
 
 def floats(*values):
     return np.array(values, np.float32)
+
+
+def agree(model, target, *calls, tolerance=1e-5):
+    """One compiled import gives ONNX Runtime's results, shapes and types for each set of feeds."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    compiled = pm.compile(pm.from_onnx(model), target=target)
+    for feeds in calls:
+        for got, expected in zip(compiled(feeds).values(), session.run(None, feeds), strict=True):
+            np.testing.assert_allclose(got, expected, tolerance, tolerance, strict=True)
+    return compiled

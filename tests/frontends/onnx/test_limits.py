@@ -27,7 +27,7 @@ VAST = {
     "fed shape": "g (float[1] x, int64[100000000] s) => (float y) { y = Reshape(x, s) }",
     "computed size": f"{PAIR} {{ a = ConstantOfShape {ONE} (square) n = ReduceSum(a) y = Expand(x, n) }}",
     "functions": f"{PAIR} {{ y = local.f0(x) }} {DOUBLING} {function(30, 'q = Neg(p)')}",
-    "nested loops": f"{PAIR} {{ y = {loop('a', loop('b', 'Identity(b0)'))} }}",
+    "nested loops": f"{PAIR} {{ y = {loop('a', loop('b', 'Concat<axis=0>(b0, x)'))} }}",
     "endless loop": f"{PAIR} {{ y = {loop('a', 'Neg(a0)', 'most, yes')} }}",
 }
 

@@ -85,10 +85,10 @@ def test_float16_weights_and_an_initializer_listed_as_an_input():
     ("text", "opset", "error", "message"),
     [
         (
-            VECTOR + "{ a = Det(x) b = Unique(a) y = local.Own(b) }",
+            VECTOR + "{ a = Optional(x) b = StringSplit(a) y = local.Own(b) }",
             18,
             pm.UnsupportedError,
-            "Det, Unique, local.Own",
+            "Optional, StringSplit, local.Own",
         ),
         (VECTOR + "{ y = Add(x, x) }", 6, pm.UnsupportedError, "opset 6"),
         (VECTOR + "{ y = Relu<slope=2.0>(x) }", 18, pm.UnsupportedError, "no attribute 'slope'"),
@@ -97,10 +97,10 @@ def test_float16_weights_and_an_initializer_listed_as_an_input():
         (VECTOR + "{ a = Relu(y) y = Relu(a) }", 18, pm.FileFormatError, "depends on itself"),
         (VECTOR + "{ y = Squeeze(x) }", 18, pm.UnsupportedError, "dimension 'n'.*shapes="),
         (
-            "g (float[a, b] x) => (float y) <int64[1] k = {1}> {c = Concat<axis=1>(x, x) y, i = TopK(c, k)}",
+            "g (float[a, b] x) => (float y) <int64[1] k = {1}> {c = Concat<axis=1>(x, x) y = SplitToSequence<axis=1>(c)}",
             18,
             pm.UnsupportedError,
-            "TopK 'y'.*the named dimension 'b';",
+            "SplitToSequence 'y'.*the named dimension 'b';",
         ),
         (
             "g (float[2] x, int64[1] a) => (float y) { y = Squeeze(x, a) }",

@@ -148,6 +148,8 @@ def _looped(
     for variable, value in zip(held, first):
         _common_shape(value, value)
         _write(op, variable, value)
+    if isinstance(count, int):
+        require_at_most(count, MAX_EXTENT, "its number of trips")
     has_exit = condition is not None
     if has_exit and not (condition.is_constant and builder.array(condition, "its condition").all()):
         count = pm.where(_flag(op, condition), count, 0)

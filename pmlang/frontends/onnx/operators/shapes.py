@@ -17,7 +17,7 @@ from pmlang.frontends.onnx.size_algebra import from_start, is_length, quotient
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import MAX_FOLDED, Value, object_array
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT64, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT64, is_float
 from pmlang.lang import Node
 from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis, checked_size, element_count, same_size
@@ -84,8 +84,23 @@ def _eye(op: Operator) -> Value:
     return op.emit(ops.triangle, upper, upper=False, diagonal=op.get("k", 0))
 
 
+def _range_of_data(op: Operator) -> Value:
+    """Only its length is a size. Its start and its step stay data."""
+    dtype, first, last, step = op[0].dtype, *(op.reshape(op.widened(k), ()) for k in range(3))
+    span = op.step(
+        ops.elem_div,
+        op.step(ops.elem_sub, last, first),
+        step,
+        to_type=step.dtype if is_float(dtype) else FLOAT64,
+    )
+    (count,) = op.builder.sizes(op.step(ops.elem_ceil, op.step(ops.relu, span), to_type=INT64), "its length")
+    return op.emit(ops.arange, start=first, step=step, count=count, dtype=first.dtype.name, to_type=dtype)
+
+
 @translates("Range")
 def _range(op: Operator) -> Value:
+    if any(map(op.builder.is_data, op.inputs())):
+        return _range_of_data(op)
     (start,), (limit,), (step,) = (op.sizes(k, what) for k, what in enumerate(("start", "limit", "delta")))
     dtype, span = op[0].dtype, size_algebra.subtract(limit, start)
     if is_float(dtype):
