@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
+from scipy import stats
 
 import pmlang as pm
 from pmlang import onnx_backend
@@ -16,6 +17,11 @@ from tests.frontends.onnx.small_models import model_of
 SINCE_CORRECTED = (
     r"maxunpool_export_with_output_shape|qlinearmatmul_.D_int8|downsample_scales_.*_align_corners"
 )
+# These expect NumPy's own draws, where ONNX leaves the generator open.
+RANDOM = r"bernoulli|training_dropout(_default)?(_mask)?$"
+# These expect a rounding error of NumPy's float32 transform, twice their tolerance, where the result is 0.
+INEXACT = r"test_dft_inverse"
+SLOW_TARGETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "gpu")]
 
 
 @cache
@@ -60,6 +66,7 @@ def outcome(case, target):
 
 
 def check_cases(cases, target, least_passed):
+    cases = [case for case in cases if not re.search(f"{RANDOM}|{INEXACT}", case.name)]
     outcomes = {case.name: outcome(case, target) for case in cases}
     assert [name for name, result in outcomes.items() if result == "wrong"] == []
     assert list(outcomes.values()).count("passed") >= least_passed
@@ -74,7 +81,39 @@ def test_every_fifth_node_case():
 @pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
 def test_all_node_cases(target):
     """The count is that of onnx 1.24, and of lavapipe for the GPU."""
-    check_cases(plain_tensor_cases(), target, 1904)
+    check_cases(plain_tensor_cases(), target, 1964)
+
+
+def cases_like(pattern):
+    return [case for case in plain_tensor_cases() if re.search(pattern, case.name)]
+
+
+@pytest.mark.parametrize("target", ["reference", *SLOW_TARGETS])
+def test_the_random_cases_have_the_right_distribution(target):
+    for case in cases_like(RANDOM):
+        ((inputs, expected),), prepared = case.data_sets, onnx_backend.prepare(case.model, target=target)
+        runs = [np.array(column) for column in zip(*(prepared.run(inputs) for _ in range(100)))]
+        assert [(run.dtype, run.shape[1:]) for run in runs] == [
+            (array.dtype, array.shape) for array in expected
+        ]
+        if "dropout" in case.name:
+            chance, is_one = np.full(inputs[0].shape, 1 - inputs[1]), runs[0] != 0
+            np.testing.assert_allclose(runs[0], is_one * inputs[0] / chance, 1e-6)
+            assert len(runs) == 1 or (runs[1] == is_one).all()
+        else:  # the expanded form compares the other way
+            chance, is_one = 1 - inputs[0] if "expanded" in case.name else inputs[0], runs[0] == 1
+            assert (runs[0] == is_one).all()
+        assert stats.binom.cdf(is_one.sum(0), 100, chance).min() > 1e-5
+        assert stats.binom.sf(is_one.sum(0) - 1, 100, chance).min() > 1e-5
+
+
+@pytest.mark.parametrize("target", ["reference", *SLOW_TARGETS])
+def test_the_inverse_transforms_match_the_exact_result(target):
+    for case in cases_like(INEXACT):
+        ((inputs, _),) = case.data_sets
+        exact = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
+        (got,) = onnx_backend.prepare(case.model, target=target).run(inputs)
+        np.testing.assert_allclose(got, np.stack([exact.real, exact.imag], -1), case.rtol, case.atol)
 
 
 def test_a_fed_axis_may_change_between_runs():

@@ -17,7 +17,7 @@ from pmlang.ops.symbolic import guarded
 
 Activation = Callable[[Operand], Operand]
 
-ACTIVATIONS: dict[str, Callable[..., Operand]] = {
+ACTIVATIONS: dict[str, Any] = {
     "sigmoid": lambda x: pm.sigmoid(x),
     "tanh": lambda x: pm.tanh(x),
     "relu": lambda x: pm.maximum(x, 0),

@@ -198,7 +198,7 @@ def roi_align(
 
     if samples:
         taps = pm.indices(samples, samples)
-        value = fold(list(taps), sample(*taps))
+        value: Operand = fold(list(taps), sample(*taps))
     else:  # as many trips as the largest box needs
         held = pm.temp("held", shape=out.dims)
         with pm.loop(0, pm.max([r], counts[0]) - 1) as y, pm.loop(0, pm.max([r], counts[1]) - 1) as x:

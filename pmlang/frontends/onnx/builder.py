@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,12 +27,14 @@ from pmlang.lang.scope import SCOPE, detached, listed, unlisted
 from pmlang.ops.selecting import as_count
 
 _CHILDREN_PER_NODE = 16  # in the template of an ordinary operator; one that unrolls counts as several
+Variable = TypeVar("Variable", bound=Node)
+
 UINT32 = np.dtype("uint32")
 _GOLDEN = 0x9E3779B1  # a prime near 2 ** 32 over the golden ratio, which spreads nearby keys apart
 _STATEMENT_COST = 1024  # operations that take about as long as starting a statement
 
 
-def with_known_rank(variable: Node) -> Node:
+def with_known_rank(variable: Variable) -> Variable:
     """Marks a variable without axes as a scalar, and not as one whose shape is unknown."""
     variable.set_shape(variable.dims)
     return variable

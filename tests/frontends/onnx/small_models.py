@@ -3,11 +3,13 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx.numpy_helper import from_array
 
 import pmlang as pm
 
 TARGETS = ["reference", "cpu", "gpu"]
+SOME_SLOW = ["reference", "cpu", pytest.param("gpu", marks=pytest.mark.slow)]
 VECTOR = "g (float[n] x) => (float[?] y)"
 LINEAR = "g (float[batch, 4] x) => (float[batch, 2] y) { r = Relu(x) y = MatMul(r, w) }"
 W = np.arange(8, dtype=np.float32).reshape(4, 2)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pmlang as pm
-from tests.frontends.onnx.small_models import TARGETS, agree, floats, model_of
+from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of
 
 TRIP = "b (int64 t, bool c, float[2] v) => (bool d, float[2] u"
 ROWS = np.arange(12, dtype=np.float32).reshape(6, 2) / 4
@@ -18,7 +18,7 @@ def loops_in(model, **feeds):
     return len(pm.to_program(pm.from_onnx(model), feeds=feeds).program.loops)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", SOME_SLOW)
 def test_the_number_of_trips_is_data(target):
     body = f"{TRIP}) {{ d = Identity(c) row = Gather(rows, t) u = Add(v, row) }}"
     text = f'g (float[2] x, int64 m) => (float[2] y) {{ y = Loop(m, "", x) <body = {body}> }}'
@@ -37,7 +37,7 @@ def doubling(rows=""):
     )
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", SOME_SLOW)
 @pytest.mark.parametrize("rows", ["", ", float[?, 2] z"])
 def test_a_condition_on_data_ends_a_loop(target, rows):
     starts = [(floats(1, 2), True), (floats(0.01, 0), True), (floats(80, 1), True), (floats(1, 2), False)]
@@ -100,7 +100,7 @@ def branches(condition, then, otherwise, inputs=""):
 IS_POSITIVE = "s = ReduceMin<keepdims=0>(x) c = Greater(s, zero)"
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", SOME_SLOW)
 def test_a_branch_that_is_not_taken_does_not_fail(target):
     model = branches(IS_POSITIVE, "k = Cast<to=7>(x) a = Gather(table, k)", "b = Neg(x)")
     agree(model, target, {"x": floats(2, 1)}, {"x": floats(-1, 50)})

@@ -97,7 +97,7 @@ def test_float16_weights_and_an_initializer_listed_as_an_input():
         (VECTOR + "{ a = Relu(y) y = Relu(a) }", 18, pm.FileFormatError, "depends on itself"),
         (VECTOR + "{ y = Squeeze(x) }", 18, pm.UnsupportedError, "dimension 'n'.*shapes="),
         (
-            "g (float[a, b] x) => (float y) <int64[1] k = {1}> {c = Concat<axis=1>(x, x) y = SplitToSequence<axis=1>(c)}",
+            "g (float[a, b] x) => (float y) {c = Concat<axis=1>(x, x) y = SplitToSequence<axis=1>(c)}",
             18,
             pm.UnsupportedError,
             "SplitToSequence 'y'.*the named dimension 'b';",

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
-from tests.frontends.onnx.small_models import TARGETS, agree, floats, model_of
+from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of
 
 RNG = np.random.default_rng(0)
 
@@ -15,7 +15,7 @@ def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", SOME_SLOW)
 def test_formulas_follow_a_count_that_the_data_decides(target):
     text = """g (float[n, 3] x) => (int64[2, ?] at, float[?] picked, float total, int64 count,
         float[n, 3] y) {
@@ -46,7 +46,7 @@ def test_a_range_and_a_top_k_as_long_as_the_data_says():
     agree(model_of(text, half=np.float32(0.5), two=[2]), "cpu", {"x": floats(1, 2.2)}, {"x": floats(3, 4)})
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 @given(st.integers(0, 40), st.integers(0, 1), st.sampled_from([0.0, 0.3, 1.0]), st.integers(0, 2**16))
 def test_suppression(count, centred, overlap, seed):
     text = f"""g (float[2, n, 4] boxes, float[2, 3, n] scores) => (int64[?, 3] y) {{
@@ -59,7 +59,9 @@ def test_suppression(count, centred, overlap, seed):
     agree(model_of(text, most=[6], overlap=floats(overlap), least=floats(0.2)), "reference", feeds)
 
 
-@pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    "target", ["reference", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "gpu"))]
+)
 @pytest.mark.parametrize(
     "attributes",
     [

@@ -151,7 +151,9 @@ def _looped(
     if isinstance(count, int):
         require_at_most(count, MAX_EXTENT, "its number of trips")
     has_exit = condition is not None
-    if has_exit and not (condition.is_constant and builder.array(condition, "its condition").all()):
+    if condition is not None and not (
+        condition.is_constant and builder.array(condition, "its condition").all()
+    ):
         count = pm.where(_flag(op, condition), count, 0)
     with builder.looping(count - 1) as number:
         current = [
@@ -236,7 +238,10 @@ def _loop_in_graph(op: Operator, condition: Value | None) -> Values:
     def trip(number: Value, goes_on: Value, current: Values) -> Values:
         values = {k: replace(given[k], items=(), rows=None) for k in lists} | dict(zip(carried, current))
         goes_on, *results = op.run_subgraph(body, [number, goes_on, *(values[k] for k in sorted(values))])
-        return [goes_on, *(results[k].items[0] if k in lists else results[k] for k in (*carried, *stacked))]
+        return [
+            goes_on,
+            *((results[k].items or ())[0] if k in lists else results[k] for k in (*carried, *stacked)),
+        ]
 
     def run(count: Size, condition: Value | None, rows: int) -> tuple[Values, Value]:
         return _looped(op, trip, count, condition, [given[k] for k in carried], rows)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from pmlang import ops
@@ -33,6 +35,7 @@ def _gather_nd(op: Operator) -> Value:
 @translates("Scatter", "ScatterElements", "ScatterND")
 def _scatter(op: Operator) -> Value:
     combine = None if op.get("reduction", "none") == "none" else op.get("reduction")
+    settings: dict[str, Any]
     template, settings = (
         (ops.tensor_scatter_nd, {})
         if op.kind == "ScatterND"

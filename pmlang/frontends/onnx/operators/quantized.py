@@ -123,8 +123,7 @@ def _on_reals(op: Operator) -> Value:
         results=[op.builder.fresh(f"{op.results[0]}.real")],
     )
     y = TRANSLATORS[kind](inner)
-    y = y if isinstance(y, Value) else y[0]
-    assert y is not None
+    assert isinstance(y, Value)
     return _requantized(
         op, op.transpose(y, (0, *range(2, rank), 1)) if is_last else y, scale, op[positions[0]]
     )
@@ -173,7 +172,7 @@ def _rounded(op: Operator, x: Value) -> Value:
     if mode in plain:
         return op.step(plain[mode], x)
     # The others round the magnitude, after a shift.
-    by_size = {"UP": (ops.elem_ceil, 0), "DOWN": (ops.elem_floor, 0)}
+    by_size = {"UP": (ops.elem_ceil, 0.0), "DOWN": (ops.elem_floor, 0.0)}
     by_size |= {"HALF_UP": (ops.elem_floor, 0.5), "HALF_DOWN": (ops.elem_ceil, -0.5)}
     if mode not in by_size:
         raise UnsupportedError(f"pmlang has no rounding_mode '{mode}'")
