@@ -12,12 +12,12 @@ import numpy as np
 
 from pmlang.errors import MissingValueError
 from pmlang.ir import Apply, Const, Expr, Index, Load, Program, Reduce, Statement, Tensor, box
-from pmlang.ir.affine import points
+from pmlang.ir.affine import affine, points
 from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import is_float, kind_of
 from pmlang.ir.guards import is_in_range
-from pmlang.ir.traverse import in_order, loads, own_indices, postorder, rewrite
+from pmlang.ir.traverse import in_order, loads, own_indices, postorder, rewrite, substitute
 from pmlang.passes.quantize.calibration import StaticValues
 from pmlang.passes.quantize.forms import chosen_if, type_of
 from pmlang.passes.quantize.operands import (
@@ -243,6 +243,46 @@ def with_finite_divisors(program: Program) -> Program:
                         statement = replace(statement, body=where(condition, kept, constant(0, kept.dtype)))
         definitions.add(statement)
     return program.with_statements(definitions).pruned()
+
+
+def with_added_masks(program: Program) -> Program:
+    """Brings a masked softmax into the form whose scores take 16 bits: exp(s - max(s)), for one stored s.
+
+    A mask of positions is added, once. With an added mask no score is -inf, so the peak needs no guard.
+    """
+    definitions = Definitions.rewriting(program)
+    masked: dict[Expr, Tensor] = {}
+
+    def plain(expr: Expr) -> Expr | None:
+        match expr:
+            case Apply("where", (seen, Load() as score, Const() as fill)) if fill.value == -math.inf:
+                axes = box(score.tensor.shape)
+                own = {at: axis for axis, place in zip(axes, score.subscripts) for at in place.indices}
+                is_whole = all(not place.indices or place in map(affine, own) for place in score.subscripts)
+                if is_whole and not loads(seen) and seen.indices <= own.keys() and is_in_range(score):
+                    seen = substitute(seen, {at: affine(axis) for at, axis in own.items()})
+                    total = apply("add", load(score.tensor, axes), where(seen, constant(0, fill.dtype), fill))
+                    if total not in masked:
+                        masked[total] = definitions.tabulate(score.tensor.shape, total, ".masked")
+                    return load(masked[total], score.subscripts)
+            case Load():
+                match opened(expr, program):
+                    case Apply("where", (test, Load() as peak, Const(0))) if _is_peak_of_sums(peak, program):
+                        if opened(test, program) is apply("gt", peak, constant(-math.inf, peak.dtype)):
+                            return peak
+        return None
+
+    for statement in program.statements:
+        definitions.serve(statement)
+        definitions.add(statement.map(partial(rewrite, rule=plain)))
+    return program.with_statements(definitions).pruned()
+
+
+def _is_peak_of_sums(peak: Load, program: Program) -> bool:
+    match getattr(program.producers.get(peak.tensor), "body", None):
+        case Reduce("max", _, score):
+            return getattr(opened(score, program), "op", "") == "add"
+    return False
 
 
 def with_factors_outside(program: Program) -> Program:

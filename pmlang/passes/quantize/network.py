@@ -23,6 +23,7 @@ from pmlang.passes.quantize.calibration import Observations, StaticValues, obser
 from pmlang.passes.quantize.clamps import with_clamps
 from pmlang.passes.quantize.exposing import exposed
 from pmlang.passes.quantize.factoring import (
+    with_added_masks,
     with_factors_outside,
     with_finite_divisors,
     with_one_function_each,
@@ -52,7 +53,7 @@ def _exposed(program: Program) -> Program | None:
         if (straight := opened_loops(program)) is None:
             return None
         program, _ = with_padding(straight)
-    program = with_clamps(with_one_function_each(with_finite_divisors(exposed(program))))
+    program = with_clamps(with_one_function_each(with_finite_divisors(with_added_masks(exposed(program)))))
     return None if has_loops and _changes_weights(program) else program
 
 
