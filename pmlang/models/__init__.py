@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pmlang.lang import Node
 from pmlang.models.images import lenet, mobilenet_v2, resnet18, resnet50
+from pmlang.models.llama import llama
 from pmlang.models.maskrcnn import maskrcnn
 from pmlang.models.sequences import transformer, whisper_stem
 
@@ -15,4 +16,5 @@ BUILT_IN: dict[str, Callable[..., Node]] = {
     "maskrcnn": maskrcnn,
     "whisper_stem": whisper_stem,
     "transformer": transformer,
+    "llama": llama,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, ShapeError, UnknownNameError
-from pmlang.ir.dtypes import FLOAT32, Array
+from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang import Node, Template
 from pmlang.lang.scope import detached
 from pmlang.safetensors_file import read_safetensors
@@ -25,10 +25,12 @@ EPSILON = 1e-5
 class Network:
     """Adds layers to the open graph. Weights have the names and shapes that PyTorch gives them."""
 
-    def __init__(self, graph: Node, seed: int, weights: WeightsFile, fold_batch_norm: bool) -> None:
+    def __init__(
+        self, graph: Node, seed: int, stored: Mapping[str, Array] | None, fold_batch_norm: bool
+    ) -> None:
         self.graph, self._folds = graph, fold_batch_norm
         self._rng = np.random.default_rng(seed)
-        self._stored = None if weights is None else read_safetensors(weights)
+        self._stored = stored
         self._unread = {name for name in self._stored or () if not name.endswith(".num_batches_tracked")}
 
     def require_all_read(self) -> None:
@@ -39,9 +41,11 @@ class Network:
                 f" {len(self._unread)} of its tensors, such as '{min(self._unread)}'"
             )
 
-    def _array(self, name: str, shape: tuple[int, ...], mean: float, spread: float) -> Array:
+    def array(self, name: str, shape: tuple[int, ...], mean: float, spread: float, seeded: DType) -> Array:
+        """A tensor of the file as it is stored, or else a `seeded` one of that type."""
         if self._stored is None:  # uniform, with the standard deviation `spread`
-            return (self._rng.random(shape, FLOAT32) - 0.5) * (spread * math.sqrt(12)) + mean
+            values = (self._rng.random(shape, FLOAT32) - 0.5) * (spread * math.sqrt(12)) + mean
+            return values.astype(seeded, copy=False)
         if name not in self._stored:
             raise UnknownNameError.among(name, self._stored, "the weights file has no tensor")
         if self._stored[name].shape != shape:
@@ -49,7 +53,10 @@ class Network:
                 f"'{name}' has shape {self._stored[name].shape} in the weights file, not {shape}"
             )
         self._unread.discard(name)
-        return self._stored[name].astype(FLOAT32, copy=False)
+        return self._stored[name]
+
+    def _array(self, name: str, shape: tuple[int, ...], mean: float, spread: float) -> Array:
+        return self.array(name, shape, mean, spread, FLOAT32).astype(FLOAT32, copy=False)
 
     def _states(self, layer: str, **values: Array) -> list[Node]:
         return [pm.state(f"{layer}.{key}", init_value=array, dtype=FLOAT32) for key, array in values.items()]
@@ -128,6 +135,6 @@ def network(
 ) -> Iterator[tuple[Network, Node]]:
     """A new network and its float32 "input". The block must give it an "output"."""
     with detached(), Node(name=name, outputs=["output"]) as graph:
-        net = Network(graph, seed, weights, fold_batch_norm)
+        net = Network(graph, seed, None if weights is None else read_safetensors(weights), fold_batch_norm)
         yield net, pm.input("input", shape=shape, dtype=FLOAT32)
         net.require_all_read()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
@@ -60,6 +61,19 @@ def _softmax_weighted(
     )
 
 
+def _attention_sizes(q: Operand, k: Operand, v: Operand) -> Sequence[Size]:
+    return axis_sizes(
+        (q, "batch heads queries features"),
+        (k, "batch key_heads keys features"),
+        (v, "batch key_heads keys width"),
+    )
+
+
+def _scale(given: Operand, depth: Size) -> Operand:
+    with unlisted():
+        return at_least(depth, 1, "the number of features") ** -0.5 if given is None else given
+
+
 @template
 def attention(
     q: Operand,
@@ -78,14 +92,9 @@ def attention(
     Query i is at position i + offset. With `causal` it sees no later key, with `window` only keys less
     than that far away, and with `mask`, which broadcasts, only those where it holds. Seeing none gives 0.
     """
-    batch, heads, queries, depth, groups, keys, width = axis_sizes(
-        (q, "batch heads queries features"),
-        (k, "batch key_heads keys features"),
-        (v, "batch key_heads keys width"),
-    )
+    batch, heads, queries, depth, groups, keys, width = _attention_sizes(q, k, v)
     sharing = per_group(heads, groups, "query heads", "the number of key heads")
-    with unlisted():
-        scale = at_least(depth, 1, "the number of features") ** -0.5 if scale is None else scale
+    scale = _scale(scale, depth)
     b, h, i, e = result_indices(out, (batch, heads, queries, width), "bhie")
     j, d = pm.indices(keys, depth, names="jd")
     group = h if is_number(sharing, 1) else h // sharing
@@ -103,6 +112,32 @@ def attention(
         j, score, v[b, group, j, e], may_see_none, position >= 0 if may_be_early else None
     )
     out[b, h, i, e] = cast_like(mean, q, k, v, bias)
+
+
+@template
+def attention_to_cache(
+    q: Operand,
+    keys: Operand,
+    values: Operand,
+    position: Operand,
+    out: Operand,
+    window: Size = None,
+    scale: Operand = None,
+) -> None:
+    """Causal `attention` of queries from `position` on, in which the places that they can't see play no part.
+
+    So those may hold anything, and on the CPU they cost nothing.
+    """
+    batch, heads, queries, depth, groups, capacity, width = _attention_sizes(q, keys, values)
+    b, h, i, e = result_indices(out, (batch, heads, queries, width), "bhie")
+    j, d = pm.indices(capacity, depth, names="jd")
+    group = h // per_group(heads, groups, "query heads", "the number of key heads")
+    seen = all_of([j - i <= position, *([] if window is None else [j - i > position - window])])
+    score = pm.sum([d], widened(q[b, h, i, d]) * keys[b, group, j, d]) * _scale(scale, depth)
+    peak = pm.stop_gradient(pm.max([j], pm.where(seen, score, -math.inf)))
+    weight = pm.exp(pm.where(seen, score - peak, -math.inf))
+    mixed = pm.sum([j], pm.where(seen, weight * values[b, group, j, e], 0))
+    out[b, h, i, e] = cast_like(mixed / pm.sum([j], pm.where(seen, weight, 0)), q, keys, values)
 
 
 @template
