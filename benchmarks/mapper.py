@@ -107,7 +107,12 @@ def sweep(folder, count):
     sides = [8, 12, 16, 20, 24, 32, 40, 48, 56, 64][: round(count ** (1 / 3))]
     vary = {"D1": sides, "D2": sides, "sram_2MB.size": [side << 19 for side in sides]}
     graph, start = pm.from_onnx(folder / "resnet18.onnx"), time.process_time()
-    found = pm.explore(graph, vary, architecture=folder / "hardware_tpu_like.yaml", jobs=1)
+
+    def progress(done, total):
+        if done % 25 == 0:
+            print(f"{done:,} of {total:,}: {time.process_time() - start:.0f} s", flush=True)
+
+    found = pm.explore(graph, vary, architecture=folder / "hardware_tpu_like.yaml", jobs=1, progress=progress)
     assert all(row["cycles"] >= row["lower_bound"] for row in found.rows)
     print(f"{len(found.rows):,} architectures, any loop on any axis: {time.process_time() - start:.0f} s")
 

@@ -21,6 +21,7 @@ from pmlang.errors import ConfigError, LimitError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
+_MOST_LISTED = 32
 _STANDARD_TAGS = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "seq", "map", "timestamp", "value"}
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -97,8 +98,11 @@ class Field:
 
 def suggestion(word: str, known: Sequence[str]) -> str:
     by_case = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower(), by_case, 1, 0.75)
-    return f"did you mean '{by_case[near[0]]}'?" if near else f"it takes {', '.join(known)}"
+    if near := difflib.get_close_matches(word.lower(), by_case, 1, 0.75):
+        return f"did you mean '{by_case[near[0]]}'?"
+    if len(known) > _MOST_LISTED:
+        known = [name for name in known if word.lower() in name.lower()] or known
+    return f"it takes {', '.join(known[:_MOST_LISTED])}" + ", ..." * (len(known) > _MOST_LISTED)
 
 
 def read_document(source: Any, title: str) -> Field:

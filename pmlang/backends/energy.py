@@ -15,15 +15,6 @@ from pmlang.backends.architecture import Circuit, Compute, Storage
 from pmlang.backends.documents import Field, read_document
 
 DEFAULT_TABLE = Path(__file__).with_suffix(".yaml")
-_CONSTANTS = (
-    "dram_pj_per_bit",
-    "host_pj_per_operation",
-    "register_pj_per_bit",
-    "register_um2_per_bit",
-    "leakage_mw_per_mm2",
-    "genesys_control_mm2",
-    "genesys_lane_mm2",
-)
 _COLUMNS = {"add": 3, "multiply": 3, "sram": 5}
 Rows = tuple[tuple[float, ...], ...]
 
@@ -52,7 +43,8 @@ class EnergyTable:
     register_um2_per_bit: float
     leakage_mw_per_mm2: float
     genesys_control_mm2: float
-    genesys_lane_mm2: float
+    genesys_lane_um2_per_bit: float
+    genesys_bus_um2_per_bit: float
 
     def logic(self, circuits: Iterable[Circuit]) -> Price:
         total = np.zeros(2)
@@ -109,9 +101,10 @@ def _shipped() -> EnergyTable:
 
 
 def _read(document: Field) -> EnergyTable:
-    keys = ("name", "sources", *_COLUMNS, *_CONSTANTS)
+    keys = list(EnergyTable.__annotations__)
+    constants = [key for key in keys if key not in ("name", "sources", *_COLUMNS)]
     fields = document.entries(keys, keys)
-    values: dict[str, Any] = {key: fields[key].real() for key in _CONSTANTS}
+    values: dict[str, Any] = {key: fields[key].real() for key in constants}
     for key, count in _COLUMNS.items():
         for row in fields[key].items() or [fields[key]]:
             if len(row.items()) != count:

@@ -35,6 +35,8 @@ host_pj_per_operation: 8.75
 register_pj_per_bit: 0.003
 register_um2_per_bit: 4.5
 leakage_mw_per_mm2: 0.005
-# GeneSys's sequencers, DMA and tables, and what each lane has besides a multiplier and an adder.
-genesys_control_mm2: 0.134
-genesys_lane_mm2: 0.0091
+# GeneSys's other logic: the sequencers and tables; what the lanes have besides their arithmetic, for each bit of a row
+# of sums; and the DMA, for each bit of the bus.
+genesys_control_mm2: 0.0987
+genesys_lane_um2_per_bit: 285
+genesys_bus_um2_per_bit: 69

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pmlang.errors import ConfigError
+from pmlang.errors import ConfigError, advice
 from pmlang.files import PathLike
 
 Settings = Mapping[str, Any]
@@ -58,7 +58,9 @@ def read_settings(path: PathLike, check: Check) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"can't read the config {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"the config {path} isn't valid JSON: {error}") from None
+        is_yaml = Path(path).suffix.lower() in (".yaml", ".yml")
+        hint = f"; an architecture of your own goes to {advice('the mapper', '--arch')}" * is_yaml
+        raise ConfigError(f"the config {path} isn't valid JSON: {error}{hint}") from None
     return settings
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
-from pmlang.api.pictures.wording import brief_energy, brief_time
+from pmlang.api.pictures.wording import brief_bytes, brief_energy, brief_time
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
@@ -28,6 +28,10 @@ def format_counts(report: Mapping[str, Mapping[str, int]]) -> str:
     return format_table(["layer", *keys], [*rows, totals])
 
 
+def _title(row: Mapping[str, Any], count: str) -> str:
+    return row["name"] + (f" (x{row[count]:,})" if row.get(count, 1) > 1 else "")
+
+
 def format_genesys(report: Mapping[str, Any]) -> str:
     from pmlang.backends.genesys.report import MOST_LISTED
 
@@ -38,7 +42,7 @@ def format_genesys(report: Mapping[str, Any]) -> str:
     plain = ("operation", "unit", "cycles", "lower_bound", "stalls")
     rows = [
         [
-            row["name"] + (f" (x{row['repeats']})" if row.get("repeats", 1) > 1 else ""),
+            _title(row, "repeats"),
             *(row.get(key, "") for key in plain),
             f"{row['array_use']:.0%}" if row.get("array_use") else "",
             row.get("dram_bytes", ""),
@@ -94,9 +98,9 @@ def format_mapped(report: Mapping[str, Any]) -> str:
         + f":\n{indent(first['loop_nest'], '  ')}\n"
         for first, *others in nests.values()
     ]
-    plain = ("name", "operation", "unit", "macs", "cycles", "dram_bytes")
+    plain = ("operation", "unit", "macs", "cycles", "dram_bytes")
     rows = [
-        [*(row.get(key, "") for key in plain), round(row["energy_pj"])]
+        [_title(row, "trips"), *(row.get(key, "") for key in plain), round(row["energy_pj"])]
         for row in (*layers, {**report, "name": "total"})
     ]
     lines.append(
@@ -104,6 +108,7 @@ def format_mapped(report: Mapping[str, Any]) -> str:
     )
     lines.append(
         f"A run takes {brief_time(report['seconds'])}, with {report['host_cycles']:,} cycles on the host."
+        f" The chip's memories hold {brief_bytes(report['on_chip_bytes'])}."
     )
     if report["executed_layers"] is not None:
         lines.append(

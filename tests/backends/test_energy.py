@@ -104,9 +104,15 @@ def test_tabla_counts_what_the_simulator_does(monkeypatch):
     assert report["energy_pj"] == pytest.approx(sum(report["energy_by_component"].values()))
 
 
-@pytest.mark.parametrize(("lanes", "synthesised_mm2"), [(8, 2.21), (16, 3.72)])
-def test_genesys_logic_has_the_area_that_yosys_gives_in_sky130(lanes, synthesised_mm2):
-    design = genesys.define_genesys(genesys.DEFAULT_CONFIG | {"ARRAY_N": lanes, "ARRAY_M": lanes})
+# Lanes, bits of the bus and of data, and mm². The table was fitted to the first three alone.
+SYNTHESISED = [(8, 512, 8, 2.21), (16, 512, 8, 3.72), (4, 128, 8, 1.391)]
+SYNTHESISED += [(4, 512, 8, 1.636), (8, 256, 4, 1.403)]
+
+
+@pytest.mark.parametrize(("lanes", "bus", "data", "synthesised_mm2"), SYNTHESISED)
+def test_genesys_logic_has_the_area_that_yosys_gives_in_sky130(lanes, bus, data, synthesised_mm2):
+    sizes = {"ARRAY_N": lanes, "ARRAY_M": lanes, "PARAM_BUF_CHANNEL_BW": bus, "DATA_WIDTH": data}
+    design = genesys.define_genesys(genesys.DEFAULT_CONFIG | sizes)
     areas = prices_of(design.config, load_energy_table()).areas
     logic = areas["pe_array"] + areas["SIMD"] + areas["control"]
     assert logic * (130 / 45) ** 2 == pytest.approx(synthesised_mm2, rel=0.02)

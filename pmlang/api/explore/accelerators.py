@@ -43,6 +43,11 @@ class Accelerator(NamedTuple):
     area: Callable[[Settings, Settings], float]
 
 
+def _figures(facts: Mapping[str, Any]) -> Figures:
+    figures = Figures._make(facts[name] for name in Figures._fields)
+    return figures._replace(utilisation=round(figures.utilisation, 4))
+
+
 def _complete_genesys(settings: Settings) -> Settings:
     genesys_config.check_config(settings)
     return flat_settings(settings)
@@ -54,26 +59,14 @@ def _measure_genesys(network: genesys.Network, settings: Settings, shared: Setti
     run = run if shared["energy_table"] == load_energy_table() else run.priced(shared["energy_table"])
     if not run.layers:  # every design would give the same figures
         raise UnsupportedError(f"nothing in '{program.name}' runs on GeneSys: it is all left to the host")
-    elements, memory = program.config.lanes**2, program.hag.on_chip_bytes
-    return Figures(
-        run.cycles,
-        run.lower_bound,
-        run.dram_bytes,
-        round(run.array_use, 4),
-        elements,
-        memory,
-        run.host_cycles,
-        run.seconds,
-        run.energy_pj,
-        run.area_mm2,
-    )
+    of_the_design = {"elements": program.config.lanes**2, "on_chip_bytes": program.hag.on_chip_bytes}
+    return _figures(vars(run) | of_the_design | {"utilisation": run.array_use})
 
 
 def _measure_tabla(lowered: Node, settings: Settings, shared: Settings) -> Figures:
     program = tabla.compile_graph(lowered, settings)
     report = program.simulate().priced(shared["energy_table"]).report()
-    report |= {"elements": program.code.config.elements, "utilisation": round(report["utilisation"], 4)}
-    return Figures(*(report[name] for name in Figures._fields))
+    return _figures(report | {"elements": program.code.config.elements})
 
 
 def _design(settings: Settings, shared: Settings) -> mapper.Design:
@@ -81,15 +74,11 @@ def _design(settings: Settings, shared: Settings) -> mapper.Design:
 
 
 def _measure_mapped(workload: mapper.Workload, settings: Settings, shared: Settings) -> Figures:
-    design, options = (
-        _design(settings, shared),
-        {key: shared[key] for key in ("mapping", "objective", "bits")},
-    )
-    run = mapper.compile_graph(workload, design, **options).simulate()
+    options = {key: shared[key] for key in ("mapping", "objective", "bits")}
+    run = mapper.compile_graph(workload, design := _design(settings, shared), **options).simulate()
     if all(layer.unit == "host" for layer in run.layers):
         raise UnsupportedError(f"nothing in '{run.name}' runs on {design.name}: it is all left to the host")
-    own = {"utilisation": round(run.array_use, 4), "on_chip_bytes": design.on_chip_bytes}
-    return Figures._make(own[name] if name in own else getattr(run, name) for name in Figures._fields)
+    return _figures(vars(run) | {"utilisation": run.array_use})
 
 
 ACCELERATORS = {

@@ -179,13 +179,10 @@ def _priced_columns(grid: Grid, base: Settings, accelerator: Accelerator, shared
                 areas.add(accelerator.area(settings_at({key: value}, base, accelerator), shared))
         return len(areas) > 1 or len({point[key] for point in grid.points}) == 1
 
-    has_clock = any(key.upper() == "CLOCK_MHZ" for key in grid.keys)
-    return [
-        "seconds" if has_clock else "cycles",
-        "area_mm2",
-        "energy_pj",
-        *itertools.filterfalse(is_priced, grid.keys),
-    ]
+    duration = "seconds" if any(key.upper() == "CLOCK_MHZ" for key in grid.keys) else "cycles"
+    # A plot shows the first two.
+    first, last = ("energy_pj", duration) if shared.get("objective") == "energy" else (duration, "energy_pj")
+    return [first, "area_mm2", last, *itertools.filterfalse(is_priced, grid.keys)]
 
 
 def _shapes_of_each(graphs: Sequence[Node], shapes: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -53,7 +53,7 @@ class Axis:
     ) -> Axis:
         """With a margin, and logarithmic if the values are far apart."""
         low, high = min(values), max(values)
-        if low > 0 and high > 4 * low:
+        if low > 0 and high > (10 if base == 10 else 4) * low:  # a shorter scale would have few ticks
             margin = (high / low) ** 0.07
             return cls(title, low / margin, high * margin, True, spell, base)
         margin = 0.08 * (high - low or high or 1)

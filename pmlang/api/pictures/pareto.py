@@ -61,7 +61,8 @@ def _panel(name: str, rows: Rows, keys: Sequence[str], objectives: Sequence[str]
     front = sorted((row for row in feasible if row["pareto"]), key=lambda row: row[x])
     counts = f"{len(front):,} on the Pareto front, {len(rows) - len(feasible):,} infeasible"
     chart.text(f"{shortened(name, 60)}: {counted(len(rows), 'design')}, {counts}", 84, 24, "start", "strong")
-    chart.text(f"Blue designs are unbeaten in {shortened(', '.join(objectives), 60)}", 84, 43, "start")
+    measures = ", ".join(_TITLES.get(objective, objective) for objective in objectives)
+    chart.text(f"Blue designs are unbeaten in {shortened(measures, 60)}", 84, 43, "start")
 
     def tip(row: Mapping[str, Any]) -> str:
         return ", ".join(f"{column} = {row[column]:,}" for column in dict.fromkeys([*keys, *objectives]))

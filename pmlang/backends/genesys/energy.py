@@ -62,7 +62,9 @@ def _times_moved(transfer: Transfer, array: ArrayWork) -> int:
 
 
 def prices_of(config: Config, table: EnergyTable) -> Prices:
-    control = Compute("control", (1,), area=table.genesys_control_mm2 + config.lanes * table.genesys_lane_mm2)
+    lanes_um2 = config.lanes * config.accumulator_bits * table.genesys_lane_um2_per_bit
+    bus_um2 = 8 * config.bus_bytes * table.genesys_bus_um2_per_bit
+    control = Compute("control", (1,), area=table.genesys_control_mm2 + (lanes_um2 + bus_um2) / 1e6)
     return Prices([config.array, config.simd, control, *config.memories.values()], table)
 
 

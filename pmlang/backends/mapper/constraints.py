@@ -45,8 +45,9 @@ def load_constraints(source: Any, axes: Sequence[str]) -> dict[str, Constraint]:
             raise entry.fault(f"the mapping has two entries named '{name}'")
         spatial: SpatialLimits = {}
         if "spatial_mapping_hint" in fields:
-            for axis, loops in fields["spatial_mapping_hint"].entries(axes).items():
-                spatial[axis] = tuple((loop.text(), _UNLIMITED) for loop in loops.items())
+            for axis, loops in fields["spatial_mapping_hint"].entries().items():
+                if axis in axes:  # ZigZag's own files have hints for axes that their arrays lack
+                    spatial[axis] = tuple((loop.text(), _UNLIMITED) for loop in loops.items())
         if "spatial_mapping" in fields:
             spatial |= read_spatial_limits(fields["spatial_mapping"], axes)
         ordered = fields["temporal_ordering"].items() if "temporal_ordering" in fields else []

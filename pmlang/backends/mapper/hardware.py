@@ -227,33 +227,45 @@ def _memories(field: Field, array: Unit, table: EnergyTable) -> list[Memory]:
         served = [axis for axis in array.axes if any(axis in own.served for own in [*inner, memory])]
         copies = math.prod(size for axis, size in zip(array.axes, array.dimensions) if axis not in served)
         memories.append(replace(memory, served=tuple(served), copies=copies))
-    for operand in OPERANDS:
-        holders = [memory for memory in memories if operand in memory.operands]
-        if not holders:
-            raise field.fault(f"no memory holds the operand {operand}")
-        if holders[-1].served != array.axes:
-            raise entries[holders[-1].name].fault(
-                f"{holders[-1].name} is the outermost memory of {operand}, so it must serve every dimension;"
-                " memories are listed from the multipliers outwards"
-            )
-        for memory in holders:
-            needed = DIRECTIONS if operand == RESULTS else (FROM_HIGH, TO_LOW)
-            for direction in (
-                own for own in needed if memory is not holders[-1] or own in (TO_LOW, FROM_LOW)
-            ):
-                if not any((operand, direction) in port.flows for port in memory.ports):
-                    raise entries[memory.name].fault(
-                        f"no port of {memory.name} has the allocation '{operand}, {direction}'"
-                    )
+    homes = {operand: _checked_home(memories, operand, array, field) for operand in OPERANDS}
+    if homes[ACTIVATIONS] is not homes[RESULTS]:
+        raise field.fault(
+            f"results end in {homes[RESULTS].name}, but the next layer reads them from "
+            f"{homes[ACTIVATIONS].name}: I1 and O need the same outermost memory"
+        )
     return memories
+
+
+def _checked_home(memories: list[Memory], operand: str, array: Unit, field: Field) -> Memory:
+    """An operand's outermost memory, if there are ports to take it all the way from there."""
+    if not (holders := [memory for memory in memories if operand in memory.operands]):
+        raise field.fault(f"no memory holds the operand {operand}")
+    if (home := holders[-1]).served != array.axes:
+        raise field.value[home.name].fault(
+            f"{home.name} is the outermost memory of {operand}, so it must serve every dimension;"
+            " memories are listed from the multipliers outwards"
+        )
+    directions = DIRECTIONS if operand == RESULTS else (FROM_HIGH, TO_LOW)
+    for memory, direction in itertools.product(holders, directions):
+        is_needed = memory is not home or direction in (TO_LOW, FROM_LOW)
+        if is_needed and not any((operand, direction) in port.flows for port in memory.ports):
+            raise field.value[memory.name].fault(
+                f"no port of {memory.name} has the allocation '{operand}, {direction}'"
+            )
+    return home
 
 
 def _memory(field: Field, array: Unit, table: EnergyTable, is_last: bool) -> Memory:
     fields = field.entries((*_MEMORY_KEYS, *_MEMORY_OPTIONS), ("size", "operands"))
-    size, operands = fields["size"].whole(), _names(fields, "operands", OPERANDS)
+    size = replace(fields["size"], key="size, in bits,").whole()
+    operands = _names(fields, "operands", OPERANDS)
     if ("ports" in fields) == ("bandwidth" in fields):
         raise field.fault(f"{field.key} needs either 'ports' or 'bandwidth'")
-    is_dram = is_last or "dram" in (field.key.lower(), _optional(fields, "mem_type", "").text().lower())
+    # An empty value would count as absent, which means every axis: the opposite of what it suggests.
+    if "served_dimensions" in field.value.keys() - fields.keys():
+        raise field.value["served_dimensions"].fault("served_dimensions is empty; for no axis, write []")
+    usual = "dram" if is_last and len(operands) == len(OPERANDS) else "sram"
+    is_dram = "dram" in (field.key.lower(), _optional(fields, "mem_type", usual).text().lower())
     if "ports" in fields:
         ports = tuple(_port(port) for port in fields["ports"].items() or [fields["ports"]])
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -112,7 +113,8 @@ class MappedProgram:
             for statement, layer in workload.layers.items()
             if layer and (placed := self._place(layer, constraints))
         }
-        self._check_loop_names(constraints)
+        self._check_names(constraints)
+        self._weights_home = design.hierarchy(design.units[0], WEIGHTS)[-1]
         self._residents = self._choose_residents() if keep_on_chip else {}
         try:
             self.schedules = self._schedules()
@@ -132,7 +134,13 @@ class MappedProgram:
             )
         return _Placed(layer, vector_units[0], Constraint({})) if vector_units else None
 
-    def _check_loop_names(self, constraints: Mapping[str, Constraint]) -> None:
+    def _check_names(self, constraints: Mapping[str, Constraint]) -> None:
+        titles = ["default", *dict.fromkeys(name for own in self.workload.layers for name in _titles(own))]
+        for name in constraints:
+            # One file serves many models, so it may well list an operator that this one lacks.
+            if name not in titles and not (name.isalpha() and name[0].isupper()):
+                message = f"the mapping's entry '{name}' is for no layer; {suggestion(name, titles)}"
+                warnings.warn(message, stacklevel=4)
         written = {name for statement in self.workload.layers for name in statement.label.index_names}
         for constraint in [*constraints.values(), Constraint(self.design.dataflow)]:
             for name in constraint.loop_names:
@@ -201,7 +209,9 @@ class MappedProgram:
         return residents
 
     def _schedules(self) -> dict[Statement, list[Schedule]]:
-        taken = [dict.fromkeys(self.design.memories, 0) for _ in self.workload.layers]
+        weights = sum(tensor.size * self._width(tensor) for tensor in self.workload.weights)
+        always = dict.fromkeys(self.design.memories, 0) | {self._weights_home: weights}
+        taken = [dict(always) for _ in self.workload.layers]
         for tensor, (memory, life, _) in self._residents.items():
             for number in life:
                 taken[number][memory] += tensor.size * self._width(tensor)
@@ -244,7 +254,10 @@ class MappedProgram:
             if tensor in residents:
                 del hierarchy[hierarchy.index(residents[tensor].memory) + 1 :]
         for tensor, home in dict.fromkeys(zip(tensors, (hierarchy[-1] for hierarchy in hierarchies))):
-            room[home] -= 0 if tensor in residents else tensor.size * self._width(tensor)
+            is_counted = tensor in residents or (
+                tensor in self.workload.weights and home is self._weights_home
+            )
+            room[home] -= 0 if is_counted else tensor.size * self._width(tensor)
         for memory, bits in room.items():
             if bits < 0:
                 raise DoesNotFit(memory, -bits)
@@ -285,10 +298,13 @@ class MappedProgram:
             if statement not in self.schedules:
                 rows.append(self._host_step(statement).repeated(trips))
                 continue
-            rows.append(self._mapped(statement, execution is not None and statement in execution.executed))
-            if wait := sum(schedule.mapping.port_wait for schedule in self.schedules[statement]):
-                waiting = LayerReport(f"{rows[-1].name}:wait", "port_wait", "memory", 0, wait, 0, 0, {})
-                rows.append(waiting.repeated(trips))
+            row = self._mapped(statement, execution is not None and statement in execution.executed)
+            wait = trips * sum(schedule.mapping.port_wait for schedule in self.schedules[statement])
+            if wait and row.unit == "array":  # apart, so that the layer's own row compares with ZigZag's
+                waiting = LayerReport(f"{row.name}:wait", "port_wait", "memory", 0, wait, 0, 0, {})
+                rows += [row, replace(waiting, trips=trips)]
+            else:
+                rows.append(replace(row, cycles=row.cycles + wait))
         rows += self._conversions(program.outputs, is_inward=False)
         outputs = execution.outputs if execution else None
         return Simulation(program.name, self.design, self.objective, self.bits, rows, outputs)

@@ -16,7 +16,7 @@ from pmlang.ir.dtypes import Array
 
 _TOTALS = (
     *("cycles", "host_cycles", "seconds", "energy_pj", "area_mm2", "macs", "array_use", "lower_bound"),
-    *("dram_bytes", "energy_by_component", "area_by_component"),
+    *("dram_bytes", "on_chip_bytes", "energy_by_component", "area_by_component"),
 )
 
 
@@ -78,7 +78,7 @@ class Simulation:
         self.seconds = self.cycles / (design.clock_mhz * 1e6)
         self.macs = sum(layer.macs for layer in layers)
         self.dram_bytes = sum(layer.dram_bytes for layer in layers)
-        self.elements = math.prod(design.units[0].dimensions)
+        self.elements, self.on_chip_bytes = math.prod(design.units[0].dimensions), design.on_chip_bytes
         self.lower_bound = sum(ceil_div(layer.macs, self.elements) for layer in layers)
         self.array_use = self.macs / (self.elements * max(self.cycles, 1))
         self.energy_by_component = summed(layer.energy_by_component for layer in layers)

@@ -34,6 +34,8 @@ from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.dtypes import Array
 from pmlang.ir.traverse import replace_parts, substitute, to_affine
 
+_FOLD_SIGNS = {None: "", "add": "+", "mul": "*"}
+
 
 class _Digit(NamedTuple):
     counter: LoopIndex
@@ -76,8 +78,9 @@ class Schedule:
                 end = min(digit.stride * digit.counter.extent, layer.extents[digit.loop])
                 lines.append(f"{indent}for {layer.loop_names[digit.loop]} in [0, {end}){step}{where}")
                 indent += "  "
-        work = f"{'_'.join(dict.fromkeys(layer.operations))}({', '.join(names[:-1])})"
-        return "\n".join([*lines, f"{indent}{names[-1]} {layer.fold or ''}= {work}"])
+        operands = ", ".join(names[:-1]) or layer.body
+        work = f"{'_'.join(dict.fromkeys(layer.operations))}({operands})" if layer.operations else operands
+        return "\n".join([*lines, f"{indent}{names[-1]} {_FOLD_SIGNS.get(layer.fold, layer.fold)}= {work}"])
 
     def nest(self) -> Node:
         """Its arguments are the operands' homes."""

@@ -60,7 +60,11 @@ def test_a_file_as_people_save_it_gives_the_clean_files_design(load, contents):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("size: 1000000\n", "size: 2 MB\n", "line 6: size must be a whole number from 1 up, not '2 MB'"),
+        (
+            "size: 1000000\n",
+            "size: 2 MB\n",
+            "line 6: size, in bits, must be a whole number from 1 up, not '2 MB'",
+        ),
         ("size: 1000000\n", "sise: 8\n", "line 6: buffer has no key 'sise'; did you mean 'size'"),
         ("size: 1000000\n", "size: 8\n    size: 9\n", "line 7: size is given twice; it is also at line 6"),
         ("  dram:", "  buffer:", "line 11: buffer is given twice"),
@@ -71,6 +75,8 @@ def test_a_file_as_people_save_it_gives_the_clean_files_design(load, contents):
         ("[4, 4]", "[4, 0]", "line 3: sizes must be a whole number from 1"),
         ("bandwidth: 32", "bandwidth: 32\n    served_dimensions: []\n    r_cost: .nan", "line 16: r_cost"),
         ("tiny", "!!python/object/apply:os.mkdir [made]", "line 1: only plain values are read"),
+        ("bandwidth: 32", "bandwidth: 32\n    served_dimensions:", "line 15: served_dimensions is empty"),
+        ("I2, O]\n    bandwidth", "I2]\n    bandwidth", "line 4: results end in buffer, but .* from dram"),
         ("tiny", "\0", "line 1: this isn't text"),
     ],
 )
@@ -110,3 +116,24 @@ def test_an_edited_link_is_refused():
 def test_a_faulty_mapping_is_refused(entry, message):
     with pytest.raises(ConfigError, match=message):
         mapper.compile_graph(matrix_product(), small_design(), mapping=[{"name": "default", **entry}])
+
+
+def test_an_entry_for_no_layer_is_warned_of_and_a_hint_for_no_axis_is_passed_over():
+    entries = [{"name": "Pooling"}, {"name": "sun", "spatial_mapping_hint": {"D4": ["K"]}}]
+    with pytest.warns(UserWarning, match="'sun' is for no layer; it takes default, sum") as caught:
+        mapper.compile_graph(matrix_product(), small_design(), mapping=entries)
+    assert len(caught) == 1
+
+
+def test_the_last_memory_is_off_chip_only_if_it_holds_everything_and_is_not_an_sram():
+    def on_chip(**memories):
+        listed = {name: {"size": 8000, "bandwidth": 8, **own} for name, own in memories.items()}
+        return mapper.load_architecture(small_design(memories=listed)).on_chip_bytes
+
+    inner, everything = {"operands": ["I1", "O"]}, {"operands": ["I1", "I2", "O"]}
+    assert on_chip(a=inner, b=everything) == 1000
+    assert (
+        on_chip(a=inner, b={"operands": ["I2"]})
+        == on_chip(a=inner, b=everything | {"mem_type": "sram"})
+        == 2000
+    )

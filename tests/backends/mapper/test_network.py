@@ -167,6 +167,19 @@ def test_a_layer_that_fits_nowhere_names_the_memory_and_a_size_that_does(name, s
     assert run(matrix_product(), design).macs == 720
 
 
+def test_the_weights_of_all_the_layers_must_fit_at_once():
+    design = small_design()
+    design["memories"]["dram"]["size"] = 8 * 3 * 64
+    with pytest.raises(ConfigError, match="a size of 2,048 would do"):
+        run(two_layers(), design)
+
+
+def test_a_sweep_for_energy_plots_energy_against_area():
+    options = {"architecture": small_design(), "objective": "energy", "constraints": "area_mm2<9", "jobs": 1}
+    found = pm.explore(matrix_product(), {"buffer.size": [512, 4096]}, **options)
+    assert found.objectives == ("energy_pj", "area_mm2", "cycles")
+
+
 def test_a_sweep_varies_any_field_under_constraints(tmp_path):
     vary = {"D1": [2, 4], "buffer.bandwidth": [16, 128], "weights.r_cost": [0.5]}
     found = pm.explore(matrix_product(), vary, architecture=small_design(), output=tmp_path / "a.csv", jobs=1)
