@@ -48,6 +48,7 @@ class Builder:
         self.size_feeds: frozenset[str] = frozenset()  # the inputs whose values decide a size
         self.settings: set[str] = set()  # the inputs that are short enough to compile for each value
         self.offered: frozenset[str] = frozenset()  # those to build in if they decide a branch
+        self.declared: dict[str, Any] = {}  # the shapes that the file gives for its values
         self.draws = 0  # the random operators so far
         self.free_dimensions: dict[Node, str] = {}  # each parameter, and its name in the model
         self.transposable: set[str] = set()  # weights that one Gemm may store its own way

@@ -26,8 +26,6 @@ from pmlang.lang.scope import detached, listed, unlisted
 from pmlang.lang.structure import uncollected
 from pmlang.progress import working
 
-FIRST_OPSET = 7
-
 
 def from_onnx(
     filepath: str | os.PathLike[str] | onnx.ModelProto,
@@ -102,7 +100,7 @@ def import_model(
     `states` has initializers that must be states, each with the value that a call leaves in it, if any.
     `offered` has the inputs that the caller would rather build in than leave to decide a branch.
     """
-    model = _with_known_opset(model)
+    _require_known_opset(model)
     source = model.graph
     with detached(), uncollected():
         graph = Node(
@@ -116,6 +114,9 @@ def import_model(
         walker.refuse_unsupported()
         updates = {} if verbatim else _updated_inputs(source)
         builder.transposable = set() if verbatim else _private_weights(model)
+        builder.declared = {
+            info.name: info.type.tensor_type.shape for info in (*source.value_info, *source.output)
+        }
         builder.shares_weights, builder.offered = verbatim, frozenset(offered)
         with graph, unlisted():
             values = _weights(builder, source, load_weights)
@@ -129,24 +130,10 @@ def import_model(
     return graph
 
 
-def _with_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    opset, last = opsets_of(model).get(""), onnx.defs.onnx_opset_version()
-    own = {node.op_type for node in model.graph.node if not domain_of(node)}
-    if opset is None or not own:
-        return model
-    if opset > last:
+def _require_known_opset(model: onnx.ModelProto) -> None:
+    opset, last = opsets_of(model).get("", 0), onnx.defs.onnx_opset_version()
+    if opset > last and not all(map(domain_of, model.graph.node)):
         raise UnsupportedError(f"the model has opset {opset}, and pmlang reads opsets up to {last}")
-    # An early opset will do if its operators haven't changed by the first one that we follow.
-    known = [kind for kind in own if onnx.defs.has(kind, FIRST_OPSET)] if opset < FIRST_OPSET else []
-    if all(onnx.defs.get_schema(kind, FIRST_OPSET).since_version <= opset for kind in known):
-        return model
-    try:
-        return onnx.version_converter.convert_version(model, FIRST_OPSET)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        cause = str(error).rpartition("failed: ")[2]
-        raise UnsupportedError(
-            f"ONNX can't convert the model from opset {opset} to {FIRST_OPSET}: {cause}"
-        ) from None
 
 
 def _updated_inputs(source: onnx.GraphProto) -> dict[str, str]:

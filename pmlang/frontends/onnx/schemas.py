@@ -10,6 +10,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from pmlang.errors import FileFormatError, UnsupportedError
+from pmlang.frontends.onnx.translation import TRANSLATORS
 from pmlang.frontends.onnx.values import Value
 
 
@@ -46,9 +47,12 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> Any:
 @cache
 def _schema(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
-        return onnx.defs.get_schema(op_type, opset, domain)
+        schema = onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
         return None
+    # The first versions of some activations have no function, and differ only by a hint for memory.
+    later = _schema(op_type, domain, 6) if opset < 6 and "consumed_inputs" in schema.attributes else None
+    return later if has_body(later) and op_type not in TRANSLATORS else schema
 
 
 def has_body(schema: Any) -> bool:

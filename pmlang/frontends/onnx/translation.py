@@ -84,6 +84,13 @@ class Operator:
             else self.builder.sizes(value, f"its input '{what}'")
         )
 
+    def declared_shape(self, position: int) -> list[int] | None:
+        """The shape that the file declares for the result, if the setting that decides it has no data."""
+        setting, shape = self.optional(position), self.builder.declared.get(self.results[0])
+        if setting is None or not setting.unavailable or shape is None:
+            return None
+        return [dim.dim_value for dim in shape.dim] if all(dim.dim_value for dim in shape.dim) else None
+
     def scalar(self, position: int, default: Any = None) -> Any:
         """An optional input of one element: a number if the file holds it, else the value."""
         value = self.optional(position)

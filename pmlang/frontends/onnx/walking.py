@@ -14,6 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from pmlang.errors import FileFormatError, LimitError, PmlangError, UnsupportedError
 from pmlang.frontends.onnx import operators  # noqa: F401  (fills the table)
 from pmlang.frontends.onnx.builder import Builder
+from pmlang.frontends.onnx.early_opsets import modernize
 from pmlang.frontends.onnx.limits import MAX_DEPTH
 from pmlang.frontends.onnx.schemas import (
     all_nodes,
@@ -150,6 +151,8 @@ class Walker:
         op = Operator(
             self.builder, node.op_type, own_name, opset, operands, attributes, names, run_subgraph, expand
         )
+        if opset < 7 and not domain_of(node):
+            modernize(op)
         results = TRANSLATORS[full_name(node)](op)
         results = [results] if isinstance(results, Value) else results
         if any(names[len(results) :]):

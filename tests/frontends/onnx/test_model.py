@@ -90,7 +90,7 @@ def test_float16_weights_and_an_initializer_listed_as_an_input():
             pm.UnsupportedError,
             "Optional, StringSplit, local.Own",
         ),
-        (VECTOR + "{ y = Add(x, x) }", 6, pm.UnsupportedError, "opset 6"),
+        (VECTOR + "{ y = Add(x, x) }", 99, pm.UnsupportedError, "opset 99"),
         (VECTOR + "{ y = Relu<slope=2.0>(x) }", 18, pm.UnsupportedError, "no attribute 'slope'"),
         (VECTOR + "{ y = Add(x, z) }", 18, pm.FileFormatError, "gives a value to 'z'"),
         (VECTOR + "{ y = Add(x) }", 18, pm.FileFormatError, "Add 'y'.*needs 2 inputs"),

@@ -172,7 +172,9 @@ def _ratio(number: float) -> Fraction:
 def _targets(op: Operator, axes: Sequence[int]) -> list[tuple[Size, Size, Size]]:
     """For each resized axis: its new size, and its scale as a numerator and a denominator."""
     lengths = [op[0].dims[axis] for axis in axes]
-    sizes, policy = op.sizes(3, "sizes"), op.get("keep_aspect_ratio_policy", "stretch")
+    declared = next(filter(None, map(op.declared_shape, (1, 2, 3))), None)
+    sizes = [declared[axis] for axis in axes] if declared else op.sizes(3, "sizes")
+    policy = op.get("keep_aspect_ratio_policy", "stretch")
     if not sizes:
         scales = op.numbers(2 if op.kind == "Resize" and op.opset > 10 else 1, "scales")
         ratios = [_ratio(scale).as_integer_ratio() for scale in scales]

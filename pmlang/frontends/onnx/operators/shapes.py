@@ -118,7 +118,7 @@ def _range(op: Operator) -> Value:
 
 @translates("Reshape")
 def _reshape(op: Operator) -> Value:
-    x, shape = op[0], op.sizes(1, "shape")
+    x, shape = op[0], op.declared_shape(1) or op.sizes(1, "shape")
     for axis, size in enumerate(shape[: x.rank] if not op.get("allowzero") else ()):
         if not (isinstance(size, Node) and is_length(size)):
             shape[axis] = choose(is_equal(size, 0), x.dims[axis], size)
