@@ -51,10 +51,15 @@ def test_genesys_counts_what_the_simulator_does(monkeypatch, rng):
         monkeypatch.setattr(owner, name, watched)
 
     config = genesys.DEFAULT_CONFIG | {"IBUF_DEPTH": 16, "WBUF_DEPTH": 4, "OBUF_DEPTH": 16}
+    config |= {"PARAM_BUF_CHANNEL_BW": 32}  # DRAM moves whole bus words, which then waste nothing
     program = genesys.compile_graph(layer(40, 160, 96, "int8"), config)
     monkeypatch.setattr(machine, "multiplier_for", systolic.StepByStep)
     watch(machine, "from_bytes", lambda values, data, bits: {bits: 8 * data.size})
     watch(memories.Scratchpad, "__setitem__", lambda _, pad, rows, __: {pad.name: 32 * pad.values[rows].size})
+    watch(memories.Scratchpad, "__getitem__", lambda values, pad, _: {f"{pad.name}.read": 32 * values.size})
+    watch(machine._Execution, "_saturate", lambda values, *_: {"SIMD": values.size})
+    watch(memories.Memory, "gather", lambda data, *_: {"DRAM.read": 8 * data.size})
+    watch(machine, "to_bytes", lambda data, *_: {"DRAM.write": 8 * data.size})
     watch(systolic.StepByStep, "accumulate", lambda _, tile, *__: {"steps": len(tile.steps)})
     run = program.simulate(
         {"x": rng.integers(-9, 9, (40, 160), "i1"), "w": rng.integers(-9, 9, (160, 96), "i1")}
@@ -64,6 +69,12 @@ def test_genesys_counts_what_the_simulator_does(monkeypatch, rng):
     for name in ("OBUF", "VMEM1", "VMEM2"):
         assert counts[f"{name}.write"] == seen[name]
     assert counts["IBUF.write"] + counts["WBUF.write"] == seen[8]
+    seen["DRAM.read"] -= 32 * 40 * 96  # the host's own reading of the result
+    for event in ("VMEM1.read", "VMEM2.read", "DRAM.read", "DRAM.write"):
+        assert counts[event] == seen[event]
+    assert counts["SIMD.add"] + counts["SIMD.multiply"] == seen["SIMD"] > 0
+    # The hardware reads a sum's row in its first step too.
+    assert counts["OBUF.read"] == seen["OBUF.read"] + 32 * 40 * 96
     assert counts["WBUF.write"] > 0 and seen["VMEM1"] + seen["VMEM2"] > 0
 
 

@@ -27,6 +27,7 @@ _COST_KEYS = ("r_cost", "w_cost", "area")
 _MEMORY_KEYS = ("size", "operands", "ports", "bandwidth", "served_dimensions", "latency", *_COST_KEYS)
 _MEMORY_OPTIONS = ("mem_type", "auto_cost_extraction", "force_double_buffering")
 _PORT_KEYS = ("name", "type", "bandwidth_min", "bandwidth_max", "allocation")
+_ORDER = "memories are listed from the multipliers outwards"
 _PORT_DIRECTIONS = {"read": (TO_LOW, TO_HIGH), "write": (FROM_HIGH, FROM_LOW), "read_write": DIRECTIONS}
 
 
@@ -240,10 +241,14 @@ def _checked_home(memories: list[Memory], operand: str, array: Unit, field: Fiel
     """An operand's outermost memory, if there are ports to take it all the way from there."""
     if not (holders := [memory for memory in memories if operand in memory.operands]):
         raise field.fault(f"no memory holds the operand {operand}")
+    for inner, outer in itertools.pairwise(holders):
+        if outer.on_chip and not inner.on_chip:
+            raise field.value[outer.name].fault(
+                f"{outer.name} is on the chip, but comes after {inner.name}, which isn't; {_ORDER}"
+            )
     if (home := holders[-1]).served != array.axes:
         raise field.value[home.name].fault(
-            f"{home.name} is the outermost memory of {operand}, so it must serve every dimension;"
-            " memories are listed from the multipliers outwards"
+            f"{home.name} is the outermost memory of {operand}, so it must serve every dimension; {_ORDER}"
         )
     directions = DIRECTIONS if operand == RESULTS else (FROM_HIGH, TO_LOW)
     for memory, direction in itertools.product(holders, directions):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from pmlang.backends import mapper
 from pmlang.errors import ConfigError, LimitError
@@ -90,6 +91,11 @@ def test_a_fault_is_named_with_its_line(load, old, new, message):
 def test_a_file_past_the_limits_is_refused(load, contents):
     with pytest.raises(LimitError):
         load(contents)
+
+
+def test_a_file_whose_keys_were_sorted_is_refused(load):
+    with pytest.raises(ConfigError, match="weights is on the chip, but comes after dram"):
+        load(yaml.safe_dump(small_design()))
 
 
 def test_an_edited_link_is_refused():
