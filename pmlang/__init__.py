@@ -14,6 +14,7 @@ _HOMES = {
     "compile": "pmlang.api.executable",
     "Trainer": "pmlang.api.training",
     "create_training_graph": "pmlang.passes.training_graph",
+    "to_lattice": "pmlang.frontends.lattice",
     "to_mlir": "pmlang.backends.mlir",
     "to_pytorch": "pmlang.api.torch_function",
     "draw": "pmlang.api.pictures",

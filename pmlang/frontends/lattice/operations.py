@@ -13,6 +13,7 @@ from pmlang.frontends.lattice.weights import Weight, WeightFile
 from pmlang.lang.node import Node
 from pmlang.ops import sparse
 from pmlang.ops.checks import one_of
+from pmlang.ops.sparse.calls import recorded
 from pmlang.ops.sparse.geometry import as_triple
 
 # A sparse tensor, a dense tensor and a weight. In a signature, a lowercase letter is optional.
@@ -59,6 +60,7 @@ def _make(coords: Node, features: Node, active: Node, stride: Any, coord_order: 
     return sparse.tensor(coords, features, active, stride)
 
 
+@recorded
 def _decompose(x: sparse.SparseTensor) -> tuple[Node, ...]:
     (active := pm.temp(shape=(1,), dtype="int32")).write(x.rows)
     return x.coords, x.features, active.latest

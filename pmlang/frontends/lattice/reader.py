@@ -25,7 +25,7 @@ GRAPH_FILE, WEIGHT_FILE = "graph.mlir", "weights.safetensors"
 
 _DIGESTS = {0: "314833e3", 1: "eb5aaff9", 2: "1380f1e8"}  # how that of each IR version starts
 _ELEMENTS = {"f16": "float16", "f32": "float32", "i32": "int32", "i64": "int64"}
-_SPARSE_ROLES = ["sparse_coords", "sparse_features", "sparse_active"]
+SPARSE_ROLES = ["sparse_coords", "sparse_features", "sparse_active"]
 _OUTPUT_KINDS = {"tensor": "T", "sparse_tensor": "S"}
 
 
@@ -126,11 +126,11 @@ def _dtype(declared: Type) -> str:
 def _check_input_roles(roles: Sequence[str], at: Source) -> None:
     position = 0
     while position < len(roles):
-        if roles[position : position + 3] == _SPARSE_ROLES:
+        if roles[position : position + 3] == SPARSE_ROLES:
             position += 2
         elif roles[position] != "tensor":
             message = f"input {position} has the role '{roles[position]}'; the roles are tensor, and the run"
-            raise FileFormatError(f"{message} {', '.join(_SPARSE_ROLES)}", at)
+            raise FileFormatError(f"{message} {', '.join(SPARSE_ROLES)}", at)
         position += 1
 
 
@@ -167,6 +167,6 @@ def _outputs(module: Module, values: dict[str, Any]) -> None:
         if not isinstance(result, sparse.SparseTensor):
             assign(pm.output(name, dtype=_dtype(declared)), result)
         elif declared.element == "f16":
-            sparse.output(name, result.with_features(_converted(result.features, "float16")))
+            sparse.output(name, sparse.SparseTensor(result.support, _converted(result.features, "float16")))
         else:
             sparse.output(name, result)

@@ -17,6 +17,7 @@ from pmlang.lang.node import Node, Size
 from pmlang.ops.sparse import PackedWeight
 from pmlang.safetensors_file import read_safetensors
 
+PACKED_SUFFIXES = [".weight", ".scales", ".biases"]  # of the codes, the scales and the offsets
 _BITS = {"int4": 4, "int8": 8}
 _RANKS = {"linear_o_i": 2, "embedding_n_c": 2, "bias_c": 1, "channel_c": 1}
 
@@ -97,5 +98,5 @@ class WeightFile:
 
 
 def _stored_names(weight: Weight) -> list[str]:
-    suffixes = [""] if weight.packing.value == "dense" else [".weight", ".scales", ".biases"]
+    suffixes = [""] if weight.packing.value == "dense" else PACKED_SUFFIXES
     return [weight.key + suffix for suffix in suffixes]

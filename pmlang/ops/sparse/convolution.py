@@ -12,6 +12,7 @@ from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import same_size
 from pmlang.ops.checks import per_channel, require_rank
 from pmlang.ops.defining import Operand, biased, result_indices
+from pmlang.ops.sparse.calls import recorded
 from pmlang.ops.sparse.geometry import Geometry
 from pmlang.ops.sparse.supports import Support
 from pmlang.ops.sparse.tensors import SparseTensor, as_dense, gathered, present, result_of, support_of
@@ -102,6 +103,7 @@ class _Convolution:
         )
 
 
+@recorded
 def conv3d(
     x: SparseTensor,
     weight: Operand,
@@ -122,6 +124,7 @@ def conv3d(
     return layer.forward(support_of(target, x.support.coarser_stride(geometry)), geometry)
 
 
+@recorded
 def subm_conv3d(
     x: SparseTensor,
     weight: Operand,
@@ -140,6 +143,7 @@ def subm_conv3d(
     return layer.forward(x.support, Geometry.of(layer.size, 1, padding, dilation))
 
 
+@recorded
 def conv_transpose3d(
     x: SparseTensor,
     weight: Operand,
@@ -168,6 +172,7 @@ def conv_transpose3d(
     return layer.transposed(x.support.made_from[0], geometry)
 
 
+@recorded
 def generative_conv_transpose3d(
     x: SparseTensor,
     weight: Operand,

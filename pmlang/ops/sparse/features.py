@@ -14,6 +14,7 @@ from pmlang.ops import activations, normalization
 from pmlang.ops.checks import one_of, per_channel, require_rank
 from pmlang.ops.defining import Operand, assign, result_indices
 from pmlang.ops.linear import gemm
+from pmlang.ops.sparse.calls import recorded
 from pmlang.ops.sparse.tensors import SparseTensor, as_dense, result_of
 from pmlang.ops.sparse.weights import PackedWeight
 
@@ -28,6 +29,8 @@ _FUNCTIONS: dict[str, Callable[[Node], Node]] = {
 
 
 def _on_features(formula: Callable[..., Node]) -> Callable[..., Any]:
+    formula = recorded(formula)
+
     @functools.wraps(formula)
     def apply(x: Operand, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, SparseTensor):
@@ -114,6 +117,7 @@ def softmax(x: Node) -> Node:
     return result_of(activations.softmax, x, axis=-1)
 
 
+@recorded
 def embedding_lookup(indices: Operand, weight: Operand) -> Node:
     """The rows of `weight` that an array of integers picks."""
     indices, weight, out = as_dense(indices), as_dense(weight), pm.temp()

@@ -14,6 +14,7 @@ from pmlang.ops.checks import one_of
 from pmlang.ops.defining import result_indices
 from pmlang.ops.rearranging import concat
 from pmlang.ops.sparse import steps
+from pmlang.ops.sparse.calls import recorded
 from pmlang.ops.sparse.geometry import POINTWISE
 from pmlang.ops.sparse.supports import Support
 from pmlang.ops.sparse.tensors import SparseTensor, present, result_of, support_of
@@ -64,12 +65,14 @@ def _on(support: Support, x: SparseTensor, fill: float) -> Node:
     return result_of(sparse_reindex, x.features, x.support.windows(support, POINTWISE), fill=fill)
 
 
+@recorded
 def reindex(x: SparseTensor, target: SparseTensor, fill: float = 0) -> SparseTensor:
     """The features of `x` at the sites of `target`, and `fill` where it has none."""
     support = support_of(target, support_of(x).stride)
     return SparseTensor(support, _on(support, x, fill))
 
 
+@recorded
 def binary(
     a: SparseTensor,
     b: SparseTensor,
@@ -85,6 +88,7 @@ def binary(
     return SparseTensor(support, result_of(sparse_binary, *operands, op=op))
 
 
+@recorded
 def cat(a: SparseTensor, b: SparseTensor, join: str = "inner") -> SparseTensor:
     """The channels of `a`, then those of `b`, with zeros for a side that lacks a site."""
     support = _joined(a, b, join)

@@ -17,6 +17,7 @@ from pmlang.lang.sizes import as_tuple, same_size
 from pmlang.ops.checks import one_of, require_rank
 from pmlang.ops.defining import Operand, result_indices
 from pmlang.ops.sparse import steps
+from pmlang.ops.sparse.calls import recorded
 from pmlang.ops.sparse.geometry import as_triple
 from pmlang.ops.sparse.joins import sparse_reindex
 from pmlang.ops.sparse.pooling import sparse_mean
@@ -76,6 +77,7 @@ def _located(
     return host_step(steps.given_points, points, batches, active, rows, grid, points.name), rows
 
 
+@recorded
 def voxelize(
     points: Operand,
     features: Operand,
@@ -102,6 +104,7 @@ def voxelize(
     return SparseTensor(support, result_of(sparse_mean, sums.features, counts, features))
 
 
+@recorded
 def devoxelize(
     points: Operand,
     voxels: SparseTensor,

@@ -16,6 +16,7 @@ from pmlang.lang.scope import user_source
 from pmlang.ops.checks import one_of
 from pmlang.ops.defining import result_indices
 from pmlang.ops.sparse import steps
+from pmlang.ops.sparse.calls import recorded
 from pmlang.ops.sparse.geometry import Geometry, as_triple
 from pmlang.ops.sparse.tensors import SparseTensor, present, result_of, support_of
 
@@ -80,6 +81,7 @@ class sparse_upsample(pm.Template):
         out[r, c] = cast_like(_divided(pm.sum(m, present(row, x[row, c]) * share), pm.sum(m, share)), x)
 
 
+@recorded
 def pool3d(
     x: SparseTensor,
     mode: str = "max",
@@ -98,6 +100,7 @@ def pool3d(
     )
 
 
+@recorded
 def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = None) -> Node:
     """The "sum", "avg" or "max" of each batch's rows, as a matrix (batches, channels).
 
@@ -127,6 +130,7 @@ def _upsampled(x: SparseTensor, target: SparseTensor | None, geometry: Geometry,
     return SparseTensor(support, result_of(sparse_upsample, x.features, tables, shares))
 
 
+@recorded
 def pool_transpose3d(
     x: SparseTensor,
     target: SparseTensor | None = None,
@@ -140,6 +144,7 @@ def pool_transpose3d(
     return _upsampled(x, target, Geometry.of(kernel_size, stride, padding, dilation), None)
 
 
+@recorded
 def trilinear_upsample3d(
     x: SparseTensor, target: SparseTensor | None = None, *, stride: Any = 2
 ) -> SparseTensor:

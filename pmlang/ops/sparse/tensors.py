@@ -18,6 +18,7 @@ from pmlang.lang.sizes import as_tuple, same_size
 from pmlang.ops.checks import require_rank
 from pmlang.ops.defining import Operand, as_node, assign, result_indices
 from pmlang.ops.sparse import steps
+from pmlang.ops.sparse.calls import recorded
 from pmlang.ops.sparse.geometry import Triple, as_triple
 from pmlang.ops.sparse.supports import Support
 
@@ -48,6 +49,11 @@ class SparseTensor:
     def stride(self) -> Triple:
         return self.support.stride
 
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"sites": self.support.sites, "extent": self.support.extent, "features": self.features}
+
+    @recorded
     def with_features(self, features: Operand) -> SparseTensor:
         """Other features on the same support: a matrix, or an expression over (row, channel)."""
         features = as_matrix(features)
@@ -96,6 +102,7 @@ def present(row: Node, value: Operand, otherwise: Operand = 0) -> Node:
     return pm.where(row >= 0, value, otherwise)
 
 
+@recorded
 def tensor(
     coords: Operand, features: Operand, active: Operand = None, stride: Any = 1, spatial_range: Any = None
 ) -> SparseTensor:
@@ -150,8 +157,10 @@ def input(
     return tensor(coords, features, active, stride, spatial_range)
 
 
-def output(name: str, x: SparseTensor) -> None:
+@recorded
+def output(name: str, x: SparseTensor) -> tuple[Node, ...]:
     """Declare the outputs NAME.coords, NAME.features and NAME.active."""
-    assign(pm.output(f"{name}.coords", dtype="int32"), support_of(x).coords)
-    assign(pm.output(f"{name}.features"), x.features)
-    pm.output(f"{name}.active", (1,), dtype="int32").write(x.rows)
+    assign(coords := pm.output(f"{name}.coords", dtype="int32"), support_of(x).coords)
+    assign(features := pm.output(f"{name}.features"), x.features)
+    (active := pm.output(f"{name}.active", (1,), dtype="int32")).write(x.rows)
+    return coords.latest, features.latest, active.latest

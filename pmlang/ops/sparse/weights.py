@@ -48,6 +48,10 @@ class PackedWeight:
     def size(self) -> Triple:
         return Geometry.of(self.kernel_size).size
 
+    @property
+    def description(self) -> dict[str, Any]:
+        return vars(self) | {"kernel_size": self.size}
+
     def decoded(self, channels: Size, is_matrix: bool = False) -> Node:
         """The float32 weight for an input of so many channels: (out, x, y, z, in), or (out, in)."""
         per_word, (kx, ky, kz) = _codes_per_word(self.bits, self.group_size), self.size
