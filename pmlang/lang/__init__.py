@@ -11,6 +11,7 @@ from pmlang.lang import (  # noqa: F401
     host,
     host_steps,
     loops,
+    masks,
     meaning,
     printer,
     reductions,

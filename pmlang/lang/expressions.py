@@ -447,6 +447,8 @@ def subscripted(array: Node, key: Any) -> Node:
     parts = _flatten(key)
     if not parts:
         return array
+    if isinstance(key, Node) and array.dims and lang.masks.is_mask(key.latest):
+        return lang.masks.masked(array, key)
     is_table = SCOPE.loops and isinstance(array, lang.variables.variable) and nodes_in(parts)
     is_python = _is_python_container(array) and not is_table
     if not domain_of(parts) and (is_python or not all(isinstance(part, int | Node) for part in parts)):

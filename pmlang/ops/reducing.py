@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import count, takewhile
 from typing import Any
 
 from pmlang import lang as pm
@@ -22,11 +23,12 @@ from pmlang.ops.defining import (
     result_indices,
     template,
 )
-from pmlang.ops.symbolic import is_number
+from pmlang.ops.symbolic import is_number, shifted
 
 Fold = Callable[[list[pm.index], Operand], Operand]
 
-_MAX_STAGES = 40  # of a scan; no memory holds 2 ** 40 elements
+_MAX_LENGTH = 2**31  # of an axis
+_BLOCK = 8  # terms that a running sum adds directly; 16 measured a quarter slower on the CPU
 
 
 def mean_over(along: Sequence[pm.index], value: Operand) -> Operand:
@@ -125,7 +127,7 @@ def reduce_argmin(
 
 
 class _Scan:
-    """Running totals in log n stages. Each stage doubles the number of elements that a total covers."""
+    """Running totals in log n stages. Each stage multiplies the number of elements that a total covers."""
 
     def __init__(self, data: Operand, out: Operand, axis: int, reverse: bool) -> None:
         self.data, self.out, self.reverse = data, out, reverse
@@ -134,12 +136,10 @@ class _Scan:
         self.length = data.dims[self.axis]
         self.axis_is_filled = not isinstance(self.length, pm.Node) and self.length > 0
 
-    def distances(self) -> list[int]:
+    def distances(self, radix: int = 2) -> list[int]:
         """How far back each stage reaches. One that passes the whole length is dropped once that is bound."""
-        is_symbolic = isinstance(self.length, pm.Node)
-        return [
-            2**stage for stage in range(_MAX_STAGES if is_symbolic else max(self.length - 1, 0).bit_length())
-        ]
+        longest = _MAX_LENGTH if isinstance(self.length, pm.Node) else self.length
+        return list(takewhile(lambda distance: distance < longest, (radix**stage for stage in count())))
 
     def earlier(self, distance: int) -> tuple[Operand, tuple[Operand, ...]]:
         """Whether there is an element this far back, and its subscripts."""
@@ -168,10 +168,22 @@ def cumulative_sum(
 ) -> None:
     """Running sums along `axis`. With `exclusive`, each leaves out its own element."""
     scan = _Scan(data, out, axis, reverse)
-    at, total = scan.at, scan.held("total", scan.terms(pm.sum, 0, exclusive))
-    for exists, place in map(scan.earlier, scan.distances()):
-        total[at] = pm.where(exists, total[at] + total[place], total[at])
-    scan.finish(total[at])
+    at, axis, (k,) = scan.at, scan.axis, pm.indices(_BLOCK)
+    mirrored = replaced(at, axis, scan.length - 1 - at[axis]) if reverse else at
+    # Each level holds the sums of the whole blocks of the one before it.
+    levels = [scan.held("term", scan.terms(pm.sum, 0, exclusive)[mirrored])]
+    for _ in scan.distances(_BLOCK)[1:]:
+        block = pm.indices(*replaced(data.dims, axis, levels[-1].dims[axis] // _BLOCK))
+        levels.append(pm.temp(shape=extents_of(block)))
+        levels[-1][block] = pm.sum([k], levels[-2][replaced(block, axis, block[axis] * _BLOCK + k)])
+    for level, above in zip(levels[::-1], [None, *levels[:0:-1]]):
+        own = pm.indices(*level.dims)
+        i = own[axis]
+        place = i // _BLOCK * _BLOCK + k
+        term = pm.where((k <= i % _BLOCK) & (place < i.extent), level[replaced(own, axis, place)], 0)
+        before = 0 if above is None else pm.where(i >= _BLOCK, above[replaced(own, axis, i // _BLOCK - 1)], 0)
+        level[own] = shifted(pm.sum([k], term), before)
+    scan.finish(levels[0][mirrored])
 
 
 class _Range:

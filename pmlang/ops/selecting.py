@@ -2,48 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pmlang import lang as pm
-from pmlang.ir.dtypes import INT32, Array
-from pmlang.lang.host_steps import host_size, host_step, step
+from pmlang.ir.dtypes import Array
+from pmlang.lang.host_steps import host_step, step
+from pmlang.lang.masks import Columns, column_of, found, masked, nonzero_places
 from pmlang.lang.sizes import as_axis, element_count, same_size
 from pmlang.lang.variables import as_dtype
 from pmlang.ops.checks import axis_sizes, same_shape
 from pmlang.ops.defining import Operand, assign, replaced, result_indices, template
-
-Columns = tuple[Array, ...]  # vectors of integers
 
 
 @step
 def as_count(value: Any, position: int = 0) -> int:
     """One element of an array, to serve as a size."""
     return int(np.ravel(value)[position])
-
-
-@step
-def column_length(columns: Columns) -> int:
-    return len(columns[0])
-
-
-@step
-def column_of(columns: Columns, position: int) -> Array:
-    return columns[position].astype(INT32 if columns[position].max(initial=0) < 2**31 else np.int64)
-
-
-def _found(function: Callable[..., Columns], count: int, *operands: Any) -> list[host_step]:
-    """The first `count` columns that a step gives, which have one length."""
-    columns = host_step(function, *operands)
-    length = host_size(column_length, columns)
-    return [host_step(column_of, columns, position, shape=(length,)) for position in range(count)]
-
-
-@step
-def nonzero_places(data: Any) -> Columns:
-    return np.nonzero(np.atleast_1d(data))
 
 
 def _side_by_side(out: Operand, columns: list[host_step], axis: int) -> None:
@@ -57,7 +33,7 @@ def _side_by_side(out: Operand, columns: list[host_step], axis: int) -> None:
 @template
 def nonzero(data: Operand, out: Operand) -> None:
     """The subscripts of the elements that aren't zero, in order, with one row for each axis."""
-    _side_by_side(out, _found(nonzero_places, max(len(data.dims), 1), data), 0)
+    _side_by_side(out, found(nonzero_places, max(len(data.dims), 1), data), 0)
 
 
 def _along(data: Operand, axis: int | None) -> tuple[Operand, int]:
@@ -77,17 +53,13 @@ def compress(data: Operand, mask: Operand, out: Operand, axis: int | None = None
     """`np.compress`: the slices along `axis`, or else the elements, at which a vector isn't zero."""
     axis_sizes((mask, "entries"))
     data, axis = _along(data, axis)
-    _take(data, _found(nonzero_places, 1, mask)[0], out, axis)
+    _take(data, found(nonzero_places, 1, mask)[0], out, axis)
 
 
 @template
 def masked_select(data: Operand, mask: Operand, out: Operand) -> None:
     """NumPy's data[mask], for a mask that has the shape of the leading axes."""
-    rank = max(len(mask.dims), 1)
-    mask = pm.reshape(mask, same_shape(mask, data.dims[:rank], f"the start of '{data.name}'"))
-    places = _found(nonzero_places, rank, mask)
-    k, *rest = result_indices(out, (*places[0].dims, *data.dims[rank:]))
-    out[k, rest] = data[[place[k] for place in places], rest]
+    assign(out, masked(data, mask))
 
 
 @step
@@ -110,7 +82,7 @@ def unique(
 ) -> None:
     """`np.unique`: the distinct elements, or slices along `axis`, sorted or in the order that they appear."""
     data, axis = _along(data, axis)
-    places, tallies = _found(distinct_places, 2, data, axis, is_sorted)
+    places, tallies = found(distinct_places, 2, data, axis, is_sorted)
     _take(data, places, values, axis)
     numbers = host_step(column_of, places.args[0], 2, shape=(data.dims[axis],))
     for out, column in ((firsts, places), (inverse, numbers), (counts, tallies)):
@@ -138,14 +110,16 @@ def surviving_boxes(
 ) -> Columns:
     first, second = boxes[..., :2], boxes[..., 2:]
     first, second = (first - second / 2, first + second / 2) if centred else (first, second)
-    low, high, found = np.minimum(first, second), np.maximum(first, second), []
+    low, high, chosen = np.minimum(first, second), np.maximum(first, second), []
     most = boxes.shape[1] if most is None else as_count(most)
     for sample, kind in np.ndindex(scores.shape[:2]):
         row = scores[sample, kind]
         good = np.arange(len(row)) if least_score is None else np.flatnonzero(row > least_score)
         ranked = good[np.argsort(-row[good], kind="stable")]
-        found += [(sample, kind, box) for box in _survivors(low[sample], high[sample], ranked, most, overlap)]
-    return tuple(np.array(found, np.int64).reshape(-1, 3).T)
+        chosen += [
+            (sample, kind, box) for box in _survivors(low[sample], high[sample], ranked, most, overlap)
+        ]
+    return tuple(np.array(chosen, np.int64).reshape(-1, 3).T)
 
 
 @template
@@ -165,7 +139,7 @@ def non_max_suppression(
     """
     samples, count, *_ = axis_sizes((boxes, "samples boxes corners"), (scores, "samples classes boxes"))
     boxes = pm.reshape(boxes, same_shape(boxes, (samples, count, 4), "a list of boxes"))
-    _side_by_side(out, _found(surviving_boxes, 3, boxes, scores, most, overlap, least_score, centred), 1)
+    _side_by_side(out, found(surviving_boxes, 3, boxes, scores, most, overlap, least_score, centred), 1)
 
 
 @step

@@ -122,7 +122,6 @@ def test_detr_detects(tmp_path):
         Detector(), (torch.tensor(x),), path, input_names=["x"], dynamic_axes=free, dynamo=False
     )
     expected = onnxruntime.InferenceSession(path).run(None, {"x": x})
-    print(expected)
-    assert len(expected[0])
+    assert 9 in expected[1]  # boats on the lake
     for got, theirs in zip(pm.compile(pm.from_onnx(path), target="cpu")(x=x).values(), expected):
         np.testing.assert_allclose(got, theirs, atol=1e-3, strict=True)
