@@ -6,50 +6,30 @@ Both sides start each run from fresh copies of the arrays that they change, and 
 """
 
 import argparse
-import time
+from functools import partial
 
 import numpy as np
 
-import pmlang as pm
-from benchmarks.harness import Table, check, geometric_mean, milliseconds
 from benchmarks.polybench_formulas import SIZES, feeds, graph_of
 from benchmarks.polybench_peers import PEERS
+from benchmarks.races import Job, print_races
 
 
-def best_seconds(run, budget=0.3):
-    samples = []
-    time.sleep(0.05)  # until the other side's threads have stopped spinning
-    while sum(samples) < budget:
-        start = time.perf_counter()
-        run()
-        samples.append(time.perf_counter() - start)
-    return min(samples)
-
-
-def race(name, sizes):
-    """The seconds of our first call, of a warm one, and of Numba's."""
-    graph, given = graph_of(name), feeds(name, sizes)
+def job(name, size):
+    graph, given = graph_of(name), feeds(name, SIZES[name][size])
     changed = {node.name for node in graph.nodes.values() if node.op_name == "state"}
 
-    def peer():
+    def peer(given):
         return PEERS[name](*(np.array(value) if key in changed else value for key, value in given.items()))
 
-    expected, start = peer(), time.perf_counter()
-    executable = pm.compile(graph, list(expected), target="cpu")
-    results, first = executable(given), time.perf_counter() - start
-    for key, values in expected.items():
-        check(f"{key} of {name}", results[key], values, 1e-4 if values.dtype == np.float32 else 1e-8)
-    return first, best_seconds(lambda: executable(given)), best_seconds(peer)
+    outputs = list(peer(feeds(name, [8] * len(SIZES[name][size]))))  # which has Numba compile it
+    return Job(graph, given, outputs, partial(peer, given))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--size", choices=["medium", "large"], default="large")
-    options, ratios = parser.parse_args(), []
-    table = Table(f"PolyBench, {options.size}, ms", "Kernel", "Compiling", "pmlang", "Numba", "Speed-up")
-    for name in options.names or SIZES:
-        first, own, peer = race(name, SIZES[name][options.size])
-        ratios.append(peer / own)
-        table.row(name, *map(milliseconds, (max(first - own, 0), own, peer)), f"{ratios[-1]:.2f}")
-    table.note(f"\nGeometric mean: {geometric_mean(ratios):.2f}")
+    options = parser.parse_args()
+    jobs = {name: partial(job, name, options.size) for name in options.names or SIZES}
+    print_races(f"PolyBench, {options.size}", "Numba", jobs)
