@@ -36,6 +36,64 @@ def random_nests(seed):
     return _case(seed, size, _NestMaker(random.Random(seed), size, False).block((), 0))
 
 
+def random_factorisations(seed):
+    """An elimination, a substitution, an orthogonalisation or a stencil, with a few things moved."""
+    rng, size, last = random.Random(seed), 9 + seed % 6, ("-", "n", 2)
+
+    def near(name):
+        return rng.choice([name] * 14 + [("+", name, 1), ("-", name, 1)])
+
+    def read(array, *names):
+        return "read", array, *(near(rng.choice([name] * 20 + ["k"])) for name in names)
+
+    def span(name, usual):
+        spans = {">": (("+", "k", 1), last), ">=": ("k", last), "<": (1, ("-", "k", 1)), "": (1, last)}
+        return name, *spans[rng.choice([usual] * 12 + list(spans))], 1
+
+    def update(array, spans, at, term):
+        target = ("read", array, *at)
+        return "=", array, spans, at, (rng.choice(["-", "+", "maximum"]), target, ("*", 0.25, ("sin", term)))
+
+    def dot(usual, first, second):
+        return "sum", span("l", usual), ("*", first, second)
+
+    later, (i, j) = rng.choice([">", ">", "<", ""]), "ij"
+    column = update("b", [span(i, later)], [i, near("k")], read("b", "k", "k"))
+    grid = [span(i, ""), span(j, "")]
+    around = [("read", array, ("-", i, 1), near(j)) for array in "bm"] + [("read", "b", ("+", i, 1), j)]
+    body = rng.choice(
+        [
+            [
+                column,
+                update(
+                    "b", [span(i, later), span(j, later)], [i, j], ("*", read("b", i, "k"), read("b", "k", j))
+                ),
+            ],
+            [
+                update("b", [span(i, ">")], [i, near("k")], dot("<", read("b", i, "l"), read("b", "k", "l"))),
+                column,
+            ],
+            [update("y", [], [near("k")], dot(rng.choice("<>"), read("m", "k", "l"), read("y", "l")))],
+            [
+                ("=", "a", [span(i, "")], [i], ("sin", read("b", i, "k"))),
+                ("=", "y", [span(j, ">")], [j], dot("", read("a", "l"), read("b", "l", j))),
+                (
+                    "=",
+                    "b",
+                    [span(i, ""), span(j, ">")],
+                    [i, j],
+                    ("sin", ("-", read("b", i, j), ("*", read("a", i), read("y", j)))),
+                ),
+            ],
+            [
+                update("b", grid, [i, j], ("-", *rng.sample(around, 2))),
+                update("a", grid[:1], [i], read("b", i, i)),
+            ],
+        ]
+    )
+    return _case(seed, size, [("loop", ("k", *rng.choice([(1, last, 1)] * 3 + [(last, 1, -1)])), body)])
+
+
 def _case(seed, size, body):
     rng = np.random.default_rng(seed)
     feeds = {name: rng.uniform(-1, 1, (size,) * rank) for name, rank in RANKS.items() if name != "y"}

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
@@ -14,12 +14,24 @@ from pmlang.backends.planning import steps
 from pmlang.ir import Loop, Reduce
 from pmlang.ir.program import walk
 from pmlang.ir.verify import verify
-from pmlang.passes.loops import blocking, by_wavefronts, layouts, parallelised, strips, tiled, wavefronts
+from pmlang.passes.loops import (
+    arrays,
+    blocking,
+    by_wavefronts,
+    layouts,
+    parallelised,
+    strips,
+    tiled,
+    time_tiles,
+    wavefronts,
+)
 from pmlang.reference import evaluate
-from tests.random_loops import random_loops, random_nests
+from tests.random_loops import random_factorisations, random_loops, random_nests
 
 SMALL_THRESHOLDS = {
-    blocking: {"_UPDATES": 2, "_SUMS": 3, "_FEWEST_BLOCKS": 1, "_LARGE": 1},
+    blocking: {"_UPDATES": 2, "_SUMS": 3, "_LARGE": 1},
+    arrays: {"_FEWEST_BLOCKS": 1},
+    time_tiles: {"_FAR_BYTES": 1, "_SHORTEST_ROW": 1, "_MOST_STAGES": 5, "_LEAST_BAND": 1},
     layouts: {"_TURNING": 0.01, "_SHORTEST": 2},
     strips: {"_LINES": 2, "_VECTORS": 2, "_STRIPS": 3, "_WORTH_THREADS": 1},
     wavefronts: {"_SHORTEST": 5, "_ROWS": 2, "_TILE_ROWS": 2, "_TILE_COLUMNS": 4, "_MANY_SWEEPS": 7},
@@ -54,11 +66,15 @@ def check_compiled(case):
         assert_close(pm.compile(case.graph, list(case.expected), target="cpu")(case.feeds), case.expected)
 
 
-ANY_CASE = {"seed": st.integers(0, 10**6), "make": st.sampled_from([random_nests] * 3 + [random_loops])}
+ANY_CASE = {
+    "seed": st.integers(0, 10**6),
+    "make": st.sampled_from([random_nests, random_factorisations, random_loops]),
+}
 
 
 @settings(max_examples=15)
 @given(**ANY_CASE)
+@example(seed=193, make=random_factorisations)  # a maximum isn't taken twice around a subtraction
 def test_random_programs_keep_their_values(seed, make):
     check_passes(make(seed))
 

@@ -7,10 +7,11 @@ from pmlang.ir.inline import inline
 from pmlang.ir.program import Step
 from pmlang.ir.stretches import map_stretches
 from pmlang.passes.loops.arrays import Arrays, depth_of, margins, transformed
-from pmlang.passes.loops.blocking import with_earlier_terms_hoisted, with_updates_delayed
-from pmlang.passes.loops.dependence import Dependences, with_proved_subscripts
+from pmlang.passes.loops.blocking import with_earlier_terms_hoisted, with_lines_delayed, with_updates_delayed
+from pmlang.passes.loops.dependence import Dependences, without_settled_tests
 from pmlang.passes.loops.layouts import turned
 from pmlang.passes.loops.strips import in_strips
+from pmlang.passes.loops.time_tiles import in_time_tiles
 from pmlang.passes.loops.vectorising import split_at_a_crossing, vectorised, with_joined_reductions
 from pmlang.passes.loops.wavefronts import skewed, skewed_in_cache
 from pmlang.passes.simplify import simplify
@@ -23,7 +24,7 @@ def parallelised(program: Program) -> Program:
     program = map_stretches(
         program, lambda stretch: inline(simplify(stretch)) if stretch.in_loop else stretch
     )
-    program = program.with_statements(with_proved_subscripts(program.steps))
+    program = program.with_statements(without_settled_tests(program.steps))
     for depth in reversed(range(depth_of(program.steps))):
         for transform in (vectorised, split_at_a_crossing):
             if (changed := transformed(program, transform, depth)) is not program:
@@ -45,13 +46,21 @@ def by_wavefronts(program: Program) -> Program:
 
 def tiled(program: Program) -> Program:
     """With its Loops and their arrays arranged for a processor's caches, vectors and threads."""
+    if not program.loops:
+        return program
     for depth in reversed(range(depth_of(program.steps))):
-        for transform in (skewed_in_cache, with_updates_delayed, with_earlier_terms_hoisted):
+        for transform in (
+            skewed_in_cache,
+            with_updates_delayed,
+            with_earlier_terms_hoisted,
+            with_lines_delayed,
+        ):
             program = transformed(program, transform, depth)
     program = transformed(program, turned, 0)
     for depth in range(depth_of(program.steps)):
-        program = transformed(program, in_strips, depth)
-    return program
+        for transform in (in_strips, in_time_tiles):
+            program = transformed(program, transform, depth)
+    return program.with_statements(without_settled_tests(program.steps))
 
 
 def independent_counters(program: Program) -> set[Counter]:

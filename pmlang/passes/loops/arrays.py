@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from pmlang.ir import (
     Affine,
@@ -29,6 +30,7 @@ from pmlang.ir import (
     box,
     build,
 )
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.guards import conjuncts
 from pmlang.ir.program import Step, walk
@@ -36,6 +38,8 @@ from pmlang.ir.renaming import renamed, with_tensors
 from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import has_loads, substitute, to_affine
 from pmlang.passes.loops.snapshots import spared, successors
+
+_FEWEST_BLOCKS = 4  # for which blocking is worth its code
 
 
 def statements_in(steps: Iterable[Step]) -> list[Statement]:
@@ -99,14 +103,16 @@ def assignment(
     return Statement(target.tensor, tuple(axes), build.as_value(value), write, like.label)
 
 
-def mapped(
-    step: Step, change: Callable[[Statement], Iterable[Step]], values: Mapping[Index, Affine]
-) -> list[Step]:
-    """With each statement changed, and `values` for the counters in the trips of loops."""
+def mapped(step: Step, change: Callable[[Statement], Iterable[Step]]) -> list[Step]:
+    """With some steps in the place of each statement."""
     if isinstance(step, Statement):
         return list(change(step))
-    body = tuple(new for inner in step.body for new in mapped(inner, change, values))
-    return [replace(step, trips=build.as_value(substitute(step.trips, values)), body=body)]
+    return [replace(step, body=tuple(new for inner in step.body for new in mapped(inner, change)))]
+
+
+def carrying(loop: Loop, arrays: Iterable[Tensor]) -> Loop:
+    """With more arrays that outlive a trip."""
+    return replace(loop, carried=(*loop.carried, *(Carry(*[array] * 4) for array in arrays)))
 
 
 def at_counters(steps: Iterable[Step], values: Mapping[Index, Affine]) -> tuple[Step, ...]:
@@ -134,6 +140,9 @@ class Arrays:
         array = Tensor(name, tuple(axis.extent for axis in axes), value.dtype)
         statement = Statement(array, tuple(axes), build.as_value(value), None, like.label)
         return boxed(statement), build.load(array, axes)
+
+    def zeros(self, array: Tensor, like: Step) -> Statement:
+        return Statement(array, box(array.shape), build.constant(0, array.dtype), None, like.label)
 
     def imperative(self, loop: Loop) -> Loop:
         """The arrays that it carries are its `current` tensors."""
@@ -295,6 +304,38 @@ def margins(loop: Loop) -> list[Affine]:
 def is_regular(loop: Loop) -> bool:
     """Whether its trips depend on no data."""
     return loop.exit is None and None not in limits(loop)
+
+
+class Blocks(NamedTuple):
+    """A loop as one over blocks, which is yet to be given its body, and one within a block."""
+
+    outer: Loop
+    inner: Loop
+    first: Affine  # the trip with which the block starts
+    rest: list[Step]  # the trips that no block makes
+
+
+def in_blocks(loop: Loop, size: int, arrays: Arrays, are_whole: bool = False) -> Blocks | None:
+    """Unless they `are_whole`, the last block may be short."""
+    trips = limits(loop)[0]
+    if trips is None or loop.exit or len(limits(loop)) > 1 or loop.counter.extent < _FEWEST_BLOCKS * size:
+        return None
+    block, within = arrays.counter(ceil_div(loop.counter.extent, size)), arrays.counter(size)
+    first, count = affine(block) * size, (trips if are_whole else trips + size - 1) // size
+    body = at_counters(loop.body, {loop.counter: first + affine(within)})
+    outer = replace(loop, counter=block, trips=build.as_value(count))
+    if not are_whole:
+        length = build.apply("min", trips - first, affine(size))
+        return Blocks(outer, replace(loop, counter=within, trips=length, body=body), first, [])
+    last, left = arrays.counter(size - 1), build.apply("min", trips, trips - count * size)
+    rest = replace(
+        loop,
+        counter=last,
+        trips=left,
+        body=at_counters(loop.body, {loop.counter: count * size + affine(last)}),
+    )
+    inner = replace(loop, counter=within, trips=affine(size), body=body)
+    return Blocks(outer, inner, first, [] if left is build.as_value(affine(0)) else [rest])
 
 
 def work_of(steps: Sequence[Step]) -> int:

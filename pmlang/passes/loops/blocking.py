@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from pmlang.ir import (
     Affine,
-    Carry,
     Counter,
     Expr,
+    Index,
     Load,
     Loop,
     Reduce,
@@ -24,25 +24,26 @@ from pmlang.ir import (
     affine,
     build,
 )
-from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.affine import points
 from pmlang.ir.guards import conjuncts, facts, is_in_range, split_guard
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.program import Step
 from pmlang.ir.traverse import loads, own_indices, replace_parts, substitute, to_affine
 from pmlang.passes.loops.arrays import (
     Arrays,
+    Blocks,
     all_hold,
     assignment,
-    at_counters,
     both,
     boxed,
+    carrying,
     guard_of,
     guarded,
-    is_regular,
-    limits,
+    in_blocks,
     margins,
     only_where,
     target_of,
+    work_of,
     written,
 )
 from pmlang.passes.loops.dependence import (
@@ -53,48 +54,46 @@ from pmlang.passes.loops.dependence import (
     is_one_to_one,
     neutral,
 )
-from pmlang.passes.loops.vectorising import vectorised
+from pmlang.passes.loops.strips import independent_lines, on_lines
+from pmlang.passes.loops.vectorising import vectorised, zero_unless
 
 _UPDATES = 32  # trips in a block: terms enough for a register tile to pay for loading and storing it
 _SUMS = 16  # trips in a block: rows enough for a register tile, and few terms left over
-_FEWEST_BLOCKS = 4
 _LARGE = 1 << 12  # points of an update, below which it stays in the first cache anyway
-
-
-class _Blocks(NamedTuple):
-    """A loop as one over blocks and one within a block, both still with its own body."""
-
-    outer: Loop
-    inner: Loop
-    first: Affine  # the trip with which the block starts
-
-
-def _in_blocks(loop: Loop, size: int, arrays: Arrays) -> _Blocks | None:
-    if not is_regular(loop) or len(limits(loop)) > 1 or loop.counter.extent < _FEWEST_BLOCKS * size:
-        return None
-    block, within = arrays.counter(ceil_div(loop.counter.extent, size)), arrays.counter(size)
-    trips, first = to_affine(loop.trips), affine(block) * size
-    body = at_counters(loop.body, {loop.counter: first + affine(within)})
-    inner = replace(loop, counter=within, trips=build.apply("min", trips - first, affine(size)), body=body)
-    return _Blocks(
-        replace(loop, counter=block, trips=build.as_value((trips + size - 1) // size)), inner, first
-    )
 
 
 def with_earlier_terms_hoisted(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
     """for t: s = sum(k < t, f)  ->  for each block: all its sums of k < first; for t: add the rest."""
-    if not (blocks := _in_blocks(loop, _SUMS, arrays)):
+    if not (blocks := in_blocks(loop, _SUMS, arrays, are_whole=True)):
         return None
-    known = [*known, to_affine(loop.trips) - blocks.first - 1]
+    known = [*known, *margins(blocks.outer), to_affine(loop.trips) - blocks.first - _SUMS]
     body: list[Step] = []
     for step in blocks.inner.body:
-        parts = _split_terms(step, blocks.inner.counter, arrays) if isinstance(step, Statement) else None
+        parts = _split_terms(step, loop, blocks, arrays) if isinstance(step, Statement) else None
         trial = replace(blocks.inner, body=(*blocks.inner.body, *parts[:1])) if parts else None
         body += parts if parts and trial and _is_settled(trial, known) else [step]
     if len(body) == len(loop.body):
         return None
     steps = vectorised(replace(blocks.inner, body=tuple(body)), known, arrays)
-    return steps and [replace(blocks.outer, body=tuple(steps))]
+    if steps is None:
+        return None
+    return [
+        replace(blocks.outer, body=tuple(own for step in steps for own in _gated(step, arrays))),
+        *blocks.rest,
+    ]
+
+
+def _gated(step: Step, arrays: Arrays) -> list[Step]:
+    """A table of sums that is needed only under a guard is written under it, which then bounds its loops."""
+    if isinstance(step, Loop) or step.write or not isinstance(step.body, Reduce):
+        return [step]
+    guard, _, other = split_guard(step)
+    tests = [test for test in conjuncts(guard) if test.indices.isdisjoint(step.body.over) and not loads(test)]
+    if not tests or step.body.op not in FOLDS or other is not neutral(step.body.op, step.body):
+        return [step]
+    sums, element = arrays.table(step, step.axes, step.body)
+    placed = assignment(step, target_of(step), step.axes, element, build.all_of(tests))
+    return [sums, replace(step, body=other), placed]
 
 
 def _is_settled(loop: Loop, known: Sequence[Affine]) -> bool:
@@ -107,9 +106,9 @@ def _is_settled(loop: Loop, known: Sequence[Affine]) -> bool:
     return not any(dependences.meet(*pair, same_or_later) for pair in pairs)
 
 
-def _split_terms(statement: Statement, counter: Counter, arrays: Arrays) -> list[Statement] | None:
+def _split_terms(statement: Statement, loop: Loop, blocks: Blocks, arrays: Arrays) -> list[Step] | None:
     """The fold of the terms that a block's first trip has too, that of the others, and the two together."""
-    fold, (guard, term, other) = statement.body, split_guard(statement)
+    counter, fold, (guard, term, other) = blocks.inner.counter, statement.body, split_guard(statement)
     if statement.write or not isinstance(fold, Reduce) or fold.op not in FOLDS or len(fold.over) != 1:
         return None
     (index,), zero = fold.over, neutral(fold.op, fold)
@@ -122,13 +121,31 @@ def _split_terms(statement: Statement, counter: Counter, arrays: Arrays) -> list
         return None
     early = growing[0] - affine(counter)
     tests = [test for test in conjuncts(guard) if facts([(test, True)]) != growing]
+    if all(_is_safe(load, loop, blocks) for load in loads(term)):  # a rectangle is faster than a staircase
+        tests = [
+            substitute(test, {counter: affine(0)}) if _shrinks(test, counter) else test for test in tests
+        ]
     earlier = Reduce(fold.op, fold.over, guarded(both(all_hold([early]), build.all_of(tests)), term, zero))
     window = arrays.counter(counter.extent)
     position = (affine(index) * sign - early - 1 - affine(window)) * sign  # where early is -1 - window
     inside = both(build.within(position, index.extent), substitute(guard, {index: position}))
-    later = Reduce(fold.op, (window,), guarded(inside, substitute(term, {index: position}), zero))
-    (first, a), (second, b) = (arrays.table(statement, statement.axes, own) for own in (earlier, later))
-    return [first, second, replace(statement, body=build.apply(fold.op, a, b))]
+    later, (first, early_total) = (
+        guarded(inside, substitute(term, {index: position}), zero),
+        arrays.table(statement, statement.axes, earlier),
+    )
+    if statement.axes:
+        second, late_total = arrays.table(statement, statement.axes, Reduce(fold.op, (window,), later))
+        return [first, second, replace(statement, body=build.apply(fold.op, early_total, late_total))]
+    # A vector would have to wait for the last trip's store, and then be folded across its lanes.
+    adding = replace(statement, body=build.apply(fold.op, target_of(statement), later))
+    terms = carrying(Loop(window, affine(counter), (), (adding,), None, loop.label), [statement.out])
+    return [first, replace(statement, body=early_total), terms]
+
+
+def _shrinks(test: Expr, counter: Counter) -> bool:
+    """Whether it holds on the first trip if it does on any."""
+    found = facts([(test, True)])
+    return len(found) == 1 and found[0].is_linear and found[0].coefficient(counter) < 0
 
 
 def with_updates_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
@@ -137,35 +154,109 @@ def with_updates_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) ->
     Within a block only those panels are updated, and each trip's x and y are kept. The rest of `a` then
     takes all the block's terms as one reduction.
     """
-    if not (blocks := _in_blocks(loop, _UPDATES, arrays)):
+    if not (blocks := in_blocks(loop, _UPDATES, arrays)):
         return None
-    inner, changing = blocks.inner, set(written(loop))
+    inner, operands = blocks.inner, _Operands(blocks.inner, arrays)
     updates = [step for step in inner.body if _is_update(step, loop, blocks)]
     panels = {array: _panels(array, inner, updates) for array in written(*updates)}
-    known = [*known, *margins(inner)]
-    before, body, after = list[Step](), list[Step](), list[Step]()
+    known, body, after = [*known, *margins(inner)], list[Step](), list[Step]()
     for step in inner.body:
         if step not in updates or (own := panels[step.results[0]]) is None:
             body.append(step)
             continue
         assert isinstance(step, Statement)
-        kept: dict[Expr, Expr] = {}
-        for load in (load for load in step.loads if load.tensor in changing and load is not target_of(step)):
-            axes = [inner.counter, *own_indices(load)]
-            start, kept[load] = arrays.table(step, axes, build.constant(0, load.dtype))
-            tests = [test for test in conjuncts(guard_of(step)) if set(own_indices(test)) <= load.indices]
-            before.append(start)
-            body.append(boxed(assignment(step, kept[load], axes[1:], load, build.all_of(tests))))  # type: ignore[arg-type]
-        step = step.map(partial(replace_parts, values=kept))
+        step = operands.kept(step, [load for load in step.loads if load is not target_of(step)], body)
         body += [_on_panel(step, panel, own[:place], known, arrays) for place, panel in enumerate(own)]
         after += _off_panels(step, own, inner, known, arrays)
-    if not after:
+    return [replace(blocks.outer, body=(*operands.with_loop(body), *after))] if after else None
+
+
+def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
+    """for k: line j > k of `a` = f(line j, x), where nothing else reads lines of `a` far beyond k.
+
+    Each line beyond a block is taken through all the block's trips at once, with each trip's x kept.
+    """
+    if not (blocks := in_blocks(loop, _SUMS, arrays)) or work_of(loop.body) < _LARGE:
         return None
-    carried = (*inner.carried, *(Carry(*[array] * 4) for array in written(*before)))
-    return [replace(blocks.outer, body=(*before, replace(inner, body=tuple(body), carried=carried), *after))]
+    inner, operands = blocks.inner, _Operands(blocks.inner, arrays)
+    starts = {step: start for step in inner.body if (start := _moving_start(step, inner.counter))}
+    if not starts or len({(line.extent, first) for line, first in starts.values()}) > 1:
+        return None
+    (line, first), own = next(iter(starts.values())), set(written(*starts))
+    lines = independent_lines(list(starts), line, own)  # type: ignore[arg-type]
+    if (
+        not lines
+        or any(lines[step] is not starts[step][0] for step in lines)
+        or all(len(step.loops) < 2 for step in lines)
+    ):
+        return None
+    beyond, body, far = first + _SUMS, list[Step](), dict[Statement, Index]()
+    for step in inner.body:
+        if isinstance(step, Statement) and (line := lines.get(step)):
+            others = [load for load in step.loads if load.tensor not in own]
+            if not all(line not in load.indices and _is_safe(load, loop, blocks) for load in others):
+                return None
+            far[step := operands.kept(step, others, body)] = line
+            is_near = all_hold([beyond - 1 - affine(line)])
+            step = (
+                only_where(is_near, step)
+                if step.write
+                else replace(step, body=zero_unless(is_near, step.body))
+            )
+        elif not own.difference(loop.results).isdisjoint(step.reads):
+            return None
+        body.append(step)
+    count = next(iter(lines.values())).extent
+    each = replace(inner, counter=(counter := arrays.counter(count)), trips=count - beyond)
+    whole = on_lines(replace(inner, body=tuple(far)), far, beyond + affine(counter), 1, arrays)
+    both_parts = replace(inner, body=(*body, rest := replace(each, body=whole[0].body)))  # type: ignore[union-attr]
+    dependences = Dependences(both_parts, known)
+    if any(dependences.meet(*pair) for step in body for pair in dependences.conflicts(step, rest, False)):
+        return None
+    return [replace(blocks.outer, body=(*operands.with_loop(body), replace(each, body=tuple(whole))))]
 
 
-def _is_update(step: Step, loop: Loop, blocks: _Blocks) -> bool:
+def _moving_start(step: Step, counter: Counter) -> tuple[Index, Affine] | None:
+    """An axis whose range starts one later on each trip, and where it starts on a block's first."""
+    if isinstance(step, Loop) or (not step.write and split_guard(step)[2] is None):
+        return None
+    for margin in facts([(split_guard(step)[0], True)]):
+        axes = own_indices(margin)
+        is_axis = len(axes) == 1 and axes[0] in step.axes and margin.coefficient(axes[0]) == 1
+        if is_axis and margin.is_linear and margin.coefficient(counter) == -1:
+            return axes[0], affine(axes[0]) - affine(counter) - margin
+    return None
+
+
+class _Operands:
+    """Tables of what each trip of a block loads, for work that is put off until the block ends."""
+
+    def __init__(self, inner: Loop, arrays: Arrays) -> None:
+        self._inner, self._arrays, self._starts = inner, arrays, list[Statement]()
+
+    def kept(self, statement: Statement, operands: Sequence[Load], body: list[Step]) -> Statement:
+        """The statement reading tables of the operands that change. The body gains what fills them."""
+        tables: dict[Expr, Expr] = {}
+        for load in (load for load in operands if load.tensor in written(self._inner)):
+            axes = own_indices(load)
+            start, element = self._arrays.table(
+                statement, [self._inner.counter, *axes], build.constant(0, load.dtype)
+            )
+            tests = [
+                test
+                for test in conjuncts(guard_of(statement))
+                if set(own_indices(test)) <= load.indices and not loads(test)
+            ]
+            self._starts.append(start)
+            body.append(boxed(assignment(statement, element, axes, load, build.all_of(tests))))
+            tables[load] = element
+        return statement.map(partial(replace_parts, values=tables))
+
+    def with_loop(self, body: Sequence[Step]) -> list[Step]:
+        return [*self._starts, carrying(replace(self._inner, body=tuple(body)), written(*self._starts))]
+
+
+def _is_update(step: Step, loop: Loop, blocks: Blocks) -> bool:
     """Whether it folds a function of a few rows and columns into a large array, at places that don't move."""
     if isinstance(step, Loop) or step.out not in loop.results or isinstance(step.body, Reduce):
         return False
@@ -184,7 +275,7 @@ def _is_update(step: Step, loop: Loop, blocks: _Blocks) -> bool:
     )
 
 
-def _is_safe(load: Load, loop: Loop, blocks: _Blocks) -> bool:
+def _is_safe(load: Load, loop: Loop, blocks: Blocks) -> bool:
     """Whether it is in range on every trip, whatever its guard."""
     back = {blocks.outer.counter: affine(0), blocks.inner.counter: affine(loop.counter)}
     return is_in_range(substitute(load, back))  # type: ignore[arg-type]
@@ -196,13 +287,20 @@ class _Panel(NamedTuple):
     axis: int
     first: Affine
     width: int
+    may_repeat: bool = False  # whether an element may be updated with the same term twice
 
 
 def _panels(array: Tensor, inner: Loop, updates: Sequence[Step]) -> list[_Panel] | None:
     """Some that hold every element that a block touches, other than to update it."""
     panels: dict[tuple[int, object], _Panel] = {}
     counter = affine(inner.counter)
-    if len({accumulation(step).fold for step in updates if array in step.results}) > 1:  # type: ignore[arg-type, union-attr]
+    writes = [
+        (step, own)
+        for step in inner.body
+        for own in accesses(step)
+        if own.writes and own.element.tensor is array
+    ]
+    if len({access.fold for step, access in writes if step in updates}) > 1:
         return None
     for step in inner.body:
         for access in accesses(step):
@@ -223,7 +321,12 @@ def _panels(array: Tensor, inner: Loop, updates: Sequence[Step]) -> list[_Panel]
             high = max(old.first.offset + old.width, first.offset + inner.counter.extent)
             panels[axis, first.terms] = _Panel(axis, Affine(first.terms, low), high - low)
     is_narrow = all(panel.width <= 2 * inner.counter.extent for panel in panels.values())
-    return sorted(panels.values(), key=lambda panel: panel.axis) if is_narrow else None
+    may_repeat = {access.fold for _, access in writes} in ({"min"}, {"max"})
+    return (
+        [own._replace(may_repeat=may_repeat) for own in sorted(panels.values(), key=lambda own: own.axis)]
+        if is_narrow
+        else None
+    )
 
 
 def _outside(update: Statement, panels: Sequence[_Panel], known: Sequence[Affine]) -> Expr:
@@ -234,7 +337,7 @@ def _outside(update: Statement, panels: Sequence[_Panel], known: Sequence[Affine
         sides = [side for side in (-place - 1, place - panel.width) if can_hold([*known, side])]
         if len(sides) < 2:
             tests.append(all_hold(sides or [affine(-1)]))
-        elif accumulation(update).fold not in ("min", "max"):  # type: ignore[union-attr]
+        elif not panel.may_repeat:
             tests.append(build.apply("or_", *(all_hold([side]) for side in sides)))
     return build.all_of(tests)
 

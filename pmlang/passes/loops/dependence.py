@@ -12,11 +12,25 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from pmlang.ir import Affine, Apply, Checked, Counter, Expr, Load, Loop, Statement, Tensor, build
-from pmlang.ir.guards import facts, split_guard
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Checked,
+    Counter,
+    Expr,
+    Load,
+    Loop,
+    Quotient,
+    Remainder,
+    Statement,
+    Tensor,
+    build,
+)
+from pmlang.ir.dtypes import BOOL, INT64
+from pmlang.ir.guards import conjuncts, facts, split_guard
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Step
-from pmlang.ir.traverse import loads, rewrite
+from pmlang.ir.traverse import has_loads, loads, rewrite
 from pmlang.passes.loops.arrays import guard_of, margins, target_of
 
 _MOST_CONSTRAINTS = 200  # elimination can square their number with each variable
@@ -137,6 +151,7 @@ _Linear = tuple[dict[int, int], int]
 @lru_cache(4096)
 def _meet(one: Access, other: Access, shared: frozenset[Counter], gaps: tuple[Affine, ...]) -> bool:
     variables: dict[Hashable, int] = {}
+    equations: list[_Linear] = []
     at_least_zero: list[_Linear] = []
 
     def linear(*parts: tuple[Affine, int, int]) -> _Linear:
@@ -145,15 +160,22 @@ def _meet(one: Access, other: Access, shared: frozenset[Counter], gaps: tuple[Af
         for expr, side, sign in parts:
             constant += sign * expr.offset
             for atom, by in expr.terms:
-                key = atom if atom in shared else (atom, side)
+                is_shared = atom.indices <= shared and not has_loads(atom)
+                key = atom if is_shared else (atom, side)
                 if key not in variables:
                     number = variables[key] = len(variables)
                     at_least_zero.extend([({number: 1}, -atom.low), ({number: -1}, atom.high)])
+                    if isinstance(atom, Quotient | Remainder):
+                        whole = Affine(((Quotient(atom.dividend, atom.divisor), atom.divisor),), 0)
+                        rest = Affine(((Remainder(atom.dividend, atom.divisor), 1),), 0)
+                        equations.append(
+                            linear((atom.dividend, side, 1), (whole, side, -1), (rest, side, -1))
+                        )
                 terms[variables[key]] = terms.get(variables[key], 0) + sign * by
         return {variable: by for variable, by in terms.items() if by}, constant
 
     pairs = zip(one.element.subscripts, other.element.subscripts)
-    equations = [linear((first, 0, 1), (second, 1, -1)) for first, second in pairs]
+    equations += [linear((first, 0, 1), (second, 1, -1)) for first, second in pairs]
     known = [linear((fact, side, 1)) for side, access in enumerate((one, other)) for fact in access.known]
     known += [linear((gap, 1, 1), (gap - gap.offset, 0, -1)) for gap in gaps]
     return _is_satisfiable(equations, known + at_least_zero)
@@ -161,29 +183,40 @@ def _meet(one: Access, other: Access, shared: frozenset[Counter], gaps: tuple[Af
 
 def can_hold(known: Sequence[Affine]) -> bool:
     """Whether some expressions may all be at least 0."""
-    nowhere = build.load(Tensor("", (), build.INT64), ())
+    nowhere = build.load(Tensor("", (), INT64), ())
     return _meet(Access(nowhere, tuple(known)), Access(nowhere, ()), frozenset(), ())
 
 
-def with_proved_subscripts(steps: Sequence[Step], known: Sequence[Affine] = ()) -> Iterator[Step]:
-    """Without the checks that the ranges of the Loops around them settle."""
+def without_settled_tests(steps: Sequence[Step], known: Sequence[Affine] = ()) -> Iterator[Step]:
+    """Without the checks and the parts of guards that follow from the rest, and from the Loops' ranges."""
 
     def proved(expr: Expr) -> Expr | None:
-        if (
-            not isinstance(expr, Checked)
-            or not isinstance(position := expr.value, Affine)
-            or position.can_fail
-        ):
+        if isinstance(expr, Apply) and expr.op == "where":
+            return build.where(_unsettled(expr.operands[0], known), *expr.operands[1:])
+        position = expr.value if isinstance(expr, Checked) else None
+        if not isinstance(expr, Checked) or not isinstance(position, Affine) or position.can_fail:
             return None
         may_fail = any(can_hold([*known, outside]) for outside in (-position - 1, position - expr.extent))
         return None if may_fail else position
 
     for step in steps:
         if isinstance(step, Loop):
-            yield replace(step, body=tuple(with_proved_subscripts(step.body, [*known, *margins(step)])))
-        else:
-            can_fail = known and any(expr.can_fail for expr in step.expressions)
-            yield step.map(partial(rewrite, rule=proved)) if can_fail else step
+            step = replace(step, body=tuple(without_settled_tests(step.body, [*known, *margins(step)])))
+        elif known:
+            step = step.map(partial(rewrite, rule=proved))
+            if step.write:
+                step = replace(step, write=replace(step.write, guard=_unsettled(step.write.guard, known)))
+        yield step
+
+
+def _unsettled(guard: Expr, known: Sequence[Affine]) -> Expr:
+    tests = conjuncts(guard) if guard.dtype == BOOL and not has_loads(guard) and not guard.can_fail else []
+    needed = list(tests)
+    for test in tests:
+        others, failing = facts([(own, True) for own in needed if own is not test]), facts([(test, False)])
+        if failing and not can_hold([*known, *others, *failing]):
+            needed.remove(test)
+    return guard if needed == tests else build.all_of(needed)
 
 
 def _combined(first: _Linear, times: int, second: _Linear, factor: int) -> _Linear:

@@ -18,6 +18,8 @@ from pmlang.passes.loops.arrays import Arrays, mapped, target_of, written
 _TURNING = 2  # strided accesses that it is worth to turn one element, since that reads and writes it
 _MOST_GROWTH = 4  # of a skewed array
 _SHORTEST = 8  # values of an index that may run along a vector
+# A tile that folds down the columns of a large matrix reads strips, which nothing fetches ahead.
+_FAR, _IN_STRIPS = 1 << 14, 0.125  # elements, and what one counts for beside a strided one
 
 
 class _Layout(NamedTuple):
@@ -88,7 +90,7 @@ def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | 
         for array, layout in layouts.items()
         if array in loop.results and not layout.is_second
     ]
-    return [*before, *mapped(loop, redirected, {}), *after]
+    return [*before, *mapped(loop, redirected), *after]
 
 
 def _turning(array: Tensor, copy: Tensor, layout: _Layout, loop: Loop) -> Statement:
@@ -120,18 +122,20 @@ def _is_along(subscripts: Sequence[Affine], lanes: Index | None) -> bool:
     return not any(lanes in at.indices for at in subscripts[:-1])
 
 
-def _best_lanes(statement: Statement, layouts: Layouts) -> tuple[int, Index | None]:
+def _best_lanes(statement: Statement, layouts: Layouts) -> tuple[float, Index | None]:
     """The fewest strided accesses that it can make, and the index along whose vectors it makes them."""
-    target = target_of(statement)
+    target, over = target_of(statement), statement.loops[len(statement.axes) :]
 
-    def strided(lanes: Index) -> int:
-        count = 0
+    def strided(lanes: Index) -> float:
+        count = 0.0
         for load, writes in [(target, True), *((load, False) for load in statement.loads)]:
-            layout = layouts.get(load.tensor)
+            layout, visits = layouts.get(load.tensor), points(own_indices(load))
             forms = [load.subscripts] if not layout or layout.is_second else []
             forms += [layout.subscripts(load)] if layout else []
-            misses = [not _is_along(form, lanes) for form in forms]
-            count += (sum(misses) if writes else min(misses)) * points(own_indices(load))
+            is_across = lanes in load.indices.intersection(statement.axes)
+            is_strip = is_across and visits > _FAR and not load.indices.isdisjoint(over)
+            misses = [_IN_STRIPS * is_strip if _is_along(form, lanes) else 1 for form in forms]
+            count += (sum(misses) if writes else min(misses)) * visits
         return count
 
     options = [(strided(index), index) for index in statement.loops if index.extent >= _SHORTEST]

@@ -37,7 +37,9 @@ def in_strips(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step]
     has_products = any(isinstance(statement.body, Reduce) for statement in statements)
     if work_of([loop]) < _WORTH_THREADS or (has_products and work_of(loop.body) > _SHARED_TRIP):
         return None
-    lines = next(filter(None, (_lines(statements, axis, changing) for axis in statements[0].axes)), None)
+    lines = next(
+        filter(None, (independent_lines(statements, axis, changing) for axis in statements[0].axes)), None
+    )
     if lines is None or any(
         lines[own] in guard_of(own).indices and guard_of(own).indices - {*own.axes} for own in statements
     ):
@@ -46,17 +48,15 @@ def in_strips(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step]
     width = _width(lines, count, has_products)
     if count < 2 * width:
         return None
-    strip, own = arrays.counter(count // width), changing.difference(loop.results)
-    whole = _strip(loop, lines, affine(strip) * width, width, own, arrays)
+    strip = arrays.counter(count // width)
+    whole = on_lines(loop, lines, affine(strip) * width, width, arrays)
     rest = (
-        _strip(loop, lines, affine(count - count % width), count % width, own, arrays)
-        if count % width
-        else []
+        on_lines(loop, lines, affine(count - count % width), count % width, arrays) if count % width else []
     )
     return [replace(loop, counter=strip, trips=affine(strip.extent), body=tuple(whole)), *rest]
 
 
-def _lines(
+def independent_lines(
     statements: Sequence[Statement], first: Index, changing: set[Tensor]
 ) -> dict[Statement, Index] | None:
     """An axis of each statement, such that all accesses to an array that changes have it in one place."""
@@ -93,10 +93,11 @@ def _width(lines: dict[Statement, Index], count: int, has_products: bool) -> int
     return 1 if max(apart) >= _VECTORS * _LINES and not has_products else _LINES
 
 
-def _strip(
-    loop: Loop, lines: dict[Statement, Index], first: Affine, width: int, own: set[Tensor], arrays: Arrays
+def on_lines(
+    loop: Loop, lines: dict[Statement, Index], first: Affine, width: int, arrays: Arrays
 ) -> list[Step]:
-    """The loop on some of its lines. A trip's `own` arrays shrink to those."""
+    """The loop on some of its lines. A trip's own arrays shrink to those."""
+    own = set(written(loop)).difference(loop.results)
     narrow: dict[Tensor, tuple[Tensor, int]] = {}
     for statement, line in lines.items():
         if (array := statement.out) in own and array not in narrow:
@@ -123,4 +124,4 @@ def _strip(
             write = Write(target.subscripts, target.tensor)
         return [boxed(replace(new, out=target.tensor, axes=axes, write=write))]
 
-    return mapped(loop, on_strip, {})
+    return mapped(loop, on_strip)

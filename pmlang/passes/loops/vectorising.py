@@ -81,7 +81,7 @@ def vectorised(
     if not (before or after) or (staying and only_if):
         return None
     widening = _Widening(loop, known, only_if, arrays, written(*before, *after))
-    rest = [new for step in staying for new in mapped(step, widening.reading_tables, {})]
+    rest = [new for step in staying for new in mapped(step, widening.reading_tables)]
     first, last = ([new for step in steps for new in widening.step(step)] for steps in (before, after))
     return [*first, *([replace(loop, body=tuple(rest))] if rest else []), *last]
 
@@ -273,7 +273,7 @@ class _Widening:
             target = next(access for access in self._dependences.accesses[step] if access.writes)
             if self._dependences.meet(target, target, later):
                 return list(self._accumulating(step))
-        return mapped(step, self._statement, {})
+        return mapped(step, self._statement)
 
     def _moved(self, statement: Statement) -> Statement:
         return self.reading_tables(statement)[0].map(partial(substitute, values=self._values))
@@ -282,7 +282,7 @@ class _Widening:
         table, index, statement = self._tables.get(statement.out), self._axis.stand_in, self._moved(statement)
         axes, body, write = (index, *statement.axes), statement.body, statement.write
         if table and not write:
-            return [boxed(Statement(table, axes, _where(self._guard, body), None, statement.label))]
+            return [boxed(Statement(table, axes, zero_unless(self._guard, body), None, statement.label))]
         target = target_of(statement)
         subscripts = (affine(index), *target.subscripts) if table else target.subscripts
         out, guard = table or statement.out, both(self._guard, guard_of(statement))
@@ -325,7 +325,7 @@ class _Widening:
         return build.all_of(tests)
 
 
-def _where(guard: Expr, body: Expr) -> Expr:
+def zero_unless(guard: Expr, body: Expr) -> Expr:
     """A dense statement's body, with some number where the guard fails."""
     if not isinstance(body, Reduce):
         return build.where(guard, body, build.constant(0, body.dtype))

@@ -79,8 +79,6 @@ class _Nest:
         is_inside = build.apply("min", (band + 1) * count, (down - band) * count)
         strips, strip = self._loop(count, build.apply("min", affine(count), is_inside))
         body = self._strip(skew, band * rows + strip * _ROWS, tile * columns, columns)
-        if body is None:
-            return None
         whole = replace(diagonals, body=(replace(tiles, body=(replace(strips, body=body),)),))
         top, left = down * rows, across * columns
         edges = [(0, top, left, length - left), (top, height - top, 0, length)]
@@ -90,14 +88,13 @@ class _Nest:
         (rows, row), (columns, column) = self._loop(height), self._loop(length)
         return replace(rows, body=(replace(columns, body=self._at(row + top, column + left)),))
 
-    def _strip(self, skew: int, top: Affine, left: Affine, length: int) -> tuple[Step, ...] | None:
+    def _strip(self, skew: int, top: Affine, left: Affine, length: int) -> tuple[Step, ...]:
         """A few rows, each some columns behind the one above it, between two corners that set them so."""
         lag = skew * (_ROWS - 1)
         (rows, row), (waves, wave) = self._loop(_ROWS), self._loop(length - lag)
-        along = replace(rows, body=self._at(top + row, left + wave + lag - row * skew))
-        front = vectorised(along, self._known, self._arrays, [affine(0)])
-        if not front or not lag:
-            return front and (replace(waves, body=tuple(front)),)  # type: ignore[return-value]
+        front = [step for at in range(_ROWS) for step in self._at(top + at, left + wave + lag - at * skew)]
+        if not lag:
+            return (replace(waves, body=tuple(front)),)
         corners = []
         for first, count in [(left, lag - row * skew), (left + length - row * skew, row * skew)]:
             columns, column = self._loop(lag, count)

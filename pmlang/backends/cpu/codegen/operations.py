@@ -68,6 +68,8 @@ def _extreme(beats: Callable[[Value, Value], Value], a: Value, b: Value) -> Valu
     best = beats(b, a).select(b, a)  # which keeps a NaN in `a`
     if a.dtype.kind != "f":
         return best
+    if best.lanes == 1:  # a scalar's bits would go through an integer register
+        return b.differs(b).select(b, best)
     # A NaN in `b` sets every bit, which is cheaper than a second choice.
     integers = np.dtype(f"i{a.dtype.itemsize}")
     return (best.bits_as(integers) | b.differs(b).converted("sext", integers)).bits_as(a.dtype)
