@@ -20,9 +20,9 @@ from pmlang.passes.loops import (
     by_wavefronts,
     layouts,
     parallelised,
+    stencils,
     strips,
     tiled,
-    time_tiles,
     wavefronts,
 )
 from pmlang.reference import evaluate
@@ -31,7 +31,13 @@ from tests.random_loops import random_factorisations, random_loops, random_nests
 SMALL_THRESHOLDS = {
     blocking: {"_UPDATES": 2, "_SUMS": 3, "_LARGE": 1},
     arrays: {"_FEWEST_BLOCKS": 1},
-    time_tiles: {"_FAR_BYTES": 1, "_SHORTEST_ROW": 1, "_MOST_STAGES": 5, "_LEAST_BAND": 1},
+    stencils: {
+        "_FAR_BYTES": 1,
+        "_WORTH_SWAPPING": 1,
+        "_SHORTEST_ROW": 1,
+        "_MOST_STAGES": 5,
+        "_LEAST_BAND": 1,
+    },
     layouts: {"_TURNING": 0.01, "_SHORTEST": 2},
     strips: {"_LINES": 2, "_VECTORS": 2, "_STRIPS": 3, "_WORTH_THREADS": 1},
     wavefronts: {"_SHORTEST": 5, "_ROWS": 2, "_TILE_ROWS": 2, "_TILE_COLUMNS": 4, "_MANY_SWEEPS": 7},

@@ -15,6 +15,7 @@ from pmlang.ir import (
     Label,
     Load,
     Program,
+    Reduce,
     Role,
     Statement,
     Tensor,
@@ -23,6 +24,7 @@ from pmlang.ir import (
     box,
     build,
 )
+from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Symbol
@@ -109,6 +111,12 @@ class _Sequencer:
     def _stretch(self, statements: list[Statement], needed: set[Tensor], dead: list[Tensor]) -> list[Kernel]:
         own = {statement.out for statement in statements}
         inputs = {read: Role.DATA for statement in statements for read in statement.reads if read not in own}
+        needed = needed | {  # inside a write to the array that it folds, it would force a copy of the results
+            fold.out
+            for fold in statements
+            if isinstance(fold.body, Reduce) and any(base in fold.reads for base in dead)
+            if points(fold.axes) < points(statements[-1].axes)
+        }
         outputs = {statement.out.name: statement.out for statement in statements if statement.out in needed}
         return self._compile(Program(self._program.name, inputs, tuple(statements), outputs).pruned(), dead)
 
@@ -167,9 +175,10 @@ def _ending_in_place(loop: Loop, fresh: Callable[[Tensor, str], Tensor]) -> tupl
             home, axes, build.load(carry.updated, axes), Write(tuple(map(affine, axes)), last), loop.label
         )
         results.add(home)
-        if last is carry.current and carry.updated not in following.values():
+        made = {tensor: place for place, step in enumerate(body) for tensor in step.results}
+        if carry.updated not in following.values() and made.get(last, -1) < made[carry.updated]:
             # Straight after the value is made, fusion may spare the copy.
-            after = 1 + next(place for place, step in enumerate(body) if carry.updated in step.results)
+            after = 1 + made[carry.updated]
             body[after:] = [copy, *(renamed(step, {carry.updated: home}) for step in body[after:])]
         else:
             body.append(copy)

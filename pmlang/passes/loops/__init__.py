@@ -7,11 +7,16 @@ from pmlang.ir.inline import inline
 from pmlang.ir.program import Step
 from pmlang.ir.stretches import map_stretches
 from pmlang.passes.loops.arrays import Arrays, depth_of, margins, transformed
-from pmlang.passes.loops.blocking import with_earlier_terms_hoisted, with_lines_delayed, with_updates_delayed
+from pmlang.passes.loops.blocking import (
+    with_bounded_sums,
+    with_earlier_terms_hoisted,
+    with_lines_delayed,
+    with_updates_delayed,
+)
 from pmlang.passes.loops.dependence import Dependences, without_settled_tests
 from pmlang.passes.loops.layouts import turned
+from pmlang.passes.loops.stencils import in_time_tiles, with_swapped_buffers
 from pmlang.passes.loops.strips import in_strips
-from pmlang.passes.loops.time_tiles import in_time_tiles
 from pmlang.passes.loops.vectorising import split_at_a_crossing, vectorised, with_joined_reductions
 from pmlang.passes.loops.wavefronts import skewed, skewed_in_cache
 from pmlang.passes.simplify import simplify
@@ -58,7 +63,7 @@ def tiled(program: Program) -> Program:
             program = transformed(program, transform, depth)
     program = transformed(program, turned, 0)
     for depth in range(depth_of(program.steps)):
-        for transform in (in_strips, in_time_tiles):
+        for transform in (in_strips, with_swapped_buffers, in_time_tiles, with_bounded_sums):
             program = transformed(program, transform, depth)
     return program.with_statements(without_settled_tests(program.steps))
 

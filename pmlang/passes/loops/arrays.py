@@ -153,18 +153,21 @@ class Arrays:
         loop = self._with_snapshots(loop)
         last_use = {tensor: place for place, step in enumerate(loop.body) for tensor in step.reads}
         last_use |= dict.fromkeys(loop.trip_results, len(loop.body))
-        pairs = [
-            [(base, out) for base, out in successors(step).items() if last_use[base] == place]
+        following = {
+            base: out
             for place, step in enumerate(loop.body)
-        ]
-        following, owned = dict(pair for own in pairs for pair in own), set[Tensor]()
+            for base, out in (successors(step) or _like_operands(step)).items()
+            if last_use[base] == place
+        }
+        owned = set[Tensor]()  # the tensors that it may overwrite
         replacing: dict[Tensor, Tensor] = {}  # the carried tensor that a new value can take the place of
         for carry in loop.carried:
-            last = carry.current
-            while last in following:
-                last = following[last]
-            if last is carry.updated:
+            chain = [carry.current]
+            while chain[-1] in following:
+                chain.append(following[chain[-1]])
+            if chain[-1] is carry.updated:
                 owned.add(carry.current)
+                arrays |= dict.fromkeys(chain, arrays[carry.current])
             else:
                 replacing[carry.updated] = carry.current
 
@@ -263,6 +266,15 @@ class Arrays:
         trips = build.as_value(with_tensors(loop.trips, versions, counters))
         versions |= {array: carry.final for array, carry in zip(arrays, carried)}
         return Loop(counter, trips, carried, tuple(body), loop.exit and lasts[-1], loop.label)
+
+
+def _like_operands(step: Step) -> dict[Tensor, Tensor]:
+    """A dense statement's result, by each tensor of its form that it reads."""
+    if isinstance(step, Loop) or step.write:
+        return {}
+    return {
+        read: step.out for read in step.reads if (read.shape, read.dtype) == (step.out.shape, step.out.dtype)
+    }
 
 
 def _dense_if_whole(statement: Statement) -> Statement:

@@ -6,6 +6,7 @@ either updates everything that is still to come, or sums over everything that ca
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -75,25 +76,35 @@ def with_earlier_terms_hoisted(loop: Loop, known: Sequence[Affine], arrays: Arra
     if len(body) == len(loop.body):
         return None
     steps = vectorised(replace(blocks.inner, body=tuple(body)), known, arrays)
-    if steps is None:
-        return None
-    return [
-        replace(blocks.outer, body=tuple(own for step in steps for own in _gated(step, arrays))),
-        *blocks.rest,
-    ]
+    return steps and [replace(blocks.outer, body=tuple(steps)), *blocks.rest]
 
 
-def _gated(step: Step, arrays: Arrays) -> list[Step]:
-    """A table of sums that is needed only under a guard is written under it, which then bounds its loops."""
-    if isinstance(step, Loop) or step.write or not isinstance(step.body, Reduce):
-        return [step]
-    guard, _, other = split_guard(step)
-    tests = [test for test in conjuncts(guard) if test.indices.isdisjoint(step.body.over) and not loads(test)]
-    if not tests or step.body.op not in FOLDS or other is not neutral(step.body.op, step.body):
-        return [step]
-    sums, element = arrays.table(step, step.axes, step.body)
-    placed = assignment(step, target_of(step), step.axes, element, build.all_of(tests))
-    return [sums, replace(step, body=other), placed]
+def with_bounded_sums(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
+    """A table of sums whose terms have a guard on its axes is written under that guard, which bounds loops.
+
+    One that is fused into its only reader has that reader's guard.
+    """
+    body: list[Step] = []
+    for step in loop.body:
+        readers = [
+            other
+            for other in loop.body
+            if other is not step and not set(step.results).isdisjoint(other.reads)
+        ]
+        match step, readers:
+            case Statement(axes=axes), [Statement() as reader] if points(reader.loops) == points(axes):
+                pass
+            case Statement(out, axes, Reduce(op, over) as fold, None), _ if op in FOLDS and axes:
+                guard, _, other = split_guard(step)
+                tests = [
+                    test for test in conjuncts(guard) if test.indices.isdisjoint(over) and not loads(test)
+                ]
+                if tests and other is neutral(op, fold):
+                    sums, element = arrays.table(step, axes, fold)
+                    body += [sums, replace(step, body=other)]
+                    step = assignment(step, build.load(out, axes), axes, element, build.all_of(tests))
+        body.append(step)
+    return [replace(loop, body=tuple(body))] if len(body) > len(loop.body) else None
 
 
 def _is_settled(loop: Loop, known: Sequence[Affine]) -> bool:
@@ -179,17 +190,9 @@ def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> l
     if not (blocks := in_blocks(loop, _SUMS, arrays)) or work_of(loop.body) < _LARGE:
         return None
     inner, operands = blocks.inner, _Operands(blocks.inner, arrays)
-    starts = {step: start for step in inner.body if (start := _moving_start(step, inner.counter))}
-    if not starts or len({(line.extent, first) for line, first in starts.values()}) > 1:
+    if not (found := _moving_lines(inner)):
         return None
-    (line, first), own = next(iter(starts.values())), set(written(*starts))
-    lines = independent_lines(list(starts), line, own)  # type: ignore[arg-type]
-    if (
-        not lines
-        or any(lines[step] is not starts[step][0] for step in lines)
-        or all(len(step.loops) < 2 for step in lines)
-    ):
-        return None
+    (lines, first), own = found, set(written(*found[0]))
     beyond, body, far = first + _SUMS, list[Step](), dict[Statement, Index]()
     for step in inner.body:
         if isinstance(step, Statement) and (line := lines.get(step)):
@@ -216,16 +219,32 @@ def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> l
     return [replace(blocks.outer, body=(*operands.with_loop(body), replace(each, body=tuple(whole))))]
 
 
-def _moving_start(step: Step, counter: Counter) -> tuple[Index, Affine] | None:
-    """An axis whose range starts one later on each trip, and where it starts on a block's first."""
-    if isinstance(step, Loop) or (not step.write and split_guard(step)[2] is None):
-        return None
-    for margin in facts([(split_guard(step)[0], True)]):
-        axes = own_indices(margin)
-        is_axis = len(axes) == 1 and axes[0] in step.axes and margin.coefficient(axes[0]) == 1
-        if is_axis and margin.is_linear and margin.coefficient(counter) == -1:
-            return axes[0], affine(axes[0]) - affine(counter) - margin
+def _moving_lines(loop: Loop) -> tuple[dict[Statement, Index], Affine] | None:
+    """Statements that treat lines apart, from one that is one later on each trip; and that on the first."""
+    statements = [step for step in loop.body if isinstance(step, Statement)]
+    statements = list(itertools.dropwhile(lambda statement: len(statement.loops) < 2, statements))
+    starts = {statement: _moving_starts(statement, loop.counter) for statement in statements}
+    for line, first in starts[statements[0]].items() if statements else ():
+        lines: dict[Statement, Index] = {}
+        for statement in statements:
+            more = independent_lines([*lines, statement], line, set(written(*lines, statement)))
+            if more and all(starts[own].get(axis) is first for own, axis in more.items()):
+                lines = more
+            elif not lines:
+                break
+        else:
+            return lines, first
     return None
+
+
+def _moving_starts(statement: Statement, counter: Counter) -> dict[Index, Affine]:
+    return {
+        axis: affine(axis) - affine(counter) - margin
+        for margin in facts([(split_guard(statement)[0], True)])
+        for axis in statement.axes
+        if margin.is_linear and own_indices(margin) == [axis]
+        if (margin.coefficient(axis), margin.coefficient(counter)) == (1, -1)
+    }
 
 
 class _Operands:
@@ -362,17 +381,24 @@ def _off_panels(
         build.all_of([test for test in tests if inner.counter not in test.indices]),
         _outside(update, panels, known),
     )
-    settled = [*known, *facts([(guard, True)])]
-    moving = [
-        test
-        for test in tests
-        if inner.counter in test.indices and can_hold([*settled, *facts([(test, False)])])
-    ]
-    reached = build.all_of([all_hold(facts([(guard, True)])), all_hold(margins(inner)), *moving])
+    places = [(target_of(update).subscripts[panel.axis] - panel.first, panel) for panel in panels]
+    sides = [(-place - 1, place - panel.width) for place, panel in places if not panel.may_repeat]
+    cases = [[*known, *facts([(guard, True)]), *own] for own in itertools.product(*sides)]
+
+    def unsettled(condition: Expr) -> list[Expr]:
+        return [
+            test
+            for test in conjuncts(condition)
+            if any(can_hold([*case, *facts([(test, False)])]) for case in cases)
+        ]
+
+    reached = [all_hold(facts([(guard, True)])), all_hold(margins(inner)), *unsettled(guard_of(update))]
     total: Expr = target_of(update)
     for op, term in terms:
-        folded = Reduce(fold, (inner.counter,), guarded(reached, term, neutral(fold, term)))
-        table, value = arrays.table(update, update.axes, folded)
-        total = build.apply(op, total, value)
+        test, value, other = split_guard(Statement(update.out, update.axes, term))
+        term = value if other is neutral(fold, term) and not unsettled(test) else term
+        folded = Reduce(fold, (inner.counter,), guarded(build.all_of(reached), term, neutral(fold, term)))
+        table, element = arrays.table(update, update.axes, folded)
+        total = build.apply(op, total, element)
         yield table
     yield assignment(update, target_of(update), update.axes, total, guard)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from pmlang.ir import Affine, Expr, Index, Load, Loop, Statement, Tensor, Write, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.program import Step
-from pmlang.ir.traverse import own_indices, replace_parts
-from pmlang.passes.loops.arrays import Arrays, mapped, target_of, written
+from pmlang.ir.traverse import loads, own_indices, replace_parts
+from pmlang.passes.loops.arrays import Arrays, boxed, guard_of, mapped, target_of, written
 
 _TURNING = 2  # strided accesses that it is worth to turn one element, since that reads and writes it
 _MOST_GROWTH = 4  # of a skewed array
@@ -45,6 +45,14 @@ def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | 
     layouts: dict[Tensor, _Layout] = {}
     options = list(dict.fromkeys(option for statement, _ in visits for option in _options(statement)))
     own = set(written(loop)).difference(loop.results)
+    own |= {  # a second write would go by what the first had changed
+        statement.out
+        for statement, _ in visits
+        if any(
+            load.tensor is statement.out
+            for load in loads(guard_of(statement), *target_of(statement).subscripts)
+        )
+    }
     options = [option for option in options if option[0] not in own]
 
     def cost(layouts: Layouts) -> float:
@@ -75,14 +83,14 @@ def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | 
         }
         new = statement.map(lambda expr: replace_parts(expr, moved, again=True))
         write = new.write or Write(target.subscripts, statement.out)
+        along = replace(new, axes=tuple(sorted(new.axes, key=lambda axis: axis is lanes)), write=write)
         if statement.out not in layouts or layouts[statement.out].is_second:
             yield new
-            new, write = replace(new, body=target), replace(write, combine=None)
+            along, write = replace(along, body=target), replace(write, combine=None)
         if statement.out in layouts:
             copy = in_copy(Load(statement.out, write.subscripts))
-            yield replace(
-                new, out=copy.tensor, write=replace(write, subscripts=copy.subscripts, base=copy.tensor)
-            )
+            write = replace(write, subscripts=copy.subscripts, base=copy.tensor)
+            yield boxed(replace(along, out=copy.tensor, write=write))
 
     before = [_turning(array, copies[array], layout, loop) for array, layout in layouts.items()]
     after = [
@@ -135,7 +143,7 @@ def _best_lanes(statement: Statement, layouts: Layouts) -> tuple[float, Index | 
             is_across = lanes in load.indices.intersection(statement.axes)
             is_strip = is_across and visits > _FAR and not load.indices.isdisjoint(over)
             misses = [_IN_STRIPS * is_strip if _is_along(form, lanes) else 1 for form in forms]
-            count += (sum(misses) if writes else min(misses)) * visits
+            count += (sum(misses) if writes else min(misses)) * (visits if over else statement.points)
         return count
 
     options = [(strided(index), index) for index in statement.loops if index.extent >= _SHORTEST]

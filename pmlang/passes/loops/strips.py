@@ -24,6 +24,7 @@ from pmlang.passes.loops.arrays import (
 _STRIPS = 8  # enough to share, and few enough that a strip of each row is long
 _LINES = 8  # that lie far apart, which fill a vector and are few enough for the cache's ways
 _VECTORS = 16  # elements, of which a strip of neighbouring lines has a multiple
+_WIDEST = 512  # neighbouring lines, whose carried values then stay in the first cache
 _SHARED_TRIP = 1 << 18  # points of a product, which is then better shared among threads on each trip
 _WORTH_THREADS = 1 << 16  # points
 
@@ -89,7 +90,7 @@ def _width(lines: dict[Statement, Index], count: int, has_products: bool) -> int
         if any(line in at.indices for at in load.subscripts[:-1])
     ]
     if not apart:
-        return ceil_div(count, _STRIPS * _VECTORS) * _VECTORS
+        return min(ceil_div(count, _STRIPS * _VECTORS) * _VECTORS, _WIDEST)
     return 1 if max(apart) >= _VECTORS * _LINES and not has_products else _LINES
 
 

@@ -1,7 +1,7 @@
-"""Taking each row of a grid through several sweeps of a stencil while it is in cache.
+"""Stencils: swapping buffers between sweeps, and taking each row through several while it is in cache.
 
-The rows are cut into bands. Over a few trips, what a band can compute by itself shrinks to a trapezoid.
-Those are independent, and so are the gaps between them, which are filled next (split tiling).
+For that the rows are cut into bands. Over a few trips, what a band can compute by itself shrinks to a
+trapezoid. Those are independent, and so are the gaps between them, which come next (split tiling).
 """
 
 from __future__ import annotations
@@ -13,15 +13,20 @@ from functools import partial, reduce
 from pmlang.ir import Affine, Expr, Index, Loop, Reduce, Statement, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.program import Step
-from pmlang.ir.traverse import substitute
+from pmlang.ir.renaming import renamed
+from pmlang.ir.stretches import copy_of
+from pmlang.ir.traverse import loads, substitute
 from pmlang.passes.loops.arrays import (
     Arrays,
     assignment,
+    at_counters,
     boxed,
     carrying,
+    depth_of,
     guard_of,
     in_blocks,
     only_where,
+    statements_in,
     target_of,
     written,
 )
@@ -30,8 +35,46 @@ _CACHE_BYTES = 3 << 17  # of a core's second cache, which the rows in hand may f
 _FAR_BYTES = 1 << 20  # of arrays that a sweep no longer finds in that cache
 _SHORTEST_ROW = 64  # elements
 _MOST_STAGES = 16  # sweeps over a row while it is in hand
+_FEW = 6  # statements, which are worth compiling three times
+_WORTH_SWAPPING = 1 << 8  # points
 _BANDS = 8  # enough to share among threads
 _LEAST_BAND = 8  # the rows in all, for each by which the last sweep trails the first
+
+
+def with_swapped_buffers(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
+    """for t: a = f(a)  ->  for t / 2: b = f(a); a = f(b), if f reads other elements than it writes."""
+    statements = statements_in(loop.body)
+    if len(statements) > _FEW or depth_of(loop.body):
+        return None
+    swapped = {}
+    for statement in statements:
+        target, is_alone = target_of(statement), sum(own.out is statement.out for own in statements) == 1
+        others = [load for load in statement.loads if load.tensor is statement.out and load is not target]
+        is_fixed = (target.indices | guard_of(statement).indices) <= {*statement.axes} and not loads(
+            guard_of(statement), *target.subscripts
+        )
+        is_whole = (
+            any(load.indices >= target.indices for load in others) and statement.points >= _WORTH_SWAPPING
+        )
+        if (
+            statement.out in loop.results
+            and is_alone
+            and is_fixed
+            and is_whole
+            and not (statement.write and statement.write.combine)
+        ):
+            swapped[statement.out] = arrays.like(statement.out)
+    if not swapped or not (blocks := in_blocks(loop, 2, arrays, are_whole=True)):
+        return None
+    body, latest = [], {array: array for array in swapped}
+    for trip in range(2):
+        for statement in statements_in(at_counters(blocks.inner.body, {blocks.inner.counter: affine(trip)})):
+            out = swapped[statement.out] if statement.out in swapped and not trip else statement.out
+            moved = renamed(statement, latest)
+            body.append(replace(moved, out=out, write=moved.write and replace(moved.write, base=out)))
+            latest |= {statement.out: out} if statement.out in swapped else {}
+    copies = [copy_of(array, other, loop.label) for array, other in swapped.items()]
+    return [*copies, carrying(replace(blocks.outer, body=tuple(body)), swapped.values()), *blocks.rest]
 
 
 def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
