@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING
 
 from pmlang.errors import GraphError, UnknownNameError
@@ -20,10 +20,10 @@ class Children(MutableMapping[str, "Node"]):
 
     is_view = False  # whether the children are worked out from something else, and not the node's own
 
-    def __init__(self, owner: Node) -> None:
+    def __init__(self, owner: Node, entries: Iterable[tuple[str, Node]] = ()) -> None:
         self._owner = owner
-        self._names: dict[Node, str] = {}
-        self._nodes: dict[str, Node] = {}
+        self._nodes = dict(entries)
+        self._names = {node: name for name, node in self._nodes.items()}
         self._suffixes: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Node:

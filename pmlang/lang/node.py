@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 UNSET_SHAPE: tuple[int, ...] = ()
 DEFAULT_SHAPES = ((1,), UNSET_SHAPE)
 MAX_RANK = 32
+# Values of these types hold no node, and are most of what a node's attributes are.
+PLAIN_TYPES = frozenset([str, int, float, bool, type(None), Source])
+_COLLECTIONS = (tuple, list, dict)
 
 # An int, or a scalar node that gives one once sizes are bound.
 Size = Any
@@ -433,8 +436,12 @@ def enclosing_graph(operands: Sequence[Any]) -> Node | None:
 def map_nodes(change: Callable[[Any], Any], value: Any, kind: type = Node) -> Any:
     """A value with `change` applied to each node in it, inside tuples, lists, dicts and slices too."""
     container = type(value)
+    if container in _COLLECTIONS and not value:
+        return container()
     if container is tuple or container is list:
-        return container([map_nodes(change, item, kind) for item in value]) if value else container()
+        return container(
+            [item if type(item) in PLAIN_TYPES else map_nodes(change, item, kind) for item in value]
+        )
     if container is SymbolicShape:
         return map_nodes(change, tuple(value), kind)
     if container is dict:
@@ -448,9 +455,10 @@ def nodes_in(value: Any) -> list[Node]:
     """The nodes that `map_nodes` would change, in order."""
     found, pending = [], [value]
     while pending:
-        container = type(item := pending.pop())
+        if (container := type(item := pending.pop())) in PLAIN_TYPES:
+            continue
         if container is tuple or container is list or container is SymbolicShape:
-            pending += item[::-1]
+            pending += reversed(item)
         elif container is dict:
             pending += reversed(item.items())
         elif container is slice:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import hashlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pmlang.lang.children import Children
-from pmlang.lang.node import Node, map_nodes, nodes_in
+from pmlang.lang.node import PLAIN_TYPES, Node, map_nodes, nodes_in
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
@@ -54,38 +55,46 @@ def flatten(root: Node, detach: bool = False, alone: bool = False) -> list[Recor
 
     With `detach`, the graphs around `root` are left out. With `alone`, so are all parents and later writes.
     """
-    found, refs = [root], {root: Ref(0)}
-    outside = set(_ancestors(root)) if detach else set()
-    left_out = {*_TRANSIENT, *(_SURROUNDINGS if alone else ())}
+    numbers = itertools.count()
+    described = _described(root, lambda _: Ref(next(numbers)), detach, alone)
+    return [Record(type(node), fields) for node, _, fields in described]
 
-    def refer(node: Node) -> Ref | None:
-        if node not in refs:
-            if node in outside:
-                return None
-            refs[node] = Ref(len(found))
+
+def _described(
+    root: Node, stand_in: Callable[[Node], Any], detach: bool, alone: bool = False
+) -> Iterator[tuple[Node, Any, dict[str, Any]]]:
+    """Each node, what stands for it, and its attributes with stand-ins in the place of nodes."""
+    found = [root]
+    stand_ins = {id(node): None for node in (_ancestors(root) if detach else ())} | {id(root): stand_in(root)}
+    left_out = {*_TRANSIENT, *(_SURROUNDINGS if alone else ()), "_children"}
+
+    def refer(node: Node) -> Any:
+        if (key := id(node)) not in stand_ins:  # which is several times quicker than a node's own hash
+            stand_ins[key] = stand_in(node)
             found.append(node)
-        return refs[node]
+        return stand_ins[key]
 
-    records = []
     for node in found:
         state: Any = node.__getstate__()
-        fields = {key: value for key, value in state.items() if key not in left_out}
-        children = fields.pop("_children", None)
+        fields, children = {}, state.get("_children")
         if isinstance(children, Children) and not children.is_view and children:
-            fields = {"_children": list(children.items())} | fields
-        records.append(Record(type(node), {key: map_nodes(refer, fields[key]) for key in sorted(fields)}))
-    return records
+            fields["_children"] = [(name, refer(child)) for name, child in children.items()]
+        for key in sorted(state.keys() - left_out):
+            value = state[key]
+            fields[key] = value if type(value) in PLAIN_TYPES else map_nodes(refer, value)
+        yield node, stand_ins[id(node)], fields
 
 
 def reachable(root: Node) -> list[Node]:
     """The nodes in a graph, and the unlisted ones that they refer to."""
-    found, seen = [root], {root}
+    found, seen = [root], {id(root)}
     for node in found:
         children = node._children
-        listed = [] if children is None or children.is_view else list(children.values())
-        for needed in listed + nodes_in([node.args, node.kwargs, node._shape, node.dependencies]):
-            if needed not in seen:
-                seen.add(needed)
+        needs = [] if children is None or children.is_view else list(children.values())
+        needs += nodes_in((node.args, node.kwargs, node._shape, node.dependencies))
+        for needed in needs:
+            if id(needed) not in seen:
+                seen.add(id(needed))
                 found.append(needed)
     return found
 
@@ -97,24 +106,27 @@ def _ancestors(node: Node) -> Iterator[Node]:
 
 
 @uncollected()
-def rebuild(records: Sequence[Record]) -> list[Node]:
+def rebuild_first(records: Sequence[Record]) -> Node:
     nodes = [kind.__new__(kind) for kind, _ in records]
     for node, (_, fields) in zip(nodes, records):
-        vars(node).update(map_nodes(lambda ref: nodes[ref.number], fields, Ref))
-        for name, child in vars(node).pop("_children", ()):
-            node.nodes[name] = child
-    return nodes
+        _fill(node, map_nodes(lambda ref: nodes[ref.number], fields, Ref))
+    return nodes[0]
 
 
-def rebuild_first(records: Sequence[Record]) -> Node:
-    return rebuild(records)[0]
-
-
+@uncollected()
 def copy_graph(graph: AnyNode) -> AnyNode:
     """A copy that shares only array data with the original."""
-    copy = rebuild_first(flatten(graph, detach=True))
-    assert isinstance(copy, type(graph))
-    return copy
+    described = _described(graph, lambda node: type(node).__new__(type(node)), detach=True)
+    copies: list[Any] = [_fill(copy, fields) for _, copy, fields in described]
+    return copies[0]
+
+
+def _fill(node: Node, fields: dict[str, Any]) -> Node:
+    children = fields.pop("_children", None)
+    node.__dict__ = fields
+    if children:
+        node._children = Children(node, children)
+    return node
 
 
 def fingerprint(root: Node) -> str:

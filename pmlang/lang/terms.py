@@ -124,6 +124,8 @@ def extents_of(terms: Sequence[Term]) -> dict[Node, int]:
 
 def align(terms: Sequence[Term], name_at: Callable[[int], str]) -> list[Term]:
     """The terms over one box: by index if any has a domain, else by NumPy's broadcasting."""
+    if all(term.shape == terms[0].shape and not term.domain for term in terms):
+        return list(terms)
     extents = extents_of(terms)
     if not extents:
         shape = broadcast_shape(*(term.shape for term in terms))

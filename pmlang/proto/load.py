@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import graphlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pmlang.errors import FileFormatError
@@ -117,16 +116,30 @@ def _result_references(entry: Any) -> Any:
     return None
 
 
+def _needs(node: Node) -> list[Node]:
+    results = node.results if isinstance(node, Template) else ()
+    return nodes_in((node.args, node.kwargs, node._shape, node.dependencies, results))
+
+
+def _holds(node: Node) -> Iterable[Node]:
+    return () if node._children is None else node.nodes.values()
+
+
 def _require_no_cycles(nodes: Sequence[Node]) -> None:
     """No node may need itself, and graphs must nest as a tree of bounded depth."""
-    needs = {node: nodes_in([node.args, node.kwargs, node._shape]) + node.dependencies for node in nodes}
-    needs |= {layer: [*needs[layer], *layer.results] for layer in nodes if isinstance(layer, Template)}
-    holds = {node: list(node.nodes.values()) for node in nodes if node._children is not None}
-    for edges, problem in ((needs, "depends on"), (holds, "contains")):
-        try:
-            graphlib.TopologicalSorter(edges).prepare()
-        except graphlib.CycleError as error:
-            raise FileFormatError(f"its node '{error.args[1][0].name[:80]}' {problem} itself") from None
+    for problem, parts_of in (("depends on", _needs), ("contains", _holds)):
+        is_done: dict[int, bool] = {}  # False while its parts are being walked
+        stack = [(0, iter(nodes))]
+        while stack:
+            for node in stack[-1][1]:
+                if id(node) not in is_done:
+                    is_done[id(node)] = False
+                    stack.append((id(node), iter(parts_of(node))))
+                    break
+                if not is_done[id(node)]:
+                    raise FileFormatError(f"its node '{node.name[:80]}' {problem} itself")
+            else:
+                is_done[stack.pop()[0]] = True
     for outer in {node.graph for node in nodes}:
         for _ in range(MAX_NESTING + 1):
             outer = None if outer is None else outer.graph

@@ -218,3 +218,16 @@ def test_padding_has_the_declared_type_of_what_it_pads():
         a, b, (i,) = pm.input("a", 2, dtype="int32"), pm.input("b", 3, dtype="uint8"), pm.indices(3)
         pm.output("y", 3)[i] = -(pm.where(i < 2, a[i], 0) + b[i])
     assert pm.Lower({})(graph)("y", a=[1, 1], b=[5, 5, 5]).tolist() == [-6, -6, -5]
+
+
+def test_many_writes_of_one_element_take_linear_room(monkeypatch, rng):
+    monkeypatch.setattr("pmlang.passes.lowering.lower.MAX_VERSION_ELEMENTS", 100)
+    with pm.Node(name="running") as graph:
+        x, y = pm.input("x", shape=60), pm.state("y", np.zeros(60))
+        for k in range(60):
+            y[k] = y[k // 2] + x[k]
+            if k == 30:
+                y.latest.set_name("halfway")
+    lowered, feeds = pm.Lower({})(graph), {"x": rng.random(60)}
+    assert sum(len(array.references) for array in lowered.table.arrays.values()) < 10 * 60
+    np.testing.assert_equal(lowered(["y", "halfway"], feeds), graph(["y", "halfway"], feeds))

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,10 @@ from pmlang.passes.unrolling import unroll
 from pmlang.reference.scalars import Values
 
 MAX_OPERATIONS = 100_000_000
+# The elements of all a variable's versions, past which only the last and the named are kept as arrays.
+# Otherwise n writes of one element each would take n² references.
+MAX_VERSION_ELEMENTS = 1 << 22
+_FEW_VERSIONS = 16  # which don't count, whatever their size
 
 
 @uncollected()
@@ -89,7 +94,9 @@ class _Lowering:
 
     def result(self) -> LoweredGraph:
         graph, wholes = self.source.graph, []
-        for node, statements in self._statements_by_node():
+        groups = self._statements_by_node()
+        expiring = self._expiring(groups)
+        for node, statements in groups:
             whole = self.partition.whole_around(node)
             if isinstance(node, placeholder):
                 if whole is None:
@@ -99,6 +106,9 @@ class _Lowering:
             else:
                 for statement in statements:
                     self._expand(statement)
+            for version in expiring.get(node, ()):
+                self.versions.pop(version, None)
+                self.tensors.pop(self.source.terms[version].tensor, None)  # type: ignore[arg-type]
         table = self.rows.table(self._variables(), self._arrays())
         kwargs = {key: value for key, value in graph.kwargs.items() if key != "populated"}
         lowered = LoweredGraph(table, graph.name, graph.op_name, kwargs | {"outputs": default_outputs(graph)})
@@ -115,6 +125,29 @@ class _Lowering:
         made = {node: position for position, node in enumerate(source.run.values)}
         last = {node: source.authors[group[-1].out] if group else node for node, group in groups.items()}
         return sorted(groups.items(), key=lambda group: made[last[group[0]]])
+
+    def _expiring(self, groups: list[tuple[Node, list[Statement]]]) -> dict[Node, list[Node]]:
+        """The versions that won't be kept, by the last node that reads or replaces each."""
+        terms, holders = self.source.terms, self.source.holders
+        wasteful = {
+            version
+            for version in self.write_numbers
+            if version in terms and not version.is_named and version is not version.variable.latest
+            if terms[version].size * (version.variable.write_count - _FEW_VERSIONS) > MAX_VERSION_ELEMENTS
+            if holders.get(terms[version].tensor) is version and not self.partition.whole_around(version)  # type: ignore[arg-type]
+        }
+        last_users: dict[Any, Node] = {}
+        for node, statements in groups if wasteful else ():
+            used = [holders.get(tensor) for statement in statements for tensor in statement.reads]
+            replaced = node.args[2:] if isinstance(node, write) else ()
+            last_users |= {version: node for version in (*used, *replaced) if version in wasteful}
+        for node, term in terms.items() if wasteful else ():  # some node may have the same value
+            if (holder := holders.get(tensor_under(term))) is not node:  # type: ignore[arg-type]
+                last_users.pop(holder, None)
+        expiring: dict[Node, list[Node]] = {}
+        for version, node in last_users.items():
+            expiring.setdefault(node, []).append(version)
+        return expiring
 
     def _naming(self, node: Node) -> Naming:
         path = self.path(node)

@@ -80,13 +80,15 @@ class RowBuilder:
         columns = [self.references(operand) for operand in operands]
         shapes = {column.shape for column in columns}
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-        flat = [
-            column.reshape(-1) if column.size == 1 else np.broadcast_to(column, shape).reshape(-1)
-            for column in columns
-        ]
         count = math.prod(shape)
+        flat = [
+            (part if part.size in (1, count) else np.broadcast_to(part, shape)).reshape(-1)
+            for part in columns
+        ]
         if needed is None:
-            return self.append(opcode, flat, replace(name, firsts=range(count))).reshape(shape)
+            return self.append(
+                opcode, flat, name if count == 1 else replace(name, firsts=range(count))
+            ).reshape(shape)
         unused = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
         chosen = np.flatnonzero(np.broadcast_to(needed.any(axis=unused, keepdims=True), shape))
         result = np.full(count, NOTHING, np.int32)
