@@ -21,9 +21,12 @@ from pmlang.passes.quantize.store import Conversion, Store
 
 # Errors are relative: the norm of the difference over the norm of the real values.
 TOLERANCE = 0.25  # a cosine of 0.97
-_WORTH_WIDENING, _GOOD_ENOUGH = 0.15, 0.04
-# Each round widens the tensors whose rounding noise is at least this share of their mean magnitude.
-_NOISE_LEVELS = (0.2, 0.06, 0.02, 0.0)
+_WORTH_MENDING, _GOOD_ENOUGH, _NEGLIGIBLE = 0.15, 0.1, 0.04
+# The same for the share of a classifier's rows whose top choice changes, if there are enough rows to tell.
+_WORTH_MENDING_CHOICES, _GOOD_ENOUGH_CHOICES, _LEAST_ROWS = 0.1, 0.06, 100
+_WORTH_BALANCING = 1.5  # the factor by which a scale for each channel must lower a tensor's rounding noise
+# Each round widens the operands of up to this share of the multiplies, the noisiest for their cost first.
+_WIDENED_SHARES = (0.06, 0.12, 0.25, 0.4, 0.6, 1.0)
 _MIN_GAIN = 0.9  # a round must leave at most this share of the error, or it isn't worth its cycles
 
 
@@ -38,6 +41,7 @@ class Quantized:
     _lack: PmlangError | None  # why it has no values
     errors: dict[str, float] = field(default_factory=dict)  # of the outputs
     tensor_errors: dict[Tensor, float] = field(default_factory=dict)  # of the integer tensors
+    changed_choices: float = 0.0  # the share of rows of scores with another top choice
 
     @property
     def has_values(self) -> bool:
@@ -52,6 +56,10 @@ class Quantized:
     @property
     def error(self) -> float:
         return max(self.errors.values(), default=0.0)
+
+    def excess(self, error: float, choices: float) -> float:
+        """How many times further from floating point it is than these limits allow."""
+        return max(self.error / error, self.changed_choices / choices)
 
 
 class _Distance:
@@ -82,19 +90,16 @@ class Quantizer:
         placement = self._placement()
         if on_host := self._not_finite(placement):
             placement = self._placement(on_host)
-        best, store, real_errors = self._attempt(placement, frozenset())
-        if best.error <= min(_WORTH_WIDENING, tolerance) or tolerance == math.inf:
+        best, store, real_errors = self._attempt(placement, widened := frozenset[Tensor]())
+        if best.excess(min(_WORTH_MENDING, tolerance), _WORTH_MENDING_CHOICES) <= 1 or tolerance == math.inf:
             return best
-        noise, widened = self._noise(store), best.widened
-        for level in _NOISE_LEVELS:
-            wider = frozenset(tensor for tensor, share in noise.items() if share >= level)
-            if wider != widened and best.error > min(_GOOD_ENOUGH, tolerance):
-                trial, _, real_errors = self._attempt(placement, widened := wider)
-                best = (
-                    trial
-                    if trial.error < _MIN_GAIN * best.error or trial.error <= tolerance < best.error
-                    else best
-                )
+        goal = min(_GOOD_ENOUGH, tolerance), _GOOD_ENOUGH_CHOICES
+        for widened, balanced in self._remedies(store):
+            trial, _, real_errors = self._attempt(placement, widened, balanced)
+            if trial.excess(*goal) <= 1:
+                return trial
+            if trial.excess(*goal) < _MIN_GAIN * best.excess(*goal) or trial.error <= tolerance < best.error:
+                best = trial
         faults = self._faults(real_errors)
         for moved in self._retreats(placement, faults) if best.error > tolerance else ():
             trial, _, real_errors = self._attempt(self._placement(on_host | moved), widened)
@@ -118,13 +123,13 @@ class Quantizer:
         return (found | readers) - placement.contractions
 
     def _attempt(
-        self, placement: Placement, widened: frozenset[Tensor]
+        self, placement: Placement, widened: frozenset[Tensor], balanced: Collection[Tensor] = ()
     ) -> tuple[Quantized, Store, dict[Tensor, float]]:
         rounding = Rounding(
             self.source, self.widths, self.statics if self.seen or placement.is_quantized else None
         )
-        store = Store(placement, rounding, self.seen, widened)
-        program = Rewriting(store).run()
+        store = Store(placement.keeping_wide(balanced), rounding, self.seen, widened)
+        program = Rewriting(store, balanced).run()
         lack: PmlangError | None = rounding.missing
         if store.needs_samples or (placement.chosen and not rounding.statics and not lack):
             lack = FeedError(
@@ -148,7 +153,8 @@ class Quantizer:
             fixed.tensor: (real, fixed)
             for real, versions in store.versions.items()
             for fixed in versions.values()
-        }
+        } | {fixed.tensor: (real, fixed) for real, fixed in store.by_channel.items()}
+        choices = []
         states = {tensor.name for tensor, role in self.source.inputs.items() if role is Role.STATE}
         distances = {tensor: _Distance() for tensor in stand_for}
         outputs = {name: _Distance() for name, tensor in self.results.items() if is_float(tensor.dtype)}
@@ -162,13 +168,17 @@ class Quantizer:
             for tensor, steps in got.items():
                 real, fixed = stand_for[tensor]
                 floor = max(MASKED, -fixed.peak / 2) if real in store.placement.exponents else -math.inf
-                value = (steps - fixed.zero) * fixed.scale
+                value = (steps - fixed.zero) * fixed.scale * (self._gains(real) if fixed.gains else 1)
                 distances[tensor].add(np.maximum(value, floor), np.maximum(sketches[real], floor))
             for name, distance in outputs.items():
                 if (tensor := self.results[name]) in final:
                     is_update = name in states and tensor not in store.placement.chosen
                     before = sample[name] if is_update else 0  # what matters of a weight is its change
                     distance.add(final[tensor] - before, results[tensor] - before)
+                    if store.placement.is_scores(tensor):
+                        choices.append((final[tensor].argmax(-1) != results[tensor].argmax(-1)).ravel())
+        if sum(map(len, choices)) >= _LEAST_ROWS:
+            result.changed_choices = float(np.concatenate(choices).mean())
         result.tensor_errors = {
             tensor: distance.relative for tensor, distance in distances.items() if distance.size
         }
@@ -186,17 +196,45 @@ class Quantizer:
             real_errors[stand_for[tensor][0]] = min(error, real_errors.get(stand_for[tensor][0], math.inf))
         return real_errors
 
-    def _noise(self, store: Store) -> dict[Tensor, float]:
-        """For each narrow tensor, the error of rounding it, over its mean magnitude."""
+    def _gains(self, tensor: Tensor) -> Array:
+        """At the elements of its sketch."""
         assert self.seen
-        noise, bits = {}, self.widths.bits
+        return sketch(np.broadcast_to(self.seen.channel_gains(tensor), tensor.shape))
+
+    def _noise(self, tensor: Tensor, step: float | Array) -> float:
+        """The error of rounding a tensor, over its mean magnitude."""
+        assert self.seen
+        values = np.stack([sketches[tensor] for sketches in self.seen.sketches])
+        error = math.sqrt(np.mean(np.square(values - np.rint(values / step) * step)))
+        return error / (float(np.abs(values).mean()) or 1.0)
+
+    def _remedies(self, store: Store) -> Iterator[tuple[frozenset[Tensor], set[Tensor]]]:
+        """The tensors to widen and those to balance, at ever more cost. Balancing is nearly free."""
+        assert self.seen
+        placement, bits = store.placement, self.widths.bits
+        noise, costs, balanced = {}, {}, set()
         for real, versions in store.versions.items():
             if bits in versions and real in self.seen.sketches[0]:
-                values = np.concatenate([sketches[real] for sketches in self.seen.sketches])
-                step = self.seen.largest[real] / (top_of(bits) - versions[bits].zero) or 1.0
-                error = math.sqrt(np.mean(np.square(values - np.rint(values / step) * step)))
-                noise[real] = error / (float(np.abs(values).mean()) or 1.0)
-        return noise
+                largest, readers = self.seen.largest[real], self.source.consumers.get(real, ())
+                noise[real] = self._noise(real, largest / (top_of(bits) - versions[bits].zero) or 1.0)
+                costs[real] = real.size + sum(
+                    one.points for one in readers if one.out in placement.contractions
+                )
+                if (
+                    largest
+                    and real in placement.channels
+                    and real in self.seen.channel_peaks
+                    and not self.source.producers[real].write
+                ):
+                    lower = self._noise(real, largest / top_of(bits) * self._gains(real))
+                    if lower * _WORTH_BALANCING < noise[real]:
+                        noise[real] = lower
+                        balanced.add(real)
+        ranked = sorted(noise, key=lambda real: -(noise[real] ** 2) / costs[real])
+        spent = np.cumsum([costs[real] for real in ranked]) / max(sum(costs.values()), 1)
+        counts = dict.fromkeys(int(np.count_nonzero(spent <= share)) for share in (0, *_WIDENED_SHARES))
+        for count in (count for count in counts if count or balanced):
+            yield frozenset(ranked[:count]), balanced.difference(ranked[:count])
 
     def _faults(self, errors: dict[Tensor, float]) -> list[Tensor]:
         """The tensors whose error is well above that of what they are made from, the greatest rise first."""
@@ -204,7 +242,7 @@ class Quantizer:
         for statement in self.source.statements:
             before = max((inherited.get(tensor, 0.0) for tensor in statement.reads), default=0.0)
             own = inherited.setdefault(statement.out, before)
-            if own > max(2 * before, _GOOD_ENOUGH):
+            if own > max(2 * before, _NEGLIGIBLE):
                 rises[statement.out] = own - before
         return sorted(rises, key=lambda tensor: -rises[tensor])
 

@@ -80,11 +80,12 @@ def traced(program: Program, arrays: Arrays) -> Iterator[tuple[Tensor, Array]]:
 
 def sketch(values: Array) -> Array:
     """The same scattered elements of any array of this size."""
-    flat = values.reshape(-1)
-    if flat.size > _SKETCH_ELEMENTS:
-        golden = (5**0.5 - 1) / 2  # its multiples fall in step with no axis
-        flat = flat[(np.arange(_SKETCH_ELEMENTS) * golden % 1 * flat.size).astype(int)]
-    return flat.astype(np.float64)
+    if values.size <= _SKETCH_ELEMENTS:
+        return values.reshape(-1).astype(np.float64)
+    golden = (5**0.5 - 1) / 2  # its multiples fall in step with no axis
+    return values.flat[(np.arange(_SKETCH_ELEMENTS) * golden % 1 * values.size).astype(int)].astype(
+        np.float64
+    )
 
 
 class StaticValues:
@@ -131,12 +132,26 @@ class Observations:
     largest: dict[Tensor, float] = field(default_factory=dict)  # NaN or infinite if a value is
     least: dict[Tensor, float] = field(default_factory=dict)  # of the magnitudes that aren't 0
     unmasked: dict[Tensor, float] = field(default_factory=dict)  # the largest, but for what lies below MASKED
+    channel_peaks: dict[Tensor, Array] = field(default_factory=dict)  # with the tensor's rank
     checked: list[Arrays] = field(default_factory=list)
     sketches: list[dict[Tensor, Array]] = field(default_factory=list)
     results: list[dict[Tensor, Array]] = field(default_factory=list)
 
+    def channel_gains(self, tensor: Tensor) -> Array:
+        """The share of an even scale that each channel needs, as in SmoothQuant.
 
-def observe(program: Program, samples: Sequence[Arrays], varying: set[Tensor]) -> Observations:
+        The root leaves half of the differences to the weights, and room for inputs that weren't samples.
+        """
+        peaks = self.channel_peaks[tensor].astype(np.float64)
+        return np.sqrt(np.maximum(peaks, np.median(peaks[peaks > 0])) / peaks.max())
+
+
+def observe(
+    program: Program,
+    samples: Sequence[Arrays],
+    varying: set[Tensor],
+    channels: Mapping[Tensor, tuple[int, ...]],
+) -> Observations:
     seen, outputs = Observations(), set(program.outputs.values())
     checked = np.linspace(0, len(samples) - 1, _CHECKED_SAMPLES).round()
     for number, sample in enumerate(samples):
@@ -153,6 +168,10 @@ def observe(program: Program, samples: Sequence[Arrays], varying: set[Tensor]) -
             seen.least[tensor] = min(least, seen.least.get(tensor, np.inf))
             unmasked = largest if largest < -MASKED else float(magnitudes[~(value <= MASKED)].max(initial=0))
             seen.unmasked[tensor] = max(unmasked, seen.unmasked.get(tensor, 0))
+            if tensor in channels:
+                others = tuple(axis for axis in range(value.ndim) if axis not in channels[tensor])
+                peaks = magnitudes.max(others, keepdims=True)
+                seen.channel_peaks[tensor] = np.maximum(peaks, seen.channel_peaks.get(tensor, 0))
             sketches[tensor] = sketch(value)
             if tensor in outputs:
                 results[tensor] = value

@@ -67,6 +67,7 @@ class Fixed:
     scale: float
     peak: float
     zero: float = 0
+    gains: Tensor | None = None  # a static factor of the scale, for each channel
 
 
 @dataclass(frozen=True)

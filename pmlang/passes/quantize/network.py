@@ -158,5 +158,5 @@ class Network:
                     f"'{reals[0].name}' is 0 throughout the samples, which show no scale: use real data"
                 )
             varying = {*self.program.inputs, *self.program.producers} - placement.static
-            self._seen = observe(self.program, samples, varying)
+            self._seen = observe(self.program, samples, varying, placement.channels)
         return self._seen

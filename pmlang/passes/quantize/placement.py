@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Collection
+from functools import cached_property
 
 from pmlang.ir import (
     Apply,
@@ -101,6 +103,42 @@ class Placement:
         self.shared: set[Tensor] = set()  # the contractions whose weights others use too
         self.precise = self.exponents | self.unscaled  # what elementwise readers need at the lanes' width
         self._find_widths()
+
+    def keeping_wide(self, tensors: Collection[Tensor]) -> Placement:
+        other = copy.copy(self)
+        other.precise = self.precise.union(tensors)
+        return other
+
+    @cached_property
+    def channels(self) -> dict[Tensor, tuple[int, ...]]:
+        """For each activation that the array multiplies only by weights, the axes along which those vary."""
+        found = {}
+        for tensor in (self.by_array & self.chosen) - self.signed:
+            axes = {axis for axis, size in enumerate(tensor.shape) if size > 1}
+            for reader in self.program.consumers[tensor]:
+                if reader.out in self.contractions and (weights := _static_operand(reader, self.static)):
+                    (data,) = (element for element in reader.loads if element.tensor is tensor)
+                    own = [affine(index) for index in weights.indices]
+                    axes = {
+                        axis
+                        for axis in axes
+                        if data.subscripts[axis] in own and data.subscripts[axis].high < tensor.shape[axis]
+                    }
+            if axes:
+                found[tensor] = tuple(sorted(axes))
+        return found
+
+    def is_scores(self, tensor: Tensor) -> bool:
+        """Whether a linear layer gives it, with its features last. A classifier's choice is the largest."""
+        producers = self.program.producers
+        while tensor in producers and tensor not in self.contractions:
+            sources = self.static.varying(statement := producers[tensor])
+            is_linear = is_elementwise(statement) and not function_of(statement.body, self.static)
+            if not is_linear or len(sources) != 1 or sources[0].shape[-1:] != tensor.shape[-1:]:
+                return False
+            tensor = sources[0]
+        weights = tensor in producers and _static_operand(producers[tensor], self.static)
+        return bool(weights and not weights.indices.isdisjoint(producers[tensor].axes[-1:]))
 
     def _exponents(self) -> set[Tensor]:
         """The tensors that only make up an argument of `exp`, where large negatives are all alike."""

@@ -6,6 +6,7 @@ The statements that come out depend on the program's structure, and on what its 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import reduce
 
@@ -23,7 +24,7 @@ from pmlang.passes.quantize.loops import Entry, Return, crosses, is_stacking, re
 from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, product_of_views, uncast, viewed
 from pmlang.passes.quantize.placement import function_of
 from pmlang.passes.quantize.rules import Rules
-from pmlang.passes.quantize.store import Store, element_of
+from pmlang.passes.quantize.store import Store, broadcast, element_of
 
 _MAX_TERMS = 3
 # A mean square should be this many steps, and for that may take this much of the lanes' headroom of 32.
@@ -34,7 +35,8 @@ _PASS = 1 << 20  # numbers the index of a pass apart from a statement's own
 class Rewriting:
     """Takes the statements in order. Linear ones extend their operands' Forms, and emit nothing yet."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, balanced: Collection[Tensor] = ()) -> None:
+        self.balanced = balanced  # the activations that get a scale for each channel
         self.store, self.placement, self.rounding = store, store.placement, store.rounding
         self.source, self.static, self.widths = store.source, store.static, store.widths
         self.rules = Rules(store)
@@ -138,6 +140,7 @@ class Rewriting:
         assert operands
         factors, passes, weights = list[Expr](), list[Index](), None
         factor: Expr = ONE
+        gains: Expr | None = None
         scale, zero, peak = 1.0, 0.0, float(statement.points // out.size)
         for operand in sorted(operands, key=self.static.covers):
             if self.static.covers(operand):
@@ -146,12 +149,17 @@ class Rewriting:
                     rounded, factor = self.rounding.shared_weights(out.name, operand, axes, reduction.over)
                 else:
                     rounded = self.rounding.declare(f"{out.name}.weights", axes + reduction.over, type_of(8))
-                    weights = Weights(operand, rounded.tensor, axes, reduction.over)
+                    real = apply("mul", operand, cast(gains, operand.dtype)) if gains else operand
+                    weights = Weights(real, rounded.tensor, axes, reduction.over)
                 factors.append(rounded)
                 continue
             view = viewed(operand)
             assert view
-            source = self.store.version(view.element.tensor, self.store.narrow_bits(view.element.tensor))
+            if (tensor := view.element.tensor) in self.balanced:
+                source = self.store.balanced(tensor)
+            else:
+                source = self.store.version(tensor, self.store.narrow_bits(tensor))
+            gains = source.gains and broadcast(source.gains, view.element.subscripts)
             element = Load(source.tensor, view.element.subscripts)
             if source.bits > widths.bits:
                 passes.append(Index(_PASS + len(passes), 2))

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from pmlang.errors import FeedError
-from pmlang.ir import Apply, Const, Expr, Label, Layer, Load, Reduce, Statement, Tensor, affine, box
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Label,
+    Layer,
+    Load,
+    Reduce,
+    Statement,
+    Tensor,
+    affine,
+    box,
+)
 from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, is_float
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.ranges import Ranges
 from pmlang.passes.quantize import functions
 from pmlang.passes.quantize.calibration import Observations
-from pmlang.passes.quantize.forms import ZERO, Fixed, Form, Term, chosen_if, top_of, type_of
+from pmlang.passes.quantize.forms import ONE, ZERO, Fixed, Form, Term, chosen_if, top_of, type_of
 from pmlang.passes.quantize.functions import EXPONENT_UNIT, saturated, with_number
 from pmlang.passes.quantize.loops import Entry
 from pmlang.passes.quantize.operands import has_one_use, is_aligned, uncast, viewed
@@ -53,6 +67,7 @@ class Store:
         self.conversions: dict[Tensor, Conversion] = {}  # by the tensor that the host makes
         self.split: dict[Tensor, Tensor] = {}  # double-width tensors, as their high and their low halves
         self.steps: dict[Tensor, float] = {}  # of narrow versions, where they are already decided
+        self.by_channel: dict[Tensor, Fixed] = {}  # for the array alone, with a scale for each channel
         self.carried: dict[Tensor, Fixed] = {}  # how a loop's next trip will read them
         self._ranges = Ranges(self.source.statements if placement.is_quantized else ())
 
@@ -170,6 +185,22 @@ class Store:
                 self._widened(tensor, form) if bits == lane else self.narrowed(tensor, form, bits)
             )
         return versions[bits]
+
+    def balanced(self, tensor: Tensor) -> Fixed:
+        """Narrow, with small channels scaled up. The weights that they meet are scaled down as much."""
+        if tensor not in self.by_channel:
+            assert self.seen and self.rounding.statics
+            values, source = self.seen.channel_gains(tensor), self.version(tensor, self.widths.lane)
+            self.rounding.statics.define(
+                gains := self.rounding.names.tensor(f"{tensor.name}.gains", values.shape, FLOAT64), values
+            )
+            factor = apply("truediv", ONE, broadcast(gains, box(tensor.shape)))
+            form = Form((replace(Term.of(element_of(source.tensor), source), factor=factor),))
+            step = self._step(peak := self.seen.largest[tensor], self.widths.bits)
+            self.by_channel[tensor] = replace(
+                self.narrowed(tensor, form, self.widths.bits, step, peak), gains=gains
+            )
+        return self.by_channel[tensor]
 
     def held(self, tensor: Tensor, bits: int, peak: float) -> Fixed:
         """A version for a cache or a carried array, whose scale follows from `peak` alone."""
@@ -369,6 +400,10 @@ class Store:
 
 def element_of(tensor: Tensor) -> Load:
     return load(tensor, box(tensor.shape))
+
+
+def broadcast(table: Tensor, subscripts: Sequence[Affine | Index]) -> Load:
+    return load(table, [position if size > 1 else 0 for position, size in zip(subscripts, table.shape)])
 
 
 def _layer_name(statement: Statement) -> str:
