@@ -85,14 +85,14 @@ class Assembly:
         self.places: dict[tuple[Codelet, Trip | None], list[Place]] = {}
         self.patches: dict[Tensor, list[Patch]] = {}
         known: dict[Hashable, list[_Block]] = {}
-        keys = {codelet: _words_key(codelet, plan) for codelet in dict.fromkeys(turn[0] for turn in turns)}
+        keys = {codelet: _words_key(codelet) for codelet in dict.fromkeys(turn[0] for turn in turns)}
         blocks = []
         for codelet, trip in turns:
             origins, key = _origins(codelet, trip, plan), (keys[codelet], codelet.has_weights(trip))
             if key not in known:
-                known[key] = [_Block(codelet, region, plan, key[1]) for region in codelet.regions()]
+                known[key] = list(_blocks(codelet, plan, key[1]))
             blocks += [(codelet, trip, block, origins) for block in known[key]]
-        lengths = [len(block.words) + _LINK_WORDS for _, _, block, _ in blocks]
+        lengths = [block.length for _, _, block, _ in blocks]
         self.entry = plan.allocate("instructions", "instructions", 4 * sum(lengths))
         for (codelet, trip, block, origins), following in zip(blocks, [*lengths[1:], 0]):
             start, bus = len(self.words), plan.config.bus_bytes
@@ -115,14 +115,14 @@ class Assembly:
         for place, word in block.addresses:
             address = origins[word.operand] + word.offset
             words[start + place] = word | halves(address)[word.half]
-            if result.moved and word.operand == len(origins) - 2:
+            if result.moved and word.operand == len(codelet.operands) - 1:
                 position, axis = result.moved
                 patch = Patch(start + place, word.half, address, result.layout.strides[axis])
                 self.patches.setdefault(position, []).append(patch)
 
 
 def _origins(codelet: Codelet, trip: Trip | None, plan: MemoryPlan) -> list[int]:
-    """The address of each operand on a trip, and last of the partial sums."""
+    """The address of each operand on a trip, of the partial sums, and of the rider's operands."""
 
     def origin(operand: Operand | Packed) -> int:
         if isinstance(operand, Packed):
@@ -134,16 +134,18 @@ def _origins(codelet: Codelet, trip: Trip | None, plan: MemoryPlan) -> list[int]
         )
         return operand.layout.on(trip).origin + step
 
-    return [*map(origin, codelet.operands), plan.partial_sums.get(codelet, 0)]
+    ridden = codelet.rider.operands if codelet.rider else []
+    return [*map(origin, codelet.operands), plan.partial_sums.get(codelet, 0), *map(origin, ridden)]
 
 
-def _words_key(codelet: Codelet, plan: MemoryPlan) -> Hashable:
+def _words_key(codelet: Codelet) -> Hashable:
     """Layers that follow one precedent share their list of instructions."""
     array, operands = codelet.array, codelet.operands
     return (
         id(codelet.instructions),
         *codelet.tile.items(),
         codelet.order,
+        codelet.rider and _words_key(codelet.rider),
         array and (array.first_row, array.is_resident),
         *((operand.bits, operand.layout.strides) for operand in operands if isinstance(operand, Operand)),
     )
@@ -176,12 +178,60 @@ def _merged(loops: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
 
 
 class _Block:
-    """The words of a region of a layer, without its link, its addresses and its groups' number."""
+    """A block's words, without its link, its addresses and its groups' number."""
 
-    def __init__(self, codelet: Codelet, region: Region, plan: MemoryPlan, has_weights: bool) -> None:
+    def __init__(self, *regions: _Region, has_weights: bool = False) -> None:
+        """Each pass does a tile of each region in turn. Only the last may have work for the array."""
+        last = regions[-1]
+        for region in regions:
+            region.levels = max(len(other.outer) for other in regions)
+            region.settings, region.iterators = last.settings, last.iterators
+        array = last.codelet.array
+        self.words = _group("SYSTOLIC_ARRAY", list(last.array_words(array, has_weights))) if array else []
+        self.words += _group("SIMD", [word for region in regions for word in region.simd_words()])
+        self.length = len(self.words) + _LINK_WORDS
+        self.addresses = [(at, word) for at, word in enumerate(self.words) if isinstance(word, _Relative)]
+        self.syncs = [
+            at for at, word in enumerate(self.words) if word >> 28 == _sync("SIMD", "END", "BUF") >> 28
+        ]
+
+
+def _sync(unit: str, edge: str, what: str, count: int = 0) -> int:
+    return encode("SYNC_INST", unit, edge, what, 0, 0, count)
+
+
+def _group(unit: str, body: list[int]) -> list[int]:
+    return [_sync(unit, "START", "EXEC", len(body) + 1), *body, _sync(unit, "END", "EXEC")]
+
+
+def _blocks(codelet: Codelet, plan: MemoryPlan, has_weights: bool) -> Iterator[_Block]:
+    """A rider's first region shares the layer's first block, if their words fit in one."""
+    depth, regions = plan.config.depths["INSTR_MEM"], [(codelet, region, 0) for region in codelet.regions()]
+    if rider := codelet.rider:
+        ridden = [(rider, region, len(codelet.operands) + 1) for region in rider.regions()]
+        if (shared := _Block(_Region(*ridden[0], plan), _Region(*regions[0], plan))).length <= depth:
+            yield shared
+            del ridden[0], regions[0]
+        regions += ridden
+    for layer, region, first_operand in regions:
+        block = _Block(_Region(layer, region, first_operand, plan), has_weights=has_weights)
+        if block.length > depth:
+            message = (
+                f"a block of the layer '{layer.name}' has {block.length} words, and INSTR_DEPTH is {depth}"
+            )
+            raise ConfigError(message, layer.label.source)
+        yield block
+
+
+class _Region:
+    """Writes the words for a layer's tiles of one size."""
+
+    def __init__(self, codelet: Codelet, region: Region, first_operand: int, plan: MemoryPlan) -> None:
         self.codelet, self.region, self.plan, self.config = codelet, region, plan, plan.config
+        self.numbers = {operand: number for number, operand in enumerate(codelet.operands, first_operand)}
         self.tile = {loop: cut.length for loop, cut in region.items()}
         self.outer = [loop for loop, cut in region.items() if cut.trips > 1] or [codelet.lane]
+        self.levels = 0  # of a stream's loops over tiles. Those of an earlier transfer stay set.
         self.first_rows: dict[Buffer, int] = {}
         # What the SIMD unit's tables hold so far. It reads a word a cycle, so none is set twice.
         self.settings: dict[tuple[str, str, int, int], int] = {}
@@ -191,22 +241,6 @@ class _Block:
         for buffer in codelet.buffers:
             self.first_rows[buffer] = used[buffer.memory]
             used[buffer.memory] += buffer.rows(self.tile)
-        array = codelet.array
-        self.words = self._group("SYSTOLIC_ARRAY", list(self._array(array, has_weights))) if array else []
-        self.words += self._group("SIMD", list(self._simd()))
-        if (length := len(self.words) + _LINK_WORDS) > (depth := self.config.depths["INSTR_MEM"]):
-            message = f"a block of the layer '{codelet.name}' has {length} words, and INSTR_DEPTH is {depth}"
-            raise ConfigError(message, codelet.label.source)
-        self.addresses = [(at, word) for at, word in enumerate(self.words) if isinstance(word, _Relative)]
-        self.syncs = [
-            at for at, word in enumerate(self.words) if word >> 28 == isa.FORMATS["SYNC_INST"].code >> 4
-        ]
-
-    def _sync(self, unit: str, edge: str, what: str, count: int = 0) -> int:
-        return encode("SYNC_INST", unit, edge, what, 0, 0, count)
-
-    def _group(self, unit: str, body: list[int]) -> list[int]:
-        return [self._sync(unit, "START", "EXEC", len(body) + 1), *body, self._sync(unit, "END", "EXEC")]
 
     # Addresses
 
@@ -228,7 +262,7 @@ class _Block:
             request = row * within.pop()[0] if within and within[-1][1] == row else row
         between = {loop: cut.length * steps[loop] for loop, cut in self.region.items()}
         return Stream(
-            self.codelet.operands.index(operand),
+            self.numbers[operand],
             base,
             between,
             [(count, stride) for count, stride in within],
@@ -244,12 +278,12 @@ class _Block:
         pieces = self.plan.pieces[table]
         base = pieces[Piece.of(table, self.region)] - next(iter(pieces.values()))
         return self._tile_by_tile(
-            self.codelet.operands.index(table), base, table.loops, bytes_of(table, self.tile, self.config)
+            self.numbers[table], base, table.loops, bytes_of(table, self.tile, self.config)
         )
 
     # The array
 
-    def _array(self, array: ArrayPart, has_weights: bool) -> Iterator[int]:
+    def array_words(self, array: ArrayPart, has_weights: bool) -> Iterator[int]:
         is_first = not any(cut.start for cut in self.region.values())
         has_weights |= array.is_resident and not is_first
         streams = {
@@ -303,7 +337,7 @@ class _Block:
 
     # The SIMD unit
 
-    def _simd(self) -> Iterator[int]:
+    def simd_words(self) -> Iterator[int]:
         codelet = self.codelet
         for operand in codelet.loads:
             yield from self._transfer("LD", operand)
@@ -317,7 +351,7 @@ class _Block:
         for number, instruction in enumerate(codelet.instructions):
             yield from self._instruction(instruction)
             if readers and number == readers[-1]:
-                yield self._sync("SIMD", "END", "BUF")
+                yield _sync("SIMD", "END", "BUF")
         yield from self._transfer("ST", codelet.result)
 
     def _transfer(self, direction: str, operand: Operand) -> Iterator[int]:
@@ -335,6 +369,7 @@ class _Block:
 
         yield from stream.address(f"{direction}_CONFIG_BASE_ADDR", memory, 0)
         between = [(self.region[loop].trips, stream.between[loop]) for loop in self.outer]
+        between += [(1, 0)] * (self.levels - len(between))
         for level, first, loops in (("BASE", 0, between), ("TILE", len(between), stream.within or [(1, 0)])):
             for index, (count, stride) in enumerate(loops, first):
                 yield from setting(f"{level}_LOOP_ITER", index, count - 1)

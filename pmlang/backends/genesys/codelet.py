@@ -205,6 +205,11 @@ class Codelet:
     tile: dict[Index, int] = field(default_factory=dict)
     order: Order = ()
     is_hoisted: bool = False
+    rider: Codelet | None = None  # a layer of the SIMD unit that runs in its passes
+
+    @property
+    def parts(self) -> list[Codelet]:
+        return [self, self.rider] if self.rider else [self]
 
     @property
     def op_name(self) -> str:

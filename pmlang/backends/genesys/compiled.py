@@ -31,7 +31,10 @@ class Compiled:
         self.quantized = network.quantized(self.config.data_bits)
         self.program = self.quantized.program
         self.work = [item for _, items in stretches for item in items]
-        self.codelets = [item for item in self.work if isinstance(item, Codelet)]
+        carriers = [item for item in self.work if isinstance(item, Codelet)]
+        self.codelets = [part for carrier in carriers for part in carrier.parts]
+        for number, codelet in enumerate(self.codelets, 1):
+            codelet.instance_id = number
         if (
             runs := sum(len(items) * (loop.extent if loop else 1) for loop, items in stretches)
         ) > MAX_LAYER_RUNS:
@@ -46,7 +49,7 @@ class Compiled:
         sources = (tensor for item in self.work if isinstance(item, HostStep) for tensor in item.sources)
         # What outlives the step or the layer that makes it, apart from what layers read.
         self.host_reads = dict.fromkeys([*sources, *self.results.values()])
-        self.plan = MemoryPlan(self.codelets, placing.static, self._transient(), self.config)
+        self.plan = MemoryPlan(carriers, placing.static, self._transient(), self.config)
         self.assembly = Assembly(
             [(item, trip) for item, trip in self.turns if isinstance(item, Codelet)], self.plan
         )
@@ -103,11 +106,11 @@ class Compiled:
         loops = [(loop, items) for loop, items in self.stretches if loop]
         numbers = {item: number for number, (_, items) in enumerate(loops) for item in items}
         for loop, items in loops:
-            layers = [item.instance_id for item in items if isinstance(item, Codelet)]
+            layers = [part.instance_id for item in items if isinstance(item, Codelet) for part in item.parts]
             described.setdefault("loops", []).append({"trips": loop.extent, "instance_ids": layers})
         for item in self.work:
             if isinstance(item, Codelet):
-                done += 1
+                done += len(item.parts)
                 continue
             results = [
                 tensor

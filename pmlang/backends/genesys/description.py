@@ -54,6 +54,8 @@ class Description:
             "intermediate": [self._operand(tensor) for tensor in self.constants],
             "outputs": [self._operand(codelet.result)],
         }
+        if codelet.rider:
+            layer["beside"] = codelet.rider.instance_id
         if with_operations:
             layer["operation_sequence"] = [
                 {"op_type": kind, "op_id": number, **facts}

@@ -14,7 +14,14 @@ from pmlang.backends.genesys.fusion import Group, groups, with_whole_products
 from pmlang.backends.genesys.host import instruction_counts
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.naming import layer_name, loop_names
-from pmlang.backends.genesys.nest import Nest, across_rows_first, in_two_stages, padded_load, useful_splits
+from pmlang.backends.genesys.nest import (
+    Nest,
+    across_rows_first,
+    in_two_stages,
+    padded_load,
+    totals_first,
+    useful_splits,
+)
 from pmlang.backends.genesys.placing import Placing, runs_along
 from pmlang.backends.genesys.precedents import Precedents
 from pmlang.backends.genesys.selection import Selection, Value, lane_operations
@@ -142,6 +149,21 @@ class _Mapping:
         while split := next(self._splits(), None):
             self.nest = self.nest.split(*split)
         self.factors = self._array_factors()
+        if not self.factors and not group.reduction and (loop := self._summed_by_the_array()):
+            term = self.nest.term
+            ones = placing.tabulate(f"{self.name}.ones", constant(1, uncast(term).dtype), [loop])
+            self.nest = replace(self.nest, term=Apply("mul", (term, cast(ones, term.dtype)), term.dtype))
+            self.factors = self._array_factors()
+
+    def _summed_by_the_array(self) -> Index | None:
+        """The loop, if it adds up many rows of narrow values. With weights of 1 a row takes one step."""
+        nest, placing, element = self.nest, self.placing, uncast(self.nest.term)
+        if nest.op != "add" or not isinstance(element, Load) or element.tensor not in placing.produced:
+            return None
+        is_exact = element.dtype.kind == "i" and 8 * nest.term.dtype.itemsize >= self.width
+        is_long = points(nest.axes) >= self.lanes and self.room >= 2 * self.lanes
+        loop = self._reduced_lane() if is_exact and is_long else None
+        return loop if loop and placing.layout_for(element, loop, for_array=True) else None
 
     def _with_sums_split(self, group: Group) -> Group:
         """Split the summed loops in the statement itself, since its stages are cut from that."""
@@ -206,6 +228,10 @@ class _Mapping:
         is_simple = bool(padded_load(self.nest.term)) and not placing.ranges.may_wrap(uncast(self.nest.term))
         buffers = 1 if is_simple else min(operations + len(source.loads), 6)
         limit = max((placing.config.capacity("VMEM1") - _SPARE_ROWS) // (buffers + 1), 2)
+        if (
+            self.group.reduction and self._summed_by_the_array()
+        ):  # what follows has the totals along the lanes
+            return totals_first(self.group, placing.names)
         if loop := self._reduced_lane():
             return across_rows_first(self.group, loop, self.lanes, self.width, placing.names)
         if points(self.nest.reduced) <= limit:

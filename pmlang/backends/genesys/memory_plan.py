@@ -62,9 +62,12 @@ class MemoryPlan:
         self.pieces: dict[Packed, dict[Piece, int]] = {}
         self.partial_sums: dict[Codelet, int] = {}
         self._free: dict[Hashable, list[int]] = defaultdict(list)
-        last_reader = {tensor.tensor: codelet for codelet in codelets for tensor in codelet.inputs}
+        inputs = {
+            codelet: [operand for part in codelet.parts for operand in part.inputs] for codelet in codelets
+        }
+        last_reader = {operand.tensor: codelet for codelet in codelets for operand in inputs[codelet]}
         for codelet in codelets:
-            for operand in codelet.operands:
+            for operand in (*inputs[codelet], *(part.result for part in codelet.parts)):
                 kind = "weights" if operand.tensor in static else "activations"
                 if isinstance(operand, Packed):
                     if not (codelet.array and codelet.array.is_loaded and operand is codelet.array.weight):
@@ -72,7 +75,7 @@ class MemoryPlan:
                 elif operand.layout not in self.layouts:
                     self._place_layout(operand.layout, kind, operand.tensor in transient)
             for layout in dict.fromkeys(
-                tensor.layout for tensor in codelet.inputs if isinstance(tensor, Operand)
+                operand.layout for operand in inputs[codelet] if isinstance(operand, Operand)
             ):
                 if layout.tensor in transient and last_reader[layout.tensor] is codelet:
                     self._free[layout.geometry].append(layout.address)

@@ -317,6 +317,15 @@ def across_rows_first(group: Group, loop: Index, lanes: int, width: int, names: 
     return replace(first, lane_axis=rank), rest
 
 
+def totals_first(group: Group, names: Names) -> tuple[Group, Group]:
+    """A reduction, and the work that follows it."""
+    source, reduction = group.statements[0], group.statements[0].body
+    assert isinstance(reduction, Reduce)
+    single, *over = box([1, *(index.extent for index in reduction.over)], len(source.axes))
+    term = substitute(reduction.body, dict(zip(reduction.over, map(affine, over))))
+    return _staged(group, (single,), Reduce(reduction.op, tuple(over), term), names)
+
+
 def _staged(group: Group, outer: tuple[Index, ...], inner: Reduce, names: Names) -> tuple[Group, Group]:
     source = group.statements[0]
     axes = source.axes + outer

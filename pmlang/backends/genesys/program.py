@@ -14,6 +14,7 @@ from pmlang.backends.genesys.description import Description
 from pmlang.backends.genesys.hardware import Design, define_genesys
 from pmlang.backends.genesys.host import with_host_steps
 from pmlang.backends.genesys.mapping import map_program
+from pmlang.backends.genesys.overlap import Overlap
 from pmlang.backends.genesys.placing import Placing
 from pmlang.backends.genesys.report import Simulation
 from pmlang.backends.genesys.rtl.handoff import bench_files, save_design
@@ -57,6 +58,7 @@ class GenesysProgram:
         self.steps: list[Step] = []
         self.codelets: list[Codelet] = []
         self.answers: dict[Hashable, Any] = {}  # the tiler's, for layers of the same structure
+        self.overlaps = False  # whether independent layers may share blocks, which changes their tiles
         self._result: Compiled | None = None
 
     def add_compilation_step(
@@ -102,9 +104,13 @@ class GenesysProgram:
             self._run_steps(network.graph)
             finished = iter(self.codelets)
             work = [item if isinstance(item, Statement) else next(finished) for item in work]
-            return Compiled(
-                network, placing, with_host_steps(work, quantized.program, placing, quantized.conversions)
-            )
+            stretches = with_host_steps(work, quantized.program, placing, quantized.conversions)
+            if self.overlaps:
+                overlap = Overlap(self.config)
+                stretches = [(loop, overlap.applied(items)) for loop, items in stretches]
+            compiled = Compiled(network, placing, stretches)
+            self.codelets = compiled.codelets
+            return compiled
 
     def _compiled_for(self, feeds: Feeds) -> Compiled:
         """Scales follow from the weights, so other weights than the graph's take another compilation."""
@@ -248,6 +254,7 @@ def compile_graph(
     program.add_compilation_step("pad_operands", steps.pad_operands, preproc=True)
     program.add_compilation_step("tile", steps.tile)
     program.add_compilation_step("hoist", steps.hoist, dependencies=["tile"])
+    program.overlaps = True
     program.compile()
     return program
 

@@ -63,6 +63,7 @@ class LayerReport:
     name: str
     operation: str
     unit: Literal["array", "simd"]
+    beside: str | None  # a layer of the SIMD unit that runs meanwhile, and is counted here
     trip: int | None  # of its loop, from 0
     start: int
     cycles: int
@@ -274,6 +275,7 @@ class Simulation:
             name=codelet.name,
             operation=codelet.operation,
             unit="array" if codelet.array else "simd",
+            beside=codelet.rider.name if codelet.rider else None,
             trip=trip.number if trip else None,
             start=self.cycles,
             cycles=cycles,

@@ -148,12 +148,13 @@ class Run:
         for _ in self.compiled.assembly.places[codelet, trip]:
             self.machine.run_block()
             overflowed |= self.machine.overflowed
-        if overflowed and not self._has_right_result(codelet, trip):
-            raise ProgramError(
-                f"a value in the layer '{codelet.name}' overflows the {self.compiled.config.accumulator_bits}"
-                "-bit lanes, so the hardware's result would differ from the graph's",
-                codelet.label.source,
-            )
+        for part in codelet.parts if overflowed else ():
+            if not self._has_right_result(part, trip):
+                width = self.compiled.config.accumulator_bits
+                message = f"a value in the layer '{part.name}' overflows the {width}-bit lanes"
+                raise ProgramError(
+                    f"{message}, so the hardware's result would differ from the graph's", part.label.source
+                )
 
     def _has_right_result(self, codelet: Codelet, trip: Trip | None) -> bool:
         """An overflow does no harm in an unused lane, a branch that isn't chosen, or under a clamp."""

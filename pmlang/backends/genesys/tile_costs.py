@@ -85,16 +85,25 @@ def costs(codelet: Codelet, tiles: Tile, options: Sequence[Order], config: Confi
     """Cycles plus weighted traffic, by order and by candidate."""
     owners, tile, trips = _blocks(codelet, tiles)
     count = math.prod(trips.values())
-    moves = [_transfer(operand, codelet, tile, config) for operand in (*codelet.loads, codelet.result)]
-    moved = sum(move.dram for move in moves)
-    waits = _TRANSFER_WORDS * len(moves) + store_latency(config) + bool(codelet.loads) * load_latency(config)
-    simd = sum(move.port for move in moves) + waits + _lane_cycles(codelet, tile, config)
+    moved, simd = _simd_pass(codelet, tile, config)
     blocks: list[tuple[Any, Any]]
     if codelet.array:
         blocks = list(_pipelined(codelet, tile, trips, _Transfer(moved, simd), options, config))
     else:
         blocks = [(count * simd + start_cycles(4, config), count * moved)]
     return np.array([np.bincount(owners, cycles + _TRAFFIC_WEIGHT * traffic) for cycles, traffic in blocks])
+
+
+def _simd_pass(codelet: Codelet, tile: Tile, config: Config) -> _Transfer:
+    moves = [_transfer(operand, codelet, tile, config) for operand in (*codelet.loads, codelet.result)]
+    waits = _TRANSFER_WORDS * len(moves) + store_latency(config) + bool(codelet.loads) * load_latency(config)
+    busy = sum(move.port for move in moves) + waits + _lane_cycles(codelet, tile, config)
+    return _Transfer(sum(move.dram for move in moves), busy)
+
+
+def pass_cycles(codelet: Codelet, tiles: Tile, config: Config) -> Array:
+    """What the SIMD unit takes for a tile."""
+    return _simd_pass(codelet, tiles, config).port
 
 
 def _lane_cycles(codelet: Codelet, tile: Tile, config: Config) -> Any:

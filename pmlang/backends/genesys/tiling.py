@@ -24,7 +24,7 @@ _MAX_CANDIDATES = 6000
 _MAX_LENGTHS = 24
 
 
-def _as_candidate(tile: Tile) -> dict[Index, Array]:
+def as_candidate(tile: Tile) -> dict[Index, Array]:
     return {loop: np.array([length]) for loop, length in tile.items()}
 
 
@@ -47,7 +47,7 @@ def check_tile(codelet: Codelet, config: Config) -> None:
         if not _can_cut(codelet, loop, length):
             message = f"the loop {codelet.names[loop]} of {layer} has {codelet.extents[loop]} steps"
             raise GraphError(f"{message}, and can't run in tiles of {length!r}")
-    tile = _as_candidate(codelet.tile)
+    tile = as_candidate(codelet.tile)
     _check_fit(codelet, codelet.tile, config, "a tile")
     if not _is_possible(codelet, tile, config)[0]:
         raise GraphError(f"the tiles of {layer} need more loops, or longer ones, than a block can describe")
@@ -84,8 +84,9 @@ def orders(codelet: Codelet) -> list[Order]:
     return list(dict.fromkeys([keeping(data, weights), keeping(weights, data)]))
 
 
-def _smallest(codelet: Codelet) -> dict[Index, int]:
-    return {loop: codelet.extents[loop] if loop in codelet.whole else 1 for loop in codelet.loops}
+def _smallest(codelet: Codelet, cuts_sums: bool) -> dict[Index, int]:
+    whole = codelet.whole if cuts_sums else codelet.whole + codelet.reduced
+    return {loop: codelet.extents[loop] if loop in whole else 1 for loop in codelet.loops}
 
 
 def keep_shared_weights(codelets: Sequence[Codelet], static: Container[Tensor], config: Config) -> None:
@@ -114,7 +115,7 @@ def keep_shared_weights(codelets: Sequence[Codelet], static: Container[Tensor], 
         ]
         first_row, rows = int(meanwhile.max()), rows_of(arrays[0].weight, tiles[0], config)
         fits = all(
-            _is_possible(codelet, _as_candidate(tile), config)[0] for codelet, tile in zip(sharing, tiles)
+            _is_possible(codelet, as_candidate(tile), config)[0] for codelet, tile in zip(sharing, tiles)
         )
         if fits and first_row + rows <= config.capacity("WBUF") * _RESIDENT_SHARE:
             for codelet, array in zip(sharing, arrays):
@@ -149,17 +150,15 @@ def structure(codelet: Codelet) -> Hashable:
 
 def best_order(codelet: Codelet, config: Config) -> Order:
     options = orders(codelet)
-    return options[int(np.argmin(costs(codelet, _as_candidate(codelet.tile), options, config)))]
+    return options[int(np.argmin(costs(codelet, as_candidate(codelet.tile), options, config)))]
 
 
 def best_tile(codelet: Codelet, config: Config) -> dict[Index, int]:
     """Splitting the sums over tiles is tried only if whole ones don't fit, or come far from the ideal."""
-    ones = _smallest(codelet)
-    whole = ones | {loop: codelet.extents[loop] for loop in codelet.reduced}
-    _check_fit(codelet, ones if codelet.array else whole, config, "the smallest tile")
-    cost, tile = _search(codelet, whole, codelet.kept, config)
+    _check_fit(codelet, _smallest(codelet, cuts_sums=bool(codelet.array)), config, "the smallest tile")
+    cost, tile = _cheapest(codelet, candidates(codelet, config), config)
     if codelet.array and cost > _CLOSE_ENOUGH * ideal_cost(codelet, config):
-        split_cost, split = _search(codelet, ones, codelet.loops[::-1], config)
+        split_cost, split = _cheapest(codelet, candidates(codelet, config, cuts_sums=True), config)
         tile = split if split_cost < cost else tile
     if not tile:
         message = f"the layer '{codelet.name}' has more loops, or longer ones, than a block can describe"
@@ -167,17 +166,21 @@ def best_tile(codelet: Codelet, config: Config) -> dict[Index, int]:
     return tile
 
 
-def _search(
-    codelet: Codelet, smallest: Tile, varied: Sequence[Index], config: Config
-) -> tuple[float, dict[Index, int]]:
-    tiles = _as_candidate(smallest)
+def candidates(codelet: Codelet, config: Config, cuts_sums: bool = False) -> dict[Index, Array]:
+    tiles, varied = (
+        as_candidate(_smallest(codelet, cuts_sums)),
+        codelet.loops[::-1] if cuts_sums else codelet.kept,
+    )
     for loop in (loop for loop in varied if codelet.extents[loop] > 1 and loop not in codelet.whole):
         lengths = _lengths(codelet.extents[loop], loop in codelet.reduced)
         count = len(tiles[loop])
         tiles = {loop: np.repeat(sizes, len(lengths)) for loop, sizes in tiles.items()}
         tiles[loop] = np.tile(lengths, count)
         tiles = _thinned(codelet, select(tiles, _fits(codelet, tiles, config)))
-    tiles = select(tiles, _is_possible(codelet, tiles, config))
+    return select(tiles, _is_possible(codelet, tiles, config))
+
+
+def _cheapest(codelet: Codelet, tiles: Tile, config: Config) -> tuple[float, dict[Index, int]]:
     if not len(tiles[codelet.lane]):
         return math.inf, {}
     least = costs(codelet, tiles, orders(codelet), config).min(0)

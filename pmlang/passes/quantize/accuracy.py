@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pmlang.errors import AccuracyError, FeedError, MissingValueError, PmlangError, advice
-from pmlang.ir import Program, Role, Tensor
+from pmlang.ir import Apply, Program, Role, Tensor
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.passes.quantize.calibration import MASKED, Arrays, Observations, StaticValues, sketch, traced
 from pmlang.passes.quantize.forms import Widths, top_of
@@ -27,6 +27,8 @@ _WORTH_MENDING_CHOICES, _GOOD_ENOUGH_CHOICES, _LEAST_ROWS = 0.1, 0.06, 100
 _WORTH_BALANCING = 1.5  # the factor by which a scale for each channel must lower a tensor's rounding noise
 # Each round widens the operands of up to this share of the multiplies, the noisiest for their cost first.
 _WIDENED_SHARES = (0.06, 0.12, 0.25, 0.4, 0.6, 1.0)
+# The multiplies that a 32 × 32 array does while the lanes split a wide element, or join a sum's two passes.
+_SPLITTING, _JOINING = 500, 100
 _MIN_GAIN = 0.9  # a round must leave at most this share of the error, or it isn't worth its cycles
 
 
@@ -208,6 +210,21 @@ class Quantizer:
         error = math.sqrt(np.mean(np.square(values - np.rint(values / step) * step)))
         return error / (float(np.abs(values).mean()) or 1.0)
 
+    def _influence(self) -> dict[Tensor, float]:
+        """Roughly how much of each tensor's relative error reaches an output. A larger sum dilutes it."""
+        assert self.seen
+        sizes = {
+            tensor: np.abs(values).mean() for tensor, values in self.seen.sketches[0].items() if values.size
+        }
+        shares = dict.fromkeys(self.source.outputs.values(), 1.0)
+        for statement in reversed(self.source.statements):
+            is_sum = isinstance(statement.body, Apply) and statement.body.op == "add"
+            whole = sizes.get(statement.out, 0) if is_sum else 0
+            for tensor in statement.reads:
+                part = min(sizes.get(tensor, 0) / whole, 1) if 0 < whole < -MASKED else 1
+                shares[tensor] = max(shares.get(tensor, 0), shares.get(statement.out, 0) * part)
+        return shares
+
     def _remedies(self, store: Store) -> Iterator[tuple[frozenset[Tensor], set[Tensor]]]:
         """The tensors to widen and those to balance, at ever more cost. Balancing is nearly free."""
         assert self.seen
@@ -217,8 +234,9 @@ class Quantizer:
             if bits in versions and real in self.seen.sketches[0]:
                 largest, readers = self.seen.largest[real], self.source.consumers.get(real, ())
                 noise[real] = self._noise(real, largest / (top_of(bits) - versions[bits].zero) or 1.0)
-                costs[real] = real.size + sum(
-                    one.points for one in readers if one.out in placement.contractions
+                products = [reader for reader in readers if reader.out in placement.contractions]
+                costs[real] = _SPLITTING * real.size + sum(
+                    one.points + _JOINING * one.out.size for one in products
                 )
                 if (
                     largest
@@ -230,7 +248,8 @@ class Quantizer:
                     if lower * _WORTH_BALANCING < noise[real]:
                         noise[real] = lower
                         balanced.add(real)
-        ranked = sorted(noise, key=lambda real: -(noise[real] ** 2) / costs[real])
+        influence = self._influence()
+        ranked = sorted(noise, key=lambda real: -((noise[real] * influence.get(real, 0)) ** 2) / costs[real])
         spent = np.cumsum([costs[real] for real in ranked]) / max(sum(costs.values()), 1)
         counts = dict.fromkeys(int(np.count_nonzero(spent <= share)) for share in (0, *_WIDENED_SHARES))
         for count in (count for count in counts if count or balanced):
