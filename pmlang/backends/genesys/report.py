@@ -186,6 +186,7 @@ class Simulation:
         self.errors = dict(compiled.quantized.errors)
         self.error = max(self.errors.values(), default=None)
         self.widened = sorted(tensor.name for tensor in compiled.quantized.widened)
+        self.balanced = sorted(tensor.name for tensor in compiled.quantized.balanced)
         self.read_bytes = sum(layer.read_bytes for layer in self.layers)
         self.written_bytes = sum(layer.written_bytes for layer in self.layers)
         self.dram_bytes = self.read_bytes + self.written_bytes
@@ -311,6 +312,7 @@ class Simulation:
             "error": self.error,
             "errors": self.errors,
             "widened": self.widened,
+            "balanced": self.balanced,
             "words": len(self._compiled.words),
             "peak_macs_per_cycle": config.lanes**2,
             "bus_bytes_per_cycle": config.bus_bytes,

@@ -39,6 +39,7 @@ class Quantized:
     program: Program
     conversions: dict[Tensor, Conversion]
     widened: frozenset[Tensor]
+    balanced: Collection[Tensor]  # those with a scale for each channel
     _weights: dict[str, Array]
     _lack: PmlangError | None  # why it has no values
     errors: dict[str, float] = field(default_factory=dict)  # of the outputs
@@ -145,7 +146,7 @@ class Quantizer:
         conversions = {
             tensor: conversion for tensor, conversion in store.conversions.items() if tensor in made
         }
-        result = Quantized(program, conversions, widened, {**self.weights, **rounding.values}, lack)
+        result = Quantized(program, conversions, widened, balanced, {**self.weights, **rounding.values}, lack)
         return result, store, self._measure(result, store) if self.seen and placement.chosen else {}
 
     def _measure(self, result: Quantized, store: Store) -> dict[Tensor, float]:

@@ -44,12 +44,34 @@ def test_an_outlier_widens_the_layer_that_it_would_swamp(rng):
     first, second = normal(rng, 20, 24), normal(rng, 24, 5)
     first[:, 0], second[0] = 300 * first[:, 0], 0
     graph, feeds = two_layers(first, second), {"x": normal(rng, 6, 20)}
-    run, narrow = executed(graph, feeds, array_of(8)), executed(graph, feeds, array_of(8), tolerance=np.inf)
+    run, narrow = (executed(graph, feeds, array_of(8), tolerance=limit) for limit in (0.04, np.inf))
     assert narrow.error > 0.3 and run.error < 0.04 and len(run.widened) == 1
     assert [layer.array_steps for layer in run.layers if layer.unit == "array"] == [
         narrow.layers[0].array_steps,
         2 * narrow.layers[1].array_steps,
     ]
+
+
+def test_a_large_channel_gets_a_scale_of_its_own_and_no_second_pass(rng):
+    first, second = normal(rng, 20, 24), normal(rng, 24, 5)
+    first[:, 0], second[0] = 100 * first[:, 0], second[0] / 100
+    graph, feeds = two_layers(first, second), {"x": normal(rng, 6, 20)}
+    run, narrow = executed(graph, feeds), executed(graph, feeds, tolerance=np.inf)
+    assert narrow.error > 0.15 and run.error < 0.06 and len(run.balanced) == 1 and not run.widened
+    assert [layer.array_steps for layer in run.layers] == [layer.array_steps for layer in narrow.layers]
+
+
+def test_scores_are_widened_until_their_top_choices_stay(rng):
+    """A large offset, as a language model's logits have, makes any error look small."""
+    first, second = normal(rng, 20, 24), normal(rng, 24, 30)
+    x = normal(rng, 200, 20) * np.where(np.arange(200) == 0, 40, 1).astype("f")[:, None]
+    with pm.Node(name="scores") as graph:
+        pm.output("y").write(
+            pm.maximum(pm.input("x", x.shape) @ pm.state("a", first), 0) @ pm.state("b", second) + 1000
+        )
+    run, narrow = executed(graph, {"x": x}), executed(graph, {"x": x}, tolerance=np.inf)
+    same = [np.mean(one.outputs["y"].argmax(-1) == graph("y", {"x": x}).argmax(-1)) for one in (run, narrow)]
+    assert narrow.error < 0.01 and same[1] < 0.9 < same[0]
 
 
 def test_what_widening_cannot_mend_is_refused_by_name(rng):

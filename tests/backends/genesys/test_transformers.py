@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
+from pmlang.backends import genesys
 from pmlang.backends.genesys import DEFAULT_CONFIG, compile_graph
 from pmlang.backends.genesys.blocks import Operation, read_blocks
-from tests.backends.genesys.graphs import array_of, cosine, executed, on_chip
+from tests.backends.genesys.graphs import array_of, compiled, cosine, executed, on_chip
 
 STATES = ("keys", "values", "length")
 erf = np.vectorize(math.erf)
@@ -254,3 +255,27 @@ def test_a_stored_quantized_transformer_stays_on_the_chip(rng):
     np.testing.assert_array_equal(stored.outputs["output"], direct.outputs["output"])
     assert not stored.host_steps and on_chip(stored) < 1.2 * on_chip(direct)
     assert direct.cycles == compile_graph(graph, array_of(8)).simulate().cycles
+
+
+def attention(rng, tokens, width, heads=2):
+    with pm.Node(name="attention") as graph:
+        x, depth = pm.input("x", (tokens, width), dtype="float32"), width // heads
+        h, i, j, d, k = pm.indices(heads, tokens, tokens, depth, width)
+        q, keys, v = (pm.temp(name, shape=(heads, tokens, depth)) for name in "qkv")
+        for part in (q, keys, v):
+            weights = pm.state(f"w{part.name}", (rng.normal(size=(width, width)) / width**0.5).astype("f"))
+            part[h, i, d] = pm.sum([k], x[i, k] * weights[k, h * depth + d])
+        scores, shares = pm.temp("scores", shape=(heads, tokens, tokens)), pm.temp("shares")
+        scores[h, i, j] = pm.sum([d], q[h, i, d] * keys[h, j, d]) / depth**0.5
+        ops.softmax(scores, shares, axis=-1, name="softmax")
+        pm.output("y", (heads, tokens, depth))[h, i, d] = pm.sum([j], shares[h, i, j] * v[h, j, d])
+    return graph, {"x": rng.normal(size=(tokens, width)).astype("f")}
+
+
+@pytest.mark.parametrize("tokens", [40, 43])
+def test_a_softmax_runs_beside_the_projection_of_the_values(rng, tokens):
+    graph, feeds = attention(rng, tokens, 64)
+    run = executed(graph, feeds, array_of(4))
+    apart = compiled(graph, array_of(4), genesys.pad_operands, genesys.tile, genesys.hoist).simulate()
+    assert [layer.beside for layer in run.layers if layer.beside] == ["softmax"]
+    assert on_chip(run) < 0.9 * on_chip(apart) and run.macs == apart.macs and run.error < 0.05

@@ -17,7 +17,7 @@ from tests.backends.genesys.graphs import array_of, convolution, product
 from tests.backends.genesys.rtl import random_words
 from tests.backends.genesys.test_loops import feeds_for, recurrent
 from tests.backends.genesys.test_published_programs import VECTORS, as_words, numbers
-from tests.backends.genesys.test_transformers import decoder
+from tests.backends.genesys.test_transformers import attention, decoder
 from tests.backends.genesys.words import block, instruction, memory_with, program, transfer
 
 slow = pytest.mark.slow
@@ -153,6 +153,12 @@ def test_a_decode_step_with_narrow_and_wide_activations(tolerance, rng):
     feeds["length"] = np.array(6)
     run = assert_agreement(compile_graph(graph, SMALL, samples=[feeds], tolerance=tolerance), feeds)
     assert bool(run.widened) == (tolerance < 0.1)
+
+
+def test_two_layers_share_a_block(rng):
+    graph, feeds = attention(rng, 43, 64)
+    run = assert_agreement(compile_graph(graph, SMALL, samples=[feeds]), feeds)
+    assert any(layer.beside for layer in run.layers)
 
 
 def test_every_trip_of_a_loop_runs():
