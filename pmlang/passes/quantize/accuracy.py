@@ -23,7 +23,7 @@ from pmlang.passes.quantize.store import Conversion, Store
 TOLERANCE = 0.25  # a cosine of 0.97
 _WORTH_MENDING, _GOOD_ENOUGH, _NEGLIGIBLE = 0.15, 0.1, 0.04
 # The same for the share of a classifier's rows whose top choice changes, if there are enough rows to tell.
-_WORTH_MENDING_CHOICES, _GOOD_ENOUGH_CHOICES, _LEAST_ROWS = 0.1, 0.06, 100
+_WORTH_MENDING_CHOICES, _GOOD_ENOUGH_CHOICES, _LEAST_ROWS = 0.1, 0.05, 100
 _WORTH_BALANCING = 1.5  # the factor by which a scale for each channel must lower a tensor's rounding noise
 # Each round widens the operands of up to this share of the multiplies, the noisiest for their cost first.
 _WIDENED_SHARES = (0.06, 0.12, 0.25, 0.4, 0.6, 1.0)
@@ -212,7 +212,10 @@ class Quantizer:
         return error / (float(np.abs(values).mean()) or 1.0)
 
     def _influence(self) -> dict[Tensor, float]:
-        """Roughly how much of each tensor's relative error reaches an output. A larger sum dilutes it."""
+        """Roughly how much of each tensor's relative error reaches an output.
+
+        A branch's is diluted where it joins a larger value, such as a residual stream, whose own persists.
+        """
         assert self.seen
         sizes = {
             tensor: np.abs(values).mean() for tensor, values in self.seen.sketches[0].items() if values.size
@@ -220,9 +223,9 @@ class Quantizer:
         shares = dict.fromkeys(self.source.outputs.values(), 1.0)
         for statement in reversed(self.source.statements):
             is_sum = isinstance(statement.body, Apply) and statement.body.op == "add"
-            whole = sizes.get(statement.out, 0) if is_sum else 0
+            whole = max((sizes.get(tensor, 0) for tensor in statement.reads), default=0) if is_sum else 0
             for tensor in statement.reads:
-                part = min(sizes.get(tensor, 0) / whole, 1) if 0 < whole < -MASKED else 1
+                part = sizes.get(tensor, 0) / whole if 0 < whole < -MASKED else 1
                 shares[tensor] = max(shares.get(tensor, 0), shares.get(statement.out, 0) * part)
         return shares
 

@@ -267,7 +267,7 @@ def attention(rng, tokens, width, heads=2):
             part[h, i, d] = pm.sum([k], x[i, k] * weights[k, h * depth + d])
         scores, shares = pm.temp("scores", shape=(heads, tokens, tokens)), pm.temp("shares")
         scores[h, i, j] = pm.sum([d], q[h, i, d] * keys[h, j, d]) / depth**0.5
-        ops.softmax(scores, shares, axis=-1, name="softmax")
+        pm.softmax(scores, shares, axis=-1, name="softmax")
         pm.output("y", (heads, tokens, depth))[h, i, d] = pm.sum([j], shares[h, i, j] * v[h, j, d])
     return graph, {"x": rng.normal(size=(tokens, width)).astype("f")}
 
