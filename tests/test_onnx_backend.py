@@ -81,7 +81,7 @@ def test_every_fifth_node_case():
 @pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
 def test_all_node_cases(target):
     """The count is that of onnx 1.24, and of lavapipe for the GPU."""
-    check_cases(plain_tensor_cases(), target, 1964)
+    check_cases(plain_tensor_cases(), target, 1966)
 
 
 def cases_like(pattern):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pmlang.errors import ShapeError
-from pmlang.lang.node import Size, nodes_in
+from pmlang.lang.node import Node, Size, nodes_in
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_sizes, as_tuple, checked_size
 from pmlang.ops.checks import at_least
@@ -36,6 +36,12 @@ class Slide(NamedTuple):
     @property
     def steps(self) -> Size:
         with unlisted():
+            if (
+                isinstance(self.size, Node)
+                and is_number(self.stride, 1)
+                and is_number(self.before + self.after + 1 - self.span, 0)
+            ):
+                return self.size  # the same node, which needs no check where it meets its like
             room = self.size + self.before + self.after - self.span
             room = room + self.stride - 1 if self.rounds_up else room
             steps = checked_size(room, room >= 0, "the window is larger than the padded image") // self.stride

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, same_size
 from pmlang.ops.checks import at_least
 from pmlang.ops.defining import replaced
+from pmlang.ops.symbolic import is_number
 from pmlang.ops.windows import Slide
+
+_SHORT_FRAME = 32  # up to this length, one matrix product takes the place of an FFT's stages
 
 
 def _resized(op: Operator, x: Value, length: Size) -> Value:
@@ -76,7 +80,13 @@ def _stft(op: Operator) -> Value:
     if window is not None:
         length = same_size(length, window.dims[0], "frame_length and the length of the window")
         frames = op.step(ops.elem_mul, frames, op.reshape(window, (length, 1)))
-    return _transform(op, frames, 2, length, bool(op.get("onesided", 1)))
+    is_onesided = bool(op.get("onesided", 1))
+    if not (isinstance(length, int) and length <= _SHORT_FRAME and is_number(parts, 1)):
+        return _transform(op, frames, 2, length, is_onesided)
+    angles = np.outer(range(length), range(length // 2 + 1 if is_onesided else length)) * (-math.tau / length)
+    waves = op.constant(np.stack([np.cos(angles), np.sin(angles)], -1), x.dtype)
+    frames = op.reshape(frames, shape[:3])
+    return op.emit(ops.einsum, frames, waves, equation="bft,tkp->bfkp", to_type=op[0].dtype)
 
 
 @translates("MelWeightMatrix")
