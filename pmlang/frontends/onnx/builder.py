@@ -29,6 +29,7 @@ from pmlang.ops.selecting import as_count
 _CHILDREN_PER_NODE = 16  # in the template of an ordinary operator; one that unrolls counts as several
 Variable = TypeVar("Variable", bound=Node)
 
+SIZES = ""  # among the names of inputs, it stands for their dimensions
 UINT32 = np.dtype("uint32")
 _GOLDEN = 0x9E3779B1  # a prime near 2 ** 32 over the golden ratio, which spreads nearby keys apart
 _STATEMENT_COST = 1024  # operations that take about as long as starting a statement

@@ -15,7 +15,7 @@ import onnx
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, ShapeError, UnsupportedError
-from pmlang.frontends.onnx.builder import Builder, with_known_rank
+from pmlang.frontends.onnx.builder import SIZES, Builder, with_known_rank
 from pmlang.frontends.onnx.inputs import Inputs, own_shapes
 from pmlang.frontends.onnx.reading import open_model
 from pmlang.frontends.onnx.schemas import domain_of, opsets_of
@@ -72,7 +72,8 @@ def from_onnx_as_needed(
     offered = {key for key in fed if np.size(feeds[key]) == 1 and np.asarray(feeds[key]).dtype.kind in "biu"}
     while True:
         try:
-            return import_model(model, name, path, fixed, constants, offered=offered), set(constants)
+            ready = offered | ({SIZES} if own and not fixed else set())
+            return import_model(model, name, path, fixed, constants, offered=ready), set(constants)
         except (ValueNeededError, ShapeError) as error:
             needed = error.feeds if isinstance(error, ValueNeededError) else ()
             if fresh := {key: feeds[key] for key in needed if key in feeds and key not in constants}:

@@ -1,6 +1,7 @@
 """Loop, Scan and If, against ONNX Runtime."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import pmlang as pm
+from pmlang.frontends.onnx import from_onnx_as_needed
 from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of
 
 TRIP = "b (int64 t, bool c, float[2] v) => (bool d, float[2] u"
@@ -154,3 +156,9 @@ def test_a_scripted_module_that_appends_to_a_list():
     names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "steps", 1: "batch"}}}
     torch.onnx.export(torch.jit.script(Stepper()), (torch.tensor(x),), file, dynamo=False, **names)
     agree(onnx.load_from_string(file.getvalue()), "cpu", {"x": x}, {"x": -ROWS[:, None]})
+
+
+def test_the_command_line_builds_in_a_size_that_decides_a_branch():
+    model = branches("k = Size(x) c = Equal(k, three)", "a = Add(x, table)", "b = Neg(x)")
+    graph, _ = from_onnx_as_needed(model, Path("net.onnx"), {"n": (2,)}, {})
+    assert graph["y"].dims == (2,)

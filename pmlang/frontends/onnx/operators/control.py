@@ -13,7 +13,7 @@ from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import LimitError, PmlangError, ShapeError, UnsupportedError
 from pmlang.frontends.onnx import size_algebra
-from pmlang.frontends.onnx.builder import with_known_rank
+from pmlang.frontends.onnx.builder import SIZES, with_known_rank
 from pmlang.frontends.onnx.limits import MAX_UNROLLED_BYTES, require_at_most
 from pmlang.frontends.onnx.schemas import all_nodes
 from pmlang.frontends.onnx.translation import Operator, translates
@@ -128,7 +128,8 @@ def _if(op: Operator) -> Values:
             op.attributes["then_branch" if op.numbers(0, "cond")[0] else "else_branch"], []
         )
 
-    if op[0].is_constant or (op[0].feeds and op[0].feeds <= op.builder.offered):
+    is_offered = not op[0].varies and (op[0].feeds or {SIZES}) <= op.builder.offered
+    if op[0].is_constant or is_offered:
         return decided()
     ways = [_selected, _chosen_when_bound] if op.builder.is_data(op[0]) else [_chosen_when_bound]
     return _first_possible(op, [partial(way, op) for way in ways], decided)
