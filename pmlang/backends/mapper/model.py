@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from pmlang.backends.mapper.hardware import (
     Port,
     Unit,
 )
-from pmlang.backends.mapper.layers import Operand
+from pmlang.backends.mapper.layers import Operand, Window
 from pmlang.ir.dtypes import Array
 
 
@@ -122,25 +123,29 @@ class Flow(NamedTuple):
     energy: Array
     cycles: Array  # of one transfer
     transfers: Array  # by one instance; 0 if the mapping has no such flow
-    window: Array  # the share of the time in which they can go on beside the arithmetic
+    overlap: Array  # the share of the time in which they can go on beside the arithmetic
 
 
-def window_size(counts: list[Any], strides: list[Any]) -> Any:
-    """How many distinct values `a * strides[0] + b * strides[1]` has, for a and b below `counts`."""
+def _repeat_lengths(strides: Sequence[Any]) -> tuple[Any, Any]:
+    """How many steps of each of a window's loops take it as far as some whole steps of the other."""
     common = np.gcd(*(np.asarray(stride, np.int64) for stride in strides))
-    first, second = (stride / common for stride in strides)
-    repeats = np.maximum(counts[0] - second, 0) * np.maximum(counts[1] - first, 0)
-    return counts[0] * counts[1] - repeats
+    return strides[1] / common, strides[0] / common
 
 
-def tile_size(operand: Operand, steps: Array, spread: Spread, extents: Array) -> tuple[Array, list[Array]]:
-    """The elements in one instance for so many steps of each loop, and the length of each window."""
+def window_size(counts: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """How many distinct values `a * strides[0] + b * strides[1]` has, for a and b below `counts`."""
+    first, second = (np.maximum(count - period, 0) for count, period in zip(counts, _repeat_lengths(strides)))
+    return counts[0] * counts[1] - first * second
+
+
+def tile_size(operand: Operand, steps: Array, spread: Spread, extents: Array) -> Array:
+    """The elements in one instance, for so many steps of each loop."""
     counts = {loop: np.minimum(steps[loop] * spread.within[loop], extents[loop]) for loop in operand.loops}
-    lengths = []
+    lengths = [counts[loop] for loop in operand.plain]
     for window in operand.windows:
         strides = [stride * spread.across[loop] for loop, stride in zip(window.loops, window.strides)]
         lengths.append(np.minimum(window_size([counts[loop] for loop in window.loops], strides), window.size))
-    return _product([*(counts[loop] for loop in operand.plain), *lengths], np.ones(steps.shape[1:])), lengths
+    return _product(lengths, np.ones(steps.shape[1:]))
 
 
 def _product(factors: Any, start: Any = 1.0) -> Any:
@@ -165,7 +170,7 @@ class Costs:
         self._tile_loops(candidates)
         self.boundaries: dict[tuple[int, int], Array] = {}
         self.reads_back: dict[int, Array] = {}  # by level, whether partial sums are read from it
-        self._windows: dict[tuple[int, int], Array] = {}
+        self._overlaps: dict[tuple[int, int], Array] = {}
         self._tile_bits: dict[tuple[int, int], Array] = {}
         self.fits = np.ones(len(chosen), bool)
         self._place_latches()
@@ -219,7 +224,7 @@ class Costs:
         for at, operand in enumerate(self.problem.operands):
             stays = operand.role != RESULTS or self.problem.unit.name == VECTOR_UNIT
             self.boundaries[at, 0] = ((self._volumes[at] == 1).sum(0) - 1) * stays
-            self._windows[at, 0] = np.ones(len(self._columns))
+            self._overlaps[at, 0] = np.ones(len(self._columns))
 
     def _width(self, at: int, level: int) -> Any:
         """Of an operand's elements in a level, and on the link below it."""
@@ -237,7 +242,7 @@ class Costs:
         held = [(at, level) for at, level in problem.staged if problem.hierarchies[at][level - 1] is memory]
         bits = {
             (at, level): self._width(at, level)
-            * tile_size(problem.operands[at], self.tiles, self._spread(at, level), self._extents)[0]
+            * tile_size(problem.operands[at], self.tiles, self._spread(at, level), self._extents)
             for at, level in held
         }
         least = {(at, level): self._at(bits[at, level], self.boundaries[at, level - 1]) for at, level in held}
@@ -272,7 +277,7 @@ class Costs:
             has_room = (2 * used <= room) | memory.is_double_buffered
             is_doubled = has_room | (used + live[at] <= room)
             used = used + live[at] * (is_doubled & ~has_room)
-            self._windows[at, level] = np.where(is_doubled, 1, last_use[at])
+            self._overlaps[at, level] = np.where(is_doubled, 1, last_use[at])
 
     def _period_of_last(self, growing: Array, top: Array) -> Array:
         """The steps inside the last loop up to `top` that makes a quantity grow, with that loop's own."""
@@ -288,11 +293,15 @@ class Costs:
         visits = [tiles * spread.across - spread.idle * ends_short for spread in (inner, outer)]
         # The elements that differ between instances: one read serves all those that want the same.
         distinct = _product(self.problem.extents[loop] for loop in operand.plain)
-        if operand.windows:
-            distinct = _product(tile_size(operand, tile, inner, self._extents)[1], distinct)
-            distinct = distinct * visits[0][list(operand.loops[len(operand.plain) :])].prod(0)
+        window_grain = 1
+        for window in operand.windows:
+            total, longest = self._window_lengths(window, level, tile, tiles, inner, visits[0])
+            distinct, window_grain = (
+                distinct * total,
+                window_grain * np.gcd(np.int64(total), np.int64(longest)),
+            )
         others = [loop for loop in range(len(tile)) if loop not in operand.loops]
-        width, transfers, window = self._width(at, level + 1), tiles.prod(0), self._windows[at, level]
+        width, transfers, overlap = self._width(at, level + 1), tiles.prod(0), self._overlaps[at, level]
         flows, plain = [], list(operand.plain)
         sides = [(level, FROM_HIGH, TO_HIGH), (level + 1, TO_LOW, FROM_LOW)]
         for (own, inwards, outwards), counts in zip(sides, visits):
@@ -302,7 +311,7 @@ class Costs:
             mean = elements / moves
             # Transfers differ at the edges, by multiples of what the loops that divide evenly give.
             shares = self._extents[plain] / counts[plain]
-            grain = np.where(shares == np.floor(shares), shares, 1).prod(0)
+            grain = np.where(shares == np.floor(shares), shares, 1).prod(0) * window_grain
             fewer = np.floor(grains := mean / grain)
             grain_bits, known = grain * width, dict[tuple[Any, ...], tuple[Array, Array]]()
             directions: dict[str, Any] = {inwards: 1}
@@ -321,8 +330,28 @@ class Costs:
                     is_used * (memory.price(direction) * port.bandwidth_min / port.bandwidth_max)
                 )
                 moved, count = elements * is_used, transfers * is_used
-                flows.append(Flow(at, own, direction, memory, port, moved, energy, cycles, count, window))
+                flows.append(Flow(at, own, direction, memory, port, moved, energy, cycles, count, overlap))
         return flows
+
+    def _window_lengths(
+        self, window: Window, level: int, tile: Array, tiles: Array, spread: Spread, visits: Array
+    ) -> tuple[Any, Any]:
+        """Their sum over all tiles and instances, and the longest. A window is shorter at a loop's end."""
+        loops = list(window.loops)
+        points = math.prod(self.problem.extents[loop] for loop in loops)
+        if level == 0:
+            return points, 1
+        extents, across, before = self._extents[loops], spread.across[loops], tiles[loops] - 1
+        counts = np.minimum(tile[loops] * spread.within[loops], extents)
+        periods = np.array(
+            _repeat_lengths([stride * spacing for stride, spacing in zip(window.strides, across)])
+        )
+        beyond = np.maximum(counts - periods, 0)
+        longest = np.minimum(counts.prod(0) - beyond.prod(0), window.size)
+        # The instances share the last tile's iterations evenly, so those past the period are what is left.
+        repeats = before * across * beyond + np.maximum(extents - (before * counts + periods) * across, 0)
+        whole_axes = window.size * visits[loops].prod(0)
+        return np.where(longest == window.size, whole_axes, points - repeats.prod(0)), longest
 
     def _cycles(self) -> tuple[Array, Array]:
         """The arithmetic, the worst stall, the first load and the last store; and the busiest port's work."""
@@ -331,10 +360,10 @@ class Costs:
             ports[flow.memory.name, flow.port].append(flow)
         stall = busiest = np.zeros(len(self._columns))
         for flows in ports.values():
-            cycles, transfers, window = (np.array(part) for part in zip(*(flow[-3:] for flow in flows)))
-            allowed = np.ceil(self.compute_cycles * window / np.maximum(transfers, 1) - 1e-6)
+            cycles, transfers, overlap = (np.array(part) for part in zip(*(flow[-3:] for flow in flows)))
+            allowed = np.ceil(self.compute_cycles * overlap / np.maximum(transfers, 1) - 1e-6)
             repeats = np.maximum(transfers - 1, 0)
-            open_time = self.compute_cycles * (window * (transfers > 0)).max(0)
+            open_time = self.compute_cycles * (overlap * (transfers > 0)).max(0)
             crowding = np.maximum((np.minimum(cycles, allowed) * repeats).sum(0) - open_time, 0)
             stall = np.maximum(stall, (np.maximum(cycles - allowed, 0) * repeats).sum(0) + crowding)
             busiest = np.maximum(busiest, (cycles * transfers).sum(0))

@@ -164,10 +164,8 @@ class Schedule:
         }
         subscripts, counters, tests = self._subscripts(at, values), list[LoopIndex](), list[Expr]()
         for window in operand.windows:
-            subscripts[window.axis], own, test = self._window(
-                at, window, subscripts[window.axis], inside, apart
-            )
-            counters, tests = [*counters, *own], [*tests, test]
+            subscripts[window.axis], sliding, test = self._window(at, window, values, inside, apart)
+            counters, tests = [*counters, *sliding], [*tests, test]
         inner, outer = self._element(at, level, subscripts), self._element(at, level + 1, subscripts)
         wire = Load(Tensor("wire", (), inner.dtype), ())
 
@@ -191,25 +189,30 @@ class Schedule:
         return Allocate(inner.tensor, self._scratchpad(at, level), body)
 
     def _window(
-        self, at: int, window: Window, origin: Affine, inside: list[_Digit], apart: list[_Digit]
+        self, at: int, window: Window, values: Dict[Index, Affine], inside: list[_Digit], apart: list[_Digit]
     ) -> tuple[Affine, list[LoopIndex], Expr]:
         """A subscript, its counters, and a test that passes once for each of its values.
 
-        A window has the same length at the edges, and is the whole axis if that is no longer.
+        A window is the whole axis if that is no longer.
         """
-        layer, counters, strides = self.layer, list[LoopIndex](), list[int]()
+        layer, subscript = self.layer, self.layer.accesses[at].subscripts[window.axis]
+        indices, counters, spacings = [layer.indices[loop] for loop in window.loops], [], []
         for loop in window.loops:
             count = math.prod(digit.counter.extent for digit in inside if digit.loop == loop)
             counters.append(LoopIndex(f"{layer.loop_names[loop]}.window", min(count, layer.extents[loop])))
-            spacing = math.prod(digit.counter.extent for digit in apart if digit.loop == loop)
-            strides.append(
-                layer.accesses[at].subscripts[window.axis].coefficient(layer.indices[loop]) * spacing
-            )
-        if window_size([own.extent for own in counters], [abs(own) for own in strides]) >= window.size:
+            spacings.append(math.prod(digit.counter.extent for digit in apart if digit.loop == loop))
+        strides = [subscript.coefficient(index) * spacing for index, spacing in zip(indices, spacings)]
+        if window_size([counter.extent for counter in counters], list(map(abs, strides))) >= window.size:
             whole = LoopIndex(f"axis{window.axis}", window.size)
             return affine(whole), [whole], build.TRUE
-        first, second = map(affine, counters)
-        common = math.gcd(*strides)
-        twin = first + strides[1] // common, second - strides[0] // common
-        has_twin = build.all_of([build.within(own, counter.extent) for own, counter in zip(twin, counters)])
-        return origin + first * strides[0] + second * strides[1], counters, build.negate(has_twin)
+
+        def is_in_tile(*steps: Affine) -> Expr:
+            tests = [build.within(step, counter.extent) for step, counter in zip(steps, counters)]
+            for step, index, spacing in zip(steps, indices, spacings):
+                tests.append(build.within(values[index] + step * spacing, index.extent))
+            return build.all_of(tests)
+
+        (first, second), common = map(affine, counters), math.gcd(*strides)
+        has_twin = is_in_tile(first + strides[1] // common, second - strides[0] // common)
+        position = self._subscripts(at, values)[window.axis] + first * strides[0] + second * strides[1]
+        return position, counters, build.all_of([is_in_tile(first, second), build.negate(has_twin)])

@@ -164,7 +164,7 @@ def _least_bits(problem: Problem, unrollings: Unrollings) -> list[tuple[Memory, 
         for operand, width, hierarchy in zip(problem.operands, problem.widths, problem.hierarchies):
             if memory in hierarchy[:-1]:
                 is_partial = operand.role == RESULTS and problem.reduced
-                size, _ = tile_size(operand, np.ones_like(unrollings.steps), spread, unrollings.extents)
+                size = tile_size(operand, np.ones_like(unrollings.steps), spread, unrollings.extents)
                 needed += size * (problem.partial_width if is_partial else width)
         found.append((memory, needed * (1 + memory.is_double_buffered), room))
     return found
