@@ -125,7 +125,7 @@ if __name__ == "__main__":
     parser.add_argument("--save", type=Path, help="a file for ZigZag's results")
     parser.add_argument("--sweep", type=int, metavar="COUNT")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "the external data file")
+    warnings.filterwarnings("ignore", "the external data file|the mapping's entry")
     data = options.folder.resolve()
     if options.zigzag:
         race(files_of(data, options.design, options.design), options.zigzag, options.save)

@@ -52,7 +52,9 @@ def _key(name: str, fields: Sequence[str] | None) -> str:
     if fields is None:
         return name.upper()
     name = name.removeprefix("memories.")
-    if (field := name if name in fields else {own.lower(): own for own in fields}.get(name.lower())) is None:
+    if (
+        field := name if name in fields else {known.lower(): known for known in fields}.get(name.lower())
+    ) is None:
         raise ConfigError(f"the architecture has no field '{name}'; {suggestion(name, fields)}")
     return field
 

@@ -32,7 +32,7 @@ class Ranking(NamedTuple):
         cls, names: Sequence[str], constraints: Sequence[str], is_joint: bool, columns: Sequence[str]
     ) -> Ranking:
         def column(name: str, use: str) -> str:
-            if (found := {own.upper(): own for own in columns}.get(name.strip().upper())) is None:
+            if (found := {known.upper(): known for known in columns}.get(name.strip().upper())) is None:
                 raise ConfigError(f"{use} '{name}'; the columns are {', '.join(columns)}")
             return found
 
@@ -62,10 +62,10 @@ class Ranking(NamedTuple):
             for rivals in groups.values():
                 self._mark_front(rivals)
             return []
-        designs = [own for own in groups.values() if len(own) == model_count]
-        self._mark_front(totals := [_total(own) for own in designs])
-        for total, own in zip(totals, designs):
-            for row in own:
+        designs = [group for group in groups.values() if len(group) == model_count]
+        self._mark_front(totals := [_total(group) for group in designs])
+        for total, group in zip(totals, designs):
+            for row in group:
                 row.update({key: total[key] for key in ("pareto", "meets_constraints") if key in total})
         return totals
 

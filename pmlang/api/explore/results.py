@@ -82,12 +82,12 @@ class Table:
         sheet = Sheet(path)
         sheet.add_columns([*self._points[0], *Figures._fields, "pareto", "reason", "fingerprint"])
         sheet.add_columns(["pareto", "meets_constraints"] if self._ranking.constraints else [])
-        own, lines = self._own_lines(sheet), []
+        found_at, lines = self._own_lines(sheet), []
         for number, row in zip(sorted(self.outcomes), self.ranked()[0]):
             cells = {name: _cell(value) for name, value in row.items()}
             cells["fingerprint"] = _fingerprint(self._identities[number], cells)
-            lines.append(sheet.updated(sheet.lines[own[number]] if number in own else [], cells))
-        places = sorted(own[number] for number in self.outcomes if number in own)
+            lines.append(sheet.updated(sheet.lines[found_at[number]] if number in found_at else [], cells))
+        places = sorted(found_at[number] for number in self.outcomes if number in found_at)
         for place, line in zip(places, lines):
             sheet.lines[place] = line
         sheet.lines += lines[len(places) :]
@@ -96,19 +96,19 @@ class Table:
     def resume(self, path: PathLike) -> int:
         """Take the outcomes that a file has for these very rows, and count the other rows that it has."""
         sheet = Sheet(path)
-        own = self._own_lines(sheet)
-        for number, place in own.items():
+        found_at = self._own_lines(sheet)
+        for number, place in found_at.items():
             cells = sheet.cells(sheet.lines[place])
             if cells["fingerprint"] == _fingerprint(self._identities[number], cells):
                 self.outcomes[number] = _outcome(cells)
-        return sum(map(any, sheet.lines)) - len(own)
+        return sum(map(any, sheet.lines)) - len(found_at)
 
     def _own_lines(self, sheet: Sheet) -> dict[int, int]:
         """For each row that the file has, its line. Of a row's copies, that is the least edited."""
         copies: dict[str, dict[int, dict[str, str]]] = {}
         for place, cells in enumerate(map(sheet.cells, sheet.lines)):
             copies.setdefault(cells["fingerprint"][:_IDENTITY_DIGITS], {})[place] = cells
-        own = {}
+        found_at = {}
         for number, identity in enumerate(self._identities):
             if found := copies.get(identity[:_IDENTITY_DIGITS]):
                 point = self._points[number].items()
@@ -117,9 +117,9 @@ class Table:
                     + (len(found) > 1 and cells["fingerprint"] != _fingerprint(identity, cells))
                     for place, cells in found.items()
                 }
-                own[number] = min(edits, key=edits.__getitem__)
-                del found[own[number]]
-        return own
+                found_at[number] = min(edits, key=edits.__getitem__)
+                del found[found_at[number]]
+        return found_at
 
 
 def _cell(value: Any) -> str:

@@ -83,8 +83,8 @@ def explore(
     sizes = _shapes_of_each(list(graphs.values()), shapes or {})
     with working("Preparing the models"):
         # A fault in a model is an error now, and not a reason in each of its rows.
-        prepared = [accelerator.prepare(graph, own) for graph, own in zip(graphs.values(), sizes)]
-        packed = [Model.of(graph, accelerator.name, own) for graph, own in zip(graphs.values(), sizes)]
+        prepared = [accelerator.prepare(graph, given) for graph, given in zip(graphs.values(), sizes)]
+        packed = [Model.of(graph, accelerator.name, given) for graph, given in zip(graphs.values(), sizes)]
 
     designs = [settings_at(point, base, accelerator) for point in grid.points]
     tasks = [Task(model, settings, shared) for model in range(len(graphs)) for settings in designs]
@@ -189,9 +189,9 @@ def _shapes_of_each(graphs: Sequence[Node], shapes: Mapping[str, Any]) -> list[d
     """Each model takes the shapes whose names it has."""
     names = [as_ordinary(graph)[0].nodes if shapes else {} for graph in graphs]
     for name in shapes:
-        if not any(name in own for own in names):
+        if not any(name in known for known in names):
             raise UnknownNameError.among(name, names[0], "no model has a size or a variable")
-    return [{name: size for name, size in shapes.items() if name in own} for own in names]
+    return [{name: size for name, size in shapes.items() if name in known} for known in names]
 
 
 def _identity(model: Model, settings: Settings, shared: str) -> str:

@@ -22,7 +22,7 @@ def pareto_plot(rows: Rows, keys: Sequence[str], objectives: Sequence[str]) -> s
     by_model: dict[str, list[Mapping[str, Any]]] = {}
     for row in rows:
         by_model.setdefault(row["model"], []).append(row)
-    charts = [_panel(name, own, keys, objectives) for name, own in by_model.items()]
+    charts = [_panel(name, group, keys, objectives) for name, group in by_model.items()]
     width = max((chart.width for chart in charts), default=_WIDTH)
     panels = [
         chart.svg(name, y=at * _HEIGHT, width=chart.width, height=_HEIGHT)

@@ -67,8 +67,8 @@ def estimated_diagram(program: Program) -> Diagram:
     statements = list(executions(program.steps))
     counts = [estimate_rows(statement) * count_points(loops) for statement, loops in statements]
     boxes = program_diagram(program).boxes
-    own = (box for box in boxes if box.kind == "operation" and not {"loop", "loop_end"} & box.counts.keys())
-    for box, (statement, _), count in zip(own, statements, counts):
+    plain = (box for box in boxes if box.kind == "operation" and not {"loop", "loop_end"} & box.counts.keys())
+    for box, (statement, _), count in zip(plain, statements, counts):
         box.title, box.counts = statement.out.name, +Counter({_operation(statement): count})
         box.details = [tally(box.counts)]
     title = f"{program.name}: about {counted(sum(counts), 'operation')}"

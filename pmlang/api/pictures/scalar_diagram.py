@@ -68,12 +68,12 @@ def _array_boxes(graph: LoweredGraph) -> list[Box]:
     for (at, code), count in _pairs(owner, table.opcodes).items():
         counts[at][OPCODES[code].op_name] += count
     boxes = []
-    for (name, _), own, reads in zip(places, counts, _array_reads(table, owner, len(places))):
-        first = next(iter(own), "write")
-        if len(own) == 1 and first in LEAVES:
-            boxes.append(Box(variable_kind(first), name, [counted(own.total(), "value")]))
+    for (name, _), opcodes, reads in zip(places, counts, _array_reads(table, owner, len(places))):
+        first = next(iter(opcodes), "write")
+        if len(opcodes) == 1 and first in LEAVES:
+            boxes.append(Box(variable_kind(first), name, [counted(opcodes.total(), "value")]))
         else:
-            boxes.append(Box("summary", name, [tally(own)], reads, name.partition("/")[0], own))
+            boxes.append(Box("summary", name, [tally(opcodes)], reads, name.partition("/")[0], opcodes))
     for whole in graph.whole_nodes:
         read = [
             int(owner[operand[0]])
@@ -95,7 +95,7 @@ def _array_reads(table: Scalars, owner: Array, count: int) -> list[list[int]]:
         is_read = (operands >= 0) & (arities[table.opcodes] > position)
         for reader, source in _pairs(owner[is_read], owner[operands[is_read]]):
             reads[reader].add(source)
-    return [sorted(own - {at}) for at, own in enumerate(reads)]
+    return [sorted(sources - {at}) for at, sources in enumerate(reads)]
 
 
 def _pairs(first: Array, second: Array) -> Counter[tuple[int, int]]:

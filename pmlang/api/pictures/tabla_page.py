@@ -80,8 +80,8 @@ def _timeline(code: Code, cycles: int) -> Markup:
 def _elements(report: Report, config: Config) -> Markup:
     uses = np.reshape(report["element_utilisation"], (config.num_pus, config.pes_per_pu))
     rows = [
-        [f"unit {unit}", _strip(own.tolist(), unit * config.pes_per_pu), f"{own.mean():.0%}"]
-        for unit, own in enumerate(uses)
+        [f"unit {unit}", _strip(shares.tolist(), unit * config.pes_per_pu), f"{shares.mean():.0%}"]
+        for unit, shares in enumerate(uses)
     ]
     explanation = "Each element's cycles. The first of a unit runs the nonlinear functions."
     key = legend({"computing": "blue", "idle": "grey"})

@@ -2,7 +2,7 @@
 
 `layers` turns a `workload`'s statements into boxes of loops, which `masks` may cut into smaller ones. For
 each, `search` finds the mapping that `model` prices lowest, and `schedule` writes that as a loop nest.
-`network` joins the layers, the host's work and the tensors that stay on chip.
+`network` gives the layers their units and keeps tensors on chip, and `ledger` adds up what it all costs.
 """
 
 from pmlang.backends.mapper.hardware import Design, load_architecture

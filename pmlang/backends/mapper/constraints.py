@@ -62,7 +62,7 @@ def load_constraints(source: Any, axes: Sequence[str]) -> dict[str, Constraint]:
 
 def _is_swapped(field: Field) -> bool:
     links = {"I": "I1", "W": "I2", "O": "O"}
-    links |= {key: own.text() for key, own in field.entries(tuple(links)).items()}
+    links |= {key: link.text() for key, link in field.entries(tuple(links)).items()}
     if links["O"] != "O" or {links["I"], links["W"]} != {"I1", "I2"}:
         raise field.fault("memory_operand_links must tie O to O, and I and W to I1 and I2 in either order")
     return links["I"] == "I2"

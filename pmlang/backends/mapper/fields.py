@@ -27,9 +27,9 @@ def field_paths(document: Field) -> dict[str, list[Path]]:
         if "ports" in document.value["memories"].value[memory.name].entries():
             ports = [(*place, "ports", number) for number in range(len(memory.ports))]
             paths[f"{memory.name}.bandwidth"] = [(*port, "bandwidth_max") for port in ports]
-            for port, own in zip(memory.ports, ports):
+            for port, path in zip(memory.ports, ports):
                 for key in ("bandwidth_min", "bandwidth_max"):
-                    paths[f"{memory.name}.{port.name}.{key}"] = [(*own, key)]
+                    paths[f"{memory.name}.{port.name}.{key}"] = [(*path, key)]
     return paths | {"clock_mhz": [("clock_mhz",)]}
 
 
@@ -47,7 +47,7 @@ def _replaced(field: Field, path: Path, new: Field) -> Field:
     key, rest = path[0], path[1:]
     if isinstance(key, int):
         items = [
-            _replaced(own, rest, new) if place == key else own for place, own in enumerate(field.items())
+            _replaced(item, rest, new) if place == key else item for place, item in enumerate(field.items())
         ]
         return replace(field, value=items)
     entries = dict(field.value or {})

@@ -224,8 +224,8 @@ def _memories(field: Field, array: Unit, table: EnergyTable) -> list[Memory]:
         is_last = len(memories) == len(entries) - 1 > 0
         memory = _memory(replace(entry, key=name), array, table, is_last)
         # What one instance of an inner memory serves can't be divided among several of an outer one.
-        inner = [own for own in memories if not set(own.operands).isdisjoint(memory.operands)]
-        served = [axis for axis in array.axes if any(axis in own.served for own in [*inner, memory])]
+        inner = [other for other in memories if not set(other.operands).isdisjoint(memory.operands)]
+        served = [axis for axis in array.axes if any(axis in other.served for other in [*inner, memory])]
         copies = math.prod(size for axis, size in zip(array.axes, array.dimensions) if axis not in served)
         memories.append(replace(memory, served=tuple(served), copies=copies))
     homes = {operand: _checked_home(memories, operand, array, field) for operand in OPERANDS}
@@ -283,7 +283,7 @@ def _memory(field: Field, array: Unit, table: EnergyTable, is_last: bool) -> Mem
     price = table.dram if is_dram else memory_price(table, size, word)
     priced = price.read_pj * word, price.write_pj * word, price.mm2
     given = {} if _optional(fields, "auto_cost_extraction", False).flag() else fields
-    read_pj, write_pj, area = (_optional(given, key, own).real() for key, own in zip(_COST_KEYS, priced))
+    read_pj, write_pj, area = (_optional(given, key, cost).real() for key, cost in zip(_COST_KEYS, priced))
     return Memory(
         field.key,
         size,

@@ -146,8 +146,8 @@ class Layer:
 
     def loop_named(self, name: str) -> int | None:
         """By ZigZag's name or the formula's own. The rows of a matrix product answer to B, D and OX."""
-        own = dict(enumerate(self.statement.label.index_names))
-        written = [own.get(index.number) for index in self.indices]
+        given = dict(enumerate(self.statement.label.index_names))
+        written = [given.get(index.number) for index in self.indices]
         aliases = [(self.loop_names, alias) for alias in _ALIASES.get(name, ())]
         for names, wanted in [(self.loop_names, name), (written, name), *aliases]:
             if wanted in names:
@@ -157,6 +157,13 @@ class Layer:
 
 _ALIASES = {"D": ("B", "OX"), "OX": ("B",), "H": ("G",)}
 LOOP_NAMES = ("B", "D", "G", "H", "K", "C", "OX", "OY", "OZ", "FX", "FY", "FZ")
+
+
+def titles(statement: Statement) -> tuple[str, str]:
+    """The name of a statement's layer, and of its operator."""
+    if layer := statement.label.layer:
+        return layer.name, layer.op_name
+    return (statement.label.name or statement.out.name).replace("\0", "."), "formula"
 
 
 def shown(tensor: Tensor) -> str:
@@ -207,7 +214,9 @@ def fused(program: Program) -> Program:
             return False
         if isinstance(reader.body, Reduce) and reader.body.op == "add" and _is_product(reader.body.body):
             return producer.out.size > _VAST * sum(tensor.size for tensor in producer.reads)
-        is_outer = _is_product(producer.body) and all(own.size < producer.out.size for own in producer.reads)
+        is_outer = _is_product(producer.body) and all(
+            source.size < producer.out.size for source in producer.reads
+        )
         is_kept = is_outer and not isinstance(reader.body, Reduce) and not _is_view(reader.body)
         return not is_kept and saves_work(producer, reader, load, uses)
 
@@ -292,7 +301,7 @@ def _is_slice(write: Write, axes: Sequence[Index]) -> bool:
     moving = [at.indices.intersection(axes) for at in write.subscripts if at.is_linear and not at.can_fail]
     is_plain = write.guard is build.TRUE and not write.combine and len(moving) == len(write.subscripts)
     used = [index for indices in moving for index in indices]
-    return is_plain and all(len(own) <= 1 for own in moving) and points(set(used)) == points(axes)
+    return is_plain and all(len(indices) <= 1 for indices in moving) and points(set(used)) == points(axes)
 
 
 def _division(body: Expr) -> tuple[Index, int] | None:

@@ -59,10 +59,16 @@ class Problem:
         is_vector = self.unit.name == VECTOR_UNIT
         return tuple(memory is not None and (is_vector or axis in memory.served) for axis in self.unit.axes)
 
+    @property
+    def arithmetic_pj(self) -> float:
+        return math.prod(self.extents) * self.point_pj
+
     @cached_property
     def staged(self) -> list[tuple[int, int]]:
         """Each operand and level that holds tiles in a memory."""
-        return [(at, level) for at, own in enumerate(self.hierarchies) for level in range(1, len(own))]
+        return [
+            (at, level) for at, hierarchy in enumerate(self.hierarchies) for level in range(1, len(hierarchy))
+        ]
 
     @cached_property
     def reduced(self) -> list[int]:
@@ -86,7 +92,7 @@ class Unrollings:
         self.steps = np.ceil(self.extents / factors.prod(0))  # what is left for the temporal loops
         is_systolic = [axis in problem.unit.systolic for axis in problem.unit.axes]
         self.drain = (factors[is_systolic].prod(1) - 1).sum(0)
-        memories = [None, *(memory for own in problem.hierarchies for memory in own)]
+        memories = [None, *(memory for hierarchy in problem.hierarchies for memory in hierarchy)]
         self.spreads = {served: self._spread(served) for served in set(map(problem.served, memories))}
 
     def _spread(self, served: tuple[bool, ...]) -> Spread:
@@ -182,9 +188,7 @@ class Costs:
             for level in range(len(hierarchy))
             for flow in self._link(at, level)
         ]
-        self.energy: Any = (
-            sum(flow.energy for flow in self.flows) + math.prod(problem.extents) * problem.point_pj
-        )
+        self.energy: Any = sum(flow.energy for flow in self.flows) + problem.arithmetic_pj
         self.compute_cycles = self._periods[-1] * problem.cycles_per_point
         cycles, busiest = self._cycles()
         self.cycles = np.ceil(cycles + unrollings.drain[chosen] - 1e-6)
@@ -304,10 +308,10 @@ class Costs:
         width, transfers, overlap = self._width(at, level + 1), tiles.prod(0), self._overlaps[at, level]
         flows, plain = [], list(operand.plain)
         sides = [(level, FROM_HIGH, TO_HIGH), (level + 1, TO_LOW, FROM_LOW)]
-        for (own, inwards, outwards), counts in zip(sides, visits):
-            if own == 0:
+        for (side, inwards, outwards), counts in zip(sides, visits):
+            if side == 0:
                 continue
-            memory, elements, moves = hierarchy[own - 1], distinct * counts[others].prod(0), counts.prod(0)
+            memory, elements, moves = hierarchy[side - 1], distinct * counts[others].prod(0), counts.prod(0)
             mean = elements / moves
             # Transfers differ at the edges, by multiples of what the loops that divide evenly give.
             shares = self._extents[plain] / counts[plain]
@@ -330,7 +334,7 @@ class Costs:
                     is_used * (memory.price(direction) * port.bandwidth_min / port.bandwidth_max)
                 )
                 moved, count = elements * is_used, transfers * is_used
-                flows.append(Flow(at, own, direction, memory, port, moved, energy, cycles, count, overlap))
+                flows.append(Flow(at, side, direction, memory, port, moved, energy, cycles, count, overlap))
         return flows
 
     def _window_lengths(

@@ -1,52 +1,51 @@
-"""A whole model on a design: which unit takes each layer, where each tensor lives, and what it all costs."""
+"""A whole model on a design: which unit takes each layer, where each tensor lives, and its mappings."""
 
 from __future__ import annotations
 
+import difflib
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from pmlang.backends.documents import suggestion
 from pmlang.backends.mapper.constraints import Constraint, load_constraints
 from pmlang.backends.mapper.hardware import (
     ACTIVATIONS,
     ARRAY,
-    FROM_HIGH,
-    FROM_LOW,
-    HOST,
-    RESULTS,
-    TO_LOW,
     WEIGHTS,
     Design,
     Memory,
     Unit,
     load_architecture,
 )
-from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, shown
+from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, titles
+from pmlang.backends.mapper.ledger import Ledger
 from pmlang.backends.mapper.model import Bits, Problem
-from pmlang.backends.mapper.report import LayerReport, Simulation
+from pmlang.backends.mapper.report import Simulation
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.backends.mapper.search import OBJECTIVES, DoesNotFit, Limits, score, search
 from pmlang.backends.mapper.workload import Execution, Workload
 from pmlang.backends.settings import whole_number
 from pmlang.errors import ConfigError
 from pmlang.ir import Statement, Tensor
-from pmlang.ir.affine import ceil_div, points
-from pmlang.ir.counting import count_operations, count_points
-from pmlang.ir.dtypes import is_float
-from pmlang.ir.program import Loop, Step, counters_in, walk
-from pmlang.ir.traverse import loads, own_indices
+from pmlang.ir.program import Step, counters_in, walk
+from pmlang.ir.traverse import loads
 from pmlang.lang import Node
 
 # Of a memory, what the tensors that stay in it between layers may take. The rest is left for tiles.
 _RESIDENT_SHARE = 0.75
 # The interpreter takes about a second for 2,000 points.
 INTERPRETED_POINTS = 50_000
+_ONNX_NAMES = {
+    "conv": "Conv",
+    "depthwise_conv": "Conv",
+    "conv_transpose": "ConvTranspose",
+    "gemm": "Gemm",
+    "matmul": "MatMul",
+}
+_NUMBERED_NAMES = {f"{name}{number}" for name in "BGKC" for number in range(2, 10)}
 
 
 def compile_graph(
@@ -88,11 +87,10 @@ class _Placed(NamedTuple):
 
 
 class _Resident(NamedTuple):
-    """A tensor that stays in a memory on the chip, for the layers with these numbers."""
+    """Where a tensor stays on the chip."""
 
     memory: Memory
-    life: range
-    source: Sequence[Memory] = ()  # for one that is loaded ahead of a loop, the memories outside that one
+    sources: Sequence[Memory]  # if it is loaded ahead of a loop, the memories that it comes through
 
 
 class MappedProgram:
@@ -115,18 +113,21 @@ class MappedProgram:
         }
         self._check_names(constraints)
         self._weights_home = design.hierarchy(design.units[0], WEIGHTS)[-1]
-        self._residents = self._choose_residents() if keep_on_chip else {}
+        self._weight_bits = sum(map(self._bits_of, workload.weights))
+        self._residents: dict[Statement, dict[Tensor, _Resident]] = {layer: {} for layer in workload.layers}
+        if keep_on_chip:
+            self._keep_on_chip()
         try:
             self.schedules = self._schedules()
         except DoesNotFit:
-            self._residents = {}
+            self._residents = {layer: {} for layer in workload.layers}
             self.schedules = self._schedules()
 
     def _place(self, layer: Layer, constraints: Mapping[str, Constraint]) -> _Placed | None:
         array, *vector_units = self.design.units
         is_supported = layer.fold and {layer.fold, *layer.operations} <= {"add", "mul", *array.operations}
         if len(layer.accesses) <= 3 and (layer.is_product or (array.operations and is_supported)):
-            name, operation = _titles(layer.statement)
+            name, operation = titles(layer.statement)
             keys = [name, operation, _ONNX_NAMES.get(operation.removesuffix("_bias"), operation), "default"]
             constraint = next((constraints[key] for key in keys if key in constraints), Constraint({}))
             return _Placed(
@@ -135,12 +136,14 @@ class MappedProgram:
         return _Placed(layer, vector_units[0], Constraint({})) if vector_units else None
 
     def _check_names(self, constraints: Mapping[str, Constraint]) -> None:
-        titles = ["default", *dict.fromkeys(name for own in self.workload.layers for name in _titles(own))]
+        known = ["default", *dict.fromkeys(name for layer in self.workload.layers for name in titles(layer))]
         for name in constraints:
             # One file serves many models, so it may well list an operator that this one lacks.
-            if name not in titles and not (name.isalpha() and name[0].isupper()):
-                message = f"the mapping's entry '{name}' is for no layer; {suggestion(name, titles)}"
-                warnings.warn(message, stacklevel=4)
+            if name not in known and not (name.isalpha() and name[0].isupper()):
+                hint = "".join(
+                    f"; did you mean '{near}'?" for near in difflib.get_close_matches(name, known, 1)
+                )
+                warnings.warn(f"the mapping's entry '{name}' is for no layer{hint}", stacklevel=4)
         written = {name for statement in self.workload.layers for name in statement.label.index_names}
         for constraint in [*constraints.values(), Constraint(self.design.dataflow)]:
             for name in constraint.loop_names:
@@ -150,114 +153,118 @@ class MappedProgram:
                     )
                     raise constraint.entry.fault(message) if constraint.entry else ConfigError(message)
 
-    def _width(self, tensor: Tensor) -> int:
-        """Positions and the like keep their own width."""
-        if tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8 and self.workload.has_reals:
-            return 64
-        return self.bits.weights if tensor in self.workload.weights else self.bits.activations
+    def _bits_of(self, tensor: Tensor) -> int:
+        return tensor.size * self.workload.width(tensor, self.bits)
 
     def _hierarchies(self, placed: _Placed) -> list[list[Memory]]:
         return [self.design.hierarchy(placed.unit, role) for role in _roles(placed)]
 
-    def _choose_residents(self) -> dict[Tensor, _Resident]:
+    def _keep_on_chip(self) -> None:
         """What passes between layers, and then what every trip of a loop reads, while there is room."""
-        workload, numbers = self.workload, {own: at for at, own in enumerate(self.workload.layers)}
-        used = {memory: np.zeros(len(numbers)) for memory in self.design.memories}
-        readers, spans, residents = defaultdict[Tensor, list[Any]](list), dict[Loop, range](), {}
-        for step in walk(workload.program.steps):
+        program, loops, order = self.workload.program, self.workload.loops, list(self.workload.layers)
+        readers, ends = defaultdict[Tensor, list[Any]](list), dict[Step, int]()
+        for step in walk(program.steps):
             for tensor in _taken_by(step):
                 readers[tensor].append(step)
-        for statement, number in numbers.items():
-            for loop in workload.loops[statement]:
-                spans[loop] = range(spans[loop].start if loop in spans else number, number + 1)
-
-        def keep(tensor: Tensor, users: Sequence[Statement], life: range, is_loaded: bool) -> None:
-            passed = [
-                hierarchy
-                for placed in map(self._placed.__getitem__, users)
-                for access, hierarchy in zip(placed.layer.accesses, self._hierarchies(placed))
-                if access.tensor is tensor
-            ]
-            bits = tensor.size * self._width(tensor)
-            for place, memory in reversed(list(enumerate(passed[0]))):
-                is_shared = memory.copies == 1 and all(memory in own[:-1] for own in passed)
-                if is_shared and used[memory][life].max() + bits <= _RESIDENT_SHARE * memory.size:
-                    residents[tensor] = _Resident(memory, life, passed[0][place + 1 :] * is_loaded)
-                    used[memory][life] += bits
-                    return
+        for end, statement in enumerate(order, 1):
+            ends |= dict.fromkeys([statement, *loops[statement]], end)
 
         def is_mapped(tensor: Tensor) -> bool:
             """Whether units alone read it, and none updates it."""
             return all(
-                own in self._placed and not (own.write and own.write.base is tensor)
-                for own in readers[tensor]
+                reader in self._placed and not (reader.write and reader.write.base is tensor)
+                for reader in readers[tensor]
             )
 
-        for statement in (own for own in self._placed if not own.write):
-            out, around = statement.out, workload.loops[statement]
-            if out not in workload.program.outputs.values() and is_mapped(out):
-                users = [statement, *readers[out]]
-                inner = [loop for user in users for loop in workload.loops[user] if loop not in around]
-                end = max([numbers[users[-1]] + 1, *(spans[loop].stop for loop in inner)])
-                keep(out, users, range(numbers[statement], end), is_loaded=False)
-        for loop in filter(spans.__contains__, workload.program.loops):
-            for tensor in (own for own in loop.free if own not in residents and is_mapped(own)):
-                users = readers[tensor]
-                moves = any(counters_in(load) for own in users for load in own.loads if load.tensor is tensor)
-                if not moves and all(numbers[user] in spans[loop] for user in users):
-                    keep(tensor, users, spans[loop], is_loaded=True)
-        return residents
+        for statement in self._placed:
+            if (
+                not statement.write
+                and statement.out not in program.outputs.values()
+                and is_mapped(statement.out)
+            ):
+                users = [statement, *readers[statement.out]]
+                inner = [loop for user in users for loop in loops[user] if loop not in loops[statement]]
+                life = order[ends[statement] - 1 : max(ends[step] for step in (*users, *inner))]
+                self._keep(statement.out, users, life, is_loaded=False)
+        for loop in program.loops:
+            life = [statement for statement in order if loop in loops[statement]]
+            for tensor in filter(is_mapped, loop.free) if life else ():
+                users = [reader for reader in readers[tensor] if loop in loops[reader]]
+                accesses = [load for user in users for load in user.loads if load.tensor is tensor]
+                if (
+                    users == readers[tensor]
+                    and not counters_in(*accesses)
+                    and tensor not in self._residents[life[0]]
+                ):
+                    self._keep(tensor, users, life, is_loaded=True)
+
+    def _keep(self, tensor: Tensor, users: list[Statement], life: list[Statement], is_loaded: bool) -> None:
+        """In the outermost buffer that all of its users pass it through, and that has room."""
+        paths = [
+            hierarchy
+            for placed in map(self._placed.__getitem__, users)
+            for access, hierarchy in zip(placed.layer.accesses, self._hierarchies(placed))
+            if access.tensor is tensor
+        ]
+        for place, memory in reversed(list(enumerate(paths[0]))):
+            if memory.copies == 1 and all(memory in path[:-1] for path in paths):
+                taken = max(self._resident_bits(statement, memory) for statement in life)
+                if taken + self._bits_of(tensor) <= _RESIDENT_SHARE * memory.size:
+                    for statement in life:
+                        self._residents[statement][tensor] = _Resident(
+                            memory, paths[0][place + 1 :] * is_loaded
+                        )
+                    return
+
+    def _resident_bits(self, statement: Statement, memory: Memory) -> int:
+        residents = self._residents[statement].items()
+        return sum(self._bits_of(tensor) for tensor, resident in residents if resident.memory is memory)
 
     def _schedules(self) -> dict[Statement, list[Schedule]]:
-        weights = sum(tensor.size * self._width(tensor) for tensor in self.workload.weights)
-        always = dict.fromkeys(self.design.memories, 0) | {self._weights_home: weights}
-        taken = [dict(always) for _ in self.workload.layers]
-        for tensor, (memory, life, _) in self._residents.items():
-            for number in life:
-                taken[number][memory] += tensor.size * self._width(tensor)
         schedules, errors = {}, list[DoesNotFit]()
-        for statement, used in zip(self.workload.layers, taken):
-            if placed := self._placed.get(statement):
-                try:
-                    schedules[statement] = self._best_covering(placed, used)
-                except DoesNotFit as error:
-                    error.message = f"the layer '{_titles(statement)[0]}' doesn't fit: {error.message}"
-                    error.at = statement.label.source
-                    errors.append(error)
+        for statement, placed in self._placed.items():
+            try:
+                schedules[statement] = self._best_covering(placed)
+            except DoesNotFit as error:
+                error.message = f"the layer '{titles(statement)[0]}' doesn't fit: {error.message}"
+                error.at = statement.label.source
+                errors.append(error)
         if errors:
             raise max(errors, key=lambda error: error.shortfall)
         return schedules
 
-    def _best_covering(self, placed: _Placed, used: Mapping[Memory, int]) -> list[Schedule]:
+    def _best_covering(self, whole: _Placed) -> list[Schedule]:
         """Smaller pieces have fewer masked points, but each loads its own operands."""
         best, least = list[Schedule](), math.inf
-        for pieces in self.workload.coverings[placed.layer]:
-            schedules = []
+        for pieces in self.workload.coverings[whole.layer]:
+            schedules, cycles, energy = [], 0, 0.0
             for piece in pieces:
                 # A mapping file limits products, and a piece of zeros has none of their loops.
-                own = _Placed(piece, placed.unit, placed.constraint if piece.accesses[1:] else Constraint({}))
-                problem = self._problem(own, used)
-                schedules.append(Schedule(piece, problem, search(problem, _limits(own), self.objective)))
-            cycles = sum(own.mapping.cycles + own.mapping.port_wait for own in schedules)
-            if (
-                found := score(cycles, sum(own.mapping.energy_pj for own in schedules), self.objective)
-            ) >= least:
+                placed = _Placed(
+                    piece, whole.unit, whole.constraint if piece.accesses[1:] else Constraint({})
+                )
+                mapping = search(problem := self._problem(placed), _limits(placed), self.objective)
+                schedules.append(Schedule(piece, problem, mapping))
+                cycles, energy = cycles + mapping.cycles + mapping.port_wait, energy + mapping.energy_pj
+            if (found := score(cycles, energy, self.objective)) >= least:
                 break
             best, least = schedules, found
         return best
 
-    def _problem(self, placed: _Placed, used: Mapping[Memory, int]) -> Problem:
-        (layer, unit, _), residents = placed, self._residents
+    def _problem(self, placed: _Placed) -> Problem:
+        (layer, unit, _), residents = placed, self._residents[placed.layer.statement]
         tensors, hierarchies = [access.tensor for access in layer.accesses], self._hierarchies(placed)
-        room = {memory: memory.size - bits for memory, bits in used.items()}
+        room = {
+            memory: memory.size - self._resident_bits(layer.statement, memory)
+            for memory in self.design.memories
+        }
+        room[self._weights_home] -= self._weight_bits
         for tensor, hierarchy in zip(tensors, hierarchies):
             if tensor in residents:
                 del hierarchy[hierarchy.index(residents[tensor].memory) + 1 :]
         for tensor, home in dict.fromkeys(zip(tensors, (hierarchy[-1] for hierarchy in hierarchies))):
-            is_counted = tensor in residents or (
-                tensor in self.workload.weights and home is self._weights_home
-            )
-            room[home] -= 0 if is_counted else tensor.size * self._width(tensor)
+            is_with_weights = tensor in self.workload.weights and home is self._weights_home
+            room[home] -= 0 if tensor in residents or is_with_weights else self._bits_of(tensor)
         for memory, bits in room.items():
             if bits < 0:
                 raise DoesNotFit(memory, -bits)
@@ -265,15 +272,16 @@ class MappedProgram:
             cycles = max(len(layer.operations), 1) if layer.is_product else 1
         else:
             cycles = max(len(layer.operations) + bool(layer.fold), 1)
+        widths = tuple(self.workload.width(tensor, self.bits) for tensor in tensors)
         unit_pj = self.design.energy_table.multiply_add(*self.bits).pj
         return Problem(
             layer.extents,
             tuple(operand._replace(role=role) for operand, role in zip(layer.operands, _roles(placed))),
-            tuple(map(self._width, tensors)),
-            max(self.bits.partial_sums if layer.fold in ("add", "mul") else 0, self._width(tensors[-1])),
+            widths,
+            max(self.bits.partial_sums if layer.fold in ("add", "mul") else 0, widths[-1]),
             unit,
             tuple(map(tuple, hierarchies)),
-            tuple(pair for pair in room.items() if any(pair[0] in own[:-1] for own in hierarchies)),
+            tuple(pair for pair in room.items() if any(pair[0] in path[:-1] for path in hierarchies)),
             cycles,
             cycles * (unit_pj if unit.energy_pj is None else unit.energy_pj),
         )
@@ -289,118 +297,21 @@ class MappedProgram:
         workload, program = self.workload, self.workload.program
         execution = None if feeds is None else Execution(workload, self.schedules, feeds, max_points)
         data = {tensor.name: tensor for tensor in program.inputs if tensor not in workload.weights}
-        rows, ahead = self._conversions(data, is_inward=True), defaultdict[int, list[LayerReport]](list)
-        for tensor, resident in self._residents.items():
-            ahead[resident.life.start] += [self._load(tensor, resident)] if resident.source else []
-        for number, statement in enumerate(workload.layers):
-            rows += ahead[number]
-            trips = workload.trips[workload.loops[statement]]
-            if statement not in self.schedules:
-                rows.append(self._host_step(statement).repeated(trips))
-                continue
-            row = self._mapped(statement, execution is not None and statement in execution.executed)
-            wait = trips * sum(schedule.mapping.port_wait for schedule in self.schedules[statement])
-            if wait and row.unit == "array":  # apart, so that the layer's own row compares with ZigZag's
-                waiting = LayerReport(f"{row.name}:wait", "port_wait", "memory", 0, wait, 0, 0, {})
-                rows += [row, replace(waiting, trips=trips)]
+        ledger, loaded = Ledger(workload, self.design, self.bits), set[Tensor]()
+        ledger.add_conversions(data, is_inward=True)
+        for statement, residents in self._residents.items():
+            for tensor, (memory, sources) in residents.items():
+                if sources and tensor not in loaded:
+                    ledger.add_load(tensor, [memory, *sources])
+                    loaded.add(tensor)
+            if statement in self.schedules:
+                is_executed = execution is not None and statement in execution.executed
+                ledger.add_mapped(statement, self.schedules[statement], is_executed)
             else:
-                rows.append(replace(row, cycles=row.cycles + wait))
-        rows += self._conversions(program.outputs, is_inward=False)
+                ledger.add_host_step(statement)
+        ledger.add_conversions(program.outputs, is_inward=False)
         outputs = execution.outputs if execution else None
-        return Simulation(program.name, self.design, self.objective, self.bits, rows, outputs)
-
-    def _mapped(self, statement: Statement, is_executed: bool) -> LayerReport:
-        schedules, (whole, unit, _) = self.schedules[statement], self._placed[statement]
-        energy, dram_bits, macs = {unit.name: 0.0}, 0, 0
-        accesses = defaultdict[tuple[str, str, str], Any](lambda: np.zeros(3))
-        for layer, problem, mapping in ((own.layer, own.problem, own.mapping) for own in schedules):
-            energy[unit.name] += math.prod(layer.extents) * problem.point_pj
-            if unit.name == ARRAY and whole.is_product and layer.accesses[1:]:
-                macs += count_points(self.workload.loops[statement], layer.indices, layer.mask)
-            for at, (hierarchy, traffic) in enumerate(zip(problem.hierarchies, mapping.traffic)):
-                for level, (memory, own) in enumerate(zip(hierarchy, traffic)):
-                    energy[memory.name] = energy.get(memory.name, 0) + own.energy_pj
-                    accesses[memory.name, problem.operands[at].role, shown(layer.accesses[at].tensor)] += own
-                    is_partial = at == len(layer.accesses) - 1 and mapping.reads_back[level]
-                    width = problem.partial_width if is_partial else problem.widths[at]
-                    dram_bits += 0 if memory.on_chip else (own.reads + own.writes) * width
-        row = LayerReport(
-            *_titles(statement),
-            unit="array" if unit.name == ARRAY else "vector",
-            macs=macs,
-            cycles=sum(own.mapping.cycles for own in schedules),
-            compute_cycles=sum(own.mapping.compute_cycles for own in schedules),
-            dram_bytes=ceil_div(dram_bits, 8),
-            energy_by_component=energy,
-            accesses=[
-                dict(
-                    zip(("memory", "operand", "tensor"), key),
-                    reads=int(reads),
-                    writes=int(writes),
-                    energy_pj=float(pj),
-                )
-                for key, (reads, writes, pj) in accesses.items()
-            ],
-            loop_nest="\nthen\n".join(map(str, schedules)),
-            is_executed=is_executed,
-        )
-        return row.repeated(self.workload.trips[self.workload.loops[statement]])
-
-    def _load(self, tensor: Tensor, resident: _Resident) -> LayerReport:
-        """Through each memory on its way, at the pace of the narrowest port."""
-        bits, path = tensor.size * self._width(tensor), [resident.memory, *resident.source]
-        role = next(role for role in (WEIGHTS, ACTIVATIONS) if all(role in own.operands for own in path))
-        moves = [(own, role, FROM_HIGH, bits) for own in path[:-1]] + [
-            (own, role, TO_LOW, bits) for own in path[1:]
-        ]
-        cycles, dram_bytes, energy = _transfers(moves)
-        return LayerReport(shown(tensor), "load", "memory", 0, cycles, 0, dram_bytes, energy)
-
-    def _host_step(self, statement: Statement) -> LayerReport:
-        picked, written = dict.fromkeys(statement.reads, 0), statement.out.size
-        for load in statement.loads:
-            picked[load.tensor] += points(own_indices(load))
-        if statement.write and isinstance(base := statement.write.base, Tensor):
-            if self.workload.is_in_place(statement):
-                written = min(written, points(statement.axes))
-            picked[base] += written if statement.write.combine or written == base.size else 0
-        read = sum(min(count, own.size) * self._width(own) for own, count in picked.items())
-        return self._on_host(
-            *_titles(statement), count_operations(statement), read, written * self._width(statement.out)
-        )
-
-    def _conversions(self, tensors: Mapping[str, Tensor], is_inward: bool) -> list[LayerReport]:
-        """The host converts between the caller's floating point and the design's width."""
-        rows = []
-        for name, tensor in tensors.items():
-            bits = [tensor.size * 8 * tensor.dtype.itemsize, tensor.size * self._width(tensor)]
-            if is_float(tensor.dtype) and bits[0] != bits[1]:
-                read, written = bits if is_inward else bits[::-1]
-                row = self._on_host(name, "convert", tensor.size, read, written)
-                rows.append(replace(row, is_conversion=True))
-        return rows
-
-    def _on_host(
-        self, name: str, operation: str, count: int, read_bits: int, written_bits: int
-    ) -> LayerReport:
-        design, host = self.design, self.design.host
-        source, target = (design.hierarchy(design.units[0], role)[-1] for role in (ACTIVATIONS, RESULTS))
-        moves = [(source, ACTIVATIONS, TO_LOW, read_bits), (target, RESULTS, FROM_LOW, written_bits)]
-        busy, dram_bytes, energy = _transfers(moves)
-        compute_cycles = math.ceil(count / host.ops_per_cycle)
-        cycles, energy = host.latency + max(compute_cycles, busy), {HOST: count * host.energy_pj} | energy
-        return LayerReport(name, operation, "host", 0, cycles, compute_cycles, dram_bytes, energy)
-
-
-def _transfers(moves: Iterable[tuple[Memory, str, str, int]]) -> tuple[int, int, dict[str, float]]:
-    """The cycles, DRAM bytes and energy of moving so many bits of operands in some directions at once."""
-    energy, busy, dram_bits = defaultdict[str, float](float), defaultdict[Any, float](float), 0
-    for memory, role, direction, bits in moves:
-        port = memory.port(role, direction)
-        energy[memory.name] += bits / port.bandwidth_max * memory.price(direction)
-        busy[memory.name, port] += bits / port.bandwidth_max
-        dram_bits += 0 if memory.on_chip else bits
-    return math.ceil(max(busy.values())), ceil_div(dram_bits, 8), dict(energy)
+        return Simulation(program.name, self.design, self.objective, self.bits, ledger.rows, outputs)
 
 
 def _taken_by(step: Step) -> Sequence[Tensor]:
@@ -409,23 +320,6 @@ def _taken_by(step: Step) -> Sequence[Tensor]:
         return step.reads
     initials = (carry.initial for carry in step.carried)
     return [*initials, *step.trip_results, *(load.tensor for load in loads(step.trips))]
-
-
-_ONNX_NAMES = {
-    "conv": "Conv",
-    "depthwise_conv": "Conv",
-    "conv_transpose": "ConvTranspose",
-    "gemm": "Gemm",
-    "matmul": "MatMul",
-}
-_NUMBERED_NAMES = {f"{name}{number}" for name in "BGKC" for number in range(2, 10)}
-
-
-def _titles(statement: Statement) -> tuple[str, str]:
-    """The name of a statement's layer, and of its operator."""
-    if layer := statement.label.layer:
-        return layer.name, layer.op_name
-    return (statement.label.name or statement.out.name).replace("\0", "."), "formula"
 
 
 def _roles(placed: _Placed) -> list[str]:

@@ -36,19 +36,6 @@ class LayerReport:
     is_conversion: bool = False  # of an input or an output
     trips: int = 1  # of the loops around it, all of which its figures include
 
-    def repeated(self, trips: int) -> LayerReport:
-        """From the figures of one trip, but for `macs`, which a mask may make differ between trips."""
-        counted = ("reads", "writes", "energy_pj")
-        return replace(
-            self,
-            trips=trips,
-            cycles=self.cycles * trips,
-            compute_cycles=self.compute_cycles * trips,
-            dram_bytes=self.dram_bytes * trips,
-            energy_by_component={name: pj * trips for name, pj in self.energy_by_component.items()},
-            accesses=[{**own, **{key: own[key] * trips for key in counted}} for own in self.accesses],
-        )
-
     @property
     def energy_pj(self) -> float:
         return sum(self.energy_by_component.values())

@@ -54,7 +54,7 @@ class Schedule:
             for loop, count in enumerate(counts)
             if count > 1
         ]
-        for loop, count, axis in [*parts, *((*own, None) for own in mapping.temporal)]:
+        for loop, count, axis in [*parts, *((*part, None) for part in mapping.temporal)]:
             place = len(digits) - len(parts) if axis is None else problem.unit.axes[axis]
             digits.append(
                 _Digit(LoopIndex(f"{layer.loop_names[loop]}.{place}", count), loop, strides[loop], axis)
@@ -66,7 +66,7 @@ class Schedule:
         """Outermost first. A memory's line stands where its tile is brought in."""
         layer, problem = self.layer, self.problem
         names = [shown(access.tensor) for access in layer.accesses]
-        lines = [f"{own[-1].name} holds {name}" for own, name in zip(problem.hierarchies, names)]
+        lines = [f"{hierarchy[-1].name} holds {name}" for hierarchy, name in zip(problem.hierarchies, names)]
         indent = ""
         for position in reversed(range(len(self._temporal) + 1)):
             for at, level in sorted(problem.staged, key=lambda pair: -pair[1]):
@@ -91,18 +91,25 @@ class Schedule:
         node = self._over(self._spatial, self._temporal, assign(latches[-1], body, layer.fold))
         for position in range(len(self._temporal) + 1):
             for at, boundaries in enumerate(self.mapping.boundaries):
-                for level in (level for level, own in enumerate(boundaries) if own == position):
+                for level in (level for level, boundary in enumerate(boundaries) if boundary == position):
                     node = self._staged(at, level, node)
             node = self._over(self._temporal[position : position + 1], self._temporal[position + 1 :], node)
         return node
 
     def execute(self, arrays: Dict[Tensor, Array], trips: Dict[Index, int]) -> list[list[tuple[int, int]]]:
         """Writes its part of the result in `arrays`. Gives each operand's reads and writes in each memory."""
-        levels = [len(own) for own in self.problem.hierarchies]
-        homes = {self._tile(at, levels[at]): arrays[own.tensor] for at, own in enumerate(self.layer.accesses)}
+        levels = [len(hierarchy) for hierarchy in self.problem.hierarchies]
+        homes = {
+            self._tile(at, levels[at]): arrays[access.tensor] for at, access in enumerate(self.layer.accesses)
+        }
         reads, writes = interpret(self.nest(), homes, trips)
         tiles = [[self._tile(at, level + 1) for level in range(count)] for at, count in enumerate(levels)]
-        return [[(reads[tile], writes[tile]) for tile in own] for own in tiles]
+        return [[(reads[tile], writes[tile]) for tile in row] for row in tiles]
+
+    def width(self, at: int, level: int) -> int:
+        """The bits of an operand's elements in one of its memories."""
+        is_partial = at == len(self.problem.operands) - 1 and self.mapping.reads_back[level - 1]
+        return self.problem.partial_width if is_partial else self.problem.widths[at]
 
     def _value(self, loop: int, digits: Iterable[_Digit]) -> Affine:
         return sum(
@@ -131,7 +138,7 @@ class Schedule:
         return Load(self._tile(at, level), (*instance, *subscripts))
 
     def _subscripts(self, at: int, values: Dict) -> list[Affine]:
-        return [to_affine(substitute(own, values)) for own in self.layer.accesses[at].subscripts]
+        return [to_affine(substitute(subscript, values)) for subscript in self.layer.accesses[at].subscripts]
 
     def _scratchpad(self, at: int, level: int) -> Scratchpad:
         problem, is_result = self.problem, at == len(self.problem.operands) - 1
@@ -140,11 +147,8 @@ class Schedule:
         if level == 0:
             return Scratchpad(f"latch{at}", 1, 1, axes, start)
         memory = problem.hierarchies[at][level - 1]
-        width = (
-            problem.partial_width if is_result and self.mapping.reads_back[level - 1] else problem.widths[at]
-        )
         room = dict(problem.room)[memory] // (1 + memory.is_double_buffered)
-        return Scratchpad(memory.name, room, width, axes, start)
+        return Scratchpad(memory.name, room, self.width(at, level), axes, start)
 
     def _staged(self, at: int, level: int, body: Node) -> Node:
         """`body`, between the transfers that fill a tile from the next level and write it back."""

@@ -110,9 +110,9 @@ def describe(problem: Problem, unrollings: Unrollings, candidate: Candidates) ->
         inside.append(len(temporal))
     traffic = [[[0.0, 0.0, 0.0] for _ in hierarchy] for hierarchy in problem.hierarchies]
     for flow in costs.flows:
-        own = traffic[flow.operand][flow.level - 1]
-        own[flow.direction in (FROM_HIGH, FROM_LOW)] += flow.elements[0]
-        own[2] += flow.energy[0]
+        sums = traffic[flow.operand][flow.level - 1]
+        sums[flow.direction in (FROM_HIGH, FROM_LOW)] += flow.elements[0]
+        sums[2] += flow.energy[0]
     return Mapping(
         tuple(map(tuple, unrollings.factors[..., candidate.unrolling[0]].astype(int).tolist())),
         tuple(temporal),
@@ -121,7 +121,7 @@ def describe(problem: Problem, unrollings: Unrollings, candidate: Candidates) ->
             for at, hierarchy in enumerate(problem.hierarchies)
         ),
         tuple(bool(flags[0]) for _, flags in sorted(costs.reads_back.items())),
-        tuple(tuple(Traffic(round(r), round(w), float(pj)) for r, w, pj in own) for own in traffic),
+        tuple(tuple(Traffic(round(r), round(w), float(pj)) for r, w, pj in levels) for levels in traffic),
         int(costs.cycles[0]),
         int(costs.port_wait[0]),
         int(costs.compute_cycles[0]),
@@ -132,7 +132,7 @@ def describe(problem: Problem, unrollings: Unrollings, candidate: Candidates) ->
 def _unrollings(problem: Problem, limits: Limits) -> Unrollings:
     """Those that fit and leave the fewest steps, found axis by axis."""
     axes, loop_count = len(problem.unit.axes), len(problem.extents)
-    windowed = [loop for own in problem.operands for window in own.windows for loop in window.loops]
+    windowed = [loop for operand in problem.operands for window in operand.windows for loop in window.loops]
     factors = np.ones((axes, loop_count, 1))
     for memory, needed, room in _least_bits(problem, Unrollings(problem, factors)):
         if needed[0] > room:

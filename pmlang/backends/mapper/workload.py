@@ -9,6 +9,7 @@ import numpy as np
 
 from pmlang.backends.mapper.layers import as_layer, fused, only_renames
 from pmlang.backends.mapper.masks import coverings
+from pmlang.backends.mapper.model import Bits
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.errors import MissingValueError, UnsupportedError, advice
 from pmlang.ir import Index, Role, Statement, Tensor
@@ -55,6 +56,12 @@ class Workload:
         }
         self.coverings = {layer: list(coverings(layer)) for layer in self.layers.values() if layer}
 
+    def width(self, tensor: Tensor, bits: Bits) -> int:
+        """Positions and the like keep their own width."""
+        if tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8 and self.has_reals:
+            return 64
+        return bits.weights if tensor in self.weights else bits.activations
+
     def is_in_place(self, statement: Statement) -> bool:
         """Whether it updates a state, or an array of a loop, and so moves only what it writes."""
         base = statement.write and statement.write.base
@@ -64,7 +71,7 @@ class Workload:
 
 
 def _with_role(program: Program, role: Role) -> list[Tensor]:
-    return [tensor for tensor, own in program.inputs.items() if own is role]
+    return [tensor for tensor, given in program.inputs.items() if given is role]
 
 
 class Execution:

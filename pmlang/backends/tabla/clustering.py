@@ -27,13 +27,13 @@ def cluster_ranks(flow: Dataflow, forest: Forest, units: int) -> Array:
         return np.bincount(pieces[members], sizes[members]).max() * units <= _SLACK * sizes[members].sum()
 
     for stage in np.unique(stages):
-        own, is_read = np.flatnonzero(stages == stage), stages[readers] == stage
+        in_stage, is_read = np.flatnonzero(stages == stage), stages[readers] == stage
         pairs = producers[is_read], readers[is_read]
-        pieces, line = _joined(pieces, *pairs), np.append(line, own)
-        if not fit(pieces, line) or not fit(pieces, own):
+        pieces, line = _joined(pieces, *pairs), np.append(line, in_stage)
+        if not fit(pieces, line) or not fit(pieces, in_stage):
             # A new phase, in which trees that read one value still stay together if they can.
-            pieces, line = _joined(apart, *pairs), own
-            pieces = pieces if fit(pieces, own) else apart
+            pieces, line = _joined(apart, *pairs), in_stage
+            pieces = pieces if fit(pieces, in_stage) else apart
         line = line[np.argsort(pieces[line], kind="stable")]
         ranks[line] = np.arange(len(line))
     return ranks[trees]

@@ -162,9 +162,9 @@ def _numbered(table: Scalars, is_step: Array, types: Mapping[str, DType]) -> Dat
     variables, start = {}, 0
     for name, variable in table.variables.items():
         if variable.kind in _FED:
-            own, leaves = range(start, start + math.prod(variable.shape)), as_array(variable.rows)
+            renumbered, leaves = range(start, start + math.prod(variable.shape)), as_array(variable.rows)
             numbers[leaves[leaves >= 0]] = len(rows) + start + np.flatnonzero(leaves >= 0)
-            variables[name], start = replace(variable, rows=own), own.stop
+            variables[name], start = replace(variable, rows=renumbered), renumbered.stop
     distinct = len(rows) + start + rewrites.first_equal(np.stack([constant_types, constant_words]))
     numbers[len(table) :] = distinct[-2::-1]
     numbers[numbers == ABSENT] = distinct[-1]

@@ -25,8 +25,8 @@ def count_events(code: Code) -> dict[str, dict[str, int]]:
     }
     for memory in Memory:
         counts[memory.name.lower()] = {
-            event: int(np.count_nonzero((own != NOWHERE) & (own % len(Memory) == memory)))
-            for event, own in addresses.items()
+            event: int(np.count_nonzero((used != NOWHERE) & (used % len(Memory) == memory)))
+            for event, used in addresses.items()
         }
     return counts | {
         "instructions": {"read": len(code.codes)},

@@ -80,7 +80,7 @@ class _Listing:
 
     def result(self) -> tuple[list[Entry], dict[int, Entry]]:
         """The entries in order, and the entry of each row that has one."""
-        table, own = self._table, {}
+        table, entries = self._table, {}
         rows = zip(self._graph.row_names, table.opcodes.tolist(), table.operands.T.tolist())
         for row, (name, code, operands) in enumerate(rows):
             opcode = OPCODES[code]
@@ -89,8 +89,8 @@ class _Listing:
             elif opcode.name in CONVERSIONS:  # the format has no types
                 self._values[row] = self._operand(operands[0])
             elif opcode.name not in ("output", "temp"):
-                own[row] = self._values[row] = self._value(name, opcode, operands[: opcode.arity])
-        return self._linked(), {row: entry for row, entry in own.items() if _is_used(entry)}
+                entries[row] = self._values[row] = self._value(name, opcode, operands[: opcode.arity])
+        return self._linked(), {row: entry for row, entry in entries.items() if _is_used(entry)}
 
     def _value(self, name: str, opcode: Opcode, operands: list[int]) -> Entry:
         if opcode.name in LEAVES:

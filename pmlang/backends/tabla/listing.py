@@ -48,7 +48,7 @@ def _elements(code: Code) -> Iterator[dict[str, Any]]:
     """What each element is given. A read that empties its word ends in "!"."""
     sources, name = _sources(code.sources), cache(address_name)
     columns = np.vstack([code.cycles, code.codes, code.writes, code.reads, code.frees])
-    for number, (own, loaded) in enumerate(
+    for number, (positions, loaded) in enumerate(
         zip(code.by_element(code.elements), code.by_element(code.loads[0]))
     ):
         yield {
@@ -64,7 +64,7 @@ def _elements(code: Code) -> Iterator[dict[str, Any]]:
                     "to": None if target == NOWHERE else name(target),
                     "from": [name(a) + "!" * frees for a, frees in zip(rest[:3], rest[3:]) if a != NOWHERE],
                 }
-                for cycle, op, target, *rest in columns[:, own].T.tolist()
+                for cycle, op, target, *rest in columns[:, positions].T.tolist()
             ],
         }
 

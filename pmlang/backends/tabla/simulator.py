@@ -76,10 +76,10 @@ def _wiring(machine: Tabla, config: Config) -> list[list[tuple[str, int, str]]]:
     """By element and Medium: the channel that it drives, its latency, and the channel that it hears."""
     graph, wiring = machine.graph, []
     for element in range(config.elements):
-        own, bus = f"pe{element}.alu", f"pu{element // config.pes_per_pu}.bus"
-        previous = next((node for node in graph.predecessors(own) if node.endswith(".alu")), "nothing")
-        buses = [(name, graph.edges[own, name]["latency"], name) for name in (bus, "global_bus")]
-        wiring.append([(f"the link from {own}", 0, f"the link from {previous}"), *buses])
+        alu, bus = f"pe{element}.alu", f"pu{element // config.pes_per_pu}.bus"
+        previous = next((node for node in graph.predecessors(alu) if node.endswith(".alu")), "nothing")
+        buses = [(name, graph.edges[alu, name]["latency"], name) for name in (bus, "global_bus")]
+        wiring.append([(f"the link from {alu}", 0, f"the link from {previous}"), *buses])
     return wiring
 
 

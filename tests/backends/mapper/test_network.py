@@ -135,6 +135,16 @@ def test_a_loop_is_its_body_times_its_trips_and_loads_its_weights_once(rng):
     assert [row.dram_bytes for row in long.layers if row.operation == "load"] == [64]
 
 
+def test_a_result_that_a_loop_reads_goes_out_before_it_is_loaded():
+    with pm.Node(name="iterated") as graph:
+        a, x, (i, j) = pm.input("a", shape=(8, 8)), pm.state("x", shape=8), pm.indices(8, 8)
+        (square := pm.output("square")).write(a @ a)
+        with pm.loop(1, 5):
+            x[i] = pm.sum([j], square[i, j] * x[j])
+    rows = [row for row in run(graph).layers if not row.is_conversion]
+    assert [(row.operation == "load", row.dram_bytes) for row in rows[:2]] == [(False, 3 * 64), (True, 64)]
+
+
 def test_a_loop_without_a_greatest_number_of_trips_is_refused():
     def halving(bound):
         with pm.Node(name="halving") as graph:
@@ -224,7 +234,7 @@ def test_the_command_line_maps_executes_and_guards_its_files(tmp_path, monkeypat
     assert pmlang("simulate m.srdfg --bits 8,8,16") == 2
 
 
-@pytest.mark.filterwarnings("ignore:the external data file")
+@pytest.mark.filterwarnings("ignore:the external data file", "ignore:the mapping's entry")
 @pytest.mark.parametrize("name", ["tpu_like", pytest.param("eyeriss_like", marks=pytest.mark.slow)])
 def test_zigzags_mappings_cost_what_it_says_and_the_search_is_no_worse(shared_data, name):
     folder = shared_data / "zigzag"
