@@ -48,6 +48,7 @@ def kind_name(kind: type[Node]) -> str:
 
 
 def kind_named(name: str, op_name: str) -> type[Node] | None:
+    name = "slice_op" if name == "_Equality" else name  # as version 1 stored `a[i] == b[i]`
     return ops.TEMPLATES.get(op_name, Template) if name == LIBRARY_TEMPLATE else node_kinds().get(name)
 
 
