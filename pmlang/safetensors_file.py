@@ -47,10 +47,10 @@ def parse_safetensors(contents: bytes) -> dict[str, np.ndarray[Any, Any]]:
 
 
 def _array(name: str, tensor: dict[str, Any]) -> np.ndarray[Any, Any]:
-    kind = tensor["dtype"]
+    kind, data = tensor["dtype"], bytes(tensor["data"])  # which never change, so compiling needn't copy them
     if kind not in _NATIVE and kind not in _WIDENED:
         raise ValueError(f"'{name}' has the element type {kind}, which pmlang doesn't compute in")
     if kind in _NATIVE:
-        return np.frombuffer(tensor["data"], _NATIVE[kind]).reshape(tensor["shape"])
-    narrow = np.frombuffer(tensor["data"], getattr(ml_dtypes, _WIDENED[kind]))
+        return np.frombuffer(data, _NATIVE[kind]).reshape(tensor["shape"])
+    narrow = np.frombuffer(data, getattr(ml_dtypes, _WIDENED[kind]))
     return narrow.astype(np.float32).reshape(tensor["shape"])

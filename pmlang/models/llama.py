@@ -19,6 +19,7 @@ from pmlang.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, Array
 from pmlang.lang import Node
 from pmlang.lang.scope import detached, user_source
 from pmlang.models.network import Network
+from pmlang.ops.quantization import nibble_at, pack_nibbles
 from pmlang.safetensors_file import read_safetensors
 
 _DEFAULT_CAPACITY = 2048  # positions
@@ -148,7 +149,7 @@ class _Decoder:
         if self.bits is None:
             weight = pm.state(f"{name}.weight", values)
             return lambda row, column: pm.cast(FLOAT32, weight[row, column])
-        group, half = self.group, self.group // 2
+        group = self.group
         if columns % group or (self.bits == 4 and group % 2):
             message = f"group must divide the {columns} columns of '{name}', and be even for 4 bits"
             raise GraphError(f"{message}; {group} doesn't suit", user_source())
@@ -157,11 +158,7 @@ class _Decoder:
         )
 
         def element(row: Node, column: Node) -> Node:
-            if self.bits == 8:
-                steps = codes[row, column]
-            else:
-                pair = pm.cast(INT32, codes[row, column // group * half + column % half])
-                steps = (pair >> column // half % 2 * 4 & 15) - 8
+            steps = codes[row, column] if self.bits == 8 else nibble_at(codes, (row, column), 1, group) - 8
             return pm.cast(FLOAT32, steps) * pm.cast(FLOAT32, scales[row, column // group])
 
         return element
@@ -234,17 +231,15 @@ def _project(x: Node, weight: Callable[[Node, Node], Node], y: Node, bias: Node 
 
 
 def quantised(values: Array, bits: int, group: int) -> tuple[Array, Array]:
-    """A matrix's codes and its groups' scales. At 4 bits, a byte has a code from each half of a group."""
+    """A matrix's codes, two to a byte at 4 bits, and its groups' scales."""
     groups = values.astype(FLOAT32).reshape(len(values), -1, group)
     peaks = np.take_along_axis(groups, np.abs(groups).argmax(2, keepdims=True), 2)
     # With so few codes, the peak gets the one that has no opposite.
     scales = (np.abs(peaks) / 127 if bits == 8 else peaks / -8).astype(FLOAT16)
     groups /= np.where(scales == 0, np.float32(1), scales)
     steps = np.rint(groups, out=groups).clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).astype(np.int8)
-    if bits == 4:
-        low, high = np.split((steps + 8).view(np.uint8), 2, axis=2)
-        steps = low | high << 4
-    return steps.reshape(len(values), -1), scales[..., 0]
+    steps = steps.reshape(values.shape)
+    return steps if bits == 8 else pack_nibbles(steps + 8, 1, group), scales[..., 0]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pmlang import lang as pm
+from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Shape
 from pmlang.lang.scope import unlisted
 from pmlang.lang.sizes import as_axis
@@ -39,6 +42,28 @@ def _setting(values: Operand, at: Sequence[pm.index], axis: int, block: int) -> 
         return pm.var_index(values, [0] * len(values.dims)) if dims_of(values) else values
     axis = as_axis(axis, len(at))
     return values[replaced(at, axis, at[axis] // block) if block else at[axis]]
+
+
+def pack_nibbles(codes: Array, axis: int, block: int) -> Array:
+    """Numbers from 0 to 15, two to a byte: one from each half of a block along `axis`."""
+    halves = codes.reshape(*codes.shape[:axis], -1, 2, block // 2, *codes.shape[axis + 1 :]).astype(np.uint8)
+    low, high = np.moveaxis(halves, axis + 1, 0)
+    return (low | high << 4).reshape(*codes.shape[:axis], -1, *codes.shape[axis + 1 :])
+
+
+def nibble_at(packed: Operand, at: Sequence[Operand], axis: int, block: int) -> Operand:
+    """The int32 that `pack_nibbles` took from a place."""
+    place, half = at[axis], block // 2
+    pair = pm.cast("int32", packed[replaced(at, axis, place // block * half + place % half)])
+    return pair >> place // half % 2 * 4 & 15
+
+
+@template
+def unpack_nibbles(packed: Operand, out: Operand, axis: int = 0, block: int = 32, low: int = 0) -> None:
+    """Numbers from `low` to `low` + 15, of which a byte holds one from each half of a block along `axis`."""
+    axis = as_axis(axis, len(packed.dims))
+    at = result_indices(out, replaced(packed.dims, axis, 2 * packed.dims[axis]))
+    out[at] = nibble_at(packed, at, axis, at_least(block, 2, "block")) + low
 
 
 @template

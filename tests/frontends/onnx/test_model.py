@@ -165,3 +165,20 @@ def test_polymath_models(shared_data, rng):
         for each, expected in zip(model.graph.output, peer.run(None, feeds)):
             expected = [list(row.values()) for row in expected] if isinstance(expected, list) else expected
             np.testing.assert_allclose(results[each.name], expected, 1e-4, 1e-4, err_msg=path.name)
+
+
+@pytest.mark.parametrize(("kind", "axis", "block"), [("int4", 0, 32), ("uint4", 1, 16), ("int4", 1, 0)])
+def test_large_4_bit_weights_take_half_a_byte_each(kind, axis, block, rng):
+    codes = (rng.integers(0, 16, (128, 160)) - 8 * (kind == "int4")).astype(kind)
+    shape = [size // block if at == axis else size for at, size in enumerate(codes.shape)] if block else 160
+    scales = rng.random(shape, np.float32)
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 21]> g (float[1, 128] x) => (float[1, 160] y) {{
+            w = DequantizeLinear<axis={axis}, block_size={block}>(codes, scales)
+            y = MatMul(x, w) }}"""
+    )
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (codes, scales), ("codes", "scales")))
+    exe, x = pm.compile(pm.from_onnx(model), target="cpu"), rng.random((1, 128), np.float32)
+    weights = codes.astype(np.float32) * (scales.repeat(block, axis) if block else scales)
+    np.testing.assert_allclose(exe(x=x)["y"], x @ weights, atol=1e-3)
+    assert sum(values.nbytes for values in exe.state.values()) == codes.size // 2 + scales.nbytes

@@ -14,9 +14,11 @@ from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator, translates
 from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT32, is_float
+from pmlang.ops.quantization import pack_nibbles
 
 _RUNTIME = "com.microsoft."
 _QONNX = ("qonnx.custom_op.general.", "finn.custom_op.general.", "onnx.brevitas.")
+_FEW_CODES = 1 << 14  # which stay in cache at any width
 
 
 def _quantize(op: Operator, x: Value, scale: Value, zero: Value | None, **settings: Any) -> Value:
@@ -38,7 +40,22 @@ def _quantize_linear(op: Operator) -> Value:
 def _dequantize_linear(op: Operator) -> Value:
     dtype = dtype_of(op.get("output_dtype"), "its result") if op.get("output_dtype") else op[1].dtype
     settings = {"axis": op.get("axis", 1), "block": op.get("block_size", 0)}
-    return op.emit(ops.dequantize_linear, op[0], op[1], op.optional(2), to_type=dtype, **settings)
+    codes = _in_half_the_bytes(op, op[0], **settings)
+    return op.emit(ops.dequantize_linear, codes, op[1], op.optional(2), to_type=dtype, **settings)
+
+
+def _in_half_the_bytes(op: Operator, codes: Value, axis: int, block: int) -> Value:
+    """A large 4-bit initializer, from a weight that has two of its elements in each byte."""
+    low = {onnx.TensorProto.INT4: -8, onnx.TensorProto.UINT4: 0}.get(codes.stored_type or 0)  # type: ignore[call-overload]
+    if low is None or codes.known is None or codes.known.size <= _FEW_CODES:
+        return codes
+    axis %= codes.rank  # with one scale, it may be any number
+    block = block or codes.known.shape[axis]
+    if block < 2 or block % 2 or codes.known.shape[axis] % block:
+        return codes
+    packed = op.constant(pack_nibbles(codes.known - low, axis, block))
+    packed.stored_type = onnx.TensorProto.UINT8
+    return op.step(ops.unpack_nibbles, packed, axis=axis, block=block, low=low, to_type=INT32)
 
 
 def _along(op: Operator, setting: Value, axes_after: int) -> Value:
