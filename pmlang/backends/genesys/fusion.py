@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pmlang.ir import Apply, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, affine, box, ravel
+from pmlang.ir import Apply, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, affine, box
 from pmlang.ir.affine import points
 from pmlang.ir.build import as_value, load
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import inline, value_at
+from pmlang.ir.padding import summed_factors
 from pmlang.ir.traverse import loads, replace_parts, substitute
 from pmlang.passes.quantize.loops import Scopes
-from pmlang.passes.quantize.operands import Static, is_aligned, product_of_views
+from pmlang.passes.quantize.operands import Static, is_aligned, is_one_to_one
 
 # Work of up to this many instructions is cheaper to do again for another reader than to store and load.
 _WORTH_REPEATING = 4
@@ -103,7 +104,7 @@ def groups(
     work: list[Fusion | Statement] = []
 
     def note(expr: Expr, reader: Fusion, scope: Statement) -> None:
-        is_operand = isinstance(expr, Reduce) and product_of_views(expr.body) is not None
+        is_operand = summed_factors(expr) is not None
         for element in loads(expr):
             if is_operand or not is_in_range(element) or not all(at.is_linear for at in element.subscripts):
                 stored.add(element.tensor)
@@ -166,14 +167,6 @@ def _carried(program: Program, sizes: Mapping[Tensor, int]) -> dict[Tensor, Tens
     return carried
 
 
-def _is_one_to_one(subscripts: tuple[Expr, ...], shape: tuple[int, ...], reader: Statement) -> bool:
-    """Whether the reader's points are the elements, in any order."""
-    position, size = ravel(subscripts, shape), 1  # type: ignore[arg-type]
-    for atom, by in sorted(position.terms, key=lambda term: term[1]):
-        size *= (atom.high + 1) * (by == size)
-    return not position.offset and size == reader.points == points(box(shape))
-
-
 def _can_inline(
     statement: Statement,
     readers: list[_Use],
@@ -197,7 +190,7 @@ def _can_inline(
             not others
             and is_free
             and not is_wider
-            and _is_one_to_one(element.subscripts, out.shape, reader.last)
+            and is_one_to_one(element.subscripts, out.shape, reader.last)
         )
     large = [tensor for tensor in static.varying(statement) if tensor.size >= out.size]
     is_light = (
@@ -224,7 +217,7 @@ def _absorbed(statement: Statement, readers: list[_Use]) -> Statement | None:
     while any(other.subscripts[:rank] != element.subscripts[:rank] for _, other, _ in readers):
         rank -= 1
     is_fixed = not any(at.terms for _, other, _ in readers for at in other.subscripts[rank:])
-    if not is_fixed or not _is_one_to_one(element.subscripts[:rank], statement.out.shape[:rank], reader.last):
+    if not is_fixed or not is_one_to_one(element.subscripts[:rank], statement.out.shape[:rank], reader.last):
         return None
     if len(readers) != points(statement.axes[rank:]):
         return None

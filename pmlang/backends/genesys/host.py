@@ -17,6 +17,7 @@ from pmlang.ir import Apply, Layer, Program, Reduce, Statement, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.expr import Counter
+from pmlang.ir.padding import summed_factors
 from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import loads, own_indices, postorder
 from pmlang.passes.quantize.loops import (
@@ -30,7 +31,7 @@ from pmlang.passes.quantize.loops import (
     is_stacking,
     results_of,
 )
-from pmlang.passes.quantize.operands import Static, is_view, product_of_views, row_write
+from pmlang.passes.quantize.operands import Static, is_view, row_write
 from pmlang.passes.quantize.placement import from_positions
 
 _CONVERTING = ("mul", "truediv", "add", "sub", "round", "min", "max", "cast")
@@ -132,7 +133,7 @@ def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[T
             count = count if rows and is_known and rows.state not in counts else None
         elif only_converts(statement, static) and sources[0] not in counts and sources[0] not in crossed:
             readers = program.consumers.get(out, [])
-            is_operand = bool(readers) and all(_is_product(reader) for reader in readers)
+            is_operand = bool(readers) and all(summed_factors(reader.body) for reader in readers)
             count = None if is_operand or is_view(statement) else count
             at_hand.update([out] if sources[0] in at_hand else [])
         elif is_view(statement):
@@ -140,7 +141,8 @@ def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[T
         if count is not None and count <= limit:
             counts[out] = count + LOAD_INSTRUCTIONS * len(statement.loads)
             is_heavy = isinstance(statement.body, Reduce) and (
-                _is_product(statement) or all(tensor.dtype.name == "int8" for tensor in statement.reads)
+                summed_factors(statement.body)
+                or all(tensor.dtype.name == "int8" for tensor in statement.reads)
             )
             at_hand.update([out] if is_heavy or statement.write or not at_hand.isdisjoint(sources) else [])
     wanted = set(program.outputs.values())
@@ -150,10 +152,6 @@ def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[T
         elif statement.out in counts or (statement.out in wanted and only_converts(statement, static)):
             wanted.update(statement.reads)
     return counts
-
-
-def _is_product(statement: Statement) -> bool:
-    return isinstance(statement.body, Reduce) and product_of_views(statement.body.body) is not None
 
 
 def with_host_steps(

@@ -14,14 +14,7 @@ from pmlang.backends.genesys.fusion import Group, groups, with_whole_products
 from pmlang.backends.genesys.host import instruction_counts
 from pmlang.backends.genesys.layout import Layout
 from pmlang.backends.genesys.naming import layer_name, loop_names
-from pmlang.backends.genesys.nest import (
-    Nest,
-    across_rows_first,
-    in_two_stages,
-    padded_load,
-    totals_first,
-    useful_splits,
-)
+from pmlang.backends.genesys.nest import Nest, across_rows_first, in_two_stages, totals_first, useful_splits
 from pmlang.backends.genesys.placing import Placing, runs_along
 from pmlang.backends.genesys.precedents import Precedents
 from pmlang.backends.genesys.selection import Selection, Value, lane_operations
@@ -45,10 +38,11 @@ from pmlang.ir import (
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import apply, cast, constant, load, subscript, where
 from pmlang.ir.dtypes import INT64
+from pmlang.ir.padding import padded_load, product_of_views, summed_factors, uncast
 from pmlang.ir.ranges import contains
 from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, substitute
 from pmlang.passes.quantize.loops import Edge, Entry, Return, Scopes, in_stretches, is_stacking
-from pmlang.passes.quantize.operands import product_of_views, row_write, uncast
+from pmlang.passes.quantize.operands import row_write
 
 # A block's words: about this many for the array's tables and the store, and this many for each instruction.
 _FIXED_WORDS, _INSTRUCTION_WORDS = 250, 10
@@ -169,7 +163,7 @@ class _Mapping:
         """Split the summed loops in the statement itself, since its stages are cut from that."""
         source = group.statements[0]
         is_linear = all(at.is_linear for element in source.loads for at in element.subscripts)
-        if is_linear or not isinstance(source.body, Reduce) or product_of_views(source.body.body):
+        if is_linear or not isinstance(source.body, Reduce) or summed_factors(source.body):
             return group
         self.nest = Nest.of(group)
         while split := next((split for split in self._splits() if split[0] in self.nest.reduced), None):

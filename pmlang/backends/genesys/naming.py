@@ -6,7 +6,7 @@ from pmlang.backends.genesys.codelet import ArrayPart
 from pmlang.backends.genesys.fusion import Group
 from pmlang.backends.genesys.nest import Nest
 from pmlang.ir import Index, Label, Reduce
-from pmlang.passes.quantize.operands import product_of_views
+from pmlang.ir.padding import summed_factors
 
 
 def layer_name(group: Group) -> tuple[str, str]:
@@ -20,7 +20,7 @@ def layer_name(group: Group) -> tuple[str, str]:
     if not isinstance(body, Reduce):
         kind = "elementwise"
     else:
-        kind = body.op if body.op != "add" else "contraction" if product_of_views(body.body) else "sum"
+        kind = "contraction" if summed_factors(body) else "sum" if body.op == "add" else body.op
     return group.labels[-1].name or group.last.out.name, kind
 
 

@@ -29,10 +29,11 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div, linear
 from pmlang.ir.build import apply, cast, constant, load, negate, where, within
-from pmlang.ir.guards import bounds, facts, is_in_range, tests_of
+from pmlang.ir.guards import is_in_range, tests_of
+from pmlang.ir.padding import Padding, product_of_views, uncast, viewed
 from pmlang.ir.ranges import range_of_type
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute, to_affine
-from pmlang.passes.quantize.operands import Names, Padding, Static, product_of_views, uncast, viewed
+from pmlang.passes.quantize.operands import Names, Static
 from pmlang.reference.block import Block
 
 _MAX_ROTATED = 1 << 16  # the longest loop whose subscripts are listed to find a rotation
@@ -247,30 +248,6 @@ def useful_splits(subscripts: Sequence[Affine]) -> Iterator[tuple[Index, int]]:
                 inner = part.divisor // math.gcd(part.divisor, by)
                 if isinstance(atom, Index) and 1 < inner < atom.extent and atom.extent % inner == 0:
                     yield atom, inner
-
-
-def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
-    """If `expr` is a load that gives one value outside its tensor and no other: the load and that value."""
-    if (view := viewed(expr)) is None:
-        return None
-    element, guards = view
-    if not guards:
-        return element, None
-    tests = [test for condition, outcome, _ in guards for test in tests_of([(condition, outcome)])]
-    if len({fill.value for _, _, fill in guards}) > 1 or any(len(facts([test])) != 1 for test in tests):
-        return None
-    if any(isinstance(test, Apply) and test.op in ("eq", "ne") for test, _ in tests):
-        return None
-    margins, subscripts, shape = facts(tests), list(element.subscripts), element.tensor.shape
-    for margin in margins:
-        inside = [margin for at, size in zip(subscripts, shape) for margin in (at, size - 1 - at)]
-        if bounds(margin, inside)[0] < 0:
-            # On an axis of one element the subscript is 0, and only the guard says what it was.
-            spare = [axis for axis, size in enumerate(shape) if size == 1 and not subscripts[axis].terms]
-            if not spare or not (margin.high == 0 or -margin in margins):
-                return None
-            subscripts[spare[-1]] = margin
-    return Load(element.tensor, tuple(subscripts)), int(guards[0][2].value)
 
 
 def in_two_stages(group: Group, limit: int, width: int, names: Names) -> tuple[Group, Group]:

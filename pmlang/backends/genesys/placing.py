@@ -10,7 +10,6 @@ from pmlang.backends.genesys.codelet import Buffer, Codelet, Operand, spans_of, 
 from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.conventions import limits
 from pmlang.backends.genesys.layout import Layout
-from pmlang.backends.genesys.nest import padded_load
 from pmlang.ir import (
     Affine,
     Apply,
@@ -25,6 +24,7 @@ from pmlang.ir import (
     Tensor,
     affine,
 )
+from pmlang.ir.padding import padded_load
 from pmlang.ir.ranges import Range, Ranges, contains
 from pmlang.ir.traverse import loads, own_indices, postorder
 from pmlang.passes.quantize.loops import Edge, is_stacking

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from pmlang.ir import Index, Load, Program, Reduce, Statement, Tensor, affine, box, ravel
+from pmlang.ir import Index, Load, Program, Reduce, Statement, Tensor, affine, box
 from pmlang.ir.build import as_value, load
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.inline import inline
-from pmlang.ir.padding import padded_product
+from pmlang.ir.padding import padded_product, product_of_views, viewed
 from pmlang.ir.traverse import replace_parts, substitute
-from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, product_of_views, viewed
+from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_one_to_one, is_view
 
 
 def exposed(program: Program) -> Program:
@@ -70,16 +70,12 @@ def _can_align(element: Load, reader: Statement, program: Program) -> bool:
     most = 1 if is_view(reader) else len(reader.axes)  # a view that cuts an axis up would leave lanes idle
     if not all(subscript.is_linear and len(subscript.terms) <= most for subscript in element.subscripts):
         return False
-    size = 1
-    for atom, by in sorted(ravel(element.subscripts, element.tensor.shape).terms, key=lambda term: term[1]):
-        size *= (atom.high + 1) * (by == size)
     is_inside = all(
         subscript.low == 0 and subscript.high == n - 1
         for subscript, n in zip(element.subscripts, element.tensor.shape)
     )
-    return (
-        is_inside and size == reader.out.size == element.tensor.size and has_one_use(element.tensor, program)
-    )
+    is_whole = is_inside and is_one_to_one(element.subscripts, element.tensor.shape, reader)
+    return is_whole and has_one_use(element.tensor, program)
 
 
 def _on_axes(producer: Statement, element: Load, axes: tuple[Index, ...], out: Tensor) -> Statement:

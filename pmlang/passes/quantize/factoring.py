@@ -17,36 +17,18 @@ from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import is_float, kind_of
 from pmlang.ir.guards import is_in_range
+from pmlang.ir.padding import View, padded, summed_factors, uncast, viewed
 from pmlang.ir.traverse import in_order, loads, own_indices, postorder, rewrite, substitute
 from pmlang.passes.quantize.calibration import StaticValues
-from pmlang.passes.quantize.forms import chosen_if, type_of
-from pmlang.passes.quantize.operands import (
-    Names,
-    Padding,
-    Static,
-    View,
-    has_one_use,
-    opened,
-    product_of_views,
-    uncast,
-    viewed,
-)
+from pmlang.passes.quantize.forms import type_of
+from pmlang.passes.quantize.operands import Names, Static, has_one_use, opened
 from pmlang.passes.quantize.placement import function_of
 
 _INT8, _INT32 = type_of(8), type_of(32)
 
 
-def padded(value: Expr, paddings: list[Padding], fill: float = 0) -> Expr:
-    for condition, outcome, _ in reversed(paddings):
-        value = chosen_if(condition, outcome, value, constant(fill, value.dtype))
-    return value
-
-
 def _factor_views(statement: Statement) -> list[View] | None:
-    body = statement.body
-    if statement.write or not isinstance(body, Reduce) or body.op != "add":
-        return None
-    views = [view for factor in product_of_views(body.body) or () if (view := viewed(factor))]
+    views = [] if statement.write else list(filter(None, map(viewed, summed_factors(statement.body) or ())))
     is_zero_padded = all(padding.fill.value == 0 for view in views for padding in view.paddings)
     return views if views and is_zero_padded else None
 

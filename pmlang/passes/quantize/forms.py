@@ -8,16 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmlang.ir import Const, Expr, Index, Label, Tensor
-from pmlang.ir.build import apply, constant, where
+from pmlang.ir.build import apply, constant
 from pmlang.ir.dtypes import FLOAT64, DType
 from pmlang.ir.guards import is_in_range
+from pmlang.ir.padding import chosen_if
 from pmlang.ir.traverse import loads
 
 ZERO, ONE = Const(0.0, FLOAT64), Const(1.0, FLOAT64)
-
-
-def chosen_if(condition: Expr, outcome: bool, value: Expr, other: Expr) -> Expr:
-    return where(condition, value, other) if outcome else where(condition, other, value)
 
 
 def top_of(bits: int) -> int:

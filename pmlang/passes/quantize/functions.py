@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -27,8 +27,11 @@ EXPONENT_UNIT = math.log(2) / 2**EXPONENT_FRACTION
 REACH = {"erf": 2.3, "tanh": 4.1}
 
 
+_whole = lru_cache(1 << 10)(constant)  # every use of a function has the same ones
+
+
 def with_number(op: str, value: Expr, number: float) -> Expr:
-    return apply(op, value, constant(round(number), value.dtype))
+    return apply(op, value, _whole(round(number), value.dtype))
 
 
 def shifted_product(a: Expr, b: Expr, shift: int) -> Expr:

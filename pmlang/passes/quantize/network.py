@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import FeedError
-from pmlang.ir import Program, Reduce, Role, Tensor
+from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array, is_float
-from pmlang.ir.padding import with_padding
+from pmlang.ir.padding import summed_factors, with_padding
 from pmlang.ir.program import counters_in
 from pmlang.lang import Node, to_program
 from pmlang.lang.feeds import arrays_for
@@ -30,7 +30,7 @@ from pmlang.passes.quantize.factoring import (
     without_zero_points,
 )
 from pmlang.passes.quantize.loops import opened_loops
-from pmlang.passes.quantize.operands import Static, fixed_inputs, product_of_views
+from pmlang.passes.quantize.operands import Static, fixed_inputs
 from pmlang.passes.quantize.placement import Placement
 from pmlang.passes.simplify import simplify
 from pmlang.passes.unrolling import straight_program
@@ -63,8 +63,7 @@ def _changes_weights(program: Program) -> bool:
     return any(
         static.covers(factor) and counters_in(factor)
         for statement in program.statements
-        if isinstance(statement.body, Reduce)
-        for factor in product_of_views(statement.body.body) or ()
+        for factor in summed_factors(statement.body) or ()
     )
 
 

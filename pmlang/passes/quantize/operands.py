@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pmlang.ir import (
     Affine,
-    Apply,
     Checked,
-    Const,
     Expr,
     Index,
     Label,
@@ -22,64 +21,18 @@ from pmlang.ir import (
     Tensor,
     affine,
     box,
+    ravel,
 )
 from pmlang.ir.build import TRUE, as_value, load
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import DType
 from pmlang.ir.inline import is_elementwise, value_at
-from pmlang.ir.traverse import loads, substitute
-
-_ALWAYS_EXACT = {("f", "f"), ("b", "i")}
-
-
-def uncast(expr: Expr) -> Expr:
-    """Without the outer casts that keep an integer's value, or go from one float to another."""
-    while isinstance(expr, Apply) and expr.op == "cast":
-        source, target = expr.operands[0].dtype, expr.dtype
-        widens = source.kind in "iu" and target.kind == "i" and target.itemsize > source.itemsize
-        if not widens and (source.kind, target.kind) not in _ALWAYS_EXACT:
-            break
-        expr = expr.operands[0]
-    return expr
-
-
-class Padding(NamedTuple):
-    condition: Expr
-    outcome: bool  # the one that leads to the load
-    fill: Const
-
-
-class View(NamedTuple):
-    element: Load
-    paddings: list[Padding]  # the outermost first
-
-
-def viewed(expr: Expr) -> View | None:
-    """The parts of an expression that only moves or pads a tensor."""
-    paddings: list[Padding] = []
-    while True:
-        match expr := uncast(expr):
-            case Load() if not expr.can_fail:
-                return View(expr, paddings)
-            case Apply("where", (condition, chosen, Const() as fill)) if not loads(condition):
-                paddings.append(Padding(condition, True, fill))
-                expr = chosen
-            case Apply("where", (condition, Const() as fill, other)) if not loads(condition):
-                paddings.append(Padding(condition, False, fill))
-                expr = other
-            case _:
-                return None
+from pmlang.ir.padding import uncast, viewed
+from pmlang.ir.traverse import substitute
 
 
 def is_view(statement: Statement) -> bool:
     return statement.write is None and viewed(statement.body) is not None
-
-
-def product_of_views(body: Expr) -> tuple[Expr, Expr] | None:
-    match uncast(body):
-        case Apply("mul", (first, second)) if viewed(first) and viewed(second):
-            return first, second
-    return None
 
 
 def is_aligned(load: Load, reader: Statement) -> bool:
@@ -89,6 +42,14 @@ def is_aligned(load: Load, reader: Statement) -> bool:
         and load.tensor.shape == reader.out.shape
         and load.subscripts == tuple(map(affine, reader.axes))
     )
+
+
+def is_one_to_one(subscripts: Sequence[Affine], shape: Sequence[int], reader: Statement) -> bool:
+    """Whether the reader's points are the elements, in any order."""
+    position, size = ravel(subscripts, shape), 1
+    for atom, by in sorted(position.terms, key=lambda term: term[1]):
+        size *= (atom.high + 1) * (by == size)
+    return not position.offset and size == reader.points == math.prod(shape)
 
 
 def has_one_use(tensor: Tensor, program: Program) -> bool:

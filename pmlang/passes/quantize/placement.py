@@ -25,20 +25,11 @@ from pmlang.ir import (
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise
+from pmlang.ir.padding import summed_factors, uncast, viewed
 from pmlang.ir.primitives import COMPARISONS, identity
 from pmlang.ir.traverse import postorder
 from pmlang.passes.quantize.loops import Entry, Return, crosses, is_stacking
-from pmlang.passes.quantize.operands import (
-    Static,
-    has_one_use,
-    is_aligned,
-    is_view,
-    opened,
-    product_of_views,
-    row_write,
-    uncast,
-    viewed,
-)
+from pmlang.passes.quantize.operands import Static, has_one_use, is_aligned, is_view, opened, row_write
 
 # The terms of a sum that can't overflow 32 bits: 8-bit values, or their products with 7-bit magnitudes.
 _MAX_SUMMANDS, _MAX_PRODUCTS = 1 << 23, 1 << 16
@@ -70,8 +61,7 @@ def function_of(expr: Expr, static: Static) -> str | None:
 def is_contraction(statement: Statement, static: Static) -> bool:
     """Whether it sums products in which an operand is static or is used more than once."""
     body = statement.body
-    factors = product_of_views(body.body) if isinstance(body, Reduce) and body.op == "add" else None
-    if factors is None or not isinstance(body, Reduce):
+    if (factors := summed_factors(body)) is None or not isinstance(body, Reduce):
         return False
     first, second = (factor.indices for factor in factors)
     is_summed = not first.isdisjoint(body.over) and not second.isdisjoint(body.over)
@@ -324,7 +314,7 @@ class Placement:
         if not is_float(out.dtype) or body.op not in ("add", "max", "min"):
             return False
         if out in self.contractions:
-            factors = product_of_views(body.body) or ()
+            factors = summed_factors(body) or ()
             return terms <= _MAX_PRODUCTS and all(_is_padded_with(factor, 0) for factor in factors)
         is_simple = function_of(body.body, static) in (None, "mul", "square")
         return terms <= _MAX_SUMMANDS and is_simple and self._has_function(uncast(body.body))
@@ -417,8 +407,7 @@ def from_positions(program: Program, static: Static) -> set[Tensor]:
 
 
 def _static_operand(contraction: Statement, static: Static) -> Expr | None:
-    assert isinstance(contraction.body, Reduce)
-    return next(filter(static.covers, product_of_views(contraction.body.body) or ()), None)
+    return next(filter(static.covers, summed_factors(contraction.body) or ()), None)
 
 
 def _largest_constant(expr: Expr) -> float:

@@ -16,12 +16,12 @@ from pmlang.ir import Expr, Index, Load, Program, Reduce, Role, Statement, Tenso
 from pmlang.ir.build import apply, cast, constant, load
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.inline import inline
+from pmlang.ir.padding import padded, summed_factors, uncast, viewed
 from pmlang.ir.traverse import loads
-from pmlang.passes.quantize.factoring import padded
 from pmlang.passes.quantize.forms import ONE, Fixed, Form, Term, Weights, type_of
 from pmlang.passes.quantize.functions import EXPONENT_UNIT, with_number
 from pmlang.passes.quantize.loops import Entry, Return, crosses, is_stacking, results_of
-from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, product_of_views, uncast, viewed
+from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view
 from pmlang.passes.quantize.placement import function_of
 from pmlang.passes.quantize.rules import Rules
 from pmlang.passes.quantize.store import Store, broadcast, element_of
@@ -136,7 +136,7 @@ class Rewriting:
     def _contraction(self, statement: Statement, reduction: Reduce) -> Term:
         """An operand of twice the array's width takes two passes, which are further axes of the sums."""
         out, widths, lanes = statement.out, self.widths, self.widths.accumulator
-        operands = product_of_views(reduction.body)
+        operands = summed_factors(reduction)
         assert operands
         factors, passes, weights = list[Expr](), list[Index](), None
         factor: Expr = ONE

@@ -10,12 +10,13 @@ import numpy as np
 from pmlang.ir import Apply, Const, Expr, Label, Load, Statement, Tensor
 from pmlang.ir.build import FALSE, apply, cast, constant, where
 from pmlang.ir.dtypes import FLOAT64
+from pmlang.ir.padding import uncast
 from pmlang.ir.primitives import COMPARISONS
 from pmlang.ir.traverse import in_order, loads
 from pmlang.passes.quantize import functions
 from pmlang.passes.quantize.forms import ZERO, Fixed, Form, Term, top_of
 from pmlang.passes.quantize.functions import EXPONENT_UNIT, shifted_product, with_number
-from pmlang.passes.quantize.operands import opened, uncast
+from pmlang.passes.quantize.operands import opened
 from pmlang.passes.quantize.placement import BOUNDED, function_of
 from pmlang.passes.quantize.store import SHORT_FRACTION, SHORT_UNIT, Store, element_of
 

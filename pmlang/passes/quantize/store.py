@@ -28,13 +28,14 @@ from pmlang.ir import (
 from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, is_float
 from pmlang.ir.guards import is_in_range
+from pmlang.ir.padding import chosen_if, uncast, viewed
 from pmlang.ir.ranges import Ranges
 from pmlang.passes.quantize import functions
 from pmlang.passes.quantize.calibration import Observations
-from pmlang.passes.quantize.forms import ONE, ZERO, Fixed, Form, Term, chosen_if, top_of, type_of
+from pmlang.passes.quantize.forms import ONE, ZERO, Fixed, Form, Term, top_of, type_of
 from pmlang.passes.quantize.functions import EXPONENT_UNIT, saturated, with_number
 from pmlang.passes.quantize.loops import Entry
-from pmlang.passes.quantize.operands import has_one_use, is_aligned, uncast, viewed
+from pmlang.passes.quantize.operands import has_one_use, is_aligned
 from pmlang.passes.quantize.placement import BOUNDED, Placement
 from pmlang.passes.quantize.rounding import Rounding
 
