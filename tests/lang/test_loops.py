@@ -471,7 +471,7 @@ def test_a_loop_is_drawn(level):
     assert ("where" if level == "scalar" else "loop") in picture
 
 
-def test_genesys_runs_a_loop_unrolled():
+def test_genesys_runs_a_loop():
     rng = np.random.default_rng(0)
     with pm.Node(name="recurrence") as graph:
         n = pm.parameter("n")

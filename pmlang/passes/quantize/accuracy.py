@@ -21,8 +21,8 @@ from pmlang.passes.quantize.store import Conversion, Store
 
 # Errors are relative: the norm of the difference over the norm of the real values.
 TOLERANCE = 0.25  # a cosine of 0.97
-_WORTH_MENDING, _GOOD_ENOUGH, _NEGLIGIBLE = 0.15, 0.1, 0.04
-# The same for the share of a classifier's rows whose top choice changes, if there are enough rows to tell.
+_GOOD_ENOUGH, _NEGLIGIBLE = 0.15, 0.04  # the first leaves room for inputs that weren't samples
+# The share of a classifier's rows whose top choice changes, if there are enough rows to tell.
 _WORTH_MENDING_CHOICES, _GOOD_ENOUGH_CHOICES, _LEAST_ROWS = 0.1, 0.05, 100
 _WORTH_BALANCING = 1.5  # the factor by which a scale for each channel must lower a tensor's rounding noise
 # Each round widens the operands of up to this share of the multiplies, the noisiest for their cost first.
@@ -94,7 +94,7 @@ class Quantizer:
         if on_host := self._not_finite(placement):
             placement = self._placement(on_host)
         best, store, real_errors = self._attempt(placement, widened := frozenset[Tensor]())
-        if best.excess(min(_WORTH_MENDING, tolerance), _WORTH_MENDING_CHOICES) <= 1 or tolerance == math.inf:
+        if best.excess(min(_GOOD_ENOUGH, tolerance), _WORTH_MENDING_CHOICES) <= 1 or tolerance == math.inf:
             return best
         goal = min(_GOOD_ENOUGH, tolerance), _GOOD_ENOUGH_CHOICES
         for widened, balanced in self._remedies(store):
