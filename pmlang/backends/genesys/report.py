@@ -192,7 +192,7 @@ class Simulation:
         self.dram_bytes = self.read_bytes + self.written_bytes
         self.lower_bound = sum(layer.lower_bound for layer in self.layers)
         self.macs = sum(layer.macs for layer in self.layers)
-        busy = sum(layer.macs for layer in self.layers if layer.unit == "array")
+        busy = sum(codelet.macs * codelet.trips for codelet in compiled.codelets if codelet.array)
         self.array_use = busy / (compiled.config.lanes**2 * max(self.cycles, 1))
         # What the inputs take in DRAM once they are rounded, padded or unrolled.
         self.input_bytes = sum(conversion.bytes for conversion in self.conversions)
@@ -282,7 +282,7 @@ class Simulation:
             cycles=cycles,
             stalls=cycles - sum(block.busy for block in blocks),
             array_use=codelet.macs / (elements * cycles) if codelet.array else 0.0,
-            macs=codelet.macs,
+            macs=sum(part.macs for part in codelet.parts),
             array_steps=sum(block.array_steps for block in blocks),
             dram_bytes=read + written,
             read_bytes=read,
