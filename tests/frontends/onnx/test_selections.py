@@ -137,3 +137,38 @@ def test_the_activations_of_recurrent_layers(attributes):
         f"g (float[t, 2, 3] x) => (float[t, 1, 2, 4] y) {{ y = LSTM<hidden_size=4, {attributes}>(x, w, r) }}"
     )
     agree(model_of(text, w=normal(1, 16, 3) / 2, r=normal(1, 16, 4) / 2), "reference", {"x": normal(3, 2, 3)})
+
+
+# Each takes the rows {0}, whose number the data decides, to the rows {1}.
+ON_ROWS = [
+    "{1} = Softmax<axis=0>({0})",
+    "{1} = CumSum({0}, zero)",
+    "{1} = Concat<axis=0>({0}, x)",
+    "{1} = Slice({0}, last, least, first, last)",
+    "{1} = Pad({0}, pads)",
+    "{1}m = ReduceMean({0}, first) {1} = Sub({0}, {1}m)",
+    "{1}m = ReduceMax({0}, first) {1} = Add({0}, {1}m)",
+    "{1}t = Transpose({0}) {1}g = MatMul({0}, {1}t) {1} = MatMul({1}g, {0})",
+    "{1}n = Shape<end=1>({0}) {1}, {1}i = TopK<axis=0>({0}, {1}n)",
+    "{1}i = ArgMin<axis=0, keepdims=0>({0}) {1} = Gather({0}, {1}i)",
+    "{1}r = Floor({0}) {1}u, {1}f, {1}i = Unique<axis=0>({1}r) {1} = Gather({1}u, {1}i)",
+    "{1}n = Size({0}) {1}c = Cast<to=1>({1}n) {1} = Div({0}, {1}c)",
+    "{1}s, {1} = Scan(pair, {0}) <num_scan_inputs=1, body = b (float[2] {1}h, float[2] {1}p)"
+    " => (float[2] {1}a, float[2] {1}b) {{ {1}a = Add({1}h, {1}p) {1}b = Neg({1}a) }}>",
+    '{1} = Loop(two, "", {0}) <body = b (int64 {1}t, bool {1}c, float[?, 2] {1}h)'
+    " => (bool {1}d, float[?, 2] {1}a) {{ {1}d = Identity({1}c)"
+    " {1}m = ReduceSum({1}h) {1}a = Sub({1}h, {1}m) }}>",
+]
+
+
+@pytest.mark.slow
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(ON_ROWS), min_size=1, max_size=3), st.sampled_from(["reference", "cpu"]))
+def test_random_operators_on_chosen_rows(steps, target):
+    chain = " ".join(step.format(f"v{k}", f"v{k + 1}") for k, step in enumerate(steps))
+    text = f"""g (float[n, 2] x, bool[n] m) => (float[?, 2] y) {{
+        v0 = Compress<axis=0>(x, m) {chain} y = Identity(v{len(steps)}) }}"""
+    numbers = {"zero": 0, "two": 2, "first": [0], "last": [-1], "least": [-(2**62)], "pads": [1, 0, 2, 0]}
+    x = np.random.default_rng(1).normal(size=(7, 2)).astype(np.float32)
+    calls = ({"x": x[:n], "m": np.arange(n) % 3 < 2} for n in (7, 1, 4))
+    agree(model_of(text, pair=floats(1, 2), **numbers), target, *calls, tolerance=1e-4)

@@ -52,6 +52,31 @@ def test_what_onnx_runtime_s_quantiser_writes(kind, per_channel, tmp_path):
     np.testing.assert_allclose(executed.outputs["y"], theirs(model, x=x), atol=5 * step)
 
 
+def octets(*shape):
+    return RNG.integers(0, 256, shape, np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("call", "result"),
+    [
+        ("QLinearWhere(mask, u, s, z, u, t, z, t, z)", "uint8"),
+        ("QLinearGlobalAveragePool<channels_last=1>(image, s, z, t, z)", "uint8"),
+        ("QGemm<transA=1, alpha=0.5>(u, s, z, u, t, z)", "float"),
+        ("MatMulIntegerToFloat(u, w, s, t, z, z, bias)", "float"),
+        ("MatMulNBits<K=40, N=3, bits=4, block_size=16>(x, nibbles, scales)", "float"),
+        ('MatMulNBits<K=40, N=3, bits=4, block_size=16>(x, nibbles, scales, zeros, "", bias)', "float"),
+    ],
+)
+def test_onnx_runtime_s_other_quantized_operators(call, result):
+    weights = {"u": octets(2, 4), "w": octets(4, 3), "image": octets(1, 3, 2, 4), "mask": octets(2, 4) > 99}
+    weights |= {"s": np.float32(0.13), "t": np.float32(0.29), "z": np.uint8(7), "bias": normal(3)}
+    weights |= {"nibbles": octets(3, 3, 8), "scales": normal(9), "zeros": octets(6)}
+    model = model_of(f"g (float[2, 40] x) => ({result}[] y) {{ y = com.microsoft.{call} }}", **weights)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    x = normal(2, 40)
+    np.testing.assert_allclose(run(model, x=x), theirs(model, x=x), 1e-5, 1e-4, strict=True)
+
+
 def qonnx_model(text, **weights):
     model = model_of(text.replace("q.", "qonnx.custom_op.general."), **weights)
     model.opset_import.append(onnx.helper.make_opsetid("qonnx.custom_op.general", 1))

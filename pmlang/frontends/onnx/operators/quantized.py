@@ -13,6 +13,7 @@ from pmlang.frontends.onnx.operators.images import window_settings
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator, translates
 from pmlang.frontends.onnx.values import Value
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT32, is_float
 from pmlang.ops.quantization import pack_nibbles
 
@@ -118,7 +119,7 @@ def _requantized(op: Operator, x: Value, position: int, like: Value) -> Value:
 
 # Where each has the inputs that a scale and a zero point follow, and the scale of its result.
 _ON_REALS = dict.fromkeys(
-    ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax"), ((0,), 3)
+    ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"), ((0,), 3)
 ) | {"Add": ((0, 3), 6), "Mul": ((0, 3), 6), "Where": ((1, 4), 7), "Concat": ((), 0)}
 
 
@@ -165,6 +166,32 @@ def _scaled_product(op: Operator) -> Value:
     total = _integer_product(op, [(op[0], op.optional(4)), (op[1], op.optional(5))], None)
     y = op.step(ops.elem_mul, op.cast(total, op[2].dtype), op.step(ops.elem_mul, op[2], op[3]))
     return y if op.optional(6) is None else op.emit(ops.elem_add, y, op[6])
+
+
+def _unpacked(op: Operator, packed: Value, rows: int, count: int) -> Value:
+    """The first `count` fields of each row of bytes, in which the low bits come first."""
+    bits = op.get("bits", 4)
+    shifts = op.constant(range(0, 8, bits), packed.dtype)
+    fields = op.step(ops.elem_rshift, op.reshape(packed, (rows, -1, 1)), shifts)
+    fields = op.reshape(op.step(ops.elem_bit_and, fields, 2**bits - 1), (rows, -1))
+    return op.slice(fields, {1: (0, count, 1)})
+
+
+@translates(f"{_RUNTIME}MatMulNBits")
+def _packed_product(op: Operator) -> Value:
+    """The weights are transposed, and each block of a row has a scale and a zero point."""
+    rows, depth, block, bits = *(op.attributes[name] for name in ("N", "K", "block_size")), op.get("bits", 4)
+    if bits not in (2, 4, 8) or op.optional(4) is not None or op.get("weight_prepacked"):
+        raise UnsupportedError("pmlang has it for 2, 4 or 8 bits, without g_idx or weight_prepacked")
+    shape, zero = (rows, ceil_div(depth, block)), op.optional(3)
+    if zero is None:
+        zero = op.constant(2 ** (bits - 1), FLOAT32)
+    else:
+        zero = op.reshape(zero, shape) if is_float(zero.dtype) else _unpacked(op, zero, *shape)
+    operands = _unpacked(op, op[1], rows, depth), op.reshape(op[2], shape), zero
+    weights = op.step(ops.dequantize_linear, *operands, axis=1, block=block, to_type=FLOAT32)
+    y = op.step(ops.matmul, op.widened(), op.transpose(weights, (1, 0)))
+    return op.emit(ops.elem_add, y, op.optional(5) or 0, to_type=op[0].dtype)
 
 
 def _signs(op: Operator, x: Value) -> Value:
