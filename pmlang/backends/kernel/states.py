@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pmlang.backends.kernel.form import Kernel, Store, flat, table_over
-from pmlang.ir import Load, Program, Role, Tensor, build
-from pmlang.ir.affine import points
+from pmlang.ir import Load, Program, Tensor, build
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.traverse import in_order
-
-_LARGE = 1 << 17  # bytes, below which a copy is as quick as noting what changed
-_FEW = 16  # elements of the state for each that is written
+from pmlang.passes.simplify.invert_writes import small_updates
 
 
 class Update(NamedTuple):
@@ -27,11 +24,8 @@ def without_state_copies(kernels: Sequence[Kernel], program: Program) -> tuple[l
     writers = {kernel.writes[0]: kernel for kernel in kernels}
     instead: dict[Kernel, list[Kernel]] = {}
     updates = []
-    for state in (tensor for tensor, role in program.inputs.items() if role is Role.STATE):
-        result = program.outputs.get(state.name)
-        if result is None or result.shape != state.shape or state.size * state.dtype.itemsize < _LARGE:
-            continue
-        chain, first = [], writers.get(flat(result))
+    for state in small_updates(program):
+        chain, first = [], writers.get(flat(program.outputs[state.name]))
         while first and (base := first.stores[0].base):
             chain.append(first)
             first = writers.get(base)
@@ -39,8 +33,7 @@ def without_state_copies(kernels: Sequence[Kernel], program: Program) -> tuple[l
             continue
         notes = [_noting_positions(kernel) for kernel in chain]
         # A reduction that was taken twice, in different orders, might give another position.
-        is_repeatable = not any(note.all_reductions for note in notes)
-        if is_repeatable and _FEW * sum(points(note.axes) for note in notes) <= state.size:
+        if not any(note.all_reductions for note in notes):
             instead |= {first: [], **{kernel: [note, kernel] for note, kernel in zip(notes, chain)}}
             updates.append(Update(state.name, tuple(note.writes[0] for note in notes)))
     return [own for kernel in kernels for own in instead.get(kernel, [kernel])], updates

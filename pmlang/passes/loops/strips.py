@@ -26,6 +26,7 @@ _LINES = 8  # that lie far apart, which fill a vector and are few enough for the
 _VECTORS = 16  # elements, of which a strip of neighbouring lines has a multiple
 _WIDEST = 512  # neighbouring lines, whose carried values then stay in the first cache
 _SHARED_TRIP = 1 << 18  # points of a product, which is then better shared among threads on each trip
+_FEWEST_TRIPS = 4
 _WORTH_THREADS = 1 << 16  # points
 
 
@@ -36,7 +37,9 @@ def in_strips(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step]
     if any(own.exit or not changing.isdisjoint(load.tensor for load in loads(own.trips)) for own in inner):
         return None
     has_products = any(isinstance(statement.body, Reduce) for statement in statements)
-    if work_of([loop]) < _WORTH_THREADS or (has_products and work_of(loop.body) > _SHARED_TRIP):
+    if loop.counter.extent < _FEWEST_TRIPS or work_of([loop]) < _WORTH_THREADS:
+        return None
+    if has_products and work_of(loop.body) > _SHARED_TRIP:
         return None
     lines = next(
         filter(None, (independent_lines(statements, axis, changing) for axis in statements[0].axes)), None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -30,10 +30,10 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import points
 from pmlang.ir.guards import bounds, conjuncts, facts, split_guard
-from pmlang.ir.inline import is_elementwise
+from pmlang.ir.inline import MAX_DEPTH, is_elementwise
 from pmlang.ir.primitives import FOLDS, SEARCHES
 from pmlang.ir.program import Step, walk
-from pmlang.ir.traverse import loads, rewrite, substitute, to_affine
+from pmlang.ir.traverse import loads, postorder, rewrite, substitute, to_affine
 from pmlang.passes.loops.arrays import (
     Arrays,
     all_hold,
@@ -41,6 +41,7 @@ from pmlang.passes.loops.arrays import (
     at_counters,
     both,
     boxed,
+    depth_of,
     guard_of,
     guarded,
     is_regular,
@@ -65,6 +66,8 @@ from pmlang.passes.simplify import without_dead_code
 # the largest array that the loop touches.
 _ROOM = 1 << 23
 _GROWTH = 4
+_SHORT_BODY = 300  # expressions, which one kernel has room for
+_MOST_TRIPS = 2**31 - 1  # that a GPU can index
 _FEW = 4  # statements, which are worth writing three times
 
 
@@ -75,7 +78,7 @@ def vectorised(
 
     A trip has an effect `only_if` some expressions are at least 0, and then no loop may stay.
     """
-    if not is_regular(loop):
+    if not is_regular(loop) or loop.counter.extent > _MOST_TRIPS:
         return None
     before, staying, after = _distributed(Dependences(loop, [*known, *only_if]))
     if not (before or after) or (staying and only_if):
@@ -122,35 +125,49 @@ def split_at_a_crossing(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> 
     return [*before, *at_crossing, *after]
 
 
+class _Order(NamedTuple):
+    """For each step of a loop's body, those that some of its trips must follow."""
+
+    needs: dict[Step, set[Step]]
+    shares: dict[Step, set[Step]]  # the earlier ones with which it shares one of a trip's own arrays
+
+
+def _order(dependences: Dependences, own: Mapping[Step, set[Tensor]]) -> _Order:
+    body, same_or_later = dependences.loop.body, affine(dependences.loop.counter)
+    order = _Order({step: set() for step in body}, {step: set() for step in body})
+    touched = {step: {*written(step), *step.reads} for step in body}
+    for first, second in itertools.combinations(body, 2):
+        if touched[first].isdisjoint(touched[second]):
+            continue
+        if own[first] & touched[second] or own[second] & touched[first]:
+            order.shares[second].add(first)
+        pairs = dependences.conflicts(first, second, folds_commute=True)
+        if first in order.shares[second] or any(dependences.meet(*pair, same_or_later) for pair in pairs):
+            order.needs[second].add(first)
+        if dependences.is_carried(second, first, folds_commute=True):
+            order.needs[first].add(second)
+    return order
+
+
 def _distributed(dependences: Dependences) -> tuple[list[Step], list[Step], list[Step]]:
     """The steps that can run for all trips before the loop, those that stay in it, and those for after it."""
-    loop, same_or_later = dependences.loop, affine(dependences.loop.counter)
+    loop = dependences.loop
     own = {step: set(written(step)).difference(loop.results) for step in loop.body}
-    touched = {step: {access.element.tensor for access in accesses(step)} for step in loop.body}
-    needs: dict[Step, set[Step]] = {step: set() for step in loop.body}
-    shares: dict[Step, set[Step]] = {step: set() for step in loop.body}  # through the trip's own arrays
-    for place, first in enumerate(loop.body):
-        for second in loop.body[place + 1 :]:
-            if own[first] & touched[second] or own[second] & touched[first]:
-                shares[second].add(first)
-                needs[second].add(first)
-            elif any(
-                dependences.meet(*pair, same_or_later) for pair in dependences.conflicts(first, second, True)
-            ):
-                needs[second].add(first)
-            if dependences.is_carried(second, first, folds_commute=True):
-                needs[first].add(second)
-    room = max(_ROOM, _GROWTH * max(array.size for step in loop.body for array in touched[step]))
-    is_vast = {
-        step: any(array.size * loop.counter.extent > room for array in own[step]) for step in loop.body
-    }
-    free = [
-        step
-        for step in loop.body
-        if not (is_vast[step] and not (isinstance(step, Statement) and is_elementwise(step)))
-        and _takes_an_axis(step, dependences)
-    ]
+    needs, shares = _order(dependences, own)
+    free = [step for step in loop.body if _takes_an_axis(step, dependences)]
+    room = max(
+        _ROOM, _GROWTH * max(array.size for step in loop.body for array in (*step.reads, *written(step)))
+    )
+    vast = [step for step in free if any(array.size * loop.counter.extent > room for array in own[step])]
     before = _peeled(loop.body, free, lambda step, other: other in needs[step])
+    if len(before) == len(loop.body) and (not vast or _is_fused(vast, loop.body)):
+        return before, [], []
+    free = [step for step in free if step not in vast]
+    before = _peeled(loop.body, free, lambda step, other: other in needs[step])
+    for step in reversed(list(before)):  # a table of cheap values would cost more than it saves
+        is_cheap = own[step] and isinstance(step, Statement) and is_elementwise(step)
+        if is_cheap and not any(step in needs[other] for other in before):
+            before.remove(step)
     rest = [step for step in loop.body if step not in before]
     while True:
         after = _peeled(rest[::-1], free, lambda step, other: step in needs[other])[::-1]
@@ -158,17 +175,16 @@ def _distributed(dependences: Dependences) -> tuple[list[Step], list[Step], list
         if not (bound := [step for step in after if not shares[step].isdisjoint(staying)]):
             break
         free = [step for step in free if step not in bound]
-    for step in reversed(list(before)) if staying else ():
-        # A table of cheap values would cost more than it saves.
-        is_cheap = bool(own[step]) and isinstance(step, Statement) and not isinstance(step.body, Reduce)
-        is_tabled = any(step in shares[other] for other in staying)
-        if is_tabled and not any(step in needs[other] for other in before) and (is_cheap or is_vast[step]):
-            before.remove(step)
-            staying = [other for other in loop.body if other in staying or other is step]
-        elif is_tabled and is_vast[step]:
-            return [], list(loop.body), []
     is_rewritten = not set(written(*before)).isdisjoint(array for step in staying for array in own[step])
     return ([], list(loop.body), []) if is_rewritten else (before, staying, after)
+
+
+def _is_fused(tables: Sequence[Step], body: Sequence[Step]) -> bool:
+    """Whether some of a body's values, once they have an axis for the trips, will never be stored."""
+    statements = statements_in(body)
+    is_short = sum(len(postorder(own.body)) for own in statements) <= _SHORT_BODY
+    is_shallow = sum(own.body.depth for own in statements) <= MAX_DEPTH
+    return not depth_of(body) and is_short and is_shallow and all(map(is_elementwise, statements_in(tables)))
 
 
 def _peeled(steps: Sequence[Step], free: list[Step], waits_for: Callable[[Step, Step], bool]) -> list[Step]:

@@ -28,6 +28,18 @@ def test_a_written_row_moves_no_more_than_a_row():
     assert sum(kernel.bytes_moved for kernel in executable.kernels) < ROWS * WIDTH * 4 / 10
 
 
+def test_so_does_a_row_at_a_fixed_place():
+    with pm.Node(name="corner") as graph:
+        table, (j,) = pm.state("table", np.ones((ROWS, WIDTH), np.float32)), pm.indices(WIDTH)
+        table[0, j] += table[1, j]
+        table[1, 2] = 5
+        pm.output("first")[j] = table[0, j]
+    executable = pm.compile(graph, ["first"], "cpu")
+    assert [executable()["first"][1:3].tolist() for _ in range(3)] == [[2, 2], [3, 7], [4, 12]]
+    assert executable.state["table"].sum() == ROWS * WIDTH + 3 * WIDTH + 12
+    assert sum(kernel.bytes_moved for kernel in executable.kernels) < ROWS * WIDTH * 4 / 10
+
+
 ROW = st.integers(0, 5)
 ACTIONS = st.sampled_from(["call", "call", "call", "fail", "launch", "profile", "assign", "narrow_ids"])
 
