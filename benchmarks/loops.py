@@ -1,6 +1,6 @@
 """Loops on the CPU beside serial Numba, JAX and ONNX Runtime, with every result checked.
 
-    python -m benchmarks.loops [NAME ...]
+    python -m benchmarks.loops [--one-thread] [NAME ...]
 
 Everyday jobs are written with indices where they can be, and textbook nests with scalar loops alone.
 """
@@ -16,7 +16,8 @@ import numpy as np
 import pmlang as pm
 from benchmarks import scalar_nests
 from benchmarks.harness import Table, milliseconds
-from benchmarks.races import Job, print_races, race, timed
+from benchmarks.races import Job, parse, print_races, race, timed
+from pmlang.backends.cpu import CpuDevice
 
 serial = numba.njit(fastmath=True, error_model="numpy")
 
@@ -298,10 +299,11 @@ def lstm(rng, steps=500, features=128, units=256):
     layer = helper.make_node("LSTM", ["x", *shapes], ["y"], hidden_size=units)
     graph = helper.make_graph([layer], "lstm", [x], [y], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    sessions = []
+    sessions, settings = [], onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = CpuDevice().threads
 
     def peer(x):
-        sessions[:] = sessions or [onnxruntime.InferenceSession(model.SerializeToString())]
+        sessions[:] = sessions or [onnxruntime.InferenceSession(model.SerializeToString(), settings)]
         return sessions[0].run(None, {"x": x})[0]
 
     return job(pm.from_onnx(model), {"x": rng.random((steps, 1, features), np.float32)}, "y", peer)
@@ -326,9 +328,7 @@ JOBS = {make.__name__: partial(seeded, make) for make in (*EVERYDAY, rk4_gradien
 JOBS |= {name: partial(textbook_nest, name) for name in scalar_nests.NESTS}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME")
-    chosen = parser.parse_args().names or JOBS
+    chosen = parse(argparse.ArgumentParser(description=__doc__.splitlines()[0])).names or JOBS
     groups = {"Everyday jobs": [make.__name__ for make in EVERYDAY], "Textbook nests": scalar_nests.NESTS}
     for title, names in groups.items():
         if jobs := {name: JOBS[name] for name in names if name in chosen}:

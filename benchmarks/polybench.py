@@ -1,6 +1,6 @@
 """PolyBench on the CPU beside Numba, with every result checked.
 
-    python -m benchmarks.polybench [--size medium|large] [NAME ...]
+    python -m benchmarks.polybench [--size medium|large] [--one-thread] [NAME ...]
 
 Both sides start each run from fresh copies of the arrays that they change, and that is in their times.
 """
@@ -12,24 +12,23 @@ import numpy as np
 
 from benchmarks.polybench_formulas import SIZES, feeds, graph_of
 from benchmarks.polybench_peers import PEERS
-from benchmarks.races import Job, print_races
+from benchmarks.races import Job, parse, print_races
 
 
 def job(name, size):
     graph, given = graph_of(name), feeds(name, SIZES[name][size])
     changed = {node.name for node in graph.nodes.values() if node.op_name == "state"}
 
-    def peer(given):
+    def peer():
         return PEERS[name](*(np.array(value) if key in changed else value for key, value in given.items()))
 
-    outputs = list(peer(feeds(name, [8] * len(SIZES[name][size]))))  # which has Numba compile it
-    return Job(graph, given, outputs, partial(peer, given))
+    outputs = [node.name for node in graph.nodes.values() if node.op_name in ("state", "output")]
+    return Job(graph, given, outputs, peer)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--size", choices=["medium", "large"], default="large")
-    options = parser.parse_args()
+    options = parse(parser)
     jobs = {name: partial(job, name, options.size) for name in options.names or SIZES}
     print_races(f"PolyBench, {options.size}", "Numba", jobs)

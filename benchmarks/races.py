@@ -1,17 +1,20 @@
 """Timing a graph's first and warm calls on the CPU beside a peer's, for the benchmarks of loops."""
 
+import argparse
 import os
 import tempfile
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 import pmlang as pm
 from benchmarks.harness import Table, check, geometric_mean, milliseconds
 
 _BUDGET = 0.25  # seconds of calls, of which the best counts
+_clock = time.perf_counter
 
 
 class Job(NamedTuple):
@@ -21,9 +24,21 @@ class Job(NamedTuple):
     peer: Callable  # it takes nothing, and returns the outputs by name
 
 
+def parse(parser: argparse.ArgumentParser):
+    """The command line's options, with those that all these benchmarks have."""
+    global _clock
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--one-thread", action="store_true", help="on both sides, timed by processor time")
+    options = parser.parse_args()
+    if options.one_thread:
+        os.environ["PMLANG_THREADS"], _clock = "1", time.process_time
+        numba.set_num_threads(1)
+    return options
+
+
 def timed(run):
-    start = time.perf_counter()
-    return run(), time.perf_counter() - start
+    start = _clock()
+    return run(), _clock() - start
 
 
 def best_seconds(run):
@@ -43,12 +58,12 @@ def race(name, job):
         pm.compile(graph, target="cpu")(x=np.zeros(2))
         executable, preparing = timed(lambda: pm.compile(job.graph, job.outputs, target="cpu"))
         results, first = timed(lambda: executable(job.feeds))
-    expected, peer = timed(job.peer)
+    expected = job.peer()
     for key, values in expected.items():
         check(f"{key} of {name}", results[key], values, 1e-4 if values.dtype == np.float32 else 1e-8)
     del results, expected
     own = best_seconds(lambda: executable(job.feeds))
-    return max(preparing + first - own, 0), own, min(peer, best_seconds(job.peer))
+    return max(preparing + first - own, 0), own, best_seconds(job.peer)
 
 
 def print_races(title, peer, jobs):

@@ -270,7 +270,7 @@ def knapsack(n, weight, worth, best):
             best[room] = max(best[room], best[room - weight[item]] + worth[item])
 
 
-@nest(400, "count", count=lambda rng, n: np.zeros((n, n)))
+@nest(400, "count", count=lambda rng, n: np.zeros((n, n), np.int32))
 def mandelbrot(n, count):
     for i in range(n):
         for j in range(n):

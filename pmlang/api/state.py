@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -45,9 +45,11 @@ class State(Mapping[str, Array]):
     def names(self) -> dict[Node, str]:
         return {node: name for name, node in self._variables.items()}
 
-    def replace(self, values: Mapping[str, Any]) -> None:
+    def replace(self, values: Mapping[str, Any], lent: Collection[str] = ()) -> None:
+        """Arrays are copied, but for those that are `lent`."""
         for name, value in values.items():
-            self.held[name] = np.array(as_array(value, name)) if isinstance(value, np.ndarray) else value
+            is_copied = isinstance(value, np.ndarray) and name not in lent
+            self.held[name] = np.array(as_array(value, name)) if is_copied else value
             self.held_types[name] = type_of(value)
             self.weights_version += not self._variables[name].writes
 
@@ -55,9 +57,16 @@ class State(Mapping[str, Array]):
     def replaced_unless_refused(self, values: Mapping[str, Any]) -> Iterator[None]:
         """If the block raises, the old values return: one that doesn't fit mustn't displace one that did."""
         before = dict(self.held), dict(self.held_types)
+        # A state that is written goes to the device in the block, and that is copy enough.
+        lent = [
+            name
+            for name, value in values.items()
+            if type(value) is np.ndarray and self._variables[name].writes
+        ]
         try:
-            self.replace(values)
+            self.replace(values, lent)
             yield
+            self.replace({name: values[name] for name in lent if self.held[name] is values[name]})
         except BaseException:
             self.held, self.held_types = before
             self.weights_version += 1
