@@ -61,7 +61,7 @@ class State(Mapping[str, Array]):
         lent = [
             name
             for name, value in values.items()
-            if type(value) is np.ndarray and self._variables[name].writes
+            if type(value) is np.ndarray and value.dtype.isnative and self._variables[name].writes
         ]
         try:
             self.replace(values, lent)

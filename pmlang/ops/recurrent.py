@@ -75,6 +75,7 @@ class _Layer:
         self.r, self.bias, self.first, self.lengths = r, bias, first, lengths
         self.b, self.u, self.k = pm.indices(batch, self.units, self.units, names="buk")
         t, row, f = pm.indices(steps, self.rows, features, names="trf")
+        self.every_row = row
         self.driven = biased(pm.sum(f, x[t, self.b, f] * w[row, f]), bias, row)
 
     def row(self, gate: int) -> Operand:
@@ -83,8 +84,9 @@ class _Layer:
     def from_input(self, t: Operand, gate: int) -> Operand:
         return self.driven[t, self.b, self.row(gate)]
 
-    def from_state(self, state: Operand, gate: int) -> Operand:
-        row = self.row(gate)
+    def from_state(self, state: Operand, gate: int | None = None) -> Operand:
+        """Without a gate, the rows of them all, as one product."""
+        row = self.every_row if gate is None else self.row(gate)
         product = pm.sum(self.k, state[self.b, self.k] * self.r[row, self.k])
         return product if self.bias is None else product + self.bias[row + self.rows]
 
@@ -184,14 +186,19 @@ def lstm(
             same_shape(peepholes, (3 * layer.units,), "the units of three gates")
 
     def step(t: Operand, state: Operand, cell: Operand) -> list[Operand]:
+        recalled = layer.from_state(state)
+
+        def summed(gate: int) -> Operand:
+            return layer.from_input(t, gate) + recalled[layer.b, layer.row(gate)]
+
         def opening(gate: int, seen: Operand) -> Operand:
-            total = layer.gate(t, state, gate)
+            total = summed(gate)
             total = total if peepholes is None else total + seen * peepholes[layer.row(gate)]
             return open_gate(_limited(total, limit))
 
         taken = opening(0, cell)
         kept = 1 - taken if coupled else opening(2, cell)
-        new = kept * cell + taken * squash_input(_limited(layer.gate(t, state, 3), limit))
+        new = kept * cell + taken * squash_input(_limited(summed(3), limit))
         return [opening(1, new) * squash_output(new), new]
 
     layer.run(step, reverse, y, h, c)

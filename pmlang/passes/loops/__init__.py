@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from pmlang.ir import Affine, Counter, Loop, Program
-from pmlang.ir.inline import inline
+from functools import partial
+
+from pmlang.ir import Affine, Counter, Expr, Load, Loop, Program, Role, Statement, Tensor
+from pmlang.ir.inline import inline, value_at
 from pmlang.ir.program import Step
 from pmlang.ir.stretches import map_stretches
-from pmlang.passes.loops.arrays import Arrays, depth_of, margins, transformed
+from pmlang.ir.traverse import rewrite
+from pmlang.passes.loops.arrays import Arrays, depth_of, mapped, margins, transformed
 from pmlang.passes.loops.blocking import (
     with_bounded_sums,
     with_earlier_terms_hoisted,
@@ -27,7 +30,8 @@ def parallelised(program: Program) -> Program:
     if not program.loops:
         return program
     program = map_stretches(
-        program, lambda stretch: inline(simplify(stretch)) if stretch.in_loop else stretch
+        _without_views_of_weights(program),
+        lambda stretch: inline(simplify(stretch)) if stretch.in_loop else stretch,
     )
     program = program.with_statements(without_settled_tests(program.steps))
     for depth in reversed(range(depth_of(program.steps))):
@@ -35,6 +39,29 @@ def parallelised(program: Program) -> Program:
             if (changed := transformed(program, transform, depth)) is not program:
                 program = map_stretches(changed, _tidied)
     return program
+
+
+def _without_views_of_weights(program: Program) -> Program:
+    """A Loop reads a weight itself, which can be packed, and not a reshaped copy that each call makes."""
+    weights = {
+        *program.constants,
+        *(tensor for tensor, role in program.inputs.items() if role is Role.WEIGHT),
+    }
+    views: dict[Tensor, Statement] = {}
+
+    def through_view(expr: Expr) -> Expr | None:
+        is_view = isinstance(expr, Load) and expr.tensor in views and not expr.can_fail
+        return value_at(views[expr.tensor], expr) if isinstance(expr, Load) and is_view else None
+
+    def direct(statement: Statement) -> list[Statement]:
+        if not views.keys().isdisjoint(statement.reads):
+            statement = statement.map(partial(rewrite, rule=through_view))
+        load = statement.body
+        if isinstance(load, Load) and load.tensor in weights and not (statement.write or statement.counters):
+            views.update({statement.out: statement} if all(at.is_linear for at in load.subscripts) else {})
+        return [statement]
+
+    return program.with_statements(new for step in program.steps for new in mapped(step, direct))
 
 
 def _tidied(stretch: Program) -> Program:

@@ -1,5 +1,7 @@
 """Writes to a few rows of a large state, against the same in NumPy."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -78,3 +80,13 @@ def test_the_state_follows_any_history_of_calls(history, returns_state):
         np.testing.assert_array_equal(executable.state["table"], expected)
     for array, values in launched:
         np.testing.assert_array_equal(array, values)
+
+
+@pytest.mark.parametrize("at", [1, ROWS])
+def test_a_fed_state_stays_the_callers_own(at):
+    executable, fed = pm.compile(journal(), ["old"], "cpu"), np.ones((ROWS, WIDTH), np.float32)
+    with suppress(pm.SubscriptError):
+        executable(table=fed, x=np.zeros(WIDTH, np.float32), at=np.int64(at), ids=np.arange(3))
+    assert (fed == 1).all()
+    fed[:] = 7
+    assert executable.state["table"].max() == 1
