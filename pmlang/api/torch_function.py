@@ -27,7 +27,7 @@ from pmlang.passes.grad import add_gradients, editable_copy, name_in, weighted_s
 with importing_torch("to_pytorch"):
     import torch
 
-    from pmlang.frontends.aten.tensors import to_numpy
+    from pmlang.frontends.aten.tensors import from_numpy, to_numpy
 
 
 def to_pytorch(
@@ -184,8 +184,7 @@ class _Call(torch.autograd.Function):
         ctx.kept = {name: kept[f"kept:{name}"] for name in plan.kept}
         ctx.save_for_backward(*tensors)  # so that PyTorch notices if one is changed in place
         return tuple(
-            torch.from_numpy(results[name]).to(tensors[0].device if tensors else "cpu")
-            for name in plan.outputs
+            from_numpy(results[name]).to(tensors[0].device if tensors else "cpu") for name in plan.outputs
         )
 
     @staticmethod
@@ -197,7 +196,7 @@ class _Call(torch.autograd.Function):
             values = plan.values(plan.backward, ctx.feeds | seeds) | ctx.kept
             results, _ = plan.runners[1].run(values, plan.gradients, ())
         found = [
-            torch.from_numpy(results[name]).to(gradient).reshape(gradient.shape)
+            from_numpy(results[name]).to(gradient).reshape(gradient.shape)
             for name, gradient in zip(plan.gradients, tensors)
         ]
         return None, None, *found, *[None] * (ctx.count - len(found))

@@ -13,4 +13,4 @@ def importing_torch(function: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UnsupportedError(f"{function} needs {error.name}: pip install torch onnxscript") from None
+        raise UnsupportedError(f"{function} needs {error.name}: pip install torch") from None

@@ -40,8 +40,10 @@ class _Windows:
         padding = None if self.inside is None else lowest_of(self.data)
         return pm.max(self.taps, guarded(self.inside, self.element, padding))
 
-    def average(self, count_pad: bool) -> Operand:
+    def average(self, count_pad: bool, divisor: Operand = None) -> Operand:
         value, counted = guarded(self.inside, self.element, 0), self.inside
+        if divisor is not None:
+            return cast_like(pm.sum(self.taps, widened(value)) / divisor, value)
         if count_pad:  # only what overhangs the padding is left out
             overhung = [(axis, at) for axis, at in zip(self.axes, self.positions) if axis.rounds_up]
             counted = all_of(at < axis.size + axis.after for axis, at in overhung)
@@ -98,10 +100,11 @@ def avg_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
     count_pad: bool = True,
+    divisor: Operand = None,
 ) -> None:
-    """The mean of each window. Padding counts as zeros, unless `count_pad` is false."""
+    """The mean of each window, or its sum over `divisor`. Padding counts as zeros if `count_pad` holds."""
     pool = _Windows(data, out, kernel_size, stride, pad, dilation, ceil_mode)
-    out[pool.at] = pool.average(count_pad)
+    out[pool.at] = pool.average(count_pad, divisor)
 
 
 @template

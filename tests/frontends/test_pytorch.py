@@ -1,10 +1,12 @@
 import copy
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 import pmlang as pm
 
@@ -125,7 +127,6 @@ def test_attention_with_a_learned_position_bias():
     np.testing.assert_allclose(got, module(ids)[0].detach(), atol=1e-5)
 
 
-@pytest.mark.skipif(torch.__version__.startswith("2.9."), reason="its exporter refuses a mask after a slice")
 def test_a_number_may_be_assigned_through_a_mask():
     class Masking(nn.Module):
         def forward(self, x):
@@ -140,6 +141,108 @@ def test_a_number_may_be_assigned_through_a_mask():
     np.testing.assert_array_equal(pm.from_pytorch(Masking(), x)("output", x=x.numpy()), Masking()(x))
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_a_recurrent_layer_is_one_loop_for_any_length():
+    torch.manual_seed(0)
+    module = nn.LSTM(4, 6, batch_first=True)
+    graph = pm.from_pytorch(module, torch.randn(2, 3, 4), dynamic_shapes=({0: "batch", 1: "steps"},))
+    run = pm.compile(graph, target="reference")
+    for x in (torch.randn(1, 1, 4), torch.randn(3, 40, 4)):
+        y, states = module(x)
+        for got, expected in zip(run(input=x.numpy()).values(), (y, *states), strict=True):
+            np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
+    assert len(run.program.loops) == 1
+
+
+def test_sizes_are_expressions_of_the_named_ones(tmp_path):
+    def function(x):
+        batch, length = x.shape
+        pairs = x[:, -4:].sum() + x.repeat(1, 2).view(batch, length, 2)[:, 1::2]
+        return F.pad(pairs.flatten(), (0, length % 3)) / length**0.5 + x.sort().values[-1, -1]
+
+    graph = pm.from_pytorch(Calling(function), torch.randn(2, 6), dynamic_shapes={"x": ("rows", Dim("n"))})
+    assert [name for name, node in graph.nodes.items() if isinstance(node, pm.parameter)] == ["rows", "n"]
+    pm.pb_store(graph, str(tmp_path))
+    run = pm.compile(pm.pb_load(str(tmp_path / "Calling.srdfg")), target="reference")
+    for x in (torch.randn(1, 5), torch.randn(3, 13)):
+        np.testing.assert_allclose(run(x=x.numpy())["output"], function(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("least", "refused"), [(4, 3), (1, 1)])
+def test_a_size_for_which_the_module_would_branch_otherwise_is_refused(least, refused):
+    module = Calling(lambda x: x + 1 if x.shape[0] > least else x - 1)
+    graph = pm.from_pytorch(module, torch.zeros(6), dynamic_shapes=({0: "n"},))
+    run = pm.compile(graph, target="reference")
+    assert run(x=np.zeros(9, "f"))["output"].tolist() == [1] * 9
+    with pytest.raises(pm.ShapeError, match=f"imported for sizes where n > {least}"):
+        run(x=np.zeros(refused, "f"))
+
+
+def test_arguments_may_be_containers_or_one_tensor_twice():
+    class Adding(nn.Module):
+        def forward(self, A, pair, *, factor, **extras):
+            return {"sum": A + factor * pair[0] - pair[1]["b"], "none": None, "more": [extras["c"] * 2]}
+
+    x = torch.ones(2)
+    graph = pm.from_pytorch(Adding(), (x, [x, {"b": x}]), {"factor": 3, "c": x})
+    feeds = dict(zip(["A", "pair_0", "pair_1_b", "c"], np.float32([[1, 1], [2, 2], [3, 3], [4, 4]])))
+    results = pm.compile(graph, target="reference")(feeds)
+    assert {name: x.tolist() for name, x in results.items()} == {"output": [4, 4], "output_1": [8, 8]}
+
+
+def causal_model(kind):
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 24, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        kind, initializer_range=0.5, sliding_window=8 if kind == "mistral" else None, **sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "is_masked"), [("llama", False), ("gpt2", True), ("mistral", True)])
+def test_a_causal_model_runs_with_a_growing_cache(kind, is_masked):
+    torch.manual_seed(0)
+    model, ids, mask = causal_model(kind), torch.randint(50, (2, 14)), torch.ones(2, 14, dtype=torch.long)
+    mask[0, 1] = not is_masked
+    example = {"input_ids": ids[:, :3], "past_key_values": model(ids[:, :2]).past_key_values}
+    free = {"input_ids": {1: "tokens"}, "past_key_values": {2: "past"}}
+    if is_masked:
+        example["attention_mask"], free["attention_mask"] = mask[:, :5], {1: "total"}
+    graph = pm.from_pytorch(model, (), example, free)
+    assert example["past_key_values"].get_seq_length() == 2
+    run, expected = pm.compile(graph, target="cpu"), model(ids, attention_mask=mask).logits.detach()
+    names = [f"past_key_values_{layer}_{part}" for layer in (0, 1) for part in ("keys", "values")]
+    cache = [np.zeros((*graph[name].shape[:2], 0, 4), "f") for name in names]
+    for start, end in pairwise([0, 1, 5, 6, 7, 13, 14]):
+        feeds = {"input_ids": ids[:, start:end].numpy(), **dict(zip(names, cache))}
+        logits, *cache = run(
+            feeds | ({"attention_mask": mask[:, :end].numpy()} if is_masked else {})
+        ).values()
+        np.testing.assert_allclose(logits, expected[:, start:end], atol=1e-4)
+
+
+def test_a_module_in_bfloat16_keeps_its_type():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()).bfloat16()
+    x = torch.randn(3, 8).bfloat16()
+    graph = pm.from_pytorch(module, x)
+    got = pm.compile(graph, target="cpu")(input=x)["output"]
+    assert got.dtype == graph["0.weight"].init_value.dtype == "bfloat16"
+    torch.testing.assert_close(torch.from_numpy(got.astype("f")).bfloat16(), module(x))
+
+
 def test_what_cannot_be_exported_is_named():
     class Branching(nn.Module):
         def forward(self, x):
@@ -147,6 +250,10 @@ def test_what_cannot_be_exported_is_named():
 
     with pytest.raises(pm.UnsupportedError, match="can't export Branching"):
         pm.from_pytorch(Branching(), (torch.ones(2),))
+    with pytest.raises(pm.UnsupportedError, match=r"(?s)can't import aten\.digamma.*test_pytorch\.py"):
+        pm.from_pytorch(Calling(torch.digamma), torch.ones(2))
+    with pytest.raises(pm.UnsupportedError, match=r"call eval\(\)"):
+        pm.from_pytorch(nn.Dropout(), torch.ones(2))
     with pytest.raises(pm.UnsupportedError, match=r"torch\.nn\.Module"):
         pm.from_pytorch(abs, (torch.ones(2),))
 

@@ -1,4 +1,1 @@
-"""The graphs of core ATen operators that `torch.compile` traces.
-
-They don't go through ONNX as `from_pytorch` does, because PyTorch's exporter has no backward operators.
-"""
+"""Graphs of ATen operators, as `torch.export` and `torch.compile` trace them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,8 +9,11 @@ from typing import Any
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import UnsupportedError
-from pmlang.frontends.aten.calls import Operator, along_axes, backward_of, call, derived
+from pmlang.frontends.aten.calls import Operator, along_axes, backward_of, call, derived, expanded, reshaped
+from pmlang.lang.node import is_concrete
+from pmlang.lang.sizes import element_count
 from pmlang.ops.defining import Operand, replaced
+from pmlang.ops.symbolic import is_number
 
 
 def _convolution(x: Operand, w: Operand, bias: Operand, *geometry: Any) -> Operand:
@@ -20,6 +22,8 @@ def _convolution(x: Operand, w: Operand, bias: Operand, *geometry: Any) -> Opera
     plain, biased = ops.conv, ops.conv_bias
     if is_transposed:
         plain, biased, settings["out_pad"] = ops.conv_transpose, ops.conv_transpose_bias, out_pad
+    elif groups > 1 and is_number(x.dims[1], groups):
+        plain, biased = ops.depthwise_conv, ops.depthwise_conv_bias
     return call(plain, x, w, **settings) if bias is None else call(biased, x, w, bias, **settings)
 
 
@@ -30,11 +34,12 @@ def _convolution_backward(g: Operand, x: Operand, w: Operand, bias_sizes: Any, *
 
 def _pool(template: type[pm.Template], rank: int, x: Operand, kernel: Any, stride: Any, **named: Any) -> Any:
     """The image may have no batch axis."""
-    pooled = partial(call, template, kernel_size=kernel, stride=stride or kernel, **named)
-    return pooled(x) if len(x.dims) == rank + 2 else pm.squeeze(pooled(pm.unsqueeze(x, 0)), 0)
+    batch = reshaped(x, (1, *x.dims)[-rank - 2 :])
+    pooled = call(template, batch, kernel_size=kernel, stride=stride or kernel, **named)
+    return reshaped(pooled, pooled.dims[-len(x.dims) :])
 
 
-def _max_pool(
+def max_pool(
     rank: int,
     x: Operand,
     kernel: Any,
@@ -42,16 +47,19 @@ def _max_pool(
     pad: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
-) -> tuple[Operand, Operand]:
+    *,
+    template: type[pm.Template] = ops.max_pool,
+) -> Operand:
+    return _pool(template, rank, x, kernel, stride, pad=pad, dilation=dilation, ceil_mode=ceil_mode)
+
+
+def _max_pool_with_positions(rank: int, x: Operand, *settings: Any) -> tuple[Operand, Operand]:
     """The largest values, and their positions within their channels."""
-    values, positions = (
-        _pool(template, rank, x, kernel, stride, pad=pad, dilation=dilation, ceil_mode=ceil_mode)
-        for template in (ops.max_pool, ops.max_pool_positions)
-    )
-    return values, positions % math.prod(x.dims[-rank:])
+    positions = max_pool(rank, x, *settings, template=ops.max_pool_positions)
+    return max_pool(rank, x, *settings), call(ops.elem_mod, positions, element_count(x.dims[-rank:]))
 
 
-def _avg_pool(
+def avg_pool(
     rank: int,
     x: Operand,
     kernel: Any,
@@ -61,28 +69,26 @@ def _avg_pool(
     count_pad: bool = True,
     divisor: Any = None,
 ) -> Operand:
-    if divisor is not None:
-        raise UnsupportedError("pmlang's average pool has no divisor_override")
-    return _pool(ops.avg_pool, rank, x, kernel, stride, pad=pad, ceil_mode=ceil_mode, count_pad=count_pad)
+    settings = {"pad": pad, "ceil_mode": ceil_mode, "count_pad": count_pad, "divisor": divisor}
+    return _pool(ops.avg_pool, rank, x, kernel, stride, **settings)
 
 
 def _even_window(x: Operand, sizes: Sequence[int]) -> list[int] | None:
     """The window of an adaptive pool, if all are alike."""
     image = list(zip(x.dims[-len(sizes) :], sizes))
-    return (
-        [own // size for own, size in image] if all(size and not own % size for own, size in image) else None
-    )
+    is_even = all(size == 1 or (is_concrete((own, size)) and size and not own % size) for own, size in image)
+    return [own // size for own, size in image] if is_even else None
 
 
 def _adaptive_avg_pool(x: Operand, sizes: Sequence[int]) -> Operand:
     window = _even_window(x, sizes)
-    return _avg_pool(len(sizes), x, window) if window else call(ops.adaptive_avg_pool, x, sizes=sizes)
+    return avg_pool(len(sizes), x, window) if window else call(ops.adaptive_avg_pool, x, sizes=sizes)
 
 
 def _adaptive_max_pool(x: Operand, sizes: Sequence[int]) -> tuple[Operand, Operand]:
     if (window := _even_window(x, sizes)) is None:
         raise UnsupportedError(f"an adaptive max pool from {x.dims} to {tuple(sizes)} has uneven windows")
-    return _max_pool(len(sizes), x, window)
+    return _max_pool_with_positions(len(sizes), x, window)
 
 
 def _pools(rank: int) -> dict[str, Operator]:
@@ -90,10 +96,10 @@ def _pools(rank: int) -> dict[str, Operator]:
         return lambda g, x, *positions: backward_of(pool)(g, x, g.dims[-rank:])
 
     return {
-        f"max_pool{rank}d_with_indices": partial(_max_pool, rank),
-        f"max_pool{rank}d_with_indices_backward": backward_of(lambda *args: _max_pool(rank, *args)[0], 1),
-        f"avg_pool{rank}d": partial(_avg_pool, rank),
-        f"avg_pool{rank}d_backward": backward_of(partial(_avg_pool, rank)),
+        f"max_pool{rank}d_with_indices": partial(_max_pool_with_positions, rank),
+        f"max_pool{rank}d_with_indices_backward": backward_of(partial(max_pool, rank), 1),
+        f"avg_pool{rank}d": partial(avg_pool, rank),
+        f"avg_pool{rank}d_backward": backward_of(partial(avg_pool, rank)),
         f"_adaptive_avg_pool{rank}d": _adaptive_avg_pool,
         f"_adaptive_avg_pool{rank}d_backward": adaptive_backward(_adaptive_avg_pool),
         f"adaptive_max_pool{rank}d": _adaptive_max_pool,
@@ -139,7 +145,7 @@ def _attention(
     if dropout:
         raise UnsupportedError("pmlang's attention has no dropout")
     mixed = call(ops.attention, q, k, v, causal=causal, scale=scale, bias=attn_mask)
-    return mixed, call(ops.tensor_expand, 0, new_shape=q.dims[:3])
+    return mixed, expanded(0, q.dims[:3])
 
 
 def _attention_backward(

@@ -1,11 +1,15 @@
-"""From a traced graph to one in the language, for given sizes."""
+"""From a traced graph to one in the language."""
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,24 +17,27 @@ import torch
 from torch import fx
 
 from pmlang import lang as pm
-from pmlang.errors import UnsupportedError
-from pmlang.frontends.aten import arithmetic, layers, shapes
-from pmlang.frontends.aten.calls import Operator
-from pmlang.frontends.aten.tensors import Layout, as_traced, numpy_dtype, to_numpy
-from pmlang.ir.dtypes import FLOAT16, FLOAT32, DType, convert
-from pmlang.lang.node import map_nodes
-from pmlang.lang.scope import detached
+from pmlang import ops
+from pmlang.errors import PmlangError, Source, UnsupportedError
+from pmlang.frontends.aten import arithmetic, layers, modules, shapes
+from pmlang.frontends.aten.calls import Operator, call, cast, expanded, map_tensors, reshaped, transposed
+from pmlang.frontends.aten.sizes import Sizes, Symbolic, expression
+from pmlang.frontends.aten.tensors import dense_order, numpy_dtype, to_numpy
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, DType, convert
+from pmlang.lang.scope import detached, listed, unlisted
+from pmlang.lang.structure import uncollected
+from pmlang.ops.symbolic import greatest
 
-OPERATORS: dict[str, Operator] = arithmetic.OPERATORS | layers.OPERATORS | shapes.OPERATORS
-# PyTorch draws these, so that its seed governs them. A tensor among their arguments lends only its shape.
+OPERATORS: dict[str, Operator] = (
+    arithmetic.OPERATORS | layers.OPERATORS | shapes.OPERATORS | modules.OPERATORS
+)
 RANDOM = {"rand", "rand_like", "randn", "randn_like", "randint", "randperm"}
 RANDOM |= {"bernoulli", "normal_functional", "uniform"}
-SIZES: dict[str, Callable[..., int]] = {
-    "sym_size": lambda x, axis: x.dims[axis],
-    "sym_numel": lambda x: math.prod(x.dims),
-}
+_SHAPED = shapes.SHAPED.keys() | modules.SHAPED.keys()
 # Overloads whose meaning is not that of the others of their name.
-_REFUSED = "bernoulli.default bernoulli.Tensor round.decimals scatter.reduce scatter.value_reduce view.dtype"
+_REFUSED = "bernoulli.default bernoulli.Tensor scatter.reduce scatter.value_reduce"
+# What goes around a layer's own operation.
+_BOOKKEEPING = ("reshape", "transpose", "cast", "expand", "concat", "slice", "copy")
 
 
 def operator_name(node: fx.Node) -> str | None:
@@ -38,152 +45,227 @@ def operator_name(node: fx.Node) -> str | None:
     return node.target.overloadpacket.__name__ if isinstance(node.target, torch._ops.OpOverload) else None
 
 
-def refuse_unsupported(module: fx.GraphModule) -> None:
-    """Raise one error that lists every operator of the graph that has no translation."""
-    if missing := sorted({str(node.target) for node in module.graph.nodes if not _is_supported(node)}):
-        advice = "torch.compiler.disable keeps a part of a model in PyTorch"
-        raise UnsupportedError(f"pmlang can't compile {', '.join(missing)}; {advice}")
+def holds_tensors(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
 
 
-def _is_supported(node: fx.Node) -> bool:
-    if (name := operator_name(node)) is None:
-        return node.op != "call_function" or node.target is operator.getitem or not _holds_tensors(node)
-    is_known = name in OPERATORS or name in RANDOM or name in SIZES
+def is_translated(node: fx.Node) -> bool:
+    """Arithmetic on sizes needs no translation, since PyTorch has the expression of each result."""
+    if node.op != "call_function" or node.target is operator.getitem or not holds_tensors(node):
+        return True
     return (
-        is_known
-        and node.target.namespace in ("aten", "prims")
+        operator_name(node) in OPERATORS
+        and node.target.namespace in ("aten", "prims", "pmlang", "quantized_decomposed")
         and node.target.__name__ not in _REFUSED.split()
     )
 
 
-def _holds_tensors(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+def source_of(node: fx.Node) -> Source | None:
+    """The innermost line behind a node that isn't PyTorch's or ours."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [
+        Source(path, int(line))
+        for path, line in frames
+        if path[0] != "<" and not is_library(path, "torch", "pmlang")
+    ]
+    return own[-1] if own else None
+
+
+def is_library(path: str, *packages: str) -> bool:
+    folders = [folder for name in packages for folder in getattr(sys.modules.get(name), "__path__", ())]
+    return any(Path(path).is_relative_to(folder) for folder in folders)
+
+
+def unsupported_error(nodes: Sequence[fx.Node], verb: str, advice: str = "") -> UnsupportedError:
+    names = ", ".join(sorted({str(node.target) for node in nodes}))
+    return UnsupportedError(f"pmlang can't {verb} {names}{advice and '; '}{advice}", source_of(nodes[0]))
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory a node shows, if it is a view."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return node.args[0] if getattr(source.target, "is_view", False) else None
+
+
+def owner_of(node: fx.Node) -> fx.Node:
+    while (shown := viewed(node)) is not None:
+        node = shown
+    return node
 
 
 class Translation:
-    """`args` has a layout for each tensor that the graph takes, and a number for each size.
+    """A graph in the making. Give `values` the variables of the traced graph's inputs, and then `run` it."""
 
-    Tensors come and go with their axes in the order that they have in PyTorch's memory, so none is copied.
-    """
+    def __init__(self, name: str) -> None:
+        with detached():
+            self.graph = pm.Node(name=name)
+        self.sizes = Sizes()
+        self.values: dict[fx.Node, Any] = {}
+        self._child_counts: dict[fx.Node, tuple[int, int]] = {}  # of the graph, before and after each node
 
-    def __init__(self, module: fx.GraphModule, args: Sequence[Any]) -> None:
-        self.values: dict[fx.Node, Any] = {}  # variables for tensors, and numbers for sizes
-        self.draws: dict[str, Callable[[], torch.Tensor]] = {}  # for the inputs that are random
-        with detached(), pm.Node(name="torch") as self.graph:
-            for node, given in zip(module.graph.find_nodes(op="placeholder"), args):
-                self.values[node] = _input(node.name, given) if isinstance(given, Layout) else given
-            for node in module.graph.nodes:
-                if node.op == "get_attr":
-                    constant = operator.attrgetter(node.target)(module)
-                    self.values[node] = _typed(pm.variable(to_numpy(constant).copy()), node.name, constant)
-                elif node.op == "call_function":
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with detached(), uncollected(), self.graph, unlisted():
+            yield
+
+    def variable(
+        self,
+        kind: type[pm.placeholder],
+        name: str,
+        example: torch.Tensor,
+        order: Sequence[int] = (),
+        **settings: Any,
+    ) -> pm.placeholder:
+        shape = [self.sizes.of(example.shape[axis]) for axis in order or range(example.ndim)]
+        with listed():
+            variable = kind(name, shape=shape, dtype=numpy_dtype(example.dtype), **settings)
+        variable.set_shape(shape)  # which makes one without axes a scalar
+        return variable
+
+    def value(self, node: fx.Node) -> Any:
+        return self.values[node] if node in self.values else self.sizes.of(node.meta.get("val"))
+
+    def run(self, module: fx.GraphModule) -> None:
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                constant = operator.attrgetter(node.target)(module)
+                copied = call(ops.tensor_copy, pm.variable(to_numpy(constant).copy()))
+                self.values[node] = self.typed(copied, constant)
+            elif operator_name(node) == "_local_scalar_dense":
+                number, example = reshaped(self.values[node.args[0]], ()), node.meta["val"]
+                is_size = isinstance(example, torch.SymInt)
+                self.sizes.nodes[expression(example)] = number.latest if is_size else number
+            elif node.op == "call_function" and holds_tensors(node) and node not in self.values:
+                before = len(self.graph.nodes)
+                try:
                     self.values[node] = self._translate(node)
+                except PmlangError as error:
+                    error.at = error.at or source_of(node)
+                    raise
+                self._child_counts[node] = before, len(self.graph.nodes)
 
-    def add_output(self, node: fx.Node, order: Sequence[int]) -> str:
-        """Give the graph an output for a node's tensor, with its axes permuted, and return its name."""
-        value = self.values[node]
-        with detached(), self.graph:
-            moved = pm.transpose(value, order) if order else value
-            return _holding(moved, f"{node.name}:out", moved.dims, value.dtype).name
+    def add_output(self, value: Any, name: str) -> pm.Node:
+        """Name a tensor. One that is an input, a weight or an earlier result gets a copy."""
+        if not isinstance(value, pm.output) or value.is_named:
+            value = call(ops.tensor_copy, value)
+        return value.set_name(name)
+
+    def name_nodes(self, module_of: Callable[[fx.Node], str] = lambda node: "") -> None:
+        """Name values for their traced nodes, and layers for their modules: "fc", or "attention.softmax"."""
+        children = list(self.graph.nodes.values())
+        by_module: dict[str, list[pm.Template]] = {}
+        for node, (start, end) in self._child_counts.items():
+            own = children[start:end]
+            by_module.setdefault(module_of(node), []).extend(x for x in own if isinstance(x, pm.Template))
+            for position, value in enumerate(x for x in own if isinstance(x, pm.output)):
+                if not value.is_named:
+                    value.set_name(f"{node.name}:{position}")
+                for version, write in enumerate(value.writes):
+                    write.set_name(f"{value.name}:{version}")
+        by_module.pop("", None)
+        for module, templates in by_module.items():
+            kinds = {layer: re.sub("^(elem|tensor)_", "", layer.op_name) for layer in templates}
+            work = [layer for layer, kind in kinds.items() if kind not in _BOOKKEEPING] or templates
+            for layer, kind in kinds.items():
+                self._name(layer, module if len(work) == 1 and layer is work[0] else f"{module}.{kind}")
+
+    def _name(self, layer: pm.Template, stem: str) -> None:
+        names = (f"{stem}_{number}" if number else stem for number in count())
+        layer.set_name(
+            next(name for name in names if not getattr(self.graph.nodes.get(name), "is_named", False))
+        )
 
     def _translate(self, node: fx.Node) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.value)
         args = [list(argument) if isinstance(argument, list) else argument for argument in args]
         if (name := operator_name(node)) is None:
-            return node.target(*args, **kwargs)
-        if name in SIZES:
-            return SIZES[name](*args)
-        if name in RANDOM:
-            return self._drawn(node, args, kwargs)
-        if name == "add" and "alpha" in kwargs and node.meta["val"].dtype == torch.bool:
+            if (chosen := node.target(*args)) is None:
+                raise UnsupportedError(f"pmlang doesn't compute result {args[1]} of {node.args[0].target}")
+            return chosen
+        example = node.meta["val"]
+        if name == "add" and "alpha" in kwargs and example.dtype == torch.bool:
             kwargs = {"alpha": bool(kwargs["alpha"])}
-        function = _by_address(node) if name.startswith("as_strided") else OPERATORS[name]
-        result, example = function(*self._converted(node, args), **kwargs), node.meta["val"]
+        function = partial(self._by_address, node) if name.startswith("as_strided") else OPERATORS[name]
+        shape = [self.sizes.shape(example)] if name in _SHAPED else []
+        result = function(*shape, *self._converted(node, args), **kwargs)
         if isinstance(example, torch.Tensor):
-            return _typed(result, node.name, example)
+            return self.typed(result, example)
         return [
-            None if sample is None else _typed(value, f"{node.name}:{k}", sample)
-            for k, (value, sample) in enumerate(zip(result, example))
+            None if x is None or sample is None else self.typed(x, sample)
+            for x, sample in zip(result, example)
         ]
 
     def _converted(self, node: fx.Node, args: list[Any]) -> list[Any]:
         """The operands in the types that PyTorch computes in. For float16 that is float32, but to compare."""
         name = operator_name(node)
         if name in arithmetic.COMPARING:
-            examples = fx.map_arg(node.args, lambda x: x.meta["val"] if _holds_tensors(x) else self.values[x])
+            examples = fx.map_arg(node.args, lambda x: _stand_in(x.meta["val"]))
             dtype = numpy_dtype(torch.result_type(*examples))
-            return map_nodes(partial(_cast, dtype), [_fitted(dtype, arg) for arg in args])
+            return map_tensors(partial(cast, dtype), [_fitted(dtype, arg) for arg in args])
         if name in arithmetic.PROMOTING:
             dtype = numpy_dtype(node.meta["val"].dtype)
             if name in arithmetic.FITS_NUMBERS or (name == "div" and dtype.kind in "iu"):
                 args = [_fitted(dtype, arg) for arg in args]
             elif name == "div":  # only a divisor keeps its digits
                 args = [_fitted(dtype, args[0]), *args[1:]]
-            return map_nodes(partial(_cast, _widened(dtype)), args)
-        return args if name in shapes.OPERATORS else map_nodes(lambda x: _cast(_widened(x.dtype), x), args)
+            return map_tensors(partial(cast, _widened(dtype)), args)
+        return args if name in shapes.OPERATORS else map_tensors(lambda x: cast(_widened(x.dtype), x), args)
 
-    def _drawn(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> pm.Node:
-        dtype = node.meta["val"].dtype
-        blanks = map_nodes(lambda x: torch.empty(x.dims, dtype=dtype), args)
-        self.draws[node.name] = partial(node.target, *blanks, **kwargs)
-        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):  # leaves the generator alone
-            layout = Layout.of(self.draws[node.name]())
-        return _input(node.name, layout)
+    def typed(self, value: Any, example: torch.Tensor) -> Any:
+        """A result in the type and the shape that PyTorch gives it."""
+        value = reshaped(value, value.dims[len(value.dims) - example.ndim :])  # `along_axes` may lend an axis
+        dtype = numpy_dtype(example.dtype)
+        if value.dtype is not None:  # it is an operand
+            return cast(dtype, value)
+        value.kwargs["dtype"] = dtype.name
+        sizes = list(zip(value.dims, example.shape))
+        self.sizes.nodes |= {expression(size): own for own, size in sizes if not self.sizes.are_known(size)}
+        value.set_shape([own if isinstance(own, int) else self.sizes.of(size) for own, size in sizes])
+        return value
+
+    def _by_address(self, node: fx.Node, x: Any, *rest: Any, **named: Any) -> Any:
+        """`as_strided` or its scatter. They address the memory that their first operand shows part of."""
+        is_scatter = operator_name(node) == "as_strided_scatter"
+        example, owner = node.args[0].meta["val"], owner_of(node.args[0])
+        shape, strides, start = (*rest[is_scatter:], named.get("storage_offset"))[:3]
+        place = self._place(example)
+        address: Any = shape, strides, place[2] if start is None else start
+        whole = owner.meta["val"]
+        if (order := dense_order(whole)) is not None and whole.dtype == example.dtype:
+            memory, first = transposed(self.values[owner], order), self._place(whole)[2]
+        elif is_scatter:  # only what `x` shows is read back
+            blank = cast(x.dtype, expanded(0, (greatest(_end(*place), _end(*address)),)))
+            memory, first = shapes.scatter_into(shapes.strided, blank, x, *place), 0
+        else:
+            raise UnsupportedError("pmlang has as_strided only for views of a tensor that fills its memory")
+        if is_scatter:
+            memory = OPERATORS["as_strided_scatter"](memory, rest[0], shape, strides, address[2] - first)
+            address = place
+        return OPERATORS["as_strided"](memory, *address[:2], address[2] - first)
+
+    def _place(self, tensor: torch.Tensor) -> tuple[Any, Any, Any]:
+        strides = tuple(map(self.sizes.of, tensor.stride()))
+        return self.sizes.shape(tensor), strides, self.sizes.of(tensor.storage_offset())
 
 
-def inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
+def _end(shape: Sequence[Any], strides: Sequence[Any], start: Any) -> Any:
+    """The address after a view's last element."""
+    return sum(((size - 1) * stride for size, stride in zip(shape, strides)), start + 1)
 
 
-def _input(name: str, layout: Layout) -> pm.Node:
-    dtype, order = numpy_dtype(layout.dtype), layout.order
-    variable = pm.input(name, dtype=dtype)
-    variable.set_shape([layout.shape[axis] for axis in order])
-    if order == sorted(order):
-        return variable
-    return _holding(pm.transpose(variable, inverse(order)), f"{name}:", layout.shape, dtype)
-
-
-def _holding(value: pm.Node, name: str, shape: Sequence[int], dtype: DType | None) -> pm.temp:
-    variable = pm.temp(name, dtype=dtype)
-    variable.set_shape(tuple(shape))
-    variable.write(value)
-    return variable
-
-
-def _typed(value: pm.Node, name: str, example: torch.Tensor) -> pm.temp:
-    """A result under its own name, in the type and the rank that PyTorch gives it."""
-    if (surplus := len(value.dims) - example.ndim) > 0:  # the axes that `along_axes` lent to a scalar
-        value = pm.reshape(value, value.dims[surplus:])
-    return _holding(value, f"{name}:", value.dims, numpy_dtype(example.dtype))
-
-
-def _by_address(node: fx.Node) -> Operator:
-    """`as_strided` or its scatter. They address the first operand as it lies in PyTorch's memory."""
-    example, name = node.args[0].meta["val"], str(operator_name(node))
-    order = Layout.of(example).dense_order
-    if order is None or as_traced(example.storage_offset()):
-        raise UnsupportedError(f"pmlang has {name} only for a tensor that fills its memory")
-
-    def function(x: pm.Node, *rest: Any) -> pm.Node:
-        result = OPERATORS[name](pm.transpose(x, order), *rest)
-        return result if name == "as_strided" else pm.transpose(result, inverse(order))
-
-    return function
+def _stand_in(example: Any) -> Any:
+    """A number of a symbol's type."""
+    return example.node.pytype(0) if isinstance(example, Symbolic) else example
 
 
 def _widened(dtype: DType) -> DType:
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    return FLOAT32 if dtype in HALF_FLOATS else dtype
 
 
 def _fitted(dtype: DType, operand: Any) -> Any:
     """A Python number as PyTorch converts it to a tensor's type: an integer wraps, and float16 rounds."""
     if type(operand) is int and dtype.kind in "iu":
         return np.asarray(operand).astype(dtype).item()
-    if type(operand) in (int, float) and dtype == FLOAT16:
-        return convert(np.asarray(operand, float), FLOAT16)[()]
+    if type(operand) in (int, float) and dtype in HALF_FLOATS:
+        return convert(np.asarray(operand, float), dtype)[()]
     return operand
-
-
-def _cast(dtype: DType, x: Any) -> pm.Node:
-    return x if x.dtype == dtype else pm.cast(dtype, x)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
+import pmlang as pm
 from pmlang.frontends.aten import translation
 
 aten = torch.ops.aten
@@ -41,6 +43,7 @@ def pools(rank, x):
     return [
         *pool["max"](x, 3, 2, 1, ceil_mode=True, return_indices=True),
         pool["avg"](x, 3, 2, 1, count_include_pad=False),
+        pool["avg"](x, 3, 2, 1, ceil_mode=True, divisor_override=5),
         *pool["adaptive_max"](x, (2, 3, 1)[-rank:], return_indices=True),
         pool["adaptive_avg"](x, (2, 3, 1)[-rank:]),
         pool["adaptive_avg"](x, (3, 4, 7)[-rank:]),
@@ -77,6 +80,7 @@ CASES = {
     "bitwise_left_shift bitwise_right_shift": lambda a, b: each(
         "bitwise_left_shift bitwise_right_shift", integers(a), integers(b) % 4
     ),
+    "__lshift__ __rshift__": lambda a, b: [integers(a) << 2, integers(a) >> integers(b) % 4],
     "where isnan isinf logical_not": lambda a, b: [
         torch.where(a > 0, integers(a), b),
         *each("isnan isinf logical_not", a.detach().round() / b.detach().round()),
@@ -143,6 +147,8 @@ CASES = {
     "as_strided as_strided_scatter unfold diagonal diagonal_scatter": lambda a, b: [
         (a.mT * 2).as_strided((3, 4), (7, 2), 5) + 1,
         torch.as_strided_scatter(a.detach().mT, b[0, 0].detach(), (6, 5), (11, 2)),
+        (a * 2)[1, 1:, ::2].as_strided((3, 4), (7, 2)) + b[1, 2:].as_strided((3, 4), (5, 1), 3),
+        torch.as_strided_scatter((a.detach() * 2)[1], b[0, 0].detach(), (6, 5), (11, 2)),
         a.unfold(2, 3, 2) + 1,
         *(a.diagonal(offset, -1, 1) + 1 for offset in (-2, 0, 1, 9)),
     ],
@@ -160,6 +166,7 @@ CASES = {
         *(a.scatter(1, places(b), 2.5), a.scatter(1, places(b)[:, :1], b[:, :1])),
         a.scatter_add(1, places(b), b[:, :3]),
         a.scatter_reduce(1, places(b), b[:, :3], "sum"),
+        a.scatter_reduce(1, places(b), b[:, :3], "mean"),
         a.scatter_reduce(1, places(b), b[:, :3], "amax", include_self=False),
     ],
 }
@@ -175,6 +182,156 @@ DECOMPOSED = {
     "losses": lambda a, b: [F.cross_entropy(a, b.argmax(1)), F.mse_loss(a, b)],
     "a vector product": lambda a, b: torch.addmv(b[0, 0, :, 0], a[0, 0], b[0, 0, 0]),
 }
+
+
+def resized(x, modes, **settings):
+    rank = x.ndim - 2
+    sizes = {"size": (82, 3, 1)[:rank]}, {"scale_factor": (1.7, 0.4, 2)[:rank]}
+    return [F.interpolate(x, mode=mode, **size, **settings) for mode in modes.split() for size in sizes]
+
+
+def quantized(a, b):
+    import torch.ao.quantization.fx._decomposed
+
+    own, scales, zeros = torch.ops.quantized_decomposed, b[0, :, 0, 0].abs() / 50, ROWS[[0, 1, 1, 2]]
+    whole, by_channel = (0.02, 3, 0, 255, torch.uint8), (scales, zeros, 1, -127, 127, torch.int8)
+    return [
+        own.dequantize_per_tensor(own.quantize_per_tensor(a, *whole), *whole),
+        own.dequantize_per_channel(own.quantize_per_channel(a, *by_channel), *by_channel),
+        torch.fake_quantize_per_tensor_affine(a, 0.125, 3, -8, 7),
+        torch.fake_quantize_per_tensor_affine(a, scales[0], zeros[0].int(), 0, 255),
+        torch.fake_quantize_per_channel_affine(a, scales, zeros.int(), 1, -128, 127),
+    ]
+
+
+def rotated(a, b):
+    turned = torch.view_as_complex(a.reshape(2, -1, 2)) * torch.polar(
+        b.flatten()[:60].abs(), b.flatten()[-60:]
+    )
+    return [torch.view_as_real(turned), turned.conj().imag, turned.abs(), turned.angle()]
+
+
+def batch_norms(a, b):
+    mean, variance = b[0, :, 0, 0].clone(), b[1, :, 0, 0].exp()
+    fixed = F.batch_norm(a, mean, variance, variance)
+    return [
+        fixed,
+        F.instance_norm(a),
+        F.batch_norm(a, mean, variance, None, mean * 2, True, 0.3),
+        mean,
+        variance,
+    ]
+
+
+def named(pattern, ranks=(1, 2, 3)):
+    return " ".join(pattern.format(rank) for rank in ranks)
+
+
+# The rows that only `from_pytorch` reaches, and what else it alone imports.
+IMPORTED = {
+    "linear matmul einsum _linalg_det": lambda a, b: [
+        *(F.linear(a, b[0, 0], b[0, 0, :, 0]), F.linear(a[0, 0, 0], b[0, 0]), F.linear(a, b[0, 0, 0])),
+        *(a @ b[0].mT, torch.einsum("bcij,cik->bkj", a, b[0]), a[..., :3, :3].det()),
+        F.bilinear(a, b, b[0, :, :5], a[0, :, 0, 0]),
+    ],
+    "layer_norm rms_norm group_norm": lambda a, b: [
+        *(F.layer_norm(a, (6, 5), b[0, 0]), F.rms_norm(a, (5,)), F.group_norm(a, 2, bias=b[0, :, 0, 0])),
+    ],
+    " ".join(f"_native_batch_norm_legit{kind}" for kind in ("", "_functional", "_no_training")): batch_norms,
+    "scaled_dot_product_attention": lambda a, b: [
+        F.scaled_dot_product_attention(a, b[:, :2], b[:, 2:], is_causal=True, enable_gqa=True),
+        F.scaled_dot_product_attention(a[0], b[0, :1], b[1], b[0, 0, :, :1] > 0, scale=0.3),
+        F.scaled_dot_product_attention(a[0, 0], b[0, 0, :5], b[1, 0, :5], a[1, 0]),
+        F.scaled_dot_product_attention(a.view(2, 2, 2, 6, 5), b[0, :2, :5], b[1, :2, :5], a[:, None, :1]),
+    ],
+    "recurrent": lambda a, b: torch.rnn_relu(
+        a[0], b[:1, 0, :, :3], [b[0, 0, :3], b[1, 0, :3, :3]], False, 1, 0, False, False, False
+    ),
+    named("max_pool{0}d reflection_pad{0}d replication_pad{0}d") + " avg_pool1d": lambda a, b: [
+        F.avg_pool1d(a[0], 3, 2, 1),
+        *(getattr(F, f"max_pool{rank}d")(x, 3, 2, 1) for rank, x in ((1, a[0]), (2, a), (3, a))),
+        *(
+            F.pad(x, (2, 1) * rank, mode)
+            for rank, x in ((1, a[0]), (2, a), (3, a))
+            for mode in ("reflect", "replicate")
+        ),
+    ],
+    named("upsample_nearest{0}d _upsample_nearest_exact{0}d"): lambda a, b: [
+        resized(x, "nearest nearest-exact") for x in (a.flatten(2)[..., :14], a, a[None])
+    ],
+    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d": lambda a, b: [
+        resized(x, modes, align_corners=aligns)
+        for x, modes in ((a[0], "linear"), (a, "bilinear bicubic"), (a[None], "trilinear"))
+        for aligns in (False, True)
+    ],
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa": lambda a, b: resized(
+        a, "bilinear bicubic", antialias=True
+    ),
+    "silu softplus _prelu_kernel logsumexp triu tril": lambda a, b: [
+        *(F.silu(a), F.softplus(a), F.softplus(a, 2, 1), F.prelu(a, b[0, :, 0, 0]), a.logsumexp((1, 3))),
+        *(a.triu(1), (a > 0).tril(), a.roll((1, -7), (1, 2)), a.roll(3), (a * 50).logcumsumexp(2)),
+    ],
+    named("{0}quantize_per_tensor {0}quantize_per_channel", ("", "de"))
+    + named(" fake_quantize_per_{}_affine_cachemask", ("tensor", "channel"))
+    + " _fake_quantize_per_tensor_affine_cachemask_tensor_qparams": quantized,
+    "view_as_real view_as_complex": rotated,
+    "nonzero": lambda a, b: [
+        *((a > 1).nonzero(), a[a > 0].sin(), a[:, b[0, :, 0, 0] > 0].sum(0), a.masked_select(b[0] > 0)),
+        *(a.masked_scatter(b[0] > 0, b), a.flatten()[: (b > 0).sum().item()], a * b.max().item()),
+        torch.cond(a.sum() > 0, torch.sin, torch.cos, (b,)),
+    ],
+    "cumsum": lambda a, b: [
+        *(a.histc(7), a.histc(4, -1, 2), torch.bucketize(a, b[0, 0, 0].sort()[0]), torch.tril_indices(4, 3)),
+        a.repeat_interleave((b[0, :, 0, 0].abs() * 2).long(), 1),
+    ],
+    "scatter_reduce": lambda a, b: [
+        F.embedding_bag(PICKS.abs().flatten(), a[0, 0], ROWS[[1, 0, 2]], mode=mode, padding_idx=0)
+        for mode in ("sum", "mean", "max")
+    ],
+}
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, a, b):
+        return self.function(a, b)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", IMPORTED, ids=lambda rows: rows.split()[0])
+def test_imported_rows(rows, reached):
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 2, 4, 6, 5)
+    results = pm.compile(pm.from_pytorch(Calling(IMPORTED[rows]), (a, b)))(a=a.numpy(), b=b.numpy())
+    expected = tree_leaves(IMPORTED[rows](a, b))
+    torch.testing.assert_close([*map(torch.from_numpy, results.values())], expected, rtol=1e-5, atol=1e-5)
+    assert set(rows.split()) - reached == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", CASES, ids=lambda rows: rows.split()[0])
+def test_rows_with_every_size_symbolic(rows):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    compiled = torch.compile(CASES[rows], backend="pmlang", dynamic=True, options={"target": "reference"})
+    operands = torch.randn(2, 2, 4, 6, 5, dtype=torch.float64)
+    torch.testing.assert_close(outcome(compiled, operands), outcome(CASES[rows], operands))
+
+
+def test_bits_may_be_viewed_as_another_type():
+    def views(a, b):
+        bits = a.detach().view(torch.int32)
+        pieces = (bits >> 3).view(torch.int8) + 1
+        return [
+            (bits & 0x7FFF0000).view(torch.float32) * 2,
+            pieces,
+            pieces[..., :16].contiguous().view(torch.int64) - 1,
+        ]
+
+    check(views, torch.float32, "cpu", rtol=0, atol=0)
 
 
 def outcome(function, operands):
@@ -196,7 +353,8 @@ def check(function, dtype=torch.float64, target="reference", **tolerances):
 
 
 def test_every_row_has_a_case():
-    assert {name for rows in CASES for name in rows.split()} | {"true_divide"} == translation.OPERATORS.keys()
+    listed = {name for rows in (*CASES, *IMPORTED) for name in rows.split()}
+    assert listed | {"true_divide"} == translation.OPERATORS.keys()
 
 
 @pytest.mark.parametrize("target", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
