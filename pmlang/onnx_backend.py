@@ -63,7 +63,7 @@ class PreparedModel(base.BackendRep):
             try:
                 executable = self._imports.pop(key, None) or self._compile(shapes, constants)
             except ValueNeededError as error:
-                if not (fresh := [name for name in error.feeds if name not in constants]):
+                if not (fresh := [name for name in error.feeds if name in feeds and name not in constants]):
                     raise
                 self._built_in += fresh
                 continue

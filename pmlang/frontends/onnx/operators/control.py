@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import onnx
 
@@ -23,7 +24,7 @@ from pmlang.lang.node import Shape, Size, show_shape
 from pmlang.lang.scope import listed
 from pmlang.lang.sizes import as_axis, same_size
 from pmlang.lang.terms import MAX_EXTENT
-from pmlang.ops.symbolic import greatest, least
+from pmlang.ops.symbolic import greatest, is_equal, least
 
 Values = list[Value]
 
@@ -49,27 +50,30 @@ def _first_possible(
         raise
 
 
-def _common_shape(one: Value, other: Value, are_equal: bool = True) -> Shape:
-    """Two values that a variable holds in turn must have one type and rank, and if `are_equal`, one shape."""
-    if one.items is not None or other.items is not None:
+def _require_one_kind(*values: Value) -> None:
+    """What one variable holds in turn must be tensors of one type and rank."""
+    if any(value.items is not None for value in values):
         raise UnsupportedError("a graph's variable can't hold a sequence")
-    pair = f"'{one.name}' and '{other.name}'"
-    is_alike = not are_equal or all(map(size_algebra.are_alike, one.dims, other.dims))
-    if one.dtype != other.dtype or one.rank != other.rank or not is_alike:
-        raise ShapeError(f"{pair} are {' and '.join(f'{x.dtype}{show_shape(x.dims)}' for x in (one, other))}")
-    return tuple(
-        same_size(*sizes, f"the sizes of {pair}") for sizes in zip(one.dims, other.dims) if are_equal
-    )
+    if len({(value.dtype, value.rank) for value in values}) > 1:
+        raise _mismatch(*values)
 
 
-def _temp(op: Operator, stem: str, like: Value | None = None) -> pm.temp:
+def _mismatch(*values: Value) -> ShapeError:
+    names = " and ".join(f"'{value.name}'" for value in values)
+    return ShapeError(f"{names} are {' and '.join(f'{x.dtype}{show_shape(x.dims)}' for x in values)}")
+
+
+def _common_shape(one: Value, other: Value) -> Shape:
+    _require_one_kind(one, other)
+    if not all(map(size_algebra.are_alike, one.dims, other.dims)):
+        raise _mismatch(one, other)
+    what = f"the sizes of '{one.name}' and '{other.name}'"
+    return tuple(same_size(*sizes, what) for sizes in zip(one.dims, other.dims))
+
+
+def _temp(op: Operator, stem: str, **settings: Any) -> pm.temp:
     with listed():
-        name = op.builder.fresh(f"{next(filter(None, op.results), op.kind)}.{stem}")
-        return (
-            pm.temp(name)
-            if like is None
-            else with_known_rank(pm.temp(name, shape=like.dims, dtype=like.dtype))
-        )
+        return pm.temp(op.builder.fresh(f"{next(filter(None, op.results), op.kind)}.{stem}"), **settings)
 
 
 def _write(op: Operator, variable: pm.temp, value: Value) -> None:
@@ -83,19 +87,31 @@ def _flag(op: Operator, condition: Value, negated: bool = False) -> pm.Node:
     return op.builder.node(op.step(ops.elem_not, condition) if negated else condition)
 
 
+def _is_true(op: Operator, condition: Value) -> bool:
+    return condition.is_constant and bool(op.builder.array(condition, "its condition").all())
+
+
 def _results(op: Operator, values: Sequence[Value]) -> Values:
     return [op.emit(ops.tensor_copy, value, result=position) for position, value in enumerate(values)]
+
+
+def _branch(op: Operator, is_then: bool) -> Values:
+    return op.run_subgraph(op.attributes["then_branch" if is_then else "else_branch"], [])
+
+
+def _break_if(flag: pm.Node) -> None:
+    with listed():
+        pm.break_if(flag)
 
 
 def _selected(op: Operator) -> Values:
     """Both branches, each in a loop of one trip whose exit keeps a branch that isn't taken from failing."""
     held, branches = [_temp(op, "chosen") for _ in op.results], []
-    for name, is_then in (("else_branch", False), ("then_branch", True)):
-        is_skipped = _flag(op, op[0], is_then)
+    for is_then in (False, True):
+        is_skipped = _flag(op, op[0], negated=is_then)
         with op.builder.looping(0):
-            with listed():
-                pm.break_if(is_skipped)
-            branches.append(op.run_subgraph(op.attributes[name], []))
+            _break_if(is_skipped)
+            branches.append(_branch(op, is_then))
             for variable, first, value in zip(held, branches[0], branches[-1]):
                 variable.set_shape(_common_shape(first, value), override=True)
                 _write(op, variable, value)
@@ -106,17 +122,11 @@ def _selected(op: Operator) -> Values:
 def _chosen_when_bound(op: Operator) -> Values:
     """Only the branch that is taken is compiled, so the two may differ in their sizes."""
     (is_then,), chosen = op.builder.sizes(op[0], "its condition", is_counted=True), []
-    for one, other in zip(
-        *(op.run_subgraph(op.attributes[f"{name}_branch"], []) for name in ("then", "else"))
-    ):
-        _common_shape(one, other, are_equal=False)
+    for one, other in zip(_branch(op, True), _branch(op, False)):
+        _require_one_kind(one, other)
         node = pm.predicate(is_then, op.builder.node(one), op.builder.node(other))
-        node.set_shape(
-            [
-                a if a is b or (type(a) is type(b) is int and a == b) else pm.predicate(is_then, a, b)
-                for a, b in zip(one.dims, other.dims)
-            ]
-        )
+        sizes = zip(one.dims, other.dims)
+        node.set_shape([a if is_equal(a, b) is True else pm.predicate(is_then, a, b) for a, b in sizes])
         chosen.append(replace(derived(node, one.dtype, [op[0], one, other]), is_sized=True))
     return _results(op, chosen)
 
@@ -124,9 +134,7 @@ def _chosen_when_bound(op: Operator) -> Values:
 @translates("If")
 def _if(op: Operator) -> Values:
     def decided() -> Values:
-        return op.run_subgraph(
-            op.attributes["then_branch" if op.numbers(0, "cond")[0] else "else_branch"], []
-        )
+        return _branch(op, op.numbers(0, "cond")[0])
 
     is_offered = not op[0].varies and (op[0].feeds or {SIZES}) <= op.builder.offered
     if op[0].is_constant or is_offered:
@@ -143,47 +151,32 @@ def _looped(
     op: Operator, trip: Trip, count: Size, condition: Value | None, first: Values, rows: int
 ) -> tuple[Values, Value]:
     """The carried values and then the stacked rows, and the number of trips that were made."""
-    builder = op.builder
-    first = [op.constant(0, INT64), *first]
-    held, stacks = [_temp(op, "carried", value) for value in first], [_temp(op, "rows") for _ in range(rows)]
-    for variable, value in zip(held, first):
-        _common_shape(value, value)
-        _write(op, variable, value)
+    builder, has_exit = op.builder, condition is not None
     if isinstance(count, int):
         require_at_most(count, MAX_EXTENT, "its number of trips")
-    has_exit = condition is not None
-    if condition is not None and not (
-        condition.is_constant and builder.array(condition, "its condition").all()
-    ):
+    if condition is not None and not _is_true(op, condition):
         count = pm.where(_flag(op, condition), count, 0)
+    first = [op.constant(0, INT64), *first]  # the trips that have been made
+    held = [with_known_rank(_temp(op, "carried", shape=value.dims, dtype=value.dtype)) for value in first]
+    stacks = [_temp(op, "rows") for _ in range(rows)]
+    for variable, value in zip(held, first):
+        _write(op, variable, value)
     with builder.looping(count - 1) as number:
-        current = [
-            op.step(ops.tensor_copy, derived(variable, value.dtype, [value]))
-            for variable, value in zip(held[1:], first[1:])
-        ]
+        starts = [derived(variable, value.dtype, [value]) for variable, value in zip(held, first)][1:]
+        current = [op.step(ops.tensor_copy, value) for value in starts]
         goes_on, *results = trip(number, op.constant(True, BOOL), current)
-        lasts, new_rows = (
-            [op.step(ops.elem_add, number, 1), *results[: len(current)]],
-            results[len(current) :],
-        )
-        shapes = [_common_shape(before, after) for before, after in zip(first, lasts, strict=True)]
-        for variable, value, shape in zip(held, lasts, shapes):
-            _write(op, variable, op.step(ops.tensor_expand, value, new_shape=shape))
-        for variable, value in zip(stacks, new_rows):
-            _common_shape(value, value)
+        lasts = [op.step(ops.elem_add, number, 1), *results]
+        for variable, before, after in zip(held, first, lasts):
+            _write(op, variable, op.step(ops.tensor_expand, after, new_shape=_common_shape(before, after)))
+        for variable, value in zip(stacks, lasts[len(held) :], strict=True):
             variable.set_shape((count, *value.dims))
             row, at = builder.node(value), pm.indices(*value.dims)
             with listed():
                 variable[number.node, at] = row[at]
         if has_exit:
-            is_done = _flag(op, goes_on, negated=True)
-            with listed():
-                pm.break_if(is_done)
-    sources = [*filter(None, [*op.operands, condition]), goes_on, *results]
-    trips, *finals = [
-        derived(variable, value.dtype, sources)
-        for variable, value in zip([*held, *stacks], [*lasts, *new_rows])
-    ]
+            _break_if(_flag(op, goes_on, negated=True))
+    sources = [*filter(None, op.operands), goes_on, *results]
+    trips, *finals = [derived(variable, last.dtype, sources) for variable, last in zip(held + stacks, lasts)]
     # What an exit ends can't be computed at import within a known time.
     return [replace(value, is_sized=value.is_sized or has_exit) for value in finals], trips
 
@@ -257,16 +250,12 @@ def _loop_in_graph(op: Operator, condition: Value | None) -> Values:
     else:
         count = builder.node(op.reshape(limit, ()))
     count = count if size_algebra.is_length(count) else greatest(count, 0)
-    count = (
-        count if condition is None else least(count, MAX_EXTENT)
-    )  # exporters write 2 ** 63 - 1 for no limit
+    if condition is not None:
+        count = least(count, MAX_EXTENT)  # exporters write 2 ** 63 - 1 for no limit
     if stacked and condition is not None:  # a first run counts the rows, with the same random draws
         draws, trips = builder.draws, run(count, condition, 0)[1]
-        (count,), condition = (
-            builder.sizes(replace(trips, is_sized=True), "its number of trips", is_counted=True),
-            None,
-        )
-        builder.draws = draws
+        (count,) = builder.sizes(replace(trips, is_sized=True), "its number of trips", is_counted=True)
+        builder.draws, condition = draws, None
     finals = dict(zip([*carried, *stacked], run(count, condition, len(stacked))[0]))
     results = _results(op, [finals[k] for k in sorted(finals)])
     return [given[k].followed_by(value) if k in lists else value for k, value in enumerate(results)]
@@ -275,12 +264,7 @@ def _loop_in_graph(op: Operator, condition: Value | None) -> Values:
 @translates("Loop")
 def _loop(op: Operator) -> Values:
     body, condition = op.attributes["body"], op.optional(1)
-    if (
-        condition is not None
-        and condition.is_constant
-        and _keeps_condition(body)
-        and op.numbers(1, "cond")[0]
-    ):
+    if condition is not None and _keeps_condition(body) and _is_true(op, condition):
         condition = None
 
     def trip(number: Value, goes_on: Value, carried: Values) -> Values:
