@@ -15,12 +15,12 @@ import onnx
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, ShapeError, UnsupportedError
-from pmlang.frontends.onnx.builder import SIZES, Builder, with_known_rank
+from pmlang.frontends.onnx.builder import SIZES, Builder
 from pmlang.frontends.onnx.inputs import Inputs, own_shapes
 from pmlang.frontends.onnx.reading import open_model
-from pmlang.frontends.onnx.schemas import domain_of, opsets_of
+from pmlang.frontends.onnx.schemas import all_nodes, domain_of, opsets_of
 from pmlang.frontends.onnx.values import Value, ValueNeededError
-from pmlang.frontends.onnx.walking import Scope, Walker, all_nodes
+from pmlang.frontends.onnx.walking import Scope, Walker
 from pmlang.lang import Node
 from pmlang.lang.scope import detached, listed, unlisted
 from pmlang.lang.structure import uncollected
@@ -93,12 +93,10 @@ def import_model(
     constants: Mapping[str, Any],
     load_weights: bool = True,
     verbatim: bool = False,
-    states: Mapping[str, str | None] | None = None,
     offered: Collection[str] = (),
 ) -> Node:
     """With `verbatim`, no input becomes a state and no weight is stored transposed or twice.
 
-    `states` has initializers that must be states, each with the value that a call leaves in it, if any.
     `offered` has the inputs that the caller would rather build in than leave to decide a branch.
     """
     _require_known_opset(model)
@@ -121,12 +119,10 @@ def import_model(
         builder.shares_weights, builder.offered = verbatim, frozenset(offered)
         with graph, unlisted():
             values = _weights(builder, source, load_weights)
-            writes = {_as_state(values[key]): new for key, new in (states or {}).items() if key in values}
             values |= Inputs(builder, shapes, constants).declare(source, values, updates)
             scope = Scope(values, opsets_of(model))
             walker.run(source.node, scope)
             _name_outputs(builder, scope, updates)
-            _write_states(builder, scope, writes)
             builder.count_call()
     return graph
 
@@ -169,28 +165,6 @@ def _weights(builder: Builder, source: onnx.GraphProto, load: bool) -> dict[str,
     if load and (missing := [weight.unavailable for weight in weights if weight.unavailable]):
         warnings.warn(f"{missing[0]}: the graph has the shapes of its weights, but can't run", stacklevel=5)
     return {weight.name: weight for weight in weights}
-
-
-def _as_state(value: Any) -> pm.state:
-    """Make an initializer a state whose first value nothing may build in."""
-    with listed():
-        state = pm.state(value.name, init_value=value.known, shape=value.dims, dtype=value.dtype)
-    value.node, value.known = with_known_rank(state), None
-    value.feeds = value.data = frozenset([value.name])
-    return state
-
-
-def _write_states(builder: Builder, scope: Scope, writes: Mapping[pm.state, str | None]) -> None:
-    """Every new value is read before any state changes, as one state's may be another's old one."""
-    new_values = {}
-    for state, name in writes.items():
-        if name and (value := scope[name]):
-            if value.is_initializer:
-                (value,) = builder.call(ops.tensor_copy, [value], [(f"{state.name}.new", value.dtype)], {})
-            new_values[state] = builder.node(value)
-    with listed():
-        for state, node in new_values.items():
-            state.write(node)
 
 
 def _name_outputs(builder: Builder, scope: Scope, updates: Mapping[str, str]) -> None:

@@ -31,8 +31,6 @@ from pmlang.frontends.onnx.translation import TRANSLATORS, Operator
 from pmlang.frontends.onnx.values import Value
 from pmlang.ops.checks import SizeNeededError
 
-__all__ = ["Scope", "Walker", "all_nodes"]
-
 
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     """Each node after those it reads. The format demands that, but converters don't all keep to it."""

@@ -10,6 +10,7 @@ import torch
 
 import pmlang as pm
 from pmlang.frontends.onnx import from_onnx_as_needed
+from pmlang.lang.host_steps import host_step
 from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of
 
 TRIP = "b (int64 t, bool c, float[2] v) => (bool d, float[2] u"
@@ -155,7 +156,8 @@ def test_a_scripted_module_that_appends_to_a_list():
     x, file = ROWS.reshape(3, 2, 2), io.BytesIO()
     names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "steps", 1: "batch"}}}
     torch.onnx.export(torch.jit.script(Stepper()), (torch.tensor(x),), file, dynamo=False, **names)
-    agree(onnx.load_from_string(file.getvalue()), "cpu", {"x": x}, {"x": -ROWS[:, None]})
+    run = agree(onnx.load_from_string(file.getvalue()), "cpu", {"x": x}, {"x": -ROWS[:, None]})
+    assert not any(isinstance(node, host_step) for node in run.graph.nodes.values())
 
 
 def test_the_command_line_builds_in_a_size_that_decides_a_branch():

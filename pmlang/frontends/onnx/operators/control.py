@@ -152,8 +152,6 @@ def _looped(
 ) -> tuple[Values, Value]:
     """The carried values and then the stacked rows, and the number of trips that were made."""
     builder, has_exit = op.builder, condition is not None
-    if isinstance(count, int):
-        require_at_most(count, MAX_EXTENT, "its number of trips")
     if condition is not None and not _is_true(op, condition):
         count = pm.where(_flag(op, condition), count, 0)
     first = [op.constant(0, INT64), *first]  # the trips that have been made
@@ -168,13 +166,15 @@ def _looped(
         lasts = [op.step(ops.elem_add, number, 1), *results]
         for variable, before, after in zip(held, first, lasts):
             _write(op, variable, op.step(ops.tensor_expand, after, new_shape=_common_shape(before, after)))
-        for variable, value in zip(stacks, lasts[len(held) :], strict=True):
+        for variable, value in zip(stacks, lasts[len(held) :]):
             variable.set_shape((count, *value.dims))
             row, at = builder.node(value), pm.indices(*value.dims)
             with listed():
                 variable[number.node, at] = row[at]
         if has_exit:
             _break_if(_flag(op, goes_on, negated=True))
+    if isinstance(count, int):
+        require_at_most(count, MAX_EXTENT, "its number of trips")
     sources = [*filter(None, op.operands), goes_on, *results]
     trips, *finals = [derived(variable, last.dtype, sources) for variable, last in zip(held + stacks, lasts)]
     # What an exit ends can't be computed at import within a known time.
@@ -186,7 +186,7 @@ def _unrolled(
 ) -> Values:
     """For a body that needs its trip's number at import, or changes the shapes of what it carries."""
     budget, body_bytes = op.builder.expanded, op.attributes["body"].ByteSize()
-    rows, least_cost = [], 0
+    rows, least_cost, true = [], 0, op.constant(True, BOOL)
     for number in itertools.count() if limit is None else range(limit):
         if condition is not None and not op.builder.array(condition, "its condition").all():
             break
@@ -195,25 +195,15 @@ def _unrolled(
         if number > 1:  # a first trip is often unlike the rest
             budget.foresee((total - number) * least_cost)
         before = budget.spent
-        goes_on, *results = trip(op.constant(number, INT64), op.constant(True, BOOL), carried)
+        goes_on, *results = trip(op.constant(number, INT64), true, carried)
         least_cost = min(least_cost or budget.spent - before, budget.spent - before)
         rows.append(results[len(carried) :])
         carried = results[: len(carried)]
         if condition is not None:
-            condition, carried = goes_on, list(map(op.builder.settled, carried))
+            condition, carried = None if goes_on is true else goes_on, list(map(op.builder.settled, carried))
     if len(op.results) > len(carried) and not rows:
         raise UnsupportedError("it makes no trip, so the shapes of its outputs are unknown")
     return [*carried, *(op.stack(column, 0) for column in zip(*rows))]
-
-
-def _keeps_condition(body: onnx.GraphProto) -> bool:
-    """Whether a loop's body hands its condition on unchanged, as that of a `for` loop does."""
-    copies = [
-        node.output[0]
-        for node in body.node
-        if node.op_type == "Identity" and node.input == [body.input[1].name]
-    ]
-    return body.output[0].name in (body.input[1].name, *copies)
 
 
 def _is_only_appended_to(body: onnx.GraphProto, position: int) -> bool:
@@ -225,6 +215,7 @@ def _is_only_appended_to(body: onnx.GraphProto, position: int) -> bool:
 
 def _loop_in_graph(op: Operator, condition: Value | None) -> Values:
     builder, body, given = op.builder, op.attributes["body"], op.inputs(2)
+    is_counted = condition is None
     lists = [k for k, value in enumerate(given) if value.items is not None and _is_only_appended_to(body, k)]
     carried = [k for k in range(len(given)) if k not in lists]
     stacked = [*lists, *range(len(given), len(op.results))]
@@ -232,6 +223,8 @@ def _loop_in_graph(op: Operator, condition: Value | None) -> Values:
     def trip(number: Value, goes_on: Value, current: Values) -> Values:
         values = {k: replace(given[k], items=(), rows=None) for k in lists} | dict(zip(carried, current))
         goes_on, *results = op.run_subgraph(body, [number, goes_on, *(values[k] for k in sorted(values))])
+        if is_counted and op.optional(1) is not None and not _is_true(op, goes_on):
+            raise UnsupportedError("its body may end it")
         return [
             goes_on,
             *((results[k].items or ())[0] if k in lists else results[k] for k in (*carried, *stacked)),
@@ -264,8 +257,8 @@ def _loop_in_graph(op: Operator, condition: Value | None) -> Values:
 @translates("Loop")
 def _loop(op: Operator) -> Values:
     body, condition = op.attributes["body"], op.optional(1)
-    if condition is not None and _keeps_condition(body) and _is_true(op, condition):
-        condition = None
+    # A `for` loop is often written with a condition that stays true, which shows once its body is translated.
+    conditions = [None, condition] if condition is not None and _is_true(op, condition) else [condition]
 
     def trip(number: Value, goes_on: Value, carried: Values) -> Values:
         return op.run_subgraph(body, [number, goes_on, *carried])
@@ -273,7 +266,7 @@ def _loop(op: Operator) -> Values:
     def unrolled() -> Values:
         return _unrolled(op, trip, op.numbers(0, "M", [None])[0], condition, op.inputs(2))
 
-    return _first_possible(op, [partial(_loop_in_graph, op, condition)], unrolled)
+    return _first_possible(op, [partial(_loop_in_graph, op, test) for test in conditions], unrolled)
 
 
 def _scanned(op: Operator, operands: Values) -> Values:

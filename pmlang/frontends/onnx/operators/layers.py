@@ -30,14 +30,10 @@ def _batch_norm(op: Operator) -> list[Value]:
     if not op.get("spatial", 1):
         raise UnsupportedError("pmlang has no batch norm with spatial=0")
     if op.get("training_mode", op.opset < 14 and op.wants(1)):
-        return training_batch_norm(op, unbiased=False)
+        results = [(0, op[0].dtype), (1, op[3].dtype), (2, op[4].dtype)]
+        settings = {"eps": op.get("epsilon", 1e-5), "momentum": op.get("momentum", 0.9), "unbiased": False}
+        return op.emit_many(ops.batch_norm_training, [op.widened(), *op.inputs(1)], results, **settings)
     return [_normalize(op, ops.batch_norm, *op.inputs(1), momentum=op.get("momentum", 0.9))]
-
-
-def training_batch_norm(op: Operator, unbiased: bool) -> list[Value]:
-    results = [(0, op[0].dtype), (1, op[3].dtype), (2, op[4].dtype)]
-    settings = {"eps": op.get("epsilon", 1e-5), "momentum": op.get("momentum", 0.9), "unbiased": unbiased}
-    return op.emit_many(ops.batch_norm_training, [op.widened(), *op.inputs(1)], results, **settings)
 
 
 @translates("LayerNormalization")
