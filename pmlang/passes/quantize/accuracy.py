@@ -29,6 +29,7 @@ _WORTH_BALANCING = 1.5  # the factor by which a scale for each channel must lowe
 _WIDENED_SHARES = (0.06, 0.12, 0.25, 0.4, 0.6, 1.0)
 # The multiplies that a 32 × 32 array does while the lanes split a wide element, or join a sum's two passes.
 _SPLITTING, _JOINING = 500, 100
+_UNFILTERED = 3  # noise counts for more where no later layer damps it; found on SmolLM2
 _MIN_GAIN = 0.9  # a round must leave at most this share of the error, or it isn't worth its cycles
 
 
@@ -178,7 +179,7 @@ class Quantizer:
                     is_update = name in states and tensor not in store.placement.chosen
                     before = sample[name] if is_update else 0  # what matters of a weight is its change
                     distance.add(final[tensor] - before, results[tensor] - before)
-                    if store.placement.is_scores(tensor):
+                    if store.placement.classifier_of(tensor):
                         choices.append((final[tensor].argmax(-1) != results[tensor].argmax(-1)).ravel())
         if sum(map(len, choices)) >= _LEAST_ROWS:
             result.changed_choices = float(np.concatenate(choices).mean())
@@ -211,7 +212,7 @@ class Quantizer:
         error = math.sqrt(np.mean(np.square(values - np.rint(values / step) * step)))
         return error / (float(np.abs(values).mean()) or 1.0)
 
-    def _influence(self) -> dict[Tensor, float]:
+    def _influence(self, placement: Placement) -> dict[Tensor, float]:
         """Roughly how much of each tensor's relative error reaches an output.
 
         A branch's is diluted where it joins a larger value, such as a residual stream, whose own persists.
@@ -227,6 +228,8 @@ class Quantizer:
             for tensor in statement.reads:
                 part = sizes.get(tensor, 0) / whole if 0 < whole < -MASKED else 1
                 shares[tensor] = max(shares.get(tensor, 0), shares.get(statement.out, 0) * part)
+        for classifier in filter(None, map(placement.classifier_of, self.results.values())):
+            shares |= dict.fromkeys(classifier.reads, _UNFILTERED)
         return shares
 
     def _remedies(self, store: Store) -> Iterator[tuple[frozenset[Tensor], set[Tensor]]]:
@@ -252,7 +255,7 @@ class Quantizer:
                     if lower * _WORTH_BALANCING < noise[real]:
                         noise[real] = lower
                         balanced.add(real)
-        influence = self._influence()
+        influence = self._influence(placement)
         ranked = sorted(noise, key=lambda real: -((noise[real] * influence.get(real, 0)) ** 2) / costs[real])
         spent = np.cumsum([costs[real] for real in ranked]) / max(sum(costs.values()), 1)
         counts = dict.fromkeys(int(np.count_nonzero(spent <= share)) for share in (0, *_WIDENED_SHARES))

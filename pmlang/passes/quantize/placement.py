@@ -118,17 +118,18 @@ class Placement:
                 found[tensor] = tuple(sorted(axes))
         return found
 
-    def is_scores(self, tensor: Tensor) -> bool:
-        """Whether a linear layer gives it, with its features last. A classifier's choice is the largest."""
+    def classifier_of(self, tensor: Tensor) -> Statement | None:
+        """The linear layer that gives an output, with its features last. The largest is then its choice."""
         producers = self.program.producers
         while tensor in producers and tensor not in self.contractions:
             sources = self.static.varying(statement := producers[tensor])
             is_linear = is_elementwise(statement) and not function_of(statement.body, self.static)
             if not is_linear or len(sources) != 1 or sources[0].shape[-1:] != tensor.shape[-1:]:
-                return False
+                return None
             tensor = sources[0]
         weights = tensor in producers and _static_operand(producers[tensor], self.static)
-        return bool(weights and not weights.indices.isdisjoint(producers[tensor].axes[-1:]))
+        has_features_last = weights and not weights.indices.isdisjoint(producers[tensor].axes[-1:])
+        return producers[tensor] if has_features_last else None
 
     def _exponents(self) -> set[Tensor]:
         """The tensors that only make up an argument of `exp`, where large negatives are all alike."""
