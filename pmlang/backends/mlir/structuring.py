@@ -14,12 +14,15 @@ from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import has_loads, postorder, replace_parts
 from pmlang.passes.simplify import simplify
+from pmlang.reference import run_statements
+
+_MAX_COUNTED_POINTS = 1 << 22  # which NumPy works out in a few hundredths of a second
 
 
 def structured(program: Program) -> Program:
-    """With the same inputs. Layers stay apart, and nothing is regrouped."""
+    """With the same inputs. Layers stay apart. A statement's axes may be out of their numbers' order."""
     inlined = inline(simplify(program), _is_part_of_reader)
-    return replace(_with_plain_folds(_in_readers_order(inlined)), inputs=program.inputs)
+    return replace(_in_readers_order(_with_plain_folds(inlined)), inputs=program.inputs)
 
 
 def is_reshape(statement: Statement) -> bool:
@@ -73,11 +76,18 @@ def _in_readers_order(program: Program) -> Program:
 
 @by_stretches
 def _with_plain_folds(program: Program) -> Program:
-    """Leaves only reductions that are folds, and that define a whole tensor."""
-    definitions = Definitions.rewriting(program)
+    """Leaves only reductions that are folds, that read something, and that define a whole tensor."""
+    definitions, constants = Definitions.rewriting(program), dict(program.constants)
     for statement in program.statements:
         definitions.serve(statement)
         body, axes = statement.body, statement.axes
+        reads_nothing = not (statement.reads or statement.counters or statement.write or body.can_fail)
+        if isinstance(body, Reduce) and reads_nothing and statement.points <= _MAX_COUNTED_POINTS:
+            alone = Program(
+                "", {}, (statement,), {"value": statement.out}
+            )  # such as the sizes of a pool's windows
+            constants[statement.out] = run_statements(alone, {})["value"]
+            continue
         define = partial(definitions.define, tuple(axis.extent for axis in axes), axes)
         if isinstance(body, Reduce) and body.op in SEARCHES:  # in a form that may be folded in any order
             extreme = define(Reduce(SEARCHES[body.op], body.over, body.body), note=".extreme")
@@ -89,4 +99,4 @@ def _with_plain_folds(program: Program) -> Program:
         if isinstance(body, Reduce) and statement.write:
             body = build.load(define(body, note=".values"), axes)
         definitions.add(replace(statement, body=body))
-    return program.with_statements(definitions)
+    return replace(program.with_statements(definitions), constants=constants)

@@ -161,6 +161,17 @@ def test_networks(name, rng):
 
 
 @slow
+def test_the_gradients_of_padded_pools(rng):
+    with pm.Node(name="pools") as graph:
+        x, peaks, means = pm.input("x", shape=(1, 1, 9, 9)), pm.temp(), pm.output("means")
+        pm.max_pool(x, peaks, 3, stride=2, pad=1)
+        pm.avg_pool(peaks, means, 5, stride=1, pad=2, count_include_pad=False)
+        at = pm.indices(*means.dims)
+        pm.output("loss").write(pm.sum(at, means[at] ** 2))
+    assert_as_reference(pm.grad(graph, "loss", ["x"]), {"x": rng.normal(size=(1, 1, 9, 9)).astype("f4")})
+
+
+@slow
 def test_steps_of_training(rng):
     step = pm.create_training_graph(pm.models.lenet(batch=4), optimizer="adam")
     text, ours = pm.to_mlir(step), pm.compile(step, ["loss"], target="reference")
