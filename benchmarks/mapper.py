@@ -109,7 +109,7 @@ def sweep(folder, count):
     graph, start = pm.from_onnx(folder / "resnet18.onnx"), time.process_time()
 
     def progress(done, total):
-        if done % 25 == 0:
+        if done % 10 == 0:
             print(f"{done:,} of {total:,}: {time.process_time() - start:.0f} s", flush=True)
 
     found = pm.explore(graph, vary, architecture=folder / "hardware_tpu_like.yaml", jobs=1, progress=progress)

@@ -3,7 +3,7 @@
 python benchmarks/rtl.py networks [MODEL ...] [--config FILE ...]
 python benchmarks/rtl.py layers [--designs 4] [--layers 30] [--seed 1]
 python benchmarks/rtl.py published FOLDER
-python benchmarks/rtl.py synthesis LIBERTY [--lanes 8 16]
+python benchmarks/rtl.py synthesis LIBERTY [--lanes 8 16] [--bus 512] [--data 8]
 
 Each run on the hardware is checked against the simulator's values. FOLDER holds the GeneSys project's
 `vectors` and rtl_2022_cycles.csv. LIBERTY is a .lib file, which may be gzipped; synthesis needs Yosys.
@@ -173,8 +173,9 @@ def synthesis(options):
     table = Table("Synthesis", "Array", "Cells", "Logic mm²", "Longest path, ns", "Yosys s")
     library = options.liberty.read_bytes()
     for lanes in options.lanes:
+        design = array_of(lanes, PARAM_BUF_CHANNEL_BW=options.bus, DATA_WIDTH=options.data)
         with tempfile.TemporaryDirectory() as folder:
-            files = [path.name for path in genesys.save_rtl(folder, array_of(lanes))]
+            files = [path.name for path in genesys.save_rtl(folder, design)]
             subprocess.run(
                 ["verilator", "--lint-only", "--top-module", "genesys_top", *files], cwd=folder, check=True
             )
@@ -226,6 +227,8 @@ def main():
     parts[published].add_argument("folder", type=Path)
     parts[synthesis].add_argument("liberty", type=Path)
     parts[synthesis].add_argument("--lanes", type=int, nargs="+", default=[8, 16])
+    parts[synthesis].add_argument("--bus", type=int, default=512, help="bits")
+    parts[synthesis].add_argument("--data", type=int, default=8, help="bits")
     parts[synthesis].add_argument("--log", type=Path, help="keep Yosys's log of the last design")
     options = parser.parse_args()
     options.work(options)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
 from pmlang.api.pictures.wording import brief_bytes, brief_energy, brief_time
+
+_MOST_MAPPED_ROWS = 100  # past which those whose names differ only in numbers are summed
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
@@ -98,10 +101,20 @@ def format_mapped(report: Mapping[str, Any]) -> str:
         + f":\n{indent(first['loop_nest'], '  ')}\n"
         for first, *others in nests.values()
     ]
-    plain = ("operation", "unit", "macs", "cycles", "dram_bytes")
+    alike: dict[Any, list[Mapping[str, Any]]] = {}
+    for number, layer in enumerate(layers):
+        key = re.sub(r"[0-9]+", "*", layer["name"]), layer["operation"], layer["unit"]
+        alike.setdefault(key if len(layers) > _MOST_MAPPED_ROWS else number, []).append(layer)
     rows = [
-        [_title(row, "trips"), *(row.get(key, "") for key in plain), round(row["energy_pj"])]
-        for row in (*layers, {**report, "name": "total"})
+        [
+            f"{key[0]} ({len(group):,} rows)" if group[1:] else _title(group[0], "trips"),
+            *(group[0].get(word, "") for word in ("operation", "unit")),
+            *(
+                round(sum(row[figure] for row in group))
+                for figure in ("macs", "cycles", "dram_bytes", "energy_pj")
+            ),
+        ]
+        for key, group in (*alike.items(), ("", [{**report, "name": "total"}]))
     ]
     lines.append(
         format_table(["layer", "operation", "unit", "multiply-adds", "cycles", "DRAM bytes", "pJ"], rows)

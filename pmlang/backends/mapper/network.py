@@ -29,7 +29,7 @@ from pmlang.backends.mapper.search import OBJECTIVES, DoesNotFit, Limits, score,
 from pmlang.backends.mapper.workload import Execution, Workload
 from pmlang.backends.settings import whole_number
 from pmlang.errors import ConfigError
-from pmlang.ir import Statement, Tensor
+from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.program import Step, counters_in, walk
 from pmlang.ir.traverse import loads
 from pmlang.lang import Node
@@ -296,7 +296,11 @@ class MappedProgram:
         """
         workload, program = self.workload, self.workload.program
         execution = None if feeds is None else Execution(workload, self.schedules, feeds, max_points)
-        data = {tensor.name: tensor for tensor in program.inputs if tensor not in workload.weights}
+        # A state stays with the accelerator between runs, in the design's width.
+        states = {tensor.name for tensor, role in program.inputs.items() if role is Role.STATE}
+        data = {
+            tensor.name: tensor for tensor, role in program.inputs.items() if role in (Role.DATA, Role.SCALAR)
+        }
         ledger, loaded = Ledger(workload, self.design, self.bits), set[Tensor]()
         ledger.add_conversions(data, is_inward=True)
         for statement, residents in self._residents.items():
@@ -309,7 +313,8 @@ class MappedProgram:
                 ledger.add_mapped(statement, self.schedules[statement], is_executed)
             else:
                 ledger.add_host_step(statement)
-        ledger.add_conversions(program.outputs, is_inward=False)
+        results = {name: tensor for name, tensor in program.outputs.items() if name not in states}
+        ledger.add_conversions(results, is_inward=False)
         outputs = execution.outputs if execution else None
         return Simulation(program.name, self.design, self.objective, self.bits, ledger.rows, outputs)
 

@@ -145,6 +145,14 @@ def test_a_result_that_a_loop_reads_goes_out_before_it_is_loaded():
     assert [(row.operation == "load", row.dram_bytes) for row in rows[:2]] == [(False, 3 * 64), (True, 64)]
 
 
+def test_a_state_is_not_converted_and_a_write_to_it_moves_only_its_row():
+    with pm.Node(name="cache") as graph:
+        x, cache, (i,) = pm.input("x", shape=8), pm.state("cache", shape=(500, 8)), pm.indices(8)
+        cache[pm.input("position", shape=(), dtype="int32"), i] = x[i]
+    found = run(graph)
+    assert [row.name for row in found.conversions] == ["x"] and found.host_steps[0].dram_bytes < 32
+
+
 def test_a_loop_without_a_greatest_number_of_trips_is_refused():
     def halving(bound):
         with pm.Node(name="halving") as graph:
