@@ -105,6 +105,7 @@ def format_mapped(report: Mapping[str, Any]) -> str:
     for number, layer in enumerate(layers):
         key = re.sub(r"[0-9]+", "*", layer["name"]), layer["operation"], layer["unit"]
         alike.setdefault(key if len(layers) > _MOST_MAPPED_ROWS else number, []).append(layer)
+    alike["total"] = [{**report, "name": "total"}]
     rows = [
         [
             f"{key[0]} ({len(group):,} rows)" if group[1:] else _title(group[0], "trips"),
@@ -114,7 +115,7 @@ def format_mapped(report: Mapping[str, Any]) -> str:
                 for figure in ("macs", "cycles", "dram_bytes", "energy_pj")
             ),
         ]
-        for key, group in (*alike.items(), ("", [{**report, "name": "total"}]))
+        for key, group in alike.items()
     ]
     lines.append(
         format_table(["layer", "operation", "unit", "multiply-adds", "cycles", "DRAM bytes", "pJ"], rows)
