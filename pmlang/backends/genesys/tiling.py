@@ -141,7 +141,7 @@ def structure(codelet: Codelet) -> Hashable:
             (
                 operand.bits,
                 operand.buffer.spans,
-                *(operand.span_strides(codelet.loops) if isinstance(operand, Operand) else ()),
+                isinstance(operand, Operand) and (operand.place, operand.across, operand.layout.strides),
             )
             for operand in codelet.operands
         ),
