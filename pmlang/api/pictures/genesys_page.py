@@ -75,8 +75,15 @@ def _host_work(run: Simulation) -> Markup:
     return section("The host's work", explanation, table(header, rows, range(2)))
 
 
-def _layer_name(name: str) -> Markup:
+def _layer_name(layer: LayerReport | LayerGroup) -> Markup:
     """A long one wraps, since the names of imported layers differ in the middle."""
+    name = layer.name
+    if isinstance(layer, LayerGroup):
+        name += f" × {layer.repeats}" * (layer.repeats > 1)
+    else:
+        name += f", with {layer.beside}" * bool(layer.beside) + f", trip {layer.trip}" * (
+            layer.trip is not None
+        )
     return tag("span", shortened(name, 90), title=name, kind="wrapped" if len(name) > 26 else "")
 
 
@@ -86,10 +93,7 @@ def _layers(layers: Rows) -> Markup:
     rows: list[list[str | int]] = [
         [
             tag("span", str(number), kind="faint"),
-            _layer_name(
-                layer.name
-                + (f" × {layer.repeats}" if isinstance(layer, LayerGroup) and layer.repeats > 1 else "")
-            ),
+            _layer_name(layer),
             tag("span", shortened(layer.operation, 24), title=layer.operation, kind="faint"),
             bar(
                 {_UNITS[layer.unit]: layer.cycles - layer.stalls, "grey": layer.stalls},
