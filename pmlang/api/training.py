@@ -144,7 +144,10 @@ class Trainer:
         states = {
             name_in(self._graph, node): node for node in descendants(self._graph) if isinstance(node, state)
         }
-        for name in sorted(arrays.keys() | set(self.executable.state)):
+        constants = {
+            name for name, node in states.items() if not (node.writes or node.kwargs.get("trainable", True))
+        }
+        for name in sorted(arrays.keys() | (set(self.executable.state) - constants)):
             if name not in arrays or name not in states:
                 owner = "the checkpoint" if name in arrays else "the graph"
                 raise FileFormatError(f"{path} is from another graph: only {owner} has the state '{name}'")

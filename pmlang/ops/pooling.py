@@ -13,6 +13,7 @@ from pmlang.lang.element_types import cast_like, lowest_of, widened
 from pmlang.lang.node import Size
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_sizes
+from pmlang.lang.template import give_shape
 from pmlang.ops.checks import at_least, require_rank
 from pmlang.ops.defining import Operand, result_indices, template
 from pmlang.ops.reducing import mean_over, p_norm
@@ -85,9 +86,12 @@ def max_pool_positions(
     flat = pool.at[0] * data.dims[1] + pool.at[1]
     for position, size in reversed(image) if column_major else image:
         flat = flat * size + position
-    wins = pm.equal(pool.element, pool.largest()) | pm.isnan(pool.element)
-    candidate = pm.where(guarded(pool.inside, wins, False), flat, np.iinfo("int32").max)
-    out[pool.at] = pm.min(pool.taps, candidate)
+    out[pool.at] = _first_winner(pool, pool.largest(), flat)
+
+
+def _first_winner(pool: _Windows | _AdaptiveWindows, largest: Operand, position: Operand) -> Operand:
+    wins = pm.equal(pool.element, largest) | pm.isnan(pool.element)
+    return pm.min(pool.taps, pm.where(guarded(pool.inside, wins, False), position, np.iinfo("int32").max))
 
 
 @template
@@ -139,20 +143,38 @@ def global_avg_pool(x: Operand, out: Operand) -> None:
     out[at] = mean_over(places, x[at[:2], places])
 
 
+class _AdaptiveWindows:
+    """Window i of m spans floor(i * n / m) up to ceil((i + 1) * n / m). They give `out` its shape."""
+
+    def __init__(self, data: Operand, out: Operand, sizes: Sequence[int]) -> None:
+        sizes = [at_least(size, 1, "an output size") for size in as_sizes(sizes)]
+        outer = len(require_rank(data, len(sizes), None, f"(..., {len(sizes)} positions)")) - len(sizes)
+        self.at = result_indices(out, (*data.dims[:outer], *sizes))
+        self.taps: list[pm.index] = []
+        self.count: Operand = 1
+        self.flat: Operand = 0
+        places, limits = [], []
+        for i, n, m in zip(self.at[outer:], data.dims[outer:], sizes):
+            start, end = i * n // m, (i * n + (n + m - 1)) // m
+            self.taps += pm.indices((n + 2 * m - 2) // m, names="k")  # as many as the widest window can hold
+            places.append(start + self.taps[-1])
+            limits.append(places[-1] < end)
+            self.count, self.flat = self.count * (end - start), self.flat * n + places[-1]
+        self.inside, self.element = all_of(limits), data[self.at[:outer], places]
+
+
 @template
 def adaptive_avg_pool(data: Operand, out: Operand, sizes: Sequence[int]) -> None:
     """Means that resize the last axes. Window i of m spans floor(i * n / m) up to ceil((i + 1) * n / m)."""
-    sizes = [at_least(size, 1, "an output size") for size in as_sizes(sizes)]
-    outer = len(require_rank(data, len(sizes), None, f"(..., {len(sizes)} positions)")) - len(sizes)
-    at = result_indices(out, (*data.dims[:outer], *sizes))
-    taps: list[pm.index] = []
-    places, limits = [], []
-    count: Operand = 1
-    for i, n, m in zip(at[outer:], data.dims[outer:], sizes):
-        start, end = i * n // m, (i * n + (n + m - 1)) // m
-        taps += pm.indices((n + 2 * m - 2) // m, names="k")  # as many as the widest window can hold
-        places.append(start + taps[-1])
-        limits.append(places[-1] < end)
-        count = count * (end - start)
-    value = guarded(all_of(limits), data[at[:outer], places], 0)
-    out[at] = cast_like(pm.sum(taps, widened(value)) / count, data)
+    pool = _AdaptiveWindows(data, out, sizes)
+    total = pm.sum(pool.taps, widened(guarded(pool.inside, pool.element, 0)))
+    out[pool.at] = cast_like(total / pool.count, data)
+
+
+@template
+def adaptive_max_pool(data: Operand, out: Operand, positions: Operand, sizes: Sequence[int]) -> None:
+    """The largest value in each of `adaptive_avg_pool`'s windows, and its place in the flattened axes."""
+    pool = _AdaptiveWindows(data, out, sizes)
+    out[pool.at] = largest = pm.max(pool.taps, guarded(pool.inside, pool.element, lowest_of(data)))
+    give_shape(positions, out.dims)
+    positions[pool.at] = _first_winner(pool, largest, pool.flat)

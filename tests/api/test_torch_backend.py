@@ -148,6 +148,20 @@ def test_sizes_may_change_and_dropout_follows_the_seed():
         assert torch.equal(run(x), y)
 
 
+def test_a_model_in_bfloat16():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()).bfloat16()
+    assert_trains_alike(model, wavy, torch.randn(3, 8).bfloat16(), target="cpu", tolerance=2**-6)
+
+
+def test_as_strided_reaches_around_an_input_that_is_a_slice():
+    def function(x):
+        return x.as_strided((3, 2), (1, 5)) * 2
+
+    whole = torch.randn(6, 5)
+    for x in (whole[1:4, 1:3], whole[2:5, 2:4]):
+        torch.testing.assert_close(compiled(function)(x), function(x))
+
+
 def test_what_cannot_be_compiled_is_named():
     with pytest.raises(Exception, match=r"pmlang can't compile aten\.digamma"):
         compiled(torch.digamma)(torch.rand(3))

@@ -82,7 +82,11 @@ def _add_inputs(translation: Translation, inputs: dict[fx.Node, Argument]) -> No
 
 def _weight(translation: Translation, spec: Any, tensor: torch.Tensor) -> Any:
     """A state, unless it is a number that `forward` made into a tensor, or is empty."""
-    if spec.kind is InputKind.CONSTANT_TENSOR and tensor.numel() <= 1 and "lifted_tensor" in spec.target:
+    if (
+        spec.kind is InputKind.CONSTANT_TENSOR
+        and not (tensor.ndim and tensor.numel())
+        and "lifted_tensor" in spec.target
+    ):
         return cast(numpy_dtype(tensor.dtype), expanded(tensor.sum().item(), tensor.shape))
     settings: dict[str, Any] = {}
     if tensor.is_meta:

@@ -9,7 +9,16 @@ from typing import Any
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import UnsupportedError
-from pmlang.frontends.aten.calls import Operator, along_axes, backward_of, call, derived, expanded, reshaped
+from pmlang.frontends.aten.calls import (
+    Operator,
+    along_axes,
+    backward_of,
+    call,
+    call_for,
+    derived,
+    expanded,
+    reshaped,
+)
 from pmlang.lang.node import is_concrete
 from pmlang.lang.sizes import element_count
 from pmlang.ops.defining import Operand, replaced
@@ -85,10 +94,10 @@ def _adaptive_avg_pool(x: Operand, sizes: Sequence[int]) -> Operand:
     return avg_pool(len(sizes), x, window) if window else call(ops.adaptive_avg_pool, x, sizes=sizes)
 
 
-def _adaptive_max_pool(x: Operand, sizes: Sequence[int]) -> tuple[Operand, Operand]:
-    if (window := _even_window(x, sizes)) is None:
-        raise UnsupportedError(f"an adaptive max pool from {x.dims} to {tuple(sizes)} has uneven windows")
-    return _max_pool_with_positions(len(sizes), x, window)
+def _adaptive_max_pool(x: Operand, sizes: Sequence[int]) -> Sequence[Operand]:
+    if window := _even_window(x, sizes):
+        return _max_pool_with_positions(len(sizes), x, window)
+    return call_for(2, ops.adaptive_max_pool, x, sizes=sizes)
 
 
 def _pools(rank: int) -> dict[str, Operator]:
@@ -153,6 +162,9 @@ def _attention_backward(
 ) -> list[Operand]:
     return derived(lambda *operands: _attention(*operands, *settings, **named)[0], g, q, k, v)
 
+
+# The place of the operand that a product reads as it is stored. The other one's type widens the terms.
+WEIGHT_PLACES = {"convolution": 1, "linear": 1, "matmul": 1, "mm": 1, "addmm": 2}
 
 OPERATORS: dict[str, Operator] = {
     "convolution": _convolution,

@@ -209,7 +209,13 @@ class Translation:
             elif name == "div":  # only a divisor keeps its digits
                 args = [_fitted(dtype, args[0]), *args[1:]]
             return map_tensors(partial(cast, _widened(dtype)), args)
-        return args if name in shapes.OPERATORS else map_tensors(lambda x: cast(_widened(x.dtype), x), args)
+        if name in shapes.OPERATORS:
+            return args
+        widened, kept = (
+            partial(map_tensors, lambda x: cast(_widened(x.dtype), x)),
+            layers.WEIGHT_PLACES.get(str(name)),
+        )
+        return [arg if place == kept else widened(arg) for place, arg in enumerate(args)]
 
     def typed(self, value: Any, example: torch.Tensor) -> Any:
         """A result in the type and the shape that PyTorch gives it."""

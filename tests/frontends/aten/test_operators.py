@@ -45,6 +45,7 @@ def pools(rank, x):
         pool["avg"](x, 3, 2, 1, count_include_pad=False),
         pool["avg"](x, 3, 2, 1, ceil_mode=True, divisor_override=5),
         *pool["adaptive_max"](x, (2, 3, 1)[-rank:], return_indices=True),
+        *pool["adaptive_max"](x, (3, 4, 7)[-rank:], return_indices=True),
         pool["adaptive_avg"](x, (2, 3, 1)[-rank:]),
         pool["adaptive_avg"](x, (3, 4, 7)[-rank:]),
     ]
