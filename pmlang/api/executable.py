@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pmlang.api.changing_sizes import OpenCalls, SizeHistory, Sizes, Sources
 from pmlang.api.fallback import compile_with_fallback
 from pmlang.api.feed_values import as_feed, content_of, merged, type_of
 from pmlang.api.profile import Profile, Timing
@@ -17,9 +19,10 @@ from pmlang.api.state import State
 from pmlang.api.targets import TARGETS, devices_for, on_first_able
 from pmlang.backends.planning.cache import digest
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo
-from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
+from pmlang.errors import DTypeError, GraphError, PmlangError, UnknownNameError, advice
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float, is_numeric, is_python_number
+from pmlang.ir.sizes import least, most
 from pmlang.lang.arrays import as_array
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
 from pmlang.lang.feeds import conform, on_host, resolve
@@ -33,6 +36,7 @@ from pmlang.progress import working
 
 # Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
 MAX_SPECIALISATIONS = 64
+_REFUSALS = (PmlangError,)
 
 
 def compile(
@@ -43,12 +47,14 @@ def compile(
     dtype: Any = None,
     tune: bool = False,
     fast_math: bool = False,
+    dynamic: str | Node | Sequence[str | Node] = (),
 ) -> Executable:
     """A graph as a function that runs on `target`: "gpu", "cpu", "reference" or "auto".
 
     `shapes` gives sizes, or the shapes of variables, ahead of the first call. `dtype` is the type of
     every floating-point array. With `tune`, schedules are timed on the device, and the best remembered.
     `fast_math` allows rewrites that may lose small values beside large ones, or turn a NaN into a number.
+    A size is open, so that one compilation serves many values, once it has changed or if it is in `dynamic`.
     Weights are copied now. The graph is read for each new set of shapes, and an edit is then an error.
     """
     if not isinstance(graph, Node):
@@ -65,13 +71,15 @@ def compile(
         from pmlang.api.stepped import SteppedExecutable  # which extends this module's class
 
         kind = SteppedExecutable
-    executable = kind(ordinary, wanted, devices_for(target), shapes, real, tune, fast_math)
+    sizes = [dynamic] if isinstance(dynamic, str | Node) else dynamic
+    names = [size.name if isinstance(size, Node) else size for size in sizes]
+    executable = kind(ordinary, wanted, devices_for(target), shapes, real, tune, fast_math, names)
     executable.lowered = graph if isinstance(graph, LoweredGraph) else None
     return executable
 
 
 class Executable:
-    """Call it with feeds. It compiles once for each set of shapes and types, and keeps the graph's state."""
+    """Call it with feeds. It compiles when first given some types and sizes, and keeps the graph's state."""
 
     def __init__(
         self,
@@ -82,6 +90,7 @@ class Executable:
         dtype: DType | None,
         tune: bool,
         fast_math: bool,
+        dynamic: Sequence[str] = (),
     ) -> None:
         self.graph = graph
         self.lowered: LoweredGraph | None = None  # what the user compiled, if `graph` stands in for it
@@ -94,7 +103,10 @@ class Executable:
         self._state_of_key: dict[Any, str | None] = {}
         self._static: dict[Hashable, tuple[Any, ...]] = {}
         self._specialisations: dict[Hashable, Specialisation] = {}
+        self._history = SizeHistory(graph, dynamic)
+        self._open: list[Specialisation] = []  # those with open sizes
         self._latest: Specialisation | None = None
+        self.compilations = 0
 
     def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         """Run, wait, and return the outputs as NumPy arrays."""
@@ -192,6 +204,7 @@ class Executable:
         except UnfoldableError as error:  # compile again, with those weights as ordinary inputs
             self._unfolded |= (error.weights - self._unfolded) or chosen.binding.defaults.keys()
             self._specialisations.clear()
+            self._open.clear()
             self._latest = None
             return self._prepare(given, {})
 
@@ -204,17 +217,55 @@ class Executable:
         self._latest = chosen
         return chosen
 
-    @working("Compiling")
     def _add_specialisation(self, types: Hashable, given: Mapping[Any, Any]) -> Specialisation:
-        binding = self._bind(given, None)
-        keys = {self._node(key): key for key in [*given, *self._state.held]}
-        static = tuple(keys[node] for node in map(self._node, binding.static) if node in keys)
+        fed = {**self._state.held, **given}
+        feeds = resolve(self.graph, fed)
+        keys, sizes = dict(zip(feeds, fed)), self._history.sizes_in(feeds)
+        chosen = self._among_open(given, feeds, sizes) or self._compile(given, feeds, sizes)
+        built_in = [*map(self._node, chosen.binding.static), *(chosen.calls.sources if chosen.calls else ())]
+        static = tuple(keys[node] for node in built_in if node in keys)
         # Other values may lead to other feeds being static, so the set only grows.
         static = self._static[types] = tuple(dict.fromkeys(self._static.get(types, ()) + static))
-        chosen = self._specialisations[self._key(types, static, given)] = self._specialise(binding, given)
-        if len(self._specialisations) > MAX_SPECIALISATIONS:
-            del self._specialisations[next(iter(self._specialisations))]
+        self._specialisations[self._key(types, static, given)] = chosen
+        for table in (self._specialisations, self._static):
+            if len(table) > MAX_SPECIALISATIONS:
+                del table[next(iter(table))]
         return chosen
+
+    def _among_open(
+        self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes
+    ) -> Specialisation | None:
+        for own in self._open:
+            values = own.calls and own.names == given.keys() and own.calls.values_for(feeds, sizes)
+            if values and own.admits(given, self._state):
+                return own.at(values)
+        return None
+
+    @working("Compiling")
+    def _compile(self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes) -> Specialisation:
+        refused = []
+        if getattr(self.device, "takes_open_sizes", False):
+            try:
+                if chosen := self._compile_open(given, feeds, sizes):
+                    return chosen
+            except _REFUSALS:  # with numbers for sizes it may work, or its message will have them
+                refused = self._history.to_open(sizes)
+        chosen = self._specialise(self._bind(given, None), given)
+        self._history.note_settings(feeds, list(map(self._node, chosen.binding.static)))
+        self._history.give_up(refused)
+        return chosen
+
+    def _compile_open(
+        self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes
+    ) -> Specialisation | None:
+        if (found := self._history.bind(sizes, partial(self._bind, given, None))) is None:
+            return None
+        binding, sources = found
+        chosen = self._specialise(binding, given)
+        chosen.calls = OpenCalls.like(feeds, sizes, sources, binding, self.graph)
+        self._history.give_up([source for source, size in sources.items() if least(size) == most(size)])
+        self._open = [*self._open[1 - MAX_SPECIALISATIONS :], chosen]
+        return chosen.at(chosen.calls.scope.values)
 
     def _key(self, types: Hashable, static: tuple[Any, ...], given: Mapping[Any, Any]) -> Hashable:
         """Calls of one form may need several specialisations, for integers of different ranges."""
@@ -229,10 +280,10 @@ class Executable:
         values = [given[key] if key in given else self._state.held[key] for key in static]
         return types, static, *map(content_of, values)
 
-    def _bind(self, given: Mapping[Any, Any], assumed: DType | None) -> Binding:
+    def _bind(self, given: Mapping[Any, Any], assumed: DType | None, sizes: Sources | None = None) -> Binding:
         self._snapshot.require_unedited()
         feeds, kept = {**self._state.held, **given}, self._snapshot.defaults
-        binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed)
+        binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed, sizes)
         defaulted = [tensor for tensor in binding.program.inputs if tensor.name in binding.defaults]
         defaults = {tensor.name: on_host(kept[self._node(tensor.name)], tensor) for tensor in defaulted}
         program = replace(binding.program, fast_math=self._fast_math)
@@ -252,18 +303,22 @@ class Executable:
         keys = {
             tensor: tensor.name if tensor.name in given else key_of[node]
             for tensor in program.inputs
+            if tensor.name not in binding.sizes
             if tensor.name in given or (node := self._node(tensor.name)) in key_of
         }
-        return Specialisation(replace(binding, program=program), self._load(program), keys, self._shapes)
+        chosen = Specialisation(replace(binding, program=program), self._load(program), keys, self._shapes)
+        chosen.names = frozenset(given)
+        return chosen
 
     def _load(self, program: Program) -> Loaded:
         name = digest(program)
         others = [*self._specialisations.values(), *filter(None, [self._latest])]
         for other in others:
-            if other.loaded.digest == name:
+            if other.loaded.digest == name and not program.scope:
                 return other.loaded
+        self.compilations += 1
         return on_first_able(
-            self._devices,
+            [own for own in self._devices if not program.scope or getattr(own, "takes_open_sizes", False)],
             program,
             lambda device: Loaded(name, device, compile_with_fallback(device, program, self._tune)),
         )

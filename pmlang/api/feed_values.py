@@ -11,6 +11,7 @@ from pmlang.backends.planning.device import Device, DeviceArray, Feed
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import is_python_number, python_dtype
+from pmlang.ir.sizes import current_shape
 from pmlang.lang.arrays import as_array
 from pmlang.lang.feeds import on_host
 
@@ -28,7 +29,8 @@ def content_of(value: Any) -> Hashable:
 def fitted(value: Any, tensor: Tensor, device: Device) -> Feed:
     """A value as the runner takes it."""
     is_usable = type(value) is np.ndarray or (isinstance(value, DeviceArray) and value.device is device)
-    if is_usable and value.dtype == tensor.dtype and value.shape == tensor.shape:
+    is_typed = is_usable and value.dtype == tensor.dtype
+    if is_typed and (value.shape == tensor.shape or value.shape == current_shape(tensor.shape)):
         return value
     return on_host(value, tensor)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from pmlang.api.changing_sizes import OpenCalls
 from pmlang.api.feed_values import fitted
 from pmlang.api.state import State
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, Runner
@@ -32,7 +34,12 @@ class Specialisation:
     """Knows where each input of its program comes from.
 
     `keys` has the key in a call of each input that the call gives. `presets` are values given at compiling.
+    One with open sizes has the `calls` that it could serve, and a copy for each set of their values.
     """
+
+    calls: OpenCalls | None = None
+    sizes: tuple[int, ...] = ()
+    names: frozenset[Any] = frozenset()  # the keys that its calls give
 
     def __init__(
         self, binding: Binding, loaded: Loaded, keys: Mapping[Tensor, Any], presets: Mapping[str, Any]
@@ -42,7 +49,9 @@ class Specialisation:
         self._weights = [tensor for tensor, role in roles.items() if role is Role.WEIGHT]
         self._fed = [(key, tensor) for tensor, key in keys.items()]
         self._resident = [
-            tensor for tensor, role in roles.items() if role is not Role.WEIGHT and tensor not in keys
+            tensor
+            for tensor, role in roles.items()
+            if role is not Role.WEIGHT and tensor not in keys and tensor.name not in binding.sizes
         ]
         self._changes_types = any(
             roles[tensor] is Role.SCALAR or tensor.dtype != outputs[tensor.name].dtype
@@ -51,6 +60,11 @@ class Specialisation:
         )
         self._presets = presets
         self._defaults_on_device: dict[str, Feed] = {}
+
+    def at(self, sizes: tuple[int, ...]) -> Specialisation:
+        own = copy.copy(self)
+        own.sizes = sizes
+        return own
 
     def admits(self, given: Mapping[Any, Any], state: State) -> bool:
         """Whether a call's Python integers lead to the types that the program was made with."""
@@ -64,6 +78,8 @@ class Specialisation:
     def values(self, given: Mapping[Any, Any], state: State) -> dict[str, Feed]:
         """What the runner takes for a call. Whatever the call doesn't give stays on the device."""
         device = self.loaded.device
+        if self.calls:
+            self.calls.scope.bind(self.sizes)
         if self.loaded.weights_version != state.weights_version:
             self._hold_weights(state)
         values = {tensor.name: fitted(given[key], tensor, device) for key, tensor in self._fed}
@@ -74,6 +90,8 @@ class Specialisation:
             if isinstance(value, np.ndarray) and self.binding.program.inputs[tensor] is not Role.SCALAR:
                 value = store[name] = device.put(value)
             values[name] = value
+        for name, size in self.binding.sizes.items():
+            values[name] = np.array(size.value, np.int64)
         return values
 
     def advance(self, state: State, written: Mapping[str, DeviceArray]) -> None:

@@ -8,13 +8,25 @@ from functools import lru_cache
 from typing import Any
 
 from pmlang.ir.dtypes import INT64
-from pmlang.ir.expr import Atom, Expr, Index, Quotient, Remainder, Symbol
+from pmlang.ir.expr import Atom, Expr, Index, Quotient, Remainder, SizeTerm, Symbol
+from pmlang.ir.sizes import (
+    OpenSize,
+    common_divisor,
+    exact_quotient,
+    least,
+    rank,
+    scope_of,
+    whole_and_rest,
+)
 
 Terms = tuple[tuple[Atom, int], ...]
 
 
 class Affine(Expr):
-    """offset + the sum of atom * coefficient. It lies between `low` and `high`, both included."""
+    """offset + the sum of atom * coefficient. It lies between `low` and `high`, both included.
+
+    Coefficients and bounds may be open sizes.
+    """
 
     __slots__ = ("high", "low", "offset", "terms")
     __match_args__ = ("terms", "offset")
@@ -23,18 +35,40 @@ class Affine(Expr):
         super().__init__(INT64, tuple([atom for atom, _ in terms]))
         low = high = offset
         for atom, by in terms:
-            low += by * (atom.low if by > 0 else atom.high)
-            high += by * (atom.high if by > 0 else atom.low)
+            rises = by > 0 if type(by) is not OpenSize else by.scope.decide(by)
+            low += by * (atom.low if rises else atom.high)
+            high += by * (atom.high if rises else atom.low)
         self.terms, self.offset, self.low, self.high = terms, offset, low, high
+        self.scope = self.scope or scope_of(low, high)
 
     @property
     def order(self) -> tuple[Any, ...]:
-        return tuple((atom.order, by) for atom, by in self.terms), self.offset
+        return tuple((atom.order, rank(by)) for atom, by in self.terms), self.offset
 
     @property
     def is_linear(self) -> bool:
         """Whether it has no division and no gather, so that each index has a fixed stride."""
-        return all(isinstance(atom, Index | Symbol) for atom, _ in self.terms)
+        return all(isinstance(atom, Index | Symbol | SizeTerm) for atom, _ in self.terms)
+
+    @property
+    def varying(self) -> Terms:
+        """The terms that aren't sizes."""
+        return (
+            tuple([term for term in self.terms if type(term[0]) is not SizeTerm])
+            if self.scope
+            else self.terms
+        )
+
+    @property
+    def constant(self) -> int:
+        """The offset, with the terms that are sizes."""
+        if not self.scope:
+            return self.offset
+        return sum([atom.size * by for atom, by in self.terms if type(atom) is SizeTerm], self.offset)
+
+    def is_within(self, extent: int) -> bool:
+        """Whether its bounds show it to lie from 0 to `extent - 1`."""
+        return least(self.low) >= 0 and least(extent - self.high) > 0
 
     def coefficient(self, atom: Atom) -> int:
         return next((by for term, by in self.terms if term is atom), 0)
@@ -42,9 +76,12 @@ class Affine(Expr):
     def __add__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
             return Affine(self.terms, self.offset + other)
+        other = other if isinstance(other, Affine) else affine(other)
         return linear(self.terms + other.terms, self.offset + other.offset)
 
     def __mul__(self, factor: int) -> Affine:
+        if isinstance(factor, OpenSize):
+            return Affine(tuple((atom, by * factor) for atom, by in self.varying), 0) + self.constant * factor
         terms = tuple((atom, by * factor) for atom, by in self.terms) if factor else ()
         return Affine(terms, self.offset * factor)
 
@@ -75,7 +112,7 @@ class Affine(Expr):
                     atom.divisor * divisor
                 )
         match rest.terms:
-            case ((Remainder(dividend, period), 1),) if period % divisor == 0 and rest.offset == 0:
+            case ((Remainder(dividend, period), 1),) if divides(divisor, period) and rest.offset == 0:
                 return whole + dividend // divisor % (period // divisor)
         return whole + affine(Quotient(rest, divisor))
 
@@ -90,19 +127,21 @@ class Affine(Expr):
             unit, coarse, fine = found
             return coarse % (divisor // unit) * unit + fine
         for atom, by in rest.terms:
-            if isinstance(atom, Remainder) and atom.divisor * by % divisor == 0:
+            if isinstance(atom, Remainder) and divides(divisor, atom.divisor * by):
                 return (rest + (atom.dividend - affine(atom)) * by) % divisor
         return affine(Remainder(rest, divisor))
 
     def _split(self, unit: int) -> tuple[Affine, Affine]:
         """(whole, rest) such that this is whole * unit + rest."""
-        whole = tuple((atom, by // unit) for atom, by in self.terms if by % unit == 0)
-        rest = tuple((atom, by) for atom, by in self.terms if by % unit)
-        return Affine(whole, self.offset // unit), Affine(rest, self.offset % unit)
+        terms, (units, left) = self.varying, whole_and_rest(self.constant, unit)
+        whole = tuple((atom, by // unit) for atom, by in terms if divides(unit, by))
+        rest = tuple((atom, by) for atom, by in terms if not divides(unit, by))
+        return Affine(whole, 0) + units, Affine(rest, 0) + left
 
     def _coarsen(self, divisor: int) -> tuple[int, Affine, Affine] | None:
         """(unit, coarse, fine): this is coarse * unit + fine, 0 <= fine < unit, and unit | divisor."""
-        for unit in sorted({math.gcd(by, divisor) for _, by in self.terms} - {1}, reverse=True):
+        units = {common_divisor(by, divisor) for _, by in self.varying} - {1}
+        for unit in sorted(units, key=rank, reverse=True):
             coarse, fine = self._split(unit)
             carry = fine.low // unit
             if carry == fine.high // unit:
@@ -110,12 +149,20 @@ class Affine(Expr):
         return None
 
 
+def divides(unit: int, size: int) -> bool:
+    """Whether it does so for every call."""
+    return size % unit == 0 if type(size) is type(unit) is int else exact_quotient(size, unit) is not None
+
+
 def affine(value: Atom | int) -> Affine:
-    """An atom or a number as an Affine. An index with one value is 0."""
+    """An atom, a number or a size as an Affine. An index with one value is 0."""
+    if isinstance(value, OpenSize):
+        terms = [(SizeTerm(value.scope.size({own: 1})), by) for own, by in value.terms if own]  # type: ignore[arg-type]
+        return linear(terms, dict(value.terms).get((), 0))
     if isinstance(value, int):
         return Affine((), value)
     if value.low == value.high and not value.can_fail:
-        return Affine((), value.low)
+        return affine(value.low)
     return Affine(((value, 1),), 0)
 
 
@@ -125,14 +172,14 @@ def linear(terms: Iterable[tuple[Atom, int]], offset: int = 0) -> Affine:
     for atom, by in terms:
         merged[atom] = merged.get(atom, 0) + by
     for atom, by in merged.items():
-        if by and isinstance(atom, Remainder):
+        if isinstance(atom, Remainder) and by != 0:
             quotient = atom.dividend // atom.divisor
-            if all(merged.get(part) == scale * by * atom.divisor for part, scale in quotient.terms):
+            if all(merged.get(part) == scale * by * atom.divisor for part, scale in quotient.varying):
                 whole, removed = atom.dividend * by, quotient * (-by * atom.divisor)
                 rejoined = [*merged.items(), (atom, -by), *removed.terms, *whole.terms]
                 return linear(rejoined, offset + removed.offset + whole.offset)
     return Affine(
-        tuple(sorted((term for term in merged.items() if term[1]), key=lambda t: t[0].order)), offset
+        tuple(sorted((term for term in merged.items() if term[1] != 0), key=lambda t: t[0].order)), offset
     )
 
 
@@ -150,9 +197,9 @@ def ravel(subscripts: Sequence[Affine], shape: Sequence[int]) -> Affine:
     """The row-major position of an element."""
     terms, offset, stride = list[tuple[Atom, int]](), 0, 1
     for subscript, extent in zip(reversed(subscripts), reversed(shape), strict=True):
-        terms += [(atom, by * stride) for atom, by in subscript.terms]
-        offset, stride = offset + subscript.offset * stride, stride * extent
-    return linear(terms, offset)
+        terms += [(atom, by * stride) for atom, by in subscript.varying]
+        offset, stride = offset + subscript.constant * stride, stride * extent
+    return linear(terms) + offset if isinstance(offset, OpenSize) else linear(terms, offset)
 
 
 def unravel(position: Affine, shape: Sequence[int]) -> tuple[Affine, ...]:

@@ -10,6 +10,7 @@ from pmlang.ir.affine import Affine, affine
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, DType, Scalar, convert, holds, is_float
 from pmlang.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reduce, Site, Tensor
 from pmlang.ir.primitives import COMPARISONS, FOLDS, PRIMITIVES, identity
+from pmlang.ir.sizes import is_below, least, most
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 _MAX_DIVISOR_BITS = 60  # an Affine may add a divisor to its dividend, which must still fit
@@ -40,7 +41,7 @@ def as_value(expr: Expr) -> Expr:
 def subscript(value: Expr, extent: int, site: Site) -> Affine:
     """An integer expression as a subscript, checked at run time unless its bounds show it in range."""
     position = as_affine(value)
-    if position is not None and position.low >= 0 and position.high < extent:
+    if position is not None and is_below(-1, position.low) and is_below(position.high, extent):
         return position
     return affine(Checked(value if position is None else position, extent, site))
 
@@ -80,9 +81,9 @@ def index_arithmetic(op: str, operands: Sequence[Expr]) -> Expr | None:
 
 
 def _combine(op: str, a: Affine, b: Affine) -> Affine | None:
-    if op in ("mul", "and_") and b.terms:
+    if op in ("mul", "and_") and b.varying:
         a, b = b, a
-    number = None if b.terms else b.offset
+    number = None if b.varying else b.constant
     match op, number:
         case "add", _:
             return a + b
@@ -90,12 +91,12 @@ def _combine(op: str, a: Affine, b: Affine) -> Affine | None:
             return a - b
         case "neg", _:
             return -a
-        case "min" | "max", _ if (a - b).high <= 0 or (a - b).low >= 0:
-            return a if ((a - b).high <= 0) == (op == "min") else b
-        case "mul", int(factor):
-            return a * factor
-        case "floordiv" | "mod", int(divisor) if 0 < abs(divisor) < 2**_MAX_DIVISOR_BITS:
-            return a // divisor if op == "floordiv" else a % divisor
+        case "min" | "max", _ if most((a - b).high) <= 0 or least((a - b).low) >= 0:
+            return a if (most((a - b).high) <= 0) == (op == "min") else b
+        case "mul", _ if number is not None:
+            return a * number
+        case "floordiv" | "mod", _ if number is not None and _is_divisor(number):
+            return a // number if op == "floordiv" else a % number
         case "lshift" | "rshift", int(bits) if 0 <= bits < _MAX_DIVISOR_BITS:
             return a * 2**bits if op == "lshift" else a // 2**bits
         case "and_", int(mask) if 0 <= mask < 2**_MAX_DIVISOR_BITS and mask & (mask + 1) == 0:
@@ -103,9 +104,14 @@ def _combine(op: str, a: Affine, b: Affine) -> Affine | None:
     return None
 
 
+def _is_divisor(size: int) -> bool:
+    low, high = least(size), most(size)
+    return low * high > 0 and max(-low, high) < 2**_MAX_DIVISOR_BITS
+
+
 def _decide(op: str, difference: Affine) -> Const | None:
     compare = PRIMITIVES[op].compute
-    signs = {(bound > 0) - (bound < 0) for bound in (difference.low, difference.high)}
+    signs = {(bound > 0) - (bound < 0) for bound in (least(difference.low), most(difference.high))}
     outcomes = {bool(compare(sign, 0)) for sign in range(min(signs), max(signs) + 1)}
     return Const(outcomes.pop(), BOOL) if len(outcomes) == 1 else None
 

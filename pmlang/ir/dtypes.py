@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pmlang.errors import DTypeError
+from pmlang.ir.sizes import least, most
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -106,7 +107,7 @@ def type_like(own: ValueType, model: ValueType) -> ValueType:
 
 def holds(dtype: DType, low: int, high: int) -> bool:
     """Whether every integer from `low` to `high` converts to `dtype` without wrapping."""
-    return dtype.kind not in "iu" or (np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
+    return dtype.kind not in "iu" or (np.iinfo(dtype).min <= least(low) and most(high) <= np.iinfo(dtype).max)
 
 
 def convert(values: Array, dtype: DType) -> Array:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, ceil_div
-from pmlang.ir.expr import Expr, Index, Quotient, Remainder
+from pmlang.ir.expr import Expr, Index, Quotient, Remainder, SizeTerm
+from pmlang.ir.sizes import common_divisor, rank
 from pmlang.ir.traverse import postorder, substitute, to_affine
 
 
@@ -66,7 +67,7 @@ def solve(unknowns: Sequence[Index], equations: Sequence[Equation], first_free: 
 
 
 def _divisions(subscript: Affine) -> int:
-    return sum(not isinstance(atom, Index) for atom, _ in subscript.terms)
+    return sum(not isinstance(atom, Index) for atom, _ in subscript.varying)
 
 
 def _rejoined(equations: Sequence[Equation]) -> list[Equation]:
@@ -113,7 +114,7 @@ class _Solver:
         linear: dict[Expr, Affine] = {}
         for expr in postorder(subscript):
             match expr:
-                case Index():
+                case Index() | SizeTerm():
                     linear[expr] = affine(expr)
                 case Affine(terms, offset):
                     linear[expr] = sum((linear[atom] * by for atom, by in terms), affine(offset))
@@ -139,8 +140,8 @@ class _Solver:
                 if isinstance(atom, Index) and atom in self.values:
                     target -= self.values[atom] * by
             # An unknown with a negative coefficient is counted from its other end.
-            target -= total.offset + sum(by * (atom.extent - 1) for atom, by in terms if by < 0)
-            self._solve(sorted(((atom, abs(by)) for atom, by in terms), key=lambda t: t[1]), target)
+            target -= total.constant + sum(by * (atom.extent - 1) for atom, by in terms if by < 0)
+            self._solve(sorted(((atom, abs(by)) for atom, by in terms), key=lambda t: rank(t[1])), target)
             for each, by in terms:
                 if by < 0:
                     self.values[each] = each.extent - 1 - self.values[each]
@@ -150,23 +151,23 @@ class _Solver:
         if not terms:
             self.conditions.append(build.apply("eq", target, affine(0)))
             return
-        if (common := math.gcd(*(by for _, by in terms))) > 1:
+        if (common := common_divisor(*(by for _, by in terms))) > 1:
             self.conditions.append(build.apply("eq", target % common, affine(0)))
             terms, target = [(atom, by // common) for atom, by in terms], target // common
         if len(terms) == 1:
             self.values[terms[0][0]] = target
             return
         for cut in range(1, len(terms)):  # digits, which don't overlap
-            unit = math.gcd(*(by for _, by in terms[cut:]))
+            unit = common_divisor(*(by for _, by in terms[cut:]))
             if sum(by * (atom.extent - 1) for atom, by in terms[:cut]) < unit:
                 self._solve(terms[:cut], target % unit)
                 self._solve([(atom, by // unit) for atom, by in terms[cut:]], target // unit)
                 return
-        shortest, step = min(terms, key=lambda term: term[0].extent)
+        shortest, step = min(terms, key=lambda term: rank(term[0].extent))
         others = [term for term in terms if term[0] is not shortest]
         # The others make only multiples of the stride, so only every stride-th value of this one can fit.
         stride = math.gcd(*(by for _, by in others))
-        phase = target * pow(step, -1, stride) % stride
+        phase = target * pow(int(step), -1, stride) % stride
         skipped = self._counter(ceil_div(shortest.extent, stride))
         self.values[shortest] = phase + skipped * stride
         whole, part = divmod(step, stride)

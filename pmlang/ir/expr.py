@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from pmlang.errors import Source, SubscriptError
 from pmlang.ir.dtypes import INT64, DType, Scalar
 from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.sizes import OpenSize, SizeScope, rank, scope_of
 
 if TYPE_CHECKING:
     from pmlang.ir.affine import Affine
@@ -64,7 +65,7 @@ class Tensor(Interned):
 class Expr(Interned):
     """A scalar that may depend on loop indices."""
 
-    __slots__ = ("below", "can_fail", "depth", "dtype", "indices", "operands")
+    __slots__ = ("below", "can_fail", "depth", "dtype", "indices", "operands", "scope")
 
     def __init__(self, dtype: DType, operands: tuple[Expr, ...] = ()) -> None:
         self.dtype = dtype
@@ -72,12 +73,14 @@ class Expr(Interned):
         self.indices: frozenset[Index] = frozenset()  # the free ones
         self.depth: int = 0
         self.can_fail: bool = False  # whether it holds a Checked subscript
+        self.scope: SizeScope | None = None  # that of its open sizes, if it has any
         self.below: tuple[Expr, ...] | None = None if operands else ()  # its parts, once they were asked for
         for operand in operands:
             if not operand.indices <= self.indices:
                 self.indices = self.indices | operand.indices if self.indices else operand.indices
             self.depth = max(self.depth, operand.depth + 1)
             self.can_fail |= operand.can_fail
+            self.scope = self.scope or operand.scope
 
 
 class Const(Expr):
@@ -98,6 +101,7 @@ class Load(Expr):
     def __init__(self, tensor: Tensor, subscripts: tuple[Affine, ...], /) -> None:
         super().__init__(tensor.dtype, subscripts)
         self.tensor, self.subscripts = tensor, subscripts
+        self.scope = self.scope or scope_of(*tensor.shape)
 
 
 class Apply(Expr):
@@ -127,6 +131,7 @@ class Reduce(Expr):
         super().__init__(INT64 if op in SEARCHES else body.dtype, (body,))
         self.op, self.over, self.body = op, over, body
         self.indices = body.indices.difference(over)
+        self.scope = self.scope or scope_of(*[index.extent for index in over])
 
 
 class Atom(Expr):
@@ -138,6 +143,11 @@ class Atom(Expr):
         super().__init__(INT64, operands)
         self.low, self.high = low, high
         self.order = order  # sorts terms the same way in every process
+        self.scope = self.scope or scope_of(low, high)
+
+
+def last_position(extent: int) -> int:
+    return extent - 1 if isinstance(extent, OpenSize) else max(extent - 1, 0)
 
 
 class Index(Atom):
@@ -147,7 +157,7 @@ class Index(Atom):
     __match_args__ = ("number", "extent")
 
     def __init__(self, number: int, extent: int, /) -> None:
-        super().__init__(0, max(extent - 1, 0), (0, number, extent))
+        super().__init__(0, last_position(extent), (0, number, rank(extent)))
         self.number, self.extent = number, extent
         self.indices = frozenset([self])
 
@@ -162,15 +172,15 @@ class Counter(Index):
 
 
 class Quotient(Atom):
-    """Division by a positive constant, rounded down."""
+    """Division by a positive constant or size, rounded down."""
 
     __slots__ = ("dividend", "divisor")
     __match_args__ = ("dividend", "divisor")
 
     def __init__(self, dividend: Affine, divisor: int, /) -> None:
-        order = (1, dividend.order, divisor)
+        order = (1, dividend.order, rank(divisor))
         super().__init__(dividend.low // divisor, dividend.high // divisor, order, (dividend,))
-        self.dividend, self.divisor = dividend, divisor
+        self.dividend, self.divisor, self.scope = dividend, divisor, self.scope or scope_of(divisor)
 
 
 class Remainder(Atom):
@@ -180,7 +190,7 @@ class Remainder(Atom):
     __match_args__ = ("dividend", "divisor")
 
     def __init__(self, dividend: Affine, divisor: int, /) -> None:
-        super().__init__(0, divisor - 1, (2, dividend.order, divisor), (dividend,))
+        super().__init__(0, divisor - 1, (2, dividend.order, rank(divisor)), (dividend,))
         self.dividend, self.divisor = dividend, divisor
 
 
@@ -191,8 +201,30 @@ class Symbol(Atom):
     __match_args__ = ("load", "extent")
 
     def __init__(self, load: Load, extent: int, /) -> None:
-        super().__init__(0, max(extent - 1, 0), (4, load.tensor.name), (load,))
+        super().__init__(0, last_position(extent), (4, load.tensor.name), (load,))
         self.load, self.extent = load, extent
+
+
+class SizeTerm(Atom):
+    """A product of open sizes, which is its own bounds. An Affine's offset is always a number."""
+
+    __slots__ = ("size",)
+    __match_args__ = ("size",)
+
+    def __init__(self, size: OpenSize, /) -> None:
+        super().__init__(size, size, (5, size.text))
+        self.size = size
+
+
+class Clamped(Atom):
+    """The lesser of a position and a limit. It keeps a tile that overhangs an open extent in range."""
+
+    __slots__ = ("limit", "position")
+    __match_args__ = ("position", "limit")
+
+    def __init__(self, position: Affine, limit: int, /) -> None:
+        super().__init__(0, limit, (6, position.order, rank(limit)), (position,))
+        self.position, self.limit = position, limit
 
 
 class Site(NamedTuple):
@@ -213,7 +245,7 @@ class Checked(Atom):
     __match_args__ = ("value", "extent", "site")
 
     def __init__(self, value: Expr, extent: int, site: Site, /) -> None:
-        super().__init__(0, max(extent - 1, 0), (3,), (value,))
+        super().__init__(0, last_position(extent), (3,), (value,))
         self.value, self.extent, self.site = value, extent, site
         self.can_fail = True
 
@@ -222,4 +254,4 @@ class Checked(Atom):
         access, axis, source = self.site
         if axis is None:
             return SubscriptError(access, source)
-        return SubscriptError(f"{access} {reach} on axis {axis}, which has size {self.extent}", source)
+        return SubscriptError(f"{access} {reach} on axis {axis}, which has size {self.extent:d}", source)

@@ -8,6 +8,7 @@ from pmlang.ir import build
 from pmlang.ir.affine import Affine, ceil_div
 from pmlang.ir.expr import Apply, Checked, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Statement
+from pmlang.ir.sizes import hint, is_at_most, is_below, least
 from pmlang.ir.traverse import loads
 
 # A condition, and the outcome that leads to the expression in hand.
@@ -39,9 +40,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
 def is_in_range(load: Load) -> bool:
     """Whether a load needs neither a guard nor a check."""
     spans = zip(load.subscripts, load.tensor.shape)
-    return not load.can_fail and all(
-        subscript.low >= 0 and subscript.high < extent for subscript, extent in spans
-    )
+    return not load.can_fail and all(subscript.is_within(extent) for subscript, extent in spans)
 
 
 def facts(guards: Sequence[Guard]) -> list[Affine]:
@@ -103,20 +102,28 @@ def proved(value: Expr, extent: int, known: Sequence[Affine]) -> Affine | None:
     """An integer as a subscript, if it is affine and some facts keep it within an axis."""
     position = build.as_affine(value)
     low, high = (-1, extent) if position is None else bounds(position, known)
-    return position if low >= 0 and high < extent else None
+    return position if is_below(-1, low) and is_below(high, extent) else None
 
 
 def _lower_bound(position: Affine, known: Sequence[Affine]) -> int:
     """By each fact alone, and by all in turn, which bounds a flat position by the facts about its axes."""
     best, remainder = position.low, position
     for fact in [*known, *known] if len(known) > 1 else known:  # one may bring in the atom of an earlier one
-        for atom, by in fact.terms:
+        for atom, by in fact.varying:
             if (own := position.coefficient(atom)) * by > 0:
                 rest = position * abs(by) - fact * abs(own)  # the atom cancels
-                best = max(best, ceil_div(rest.low, abs(by)))
-            if (times := remainder.coefficient(atom) // by) > 0:
-                remainder = max(remainder, remainder - fact * times, key=lambda bounded: bounded.low)
-    return max(best, remainder.low)
+                best = _tighter(best, ceil_div(rest.low, abs(by)))
+            if least(times := remainder.coefficient(atom) // by) > 0:
+                reduced = remainder - fact * times
+                remainder = remainder if _tighter(remainder.low, reduced.low) == remainder.low else reduced
+    return _tighter(best, remainder.low)
+
+
+def _tighter(bound: int, other: int) -> int:
+    """The greater of two lower bounds. With open sizes neither need be, and either is right."""
+    if is_at_most(other, bound) or is_at_most(bound, other):
+        return bound if is_at_most(other, bound) else other
+    return max(bound, other, key=lambda own: (least(own) >= 0, hint(own)))
 
 
 def operand_guards(expr: Expr, guards: tuple[Guard, ...]) -> list[tuple[Guard, ...]]:

@@ -9,6 +9,7 @@ from functools import partial
 from pmlang.ir.affine import points
 from pmlang.ir.expr import Apply, Checked, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Program, Statement
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import postorder, rewrite, substitute
 
@@ -29,6 +30,7 @@ def value_at(producer: Statement, load: Load) -> Expr:
     return substitute(producer.body, dict(zip(producer.axes, load.subscripts)))
 
 
+@heuristic
 def saves_work(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
     """Inline views, values that are read once, and values far larger than what they are made from."""
     if not isinstance(producer.body, Apply):
@@ -38,6 +40,7 @@ def saves_work(producer: Statement, reader: Statement, load: Load, uses: int) ->
     return expands(producer)
 
 
+@heuristic
 def expands(statement: Statement) -> bool:
     """Whether its result is far larger than what it is made from."""
     size = statement.out.size

@@ -13,6 +13,7 @@ from pmlang.ir.expr import (
     Apply,
     Atom,
     Checked,
+    Clamped,
     Const,
     Expr,
     Index,
@@ -20,11 +21,13 @@ from pmlang.ir.expr import (
     Quotient,
     Reduce,
     Remainder,
+    SizeTerm,
     Symbol,
     Tensor,
 )
 from pmlang.ir.primitives import PRIMITIVES, REDUCTION_NAMES
 from pmlang.ir.program import Loop, Program, Statement, Step
+from pmlang.ir.sizes import bracketed
 from pmlang.ir.traverse import postorder
 
 
@@ -108,7 +111,7 @@ class ExpressionPrinter:
 
     def _term(self, atom: Atom, by: int) -> str:
         return f"{'-' if by < 0 else '+'} " + (
-            self.text[atom] if abs(by) == 1 else f"{abs(by)}*{self.text[atom]}"
+            self.text[atom] if abs(by) == 1 else f"{bracketed(abs(by))}*{self.text[atom]}"
         )
 
     def _spell(self, expr: Expr) -> str:
@@ -119,7 +122,12 @@ class ExpressionPrinter:
             case Index():
                 return self.index_name(expr)
             case Quotient(dividend, divisor) | Remainder(dividend, divisor):
-                return f"({self._operand(dividend)} {'//' if isinstance(expr, Quotient) else '%'} {divisor})"
+                symbol = "//" if isinstance(expr, Quotient) else "%"
+                return f"({self._operand(dividend)} {symbol} {bracketed(divisor)})"
+            case SizeTerm(size):
+                return str(size)
+            case Clamped(_, limit):
+                return f"min({listed}, {limit})"
             case Symbol():
                 return listed
             case Checked():

@@ -13,6 +13,7 @@ from pmlang.ir.affine import Affine, points
 from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import Array
 from pmlang.ir.expr import Const, Counter, Expr, Index, Load, Reduce, Tensor
+from pmlang.ir.sizes import SizeScope, scope_of
 from pmlang.ir.traverse import in_order, loads, to_affine
 
 
@@ -88,6 +89,12 @@ class Statement:
     def results(self) -> tuple[Tensor, ...]:
         return (self.out,)
 
+    @property
+    def scope(self) -> SizeScope | None:
+        """That of its open sizes, if it has any."""
+        own = scope_of(*self.out.shape, *[axis.extent for axis in self.axes])
+        return own or next((root.scope for root in self.expressions if root.scope), None)
+
     @cached_property
     def counters(self) -> tuple[Counter, ...]:
         """Those of the enclosing Loops that it uses, innermost first."""
@@ -139,6 +146,10 @@ class Loop:
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return (self.trips,)
+
+    @property
+    def scope(self) -> SizeScope | None:
+        return self.counter.scope or self.trips.scope
 
     @property
     def trip_results(self) -> tuple[Tensor, ...]:
@@ -227,6 +238,12 @@ class Program:
     def loops(self) -> tuple[Loop, ...]:
         """The outermost ones."""
         return tuple(step for step in self.steps if isinstance(step, Loop))
+
+    @cached_property
+    def scope(self) -> SizeScope | None:
+        """That of its open sizes, if it has any."""
+        fed = scope_of(*(size for tensor in self.inputs for size in tensor.shape))
+        return fed or next(filter(None, (step.scope for step in walk(self.steps))), None)
 
     @property
     def statements(self) -> tuple[Statement, ...]:

@@ -10,6 +10,7 @@ from pmlang.ir.affine import Affine, points
 from pmlang.ir.dtypes import DType, is_float
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Statement
+from pmlang.ir.sizes import least, most
 from pmlang.ir.traverse import postorder
 
 Range = tuple[int, int]
@@ -57,14 +58,14 @@ class Ranges:
             case Const(value):
                 return value, value
             case Affine():
-                return expr.low, expr.high
+                return least(expr.low), most(expr.high)
             case Load(tensor):
                 return self.of_tensor(tensor)
             case Reduce("max" | "min", _, body):
                 return self.of(body)
             case Reduce("add", over, body):
-                count = points(over)
-                return self.of(body)[0] * count, self.of(body)[1] * count
+                (low, high), count = self.of(body), points(over)
+                return least(low * count), most(high * count)
             case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high))),)) if (
                 low <= 0 <= high
             ):

@@ -11,6 +11,7 @@ from pmlang.ir.expr import (
     Apply,
     Atom,
     Checked,
+    Clamped,
     Const,
     Counter,
     Expr,
@@ -19,8 +20,11 @@ from pmlang.ir.expr import (
     Quotient,
     Reduce,
     Remainder,
+    SizeTerm,
     Symbol,
+    Tensor,
 )
+from pmlang.ir.sizes import is_at_most
 
 
 def postorder(*roots: Expr) -> Sequence[Expr]:
@@ -100,6 +104,9 @@ def _with_operands(expr: Expr, *operands: Expr) -> Expr:
             return to_affine(operands[0]) // divisor
         case Remainder(_, divisor):
             return to_affine(operands[0]) % divisor
+        case Clamped(_, limit):
+            position = to_affine(operands[0])
+            return position if is_at_most(position.high, limit) else affine(Clamped(position, limit))
         case Checked(_, extent, site):
             return build.subscript(operands[0], extent, site)
         case Symbol(_, extent) if isinstance(operands[0], Load):
@@ -117,6 +124,42 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
         rebuilt = expr if operands == expr.operands else with_operands(expr, operands)
         replaced = rule(rebuilt)
         done[expr] = rebuilt if replaced is None else replaced
+    return done[root]
+
+
+def closed(root: Expr, value_of: Callable[[int], int]) -> Expr:
+    """With a number in place of each open size."""
+
+    def index(own: Index) -> Index:
+        return type(own)(getattr(own, own.__match_args__[0]), value_of(own.extent))
+
+    def close(expr: Expr, operands: Sequence[Expr]) -> Expr:
+        match expr:
+            case Index():
+                return index(expr)
+            case SizeTerm(size):
+                return affine(value_of(size))
+            case Affine(terms, offset):
+                return sum(
+                    [to_affine(own) * value_of(by) for own, (_, by) in zip(operands, terms)], affine(offset)
+                )
+            case Load(tensor):
+                shape = tuple(map(value_of, tensor.shape))
+                return Load(Tensor(tensor.name, shape, tensor.dtype), tuple(map(to_affine, operands)))
+            case Quotient(_, divisor) | Remainder(_, divisor):
+                dividend, divisor = to_affine(operands[0]), max(value_of(divisor), 1)
+                return dividend // divisor if isinstance(expr, Quotient) else dividend % divisor
+            case Checked(_, extent, site):
+                return build.subscript(operands[0], value_of(extent), site)
+            case Symbol(load, extent):
+                return Symbol(load, value_of(extent))
+            case Reduce(op, over):
+                return Reduce(op, tuple(map(index, over)), build.as_value(operands[0]))
+        return with_operands(expr, operands)
+
+    done: dict[Expr, Expr] = {}
+    for expr in postorder(root):
+        done[expr] = close(expr, [done[operand] for operand in expr.operands]) if expr.scope else expr
     return done[root]
 
 

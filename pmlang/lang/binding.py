@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from pmlang.errors import DTypeError, GraphError, advice
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float
+from pmlang.ir.sizes import OpenSize
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import index, index_op, var_index
 from pmlang.lang.feeds import ArraySpec, find_result, on_host, resolve
 from pmlang.lang.integers import IntegerGuards, NeedsIntegers
 from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.open_sizes import SizeSource
 from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.variables import as_dtype, output, placeholder, state, write
@@ -36,6 +39,7 @@ class Binding:
     static: tuple[str, ...]  # the feeds whose values are built in: with others, bind again
     guards: IntegerGuards = field(default_factory=IntegerGuards)  # where they fail, too
     ragged: frozenset[Tensor] = frozenset()  # the results of the statements whose guards are dependent bounds
+    sizes: Mapping[str, OpenSize] = field(default_factory=dict)  # for the inputs that are open sizes
 
 
 def descendants(graph: Node) -> Iterator[Node]:
@@ -95,12 +99,13 @@ def to_program(
     shapes: Mapping[str, Any] | None = None,
     dtype: Any = None,
     assumed: DType | None = FLOAT32,
+    open_sizes: Mapping[SizeSource, OpenSize] | None = None,
 ) -> Binding:
     """Bind a graph's sizes and types, and give one statement for each of its expressions.
 
     Of a feed, only the shape and the type are read, unless its value decides a size. `dtype` is the
     type of every floating-point array. An array that is neither fed nor declared has type `assumed`;
-    if that is None, any missing value is an error.
+    if that is None, any missing value is an error. `open_sizes` stay symbolic.
     """
     real = None if dtype is None else as_dtype(dtype)
     if real is not None and not is_float(real):
@@ -110,9 +115,10 @@ def to_program(
     keys = default_outputs(graph) if outputs is None else outputs
     if not keys:
         raise GraphError(f"the graph '{graph.name}' computes nothing: it has no output and writes no state")
+    elaboration = partial(Elaboration, graph, given, True, assumed, real, open_sizes=open_sizes)
     with suppress(NeedsIntegers):
-        return _bind(Elaboration(graph, given, True, assumed, real), keys)
-    return _bind(Elaboration(graph, given, True, assumed, real, builds_in_integers=True), keys)
+        return _bind(elaboration(), keys)
+    return _bind(elaboration(builds_in_integers=True), keys)
 
 
 def _bind(run: Elaboration, keys: Sequence[str | Node]) -> Binding:
@@ -124,7 +130,8 @@ def _bind(run: Elaboration, keys: Sequence[str | Node]) -> Binding:
     static = tuple(run.path(node) for node in given if node in run.caller.values)
     guards = run.builder.integers.guards
     defaults, ragged = _defaults(program, run), frozenset(run.builder.ragged)
-    return Binding(program, tuple(wanted), tuple(updated), defaults, static, guards, ragged)
+    sizes = {run.builder.tensor_of(term).name: size for size, term in run.size_terms.items()}
+    return Binding(program, tuple(wanted), tuple(updated), defaults, static, guards, ragged, sizes)
 
 
 def _result(node: Node, run: Elaboration) -> Tensor:
@@ -139,9 +146,9 @@ def _defaults(program: Program, run: Elaboration) -> dict[str, Array]:
     """A default is left out if what is fed in its place has another size, or a type that can't hold it."""
     defaults = {}
     for tensor in program.inputs:
-        origin = run.origins[tensor]
+        origin = run.origins.get(tensor)
         default = origin.default if isinstance(origin, placeholder) else None
-        if default is not None and np.size(default) == tensor.size:
+        if default is not None and np.size(default) == int(tensor.size):
             with suppress(DTypeError) if origin in run.feeds else nullcontext():
                 defaults[tensor.name] = on_host(default, tensor)
     return defaults

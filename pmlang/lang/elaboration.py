@@ -17,14 +17,16 @@ import numpy as np
 
 from pmlang import lang
 from pmlang.errors import EvaluationError, FeedError, GraphError, MissingValueError, PmlangError, ShapeError
-from pmlang.ir import Const, Label, Layer, Role, Tensor
-from pmlang.ir.dtypes import OPEN, Array, DType, ValueType, is_numeric, is_python_number, python_dtype
+from pmlang.ir import Const, Label, Layer, Role, Tensor, affine
+from pmlang.ir.dtypes import INT64, OPEN, Array, DType, ValueType, is_numeric, is_python_number, python_dtype
+from pmlang.ir.sizes import OpenSize, as_extent, current_shape
 from pmlang.lang.arrays import as_array
 from pmlang.lang.feeds import ArraySpec, as_size, infer_sizes, on_host, shape_of
 from pmlang.lang.node import Node, Size, map_nodes, nodes_in, show_shape
+from pmlang.lang.open_sizes import UNKNOWN, OpenSettings, SizeSource, on_sizes
 from pmlang.lang.scope import without_source
 from pmlang.lang.template import Template
-from pmlang.lang.terms import ProgramBuilder, Term
+from pmlang.lang.terms import ProgramBuilder, Term, whole
 from pmlang.lang.variables import parameter, placeholder, state, write
 from pmlang.reference import evaluate
 
@@ -42,7 +44,7 @@ class Elaboration:
     """The values of one graph's nodes under one set of feeds, each worked out when first needed.
 
     `assumed` is the type of an array that is neither fed nor declared; without it, that is an error.
-    With `builds_in_integers`, Python's integers don't stay symbolic.
+    With `builds_in_integers`, Python's integers don't stay symbolic. `open_sizes` do.
     """
 
     def __init__(
@@ -54,12 +56,16 @@ class Elaboration:
         real: DType | None = None,
         watcher: Watcher | None = None,
         builds_in_integers: bool = False,
+        open_sizes: Mapping[SizeSource, OpenSize] | None = None,
     ) -> None:
         self.graph, self.feeds, self.compiling, self.assumed = graph, feeds, compiling, assumed
         self.watcher, self.builds_in_integers = watcher, builds_in_integers
         variables = [node for node in graph.nodes.values() if isinstance(node, placeholder)]
         weights = [node for node in variables if isinstance(node, state) and node.init_value is not None]
         self.values: dict[Node, Any] = dict(infer_sizes(feeds, weights))
+        self.open = OpenSettings(open_sizes, self.python) if open_sizes else None
+        self.values |= {node: size for node, size in (open_sizes or {}).items() if isinstance(node, Node)}
+        self.size_terms: dict[OpenSize, Term] = {}  # the inputs that carry open sizes as Python's numbers
         self.arrays: dict[Tensor, Any] = {}  # what each input of the Program was given
         self.origins: dict[Tensor, Node] = {}
         self.data_dependent: set[Node] = set()
@@ -158,6 +164,10 @@ class Elaboration:
     def _compute(self, node: Node) -> Any:
         if node in self.feeds:
             return self.admit(node, self.feeds[node])
+        if self.open and not node.dims:
+            operands = [self.values.get(own) if isinstance(own, Node) else own for own in node.args]
+            if self.open.behind(node) and (result := on_sizes(node, operands)) is not UNKNOWN:
+                return result
         return lang.meaning.compute(node, self)
 
     def path(self, node: Node) -> str:
@@ -201,6 +211,8 @@ class Elaboration:
             return value
         if is_python_number(value):
             return self.builder.constant(value)
+        if isinstance(value, OpenSize):
+            return self._size_term(value)
         if value is None and isinstance(operand, Template):
             message = f"the template '{operand.name}' has no value; its results leave through writes"
             raise GraphError(f"{message} to its arguments, not through return")
@@ -208,8 +220,23 @@ class Elaboration:
             self._constants[id(value)] = value, self.builder.constant(self.python(value))
         return self._constants[id(value)][1]
 
+    def _size_term(self, size: OpenSize) -> Term:
+        if size not in self.size_terms:
+            tensor = Tensor(self.builder.unused_name(f"size {size}"), (), INT64)
+            self.builder.inputs[tensor] = Role.SCALAR
+            self.builder.integers.assume(tensor, affine(size))
+            self.size_terms[size] = Term((), whole(tensor), (), weak=True)
+        return self.size_terms[size]
+
+    def setting(self, operand: Any) -> Any:
+        """As `python`, but an integer may be an open size."""
+        return map_nodes(self.open.value, operand) if self.open else self.python(operand)
+
     def python(self, operand: Any) -> Any:
-        """The actual value of a node, or of a container of nodes."""
+        """The actual value of a node, or of a container of nodes. That fixes the open sizes behind it."""
+        for node in nodes_in(operand) if self.open else ():
+            for size in sorted(self.open.behind(node), key=str):  # type: ignore[union-attr]
+                int(size)
         caller = self.caller
         return map_nodes(lambda node: caller.actual(caller.value(node)), operand)
 
@@ -263,7 +290,8 @@ class Elaboration:
             return None
         if node in self.probe.data_dependent or not isinstance(self.probe.actual(value), int | np.integer):
             return None
-        return int(self.python(node))
+        value = self.setting(node)
+        return value if isinstance(value, OpenSize) else int(value)
 
     @cached_property
     def probe(self) -> Elaboration:
@@ -271,13 +299,13 @@ class Elaboration:
         return Elaboration(self.graph, self.feeds)
 
     def size(self, size: Size) -> int:
-        return as_size(self.python(size), size.name) if isinstance(size, Node) else size
+        return as_size(self.setting(size), size.name) if isinstance(size, Node) else size
 
     def shape(self, node: Node) -> tuple[int, ...]:
         shape = tuple(map(self.size, node.dims))
         if any(size < 0 for size in shape):
             raise ShapeError(f"the shape of '{node.name}' comes out as {shape}", node.source)
-        return shape
+        return tuple(map(as_extent, shape))
 
     def admit(self, node: Node, value: Any) -> Any:
         """Take a value that comes from outside the graph: a feed, a default, or a stand-in for one."""
@@ -318,10 +346,11 @@ class Elaboration:
     def fed_shape(self, node: Node, value: Any) -> tuple[int, ...]:
         given = shape_of(value, node.name)
         if not node.has_shape or not (node.domain or isinstance(node, placeholder | write)):
-            return given
+            sources = self.open.sources if self.open else {}
+            return tuple(sources.get((node, axis), size) for axis, size in enumerate(given))
         if len(given) == len(node.dims) or {given, node.dims} <= {(), (1,)}:
             shape = self.shape(node)
-            if given == shape or {given, shape} <= {(), (1,)}:
+            if given == current_shape(shape) or {given, shape} <= {(), (1,)}:
                 return shape
         else:
             shape = node.dims

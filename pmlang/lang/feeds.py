@@ -11,6 +11,7 @@ import numpy as np
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import Array, DType, convert, is_numeric, kind_of
+from pmlang.ir.sizes import OpenSize, current_shape
 from pmlang.lang.arrays import as_array, is_foreign_array
 from pmlang.lang.node import Node
 from pmlang.lang.structure import reachable
@@ -113,7 +114,7 @@ def arrays_for(graph: Node, program: Program, feeds: Mapping[Any, Any]) -> dict[
 
 def on_host(value: Any, tensor: Tensor) -> Array:
     """A value as a NumPy array of a tensor's shape and type."""
-    return conform(value, tensor.dtype, tensor.name).reshape(tensor.shape)
+    return conform(value, tensor.dtype, tensor.name).reshape(current_shape(tensor.shape))
 
 
 def infer_sizes(feeds: Mapping[Node, Any], weights: Iterable[state] = ()) -> dict[Node, int]:
@@ -149,6 +150,8 @@ def require_fixed(name: str, value: Any, fixed: Any) -> None:
 
 
 def as_size(value: Any, name: str) -> int:
+    if isinstance(value, OpenSize):
+        return value
     array = np.asarray(value)
     number = array.item() if array.size == 1 and kind_of(array.dtype) in "biuf" else None
     if number is None or not float(number).is_integer():

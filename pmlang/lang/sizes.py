@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import ShapeError
+from pmlang.ir.sizes import is_equal
 from pmlang.lang.expressions import func_op
 from pmlang.lang.node import Node, Shape, Size, as_position
 from pmlang.lang.scope import unlisted, user_source
@@ -20,7 +21,7 @@ def same_size(a: Size, b: Size, what: str) -> Size:
     if isinstance(a, Node) or isinstance(b, Node):
         with unlisted():
             return func_op(same_size, a, b, what)
-    if a != b:
+    if not is_equal(a, b):
         raise ShapeError(f"{what} must be equal, but are {a} and {b}", user_source())
     return a
 
@@ -43,7 +44,9 @@ def broadcast_size(a: Size, b: Size) -> Size:
     if isinstance(a, Node) or isinstance(b, Node):
         with unlisted():
             return func_op(broadcast_size, a, b)
-    if a != b:
+    if is_equal(a, 1) or is_equal(b, 1):  # an open size may be
+        return b if is_equal(a, 1) else a
+    if not is_equal(a, b):
         raise ShapeError(f"axes of sizes {a} and {b} don't broadcast", user_source())
     return a
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from pmlang.errors import ShapeError
 from pmlang.ir import Affine, ravel, unravel
+from pmlang.ir.sizes import is_equal
 from pmlang.lang.division import rounded_down
 from pmlang.lang.node import Node, Shape, is_concrete, show_shape
 from pmlang.lang.scope import unlisted, user_source
@@ -54,7 +55,7 @@ class reshape(Transformation):
         if free not in ([], [-1]) or (free and known == 0):
             raise ShapeError(problem, user_source())
         if is_concrete(shape + new_shape):
-            checked_size(count, count % known == 0 if free else count == known, problem)
+            checked_size(count, is_equal(count % known, 0) if free else is_equal(count, known), problem)
         return tuple(count // known if size == -1 else size for size in new_shape)
 
 

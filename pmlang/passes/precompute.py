@@ -45,7 +45,7 @@ def static_tensors(program: Program, known: Iterable[Tensor]) -> set[Tensor]:
     """The tensors that depend only on `known` inputs and constants, through no Loop."""
     static = {*known, *program.constants}
     for statement in _outside_loops(program):
-        if static.issuperset(statement.reads):
+        if static.issuperset(statement.reads) and not (program.scope and statement.scope):
             static.add(statement.out)
     return static
 

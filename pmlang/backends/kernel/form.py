@@ -38,7 +38,8 @@ from pmlang.ir.build import TRUE, as_value
 from pmlang.ir.dtypes import DType
 from pmlang.ir.guards import facts
 from pmlang.ir.printer import format_statement
-from pmlang.ir.traverse import has_loads, postorder, replace_parts, rewrite, with_operands
+from pmlang.ir.sizes import SizeScope, hint, is_open, scope_of
+from pmlang.ir.traverse import closed, has_loads, postorder, replace_parts, rewrite, with_operands
 
 # A reduction of at most this many terms is written out, and counts as elementwise work.
 SMALL_REDUCTION = 16
@@ -120,6 +121,20 @@ class Kernel:
     def tensors(self) -> tuple[Tensor, ...]:
         """Its arguments, in order."""
         return self.reads + self.writes
+
+    @cached_property
+    def scope(self) -> SizeScope | None:
+        """That of its open sizes, if it has any."""
+        own = scope_of(*[axis.extent for axis in self.axes], *[tensor.size for tensor in self.writes])
+        return own or next((root.scope for root in self.expressions if root.scope), None)
+
+    @cached_property
+    def typical(self) -> Kernel:
+        """A stand-in without open sizes, by which to choose a schedule."""
+        if not self.scope:
+            return self
+        axes = tuple(Index(axis.number, _typical_size(axis.extent)) for axis in self.axes)
+        return replace(self.map(typical), axes=axes)
 
     @property
     def checks(self) -> list[Checked]:
@@ -205,6 +220,15 @@ class Kernel:
         return 1 + max((index.number for index in (*self.axes, *bound)), default=-1)
 
 
+def _typical_size(size: int) -> int:
+    """No open extent is written out."""
+    return max(hint(size), SMALL_REDUCTION + 1) if is_open(size) and hint(size) >= 0 else hint(size)
+
+
+def typical(expr: Expr) -> Expr:
+    return closed(expr, _typical_size)
+
+
 def position_in(indices: Sequence[Index]) -> Affine:
     """The row-major position of a point in a box."""
     return ravel([affine(index) for index in indices], [index.extent for index in indices])
@@ -216,7 +240,7 @@ def table_over(axes: Sequence[Index], name: str, dtype: DType) -> Load:
 
 
 def is_small(reduction: Reduce) -> bool:
-    return points(reduction.over) <= SMALL_REDUCTION
+    return not is_open(terms := points(reduction.over)) and terms <= SMALL_REDUCTION
 
 
 def is_arithmetic(expr: Expr) -> bool:
@@ -243,7 +267,7 @@ def range_margins(kernel: Kernel) -> list[Affine]:
                 guards.append(guard)
     margins = facts([(guard, True) for guard in guards])
     # A margin that barely goes below 0 is padding, which only trims the edges.
-    return [margin for margin in margins if margin.low < -SMALL_REDUCTION and margin.indices]
+    return [margin for margin in margins if hint(margin.low) < -SMALL_REDUCTION and margin.indices]
 
 
 def ragged_indices(kernel: Kernel) -> set[Index]:

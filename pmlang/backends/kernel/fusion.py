@@ -18,6 +18,7 @@ from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tens
 from pmlang.ir.affine import points
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import MAX_DEPTH, inline
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute
 
 _MAX_KERNEL_SIZE = 600  # expressions
@@ -52,6 +53,7 @@ def _is_view(statement: Statement) -> bool:
     return True
 
 
+@heuristic
 def _is_plain_gain(max_reads: int, producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
     """The inlining that needs no thought. It shows a reduction's operands, so that its kind can be told."""
     is_base = reader.write and reader.write.base is load.tensor
@@ -134,6 +136,7 @@ class _Fusion:
     def _sources(self, statement: Statement) -> int:
         return sum(self.footprints.get(tensor, tensor.size) for tensor in statement.reads)
 
+    @heuristic
     def _survey(self, statement: Statement, program: Program) -> None:
         out = statement.out
         if statement.write:
@@ -151,6 +154,7 @@ class _Fusion:
         if not _is_long(statement.body):
             self.footprints[out] = min(out.size, self._sources(statement))
 
+    @heuristic
     def place(self, statement: Statement) -> None:
         readers = list(self.readers.pop(statement.out, ()))
         if statement.out not in self.stored and not readers:

@@ -19,11 +19,12 @@ from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, position_in, unclamped
 from pmlang.backends.kernel.partials import can_split
 from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce, Tensor, affine, box
-from pmlang.ir.affine import points
+from pmlang.ir.affine import divides, points
 from pmlang.ir.build import TRUE
 from pmlang.ir.guards import bounds, facts, operand_guards
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.ranges import Ranges
+from pmlang.ir.sizes import heuristic, hint, is_at_most, is_open, rank
 from pmlang.ir.traverse import loads
 
 _MOST_MEMBERS = 24
@@ -59,8 +60,8 @@ class Rows(NamedTuple):
         position -= sum(at * stride for at, stride in zip(batch, self.batch))
         if self.planes == 1:
             return affine(0), position
-        terms = tuple((atom, by // self.period) for atom, by in position.terms if by % self.period == 0)
-        plane = Affine(terms, round(position.offset / self.period))
+        terms = tuple((atom, by // self.period) for atom, by in position.varying if divides(self.period, by))
+        plane = Affine(terms, round(hint(position.constant) / hint(self.period)))
         return plane, position - plane * self.period
 
 
@@ -86,29 +87,30 @@ class Member(NamedTuple):
         is_dense = not store.base and store.guard is TRUE and size == points(self.kernel.axes)
         if not is_dense or not position.is_linear or stride <= 0 or self.folds_rows:
             return None
-        rows = Rows(batch, stride, self.row.extent, min([size, *batch]) // (stride * self.row.extent))
+        rows = Rows(
+            batch, stride, self.row.extent, min([size, *batch], key=rank) // (stride * self.row.extent)
+        )
         return rows if rows.planes > 0 and self.window(store.target, rows, ()) == (1, 0, 0) else None
 
     def window(self, access: Load, rows: Rows, known: Sequence[Affine]) -> tuple[int, int, int] | None:
         """(step, low, high), if row r touches only rows from step * r + low to step * r + high."""
         plane, position = rows.split(access.subscripts[0], [*map(affine, self.batch)])
         first, last = bounds(position, known)
-        is_inside = rows.period == access.tensor.size or 0 <= first <= last < rows.period
-        if not is_inside or not 0 <= plane.low <= plane.high < rows.planes:
+        is_inside = rows.period == access.tensor.size or (
+            is_at_most(0, first) and is_at_most(last + 1, rows.period)
+        )
+        if not is_inside or not plane.is_within(rows.planes):
             return None
         step, low, high, rest = 0, 0, 0, position
         for atom, by in position.terms:
             if self.row in atom.indices:
-                if by <= 0 or by % rows.stride or (drift := _drift(atom, self.row)) is None:
+                if by <= 0 or not divides(rows.stride, by) or (drift := _drift(atom, self.row)) is None:
                     return None
                 step, low, high = (total + by * own for total, own in zip((step, low, high), drift))
                 rest -= affine(atom) * by
         first, last = bounds(rest, known)
-        return (
-            (step // rows.stride, (low + first) // rows.stride, (high + last) // rows.stride)
-            if step
-            else None
-        )
+        window = step // rows.stride, (low + first) // rows.stride, (high + last) // rows.stride
+        return window if step != 0 and not is_open(*window) else None
 
 
 def _drift(atom: Expr, row: Index) -> tuple[int, int, int] | None:
@@ -163,7 +165,7 @@ class Group(Kernel):
 
 
 def _bytes(tensor: Tensor) -> int:
-    return tensor.size * tensor.dtype.itemsize
+    return hint(tensor.size) * tensor.dtype.itemsize
 
 
 def with_groups(kernels: Sequence[Kernel], results: Collection[Tensor], limits: Limits) -> list[Kernel]:
@@ -206,13 +208,14 @@ class _Grouping:
     def _seeds(self, place: int, tensor: Tensor) -> Iterator[Member]:
         """Each index that steps through the tensor may be the row's, with or without those outside it."""
         kernel = self.kernels[place]
-        terms = sorted(_position(kernel, tensor).terms, key=lambda term: -term[1])
+        terms = sorted(_position(kernel, tensor).terms, key=lambda term: -rank(term[1]))
         indices = [atom for atom, _ in terms if isinstance(atom, Index)]
         for count, row in enumerate(indices):
             for batch in dict.fromkeys([tuple(indices[:count]), ()]):
                 if self._is_fit(member := Member(kernel, batch, row)):
                     yield member
 
+    @heuristic
     def _is_fit(self, member: Member) -> bool:
         """Whether a block of its rows is work that can be done well by itself."""
         kernel, row = member.kernel, member.row
@@ -294,6 +297,7 @@ class _Grouping:
             return self._runnable({place: members[place] for place in kept if place not in dropped})
         return kept
 
+    @heuristic
     def _is_cheap(self, member: Member) -> bool:
         """Whether its halo may be computed twice, which only what is handed on whole may be."""
         kernel = member.kernel
@@ -397,6 +401,7 @@ def _position(kernel: Kernel, tensor: Tensor) -> Affine:
     return unclamped(position) or position
 
 
+@heuristic
 def _following(member: Member, tensor: Tensor, kernel: Kernel) -> Member | None:
     """The kernel as a member whose batch and rows go through a tensor as another's do."""
     if type(kernel) is not Kernel:  # it has a recipe of its own
@@ -405,7 +410,7 @@ def _following(member: Member, tensor: Tensor, kernel: Kernel) -> Member | None:
     stride = position.coefficient(member.row)
     if stride <= 0:
         return None
-    for boundary in sorted({by for _, by in position.terms if by >= stride}):
+    for boundary in sorted({by for _, by in position.varying if by >= stride}, key=rank):
         kernel = _split_at(kernel, tensor, boundary)
     own = _position(kernel, tensor)
     batch = []
@@ -427,17 +432,17 @@ def _following(member: Member, tensor: Tensor, kernel: Kernel) -> Member | None:
     row, by = min(rows, key=lambda pair: (abs(pair[1] - stride), pair[0].number), default=(None, 0))
     if row is None or max(by, stride) not in [min(by, stride) * step for step in (1, 2, 3, 4)]:
         return None
-    return Member(kernel, tuple(batch), row, member.scale * Fraction(stride, by))
+    return Member(kernel, tuple(batch), row, member.scale * Fraction(hint(stride), hint(by)))
 
 
 def _split_at(kernel: Kernel, tensor: Tensor, boundary: int) -> Kernel:
     """With the index that runs across a stride of the tensor cut in two there."""
     for index, by in _position(kernel, tensor).terms:
-        if isinstance(index, Index) and 0 < by < boundary < by * index.extent:
-            inner, rest = divmod(boundary, by)
-            if not rest and index.extent % inner == 0 and inner > 4:
-                pair = box((index.extent // inner, inner), kernel.unused_number())
-                return kernel.reindexed({index: position_in(pair)}, {index: pair})
+        if not isinstance(index, Index) or not 0 < by < boundary < by * index.extent:
+            continue
+        if divides(by, boundary) and divides(inner := boundary // by, index.extent) and inner > 4:
+            pair = box((index.extent // inner, inner), kernel.unused_number())
+            return kernel.reindexed({index: position_in(pair)}, {index: pair})
     return kernel
 
 

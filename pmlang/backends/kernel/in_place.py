@@ -11,6 +11,7 @@ from pmlang.ir import Checked, Expr, Index, Load, Tensor, affine
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE
 from pmlang.ir.guards import Guard, bounds, facts, is_in_range, paths_to
+from pmlang.ir.sizes import hint, least, most
 from pmlang.ir.traverse import in_order, loads, replace_parts, substitute, to_affine
 
 _FEW = 4  # points for each element that is copied
@@ -28,9 +29,8 @@ def without_hazards(
     hazards = list(dict.fromkeys(load for load, guards in reads if _may_meet(store, load, guards or ())))
     if not hazards:
         return [(tuple(axes), store)]
-    if all(map(is_in_range, hazards)) and _FEW * sum(points(load.indices) for load in hazards) <= points(
-        axes
-    ):
+    is_few = hint(_FEW * sum(points(load.indices) for load in hazards) - points(axes)) <= 0
+    if all(map(is_in_range, hazards)) and is_few:
         names = (f"{store.target.tensor.name}\0old{number}" for number in itertools.count())
         tables = [table_over(in_order(load.indices), name, load.dtype) for load, name in zip(hazards, names)]
         copies = [(tuple(in_order(load.indices)), Store(table, load)) for table, load in zip(tables, hazards)]
@@ -66,6 +66,6 @@ def _may_meet(store: Store, load: Load, guards: Sequence[Guard]) -> bool:
     known = facts([*guards, (substitute(store.guard, other), True)])
     for written, read in pairs:
         low, high = bounds(to_affine(substitute(written, other)) - read, known)
-        if low > 0 or high < 0:
+        if least(low) > 0 or most(high) < 0:
             return False
     return True

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from pmlang.backends.kernel.form import Kernel, Store, position_in, table_over
 from pmlang.ir import Affine, Expr, Index, Quotient, Reduce, Remainder, affine
-from pmlang.ir.affine import points
+from pmlang.ir.affine import divides, points
 from pmlang.ir.primitives import FOLDS
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import loads
 
 _LONG_NEST = 1 << 16
@@ -22,9 +23,9 @@ def tidy(kernel: Kernel) -> list[Kernel]:
 def divided_index(atom: Expr) -> tuple[Index, int] | None:
     """(i, d) if the atom is i // d or i % d, and d divides the extent of i."""
     match atom:
-        case Quotient(Affine(((Index() as index, 1),), 0), divisor) if index.extent % divisor == 0:
+        case Quotient(Affine(((Index() as index, 1),), 0), divisor) if divides(divisor, index.extent):
             return index, divisor
-        case Remainder(Affine(((Index() as index, 1),), 0), divisor) if index.extent % divisor == 0:
+        case Remainder(Affine(((Index() as index, 1),), 0), divisor) if divides(divisor, index.extent):
             return index, divisor
     return None
 
@@ -100,6 +101,7 @@ def _peeled(kernel: Kernel, number: int = 0) -> list[Kernel]:
     return [*_peeled(first), *_peeled(rest, number + 1)]
 
 
+@heuristic
 def _is_worth_peeling(reduction: Reduce, kernel: Kernel) -> bool:
     terms = points(reduction.over)
     if len(reduction.over) < 2 or reduction.op not in FOLDS or terms < _LONG_NEST * points(reduction.indices):

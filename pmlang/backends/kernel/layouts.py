@@ -9,9 +9,11 @@ from functools import partial
 
 from pmlang.backends.kernel.form import flat_position
 from pmlang.ir import Affine, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import replace_parts, rewrite, substitute
 
 
+@heuristic
 def follow_operands(
     program: Program, last_axis: Callable[[Statement], Index | None] = lambda _: None
 ) -> Program:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pmlang.backends.kernel.form import SMALL_REDUCTION, is_small
 from pmlang.ir import Apply, Expr, Load, Program, Reduce, Statement, Tensor, affine, build
 from pmlang.ir.guards import conjuncts, facts, paths_to
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import has_loads, postorder, substitute
 
 Masks = Mapping[Tensor, list[Expr]]  # tests on a tensor's axes, which hold at every element that is read
@@ -39,6 +40,7 @@ def _is_product(term: Expr, program: Program) -> bool:
     return isinstance(value, Apply) and value.op == "mul"
 
 
+@heuristic
 def _is_mask(test: Expr) -> bool:
     """Whether it compares indices, and cuts away more than the edge that padding would."""
     margins = facts([(test, True)])

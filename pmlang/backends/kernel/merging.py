@@ -10,12 +10,14 @@ from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.ir import Expr, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.inline import MAX_DEPTH
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import loads
 
 _MAX_PARTS = 400
 _CANDIDATES = 3  # of the kernels that touched a tensor, the last few
 
 
+@heuristic
 def merge(kernels: Sequence[Kernel], results: Collection[Tensor], max_buffers: int) -> list[Kernel]:
     """Each kernel joins an earlier one that touches the same data, if all it needs is ready by then."""
     merged: list[Kernel] = []

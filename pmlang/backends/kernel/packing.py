@@ -66,7 +66,7 @@ class Packer:
 
     def can_pack(self, operand: Expr) -> bool:
         tensors = {load.tensor for load in loads(operand)}
-        if operand.can_fail or any(isinstance(part, Reduce) for part in postorder(operand)):
+        if operand.scope or operand.can_fail or any(isinstance(part, Reduce) for part in postorder(operand)):
             return False
         return tensors <= self.fixed and 0 < points(operand.indices) <= _MAX_GROWTH * sum(
             tensor.size for tensor in tensors

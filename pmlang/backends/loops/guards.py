@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.folds import initial_state
@@ -42,6 +42,7 @@ from pmlang.ir.build import FALSE, TRUE, as_affine
 from pmlang.ir.dtypes import BOOL
 from pmlang.ir.guards import bounds, conjuncts, facts, is_in_range
 from pmlang.ir.primitives import FOLDS, ORDERINGS, identity
+from pmlang.ir.sizes import hint, is_at_most, is_open, least
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite
 
 _SHORTEST = 8  # iterations or vectors, below which a loop's tests cost less than its bounds would
@@ -72,7 +73,7 @@ def _is_vector(node: Node) -> TypeGuard[For]:
 
 def _is_short(loop: For) -> bool:
     vectors = loop.body.index.extent // loop.body.width if _is_vector(loop.body) else 1
-    return loop.index.extent * max(vectors, 1) < _SHORTEST
+    return hint(loop.index.extent) * max(vectors, 1) < _SHORTEST
 
 
 def _unless_idle(tile: For) -> Node:
@@ -138,7 +139,9 @@ def _settled(node: Node, known: Sequence[Affine]) -> Node:
 
     def decide(expr: Expr) -> Expr | None:
         for outcome in (True, False) if isinstance(expr, Apply) and expr.op in (*ORDERINGS, "eq") else ():
-            if (margins := facts([(expr, outcome)])) and all(bounds(own, known)[0] >= 0 for own in margins):
+            if (margins := facts([(expr, outcome)])) and all(
+                least(bounds(own, known)[0]) >= 0 for own in margins
+            ):
                 return TRUE if outcome else FALSE
         return None
 
@@ -168,10 +171,10 @@ def peel(nest: Node, name: str, least_share: float = 0) -> Node:
     def peel_loop(loop: For) -> Node:
         require_plain(loop)
         spans = _interior(loop.body) if loop is first else {}
-        share = math.prod(len(span) / index.extent for index, span in spans.items())
+        share = math.prod(hint(span.length) / max(hint(index.extent), 1) for index, span in spans.items())
         if loop.index not in spans or share <= least_share or not loop.is_independent:
             return loop
-        narrow = {index: LoopIndex(f"{index.name}'", len(span)) for index, span in spans.items()}
+        narrow = {index: LoopIndex(f"{index.name}'", span.length) for index, span in spans.items()}
         body = substituted(loop.body, {old: affine(new) + spans[old].start for old, new in narrow.items()})
         own = spans.pop(loop.index)
         start, *stop = (build.apply("sub", bound, whole_number(own.start)) for bound in loop.bounds)
@@ -179,18 +182,30 @@ def peel(nest: Node, name: str, least_share: float = 0) -> Node:
         for index, span in spans.items():
             interior = Let(narrow[index], affine(index) - span.start, interior)
         is_inside = build.all_of(
-            [build.within(affine(at) - span.start, len(span)) for at, span in spans.items()]
+            [build.within(affine(at) - span.start, span.length) for at, span in spans.items()]
         )
         end = whole_number(loop.index.extent)
-        low, high = (build.where(is_inside, whole_number(bound), end) for bound in (own.start, own.stop))
+        low, high = (build.where(is_inside, whole_number(bound), end) for bound in own)
+        high = build.apply("max", low, high) if is_open(*own) else high
         return block(when(is_inside, interior), _edges(loop, low, high))
 
     return change_loops(nest, name, peel_loop)
 
 
-def _interior(body: Node) -> dict[LoopIndex, range]:
+class _Span(NamedTuple):
+    """With open sizes, it may end before it starts."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start if is_open(*self) else max(self.stop - self.start, 0)
+
+
+def _interior(body: Node) -> dict[LoopIndex, _Span]:
     """For some free indices, the middle values, at which tests of indices all come out the same."""
-    spans: dict[LoopIndex, range] = {}
+    spans: dict[LoopIndex, _Span] = {}
     parts = postorder(*(expr for node in walk(body) for expr in node.expressions))
     for margin in (margin for part in parts for margin in _margins(part)):
         free = margin.indices & body.indices
@@ -199,14 +214,17 @@ def _interior(body: Node) -> dict[LoopIndex, range]:
         (index,) = free
         assert isinstance(index, LoopIndex)
         by = margin.coefficient(index)
-        rest, middle = margin - affine(index) * by, index.extent // 2
-        if rest.high + by * middle < 0:
+        rest, middle = margin - affine(index) * by, hint(index.extent) // 2
+        if hint(rest.high + by * middle) < 0:
             rest, by = -rest - 1, -by
-        if rest.low + by * middle >= 0:
-            old = spans.get(index, range(index.extent))
+        if hint(rest.low + by * middle) >= 0 and not is_open(by):
+            old = spans.get(index, _Span(0, index.extent))
             start, stop = (-(rest.low // by), old.stop) if by > 0 else (0, rest.low // -by + 1)
-            spans[index] = range(max(old.start, start), min(old.stop, stop))
-    return {index: span for index, span in spans.items() if len(span) < index.extent}
+            spans[index] = _Span(
+                start if is_at_most(old.start, start) else old.start,
+                stop if is_at_most(stop, old.stop) else old.stop,
+            )
+    return {index: span for index, span in spans.items() if hint(span.length) < hint(index.extent)}
 
 
 # Where the outcome of an operation on two integers changes, in terms of their difference.
@@ -217,7 +235,7 @@ def _margins(expr: Expr) -> list[Affine]:
     """Expressions whose signs settle `expr`."""
     if isinstance(expr, Quotient | Remainder):
         dividend, period = expr.dividend, expr.divisor
-        wraps = range(dividend.low // period + 1, dividend.high // period + 1)
+        wraps = range(hint(dividend.low // period) + 1, hint(dividend.high // period) + 1)
         return [dividend - wrap * period for wrap in wraps] if len(wraps) <= 2 else []
     if isinstance(expr, Apply) and expr.op in _THRESHOLDS:
         first, second = (as_affine(operand) or unclamped(operand) for operand in expr.operands)

@@ -30,8 +30,9 @@ from pmlang.backends.loops.nest import (
 )
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, affine
 from pmlang.ir.dtypes import INT64, Array, convert
-from pmlang.ir.expr import Symbol
+from pmlang.ir.expr import Clamped, SizeTerm, Symbol
 from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.sizes import current
 from pmlang.ir.traverse import loads
 
 
@@ -173,13 +174,19 @@ class _Point:
             case Index():
                 return self._indices[expr]
             case Affine(terms, offset):
-                return np.asarray(offset + sum(int(self.value(atom)) * by for atom, by in terms), INT64)
+                return np.asarray(
+                    offset + sum(int(self.value(atom)) * current(by) for atom, by in terms), INT64
+                )
             case Symbol(load):
                 return self.value(load)
             case Quotient(dividend, divisor):
-                return self.value(dividend) // divisor
+                return self.value(dividend) // current(divisor)
             case Remainder(dividend, divisor):
-                return self.value(dividend) % divisor
+                return self.value(dividend) % current(divisor)
+            case SizeTerm(size):
+                return size.value
+            case Clamped(position, limit):
+                return min(int(self.value(position)), current(limit))
             case Load(tensor):
                 (values, is_stored, memory), at = self._storage[tensor], self.position(expr)
                 if memory and memory.cleared_to and not is_stored[at]:

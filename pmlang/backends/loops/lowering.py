@@ -7,7 +7,6 @@ values. Reductions over the same box that are ready together share their loops.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64
 from pmlang.ir.expr import Symbol
 from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.sizes import common_divisor, is_at_most, most
 from pmlang.ir.traverse import postorder, replace_parts
 
 
@@ -62,11 +62,11 @@ def lower(kernel: Kernel, order: Sequence[Index] | None = None, lanes: Collectio
 def keeps_apart(position: Affine, axis: Index) -> bool:
     """Whether points that differ on an axis reach different elements."""
     by = position.coefficient(axis)  # the other terms may depend on the axis too: their ranges suffice
-    moving = [(atom, step) for atom, step in position.terms if not isinstance(atom, LoopIndex | Symbol)]
+    moving = [(atom, step) for atom, step in position.varying if not isinstance(atom, LoopIndex | Symbol)]
     others = [(abs(step), atom.high - atom.low) for atom, step in moving if atom is not axis]
-    below = sum(step * span for step, span in others if step < abs(by))
-    period = math.gcd(*(step for step, _ in others if step >= abs(by)))
-    return below < abs(by) and (not period or period >= abs(by) * axis.extent)
+    below = sum(step * span for step, span in others if not is_at_most(abs(by), step))
+    period = common_divisor(*(step for step, _ in others if is_at_most(abs(by), step)))
+    return is_at_most(below + 1, abs(by)) and (period == 0 or is_at_most(abs(by) * axis.extent, period))
 
 
 class _Lowering:
@@ -114,7 +114,9 @@ class _Lowering:
         number, dtype = next(self.accumulator_numbers), reduction.body.dtype
         tensors = [Tensor(f"acc{number}", (), FLOAT32 if dtype in HALF_FLOATS else dtype)]
         if reduction.op in SEARCHES:
-            tensors.append(Tensor(f"arg{number}", (), INT32 if points(reduction.over) < 2**31 else INT64))
+            tensors.append(
+                Tensor(f"arg{number}", (), INT32 if most(points(reduction.over)) < 2**31 else INT64)
+            )
         return tuple(Load(tensor, ()) for tensor in tensors)
 
     def _reduce(

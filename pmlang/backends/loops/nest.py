@@ -1,7 +1,7 @@
 """The nodes of a loop nest. They are immutable, and hold the Program's expressions, without reductions.
 
 A load is in range wherever it is reached, unless it stands in a branch of `where` that isn't chosen, or in
-a store whose guard fails. A size that isn't a number is a Symbol, which is loaded.
+a store whose guard fails. An extent may be an open size.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from functools import cached_property
 
 from pmlang.ir import Affine, Const, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.build import TRUE, as_value
-from pmlang.ir.expr import Atom
+from pmlang.ir.expr import Atom, last_position
+from pmlang.ir.sizes import rank
 from pmlang.ir.traverse import loads, substitution, with_operands
 
 ZERO = as_value(affine(0))
@@ -30,7 +31,7 @@ class LoopIndex(Index):
     __match_args__ = ("name", "extent")
 
     def __init__(self, name: str, extent: int, /) -> None:
-        Atom.__init__(self, 0, max(extent - 1, 0), (0, math.inf, name, extent))
+        Atom.__init__(self, 0, last_position(extent), (0, math.inf, name, rank(extent)))
         self.name, self.number, self.extent, self.indices = name, -1, extent, frozenset([self])
 
 

@@ -38,8 +38,10 @@ from pmlang.backends.loops.nest import (
 from pmlang.ir import Affine, Apply, Expr, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import TRUE, as_affine, as_value
+from pmlang.ir.expr import Clamped
 from pmlang.ir.guards import is_in_range
-from pmlang.ir.traverse import loads, postorder, replace_parts, substitute
+from pmlang.ir.sizes import is_at_most, is_open
+from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute, substitution
 
 
 class ScheduleError(Exception):
@@ -97,7 +99,7 @@ def ranged(loop: For, start: Expr, stop: Expr | None) -> For:
     """The loop over only those of its iterations that lie in a range."""
     start = build.apply("max", loop.start, start)
     stop = build.apply("min", loop.stop, stop) if loop.stop and stop else loop.stop or stop
-    is_beyond = stop and (bound := as_affine(stop)) and bound.low >= loop.index.extent
+    is_beyond = stop and (bound := as_affine(stop)) and is_at_most(loop.index.extent, bound.low)
     return replace(loop, start=start, stop=None if is_beyond else stop and as_value(stop))
 
 
@@ -106,10 +108,11 @@ def require_plain(loop: For) -> None:
         raise ScheduleError(f"{loop.index.name} is already bound, or may end early")
 
 
-def split(nest: Node, name: str, size: int, inner: str) -> Node:
+def split(nest: Node, name: str, size: int, inner: str, one_body: bool = False) -> Node:
     """for i: B(i)  ->  for i: for inner < size: B(i * size + inner), and then what is left over.
 
     What is left is a shorter loop named `inner` if its length is known, and else the loop as it was.
+    But the last tile of an open extent overhangs it. With `one_body`, so may any, if it has no padding.
     """
 
     def tile(loop: For, first: Affine, length: int) -> Node:
@@ -122,17 +125,31 @@ def split(nest: Node, name: str, size: int, inner: str) -> Node:
         whole, rest = divmod(loop.index.extent, size)
         outer, nodes = LoopIndex(name, whole), list[Node]()
         if not all(_is_multiple(bound, size) for bound in loop.bounds):
-            return split_unaligned(loop, outer) if whole else loop
-        if whole:
-            start, *stop = (build.apply("floordiv", bound, whole_number(size)) for bound in loop.bounds)
-            tiles = For(outer, tile(loop, affine(outer) * size, size), loop.is_independent)
-            tiles = ranged(tiles, start, stop[0] if stop else None)
+            return split_unaligned(loop, outer) if whole != 0 else loop
+        if is_open(rest):
+            return split_open(loop, outer)
+        if whole != 0:
+            tiles = over_tiles(loop, outer, tile(loop, affine(outer) * size, size))
             nodes.append(tiles.body if whole == 1 and tiles.is_whole else tiles)
         if rest:
             edge = whole_number(whole * size)
             tests = [build.apply(op, bound, edge) for op, bound in zip(("le", "gt"), loop.bounds)]
             nodes.append(when(build.all_of(tests), tile(loop, affine(whole * size), rest)))
         return block(*nodes)
+
+    def over_tiles(loop: For, outer: LoopIndex, body: Node) -> For:
+        start, *stop = (build.apply("floordiv", bound, whole_number(size)) for bound in loop.bounds)
+        return ranged(For(outer, body, loop.is_independent), start, stop[0] if stop else None)
+
+    def split_open(loop: For, outer: LoopIndex) -> Node:
+        every, index = LoopIndex(name, ceil_div(loop.index.extent, size)), LoopIndex(inner, size)
+        body = _overhanging(loop, affine(every) * size + affine(index))
+        last = over_tiles(loop, every, For(index, body, loop.is_independent))
+        parts = postorder(*(expr for node in walk(loop.body) for expr in node.expressions))
+        if one_body and not any(_is_guard(part) and loop.index in part.operands[0].indices for part in parts):
+            return last
+        whole = over_tiles(loop, outer, tile(loop, affine(outer) * size, size))
+        return block(whole, ranged(last, whole_number(outer.extent), None))
 
     def split_unaligned(loop: For, outer: LoopIndex) -> Node:
         extent, named = whole_number(loop.index.extent), LoopIndex(f"{inner}_first", loop.index.extent + 1)
@@ -146,6 +163,45 @@ def split(nest: Node, name: str, size: int, inner: str) -> Node:
         return Let(named, build.apply("min", loop.start, extent), block(tiles, rest))
 
     return change_loops(nest, name, split_loop)
+
+
+def _is_safe(expr: Expr) -> bool:
+    return not expr.can_fail and all(map(is_in_range, loads(expr)))
+
+
+def _is_guard(expr: Expr) -> bool:
+    """Whether it is a choice that keeps a load in range."""
+    return isinstance(expr, Apply) and expr.op == "where" and not _is_safe(expr)
+
+
+def _overhanging(loop: For, position: Affine) -> Node:
+    """A loop's body at a position that may be past its end.
+
+    There it loads what the last iteration does, and stores only to its own allocations.
+    """
+    index = loop.index
+    free, clamped = (substitution({index: own}) for own in (position, affine(Clamped(position, index.high))))
+    is_inside = build.apply("le", position, affine(index.high))
+
+    def kept_in_range(expr: Expr) -> Expr | None:
+        is_unsafe = _is_guard(expr) or (isinstance(expr, Load) and not _is_safe(free(expr)))
+        return clamped(expr) if is_unsafe else None
+
+    def change(root: Expr) -> Expr:
+        return free(rewrite(root, kept_in_range))
+
+    def visit(node: Node) -> Node:
+        if not isinstance(node, Store):
+            return node.rebuilt([visit(child) for child in node.children], clamped)
+        store = node.rebuilt((), change)
+        assert isinstance(store, Store)
+        if loop.writes.isdisjoint(node.writes) and not any(part.can_fail for part in node.expressions):
+            return store
+        guard = is_inside if store.guard is TRUE else build.where(is_inside, store.guard, build.FALSE)
+        targets = tuple(own if own.can_fail else free(old) for own, old in zip(store.targets, node.targets))
+        return replace(store, targets=targets, guard=guard)  # type: ignore[arg-type]
+
+    return visit(loop.body)
 
 
 def strip_mine(nest: Node, name: str, size: int, outer: str) -> Node:

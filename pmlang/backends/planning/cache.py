@@ -28,6 +28,7 @@ from pmlang.ir import Checked, Const, Program
 from pmlang.ir.expr import Interned
 from pmlang.ir.printer import format_program
 from pmlang.ir.program import walk
+from pmlang.ir.sizes import OpenSize, SizeScope, StoredSize, current
 from pmlang.ir.traverse import postorder
 
 MAX_ENTRY_BYTES = 1 << 26
@@ -62,25 +63,32 @@ def key(*parts: str) -> str:
 
 
 class _DataWriter(pickle.Pickler):
-    """Writes a line of the user's program as its place among `lines`, so that it may move."""
+    """Writes a line of the user's program as its place among `lines`, so that it may move.
+
+    Open sizes are written in terms of their variables' numbers, and are read into the reader's scope.
+    """
 
     def __init__(self, stream: BinaryIO, lines: Sequence[Source]) -> None:
         super().__init__(stream, protocol=4)
         self._places = {line: place for place, line in enumerate(lines)}
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: Any) -> int | StoredSize | str | None:
+        if type(value) in (OpenSize, SizeScope):
+            return StoredSize.of(value) if type(value) is OpenSize else "scope"
         return self._places.get(value) if type(value) is Source else None
 
 
 class _DataReader(pickle.Unpickler):
     """Builds arrays and pmlang's own records, and nothing else: an entry can't name code to run."""
 
-    def __init__(self, stream: BinaryIO, lines: Sequence[Source]) -> None:
+    def __init__(self, stream: BinaryIO, lines: Sequence[Source], scope: SizeScope | None) -> None:
         super().__init__(stream)
-        self._lines = lines
+        self._lines, self._scope = lines, scope
 
-    def persistent_load(self, place: int) -> Source:
-        return self._lines[place]
+    def persistent_load(self, place: int | StoredSize | str) -> Any:
+        if isinstance(place, StoredSize) and self._scope:
+            return place.within(self._scope)
+        return self._lines[place] if isinstance(place, int) else self._scope
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _NUMPY_NAMES:
@@ -136,8 +144,8 @@ def _checksum(name: str, payload: bytes) -> bytes:
     return hmac.digest(_secret(), name.encode() + payload, "sha256")
 
 
-def read(name: str, lines: Sequence[Source] = ()) -> Any:
-    """What was written under a key, or None."""
+def read(name: str, lines: Sequence[Source] = (), scope: SizeScope | None = None) -> Any:
+    """What was written under a key, or None. Its guards must hold, and join those of the scope."""
     with (
         suppress(OSError, pickle.UnpicklingError, KeyError),
         open(_private_folder() / (name + _SUFFIX), "rb") as stream,
@@ -145,13 +153,19 @@ def read(name: str, lines: Sequence[Source] = ()) -> Any:
         if _is_private(os.fstat(stream.fileno())):  # the folder may have been swapped since it was checked
             checksum, payload = stream.read(_CHECKSUM_BYTES), stream.read()
             if checksum == _checksum(name, payload):
-                return _DataReader(io.BytesIO(payload), lines).load()
+                guards = _DataReader(entry := io.BytesIO(payload), lines, scope).load()
+                if all(current(guard) >= 0 for guard in guards):
+                    for guard in guards:
+                        guard.scope.require(guard)
+                    return _DataReader(entry, lines, scope).load()
     return None
 
 
-def write(name: str, value: Any, lines: Sequence[Source] = ()) -> None:
+def write(name: str, value: Any, lines: Sequence[Source] = (), scope: SizeScope | None = None) -> None:
     with suppress(OSError, RecursionError):
-        _DataWriter(pickled := io.BytesIO(), lines).dump(value)
+        pickled = io.BytesIO()
+        for part in (list(scope.guards) if scope else [], value):
+            _DataWriter(pickled, lines).dump(part)
         path, payload = _private_folder() / (name + _SUFFIX), pickled.getvalue()
         if len(payload) <= MAX_ENTRY_BYTES:
             with replacing(path, durable=False, mode=0o600) as stream:
@@ -193,6 +207,9 @@ def digest(program: Program) -> str:
 
 def _digest(program: Program) -> str:
     summary = hashlib.sha256(format_program(program).encode(errors="backslashreplace"))
+    summary.update(
+        ascii([(size, size.hint) for size in program.scope.variables] if program.scope else ()).encode()
+    )
     places = {line: place for place, line in enumerate(checked_lines(program))}
     for step in walk(program.steps):
         details = [

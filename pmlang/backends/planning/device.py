@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from pmlang.ir import Program
 from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.sizes import current
 from pmlang.passes.optimise import Report
 
 
@@ -66,6 +67,10 @@ class KernelInfo:
     schedule: object
     operations: int = 0  # arithmetic, counted before any padding
     bytes_moved: int = 0  # each tensor that it reads or writes, counted once
+
+    def for_call(self) -> KernelInfo:
+        """With the counts at the present values of open sizes."""
+        return replace(self, operations=current(self.operations), bytes_moved=current(self.bytes_moved))
 
 
 # A NumPy array, which may be strided or read-only, or one of the runner's own device's arrays.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from pmlang.ir import Tensor
+from pmlang.ir.sizes import heuristic, room_for
 
 # A buffer serves a tensor this many times smaller than itself, at most.
 _MAX_WASTE = 4
@@ -44,13 +45,15 @@ def assign_buffers(
     return places, sizes
 
 
+@heuristic
 def _take(free: list[int], sizes: list[int], needed: int) -> int:
     """The free buffer nearest in size, grown if need be, or else a new one."""
     near = [place for place in free if needed <= _MAX_WASTE * sizes[place] <= _MAX_WASTE**2 * needed]
+    near = [place for place in near if room_for(sizes[place], needed) in (sizes[place], needed)]
     if not near:
         sizes.append(needed)
         return len(sizes) - 1
     chosen = min(near, key=lambda place: (sizes[place] < needed, abs(sizes[place] - needed)))
     free.remove(chosen)
-    sizes[chosen] = max(sizes[chosen], needed)
+    sizes[chosen] = room_for(sizes[chosen], needed)
     return chosen

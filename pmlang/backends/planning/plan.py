@@ -21,6 +21,7 @@ from pmlang.backends.planning.memory import assign_buffers, shared_buffers
 from pmlang.backends.planning.steps import Observer, Step, Steps
 from pmlang.ir import Label, Program, Role, Tensor
 from pmlang.ir.dtypes import Array
+from pmlang.ir.sizes import SizeScope
 from pmlang.lang.structure import uncollected
 from pmlang.passes.loops import parallelised
 from pmlang.passes.optimise import Report, optimise
@@ -43,6 +44,7 @@ class Plan:
     report: Report  # the optimiser's
     has_loops: bool = False
     updates: tuple[Update, ...] = ()
+    scope: SizeScope | None = None  # of its open sizes, whose values are those of the call in hand
 
     @property
     def results(self) -> list[Tensor]:
@@ -54,11 +56,11 @@ class Plan:
 def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
     lines = cache.checked_lines(program)
     key = cache.key("plan", backend.signature, cache.digest(program))
-    found = cache.read(key, lines)
+    found = cache.read(key, lines, program.scope)
     if isinstance(found, tuple) and (found[0] or not tune):
         return found[1]
-    plan = _plan(program, backend, tune)
-    cache.write(key, (tune, plan), lines)
+    plan = replace(_plan(program, backend, tune), scope=program.scope)
+    cache.write(key, (tune, plan), lines, program.scope)
     return plan
 
 

@@ -38,6 +38,7 @@ from pmlang.ir import Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import BOOL, INT64
 from pmlang.ir.renaming import with_tensors
+from pmlang.ir.sizes import heuristic, is_open, most
 from pmlang.ir.traverse import loads, replace_parts
 
 _LONG_LOOP = 1 << 20  # trips, which may take long enough for Ctrl-C to matter
@@ -281,6 +282,7 @@ class Steps:
             for tensor in self._count_uses([repeated])
             if tensor in nest.writes
             and tensor not in local
+            and not is_open(tensor.size)
             and tensor.size <= _REGISTER_ELEMENTS
             and tasks == 1
         ]
@@ -316,7 +318,7 @@ class Steps:
         index = LoopIndex(loop.counter.load.tensor.name, loop.counter.extent)
         body = with_expressions(block(*nodes), partial(replace_parts, values={loop.counter: affine(index)}))
         # A loop that may end early can also be interrupted.
-        may_be_long = is_outermost or index.extent > _LONG_LOOP
+        may_be_long = is_outermost or most(index.extent) > _LONG_LOOP
         until: Expr | None = (
             with_tensors(loop.exit, self._buffers) if loop.exit else build.FALSE if may_be_long else None
         )
@@ -353,6 +355,7 @@ def _copy(source: Tensor, target: Tensor) -> Node:
     )
 
 
+@heuristic
 def _operations(items: Sequence[_Dispatch | _Repeated]) -> int:
     """At most, since a loop may make fewer trips than its cap."""
     return sum(
@@ -363,11 +366,14 @@ def _operations(items: Sequence[_Dispatch | _Repeated]) -> int:
     )
 
 
+@heuristic
 def _bytes_moved(kernel: Kernel, backend: Backend) -> int:
     visits = dict.fromkeys(kernel.tensors, 0)
     for load in [*kernel.loads, *(store.target for store in kernel.stores)]:
         visits[load.tensor] += points(load.indices)
     return sum(
-        backend.bytes_of(tensor) * min(count, tensor.size) // max(tensor.size, 1)
+        backend.bytes_of(tensor)
+        if count >= tensor.size
+        else count * (backend.bytes_of(tensor) // tensor.size)
         for tensor, count in visits.items()
     )

@@ -17,6 +17,7 @@ def choose_schedule(kernel: Kernel, backend: Backend, tune: bool) -> Hashable:
     candidates = list(backend.schedules(kernel)[:MAX_CANDIDATES])
     if len(candidates) == 1:
         return candidates[0]
+    kernel = kernel.typical
     key = cache.key("winner", backend.signature, str(kernel), repr(kernel.tensors))
     winner = cache.read(key)
     if winner not in candidates and tune:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.ir.dtypes import FLOAT64, OPEN
+from pmlang.ir.sizes import OpenSize
 from pmlang.lang import host, sizes
 from pmlang.lang.elaboration import Elaboration, is_array
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, var_index
@@ -104,7 +105,7 @@ def _(node: Template, run: Elaboration) -> Any:
 def _(node: func_op, run: Elaboration) -> Any:
     if node.is_operator:
         values = [run.value(argument) for argument in node.args]
-        has_array = any(isinstance(value, Term) or is_array(value) for value in values)
+        has_array = any(isinstance(value, Term | OpenSize) or is_array(value) for value in values)
         if has_array and not any(isinstance(value, str | bytes | dict | set) for value in values):
             return operators.operator_on_arrays(node, run)
         return _python_operator(node, _on_host(run, node, node.args), run)
@@ -116,7 +117,7 @@ def _(node: func_op, run: Elaboration) -> Any:
         return transformations.sliced(node, run)
     function = node.function or host.BUILT_IN[node.op_name]
     if function in (sizes.same_size, sizes.checked_size, sizes.broadcast_size):  # a size is built in anyway
-        return function(*run.python(node.args))
+        return function(*run.setting(node.args))
     return function(*_on_host(run, node, node.args), **_on_host(run, node, node.kwargs))
 
 

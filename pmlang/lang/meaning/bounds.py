@@ -13,6 +13,7 @@ from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir import Affine, Expr, Site, affine, build
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.guards import bounds
+from pmlang.ir.sizes import as_extent
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import Operation, func_op, index, var_index
 from pmlang.lang.loops import break_if, loop_of
@@ -34,7 +35,7 @@ def is_dependent(bound: Any, run: Elaboration) -> bool:
 def stride_of(node: Node, run: Elaboration) -> int:
     if run.variation.of(node.kwargs["stride"]):
         raise GraphError(f"the stride of '{node.name}' can't change with the trips of a loop")
-    if (stride := run.size(node.kwargs["stride"])) == 0:
+    if (stride := int(run.size(node.kwargs["stride"]))) == 0:
         raise GraphError(f"the {node.op_name} '{node.name}' has a stride of 0")
     return stride
 
@@ -43,7 +44,7 @@ def index_values(node: index, run: Elaboration) -> Term:
     stride = stride_of(node, run)
     if not any(is_dependent(bound, run) for bound in node.args):
         first, last = map(run.size, node.args)
-        shape = (max((last - first) // stride + 1, 0),)
+        shape = (as_extent(max((last - first) // stride + 1, 0)),)
         return Term(shape, build.as_value(positions(shape)[0] * stride + first), (node,), weak=True)
     run.data_dependent.add(node)
     return _Range(node, stride, run).term()
@@ -52,7 +53,7 @@ def index_values(node: index, run: Elaboration) -> Term:
 def limits(bound: Any, op: str, extents: Mapping[Node, int], run: Elaboration, is_open: bool) -> list[Expr]:
     """Integers whose `op`, "min" or "max", is a bound. Unless it `is_open`, it is a size and is built in."""
     if not is_open:
-        return [affine(int(run.size(bound)))]
+        return [affine(run.size(bound))]
     own = bound.op if isinstance(bound, Operation | func_op) and bound not in run.feeds else ""
     parts = [partial(limits, part, op, extents, run, _is_open(part, run)) for part in bound.args if own]
     if own == op:
@@ -131,16 +132,16 @@ class _Range:
         run.loops.firsts[node] = Term(self._parents.shape, first, self._parents.domain, weak=True)
         run.builder.bounds.pop(node, None)
         start, ends = build.as_affine(first), [build.as_affine(end) for end in (*self._lower, *self._upper)]
-        if start is not None and len(ends) == 2 and ends[0] and ends[1] and not (ends[1] - ends[0]).terms:
+        if start is not None and len(ends) == 2 and ends[0] and ends[1] and not (ends[1] - ends[0]).varying:
             return self._over(
-                start, (ends[1] - ends[0]).offset // abs(stride) + 1, stride
+                start, (ends[1] - ends[0]).constant // abs(stride) + 1, stride
             )  # a sliding window
         if not self._parents.size:
             return self._over(affine(0), 0, stride)
         low, high = self._box()
         lower, upper = self._as_affine(low, high)
-        if start is not None and not start.terms:
-            count = ((high if stride > 0 else low) - start.offset) // stride + 1
+        if start is not None and not start.varying:
+            count = ((high if stride > 0 else low) - start.constant) // stride + 1
             values, tests = self._over(start, count, stride), []
         else:
             values = self._over(affine(low if stride > 0 else high), high - low + 1, 1 if stride > 0 else -1)
@@ -154,7 +155,7 @@ class _Range:
         return values
 
     def _over(self, start: Affine, count: int, stride: int) -> Term:
-        shape = (*self._parents.shape, max(count, 0))
+        shape = (*self._parents.shape, as_extent(max(count, 0)))
         return Term(
             shape, build.as_value(positions(shape)[-1] * stride + start), self._node.domain, weak=True
         )

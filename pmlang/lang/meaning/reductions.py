@@ -81,11 +81,11 @@ def _search(op: str, term: Term, searched: Term, run: Elaboration) -> Term:
     found = Term(shape, Reduce(op, box(term.shape)[-1:], builder.operand(term, term.expr.dtype)))
     values = build.as_affine(searched.expr)
     assert values is not None
-    stride = values.terms[0][1] if values.terms else 1
-    if (values.offset, stride) == (0, 1):
+    stride = values.varying[0][1] if values.varying else 1
+    if (values.constant, stride) == (0, 1):
         return builder.store(found)
     scaled = builder.apply("mul", [builder.store(found, ".position"), builder.constant(stride)])
-    return builder.store(builder.apply("add", [scaled, builder.constant(values.offset)]))
+    return builder.store(builder.apply("add", [scaled, run.term(values.constant)]))
 
 
 def _search_within_bounds(op: str, term: Term, searched: Term, run: Elaboration) -> Term:

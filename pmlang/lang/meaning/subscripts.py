@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import DTypeError, ShapeError
-from pmlang.ir import Affine, Const, Expr, Site, build
+from pmlang.ir import Affine, Const, Expr, Site, affine, build
 from pmlang.ir.dtypes import INT64, is_float
 from pmlang.ir.guards import proved
+from pmlang.ir.sizes import OpenSize
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import var_index
 from pmlang.lang.node import Node
@@ -27,6 +28,8 @@ def index_operand(operand: Any, run: Elaboration) -> Term:
     if not is_setting or term.expr.dtype.kind not in "iuO":
         return term
     setting = term.expr.value if isinstance(term.expr, Const) else run.whole_setting(operand)
+    if isinstance(setting, OpenSize):
+        return Term((), affine(setting), (), weak=True)
     return term if setting is None else run.builder.constant(setting)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from pmlang.errors import GraphError, MissingValueError
 from pmlang.ir.dtypes import Array
+from pmlang.ir.sizes import current_shape
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.expressions import domain_of, same_subscripts, var_index
 from pmlang.lang.functions import where
@@ -115,7 +116,7 @@ def _unwritten_element(
 def _first_versions(variable: output, version: Node, run: Elaboration) -> Array:
     progress = run.progress[variable]
     if progress.first_versions is None:
-        progress.first_versions = np.full(run.term(version).shape, _NEVER, np.int32)
+        progress.first_versions = np.full(current_shape(run.term(version).shape), _NEVER, np.int32)
     firsts = progress.first_versions
     for number in range(progress.recorded + 1, progress.numbers[version] + 1):
         earlier = variable.writes[number - 1]

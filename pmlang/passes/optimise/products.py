@@ -11,6 +11,7 @@ from pmlang.ir.derivatives import Value
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.guards import split_guard
 from pmlang.ir.primitives import identity
+from pmlang.ir.sizes import most
 from pmlang.ir.stretches import by_stretches
 from pmlang.passes.optimise.folding import is_normal
 
@@ -24,7 +25,7 @@ def with_checked_products(program: Program) -> Program:
     definitions = Definitions.rewriting(program)
     for statement in program.statements:
         match statement.body, statement.write:
-            case Reduce("mul", over) as product, None if is_float(product.dtype) and points(over) > 2:
+            case Reduce("mul", over) as product, None if is_float(product.dtype) and most(points(over)) > 2:
                 statement = replace(statement, body=_checked(statement, product, definitions))
         definitions.add(statement)
     return program.with_statements(definitions)

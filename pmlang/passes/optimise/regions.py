@@ -19,6 +19,7 @@ from pmlang.ir import (
     build,
 )
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, substitute
 from pmlang.passes.optimise.terms import Costs, Term, make
 from pmlang.passes.precompute import from_weights
@@ -81,7 +82,7 @@ class Region:
         self._private, self._fixed = private, fixed
         self._operations = self._reductions = 0
         self.term = self._translate(root.body, {})
-        self.costs = Costs(tuple(index.extent for index in self.indices))
+        self.costs = Costs(tuple(hint(index.extent) for index in self.indices))
 
     def _is_fixed(self, expr: Expr) -> bool:
         reads = [expr] if isinstance(expr, Load) else loads(expr)

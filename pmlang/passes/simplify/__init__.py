@@ -11,6 +11,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.needed_checks import with_needed_checks
+from pmlang.ir.sizes import hint
 from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import loads, rewrite
 from pmlang.passes.simplify.exact_identities import exact_identity
@@ -126,7 +127,7 @@ class _Sweep:
             and not statement.counters
             and all(tensor in self.constants for tensor in reads)
             and statement.points <= _MAX_FOLDED_POINTS
-            and statement.out.size <= sum(tensor.size for tensor in reads)
+            and hint(statement.out.size) <= sum(hint(tensor.size) for tensor in reads)
             and not any(expr.can_fail for expr in statement.expressions)
         )
 

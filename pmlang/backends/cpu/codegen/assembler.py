@@ -7,15 +7,17 @@ That is all the optimisation the code gets before instruction selection.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partialmethod
+from functools import cache, partialmethod, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, DType, Scalar
+from pmlang.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType, Scalar
+from pmlang.ir.sizes import Factor, OpenSize, Variable, least
 
 POINTER: DType = np.dtype("V8")
 BYTE: DType = np.dtype("uint8")
@@ -205,8 +207,8 @@ class Value:
 
     def offset(self, elements: Value | int, dtype: DType) -> Value:
         """A pointer moved by some elements."""
-        if isinstance(elements, int):
-            if not elements:
+        if not isinstance(elements, Value):
+            if elements == 0:
                 return self
             elements = self.code.constant(elements, INT64)
         text = f"getelementptr [{dtype.itemsize} x i8], {self}, {elements}"
@@ -245,6 +247,7 @@ class Function:
         self.declarations: dict[str, str] = {}
         self.known: dict[Hashable, Value] = {}
         self.fence = Fence(0, 0)  # of the loads that are written next
+        self.sizes: Value | None = None  # the address of the values of open sizes' variables
         self._scopes = [_Scope()]
         self._numbers = itertools.count()
 
@@ -264,7 +267,26 @@ class Function:
         return "\n".join(lines)
 
     def constant(self, number: Any, dtype: DType) -> Value:
-        return Value(self, _literal(number, dtype), dtype)
+        """An open size is as constant as a number: it is worked out on entry."""
+        if not isinstance(number, OpenSize):
+            return Value(self, _literal(number, dtype), dtype)
+        if (total := self.known.get(number)) is None:
+            terms = [
+                reduce(operator.mul, map(self._factor, own), self.constant(by, INT64))
+                for own, by in number.terms
+            ]
+            total = self.remember(number, reduce(operator.add, terms))
+        return total.to(dtype)
+
+    def _factor(self, factor: Factor) -> Value:
+        if isinstance(factor, Variable):
+            assert self.sizes is not None
+            place = self.sizes.offset(factor.number, INT64)
+            return self.pure(f"load i64, {place}", INT64, 1, place)
+        dividend, divisor = (self.constant(size, INT64) for size in (factor.dividend, factor.divisor))
+        if least(factor.dividend) >= 0:
+            return (dividend.to(UINT64) / divisor.to(UINT64)).to(INT64)
+        return dividend / divisor - (dividend % divisor < 0).to(INT64)
 
     def vector(self, numbers: Sequence[Any], dtype: DType) -> Value:
         elements = ", ".join(f"{type_name(dtype)} {_literal(number, dtype)}" for number in numbers)

@@ -13,8 +13,8 @@ ENTRY = "kernel"
 # The tensors' addresses, the task, the context and the thread.
 PARAMETERS = (POINTER, INT64, POINTER, INT64)
 # The context's words: the number from 1 of the first check that failed, its position, the address of
-# scratch memory, and each thread's bytes of that.
-FAILED_CHECK, FAILED_POSITION, SCRATCH, SCRATCH_BYTES = range(4)
+# scratch memory, each thread's bytes of that, and the address of the open sizes' values.
+FAILED_CHECK, FAILED_POSITION, SCRATCH, SCRATCH_BYTES, SIZES = range(5)
 # The array that stands in for padding.
 ZEROS, ZERO_BYTES = "zeros", 1 << 16
 CACHE_LINE = 64

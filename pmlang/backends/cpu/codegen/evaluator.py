@@ -29,10 +29,11 @@ from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT32, INT64, UINT64, DType, holds, is_float
-from pmlang.ir.expr import Symbol
+from pmlang.ir.expr import Clamped, SizeTerm, Symbol
 from pmlang.ir.guards import bounds
 from pmlang.ir.primitives import COMPARISONS
-from pmlang.ir.traverse import loads, substitute, to_affine
+from pmlang.ir.sizes import is_at_most, is_open, least, most
+from pmlang.ir.traverse import loads, replace_parts, substitute, to_affine
 
 _flat_position = lru_cache(4096)(flat_position)
 
@@ -84,7 +85,7 @@ class Evaluator:
                 return to_affine(substitute(position, self.point))
             else:
                 terms.append((atom, by))
-        return Affine((*terms, *lanes), offset)
+        return Affine((*terms, *lanes), 0) + offset if is_open(offset) else Affine((*terms, *lanes), offset)
 
     def position(self, access: Load) -> Affine:
         return self.placed(_flat_position(access))
@@ -135,10 +136,17 @@ class Evaluator:
                 return is_outside.select(0, position)
             case Symbol(load):
                 return self.value(load)
+            case SizeTerm(size):
+                return self.code.constant(size, INT64)
+            case Clamped(position, limit):
+                free = self.integer(position)
+                return elementary.at_most(free if holds(free.dtype, 0, limit) else free.to(INT64), limit)
             case Index():
                 return self.counters[expr]
         assert isinstance(expr, Quotient | Remainder), expr
-        lift = max(0, -(expr.dividend.low // expr.divisor))  # unsigned division rounds down
+        lift = max(
+            0, -least(expr.low if isinstance(expr, Quotient) else expr.dividend.low // expr.divisor)
+        )  # unsigned division rounds down
         dividend = self.integer(expr.dividend + lift * expr.divisor)
         dividend = dividend if holds(dividend.dtype, 0, expr.divisor) else dividend.to(INT64)
         unsigned = dividend.to(np.dtype(f"u{dividend.dtype.itemsize}"))
@@ -158,7 +166,10 @@ class Evaluator:
         terms = []
         for atom, by in position.terms:
             if is_lane(atom):
-                terms.append(self.code.vector([lane * by for lane in range(atom.high + 1)], dtype))
+                lanes = self.code.vector(
+                    [lane * (1 if is_open(by) else by) for lane in range(atom.high + 1)], dtype
+                )
+                terms.append(lanes * by if is_open(by) else lanes)
             else:
                 value = self.value(atom).to(dtype)
                 terms.append(value if by == 1 else value * by)
@@ -252,7 +263,7 @@ class Evaluator:
     def address(self, tensor: Tensor, position: Affine) -> Value:
         """Of a placed position without lanes."""
         key = tensor, position.terms
-        is_fixed = all(isinstance(atom, Index) for atom, _ in position.terms)
+        is_fixed = all(isinstance(atom, Index) for atom, _ in position.varying)
         if not is_fixed or (pointer := self.code.known.get(key)) is None:
             pointer = self.bases[tensor]
             for term in self._terms(position):
@@ -263,22 +274,24 @@ class Evaluator:
     def _is_in_range(self, tensor: Tensor, position: Affine) -> bool:
         """Whether it is so here. The loads that follow are then kept from where it might not be."""
         fence = self._fences.get(tensor, Fence(0, 0))
-        if position.low >= 0 and position.high < tensor.size:
+        if position.is_within(tensor.size):
             self.code.fence = fence
             return True
         self.code.fence = fence._replace(depth=max(fence.depth, self.reached_depth))
         low, high = bounds(position, self.facts) if self._is_guarded else (0, 0)
-        return low >= 0 and high < tensor.size
+        return least(low) >= 0 and is_at_most(high + 1, tensor.size)
 
     def _load(self, load: Load) -> Value:
         tensor, position, stored = load.tensor, self.position(load), stored_type(load.dtype)
         if tensor.size == 0:
             return self.code.constant(0, load.dtype)
         start, step, lanes = lane_step(position)
+        if step is None and (overhanging := self._overhanging_load(load, position)) is not None:
+            return overhanging
         whole, at = whole_lanes(lanes), self.integer(position) if step is None else None
         pointer = None if step is None else self.address(tensor, start)
         is_safe = self._is_in_range(tensor, position)
-        if pointer and step == 1 and lanes < whole and start.low >= 0 and start.high + whole <= tensor.size:
+        if pointer and step == 1 and lanes < whole and start.is_within(tensor.size - whole + 1):
             value = pointer.read(stored, whole).shuffled(range(lanes))
         elif pointer and step is not None and is_safe:
             value = read_strided(pointer, stored, step, lanes, self.isa)
@@ -291,9 +304,27 @@ class Evaluator:
             value = self.code.vector_of([place.read(stored) for place in places])
         return value.differs(0) if load.dtype == BOOL else value
 
+    def _overhanging_load(self, load: Load, position: Affine) -> Value | None:
+        """Neighbouring elements, in a vector that may pass the end of its loop. Lanes past it get 0."""
+        clamps = [atom for atom, by in position.terms if isinstance(atom, Clamped) and by == 1]
+        clamps = [clamp for clamp in clamps if any(map(is_lane, clamp.indices))]
+        if len(clamps) != 1 or load.dtype == BOOL:
+            return None
+        (clamp,), tensor = clamps, load.tensor
+        free = to_affine(replace_parts(position, {clamp: clamp.position}))
+        start, step, _ = lane_step(free)
+        if step != 1:
+            return None
+        pointer, mask = self.address(tensor, start), self._in_range(clamp.position, clamp.limit + 1)
+        mask = mask if self._is_in_range(tensor, position) else mask & self._in_range(free, tensor.size)
+        return read_masked(pointer, stored_type(load.dtype), mask)
+
     def _in_range(self, position: Affine, size: int) -> Value:
         at = self.integer(position)
-        return (at >= 0) & (at <= min(size - 1, position.high)) if at.lanes > 1 else at.to(UINT64) < size
+        last = size - 1 if holds(at.dtype, 0, size) else most(position.high) if not is_open(size) else None
+        if at.lanes == 1 or last is None:
+            return at.to(INT64).to(UINT64) < size
+        return (at >= 0) & (at <= (last if is_open(size) else min(last, size - 1)))
 
     def _padded_load(self, choice: Apply, condition: Value) -> Value | None:
         """where(c, x[p], 0) as a load from x or from zeros, through a pointer chosen outside the loop."""
@@ -307,7 +338,7 @@ class Evaluator:
         outside = max(condition.depth, self.code.depth - 1)
         with self.under_guard():
             late = Affine(tuple([term for term in start.terms if self.value(term[0]).depth > outside]), 0)
-        if late.low < 0 or (late.high + lanes) * load.dtype.itemsize > ZERO_BYTES:
+        if not late.is_within(ZERO_BYTES // load.dtype.itemsize - lanes + 1):
             return None
         # Under another guard, the load may be out of range although this condition holds.
         if not self._is_in_range(tensor, position):

@@ -10,6 +10,7 @@ from pmlang.backends.cpu.codegen.vectors import lane_step
 from pmlang.backends.loops.nest import Allocate, Binding, Block, For, Memory, Node, Prefetch, Store, walk
 from pmlang.ir import Affine, Index, Load, Tensor, affine
 from pmlang.ir.affine import ceil_div
+from pmlang.ir.sizes import is_open
 from pmlang.ir.traverse import loads
 
 _MOST_CELLS = 128  # several times any processor's registers, past which memory is as fast
@@ -40,7 +41,11 @@ def _widths(nest: Node) -> dict[Tensor, int]:
             vector = node if is_vectorised(node) else vector
         pending += [(child, unrolled, vector) for child in node.children]
     widths = {tensor: max(own, default=1) for tensor, own in found.items() if len(own) <= 1 and 0 not in own}
-    return {tensor: width for tensor, width in widths.items() if tensor.size <= _MOST_CELLS * width}
+    return {
+        tensor: width
+        for tensor, width in widths.items()
+        if not is_open(tensor.size) and tensor.size <= _MOST_CELLS * width
+    }
 
 
 def _width_needed(access: Load, unrolled: frozenset[Index], vector: For | None) -> set[int]:

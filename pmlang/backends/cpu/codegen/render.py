@@ -13,6 +13,7 @@ from pmlang.backends.cpu.codegen.convention import (
     PARAMETERS,
     SCRATCH,
     SCRATCH_BYTES,
+    SIZES,
     Launch,
 )
 from pmlang.backends.cpu.codegen.elementary import at_most
@@ -27,6 +28,7 @@ from pmlang.ir import Affine, Apply, Expr, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.dtypes import INT64, UINT64
+from pmlang.ir.sizes import least, room_for
 from pmlang.ir.traverse import loads
 
 
@@ -61,6 +63,7 @@ class _Renderer:
         table, self._task, context, thread = code.parameters
         pointers = [table.offset(place, POINTER).read(POINTER) for place in range(len(arguments))]
         evaluator.bases |= zip(arguments, pointers)
+        code.sizes = context.offset(SIZES, INT64).read(POINTER)
         own_bytes = thread * context.offset(SCRATCH_BYTES, INT64).read(INT64)
         self._scratch = context.offset(SCRATCH, INT64).read(POINTER).offset(own_bytes, BYTE)
         self.scratch_bytes = self._scratch_used = 0
@@ -146,7 +149,7 @@ class _Renderer:
         else:
             self.evaluator.bases[tensor] = self._scratch.offset(before, BYTE)
             self._scratch_used += ceil_div(tensor.size * tensor.dtype.itemsize, CACHE_LINE) * CACHE_LINE
-            self.scratch_bytes = max(self.scratch_bytes, self._scratch_used)
+            self.scratch_bytes = room_for(self.scratch_bytes, self._scratch_used)
         self.evaluator.changed([tensor])
         self.render(node.body)
         self._scratch_used = before
@@ -180,7 +183,8 @@ class _Renderer:
         evaluator.facts += [high - own - 1 for high in self._bounds(node.stop, "min")]
         self._folding_loops += not node.is_independent
         self.writer.finish_scope()
-        with nullcontext() if node.is_whole else self._branch(start < stop, body):
+        always_runs = node.is_whole and least(node.index.extent) > 0
+        with nullcontext() if always_runs else self._branch(start < stop, body):
             with code.loop(start, stop, registers.cells(body.writes)) as loop, self.scope(body):
                 # Pinning hides a counter from LLVM's slow strength reduction, which helps only in folds.
                 evaluator.counters[node.index] = (

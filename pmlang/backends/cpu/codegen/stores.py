@@ -91,12 +91,12 @@ class Writer:
         position = evaluator.position(target)
         step = lane_step(position)[1]
         if (
-            step
+            type(step) is int
             and 1 < step <= LONGEST_SHUFFLE
             and not (guard or fold or tensor in self._read or target.can_fail)
         ):
             self._strided[tensor, position] = value.spread(lanes)
-        elif tensor.size:
+        elif tensor.size != 0:
             if any(waiting is tensor for waiting, _ in self._strided):
                 self.finish_scope()
             self._write_lanes(tensor, position, value.spread(lanes), guard, fold)

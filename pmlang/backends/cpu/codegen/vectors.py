@@ -10,6 +10,7 @@ from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.nest import LoopIndex
 from pmlang.ir import Affine, Index, affine
 from pmlang.ir.dtypes import BOOL, DType
+from pmlang.ir.sizes import hint, is_open
 from pmlang.ir.traverse import substitute, to_affine
 
 LONGEST_SHUFFLE = 4  # a stride up to this is moved as whole vectors, whose lanes are then picked
@@ -47,8 +48,8 @@ def step_along(position: Affine, index: Index, width: int) -> int | None:
     position = unclamped(position) or position  # as it is in the interior
     if position.is_linear:
         return position.coefficient(index)
-    vector = affine(LoopIndex("vector", max(index.extent // width, 1))) * width
-    at = vector + lane_positions(0, min(width, index.extent))
+    vector = affine(LoopIndex("vector", max(hint(index.extent) // width, 1))) * width
+    at = vector + lane_positions(0, min(width, hint(index.extent)))
     return lane_step(to_affine(substitute(position, {index: at})))[1]
 
 
@@ -59,7 +60,7 @@ def stored_type(dtype: DType) -> DType:
 def read_strided(pointer: Value, dtype: DType, step: int, lanes: int, isa: InstructionSet) -> Value:
     if lanes == 1 or step == 1:
         return read_contiguous(pointer, dtype, lanes, isa)
-    if abs(step) > LONGEST_SHUFFLE or lanes != whole_lanes(lanes):
+    if is_open(step) or abs(step) > LONGEST_SHUFFLE or lanes != whole_lanes(lanes):
         return pointer.code.vector_of(
             [pointer.offset(lane * step, dtype).read(dtype) for lane in range(lanes)]
         )

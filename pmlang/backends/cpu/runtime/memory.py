@@ -12,9 +12,11 @@ from pmlang.backends.cpu.codegen.convention import CACHE_LINE
 from pmlang.errors import DeviceError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import Array
+from pmlang.ir.sizes import current, current_shape, is_open
 
 _LARGE = 1 << 17  # bytes from which fresh memory comes from the system, a page at a time
 _SPARES = 3
+_MAX_WASTE = 2  # a result of an open size may lie in memory this many times as large
 
 
 def allocate(size: int) -> Array:
@@ -38,7 +40,7 @@ def aligned_copy(values: Array) -> Array:
 
 def result_maker(tensor: Tensor) -> Callable[[], Array]:
     """A function that gives an array for each run's value of a tensor."""
-    is_large = tensor.size * tensor.dtype.itemsize >= _LARGE
+    is_large = is_open(tensor.size) or tensor.size * tensor.dtype.itemsize >= _LARGE
     return _Recycler(tensor) if is_large else partial(np.empty, tensor.shape, tensor.dtype)
 
 
@@ -50,12 +52,16 @@ class _Recycler:
         self._spares: list[Array] = []
 
     def __call__(self) -> Array:
+        shape, size, dtype = current_shape(self._tensor.shape), current(self._tensor.size), self._tensor.dtype
+        if size * dtype.itemsize < _LARGE:
+            return np.empty(shape, dtype)
+        self._spares = [spare for spare in self._spares if size <= spare.size <= _MAX_WASTE * size]
         # Every view refers to the array that owns the memory. So do the spare itself, and this call.
         free = next((spare for spare in self._spares if sys.getrefcount(spare.base) == 2), None)
         if free is None:
-            free = allocate(self._tensor.size * self._tensor.dtype.itemsize).view(self._tensor.dtype)
+            free = allocate(size * dtype.itemsize).view(dtype)
             self._spares = [*self._spares[1 - _SPARES :], free]
-        return free.reshape(self._tensor.shape)
+        return free[:size].reshape(shape)
 
 
 class Twins:

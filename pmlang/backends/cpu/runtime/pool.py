@@ -30,7 +30,7 @@ class Call(ctypes.Structure):
         ("first_step", ctypes.c_uint64),
         ("steps", ctypes.c_uint64),
         ("table", ctypes.c_uint64),
-        ("context", ctypes.c_int64 * 4),
+        ("context", ctypes.c_int64 * 5),
     )
 
 

@@ -11,11 +11,12 @@ import numpy as np
 from pmlang.backends.cpu.runtime import memory
 from pmlang.backends.cpu.runtime.steps import Step, Steps
 from pmlang.backends.kernel.form import flat
-from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray, KernelInfo
 from pmlang.backends.planning.host import HostStages
 from pmlang.backends.planning.plan import Plan
 from pmlang.ir import Program
 from pmlang.ir.dtypes import Array
+from pmlang.ir.sizes import current, current_shape
 from pmlang.reference import evaluate
 
 Evaluate = Callable[[Program, Mapping[str, Array]], dict[str, Array]]
@@ -30,10 +31,9 @@ class CpuRunner:
     def __init__(self, device: Device, plan: Plan, threads: int, prepare: Evaluate = evaluate) -> None:
         self._device, self._plan, self._threads, self._prepare = device, plan, threads, prepare
         self._host = HostStages(plan, lambda stage, weights: self._prepare(stage, weights))
-        self.report, self.kernels = plan.report, [step.info for step in plan.steps]
-        self._is_long = sum(kernel.operations for kernel in self.kernels) >= (
-            _LONG_LOOP if plan.has_loops else _LONG_RUN
-        )
+        self.report, self._operations = plan.report, sum(step.info.operations for step in plan.steps)
+        self._sizes: tuple[int, ...] | None = None  # the values of open sizes that the buffers are ready for
+        self._is_long = False
         journals = [tensor for update in plan.updates for tensor in update.positions]
         outside = [*plan.held, *plan.fed, *map(flat, plan.results), *journals]
         slots = {
@@ -43,8 +43,7 @@ class CpuRunner:
         self._slots = slots
         self._table = (ctypes.c_uint64 * (len(plan.buffer_sizes) + len(outside)))()
         self._arrays: dict[int, Array] = {}  # those that last from run to run
-        for slot, size in enumerate(plan.buffer_sizes):
-            self._keep(slot, memory.allocate(size))
+
         self._held = {tensor.name: slots[tensor] for tensor in plan.held}
         self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
         self._fed = [(tensor.name, slots[tensor]) for tensor in plan.fed]
@@ -62,6 +61,24 @@ class CpuRunner:
             self._twins.append((name, slots[flat(plan.outputs[name])], twins))
         self._steps: Steps | None = None
         self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        return [step.info.for_call() for step in self._plan.steps]
+
+    def _ready(self) -> Steps:
+        """Buffers only grow, so sizes that wander soon stop allocating."""
+        plan, steps = self._plan, self._steps or self._link()
+        sizes = plan.scope.values if plan.scope else ()
+        if sizes != self._sizes:
+            self._sizes = None
+            for slot, size in enumerate(current_shape(plan.buffer_sizes)):
+                if slot not in self._arrays or self._arrays[slot].size < size:
+                    self._keep(slot, memory.allocate(size))
+            steps.resize(sizes)
+            self._is_long = current(self._operations) >= (_LONG_LOOP if plan.has_loops else _LONG_RUN)
+            self._sizes = sizes
+        return steps
 
     def _link(self) -> Steps:
         """Linking waits for LLVM, so it is left until the weights are ready."""
@@ -104,7 +121,7 @@ class CpuRunner:
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
         arrays = self._bind(feeds)
-        (self._steps or self._link()).run(self._is_long)
+        self._ready().run(self._is_long)
         kept: dict[str, DeviceArray] = {}
         fetched, claimed = {}, set()
         for name in keep:
@@ -120,7 +137,7 @@ class CpuRunner:
         return fetched, kept
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
-        arrays, steps = self._bind(feeds), self._steps or self._link()
+        arrays, steps = self._bind(feeds), self._ready()
         steps.run(self._is_long)
         runs = [steps.time_each() for _ in range(repeats)]
         del arrays  # which had to live until now

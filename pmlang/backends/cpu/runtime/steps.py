@@ -17,6 +17,9 @@ from pmlang.backends.cpu.codegen.convention import (
     ENTRY,
     FAILED_CHECK,
     FAILED_POSITION,
+    SCRATCH,
+    SCRATCH_BYTES,
+    SIZES,
     ZERO_BYTES,
     ZEROS,
     Launch,
@@ -25,6 +28,7 @@ from pmlang.backends.cpu.runtime import jit, memory, pool
 from pmlang.backends.planning.backend import Code
 from pmlang.ir import Checked, affine
 from pmlang.ir.dtypes import is_float
+from pmlang.ir.sizes import current_shape
 
 _TUNING_SECONDS = 0.05
 _FEWEST_ROUNDS = 3
@@ -51,11 +55,11 @@ class Steps:
         words: list[int] = []
         self._jumps = [step.jump for step in steps]
         self._starts = starts = [0, *itertools.accumulate(5 + 2 * len(step.slots) for step in steps)]
-        for number, (source, launch, slots, jump) in enumerate(steps):
+        for number, (source, _, slots, jump) in enumerate(steps):
             distance = starts[number + jump] - starts[number]
             words += [
                 self._libraries[source][ENTRY],
-                launch.tasks,
+                0,
                 len(slots),
                 jump,
                 distance,
@@ -63,11 +67,22 @@ class Steps:
                 *slots,
             ]
         self._words = np.array(words, np.int64)
-        scratch = max((launch.scratch for launch in self._launches), default=0)
-        self._scratch = memory.allocate(threads * scratch)
-        context = 0, 0, self._scratch.ctypes.data, scratch
-        self._call = pool.Call(0, self._words.ctypes.data, len(steps), ctypes.addressof(table), context)
+        self._scratch, self._sizes = memory.allocate(0), np.zeros(0, np.int64)
+        self._call = pool.Call(0, self._words.ctypes.data, len(steps), ctypes.addressof(table))
         self._address = ctypes.addressof(self._call)
+        self._tasks = [launch.tasks for launch in self._launches]
+        self._task_words = np.array(starts[:-1], np.int64) + 1
+        self._scratch_sizes = list({launch.scratch for launch in self._launches})
+        self.resize(())
+
+    def resize(self, sizes: Sequence[int]) -> None:
+        """Follow the call in hand, whose open sizes have these values."""
+        self._words[self._task_words], self._sizes = current_shape(self._tasks), np.array(sizes, np.int64)
+        scratch, context = max(current_shape(self._scratch_sizes), default=0), self._call.context
+        if self._threads * scratch > self._scratch.size:
+            self._scratch = memory.allocate(self._threads * scratch)
+        context[SCRATCH], context[SCRATCH_BYTES] = self._scratch.ctypes.data, scratch
+        context[SIZES] = self._sizes.ctypes.data
 
     def run(self, is_long: bool = False) -> None:
         self._call.pool = pool.pool(self._threads)

@@ -27,6 +27,7 @@ from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.ir.primitives import FOLDS
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import postorder, rewrite, substitution
 
 # A tensor of twice the second cache comes from further away, and a block of two dozen rows still fits in it.
@@ -45,6 +46,7 @@ _POINTS_PER_RESULT = 16  # so that the tasks' own results cost little
 _WORTH_SHARING = 1 << 16  # points
 
 
+@heuristic
 def in_two_passes(kernel: Kernel) -> list[Kernel]:
     """If a slow formula is both summed along a row and used at each of its points, a first pass stores it."""
     if points(kernel.axes) < _WORTH_SHARING // 4 or len(kernel.axes) < 2:
@@ -69,6 +71,7 @@ def alone(kernel: Kernel, schedule: Schedule) -> Group | None:
     return member and Group.of([member], {})
 
 
+@heuristic
 def _scatter(kernel: Kernel) -> Member | None:
     """Many points that collide in a small target."""
     store, total = kernel.stores[0], points(kernel.axes)
@@ -82,6 +85,7 @@ def _scatter(kernel: Kernel) -> Member | None:
     )
 
 
+@heuristic
 def _column_fold(kernel: Kernel, schedule: Schedule) -> Member | None:
     """A tile that kept its totals in registers would take a short piece from every row of a large matrix."""
     space = spaces_of(kernel)[0]
@@ -165,7 +169,7 @@ class GroupNest:
             return block(*nests, self._nest(kernel, member, schedule, ranges))
         # Its rows are an inner loop, which is fastest if its length is known. The last block may be shorter.
         whole, rest = divmod(row.extent, count)
-        for length, op in [(count, "lt")] * bool(whole) + [(rest, "eq")] * bool(rest):
+        for length, op in [(count, "lt")] * (whole != 0) + [(rest, "eq")] * (rest != 0):
             own = Index(row.number, length)
             part = kernel.reindexed({row: first + affine(own)}, {row: [own]})
             is_due = build.apply(op, affine(self._block), affine(whole))
@@ -174,7 +178,7 @@ class GroupNest:
 
     def _sample(self, kernel: Kernel, member: Member) -> Kernel:
         """The kernel of the first block, by which to choose a schedule."""
-        row = Index(member.row.number, min(self._rows(member)[1], member.row.extent))
+        row = Index(member.row.number, min(self._rows(member)[1], max(hint(member.row.extent), 1)))
         values = dict.fromkeys([*member.batch, self._task, self._block], affine(0)) | {
             member.row: affine(row)
         }
@@ -211,12 +215,18 @@ class GroupNest:
 
 def _blocks(group: Group, batches: int) -> tuple[int, int, int]:
     """The rows in a block, the number of blocks, and how many a task takes."""
+    scaled = [ceil_div(own.row.extent * own.scale.denominator, own.scale.numerator) for own in group.members]
+    size, turns = map(hint, _block_and_turns(group, hint(max(scaled)), hint(batches)))
+    return size, ceil_div(max(scaled), size), turns
+
+
+@heuristic
+def _block_and_turns(group: Group, rows: int, batches: int) -> tuple[int, int]:
     members = group.members
-    rows = max(math.ceil(member.row.extent / member.scale) for member in members)
     folding = [member for member in members if member.folds_rows]
     if not folding:
         size = _block_size(members, rows, batches)
-        return size, ceil_div(rows, size), ceil_div(ceil_div(rows, size) * batches, _MOST_TASKS)
+        return size, ceil_div(ceil_div(rows, size) * batches, _MOST_TASKS)
     results = sum(tensor.size for member in folding for tensor in member.kernel.writes)
     largest = max(tensor.size for tensor in group.tensors)
     tasks = max(
@@ -226,8 +236,7 @@ def _blocks(group: Group, batches: int) -> tuple[int, int, int]:
         size = ceil_div(rows, tasks)
     else:
         size = _COLUMN_ROWS if len(members) == 1 else _block_size(members, rows, batches)
-    blocks = ceil_div(rows, size)
-    return size, blocks, min(ceil_div(blocks, tasks), _MOST_TURNS)
+    return size, min(ceil_div(ceil_div(rows, size), tasks), _MOST_TURNS)
 
 
 def _block_size(members: Sequence[Member], rows: int, batches: int) -> int:
@@ -238,7 +247,7 @@ def _block_size(members: Sequence[Member], rows: int, batches: int) -> int:
             others = access.indices.difference(inside)
             if member.row in access.indices:
                 length = min(points(others), access.tensor.size // member.row.extent)
-                row_bytes = max(row_bytes, int(length * member.scale) * access.dtype.itemsize)
+                row_bytes = max(row_bytes, int(hint(length) * member.scale) * access.dtype.itemsize)
             elif len(others) > 1:
                 least = max(least, _FOLDED_ROWS if access.tensor in kernel.writes else _SHARING_ROWS)
         halo = math.ceil((member.high - member.low) / member.scale)

@@ -20,6 +20,7 @@ from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, 
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.ir.primitives import FOLDS
+from pmlang.ir.sizes import heuristic, hint, is_open
 from pmlang.ir.traverse import in_order, loads, postorder, substitution
 
 _APART, _DISTANT = 129, 512  # bytes from one term to the next
@@ -32,6 +33,7 @@ _REUSE_OF_APART = 256
 _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 
+@heuristic
 def is_worth_copying(
     operand: Expr, space: Space, along: Index | None, width: int, is_near: bool = False
 ) -> bool:
@@ -64,6 +66,7 @@ def is_worth_copying(
     return step >= (_APART if is_hot else _DISTANT) and step * inner.extent > _FIRST_CACHE
 
 
+@heuristic
 def is_free_padding(expr: Expr, space: Space, along: Index | None) -> bool:
     """Whether it is a padded load whose test is made outside a long inner loop."""
     test = padding_test(expr)
@@ -87,6 +90,7 @@ def _layout(operand: Expr, indices: Sequence[Index], space: Space, along: Index 
     )
 
 
+@heuristic
 def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
     """The busiest fold runs innermost along the index on which its data is nearest."""
     space = spaces_of(kernel)[0]
@@ -196,7 +200,7 @@ def _panel(order: Sequence[Index], space: Space, schedule: Schedule) -> int | No
         or (space.reduction and last in space.reduction.over)
     ):
         return None
-    return schedule.tile(last) if last.extent > schedule.tile(last) else None
+    return schedule.tile(last) if hint(last.extent) > schedule.tile(last) or last.scope else None
 
 
 class _Windows:
@@ -209,8 +213,9 @@ class _Windows:
         sums = [part for part in postorder(operand) if isinstance(part, Affine)]
         for fine, coarse in itertools.permutations(list(self.indices), 2):
             steps = [(position.coefficient(fine), position.coefficient(coarse)) for position in sums]
-            ratio = next((large // small for small, large in steps if small), 0)
-            overlaps = 0 < abs(ratio) < fine.extent and all(small * ratio == large for small, large in steps)
+            ratio = next((large // small for small, large in steps if small != 0), 0)
+            is_near = not is_open(ratio) and 0 < abs(ratio) < hint(fine.extent)
+            overlaps = is_near and all(small * ratio == large for small, large in steps)
             if not overlaps or fine in self.joined or coarse in self.joined:
                 continue
             position = affine(fine) + affine(coarse) * ratio

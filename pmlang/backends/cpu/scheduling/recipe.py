@@ -18,6 +18,7 @@ from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, affine
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.sizes import hint, is_at_most, most
 from pmlang.ir.traverse import substitute, to_affine
 
 # A longer sum is taken in runs, each from zero, so that small terms aren't lost in a large total.
@@ -50,7 +51,7 @@ def scheduled(
     for axis in (axis for axis in order if axis.number in ranges):
         nest = transforms.restrict(nest, axis_name(axis), *ranges[axis.number])
     for axis, count in reversed(tasks.counts.items()):
-        if count > 1 and axis.number in by_number and axis.number not in ranges:
+        if count != 1 and axis.number in by_number and axis.number not in ranges:
             name, size = axis_name(axis), tasks.chunks[axis] * schedule.tile(axis)
             nest = transforms.distribute(nest, name, size, f"{name}_task", binding)
     tiled = [axis for axis in order if schedule.tile(axis) > 1]
@@ -67,7 +68,7 @@ def scheduled(
         nest = transforms.prefetch(nest, partial(_ahead, tasks.stream))
     if range_margins(kernel):
         return guards.narrow(nest)
-    if order and points(order) >= _WORTH_AN_INTERIOR:
+    if order and hint(points(order)) >= _WORTH_AN_INTERIOR:
         nest = guards.peel(nest, axis_name(order[-1]), _LEAST_INTERIOR)
     return nest
 
@@ -84,7 +85,7 @@ def in_parts(kernel: Kernel, schedule: Schedule) -> tuple[Kernel, Node, Kernel]:
 
 
 def with_tiles(nest: Node, name: str, size: int, lanes: int) -> Node:
-    nest = transforms.split(nest, name, size, f"{name}_tile")
+    nest = transforms.split(nest, name, size, f"{name}_tile", one_body=lanes == 1)
     return transforms.bind(nest, f"{name}_tile", Binding.VECTOR if lanes > 1 else Binding.UNROLLED, lanes)
 
 
@@ -92,22 +93,28 @@ def _with_tiled_reduction(nest: Node, loops: ReductionLoops, schedule: Schedule,
     """One that has lanes of its own has several vectors of partial results, to overlap their latencies."""
     names, (*outer, last) = loops.names, loops.names
     extents = {
-        index: min(ranges[index.number][1], index.extent) if index.number in ranges else index.extent
+        index: min(most(index.extent), ranges[index.number][1])
+        if index.number in ranges
+        else most(index.extent)
         for index in names
     }
     for index in (index for index in names if index.number in ranges):
         nest = transforms.restrict(nest, names[index], *ranges[index.number])
     has_lanes = schedule.lanes(last) > 1 and schedule.lane_index(loops.reductions[0].indices) is None
-    width = min(schedule.width, whole_lanes(last.extent)) if has_lanes else 1
-    sizes = {last: width * min(schedule.block(last), ceil_div(last.extent, width))}
+    width = min(schedule.width, whole_lanes(most(last.extent))) if has_lanes else 1
+    sizes = {last: width * min(schedule.block(last), ceil_div(most(last.extent), width))}
     is_ordered = any(reduction.op in SEARCHES for reduction in loops.reductions)
-    if not has_lanes and not is_ordered and all(schedule.block(index) >= index.extent for index in names):
+    if (
+        not has_lanes
+        and not is_ordered
+        and all(is_at_most(index.extent, schedule.block(index)) and not index.scope for index in names)
+    ):
         sizes |= {index: index.extent for index in outer}
 
     fresh = next(iter(names.values()))  # the outermost loop whose accumulators start from the identity
     is_sum = any(reduction.op == "add" and is_float(reduction.dtype) for reduction in loops.reductions)
     for place, (index, name) in enumerate(names.items() if is_sum else ()):
-        inside = max(points([*names][place + 1 :]) // (sizes[last] if has_lanes else 1), 1)
+        inside = max(most(points([*names][place + 1 :])) // (sizes[last] if has_lanes else 1), 1)
         run = sizes.get(index, 1) * max(_RUN // inside, 1)
         if extents[index] // sizes.get(index, 1) * inside > _LONG_SUM and extents[index] > run:
             nest = transforms.rfactor(
@@ -131,7 +138,7 @@ def _ahead(stream: Stream | None, load: Load, loops: Sequence[For]) -> Load | No
     counters = [loop.index for loop in loops if loop.binding in (Binding.SERIAL, Binding.TASK)]
     if not counters or len(load.subscripts) != 1:
         return None
-    if load.can_fail and load.tensor.size * load.dtype.itemsize > _CACHED_BYTES:
+    if load.can_fail and hint(load.tensor.size) * load.dtype.itemsize > _CACHED_BYTES:
         return _later_row(load, counters[-1])
     return (
         _next_run(load, loops, counters, stream)
@@ -147,7 +154,7 @@ def _later_row(load: Load, counter: Index) -> Load | None:
     if ids is None or counter not in ids.indices:
         return None
     # From a short loop, the same place in its next run.
-    steps = counter.extent if _LOOK_AHEAD <= counter.extent <= 4 * _LOOK_AHEAD else _LOOK_AHEAD
+    steps = counter.extent if _LOOK_AHEAD <= hint(counter.extent) <= 4 * _LOOK_AHEAD else _LOOK_AHEAD
     (position,), (check,) = load.subscripts, checks
     assert isinstance(check, Checked)
     later = Checked(substitute(ids, {counter: affine(counter) + steps}), check.extent, check.site)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pmlang.ir import Index
 from pmlang.ir.affine import ceil_div
+from pmlang.ir.sizes import hint
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Schedule:
 
     def share(self, index: Index) -> int:
         """How many values of a reduced index each part takes, in whole tiles."""
-        return ceil_div(index.extent, self.parts * self.tile(index)) * self.tile(index)
+        return ceil_div(hint(index.extent), self.parts * self.tile(index)) * self.tile(index)
 
     def __str__(self) -> str:
         counts = dict.fromkeys(self.vectors, 1) | dict(self.blocks)

@@ -12,7 +12,7 @@ from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.scheduling.costs import CostModel, Sides
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import TINY, Space, is_long
-from pmlang.backends.kernel.form import Kernel, ragged_indices, range_margins, stride
+from pmlang.backends.kernel.form import Kernel, ragged_indices, range_margins, stride, typical
 from pmlang.ir import Expr, Index, Quotient, Remainder
 from pmlang.ir.affine import points
 from pmlang.ir.primitives import SEARCHES
@@ -32,6 +32,7 @@ class _Side(NamedTuple):
 
 def ranked(kernel: Kernel, isa: InstructionSet, packed: Collection[Expr] = ()) -> list[Schedule]:
     """Schedules, best first. Operands that will be `packed` suit any of them."""
+    kernel, packed = kernel.typical, [*map(typical, packed)] if kernel.scope else packed
     neutral = kernel.renamed(kernel.neutral_names())
     own = frozenset(new for old, new in zip(kernel.parts, neutral.parts) if old in packed)
     return _ranked(neutral, isa, own)

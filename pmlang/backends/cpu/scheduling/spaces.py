@@ -9,6 +9,7 @@ from pmlang.backends.kernel.form import Kernel, is_small
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce
 from pmlang.ir.affine import points
 from pmlang.ir.primitives import FUNCTIONS
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import in_order, loads, postorder
 
 MAX_GROWTH = 8  # of a copy over what it is made from
@@ -79,6 +80,7 @@ class Space:
         return list(found)
 
 
+@heuristic
 def is_long(expr: Expr) -> bool:
     """Whether it is a reduction that is worth a loop."""
     return isinstance(expr, Reduce) and (
@@ -100,9 +102,10 @@ def is_heavy(expr: Expr) -> bool:
 
 
 def is_inside(load: Load) -> bool:
-    return load.subscripts[0].low >= 0 and load.subscripts[0].high < load.tensor.size
+    return load.subscripts[0].is_within(load.tensor.size)
 
 
+@heuristic
 def _can_be_tabulated(expr: Expr, is_guarded: bool) -> bool:
     read = loads(expr)
     if (
@@ -125,4 +128,4 @@ def spaces_of(kernel: Kernel) -> tuple[Space, ...]:
         if is_long(reduction)
     ]
     spaces.append(Space(None, kernel.axes, kernel.expressions))
-    return tuple(sorted(spaces, key=lambda space: -points(space.loops)))
+    return tuple(sorted(spaces, key=lambda space: -hint(points(space.loops))))

@@ -14,6 +14,7 @@ from pmlang.backends.kernel.partials import can_split
 from pmlang.backends.loops.lowering import keeps_apart
 from pmlang.ir import Index, Load, Reduce, Tensor, affine
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import substitution, to_affine
 
 # None of these depends on the number of threads, so neither does any result.
@@ -51,7 +52,7 @@ class Tasks:
 
 
 def _tiles(index: Index, schedule: Schedule) -> int:
-    return ceil_div(index.extent, schedule.tile(index))
+    return ceil_div(max(hint(index.extent), 1), schedule.tile(index))
 
 
 def _tasks_for(cycles: float) -> int:
@@ -67,6 +68,7 @@ def _tile_bytes(load: Load, fold: Reduce, schedule: Schedule) -> int:
     return min(math.prod(sides), load.tensor.size) * load.dtype.itemsize
 
 
+@heuristic
 def parts_for(kernel: Kernel, schedule: Schedule) -> int:
     """Reductions are split if there are too few results to share, or too many terms to keep in cache."""
     if not can_split(kernel) or len({reduction.over for reduction in kernel.reductions}) > 1:
@@ -82,9 +84,10 @@ def parts_for(kernel: Kernel, schedule: Schedule) -> int:
         elif is_read_in_strips(load, space, schedule):
             parts = max(parts, points(fold.over) // _STREAMS // 2)
     room = max((tensor.size for tensor in kernel.reads), default=0) // (4 * points(fold.indices))
-    return max(min(parts, _tiles(first, schedule), max(room, _FEW_TILES)), 1)
+    return hint(max(min(parts, _tiles(first, schedule), max(room, _FEW_TILES)), 1))
 
 
+@heuristic
 def is_read_in_strips(load: Load, space: Space, schedule: Schedule) -> bool:
     """Whether a tile takes a short piece from each row of a large matrix."""
     assert space.reduction is not None
@@ -106,6 +109,7 @@ def _loop_order(kernel: Kernel, schedule: Schedule, hot: Space) -> list[Index]:
     return sorted(kernel.axes, key=place)
 
 
+@heuristic
 def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bool = True) -> Tasks:
     """`part` is the axis of a split kernel that shares out the terms."""
     hot = spaces_of(kernel)[0]
@@ -113,7 +117,7 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
     tiles = {axis: _tiles(axis, schedule) for axis in loops}
     free = _separable(kernel, loops, part)
     moved = sum(min(tensor.size, 4 * points(loops)) * tensor.dtype.itemsize for tensor in kernel.tensors)
-    cycles = is_shared * (schedule.cycles + moved / _BYTES_PER_CYCLE)
+    cycles = is_shared * (schedule.cycles + hint(moved) / _BYTES_PER_CYCLE)
     chunks, order, collides = dict(tiles), list(loops), any(store.collides for store in kernel.stores)
     if free and (inner := free[-1]) is loops[-1] and len(loops) > 1:
         chunks[inner], kept = _cached_tiles(inner, hot, schedule, tiles[inner])
@@ -129,6 +133,10 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
     counts = {axis: ceil_div(tiles[axis], chunks[axis]) for axis in order}
     chunks = {axis: ceil_div(tiles[axis], counts[axis]) for axis in order}
     stream = _stream(hot, schedule, [index for index in loops if index is not part], chunks)
+    if cycles >= _TASK_CYCLES / 4:  # as an open extent grows, it has more tasks of the same size
+        counts |= {
+            axis: ceil_div(axis.extent, chunks[axis] * schedule.tile(axis)) for axis in free if axis.scope
+        }
     return Tasks(tuple(loops), chunks, counts, stream)
 
 
@@ -159,7 +167,7 @@ def _stream(hot: Space, schedule: Schedule, loops: list[Index], chunks: dict[Ind
             step = {batch[-1]: affine(1)} if batch else {inner: affine(chunks[inner] * schedule.tile(inner))}
             start = dict.fromkeys(load.indices, affine(0))
             first, second = (
-                to_affine(substitution(at)(load.subscripts[0])).offset for at in (start, start | step)
+                to_affine(substitution(at)(load.subscripts[0])).constant for at in (start, start | step)
             )
             return Stream(load.tensor, rows[0], turns, second - first)
     return None
@@ -179,4 +187,4 @@ def _cached_tiles(inner: Index, hot: Space, schedule: Schedule, tiles: int) -> t
     reused = [load for load in hot.loads if inner in load.indices and hot.reuse(load) > 1]
     size = sum(_tile_bytes(load, hot.reduction, schedule) for load in reused) // schedule.parts
     indices = {index for load in reused for index in load.indices}
-    return min(max(_CACHE_BYTES // max(size, 1), 1), tiles), indices
+    return min(max(_CACHE_BYTES // max(hint(size), 1), 1), tiles), indices

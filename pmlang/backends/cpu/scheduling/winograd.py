@@ -54,6 +54,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import BOOL, FLOAT32, Array
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import has_loads, postorder, substitute
 
 # For each side of a tile of results, the points besides infinity. These keep the rounding error small.
@@ -147,7 +148,7 @@ def _tile_side(found: _Convolution) -> int | None:
         return None
 
     def cost(side: int) -> float:
-        tiles = math.prod(_grid(found, side))
+        tiles = hint(math.prod(_grid(found, side)))
         if side == 1:
             return _TAPS**2 * (tiles + _WEIGHT_COST) * depth * width
         transforms = _TRANSFORM_COST * tiles * (depth + width)
@@ -167,7 +168,10 @@ def _sums(side: int) -> int:
 
 def _blocking(found: _Convolution, side: int, isa: InstructionSet) -> tuple[int, int, int]:
     """The tiles of a task, its filters, and the filters of a register tile."""
-    tiles, panel = math.prod(_grid(found, side)), isa.registers // 8 * isa.vector_bytes // FLOAT32.itemsize
+    tiles, panel = (
+        hint(math.prod(_grid(found, side))),
+        isa.registers // 8 * isa.vector_bytes // FLOAT32.itemsize,
+    )
     count = ceil_div(tiles, ceil_div(tiles, _MOST_TILES) * _TILES_AT_ONCE) * _TILES_AT_ONCE
     panels = ceil_div(found.filter.extent, panel)
     most = min(
@@ -490,7 +494,7 @@ class WinogradNests:
                     offset,
                     body,
                     True,
-                    stop=build.as_value(place.extent - corner) if place.extent % side else None,
+                    stop=build.as_value(place.extent - corner) if place.extent % side != 0 else None,
                 )
             return body
 
