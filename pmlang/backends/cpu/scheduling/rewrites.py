@@ -9,9 +9,10 @@ from pmlang.backends.cpu.scheduling.spaces import TINY, is_inside, is_long, spac
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
-from pmlang.ir.affine import points
+from pmlang.ir.affine import divides, points
 from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType
 from pmlang.ir.ranges import Ranges
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, substitution
 
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
@@ -36,7 +37,7 @@ def with_phases(kernel: Kernel) -> Kernel:
     for part in kernel.parts:
         match part:
             case Quotient(Affine(((Index() as axis, 1),)), period) if axis in kernel.axes:
-                if period <= TINY < axis.extent and axis.extent % period == 0:
+                if hint(period) <= TINY < hint(axis.extent) and divides(period, axis.extent):
                     pair = box((axis.extent // period, period), kernel.unused_number())
                     return with_phases(kernel.reindexed({axis: position_in(pair)}, {axis: pair}))
     return kernel
