@@ -24,12 +24,15 @@ from pmlang.ir import (
     Remainder,
     Statement,
     Tensor,
+    affine,
     build,
 )
 from pmlang.ir.dtypes import BOOL, INT64
+from pmlang.ir.expr import SizeTerm
 from pmlang.ir.guards import conjuncts, facts, split_guard
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Step
+from pmlang.ir.sizes import is_open, least, most
 from pmlang.ir.traverse import has_loads, loads, rewrite
 from pmlang.passes.loops.arrays import guard_of, margins, target_of
 
@@ -161,11 +164,14 @@ def _meet(one: Access, other: Access, shared: frozenset[Counter], gaps: tuple[Af
             constant += sign * expr.offset
             for atom, by in expr.terms:
                 is_shared = atom.indices <= shared and not has_loads(atom)
-                key = atom if is_shared else (atom, side)
+                own, by = (affine(atom) * by, 1) if is_open(by) else (atom, by)  # a product is a variable
+                key = own if is_shared else (own, side)
                 if key not in variables:
                     number = variables[key] = len(variables)
-                    at_least_zero.extend([({number: 1}, -atom.low), ({number: -1}, atom.high)])
-                    if isinstance(atom, Quotient | Remainder):
+                    at_least_zero.extend([({number: 1}, -least(own.low)), ({number: -1}, most(own.high))])
+                    if own is atom and is_open(atom.high) and not isinstance(atom, SizeTerm):
+                        at_least_zero.append(linear((atom.high - affine(atom), side, 1)))
+                    if own is atom and isinstance(atom, Quotient | Remainder):
                         whole = Affine(((Quotient(atom.dividend, atom.divisor), atom.divisor),), 0)
                         rest = Affine(((Remainder(atom.dividend, atom.divisor), 1),), 0)
                         equations.append(
