@@ -20,6 +20,11 @@ def constant(value: Scalar, dtype: DType) -> Const:
     return Const((np.asarray(value) if dtype == OPEN else convert(np.asarray(value), dtype)).item(), dtype)
 
 
+def count(size: int, dtype: DType) -> Expr:
+    """A whole number, or an open size."""
+    return cast(affine(size), dtype)
+
+
 def load(tensor: Tensor, subscripts: Sequence[Affine | Index | int]) -> Load:
     return Load(
         tensor,

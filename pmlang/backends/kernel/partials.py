@@ -11,6 +11,7 @@ from pmlang.ir import Expr, Index, Load, Reduce, Tensor, affine, box, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import INT32, INT64, is_float
 from pmlang.ir.primitives import SEARCHES, identity
+from pmlang.ir.sizes import most
 
 _SEPARATION = 256  # elements, so that no thread writes to a cache line that another has fetched ahead
 
@@ -63,8 +64,8 @@ def split_reductions(kernel: Kernel, parts: int, name: str = "\0part", nested: N
         wins = build.apply("eq", own, Reduce(extreme, (part,), own))
         if is_float(own.dtype):
             wins = build.apply("or_", wins, build.apply("isnan", own))
-        dtype = INT32 if points(reduction.over) < 2**31 else INT64
-        beyond = build.constant(points(reduction.over), dtype)
+        dtype = INT32 if most(points(reduction.over)) < 2**31 else INT64
+        beyond = build.count(points(reduction.over), dtype)
         position = build.where(wins, stored(build.cast(reduction, dtype)), beyond)
         return build.cast(Reduce("min", (part,), position), INT64)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from textwrap import indent
 
 from pmlang.backends.kernel.form import Kernel, flat
@@ -17,6 +18,7 @@ from pmlang.backends.kernel.writes import lower_writes, with_defined_outputs
 from pmlang.backends.loops.printer import format_nest
 from pmlang.backends.planning import cache
 from pmlang.backends.planning.backend import Backend, Code
+from pmlang.backends.planning.device import KernelInfo
 from pmlang.backends.planning.memory import assign_buffers, shared_buffers
 from pmlang.backends.planning.steps import Observer, Step, Steps
 from pmlang.ir import Label, Program, Role, Tensor
@@ -45,6 +47,15 @@ class Plan:
     has_loops: bool = False
     updates: tuple[Update, ...] = ()
     scope: SizeScope | None = None  # of its open sizes, whose values are those of the call in hand
+
+    @cached_property
+    def _kernels(self) -> list[KernelInfo]:
+        return [step.info for step in self.steps]
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """With their counts for the call in hand."""
+        return [kernel.for_call() for kernel in self._kernels] if self.scope else self._kernels
 
     @property
     def results(self) -> list[Tensor]:

@@ -185,7 +185,7 @@ class _Range:
                 written = node.args[sign * self._stride < 0]
                 message = f"the bound {mention(written)} of the index '{node.name}' is out of range"
                 site = Site(f"{message}: the index must stay from {low} to {high}", None, node.source)
-                empty = build.constant(count if sign > 0 else 0, INT64)
+                empty = build.count(count if sign > 0 else 0, INT64)
                 offset = build.apply("sub", bound, affine(low - (sign < 0)))
                 offset = build.where(self._within_parents, build.where(has_points, offset, empty), empty)
                 side.insert(0, build.subscript(offset, count + 1, site) + (low - (sign < 0)))

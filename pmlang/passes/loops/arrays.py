@@ -35,6 +35,7 @@ from pmlang.ir.definitions import Definitions
 from pmlang.ir.guards import conjuncts
 from pmlang.ir.program import Step, walk
 from pmlang.ir.renaming import renamed, with_tensors
+from pmlang.ir.sizes import hint
 from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import has_loads, substitute, to_affine
 from pmlang.passes.loops.snapshots import spared, successors
@@ -330,7 +331,12 @@ class Blocks(NamedTuple):
 def in_blocks(loop: Loop, size: int, arrays: Arrays, are_whole: bool = False) -> Blocks | None:
     """Unless they `are_whole`, the last block may be short."""
     trips = limits(loop)[0]
-    if trips is None or loop.exit or len(limits(loop)) > 1 or loop.counter.extent < _FEWEST_BLOCKS * size:
+    if (
+        trips is None
+        or loop.exit
+        or len(limits(loop)) > 1
+        or hint(loop.counter.extent) < _FEWEST_BLOCKS * size
+    ):
         return None
     block, within = arrays.counter(ceil_div(loop.counter.extent, size)), arrays.counter(size)
     first, count = affine(block) * size, (trips if are_whole else trips + size - 1) // size

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pmlang.ir import Affine, Expr, Index, Load, Loop, Statement, Tensor, Write, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.program import Step
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import loads, own_indices, replace_parts
 from pmlang.passes.loops.arrays import Arrays, boxed, guard_of, mapped, target_of, written
 
@@ -130,6 +131,7 @@ def _is_along(subscripts: Sequence[Affine], lanes: Index | None) -> bool:
     return not any(lanes in at.indices for at in subscripts[:-1])
 
 
+@heuristic
 def _best_lanes(statement: Statement, layouts: Layouts) -> tuple[float, Index | None]:
     """The fewest strided accesses that it can make, and the index along whose vectors it makes them."""
     target, over = target_of(statement), statement.loops[len(statement.axes) :]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pmlang.ir import Affine, Const, Expr, Loop, Statement, affine, build
 from pmlang.ir.program import Step
+from pmlang.ir.sizes import hint
 from pmlang.passes.loops.arrays import Arrays, at_counters, is_regular, margins
 from pmlang.passes.loops.dependence import Dependences
 from pmlang.passes.loops.vectorising import vectorised
@@ -40,8 +41,8 @@ class _Nest:
         inner, *others = outer.body
         if others or not isinstance(inner, Loop) or not is_regular(outer) or not is_regular(inner):
             return None
-        is_scalar = all(isinstance(step, Statement) and step.points <= _SMALL for step in inner.body)
-        is_long = min(outer.counter.extent, inner.counter.extent) >= _SHORTEST
+        is_scalar = all(isinstance(step, Statement) and hint(step.points) <= _SMALL for step in inner.body)
+        is_long = min(hint(outer.counter.extent), hint(inner.counter.extent)) >= _SHORTEST
         is_whole = set(inner.results) == set(outer.results)
         return _Nest(outer, inner, known, arrays) if is_scalar and is_long and is_whole else None
 

@@ -64,7 +64,7 @@ class CpuRunner:
 
     @property
     def kernels(self) -> list[KernelInfo]:
-        return [step.info.for_call() for step in self._plan.steps]
+        return self._plan.kernels
 
     def _ready(self) -> Steps:
         """Buffers only grow, so sizes that wander soon stop allocating."""

@@ -6,6 +6,7 @@ from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.layouts import follow_operands
 from pmlang.ir import Affine, Apply, Index, Load, Program, Reduce, Statement
 from pmlang.ir.inline import inline
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import loads
 from pmlang.passes.precompute import from_weights
 
@@ -17,10 +18,11 @@ def slides(load: Load) -> bool:
     return any(_is_window(subscript) for subscript in load.subscripts)
 
 
+@heuristic
 def _is_window(at: Affine) -> bool:
-    if not at.is_linear or len(at.terms) != 2:
+    if not at.is_linear or len(at.varying) != 2:
         return False
-    (fine, small), (_, large) = sorted(at.terms, key=lambda term: abs(term[1]))
+    (fine, small), (_, large) = sorted(at.varying, key=lambda term: abs(term[1]))
     return abs(large) <= abs(small) * fine.high
 
 
