@@ -14,6 +14,7 @@ from pmlang.ir import Affine, Expr, Index, Loop, Reduce, Statement, Tensor, affi
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.program import Step
 from pmlang.ir.renaming import renamed
+from pmlang.ir.sizes import hint
 from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import loads, substitute
 from pmlang.passes.loops.arrays import (
@@ -84,13 +85,21 @@ def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[S
     sweeps = [own for step in loop.body for own in _apart_from_its_result(step, arrays)]  # type: ignore[arg-type]
     changing = written(*sweeps)
     reach = max(max(_reach(sweep, changing) or 0 for sweep in sweeps), 1)
-    size, rows = sum(own.size * own.dtype.itemsize for own in changing), max(own.shape[0] for own in changing)
+    size, all_rows = (
+        sum(hint(own.size) * own.dtype.itemsize for own in changing),
+        max(own.shape[0] for own in changing),
+    )
+    rows = hint(all_rows)
     stages = min(
         _MOST_STAGES,
         max(_CACHE_BYTES * rows // size // reach, 2 * len(sweeps)),
         rows // (_LEAST_BAND * reach),
     )
-    if size < _FAR_BYTES or stages < len(sweeps) or max(own.size for own in changing) < _SHORTEST_ROW * rows:
+    if (
+        size < _FAR_BYTES
+        or stages < len(sweeps)
+        or max(hint(own.size) for own in changing) < _SHORTEST_ROW * rows
+    ):
         return None
     if not (blocks := in_blocks(replace(loop, body=tuple(sweeps)), stages // len(sweeps), arrays)):
         return None
@@ -112,7 +121,7 @@ def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[S
         )
         return replace(inner, counter=band, trips=affine(bands), body=(rows,))
 
-    bands = ceil_div(rows, height)
+    bands = ceil_div(all_rows, height)
     starts = [arrays.zeros(array, loop) for array in own]
     return [*starts, replace(blocks.outer, body=(phase(bands, False), phase(bands + 1, True)))]
 
