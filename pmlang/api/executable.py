@@ -19,7 +19,7 @@ from pmlang.api.state import State
 from pmlang.api.targets import TARGETS, devices_for, on_first_able
 from pmlang.backends.planning.cache import digest
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo
-from pmlang.errors import DTypeError, GraphError, PmlangError, UnknownNameError, advice
+from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float, is_numeric, is_python_number
 from pmlang.ir.sizes import least, most
@@ -36,7 +36,8 @@ from pmlang.progress import working
 
 # Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
 MAX_SPECIALISATIONS = 64
-_REFUSALS = (PmlangError,)
+# Whatever stops a compilation with open sizes, the same with numbers may work, or will name them.
+_REFUSALS: tuple[type[Exception], ...] = (Exception,)
 
 
 def compile(
@@ -248,7 +249,7 @@ class Executable:
             try:
                 if chosen := self._compile_open(given, feeds, sizes):
                     return chosen
-            except _REFUSALS:  # with numbers for sizes it may work, or its message will have them
+            except _REFUSALS:
                 refused = self._history.to_open(sizes)
         chosen = self._specialise(self._bind(given, None), given)
         self._history.note_settings(feeds, list(map(self._node, chosen.binding.static)))
