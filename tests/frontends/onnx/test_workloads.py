@@ -77,6 +77,16 @@ def test_onnx_runtime_s_other_quantized_operators(call, result):
     np.testing.assert_allclose(run(model, x=x), theirs(model, x=x), 1e-5, 1e-4, strict=True)
 
 
+def test_a_large_4_bit_product_keeps_its_width():
+    weights = {"nibbles": octets(130, 4, 16), "scales": normal(520) / 8, "zeros": octets(260)}
+    call = "com.microsoft.MatMulNBits<K=128, N=130, bits=4, block_size=32>(x, nibbles, scales, zeros)"
+    model, x = model_of(f"g (float[2, 128] x) => (float[] y) {{ y = {call} }}", **weights), normal(2, 128)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    exe = pm.compile(pm.from_onnx(model), target="cpu")
+    np.testing.assert_allclose(exe(x=x)["y"], theirs(model, x=x), 1e-5, 1e-4, strict=True)
+    assert sum(own.nbytes for own in exe.state.values()) == sum(own.nbytes for own in weights.values())
+
+
 def qonnx_model(text, **weights):
     model = model_of(text.replace("q.", "qonnx.custom_op.general."), **weights)
     model.opset_import.append(onnx.helper.make_opsetid("qonnx.custom_op.general", 1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 
 from pmlang import ops
@@ -188,7 +189,19 @@ def _packed_product(op: Operator) -> Value:
         zero = op.constant(2 ** (bits - 1), FLOAT32)
     else:
         zero = op.reshape(zero, shape) if is_float(zero.dtype) else _unpacked(op, zero, *shape)
-    operands = _unpacked(op, op[1], rows, depth), op.reshape(op[2], shape), zero
+    stored = op[1].known
+    if (
+        bits == 4
+        and stored is not None
+        and 2 * stored.size == rows * depth > _FEW_CODES
+        and depth % block == 0
+    ):
+        fields = op.constant(np.stack([stored & 15, stored >> 4], -1).reshape(rows, depth))
+        fields.stored_type = onnx.TensorProto.UINT4
+        codes = _in_half_the_bytes(op, fields, 1, block)
+    else:
+        codes = _unpacked(op, op[1], rows, depth)
+    operands = codes, op.reshape(op[2], shape), zero
     weights = op.step(ops.dequantize_linear, *operands, axis=1, block=block, to_type=FLOAT32)
     y = op.step(ops.matmul, op.widened(), op.transpose(weights, (1, 0)))
     return op.emit(ops.elem_add, y, op.optional(5) or 0, to_type=op[0].dtype)
