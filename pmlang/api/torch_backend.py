@@ -109,9 +109,9 @@ class _Compiled:
             for node, order in self._computed.items():
                 translation.add_output(transposed(translation.values[node], order), f"{node.name}:out")
             translation.name_nodes()
-        self._executable = compile(
-            translation.graph, [f"{node.name}:out" for node in self._computed], **options
-        )
+        sizes = [own.name for expr, own in translation.sizes.parameters.items() if expr.is_integer]
+        outputs = [f"{node.name}:out" for node in self._computed]
+        self._executable = compile(translation.graph, outputs, dynamic=sizes, **options)
 
     def _add_inputs(self, translation: Translation) -> None:
         axes = [(size, node, axis) for node in self._fed for axis, size in enumerate(_example(node).shape)]

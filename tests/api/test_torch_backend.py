@@ -5,6 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import pmlang as pm
+from pmlang.api import torch_backend
+
 
 @pytest.fixture(autouse=True)
 def fresh():
@@ -146,6 +149,24 @@ def test_sizes_may_change_and_dropout_follows_the_seed():
         torch.testing.assert_close(y, model[:2](x) / 0.75 * (y != 0))
         torch.manual_seed(batch)
         assert torch.equal(run(x), y)
+
+
+@pytest.mark.slow
+def test_changing_sizes_compile_once_for_each_direction(monkeypatch):
+    executables = []
+
+    def recording(*args, **named):
+        executables.append(pm.compile(*args, **named))
+        return executables[-1]
+
+    monkeypatch.setattr(torch_backend, "compile", recording)
+    model = nn.Sequential(nn.Linear(6, 4), nn.LayerNorm(4), nn.Softmax(1))
+    run = torch.compile(model, backend="pmlang", dynamic=True, options={"target": "cpu"})
+    for shape in [(3, 5, 6), (2, 9, 6), (7, 2, 6), (20, 31, 6)]:
+        x = torch.randn(shape, requires_grad=True)
+        got, expected = (torch.autograd.grad(wavy(f(x) * 9), [x, *model.parameters()]) for f in (run, model))
+        torch.testing.assert_close(got, expected)
+    assert [executable.compilations for executable in executables] == [1, 1]
 
 
 def test_a_model_in_bfloat16():
