@@ -25,8 +25,9 @@ from harness import Table
 
 import pmlang as pm
 from pmlang.backends import genesys
-from pmlang.backends.genesys.blocks import block_length
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.rtl import verilator
+from pmlang.backends.genesys.simulator.blocks import block_length
 
 LONG_LAYER = 10_000  # cycles
 DESIGNS = [genesys.DEFAULT_CONFIG, {**genesys.DEFAULT_CONFIG, "DRAM_BW": 200, "DRAM_LATENCY": 37}]
@@ -158,7 +159,7 @@ def published(options):
         design = array_of(8, IBUF_DEPTH=16384, WBUF_DEPTH=16384, OBUF_DEPTH=8192, DRAM_LATENCY=int(latency))
         memory.write(entry, np.array(words, "<u4"))
         # Their results overlap their weights, which only a memory for each port allows.
-        apart = genesys.isa.encode("SET_BASE_ADDR", "HIGH", "BUFFER", "OBUF", 0, 0)
+        apart = isa.encode("SET_BASE_ADDR", "HIGH", "BUFFER", "OBUF", 0, 0)
         memory.write(entry + 4 * words.index(apart), np.array([apart + 0xC0], "<u4"))
         config = genesys.define_genesys(design).config
         with verilator.HardwareMachine(config, memory, entry, len(words), genesys.Rtl()) as machine:

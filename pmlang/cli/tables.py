@@ -36,7 +36,7 @@ def _title(row: Mapping[str, Any], count: str) -> str:
 
 
 def format_genesys(report: Mapping[str, Any]) -> str:
-    from pmlang.backends.genesys.report import MOST_LISTED
+    from pmlang.backends.genesys.simulator.report import MOST_LISTED
 
     layers, has_errors = report["layers"], report["error"] is not None
     listed = report["groups"] if len(layers) > MOST_LISTED else layers

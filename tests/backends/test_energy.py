@@ -9,8 +9,8 @@ import yaml
 import pmlang as pm
 from pmlang.backends import genesys, tabla
 from pmlang.backends.energy import DEFAULT_TABLE, load_energy_table
-from pmlang.backends.genesys import machine, memories, systolic
-from pmlang.backends.genesys.energy import prices_of
+from pmlang.backends.genesys.simulator import machine, memories, systolic
+from pmlang.backends.genesys.simulator.energy import prices_of
 from pmlang.backends.tabla import simulator
 from pmlang.errors import ConfigError
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from pmlang.backends import genesys, mapper, tabla
 from pmlang.backends.energy import Prices, load_energy_table
-from pmlang.backends.genesys import config as genesys_config
-from pmlang.backends.genesys.energy import prices_of
-from pmlang.backends.genesys.older_schema import flat_settings
+from pmlang.backends.genesys.architecture import config as genesys_config
+from pmlang.backends.genesys.architecture.older_schema import flat_settings
+from pmlang.backends.genesys.simulator.energy import prices_of
 from pmlang.backends.mapper.fields import with_fields
 from pmlang.backends.mapper.report import areas as mapped_areas
 from pmlang.backends.settings import Settings, nearest_key

@@ -9,7 +9,7 @@ from typing import Any
 
 from pmlang.api.explore.accelerators import Accelerator
 from pmlang.backends.documents import Field, suggestion
-from pmlang.backends.genesys.config import RATES
+from pmlang.backends.genesys.architecture.config import RATES
 from pmlang.backends.settings import Settings, unknown_key, whole_number
 from pmlang.errors import ConfigError, LimitError
 

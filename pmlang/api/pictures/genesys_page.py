@@ -13,7 +13,7 @@ from pmlang.api.pictures.page_parts import bar, legend, page, section, table
 from pmlang.api.pictures.roofline import Work, roofline
 from pmlang.api.pictures.timeline import Lane, timeline
 from pmlang.api.pictures.wording import brief, brief_bytes, counted, ratio, shortened
-from pmlang.backends.genesys.report import MOST_LISTED, LayerGroup, LayerReport, Simulation
+from pmlang.backends.genesys.simulator.report import MOST_LISTED, LayerGroup, LayerReport, Simulation
 from pmlang.ir.dtypes import Array
 
 _UNITS = {"array": "blue", "simd": "violet"}

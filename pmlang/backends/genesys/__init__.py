@@ -1,17 +1,15 @@
 """A compiler and a simulator for GeneSys, an accelerator with a systolic array and a SIMD unit."""
 
-from pmlang.backends.genesys.config import (
+from pmlang.backends.genesys.architecture.config import (
     DEFAULT_CONFIG,
     GENESYS_CFG,
     GENESYS_DTYPES,
     load_config,
     update_genesys_cfg_from_dtypes,
 )
-from pmlang.backends.genesys.hardware import Genesys, define_genesys, generate_genesys
-from pmlang.backends.genesys.isa import ProgramError
-from pmlang.backends.genesys.machine import run_words
-from pmlang.backends.genesys.memories import Memory
-from pmlang.backends.genesys.older_schema import parse_cfg
+from pmlang.backends.genesys.architecture.hardware import Genesys, define_genesys, generate_genesys
+from pmlang.backends.genesys.architecture.isa import ProgramError
+from pmlang.backends.genesys.architecture.older_schema import parse_cfg
 from pmlang.backends.genesys.program import (
     EMIT_KINDS,
     GenesysProgram,
@@ -19,10 +17,12 @@ from pmlang.backends.genesys.program import (
     compile_graph,
     initialize_program,
 )
-from pmlang.backends.genesys.report import Simulation
 from pmlang.backends.genesys.rtl.handoff import save_rtl
 from pmlang.backends.genesys.rtl.verilator import Rtl
-from pmlang.backends.genesys.steps import hoist, pad_operands, tile, update_operand_dtypes
+from pmlang.backends.genesys.scheduling.steps import hoist, pad_operands, tile, update_operand_dtypes
+from pmlang.backends.genesys.simulator.machine import run_words
+from pmlang.backends.genesys.simulator.memories import Memory
+from pmlang.backends.genesys.simulator.report import Simulation
 from pmlang.passes.quantize.network import Network
 
 __all__ = [

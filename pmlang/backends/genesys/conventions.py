@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.architecture.config import Config
 from pmlang.ir.dtypes import Array, DType
 
 

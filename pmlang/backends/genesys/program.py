@@ -7,22 +7,23 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pmlang.backends.genesys import isa, steps
-from pmlang.backends.genesys.codelet import Codelet
-from pmlang.backends.genesys.compiled import Compiled
-from pmlang.backends.genesys.description import Description
-from pmlang.backends.genesys.hardware import Design, define_genesys
-from pmlang.backends.genesys.host import with_host_steps
-from pmlang.backends.genesys.mapping import map_program
-from pmlang.backends.genesys.overlap import Overlap
-from pmlang.backends.genesys.placing import Placing
-from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.architecture import isa
+from pmlang.backends.genesys.architecture.hardware import Design, define_genesys
+from pmlang.backends.genesys.codegen.compiled import Compiled
+from pmlang.backends.genesys.codegen.description import Description
+from pmlang.backends.genesys.mapping.codelet import Codelet
+from pmlang.backends.genesys.mapping.host import with_host_steps
+from pmlang.backends.genesys.mapping.layers import map_program
+from pmlang.backends.genesys.mapping.placing import Placing
 from pmlang.backends.genesys.rtl.handoff import bench_files, save_design
 from pmlang.backends.genesys.rtl.running import simulate_on_rtl
 from pmlang.backends.genesys.rtl.sizes import sizes_of
 from pmlang.backends.genesys.rtl.verilator import Rtl
-from pmlang.backends.genesys.run import Run
-from pmlang.backends.genesys.tiling import keep_shared_weights
+from pmlang.backends.genesys.scheduling import steps
+from pmlang.backends.genesys.scheduling.overlap import Overlap
+from pmlang.backends.genesys.scheduling.tiling import keep_shared_weights
+from pmlang.backends.genesys.simulator.report import Simulation
+from pmlang.backends.genesys.simulator.run import Run
 from pmlang.errors import GraphError, UnknownNameError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir import Statement

@@ -159,7 +159,7 @@ class Rewriting:
                 source = self.store.balanced(tensor)
             else:
                 source = self.store.version(tensor, self.store.narrow_bits(tensor))
-            gains = source.gains and broadcast(source.gains, view.element.subscripts)
+            gains = broadcast(source.gains, view.element.subscripts) if source.gains else None
             element = Load(source.tensor, view.element.subscripts)
             if source.bits > widths.bits:
                 passes.append(Index(_PASS + len(passes), 2))

@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from pmlang.backends.genesys import Memory, isa, load_config, run_words
+from pmlang.backends.genesys import Memory, load_config, run_words
+from pmlang.backends.genesys.architecture import isa
 
 VECTORS = [
     "add_16x16",

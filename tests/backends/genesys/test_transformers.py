@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pmlang as pm
 from pmlang.backends import genesys
 from pmlang.backends.genesys import DEFAULT_CONFIG, compile_graph
-from pmlang.backends.genesys.blocks import Operation, read_blocks
+from pmlang.backends.genesys.simulator.blocks import Operation, read_blocks
 from tests.backends.genesys.graphs import array_of, compiled, cosine, executed, on_chip
 
 STATES = ("keys", "values", "length")

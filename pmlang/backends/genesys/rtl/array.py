@@ -6,7 +6,7 @@ from amaranth.hdl import Cat, Module, Mux, Signal, signed
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.rtl.buffers import weight_words, weight_writes
 from pmlang.backends.genesys.rtl.loops import DECODED, array_loops, resumes_sums, was_seen
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for

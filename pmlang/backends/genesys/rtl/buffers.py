@@ -8,7 +8,7 @@ from amaranth.hdl import Cat, Module, Mux, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.conventions import request_unit
 from pmlang.backends.genesys.rtl.dma import BURSTS, BurstGenerator, rows_of
 from pmlang.backends.genesys.rtl.loops import (

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from pmlang.backends.genesys.blocks import Block
-from pmlang.backends.genesys.config import Config
-from pmlang.backends.genesys.hardware import Design, define_genesys
-from pmlang.backends.genesys.machine import Machine
+from pmlang.backends.genesys.architecture.config import Config
+from pmlang.backends.genesys.architecture.hardware import Design, define_genesys
 from pmlang.backends.genesys.rtl.design import packaged, verilog_files
 from pmlang.backends.genesys.rtl.sizes import read_window, reset_cycles, sizes_of
 from pmlang.backends.genesys.rtl.verilator import cycle_limit
-from pmlang.backends.genesys.run import Run
-from pmlang.backends.genesys.timing import time_block
+from pmlang.backends.genesys.simulator.blocks import Block
+from pmlang.backends.genesys.simulator.machine import Machine
+from pmlang.backends.genesys.simulator.run import Run
+from pmlang.backends.genesys.simulator.timing import time_block
 from pmlang.errors import UnsupportedError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir.dtypes import Array

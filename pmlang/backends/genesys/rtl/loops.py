@@ -9,7 +9,7 @@ from amaranth.hdl import Cat, Module, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.rtl.units import Unit, add, choose, drive, fields, matches, named
 
 COUNT_BITS = isa.MAX_COUNT.bit_length()

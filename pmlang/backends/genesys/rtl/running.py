@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from pmlang.backends.genesys.blocks import block_length
-from pmlang.backends.genesys.compiled import Compiled
-from pmlang.backends.genesys.memories import Memory
-from pmlang.backends.genesys.report import Simulation
+from pmlang.backends.genesys.codegen.compiled import Compiled
 from pmlang.backends.genesys.rtl.verilator import HardwareMachine, Rtl, build
-from pmlang.backends.genesys.run import Run
+from pmlang.backends.genesys.simulator.blocks import block_length
+from pmlang.backends.genesys.simulator.memories import Memory
+from pmlang.backends.genesys.simulator.report import Simulation
+from pmlang.backends.genesys.simulator.run import Run
 from pmlang.errors import UnsupportedError
 from pmlang.passes.quantize.network import Feeds
 from pmlang.progress import counting, working

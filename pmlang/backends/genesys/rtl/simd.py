@@ -9,7 +9,7 @@ from amaranth.hdl import Cat, Module, Mux, Signal, Value
 from amaranth.lib import memory, wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.conventions import MEANINGS, UNARY
 from pmlang.backends.genesys.rtl.array import sum_port
 from pmlang.backends.genesys.rtl.dma import BURSTS, rows_of, source_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.architecture.config import Config
 from pmlang.backends.genesys.conventions import interleaved_rows
 from pmlang.errors import ConfigError
 

@@ -8,7 +8,7 @@ from amaranth.hdl import Array, Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, fifo, memory
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.conventions import request_unit
 from pmlang.backends.genesys.rtl.dma import BURSTS, BurstGenerator
 from pmlang.backends.genesys.rtl.loops import COUNT_BITS, DECODED

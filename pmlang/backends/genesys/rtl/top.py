@@ -29,7 +29,7 @@ from pmlang.backends.genesys.rtl.loops import DECODED, halves_of, is_decoded, se
 from pmlang.backends.genesys.rtl.simd import SimdUnit
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
 from pmlang.backends.genesys.rtl.units import Unit, add, drive, fields, matches
-from pmlang.backends.genesys.timing import READ_PORTS, WRITE_PORTS
+from pmlang.backends.genesys.simulator.timing import READ_PORTS, WRITE_PORTS
 
 _HOST_PORTS = {
     "start": In(1),

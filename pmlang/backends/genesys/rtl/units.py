@@ -14,9 +14,9 @@ from amaranth.hdl import Cat, ClockSignal, Const, Instance, Module, Mux, ResetSi
 from amaranth.lib import memory, wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys import isa
-from pmlang.backends.genesys.blocks import MAX_TILES
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.rtl.sizes import bits_for
+from pmlang.backends.genesys.simulator.blocks import MAX_TILES
 
 TILE_BITS = bits_for(MAX_TILES + 1)
 Part = TypeVar("Part")

@@ -17,14 +17,16 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from pmlang.backends.genesys.blocks import Block
-from pmlang.backends.genesys.config import Config
-from pmlang.backends.genesys.isa import ProgramError
-from pmlang.backends.genesys.machine import Machine
-from pmlang.backends.genesys.memories import Memory
+from pmlang.backends.genesys import conventions
+from pmlang.backends.genesys.architecture import isa
+from pmlang.backends.genesys.architecture.config import Config
+from pmlang.backends.genesys.architecture.isa import ProgramError
 from pmlang.backends.genesys.rtl.design import packaged, verilog_files
 from pmlang.backends.genesys.rtl.sizes import Sizes, read_window, reset_cycles, sizes_of
-from pmlang.backends.genesys.timing import STAGES, BlockTiming, time_block
+from pmlang.backends.genesys.simulator.blocks import Block
+from pmlang.backends.genesys.simulator.machine import Machine
+from pmlang.backends.genesys.simulator.memories import Memory
+from pmlang.backends.genesys.simulator.timing import STAGES, BlockTiming, time_block
 from pmlang.backends.planning import cache
 from pmlang.errors import ConfigError, DeviceError
 from pmlang.files import PathLike, replacing
@@ -81,7 +83,7 @@ def _key(*parts: Any) -> str:
     files = [
         *here.glob("*.*"),
         *here.glob("bench/*.*"),
-        *(here.parent / f"{name}.py" for name in ("isa", "conventions")),
+        *(Path(module.__file__ or "") for module in (isa, conventions)),
     ]
     sources = [path.read_bytes() for path in sorted(files)]
     return hashlib.sha256(ascii((parts, sources, platform.machine())).encode()).hexdigest()

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.conventions import CASTS, MEANINGS, UNARY, interleaved_rows, request_unit
 from tests.backends.genesys.words import instruction, program, transfer
 

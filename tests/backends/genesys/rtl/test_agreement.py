@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.genesys import Memory, ProgramError, Rtl, compile_graph, define_genesys, isa, run_words
-from pmlang.backends.genesys.blocks import block_length
+from pmlang.backends.genesys import Memory, ProgramError, Rtl, compile_graph, define_genesys, run_words
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.rtl import verilator
 from pmlang.backends.genesys.rtl.verilator import HardwareMachine
+from pmlang.backends.genesys.simulator.blocks import block_length
 from tests.backends.genesys.graphs import array_of, convolution, product
 from tests.backends.genesys.rtl import random_words
 from tests.backends.genesys.test_loops import feeds_for, recurrent

@@ -7,7 +7,8 @@ import pytest
 from amaranth.hdl import ClockDomain, Module
 from amaranth.sim import Simulator
 
-from pmlang.backends.genesys import define_genesys, isa
+from pmlang.backends.genesys import define_genesys
+from pmlang.backends.genesys.architecture import isa
 from pmlang.backends.genesys.conventions import (
     CASTS,
     MEANINGS,
@@ -16,7 +17,6 @@ from pmlang.backends.genesys.conventions import (
     pack_weights,
     weights_of_vectors,
 )
-from pmlang.backends.genesys.memories import Walk
 from pmlang.backends.genesys.rtl.array import Accumulator, Column, StepSequencer, SystolicArray
 from pmlang.backends.genesys.rtl.buffers import Prefetcher, SumLoader, SumStorer, WeightWriter, WideBuffer
 from pmlang.backends.genesys.rtl.dma import BurstGenerator, ReadDma, WriteDma
@@ -27,6 +27,7 @@ from pmlang.backends.genesys.rtl.sizes import sizes_of
 from pmlang.backends.genesys.rtl.streams import StreamLoops, Streams
 from pmlang.backends.genesys.rtl.top import Controller
 from pmlang.backends.genesys.rtl.units import Ram, drive
+from pmlang.backends.genesys.simulator.memories import Walk
 from tests.backends.genesys.graphs import array_of
 from tests.backends.genesys.words import assemble, block, instruction, program, transfer
 

@@ -1,0 +1,1 @@
+"""What the machine is: its config, its graph of parts and its instruction set."""

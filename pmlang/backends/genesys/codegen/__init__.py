@@ -1,0 +1,1 @@
+"""From tiled Codelets to addresses, words and their JSON description."""

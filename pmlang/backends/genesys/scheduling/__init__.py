@@ -1,0 +1,1 @@
+"""The steps that choose a Codelet's tiles and their order, and which layers overlap."""
