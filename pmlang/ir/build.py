@@ -9,7 +9,7 @@ import numpy as np
 from pmlang.ir.affine import Affine, affine
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, DType, Scalar, convert, holds, is_float
 from pmlang.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reduce, Site, Tensor
-from pmlang.ir.primitives import COMPARISONS, FOLDS, PRIMITIVES, identity
+from pmlang.ir.primitives import COMPARISONS, FOLDS, KERNEL_PRIMITIVES, PRIMITIVES, identity
 from pmlang.ir.sizes import is_below, least, most
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
@@ -54,10 +54,10 @@ def subscript(value: Expr, extent: int, site: Site) -> Affine:
 def apply(op: str, *operands: Expr) -> Expr:
     """A primitive on operands of one type."""
     operands = tuple(map(as_value, operands))
-    primitive, dtype = PRIMITIVES[op], operands[0].dtype
+    primitive, dtype = KERNEL_PRIMITIVES[op], operands[0].dtype
     if any(operand.dtype == OPEN for operand in operands):
         return Apply(op, operands, OPEN)
-    values = [np.asarray(operand.value, dtype) for operand in operands if isinstance(operand, Const)]
+    values = [np.asarray(operand.value, operand.dtype) for operand in operands if isinstance(operand, Const)]
     if len(values) == len(operands):
         with np.errstate(all="ignore"):
             return Const(np.asarray(primitive.compute(*values)).item(), primitive.result_dtype(dtype))

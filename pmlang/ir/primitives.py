@@ -111,6 +111,8 @@ PRIMITIVES = {
         Primitive("atan2", 2, Typing.REAL, np.arctan2),
     )
 }
+# No Program has this one, which the CPU's kernels make of sums of small integers' products.
+KERNEL_PRIMITIVES = PRIMITIVES | {"dot_pairs": Primitive("dot_pairs", 2, Typing.SHIFT, special.dot_pairs)}
 
 ORDERINGS = ("lt", "le", "gt", "ge")
 COMPARISONS = (*ORDERINGS, "eq", "ne")

@@ -44,6 +44,16 @@ def rsqrt(x: Array) -> Array:
     return 1 / np.sqrt(x)
 
 
+def dot_pairs(a: Array, b: Array) -> Array:
+    """Each operand holds two signed integers of half its width. The result is an int32."""
+
+    def halves(word: Array) -> Array:
+        pairs = word[..., None].copy().view(f"i{word.itemsize // 2}")
+        return pairs.astype(np.int32)
+
+    return (halves(a) * halves(b)).sum(-1, np.int32)
+
+
 def truncdiv(a: Array, b: Array) -> Array:
     return np.trunc(a / b) if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 

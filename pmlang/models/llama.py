@@ -195,30 +195,28 @@ class _Decoder:
         config, b, t, depth = self.config, self.b, self.t, self.config.head_dim
         (batch, tokens), (d,), half = self.rows, pm.indices(depth, names="d"), depth // 2
 
-        def by_head(part: str, heads: int) -> Node:
+        def by_head(part: str, heads: int, h: Node) -> Node:
             has_bias = config.attention_bias or config.model_type == "qwen2"
-            y, (h,) = self.linear(f"{name}.{part}_proj", x, heads * depth, has_bias), pm.indices(heads)
-            value = y[b, t, h * depth + d]
-            if part != "v":
-                cos, sin = (table[t, d % half] for table in rotation)
-                partner = y[b, t, h * depth + (1 - d // half) * half + d % half]
-                value = value * cos + pm.where(d < half, -partner, partner) * sin
-            split = pm.temp(f"{name}.{part}", shape=(batch, heads, tokens, depth))
-            split[b, h, t, d] = value
-            return split
+            y = self.linear(f"{name}.{part}_proj", x, heads * depth, has_bias)
+            if part == "v":
+                return y[b, t, h * depth + d]
+            cos, sin = (table[t, d % half] for table in rotation)
+            partner = y[b, t, h * depth + (1 - d // half) * half + d % half]
+            return y[b, t, h * depth + d] * cos + pm.where(d < half, -partner, partner) * sin
 
-        def cached(part: str) -> Node:
-            full = f"the cache is full at {self.capacity:,} tokens; set 'position' to 0, or raise capacity"
-            empty = np.zeros((batch, config.num_key_value_heads, self.capacity, depth), FLOAT32)
-            cache = pm.state(f"{name}.{part}_cache", empty, out_of_range=full)
-            ops.cache_write(by_head(part, config.num_key_value_heads), self.position, cache)
-            return cache
-
-        operands = by_head("q", config.num_attention_heads), cached("k"), cached("v")
-        mixed = self.net.layer(
-            ops.attention_to_cache, name, *operands, self.position, window=config.sliding_window
-        )
-        joined = pm.temp(f"{name}.joined", shape=(batch, tokens, config.num_attention_heads * depth))
+        heads, groups = config.num_attention_heads, config.num_key_value_heads
+        h, g, side = pm.indices(heads, groups, 2)
+        queries = pm.temp(f"{name}.queries", shape=(batch, heads, tokens, depth))
+        queries[b, h, t, d] = by_head("q", heads, h)
+        # Keys and values share a state, since each state adds to the time of a call.
+        full = f"the cache is full at {self.capacity:,} tokens; set 'position' to 0, or raise capacity"
+        empty = np.zeros((2, batch, groups, self.capacity, depth), FLOAT32)
+        cache = pm.state(f"{name}.cache", empty, out_of_range=full)
+        new = pm.where(side < 1, by_head("k", groups, g), by_head("v", groups, g))
+        cache[side, b, g, self.position + t, d] = new
+        operands = queries, cache[0, :, :, :, :], cache[1, :, :, :, :], self.position
+        mixed = self.net.layer(ops.attention_to_cache, name, *operands, window=config.sliding_window)
+        joined = pm.temp(f"{name}.joined", shape=(batch, tokens, heads * depth))
         (c,) = pm.indices(joined.dims[-1], names="c")
         joined[b, t, c] = mixed[b, c // depth, t, c % depth]
         return self.linear(f"{name}.o_proj", joined, config.hidden_size, config.attention_bias)

@@ -8,19 +8,25 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from pmlang.ir import Apply, Expr, Load, Loop, Program, Role, Statement, Tensor, affine, box, build
+from pmlang.ir import Apply, Const, Expr, Load, Loop, Program, Role, Statement, Tensor, affine, box, build
+from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT64
 from pmlang.ir.guards import is_in_range
-from pmlang.ir.inline import is_elementwise
+from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.primitives import PRIMITIVES, Typing
 from pmlang.ir.program import Step, counters_in
-from pmlang.ir.traverse import in_order, loads, postorder, rewrite, substitute
+from pmlang.ir.sizes import heuristic
+from pmlang.ir.traverse import has_loads, in_order, loads, postorder, rewrite, substitute
 
 # A stored result may be this many times larger than its sources.
 MAX_GROWTH = 4
 # The elements of a table that is worth storing however small its sources, if it is hard to compute.
 _MAX_TABLE = 1 << 22
+# Weights with more elements are widened in registers, if these operations do it, and no more than so many.
+CACHED_WEIGHTS = 1 << 14
+_WIDENING = frozenset({"cast", "add", "sub", "mul", "and_", "lshift", "rshift"})
+_MOST_WIDENING = 12
 
 
 def split(program: Program, known: Collection[Tensor]) -> tuple[Program, Program]:
@@ -57,6 +63,63 @@ def _outside_loops(program: Program) -> list[Statement]:
 def from_weights(program: Program) -> set[Tensor]:
     """The tensors that depend only on weights and constants."""
     return static_tensors(program, (tensor for tensor, role in program.inputs.items() if role is Role.WEIGHT))
+
+
+@heuristic
+def narrow_parts(value: Expr) -> list[Expr]:
+    """What to store of a value that is made of weights: itself, unless it cheaply widens smaller parts."""
+    if not isinstance(value, Apply) or value.op not in _WIDENING or points(value.indices) <= CACHED_WEIGHTS:
+        return [value]
+    parts = dict.fromkeys(part for own in value.operands if has_loads(own) for part in narrow_parts(own))
+    return list(parts) if parts and 4 * sum(map(_bytes_of, parts)) <= 3 * _bytes_of(value) else [value]
+
+
+def _bytes_of(part: Expr) -> int:
+    count = points(part.indices)
+    return (min(count, part.tensor.size) if isinstance(part, Load) else count) * part.dtype.itemsize
+
+
+def _is_centred(value: Expr) -> bool:
+    """Whether it is bytes in a wider type, perhaps less a zero point, as an integer product takes them."""
+    match value:
+        case Apply("cast", (Load() as source,)) if not source.can_fail:
+            return source.dtype.name in ("int8", "uint8")
+        case Apply("add" | "sub", (Apply("cast") as steps, zero)) if _is_centred(steps):
+            return isinstance(zero, Const) or _is_centred(zero)
+    return False
+
+
+def with_narrow_weights(program: Program) -> Program:
+    """Whatever reads a cast or dequantised weight computes it in place, so that `split` won't store it."""
+    static = from_weights(program)
+    widened: dict[Tensor, Statement] = {}
+
+    def expand(expr: Expr) -> Expr | None:
+        if not isinstance(expr, Load) or expr.tensor not in widened:
+            return None
+        return value_at(widened[expr.tensor], expr)
+
+    def expanded(step: Step) -> Step:
+        if isinstance(step, Loop):
+            return replace(step, body=tuple(map(expanded, step.body)))
+        return step if widened.keys().isdisjoint(step.reads) else step.map(partial(rewrite, rule=expand))
+
+    for statement in filter(is_elementwise, _outside_loops(program)):
+        own = statement.map(partial(rewrite, rule=expand)) if widened else statement
+        if _is_centred(own.body) and points(own.body.indices) == own.out.size:
+            widened[own.out] = own
+        elif statement.out in static and statement.out.size > CACHED_WEIGHTS:
+            body, parts = own.body, narrow_parts(own.body)
+            is_cheap = sum(isinstance(part, Apply) for part in postorder(body)) <= _MOST_WIDENING
+            is_plain = is_cheap and not body.can_fail and points(body.indices) == own.out.size
+            # A view counts too, since it may pick bytes for a later statement to take apart.
+            is_narrow = parts != [body] and any(part.dtype.itemsize < body.dtype.itemsize for part in parts)
+            if is_plain and (is_narrow or isinstance(body, Load)):
+                widened[own.out] = own
+    if all(isinstance(statement.body, Load) for statement in widened.values()):
+        return program
+    steps = (step if step.results[0] in static else expanded(step) for step in program.steps)
+    return program.with_statements(steps).pruned()
 
 
 def _is_hard(expr: Expr) -> bool:

@@ -1,5 +1,6 @@
 """Llama from folders that Transformers saves, against its own logits."""
 
+import itertools
 import json
 import shutil
 
@@ -78,6 +79,19 @@ def test_a_prompt_and_then_single_tokens_give_pytorch_s_logits(tied, target):
         assert all(program is programs[0] for program in programs) and exe.state["position"] == 14
 
 
+@pytest.mark.slow
+def test_prompts_of_any_length_share_one_compilation_and_the_cache(tied):
+    exe, expected = (
+        pm.compile(pm.models.llama(tied[0], capacity=2048), target="cpu"),
+        logits_of(tied[1], IDS[:1]),
+    )
+    for cuts in ([0, 1, 4, 5, 6, 14], [0, 9, 10, 12, 14]):
+        exe.state["position"] = np.int32(0)
+        for start, stop in itertools.pairwise(cuts):
+            close(exe(input=IDS[:1, start:stop])["output"], expected[:, stop - 1])
+    assert exe.compilations == 2
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_settings(variant, tmp_path):
     family, settings = VARIANTS[variant]
@@ -112,7 +126,7 @@ def test_fewer_bits_give_the_model_of_the_rounded_weights(tied, bits):
 def test_a_full_cache_is_an_error_that_changes_nothing(tied, target):
     exe = pm.compile(pm.models.llama(tied[0], capacity=6), target=target)
     exe(input=IDS[:1, :4])
-    with pytest.raises(pm.SubscriptError, match="cache"):
+    with pytest.raises(pm.SubscriptError, match="the cache is full at 6 tokens"):
         exe(input=IDS[:1, 4:8])
     assert exe.state["position"] == 4
     close(exe(input=IDS[:1, 4:8], position=np.int32(0))["output"], logits_of(tied[1], IDS[:1, 4:8])[:, -1])

@@ -24,10 +24,10 @@ from pmlang.backends.cpu.scheduling.rewrites import (
 )
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.search import ranked
-from pmlang.backends.cpu.scheduling.spaces import spaces_of
 from pmlang.backends.cpu.scheduling.tasks import divide, parts_for
 from pmlang.backends.cpu.scheduling.winograd import Winograd, WinogradNests, as_winograd
 from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.kernel.frontiers import with_frontiers, with_frontiers_inlined
 from pmlang.backends.kernel.grouping import Group, with_groups
 from pmlang.backends.kernel.layouts import follow_operands, follow_readers
 from pmlang.backends.kernel.masks import with_masked_sums
@@ -41,6 +41,7 @@ from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import FLOAT16, FLOAT64, DType
 from pmlang.ir.stretches import map_stretches
 from pmlang.passes.loops import tiled
+from pmlang.passes.precompute import with_narrow_weights
 
 _MAX_BUFFERS = 256
 
@@ -61,7 +62,10 @@ class CpuBackend:
         return tensor.size * tensor.dtype.itemsize
 
     def prepare(self, program: Program) -> Program:
-        return map_stretches(tiled(program), lambda stretch: self._laid_out(with_masked_sums(stretch)))
+        program = map_stretches(
+            tiled(program), lambda stretch: self._laid_out(with_masked_sums(with_frontiers_inlined(stretch)))
+        )
+        return with_narrow_weights(program)
 
     def _laid_out(self, program: Program) -> Program:
         if not any(slides(load) for statement in program.statements for load in statement.loads):
@@ -70,18 +74,19 @@ class CpuBackend:
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         self._refuse_types(kernel)
-        if convolution := as_winograd(kernel, packer, self.isa):
+        is_whole = with_narrow_sums(kernel, packer, self.isa) is not kernel
+        if not is_whole and (convolution := as_winograd(kernel, packer, self.isa)):
             return convolution
         kernel = operands.with_ordered_terms(with_phases(with_idle_axes_folded(kernel)), packer)
-        kernel = with_narrow_sums(with_wide_products(kernel))
-        packed = operands.packable(spaces_of(kernel)[0], packer)
+        kernel = with_narrow_sums(with_wide_products(kernel), packer, self.isa)
+        packed = operands.packable(kernel, packer)
         if not packed:
             return kernel
         return operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
         passes = [own for kernel in kernels for own in groups.in_two_passes(kernel)]
-        return with_groups(passes, results, groups.LIMITS)
+        return with_groups(with_frontiers(passes, results), results, groups.LIMITS)
 
     def _refuse_types(self, kernel: Kernel) -> None:
         for dtype in dict.fromkeys(part.dtype for part in kernel.parts):

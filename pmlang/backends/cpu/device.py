@@ -59,9 +59,7 @@ class CpuDevice:
         if sum(tensor.size for tensor in stage.outputs.values()) < _WORTH_COMPILING:
             return evaluate(stage, weights)
         fed = replace(stage, inputs=dict.fromkeys(stage.inputs, Role.DATA))
-        runner = self.load(make_plan(fed, self.backend))
-        runner.hold({})
-        return runner.run(weights, list(stage.outputs), ())[0]
+        return self.load(make_plan(fed, self.backend)).run_once(weights)
 
     def wait(self) -> None:
         """A launch returns only when it has run."""

@@ -39,6 +39,11 @@ class InstructionSet:
         return self.has("avx")
 
     @property
+    def pair_lanes(self) -> int:
+        """The sums of two 16-bit products that one instruction gives; 0 if there is no such instruction."""
+        return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4 * self.is_x86
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 

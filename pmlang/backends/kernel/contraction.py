@@ -14,6 +14,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS
 from pmlang.ir.guards import Guard, is_in_range, operand_guards
 from pmlang.ir.primitives import FOLDS
+from pmlang.ir.sizes import heuristic
 from pmlang.ir.traverse import loads, postorder, replace_parts
 
 # With fewer rows or columns than this, the whole side fits in a thread's registers.
@@ -108,6 +109,7 @@ def _moving_indices(load: Load) -> Side:
     return frozenset(index for atom in atoms if not isinstance(atom, Quotient) for index in atom.indices)
 
 
+@heuristic
 def _sides(reduction: Reduce) -> tuple[Side, Side] | None:
     streamed = [load for load in loads(reduction.body) if not load.indices.isdisjoint(reduction.over)]
     spans = list(dict.fromkeys(_moving_indices(load) & reduction.indices for load in streamed))

@@ -35,7 +35,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE, as_value
-from pmlang.ir.dtypes import DType
+from pmlang.ir.dtypes import DType, holds
 from pmlang.ir.guards import facts
 from pmlang.ir.printer import format_statement
 from pmlang.ir.sizes import SizeScope, hint, is_open, scope_of
@@ -324,6 +324,14 @@ def unclamped(expr: Expr) -> Affine | None:
         case Apply("min" | "max", (value, Const()) | (Const(), value)):
             return unclamped(value)
     return None
+
+
+def as_positions(expr: Expr) -> Affine | None:
+    """The linear index arithmetic that it is, perhaps in a narrower type that holds it."""
+    source = expr.operands[0] if isinstance(expr, Apply) and expr.op == "cast" else expr
+    if not isinstance(source, Affine) or not source.is_linear or expr.dtype.kind not in "iu":
+        return None
+    return source if holds(expr.dtype, source.low, source.high) else None
 
 
 def stride(load: Load, index: Index) -> int | None:

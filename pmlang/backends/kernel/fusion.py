@@ -16,6 +16,7 @@ from pmlang.backends.kernel.in_place import without_hazards
 from pmlang.backends.kernel.indices import divided_index
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
+from pmlang.ir.dtypes import BOOL, is_float
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import MAX_DEPTH, inline
 from pmlang.ir.sizes import heuristic
@@ -48,7 +49,14 @@ def _is_view(statement: Statement) -> bool:
         return False
     for expr in postorder(statement.body):
         is_choice = isinstance(expr, Apply) and expr.op == "where"
-        if is_arithmetic(expr) or (is_choice and loads(expr.operands[0])):
+        is_quantising = (
+            isinstance(expr, Apply) and expr.dtype.itemsize == 1 and is_float(expr.operands[0].dtype)
+        )
+        if (
+            is_arithmetic(expr)
+            or (is_quantising and expr.dtype != BOOL)
+            or (is_choice and loads(expr.operands[0]))
+        ):
             return False
     return True
 

@@ -20,7 +20,6 @@ from pmlang.backends.kernel.form import Kernel, Store, position_in, unclamped
 from pmlang.backends.kernel.partials import can_split
 from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Reduce, Tensor, affine, box
 from pmlang.ir.affine import divides, points
-from pmlang.ir.build import TRUE
 from pmlang.ir.guards import bounds, facts, operand_guards
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.ranges import Ranges
@@ -84,7 +83,7 @@ class Member(NamedTuple):
         """How the tensor lies, if the store fills each of its rows from that row's own points."""
         position, size = store.position, store.target.tensor.size
         stride, batch = position.coefficient(self.row), tuple(map(position.coefficient, self.batch))
-        is_dense = not store.base and store.guard is TRUE and size == points(self.kernel.axes)
+        is_dense = not store.base and size == points(self.kernel.axes)
         if not is_dense or not position.is_linear or stride <= 0 or self.folds_rows:
             return None
         rows = Rows(

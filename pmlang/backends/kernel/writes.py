@@ -6,11 +6,28 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.kernel.form import flat_position, position_in
-from pmlang.ir import Const, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, Write, box, build
+from pmlang.backends.kernel.form import as_positions, flat_position, position_in
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Index,
+    Label,
+    Load,
+    Program,
+    Reduce,
+    Statement,
+    Tensor,
+    Write,
+    box,
+    build,
+)
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, DType
+from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.traverse import rewrite
 
 _MANY_TERMS = 1 << 13  # equal ones, added one by one in float32, are then off by nearly 1e-4
@@ -41,13 +58,13 @@ def with_defined_outputs(program: Program) -> Program:
     return replace(program.with_statements([*program.steps, *definitions]), outputs=outputs)
 
 
-def is_injective(statement: Statement) -> bool:
+def is_injective(statement: Statement, program: Program) -> bool:
     """Whether the points of a write provably reach distinct elements."""
     assert statement.write is not None
     separated: set[Index] = set()
     for subscript in statement.write.subscripts:
         reach = 0
-        moving = [(atom, by) for atom, by in subscript.terms if atom.indices]
+        moving = [(atom, by) for atom, by in _unshifted(subscript, program).terms if atom.indices]
         for index, by in sorted(moving, key=lambda term: abs(term[1])):
             if not isinstance(index, Index) or abs(by) <= reach:
                 break
@@ -55,6 +72,19 @@ def is_injective(statement: Statement) -> bool:
         else:
             separated |= subscript.indices
     return all(index in separated or index.extent <= 1 for index in statement.axes)
+
+
+def _unshifted(subscript: Affine, program: Program) -> Affine:
+    """i, for a checked i + n where n is from data. Its points meet only if the check fails."""
+    match subscript:
+        case Affine(((Checked(value), 1),)):
+            if isinstance(value, Load) and (producer := program.producers.get(value.tensor)):
+                value = value_at(producer, value) if is_elementwise(producer) else value
+            terms = value.operands if isinstance(value, Apply) and value.op == "add" else (value, value)
+            for moving, shift in (terms, terms[::-1]):
+                if not shift.indices and (positions := as_positions(moving)):
+                    return positions
+    return subscript
 
 
 class _Lowering:
@@ -84,7 +114,7 @@ class _Lowering:
             statement = replace(statement, body=self._stored_apart(statement, guarded))
         if not self._is_private(write.base, statement):
             write = replace(write, base=self.copy(write.base, statement.out.shape))
-        if is_injective(statement):
+        if is_injective(statement, self.program):
             self.definitions.add(replace(statement, write=write))
         elif write.combine is None:
             self.definitions.add(replace(statement, write=self._last_wins(statement, write)))

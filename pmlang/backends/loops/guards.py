@@ -95,6 +95,10 @@ def guard_of(store: Store) -> Expr:
             guard is TRUE
         ):
             return condition if build.constant(other, dtype) is initial_state(fold, [dtype])[0] else guard
+        case Store(guard=Apply("where", (first, second, never)) as guard) if (
+            never is FALSE and not guard.can_fail
+        ):
+            return build.all_of([first, second])
     return store.guard
 
 

@@ -31,7 +31,7 @@ from pmlang.backends.loops.nest import (
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, affine
 from pmlang.ir.dtypes import INT64, Array, convert
 from pmlang.ir.expr import Clamped, SizeTerm, Symbol
-from pmlang.ir.primitives import PRIMITIVES
+from pmlang.ir.primitives import KERNEL_PRIMITIVES
 from pmlang.ir.sizes import current
 from pmlang.ir.traverse import loads
 
@@ -198,7 +198,7 @@ class _Point:
             case Apply("cast", (operand,), dtype):
                 return convert(self.value(operand), dtype)
             case Apply(op, operands):
-                return np.asarray(PRIMITIVES[op].compute(*map(self.value, operands)))
+                return np.asarray(KERNEL_PRIMITIVES[op].compute(*map(self.value, operands)))
         assert isinstance(expr, Checked), expr
         if not 0 <= (position := int(self.value(expr.value))) < expr.extent:
             raise expr.error(position)

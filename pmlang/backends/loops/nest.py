@@ -372,7 +372,7 @@ def relocated(root: Node, moves: Mapping[Tensor, Callable[[Load], Load]]) -> Nod
         return found
 
     def visit(node: Node) -> Node:
-        if moved.isdisjoint(node.reads) and moved.isdisjoint(node.writes):
+        if moved.isdisjoint(node.reads) and moved.isdisjoint(node.writes) and not isinstance(node, Prefetch):
             return node
         return node.rebuilt([visit(child) for child in node.children], change)
 

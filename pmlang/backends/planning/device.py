@@ -48,11 +48,13 @@ class DeviceArray(ABC):
 class HostArray(DeviceArray):
     """The array of a device that computes in ordinary memory. It owns `values`."""
 
-    __slots__ = ("values",)
+    __slots__ = ("previous", "values")
 
     def __init__(self, device: Device, values: Array) -> None:
         super().__init__(device, values.shape, values.dtype)
         self.values = values
+        # At most one: the array that a run made it from, and the positions at which the two may differ.
+        self.previous: list[tuple[Array, list[Array]]] = []
 
     def numpy(self) -> Array:
         return self.values.copy()

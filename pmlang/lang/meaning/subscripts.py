@@ -68,9 +68,11 @@ def subscripts_of(
         values.append(value)
     inside = run.builder.inside(Term(tuple(extents.values()), build.TRUE, tuple(extents)))
     known = run.builder.facts(inside, *values)
+    message = array.kwargs.get("out_of_range") if isinstance(array, Node) else None
+    access = str(message or access_text(array, written))
     return tuple(
         proved(value, extent, known)
-        or build.subscript(value, extent, Site(access_text(array, written), axis, node.source))
+        or build.subscript(value, extent, Site(access, None if message else axis, node.source))
         for axis, (value, extent) in enumerate(zip(values, shape))
     )
 

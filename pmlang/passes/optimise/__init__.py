@@ -18,6 +18,7 @@ from pmlang.passes.optimise.products import with_checked_products
 from pmlang.passes.optimise.regions import Region, regions
 from pmlang.passes.optimise.report import Report, Rewrite
 from pmlang.passes.optimise.rules import FOLDING_RULES
+from pmlang.passes.optimise.scales import with_hoisted_scales
 from pmlang.passes.optimise.screening import may_fold, may_regroup
 from pmlang.passes.optimise.statement_order import finish_early
 from pmlang.passes.optimise.statements import RegionWriter
@@ -52,6 +53,7 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
         if not all(evaluate(tests, {}).values()):
             result, call_test, search.chosen = plain, None, {}
         tests = program_of_tests(plain, [])
+    result, tests = _with_scales_hoisted(result, tests)
     result = finish_early(result if result.fast_math else with_checked_products(result))
     rewrites = [
         search.rewrite_of(statement.out) for statement in program.statements if statement.out in search.chosen
@@ -59,6 +61,16 @@ def optimise(program: Program, fast_math: bool = False) -> tuple[Program, Report
     counts = len(program.statements), len(result.statements)
     seconds = time.perf_counter() - start
     return result, Report(*counts, tuple(rewrites), search.classes, search.nodes, seconds, tests, call_test)
+
+
+def _with_scales_hoisted(program: Program, tests: Program) -> tuple[Program, Program]:
+    hoisted, flags = with_hoisted_scales(program)
+    if hoisted is program:
+        return program, tests
+    own = program_of_tests(hoisted, flags)
+    if not own.inputs and not all(evaluate(own, {}).values()):
+        return program, tests
+    return without_dead_code(hoisted), joined_tests(program.name, [tests, own]) if own.inputs else tests
 
 
 def _optimised_around_loops(program: Program, start: float) -> tuple[Program, Report]:

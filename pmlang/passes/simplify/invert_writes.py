@@ -8,11 +8,13 @@ from pmlang.ir import Program, Role, Statement, Tensor, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dense_write import dense_body
+from pmlang.ir.sizes import heuristic
 
 _LARGE = 1 << 17  # bytes, below which a copy is as quick as noting what changed
 _FEW = 16  # elements of the state for each that is written
 
 
+@heuristic
 def small_updates(program: Program) -> dict[Tensor, list[Statement]]:
     """The large states of which a call writes little, each with those writes."""
     found = {}

@@ -178,6 +178,10 @@ class Evaluator:
     def _apply(self, expr: Apply) -> Value:
         op, operands, is_real = expr.op, expr.operands, is_float(expr.dtype) and expr.dtype not in HALF_FLOATS
         first, last = as_affine(operands[0]), as_affine(operands[-1])
+        match expr:
+            case Apply("cast", (Apply("cast", (real,), whole),)) if is_real and real.dtype == expr.dtype:
+                if whole.kind in "iu" and whole.itemsize < INT32.itemsize:  # quantised, and at once restored
+                    return operations.clamped(self.value(real), whole).to(INT32).to(expr.dtype)
         if op == "cast":
             source = self.value(operands[0]) if first is None else self.integer(self.placed(first))
             return operations.cast(source, expr.dtype)
@@ -187,6 +191,8 @@ class Evaluator:
                 return self.integer(difference).binary(op, 0)
         if op == "where":
             return self._choice(expr)
+        if op == "dot_pairs":
+            return operations.dot_pairs(self.value(operands[0]), self.value(operands[1]), self.isa)
         if op == "add" and self.may_contract:
             return self.folded(op, self.value(operands[0]), operands[1])
         if self.is_summing and (quick := self._inverse_root(expr)) is not None:

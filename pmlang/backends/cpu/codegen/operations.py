@@ -9,8 +9,17 @@ from functools import partial
 import numpy as np
 
 from pmlang.backends.cpu.codegen import elementary
-from pmlang.backends.cpu.codegen.assembler import Value
+from pmlang.backends.cpu.codegen.assembler import Value, type_name
+from pmlang.backends.cpu.codegen.vectors import whole_lanes
+from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALF_FLOATS, INT32, DType
+
+_INT16: DType = np.dtype("int16")
+_PAIR_PRODUCTS = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
 
 
 def apply(op: str, *operands: Value) -> Value:
@@ -41,6 +50,26 @@ def cast(x: Value, dtype: DType) -> Value:
     return _saturated(x, dtype) if x.dtype.kind == "f" and dtype.kind != "f" else x.to(dtype)
 
 
+def dot_pairs(a: Value, b: Value, isa: InstructionSet) -> Value:
+    """With VNNI, LLVM joins it to the addition that follows."""
+    count = max(a.lanes, b.lanes)
+    lanes = min(max(whole_lanes(count), 4), isa.pair_lanes)
+    results = []
+    for first in range(0, count, lanes):
+        halves = []
+        for word in (a, b):
+            word = word.spread(lanes) if word.lanes == 1 else word
+            if word.lanes != lanes:
+                word = word.shuffled([min(first + lane, word.lanes - 1) for lane in range(lanes)])
+            half = np.dtype(f"i{word.dtype.itemsize // 2}")
+            split = word.code.pure(f"bitcast {word} to {type_name(half, 2 * lanes)}", half, 2 * lanes, word)
+            halves.append(split.to(_INT16))
+        results.append(a.code.call(_PAIR_PRODUCTS[lanes], INT32, lanes, *halves))
+    if count > lanes:
+        return a.code.vector_of([results[lane // lanes].lane(lane % lanes) for lane in range(count)])
+    return results[0] if count == lanes else results[0].shuffled(range(count))
+
+
 def _nearest_bfloat16(x: Value) -> Value:
     """Ties go to even. A NaN is made quiet instead, since a carry could turn it into a number."""
     bits = x.bits_as(INT32)
@@ -55,8 +84,17 @@ def _rounded_to_odd(x: Value) -> Value:
     return (toward_zero | near.to(FLOAT64).differs(x).to(INT32)).bits_as(FLOAT32)
 
 
+def clamped(x: Value, dtype: DType) -> Value:
+    """A float within the limits of a short integer type, with 0 for NaN."""
+    limits, number = np.iinfo(dtype), x if dtype.kind == "u" else x.differs(x).select(0, x)
+    raised = (number > limits.min).select(number, limits.min)
+    return (raised < limits.max).select(raised, limits.max)
+
+
 def _saturated(x: Value, dtype: DType) -> Value:
     limits = np.iinfo(dtype)
+    if dtype.itemsize < INT32.itemsize:
+        return clamped(x, dtype).to(dtype)
     is_above = x >= float(limits.max + 1)
     inside = (is_above | x.differs(x)).select(0, elementary.at_least(x, limits.min))
     return is_above.select(limits.max, inside.to(dtype))

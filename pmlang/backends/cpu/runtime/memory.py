@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from pmlang.backends.cpu.codegen.convention import CACHE_LINE
+from pmlang.backends.planning.device import HostArray
 from pmlang.errors import DeviceError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import Array
@@ -38,6 +40,17 @@ def aligned_copy(values: Array) -> Array:
     return copy
 
 
+def in_one_block(tensors: Sequence[Tensor]) -> list[Array]:
+    """Arrays that lie together. From 4 MiB NumPy asks for huge pages, from which weights stream faster."""
+    sizes = [tensor.size * tensor.dtype.itemsize for tensor in tensors]
+    *starts, end = itertools.accumulate((size + -size % CACHE_LINE for size in sizes), initial=0)
+    block = allocate(end)
+    return [
+        block[start : start + size].view(tensor.dtype).reshape(tensor.shape)
+        for tensor, start, size in zip(tensors, starts, sizes)
+    ]
+
+
 def result_maker(tensor: Tensor) -> Callable[[], Array]:
     """A function that gives an array for each run's value of a tensor."""
     is_large = is_open(tensor.size) or tensor.size * tensor.dtype.itemsize >= _LARGE
@@ -64,26 +77,18 @@ class _Recycler:
         return free[:size].reshape(shape)
 
 
-class Twins:
-    """A state's last two values, which differ only at the `positions` that the run between them wrote.
+def writable_copy(state: HostArray) -> Array:
+    """A run writes to a copy of a state, so one that fails changes nothing.
 
-    A run writes to a copy of the state, so one that fails changes nothing. The older twin is made that copy
-    by mending those positions, if nothing refers to it any longer.
+    The state's previous value is made that copy by mending it, if nothing refers to it any longer.
     """
-
-    def __init__(self, positions: Sequence[Array]) -> None:
-        self._positions = positions
-        self._pair: list[Array] = []
-
-    def pair(self, older: Array, newer: Array) -> None:
-        self._pair = [older, newer]
-
-    def copy_of(self, state: Array) -> Array:
-        pair, self._pair = self._pair, []
-        # The list refers to the older twin, that to its memory, and each call here to its argument.
-        is_free = pair and sys.getrefcount(pair[0]) == sys.getrefcount(pair[0].base) == 2
-        if not is_free or state is not pair[1]:
-            return aligned_copy(state)
-        for positions in self._positions:
-            pair[0].put(positions, state.take(positions))
-        return pair[0]
+    try:
+        older, changes = state.previous.pop()
+    except IndexError:
+        return aligned_copy(state.values)
+    # This function refers to the array, that to its memory, and each call here to its argument.
+    if not sys.getrefcount(older) == sys.getrefcount(older.base) == 2:
+        return aligned_copy(state.values)
+    for positions in changes:
+        older.put(positions, state.values.take(positions))
+    return older

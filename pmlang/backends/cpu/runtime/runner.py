@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,12 +54,11 @@ class CpuRunner:
             for tensor in plan.results
             if tensor not in updated
         ]
-        self._twins: list[tuple[str, int, memory.Twins]] = []
-        for name, positions in plan.updates:
-            for tensor in positions:
-                self._keep(slots[tensor], np.empty(tensor.shape, tensor.dtype))
-            twins = memory.Twins([self._arrays[slots[tensor]] for tensor in positions])
-            self._twins.append((name, slots[flat(plan.outputs[name])], twins))
+        self._results += [(slots[tensor], memory.result_maker(tensor)) for tensor in journals]
+        self._updates = [
+            (name, slots[flat(plan.outputs[name])], [slots[tensor] for tensor in positions])
+            for name, positions in plan.updates
+        ]
         self._steps: Steps | None = None
         self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
 
@@ -111,9 +111,10 @@ class CpuRunner:
         for slot, make in self._results:
             arrays[slot] = array = make()
             table[slot] = id(array)
-        for name, slot, twins in self._twins:
-            state = feeds[name]
-            arrays[slot] = array = twins.copy_of(state.values if type(state) is HostArray else state)
+        for name, slot, _ in self._updates:
+            state: Any = feeds[name]
+            is_own = type(state) is HostArray
+            arrays[slot] = array = memory.writable_copy(state) if is_own else memory.aligned_copy(state)
             table[slot] = id(array)
         return arrays
 
@@ -122,7 +123,7 @@ class CpuRunner:
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
         arrays = self._bind(feeds)
         self._ready().run(self._is_long)
-        kept: dict[str, DeviceArray] = {}
+        kept: dict[str, Any] = {}
         fetched, claimed = {}, set()
         for name in keep:
             claimed.add(slot := self.outputs[name])
@@ -131,10 +132,18 @@ class CpuRunner:
             slot = self.outputs[name]
             fetched[name] = arrays[slot].copy() if slot in claimed else arrays[slot]
             claimed.add(slot)
-        for name, slot, twins in self._twins:
+        for name, _, journals in self._updates:
             if name in keep and type(feeds[name]) is HostArray:  # only those never change
-                twins.pair(feeds[name].values, arrays[slot])
+                kept[name].previous.append((feeds[name].values, [arrays[slot] for slot in journals]))
         return fetched, kept
+
+    def run_once(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
+        """Every output, in memory that suits weights."""
+        tensors = self._plan.results
+        blocks = zip(tensors, memory.in_one_block(tensors))
+        self._results = [(self._slots[flat(tensor)], own.view) for tensor, own in blocks]
+        self.hold({})
+        return self.run(feeds, list(self.outputs), ())[0]
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
         arrays, steps = self._bind(feeds), self._ready()

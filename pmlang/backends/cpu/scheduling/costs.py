@@ -12,7 +12,7 @@ from functools import cache
 from pmlang.backends.cpu.codegen.vectors import step_along
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.scheduling.operands import is_free_padding, is_worth_copying
-from pmlang.backends.cpu.scheduling.spaces import TINY, Space, is_heavy, is_long, spaces_of, ungated
+from pmlang.backends.cpu.scheduling.spaces import TINY, Space, is_heavy, is_long, spaces_of, ungated, unmasked
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
 from pmlang.ir.affine import ceil_div, points
@@ -86,8 +86,8 @@ def _width(kernel: Kernel, space: Space, isa: InstructionSet) -> int:
 
 def _arithmetic(expr: Expr) -> float:
     if isinstance(expr, Reduce):
-        term = ungated(expr)
-        is_fused = expr.op == "add" and isinstance(term, Apply) and term.op in ("mul", "square")
+        term = ungated(expr) if unmasked(expr) is expr.body else unmasked(expr)
+        is_fused = expr.op == "add" and isinstance(term, Apply) and term.op in ("mul", "square", "dot_pairs")
         return 0 if is_fused else _OPERATIONS.get(expr.op, 1)
     if not isinstance(expr, Apply):
         return 2 * isinstance(expr, Checked)
@@ -139,18 +139,22 @@ class CostModel:
             return _VECTOR_LOAD if step else 1
         return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
 
+    def _is_copied(self, operand: Expr, along: Index | None) -> bool:
+        """One that is widened from packed parts lies as any schedule wants it."""
+        is_packed = any(part in self.packed for part in postorder(operand))
+        return is_worth_copying(operand, self.hot, None if is_packed else along, self.width, is_packed)
+
     def _profiled(self, space: Space, along: Index | None) -> _Profile:
         fold, loops = space.reduction, frozenset(space.loops)
-        operands = (
-            [operand for operand in space.operands if operand not in self.packed] if space is self.hot else []
-        )
-        copied = [operand for operand in operands if is_worth_copying(operand, space, along, self.width)]
-        tables = frozenset([*copied, *self.packed] if space is self.hot else [])
+        operands = space.operands if space is self.hot else []
+        copied = [own for own in operands if own not in self.packed and self._is_copied(own, along)]
+        tables = frozenset([*copied, *self.packed] if space.loops == self.hot.loops else [])
         works: dict[frozenset[Index], _Work] = defaultdict(_Work)
+        inner = fold and (along if along in fold.over else fold.over[-1])
         for part in space.parts(tables):
             work, repeats = works[part.indices & loops], float(points(part.indices - loops))
-            if fold and fold.over[-1] not in part.indices and part.indices <= loops:
-                repeats /= fold.over[-1].extent
+            if inner and inner not in part.indices and part.indices <= loops:
+                repeats /= ceil_div(inner.extent, self.width if inner is along else 1)
             if part in tables or isinstance(part, Load):
                 step = int(along in part.indices) if part in tables else self._step(part, along)
                 work.memory += repeats * self._access(step)
@@ -213,6 +217,7 @@ class CostModel:
         sides = [_copies(indices, tile) for indices, work in profile.works.items() if work.values]
         shared = sorted(side for side in sides if side < size)
         spare = 11 if self.is_heavy else 3 if profile.works[frozenset(self.hot.loops)].arithmetic > 1 else 1
+        spare += getattr(fold.body, "op", "") == "dot_pairs"  # whose products wait to be added
         return (results + sum(shared[:-1]) + spare) * self.ganged <= self.isa.registers
 
 

@@ -15,6 +15,7 @@ from pmlang.backends.cpu.codegen.vectors import step_along
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import MAX_GROWTH, Space, is_inside, spaces_of
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, stride
+from pmlang.backends.kernel.frontiers import within_frontiers
 from pmlang.backends.kernel.packing import Packer
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
 from pmlang.ir.affine import ceil_div, points
@@ -22,6 +23,7 @@ from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.sizes import heuristic, hint, is_open
 from pmlang.ir.traverse import in_order, loads, postorder, substitution
+from pmlang.passes.precompute import narrow_parts
 
 _APART, _DISTANT = 129, 512  # bytes from one term to the next
 _FIRST_CACHE = 1 << 14  # bytes that stay close however they are laid out
@@ -30,6 +32,8 @@ _REUSE_OF_SCATTERED = 4
 _REUSE_OF_COMPUTED = 24
 _REUSE_OF_DISTANT = 48
 _REUSE_OF_APART = 256
+_REUSE_OF_DEQUANTISED = 64
+_REUSE_OF_CAST = 512
 _LONG_RUN = 16  # terms under one test for padding, which make the test free
 
 
@@ -51,7 +55,10 @@ def is_worth_copying(
         return False
     if operand.can_fail and (isinstance(operand, Load) or is_free_padding(operand, space, along)):
         return False
-    if not isinstance(operand, Load) and not is_free_padding(operand, space, along):
+    if narrow_parts(operand) != [operand] and not operand.can_fail:
+        if reuse >= (_REUSE_OF_CAST if operand.operands == (*read,) else _REUSE_OF_DEQUANTISED):
+            return True
+    elif not isinstance(operand, Load) and not is_free_padding(operand, space, along):
         return operand.can_fail or reuse >= _REUSE_OF_COMPUTED  # a gather's check is dear
     if (
         is_near
@@ -61,7 +68,7 @@ def is_worth_copying(
         or not read[0].subscripts[0].is_linear
     ):
         return False
-    step = abs(stride(read[0], inner) or 0) * operand.dtype.itemsize
+    step = abs(stride(read[0], inner) or 0) * read[0].dtype.itemsize
     is_hot = along in operand.indices and reuse >= _REUSE_OF_APART
     return step >= (_APART if is_hot else _DISTANT) and step * inner.extent > _FIRST_CACHE
 
@@ -112,10 +119,11 @@ def with_ordered_terms(kernel: Kernel, packer: Packer) -> Kernel:
 
 
 def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> Kernel:
+    """Those of the busiest fold, and of any other with the same loops."""
     space = spaces_of(kernel)[0]
     along = schedule.lane_index(space.loops)
     packed: dict[Expr, Expr] = {}
-    for operand in packable(space, packer):
+    for operand in packable(kernel, packer):
         order = _layout(operand, in_order(operand.indices), space, along)
         if size := _panel(order, space, schedule):
             packed[operand] = packer.pack(operand, order, size, panels=True)
@@ -124,11 +132,19 @@ def with_packed_weights(kernel: Kernel, schedule: Schedule, packer: Packer) -> K
     return kernel.replaced(packed) if packed else kernel
 
 
-def packable(space: Space, packer: Packer) -> list[Expr]:
+def packable(kernel: Kernel, packer: Packer) -> list[Expr]:
     """Weights are worth packing even if each is read once."""
-    operands = [operand for operand in space.operands if packer.can_pack(operand)]
+    spaces = [space for space in spaces_of(kernel) if space.loops == spaces_of(kernel)[0].loops]
+    shared = (operand for space in spaces for operand in space.operands)
+    operands = [
+        part
+        for parts in map(narrow_parts, shared)
+        if all(map(packer.can_pack, parts))
+        for part in parts
+        if part.indices
+    ]
     covered = set(loads(*operands))
-    inside = [load for load in space.loads if is_inside(load)]
+    inside = [load for space in spaces for load in space.loads if is_inside(load)]
     return operands + [
         index
         for index in inside
@@ -188,7 +204,10 @@ def with_copied_operands(
             store = Store(Load(tables[key], (position,)), windows.value)
             copies.append(Kernel(tuple(order), (store,), kernel.label))
         copied[operand] = substitution(windows.positions)(Load(tables[key], (position,)))
-    return copies, kernel.replaced(copied) if copied else kernel
+    if not copied:
+        return [], kernel
+    *copies, kernel = within_frontiers([*copies, kernel.replaced(copied)], kernel.writes)
+    return copies, kernel
 
 
 def _panel(order: Sequence[Index], space: Space, schedule: Schedule) -> int | None:

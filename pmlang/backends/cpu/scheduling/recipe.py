@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from pmlang.backends.cpu.codegen.vectors import whole_lanes
 from pmlang.backends.cpu.scheduling.schedule import Schedule
-from pmlang.backends.cpu.scheduling.spaces import ungated
+from pmlang.backends.cpu.scheduling.spaces import spaces_of, ungated
 from pmlang.backends.cpu.scheduling.tasks import Stream, Tasks, divide
 from pmlang.backends.kernel.form import Kernel, ragged_indices, range_margins
 from pmlang.backends.kernel.partials import split_reductions
 from pmlang.backends.loops import guards, transforms
 from pmlang.backends.loops.lowering import ReductionLoops, axis_name, lower
 from pmlang.backends.loops.nest import Binding, For, LoopIndex, Node, for_each
-from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, affine
+from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Tensor, affine
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.primitives import SEARCHES
-from pmlang.ir.sizes import hint, is_at_most, most
+from pmlang.ir.sizes import heuristic, hint, is_at_most, most
 from pmlang.ir.traverse import substitute, to_affine
 
 # A longer sum is taken in runs, each from zero, so that small terms aren't lost in a large total.
@@ -28,6 +28,8 @@ _WORTH_AN_INTERIOR = 1 << 12  # points
 _LEAST_INTERIOR = 0.25  # of the tiles
 _CACHED_BYTES = 1 << 20  # a gather from a larger table waits for memory
 _LOOK_AHEAD = 16  # rows
+_STREAMED_BYTES = 1 << 16
+_STREAM_LEAD = 1536  # bytes; on Zen 3, this reads 8-bit weights a third faster than none
 
 # For some of a kernel's indices, by number, the first value and how many the nest is to take.
 Ranges = Mapping[int, tuple[Affine, int]]
@@ -66,6 +68,8 @@ def scheduled(
         nest = guards.unswitch(nest, [*loops.names.values()][-1])
     if tasks.stream or kernel.checks:
         nest = transforms.prefetch(nest, partial(_ahead, tasks.stream))
+    if streamed := _read_once(kernel, schedule):
+        nest = transforms.prefetch(nest, partial(_further_on, streamed))
     if range_margins(kernel):
         return guards.narrow(nest)
     if order and hint(points(order)) >= _WORTH_AN_INTERIOR:
@@ -131,6 +135,32 @@ def _with_tiled_reduction(nest: Node, loops: ReductionLoops, schedule: Schedule,
             nest = with_tiles(nest, names[index], size, width if index is last else 1)
             nest = transforms.reorder(nest, f"{names[index]}_tile")
     return nest
+
+
+@heuristic
+def _read_once(kernel: Kernel, schedule: Schedule) -> set[Tensor]:
+    """The large operands that no two tiles share, and whose widening keeps a core from reading far ahead."""
+    return {
+        load.tensor
+        for space in spaces_of(kernel)
+        for load in (space.loads if space.reduction else ())
+        if points(load.indices) * load.dtype.itemsize > _STREAMED_BYTES and not load.can_fail
+        if load.dtype.itemsize < 4
+        if all(schedule.tile(index) >= index.extent for index in space.loops if index not in load.indices)
+    }
+
+
+def _further_on(streamed: Collection[Tensor], load: Load, loops: Sequence[For]) -> Load | None:
+    """A little way along an operand that the innermost loop walks without gaps."""
+    counters = [loop.index for loop in loops if loop.binding is Binding.SERIAL]
+    if load.tensor not in streamed or not counters or loops[-1].binding is Binding.SERIAL:
+        return None
+    (position,), width = (
+        load.subscripts,
+        points(loop.index for loop in loops if loop.binding is Binding.VECTOR),
+    )
+    is_dense = position.coefficient(counters[-1]) == width
+    return Load(load.tensor, (position + _STREAM_LEAD // load.dtype.itemsize,)) if is_dense else None
 
 
 def _ahead(stream: Stream | None, load: Load, loops: Sequence[For]) -> Load | None:

@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
+import numpy as np
+
+from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import TINY, is_inside, is_long, spaces_of
 from pmlang.backends.kernel.contraction import reuses_both_ways
-from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in
-from pmlang.ir import Affine, Apply, Expr, Index, Load, Quotient, Reduce, Tensor, affine, box, build, unravel
-from pmlang.ir.affine import divides, points
-from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType
+from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, stride
+from pmlang.backends.kernel.packing import Packer
+from pmlang.ir import (
+    Affine,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Quotient,
+    Reduce,
+    Tensor,
+    affine,
+    box,
+    build,
+    unravel,
+)
+from pmlang.ir.affine import ceil_div, divides, points
+from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType, holds
 from pmlang.ir.ranges import Ranges
 from pmlang.ir.sizes import hint
-from pmlang.ir.traverse import loads, substitution
+from pmlang.ir.traverse import loads, substitute, substitution
 
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
 
@@ -96,23 +115,92 @@ _EXACT = {FLOAT32: 2**24, FLOAT64: 2**53, INT32: 2**31 - 1}
 _SHORTEST_RUN = 64  # terms
 
 
-def with_narrow_sums(kernel: Kernel) -> Kernel:
-    sums = [reduction for reduction in kernel.all_reductions if is_long(reduction) and reduction.op == "add"]
-    narrowed: dict[Expr, Expr] = {
-        fold: build.cast(_narrowed(fold, kernel.unused_number()), fold.dtype)
-        for fold in sums
-        if fold.dtype.kind in "iu"
-    }
+_INT8, _INT16 = np.dtype("int8"), np.dtype("int16")
+_REUSE_OF_WIDE_PAIRS = 128  # past which widening a weight in each tile costs more than its bytes do
+
+
+def with_narrow_sums(kernel: Kernel, packer: Packer, isa: InstructionSet) -> Kernel:
+    narrowed: dict[Expr, Expr] = {}
+    for fold in (own for own in kernel.all_reductions if is_long(own) and own.op == "add"):
+        total = _in_pairs(fold, kernel.unused_number(), packer) if isa.pair_lanes else None
+        if total or fold.dtype.kind in "iu":
+            narrowed[fold] = build.cast(total or _narrowed(fold, kernel.unused_number()), fold.dtype)
     return kernel.replaced(narrowed) if narrowed else kernel
+
+
+def _uncast(value: Expr, ranges: Ranges) -> Expr:
+    """Without the conversions that change none of its values."""
+    while isinstance(value, Apply) and value.op == "cast" and value.operands[0].dtype.kind in "iu":
+        if value.dtype.kind not in "iu" or ranges.may_wrap(value):
+            break
+        (value,) = value.operands
+    return value
+
+
+def _as_short(value: Expr, ranges: Ranges) -> Expr | None:
+    """The same number as an int32, if it is whole and always fits 16 bits."""
+    whole: Expr | None = None
+    match value:
+        case _ if value.dtype.kind in "iu":
+            whole = build.cast(_uncast(value, ranges), INT32) if holds(_INT16, *ranges.of(value)) else None
+        case _ if value.dtype not in (FLOAT32, FLOAT64):
+            return None
+        case Const(number) if abs(number) < 2**15 and number % 1 == 0:
+            whole = build.constant(number, INT32)
+        case Apply("cast", (source,)):
+            whole = _as_short(source, ranges)
+        case Apply("add" | "sub" | "where" as op, (*condition, a, b)):
+            first, second = _as_short(a, ranges), _as_short(b, ranges)
+            if first and second:
+                whole = (
+                    build.where(condition[0], first, second) if condition else build.apply(op, first, second)
+                )
+    return whole if whole and holds(_INT16, *ranges.of(whole)) else None
+
+
+def _in_pairs(fold: Reduce, unused: int, packer: Packer) -> Expr | None:
+    """A contraction of short integers, of which one instruction takes two neighbouring terms."""
+    ranges = Ranges()
+    term = _uncast(fold.body, ranges)
+    if not isinstance(term, Apply) or term.op not in ("mul", "square") or term.can_fail:
+        return None
+    a, b = (_as_short(factor, ranges) for factor in (term.operands[0], term.operands[-1]))
+    if not a or not b or (term.dtype.kind in "iu" and ranges.may_wrap(term)):
+        return None
+    a, b = (
+        (b, a)
+        if packer.can_pack(a) and points(a.indices) >= points(b.indices) * packer.can_pack(b)
+        else (a, b)
+    )
+    both = [index for index in fold.over if index in a.indices & b.indices]
+    if not both or not (
+        reuses_both_ways(fold) or (packer.can_pack(b) and points(b.indices - a.indices) > TINY)
+    ):
+        return None
+    paired = max(reversed(both), key=lambda index: sum(stride(load, index) == 1 for load in loads(a)))
+    pair = Index(paired.number, ceil_div(paired.extent, 2))
+
+    def word(factor: Expr, dtype: DType) -> Expr:
+        bits, zero = 4 * dtype.itemsize, build.constant(0, INT32)
+        low, high = (substitute(factor, {paired: affine(pair) * 2 + odd}) for odd in range(2))
+        high = build.where(build.within(affine(pair) * 2 + 1, paired.extent), high, zero)
+        low = build.apply("and_", low, build.constant(2**bits - 1, INT32))
+        return build.cast(
+            build.apply("or_", low, build.apply("mul", high, build.constant(2**bits, INT32))), dtype
+        )
+
+    is_narrow = holds(_INT8, *ranges.of(b)) and hint(points(a.indices - b.indices)) <= _REUSE_OF_WIDE_PAIRS
+    products = build.apply("dot_pairs", word(a, INT32), word(b, _INT16 if is_narrow else INT32))
+    largest = 2 * math.prod(max(1, *map(abs, ranges.of(factor))) for factor in (a, b))
+    total = Reduce("add", tuple(pair if index is paired else index for index in fold.over), products)
+    fits = points(total.over) * largest <= _EXACT[INT32]
+    return _in_runs(total, _EXACT[INT32] // largest, INT32 if fits else INT64, unused)
 
 
 def _narrowed(fold: Reduce, unused: int) -> Expr:
     """A contraction goes to floats, for which one instruction both multiplies and adds."""
-    ranges, term = Ranges(), fold.body
-    while isinstance(term, Apply) and term.op == "cast" and term.operands[0].dtype.kind in "iu":
-        if ranges.may_wrap(term):
-            break
-        (term,) = term.operands
+    ranges = Ranges()
+    term = _uncast(fold.body, ranges)
     largest = max(1, *map(abs, ranges.of(term)))
     total = largest * points(fold.over)
     whole = INT32 if total <= _EXACT[INT32] else INT64

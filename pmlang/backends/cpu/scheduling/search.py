@@ -126,6 +126,8 @@ class _Search:
         # Rows that share nothing still overlap their latencies, which a long row does by itself.
         is_long_row = along is not None and along in over and along.extent >= 8 * model.width // model.ganged
         runs = [run for (uses, _), run in by_use.items() if not all(uses) or (self.fold and not is_long_row)]
+        sharing = [run for (uses, _), run in by_use.items() if not all(uses)]
+        runs = sharing if sum(map(points, sharing)) > 2 * TINY else runs
         tiny = [run[0] for run in runs if len(run) == 1 and run[0].extent <= TINY and run[0] in axes]
         whole = {index: index.extent for index in [*tiny[-1:], *self.phases] if index is not along}
         return [run for run in runs if run[0] not in whole], whole
@@ -134,7 +136,7 @@ class _Search:
         """Rows are joined so that tiles come out whole, where a reduction's loop hides the divisions."""
         for run, size in sides:
             if self.fold and len(run) > 1 and run[-1].extent % size and run[-1] in self.kernel.axes:
-                return run
+                return run if self.bounded.isdisjoint(run) else ()
         return ()
 
     def _costed(self, vectors: list[Index], tile: Sides, joined: Sequence[Index] = ()) -> Schedule:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from pmlang.backends.kernel.form import Kernel, is_small
+from pmlang.backends.kernel.form import SMALL_REDUCTION, Kernel, is_small
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Reduce
 from pmlang.ir.affine import points
+from pmlang.ir.guards import conjuncts, facts
 from pmlang.ir.primitives import FUNCTIONS
 from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import in_order, loads, postorder
@@ -96,6 +97,17 @@ def ungated(reduction: Reduce) -> Expr:
     return reduction.body
 
 
+def unmasked(reduction: Reduce) -> Expr:
+    """Its term, without a mask that the recipe makes the bounds of its innermost loop."""
+    match reduction.body:
+        case Apply("where", (mask, term, Const())) if not term.can_fail and all(map(is_inside, loads(term))):
+            margins = facts([(mask, True)])
+            is_bound = all(own.is_linear and reduction.over[-1] in own.indices for own in margins)
+            is_deep = any(own.low < -SMALL_REDUCTION for own in margins)
+            return term if is_bound and is_deep and len(margins) == len(conjuncts(mask)) else reduction.body
+    return reduction.body
+
+
 def is_heavy(expr: Expr) -> bool:
     """Whether it is a function that takes a long chain of instructions."""
     return isinstance(expr, Apply) and expr.op in FUNCTIONS
@@ -123,7 +135,7 @@ def _can_be_tabulated(expr: Expr, is_guarded: bool) -> bool:
 def spaces_of(kernel: Kernel) -> tuple[Space, ...]:
     """The one with the most points comes first."""
     spaces = [
-        Space(reduction, (*in_order(reduction.indices), *reduction.over), (reduction.body,))
+        Space(reduction, (*in_order(reduction.indices), *reduction.over), (unmasked(reduction),))
         for reduction in kernel.all_reductions
         if is_long(reduction)
     ]
