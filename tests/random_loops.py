@@ -33,7 +33,7 @@ def random_loops(seed, data_bounds=True):
 def random_nests(seed):
     """Mostly scalar statements with affine subscripts, which a compiler can often reorder."""
     size = 7 + seed % 6
-    return _case(seed, size, _NestMaker(random.Random(seed), size, False).block((), 0))
+    return _case(seed, size, _NestMaker(random.Random(seed), size).block((), 0))
 
 
 def random_factorisations(seed):
@@ -186,6 +186,10 @@ class _Maker:
 class _NestMaker(_Maker):
     """Every counter and index stays from 1 to n - 2, so that its neighbours are in range."""
 
+    def __init__(self, rng, size):
+        super().__init__(rng, size, data_bounds=False)
+        self.exit_rate = rng.choice([0, 0, 0.02, 0.5])
+
     def span(self, known, is_limited=True):
         low, high = 1, ("-", "n", 2)
         if known and self.rng.random() < 0.4:
@@ -237,7 +241,7 @@ class _NestMaker(_Maker):
                 span = self.span(counters)
                 steps.append(("loop", span, self.block((*counters, span[0]), depth + 1)))
                 continue
-            if self.rng.random() < 0.02:
+            if self.rng.random() < self.exit_rate:
                 steps.append(("break", (">", self.value(counters, 1), 0.3)))
             elif self.rng.random() < 0.1:
                 steps.append(("hold", f"h{next(self.names)}", self.read(counters)))

@@ -18,6 +18,7 @@ from pmlang.passes.loops import (
     arrays,
     blocking,
     by_wavefronts,
+    exits,
     layouts,
     parallelised,
     stencils,
@@ -38,6 +39,7 @@ SMALL_THRESHOLDS = {
         "_MOST_STAGES": 5,
         "_LEAST_BAND": 1,
     },
+    exits: {"_LANES": 3},
     layouts: {"_TURNING": 0.01, "_SHORTEST": 2},
     strips: {"_LINES": 2, "_VECTORS": 2, "_STRIPS": 3, "_WORTH_THREADS": 1},
     wavefronts: {"_SHORTEST": 5, "_ROWS": 2, "_TILE_ROWS": 2, "_TILE_COLUMNS": 4, "_MANY_SWEEPS": 7},
@@ -105,6 +107,40 @@ def test_textbook_nests_agree_with_python(name):
         results = pm.compile(graph, own.results, target="cpu")(feeds)
     own.function(size, *arrays.values())
     assert_close(results, {key: arrays[key] for key in own.results})
+
+
+@pytest.mark.parametrize("size", [3, 37])
+def test_iterations_that_end_apart_keep_their_own_results(size, rng):
+    with pm.Node(name="roots") as graph:
+        x, root, trips = (
+            pm.input("x", shape=size),
+            pm.output("root", shape=size),
+            pm.output("trips", shape=size),
+        )
+        with pm.loop(0, size - 1) as i:
+            root[i] = x[i]
+            with pm.loop(1, 9):
+                trips[i] += 1
+                pm.break_if(pm.abs(root[i] * root[i] - x[i]) < 1e-3)
+                root[i] = (root[i] + x[i] / root[i]) / 2
+    feeds = {"x": 10 ** rng.uniform(0, 5, size)}
+    results = pm.compile(graph, target="cpu")(feeds)
+    assert len(set(results["trips"])) > 1
+    assert_close(results, dict(zip(["root", "trips"], graph(["root", "trips"], feeds))))
+
+
+def test_a_small_array_is_read_at_the_counter_of_a_loop_that_threads_share():
+    with pm.Node(name="mixed") as graph:
+        small, large, (j,) = (
+            pm.state("small", np.arange(4.0)),
+            pm.state("large", np.ones(1 << 17)),
+            pm.indices(1 << 17),
+        )
+        with pm.loop(0, 3) as t:
+            large[j] = large[j] * small[t]
+            with pm.loop(1, 3):
+                small[t] = small[t] * small[t] + 1
+    assert pm.compile(graph, target="cpu")()["small"].tolist() == [5, 26, 677, 10202]
 
 
 def program_of(name, size):

@@ -17,6 +17,7 @@ from pmlang.passes.loops.blocking import (
     with_updates_delayed,
 )
 from pmlang.passes.loops.dependence import Dependences, without_settled_tests
+from pmlang.passes.loops.exits import with_masked_exits
 from pmlang.passes.loops.layouts import turned
 from pmlang.passes.loops.stencils import in_time_tiles, with_swapped_buffers
 from pmlang.passes.loops.strips import in_strips
@@ -83,6 +84,7 @@ def tiled(program: Program) -> Program:
     for depth in reversed(range(depth_of(program.steps))):
         for transform in (
             skewed_in_cache,
+            with_masked_exits,
             with_updates_delayed,
             with_earlier_terms_hoisted,
             with_lines_delayed,
