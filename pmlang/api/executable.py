@@ -111,7 +111,7 @@ class Executable:
 
     def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         """Run, wait, and return the outputs as NumPy arrays."""
-        with self._state.lock:
+        with self._state:
             chosen, values = self._prepare(feeds, named)
             results, states = chosen.loaded.runner.run(values, chosen.binding.outputs, chosen.binding.states)
             chosen.advance(self._state, states)
@@ -119,7 +119,7 @@ class Executable:
 
     def launch(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, DeviceArray]:
         """Start a run, and return its outputs on the device. `np.asarray` of one waits."""
-        with self._state.lock:
+        with self._state:
             chosen, values = self._prepare(feeds, named)
             binding = chosen.binding
             _, results = chosen.loaded.runner.run(values, (), tuple(binding.program.outputs))
@@ -168,7 +168,7 @@ class Executable:
 
     def profile(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> Profile:
         """Time each kernel on these feeds. No state is written."""
-        with self._state.lock:
+        with self._state:
             chosen, values = self._prepare(feeds, named)
             runner = chosen.loaded.runner
             timings = map(Timing, runner.kernels, runner.profile(values, repeats=5))

@@ -87,7 +87,8 @@ class Specialisation:
             name = tensor.name
             store = state.held if name in state.held else self._defaults_on_device
             value = fitted(store[name] if name in store else self._default(name), tensor, device)
-            if isinstance(value, np.ndarray) and self.binding.program.inputs[tensor] is not Role.SCALAR:
+            is_kept = name not in state.lent and self.binding.program.inputs[tensor] is not Role.SCALAR
+            if isinstance(value, np.ndarray) and is_kept:
                 value = store[name] = device.put(value)
             values[name] = value
         for name, size in self.binding.sizes.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -32,6 +32,7 @@ class State(Mapping[str, Array]):
         self._snapshot = snapshot
         self.lock = threading.RLock()  # held throughout a call
         self.held: dict[str, Any] = {}  # those that were fed or written; the rest have their init_value
+        self.lent: dict[str, Array] = {}  # the caller's own arrays, which the call in hand reads and replaces
         self.held_types: dict[str, Hashable] = {}
         self.weights_version = 0  # changes when a state that the graph never writes is replaced
         _LIVING[id(self)] = self
@@ -45,10 +46,22 @@ class State(Mapping[str, Array]):
     def names(self) -> dict[Node, str]:
         return {node: name for name, node in self._variables.items()}
 
-    def replace(self, values: Mapping[str, Any], lent: Collection[str] = ()) -> None:
-        """Arrays are copied, but for those that are `lent`."""
+    def __enter__(self) -> None:
+        """For the length of a call."""
+        self.lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            while self.lent:  # one that is still held wasn't replaced by the call's result
+                name, array = self.lent.popitem()
+                if self.held.get(name) is array:
+                    self.held[name] = array.copy()
+        finally:
+            self.lock.release()
+
+    def replace(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            is_copied = isinstance(value, np.ndarray) and name not in lent
+            is_copied = isinstance(value, np.ndarray) and self.lent.get(name) is not value
             self.held[name] = np.array(as_array(value, name)) if is_copied else value
             self.held_types[name] = type_of(value)
             self.weights_version += not self._variables[name].writes
@@ -57,16 +70,12 @@ class State(Mapping[str, Array]):
     def replaced_unless_refused(self, values: Mapping[str, Any]) -> Iterator[None]:
         """If the block raises, the old values return: one that doesn't fit mustn't displace one that did."""
         before = dict(self.held), dict(self.held_types)
-        # A state that is written goes to the device in the block, and that is copy enough.
-        lent = [
-            name
-            for name, value in values.items()
-            if type(value) is np.ndarray and value.dtype.isnative and self._variables[name].writes
-        ]
+        for name, value in values.items():
+            if type(value) is np.ndarray and value.dtype.isnative and self._variables[name].writes:
+                self.lent[name] = value
         try:
-            self.replace(values, lent)
+            self.replace(values)
             yield
-            self.replace({name: values[name] for name in lent if self.held[name] is values[name]})
         except BaseException:
             self.held, self.held_types = before
             self.weights_version += 1

@@ -137,9 +137,9 @@ def test_a_small_array_is_read_at_the_counter_of_a_loop_that_threads_share():
             pm.indices(1 << 17),
         )
         with pm.loop(0, 3) as t:
-            large[j] = large[j] * small[t]
             with pm.loop(1, 3):
-                small[t] = small[t] * small[t] + 1
+                small[t] = small[t] * small[t] + large[t]
+            large[j] = large[j] * pm.minimum(small[t], 1)
     assert pm.compile(graph, target="cpu")()["small"].tolist() == [5, 26, 677, 10202]
 
 

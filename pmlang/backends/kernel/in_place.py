@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from pmlang.backends.kernel.form import Store, table_over
-from pmlang.ir import Checked, Expr, Index, Load, Tensor, affine
+from pmlang.ir import Checked, Expr, Index, Load, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE
-from pmlang.ir.guards import Guard, bounds, facts, is_in_range, paths_to
-from pmlang.ir.sizes import hint, least, most
-from pmlang.ir.traverse import in_order, loads, replace_parts, substitute, to_affine
+from pmlang.ir.guards import Guard, facts, is_in_range, paths_to
+from pmlang.ir.sizes import hint
+from pmlang.ir.traverse import in_order, loads, postorder, replace_parts
+from pmlang.passes.loops.dependence import Access, may_meet
 
 _FEW = 4  # points for each element that is copied
 
@@ -46,26 +47,14 @@ def without_hazards(
 
 
 def _may_meet(store: Store, load: Load, guards: Sequence[Guard]) -> bool:
-    """Whether one point may load what another stores. The storing point's indices get other numbers."""
-    pairs = list(zip(store.target.subscripts, load.subscripts))
+    """Whether one point may load what another stores."""
     if (
         not store.collides
-        and all(written is read for written, read in pairs)
+        and store.target.subscripts == load.subscripts
         and not store.target.indices - {atom for at in store.target.subscripts for atom, _ in at.terms}
     ):
         return False
-    # Where both have the same plain index on an axis, they meet only if they agree on it.
-    shared = {
-        index
-        for written, read in pairs
-        if written is read and written.is_linear and len(written.indices) == 1
-        for index in written.indices
-    }
-    own = (store.target.indices | store.guard.indices) - shared
-    other = {index: affine(Index(-1 - index.number, index.extent)) for index in own}
-    known = facts([*guards, (substitute(store.guard, other), True)])
-    for written, read in pairs:
-        low, high = bounds(to_affine(substitute(written, other)) - read, known)
-        if least(low) > 0 or most(high) < 0:
-            return False
-    return True
+    writing = Access(store.target, tuple(facts([(store.guard, True)])))
+    reading = Access(load, tuple(facts(guards)))
+    parts = postorder(store.target, load, *writing.known, *reading.known)
+    return may_meet(writing, reading, frozenset(part for part in parts if not part.indices))

@@ -16,7 +16,6 @@ from pmlang.ir import (
     Affine,
     Apply,
     Checked,
-    Counter,
     Expr,
     Load,
     Loop,
@@ -134,7 +133,7 @@ class Dependences:
         """Whether they can reach one element where each gap, which is taken at the second access and less
         its terms at the first, is at least 0. The gap `counter - 1` says that the second is on a later trip.
         """
-        return _meet(one, other, self.shared, gaps)
+        return may_meet(one, other, self.shared, gaps)
 
     def is_carried(self, first: Step, second: Step, folds_commute: bool = False) -> bool:
         """Whether the second depends on an earlier trip's first."""
@@ -152,7 +151,8 @@ _Linear = tuple[dict[int, int], int]
 
 
 @lru_cache(4096)
-def _meet(one: Access, other: Access, shared: frozenset[Counter], gaps: tuple[Affine, ...]) -> bool:
+def may_meet(one: Access, other: Access, shared: frozenset[Expr], gaps: tuple[Affine, ...] = ()) -> bool:
+    """The `shared` atoms have one value at both. `Dependences.meet` says what gaps are."""
     variables: dict[Hashable, int] = {}
     equations: list[_Linear] = []
     at_least_zero: list[_Linear] = []
@@ -163,7 +163,7 @@ def _meet(one: Access, other: Access, shared: frozenset[Counter], gaps: tuple[Af
         for expr, side, sign in parts:
             constant += sign * expr.offset
             for atom, by in expr.terms:
-                is_shared = atom.indices <= shared and not has_loads(atom)
+                is_shared = atom in shared or (atom.indices <= shared and not has_loads(atom))
                 own, by = (affine(atom) * by, 1) if is_open(by) else (atom, by)  # a product is a variable
                 key = own if is_shared else (own, side)
                 if key not in variables:
@@ -190,7 +190,7 @@ def _meet(one: Access, other: Access, shared: frozenset[Counter], gaps: tuple[Af
 def can_hold(known: Sequence[Affine]) -> bool:
     """Whether some expressions may all be at least 0."""
     nowhere = build.load(Tensor("", (), INT64), ())
-    return _meet(Access(nowhere, tuple(known)), Access(nowhere, ()), frozenset(), ())
+    return may_meet(Access(nowhere, tuple(known)), Access(nowhere, ()), frozenset())
 
 
 def without_settled_tests(steps: Sequence[Step], known: Sequence[Affine] = ()) -> Iterator[Step]:

@@ -82,9 +82,10 @@ def test_the_state_follows_any_history_of_calls(history, returns_state):
         np.testing.assert_array_equal(array, values)
 
 
+@pytest.mark.parametrize("target", ["cpu", "reference", "gpu"])
 @pytest.mark.parametrize("at", [1, ROWS])
-def test_a_fed_state_stays_the_callers_own(at):
-    executable, fed = pm.compile(journal(), ["old"], "cpu"), np.ones((ROWS, WIDTH), np.float32)
+def test_a_fed_state_stays_the_callers_own(at, target):
+    executable, fed = pm.compile(journal(), ["old"], target), np.ones((ROWS, WIDTH), np.float32)
     with suppress(pm.SubscriptError):
         executable(table=fed, x=np.zeros(WIDTH, np.float32), at=np.int64(at), ids=np.arange(3))
     assert (fed == 1).all()

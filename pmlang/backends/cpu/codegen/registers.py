@@ -11,7 +11,7 @@ from pmlang.backends.loops.nest import Allocate, Binding, Block, For, Memory, No
 from pmlang.ir import Affine, Index, Load, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.sizes import is_open
-from pmlang.ir.traverse import loads
+from pmlang.ir.traverse import has_loads, loads
 
 _MOST_CELLS = 128  # several times any processor's registers, past which memory is as fast
 
@@ -52,7 +52,8 @@ def _width_needed(access: Load, unrolled: frozenset[Index], vector: For | None) 
     """Nothing for one element, and 0 if its place isn't known."""
     has_lanes = vector is not None and access.subscripts[-1:] == (affine(vector.index),)
     others = access.subscripts[:-1] if has_lanes else access.subscripts
-    if any(at.can_fail or not at.indices <= unrolled for at in others):
+    atoms = [atom for at in others for atom in at.operands]
+    if any(has_loads(atom) or not atom.indices or not atom.indices <= unrolled for atom in atoms):
         return {0}
     return {vector.width} if vector and has_lanes else set()
 
