@@ -24,6 +24,8 @@ from pmlang.lang.variables import output, placeholder, write
 
 # The conditions of the `where`s around a read, each with the value that chooses it. None is unknown.
 Guards = tuple[tuple[Any, bool], ...]
+# Symbolic sizes are chained through these across a whole network, which each write would search again.
+_SIZE_CHECKS = ("same_size", "checked_size", "broadcast_size")
 _NEVER = np.iinfo(np.int32).max
 
 
@@ -80,7 +82,7 @@ def _reads(
                 pending += [(read, node, (*guards, (condition, outcome))) for read in nodes_in(value)]
         elif _picks_elements(node):
             pending += [(operand, node, (*guards, (None, True))) for operand in operands]
-        elif not isinstance(node, write | placeholder):
+        elif not isinstance(node, write | placeholder) and node.op_name not in _SIZE_CHECKS:
             pending += [(operand, branch, guards) for operand in operands]
 
 

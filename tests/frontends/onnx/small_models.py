@@ -41,3 +41,7 @@ def agree(model, target, *calls, tolerance=1e-5):
         for got, expected in zip(compiled(feeds).values(), session.run(None, feeds), strict=True):
             np.testing.assert_allclose(got, expected, tolerance, tolerance, strict=True)
     return compiled
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)

@@ -6,13 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
-from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of
-
-RNG = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return RNG.normal(size=shape).astype(np.float32)
+from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of, normal
 
 
 @pytest.mark.parametrize("target", SOME_SLOW)
@@ -21,7 +15,7 @@ def test_formulas_follow_a_count_that_the_data_decides(target):
         float[n, 3] y) {
         m = Greater(x, zero) at = NonZero(m) rows = Transpose(at) picked = GatherND(x, rows)
         e = Exp(picked) total = ReduceSum<keepdims=0>(e) count = Size(picked) y = ScatterND(x, rows, e) }"""
-    calls = [normal(4, 3), -np.ones((4, 3), np.float32), normal(4, 3)]
+    calls = [normal(4, 3), -np.ones((4, 3), np.float32), -normal(4, 3)]
     agree(model_of(text, zero=np.float32(0)), target, *({"x": x} for x in calls))
 
 
@@ -29,7 +23,9 @@ def test_formulas_follow_a_count_that_the_data_decides(target):
 def test_unique_and_compress(axis):
     text = f"""g (int64[n, 2] x, bool[k] m) => (int64[] y, int64[?] a, int64[?] b, int64[?] c, int64[] z) {{
         y, a, b, c = Unique {axis} (x) z = Compress {axis.replace(", sorted=0", "")} (x, m) }}"""
-    calls = ({"x": RNG.integers(0, 3, (n, 2)), "m": np.array([n > 3, True])} for n in (2, 9))
+    calls = (
+        {"x": np.random.default_rng(n).integers(0, 3, (n, 2)), "m": np.array([n > 3, True])} for n in (2, 9)
+    )
     agree(model_of(text), "cpu", *calls)
 
 

@@ -7,17 +7,12 @@ from onnxruntime import quantization
 
 import pmlang as pm
 from pmlang.backends import genesys
-from tests.frontends.onnx.small_models import floats, model_of, run, theirs
+from tests.frontends.onnx.small_models import floats, model_of, normal, run, theirs
 
-RNG = np.random.default_rng(0)
 NETWORK = """g (float[1, 3, 8, 8] x) => (float[1, 5] y) {
     a = Conv<pads=[1, 1, 1, 1]>(x, w, b) r = LeakyRelu<alpha=0.1>(a) s = Sigmoid(a) m = Mul(r, s)
     t = Add(m, a) c = Concat<axis=1>(t, r) p = AveragePool<kernel_shape=[2, 2], strides=[2, 2]>(c)
     g = GlobalAveragePool(p) f = Flatten(g) l = Gemm<transB=1>(f, v, d) y = Softmax(l) }"""
-
-
-def normal(*shape):
-    return RNG.normal(size=shape).astype(np.float32)
 
 
 def network():
@@ -53,7 +48,7 @@ def test_what_onnx_runtime_s_quantiser_writes(kind, per_channel, tmp_path):
 
 
 def octets(*shape):
-    return RNG.integers(0, 256, shape, np.uint8)
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +64,7 @@ def octets(*shape):
 )
 def test_onnx_runtime_s_other_quantized_operators(call, result):
     weights = {"u": octets(2, 4), "w": octets(4, 3), "image": octets(1, 3, 2, 4), "mask": octets(2, 4) > 99}
-    weights |= {"s": np.float32(0.13), "t": np.float32(0.29), "z": np.uint8(7), "bias": normal(3)}
+    weights |= {"s": np.float32(0.1307), "t": np.float32(0.2917), "z": np.uint8(7), "bias": normal(3)}
     weights |= {"nibbles": octets(3, 3, 8), "scales": normal(9), "zeros": octets(6)}
     model = model_of(f"g (float[2, 40] x) => ({result}[] y) {{ y = com.microsoft.{call} }}", **weights)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
@@ -113,7 +108,7 @@ def test_the_grid_of_a_quant(attributes, bits, expected):
 def test_a_network_from_finn_runs_on_genesys():
     text = """g (float[4, 32] x) => (float[4, 8] y) { a = q.Quant<signed=1, narrow=0>(x, half, zero, four)
         signs = q.BipolarQuant(w, scales) h = MatMul(a, signs) y = Relu(h) }"""
-    x, w, scales = normal(4, 32), normal(32, 8), 1 + RNG.random((1, 8), np.float32)
+    x, w, scales = normal(4, 32), normal(32, 8), 1 + abs(normal(1, 8))
     numbers = {"half": np.float32(0.5), "zero": np.float32(0), "four": np.float32(4)}
     graph = pm.from_onnx(qonnx_model(text, w=w, scales=scales, **numbers))
     expected = np.maximum(np.round(2 * x).clip(-8, 7) / 2 @ (np.sign(w) * scales), 0)
