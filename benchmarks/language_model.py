@@ -61,7 +61,7 @@ def pytorch(model):
 
 def ours(folder, bits, device):
     exe = pm.compile(pm.models.llama(folder, None if bits == 16 else bits), "output", device)
-    for length in (1, 2, 3):  # decoding, and then prompts of any length
+    for length in (1, 2):  # decoding, and then prompts of any length
         exe(input=np.zeros((1, length), np.int64))
     return (
         lambda ids: exe(input=np.array([ids]), position=np.int32(0))["output"][0],
@@ -127,7 +127,7 @@ def main():
         return np.stack([start(ids[:20]), *map(step, ids[20:24])])
 
     columns = "Decoding, tokens/s", f"Prompt of {PROMPT}, tokens/s", "First token at a new length, ms"
-    table, expected = Table(f"{options.model} on {device.name}", "Weights", "Runtime", *columns), None
+    table = Table(f"{options.model} on {device.name}", "Weights", "Runtime", *columns)
 
     def report(weights, runtime, decoding, prompt, first=None):
         table.row(weights, runtime, f"{decoding:.1f}", f"{prompt:.0f}", milliseconds(first))

@@ -58,7 +58,9 @@ def test_an_open_number_of_queries():
     assert exe.compilations == 1
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+@pytest.mark.parametrize(
+    "dtype", ["int64", *(pytest.param(own, marks=pytest.mark.slow) for own in ("int8", "int32"))]
+)
 def test_any_scalar_and_a_reader_without_the_mask(dtype):
     x, w = normal(100, 30), normal(30)
     with pm.Node(name="prefix") as graph:

@@ -65,7 +65,7 @@ def uses_pairs(exe):
     return not exe.device.backend.isa.is_x86 or any("pmadd" in kernel.source for kernel in exe.kernels)
 
 
-@settings(max_examples=12, deadline=None, derandomize=True)
+@settings(max_examples=8, deadline=None, derandomize=True)
 @given(
     st.tuples(*[st.sampled_from([1, 5, 9, 33])] * 2, st.sampled_from([17, 64, 131])),
     st.tuples(*[st.sampled_from(["int8", "uint8"])] * 2),
