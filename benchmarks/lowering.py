@@ -69,6 +69,16 @@ def chain(operations):
     return graph, {"x": np.float64(1)}, "y", operations + 1
 
 
+def recurrence(operations):
+    with pm.Node(name="recurrence") as graph:
+        x, y = pm.input("x", shape=operations), pm.output("y", shape=operations)
+        y[0] = x[0]
+        for k in range(1, operations):
+            y[k] = y[k - 1] + x[k]
+    x = RNG.random(operations)
+    return graph, {"x": x}, "y", np.cumsum(x)
+
+
 def one_object_per_operation(table, feeds):
     """The seconds that a plain interpreter takes over the same rows."""
     functions = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "write": lambda new, _: new}
@@ -113,7 +123,7 @@ if __name__ == "__main__":
     cases = [(make, 10**6 * scale) for scale in scales for make in (regression, recommender, convolution)]
     print("| Program | Operations | To a loaded file, s | Evaluate, s | Peer, s | Bytes each | Peak MB |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for case in cases + [(chain, 10**4 * scale) for scale in scales]:
+    for case in [*cases, *((chain, 10**4 * scale) for scale in scales), (recurrence, 10**4)]:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(pool.submit(measure, *case).result(), flush=True)
     print(f"\nimport pmlang, with the language: {import_seconds():.3f} s beyond NumPy")
