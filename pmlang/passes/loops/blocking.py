@@ -392,7 +392,9 @@ def _off_panels(
             if any(can_hold([*case, *facts([(test, False)])]) for case in cases)
         ]
 
-    reached = [all_hold(facts([(guard, True)])), all_hold(margins(inner)), *unsettled(guard_of(update))]
+    # A guard that cuts off only a few terms would be taken for padding, and be tested at each.
+    is_made = all_hold(margin * _UPDATES for margin in margins(inner))
+    reached = [all_hold(facts([(guard, True)])), is_made, *unsettled(guard_of(update))]
     total: Expr = target_of(update)
     for op, term in terms:
         test, value, other = split_guard(Statement(update.out, update.axes, term))
