@@ -15,15 +15,17 @@ from pmlang.ir.sizes import current_shape
 from pmlang.lang.arrays import as_array
 from pmlang.lang.feeds import on_host
 
+_ARRAYS = (np.ndarray, DeviceArray)  # a union would be built again on each call
+
 
 def type_of(value: Any) -> Any:
-    if isinstance(value, np.ndarray | DeviceArray):
-        return value.shape, value.dtype
-    return python_dtype(value) if is_python_number(value) else type(value)
+    if type(value) is not np.ndarray and is_python_number(value):
+        return python_dtype(value)
+    return (value.shape, value.dtype) if isinstance(value, _ARRAYS) else type(value)
 
 
 def content_of(value: Any) -> Hashable:
-    return np.asarray(value).tobytes() if isinstance(value, np.ndarray | DeviceArray) else repr(value)
+    return np.asarray(value).tobytes() if isinstance(value, _ARRAYS) else repr(value)
 
 
 def fitted(value: Any, tensor: Tensor, device: Device) -> Feed:

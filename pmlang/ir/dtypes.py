@@ -123,5 +123,8 @@ def convert(values: Array, dtype: DType) -> Array:
     return np.where(above, dtype.type(limits.max), np.where(below, dtype.type(limits.min), inside))
 
 
+_PYTHON_NUMBERS = (int, float, complex)
+
+
 def is_python_number(value: Any) -> bool:
-    return isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic)
+    return isinstance(value, _PYTHON_NUMBERS) and not isinstance(value, np.generic)
