@@ -43,6 +43,7 @@ from pmlang.passes.loops.arrays import (
     in_blocks,
     margins,
     only_where,
+    statements_in,
     target_of,
     work_of,
     written,
@@ -190,7 +191,7 @@ def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> l
     if not (blocks := in_blocks(loop, _SUMS, arrays)) or work_of(loop.body) < _LARGE:
         return None
     inner, operands = blocks.inner, _Operands(blocks.inner, arrays)
-    if not (found := _moving_lines(inner)):
+    if not (found := _moving_lines(inner)) or found[1].low + _SUMS < 0:
         return None
     (lines, first), own = found, set(written(*found[0]))
     beyond, body, far = first + _SUMS, list[Step](), dict[Statement, Index]()
@@ -210,13 +211,15 @@ def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> l
             return None
         body.append(step)
     count = next(iter(lines.values())).extent
-    each = replace(inner, counter=(counter := arrays.counter(count)), trips=count - beyond)
-    whole = on_lines(replace(inner, body=tuple(far)), far, beyond + affine(counter), 1, arrays)
-    both_parts = replace(inner, body=(*body, rest := replace(each, body=whole[0].body)))  # type: ignore[union-attr]
-    dependences = Dependences(both_parts, known)
+    by_lines = replace(inner, counter=arrays.counter(count), trips=count - beyond)
+    (line_loop,) = on_lines(
+        replace(inner, body=tuple(far)), far, beyond + affine(by_lines.counter), 1, arrays
+    )
+    rest = replace(by_lines, body=tuple(statements_in([line_loop])))  # as one trip makes it
+    dependences = Dependences(replace(inner, body=(*body, rest)), known)
     if any(dependences.meet(*pair) for step in body for pair in dependences.conflicts(step, rest, False)):
         return None
-    return [replace(blocks.outer, body=(*operands.with_loop(body), replace(each, body=tuple(whole))))]
+    return [replace(blocks.outer, body=(*operands.with_loop(body), replace(by_lines, body=(line_loop,))))]
 
 
 def _moving_lines(loop: Loop) -> tuple[dict[Statement, Index], Affine] | None:
