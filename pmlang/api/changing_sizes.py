@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from pmlang.api.feed_values import content_of, type_of
 from pmlang.backends.planning.device import DeviceArray
 from pmlang.errors import GraphError
 from pmlang.ir import Role
-from pmlang.ir.sizes import OpenSize, SizeScope, current_shape, is_at_most, is_open, least, most
+from pmlang.ir.sizes import OpenSize, SizeScope, current_shape, is_at_most, least, most
 from pmlang.lang.binding import Binding
 from pmlang.lang.feeds import find, infer_sizes
 from pmlang.lang.node import Node
@@ -23,6 +23,8 @@ from pmlang.lang.variables import input, parameter, placeholder, state
 # `_REACH` times that.
 _LEAST_HINT = 48
 _REACH = 16
+# The rows of a sparse tensor differ widely from level to level and from call to call.
+_ROWS_HINT, _MOST_ROWS = 1536, 1 << 24
 _FEWEST = 2  # axes of sizes 0 and 1 compile to simpler kernels
 
 Sizes = dict[SizeSource, int]
@@ -38,11 +40,19 @@ class SizeHistory:
         self._hints: Sizes = {}
         self._open: set[SizeSource] = set()
         self._fixed: set[SizeSource] = set()  # those whose value a back end has needed
+        self.built_in: dict[SizeSource, None] = {}  # those too, and any whose value the graph has needed
+        self._row_counts: set[SizeSource] = set()
         for key in dynamic:
             if not isinstance(node := find(graph, key), placeholder) or isinstance(node, input | state):
                 raise GraphError(f"dynamic names sizes, which are parameters, and '{node.name}' isn't one")
             self._open.add(node)
             self._settings.add(node)
+
+    def add_row_counts(self, counts: Iterable[Node]) -> None:
+        for count in counts:
+            self._settings.add(count)
+            self._open.add(count)
+            self._row_counts.add(count)
 
     def sizes_in(self, feeds: Mapping[Node, Any]) -> Sizes:
         sizes: Sizes = {**infer_sizes(feeds)}  # type: ignore[dict-item]
@@ -76,7 +86,9 @@ class SizeHistory:
                     tuple(map(int, tensor.shape))  # it is packed ahead
             joined: dict[OpenSize, list[SizeSource]] = {}
             for group, size in zip(groups, variables):
-                if least(size) < most(size):
+                if least(size) == most(size):
+                    self.built_in |= dict.fromkeys(group)
+                else:
                     equal = (other for other in joined if is_at_most(size, other) and is_at_most(other, size))
                     joined.setdefault(next(equal, size), []).extend(group)
             if len(joined) == len(groups):
@@ -90,10 +102,13 @@ class SizeHistory:
         own = _LEAST_HINT << ((value - 1) // _LEAST_HINT).bit_length()
         hint = self._hints[source] = max(self._hints.get(source, 0), own)
         name = source.name if isinstance(source, Node) else f"{source[0].name}.shape[{source[1]}]"
+        if not self._row_counts.isdisjoint(group):
+            return scope.variable(name, value, max(hint, _ROWS_HINT), _FEWEST, max(_REACH * hint, _MOST_ROWS))
         return scope.variable(name, value, hint, _FEWEST, _REACH * hint)
 
     def give_up(self, sources: Collection[SizeSource]) -> None:
         self._fixed.update(sources)
+        self.built_in |= dict.fromkeys(sources)
 
 
 @dataclass
@@ -102,14 +117,17 @@ class OpenCalls:
 
     sources: Sources
     static: Collection[Node]
-    shapes: Mapping[Node, tuple[int, ...]]  # of the inputs that have open sizes
+    shapes: Mapping[Node, tuple[int, ...]]  # of the arrays that are fed
     form: Hashable = None
 
     @staticmethod
     def like(
         feeds: Mapping[Node, Any], sizes: Sizes, sources: Sources, binding: Binding, graph: Node
     ) -> OpenCalls:
-        shapes = {find(graph, own.name): own.shape for own in binding.program.inputs if is_open(*own.shape)}
+        inputs = (tensor for tensor in binding.program.inputs if tensor.name not in binding.sizes)
+        shapes = {
+            node: own.shape for own in inputs if (node := find(graph, own.name)) in feeds and own.size != 1
+        }
         calls = OpenCalls(sources, {find(graph, name) for name in binding.static}, shapes)
         calls.form = calls._form_of(feeds, sizes)
         return calls

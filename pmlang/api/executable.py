@@ -198,16 +198,16 @@ class Executable:
                 self._state_of_key[key] = self._state.names.get(self._node(key))
         if states := {name: given.pop(key) for key in list(given) if (name := self._state_of_key[key])}:
             with self._state.replaced_unless_refused(states):
-                return self._prepare(given, {})
+                return Executable._prepare(self, given, {})
         chosen = self._choose(given)
         try:
-            return chosen, self._values(chosen, given)
+            return chosen, chosen.values(given, self._state)
         except UnfoldableError as error:  # compile again, with those weights as ordinary inputs
             self._unfolded |= (error.weights - self._unfolded) or chosen.binding.defaults.keys()
             self._specialisations.clear()
             self._open.clear()
             self._latest = None
-            return self._prepare(given, {})
+            return Executable._prepare(self, given, {})
 
     def _choose(self, given: Mapping[Any, Any]) -> Specialisation:
         types = (*[(key, type_of(value)) for key, value in given.items()], *self._state.held_types.items())
@@ -323,6 +323,3 @@ class Executable:
             program,
             lambda device: Loaded(name, device, compile_with_fallback(device, program, self._tune)),
         )
-
-    def _values(self, chosen: Specialisation, given: Mapping[Any, Any]) -> dict[str, Feed]:
-        return chosen.values(given, self._state)

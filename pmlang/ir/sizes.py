@@ -20,8 +20,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
-_Integer = int if TYPE_CHECKING else object  # were it really an int, `range` would take it without a guard
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+if TYPE_CHECKING:
+    _Integer = int
+else:
+    _Integer = object  # were it really an int, `range` would take it without a guard
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _BY_HINTS = ContextVar("by_hints", default=False)
 
 
@@ -78,7 +83,7 @@ class SizeScope:
         assert isinstance(size, OpenSize)
         self.variables.append(size)
         self.values += (value,)
-        self.guards |= {size - low: None, high - size: None}
+        self.guards |= {size - low: None, -size + high: None}
         return size
 
     def size(self, polynomial: Polynomial) -> int:
@@ -115,7 +120,7 @@ class SizeScope:
             return
         self.guards[margin] = None
         if len(variables := margin.variables) == 1:
-            self._narrow(*variables, margin)
+            self._narrow(variables.pop(), margin)
         if least(margin) < 0:
             self.facts.append(margin)
         self.lower_bounds.clear()
@@ -137,7 +142,7 @@ class SizeScope:
         self.bind(values)
         variable.low, variable.high = ends
         size = self.variables[variable.number]
-        self.guards |= {size - variable.low: None, variable.high - size: None}
+        self.guards |= {size - variable.low: None, -size + variable.high: None}
         self.lower_bounds.clear()
 
 

@@ -345,7 +345,8 @@ class Elaboration:
 
     def fed_shape(self, node: Node, value: Any) -> tuple[int, ...]:
         given = shape_of(value, node.name)
-        if not node.has_shape or not (node.domain or isinstance(node, placeholder | write)):
+        is_declared = node.domain or isinstance(node, placeholder | write) or (self.open and node.dims)
+        if not node.has_shape or not is_declared:
             sources = self.open.sources if self.open else {}
             return tuple(sources.get((node, axis), size) for axis, size in enumerate(given))
         if len(given) == len(node.dims) or {given, node.dims} <= {(), (1,)}:

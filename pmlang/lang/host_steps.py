@@ -10,13 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pmlang.errors import GraphError, PmlangError, UnknownNameError
-from pmlang.ir import build
-from pmlang.ir.primitives import identity
 from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.expressions import domain_of
 from pmlang.lang.meaning import compute
 from pmlang.lang.node import Node
-from pmlang.lang.terms import Term, align, extents_of, over
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -56,19 +52,11 @@ class host_step(Node):
 
 
 class host_size(host_step):
-    """A step that counts rows. Compiled code takes them in blocks, unless their number `is_small`."""
+    """A step that counts rows."""
 
-    def __init__(self, function: Callable[..., Any], /, *operands: Any, is_small: bool = False) -> None:
-        super().__init__(function, *operands, is_small=is_small)
+    def __init__(self, function: Callable[..., Any], /, *operands: Any) -> None:
+        super().__init__(function, *operands)
         self._shape = ()
-
-
-class real_rows(Node):
-    """`value` where a condition holds, and elsewhere the number that the reduction `fold` ignores."""
-
-    def __init__(self, condition: Node, value: Any, fold: str) -> None:
-        super().__init__(value, condition, op_name="real_rows", fold=fold)
-        self.domain = domain_of(self.args)
 
 
 @compute.register
@@ -77,11 +65,3 @@ def _(node: host_step, run: Elaboration) -> Any:
         run.data_dependent.discard(node)  # the feeds that it comes from are now built in
         return run.python(node)
     return node.apply(run.python(node.args))
-
-
-@compute.register
-def _(node: real_rows, run: Elaboration) -> Term:
-    value, condition = align([run.term(argument) for argument in node.args], lambda _: f"'{node.name}'")
-    dtype = value.expr.dtype
-    neutral = Term((), build.constant(identity(node.kwargs["fold"], dtype), dtype), (), value.weak)
-    return run.builder.store(run.builder.where(condition, value, over(neutral, extents_of([value]))))

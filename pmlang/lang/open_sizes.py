@@ -12,6 +12,7 @@ from pmlang.ir.sizes import OpenSize, is_equal, is_open
 from pmlang.lang import sizes
 from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.template import Template
 from pmlang.lang.variables import placeholder
 
 # A size parameter, or an axis of an array that has no declared shape.
@@ -74,7 +75,7 @@ class OpenSettings:
             operands = nodes_in(
                 [node.args, node.kwargs, node._shape if isinstance(node, placeholder) else ()]
             )
-            operands += node.results[-1:] if hasattr(type(node), "results") else []
+            operands += node.results[-1:] if isinstance(node, Template) else []
             if waiting := [operand for operand in operands if operand not in self._behind]:
                 pending += waiting
                 continue

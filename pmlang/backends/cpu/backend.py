@@ -133,6 +133,6 @@ class CpuBackend:
         return Stage(kernel, partial(self._render, nest, "whole loop"), nest)
 
     def _render(self, nest: Node, schedule: Hashable, kernel: Kernel) -> Code:
-        source, launch = render(nest, kernel.tensors, self.isa, kernel.repetition)
+        source, launch = render(nest, kernel.tensors, self.isa)
         jit.start_compiling(self.isa, source)
         return Code(kernel, schedule, source, launch, nest)

@@ -39,10 +39,6 @@ class CpuDevice:
         self.name = f"cpu ({machine.host().cpu}, {self.threads} thread{'s' * (self.threads > 1)})"
         self.backend = CpuBackend(machine.host(), partial(measure, threads=self.threads))
 
-    @property
-    def block_backend(self) -> CpuBackend:
-        return self.backend
-
     def put(self, values: Array) -> DeviceArray:
         return HostArray(self, memory.aligned_copy(values))
 

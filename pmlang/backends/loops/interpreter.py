@@ -185,8 +185,8 @@ class _Point:
                 return self.value(dividend) % current(divisor)
             case SizeTerm(size):
                 return size.value
-            case Clamped(position, limit):
-                return min(int(self.value(position)), current(limit))
+            case Clamped(free, limit):
+                return min(int(self.value(free)), current(limit))
             case Load(tensor):
                 (values, is_stored, memory), at = self._storage[tensor], self.position(expr)
                 if memory and memory.cleared_to and not is_stored[at]:

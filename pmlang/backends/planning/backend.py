@@ -23,7 +23,7 @@ class Code(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One dispatch of a scheduled kernel. `render` takes `kernel`, to which a repetition may be added."""
+    """One dispatch of a scheduled kernel. `render` takes `kernel`, to which aliases may be added."""
 
     kernel: Kernel
     render: Callable[[Kernel], Code]

@@ -111,7 +111,7 @@ def global_pool(x: SparseTensor, mode: str = "avg", batch_size: int | None = Non
         batch_size = support.extent[0] if support.extent else None
     elif not isinstance(batch_size, int | np.integer) or batch_size < 0:
         raise GraphError(f"the batch size must be a whole number or None, not {batch_size!r}", user_source())
-    batches = host_size(steps.batch_count, support.sites, is_small=True) if batch_size is None else batch_size
+    batches = host_size(steps.batch_count, support.sites) if batch_size is None else batch_size
     sizes = host_step(steps.batch_sizes, support.sites, batches, mode != "max", shape=(batches,))
     # In two stages, so that one long batch among many short ones costs no more than its rows.
     count, longest = host_size(steps.chunk_count, sizes), host_size(steps.most_chunks, sizes)

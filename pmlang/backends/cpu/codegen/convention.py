@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pmlang.backends.cpu.codegen.assembler import POINTER
@@ -32,8 +32,3 @@ class Launch:
     tasks: int
     checks: tuple[Check, ...]  # by their numbers
     scratch: int = 0  # bytes for each thread
-    collides: bool = False  # whether each task takes its part of every block of rows in turn
-
-    def repeated(self, blocks: int) -> Launch:
-        """With room for so many blocks of rows."""
-        return self if self.collides else replace(self, tasks=self.tasks * blocks)

@@ -22,7 +22,6 @@ from pmlang.backends.cpu.codegen.registers import is_vectorised
 from pmlang.backends.cpu.codegen.stores import Writer
 from pmlang.backends.cpu.codegen.vectors import lane_positions
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.kernel.form import Repetition
 from pmlang.backends.loops.nest import Allocate, Binding, Block, For, If, Let, Node, Prefetch, Store, walk
 from pmlang.ir import Affine, Apply, Expr, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
@@ -32,26 +31,22 @@ from pmlang.ir.sizes import least, room_for
 from pmlang.ir.traverse import loads
 
 
-def render(
-    nest: Node,
-    arguments: Sequence[Tensor],
-    isa: InstructionSet,
-    repetition: Repetition | None = None,
-) -> tuple[str, Launch]:
+def render(nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> tuple[str, Launch]:
     """The source, and how to call it."""
     tasks: list[Index] = []
     while isinstance(nest, For) and nest.binding is Binding.TASK and nest.is_whole:
         tasks.append(nest.index)
         nest = nest.body
     renderer, count = _Renderer(nest, arguments, isa), math.prod(index.extent for index in tasks)
-    with renderer.each_block(repetition, count) as remaining:
-        for index in reversed(tasks):
-            renderer.evaluator.counters[index] = (remaining % index.extent).to(INT64)
-            remaining = remaining / index.extent
-        with renderer.scope(nest):
-            renderer.render(nest)
-    checks, collides = tuple(renderer.evaluator.checks), repetition is not None and repetition.collides
-    return renderer.code.text(isa.attributes), Launch(count, checks, renderer.scratch_bytes, collides)
+    remaining = renderer.task.to(UINT64)
+    for index in reversed(tasks):
+        renderer.evaluator.counters[index] = (remaining % index.extent).to(INT64)
+        remaining = remaining / index.extent
+    with renderer.scope(nest):
+        renderer.render(nest)
+    return renderer.code.text(isa.attributes), Launch(
+        count, tuple(renderer.evaluator.checks), renderer.scratch_bytes
+    )
 
 
 class _Renderer:
@@ -60,7 +55,7 @@ class _Renderer:
         self.evaluator = evaluator = Evaluator(code, nest, isa)
         read = frozenset(load.tensor for node in walk(nest) for load in loads(*node.expressions))
         self.writer = Writer(evaluator, read)
-        table, self._task, context, thread = code.parameters
+        table, self.task, context, thread = code.parameters
         pointers = [table.offset(place, POINTER).read(POINTER) for place in range(len(arguments))]
         evaluator.bases |= zip(arguments, pointers)
         code.sizes = context.offset(SIZES, INT64).read(POINTER)
@@ -69,27 +64,6 @@ class _Renderer:
         self.scratch_bytes = self._scratch_used = 0
         self._vector: tuple[Index, int] | None = None  # the open vector loop's index, and the lanes in hand
         self._folding_loops = 0
-
-    @contextmanager
-    def each_block(self, repetition: Repetition | None, tasks: int) -> Iterator[Value]:
-        """Gives the task's number, and repeats what is written inside for its blocks of rows, if any.
-
-        Each block has tasks of its own, unless blocks collide. Then a task takes its part of all in turn.
-        """
-        evaluator, task = self.evaluator, self._task.to(UINT64)
-        if repetition is None:
-            yield task
-            return
-        blocks, first = evaluator.value(repetition.blocks).to(INT64), (task / tasks).to(INT64)
-        stop = blocks if repetition.collides else first + 1
-        with self.code.when(first < blocks), self.code.loop(first, stop) as loop:
-            for tensor, base in evaluator.bases.items():
-                if tensor in repetition.strides:
-                    evaluator.bases[tensor] = base.offset(
-                        loop.counter * repetition.strides[tensor], tensor.dtype
-                    )
-            evaluator.reached_depth = self.code.depth
-            yield task
 
     def render(self, node: Node) -> None:
         evaluator = self.evaluator

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.planning.dynamic_rows import BLOCK, plan
 
 sp = pm.sparse
 
@@ -15,15 +14,14 @@ def cloud(rng, rows):
     return {"x.coords": sites, "x.features": np.float32(rng.normal(size=(rows, 2)))}
 
 
-def assert_serves_every_size(graph, target, rng, monkeypatch, sizes=(40, BLOCK, BLOCK + 1, 9000, 7)):
+def assert_serves_every_size(graph, target, rng, sizes=(40, 384, 385, 9000, 17)):
     compiled = pm.compile(graph, target=target)
     compiled(cloud(rng, 100))
-    sources = [each.source for each in compiled.kernels]
-    monkeypatch.setattr(plan, "make_plan", lambda *_: pytest.fail("kernels were generated again"))
+
     for rows in sizes:
         given = cloud(rng, rows)
         got = compiled(given)
-        assert [each.source for each in compiled.kernels] == sources
+        assert compiled.compilations == 1
         for (name, found), wanted in zip(got.items(), graph(list(got), given)):
             tolerance = 2e-4 * np.abs(wanted).max()
             np.testing.assert_allclose(found, wanted, atol=tolerance, err_msg=name, strict=True)
@@ -34,16 +32,16 @@ def weight(rng, name, *shape):
 
 
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
-def test_a_network_is_generated_once(target, rng, monkeypatch):
+def test_a_network_is_generated_once(target, rng):
     with pm.Node(name="network") as graph:
         x = sp.subm_conv3d(sp.input("x", 2), weight(rng, "a", 3, 3, 1, 3, 2))
         down = sp.conv3d(sp.cat(x, sp.activation(x, "relu")), weight(rng, "b", 4, 2, 2, 2, 6), stride=2)
         sp.output("y", sp.conv_transpose3d(down, weight(rng, "c", 2, 2, 2, 2, 4), stride=2))
-    assert_serves_every_size(graph, target, rng, monkeypatch)
+    assert_serves_every_size(graph, target, rng)
 
 
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
-def test_a_mean_and_a_softmax_over_rows_and_their_gradients(target, rng, monkeypatch):
+def test_a_mean_and_a_softmax_over_rows_and_their_gradients(target, rng):
     with pm.Node(name="statistics") as graph:
         y = sp.conv3d(sp.input("x", 2), weight(rng, "w", 2, 2, 1, 1, 2), stride=2)
         r, c = pm.indices(*y.features.dims)
@@ -52,20 +50,20 @@ def test_a_mean_and_a_softmax_over_rows_and_their_gradients(target, rng, monkeyp
         powers = pm.exp(y.features[r, c] - pm.stop_gradient(pm.max(r, y.features[r, c])))
         shares[r, c] = powers / pm.sum(r, powers)
         pm.output("loss").write(pm.sum([r, c], shares[r, c] * y.features[r, c] * mean[c]))
-    assert_serves_every_size(pm.grad(graph, "loss", ["w", "x.features"]), target, rng, monkeypatch)
+    assert_serves_every_size(pm.grad(graph, "loss", ["w", "x.features"]), target, rng)
 
 
-def test_global_pooling_and_its_gradient(rng, monkeypatch):
+def test_global_pooling_and_its_gradient(rng):
     with pm.Node(name="pooling") as graph:
         y = sp.linear(sp.input("x", 2), weight(rng, "w", 3, 2))
         b, c = pm.indices(2, 3)
         pm.output("loss").write(
             pm.sum([b, c], sp.global_pool(y, "max", 2)[b, c] * sp.global_pool(y, "avg", 2)[b, c])
         )
-    assert_serves_every_size(pm.grad(graph, "loss", "w"), "cpu", rng, monkeypatch, (30, 60_000))
+    assert_serves_every_size(pm.grad(graph, "loss", "w"), "cpu", rng, (30, 60_000))
 
 
-def test_what_needs_row_numbers_falls_back_to_capacities(rng):
+def test_a_search_over_rows(rng):
     with pm.Node(name="search") as graph:
         x = sp.input("x", 2)
         r, c = pm.indices(*x.features.dims)
@@ -84,5 +82,5 @@ def test_a_table_may_not_reach_past_the_real_rows():
         (r,) = pm.indices(x.rows)
         pm.output("y")[r] = coarse.features[x.coords[r, 1], 0]
     given = {"x.coords": [[0, 0, 0, 0], [0, 9_000_000, 0, 0]], "x.features": np.ones((2, 2), np.float32)}
-    with pytest.raises(pm.SubscriptError, match="names row 9000000 of an array with 2 rows"):
+    with pytest.raises(pm.SubscriptError, match="reaches position 9000000 on axis 0, which has size 2"):
         pm.compile(graph, target="cpu")(given)

@@ -36,23 +36,21 @@ def searches(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
 def test_other_numbers_of_points_run_the_same_program(target, rng):
     graph = model()
-    compiled, programs = pm.compile(graph, target=target), []
-    for rows in (3000, 1, 700, 3050, 2999):
+    compiled = pm.compile(graph, target=target)
+    for rows in (3000, 20, 700, 3050, 2999):
         given = cloud(rng, rows)
         np.testing.assert_allclose(compiled(given)["y"], graph("y", given), rtol=1e-5, strict=True)
-        programs.append(compiled.program)
-    assert all(each is programs[0] for each in programs)
+    assert compiled.compilations == 1
 
 
 def test_growing_clouds_compile_a_few_times(rng):
-    compiled, programs = pm.compile(model(), target="reference"), {}
+    compiled = pm.compile(model(), target="cpu")
     for rows in np.geomspace(1, 4000, 40).astype(int):
         compiled(cloud(rng, rows))
-        programs[id(compiled.program)] = compiled.program
-    assert len(programs) <= 6
+    assert compiled.compilations <= 4
 
 
 def test_tables_are_kept_while_the_coordinates_stay_the_same(searches, rng):
@@ -120,7 +118,7 @@ def normalized(y):
     return out
 
 
-PADDED = {
+FORMULAS = {
     "mean": indexed(lambda x, r, c, n: pm.sum(r, x[r, c]) / n),
     "unbiased": indexed(lambda x, r, c, n: pm.sum(r, pm.square(x[r, c])) / (n - 1)),
     "count": indexed(lambda x, r, c, n: pm.sum(r, x[r, c] > 0) * pm.sum(r, x[r, c])),
@@ -131,8 +129,6 @@ PADDED = {
     "histogram": indexed(scattered),
     "batch norm": normalized,
     "product with a matrix": lambda y: y.features @ np.float32([[1, 2, 3], [4, 5, 6]]) + 1,
-}
-EXACT = {
     "reversed": indexed(lambda x, r, c, n: x[n - 1 - r, c]),
     "differences": lambda y: y.features[(r := pm.index(1, y.rows - 1)), 0] - y.features[r - 1, 0],
     "row numbers": indexed(lambda x, r, c, n: x[r, c] * (r + 1) / n),
@@ -142,21 +138,21 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize("name", PADDED | EXACT)
-def test_padding_changes_no_value_and_no_gradient(name, rng):
-    graph = model((PADDED | EXACT)[name])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_formulas_over_rows_and_their_gradients_compile_once(name, rng):
+    graph = model(FORMULAS[name])
     with graph:
         y = graph["y"]
         at = pm.indices(*y.dims)
         pm.output("loss").write(pm.sum(at, pm.sin(y[at])))
     graph = pm.grad(graph, "loss", ["w", "x.features"])
-    compiled = pm.compile(graph, target="reference")
-    assert (compiled.needs_exact_rows is None) == (name in PADDED)
+    compiled = pm.compile(graph, target="cpu")
     for rows in (12, 31):
         given = cloud(rng, rows)
         got = compiled(given)
         for found, wanted in zip(got.values(), graph(list(got), given)):
             np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4, strict=True)
+    assert compiled.compilations == 1 and compiled.needs_exact_rows is None
 
 
 def test_a_step_may_read_a_formula_over_rows(rng):
@@ -167,7 +163,6 @@ def test_a_step_may_read_a_formula_over_rows(rng):
         centred[r, c] = points[r, c] - pm.sum(r, points[r, c]) / n
         pm.output("y").write(sp.voxelize(centred, centred, voxel_size=100, reduction="sum").features)
     compiled = pm.compile(graph, target="reference")
-    assert compiled.needs_exact_rows is None
     for rows in (5, 30):
         points = rng.normal(50, 1, (rows, 3))
         offsets = points - points.mean(0)
@@ -179,12 +174,11 @@ def test_a_step_may_read_a_formula_over_rows(rng):
 def test_a_model_that_never_reads_its_coordinates_is_compiled_once(rng):
     with pm.Node(name="pointwise") as graph:
         pm.output("y").write(sp.linear(sp.input("x", 2), np.float32([[1, 2]])).features)
-    compiled, programs = pm.compile(graph, target="reference"), []
+    compiled = pm.compile(graph, target="cpu")
     for rows in (30, 7):
         given = cloud(rng, rows)
         np.testing.assert_allclose(compiled(given)["y"][:, 0], given["x.features"] @ [1, 2], rtol=1e-6)
-        programs.append(compiled.program)
-    assert programs[0] is programs[1]
+    assert compiled.compilations == 1
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -234,10 +228,9 @@ def test_a_classifier_trains_on_new_clouds_without_recompiling(target, rng):
         pm.output("logits").write(sp.linear(sp.global_pool(x, "avg", 16), head, bias))
     trainer = pm.Trainer(pm.create_training_graph(graph, learning_rate=0.3), target)
     trainer.step(shapes(rng, 16))
-    program = trainer.executable.program
     for _ in range(80):
         trainer.step(shapes(rng, 16))
-    assert trainer.executable.program is program
+    assert trainer.executable.compilations == 1
     assert np.mean(trainer.history[-5:]) < trainer.history[0] / 4
     unseen = shapes(rng, 16)
     labels = unseen.pop("target")

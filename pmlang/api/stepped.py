@@ -1,0 +1,180 @@
+"""Compiling a graph that has host steps, such as a sparse network.
+
+A call runs the steps whose operands have changed, large ones side by side, and feeds their results to the
+compiled part. The numbers of rows that they take and give are open sizes from the first call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from typing import Any
+
+import numpy as np
+
+from pmlang.api.executable import Executable
+from pmlang.api.feed_values import as_feed, merged
+from pmlang.api.specialisation import Specialisation
+from pmlang.backends.planning.device import DeviceArray, Feed, HostArray
+from pmlang.lang.binding import descendants, shape_feeds
+from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.feeds import ArraySpec, find, resolve
+from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.template import Template
+from pmlang.lang.variables import parameter, state
+
+_WORTH_THREADS = 1 << 16  # elements in a feed
+
+# For each step, those that it needs.
+Needs = dict[host_step, list[host_step]]
+
+
+@dataclass
+class StepResult:
+    """A step's last result, what it was made from, and its copy on the device."""
+
+    operands: list[Any]
+    result: Any
+    on_device: DeviceArray | None = None
+
+
+def _operands(node: Node) -> list[Node]:
+    """The nodes whose values this one's value or shape is made from."""
+    if isinstance(node, Template):
+        return [*node.results, *node.dependencies]
+    return nodes_in([node.args, node.kwargs, node._shape, node.dependencies])
+
+
+def _in_order(roots: Iterable[Node], cut: Collection[Node] = ()) -> list[Node]:
+    """The nodes that some need, each after its operands. Of those in `cut`, only the shapes count."""
+    done: dict[Node, None] = {}
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            done[node] = None
+        elif node not in seen:
+            seen.add(node)
+            needed = nodes_in(node.dims) if node in cut else _operands(node)
+            stack += [(node, True), *((node, False) for node in reversed(needed))]
+    return list(done)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a is b or not isinstance(a, np.ndarray | np.generic | int | float):
+        return a is b
+    return np.asarray(a).dtype == np.asarray(b).dtype and np.array_equal(a, b)
+
+
+def _steps_for(nodes: Sequence[Node], cut: Collection[Node], fed: Collection[Node]) -> list[host_step]:
+    """The unfed steps that some nodes need, looking no further than `cut`."""
+    return [node for node in _in_order(nodes, cut) if isinstance(node, host_step) and node not in fed]
+
+
+class StepCache:
+    """The steps that some nodes need, with their latest results."""
+
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self._kept: dict[Node, StepResult] = {}
+        self._roots = roots
+        self._needs: dict[frozenset[Node], Needs] = {}
+
+    def __getitem__(self, step: Node) -> StepResult:
+        return self._kept[step]
+
+    def _needs_given(self, fed: frozenset[Node]) -> Needs:
+        if fed not in self._needs:
+            steps = _steps_for(self._roots, fed, fed)
+            cut = fed | set(steps)
+            self._needs[fed] = {step: _steps_for(nodes_in(step.args), cut, fed) for step in steps}
+        return self._needs[fed]
+
+    def evaluate(self, run: Elaboration, given: Mapping[Node, Any], threads: int | None) -> Sequence[Node]:
+        """Give each step its value in `run`, and return the steps."""
+        needs = self._needs_given(frozenset(given))
+        if threads != 1 and any(np.size(feed) >= _WORTH_THREADS for feed in given.values()):
+            self._in_threads(run, needs, threads)
+            return list(needs)
+        for step in needs:
+            if (operands := self._changed_operands(step, run)) is not None:
+                self._kept[step] = StepResult(operands, step.apply(run.python(step.args)))
+            run.values[step] = self._kept[step].result
+        return list(needs)
+
+    def _changed_operands(self, step: Node, run: Elaboration) -> list[Any] | None:
+        operands, kept = run.python(nodes_in(step.args)), self._kept.get(step)
+        if kept is not None and all(map(_is_same, operands, kept.operands)):
+            return None
+        self._kept.pop(step, None)
+        return operands
+
+    def _in_threads(self, run: Elaboration, needs: Needs, threads: int | None) -> None:
+        order = TopologicalSorter(needs)
+        order.prepare()
+        started: dict[Future[Any], tuple[host_step, list[Any]]] = {}
+
+        def finish(step: host_step) -> None:
+            run.values[step] = self._kept[step].result
+            order.done(step)
+
+        with ThreadPoolExecutor(threads) as pool:
+            while order.is_active():
+                for step in (ready := order.get_ready()):
+                    if (operands := self._changed_operands(step, run)) is None:
+                        finish(step)
+                    else:
+                        started[pool.submit(step.apply, run.python(step.args))] = step, operands
+                for future in () if ready else wait(started, return_when=FIRST_COMPLETED).done:
+                    step, operands = started.pop(future)
+                    self._kept[step] = StepResult(operands, future.result())
+                    finish(step)
+
+
+class SteppedExecutable(Executable):
+    def __init__(self, *settings: Any) -> None:
+        super().__init__(*settings)
+        nodes = list(descendants(self.graph))
+        roots = [find(self.graph, name).latest for name in self._outputs]
+        roots += [node.latest for node in nodes if isinstance(node, state) and node.writes]
+        steps = [node for node in (*_in_order(roots), *nodes) if isinstance(node, host_step)]
+        self._steps, self._compiled = StepCache(roots), set(_in_order(roots, set(steps)))
+        self._shares_memory: dict[str, bool] = {}  # whether a device needs no copy of a table
+        sizes = (
+            size for step in steps for size in (step, *(x.dims[0] for x in nodes_in(step.args) if x.dims))
+        )
+        self._history.add_row_counts(size for size in sizes if isinstance(size, host_size | parameter))
+
+    @property
+    def needs_exact_rows(self) -> Node | None:
+        """A count whose value a call has had to build in, so that each number of rows compiles anew."""
+        return next((count for count in self._history.built_in if isinstance(count, Node)), None)
+
+    def _prepare(
+        self, feeds: Mapping[Any, Any] | None, named: dict[str, Any]
+    ) -> tuple[Specialisation, dict[str, Feed]]:
+        fed = named if feeds is None else merged(feeds, named)
+        given = resolve(self.graph, *({key: as_feed(value, key)} for key, value in fed.items()))
+        declared = shape_feeds(self.graph, self._shapes)
+        settings = {node: value for node, value in declared.items() if not isinstance(value, ArraySpec)}
+        run = Elaboration(self.graph, settings | resolve(self.graph, self.state.held) | given)
+        steps = self._steps.evaluate(run, given, getattr(self._devices[0], "threads", None))
+        for step in filter(self._compiled.__contains__, steps):
+            result = self._steps[step].result
+            given[step] = (
+                int(result) if isinstance(step, host_size) else self._on_device(step) if step.dims else result
+            )
+        return super()._prepare(given, {})
+
+    def _on_device(self, step: Node) -> DeviceArray:
+        kept, device = self._steps[step], self.device
+        if kept.on_device is None:
+            if device.name not in self._shares_memory:
+                self._shares_memory[device.name] = isinstance(device.put(np.zeros(1, np.int32)), HostArray)
+            needs_no_copy = kept.result.dtype.kind == "i" and self._shares_memory[device.name]
+            values = np.ascontiguousarray(kept.result)
+            kept.on_device = HostArray(device, values) if needs_no_copy else self.put(values)
+        return kept.on_device
