@@ -27,6 +27,7 @@ from pmlang.ir.primitives import identity
 from pmlang.ir.program import Carry, Label, Layer, Loop, Program, Statement, Step, Write, counters_in
 from pmlang.ir.pullback import Flow, all_hold, pull_back, varying_parts
 from pmlang.ir.renaming import copied, renamed
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.tapes import Reversal
 from pmlang.ir.traverse import (
     has_loads,
@@ -91,6 +92,7 @@ def _passes_on(statement: Statement, varying: set[Tensor], stopped: Collection[T
     return statement.out not in stopped and (base in varying or bool(varying_parts(statement.body, varying)))
 
 
+@heuristic
 def _expands(statement: Statement) -> bool:
     """Whether it is larger than all of its sources: a window, a broadcast, or a contraction's terms."""
     return statement.out.size > sum(tensor.size for tensor in statement.reads)
@@ -111,6 +113,7 @@ def _affected(program: Program, variables: Sequence[Tensor]) -> Program:
     return program.with_statements(step for step in program.steps if step.results[0] in kept)
 
 
+@heuristic
 def _is_merged(kept: set[Tensor], producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
     """Whether to differentiate a producer as part of its reader, so that it gets no gradient of its own."""
     if producer.out in kept:
@@ -256,7 +259,7 @@ class _Sweep:
             mask = max(inherited, _mask_of(load, flow.guards))
             if statement.write and has_loads(statement.write.guard):  # as after a Loop's exit
                 mask = _Mask.ROWS
-            if self._in_loop and (load.can_fail or points(own_indices(load)) < load.tensor.size):
+            if self._in_loop and (load.can_fail or hint(points(own_indices(load))) < hint(load.tensor.size)):
                 self._add_in_place(load.tensor, statement.loops, gradient, write, mask)
             else:
                 self._receive(

@@ -19,6 +19,7 @@ from pmlang.ir.expr import Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import Guard, facts, is_in_range, operand_guards, tests_of
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.program import Program, Statement
+from pmlang.ir.sizes import hint
 from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import in_order, postorder, replace_parts, substitute, to_affine
 
@@ -94,7 +95,9 @@ def _with_partial_reductions_narrowed(program: Program) -> Program:
         reads = [load for reader in program.consumers.get(out, ()) if out in unused for load in reader.loads]
         reads = list(dict.fromkeys(load for load in reads if load.tensor is out))
         is_sliced = (
-            reads and all(map(is_in_range, reads)) and sum(points(load.indices) for load in reads) < out.size
+            reads
+            and all(map(is_in_range, reads))
+            and hint(sum(points(load.indices) for load in reads)) < hint(out.size)
         )
         if not isinstance(body, Reduce) or statement.write or not is_sliced:
             definitions.add(statement)
@@ -134,7 +137,7 @@ def _read_in_full(statement: Statement) -> Iterator[Tensor]:
 
 
 def _covers(load: Load, guards: Sequence[Guard]) -> bool:
-    if load.can_fail and points(load.indices) > load.tensor.size:
+    if load.can_fail and hint(points(load.indices)) > hint(load.tensor.size):
         return True  # no target computes a value anew for each of many gathers
     return _reach_all(load.subscripts, load.tensor.shape, tuple(guards))
 

@@ -14,6 +14,7 @@ from pmlang.ir.checks import refuse_certain_faults
 from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.inline import MAX_DEPTH, expands, is_elementwise, value_at
 from pmlang.ir.program import Step, counters_in
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, rewrite
 from pmlang.lang.loops import escape_error
 
@@ -53,7 +54,9 @@ class Nesting:
             self.varying |= dict.fromkeys(step.results, counters)
         if not isinstance(step, Statement) or not is_elementwise(step):
             return
-        if expands(step) or any(read in self._large and read.size <= step.out.size for read in step.reads):
+        if expands(step) or any(
+            read in self._large and hint(read.size) <= hint(step.out.size) for read in step.reads
+        ):
             self._large.add(step.out)
 
     def with_large_operands_inlined(self, statement: Statement) -> Statement:

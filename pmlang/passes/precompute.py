@@ -16,7 +16,7 @@ from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.primitives import PRIMITIVES, Typing
 from pmlang.ir.program import Step, counters_in
-from pmlang.ir.sizes import heuristic
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import has_loads, in_order, loads, postorder, rewrite, substitute
 
 # A stored result may be this many times larger than its sources.
@@ -68,7 +68,11 @@ def from_weights(program: Program) -> set[Tensor]:
 @heuristic
 def narrow_parts(value: Expr) -> list[Expr]:
     """What to store of a value that is made of weights: itself, unless it cheaply widens smaller parts."""
-    if not isinstance(value, Apply) or value.op not in _WIDENING or points(value.indices) <= CACHED_WEIGHTS:
+    if (
+        not isinstance(value, Apply)
+        or value.op not in _WIDENING
+        or hint(points(value.indices)) <= CACHED_WEIGHTS
+    ):
         return [value]
     parts = dict.fromkeys(part for own in value.operands if has_loads(own) for part in narrow_parts(own))
     return list(parts) if parts and 4 * sum(map(_bytes_of, parts)) <= 3 * _bytes_of(value) else [value]
@@ -164,7 +168,7 @@ def _with_narrowing_apart(program: Program, known: Collection[Tensor]) -> Progra
         if not is_number and source.dtype != FLOAT64:
             return None
         indices = in_order(expr.indices)
-        if counters_in(expr):
+        if counters_in(expr) or expr.scope:
             return None
         shape = tuple(index.extent for index in indices)
         if math.prod(shape) > _MAX_TABLE or (expr is statement.body and shape == statement.out.shape):

@@ -28,6 +28,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, DType
 from pmlang.ir.inline import is_elementwise, value_at
+from pmlang.ir.sizes import most
 from pmlang.ir.traverse import rewrite
 
 _MANY_TERMS = 1 << 13  # equal ones, added one by one in float32, are then off by nearly 1e-4
@@ -141,7 +142,7 @@ class _Lowering:
 
     def _last_wins(self, statement: Statement, write: Write) -> Write:
         """First find the last point that reaches each element; then only that point writes."""
-        dtype, shape = INT32 if points(statement.axes) < 2**31 else INT64, statement.out.shape
+        dtype, shape = INT32 if most(points(statement.axes)) < 2**31 else INT64, statement.out.shape
         point = build.cast(position_in(statement.axes), dtype)
         search = Write(write.subscripts, self.copy(build.constant(0, dtype), shape), "max", write.guard)
         winners = self.definitions.define(shape, statement.axes, point, search, note=".last")
@@ -155,10 +156,10 @@ class _Lowering:
             statement.out.dtype,
             [at.indices for at in write.subscripts if at.is_linear and len(at.terms) == 1],
         )
-        terms = points(set(statement.axes).difference(*apart))
+        terms = most(points(set(statement.axes).difference(*apart)))
         if not any(at.can_fail for at in write.subscripts):
             terms = min(
-                terms, 4 * points(statement.axes) // max(statement.out.size, 1)
+                terms, most(4 * points(statement.axes) // max(statement.out.size, 1))
             )  # about evenly spread
         is_long = dtype == FLOAT32 and write.combine == "add" and terms > _MANY_TERMS
         return self.widest_float if is_long else FLOAT32 if dtype in HALF_FLOATS else dtype

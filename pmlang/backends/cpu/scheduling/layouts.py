@@ -45,6 +45,7 @@ def with_whole_convolutions(program: Program) -> Program:
     return inline(program, belongs)
 
 
+@heuristic
 def with_channels_last(program: Program) -> Program:
     """A convolution puts its channels last, and whatever is computed from a value keeps its order."""
     images: set[str] = set()  # the names of those whose last axis is the channels

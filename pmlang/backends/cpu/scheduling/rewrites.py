@@ -31,7 +31,7 @@ from pmlang.ir import (
 from pmlang.ir.affine import ceil_div, divides, points
 from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType, holds
 from pmlang.ir.ranges import Ranges
-from pmlang.ir.sizes import hint
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import loads, substitute, substitution
 
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
@@ -85,6 +85,7 @@ def with_joined_axes(kernel: Kernel, schedule: Schedule) -> Kernel:
     return kernel.reindexed(values, {axis: [joined] if axis is run[-1] else [] for axis in run})
 
 
+@heuristic
 def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
     """where(c, x[ids], 0) * w -> where(c, ..., 0), so that a tile without rows can skip its products.
 
