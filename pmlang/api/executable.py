@@ -18,10 +18,11 @@ from pmlang.api.specialisation import Loaded, Specialisation
 from pmlang.api.state import State
 from pmlang.api.targets import TARGETS, devices_for, on_first_able
 from pmlang.backends.planning.cache import digest
-from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo, Runner
 from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
-from pmlang.ir import Program, Role
+from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float, is_numeric, is_python_number
+from pmlang.ir.renaming import for_call
 from pmlang.ir.sizes import least, most
 from pmlang.lang.arrays import as_array
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
@@ -34,8 +35,9 @@ from pmlang.passes.lowering import LoweredGraph, as_ordinary, whole_feeds
 from pmlang.passes.optimise import Report, UnfoldableError
 from pmlang.progress import working
 
-# Past this many sets of shapes and types, the oldest is forgotten, with its device memory.
+# Past this many sets of shapes and types, or this much device memory besides the latest's, the oldest go.
 MAX_SPECIALISATIONS = 64
+MAX_SPARE_BYTES = 1 << 29
 # Whatever stops a compilation with open sizes, the same with numbers may work, or will name them.
 _REFUSALS: tuple[type[Exception], ...] = (Exception,)
 
@@ -105,6 +107,7 @@ class Executable:
         self._static: dict[Hashable, tuple[Any, ...]] = {}
         self._specialisations: dict[Hashable, Specialisation] = {}
         self._history = SizeHistory(graph, dynamic)
+        self._defaults: dict[Tensor, Array] = {}  # converted once, so that programs can share their packing
         self._open: list[Specialisation] = []  # those with open sizes
         self._latest: Specialisation | None = None
         self.compilations = 0
@@ -154,7 +157,9 @@ class Executable:
     @property
     def program(self) -> Program:
         """The Program of the latest call, or else of the declared shapes."""
-        return self._current().binding.program
+        with self._state.lock:
+            program = self._current().binding.program
+            return for_call(program) if program.scope else program
 
     @property
     def kernels(self) -> Sequence[KernelInfo]:
@@ -244,6 +249,7 @@ class Executable:
 
     @working("Compiling")
     def _compile(self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes) -> Specialisation:
+        self._forget_beyond(MAX_SPARE_BYTES)
         refused = []
         if getattr(self.device, "takes_open_sizes", False):
             try:
@@ -255,6 +261,26 @@ class Executable:
         self._history.note_settings(feeds, list(map(self._node, chosen.binding.static)))
         self._history.give_up(refused)
         return chosen
+
+    def _forget_beyond(self, room: int) -> None:
+        """Weights that several programs share count once."""
+        newest = [
+            *filter(None, [self._latest]),
+            *reversed(self._specialisations.values()),
+            *reversed(self._open),
+        ]
+        arrays: dict[int, int] = {}
+        kept: set[Runner] = set()
+        for runner in dict.fromkeys(own.loaded.runner for own in newest):
+            footprint = getattr(runner, "footprint", {})
+            room += 0 if kept else sum(footprint.values())
+            if sum((arrays | footprint).values()) <= room:
+                arrays |= footprint
+                kept.add(runner)
+        self._open = [own for own in self._open if own.loaded.runner in kept]
+        self._specialisations = {
+            key: own for key, own in self._specialisations.items() if own.loaded.runner in kept
+        }
 
     def _compile_open(
         self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes
@@ -286,7 +312,10 @@ class Executable:
         feeds, kept = {**self._state.held, **given}, self._snapshot.defaults
         binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed, sizes)
         defaulted = [tensor for tensor in binding.program.inputs if tensor.name in binding.defaults]
-        defaults = {tensor.name: on_host(kept[self._node(tensor.name)], tensor) for tensor in defaulted}
+        for tensor in defaulted:
+            if tensor not in self._defaults:
+                self._defaults[tensor] = on_host(kept[self._node(tensor.name)], tensor)
+        defaults = {tensor.name: self._defaults[tensor] for tensor in defaulted}
         program = replace(binding.program, fast_math=self._fast_math)
         return replace(binding, program=program, defaults=defaults)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from pmlang.backends.planning.device import Device, DeviceArray, Feed, Runner
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo, Runner
 from pmlang.errors import SubscriptError
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array
@@ -50,7 +50,15 @@ class _FallbackRunner:
         self._fast, self._device, self._program = fast, device, program
         self._tests = [_Test(device, test) for test in tests]
         self._weights: dict[str, Array] = {}
-        self.report, self.kernels, self.profile = fast.report, fast.kernels, fast.profile
+        self.report, self.profile = fast.report, fast.profile
+
+    @property
+    def kernels(self) -> Sequence[KernelInfo]:
+        return self._fast.kernels
+
+    @property
+    def footprint(self) -> dict[int, int]:
+        return getattr(self._fast, "footprint", {})
 
     @cached_property
     def _written(self) -> Runner:

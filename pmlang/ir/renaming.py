@@ -11,8 +11,9 @@ from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine
 from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.expr import Counter, Expr, Index, Load, Tensor
-from pmlang.ir.program import Carry, Loop, Statement, Step, walk
-from pmlang.ir.traverse import rewrite, substitute
+from pmlang.ir.program import Carry, Loop, Program, Statement, Step, walk
+from pmlang.ir.sizes import current, current_shape
+from pmlang.ir.traverse import closed, rewrite, substitute
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 
@@ -42,6 +43,32 @@ def renamed(
     if write and isinstance(write.base, Tensor):
         write = replace(write, base=tensors.get(write.base, write.base))
     return replace(statement, out=tensors.get(step.out, step.out), write=write)  # type: ignore[return-value]
+
+
+def for_call(program: Program) -> Program:
+    """With each open size's value for the call in hand."""
+    change = partial(closed, value_of=current)
+
+    def tensor(own: Tensor) -> Tensor:
+        return Tensor(own.name, current_shape(own.shape), own.dtype)
+
+    def step(own: Step) -> Step:
+        if isinstance(own, Loop):
+            carried = tuple(Carry(*map(tensor, carry)) for carry in own.carried)
+            counter, trips = Counter(own.counter.number, current(own.counter.extent)), change(own.trips)
+            return Loop(
+                counter, build.as_value(trips), carried, tuple(map(step, own.body)), own.exit, own.label
+            )
+        own = own.map(change)
+        write = own.write
+        if write and isinstance(write.base, Tensor):
+            write = replace(write, base=tensor(write.base))
+        axes = tuple(Index(axis.number, current(axis.extent)) for axis in own.axes)
+        return replace(own, out=tensor(own.out), axes=axes, write=write)
+
+    inputs = {tensor(own): role for own, role in program.inputs.items()}
+    outputs = {name: tensor(own) for name, own in program.outputs.items()}
+    return replace(program, inputs=inputs, steps=tuple(map(step, program.steps)), outputs=outputs)
 
 
 def with_tensors(

@@ -14,6 +14,7 @@ from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tens
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import BOOL, Array, DType
 from pmlang.ir.program import walk
+from pmlang.ir.sizes import current_shape
 from pmlang.ir.traverse import postorder, with_operands
 
 Pair = tuple[Expr, Expr]
@@ -210,7 +211,7 @@ class PairedRunner:
         }
 
     def _whole(self, name: str, pairs: Array) -> Array:
-        return pairs.view(self._outputs[name].dtype).reshape(self._outputs[name].shape)
+        return pairs.view(self._outputs[name].dtype).reshape(current_shape(self._outputs[name].shape))
 
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]

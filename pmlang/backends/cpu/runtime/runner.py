@@ -22,6 +22,7 @@ from pmlang.reference import evaluate
 
 Evaluate = Callable[[Program, Mapping[str, Array]], dict[str, Array]]
 
+_VAST_WEIGHT = 1 << 23  # bytes: it comes from memory however it is aligned, so it needs no copy
 _LONG_RUN = 10**10  # operations, beside which a thread to wait on costs nothing
 _LONG_LOOP = 10**7  # the same in a loop, where each may wait for the one before
 
@@ -66,6 +67,11 @@ class CpuRunner:
     def kernels(self) -> list[KernelInfo]:
         return self._plan.kernels
 
+    @property
+    def footprint(self) -> dict[int, int]:
+        """The bytes of each array that it keeps, by address."""
+        return {array.ctypes.data: array.nbytes for array in self._arrays.values()}
+
     def _ready(self) -> Steps:
         """Buffers only grow, so sizes that wander soon stop allocating."""
         plan, steps = self._plan, self._steps or self._link()
@@ -97,7 +103,8 @@ class CpuRunner:
         for name in list(self._unplaced):
             values = self._unplaced[name]
             is_own = name not in weights and memory.is_aligned(values)
-            self._keep(self._held[name], values if is_own else memory.aligned_copy(values))
+            is_vast = name in weights and values.nbytes >= _VAST_WEIGHT and values.flags.c_contiguous
+            self._keep(self._held[name], values if is_own or is_vast else memory.aligned_copy(values))
             del self._unplaced[name]
         self._prepare = evaluate
 
