@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pmlang.ir import Affine, Expr, Index, Load, Loop, Statement, Tensor, Write, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.program import Step
-from pmlang.ir.sizes import heuristic
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import loads, own_indices, replace_parts
 from pmlang.passes.loops.arrays import Arrays, boxed, guard_of, mapped, target_of, written
 
@@ -56,12 +56,13 @@ def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | 
     }
     options = [option for option in options if option[0] not in own]
 
+    @heuristic
     def cost(layouts: Layouts) -> float:
         turning = sum(
-            _TURNING * array.size * (1 + (array in loop.results and not layout.is_second))
+            _TURNING * hint(array.size) * (1 + (array in loop.results and not layout.is_second))
             for array, layout in layouts.items()
         )
-        return turning + sum(times * _best_lanes(statement, layouts)[0] for statement, times in visits)
+        return turning + sum(hint(times) * _best_lanes(statement, layouts)[0] for statement, times in visits)
 
     while options and cost(best := min((layouts | dict([option]) for option in options), key=cost)) < cost(
         layouts

@@ -9,6 +9,7 @@ from functools import partial
 from pmlang.ir import Affine, Expr, Index, Load, Loop, Reduce, Statement, Tensor, Write, affine
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.program import Step, walk
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, rewrite, substitute
 from pmlang.passes.loops.arrays import (
     Arrays,
@@ -37,9 +38,9 @@ def in_strips(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step]
     if any(own.exit or not changing.isdisjoint(load.tensor for load in loads(own.trips)) for own in inner):
         return None
     has_products = any(isinstance(statement.body, Reduce) for statement in statements)
-    if loop.counter.extent < _FEWEST_TRIPS or work_of([loop]) < _WORTH_THREADS:
+    if hint(loop.counter.extent) < _FEWEST_TRIPS or hint(work_of([loop])) < _WORTH_THREADS:
         return None
-    if has_products and work_of(loop.body) > _SHARED_TRIP:
+    if has_products and hint(work_of(loop.body)) > _SHARED_TRIP:
         return None
     lines = next(
         filter(None, (independent_lines(statements, axis, changing) for axis in statements[0].axes)), None

@@ -33,6 +33,7 @@ from pmlang.ir.guards import bounds, conjuncts, facts, split_guard
 from pmlang.ir.inline import MAX_DEPTH, is_elementwise
 from pmlang.ir.primitives import FOLDS, SEARCHES
 from pmlang.ir.program import Step, walk
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, postorder, rewrite, substitute, to_affine
 from pmlang.passes.loops.arrays import (
     Arrays,
@@ -241,7 +242,7 @@ def _axis_for(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> _Axis:
     positions = Tally(at - at.offset for at in positions.elements())
     position = positions.most_common(1)[0][0] if positions else counter
     low, high = bounds(position, known)
-    if high - low > 1.5 * loop.counter.extent:  # a window that slides
+    if hint(high - low) > 1.5 * hint(loop.counter.extent):  # a window that slides
         position = counter * position.coefficient(loop.counter)
         low, high = position.low, position.high
     index, sign = arrays.counter(max(high - low + 1, 1)), position.coefficient(loop.counter) or 1

@@ -103,7 +103,7 @@ def unmasked(reduction: Reduce) -> Expr:
         case Apply("where", (mask, term, Const())) if not term.can_fail and all(map(is_inside, loads(term))):
             margins = facts([(mask, True)])
             is_bound = all(own.is_linear and reduction.over[-1] in own.indices for own in margins)
-            is_deep = any(own.low < -SMALL_REDUCTION for own in margins)
+            is_deep = any(hint(own.low) < -SMALL_REDUCTION for own in margins)
             return term if is_bound and is_deep and len(margins) == len(conjuncts(mask)) else reduction.body
     return reduction.body
 
