@@ -19,7 +19,7 @@ from pmlang.ir.expr import Expr, Load, Reduce, Tensor
 from pmlang.ir.guards import Guard, facts, is_in_range, operand_guards, tests_of
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.program import Program, Statement
-from pmlang.ir.sizes import hint
+from pmlang.ir.sizes import hint, is_at_most, rank
 from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import in_order, postorder, replace_parts, substitute, to_affine
 
@@ -156,8 +156,8 @@ def _reach_all(subscripts: tuple[Affine, ...], shape: tuple[int, ...], guards: t
 def _fills(position: Affine, extent: int) -> bool:
     """Whether it takes every value from 0 to `extent - 1`."""
     reach = 0
-    for atom, by in sorted(position.terms, key=lambda term: abs(term[1])):
-        if abs(by) > reach + 1 or atom.can_fail:
+    for atom, by in sorted(position.varying, key=lambda term: rank(abs(term[1]))):
+        if not is_at_most(abs(by), reach + 1) or atom.can_fail:
             return False
         reach += abs(by) * (atom.high - atom.low)
-    return position.low <= 0 and position.high >= extent - 1
+    return is_at_most(position.low, 0) and is_at_most(extent - 1, position.high)

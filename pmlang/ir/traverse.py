@@ -122,7 +122,9 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     for expr in postorder(root):
         operands = tuple(done[operand] for operand in expr.operands)
         rebuilt = expr if operands == expr.operands else with_operands(expr, operands)
-        replaced = rule(rebuilt)
+        replaced = (
+            None if rebuilt in operands else rule(rebuilt)
+        )  # it may simplify to one that has had the rule
         done[expr] = rebuilt if replaced is None else replaced
     return done[root]
 

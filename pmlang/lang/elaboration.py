@@ -63,7 +63,7 @@ class Elaboration:
         variables = [node for node in graph.nodes.values() if isinstance(node, placeholder)]
         weights = [node for node in variables if isinstance(node, state) and node.init_value is not None]
         self.values: dict[Node, Any] = dict(infer_sizes(feeds, weights))
-        self.open = OpenSettings(open_sizes, self.python) if open_sizes else None
+        self.open = OpenSettings(open_sizes, feeds, self.python) if open_sizes else None
         self.values |= {node: size for node, size in (open_sizes or {}).items() if isinstance(node, Node)}
         self.size_terms: dict[OpenSize, Term] = {}  # the inputs that carry open sizes as Python's numbers
         self.arrays: dict[Tensor, Any] = {}  # what each input of the Program was given

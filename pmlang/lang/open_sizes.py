@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,8 +58,10 @@ def on_sizes(node: Node, operands: list[Any]) -> Any:
 class OpenSettings:
     """The values of the nodes that depend on open sizes. `actual` gives that of any other node."""
 
-    def __init__(self, sources: Mapping[SizeSource, OpenSize], actual: Callable[[Node], Any]) -> None:
-        self.sources, self._actual = sources, actual
+    def __init__(
+        self, sources: Mapping[SizeSource, OpenSize], fed: Collection[Node], actual: Callable[[Node], Any]
+    ) -> None:
+        self.sources, self._fed, self._actual = sources, fed, actual
         self._values: dict[Node, Any] = {
             node: size for node, size in sources.items() if isinstance(node, Node)
         }
@@ -76,12 +78,15 @@ class OpenSettings:
                 [node.args, node.kwargs, node._shape if isinstance(node, placeholder) else ()]
             )
             operands += node.results[-1:] if isinstance(node, Template) else []
+            operands = nodes_in(node._shape) if node in self._fed else operands
             if waiting := [operand for operand in operands if operand not in self._behind]:
                 pending += waiting
                 continue
             own = [
                 size
-                for source, size in (self.sources.items() if isinstance(node, placeholder) else ())
+                for source, size in (
+                    self.sources.items() if node in self._fed or isinstance(node, placeholder) else ()
+                )
                 if node is (source if isinstance(source, Node) else source[0])
             ]
             self._behind[node] = frozenset(own).union(*map(self._behind.__getitem__, operands))
@@ -95,7 +100,12 @@ class OpenSettings:
                 pending.pop()
                 continue
             result = UNKNOWN
-            if isinstance(node, Operation | func_op) and not node.dims and self.behind(node):
+            if (
+                isinstance(node, Operation | func_op)
+                and not node.dims
+                and node not in self._fed
+                and self.behind(node)
+            ):
                 operands = [own for own in node.args if isinstance(own, Node)]
                 if waiting := [operand for operand in operands if operand not in self._values]:
                     pending += waiting

@@ -16,7 +16,7 @@ def cloud(rng, rows):
 
 def assert_serves_every_size(graph, target, rng, sizes=(40, 384, 385, 9000, 17)):
     compiled = pm.compile(graph, target=target)
-    compiled(cloud(rng, 100))
+    compiled(cloud(rng, 600))
 
     for rows in sizes:
         given = cloud(rng, rows)
@@ -60,7 +60,7 @@ def test_global_pooling_and_its_gradient(rng):
         pm.output("loss").write(
             pm.sum([b, c], sp.global_pool(y, "max", 2)[b, c] * sp.global_pool(y, "avg", 2)[b, c])
         )
-    assert_serves_every_size(pm.grad(graph, "loss", "w"), "cpu", rng, (30, 60_000))
+    assert_serves_every_size(pm.grad(graph, "loss", "w"), "cpu", rng, (400, 60_000))
 
 
 def test_a_search_over_rows(rng):

@@ -144,7 +144,7 @@ def test_formulas_over_rows_and_their_gradients_compile_once(name, rng):
     with graph:
         y = graph["y"]
         at = pm.indices(*y.dims)
-        pm.output("loss").write(pm.sum(at, pm.sin(y[at])))
+        pm.output("loss").write(pm.sum(at, pm.sqrt(1 + y[at] * y[at])))
     graph = pm.grad(graph, "loss", ["w", "x.features"])
     compiled = pm.compile(graph, target="cpu")
     for rows in (12, 31):

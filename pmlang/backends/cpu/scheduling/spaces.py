@@ -71,7 +71,7 @@ class Space:
             seen.add(entry)
             if self.reduction and expr.indices.isdisjoint(self.reduction.over):
                 continue
-            if self.reuse(expr) > 1 and _can_be_tabulated(expr, is_guarded):
+            if hint(self.reuse(expr)) > 1 and _can_be_tabulated(expr, is_guarded):
                 found[expr] = None
             elif not isinstance(expr, Load):
                 is_choice = isinstance(expr, Apply) and expr.op == "where"
