@@ -32,10 +32,11 @@ from pmlang.backends.loops.nest import Node
 from pmlang.backends.planning.backend import Code, Stage
 from pmlang.errors import LimitError, UnsupportedError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
-from pmlang.ir.affine import points
+from pmlang.ir.affine import divides, points
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import FOLDS
+from pmlang.ir.sizes import current, heuristic, hint, is_below
 from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import loads, replace_parts
 from pmlang.passes.loops import by_wavefronts
@@ -66,10 +67,10 @@ class GpuBackend:
         capabilities = self.capabilities
         capabilities.element(tensor.dtype)  # which refuses a type that the device lacks
         size = stored_bytes(tensor)
-        if size > capabilities.max_binding_bytes:
+        if is_below(capabilities.max_binding_bytes, size):
             name = tensor.name.split("\0")[0]
             raise LimitError(
-                f"'{name}' takes {size:,} bytes, and {capabilities.name} "
+                f"'{name}' takes {current(size):,} bytes, and {capabilities.name} "
                 f"can bind at most {capabilities.max_binding_bytes:,} as one array"
             )
         return size
@@ -194,7 +195,7 @@ def _split_group(group: Group, parts: int) -> list[Kernel]:
 
 def _worth_tiling(kernel: Kernel) -> Contraction | Nested | None:
     nested = find_nested(kernel)
-    if nested and (nested.weighted or nested.peak or nested.sizes[3] > REGISTER_ROW):
+    if nested and (nested.weighted or nested.peak or hint(nested.sizes[3]) > REGISTER_ROW):
         return nested
     return find_contraction(kernel)
 
@@ -221,14 +222,16 @@ def _with_packed_weights(kernel: Kernel, contraction: Contraction, packer: Packe
     return kernel.replaced({reduction: Reduce(reduction.op, over, replace_parts(contraction.body, packed))})
 
 
+@heuristic
 def _term_order(reduction: Reduce, operands: Sequence[Expr]) -> tuple[Index, ...]:
     """Innermost, an index that whole tiles stay within, so that padding is tested once a tile."""
 
     def merit(index: Index) -> tuple[bool, bool, int]:
         steps = [stride(load, index) for load in loads(*operands)]
-        return index.extent % 8 == 0, index.extent >= 8 and 1 in steps, min(index.extent & -index.extent, 32)
+        unit = next(unit for unit in (32, 16, 8, 4, 2, 1) if divides(unit, index.extent))
+        return unit >= 8, index.extent >= 8 and 1 in steps, unit
 
     best = max(reversed(reduction.over), key=merit)
-    if reduction.op not in FOLDS or best.extent % 8:
+    if reduction.op not in FOLDS or not divides(8, best.extent):
         return reduction.over
     return *(index for index in reduction.over if index is not best), best

@@ -37,6 +37,8 @@ _NO_FAULT = np.zeros(1, np.uint32)
 class GpuDevice:
     """With `minimal` it keeps to WebGPU's default limits and uses no optional feature."""
 
+    takes_open_sizes = True
+
     def __init__(self, minimal: bool = False, adapter: Any = None) -> None:
         adapter = adapter or adapters.matching("")[0]
         capabilities, self.is_hardware = (
@@ -113,11 +115,11 @@ class GpuDevice:
 
     def put(self, values: Array) -> GpuArray:
         size = self.backend.bytes_of(Tensor("the array", values.shape, values.dtype))
-        array = self.using_queue(lambda: GpuArray(self, values.shape, values.dtype, self._pool(size)))
+        array = self.using_queue(lambda: GpuArray(self, values.shape, values.dtype, self.pool(size)))
         self.upload([(array.buffer, values)])
         return array
 
-    def _pool(self, size: int) -> Pool:
+    def pool(self, size: int) -> Pool:
         pool = self._pools.pop(size, None) or Pool(self.handle, size)
         self._pools[size] = pool  # the last to be used is the last to go
         if len(self._pools) > _MAX_POOLS:

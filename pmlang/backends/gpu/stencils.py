@@ -13,8 +13,9 @@ from pmlang.backends.kernel.form import is_small, position_in
 from pmlang.backends.kernel.grouping import Group, Member, guarded_loads
 from pmlang.backends.loops.nest import Barrier, Node
 from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, box, build
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, divides
 from pmlang.ir.guards import bounds
+from pmlang.ir.sizes import hint, is_at_most, is_open, least, whole_and_rest
 from pmlang.ir.traverse import rewrite
 
 _TILES = [(32, 64), (32, 32), (16, 32)]
@@ -45,10 +46,9 @@ def _subscripts(load: Load, reader: Member, writer: Member) -> tuple[Affine, Aff
     height, width = (axis.extent for axis in writer.kernel.axes[-2:])
     batch = position_in(reader.batch) * (height * width)
     position = load.subscripts[0] - batch
-    row = Affine(
-        tuple((atom, by // width) for atom, by in position.terms if by % width == 0),
-        round(position.offset / width),
-    )
+    row = Affine(tuple((atom, by // width) for atom, by in position.varying if divides(width, by)), 0)
+    shift = position.constant
+    row += whole_and_rest(shift, width)[0] if is_open(shift, width) else round(shift / width)
     return row, position - row * width
 
 
@@ -62,8 +62,9 @@ def _halos(group: Group) -> list[Halo] | None:
             writer, halo = members[writers[load.tensor]], halos[writers[load.tensor]]
             for side, at in enumerate(_subscripts(load, reader, writer)):
                 offset, (first, last) = at - affine(reader.kernel.axes[side - 2]), bounds(at, known)
-                is_inside = first >= 0 and last < writer.kernel.axes[side - 2].extent
-                if not (is_inside and offset.is_linear and offset.indices.isdisjoint(reader.kernel.axes)):
+                is_inside = least(first) >= 0 and is_at_most(last + 1, writer.kernel.axes[side - 2].extent)
+                is_near = offset.is_linear and not is_open(offset.low, offset.high)
+                if not (is_inside and is_near and offset.indices.isdisjoint(reader.kernel.axes)):
                     return None
                 halo[side] = (
                     min(halo[side][0], own[side][0] + offset.low),
@@ -92,7 +93,7 @@ def stencil_schedules(group: Group, capabilities: Capabilities) -> list[Overlapp
             for tensor in member.kernel.writes
             if tensor in near
         )
-        is_filled = all(member.kernel.axes[-1].extent >= tile.columns for member in members)
+        is_filled = all(hint(member.kernel.axes[-1].extent) >= tile.columns for member in members)
         if (
             is_filled
             and memory <= capabilities.workgroup_bytes

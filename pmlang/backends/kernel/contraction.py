@@ -14,7 +14,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS
 from pmlang.ir.guards import Guard, is_in_range, operand_guards
 from pmlang.ir.primitives import FOLDS
-from pmlang.ir.sizes import heuristic
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import loads, postorder, replace_parts
 
 # With fewer rows or columns than this, the whole side fits in a thread's registers.
@@ -132,7 +132,7 @@ def find_contraction(kernel: Kernel) -> Contraction | None:
     if len(reductions) > 1 or not (sides := _sides(reductions[0])):
         return None
     target = kernel.stores[0].target
-    fastest = min(kernel.axes, key=lambda axis: abs(stride(target, axis) or target.tensor.size))
+    fastest = min(kernel.axes, key=lambda axis: abs(hint(stride(target, axis) or target.tensor.size)))
     rows, columns = sides[::-1] if fastest in sides[0] else sides
     return _contraction(reductions[0], kernel.axes, rows, columns)
 
@@ -171,7 +171,7 @@ def find_nested(kernel: Kernel) -> Nested | None:
     contractions = [_contraction(own, axes, rows, frozenset(columns)) for own in inner]
     is_tiled = all(own and own.row_operands and own.column_operands for own in contractions)
     if (
-        points(rows) < MIN_SIDE
+        hint(points(rows)) < MIN_SIDE
         or not is_tiled
         or not set(kernel.axes) <= table.union(*(own.indices for own in wide))
     ):

@@ -22,6 +22,7 @@ from pmlang.backends.kernel.indices import tidy
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Reduce, Tensor, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, rewrite, substitute
 
 _MOST_MEMBERS = 12
@@ -70,6 +71,7 @@ def with_nested_tables(
     return kernels
 
 
+@heuristic
 def _is_vast(seed: Kernel, factor: int) -> bool:
     size, products = points(seed.axes), [fold for fold in seed.all_reductions if reuses_both_ways(fold)]
     return bool(products) and size >= max(
@@ -199,7 +201,7 @@ class _Region:
         """Its axes are in the order of its largest target. A smaller one is written alike along the width."""
         widest = max(stores, key=lambda store: len(store.target.indices))
         steps = {index: by for atom, by in widest.position.terms for index in atom.indices}
-        axes = sorted(in_order(widest.target.indices), key=lambda axis: -steps[axis])
+        axes = sorted(in_order(widest.target.indices), key=lambda axis: -hint(steps[axis]))
         if any(not store.value.indices <= set(axes) for store in stores):
             raise _UnnestableError
         return Kernel(tuple(axes), tuple(stores), self.members[-1].label)
@@ -217,7 +219,7 @@ def _moved(expr: Expr, point: dict[Index, Affine]) -> Expr:
             raise _UnnestableError
         position = substitute(position_in(fold.over), point)
         assert isinstance(position, Affine)
-        over = tuple(sorted(position.indices, key=lambda index: -position.coefficient(index)))
+        over = tuple(sorted(position.indices, key=lambda index: -hint(position.coefficient(index))))
         if position is not position_in(over) or any(
             point[index].indices & set(over) for index in fold.indices
         ):

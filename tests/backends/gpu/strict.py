@@ -18,6 +18,7 @@ from pmlang.backends.gpu.codegen import folds
 from pmlang.backends.gpu.device import GpuDevice
 from pmlang.backends.gpu.runtime import native
 from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool
+from pmlang.ir.sizes import current
 
 _SUBGROUP = 32
 _CHECK = """
@@ -46,7 +47,7 @@ def workgroup_bytes(source):
 
 
 class StrictBackend(GpuBackend):
-    """`choose` picks one of a kernel's schedules."""
+    """`choose` picks one of a kernel's schedules. With open sizes, the checks are right for one call."""
 
     def __init__(self, real, cores, backwards, choose):
         super().__init__(replace(real, subgroup=_SUBGROUP, workgroup_bytes=48 << 10, cores=cores))
@@ -79,18 +80,18 @@ class StrictBackend(GpuBackend):
         sizes = {name: size for name, _, size in arrays}
         for name, tensor in zip(re.findall(r"var<storage, \w+> (\w+): array", head), code.kernel.tensors):
             halves = tensor.dtype.itemsize == 8 and f"{name}: array<atomic<u32>>" in head
-            sizes[name] = padded(tensor.size) * (1 + halves) // (4 if name.endswith("x4") else 1)
+            sizes[name] = padded(current(tensor.size)) * (1 + halves) // (4 if name.endswith("x4") else 1)
         body = re.sub(
             rf"\b({'|'.join(sizes)})\[([^]]+)\]",
             lambda at: f"{at[1]}[within({at[2]}, {sizes[at[1]]}u)]",
             body,
         )
         body = body.replace("return;", f"{_REPORT} return;").rstrip()[:-1] + _REPORT + "}"
-        helpers = _CHECK.format(binding=head.count("@binding"))
+        helpers = _CHECK.format(binding=head.count("@group(0)"))
         helpers += _SHUFFLE.format(threads=threads) * ("shuffle(" in body)
 
         start = f"let thread = {f'{threads - 1}u - ' * self.backwards}own;"
-        last = "vec3u({}u, {}u, 0u) - ".format(*(each - 1 for each in code.launch.grid))
+        last = "vec3u({}u, {}u, 0u) - ".format(*(current(each) - 1 for each in code.launch.grid))
         start += f"let group = {last * self.backwards}own_group;"
         for name, kind, size in arrays:
             if "atomic" not in kind:

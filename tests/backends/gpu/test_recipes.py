@@ -99,6 +99,7 @@ def test_sequential_loops_with_bounds_from_data_are_rendered(gpu, rng):
     code = render(nest, Kernel((), (Store(build.load(y, [0]), reading),)), "", gpu.capabilities)
     on_device = [gpu.put(values) for values in arrays.values()]
     (loaded,) = load_kernels(gpu, [(code.source, code.launch)])
-    (found,) = gpu.using_queue(gpu.run, loaded.dispatches([own.buffer for own in on_device]), on_device[-1:])
+    group = loaded.bind([own.buffer for own in on_device])
+    (found,) = gpu.using_queue(gpu.run, loaded.dispatches(group), on_device[-1:])
     interpret(nest, arrays)
     np.testing.assert_allclose(found, arrays[y], rtol=1e-6)

@@ -34,15 +34,18 @@ from pmlang.ir import (
     affine,
     build,
 )
-from pmlang.ir.affine import linear, ravel
+from pmlang.ir.affine import ceil_div, divides, linear, ravel
 from pmlang.ir.checks import reached_checks
-from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, holds
-from pmlang.ir.expr import Atom, Symbol
+from pmlang.ir.dtypes import BOOL, FLOAT16, INT64, DType
+from pmlang.ir.expr import Atom, SizeTerm, Symbol
+from pmlang.ir.sizes import is_open, least, most
 from pmlang.ir.traverse import in_order, loads
 
 Point = Mapping[Index, Affine]
 
 _WORD: DType = np.dtype("uint32")
+# An open kernel's uniform has a slice's corner, and then the values of its sizes.
+FIRST_WORKGROUP, _CORNER_WORDS = "sizes[0].x", 2
 _ordered = lru_cache(maxsize=4096)(in_order)
 _raveled = lru_cache(maxsize=4096)(ravel)
 
@@ -73,6 +76,7 @@ class Emitter:
         self.arrays: dict[Tensor, Array] = {}
         self.declarations: dict[str, str] = {}
         self.conditional_level = 0  # of the innermost block that may not run, where faults are reported
+        self.sizes: dict[int, Value] = {}  # the open ones that it reads
         self._variables: dict[Atom, Value] = {}
         self._versions = dict.fromkeys(written, 0)  # of the tensors that change
 
@@ -106,6 +110,9 @@ class Emitter:
     def source(self, threads: int) -> str:
         declarations, body = self.bindings.declare(self.shader.text(), bool(self.kernel.checks))
         declarations += self.declarations.values()
+        if FIRST_WORKGROUP in body:
+            count = ceil_div(_CORNER_WORDS + len(self.sizes), 4)
+            declarations.append(f"@group(1) @binding(0) var<uniform> sizes: array<vec4u, {count}>;")
         functions = [library.functions()[name] for name in library.needed_by(body)]
         uses_half = "f16" in "".join([*declarations, body])
         header = (
@@ -119,6 +126,15 @@ class Emitter:
 
     # Positions
 
+    def size(self, size: int) -> Value:
+        """A number or an open size, modulo 2**32."""
+        if not is_open(size):
+            return Value(f"{size % 2**32}u", "u32")
+        if size not in self.sizes:
+            vector, component = divmod(_CORNER_WORDS + len(self.sizes), 4)
+            self.sizes[size] = self.shader.let(f"sizes[{vector}].{'xyzw'[component]}", "u32", [])
+        return self.sizes[size]
+
     def variable(self, value: Value, extent: int) -> Affine:
         """A u32 that lies below `extent`, as a term for index arithmetic."""
         key = ("variable", value.text, extent)
@@ -130,12 +146,12 @@ class Emitter:
 
     def bounded(self, position: Affine, extent: int) -> Affine:
         """A position, or the last one below `extent` if it is out of range."""
-        if position.low >= 0 and position.high < extent:
+        if position.is_within(extent):
             return position
-        if not position.terms or extent <= 1:
+        if not is_open(extent) and (not position.terms or extent <= 1):
             return affine(max(extent - 1, 0))
         word = self.word(position)
-        return self.variable(self.shader.let(f"min({word}, {extent - 1}u)", "u32", [word]), extent)
+        return self.variable(self.shader.let(f"min({word}, {self.size(extent - 1)})", "u32", [word]), extent)
 
     def place(self, access: Load, point: Point) -> Affine:
         """An element's position in its tensor."""
@@ -165,8 +181,12 @@ class Emitter:
                     part = self.position(dividend, point) // divisor
                 case Remainder(dividend, divisor):
                     part = self.position(dividend, point) % divisor
+                case SizeTerm():
+                    part = affine(atom.size)
                 case _:
                     part = self.variable(self.unchecked(atom, point), atom.high + 1)
+            if is_open(by):
+                part, by = part * by, 1
             terms += part.terms if by == 1 else [(own, scale * by) for own, scale in part.terms]
             offset += part.offset * by
         return linear(terms, offset)
@@ -176,12 +196,12 @@ class Emitter:
         if position in self.shader.known:
             return self.shader.known[position]
         let, offset = self.shader.let, position.offset
-        total = Value(f"{offset % 2**32}u", "u32")
+        total = self.size(offset)
         terms = sorted(
             ((self._atom(atom), by) for atom, by in position.terms), key=lambda term: term[0].level
         )
         for number, (value, by) in enumerate(terms):
-            term = value.text if abs(by) == 1 else f"{value} * {abs(by) % 2**32}u"
+            term = value.text if abs(by) == 1 else f"{value} * {self.size(abs(by))}"
             if number:
                 total = let(f"{total} {'-' if by < 0 else '+'} {term}", "u32", [total, value])
             else:
@@ -193,35 +213,39 @@ class Emitter:
 
     def _atom(self, atom: Atom) -> Value:
         if not isinstance(atom, Quotient | Remainder):
-            return self._variables[atom]
+            return self.size(atom.size) if isinstance(atom, SizeTerm) else self._variables[atom]
         divisor, is_quotient = atom.divisor, isinstance(atom, Quotient)
-        turns = max(-(atom.dividend.low // divisor), 0)  # that make the dividend positive
+        turns = max(-least(atom.dividend.low // divisor), 0)  # that make the dividend positive
         dividend = atom.dividend + turns * divisor
-        if max(dividend.high, divisor) >= 2**32:
+        if dividend.high >= 2**32 or divisor >= 2**32:
             return self.math.cast(self._long_atom(atom), INT64, _WORD)
         word = self.word(dividend)
-        if divisor & (divisor - 1):
-            text = f"{word} {'/' if is_quotient else '%'} {divisor}u"
+        if is_open(divisor) or divisor & (divisor - 1):
+            text = f"{word} {'/' if is_quotient else '%'} {self.size(divisor)}"
         else:
             text = f"{word} >> {divisor.bit_length() - 1}u" if is_quotient else f"{word} & {divisor - 1}u"
         return self.shader.let(f"({text}) - {turns}u" if turns and is_quotient else text, "u32", [word])
 
+    def _long_size(self, size: int) -> Value:
+        return self.integer(affine(size if -(2**31) <= size < 2**31 else int(size)))
+
     def _long_atom(self, atom: Atom) -> Value:
+        if isinstance(atom, SizeTerm):
+            return self._long_size(atom.size)
         if not isinstance(atom, Quotient | Remainder):
             return self.math.cast(self._variables[atom], _WORD, INT64)
         op = "floordiv" if isinstance(atom, Quotient) else "mod"
-        return self.math.apply(
-            op, INT64, self.integer(atom.dividend), self.math.constant(atom.divisor, INT64)
-        )
+        return self.math.apply(op, INT64, self.integer(atom.dividend), self._long_size(atom.divisor))
 
     def integer(self, position: Affine) -> Value:
         """A position as an int64."""
         total = self.math.constant(position.offset, INT64)
-        if position.terms and holds(INT32, position.low, position.high):
+        if position.terms and position.low >= -(2**31) and position.high < 2**31:
             word = self.word(position)
-            return self.shader.let(f"i32({word})", "i32", [word])._replace(span=(position.low, position.high))
+            span = max(least(position.low), -(2**31)), min(most(position.high), 2**31 - 1)
+            return self.shader.let(f"i32({word})", "i32", [word])._replace(span=span)
         for atom, by in position.terms:
-            term = self.math.apply("mul", INT64, self._long_atom(atom), self.math.constant(by, INT64))
+            term = self.math.apply("mul", INT64, self._long_atom(atom), self._long_size(by))
             total = self.math.apply("add", INT64, total, term)
         return total
 
@@ -299,7 +323,7 @@ class Emitter:
         """A subscript's low word, and whether the subscript is in range."""
         math, dtype, position = self.math, check.value.dtype, self.unchecked(check.value, point)
         word = math.cast(position, dtype, _WORD)
-        inside = math.apply("lt", _WORD, word, math.constant(check.extent, _WORD))
+        inside = math.apply("lt", _WORD, word, self.unchecked(build.count(check.extent, _WORD), {}))
         if dtype.itemsize == 8 and position.span is None:
             is_whole = math.apply("eq", dtype, math.cast(word, _WORD, dtype), position)
             inside = math.apply("and_", BOOL, inside, is_whole)
@@ -366,4 +390,4 @@ class Emitter:
 
 def is_aligned(position: Affine) -> bool:
     """Whether its place in a group of four is known."""
-    return all(by % 4 == 0 for _, by in position.terms)
+    return all(divides(4, by) for _, by in position.terms)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.codegen import folds
 from pmlang.backends.gpu.codegen.bindings import BLOCK_NUMBER, fault_code
-from pmlang.backends.gpu.codegen.emitter import Emitter, Point
+from pmlang.backends.gpu.codegen.emitter import FIRST_WORKGROUP, Emitter, Point
 from pmlang.backends.gpu.codegen.shader import Value, Variables
 from pmlang.backends.gpu.codegen.stores import Placed, write
-from pmlang.backends.gpu.runtime.slices import work
+from pmlang.backends.gpu.runtime.slices import MAX_PER_AXIS, work
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.loops.nest import (
     Allocate,
@@ -36,11 +36,10 @@ from pmlang.backends.loops.nest import (
 )
 from pmlang.backends.planning.backend import Code
 from pmlang.errors import LimitError
-from pmlang.ir import Affine, Apply, Checked, Const, Expr, Tensor, affine, build
+from pmlang.ir import Affine, Apply, Checked, Expr, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import FALSE, TRUE, as_affine
-
-MAX_PER_AXIS = 65535
+from pmlang.ir.sizes import is_at_most, is_open, least
 
 
 class Launch(NamedTuple):
@@ -52,6 +51,8 @@ class Launch(NamedTuple):
     # By the code that each leaves in the error word. A cached plan keeps its codes when its lines have moved.
     checks: tuple[tuple[int, Checked], ...] = ()
     group_work: int = 0  # of one workgroup, as `slices.work` counts it
+    # With open sizes: those that the shader reads. Its grid is then one row, of any length.
+    sizes: tuple[int, ...] | None = None
 
     @property
     def has_checks(self) -> bool:
@@ -68,13 +69,15 @@ def render(nest: Node, kernel: Kernel, schedule: Hashable, capabilities: Capabil
     if groups * threads >= 2**32:
         raise LimitError(f"a kernel would need {groups * threads:,} threads, and the limit is {2**32 - 1:,}")
     renderer = _Renderer(Emitter(kernel, capabilities, nest.writes), threads)
-    columns, rows = renderer.enter_grid(groups)
+    has_sizes = bool(kernel.scope) or is_open(groups, *(tensor.size for tensor in kernel.tensors))
+    columns, rows = renderer.enter_row(groups) if has_sizes else renderer.enter_grid(groups)
     renderer.visit(nest, {})
     renderer.flush()
     group_work = ceil_div(work(kernel), columns * rows)
     reads = len(kernel.reads) - len(kernel.aliases)
     checks = tuple((fault_code(check), check) for check in kernel.checks)
-    launch = Launch((columns, rows), reads, len(kernel.writes), checks, group_work)
+    sizes = tuple(renderer.emitter.sizes) if has_sizes else None
+    launch = Launch((columns, rows), reads, len(kernel.writes), checks, group_work, sizes)
     return Code(kernel, schedule, renderer.emitter.source(threads), launch, nest)
 
 
@@ -86,6 +89,11 @@ class _Renderer:
         self._threads = threads
         self._ids = {Binding.THREAD: Value("thread", "u32")}
         self._waiting: dict[Tensor, tuple[Store, list[Placed]]] = {}
+
+    def enter_row(self, groups: int) -> tuple[int, int]:
+        """A row that is cut into slices for each call."""
+        self._ids[Binding.WORKGROUP] = self.shader.fresh(f"{FIRST_WORKGROUP} + group.x", "u32")
+        return groups, 1
 
     def enter_grid(self, groups: int) -> tuple[int, int]:
         """Workgroups are folded into two axes if one can't hold them. The second counts a repetition."""
@@ -147,21 +155,22 @@ class _Renderer:
         """An integer that lies below `extent` here. A clamp that its bounds settle costs nothing."""
         emitter = self.emitter
         match value:
-            case Apply("min", (Affine() as position, Const(last))) if position.low >= 0 and last < extent:
-                return emitter.bounded(emitter.position(position, point), last + 1)
+            case Apply("min", (Affine() as position, last)) if least(position.low) >= 0:
+                if (limit := as_affine(last)) and not limit.varying and is_at_most(limit.high + 1, extent):
+                    return emitter.bounded(emitter.position(position, point), limit.high + 1)
         word, is_proved = self._word(value, point), False
         if (given := as_affine(value)) is not None:
             position = emitter.position(given, point)
             if not position.terms:
                 return position
-            is_proved = position.low >= 0 and position.high < extent
+            is_proved = position.is_within(extent)
         # Otherwise its range rests on the conditions around it, so nothing that uses it may leave them.
         return emitter.variable(word if is_proved else self.shader.fresh(word.text, "u32"), extent)
 
     def _word(self, value: Expr, point: Point, most: int | None = None) -> Value:
         """An integer as a u32, or the nearest one from 0 to `most`."""
         emitter, position = self.emitter, as_affine(value)
-        if position is not None and (most is None or position.low >= 0):
+        if position is not None and (most is None or least(position.low) >= 0):
             position = emitter.position(position, point)
             emitter.report_faults(value, point, TRUE)
             return emitter.word(position if most is None else emitter.bounded(position, most + 1))

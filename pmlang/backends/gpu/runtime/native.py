@@ -128,16 +128,18 @@ def _origin_layout(device: Any) -> Any:
 
 
 class Origins:
-    """The corners of a kernel's slices, in a uniform buffer. `bindings` has each one's `Dispatch.origin`."""
+    """A uniform of some words for each of a kernel's slices. `bindings` has each one's `Dispatch.origin`."""
 
-    def __init__(self, queue: Queue, corners: Sequence[tuple[int, int]]) -> None:
-        table = np.zeros((len(corners), _UNIFORM_ALIGNMENT // 4), np.uint32)
-        table[:, :2] = corners
-        self._buffer = Buffer(queue.device, table.nbytes, "uniform")
-        queue.write(self._buffer, table)
-        group = _bind_group(queue.device, _origin_layout(queue.device), [(self._buffer, 16)])
-        offsets = range(0, table.nbytes, _UNIFORM_ALIGNMENT)
-        self.bindings = [(group, ffi.new("uint32_t *", offset)) for offset in offsets]
+    def __init__(self, queue: Queue, slices: int, words: int) -> None:
+        self._queue, self._stride = queue, 4 * words + -4 * words % _UNIFORM_ALIGNMENT
+        self._buffer = Buffer(queue.device, slices * self._stride, "uniform")
+        group = _bind_group(queue.device, _origin_layout(queue.device), [(self._buffer, self._stride)])
+        self.bindings = [(group, ffi.new("uint32_t *", number * self._stride)) for number in range(slices)]
+
+    def write(self, rows: Sequence[Sequence[int]]) -> None:
+        table = np.zeros((len(rows), self._stride // 4), np.uint32)
+        table[:, : len(rows[0])] = rows
+        self._queue.write(self._buffer, table)
 
 
 def _trusted_module(device: Any, source: str) -> Any:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
-from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels
+from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels, slices_of
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
 from pmlang.backends.gpu.runtime.timing import time_each
+from pmlang.backends.gpu.scheduling.threads import power_of_two_above
 from pmlang.backends.kernel.form import flat
 from pmlang.backends.planning.device import DeviceArray, Feed, KernelInfo
 from pmlang.backends.planning.host import HostStages
@@ -19,6 +20,7 @@ from pmlang.backends.planning.steps import Step
 from pmlang.errors import PmlangError
 from pmlang.ir import Checked, Tensor
 from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.sizes import current, current_shape, is_open
 
 if TYPE_CHECKING:
     from pmlang.backends.gpu.device import GpuDevice
@@ -43,16 +45,16 @@ class _Step:
     def __init__(self, kernel: LoadedKernel, arguments: Sequence[Buffer | int]) -> None:
         self._kernel, self._arguments = kernel, arguments
         self._places = [argument for argument in arguments if isinstance(argument, int)]
-        self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
+        self._groups: dict[tuple[int, ...], Any] = {}
 
     def dispatches(self, own: Sequence[Buffer]) -> list[Dispatch]:
         key = tuple([own[place].serial for place in self._places])
-        if key not in self._dispatches:
+        if key not in self._groups:
             buffers = [
                 own[argument] if isinstance(argument, int) else argument for argument in self._arguments
             ]
-            _keep(self._dispatches, key, self._kernel.dispatches(buffers))
-        return self._dispatches[key]
+            _keep(self._groups, key, self._kernel.bind(buffers))
+        return self._kernel.dispatches(self._groups[key])
 
 
 class Number(NamedTuple):
@@ -79,7 +81,6 @@ def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
 class GpuRunner:
     def __init__(self, device: GpuDevice, plan: Plan) -> None:
         self._device, self._plan, self._host = device, plan, HostStages(plan)
-        self.kernels: list[KernelInfo] = []
         self.report = plan.report
         bytes_of, handle = device.backend.bytes_of, device.handle
         self._held = {tensor.name: Buffer(handle, bytes_of(tensor)) for tensor in plan.held}
@@ -87,29 +88,63 @@ class GpuRunner:
         self._faults = Faults(Buffer(handle, 4), checks) if checks else None
         self._inboxes: dict[str, Buffer] = {}  # for the feeds that come from the host
         self._numbers: dict[str, Feed] = dict.fromkeys(plan.from_numbers.outputs)  # as last written
-        results = plan.results
-        self._results = [(result.shape, result.dtype, Pool(handle, bytes_of(result))) for result in results]
-        places = {tensor: number for number, tensor in enumerate(results)}
+        self._results = plan.results
+        places = {tensor: number for number, tensor in enumerate(self._results)}
         self._result_of = {name: places[tensor] for name, tensor in plan.outputs.items()}
+        self._bytes = {tensor: bytes_of(tensor) for tensor in (*plan.fed, *plan.results)}
+        self._pools = {
+            tensor: Pool(handle, self._bytes[tensor]) for tensor in places if not is_open(tensor.size)
+        }
         self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
+        self._loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
+        self._sizes = plan.scope.values if plan.scope else None  # those that everything is ready for
+        self._link([self._buffer_for(size) for size in plan.buffer_sizes])
 
-        temporaries = [Buffer(handle, size) for size in plan.buffer_sizes]
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        shares = []
+        for step, info in zip(self._plan.steps, self._plan.kernels):
+            count = len(slices_of(step.launch, self._device.queue.max_work))
+            share = replace(info, operations=info.operations // count, bytes_moved=info.bytes_moved // count)
+            shares += [share] * count
+        return shares
+
+    def _room_for(self, size: int) -> int:
+        """An open size is rounded up, so that sizes that wander soon stop allocating."""
+        room = power_of_two_above(current(size))
+        return (
+            room if is_open(size) and room <= self._device.capabilities.max_binding_bytes else current(size)
+        )
+
+    def _buffer_for(self, size: int, old: Buffer | None = None) -> Buffer:
+        return old if old and old.size >= current(size) else Buffer(self._device.handle, self._room_for(size))
+
+    def _link(self, temporaries: list[Buffer]) -> None:
+        plan = self._plan
         homes: dict[Tensor, Buffer | int] = {
             tensor: temporaries[place] for tensor, place in plan.places.items()
         }
         homes |= {tensor: self._held[tensor.name] for tensor in plan.held}
-        homes |= {tensor: place for place, tensor in enumerate([*plan.fed, *map(flat, results)])}
-        loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
-        self._homes = homes
-        self._steps: list[_Step] = []
-        for step, kernel in zip(plan.steps, loaded):
-            arguments = [homes[tensor] for tensor in _bound(step)]
-            if self._faults and step.launch.has_checks:
-                arguments.append(self._faults.buffer)
-            self._steps.append(_Step(kernel, arguments))
-            info, count = step.info, len(kernel.slices)
-            share = replace(info, operations=info.operations // count, bytes_moved=info.bytes_moved // count)
-            self.kernels += [share] * count
+        homes |= {tensor: place for place, tensor in enumerate([*plan.fed, *map(flat, plan.results)])}
+        faults = [self._faults.buffer] if self._faults else []
+        steps = [
+            _Step(kernel, [*(homes[tensor] for tensor in _bound(step)), *faults * step.launch.has_checks])
+            for step, kernel in zip(plan.steps, self._loaded)
+        ]
+        self._steps, self._homes, self._temporaries = steps, homes, temporaries
+
+    def _resize(self, sizes: tuple[int, ...]) -> None:
+        self._sizes, self._dispatches = None, {}
+        temporaries = list(map(self._buffer_for, self._plan.buffer_sizes, self._temporaries))
+        if temporaries != self._temporaries:
+            self._link(temporaries)
+        for kernel in self._loaded:
+            kernel.resize()
+        self._sizes = sizes
+
+    def _result(self, tensor: Tensor) -> GpuArray:
+        pool = self._pools.get(tensor) or self._device.pool(self._room_for(self._bytes[tensor]))
+        return GpuArray(self._device, current_shape(tensor.shape), tensor.dtype, pool)
 
     def hold(self, weights: Mapping[str, Array]) -> None:
         self._device.upload([(self._held[name], values) for name, values in self._host.held(weights).items()])
@@ -131,6 +166,8 @@ class GpuRunner:
     def _prepare(self, feeds: Mapping[str, Feed]) -> tuple[list[Buffer], list[GpuArray]]:
         """The buffers of one run, and its results."""
         device, feeds = self._device, self._host.fed(feeds)
+        if (scope := self._plan.scope) and scope.values != self._sizes:
+            self._resize(scope.values)
         own = []
         for tensor in self._plan.fed:
             name = tensor.name
@@ -138,15 +175,14 @@ class GpuRunner:
             if type(value) is GpuArray:
                 own.append(value.buffer)
                 continue
-            if name not in self._inboxes:
-                self._inboxes[name] = Buffer(device.handle, device.backend.bytes_of(tensor))
+            self._inboxes[name] = self._buffer_for(self._bytes[tensor], self._inboxes.get(name))
             own.append(self._inboxes[name])
             if self._numbers.get(name) is value:
                 continue
             device.queue.write(own[-1], to_stored(value))
             if name in self._numbers:
                 self._numbers[name] = value
-        results = [GpuArray(device, *layout) for layout in self._results]
+        results = list(map(self._result, self._results))
         own += [result.buffer for result in results]
         if self._faults is not None:
             device.unchecked[self._faults] = None

@@ -13,7 +13,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT64
 from pmlang.ir.primitives import FUNCTIONS
 
-MAX_SLICES = 1 << 18
+MAX_SLICES, MAX_PER_AXIS = 1 << 18, 65535
 # Rough costs, in float32 operations, that lean to the high side: consumer GPUs run float64 at about 1/32
 # of the rate, and a load may miss every cache.
 _FUNCTION, _DOUBLE, _LOAD, _STORE, _ATOMIC = 16, 32, 32, 32, 256
@@ -49,7 +49,7 @@ def _cost(part: Expr) -> int:
 def cut(grid: tuple[int, int], group_work: int, max_work: int) -> list[Slice]:
     """Slices of at most `max_work`, or else of one workgroup."""
     (columns, rows), groups = grid, max(max_work // max(group_work, 1), 1)
-    if columns * rows <= groups:
+    if columns * rows <= groups and columns <= MAX_PER_AXIS:
         return [Slice(0, 0, columns, rows)]
     if columns * rows > MAX_SLICES * groups:
         raise LimitError(
@@ -59,7 +59,7 @@ def cut(grid: tuple[int, int], group_work: int, max_work: int) -> list[Slice]:
     return [
         Slice(column, row, width, height)
         for row, height in _even_runs(rows, max(groups // columns, 1))
-        for column, width in _even_runs(columns, groups)
+        for column, width in _even_runs(columns, min(groups, MAX_PER_AXIS))
     ]
 
 

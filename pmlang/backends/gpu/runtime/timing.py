@@ -7,9 +7,10 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pmlang.backends.gpu.codegen.render import MAX_PER_AXIS, Launch
+from pmlang.backends.gpu.codegen.render import Launch
 from pmlang.backends.gpu.runtime.loading import load_kernels
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
+from pmlang.backends.gpu.runtime.slices import MAX_PER_AXIS
 from pmlang.backends.planning.backend import Code
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def _measure(device: GpuDevice, candidates: Sequence[Sequence[Code]]) -> list[fl
 
     def bind(code: Code) -> list[Dispatch]:
         arguments = [*map(buffers.__getitem__, code.kernel.tensors), *[fault] * code.launch.has_checks]
-        return next(kernels).dispatches(arguments)
+        return (kernel := next(kernels)).dispatches(kernel.bind(arguments))
 
     def best(dispatches: Sequence[Dispatch]) -> float:
         _seconds(device, dispatches, 1)

@@ -26,6 +26,7 @@ from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import TRUE
 from pmlang.ir.primitives import identity
+from pmlang.ir.sizes import is_at_most, is_open
 from pmlang.ir.traverse import rewrite, substitute
 
 THREADS = 256
@@ -110,7 +111,9 @@ def direct_nest(kernel: Kernel, schedule: Direct, part: Index | None) -> Node:
     for place, (axis, extent, length) in enumerate(zip(axes, extents, schedule.block)):
         own = Index(kernel.unused_number() + place, length)
         tile += [own] * (length > 1)
-        if extent % length:  # a block that would cross the end is moved back, and repeats some points
+        if is_open(extent % length) or not is_at_most(length, extent):  # its last point may be repeated
+            point[axis] = grid.clamp(numbers[place] * length + affine(own), extent)
+        elif extent % length:  # a block that would cross the end is moved back, and repeats some points
             point[axis] = grid.clamp(numbers[place] * length, extent - length + 1) + affine(own)
         else:
             point[axis] = grid.clamp(numbers[place], extent // length) * length + affine(own)
@@ -182,12 +185,14 @@ class GroupNest:
     """
 
     def __init__(self, group: Group, schedule: ByRows) -> None:
-        self._grid = grid = Grid(schedule.parts, THREADS)
         self._group, teams, rows = group, THREADS // schedule.team, group.members[0].row.extent
+        has_folds = any(member.folds_rows for member in group.members)
+        parts = schedule.parts if has_folds else ceil_div(rows, teams)
+        self._grid = grid = Grid(parts, THREADS)
         self._along = Team(grid.thread % schedule.team, schedule.team)
         self._across = Team(grid.thread // schedule.team, teams, schedule.team)
-        turn = grid.index("turn", ceil_div(rows, teams * schedule.parts))
-        row = (affine(turn) * schedule.parts + grid.group) * teams + self._across.lane
+        turn = grid.index("turn", ceil_div(rows, teams * parts) if has_folds else 1)
+        row = (affine(turn) * parts + grid.group) * teams + self._across.lane
         self._row, self._is_inside = grid.clamp(row, rows), below(row, rows)
         self._near: dict[Tensor, Tensor] = {}
         for tensor in handed_on(group):

@@ -29,6 +29,7 @@ from pmlang.errors import LimitError
 from pmlang.ir import Apply, Index, Load
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import BOOL, FLOAT64
+from pmlang.ir.sizes import heuristic, hint, is_open
 
 _WARP, _NARROW = 32, 8
 _LEAST_TERMS = 16  # to a thread of a team
@@ -50,11 +51,13 @@ def binned_schedules(kernel: Kernel, capabilities: Capabilities) -> list[Binned]
     bins = store.target.tensor
     if not store.collides or kernel.reductions or bins.dtype in (BOOL, FLOAT64) or total > MAX_TERMS:
         return []
-    groups = min(total // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
+    if is_open(bins.size):
+        return []
+    groups = min(hint(total) // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
     if groups < 8 or max(stored_bytes(bins), 4 * bins.size) > capabilities.workgroup_bytes:
         return []
     rounds = ceil_div(total, groups * THREADS) * (_SWAP_ROUNDS + trips(kernel.expressions, capabilities))
-    return [Binned(groups), Binned(2 * groups)] if rounds <= capabilities.max_trips else []
+    return [Binned(groups), Binned(2 * groups)] if capabilities.allows_trips(rounds) else []
 
 
 def _suits_a_team(member: Member) -> bool:
@@ -74,6 +77,7 @@ GROUP_LIMITS = Limits(
 )
 
 
+@heuristic
 def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
     """There are none if the rows differ among the members, or don't fit a team."""
     members, rows, near = group.members, group.members[0].row.extent, handed_on(group)
@@ -100,11 +104,12 @@ def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
     found = []
     for team in (least << doublings for doublings in range(9) if least << doublings <= THREADS):
         totals = sum(slots(member, team) * len(member.kernel.reductions) for member in folding)
-        memory = sum(max(own.dtype.itemsize, 4) * (own.size // rows) for own in near if own.size > rows) * (
+        memory = sum(max(own.dtype.itemsize, 4) * (own.size // rows) for own in near if own.size != rows) * (
             THREADS // team
         )
         if (
-            rows * team < _FEWEST_THREADS
+            is_open(totals, memory)
+            or rows * team < _FEWEST_THREADS
             or totals > _MAX_TOTALS
             or memory + exchange_bytes(reductions, THREADS) + 256 > capabilities.workgroup_bytes
         ):
@@ -112,11 +117,13 @@ def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
         turns = ceil_div(rows, THREADS // team)
         per_row = 1 + ceil_div(runs, team) * (len(boxes) + length * trips(terms, capabilities, reductions))
         for per_core in (3, 2, 6):
-            parts = max(min(per_core * capabilities.cores, turns // 2), 1) if folding else turns
-            found += [ByRows(team, parts)] * (ceil_div(turns, parts) * per_row <= capabilities.max_trips)
+            parts = max(min(per_core * capabilities.cores, hint(turns) // 2), 1) if folding else hint(turns)
+            rounds = per_row * (ceil_div(turns, parts) if folding else 1)
+            found += [ByRows(team, parts)] * capabilities.allows_trips(rounds)
     return list(dict.fromkeys(found))[:6]
 
 
+@heuristic
 def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool = True) -> list[Direct]:
     """The default, then its neighbours."""
     chooser = _Chooser(kernel, capabilities, may_split and can_split(kernel))
@@ -124,7 +131,7 @@ def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool
     others = [
         neighbour
         for neighbour in chooser.neighbours(default)
-        if chooser.trips(neighbour) <= capabilities.max_trips
+        if capabilities.allows_trips(chooser.trips(neighbour))
     ]
     return list(dict.fromkeys([default, *others]))
 
@@ -138,14 +145,16 @@ class _Chooser:
         self.may_repeat = not any(store.combine or store.base for store in kernel.stores)
         self.longest = max(kernel.reductions, key=lambda fold: points(fold.over), default=None)
         self.over = self.longest.over if self.longest else ()
-        self.groups = points(self.over) // group_length(self.over) if self.over else 1
+        self.groups = hint(points(self.over)) // group_length(self.over) if self.over else 1
         self.streamed = [
             load for load in kernel.loads if not self.over or not load.indices.isdisjoint(self.over)
         ]
         self.inner = [reduction for reduction in kernel.all_reductions if reduction not in kernel.reductions]
         bound = {index for axis in self.inner for index in axis.over}
         self.work = sum(
-            min(points(part.indices & bound), 32) for part in kernel.parts if isinstance(part, Apply | Load)
+            min(hint(points(part.indices & bound)), 32)
+            for part in kernel.parts
+            if isinstance(part, Apply | Load)
         )
 
     @property
@@ -164,7 +173,7 @@ class _Chooser:
 
     def schedule(self, across: bool, sharing: int) -> Direct:
         block, patch = self._block(across, sharing)
-        blocks = math.prod(ceil_div(axis.extent, block[axis]) for axis in self.axes)
+        blocks = math.prod(ceil_div(hint(axis.extent), block[axis]) for axis in self.axes)
         # Fewer neighbours across leave room for a larger team, which may save a second kernel.
         for width in (_NARROW, _WARP) if across else (1,):
             team = self._team_across(blocks, width) if across else self._team_along(blocks)
@@ -185,7 +194,7 @@ class _Chooser:
         return team
 
     def _team_along(self, blocks: int) -> int:
-        row = max(self.groups, points(self.kernel.axes) // points(self.axes) // 4)
+        row = max(self.groups, hint(points(self.kernel.axes) // points(self.axes)) // 4)
         team = min(power_of_two_above(ceil_div(row, 4 if blocks >= self.busy // 4 else 1)), _WARP)
         # Past one subgroup a team needs barriers, so it grows only if each thread has much to do.
         is_reread = self.has_rows or not can_split(self.kernel)
@@ -212,12 +221,14 @@ class _Chooser:
         last = self.axes[-1]
 
         def widen(axis: Index, length: int) -> None:
+            if is_open(length):
+                return
             size = math.prod(block.values()) * length
             if block[axis] == 1 and length <= axis.extent and (axis.extent % length == 0 or self.may_repeat):
                 block[axis] = length if size <= _MAX_BLOCK and size * self.work <= _MAX_WORK else 1
 
         def is_plenty(length: int) -> bool:
-            threads = points(self.axes) // (math.prod(block.values()) * length)
+            threads = hint(points(self.axes)) // (math.prod(block.values()) * length)
             return threads * (max(self.groups // 16, 1) if self.may_split else 1) >= self.busy // 4
 
         if may_overrun(self.kernel) and 4 * self.work <= _MAX_WORK:
@@ -235,7 +246,7 @@ class _Chooser:
             widen(turned, min(turned.extent, 4))
             widen(last, last.extent if last.extent < MIN_SIDE else 1)
             for axis in (turned, last):
-                count = ceil_div(axis.extent, block[axis])
+                count = ceil_div(hint(axis.extent), block[axis])
                 patch[axis] = next(
                     length for length in (8, 4, 2, 1) if count % length == 0 or count > 8 * length
                 )
@@ -258,13 +269,13 @@ class _Chooser:
         for load in self.streamed:
             bound, step = load.indices.difference(self.kernel.axes), stride(load, axis)
             if (step == 0 and load.indices) or (
-                step and any(stride(load, index) in (step, step / 2) for index in bound)
+                step and any(step in (own, 2 * own) for index in bound if (own := stride(load, index)))
             ):
-                total += min(points(bound), 32)
+                total += min(hint(points(bound)), 32)
         for one, other in itertools.combinations(self.streamed[:32], 2):
             gap = one.subscripts[0] - other.subscripts[0] if one.tensor is other.tensor else None
-            if gap is not None and not gap.terms and (step := stride(one, axis)):
-                total += round(abs(gap.offset / step)) in (1, 2)
+            if gap is not None and not gap.varying and (step := hint(stride(one, axis) or 0)):
+                total += round(abs(hint(gap.constant) / step)) in (1, 2)
         return total
 
     def _transposed_axis(self) -> Index | None:
@@ -301,7 +312,7 @@ class _Chooser:
 
     def within_trips(self, schedule: Direct) -> Direct:
         limit = self.capabilities.max_trips
-        while self.trips(schedule) > limit:
+        while not self.capabilities.allows_trips(self.trips(schedule)):
             stored = 2 * schedule.parts * points(self.axes) * 8  # bytes, with twice the parts
             room = self.capabilities.max_binding_bytes if schedule.team == THREADS else _SPARE_BYTES
             may_split = self.may_split and schedule.team * schedule.parts < self.groups
@@ -323,5 +334,7 @@ def _step(load: Load, index: Index) -> float:
     """How far a load moves with an index; infinite if it stays, or goes where the data say."""
     atoms = [(atom, by) for atom, by in load.subscripts[0].terms if index in atom.indices]
     return (
-        math.inf if not atoms or any(atom.can_fail for atom, _ in atoms) else min(abs(by) for _, by in atoms)
+        math.inf
+        if not atoms or any(atom.can_fail for atom, _ in atoms)
+        else min(abs(hint(by)) for _, by in atoms)
     )

@@ -38,6 +38,7 @@ from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, 
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import DType
+from pmlang.ir.sizes import hint, is_at_most, is_open
 from pmlang.ir.traverse import postorder, rewrite, substitute
 
 MAX_TERMS = 2**31 - 1  # of a box, whose positions are held in an i32
@@ -64,13 +65,14 @@ ALONE = Team(affine(0), 1)
 
 
 def power_of_two_above(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
+    return 1 << max(hint(number) - 1, 0).bit_length()
 
 
 def group_length(box: Sequence[Index]) -> int:
     """How many consecutive terms a thread takes: a whole window, or a vector's worth."""
     for count in range(1, len(box) + 1):
-        if (window := points(box[count - 1 :])) <= SMALL_REDUCTION and (count > 1 or window % 4):
+        window = points(box[count - 1 :])
+        if not is_open(window) and window <= SMALL_REDUCTION and (count > 1 or window % 4):
             return window
     return 4 if box and box[-1].extent % 4 == 0 else 1
 
@@ -83,7 +85,7 @@ def weight(roots: Iterable[Expr], box: Sequence[Index]) -> int:
         if isinstance(part, Apply | Load | Reduce) and not part.indices.isdisjoint(box)
     ]
     inner = {index for part in parts if isinstance(part, Reduce) for index in part.over} - set(box)
-    return 1 + sum(min(points(part.indices & inner), 32) for part in parts)
+    return 1 + sum(min(hint(points(part.indices & inner)), 32) for part in parts)
 
 
 def trips(roots: Iterable[Expr], capabilities: Capabilities, ready: Collection[Expr] = ()) -> int:
@@ -95,7 +97,7 @@ def trips(roots: Iterable[Expr], capabilities: Capabilities, ready: Collection[E
         seen.add(expr)
         if isinstance(expr, Reduce):
             rounds = 0 if is_small(expr) else points(expr.over) // group_length(expr.over) + 1
-            total += rounds + points(expr.over) * trips([expr.body], capabilities, ready)
+            total += rounds + is_open(rounds) + points(expr.over) * trips([expr.body], capabilities, ready)
             continue
         pending += expr.operands
         if isinstance(expr, Apply):
@@ -183,7 +185,7 @@ class Grid:
     def clamp(self, position: Affine, extent: int, unit: int = 1) -> Affine:
         """A position, or past the end the same place in the last run of `unit`."""
         run, runs = position // unit, ceil_div(extent, unit)
-        if run.high >= runs:
+        if not is_at_most(run.high + 1, runs):
             run = self.let(build.apply("min", run, affine(runs - 1)), runs)
         return run * unit + position % unit
 
@@ -229,14 +231,18 @@ class Grid:
             return unrolled([within], guarded(body, below(run, runs), loop.writes))
 
         nodes, done = list[Node](), 0
-        if whole > 1 and not slotted and (turns > _MAX_WRITTEN_OUT or turns * cost > _WRITTEN_OUT):
-            count = next(
-                count for count in (4, 2, 1) if count == 1 or (count * cost <= _LOOP_BODY and count < whole)
-            )
+        if is_open(runs) or (
+            whole > 1 and not slotted and (turns > _MAX_WRITTEN_OUT or turns * cost > _WRITTEN_OUT)
+        ):
+            count = next((own for own in (4, 2) if own * cost <= _LOOP_BODY and own < hint(whole)), 1)
             outer, inner = self.index("round", whole // count), self.index("turn", count)
             nodes.append(For(outer, unrolled([inner], take(affine(outer) * count + affine(inner)))))
             done = whole - whole % count
-        if done < turns:
+        if is_open(turns - done):
+            rest = self.index("turn", count)
+            last = take(affine(rest) + done)
+            nodes.append(For(rest, last, stop=affine(turns - done)))
+        elif done < turns:
             rest = self.index("turn", turns - done)
             nodes.append(unrolled([rest], take(affine(rest) + done)))
         return block(*nodes)

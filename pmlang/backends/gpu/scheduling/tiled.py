@@ -45,6 +45,7 @@ from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import FALSE, TRUE, as_value
 from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT32, is_float
 from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import loads, replace_parts, substitute
 
 _PADDING = 4  # between rows that are written a column at a time, so that they start in different banks
@@ -94,6 +95,7 @@ class Access(NamedTuple):
     width: int
 
 
+@heuristic
 def access(operand: Expr, side: Sequence[Index], over: Sequence[Index]) -> Access:
     load = max(loads(operand), key=lambda load: (points(load.indices), load.tensor.size), default=None)
     if load is None:
@@ -270,7 +272,7 @@ class _Tiling:
         tiles = [ceil_div(rows, schedule.rows), 1 if is_nested else ceil_div(columns, schedule.columns)]
         self.grid = grid = Grid(schedule.parts * batches * math.prod(tiles), schedule.threads)
         # Neighbouring workgroups share the tile of the longer side, while the shorter side stays in cache.
-        order = -1 if tiles[0] < tiles[1] else 1
+        order = -1 if hint(tiles[0]) < hint(tiles[1]) else 1
         self._part, batch, *numbers = unravel(grid.group, [schedule.parts, batches, *tiles[::order]])
         row_tile, self._column_tile = numbers[::order]
         self.batch = point_at(found.batch, batch) | ({part: self._part} if part else {})

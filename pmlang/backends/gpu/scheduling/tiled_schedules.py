@@ -13,8 +13,9 @@ from pmlang.backends.gpu.scheduling.tiled import Tiled, access, risks, tile_byte
 from pmlang.backends.kernel.contraction import Contraction, Nested
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Expr, Index, Reduce
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import DType
+from pmlang.ir.sizes import hint, is_open
 from pmlang.ir.traverse import postorder
 
 # The cost model was fitted to these. The others are for what they don't suit, or for the tuner.
@@ -68,13 +69,15 @@ def tiled_schedules(kernel: Kernel, found: Contraction | Nested, capabilities: C
         return _ranked(kernel, found, (), capabilities)
     if found.weighted is None and found.peak is None and len(found.contractions) == 1:
         return _ranked(kernel, found.contractions[0], found.folds, capabilities)
+    if is_open(points(found.width)):  # its totals are registers
+        return []
     return _heavy(kernel, found, _HEAVY, capabilities) or _heavy(kernel, found, _WIDE, capabilities)
 
 
 def _heavy(
     kernel: Kernel, nested: Nested, tilings: Sequence[Tiled], capabilities: Capabilities
 ) -> list[Tiled]:
-    batches, rows, columns, terms = nested.sizes
+    batches, rows, columns, terms = map(hint, nested.sizes)
     ready = [*nested.folds, *(contraction.reduction for contraction in nested.contractions)]
     per_point = trips([*kernel.expressions, *(reduction.body for reduction in ready)], capabilities, ready)
     times = {}
@@ -95,18 +98,21 @@ def _heavy(
             continue
         # Round the tiles of terms, the terms of those that aren't written out, and the columns by eights.
         per_tile = (
-            tiling.columns // 8 + 4 + tiling.thread_rows * tiling.thread_columns * per_point * max(terms, 1)
+            tiling.columns // 8
+            + 4
+            + tiling.thread_rows * tiling.thread_columns * per_point * (nested.sizes[3] if terms else 1)
         )
         for own in nested.contractions:
             looped = own.sizes[3] if risks(own) is not None else own.sizes[3] % tiling.depth
+            looped = tiling.depth if is_open(looped) and risks(own) is None else looped
             per_tile += 2 * ceil_div(own.sizes[3], tiling.depth) + looped
         problem = Problem(batches, rows, columns, terms + width, folds=width or len(nested.folds))
         for share in (ceil_div(tiles, wanted) for wanted in _HEAVY_PARTS):
             schedule = replace(tiling, parts=ceil_div(tiles, share))
             stored = 8 * schedule.parts * batches * rows * max(width // 2, 1)
-            if (
-                schedule.parts == 1 or stored <= capabilities.max_binding_bytes
-            ) and share * per_tile <= capabilities.max_trips:
+            rounds = per_tile * ceil_div(ceil_div(nested.sizes[2], tiling.columns), schedule.parts)
+            can_store = schedule.parts == 1 or stored <= capabilities.max_binding_bytes
+            if can_store and capabilities.allows_trips(rounds):
                 times[schedule] = microseconds(problem, schedule, capabilities.cores)
     # The model wasn't fitted to these. Of those that it can't tell apart, fewer parts move fewer bytes.
     good = _AS_GOOD * min(times.values(), default=0)
@@ -121,7 +127,7 @@ def _ranked(
     kernel: Kernel, contraction: Contraction, folds: Sequence[Reduce], capabilities: Capabilities
 ) -> list[Tiled]:
     """`folds` are those that the contraction is nested in."""
-    problem, limit = _problem(contraction, len(folds)), capabilities.max_trips
+    problem, allows = _problem(contraction, len(folds)), capabilities.allows_trips
     timed = [
         (microseconds(problem, schedule, capabilities.cores) * doubt, schedule)
         for tiling in (*_FITTED, *_OTHERS)
@@ -131,7 +137,7 @@ def _ranked(
     ranked: list[Tiled] = []
     for _, candidate in sorted(timed, key=lambda entry: entry[0]):
         alike = sum(replace(other, parts=candidate.parts) == candidate for other in ranked)
-        if alike < _MAX_PARTS_EACH and _trips(kernel, contraction, folds, candidate, capabilities) <= limit:
+        if alike < _MAX_PARTS_EACH and allows(_trips(kernel, contraction, folds, candidate, capabilities)):
             ranked.append(candidate)
         if len(ranked) == _MAX_RANKED:
             break
@@ -152,8 +158,12 @@ def _problem(contraction: Contraction, folds: int) -> Problem:
         moved = sum(1 if access(operand, side, over).width == 4 else _SCALAR_LOADS for operand in own)
         return moved + sum(max(weight([operand], over) - _FREE_WORK, 0) for operand in own) / _FREE_WORK
 
+    batches, rows, columns, terms = map(hint, contraction.sizes)
     return Problem(
-        *contraction.sizes,
+        batches,
+        rows,
+        columns,
+        terms,
         max(operations + 2 * (contraction.reduction.op != "add"), 1)
         * max(contraction.body.dtype.itemsize // 4, 1),
         loads(contraction.row_operands, contraction.rows),
