@@ -37,7 +37,7 @@ from pmlang.ir import (
 from pmlang.ir.affine import ceil_div, divides, linear, ravel
 from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT16, INT64, DType
-from pmlang.ir.expr import Atom, SizeTerm, Symbol
+from pmlang.ir.expr import Atom, Clamped, SizeTerm, Symbol
 from pmlang.ir.sizes import is_open, least, most
 from pmlang.ir.traverse import in_order, loads
 
@@ -181,6 +181,8 @@ class Emitter:
                     part = self.position(dividend, point) // divisor
                 case Remainder(dividend, divisor):
                     part = self.position(dividend, point) % divisor
+                case Clamped(position, limit):
+                    part = self.bounded(self.position(position, point), limit + 1)
                 case SizeTerm():
                     part = affine(atom.size)
                 case _:

@@ -25,6 +25,7 @@ from pmlang.backends.loops.nest import AllReduce, Barrier, For, Let, Memory, Nod
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import TRUE
+from pmlang.ir.expr import Clamped
 from pmlang.ir.primitives import identity
 from pmlang.ir.sizes import is_at_most, is_open
 from pmlang.ir.traverse import rewrite, substitute
@@ -111,8 +112,8 @@ def direct_nest(kernel: Kernel, schedule: Direct, part: Index | None) -> Node:
     for place, (axis, extent, length) in enumerate(zip(axes, extents, schedule.block)):
         own = Index(kernel.unused_number() + place, length)
         tile += [own] * (length > 1)
-        if is_open(extent % length) or not is_at_most(length, extent):  # its last point may be repeated
-            point[axis] = grid.clamp(numbers[place] * length + affine(own), extent)
+        if length > 1 and (is_open(extent % length) or not is_at_most(length, extent)):
+            point[axis] = affine(Clamped(numbers[place] * length + affine(own), extent - 1))
         elif extent % length:  # a block that would cross the end is moved back, and repeats some points
             point[axis] = grid.clamp(numbers[place] * length, extent - length + 1) + affine(own)
         else:

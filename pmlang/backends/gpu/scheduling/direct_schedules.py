@@ -119,7 +119,7 @@ def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
         for per_core in (3, 2, 6):
             parts = max(min(per_core * capabilities.cores, hint(turns) // 2), 1) if folding else hint(turns)
             rounds = per_row * (ceil_div(turns, parts) if folding else 1)
-            found += [ByRows(team, parts)] * capabilities.allows_trips(rounds)
+            found += [ByRows(team, parts)] * capabilities.allows_trips(rounds, is_default=not found)
     return list(dict.fromkeys(found))[:6]
 
 
@@ -131,7 +131,7 @@ def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool
     others = [
         neighbour
         for neighbour in chooser.neighbours(default)
-        if capabilities.allows_trips(chooser.trips(neighbour))
+        if capabilities.allows_trips(chooser.trips(neighbour), is_default=False)
     ]
     return list(dict.fromkeys([default, *others]))
 

@@ -80,7 +80,7 @@ def _heavy(
     batches, rows, columns, terms = map(hint, nested.sizes)
     ready = [*nested.folds, *(contraction.reduction for contraction in nested.contractions)]
     per_point = trips([*kernel.expressions, *(reduction.body for reduction in ready)], capabilities, ready)
-    times = {}
+    times, rounds = {}, {}
     for tiling in tilings:
         width, tiles = tiling.padded_width(nested), ceil_div(columns, tiling.columns)
         memory = sum(
@@ -110,13 +110,14 @@ def _heavy(
         for share in (ceil_div(tiles, wanted) for wanted in _HEAVY_PARTS):
             schedule = replace(tiling, parts=ceil_div(tiles, share))
             stored = 8 * schedule.parts * batches * rows * max(width // 2, 1)
-            rounds = per_tile * ceil_div(ceil_div(nested.sizes[2], tiling.columns), schedule.parts)
+            rounds[schedule] = per_tile * ceil_div(ceil_div(nested.sizes[2], tiling.columns), schedule.parts)
             can_store = schedule.parts == 1 or stored <= capabilities.max_binding_bytes
-            if can_store and capabilities.allows_trips(rounds):
+            if can_store and hint(rounds[schedule]) <= capabilities.max_trips:
                 times[schedule] = microseconds(problem, schedule, capabilities.cores)
     # The model wasn't fitted to these. Of those that it can't tell apart, fewer parts move fewer bytes.
     good = _AS_GOOD * min(times.values(), default=0)
-    return sorted(times, key=lambda own: (max(times[own], good), own.parts, times[own], str(own)))
+    ranked = sorted(times, key=lambda own: (max(times[own], good), own.parts, times[own], str(own)))
+    return [own for own in ranked if capabilities.allows_trips(rounds[own], own is ranked[0])]
 
 
 def _is_word(dtype: DType) -> bool:
@@ -137,7 +138,9 @@ def _ranked(
     ranked: list[Tiled] = []
     for _, candidate in sorted(timed, key=lambda entry: entry[0]):
         alike = sum(replace(other, parts=candidate.parts) == candidate for other in ranked)
-        if alike < _MAX_PARTS_EACH and allows(_trips(kernel, contraction, folds, candidate, capabilities)):
+        if alike < _MAX_PARTS_EACH and allows(
+            _trips(kernel, contraction, folds, candidate, capabilities), not ranked
+        ):
             ranked.append(candidate)
         if len(ranked) == _MAX_RANKED:
             break
