@@ -101,7 +101,7 @@ def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
     least = power_of_two_above(ceil_div(runs, _ROW_IN_REGISTERS * (1 + (length == 1))))
     least = min(max(least, min(power_of_two_above(ceil_div(runs, 2)), _WARP)), THREADS)
     terms = [*(root for own in members for root in own.kernel.expressions), *(own.body for own in reductions)]
-    found = []
+    found: list[ByRows] = []
     for team in (least << doublings for doublings in range(9) if least << doublings <= THREADS):
         totals = sum(slots(member, team) * len(member.kernel.reductions) for member in folding)
         memory = sum(max(own.dtype.itemsize, 4) * (own.size // rows) for own in near if own.size != rows) * (

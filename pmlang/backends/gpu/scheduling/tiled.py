@@ -187,7 +187,7 @@ class _Staged:
         rows = math.gcd(threads // lanes, major)
         self._loops = [grid.index("piece", count) for count in (major // rows, minor // lanes, width)]
         down, across, within = map(affine, self._loops)
-        pair = (
+        pair: tuple[Affine, Affine] = (
             (across * lanes + grid.thread % lanes) * width + within,
             down * rows + grid.thread // lanes % rows,
         )
