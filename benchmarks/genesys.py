@@ -6,8 +6,8 @@ python benchmarks/genesys.py --trained [MODEL ...]
 
 The built-in networks' executions are checked against the reference evaluator's run of the quantised graph.
 `--beside` times other programs by the same model: FOLDER/MODEL_fused_NxN/decimal.txt, one word a line.
-`--sized` times a BERT layer and a decode step. `--trained` executes trained transformers, and compares them
-with floating point on inputs that weren't samples. Both need the extra `slow`.
+`--sized` times a BERT layer, a decode step and an LSTM. `--trained` executes trained transformers, and
+compares them with floating point on inputs that weren't samples. Both need the extra `slow`.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from genesys_models import TRAINED, bert_layer, decode_step
+from genesys_models import TRAINED, bert_layer, decode_step, lstm
 from harness import Table
 
 import pmlang as pm
@@ -75,7 +75,7 @@ def sized():
     table = Table(
         "From sizes alone", "Work", "Cycles", "Bound", "Ratio", "Host cycles", "Host steps", "Compile s"
     )
-    for build in (bert_layer, decode_step):
+    for build in (bert_layer, decode_step, lstm):
         program, compiling = timed(genesys.compile_graph, build())
         run = program.simulate()
         cycles = run.cycles - run.host_cycles

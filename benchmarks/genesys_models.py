@@ -1,4 +1,4 @@
-"""Trained transformers from the Hugging Face hub, with real inputs, and two that need only their sizes.
+"""Trained transformers from the Hugging Face hub, with real inputs, and three that need only their sizes.
 
 Each of `TRAINED` gives a graph, samples to calibrate on, and other feeds to test on.
 """
@@ -102,6 +102,21 @@ def bert_layer():
 
     layer = transformers.AutoModel.from_config(transformers.BertConfig(num_hidden_layers=1)).encoder.layer[0]
     return pm.from_pytorch(layer.eval(), torch.zeros(1, 128, 768))
+
+
+def lstm(steps=500, features=64, units=128):
+    """One sequence through one layer. It has no weights."""
+    shapes = {
+        "w": (4 * units, features),
+        "r": (4 * units, units),
+        "b": (8 * units,),
+        "h0": (1, units),
+        "c0": (1, units),
+    }
+    with pm.Node(name="lstm") as graph:
+        weights = [pm.state(name, shape=shape) for name, shape in shapes.items()]
+        ops.lstm(pm.input("x", (steps, 1, features)), *weights, *map(pm.output, "yhc"))
+    return graph
 
 
 def decode_step(context=2048, layers=30, width=576, heads=9, groups=3, hidden=1536, vocabulary=49152):
