@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.export import Dim
+from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from pmlang.errors import PmlangError, UnknownNameError, UnsupportedError
@@ -71,7 +72,7 @@ def export(
 
 def _trace(flat: _Flat, examples: tuple[Any, ...], hints: Any) -> torch.export.ExportedProgram:
     try:
-        with _ControlFlow():
+        with _Replacements():
             return torch.export.export(flat, examples, dynamic_shapes=hints, strict=False)
     except RuntimeError as error:
         if ".numpy()" not in str(error):
@@ -81,8 +82,8 @@ def _trace(flat: _Flat, examples: tuple[Any, ...], hints: Any) -> torch.export.E
     )  # which follows NumPy's code
 
 
-class _ControlFlow(torch.overrides.TorchFunctionMode):
-    """Replaces recurrent layers and `torch.cond` while they are traced."""
+class _Replacements(torch.overrides.TorchFunctionMode):
+    """Replaces, while they are traced, the functions that PyTorch would unroll or disguise."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.higher_order.cond:
@@ -92,6 +93,13 @@ class _ControlFlow(torch.overrides.TorchFunctionMode):
             )
         if recurrent.is_layer(function, args):
             return recurrent.layers(function, *args)
+        if (
+            function is functional.instance_norm
+            and kwargs["use_input_stats"]
+            and kwargs["running_mean"] is None
+        ):
+            (x,) = args
+            return functional.group_norm(x, x.shape[1], kwargs["weight"], kwargs["bias"], kwargs["eps"])
         return function(*args, **kwargs or {})
 
 

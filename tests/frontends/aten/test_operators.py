@@ -217,7 +217,8 @@ def batch_norms(a, b):
     fixed = F.batch_norm(a, mean, variance, variance)
     return [
         fixed,
-        F.instance_norm(a),
+        F.instance_norm(a, bias=mean),
+        F.batch_norm(a, None, None, training=True),
         F.batch_norm(a, mean, variance, None, mean * 2, True, 0.3),
         mean,
         variance,
