@@ -77,7 +77,18 @@ def _batch_norm(
 def _group_norm(
     x: Operand, groups: Size, scale: Operand = None, bias: Operand = None, eps: float = 1e-5, *_: Any
 ) -> Operand:
-    return call(ops.group_norm, x, *_per_channel(x, scale, bias), groups=groups, eps=eps)
+    """Groups get an axis of their own, as dividing a channel's number leaves an accelerator's lanes idle."""
+    if x.dims[1:2] == (groups,):
+        return call(ops.group_norm, x, *_per_channel(x, scale, bias), groups=groups, eps=eps)
+    rows = reshaped(x, (x.dims[0], groups, element_count(x.dims[1:]) // groups))
+    y = reshaped(_group_norm(rows, groups, eps=eps), x.dims)
+    for template, vector in ((ops.elem_mul, scale), (ops.elem_add, bias)):
+        y = (
+            y
+            if vector is None
+            else call(template, y, reshaped(vector, (*vector.dims, *[1] * len(x.dims[2:]))))
+        )
+    return y
 
 
 def _layer_norm(
