@@ -45,7 +45,6 @@ Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
 Schedule = Direct | Tiled | Binned | ByRows | Overlapped
 
 _HALO_OPERATIONS = 128  # to an element: about what a GPU computes while one is stored and loaded again
-_USUAL_BLOCKS = 32  # a block of rows is scheduled for this share of the device's cores
 
 
 class GpuBackend:
@@ -56,12 +55,6 @@ class GpuBackend:
         self.max_buffers, self.widest_float = capabilities.max_buffers, FLOAT32
         self.updates_states = False
         self.signature = repr((replace(capabilities, features=frozenset()), sorted(capabilities.features)))
-
-    def for_blocks(self) -> GpuBackend:
-        """For kernels that will be given a Repetition, whose count takes a binding."""
-        own = self.capabilities
-        cores = max(own.cores // _USUAL_BLOCKS, 1)
-        return GpuBackend(replace(own, max_buffers=own.max_buffers - 1, cores=cores))
 
     def bytes_of(self, tensor: Tensor) -> int:
         capabilities = self.capabilities

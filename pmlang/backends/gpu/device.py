@@ -52,7 +52,6 @@ class GpuDevice:
             capabilities = replace(capabilities, subgroup=1)
         self.capabilities = capabilities
         self.backend = GpuBackend(capabilities, lambda candidates: measure(self, candidates))
-        self.block_backend = self.backend.for_blocks()
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()

@@ -15,7 +15,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from pmlang.ir import (
     Affine,
@@ -74,14 +73,6 @@ class Store:
         return replace(self, target=target, value=as_value(change(self.value)), guard=change(self.guard))
 
 
-class Repetition(NamedTuple):
-    """A kernel runs once for each block of rows, with some of its tensors moved on from block to block."""
-
-    blocks: Load  # how many to run: an int32 at a constant position
-    strides: Mapping[Tensor, int]  # in elements, and multiples of 4; the other tensors stay where they are
-    collides: bool  # whether several blocks may write to one element
-
-
 @dataclass(frozen=True)
 class Kernel:
     """The points of `axes` are independent, and no kernel loads a tensor that it stores."""
@@ -89,8 +80,7 @@ class Kernel:
     axes: tuple[Index, ...]
     stores: tuple[Store, ...]
     label: Label = field(default=Label(), compare=False)
-    # These two are given to a Stage's kernel just before rendering, and no rewrite keeps them.
-    repetition: Repetition | None = field(default=None, compare=False, kw_only=True)
+    # These are given to a Stage's kernel just before rendering, and no rewrite keeps them.
     aliases: Aliases = field(default=(), compare=False, kw_only=True)
 
     @cached_property
@@ -110,8 +100,7 @@ class Kernel:
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
-        count = [self.repetition.blocks] if self.repetition else []
-        return tuple(dict.fromkeys(load.tensor for load in (*count, *self.loads)))
+        return tuple(dict.fromkeys(load.tensor for load in self.loads))
 
     @property
     def writes(self) -> tuple[Tensor, ...]:

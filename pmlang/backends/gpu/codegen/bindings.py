@@ -11,7 +11,6 @@ from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Checked, Tensor
 
 FAULT = "fault"
-BLOCK_NUMBER = "group.y"  # of a kernel that is repeated
 
 
 def fault_code(check: Checked) -> int:
@@ -31,24 +30,18 @@ class Bindings:
         reads = [tensor for tensor in kernel.reads if tensor not in self._aliases]
         self._names = {tensor: f"in{number}" for number, tensor in enumerate(reads)}
         self._names |= {tensor: f"out{number}" for number, tensor in enumerate(kernel.writes)}
-        self._strides = kernel.repetition.strides if kernel.repetition else {}
         self._uses: dict[Tensor, set[str]] = defaultdict(set)
         self._atomics: dict[Tensor, str] = {}
-
-    def in_block(self, tensor: Tensor, position: object, width: int = 1) -> str:
-        """A position in the workgroup's block of rows as one in the buffer, in units of `width` elements."""
-        stride = self._strides.get(tensor, 0) // width
-        return f"({BLOCK_NUMBER} * {stride}u + {position})" if stride else str(position)
 
     def element(self, tensor: Tensor, position: object) -> str:
         tensor = self._aliases.get(tensor, tensor)
         self._uses[tensor].add("element")
-        return f"{self._names[tensor]}[{self.in_block(tensor, position)}]"
+        return f"{self._names[tensor]}[{position}]"
 
     def vector(self, tensor: Tensor, position: object) -> str:
         tensor = self._aliases.get(tensor, tensor)
         self._uses[tensor].add("vector")
-        return f"{self._names[tensor]}x4[{self.in_block(tensor, position, 4)}]"
+        return f"{self._names[tensor]}x4[{position}]"
 
     def atomics(self, tensor: Tensor, word: str) -> str:
         self._atomics[tensor] = word

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.codegen import folds
-from pmlang.backends.gpu.codegen.bindings import BLOCK_NUMBER, fault_code
+from pmlang.backends.gpu.codegen.bindings import fault_code
 from pmlang.backends.gpu.codegen.emitter import FIRST_WORKGROUP, Emitter, Point
 from pmlang.backends.gpu.codegen.shader import Value, Variables
 from pmlang.backends.gpu.codegen.stores import Placed, write
@@ -58,9 +58,6 @@ class Launch(NamedTuple):
     def has_checks(self) -> bool:
         return bool(self.checks)
 
-    def repeated(self, blocks: int) -> Launch:
-        return self._replace(grid=(self.grid[0], blocks))
-
 
 def render(nest: Node, kernel: Kernel, schedule: Hashable, capabilities: Capabilities) -> Code:
     """`kernel` gives the arguments."""
@@ -96,15 +93,9 @@ class _Renderer:
         return groups, 1
 
     def enter_grid(self, groups: int) -> tuple[int, int]:
-        """Workgroups are folded into two axes if one can't hold them. The second counts a repetition."""
+        """Workgroups are folded into two axes if one can't hold them."""
         rows = ceil_div(groups, MAX_PER_AXIS)
         columns = ceil_div(groups, rows)
-        if repetition := self.emitter.kernel.repetition:
-            if rows > 1:
-                raise LimitError("one block of rows needs too many workgroups")
-            self.shader.line(
-                f"if ({BLOCK_NUMBER} >= u32({self.emitter.value(repetition.blocks, {})})) {{ return; }}"
-            )
         number = self.shader.fresh("group.x" if rows == 1 else f"group.y * {columns}u + group.x", "u32")
         if rows * columns > groups:
             self.shader.line(f"if ({number} >= {groups}u) {{ return; }}")

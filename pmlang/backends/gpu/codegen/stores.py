@@ -78,7 +78,7 @@ def _write(emitter: Emitter, tensor: Tensor, fold: str | None, placed: Placed) -
         return f"atomicStore(&{array.name}[{at}], bitcast<{array.atomic}>({value}));"
     if fold and any(store.collides and store.target.tensor is tensor for store in emitter.kernel.stores):
         word = atomic_word(emitter.capabilities, dtype, fold, in_storage=True)
-        at = emitter.bindings.in_block(tensor, emitter.word(emitter.bounded(position, padded(tensor.size))))
+        at = emitter.word(emitter.bounded(position, padded(tensor.size))).text
         return _atomically(emitter, fold, dtype, emitter.bindings.atomics(tensor, word), word, at, value)
     target = emitter.element(tensor, position)[0]
     text = _combined(emitter, fold, dtype, _decoded(target, dtype), value) if fold else value.text

@@ -99,9 +99,14 @@ class GpuRunner:
         self._loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
         self._sizes = plan.scope.values if plan.scope else None  # those that everything is ready for
         self._link([self._buffer_for(size) for size in plan.buffer_sizes])
+        self._kernels = None if plan.scope else self._list_kernels()
 
     @property
     def kernels(self) -> list[KernelInfo]:
+        return self._list_kernels() if self._kernels is None else self._kernels
+
+    def _list_kernels(self) -> list[KernelInfo]:
+        """One for each slice, at the present values of open sizes."""
         shares = []
         for step, info in zip(self._plan.steps, self._plan.kernels):
             count = len(slices_of(step.launch, self._device.queue.max_work))
