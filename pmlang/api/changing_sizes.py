@@ -19,10 +19,10 @@ from pmlang.lang.node import Node
 from pmlang.lang.open_sizes import SizeSource
 from pmlang.lang.variables import input, parameter, placeholder, state
 
-# Schedules are chosen for this size, which most tiles divide, times a power of two. They serve up to
-# `_REACH` times that.
-_LEAST_HINT = 48
-_REACH = 16
+# Schedules are chosen for this size, which most tiles divide, times a power of `_RUNG`. They serve any size
+# up to `_REACH` times that.
+_LEAST_HINT = 192
+_RUNG, _REACH = 6, 3
 # The rows of a sparse tensor differ widely from level to level and from call to call.
 _ROWS_HINT, _MOST_ROWS = 1536, 1 << 24
 _FEWEST = 2  # axes of sizes 0 and 1 compile to simpler kernels
@@ -99,8 +99,10 @@ class SizeHistory:
     def _variable(self, scope: SizeScope, group: list[SizeSource], value: int) -> OpenSize:
         """Hints only grow, so sizes that wander settle on one program."""
         source = group[0]
-        own = _LEAST_HINT << ((value - 1) // _LEAST_HINT).bit_length()
-        hint = self._hints[source] = max(self._hints.get(source, 0), own)
+        hint = self._hints.get(source, _LEAST_HINT)
+        while value > _REACH * hint:
+            hint *= _RUNG
+        self._hints[source] = hint
         name = source.name if isinstance(source, Node) else f"{source[0].name}.shape[{source[1]}]"
         if not self._row_counts.isdisjoint(group):
             return scope.variable(name, value, max(hint, _ROWS_HINT), _FEWEST, max(_REACH * hint, _MOST_ROWS))

@@ -11,7 +11,7 @@ from pmlang.backends.planning.device import Device, DeviceArray, Feed
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import is_python_number, python_dtype
-from pmlang.ir.sizes import current_shape
+from pmlang.ir.sizes import is_open
 from pmlang.lang.arrays import as_array
 from pmlang.lang.feeds import on_host
 
@@ -32,7 +32,7 @@ def fitted(value: Any, tensor: Tensor, device: Device) -> Feed:
     """A value as the runner takes it."""
     is_usable = type(value) is np.ndarray or (isinstance(value, DeviceArray) and value.device is device)
     is_typed = is_usable and value.dtype == tensor.dtype
-    if is_typed and (value.shape == tensor.shape or value.shape == current_shape(tensor.shape)):
+    if is_typed and (value.shape == tensor.shape or is_open(tensor.size)):  # its shape gave those sizes
         return value
     return on_host(value, tensor)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +15,7 @@ from pmlang.backends.planning.device import HostArray
 from pmlang.errors import DeviceError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import Array
-from pmlang.ir.sizes import current, current_shape, is_open
+from pmlang.ir.sizes import current_shape, is_open
 
 _LARGE = 1 << 17  # bytes from which fresh memory comes from the system, a page at a time
 _SPARES = 3
@@ -65,7 +66,8 @@ class _Recycler:
         self._spares: list[Array] = []
 
     def __call__(self) -> Array:
-        shape, size, dtype = current_shape(self._tensor.shape), current(self._tensor.size), self._tensor.dtype
+        shape, dtype = current_shape(self._tensor.shape), self._tensor.dtype
+        size = math.prod(shape)
         if size * dtype.itemsize < _LARGE:
             return np.empty(shape, dtype)
         self._spares = [spare for spare in self._spares if size <= spare.size <= _MAX_WASTE * size]

@@ -134,9 +134,12 @@ def divide(kernel: Kernel, schedule: Schedule, part: Index | None, is_shared: bo
     chunks = {axis: ceil_div(tiles[axis], counts[axis]) for axis in order}
     stream = _stream(hot, schedule, [index for index in loops if index is not part], chunks)
     if cycles >= _TASK_CYCLES / 4:  # as an open extent grows, it has more tasks of the same size
-        counts |= {
-            axis: ceil_div(axis.extent, chunks[axis] * schedule.tile(axis)) for axis in free if axis.scope
-        }
+        growing = [
+            axis
+            for axis in free
+            if axis.scope and (counts[axis] > 1 or axis is not free[-1] or len(free) == 1)
+        ]
+        counts |= {axis: ceil_div(axis.extent, chunks[axis] * schedule.tile(axis)) for axis in growing}
     return Tasks(tuple(loops), chunks, counts, stream)
 
 
