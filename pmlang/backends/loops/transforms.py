@@ -35,7 +35,7 @@ from pmlang.backends.loops.nest import (
     walk,
     when,
 )
-from pmlang.ir import Affine, Apply, Expr, Load, Tensor, affine, build
+from pmlang.ir import Affine, Apply, Expr, Load, Remainder, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import TRUE, as_affine, as_value
 from pmlang.ir.expr import Clamped
@@ -185,7 +185,10 @@ def _overhanging(loop: For, position: Affine) -> Node:
 
     def kept_in_range(expr: Expr) -> Expr | None:
         is_unsafe = _is_guard(expr) or (isinstance(expr, Load) and not _is_safe(free(expr)))
-        return clamped(expr) if is_unsafe else None
+        wraps = isinstance(expr, Remainder) and is_open(
+            expr.divisor
+        )  # which is cheap if it does so only once
+        return clamped(expr) if is_unsafe or wraps else None
 
     def change(root: Expr) -> Expr:
         return free(rewrite(root, kept_in_range))

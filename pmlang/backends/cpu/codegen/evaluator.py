@@ -144,9 +144,14 @@ class Evaluator:
             case Index():
                 return self.counters[expr]
         assert isinstance(expr, Quotient | Remainder), expr
-        lift = max(
-            0, -least(expr.low if isinstance(expr, Quotient) else expr.dividend.low // expr.divisor)
-        )  # unsigned division rounds down
+        if (
+            isinstance(expr, Remainder)
+            and is_open(expr.divisor)
+            and expr.dividend.is_within(2 * expr.divisor)
+        ):
+            dividend = self.integer(expr.dividend)  # it wraps at most once, which needs no division
+            return (dividend >= expr.divisor).select(dividend - expr.divisor, dividend)
+        lift = max(0, -least(expr.dividend.low // expr.divisor))  # unsigned division rounds down
         dividend = self.integer(expr.dividend + lift * expr.divisor)
         dividend = dividend if holds(dividend.dtype, 0, expr.divisor) else dividend.to(INT64)
         unsigned = dividend.to(np.dtype(f"u{dividend.dtype.itemsize}"))

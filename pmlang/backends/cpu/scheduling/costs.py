@@ -107,7 +107,8 @@ class CostModel:
         # A long formula runs on several registers at once, so that their instructions alternate,
         # unless each point has several results to keep.
         fold = self.hot.reduction
-        is_crowded = fold is not None and any(axis.extent <= TINY for axis in fold.indices)
+        tiny = [axis for axis in (fold.indices if fold else ()) if axis.extent <= TINY]
+        is_crowded = any(axis not in load.indices for axis in tiny for load in self.hot.loads)
         self.ganged = _GANG if self.is_heavy and not is_crowded else 1
         self.width = _width(kernel, self.hot, isa) * self.ganged
         self.unrolled = self._unrolled()
