@@ -128,6 +128,9 @@ class CpuBackend:
         nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {})
         return Stage(kernel, partial(self._render, nest, schedule), nest)
 
+    def joined_trips(self, loop: object, buffers: object) -> None:
+        """Its kernels' own nests are joined instead."""
+
     def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
         nest = forward_stores(nest)
         return Stage(kernel, partial(self._render, nest, "whole loop"), nest)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from pmlang.backends.gpu.scheduling.direct_schedules import (
     direct_schedules,
     group_schedules,
 )
+from pmlang.backends.gpu.scheduling.small_loops import joined_trips
 from pmlang.backends.gpu.scheduling.threads import MAX_TERMS
 from pmlang.backends.gpu.scheduling.tiled import Tiled, tiled_nest
 from pmlang.backends.gpu.scheduling.tiled_schedules import tiled_schedules
@@ -28,8 +29,9 @@ from pmlang.backends.kernel.layouts import follow_readers
 from pmlang.backends.kernel.nesting import with_nested_tables
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.partials import Split, split_reductions
+from pmlang.backends.kernel.sequential import Repeat
 from pmlang.backends.loops.nest import Node
-from pmlang.backends.planning.backend import Code, Stage
+from pmlang.backends.planning.backend import Code, Stage, Trips
 from pmlang.errors import LimitError, UnsupportedError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
 from pmlang.ir.affine import divides, points
@@ -155,6 +157,9 @@ class GpuBackend:
 
     def _stage(self, kernel: Kernel, nest: Node, schedule: Schedule) -> Stage:
         return Stage(kernel, partial(render, nest, schedule=schedule, capabilities=self.capabilities))
+
+    def joined_trips(self, loop: Repeat, buffers: Mapping[Tensor, Tensor]) -> Trips | None:
+        return joined_trips(loop, buffers, self.capabilities)
 
     def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
         raise AssertionError("no stage offers its nest to be joined")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.packing import Packer
+from pmlang.backends.kernel.sequential import Repeat
 from pmlang.backends.loops.nest import Node
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import DType
@@ -28,6 +29,14 @@ class Stage(NamedTuple):
     kernel: Kernel
     render: Callable[[Kernel], Code]
     nest: Node | None = None  # if it may be joined to others
+
+
+class Trips(NamedTuple):
+    """Many of a loop's trips as one dispatch, whose kernel's tensors are the plan's buffers."""
+
+    stage: Stage
+    operations: int
+    outer: Repeat | None  # if it doesn't make them all, the loop that repeats it
 
 
 class Backend(Protocol):
@@ -66,6 +75,9 @@ class Backend(Protocol):
 
     def stages(self, kernel: Kernel, schedule: Any) -> list[Stage]:
         """One dispatch, or several if the schedule needs temporaries, which take any unused names."""
+
+    def joined_trips(self, loop: Repeat, buffers: Mapping[Tensor, Tensor]) -> Trips | None:
+        """If it has a recipe for the whole. `buffers` gives the tensor whose buffer another shares."""
 
     def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
         """A whole loop, for one thread, if `prepare` takes Loops. `kernel` says what it touches."""

@@ -69,6 +69,7 @@ class _Dispatch(NamedTuple):
     stage: Stage
     buffers: Mapping[Tensor, Tensor]  # of the stage's own tensors
     is_copy: bool = False  # whether it only fills a table for a later stage of its kernel
+    operations: int | None = None  # if it holds a loop, which its kernel doesn't count
 
     def touched(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         return [self.buffers[tensor] for tensor in tensors]
@@ -121,6 +122,11 @@ class Steps:
                 continue
             # Timing a kernel alone would run it at a counter for which it has no meaning.
             item = item._replace(trips=with_tensors(item.trips, self._buffers))
+            if joined := self._backend.joined_trips(item, self._buffers):
+                same = {tensor: tensor for tensor in joined.stage.kernel.tensors}
+                whole = _Dispatch(item.label.name or "loop", joined.stage, same, operations=joined.operations)
+                items.append(_Repeated(joined.outer, [whole]) if joined.outer else whole)
+                continue
             body = self._scheduled(item.body, tune=False)
             changing = {
                 tensor for own in _dispatches(body) for tensor in own.touched(own.stage.kernel.writes)
@@ -177,7 +183,7 @@ class Steps:
             if isinstance(item, _Dispatch):
                 self._add(item, times)
             elif (tasks := self._tasks_for(item)) > 1 or self._is_serial(item):
-                self._add(self._joined(item, tasks), times, _operations([item]))
+                self._add(self._joined(item, tasks)._replace(operations=_operations([item])), times)
             else:
                 self._jump_around(item, times)
 
@@ -208,7 +214,7 @@ class Steps:
         }
         return [tensor for tensor in uses if tensor in written and uses[tensor] == self._uses[tensor]]
 
-    def _add(self, dispatch: _Dispatch, times: int, operations: int | None = None) -> None:
+    def _add(self, dispatch: _Dispatch, times: int) -> None:
         stage = dispatch.stage
         kernel, buffers = stage.kernel, dispatch.buffers
         written = {buffers[tensor]: tensor for tensor in kernel.writes}
@@ -221,7 +227,7 @@ class Steps:
                     replace(kernel, aliases=aliases) if aliases else kernel
                 )
         code = self._codes[stage, aliases]
-        operations = code.kernel.operations if operations is None else operations
+        operations = code.kernel.operations if dispatch.operations is None else dispatch.operations
         moved = _bytes_moved(code.kernel, self._backend)
         info = KernelInfo(dispatch.name, code.source, code.schedule, times * operations, times * moved)
         self.steps.append(Step(info, tuple(dispatch.touched(code.kernel.tensors)), code.launch))
@@ -257,7 +263,7 @@ class Steps:
         }
         self._add(last._replace(buffers=buffers), times)
         length, count = len(self.steps) - first, build.as_affine(loop.trips)
-        known = None if count is None or count.terms else count.offset
+        known = None if count is None or count.varying else count.constant
         self.steps[first], self.steps[-1] = (
             replace(self.steps[first], jump=length, trips=known, exits=loop.exit is not None),
             replace(self.steps[-1], jump=2 - length),

@@ -7,20 +7,35 @@ from hypothesis import strategies as st
 
 import pmlang as pm
 from benchmarks import polybench_formulas as polybench
+from pmlang.backends.gpu.device import GpuDevice
 from tests.backends.cpu.test_loops import check, steps
 
 
-@settings(max_examples=4)
+@pytest.fixture(scope="module")
+def stepping_gpu():
+    """One that treats every loop's body as large."""
+    device = GpuDevice()
+    device.backend.joined_trips = lambda loop, buffers: None
+    device.backend.signature += "stepping"
+    return device
+
+
+@pytest.fixture(scope="module", params=["gpu", "stepping_gpu"])
+def either_gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@settings(max_examples=3)
 @given(steps(), st.sampled_from([3, 6]))
-def test_random_loops(gpu, program, n):
-    check(program, n, gpu, dict)
+def test_random_loops(either_gpu, program, n):
+    check(program, n, either_gpu, dict)
 
 
 @pytest.mark.slow
 @settings(max_examples=60)
 @given(steps(), st.sampled_from([1, 3, 6, 19]))
-def test_many_more_loops(gpu, program, n):
-    check(program, n, gpu, dict)
+def test_many_more_loops(either_gpu, program, n):
+    check(program, n, either_gpu, dict)
 
 
 @pytest.mark.slow
@@ -43,25 +58,38 @@ def test_an_update_in_place_is_made_once_at_each_point(device):
     assert (exe(x=np.zeros((403, 301), np.float32), scale=np.full(301, 2, np.float32))["x"] == 7).all()
 
 
-def test_a_failed_check_on_a_late_trip_is_raised_and_leaves_the_state(device):
+def test_a_failed_check_on_a_late_trip_is_raised_and_leaves_the_state(either_gpu):
     with pm.Node(name="walk") as graph:
         x, ids, (j,) = pm.state("x", np.zeros(4, np.float32)), pm.input("ids", shape=9), pm.indices(4)
         with pm.loop(0, 8) as t:
             x[j] = x[j] + pm.variable(np.float32([1, 2]))[ids[t]]
             pm.break_if(x[0] == 10)
-    exe, ones = pm.compile(graph, target=device), np.ones(9, np.int32)
+    exe, ones = pm.compile(graph, target=either_gpu), np.ones(9, np.int32)
     assert (exe(ids=ones)["x"] == 10).all()
     with pytest.raises(pm.SubscriptError):
         exe(ids=np.int32([1] * 8 + [5]))
     assert (exe.state["x"] == 10).all() and len(exe.profile(ids=ones)) == len(exe.kernels)
 
 
-def test_a_long_loop_goes_in_several_submissions(gpu):
+def test_a_long_loop_goes_in_several_submissions(stepping_gpu):
     with pm.Node(name="sums") as graph:
         x = pm.state("x", shape=1500)
         with pm.loop(1, 1499) as t:
             x[t] = x[t - 1] + x[t]
-    assert pm.compile(graph, target=gpu)(x=np.ones(1500, np.float32))["x"].tolist() == list(range(1, 1501))
+    exe = pm.compile(graph, target=stepping_gpu)
+    assert exe(x=np.ones(1500, np.float32))["x"].tolist() == list(range(1, 1501))
+
+
+@pytest.mark.parametrize(("size", "limit"), [(900, 1e9), (150_000, 1e9), (150_000, 70_001)])
+def test_small_trips_share_dispatches(device, size, limit):
+    with pm.Node(name="sums") as graph:
+        x = pm.state("x", shape=size)
+        with pm.loop(1, size - 1) as t:
+            x[t] = x[t - 1] + x[t]
+            pm.break_if(x[t] >= limit)
+    exe, counts = pm.compile(graph, target=device), np.arange(1, size + 1)
+    np.testing.assert_array_equal(exe(x=np.ones(size, np.float32))["x"], np.where(counts <= limit, counts, 1))
+    assert sum("trips" in str(kernel.schedule) for kernel in exe.kernels) == 1
 
 
 def test_auto_leaves_loops_to_the_cpu(gpu, monkeypatch):

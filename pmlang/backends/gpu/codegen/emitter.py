@@ -76,6 +76,7 @@ class Emitter:
         self.arrays: dict[Tensor, Array] = {}
         self.declarations: dict[str, str] = {}
         self.conditional_level = 0  # of the innermost block that may not run, where faults are reported
+        self.without_vectors = frozenset[Tensor]()  # arguments of which threads may write single elements
         self.sizes: dict[int, Value] = {}  # the open ones that it reads
         self._variables: dict[Atom, Value] = {}
         self._versions = dict.fromkeys(written, 0)  # of the tensors that change
@@ -347,7 +348,8 @@ class Emitter:
 
     def has_vectors(self, tensor: Tensor) -> bool:
         array = self.arrays.get(tensor)
-        return array.is_vector if array else self.capabilities.register(tensor.dtype) != "pair"
+        is_pair = self.capabilities.register(tensor.dtype) == "pair"
+        return array.is_vector if array else not is_pair and tensor not in self.without_vectors
 
     def _load(self, tensor: Tensor, position: Affine) -> Value:
         shader, register = self.shader, self.capabilities.register(tensor.dtype)

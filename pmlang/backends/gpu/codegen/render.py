@@ -40,6 +40,7 @@ from pmlang.ir import Affine, Apply, Checked, Expr, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import FALSE, TRUE, as_affine
 from pmlang.ir.sizes import is_at_most, is_open, least
+from pmlang.ir.traverse import loads
 
 
 class Launch(NamedTuple):
@@ -59,14 +60,22 @@ class Launch(NamedTuple):
         return bool(self.checks)
 
 
+class StorageBarrier(Barrier):
+    """After it, a workgroup's threads also see each other's stores to the kernel's arguments."""
+
+
 def render(nest: Node, kernel: Kernel, schedule: Hashable, capabilities: Capabilities) -> Code:
     """`kernel` gives the arguments."""
-    counts = {node.binding: node.index.extent for node in walk(nest) if isinstance(node, For)}
+    loops = [node for node in walk(nest) if isinstance(node, For)]
+    counts = {loop.binding: loop.index.extent for loop in loops}
     groups, threads = counts.get(Binding.WORKGROUP, 1), counts.get(Binding.THREAD, 1)
     if groups * threads >= 2**32:
         raise LimitError(f"a kernel would need {groups * threads:,} threads, and the limit is {2**32 - 1:,}")
     renderer = _Renderer(Emitter(kernel, capabilities, nest.writes), threads)
-    has_sizes = bool(kernel.scope) or is_open(groups, *(tensor.size for tensor in kernel.tensors))
+    if not capabilities.writes_components and any(isinstance(node, StorageBarrier) for node in walk(nest)):
+        renderer.emitter.without_vectors = nest.writes
+    extents = [*(loop.index.extent for loop in loops), *(tensor.size for tensor in kernel.tensors)]
+    has_sizes = is_open(*extents) or any(part.scope for part in kernel.parts)
     columns, rows = renderer.enter_row(groups) if has_sizes else renderer.enter_grid(groups)
     renderer.visit(nest, {})
     renderer.flush()
@@ -129,6 +138,10 @@ class _Renderer:
             case Block(nodes):
                 for run in _with_alternatives(nodes):
                     self.visit(run[0], point) if len(run) == 1 else self._branch(run, point)
+            case StorageBarrier():
+                self.flush()
+                self.shader.line("storageBarrier();")
+                emitter.changed(emitter.kernel.writes)
             case Barrier():
                 self.flush()
                 self.shader.barrier()
@@ -173,6 +186,8 @@ class _Renderer:
         extent = loop.index.extent
         start = self._word(loop.start, point, extent)
         stop = self._word(loop.stop or affine(extent), point, extent)
+        if loop.stop and any(load.tensor in self.emitter.kernel.writes for load in loads(loop.stop)):
+            stop = self._agreed(stop)
         if (number := self._ids.get(loop.binding)) is not None:
             if loop.is_whole:
                 self.visit(loop.body, {**point, loop.index: self.emitter.variable(number, extent)})
@@ -184,6 +199,15 @@ class _Renderer:
         with self._carrying(loop.writes) as variables, self._block(header, variables, not loop.is_whole):
             counter = self.emitter.variable(number._replace(level=self.shader.level), extent)
             self.visit(loop.body, {**point, loop.index: counter})
+            if loop.until:
+                ends = self._agreed(self.emitter.value(build.cast(loop.until, folds.WORD), point))
+                self.shader.line(f"if ({ends} != 0u) {{ break; }}")
+
+    def _agreed(self, word: Value) -> Value:
+        """What was read from memory that changes, as a value on which a barrier may depend."""
+        self.emitter.declarations["agreed"] = "var<workgroup> agreed: u32;"
+        self.shader.line(f"if (thread == 0u) {{ agreed = {word}; }}")
+        return self.shader.fresh("workgroupUniformLoad(&agreed)", "u32")
 
     def _branch(self, arms: Sequence[If], point: Point) -> None:
         """A second arm has the opposite condition."""

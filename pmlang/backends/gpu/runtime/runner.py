@@ -225,7 +225,7 @@ class GpuRunner:
                     device.run(pending, ())
                     pending.clear()
                 if step.jump > 0:
-                    for _ in range(read(step.arguments[-2]) if step.trips is None else step.trips):
+                    for _ in range(read(step.arguments[-2]) if step.trips is None else current(step.trips)):
                         run(place + 1, place + step.jump)
                         if step.exits and not read(steps[place + step.jump - 1].arguments[-1]):
                             break
