@@ -21,7 +21,7 @@ from pmlang.backends.gpu.scheduling.tiled import Tiled, tiled_nest
 from pmlang.backends.gpu.scheduling.tiled_schedules import tiled_schedules
 from pmlang.backends.gpu.stencils import Overlapped, is_stencil, stencil_nest, stencil_schedules
 from pmlang.backends.kernel.contraction import Contraction, Nested, find_contraction, find_nested
-from pmlang.backends.kernel.form import Kernel, stride
+from pmlang.backends.kernel.form import Kernel, ragged_indices, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
 from pmlang.backends.kernel.grouping import Group, with_groups
 from pmlang.backends.kernel.indices import tidy
@@ -46,6 +46,7 @@ from pmlang.passes.loops import by_wavefronts
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
 Schedule = Direct | Tiled | Binned | ByRows | Overlapped
 
+_MAX_MASKED = 1 << 26  # points of a box, of which a bound from data may choose very few
 _HALO_OPERATIONS = 128  # to an element: about what a GPU computes while one is stored and loaded again
 
 
@@ -171,8 +172,14 @@ class GpuBackend:
 
 def _laid_out(stretch: Program) -> Program:
     for statement in stretch.statements:
-        if has_data_bounds(split_guard(statement)[0]):  # kernels would visit the whole box
-            raise UnsupportedError("a GPU can't take a bound from data", statement.label.source)
+        over = statement.body.over if isinstance(statement.body, Reduce) else ()
+        is_narrowed, visited = len(over) == 1 and not statement.write, points((*statement.axes, *over))
+        if has_data_bounds(split_guard(statement)[0]) and not is_narrowed and visited > _MAX_MASKED:
+            raise UnsupportedError(
+                f"for this bound from data a GPU would visit {visited:,} points, and the limit is "
+                f"{_MAX_MASKED:,}; use the target 'cpu'",
+                statement.label.source,
+            )
     return follow_readers(stretch)
 
 
@@ -192,6 +199,8 @@ def _split_group(group: Group, parts: int) -> list[Kernel]:
 
 
 def _worth_tiling(kernel: Kernel) -> Contraction | Nested | None:
+    if ragged_indices(kernel):
+        return None
     nested = find_nested(kernel)
     if nested and (nested.weighted or nested.peak or hint(nested.sizes[3]) > REGISTER_ROW):
         return nested

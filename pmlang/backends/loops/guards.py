@@ -67,6 +67,11 @@ def narrow(nest: Node) -> Node:
     return block(inside.rebuilt([narrow(_settled(loop.body, [*needed, *enough]))]), edges)
 
 
+def needed_part(loop: For) -> For:
+    """With the same body, but without iterations that its guard keeps idle."""
+    return _where(loop, _guard_margins(loop)[0])
+
+
 def _is_vector(node: Node) -> TypeGuard[For]:
     return isinstance(node, For) and node.binding is Binding.VECTOR
 

@@ -113,3 +113,47 @@ def test_a_scatter_may_read_the_array_that_it_updates(device, dtype):
     for t in range(1, 4):
         np.add.at(x[t], ids, x[t - 1])
     np.testing.assert_array_equal(result, x)
+
+
+def ragged_rows(rng, rows, columns):
+    """A sparse matrix by rows, of which some are empty and one is long, and the same as a dense one."""
+    dense = rng.integers(1, 5, (rows, columns)) * (rng.random((rows, columns)) < 0.05)
+    dense[3], dense[[0, rows - 2]] = 2, 0
+    start = np.concatenate([[0], np.cumsum((dense != 0).sum(1))])
+    feeds = {"start": np.int32(start), "column": np.int32(dense.nonzero()[1])}
+    return feeds | {"value": np.float32(dense[dense != 0])}, dense
+
+
+def sparse_products():
+    with pm.Node(name="sparse") as graph:
+        m, n, entries = map(pm.parameter, ["m", "n", "entries"])
+        start, column = pm.input("start", shape=(m,)), pm.input("column", shape=(entries,))
+        value, x = pm.input("value", shape=(entries,)), pm.input("x", shape=(n, 12))
+        i, c = pm.indices(m - 1, 12)
+        k = pm.index(start[i], start[i + 1] - 1)
+        pm.output("y")[i, c] = pm.sum([k], value[k] * x[column[k], c])
+        pm.output("top")[i] = pm.argmax([k], value[k])
+        pm.output("transposed", shape=(n,))[column[k]] += value[k] * x[i, 0]
+    return graph
+
+
+def test_bounds_from_data(device, rng):
+    exe = pm.compile(graph := sparse_products(), target=device)
+    for rows in (40, 31, 45):
+        feeds, dense = ragged_rows(rng, rows, 150)
+        feeds["x"] = x = np.float32(rng.integers(-3, 4, (150, 12)))
+        results = exe(feeds)
+        np.testing.assert_array_equal(results["y"], dense @ x)
+        np.testing.assert_array_equal(results["transposed"], x[:rows, 0] @ dense)
+        np.testing.assert_array_equal(results["top"], graph("top", feeds))
+    feeds["start"][-1] += 1
+    with pytest.raises(pm.SubscriptError):
+        exe(feeds)
+
+
+def test_a_reduction_keeps_to_its_bounds_and_a_write_has_a_limit(gpu):
+    feeds = {"start": np.arange(20_001, dtype=np.int32) * 3, "column": np.zeros(60_000, np.int32)}
+    feeds |= {"value": np.ones(60_000, np.float32), "x": np.ones((20_000, 12), np.float32)}
+    assert (pm.compile(sparse_products(), ["y"], gpu)(feeds)["y"] == 3).all()  # its box has 1.4e10 points
+    with pytest.raises(pm.UnsupportedError, match="would visit 1,200,000,000 points"):
+        pm.compile(sparse_products(), ["transposed"], gpu)(feeds)

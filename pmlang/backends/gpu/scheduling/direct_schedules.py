@@ -22,7 +22,7 @@ from pmlang.backends.gpu.scheduling.direct import (
 )
 from pmlang.backends.gpu.scheduling.threads import MAX_TERMS, group_length, power_of_two_above, trips, weight
 from pmlang.backends.kernel.contraction import MIN_SIDE, reuses_both_ways
-from pmlang.backends.kernel.form import Kernel, is_small, stride
+from pmlang.backends.kernel.form import Kernel, is_small, ragged_indices, stride
 from pmlang.backends.kernel.grouping import Group, Limits, Member
 from pmlang.backends.kernel.partials import can_split
 from pmlang.errors import LimitError
@@ -127,6 +127,10 @@ def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
 def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool = True) -> list[Direct]:
     """The default, then its neighbours."""
     chooser = _Chooser(kernel, capabilities, may_split and can_split(kernel))
+    if chooser.over and ragged_indices(
+        kernel
+    ):  # its ranges differ among points, and its box says little of them
+        return [chooser.within_trips(Direct((1,) * len(chooser.axes), team=_WARP))]
     default = chooser.within_trips(chooser.schedule(chooser.is_across, 4))
     others = [
         neighbour

@@ -15,6 +15,7 @@ from pmlang.backends.kernel import form
 from pmlang.backends.kernel.form import SMALL_REDUCTION, Kernel, is_small, outer_reductions
 from pmlang.backends.loops import transforms
 from pmlang.backends.loops.folds import in_any_order, initial_state
+from pmlang.backends.loops.guards import needed_part
 from pmlang.backends.loops.lowering import axis_name, lower
 from pmlang.backends.loops.nest import (
     Allocate,
@@ -217,7 +218,8 @@ class Grid:
         """One thread's part of a loop: runs of `length` iterations, of `work` operations each, dealt in turn.
 
         A thread that has run out repeats the last run, and stores nothing. A `slotted` register has an
-        element for each of the thread's own iterations, which stands for any subscript.
+        element for each of the thread's own iterations, which stands for any subscript. If the loop has
+        bounds from data, its body must test them too.
         """
         runs, workers = loop.index.extent // length, team.size * team.parts
         whole, turns, cost = runs // workers, ceil_div(runs, workers), work * length
@@ -230,6 +232,13 @@ class Grid:
             body = relocated(body, {tensor: partial(_in_slot, slot) for tensor in slotted})
             return unrolled([within], guarded(body, below(run, runs), loop.writes))
 
+        if any(bound.can_fail for bound in loop.bounds):  # only the turns that reach its range are taken
+            turn, unit, one = self.index("turn", turns), affine(workers * length), affine(1)
+            last = build.apply(
+                "floordiv", build.apply("sub", loop.stop or affine(loop.index.extent), one), unit
+            )
+            first = build.apply("floordiv", loop.start, unit)
+            return For(turn, take(affine(turn)), start=first, stop=build.apply("add", last, one))
         nodes, done = list[Node](), 0
         if is_open(runs) or (
             whole > 1 and not slotted and (turns > _MAX_WRITTEN_OUT or turns * cost > _WRITTEN_OUT)
@@ -299,6 +308,8 @@ class Grid:
             if store.fold and store.writes <= loop.writes
         }
         joining = all_reduce(((fold, state) for state, fold in states.items()), team)
+        if any(expr.can_fail for store in stores(loop) for expr in store.expressions):
+            loop = needed_part(loop)
         return block(self.share(loop, team, length, work), joining)
 
     def store(
