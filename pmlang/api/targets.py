@@ -38,7 +38,7 @@ def devices_for(target: str | Device) -> list[Device]:
 
 def on_first_able(devices: Sequence[Device], program: Program, attempt: Callable[[Device], Result]) -> Result:
     """The result on the first device that doesn't refuse a program, or the last one's error."""
-    if program.loops and len(devices) > 1:  # on a GPU each trip takes dispatches, however little it does
+    if program.loops and len(devices) > 1:  # on a GPU a small trip uses one core at most
         devices = [device for device in devices if not type(device).__module__.startswith(TARGETS["gpu"])]
     for device in devices[:-1]:
         with suppress(UnsupportedError, LimitError):

@@ -249,8 +249,7 @@ class Grid:
             done = whole - whole % count
         if is_open(turns - done):
             rest = self.index("turn", count)
-            last = take(affine(rest) + done)
-            nodes.append(For(rest, last, stop=affine(turns - done)))
+            nodes.append(For(rest, take(affine(rest) + done), stop=affine(turns - done)))
         elif done < turns:
             rest = self.index("turn", turns - done)
             nodes.append(unrolled([rest], take(affine(rest) + done)))
