@@ -94,19 +94,20 @@ class Executable:
         tune: bool,
         fast_math: bool,
         dynamic: Sequence[str] = (),
+        parent: Executable | None = None,
     ) -> None:
         self.graph = graph
         self.lowered: LoweredGraph | None = None  # what the user compiled, if `graph` stands in for it
-        self._snapshot = Snapshot(graph)
+        self._snapshot: Snapshot = parent._snapshot if parent else Snapshot(graph)
         self._outputs = default_outputs(graph) if outputs is None else list(outputs)
         self._shapes, self._dtype, self._tune, self._devices = dict(shapes or {}), dtype, tune, devices
         self._fast_math = bool(fast_math)
-        self._state = State(self._snapshot)
+        self._state: State = parent._state if parent else State(self._snapshot)
         self._unfolded: set[str] = set()  # the weights that nothing may be computed ahead from
         self._state_of_key: dict[Any, str | None] = {}
         self._static: dict[Hashable, tuple[Any, ...]] = {}
         self._specialisations: dict[Hashable, Specialisation] = {}
-        self._history = SizeHistory(graph, dynamic)
+        self._history: SizeHistory = parent._history if parent else SizeHistory(graph, dynamic)
         self._defaults: dict[Tensor, Array] = {}  # converted once, so that programs can share their packing
         self._open: list[Specialisation] = []  # those with open sizes
         self._latest: Specialisation | None = None
@@ -178,6 +179,11 @@ class Executable:
             runner = chosen.loaded.runner
             timings = map(Timing, runner.kernels, runner.profile(values, repeats=5))
             return Profile(chosen.loaded.device.name, tuple(timings))
+
+    def _for_outputs(self, outputs: Sequence[Node]) -> Executable:
+        """A plain executable of other nodes, with the same state, weights and open sizes."""
+        settings = self._devices, self._shapes, self._dtype, self._tune, self._fast_math
+        return Executable(self.graph, outputs, *settings, parent=self)
 
     def _current(self) -> Specialisation:
         with self._state.lock:

@@ -6,11 +6,11 @@ compiled part. The numbers of rows that they take and give are open sizes from t
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.feeds import ArraySpec, find, resolve
 from pmlang.lang.host_steps import host_size, host_step
-from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.node import Node, map_nodes, nodes_in
+from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
 from pmlang.lang.variables import parameter, state
 
+_WORTH_COMPILING = 4  # reductions on the way to a step's operands
 _WORTH_THREADS = 1 << 16  # elements in a feed
 
 # For each step, those that it needs.
@@ -70,17 +72,23 @@ def _is_same(a: Any, b: Any) -> bool:
     return np.asarray(a).dtype == np.asarray(b).dtype and np.array_equal(a, b)
 
 
+def _arguments(step: host_step, operands: Sequence[Any]) -> Any:
+    return map_nodes(dict(zip(nodes_in(step.args), operands)).__getitem__, step.args)
+
+
 def _steps_for(nodes: Sequence[Node], cut: Collection[Node], fed: Collection[Node]) -> list[host_step]:
     """The unfed steps that some nodes need, looking no further than `cut`."""
     return [node for node in _in_order(nodes, cut) if isinstance(node, host_step) and node not in fed]
 
 
 class StepCache:
-    """The steps that some nodes need, with their latest results."""
+    """The steps that some nodes need, with their latest results. NumPy gives the operands not `computed`."""
 
-    def __init__(self, roots: Sequence[Node]) -> None:
+    def __init__(
+        self, roots: Sequence[Node], computed: Callable[[host_step, Elaboration], Mapping[Node, Any]]
+    ) -> None:
         self._kept: dict[Node, StepResult] = {}
-        self._roots = roots
+        self._roots, self._computed = roots, computed
         self._needs: dict[frozenset[Node], Needs] = {}
 
     def __getitem__(self, step: Node) -> StepResult:
@@ -101,12 +109,13 @@ class StepCache:
             return list(needs)
         for step in needs:
             if (operands := self._changed_operands(step, run)) is not None:
-                self._kept[step] = StepResult(operands, step.apply(run.python(step.args)))
+                self._kept[step] = StepResult(operands, step.apply(_arguments(step, operands)))
             run.values[step] = self._kept[step].result
         return list(needs)
 
     def _changed_operands(self, step: Node, run: Elaboration) -> list[Any] | None:
-        operands, kept = run.python(nodes_in(step.args)), self._kept.get(step)
+        computed, kept = self._computed(step, run), self._kept.get(step)
+        operands = [computed[node] if node in computed else run.python(node) for node in nodes_in(step.args)]
         if kept is not None and all(map(_is_same, operands, kept.operands)):
             return None
         self._kept.pop(step, None)
@@ -127,11 +136,17 @@ class StepCache:
                     if (operands := self._changed_operands(step, run)) is None:
                         finish(step)
                     else:
-                        started[pool.submit(step.apply, run.python(step.args))] = step, operands
+                        started[pool.submit(step.apply, _arguments(step, operands))] = step, operands
                 for future in () if ready else wait(started, return_when=FIRST_COMPLETED).done:
                     step, operands = started.pop(future)
                     self._kept[step] = StepResult(operands, future.result())
                     finish(step)
+
+
+class _Stage(NamedTuple):
+    executable: Executable
+    operands: list[Node]
+    earlier: list[host_step]  # the steps that it is fed
 
 
 class SteppedExecutable(Executable):
@@ -141,7 +156,13 @@ class SteppedExecutable(Executable):
         roots = [find(self.graph, name).latest for name in self._outputs]
         roots += [node.latest for node in nodes if isinstance(node, state) and node.writes]
         steps = [node for node in (*_in_order(roots), *nodes) if isinstance(node, host_step)]
-        self._steps, self._compiled = StepCache(roots), set(_in_order(roots, set(steps)))
+        self._steps, self._compiled = (
+            StepCache(roots, self._computed),
+            set(_in_order(roots, cut := set(steps))),
+        )
+        self._cut: Collection[Node] = cut
+        self._stages: dict[host_step, _Stage | None] = {}
+        self._given: Mapping[Node, Any] = {}
         self._shares_memory: dict[str, bool] = {}  # whether a device needs no copy of a table
         sizes = (
             size for step in steps for size in (step, *(x.dims[0] for x in nodes_in(step.args) if x.dims))
@@ -161,13 +182,33 @@ class SteppedExecutable(Executable):
         declared = shape_feeds(self.graph, self._shapes)
         settings = {node: value for node, value in declared.items() if not isinstance(value, ArraySpec)}
         run = Elaboration(self.graph, settings | resolve(self.graph, self.state.held) | given)
-        steps = self._steps.evaluate(run, given, getattr(self._devices[0], "threads", None))
-        for step in filter(self._compiled.__contains__, steps):
-            result = self._steps[step].result
-            given[step] = (
-                int(result) if isinstance(step, host_size) else self._on_device(step) if step.dims else result
-            )
+        self._given = given
+        try:
+            steps = self._steps.evaluate(run, given, getattr(self._devices[0], "threads", None))
+        finally:
+            self._given = {}
+        given |= {step: self._as_feed(step) for step in steps if step in self._compiled}
         return super()._prepare(given, {})
+
+    def _computed(self, step: host_step, run: Elaboration) -> Mapping[Node, Any]:
+        """Operands that take a network's work, as a detector's scores do, have a program of their own."""
+        if step not in self._stages:
+            arrays = [node for node in nodes_in(step.args) if node.dims and not isinstance(node, host_step)]
+            needed = _in_order(arrays, self._cut)
+            self._stages[step] = None
+            if sum(isinstance(node, GroupNode) for node in needed) >= _WORTH_COMPILING:
+                earlier = [node for node in needed if isinstance(node, host_step)]
+                self._stages[step] = _Stage(self._for_outputs(arrays), arrays, earlier)
+        if (stage := self._stages[step]) is None:
+            return {}
+        tables = {own: self._as_feed(own) for own in stage.earlier if own not in self._given}
+        chosen, values = stage.executable._prepare({**self._given, **tables}, {})
+        results, _ = chosen.loaded.runner.run(values, chosen.binding.outputs, ())
+        return {node: results[run.path(node)] for node in stage.operands}
+
+    def _as_feed(self, step: Node) -> Any:
+        result = self._steps[step].result
+        return int(result) if isinstance(step, host_size) else self._on_device(step) if step.dims else result
 
     def _on_device(self, step: Node) -> DeviceArray:
         kept, device = self._steps[step], self.device

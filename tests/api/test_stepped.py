@@ -235,3 +235,25 @@ def test_a_classifier_trains_on_new_clouds_without_recompiling(target, rng):
     unseen = shapes(rng, 16)
     labels = unseen.pop("target")
     np.testing.assert_array_equal(trainer.trained(graph)("logits", unseen).argmax(1), labels)
+
+
+def test_a_network_before_a_step_is_compiled_and_sees_the_state(rng):
+    with pm.Node(name="detector") as graph:
+        n = pm.parameter("n")
+        x, level, scores = pm.input("x", (n, 3)), pm.state("level", np.float32(0)), pm.temp(shape=(n,))
+        i, c, d = pm.indices(n, 3, 3)
+        hidden = x[i, c]
+        for layer in range(4):
+            (following := pm.temp())[i, d] = pm.tanh(
+                pm.sum([c], hidden * pm.state(f"w{layer}", np.float32(rng.normal(size=(3, 3))))[c, d])
+            )
+            hidden = following[i, c]
+        scores[i] = pm.sum([c], hidden)
+        pm.output("y").write(scores[scores > level])
+        level.write(level + np.float32(0.25))
+    compiled = pm.compile(graph, ["y"], "cpu")
+    for call, rows in enumerate((30, 50, 41)):
+        given = {"x": rng.normal(size=(rows, 3)).astype(np.float32)}
+        wanted = graph("y", {**given, "level": np.float32(call / 4)})
+        np.testing.assert_allclose(compiled(given)["y"], wanted, atol=1e-5, strict=True)
+    assert any(compiled._stages.values())
