@@ -28,6 +28,7 @@ from pmlang.lang.template import Template
 from pmlang.lang.variables import parameter, state
 
 _WORTH_COMPILING = 4  # reductions on the way to a step's operands
+_MOST_STAGES = 3  # each repeats the work before it, which NumPy does once for all
 _WORTH_THREADS = 1 << 16  # elements in a feed
 
 # For each step, those that it needs.
@@ -160,8 +161,7 @@ class SteppedExecutable(Executable):
             StepCache(roots, self._computed),
             set(_in_order(roots, cut := set(steps))),
         )
-        self._cut: Collection[Node] = cut
-        self._stages: dict[host_step, _Stage | None] = {}
+        self._stages = self._stages_for(cut)
         self._given: Mapping[Node, Any] = {}
         self._shares_memory: dict[str, bool] = {}  # whether a device needs no copy of a table
         sizes = (
@@ -190,16 +190,21 @@ class SteppedExecutable(Executable):
         given |= {step: self._as_feed(step) for step in steps if step in self._compiled}
         return super()._prepare(given, {})
 
-    def _computed(self, step: host_step, run: Elaboration) -> Mapping[Node, Any]:
+    def _stages_for(self, steps: Collection[host_step]) -> dict[host_step, _Stage]:
         """Operands that take a network's work, as a detector's scores do, have a program of their own."""
-        if step not in self._stages:
+        stages = {}
+        for step in steps:
             arrays = [node for node in nodes_in(step.args) if node.dims and not isinstance(node, host_step)]
-            needed = _in_order(arrays, self._cut)
-            self._stages[step] = None
+            needed = _in_order(arrays, steps)
             if sum(isinstance(node, GroupNode) for node in needed) >= _WORTH_COMPILING:
                 earlier = [node for node in needed if isinstance(node, host_step)]
-                self._stages[step] = _Stage(self._for_outputs(arrays), arrays, earlier)
-        if (stage := self._stages[step]) is None:
+                stages[step] = _Stage(self._for_outputs(arrays), arrays, earlier)
+            if len(stages) > _MOST_STAGES:
+                return {}
+        return stages
+
+    def _computed(self, step: host_step, run: Elaboration) -> Mapping[Node, Any]:
+        if (stage := self._stages.get(step)) is None:
             return {}
         tables = {own: self._as_feed(own) for own in stage.earlier if own not in self._given}
         chosen, values = stage.executable._prepare({**self._given, **tables}, {})

@@ -79,6 +79,8 @@ class SizeScope:
         self._floors: dict[tuple[int, int], Floor] = {}
 
     def variable(self, name: str, value: int, typical: int, low: int, high: int) -> OpenSize:
+        is_plain = name.replace(".", "_").isidentifier() and name not in map(str, self.variables)
+        name = name if is_plain else f"<{name} #{len(self.variables)}>"  # equal texts must mean equal sizes
         size = self.size({(Variable(name, len(self.variables), typical, low, high),): 1})
         assert isinstance(size, OpenSize)
         self.variables.append(size)
