@@ -106,7 +106,8 @@ class GpuBackend:
     def schedules(self, kernel: Kernel) -> Sequence[Hashable]:
         capabilities = self.capabilities
         if isinstance(kernel, Group):
-            return stencil_schedules(kernel, capabilities) or group_schedules(kernel, capabilities)
+            found = stencil_schedules(kernel, capabilities) or group_schedules(kernel, capabilities)
+            return found[:1] if kernel.scope else found  # it has no typical form to time
         for reduction in kernel.reductions:
             if (terms := points(reduction.over)) > MAX_TERMS:
                 raise LimitError(f"a GPU reduces at most {MAX_TERMS:,} terms at once, not {terms:,}")

@@ -9,7 +9,7 @@ import numpy as np
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, kind_of
-from pmlang.ir.sizes import hint, is_at_most, is_below
+from pmlang.ir.sizes import current, is_at_most, is_below
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Capabilities:
         return self.cores << 31
 
     def allows_trips(self, trips: int, is_default: bool = True) -> bool:
-        """An open count must pass at its typical value. Only a default schedule is worth a guard."""
+        """Of open counts, only a default schedule's is worth a guard."""
         if not is_default:
             return is_at_most(trips, self.max_trips)
-        return hint(trips) <= self.max_trips and is_below(trips, self.max_trips + 1)
+        return current(trips) <= self.max_trips and is_below(trips, self.max_trips + 1)
 
     def require(self, purpose: str, *features: str) -> None:
         for feature in features:

@@ -15,7 +15,7 @@ from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Expr, Index, Reduce
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import DType
-from pmlang.ir.sizes import hint, is_open
+from pmlang.ir.sizes import current, hint, is_open
 from pmlang.ir.traverse import postorder
 
 # The cost model was fitted to these. The others are for what they don't suit, or for the tuner.
@@ -112,7 +112,7 @@ def _heavy(
             stored = 8 * schedule.parts * batches * rows * max(width // 2, 1)
             rounds[schedule] = per_tile * ceil_div(ceil_div(nested.sizes[2], tiling.columns), schedule.parts)
             can_store = schedule.parts == 1 or stored <= capabilities.max_binding_bytes
-            if can_store and hint(rounds[schedule]) <= capabilities.max_trips:
+            if can_store and current(rounds[schedule]) <= capabilities.max_trips:
                 times[schedule] = microseconds(problem, schedule, capabilities.cores)
     # The model wasn't fitted to these. Of those that it can't tell apart, fewer parts move fewer bytes.
     good = _AS_GOOD * min(times.values(), default=0)
