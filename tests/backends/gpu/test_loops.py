@@ -157,3 +157,17 @@ def test_a_reduction_keeps_to_its_bounds_and_a_write_has_a_limit(gpu):
     assert (pm.compile(sparse_products(), ["y"], gpu)(feeds)["y"] == 3).all()  # its box has 1.4e10 points
     with pytest.raises(pm.UnsupportedError, match="would visit 1,200,000,000 points"):
         pm.compile(sparse_products(), ["transposed"], gpu)(feeds)
+
+
+def test_an_exit_is_read_only_now_and_then(stepping_gpu, monkeypatch):
+    with pm.Node(name="counting") as graph:
+        x, limit, (j,) = pm.state("x", shape=4), pm.input("limit", shape=(2,)), pm.indices(4)
+        with pm.loop(0, 1) as outer, pm.loop(0, 199):
+            x[j] = x[j] + 1
+            pm.break_if(x[0] >= limit[outer])
+    exe, waits, fetch = pm.compile(graph, target=stepping_gpu), [], stepping_gpu.queue.fetch
+    monkeypatch.setattr(stepping_gpu.queue, "fetch", lambda *arguments: waits.append(1) or fetch(*arguments))
+    for limits, expected in [([3, 107], 107), ([500, 211], 211), ([500, 500], 400)]:
+        waits.clear()
+        assert (exe(x=np.zeros(4, np.float32), limit=np.float32(limits))["x"] == expected).all()
+        assert len(waits) < expected / 5

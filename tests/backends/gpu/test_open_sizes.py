@@ -8,6 +8,7 @@ from pmlang.backends.gpu.device import GpuDevice
 from pmlang.errors import LimitError
 from tests.backends.gpu.strict import StrictDevice
 from tests.changing_sizes import FORMULAS, random_family
+from tests.changing_sizes import family as family_of
 
 QUICK = ["product", "softmax", "means", "stencil", "histogram", "recurrence", "causal_attention"]
 
@@ -71,3 +72,30 @@ def test_a_limit_holds_for_each_call(minimal_gpu):
     with pytest.raises(LimitError, match="144,000,000 bytes"):
         exe(x=np.ones(6000, np.float32))
     assert exe(x=np.ones(500, np.float32))["y"].sum() == 500**2
+
+
+def regression_step(given, m):
+    x, w, label, (i, j) = given("x", m, 128), given("w", 128), given("label", m), pm.indices(m, 128)
+    pm.output("y")[j] = pm.sum([i], (pm.sigmoid(pm.sum([j], x[i, j] * w[j])) - label[i]) * x[i, j])
+
+
+def blurs(given, m, n):
+    x, (i, j) = given("x", m, n), pm.indices(m, n)
+    for out in pm.temp(shape=(m, n)), pm.temp(shape=(m, n)), pm.output("y"):
+        above, below = pm.where(i > 0, x[i - 1, j], 0), pm.where(i < m - 1, x[i + 1, j], 0)
+        left, right = pm.where(j > 0, x[i, j - 1], 0), pm.where(j < n - 1, x[i, j + 1], 0)
+        out[i, j] = pm.tanh(above + below + left + right)
+        x = out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("define", "names", "large", "schedule"),
+    [(regression_step, "m", (20_000,), "rows held"), (blurs, "mn", (3100, 800), "overlapped")],
+)
+def test_groups_of_kernels_serve_small_calls_too(gpu, define, names, large, schedule):
+    own = family_of(define, names)
+    exe = pm.compile(own.graph, target=gpu, dynamic=own.sizes, tune=True)
+    for sizes in [large, (3, 2), (65, 130)]:
+        assert_right(exe, own, *sizes)
+    assert exe.compilations == 1 and schedule in str(exe.kernels[0].schedule)

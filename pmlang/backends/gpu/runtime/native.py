@@ -30,6 +30,7 @@ _NULL, _serials = ffi.NULL, itertools.count()
 _USAGES = {
     "storage": wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST,
     "uniform": wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST,
+    "gate": wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_DST,
     "readback": wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST,
     "upload": wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC,
 }
@@ -38,6 +39,7 @@ _MAX_IN_FLIGHT = 64  # submissions
 _LARGE_UPLOAD, _UPLOAD_PIECE = 1 << 20, 32 << 20  # bytes
 _UNIFORM_ALIGNMENT = 256  # WebGPU's default limit
 COUNT_BYTES = 8  # of a staging buffer, after what is read from it
+GATE = "var<uniform> has_ended: u32;"  # of a kernel that does nothing once its loop has ended
 _COUNTER = """
 @group(0) @binding(0) var<storage, read_write> finished: u32;
 @compute @workgroup_size(1)
@@ -90,10 +92,10 @@ class Buffer:
 
 
 class Pipeline:
-    """Its bindings are `reads` buffers that it only reads, then `writes` that it may write."""
+    """Its bindings are `reads` buffers that it only reads, then `writes` that it may write, then any gate."""
 
     def __init__(self, device: Any, source: str, reads: int, writes: int) -> None:
-        kinds = ["read-only-storage"] * reads + ["storage"] * writes
+        kinds = ["read-only-storage"] * reads + ["storage"] * writes + ["uniform"] * (GATE in source)
         entries = [
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for number, kind in enumerate(kinds)

@@ -7,9 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from pmlang.backends.gpu.codegen.render import Launch
 from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels, slices_of
-from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
+from pmlang.backends.gpu.runtime.native import GATE, Buffer, Dispatch
 from pmlang.backends.gpu.runtime.timing import time_each
 from pmlang.backends.gpu.scheduling.threads import power_of_two_above
 from pmlang.backends.kernel.form import flat
@@ -26,6 +29,13 @@ if TYPE_CHECKING:
     from pmlang.backends.gpu.device import GpuDevice
 
 _MAX_PENDING = 1024  # dispatches of a loop, which are submitted while the next are listed
+_MAX_TRIPS_AHEAD = 16  # that are submitted before a loop's exit is read
+_CLOSE_GATE = """
+@group(0) @binding(0) var<storage, read> goes_on: u32;
+@group(0) @binding(1) var<storage, read_write> has_ended: u32;
+@compute @workgroup_size(1)
+fn main() { has_ended = u32(goes_on == 0u); }
+"""
 _MAX_CACHED = 16  # sets of buffers for which bind groups are kept
 
 
@@ -72,6 +82,17 @@ def _bound(step: Step) -> list[Tensor]:
     return [*(tensor for tensor in step.arguments if tensor not in writes), *writes]
 
 
+def _gated_loops(steps: Sequence[Step]) -> dict[int, range]:
+    """For the first step of each innermost loop that may end early, its other steps."""
+    bodies = {place: range(place + 1, place + step.jump) for place, step in enumerate(steps) if step.exits}
+    return {first: body for first, body in bodies.items() if all(steps[place].jump <= 0 for place in body)}
+
+
+def _with_gate(source: str) -> str:
+    gate = f"@group(0) @binding({source.count('@group(0)')}) {GATE}\n"
+    return source.replace("group: vec3u) {", "group: vec3u) {\n  if (has_ended != 0u) { return; }") + gate
+
+
 def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
     if len(cached) >= _MAX_CACHED:
         del cached[next(iter(cached))]
@@ -96,7 +117,18 @@ class GpuRunner:
             tensor: Pool(handle, self._bytes[tensor]) for tensor in places if not is_open(tensor.size)
         }
         self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
-        self._loaded = load_kernels(device, [(step.info.source, step.launch) for step in plan.steps])
+        self._gated_loops = _gated_loops(plan.steps)
+        self._gated = {place for body in self._gated_loops.values() for place in body}
+        self._loaded = load_kernels(
+            device,
+            [
+                (_with_gate(step.info.source) if place in self._gated else step.info.source, step.launch)
+                for place, step in enumerate(plan.steps)
+            ],
+        )
+        if self._gated:
+            self._gate = Buffer(handle, 16, "gate")
+            (self._close_gate,) = load_kernels(device, [(_CLOSE_GATE, Launch((1, 1), 1, 1))])
         self._sizes = plan.scope.values if plan.scope else None  # those that everything is ready for
         self._link([self._buffer_for(size) for size in plan.buffer_sizes])
         self._kernels = None if plan.scope else self._list_kernels()
@@ -132,10 +164,14 @@ class GpuRunner:
         homes |= {tensor: self._held[tensor.name] for tensor in plan.held}
         homes |= {tensor: place for place, tensor in enumerate([*plan.fed, *map(flat, plan.results)])}
         faults = [self._faults.buffer] if self._faults else []
-        steps = [
-            _Step(kernel, [*(homes[tensor] for tensor in _bound(step)), *faults * step.launch.has_checks])
-            for step, kernel in zip(plan.steps, self._loaded)
-        ]
+        steps = []
+        for place, (step, kernel) in enumerate(zip(plan.steps, self._loaded)):
+            arguments = [*(homes[tensor] for tensor in _bound(step)), *faults * step.launch.has_checks]
+            steps.append(_Step(kernel, [*arguments, self._gate] if place in self._gated else arguments))
+        self._closings = {
+            first: _Step(self._close_gate, [homes[plan.steps[body[-1]].arguments[-1]], self._gate])
+            for first, body in self._gated_loops.items()
+        }
         self._steps, self._homes, self._temporaries = steps, homes, temporaries
 
     def _resize(self, sizes: tuple[int, ...]) -> None:
@@ -163,7 +199,9 @@ class GpuRunner:
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
         own, results = self._prepare(feeds)
-        dispatches = self._repeat(own, Counter()) if self._plan.has_loops else self._once_each(own)
+        dispatches = (
+            self._repeat(own, Counter(), _MAX_TRIPS_AHEAD) if self._plan.has_loops else self._once_each(own)
+        )
         place = self._result_of
         fetched = self._device.run(dispatches, [results[place[name]] for name in fetch])
         return dict(zip(fetch, fetched)), {name: results[place[name]] for name in keep}
@@ -199,10 +237,11 @@ class GpuRunner:
             _keep(self._dispatches, key, [one for step in self._steps for one in step.dispatches(own)])
         return self._dispatches[key]
 
-    def _repeat(self, own: Sequence[Buffer], visits: Counter[int]) -> list[Dispatch]:
+    def _repeat(self, own: Sequence[Buffer], visits: Counter[int], most_ahead: int) -> list[Dispatch]:
         """Submit the steps as the loops take them, and give the last ones. `visits` counts each step's runs.
 
-        The host waits once for a number of trips that isn't known ahead, and after each trip for an exit.
+        The host waits for a number of trips that isn't known ahead, and for an exit. Gated kernels let it
+        submit up to `most_ahead` trips before it does.
         """
         device, steps = self._device, self._plan.steps
         bound, pending = [step.dispatches(own) for step in self._steps], list[Dispatch]()
@@ -225,14 +264,27 @@ class GpuRunner:
                     device.run(pending, ())
                     pending.clear()
                 if step.jump > 0:
-                    for _ in range(read(step.arguments[-2]) if step.trips is None else current(step.trips)):
-                        run(place + 1, place + step.jump)
-                        if step.exits and not read(steps[place + step.jump - 1].arguments[-1]):
-                            break
+                    loop(place, read(step.arguments[-2]) if step.trips is None else current(step.trips))
                 place += max(step.jump, 1)
+
+        def loop(first: int, trips: int) -> None:
+            stop, closing, due = first + steps[first].jump, self._closings.get(first), 1
+            if closing:
+                self._open_gate()
+            for trip in range(1, trips + 1):
+                run(first + 1, stop)
+                pending.extend(closing.dispatches(own) if closing else ())
+                if steps[first].exits and trip in (due, trips):
+                    if not read(steps[stop - 1].arguments[-1]):
+                        break
+                    due += min(trip, most_ahead) if closing else 1
 
         run(0, len(steps))
         return pending
+
+    def _open_gate(self) -> None:
+        """Nothing that it gates may be waiting to be submitted."""
+        self._device.queue.write(self._gate, np.zeros(1, np.uint32))
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
         seconds = self._device.using_queue(self._profile, feeds, repeats)
@@ -244,7 +296,9 @@ class GpuRunner:
         own, _results = self._prepare(feeds)  # their buffers go back to the pool with them
         visits = Counter(() if self._plan.has_loops else range(len(self._steps)))
         if self._plan.has_loops:
-            self._device.run(self._repeat(own, visits), ())
+            self._device.run(self._repeat(own, visits, 1), ())
+        if self._gated:
+            self._open_gate()
         counts = [visits[place] for place, step in enumerate(self._steps) for _ in step.dispatches(own)]
         dispatches = [
             one for place, step in enumerate(self._steps) if visits[place] for one in step.dispatches(own)
