@@ -72,8 +72,10 @@ def render(nest: Node, kernel: Kernel, schedule: Hashable, capabilities: Capabil
     if groups * threads >= 2**32:
         raise LimitError(f"a kernel would need {groups * threads:,} threads, and the limit is {2**32 - 1:,}")
     renderer = _Renderer(Emitter(kernel, capabilities, nest.writes), threads)
-    if not capabilities.writes_components and any(isinstance(node, StorageBarrier) for node in walk(nest)):
-        renderer.emitter.without_vectors = nest.writes
+    if not capabilities.writes_components:  # one access by vectors would make every store a component's
+        is_revisited = any(isinstance(node, StorageBarrier) for node in walk(nest))
+        shared = nest.writes if is_revisited else itertools.chain(*kernel.aliases)
+        renderer.emitter.without_vectors = frozenset(shared)
     extents = [*(loop.index.extent for loop in loops), *(tensor.size for tensor in kernel.tensors)]
     has_sizes = is_open(*extents) or any(part.scope for part in kernel.parts)
     columns, rows = renderer.enter_row(groups) if has_sizes else renderer.enter_grid(groups)
