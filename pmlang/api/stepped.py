@@ -114,7 +114,7 @@ class StepCache:
             run.values[step] = self._kept[step].result
         return list(needs)
 
-    def _changed_operands(self, step: Node, run: Elaboration) -> list[Any] | None:
+    def _changed_operands(self, step: host_step, run: Elaboration) -> list[Any] | None:
         computed, kept = self._computed(step, run), self._kept.get(step)
         operands = [computed[node] if node in computed else run.python(node) for node in nodes_in(step.args)]
         if kept is not None and all(map(_is_same, operands, kept.operands)):

@@ -44,7 +44,12 @@ def _recipe(stage: Program, result: Tensor, sources: Mapping[Tensor, Hashable]) 
     *earlier, last = needed_steps(stage.steps, needed)
     steps = [(step.axes, step.body, step.write) for step in (*earlier, last)]  # type: ignore[union-attr]
     names = tuple(step.results for step in earlier)
-    return result.shape, names, *steps, frozenset((own, sources[own]) for own in needed if own in sources)
+    return (
+        result.shape,
+        names,
+        tuple(steps),
+        frozenset((own, sources[own]) for own in needed if own in sources),
+    )
 
 
 class HostStages:
