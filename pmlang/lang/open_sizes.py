@@ -13,11 +13,12 @@ from pmlang.lang import sizes
 from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.template import Template
-from pmlang.lang.variables import placeholder
+from pmlang.lang.variables import placeholder, write
 
 # A size parameter, or an axis of an array that has no declared shape.
 SizeSource = Node | tuple[Node, int]
 UNKNOWN: Any = object()
+_EXACT = 2**24  # up to which float32 has every whole number
 
 
 def _truncated(a: int, b: int) -> int:
@@ -53,6 +54,21 @@ def on_sizes(node: Node, operands: list[Any]) -> Any:
         return UNKNOWN
 
     return _OPERATIONS[op](*operands) if op in _OPERATIONS else UNKNOWN
+
+
+def _as_setting(node: Node, operands: list[Any]) -> Any:
+    """As `on_sizes`, where types don't matter. A size stays open in any type that holds it exactly."""
+    first = operands[0] if operands else None
+    if isinstance(first, OpenSize):
+        dtype = node.variable.dtype if isinstance(node, write) else node.kwargs.get("dtype")
+        is_copy = node.op_name == "cast" or (isinstance(node, write) and "combine" not in node.kwargs)
+        is_same = (
+            is_copy or node.op_name in ("floor", "ceil") or (node.op_name == "truediv" and operands[1] == 1)
+        )
+        is_wide = dtype is None or (np.dtype(dtype).kind in "if" and np.dtype(dtype).itemsize >= 4)
+        if is_same and is_wide and 0 <= first <= _EXACT:
+            return first
+    return on_sizes(node, [int(own) if isinstance(own, np.integer) else own for own in operands])
 
 
 class OpenSettings:
@@ -99,20 +115,14 @@ class OpenSettings:
             if (node := pending[-1]) in self._values:
                 pending.pop()
                 continue
-            result = UNKNOWN
-            if (
-                isinstance(node, Operation | func_op)
-                and not node.dims
-                and node not in self._fed
-                and self.behind(node)
-            ):
-                operands = [own for own in node.args if isinstance(own, Node)]
-                if waiting := [operand for operand in operands if operand not in self._values]:
+            result, arguments = UNKNOWN, node.args[:1] if isinstance(node, write) else node.args
+            is_arithmetic = isinstance(node, Operation | func_op | write) and not node.dims
+            if is_arithmetic and node not in self._fed and self.behind(node):
+                if waiting := [own for own in arguments if isinstance(own, Node) and own not in self._values]:
                     pending += waiting
                     continue
-                values = [self._values[own] if isinstance(own, Node) else own for own in node.args]
-                result = on_sizes(node, [int(own) if isinstance(own, np.integer) else own for own in values])
-                is_widening = node.op_name == "cast" and np.dtype(node.kwargs["dtype"]) == np.int64
-                result = values[0] if is_widening and is_open(values[0]) else result
+                result = _as_setting(
+                    node, [self._values[own] if isinstance(own, Node) else own for own in arguments]
+                )
             self._values[node] = self._actual(node) if result is UNKNOWN else result
         return self._values[root]

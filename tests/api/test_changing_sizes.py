@@ -164,3 +164,16 @@ def test_memory_is_flat_over_calls_of_random_sizes(rng):
         used.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert used[2] - used[1] < 20_000
+
+
+def test_slices_and_a_size_that_passes_through_floats():
+    def define(given, n):
+        x, count = given("x", 3, n, 2), pm.cast(np.int64, pm.ceil(pm.cast(np.float32, n) / 1.0))
+        (i,) = pm.indices(count)
+        pm.output("y")[i] = x[0, i, 1] + i
+        pm.output("z").write(x[..., ::-2, 0] + x[-1, ...][-1, 0])
+
+    case = family(define, "n")
+    assert_serves(case, [9, 30, 4])
+    feeds = case.feeds(7)
+    np.testing.assert_array_equal(case.graph("z", feeds), feeds["x"][..., ::-2, 0] + feeds["x"][-1, -1, 0])

@@ -67,13 +67,23 @@ def is_array_slice(node: func_op, run: Elaboration) -> bool:
         node in run.data_dependent for node in nodes_in(key)
     ):
         return False
-    parts = run.setting(key if isinstance(key, tuple) else (key,))
+    parts = run.setting(_parts_of(key, len(value.shape)))
     return len(parts) <= len(value.shape) and all(type(part) in (int, OpenSize, slice) for part in parts)
+
+
+def _parts_of(key: Any, rank: int) -> tuple[Any, ...]:
+    """With whole slices in place of an ellipsis."""
+    parts = key if isinstance(key, tuple) else (key,)
+    gap = next((place for place, part in enumerate(parts) if part is Ellipsis), None)
+    return (
+        parts if gap is None else (*parts[:gap], *[slice(None)] * (rank + 1 - len(parts)), *parts[gap + 1 :])
+    )
 
 
 def sliced(node: func_op, run: Elaboration) -> Term:
     array, key = node.args
-    source, parts = run.term(array), key if isinstance(key, tuple) else (key,)
+    source = run.term(array)
+    parts = _parts_of(key, len(source.shape))
     run.builder.require_dense(source)
     if len(parts) > len(source.shape):
         raise ShapeError(f"{mention(array)} has shape {source.shape}, but is given {len(parts)} subscripts")
