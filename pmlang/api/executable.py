@@ -232,7 +232,9 @@ class Executable:
     def _add_specialisation(self, types: Hashable, given: Mapping[Any, Any]) -> Specialisation:
         fed = {**self._state.held, **given}
         feeds = resolve(self.graph, fed)
-        keys, sizes = dict(zip(feeds, fed)), self._history.sizes_in(feeds)
+        keys = dict(zip(feeds, fed))
+        feeds = {**resolve(self.graph, self._state.initial), **feeds}  # so a first call is like the next
+        sizes = self._history.sizes_in(feeds)
         chosen = self._among_open(given, feeds, sizes) or self._compile(given, feeds, sizes)
         built_in = [*map(self._node, chosen.binding.static), *(chosen.calls.sources if chosen.calls else ())]
         static = tuple(keys[node] for node in built_in if node in keys)
@@ -315,7 +317,8 @@ class Executable:
 
     def _bind(self, given: Mapping[Any, Any], assumed: DType | None, sizes: Sources | None = None) -> Binding:
         self._snapshot.require_unedited()
-        feeds, kept = {**self._state.held, **given}, self._snapshot.defaults
+        initial = self._state.initial if sizes else {}
+        feeds, kept = {**initial, **self._state.held, **given}, self._snapshot.defaults
         binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed, sizes)
         defaulted = [tensor for tensor in binding.program.inputs if tensor.name in binding.defaults]
         for tensor in defaulted:

@@ -46,6 +46,14 @@ class State(Mapping[str, Array]):
     def names(self) -> dict[Node, str]:
         return {node: name for name, node in self._variables.items()}
 
+    @cached_property
+    def initial(self) -> dict[str, Array]:
+        """The arrays from which the written states start."""
+        defaults = (
+            (name, self._snapshot.defaults.get(node)) for name, node in self._variables.items() if node.writes
+        )
+        return {name: value for name, value in defaults if isinstance(value, np.ndarray)}
+
     def __enter__(self) -> None:
         """For the length of a call."""
         self.lock.acquire()

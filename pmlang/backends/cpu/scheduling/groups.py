@@ -227,8 +227,8 @@ def _block_and_turns(group: Group, rows: int, batches: int) -> tuple[int, int]:
     if not folding:
         size = _block_size(members, rows, batches)
         return size, ceil_div(ceil_div(rows, size) * batches, _MOST_TASKS)
-    results = sum(tensor.size for member in folding for tensor in member.kernel.writes)
-    largest = max(tensor.size for tensor in group.tensors)
+    results = max(sum(hint(tensor.size) for member in folding for tensor in member.kernel.writes), 1)
+    largest = max(hint(tensor.size) for tensor in group.tensors)
     tasks = max(
         min(_TASKS // batches, largest // (_POINTS_PER_RESULT * results)), _FEWEST_TASKS // batches, 1
     )
