@@ -38,7 +38,7 @@ from pmlang.ir import Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import BOOL, INT64
 from pmlang.ir.renaming import with_tensors
-from pmlang.ir.sizes import heuristic, is_open, most
+from pmlang.ir.sizes import heuristic, hint, is_open, most
 from pmlang.ir.traverse import loads, replace_parts
 
 _LONG_LOOP = 1 << 20  # trips, which may take long enough for Ctrl-C to matter
@@ -202,9 +202,10 @@ class Steps:
             for store in dispatch.stage.kernel.stores:
                 if not store.base and dispatch.buffers[store.target.tensor] not in local:
                     return 1
+        trips = hint(trips)
         if trips < _FEW_TRIPS and any(_has_tasks(own.stage) for own in dispatches):
             return 1
-        return max(min(_operations([repeated]) // _TASK_OPERATIONS, trips, _MOST_TASKS), 1)
+        return max(min(hint(_operations([repeated])) // _TASK_OPERATIONS, trips, _MOST_TASKS), 1)
 
     def _local_buffers(self, repeated: _Repeated) -> list[Tensor]:
         """Those that only a loop uses, and that it writes."""

@@ -29,6 +29,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.guards import conjuncts, facts, is_in_range, split_guard
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.program import Step
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, own_indices, replace_parts, substitute, to_affine
 from pmlang.passes.loops.arrays import (
     Arrays,
@@ -188,7 +189,7 @@ def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> l
 
     Each line beyond a block is taken through all the block's trips at once, with each trip's x kept.
     """
-    if not (blocks := in_blocks(loop, _SUMS, arrays)) or work_of(loop.body) < _LARGE:
+    if not (blocks := in_blocks(loop, _SUMS, arrays)) or hint(work_of(loop.body)) < _LARGE:
         return None
     inner, operands = blocks.inner, _Operands(blocks.inner, arrays)
     if not (found := _moving_lines(inner)) or found[1].low + _SUMS < 0:
@@ -282,7 +283,7 @@ def _is_update(step: Step, loop: Loop, blocks: Blocks) -> bool:
     """Whether it folds a function of a few rows and columns into a large array, at places that don't move."""
     if isinstance(step, Loop) or step.out not in loop.results or isinstance(step.body, Reduce):
         return False
-    if len(step.axes) < 2 or step.points < _LARGE or not accumulation(step) or not is_one_to_one(step):
+    if len(step.axes) < 2 or hint(step.points) < _LARGE or not accumulation(step) or not is_one_to_one(step):
         return False
     target, guard = target_of(step), guard_of(step)
     if (step.write and step.write.combine) or loads(guard) or any(own.can_fail for own in step.expressions):

@@ -55,7 +55,8 @@ def with_swapped_buffers(loop: Loop, known: Sequence[Affine], arrays: Arrays) ->
             guard_of(statement), *target.subscripts
         )
         is_whole = (
-            any(load.indices >= target.indices for load in others) and statement.points >= _WORTH_SWAPPING
+            any(load.indices >= target.indices for load in others)
+            and hint(statement.points) >= _WORTH_SWAPPING
         )
         if (
             statement.out in loop.results

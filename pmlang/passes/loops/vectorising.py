@@ -157,9 +157,12 @@ def _distributed(dependences: Dependences) -> tuple[list[Step], list[Step], list
     needs, shares = _order(dependences, own)
     free = [step for step in loop.body if _takes_an_axis(step, dependences)]
     room = max(
-        _ROOM, _GROWTH * max(array.size for step in loop.body for array in (*step.reads, *written(step)))
+        _ROOM,
+        _GROWTH * max(hint(array.size) for step in loop.body for array in (*step.reads, *written(step))),
     )
-    vast = [step for step in free if any(array.size * loop.counter.extent > room for array in own[step])]
+    vast = [
+        step for step in free if any(hint(array.size * loop.counter.extent) > room for array in own[step])
+    ]
     before = _peeled(loop.body, free, lambda step, other: other in needs[step])
     if len(before) == len(loop.body) and (not vast or _is_fused(vast, loop.body)):
         return before, [], []
