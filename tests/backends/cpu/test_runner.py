@@ -107,6 +107,7 @@ INTERRUPTS = {
 def test_an_interrupt_ends_a_run_that_would_take_minutes(interrupting):
     script = f"""
 import os, signal, threading, time, numpy as np, pmlang as pm
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 with pm.Node(name="pairs") as graph:
     x = pm.input("x", shape=(pm.parameter("n"),))
     i, j = pm.indices(*x.shape, *x.shape)
