@@ -210,4 +210,4 @@ def with_extremes(feeds, seed):
 def assert_matches(results, expected, tolerance=1e-4):
     for name, values in expected.items():
         np.testing.assert_allclose(results[name], values, rtol=tolerance, atol=tolerance, err_msg=name)
-        assert np.shape(results[name]) == values.shape
+        assert np.shape(results[name]) == np.shape(values)
