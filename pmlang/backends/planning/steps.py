@@ -323,7 +323,10 @@ class Steps:
                     relocated(item.stage.nest, {old: partial(_in, new) for old, new in item.buffers.items()})
                 )
         index = LoopIndex(loop.counter.load.tensor.name, loop.counter.extent)
-        body = with_expressions(block(*nodes), partial(replace_parts, values={loop.counter: affine(index)}))
+        body = with_expressions(
+            block(*nodes),
+            partial(replace_parts, values=dict.fromkeys([loop.counter, loop.counter.load], affine(index))),
+        )
         # A loop that may end early can also be interrupted.
         may_be_long = is_outermost or most(index.extent) > _LONG_LOOP
         until: Expr | None = (

@@ -55,9 +55,7 @@ def test_suppression(count, centred, overlap, seed):
     agree(model_of(text, most=[6], overlap=floats(overlap), least=floats(0.2)), "reference", feeds)
 
 
-@pytest.mark.parametrize(
-    "target", ["reference", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "gpu"))]
-)
+@pytest.mark.parametrize("target", ["reference", "gpu", pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "attributes",
     [

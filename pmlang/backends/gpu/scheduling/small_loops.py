@@ -120,7 +120,8 @@ class _Joining:
         bound = Kernel((), (Store(_BOUND, with_tensors(loop.trips, self._buffers)),)).replaced(counters)
         self.members.append(bound)
         index = LoopIndex(loop.counter.load.tensor.name, loop.counter.extent)
-        inside = {**counters, loop.counter: affine(index)}
+        # A statement with too many operands copies the counter itself into a pool of them.
+        inside = {**counters, loop.counter: affine(index), loop.counter.load: affine(index)}
         nodes = [
             self.loop(item, inside) if isinstance(item, Repeat) else self._kernel(item.replaced(inside))
             for item in loop.body
