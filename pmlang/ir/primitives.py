@@ -111,8 +111,12 @@ PRIMITIVES = {
         Primitive("atan2", 2, Typing.REAL, np.arctan2),
     )
 }
-# No Program has this one, which the CPU's kernels make of sums of small integers' products.
-KERNEL_PRIMITIVES = PRIMITIVES | {"dot_pairs": Primitive("dot_pairs", 2, Typing.SHIFT, special.dot_pairs)}
+# No Program has these, which the CPU's kernels make of sums of small integers' products.
+DOT_PRODUCTS = {
+    "dot_pairs": Primitive("dot_pairs", 2, Typing.SHIFT, special.dot_pairs),
+    "dot_bytes": Primitive("dot_bytes", 2, Typing.SHIFT, special.dot_bytes),
+}
+KERNEL_PRIMITIVES = PRIMITIVES | DOT_PRODUCTS
 
 ORDERINGS = ("lt", "le", "gt", "ge")
 COMPARISONS = (*ORDERINGS, "eq", "ne")

@@ -46,12 +46,16 @@ def rsqrt(x: Array) -> Array:
 
 def dot_pairs(a: Array, b: Array) -> Array:
     """Each operand holds two signed integers of half its width. The result is an int32."""
+    return (_fields(a, f"i{a.itemsize // 2}") * _fields(b, f"i{b.itemsize // 2}")).sum(-1, np.int32)
 
-    def halves(word: Array) -> Array:
-        pairs = word[..., None].copy().view(f"i{word.itemsize // 2}")
-        return pairs.astype(np.int32)
 
-    return (halves(a) * halves(b)).sum(-1, np.int32)
+def dot_bytes(a: Array, b: Array) -> Array:
+    """Each is an int32 of four bytes: unsigned in `a`, and signed in `b`."""
+    return (_fields(a, "u1") * _fields(b, "i1")).sum(-1, np.int32)
+
+
+def _fields(word: Array, dtype: str) -> Array:
+    return word[..., None].copy().view(dtype).astype(np.int32)
 
 
 def truncdiv(a: Array, b: Array) -> Array:

@@ -44,6 +44,11 @@ class InstructionSet:
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4 * self.is_x86
 
     @property
+    def byte_lanes(self) -> int:
+        """The same for sums of four 8-bit products, which VNNI has."""
+        return 16 if self.has("avx512vnni") else 8 * self.has("avxvnni")
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 

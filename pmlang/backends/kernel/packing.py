@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from pmlang.backends.kernel.form import Kernel, flat, flat_position
+from pmlang.backends.kernel.form import Kernel, flat, flat_position, position_in
 from pmlang.ir import (
     Affine,
     Expr,
@@ -22,7 +22,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import Array
-from pmlang.ir.traverse import loads, postorder, substitute
+from pmlang.ir.traverse import in_order, loads, postorder, substitute
 
 _MAX_GROWTH = 2
 
@@ -63,6 +63,15 @@ class Packer:
             table = Tensor(f"{source.name}\0packed{len(self._statements)}", shape, body.dtype)
             self._statements[key] = Statement(table, axes, body, write)
         return self._statements[key].out
+
+    def tabulate(self, value: Reduce) -> Load:
+        """A load that equals a reduction of weights."""
+        indices = in_order(value.indices)
+        shape = tuple(index.extent for index in indices)
+        axes, over = box(shape), box([index.extent for index in value.over], len(shape))
+        term = substitute(value.body, dict(zip([*indices, *value.over], map(affine, [*axes, *over]))))
+        table = self.define(shape, axes, Reduce(value.op, over, term))
+        return Load(flat(table), (position_in(indices),))
 
     def can_pack(self, operand: Expr) -> bool:
         tensors = {load.tensor for load in loads(operand)}

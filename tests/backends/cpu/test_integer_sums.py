@@ -62,7 +62,8 @@ def test_a_total_is_narrowed_only_while_it_fits(dtype, terms, rng):
 
 
 def uses_pairs(exe):
-    return not exe.device.backend.isa.is_x86 or any("pmadd" in kernel.source for kernel in exe.kernels)
+    sources = "".join(kernel.source for kernel in exe.kernels)
+    return not exe.device.backend.isa.is_x86 or "pmadd" in sources or "vpdpbusd" in sources
 
 
 @settings(max_examples=8, deadline=None, derandomize=True)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType, Scalar
 from pmlang.ir.sizes import Factor, OpenSize, Variable, least
 
@@ -241,8 +242,8 @@ class Fence(NamedTuple):
 
 
 class Function:
-    def __init__(self, name: str, parameters: Sequence[DType]) -> None:
-        self.name = name
+    def __init__(self, name: str, parameters: Sequence[DType], isa: InstructionSet) -> None:
+        self.name, self.isa = name, isa
         self.parameters = [Value(self, f"%a{number}", dtype) for number, dtype in enumerate(parameters)]
         self.declarations: dict[str, str] = {}
         self.known: dict[Hashable, Value] = {}
@@ -255,8 +256,9 @@ class Function:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
-    def text(self, attributes: str) -> str:
+    def text(self) -> str:
         """A whole module."""
+        attributes = self.isa.attributes
         lines = [
             f"define void @{self.name}({', '.join(map(str, self.parameters))}) nounwind {attributes} {{",
             *(line if line.endswith(":") else f"  {line}" for line in self._scopes[0].lines),
@@ -310,6 +312,21 @@ class Function:
             (operand if isinstance(operand, Value) else values[0].like(operand)).spread(lanes)
             for operand in operands
         ]
+
+    def by_registers(self, instruction: Callable[..., Value], lanes: int, *operands: Value) -> Value:
+        """What takes vectors of just so many `lanes`, applied to values with any number."""
+        count = max(operand.lanes for operand in operands)
+
+        def piece(operand: Value, first: int) -> Value:
+            if operand.lanes in (1, lanes):
+                return operand.spread(lanes)
+            return operand.shuffled([min(first + lane, count - 1) for lane in range(lanes)])
+
+        results = [instruction(*[piece(own, first) for own in operands]) for first in range(0, count, lanes)]
+        while len(results) > 1:
+            pairs = itertools.zip_longest(results[::2], results[1::2], fillvalue=results[-1])
+            results = [low.shuffled(range(2 * low.lanes), high) for low, high in pairs]
+        return results[0] if results[0].lanes == count else results[0].shuffled(range(count))
 
     def remember(self, key: Hashable, value: Value) -> Value:
         self.known[key] = value

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from pmlang.backends.cpu.codegen.assembler import Value
-from pmlang.ir.dtypes import FLOAT32, FLOAT64, DType
+from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 
 # Sums whose leading terms are short enough for their products with a whole number to be exact.
 _LN2 = {
@@ -17,7 +18,8 @@ _LN2 = {
 }
 _PI = tuple(map(float.fromhex, ("0x1.921fb544p+1", "0x1.0b4611a6p-33", "0x1.3198a2e037073p-68")))
 _LARGEST_ANGLE = 1e6
-AVX_LANES = 8
+_AVX_LANES = 8
+_CURRENT_ROUNDING = 4  # _MM_FROUND_CUR_DIRECTION
 # (exp(r) - 1 - r) / r**2 for |r| < 0.35: through Chebyshev's points, and by Taylor's series.
 _EXP = {
     FLOAT32: [0.5, 0.166665734, 0.0416665502, 0.00836376702, 0.00139269181],
@@ -66,11 +68,33 @@ def _rounder(dtype: DType) -> float:
 
 def _reduced(x: Value) -> tuple[Value, Value, Value]:
     """(n, r, p) such that exp(x) = 2**n * (1 + r + r * r * p). n is shifted to an exponent's place."""
-    rounded = x.muladd(1 / math.log(2), _rounder(x.dtype))
-    whole, r = rounded - _rounder(x.dtype), x
+    r = x
     for part in _LN2[x.dtype]:
-        r = whole.muladd(-part, r)
+        r = _doublings(x).muladd(-part, r)
+    rounded = x.muladd(1 / math.log(2), _rounder(x.dtype))
     return rounded.bits_as(_integers(x.dtype)) << np.finfo(x.dtype).nmant, r, _polynomial(r, _EXP[x.dtype])
+
+
+def _doublings(x: Value) -> Value:
+    """The whole number nearest to x / log(2)."""
+    return x.muladd(1 / math.log(2), _rounder(x.dtype)) - _rounder(x.dtype)
+
+
+def _fills_avx512(x: Value) -> bool:
+    return x.code.isa.has("avx512f") and x.lanes * x.dtype.itemsize > 32
+
+
+def _avx512(name: str, *operands: Value, rounds: bool = False) -> Value:
+    """An instruction on all lanes of one register."""
+    code, first = operands[0].code, operands[0]
+    settings = [code.constant(-1, np.dtype(f"i{first.lanes // 8}"))]
+    settings += [code.constant(_CURRENT_ROUNDING, INT32)] * rounds
+    name = f"llvm.x86.avx512.{name}.{'ps' if first.dtype == FLOAT32 else 'pd'}.512"
+    return code.call(name, first.dtype, first.lanes, *operands, first, *settings)
+
+
+def _scaled(x: Value, exponent: Value) -> Value:
+    return _avx512("mask.scalef", x, exponent, rounds=True)
 
 
 def _power_of_two(exponent: Value, dtype: DType, bias: int = 0) -> Value:
@@ -81,7 +105,12 @@ def _power_of_two(exponent: Value, dtype: DType, bias: int = 0) -> Value:
 def exp(x: Value) -> Value:
     limits = np.finfo(x.dtype)
     lowest, highest = (limits.minexp - limits.nmant - 2) * math.log(2), (limits.maxexp + 1) * math.log(2)
-    n, r, p = _reduced(at_most(at_least(x, lowest), highest))
+    x = at_most(at_least(x, lowest), highest)
+    n, r, p = _reduced(x)
+    if _fills_avx512(x):
+        return x.code.by_registers(
+            _scaled, 64 // x.dtype.itemsize, p.muladd(r, 1).muladd(r, 1), _doublings(x)
+        )
     half = (n >> 1) & -(1 << limits.nmant)  # two factors reach both subnormal numbers and infinity
     return p.muladd(r, 1).muladd(r, 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
 
@@ -196,22 +225,24 @@ def simple_power(base: Value, exponent: float) -> Value:
     return product if exponent > 0 else 1 / product
 
 
-def inverse_root(base: Value, exponent: float) -> Value:
-    """The power -0.5 or -1.5 of whole AVX vectors of float32, from the processor's guess at the former.
+def can_guess_root(base: Value) -> bool:
+    return base.code.isa.has("avx") and base.lanes >= _AVX_LANES
 
-    The base must not be negative. A subnormal one counts as zero.
+
+def inverse_root(base: Value, exponent: float) -> Value:
+    """The power -0.5 or -1.5 of a vector of float32, from the processor's guess at the former.
+
+    The base must not be negative. A subnormal one may count as zero.
     """
-    code = base.code
-    parts = [base.shuffled(range(at, at + AVX_LANES)) for at in range(0, base.lanes, AVX_LANES)]
-    guesses = [code.call("llvm.x86.avx.rsqrt.ps.256", FLOAT32, AVX_LANES, part) for part in parts]
-    while len(guesses) > 1:
-        guesses = [a.shuffled(range(2 * a.lanes), b) for a, b in zip(guesses[::2], guesses[1::2])]
-    (guess,) = guesses
+    code, series = base.code, [1, exponent, exponent * (exponent - 1) / 2]
+    if _fills_avx512(base):  # its guess has 14 bits, and not 12
+        guess, series = code.by_registers(partial(_avx512, "rsqrt14"), 16, base), series[:2]
+    else:
+        instruction = partial(code.call, "llvm.x86.avx.rsqrt.ps.256", FLOAT32, _AVX_LANES)
+        guess = code.by_registers(instruction, _AVX_LANES, base)
     if exponent == -0.5:
         rough, excess = guess, (base * guess).muladd(guess, -1)
     else:
         rough, excess = guess * guess * guess, (guess * guess).muladd(base, -1)
     # At zero and at infinity the rough value is right, and the excess is NaN.
-    return rough * _polynomial(
-        (excess < 0.01).select(excess, 0.01), [1, exponent, exponent * (exponent - 1) / 2]
-    )
+    return rough * _polynomial((excess < 0.01).select(excess, 0.01), series)

@@ -14,6 +14,7 @@ from pmlang.backends.cpu.codegen.assembler import POINTER, Fence, Function, Valu
 from pmlang.backends.cpu.codegen.convention import FAILED_CHECK, FAILED_POSITION, ZERO_BYTES, ZEROS, Check
 from pmlang.backends.cpu.codegen.registers import Registers
 from pmlang.backends.cpu.codegen.vectors import (
+    first_byte,
     is_lane,
     lane_step,
     read_contiguous,
@@ -22,7 +23,6 @@ from pmlang.backends.cpu.codegen.vectors import (
     stored_type,
     whole_lanes,
 )
-from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.kernel.form import flat_position, padding_test
 from pmlang.backends.loops.nest import Node, Store, stores
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor
@@ -31,7 +31,7 @@ from pmlang.ir.checks import reached_checks
 from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT32, INT64, UINT64, DType, holds, is_float
 from pmlang.ir.expr import Clamped, SizeTerm, Symbol
 from pmlang.ir.guards import bounds
-from pmlang.ir.primitives import COMPARISONS
+from pmlang.ir.primitives import COMPARISONS, DOT_PRODUCTS
 from pmlang.ir.sizes import is_at_most, is_open, least, most
 from pmlang.ir.traverse import loads, replace_parts, substitute, to_affine
 
@@ -44,8 +44,8 @@ class Evaluator:
     Both branches of a `where` are computed, so a load under one is kept inside its tensor.
     """
 
-    def __init__(self, code: Function, nest: Node, isa: InstructionSet) -> None:
-        self.code, self.isa, self.registers = code, isa, Registers(code, nest)
+    def __init__(self, code: Function, nest: Node) -> None:
+        self.code, self.registers = code, Registers(code, nest)
         self.checks: list[Check] = []
         self.bases: dict[Tensor, Value] = {}
         self.counters: dict[Index, Value] = {}
@@ -196,8 +196,10 @@ class Evaluator:
                 return self.integer(difference).binary(op, 0)
         if op == "where":
             return self._choice(expr)
-        if op == "dot_pairs":
-            return operations.dot_pairs(self.value(operands[0]), self.value(operands[1]), self.isa)
+        if op in DOT_PRODUCTS:
+            return self.folded("add", self.code.constant(0, INT32), expr)
+        if op == "or_" and (first_load := first_byte(expr)) and (words := self._words(first_load)):
+            return words
         if op == "add" and self.may_contract:
             return self.folded(op, self.value(operands[0]), operands[1])
         if self.is_summing and (quick := self._inverse_root(expr)) is not None:
@@ -206,6 +208,18 @@ class Evaluator:
             case "pow", Const(exponent) if is_real and elementary.is_simple_exponent(exponent):
                 return elementary.simple_power(self.value(operands[0]), exponent)
         return operations.apply(op, *map(self.value, operands))
+
+    def _words(self, first: Load) -> Value | None:
+        """Four bytes from each lane's place, as one load."""
+        tensor, position = first.tensor, self.position(first)
+        start, step, lanes = lane_step(position)
+        if step not in (0, 4) or tensor in self.registers:
+            return None
+        pointer = self.address(tensor, start)
+        if not self._is_in_range(tensor, position, length=4):  # a word that is partly outside isn't chosen
+            is_inside = self._in_range(position, tensor.size - 3)
+            return read_masked(pointer, INT32, is_inside) if lanes > 1 else None
+        return read_contiguous(pointer, INT32, lanes)
 
     def _choice(self, choice: Apply) -> Value:
         condition, branches = self.value(choice.operands[0]), choice.operands[1:]
@@ -227,9 +241,7 @@ class Evaluator:
                 exponent = -0.5
             case _:
                 return None
-        lanes = self.value(base).lanes
-        is_whole = lanes >= elementary.AVX_LANES and lanes.bit_count() == 1
-        if expr.dtype != FLOAT32 or not self.isa.has("avx") or not is_whole:
+        if expr.dtype != FLOAT32 or not elementary.can_guess_root(self.value(base)):
             return None
         if _least(base, self._stores) < (np.finfo(FLOAT32).smallest_normal if exponent == -0.5 else 0):
             return None
@@ -238,6 +250,8 @@ class Evaluator:
 
     def folded(self, fold: str, total: Value, term: Expr) -> Value:
         """A product is added without being rounded first."""
+        if fold == "add" and isinstance(term, Apply) and term.op in DOT_PRODUCTS:
+            return operations.dot_product(term.op, total, *map(self.value, term.operands))
         is_product = fold == "add" and isinstance(term, Apply) and term.op in ("mul", "square")
         if is_product and is_float(term.dtype) and term.dtype not in HALF_FLOATS:
             return self.value(term.operands[0]).muladd(self.value(term.operands[-1]), total)
@@ -282,15 +296,15 @@ class Evaluator:
             self.code.remember(key, pointer)
         return pointer.offset(position.offset, tensor.dtype)
 
-    def _is_in_range(self, tensor: Tensor, position: Affine) -> bool:
+    def _is_in_range(self, tensor: Tensor, position: Affine, length: int = 1) -> bool:
         """Whether it is so here. The loads that follow are then kept from where it might not be."""
         fence = self._fences.get(tensor, Fence(0, 0))
-        if position.is_within(tensor.size):
+        if position.is_within(tensor.size - length + 1):
             self.code.fence = fence
             return True
         self.code.fence = fence._replace(depth=max(fence.depth, self.reached_depth))
         low, high = bounds(position, self.facts) if self._is_guarded else (0, 0)
-        return least(low) >= 0 and is_at_most(high + 1, tensor.size)
+        return least(low) >= 0 and is_at_most(high + length, tensor.size)
 
     def _load(self, load: Load) -> Value:
         tensor, position, stored = load.tensor, self.position(load), stored_type(load.dtype)
@@ -305,7 +319,7 @@ class Evaluator:
         if pointer and step == 1 and lanes < whole and start.is_within(tensor.size - whole + 1):
             value = pointer.read(stored, whole).shuffled(range(lanes))
         elif pointer and step is not None and is_safe:
-            value = read_strided(pointer, stored, step, lanes, self.isa)
+            value = read_strided(pointer, stored, step, lanes)
         elif pointer and step == 1:
             value = read_masked(pointer, stored, self._in_range(position, tensor.size))
         else:
@@ -358,7 +372,7 @@ class Evaluator:
         pointer = condition.select(self.address(tensor, start - late), Value(self.code, f"@{ZEROS}", POINTER))
         for term in self._terms(late):
             pointer = pointer.offset(term, load.dtype)
-        return read_contiguous(pointer, load.dtype, lanes, self.isa)
+        return read_contiguous(pointer, load.dtype, lanes)
 
 
 def _least(expr: Expr, writers: Sequence[Store]) -> float:

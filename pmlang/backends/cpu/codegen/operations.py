@@ -11,7 +11,6 @@ import numpy as np
 from pmlang.backends.cpu.codegen import elementary
 from pmlang.backends.cpu.codegen.assembler import Value, type_name
 from pmlang.backends.cpu.codegen.vectors import whole_lanes
-from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALF_FLOATS, INT32, DType
 
 _INT16: DType = np.dtype("int16")
@@ -50,24 +49,25 @@ def cast(x: Value, dtype: DType) -> Value:
     return _saturated(x, dtype) if x.dtype.kind == "f" and dtype.kind != "f" else x.to(dtype)
 
 
-def dot_pairs(a: Value, b: Value, isa: InstructionSet) -> Value:
-    """With VNNI, LLVM joins it to the addition that follows."""
-    count = max(a.lanes, b.lanes)
-    lanes = min(max(whole_lanes(count), 4), isa.pair_lanes)
-    results = []
-    for first in range(0, count, lanes):
-        halves = []
-        for word in (a, b):
-            word = word.spread(lanes) if word.lanes == 1 else word
-            if word.lanes != lanes:
-                word = word.shuffled([min(first + lane, word.lanes - 1) for lane in range(lanes)])
-            half = np.dtype(f"i{word.dtype.itemsize // 2}")
-            split = word.code.pure(f"bitcast {word} to {type_name(half, 2 * lanes)}", half, 2 * lanes, word)
-            halves.append(split.to(_INT16))
-        results.append(a.code.call(_PAIR_PRODUCTS[lanes], INT32, lanes, *halves))
-    if count > lanes:
-        return a.code.vector_of([results[lane // lanes].lane(lane % lanes) for lane in range(count)])
-    return results[0] if count == lanes else results[0].shuffled(range(count))
+def dot_product(op: str, total: Value, a: Value, b: Value) -> Value:
+    """total + dot_pairs(a, b), which LLVM makes one instruction where there is one, or + dot_bytes(a, b)."""
+    code = total.code
+    widest = code.isa.pair_lanes if op == "dot_pairs" else code.isa.byte_lanes
+    lanes = min(max(whole_lanes(max(total.lanes, a.lanes, b.lanes)), 4 if op == "dot_pairs" else 8), widest)
+
+    def fields(word: Value, count: int) -> Value:
+        dtype = np.dtype(f"i{word.dtype.itemsize // count}")
+        return code.pure(f"bitcast {word} to {type_name(dtype, count * lanes)}", dtype, count * lanes, word)
+
+    def add_pairs(total: Value, *words: Value) -> Value:
+        halves = [fields(word, 2).to(_INT16) for word in words]
+        return total + code.call(_PAIR_PRODUCTS[lanes], INT32, lanes, *halves)
+
+    def add_bytes(total: Value, *words: Value) -> Value:
+        quarters = [fields(word, 4) for word in words]
+        return code.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", INT32, lanes, total, *quarters)
+
+    return code.by_registers(add_pairs if op == "dot_pairs" else add_bytes, lanes, total, a, b)
 
 
 def _nearest_bfloat16(x: Value) -> Value:

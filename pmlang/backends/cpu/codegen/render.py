@@ -44,15 +44,13 @@ def render(nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> tupl
         remaining = remaining / index.extent
     with renderer.scope(nest):
         renderer.render(nest)
-    return renderer.code.text(isa.attributes), Launch(
-        count, tuple(renderer.evaluator.checks), renderer.scratch_bytes
-    )
+    return renderer.code.text(), Launch(count, tuple(renderer.evaluator.checks), renderer.scratch_bytes)
 
 
 class _Renderer:
     def __init__(self, nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> None:
-        self.code = code = Function(ENTRY, PARAMETERS)
-        self.evaluator = evaluator = Evaluator(code, nest, isa)
+        self.code = code = Function(ENTRY, PARAMETERS, isa)
+        self.evaluator = evaluator = Evaluator(code, nest)
         read = frozenset(load.tensor for node in walk(nest) for load in loads(*node.expressions))
         self.writer = Writer(evaluator, read)
         table, self.task, context, thread = code.parameters

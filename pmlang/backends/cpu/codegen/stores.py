@@ -111,7 +111,7 @@ class Writer:
             _write(evaluator.address(tensor, start), value, guard, fold)
             return
         is_maskable = (
-            evaluator.isa.has_masks and value.dtype.itemsize >= 4 and value.lanes == whole_lanes(value.lanes)
+            self._code.isa.has_masks and value.dtype.itemsize >= 4 and value.lanes == whole_lanes(value.lanes)
         )
         if step == 1 and guard and is_maskable and not fold:
             operands = [value, evaluator.address(tensor, start), guard]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial, reduce
 
 from pmlang.backends.cpu.codegen.assembler import BYTE, Value
-from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.nest import LoopIndex
-from pmlang.ir import Affine, Index, affine
-from pmlang.ir.dtypes import BOOL, DType
+from pmlang.ir import Affine, Apply, Expr, Index, Load, affine, build
+from pmlang.ir.dtypes import BOOL, INT32, DType
 from pmlang.ir.sizes import hint, is_open
-from pmlang.ir.traverse import substitute, to_affine
+from pmlang.ir.traverse import loads, substitute, to_affine
 
 LONGEST_SHUFFLE = 4  # a stride up to this is moved as whole vectors, whose lanes are then picked
 
@@ -53,13 +53,35 @@ def step_along(position: Affine, index: Index, width: int) -> int | None:
     return lane_step(to_affine(substitute(position, {index: at})))[1]
 
 
+def side_by_side(fields: Sequence[Expr], bits: int) -> Expr:
+    """An int32 that holds the low `bits` of each of some others, the first lowest."""
+    mask = build.constant(2**bits - 1, INT32)
+    placed = [
+        build.apply("mul", build.apply("and_", field, mask), build.constant(1 << bits * place, INT32))
+        for place, field in enumerate(fields)
+    ]
+    return reduce(partial(build.apply, "or_"), placed)
+
+
+@lru_cache(1024)
+def first_byte(word: Apply) -> Load | None:
+    """If it only puts together four bytes that lie side by side in memory, the first of them."""
+    read = loads(word)
+    if len(read) != 4 or any(load.dtype.name not in ("int8", "uint8") or load.can_fail for load in read):
+        return None
+    first = min(read, key=lambda load: hint(load.subscripts[-1].offset))
+    *outer, last = first.subscripts
+    fields = [build.cast(Load(first.tensor, (*outer, last + place)), INT32) for place in range(4)]
+    return first if word is side_by_side(fields, 8) else None
+
+
 def stored_type(dtype: DType) -> DType:
     return BYTE if dtype == BOOL else dtype
 
 
-def read_strided(pointer: Value, dtype: DType, step: int, lanes: int, isa: InstructionSet) -> Value:
+def read_strided(pointer: Value, dtype: DType, step: int, lanes: int) -> Value:
     if lanes == 1 or step == 1:
-        return read_contiguous(pointer, dtype, lanes, isa)
+        return read_contiguous(pointer, dtype, lanes)
     if is_open(step) or abs(step) > LONGEST_SHUFFLE or lanes != whole_lanes(lanes):
         return pointer.code.vector_of(
             [pointer.offset(lane * step, dtype).read(dtype) for lane in range(lanes)]
@@ -76,9 +98,9 @@ def read_strided(pointer: Value, dtype: DType, step: int, lanes: int, isa: Instr
     return result
 
 
-def read_contiguous(pointer: Value, dtype: DType, lanes: int, isa: InstructionSet) -> Value:
+def read_contiguous(pointer: Value, dtype: DType, lanes: int) -> Value:
     whole = whole_lanes(lanes)
-    if whole == lanes or dtype.itemsize < 4 or not isa.has_masks:
+    if whole == lanes or dtype.itemsize < 4 or not pointer.code.isa.has_masks:
         return pointer.read(dtype, lanes)
     mask = pointer.code.vector([lane < lanes for lane in range(whole)], BOOL)
     return read_masked(pointer, dtype, mask).shuffled(range(lanes))

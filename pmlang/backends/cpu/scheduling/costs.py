@@ -17,7 +17,7 @@ from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import HALF_FLOATS, is_float
-from pmlang.ir.primitives import SEARCHES
+from pmlang.ir.primitives import DOT_PRODUCTS, SEARCHES
 from pmlang.ir.traverse import postorder
 
 # In instructions, of which a core runs two arithmetic ones and two loads in a cycle.
@@ -87,7 +87,9 @@ def _width(kernel: Kernel, space: Space, isa: InstructionSet) -> int:
 def _arithmetic(expr: Expr) -> float:
     if isinstance(expr, Reduce):
         term = ungated(expr) if unmasked(expr) is expr.body else unmasked(expr)
-        is_fused = expr.op == "add" and isinstance(term, Apply) and term.op in ("mul", "square", "dot_pairs")
+        is_fused = (
+            expr.op == "add" and isinstance(term, Apply) and term.op in ("mul", "square", *DOT_PRODUCTS)
+        )
         return 0 if is_fused else _OPERATIONS.get(expr.op, 1)
     if not isinstance(expr, Apply):
         return 2 * isinstance(expr, Checked)
@@ -218,7 +220,8 @@ class CostModel:
         sides = [_copies(indices, tile) for indices, work in profile.works.items() if work.values]
         shared = sorted(side for side in sides if side < size)
         spare = 11 if self.is_heavy else 3 if profile.works[frozenset(self.hot.loops)].arithmetic > 1 else 1
-        spare += getattr(fold.body, "op", "") == "dot_pairs"  # whose products wait to be added
+        # Without VNNI, the products of pairs wait in a register to be added.
+        spare += getattr(fold.body, "op", "") == "dot_pairs" and not self.isa.byte_lanes
         return (results + sum(shared[:-1]) + spare) * self.ganged <= self.isa.registers
 
 

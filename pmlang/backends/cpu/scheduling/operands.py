@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from pmlang.backends.cpu.codegen.vectors import step_along
+from pmlang.backends.cpu.codegen.vectors import LONGEST_SHUFFLE, step_along
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import MAX_GROWTH, Space, is_inside, spaces_of
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, stride
@@ -185,6 +185,9 @@ def with_copied_operands(
             continue
         lanes = windows.joined.get(along, along) if along else None
         order = _layout(operand, windows.indices, space, lanes)
+        if lanes not in order:  # it is read an element at a time, so it keeps its source's innermost axis
+            source = loads(windows.value)[0]
+            order.sort(key=lambda index: 0 < hint(stride(source, index) or 0) <= LONGEST_SHUFFLE)
         shape, at = [index.extent for index in order], [affine(index) for index in order]
         if rows and rows.row in order:
             shape = [

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
+from pmlang.backends.cpu.codegen.vectors import side_by_side
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import TINY, is_inside, is_long, spaces_of
@@ -114,16 +114,15 @@ def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
 # The largest number up to which each type has every whole one.
 _EXACT = {FLOAT32: 2**24, FLOAT64: 2**53, INT32: 2**31 - 1}
 _SHORTEST_RUN = 64  # terms
-
-
-_INT8, _INT16 = np.dtype("int8"), np.dtype("int16")
+_INT8, _UINT8, _INT16 = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
+_SIGN_BITS = 0x80808080 - 2**32  # of four bytes, as an int32
 _REUSE_OF_WIDE_PAIRS = 128  # past which widening a weight in each tile costs more than its bytes do
 
 
 def with_narrow_sums(kernel: Kernel, packer: Packer, isa: InstructionSet) -> Kernel:
     narrowed: dict[Expr, Expr] = {}
     for fold in (own for own in kernel.all_reductions if is_long(own) and own.op == "add"):
-        total = _in_pairs(fold, kernel.unused_number(), packer) if isa.pair_lanes else None
+        total = _as_dot_products(fold, kernel.unused_number(), packer, isa) if isa.pair_lanes else None
         if total or fold.dtype.kind in "iu":
             narrowed[fold] = build.cast(total or _narrowed(fold, kernel.unused_number()), fold.dtype)
     return kernel.replaced(narrowed) if narrowed else kernel
@@ -159,8 +158,8 @@ def _as_short(value: Expr, ranges: Ranges) -> Expr | None:
     return whole if whole and holds(_INT16, *ranges.of(whole)) else None
 
 
-def _in_pairs(fold: Reduce, unused: int, packer: Packer) -> Expr | None:
-    """A contraction of short integers, of which one instruction takes two neighbouring terms."""
+def _as_dot_products(fold: Reduce, unused: int, packer: Packer, isa: InstructionSet) -> Expr | None:
+    """A contraction of small integers, of which one instruction takes two or four neighbouring terms."""
     ranges = Ranges()
     term = _uncast(fold.body, ranges)
     if not isinstance(term, Apply) or term.op not in ("mul", "square") or term.can_fail:
@@ -168,34 +167,55 @@ def _in_pairs(fold: Reduce, unused: int, packer: Packer) -> Expr | None:
     a, b = (_as_short(factor, ranges) for factor in (term.operands[0], term.operands[-1]))
     if not a or not b or (term.dtype.kind in "iu" and ranges.may_wrap(term)):
         return None
-    a, b = (
-        (b, a)
-        if packer.can_pack(a) and points(a.indices) >= points(b.indices) * packer.can_pack(b)
-        else (a, b)
-    )
+    if packer.can_pack(a) and points(a.indices) >= points(b.indices) * packer.can_pack(b):
+        a, b = b, a
     both = [index for index in fold.over if index in a.indices & b.indices]
     if not both or not (
         reuses_both_ways(fold) or (packer.can_pack(b) and points(b.indices - a.indices) > TINY)
     ):
         return None
-    paired = max(reversed(both), key=lambda index: sum(stride(load, index) == 1 for load in loads(a)))
-    pair = Index(paired.number, ceil_div(paired.extent, 2))
+    along = max(reversed(both), key=lambda index: sum(stride(load, index) == 1 for load in loads(a)))
+    (low, high), is_byte = ranges.of(a), holds(_INT8, *ranges.of(b))
+    # The instruction for bytes takes unsigned ones, so `a` is raised by `lift`, which is then taken back.
+    lift = 0 if holds(_UINT8, low, high) else int(-low)
+    can_lift = lift == 0 or (packer.can_pack(b) and b.indices.issuperset(fold.over))
+    if isa.byte_lanes and is_byte and high - low < 2**8 and can_lift:
+        count, products = 4, build.apply("dot_bytes", _word(a, along, 4, 8, lift), _word(b, along, 4, 8))
+    else:
+        is_narrow = is_byte and hint(points(a.indices - b.indices)) <= _REUSE_OF_WIDE_PAIRS
+        weights = build.cast(_word(b, along, 2, 8), _INT16) if is_narrow else _word(b, along, 2, 16)
+        count, lift, products = 2, 0, build.apply("dot_pairs", _word(a, along, 2, 16), weights)
+    largest = count * max(1, -low, high, high + lift) * max(1, *map(abs, ranges.of(b)))
+    over = tuple(_words_along(along, count) if index is along else index for index in fold.over)
+    whole = INT32 if points(over) * largest <= _EXACT[INT32] else INT64
+    total = _in_runs(Reduce("add", over, products), _EXACT[INT32] // largest, whole, unused)
+    if not total or not lift:
+        return total
+    excess = build.apply("mul", build.cast(b, whole), build.constant(lift, whole))
+    return build.apply("sub", total, packer.tabulate(Reduce("add", fold.over, excess)))
 
-    def word(factor: Expr, dtype: DType) -> Expr:
-        bits, zero = 4 * dtype.itemsize, build.constant(0, INT32)
-        low, high = (substitute(factor, {paired: affine(pair) * 2 + odd}) for odd in range(2))
-        high = build.where(build.within(affine(pair) * 2 + 1, paired.extent), high, zero)
-        low = build.apply("and_", low, build.constant(2**bits - 1, INT32))
-        return build.cast(
-            build.apply("or_", low, build.apply("mul", high, build.constant(2**bits, INT32))), dtype
-        )
 
-    is_narrow = holds(_INT8, *ranges.of(b)) and hint(points(a.indices - b.indices)) <= _REUSE_OF_WIDE_PAIRS
-    products = build.apply("dot_pairs", word(a, INT32), word(b, _INT16 if is_narrow else INT32))
-    largest = 2 * math.prod(max(1, *map(abs, ranges.of(factor))) for factor in (a, b))
-    total = Reduce("add", tuple(pair if index is paired else index for index in fold.over), products)
-    fits = points(total.over) * largest <= _EXACT[INT32]
-    return _in_runs(total, _EXACT[INT32] // largest, INT32 if fits else INT64, unused)
+def _words_along(index: Index, count: int) -> Index:
+    return Index(index.number, ceil_div(index.extent, count))
+
+
+def _word(value: Expr, along: Index, count: int, bits: int, lift: int = 0) -> Expr:
+    """`count` neighbouring values side by side, each raised by `lift`. Past the end of `along` they are 0."""
+    is_whole = divides(count, along.extent)
+    match value:  # what is the same for all of them is done to the whole word
+        case Apply("add" | "sub" as op, (inner, Const(number))):
+            return _word(inner, along, count, bits, lift + (number if op == "add" else -number))
+        case Apply("where", (condition, *branches)) if along not in condition.indices:
+            return build.where(condition, *(_word(own, along, count, bits, lift) for own in branches))
+    if is_whole and bits == 8 and lift % 256 == 128:
+        return build.apply("xor", _word(value, along, count, bits), build.constant(_SIGN_BITS, INT32))
+    raised = build.apply("add", value, build.constant(lift, INT32)) if lift else value
+    places = [affine(_words_along(along, count)) * count + place for place in range(count)]
+    zero = build.constant(0, INT32)
+    fields = [
+        build.where(build.within(at, along.extent), substitute(raised, {along: at}), zero) for at in places
+    ]
+    return side_by_side(fields, bits)
 
 
 def _narrowed(fold: Reduce, unused: int) -> Expr:
