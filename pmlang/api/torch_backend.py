@@ -18,10 +18,8 @@ from torch._dynamo.backends.common import aot_autograd
 from pmlang import lang as pm
 from pmlang.api.executable import compile
 from pmlang.errors import UnknownNameError
-from pmlang.frontends.aten.calls import transposed
+from pmlang.frontends.aten.calls import Symbolic, dense_order, expression, from_numpy, to_numpy, transposed
 from pmlang.frontends.aten.decompositions import decompositions
-from pmlang.frontends.aten.sizes import Symbolic, expression
-from pmlang.frontends.aten.tensors import dense_order, from_numpy, to_numpy
 from pmlang.frontends.aten.translation import (
     RANDOM,
     Translation,

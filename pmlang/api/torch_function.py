@@ -16,7 +16,7 @@ from pmlang.api.feed_values import type_of
 from pmlang.api.targets import devices_for, on_first_able
 from pmlang.backends.planning.device import Device, Runner
 from pmlang.errors import FeedError, UnsupportedError
-from pmlang.frontends.extras import importing_torch
+from pmlang.frontends.pytorch import importing_torch
 from pmlang.ir import Program, Role, Tensor
 from pmlang.ir.dtypes import Array, is_python_number
 from pmlang.lang.binding import default_outputs
@@ -27,7 +27,7 @@ from pmlang.passes.grad import add_gradients, editable_copy, name_in, weighted_s
 with importing_torch("to_pytorch"):
     import torch
 
-    from pmlang.frontends.aten.tensors import from_numpy, to_numpy
+    from pmlang.frontends.aten.calls import from_numpy, to_numpy
 
 
 def to_pytorch(

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pmlang.errors import UnsupportedError
-from pmlang.frontends.extras import importing_torch
 from pmlang.lang import Node
 from pmlang.progress import working
+
+
+@contextmanager
+def importing_torch(function: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"{function} needs {error.name}: pip install torch") from None
 
 
 @working("Importing")

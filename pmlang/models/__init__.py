@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from pmlang.lang import Node
-from pmlang.models.images import lenet, mobilenet_v2, resnet18, resnet50
+from pmlang.models.images import lenet, maskrcnn, mobilenet_v2, resnet18, resnet50
 from pmlang.models.llama import llama
-from pmlang.models.maskrcnn import maskrcnn
 from pmlang.models.sequences import transformer, whisper_stem
 
 BUILT_IN: dict[str, Callable[..., Node]] = {

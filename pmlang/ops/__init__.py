@@ -2,21 +2,15 @@
 
 # ruff: noqa: F403
 from pmlang.ops import sparse as sparse  # its host steps must be known before a file is loaded
-from pmlang.ops.activations import *
 from pmlang.ops.algorithms import *
 from pmlang.ops.attention import *
 from pmlang.ops.convolution import *
 from pmlang.ops.defining import TEMPLATES
-from pmlang.ops.einstein import *
 from pmlang.ops.elementwise import *
 from pmlang.ops.elementwise import _get_elem_indices
-from pmlang.ops.functions import *
 from pmlang.ops.indexing import *
 from pmlang.ops.linear import *
-from pmlang.ops.losses import *
-from pmlang.ops.matrices import *
 from pmlang.ops.normalization import *
-from pmlang.ops.optimizers import *
 from pmlang.ops.pooling import *
 from pmlang.ops.quantization import *
 from pmlang.ops.random_numbers import *
@@ -24,7 +18,6 @@ from pmlang.ops.rearranging import *
 from pmlang.ops.recurrent import *
 from pmlang.ops.reducing import *
 from pmlang.ops.resampling import *
-from pmlang.ops.selecting import *
-from pmlang.ops.sorting import *
+from pmlang.ops.training import *
 
 __all__ = [*TEMPLATES, "_get_elem_indices"]

@@ -10,8 +10,16 @@ from pmlang.errors import GraphError
 from pmlang.lang.element_types import cast_like, widened
 from pmlang.lang.node import Size
 from pmlang.lang.scope import unlisted, user_source
-from pmlang.ops.checks import at_least, axis_sizes, per_group, require_rank
-from pmlang.ops.defining import Operand, broadcast_at, result_indices, template
+from pmlang.ops.defining import (
+    Operand,
+    at_least,
+    axis_sizes,
+    broadcast_at,
+    per_group,
+    require_rank,
+    result_indices,
+    template,
+)
 from pmlang.ops.symbolic import all_of, guarded, is_number, shifted
 
 

@@ -1,22 +1,26 @@
-"""How a formula becomes a library template, and how it subscripts its operands and results."""
+"""How a formula becomes a library template, and how it checks and subscripts its operands and results.
+
+A check of symbolic sizes is made only if the size that it returns is used.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from pmlang import lang
-from pmlang.errors import DTypeError
+from pmlang.errors import DTypeError, GraphError, ShapeError, UnsupportedError
 from pmlang.ir.dtypes import DType
-from pmlang.lang import Node, Template
+from pmlang.lang import Template
 from pmlang.lang.arrays import as_array
-from pmlang.lang.node import Shape, Size, map_nodes, nodes_in, show_shape
+from pmlang.lang.node import Node, Shape, Size, map_nodes, nodes_in, show_shape
+from pmlang.lang.printer import mention
 from pmlang.lang.scope import unlisted, user_source
-from pmlang.lang.sizes import as_axis, as_sizes, checked_size
+from pmlang.lang.sizes import as_axis, as_sizes, checked_size, same_size
 from pmlang.lang.template import give_shape
 from pmlang.ops.symbolic import choose, is_equal, is_number, scaled
 
@@ -73,7 +77,12 @@ def template(formula: Callable[..., None]) -> type[Template]:
     An array or a list that is given for a parameter of type `Operand` reaches the function as a constant
     node. None does only if the parameter has a default, or its type is `Operand | None`.
     """
-    name, signature = formula.__name__, inspect.signature(formula)
+    return named_template(formula, formula.__name__, formula.__doc__)
+
+
+def named_template(formula: Callable[..., None], name: str, meaning: str | None) -> type[Template]:
+    """`template`, for a formula that a function makes for each of a family of operators."""
+    signature = inspect.signature(formula)
     positional = [
         parameter
         for parameter in signature.parameters.values()
@@ -88,7 +97,7 @@ def template(formula: Callable[..., None]) -> type[Template]:
     vars(define_graph)["__signature__"] = signature.replace(
         parameters=[receiver, *signature.parameters.values()]
     )
-    members = {"define_graph": define_graph, "__doc__": formula.__doc__, "__module__": formula.__module__}
+    members = {"define_graph": define_graph, "__doc__": meaning, "__module__": formula.__module__}
     TEMPLATES[name] = type(name, (Template,), members)
     return TEMPLATES[name]
 
@@ -163,3 +172,81 @@ def broadcast_at(operand: Operand, at: Sequence[Operand], shape: Shape) -> Opera
 
 def biased(value: Operand, bias: Operand | None, at: Operand) -> Operand:
     return value if bias is None else value + bias[at]
+
+
+class SizeNeededError(UnsupportedError):
+    """A symbolic size where only a number will do."""
+
+
+def known_size(size: Size, what: str) -> int:
+    """A size that decides how many statements there are, and so can't wait until the graph is called."""
+    if isinstance(size, Node):
+        raise SizeNeededError(f"{what} must be a number, but is the size '{size.name}'", user_source())
+    return size
+
+
+def one_of(value: str, choices: Collection[str], what: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise GraphError(f"{what} must be one of {', '.join(choices)}, not {value!r}", user_source())
+    return value
+
+
+def at_least(size: Size, minimum: int, what: str) -> Size:
+    with unlisted():
+        return checked_size(size, size >= minimum, f"{what} must be at least {minimum}")
+
+
+def per_group(count: Size, groups: Size, what: str, groups_are: str = "groups") -> Size:
+    """`count / groups`, which must be whole."""
+    if is_number(groups, 1):
+        return count
+    groups = at_least(groups, 1, groups_are)
+    with unlisted():
+        return checked_size(
+            count // groups, count % groups < 1, f"{groups_are} must divide the number of {what}"
+        )
+
+
+def require_rank(operand: Operand, fewest: int, most: int | None, layout: str) -> Shape:
+    """The operand's sizes, which must be as many as `layout` describes."""
+    dims = dims_of(operand)
+    if len(dims) < fewest or (most is not None and len(dims) > most):
+        message = f"{mention(operand)} must have the axes {layout}, but has shape {show_shape(dims)}"
+        raise ShapeError(message, user_source())
+    return dims
+
+
+def same_shape(operand: Operand, shape: Shape, what: str) -> Shape:
+    """The operand's sizes, which must be `shape`. `what` says whose shape that is."""
+    dims = dims_of(operand)
+    if len(dims) != len(shape):
+        message = f"{mention(operand)} has shape {show_shape(dims)}, but {what} has {show_shape(shape)}"
+        raise ShapeError(message, user_source())
+    sizes = f"the sizes of {what} and {mention(operand)} on axis"
+    return tuple(same_size(a, b, f"{sizes} {axis}") for axis, (a, b) in enumerate(zip(shape, dims)))
+
+
+def per_channel(vector: Operand | None, channels: Size) -> Size:
+    """The number of channels, for each of which `vector` must hold one value unless it is None."""
+    if vector is None:
+        return channels
+    is_scalar = isinstance(vector, Node) and not vector.dims
+    (length,) = (1,) if is_scalar else require_rank(vector, 1, 1, "(channels,)")
+    return same_size(channels, length, f"the number of channels and the length of '{vector.name}'")
+
+
+def axis_sizes(*layouts: tuple[Operand | None, str]) -> list[Size]:
+    """The size of each axis, in order of appearance. A layout such as "rows columns" names an operand's.
+
+    Axes of one name must agree. An operand that is None is left out.
+    """
+    sizes: dict[str, Size] = {}
+    owners: dict[str, str] = {}
+    for operand, layout in layouts:
+        if operand is None:
+            continue
+        axes = layout.split()
+        for axis, size in zip(axes, require_rank(operand, len(axes), len(axes), f"({', '.join(axes)})")):
+            what = f"the {axis} of '{owners.setdefault(axis, operand.name)}' and of '{operand.name}'"
+            sizes[axis] = same_size(sizes.get(axis, size), size, what)
+    return list(sizes.values())

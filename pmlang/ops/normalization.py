@@ -1,4 +1,4 @@
-"""Normalizations. Variances are taken about the mean, so that large values don't cancel."""
+"""Normalizations and softmax. Variances are taken about the mean, so that large values don't cancel."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from pmlang.lang.element_types import cast_like, widened
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, element_count
 from pmlang.lang.template import give_shape
-from pmlang.ops.checks import at_least, per_channel, per_group, require_rank
+from pmlang.ops.convolution import IMAGE_AXES
 from pmlang.ops.defining import (
     Operand,
     as_axes,
+    at_least,
     broadcast_at,
     extents_of,
+    per_channel,
+    per_group,
     reduced_place,
+    require_rank,
     result_indices,
     template,
 )
-from pmlang.ops.reducing import mean_over, p_norm
+from pmlang.ops.reducing import log_of_sum, mean_over, p_norm
 from pmlang.ops.symbolic import greatest, is_number
-from pmlang.ops.windows import IMAGE_AXES
 
 
 def _moments(along: Sequence[pm.index], value: Operand) -> tuple[Operand, Operand, Operand]:
@@ -187,3 +190,31 @@ def lrn(
     neighbour = pm.where((near >= 0) & (near < c.extent), x[n, near, places], 0)
     energy = pm.sum(k, pm.square(widened(neighbour)))
     y[at] = cast_like(x[at] / (bias + alpha / nsize * energy) ** beta, x, alpha, beta, bias)
+
+
+def _below_peak(data: Operand, at: tuple[pm.index, ...], axis: Any) -> tuple[list[pm.index], Operand]:
+    """The indices of `axis`, and each element less the largest along them, which `exp` can't overflow on."""
+    along = [at[k] for k in as_axes(axis, len(at))]
+    value = widened(data[at])
+    return along, value - pm.max(along, value)
+
+
+def log_probabilities(data: Operand, at: tuple[pm.index, ...], axis: Any) -> Operand:
+    along, gap = _below_peak(data, at, axis)
+    return cast_like(gap - log_of_sum(along, pm.exp(gap)), data)
+
+
+@template
+def softmax(data: Operand, out: Operand, axis: Any = 0) -> None:
+    """exp(x), scaled to sum to 1 along `axis`, which is an int or a tuple."""
+    at = result_indices(out, data.dims)
+    along, gap = _below_peak(data, at, axis)
+    weight = pm.exp(cast_like(gap, data))
+    out[at] = weight / pm.sum(along, weight)
+
+
+@template
+def log_softmax(data: Operand, out: Operand, axis: Any = 0) -> None:
+    """The logarithm of `softmax`."""
+    at = result_indices(out, data.dims)
+    out[at] = log_probabilities(data, at, axis)

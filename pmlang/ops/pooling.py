@@ -14,11 +14,10 @@ from pmlang.lang.node import Size
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_sizes
 from pmlang.lang.template import give_shape
-from pmlang.ops.checks import at_least, require_rank
-from pmlang.ops.defining import Operand, result_indices, template
+from pmlang.ops.convolution import IMAGE_AXES, slides, spatial_names, window
+from pmlang.ops.defining import Operand, at_least, require_rank, result_indices, template
 from pmlang.ops.reducing import mean_over, p_norm
 from pmlang.ops.symbolic import all_of, guarded
-from pmlang.ops.windows import IMAGE_AXES, slides, spatial_names, window
 
 
 class _Windows:

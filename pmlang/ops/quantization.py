@@ -12,8 +12,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Shape
 from pmlang.lang.scope import unlisted
 from pmlang.lang.sizes import as_axis
-from pmlang.ops.checks import at_least, same_shape
-from pmlang.ops.defining import Operand, dims_of, replaced, result_indices, template
+from pmlang.ops.defining import Operand, at_least, dims_of, replaced, result_indices, same_shape, template
 from pmlang.ops.symbolic import is_number, least
 
 

@@ -12,8 +12,17 @@ from pmlang.lang.node import Shape, Size
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, as_sizes, broadcast_shape, element_count, same_size
 from pmlang.lang.template import give_shape
-from pmlang.ops.checks import at_least, one_of, require_rank
-from pmlang.ops.defining import Operand, assign, dims_of, replaced, result_indices, template
+from pmlang.ops.defining import (
+    Operand,
+    assign,
+    at_least,
+    dims_of,
+    one_of,
+    replaced,
+    require_rank,
+    result_indices,
+    template,
+)
 from pmlang.ops.symbolic import all_of, greatest, guarded, is_number, scaled, shifted
 
 

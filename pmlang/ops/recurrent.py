@@ -10,9 +10,8 @@ from pmlang.errors import GraphError
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_tuple, same_size
 from pmlang.lang.template import give_shape
-from pmlang.ops.activations import smooth_relu
-from pmlang.ops.checks import axis_sizes, one_of, same_shape
-from pmlang.ops.defining import Operand, biased, template
+from pmlang.ops.defining import Operand, axis_sizes, biased, one_of, same_shape, template
+from pmlang.ops.elementwise import smooth_relu
 from pmlang.ops.symbolic import guarded
 
 Activation = Callable[[Operand], Operand]

@@ -18,6 +18,7 @@ from pmlang.ops.defining import (
     as_axes,
     declared_dtype,
     extents_of,
+    named_template,
     reduced_place,
     replaced,
     result_indices,
@@ -59,36 +60,6 @@ def _reduce(fold: Fold, data: Operand, out: Operand, axes: Any, keepdims: bool) 
     out[place] = fold([at[k] for k in reduced], data[at]) if reduced else data[at]
 
 
-@template
-def reduce_sum(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = True) -> None:
-    """The sum over `axes`; None means all of them."""
-    _reduce(pm.sum, data, out, axes, keepdims)
-
-
-@template
-def reduce_prod(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = True) -> None:
-    """The product over `axes`."""
-    _reduce(pm.prod, data, out, axes, keepdims)
-
-
-@template
-def reduce_min(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = True) -> None:
-    """The least value over `axes`."""
-    _reduce(pm.min, data, out, axes, keepdims)
-
-
-@template
-def reduce_max(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = True) -> None:
-    """The greatest value over `axes`."""
-    _reduce(pm.max, data, out, axes, keepdims)
-
-
-@template
-def reduce_mean(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = True) -> None:
-    """The mean over `axes`."""
-    _reduce(mean_over, data, out, axes, keepdims)
-
-
 def _log_sum_exp(along: list[pm.index], value: Operand) -> Operand:
     wide = widened(value)
     peak = pm.max(along, wide)
@@ -96,10 +67,21 @@ def _log_sum_exp(along: list[pm.index], value: Operand) -> Operand:
     return cast_like(log_of_sum(along, pm.exp(wide - shift)) + shift, value)
 
 
-@template
-def reduce_log_sum_exp(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = True) -> None:
-    """log(sum(exp(x))) over `axes`, without overflow."""
-    _reduce(_log_sum_exp, data, out, axes, keepdims)
+def _reduction(name: str, fold: Fold, meaning: str) -> type[pm.Template]:
+    def formula(data: Operand, out: Operand, axes: Any = (0,), keepdims: bool = True) -> None:
+        _reduce(fold, data, out, axes, keepdims)
+
+    return named_template(formula, name, meaning)
+
+
+reduce_sum = _reduction("reduce_sum", pm.sum, "The sum over `axes`; None means all of them.")
+reduce_prod = _reduction("reduce_prod", pm.prod, "The product over `axes`.")
+reduce_min = _reduction("reduce_min", pm.min, "The least value over `axes`.")
+reduce_max = _reduction("reduce_max", pm.max, "The greatest value over `axes`.")
+reduce_mean = _reduction("reduce_mean", mean_over, "The mean over `axes`.")
+reduce_log_sum_exp = _reduction(
+    "reduce_log_sum_exp", _log_sum_exp, "log(sum(exp(x))) over `axes`, without overflow."
+)
 
 
 def _search(find: Fold, data: Operand, out: Operand, axis: int, keepdims: bool, last: bool) -> None:

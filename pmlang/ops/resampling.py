@@ -15,10 +15,23 @@ from pmlang.lang.element_types import cast_like
 from pmlang.lang.node import Size
 from pmlang.lang.scope import unlisted
 from pmlang.lang.sizes import as_axis, as_tuple, element_count, same_size
-from pmlang.ops.checks import at_least, axis_sizes, one_of, per_channel, per_group, require_rank, same_shape
-from pmlang.ops.defining import Operand, biased, declared_dtype, replaced, result_indices, template
+from pmlang.ops.convolution import IMAGE_AXES, per_axis, slides
+from pmlang.ops.defining import (
+    Operand,
+    at_least,
+    axis_sizes,
+    biased,
+    declared_dtype,
+    one_of,
+    per_channel,
+    per_group,
+    replaced,
+    require_rank,
+    result_indices,
+    same_shape,
+    template,
+)
 from pmlang.ops.symbolic import all_of, guarded
-from pmlang.ops.windows import IMAGE_AXES, per_axis, slides
 
 _MAX_SAMPLES = 8192  # along one side of a bin; a wider one is sampled more thinly
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}

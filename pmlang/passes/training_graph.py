@@ -15,20 +15,20 @@ from pmlang.lang.binding import descendants, final_outputs
 from pmlang.lang.feeds import find
 from pmlang.lang.node import Node
 from pmlang.lang.scope import detached, user_source
-from pmlang.ops import losses, normalization, optimizers
+from pmlang.ops import normalization, training
 from pmlang.ops.defining import replaced
 from pmlang.passes.grad import add_gradients, declare_outputs, editable_copy, name_in, names_in
 
 LOSSES = {
-    "cross_entropy": losses.cross_entropy_loss,
-    "nll": losses.nll_loss,
-    "binary_cross_entropy": losses.binary_cross_entropy_loss,
-    "logistic": losses.logistic_loss,
-    "mse": losses.mse_loss,
-    "l1": losses.l1_loss,
+    "cross_entropy": training.cross_entropy_loss,
+    "nll": training.nll_loss,
+    "binary_cross_entropy": training.binary_cross_entropy_loss,
+    "logistic": training.logistic_loss,
+    "mse": training.mse_loss,
+    "l1": training.l1_loss,
 }
-OPTIMIZERS = {"sgd": optimizers.sgd, "adam": optimizers.adam}
-_TAKE_CLASSES = (losses.cross_entropy_loss, losses.nll_loss)
+OPTIMIZERS = {"sgd": training.sgd, "adam": training.adam}
+_TAKE_CLASSES = (training.cross_entropy_loss, training.nll_loss)
 
 
 def create_training_graph(
@@ -61,9 +61,9 @@ def create_training_graph(
     prediction = find(model, _only_output(model) if output is None else name_in(graph, output))
     with detached(), model:
         gradients = add_gradients(model, _loss(prediction, loss_func), list(weights))
-        dtype = np.promote_types(optimizers.own_dtype(next(iter(weights.values()))), "float32")
+        dtype = np.promote_types(training.own_dtype(next(iter(weights.values()))), "float32")
         shared_rate = pm.state("learning_rate", init_value=dtype.type(rate), wide=True)
-        if update is optimizers.adam:
+        if update is training.adam:
             settings["step"] = pm.state("adam_step", init_value=dtype.type(0), wide=True)
             settings["step"].write(settings["step"] + 1)
         for (name, weight), gradient in zip(weights.items(), gradients):

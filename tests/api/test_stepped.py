@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.ops.sparse.sites import Sites
+from pmlang.ops.sparse.coordinates import Sites
 
 sp = pm.sparse
 TARGETS = ["reference", "cpu", "gpu"]

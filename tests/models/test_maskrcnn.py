@@ -3,7 +3,7 @@ import pytest
 
 import pmlang as pm
 from pmlang.backends.genesys import GENESYS_CFG, compile_graph
-from pmlang.models.maskrcnn import align_regions, maskrcnn, select_regions, upsample_conv
+from pmlang.models.images import align_regions, maskrcnn, select_regions, upsample_conv
 
 
 def run(template, *arrays, **settings):

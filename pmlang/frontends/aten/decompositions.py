@@ -13,14 +13,14 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
-from pmlang.frontends.aten import modules
+from pmlang.frontends.aten import layers
 
 _BEYOND_CORE = """_native_batch_norm_legit _native_batch_norm_legit_functional
 _native_batch_norm_legit_no_training addmv as_strided_copy dist elu linalg_vector_norm narrow_copy
 native_batch_norm native_batch_norm_backward native_dropout native_group_norm native_layer_norm permute_copy
 reflection_pad1d reflection_pad2d unbind_copy upsample_bilinear2d upsample_nearest2d view_copy
 bucketize tril_indices triu_indices"""
-_WHOLE = {f"aten::{name}" for name in modules.OPERATORS}
+_WHOLE = {f"aten::{name}" for name in layers.WHOLE}
 _PADDING_MASK = 1  # the kind of mask that has one row for each sample
 
 
@@ -149,7 +149,7 @@ def _embedding_bag(
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     """What nn.TransformerEncoderLayer calls if no gradient is needed. PyTorch doesn't decompose it."""
-    attention, (is_gelu, norms_first, eps), norms, layers = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    attention, (is_gelu, norms_first, eps), norms, dense = rest[:4], rest[4:7], rest[7:11], rest[11:15]
     mask, mask_type = (*rest[15:], None, None)[:2]
     if mask is not None and mask_type == _PADDING_MASK:
         mask = mask[:, None, None]
@@ -162,7 +162,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
     def feed_forward(x: Tensor) -> Tensor:
         activation = functional.gelu if is_gelu else functional.relu
-        return activation(x @ layers[0].T + layers[1]) @ layers[2].T + layers[3]
+        return activation(x @ dense[0].T + dense[1]) @ dense[2].T + dense[3]
 
     for half, (scale, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         norm = partial(functional.layer_norm, normalized_shape=scale.shape, weight=scale, bias=bias, eps=eps)

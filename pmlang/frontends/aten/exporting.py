@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,9 +17,9 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from pmlang.errors import PmlangError, UnknownNameError, UnsupportedError
-from pmlang.frontends.aten import caches, recurrent
+from pmlang.frontends.aten.calls import Symbolic
 from pmlang.frontends.aten.decompositions import export_decompositions
-from pmlang.frontends.aten.sizes import Symbolic
+from pmlang.frontends.aten.layers import TRAINING_ADVICE
 
 ROOT = "root."  # before the names of the module's parts
 
@@ -91,8 +92,8 @@ class _Replacements(torch.overrides.TorchFunctionMode):
             return pytree.tree_map(
                 partial(torch.where, condition), *(branch(*operands) for branch in branches)
             )
-        if recurrent.is_layer(function, args):
-            return recurrent.layers(function, *args)
+        if _is_recurrent(function, args):
+            return _recurrent_layers(function, *args)
         if (
             function is functional.instance_norm
             and kwargs["use_input_stats"]
@@ -140,7 +141,7 @@ class _Flat(torch.nn.Module):
         remaining = iter(inputs)
         args, kwargs = self.call_with(lambda _: next(remaining))
         results = [x for x in pytree.tree_leaves(self.root(*args, **kwargs)) if x is not None]
-        results = pytree.tree_leaves([caches.unpacked(x) for x in results])
+        results = pytree.tree_leaves([_cache_tensors(x) for x in results])
         for result in results:
             if not isinstance(result, Tensor | Symbolic | int | float):
                 raise UnsupportedError(f"a graph's results are tensors, not a {type(result).__name__}")
@@ -151,7 +152,7 @@ def _mapped(change: Callable[[Argument], Any], name: str, value: Any, freed: Any
     """An argument with its tensors changed. Axes that are freed for a container are so for all of them."""
     if isinstance(value, Tensor) or (type(value) is int and freed is not None):
         return change(Argument(name, value, freed))
-    contents = caches.unpacked(value)
+    contents = _cache_tensors(value)
     children, structure = pytree.tree_flatten_with_path(contents, lambda x: x is not contents)
     if structure.is_leaf():
         return value
@@ -163,4 +164,100 @@ def _mapped(change: Callable[[Argument], Any], name: str, value: Any, freed: Any
             own = freed.get(label)
         changed.append(_mapped(change, f"{name}_{label}", child, own))
     rebuilt = pytree.tree_unflatten(changed, structure)
-    return rebuilt if contents is value else caches.packed(value, rebuilt)
+    return rebuilt if contents is value else _cache_like(value, rebuilt)
+
+
+_HALVES = ("self_attention_cache", "cross_attention_cache")
+_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+
+
+def _is_a(value: Any, name: str) -> bool:
+    return type(value) is getattr(sys.modules.get("transformers.cache_utils"), name, None)
+
+
+def _cache_tensors(value: Any) -> Any:
+    """The tensors of a key/value cache of `transformers`. Any other value stays."""
+    if _is_a(value, "EncoderDecoderCache"):
+        return {half.partition("_")[0]: _cache_tensors(getattr(value, half)) for half in _HALVES}
+    if not _is_a(value, "DynamicCache"):
+        return value
+    for layer in value.layers:
+        if not any(_is_a(layer, name) for name in _LAYERS):
+            raise UnsupportedError(f"pmlang can't pass a cache that has a {type(layer).__name__}")
+    return [{"keys": layer.keys, "values": layer.values} for layer in value.layers if layer.keys is not None]
+
+
+def _cache_like(example: Any, contents: Any) -> Any:
+    """A cache like the example. It keeps every position, and leaves sliding windows to the model's masks."""
+    if _is_a(example, "EncoderDecoderCache"):
+        return type(example)(
+            *(_cache_like(getattr(example, half), own) for half, own in zip(_HALVES, contents.values()))
+        )
+    if any(
+        layer.get_seq_length() != own["keys"].shape[-2]
+        for layer, own in zip(example.layers, _cache_tensors(example))
+    ):
+        raise UnsupportedError("the example's cache has dropped positions; give one shorter than its window")
+    return type(example)([(layer["keys"], layer["values"]) for layer in contents])
+
+
+# For each of the library's gates, its place among PyTorch's.
+_GATES = {torch.lstm: (0, 3, 1, 2), torch.gru: (1, 0, 2), torch.rnn_tanh: (0,), torch.rnn_relu: (0,)}
+
+torch.library.define(
+    "pmlang::recurrent",
+    "(str kind, Tensor x, Tensor w, Tensor r, Tensor? bias, Tensor[] states, bool reverse) -> Tensor[]",
+)
+
+
+@torch.library.register_fake("pmlang::recurrent")
+def _results(kind: str, x: Tensor, w: Any, r: Any, bias: Any, states: list[Tensor], reverse: bool) -> Any:
+    return [
+        x.new_empty(shape) for shape in [(x.shape[0], *states[0].shape), *(state.shape for state in states)]
+    ]
+
+
+def _is_recurrent(function: Any, args: Sequence[Any]) -> bool:
+    """An LSTM with projections, whose states differ in size, is left to PyTorch."""
+    if function not in _GATES:
+        return False
+    if not isinstance(args[3], bool):
+        raise UnsupportedError("pmlang's recurrent layers take no PackedSequence")
+    return function is not torch.lstm or args[1][0].shape[-1] == args[1][1].shape[-1]
+
+
+def _recurrent_layers(
+    function: Any,
+    x: Tensor,
+    first: Any,
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    count: int,
+    dropout: float,
+    is_training: bool,
+    is_bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """Each direction of each layer is one operator. PyTorch would trace every step."""
+
+    def reordered(weight: Tensor) -> Tensor:
+        gates = weight.chunk(len(_GATES[function]))
+        return torch.cat([gates[place] for place in _GATES[function]])
+
+    if dropout and is_training and count > 1:
+        raise UnsupportedError(f"pmlang's recurrent layers have no dropout; {TRAINING_ADVICE}")
+    directions, last = 1 + is_bidirectional, []
+    own_count = len(weights) // (count * directions)
+    x = x.transpose(0, 1) if batch_first else x
+    for layer in range(count):
+        sequences = []
+        for direction in range(directions):
+            number = layer * directions + direction
+            w, r, *biases = map(reordered, weights[number * own_count :][: 4 if has_biases else 2])
+            states = [state[number] for state in (first if function is torch.lstm else [first])]
+            bias = torch.cat(biases) if biases else None
+            y, *states = torch.ops.pmlang.recurrent(function.__name__, x, w, r, bias, states, bool(direction))
+            sequences.append(y)
+            last.append(states)
+        x = torch.cat(sequences, -1)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last))

@@ -13,11 +13,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from pmlang import lang as pm
 from pmlang import ops
-from pmlang.frontends.aten.calls import call, cast, expanded
+from pmlang.frontends.aten.calls import Symbolic, call, cast, expanded, expression, numpy_dtype, to_numpy
 from pmlang.frontends.aten.exporting import ROOT, Argument
-from pmlang.frontends.aten.modules import TRAINING_ADVICE
-from pmlang.frontends.aten.sizes import Symbolic, expression
-from pmlang.frontends.aten.tensors import numpy_dtype, to_numpy
+from pmlang.frontends.aten.layers import TRAINING_ADVICE
 from pmlang.frontends.aten.translation import (
     RANDOM,
     Translation,

@@ -22,10 +22,10 @@ from pmlang.frontends.aten.calls import (
     expanded,
     formula,
     is_tensor,
+    numpy_dtype,
     reshaped,
     transposed,
 )
-from pmlang.frontends.aten.tensors import numpy_dtype
 from pmlang.ir.dtypes import DType, is_float
 from pmlang.ir.primitives import identity
 from pmlang.lang.node import Shape, Size

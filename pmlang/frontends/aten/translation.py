@@ -19,21 +19,31 @@ from torch import fx
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import PmlangError, Source, UnsupportedError
-from pmlang.frontends.aten import arithmetic, layers, modules, shapes
-from pmlang.frontends.aten.calls import Operator, call, cast, expanded, map_tensors, reshaped, transposed
-from pmlang.frontends.aten.sizes import Sizes, Symbolic, expression
-from pmlang.frontends.aten.tensors import dense_order, numpy_dtype, to_numpy
+from pmlang.frontends.aten import arithmetic, layers, shapes
+from pmlang.frontends.aten.calls import (
+    Operator,
+    Sizes,
+    Symbolic,
+    call,
+    cast,
+    dense_order,
+    expanded,
+    expression,
+    map_tensors,
+    numpy_dtype,
+    reshaped,
+    to_numpy,
+    transposed,
+)
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, DType, convert
 from pmlang.lang.scope import detached, listed, unlisted
 from pmlang.lang.structure import uncollected
 from pmlang.ops.symbolic import greatest
 
-OPERATORS: dict[str, Operator] = (
-    arithmetic.OPERATORS | layers.OPERATORS | shapes.OPERATORS | modules.OPERATORS
-)
+OPERATORS: dict[str, Operator] = arithmetic.OPERATORS | layers.OPERATORS | shapes.OPERATORS
 RANDOM = {"rand", "rand_like", "randn", "randn_like", "randint", "randperm"}
 RANDOM |= {"bernoulli", "normal_functional", "uniform"}
-_SHAPED = shapes.SHAPED.keys() | modules.SHAPED.keys()
+_SHAPED = shapes.SHAPED.keys() | layers.SHAPED.keys()
 # Overloads whose meaning is not that of the others of their name.
 _REFUSED = "bernoulli.default bernoulli.Tensor scatter.reduce scatter.value_reduce"
 # What goes around a layer's own operation.

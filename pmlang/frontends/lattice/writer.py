@@ -14,9 +14,7 @@ import safetensors.numpy
 from pmlang import lang as pm
 from pmlang.errors import MissingValueError, UnsupportedError
 from pmlang.files import PathLike, replacing
-from pmlang.frontends.lattice.operations import RULES
-from pmlang.frontends.lattice.reader import GRAPH_FILE, SPARSE_ROLES, WEIGHT_FILE
-from pmlang.frontends.lattice.weights import PACKED_SUFFIXES
+from pmlang.frontends.lattice.reader import GRAPH_FILE, PACKED_SUFFIXES, RULES, SPARSE_ROLES, WEIGHT_FILE
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, Array, DType, is_float
 from pmlang.ir.mlir_syntax import element_type, literal, quoted, tensor_type
@@ -25,8 +23,8 @@ from pmlang.lang.node import Node, nodes_in, require_graph
 from pmlang.lang.scope import inspecting
 from pmlang.lang.structure import reachable
 from pmlang.ops.sparse import pack
-from pmlang.ops.sparse.calls import Call, calls_of
-from pmlang.ops.sparse.geometry import Geometry, as_triple
+from pmlang.ops.sparse.coordinates import Geometry, as_triple
+from pmlang.ops.sparse.tensors import Call, calls_of
 
 _DIGEST = "1380f1e819fc0eb1af587202ecec3c14ec2c981d249333c5061f0263f82072ad"  # of IR version 2's operations
 _SPARSE = "!lattice.sparse_tensor<rank = 3, coord = batch_x_y_z, feature = row_channel, dtype = {}>"

@@ -24,7 +24,7 @@ from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.host_steps import host_size
 from pmlang.lang.node import Size, is_concrete, map_nodes, nodes_in
 from pmlang.lang.scope import SCOPE, detached, listed, unlisted
-from pmlang.ops.selecting import as_count
+from pmlang.ops.indexing import as_count
 
 _CHILDREN_PER_NODE = 16  # in the template of an ordinary operator; one that unrolls counts as several
 Variable = TypeVar("Variable", bound=Node)

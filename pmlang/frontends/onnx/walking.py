@@ -29,7 +29,7 @@ from pmlang.frontends.onnx.schemas import (
 )
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator
 from pmlang.frontends.onnx.values import Value
-from pmlang.ops.checks import SizeNeededError
+from pmlang.ops.defining import SizeNeededError
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:

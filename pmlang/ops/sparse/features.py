@@ -1,28 +1,43 @@
-"""Operators on each row of features. Given a sparse tensor they return one, and given an array, an array."""
+"""Operators on rows of features: on each row alone, and on two tensors' rows matched by coordinates.
+
+The former return a sparse tensor if given one, and an array if given an array.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import ShapeError
+from pmlang.lang.host_steps import host_step
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
-from pmlang.ops import activations, normalization
-from pmlang.ops.checks import one_of, per_channel, require_rank
-from pmlang.ops.defining import Operand, assign, result_indices
+from pmlang.lang.sizes import same_size
+from pmlang.ops import elementwise, normalization
+from pmlang.ops.defining import Operand, assign, one_of, per_channel, require_rank, result_indices
 from pmlang.ops.linear import gemm
-from pmlang.ops.sparse.calls import recorded
-from pmlang.ops.sparse.tensors import SparseTensor, as_dense, result_of
-from pmlang.ops.sparse.weights import PackedWeight
+from pmlang.ops.rearranging import concat
+from pmlang.ops.sparse import coordinates
+from pmlang.ops.sparse.convolution import PackedWeight
+from pmlang.ops.sparse.coordinates import POINTWISE
+from pmlang.ops.sparse.tensors import (
+    SparseTensor,
+    Support,
+    as_dense,
+    present,
+    recorded,
+    result_of,
+    support_of,
+)
 
 _FUNCTIONS: dict[str, Callable[[Node], Node]] = {
-    "relu": lambda x: result_of(activations.relu, x),
+    "relu": lambda x: result_of(elementwise.relu, x),
     "sigmoid": pm.sigmoid,
     "tanh": pm.tanh,
-    "silu": lambda x: result_of(activations.silu, x),
+    "silu": lambda x: result_of(elementwise.silu, x),
     "exp": pm.exp,
     "round": pm.round,
 }
@@ -75,15 +90,15 @@ def activation(
     """One of relu, sigmoid, tanh, silu, exp, round, leaky_relu (`alpha`), softplus and gelu."""
     match one_of(kind, [*_FUNCTIONS, "leaky_relu", "softplus", "gelu"], "the activation"):
         case "leaky_relu":
-            return result_of(activations.leaky_relu, x, alpha=alpha)
+            return result_of(elementwise.leaky_relu, x, alpha=alpha)
         case "softplus":
-            value: Node = pm.where(beta * x > threshold, x, result_of(activations.softplus, beta * x) / beta)
+            value: Node = pm.where(beta * x > threshold, x, result_of(elementwise.softplus, beta * x) / beta)
         case "gelu" if (
             one_of(approximate, ("none", "precise", "tanh", "fast"), "the approximation") == "fast"
         ):
             value = x * pm.sigmoid(1.702 * x)
         case "gelu":
-            return result_of(activations.gelu, x, approximate="tanh" if approximate == "tanh" else "none")
+            return result_of(elementwise.gelu, x, approximate="tanh" if approximate == "tanh" else "none")
         case _:
             value = _FUNCTIONS[kind](x)
     assign(out := pm.temp(), value)
@@ -114,7 +129,7 @@ def batch_norm(
 @_on_features
 def softmax(x: Node) -> Node:
     """Softmax over the channels."""
-    return result_of(activations.softmax, x, axis=-1)
+    return result_of(normalization.softmax, x, axis=-1)
 
 
 @recorded
@@ -125,3 +140,81 @@ def embedding_lookup(indices: Operand, weight: Operand) -> Node:
     *places, c = at = result_indices(out, (*indices.dims, channels))
     out[at] = weight[indices[places], c]
     return out.latest
+
+
+_OPERATORS: dict[str, Callable[[Any, Any], Node]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "maximum": pm.maximum,
+    "minimum": pm.minimum,
+}
+
+
+class sparse_reindex(pm.Template):
+    """The rows that a table of one column lists."""
+
+    def define_graph(self, x: Node, table: Node, out: Any, fill: Any = 0) -> None:
+        r, c = result_indices(out, (table.dims[0], x.dims[1]), "rc")
+        out[r, c] = present(table[r, 0], x[table[r, 0], c], fill)
+
+
+class sparse_binary(pm.Template):
+    """An operator on two matrices whose rows match."""
+
+    def define_graph(self, a: Node, b: Node, out: Any, op: str = "add") -> None:
+        channels = same_size(a.dims[1], b.dims[1], f"the channels of the two operands of '{op}'")
+        r, c = result_indices(out, (a.dims[0], channels), "rc")
+        out[r, c] = _OPERATORS[op](a[r, c], b[r, c])
+
+
+def _joined(a: SparseTensor, b: SparseTensor, join: str) -> Support:
+    left, right = support_of(a), support_of(b, a.stride)
+    if one_of(join, ("inner", "outer", "left", "right"), "the join") == "right":
+        return right
+    if join == "left" or left is right:
+        return left
+
+    def make() -> Support:
+        extent = tuple(map(max, left.extent, right.extent)) if left.extent and right.extent else None
+        return Support.of(
+            host_step(coordinates.joined_sites, left.sites, right.sites, join), left.stride, extent
+        )
+
+    return left.derived((join, right), make)
+
+
+def _on(support: Support, x: SparseTensor, fill: float) -> Node:
+    if x.support is support:
+        return x.features
+    return result_of(sparse_reindex, x.features, x.support.windows(support, POINTWISE), fill=fill)
+
+
+@recorded
+def reindex(x: SparseTensor, target: SparseTensor, fill: float = 0) -> SparseTensor:
+    """The features of `x` at the sites of `target`, and `fill` where it has none."""
+    support = support_of(target, support_of(x).stride)
+    return SparseTensor(support, _on(support, x, fill))
+
+
+@recorded
+def binary(
+    a: SparseTensor,
+    b: SparseTensor,
+    op: str,
+    join: str | None = None,
+    lhs_fill: float = 0,
+    rhs_fill: float = 0,
+) -> SparseTensor:
+    """Add, sub, mul, maximum or minimum. The join is "outer" for the first two, and else "inner"."""
+    op = one_of(op, _OPERATORS, "the operator")
+    support = _joined(a, b, join or ("outer" if op in ("add", "sub") else "inner"))
+    operands = _on(support, a, lhs_fill), _on(support, b, rhs_fill)
+    return SparseTensor(support, result_of(sparse_binary, *operands, op=op))
+
+
+@recorded
+def cat(a: SparseTensor, b: SparseTensor, join: str = "inner") -> SparseTensor:
+    """The channels of `a`, then those of `b`, with zeros for a side that lacks a site."""
+    support = _joined(a, b, join)
+    return SparseTensor(support, result_of(concat, _on(support, a, 0), _on(support, b, 0), axis=1))

@@ -5,7 +5,7 @@ from safetensors.numpy import load_file, save_file
 import pmlang as pm
 from examples import lattice_fixtures
 from pmlang.frontends.lattice.syntax import read_module
-from pmlang.ops.sparse.calls import calls_of
+from pmlang.ops.sparse.tensors import calls_of
 from tests.frontends.lattice.test_reader import FEEDS, KERNEL, artifact  # noqa: F401
 from tests.ops.sparse.test_families import FAMILIES, Draws
 

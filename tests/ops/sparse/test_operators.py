@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
-from pmlang.ops.sparse.geometry import Geometry
-from pmlang.ops.sparse.steps import given_sites, window_table
+from pmlang.ops.sparse.coordinates import Geometry, given_sites, window_table
 
 sp = pm.sparse
 TARGETS = ["reference", "cpu", "gpu"]

@@ -4,11 +4,8 @@ from pmlang.frontends.onnx.operators import (  # noqa: F401
     arithmetic,
     classical,
     control,
-    images,
-    indexing,
     layers,
     quantized,
-    sequences,
     shapes,
     signals,
 )

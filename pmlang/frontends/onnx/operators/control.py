@@ -1,4 +1,7 @@
-"""Control flow. It stays in the graph if it can, and otherwise a branch is chosen or a loop is unrolled."""
+"""Control flow, and the sequences that exporters use to split and join tensors.
+
+Control flow stays in the graph if it can, and otherwise a branch is chosen or a loop is unrolled.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import onnx
@@ -15,14 +19,14 @@ from pmlang import ops
 from pmlang.errors import LimitError, PmlangError, ShapeError, UnsupportedError
 from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.builder import SIZES, with_known_rank
-from pmlang.frontends.onnx.limits import MAX_UNROLLED_BYTES, require_at_most
+from pmlang.frontends.onnx.limits import MAX_LENGTH, MAX_UNROLLED_BYTES, require_at_most
 from pmlang.frontends.onnx.schemas import all_nodes
 from pmlang.frontends.onnx.translation import Operator, translates
-from pmlang.frontends.onnx.values import Value, ValueNeededError, derived
-from pmlang.ir.dtypes import BOOL, INT64
+from pmlang.frontends.onnx.values import Value, ValueNeededError, derived, object_array
+from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
 from pmlang.lang.node import Shape, Size, show_shape
 from pmlang.lang.scope import listed
-from pmlang.lang.sizes import as_axis, same_size
+from pmlang.lang.sizes import as_axis, element_count, same_size
 from pmlang.lang.terms import MAX_EXTENT
 from pmlang.ops.symbolic import greatest, is_equal, least
 
@@ -310,3 +314,82 @@ def _scan(op: Operator) -> Values:
     samples = range(op.length(op[1].dims[0], "the size of its batch"))
     results = [_scanned(op, [op.pick(x, 0, sample) for x in op.inputs(1)]) for sample in samples]
     return [op.stack(column, 0, position) for position, column in enumerate(zip(*results))]
+
+
+def _sequence(op: Operator, items: Sequence[Value]) -> Value:
+    require_at_most(len(items), MAX_LENGTH, "the length of the sequence")
+    return Value(op.results[0], items[0].dtype if items else FLOAT32, (), items=tuple(items))
+
+
+def _items(op: Operator) -> tuple[Value, ...]:
+    if op[0].items is None:
+        raise TypeError("its first input isn't a sequence")
+    if (rows := op[0].rows) is None:
+        return op[0].items
+    count = op.length(rows.dims[0], "the length of the sequence")
+    require_at_most(count, MAX_LENGTH, "the length of the sequence")
+    return (*op[0].items, *(op.pick(rows, 0, position) for position in range(count)))
+
+
+@translates("SequenceConstruct", "SequenceEmpty")
+def _construct(op: Operator) -> Value:
+    return _sequence(op, op.inputs())
+
+
+@translates("SplitToSequence")
+def _split_to_sequence(op: Operator) -> Value:
+    x, axis = op[0], op.axis(0)
+    counts = op.sizes(1, "split", [1])
+    if op.optional(1) is None or not op[1].dims:
+        size, width = (op.length(size, "the number of parts") for size in (x.dims[axis], counts[0]))
+        require_at_most(len(range(0, size, width)), MAX_LENGTH, "the length of the sequence")
+        counts = [min(width, size - start) for start in range(0, size, width)]
+    op.builder.expanded.spend(len(counts))
+    same_size(sum(counts), x.dims[axis], "the sum of the parts and the size of the axis")
+    if op.optional(1) is None and not op.get("keepdims", 1):
+        return _sequence(op, [op.pick(x, axis, position) for position in range(len(counts))])
+    return _sequence(
+        op, [op.slice(x, {axis: (start, count, 1)}) for start, count in zip(accumulate([0, *counts]), counts)]
+    )
+
+
+@translates("SequenceInsert")
+def _insert(op: Operator) -> Value:
+    items = _items(op)
+    (position,) = op.numbers(2, "position", [len(items)])
+    return _sequence(op, [*items[:position], op[1], *items[position:]])
+
+
+@translates("SequenceErase")
+def _erase(op: Operator) -> Value:
+    items = list(_items(op))
+    del items[op.numbers(1, "position", [-1])[0]]
+    return _sequence(op, items)
+
+
+@translates("SequenceAt")
+def _at(op: Operator) -> Value:
+    return _items(op)[op.numbers(1, "position")[0]]
+
+
+@translates("SequenceLength")
+def _length(op: Operator) -> Value:
+    rows = op[0].rows
+    count = len(_items(op)) if rows is None else rows.dims[0] + len(op[0].items or ())
+    return op.constant(object_array(count), INT64, 0)
+
+
+@translates("ConcatFromSequence")
+def _join(op: Operator) -> Value:
+    rows, is_stack = op[0].rows, op.get("new_axis", 0)
+    items = _items(op) if rows is None else op[0].items or ()
+    op.builder.expanded.spend(len(items))
+    axis = as_axis(op.get("axis"), (items[0].rank if rows is None else rows.rank - 1) + is_stack)
+    if rows is None:
+        return (op.stack if is_stack else op.concat)(items, axis, 0)
+    rest = op.transpose(rows, (*range(1, axis + 1), 0, *range(axis + 1, rows.rank)))
+    if not is_stack:
+        rest = op.reshape(
+            rest, (*rest.dims[:axis], element_count(rest.dims[axis:][:2]), *rest.dims[axis + 2 :])
+        )
+    return op.concat([*([op.stack(items, axis)] if is_stack and items else items), rest], axis, 0)

@@ -1,15 +1,258 @@
-"""Normalizations, softmax and recurrent layers."""
+"""Layers: convolutions, pools, resizing, normalizations, softmax and recurrences."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from pmlang import ops
 from pmlang.errors import UnsupportedError
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value
+from pmlang.ir.dtypes import INT64, is_float
+from pmlang.lang.node import Size
+from pmlang.lang.sizes import as_axis, element_count
+from pmlang.ops.convolution import slides
 from pmlang.ops.recurrent import ACTIVATIONS
+from pmlang.ops.symbolic import choose, greatest, is_equal
+
+
+def _split_pads(op: Operator, totals: Sequence[Size]) -> tuple[Size, ...]:
+    """Each axis's padding shared between its ends. SAME_UPPER puts the odd one at the end."""
+    small, large = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return (*small, *large) if op.get("auto_pad") == "SAME_UPPER" else (*large, *small)
+
+
+def _pads_itself(op: Operator) -> bool:
+    return {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}[
+        op.get("auto_pad", "")
+    ]
+
+
+def _geometry(op: Operator, kernel: Sequence[Size]) -> dict[str, Any]:
+    ones = (1,) * len(kernel)
+    pads = (0, 0) * len(kernel)
+    pads = pads if op.get("auto_pad") == "VALID" else op.get("pads") or pads
+    return {"stride": op.get("strides") or ones, "pad": pads, "dilation": op.get("dilations") or ones}
+
+
+def window_settings(op: Operator, kernel: Sequence[Size]) -> dict[str, Any]:
+    settings = _geometry(op, kernel)
+    if _pads_itself(op):
+        axes = zip(op[0].dims[2:], kernel, settings["stride"], settings["dilation"])
+        totals = [(width - 1) * gap - (0 if by == 1 else (size - 1) % by) for size, width, by, gap in axes]
+        settings["pad"] = _split_pads(op, [greatest(total, 0) for total in totals])
+    return settings
+
+
+@translates("Conv")
+def _conv(op: Operator) -> Value:
+    x, w, bias, groups = op.widened(), op[1], op.optional(2), op.get("group", 1)
+    plain, biased = ops.conv, ops.conv_bias
+    if groups > 1 and x.rank > 1 and x.dims[1] == groups:
+        plain, biased = ops.depthwise_conv, ops.depthwise_conv_bias
+    template, operands = (plain, [x, w]) if bias is None else (biased, [x, w, bias])
+    return op.emit(template, *operands, to_type=op[0].dtype, groups=groups, **window_settings(op, w.dims[2:]))
+
+
+@translates("ConvTranspose")
+def _conv_transpose(op: Operator) -> Value:
+    x, w, bias = op.widened(), op[1], op.optional(2)
+    image, kernel = x.dims[2:], w.dims[2:]
+    settings = _geometry(op, kernel)
+    settings["out_pad"] = op.get("output_padding") or (0,) * len(kernel)
+    if "output_shape" in op.attributes or _pads_itself(op):
+        axes = zip(image, kernel, settings["stride"], settings["dilation"], settings["out_pad"])
+        full = [(size - 1) * by + (width - 1) * gap + 1 + extra for size, width, by, gap, extra in axes]
+        wanted = op.get("output_shape") or [size * by for size, by in zip(image, settings["stride"])]
+        excess = [size - target for size, target in zip(full, wanted[-len(image) :])]
+        settings["pad"] = _split_pads(op, [greatest(surplus, 0) for surplus in excess])
+        settings["out_pad"] = tuple(
+            extra + greatest(-surplus, 0) for extra, surplus in zip(settings["out_pad"], excess)
+        )
+    template, operands = (
+        (ops.conv_transpose, [x, w]) if bias is None else (ops.conv_transpose_bias, [x, w, bias])
+    )
+    return op.emit(template, *operands, to_type=op[0].dtype, groups=op.get("group", 1), **settings)
+
+
+@translates("Col2Im")
+def _fold_columns(op: Operator) -> Value:
+    image, block = tuple(op.sizes(1, "image_shape")), tuple(op.numbers(2, "block_shape"))
+    return op.emit(ops.col2im, op[0], image=image, kernel_size=block, **_geometry(op, block))
+
+
+def _pool_settings(op: Operator) -> dict[str, Any]:
+    kernel = op[0].dims[2:] if op.kind.startswith("Global") else op.attributes["kernel_shape"]
+    rounds_up = bool(op.get("ceil_mode")) and not _pads_itself(op) and op.get("auto_pad") != "VALID"
+    return window_settings(op, kernel) | {"kernel_size": kernel, "ceil_mode": rounds_up}
+
+
+@translates("MaxPool", "GlobalMaxPool")
+def _max_pool(op: Operator) -> list[Value]:
+    settings = _pool_settings(op)
+    results = [op.emit(ops.max_pool, op[0], **settings)]
+    if op.wants(1):
+        settings["column_major"] = bool(op.get("storage_order"))
+        results.append(op.emit(ops.max_pool_positions, op[0], to_type=INT64, result=1, **settings))
+    return results
+
+
+@translates("MaxUnpool")
+def _max_unpool(op: Operator) -> Value:
+    x, kernel = op[0], op.attributes["kernel_shape"]
+    axes = slides(x.dims[2:], kernel, **_geometry(op, kernel))
+    image = [(axis.size - 1) * axis.stride + axis.span - axis.before - axis.after for axis in axes]
+    shape = tuple(op.sizes(2, "output_shape", [*x.dims[:2], *image]))
+    zeros = op.step(ops.tensor_expand, op.constant(0, x.dtype), new_shape=(element_count(shape),))
+    positions, values = (op.step(ops.batch_flatten, op[k]) for k in (1, 0))
+    return op.reshape(op.step(ops.tensor_scatter_elements, zeros, positions, values), shape, 0)
+
+
+@translates("AveragePool")
+def _average_pool(op: Operator) -> Value:
+    if op.get("count_include_pad") and op.get("ceil_mode") and max(op.get("dilations") or [1]) > 1:
+        message = "ONNX's reference and ONNX Runtime divide differently"
+        raise UnsupportedError(f"with dilations, ceil_mode and count_include_pad together, {message}")
+    return op.emit(ops.avg_pool, op[0], count_pad=bool(op.get("count_include_pad")), **_pool_settings(op))
+
+
+@translates("GlobalAveragePool")
+def _global_average_pool(op: Operator) -> Value:
+    return op.emit(ops.global_avg_pool, op[0])
+
+
+@translates("LpPool", "GlobalLpPool")
+def _lp_pool(op: Operator) -> Value:
+    return op.emit(ops.lp_pool, op[0], p=op.get("p", 2), **_pool_settings(op))
+
+
+@translates("GridSample")
+def _grid_sample(op: Operator) -> Value:
+    settings = {"padding": op.get("padding_mode", "zeros"), "align_corners": bool(op.get("align_corners"))}
+    return op.emit(
+        ops.grid_sample, op[0], op[1], mode=op.get("mode", "linear").removeprefix("bi"), **settings
+    )
+
+
+@translates("RoiAlign")
+def _roi_align(op: Operator) -> Value:
+    coordinates = op.get("coordinate_transformation_mode", "half_pixel" if op.opset >= 16 else "")
+    settings = {
+        "size": (op.get("output_height", 1), op.get("output_width", 1)),
+        "scale": op.get("spatial_scale", 1.0),
+        "samples": op.get("sampling_ratio", 0),
+        "mode": op.get("mode", "avg"),
+        "aligned": coordinates == "half_pixel",
+    }
+    return op.emit(ops.roi_align, op.widened(), op.widened(1), op[2], to_type=op[0].dtype, **settings)
+
+
+@translates("DeformConv")
+def _deform_conv(op: Operator) -> Value:
+    operands = op.widened(), op[1], op.widened(2), op.optional(3), op.optional(4)
+    settings = {"groups": op.get("group", 1), "offset_groups": op.get("offset_group", 1)}
+    return op.emit(
+        ops.deform_conv, *operands, to_type=op[0].dtype, **settings, **_geometry(op, op[1].dims[2:])
+    )
+
+
+def _ratio(number: float) -> Fraction:
+    """The simplest fraction that a float32 stands for, so that positions are exact on every target."""
+    for limit in (2**8, 2**12, 2**16):
+        ratio = Fraction(number).limit_denominator(limit)
+        if np.float32(ratio) == np.float32(number):
+            break
+    return ratio
+
+
+def _targets(op: Operator, axes: Sequence[int]) -> list[tuple[Size, Size, Size]]:
+    """For each resized axis: its new size, and its scale as a numerator and a denominator."""
+    lengths = [op[0].dims[axis] for axis in axes]
+    declared = next(filter(None, map(op.declared_shape, (1, 2, 3))), None)
+    sizes = [declared[axis] for axis in axes] if declared else op.sizes(3, "sizes")
+    policy = op.get("keep_aspect_ratio_policy", "stretch")
+    if not sizes:
+        scales = op.numbers(2 if op.kind == "Resize" and op.opset > 10 else 1, "scales")
+        ratios = [_ratio(scale).as_integer_ratio() for scale in scales]
+        return [(n if p == q else n * p // q, p, q) for n, (p, q) in zip(lengths, ratios, strict=True)]
+    if policy == "stretch":
+        return [(size, size, n) for size, n in zip(sizes, lengths, strict=True)]
+    wanted = zip(op.numbers(3, "sizes"), (op.length(n, "the aspect ratio") for n in lengths))
+    scale = {"not_larger": min, "not_smaller": max}[policy](Fraction(size, n) for size, n in wanted)
+    return [(math.floor(scale * n + Fraction(1, 2)), *scale.as_integer_ratio()) for n in lengths]
+
+
+def _source(
+    mode: str, length: Size, size: Size, p: Size, q: Size, region: Sequence[float]
+) -> tuple[Size, ...]:
+    """(a, b, d) such that the result's element i lies at (a * i + b) / d, for a scale of p / q."""
+    is_single, gaps = is_equal(size, 1), greatest(size - 1, 1)
+    match mode:
+        case "asymmetric":
+            return q, 0, p
+        case "align_corners":
+            return length - 1, 0, gaps
+        case "half_pixel":
+            return 2 * q, q - p, 2 * p
+        case "pytorch_half_pixel":
+            return 2 * q, choose(is_single, 0, q - p), 2 * p
+        case "half_pixel_symmetric":
+            return 2 * q, q - p + length * p - size * q, 2 * p
+        case "tf_half_pixel_for_nn":
+            return 2 * q, q, 2 * p
+        case "tf_crop_and_resize":
+            unit = math.lcm(*(_ratio(end).denominator for end in region))
+            first, last = (int(_ratio(end) * unit) * (length - 1) for end in region)
+            return 2 * (last - first), choose(is_single, first + last, 2 * first * gaps), 2 * unit * gaps
+    raise UnsupportedError(f"pmlang has no coordinate_transformation_mode '{mode}'")
+
+
+@translates("Resize", "Upsample")
+def _resize(op: Operator) -> Value:
+    x, is_early = op[0], op.kind == "Upsample" or op.opset < 11
+    axes = [as_axis(axis, x.rank) for axis in op.get("axes", range(x.rank))]
+    coordinates = "asymmetric" if is_early else op.get("coordinate_transformation_mode", "half_pixel")
+    crops = coordinates == "tf_crop_and_resize"
+    roi = op.numbers(1, "roi") if crops else [0, 1] * len(axes)
+    settings = {
+        "mode": op.get("mode", "nearest").removeprefix("bi"),
+        "rounding": op.get("nearest_mode", "floor" if is_early else "round_prefer_floor"),
+        "cubic_a": op.get("cubic_coeff_a", -0.75),
+        "exclude_outside": bool(op.get("exclude_outside")),
+        "outside": op.get("extrapolation_value", 0.0) if crops else None,
+    }
+    targets = zip(axes, _targets(op, axes), zip(roi, roi[len(axes) :]))
+    changed = [
+        (axis, size, p, q, region)
+        for axis, (size, p, q), region in targets
+        if is_equal(p, q) is not True or (crops and region != (0, 1))
+    ]
+    # Integers are converted back once, at the end.
+    working = x.dtype if is_float(x.dtype) or settings["mode"] == "nearest" else np.dtype("float32")
+    for position, (axis, size, p, q, region) in enumerate(changed, 1):
+        blur = max(op.length(q, "the scale") / op.length(p, "the scale"), 1.0) if op.get("antialias") else 1.0
+        if is_early and settings["mode"] == "nearest":
+            settings["rounding"] = "floor" if p >= q else "ceil"
+        result, dtype = (0, op[0].dtype) if position == len(changed) else (None, working)
+        source = _source(coordinates, x.dims[axis], size, p, q, region)
+        x = op.emit(
+            ops.resize,
+            x,
+            axis=axis,
+            size=size,
+            source=source,
+            blur=blur,
+            result=result,
+            to_type=dtype,
+            **settings,
+        )
+    return x
 
 
 def _normalize(op: Operator, template: Any, *others: Value | None, **settings: Any) -> Value:

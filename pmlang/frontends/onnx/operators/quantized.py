@@ -10,7 +10,7 @@ import onnx
 
 from pmlang import ops
 from pmlang.errors import UnsupportedError
-from pmlang.frontends.onnx.operators.images import window_settings
+from pmlang.frontends.onnx.operators.layers import window_settings
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import TRANSLATORS, Operator, translates
 from pmlang.frontends.onnx.values import Value

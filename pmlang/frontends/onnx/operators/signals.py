@@ -16,10 +16,9 @@ from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, same_size
-from pmlang.ops.checks import at_least
-from pmlang.ops.defining import replaced
+from pmlang.ops.convolution import Slide
+from pmlang.ops.defining import at_least, replaced
 from pmlang.ops.symbolic import is_number
-from pmlang.ops.windows import Slide
 
 _SHORT_FRAME = 32  # up to this length, one matrix product takes the place of an FFT's stages
 
