@@ -1,71 +1,86 @@
-"""From a formula or a network to scalar dataflow, GPU kernels and a GeneSys program."""
+"""A formula and a network, each taken to checked values, fast kernels, and cycles and energy on hardware."""
 
+import timeit
 from pathlib import Path
 
 import numpy as np
 
 import pmlang as pm
-from pmlang.backends import genesys
-from pmlang.cli.tables import format_genesys
+from pmlang.backends import genesys, mapper
 
-FOLDER = Path("build/demo")
 RNG = np.random.default_rng(0)
 
-
-def scalar_dataflow():
-    print("1. A regression step, lowered to scalar operations\n")
-    with pm.Node(name="regression") as graph:
-        m, rate = pm.parameter("m"), pm.parameter("rate", default=0.01)
-        x, y, w = pm.input("x", shape=m), pm.input("y"), pm.state("w", shape=m)
-        i = pm.index(0, m - 1, name="i")
-        guess = pm.sum([i], (x[i] * w[i]).set_name("terms"), name="guess")
-        step = (rate * (guess - y).set_name("error")).set_name("step")
-        w[i] = (w[i] - (step * x[i]).set_name("change")).set_name("updated")
-    print(graph)
-
-    lowered = pm.Lower({})(pm.NormalizeGraph({"m": 1000})(graph))
-    path = pm.pb_store(lowered, FOLDER)
-    a, b = RNG.normal(size=(2, 1000))
-    updated = pm.pb_load(path)("w", x=a, y=1.0, w=b)
-    np.testing.assert_allclose(updated, b - 0.01 * (a @ b - 1) * a)
-    print(f"\nWith m = 1000 it has {lowered.table.operation_count:,} operations, stored in {path}.")
-    print("Reloaded and evaluated, it matches NumPy.")
+# An accelerator of one's own, as a hardware file would give it. Sizes and bandwidths are in bits.
+DESIGN = {
+    "operational_array": {"sizes": [16, 16]},
+    "vector_unit": {"lanes": 16},
+    "memories": {
+        "weights": {"size": 512, "operands": ["I2"], "bandwidth": 8, "served_dimensions": []},
+        "sums": {"size": 256, "operands": ["O"], "bandwidth": 16, "served_dimensions": ["D2"]},
+        "buffer": {"size": 2e6, "operands": ["I1", "I2", "O"], "bandwidth": 512},
+        "dram": {"size": 8e9, "operands": ["I1", "I2", "O"], "bandwidth": 512},
+    },
+}
 
 
-def kernels(network, image):
-    print("\n2. LeNet, as generated WGSL kernels\n")
-    try:
-        executable = pm.compile(network, target="gpu")
-    except pm.DeviceError as error:
-        print(f"There is no GPU adapter here, so the CPU runs it. ({error})")
-        executable = pm.compile(network)
-    else:
-        if not executable.device.is_automatic:
-            print("There is no GPU here, so a software adapter runs the kernels.")
-    result, expected = executable(input=image)["output"], network("output", input=image)
-    for kernel in executable.kernels:
-        print(f"  {kernel.name}: {kernel.schedule}")
-    error = np.abs(result - expected).max() / np.abs(expected).max()
-    assert error < 1e-4, f"the kernels are off by {error}"
-    print(f"\nOn {executable.device.name}, they match the reference evaluator to {error:.0e}.")
+def attention():
+    with pm.Node(name="attention") as graph:
+        n = pm.parameter("n")
+        q, k, v = (pm.input(name, shape=(n, 64)) for name in "qkv")
+        i, j, c, d = pm.indices(n, n, 64, 64)
+        score = pm.sum([c], q[i, c] * k[j, c]) / 8
+        weight = pm.exp(score - pm.max([j], score))
+        pm.output("output")[i, d] = pm.sum([j], weight * v[j, d]) / pm.sum([j], weight)
+    return graph
 
 
-def accelerator(network, image):
-    print("\n3. LeNet, compiled for GeneSys and simulated\n")
-    program = genesys.compile_graph(network, samples=[{"input": image}])
-    simulation = program.simulate({"input": image})
-    print(format_genesys(simulation.report()))
-    ours, exact = simulation.outputs["output"].ravel(), network("output", input=image).ravel()
-    cosine = ours @ exact / np.linalg.norm(ours) / np.linalg.norm(exact)
-    print(f"Its int8 result has a cosine similarity of {cosine:.4f} to the float one.")
-    for name, kind in (("lenet.json", "json"), ("lenet.txt", "string_final")):
-        program.save(FOLDER / name, kind)
-    print(f"The JSON is in {FOLDER / 'lenet.json'}, and the listing in {FOLDER / 'lenet.txt'}.")
+def attention_in_numpy(q, k, v):
+    score = q @ k.T / 8
+    weight = np.exp(score - score.max(1, keepdims=True))
+    return weight @ v / weight.sum(1, keepdims=True)
+
+
+def milliseconds(call):
+    return 1000 * min(timeit.repeat(call, number=1, repeat=5))
+
+
+def error(result, expected):
+    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
+
+
+def costs(run):
+    return f"{run.cycles:>10,} cycles {run.energy_pj / 1e6:>6,.0f} uJ {run.area_mm2:>4.1f} mm2"
+
+
+def show(graph, feeds, in_numpy):
+    """Runs a graph on each target, and checks its output against `in_numpy`'s."""
+    expected = in_numpy(**feeds)
+    print(f"  NumPy             {milliseconds(lambda: in_numpy(**feeds)):>10.1f} ms")
+
+    kernels = pm.compile(graph)  # a GPU if there is one, else the CPU
+    off = error(kernels(feeds)["output"], expected)
+    assert off < 1e-4, f"the kernels are off by {off}"
+    print(f"  Compiled kernels  {milliseconds(lambda: kernels(feeds)):>10.1f} ms{'':<24}error {off:.0e}")
+
+    run = genesys.compile_graph(graph, samples=[feeds]).simulate(feeds)
+    off = error(run.outputs["output"], expected)
+    assert off < 0.1, f"the 8-bit program is off by {off}"
+    print(f"  GeneSys, 32 x 32  {costs(run)}  error {off:.1%} in 8 bits")
+
+    shapes = {name: value.shape for name, value in feeds.items()}
+    print(f"  Your own, 16 x 16 {costs(mapper.compile_graph(graph, DESIGN, shapes=shapes).simulate())}\n")
+    return run
 
 
 if __name__ == "__main__":
-    scalar_dataflow()
-    lenet = pm.models.BUILT_IN["lenet"]()
-    sample = RNG.normal(size=lenet["input"].shape).astype(np.float32)
-    kernels(lenet, sample)
-    accelerator(lenet, sample)
+    print("Attention over 2,048 tokens, from its formula:")
+    show(attention(), dict(zip("qkv", RNG.standard_normal((3, 2048, 64), np.float32))), attention_in_numpy)
+
+    print("ResNet-18 with random weights, beside pmlang's evaluator in NumPy:")
+    resnet, picture = pm.models.resnet18(), RNG.standard_normal((1, 3, 224, 224), np.float32)
+    simulation = show(resnet, {"input": picture}, lambda input: resnet("output", input=input))
+
+    page = Path("build/demo/resnet18.html")
+    pm.report_page(simulation, page)
+    print(f"The kernels ran on {pm.compile(resnet).device.name}. The accelerators were simulated.")
+    print(f"ResNet-18's cycles and energy on GeneSys are charted by layer in {page}.")
