@@ -292,3 +292,14 @@ class PartlyFrozen(nn.Module):
 def test_only_what_pytorch_would_train_is_trained():
     torch.manual_seed(0)
     assert_trains_alike(PartlyFrozen())
+
+
+@pytest.mark.parametrize("free", [None, {"input": {2: "rows"}}])
+@pytest.mark.parametrize("scale", [(1.013, 2.13), (2.013, 1.13)])
+def test_a_nearest_resize_whose_scale_keeps_or_just_doubles_a_size(scale, free):
+    module, graph = nn.Upsample(scale_factor=scale), None
+    for rows in (7, 60, 70, 125):
+        x = torch.arange(rows * 7.0).reshape(1, 1, rows, 7)
+        if graph is None or not free:
+            graph = pm.from_pytorch(module, x, dynamic_shapes=free)
+        np.testing.assert_array_equal(graph("output", input=x.numpy()), module(x))

@@ -33,7 +33,7 @@ from pmlang.ir.dtypes import FLOAT32
 from pmlang.lang.node import Shape, Size, is_concrete
 from pmlang.lang.sizes import element_count
 from pmlang.ops.defining import Operand, known_size, replaced
-from pmlang.ops.symbolic import greatest, is_number
+from pmlang.ops.symbolic import choose, greatest, is_equal, is_number
 
 
 def _convolution(x: Operand, w: Operand, bias: Operand, *geometry: Any) -> Operand:
@@ -175,6 +175,7 @@ def _attention_backward(
 
 
 TRAINING_ADVICE = "call eval() on the module first"
+_SMALL_IMAGE = 128  # rows plus columns, up to which PyTorch resizes with another kernel
 _LARGEST_DENOMINATOR = 2**12  # of a scale factor, so that products with positions fit in 32 bits
 
 
@@ -286,19 +287,25 @@ def _source(
     return {"nearest": (q, 0, p), "nearest-exact": (2 * q, q, 2 * p)}.get(mode, (2 * q, q - p, 2 * p))
 
 
-def _nearest(mode: str, x: Operand, axis: int, size: Size, scale: float | None) -> Operand:
+def _ignores_scale(image: Shape, length: Size, size: Size) -> Size:
+    """For a small 2-D result, PyTorch goes by the sizes of an axis that is kept or doubled."""
+    is_small = len(image) == 2 and image[0] + image[1] <= _SMALL_IMAGE
+    return is_small & (is_equal(size, length) | is_equal(size, 2 * length))
+
+
+def _nearest(mode: str, x: Operand, axis: int, shape: Shape, scale: float | None) -> Operand:
     """PyTorch finds positions in float32. Where that rounds across an element, they are looked up."""
-    length = x.dims[axis]
-    slope, offset, denominator = source = _source(mode, length, size, scale, False)
-    if is_concrete((length, size)):
-        find = (
-            torch.ops.aten.upsample_nearest1d
-            if mode == "nearest"
-            else torch.ops.aten._upsample_nearest_exact1d
-        )
-        positions = (
-            find(torch.arange(length, dtype=torch.float32)[None, None], [size], scale).long().numpy().ravel()
-        )
+    length, size = x.dims[axis], shape[axis]
+    source = _source(mode, length, size, scale, False)
+    if mode == "nearest" and scale and scale > 1 and scale % 1:
+        is_ignored = _ignores_scale(shape[2:], length, size)
+        source = tuple(map(partial(choose, is_ignored), (length, 0, size), source))
+        scale = None if is_ignored is True else scale
+    if is_concrete((length, size, *source)):
+        aten, (slope, offset, denominator) = torch.ops.aten, source
+        find = aten.upsample_nearest1d if mode == "nearest" else aten._upsample_nearest_exact1d
+        ramp = torch.arange(length, dtype=torch.float32)
+        positions = find(ramp[None, None], [size], scale).long().numpy().ravel()
         if any(positions != np.minimum((np.arange(size) * slope + offset) // denominator, length - 1)):
             return call(ops.tensor_gather, x, positions, axis=axis)
     return call(ops.resize, x, axis=axis, size=size, source=source)
@@ -313,7 +320,7 @@ def _resize(mode: str, antialias: bool, shape: Shape, x: Operand, _: Any, *rest:
         if size == length and (scale in (None, 1) or (mode == "linear" and not antialias)):
             continue
         if "nearest" in mode:
-            x = _nearest(mode, x, axis, size, scale)
+            x = _nearest(mode, x, axis, shape, scale)
             continue
         source = _source(mode, length, size, scale, align_corners)
         settings = {}

@@ -47,6 +47,15 @@ def test_a_condition_on_data_ends_a_loop(target, rows):
     agree(doubling(rows), target, *({"x": x, "go": np.array(go)} for x, go in starts))
 
 
+@pytest.mark.parametrize("target", SOME_SLOW)
+@pytest.mark.parametrize("rows", ["", ", float[?, 2] z"])
+def test_a_loop_that_never_ends_is_an_error(target, rows, monkeypatch):
+    monkeypatch.setattr("pmlang.frontends.onnx.operators.control.MAX_EXTENT", 7)
+    run = agree(doubling(rows), target, {"x": floats(1, 0), "go": np.array(True)})  # in just 7 trips
+    with pytest.raises(pm.SubscriptError, match="the Loop 'y' hasn't ended after 7 trips"):
+        run(x=floats(0, 0), go=np.array(True))
+
+
 def test_a_long_loop_is_one_small_graph():
     body = f"{TRIP}) {{ d = Identity(c) u = Add(v, x) }}"
     model = model_of(f'g (float[2] x) => (float[2] y) {{ y = Loop(m, "", x) <body = {body}> }}', m=10**4)

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import onnx
 
 from pmlang import lang as pm
@@ -151,6 +152,18 @@ def _if(op: Operator) -> Values:
 Trip = Callable[[Value, Value, Values], Values]
 
 
+def _within_limit(op: Operator, goes_on: Value, number: Value) -> Value:
+    """A trip's condition, which is an error if it still holds after the most trips that a loop can make."""
+    flag, label = _flag(op, goes_on), op.name or next(filter(None, op.results), "")
+    message = (
+        f"the Loop '{label}' hasn't ended after {MAX_EXTENT:,} trips, which is the most that it can make"
+    )
+    outcomes = pm.variable(np.array([False, True]))
+    outcomes.kwargs["out_of_range"] = message
+    position = pm.where(flag, pm.where(number.node < MAX_EXTENT - 1, 1, 2), 0)
+    return derived(outcomes[position], BOOL, [goes_on])
+
+
 def _looped(
     op: Operator, trip: Trip, count: Size, condition: Value | None, first: Values, rows: int
 ) -> tuple[Values, Value]:
@@ -176,7 +189,7 @@ def _looped(
             with listed():
                 variable[number.node, at] = row[at]
         if has_exit:
-            _break_if(_flag(op, goes_on, negated=True))
+            _break_if(_flag(op, _within_limit(op, goes_on, number), negated=True))
     if isinstance(count, int):
         require_at_most(count, MAX_EXTENT, "its number of trips")
     sources = [*filter(None, op.operands), goes_on, *results]
