@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pmlang import notebooks
+from pmlang import progress
 from pmlang.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "compile": "pmlang.api.executable",
     "Trainer": "pmlang.api.training",
-    "create_training_graph": "pmlang.passes.training_graph",
+    "create_training_graph": "pmlang.passes.grad",
     "to_lattice": "pmlang.frontends.lattice",
     "to_mlir": "pmlang.backends.mlir",
     "to_pytorch": "pmlang.api.torch_function",
@@ -44,7 +44,7 @@ def _notebook_picture(node: Any) -> dict[str, str]:
     return notebook_picture(node)
 
 
-notebooks.PAINTERS.append(_notebook_picture)
+progress.PAINTERS.append(_notebook_picture)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,19 @@
-"""Showing that a long step is under way. Only a terminal is shown anything, and nothing is left behind."""
+"""What a user is shown beside results: a long step's progress in a terminal, and pictures in a notebook."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 SECONDS_BEFORE_SHOWING = 1.0
+# Each gives a node's pictures by MIME type, so that the language needn't know how they are drawn.
+PAINTERS: list[Callable[[Any], dict[str, str]]] = []
 
 # Held by the step that has the terminal. The steps within it, and those of other threads, show nothing.
 _TERMINAL = threading.Lock()

@@ -15,8 +15,8 @@ from pmlang.ir import Role
 from pmlang.ir.sizes import OpenSize, SizeScope, current_shape, is_at_most, least, most
 from pmlang.lang.binding import Binding
 from pmlang.lang.feeds import find, infer_sizes
+from pmlang.lang.meaning.elaboration import SizeSource
 from pmlang.lang.node import Node
-from pmlang.lang.open_sizes import SizeSource
 from pmlang.lang.variables import input, parameter, placeholder, state
 
 # Schedules are chosen for this size, which most tiles divide, times a power of `_RUNG`. They serve any size

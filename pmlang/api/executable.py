@@ -21,13 +21,12 @@ from pmlang.backends.planning.cache import digest
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo, Runner
 from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
 from pmlang.ir import Program, Role, Tensor
+from pmlang.ir.definitions import for_call
 from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float, is_numeric, is_python_number
-from pmlang.ir.renaming import for_call
 from pmlang.ir.sizes import least, most
-from pmlang.lang.arrays import as_array
 from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
-from pmlang.lang.feeds import conform, on_host, resolve
-from pmlang.lang.host_steps import host_step
+from pmlang.lang.feeds import as_array, conform, on_host, resolve
+from pmlang.lang.host import host_step
 from pmlang.lang.node import Node
 from pmlang.lang.structure import uncollected
 from pmlang.lang.variables import as_dtype

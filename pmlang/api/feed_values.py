@@ -12,8 +12,7 @@ from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.dtypes import is_python_number, python_dtype
 from pmlang.ir.sizes import is_open
-from pmlang.lang.arrays import as_array
-from pmlang.lang.feeds import on_host
+from pmlang.lang.feeds import as_array, on_host
 
 _ARRAYS = (np.ndarray, DeviceArray)  # a union would be built again on each call
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from pmlang.backends.planning.device import DeviceArray, Feed, HostArray, KernelInfo
 from pmlang.ir import Program, Role
+from pmlang.ir.checks import with_needed_checks
 from pmlang.ir.dtypes import Array
 from pmlang.ir.inline import inline
-from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.ir.printer import format_step
 from pmlang.reference import run_statements
 

@@ -17,8 +17,8 @@ from pmlang.api.snapshot import Snapshot
 from pmlang.backends.planning.device import DeviceArray
 from pmlang.errors import UnknownNameError
 from pmlang.ir.dtypes import Array
-from pmlang.lang.arrays import as_array
-from pmlang.lang.elaboration import Elaboration
+from pmlang.lang.feeds import as_array
+from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.node import Node
 from pmlang.lang.variables import state
 

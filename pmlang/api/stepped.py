@@ -19,11 +19,11 @@ from pmlang.api.feed_values import as_feed, merged
 from pmlang.api.specialisation import Specialisation
 from pmlang.backends.planning.device import DeviceArray, Feed, HostArray
 from pmlang.lang.binding import descendants, shape_feeds
-from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.feeds import ArraySpec, find, resolve
-from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.functions import GroupNode
+from pmlang.lang.host import host_size, host_step
+from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.node import Node, map_nodes, nodes_in
-from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
 from pmlang.lang.variables import parameter, state
 

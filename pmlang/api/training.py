@@ -15,9 +15,8 @@ from pmlang.errors import FeedError, FileFormatError, GraphError, ShapeError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir.dtypes import Array
 from pmlang.lang import Node, input, output, state
-from pmlang.lang.arrays import as_array
 from pmlang.lang.binding import descendants
-from pmlang.lang.feeds import find
+from pmlang.lang.feeds import as_array, find
 from pmlang.lang.node import require_graph
 from pmlang.lang.structure import copy_graph
 from pmlang.passes.grad import name_in

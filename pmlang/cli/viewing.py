@@ -21,7 +21,7 @@ from pmlang.ir.printer import format_program
 from pmlang.lang.node import Node
 from pmlang.lang.printer import format_graph
 from pmlang.passes.lowering import LoweredGraph
-from pmlang.passes.lowering.nodes import format_lowered
+from pmlang.passes.lowering.graph import format_lowered
 from pmlang.progress import working
 
 _SCALARS_ON_SCREEN = 1000

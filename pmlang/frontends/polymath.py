@@ -22,9 +22,8 @@ from pmlang import lang, ops
 from pmlang.errors import FileFormatError, PmlangError
 from pmlang.files import PathLike
 from pmlang.ir.dtypes import Array, is_numeric
-from pmlang.ir.scalar_names import array_of, split_name
-from pmlang.ir.scalars import Elements, Scalars, compact
-from pmlang.lang import functions, reductions, transformations, variables
+from pmlang.ir.scalars import Elements, Scalars, array_of, compact, split_name
+from pmlang.lang import functions, transformations, variables
 from pmlang.lang.binding import descendants
 from pmlang.lang.expressions import OPERATORS, operation
 from pmlang.lang.node import Node, nodes_in
@@ -32,10 +31,10 @@ from pmlang.lang.scope import detached, unlisted
 from pmlang.lang.template import Template
 from pmlang.lang.variables import placeholder, write
 from pmlang.passes.lowering import LoweredGraph
-from pmlang.passes.lowering.nodes import OWN_KWARGS, write_node
+from pmlang.passes.lowering.graph import OWN_KWARGS, write_node
 from pmlang.passes.lowering.packing import Packing
+from pmlang.proto import keep_operator, keep_zeros
 from pmlang.proto import polymath_pb2 as pb
-from pmlang.proto.migration import keep_operator, keep_zeros
 
 Lookup = Callable[[str], Any]
 
@@ -200,8 +199,8 @@ def _read_node(message: pb.Node, scope: Scope) -> Node:
             node = read_operator(operation_of(message), args, name)
             keep_operator(node)  # now, before it can serve as a subscript
             return node
-        case "group_nodes", _ if _is_class(reductions, kind, lang.GroupNode):
-            return getattr(reductions, kind)(args[0], args[1], name=name)
+        case "group_nodes", _ if _is_class(functions, kind, lang.GroupNode):
+            return getattr(functions, kind)(args[0], args[1], name=name)
         case "nonlinear", _:
             return read_function(kind, args, name, settings)
         case "transformations", _ if _is_class(transformations, kind, lang.Transformation):

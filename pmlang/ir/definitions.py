@@ -1,15 +1,20 @@
-"""Collecting the statements of a new Program, each under a name of its own."""
+"""Making one Program from another: naming new statements, renaming old ones, and passing over Loops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial, wraps
+from itertools import groupby
+from typing import Concatenate, ParamSpec, TypeVar
 
 from pmlang.ir import build
-from pmlang.ir.affine import box
+from pmlang.ir.affine import Affine, affine, box
 from pmlang.ir.dtypes import OPEN
-from pmlang.ir.expr import Counter, Expr, Index, Tensor
-from pmlang.ir.program import Label, Loop, Program, Statement, Step, Write
+from pmlang.ir.expr import Counter, Expr, Index, Load, Tensor
+from pmlang.ir.program import Carry, Label, Loop, Program, Role, Statement, Step, Write, walk
+from pmlang.ir.sizes import current, current_shape
+from pmlang.ir.traverse import closed, rewrite, substitute
 
 
 class Definitions:
@@ -137,3 +142,176 @@ class StepDefinitions(Definitions):
                 pending += [read for read in step.reads if read not in seen]
                 seen.update(step.reads)
         return sorted(found, key=lambda step: self.order[step.results[0]])
+
+
+AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+def renamed(
+    step: AnyStep,
+    tensors: Mapping[Tensor, Tensor],
+    values: Mapping[Index, Affine] | None = None,
+    counters: Mapping[Counter, Counter] | None = None,
+) -> AnyStep:
+    """`values` are for the counters in expressions, and `counters` for those of the Loops themselves."""
+    change = partial(with_tensors, tensors=tensors, values=values)
+    if isinstance(step, Loop):
+        return replace(
+            step,
+            counter=(counters or {}).get(step.counter, step.counter),
+            trips=build.as_value(change(step.trips)),
+            carried=tuple(
+                Carry(*(tensors.get(tensor, tensor) for tensor in carry)) for carry in step.carried
+            ),
+            body=tuple(renamed(inner, tensors, values, counters) for inner in step.body),
+            exit=step.exit and tensors.get(step.exit, step.exit),
+        )
+    assert isinstance(step, Statement)
+    statement = step.map(change) if values or not tensors.keys().isdisjoint(step.reads) else step
+    write = statement.write
+    if write and isinstance(write.base, Tensor):
+        write = replace(write, base=tensors.get(write.base, write.base))
+    return replace(statement, out=tensors.get(step.out, step.out), write=write)  # type: ignore[return-value]
+
+
+def for_call(program: Program) -> Program:
+    """With each open size's value for the call in hand."""
+    change = partial(closed, value_of=current)
+
+    def tensor(own: Tensor) -> Tensor:
+        return Tensor(own.name, current_shape(own.shape), own.dtype)
+
+    def step(own: Step) -> Step:
+        if isinstance(own, Loop):
+            carried = tuple(Carry(*map(tensor, carry)) for carry in own.carried)
+            counter, trips = Counter(own.counter.number, current(own.counter.extent)), change(own.trips)
+            return Loop(
+                counter, build.as_value(trips), carried, tuple(map(step, own.body)), own.exit, own.label
+            )
+        own = own.map(change)
+        write = own.write
+        if write and isinstance(write.base, Tensor):
+            write = replace(write, base=tensor(write.base))
+        axes = tuple(Index(axis.number, current(axis.extent)) for axis in own.axes)
+        return replace(own, out=tensor(own.out), axes=axes, write=write)
+
+    inputs = {tensor(own): role for own, role in program.inputs.items()}
+    outputs = {name: tensor(own) for name, own in program.outputs.items()}
+    return replace(program, inputs=inputs, steps=tuple(map(step, program.steps)), outputs=outputs)
+
+
+def with_tensors(
+    root: Expr, tensors: Mapping[Tensor, Tensor], values: Mapping[Index, Affine] | None = None
+) -> Expr:
+    def moved(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and expr.tensor in tensors:
+            return Load(tensors[expr.tensor], expr.subscripts)
+        return None
+
+    return substitute(rewrite(root, moved), values or {})
+
+
+def copied(
+    steps: Sequence[Step],
+    tensors: dict[Tensor, Tensor],
+    values: Mapping[Index, Affine],
+    definitions: StepDefinitions,
+    note: str,
+) -> list[Step]:
+    """Steps that do the same under new names, which are added to `tensors`."""
+    counters = {}
+    for step in walk(steps):
+        currents = [carry.current for carry in step.carried] if isinstance(step, Loop) else []
+        tensors |= {tensor: definitions.like(tensor, note) for tensor in (*step.results, *currents)}
+        if isinstance(step, Loop):
+            counters[step.counter] = definitions.new_counter(step.counter.extent)
+    moved: dict[Index, Affine] = {**values, **{old: affine(new) for old, new in counters.items()}}
+    return [renamed(step, tensors, moved, counters) for step in steps]
+
+
+Settings = ParamSpec("Settings")
+
+
+def map_stretches(program: Program, transform: Callable[[Program], Program]) -> Program:
+    """The program with each run of statements between, around and inside its Loops transformed.
+
+    A stretch is a Program whose inputs are the tensors that it takes from outside, and whose outputs, by
+    their own names, are those that are needed later. The transform may add constants, and no inputs.
+    """
+    if not program.loops:
+        return transform(program)
+    mapper = _Mapper(program.pruned(), transform)
+    steps = mapper.block(mapper.program.steps, program.outputs.values(), in_loop=False)
+    return replace(replace(program, steps=steps, constants=mapper.constants).pruned(), inputs=program.inputs)
+
+
+def by_stretches(
+    transform: Callable[Concatenate[Program, Settings], Program],
+) -> Callable[Concatenate[Program, Settings], Program]:
+    """Decorates a pass, so that it takes Programs with Loops."""
+
+    @wraps(transform)
+    def mapped(program: Program, /, *args: Settings.args, **kwargs: Settings.kwargs) -> Program:
+        return map_stretches(program, lambda stretch: transform(stretch, *args, **kwargs))
+
+    return mapped
+
+
+def copy_of(source: Tensor, out: Tensor, label: Label) -> Statement:
+    axes = box(out.shape)
+    return Statement(out, axes, build.load(source, axes), None, replace(label, index_names=()))
+
+
+class _Mapper:
+    def __init__(self, program: Program, transform: Callable[[Program], Program]) -> None:
+        self.program, self.constants = program, dict(program.constants)
+        self._transform, self._names = transform, Definitions.rewriting(program)
+
+    def block(self, steps: Sequence[Step], results: Collection[Tensor], in_loop: bool) -> tuple[Step, ...]:
+        last_use = {tensor: position for position, step in enumerate(steps) for tensor in step.reads}
+        last_use |= dict.fromkeys(results, len(steps))
+        mapped: list[Step] = []
+        end = 0
+        for _, group in groupby(steps, type):
+            run = list(group)
+            end += len(run)
+            mapped += [
+                replace(loop, body=self.block(loop.body, loop.trip_results, in_loop=True))
+                for loop in run
+                if isinstance(loop, Loop)
+            ]
+            if statements := [step for step in run if isinstance(step, Statement)]:
+                kept = [statement for statement in statements if last_use.get(statement.out, 0) >= end]
+                mapped += self._stretch(statements, kept, in_loop)
+        return tuple(mapped)
+
+    def _stretch(
+        self, statements: Sequence[Statement], kept: Sequence[Statement], in_loop: bool
+    ) -> list[Step]:
+        own = {statement.out for statement in statements}
+        taken = dict.fromkeys(read for statement in statements for read in statement.reads if read not in own)
+        constants = {tensor: self.constants[tensor] for tensor in taken if tensor in self.constants}
+        roles = {t: self.program.inputs.get(t, Role.DATA) for t in taken if t not in constants}
+        outputs = {statement.out.name: statement.out for statement in kept}
+        stretch = replace(self.program, inputs=roles, steps=tuple(statements), constants=constants)
+        result = self._transform(replace(stretch, outputs=outputs, in_loop=in_loop))
+
+        # A new name may be another stretch's. A result that was merged or folded is defined here again.
+        moved: dict[Tensor, Tensor] = {}
+        for tensor in (*result.constants, *result.producers):
+            is_displaced = tensor.name in outputs and (
+                tensor in result.constants or result.outputs[tensor.name] is not tensor
+            )
+            if is_displaced or (tensor not in own and tensor not in constants):
+                moved[tensor] = Tensor(self._names.unused_name(tensor.name), tensor.shape, tensor.dtype)
+        for statement in kept:  # which spares a copy
+            source = result.outputs[statement.out.name]
+            if source in result.producers and source.name not in outputs and moved.get(source) not in own:
+                moved[source] = statement.out
+        self.constants |= {moved.get(tensor, tensor): array for tensor, array in result.constants.items()}
+        steps: list[Step] = [renamed(statement, moved) for statement in result.statements]
+        for statement in kept:
+            source = result.outputs[statement.out.name]
+            if moved.get(source, source) is not statement.out:
+                steps.append(copy_of(moved.get(source, source), statement.out, statement.label))
+        return steps

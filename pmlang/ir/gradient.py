@@ -15,18 +15,15 @@ from functools import partial
 from pmlang.errors import UnsupportedError
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, box, points, ravel
-from pmlang.ir.definitions import StepDefinitions
-from pmlang.ir.dense_write import dense_body
-from pmlang.ir.derivatives import Value, product_of_others
+from pmlang.ir.definitions import StepDefinitions, copied, renamed
+from pmlang.ir.dense_write import Equation, dense_body, solve
+from pmlang.ir.derivatives import Flow, Value, all_hold, product_of_others, pull_back, varying_parts
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT64, OPEN
-from pmlang.ir.equations import Equation, solve
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
 from pmlang.ir.guards import conjuncts, has_data_bounds, is_in_range
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Carry, Label, Layer, Loop, Program, Statement, Step, Write, counters_in
-from pmlang.ir.pullback import Flow, all_hold, pull_back, varying_parts
-from pmlang.ir.renaming import copied, renamed
 from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.tapes import Reversal
 from pmlang.ir.traverse import (

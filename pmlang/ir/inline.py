@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from pmlang.ir.affine import points
+from pmlang.ir.definitions import by_stretches
 from pmlang.ir.expr import Apply, Checked, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Program, Statement
 from pmlang.ir.sizes import heuristic
-from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import postorder, rewrite, substitute
 
 # Expressions stay shallow enough for evaluators and renderers to recurse over them.

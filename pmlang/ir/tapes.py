@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from pmlang.errors import LimitError
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, affine, box, points, ravel, unravel
-from pmlang.ir.definitions import StepDefinitions
+from pmlang.ir.definitions import StepDefinitions, renamed
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Checked, Counter, Expr, Index, Load, Site, Tensor
 from pmlang.ir.guards import conjuncts
 from pmlang.ir.program import Carry, Loop, Statement, Step, Write, needed_steps
-from pmlang.ir.renaming import renamed
 from pmlang.ir.traverse import has_loads, own_indices, substitute, to_affine
 
 # A tape has a row for each trip up to the cap. One that is higher than this is no real cap.

@@ -1,32 +1,16 @@
 """The language: graphs, variables, indices, expressions and templates."""
 
-# These are reached as `lang.NAME` by the modules that they themselves import.
-from pmlang.lang import (  # noqa: F401
-    calling,
-    division,
-    element_types,
-    expressions,
-    functions,
-    gradient,
-    host,
-    host_steps,
-    loops,
-    masks,
-    meaning,
-    printer,
-    reductions,
-    sizes,
-    structure,
-    variables,
-)
-from pmlang.lang.binding import Binding, to_program
-from pmlang.lang.calling import Profiler
+from pmlang.lang.binding import Binding, Profiler, to_program
 from pmlang.lang.expressions import func_op, index, index_op, indices, slice_op, var_index
 from pmlang.lang.from_program import to_graph
 from pmlang.lang.functions import (
+    GroupNode,
     NonLinear,
     abs,
+    argmax,
+    argmin,
     atan2,
+    bitreverse,
     cast,
     ceil,
     clip,
@@ -43,8 +27,12 @@ from pmlang.lang.functions import (
     log2,
     log10,
     logical_not,
+    max,
     maximum,
+    mean,
+    min,
     minimum,
+    prod,
     round,
     rsqrt,
     sigmoid,
@@ -52,6 +40,7 @@ from pmlang.lang.functions import (
     sin,
     sqrt,
     square,
+    sum,
     tanh,
     truncdiv,
     where,
@@ -76,7 +65,6 @@ from pmlang.lang.host import (
 )
 from pmlang.lang.loops import break_if, loop
 from pmlang.lang.node import DEFAULT_SHAPES, UNSET_SHAPE, Node
-from pmlang.lang.reductions import GroupNode, argmax, argmin, bitreverse, max, mean, min, prod, sum
 from pmlang.lang.scope import control_dependencies
 from pmlang.lang.template import Template
 from pmlang.lang.transformations import (

@@ -13,7 +13,8 @@ import numpy as np
 
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
-from pmlang.ir.primitives import ORDERINGS, PRIMITIVES
+from pmlang.ir.dtypes import is_float
+from pmlang.ir.primitives import COMPARISONS, FUNCTIONS, ORDERINGS, PRIMITIVES
 from pmlang.lang.mistakes import (
     compares_sequences,
     compares_with_constants,
@@ -121,7 +122,7 @@ class Operation(Node):
             self.domain = domain
         elif self._shape is None:
             self._shape = _whole_shape(op, self.args)
-        lang.division.note_division(self)
+        note_division(self)
 
     @property
     def op(self) -> str:
@@ -200,7 +201,7 @@ class func_op(HostObject):
         if OPERATORS.get(op) is target:
             if self._shape is None:
                 self._shape = _whole_shape(op, self.args)
-            lang.division.note_division(self)
+            note_division(self)
         elif lang.host.BUILT_IN.get(op) is not target:
             self.function = target
 
@@ -355,7 +356,7 @@ def _is_datum(operand: Any) -> bool:
 
 def _is_element(operand: Any) -> bool:
     is_indexed = isinstance(operand, Node) and bool(operand.domain)
-    return is_indexed or isinstance(operand, var_index | lang.reductions.GroupNode)
+    return is_indexed or isinstance(operand, var_index | lang.functions.GroupNode)
 
 
 class var_index(Node):
@@ -372,7 +373,7 @@ class var_index(Node):
         super().__init__(array, subscripts, name=name, op_name="var_index", **kwargs)
         self.domain = () if kwargs.get("ignored") else domain_of(subscripts)
         self._shape = None if self.domain else ()
-        lang.division.note_division(self)
+        note_division(self)
 
     def _default_name(self) -> str:
         return _access_name(*self.args)
@@ -425,7 +426,7 @@ def as_subscripts(array: Any, key: Any) -> list[Any]:
 def _flatten(key: Any) -> list[Any]:
     if isinstance(key, tuple | list):
         return [part for entry in key for part in _flatten(entry)]
-    return [map_nodes(lang.division.rounded_down, _plain(key))]
+    return [map_nodes(rounded_down, _plain(key))]
 
 
 def is_scalar_access(array: Any, subscripts: Sequence[Any]) -> bool:
@@ -447,12 +448,12 @@ def subscripted(array: Node, key: Any) -> Node:
     parts = _flatten(key)
     if not parts:
         return array
-    if isinstance(key, Node) and array.dims and lang.masks.is_mask(key.latest):
-        return lang.masks.masked(array, key)
+    if isinstance(key, Node) and array.dims and lang.host.is_mask(key.latest):
+        return lang.host.masked(array, key)
     is_table = SCOPE.loops and isinstance(array, lang.variables.variable) and nodes_in(parts)
     is_python = _is_python_container(array) and not is_table
     if not domain_of(parts) and (is_python or not all(isinstance(part, int | Node) for part in parts)):
-        key = map_nodes(lang.division.rounded_down, key)
+        key = map_nodes(rounded_down, key)
         return func_op(
             operator.getitem,
             array,
@@ -506,3 +507,70 @@ def element(array: Node, position: int) -> Node:
     if len(array.dims) == 1 and not isinstance(array, HostObject):
         return array[position]
     return func_op(operator.getitem, array, position)
+
+
+# What these are given is a value, even on the way to a subscript: `ceil(n / 2)` must see the fraction.
+_TAKE_VALUES = {"cast", "floor", "ceil", "round", *COMPARISONS, *FUNCTIONS} - {"pow"}
+
+
+def _op(node: Node) -> str:
+    return node.op if hasattr(type(node), "op") else ""  # type: ignore[attr-defined]
+
+
+def note_division(node: Node) -> None:
+    """Mark a new operation or read that holds a division, so that other subscripts need no search."""
+    op = _op(node)
+    if op == "truediv" or (op not in _TAKE_VALUES and any(map(_divides, node.args))):
+        node._divides = True
+
+
+def _divides(operand: Any) -> bool:
+    return isinstance(operand, Node) and operand._divides
+
+
+def rounded_down(root: Any) -> Any:
+    """What stands for an expression as a subscript, a bound or a size."""
+    if not _divides(root):
+        return root
+    pending = [root]
+    while pending:
+        node = pending[-1]
+        waiting = [operand for operand in node.args if _divides(operand) and operand._rounded is None]
+        if waiting:
+            pending += waiting
+        elif pending.pop()._rounded is None:
+            node._rounded = _rounding_copy(node)
+    return root._rounded
+
+
+def _rounding_copy(node: Node) -> Node:
+    copy = type(node).__new__(type(node))
+    vars(copy).update(vars(node), kwargs=dict(node.kwargs), is_named=False, _divides=False)
+    copy.args = tuple(operand._rounded if _divides(operand) else operand for operand in node.args)
+    if _op(node) == "truediv" and not _is_real(copy):
+        copy.op_name = node.op_name.replace("truediv", "floordiv")
+    copy._name = copy._default_name()
+    node._withdraw()
+    for body in SCOPE.loops:
+        if node in body.made:
+            body.made[copy] = None
+    if copy.graph is not None and SCOPE.listing:
+        copy.graph.nodes.add(copy)
+    return copy
+
+
+def _is_real(division: Node) -> bool:
+    """Whether an operand is written as a real number, as in `i / 2.0`. A parameter's value doesn't count."""
+    pending, seen = [division], {division}
+    while pending:
+        node = pending.pop()
+        if "dtype" in node.kwargs:
+            if is_float(np.dtype(node.kwargs["dtype"])):
+                return True
+        elif _op(node) in FUNCTIONS - {"pow"} or any(isinstance(a, float | np.floating) for a in node.args):
+            return True
+        elif _op(node) and _op(node) not in COMPARISONS:
+            fresh = [operand for operand in nodes_in(node.args) if operand not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return False

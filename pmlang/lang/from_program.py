@@ -29,7 +29,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.ir.primitives import REDUCTION_NAMES
 from pmlang.ir.program import Step
 from pmlang.ir.traverse import postorder
-from pmlang.lang import functions, reductions, variables
+from pmlang.lang import functions, variables
 from pmlang.lang.expressions import OPERATORS, indices, operation, var_index
 from pmlang.lang.loops import break_if, loop
 from pmlang.lang.node import Node
@@ -159,7 +159,7 @@ def _spell(expr: Expr, operands: list[Any], arrays: Mapping[Tensor, Any], loops:
             return var_index(arrays[tensor], operands) if operands else arrays[tensor].latest
         case Reduce(op, over, body):
             chosen = [loops[index.number] for index in over]
-            return getattr(reductions, REDUCTION_NAMES.get(op, op))(chosen, operands[0], dtype=body.dtype)
+            return getattr(functions, REDUCTION_NAMES.get(op, op))(chosen, operands[0], dtype=body.dtype)
         case Apply("cast", _, dtype):
             return functions.cast(dtype, operands[0])
         case Apply(op) if op in OPERATORS:

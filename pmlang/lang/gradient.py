@@ -10,13 +10,13 @@ from pmlang.ir import Tensor, build
 from pmlang.ir.dtypes import kind_of
 from pmlang.ir.gradient import gradients
 from pmlang.ir.tapes import UncappedLoopError
-from pmlang.lang.elaboration import Elaboration
 from pmlang.lang.functions import NonLinear
-from pmlang.lang.integers import NeedsIntegers
 from pmlang.lang.meaning import compute
+from pmlang.lang.meaning.elaboration import Elaboration
+from pmlang.lang.meaning.terms import Term, whole
+from pmlang.lang.meaning.types import NeedsIntegers
 from pmlang.lang.node import Node, Shape
 from pmlang.lang.printer import mention
-from pmlang.lang.terms import Term, whole
 from pmlang.lang.variables import state
 
 

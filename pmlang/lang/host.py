@@ -1,4 +1,8 @@
-"""General Python operations. They run on the host, and have no meaning on an accelerator."""
+"""What runs on the host: general Python operations, and host steps.
+
+A host step is a named function from a fixed table, which does work that no formula can, such as listing the
+positions of a mask. Its node holds only that name and plain data, so it can be stored. It has no gradient.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,20 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from pmlang.errors import GraphError
+import numpy as np
+
+from pmlang.errors import GraphError, PmlangError, ShapeError, UnknownNameError
+from pmlang.ir.dtypes import BOOL, INT32, INT64, Array
+from pmlang.ir.primitives import PRIMITIVES, Typing
 from pmlang.lang import sizes
-from pmlang.lang.expressions import HostObject, func_op, operation
-from pmlang.lang.node import Node
+from pmlang.lang.expressions import HostObject, Operation, func_op, indices, operation, var_index
+from pmlang.lang.node import Node, show_shape
+from pmlang.lang.printer import mention
 from pmlang.lang.scope import user_source
+from pmlang.lang.sizes import same_size
+from pmlang.lang.variables import placeholder, temp, write
 
 
 def nodeop(target: Callable[..., Any] | None = None, **settings: Any) -> Callable[..., Any]:
@@ -109,3 +120,105 @@ class lazy_constant(HostObject):
         if not self.results:
             self.results.append(self.function())
         return self.results[0]
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+STEPS: dict[str, Callable[..., Any]] = {}
+
+
+def step(function: Function) -> Function:
+    """Enter a function in the table. It must be pure, and its name becomes part of the file format."""
+    STEPS[function.__name__] = function
+    return function
+
+
+class host_step(Node):
+    """The result of a function of the table: an array of the given shape, or an object for other steps.
+
+    An array that serves as subscripts holds only valid ones, or -1 under a guard.
+    """
+
+    def __init__(self, function: Callable[..., Any], /, *operands: Any, **kwargs: Any) -> None:
+        if STEPS.get(function.__name__) is not function:
+            raise GraphError(f"'{function.__name__}' isn't in the table of host steps")
+        super().__init__(*operands, op_name=function.__name__, **kwargs)
+
+    def apply(self, operands: Sequence[Any]) -> Any:
+        """The result for some actual values. Any thread may ask."""
+        try:
+            if self.op_name not in STEPS:
+                raise UnknownNameError.among(self.op_name, STEPS, "there is no host step")
+            return STEPS[self.op_name](*operands)
+        except PmlangError as error:
+            error.at = error.at or self.source
+            raise
+        except (TypeError, ValueError, LookupError, AttributeError) as error:  # as from a damaged file
+            raise GraphError(
+                f"the host step '{self.name}' can't take its operands: {error}", self.source
+            ) from error
+
+
+class host_size(host_step):
+    """A step that counts rows."""
+
+    def __init__(self, function: Callable[..., Any], /, *operands: Any) -> None:
+        super().__init__(function, *operands)
+        self._shape = ()
+
+
+Columns = tuple[Array, ...]  # vectors of integers
+
+
+@step
+def column_length(columns: Columns, *checked_sizes: int) -> int:
+    return len(columns[0])
+
+
+@step
+def column_of(columns: Columns, position: int) -> Array:
+    return columns[position].astype(INT32 if columns[position].max(initial=0) < 2**31 else INT64)
+
+
+def found(function: Callable[..., Columns], count: int, *operands: Any, checks: Any = ()) -> list[host_step]:
+    """The first `count` columns that a step gives, which have one length. `checks` are sizes to work out."""
+    columns = host_step(function, *operands)
+    length = host_size(column_length, columns, *checks)
+    return [host_step(column_of, columns, position, shape=(length,)) for position in range(count)]
+
+
+@step
+def nonzero_places(data: Any) -> Columns:
+    return np.nonzero(np.atleast_1d(data))
+
+
+def is_mask(key: Any) -> bool:
+    """Whether it is a whole array that is evidently boolean: declared so, or made by a test."""
+    if not isinstance(key, Node) or key.domain or not key.dims:
+        return False
+    while True:
+        if isinstance(key, write):
+            key = key.variable if key.variable.dtype else key.args[0]
+        elif isinstance(key, placeholder):
+            return key.dtype == BOOL
+        elif not isinstance(key, Operation | func_op) or key.op not in PRIMITIVES:
+            return False
+        elif PRIMITIVES[key.op].typing is Typing.BITS:
+            key = key.args[0]
+        else:
+            return PRIMITIVES[key.op].typing is Typing.TEST
+
+
+def masked(array: Node, mask: Node) -> Node:
+    """NumPy's array[mask], for a mask that has the shape of the leading axes."""
+    rank = len(mask.dims)
+    if not 0 < rank <= len(array.dims):
+        message = f"a mask of shape {show_shape(mask.dims)} doesn't fit {mention(array)}"
+        raise ShapeError(f"{message}, of shape {show_shape(array.dims)}", user_source())
+    what = f"the sizes of {mention(array)} and of its mask"
+    checks = [same_size(*sizes, what) for sizes in zip(array.dims, mask.dims)]
+    places = found(nonzero_places, rank, mask, checks=checks)
+    result = temp(shape=(*places[0].dims, *array.dims[rank:]))
+    k, *rest = indices(*result.dims)
+    result[k, rest] = var_index(array, [*(place[k] for place in places), *rest])
+    return result.latest

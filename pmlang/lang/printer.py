@@ -10,9 +10,9 @@ import numpy as np
 
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.lang.expressions import Operation, func_op, index, index_op, var_index
+from pmlang.lang.functions import GroupNode
 from pmlang.lang.loops import after_loop, break_if, loop, loop_end, trip_start
 from pmlang.lang.node import Node, show_shape
-from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
 from pmlang.lang.variables import placeholder, write
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from pmlang.lang.children import Children
-from pmlang.lang.node import PLAIN_TYPES, Node, map_nodes, nodes_in
+from pmlang.lang.node import PLAIN_TYPES, Children, Node, map_nodes, nodes_in
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 

@@ -13,7 +13,7 @@ import numpy as np
 from pmlang.errors import ShapeError
 from pmlang.ir import Affine, ravel, unravel
 from pmlang.ir.sizes import is_equal
-from pmlang.lang.division import rounded_down
+from pmlang.lang.expressions import rounded_down
 from pmlang.lang.node import Node, Shape, is_concrete, show_shape
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, as_sizes, checked_size, element_count, same_size

@@ -10,7 +10,6 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError, advice
 from pmlang.ir.dtypes import DType, is_numeric
-from pmlang.lang.arrays import as_array
 from pmlang.lang.expressions import (
     HostObject,
     as_subscripts,
@@ -263,7 +262,7 @@ class state(Writable):
         self, name: str | None = None, init_value: Any = None, shape: Any = None, **kwargs: Any
     ) -> None:
         if init_value is not None:
-            init_value = kwargs["init_value"] = as_array(init_value, name or self.kind)
+            init_value = kwargs["init_value"] = lang.feeds.as_array(init_value, name or self.kind)
             declared = as_shape(init_value.shape if shape is None else shape, name or self.kind)
             if is_concrete(declared) and (declared or (1,)) != (init_value.shape or (1,)):
                 message = (
@@ -279,7 +278,7 @@ class state(Writable):
 
     @init_value.setter
     def init_value(self, value: Any) -> None:
-        self.kwargs["init_value"] = as_array(value, self.name)
+        self.kwargs["init_value"] = lang.feeds.as_array(value, self.name)
 
     @property
     def default(self) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.lang.element_types import cast_like, widened
+from pmlang.lang.functions import cast_like, widened
 from pmlang.lang.node import Size
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.ops.defining import (

@@ -16,7 +16,7 @@ from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError, UnsupportedError
 from pmlang.ir.dtypes import DType
 from pmlang.lang import Template
-from pmlang.lang.arrays import as_array
+from pmlang.lang.feeds import as_array
 from pmlang.lang.node import Node, Shape, Size, map_nodes, nodes_in, show_shape
 from pmlang.lang.printer import mention
 from pmlang.lang.scope import unlisted, user_source

@@ -14,8 +14,7 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang.errors import ShapeError
 from pmlang.ir.dtypes import Array
-from pmlang.lang.host_steps import host_step, step
-from pmlang.lang.masks import Columns, column_of, found, masked, nonzero_places
+from pmlang.lang.host import Columns, column_of, found, host_step, masked, nonzero_places, step
 from pmlang.lang.node import Shape, Size
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, broadcast_shape, checked_size, element_count, same_size

@@ -11,7 +11,7 @@ from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, ShapeError
-from pmlang.lang.element_types import cast_like, widened
+from pmlang.lang.functions import cast_like, widened
 from pmlang.lang.node import Size, is_concrete, show_shape
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import broadcast_size, matmul_shape, same_size

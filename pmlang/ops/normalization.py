@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pmlang import lang as pm
-from pmlang.lang.element_types import cast_like, widened
+from pmlang.lang.functions import cast_like, widened
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, element_count
 from pmlang.lang.template import give_shape

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.lang.element_types import cast_like, lowest_of, widened
+from pmlang.lang.functions import cast_like, lowest_of, widened
 from pmlang.lang.node import Size
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_sizes

@@ -10,7 +10,7 @@ from typing import Any
 from pmlang import lang as pm
 from pmlang.errors import GraphError
 from pmlang.ir.dtypes import HALF_FLOATS
-from pmlang.lang.element_types import cast_like, widened, widened_if_real
+from pmlang.lang.functions import cast_like, widened, widened_if_real
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_axis, element_count
 from pmlang.ops.defining import (

@@ -11,7 +11,7 @@ from typing import Any
 
 from pmlang import lang as pm
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
-from pmlang.lang.element_types import cast_like
+from pmlang.lang.functions import cast_like
 from pmlang.lang.node import Size
 from pmlang.lang.scope import unlisted
 from pmlang.lang.sizes import as_axis, as_tuple, element_count, same_size

@@ -14,7 +14,7 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.ir.dtypes import is_float
-from pmlang.lang.element_types import cast_like, widened, widened_if_real
+from pmlang.lang.functions import cast_like, widened, widened_if_real
 from pmlang.lang.node import is_concrete
 from pmlang.lang.scope import user_source
 from pmlang.lang.template import give_shape

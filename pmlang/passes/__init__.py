@@ -1,6 +1,6 @@
 """Transformations of graphs, of Programs and of Scalars."""
 
-from pmlang.passes.base import Pass, pass_registry, register_pass
+from pmlang.passes.base import CountNodes, CountOpTypes, Pass, pass_registry, register_pass
 from pmlang.passes.layers import (
     CollectDNNShapes,
     FuseOps,
@@ -9,7 +9,6 @@ from pmlang.passes.layers import (
     UpdateBatchSize,
     UpdateLayout,
 )
-from pmlang.passes.node_counts import CountNodes, CountOpTypes
 from pmlang.passes.normalize_and_lower import Lower, NormalizeGraph
 from pmlang.passes.scalar import (
     FoldConstants,

@@ -1,8 +1,9 @@
-"""Passes over graphs: the base class that users extend."""
+"""Passes over graphs: the base class that users extend, and the passes that count nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,8 +12,8 @@ from pmlang.lang.node import Node, require_graph
 from pmlang.lang.scope import inspecting, user_source
 from pmlang.lang.structure import copy_graph, uncollected
 from pmlang.passes.lowering import LoweredGraph
-from pmlang.passes.lowering.elements import attach_elements
-from pmlang.passes.template_edits import TemplateEdits
+from pmlang.passes.lowering.lower import attach_elements
+from pmlang.passes.rebuilding import TemplateEdits
 from pmlang.progress import counting, working
 
 Hook = Callable[[Node, Any], Any]
@@ -152,3 +153,40 @@ def register_pass(
         return registered
 
     return register(target) if callable(target) else register
+
+
+@register_pass
+class CountNodes(Pass):
+    """`ctx["count"]` is all nodes, `ctx["global"]` the roots, and `ctx[name]` the children of each parent."""
+
+    def __init__(self, debug: bool = False) -> None:
+        super().__init__(defaultdict(int), debug)
+
+    def package_pass(self, node: Node, ctx: Any) -> Node:
+        if isinstance(node, LoweredGraph):
+            counts = Counter({"global": 1, node.name: len(node.nodes)})
+        else:
+            counts = Counter(
+                "global" if parent is None else parent.name for parent, _ in walk_with_parents(node)
+            )
+        ctx.clear()
+        ctx.update(counts, count=counts.total())
+        return node
+
+
+@register_pass
+class CountOpTypes(Pass):
+    """`op_types` maps each `op_name` to its number of nodes, leaving out those in `skip`."""
+
+    def __init__(self, skip: Collection[str] | None = None, debug: bool = False) -> None:
+        super().__init__(debug=debug)
+        self.skip = {skip} if isinstance(skip, str) else set(skip or ())
+        self.op_types: dict[str, int] = defaultdict(int)
+
+    def package_pass(self, node: Node, ctx: Any) -> Node:
+        if isinstance(node, LoweredGraph):
+            counts = Counter([node.op_name]) + node.op_counts()
+        else:
+            counts = Counter(member.op_name for member in walk(node))
+        self.op_types = defaultdict(int, {op: count for op, count in counts.items() if op not in self.skip})
+        return node

@@ -15,8 +15,7 @@ from pmlang.lang.template import Template
 from pmlang.lang.variables import placeholder, write
 from pmlang.passes.base import Pass, refuse_graph, register_pass
 from pmlang.passes.lowering import LoweredGraph
-from pmlang.passes.lowering.elements import attach_elements
-from pmlang.passes.lowering.lower import lower
+from pmlang.passes.lowering.lower import attach_elements, lower
 from pmlang.passes.size_binding import bind_sizes
 from pmlang.progress import working
 

@@ -12,15 +12,15 @@ from pmlang.errors import Source, UnsupportedError
 from pmlang.ir import Apply, Expr, Index, Layer, Load, Loop, Program, Reduce, Role, Statement, Tensor
 from pmlang.ir.build import TRUE
 from pmlang.ir.counting import count_points, executions
+from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.gradient import NOTE
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.program import walk
-from pmlang.ir.renaming import renamed
 from pmlang.ir.traverse import has_loads, own_indices, postorder
 from pmlang.lang import Node, to_program
-from pmlang.lang.terms import MAX_EXTENT
+from pmlang.lang.meaning.terms import MAX_EXTENT
 from pmlang.passes.lowering import as_ordinary
 from pmlang.progress import working
 

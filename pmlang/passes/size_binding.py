@@ -1,25 +1,27 @@
-"""Replacing a graph's symbolic sizes by numbers."""
+"""Building a graph's sizes into it: numbers for symbolic sizes, and a copy of a loop's body for each trip."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from pmlang.errors import MissingValueError, ShapeError, advice
+from pmlang.errors import LimitError, MissingValueError, ShapeError, UnsupportedError, advice
 from pmlang.ir.dtypes import is_python_number
-from pmlang.lang.binding import descendants, shape_feeds
-from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, index_op, var_index
-from pmlang.lang.feeds import ArraySpec, as_size
-from pmlang.lang.loops import loop
-from pmlang.lang.meaning.bounds import is_dependent
+from pmlang.lang.binding import Binding, descendants, shape_feeds, to_program
+from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, index_op, slice_op, var_index
+from pmlang.lang.feeds import ArraySpec, as_size, resolve
+from pmlang.lang.loops import Variation, after_loop, break_if, loop, loop_end, place_of
+from pmlang.lang.meaning.elaboration import Elaboration
+from pmlang.lang.meaning.loops import is_dependent
 from pmlang.lang.node import Node, is_concrete, map_nodes, nodes_in
-from pmlang.lang.structure import reachable
+from pmlang.lang.scope import detached
+from pmlang.lang.structure import copy_graph, reachable
+from pmlang.lang.template import Template
 from pmlang.lang.transformations import Transformation
-from pmlang.lang.variables import parameter, placeholder, write
+from pmlang.lang.variables import Writable, parameter, placeholder, write
 
 
 @contextmanager
@@ -132,3 +134,211 @@ def _substitute(nodes: list[Node], known: dict[Node, Any], numbers: dict[Node, A
                 is_size = child in numbers and not isinstance(child, placeholder)
                 if is_size or isinstance(child, index | index_op):
                     del node.nodes[name]
+
+
+# Lowering takes about a millisecond for each.
+MAX_UNROLLED_NODES = 200_000
+
+
+def straight_program(
+    graph: Node,
+    outputs: Sequence[Any] | None,
+    feeds: Mapping[Any, Any] | None,
+    shapes: Mapping[str, Any] | None,
+) -> Binding:
+    """As `to_program`, with any loops unrolled, for a target that takes none."""
+    binding = to_program(graph, outputs, feeds, shapes)
+    if not binding.program.loops:
+        return binding
+    named = {
+        graph.nodes.name_of(node) or node.name: value for node, value in resolve(graph, feeds or {}).items()
+    }
+    copy = copy_graph(graph)
+    bind_sizes(copy, {**(shapes or {}), **named})
+    with needing_sizes():
+        unroll(copy)
+    return to_program(copy, binding.outputs, named, shapes)
+
+
+def unroll(graph: Node) -> None:
+    """Change a graph whose sizes are bound. After an exit, each write depends on whether it was taken."""
+    nodes = reachable(graph)
+    if any(isinstance(node, loop) for node in nodes):
+        with detached():
+            _Unrolling(graph, nodes).run()
+
+
+class _Unrolling:
+    def __init__(self, graph: Node, nodes: Sequence[Node]) -> None:
+        self._nodes, self._variation, self._sizes = nodes, Variation(), Elaboration(graph, {})
+        self._copies: dict[Node, dict[Node, Any]] = {}  # for each open loop, its trip's value of each node
+        self._writes: dict[Writable, list[write]] = {}
+        self._finals: dict[Node, list[Node]] = {}  # of each outermost loop's end
+        self._stops: dict[Node, Node | None] = {}  # and the latest exit before that trip
+        self._new: list[Node] = []
+        self._home: Node | None = None  # the graph that lists the copies
+
+    def run(self) -> None:
+        varying = {node for node in self._nodes if self._variation.of(node)}
+        ends = [node for node in self._nodes if isinstance(node, loop_end) and node not in varying]
+        results = [node for node in self._nodes if isinstance(node, after_loop) and node not in varying]
+        gone = {*varying, *ends, *results}
+        made: dict[tuple[Node, Writable], list[write]] = {}
+        for end in ends:
+            self._writes, self._home = {}, end.graph
+            self._finals[end] = self._trips(end)
+            made |= {(end, variable): writes for variable, writes in self._writes.items()}
+        for node in (node for node in (*self._nodes, *self._new) if node not in gone):
+            node.args, node.kwargs = map_nodes(self._after_loops, (node.args, node.kwargs))
+            if isinstance(node, Writable) and not gone.isdisjoint(node.writes):
+                node.writes = _with_copies(node, made, gone)
+                node.kwargs["write_count"] = len(node.writes)
+                for version in node.writes:
+                    version.kwargs["reads_zeros"] = True
+            if isinstance(node, Template):
+                node.results = [
+                    last for last in map(self._after_loops, node.results) if isinstance(last, write)
+                ]
+            if node._children is not None and not node._children.is_view:
+                for name, child in list(node.nodes.items()):
+                    if child in gone:
+                        del node.nodes[name]
+
+    def _after_loops(self, node: Node) -> Node:
+        while isinstance(node, after_loop) and node.args[0] in self._finals:
+            node = self._finals[node.args[0]][node.kwargs["position"]]
+        return node
+
+    def _trips(self, end: Node) -> list[Node]:
+        """The last version of each carried variable."""
+        head, starts, lasts, steps = end.args
+        first, last, stride = (self._bound(part, head) for part in (*head.args, head.stride))
+        if stride == 0:
+            raise UnsupportedError(f"the loop '{head.name}' has a stride of 0", head.source)
+        counts = range(first, last + (1 if stride > 0 else -1), stride)
+        self._require_room(len(counts) * max(len(steps), 1), head)
+        versions = [self._copy(start.args[2]) for start in starts]
+        stop = self._stop_before(head)
+        for count in counts:
+            self._require_room(1, head)
+            self._copies[head] = {head: count, **dict(zip(starts, versions))}
+            self._stops[head] = stop
+            for step in steps:
+                copy = self._copy(step)
+                stop = copy if isinstance(step, break_if) else stop
+            versions = [self._copy(version) for version in lasts]
+        self._copies.pop(head, None)
+        return versions
+
+    def _stop_before(self, node: Node) -> Node | None:
+        """The copy of the latest exit that decides whether a node runs on this trip."""
+        place = place_of(node)
+        return self._copy(place) if isinstance(place, break_if) else place and self._stops[place]
+
+    def _bound(self, bound: Any, head: Node) -> int:
+        bound = self._copy(bound)
+        refusal = UnsupportedError(
+            f"the bounds of the loop '{head.name}' come from data, so it can't be unrolled", head.source
+        )
+        try:
+            value = self._sizes.size(bound)
+        except MissingValueError:
+            if any(isinstance(node, parameter) and node.default is None for node in reachable(bound)):
+                raise
+            raise refusal from None
+        if any(
+            node.op_name in ("input", "state")
+            for node in (reachable(bound) if isinstance(bound, Node) else ())
+        ):
+            raise refusal
+        return value
+
+    def _require_room(self, count: int, node: Node) -> None:
+        if len(self._new) + count > MAX_UNROLLED_NODES:
+            message = f"unrolling the loops takes more than {MAX_UNROLLED_NODES:,} nodes; use fewer trips"
+            raise LimitError(message, node.source)
+
+    def _table(self, node: Node) -> dict[Node, Any] | None:
+        """Where a node's copy is kept: with the innermost loop that it varies with, if any."""
+        loops = self._variation.of(node)
+        return next((table for head, table in reversed(self._copies.items()) if head in loops), None)
+
+    def _found(self, node: Node) -> Any:
+        table = self._table(node)
+        return node if table is None else table.get(node, node)
+
+    def _copy(self, root: Any) -> Any:
+        """What stands for a node on the trips that the open loops are at."""
+        pending = [root] if isinstance(root, Node) else []
+        while pending:
+            node = pending[-1]
+            if (table := self._table(node)) is None or node in table:
+                pending.pop()
+            elif waiting := [part for part in _parts(node) if self._is_waiting(part)]:
+                pending += waiting
+            else:
+                table[pending.pop()] = self._made(node)
+        return self._found(root) if isinstance(root, Node) else root
+
+    def _is_waiting(self, node: Node) -> bool:
+        return (table := self._table(node)) is not None and node not in table
+
+    def _made(self, node: Node) -> Any:
+        if isinstance(node, loop_end):
+            return self._trips(node)
+        if isinstance(node, after_loop):
+            return self._found(node.args[0])[node.kwargs["position"]]
+        if isinstance(node, Template):
+            return self._found(node.results[-1])
+        args = map_nodes(self._found, node.args)
+        if isinstance(node, func_op) and node.is_operator and all(map(is_python_number, args)):
+            return _calculated(node, args)
+        copy: Any = type(node).__new__(type(node))
+        vars(copy).update(vars(node), args=args, kwargs=map_nodes(self._found, node.kwargs), is_named=False)
+        vars(copy).pop("_children", None)
+        copy._name, copy.graph, copy._shape = f"{node.name}@", self._home, map_nodes(self._found, node._shape)
+        copy.domain = tuple(copy if index is node else self._found(index) for index in node.domain)
+        copy.dependencies = [
+            self._found(other) for other in node.dependencies if not isinstance(other, loop | break_if)
+        ]
+        copy.dependencies += filter(None, [self._stop_before(node)])
+        if isinstance(copy, var_index):
+            copy.kwargs.pop("held", None)
+        if isinstance(copy, write):
+            copy.kwargs["reads_zeros"] = True
+            self._writes.setdefault(copy.variable, []).append(copy)
+        if self._home is not None and not isinstance(copy, break_if):
+            self._home.nodes.add(copy)
+        self._new.append(copy)
+        return copy
+
+
+def _parts(node: Node) -> list[Node]:
+    """What must be copied before a node. An inner loop copies what it needs for itself."""
+    if isinstance(node, loop_end):
+        return []
+    if isinstance(node, after_loop | Template):
+        return list(node.results[-1:] if isinstance(node, Template) else node.args[:1])
+    others = [other for other in node.dependencies if not isinstance(other, loop | break_if)]
+    return [*nodes_in([node.args, node.kwargs, node._shape]), *others]
+
+
+def _calculated(node: func_op, numbers: Sequence[Any]) -> Any:
+    """Arithmetic on a counter, which gives what arrays do where Python would raise."""
+    try:
+        if node.op_name != "invert" and not isinstance(value := OPERATORS[node.op_name](*numbers), complex):
+            return value
+    except (ArithmeticError, ValueError):
+        pass
+    return slice_op(node.op_name, *numbers)
+
+
+def _with_copies(
+    variable: Writable, made: dict[tuple[Node, Writable], list[write]], gone: set[Node]
+) -> list[write]:
+    """A variable's writes, with those of each loop's trips in the place of the loop's own."""
+    writes: list[write] = []
+    for version in variable.writes:
+        writes += made.pop((version.args[0], variable), []) if isinstance(version, after_loop) else []
+        writes += [] if version in gone else [version]
+    return writes or [copy for (_, written), copies in made.items() if written is variable for copy in copies]

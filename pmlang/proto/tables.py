@@ -10,7 +10,6 @@ import numpy as np
 
 from pmlang.errors import FileFormatError
 from pmlang.ir.dtypes import Array
-from pmlang.ir.scalar_names import Segment
 from pmlang.ir.scalars import (
     ARITIES,
     CODES,
@@ -21,12 +20,12 @@ from pmlang.ir.scalars import (
     Elements,
     References,
     Scalars,
+    Segment,
     Variable,
 )
 from pmlang.lang.node import MAX_RANK
 from pmlang.proto import srdfg_pb2 as pb
-from pmlang.proto.container import is_possible_shape, stored_dtype
-from pmlang.proto.values import ValueReader, ValueWriter
+from pmlang.proto.container import ValueReader, ValueWriter, is_possible_shape, stored_dtype
 
 _TYPE_NAMES = [f"python {dtype}" if weak else dtype.name for dtype, weak in TYPES]
 

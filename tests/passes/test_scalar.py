@@ -111,6 +111,6 @@ def test_refusals(monkeypatch):
         FoldConstants()(regression())
     with pytest.raises(pm.UnknownNameError, match="'error'"):
         RemoveDeadOperations(["eror"])(lowered(regression(), {"m": 2}))
-    monkeypatch.setattr(scalar.statistics, "MAX_NETWORKX_NODES", 10)
+    monkeypatch.setattr(scalar, "MAX_NETWORKX_NODES", 10)
     with pytest.raises(pm.LimitError, match="to_networkx takes 10"):
         scalar.to_networkx(lowered(regression(), {"m": 4}))

@@ -18,8 +18,7 @@ from pmlang.api.pictures.diagram import (
 from pmlang.api.pictures.wording import counted
 from pmlang.ir.dtypes import Array
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.ir.scalar_names import array_of
-from pmlang.ir.scalars import ARITIES, LEAVES, OPCODES, Scalars
+from pmlang.ir.scalars import ARITIES, LEAVES, OPCODES, Scalars, array_of
 from pmlang.passes.lowering import LoweredGraph
 
 

@@ -38,8 +38,8 @@ from pmlang.backends.planning.backend import Code, Stage
 from pmlang.backends.planning.tuner import MAX_CANDIDATES
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Program, Tensor
+from pmlang.ir.definitions import map_stretches
 from pmlang.ir.dtypes import FLOAT16, FLOAT64, DType
-from pmlang.ir.stretches import map_stretches
 from pmlang.passes.loops import tiled
 from pmlang.passes.precompute import with_narrow_weights
 

@@ -35,11 +35,11 @@ from pmlang.backends.planning.backend import Code, Stage, Trips
 from pmlang.errors import LimitError, UnsupportedError
 from pmlang.ir import Expr, Index, Program, Reduce, Tensor
 from pmlang.ir.affine import divides, points
+from pmlang.ir.definitions import map_stretches
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.sizes import current, heuristic, hint, is_below
-from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import loads, replace_parts
 from pmlang.passes.loops import by_wavefronts
 

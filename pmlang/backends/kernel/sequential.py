@@ -25,12 +25,10 @@ from pmlang.ir import (
     build,
 )
 from pmlang.ir.affine import points
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import Definitions, copy_of, renamed
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Symbol
 from pmlang.ir.program import Loop, Step
-from pmlang.ir.renaming import renamed
-from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import rewrite, substitute
 from pmlang.passes.loops import independent_counters
 from pmlang.passes.loops.snapshots import spared, successors

@@ -32,10 +32,10 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import points
 from pmlang.ir.counting import count_points
+from pmlang.ir.definitions import map_stretches
 from pmlang.ir.inline import inline, saves_work
 from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.program import counters_in
-from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import has_loads, in_order, loads, postorder, rewrite, substitute, substitution
 
 MAX_LOOPS, MAX_OPERANDS = 12, 12  # of a layer; the host takes a statement that has more

@@ -13,20 +13,19 @@ from pmlang.backends.mapper.model import Bits
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.errors import MissingValueError, UnsupportedError, advice
 from pmlang.ir import Index, Role, Statement, Tensor
+from pmlang.ir.checks import with_needed_checks
 from pmlang.ir.counting import count_points, executions
 from pmlang.ir.dtypes import Array
-from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.ir.program import Loop, Program, Step, walk
 from pmlang.lang import Node
 from pmlang.lang.binding import to_program
 from pmlang.lang.feeds import arrays_for
+from pmlang.lang.meaning.terms import MAX_EXTENT
 from pmlang.lang.structure import uncollected
-from pmlang.lang.terms import MAX_EXTENT
 from pmlang.passes.lowering import as_ordinary
 from pmlang.passes.precompute import split
-from pmlang.reference import evaluate
+from pmlang.reference import evaluate, run_steps
 from pmlang.reference.block import Block
-from pmlang.reference.program import run_steps
 
 
 class Workload:

@@ -17,7 +17,7 @@ from pmlang.ir.mlir_syntax import element_type, literal, quoted, tensor_type
 from pmlang.lang import input
 from pmlang.lang.binding import default_outputs, descendants, to_program
 from pmlang.lang.feeds import find, on_host, resolve
-from pmlang.lang.host_steps import host_step
+from pmlang.lang.host import host_step
 from pmlang.lang.node import Node, require_graph
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary

@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from pmlang.ir import Apply, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, build, ravel
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import Definitions, by_stretches
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.inline import expands, inline
 from pmlang.ir.primitives import SEARCHES
-from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import has_loads, postorder, replace_parts
 from pmlang.passes.simplify import simplify
 from pmlang.reference import run_statements

@@ -36,8 +36,8 @@ from pmlang.backends.planning.tuner import choose_schedule
 from pmlang.errors import PmlangError
 from pmlang.ir import Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.definitions import with_tensors
 from pmlang.ir.dtypes import BOOL, INT64
-from pmlang.ir.renaming import with_tensors
 from pmlang.ir.sizes import heuristic, hint, is_open, most
 from pmlang.ir.traverse import loads, replace_parts
 

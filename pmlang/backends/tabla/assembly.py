@@ -12,7 +12,7 @@ from pmlang.backends.tabla.dataflow import ABSENT, Dataflow
 from pmlang.backends.tabla.timetable import Timetable
 from pmlang.errors import ConfigError
 from pmlang.ir.dtypes import Array
-from pmlang.passes.scalar.columns import chain_ends
+from pmlang.passes.scalar import chain_ends
 
 _FOREVER = np.iinfo(np.int64).max
 

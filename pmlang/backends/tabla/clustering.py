@@ -11,7 +11,7 @@ import numpy as np
 from pmlang.backends.tabla.dataflow import Dataflow
 from pmlang.backends.tabla.forest import Forest
 from pmlang.ir.dtypes import Array
-from pmlang.passes.scalar.columns import chain_ends
+from pmlang.passes.scalar import chain_ends
 
 _SLACK = 1.1  # times an even share
 

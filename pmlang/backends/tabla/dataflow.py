@@ -23,11 +23,9 @@ from pmlang.ir.scalars import (
     as_array,
 )
 from pmlang.lang.node import Node
+from pmlang.passes import scalar
 from pmlang.passes.lowering import LoweredGraph
-from pmlang.passes.scalar import rewrites
-from pmlang.passes.scalar.columns import is_operation, looked_up
-from pmlang.passes.scalar.graph_passes import references_of, result_names
-from pmlang.passes.scalar.statistics import require_scalars
+from pmlang.passes.scalar import is_operation, looked_up, references_of, require_scalars, result_names
 
 MAX_OPERATIONS = 3_000_000
 ABSENT = -1
@@ -136,16 +134,16 @@ def _cleaned(table: Scalars) -> tuple[Scalars, Array]:
     """The table after the scalar passes, and which of its rows are steps of reductions."""
     is_step = _reduction_steps(table)
 
-    def remove_dead(table: Scalars) -> rewrites.Rewritten:
+    def remove_dead(table: Scalars) -> scalar.Rewritten:
         needed = [as_array(array.references) for array in table.arrays.values()]
-        return rewrites.remove_dead(table, np.concatenate(needed))
+        return scalar.remove_dead(table, np.concatenate(needed))
 
     for rewrite in (
-        rewrites.bypass_writes,
-        rewrites.fuse_single_products,
+        scalar.bypass_writes,
+        scalar.fuse_single_products,
         remove_dead,
-        rewrites.fold_constants,
-        rewrites.share_subexpressions,
+        scalar.fold_constants,
+        scalar.share_subexpressions,
     ):
         table, kept, _ = rewrite(table)
         is_step = is_step[kept]
@@ -165,7 +163,7 @@ def _numbered(table: Scalars, is_step: Array, types: Mapping[str, DType]) -> Dat
             renumbered, leaves = range(start, start + math.prod(variable.shape)), as_array(variable.rows)
             numbers[leaves[leaves >= 0]] = len(rows) + start + np.flatnonzero(leaves >= 0)
             variables[name], start = replace(variable, rows=renumbered), renumbered.stop
-    distinct = len(rows) + start + rewrites.first_equal(np.stack([constant_types, constant_words]))
+    distinct = len(rows) + start + scalar.first_equal(np.stack([constant_types, constant_words]))
     numbers[len(table) :] = distinct[-2::-1]
     numbers[numbers == ABSENT] = distinct[-1]
     opcodes = table.opcodes[rows]

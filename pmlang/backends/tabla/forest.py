@@ -8,7 +8,7 @@ import numpy as np
 
 from pmlang.backends.tabla.dataflow import ABSENT, Dataflow
 from pmlang.ir.dtypes import Array
-from pmlang.passes.scalar.columns import chain_ends
+from pmlang.passes.scalar import chain_ends
 
 
 @dataclass(frozen=True, eq=False)

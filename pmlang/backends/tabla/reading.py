@@ -17,8 +17,18 @@ from pmlang.backends.tabla.generate import SINK, SOURCE, Entry
 from pmlang.errors import FileFormatError
 from pmlang.files import PathLike
 from pmlang.ir.primitives import PRIMITIVES
-from pmlang.ir.scalar_names import Segment, array_of, element_stem, split_name
-from pmlang.ir.scalars import CODES, OPCODES, TYPES, Elements, Variable, compact
+from pmlang.ir.scalars import (
+    CODES,
+    OPCODES,
+    TYPES,
+    Elements,
+    Segment,
+    Variable,
+    array_of,
+    compact,
+    element_stem,
+    split_name,
+)
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.rows import RowBuilder, known
 from pmlang.progress import working

@@ -19,8 +19,7 @@ from pmlang.backends.tabla.config import IS_NONLINEAR, Config, Medium, Memory
 from pmlang.backends.tabla.hardware import Tabla
 from pmlang.errors import DeviceError
 from pmlang.ir.dtypes import Array, convert
-from pmlang.ir.scalar_names import Segment, element_stem
-from pmlang.ir.scalars import ARITIES, CODES, NOTHING, Elements, Scalars
+from pmlang.ir.scalars import ARITIES, CODES, NOTHING, Elements, Scalars, Segment, element_stem
 from pmlang.passes.lowering import LoweredGraph
 
 

@@ -20,8 +20,8 @@ from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError, derive
 from pmlang.ir.counting import executions
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, DType
 from pmlang.lang import Node, Template
-from pmlang.lang.elaboration import Elaboration
-from pmlang.lang.host_steps import host_size
+from pmlang.lang.host import host_size
+from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.node import Size, is_concrete, map_nodes, nodes_in
 from pmlang.lang.scope import SCOPE, detached, listed, unlisted
 from pmlang.ops.indexing import as_count

@@ -10,16 +10,16 @@ from typing import Any
 from pmlang.errors import GraphError, UnsupportedError
 from pmlang.ir.dtypes import FLOAT64, OPEN
 from pmlang.ir.sizes import OpenSize
-from pmlang.lang import host, sizes
-from pmlang.lang.elaboration import Elaboration, is_array
+from pmlang.lang import functions, host, sizes
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index, var_index
 from pmlang.lang.feeds import ArraySpec, conform
+from pmlang.lang.functions import GroupNode
 from pmlang.lang.loops import after_loop, break_if, loop, loop_end, trip_start
-from pmlang.lang.meaning import bounds, loops, operators, reductions, subscripts, transformations, writes
+from pmlang.lang.meaning import loops, operators, subscripts, writes
+from pmlang.lang.meaning.elaboration import Elaboration, is_array
+from pmlang.lang.meaning.terms import Term
 from pmlang.lang.node import Node, nodes_in
-from pmlang.lang.reductions import GroupNode
 from pmlang.lang.template import Template
-from pmlang.lang.terms import Term
 from pmlang.lang.transformations import Transformation
 from pmlang.lang.variables import input, output, parameter, placeholder, state, temp, variable, write
 
@@ -42,7 +42,7 @@ def needs(run: Elaboration, node: Node) -> Iterator[Node]:
     elif isinstance(node, func_op):
         yield from nodes_in((node.args, node.kwargs))
     elif isinstance(node, index | loop):  # sizes are the caller's to work out
-        yield from (bound for bound in node.args if bounds.is_dependent(bound, run))
+        yield from (bound for bound in node.args if loops.is_dependent(bound, run))
     elif not isinstance(node, host.try_):
         yield from nodes_in(node.args)
 
@@ -52,7 +52,7 @@ def compute(node: Node, run: Elaboration) -> Any:
     raise GraphError(f"'{node.name}' is a graph, and has no value of its own")
 
 
-compute.register(index, bounds.index_values)
+compute.register(index, loops.index_values)
 compute.register(loop, loops.counter_value)
 compute.register(trip_start, loops.current_value)
 compute.register(break_if, loops.has_stopped)
@@ -60,9 +60,9 @@ compute.register(loop_end, loops.final_values)
 compute.register(after_loop, lambda node, run: run.value(node.args[0])[node.kwargs["position"]])
 compute.register(var_index, subscripts.read)
 compute.register(Operation, operators.elementwise)
-compute.register(GroupNode, reductions.reduced)
+compute.register(GroupNode, operators.reduced)
 compute.register(write, writes.written)
-compute.register(Transformation, transformations.transformed)
+compute.register(Transformation, subscripts.transformed)
 
 
 @compute.register
@@ -113,8 +113,8 @@ def _(node: func_op, run: Elaboration) -> Any:
         return (
             run.value(node.args[0]) if isinstance(node.args[0], Node) else _on_host(run, node, node.args[0])
         )
-    if node.function is None and node.op_name == "getitem" and transformations.is_array_slice(node, run):
-        return transformations.sliced(node, run)
+    if node.function is None and node.op_name == "getitem" and subscripts.is_array_slice(node, run):
+        return subscripts.sliced(node, run)
     function = node.function or host.BUILT_IN[node.op_name]
     if function in (sizes.same_size, sizes.checked_size, sizes.broadcast_size):  # a size is built in anyway
         return function(*run.setting(node.args))
@@ -182,3 +182,31 @@ def _(node: host.try_, run: Elaboration) -> Any:
 @compute.register
 def _(node: host.lazy_constant, run: Elaboration) -> Any:
     return node.result()
+
+
+@compute.register
+def _(node: functions.widened, run: Elaboration) -> Term:
+    return run.builder.widened(run.term(node.args[0]))
+
+
+@compute.register
+def _(node: functions.widened_if_real, run: Elaboration) -> Term:
+    return run.builder.widened(run.term(node.args[0]), only_real=True)
+
+
+@compute.register
+def _(node: functions.cast_like, run: Elaboration) -> Term:
+    return run.builder.cast_like(run.term(node.args[0]), list(map(run.term, sizes.as_tuple(node.args[1]))))
+
+
+@compute.register
+def _(node: functions.lowest_of, run: Elaboration) -> Term:
+    return run.builder.lowest_of(run.term(node.args[0]))
+
+
+@compute.register
+def _(node: host.host_step, run: Elaboration) -> Any:
+    if run.compiling:
+        run.data_dependent.discard(node)  # the feeds that it comes from are now built in
+        return run.python(node)
+    return node.apply(run.python(node.args))

@@ -18,7 +18,7 @@ from pmlang.errors import DTypeError, FeedError, GraphError, LimitError, ShapeEr
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import INT32, Array, kind_of
 from pmlang.lang.feeds import as_size, conform
-from pmlang.lang.host_steps import step
+from pmlang.lang.host import step
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_tuple
 

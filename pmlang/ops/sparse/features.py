@@ -12,7 +12,7 @@ from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import ShapeError
-from pmlang.lang.host_steps import host_step
+from pmlang.lang.host import host_step
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import same_size

@@ -10,8 +10,8 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
-from pmlang.lang.element_types import cast_like, lowest_of, widened
-from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.functions import cast_like, lowest_of, widened
+from pmlang.lang.host import host_size, host_step
 from pmlang.lang.node import Node, Size
 from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_tuple, same_size

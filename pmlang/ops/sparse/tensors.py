@@ -15,7 +15,7 @@ import numpy as np
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError, ShapeError
-from pmlang.lang.host_steps import host_size, host_step
+from pmlang.lang.host import host_size, host_step
 from pmlang.lang.node import Node, Shape, Size, map_nodes, nodes_in
 from pmlang.lang.printer import mention
 from pmlang.lang.scope import SCOPE, user_source

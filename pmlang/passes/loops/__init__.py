@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from pmlang.ir import Affine, Counter, Expr, Load, Loop, Program, Role, Statement, Tensor
+from pmlang.ir.definitions import map_stretches
 from pmlang.ir.inline import inline, value_at
 from pmlang.ir.program import Step
-from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import rewrite
 from pmlang.passes.loops.arrays import Arrays, depth_of, mapped, margins, transformed
 from pmlang.passes.loops.blocking import (

@@ -31,12 +31,10 @@ from pmlang.ir import (
     build,
 )
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import Definitions, copy_of, renamed, with_tensors
 from pmlang.ir.guards import conjuncts
 from pmlang.ir.program import Step, walk
-from pmlang.ir.renaming import renamed, with_tensors
 from pmlang.ir.sizes import hint
-from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import has_loads, substitute, to_affine
 from pmlang.passes.loops.snapshots import spared, successors
 

@@ -8,11 +8,9 @@ from functools import partial
 from pmlang.ir import Expr, Load, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import Definitions, copy_of, renamed
 from pmlang.ir.guards import is_in_range, paths_to
 from pmlang.ir.program import Step
-from pmlang.ir.renaming import renamed
-from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import loads, own_indices, replace_parts, substitute
 
 

@@ -12,10 +12,9 @@ from functools import partial, reduce
 
 from pmlang.ir import Affine, Expr, Index, Loop, Reduce, Statement, Tensor, affine, build
 from pmlang.ir.affine import ceil_div
+from pmlang.ir.definitions import copy_of, renamed
 from pmlang.ir.program import Step
-from pmlang.ir.renaming import renamed
 from pmlang.ir.sizes import hint
-from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import loads, substitute
 from pmlang.passes.loops.arrays import (
     Arrays,

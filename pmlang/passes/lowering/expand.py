@@ -28,12 +28,10 @@ from pmlang.ir.affine import points
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array, ValueType
 from pmlang.ir.guards import split_guard
 from pmlang.ir.primitives import SEARCHES, identity
-from pmlang.ir.scalar_names import Segment
-from pmlang.ir.scalars import ARITIES, CODES, CONVERSIONS, compact
+from pmlang.ir.scalars import ARITIES, CODES, CONVERSIONS, Segment, compact
 from pmlang.ir.traverse import has_loads, postorder, replace_parts
-from pmlang.lang.known_types import Types, known_type
-from pmlang.passes.lowering import trees
-from pmlang.passes.lowering.rows import Operand, RowBuilder, known
+from pmlang.lang.meaning.types import Types, known_type
+from pmlang.passes.lowering.rows import Operand, RowBuilder, accumulate, known, overwrite, search, select
 from pmlang.reference.block import Block
 from pmlang.reference.scalars import Values, compute
 
@@ -281,7 +279,7 @@ class Expansion:
         candidates = _like(source, np.asarray(flat.take(positions, mode="clip")))
         for number in reversed(range(len(selectors))):
             selector = selectors[number].reshape(selectors[number].shape[: len(self._shape) + number + 1])
-            candidates = trees.select(self._row_step, self._rows.references(candidates), selector)
+            candidates = select(self._row_step, self._rows.references(candidates), selector)
         return candidates
 
     @cached_property
@@ -303,7 +301,7 @@ class Expansion:
         terms = np.broadcast_to(body, self._shape).reshape(results, count)
         if reduction.op in SEARCHES:
             places = self._rows.references(known(np.arange(count)))
-            return trees.search(self._row_step, reduction.op, terms, places).reshape(shape)
+            return search(self._row_step, reduction.op, terms, places).reshape(shape)
         if count == 1:
             own = known_type(reduction.body, self._types)
             may_widen = own is None or own != known_type(reduction, self._types)
@@ -341,7 +339,7 @@ class Expansion:
             values = terms[chosen][inside[chosen]].reshape(-1, count)
             if op in SEARCHES:
                 places = self._rows.references(known(np.nonzero(inside[chosen])[1].reshape(-1, count)))
-                found[chosen] = trees.search(self._row_step, op, values, places)
+                found[chosen] = search(self._row_step, op, values, places)
                 continue
             if count == 1 and op in _WIDENING and not is_typed:
                 values = self._row_step("accumulated", [values])
@@ -380,9 +378,9 @@ class Expansion:
         values = np.broadcast_to(values.reshape(values.shape + extra), box).reshape(-1)[chosen]
         hits = None if hits is None else np.broadcast_to(hits, box).reshape(-1)[chosen]
         if write.combine:
-            trees.accumulate(self._row_step, write.combine, elements, targets, values, hits)
+            accumulate(self._row_step, write.combine, elements, targets, values, hits)
         else:
-            trees.overwrite(self._row_step, elements, targets, values, hits)
+            overwrite(self._row_step, elements, targets, values, hits)
         return elements.reshape(out.shape), np.unique(targets)
 
     def _hits(self, guard: Operand, positions: Array, selectors: list[Array]) -> Array | None:

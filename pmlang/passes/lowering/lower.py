@@ -1,38 +1,155 @@
-"""Lowering a graph with bound sizes to scalar dataflow."""
+"""Lowering a graph with bound sizes to scalar dataflow, and showing that as a normalized graph's elements."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from pmlang.errors import LimitError, UnsupportedError, advice
-from pmlang.ir import Statement, Tensor
-from pmlang.ir.dtypes import Array
+from pmlang.errors import LimitError, UnknownNameError, UnsupportedError, advice
+from pmlang.ir import Load, Program, Statement, Tensor
+from pmlang.ir.build import TRUE
+from pmlang.ir.dtypes import OPEN, Array
 from pmlang.ir.guards import has_data_bounds, split_guard
-from pmlang.ir.scalar_names import element_stem
-from pmlang.ir.scalars import Elements, Variable, compact
+from pmlang.ir.scalars import Elements, Variable, compact, element_stem
 from pmlang.lang.binding import default_outputs, descendants
-from pmlang.lang.expressions import func_op
-from pmlang.lang.loops import Variation
-from pmlang.lang.node import Node
-from pmlang.lang.reductions import GroupNode
-from pmlang.lang.structure import uncollected
+from pmlang.lang.expressions import HostObject, func_op, index, index_op, var_index
+from pmlang.lang.functions import GroupNode
+from pmlang.lang.loops import Variation, break_if
+from pmlang.lang.meaning.elaboration import Elaboration
+from pmlang.lang.meaning.terms import Term
+from pmlang.lang.node import Children, Node
+from pmlang.lang.structure import copy_graph, reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.variables import Writable, placeholder, write
 from pmlang.passes.lowering.expand import Expansion, Naming, estimate_rows
-from pmlang.passes.lowering.graph import LoweredGraph
-from pmlang.passes.lowering.keeping_whole import Partition
-from pmlang.passes.lowering.open_program import OpenProgram, tensor_under
+from pmlang.passes.lowering.graph import LoweredGraph, WholeNode, WholeOperand, WholeResult
 from pmlang.passes.lowering.rows import Operand, RowBuilder
-from pmlang.passes.lowering.whole_nodes import WholeNode, WholeOperand, WholeResult
-from pmlang.passes.size_binding import needing_sizes
-from pmlang.passes.unrolling import unroll
+from pmlang.passes.size_binding import needing_sizes, unroll
 from pmlang.reference.scalars import Values
+
+
+def computes_an_array(node: Node) -> bool:
+    if isinstance(node, func_op):
+        return node.is_operator or node.op_name in ("identity", "getitem") or node.function is not None
+    is_plumbing = isinstance(node, index | index_op | var_index | Template | break_if) or type(node) is Node
+    return not is_plumbing and not (isinstance(node, HostObject) and not isinstance(node, placeholder))
+
+
+def tensor_under(value: object) -> Tensor | None:
+    """The tensor that a node's value is read from. A full reduction gives it one more axis."""
+    return value.expr.tensor if isinstance(value, Term) and isinstance(value.expr, Load) else None
+
+
+class OpenProgram:
+    def __init__(self, graph: Node) -> None:
+        self.graph = graph
+        self.run = Elaboration(graph, {}, compiling=True, assumed=OPEN, watcher=self._watch)
+        self.authors: dict[Tensor, Node] = {}  # the node whose elaboration made each statement
+        self.holders: dict[Tensor, Node] = {}  # the node whose value each tensor is
+        self.terms: dict[Node, Term] = {}
+        arrays = dict.fromkeys(node for node in descendants(graph) if computes_an_array(node))
+        # A pass may have removed a variable that is still used.
+        unlisted = [
+            member for member in reachable(graph) if isinstance(member, placeholder) and member not in arrays
+        ]
+        self.nodes = [*unlisted, *arrays]
+        self.program = self._elaborate()
+
+    @contextmanager
+    def _watch(self, node: Node) -> Iterator[None]:
+        statements = self.run.builder.statements
+        before = len(statements)
+        yield
+        for tensor, _ in zip(reversed(statements), range(len(statements) - before)):
+            self.authors.setdefault(tensor, node)
+
+    def _elaborate(self) -> Program:
+        run, builder = self.run, self.run.builder
+        for node in self.nodes:
+            if isinstance(value := run.value(node), Term):
+                self.terms |= {node: value} if builder.inside(value) is TRUE else {}
+            elif isinstance(node, placeholder) and isinstance(value, int | float | np.ndarray):
+                self.terms[node] = builder.constant(value)
+        for node, value in run.values.items():
+            tensor = (
+                tensor_under(value) if isinstance(value, Term) and builder.inside(value) is TRUE else None
+            )
+            if tensor is not None and self.authors.get(tensor, run.origins.get(tensor)) is node:
+                self.holders[tensor], self.terms[node] = node, value
+        roots = [holder for holder in self.holders if holder not in builder.guarded]
+        return builder.program(self.graph.name, {tensor.name: tensor for tensor in roots})
+
+
+class Partition:
+    """A program's statements, divided into those that become rows and those of nodes that stay whole."""
+
+    def __init__(self, source: OpenProgram, whole_ops: Collection[str]) -> None:
+        self._source, self._whole_ops = source, whole_ops
+        self._around: dict[Node | None, Node | None] = {None: None, source.graph: None}
+        self.expanded: list[Statement] = []
+        kept: list[Statement] = []
+        for statement in source.program.statements:
+            (kept if self.whole_around(source.authors[statement.out]) else self.expanded).append(statement)
+        self.read_by_rows = self._tensors_that_rows_read()
+        self._held_whole = self._variables_that_whole_nodes_use(kept)
+
+    def whole_around(self, node: Node | None) -> Node | None:
+        """The outermost node that is to stay whole, of those that hold this one or are it."""
+        if node not in self._around:
+            assert node is not None
+            self._around[node] = self.whole_around(node.graph) or (node if self._is_supported(node) else None)
+        return self._around[node]
+
+    def has_rows(self, variable: placeholder) -> bool:
+        """Whether it needs a row for each element. One that only whole nodes use doesn't."""
+        return variable not in self._held_whole or self._source.terms[variable].tensor in self.read_by_rows
+
+    def boundary(self, node: Node, statements: Sequence[Statement]) -> tuple[list[Tensor], list[Tensor]]:
+        """The operands and the results of a whole node that has these statements."""
+        program, holders = self._source.program, self._source.holders
+        own = {statement.out for statement in statements}
+        read = dict.fromkeys(tensor for statement in statements for tensor in statement.reads)
+        operands = [tensor for tensor in read if tensor not in own and tensor not in program.constants]
+        declared = {node, *getattr(node, "results", ())}
+        results = [
+            statement.out
+            for statement in statements
+            if any(reader.out not in own for reader in program.consumers.get(statement.out, ()))
+            or holders.get(statement.out) in declared
+        ]
+        if hidden := [tensor for tensor in (*operands, *results) if tensor not in holders]:
+            message = f"'{node.name}' can't stay whole: it shares the step '{hidden[0].name}'"
+            raise UnsupportedError(message, node.source)
+        return operands, results
+
+    def _is_supported(self, node: Node) -> bool:
+        if node.op_name not in self._whole_ops or isinstance(node, placeholder | write):
+            return False
+        return isinstance(node, Template) or computes_an_array(node)
+
+    def _tensors_that_rows_read(self) -> set[Tensor | None]:
+        """A write's row also refers to the version that it replaces."""
+        holders = [self._source.holders.get(statement.out) for statement in self.expanded]
+        replaced = [
+            self._source.terms[holder.args[2]].tensor for holder in holders if isinstance(holder, write)
+        ]
+        return {*(tensor for statement in self.expanded for tensor in statement.reads), *replaced}
+
+    def _variables_that_whole_nodes_use(self, kept: Sequence[Statement]) -> set[Node | None]:
+        """But for those that an expanded write replaces."""
+        used = {self._source.holders.get(tensor) for statement in kept for tensor in statement.reads}
+        writes = [node for node in self._source.nodes if isinstance(node, write)]
+        used |= {node.variable for node in writes if self.whole_around(node)}
+        first_writes = [node for node in writes if node.args[2] is node.variable]
+        return used - {node.variable for node in first_writes if not self.whole_around(node)}
+
 
 MAX_OPERATIONS = 100_000_000
 # The elements of all a variable's versions, past which only the last and the named are kept as arrays.
@@ -238,3 +355,102 @@ class _Lowering:
         if references.size != math.prod(shape):
             return None
         return Elements(shape, compact(references), not isinstance(node, GroupNode))
+
+
+MAX_ELEMENT_NODES = 2_000_000
+
+
+class SharedLowering:
+    """The lowering that one normalized graph's arrays share, made on first use."""
+
+    def __init__(self, graph: Node) -> None:
+        self.graph = graph
+
+    @cached_property
+    def lowered(self) -> LoweredGraph:
+        return lower(copy_graph(self.graph))
+
+    @cached_property
+    def exist(self) -> bool:
+        """A graph that runs Python on data, or has complex numbers, has no scalar form."""
+        try:
+            return self.lowered is not None
+        except UnsupportedError:
+            return False
+
+    def prepare(self) -> None:
+        """Get ready for a walk over every element."""
+        if self.exist and (count := len(self.lowered.table)) > MAX_ELEMENT_NODES:
+            raise LimitError(
+                f"'{self.graph.name}' has {count:,} scalar children, and a pass visits at most"
+                f" {MAX_ELEMENT_NODES:,}; give NormalizeGraph 'populate': False to leave them out"
+            )
+
+    def edited(self) -> LoweredGraph | None:
+        """The lowered graph, if someone has changed what its nodes compute."""
+        if "lowered" not in vars(self):
+            return None
+        self.lowered.pack()
+        return self.lowered if self.lowered.kwargs.get("edited") else None
+
+
+class ElementNodes(Children):
+    """One array's elements, by their short names."""
+
+    is_view = True
+
+    def __init__(self, owner: Node, elements: SharedLowering) -> None:
+        self._owner, self._elements = owner, elements
+
+    @cached_property
+    def _path(self) -> str:
+        names, node = [], self._owner
+        while (listed := self._elements.graph.nodes.name_of(node)) is None and node.graph is not None:
+            names.append(node.name)
+            node = node.graph
+        return "/".join([listed or node.name, *reversed(names)])
+
+    @cached_property
+    def _rows(self) -> range:
+        if not self._elements.exist:
+            return range(0)
+        owner, names = self._owner, self._elements.lowered.row_names
+        if isinstance(owner, write):
+            return names.rows_of(
+                element_stem(self._path, owner.variable.name), str(owner.variable.writes.index(owner))
+            )
+        return names.rows_of(element_stem(self._path, owner.name))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[str]:
+        return (self._elements.lowered.row_names.name(row)[len(self._path) + 1 :] for row in self._rows)
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self._rows) and self._elements.lowered.row_names.row(f"{self._path}/{name}") in self._rows
+
+    def __getitem__(self, name: str) -> Node:
+        if name not in self:
+            raise UnknownNameError.among(name, self, f"'{self._owner.name}' has no element")
+        return self._elements.lowered.nodes[f"{self._path}/{name}"]
+
+    def __setitem__(self, name: str, node: Node) -> None:
+        self._elements.lowered.nodes[f"{self._path}/{name}"] = node
+
+    def __delitem__(self, name: str) -> None:
+        del self._elements.lowered.nodes[f"{self._path}/{name}"]
+
+    def name_of(self, node: Node) -> str | None:
+        return self._elements.lowered.nodes.name_of(node) if self._elements.exist else None
+
+
+def attach_elements(graph: Node) -> SharedLowering | None:
+    """Give each array of a normalized graph its scalar children, unless it was made without."""
+    if not graph.kwargs.get("populated"):
+        return None
+    elements = SharedLowering(graph)
+    for node in descendants(graph):
+        if type(node) is not Node and not isinstance(node, Template):
+            node._children = ElementNodes(node, elements)
+    return elements

@@ -11,7 +11,6 @@ import numpy as np
 
 from pmlang.errors import GraphError, LimitError, UnsupportedError
 from pmlang.ir.dtypes import Array, is_python_number, kind_of
-from pmlang.ir.scalar_names import Segment, position_in
 from pmlang.ir.scalars import (
     ARITIES,
     CODES,
@@ -19,17 +18,17 @@ from pmlang.ir.scalars import (
     Elements,
     References,
     Scalars,
+    Segment,
     Variable,
     as_array,
     compact,
+    position_in,
 )
 from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.variables import placeholder, write
-from pmlang.passes.lowering.graph import LoweredGraph, named_element
-from pmlang.passes.lowering.nodes import OWN_KWARGS
+from pmlang.passes.lowering.graph import OWN_KWARGS, LoweredGraph, WholeNode, named_element
 from pmlang.passes.lowering.rows import RowBuilder, known
-from pmlang.passes.lowering.whole_nodes import WholeNode
 
 _MAX_ABSENT_ELEMENTS = 1 << 20
 

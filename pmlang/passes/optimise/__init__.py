@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pmlang.ir import Program, Role, Tensor
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import Definitions, map_stretches
 from pmlang.ir.inline import is_elementwise
 from pmlang.ir.program import walk
-from pmlang.ir.stretches import map_stretches
 from pmlang.ir.traverse import loads
 from pmlang.lang.structure import uncollected
 from pmlang.passes.optimise.folding import UnfoldableError, joined_tests, program_of_tests, require_foldable

@@ -10,8 +10,8 @@ import ml_dtypes
 
 from pmlang.ir import Expr, Label, Program, Tensor
 from pmlang.ir.build import apply, constant, negate
+from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import Array
-from pmlang.ir.renaming import renamed
 from pmlang.reference import evaluate
 
 # Rounding to float32 at this many times a value's magnitude moves it by less than 1e-4.

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from pmlang.ir import Expr, Program, Reduce, Statement, build
 from pmlang.ir.affine import points
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import Definitions, by_stretches
 from pmlang.ir.derivatives import Value
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.guards import split_guard
 from pmlang.ir.primitives import identity
 from pmlang.ir.sizes import most
-from pmlang.ir.stretches import by_stretches
 from pmlang.passes.optimise.folding import is_normal
 
 

@@ -15,12 +15,11 @@ from typing import NamedTuple, TypeVar
 from pmlang.ir import Const, Expr, Label, Load, Loop, Program, Statement, Tensor, Write, affine, box
 from pmlang.ir.affine import Affine
 from pmlang.ir.build import FALSE, as_value, constant, load
-from pmlang.ir.definitions import Definitions
+from pmlang.ir.definitions import Definitions, copy_of
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Counter
 from pmlang.ir.program import Carry, Step, counters_in
-from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import rewrite
 from pmlang.passes.quantize.operands import Names, is_aligned
 

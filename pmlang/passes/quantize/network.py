@@ -33,7 +33,7 @@ from pmlang.passes.quantize.loops import opened_loops
 from pmlang.passes.quantize.operands import Static, fixed_inputs
 from pmlang.passes.quantize.placement import Placement
 from pmlang.passes.simplify import simplify
-from pmlang.passes.unrolling import straight_program
+from pmlang.passes.size_binding import straight_program
 from pmlang.reference import evaluate
 
 Feeds = Mapping[Any, Any]

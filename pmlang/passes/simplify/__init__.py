@@ -6,13 +6,12 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from pmlang.ir import Const, Expr, Load, Program, Statement, Tensor, box, build
-from pmlang.ir.checks import drop_proved_checks
+from pmlang.ir.checks import drop_proved_checks, with_needed_checks
+from pmlang.ir.definitions import by_stretches
 from pmlang.ir.dtypes import Array
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
-from pmlang.ir.needed_checks import with_needed_checks
 from pmlang.ir.sizes import hint
-from pmlang.ir.stretches import by_stretches
 from pmlang.ir.traverse import loads, rewrite
 from pmlang.passes.simplify.exact_identities import exact_identity
 from pmlang.passes.simplify.invert_writes import invert_writes

@@ -15,8 +15,8 @@ from pmlang.backends.mapper.model import Costs
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.ir import affine, box
 from pmlang.ir.traverse import substitute
+from pmlang.reference import run_steps
 from pmlang.reference.block import Block
-from pmlang.reference.program import run_steps
 from tests.backends.mapper.designs import (
     matrix_product,
     random_designs,

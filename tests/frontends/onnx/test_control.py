@@ -10,7 +10,7 @@ import torch
 
 import pmlang as pm
 from pmlang.frontends.onnx import from_onnx_as_needed
-from pmlang.lang.host_steps import host_step
+from pmlang.lang.host import host_step
 from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of
 
 TRIP = "b (int64 t, bool c, float[2] v) => (bool d, float[2] u"

@@ -15,9 +15,9 @@ from pmlang.backends.genesys.mapping.placing import Placing
 from pmlang.backends.genesys.simulator.blocks import Block, read_block
 from pmlang.errors import LimitError
 from pmlang.ir import Program, Tensor
+from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import Array
 from pmlang.ir.printer import format_statement
-from pmlang.ir.renaming import renamed
 from pmlang.passes.quantize.loops import Trip, in_turns, is_stacking, results_of
 from pmlang.passes.quantize.network import Network, compute
 

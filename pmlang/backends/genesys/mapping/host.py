@@ -15,10 +15,10 @@ from pmlang.backends.genesys.mapping.placing import Placing
 from pmlang.backends.genesys.mapping.selection import lane_operations
 from pmlang.ir import Apply, Layer, Program, Reduce, Statement, Tensor
 from pmlang.ir.affine import points
+from pmlang.ir.definitions import copy_of
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.expr import Counter
 from pmlang.ir.padding import summed_factors
-from pmlang.ir.stretches import copy_of
 from pmlang.ir.traverse import loads, own_indices, postorder
 from pmlang.passes.quantize.loops import (
     Edge,

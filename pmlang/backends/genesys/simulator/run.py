@@ -17,8 +17,8 @@ from pmlang.backends.genesys.simulator.machine import Machine
 from pmlang.backends.genesys.simulator.memories import Memory
 from pmlang.errors import FeedError, MissingValueError, advice
 from pmlang.ir import Role, Statement, Tensor
+from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import Array, is_float
-from pmlang.ir.renaming import renamed
 from pmlang.passes.quantize.calibration import advance
 from pmlang.passes.quantize.loops import Trip, is_stacking
 

@@ -27,9 +27,9 @@ from pmlang.backends.loops.nest import For, LoopIndex, Node, block, relocated
 from pmlang.backends.planning.backend import Code, Stage, Trips
 from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.definitions import with_tensors
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Symbol
-from pmlang.ir.renaming import with_tensors
 from pmlang.ir.sizes import hint, most
 from pmlang.ir.traverse import loads
 

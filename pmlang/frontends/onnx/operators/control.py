@@ -25,10 +25,10 @@ from pmlang.frontends.onnx.schemas import all_nodes
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import Value, ValueNeededError, derived, object_array
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
+from pmlang.lang.meaning.terms import MAX_EXTENT
 from pmlang.lang.node import Shape, Size, show_shape
 from pmlang.lang.scope import listed
 from pmlang.lang.sizes import as_axis, element_count, same_size
-from pmlang.lang.terms import MAX_EXTENT
 from pmlang.ops.symbolic import greatest, is_equal, least
 
 Values = list[Value]

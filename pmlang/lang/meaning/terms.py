@@ -33,6 +33,7 @@ from pmlang.ir import (
 from pmlang.ir.checks import drop_proved_checks
 from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.dense_write import dense_body
+from pmlang.ir.derivatives import all_hold
 from pmlang.ir.dtypes import (
     BOOL,
     FLOAT32,
@@ -57,13 +58,11 @@ from pmlang.ir.guards import facts, has_data_bounds, split_guard
 from pmlang.ir.inline import value_at
 from pmlang.ir.primitives import COMPARISONS, PRIMITIVES, Typing, identity
 from pmlang.ir.program import needed_steps
-from pmlang.ir.pullback import all_hold
 from pmlang.ir.ranges import range_of_type
 from pmlang.ir.traverse import loads, own_indices, postorder, rewrite, substitute, to_affine
-from pmlang.lang.arrays import as_array
-from pmlang.lang.integers import Integers
-from pmlang.lang.known_types import known_type, result_type
-from pmlang.lang.nesting import Nesting, refuse_faults
+from pmlang.lang.feeds import as_array
+from pmlang.lang.meaning.placement import Nesting, refuse_faults
+from pmlang.lang.meaning.types import Integers, known_type, result_type
 from pmlang.lang.node import Node
 from pmlang.lang.sizes import broadcast_shape
 
