@@ -25,7 +25,7 @@ from harness import Table
 
 import pmlang as pm
 from pmlang.backends import genesys
-from pmlang.backends.genesys.architecture import isa
+from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.rtl import verilator
 from pmlang.backends.genesys.simulator.blocks import block_length
 

@@ -1,24 +1,46 @@
-"""The commands that compile a model for GeneSys or TABLA."""
+"""The commands that compile a model for an accelerator, simulate it, or sweep its design."""
 
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pmlang as pm
-from pmlang.backends.energy import EnergyTable, load_energy_table
-from pmlang.cli.data import check_results_path, inputs_of, read_samples, report_results
-from pmlang.cli.models import OpenedModel, open_model
+from pmlang.api.pictures.wording import counted
+from pmlang.backends.architecture import EnergyTable, load_energy_table
+from pmlang.cli.models import (
+    OpenedModel,
+    check_results_path,
+    inputs_of,
+    open_model,
+    open_models,
+    random_feeds,
+    read_samples,
+    report_results,
+)
 from pmlang.cli.options import AcceleratorOptions, ModelOptions, image_files
-from pmlang.cli.tables import format_costs, format_genesys, format_mapped, format_tabla, nothing_runs
-from pmlang.errors import FeedError, UnsupportedError
+from pmlang.cli.tables import (
+    format_costs,
+    format_genesys,
+    format_mapped,
+    format_tabla,
+    format_table,
+    nothing_runs,
+)
+from pmlang.errors import ConfigError, FeedError, FileFormatError, UnsupportedError
 from pmlang.files import write_atomically
 from pmlang.progress import working
 
+if TYPE_CHECKING:
+    from pmlang.api.explore.results import Exploration
+
 _LISTINGS = {"genesys": "string_final", "tabla": "text"}
+
+
 _FORMATS = {"genesys": format_genesys, "tabla": format_tabla, "mapper": format_mapped}
 
 
@@ -89,7 +111,6 @@ def simulate(
 def write_hardware(model: ModelOptions | None, accelerator: AcceleratorOptions, folder: Path) -> None:
     """A test bench needs only values that agree, so missing inputs are random, and serve as the samples."""
     from pmlang.backends import genesys
-    from pmlang.cli.running import random_feeds
 
     if model is None:
         files = genesys.save_rtl(folder, accelerator.config)
@@ -132,3 +153,82 @@ def _compile(model: OpenedModel, accelerator: AcceleratorOptions, default_sample
     from pmlang.backends import tabla
 
     return tabla.compile_graph(graph, config and tabla.load_config(config), shapes)
+
+
+_NUMBER = r"\s*(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?\s*"
+
+
+_STEP = re.compile(f"{_NUMBER}(:{_NUMBER})*")
+
+
+_ROWS_ON_SCREEN = 40
+
+
+def sweep(
+    models: Sequence[str],
+    vary_options: Sequence[str],
+    shape_options: Sequence[str],
+    input_options: Sequence[str],
+    path: Path,
+    plot: Path,
+    options: Mapping[str, Any],
+) -> None:
+    """`options` are the other arguments of `explore`."""
+    from pmlang.api.explore.results import check_plot_path, check_sweep_file
+
+    if path.suffix.lower() != ".csv":
+        raise FileFormatError(f"explore writes a .csv file, and {path} isn't named as one")
+    check_plot_path(plot)
+    check_sweep_file(path)
+    vary = _read_vary(vary_options)
+    with working(f"Reading {', '.join(models)}"):
+        opened = open_models(models, shape_options, input_options)
+        shapes = {name: size for model in opened.values() for name, size in model.sizes().items()}
+    found = pm.explore(
+        {name: model.graph for name, model in opened.items()}, vary, shapes=shapes, output=path, **options
+    )
+    found.plot(plot)
+    print(_summary(found))
+    print(f"Wrote {path} and {plot}")
+
+
+def _read_vary(options: Sequence[str]) -> dict[tuple[str, ...], list[tuple[float, ...]]]:
+    vary = {}
+    for option in options:
+        names, equals, values = option.partition("=")
+        keys = tuple(name.strip() for name in re.split("[:,]", names))
+        steps = values.strip(" []{}()").removesuffix(",").split(",")
+        if not equals or not all(keys) or not all(map(_STEP.fullmatch, steps)):
+            raise ConfigError(
+                f"--vary takes numbers, as in ARRAY_N=8,16 or IBUF_DEPTH:OBUF_DEPTH=512:256,1024:512,"
+                f" not '{option}'"
+            )
+        if keys in vary:
+            raise ConfigError(f"{names} is varied twice; list all of its values in one --vary")
+        vary[keys] = [tuple(map(float, step.split(":"))) for step in steps]
+    return vary
+
+
+def _cell(column: str, value: Any) -> Any:
+    if not isinstance(value, float):
+        return value
+    return f"{value:.0%}" if column == "utilisation" else round(value) if value >= 1000 else f"{value:.4g}"
+
+
+def _summary(found: Exploration) -> str:
+    columns = list(dict.fromkeys(["model", *found.keys, *found.objectives, "dram_bytes", "utilisation"]))
+    front = sorted(found.front, key=lambda row: (row["model"], row[found.objectives[0]]))
+    rows = [[_cell(name, row[name]) for name in columns] for row in front[:_ROWS_ON_SCREEN]]
+    lines = [format_table(columns, rows)] if rows else []
+    lines += [f"... and {len(front) - len(rows):,} more"] if len(front) > len(rows) else []
+    reasons = [row["reason"] for row in found.rows if row["cycles"] is None]
+    counts = f"The Pareto front has {len(front):,} of {counted(len(found.totals or found.rows), 'row')}."
+    lines.append(counts + f" Resumed with {found.resumed:,} already in the file." * bool(found.resumed))
+    if found.kept:
+        lines.append(
+            f"The file also keeps {counted(found.kept, 'row')} from other sweeps or versions of pmlang."
+        )
+    if excluded := sum(row.get("meets_constraints") is False for row in found.totals or found.rows):
+        lines.append(f"{excluded:,} outside the constraints.")
+    lines += [f"{len(reasons):,} infeasible. The first: {reasons[0]}"] if reasons else []
+    return "\n".join(lines)

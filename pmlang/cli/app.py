@@ -78,9 +78,9 @@ def run(
     output: Results = None,
 ) -> None:
     """Run a model on some inputs."""
-    from pmlang.cli import running
+    from pmlang.cli import commands
 
-    running.run(ModelOptions(model, shape, inputs), fetch, target, dtype, output)
+    commands.run(ModelOptions(model, shape, inputs), fetch, target, dtype, output)
 
 
 @app.command()
@@ -94,9 +94,9 @@ def convert(
     lower: Annotated[bool, typer.Option("--lower", help="Store it as scalar operations.")] = False,
 ) -> None:
     """Store a model as an .srdfg file, or export it as MLIR."""
-    from pmlang.cli import viewing
+    from pmlang.cli import commands
 
-    viewing.convert(ModelOptions(model, shape, inputs), lower, output)
+    commands.convert(ModelOptions(model, shape, inputs), lower, output)
 
 
 @app.command()
@@ -124,14 +124,14 @@ def compile(
     ] = None,
 ) -> None:
     """Write an accelerator's program, or the source of the GPU or CPU kernels."""
-    from pmlang.cli import accelerators, running
+    from pmlang.cli import accelerators, commands
 
     if target not in tuple(Accelerator):
         unwanted = {"--config": config, "--emit": emit, "--calibrate": calibrate, "--image": image}
         for option, value in unwanted.items():
             if value:
                 raise typer.BadParameter(f"it is for accelerators, not for the {target}", param_hint=option)
-        running.write_kernels(ModelOptions(model, shape, inputs), target, output)
+        commands.write_kernels(ModelOptions(model, shape, inputs), target, output)
     else:
         accelerator = AcceleratorOptions(target, config, calibrate, tolerance)
         accelerators.write_program(ModelOptions(model, shape, inputs), accelerator, emit, output, image)
@@ -247,7 +247,7 @@ def explore(
     ] = None,
 ) -> None:
     """Time models over a grid of accelerator designs."""
-    from pmlang.cli import exploring
+    from pmlang.cli import accelerators
 
     assert plot is not None
     options = MapperOptions(arch, mapping, objective, bits).checked({"--target": target, "--config": config})
@@ -259,7 +259,7 @@ def explore(
         "jobs": jobs,
         "scheduler": scheduler,
     }
-    exploring.sweep(models, vary, shape or [], inputs or [], output, plot, options)
+    accelerators.sweep(models, vary, shape or [], inputs or [], output, plot, options)
 
 
 @app.command()
@@ -280,9 +280,9 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Print or draw a model."""
-    from pmlang.cli import viewing
+    from pmlang.cli import commands
 
-    viewing.show(ModelOptions(model, shape, inputs), level.value, as_json, output)
+    commands.show(ModelOptions(model, shape, inputs), level.value, as_json, output)
 
 
 @app.command()
@@ -298,9 +298,9 @@ def bench(
     trace: Annotated[Path | None, typer.Option(help="Write a trace that Perfetto opens."), Written()] = None,
 ) -> None:
     """Time a model and each of its kernels. Inputs that aren't given are random."""
-    from pmlang.cli import running
+    from pmlang.cli import commands
 
-    running.bench(ModelOptions(model, shape, inputs), target, dtype, tune, trace)
+    commands.bench(ModelOptions(model, shape, inputs), target, dtype, tune, trace)
 
 
 @app.command()

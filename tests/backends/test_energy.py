@@ -8,9 +8,9 @@ import yaml
 
 import pmlang as pm
 from pmlang.backends import genesys, tabla
-from pmlang.backends.energy import DEFAULT_TABLE, load_energy_table
-from pmlang.backends.genesys.simulator import machine, memories, systolic
-from pmlang.backends.genesys.simulator.energy import prices_of
+from pmlang.backends.architecture import DEFAULT_TABLE, load_energy_table
+from pmlang.backends.genesys.simulator import machine, memories
+from pmlang.backends.genesys.simulator.timing import prices_of
 from pmlang.backends.tabla import simulator
 from pmlang.errors import ConfigError
 
@@ -53,14 +53,14 @@ def test_genesys_counts_what_the_simulator_does(monkeypatch, rng):
     config = genesys.DEFAULT_CONFIG | {"IBUF_DEPTH": 16, "WBUF_DEPTH": 4, "OBUF_DEPTH": 16}
     config |= {"PARAM_BUF_CHANNEL_BW": 32}  # DRAM moves whole bus words, which then waste nothing
     program = genesys.compile_graph(layer(40, 160, 96, "int8"), config)
-    monkeypatch.setattr(machine, "multiplier_for", systolic.StepByStep)
+    monkeypatch.setattr(machine, "multiplier_for", machine.StepByStep)
     watch(machine, "from_bytes", lambda values, data, bits: {bits: 8 * data.size})
     watch(memories.Scratchpad, "__setitem__", lambda _, pad, rows, __: {pad.name: 32 * pad.values[rows].size})
     watch(memories.Scratchpad, "__getitem__", lambda values, pad, _: {f"{pad.name}.read": 32 * values.size})
     watch(machine._Execution, "_saturate", lambda values, *_: {"SIMD": values.size})
     watch(memories.Memory, "gather", lambda data, *_: {"DRAM.read": 8 * data.size})
     watch(machine, "to_bytes", lambda data, *_: {"DRAM.write": 8 * data.size})
-    watch(systolic.StepByStep, "accumulate", lambda _, tile, *__: {"steps": len(tile.steps)})
+    watch(machine.StepByStep, "accumulate", lambda _, tile, *__: {"steps": len(tile.steps)})
     run = program.simulate(
         {"x": rng.integers(-9, 9, (40, 160), "i1"), "w": rng.integers(-9, 9, (160, 96), "i1")}
     )

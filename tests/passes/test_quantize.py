@@ -4,7 +4,7 @@ import pytest
 import pmlang as pm
 from pmlang.ir import Reduce
 from pmlang.ir.verify import verify
-from pmlang.passes.quantize.network import Network
+from pmlang.passes.quantize import Network
 
 
 def weight(name, rng, *shape):

@@ -1,20 +1,22 @@
-"""What a sweep needs to know of each accelerator."""
+"""What a sweep needs to know of each accelerator, and the grid of its designs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pmlang.backends import genesys, mapper, tabla
-from pmlang.backends.energy import Prices, load_energy_table
-from pmlang.backends.genesys.architecture import config as genesys_config
-from pmlang.backends.genesys.architecture.older_schema import flat_settings
-from pmlang.backends.genesys.simulator.energy import prices_of
-from pmlang.backends.mapper.fields import with_fields
+from pmlang.backends.architecture import Prices, load_energy_table
+from pmlang.backends.genesys import config as genesys_config
+from pmlang.backends.genesys.config import RATES, flat_settings
+from pmlang.backends.genesys.simulator.timing import prices_of
+from pmlang.backends.mapper.hardware import with_fields
 from pmlang.backends.mapper.report import areas as mapped_areas
-from pmlang.backends.settings import Settings, nearest_key
+from pmlang.backends.settings import Field, Settings, nearest_key, suggestion, unknown_key, whole_number
 from pmlang.backends.tabla.compiler import lowered_graph
-from pmlang.errors import UnknownNameError, UnsupportedError
+from pmlang.errors import ConfigError, LimitError, UnknownNameError, UnsupportedError
 from pmlang.lang.node import Node
 
 
@@ -138,3 +140,77 @@ def accelerator_for(target: str | None, keys: Sequence[str]) -> Accelerator:
     if target not in ACCELERATORS:
         raise UnknownNameError(f"the accelerators are {' and '.join(ACCELERATORS)}, not {target!r}")
     return ACCELERATORS[target]
+
+
+MAX_POINTS = 100_000
+
+Vary = Mapping[Any, Any]  # a key, or a tuple of keys that change together, and the values
+
+
+class Grid:
+    """With `fields`, the names that an architecture has, values needn't be whole."""
+
+    def __init__(self, vary: Vary, fields: Sequence[str] | None = None) -> None:
+        groups = [tuple(_key(str(key).strip(), fields) for key in _listed(group)) for group in vary]
+        self.keys = [key for group in groups for key in group]
+        if not self.keys:
+            raise ConfigError("a sweep needs a key to vary, and its values")
+        if repeated := [key for key in self.keys if self.keys.count(key) > 1]:
+            raise ConfigError(f"{repeated[0]} is varied twice; list all of its values in one place")
+        axes = [_axis(group, values, fields is None) for group, values in zip(groups, vary.values())]
+        if (count := math.prod(map(len, axes))) > MAX_POINTS:
+            raise LimitError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
+        self.points = [dict(zip(self.keys, itertools.chain(*steps))) for steps in itertools.product(*axes)]
+
+    def check_keys(self, accelerator: Accelerator) -> None:
+        for key in self.keys:
+            if key not in accelerator.keys:
+                raise unknown_key(key, accelerator.keys, accelerator.title)
+
+
+def settings_at(point: Mapping[str, int], base: Settings, accelerator: Accelerator) -> dict[str, Any]:
+    """The config at a point. Keys that the hardware ties to a varied key follow it."""
+    followers: dict[str, int] = {}
+    for ratios in accelerator.tied:
+        if leader := next((key for key in ratios if key in point), None):
+            followers |= {key: point[leader] // ratios[leader] * ratio for key, ratio in ratios.items()}
+    return {**base, **followers, **point}
+
+
+def _key(name: str, fields: Sequence[str] | None) -> str:
+    if fields is None:
+        return name.upper()
+    name = name.removeprefix("memories.")
+    if (
+        field := name if name in fields else {known.lower(): known for known in fields}.get(name.lower())
+    ) is None:
+        raise ConfigError(f"the architecture has no field '{name}'; {suggestion(name, fields)}")
+    return field
+
+
+def read_number(key: str, value: Any, is_whole: bool) -> Any:
+    if is_whole and key not in RATES:
+        return whole_number(key, value, 0)
+    number = Field(value, key).real()
+    return int(number) if number.is_integer() else number
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    """A single value, or the items of an iterable. An endless one is cut just past the limit."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (value,)
+    return tuple(itertools.islice(value, MAX_POINTS + 1))
+
+
+def _axis(keys: tuple[str, ...], values: Any, is_whole: bool) -> list[tuple[int, ...]]:
+    """The distinct steps along one axis, each with a value for every key."""
+    steps = []
+    for step in map(_listed, _listed(values)):
+        if len(step) not in (1, len(keys)):
+            raise ConfigError(f"{' and '.join(keys)} can't take the {len(step)} values {step} at once")
+        steps.append(
+            tuple(read_number(key, value, is_whole) for key, value in zip(keys, itertools.cycle(step)))
+        )
+    if not steps:
+        raise ConfigError(f"{keys[0]} is given no values")
+    return list(dict.fromkeys(steps))

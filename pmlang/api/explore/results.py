@@ -2,19 +2,189 @@
 
 from __future__ import annotations
 
+import codecs
+import csv
 import hashlib
+import io
+import operator
+import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
+
+import numpy as np
 
 from pmlang.api.explore.accelerators import Figures
-from pmlang.api.explore.ranking import Ranking, Row
-from pmlang.api.explore.sheet import Sheet
 from pmlang.api.explore.workers import Outcome
 from pmlang.api.pictures.pareto import pareto_plot
-from pmlang.errors import FileFormatError
-from pmlang.files import PathLike, write_atomically
+from pmlang.backends.settings import Field
+from pmlang.errors import ConfigError, FileFormatError
+from pmlang.files import PathLike, require_writable, write_atomically
+from pmlang.ir.dtypes import Array
+
+Row = dict[str, Any]
+
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_OF_THE_DESIGN = ("elements", "on_chip_bytes", "area_mm2")  # the same for every model, so not summed
+# A design with a longer latency, or with dearer accesses, is the easier one to build.
+_MORE_IS_BETTER = re.compile(r"utilisation|.*(latency|_cost|unit_energy)", re.IGNORECASE)
+
+
+class Ranking(NamedTuple):
+    objectives: tuple[str, ...]
+    constraints: tuple[tuple[str, str, float], ...]  # a column, a comparison and a bound
+    is_joint: bool
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], constraints: Sequence[str], is_joint: bool, columns: Sequence[str]
+    ) -> Ranking:
+        def column(name: str, use: str) -> str:
+            if (found := {known.upper(): known for known in columns}.get(name.strip().upper())) is None:
+                raise ConfigError(f"{use} '{name}'; the columns are {', '.join(columns)}")
+            return found
+
+        listed = names.split(",") if isinstance(names, str) else names
+        objectives = dict.fromkeys(column(name, "the Pareto front can't be taken over") for name in listed)
+        if len(objectives) < 2:
+            raise ConfigError("a Pareto front needs two columns or more, such as cycles and area_mm2")
+        bounds = []
+        for text in [constraints] if isinstance(constraints, str) else constraints:
+            if not (parts := re.fullmatch(r"([^<>]+)([<>]=?)(.+)", str(text))):
+                raise ConfigError(f"a constraint reads like 'area_mm2<=10', not '{text}'")
+            bound = Field(parts[3], f"the bound in '{text}'").real()
+            bounds.append((column(parts[1], "there can be no constraint on"), parts[2], bound))
+        return cls(tuple(objectives), tuple(bounds), is_joint)
+
+    def mark(self, rows: Sequence[Row], model_count: int) -> list[Row]:
+        """Sets each row's `pareto`. For a joint front, gives the totals of each design that is measured."""
+        groups: dict[Any, list[Row]] = {}
+        keys = (
+            [key for key in rows[0] if key not in ("model", "pareto", "reason", *Figures._fields)]
+            if rows
+            else []
+        )
+        for row in rows:
+            groups.setdefault(tuple(map(row.get, keys)) if self.is_joint else row["model"], []).append(row)
+        if not self.is_joint:
+            for rivals in groups.values():
+                self._mark_front(rivals)
+            return []
+        designs = [group for group in groups.values() if len(group) == model_count]
+        self._mark_front(totals := [_total(group) for group in designs])
+        for total, group in zip(totals, designs):
+            for row in group:
+                row.update({key: total[key] for key in ("pareto", "meets_constraints") if key in total})
+        return totals
+
+    def _mark_front(self, rows: Sequence[Row]) -> None:
+        rivals = [row for row in rows if row["cycles"] is not None]
+        for row in rivals if self.constraints else ():
+            row["meets_constraints"] = all(
+                _COMPARISONS[how](row[name], bound) for name, how, bound in self.constraints
+            )
+        if rivals := [row for row in rivals if row.get("meets_constraints", True)]:
+            signs = {name: -1 if _MORE_IS_BETTER.fullmatch(name) else 1 for name in self.objectives}
+            costs = np.array([[sign * row[name] for name, sign in signs.items()] for row in rivals])
+            for row, is_best in zip(rivals, is_on_front(costs).tolist()):
+                row["pareto"] = is_best
+
+
+def _total(rows: Sequence[Row]) -> Row:
+    """Of running each model once."""
+    name = {"model": " + ".join(row["model"] for row in rows)}
+    if infeasible := [row for row in rows if row["cycles"] is None]:
+        return infeasible[0] | name
+    sums = {key: sum(row[key] for row in rows) for key in Figures._fields if key not in _OF_THE_DESIGN}
+    sums["utilisation"] = round(
+        sum(row["utilisation"] * row["cycles"] for row in rows) / max(sums["cycles"], 1), 4
+    )
+    return rows[0] | name | sums
+
+
+def is_on_front(costs: Array) -> Array:
+    """For each row of costs, whether no other is as low in every column and lower in one."""
+    distinct, places = np.unique(costs, axis=0, return_inverse=True)
+    kept, remaining = np.zeros(len(distinct), bool), np.arange(len(distinct))
+    while len(remaining):  # in sorted order, nothing beats the first
+        kept[remaining[0]] = True
+        remaining = remaining[(distinct[remaining] < distinct[remaining[0]]).any(axis=1)]
+    return kept[places.ravel()]
+
+
+_SIGNATURE = {"model", "cycles", "fingerprint"}  # columns that every sweep's header has
+_DELIMITERS = ",;\t"
+_ENCODINGS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16"}
+
+
+def check_sweep_file(path: PathLike) -> None:
+    """Refuse a path that a sweep can't write, or where it would replace something else."""
+    require_writable(path)
+    Sheet(path)
+
+
+class Sheet:
+    """The lines of cells below a header. It is saved in the encoding and the dialect that it was found in."""
+
+    def __init__(self, path: PathLike) -> None:
+        real = Path(os.path.realpath(path))
+        contents = real.read_bytes() if real.is_file() else b""
+        self._path, self._delimiter = path, ","
+        self._encoding = next(
+            (name for mark, name in _ENCODINGS.items() if contents.startswith(mark)), "utf-8"
+        )
+        self._titles: list[list[str]] = []
+        self._header: list[str] = []
+        self.lines: list[list[str]] = []
+        self._ending = "\n" if b"\n" in contents and b"\r" not in contents else "\r\n"
+        with suppress(UnicodeError):
+            text = contents.decode(self._encoding, "surrogateescape")  # other encodings pass through as bytes
+            if not text.strip() or any(self._parse(text, delimiter) for delimiter in _DELIMITERS):
+                return
+        raise FileFormatError(
+            f"{path} exists and isn't a sweep's file, which has the columns {', '.join(sorted(_SIGNATURE))};"
+            " give the sweep another name"
+        )
+
+    def _parse(self, text: str, delimiter: str) -> bool:
+        with suppress(csv.Error):
+            lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
+            for number, line in enumerate(lines):
+                if _SIGNATURE.issubset(line):
+                    self._titles, self._header, self.lines = lines[:number], line, lines[number + 1 :]
+                    self._delimiter = delimiter
+                    return True
+        return False
+
+    def add_columns(self, names: Sequence[str]) -> None:
+        """Each that is missing goes after the one that precedes it in `names`."""
+        position = 0
+        for name in names:
+            if name not in self._header:
+                self._header.insert(position, name)
+                for line in self.lines:
+                    line[position:position] = [""] * (len(line) >= position)
+            position = self._header.index(name) + 1
+
+    def cells(self, line: Sequence[str]) -> dict[str, str]:
+        """By column. Of two columns with one name, the first counts."""
+        return dict(reversed(list(zip_longest(self._header, line, fillvalue=""))))
+
+    def updated(self, line: Sequence[str], cells: Mapping[str, str]) -> list[str]:
+        changed = [*line, *[""] * (len(self._header) - len(line))]
+        for name, cell in cells.items():
+            changed[self._header.index(name)] = cell
+        return changed
+
+    def save(self) -> None:
+        writer = csv.writer(text := io.StringIO(), delimiter=self._delimiter, lineterminator=self._ending)
+        writer.writerows([*self._titles, self._header, *self.lines])
+        write_atomically(self._path, text.getvalue().encode(self._encoding, "surrogateescape"))
+
 
 _OUTCOME_COLUMNS = (*Figures._fields, "reason")
 _FIGURE_TYPES = get_type_hints(Figures)

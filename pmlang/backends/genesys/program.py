@@ -1,37 +1,40 @@
-"""The program that users hold: register steps, compile, then emit or simulate."""
+"""The program that users hold, and the steps that compile it: pad, tile and hoist."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.architecture.hardware import Design, define_genesys
-from pmlang.backends.genesys.codegen.compiled import Compiled
-from pmlang.backends.genesys.codegen.description import Description
-from pmlang.backends.genesys.mapping.codelet import Codelet
+from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.codegen import Compiled, Description
+from pmlang.backends.genesys.config import GENESYS_DTYPES, Config, Design, define_genesys, type_bits
+from pmlang.backends.genesys.mapping import map_program
+from pmlang.backends.genesys.mapping.codelet import Codelet, Operand
 from pmlang.backends.genesys.mapping.host import with_host_steps
-from pmlang.backends.genesys.mapping.layers import map_program
 from pmlang.backends.genesys.mapping.placing import Placing
-from pmlang.backends.genesys.rtl.handoff import bench_files, save_design
-from pmlang.backends.genesys.rtl.running import simulate_on_rtl
 from pmlang.backends.genesys.rtl.sizes import sizes_of
-from pmlang.backends.genesys.rtl.verilator import Rtl
-from pmlang.backends.genesys.scheduling import steps
-from pmlang.backends.genesys.scheduling.overlap import Overlap
-from pmlang.backends.genesys.scheduling.tiling import keep_shared_weights
+from pmlang.backends.genesys.rtl.verilator import Rtl, bench_files, save_design, simulate_on_rtl
 from pmlang.backends.genesys.simulator.report import Simulation
 from pmlang.backends.genesys.simulator.run import Run
-from pmlang.errors import GraphError, UnknownNameError
+from pmlang.backends.genesys.tiling import (
+    Overlap,
+    best_order,
+    best_tile,
+    check_tile,
+    keep_shared_weights,
+    storage_order,
+    structure,
+)
+from pmlang.errors import ConfigError, GraphError, UnknownNameError
 from pmlang.files import PathLike, write_atomically
 from pmlang.ir import Statement
 from pmlang.lang import Node
 from pmlang.lang.feeds import find
 from pmlang.lang.structure import uncollected
+from pmlang.passes.quantize import Feeds, Network
 from pmlang.passes.quantize.accuracy import TOLERANCE
-from pmlang.passes.quantize.network import Feeds, Network
 from pmlang.progress import working
 
 EMIT_KINDS = ("json", "json_no_ops", "string_final", "binary", "decimal", "operations_idx")
@@ -135,7 +138,7 @@ class GenesysProgram:
                     raise GraphError(f"the step '{step.name}' must return its codelet, not {result!r}")
                 self.codelets[at] = result
         for node, codelet in zip(nodes, self.codelets):
-            steps.finish(self, node, codelet)
+            finish(self, node, codelet)
 
     @property
     def _compiled(self) -> Compiled:
@@ -252,9 +255,9 @@ def compile_graph(
     program = GenesysProgram(
         graph if isinstance(graph, Network) else Network(graph, shapes, samples, tolerance), hag
     )
-    program.add_compilation_step("pad_operands", steps.pad_operands, preproc=True)
-    program.add_compilation_step("tile", steps.tile)
-    program.add_compilation_step("hoist", steps.hoist, dependencies=["tile"])
+    program.add_compilation_step("pad_operands", pad_operands, preproc=True)
+    program.add_compilation_step("tile", tile)
+    program.add_compilation_step("hoist", hoist, dependencies=["tile"])
     program.overlaps = True
     program.compile()
     return program
@@ -274,3 +277,81 @@ def compile(
         name = program.name.replace("/", "_").replace("\\", "_")
         program.save(Path(output_path) / f"{name}.{suffix}", kind)
     return program
+
+
+# The compilation steps. Each is called as `step(program, node, codelet)`, and returns the codelet.
+
+T = TypeVar("T")
+
+
+def _once(program: GenesysProgram, question: Callable[[Codelet, Config], T], cdlt: Codelet) -> T:
+    key = (
+        question,
+        structure(cdlt),
+        *((loop, repr(length)) for loop, length in cdlt.tile.items()),
+        *cdlt.order,
+    )
+    if key not in program.answers:
+        program.answers[key] = question(cdlt, program.config)
+    return cast(T, program.answers[key])
+
+
+def update_operand_dtypes(
+    program: GenesysProgram, node: Node, cdlt: Codelet, dtype_map: Mapping[str, Any] | None = None
+) -> Codelet:
+    """Store a SIMD layer's operands in the `SIMD` format, but for those that the array reads."""
+    formats, config = GENESYS_DTYPES if dtype_map is None else dtype_map, program.config
+    wanted = {"inp_weight": config.data_bits, "bias_out": config.accumulator_bits} if cdlt.array else {}
+    for key, bits in wanted.items():
+        if type_bits(name := formats["SYSTOLIC_ARRAY"][key]) != bits:
+            raise ConfigError(f"{key} is {name}, but the array was defined with {bits} bits for it")
+    if not cdlt.array:
+        bits = type_bits(formats["SIMD"])
+        for layout in (
+            access.layout for access in (*cdlt.loads, cdlt.result) if not access.layout.feeds_array
+        ):
+            if not layout.bits <= bits <= config.accumulator_bits:
+                raise ConfigError(
+                    f"SIMD is {formats['SIMD']}, but '{layout.tensor.name}' needs {layout.bits} bits "
+                    f"and the lanes were defined with {config.accumulator_bits}"
+                )
+            layout.bits = bits
+    return cdlt
+
+
+def pad_operands(program: GenesysProgram, node: Node, cdlt: Codelet, shaped_nodes: Any = None) -> Codelet:
+    """Round the loops across the lanes up to whole rows, and give each operand the margins that it reads.
+
+    `shaped_nodes` collects the names of the tensors that have been padded.
+    """
+    cdlt.extents = cdlt.in_rows(program.config.lanes)
+    for operand in (operand for operand in cdlt.operands if isinstance(operand, Operand)):
+        operand.layout.make_room(operand.reach)
+        if isinstance(shaped_nodes, list) and operand.layout.tensor.name not in shaped_nodes:
+            shaped_nodes.append(operand.layout.tensor.name)
+    return cdlt
+
+
+def tile(program: GenesysProgram, node: Node, cdlt: Codelet) -> Codelet:
+    """Cut the loops into the tiles that run fastest, and visit those in the order the result is stored."""
+    if not cdlt.extents:
+        pad_operands(program, node, cdlt)
+    cdlt.tile, cdlt.order = dict(_once(program, best_tile, cdlt)), storage_order(cdlt)
+    return cdlt
+
+
+def finish(program: GenesysProgram, node: Node, cdlt: Codelet) -> None:
+    """Supply what no step has decided, and check what users' steps have. A loop left out isn't cut."""
+    if not cdlt.extents:
+        pad_operands(program, node, cdlt)
+    if not cdlt.tile:
+        tile(program, node, cdlt)
+    cdlt.tile, cdlt.order = cdlt.extents | cdlt.tile, cdlt.order or storage_order(cdlt)
+    _once(program, check_tile, cdlt)
+
+
+def hoist(program: GenesysProgram, node: Node, cdlt: Codelet) -> Codelet:
+    """Order the loops over tiles so that the costlier load can leave the inner ones, and move loads out."""
+    finish(program, node, cdlt)
+    cdlt.order, cdlt.is_hoisted = _once(program, best_order, cdlt), True
+    return cdlt

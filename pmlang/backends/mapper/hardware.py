@@ -1,17 +1,22 @@
-"""An accelerator that the user describes, with the keys of ZigZag's hardware files."""
+"""An accelerator that the user describes, and limits on its mappings, in ZigZag's two file formats."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pmlang.backends.architecture import Architecture, Compute, Storage
-from pmlang.backends.documents import Field, read_document
-from pmlang.backends.energy import EnergyTable, load_energy_table, memory_price
-from pmlang.backends.mapper.constraints import SpatialLimits, read_spatial_limits
+from pmlang.backends.architecture import (
+    Architecture,
+    Compute,
+    EnergyTable,
+    Storage,
+    load_energy_table,
+    memory_price,
+)
+from pmlang.backends.settings import Field, read_document
 from pmlang.errors import ConfigError
 from pmlang.ir.primitives import PRIMITIVES
 
@@ -312,3 +317,121 @@ def _port(field: Field) -> Port:
             raise allocation.fault(f"a {kind} port can't serve the direction '{direction.value}'")
         flows.append((operand.text(OPERANDS), direction.text()))
     return Port(fields["name"].text(), fields["bandwidth_min"].whole(1, most), most, tuple(flows))
+
+
+# For some axes of the array, the loops that each may take, and how many iterations of each at most.
+SpatialLimits = dict[str, tuple[tuple[str, int], ...]]
+
+_KEYS = ("name", "spatial_mapping", "spatial_mapping_hint", "temporal_ordering", "memory_operand_links")
+_UNLIMITED = 2**40
+
+
+class Constraint(NamedTuple):
+    spatial: SpatialLimits
+    ordering: tuple[tuple[str, int], ...] = ()  # the innermost loops and their counts, innermost first
+    swaps_operands: bool = False  # whether activations use the memories of I2, and weights those of I1
+    entry: Field | None = None
+
+    @property
+    def loop_names(self) -> list[str]:
+        return [name for pairs in (*self.spatial.values(), self.ordering) for name, _ in pairs]
+
+
+def read_spatial_limits(field: Field, axes: Sequence[str]) -> SpatialLimits:
+    limits = {}
+    for axis, entry in field.entries(axes).items():
+        items = entry.items()
+        is_one_pair = len(items) == 2 and str(items[1].value).isdigit()  # as `[K, 32]` reads
+        pairs = [item.pair("K, 32") for item in ([entry] if is_one_pair else items)]
+        limits[axis] = tuple((loop.text(), count.whole()) for loop, count in pairs)
+    return limits
+
+
+def load_constraints(source: Any, axes: Sequence[str]) -> dict[str, Constraint]:
+    """By the name of a layer, of an operator, or `default`. The source is a file or a list of dicts."""
+    constraints: dict[str, Constraint] = {}
+    document = source if isinstance(source, Field) else read_document(source, "the mapping")
+    for entry in document.items():
+        fields = entry.entries(_KEYS, ("name",))
+        if (name := fields["name"].text()) in constraints:
+            raise entry.fault(f"the mapping has two entries named '{name}'")
+        spatial: SpatialLimits = {}
+        if "spatial_mapping_hint" in fields:
+            for axis, loops in fields["spatial_mapping_hint"].entries().items():
+                if axis in axes:  # ZigZag's own files have hints for axes that their arrays lack
+                    spatial[axis] = tuple((loop.text(), _UNLIMITED) for loop in loops.items())
+        if "spatial_mapping" in fields:
+            spatial |= read_spatial_limits(fields["spatial_mapping"], axes)
+        ordered = fields["temporal_ordering"].items() if "temporal_ordering" in fields else []
+        ordering = tuple(
+            (loop.text(), _UNLIMITED if count.value == "*" else count.whole())
+            for loop, count in (item.pair("OX, 7") for item in ordered)
+        )
+        links = fields.get("memory_operand_links")
+        constraints[name] = Constraint(spatial, ordering, links is not None and _is_swapped(links), entry)
+    return constraints
+
+
+def _is_swapped(field: Field) -> bool:
+    links = {"I": "I1", "W": "I2", "O": "O"}
+    links |= {key: link.text() for key, link in field.entries(tuple(links)).items()}
+    if links["O"] != "O" or {links["I"], links["W"]} != {"I1", "I2"}:
+        raise field.fault("memory_operand_links must tie O to O, and I and W to I1 and I2 in either order")
+    return links["I"] == "I2"
+
+
+Path = tuple[str | int, ...]
+
+
+def field_paths(document: Field) -> dict[str, list[Path]]:
+    """By the name of each field that can be varied, its places in the document."""
+    design = load_architecture(document)
+    paths: dict[str, list[Path]] = {
+        axis: [(ARRAY, "sizes", number)] for number, axis in enumerate(design.units[0].axes)
+    }
+    parts = {ARRAY: ("unit_energy", "unit_area"), VECTOR_UNIT: ("lanes", "unit_energy", "unit_area")}
+    parts[HOST] = ("ops_per_cycle", "latency", "unit_energy")
+    paths |= {f"{part}.{key}": [(part, key)] for part, keys in parts.items() for key in keys}
+    for memory in design.memories:
+        place = ("memories", memory.name)
+        for key in ("size", "r_cost", "w_cost", "area", "latency", "bandwidth"):
+            paths[f"{memory.name}.{key}"] = [(*place, key)]
+        if "ports" in document.value["memories"].value[memory.name].entries():
+            ports = [(*place, "ports", number) for number in range(len(memory.ports))]
+            paths[f"{memory.name}.bandwidth"] = [(*port, "bandwidth_max") for port in ports]
+            for port, path in zip(memory.ports, ports):
+                for key in ("bandwidth_min", "bandwidth_max"):
+                    paths[f"{memory.name}.{port.name}.{key}"] = [(*path, key)]
+    return paths | {"clock_mhz": [("clock_mhz",)]}
+
+
+def with_fields(document: Field, values: Mapping[str, float]) -> Field:
+    paths = field_paths(document)
+    for name, value in values.items():
+        for path in paths[name]:
+            document = _replaced(document, path, Field(value, name))
+    return document
+
+
+def _replaced(field: Field, path: Path, new: Field) -> Field:
+    if not path:
+        return new
+    key, rest = path[0], path[1:]
+    if isinstance(key, int):
+        items = [
+            _replaced(item, rest, new) if place == key else item for place, item in enumerate(field.items())
+        ]
+        return replace(field, value=items)
+    entries = dict(field.value or {})
+    entries[key] = _replaced(entries.get(key, Field({}, key)), rest, new)
+    if key == "bandwidth_max" and entries["bandwidth_min"].real() > new.value:
+        entries["bandwidth_min"] = new  # a narrower port has no wider word
+    return replace(field, value=entries)
+
+
+class Bits(NamedTuple):
+    """The widths of elements. A finished result is as wide as an activation."""
+
+    activations: int = 8
+    weights: int = 8
+    partial_sums: int = 16

@@ -32,14 +32,6 @@ from pmlang.backends.mapper.layers import Operand, Window
 from pmlang.ir.dtypes import Array
 
 
-class Bits(NamedTuple):
-    """The widths of elements. A finished result is as wide as an activation."""
-
-    activations: int = 8
-    weights: int = 8
-    partial_sums: int = 16
-
-
 @dataclass(frozen=True)
 class Problem:
     """All that a layer's costs depend on, so that equal layers are searched once."""

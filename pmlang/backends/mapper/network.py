@@ -6,33 +6,38 @@ import difflib
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pmlang.backends.documents import suggestion
-from pmlang.backends.mapper.constraints import Constraint, load_constraints
+import numpy as np
+
 from pmlang.backends.mapper.hardware import (
     ACTIVATIONS,
     ARRAY,
     WEIGHTS,
+    Bits,
+    Constraint,
     Design,
     Memory,
     Unit,
     load_architecture,
+    load_constraints,
 )
-from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, titles
-from pmlang.backends.mapper.ledger import Ledger
-from pmlang.backends.mapper.model import Bits, Problem
-from pmlang.backends.mapper.report import Simulation
+from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, Workload, titles
+from pmlang.backends.mapper.model import Problem
+from pmlang.backends.mapper.report import Ledger, Simulation
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.backends.mapper.search import OBJECTIVES, DoesNotFit, Limits, score, search
-from pmlang.backends.mapper.workload import Execution, Workload
-from pmlang.backends.settings import whole_number
-from pmlang.errors import ConfigError
-from pmlang.ir import Role, Statement, Tensor
+from pmlang.backends.settings import suggestion, whole_number
+from pmlang.errors import ConfigError, MissingValueError, advice
+from pmlang.ir import Index, Loop, Role, Statement, Tensor
+from pmlang.ir.dtypes import Array
 from pmlang.ir.program import Step, counters_in, walk
 from pmlang.ir.traverse import loads
 from pmlang.lang import Node
+from pmlang.lang.feeds import arrays_for
+from pmlang.reference import evaluate, run_steps
+from pmlang.reference.block import Block
 
 # Of a memory, what the tensors that stay in it between layers may take. The rest is left for tiles.
 _RESIDENT_SHARE = 0.75
@@ -343,3 +348,60 @@ def _limits(placed: _Placed) -> Limits:
         numbered(constraint.spatial[axis]) if axis in constraint.spatial else None for axis in unit.axes
     )
     return Limits(tuple(spatial), numbered(constraint.ordering))
+
+
+class Execution:
+    """The interpreter runs mappings while their points are within a budget, and the reference the rest."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        schedules: Mapping[Statement, Sequence[Schedule]],
+        feeds: Mapping[Any, Any],
+        budget: int,
+    ) -> None:
+        self._program, self._schedules = (program := workload.program), schedules
+        self.executed = set[Statement]()
+        for statement in schedules:
+            if (cost := statement.points * workload.trips[workload.loops[statement]]) <= budget:
+                budget -= cost
+                self.executed.add(statement)
+        given = {**workload.binding.defaults, **arrays_for(workload.graph, workload.binding.program, feeds)}
+        given |= evaluate(workload.ahead, _required(workload.ahead.inputs, given))
+        self._values: dict[Any, Any] = dict(zip(program.inputs, _required(program.inputs, given).values()))
+        self._values |= program.constants
+        self._run(program.steps, {})
+        self.outputs = {name: self._values[tensor].copy() for name, tensor in program.outputs.items()}
+
+    def _run(self, steps: Sequence[Step], trips: Mapping[Index, int]) -> None:
+        values = self._values
+        for step in steps:
+            if self.executed.isdisjoint(walk([step])):
+                run_steps([step], values)
+            elif isinstance(step, Loop):
+                self._repeat(step, trips)
+            else:
+                out, schedules = step.out, self._schedules[step]
+                start = values[step.write.base] if step.write else schedules[0].layer.identity.value
+                values[out] = np.full(out.shape, start, out.dtype)
+                for schedule in schedules:
+                    schedule.execute(values, trips)
+
+    def _repeat(self, loop: Loop, trips: Mapping[Index, int]) -> None:
+        values = self._values
+        values |= {carry.current: values[carry.initial] for carry in loop.carried}
+        for trip in range(int(Block((), values).checked_value(loop.trips))):
+            values[loop.counter] = trip
+            self._run(loop.body, {**trips, loop.counter: trip})
+            values |= {carry.current: values[carry.updated] for carry in loop.carried}
+            if loop.exit is not None and values[loop.exit]:
+                break
+        values |= {carry.final: values[carry.current] for carry in loop.carried}
+
+
+def _required(tensors: Iterable[Tensor], given: Mapping[str, Array]) -> dict[str, Array]:
+    if missing := [tensor.name for tensor in tensors if tensor.name not in given]:
+        raise MissingValueError(
+            f"'{missing[0]}' has no value: give it {advice('in the feeds', 'with --input')}"
+        )
+    return {tensor.name: given[tensor.name] for tensor in tensors}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pmlang.backends.energy import Prices
+from pmlang.backends.architecture import Prices
 from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, RECEIVE, SEND, Code
 from pmlang.backends.tabla.config import IS_NONLINEAR, Memory
 from pmlang.backends.tabla.hardware import MEMORIES, Tabla

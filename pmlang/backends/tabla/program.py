@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.backends.energy import EnergyTable, Prices, load_energy_table
+from pmlang.backends.architecture import EnergyTable, Prices, load_energy_table
 from pmlang.backends.tabla import energy, listing
 from pmlang.backends.tabla.code import MNEMONICS, SEND, Code
 from pmlang.backends.tabla.config import Medium

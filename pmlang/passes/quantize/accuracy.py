@@ -12,11 +12,10 @@ from pmlang.errors import AccuracyError, FeedError, MissingValueError, PmlangErr
 from pmlang.ir import Apply, Program, Role, Tensor
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.passes.quantize.calibration import MASKED, Arrays, Observations, StaticValues, sketch, traced
-from pmlang.passes.quantize.forms import Widths, top_of
+from pmlang.passes.quantize.fixed_point import Rounding, Widths, top_of
 from pmlang.passes.quantize.loops import results_of
 from pmlang.passes.quantize.placement import Placement, function_of
 from pmlang.passes.quantize.rewriting import Rewriting
-from pmlang.passes.quantize.rounding import Rounding
 from pmlang.passes.quantize.store import Conversion, Store
 
 # Errors are relative: the norm of the difference over the norm of the real values.

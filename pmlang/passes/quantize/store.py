@@ -30,19 +30,29 @@ from pmlang.ir.dtypes import FLOAT32, FLOAT64, is_float
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.padding import chosen_if, uncast, viewed
 from pmlang.ir.ranges import Ranges
-from pmlang.passes.quantize import functions
 from pmlang.passes.quantize.calibration import Observations
-from pmlang.passes.quantize.forms import ONE, ZERO, Fixed, Form, Term, top_of, type_of
-from pmlang.passes.quantize.functions import EXPONENT_UNIT, saturated, with_number
+from pmlang.passes.quantize.fixed_point import (
+    EXPONENT_FRACTION,
+    EXPONENT_UNIT,
+    ONE,
+    ZERO,
+    Fixed,
+    Form,
+    Rounding,
+    Term,
+    saturated,
+    top_of,
+    type_of,
+    with_number,
+)
 from pmlang.passes.quantize.loops import Entry
 from pmlang.passes.quantize.operands import has_one_use, is_aligned
 from pmlang.passes.quantize.placement import BOUNDED, Placement
-from pmlang.passes.quantize.rounding import Rounding
 
 _DOUBLE_HEADROOM = 1.25  # of a tensor of twice the array's width, over its largest value in the samples
 # Attention's scores are stored in 16 bits, which reach 88, if they stay within half of that.
 SHORT_FRACTION = 8
-SHORT_UNIT = EXPONENT_UNIT * 2 ** (functions.EXPONENT_FRACTION - SHORT_FRACTION)
+SHORT_UNIT = EXPONENT_UNIT * 2 ** (EXPONENT_FRACTION - SHORT_FRACTION)
 
 
 class Conversion(NamedTuple):
@@ -228,9 +238,7 @@ class Store:
         if tensor in self.placement.exponents:
             value = self.inline(form, tensor.name, EXPONENT_UNIT, is_shared=True)
             if self._is_short(tensor):
-                value = saturated(
-                    with_number("rshift", value, functions.EXPONENT_FRACTION - SHORT_FRACTION), 16
-                )
+                value = saturated(with_number("rshift", value, EXPONENT_FRACTION - SHORT_FRACTION), 16)
                 return Fixed(
                     self.emit(tensor, "int", value, label).tensor, widths.lane, SHORT_UNIT, SHORT_UNIT * 2**15
                 )

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pmlang as pm
-from pmlang.api.explore.ranking import is_on_front
+from pmlang.api.explore.results import is_on_front
 from pmlang.backends import genesys, tabla
 from tests.learners import recommender, regression
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.genesys import Memory, ProgramError, compile_graph, define_genesys, run_words
-from pmlang.backends.genesys.architecture import isa
+from pmlang.backends.genesys import Memory, ProgramError, compile_graph, define_genesys, isa, run_words
 from pmlang.backends.genesys.simulator.machine import Machine
 from tests.backends.genesys.graphs import array_of
 from tests.backends.genesys.words import block, instruction, memory_with, program, transfer

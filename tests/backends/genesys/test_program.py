@@ -17,11 +17,11 @@ from pmlang.backends.genesys import (
     compile_graph,
     define_genesys,
     hoist,
+    isa,
     pad_operands,
     run_words,
     tile,
 )
-from pmlang.backends.genesys.architecture import isa
 from tests.backends.genesys import graphs
 from tests.backends.genesys.graphs import compiled, convolution
 

@@ -6,8 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from pmlang.backends.genesys import Memory, load_config, run_words
-from pmlang.backends.genesys.architecture import isa
+from pmlang.backends.genesys import Memory, isa, load_config, run_words
 
 VECTORS = [
     "add_16x16",

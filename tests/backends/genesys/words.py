@@ -3,7 +3,7 @@
 import numpy as np
 
 from pmlang.backends.genesys import Memory
-from pmlang.backends.genesys.architecture.isa import encode
+from pmlang.backends.genesys.isa import encode
 
 
 def assemble(text):

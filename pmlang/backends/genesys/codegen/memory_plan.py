@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.backends.genesys.architecture.config import Config
-from pmlang.backends.genesys.conventions import pack_weights, to_bytes
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.isa import pack_weights, to_bytes
 from pmlang.backends.genesys.mapping.codelet import (
     Codelet,
     Cut,

@@ -8,10 +8,9 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Se
 from functools import cache
 from typing import NamedTuple
 
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.architecture.isa import encode, halves
+from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.codegen.memory_plan import MemoryPlan, Piece
-from pmlang.backends.genesys.conventions import NARROWING_CASTS, request_unit
+from pmlang.backends.genesys.isa import NARROWING_CASTS, encode, halves, request_unit
 from pmlang.backends.genesys.mapping.codelet import (
     ArrayPart,
     Buffer,

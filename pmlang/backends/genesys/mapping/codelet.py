@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pmlang.backends.genesys.architecture.config import Config
-from pmlang.backends.genesys.conventions import interleaved_rows
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.isa import interleaved_rows
 from pmlang.backends.genesys.mapping.layout import Layout
 from pmlang.ir import Affine, Index, Label, Statement, Tensor, affine
 from pmlang.ir.affine import ceil_div

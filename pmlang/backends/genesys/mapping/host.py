@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from pmlang.backends.genesys.architecture.config import Config
+from pmlang.backends.genesys.config import Config
 from pmlang.backends.genesys.mapping.codelet import Codelet
 from pmlang.backends.genesys.mapping.fusion import LOAD_INSTRUCTIONS
 from pmlang.backends.genesys.mapping.placing import Placing
-from pmlang.backends.genesys.mapping.selection import lane_operations
+from pmlang.backends.genesys.mapping.simd import lane_operations
 from pmlang.ir import Apply, Layer, Program, Reduce, Statement, Tensor
 from pmlang.ir.affine import points
 from pmlang.ir.definitions import copy_of

@@ -5,15 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
-from pmlang.backends.genesys.conventions import limits
-from pmlang.backends.genesys.mapping.allocation import Allocation
+from pmlang.backends.genesys.isa import limits
 from pmlang.backends.genesys.mapping.codelet import ArrayPart, Buffer, Codelet, Operand, Packed, Rows, Span
-from pmlang.backends.genesys.mapping.fusion import Group, groups, with_whole_products
-from pmlang.backends.genesys.mapping.host import instruction_counts
-from pmlang.backends.genesys.mapping.layout import Layout
-from pmlang.backends.genesys.mapping.naming import layer_name, loop_names
+from pmlang.backends.genesys.mapping.fusion import Group
 from pmlang.backends.genesys.mapping.nest import (
     Nest,
     across_rows_first,
@@ -22,8 +17,7 @@ from pmlang.backends.genesys.mapping.nest import (
     useful_splits,
 )
 from pmlang.backends.genesys.mapping.placing import Placing, runs_along
-from pmlang.backends.genesys.mapping.precedents import Precedents
-from pmlang.backends.genesys.mapping.selection import Selection, Value, lane_operations
+from pmlang.backends.genesys.mapping.simd import Allocation, Selection, Value, lane_operations
 from pmlang.ir import (
     Apply,
     Expr,
@@ -34,7 +28,6 @@ from pmlang.ir import (
     Program,
     Quotient,
     Reduce,
-    Statement,
     Tensor,
     affine,
     box,
@@ -47,80 +40,15 @@ from pmlang.ir.dtypes import INT64
 from pmlang.ir.padding import padded_load, product_of_views, summed_factors, uncast
 from pmlang.ir.ranges import contains
 from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, substitute
-from pmlang.passes.quantize.loops import Edge, Entry, Return, Scopes, in_stretches, is_stacking
+from pmlang.passes.quantize.loops import is_stacking
 from pmlang.passes.quantize.operands import row_write
 
-# A block's words: about this many for the array's tables and the store, and this many for each instruction.
-_FIXED_WORDS, _INSTRUCTION_WORDS = 250, 10
-_LEAST_INSTRUCTIONS = 12
 # The host unrolls an operand's windows only if that leaves at most this share of the steps, and saves time.
 _WORTH_UNROLLING = 0.5
 _SPARE_ROWS = 8  # of a VMEM, for a reduction's tables and totals
 
 
-def map_program(program: Program, placing: Placing) -> list[Codelet | Statement]:
-    """Each layer, and each statement for the host, in the order in which they run."""
-    limit = max(
-        (placing.config.depths["INSTR_MEM"] - _FIXED_WORDS) // _INSTRUCTION_WORDS, _LEAST_INSTRUCTIONS
-    )
-    stretches = in_stretches(with_whole_products(program).statements, Scopes().note)
-    program = program.with_statements(
-        statement
-        for _, statements in stretches
-        for statement in sorted(statements, key=lambda statement: isinstance(statement.write, Return))
-    )
-    precedents, scopes = Precedents(placing, partial(_add_layers, program=program, placing=placing)), Scopes()
-    looped = {statement for counter, statements in stretches if counter for statement in statements}
-    for item in groups(program, placing.static, instruction_counts(program, placing, limit), limit):
-        if isinstance(item, Statement):
-            if not _stays_on_chip(item, program, placing):
-                placing.work.append(item)
-        elif item.last in looped:
-            _add_layers(item.group(), program, placing)
-        else:
-            precedents.add_layers(item)
-    for work in placing.work:
-        if isinstance(work, Statement):
-            scopes.note(work)
-        elif not work.renaming:
-            work.counter = [scopes.note(statement) for statement in work.statements][-1]
-    return placing.work
-
-
-def _stays_on_chip(statement: Statement, program: Program, placing: Placing) -> bool:
-    """Whether a layer's result can leave a loop, or reach the next trip, without the host."""
-    write = statement.write
-    if not isinstance(write, Edge) or isinstance(write, Entry) or write.base not in placing.produced:
-        return False
-    (base,) = statement.reads
-    if not isinstance(write, Return):
-        placing.produced[statement.out] = placing.produced[base]
-        return True
-    on_host = (item for item in placing.work if isinstance(item, Statement))
-    if any(write.current in item.reads for item in on_host) or any(
-        isinstance(reader.write, Edge) for reader in program.consumers.get(write.current, ())
-    ):
-        return False
-    pairs: dict[Layout, Layout] = {}
-    for old in placing.layouts(write.current):
-        if not (new := placing.produced[base]).can_follow(old) or new in pairs:
-            axes = box(base.shape)
-            copy, _ = placing.names.tabulate(f"{base.name}.carried", load(base, axes), axes, statement.label)
-            placing.ranges.tensors[copy.out] = (
-                limits(old.bits) if old.bits > new.bits else placing.ranges.of_tensor(base)
-            )
-            _add_layers(Group(copy, None, (statement.label,), old.axis), program, placing)
-            if not (new := placing.produced[copy.out]).can_follow(old):
-                return False
-        pairs[new] = old
-    for new, old in pairs.items():
-        new.twin, old.twin = (write.counter, old), (write.counter, new)
-        new.feeds_array = old.feeds_array = True  # so that no step changes the bits of one alone
-        new.fill = old.fill = new.fill if old.fill is None else old.fill
-    return True
-
-
-def _add_layers(group: Group, program: Program, placing: Placing) -> None:
+def add_layer(group: Group, program: Program, placing: Placing) -> None:
     """A group's layer or, for a long reduction, its layers. Each follows what is rearranged for it."""
     pending = [group]
     while pending:
@@ -321,7 +249,7 @@ class _Mapping:
         copies, key = placing.copies.setdefault(statement.reads[0], {}), (placing.form(statement), lane_axis)
         if key not in copies:
             copies[key], placing.ranges.tensors[statement.out] = statement.out, placing.ranges.of(expr)
-            _add_layers(Group(statement, None, (label,), lane_axis), self.program, placing)
+            add_layer(Group(statement, None, (label,), lane_axis), self.program, placing)
         return Load(copies[key], element.subscripts)
 
     def _enlarged(self, element: Load) -> Expr | None:
@@ -648,3 +576,41 @@ class _Mapping:
         operand.buffer.spans = (*spans, Span((), len(loops), 1, len(members))) if firsts else tuple(spans)
         for number, value in enumerate(members.values()):
             value.rows = Rows(operand.buffer, number)
+
+
+def layer_name(group: Group) -> tuple[str, str]:
+    """A layer's name and its operation: those of its templates, or for a bare formula, its kind."""
+    layers = list(dict.fromkeys(label.layer for label in group.labels if label.layer))
+    if layers:
+        main = group.statements[0].label.layer if isinstance(group.statements[0].body, Reduce) else None
+        operations = dict.fromkeys(name for layer in layers for name in layer.op_name.split("+"))
+        return (main or layers[-1]).name, "_".join(operations)
+    body = group.statements[0].body
+    if not isinstance(body, Reduce):
+        kind = "elementwise"
+    else:
+        kind = "contraction" if summed_factors(body) else "sum" if body.op == "add" else body.op
+    return group.labels[-1].name or group.last.out.name, kind
+
+
+def loop_names(nest: Nest, lane: Index, array: ArrayPart | None, label: Label) -> dict[Index, str]:
+    """GeneSys's usual names if the nest has a usual form, and otherwise the formula's own."""
+    loops = nest.loops
+    others = [loop for loop in nest.axes if loop is not lane]
+    taps = [loop for loop in nest.reduced if not array or loop is not array.input_lane]
+    passes = {loop: f"PASS{number}" for number, loop in enumerate(nest.passes, 1)}
+    if array and len(others) == 3 and len(taps) in (0, 2):
+        batch, row, column = others
+        window = dict(zip(taps, ["KH", "KW"]))
+        return {lane: "OC", batch: "N", array.input_lane: "IC", **window, row: "OH", column: "OW", **passes}
+    if array and len(others) == 1 and not taps:
+        return {lane: "P", array.input_lane: "N", others[0]: "M", **passes}
+    if not array and len(nest.axes) == 4 and not passes and len(taps) in (0, 2):
+        return dict(zip(loops, ["N", "C", "OH", "OW", "KH", "KW"] if taps else "NCHW"))
+    own = dict(enumerate(label.index_names))
+    fixed = {lane: "OC", array.input_lane: "IC"} if array else {}
+    names = [fixed.get(loop) or own.get(loop.number, "").upper() for loop in loops]
+    return {
+        loop: name if name.isalpha() and names.count(name) == 1 else f"L{at}"
+        for at, (loop, name) in enumerate(zip(loops, names))
+    }

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.backends.genesys.conventions import element_type, from_bytes, limits, to_bytes
+from pmlang.backends.genesys.isa import element_type, from_bytes, limits, to_bytes
 from pmlang.backends.genesys.simulator.memories import Memory, Walk
 from pmlang.errors import DTypeError, UnsupportedError
 from pmlang.ir import Affine, Index, Tensor, affine

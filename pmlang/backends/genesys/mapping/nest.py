@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pmlang.backends.genesys.conventions import limits
+from pmlang.backends.genesys.isa import limits
 from pmlang.backends.genesys.mapping.fusion import Group
-from pmlang.backends.genesys.mapping.selection import start_of
+from pmlang.backends.genesys.mapping.simd import start_of
 from pmlang.ir import (
     Affine,
     Apply,

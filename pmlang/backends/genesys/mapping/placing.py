@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from pmlang.backends.genesys.architecture.config import Config
-from pmlang.backends.genesys.conventions import limits
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.isa import limits
 from pmlang.backends.genesys.mapping.codelet import Buffer, Codelet, Operand, spans_of, transposed_spans
 from pmlang.backends.genesys.mapping.layout import Layout
 from pmlang.ir import (

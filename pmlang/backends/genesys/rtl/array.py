@@ -6,15 +6,16 @@ from amaranth.hdl import Cat, Module, Mux, Signal, signed
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys.architecture import isa
+from pmlang.backends.genesys import isa
 from pmlang.backends.genesys.rtl.buffers import weight_words, weight_writes
-from pmlang.backends.genesys.rtl.loops import DECODED, array_loops, resumes_sums, was_seen
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
 from pmlang.backends.genesys.rtl.units import (
+    DECODED,
     TILE_BITS,
     Ram,
     Unit,
     add,
+    array_loops,
     choose,
     delayed,
     divide,
@@ -22,7 +23,9 @@ from pmlang.backends.genesys.rtl.units import (
     in_half,
     named,
     part,
+    resumes_sums,
     split,
+    was_seen,
 )
 
 

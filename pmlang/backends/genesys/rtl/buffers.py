@@ -8,36 +8,34 @@ from amaranth.hdl import Cat, Module, Mux, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.conventions import request_unit
+from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.isa import request_unit
 from pmlang.backends.genesys.rtl.dma import BURSTS, BurstGenerator, rows_of
-from pmlang.backends.genesys.rtl.loops import (
-    DECODED,
-    array_loops,
-    base_address,
-    halves_of,
-    is_decoded,
-    loop_table,
-    resumes_sums,
-    setting,
-    value_of,
-    was_seen,
-)
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
 from pmlang.backends.genesys.rtl.units import (
+    DECODED,
     TILE_BITS,
     Ram,
     Unit,
     add,
+    array_loops,
+    base_address,
     choose,
     delayed,
     divide,
     drive,
     fields,
+    halves_of,
     in_half,
+    is_decoded,
+    loop_table,
     named,
     part,
+    resumes_sums,
+    setting,
     split,
+    value_of,
+    was_seen,
 )
 from pmlang.ir.affine import ceil_div
 

@@ -9,9 +9,19 @@ from amaranth.hdl import Cat, Const, Module, Mux, Signal
 from amaranth.lib import data, fifo, wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys.rtl.loops import COUNT_BITS, AddressGenerator
 from pmlang.backends.genesys.rtl.sizes import BURST_WORDS, Sizes, bits_for
-from pmlang.backends.genesys.rtl.units import Unit, add, choose, drive, least, low_bits, named, rotated
+from pmlang.backends.genesys.rtl.units import (
+    COUNT_BITS,
+    AddressGenerator,
+    Unit,
+    add,
+    choose,
+    drive,
+    least,
+    low_bits,
+    named,
+    rotated,
+)
 
 _SIZE_BITS = 11  # for the bytes of a burst on the widest bus
 # `row_size` says which of the port's sizes of row the transfer has.

@@ -8,11 +8,12 @@ from amaranth.hdl import Cat, Module, Mux, Signal, Value, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.conventions import CASTS, MEANINGS, SIGMOID_EDGES, SIGMOID_LINES, Formats, limits
-from pmlang.backends.genesys.rtl.loops import COUNT_BITS, AddressGenerator
+from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.isa import CASTS, MEANINGS, SIGMOID_EDGES, SIGMOID_LINES, Formats, limits
 from pmlang.backends.genesys.rtl.sizes import Sizes
 from pmlang.backends.genesys.rtl.units import (
+    COUNT_BITS,
+    AddressGenerator,
     Ram,
     Unit,
     add,

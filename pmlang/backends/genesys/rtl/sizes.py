@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pmlang.backends.genesys.architecture.config import Config
-from pmlang.backends.genesys.conventions import interleaved_rows
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.isa import interleaved_rows
 from pmlang.errors import ConfigError
 
 # Bursts are cut at multiples of this many bus words. So none crosses 4 KiB, and no port waits long.

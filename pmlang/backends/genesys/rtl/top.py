@@ -25,10 +25,21 @@ from pmlang.backends.genesys.rtl.dma import (
     rows_of,
     write_channels,
 )
-from pmlang.backends.genesys.rtl.loops import DECODED, halves_of, is_decoded, setting, value_of, was_seen
 from pmlang.backends.genesys.rtl.simd import SimdUnit
 from pmlang.backends.genesys.rtl.sizes import Sizes, bits_for
-from pmlang.backends.genesys.rtl.units import Unit, add, drive, fields, matches
+from pmlang.backends.genesys.rtl.units import (
+    DECODED,
+    Unit,
+    add,
+    drive,
+    fields,
+    halves_of,
+    is_decoded,
+    matches,
+    setting,
+    value_of,
+    was_seen,
+)
 from pmlang.backends.genesys.simulator.timing import READ_PORTS, WRITE_PORTS
 
 _HOST_PORTS = {

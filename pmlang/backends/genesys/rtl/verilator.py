@@ -1,36 +1,42 @@
-"""Building the design with Verilator, and running programs on it."""
+"""The design as Verilog: runs of it under Verilator, and a test bench that checks it without pmlang."""
 
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import mmap
 import os
 import platform
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import resources
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from pmlang.backends.genesys import conventions
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.architecture.config import Config
-from pmlang.backends.genesys.architecture.isa import ProgramError
-from pmlang.backends.genesys.rtl.design import packaged, verilog_files
+from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.codegen import Compiled
+from pmlang.backends.genesys.config import Config, Design, define_genesys
+from pmlang.backends.genesys.isa import ProgramError
 from pmlang.backends.genesys.rtl.sizes import Sizes, read_window, reset_cycles, sizes_of
-from pmlang.backends.genesys.simulator.blocks import Block
+from pmlang.backends.genesys.simulator.blocks import Block, block_length
 from pmlang.backends.genesys.simulator.machine import Machine
 from pmlang.backends.genesys.simulator.memories import Memory
+from pmlang.backends.genesys.simulator.report import Simulation
+from pmlang.backends.genesys.simulator.run import Run
 from pmlang.backends.genesys.simulator.timing import STAGES, BlockTiming, time_block
 from pmlang.backends.planning import cache
-from pmlang.errors import ConfigError, DeviceError
-from pmlang.files import PathLike, replacing
-from pmlang.progress import working
+from pmlang.errors import ConfigError, DeviceError, UnsupportedError
+from pmlang.files import PathLike, replacing, write_atomically
+from pmlang.ir.dtypes import Array
+from pmlang.passes.quantize import Feeds
+from pmlang.progress import counting, working
 
 _BENCH_FILES = ("dram.sv", "system.sv", "harness.cpp")
 _SLICE_CYCLES = 20_000  # between two reports of progress, and two chances to interrupt
@@ -80,11 +86,7 @@ def toolchain() -> str:
 def _key(*parts: Any) -> str:
     """The design follows from these files alone, so other changes to pmlang keep a build."""
     here = Path(__file__).parent
-    files = [
-        *here.glob("*.*"),
-        *here.glob("bench/*.*"),
-        *(Path(module.__file__ or "") for module in (isa, conventions)),
-    ]
+    files = [*here.glob("*.*"), *here.glob("bench/*.*"), Path(isa.__file__)]
     sources = [path.read_bytes() for path in sorted(files)]
     return hashlib.sha256(ascii((parts, sources, platform.machine())).encode()).hexdigest()
 
@@ -234,3 +236,126 @@ class HardwareMachine(Machine):
         for row, times in zip(changes, counted):
             row[: len(times)] = times
         return (changes - start).reshape(len(STAGES), -1, 2).swapaxes(0, 1)
+
+
+def packaged(name: str) -> str:
+    """One of the files that are written by hand, and not generated."""
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+def verilog_files(sizes: Sizes) -> dict[str, str]:
+    """A file for each module, by name. The top one is genesys_top."""
+    if importlib.util.find_spec("amaranth") is None:
+        raise DeviceError("generating hardware needs Amaranth: install pmlang with its extra, as '.[rtl]'")
+    from pmlang.backends.genesys.rtl.top import Top
+    from pmlang.backends.genesys.rtl.units import Library
+
+    modules = Library(Top(sizes)).verilog() | {"genesys_ram": packaged("genesys_ram.v")}
+    return {f"{name}.v": text for name, text in sorted(modules.items())}
+
+
+def simulate_on_rtl(compiled: Compiled, feeds: Feeds | None, options: Rtl) -> Simulation:
+    """No cycle depends on a value, so without feeds the words run on a memory of zeros."""
+    if not compiled.words:
+        raise UnsupportedError(
+            "nothing in the model runs on GeneSys, so there is nothing to run on its hardware"
+        )
+    build(compiled.config, options)
+    with working("Packing the memory image"):
+        expected, run = sum(layer.cycles for layer in Simulation(compiled, None).layers), None
+        if feeds is None:
+            memory = Memory(compiled.plan.size)
+            memory.write(compiled.entry, np.array(compiled.words, "<u4"))
+        else:
+            run = Run(compiled, compiled.network.arrays(feeds))
+            run.feed()
+            memory = run.memory
+    with (
+        HardwareMachine(
+            compiled.config, memory, compiled.entry, block_length(compiled.words), options
+        ) as machine,
+        counting("Running the hardware's cycles") as report,
+    ):
+        machine.on_progress = lambda cycles: report(cycles, max(cycles, expected))
+        if run:
+            run.machine = machine
+            return Simulation(compiled, run.finish(), machine.timings)
+        while machine.link:
+            machine.run_block()
+        return Simulation(compiled, None, machine.timings)
+
+
+class _Recorder(Machine):
+    """The simulator, noting the bus words that change before each block, and those that change in it."""
+
+    def __init__(self, machine: Machine) -> None:
+        assert machine.link
+        super().__init__(machine.config, machine.memory, *machine.link)
+        self.known, self.cycles, self.lists = self._words(), 0, list[str]()
+
+    def _words(self) -> Array:
+        bus, data = self.config.bus_bytes, self.memory.bytes
+        return np.pad(data, (0, -data.size % bus)).reshape(-1, bus)
+
+    def _note_changes(self) -> None:
+        known, self.known = self.known, self._words()
+        changed = np.flatnonzero((known.view("<u4") != self.known.view("<u4")).any(1))
+        lines = (
+            f"{index:x} {value}\n"
+            for index, value in zip(changed.tolist(), _hex(self.known[changed]).split())
+        )
+        self.lists.append(f"{changed.size:x}\n{''.join(lines)}")
+
+    def _execute(self, block: Block) -> bool:
+        self._note_changes()
+        overflowed = super()._execute(block)
+        self._note_changes()
+        self.cycles += time_block(block, self.config).cycles
+        return overflowed
+
+
+def _hex(words: Array) -> str:
+    """A word a line, with its last byte first."""
+    return words[:, ::-1].tobytes().hex("\n", words.shape[1]) + "\n"
+
+
+def bench_files(run: Run) -> dict[str, str]:
+    """For a run whose inputs are in its memory, and that hasn't started."""
+    config, entry = run.machine.config, run.machine.link
+    if not entry or not entry.words:
+        raise UnsupportedError(
+            "nothing in the model runs on GeneSys, so a test bench would have nothing to check"
+        )
+    run.machine = recorder = _Recorder(run.machine)
+    image = _hex(recorder.known)
+    run.finish()
+    settings = {
+        "WIDTH": 8 * config.bus_bytes,
+        "WORDS": len(recorder.known),
+        "BLOCKS": recorder.blocks_run,
+        "ENTRY_ADDRESS": f"32'd{entry.address}",
+        "ENTRY_WORDS": entry.words,
+        "DRAM_BW": config.dram_bits,
+        "DRAM_LATENCY": config.dram_latency,
+        "READ_WINDOW": read_window(config),
+        "RESET_CYCLES": reset_cycles(config),
+        "CYCLE_LIMIT": f"64'd{cycle_limit(recorder.cycles)}",
+    }
+    return {name: packaged(f"bench/{name}") for name in ("bench.sv", "system.sv", "dram.sv", "run.sh")} | {
+        "settings.svh": "".join(f"localparam {name} = {value};\n" for name, value in settings.items()),
+        "image.hex": image,
+        "blocks.txt": "".join(recorder.lists),
+    }
+
+
+def save_design(folder: PathLike, config: Config, bench: Mapping[str, str]) -> list[Path]:
+    files = verilog_files(sizes_of(config)) | {f"bench/{name}": text for name, text in bench.items()}
+    for name, text in files.items():
+        write_atomically(Path(folder, name), text)
+    return [Path(folder, name) for name in files]
+
+
+@working("Generating the hardware")
+def save_rtl(folder: PathLike, config: Design = None) -> list[Path]:
+    """Write the Verilog of a design into a folder, a file for each module, and give the files' paths."""
+    return save_design(folder, define_genesys(config).config, {})

@@ -9,17 +9,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.architecture.config import Config
-from pmlang.backends.genesys.architecture.isa import ProgramError, signed
-from pmlang.backends.genesys.conventions import (
+from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.isa import (
     CASTS,
     MAX_LEFT_SHIFT,
     UNARY,
     USES_FRACTION,
     Formats,
+    ProgramError,
     interleaved_rows,
     request_unit,
+    signed,
 )
 from pmlang.backends.genesys.simulator.memories import Walk
 from pmlang.errors import LimitError

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmlang.backends.genesys.architecture.isa import ProgramError
+from pmlang.backends.genesys.isa import ProgramError
 from pmlang.ir.dtypes import Array
 
 

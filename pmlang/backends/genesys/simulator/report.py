@@ -10,12 +10,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pmlang.backends.energy import load_energy_table, summed
-from pmlang.backends.genesys.codegen.compiled import Compiled
+from pmlang.backends.architecture import load_energy_table, summed
+from pmlang.backends.genesys.codegen import Compiled
 from pmlang.backends.genesys.mapping.codelet import Codelet
 from pmlang.backends.genesys.mapping.host import HostStep, Kind, host_cycles
-from pmlang.backends.genesys.simulator.energy import Counts, count_layer, prices_of
-from pmlang.backends.genesys.simulator.timing import STAGES, BlockTiming, time_block
+from pmlang.backends.genesys.simulator.timing import (
+    STAGES,
+    BlockTiming,
+    Counts,
+    count_layer,
+    prices_of,
+    time_block,
+)
 from pmlang.errors import FeedError
 from pmlang.ir import Tensor
 from pmlang.ir.affine import ceil_div, points

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from pmlang.backends.genesys.architecture.isa import ProgramError, halves
-from pmlang.backends.genesys.codegen.compiled import Compiled
+from pmlang.backends.genesys.codegen import Compiled
+from pmlang.backends.genesys.isa import ProgramError, halves
 from pmlang.backends.genesys.mapping.codelet import Codelet
 from pmlang.backends.genesys.mapping.host import HostStep
 from pmlang.backends.genesys.simulator.blocks import block_length

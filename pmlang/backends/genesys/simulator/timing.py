@@ -1,4 +1,4 @@
-"""The timing model, which follows the hardware in `rtl`.
+"""The timing model and the counts that energy follows from, both after the hardware in `rtl`.
 
 A block's units run side by side and wait for one another's tiles. Their transfers share one DRAM, as flows
 with priorities. The fixed cycles here are the depths of the hardware's pipelines.
@@ -8,16 +8,25 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pmlang.backends.genesys.architecture.config import Config
-from pmlang.backends.genesys.conventions import interleaved_rows
+from pmlang.backends.architecture import Compute, EnergyTable, Prices
+from pmlang.backends.genesys.config import Config
+from pmlang.backends.genesys.isa import interleaved_rows
 from pmlang.backends.genesys.rtl.sizes import BURST_WORDS, read_window
-from pmlang.backends.genesys.simulator.blocks import ArrayWork, Block, Link, Operation, Release, Transfer
+from pmlang.backends.genesys.simulator.blocks import (
+    Access,
+    ArrayWork,
+    Block,
+    Link,
+    Operation,
+    Release,
+    Transfer,
+)
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import Array
 
@@ -386,3 +395,61 @@ def time_block(block: Block, config: Config) -> BlockTiming:
         ends=ends,
         durations=durations,
     )
+
+
+# By part and event. Reads and writes are in bits.
+Counts = Counter[tuple[str, str]]
+_MULTIPLYING = ("MUL", "MACC", "DIV")
+
+
+def count_block(block: Block, timing: BlockTiming, config: Config) -> Counts:
+    counts = Counts({("DRAM", "read"): 8 * timing.read_bytes, ("DRAM", "write"): 8 * timing.written_bytes})
+    counts["INSTR_MEM", "write"] = block.words * config.bits("INSTR_MEM")
+    counts["INSTR_MEM", "read"] = (block.words + (block.tiles - 1) * block.simd_words) * config.bits(
+        "INSTR_MEM"
+    )
+    for transfer in block.array.transfers.values() if block.array else ():
+        assert block.array
+        _count_transfer(counts, transfer, _times_moved(transfer, block.array))
+    if array := block.array:
+        steps, lanes = block.tiles * array.steps, config.lanes
+        counts["pe_array", "multiply_add"] = steps * lanes**2  # with padding, which is multiplied too
+        for buffer, event in (("IBUF", "read"), ("WBUF", "read"), ("OBUF", "read"), ("OBUF", "write")):
+            counts[buffer, event] += steps * config.banks(buffer) * config.bits(buffer)
+        if ("LD", "BBUF") in array.transfers:
+            terms = math.prod(array.rows["WR", "OBUF"].counts[loop] for loop in array.reduced)
+            fresh = int(np.count_nonzero(array.resumes.positions() == 0))
+            counts["BBUF", "read"] = fresh * array.steps // terms * lanes * config.accumulator_bits
+    for step in block.simd:
+        if isinstance(step, Transfer):
+            _count_transfer(counts, step, block.tiles)
+        elif isinstance(step, Operation) and step.mnemonic != "NOP":
+            elements = block.tiles * step.points * config.lanes
+            counts["SIMD", "multiply" if step.mnemonic in _MULTIPLYING else "add"] += elements
+            for access in step.reads:
+                counts[access.memory, "read"] += elements * config.accumulator_bits
+            if isinstance(target := step.operands[0], Access):
+                counts[target.memory, "write"] += elements * config.accumulator_bits
+    return counts
+
+
+def _count_transfer(counts: Counts, transfer: Transfer, times: int) -> None:
+    counts[transfer.buffer, "write" if transfer.is_load else "read"] += 8 * transfer.size * times
+
+
+def _times_moved(transfer: Transfer, array: ArrayWork) -> int:
+    """Sums are loaded for the tiles that continue them, and operands whenever their address changes."""
+    if transfer.buffer == "OBUF":
+        return int(np.count_nonzero(array.resumes.positions())) if transfer.is_load else array.resumes.points
+    return 1 + int(np.count_nonzero(np.diff(transfer.tiles.positions().ravel())))
+
+
+def prices_of(config: Config, table: EnergyTable) -> Prices:
+    lanes_um2 = config.lanes * config.accumulator_bits * table.genesys_lane_um2_per_bit
+    bus_um2 = 8 * config.bus_bytes * table.genesys_bus_um2_per_bit
+    control = Compute("control", (1,), area=table.genesys_control_mm2 + (lanes_um2 + bus_um2) / 1e6)
+    return Prices([config.array, config.simd, control, *config.memories.values()], table)
+
+
+def count_layer(blocks: Iterable[Block], timings: Iterable[BlockTiming], config: Config) -> Counts:
+    return sum((count_block(block, timing, config) for block, timing in zip(blocks, timings)), Counts())

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.conventions import CASTS, MEANINGS, UNARY, interleaved_rows, request_unit
+from pmlang.backends.genesys import isa
+from pmlang.backends.genesys.isa import CASTS, MEANINGS, UNARY, interleaved_rows, request_unit
 from tests.backends.genesys.words import instruction, program, transfer
 
 # Inputs lie below SUMS, and each later region is written by one unit.

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.backends.genesys import Memory, ProgramError, Rtl, compile_graph, define_genesys, run_words
-from pmlang.backends.genesys.architecture import isa
+from pmlang.backends.genesys import Memory, ProgramError, Rtl, compile_graph, define_genesys, isa, run_words
 from pmlang.backends.genesys.rtl import verilator
 from pmlang.backends.genesys.rtl.verilator import HardwareMachine
 from pmlang.backends.genesys.simulator.blocks import block_length

@@ -7,9 +7,8 @@ import pytest
 from amaranth.hdl import ClockDomain, Module
 from amaranth.sim import Simulator
 
-from pmlang.backends.genesys import define_genesys
-from pmlang.backends.genesys.architecture import isa
-from pmlang.backends.genesys.conventions import (
+from pmlang.backends.genesys import define_genesys, isa
+from pmlang.backends.genesys.isa import (
     CASTS,
     MEANINGS,
     Formats,
@@ -21,12 +20,10 @@ from pmlang.backends.genesys.rtl.array import Accumulator, Column, StepSequencer
 from pmlang.backends.genesys.rtl.buffers import Prefetcher, SumLoader, SumStorer, WeightWriter, WideBuffer
 from pmlang.backends.genesys.rtl.dma import BurstGenerator, ReadDma, WriteDma
 from pmlang.backends.genesys.rtl.lanes import Alu, AluDecoder, Lane, OperandSequencer
-from pmlang.backends.genesys.rtl.loops import AddressGenerator
-from pmlang.backends.genesys.rtl.simd import SimdTables, SimdUnit, Transposer
+from pmlang.backends.genesys.rtl.simd import SimdTables, SimdUnit, StreamLoops, Streams, Transposer
 from pmlang.backends.genesys.rtl.sizes import sizes_of
-from pmlang.backends.genesys.rtl.streams import StreamLoops, Streams
 from pmlang.backends.genesys.rtl.top import Controller
-from pmlang.backends.genesys.rtl.units import Ram, drive
+from pmlang.backends.genesys.rtl.units import AddressGenerator, Ram, drive
 from pmlang.backends.genesys.simulator.memories import Walk
 from tests.backends.genesys.graphs import array_of
 from tests.backends.genesys.words import assemble, block, instruction, program, transfer

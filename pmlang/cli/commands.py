@@ -1,9 +1,11 @@
-"""The commands that store or print a model."""
+"""The commands that run, time, store or print a model."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import statistics
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,16 @@ from pmlang import proto
 from pmlang.api.granularity import as_graph, as_program, at_level
 from pmlang.api.pictures.drawing import PICTURE_SUFFIXES, draw
 from pmlang.backends.planning.plan import format_nests
-from pmlang.cli.models import open_model
+from pmlang.cli.models import (
+    check_results_path,
+    open_model,
+    random_feeds,
+    report_results,
+)
 from pmlang.cli.options import ModelOptions
-from pmlang.cli.tables import format_counts
+from pmlang.cli.tables import (
+    format_counts,
+)
 from pmlang.errors import FileFormatError, UnsupportedError
 from pmlang.files import write_atomically
 from pmlang.ir.printer import format_program
@@ -23,6 +32,58 @@ from pmlang.lang.printer import format_graph
 from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.graph import format_lowered
 from pmlang.progress import working
+
+_SECONDS_TO_TIME = 1.0
+
+
+def run(
+    model: ModelOptions, fetches: Sequence[str] | None, target: str, dtype: str | None, path: Path | None
+) -> None:
+    check_results_path(path)
+    with working(f"Running {model.name}"):
+        graph, shapes, feeds, _ = open_model(model)
+        results = pm.compile(graph, fetches or None, target, shapes, dtype)(feeds)
+    print(report_results(results, path))
+
+
+def write_kernels(model: ModelOptions, target: str, path: Path) -> None:
+    with working(f"Compiling {model.name}"):
+        graph, shapes, feeds, _ = open_model(model)
+        executable = pm.compile(graph, target=target, shapes=shapes)
+        if feeds:
+            executable(feeds | random_feeds(graph, feeds, shapes))
+        # The slices of a long kernel are one object, and have one source.
+        kernels = {id(kernel): kernel for kernel in executable.kernels}.values()
+    comment = ";" if target == "cpu" else "//"
+    sources = [
+        f"{comment} {json.dumps(kernel.name)}: {kernel.schedule}\n{kernel.source}\n" for kernel in kernels
+    ]
+    write_atomically(path, "\n".join(sources))
+    print(f"Wrote {path}: {len(kernels)} kernels")
+
+
+def bench(model: ModelOptions, target: str, dtype: str | None, tune: bool, trace: Path | None) -> None:
+    with working(f"Timing {model.name}"):
+        graph, shapes, feeds, _ = open_model(model)
+        feeds |= random_feeds(graph, feeds, shapes)
+        start = time.perf_counter()
+        executable = pm.compile(graph, target=target, shapes=shapes, dtype=dtype, tune=tune)
+        executable(feeds)
+        first = time.perf_counter() - start
+        feeds = {name: value for name, value in feeds.items() if name not in executable.state}
+        warm: list[float] = []
+        while len(warm) < 3 or sum(warm) < _SECONDS_TO_TIME:
+            start = time.perf_counter()
+            executable(feeds)
+            warm.append(time.perf_counter() - start)
+        profile = executable.profile(feeds)
+    print(profile)
+    median = f"{statistics.median(warm) * 1e3:.3f} ms, the median of {len(warm)}"
+    print(f"First call: {first:.3f} s. Warm call: {median}.")
+    if trace is not None:
+        write_atomically(trace, json.dumps(profile.trace()))
+        print(f"Wrote {trace}")
+
 
 _SCALARS_ON_SCREEN = 1000
 

@@ -1,1 +1,0 @@
-"""The steps that choose a Codelet's tiles and their order, and which layers overlap."""
