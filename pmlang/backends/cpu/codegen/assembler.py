@@ -399,8 +399,10 @@ class Function:
         return scope.lines
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
-        """A loop that runs at least once."""
+    def loop(
+        self, start: Value | int, stop: Value | int, carried: Sequence[Value] = (), is_opaque: bool = False
+    ) -> Iterator[Loop]:
+        """A loop that runs at least once. LLVM can't see that the counter of an opaque one steps evenly."""
         first, last = (
             self.constant(bound, INT64) if isinstance(bound, int) else bound for bound in (start, stop)
         )
@@ -413,6 +415,7 @@ class Function:
         loop = Loop(counter, list(phis))
         yield loop
         following = self.here(f"add nuw nsw {counter}, 1", INT64)
+        following = self.pinned(following) if is_opaque else following
         more = self.here(f"icmp ne {following}, {last.text}", BOOL)
         more = more if loop.is_done is None else more & ~loop.is_done
         body = self._close()

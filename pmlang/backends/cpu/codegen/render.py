@@ -62,6 +62,8 @@ class _Renderer:
         self.scratch_bytes = self._scratch_used = 0
         self._vector: tuple[Index, int] | None = None  # the open vector loop's index, and the lanes in hand
         self._folding_loops = 0
+        # Strength reduction takes most of LLVM's time, and pays only in the short bodies of a Program's Loop.
+        self._hides_counters = not any(isinstance(node, For) and node.until for node in walk(nest))
 
     def render(self, node: Node) -> None:
         evaluator = self.evaluator
@@ -157,8 +159,8 @@ class _Renderer:
         self.writer.finish_scope()
         always_runs = node.is_whole and least(node.index.extent) > 0
         with nullcontext() if always_runs else self._branch(start < stop, body):
-            with code.loop(start, stop, registers.cells(body.writes)) as loop, self.scope(body):
-                # Pinning hides a counter from LLVM's slow strength reduction, which helps only in folds.
+            carried = registers.cells(body.writes)
+            with code.loop(start, stop, carried, self._hides_counters) as loop, self.scope(body):
                 evaluator.counters[node.index] = (
                     code.pinned(loop.counter) if node.is_independent else loop.counter
                 )
