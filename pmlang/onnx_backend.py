@@ -14,7 +14,7 @@ from onnx.backend import base
 
 from pmlang.api.executable import Executable, compile
 from pmlang.errors import FeedError, MissingValueError, UnknownNameError, UnsupportedError
-from pmlang.frontends.onnx.model import import_model
+from pmlang.frontends.onnx import import_model
 from pmlang.frontends.onnx.reading import open_model, read_tensor
 from pmlang.frontends.onnx.values import ValueNeededError
 from pmlang.ir.dtypes import Array

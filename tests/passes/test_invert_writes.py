@@ -19,7 +19,7 @@ from pmlang.ir import (
 from pmlang.ir.dtypes import FLOAT64
 from pmlang.ir.padding import with_padding
 from pmlang.ir.verify import verify
-from pmlang.passes.simplify.invert_writes import invert_writes
+from pmlang.passes.simplify import invert_writes
 from pmlang.reference import run_statements
 
 

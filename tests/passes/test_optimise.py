@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import pmlang as pm
 from pmlang.ir import Reduce, Role
 from pmlang.ir.verify import verify
-from pmlang.passes.optimise import UnfoldableError, optimise, require_foldable, screening, terms
+from pmlang.passes.optimise import UnfoldableError, optimise, regions, require_foldable
 from pmlang.passes.precompute import split
 from pmlang.reference import evaluate, run_statements
 from tests.random_programs import assert_matches, random_programs
@@ -210,9 +210,8 @@ def test_each_weight_is_updated_before_earlier_layers_are_differentiated():
 @pytest.fixture
 def eager_rules(monkeypatch):
     """Costs under which even tiny programs are rewritten."""
-    monkeypatch.setattr(terms, "LAUNCH", 0)
-    monkeypatch.setattr(screening, "LAUNCH", 0)
-    monkeypatch.setattr(screening, "_MIN_FOLDED", 0)
+    monkeypatch.setattr(regions, "LAUNCH", 0)
+    monkeypatch.setattr(regions, "_MIN_FOLDED", 0)
 
 
 @settings(max_examples=60)

@@ -34,8 +34,7 @@ from pmlang.backends.kernel.masks import with_masked_sums
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.loops.nest import Node
 from pmlang.backends.loops.transforms import forward_stores
-from pmlang.backends.planning.backend import Code, Stage
-from pmlang.backends.planning.tuner import MAX_CANDIDATES
+from pmlang.backends.planning.backend import MAX_CANDIDATES, Code, Stage
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Program, Tensor
 from pmlang.ir.definitions import map_stretches

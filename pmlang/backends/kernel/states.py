@@ -9,7 +9,7 @@ from pmlang.backends.kernel.form import Kernel, Store, flat, table_over
 from pmlang.ir import Load, Program, Tensor, build
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.traverse import in_order
-from pmlang.passes.simplify.invert_writes import small_updates
+from pmlang.passes.simplify import small_updates
 
 
 class Update(NamedTuple):

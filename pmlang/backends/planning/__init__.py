@@ -6,7 +6,7 @@
 2. with the package `kernel`, cut it at its Loops, and fuse each stretch's statements into Kernels;
 3. ask the back end to `arrange` each kernel and to `group` them;
 4. in `steps`, ask it for each distinct kernel's `schedules`, and for one's `stages`, which are loop nests;
-5. share buffers among the temporaries, in `memory`.
+5. share buffers among the temporaries.
 
 A back end supplies a `backend.Backend`, which is its recipes and its renderer, and a `device.Device`, whose
 Runner executes a Plan's steps. The module that holds them has a function `default_device()`, and is named in

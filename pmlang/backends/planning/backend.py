@@ -1,4 +1,4 @@
-"""What planning asks of a back end."""
+"""What planning asks of a back end, and the tuner that chooses among its schedules."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.sequential import Repeat
 from pmlang.backends.loops.nest import Node
+from pmlang.backends.planning import cache
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import DType
 
@@ -88,3 +89,25 @@ class Backend(Protocol):
 
 def render(backend: Backend, kernel: Kernel, schedule: Hashable) -> list[Code]:
     return [stage.render(stage.kernel) for stage in backend.stages(kernel, schedule)]
+
+
+MAX_CANDIDATES = 12
+_NOISE = 1.02  # the default wins unless another is faster by more than this
+
+
+def choose_schedule(kernel: Kernel, backend: Backend, tune: bool) -> Hashable:
+    """The winner of an earlier tuning, if any; else with `tune` the fastest, and without it the first."""
+    candidates = list(backend.schedules(kernel)[:MAX_CANDIDATES])
+    if len(candidates) == 1:
+        return candidates[0]
+    kernel = kernel.typical
+    key = cache.key("winner", backend.signature, str(kernel), repr(kernel.tensors))
+    winner = cache.read(key)
+    if winner not in candidates and tune:
+        seconds = backend.measure([render(backend, kernel, candidate) for candidate in candidates])
+        if not all(time > 0 for time in seconds):  # the clock didn't run, so there is no winner to keep
+            return candidates[0]
+        seconds[0] /= _NOISE
+        winner = candidates[seconds.index(min(seconds))]
+        cache.write(key, winner)
+    return winner if winner in candidates else candidates[0]

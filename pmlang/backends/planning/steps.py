@@ -30,9 +30,8 @@ from pmlang.backends.loops.nest import (
     walk,
 )
 from pmlang.backends.loops.transforms import ranged, with_expressions
-from pmlang.backends.planning.backend import Backend, Code, Stage
+from pmlang.backends.planning.backend import Backend, Code, Stage, choose_schedule
 from pmlang.backends.planning.device import KernelInfo
-from pmlang.backends.planning.tuner import choose_schedule
 from pmlang.errors import PmlangError
 from pmlang.ir import Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points

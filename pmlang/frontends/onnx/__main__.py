@@ -2,8 +2,8 @@
 
 import onnx
 
-from pmlang.frontends.onnx.schemas import has_body
 from pmlang.frontends.onnx.translation import TRANSLATORS
+from pmlang.frontends.onnx.walking import has_body
 
 _DOMAINS = ("ai.onnx.ml", "com.microsoft", "qonnx.custom_op.general")
 

@@ -14,9 +14,18 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, PmlangError, UnsupportedError
-from pmlang.frontends.onnx.limits import MAX_EVALUATED, MAX_LENGTH, MAX_NODES, Budget, require_at_most
 from pmlang.frontends.onnx.reading import MissingDataError, lacks_data, read_tensor, stored_dtype
-from pmlang.frontends.onnx.values import Origin, Value, ValueNeededError, derived
+from pmlang.frontends.onnx.values import (
+    MAX_EVALUATED,
+    MAX_LENGTH,
+    MAX_NODES,
+    Budget,
+    Origin,
+    Value,
+    ValueNeededError,
+    derived,
+    require_at_most,
+)
 from pmlang.ir.counting import executions
 from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, DType
 from pmlang.lang import Node, Template

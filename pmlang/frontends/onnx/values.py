@@ -1,4 +1,4 @@
-"""What the importer knows of an ONNX value."""
+"""What the importer knows of an ONNX value, and the limits on the work that a model may ask of it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.errors import UnsupportedError, advice
+from pmlang.errors import LimitError, UnsupportedError, advice
 from pmlang.ir.dtypes import Array, DType, is_float
 from pmlang.lang import Node, Template
 from pmlang.lang.node import Shape
@@ -109,3 +109,32 @@ def object_array(items: Any) -> Array:
     for position, item in enumerate(items if is_vector else [items]):
         array.flat[position] = item
     return array
+
+
+MAX_DEPTH = 32
+MAX_NODES = 500_000
+MAX_LENGTH = 16_384  # of a sequence, or of a setting such as a list of sizes
+MAX_EVALUATED = 2**28  # operations, over all the settings that are computed at import
+MAX_UNROLLED_BYTES = 2**31  # of a loop's body, whose constants each step holds anew
+MAX_CLASSES = 256  # of an SVM, whose table of votes grows as their cube
+
+
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise LimitError(f"{what} would be {count:,}, and the limit is {limit:,}")
+
+
+@dataclass
+class Budget:
+    limit: int
+    what: str
+    spent: int = 0
+
+    def foresee(self, count: int) -> None:
+        """Refuse now what is sure to be spent later."""
+        if self.spent + count > self.limit:
+            raise LimitError(f"{self.what} past {self.limit:,}")
+
+    def spend(self, count: int) -> None:
+        self.foresee(count)
+        self.spent += count

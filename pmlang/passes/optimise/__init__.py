@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pmlang.ir import Program, Role, Tensor
@@ -12,25 +12,66 @@ from pmlang.ir.inline import is_elementwise
 from pmlang.ir.program import walk
 from pmlang.ir.traverse import loads
 from pmlang.lang.structure import uncollected
-from pmlang.passes.optimise.folding import UnfoldableError, joined_tests, program_of_tests, require_foldable
-from pmlang.passes.optimise.products import with_checked_products
-from pmlang.passes.optimise.regions import Region, regions
-from pmlang.passes.optimise.report import Report, Rewrite
-from pmlang.passes.optimise.rules import FOLDING_RULES
-from pmlang.passes.optimise.scales import with_hoisted_scales
-from pmlang.passes.optimise.screening import may_fold, may_regroup
-from pmlang.passes.optimise.statement_order import finish_early
-from pmlang.passes.optimise.statements import RegionWriter
-from pmlang.passes.optimise.terms import Term
+from pmlang.passes.optimise.folding import (
+    RegionWriter,
+    UnfoldableError,
+    joined_tests,
+    program_of_tests,
+    require_foldable,
+)
+from pmlang.passes.optimise.regions import Region, Term, may_fold, may_regroup, regions
+from pmlang.passes.optimise.rewrites import finish_early, with_checked_products, with_hoisted_scales
 from pmlang.passes.precompute import from_weights
 from pmlang.passes.simplify import simplify, without_dead_code
 from pmlang.reference import evaluate
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One region's rewriting. Costs are estimated multiply-adds per call."""
+
+    statement: str
+    rules: tuple[str, ...]
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Report:
+    statements_before: int
+    statements_after: int
+    rewrites: tuple[Rewrite, ...]
+    classes: int  # in the e-graphs; 0 if no rule could apply
+    nodes: int
+    seconds: float
+    fold_tests: Program = field(repr=False, compare=False)  # for `require_foldable`
+    call_test: Program | None = field(default=None, repr=False, compare=False)  # see `Program.has_fallback`
+
+    @property
+    def saved(self) -> dict[tuple[str, ...], int]:
+        """The cost that each combination of rules took away."""
+        totals: dict[tuple[str, ...], int] = {}
+        for rewrite in self.rewrites:
+            totals[rewrite.rules] = totals.get(rewrite.rules, 0) + rewrite.before - rewrite.after
+        return totals
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.statements_before} statements became {self.statements_after} "
+            f"in {self.seconds * 1e3:.1f} ms ({self.classes} e-classes, {self.nodes} e-nodes)"
+        ]
+        for rules, saved in self.saved.items():
+            count = sum(rewrite.rules == rules for rewrite in self.rewrites)
+            lines.append(f"  {' + '.join(rules)}: {count} rewritten, {saved:,} multiply-adds saved per call")
+        return "\n".join(lines)
+
 
 if TYPE_CHECKING:
     from pmlang.passes.optimise.saturation import Choice
 
 __all__ = ["Report", "Rewrite", "UnfoldableError", "optimise", "require_foldable"]
 
+FOLDING_RULES = frozenset(["fold scale", "hoist scale", "merge biases"])
 _WORTH_CHECKING = 0.75  # of the written cost; a form that can fall back must save more than a little
 
 

@@ -131,7 +131,7 @@ def test_dropped_work_is_an_error_and_the_gpu_is_reopened(install, monkeypatch, 
 
 def test_a_clock_that_reads_zero_is_not_believed(gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("PMLANG_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("pmlang.backends.planning.tuner.MAX_CANDIDATES", 2)
+    monkeypatch.setattr("pmlang.backends.planning.backend.MAX_CANDIDATES", 2)
     read, measure, times = gpu.queue._read, GpuBackend.measure, []
 
     def zeros_for_ticks(*arguments):
@@ -146,7 +146,7 @@ def test_a_clock_that_reads_zero_is_not_believed(gpu, monkeypatch, tmp_path):
 
 def test_no_winner_is_kept_from_times_of_zero(gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("PMLANG_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("pmlang.backends.planning.tuner.MAX_CANDIDATES", 2)
+    monkeypatch.setattr("pmlang.backends.planning.backend.MAX_CANDIDATES", 2)
     monkeypatch.setattr(GpuBackend, "measure", lambda *_: [1e-5, 0.0])
     graph = make(*CASES["softmax-6-512-1"]).graph
     default, tuned = (pm.compile(graph, target=gpu, tune=tune).kernels[0].schedule for tune in (False, True))

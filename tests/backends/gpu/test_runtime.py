@@ -85,7 +85,7 @@ def test_auto_passes_over_a_software_adapter_and_a_gpu_without_the_type(minimal_
 
 def test_tuning_times_candidates_once_and_remembers_the_winner(gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("PMLANG_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("pmlang.backends.planning.tuner.MAX_CANDIDATES", 3)
+    monkeypatch.setattr("pmlang.backends.planning.backend.MAX_CANDIDATES", 3)
     case, measure, timed = make(*CASES["softmax-6-512-1"]), GpuBackend.measure, []
 
     def last_wins(backend, candidates):

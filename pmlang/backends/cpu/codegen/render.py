@@ -161,6 +161,7 @@ class _Renderer:
         with nullcontext() if always_runs else self._branch(start < stop, body):
             carried = registers.cells(body.writes)
             with code.loop(start, stop, carried, self._hides_counters) as loop, self.scope(body):
+                # Where counters show, strength reduction still helps only in folds.
                 evaluator.counters[node.index] = (
                     code.pinned(loop.counter) if node.is_independent else loop.counter
                 )

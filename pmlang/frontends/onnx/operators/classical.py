@@ -11,9 +11,8 @@ import onnx
 
 from pmlang import ops
 from pmlang.errors import UnsupportedError
-from pmlang.frontends.onnx.limits import MAX_CLASSES, require_at_most
 from pmlang.frontends.onnx.translation import Operator, translates
-from pmlang.frontends.onnx.values import Value
+from pmlang.frontends.onnx.values import MAX_CLASSES, Value, require_at_most
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
 
 _MODELS = ("LinearRegressor", "LinearClassifier", "SVMClassifier", "SVMRegressor")

@@ -20,10 +20,17 @@ from pmlang import ops
 from pmlang.errors import LimitError, PmlangError, ShapeError, UnsupportedError
 from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.builder import SIZES, with_known_rank
-from pmlang.frontends.onnx.limits import MAX_LENGTH, MAX_UNROLLED_BYTES, require_at_most
-from pmlang.frontends.onnx.schemas import all_nodes
 from pmlang.frontends.onnx.translation import Operator, translates
-from pmlang.frontends.onnx.values import Value, ValueNeededError, derived, object_array
+from pmlang.frontends.onnx.values import (
+    MAX_LENGTH,
+    MAX_UNROLLED_BYTES,
+    Value,
+    ValueNeededError,
+    derived,
+    object_array,
+    require_at_most,
+)
+from pmlang.frontends.onnx.walking import all_nodes
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64
 from pmlang.lang.meaning.terms import MAX_EXTENT
 from pmlang.lang.node import Shape, Size, show_shape

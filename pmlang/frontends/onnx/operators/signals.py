@@ -9,10 +9,9 @@ import numpy as np
 
 from pmlang import ops
 from pmlang.errors import ShapeError
-from pmlang.frontends.onnx.limits import MAX_LENGTH, require_at_most
 from pmlang.frontends.onnx.reading import dtype_of
 from pmlang.frontends.onnx.translation import Operator, translates
-from pmlang.frontends.onnx.values import Value
+from pmlang.frontends.onnx.values import MAX_LENGTH, Value, require_at_most
 from pmlang.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, same_size

@@ -1,4 +1,4 @@
-"""Taking the scales of dequantised operands out of their sums, which leaves products of whole numbers."""
+"""The rewrites that follow saturation: hoisting dequantisation, checking products, and ordering."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
-from pmlang.ir.definitions import Definitions
-from pmlang.ir.dtypes import FLOAT32
-from pmlang.ir.guards import is_in_range
+from pmlang.ir.affine import points
+from pmlang.ir.definitions import Definitions, by_stretches
+from pmlang.ir.derivatives import Value
+from pmlang.ir.dtypes import FLOAT32, is_float
+from pmlang.ir.guards import is_in_range, split_guard
 from pmlang.ir.inline import is_elementwise
-from pmlang.ir.sizes import hint
+from pmlang.ir.primitives import identity
+from pmlang.ir.sizes import hint, most
 from pmlang.ir.traverse import has_loads, in_order, loads, substitute, substitution
 from pmlang.passes.optimise.folding import is_normal
 from pmlang.passes.precompute import from_weights
@@ -116,3 +119,58 @@ class _Hoisting:
             return found._replace(scales=(*found.scales, (op, b)))
         rest, scales = other or _Scaled(b)
         return _Scaled(build.apply(op, found.rest, rest), found.scales + scales) if op == "mul" else None
+
+
+@by_stretches
+def with_checked_products(program: Program) -> Program:
+    """prod(x) -> prod(x) if that is a normal number, else prod(sign(x)) * exp(sum(log(abs(x)))).
+
+    The part of [0, 2, 2, ...] that lacks the 0 can overflow, and would then make the whole NaN.
+    """
+    definitions = Definitions.rewriting(program)
+    for statement in program.statements:
+        match statement.body, statement.write:
+            case Reduce("mul", over) as product, None if is_float(product.dtype) and most(points(over)) > 2:
+                statement = replace(statement, body=_checked(statement, product, definitions))
+        definitions.add(statement)
+    return program.with_statements(definitions)
+
+
+def _checked(statement: Statement, product: Reduce, definitions: Definitions) -> Expr:
+    def folded(op: str, value: Value) -> Value:
+        neutral = build.constant(identity(op, product.dtype), product.dtype)
+        body = Reduce(op, product.over, build.where(guard, value.expr, neutral))
+        total = definitions.define(statement.out.shape, statement.axes, body, note=".part")
+        return Value(build.load(total, statement.axes), product.dtype)
+
+    definitions.serve(statement)
+    guard, factor, other = split_guard(statement)
+    if other is not build.constant(1, product.dtype):
+        guard, factor = build.TRUE, product.body
+    term = Value(factor, product.dtype)
+    plain, sign = folded("mul", term), folded("mul", term.apply("lt", 0).choose(-1, 1))
+    by_logs = folded("add", term.apply("abs").apply("log")).apply("exp") * sign
+    return build.where(is_normal(plain.expr), plain.expr, by_logs.expr)
+
+
+def finish_early(program: Program) -> Program:
+    """Move the elementwise statements that end a program up to the last other statement that they need.
+
+    A step of training lists its updates last. A back end that fuses each with the sum that gives its
+    gradient would otherwise keep every layer's activations and gradients to the end.
+    """
+    tail: set[Tensor] = set()
+    for statement in reversed(program.statements):
+        readers = program.consumers.get(statement.out, ())
+        if is_elementwise(statement) and all(reader.out in tail for reader in readers):
+            tail.add(statement.out)
+    times: dict[Tensor, int] = {}
+    for position, statement in enumerate(program.statements):
+        ready = max((times.get(tensor, -1) for tensor in statement.reads), default=-1)
+        times[statement.out] = ready if statement.out in tail else position
+    for statement in reversed(program.statements):  # and no sooner than its first reader wants it
+        if statement.out in tail and statement.out in program.consumers:
+            times[statement.out] = min(times[reader.out] for reader in program.consumers[statement.out])
+    return program.with_statements(
+        sorted(program.statements, key=lambda step: (times[step.out], step.out in tail))
+    )
