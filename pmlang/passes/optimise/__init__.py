@@ -19,7 +19,7 @@ from pmlang.passes.optimise.folding import (
     program_of_tests,
     require_foldable,
 )
-from pmlang.passes.optimise.regions import Region, Term, may_fold, may_regroup, regions
+from pmlang.passes.optimise.regions import Region, Term, may_fold, may_regroup, regions_of
 from pmlang.passes.optimise.rewrites import finish_early, with_checked_products, with_hoisted_scales
 from pmlang.passes.precompute import from_weights
 from pmlang.passes.simplify import simplify, without_dead_code
@@ -139,7 +139,7 @@ class _Search:
         self.chosen: dict[Tensor, tuple[Region, Choice]] = {}
         self.classes = self.nodes = 0
         self._program = program
-        found, may_move_data = list(regions(program)), program.fast_math or program.has_fallback
+        found, may_move_data = list(regions_of(program)), program.fast_math or program.has_fallback
         self._saturate(
             [
                 region

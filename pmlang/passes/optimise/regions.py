@@ -103,7 +103,7 @@ _MAX_INDICES = 62
 Places = Mapping[Index, Affine]
 
 
-def regions(program: Program) -> Iterator[Region]:
+def regions_of(program: Program) -> Iterator[Region]:
     """The regions that hold a sum, from the last to the first."""
     fixed = from_weights(program)
     uses = Counter(load.tensor for statement in program.statements for load in statement.loads)
