@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.api.feed_values import content_of, type_of
+from pmlang.api.state import content_of, type_of
 from pmlang.backends.planning.device import DeviceArray
 from pmlang.errors import GraphError
 from pmlang.ir import Role

@@ -2,43 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from pmlang.api.changing_sizes import OpenCalls, SizeHistory, Sizes, Sources
-from pmlang.api.fallback import compile_with_fallback
-from pmlang.api.feed_values import as_feed, content_of, merged, type_of
-from pmlang.api.profile import Profile, Timing
-from pmlang.api.snapshot import Snapshot
-from pmlang.api.specialisation import Loaded, Specialisation
-from pmlang.api.state import State
-from pmlang.api.targets import TARGETS, devices_for, on_first_able
-from pmlang.backends.planning.cache import digest
-from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo, Runner
+from pmlang.api.changing_sizes import SizeHistory
+from pmlang.api.specialisation import PreparedCall, Settings, Specialisations, node_of
+from pmlang.api.state import State, as_feed, merged
+from pmlang.api.targets import TARGETS, devices_for
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo
 from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
-from pmlang.ir import Program, Role, Tensor
+from pmlang.ir import Program
 from pmlang.ir.definitions import for_call
-from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float, is_numeric, is_python_number
-from pmlang.ir.sizes import least, most
-from pmlang.lang.binding import Binding, default_outputs, descendants, to_program
-from pmlang.lang.feeds import as_array, conform, on_host, resolve
+from pmlang.ir.dtypes import Array, is_float, is_numeric
+from pmlang.lang.binding import default_outputs, descendants
+from pmlang.lang.feeds import as_array, conform
 from pmlang.lang.host import host_step
 from pmlang.lang.node import Node
-from pmlang.lang.structure import uncollected
 from pmlang.lang.variables import as_dtype
 from pmlang.passes.lowering import LoweredGraph, as_ordinary, whole_feeds
-from pmlang.passes.optimise import Report, UnfoldableError
-from pmlang.progress import working
-
-# Past this many sets of shapes and types, or this much device memory besides the latest's, the oldest go.
-MAX_SPECIALISATIONS = 64
-MAX_SPARE_BYTES = 1 << 29
-# Whatever stops a compilation with open sizes, the same with numbers may work, or will name them.
-_REFUSALS: tuple[type[Exception], ...] = (Exception,)
+from pmlang.passes.optimise import Report
 
 
 def compile(
@@ -68,81 +51,59 @@ def compile(
         if isinstance(key, str) and key in ("auto", *TARGETS) and key not in ordinary.nodes:
             python = f"compile's second argument is its outputs; write target='{key}'"
             raise UnknownNameError(advice(python, f"--fetch names a node; write --target {key}"))
+    sizes = [dynamic] if isinstance(dynamic, str | Node) else dynamic
+    history = SizeHistory(ordinary, [size.name if isinstance(size, Node) else size for size in sizes])
+    fetched = default_outputs(ordinary) if wanted is None else list(wanted)
+    settings = Settings(
+        ordinary, fetched, devices_for(target), dict(shapes or {}), real, tune, bool(fast_math)
+    )
+    programs = Specialisations(settings, State(ordinary), history)
     kind: type[Executable] = Executable
     if any(isinstance(node, host_step) for node in descendants(ordinary)):
         from pmlang.api.stepped import SteppedExecutable  # which extends this module's class
 
         kind = SteppedExecutable
-    sizes = [dynamic] if isinstance(dynamic, str | Node) else dynamic
-    names = [size.name if isinstance(size, Node) else size for size in sizes]
-    executable = kind(ordinary, wanted, devices_for(target), shapes, real, tune, fast_math, names)
-    executable.lowered = graph if isinstance(graph, LoweredGraph) else None
-    return executable
+    return kind(programs, graph if isinstance(graph, LoweredGraph) else None)
 
 
 class Executable:
     """Call it with feeds. It compiles when first given some types and sizes, and keeps the graph's state."""
 
-    def __init__(
-        self,
-        graph: Node,
-        outputs: Sequence[str | Node] | None,
-        devices: Sequence[Device],
-        shapes: Mapping[str, Any] | None,
-        dtype: DType | None,
-        tune: bool,
-        fast_math: bool,
-        dynamic: Sequence[str] = (),
-        parent: Executable | None = None,
-    ) -> None:
-        self.graph = graph
-        self.lowered: LoweredGraph | None = None  # what the user compiled, if `graph` stands in for it
-        self._snapshot: Snapshot = parent._snapshot if parent else Snapshot(graph)
-        self._outputs = default_outputs(graph) if outputs is None else list(outputs)
-        self._shapes, self._dtype, self._tune, self._devices = dict(shapes or {}), dtype, tune, devices
-        self._fast_math = bool(fast_math)
-        self._state: State = parent._state if parent else State(self._snapshot)
-        self._unfolded: set[str] = set()  # the weights that nothing may be computed ahead from
+    def __init__(self, programs: Specialisations, lowered: LoweredGraph | None = None) -> None:
+        self.graph, self._programs, self._state = programs.settings.graph, programs, programs.state
+        self.lowered = lowered  # what the user compiled, if `graph` stands in for it
         self._state_of_key: dict[Any, str | None] = {}
-        self._static: dict[Hashable, tuple[Any, ...]] = {}
-        self._specialisations: dict[Hashable, Specialisation] = {}
-        self._history: SizeHistory = parent._history if parent else SizeHistory(graph, dynamic)
-        self._defaults: dict[Tensor, Array] = {}  # converted once, so that programs can share their packing
-        self._open: list[Specialisation] = []  # those with open sizes
-        self._latest: Specialisation | None = None
-        self.compilations = 0
+        self._last: PreparedCall | None = None
 
     def __call__(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, Array]:
         """Run, wait, and return the outputs as NumPy arrays."""
-        with self._state:
-            chosen, values = self._prepare(feeds, named)
-            results, states = chosen.loaded.runner.run(values, chosen.binding.outputs, chosen.binding.states)
-            chosen.advance(self._state, states)
+        with self._state.lock:
+            call, values = self._prepare(named if feeds is None else merged(feeds, named))
+            results, states = call.runner.run(values, call.outputs, call.states)
+            if states:
+                call.advance(states)
             return results
 
     def launch(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, DeviceArray]:
         """Start a run, and return its outputs on the device. `np.asarray` of one waits."""
-        with self._state:
-            chosen, values = self._prepare(feeds, named)
-            binding = chosen.binding
-            _, results = chosen.loaded.runner.run(values, (), tuple(binding.program.outputs))
-            if not binding.states:
-                return results
-            chosen.advance(self._state, {name: results[name] for name in binding.states})
-            return {name: results[name] for name in binding.outputs}
+        with self._state.lock:
+            call, values = self._prepare(merged(feeds, named))
+            _, results = call.runner.run(values, (), tuple(dict.fromkeys(call.outputs + call.states)))
+            call.advance({name: results[name] for name in call.states})
+            return {name: results[name] for name in call.outputs}
 
     def wait(self) -> None:
         """Return when every launched run has ended."""
-        for device in self._devices:
+        for device in self._programs.settings.devices:
             device.wait()
 
     def put(self, values: Any) -> DeviceArray:
         """A copy of an array on the device, to be fed any number of times."""
-        array = as_array(values, "the array")
+        array, real = as_array(values, "the array"), self._programs.settings.dtype
         if not is_numeric(array.dtype):
             raise DTypeError(f"only numbers can be put on a device, not {array.dtype} values")
-        if self._dtype is not None and is_float(array.dtype):
-            array = conform(array, self._dtype, "the array")
+        if real is not None and is_float(array.dtype):
+            array = conform(array, real, "the array")
         return self.device.put(array)
 
     @property
@@ -152,211 +113,108 @@ class Executable:
     @property
     def device(self) -> Device:
         """Where the latest call ran, or else where the first will be tried."""
-        return self._latest.loaded.device if self._latest else self._devices[0]
+        return self._programs.device
+
+    @property
+    def compilations(self) -> int:
+        return self._programs.compilations
 
     @property
     def program(self) -> Program:
         """The Program of the latest call, or else of the declared shapes."""
         with self._state.lock:
-            program = self._current().binding.program
+            program = self._programs.current().binding.program
             return for_call(program) if program.scope else program
 
     @property
     def kernels(self) -> Sequence[KernelInfo]:
         """The kernels of the latest call, or else of the declared shapes, in the order that they run."""
-        return self._current().loaded.runner.kernels
+        return self._programs.current().loaded.runner.kernels
 
     @property
     def report(self) -> Report | None:
         """Which of the optimiser's rules fired and what they saved; None on the reference target."""
-        return self._current().loaded.runner.report
+        return self._programs.current().loaded.runner.report
 
     def profile(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> Profile:
         """Time each kernel on these feeds. No state is written."""
-        with self._state:
-            chosen, values = self._prepare(feeds, named)
-            runner = chosen.loaded.runner
-            timings = map(Timing, runner.kernels, runner.profile(values, repeats=5))
-            return Profile(chosen.loaded.device.name, tuple(timings))
-
-    def _for_outputs(self, outputs: Sequence[Node]) -> Executable:
-        """A plain executable of other nodes, with the same state, weights and open sizes."""
-        settings = self._devices, self._shapes, self._dtype, self._tune, self._fast_math
-        return Executable(self.graph, outputs, *settings, parent=self)
-
-    def _current(self) -> Specialisation:
         with self._state.lock:
-            if self._latest is None:
-                with working("Compiling"):
-                    self._latest = self._specialise(self._bind({}, FLOAT32), {})
-            return self._latest
+            call, values = self._prepare(merged(feeds, named))
+            timings = map(Timing, call.runner.kernels, call.runner.profile(values, repeats=5))
+            return Profile(self.device.name, tuple(timings))
 
-    def _node(self, key: Any) -> Node:
-        return next(iter(resolve(self.graph, {key: None})))
-
-    def _prepare(
-        self, feeds: Mapping[Any, Any] | None, named: dict[str, Any]
-    ) -> tuple[Specialisation, dict[str, Feed]]:
-        """The specialisation for a call, and the values to run it on."""
-        given = named if feeds is None else merged(feeds, named)
-        if self.lowered is not None:
-            given = whole_feeds(self.lowered, given)
-        for key, value in given.items():
-            if not isinstance(value, np.ndarray | DeviceArray) and not is_python_number(value):
-                given[key] = as_feed(value, key)
+    def _prepare(self, given: Mapping[Any, Any]) -> tuple[PreparedCall, dict[str, Feed]]:
+        """What runs a call, and the values to run it on."""
+        if (last := self._last) and (values := last.values_if_alike(given)) is not None:
+            return last, values
+        self._last = None
+        feeds, states, keys = {}, {}, {}
+        for key, value in (given if self.lowered is None else whole_feeds(self.lowered, given)).items():
             if key not in self._state_of_key:
-                self._state_of_key[key] = self._state.names.get(self._node(key))
-        if states := {name: given.pop(key) for key in list(given) if (name := self._state_of_key[key])}:
-            with self._state.replaced_unless_refused(states):
-                return Executable._prepare(self, given, {})
-        chosen = self._choose(given)
-        try:
-            return chosen, chosen.values(given, self._state)
-        except UnfoldableError as error:  # compile again, with those weights as ordinary inputs
-            self._unfolded |= (error.weights - self._unfolded) or chosen.binding.defaults.keys()
-            self._specialisations.clear()
-            self._open.clear()
-            self._latest = None
-            return Executable._prepare(self, given, {})
+                self._state_of_key[key] = self._state.names.get(node_of(self.graph, key))
+            if name := self._state_of_key[key]:
+                states[name], keys[name] = as_feed(value, key), key
+            else:
+                feeds[key] = as_feed(value, key)
+        with self._state.fed(states):
+            chosen, values = self._programs.prepare(feeds)
+        call = PreparedCall(chosen, self._state, keys)
+        if self.lowered is None and call.remember(given, values):
+            self._last = call
+        return call, values
 
-    def _choose(self, given: Mapping[Any, Any]) -> Specialisation:
-        types = (*[(key, type_of(value)) for key, value in given.items()], *self._state.held_types.items())
-        static = self._static.get(types)
-        chosen = None if static is None else self._specialisations.get(self._key(types, static, given))
-        if chosen is None:
-            chosen = self._add_specialisation(types, given)
-        self._latest = chosen
-        return chosen
 
-    def _add_specialisation(self, types: Hashable, given: Mapping[Any, Any]) -> Specialisation:
-        fed = {**self._state.held, **given}
-        feeds = resolve(self.graph, fed)
-        keys = dict(zip(feeds, fed))
-        feeds = {**resolve(self.graph, self._state.initial), **feeds}  # so a first call is like the next
-        sizes = self._history.sizes_in(feeds)
-        chosen = self._among_open(given, feeds, sizes) or self._compile(given, feeds, sizes)
-        built_in = [*map(self._node, chosen.binding.static), *(chosen.calls.sources if chosen.calls else ())]
-        static = tuple(keys[node] for node in built_in if node in keys)
-        # Other values may lead to other feeds being static, so the set only grows.
-        static = self._static[types] = tuple(dict.fromkeys(self._static.get(types, ()) + static))
-        self._specialisations[self._key(types, static, given)] = chosen
-        for table in (self._specialisations, self._static):
-            if len(table) > MAX_SPECIALISATIONS:
-                del table[next(iter(table))]
-        return chosen
+class Timing(NamedTuple):
+    kernel: KernelInfo
+    seconds: float
 
-    def _among_open(
-        self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes
-    ) -> Specialisation | None:
-        for own in self._open:
-            values = own.calls and own.names == given.keys() and own.calls.values_for(feeds, sizes)
-            if values and own.admits(given, self._state):
-                return own.at(values)
-        return None
+    @property
+    def name(self) -> str:
+        return self.kernel.name
 
-    @working("Compiling")
-    def _compile(self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes) -> Specialisation:
-        self._forget_beyond(MAX_SPARE_BYTES)
-        refused = []
-        if getattr(self.device, "takes_open_sizes", False):
-            try:
-                if chosen := self._compile_open(given, feeds, sizes):
-                    return chosen
-            except _REFUSALS:
-                refused = self._history.to_open(sizes)
-        chosen = self._specialise(self._bind(given, None), given)
-        self._history.note_settings(feeds, list(map(self._node, chosen.binding.static)))
-        self._history.give_up(refused)
-        return chosen
 
-    def _forget_beyond(self, room: int) -> None:
-        """Weights that several programs share count once."""
-        newest = [
-            *filter(None, [self._latest]),
-            *reversed(self._specialisations.values()),
-            *reversed(self._open),
+@dataclass(frozen=True)
+class Profile:
+    """A Timing for each kernel, in the order that they run."""
+
+    device: str
+    timings: tuple[Timing, ...]
+
+    @property
+    def seconds(self) -> float:
+        return sum(timing.seconds for timing in self.timings)
+
+    def __iter__(self) -> Iterator[Timing]:
+        return iter(self.timings)
+
+    def __len__(self) -> int:
+        return len(self.timings)
+
+    def __getitem__(self, position: int) -> Timing:
+        return self.timings[position]
+
+    def __str__(self) -> str:
+        width = max((len(timing.name) for timing in self.timings), default=0)
+        lines = [f"{'kernel':{width}} {'µs':>10} {'GFLOP/s':>9} {'GB/s':>8}  schedule"]
+        for kernel, seconds in self.timings:
+            nanoseconds = max(seconds * 1e9, 1)
+            rates = f"{kernel.operations / nanoseconds:9.1f} {kernel.bytes_moved / nanoseconds:8.1f}"
+            lines.append(f"{kernel.name:{width}} {seconds * 1e6:10.1f} {rates}  {kernel.schedule}")
+        return "\n".join([*lines, f"{len(self)} kernels, {self.seconds * 1e3:.3f} ms on {self.device}"])
+
+    def trace(self) -> dict[str, Any]:
+        """The kernels end to end, in the JSON trace format that Perfetto opens."""
+        events: list[dict[str, Any]] = [
+            {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": self.device}}
         ]
-        arrays: dict[int, int] = {}
-        kept: set[Runner] = set()
-        for runner in dict.fromkeys(own.loaded.runner for own in newest):
-            footprint = getattr(runner, "footprint", {})
-            room += 0 if kept else sum(footprint.values())
-            if sum((arrays | footprint).values()) <= room:
-                arrays |= footprint
-                kept.add(runner)
-        self._open = [own for own in self._open if own.loaded.runner in kept]
-        self._specialisations = {
-            key: own for key, own in self._specialisations.items() if own.loaded.runner in kept
-        }
-
-    def _compile_open(
-        self, given: Mapping[Any, Any], feeds: Mapping[Node, Any], sizes: Sizes
-    ) -> Specialisation | None:
-        if (found := self._history.bind(sizes, partial(self._bind, given, None))) is None:
-            return None
-        binding, sources = found
-        chosen = self._specialise(binding, given)
-        chosen.calls = OpenCalls.like(feeds, sizes, sources, binding, self.graph)
-        self._history.give_up([source for source, size in sources.items() if least(size) == most(size)])
-        self._open = [*self._open[1 - MAX_SPECIALISATIONS :], chosen]
-        return chosen.at(chosen.calls.scope.values)
-
-    def _key(self, types: Hashable, static: tuple[Any, ...], given: Mapping[Any, Any]) -> Hashable:
-        """Calls of one form may need several specialisations, for integers of different ranges."""
-        key = self._form(types, static, given)
-        while (found := self._specialisations.get(key)) and not found.admits(given, self._state):
-            key = (key,)
-        return key
-
-    def _form(self, types: Hashable, static: tuple[Any, ...], given: Mapping[Any, Any]) -> Hashable:
-        if not static:
-            return types
-        values = [given[key] if key in given else self._state.held[key] for key in static]
-        return types, static, *map(content_of, values)
-
-    def _bind(self, given: Mapping[Any, Any], assumed: DType | None, sizes: Sources | None = None) -> Binding:
-        self._snapshot.require_unedited()
-        initial = self._state.initial if sizes else {}
-        feeds, kept = {**initial, **self._state.held, **given}, self._snapshot.defaults
-        binding = to_program(self.graph, self._outputs, feeds, self._shapes, self._dtype, assumed, sizes)
-        defaulted = [tensor for tensor in binding.program.inputs if tensor.name in binding.defaults]
-        for tensor in defaulted:
-            if tensor not in self._defaults:
-                self._defaults[tensor] = on_host(kept[self._node(tensor.name)], tensor)
-        defaults = {tensor.name: self._defaults[tensor] for tensor in defaulted}
-        program = replace(binding.program, fast_math=self._fast_math)
-        return replace(binding, program=program, defaults=defaults)
-
-    @uncollected()
-    def _specialise(self, binding: Binding, given: Mapping[Any, Any]) -> Specialisation:
-        program = binding.program
-        # A state without an init_value may be fed with every call, so nothing is computed ahead from it.
-        foldable = binding.defaults.keys() - self._unfolded
-        roles = {
-            tensor: Role.DATA if role is Role.WEIGHT and tensor.name not in foldable else role
-            for tensor, role in program.inputs.items()
-        }
-        program = replace(program, inputs=roles)
-        key_of = {self._node(key): key for key in given}
-        keys = {
-            tensor: tensor.name if tensor.name in given else key_of[node]
-            for tensor in program.inputs
-            if tensor.name not in binding.sizes
-            if tensor.name in given or (node := self._node(tensor.name)) in key_of
-        }
-        chosen = Specialisation(replace(binding, program=program), self._load(program), keys, self._shapes)
-        chosen.names = frozenset(given)
-        return chosen
-
-    def _load(self, program: Program) -> Loaded:
-        name = digest(program)
-        others = [*self._specialisations.values(), *filter(None, [self._latest])]
-        for other in others:
-            if other.loaded.digest == name and not program.scope:
-                return other.loaded
-        self.compilations += 1
-        return on_first_able(
-            [own for own in self._devices if not program.scope or getattr(own, "takes_open_sizes", False)],
-            program,
-            lambda device: Loaded(name, device, compile_with_fallback(device, program, self._tune)),
-        )
+        start = 0.0
+        for kernel, seconds in self.timings:
+            facts = {
+                "schedule": str(kernel.schedule),
+                "operations": kernel.operations,
+                "bytes": kernel.bytes_moved,
+            }
+            place = {"ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": seconds * 1e6}
+            events.append({"name": kernel.name, "args": facts} | place)
+            start += seconds * 1e6
+        return {"traceEvents": events, "displayTimeUnit": "ns"}

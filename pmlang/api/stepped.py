@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pmlang.api.executable import Executable
-from pmlang.api.feed_values import as_feed, merged
-from pmlang.api.specialisation import Specialisation
+from pmlang.api.specialisation import PreparedCall, Specialisations
+from pmlang.api.state import as_feed
 from pmlang.backends.planning.device import DeviceArray, Feed, HostArray
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.feeds import ArraySpec, find, resolve
@@ -24,8 +24,9 @@ from pmlang.lang.functions import GroupNode
 from pmlang.lang.host import host_size, host_step
 from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.node import Node, map_nodes, nodes_in
-from pmlang.lang.template import Template
+from pmlang.lang.template import operands_of
 from pmlang.lang.variables import parameter, state
+from pmlang.passes.lowering import LoweredGraph
 
 _WORTH_COMPILING = 4  # reductions on the way to a step's operands
 _MOST_STAGES = 3  # each repeats the work before it, which NumPy does once for all
@@ -44,13 +45,6 @@ class StepResult:
     on_device: DeviceArray | None = None
 
 
-def _operands(node: Node) -> list[Node]:
-    """The nodes whose values this one's value or shape is made from."""
-    if isinstance(node, Template):
-        return [*node.results, *node.dependencies]
-    return nodes_in([node.args, node.kwargs, node._shape, node.dependencies])
-
-
 def _in_order(roots: Iterable[Node], cut: Collection[Node] = ()) -> list[Node]:
     """The nodes that some need, each after its operands. Of those in `cut`, only the shapes count."""
     done: dict[Node, None] = {}
@@ -62,7 +56,7 @@ def _in_order(roots: Iterable[Node], cut: Collection[Node] = ()) -> list[Node]:
             done[node] = None
         elif node not in seen:
             seen.add(node)
-            needed = nodes_in(node.dims) if node in cut else _operands(node)
+            needed = nodes_in(node.dims) if node in cut else operands_of(node)
             stack += [(node, True), *((node, False) for node in reversed(needed))]
     return list(done)
 
@@ -71,6 +65,13 @@ def _is_same(a: Any, b: Any) -> bool:
     if a is b or not isinstance(a, np.ndarray | np.generic | int | float):
         return a is b
     return np.asarray(a).dtype == np.asarray(b).dtype and np.array_equal(a, b)
+
+
+def _remembered(value: Any) -> Any:
+    """What `_is_same` can compare a later feed with. The caller may change an array, or any other object."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value if isinstance(value, DeviceArray | np.generic | int | float) else None
 
 
 def _arguments(step: host_step, operands: Sequence[Any]) -> Any:
@@ -151,44 +152,58 @@ class _Stage(NamedTuple):
 
 
 class SteppedExecutable(Executable):
-    def __init__(self, *settings: Any) -> None:
-        super().__init__(*settings)
+    def __init__(self, programs: Specialisations, lowered: LoweredGraph | None) -> None:
+        super().__init__(programs, lowered)
         nodes = list(descendants(self.graph))
-        roots = [find(self.graph, name).latest for name in self._outputs]
+        roots = [find(self.graph, name).latest for name in programs.settings.outputs]
         roots += [node.latest for node in nodes if isinstance(node, state) and node.writes]
         steps = [node for node in (*_in_order(roots), *nodes) if isinstance(node, host_step)]
-        self._steps, self._compiled = (
-            StepCache(roots, self._computed),
-            set(_in_order(roots, cut := set(steps))),
-        )
-        self._stages = self._stages_for(cut)
+        self._steps = StepCache(roots, self._computed)
+        self._compiled = set(_in_order(roots, set(steps)))
+        self._stages = self._stages_for(set(steps))
+        self._sources = set(_in_order(steps))  # the nodes on whose values the steps may depend
+        # Of the last call: its feeds' shapes, the values of those that are sources, and its steps.
+        self._shapes: list[Any] | None = None
+        self._source_values: list[Any] = []
+        self._needed: Sequence[Node] = ()
         self._given: Mapping[Node, Any] = {}
         self._shares_memory: dict[str, bool] = {}  # whether a device needs no copy of a table
         sizes = (
             size for step in steps for size in (step, *(x.dims[0] for x in nodes_in(step.args) if x.dims))
         )
-        self._history.add_row_counts(size for size in sizes if isinstance(size, host_size | parameter))
+        self._programs.history.add_row_counts(
+            size for size in sizes if isinstance(size, host_size | parameter)
+        )
 
     @property
     def needs_exact_rows(self) -> Node | None:
         """A count whose value a call has had to build in, so that each number of rows compiles anew."""
-        return next((count for count in self._history.built_in if isinstance(count, Node)), None)
+        return next((count for count in self._programs.history.built_in if isinstance(count, Node)), None)
 
-    def _prepare(
-        self, feeds: Mapping[Any, Any] | None, named: dict[str, Any]
-    ) -> tuple[Specialisation, dict[str, Feed]]:
-        fed = named if feeds is None else merged(feeds, named)
-        given = resolve(self.graph, *({key: as_feed(value, key)} for key, value in fed.items()))
-        declared = shape_feeds(self.graph, self._shapes)
-        settings = {node: value for node, value in declared.items() if not isinstance(value, ArraySpec)}
-        run = Elaboration(self.graph, settings | resolve(self.graph, self.state.held) | given)
+    def _prepare(self, given: Mapping[Any, Any]) -> tuple[PreparedCall, dict[str, Feed]]:
+        feeds = resolve(self.graph, *({key: as_feed(value, key)} for key, value in given.items()))
+        values = resolve(self.graph, self.state.held) | feeds
+        shapes = [(id(node), getattr(value, "shape", None)) for node, value in values.items()]
+        sources = [values[node] for node in values if node in self._sources]
+        if shapes != self._shapes or not all(map(_is_same, sources, self._source_values)):
+            self._shapes = None
+            self._needed = self._run_steps(values, feeds)
+            self._source_values = list(map(_remembered, sources))
+            self._shapes = shapes
+        return super()._prepare(
+            feeds | {step: self._as_feed(step) for step in self._needed if step in self._compiled}
+        )
+
+    def _run_steps(self, values: Mapping[Node, Any], given: Mapping[Node, Any]) -> Sequence[Node]:
+        settings = self._programs.settings
+        declared = shape_feeds(self.graph, settings.shapes).items()
+        sizes = {node: value for node, value in declared if not isinstance(value, ArraySpec)}
         self._given = given
         try:
-            steps = self._steps.evaluate(run, given, getattr(self._devices[0], "threads", None))
+            run = Elaboration(self.graph, {**sizes, **values})
+            return self._steps.evaluate(run, given, getattr(settings.devices[0], "threads", None))
         finally:
             self._given = {}
-        given |= {step: self._as_feed(step) for step in steps if step in self._compiled}
-        return super()._prepare(given, {})
 
     def _stages_for(self, steps: Collection[host_step]) -> dict[host_step, _Stage]:
         """Operands that take a network's work, as a detector's scores do, have a program of their own."""
@@ -198,7 +213,9 @@ class SteppedExecutable(Executable):
             needed = _in_order(arrays, steps)
             if sum(isinstance(node, GroupNode) for node in needed) >= _WORTH_COMPILING:
                 earlier = [node for node in needed if isinstance(node, host_step)]
-                stages[step] = _Stage(self._for_outputs(arrays), arrays, earlier)
+                settings = replace(self._programs.settings, outputs=arrays)
+                programs = Specialisations(settings, self.state, self._programs.history)
+                stages[step] = _Stage(Executable(programs), arrays, earlier)
             if len(stages) > _MOST_STAGES:
                 return {}
         return stages
@@ -206,9 +223,9 @@ class SteppedExecutable(Executable):
     def _computed(self, step: host_step, run: Elaboration) -> Mapping[Node, Any]:
         if (stage := self._stages.get(step)) is None:
             return {}
-        tables = {own: self._as_feed(own) for own in stage.earlier if own not in self._given}
-        chosen, values = stage.executable._prepare({**self._given, **tables}, {})
-        results, _ = chosen.loaded.runner.run(values, chosen.binding.outputs, ())
+        tables = {table: self._as_feed(table) for table in stage.earlier if table not in self._given}
+        call, values = stage.executable._prepare({**self._given, **tables})
+        results, _ = call.runner.run(values, call.outputs, ())
         return {node: results[run.path(node)] for node in stage.operands}
 
     def _as_feed(self, step: Node) -> Any:

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from pmlang import lang as pm
-from pmlang.api.fallback import compile_with_fallback
-from pmlang.api.feed_values import type_of
-from pmlang.api.targets import devices_for, on_first_able
+from pmlang.api.state import type_of
+from pmlang.api.targets import compile_with_fallback, devices_for, on_first_able
 from pmlang.backends.planning.device import Device, Runner
 from pmlang.errors import FeedError, UnsupportedError
 from pmlang.frontends.pytorch import importing_torch

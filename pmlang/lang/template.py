@@ -135,3 +135,10 @@ def _bind(
 
 def _size_parameters(node: Node) -> list[Node]:
     return [size for size in node._shape or () if isinstance(size, placeholder)]
+
+
+def operands_of(node: Node) -> list[Node]:
+    """The nodes whose values this one's value or shape is made from."""
+    if isinstance(node, Template):
+        return [*node.results, *node.dependencies]
+    return nodes_in([node.args, node.kwargs, node._shape, node.dependencies])

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
-from pmlang.api import executable
+from pmlang.api import specialisation
 from pmlang.reference import evaluate
 from tests.changing_sizes import FORMULAS, family, random_family, weight
 from tests.loop_programs import PROGRAMS
@@ -145,7 +145,7 @@ def test_programs_for_other_sizes_share_the_packed_weights():
 
 
 def test_what_is_kept_is_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr(executable, "MAX_SPARE_BYTES", 0)
+    monkeypatch.setattr(specialisation, "MAX_SPARE_BYTES", 0)
     case = FORMULAS["attention"]()
     exe = pm.compile(case.graph, target="cpu")
     for dtype in (np.float32, np.float64, np.float16, np.float32):

@@ -14,35 +14,23 @@ from pmlang.backends.planning import steps
 from pmlang.ir import Loop, Reduce
 from pmlang.ir.program import walk
 from pmlang.ir.verify import verify
-from pmlang.passes.loops import (
-    arrays,
-    blocking,
-    by_wavefronts,
-    exits,
-    layouts,
-    parallelised,
-    stencils,
-    strips,
-    tiled,
-    wavefronts,
-)
+from pmlang.passes.loops import arrays, blocking, by_wavefronts, locality, parallelised, tiled, vectorising
 from pmlang.reference import evaluate
 from tests.random_loops import random_factorisations, random_loops, random_nests
 
 SMALL_THRESHOLDS = {
     blocking: {"_UPDATES": 2, "_SUMS": 3, "_LARGE": 1},
     arrays: {"_FEWEST_BLOCKS": 1},
-    stencils: {
-        "_FAR_BYTES": 1,
-        "_WORTH_SWAPPING": 1,
-        "_SHORTEST_ROW": 1,
-        "_MOST_STAGES": 5,
-        "_LEAST_BAND": 1,
+    locality: {"_FAR_BYTES": 1, "_WORTH_SWAPPING": 1, "_SHORTEST_ROW": 1, "_MOST_STAGES": 5, "_LEAST_BAND": 1}
+    | {"_TURNING": 0.01, "_SHORTEST": 2, "_LINES": 2, "_VECTORS": 2, "_STRIPS": 3, "_WORTH_THREADS": 1},
+    vectorising: {
+        "_LANES": 3,
+        "_SHORTEST": 5,
+        "_ROWS": 2,
+        "_TILE_ROWS": 2,
+        "_TILE_COLUMNS": 4,
+        "_MANY_SWEEPS": 7,
     },
-    exits: {"_LANES": 3},
-    layouts: {"_TURNING": 0.01, "_SHORTEST": 2},
-    strips: {"_LINES": 2, "_VECTORS": 2, "_STRIPS": 3, "_WORTH_THREADS": 1},
-    wavefronts: {"_SHORTEST": 5, "_ROWS": 2, "_TILE_ROWS": 2, "_TILE_COLUMNS": 4, "_MANY_SWEEPS": 7},
     steps: {"_TASK_OPERATIONS": 1},
 }
 

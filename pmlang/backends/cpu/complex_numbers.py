@@ -201,6 +201,10 @@ class PairedRunner:
         self._inner, self._outputs = inner, program.outputs
         self.report, self.kernels = inner.report, inner.kernels
 
+    @property
+    def footprint(self) -> Mapping[int, int]:
+        return self._inner.footprint
+
     def hold(self, weights: Mapping[str, Array]) -> None:
         self._inner.hold(self._paired(weights))
 

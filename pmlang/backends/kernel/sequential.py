@@ -31,7 +31,7 @@ from pmlang.ir.expr import Symbol
 from pmlang.ir.program import Loop, Step
 from pmlang.ir.traverse import rewrite, substitute
 from pmlang.passes.loops import independent_counters
-from pmlang.passes.loops.snapshots import spared, successors
+from pmlang.passes.loops.arrays import spared, successors
 
 
 class Repeat(NamedTuple):

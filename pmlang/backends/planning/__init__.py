@@ -10,5 +10,5 @@
 
 A back end supplies a `backend.Backend`, which is its recipes and its renderer, and a `device.Device`, whose
 Runner executes a Plan's steps. The module that holds them has a function `default_device()`, and is named in
-`pmlang.api.targets`. A Device that `takes_open_sizes` is also given Programs that have them.
+`pmlang.api.targets`.
 """

@@ -51,8 +51,7 @@ class HostArray(DeviceArray):
     __slots__ = ("previous", "values")
 
     def __init__(self, device: Device, values: Array) -> None:
-        super().__init__(device, values.shape, values.dtype)
-        self.values = values
+        self.device, self.shape, self.dtype, self.values = device, values.shape, values.dtype, values
         # At most one: the array that a run made it from, and the positions at which the two may differ.
         self.previous: list[tuple[Array, list[Array]]] = []
 
@@ -89,6 +88,10 @@ class Runner(Protocol):
     def report(self) -> Report | None:
         """What the optimiser did, if it ran."""
 
+    @property
+    def footprint(self) -> Mapping[int, int]:
+        """The bytes of each buffer that it keeps between runs, by a number that its sharers give it too."""
+
     def hold(self, weights: Mapping[str, Array]) -> None:
         """Take values for inputs of role WEIGHT, the first time for all. May raise UnfoldableError."""
 
@@ -108,6 +111,10 @@ class Device(Protocol):
     @property
     def is_automatic(self) -> bool:
         """Whether the target "auto" may choose it."""
+
+    @property
+    def takes_open_sizes(self) -> bool:
+        """Whether it may be given Programs that have them."""
 
     def put(self, values: Array) -> DeviceArray:
         """A copy of an array on the device."""

@@ -27,7 +27,7 @@ from pmlang.lang.feeds import ArraySpec, as_array, as_size, infer_sizes, on_host
 from pmlang.lang.meaning.terms import ProgramBuilder, Term, whole
 from pmlang.lang.node import Node, Size, map_nodes, nodes_in, show_shape
 from pmlang.lang.scope import without_source
-from pmlang.lang.template import Template
+from pmlang.lang.template import Template, operands_of
 from pmlang.lang.variables import parameter, placeholder, state, write
 from pmlang.reference import evaluate
 
@@ -458,11 +458,7 @@ class OpenSettings:
             if (node := pending[-1]) in self._behind:
                 pending.pop()
                 continue
-            operands = nodes_in(
-                [node.args, node.kwargs, node._shape if isinstance(node, placeholder) else ()]
-            )
-            operands += node.results[-1:] if isinstance(node, Template) else []
-            operands = nodes_in(node._shape) if node in self._fed else operands
+            operands = nodes_in(node._shape) if node in self._fed else operands_of(node)
             if waiting := [operand for operand in operands if operand not in self._behind]:
                 pending += waiting
                 continue

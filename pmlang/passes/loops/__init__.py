@@ -17,12 +17,15 @@ from pmlang.passes.loops.blocking import (
     with_updates_delayed,
 )
 from pmlang.passes.loops.dependence import Dependences, without_settled_tests
-from pmlang.passes.loops.exits import with_masked_exits
-from pmlang.passes.loops.layouts import turned
-from pmlang.passes.loops.stencils import in_time_tiles, with_swapped_buffers
-from pmlang.passes.loops.strips import in_strips
-from pmlang.passes.loops.vectorising import split_at_a_crossing, vectorised, with_joined_reductions
-from pmlang.passes.loops.wavefronts import skewed, skewed_in_cache
+from pmlang.passes.loops.locality import in_strips, in_time_tiles, turned, with_swapped_buffers
+from pmlang.passes.loops.vectorising import (
+    skewed,
+    skewed_in_cache,
+    split_at_a_crossing,
+    vectorised,
+    with_joined_reductions,
+    with_masked_exits,
+)
 from pmlang.passes.simplify import simplify
 
 

@@ -7,7 +7,7 @@ loop's `results` are the arrays that outlive a trip. So steps can be moved, spli
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -30,13 +30,13 @@ from pmlang.ir import (
     box,
     build,
 )
-from pmlang.ir.affine import ceil_div
+from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.build import TRUE
 from pmlang.ir.definitions import Definitions, copy_of, renamed, with_tensors
-from pmlang.ir.guards import conjuncts
+from pmlang.ir.guards import conjuncts, is_in_range, paths_to
 from pmlang.ir.program import Step, walk
 from pmlang.ir.sizes import hint
-from pmlang.ir.traverse import has_loads, substitute, to_affine
-from pmlang.passes.loops.snapshots import spared, successors
+from pmlang.ir.traverse import has_loads, loads, own_indices, replace_parts, substitute, to_affine
 
 _FEWEST_BLOCKS = 4  # for which blocking is worth its code
 
@@ -388,3 +388,64 @@ def transformed(program: Program, transform: Transform, depth: int) -> Program:
     if steps == program.steps:
         return program
     return replace(program.with_statements(steps).pruned(), inputs=program.inputs)
+
+
+def successors(step: Step) -> dict[Tensor, Tensor]:
+    """What each tensor that a step could overwrite would become."""
+    if isinstance(step, Statement):
+        return {step.write.base: step.out} if step.write and isinstance(step.write.base, Tensor) else {}
+    return {carry.initial: carry.final for carry in reversed(step.carried) if carry.initial not in step.free}
+
+
+def spared(
+    tensor: Tensor, writer: Step, later: Sequence[Step], names: Definitions
+) -> tuple[list[Statement], list[Step]]:
+    """Copies, to go before a tensor's writer, of what later steps need of it; and those reading them."""
+    unready = {result for step in (writer, *later) for result in step.results}
+    steps: list[Step] = []
+    whole: Tensor | None = None
+    names.statements.clear()
+    for step in later:
+        if tensor in step.reads:
+            sliced = None
+            if isinstance(step, Statement) and not (step.write and step.write.base is tensor):
+                names.serve(step)
+                sliced = _with_snapshot(step, tensor, unready, names)
+            if sliced is None and whole is None:
+                whole = Tensor(names.unused_name(f"{tensor.name}.old"), tensor.shape, tensor.dtype)
+                names.add(copy_of(tensor, whole, step.label))
+            step = sliced or renamed(step, {tensor: whole or tensor})
+        steps.append(step)
+    return list(names), steps
+
+
+def _with_snapshot(
+    statement: Statement, tensor: Tensor, unready: Collection[Tensor], definitions: Definitions
+) -> Statement | None:
+    """The statement reading copies of just the elements that it needs of a tensor, which are defined now.
+
+    None if they can't be told without some `unready` tensors, or are as many as the whole.
+    """
+    guard = statement.write.guard if statement.write else TRUE
+    conditions: dict[Load, Expr] = {}
+    for load, guards in paths_to(
+        tensor, [statement.body, *(statement.write.subscripts if statement.write else ())], guard
+    ):
+        if guards is None:
+            return None
+        reached: Expr = TRUE
+        for test, outcome in () if is_in_range(load) else reversed(guards):
+            passes = test if outcome else build.negate(test)
+            reached = passes if reached is TRUE else build.where(passes, reached, build.FALSE)
+        conditions[load] = build.apply("or_", conditions.get(load, build.FALSE), reached)
+    values = {load: build.where(own, load, build.constant(0, load.dtype)) for load, own in conditions.items()}
+    is_ready = not any(load.tensor in unready for load in loads(*values.values()))
+    if not is_ready or sum(points(own_indices(value)) for value in values.values()) >= tensor.size:
+        return None
+    copies: dict[Expr, Expr] = {}
+    for load, value in values.items():
+        indices = own_indices(value)
+        shape = tuple(index.extent for index in indices)
+        body = substitute(value, dict(zip(indices, map(affine, box(shape)))))
+        copies[load] = build.load(definitions.tabulate(shape, body, ".old"), indices)
+    return statement.map(partial(replace_parts, values=copies))

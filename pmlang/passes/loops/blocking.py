@@ -57,7 +57,7 @@ from pmlang.passes.loops.dependence import (
     is_one_to_one,
     neutral,
 )
-from pmlang.passes.loops.strips import independent_lines, on_lines
+from pmlang.passes.loops.locality import independent_lines, on_lines
 from pmlang.passes.loops.vectorising import vectorised, zero_unless
 
 _UPDATES = 32  # trips in a block: terms enough for a register tile to pay for loading and storing it

@@ -7,7 +7,8 @@ import pmlang as pm
 from pmlang.backends.cpu import CpuDevice
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.cpu.runtime import jit, pool
+from pmlang.backends.cpu.runtime import jit
+from pmlang.backends.cpu.runtime.steps import pool_source
 from pmlang.backends.planning.plan import make_plan
 from tests import formulas
 from tests.formulas import make
@@ -37,7 +38,7 @@ def test_other_instruction_sets_compile(name):
     assert all(
         each.startswith(magic)
         for each in (
-            jit.object_code(isa, source) for source in [pool.source(isa), *(s.info.source for s in steps)]
+            jit.object_code(isa, source) for source in [pool_source(isa), *(s.info.source for s in steps)]
         )
     )
     assert any(vector in step.info.source for step in steps)

@@ -1,6 +1,6 @@
 """Writes to a few rows of a large state, against the same in NumPy."""
 
-from contextlib import suppress
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -86,8 +86,8 @@ def test_the_state_follows_any_history_of_calls(history, returns_state):
 @pytest.mark.parametrize("at", [1, ROWS])
 def test_a_fed_state_stays_the_callers_own(at, target):
     executable, fed = pm.compile(journal(), ["old"], target), np.ones((ROWS, WIDTH), np.float32)
-    with suppress(pm.SubscriptError):
+    with pytest.raises(pm.SubscriptError) if at == ROWS else nullcontext():
         executable(table=fed, x=np.zeros(WIDTH, np.float32), at=np.int64(at), ids=np.arange(3))
     assert (fed == 1).all()
     fed[:] = 7
-    assert executable.state["table"].max() == 1
+    assert executable.state["table"].max() == (at < ROWS)  # a failed call leaves the state as it was

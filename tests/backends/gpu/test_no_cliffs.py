@@ -151,7 +151,7 @@ def test_nothing_large_is_stored(strict, monkeypatch, name, seed):
     for output, found in exe(maker.feeds).items():
         np.testing.assert_allclose(found, expected[output], tolerance, tolerance, err_msg=output)
     assert device.strays.numpy()[0] == 0
-    (plan,) = {own.loaded.runner._plan.steps for own in exe._specialisations.values()}
+    (plan,) = {own.loaded.runner._plan.steps for own in exe._programs._by_key.values()}
     if any(str(step.info.schedule).startswith("tile") for step in plan):
         assert all(tensor.size != 2 * ROWS * KEYS for step in plan for tensor in step.arguments)
     elif name == "pipeline_with_halos":

@@ -61,6 +61,8 @@ class CpuRunner:
             for name, positions in plan.updates
         ]
         self._steps: Steps | None = None
+        self._fixed_steps: Steps | None = None  # the same, once ready, if no size is open
+        self._has_numbers = bool(plan.from_numbers.outputs)
         self.outputs = {name: slots[flat(tensor)] for name, tensor in plan.outputs.items()}
 
     @property
@@ -83,7 +85,7 @@ class CpuRunner:
                     self._keep(slot, memory.allocate(size))
             steps.resize(sizes)
             self._is_long = current(self._operations) >= (_LONG_LOOP if plan.has_loops else _LONG_RUN)
-            self._sizes = sizes
+            self._sizes, self._fixed_steps = sizes, None if plan.scope else steps
         return steps
 
     def _link(self) -> Steps:
@@ -110,7 +112,9 @@ class CpuRunner:
 
     def _bind(self, feeds: Mapping[str, Feed]) -> dict[int, Array]:
         """The arrays of one run, by slot."""
-        feeds, table, arrays = self._host.fed(feeds), self._table, {}
+        table, arrays = self._table, {}
+        if self._has_numbers:
+            feeds = self._host.fed(feeds)
         for name, slot in self._fed:
             value = feeds[name]
             arrays[slot] = array = value.values if type(value) is HostArray else np.ascontiguousarray(value)
@@ -128,15 +132,15 @@ class CpuRunner:
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
-        arrays = self._bind(feeds)
-        self._ready().run(self._is_long)
+        arrays, slots = self._bind(feeds), self.outputs
+        (self._fixed_steps or self._ready()).run(self._is_long)
         kept: dict[str, Any] = {}
         fetched, claimed = {}, set()
         for name in keep:
-            claimed.add(slot := self.outputs[name])
+            claimed.add(slot := slots[name])
             kept[name] = HostArray(self._device, arrays[slot])
         for name in fetch:  # each is the caller's own to change
-            slot = self.outputs[name]
+            slot = slots[name]
             fetched[name] = arrays[slot].copy() if slot in claimed else arrays[slot]
             claimed.add(slot)
         for name, _, journals in self._updates:

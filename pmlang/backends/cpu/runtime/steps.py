@@ -1,15 +1,23 @@
-"""Linked kernels in order, which one foreign call runs."""
+"""Linked kernels in order, which one foreign call runs on native threads.
+
+`pool.ll` has the threads' code, and the layout of their memory.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import itertools
+import os
+import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import NamedTuple
+from functools import cache
+from importlib import resources
+from string import Template
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,15 +32,97 @@ from pmlang.backends.cpu.codegen.convention import (
     ZEROS,
     Launch,
 )
-from pmlang.backends.cpu.runtime import jit, memory, pool
+from pmlang.backends.cpu.machine import InstructionSet, host
+from pmlang.backends.cpu.runtime import jit, memory
 from pmlang.backends.planning.backend import Code
 from pmlang.ir import Checked, affine
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.sizes import current_shape
+
+CANCELLED = -1  # in place of a failed check's number, it makes a run skip its remaining tasks
+_SPINS = 8192  # a few hundred microseconds, after which an idle worker sleeps
+_LINE = 8  # words
+# Threads that make their first calls at once may each link the pool's code, and none of it may be unloaded.
+_LINKED: list[jit.Library] = []
 
 _TUNING_SECONDS = 0.05
 _FEWEST_ROUNDS = 3
 _ZEROS = memory.aligned_copy(np.zeros(ZERO_BYTES, np.uint8))
+
+
+class Call(ctypes.Structure):
+    """What `entry` takes the address of."""
+
+    _fields_ = (
+        ("pool", ctypes.c_uint64),
+        ("first_step", ctypes.c_uint64),
+        ("steps", ctypes.c_uint64),
+        ("table", ctypes.c_uint64),
+        ("context", ctypes.c_int64 * 5),
+    )
+
+
+def pool_source(isa: InstructionSet) -> str:
+    pause = "call void @llvm.x86.sse2.pause()" if isa.is_x86 else ""
+    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    # An array object's first field, after Python's own header, is the address of its data.
+    return Template(text).substitute(
+        pause=pause, spins=_SPINS, cancelled=CANCELLED, data_offset=object.__basicsize__
+    )
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    """Python's own locks and threads work without the interpreter, on every system."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def _library() -> jit.Library:
+    imports = {
+        name: _address(ctypes.pythonapi[name]) for name in ("PyThread_acquire_lock", "PyThread_release_lock")
+    }
+    if sys.platform == "win32":
+        imports["give_way"] = _address(ctypes.windll.kernel32.SwitchToThread)
+    else:
+        imports["give_way"] = _address(ctypes.CDLL(None).sched_yield)
+    library = jit.link(pool_source(host()), ["run", "worker"], imports)
+    _LINKED.append(library)
+    return library
+
+
+@cache
+def entry() -> Callable[[int], int]:
+    """The function that runs a Call, without the interpreter's lock. It gives a failed step's number."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(_library()["run"])
+
+
+@cache
+def pool(threads: int) -> int:
+    """The address of a pool, in which the caller is one of the `threads`. It lasts as long as the process."""
+    word, pointer = ctypes.c_uint64, ctypes.c_void_p
+    size = _LINE * (4 + 2 * threads)
+    address = ceil_div(_python("PyMem_RawCalloc", pointer, word, word)(size + 2 * _LINE, 8), 128) * 128
+    words = (word * size).from_address(address)
+    words[3 * _LINE + 4] = threads
+    for thread in range(1, threads):
+        own = _LINE * (5 + 2 * thread)
+        lock = _python("PyThread_allocate_lock", pointer)()
+        _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+        words[own + 1 : own + 4] = [lock, address, thread]
+        # If a thread can't be started, the others take its share.
+        _python("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(
+            _library()["worker"], address + 8 * own
+        )
+    return address
+
+
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=pool.cache_clear)
 
 
 class Step(NamedTuple):
@@ -46,7 +136,7 @@ class Steps:
     """`table` has the `id` of a contiguous array for each slot. Its owner keeps those alive."""
 
     def __init__(self, steps: Sequence[Step], table: ctypes.Array[ctypes.c_uint64], threads: int) -> None:
-        self._threads, self._table, self._run = threads, table, pool.entry()
+        self._threads, self._table, self._run = threads, table, entry()
         self._launches = [step.launch for step in steps]
         self._libraries = {
             source: jit.link(source, [ENTRY], {ZEROS: _ZEROS.ctypes.data})
@@ -68,7 +158,7 @@ class Steps:
             ]
         self._words = np.array(words, np.int64)
         self._scratch, self._sizes = memory.allocate(0), np.zeros(0, np.int64)
-        self._call = pool.Call(0, self._words.ctypes.data, len(steps), ctypes.addressof(table))
+        self._call = Call(0, self._words.ctypes.data, len(steps), ctypes.addressof(table))
         self._address = ctypes.addressof(self._call)
         self._tasks = [launch.tasks for launch in self._launches]
         self._task_words = np.array(starts[:-1], np.int64) + 1
@@ -85,7 +175,7 @@ class Steps:
         context[SIZES] = self._sizes.ctypes.data
 
     def run(self, is_long: bool = False) -> None:
-        self._call.pool = pool.pool(self._threads)
+        self._call.pool = pool(self._threads)
         if failed := self._run_interruptibly() if is_long else self._run(self._address):
             extent, site = self._launches[failed - 1].checks[self._call.context[FAILED_CHECK] - 1]
             raise Checked(affine(0), extent, site).error(self._call.context[FAILED_POSITION])
@@ -108,12 +198,12 @@ class Steps:
         finally:
             while not running.done():  # the arrays must outlive the tasks that have begun
                 with suppress(KeyboardInterrupt):
-                    self._call.context[FAILED_CHECK] = pool.CANCELLED
+                    self._call.context[FAILED_CHECK] = CANCELLED
                     wait([running], timeout=0 if running.cancel() else 0.01)
 
     def time_each(self) -> list[float]:
         """The seconds of each step, whether or not its checks hold. A loop's all go to its first step."""
-        call = pool.Call(pool.pool(self._threads), 0, 1, self._call.table, self._call.context)
+        call = Call(pool(self._threads), 0, 1, self._call.table, self._call.context)
         seconds, address = list[float](), ctypes.addressof(call)
         while (number := len(seconds)) < len(self._jumps):
             call.first_step, call.steps = (

@@ -137,6 +137,11 @@ class GpuRunner:
     def kernels(self) -> list[KernelInfo]:
         return self._list_kernels() if self._kernels is None else self._kernels
 
+    @property
+    def footprint(self) -> dict[int, int]:
+        buffers = (*self._held.values(), *self._inboxes.values(), *self._temporaries)
+        return {id(buffer): buffer.size for buffer in buffers}
+
     def _list_kernels(self) -> list[KernelInfo]:
         """One for each slice, at the present values of open sizes."""
         shares = []
