@@ -15,6 +15,7 @@ from pmlang.backends.cpu.scheduling import groups, operands
 from pmlang.backends.cpu.scheduling.layouts import slides, with_channels_last, with_whole_convolutions
 from pmlang.backends.cpu.scheduling.recipe import in_parts, scheduled
 from pmlang.backends.cpu.scheduling.rewrites import (
+    nan_test,
     with_absent_rows_skipped,
     with_idle_axes_folded,
     with_joined_axes,
@@ -36,7 +37,7 @@ from pmlang.backends.loops.nest import Node
 from pmlang.backends.loops.transforms import forward_stores
 from pmlang.backends.planning.backend import MAX_CANDIDATES, Code, Stage
 from pmlang.errors import UnsupportedError
-from pmlang.ir import Program, Tensor
+from pmlang.ir import Apply, Program, Tensor
 from pmlang.ir.definitions import map_stretches
 from pmlang.ir.dtypes import FLOAT16, FLOAT64, DType
 from pmlang.passes.loops import tiled
@@ -110,6 +111,7 @@ class CpuBackend:
             main = Stage(blocked.group, partial(self._render, blocked.nest, str(blocked)))
             return [*map(self._default_stage, blocked.before), main, *map(self._default_stage, blocked.after)]
         epilogue: list[Kernel] = []
+        scans, may_be_nan = nan_test(kernel) if schedule.parts == 1 else ([], None)
         copies, kernel = operands.with_copied_operands(kernel, schedule)
         tests, kernel = with_absent_rows_skipped(kernel)
         kernel = with_joined_axes(kernel, schedule)
@@ -117,9 +119,13 @@ class CpuBackend:
             kernel, nest, finish = in_parts(kernel, schedule)
             epilogue.append(finish)
         else:
-            nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {})
+            nest = scheduled(kernel, schedule, divide(kernel, schedule, None), {}, may_be_nan=may_be_nan)
+        if may_be_nan:  # the kernel lists what its nest reads
+            first, *others = kernel.stores
+            either = Apply("where", (may_be_nan, first.value, first.value), first.value.dtype)
+            kernel = replace(kernel, stores=(replace(first, value=either), *others))
         main = Stage(kernel, partial(self._render, nest, schedule), nest)
-        return [*map(self._default_stage, copies + tests), main, *map(self._default_stage, epilogue)]
+        return [*map(self._default_stage, scans + copies + tests), main, *map(self._default_stage, epilogue)]
 
     def _default_stage(self, kernel: Kernel) -> Stage:
         schedule = ranked(kernel, self.isa)[0]

@@ -295,6 +295,21 @@ def unswitch(nest: Node, name: str) -> Node:
     return change_loops(nest, name, unswitch_loop)
 
 
+def unswitch_nan_tests(nest: Node, name: str, may_be_nan: Expr) -> Node:
+    """Give a loop that folds a minimum or a maximum a version for terms that are all numbers."""
+
+    def of_numbers(node: Node) -> Node:
+        if isinstance(node, Store):
+            return replace(node, fold=f"{node.fold}_of_numbers")
+        return node.rebuilt([*map(of_numbers, node.children)])
+
+    return change_loops(
+        nest,
+        name,
+        lambda loop: block(when(may_be_nan, loop), when(build.negate(may_be_nan), of_numbers(loop))),
+    )
+
+
 def _behind(gate: Expr, term: Expr) -> Expr:
     """The term, with the gate moved in to those of its operands that may be out of range or fail."""
     if not term.can_fail and all(map(is_in_range, loads(term))):

@@ -1,4 +1,7 @@
+import itertools
+
 import numpy as np
+import pytest
 
 import pmlang as pm
 
@@ -32,3 +35,27 @@ def test_the_gradients_of_a_gathered_product(rng):
     ours, theirs = (pm.compile(graph, names, target=each)(feeds) for each in ("cpu", "reference"))
     for name in names:
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-10)
+
+
+TERMS = {
+    "min-plus": ("min", lambda xp, a, b: a + b),
+    "max-times": ("max", lambda xp, a, b: a * b),
+    "Chebyshev": ("max", lambda xp, a, b: xp.abs(a - b)),
+    "scaled": ("min", lambda xp, a, b: (a * 2 - 1) * b),
+}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_an_extreme_is_nan_just_where_a_term_is(name, rng):
+    (fold, term), sizes = TERMS[name], (50, 67, 21)
+    with pm.Node(name="extremes") as graph:
+        a, b, (i, j, k) = pm.input("a", shape=(50, 21)), pm.input("b", shape=(21, 67)), pm.indices(*sizes)
+        pm.output("y")[i, j] = getattr(pm, fold)([k], term(pm, a[i, k], b[k, j]))
+    executable = pm.compile(graph, target="cpu")
+    for first, second in itertools.product([1, 0, 0.5, np.inf, -np.inf, np.nan], repeat=2):
+        a, b = rng.standard_normal((50, 21), np.float32), rng.standard_normal((21, 67), np.float32)
+        a[3, 5], b[5, 66] = first, second
+        with np.errstate(invalid="ignore"):
+            expected = getattr(np, fold)(term(np, a[:, :, None], b), axis=1)
+        np.testing.assert_array_equal(executable(a=a, b=b)["y"], expected)
+    assert len(executable.kernels) >= 3  # two of them find the operands' extremes

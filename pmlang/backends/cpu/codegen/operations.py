@@ -106,7 +106,8 @@ def _extreme(beats: Callable[[Value, Value], Value], a: Value, b: Value) -> Valu
     best = beats(b, a).select(b, a)  # which keeps a NaN in `a`
     if a.dtype.kind != "f":
         return best
-    if best.lanes == 1:  # a scalar's bits would go through an integer register
+    # A scalar's bits would go through an integer register, and AVX-512 makes the choice with a mask.
+    if best.lanes == 1 or a.code.isa.has("avx512f"):
         return b.differs(b).select(b, best)
     # A NaN in `b` sets every bit, which is cheaper than a second choice.
     integers = np.dtype(f"i{a.dtype.itemsize}")
@@ -185,6 +186,8 @@ _ON_ANY: dict[str, Callable[..., Value]] = {
     "sign": _sign,
     "min": partial(_extreme, operator.lt),
     "max": partial(_extreme, operator.gt),
+    "min_of_numbers": lambda a, b: (b < a).select(b, a),
+    "max_of_numbers": lambda a, b: (b > a).select(b, a),
 }
 _ON_INTEGERS: dict[str, Callable[..., Value]] = {
     **_ON_ANY,

@@ -36,7 +36,12 @@ Ranges = Mapping[int, tuple[Affine, int]]
 
 
 def scheduled(
-    kernel: Kernel, schedule: Schedule, tasks: Tasks, ranges: Ranges, binding: Binding = Binding.TASK
+    kernel: Kernel,
+    schedule: Schedule,
+    tasks: Tasks,
+    ranges: Ranges,
+    binding: Binding = Binding.TASK,
+    may_be_nan: Expr | None = None,
 ) -> Node:
     """`tasks` may be those of a kernel with the same numbers of indices. `binding` is that of their loops."""
     by_number = {axis.number: axis for axis in kernel.axes}
@@ -47,6 +52,8 @@ def scheduled(
     if ragged_indices(kernel):  # first, so that a long sum's runs follow its bounds
         nest = guards.narrow(nest)
     for loops in reduction_loops:
+        if may_be_nan:
+            nest = guards.unswitch_nan_tests(nest, next(iter(loops.names.values())), may_be_nan)
         nest = _with_tiled_reduction(
             nest, loops, schedule, ranges if loops.reductions[0] in kernel.reductions else {}
         )

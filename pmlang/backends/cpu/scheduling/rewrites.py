@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import TINY, is_inside, is_long, spaces_of
 from pmlang.backends.kernel.contraction import reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, stride
+from pmlang.backends.kernel.indices import tidy
 from pmlang.backends.kernel.packing import Packer
 from pmlang.ir import (
     Affine,
@@ -29,10 +32,10 @@ from pmlang.ir import (
     unravel,
 )
 from pmlang.ir.affine import ceil_div, divides, points
-from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType, holds
+from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType, holds, is_float
 from pmlang.ir.ranges import Ranges
 from pmlang.ir.sizes import heuristic, hint
-from pmlang.ir.traverse import loads, substitute, substitution
+from pmlang.ir.traverse import in_order, loads, postorder, substitute, substitution
 
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
 
@@ -109,6 +112,44 @@ def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
         gated = Reduce("add", over, build.where(build.apply("or_", test, flag), product, zero))
         return [Kernel((), (Store(flag, build.apply("isnan", spoiled)),))], kernel.replaced({fold: gated})
     return [], kernel
+
+
+# Each takes its extremes, and any NaN, where its operands are at their own extremes or nearest to 0.
+_PIECEWISE_MONOTONE = ("add", "sub", "mul", "min", "max", "abs", "neg", "square")
+_REUSE_TO_SCAN = 48
+
+
+@heuristic
+def nan_test(kernel: Kernel) -> tuple[list[Kernel], Expr | None]:
+    """For a minimum or maximum, the kernels that find its operands' extremes, and whether a term may be NaN.
+
+    Watching for a NaN term by term takes as long as the fold itself.
+    """
+    space, scans = spaces_of(kernel)[0], list[Kernel]()
+    fold, extremes = space.reduction, dict[Expr, list[Expr]]()
+    if not fold or fold.op not in ("min", "max") or fold.dtype not in (FLOAT32, FLOAT64) or fold.can_fail:
+        return [], None
+    for part in reversed(postorder(fold.body)):
+        if part in space.operands and space.reuse(part) >= _REUSE_TO_SCAN and is_float(part.dtype):
+            ends = [build.load(Tensor(f"\0{op}{len(scans)}", (1,), part.dtype), [0]) for op in ("min", "max")]
+            folds = [Reduce(op, tuple(in_order(part.indices)), part) for op in ("min", "max")]
+            scans += tidy(Kernel((), tuple(map(Store, ends, folds)), kernel.label))
+            extremes[part] = [*ends]
+
+    def telling_values(expr: Expr) -> list[Expr]:
+        """Its least and greatest, and the nearest to 0. They are NaN if it may be. None are known: []."""
+        ends = [expr] * 2 if isinstance(expr, Const) else extremes.get(expr, [])
+        if not ends and isinstance(expr, Apply) and expr.op in _PIECEWISE_MONOTONE:
+            values = [
+                build.apply(expr.op, *at) for at in itertools.product(*map(telling_values, expr.operands))
+            ]
+            ends = [reduce(partial(build.apply, op), values) for op in ("min", "max") if values]
+            extremes[expr] = ends
+        zero = build.constant(0, expr.dtype)
+        return ends and [*ends, build.apply("min", build.apply("max", ends[0], zero), ends[1])]
+
+    values = telling_values(fold.body) if len(kernel.all_reductions) == 1 else []
+    return (scans, build.apply("isnan", values[-1])) if values else ([], None)
 
 
 # The largest number up to which each type has every whole one.
