@@ -57,7 +57,7 @@ LOW_THRESHOLDS = {
         "_MOST_TURNS": 3,
     },
     search: {"_HOPELESS": 1e9},
-    recipe: {"_LONG_SUM": 8, "_RUN": 4, "_WORTH_AN_INTERIOR": 1, "_CACHED_BYTES": 0},
+    recipe: {"_LONG_SUM": 8, "_RUN": 4, "_WORTH_AN_INTERIOR": 1, "_CACHED_BYTES": 0, "_FAR_BYTES": 64},
     rewrites: {"_REUSE_TO_TEST": 1},
     device: {"_WORTH_COMPILING": 1},
     memory: {"_LARGE": 0, "allocate": poisoned},

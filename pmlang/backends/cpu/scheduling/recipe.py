@@ -13,7 +13,7 @@ from pmlang.backends.kernel.form import Kernel, ragged_indices, range_margins
 from pmlang.backends.kernel.partials import split_reductions
 from pmlang.backends.loops import guards, transforms
 from pmlang.backends.loops.lowering import ReductionLoops, axis_name, lower
-from pmlang.backends.loops.nest import Binding, For, LoopIndex, Node, for_each
+from pmlang.backends.loops.nest import Binding, For, LoopIndex, Node, Prefetch, block, for_each
 from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Tensor, affine
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import is_float
@@ -27,6 +27,8 @@ _RUN = 1024
 _WORTH_AN_INTERIOR = 1 << 12  # points
 _LEAST_INTERIOR = 0.25  # of the tiles
 _CACHED_BYTES = 1 << 20  # a gather from a larger table waits for memory
+_FAR_BYTES = 1 << 22  # an array of this size has left the caches by the next call
+_PAGE = 4096
 _LOOK_AHEAD = 16  # rows
 _STREAMED_BYTES = 1 << 16
 _STREAM_LEAD = 1536  # bytes; on Zen 3, this reads 8-bit weights a third faster than none
@@ -56,6 +58,10 @@ def scheduled(
             nest = guards.unswitch_nan_tests(nest, next(iter(loops.names.values())), may_be_nan)
         nest = _with_tiled_reduction(
             nest, loops, schedule, ranges if loops.reductions[0] in kernel.reductions else {}
+        )
+    if not ranges and (ahead := _next_tiles(kernel, schedule, order)):
+        nest = transforms.change_loops(
+            nest, axis_name(order[-1]), lambda loop: loop.rebuilt([block(*map(Prefetch, ahead), loop.body)])
         )
     for axis in (axis for axis in order if axis.number in ranges):
         nest = transforms.restrict(nest, axis_name(axis), *ranges[axis.number])
@@ -142,6 +148,27 @@ def _with_tiled_reduction(nest: Node, loops: ReductionLoops, schedule: Schedule,
             nest = with_tiles(nest, names[index], size, width if index is last else 1)
             nest = transforms.reorder(nest, f"{names[index]}_tile")
     return nest
+
+
+@heuristic
+def _next_tiles(kernel: Kernel, schedule: Schedule, order: Sequence[Index]) -> list[Load]:
+    """What is touched soon in each array too large for the caches, so that waiting overlaps the work."""
+    if len(order) < 2 or schedule.lanes(order[-1]) == 1 or range_margins(kernel):
+        return []
+    counters = {axis: affine(LoopIndex(axis_name(axis), axis.extent)) for axis in order}
+    last_terms = {index: affine(index.high) for fold in kernel.all_reductions for index in fold.over}
+    accesses = [*kernel.loads, *(store.target for store in kernel.stores)]
+    furthest: dict[Tensor, Load] = {}
+    for access in sorted(accesses, key=lambda access: hint(access.subscripts[0].offset)):
+        (position,), size = access.subscripts, access.dtype.itemsize
+        row, lane = (position.coefficient(axis) for axis in order[-2:])
+        is_walked = position.is_linear and lane == 1 and row > 0 and access.indices.issuperset(order)
+        if is_walked and access.tensor.size * size > _FAR_BYTES:
+            # The processor doesn't follow several rows that share a page.
+            lead = row * schedule.tile(order[-2]) if row * size < _PAGE else _STREAM_LEAD // size
+            ahead = to_affine(substitute(position, last_terms | counters)) + lead
+            furthest[access.tensor] = Load(access.tensor, (ahead,))
+    return [*furthest.values()]
 
 
 @heuristic
