@@ -43,7 +43,12 @@ def _dequantize_linear(op: Operator) -> Value:
     dtype = dtype_of(op.get("output_dtype"), "its result") if op.get("output_dtype") else op[1].dtype
     settings = {"axis": op.get("axis", 1), "block": op.get("block_size", 0)}
     codes = _in_half_the_bytes(op, op[0], **settings)
-    return op.emit(ops.dequantize_linear, codes, op[1], op.optional(2), to_type=dtype, **settings)
+    return op.emit(ops.dequantize_linear, codes, op[1], _offset(op.optional(2)), to_type=dtype, **settings)
+
+
+def _offset(zero: Value | None) -> Value | None:
+    """A zero point, unless the file says that the codes are symmetric. Then their products stay narrow."""
+    return None if zero and zero.is_initializer and zero.known is not None and not zero.known.any() else zero
 
 
 def _in_half_the_bytes(op: Operator, codes: Value, axis: int, block: int) -> Value:
@@ -74,7 +79,7 @@ def _integer_product(op: Operator, factors: list[tuple[Value, Value | None]], re
     is_conv = "Conv" in op.kind
     centred = []
     for (x, zero), axes_after in zip(factors, (0, factors[1][0].rank - 1) if is_conv else (1, 0)):
-        x = op.cast(x, INT32)
+        x, zero = op.cast(x, INT32), _offset(zero)
         centred.append(
             x if zero is None else op.step(ops.elem_sub, x, _along(op, op.cast(zero, INT32), axes_after))
         )
