@@ -185,10 +185,9 @@ class PreparedCall:
         self._arrays: list[tuple[Any, str, tuple[int, ...], DType]] = []  # which the runner takes as they are
         self._settings: list[tuple[Any, int]] = []  # the integers that may have been built in
         self._others: list[tuple[Any, Tensor | None, type, Hashable]] = []
-        guarded = chosen.binding.guards.values
         for key, value in given.items():
             tensor = tensors.get(key)
-            if isinstance(value, int) and (key in chosen.static or not tensor or tensor in guarded):
+            if isinstance(value, int) and (key in chosen.static or key not in chosen.fed):
                 self._settings.append((key, value))
             elif key in chosen.static or not isinstance(value, _PLAIN):
                 return False
@@ -219,6 +218,8 @@ class PreparedCall:
                 return None
             if tensor:
                 values[tensor.name] = fitted(value, tensor, self._chosen.loaded.device)
+        if self._others and not self._chosen.admits(given, self._state):
+            return None
         for name in self._carried:
             values[name] = self._state.held[name]
         return values

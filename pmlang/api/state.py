@@ -16,7 +16,7 @@ import numpy as np
 from pmlang.backends.planning.device import Device, DeviceArray, Feed
 from pmlang.errors import FeedError, GraphError, UnknownNameError
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import Array, is_float, is_python_number, python_dtype
+from pmlang.ir.dtypes import Array, is_float, is_python_number, python_dtype, require_64_bits
 from pmlang.ir.sizes import is_open
 from pmlang.lang.binding import descendants
 from pmlang.lang.feeds import as_array, on_host
@@ -46,6 +46,9 @@ def fitted(value: Any, tensor: Tensor, device: Device) -> Feed:
     is_typed = is_usable and value.dtype == tensor.dtype
     if is_typed and (value.shape == tensor.shape or is_open(tensor.size)):  # its shape gave those sizes
         return value
+    if type(value) in (int, float) and not tensor.shape and tensor.dtype is python_dtype(value):
+        require_64_bits(value)
+        return np.array(value, tensor.dtype)
     return on_host(value, tensor)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import ml_dtypes
@@ -38,7 +38,7 @@ from pmlang.ir.program import Step
 from pmlang.ir.traverse import postorder
 from pmlang.reference.block import Block, Bounds, Scope, element_function
 
-__all__ = ["evaluate", "run_statements"]
+__all__ = ["evaluate", "evaluator", "run_statements"]
 
 
 # The most elements in one temporary. Elementwise work is fastest in cache, and BLAS on large blocks.
@@ -53,14 +53,25 @@ def evaluate(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
     return run_statements(inline(with_needed_checks(program)), feeds)
 
 
+def evaluator(program: Program) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+    """`evaluate` for one program that is run many times."""
+    program = inline(with_needed_checks(program))
+    return partial(_run, program, _prepared(program.steps, (), program.outputs.values(), in_loop=True))
+
+
 def run_statements(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """As `evaluate`, but with no inlining: each statement's result is stored until its last use."""
+    return _run(program, _prepared(program.steps, (), program.outputs.values(), in_loop=False), feeds)
+
+
+def _run(
+    program: Program, runs: Sequence[_StatementRun | _LoopRun], feeds: Mapping[str, Array]
+) -> dict[str, Array]:
     values = {tensor: np.asarray(feeds[tensor.name]) for tensor in program.inputs} | dict(program.constants)
-    results = set(program.outputs.values())
     with np.errstate(all="ignore"):
-        for run in _prepared(program.steps, (), results, in_loop=False):
+        for run in runs:
             run(values)
-    outputs, unclaimed = {}, results.difference(program.inputs, program.constants)
+    outputs, unclaimed = {}, set(program.outputs.values()).difference(program.inputs, program.constants)
     for name, tensor in program.outputs.items():  # each is the caller's own to change
         outputs[name] = values[tensor] if tensor in unclaimed else values[tensor].copy()
         unclaimed.discard(tensor)

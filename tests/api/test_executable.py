@@ -292,3 +292,30 @@ def test_a_child_forked_during_another_thread_s_call_can_call():
     forked.set()
     caller.join()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
+
+
+def test_a_call_like_the_last_in_all_but_one_way_is_told_apart(target):
+    with pm.Node(name="sums") as graph:
+        x, n, scale = pm.input("x"), pm.parameter("n"), pm.parameter("scale", default=1)
+        total, i = pm.state("total", init_value=np.zeros(1, np.int32)), pm.index(0, n - 1)
+        total[0] += 1
+        pm.output("y").write(pm.sum([i], x[i]) * scale + pm.state("w", init_value=np.int8(0)) + total[0])
+    exe, x = pm.compile(graph, target=target), np.arange(6, dtype=np.int32)
+    usual, count, weight = {"x": x, "n": 3, "scale": 2}, 0, 0
+    changes = [{"x": x[::-1]}, {"x": x[:4]}, {"x": x.astype(np.float32) / 2}, {"x": exe.put(x + 1)}, {"n": 4}]
+    changes += [
+        {"scale": 5},
+        {"scale": 0.5},
+        {"scale": np.int32(3)},
+        {"total": np.int32([50])},
+        {"w": np.int8(7)},
+    ]
+    for feeds in (usual | given for change in changes for given in ({}, {}, change, change)):
+        count, weight = feeds.get("total", [count])[0] + 1, feeds.get("w", weight)
+        assert exe(feeds)["y"] == np.asarray(feeds["x"])[: feeds["n"]].sum() * feeds["scale"] + weight + count
+    exe(usual), exe(usual)
+    exe.state["total"] = np.int32([0])
+    assert exe(usual)["y"] == 6 + 7 + 1
+    assert exe(x=x, n=3)["y"] == 3 + 7 + 2
+    with pytest.raises(pm.UnknownNameError, match="'m'"):
+        exe(x=x, m=3)

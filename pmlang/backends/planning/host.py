@@ -16,7 +16,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.ir.program import needed_steps
 from pmlang.passes.optimise import require_foldable
 from pmlang.passes.precompute import static_tensors
-from pmlang.reference import evaluate
+from pmlang.reference import evaluate, evaluator
 
 # What some plan holds of transformed weights, by how each was made. Plans for other sizes take it too.
 _PREPARED: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
@@ -64,6 +64,7 @@ class HostStages:
         packed = {tensor.name for stage in plan.from_weights for tensor in stage.inputs}
         self._digests = {name: _digest(values) for name, values in plan.constants.items() if name in packed}
         self._is_started = False
+        self._evaluate_numbers = evaluator(plan.from_numbers)
         self._numbers: list[bytes] | None = None
         self._from_numbers: dict[str, Array] = {}
 
@@ -124,5 +125,5 @@ class HostStages:
             return feeds
         numbers = [np.asarray(feeds[tensor.name]).tobytes() for tensor in stage.inputs]
         if numbers != self._numbers:
-            self._from_numbers, self._numbers = evaluate(stage, feeds), numbers
+            self._from_numbers, self._numbers = self._evaluate_numbers(feeds), numbers
         return {**feeds, **self._from_numbers}
