@@ -15,7 +15,62 @@ from pmlang.lang.scope import SCOPE, inspecting, is_inspecting, is_users_call, p
 from pmlang.progress import PAINTERS
 
 if TYPE_CHECKING:
-    from pmlang.lang.node import Node
+    from pmlang.lang.expressions import index
+
+UNSET_SHAPE: tuple[int, ...] = ()
+DEFAULT_SHAPES = ((1,), UNSET_SHAPE)
+MAX_RANK = 32
+# Values of these types hold no node, and are most of what a node's attributes are.
+PLAIN_TYPES = frozenset([str, int, float, bool, type(None), Source])
+_COLLECTIONS = (tuple, list, dict)
+
+# An int, or a scalar node that gives one once sizes are bound.
+Size = Any
+Shape = tuple[Size, ...]
+
+# The method that serves `array OP node`, by the name of the ufunc that NumPy tries.
+_UFUNC_OPERATORS = {
+    "add": "__radd__",
+    "subtract": "__rsub__",
+    "multiply": "__rmul__",
+    "divide": "__rtruediv__",
+    "floor_divide": "__rfloordiv__",
+    "remainder": "__rmod__",
+    "power": "__rpow__",
+    "matmul": "__rmatmul__",
+    "left_shift": "__rlshift__",
+    "right_shift": "__rrshift__",
+    "bitwise_and": "__rand__",
+    "bitwise_or": "__ror__",
+    "bitwise_xor": "__rxor__",
+    "less": "__gt__",
+    "less_equal": "__ge__",
+    "greater": "__lt__",
+    "greater_equal": "__le__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
+}
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[..., Node]:
+    def method(self: Node, *other: Any) -> Node:
+        if len(other) > 1:
+            raise DTypeError("pow takes no modulus here; write a ** b % m", user_source())
+        operands = (*other, self) if reflected else (self, *other)
+        if op == "add" and lang.expressions.is_index_added(*operands):
+            mistakes.refuse_builtin_sum(sys._getframe(1))
+        return lang.expressions.operation(op, operands)
+
+    return method
+
+
+def _operator_forms(op: str) -> tuple[Callable[..., Node], Callable[..., Node], Callable[..., Node]]:
+    """The methods for `node OP x`, `x OP node` and `node OP= x`."""
+
+    def augmented(self: Node, other: Any) -> Node:
+        return self._augmented(op, other)
+
+    return _operator(op), _operator(op, reflected=True), augmented
 
 
 class Children(MutableMapping[str, "Node"]):
@@ -103,65 +158,6 @@ class Children(MutableMapping[str, "Node"]):
             suffix += 1
         self._suffixes[stem] = suffix
         return f"{stem}_{suffix}"
-
-
-if TYPE_CHECKING:
-    from pmlang.lang.expressions import index
-
-UNSET_SHAPE: tuple[int, ...] = ()
-DEFAULT_SHAPES = ((1,), UNSET_SHAPE)
-MAX_RANK = 32
-# Values of these types hold no node, and are most of what a node's attributes are.
-PLAIN_TYPES = frozenset([str, int, float, bool, type(None), Source])
-_COLLECTIONS = (tuple, list, dict)
-
-# An int, or a scalar node that gives one once sizes are bound.
-Size = Any
-Shape = tuple[Size, ...]
-
-# The method that serves `array OP node`, by the name of the ufunc that NumPy tries.
-_UFUNC_OPERATORS = {
-    "add": "__radd__",
-    "subtract": "__rsub__",
-    "multiply": "__rmul__",
-    "divide": "__rtruediv__",
-    "floor_divide": "__rfloordiv__",
-    "remainder": "__rmod__",
-    "power": "__rpow__",
-    "matmul": "__rmatmul__",
-    "left_shift": "__rlshift__",
-    "right_shift": "__rrshift__",
-    "bitwise_and": "__rand__",
-    "bitwise_or": "__ror__",
-    "bitwise_xor": "__rxor__",
-    "less": "__gt__",
-    "less_equal": "__ge__",
-    "greater": "__lt__",
-    "greater_equal": "__le__",
-    "equal": "__eq__",
-    "not_equal": "__ne__",
-}
-
-
-def _operator(op: str, reflected: bool = False) -> Callable[..., Node]:
-    def method(self: Node, *other: Any) -> Node:
-        if len(other) > 1:
-            raise DTypeError("pow takes no modulus here; write a ** b % m", user_source())
-        operands = (*other, self) if reflected else (self, *other)
-        if op == "add" and lang.expressions.is_index_added(*operands):
-            mistakes.refuse_builtin_sum(sys._getframe(1))
-        return lang.expressions.operation(op, operands)
-
-    return method
-
-
-def _operator_forms(op: str) -> tuple[Callable[..., Node], Callable[..., Node], Callable[..., Node]]:
-    """The methods for `node OP x`, `x OP node` and `node OP= x`."""
-
-    def augmented(self: Node, other: Any) -> Node:
-        return self._augmented(op, other)
-
-    return _operator(op), _operator(op, reflected=True), augmented
 
 
 class SymbolicShape(tuple[Size, ...]):

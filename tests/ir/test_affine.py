@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pmlang.ir import affine, box, build, ravel, unravel
 from pmlang.ir.dtypes import convert
 from pmlang.ir.guards import bounds, facts
-from pmlang.ir.special import erf
+from pmlang.ir.primitives import erf
 from pmlang.reference.block import Block
 
 EXTENTS = (4, 6, 3)

@@ -18,7 +18,7 @@ from pmlang.ir.build import apply, cast, constant, load
 from pmlang.ir.dtypes import FLOAT64, INT64, Array, DType
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.padding import chosen_if
-from pmlang.ir.special import erf as real_erf
+from pmlang.ir.primitives import erf as real_erf
 from pmlang.ir.traverse import in_order, loads
 from pmlang.passes.quantize.calibration import StaticValues
 from pmlang.passes.quantize.operands import Names
