@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from onnx.backend import base
 from pmlang.api.executable import Executable, compile
 from pmlang.errors import FeedError, MissingValueError, UnknownNameError, UnsupportedError
 from pmlang.frontends.onnx import import_model
-from pmlang.frontends.onnx.reading import open_model, read_tensor
+from pmlang.frontends.onnx.reading import Model, open_model, read_tensor
 from pmlang.frontends.onnx.values import ValueNeededError
 from pmlang.ir.dtypes import Array
 
@@ -29,8 +28,8 @@ def _as_array(value: Any) -> Array:
 class PreparedModel(base.BackendRep):
     """A model, ready to run. Where a feed decides a rank, an axis or a branch, each case has its import."""
 
-    def __init__(self, model: onnx.ModelProto, path: Path | None, target: str) -> None:
-        self._model, self._path, self._target = model, path, target
+    def __init__(self, opened: Model, target: str) -> None:
+        self._model, self._target, model = opened, target, opened.proto
         weights = {initializer.name for initializer in model.graph.initializer}
         self._offered = [declared.name for declared in model.graph.input]
         self._inputs = [name for name in self._offered if name not in weights]
@@ -48,7 +47,7 @@ class PreparedModel(base.BackendRep):
 
     def _compile(self, shapes: Mapping[str, Any], constants: Mapping[str, Array]) -> Executable:
         graph = import_model(
-            self._model, self._model.graph.name or "model", self._path, shapes, constants, verbatim=True
+            self._model, self._model.proto.graph.name or "model", shapes, constants, verbatim=True
         )
         return compile(graph, target=self._target)
 
@@ -108,7 +107,7 @@ class Backend(base.Backend):
         """`target` chooses where it runs, as in `pm.compile`."""
         if not cls.supports_device(device):
             raise UnsupportedError(f"pmlang has no device '{device}'; choose one with target=")
-        return PreparedModel(*open_model(model), target)
+        return PreparedModel(open_model(model), target)
 
     @classmethod
     def run_node(

@@ -16,7 +16,7 @@ import numpy as np
 from pmlang.backends.planning.device import Device, DeviceArray, Feed
 from pmlang.errors import FeedError, GraphError, UnknownNameError
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import Array, is_float, is_python_number, python_dtype, require_64_bits
+from pmlang.ir.dtypes import Array, Sealed, is_float, is_python_number, python_dtype, require_64_bits
 from pmlang.ir.sizes import is_open
 from pmlang.lang.binding import descendants
 from pmlang.lang.feeds import as_array, on_host
@@ -136,11 +136,11 @@ def _outline(value: Any) -> Any:
 
 
 def _unchanging(value: Any) -> Any:
-    """A copy of an array, unless it is a view of bytes, as those read from a model's file are."""
+    """A copy of an array, unless its memory never changes, as with those read from a model's file."""
     owner = value
-    while isinstance(owner, np.ndarray):
+    while isinstance(owner, np.ndarray) and not isinstance(owner, Sealed):
         owner = owner.base
-    if not isinstance(value, np.ndarray) or isinstance(owner, bytes):
+    if not isinstance(value, np.ndarray) or isinstance(owner, bytes | Sealed):
         return value
     # Fresh zeros, such as an optimiser's state, take no memory until they are written.
     is_blank = is_float(value.dtype) and not value.any() and not np.signbit(value).any()

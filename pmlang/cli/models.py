@@ -105,13 +105,14 @@ def _open(model: str, shapes: dict[str, Any], input_options: Sequence[str]) -> O
         return OpenedModel(graph, shapes, read_feeds(inputs_of(graph), input_options))
     from pmlang.frontends.onnx import from_onnx_as_needed, reading
 
-    source = reading.read_model(path)
+    opened = reading.read_model(path)
+    source = opened.proto
     for weights in reading.external_files(source, path) if guard.is_watching() else ():
         guard.note_read(weights)
     initializers = {tensor.name for tensor in source.graph.initializer}
     inputs = [info.name for info in source.graph.input if info.name not in initializers]
     feeds = read_feeds(inputs, input_options)
-    graph, built_in = from_onnx_as_needed(source, path, shapes, feeds)
+    graph, built_in = from_onnx_as_needed(opened, shapes, feeds)
     return OpenedModel(graph, shapes, feeds, built_in)
 
 

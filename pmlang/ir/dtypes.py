@@ -40,6 +40,10 @@ OPEN: DType = np.dtype("object")
 _PYTHON_ZERO: dict[str, Scalar] = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
 
 
+class Sealed(np.ndarray):
+    """Memory that its maker has filled and made read-only. Like bytes, it never changes."""
+
+
 class ValueType(NamedTuple):
     """A type in promotion. A weak one is a Python scalar's, and yields to the array it meets."""
 

@@ -7,7 +7,6 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Collection, Container, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from pmlang import ops
 from pmlang.errors import FileFormatError, ShapeError, UnknownNameError, UnsupportedError, advice
 from pmlang.frontends.onnx.builder import SIZES, Builder, with_known_rank
 from pmlang.frontends.onnx.operators.classical import feature_counts
-from pmlang.frontends.onnx.reading import dtype_of, open_model
+from pmlang.frontends.onnx.reading import Model, dtype_of, open_model
 from pmlang.frontends.onnx.values import Value, ValueNeededError
 from pmlang.frontends.onnx.walking import Scope, Walker, all_nodes, domain_of, opsets_of
 from pmlang.lang import Node
@@ -47,11 +46,12 @@ def from_onnx(
     of inputs. Without `load_weights`, external data stays unread. Shapes are always inferred and names
     always kept, so `infer_shapes` and `rename_nodes` change nothing.
     """
-    model, path = open_model(filepath)
-    name = (path.name.partition(".")[0] if path and use_filename else "") or model.graph.name or "model"
-    graph = import_model(model, name, path, shapes or {}, constants or {}, load_weights=load_weights)
+    model = open_model(filepath)
+    source, name = model.proto.graph, model.stem if use_filename else ""
+    name = name or source.name or "model"
+    graph = import_model(model, name, shapes or {}, constants or {}, load_weights=load_weights)
     if verbose:
-        print(f"Imported {len(model.graph.node)} ONNX nodes as '{name}', with {len(graph.nodes)} children")
+        print(f"Imported {len(source.node)} ONNX nodes as '{name}', with {len(graph.nodes)} children")
     if lower:
         from pmlang.passes import Lower, NormalizeGraph
 
@@ -60,22 +60,22 @@ def from_onnx(
 
 
 def from_onnx_as_needed(
-    model: onnx.ModelProto, path: Path, shapes: Mapping[str, Any], feeds: Mapping[str, Any]
+    model: Model, shapes: Mapping[str, Any], feeds: Mapping[str, Any]
 ) -> tuple[Node, set[str]]:
     """A graph, and the names of the feeds that had to be built into it.
 
     Sizes stay free if the model allows that. If not, they are those that it has among `shapes` and `feeds`.
     """
-    name = path.name.partition(".")[0] or "model"
-    fed = {info.name: np.shape(feeds[info.name]) for info in model.graph.input if info.name in feeds}
-    own = own_shapes(model.graph, fed | dict(shapes))
+    name, source = model.stem or "model", model.proto.graph
+    fed = {info.name: np.shape(feeds[info.name]) for info in source.input if info.name in feeds}
+    own = own_shapes(source, fed | dict(shapes))
     fixed: dict[str, Any] = {}
     constants: dict[str, Any] = {}
     offered = {key for key in fed if np.size(feeds[key]) == 1 and np.asarray(feeds[key]).dtype.kind in "biu"}
     while True:
         try:
             ready = offered | ({SIZES} if own and not fixed else set())
-            return import_model(model, name, path, fixed, constants, offered=ready), set(constants)
+            return import_model(model, name, fixed, constants, offered=ready), set(constants)
         except (ValueNeededError, ShapeError) as error:
             needed = error.feeds if isinstance(error, ValueNeededError) else ()
             if fresh := {key: feeds[key] for key in needed if key in feeds and key not in constants}:
@@ -88,9 +88,8 @@ def from_onnx_as_needed(
 
 @working("Importing")
 def import_model(
-    model: onnx.ModelProto,
+    opened: Model,
     name: str,
-    path: Path | None,
     shapes: Mapping[str, Any],
     constants: Mapping[str, Any],
     load_weights: bool = True,
@@ -101,8 +100,8 @@ def import_model(
 
     `offered` has the inputs that the caller would rather build in than leave to decide a branch.
     """
+    model, path, source = opened.proto, opened.path, opened.proto.graph
     _require_known_opset(model)
-    source = model.graph
     with detached(), uncollected():
         graph = Node(
             name=name, op_name=source.name or name, outputs=[declared.name for declared in source.output]
@@ -120,7 +119,7 @@ def import_model(
         }
         builder.shares_weights, builder.offered = verbatim, frozenset(offered)
         with graph, unlisted():
-            values = _weights(builder, source, load_weights)
+            values = _weights(builder, opened, load_weights)
             values |= Inputs(builder, shapes, constants).declare(source, values, updates)
             scope = Scope(values, opsets_of(model))
             walker.run(source.node, scope)
@@ -153,7 +152,8 @@ def _private_weights(model: onnx.ModelProto) -> set[str]:
     return {name for name in direct if reads[name] == 1}
 
 
-def _weights(builder: Builder, source: onnx.GraphProto, load: bool) -> dict[str, Value | None]:
+def _weights(builder: Builder, model: Model, load: bool) -> dict[str, Value | None]:
+    source = model.proto.graph
     if source.sparse_initializer:
         raise UnsupportedError(f"the initializer '{source.sparse_initializer[0].values.name}' is sparse")
     weights = [
@@ -161,8 +161,9 @@ def _weights(builder: Builder, source: onnx.GraphProto, load: bool) -> dict[str,
             initializer,
             initializer.name,
             load or not initializer.external_data or initializer.data_type == initializer.INT64,
+            model.contents.get(position),
         )
-        for initializer in source.initializer
+        for position, initializer in enumerate(source.initializer)
     ]
     if load and (missing := [weight.unavailable for weight in weights if weight.unavailable]):
         warnings.warn(f"{missing[0]}: the graph has the shapes of its weights, but can't run", stacklevel=5)

@@ -84,16 +84,16 @@ class Builder:
         holder = self.graph.nodes.get(name)
         return self.fresh(name) if holder is not None and holder.is_named else name
 
-    def initializer(self, tensor: Any, name: str, is_wanted: bool = True) -> Value:
+    def initializer(self, tensor: Any, name: str, is_wanted: bool = True, data: Array | None = None) -> Value:
         value = Value(name, stored_dtype(tensor), tuple(tensor.dims), stored_type=tensor.data_type)
         if not is_wanted:
             value.unavailable = "the model was imported with load_weights=False"
             return value
-        if lacks_data(tensor):
+        if data is None and lacks_data(tensor):
             value.unavailable = f"the file has no data for '{name}'"
             return value
         try:
-            value.known = read_tensor(tensor, self.path)
+            value.known = read_tensor(tensor, self.path, data)
         except MissingDataError as error:
             value.unavailable = error.message
         return value

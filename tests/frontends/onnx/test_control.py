@@ -10,6 +10,7 @@ import torch
 
 import pmlang as pm
 from pmlang.frontends.onnx import from_onnx_as_needed
+from pmlang.frontends.onnx.reading import Model
 from pmlang.lang.host import host_step
 from tests.frontends.onnx.small_models import SOME_SLOW, agree, floats, model_of
 
@@ -171,5 +172,5 @@ def test_a_scripted_module_that_appends_to_a_list():
 
 def test_the_command_line_builds_in_a_size_that_decides_a_branch():
     model = branches("k = Size(x) c = Equal(k, three)", "a = Add(x, table)", "b = Neg(x)")
-    graph, _ = from_onnx_as_needed(model, Path("net.onnx"), {"n": (2,)}, {})
+    graph, _ = from_onnx_as_needed(Model(model, Path("net.onnx")), {"n": (2,)}, {})
     assert graph["y"].dims == (2,)

@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import pmlang as pm
 from pmlang.frontends.onnx import from_onnx_as_needed
+from pmlang.frontends.onnx.reading import Model
 from tests.frontends.onnx.small_models import LINEAR, TARGETS, VECTOR, W, floats, model_of, run
 
 
@@ -126,7 +127,7 @@ def test_faults_are_named(text, opset, error, message):
 @pytest.mark.parametrize("shapes", [{"n": (3,)}, {"x": (3,), "of_another_model": (2,)}])
 def test_sizes_are_fixed_only_if_the_import_needs_them(shapes, tmp_path):
     def imported(body):
-        return from_onnx_as_needed(model_of(VECTOR + body), tmp_path / "m.onnx", shapes, {})[0]
+        return from_onnx_as_needed(Model(model_of(VECTOR + body)), shapes, {})[0]
 
     assert imported("{ y = Squeeze(x) }")["y"].dims == (3,)
     assert imported("{ y = Neg(x) }")("y", x=floats(1, 2)).tolist() == [-1, -2]

@@ -1,10 +1,15 @@
 """Model files, and the external data beside them."""
 
+import contextlib
+import tracemalloc
+
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import pmlang as pm
+from pmlang.frontends.onnx.reading import read_model, read_tensor
 from tests.frontends.onnx.small_models import LINEAR, TARGETS, W, model_of, run
 
 
@@ -68,3 +73,41 @@ def test_a_file_that_is_not_onnx(content, message, tmp_path):
         (tmp_path / "m.onnx").write_bytes(content)
     with pytest.raises(pm.FileFormatError, match=message):
         pm.from_onnx(tmp_path / "m.onnx")
+
+
+def test_large_weights_are_read_once_and_never_copied(rng, tmp_path):
+    weights = {
+        "w": rng.standard_normal((600, 701), np.float32),
+        "small": np.arange(3),
+        "half": rng.standard_normal(4099).astype(np.float16),
+        "nibbles": rng.integers(-8, 8, 9001).astype(ml_dtypes.int4),
+    }
+    onnx.save(
+        model_of("g (float[1, 600] x) => (float[1, 701] y) { y = MatMul(x, w) }", **weights),
+        tmp_path / "m.onnx",
+    )
+    tracemalloc.start()
+    model = read_model(tmp_path / "m.onnx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.1 * weights["w"].nbytes and model.proto.ByteSize() < 1000
+    for position, tensor in enumerate(model.proto.graph.initializer):
+        found = read_tensor(tensor, None, model.contents.get(position))
+        np.testing.assert_array_equal(found, weights[tensor.name].astype(found.dtype), strict=True)
+    stored = pm.from_onnx(tmp_path / "m.onnx")["w"].init_value
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        stored.flags.writeable = True
+
+
+def test_a_large_file_that_is_cut_or_damaged_is_read_as_protobuf_reads_it(rng, tmp_path):
+    whole, path = model_of(LINEAR, w=W, large=np.zeros(1100, np.float32)).SerializeToString(), tmp_path / "m"
+    structure = np.flatnonzero(np.frombuffer(whole, np.uint8))
+    versions = [whole[:end] for end in (*structure[::3], 2000)]
+    versions += [whole[:at] + rng.bytes(1) + whole[at + 1 :] for at in structure]
+    for content in versions:
+        path.write_bytes(content)
+        with contextlib.suppress(pm.FileFormatError):
+            model, _, contents = read_model(path)
+            for position, data in contents.items():
+                model.graph.initializer[position].raw_data = data.tobytes()
+            assert model == onnx.ModelProto.FromString(content)
