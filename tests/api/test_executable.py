@@ -296,7 +296,11 @@ def test_a_child_forked_during_another_thread_s_call_can_call():
 
 def test_a_call_like_the_last_in_all_but_one_way_is_told_apart(target):
     with pm.Node(name="sums") as graph:
-        x, n, scale = pm.input("x"), pm.parameter("n"), pm.parameter("scale", default=1)
+        x, n, scale = (
+            pm.input("x", (pm.parameter("size"),)),
+            pm.parameter("n"),
+            pm.parameter("scale", default=1),
+        )
         total, i = pm.state("total", init_value=np.zeros(1, np.int32)), pm.index(0, n - 1)
         total[0] += 1
         pm.output("y").write(pm.sum([i], x[i]) * scale + pm.state("w", init_value=np.int8(0)) + total[0])
