@@ -146,8 +146,12 @@ class Kernel:
     @property
     def operations(self) -> int:
         """The arithmetic that it takes, if nothing is computed twice."""
-        folded = sum(points(reduction.indices) * points(reduction.over) for reduction in self.all_reductions)
-        return folded + sum(points(part.indices) for part in self.parts if is_arithmetic(part))
+
+        def visits(expr: Expr) -> int:  # a schedule's loops have no numbers, and only say where a block lies
+            return points(index for index in expr.indices if index.number >= 0)
+
+        folded = sum(visits(reduction) * points(reduction.over) for reduction in self.all_reductions)
+        return folded + sum(visits(part) for part in self.parts if is_arithmetic(part))
 
     def __str__(self) -> str:
         lines = []

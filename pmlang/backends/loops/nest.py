@@ -208,7 +208,7 @@ class Store(Node):
         return (*self.values, self.guard, *(at for target in self.targets for at in target.subscripts))
 
     def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
-        targets = tuple([_as_load(change(target)) for target in self.targets])
+        targets = tuple([as_load(change(target)) for target in self.targets])
         values = tuple([as_value(change(value)) for value in self.values])
         return type(self)(targets, values, self.fold, change(self.guard), self.may_contract)
 
@@ -287,10 +287,10 @@ class Prefetch(Node):
         return self.load.subscripts
 
     def rebuilt(self, children: Sequence[Node], change: Callable[[Expr], Expr] = lambda expr: expr) -> Node:
-        return Prefetch(_as_load(change(self.load)))
+        return Prefetch(as_load(change(self.load)))
 
 
-def _as_load(expr: Expr) -> Load:
+def as_load(expr: Expr) -> Load:
     assert isinstance(expr, Load)
     return expr
 

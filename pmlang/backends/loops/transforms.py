@@ -26,6 +26,7 @@ from pmlang.backends.loops.nest import (
     Store,
     accesses,
     allocate,
+    as_load,
     assign,
     block,
     for_each,
@@ -108,11 +109,12 @@ def require_plain(loop: For) -> None:
         raise ScheduleError(f"{loop.index.name} is already bound, or may end early")
 
 
-def split(nest: Node, name: str, size: int, inner: str, one_body: bool = False) -> Node:
+def split(nest: Node, name: str, size: int, inner: str, one_body: bool = False, piece: int = 0) -> Node:
     """for i: B(i)  ->  for i: for inner < size: B(i * size + inner), and then what is left over.
 
     What is left is a shorter loop named `inner` if its length is known, and else the loop as it was.
     But the last tile of an open extent overhangs it. With `one_body`, so may any, if it has no padding.
+    With a `piece` that divides the size, the last is only as many tiles of that length as it needs.
     """
 
     def tile(loop: For, first: Affine, length: int) -> Node:
@@ -142,9 +144,14 @@ def split(nest: Node, name: str, size: int, inner: str, one_body: bool = False) 
         return ranged(For(outer, body, loop.is_independent), start, stop[0] if stop else None)
 
     def split_open(loop: For, outer: LoopIndex) -> Node:
-        every, index = LoopIndex(name, ceil_div(loop.index.extent, size)), LoopIndex(inner, size)
-        body = _overhanging(loop, affine(every) * size + affine(index))
-        last = over_tiles(loop, every, For(index, body, loop.is_independent))
+        every, index = LoopIndex(name, ceil_div(loop.index.extent, size)), LoopIndex(inner, piece or size)
+        pieces, first = LoopIndex(f"{name}_piece", size // index.extent), affine(every) * size
+        body: Node = _overhanging(loop, first + affine(pieces) * index.extent + affine(index))
+        body = For(index, body, loop.is_independent)
+        if pieces.extent > 1:
+            needed = (affine(loop.index.extent + index.high) - first) // index.extent
+            body = For(pieces, body, loop.is_independent, stop=as_value(needed))
+        last = over_tiles(loop, every, body)
         parts = postorder(*(expr for node in walk(loop.body) for expr in node.expressions))
         if one_body and not any(_is_guard(part) and loop.index in part.operands[0].indices for part in parts):
             return last
@@ -370,6 +377,16 @@ def rfactor(nest: Node, name: str, merge: str, by: str | None = None, count: int
         )
 
     return change_loops(nest, name, factor)
+
+
+def share_partials(nest: Node, name: str) -> Node:
+    """Let all the iterations of a loop fold into the partial results of its first, which `rfactor` made."""
+
+    def share(loop: For) -> Node:
+        at_first = substitution({loop.index: affine(0)})
+        return relocated(loop, dict.fromkeys(loop.writes, lambda access: as_load(at_first(access))))
+
+    return change_loops(nest, name, share)
 
 
 def _element(tensor: Tensor, subscripts: tuple[Affine, ...], _: Load) -> Load:

@@ -110,15 +110,17 @@ class Writer:
         if step == 1 and (guard is None or guard.lanes == 1):
             _write(evaluator.address(tensor, start), value, guard, fold)
             return
-        is_maskable = (
-            self._code.isa.has_masks and value.dtype.itemsize >= 4 and value.lanes == whole_lanes(value.lanes)
-        )
-        if step == 1 and guard and is_maskable and not fold:
-            operands = [value, evaluator.address(tensor, start), guard]
-            is_partial = (~guard).any()  # a masked store takes as long as a dozen plain ones
-            _write(operands[1], value, ~is_partial, None)
-            with self._code.when(is_partial & guard.any()):
-                self._code.do(self._code.callee(f"llvm.masked.store.{value.suffix}.p0", "void", operands))
+        code, is_whole = self._code, value.lanes == whole_lanes(value.lanes)
+        if step == 1 and guard and code.isa.has_masks and value.dtype.itemsize >= 4 and is_whole and not fold:
+            pointer = evaluator.address(tensor, start)
+            masked = code.callee(f"llvm.masked.store.{value.suffix}.p0", "void", [value, pointer, guard])
+            if code.isa.has("avx512f"):
+                code.do(masked)
+                return
+            is_partial = (~guard).any()  # AVX's masked store takes as long as a dozen plain ones
+            _write(pointer, value, ~is_partial, None)
+            with code.when(is_partial & guard.any()):
+                code.do(masked)
             return
         for lane in range(value.lanes):
             if step is None:

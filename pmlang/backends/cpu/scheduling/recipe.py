@@ -18,7 +18,7 @@ from pmlang.ir import Affine, Apply, Checked, Expr, Index, Load, Tensor, affine
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import is_float
 from pmlang.ir.primitives import SEARCHES
-from pmlang.ir.sizes import heuristic, hint, is_at_most, most
+from pmlang.ir.sizes import heuristic, hint, is_at_most, is_open, most
 from pmlang.ir.traverse import substitute, to_affine
 
 # A longer sum is taken in runs, each from zero, so that small terms aren't lost in a large total.
@@ -29,6 +29,7 @@ _LEAST_INTERIOR = 0.25  # of the tiles
 _CACHED_BYTES = 1 << 20  # a gather from a larger table waits for memory
 _FAR_BYTES = 1 << 22  # an array of this size has left the caches by the next call
 _PAGE = 4096
+_PIECE = 16  # elements that are taken at a time beyond an open extent's whole tiles
 _LOOK_AHEAD = 16  # rows
 _STREAMED_BYTES = 1 << 16
 _STREAM_LEAD = 1536  # bytes; on Zen 3, this reads 8-bit weights a third faster than none
@@ -101,8 +102,11 @@ def in_parts(kernel: Kernel, schedule: Schedule) -> tuple[Kernel, Node, Kernel]:
     return first, for_each([part], nest, Binding.TASK), finish
 
 
-def with_tiles(nest: Node, name: str, size: int, lanes: int) -> Node:
-    nest = transforms.split(nest, name, size, f"{name}_tile", one_body=lanes == 1)
+def with_tiles(nest: Node, name: str, size: int, lanes: int, has_partials: bool = False) -> Node:
+    piece = _PIECE if lanes > 1 and size % _PIECE == 0 else 0
+    nest = transforms.split(nest, name, size, f"{name}_tile", one_body=lanes == 1, piece=piece)
+    if piece and has_partials:
+        nest = transforms.share_partials(nest, f"{name}_piece")
     return transforms.bind(nest, f"{name}_tile", Binding.VECTOR if lanes > 1 else Binding.UNROLLED, lanes)
 
 
@@ -145,7 +149,7 @@ def _with_tiled_reduction(nest: Node, loops: ReductionLoops, schedule: Schedule,
         nest = transforms.bind(nest, merge, Binding.VECTOR, width)
     for index, size in sizes.items():
         if size > 1:
-            nest = with_tiles(nest, names[index], size, width if index is last else 1)
+            nest = with_tiles(nest, names[index], size, width if index is last else 1, is_open(index.extent))
             nest = transforms.reorder(nest, f"{names[index]}_tile")
     return nest
 
