@@ -9,7 +9,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Role, Statement, Tensor, affine, box, build
+from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.checks import drop_proved_checks, with_needed_checks
 from pmlang.ir.definitions import Definitions, by_stretches
@@ -18,7 +18,7 @@ from pmlang.ir.dtypes import BOOL, Array, is_float, kind_of
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.primitives import SEARCHES
-from pmlang.ir.sizes import heuristic, hint
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, rewrite, substitute
 from pmlang.reference import run_statements
 
@@ -223,25 +223,28 @@ def _with_constant(op: str, x: Expr, constant: Const, peek: Peek) -> Expr | None
 
 
 _LARGE = 1 << 17  # bytes, below which a copy is as quick as noting what changed
-_FEW = 16  # elements of the state for each that is written
+_FEW = 16  # elements of an array for each that is written
 
 
-@heuristic
+def few_writes(array: Tensor) -> int:
+    """How many elements may be written, for that to cost less than copying the array."""
+    return hint(array.size) // _FEW if hint(array.size) * array.dtype.itemsize >= _LARGE else 0
+
+
 def small_updates(program: Program) -> dict[Tensor, list[Statement]]:
-    """The large states of which a call writes little, each with those writes."""
+    """The outputs that are large inputs with a little written, each with those writes, the last first."""
     found = {}
-    for state in (tensor for tensor, role in program.inputs.items() if role is Role.STATE):
-        chain, last = [], program.outputs.get(state.name)
+    for result in program.outputs.values():
+        chain, last = [], result
         while (
-            (writer := last and program.producers.get(last))
-            and writer.write
-            and isinstance(writer.write.base, Tensor)
+            (writer := program.producers.get(last)) and writer.write and isinstance(writer.write.base, Tensor)
         ):
             chain.append(writer)
             last = writer.write.base
-        is_small = _FEW * sum(points(writer.axes) for writer in chain) <= state.size
-        if chain and last is state and is_small and state.size * state.dtype.itemsize >= _LARGE:
-            found[state] = chain
+        if last in program.inputs and 0 < sum(hint(points(write.axes)) for write in chain) <= few_writes(
+            result
+        ):
+            found[result] = chain
     return found
 
 
@@ -249,7 +252,7 @@ def invert_writes(program: Program) -> Program:
     """y[2*i + 1] = x[i] -> y[j] = where(j % 2 == 1, x[j // 2], base[j]); y[i + k] += ... -> a sum over k.
 
     A Write stays if a subscript is loaded, if it collides without combining, or if gathering would
-    take many times the work. In a Loop, or on a little of a large state, it stays too, to be made in place,
+    take many times the work. In a Loop, or on a little of a large input, it stays too, to be made in place,
     unless it has no points.
     """
     definitions = Definitions.rewriting(program)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pmlang.backends.kernel.form import Kernel, flat, flat_load
+from pmlang.backends.kernel.states import LoopJournals, Update
 from pmlang.ir import (
     Affine,
     Expr,
@@ -55,22 +56,26 @@ Compile = Callable[[Program, Collection[Tensor]], list[Kernel]]
 
 
 def sequenced(
-    program: Program, compile_stretch: Compile
-) -> tuple[list[Kernel | Repeat], list[tuple[Tensor, Tensor]]]:
-    """Its work in order, and pairs of flat tensors of which the second takes over the first's buffer."""
+    program: Program, compile_stretch: Compile, updates_states: bool
+) -> tuple[list[Kernel | Repeat], list[tuple[Tensor, Tensor]], list[Update]]:
+    """Its work in order, pairs of flat tensors of which the second takes over the first's buffer, and the
+    states that its Loops write where they lie.
+    """
     if not program.loops:
-        return [*compile_stretch(program, ())], []
-    sequencer = _Sequencer(program, compile_stretch)
-    return sequencer.work, sequencer.same_buffer
+        return [*compile_stretch(program, ())], [], []
+    sequencer = _Sequencer(program, compile_stretch, updates_states)
+    return sequencer.work, sequencer.same_buffer, sequencer.journals.updates
 
 
 class _Sequencer:
-    def __init__(self, program: Program, compile_stretch: Compile) -> None:
+    def __init__(self, program: Program, compile_stretch: Compile, updates_states: bool) -> None:
         self._program, self._compile = program, compile_stretch
         self._names = Definitions.rewriting(program)
         self._independent = independent_counters(program)
+        self.journals = LoopJournals(program if updates_states else replace(program, inputs={}), self._names)
         self.same_buffer: list[tuple[Tensor, Tensor]] = []
-        self.work = self._block(list(program.steps), set(program.outputs.values()), set(), {})
+        states = {tensor for tensor in program.inputs if tensor in self.journals}
+        self.work = self._block(list(program.steps), set(program.outputs.values()), states, {})
 
     def _fresh(self, like: Tensor, note: str) -> Tensor:
         return Tensor(self._names.unused_name(like.name + note), like.shape, like.dtype)
@@ -88,7 +93,13 @@ class _Sequencer:
         stretch: list[Statement] = []
         while steps:
             step, *steps = steps
-            overwritten = _overwritten(step, owned, in_loop=bool(counters))
+            overwritten = self._overwritten(step, owned, in_loop=bool(counters))
+            if isinstance(step, Loop):
+                before, step = self.journals.entering(step, overwritten, is_outermost=not counters)
+                stretch += before
+            elif any(base in self.journals for base in overwritten):
+                steps.insert(0, note := self.journals.noting(step, counters))
+                owned.update(successors(note))
             for tensor in overwritten:
                 copies, steps = spared(tensor, step, steps, self._names)
                 stretch += copies
@@ -99,12 +110,17 @@ class _Sequencer:
                 step = self._with_own_initials(step, overwritten, stretch)
             if overwritten or isinstance(step, Loop) or not steps:
                 later = [*steps, *([step] if isinstance(step, Loop) else [])]
-                needed = results.union(*(own.reads for own in later))
+                needed = results.union(self.journals.tensors, *(own.reads for own in later))
                 work += self._stretch(stretch, needed, overwritten if isinstance(step, Statement) else [])
                 stretch = []
             if isinstance(step, Loop):
                 work.append(self._repeat(step, counters))
         return work
+
+    def _overwritten(self, step: Step, owned: Collection[Tensor], in_loop: bool) -> list[Tensor]:
+        """Outside loops, a write is better fused with its neighbours, unless that would copy a state."""
+        is_wanted = in_loop or isinstance(step, Loop) or step.out in self.journals.tensors
+        return [base for base in successors(step) if base in owned and (is_wanted or base in self.journals)]
 
     def _stretch(self, statements: list[Statement], needed: set[Tensor], dead: list[Tensor]) -> list[Kernel]:
         own = {statement.out for statement in statements}
@@ -150,11 +166,6 @@ class _Sequencer:
             loop.label,
             loop.counter in self._independent,
         )
-
-
-def _overwritten(step: Step, owned: Collection[Tensor], in_loop: bool) -> list[Tensor]:
-    """Outside loops, a write is better fused with its neighbours."""
-    return [base for base in successors(step) if base in owned and (in_loop or isinstance(step, Loop))]
 
 
 def _ending_in_place(loop: Loop, fresh: Callable[[Tensor, str], Tensor]) -> tuple[list[Step], set[Tensor]]:

@@ -103,15 +103,16 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
         kernels = fuse(stretch, colliding, backend.max_buffers)
         if backend.updates_states and not program.loops:
             kernels, updates[:] = without_state_copies(kernels, program)
-            results |= {tensor for update in updates for tensor in update.positions}
+            results |= {tensor for update in updates for tensor in update.tensors}
         kernels = merge(kernels, results, backend.max_buffers)
         return backend.group(
             [backend.arrange(own, packer) for kernel in kernels for own in tidy(kernel)], results
         )
 
     program = with_defined_outputs(program)
-    work, shared = sequenced(program, kernels_of)
-    journals = [tensor for update in updates for tensor in update.positions]
+    work, shared, in_loops = sequenced(program, kernels_of, backend.updates_states)
+    updates += in_loops
+    journals = [flat(tensor) for update in updates for tensor in update.tensors]
     kernels, results = list(kernels_in(work)), [*map(flat, program.outputs.values()), *journals]
     shared += [
         (store.base, store.target.tensor) for kernel in kernels for store in kernel.stores if store.base

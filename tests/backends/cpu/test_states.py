@@ -1,6 +1,7 @@
 """Writes to a few rows of a large state, against the same in NumPy."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
+from pmlang.backends.cpu.runtime import memory
 
 ROWS, WIDTH = 1024, 48
 
@@ -91,3 +93,45 @@ def test_a_fed_state_stays_the_callers_own(at, target):
     assert (fed == 1).all()
     fed[:] = 7
     assert executable.state["table"].max() == (at < ROWS)  # a failed call leaves the state as it was
+
+
+def logbook(ending):
+    """Rows from `at` on each follow from the one before, and a loop within folds a few more into place."""
+    with pm.Node(name="logbook") as graph:
+        table = pm.state("table", np.ones((ROWS, WIDTH)))
+        at, count, ids = pm.input("at", ()), pm.input("count", ()), pm.input("ids", 3)
+        (j,) = pm.indices(WIDTH)
+        table[0, 1] += 1
+        with pm.loop(1, {"fixed": 5, "data": count, "exit": ROWS}[ending]) as t:
+            table[at + t, j] = table[at + t - 1, j] / 2 + t
+            with pm.loop(0, 2) as k:
+                table[ids[k], 0] = table[ids[k], 0] / 4 + table[at + t, 1]
+            if ending == "exit":
+                pm.break_if(t >= count)
+        table[at, 2] = 7
+        pm.output("row")[j] = table[at + 1, j]
+    return graph
+
+
+@pytest.mark.parametrize("ending", ["fixed", "data", "exit"])
+def test_a_loop_s_writes_to_a_state_follow_any_history_and_copy_nothing_else(ending, rng, monkeypatch):
+    executable, expected = pm.compile(logbook(ending), ["row"], "cpu"), np.ones((ROWS, WIDTH))
+    copies = Mock(wraps=memory.aligned_copy)
+    monkeypatch.setattr(memory, "aligned_copy", copies)
+    for count in [2, 3, 0, 1, 400, 4, 2, None, 3, 5, 1, 4]:
+        at, ids = rng.integers(0, 600), rng.integers(0, ROWS, 3)
+        copies.reset_mock()
+        if count is None:
+            with pytest.raises(pm.SubscriptError):
+                executable(at=np.int64(ROWS - 3), count=np.int64(5), ids=ids)
+        else:
+            row = executable(at=at, count=np.int64(count), ids=ids)["row"]
+            expected[0, 1] += 1
+            for t in range(1, 1 + {"fixed": 5, "data": count, "exit": max(count, 1)}[ending]):
+                expected[at + t] = expected[at + t - 1] / 2 + t
+                for k in ids:
+                    expected[k, 0] = expected[k, 0] / 4 + expected[at + t, 1]
+            expected[at, 2] = 7
+            np.testing.assert_array_equal(row, expected[at + 1])
+        np.testing.assert_array_equal(executable.state["table"], expected)
+    assert not copies.called and not any("copy" in kernel.name for kernel in executable.kernels)

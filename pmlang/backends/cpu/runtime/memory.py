@@ -92,5 +92,5 @@ def writable_copy(state: HostArray) -> Array:
     if not sys.getrefcount(older) == sys.getrefcount(older.base) == 2:
         return aligned_copy(state.values)
     for positions in changes:
-        older.put(positions, state.values.take(positions))
+        older.put(positions, state.values.take(positions, mode="clip"), mode="clip")
     return older

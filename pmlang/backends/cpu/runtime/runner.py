@@ -36,8 +36,8 @@ class CpuRunner:
         self.report, self._operations = plan.report, sum(step.info.operations for step in plan.steps)
         self._sizes: tuple[int, ...] | None = None  # the values of open sizes that the buffers are ready for
         self._is_long = False
-        journals = [tensor for update in plan.updates for tensor in update.positions]
-        outside = [*plan.held, *plan.fed, *map(flat, plan.results), *journals]
+        journals = list(dict.fromkeys(tensor for update in plan.updates for tensor in update.tensors))
+        outside = [*plan.held, *plan.fed, *map(flat, [*plan.results, *journals])]
         slots = {
             **plan.places,
             **{tensor: slot for slot, tensor in enumerate(outside, len(plan.buffer_sizes))},
@@ -50,15 +50,15 @@ class CpuRunner:
         self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
         self._fed = [(tensor.name, slots[tensor]) for tensor in plan.fed]
         updated = {plan.outputs[update.name] for update in plan.updates}
-        self._results = [
-            (slots[flat(tensor)], memory.result_maker(tensor))
-            for tensor in plan.results
-            if tensor not in updated
-        ]
-        self._results += [(slots[tensor], memory.result_maker(tensor)) for tensor in journals]
+        made = [tensor for tensor in (*plan.results, *journals) if tensor not in updated]
+        self._results = [(slots[flat(tensor)], memory.result_maker(tensor)) for tensor in made]
         self._updates = [
-            (name, slots[flat(plan.outputs[name])], [slots[tensor] for tensor in positions])
-            for name, positions in plan.updates
+            (
+                name,
+                slots[flat(plan.outputs[name])],
+                [(slots[flat(positions)], trips and slots[flat(trips)]) for positions, trips in notes],
+            )
+            for name, notes in plan.updates
         ]
         self._steps: Steps | None = None
         self._fixed_steps: Steps | None = None  # the same, once ready, if no size is open
@@ -145,7 +145,8 @@ class CpuRunner:
             claimed.add(slot)
         for name, _, journals in self._updates:
             if name in keep and type(feeds[name]) is HostArray:  # only those never change
-                kept[name].previous.append((feeds[name].values, [arrays[slot] for slot in journals]))
+                changes = _positions_noted(journals, arrays)
+                kept[name].previous += [] if changes is None else [(feeds[name].values, changes)]
         return fetched, kept
 
     def run_once(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
@@ -162,3 +163,15 @@ class CpuRunner:
         runs = [steps.time_each() for _ in range(repeats)]
         del arrays  # which had to live until now
         return [statistics.median(times) for times in zip(*runs)]
+
+
+def _positions_noted(
+    journals: Sequence[tuple[int, int | None]], arrays: Mapping[int, Array]
+) -> list[Array] | None:
+    """What some journals hold, given their slots. None if a loop made more trips than one had room for."""
+    noted = []
+    for slot, trips in journals:
+        if trips is not None and arrays[trips] > len(arrays[slot]):
+            return None
+        noted.append(arrays[slot] if trips is None else arrays[slot][: arrays[trips]])
+    return noted
