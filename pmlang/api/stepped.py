@@ -2,11 +2,14 @@
 
 A call runs the steps whose operands have changed, large ones side by side, and feeds their results to the
 compiled part. The numbers of rows that they take and give are open sizes from the first call.
+
+Where steps take a network's results, as a detector's choice of boxes does, the graph is compiled in stages.
+Each gives the next steps their operands, and later stages the arrays that they share with it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
@@ -21,15 +24,18 @@ from pmlang.backends.planning.device import DeviceArray, Feed, HostArray
 from pmlang.lang.binding import descendants, shape_feeds
 from pmlang.lang.feeds import ArraySpec, find, resolve
 from pmlang.lang.functions import GroupNode
-from pmlang.lang.host import host_size, host_step
+from pmlang.lang.gradient import backward
+from pmlang.lang.host import host_size, host_step, predicate, try_
+from pmlang.lang.loops import Variation
 from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.node import Node, map_nodes, nodes_in
 from pmlang.lang.template import operands_of
-from pmlang.lang.variables import parameter, state
+from pmlang.lang.variables import output, parameter, placeholder, state, write
 from pmlang.passes.lowering import LoweredGraph
 
-_WORTH_COMPILING = 4  # reductions on the way to a step's operands
-_MOST_STAGES = 3  # each repeats the work before it, which NumPy does once for all
+# On the way to steps' operands, either takes NumPy long enough to be worth compiling.
+_MANY_REDUCTIONS, _MANY_WRITES = 4, 32
+_MOST_REPEATS = 3  # stages that each repeat the work before them, which NumPy does once for all
 _WORTH_THREADS = 1 << 16  # elements in a feed
 
 # For each step, those that it needs.
@@ -56,7 +62,7 @@ def _in_order(roots: Iterable[Node], cut: Collection[Node] = ()) -> list[Node]:
             done[node] = None
         elif node not in seen:
             seen.add(node)
-            needed = nodes_in(node.dims) if node in cut else operands_of(node)
+            needed = nodes_in([node.dims, node.dependencies]) if node in cut else operands_of(node)
             stack += [(node, True), *((node, False) for node in reversed(needed))]
     return list(done)
 
@@ -78,46 +84,99 @@ def _arguments(step: host_step, operands: Sequence[Any]) -> Any:
     return map_nodes(dict(zip(nodes_in(step.args), operands)).__getitem__, step.args)
 
 
-def _steps_for(nodes: Sequence[Node], cut: Collection[Node], fed: Collection[Node]) -> list[host_step]:
-    """The unfed steps that some nodes need, looking no further than `cut`."""
-    return [node for node in _in_order(nodes, cut) if isinstance(node, host_step) and node not in fed]
+def _computed_operands(step: host_step, fed: Collection[Node]) -> list[Node]:
+    arrays = (node for node in nodes_in(step.args) if node.dims or isinstance(node, write))
+    return [node for node in arrays if node not in fed and not isinstance(node, host_step | placeholder)]
+
+
+def _levels(order: Sequence[Node], fed: Collection[Node]) -> dict[Node, int]:
+    """For each node, how many times a step on the way to it must wait for a computed array."""
+    levels: dict[Node, int] = {}
+    for node in order:
+        levels[node] = max((levels.get(operand, 0) for operand in operands_of(node)), default=0)
+        if isinstance(node, host_step) and node not in fed:
+            levels[node] = max([levels[node], *(levels[x] + 1 for x in _computed_operands(node, fed))])
+    return levels
+
+
+def _is_reduction(node: Node) -> bool:
+    return isinstance(node, GroupNode) or node.op_name == "matmul"
+
+
+def _worth_passing_on(order: Sequence[Node]) -> set[Node]:
+    """The finished variables that took a reduction to compute, and that a feed can stand for."""
+    if any(isinstance(node, backward | predicate | try_) for node in order):
+        return set()  # a gradient would stop at a feed, and a branch that isn't taken may be invalid
+    costly, variation = set[Node](), Variation()
+    for node in order:
+        if _is_reduction(node) or not costly.isdisjoint(operands_of(node)):
+            costly.add(node)
+    arrays = (node for node in costly if isinstance(node, write) and node.dims and not variation.of(node))
+    return {node for node in arrays if isinstance(node.variable, output) and node.variable.latest is node}
+
+
+class _Stage(NamedTuple):
+    """Some steps, and then a program."""
+
+    steps: Needs
+    reads: list[Node]  # the results of steps and of earlier stages that the program is fed
+    results: list[Node]
+
+
+def _stages(roots: Sequence[Node], fed: frozenset[Node]) -> list[_Stage]:
+    """The last one gives the roots. NumPy computes the operands of steps that no stage gives."""
+    order = _in_order(roots, fed)
+    levels, passed_on = _levels(order, fed), _worth_passing_on(order) - fed
+    waiting = [node for node in order if isinstance(node, host_step) and node not in fed]
+    operands = list(dict.fromkeys(node for step in waiting for node in _computed_operands(step, fed)))
+    cut, stages = {*fed, *waiting}, list[_Stage]()
+
+    def add_stage(steps: list[host_step], needed: Sequence[Node], results: list[Node]) -> None:
+        among = set(steps)
+        needs = {step: [x for x in _in_order(nodes_in(step.args), cut) if x in among] for step in steps}
+        stages.append(_Stage(needs, [node for node in needed if node in cut and node not in fed], results))
+
+    for level in sorted({levels[node] for node in operands}):
+        wanted = [node for node in operands if levels[node] == level]
+        needed = _in_order(wanted, cut)
+        writes = sum(isinstance(node, write) for node in needed)
+        if sum(map(_is_reduction, needed)) < _MANY_REDUCTIONS and writes < _MANY_WRITES:
+            continue
+        offered = passed_on.intersection(needed) - cut
+        later = [*roots, *(node for node in operands if levels[node] > level)]
+        shared = [node for node in _in_order(later, cut | offered) if node in offered]
+        results = list(dict.fromkeys(wanted + shared))
+        add_stage([step for step in waiting if levels[step] <= level], needed, results)
+        waiting = [step for step in waiting if levels[step] > level]
+        cut.update(shared)
+    if len(stages) > _MOST_REPEATS and not passed_on:
+        waiting = [*(step for stage in stages for step in stage.steps), *waiting]
+        stages.clear()
+    add_stage(waiting, _in_order(roots, cut), list(roots))
+    return stages
 
 
 class StepCache:
-    """The steps that some nodes need, with their latest results. NumPy gives the operands not `computed`."""
+    """The latest result of each step."""
 
-    def __init__(
-        self, roots: Sequence[Node], computed: Callable[[host_step, Elaboration], Mapping[Node, Any]]
-    ) -> None:
+    def __init__(self) -> None:
         self._kept: dict[Node, StepResult] = {}
-        self._roots, self._computed = roots, computed
-        self._needs: dict[frozenset[Node], Needs] = {}
 
     def __getitem__(self, step: Node) -> StepResult:
         return self._kept[step]
 
-    def _needs_given(self, fed: frozenset[Node]) -> Needs:
-        if fed not in self._needs:
-            steps = _steps_for(self._roots, fed, fed)
-            cut = fed | set(steps)
-            self._needs[fed] = {step: _steps_for(nodes_in(step.args), cut, fed) for step in steps}
-        return self._needs[fed]
-
-    def evaluate(self, run: Elaboration, given: Mapping[Node, Any], threads: int | None) -> Sequence[Node]:
-        """Give each step its value in `run`, and return the steps."""
-        needs = self._needs_given(frozenset(given))
-        if threads != 1 and any(np.size(feed) >= _WORTH_THREADS for feed in given.values()):
+    def evaluate(self, run: Elaboration, needs: Needs, threads: int | None) -> None:
+        """Give each step its value in `run`."""
+        if threads != 1:
             self._in_threads(run, needs, threads)
-            return list(needs)
+            return
         for step in needs:
             if (operands := self._changed_operands(step, run)) is not None:
                 self._kept[step] = StepResult(operands, step.apply(_arguments(step, operands)))
             run.values[step] = self._kept[step].result
-        return list(needs)
 
     def _changed_operands(self, step: host_step, run: Elaboration) -> list[Any] | None:
-        computed, kept = self._computed(step, run), self._kept.get(step)
-        operands = [computed[node] if node in computed else run.python(node) for node in nodes_in(step.args)]
+        operands, kept = run.python(nodes_in(step.args)), self._kept.get(step)
         if kept is not None and all(map(_is_same, operands, kept.operands)):
             return None
         self._kept.pop(step, None)
@@ -145,12 +204,6 @@ class StepCache:
                     finish(step)
 
 
-class _Stage(NamedTuple):
-    executable: Executable
-    operands: list[Node]
-    earlier: list[host_step]  # the steps that it is fed
-
-
 class SteppedExecutable(Executable):
     def __init__(self, programs: Specialisations, lowered: LoweredGraph | None) -> None:
         super().__init__(programs, lowered)
@@ -158,15 +211,14 @@ class SteppedExecutable(Executable):
         roots = [find(self.graph, name).latest for name in programs.settings.outputs]
         roots += [node.latest for node in nodes if isinstance(node, state) and node.writes]
         steps = [node for node in (*_in_order(roots), *nodes) if isinstance(node, host_step)]
-        self._steps = StepCache(roots, self._computed)
-        self._compiled = set(_in_order(roots, set(steps)))
-        self._stages = self._stages_for(set(steps))
+        self._roots, self._steps = roots, StepCache()
+        self._stages: dict[frozenset[Node], list[_Stage]] = {}  # by the nodes that a call feeds
+        self._executables: dict[tuple[Node, ...], Executable] = {}  # by a stage's results
         self._sources = set(_in_order(steps))  # the nodes on whose values the steps may depend
-        # Of the last call: its feeds' shapes, the values of those that are sources, and its steps.
+        # Of the last call: its feeds' shapes, the values of those that are sources, and what it computed.
         self._shapes: list[Any] | None = None
         self._source_values: list[Any] = []
-        self._needed: Sequence[Node] = ()
-        self._given: Mapping[Node, Any] = {}
+        self._computed: dict[Node, Any] = {}
         self._shares_memory: dict[str, bool] = {}  # whether a device needs no copy of a table
         sizes = (
             size for step in steps for size in (step, *(x.dims[0] for x in nodes_in(step.args) if x.dims))
@@ -185,52 +237,45 @@ class SteppedExecutable(Executable):
         values = resolve(self.graph, self.state.held) | feeds
         shapes = [(id(node), getattr(value, "shape", None)) for node, value in values.items()]
         sources = [values[node] for node in values if node in self._sources]
+        if (fed := frozenset(feeds)) not in self._stages:
+            self._stages[fed] = _stages(self._roots, fed)
+        stages = self._stages[fed]
         if shapes != self._shapes or not all(map(_is_same, sources, self._source_values)):
             self._shapes = None
-            self._needed = self._run_steps(values, feeds)
+            self._run_stages(stages, values, feeds)
             self._source_values = list(map(_remembered, sources))
             self._shapes = shapes
-        return super()._prepare(
-            feeds | {step: self._as_feed(step) for step in self._needed if step in self._compiled}
-        )
+        return super()._prepare(feeds | self._feeds_for(stages[-1]))
 
-    def _run_steps(self, values: Mapping[Node, Any], given: Mapping[Node, Any]) -> Sequence[Node]:
+    def _run_stages(
+        self, stages: Sequence[_Stage], values: Mapping[Node, Any], feeds: Mapping[Node, Any]
+    ) -> None:
+        """Run every step, and every program but the last."""
         settings = self._programs.settings
         declared = shape_feeds(self.graph, settings.shapes).items()
-        sizes = {node: value for node, value in declared if not isinstance(value, ArraySpec)}
-        self._given = given
-        try:
-            run = Elaboration(self.graph, {**sizes, **values})
-            return self._steps.evaluate(run, given, getattr(settings.devices[0], "threads", None))
-        finally:
-            self._given = {}
+        known = {**{node: value for node, value in declared if not isinstance(value, ArraySpec)}, **values}
+        run = Elaboration(self.graph, known)
+        is_large = any(np.size(feed) >= _WORTH_THREADS for feed in feeds.values())
+        threads = getattr(settings.devices[0], "threads", None) if is_large else 1
+        for stage in stages[:-1]:
+            self._steps.evaluate(run, stage.steps, threads)
+            if (key := tuple(stage.results)) not in self._executables:
+                programs = Specialisations(replace(settings, outputs=key), self.state, self._programs.history)
+                self._executables[key] = Executable(programs)
+            call, arrays = self._executables[key]._prepare({**feeds, **self._feeds_for(stage)})
+            results, _ = call.runner.run(arrays, call.outputs, ())
+            for node in stage.results:
+                known[node] = self._computed[node] = results[run.path(node)]
+        self._steps.evaluate(run, stages[-1].steps, threads)
 
-    def _stages_for(self, steps: Collection[host_step]) -> dict[host_step, _Stage]:
-        """Operands that take a network's work, as a detector's scores do, have a program of their own."""
-        stages = {}
-        for step in steps:
-            arrays = [node for node in nodes_in(step.args) if node.dims and not isinstance(node, host_step)]
-            needed = _in_order(arrays, steps)
-            if sum(isinstance(node, GroupNode) for node in needed) >= _WORTH_COMPILING:
-                earlier = [node for node in needed if isinstance(node, host_step)]
-                settings = replace(self._programs.settings, outputs=arrays)
-                programs = Specialisations(settings, self.state, self._programs.history)
-                stages[step] = _Stage(Executable(programs), arrays, earlier)
-            if len(stages) > _MOST_STAGES:
-                return {}
-        return stages
+    def _feeds_for(self, stage: _Stage) -> dict[Node, Any]:
+        return {node: self._as_feed(node) for node in stage.reads}
 
-    def _computed(self, step: host_step, run: Elaboration) -> Mapping[Node, Any]:
-        if (stage := self._stages.get(step)) is None:
-            return {}
-        tables = {table: self._as_feed(table) for table in stage.earlier if table not in self._given}
-        call, values = stage.executable._prepare({**self._given, **tables})
-        results, _ = call.runner.run(values, call.outputs, ())
-        return {node: results[run.path(node)] for node in stage.operands}
-
-    def _as_feed(self, step: Node) -> Any:
-        result = self._steps[step].result
-        return int(result) if isinstance(step, host_size) else self._on_device(step) if step.dims else result
+    def _as_feed(self, node: Node) -> Any:
+        if not isinstance(node, host_step):
+            return self._computed[node]
+        result = self._steps[node].result
+        return int(result) if isinstance(node, host_size) else self._on_device(node) if node.dims else result
 
     def _on_device(self, step: Node) -> DeviceArray:
         kept, device = self._steps[step], self.device

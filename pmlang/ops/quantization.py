@@ -12,7 +12,16 @@ from pmlang.ir.dtypes import Array
 from pmlang.lang.node import Shape
 from pmlang.lang.scope import unlisted
 from pmlang.lang.sizes import as_axis
-from pmlang.ops.defining import Operand, at_least, dims_of, replaced, result_indices, same_shape, template
+from pmlang.ops.defining import (
+    Operand,
+    assign,
+    at_least,
+    dims_of,
+    replaced,
+    result_indices,
+    same_shape,
+    template,
+)
 from pmlang.ops.symbolic import is_number, least
 
 
@@ -80,6 +89,16 @@ def quantize_linear(
     steps: Operand = pm.cast("float32", pm.round(x[at] / _setting(scale, at, axis, block)))
     steps = steps if zero is None else steps + pm.cast("float32", _setting(zero, at, axis, block))
     out[at] = pm.cast(to, steps)
+
+
+@template
+def dynamic_quantize_linear(x: Operand, out: Operand, scale: Operand, zero: Operand) -> None:
+    """`quantize_linear` to uint8, by the `scale` and `zero` that just span 0 and every value of `x`."""
+    at = pm.indices(*x.dims)
+    low, high = pm.minimum(pm.min(at, x[at]), 0), pm.maximum(pm.max(at, x[at]), 0)
+    assign(scale, pm.where(pm.equal(high, low), 1, (high - low) / 255))
+    assign(zero, pm.cast("uint8", pm.round(-low / scale)))
+    quantize_linear(x, scale, zero, out)
 
 
 @template

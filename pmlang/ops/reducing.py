@@ -9,9 +9,10 @@ from typing import Any
 
 from pmlang import lang as pm
 from pmlang.errors import GraphError
+from pmlang.ir.affine import ceil_div
 from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.lang.functions import cast_like, widened, widened_if_real
-from pmlang.lang.scope import user_source
+from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, element_count
 from pmlang.ops.defining import (
     Operand,
@@ -24,7 +25,7 @@ from pmlang.ops.defining import (
     result_indices,
     template,
 )
-from pmlang.ops.symbolic import is_number, shifted
+from pmlang.ops.symbolic import choose, is_number, shifted
 
 Fold = Callable[[list[pm.index], Operand], Operand]
 
@@ -152,19 +153,23 @@ def cumulative_sum(
     scan = _Scan(data, out, axis, reverse)
     at, axis, (k,) = scan.at, scan.axis, pm.indices(_BLOCK)
     mirrored = replaced(at, axis, scan.length - 1 - at[axis]) if reverse else at
-    # Each level holds the sums of the whole blocks of the one before it.
+    # Each level holds, for each block of the one before it, the sum of the previous block. So none has just
+    # one element, for which an open length would be compiled again.
     levels = [scan.held("term", scan.terms(pm.sum, 0, exclusive)[mirrored])]
     for _ in scan.distances(_BLOCK)[1:]:
-        block = pm.indices(*replaced(data.dims, axis, levels[-1].dims[axis] // _BLOCK))
-        levels.append(pm.temp(shape=extents_of(block)))
-        levels[-1][block] = pm.sum([k], levels[-2][replaced(block, axis, block[axis] * _BLOCK + k)])
+        below = levels[-1]
+        with unlisted():
+            blocks = choose(below.dims[axis] > _BLOCK, ceil_div(below.dims[axis], _BLOCK), 0)
+        here = pm.indices(*replaced(data.dims, axis, blocks))
+        term = pm.where(here[axis] > 0, below[replaced(here, axis, (here[axis] - 1) * _BLOCK + k)], 0)
+        levels.append(pm.temp(shape=extents_of(here)))
+        levels[-1][here] = pm.sum([k], term)
     for level, above in zip(levels[::-1], [None, *levels[:0:-1]]):
-        own = pm.indices(*level.dims)
-        i = own[axis]
-        place = i // _BLOCK * _BLOCK + k
-        term = pm.where((k <= i % _BLOCK) & (place < i.extent), level[replaced(own, axis, place)], 0)
-        before = 0 if above is None else pm.where(i >= _BLOCK, above[replaced(own, axis, i // _BLOCK - 1)], 0)
-        level[own] = shifted(pm.sum([k], term), before)
+        here = pm.indices(*level.dims)
+        i = here[axis]
+        term = pm.where((k <= i % _BLOCK) & (k <= i), level[replaced(here, axis, i - k)], 0)
+        before = 0 if above is None else pm.where(i >= _BLOCK, above[replaced(here, axis, i // _BLOCK)], 0)
+        level[here] = shifted(pm.sum([k], term), before)
     scan.finish(levels[0][mirrored])
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import pmlang as pm
 from pmlang.ops.sparse.coordinates import Sites
@@ -256,4 +257,34 @@ def test_a_network_before_a_step_is_compiled_and_sees_the_state(rng):
         given = {"x": rng.normal(size=(rows, 3)).astype(np.float32)}
         wanted = graph("y", {**given, "level": np.float32(call / 4)})
         np.testing.assert_allclose(compiled(given)["y"], wanted, atol=1e-5, strict=True)
-    assert any(compiled._stages.values())
+    assert len(compiled._executables) == 1
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_stages_between_steps_pass_on_what_they_share(rng, has_gradient):
+    with pm.Node(name="cascade") as graph:
+        x, totals = pm.input("x", (pm.parameter("n"), 3)), []
+        for stage in range(2):
+            for layer in range(4):
+                w = pm.state(f"w{stage}{layer}", np.float32(rng.normal(size=(3, 3))))
+                pm.matmul(x, w, product := pm.output())
+                pm.elem_sin(product, x := pm.output())
+            pm.reduce_sum(x, score := pm.output(), axes=1, keepdims=False)
+            pm.reduce_sum(x, total := pm.output(), axes=None, keepdims=False)
+            pm.masked_select(x, score > -0.5, x := pm.output())
+            totals.append(total)
+        pm.output("y").write(totals[0] + totals[1] + pm.sum(at := pm.indices(*x.dims), x[at]))
+    name = "w00_grad" if has_gradient else "y"
+    graph = pm.grad(graph, "y", ["w00"]) if has_gradient else graph
+    compiled = pm.compile(graph, [name], "cpu", dynamic="n")
+    for rows in (30, 50, 41):
+        x, y = torch.tensor(given := rng.normal(size=(rows, 3)).astype(np.float32)), 0
+        weights = [torch.tensor(graph[f"w{k // 4}{k % 4}"].init_value, requires_grad=True) for k in range(8)]
+        for k, w in enumerate(weights):
+            x = torch.sin(x @ w)
+            y, x = (y + x.sum(), x[x.sum(1) > -0.5]) if k % 4 == 3 else (y, x)
+        (y := y + x.sum()).backward()
+        expected = weights[0].grad if has_gradient else y.detach()
+        np.testing.assert_allclose(compiled(x=given)[name], expected, 1e-3)
+    assert [stage.compilations for stage in compiled._executables.values()] == [1, 1]
+    assert ("w00" in {tensor.name for tensor in compiled.program.inputs}) == has_gradient

@@ -28,3 +28,13 @@ def test_keys_address_what_numpys_do(keys, rng):
     np.testing.assert_array_equal(read, x[key])
     x[key] = 7
     np.testing.assert_array_equal(written, x)
+
+
+def test_running_sums_of_an_open_length_share_a_few_programs():
+    with pm.Node(name="scan") as graph:
+        pm.cumulative_sum(pm.input("x", shape=pm.parameter("n")), pm.output("y"))
+    compiled = pm.compile(graph, target="cpu", dynamic="n")
+    for length in range(9, 513):
+        x = np.arange(length, dtype=np.int32) % 7
+        np.testing.assert_array_equal(compiled(x=x)["y"], x.cumsum())
+    assert compiled.compilations == 2

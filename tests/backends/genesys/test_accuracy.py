@@ -222,7 +222,7 @@ def test_dynamic_quantization_gives_onnx_runtimes_integers(values):
     ]
     run, expected = on_both(onnx_model(nodes, x, "int32", w=w), x)
     np.testing.assert_array_equal(run.outputs["y"], expected)
-    assert run.layers[0].unit == "array"
+    assert run.layers[0].unit == "array" and len(run.host_steps) <= 2
 
 
 @pytest.mark.parametrize("activations", ["QInt8", "QUInt8"])

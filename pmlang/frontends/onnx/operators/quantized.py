@@ -38,6 +38,12 @@ def _quantize_linear(op: Operator) -> Value:
     return _quantize(op, x, scale, op.optional(2), axis=op.get("axis", 1), block=op.get("block_size", 0))
 
 
+@translates("DynamicQuantizeLinear")
+def _quantize_dynamically(op: Operator) -> list[Value]:
+    codes = np.dtype("uint8")
+    return op.emit_many(ops.dynamic_quantize_linear, [op[0]], [(0, codes), (1, op[0].dtype), (2, codes)])
+
+
 @translates("DequantizeLinear", f"{_RUNTIME}DequantizeLinear")
 def _dequantize_linear(op: Operator) -> Value:
     dtype = dtype_of(op.get("output_dtype"), "its result") if op.get("output_dtype") else op[1].dtype
