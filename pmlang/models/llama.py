@@ -19,6 +19,7 @@ from pmlang.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, Array
 from pmlang.lang import Node
 from pmlang.lang.scope import detached, user_source
 from pmlang.models.network import Network
+from pmlang.ops.defining import at_least
 from pmlang.ops.quantization import nibble_at, pack_nibbles
 from pmlang.safetensors_file import read_safetensors
 
@@ -93,7 +94,8 @@ def llama(
     Matrices keep the file's type, or have 8 or 4 `bits` and a scale for each `group` of a row's elements.
     Without a folder, it has the sizes of SmolLM2-135M and seeded weights.
     """
-    config = _SMOLLM2_135M if folder is None else _read_config(Path(folder, "config.json"))
+    folder = None if folder is None else _model_folder(folder)
+    config = _SMOLLM2_135M if folder is None else _read_config(folder / "config.json")
     capacity = min(config.max_position_embeddings, _DEFAULT_CAPACITY) if capacity is None else capacity
     if bits not in (None, 8, 4):
         raise GraphError(f"bits is 8, 4 or None, which keeps the file's type; not {bits!r}", user_source())
@@ -101,7 +103,7 @@ def llama(
         if not isinstance(size, int | np.integer) or size < 1:
             raise GraphError(f"{name} must be a positive whole number, not {size!r}", user_source())
     with detached(), Node(name="llama", outputs=["output"]) as graph:
-        net = Network(graph, seed, None if folder is None else _read_weights(Path(folder), config), False)
+        net = Network(graph, seed, None if folder is None else _read_weights(folder, config), False)
         _Decoder(net, config, bits, group, capacity, batch).define(all_positions)
         net.require_all_read()
     return graph
@@ -122,7 +124,8 @@ class _Decoder:
 
     def define(self, all_positions: bool) -> None:
         config, b, t = self.config, self.b, self.t
-        table = self.matrix("model.embed_tokens", config.vocab_size, config.hidden_size)
+        unknown = f"a token number in 'input' is outside the vocabulary, 0 to {config.vocab_size - 1}"
+        table = self.matrix("model.embed_tokens", config.vocab_size, config.hidden_size, out_of_range=unknown)
         (c,) = pm.indices(config.hidden_size, names="c")
         x: Node = pm.temp("embedded", shape=(*self.rows, config.hidden_size))
         x[b, t, c] = table(self.ids[b, t], c)
@@ -136,26 +139,26 @@ class _Decoder:
             x = self.net.layer(ops.elem_add, f"{layer}.mixed", x, mixed)
         if not all_positions:
             last = pm.temp("last", shape=(self.rows[0], config.hidden_size))
-            last[b, c] = x[b, self.tokens - 1, c]
+            count = at_least(self.tokens, 1, "the number of tokens in 'input'")
+            last[b, c] = x[b, count - 1, c]
             x = last
         if not config.tie_word_embeddings:
             table = self.matrix("lm_head", config.vocab_size, config.hidden_size)
         _project(self.norm("model.norm", x), table, pm.output("output", (*x.dims[:-1], config.vocab_size)))
         self.position.write(self.position + self.tokens)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Callable[[Node, Node], Node]:
+    def matrix(self, name: str, rows: int, columns: int, **settings: Any) -> Callable[[Node, Node], Node]:
         """A function from a row and a column to that weight, in float32."""
         values = self.net.array(f"{name}.weight", (rows, columns), 0, columns**-0.5, BFLOAT16)
         if self.bits is None:
-            weight = pm.state(f"{name}.weight", values)
+            weight = pm.state(f"{name}.weight", values, **settings)
             return lambda row, column: pm.cast(FLOAT32, weight[row, column])
         group = self.group
         if columns % group or (self.bits == 4 and group % 2):
             message = f"group must divide the {columns} columns of '{name}', and be even for 4 bits"
             raise GraphError(f"{message}; {group} doesn't suit", user_source())
-        codes, scales = map(
-            pm.state, (f"{name}.codes", f"{name}.scales"), quantised(values, self.bits, group)
-        )
+        parts = zip(("codes", "scales"), quantised(values, self.bits, group))
+        codes, scales = (pm.state(f"{name}.{part}", array, **settings) for part, array in parts)
 
         def element(row: Node, column: Node) -> Node:
             steps = codes[row, column] if self.bits == 8 else nibble_at(codes, (row, column), 1, group) - 8
@@ -240,6 +243,17 @@ def quantised(values: Array, bits: int, group: int) -> tuple[Array, Array]:
     return steps if bits == 8 else pack_nibbles(steps + 8, 1, group), scales[..., 0]
 
 
+def _model_folder(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        message = f"llama takes a folder, such as save_pretrained writes, not a {type(given).__name__}"
+        raise GraphError(message, user_source())
+    folder = Path(given).expanduser()
+    if not (folder / "config.json").is_file():
+        advice = "for a model on Hugging Face, give the folder that huggingface_hub.snapshot_download returns"
+        raise FileFormatError(f"'{given}' isn't a folder that holds config.json; {advice}", user_source())
+    return folder
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
@@ -277,7 +291,10 @@ def _read_config(path: Path) -> Config:
 
 def _read_weights(folder: Path, config: Config) -> Mapping[str, Array]:
     index, names = folder / "model.safetensors.index.json", ["model.safetensors"]
-    if not (folder / names[0]).exists() and index.exists():
+    if not (folder / names[0]).exists():
+        if not index.exists():
+            advice = "Transformers' save_pretrained converts weights of another format"
+            raise FileFormatError(f"{folder} has neither {names[0]} nor {index.name}; {advice}")
         places = _read_json(index).get("weight_map")
         names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
         if not names or any(Path(name).name != name for name in names):

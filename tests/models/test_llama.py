@@ -153,6 +153,23 @@ def test_what_it_lacks_is_refused_by_name(tied, tmp_path, change, error, words):
         pm.models.llama(folder)
 
 
+def test_the_usual_mistakes_are_named(tied, tmp_path):
+    with pytest.raises(
+        pm.FileFormatError, match=r"isn't a folder that holds config\.json.*snapshot_download"
+    ):
+        pm.models.llama("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with pytest.raises(pm.GraphError, match="not a LlamaForCausalLM"):
+        pm.models.llama(tied[1])
+    shutil.copy(tied[0] / "config.json", tmp_path)
+    with pytest.raises(pm.FileFormatError, match=r"has neither model\.safetensors"):
+        pm.models.llama(tmp_path)
+    exe = pm.compile(pm.models.llama(tied[0]), target="reference")
+    with pytest.raises(pm.ShapeError, match="number of tokens in 'input' must be at least 1"):
+        exe(input=[[]])
+    with pytest.raises(pm.SubscriptError, match="outside the vocabulary, 0 to 95"):
+        exe(input=[[96]])
+
+
 def test_an_index_may_name_only_files_in_its_folder(tied, tmp_path):
     shutil.copy(tied[0] / "config.json", tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
