@@ -54,7 +54,7 @@ def node_of(graph: Node, key: Any) -> Node:
 class Loaded:
     """A compiled program, and the weights that it was last given. Specialisations may share one."""
 
-    digest: str
+    program: Program
     device: Device
     runner: Runner
     weights: dict[str, Any] = field(default_factory=dict)
@@ -380,13 +380,14 @@ class Specialisations:
         return chosen
 
     def _load(self, program: Program) -> Loaded:
-        name = digest(program)
         for known in () if program.scope else [*self._by_key.values(), *filter(None, [self._latest])]:
-            if known.loaded.digest == name:
+            if digest(known.loaded.program) == digest(program):
                 return known.loaded
         self.compilations += 1
         return on_first_able(
             [device for device in self.settings.devices if not program.scope or device.takes_open_sizes],
             program,
-            lambda device: Loaded(name, device, compile_with_fallback(device, program, self.settings.tune)),
+            lambda device: Loaded(
+                program, device, compile_with_fallback(device, program, self.settings.tune)
+            ),
         )

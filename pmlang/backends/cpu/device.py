@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -14,14 +14,15 @@ from pmlang.backends.cpu.runtime import memory
 from pmlang.backends.cpu.runtime.runner import CpuRunner
 from pmlang.backends.cpu.runtime.steps import measure
 from pmlang.backends.planning.device import DeviceArray, HostArray, Runner
+from pmlang.backends.planning.host import independent_parts
 from pmlang.backends.planning.plan import Plan, make_plan
 from pmlang.errors import DeviceError
 from pmlang.ir import Program, Role
 from pmlang.ir.dtypes import Array
-from pmlang.reference import evaluate
+from pmlang.reference import run_statements
 
 MAX_THREADS = 1024
-_WORTH_COMPILING = 1 << 22  # elements of transformed weights
+_WORTH_COMPILING = 1 << 25  # points, which take NumPy about as long as their kernels take to compile
 
 
 class CpuDevice:
@@ -51,11 +52,23 @@ class CpuDevice:
         return CpuRunner(self, plan, self.threads)
 
     def _prepare_weights(self, stage: Program, weights: Mapping[str, Array]) -> dict[str, Array]:
-        """Large weights are transformed by kernels of their own."""
-        if sum(tensor.size for tensor in stage.outputs.values()) < _WORTH_COMPILING:
-            return evaluate(stage, weights)
-        fed = replace(stage, inputs=dict.fromkeys(stage.inputs, Role.DATA))
-        return self.load(make_plan(fed, self.backend)).run_once(weights)
+        """Parts of one form share kernels, if they have the work to repay compiling. NumPy does the rest."""
+        by_form: dict[Hashable, list[Program]] = {}
+        for part in independent_parts(stage):
+            by_form.setdefault(tuple(step.loops for step in part.statements), []).append(part)
+        heavy, light = list[Program](), list[Program]()
+        for parts in by_form.values():
+            work = sum(step.points for part in parts for step in part.statements)
+            (heavy if work >= _WORTH_COMPILING else light).extend(parts)
+        if outputs := {name: table for part in heavy for name, table in part.outputs.items()}:
+            fed = replace(stage, inputs=dict.fromkeys(stage.inputs, Role.DATA), outputs=outputs).pruned()
+            runner = self.load(make_plan(fed, self.backend))  # LLVM works on it while NumPy does
+        tables = {name: table for part in light for name, table in part.outputs.items()}
+        results = dict(zip(tables, memory.in_one_block(list(tables.values()))))
+        for part in light:
+            for name, values in run_statements(part, weights).items():
+                results[name][...] = values
+        return results | runner.run_once(weights) if outputs else results
 
     def wait(self) -> None:
         """A launch returns only when it has run."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from pmlang.backends.kernel.form import Kernel, flat, flat_position, position_in
@@ -34,6 +35,7 @@ class Packer:
         self.fixed = frozenset(map(flat, fixed))
         self._statements: dict[Hashable, Statement] = {}
         self._constants: dict[Tensor, Array] = {}
+        self._counts = Counter[str]()
 
     def program(self, kernels: Iterable[Kernel]) -> Program:
         """What computes the tables that some kernels read."""
@@ -59,8 +61,9 @@ class Packer:
     ) -> Tensor:
         """A table, which is made once however often it is asked for."""
         if (key := (shape, axes, body, write)) not in self._statements:
-            source = next(load.tensor for load in loads(body) if load.tensor in self.fixed)
-            table = Tensor(f"{source.name}\0packed{len(self._statements)}", shape, body.dtype)
+            source = next(load.tensor.name for load in loads(body) if load.tensor not in self._constants)
+            self._counts[source] += 1  # so plans for other sizes give the same names, and share the tables
+            table = Tensor(f"{source}\0packed{self._counts[source]}", shape, body.dtype)
             self._statements[key] = Statement(table, axes, body, write)
         return self._statements[key].out
 

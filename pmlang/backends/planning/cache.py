@@ -11,12 +11,12 @@ import pickle
 import stat
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from enum import Enum
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,6 +25,7 @@ import platformdirs
 from pmlang.errors import Source
 from pmlang.files import replacing, write_atomically
 from pmlang.ir import Checked, Const, Program
+from pmlang.ir.dtypes import Array
 from pmlang.ir.expr import Interned
 from pmlang.ir.printer import format_program
 from pmlang.ir.program import walk
@@ -36,7 +37,7 @@ MAX_TOTAL_BYTES = 1 << 30
 _SUFFIX = ".entry"
 _CHECKSUM_BYTES = 32
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
-_DIGESTS: WeakKeyDictionary[Program, str] = WeakKeyDictionary()
+_SUMMARIES: WeakKeyDictionary[Program, _Summary] = WeakKeyDictionary()
 _NUMPY_NAMES = {
     ("numpy", "dtype"),
     ("numpy", "ndarray"),
@@ -53,42 +54,62 @@ def folder() -> Path:
 @cache
 def _compiler_version() -> str:
     """Changes whenever pmlang's own files do."""
-    root = Path(__file__).parents[2]
-    files = sorted(path for pattern in ("*.py", "*.wgsl", "*.ll") for path in root.rglob(pattern))
-    return ascii([(path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in files])
+    files = sorted(
+        (name, (status := os.stat(f"{place}/{name}")).st_size, status.st_mtime_ns)
+        for place, _, names in os.walk(Path(__file__).parents[2])
+        for name in names
+        if name.endswith((".py", ".wgsl", ".ll"))
+    )
+    return hashlib.sha256(ascii(files).encode()).hexdigest()
 
 
 def key(*parts: str) -> str:
     return hashlib.sha256(ascii((_compiler_version(), parts)).encode()).hexdigest()
 
 
+class _Summary(NamedTuple):
+    """What an entry is keyed by, and what it takes from the reader's own program."""
+
+    digest: str
+    lines: list[Source]  # of the user's, that a failed check may name
+    digests: dict[int, bytes]  # of the constants, by `id`
+
+
 class _DataWriter(pickle.Pickler):
-    """Writes a line of the user's program as its place among `lines`, so that it may move.
+    """Writes a program's lines and constants as their places, so a line may move and no array is stored.
 
     Open sizes are written in terms of their variables' numbers, and are read into the reader's scope.
     """
 
-    def __init__(self, stream: BinaryIO, lines: Sequence[Source]) -> None:
+    def __init__(self, stream: BinaryIO, program: Program | None) -> None:
         super().__init__(stream, protocol=4)
-        self._places = {line: place for place, line in enumerate(lines)}
+        self._places = {_identity(shared): place for place, shared in enumerate(_shared(program))}
 
     def persistent_id(self, value: Any) -> int | StoredSize | str | None:
         if type(value) in (OpenSize, SizeScope):
             return StoredSize.of(value) if type(value) is OpenSize else "scope"
-        return self._places.get(value) if type(value) is Source else None
+        return self._places.get(_identity(value)) if type(value) in (Source, np.ndarray) else None
+
+
+def _shared(program: Program | None) -> list[Source | Array]:
+    return [*_summary(program).lines, *program.constants.values()] if program else []
+
+
+def _identity(shared: Source | Array) -> Hashable:
+    return shared if isinstance(shared, Source) else id(shared)
 
 
 class _DataReader(pickle.Unpickler):
     """Builds arrays and pmlang's own records, and nothing else: an entry can't name code to run."""
 
-    def __init__(self, stream: BinaryIO, lines: Sequence[Source], scope: SizeScope | None) -> None:
+    def __init__(self, stream: BinaryIO, program: Program | None) -> None:
         super().__init__(stream)
-        self._lines, self._scope = lines, scope
+        self._shared, self._scope = _shared(program), program and program.scope
 
     def persistent_load(self, place: int | StoredSize | str) -> Any:
         if isinstance(place, StoredSize) and self._scope:
             return place.within(self._scope)
-        return self._lines[place] if isinstance(place, int) else self._scope
+        return self._shared[place] if isinstance(place, int) else self._scope
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _NUMPY_NAMES:
@@ -144,8 +165,8 @@ def _checksum(name: str, payload: bytes) -> bytes:
     return hmac.digest(_secret(), name.encode() + payload, "sha256")
 
 
-def read(name: str, lines: Sequence[Source] = (), scope: SizeScope | None = None) -> Any:
-    """What was written under a key, or None. Its guards must hold, and join those of the scope."""
+def read(name: str, program: Program | None = None) -> Any:
+    """What was written under a key, or None. Its guards must hold, and join those of the program's scope."""
     with (
         suppress(OSError, pickle.UnpicklingError, KeyError),
         open(_private_folder() / (name + _SUFFIX), "rb") as stream,
@@ -153,19 +174,19 @@ def read(name: str, lines: Sequence[Source] = (), scope: SizeScope | None = None
         if _is_private(os.fstat(stream.fileno())):  # the folder may have been swapped since it was checked
             checksum, payload = stream.read(_CHECKSUM_BYTES), stream.read()
             if checksum == _checksum(name, payload):
-                guards = _DataReader(entry := io.BytesIO(payload), lines, scope).load()
+                guards = _DataReader(entry := io.BytesIO(payload), program).load()
                 if all(current(guard) >= 0 for guard in guards):
                     for guard in guards:
                         guard.scope.require(guard)
-                    return _DataReader(entry, lines, scope).load()
+                    return _DataReader(entry, program).load()
     return None
 
 
-def write(name: str, value: Any, lines: Sequence[Source] = (), scope: SizeScope | None = None) -> None:
+def write(name: str, value: Any, program: Program | None = None) -> None:
     with suppress(OSError, RecursionError):
         pickled = io.BytesIO()
-        for part in (list(scope.guards) if scope else [], value):
-            _DataWriter(pickled, lines).dump(part)
+        for part in (list(program.scope.guards) if program and program.scope else [], value):
+            _DataWriter(pickled, program).dump(part)
         path, payload = _private_folder() / (name + _SUFFIX), pickled.getvalue()
         if len(payload) <= MAX_ENTRY_BYTES:
             with replacing(path, durable=False, mode=0o600) as stream:
@@ -184,42 +205,36 @@ def _evict(room: int) -> None:
             path.unlink(missing_ok=True)
 
 
-def checked_lines(program: Program) -> list[Source]:
-    """The user's lines that a failed check may name, in order."""
-    parts = (
-        part
-        for step in walk(program.steps)
-        for root in step.expressions
-        if root.can_fail
-        for part in postorder(root)
-    )
-    return list(
-        dict.fromkeys(part.site.source for part in parts if isinstance(part, Checked) and part.site.source)
-    )
-
-
 def digest(program: Program) -> str:
     """Equal for programs that compute the same and report the same errors, wherever their lines stand."""
-    if program not in _DIGESTS:
-        _DIGESTS[program] = _digest(program)
-    return _DIGESTS[program]
+    return _summary(program).digest
 
 
-def _digest(program: Program) -> str:
-    summary = hashlib.sha256(format_program(program).encode(errors="backslashreplace"))
-    summary.update(
-        ascii([(size, size.hint) for size in program.scope.variables] if program.scope else ()).encode()
-    )
-    places = {line: place for place, line in enumerate(checked_lines(program))}
-    for step in walk(program.steps):
-        details = [
-            (*expr.site[:2], expr.site.source and places[expr.site.source], expr.extent)
-            if isinstance(expr, Checked)
-            else expr.dtype
-            for expr in postorder(*step.expressions)
-            if isinstance(expr, Checked | Const)
-        ]
-        summary.update(ascii((step.results, details)).encode())
-    for values in program.constants.values():
-        summary.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-    return summary.hexdigest()
+def digest_of(values: Array, program: Program) -> bytes:
+    """That of an array's elements. A constant of the program isn't read again."""
+    return _summary(program).digests.get(id(values)) or _array_digest(values)
+
+
+def _array_digest(values: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data).digest()
+
+
+def _summary(program: Program) -> _Summary:
+    if program not in _SUMMARIES:
+        places: dict[Source, int] = {}
+        details: list[Any] = [(size, size.hint) for size in program.scope.variables] if program.scope else []
+        for step in walk(program.steps):
+            details += [(out.name, out.shape, out.dtype.char) for out in step.results]
+            for expr in postorder(*step.expressions):
+                if isinstance(expr, Const):
+                    details.append(expr.dtype.char)
+                elif isinstance(expr, Checked):
+                    access, axis, line = expr.site
+                    details.append((access, axis, line and places.setdefault(line, len(places)), expr.extent))
+        digests = {id(values): _array_digest(values) for values in program.constants.values()}
+        # Two constants may be one array, which an entry names by one of its places.
+        numbers = {identity: number for number, identity in enumerate(digests)}
+        details += [(numbers[id(values)], digests[id(values)]) for values in program.constants.values()]
+        text = ascii((format_program(program), details))
+        _SUMMARIES[program] = _Summary(hashlib.sha256(text.encode()).hexdigest(), list(places), digests)
+    return _SUMMARIES[program]

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from pmlang.backends.planning.device import Feed
-from pmlang.backends.planning.plan import Plan
-from pmlang.ir import Program, Tensor
+from pmlang.backends.planning.plan import Plan, representatives
+from pmlang.ir import Program, Statement, Tensor
 from pmlang.ir.dtypes import Array
-from pmlang.ir.program import needed_steps
 from pmlang.passes.optimise import require_foldable
 from pmlang.passes.precompute import static_tensors
-from pmlang.reference import evaluate, evaluator
+from pmlang.reference import evaluator, run_statements
+
+Evaluate = Callable[[Program, Mapping[str, Array]], dict[str, Array]]
 
 # What some plan holds of transformed weights, by how each was made. Plans for other sizes take it too.
 _PREPARED: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
@@ -35,68 +35,65 @@ class _Memory:
         return isinstance(other, _Memory) and self._place == other._place
 
 
-def _digest(values: Array) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data).digest()
-
-
-def _recipe(stage: Program, result: Tensor, sources: Mapping[Tensor, Hashable]) -> Hashable:
-    needed = {result}
-    *earlier, last = needed_steps(stage.steps, needed)
-    steps = [(step.axes, step.body, step.write) for step in (*earlier, last)]  # type: ignore[union-attr]
-    names = tuple(step.results for step in earlier)
-    return (
-        result.shape,
-        names,
-        tuple(steps),
-        frozenset((own, sources[own]) for own in needed if own in sources),
-    )
+def independent_parts(stage: Program) -> Iterator[Program]:
+    """Programs that share only inputs and constants, and between them give all its outputs."""
+    made = stage.producers
+    heads = representatives(((out, read) for out in made for read in made[out].reads if read in made), ())
+    parts: dict[Tensor, list[Statement]] = {}
+    for out, statement in made.items():
+        parts.setdefault(heads.get(out, out), []).append(statement)
+    for steps in parts.values():
+        reads = [tensor for step in steps for tensor in step.reads]
+        yield Program(
+            stage.name,
+            {tensor: stage.inputs[tensor] for tensor in reads if tensor in stage.inputs},
+            tuple(steps),
+            {step.out.name: step.out for step in steps if step.out.name in stage.outputs},
+            {tensor: stage.constants[tensor] for tensor in reads if tensor in stage.constants},
+        )
 
 
 class HostStages:
-    """`prepare` runs the programs that transform weights."""
+    """`prepare` transforms the first weights. NumPy transforms those that replace them."""
 
-    def __init__(
-        self, plan: Plan, prepare: Callable[[Program, Mapping[str, Array]], dict[str, Array]] = evaluate
-    ) -> None:
+    def __init__(self, plan: Plan, prepare: Evaluate = run_statements) -> None:
         self._plan, self._prepare = plan, prepare
-        self._values: dict[str, Array] = {}  # the weights, and what a later stage reads of an earlier one
-        # A constant may be the user's own array, so it goes by its contents.
-        packed = {tensor.name for stage in plan.from_weights for tensor in stage.inputs}
-        self._digests = {name: _digest(values) for name, values in plan.constants.items() if name in packed}
-        self._is_started = False
         self._evaluate_numbers = evaluator(plan.from_numbers)
+        self._weights: dict[str, Array] = {}  # those that the stages read
+        self._is_started = False
         self._numbers: list[bytes] | None = None
         self._from_numbers: dict[str, Array] = {}
 
     def held(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         """The plan's held inputs that these weights change: the first time, all of them."""
-        plan, tests = self._plan, self._plan.report.fold_tests
-        changed = dict(weights)
-        if not self._is_started:
-            changed |= plan.constants
-        self._values |= changed
-        require_foldable(self._affected(tests, changed), self._shaped(tests))
-        for stage in plan.from_weights:
-            results = self._prepared(self._affected(stage, changed))
-            changed |= results
-            self._values |= results
-        self._is_started = True
-        kept = {tensor.name for stage in (tests, *plan.from_weights) for tensor in stage.inputs}
-        self._values = {name: values for name, values in self._values.items() if name in kept}
+        plan, tests, stage = self._plan, self._plan.report.fold_tests, self._plan.from_weights
+        weights = weights if self._is_started else {**weights, **plan.constants}
+        read = {tensor.name for tensor in (*tests.inputs, *stage.inputs)}
+        self._weights |= {name: weights[name] for name in weights if name in read}
+        if self._is_started:
+            tests, stage = _affected(tests, weights), _affected(stage, weights)
+        require_foldable(tests, self._shaped(tests))
+        prepared = run_statements(stage, self._shaped(stage)) if self._is_started else self._shared(stage)
+        changed, self._is_started = {**weights, **prepared}, True
         return {tensor.name: changed[tensor.name] for tensor in plan.held if tensor.name in changed}
 
-    def _prepared(self, stage: Program) -> dict[str, Array]:
-        inputs = self._shaped(stage)
-        if self._is_started:  # replaced weights may come with every call
-            return self._prepare(stage, inputs)
-        sources: dict[Tensor, Hashable] = {
-            **{tensor: _digest(values) for tensor, values in stage.constants.items()},
-            **{
-                tensor: self._digests.get(tensor.name) or _Memory(inputs[tensor.name])
-                for tensor in stage.inputs
-            },
+    def _shared(self, stage: Program) -> dict[str, Array]:
+        """Its outputs, of which only those that no other plan holds are computed."""
+        sources = {
+            tensor: self._plan.digests.get(tensor.name) or _Memory(self._weights[tensor.name])
+            for tensor in (*stage.inputs, *stage.constants)
         }
-        recipes = {name: _recipe(stage, tensor, sources) for name, tensor in stage.outputs.items()}
+        recipes: dict[str, Hashable] = {}
+        for part in independent_parts(stage):
+            steps = [(step.out.shape, step.axes, step.body, step.write) for step in part.statements]
+            places = {tensor: place for place, tensor in enumerate(part.producers)}
+            reads = [
+                places[tensor] if tensor in places else sources[tensor]
+                for step in part.statements
+                for tensor in step.reads
+            ]
+            recipe = frozenset([(*steps, *reads)])  # which remembers its hash
+            recipes |= {name: (recipe, places[tensor]) for name, tensor in part.outputs.items()}
         results = {name: found for name in recipes if (found := _PREPARED.get(recipes[name])) is not None}
         missing = {name: tensor for name, tensor in stage.outputs.items() if name not in results}
         rest = replace(stage, outputs=missing).pruned()
@@ -105,15 +102,7 @@ class HostStages:
         return results
 
     def _shaped(self, stage: Program) -> dict[str, Array]:
-        return {tensor.name: self._values[tensor.name].reshape(tensor.shape) for tensor in stage.inputs}
-
-    def _affected(self, stage: Program, changed: Mapping[str, Array]) -> Program:
-        if not self._is_started:
-            return stage
-        same = static_tensors(stage, [tensor for tensor in stage.inputs if tensor.name not in changed])
-        return replace(
-            stage, outputs={name: tensor for name, tensor in stage.outputs.items() if tensor not in same}
-        ).pruned()
+        return {tensor.name: self._weights[tensor.name].reshape(tensor.shape) for tensor in stage.inputs}
 
     def fed(self, feeds: Mapping[str, Feed]) -> Mapping[str, Feed]:
         """The feeds, with what is computed from their Python numbers.
@@ -127,3 +116,9 @@ class HostStages:
         if numbers != self._numbers:
             self._from_numbers, self._numbers = self._evaluate_numbers(feeds), numbers
         return {**feeds, **self._from_numbers}
+
+
+def _affected(stage: Program, changed: Collection[str]) -> Program:
+    same = static_tensors(stage, [tensor for tensor in stage.inputs if tensor.name not in changed])
+    outputs = {name: tensor for name, tensor in stage.outputs.items() if tensor not in same}
+    return replace(stage, outputs=outputs).pruned()

@@ -20,8 +20,11 @@ from pmlang.backends.planning import cache
 from pmlang.backends.planning.backend import Backend, Code
 from pmlang.backends.planning.device import KernelInfo
 from pmlang.backends.planning.steps import Observer, Step, Steps
-from pmlang.ir import Label, Program, Role, Tensor
+from pmlang.ir import Label, Load, Program, Role, Statement, Tensor, affine, box, unravel
+from pmlang.ir.checks import with_needed_checks
+from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import Array
+from pmlang.ir.inline import inline
 from pmlang.ir.sizes import SizeScope, heuristic, room_for
 from pmlang.lang.structure import uncollected
 from pmlang.passes.loops import parallelised
@@ -33,9 +36,10 @@ from pmlang.passes.precompute import split
 class Plan:
     """Each argument of a step is held, fed, a result or a temporary. All are flat but `outputs`."""
 
-    from_weights: tuple[Program, ...]
+    from_weights: Program  # to be run without inlining; some of its inputs are `constants`
     from_numbers: Program
-    constants: Mapping[str, Array]
+    constants: Mapping[str, Array]  # which may be the user's own arrays
+    digests: Mapping[str, bytes]  # of the constants that `from_weights` reads
     held: tuple[Tensor, ...]  # they change only with the weights
     fed: tuple[Tensor, ...]
     outputs: Mapping[str, Tensor]  # a step writes `flat` of each, unless it is empty; two names may share one
@@ -64,13 +68,12 @@ class Plan:
 
 @uncollected()
 def make_plan(program: Program, backend: Backend, tune: bool = False) -> Plan:
-    lines = cache.checked_lines(program)
     key = cache.key("plan", backend.signature, cache.digest(program))
-    found = cache.read(key, lines, program.scope)
+    found = cache.read(key, program)
     if isinstance(found, tuple) and (found[0] or not tune):
         return found[1]
     plan = replace(_plan(program, backend, tune), scope=program.scope)
-    cache.write(key, (tune, plan), lines, program.scope)
+    cache.write(key, (tune, plan), program)
     return plan
 
 
@@ -89,8 +92,8 @@ def format_nests(program: Program, backend: Backend) -> str:
     return "\n\n".join(listings).replace("\0", ".")
 
 
-def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | None = None) -> Plan:
-    program, report = optimise(parallelised(program))
+def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | None = None) -> Plan:
+    program, report = optimise(parallelised(written))
     program = backend.prepare(program)
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))
     from_numbers, program = split(program, _inputs(program, Role.SCALAR))
@@ -117,7 +120,7 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
     shared += [
         (store.base, store.target.tensor) for kernel in kernels for store in kernel.stores if store.base
     ]
-    made = Steps(work, shared_buffers(shared, results), results, backend, tune, observe)
+    made = Steps(work, representatives(shared, results), results, backend, tune, observe)
     steps, packing = made.steps, packer.program(kernels)
 
     used = {tensor for step in steps for tensor in step.arguments}
@@ -129,10 +132,15 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
     ]
     outside = {*held, *fed, *results}
     places, sizes = assign_buffers(made.live, outside, backend.bytes_of)
+    from_weights = _joined(from_weights, packing, {tensor.name for tensor in held})
+    constants = {tensor.name: values for tensor, values in program.constants.items()}
+    read = {tensor.name: constants[tensor.name] for tensor in from_weights.inputs if tensor.name in constants}
+    read |= {tensor.name: values for tensor, values in from_weights.constants.items()}
     return Plan(
-        (_unlabelled(from_weights), packing),
+        _unlabelled(from_weights),
         _unlabelled(from_numbers),
-        {tensor.name: values for tensor, values in program.constants.items()},
+        constants,
+        {name: cache.digest_of(values, written) for name, values in read.items()},
         tuple(held),
         tuple(fed),
         dict(program.outputs),
@@ -143,6 +151,30 @@ def _plan(program: Program, backend: Backend, tune: bool, observe: Observer | No
         bool(program.loops),
         tuple(updates),
     )
+
+
+def _joined(folding: Program, packing: Program, held: Collection[str]) -> Program:
+    """Both stages as one, so that a folded weight lasts only until it is packed."""
+    folding = inline(with_needed_checks(folding))
+    shaped = {tensor.name: tensor for tensor in folding.tensors}
+    inputs, copies, steps = dict(folding.inputs), dict[Tensor, Tensor](), list(folding.steps)
+    for tensor, role in packing.inputs.items():
+        if (source := shaped.get(tensor.name)) is None:
+            inputs[tensor] = role
+        elif source is not tensor:
+            copies[tensor], axes = (
+                Tensor(f"{tensor.name}\0flat", tensor.shape, tensor.dtype),
+                box(tensor.shape),
+            )
+            element = Load(source, unravel(affine(axes[0]), source.shape))
+            steps.append(Statement(copies[tensor], axes, element))
+    steps += (renamed(statement, copies) for statement in packing.statements)
+    outputs = {
+        name: tensor for name, tensor in {**folding.outputs, **packing.outputs}.items() if name in held
+    }
+    return Program(
+        folding.name, inputs, tuple(steps), outputs, {**folding.constants, **packing.constants}
+    ).pruned()
 
 
 def _inputs(program: Program, role: Role) -> list[Tensor]:
@@ -158,10 +190,10 @@ def _unlabelled(program: Program) -> Program:
 _MAX_WASTE = 4
 
 
-def shared_buffers(
+def representatives(
     pairs: Iterable[tuple[Tensor, Tensor]], results: Collection[Tensor]
 ) -> dict[Tensor, Tensor]:
-    """For tensors that share a buffer, pair by pair, the one that stands for them: a result, if any."""
+    """For tensors that belong together, pair by pair, the one that stands for them: a result, if any."""
     families: dict[Tensor, list[Tensor]] = {}
     for pair in pairs:
         smaller, larger = sorted((families.setdefault(tensor, [tensor]) for tensor in pair), key=len)

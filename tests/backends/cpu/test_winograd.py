@@ -45,9 +45,14 @@ def filters(rng, shape):
 
 
 @pytest.mark.parametrize(
-    "shape, count, pad", [((1, 64, 16, 20), 32, 1), ((2, 35, 19, 13), 37, 0), ((3, 128, 6, 6), 96, 1)]
+    "shape, count, pad, by_kernels",
+    [((1, 64, 16, 20), 32, 1, False), ((2, 35, 19, 13), 37, 0, True), ((2, 128, 6, 6), 96, 1, True)],
 )
-def test_each_result_is_as_accurate_as_its_own_terms_allow(rng, fenced, shape, count, pad):
+def test_each_result_is_as_accurate_as_its_own_terms_allow(
+    monkeypatch, rng, fenced, shape, count, pad, by_kernels
+):
+    if by_kernels:  # the weights are transformed
+        monkeypatch.setattr("pmlang.backends.cpu.device._WORTH_COMPILING", 1)
     for w in filters(rng, (count, shape[1], 3, 3)):
         executable = compiled(shape, w, pad)
         for x in images(rng, shape):

@@ -8,6 +8,7 @@ import pytest
 
 import pmlang as pm
 from pmlang.backends.cpu.backend import CpuBackend
+from pmlang.backends.cpu.runtime.memory import aligned_copy
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.planning import cache
@@ -137,3 +138,16 @@ def test_a_formula_that_moves_to_another_line_is_found_and_names_its_new_line(mo
             pm.compile(names["graph"], target=target)(table=np.ones(4), ids=[0, 1, 9])
         monkeypatch.setattr(CpuBackend, "stages", None)
         monkeypatch.setattr(GpuBackend, "stages", None)
+
+
+def test_a_programs_constants_are_not_stored_and_are_not_shared_with_the_user(folder, rng):
+    x, written = rng.random((3, 300), np.float32), rng.random((2, 300, 400), np.float32)
+    for _ in range(2):
+        matrix, shift = aligned_copy(written[0]), aligned_copy(written[1, :3])
+        with pm.Node(name="affine") as graph:
+            pm.output("y").write(pm.input("x", shape=x.shape) @ matrix + shift)
+        executable = pm.compile(graph, target="cpu")
+        executable(x=x)
+        matrix[...] = shift[...] = 0
+        np.testing.assert_allclose(executable(x=x)["y"], x @ written[0] + written[1, :3], rtol=1e-5)
+    assert sum(path.stat().st_size for path in folder.iterdir()) < written[0].nbytes / 2

@@ -61,7 +61,7 @@ def test_a_regression_step_reads_its_data_once():
 
 def test_weights_are_packed_by_the_host():
     plan = plan_of(make(*CASES["convolution-2-1-32-9-1-3"]).graph)
-    assert [each.out.shape for each in plan.from_weights[-1].statements] == [(3, 3, 32, 12)]
+    assert [each.out.shape for each in plan.from_weights.statements] == [(3, 3, 32, 12)]
 
 
 def test_a_deep_network_reuses_two_buffers_and_one_shader():

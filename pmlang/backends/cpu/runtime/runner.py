@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,11 @@ from pmlang.backends.cpu.runtime import memory
 from pmlang.backends.cpu.runtime.steps import Step, Steps
 from pmlang.backends.kernel.form import flat
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray, KernelInfo
-from pmlang.backends.planning.host import HostStages
+from pmlang.backends.planning.host import Evaluate, HostStages
 from pmlang.backends.planning.plan import Plan
-from pmlang.ir import Program
 from pmlang.ir.dtypes import Array
 from pmlang.ir.sizes import current, current_shape
-from pmlang.reference import evaluate
-
-Evaluate = Callable[[Program, Mapping[str, Array]], dict[str, Array]]
+from pmlang.reference import run_statements
 
 _VAST_WEIGHT = 1 << 23  # bytes: it comes from memory however it is aligned, so it needs no copy
 _LONG_RUN = 10**10  # operations, beside which a thread to wait on costs nothing
@@ -30,9 +27,9 @@ _LONG_LOOP = 10**7  # the same in a loop, where each may wait for the one before
 class CpuRunner:
     """`prepare` transforms the first weights. Those that replace them go to the reference evaluator."""
 
-    def __init__(self, device: Device, plan: Plan, threads: int, prepare: Evaluate = evaluate) -> None:
-        self._device, self._plan, self._threads, self._prepare = device, plan, threads, prepare
-        self._host = HostStages(plan, lambda stage, weights: self._prepare(stage, weights))
+    def __init__(self, device: Device, plan: Plan, threads: int, prepare: Evaluate = run_statements) -> None:
+        self._device, self._plan, self._threads = device, plan, threads
+        self._host = HostStages(plan, prepare)
         self.report, self._operations = plan.report, sum(step.info.operations for step in plan.steps)
         self._sizes: tuple[int, ...] | None = None  # the values of open sizes that the buffers are ready for
         self._is_long = False
@@ -104,11 +101,11 @@ class CpuRunner:
         self._unplaced |= self._host.held(weights)
         for name in list(self._unplaced):
             values = self._unplaced[name]
-            is_own = name not in weights and memory.is_aligned(values)
+            is_given = name in weights or name in self._plan.constants
+            is_own = not (is_given and values.flags.writeable) and memory.is_aligned(values)
             is_vast = name in weights and values.nbytes >= _VAST_WEIGHT and values.flags.c_contiguous
             self._keep(self._held[name], values if is_own or is_vast else memory.aligned_copy(values))
             del self._unplaced[name]
-        self._prepare = evaluate
 
     def _bind(self, feeds: Mapping[str, Feed]) -> dict[int, Array]:
         """The arrays of one run, by slot."""

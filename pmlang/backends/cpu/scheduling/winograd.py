@@ -219,37 +219,42 @@ def _floored(squares: Expr, magnitudes: Expr) -> Expr:
 
 
 def _filters(found: _Convolution, side: int, isa: InstructionSet, packer: Packer) -> Tensor:
+    """The weights are transposed first, so that each step is a pass over whole rows."""
     matrix, by_tap = _matrices(side)[1], _variances(side)[1]
-    products = np.einsum("ip,jq->ijpq", matrix, matrix).reshape(-1, _TAPS, _TAPS)
-    table = packer.constant(
-        f"winograd{side}", np.pad(products, [(0, _BOUNDS), (0, 0), (0, 0)]).astype(FLOAT32)
-    )
+    products = np.pad(np.kron(matrix, matrix), [(0, _BOUNDS), (0, 0)])
+    transform = packer.constant(f"winograd{side}", products.astype(FLOAT32))
+    variances = packer.constant(f"variances{side}", np.kron(by_tap, by_tap).astype(FLOAT32))
     _, width, panel = _blocking(found, side, isa)
-    shape = ceil_div(found.filter.extent, width), _sums(side), width // panel, found.channel.extent, panel
+    pieces, row = ceil_div(found.filter.extent, width), width * found.channel.extent
 
-    def weight(axes: Sequence[Index], *taps: Affine) -> Expr:
-        piece, part, channel, lane = axes
-        own = affine(piece) * width + affine(part) * panel + affine(lane)
-        at = {found.filter: own, found.channel: affine(channel), **dict(zip(found.taps, taps))}
-        return build.where(build.within(own, found.filter.extent), substitute(found.weight, at), _number(0))
+    axes = box(shape := (pieces, _TAPS, _TAPS, width // panel, found.channel.extent, panel))
+    piece, down, across, part, channel, lane = map(affine, axes)
+    number = piece * width + part * panel + lane
+    at = {found.filter: number, found.channel: channel, **dict(zip(found.taps, (down, across)))}
+    value = build.where(build.within(number, found.filter.extent), substitute(found.weight, at), _number(0))
+    weights = packer.define(shape, axes, value)
 
-    piece, point, part, channel, lane, down, across = box((*shape, _TAPS, _TAPS))
-    own = weight((piece, part, channel, lane), affine(down), affine(across))
-    term = build.apply("mul", build.load(table, [point, down, across]), own)
-    filled = packer.define(shape, box(shape), Reduce("add", (down, across), term))
+    sizes = packer.define(shape, axes, build.apply("abs", build.load(weights, axes)))
 
-    axes = box((shape[0], *shape[2:]))
-    taps = list(itertools.product(range(_TAPS), repeat=2))
-    sizes = [build.apply("abs", weight(axes, affine(r), affine(s))) for r, s in taps]
-    squares = [
-        build.apply("mul", build.apply("square", size), _number(by_tap[r] * by_tap[s]))
-        for size, (r, s) in zip(sizes, taps)
-    ]
-    for place, value in enumerate(
-        [_fold("min", sizes), _floored(_fold("add", squares), _fold("add", sizes))]
-    ):
-        at = affine(axes[0]), affine(shape[1] - _BOUNDS + place), *map(affine, axes[1:])
-        filled = packer.define(shape, axes, value, Write(at, filled))
+    def read(table: Tensor, *indices: Index) -> Load:
+        return Load(table, unravel(position_in(indices), table.shape))
+
+    shape = pieces, _sums(side), row
+    group, point, place, tap = box((*shape, _TAPS**2))
+    term = build.apply("mul", build.load(transform, [point, tap]), read(weights, group, tap, place))
+    filled = packer.define(shape, box(shape), Reduce("add", (tap,), term))
+
+    group, place, tap = box((pieces, row, _TAPS**2))
+    axes, size = (group, place), read(sizes, group, tap, place)
+    square = build.apply("mul", build.load(variances, [tap]), build.apply("square", size))
+    least, greatest, squares = (
+        build.load(packer.define((pieces, row), axes, Reduce(op, (tap,), term)), axes)
+        for op, term in [("min", size), ("max", size), ("add", square)]
+    )
+    for bound, value in enumerate([least, _floored(squares, greatest)], _sums(side) - _BOUNDS):
+        filled = packer.define(
+            shape, axes, value, Write((affine(group), affine(bound), affine(place)), filled)
+        )
     return flat(filled)
 
 
