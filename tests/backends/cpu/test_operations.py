@@ -107,6 +107,23 @@ def test_constant_exponents(dtype):
 
 
 @pytest.mark.parametrize("dtype", list(map(np.dtype, ["float32", "float64"])), ids=str)
+def test_whole_and_half_powers_keep_their_accuracy(dtype, rng):
+    x = np.concatenate([rng.uniform(-3, 3, 5000), [0, -0.0, np.inf, -np.inf, np.nan, 1e30, -1e-30]]).astype(
+        dtype
+    )
+    exponents = [5, -6, 7.5, 12, -13, 31, 64]
+    ours, _ = both(
+        lambda a: {str(k): build.apply("pow", a, build.constant(k, a.dtype)) for k in exponents}, x
+    )
+    with np.errstate(all="ignore"):
+        for k in exponents:
+            exact = (x.astype(np.longdouble) ** k).astype(dtype)
+            limits = np.finfo(dtype)
+            np.testing.assert_allclose(ours[str(k)], exact, rtol=4 * limits.eps, atol=limits.smallest_normal)
+            np.testing.assert_array_equal(*(np.signbit(y[~np.isnan(y)]) for y in (ours[str(k)], exact)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_elementary_functions_are_within_a_few_units_in_the_last_place(dtype, rng):
     names = ["exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sigmoid", "erf", "sin", "cos", "rsqrt"]
     reach = np.log(np.finfo(dtype).max)

@@ -37,3 +37,18 @@ def test_a_long_sum_keeps_its_small_terms():
         pm.output("y").write(pm.sum([i], x[i % 4]))
     total = pm.compile(graph, target="cpu")(x=np.full(4, 0.1, np.float32))["y"]
     assert total == pytest.approx(0.1 * 2**27, rel=2e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "bool", "float16"])
+@pytest.mark.parametrize("shape", [(37, 50), (70, 5), (33, 10), (64, 16), (6, 41), (3, 19, 35)])
+def test_transposes_and_short_rows_stay_inside_their_arrays(shape, dtype, fenced, rng):
+    x = rng.integers(-3, 4, shape).astype(dtype)
+    with pm.Node(name="turned") as graph:
+        a, (*batch, i, j) = pm.input("x", shape=shape), pm.indices(*shape)
+        pm.output("turned")[(*batch, j, i)] = a[(*batch, i, j)]
+        pm.output("top")[(*batch, i, j)] = a[(*batch, i, j)] == pm.max([j], a[(*batch, i, j)])
+    executable = pm.compile(graph, target="cpu")
+    for at_end in (True, False):
+        results = executable(fenced({"x": x}, at_end))
+        np.testing.assert_array_equal(results["turned"], x.swapaxes(-1, -2), strict=True)
+        np.testing.assert_array_equal(results["top"], x == x.max(-1, keepdims=True))

@@ -218,6 +218,17 @@ class Value:
     def read(self, dtype: DType, lanes: int = 1) -> Value:
         return self.code.load(f"load {type_name(dtype, lanes)}, {self}, align 1", dtype, lanes, self)
 
+    def write(self, value: Value) -> None:
+        self.code.do(f"store {value}, {self}, align 1")
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """End to end. The last is repeated until their number is a power of two."""
+    while len(vectors) > 1:
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+        vectors = [low.shuffled(range(2 * low.lanes), high) for low, high in pairs]
+    return vectors[0]
+
 
 @dataclass
 class _Scope:
@@ -322,11 +333,8 @@ class Function:
                 return operand.spread(lanes)
             return operand.shuffled([min(first + lane, count - 1) for lane in range(lanes)])
 
-        results = [instruction(*[piece(own, first) for own in operands]) for first in range(0, count, lanes)]
-        while len(results) > 1:
-            pairs = itertools.zip_longest(results[::2], results[1::2], fillvalue=results[-1])
-            results = [low.shuffled(range(2 * low.lanes), high) for low, high in pairs]
-        return results[0] if results[0].lanes == count else results[0].shuffled(range(count))
+        result = joined([instruction(*[piece(own, at) for own in operands]) for at in range(0, count, lanes)])
+        return result if result.lanes == count else result.shuffled(range(count))
 
     def remember(self, key: Hashable, value: Value) -> Value:
         self.known[key] = value

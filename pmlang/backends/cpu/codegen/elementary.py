@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -19,6 +19,8 @@ _LN2 = {
 _PI = tuple(map(float.fromhex, ("0x1.921fb544p+1", "0x1.0b4611a6p-33", "0x1.3198a2e037073p-68")))
 _LARGEST_ANGLE = 1e6
 _AVX_LANES = 8
+_LONGEST_PRODUCT = 64  # as an exponent
+_MOST_ROUNDINGS = 4  # that a power may take as they come
 _CURRENT_ROUNDING = 4  # _MM_FROUND_CUR_DIRECTION
 # (exp(r) - 1 - r) / r**2 for |r| < 0.35: through Chebyshev's points, and by Taylor's series.
 _EXP = {
@@ -212,16 +214,32 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 def is_simple_exponent(exponent: float) -> bool:
-    return 0 < abs(exponent) <= 4 and (2.0 * exponent).is_integer()
+    return 0 < abs(exponent) <= _LONGEST_PRODUCT and (2.0 * exponent).is_integer()
 
 
 def simple_power(base: Value, exponent: float) -> Value:
-    """A small multiple of a half as the exponent."""
+    """A multiple of a half as the exponent, by squaring."""
     whole, half = divmod(abs(exponent), 1)
     if half:  # unlike a root, pow ignores the sign of an infinity or a zero
         base = base.equals(-math.inf).select(math.inf, base if whole % 2 else base + 0)
-    factors = [base] * int(whole) + ([base.intrinsic("sqrt")] if half else [])
-    product = math.prod(factors[1:], start=factors[0])
+
+    def times(a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+        """Each is a value. In a long product, what its roundings lost may follow."""
+        product = a[0] * b[0]
+        if abs(exponent) <= _MOST_ROUNDINGS:
+            return [product]
+        lost = a[0].intrinsic("fma", b[0], -product)
+        for rest, other in [*zip(a[1:], b), *zip(b[1:], a)]:
+            lost = rest.muladd(other, lost)
+        return [product, lost]
+
+    factors, square = [[base.intrinsic("sqrt")]] if half else [], [base]
+    for bit in range(int(whole).bit_length()):
+        square = times(square, square) if bit else square
+        factors += [square] * (int(whole) >> bit & 1)
+    product, *lost = reduce(times, factors)
+    if lost:  # which is NaN after an overflow, and would drop a zero's sign
+        product = (abs(lost[0]) < abs(product)).select(product + lost[0], product)
     return product if exponent > 0 else 1 / product
 
 

@@ -14,9 +14,12 @@ from pmlang.backends.cpu.codegen.assembler import POINTER, Fence, Function, Valu
 from pmlang.backends.cpu.codegen.convention import FAILED_CHECK, FAILED_POSITION, ZERO_BYTES, ZEROS, Check
 from pmlang.backends.cpu.codegen.registers import Registers
 from pmlang.backends.cpu.codegen.vectors import (
+    SQUARE,
+    can_transpose,
     first_byte,
     is_lane,
     lane_step,
+    read_across,
     read_contiguous,
     read_masked,
     read_strided,
@@ -318,6 +321,8 @@ class Evaluator:
         is_safe = self._is_in_range(tensor, position)
         if pointer and step == 1 and lanes < whole and start.is_within(tensor.size - whole + 1):
             value = pointer.read(stored, whole).shuffled(range(lanes))
+        elif pointer and step and can_transpose(step, lanes) and (place := self._place_in_square(load)) >= 0:
+            value = read_across(self.address(tensor, start - place), stored, step, lanes)[place]
         elif pointer and step is not None and is_safe:
             value = read_strided(pointer, stored, step, lanes)
         elif pointer and step == 1:
@@ -328,6 +333,16 @@ class Evaluator:
             places = [self.bases[tensor].offset(at.lane(lane).to(INT64), stored) for lane in range(lanes)]
             value = self.code.vector_of([place.read(stored) for place in places])
         return value.differs(0) if load.dtype == BOOL else value
+
+    def _place_in_square(self, load: Load) -> int:
+        """Among four neighbours that a loop which is written out loads in turn; -1 if there are none."""
+        for index, by in _flat_position(load).terms:
+            at = self.point.get(index)  # type: ignore[call-overload]
+            if by == 1 and at is not None and not at.terms and index.high >= SQUARE - 1:
+                place = at.offset - min(at.offset - at.offset % SQUARE, index.high + 1 - SQUARE)
+                if (self.position(load) - place).is_within(load.tensor.size - SQUARE + 1):
+                    return place
+        return -1
 
     def _overhanging_load(self, load: Load, position: Affine) -> Value | None:
         """Neighbouring elements, in a vector that may pass the end of its loop. Lanes past it get 0."""

@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from pmlang.backends.cpu.codegen import operations
-from pmlang.backends.cpu.codegen.assembler import Value, type_name
+from pmlang.backends.cpu.codegen.assembler import Value, joined, type_name
 from pmlang.backends.cpu.codegen.convention import CACHE_LINE
 from pmlang.backends.cpu.codegen.evaluator import Evaluator
-from pmlang.backends.cpu.codegen.vectors import LONGEST_SHUFFLE, lane_step, stored_type, whole_lanes
+from pmlang.backends.cpu.codegen.vectors import (
+    LONGEST_SHUFFLE,
+    SQUARE,
+    can_transpose,
+    lane_step,
+    stored_type,
+    whole_lanes,
+    write_across,
+)
 from pmlang.backends.loops.folds import in_any_order, initial_state, next_state
 from pmlang.backends.loops.nest import Store
 from pmlang.ir import Affine, Apply, Expr, Load, Tensor
@@ -28,6 +36,7 @@ class Writer:
         self._across_lanes: dict[tuple[str, tuple[Load, ...]], State] = {}
         self._written: list[tuple[Load, Value]] = []  # which a load of the same element needn't wait for
         self._strided: dict[tuple[Tensor, Affine], Value] = {}
+        self._strided_targets: dict[Tensor, Load] = {}
 
     def store(self, store: Store, lanes: int, is_one_place: bool) -> None:
         """It `is_one_place` if it stands in a vector loop, and every lane has the same targets."""
@@ -90,14 +99,14 @@ class Writer:
             return
         position = evaluator.position(target)
         step = lane_step(position)[1]
-        if (
-            type(step) is int
-            and 1 < step <= LONGEST_SHUFFLE
-            and not (guard or fold or tensor in self._read or target.can_fail)
-        ):
+        may_join = can_transpose(step, lanes) or (type(step) is int and 1 < step <= LONGEST_SHUFFLE)
+        if may_join and not (guard or fold or tensor in self._read or target.can_fail):
+            if self._strided_targets.setdefault(tensor, target) is not target:  # the two may overlap
+                self.finish_scope()
+                self._strided_targets[tensor] = target
             self._strided[tensor, position] = value.spread(lanes)
         elif tensor.size != 0:
-            if any(waiting is tensor for waiting, _ in self._strided):
+            if tensor in self._strided_targets:
                 self.finish_scope()
             self._write_lanes(tensor, position, value.spread(lanes), guard, fold)
             if not (guard or fold or target.can_fail) and (lanes == 1 or step == 1):
@@ -131,17 +140,24 @@ class Writer:
             _write(pointer, value.lane(lane), guard and guard.lane(lane), fold)
 
     def finish_scope(self) -> None:
-        """Strided stores that fill each other's gaps are made as one vector."""
-        waiting, self._strided = self._strided, {}
-        for tensor, position in list(waiting):
+        """Strided stores that fill each other's gaps become one vector, and other neighbours a square."""
+        waiting, self._strided, self._strided_targets = self._strided, {}, {}
+        single = dict(waiting)
+        for tensor, position in waiting:
             start, step, lanes = lane_step(position)
-            run = [(tensor, position + gap) for gap in range(step or 0)]
-            if all(place in waiting for place in run):
-                a, b, c, d = ([waiting.pop(place) for place in run] * 2)[:4]
-                order = [side * lanes + lane for lane in range(lanes) for side in range(len(run))]
-                woven = a.shuffled(range(2 * lanes), b).shuffled(order, c.shuffled(range(2 * lanes), d))
-                _write(self._evaluator.address(tensor, start), woven, None, None)
-        for (tensor, position), value in waiting.items():
+            assert step is not None
+            run = [(tensor, position + gap) for gap in range(SQUARE if can_transpose(step, lanes) else step)]
+            is_last = (tensor, position + len(run)) not in waiting  # which may overlap the one before
+            if all(place in waiting for place in run) and run[-1 if is_last else 0] in single:
+                values = [waiting[place].to(stored_type(tensor.dtype)) for place in run]
+                single = {place: value for place, value in single.items() if place not in run}
+                pointer = self._evaluator.address(tensor, start)
+                if can_transpose(step, lanes):
+                    write_across(pointer, values, step)
+                else:
+                    order = [side * lanes + lane for lane in range(lanes) for side in range(step)]
+                    pointer.write(joined(values).shuffled(order))
+        for (tensor, position), value in single.items():
             self._write_lanes(tensor, position, value, None, None)
 
     def prefetch(self, load: Load) -> None:
@@ -162,7 +178,7 @@ def _write(pointer: Value, value: Value, guard: Value | None, fold: str | None) 
         if fold:
             old = code.here(f"load {type_name(stored, value.lanes)}, {pointer}, align 1", stored, value.lanes)
             value = operations.apply(fold, operations.cast(old, value.dtype), value)
-        code.do(f"store {value.to(stored)}, {pointer}, align 1")
+        pointer.write(value.to(stored))
 
 
 def _next_state(fold: str, state: Sequence[Value], values: Sequence[Value]) -> State:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
 
-from pmlang.backends.cpu.codegen.assembler import BYTE, Value
+from pmlang.backends.cpu.codegen.assembler import BYTE, Value, joined
 from pmlang.backends.kernel.form import unclamped
 from pmlang.backends.loops.nest import LoopIndex
 from pmlang.ir import Affine, Apply, Expr, Index, Load, affine, build
@@ -14,6 +14,7 @@ from pmlang.ir.sizes import hint, is_open
 from pmlang.ir.traverse import loads, substitute, to_affine
 
 LONGEST_SHUFFLE = 4  # a stride up to this is moved as whole vectors, whose lanes are then picked
+SQUARE = 4  # with a longer stride, so many vectors that lie side by side are moved together
 
 
 _LANE = "~lane"
@@ -96,6 +97,40 @@ def read_strided(pointer: Value, dtype: DType, step: int, lanes: int) -> Value:
         ]
         result = result.shuffled(order, pointer.offset(lowest + first, dtype).read(dtype, lanes))
     return result
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """Of four vectors, the first four lanes are transposed as a square, and so are each four after them."""
+
+    def woven(a: Value, b: Value, picks: Sequence[int]) -> Value:
+        return a.shuffled(
+            [at + pick % 4 + pick // 4 * a.lanes for at in range(0, a.lanes, 4) for pick in picks], b
+        )
+
+    lows, highs = (
+        [woven(*vectors[at : at + 2], picks) for at in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
+    )
+    return [woven(*pair, picks) for pair in (lows, highs) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def can_transpose(step: int | None, lanes: int) -> bool:
+    is_far = step is not None and (is_open(step) or abs(step) > LONGEST_SHUFFLE)
+    return is_far and lanes >= SQUARE and lanes == whole_lanes(lanes)
+
+
+def read_across(pointer: Value, dtype: DType, step: int, lanes: int) -> list[Value]:
+    """The strided vectors from a place and from the three after it, by reading each lane's four at once."""
+    rows = [pointer.offset(lane * step, dtype).read(dtype, SQUARE) for lane in range(lanes)]
+    return transposed([joined(rows[first::SQUARE]) for first in range(SQUARE)])
+
+
+def write_across(pointer: Value, vectors: Sequence[Value], step: int) -> None:
+    """The reverse of `read_across`."""
+    rows = transposed(vectors)
+    for lane in range(rows[0].lanes):
+        first = lane - lane % SQUARE
+        row = rows[lane % SQUARE].shuffled(range(first, first + SQUARE))
+        pointer.offset(lane * step, row.dtype).write(row)
 
 
 def read_contiguous(pointer: Value, dtype: DType, lanes: int) -> Value:

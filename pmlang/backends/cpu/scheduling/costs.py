@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from pmlang.backends.cpu.codegen.vectors import step_along
+from pmlang.backends.cpu.codegen.vectors import SQUARE, can_transpose, step_along
 from pmlang.backends.cpu.machine import InstructionSet
 from pmlang.backends.cpu.scheduling.operands import is_free_padding, is_worth_copying
 from pmlang.backends.cpu.scheduling.spaces import TINY, Space, is_heavy, is_long, spaces_of, ungated, unmasked
-from pmlang.backends.kernel.form import Kernel
+from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import HALF_FLOATS, is_float
@@ -32,6 +32,9 @@ _ACROSS_LANES = 6  # cycles to fold a vector
 _MAX_TILE = 320  # instructions, for the sake of compile time
 _MAX_UNROLLED = 1200
 _GANG = 4
+_SQUARE_ELEMENT = 0.5  # instructions to load and transpose one
+_LINE = 16  # elements
+_LIGHT = 8  # instructions for each point, which may be written out for a whole line
 
 Sides = dict[Index, int]  # how many values, or vectors, of each index
 
@@ -111,10 +114,14 @@ class CostModel:
         fold = self.hot.reduction
         tiny = [axis for axis in (fold.indices if fold else ()) if axis.extent <= TINY]
         is_crowded = any(axis not in load.indices for axis in tiny for load in self.hot.loads)
+        is_crowded |= any(
+            SQUARE <= axis.extent <= _LINE and stride(kernel.stores[0].target, axis) == 1
+            for axis in kernel.axes
+        )
         self.ganged = _GANG if self.is_heavy and not is_crowded else 1
         self.width = _width(kernel, self.hot, isa) * self.ganged
         self.unrolled = self._unrolled()
-        self._profile = cache(self._profiled)
+        self._profile, self.crosswise = cache(self._profiled), cache(self._crosswise)
 
     def _unrolled(self) -> Sides:
         """Small reductions are written out, innermost first, while the code stays small."""
@@ -137,9 +144,28 @@ class CostModel:
             return 0
         return step_along(load.subscripts[0], along, self.width) if isinstance(load, Load) else 1
 
-    def _access(self, step: int | None) -> float:
+    def _crosswise(self, along: Index | None) -> Sides:
+        """The sides that let a tile move squares of elements, where its lanes lie in different rows."""
+        kernel, sides = self.kernel, dict[Index, int]()
+        is_light = sum(map(_arithmetic, kernel.parts)) <= _LIGHT
+        is_transposing = not self.hot.reduction and self._step(kernel.stores[0].target, along) == 1
+        innermost = [fold.over[-1] for fold in kernel.all_reductions]
+        for access in [*kernel.loads, *(store.target for store in kernel.stores)]:
+            if not can_transpose(step := self._step(access, along), SQUARE):
+                continue
+            for index in (index for index in (*kernel.axes, *innermost) if stride(access, index) == 1):
+                if index.extent == step <= _LINE:  # short rows without gaps
+                    sides[index] = index.extent
+                elif index.extent >= _LINE and index in kernel.axes and is_transposing:
+                    sides[index] = _LINE if is_light else SQUARE
+        return sides if _copies(kernel.axes, sides) <= _LINE else {}
+
+    def _access(self, access: Expr, along: Index | None, is_table: bool = False) -> float:
+        step = int(along in access.indices) if is_table else self._step(access, along)
         if step in (0, 1):
             return _VECTOR_LOAD if step else 1
+        if can_transpose(step, SQUARE) and any(stride(access, index) == 1 for index in self.crosswise(along)):
+            return _SQUARE_ELEMENT * self.width / self.ganged
         return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
 
     def _is_copied(self, operand: Expr, along: Index | None) -> bool:
@@ -159,8 +185,7 @@ class CostModel:
             if inner and inner not in part.indices and part.indices <= loops:
                 repeats /= ceil_div(inner.extent, self.width if inner is along else 1)
             if part in tables or isinstance(part, Load):
-                step = int(along in part.indices) if part in tables else self._step(part, along)
-                work.memory += repeats * self._access(step)
+                work.memory += repeats * self._access(part, along, part in tables)
                 work.values += repeats >= 1
             elif fold and part is fold.body and ungated(fold) is not part:
                 continue
@@ -171,9 +196,7 @@ class CostModel:
         if fold:
             works[loops].arithmetic += _arithmetic(fold)
         else:
-            works[loops].memory += sum(
-                2 * self._access(self._step(store.target, along)) for store in self.kernel.stores
-            )
+            works[loops].memory += sum(2 * self._access(store.target, along) for store in self.kernel.stores)
         if fold and along in fold.over:  # neither side's vectors stay near
             for work in works.values():
                 work.memory *= _LONG_VECTORS

@@ -130,7 +130,8 @@ class _Search:
         runs = sharing if sum(map(points, sharing)) > 2 * TINY else runs
         tiny = [run[0] for run in runs if len(run) == 1 and run[0].extent <= TINY and run[0] in axes]
         whole = {index: index.extent for index in [*tiny[-1:], *self.phases] if index is not along}
-        return [run for run in runs if run[0] not in whole], whole
+        whole |= model.crosswise(along)
+        return [run for run in runs if whole.keys().isdisjoint(run)], whole
 
     def _joined(self, sides: Sequence[_Side]) -> Sequence[Index]:
         """Rows are joined so that tiles come out whole, where a reduction's loop hides the divisions."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pmlang.backends.cpu.codegen.vectors import step_along
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import Space, spaces_of
-from pmlang.backends.kernel.form import Kernel, stride
+from pmlang.backends.kernel.form import Kernel, outer_reductions, stride
 from pmlang.backends.kernel.partials import can_split
 from pmlang.backends.loops.lowering import keeps_apart
 from pmlang.ir import Index, Load, Reduce, Tensor, affine
@@ -27,7 +27,7 @@ _BYTES_PER_CYCLE = 16
 _CACHE_BYTES = 192 << 10  # what a task may expect to keep in its core's second cache
 _NEAR = 4  # elements
 _STREAMS = 16  # rows that the hardware fetches ahead at one time
-_TRANSPOSED_SIDE = 32
+_TRANSPOSED_SIDE = 256
 
 
 class Stream(NamedTuple):
@@ -99,10 +99,10 @@ def is_read_in_strips(load: Load, space: Space, schedule: Schedule) -> bool:
 
 def _loop_order(kernel: Kernel, schedule: Schedule, hot: Space) -> list[Index]:
     """An axis that is one tile is no loop. Those that a reduction lacks go inside, to share its result."""
-    along = schedule.lane_index(hot.loops)
+    along, outer = schedule.lane_index(hot.loops), outer_reductions(kernel.expressions, kernel.axes)
 
     def place(axis: Index) -> tuple[bool, int, bool, bool]:
-        lacking = sum(axis not in reduction.indices for reduction in kernel.reductions)
+        lacking = sum(axis not in reduction.indices for reduction in outer)
         is_shared = hot.reduction is not None and any(axis not in load.indices for load in hot.loads)
         return _tiles(axis, schedule) > 1, lacking, axis is along, is_shared
 
