@@ -10,7 +10,7 @@ from pmlang.api.changing_sizes import SizeHistory
 from pmlang.api.specialisation import PreparedCall, Settings, Specialisations, node_of
 from pmlang.api.state import State, as_feed, merged
 from pmlang.api.targets import TARGETS, devices_for
-from pmlang.backends.planning.device import Device, DeviceArray, Feed, KernelInfo
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray, KernelInfo
 from pmlang.errors import DTypeError, GraphError, UnknownNameError, advice
 from pmlang.ir import Program
 from pmlang.ir.definitions import for_call
@@ -81,7 +81,7 @@ class Executable:
             call, values = self._prepare(named if feeds is None else merged(feeds, named))
             results, states = call.runner.run(values, call.outputs, call.states)
             if states:
-                call.advance(states)
+                self._state.advance(states, call.typed)
             return results
 
     def launch(self, feeds: Mapping[Any, Any] | None = None, /, **named: Any) -> dict[str, DeviceArray]:
@@ -89,7 +89,10 @@ class Executable:
         with self._state.lock:
             call, values = self._prepare(merged(feeds, named))
             _, results = call.runner.run(values, (), tuple(dict.fromkeys(call.outputs + call.states)))
-            call.advance({name: results[name] for name in call.states})
+            self._state.advance({name: results[name] for name in call.states}, call.typed)
+            for name in call.outputs:
+                if isinstance(array := results[name], HostArray):
+                    array.is_private = False
             return {name: results[name] for name in call.outputs}
 
     def wait(self) -> None:

@@ -93,7 +93,7 @@ class Specialisation:
             or (old.shape, old.dtype) != (outputs[name].shape, outputs[name].dtype)
         ]
         self._presets = presets
-        self.defaults_on_device: dict[str, Feed] = {}
+        self._defaults_on_device: dict[str, Feed] = {}
 
     def at(self, sizes: tuple[int, ...]) -> Specialisation:
         sized = copy.copy(self)
@@ -118,11 +118,14 @@ class Specialisation:
             self._hold_weights(state)
         values = {tensor.name: fitted(given[key], tensor, device) for key, tensor in self.fed.items()}
         for name, tensor in self.resident.items():
-            store = state.held if name in state.held else self.defaults_on_device
+            store = state.held if name in state.held else self._defaults_on_device
             value = fitted(store[name] if name in store else self._default(name), tensor, device)
-            is_kept = name not in state.lent and self.binding.program.inputs[tensor] is not Role.SCALAR
-            if isinstance(value, np.ndarray) and is_kept:
-                value = store[name] = device.put(value)
+            is_number = self.binding.program.inputs[tensor] is Role.SCALAR
+            if isinstance(value, np.ndarray) and not is_number and name not in state.lent:
+                if name in self.binding.states:
+                    value = state.placed(name, value, device)
+                else:
+                    value = store[name] = device.put(value)
             values[name] = value
         for name, size in self.binding.sizes.items():
             values[name] = np.array(size.value, np.int64)
@@ -165,13 +168,8 @@ class PreparedCall:
             chosen.binding.outputs,
             chosen.binding.states,
         )
-        self._typed = [*chosen.retyped, *(name for name in state_keys if name in self.states)]
-
-    def advance(self, written: Mapping[str, DeviceArray]) -> None:
-        """Keep the states that a run wrote."""
-        for name in written if self._chosen.defaults_on_device else ():
-            self._chosen.defaults_on_device.pop(name, None)
-        self._state.advance(written, self._typed)
+        # The states whose types may differ after the call.
+        self.typed = [*chosen.retyped, *(name for name in state_keys if name in self.states)]
 
     def remember(self, given: Mapping[Any, Any], values: Mapping[str, Feed]) -> bool:
         """Note what the call is like, if another can take the same way to its values."""

@@ -13,10 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.backends.planning.device import Device, DeviceArray, Feed
+from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray
 from pmlang.errors import FeedError, GraphError, UnknownNameError
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import Array, Sealed, is_float, is_python_number, python_dtype, require_64_bits
+from pmlang.ir.dtypes import (
+    Array,
+    Sealed,
+    aligned_array,
+    is_float,
+    is_numeric,
+    is_python_number,
+    python_dtype,
+    require_64_bits,
+)
 from pmlang.ir.sizes import is_open
 from pmlang.lang.binding import descendants
 from pmlang.lang.feeds import as_array, on_host
@@ -144,7 +153,11 @@ def _unchanging(value: Any) -> Any:
         return value
     # Fresh zeros, such as an optimiser's state, take no memory until they are written.
     is_blank = is_float(value.dtype) and not value.any() and not np.signbit(value).any()
-    return np.zeros(value.shape, value.dtype) if is_blank else value.copy()
+    if is_blank or not is_numeric(value.dtype):
+        return aligned_array(value.shape, value.dtype, np.zeros) if is_blank else value.copy()
+    copy = aligned_array(value.shape, value.dtype)
+    copy[...] = value
+    return copy
 
 
 _LIVING: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()  # a Mapping has no hash
@@ -213,6 +226,20 @@ class State(Mapping[str, Array]):
                     else:
                         table.pop(name, None)
 
+    def placed(self, name: str, values: Array, device: Device) -> DeviceArray:
+        """Hold a written state on a device. On the host, it takes over the snapshot's copy of its start."""
+        start = self.initial.get(name)
+        is_own = start is not None and start.flags.writeable and np.may_share_memory(start, values)
+        array = (
+            HostArray(device, values)
+            if device.is_host and is_own and name not in self.held
+            else device.put(values)
+        )
+        if isinstance(array, HostArray):
+            array.is_private = True
+        self.held[name] = array
+        return array
+
     def advance(self, written: Mapping[str, DeviceArray], typed: Collection[str]) -> None:
         """Keep the states that a run wrote. Only those that are `typed` may have changed their types."""
         self.held.update(written)
@@ -224,11 +251,11 @@ class State(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         with self.lock:
             value = self.held.get(name, self.snapshot.defaults.get(self._variable(name)))
-        if value is None:
-            raise UnknownNameError(
-                f"the state '{name}' has no value yet: it has no init_value and wasn't fed"
-            )
-        return value.numpy() if isinstance(value, DeviceArray) else np.array(value)
+            if value is None:
+                raise UnknownNameError(
+                    f"the state '{name}' has no value yet: it has no init_value and wasn't fed"
+                )
+            return value.numpy() if isinstance(value, DeviceArray) else np.array(value)
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._variable(name)

@@ -219,7 +219,6 @@ class SteppedExecutable(Executable):
         self._shapes: list[Any] | None = None
         self._source_values: list[Any] = []
         self._computed: dict[Node, Any] = {}
-        self._shares_memory: dict[str, bool] = {}  # whether a device needs no copy of a table
         sizes = (
             size for step in steps for size in (step, *(x.dims[0] for x in nodes_in(step.args) if x.dims))
         )
@@ -280,9 +279,7 @@ class SteppedExecutable(Executable):
     def _on_device(self, step: Node) -> DeviceArray:
         kept, device = self._steps[step], self.device
         if kept.on_device is None:
-            if device.name not in self._shares_memory:
-                self._shares_memory[device.name] = isinstance(device.put(np.zeros(1, np.int32)), HostArray)
-            needs_no_copy = kept.result.dtype.kind == "i" and self._shares_memory[device.name]
+            needs_no_copy = kept.result.dtype.kind == "i" and device.is_host
             values = np.ascontiguousarray(kept.result)
             kept.on_device = HostArray(device, values) if needs_no_copy else self.put(values)
         return kept.on_device

@@ -51,7 +51,7 @@ def devices_for(target: str | Device) -> list[Device]:
 def on_first_able(devices: Sequence[Device], program: Program, attempt: Callable[[Device], Result]) -> Result:
     """The result on the first device that doesn't refuse a program, or the last one's error."""
     if program.loops and len(devices) > 1:  # on a GPU a small trip uses one core at most
-        devices = [device for device in devices if not type(device).__module__.startswith(TARGETS["gpu"])]
+        devices = [device for device in devices if device.is_host]
     for device in devices[:-1]:
         with suppress(UnsupportedError, LimitError):
             return attempt(device)
@@ -137,7 +137,7 @@ class _FallbackRunner:
 
 class ReferenceDevice:
     name = "reference"
-    is_automatic, takes_open_sizes = True, False
+    is_automatic, is_host, takes_open_sizes = True, True, False
 
     def put(self, values: Array) -> DeviceArray:
         return HostArray(self, np.array(values))

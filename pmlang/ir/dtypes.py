@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -132,3 +133,10 @@ _PYTHON_NUMBERS = (int, float, complex)
 
 def is_python_number(value: Any) -> bool:
     return isinstance(value, _PYTHON_NUMBERS) and not isinstance(value, np.generic)
+
+
+def aligned_array(shape: tuple[int, ...], dtype: DType, make: Callable[..., Array] = np.empty) -> Array:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = make(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

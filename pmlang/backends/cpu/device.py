@@ -28,7 +28,7 @@ _WORTH_COMPILING = 1 << 25  # points, which take NumPy about as long as their ke
 class CpuDevice:
     """`threads` is by default PMLANG_THREADS, or else the number of cores that the process may use."""
 
-    is_automatic = takes_open_sizes = True
+    is_automatic = is_host = takes_open_sizes = True
 
     def __init__(self, threads: int | None = None) -> None:
         given = threads if threads is not None else os.environ.get("PMLANG_THREADS", "").strip() or None

@@ -37,7 +37,7 @@ _NO_FAULT = np.zeros(1, np.uint32)
 class GpuDevice:
     """With `minimal` it keeps to WebGPU's default limits and uses no optional feature."""
 
-    takes_open_sizes = True
+    is_host, takes_open_sizes = False, True
 
     def __init__(self, minimal: bool = False, adapter: Any = None) -> None:
         adapter = adapter or adapters.matching("")[0]

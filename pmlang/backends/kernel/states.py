@@ -1,4 +1,8 @@
-"""Writes to a few elements of a large state, which needn't cost a copy of the rest."""
+"""Sparing states their copies, in two ways that both let a failed call leave them as they were.
+
+A state of which a call writes little has two buffers, and the older is mended where the last call wrote.
+One that is written whole, after the last step that may fail, can be overwritten.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.program import Step
 from pmlang.ir.sizes import hint
-from pmlang.ir.traverse import in_order
+from pmlang.ir.traverse import in_order, loads
 from pmlang.passes.loops.arrays import is_regular, successors
 from pmlang.passes.simplify import few_writes, small_updates
 
@@ -55,7 +59,7 @@ class Update(NamedTuple):
         return list(dict.fromkeys(tensor for journal in self.journals for tensor in journal if tensor))
 
 
-def _written_states(program: Program) -> dict[Tensor, Tensor]:
+def written_states(program: Program) -> dict[Tensor, Tensor]:
     """The result that is each one's new value."""
     states = (tensor for tensor, role in program.inputs.items() if role is Role.STATE)
     return {state: program.outputs[state.name] for state in states if state.name in program.outputs}
@@ -67,7 +71,7 @@ def without_state_copies(kernels: Sequence[Kernel], program: Program) -> tuple[l
     instead: dict[Kernel, list[Kernel]] = {}
     updates = []
     small = small_updates(program)
-    for state, result in _written_states(program).items():
+    for state, result in written_states(program).items():
         chain, first = [], writers.get(flat(result)) if result in small else None
         while first and (base := first.stores[0].base):
             chain.append(first)
@@ -109,7 +113,7 @@ class LoopJournals:
         self._rows: dict[Tensor, int] = {}  # of each state's journals in that Loop
         self._journals: dict[Tensor, list[Journal]] = {}
         self._state_of: dict[Tensor, Tensor] = {}  # for each of its versions
-        for state, result in _written_states(program).items():
+        for state, result in written_states(program).items():
             writers = _writers(program.steps, state, result) or []
             is_shown = any(version in program.outputs.values() for _, version in writers[:-1])
             least = sum(_points_written(step, version) * _least_trips(step) for step, version in writers)
@@ -191,3 +195,25 @@ def _least_trips(step: Step) -> int:
         return 1
     most = hint(step.counter.extent)
     return most if is_regular(step) else min(most, _SOME_TRIPS)
+
+
+def with_late_overwrites(kernels: Sequence[Kernel], program: Program) -> list[Kernel]:
+    """Where it can be, a large state's new value is stored after the last read of its old one."""
+    old_of = {flat(new): flat(old) for old, new in written_states(program).items() if few_writes(old)}
+    ordered = list(kernels)
+    for place in reversed(range(len(ordered))):
+        kernel = ordered[place]
+        if not (olds := {old_of[tensor] for tensor in kernel.writes if tensor in old_of}):
+            continue
+        last = place
+        for later, other in enumerate(ordered[place + 1 :], place + 1):
+            if any(store.base in kernel.tensors for store in other.stores) or set(kernel.writes) & set(
+                other.reads
+            ):
+                break
+            last = last if olds.isdisjoint(other.reads) else later
+        stores = sorted(
+            kernel.stores, key=lambda store: -len(olds & {load.tensor for load in loads(store.value)})
+        )
+        ordered[place : last + 1] = [*ordered[place + 1 : last + 1], replace(kernel, stores=tuple(stores))]
+    return ordered

@@ -48,10 +48,11 @@ class DeviceArray(ABC):
 class HostArray(DeviceArray):
     """The array of a device that computes in ordinary memory. It owns `values`."""
 
-    __slots__ = ("previous", "values")
+    __slots__ = ("is_private", "previous", "values")
 
-    def __init__(self, device: Device, values: Array) -> None:
+    def __init__(self, device: Device, values: Array, is_private: bool = False) -> None:
         self.device, self.shape, self.dtype, self.values = device, values.shape, values.dtype, values
+        self.is_private = is_private  # to a state, so that the run which replaces it may overwrite it
         # At most one: the array that a run made it from, and the positions at which the two may differ.
         self.previous: list[tuple[Array, list[Array]]] = []
 
@@ -115,6 +116,10 @@ class Device(Protocol):
     @property
     def takes_open_sizes(self) -> bool:
         """Whether it may be given Programs that have them."""
+
+    @property
+    def is_host(self) -> bool:
+        """Whether it computes in ordinary memory, so that its arrays are HostArrays."""
 
     def put(self, values: Array) -> DeviceArray:
         """A copy of an array on the device."""

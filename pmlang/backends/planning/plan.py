@@ -13,13 +13,13 @@ from pmlang.backends.kernel.indices import tidy
 from pmlang.backends.kernel.merging import merge
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.sequential import kernels_in, sequenced
-from pmlang.backends.kernel.states import Update, without_state_copies
+from pmlang.backends.kernel.states import Update, with_late_overwrites, without_state_copies
 from pmlang.backends.kernel.writes import lower_writes, with_defined_outputs
 from pmlang.backends.loops.printer import format_nest
 from pmlang.backends.planning import cache
 from pmlang.backends.planning.backend import Backend, Code
 from pmlang.backends.planning.device import KernelInfo
-from pmlang.backends.planning.steps import Observer, Step, Steps
+from pmlang.backends.planning.steps import Observer, Overwrites, Step, Steps
 from pmlang.ir import Label, Load, Program, Role, Statement, Tensor, affine, box, unravel
 from pmlang.ir.checks import with_needed_checks
 from pmlang.ir.definitions import renamed
@@ -49,6 +49,7 @@ class Plan:
     report: Report  # the optimiser's
     has_loops: bool = False
     updates: tuple[Update, ...] = ()
+    overwrites: Overwrites | None = None
     scope: SizeScope | None = None  # of its open sizes, whose values are those of the call in hand
 
     @cached_property
@@ -108,6 +109,7 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
             kernels, updates[:] = without_state_copies(kernels, program)
             results |= {tensor for update in updates for tensor in update.tensors}
         kernels = merge(kernels, results, backend.max_buffers)
+        kernels = with_late_overwrites(kernels, program) if backend.updates_states else kernels
         return backend.group(
             [backend.arrange(own, packer) for kernel in kernels for own in tidy(kernel)], results
         )
@@ -150,6 +152,7 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         report,
         bool(program.loops),
         tuple(updates),
+        made.overwrites(program, updates) if backend.updates_states else None,
     )
 
 

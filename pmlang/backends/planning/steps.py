@@ -13,11 +13,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from pmlang.backends.kernel.form import Aliases, Kernel, Store
+from pmlang.backends.kernel.form import Aliases, Kernel, Store, flat
 from pmlang.backends.kernel.grouping import Group, Member
 from pmlang.backends.kernel.sequential import Repeat
+from pmlang.backends.kernel.states import Update, written_states
 from pmlang.backends.loops.nest import (
     Binding,
+    Block,
     For,
     LoopIndex,
     Memory,
@@ -29,21 +31,24 @@ from pmlang.backends.loops.nest import (
     relocated,
     walk,
 )
+from pmlang.backends.loops.nest import Store as NestStore
 from pmlang.backends.loops.transforms import ranged, with_expressions
 from pmlang.backends.planning.backend import Backend, Code, Stage, choose_schedule
 from pmlang.backends.planning.device import KernelInfo
 from pmlang.errors import PmlangError
-from pmlang.ir import Expr, Index, Load, Tensor, affine, build
+from pmlang.ir import Expr, Index, Load, Program, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.definitions import with_tensors
 from pmlang.ir.dtypes import BOOL, INT64
 from pmlang.ir.sizes import heuristic, hint, is_open, most
 from pmlang.ir.traverse import loads, replace_parts
+from pmlang.passes.simplify import few_writes
 
 _LONG_LOOP = 1 << 20  # trips, which may take long enough for Ctrl-C to matter
 _REGISTER_ELEMENTS = 16  # of a carried array that is worth copying in and out
 _TASK_OPERATIONS = 1 << 14  # a few microseconds, beside which handing out a task costs little
 _MOST_TASKS = 256
+_UNINTERRUPTED = 10**12  # operations: some seconds, for which Ctrl-C may have to wait
 _FEW_TRIPS = 8  # that would leave threads idle, which the body's own tasks keep busy
 
 
@@ -58,6 +63,14 @@ class Step:
     # Of a loop's first step, whose last argument but one is given the number of trips.
     trips: int | None = None  # if that is known ahead
     exits: bool = False  # whether the loop may end sooner
+
+
+class Overwrites(NamedTuple):
+    """The states whose new values may take the memory of their old ones, if a run ends once it begins."""
+
+    names: tuple[str, ...]
+    states: tuple[str, ...]  # those, and the others that the program both reads and writes
+    first_step: int  # that overwrites one. From there on no step can fail or take long.
 
 
 Observer = Callable[[Step, Code], None]
@@ -104,6 +117,7 @@ class Steps:
         self._codes: dict[tuple[Stage, Aliases], Code] = {}
         self._numbered = 0
         self.steps: list[Step] = []
+        self._step_codes: list[Code] = []
         self.live: list[list[Tensor]] = []
         if any(isinstance(item, Repeat) for item in work):
             items = self._scheduled(work, tune)
@@ -112,6 +126,36 @@ class Steps:
         else:
             for kernel in work:  # one by one, so that a back end's compiler can start at once
                 self._emit(self._scheduled([kernel], tune), 1)
+
+    def overwrites(self, program: Program, updates: Sequence[Update]) -> Overwrites | None:
+        """None if there are none, or if some state changes its type or shares its result."""
+        states, shown = written_states(program), Counter(program.outputs.values())
+        if any(
+            (old.shape, old.dtype, 1) != (new.shape, new.dtype, shown[new]) for old, new in states.items()
+        ):
+            return None
+        earliest, operations = len(self.steps), 0
+        for step, code in zip(reversed(self.steps), reversed(self._step_codes)):
+            operations += hint(step.info.operations)
+            has_loop = any(
+                isinstance(node, For) and node.until for node in (walk(code.nest) if code.nest else ())
+            )
+            if step.jump or step.launch.checks or has_loop or operations > _UNINTERRUPTED:
+                break
+            earliest -= 1
+        places = [(tensor, place) for place, step in enumerate(self.steps) for tensor in step.arguments]
+        first, last, mended = dict(reversed(places)), dict(places), {update.name for update in updates}
+        starts = {}
+        for state, result in states.items():
+            old, new = flat(state), flat(result)
+            start, end = first.get(new, -1), last.get(old, -1)
+            if few_writes(state) and state.name not in mended and start >= max(earliest, end):
+                code = self._step_codes[start]
+                own = dict(zip(self.steps[start].arguments, code.kernel.tensors))
+                if end < start or (code.nest and _may_share_memory(code.nest, own[old], own[new])):
+                    starts[state.name] = start
+        names = tuple(state.name for state in states)
+        return Overwrites(tuple(starts), names, min(starts.values())) if starts else None
 
     def _scheduled(self, work: Sequence[Kernel | Repeat], tune: bool) -> list[_Dispatch | _Repeated]:
         items: list[_Dispatch | _Repeated] = []
@@ -231,6 +275,7 @@ class Steps:
         moved = _bytes_moved(code.kernel, self._backend)
         info = KernelInfo(dispatch.name, code.source, code.schedule, times * operations, times * moved)
         self.steps.append(Step(info, tuple(dispatch.touched(code.kernel.tensors)), code.launch))
+        self._step_codes.append(code)
         self.live.append(list(self.steps[-1].arguments))
         if self._observe:
             self._observe(self.steps[-1], code)
@@ -342,6 +387,25 @@ def _blaming(kernel: Kernel) -> Iterator[None]:
     except PmlangError as error:
         error.at = error.at or kernel.label.source
         raise
+
+
+def _may_share_memory(node: Node, old: Tensor, new: Tensor) -> bool:
+    """Whether a nest loads an element of one tensor only just before it assigns that element of the other."""
+    steps, assigned = node.children if isinstance(node, Block) else [node], set[Any]()
+    for step in reversed(steps):
+        if isinstance(step, NestStore) and new in step.writes:
+            if step.fold:
+                return False
+            assigned.update(target.subscripts for target in step.targets if target.tensor is new)
+        elif not all(_may_share_memory(child, old, new) for child in step.children):
+            return False
+        allowed = assigned if isinstance(step, NestStore) else ()
+        if any(
+            load.tensor is new or (load.tensor is old and load.subscripts not in allowed)
+            for load in loads(*step.expressions)
+        ):
+            return False
+    return True
 
 
 def _can_join(stage: Stage) -> bool:

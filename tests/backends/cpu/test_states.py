@@ -1,5 +1,6 @@
 """Writes to a few rows of a large state, against the same in NumPy."""
 
+import signal
 from contextlib import nullcontext
 from unittest.mock import Mock
 
@@ -135,3 +136,91 @@ def test_a_loop_s_writes_to_a_state_follow_any_history_and_copy_nothing_else(end
             np.testing.assert_array_equal(row, expected[at + 1])
         np.testing.assert_array_equal(executable.state["table"], expected)
     assert not copies.called and not any("copy" in kernel.name for kernel in executable.kernels)
+
+
+def learner(optimizer, **settings):
+    rng = np.random.default_rng(0)
+    with pm.Node(name="layers") as model:
+        x = pm.input("x", (3, 190))
+        first, second = (pm.state(name, rng.normal(size=(190, 190)) / 14) for name in ("first", "second"))
+        pm.output("scores").write(pm.tanh(x @ first) @ second + pm.state("bias", np.zeros(190)))
+    return pm.create_training_graph(model, "cross_entropy", optimizer, lr=0.1, **settings)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "settings"),
+    [("sgd", {"momentum": 0.9}), ("sgd", {"momentum": 0.9, "weight_decay": 0.1}), ("adam", {})],
+)
+def test_training_overwrites_its_states_unless_they_are_seen_or_the_step_fails(optimizer, settings, rng):
+    graph = learner(optimizer, **settings)
+    start = graph["first"].init_value.copy()
+    executable, reference = (pm.compile(graph, ["loss", "first"], target) for target in ("cpu", "reference"))
+    seen, addresses = [], []
+    for action in [
+        "call",
+        "call",
+        "fail",
+        "call",
+        "launch",
+        "call",
+        "profile",
+        "call",
+        "feed",
+        "call",
+        "call",
+    ]:
+        feeds = {"x": rng.normal(size=(3, 190)), "target": rng.integers(0, 190, 3)}
+        if action == "fail":
+            with pytest.raises(pm.SubscriptError):
+                executable(feeds | {"target": np.array([0, 1, 190])})
+        elif action == "profile":
+            executable.profile(feeds)
+        else:
+            if action == "feed":
+                feeds["second"] = executable.put(start)
+                seen.append((feeds["second"], start))
+            result = (executable.launch if action == "launch" else executable)(feeds)["first"]
+            seen.append((result, reference(feeds)["first"]))
+        for name, values in reference.state.items():
+            np.testing.assert_allclose(executable.state[name], values, atol=1e-9)
+        addresses.append(
+            {array.values.ctypes.data for array in executable.state.held.values() if array.size > 190}
+        )
+    for array, values in [*seen, (graph["first"].init_value, start)]:
+        np.testing.assert_allclose(array, values, atol=1e-9)
+    kept = len(addresses[0] & addresses[1])
+    assert (
+        kept == len(addresses[0]) // (1 + ("weight_decay" in settings)) == len(addresses[-1] & addresses[-2])
+    )
+
+
+def test_a_state_that_is_read_at_other_elements_isn_t_overwritten(rng):
+    a, b = rng.random((2, 200, 200))
+    with pm.Node(name="mixing") as graph:
+        turned, squared, (i, j) = pm.state("turned", a), pm.state("squared", b / 100), pm.indices(200, 200)
+        total = pm.state("total", np.zeros((200, 200)))
+        turned[i, j] = turned[j, i] + total[i, j]
+        squared.write(squared @ squared)
+        total[i, j] = total[i, j] + 1
+    executable, b = pm.compile(graph, target="cpu"), b / 100
+    for step in range(3):
+        a, b, results = a.T + step, b @ b, executable()
+        np.testing.assert_allclose([results["turned"], results["squared"]], [a, b])
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers' signals")
+def test_an_interrupt_leaves_the_states_all_as_they_were_or_all_advanced(rng):
+    with pm.Node(name="counts") as graph:
+        large, small = pm.state("large", np.zeros(1 << 17)), pm.state("small", np.zeros(2))
+        large += 1
+        small += 1
+    executable = pm.compile(graph, ["small"], "cpu")
+    executable()
+    usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for delay in rng.uniform(1e-5, 5e-4, 100):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            while True:
+                executable()
+        assert (executable.state["large"] == executable.state["small"][0]).all()
+    signal.signal(signal.SIGALRM, usual)

@@ -14,7 +14,7 @@ from pmlang.backends.cpu.codegen.convention import CACHE_LINE
 from pmlang.backends.planning.device import HostArray
 from pmlang.errors import DeviceError
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, aligned_array
 from pmlang.ir.sizes import current_shape, is_open
 
 _LARGE = 1 << 17  # bytes from which fresh memory comes from the system, a page at a time
@@ -25,10 +25,9 @@ _MAX_WASTE = 2  # a result of an open size may lie in memory this many times as 
 def allocate(size: int) -> Array:
     """Bytes that start on a cache line."""
     try:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
+        return aligned_array((size,), np.dtype(np.uint8))
     except (MemoryError, ValueError):
         raise DeviceError(f"there isn't enough memory for an array of {size:,} bytes") from None
-    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 
 def is_aligned(values: Array) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from pmlang.backends.kernel.form import flat
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray, KernelInfo
 from pmlang.backends.planning.host import Evaluate, HostStages
 from pmlang.backends.planning.plan import Plan
+from pmlang.backends.planning.steps import Overwrites
 from pmlang.ir.dtypes import Array
 from pmlang.ir.sizes import current, current_shape
 from pmlang.reference import run_statements
@@ -49,6 +51,11 @@ class CpuRunner:
         updated = {plan.outputs[update.name] for update in plan.updates}
         made = [tensor for tensor in (*plan.results, *journals) if tensor not in updated]
         self._results = [(slots[flat(tensor)], memory.result_maker(tensor)) for tensor in made]
+        self._overwrites = plan.overwrites
+        taken = {
+            slots[flat(plan.outputs[name])] for name in (plan.overwrites.names if plan.overwrites else ())
+        }
+        self._other_results = [(slot, make) for slot, make in self._results if slot not in taken]
         self._updates = [
             (
                 name,
@@ -107,7 +114,9 @@ class CpuRunner:
             self._keep(self._held[name], values if is_own or is_vast else memory.aligned_copy(values))
             del self._unplaced[name]
 
-    def _bind(self, feeds: Mapping[str, Feed]) -> dict[int, Array]:
+    def _bind(
+        self, feeds: Mapping[str, Feed], results: Sequence[tuple[int, Callable[[], Array]]]
+    ) -> dict[int, Array]:
         """The arrays of one run, by slot."""
         table, arrays = self._table, {}
         if self._has_numbers:
@@ -116,7 +125,7 @@ class CpuRunner:
             value = feeds[name]
             arrays[slot] = array = value.values if type(value) is HostArray else np.ascontiguousarray(value)
             table[slot] = id(array)
-        for slot, make in self._results:
+        for slot, make in results:
             arrays[slot] = array = make()
             table[slot] = id(array)
         for name, slot, _ in self._updates:
@@ -129,22 +138,49 @@ class CpuRunner:
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
-        arrays, slots = self._bind(feeds), self.outputs
-        (self._fixed_steps or self._ready()).run(self._is_long)
+        steps, slots, overwrites = self._fixed_steps or self._ready(), self.outputs, self._overwrites
+        # Only a HostArray never changes, so only it can be mended later.
+        olds = (
+            {name: feeds[name].values for name, _, _ in self._updates if type(feeds[name]) is HostArray}
+            if self._updates
+            else {}
+        )
+        if overwrites and keep and all(_is_private(feeds[name]) for name in overwrites.states):
+            arrays = self._overwrite(steps, feeds, overwrites)
+        else:
+            arrays = self._bind(feeds, self._results)
+            steps.run(self._is_long)
         kept: dict[str, Any] = {}
         fetched, claimed = {}, set()
         for name in keep:
             claimed.add(slot := slots[name])
-            kept[name] = HostArray(self._device, arrays[slot])
+            kept[name] = HostArray(self._device, arrays[slot], overwrites is not None)
         for name in fetch:  # each is the caller's own to change
             slot = slots[name]
             fetched[name] = arrays[slot].copy() if slot in claimed else arrays[slot]
             claimed.add(slot)
         for name, _, journals in self._updates:
-            if name in keep and type(feeds[name]) is HostArray:  # only those never change
-                changes = _positions_noted(journals, arrays)
-                kept[name].previous += [] if changes is None else [(feeds[name].values, changes)]
+            if name in keep and name in olds and (changes := _positions_noted(journals, arrays)) is not None:
+                kept[name].previous.append((olds[name], changes))
         return fetched, kept
+
+    def _overwrite(self, steps: Steps, feeds: Mapping[str, Feed], overwrites: Overwrites) -> dict[int, Array]:
+        """Run with some results in their states' memory.
+
+        As the last steps begin, every state's array is given its new values. So wherever an interrupt is
+        raised, the states are all as they were or all advanced.
+        """
+        arrays = self._bind(feeds, self._other_results)
+        for name in overwrites.names:
+            arrays[slot := self.outputs[name]] = array = feeds[name].values
+            self._table[slot] = id(array)
+        steps.run(self._is_long, overwrites.first_step)
+        states = [feeds[name] for name in overwrites.states]
+        for state in states:
+            state.previous.clear()
+        news = [arrays[self.outputs[name]] for name in overwrites.states]
+        steps.finish(overwrites.first_step, map(setattr, states, itertools.repeat("values"), news))
+        return arrays
 
     def run_once(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
         """Every output, in memory that suits weights."""
@@ -155,11 +191,15 @@ class CpuRunner:
         return self.run(feeds, list(self.outputs), ())[0]
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
-        arrays, steps = self._bind(feeds), self._ready()
+        arrays, steps = self._bind(feeds, self._results), self._ready()
         steps.run(self._is_long)
         runs = [steps.time_each() for _ in range(repeats)]
         del arrays  # which had to live until now
         return [statistics.median(times) for times in zip(*runs)]
+
+
+def _is_private(feed: Feed) -> bool:
+    return type(feed) is HostArray and feed.is_private
 
 
 def _positions_noted(

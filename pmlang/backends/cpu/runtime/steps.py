@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
@@ -174,11 +174,21 @@ class Steps:
         context[SCRATCH], context[SCRATCH_BYTES] = self._scratch.ctypes.data, scratch
         context[SIZES] = self._sizes.ctypes.data
 
-    def run(self, is_long: bool = False) -> None:
-        self._call.pool = pool(self._threads)
+    def run(self, is_long: bool = False, count: int | None = None) -> None:
+        """All the steps, or the first `count`."""
+        self._call.pool, self._call.steps = pool(self._threads), len(self._jumps) if count is None else count
         if failed := self._run_interruptibly() if is_long else self._run(self._address):
             extent, site = self._launches[failed - 1].checks[self._call.context[FAILED_CHECK] - 1]
             raise Checked(affine(0), extent, site).error(self._call.context[FAILED_POSITION])
+
+    def finish(self, first: int, effects: Iterable[object]) -> None:
+        """Exhaust an iterator and run the steps from `first`, with no bytecode between to raise Ctrl-C."""
+        call = self._call_of(first, len(self._jumps) - first)
+        list(itertools.chain(effects, map(self._run, [ctypes.addressof(call)])))
+
+    def _call_of(self, first: int, count: int) -> Call:
+        address = self._call.first_step + self._starts[first] * self._words.itemsize
+        return Call(pool(self._threads), address, count, self._call.table, self._call.context)
 
     def _run_interruptibly(self) -> int:
         """The main thread sees a signal only outside foreign code, so another thread makes the call."""
@@ -203,15 +213,11 @@ class Steps:
 
     def time_each(self) -> list[float]:
         """The seconds of each step, whether or not its checks hold. A loop's all go to its first step."""
-        call = Call(pool(self._threads), 0, 1, self._call.table, self._call.context)
-        seconds, address = list[float](), ctypes.addressof(call)
+        seconds: list[float] = []
         while (number := len(seconds)) < len(self._jumps):
-            call.first_step, call.steps = (
-                self._words[self._starts[number] :].ctypes.data,
-                max(self._jumps[number], 1),
-            )
+            call = self._call_of(number, max(self._jumps[number], 1))
             start = time.perf_counter()
-            self._run(address)
+            self._run(ctypes.addressof(call))
             seconds += [time.perf_counter() - start] + [0] * (call.steps - 1)
         return seconds
 
