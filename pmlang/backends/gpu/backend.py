@@ -17,11 +17,11 @@ from pmlang.backends.gpu.scheduling.direct_schedules import (
 )
 from pmlang.backends.gpu.scheduling.small_loops import joined_trips
 from pmlang.backends.gpu.scheduling.threads import MAX_TERMS
-from pmlang.backends.gpu.scheduling.tiled import Tiled, tiled_nest
+from pmlang.backends.gpu.scheduling.tiled import Tiled, access, tiled_nest
 from pmlang.backends.gpu.scheduling.tiled_schedules import tiled_schedules
 from pmlang.backends.gpu.stencils import Overlapped, is_stencil, stencil_nest, stencil_schedules
 from pmlang.backends.kernel.contraction import Contraction, Nested, find_contraction, find_nested
-from pmlang.backends.kernel.form import Kernel, ragged_indices, stride
+from pmlang.backends.kernel.form import Kernel, position_in, ragged_indices, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW
 from pmlang.backends.kernel.grouping import Group, with_groups
 from pmlang.backends.kernel.indices import tidy
@@ -39,14 +39,16 @@ from pmlang.ir.definitions import map_stretches
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import FOLDS
-from pmlang.ir.sizes import current, heuristic, hint, is_below
+from pmlang.ir.sizes import current, heuristic, hint, is_below, is_open
 from pmlang.ir.traverse import loads, replace_parts
 from pmlang.passes.loops import by_wavefronts
+from pmlang.passes.precompute import narrow_parts, with_narrow_weights
 
 Measure = Callable[[Sequence[Sequence[Code]]], list[float]]
 Schedule = Direct | Tiled | Binned | ByRows | Overlapped
 
 _MAX_MASKED = 1 << 26  # points of a box, of which a bound from data may choose very few
+_LONG_ROW = 512  # terms, which leave each of 32 threads a 16-byte vector of bytes
 _HALO_OPERATIONS = 128  # to an element: about what a GPU computes while one is stored and loaded again
 
 
@@ -72,13 +74,13 @@ class GpuBackend:
         return size
 
     def prepare(self, program: Program) -> Program:
-        return map_stretches(by_wavefronts(program), _laid_out)
+        return with_narrow_weights(map_stretches(by_wavefronts(program), _laid_out))
 
     def arrange(self, kernel: Kernel, packer: Packer) -> Kernel:
         found = _worth_tiling(kernel)
         for contraction in found.contractions if isinstance(found, Nested) else filter(None, [found]):
             kernel = _with_packed_weights(kernel, contraction, packer)
-        return kernel
+        return kernel if found else _in_whole_vectors(kernel)
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
         kernels = with_nested_tables(kernels, results, self._can_nest)
@@ -209,25 +211,49 @@ def _worth_tiling(kernel: Kernel) -> Contraction | Nested | None:
 
 
 def _with_packed_weights(kernel: Kernel, contraction: Contraction, packer: Packer) -> Kernel:
-    """Lay out each operand that is made of weights as [term][row or column], which needs no transposing."""
+    """Lay out each operand that is made of weights as [term][row or column], which needs no transposing.
+
+    Of one that is widened, the narrow parts are packed. But if they can be read as they lie they are left so,
+    and then one copy also serves gathers, and the programs for single rows.
+    """
     reduction = contraction.reduction
     sides = dict.fromkeys(contraction.row_operands, contraction.rows)
     sides |= dict.fromkeys(contraction.column_operands, contraction.columns)
-    weights = [
-        operands
-        for operands, side in sides.items()
-        if packer.can_pack(operands) and side[-1] in operands.indices
-    ]
+    weights = {
+        operand: parts
+        for operand, side in sides.items()
+        if all(map(packer.can_pack, parts := narrow_parts(operand))) and side[-1] in operand.indices
+        if parts == [operand] or access(operand, side, reduction.over).width == 1
+    }
     if not weights:
         return kernel
-    over = _term_order(reduction, [side for side in sides if side not in weights])
+    over = _term_order(reduction, [operand for operand in sides if operand not in weights])
     packed: dict[Expr, Expr] = {
-        weight: packer.pack(
-            weight, (*contraction.batch, *over, *sides[weight]), 4 if len(sides[weight]) == 1 else 1
-        )
-        for weight in weights
+        part: packer.pack(part, (*contraction.batch, *over, *side), 4 if len(side) == 1 else 1)
+        for operand, parts in weights.items()
+        for part in parts
+        if (side := sides[operand])[-1] in part.indices
     }
     return kernel.replaced({reduction: Reduce(reduction.op, over, replace_parts(contraction.body, packed))})
+
+
+@heuristic
+def _in_whole_vectors(kernel: Kernel) -> Kernel:
+    """A reduction along rows of narrow values gets an inner index, whose run of terms is one 16-byte load."""
+    if len(kernel.all_reductions) != 1 or not kernel.reductions or ragged_indices(kernel):
+        return kernel
+    (reduction,), number = kernel.reductions, kernel.unused_number()
+    last, main = (
+        reduction.over[-1],
+        max(loads(reduction), key=lambda load: points(load.indices), default=None),
+    )
+    if main is None or main.dtype.itemsize >= 4 or stride(main, last) != 1 or is_open(last.extent):
+        return kernel
+    length = 16 // main.dtype.itemsize
+    if last.extent % length or last.extent == length or points(reduction.over) < _LONG_ROW:
+        return kernel
+    pair = Index(number, last.extent // length), Index(number + 1, length)
+    return kernel.reindexed({last: position_in(pair)}, {last: pair})
 
 
 @heuristic

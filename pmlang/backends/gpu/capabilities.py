@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Tensor
-from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, kind_of
+from pmlang.ir.affine import ceil_div
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType, kind_of
 from pmlang.ir.sizes import current, is_at_most, is_below
 
 
@@ -58,20 +57,27 @@ class Capabilities:
             self.require(str(dtype), *_FEATURES[dtype])
         return "bool" if dtype == BOOL else f"{kind_of(dtype)}{max(dtype.itemsize * 8, 32)}"
 
+    def per_word(self, dtype: DType) -> int:
+        """How many values share a u32 of a buffer, if WGSL has no type as narrow as theirs."""
+        is_native = dtype.itemsize >= 4 or (dtype == FLOAT16 and "shader-f16" in self.features)
+        return 1 if is_native else 4 // dtype.itemsize
+
     def element(self, dtype: DType) -> str:
         """The type of a buffer's elements."""
         register = self.register(dtype)
-        return "f16" if dtype == FLOAT16 else {"bool": "u32", "pair": "vec2u"}.get(register, register)
+        return "u32" if self.per_word(dtype) > 1 else "f16" if dtype == FLOAT16 else held_as(register)
+
+    def elements(self, tensor: Tensor) -> int:
+        """How many of those a tensor's buffer has."""
+        return padded(ceil_div(tensor.size, self.per_word(tensor.dtype)))
 
 
-_FEATURES = {FLOAT16: ("shader-f16",), FLOAT64: ("shader-f64", "shader-int64"), UINT64: ("shader-int64",)}
+_FEATURES = {FLOAT64: ("shader-f64", "shader-int64"), UINT64: ("shader-int64",)}
 
 
-def stored_dtype(dtype: DType) -> DType:
-    """Booleans, short integers and bfloat16 take a word each, so that neighbouring threads can write them."""
-    if dtype.kind in "biu" and dtype.itemsize < 4:
-        return np.dtype("int32" if dtype.kind == "i" else "uint32")
-    return FLOAT32 if dtype == BFLOAT16 else dtype
+def held_as(register: str) -> str:
+    """The type in which memory holds a whole register."""
+    return {"bool": "u32", "pair": "vec2u"}.get(register, register)
 
 
 def padded(size: int) -> int:
@@ -80,7 +86,8 @@ def padded(size: int) -> int:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    return padded(tensor.size) * stored_dtype(tensor.dtype).itemsize
+    width = tensor.dtype.itemsize
+    return padded(tensor.size) * width if width >= 4 else 4 * padded(ceil_div(tensor.size, 4 // width))
 
 
 def adds_in_halves(dtype: DType, op: str | None) -> bool:
@@ -98,4 +105,4 @@ def atomic_word(capabilities: Capabilities, dtype: DType, op: str, in_storage: b
         )
     if dtype == FLOAT32 and op == "add" and in_storage and "shader-float32-atomic" in capabilities.features:
         return "f32"
-    return capabilities.element(dtype).replace("f", "u")
+    return held_as(capabilities.register(dtype)).replace("f", "u")

@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -15,12 +15,10 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.gpu.backend import GpuBackend
-from pmlang.backends.gpu.capabilities import stored_dtype
 from pmlang.backends.gpu.codegen.render import Launch
 from pmlang.backends.gpu.runtime import adapters, native, probes
-from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch, Pipeline
-from pmlang.backends.gpu.runtime.runner import Faults, GpuRunner, Number
+from pmlang.backends.gpu.runtime.runner import Faults, GpuArray, GpuRunner, Pool, View
 from pmlang.backends.gpu.runtime.timing import measure
 from pmlang.backends.gpu.scheduling.threads import power_of_two_above
 from pmlang.backends.planning.plan import Plan, make_plan
@@ -30,7 +28,7 @@ from pmlang.ir.dtypes import Array
 
 _FIRST_BATCH = 8  # kernels that are submitted while the rest are still being encoded
 _MAX_STAGING_KEPT = 1 << 28
-_MAX_POOLS = 16
+_MAX_POOLS, _MAX_POOLED_BYTES = 16, 1 << 28  # besides the latest pool's
 _NO_FAULT = np.zeros(1, np.uint32)
 
 
@@ -55,6 +53,7 @@ class GpuDevice:
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
         self._pools: dict[int, Pool] = {}
         self._staging: Buffer | None = None
         self.warmed_at = -math.inf  # when `timing.warm_up` last ended
@@ -113,22 +112,36 @@ class GpuDevice:
         return built
 
     def put(self, values: Array) -> GpuArray:
-        size = self.backend.bytes_of(Tensor("the array", values.shape, values.dtype))
+        size = self._bytes_of(values)
         array = self.using_queue(lambda: GpuArray(self, values.shape, values.dtype, self.pool(size)))
-        self.upload([(array.buffer, values)])
+        self.upload(array.buffer, values)
         return array
 
-    def pool(self, size: int) -> Pool:
-        pool = self._pools.pop(size, None) or Pool(self.handle, size)
-        self._pools[size] = pool  # the last to be used is the last to go
-        if len(self._pools) > _MAX_POOLS:
-            del self._pools[next(iter(self._pools))]
-        return pool
+    def shared(self, identity: Hashable, values: Array) -> Buffer:
+        """A buffer that is never written again, which serves every runner that holds these values."""
+        size = self._bytes_of(values)
+        if (buffer := self._weights.get((identity, size))) is None:
+            buffer = self.using_queue(Buffer, self.handle, size)
+            self.upload(buffer, values)
+            self._weights[identity, size] = buffer
+        return buffer
 
-    def upload(self, contents: Sequence[tuple[Buffer, Array]]) -> None:
-        """Write buffers now, so that the copies that wgpu keeps of the values are soon freed."""
-        for buffer, values in contents:
-            self.using_queue(self.queue.write, buffer, to_stored(values))
+    def _bytes_of(self, values: Array) -> int:
+        return self.backend.bytes_of(Tensor("the array", values.shape, values.dtype))
+
+    def pool(self, size: int) -> Pool:
+        """The last to be used is the last to go."""
+        pools, latest = self._pools, self._pools.pop(size, None)
+        while (
+            len(pools) >= _MAX_POOLS or sum(key * len(pools[key].spare) for key in pools) > _MAX_POOLED_BYTES
+        ):
+            pools.pop(next(iter(pools))).spare.clear()
+        pools[size] = latest or Pool(self.handle, size)
+        return pools[size]
+
+    def upload(self, buffer: Buffer, values: Array) -> None:
+        """It is submitted now, so that the copy that wgpu keeps of the values is soon freed."""
+        self.using_queue(self.queue.write, buffer, values)
         self.using_queue(self.run, (), ())
 
     def wait(self) -> None:
@@ -137,7 +150,7 @@ class GpuDevice:
     def download(self, array: GpuArray) -> Array:
         return self.using_queue(self._submit_and_read, (), [array])[0]
 
-    def run(self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray | Number]) -> list[Array]:
+    def run(self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray | View]) -> list[Array]:
         """Submit kernels; to fetch is to wait. Call it through `using_queue`."""
         queue, batch = self.queue, _FIRST_BATCH
         while len(dispatches) > 2 * batch:
@@ -149,15 +162,15 @@ class GpuDevice:
         return []
 
     def _submit_and_read(
-        self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray | Number]
+        self, dispatches: Sequence[Dispatch], fetch: Sequence[GpuArray | View]
     ) -> list[Array]:
         faults = list(self.unchecked)
         copies = [(word.buffer, 8 * number, 4) for number, word in enumerate(faults)]
         size, places = 8 * len(faults), []
         for array in fetch:
-            stored, count = stored_dtype(array.dtype), array.size
-            places.append((stored, count, size))
-            length = (count * stored.itemsize + 7) & -8
+            count = math.prod(array.shape)
+            places.append((array.dtype, count, size))
+            length = (count * array.dtype.itemsize + 7) & -8
             copies.append((array.buffer, size, length))
             size += length
         staging = self._staging_for(size + native.COUNT_BYTES)
@@ -166,7 +179,7 @@ class GpuDevice:
             if faults:
                 self._raise_faults(faults, np.frombuffer(mapped, np.uint32, 2 * len(faults))[::2].tolist())
             return [
-                np.frombuffer(mapped, *place).astype(array.dtype).reshape(array.shape)
+                np.frombuffer(mapped, *place).reshape(array.shape).copy()
                 for array, place in zip(fetch, places)
             ]
 
@@ -187,7 +200,7 @@ class GpuDevice:
             self.queue.write(spoilt.buffer, _NO_FAULT)
         if failed:
             self.queue.submit(())
-            raise failed[0][0].error(failed[0][1])
+            raise failed[0][0].checks[failed[0][1]].error()
 
 
 _opened: dict[int, GpuDevice] = {}  # by their places among the adapters

@@ -77,10 +77,14 @@ class HostStages:
         changed, self._is_started = {**weights, **prepared}, True
         return {tensor.name: changed[tensor.name] for tensor in plan.held if tensor.name in changed}
 
+    def identity(self, name: str, values: Array) -> Hashable:
+        """Equal for the held inputs, of any plans, that one copy on a device can serve."""
+        return self._plan.digests.get(name) or _Memory(values)
+
     def _shared(self, stage: Program) -> dict[str, Array]:
         """Its outputs, of which only those that no other plan holds are computed."""
         sources = {
-            tensor: self._plan.digests.get(tensor.name) or _Memory(self._weights[tensor.name])
+            tensor: self.identity(tensor.name, self._weights[tensor.name])
             for tensor in (*stage.inputs, *stage.constants)
         }
         recipes: dict[str, Hashable] = {}

@@ -39,7 +39,7 @@ class Plan:
     from_weights: Program  # to be run without inlining; some of its inputs are `constants`
     from_numbers: Program
     constants: Mapping[str, Array]  # which may be the user's own arrays
-    digests: Mapping[str, bytes]  # of the constants that `from_weights` reads
+    digests: Mapping[str, bytes]  # of the constants that are held, or that `from_weights` reads
     held: tuple[Tensor, ...]  # they change only with the weights
     fed: tuple[Tensor, ...]
     outputs: Mapping[str, Tensor]  # a step writes `flat` of each, unless it is empty; two names may share one
@@ -136,7 +136,8 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
     places, sizes = assign_buffers(made.live, outside, backend.bytes_of)
     from_weights = _joined(from_weights, packing, {tensor.name for tensor in held})
     constants = {tensor.name: values for tensor, values in program.constants.items()}
-    read = {tensor.name: constants[tensor.name] for tensor in from_weights.inputs if tensor.name in constants}
+    sources = (*from_weights.inputs, *held)
+    read = {tensor.name: constants[tensor.name] for tensor in sources if tensor.name in constants}
     read |= {tensor.name: values for tensor, values in from_weights.constants.items()}
     return Plan(
         _unlabelled(from_weights),

@@ -13,11 +13,10 @@ from unittest import mock
 import numpy as np
 
 from pmlang.backends.gpu.backend import GpuBackend
-from pmlang.backends.gpu.capabilities import padded
 from pmlang.backends.gpu.codegen import folds
 from pmlang.backends.gpu.device import GpuDevice
 from pmlang.backends.gpu.runtime import native
-from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool
+from pmlang.backends.gpu.runtime.runner import GpuArray, Pool
 from pmlang.ir.sizes import current
 
 _SUBGROUP = 32
@@ -80,7 +79,8 @@ class StrictBackend(GpuBackend):
         sizes = {name: size for name, _, size in arrays}
         for name, tensor in zip(re.findall(r"var<storage, \w+> (\w+): array", head), code.kernel.tensors):
             halves = tensor.dtype.itemsize == 8 and f"{name}: array<atomic<u32>>" in head
-            sizes[name] = padded(current(tensor.size)) * (1 + halves) // (4 if name.endswith("x4") else 1)
+            elements = current(self.capabilities.elements(tensor))
+            sizes[name] = elements * (1 + halves) // (4 if name.endswith("x4") else 1)
         body = re.sub(
             rf"\b({'|'.join(sizes)})\[([^]]+)\]",
             lambda at: f"{at[1]}[within({at[2]}, {sizes[at[1]]}u)]",
@@ -110,7 +110,7 @@ class StrictDevice(GpuDevice):
     def imitate(self, cores=132, backwards=False, choose=lambda schedules: schedules[0]):
         """With few `cores`, small programs get the schedules of large ones."""
         self.backend = StrictBackend(self.capabilities, cores, backwards, choose)
-        self.upload([(self.strays.buffer, np.zeros(1, np.uint32))])
+        self.upload(self.strays.buffer, np.zeros(1, np.uint32))
         return self
 
     def pipelines(self, launches):

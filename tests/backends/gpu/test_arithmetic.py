@@ -134,7 +134,7 @@ def test_int64_without_the_feature_is_exact_or_refused(minimal_gpu):
         compare(minimal_gpu, lambda a, b: {"quotient": build.apply("floordiv", a, b)}, pairs(dtype))
 
 
-@pytest.mark.parametrize("name", ["float16", "float64", "uint64"])
+@pytest.mark.parametrize("name", ["float64", "uint64"])
 def test_a_missing_type_is_named(minimal_gpu, name):
     with pytest.raises(pm.UnsupportedError, match=f"{name} needs the feature 'shader-"):
         compare(minimal_gpu, lambda a: {"negated": build.apply("neg", a)}, {"a": edges(np.dtype(name))})

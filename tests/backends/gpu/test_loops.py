@@ -1,5 +1,7 @@
 """Loops on the GPU, against the same steps in NumPy and against the reference evaluator."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -171,3 +173,34 @@ def test_an_exit_is_read_only_now_and_then(stepping_gpu, monkeypatch):
         waits.clear()
         assert (exe(x=np.zeros(4, np.float32), limit=np.float32(limits))["x"] == expected).all()
         assert len(waits) < expected / 5
+
+
+def nested_counts():
+    """Both loops may end early, and the third's trips follow the outer counter."""
+    with pm.Node(name="nested") as graph:
+        x, (j,) = pm.state("x", shape=3), pm.indices(3)
+        steps, limit = pm.input("steps", shape=200), pm.input("limit", shape=1)
+        with pm.loop(0, 199) as outer:
+            with pm.loop(0, 99) as inner:
+                x[j] = x[j] + pm.where(j < 1, 1, 0)
+                pm.break_if(inner + 1 >= steps[outer])
+            with pm.loop(1, outer % 4), pm.loop(0, 1):
+                x[1] = (x[1] * 3 + x[0]) % 1009
+            x[2] = x[2] + 1
+            pm.break_if(x[2] >= limit[0])
+    return graph
+
+
+@pytest.mark.parametrize(("most", "limit"), [(1, 200), (6, 130), (40, 50), (3, 1)])
+def test_nested_loops_with_exits_wait_only_now_and_then(stepping_gpu, rng, most, limit):
+    steps, expected = rng.integers(1, most + 1, 200).astype(np.int32), [0, 0, limit]
+    for outer in range(limit):
+        expected[0] += int(steps[outer])
+        for _ in range(2 * (outer % 4)):
+            expected[1] = (expected[1] * 3 + expected[0]) % 1009
+    exe, queue = pm.compile(nested_counts(), target=stepping_gpu), stepping_gpu.queue
+    feeds = {"x": np.zeros(3, np.int32), "steps": steps, "limit": np.int32([limit])}
+    with mock.patch.object(queue, "fetch", wraps=queue.fetch) as waits:
+        assert exe(feeds)["x"].tolist() == expected
+    assert waits.call_count <= 4 + limit // 5
+    assert len(exe.profile(feeds)) == len(exe.kernels)

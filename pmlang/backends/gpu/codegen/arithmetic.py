@@ -265,12 +265,6 @@ class Arithmetic:
         value = self.shader.let(text, chosen.register, (condition, chosen, other))
         return value._replace(span=span, origin=origin)
 
-    def both(self, first: Value | None, second: Value | None) -> Value | None:
-        """The conjunction of conditions, where None always holds."""
-        if first is None or second is None:
-            return first or second
-        return self.apply("and_", BOOL, first, second)
-
     def cast(self, value: Value, source: DType, dtype: DType) -> Value:
         if value.const is not None:
             return self.constant(source.type(value.const.value), dtype)
@@ -316,14 +310,17 @@ class Arithmetic:
 
     def _rounded(self, value: Value, dtype: DType) -> Value:
         """A result that was computed in a wider register, as its own type would hold it."""
-        if dtype in HALF_FLOATS:
-            rounding = "to_half_f32" if dtype == FLOAT16 else "to_bfloat_f32"
-            return self.shader.let(f"{rounding}({value})", "f32", [value])._replace(origin="cast")
-        if dtype.kind in "iu" and dtype.itemsize < 4:
-            return self.shader.let(
-                f"extractBits({value}, 0u, {8 * dtype.itemsize}u)", value.register, [value]
-            )
-        return value
+        if (text := rounded(value.text, dtype)) == value.text:
+            return value
+        result = self.shader.let(text, value.register, [value])
+        return result._replace(origin="cast") if is_float(dtype) else result
+
+
+def rounded(text: str, dtype: DType) -> str:
+    if dtype in HALF_FLOATS:
+        return f"{'to_half_f32' if dtype == FLOAT16 else 'to_bfloat_f32'}({text})"
+    is_short = dtype.kind in "iu" and dtype.itemsize < 4
+    return f"extractBits({text}, 0u, {8 * dtype.itemsize}u)" if is_short else text
 
 
 def _number(number: float, register: str) -> str:

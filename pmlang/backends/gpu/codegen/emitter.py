@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmlang.backends.gpu.capabilities import Capabilities, adds_in_halves, atomic_word, padded
+from pmlang.backends.gpu.capabilities import Capabilities, adds_in_halves, atomic_word, held_as
 from pmlang.backends.gpu.codegen import library
 from pmlang.backends.gpu.codegen.arithmetic import Arithmetic
 from pmlang.backends.gpu.codegen.bindings import FAULT, Bindings, fault_code
-from pmlang.backends.gpu.codegen.shader import Shader, Value, type_name
+from pmlang.backends.gpu.codegen.shader import Shader, Value
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.loops.nest import Memory
 from pmlang.ir import (
@@ -36,7 +36,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div, divides, linear, ravel
 from pmlang.ir.checks import reached_checks
-from pmlang.ir.dtypes import BOOL, FLOAT16, INT64, DType
+from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, INT64, DType
 from pmlang.ir.expr import Atom, Clamped, SizeTerm, Symbol
 from pmlang.ir.sizes import is_open, least, most
 from pmlang.ir.traverse import in_order, loads
@@ -46,6 +46,9 @@ Point = Mapping[Index, Affine]
 _WORD: DType = np.dtype("uint32")
 # An open kernel's uniform has a slice's corner, and then the values of its sizes.
 FIRST_WORKGROUP, _CORNER_WORDS = "sizes[0].x", 2
+# Between a register and the low bits of a word, for the types that aren't integers.
+_WIDENED = {BOOL: "({} != 0u)", BFLOAT16: "bitcast<f32>({} << 16u)", FLOAT16: "unpack2x16float({}).x"}
+_NARROWED = {BOOL: "u32({})", BFLOAT16: "(bitcast<u32>({}) >> 16u)", FLOAT16: "pack2x16float(vec2f({}, 0.0))"}
 _ordered = lru_cache(maxsize=4096)(in_order)
 _raveled = lru_cache(maxsize=4096)(ravel)
 
@@ -91,7 +94,7 @@ class Emitter:
         is_shared = memory is Memory.WORKGROUP
         word = atomic_word(self.capabilities, tensor.dtype, fold, False) if fold and is_shared else None
         register = self.capabilities.register(tensor.dtype)
-        element = "u32" if register == "bool" else type_name(register)
+        element = held_as(register)
         name, is_vector = (
             re.sub(r"\W", "_", tensor.name),
             tensor.shape[1:][-1:] == (4,) and not word and register != "pair",
@@ -332,10 +335,24 @@ class Emitter:
             inside = math.apply("and_", BOOL, inside, is_whole)
         return word, inside
 
+    # Memory. Where values share a word, the word is the element.
+
+    def per_word(self, tensor: Tensor) -> int:
+        return 1 if tensor in self.arrays else self.capabilities.per_word(tensor.dtype)
+
+    def subscript(self, tensor: Tensor, position: Affine, unit: int = 1) -> Value:
+        """The position of an element, or of a vector of `unit` elements, clamped to its array."""
+        count = tensor.size if tensor in self.arrays else self.capabilities.elements(tensor)
+        return self.word(self.bounded(position, count // unit))
+
+    def shift(self, tensor: Tensor, position: Affine) -> Value:
+        """The first bit of a value in its word."""
+        return self.word(position % self.per_word(tensor) * (8 * tensor.dtype.itemsize))
+
     def element(self, tensor: Tensor, position: Affine) -> tuple[str, list[Value]]:
         """The text of an element in memory, and the values in it."""
         if (array := self.arrays.get(tensor)) is None:
-            word = self.word(self.bounded(position, padded(tensor.size)))
+            word = self.subscript(tensor, position)
             return self.bindings.element(tensor, word), [word]
         position = self.bounded(position, tensor.size)
         words = list(map(self.word, (position // 4, position % 4) if array.is_vector else (position,)))
@@ -343,7 +360,7 @@ class Emitter:
 
     def vector(self, tensor: Tensor, group: Affine) -> tuple[str, list[Value]]:
         """The same for four elements."""
-        word, array = self.word(self.bounded(group, padded(tensor.size) // 4)), self.arrays.get(tensor)
+        word, array = self.subscript(tensor, group, 4), self.arrays.get(tensor)
         return (f"{array.name}[{word}]" if array else self.bindings.vector(tensor, word)), [word]
 
     def has_vectors(self, tensor: Tensor) -> bool:
@@ -352,11 +369,35 @@ class Emitter:
         return array.is_vector if array else not is_pair and tensor not in self.without_vectors
 
     def _load(self, tensor: Tensor, position: Affine) -> Value:
-        shader, register = self.shader, self.capabilities.register(tensor.dtype)
-        array = self.arrays.get(tensor) or self._scattered_into(tensor)
+        register, count = self.capabilities.register(tensor.dtype), self.per_word(tensor)
+        element = self._read(tensor, position // count, register)
+        shifts = [self.shift(tensor, position)] if count > 1 else []
+        text = self.decoded(tensor, element, *shifts)
+        return element if text == element.text else self.shader.let(text, register, [element, *shifts])
+
+    def decoded(self, tensor: Tensor, element: object, shift: Value | None = None) -> str:
+        """A value in its register, from the element that holds it."""
+        dtype = tensor.dtype
+        if shift is not None:
+            word = f"bitcast<i32>({element})" if dtype.kind == "i" else element
+            element = f"extractBits({word}, {shift}, {8 * dtype.itemsize}u)"
+            return _WIDENED.get(dtype, "{}").format(element)
+        is_half = dtype == FLOAT16 and tensor not in self.arrays
+        return f"({element} != 0u)" if dtype == BOOL else f"f32({element})" if is_half else str(element)
+
+    def encoded(self, tensor: Tensor, value: object) -> str:
+        """A register's value as an element, or as the low bits of a word."""
+        dtype = tensor.dtype
+        if self.per_word(tensor) > 1:
+            return _NARROWED.get(dtype, "bitcast<u32>({})").format(value)
+        is_half = dtype == FLOAT16 and tensor not in self.arrays
+        return f"u32({value})" if dtype == BOOL else f"f16({value})" if is_half else str(value)
+
+    def _read(self, tensor: Tensor, position: Affine, register: str) -> Value:
+        shader, array = self.shader, self.arrays.get(tensor) or self._as_atomics(tensor)
         is_vector = is_aligned(position) and self.has_vectors(tensor) and not (array and array.atomic)
         if array and array.atomic:
-            words = [self.word(self.bounded(position, tensor.size))]
+            words = [self.subscript(tensor, position)]
             text = self._atomic_load(array, tensor, words[0])
         else:
             text, words = self.vector(tensor, position // 4) if is_vector else self.element(tensor, position)
@@ -366,16 +407,13 @@ class Emitter:
             if (key := (text, self._versions[tensor])) not in shader.known:
                 shader.remember(key, shader.fresh(text, register), shader.level)
             value = shader.known[key]
-        if is_vector:
-            value = value._replace(text=f"{value}.{'xyzw'[position.offset % 4]}")
-        if tensor.dtype == BOOL:
-            return shader.let(f"{value} != 0u", register, [value])
-        is_narrow = tensor.dtype == FLOAT16 and tensor not in self.arrays
-        return shader.let(f"f32({value})", register, [value]) if is_narrow else value
+        return value._replace(text=f"{value}.{'xyzw'[position.offset % 4]}") if is_vector else value
 
-    def _scattered_into(self, tensor: Tensor) -> Array | None:
-        """The atomics through which to read a tensor that a colliding store updates in place."""
-        target = dict(self.kernel.aliases).get(tensor)
+    def _as_atomics(self, tensor: Tensor) -> Array | None:
+        """How to read a tensor that is updated in place, if several threads may write one element."""
+        target = dict(self.kernel.aliases).get(tensor, tensor)
+        if self.per_word(tensor) > 1 and target in self.kernel.writes:
+            return Array(self.bindings.atomics(target, "u32"), "u32", False, "u32")
         for store in self.kernel.stores:
             if store.target.tensor is target and store.collides and store.combine:
                 word = atomic_word(self.capabilities, tensor.dtype, store.combine, in_storage=True)
@@ -392,6 +430,6 @@ class Emitter:
         return f"{array.element}(u64({low}) | (u64({high}) << 32u))"
 
 
-def is_aligned(position: Affine) -> bool:
-    """Whether its place in a group of four is known."""
-    return all(divides(4, by) for _, by in position.terms)
+def is_aligned(position: Affine, count: int = 4) -> bool:
+    """Whether its place in a group of `count` is known."""
+    return all(divides(count, by) for _, by in position.terms)

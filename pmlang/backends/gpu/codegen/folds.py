@@ -34,7 +34,7 @@ def step(emitter: Emitter, fold: str, state: State, values: Sequence[Expr], poin
     if is_product and op == "add" and is_float(dtype) and not is_first:
         a, b = emitter.unchecked(product.operands[0], point), emitter.unchecked(product.operands[-1], point)
         if a.const is None and b.const is None:
-            if product.dtype == FLOAT16 and dtype == FLOAT32:
+            if (product.dtype, dtype) == (FLOAT16, FLOAT32) and "shader-f16" in emitter.capabilities.features:
                 return (math.fold("add", dtype, total, math.half_product(a, b)),)
             if product is body and dtype not in HALF_FLOATS:
                 return (math.multiply_add(a, b, total),)

@@ -27,10 +27,11 @@ Result = TypeVar("Result")
 Copy = tuple["Buffer", int, int]
 
 _NULL, _serials = ffi.NULL, itertools.count()
+_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _USAGES = {
-    "storage": wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST,
+    "storage": _STORAGE,
     "uniform": wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST,
-    "gate": wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_DST,
+    "gate": _STORAGE | wgpu.BufferUsage.UNIFORM,
     "readback": wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST,
     "upload": wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC,
 }
@@ -39,7 +40,7 @@ _MAX_IN_FLIGHT = 64  # submissions
 _LARGE_UPLOAD, _UPLOAD_PIECE = 1 << 20, 32 << 20  # bytes
 _UNIFORM_ALIGNMENT = 256  # WebGPU's default limit
 COUNT_BYTES = 8  # of a staging buffer, after what is read from it
-GATE = "var<uniform> has_ended: u32;"  # of a kernel that does nothing once its loop has ended
+GATE = "var<uniform> blocks:"  # declares the table that says whether a kernel in a loop is due
 _COUNTER = """
 @group(0) @binding(0) var<storage, read_write> finished: u32;
 @compute @workgroup_size(1)
@@ -80,7 +81,7 @@ def _device_error(message: str) -> DeviceError:
 class Buffer:
     """Its memory is freed with it, even if a cached bind group still names it."""
 
-    __slots__ = ("_buffer", "handle", "serial", "size")
+    __slots__ = ("__weakref__", "_buffer", "handle", "serial", "size")
 
     def __init__(self, device: wgpu.GPUDevice, size: int, usage: str = "storage") -> None:
         self._buffer: Any = checked(lambda: device.create_buffer(size=size, usage=_USAGES[usage]))
@@ -198,11 +199,13 @@ class Queue:
             lib.wgpuDeviceAddRef(self._device)  # releasing a device waits for it, which could abort
 
     def write(self, buffer: Buffer, values: Array) -> None:
-        """`values` is contiguous, and a whole number of words.
+        """wgpu copies values to a buffer of its own, and closes the device if it has no memory for that.
 
-        wgpu copies them to a buffer of its own, and closes the device if it has no memory for that. So a
-        large array goes in pieces, and room for each is first sought in a way that is safe to fail.
+        So a large array goes in pieces, and room for each is first sought in a way that is safe to fail.
         """
+        values = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        if values.size % 4:
+            values = np.append(values, np.zeros(-values.size % 4, np.uint8))
         data = ffi.from_buffer(values)
         for start in range(0, values.nbytes, _UPLOAD_PIECE):
             size = min(values.nbytes - start, _UPLOAD_PIECE)

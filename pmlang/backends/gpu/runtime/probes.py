@@ -40,7 +40,7 @@ def arithmetic_flaws(device: GpuDevice) -> list[str]:
     """What the device gets wrong, in the code that kernels really use. Fast-math is always on under Metal."""
     x, y = (Tensor(name, (len(_VALUES) ** 2,), FLOAT32) for name in "xy")
     axes = box(x.shape)
-    bodies = _trials(build.load(x, axes), build.load(y, axes), "shader-f16" in device.capabilities.features)
+    bodies = _trials(build.load(x, axes), build.load(y, axes))
     statements = tuple(Statement(Tensor(name, x.shape, FLOAT32), axes, body) for name, body in bodies.items())
     outputs = {statement.out.name: statement.out for statement in statements}
     program = Program("probe", {x: Role.DATA, y: Role.DATA}, statements, outputs)
@@ -53,14 +53,14 @@ def arithmetic_flaws(device: GpuDevice) -> list[str]:
     ]
 
 
-def _trials(a: Expr, b: Expr, has_half: bool) -> dict[str, Expr]:
+def _trials(a: Expr, b: Expr) -> dict[str, Expr]:
     apply, lowest = build.apply, build.constant(-np.inf, FLOAT32)
     is_less = apply("lt", a, b)
-    trials = {
+    return {
         "masks": apply("exp", build.where(is_less, lowest, apply("neg", apply("abs", a)))),
         "infinities": apply("add", apply("mul", a, b), apply("max", build.where(is_less, lowest, a), b)),
         "tests for NaN": build.where(apply("isnan", apply("sub", a, b)), lowest, apply("min", a, b)),
         "comparisons": build.where(is_less, a, build.where(apply("eq", a, b), lowest, b)),
         "the order of operations": apply("sub", b, apply("sub", apply("add", a, b), a)),
+        "float16 rounding": build.cast(build.cast(a, FLOAT16), FLOAT32),
     }
-    return trials | ({"float16 rounding": build.cast(build.cast(a, FLOAT16), FLOAT32)} if has_half else {})

@@ -1,18 +1,17 @@
-"""Running a Plan on a GPU."""
+"""Running a Plan on a GPU, and the arrays that it takes and gives."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pmlang.backends.gpu.codegen.render import Launch
-from pmlang.backends.gpu.runtime.arrays import GpuArray, Pool, to_stored
 from pmlang.backends.gpu.runtime.loading import LoadedKernel, load_kernels, slices_of
-from pmlang.backends.gpu.runtime.native import GATE, Buffer, Dispatch
+from pmlang.backends.gpu.runtime.loops import gated_loops, in_order
+from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
 from pmlang.backends.gpu.runtime.timing import time_each
 from pmlang.backends.gpu.scheduling.threads import power_of_two_above
 from pmlang.backends.kernel.form import flat
@@ -20,77 +19,95 @@ from pmlang.backends.planning.device import DeviceArray, Feed, KernelInfo
 from pmlang.backends.planning.host import HostStages
 from pmlang.backends.planning.plan import Plan
 from pmlang.backends.planning.steps import Step
-from pmlang.errors import PmlangError
 from pmlang.ir import Checked, Tensor
-from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.dtypes import INT64, Array, DType
 from pmlang.ir.sizes import current, current_shape, is_open
 
 if TYPE_CHECKING:
     from pmlang.backends.gpu.device import GpuDevice
 
 _MAX_PENDING = 1024  # dispatches of a loop, which are submitted while the next are listed
-_MAX_TRIPS_AHEAD = 16  # that are submitted before a loop's exit is read
-_CLOSE_GATE = """
-@group(0) @binding(0) var<storage, read> goes_on: u32;
-@group(0) @binding(1) var<storage, read_write> has_ended: u32;
-@compute @workgroup_size(1)
-fn main() { has_ended = u32(goes_on == 0u); }
-"""
 _MAX_CACHED = 16  # sets of buffers for which bind groups are kept
 
 
-class Faults:
-    """A plan's error word, and the checks that may set it."""
+class Pool:
+    """Buffers of one size. The queue runs in order, so one may be used again as soon as it is given back."""
 
-    def __init__(self, buffer: Buffer, checks: Mapping[int, Checked]) -> None:
-        self.buffer, self._checks = buffer, checks
+    __slots__ = ("_device", "_lent", "_size", "spare")
+    _MAX_SPARE = 3  # not a global, since those may be gone when arrays die at exit
 
-    def error(self, code: int) -> PmlangError:
-        return self._checks[code].error()
+    def __init__(self, device: Any, size: int) -> None:
+        self._device, self._size = device, size
+        self.spare: list[Buffer] = []
+        # The collector would release a buffer along with an array in a cycle, though it is given back.
+        self._lent: set[Buffer] = set()
 
+    def take(self) -> Buffer:
+        buffer = self.spare.pop() if self.spare else Buffer(self._device, self._size)
+        self._lent.add(buffer)
+        return buffer
 
-class _Step:
-    """An argument is a Buffer if it is the same in every run, and else a place among the run's own."""
-
-    def __init__(self, kernel: LoadedKernel, arguments: Sequence[Buffer | int]) -> None:
-        self._kernel, self._arguments = kernel, arguments
-        self._places = [argument for argument in arguments if isinstance(argument, int)]
-        self._groups: dict[tuple[int, ...], Any] = {}
-
-    def dispatches(self, own: Sequence[Buffer]) -> list[Dispatch]:
-        key = tuple([own[place].serial for place in self._places])
-        if key not in self._groups:
-            buffers = [
-                own[argument] if isinstance(argument, int) else argument for argument in self._arguments
-            ]
-            _keep(self._groups, key, self._kernel.bind(buffers))
-        return self._kernel.dispatches(self._groups[key])
+    def give_back(self, buffer: Buffer) -> None:
+        self._lent.discard(buffer)
+        if len(self.spare) < self._MAX_SPARE:
+            self.spare.append(buffer)
 
 
-class Number(NamedTuple):
-    """The first element of a buffer, to be fetched as an array is."""
+class GpuArray(DeviceArray):
+    __slots__ = ("_pool", "buffer")
+    device: GpuDevice
+
+    def __init__(self, device: GpuDevice, shape: tuple[int, ...], dtype: DType, pool: Pool) -> None:
+        self.device, self.shape, self.dtype = device, shape, dtype
+        self.buffer, self._pool = pool.take(), pool
+
+    def __del__(self) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.give_back(self.buffer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles are NumPy arrays, since two owners of one buffer would both give it back."""
+        return self.numpy().__reduce__()  # type: ignore[return-value]
+
+    def numpy(self) -> Array:
+        return self.device.download(self)
+
+
+class View(NamedTuple):
+    """The start of a buffer, to be fetched as an array is."""
 
     buffer: Buffer
     dtype: DType
-    shape: tuple[int, ...] = ()
-    size: int = 1
+    shape: tuple[int, ...]
+
+
+class Faults:
+    """A plan's error word, and by their codes the checks that may set it."""
+
+    def __init__(self, buffer: Buffer, checks: Mapping[int, Checked]) -> None:
+        self.buffer, self.checks = buffer, checks
+
+
+class _Call:
+    """An argument is a Buffer if it is the same in every run, and else a place among the run's own."""
+
+    def __init__(self, kernel: LoadedKernel, arguments: Sequence[Buffer | int]) -> None:
+        self._kernel, self.arguments = kernel, arguments
+        self._places = [argument for argument in arguments if isinstance(argument, int)]
+        self._groups: dict[tuple[int, ...], Any] = {}
+
+    def dispatches(self, buffers: Sequence[Buffer]) -> list[Dispatch]:
+        key = tuple([buffers[place].serial for place in self._places])
+        if key not in self._groups:
+            bound = [buffers[home] if isinstance(home, int) else home for home in self.arguments]
+            _keep(self._groups, key, self._kernel.bind(bound))
+        return self._kernel.dispatches(self._groups[key])
 
 
 def _bound(step: Step) -> list[Tensor]:
     """Its arguments as they are bound: a buffer that it both reads and writes is only among the writes."""
     writes = step.arguments[len(step.arguments) - step.launch.writes :]
     return [*(tensor for tensor in step.arguments if tensor not in writes), *writes]
-
-
-def _gated_loops(steps: Sequence[Step]) -> dict[int, range]:
-    """For the first step of each innermost loop that may end early, its other steps."""
-    bodies = {place: range(place + 1, place + step.jump) for place, step in enumerate(steps) if step.exits}
-    return {first: body for first, body in bodies.items() if all(steps[place].jump <= 0 for place in body)}
-
-
-def _with_gate(source: str) -> str:
-    gate = f"@group(0) @binding({source.count('@group(0)')}) {GATE}\n"
-    return source.replace("group: vec3u) {", "group: vec3u) {\n  if (has_ended != 0u) { return; }") + gate
 
 
 def _keep(cached: dict[Any, Any], key: Any, value: Any) -> None:
@@ -103,8 +120,10 @@ class GpuRunner:
     def __init__(self, device: GpuDevice, plan: Plan) -> None:
         self._device, self._plan, self._host = device, plan, HostStages(plan)
         self.report = plan.report
-        bytes_of, handle = device.backend.bytes_of, device.handle
-        self._held = {tensor.name: Buffer(handle, bytes_of(tensor)) for tensor in plan.held}
+        handle = device.handle
+        self._bytes = {tensor: device.backend.bytes_of(tensor) for tensor in (*plan.fed, *plan.results)}
+        self._held: dict[str, Buffer] = {}
+        self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
         checks = {code: check for step in plan.steps for code, check in step.launch.checks}
         self._faults = Faults(Buffer(handle, 4), checks) if checks else None
         self._inboxes: dict[str, Buffer] = {}  # for the feeds that come from the host
@@ -112,35 +131,29 @@ class GpuRunner:
         self._results = plan.results
         places = {tensor: number for number, tensor in enumerate(self._results)}
         self._result_of = {name: places[tensor] for name, tensor in plan.outputs.items()}
-        self._bytes = {tensor: bytes_of(tensor) for tensor in (*plan.fed, *plan.results)}
         self._pools = {
             tensor: Pool(handle, self._bytes[tensor]) for tensor in places if not is_open(tensor.size)
         }
+
+        self._loops = gated_loops(plan.steps)
+        self._tables = {loop: Buffer(handle, loop.table(0).nbytes, "gate") for loop in self._loops.values()}
+        self._loop_of = {place: loop for loop in self._tables for place in loop.body}
+        sources = [(step.info.source, step.launch) for step in plan.steps]
+        for place, loop in self._loop_of.items():
+            sources[place] = loop.with_gate(place, sources[place][0]), sources[place][1]
+        branches = {place: loop.branch(place) for loop in self._tables for place in loop.branches}
+        self._loaded = load_kernels(device, [*sources, *branches.values()])
+        self._branches = {place: number for number, place in enumerate(branches, len(sources))}
+
+        self._temporaries = [self._buffer_for(size) for size in plan.buffer_sizes]
+        self._calls: dict[int, _Call] = {}  # by their places among the loaded kernels
         self._dispatches: dict[tuple[int, ...], list[Dispatch]] = {}
-        self._gated_loops = _gated_loops(plan.steps)
-        self._gated = {place for body in self._gated_loops.values() for place in body}
-        self._loaded = load_kernels(
-            device,
-            [
-                (_with_gate(step.info.source) if place in self._gated else step.info.source, step.launch)
-                for place, step in enumerate(plan.steps)
-            ],
-        )
-        if self._gated:
-            self._gate = Buffer(handle, 16, "gate")
-            (self._close_gate,) = load_kernels(device, [(_CLOSE_GATE, Launch((1, 1), 1, 1))])
-        self._sizes = plan.scope.values if plan.scope else None  # those that everything is ready for
-        self._link([self._buffer_for(size) for size in plan.buffer_sizes])
+        self._sizes: tuple[int, ...] | None = None  # the values of open sizes that the calls are ready for
         self._kernels = None if plan.scope else self._list_kernels()
 
     @property
     def kernels(self) -> list[KernelInfo]:
         return self._list_kernels() if self._kernels is None else self._kernels
-
-    @property
-    def footprint(self) -> dict[int, int]:
-        buffers = (*self._held.values(), *self._inboxes.values(), *self._temporaries)
-        return {id(buffer): buffer.size for buffer in buffers}
 
     def _list_kernels(self) -> list[KernelInfo]:
         """One for each slice, at the present values of open sizes."""
@@ -151,49 +164,49 @@ class GpuRunner:
             shares += [share] * count
         return shares
 
+    @property
+    def footprint(self) -> dict[int, int]:
+        """The bytes of each buffer that it keeps, by identity."""
+        spare = [buffer for pool in self._pools.values() for buffer in pool.spare]
+        kept = *self._held.values(), *self._temporaries, *self._inboxes.values(), *spare
+        return {id(buffer): buffer.size for buffer in kept}
+
+    def hold(self, weights: Mapping[str, Array]) -> None:
+        self._unplaced |= self._host.held(weights)
+        for name, values in list(self._unplaced.items()):
+            self._sizes = None
+            self._held[name] = self._device.shared(self._host.identity(name, values), values)
+            del self._unplaced[name]
+
     def _room_for(self, size: int) -> int:
         """An open size is rounded up, so that sizes that wander soon stop allocating."""
         room = power_of_two_above(current(size))
-        return (
-            room if is_open(size) and room <= self._device.capabilities.max_binding_bytes else current(size)
-        )
+        is_rounded = is_open(size) and room <= self._device.capabilities.max_binding_bytes
+        return room if is_rounded else current(size)
 
     def _buffer_for(self, size: int, old: Buffer | None = None) -> Buffer:
         return old if old and old.size >= current(size) else Buffer(self._device.handle, self._room_for(size))
 
-    def _link(self, temporaries: list[Buffer]) -> None:
-        plan = self._plan
+    def _link(self) -> None:
+        """Give each kernel the present weights, sizes and temporaries."""
+        plan, self._dispatches = self._plan, {}
+        self._temporaries = list(map(self._buffer_for, plan.buffer_sizes, self._temporaries))
         homes: dict[Tensor, Buffer | int] = {
-            tensor: temporaries[place] for tensor, place in plan.places.items()
+            **{tensor: self._temporaries[place] for tensor, place in plan.places.items()},
+            **{tensor: self._held[tensor.name] for tensor in plan.held},
+            **{tensor: place for place, tensor in enumerate([*plan.fed, *map(flat, plan.results)])},
         }
-        homes |= {tensor: self._held[tensor.name] for tensor in plan.held}
-        homes |= {tensor: place for place, tensor in enumerate([*plan.fed, *map(flat, plan.results)])}
         faults = [self._faults.buffer] if self._faults else []
-        steps = []
-        for place, (step, kernel) in enumerate(zip(plan.steps, self._loaded)):
-            arguments = [*(homes[tensor] for tensor in _bound(step)), *faults * step.launch.has_checks]
-            steps.append(_Step(kernel, [*arguments, self._gate] if place in self._gated else arguments))
-        self._closings = {
-            first: _Step(self._close_gate, [homes[plan.steps[body[-1]].arguments[-1]], self._gate])
-            for first, body in self._gated_loops.items()
-        }
-        self._steps, self._homes, self._temporaries = steps, homes, temporaries
-
-    def _resize(self, sizes: tuple[int, ...]) -> None:
-        self._sizes, self._dispatches = None, {}
-        temporaries = list(map(self._buffer_for, self._plan.buffer_sizes, self._temporaries))
-        if temporaries != self._temporaries:
-            self._link(temporaries)
-        for kernel in self._loaded:
-            kernel.resize()
-        self._sizes = sizes
-
-    def _result(self, tensor: Tensor) -> GpuArray:
-        pool = self._pools.get(tensor) or self._device.pool(self._room_for(self._bytes[tensor]))
-        return GpuArray(self._device, current_shape(tensor.shape), tensor.dtype, pool)
-
-    def hold(self, weights: Mapping[str, Array]) -> None:
-        self._device.upload([(self._held[name], values) for name, values in self._host.held(weights).items()])
+        wanted = {}
+        for place, step in enumerate(plan.steps):
+            table = [self._tables[self._loop_of[place]]] if place in self._loop_of else []
+            wanted[place] = [*map(homes.__getitem__, _bound(step)), *faults * step.launch.has_checks, *table]
+            if place in self._branches:
+                wanted[self._branches[place]] = [homes[step.arguments[-1]], *table]
+        for place, arguments in wanted.items():
+            self._loaded[place].resize()
+            if place not in self._calls or self._calls[place].arguments != arguments:
+                self._calls[place] = _Call(self._loaded[place], arguments)
 
     def run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
@@ -203,10 +216,8 @@ class GpuRunner:
     def _run(
         self, feeds: Mapping[str, Feed], fetch: Sequence[str], keep: Sequence[str]
     ) -> tuple[dict[str, Array], dict[str, DeviceArray]]:
-        own, results = self._prepare(feeds)
-        dispatches = (
-            self._repeat(own, Counter(), _MAX_TRIPS_AHEAD) if self._plan.has_loops else self._once_each(own)
-        )
+        buffers, results = self._prepare(feeds)
+        dispatches = self._repeat(buffers, Counter()) if self._plan.has_loops else self._once_each(buffers)
         place = self._result_of
         fetched = self._device.run(dispatches, [results[place[name]] for name in fetch])
         return dict(zip(fetch, fetched)), {name: results[place[name]] for name in keep}
@@ -214,82 +225,80 @@ class GpuRunner:
     def _prepare(self, feeds: Mapping[str, Feed]) -> tuple[list[Buffer], list[GpuArray]]:
         """The buffers of one run, and its results."""
         device, feeds = self._device, self._host.fed(feeds)
-        if (scope := self._plan.scope) and scope.values != self._sizes:
-            self._resize(scope.values)
-        own = []
+        sizes = self._plan.scope.values if self._plan.scope else ()
+        if sizes != self._sizes:
+            self._sizes = None
+            self._link()
+            self._sizes = sizes
+        buffers = []
         for tensor in self._plan.fed:
             name = tensor.name
             value = feeds[name]
             if type(value) is GpuArray:
-                own.append(value.buffer)
+                buffers.append(value.buffer)
                 continue
             self._inboxes[name] = self._buffer_for(self._bytes[tensor], self._inboxes.get(name))
-            own.append(self._inboxes[name])
-            if self._numbers.get(name) is value:
-                continue
-            device.queue.write(own[-1], to_stored(value))
-            if name in self._numbers:
-                self._numbers[name] = value
+            buffers.append(self._inboxes[name])
+            if self._numbers.get(name) is not value:
+                device.queue.write(buffers[-1], value)
+                if name in self._numbers:
+                    self._numbers[name] = value
         results = list(map(self._result, self._results))
-        own += [result.buffer for result in results]
-        if self._faults is not None:
-            device.unchecked[self._faults] = None
-        return own, results
+        self._watch_faults()
+        return buffers + [result.buffer for result in results], results
 
-    def _once_each(self, own: Sequence[Buffer]) -> list[Dispatch]:
-        key = tuple([buffer.serial for buffer in own])
+    def _result(self, tensor: Tensor) -> GpuArray:
+        pool = self._pools.get(tensor) or self._device.pool(self._room_for(self._bytes[tensor]))
+        return GpuArray(self._device, current_shape(tensor.shape), tensor.dtype, pool)
+
+    def _watch_faults(self) -> None:
+        """Have the next wait read the error word."""
+        if self._faults is not None:
+            self._device.unchecked[self._faults] = None
+
+    def _once_each(self, buffers: Sequence[Buffer]) -> list[Dispatch]:
+        key = tuple([buffer.serial for buffer in buffers])
         if key not in self._dispatches:
-            _keep(self._dispatches, key, [one for step in self._steps for one in step.dispatches(own)])
+            dispatches = [dispatch for call in self._calls.values() for dispatch in call.dispatches(buffers)]
+            _keep(self._dispatches, key, dispatches)
         return self._dispatches[key]
 
-    def _repeat(self, own: Sequence[Buffer], visits: Counter[int], most_ahead: int) -> list[Dispatch]:
-        """Submit the steps as the loops take them, and give the last ones. `visits` counts each step's runs.
+    def _repeat(self, buffers: Sequence[Buffer], submitted: Counter[int]) -> list[Dispatch]:
+        """Submit the steps as the loops take them, and give the last ones. `submitted` counts each step."""
+        device, steps, pending = self._device, self._plan.steps, list[Dispatch]()
+        bound = {place: call.dispatches(buffers) for place, call in self._calls.items()}
+        for place, branch in self._branches.items():
+            bound[place] += bound[branch]
 
-        The host waits for a number of trips that isn't known ahead, and for an exit. Gated kernels let it
-        submit up to `most_ahead` trips before it does.
-        """
-        device, steps = self._device, self._plan.steps
-        bound, pending = [step.dispatches(own) for step in self._steps], list[Dispatch]()
-
-        def read(tensor: Tensor) -> int:
-            home = self._homes[tensor]
-            assert isinstance(home, Buffer)
-            (value,) = device.run(pending, [Number(home, tensor.dtype)])
-            pending.clear()
-            if self._faults is not None:
-                device.unchecked[self._faults] = None
-            return int(value)
-
-        def run(place: int, stop: int) -> None:
-            while place < stop:
-                step = steps[place]
+        def submit(places: Iterator[int]) -> None:
+            for place in places:
                 pending.extend(bound[place])
-                visits[place] += 1
+                submitted[place] += 1
                 if len(pending) >= _MAX_PENDING:
                     device.run(pending, ())
                     pending.clear()
-                if step.jump > 0:
-                    loop(place, read(step.arguments[-2]) if step.trips is None else current(step.trips))
-                place += max(step.jump, 1)
 
-        def loop(first: int, trips: int) -> None:
-            stop, closing, due = first + steps[first].jump, self._closings.get(first), 1
-            if closing:
-                self._open_gate()
-            for trip in range(1, trips + 1):
-                run(first + 1, stop)
-                pending.extend(closing.dispatches(own) if closing else ())
-                if steps[first].exits and trip in (due, trips):
-                    if not read(steps[stop - 1].arguments[-1]):
-                        break
-                    due += min(trip, most_ahead) if closing else 1
+        def read(view: View) -> Array:
+            (values,) = device.run(pending, [view])
+            pending.clear()
+            self._watch_faults()
+            return values
 
-        run(0, len(steps))
+        def start(header: int) -> int:
+            """The trips that a loop has still to make. A gated one makes them here."""
+            if (known := steps[header].trips) is None:
+                count = self._calls[header].arguments[steps[header].launch.reads + 1]
+                assert isinstance(count, Buffer)
+                known = int(read(View(count, INT64, ())))
+            if (loop := self._loops.get(header)) is None:
+                return current(known)
+            table = View(self._tables[loop], np.dtype("uint32"), loop.shape)
+            device.queue.write(table.buffer, loop.table(due=0))
+            submit(loop.places(current(known), lambda: read(table)))
+            return 0
+
+        submit(in_order(steps, range(len(steps)), start))
         return pending
-
-    def _open_gate(self) -> None:
-        """Nothing that it gates may be waiting to be submitted."""
-        self._device.queue.write(self._gate, np.zeros(1, np.uint32))
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
         seconds = self._device.using_queue(self._profile, feeds, repeats)
@@ -298,15 +307,17 @@ class GpuRunner:
 
     def _profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
         """A step in a loop is timed on the first trip, and counts as often as it runs."""
-        own, _results = self._prepare(feeds)  # their buffers go back to the pool with them
-        visits = Counter(() if self._plan.has_loops else range(len(self._steps)))
+        device, places = self._device, range(len(self._plan.steps))
+        buffers, _results = self._prepare(feeds)  # their buffers go back to the pool with them
+        runs = Counter(() if self._plan.has_loops else places)
         if self._plan.has_loops:
-            self._device.run(self._repeat(own, visits, 1), ())
-        if self._gated:
-            self._open_gate()
-        counts = [visits[place] for place, step in enumerate(self._steps) for _ in step.dispatches(own)]
-        dispatches = [
-            one for place, step in enumerate(self._steps) if visits[place] for one in step.dispatches(own)
-        ]
-        seconds = iter(time_each(self._device, dispatches, repeats))
-        return [count and count * next(seconds) for count in counts]
+            device.run(self._repeat(buffers, runs), ())
+        for loop, buffer in self._tables.items():
+            (table,) = device.run((), [View(buffer, np.dtype("uint32"), loop.shape)])
+            for place in loop.body:
+                runs[place] = loop.runs(table, place)
+            device.queue.write(buffer, loop.table(due=slice(None)))
+        self._watch_faults()
+        timed = [(runs[place], one) for place in places for one in self._calls[place].dispatches(buffers)]
+        seconds = iter(time_each(device, [dispatch for count, dispatch in timed if count], repeats))
+        return [count and count * next(seconds) for count, _ in timed]

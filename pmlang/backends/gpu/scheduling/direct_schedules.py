@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pmlang.backends.gpu.capabilities import Capabilities, stored_bytes
+from pmlang.backends.gpu.capabilities import Capabilities, padded, stored_bytes
 from pmlang.backends.gpu.codegen.folds import exchange_bytes
 from pmlang.backends.gpu.scheduling.direct import (
     THREADS,
@@ -54,7 +54,7 @@ def binned_schedules(kernel: Kernel, capabilities: Capabilities) -> list[Binned]
     if is_open(bins.size):
         return []
     groups = min(hint(total) // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
-    if groups < 8 or max(stored_bytes(bins), 4 * bins.size) > capabilities.workgroup_bytes:
+    if groups < 8 or max(stored_bytes(bins), 4 * padded(bins.size)) > capabilities.workgroup_bytes:
         return []
     rounds = ceil_div(total, groups * THREADS) * (_SWAP_ROUNDS + trips(kernel.expressions, capabilities))
     return [Binned(groups), Binned(2 * groups)] if capabilities.allows_trips(rounds) else []
