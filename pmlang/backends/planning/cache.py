@@ -44,6 +44,7 @@ _NUMPY_NAMES = {
     ("numpy._core.multiarray", "_reconstruct"),
     ("numpy._core.multiarray", "scalar"),
     ("builtins", "complex"),
+    ("ml_dtypes", "bfloat16"),
 }
 
 

@@ -45,6 +45,13 @@ def test_a_damaged_entry_is_a_miss(folder, damage):
     assert sources() == first
 
 
+@pytest.mark.parametrize("name", ["bool", "int8", "uint64", "float16", "bfloat16", "float64", "complex64"])
+def test_an_entry_may_hold_any_element_type(name):
+    values = np.ones(2, name)
+    cache.write("name", (values, values[0], values.dtype))
+    assert repr(cache.read("name")) == repr((values, values[0], values.dtype))
+
+
 def test_an_entry_names_nothing_but_data():
     for value in (len, cache.folder, pm.Node):
         cache.write("name", value)
