@@ -1,6 +1,7 @@
 """Arrays lie on the device at their own width, and programs share their weights."""
 
 import gc
+import weakref
 from unittest import mock
 
 import ml_dtypes
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 import pmlang as pm
-from pmlang.api import executable
+from pmlang.api import specialisation
+from pmlang.backends.gpu.device import GpuDevice
 from pmlang.models.llama import quantised
 from pmlang.ops.quantization import nibble_at
 from tests.backends.gpu.strict import StrictDevice
@@ -44,23 +46,30 @@ def layer(rng, form):
     return graph, np.float32(matrix), sum(array.nbytes for array in stored)
 
 
-def weight_bytes(exe):
-    runners = {chosen.loaded.runner for chosen in exe._specialisations.values()}
+@pytest.fixture
+def runners(monkeypatch):
+    """Those that are made during a test, for as long as they live."""
+    made, load = weakref.WeakSet(), GpuDevice.load
+    monkeypatch.setattr(GpuDevice, "load", lambda *arguments: made.add(runner := load(*arguments)) or runner)
+    return made
+
+
+def weight_bytes(runners):
     return sum(buffer.size for buffer in {buffer for runner in runners for buffer in runner._held.values()})
 
 
 @pytest.mark.parametrize("form", ["float16", "bfloat16", 8, 4])
-def test_one_narrow_copy_serves_a_row_and_a_tile(strict, minimal_gpu, rng, form):
+def test_one_narrow_copy_serves_a_row_and_a_tile(strict, minimal_gpu, rng, form, runners):
     graph, matrix, size = layer(rng, form)
     exe = pm.compile(graph, target=minimal_gpu if form in ("float16", 4) else strict.imitate())
     for rows in (1, 20):
         x = rng.standard_normal((rows, COLUMNS), np.float32)
         np.testing.assert_allclose(exe(x=x)["y"], x @ matrix.T, atol=2e-4)
     assert exe.compilations == 2 and "tile" in str(exe.kernels[0].schedule)
-    assert weight_bytes(exe) == size
+    assert weight_bytes(runners) == size
 
 
-def test_narrow_filters_are_packed_at_their_own_width(gpu, rng):
+def test_narrow_filters_are_packed_at_their_own_width(gpu, rng, runners):
     codes, scales = rng.integers(-99, 99, (64, 32, 3, 3), np.int8), rng.random(64, np.float32)
     with pm.Node(name="convolution") as graph:
         o, i, j, c, r, s = pm.indices(64, 4, 4, 32, 3, 3)
@@ -71,17 +80,17 @@ def test_narrow_filters_are_packed_at_their_own_width(gpu, rng):
     np.testing.assert_allclose(
         exe(x=x)["y"], np.einsum("cijrs,ocrs,o->oij", windows, codes, scales), atol=2e-3
     )
-    assert weight_bytes(exe) == codes.nbytes + scales.nbytes
+    assert weight_bytes(runners) == codes.nbytes + scales.nbytes
 
 
-def test_a_packed_weight_is_uploaded_once_and_replaced_for_one_executable_only(gpu, rng):
+def test_a_packed_weight_is_uploaded_once_and_replaced_for_one_executable_only(gpu, rng, runners):
     graph, matrix, size = layer(rng, "float32")
     exe, other = pm.compile(graph, target=gpu), pm.compile(graph, target=gpu)
     inputs = [gpu.put(rng.standard_normal((rows, COLUMNS), np.float32)) for rows in (20, 33)]
     with mock.patch.object(gpu, "upload", wraps=gpu.upload) as upload:
         for x in inputs:
             exe(x=x)
-    assert exe.compilations == 2 and upload.call_count == 1 and weight_bytes(exe) == size
+    assert exe.compilations == 2 and upload.call_count == 1 and weight_bytes(runners) == size
     other(x=inputs[0])
     exe.state["w"] = -matrix
     for x in inputs:
@@ -107,15 +116,15 @@ def test_an_upload_that_fails_is_made_by_the_next_call(gpu, rng):
     np.testing.assert_allclose(exe(x=x)["y"], x @ matrix.T, atol=2e-4)
 
 
-def test_what_an_executable_keeps_is_bounded_in_bytes(gpu, monkeypatch):
-    monkeypatch.setattr(executable, "MAX_SPARE_BYTES", 1 << 20)
+def test_what_an_executable_keeps_is_bounded_in_bytes(gpu, monkeypatch, runners):
+    monkeypatch.setattr(specialisation, "MAX_SPARE_BYTES", 1 << 20)
     with pm.Node(name="doubled") as graph:
         pm.output("y").write(pm.input("x") * 2)
     exe = pm.compile(graph, target=gpu)
     for rank in range(1, 7):
         assert (exe(x=np.ones((1,) * rank + (1 << 16,), np.float32))["y"] == 2).all()
     gc.collect()
-    kept = [sum(chosen.loaded.runner.footprint.values()) for chosen in exe._specialisations.values()]
+    kept = [sum(runner.footprint.values()) for runner in runners]
     assert kept == [1 << 19] * 4  # the latest, the one before it, and a megabyte of others
 
 
