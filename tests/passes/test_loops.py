@@ -19,7 +19,7 @@ from pmlang.reference import evaluate
 from tests.random_loops import random_factorisations, random_loops, random_nests
 
 SMALL_THRESHOLDS = {
-    blocking: {"_UPDATES": 2, "_SUMS": 3, "_LARGE": 1},
+    blocking: {"_UPDATES": 2, "_SUMS": 3, "_LARGE": 1, "_WORTH_MANY": 1},
     arrays: {"_FEWEST_BLOCKS": 1},
     locality: {"_FAR_BYTES": 1, "_WORTH_SWAPPING": 1, "_SHORTEST_ROW": 1, "_MOST_STAGES": 5, "_LEAST_BAND": 1}
     | {"_TURNING": 0.01, "_SHORTEST": 2, "_LINES": 2, "_VECTORS": 2, "_STRIPS": 3, "_WORTH_THREADS": 1},
@@ -115,6 +115,26 @@ def test_iterations_that_end_apart_keep_their_own_results(size, rng):
     results = pm.compile(graph, target="cpu")(feeds)
     assert len(set(results["trips"])) > 1
     assert_close(results, dict(zip(["root", "trips"], graph(["root", "trips"], feeds))))
+
+
+@pytest.mark.parametrize("trips", [6, 7])
+@pytest.mark.parametrize("pace", [(1, -1), (2, 1), (0, -3), (-1, 1)])
+def test_a_sweep_over_a_moving_region_keeps_what_it_leaves_behind(pace, trips, rng):
+    expected, (low, high) = rng.random((40, 40)), pace
+    with pm.Node(name="moving") as graph:
+        u = pm.state("u", expected.copy())
+        with pm.loop(0, trips - 1) as t:
+            i, j = pm.index(8 + low * t, 30 + high * t), pm.index(1, 38 - t)
+            u[i, j] = (u[i - 1, j] + u[i, j + 1]) / 3
+    for t in range(trips):
+        first, stop = 8 + low * t, 31 + high * t
+        expected[first:stop, 1 : 39 - t] = (
+            expected[first - 1 : stop - 1, 1 : 39 - t] + expected[first:stop, 2 : 40 - t]
+        ) / 3
+    with eager():
+        executable = pm.compile(graph, target="cpu")
+        np.testing.assert_allclose(executable()["u"], expected)
+        assert len(tiled(parallelised(executable.program)).loops[0].carried) == 2
 
 
 def test_a_small_array_is_read_at_the_counter_of_a_loop_that_threads_share():

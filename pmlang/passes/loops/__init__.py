@@ -40,7 +40,7 @@ def parallelised(program: Program) -> Program:
     program = program.with_statements(without_settled_tests(program.steps))
     for depth in reversed(range(depth_of(program.steps))):
         for transform in (vectorised, split_at_a_crossing):
-            if (changed := transformed(program, transform, depth)) is not program:
+            if (changed := transformed(program, [transform], depth)) is not program:
                 program = map_stretches(changed, _tidied)
     return program
 
@@ -76,7 +76,7 @@ def _tidied(stretch: Program) -> Program:
 def by_wavefronts(program: Program) -> Program:
     """With as wide an index as each nest of short dependences can have."""
     for depth in reversed(range(depth_of(program.steps))):
-        program = transformed(program, skewed, depth)
+        program = transformed(program, [skewed], depth)
     return program
 
 
@@ -84,19 +84,14 @@ def tiled(program: Program) -> Program:
     """With its Loops and their arrays arranged for a processor's caches, vectors and threads."""
     if not program.loops:
         return program
+    blocks = [with_updates_delayed, with_earlier_terms_hoisted, with_lines_delayed]
     for depth in reversed(range(depth_of(program.steps))):
-        for transform in (
-            skewed_in_cache,
-            with_masked_exits,
-            with_updates_delayed,
-            with_earlier_terms_hoisted,
-            with_lines_delayed,
-        ):
-            program = transformed(program, transform, depth)
-    program = transformed(program, turned, 0)
+        program = transformed(program, [skewed_in_cache, with_masked_exits, *blocks], depth)
+    program = transformed(program, [turned], 0)
     for depth in range(depth_of(program.steps)):
-        for transform in (in_strips, with_swapped_buffers, in_time_tiles, with_bounded_sums):
-            program = transformed(program, transform, depth)
+        program = transformed(
+            program, [in_strips, with_swapped_buffers, in_time_tiles, with_bounded_sums], depth
+        )
     return program.with_statements(without_settled_tests(program.steps))
 
 

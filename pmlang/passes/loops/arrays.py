@@ -123,6 +123,7 @@ class Arrays:
 
     def __init__(self, program: Program) -> None:
         self._names = Definitions.rewriting(program)
+        self._forms: dict[Loop, Loop] = {}
         self._counters = -min(step.counter.number for step in walk(program.steps) if isinstance(step, Loop))
 
     def counter(self, extent: int) -> Counter:
@@ -145,7 +146,11 @@ class Arrays:
 
     def imperative(self, loop: Loop) -> Loop:
         """The arrays that it carries are its `current` tensors."""
-        return self._imperative(loop, {carry.current: carry.current for carry in loop.carried})
+        if loop not in self._forms:
+            self._forms[loop] = self._imperative(
+                loop, {carry.current: carry.current for carry in loop.carried}
+            )
+        return self._forms[loop]
 
     def _imperative(self, loop: Loop, arrays: dict[Tensor, Tensor]) -> Loop:
         """`arrays` gives the array that holds each tensor, if that isn't the tensor itself."""
@@ -365,29 +370,31 @@ def depth_of(steps: Sequence[Step]) -> int:
     return max((1 + depth_of(step.body) for step in steps if isinstance(step, Loop)), default=0)
 
 
-def transformed(program: Program, transform: Transform, depth: int) -> Program:
-    """With each Loop inside `depth` others transformed. It is the same object if none is."""
-    if depth >= depth_of(program.steps):
-        return program
-    arrays = Arrays(program)
+def transformed(program: Program, transforms: Sequence[Transform], depth: int) -> Program:
+    """With each transform in turn made of the Loops inside `depth` others. The same object if none is."""
 
-    def visit(steps: tuple[Step, ...], known: list[Affine], remaining: int) -> tuple[Step, ...]:
+    def visit(
+        transform: Transform, steps: tuple[Step, ...], known: list[Affine], remaining: int
+    ) -> tuple[Step, ...]:
         made: list[Step] = []
         for step in steps:
             if isinstance(step, Statement):
                 made.append(step)
             elif remaining:
-                body = visit(step.body, known + margins(step), remaining - 1)
+                body = visit(transform, step.body, known + margins(step), remaining - 1)
                 made.append(step if body == step.body else replace(step, body=body))
             else:
                 new = transform(arrays.imperative(step), known, arrays)
                 made += [step] if new is None else arrays.functional(new, step)
         return tuple(made)
 
-    steps = visit(program.steps, [], depth)
-    if steps == program.steps:
+    if depth >= depth_of(program.steps):
         return program
-    return replace(program.with_statements(steps).pruned(), inputs=program.inputs)
+    arrays = Arrays(program)
+    for transform in transforms:
+        if (steps := visit(transform, program.steps, [], depth)) != program.steps:
+            program = replace(program.with_statements(steps).pruned(), inputs=program.inputs)
+    return program
 
 
 def successors(step: Step) -> dict[Tensor, Tensor]:

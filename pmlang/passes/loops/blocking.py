@@ -62,6 +62,8 @@ from pmlang.passes.loops.vectorising import vectorised, zero_unless
 
 _UPDATES = 32  # trips in a block: terms enough for a register tile to pay for loading and storing it
 _SUMS = 16  # trips in a block: rows enough for a register tile, and few terms left over
+# Each update becomes several kernels. More than a few are worth compiling only for this many points in all.
+_FEW_UPDATES, _WORTH_MANY = 2, 1 << 31
 _LARGE = 1 << 12  # points of an update, below which it stays in the first cache anyway
 
 
@@ -171,6 +173,8 @@ def with_updates_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) ->
         return None
     inner, operands = blocks.inner, _Operands(blocks.inner, arrays)
     updates = [step for step in inner.body if _is_update(step, loop, blocks)]
+    if len(updates) > _FEW_UPDATES and hint(work_of([loop])) < _WORTH_MANY:
+        return None
     panels = {array: _panels(array, inner, updates) for array in written(*updates)}
     known, body, after = [*known, *margins(inner)], list[Step](), list[Step]()
     for step in inner.body:

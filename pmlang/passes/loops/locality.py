@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 from pmlang.ir import Affine, Expr, Index, Load, Loop, Reduce, Statement, Tensor, Write, affine, box, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.definitions import copy_of, renamed
+from pmlang.ir.guards import conjuncts, facts, is_in_range
 from pmlang.ir.program import Step, walk
 from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import loads, own_indices, replace_parts, rewrite, substitute
 from pmlang.passes.loops.arrays import (
     Arrays,
+    all_hold,
     assignment,
-    at_counters,
+    both,
     boxed,
     carrying,
     depth_of,
@@ -91,17 +93,24 @@ def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | 
     }
     options = [option for option in options if option[0] not in own]
 
+    @cache
+    def strided(statement: Statement, own_layouts: frozenset[tuple[Tensor, _Layout]]) -> float:
+        return _best_lanes(statement, dict(own_layouts))[0]
+
     @heuristic
     def cost(layouts: Layouts) -> float:
-        turning = sum(
-            _TURNING * hint(array.size) * (1 + (array in loop.results and not layout.is_second))
-            for array, layout in layouts.items()
-        )
-        return turning + sum(hint(times) * _best_lanes(statement, layouts)[0] for statement, times in visits)
+        total = 0.0
+        for array, layout in layouts.items():
+            total += _TURNING * hint(array.size) * (1 + (array in loop.results and not layout.is_second))
+        for statement, times in visits:
+            touched = layouts.keys() & {statement.out, *statement.reads}
+            total += hint(times) * strided(statement, frozenset((array, layouts[array]) for array in touched))
+        return total
 
-    while options and cost(best := min((layouts | dict([option]) for option in options), key=cost)) < cost(
-        layouts
-    ):
+    while options:
+        best = min((layouts | {array: layout} for array, layout in options), key=cost)
+        if cost(best) >= cost(layouts):
+            break
         layouts = best
     if not layouts:
         return None
@@ -294,36 +303,50 @@ def with_swapped_buffers(loop: Loop, known: Sequence[Affine], arrays: Arrays) ->
     statements = statements_in(loop.body)
     if len(statements) > _FEW or depth_of(loop.body):
         return None
-    swapped = {}
-    for statement in statements:
-        target, is_alone = target_of(statement), sum(own.out is statement.out for own in statements) == 1
-        others = [load for load in statement.loads if load.tensor is statement.out and load is not target]
-        is_fixed = (target.indices | guard_of(statement).indices) <= {*statement.axes} and not loads(
-            guard_of(statement), *target.subscripts
-        )
-        is_whole = (
-            any(load.indices >= target.indices for load in others)
-            and hint(statement.points) >= _WORTH_SWAPPING
-        )
-        if (
-            statement.out in loop.results
-            and is_alone
-            and is_fixed
-            and is_whole
-            and not (statement.write and statement.write.combine)
-        ):
-            swapped[statement.out] = arrays.like(statement.out)
+    sweeps = [statement for statement in statements if _is_sweep(statement, loop)]
+    swapped = {sweep.out: arrays.like(sweep.out) for sweep in sweeps}
     if not swapped or not (blocks := in_blocks(loop, 2, arrays, are_whole=True)):
         return None
-    body, latest = [], {array: array for array in swapped}
+    body, latest = list[Statement](), {array: array for array in swapped}
     for trip in range(2):
-        for statement in statements_in(at_counters(blocks.inner.body, {blocks.inner.counter: affine(trip)})):
+        counter: dict[Index, Affine] = {loop.counter: blocks.first + trip}
+        for statement in statements:
             out = swapped[statement.out] if statement.out in swapped and not trip else statement.out
-            moved = renamed(statement, latest)
-            body.append(replace(moved, out=out, write=moved.write and replace(moved.write, base=out)))
+            for part in [statement, *(_left_behind(statement, loop.counter) if statement in sweeps else ())]:
+                moved = renamed(part, latest, counter)
+                body.append(replace(moved, out=out, write=moved.write and replace(moved.write, base=out)))
             latest |= {statement.out: out} if statement.out in swapped else {}
     copies = [copy_of(array, other, loop.label) for array, other in swapped.items()]
     return [*copies, carrying(replace(blocks.outer, body=tuple(body)), swapped.values()), *blocks.rest]
+
+
+def _is_sweep(statement: Statement, loop: Loop) -> bool:
+    """Whether it alone writes a carried array from its neighbours, in a region that may move steadily."""
+    target, guard = target_of(statement), guard_of(statement)
+    others = [load for load in statement.loads if load.tensor is statement.out and load is not target]
+    moving = [facts([(test, True)]) for test in conjuncts(guard) if loop.counter in test.indices]
+    return (
+        statement.out in loop.results
+        and sum(other.out is statement.out for other in statements_in(loop.body)) == 1
+        and not (statement.write and statement.write.combine)
+        and hint(statement.points) >= _WORTH_SWAPPING
+        and any(load.indices >= target.indices for load in others)
+        and target.indices | (guard.indices - {loop.counter}) <= {*statement.axes}
+        and not loads(guard, *target.subscripts)
+        and all(len(margins) == 1 and margins[0].is_linear for margins in moving)
+        and (not moving or (is_in_range(target) and not guard.can_fail))
+    )
+
+
+def _left_behind(sweep: Statement, counter: Index) -> Iterator[Statement]:
+    """Copies of the elements that the trip before wrote and this one doesn't, which one buffer lacks."""
+    tests = conjuncts(guard_of(sweep))
+    moving = [facts([(test, True)])[0] for test in tests if counter in test.indices]
+    fixed = build.all_of([test for test in tests if counter not in test.indices])
+    for margin in moving:
+        if (by := margin.coefficient(counter)) < 0:
+            guard = both(fixed, all_hold([margin - by, -margin - 1]))
+            yield assignment(sweep, target_of(sweep), sweep.axes, target_of(sweep), guard)
 
 
 def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
