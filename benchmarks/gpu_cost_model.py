@@ -19,7 +19,7 @@ import numpy as np
 import pmlang as pm
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.scheduling import cost
+from pmlang.backends.gpu.scheduling import tiled_schedules as cost
 from pmlang.backends.gpu.scheduling.tiled import Tiled
 from pmlang.backends.planning.plan import make_plan
 

@@ -19,7 +19,7 @@ _HOMES = {
     "to_pytorch": "pmlang.api.torch_function",
     "draw": "pmlang.api.pictures",
     "explore": "pmlang.api.explore",
-    "report_page": "pmlang.api.pictures",
+    "report_page": "pmlang.api.pictures.report",
     "from_lattice": "pmlang.frontends.lattice",
     "from_onnx": "pmlang.frontends.onnx",
     "from_pytorch": "pmlang.frontends.pytorch",

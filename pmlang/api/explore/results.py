@@ -20,7 +20,7 @@ import numpy as np
 
 from pmlang.api.explore.accelerators import Figures
 from pmlang.api.explore.workers import Outcome
-from pmlang.api.pictures.pareto import pareto_plot
+from pmlang.api.pictures.charts import pareto_plot
 from pmlang.backends.settings import Field
 from pmlang.errors import ConfigError, FileFormatError
 from pmlang.files import PathLike, require_writable, write_atomically

@@ -1,6 +1,5 @@
-"""Pictures of graphs, and pages that report on simulations."""
+"""Pictures of graphs. The pages in `report` are imported apart, since they load the accelerators."""
 
 from pmlang.api.pictures.drawing import Drawing, draw, notebook_picture
-from pmlang.api.pictures.report import report_page
 
-__all__ = ["Drawing", "draw", "notebook_picture", "report_page"]
+__all__ = ["Drawing", "draw", "notebook_picture"]

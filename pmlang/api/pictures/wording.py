@@ -1,4 +1,10 @@
-"""Names and numbers, spelled to fit a picture."""
+"""Names and numbers spelled to fit a picture, and HTML and SVG in which any text is escaped."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable
+from typing import Any
 
 
 def shortened(text: str, limit: int) -> str:
@@ -42,3 +48,34 @@ def ratio(cycles: int, bound: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Markup(str):
+    """Text that has been escaped."""
+
+
+def printable(text: str) -> str:
+    """Without the control characters that XML forbids."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(character if character.isprintable() else "\ufffd" for character in text)
+    )
+
+
+def tag(name: str, *children: str | Iterable[str], **attributes: Any) -> Markup:
+    """An element. In an attribute's name, `_` stands for `-`, and `kind` for `class`."""
+    settings = "".join(
+        f' {"class" if key == "kind" else key.replace("_", "-")}="{_attribute(value)}"'
+        for key, value in attributes.items()
+    )
+    parts = (part for child in children for part in ([child] if isinstance(child, str) else child))
+    return Markup(f"<{name}{settings}>{''.join(map(_escaped, parts))}</{name}>")
+
+
+def _escaped(text: str) -> str:
+    return text if isinstance(text, Markup) else html.escape(printable(text))
+
+
+def _attribute(value: Any) -> str:
+    return f"{value:.1f}" if isinstance(value, float) else _escaped(str(value))

@@ -8,18 +8,28 @@ from functools import partial
 
 from pmlang.backends.gpu.capabilities import Capabilities, stored_bytes
 from pmlang.backends.gpu.codegen.render import render
-from pmlang.backends.gpu.scheduling.direct import Binned, ByRows, Direct, GroupNest, binned_nest, direct_nest
-from pmlang.backends.gpu.scheduling.direct_schedules import (
-    GROUP_LIMITS,
+from pmlang.backends.gpu.scheduling.direct import (
+    Binned,
+    Direct,
+    binned_nest,
     binned_schedules,
+    direct_nest,
     direct_schedules,
+)
+from pmlang.backends.gpu.scheduling.groups import (
+    GROUP_LIMITS,
+    ByRows,
+    GroupNest,
+    Overlapped,
     group_schedules,
+    is_stencil,
+    stencil_nest,
+    stencil_schedules,
 )
 from pmlang.backends.gpu.scheduling.small_loops import joined_trips
 from pmlang.backends.gpu.scheduling.threads import MAX_TERMS
 from pmlang.backends.gpu.scheduling.tiled import Tiled, access, tiled_nest
 from pmlang.backends.gpu.scheduling.tiled_schedules import tiled_schedules
-from pmlang.backends.gpu.stencils import Overlapped, is_stencil, stencil_nest, stencil_schedules
 from pmlang.backends.kernel.contraction import Contraction, Nested, find_contraction, find_nested
 from pmlang.backends.kernel.form import Kernel, position_in, ragged_indices, stride
 from pmlang.backends.kernel.fusion import REGISTER_ROW

@@ -16,7 +16,7 @@ import numpy as np
 
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.codegen.render import Launch
-from pmlang.backends.gpu.runtime import adapters, native, probes
+from pmlang.backends.gpu.runtime import adapters, native
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch, Pipeline
 from pmlang.backends.gpu.runtime.runner import Faults, GpuArray, GpuRunner, Pool, View
 from pmlang.backends.gpu.runtime.timing import measure
@@ -46,7 +46,7 @@ class GpuDevice:
         self.name, self.handle = capabilities.name, adapters.open_device(adapter, capabilities)
         self.queue = native.Queue(self.handle, self.is_hardware, capabilities.max_work)
         span = capabilities.subgroup
-        if self.is_hardware and span > 1 and not probes.shuffles_span(self.queue, span):
+        if self.is_hardware and span > 1 and not adapters.shuffles_span(self.queue, span):
             capabilities = replace(capabilities, subgroup=1)
         self.capabilities = capabilities
         self.backend = GpuBackend(capabilities, lambda candidates: measure(self, candidates))
@@ -60,7 +60,7 @@ class GpuDevice:
         self.unchecked: dict[Faults, None] = {}  # the error words of runs that nobody has waited for
         self.flaws: list[str] = []  # in its arithmetic
         if self.is_hardware:
-            self.flaws = probes.arithmetic_flaws(self)
+            self.flaws = adapters.arithmetic_flaws(self)
         self.is_automatic = self.is_hardware and not self.flaws
 
     def _require_usable(self) -> None:

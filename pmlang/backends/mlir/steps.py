@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pmlang.backends.mlir.operations import Block, Value
-from pmlang.backends.mlir.structuring import is_reshape
 from pmlang.ir import (
     Affine,
     Apply,
@@ -26,6 +25,7 @@ from pmlang.ir import (
     Write,
     affine,
     build,
+    ravel,
 )
 from pmlang.ir.affine import linear
 from pmlang.ir.dtypes import INT64, DType
@@ -403,3 +403,11 @@ def _declared(values: Iterable[Array | Value]) -> list[str]:
 
 def _starts(arguments: Iterable[Array | Value], values: Iterable[Array | Value]) -> str:
     return ", ".join(f"{argument.name} = {value.name}" for argument, value in zip(arguments, values))
+
+
+def is_reshape(statement: Statement) -> bool:
+    """Whether it only copies all of a tensor's elements, in their order."""
+    body, out = statement.body, statement.out
+    if statement.write or not isinstance(body, Load) or body.tensor.size != out.size:
+        return False
+    return ravel(body.subscripts, body.tensor.shape) is ravel(list(map(affine, statement.axes)), out.shape)

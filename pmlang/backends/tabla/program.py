@@ -1,4 +1,4 @@
-"""A compiled program, and the result of simulating it."""
+"""A compiled program, and the cycles, energy and area of simulating it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.architecture import EnergyTable, Prices, load_energy_table
-from pmlang.backends.tabla import energy, listing
-from pmlang.backends.tabla.code import MNEMONICS, SEND, Code
-from pmlang.backends.tabla.config import Medium
-from pmlang.backends.tabla.hardware import Tabla
+from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, RECEIVE, SEND, Code, as_json, as_text
+from pmlang.backends.tabla.hardware import IS_NONLINEAR, MEMORIES, Medium, Memory, Tabla
 from pmlang.backends.tabla.simulator import Execution, execute
 from pmlang.errors import UnknownNameError
 from pmlang.ir.affine import ceil_div
@@ -24,7 +22,9 @@ from pmlang.passes.lowering.calling import require_one_meaning
 from pmlang.progress import working
 
 _CLOCK_HZ = 1e9  # as GeneSys has by default, so that the two compare
-_FORMS = {"json": listing.as_json, "text": listing.as_text}
+_FORMS = {"json": as_json, "text": as_text}
+
+_SLOW = ("truediv", "floordiv", "mod", "pow")
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ class Simulation:
     @cached_property
     def energy_by_component(self) -> dict[str, float]:
         leakage = self.energy_table.leakage_pj(self.area_mm2, self.seconds)
-        dynamic = energy.energies(self.program.code, self.program.architecture, self.dram_bytes, self._prices)
+        dynamic = energies(self.program.code, self.program.architecture, self.dram_bytes, self._prices)
         return dynamic | {"leakage": leakage}
 
     @property
@@ -153,7 +153,7 @@ class Simulation:
             "energy_by_component": self.energy_by_component,
             "area_by_component": self.area_by_component,
             "energy_table": self.energy_table.name,
-            "counts": energy.count_events(code),
+            "counts": count_events(code),
             "load_cycles": self.load_cycles,
             "compute_cycles": self.compute_cycles,
             "critical_path": self.program.critical_path,
@@ -166,3 +166,35 @@ class Simulation:
             "on_chip_bytes": self.program.architecture.on_chip_bytes,
             "layers": [{"name": code.name, "energy_pj": dynamic_pj} | totals],
         }
+
+
+def count_events(code: Code) -> dict[str, dict[str, int]]:
+    """By part and event. Reads and writes are in words, and include the loading."""
+    ran = np.bincount(code.codes, minlength=len(MNEMONICS))
+    is_slow = IS_NONLINEAR | np.isin(MNEMONICS[:SEND], _SLOW)
+    multiplies, slow = int(ran[MNEMONICS.index("mul")]), int(ran[:SEND][is_slow].sum())
+    counts = {"alu": {"add": int(ran[:SEND].sum()) - multiplies - slow, "multiply": multiplies, "slow": slow}}
+    results = [places[1].ravel() for places in code.results.values()]
+    addresses = {
+        "read": np.concatenate([code.reads.ravel(), *results]),
+        "write": np.append(code.writes, code.loads[1]),
+    }
+    for memory in Memory:
+        counts[memory.name.lower()] = {
+            event: int(np.count_nonzero((used != NOWHERE) & (used % len(Memory) == memory)))
+            for event, used in addresses.items()
+        }
+    return counts | {
+        "instructions": {"read": len(code.codes)},
+        "buses": {"send": int(ran[SEND:RECEIVE].sum())},
+    }
+
+
+def energies(code: Code, machine: Tabla, dram_bytes: int, prices: Prices) -> dict[str, float]:
+    word_bits = {name: machine.get_subgraph_node(f"pe0.{name}").width for name in MEMORIES}
+    counts = {
+        (part, event): count * word_bits.get(part, 1)
+        for part, events in count_events(code).items()
+        for event, count in events.items()
+    }
+    return prices.energies(counts | {("DRAM", "read"): 8 * dram_bytes})

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, RECEIVE, SEND, Code, address_name, phases
-from pmlang.backends.tabla.config import IS_NONLINEAR, Config, Medium, Memory
-from pmlang.backends.tabla.hardware import Tabla
+from pmlang.backends.tabla.hardware import IS_NONLINEAR, Config, Medium, Memory, Tabla
 from pmlang.errors import DeviceError
 from pmlang.ir.dtypes import Array, convert
 from pmlang.ir.scalars import ARITIES, CODES, NOTHING, Elements, Scalars, Segment, element_stem

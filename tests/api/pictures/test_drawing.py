@@ -6,7 +6,7 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 
 import pmlang as pm
-from pmlang.api.pictures.diagram import MAX_BOXES
+from pmlang.api.pictures.drawing import MAX_BOXES
 from tests.learners import recommender, regression
 
 

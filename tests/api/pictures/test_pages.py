@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pmlang as pm
-from pmlang.api.pictures.charts import Axis
-from pmlang.api.pictures.timeline import busy_shares
+from pmlang.api.pictures.charts import Axis, busy_shares
 from pmlang.backends import genesys, tabla
 from tests.learners import regression
 

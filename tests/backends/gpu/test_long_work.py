@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pmlang as pm
 from pmlang.backends.gpu.backend import GpuBackend
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.runtime import native, slices
+from pmlang.backends.gpu.runtime import loading, native
 from pmlang.backends.planning.plan import make_plan
 from tests.formulas import CASES, assert_right, make
 
@@ -28,7 +28,7 @@ def gaussian_sum(targets, sources):
 @given(st.integers(1, 40), st.integers(1, 6), st.integers(1, 9), st.integers(1, 900))
 def test_slices_cover_the_grid_once_and_keep_to_the_limit(columns, rows, group_work, max_work):
     visits = np.zeros((columns, rows), int)
-    for column, row, width, height in slices.cut((columns, rows), group_work, max_work):
+    for column, row, width, height in loading.cut((columns, rows), group_work, max_work):
         visits[column : column + width, row : row + height] += 1
         assert 0 < width * height * group_work <= max(max_work, group_work)
         assert column + width <= columns and row + height <= rows
@@ -81,6 +81,6 @@ def test_one_long_reduction_is_shared_among_short_workgroups(cores, targets, sou
 
 
 def test_work_without_end_is_refused(gpu, monkeypatch):
-    monkeypatch.setattr(slices, "MAX_SLICES", 10)
+    monkeypatch.setattr(loading, "MAX_SLICES", 10)
     with pytest.raises(pm.LimitError, match="operations"):
         _ = pm.compile(gaussian_sum(10**6, 10**6), target=gpu).kernels

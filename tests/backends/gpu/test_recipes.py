@@ -10,7 +10,8 @@ from pmlang.backends.gpu import backend
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.codegen.render import render
 from pmlang.backends.gpu.runtime.loading import load_kernels
-from pmlang.backends.gpu.scheduling.direct import Binned, ByRows, Direct
+from pmlang.backends.gpu.scheduling.direct import Binned, Direct
+from pmlang.backends.gpu.scheduling.groups import ByRows
 from pmlang.backends.gpu.scheduling.tiled import Tiled
 from pmlang.backends.kernel.form import Kernel, Store
 from pmlang.backends.kernel.grouping import Group

@@ -9,7 +9,7 @@ import wgpu
 
 import pmlang as pm
 from pmlang.backends.gpu.backend import GpuBackend
-from pmlang.backends.gpu.runtime import adapters, probes, timing
+from pmlang.backends.gpu.runtime import adapters, timing
 from pmlang.backends.gpu.runtime.native import Buffer
 from tests.formulas import CASES, assert_right, make
 
@@ -134,8 +134,8 @@ def test_raising_the_clock_takes_no_long_submission_on_a_slow_device(gpu, monkey
 def test_a_wrong_guess_of_the_subgroup_size_is_found_out(gpu):
     if gpu.capabilities.subgroup == 1:
         pytest.skip("the adapter has no subgroups")
-    assert probes.shuffles_span(gpu.queue, gpu.capabilities.subgroup)
-    assert not probes.shuffles_span(gpu.queue, 256)
+    assert adapters.shuffles_span(gpu.queue, gpu.capabilities.subgroup)
+    assert not adapters.shuffles_span(gpu.queue, 256)
 
 
 def test_nothing_touches_the_device_after_a_fork(gpu, monkeypatch):

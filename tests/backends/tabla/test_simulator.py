@@ -11,8 +11,8 @@ import pmlang as pm
 from benchmarks.tabla import backprop
 from pmlang.backends import tabla
 from pmlang.backends.tabla.code import MNEMONICS, NOWHERE, Code
-from pmlang.backends.tabla.config import Config
 from pmlang.backends.tabla.dataflow import Sources
+from pmlang.backends.tabla.hardware import Config
 from pmlang.backends.tabla.simulator import execute
 from pmlang.ir.scalars import Variable
 

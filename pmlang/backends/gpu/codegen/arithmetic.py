@@ -1,4 +1,9 @@
-"""The spelling of each primitive and cast in WGSL."""
+"""The spelling of each primitive and cast in WGSL, such that operations happen as written.
+
+Shader compilers treat floats as real numbers: they cancel, reassociate, distribute and undo functions, and
+WGSL can't forbid it. But they can't see through a value whose bits were combined with a zero that is known
+only at run time. Hiding an operand so costs one integer instruction, and is left out where it can't matter.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from pmlang.backends.gpu.capabilities import Capabilities
-from pmlang.backends.gpu.codegen import hiding
 from pmlang.backends.gpu.codegen.library import functions
 from pmlang.backends.gpu.codegen.shader import Shader, Value
 from pmlang.ir import Const, build
@@ -91,6 +95,20 @@ _POWERS = {
     -0.5: "inverseSqrt({0})",
     -1.5: "inverseSqrt({0}) * inverseSqrt({0}) * inverseSqrt({0})",
 }
+
+_SUMS = frozenset({"add", "sub"})
+_SHIFTED = "add a constant"  # which a compiler would distribute a constant factor over
+_CHOSEN, _CONVERTED = "choose among loads", "convert an integer"
+_BASES = _SUMS | {_SHIFTED}
+# For each operation, the origins of the operands that it may be seen to have.
+_HARMLESS = {
+    "mul": _SUMS | {"abs", "exp", _CHOSEN, _CONVERTED},
+    "square": _BASES | {"abs"},
+    "exp": _SUMS,
+    **dict.fromkeys(("sqrt", "rsqrt", "pow"), _BASES),
+}
+_NEVER_ROUND = frozenset({"abs", "neg", "min", "max", "isnan"})
+_SELF_CANCELLING = frozenset({"sub", "truediv", "lt", "le", "gt", "ge", "eq", "ne"})
 
 
 def _corners(op: str) -> Callable[..., Span]:
@@ -185,13 +203,13 @@ class Arithmetic:
             if len(spans) < len(operands) or (span and not holds(INT32, *span)):
                 operands, span = tuple(map(self.wide, operands)), None
         register = operands[0].register
-        shown = self._hidden(operands, hiding.to_hide(op, operands)) if is_float(dtype) else operands
+        shown = self._hidden(operands, to_hide(op, operands)) if is_float(dtype) else operands
         text = self._spelling(op, register, shown).format(*shown, T=register)
         if is_float(dtype) and op in COMPARISONS:  # lest it be inverted, or a choice by it become a `min`
             text = f"hide_bool({text})"
         value = self.shader.let(text, "bool" if result == BOOL else register, shown)
         if is_float(result):
-            value = value._replace(origin=hiding.origin(op, operands), factors=hiding.factors(op, shown))
+            value = value._replace(origin=origin_of(op, operands), factors=factors_of(op, shown))
         return value._replace(span=span) if span else self._rounded(value, result)
 
     def _hidden(self, operands: Sequence[Value], hides: Sequence[bool]) -> tuple[Value, ...]:
@@ -213,7 +231,7 @@ class Arithmetic:
             # Unlike a root, pow ignores the sign of an infinity or a zero.
             unsigned = f"select(abs({{0}}), {{0}}, {{0}} < 0.0 && is_finite_{register}({{0}}))"
             return _POWERS[const.value].format(unsigned if const.value % 1 else "{0}")
-        is_inexact = not self.capabilities.divides_exactly and not hiding.has_exact_reciprocal(operands[-1])
+        is_inexact = not self.capabilities.divides_exactly and not has_exact_reciprocal(operands[-1])
         if register == "f32" and op == "truediv" and is_inexact:
             return "refined_quotient_f32({0}, {1})"
         return self.spell(op, register)
@@ -229,7 +247,7 @@ class Arithmetic:
 
     def first_term(self, term: Value) -> Value:
         """A term as a running total, whose parts mustn't be regrouped with the terms to come."""
-        return self._hidden([term], [hiding.is_sum(term) or term.origin == "neg"])[0]
+        return self._hidden([term], [is_sum(term) or term.origin == "neg"])[0]
 
     def _without_common_factor(self, total: Value, factors: frozenset[str]) -> Value:
         """The driver would take a factor that terms share out of their sum, even an infinite one."""
@@ -239,8 +257,8 @@ class Arithmetic:
         """One step of a sum of products, whose factors the driver may regroup."""
         if a.origin or b.origin:
             pair = [factor._replace(origin=None) if factor.origin == "mul" else factor for factor in (a, b)]
-            a, b = self._hidden(pair, hiding.to_hide("mul", pair))
-        factors = hiding.factors("mul", (a, b))
+            a, b = self._hidden(pair, to_hide("mul", pair))
+        factors = factors_of("mul", (a, b))
         total = self._without_common_factor(total, factors)
         value = self.shader.let(f"fma({a}, {b}, {total})", total.register, (a, b, total))
         return value._replace(origin="add", factors=total.factors | factors)
@@ -259,8 +277,8 @@ class Arithmetic:
             chosen, other = self.wide(chosen), self.wide(other)
         origin = None
         if chosen.register[0] == "f":
-            origin = hiding.origin("where", (chosen, other))
-            chosen, other = self._hidden((chosen, other), (hiding.is_zero(chosen), hiding.is_zero(other)))
+            origin = origin_of("where", (chosen, other))
+            chosen, other = self._hidden((chosen, other), (is_zero(chosen), is_zero(other)))
         text = f"select({other}, {chosen}, {condition})"
         value = self.shader.let(text, chosen.register, (condition, chosen, other))
         return value._replace(span=span, origin=origin)
@@ -280,7 +298,7 @@ class Arithmetic:
             return self._saturated(value, dtype, register)
         converted = self._convert(value, register)
         if is_float(dtype) and register != value.register:
-            converted = converted._replace(origin=hiding.origin("cast", [value]))
+            converted = converted._replace(origin=origin_of("cast", [value]))
         return self._rounded(converted, dtype)
 
     def _convert(self, value: Value, register: str) -> Value:
@@ -339,3 +357,64 @@ def _number(number: float, register: str) -> str:
         return f"from_bits_{register}({bits:#x}{suffix[:-1]}u)"
     text = f"{float(number)!r}{suffix}"
     return f"({text})" if text.startswith("-") else text
+
+
+def to_hide(op: str, operands: Sequence[Value]) -> list[bool]:
+    """For each floating-point operand of a primitive, whether it must be hidden."""
+    if op in _NEVER_ROUND:
+        return [False] * len(operands)
+    harmless = _HARMLESS.get(op, frozenset())
+    hides = [operand.origin is not None and operand.origin not in harmless for operand in operands]
+    if len(operands) == 1:
+        return hides
+    first, second = operands
+    if first.text == second.text and op in _SELF_CANCELLING:
+        return [hides[0], True]
+    if op == "mul" and first.origin == second.origin == "exp":
+        return [False, True]
+    if op in _SUMS and "mul" in (first.origin, second.origin):
+        # The product may be fused, as long as the other term isn't seen to share a factor with it.
+        other = int(first.origin == "mul")
+        hides = [at == other and operands[at].const is None for at in range(2)]
+    if op in ("add", "sub", "mul", "truediv"):
+        hides = [hide or is_zero(operand) for hide, operand in zip(hides, operands)]
+    if op == "truediv" and second.const is not None:  # whose reciprocal would be rounded
+        hides[1] = not has_exact_reciprocal(second)
+    return hides
+
+
+def is_zero(value: Value) -> bool:
+    return value.const is not None and value.const.value == 0
+
+
+def has_exact_reciprocal(value: Value) -> bool:
+    """Whether it is a constant power of two, well within the range of float32."""
+    fraction, exponent = math.frexp(value.const.value) if value.const is not None else (0, 0)
+    return abs(fraction) == 0.5 and abs(exponent) < 100
+
+
+def is_sum(value: Value) -> bool:
+    return value.origin in _BASES
+
+
+def factors_of(op: str, operands: Sequence[Value]) -> frozenset[str]:
+    """What could be taken out of a product or a quotient, and might not be finite."""
+    found: frozenset[str] = frozenset()
+    for operand in operands if op in ("mul", "truediv", "neg") else ():
+        if operand.const is None or not math.isfinite(operand.const.value):
+            found |= {operand.text, *(() if is_sum(operand) else operand.factors)}
+    return found
+
+
+def origin_of(op: str, operands: Sequence[Value]) -> str:
+    """How a floating-point result was made, as far as `to_hide` tells origins apart."""
+    first = operands[0]
+    if op in _SUMS and any(operand.const is not None for operand in operands):
+        return _SHIFTED
+    if op == "neg" and first.origin in _BASES:
+        return first.origin
+    if op == "abs" and first.origin is not None and not is_sum(first):
+        return "abs of a function"
+    if op == "where" and all(operand.origin in (None, _CHOSEN) for operand in operands):
+        return _CHOSEN
+    return _CONVERTED if op == "cast" and first.register[0] in "iu" else op

@@ -2,7 +2,7 @@
 // Each block is a template for the types that its "for" line lists; library.py fills in the rest.
 // A pair is a signed 64-bit integer as two words, low word first.
 
-// `hidden_zero` is 0, which the driver's compiler doesn't know; see hiding.py.
+// `hidden_zero` is 0, which the driver's compiler doesn't know; see arithmetic.py.
 
 // for f32 f64
 fn hide_$T(a: $T) -> $T { return bitcast<$T>(bitcast<$U>(a) | $U(hidden_zero)); }

@@ -1,17 +1,64 @@
-"""From the source of kernels to their dispatches."""
+"""From the source of kernels to their dispatches.
+
+A long kernel runs as several slices, since a system resets a GPU that stays busy for seconds.
+"""
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pmlang.backends.gpu.codegen.render import Launch
+from pmlang.backends.gpu.codegen.render import MAX_PER_AXIS, Launch
 from pmlang.backends.gpu.runtime.native import Dispatch, Origins, Pipeline
-from pmlang.backends.gpu.runtime.slices import Slice, cut, with_origin
+from pmlang.errors import LimitError
 from pmlang.ir.sizes import current
 
 if TYPE_CHECKING:
     from pmlang.backends.gpu.device import GpuDevice
+
+MAX_SLICES = 1 << 18
+
+
+class Slice(NamedTuple):
+    """A rectangle of a kernel's grid of workgroups."""
+
+    column: int
+    row: int
+    columns: int
+    rows: int
+
+
+def cut(grid: tuple[int, int], group_work: int, max_work: int) -> list[Slice]:
+    """Slices of at most `max_work`, or else of one workgroup."""
+    (columns, rows), groups = grid, max(max_work // max(group_work, 1), 1)
+    if columns * rows <= groups and columns <= MAX_PER_AXIS:
+        return [Slice(0, 0, columns, rows)]
+    if columns * rows > MAX_SLICES * groups:
+        raise LimitError(
+            f"a kernel takes about {columns * rows * group_work:.1e} operations, "
+            f"and this GPU is given at most {MAX_SLICES * max_work:.1e}"
+        )
+    return [
+        Slice(column, row, width, height)
+        for row, height in _even_runs(rows, max(groups // columns, 1))
+        for column, width in _even_runs(columns, min(groups, MAX_PER_AXIS))
+    ]
+
+
+def _even_runs(total: int, longest: int) -> list[tuple[int, int]]:
+    """The start and the length of each."""
+    count = -(-total // longest)
+    starts = [total * number // count for number in range(count + 1)]
+    return [(start, stop - start) for start, stop in itertools.pairwise(starts)]
+
+
+def with_origin(source: str) -> str:
+    """A shader that counts its workgroups from a slice's corner, which is the uniform of bind group 1."""
+    entry = r"@builtin(workgroup_id) in_slice: vec3u) {\n  let \1 = in_slice + vec3u(origin, 0u);"
+    source = re.sub(r"@builtin\(workgroup_id\) (\w+): vec3u\) \{", entry, source)
+    return f"{source}\n@group(1) @binding(0) var<uniform> origin: vec2u;\n"
 
 
 class LoadedKernel:

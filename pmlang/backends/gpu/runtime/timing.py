@@ -7,10 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pmlang.backends.gpu.codegen.render import Launch
+from pmlang.backends.gpu.codegen.render import MAX_PER_AXIS, Launch
 from pmlang.backends.gpu.runtime.loading import load_kernels
 from pmlang.backends.gpu.runtime.native import Buffer, Dispatch
-from pmlang.backends.gpu.runtime.slices import MAX_PER_AXIS
 from pmlang.backends.planning.backend import Code
 
 if TYPE_CHECKING:

@@ -1,36 +1,55 @@
-"""Recipes whose threads read memory directly: maps, stencils, reductions, scatters and groups of rows."""
+"""Recipes whose threads read memory directly, for maps, stencils, reductions and scatters.
+
+Their blocks, teams and parts are chosen from how a kernel's loads depend on its indices.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-from pmlang.backends.gpu.capabilities import padded
+from pmlang.backends.gpu.capabilities import Capabilities, padded, stored_bytes
 from pmlang.backends.gpu.scheduling.threads import (
+    MAX_TERMS,
     Grid,
     Team,
-    all_reduce,
     at_point,
     below,
-    cleared,
     group_length,
     guarded,
+    power_of_two_above,
+    trips,
     unravel,
+    weight,
 )
-from pmlang.backends.kernel.form import Kernel, Store
-from pmlang.backends.kernel.grouping import Group, Member
-from pmlang.backends.loops.nest import AllReduce, Barrier, For, Let, Memory, Node, allocate, block, walk, when
-from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, build
+from pmlang.backends.kernel.contraction import MIN_SIDE
+from pmlang.backends.kernel.form import Kernel, Store, is_small, ragged_indices, stride
+from pmlang.backends.kernel.partials import can_split
+from pmlang.backends.loops.nest import Barrier, Let, Node, when
+from pmlang.errors import LimitError
+from pmlang.ir import Affine, Apply, Index, Load, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import TRUE
+from pmlang.ir.dtypes import BOOL, FLOAT64
 from pmlang.ir.expr import Clamped
 from pmlang.ir.primitives import identity
-from pmlang.ir.sizes import is_at_most, is_open
-from pmlang.ir.traverse import rewrite, substitute
+from pmlang.ir.sizes import heuristic, hint, is_at_most, is_open
 
 THREADS = 256
+
+WARP, _NARROW = 32, 8
+_LEAST_TERMS = 16  # to a thread of a team
+_BUSY = 768  # threads to a core that hide the latency of memory
+_MAX_BLOCK = 32
+_MAX_WORK = 2500  # operations written out for a block
+ROW_IN_REGISTERS = 8  # vectors to a thread
+_SPARE_BYTES = 64 << 20  # for the parts' results, before larger teams are tried
+_WORK_PER_TRIP = 1024  # operations that count as one more round of a loop
+_WORTH_A_LAUNCH = 1200  # operations, one after another in a thread
+_POINTS_PER_BIN = 8  # that a workgroup must have, for a private copy to pay
+_SWAP_ROUNDS = 64  # allowed for a compare-and-swap, where loops are cut short
 
 
 @dataclass(frozen=True)
@@ -63,17 +82,6 @@ class Binned:
 
     def __str__(self) -> str:
         return f"{self.groups} private copies"
-
-
-@dataclass(frozen=True)
-class ByRows:
-    """A team of threads takes one row at a time through all the members of a group."""
-
-    team: int
-    parts: int  # workgroups; later kernels join what they fold over the rows
-
-    def __str__(self) -> str:
-        return f"rows held by teams of {self.team}, {self.parts} parts"
 
 
 def outer_axes(kernel: Kernel) -> list[Index]:
@@ -160,106 +168,236 @@ def binned_nest(kernel: Kernel, schedule: Binned) -> Node:
     )
 
 
-def columns_of(member: Member) -> list[Index]:
-    """The axes that a team sweeps for one row."""
-    kernel = member.kernel
-    axes = [axis for axis in kernel.axes if not member.folds_rows or axis in kernel.reductions[0].indices]
-    return [axis for axis in axes if axis is not member.row]
+def binned_schedules(kernel: Kernel, capabilities: Capabilities) -> list[Binned]:
+    store, total = kernel.stores[0], points(kernel.axes)
+    bins = store.target.tensor
+    if not store.collides or kernel.reductions or bins.dtype in (BOOL, FLOAT64) or total > MAX_TERMS:
+        return []
+    if is_open(bins.size):
+        return []
+    groups = min(hint(total) // (_POINTS_PER_BIN * max(bins.size, THREADS)), 4 * capabilities.cores)
+    if groups < 8 or max(stored_bytes(bins), 4 * padded(bins.size)) > capabilities.workgroup_bytes:
+        return []
+    rounds = ceil_div(total, groups * THREADS) * (_SWAP_ROUNDS + trips(kernel.expressions, capabilities))
+    return [Binned(groups), Binned(2 * groups)] if capabilities.allows_trips(rounds) else []
 
 
-def slots(member: Member, team: int) -> int:
-    """How many of a member's columns one thread has."""
-    columns = columns_of(member)
-    return ceil_div(points(columns) // group_length(columns), team) * group_length(columns)
+@heuristic
+def direct_schedules(kernel: Kernel, capabilities: Capabilities, may_split: bool = True) -> list[Direct]:
+    """The default, then its neighbours."""
+    chooser = _Chooser(kernel, capabilities, may_split and can_split(kernel))
+    if chooser.over and ragged_indices(
+        kernel
+    ):  # its ranges differ among points, and its box says little of them
+        return [chooser.within_trips(Direct((1,) * len(chooser.axes), team=WARP))]
+    default = chooser.within_trips(chooser.schedule(chooser.is_across, 4))
+    others = [
+        neighbour
+        for neighbour in chooser.neighbours(default)
+        if capabilities.allows_trips(chooser.trips(neighbour), is_default=False)
+    ]
+    return list(dict.fromkeys([default, *others]))
 
 
-def handed_on(group: Group) -> list[Tensor]:
-    """The tensors that one member writes and another reads, each of which is kept near a row at a time."""
-    read = {tensor for member in group.members for tensor in member.kernel.reads}
-    return [tensor for member in group.members for tensor in member.kernel.writes if tensor in read]
-
-
-class GroupNest:
-    """A member that folds over the rows is the first half of a split, whose part is the workgroup.
-
-    What is handed on lies in a register if it is one value to a row, and otherwise in workgroup memory.
-    """
-
-    def __init__(self, group: Group, schedule: ByRows) -> None:
-        self._group, teams, rows = group, THREADS // schedule.team, group.members[0].row.extent
-        has_folds = any(member.folds_rows for member in group.members)
-        parts = schedule.parts if has_folds else ceil_div(rows, teams)
-        self._grid = grid = Grid(parts, THREADS)
-        self._along = Team(grid.thread % schedule.team, schedule.team)
-        self._across = Team(grid.thread // schedule.team, teams, schedule.team)
-        turn = grid.index("turn", ceil_div(rows, teams * parts) if has_folds else 1)
-        row = (affine(turn) * parts + grid.group) * teams + self._across.lane
-        self._row, self._is_inside = grid.clamp(row, rows), below(row, rows)
-        self._near: dict[Tensor, Tensor] = {}
-        for tensor in handed_on(group):
-            width = tensor.size // rows
-            near = (
-                partial(grid.shared, shape=(teams * width,)) if width > 1 else partial(grid.tensor, shape=())
-            )
-            self._near[tensor] = near("row", dtype=tensor.dtype)
-        self._totals: list[tuple[str, tuple[Tensor, ...]]] = []
-        self._endings: list[Node] = []
-
-        steps = [(self._fold if member.folds_rows else self._map)(member) for member in group.members]
-        waits = [Barrier()] * any(near.shape for near in self._near.values())
-        registers = [near for near in self._near.values() if not near.shape]
-        turns = For(turn, allocate(registers, Memory.REGISTER, *steps, *waits))
-        starts = [cleared(state, fold) for fold, state in self._totals]
-        body = *starts, turns, all_reduce(self._totals, self._across), *self._endings
-        self.nest = grid.nest(allocate([total for _, (total,) in self._totals], Memory.REGISTER, *body))
-
-    def _moved(self, access: Expr) -> Load | None:
-        """The near copy of an element of this row."""
-        if not isinstance(access, Load) or access.tensor not in self._near:
-            return None
-        near = self._near[access.tensor]
-        if not near.shape:
-            return Load(near, ())
-        width = near.size // self._across.size
-        return Load(near, (access.subscripts[0] + (self._across.lane - self._row) * width,))
-
-    def _computed(self, kernel: Kernel, slotted: Sequence[Tensor] = ()) -> Node:
-        def moved(store: Store) -> Store:
-            return replace(store.map(partial(rewrite, rule=self._moved)), target=store.target)
-
-        kernel = replace(kernel, stores=tuple(map(moved, kernel.stores)))
-        return self._grid.compute(kernel, self._along, slotted=slotted)
-
-    def _map(self, member: Member) -> Node:
-        kernel, private = at_point(member.kernel, {member.row: self._row}), dict(self._group.private)
-        near = [replace(store, target=at) for store in kernel.stores if (at := self._moved(store.target))]
-        far = [store for store in kernel.stores if store.target.tensor not in private]
-        nest = self._computed(replace(kernel, stores=(*near, *far)))
-        is_due = build.all_of([self._is_inside, TRUE if kernel.axes else below(self._along.lane, 1)])
-        waits = [Barrier()] * any(store.target.subscripts for store in near)
-        return block(guarded(nest, is_due, kernel.writes), *waits)
-
-    def _fold(self, member: Member) -> Node:
-        kernel, columns = (
-            at_point(member.kernel, {member.kernel.axes[0]: self._grid.group}),
-            columns_of(member),
+class _Chooser:
+    def __init__(self, kernel: Kernel, capabilities: Capabilities, may_split: bool) -> None:
+        self.kernel, self.capabilities, self.may_split = kernel, capabilities, may_split
+        self.axes, self.busy = outer_axes(kernel), _BUSY * capabilities.cores
+        self.has_rows = len(self.axes) < len(kernel.axes)
+        # Whether a point may be done twice. With a base, it may read the element that it overwrites.
+        self.may_repeat = not any(store.combine or store.base for store in kernel.stores)
+        self.longest = max(kernel.reductions, key=lambda fold: points(fold.over), default=None)
+        self.over = self.longest.over if self.longest else ()
+        self.groups = hint(points(self.over)) // group_length(self.over) if self.over else 1
+        self.streamed = [
+            load for load in kernel.loads if not self.over or not load.indices.isdisjoint(self.over)
+        ]
+        self.inner = [reduction for reduction in kernel.all_reductions if reduction not in kernel.reductions]
+        bound = {index for axis in self.inner for index in axis.over}
+        self.work = sum(
+            min(hint(points(part.indices & bound)), 32)
+            for part in kernel.parts
+            if isinstance(part, Apply | Load)
         )
-        steps, endings = [], []
-        for store in kernel.stores:
-            fold = store.value
-            assert isinstance(fold, Reduce)
-            total = build.load(
-                self._grid.tensor("total", (slots(member, self._along.size),), fold.dtype), [0]
-            )
-            rest = [index for index in fold.over if index is not member.row]
-            term = build.as_value(substitute(fold.body, {member.row: self._row}))
-            steps.append(Store(total, build.reduce(fold.op, rest, term) if rest else term, combine=fold.op))
-            endings.append(replace(store, value=total))
-            self._totals.append((fold.op, (total.tensor,)))
-        totals = [step.target.tensor for step in steps]
-        ending = self._computed(Kernel(tuple(columns), tuple(endings)), totals)
-        is_first = below(self._across.lane if columns else self._grid.thread, 1)
-        self._endings.append(guarded(ending, is_first, kernel.writes))
-        adding = self._computed(Kernel(tuple(columns), tuple(steps)), totals)
-        needs_everyone = any(isinstance(node, AllReduce) for node in walk(adding))
-        return guarded(adding, self._is_inside, totals) if needs_everyone else when(self._is_inside, adding)
+
+    @property
+    def is_across(self) -> bool:
+        """Whether neighbouring points read nearer addresses than neighbouring terms do."""
+        main = max(self.streamed, key=lambda load: (points(load.indices), load.tensor.size), default=None)
+        if not self.axes or main is None:
+            return bool(self.axes)
+        if main.indices.isdisjoint(self.axes):
+            return points(self.axes) >= 4 * WARP
+        steps = [
+            _step(main, self.over[-1]) if self.over else math.inf,
+            min(_step(main, axis) for axis in self.axes),
+        ]
+        return steps[1] <= steps[0] or (steps[1] <= 4 and self.over[-1].extent < MIN_SIDE)
+
+    def schedule(self, across: bool, sharing: int) -> Direct:
+        block, patch = self._block(across, sharing)
+        blocks = math.prod(ceil_div(hint(axis.extent), block[axis]) for axis in self.axes)
+        # Fewer neighbours across leave room for a larger team, which may save a second kernel.
+        for width in (_NARROW, WARP) if across else (1,):
+            team = self._team_across(blocks, width) if across else self._team_along(blocks)
+            if (parts := self._parts(blocks * team, ceil_div(self.groups, team), block)) == 1:
+                break
+        threads = THREADS
+        while threads > max(64, team * width) and blocks * team * parts < threads * self.capabilities.cores:
+            threads //= 2
+        lengths, counts = tuple(block.values()), tuple(patch.values())
+        return Direct(
+            lengths, counts if math.prod(counts) > 1 else (), team, across and team > 1, parts, threads
+        )
+
+    def _team_across(self, blocks: int, width: int) -> int:
+        team, most = 1, THREADS // min(power_of_two_above(blocks), width)
+        while team < most and blocks * team < self.busy and points(self.over) >= 2 * _LEAST_TERMS * team:
+            team *= 2
+        return team
+
+    def _team_along(self, blocks: int) -> int:
+        row = max(self.groups, hint(points(self.kernel.axes) // points(self.axes)) // 4)
+        team = min(power_of_two_above(ceil_div(row, 4 if blocks >= self.busy // 4 else 1)), WARP)
+        # Past one subgroup a team needs barriers, so it grows only if each thread has much to do.
+        is_reread = self.has_rows or not can_split(self.kernel)
+        while team < THREADS:
+            if row <= team * (4 if blocks * team < self.busy else ROW_IN_REGISTERS if is_reread else 64):
+                break
+            team *= 2
+        return team
+
+    def _parts(self, threads: int, turns: int, block: dict[Index, int]) -> int:
+        if not self.may_split or 2 * threads > self.busy:
+            return 1
+        per_term = weight([reduction.body for reduction in self.kernel.reductions], self.over) * math.prod(
+            block.values()
+        )
+        if turns * max(per_term * group_length(self.over), 25) <= _WORTH_A_LAUNCH:
+            return 1
+        return max(min(2 * self.busy // max(threads, THREADS), turns // 4), 1)
+
+    def _block(self, across: bool, sharing: int) -> tuple[dict[Index, int], dict[Index, int]]:
+        block, patch = dict.fromkeys(self.axes, 1), dict.fromkeys(self.axes, 1)
+        if not self.axes or any(store.collides for store in self.kernel.stores):
+            return block, patch
+        last = self.axes[-1]
+
+        def widen(axis: Index, length: int) -> None:
+            if is_open(length):
+                return
+            size = math.prod(block.values()) * length
+            if block[axis] == 1 and length <= axis.extent and (axis.extent % length == 0 or self.may_repeat):
+                block[axis] = length if size <= _MAX_BLOCK and size * self.work <= _MAX_WORK else 1
+
+        def is_plenty(length: int) -> bool:
+            threads = hint(points(self.axes)) // (math.prod(block.values()) * length)
+            return threads * (max(self.groups // 16, 1) if self.may_split else 1) >= self.busy // 4
+
+        if may_overrun(self.kernel) and 4 * self.work <= _MAX_WORK:
+            return {last: 4}, patch
+        shared = {axis: self._sharing(axis) for axis in self.axes}
+        for axis in self.axes:
+            if axis.extent < MIN_SIDE and any(
+                axis not in load.indices for load in self.streamed if load.indices
+            ):
+                widen(axis, axis.extent)
+        is_contiguous = any(stride(load, last) in (1, 2) for load in self.streamed) or not self.over
+        if across and is_contiguous and last.extent % 4 == 0 and (self.work < 40 or is_plenty(4)):
+            widen(last, 4)
+        if (turned := self._transposed_axis()) is not None and self.may_repeat:
+            widen(turned, min(turned.extent, 4))
+            widen(last, last.extent if last.extent < MIN_SIDE else 1)
+            for axis in (turned, last):
+                count = ceil_div(hint(axis.extent), block[axis])
+                patch[axis] = next(
+                    length for length in (8, 4, 2, 1) if count % length == 0 or count > 8 * length
+                )
+        elif not self.has_rows:
+            # Along the last axis, neighbouring threads would no longer have neighbouring elements.
+            choices = [axis for axis in reversed(self.axes) if block[axis] == 1 and axis.extent >= sharing]
+            choices = [axis for axis in choices if axis is not last or not across or not is_contiguous]
+            best = max(choices, key=shared.__getitem__, default=None)
+            is_scalar_map = not self.over and math.prod(block.values()) == 1
+            if best is not None and (shared[best] or is_scalar_map):
+                holds_row = any(not is_small(axis) for axis in self.inner)
+                for length in (sharing // (1 + holds_row), 2):
+                    if 1 < length <= sharing and is_plenty(length):
+                        widen(best, length)
+        return block, patch
+
+    def _sharing(self, axis: Index) -> int:
+        """How many loads neighbours along an axis have in common."""
+        total = 0
+        for load in self.streamed:
+            bound, step = load.indices.difference(self.kernel.axes), stride(load, axis)
+            if (step == 0 and load.indices) or (
+                step and any(step in (own, 2 * own) for index in bound if (own := stride(load, index)))
+            ):
+                total += min(hint(points(bound)), 32)
+        for one, other in itertools.combinations(self.streamed[:32], 2):
+            gap = one.subscripts[0] - other.subscripts[0] if one.tensor is other.tensor else None
+            if gap is not None and not gap.varying and (step := hint(stride(one, axis) or 0)):
+                total += round(abs(hint(gap.constant) / step)) in (1, 2)
+        return total
+
+    def _transposed_axis(self) -> Index | None:
+        """The axis along which a large load of a map is contiguous, if that isn't the result's own."""
+        for load in [] if self.over else self.streamed:
+            if load.indices.issuperset(self.axes) and 8 < _step(load, self.axes[-1]) < math.inf:
+                return next((axis for axis in self.axes if stride(load, axis) == 1), None)
+        return None
+
+    def neighbours(self, default: Direct) -> Iterator[Direct]:
+        for sharing in (1, 2, 8):
+            yield self.schedule(self.is_across, sharing)
+        yield replace(default, threads=max(default.threads // 2, default.team, 64))
+        if self.over:
+            yield self.schedule(not self.is_across, 4)
+            for team in (default.team // 4, default.team // 2, default.team * 2):
+                if 1 <= team <= THREADS:
+                    yield replace(default, team=team, across=self.is_across and team > 1, threads=THREADS)
+        for parts in (1, default.parts // 2, default.parts * 2) if self.may_split else ():
+            if 1 <= parts <= self.groups // default.team:
+                yield replace(default, parts=parts)
+
+    def trips(self, schedule: Direct) -> int:
+        kernel, block = self.kernel, math.prod(schedule.block)
+        total = 0
+        for reduction in kernel.reductions:
+            length = group_length(reduction.over)
+            turns = ceil_div(points(reduction.over) // length, schedule.team * schedule.parts)
+            nested = trips([reduction.body], self.capabilities, kernel.reductions)
+            heavy = length * block * weight([reduction.body], reduction.over) // _WORK_PER_TRIP
+            total += (turns + 1) * (1 + heavy + length * block * nested)
+        row = ceil_div(points(kernel.axes) // points(self.axes), schedule.team) + 16 * self.has_rows
+        return total + row * (1 + block * trips(kernel.expressions, self.capabilities, kernel.reductions))
+
+    def within_trips(self, schedule: Direct) -> Direct:
+        limit = self.capabilities.max_trips
+        while not self.capabilities.allows_trips(self.trips(schedule)):
+            stored = 2 * schedule.parts * points(self.axes) * 8  # bytes, with twice the parts
+            room = self.capabilities.max_binding_bytes if schedule.team == THREADS else _SPARE_BYTES
+            may_split = self.may_split and schedule.team * schedule.parts < self.groups
+            if may_split and schedule.parts < 4096 and stored <= room:
+                schedule = replace(schedule, parts=2 * schedule.parts)
+            elif math.prod(schedule.block) > 1 and (not may_split or schedule.team == THREADS):
+                schedule = replace(schedule, block=(1,) * len(self.axes), patch=())
+            elif schedule.team < THREADS:
+                schedule = replace(schedule, team=2 * schedule.team, threads=THREADS)
+            else:
+                raise LimitError(
+                    f"a thread's loops may go round {limit:,} times on {self.capabilities.name}, and this "
+                    "needs more; use smaller sizes, or the target 'cpu'"
+                )
+        return schedule
+
+
+def _step(load: Load, index: Index) -> float:
+    """How far a load moves with an index; infinite if it stays, or goes where the data say."""
+    atoms = [(atom, by) for atom, by in load.subscripts[0].terms if index in atom.indices]
+    return (
+        math.inf
+        if not atoms or any(atom.can_fail for atom, _ in atoms)
+        else min(abs(hint(by)) for _, by in atoms)
+    )

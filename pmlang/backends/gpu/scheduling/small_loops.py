@@ -8,8 +8,7 @@ from functools import partial
 
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.codegen.folds import exchange_bytes
-from pmlang.backends.gpu.codegen.render import StorageBarrier, render
-from pmlang.backends.gpu.runtime.slices import work
+from pmlang.backends.gpu.codegen.render import StorageBarrier, render, work
 from pmlang.backends.gpu.scheduling.direct import THREADS
 from pmlang.backends.gpu.scheduling.threads import (
     MAX_TERMS,
@@ -33,7 +32,7 @@ from pmlang.ir.expr import Symbol
 from pmlang.ir.sizes import hint, most
 from pmlang.ir.traverse import loads
 
-# As `slices.work` counts. The first is about 64×64 terms, a guess at what a workgroup does during one launch.
+# As `work` counts. The first is about 64×64 terms, a guess at what a workgroup does during one launch.
 _SMALL_WORK, _MAX_WORK = 1 << 18, 1 << 30
 _SPARE_BYTES = 16  # of workgroup memory, through which threads agree on bounds and exits
 
