@@ -85,6 +85,7 @@ class CpuBackend:
         return operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
+        kernels = groups.with_late_divisions(kernels, results)
         passes = [own for kernel in kernels for own in groups.in_two_passes(kernel)]
         return with_groups(with_frontiers(passes, results), results, groups.LIMITS)
 

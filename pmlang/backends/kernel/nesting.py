@@ -164,7 +164,7 @@ class _Region:
             if isinstance(expr, Load):
                 levels[expr] = max(levels[expr], self._passes_of.get(expr.tensor, 0))
             elif self._is_along(expr):
-                peak, rest = _weighted_by_peak(expr) or (None, ())
+                peak, rest = weighted_by_peak(expr) or (None, ())
                 levels[expr] += not (peak and all(levels[factor] < levels[peak] for factor in rest))
         return levels[root]
 
@@ -241,7 +241,7 @@ def _outermost(root: Expr) -> list[Reduce]:
     return [expr for expr in found if isinstance(expr, Reduce)]
 
 
-def _weighted_by_peak(total: Reduce) -> tuple[Reduce, list[Expr]] | None:
+def weighted_by_peak(total: Reduce) -> tuple[Reduce, list[Expr]] | None:
     """The peak and the other factors, if it is a sum of exp(s - max(s)) times those."""
     own = factors(total.body) if total.op == "add" and total.dtype == FLOAT32 else []
     for factor in own:
@@ -266,7 +266,7 @@ def _normalised(expr: Expr) -> Expr | None:
 
     The total of the exponentials is at least 1, so it is safe to divide by it afterwards.
     """
-    if not isinstance(expr, Reduce) or (found := _weighted_by_peak(expr)) is None:
+    if not isinstance(expr, Reduce) or (found := weighted_by_peak(expr)) is None:
         return None
     peak, rest = found
     raised = online_weight(peak)

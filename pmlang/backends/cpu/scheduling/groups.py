@@ -7,7 +7,7 @@ merges. That also serves a lone kernel that folds down the columns of a matrix, 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,17 +18,19 @@ from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.search import ranked
 from pmlang.backends.cpu.scheduling.spaces import is_heavy, is_inside, spaces_of
 from pmlang.backends.cpu.scheduling.tasks import divide, is_read_in_strips
+from pmlang.backends.kernel.contraction import factors
 from pmlang.backends.kernel.form import Kernel, Store, position_in, table_over
 from pmlang.backends.kernel.grouping import Group, Limits, Member
+from pmlang.backends.kernel.nesting import weighted_by_peak
 from pmlang.backends.kernel.partials import accumulated, can_split
 from pmlang.backends.loops.lowering import keeps_apart
 from pmlang.backends.loops.nest import Binding, For, LoopIndex, Memory, Node, allocate, block, for_each, when
-from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
+from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.sizes import heuristic, hint
-from pmlang.ir.traverse import postorder, rewrite, substitution
+from pmlang.ir.traverse import loads, postorder, rewrite, substitute, substitution
 
 # A tensor of twice the second cache comes from further away, and a block of two dozen rows still fits in it.
 LIMITS = Limits(far_bytes=1 << 20, row_bytes=1 << 16, fewest_rows=48, halo_operations=128)
@@ -44,6 +46,56 @@ _MOST_TASKS = 1024
 _MOST_TURNS = 1024  # blocks for one total, beyond which small terms would be lost
 _POINTS_PER_RESULT = 16  # so that the tasks' own results cost little
 _WORTH_SHARING = 1 << 16  # points
+
+
+def with_late_divisions(kernels: Sequence[Kernel], results: Collection[Tensor]) -> list[Kernel]:
+    """sum(softmax(s) * v) -> sum(exp(s - max s) * v) / total, if only such sums read the softmax.
+
+    That saves a pass over the table. The total is at least 1, so it is safe to divide by it afterwards.
+    """
+    instead: dict[Kernel, list[Kernel]] = {}
+    kept = {*results, *(store.base for kernel in kernels for store in kernel.stores)}
+    for kernel in kernels:
+        match kernel.stores:
+            case (Store(target, Apply("truediv", (raised, Reduce(_, (term,), body) as total))) as store,):
+                *rows, along = kernel.axes or (term,)
+            case _:
+                continue
+        is_plain = store == Store(Load(target.tensor, (position_in(kernel.axes),)), store.value)
+        if not is_plain or kernel in instead or target.tensor in kept or term.extent != along.extent:
+            continue
+        if (
+            not weighted_by_peak(total)
+            or body.op != "exp"
+            or substitute(body, {term: affine(along)}) is not raised
+        ):
+            continue
+        totals = table_over(rows, f"{target.tensor.name}\0totals", total.dtype)
+        readers = [reader for reader in kernels if target.tensor in reader.reads]
+        divided = [_dividing(reader, target.tensor, totals.tensor, along.extent) for reader in readers]
+        if all(divided) and instead.keys().isdisjoint(readers):
+            summed = Reduce("add", (term,), Load(target.tensor, (position_in((*rows, term)),)))
+            instead |= zip(readers, divided)
+            instead[kernel] = [
+                replace(kernel, stores=(Store(target, raised),)),
+                Kernel(tuple(rows), (Store(totals, summed),), kernel.label),
+            ]
+    return [new for kernel in kernels for new in instead.get(kernel, [kernel])]
+
+
+def _dividing(kernel: Kernel, table: Tensor, totals: Tensor, length: int) -> list[Kernel]:
+    """With its sums along a row of the table divided by that row's total; [] if it reads it otherwise."""
+    quotients: dict[Expr, Expr] = {}
+    for fold in kernel.reductions if type(kernel) is Kernel else ():
+        terms = factors(fold.body)
+        weight, *others = sorted(terms, key=lambda term: getattr(term, "tensor", None) is not table)
+        if fold.op == "add" and fold.dtype == table.dtype and isinstance(weight, Load) and is_inside(weight):
+            row = weight.subscripts[0] // length
+            is_linear = weight.tensor is table and all(load.tensor is not table for load in loads(*others))
+            if is_linear and not row.can_fail and row.indices.isdisjoint(fold.over):
+                quotients[fold] = build.apply("truediv", fold, Load(totals, (row,)))
+    rest = kernel.replaced({fold: build.constant(0, fold.dtype) for fold in quotients})
+    return [] if table in rest.reads else [kernel.replaced(quotients)]
 
 
 @heuristic
@@ -117,10 +169,7 @@ class GroupNest:
             for tensor in member.kernel.writes
             if tensor in self._private
         }
-        self._scratch = {
-            tensor: Tensor(tensor.name, (rows.planes * self._windows[tensor][1] * rows.stride,), tensor.dtype)
-            for tensor, rows in self._private.items()
-        }
+        self._scratch = self._scratch_tensors(group)
         self.before: list[Kernel] = []
         self.after: list[Kernel] = []
         self._schedules: list[Schedule] = []
@@ -130,13 +179,32 @@ class GroupNest:
         self._copies = 0
         nests = [self._scheduled(member) for member in group.members]
         self.group = Group.of(self._members, {**self._private, **dict.fromkeys(self._local)})
-        body = allocate([*self._scratch.values(), *self._local], Memory.SCRATCH, *nests)
+        body = allocate([*dict.fromkeys(self._scratch.values()), *self._local], Memory.SCRATCH, *nests)
         first = affine(self._task) * self._turns
         turns = For(self._block, body, start=build.as_value(first), stop=build.as_value(first + self._turns))
         self.nest = for_each([*self._batch, self._task], block(*self._starts, turns), Binding.TASK)
 
     def __str__(self) -> str:
         return f"{self._size} rows through " + ", ".join(map(str, self._schedules))
+
+    def _scratch_tensors(self, group: Group) -> dict[Tensor, Tensor]:
+        """A block takes the place of one that is no longer read, so that less leaves the cache."""
+        last_use = {tensor: member for member in group.members for tensor in member.kernel.tensors}
+        scratch, free = dict[Tensor, Tensor](), list[Tensor]()
+        for member in group.members:
+            for tensor in filter(self._private.__contains__, member.kernel.writes):
+                rows = self._private[tensor]
+                wanted = (rows.planes * self._windows[tensor][1] * rows.stride,), tensor.dtype
+                scratch[tensor] = next(
+                    (old for old in free if (old.shape, old.dtype) == wanted), Tensor(tensor.name, *wanted)
+                )
+                free = [old for old in free if old is not scratch[tensor]]
+            free += [
+                scratch[tensor]
+                for tensor in member.kernel.tensors
+                if tensor in scratch and last_use[tensor] is member
+            ]
+        return scratch
 
     def _rows(self, member: Member) -> tuple[Affine, int]:
         """The first row that it takes for a block, and how many."""
