@@ -55,7 +55,8 @@ def is_worth_copying(
         return False
     if operand.can_fail and (isinstance(operand, Load) or is_free_padding(operand, space, along)):
         return False
-    if narrow_parts(operand) != [operand] and not operand.can_fail:
+    is_broadcast = along is not None and along not in operand.indices  # so it is widened an element at a time
+    if narrow_parts(operand) != [operand] and not operand.can_fail and not is_broadcast:
         if reuse >= (_REUSE_OF_CAST if operand.operands == (*read,) else _REUSE_OF_DEQUANTISED):
             return True
     elif not isinstance(operand, Load) and not is_free_padding(operand, space, along):
