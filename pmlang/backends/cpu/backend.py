@@ -25,6 +25,7 @@ from pmlang.backends.cpu.scheduling.rewrites import (
 )
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.search import ranked
+from pmlang.backends.cpu.scheduling.softmax import with_short_softmaxes
 from pmlang.backends.cpu.scheduling.tasks import divide, parts_for
 from pmlang.backends.cpu.scheduling.winograd import Winograd, WinogradNests, as_winograd
 from pmlang.backends.kernel.form import Kernel
@@ -85,8 +86,7 @@ class CpuBackend:
         return operands.with_packed_weights(kernel, ranked(kernel, self.isa, packed)[0], packer)
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
-        kernels = groups.with_late_divisions(kernels, results)
-        passes = [own for kernel in kernels for own in groups.in_two_passes(kernel)]
+        passes = with_short_softmaxes(kernels, results)
         return with_groups(with_frontiers(passes, results), results, groups.LIMITS)
 
     def _refuse_types(self, kernel: Kernel) -> None:

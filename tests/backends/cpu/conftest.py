@@ -12,7 +12,7 @@ from pmlang.backends.cpu import CpuDevice, device
 from pmlang.backends.cpu.backend import CpuBackend
 from pmlang.backends.cpu.machine import InstructionSet, host
 from pmlang.backends.cpu.runtime import memory
-from pmlang.backends.cpu.scheduling import groups, recipe, rewrites, search, tasks
+from pmlang.backends.cpu.scheduling import groups, recipe, rewrites, search, softmax, tasks
 from pmlang.backends.kernel.grouping import Group, Limits
 from pmlang.backends.loops.verify import verify_nest
 
@@ -58,6 +58,7 @@ LOW_THRESHOLDS = {
     },
     search: {"_HOPELESS": 1e9},
     recipe: {"_LONG_SUM": 8, "_RUN": 4, "_WORTH_AN_INTERIOR": 1, "_CACHED_BYTES": 0, "_FAR_BYTES": 64},
+    softmax: {"_WORTH_A_PASS": 0, "_WORTH_SKIPPING": 2},
     rewrites: {"_REUSE_TO_TEST": 1},
     device: {"_WORTH_COMPILING": 1},
     memory: {"_LARGE": 0, "allocate": poisoned},

@@ -120,3 +120,35 @@ def test_pipelines_keep_their_values_in_blocks_with_halos(wayward_device, fenced
 @given(pipeline=pipelines(), seed=st.integers(0, 99))
 def test_many_more_pipelines(wayward_device, fenced, pipeline, seed):
     check_pipeline(wayward_device, fenced, pipeline, seed)
+
+
+@pytest.mark.parametrize("rows, dynamic", [(400, []), (170, ["n"])])
+@pytest.mark.parametrize("lowest, highest", [(0, 10**6), (1, 10**6), (0, 40)])
+def test_masked_attention_skips_only_terms_that_are_zero(rows, dynamic, lowest, highest, rng):
+    with pm.Node(name="masked") as graph:
+        n = pm.parameter("n")
+        q, k, v = (pm.input(name, shape=(2, n, 24)) for name in "qkv")
+        h, i, j, c, d = pm.indices(2, n, n, 24, 24)
+        scores = pm.sum([c], q[h, i, c] * k[h, j, c])
+        scores = pm.where((i - j >= lowest) & (i - j <= highest), scores, -np.inf)
+        raised = pm.exp(scores - pm.max([j], scores))
+        pm.output("y")[h, i, d] = pm.sum([j], raised / pm.sum([j], raised) * v[h, j, d])
+    executable = pm.compile(graph, target="cpu", dynamic=dynamic)
+    for name, odd in [("v", 1), ("v", np.inf), ("v", np.nan), ("k", np.nan), ("q", np.nan), ("v", 1)]:
+        feeds = {name: rng.standard_normal((2, rows, 24), np.float32) for name in "qkv"}
+        feeds[name][1, 150, 3] = odd
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(executable(feeds)["y"], graph("y", feeds), atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"causal": True}, {"window": 9}, {"causal": True, "offset": 20}])
+def test_the_attention_operator_skips_what_is_masked(settings, rng):
+    feeds = {name: rng.standard_normal((1, 2, 170, 16), np.float32) for name in "qkv"}
+    with pm.Node(name="masked") as graph:
+        pm.attention(*(pm.input(name, shape=(1, 2, 170, 16)) for name in "qkv"), pm.output("y"), **settings)
+    executable = pm.compile(graph, target="cpu")
+    for odd in (1, np.inf):
+        feeds["v"][0, 1, 150, 3] = odd
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(executable(feeds)["y"], graph("y", feeds), atol=1e-4)
+    assert any("reach" in kernel.name for kernel in executable.kernels)

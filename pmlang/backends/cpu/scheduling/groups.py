@@ -7,7 +7,7 @@ merges. That also serves a lone kernel that folds down the columns of a matrix, 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,21 +16,19 @@ from pmlang.backends.cpu.scheduling.operands import RowBlock, with_copied_operan
 from pmlang.backends.cpu.scheduling.recipe import Ranges, scheduled
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.search import ranked
-from pmlang.backends.cpu.scheduling.spaces import is_heavy, is_inside, spaces_of
+from pmlang.backends.cpu.scheduling.spaces import is_inside, spaces_of
 from pmlang.backends.cpu.scheduling.tasks import divide, is_read_in_strips
-from pmlang.backends.kernel.contraction import factors
-from pmlang.backends.kernel.form import Kernel, Store, position_in, table_over
+from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.grouping import Group, Limits, Member
-from pmlang.backends.kernel.nesting import weighted_by_peak
 from pmlang.backends.kernel.partials import accumulated, can_split
 from pmlang.backends.loops.lowering import keeps_apart
 from pmlang.backends.loops.nest import Binding, For, LoopIndex, Memory, Node, allocate, block, for_each, when
-from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, build
+from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.dtypes import HALF_FLOATS
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.sizes import heuristic, hint
-from pmlang.ir.traverse import loads, postorder, rewrite, substitute, substitution
+from pmlang.ir.traverse import rewrite
 
 # A tensor of twice the second cache comes from further away, and a block of two dozen rows still fits in it.
 LIMITS = Limits(far_bytes=1 << 20, row_bytes=1 << 16, fewest_rows=48, halo_operations=128)
@@ -46,75 +44,6 @@ _MOST_TASKS = 1024
 _MOST_TURNS = 1024  # blocks for one total, beyond which small terms would be lost
 _POINTS_PER_RESULT = 16  # so that the tasks' own results cost little
 _WORTH_SHARING = 1 << 16  # points
-
-
-def with_late_divisions(kernels: Sequence[Kernel], results: Collection[Tensor]) -> list[Kernel]:
-    """sum(softmax(s) * v) -> sum(exp(s - max s) * v) / total, if only such sums read the softmax.
-
-    That saves a pass over the table. The total is at least 1, so it is safe to divide by it afterwards.
-    """
-    instead: dict[Kernel, list[Kernel]] = {}
-    kept = {*results, *(store.base for kernel in kernels for store in kernel.stores)}
-    for kernel in kernels:
-        match kernel.stores:
-            case (Store(target, Apply("truediv", (raised, Reduce(_, (term,), body) as total))) as store,):
-                *rows, along = kernel.axes or (term,)
-            case _:
-                continue
-        is_plain = store == Store(Load(target.tensor, (position_in(kernel.axes),)), store.value)
-        if not is_plain or kernel in instead or target.tensor in kept or term.extent != along.extent:
-            continue
-        if (
-            not weighted_by_peak(total)
-            or body.op != "exp"
-            or substitute(body, {term: affine(along)}) is not raised
-        ):
-            continue
-        totals = table_over(rows, f"{target.tensor.name}\0totals", total.dtype)
-        readers = [reader for reader in kernels if target.tensor in reader.reads]
-        divided = [_dividing(reader, target.tensor, totals.tensor, along.extent) for reader in readers]
-        if all(divided) and instead.keys().isdisjoint(readers):
-            summed = Reduce("add", (term,), Load(target.tensor, (position_in((*rows, term)),)))
-            instead |= zip(readers, divided)
-            instead[kernel] = [
-                replace(kernel, stores=(Store(target, raised),)),
-                Kernel(tuple(rows), (Store(totals, summed),), kernel.label),
-            ]
-    return [new for kernel in kernels for new in instead.get(kernel, [kernel])]
-
-
-def _dividing(kernel: Kernel, table: Tensor, totals: Tensor, length: int) -> list[Kernel]:
-    """With its sums along a row of the table divided by that row's total; [] if it reads it otherwise."""
-    quotients: dict[Expr, Expr] = {}
-    for fold in kernel.reductions if type(kernel) is Kernel else ():
-        terms = factors(fold.body)
-        weight, *others = sorted(terms, key=lambda term: getattr(term, "tensor", None) is not table)
-        if fold.op == "add" and fold.dtype == table.dtype and isinstance(weight, Load) and is_inside(weight):
-            row = weight.subscripts[0] // length
-            is_linear = weight.tensor is table and all(load.tensor is not table for load in loads(*others))
-            if is_linear and not row.can_fail and row.indices.isdisjoint(fold.over):
-                quotients[fold] = build.apply("truediv", fold, Load(totals, (row,)))
-    rest = kernel.replaced({fold: build.constant(0, fold.dtype) for fold in quotients})
-    return [] if table in rest.reads else [kernel.replaced(quotients)]
-
-
-@heuristic
-def in_two_passes(kernel: Kernel) -> list[Kernel]:
-    """If a slow formula is both summed along a row and used at each of its points, a first pass stores it."""
-    if points(kernel.axes) < _WORTH_SHARING // 4 or len(kernel.axes) < 2:
-        return [kernel]
-    along, parts = kernel.axes[-1], set(kernel.parts)
-    for fold in (own for own in kernel.reductions if [index.extent for index in own.over] == [along.extent]):
-        moved = substitution({fold.over[0]: affine(along)})
-        for term in reversed(postorder(fold.body)):
-            if term.indices != {*kernel.axes[:-1], *fold.over} or term.can_fail or moved(term) not in parts:
-                continue
-            if any(map(is_heavy, postorder(term))) and all(map(is_inside, kernel.loads)):
-                stored = table_over(kernel.axes, f"{kernel.writes[0].name}\0terms", term.dtype)
-                first = Kernel(kernel.axes, (Store(stored, moved(term)),), kernel.label)
-                summed = Load(stored.tensor, (position_in((*kernel.axes[:-1], *fold.over)),))
-                return [first, kernel.replaced({moved(term): stored, term: summed})]
-    return [kernel]
 
 
 def alone(kernel: Kernel, schedule: Schedule) -> Group | None:

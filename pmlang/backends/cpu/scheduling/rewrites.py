@@ -106,12 +106,18 @@ def with_absent_rows_skipped(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
             continue
         if weight.can_fail or weight.tensor.size * _REUSE_TO_TEST > points(space.loops):
             continue
-        zero, every = build.constant(0, weight.dtype), Index(0, weight.tensor.size)
-        spoiled = Reduce("add", (every,), build.apply("mul", build.load(weight.tensor, [every]), zero))
+        zero = build.constant(0, weight.dtype)
         flag = build.load(Tensor("\0spoiled", (1,), BOOL), [0])
         gated = Reduce("add", over, build.where(build.apply("or_", test, flag), product, zero))
-        return [Kernel((), (Store(flag, build.apply("isnan", spoiled)),))], kernel.replaced({fold: gated})
+        return [Kernel((), (Store(flag, is_spoiled(weight.tensor)),))], kernel.replaced({fold: gated})
     return [], kernel
+
+
+def is_spoiled(tensor: Tensor) -> Expr:
+    """Whether a product of one of its elements and 0 is NaN."""
+    every = Index(0, tensor.size)
+    zeros = build.apply("mul", build.load(tensor, [every]), build.constant(0, tensor.dtype))
+    return build.apply("isnan", Reduce("add", (every,), zeros))
 
 
 # Each takes its extremes, and any NaN, where its operands are at their own extremes or nearest to 0.
