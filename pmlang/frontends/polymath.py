@@ -258,9 +258,9 @@ def _read_library_template(kind: str, args: list[Any], settings: dict[str, Any],
 
 def _read_body(message: pb.Node, args: list[Any], settings: dict[str, Any], scope: Scope) -> Node:
     """A nested graph, or a template whose class we don't have: the file holds what it did."""
-    own = {child.name for child in message.children if child.id and child.parent_id == message.id}
+    inner = {child.name for child in message.children if child.id and child.parent_id == message.id}
     given = frozenset(
-        child.name for child in message.children if child.name in scope and child.name not in own
+        child.name for child in message.children if child.name in scope and child.name not in inner
     )
     if class_of(message) == ("base", "Node"):
         with Node(name=message.name, op_name=message.op_name) as graph:

@@ -198,8 +198,8 @@ def _standing(boxes: Node) -> Node:
         )
         return pm.maximum(high - low, 0)
 
-    shared, own, other = (overlap(a, b, 0) * overlap(a, b, 1) for a, b in ((i, j), (i, i), (j, j)))
-    is_hidden = (j < i) & (shared > _MAX_OVERLAP * (own + other - shared))
+    shared, area, other = (overlap(a, b, 0) * overlap(a, b, 1) for a, b in ((i, j), (i, i), (j, j)))
+    is_hidden = (j < i) & (shared > _MAX_OVERLAP * (area + other - shared))
     scores = pm.temp(shape=(count,))
     scores[i] = -(i + count * pm.max(j, pm.where(is_hidden, 1, 0)))
     return scores
@@ -248,8 +248,8 @@ class align_regions(Template):
         value = None
         for number, level in enumerate(levels):
             ops.grid_sample(level, grid, sampled := pm.temp(), padding="border")
-            own = sampled[0, c, r, y * side + x]
-            value = own if value is None else pm.where(area >= (56 << number) ** 2, own, value)
+            sample = sampled[0, c, r, y * side + x]
+            value = sample if value is None else pm.where(area >= (56 << number) ** 2, sample, value)
         out[r, c, y, x] = value
 
 

@@ -16,6 +16,7 @@ from pmlang.errors import FileFormatError, ShapeError, UnknownNameError
 from pmlang.ir.dtypes import FLOAT32, Array, DType
 from pmlang.lang import Node, Template
 from pmlang.lang.scope import detached
+from pmlang.ops.convolution import convolution_for
 from pmlang.safetensors_file import read_safetensors
 
 WeightsFile = str | os.PathLike[str] | None
@@ -88,16 +89,15 @@ class Network:
         w = self._array(f"{name}.weight", shape, 0, math.sqrt(2 / math.prod(shape[1:])))
         pad = width // 2 if pad is None else pad
         settings = {"stride": (stride,) * axes, "pad": (pad,) * 2 * axes, "groups": groups}
+        template = convolution_for(x, groups, norm is None or self._folds)
         if norm is None:
             bias = self._array(f"{name}.bias", (filters,), 0, 0.05)
         elif self._folds:
             w, bias = _folded(w, **self._norm_vectors(norm, filters, gain))
         else:
-            template = ops.depthwise_conv if depthwise else ops.conv
             y = self.layer(template, name, x, *self._states(name, weight=w), **settings)
             vectors = self._states(norm, **self._norm_vectors(norm, filters, gain))
             return self.layer(ops.batch_norm, norm, y, *vectors, eps=EPSILON)
-        template = ops.depthwise_conv_bias if depthwise else ops.conv_bias
         return self.layer(template, name, x, *self._states(name, weight=w, bias=bias), **settings)
 
     def _norm_vectors(self, name: str, channels: int, gain: float) -> dict[str, Array]:
@@ -107,7 +107,7 @@ class Network:
             "running_mean": (0, 0.05),
             "running_var": (1, 0.1),
         }
-        return {key: self._array(f"{name}.{key}", (channels,), *array) for key, array in seeded.items()}
+        return {key: self._array(f"{name}.{key}", (channels,), *moments) for key, moments in seeded.items()}
 
     def linear(self, name: str, x: Node, features: int, is_output: bool = False) -> Node:
         """A product over the last axis, plus a bias. The weight is held (in, out), as an import holds it."""

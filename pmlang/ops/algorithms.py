@@ -255,8 +255,8 @@ def mpc_step(
     pull: Operand = None  # the cost's slope in the state after move t
     moves = {}
     for t in reversed(range(len(path) - 1)):
-        own = pm.sum([j], q[i, j] * path[t + 1][j])
-        pull = own if pull is None else own + pm.sum([j], a[j, i] * pull[j])
+        direct = pm.sum([j], q[i, j] * path[t + 1][j])
+        pull = direct if pull is None else direct + pm.sum([j], a[j, i] * pull[j])
         slope = pm.sum([v], r[u, v] * plan[t, v]) + pm.sum([j], b[j, u] * pull[j])
         moves[t] = pm.clip(low, high, plan[t, u] - rate * slope)
     for t, move in moves.items():

@@ -46,11 +46,8 @@ class Slide(NamedTuple):
     @property
     def steps(self) -> Size:
         with unlisted():
-            if (
-                isinstance(self.size, Node)
-                and is_number(self.stride, 1)
-                and is_number(self.before + self.after + 1 - self.span, 0)
-            ):
+            is_symbolic = isinstance(self.size, Node) and is_number(self.stride, 1)
+            if is_symbolic and is_number(self.before + self.after + 1 - self.span, 0):
                 return self.size  # the same node, which needs no check where it meets its like
             room = self.size + self.before + self.after - self.span
             room = room + self.stride - 1 if self.rounds_up else room
@@ -263,6 +260,17 @@ def conv_transpose_bias(
 ) -> None:
     """`conv_transpose`, plus one bias for each filter."""
     _convolve_transposed(data, wgt, bias, out, stride, pad, out_pad, dilation, groups)
+
+
+def convolution_for(
+    x: Operand, groups: int, has_bias: bool, is_transposed: bool = False
+) -> type[pm.Template]:
+    """The template whose name suits a layer on the images `x`."""
+    if is_transposed:
+        return conv_transpose_bias if has_bias else conv_transpose
+    if groups > 1 and x.dims[1:2] == (groups,):
+        return depthwise_conv_bias if has_bias else depthwise_conv
+    return conv_bias if has_bias else conv
 
 
 @template

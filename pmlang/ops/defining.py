@@ -157,10 +157,10 @@ def stretched(at: Sequence[Operand], result: Shape, source: Shape) -> tuple[Oper
     problem = f"the shape {show_shape(source)} doesn't broadcast to {show_shape(result)}"
     checked_size(start, start >= 0, problem)
     subscripts = []
-    for k, full, own in zip(at[start:], result[start:], source):
+    for k, full, size in zip(at[start:], result[start:], source):
         with unlisted():
-            is_single = own is not full and is_equal(own, 1)
-            step = checked_size(choose(is_single, 0, 1), is_single | is_equal(own, full), problem)
+            is_single = size is not full and is_equal(size, 1)
+            step = checked_size(choose(is_single, 0, 1), is_single | is_equal(size, full), problem)
         subscripts.append(0 if is_number(step, 0) else scaled(k, step))
     return tuple(subscripts)
 

@@ -52,10 +52,10 @@ def _matched(operand: Operand, out: Operand, at: Subscripts, from_end: bool = Fa
     order = -1 if from_end else 1
     free = iter(list(zip(out.dims, at))[::order])
     found = [
-        0 if is_number(size, 1) else next((k for own, k in free if own == size), None)
+        0 if is_number(size, 1) else next((k for extent, k in free if extent == size), None)
         for size in dims_of(operand)[::order]
     ]
-    if any(each is None for each in found):
+    if any(subscript is None for subscript in found):
         shapes = show_shape(dims_of(operand)), show_shape(out.dims)
         raise ShapeError(
             f"the shape {shapes[0]} doesn't fit '{out.name}', of shape {shapes[1]}", user_source()

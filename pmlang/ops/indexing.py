@@ -122,11 +122,11 @@ def _addressed(data: Operand, keys: Sequence[Operand]) -> tuple[tuple[pm.index, 
         message = f"'{data.name}' takes up to {len(data.dims)} keys, of which at least one is an array"
         raise ShapeError(message, user_source())
     shape = broadcast_shape(*(key.dims for key in arrays.values()))
-    picks, own = pm.indices(*shape), pm.indices(*data.dims)
-    subscripts: list[Operand] = list(own)
+    picks, whole = pm.indices(*shape), pm.indices(*data.dims)
+    subscripts: list[Operand] = list(whole)
     for axis, key in arrays.items():
         subscripts[axis] = _from_start(broadcast_at(key, picks, shape), data.dims[axis])
-    kept = [position for axis, position in enumerate(own) if axis not in arrays]
+    kept = [position for axis, position in enumerate(whole) if axis not in arrays]
     are_adjacent = max(arrays) - min(arrays) < len(arrays)
     place = min(arrays) if are_adjacent else 0
     return (*kept[:place], *picks, *kept[place:]), subscripts
@@ -152,9 +152,9 @@ def tensor_index_put(
 
 def _with_samples(shape: Shape, axis: int, vector: Operand | None) -> Shape:
     """A shape, along one axis of which `vector` must hold one value for each sample unless it is None."""
-    return (
-        shape if vector is None else replaced(shape, axis, *same_shape(vector, (shape[axis],), "the batch"))
-    )
+    if vector is None:
+        return shape
+    return replaced(shape, axis, *same_shape(vector, (shape[axis],), "the batch"))
 
 
 @template
@@ -367,14 +367,17 @@ def top_k(
 ) -> None:
     """The k largest or smallest values along `axis`, in order. Ties go to the first, and NaN is largest."""
     axis = as_axis(axis, len(data.dims))
-    length = known_size(data.dims[axis], "the length of a sorted axis")
+    length, key, origin = data.dims[axis], pm.temp("key"), pm.temp("origin")
     with unlisted():
-        k = checked_size(at_least(k, 0, "k"), k <= length, f"k is more than the {length} values on the axis")
-    padded = replaced(data.dims, axis, 2 ** max(length - 1, 0).bit_length())
-    at = pm.indices(*padded)
-    key, origin = (pm.temp(name, shape=padded) for name in ("key", "origin"))
-    key[at], origin[at] = pm.where(at[axis] < length, data[at], False), pm.cast("int32", at[axis])
-    _sort(key, origin, at, axis, length, largest)
+        count = length.name if isinstance(length, pm.Node) else length
+        k = checked_size(at_least(k, 0, "k"), k <= length, f"k is more than the {count} values on the axis")
+    if isinstance(length, pm.Node):
+        sort(data, key, origin, axis, largest)
+    else:  # with the stages written out, every subscript is affine
+        at = result_indices(key, replaced(data.dims, axis, 2 ** max(length - 1, 0).bit_length()))
+        give_shape(origin, key.dims)
+        key[at], origin[at] = pm.where(at[axis] < length, data[at], False), pm.cast("int32", at[axis])
+        _sort(key, origin, at, axis, length, largest)
     for out, source in ((values, key), (positions, origin)):
         kept = result_indices(out, replaced(data.dims, axis, k))
         out[kept] = source[kept]

@@ -156,7 +156,7 @@ def _parsed(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[
     if len(terms) != len(ranks) or not all(map(_TERM.fullmatch, [*terms, wanted])):
         raise GraphError(f"'{equation}' is not an einsum equation for {len(ranks)} operands", user_source())
     labels = [_labels(term, rank - len(term.replace("...", ""))) for term, rank in zip(terms, ranks)]
-    known = {label for own in labels for label in own}
+    known = {label for term in labels for label in term}
     once = sorted(letter for letter, count in Counter(given).items() if count == 1 and letter.isalpha())
     kept = _labels(wanted if arrow else "..." + "".join(once), sum(map(str.isdigit, known)))
     if len(set(kept)) != len(kept) or not known.issuperset(kept):
@@ -170,15 +170,16 @@ def einsum(*operands: Operand, equation: str = "") -> None:
     factors = operands[:-1]
     labels, kept = _parsed(equation, [len(dims_of(x)) for x in factors])
     sizes: dict[str, Size] = {}
-    for own, x in zip(labels, factors):
-        for label, size in zip(own, require_rank(x, len(own), len(own), f"({', '.join(own)})")):
+    for term, x in zip(labels, factors):
+        for label, size in zip(term, require_rank(x, len(term), len(term), f"({', '.join(term)})")):
             sizes[label] = broadcast_size(sizes.get(label, size), size)
     out, summed = operands[-1], [label for label in sizes if label not in kept]
     outer = result_indices(out, [sizes[label] for label in kept], kept)
     inner = pm.indices(*(sizes[label] for label in summed), names=summed)
     at = dict(zip(kept + summed, outer + inner))
     elements = [
-        broadcast_at(x, [at[k] for k in own], tuple(sizes[k] for k in own)) for own, x in zip(labels, factors)
+        broadcast_at(x, [at[k] for k in term], tuple(sizes[k] for k in term))
+        for term, x in zip(labels, factors)
     ]
     product = reduce(operator.mul, elements)
     out[outer] = pm.sum(inner, product) if inner else product

@@ -91,15 +91,15 @@ def batch_norm_training(
     at = channel_indices(x, out, scale, b, mean, var)
     n, c, *places = at
     origin = _origin(x, at, [n, *places])
-    offset, centred, own_var = _moments([n, *places], x[at] - origin)
-    own_mean = origin + offset
-    out[at] = cast_like(centred * (scale[c] / pm.sqrt(own_var + eps)) + b[c], x, scale, b)
+    offset, centred, batch_var = _moments([n, *places], x[at] - origin)
+    batch_mean = origin + offset
+    out[at] = cast_like(centred * (scale[c] / pm.sqrt(batch_var + eps)) + b[c], x, scale, b)
     if unbiased:
         count = element_count(extents_of((n, *places)))
-        own_var = own_var * count / (count - 1)
-    for new, running, own in ((new_mean, mean, own_mean), (new_var, var, own_var)):
+        batch_var = batch_var * count / (count - 1)
+    for new, running, moment in ((new_mean, mean, batch_mean), (new_var, var, batch_var)):
         give_shape(new, running.dims)
-        new[c] = cast_like(running[c] * momentum + own * (1 - momentum), x, running)
+        new[c] = cast_like(running[c] * momentum + moment * (1 - momentum), x, running)
 
 
 def _affine(value: Operand, at: Sequence[pm.index], x: Operand, scale: Operand, bias: Operand) -> Operand:
@@ -161,8 +161,8 @@ def group_norm(
     width = per_group(c.extent, groups, "channels")
     group, member = pm.indices(groups, width, names="gm")
     mean, _, variance = _moments([member, *places], x[n, group * width + member, places])
-    own = n, c // width
-    value = (x[at] - mean[own]) * (pm.rsqrt(variance + eps)[own] * scale[c]) + bias[c]
+    place = n, c // width
+    value = (x[at] - mean[place]) * (pm.rsqrt(variance + eps)[place] * scale[c]) + bias[c]
     out[at] = cast_like(value, x, scale, bias)
 
 

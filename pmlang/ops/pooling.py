@@ -17,7 +17,7 @@ from pmlang.lang.template import give_shape
 from pmlang.ops.convolution import IMAGE_AXES, slides, spatial_names, window
 from pmlang.ops.defining import Operand, at_least, require_rank, result_indices, template
 from pmlang.ops.reducing import mean_over, p_norm
-from pmlang.ops.symbolic import all_of, guarded
+from pmlang.ops.symbolic import all_of, guarded, raveled
 
 
 class _Windows:
@@ -81,10 +81,8 @@ def max_pool_positions(
 ) -> None:
     """Where in the flattened `data` each window's first largest value is."""
     pool = _Windows(data, out, kernel_size, stride, pad, dilation, ceil_mode)
-    image = list(zip(pool.positions, data.dims[2:]))
-    flat = pool.at[0] * data.dims[1] + pool.at[1]
-    for position, size in reversed(image) if column_major else image:
-        flat = flat * size + position
+    order = -1 if column_major else 1
+    flat = raveled(pool.positions[::order], data.dims[2:][::order], pool.at[0] * data.dims[1] + pool.at[1])
     out[pool.at] = _first_winner(pool, pool.largest(), flat)
 
 
@@ -151,14 +149,14 @@ class _AdaptiveWindows:
         self.at = result_indices(out, (*data.dims[:outer], *sizes))
         self.taps: list[pm.index] = []
         self.count: Operand = 1
-        self.flat: Operand = 0
         places, limits = [], []
         for i, n, m in zip(self.at[outer:], data.dims[outer:], sizes):
             start, end = i * n // m, (i * n + (n + m - 1)) // m
             self.taps += pm.indices((n + 2 * m - 2) // m, names="k")  # as many as the widest window can hold
             places.append(start + self.taps[-1])
             limits.append(places[-1] < end)
-            self.count, self.flat = self.count * (end - start), self.flat * n + places[-1]
+            self.count = self.count * (end - start)
+        self.flat = raveled(places, data.dims[outer:])
         self.inside, self.element = all_of(limits), data[self.at[:outer], places]
 
 

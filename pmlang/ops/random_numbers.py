@@ -7,7 +7,8 @@ from typing import Any
 
 from pmlang import lang as pm
 from pmlang.lang.sizes import as_sizes
-from pmlang.ops.defining import Operand, result_indices, template
+from pmlang.ops.defining import Operand, extents_of, result_indices, template
+from pmlang.ops.symbolic import raveled
 
 # Threefry-2x32 with 20 rounds (Salmon and others, "Parallel random numbers: as easy as 1, 2, 3", 2011).
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -30,9 +31,7 @@ def threefry(key: tuple[Operand, Operand], counter: tuple[Operand, Operand]) -> 
 def _fractions(seed: Operand, stream: Operand, out: Operand, shape: Any) -> tuple[Any, Operand, Operand]:
     """The result's indices, and two independent numbers from 0 up to 1 for each element."""
     at = result_indices(out, out.dims if shape is None else as_sizes(shape))
-    position: Operand = 0
-    for index in at:
-        position = position * index.extent + index
+    position = raveled(at, extents_of(at))
     words = [pm.cast("uint32", part) for part in (seed, stream, position, position >> 32)]
     first, second = (
         pm.cast("float32", word >> (32 - _FRACTION_BITS)) * 2.0**-_FRACTION_BITS

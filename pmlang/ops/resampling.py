@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 from pmlang import lang as pm
+from pmlang.errors import UnsupportedError
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
 from pmlang.lang.functions import cast_like
 from pmlang.lang.node import Size
@@ -31,7 +32,7 @@ from pmlang.ops.defining import (
     same_shape,
     template,
 )
-from pmlang.ops.symbolic import all_of, guarded
+from pmlang.ops.symbolic import all_of, choose, greatest, guarded, is_equal, raveled
 
 _MAX_SAMPLES = 8192  # along one side of a bin; a wider one is sampled more thinly
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}
@@ -57,9 +58,30 @@ def _clamped(data: Operand, at: Sequence[Operand], axis: int, place: Operand) ->
 
 def _real(whole: Operand, data: Operand) -> Operand:
     """A whole number in float32, or in float64 if `data` needs that."""
-    return cast_like(
-        pm.cast(FLOAT64 if declared_dtype(data) is FLOAT64 else FLOAT32, whole), data, FLOAT32.type(1)
-    )
+    dtype = FLOAT64 if declared_dtype(data) is FLOAT64 else FLOAT32
+    return cast_like(pm.cast(dtype, whole), data, FLOAT32.type(1))
+
+
+def _is_inside(places: Sequence[Operand], image: Sequence[Size]) -> Operand:
+    return all_of((place >= 0) & (place < size) for place, size in zip(places, image))
+
+
+def resize_source(mode: str, length: Size, size: Size, p: Size, q: Size) -> tuple[Size, Size, Size]:
+    """`resize`'s source for a scale of p / q, under one of ONNX's coordinate transformation modes."""
+    match mode:
+        case "asymmetric":
+            return q, 0, p
+        case "align_corners":
+            return length - 1, 0, greatest(size - 1, 1)
+        case "half_pixel":
+            return 2 * q, q - p, 2 * p
+        case "pytorch_half_pixel":
+            return 2 * q, choose(is_equal(size, 1), 0, q - p), 2 * p
+        case "half_pixel_symmetric":
+            return 2 * q, q - p + length * p - size * q, 2 * p
+        case "tf_half_pixel_for_nn":
+            return 2 * q, q, 2 * p
+    raise UnsupportedError(f"pmlang has no coordinate_transformation_mode '{mode}'")
 
 
 @template
@@ -94,10 +116,8 @@ def resize(
         reach = math.ceil(_REACH[mode] * blur)
         (tap,) = pm.indices(2 * reach, names="k")
         place = point // denominator + tap + (1 - reach)
-        distance = _real(tap + (1 - reach), data) - _real(point % denominator, data) / _real(
-            denominator, data
-        )
-        weight = _weight(mode, distance / blur, cubic_a)
+        whole, past = _real(tap + (1 - reach), data), _real(point % denominator, data)
+        weight = _weight(mode, (whole - past / _real(denominator, data)) / blur, cubic_a)
         weight = pm.where((place >= 0) & (place < length), weight, 0) if exclude_outside else weight
         weight = weight / pm.sum(tap, weight) if exclude_outside or blur > 1 else weight
         value = cast_like(pm.sum(tap, _clamped(data, at, axis, place) * weight), data)
@@ -151,8 +171,7 @@ def grid_sample(
         else:
             place = pm.round(point)
         places.append(pm.cast("int32", _brought_inside(place, size, padding, align_corners)))
-    inside = all_of((place >= 0) & (place < size) for place, size in zip(places, image))
-    value = pm.where(inside, data[n, c, places], 0)
+    value = pm.where(_is_inside(places, image), data[n, c, places], 0)
     out[n, c, at] = pm.sum(taps, value * reduce(operator.mul, weights)) if taps else value
 
 
@@ -168,7 +187,7 @@ def _shares(data: Operand, first: Sequence[Operand], points: Sequence[Operand]) 
     image, terms = data.dims[len(first) :], []
     for corner in itertools.product(*map(_corners, points, image)):
         places, weights = zip(*corner)
-        inside = all_of((place >= 0) & (place < size) for place, size in zip(places, image))
+        inside = _is_inside(places, image)
         terms.append(pm.where(inside, data[first, places] * reduce(operator.mul, weights), 0))
     return terms
 
@@ -255,9 +274,7 @@ def deform_conv(
         batch = batch if mask is None else same_shape(mask, (batch, count, *grid), "the taps' weights")[0]
     n, o, *steps = result_indices(out, (batch, per_channel(bias, filters), *grid), "no")
     c, k, *taps = pm.indices(channels, depth, *kernel, names="ck")
-    tap = c // per_group(channels, offset_groups, "channels", "offset_groups")
-    for index in taps:
-        tap = tap * index.extent + index
+    tap = raveled(taps, kernel, c // per_group(channels, offset_groups, "channels", "offset_groups"))
     places = [axis.position(step, index) for axis, step, index in zip(axes, steps, taps)]
     points = [_real(place, data) + offsets[n, tap * rank + axis, steps] for axis, place in enumerate(places)]
     value = reduce(operator.add, _shares(data, (n, c), points))

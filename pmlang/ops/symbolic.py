@@ -37,6 +37,13 @@ def shifted(value: Any, offset: Any) -> Any:
     return value if is_number(offset, 0) else value + offset
 
 
+def raveled(subscripts: Iterable[Any], sizes: Iterable[Size], outer: Any = 0) -> Any:
+    """An element's position in row-major order, where `outer` counts the whole arrays before its own."""
+    for subscript, size in zip(subscripts, sizes):
+        outer = outer * size + subscript
+    return outer
+
+
 def choose(condition: Size, a: Size, b: Size) -> Size:
     """`a if condition else b`, for sizes that may be symbolic."""
     if not isinstance(condition, Node):

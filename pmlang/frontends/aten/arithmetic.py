@@ -28,7 +28,7 @@ _floor_divide, _inverse_root = formula("floor_divide", operator.floordiv), formu
 
 
 def _elementwise(**names: str) -> dict[str, Operator]:
-    return {name: partial(call, ops.TEMPLATES[f"elem_{own}"]) for name, own in names.items()}
+    return {name: partial(call, ops.TEMPLATES[f"elem_{suffix}"]) for name, suffix in names.items()}
 
 
 def _combine(template: type[pm.Template], a: Operand, b: Operand, alpha: Operand = 1) -> Operand:
@@ -45,9 +45,7 @@ def _power(base: Operand, exponent: Operand) -> Operand:
     if type(exponent) is float and abs(exponent) == 0.5:  # a root, which differs from a power at -inf and -0
         return call(ops.elem_sqrt, base) if exponent > 0 else _inverse_root(base)
     if type(exponent) in (int, float) and 2**24 < abs(exponent) < 2**53 and exponent % 2 == 1:
-        return call(
-            ops.elem_mul, _power(base, exponent - 1), base
-        )  # float32 would round it to an even number
+        return call(ops.elem_mul, _power(base, exponent - 1), base)  # in float32, it would be even
     return call(ops.elem_pow, base, exp=exponent)
 
 
@@ -115,9 +113,7 @@ def _scan(template: type[pm.Template], x: Operand, axis: int, dtype: Any = None)
 
 @along_axes
 def _top_k(x: Operand, k: int, axis: int = -1, largest: bool = True, is_sorted: bool = True) -> list[Operand]:
-    if isinstance(x.dims[axis], int):
-        return call_for(2, ops.top_k, x, k=k, axis=axis, largest=largest)
-    return [narrowed(part, axis, 0, k) for part in call_for(2, ops.sort, x, axis=axis, descending=largest)]
+    return call_for(2, ops.top_k, x, k=k, axis=axis, largest=largest)
 
 
 @along_axes

@@ -222,7 +222,7 @@ class Sizes:
 
     def text(self, expr: sympy.Basic) -> str:
         """An expression, in the names of the parameters."""
-        names = {own: sympy.Symbol(parameter.name) for own, parameter in self.parameters.items()}
+        names = {size: sympy.Symbol(parameter.name) for size, parameter in self.parameters.items()}
         return PythonPrinter().doprint(expr.xreplace(self._aliases).xreplace(names))
 
     def shape(self, tensor: torch.Tensor) -> Shape:

@@ -71,14 +71,9 @@ def _roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Tensor:
     if not axes:
         return _roll(x.flatten(), shifts, [0]).view(x.shape)
     for shift, axis in zip(shifts, axes) if x.ndim and x.numel() else ():
-        length = x.shape[axis]
-        x = torch.cat(
-            [
-                x.narrow(axis, length - shift % length, shift % length),
-                x.narrow(axis, 0, length - shift % length),
-            ],
-            axis,
-        )
+        moved = shift % x.shape[axis]
+        kept = x.shape[axis] - moved
+        x = torch.cat([x.narrow(axis, kept, moved), x.narrow(axis, 0, kept)], axis)
     return x.clone()
 
 

@@ -78,9 +78,7 @@ def _trace(flat: _Flat, examples: tuple[Any, ...], hints: Any) -> torch.export.E
     except RuntimeError as error:
         if ".numpy()" not in str(error):
             raise
-    return torch.export.export(
-        flat, examples, dynamic_shapes=hints, strict=True
-    )  # which follows NumPy's code
+    return torch.export.export(flat, examples, dynamic_shapes=hints, strict=True)  # it follows NumPy's code
 
 
 class _Replacements(torch.overrides.TorchFunctionMode):
@@ -133,8 +131,8 @@ class _Flat(torch.nn.Module):
     def _note(self, argument: Argument) -> Any:
         """Each tensor is its own and contiguous, as a feed will be, whatever the examples share."""
         x = argument.example
-        own = x.detach().clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x
-        self.arguments.append(argument._replace(example=own))
+        copy = x.detach().clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x
+        self.arguments.append(argument._replace(example=copy))
         return x
 
     def forward(self, *inputs: Any) -> list[Any]:
@@ -159,10 +157,10 @@ def _mapped(change: Callable[[Argument], Any], name: str, value: Any, freed: Any
     changed = []
     for position, ((key,), child) in enumerate(children):
         (label,) = dataclasses.astuple(key)  # an index, a key or an attribute's name
-        own = freed[position] if isinstance(freed, Sequence) else freed
+        child_freed = freed[position] if isinstance(freed, Sequence) else freed
         if isinstance(freed, Mapping) and not all(isinstance(axis, int) for axis in freed):
-            own = freed.get(label)
-        changed.append(_mapped(change, f"{name}_{label}", child, own))
+            child_freed = freed.get(label)
+        changed.append(_mapped(change, f"{name}_{label}", child, child_freed))
     rebuilt = pytree.tree_unflatten(changed, structure)
     return rebuilt if contents is value else _cache_like(value, rebuilt)
 
@@ -191,11 +189,11 @@ def _cache_like(example: Any, contents: Any) -> Any:
     """A cache like the example. It keeps every position, and leaves sliding windows to the model's masks."""
     if _is_a(example, "EncoderDecoderCache"):
         return type(example)(
-            *(_cache_like(getattr(example, half), own) for half, own in zip(_HALVES, contents.values()))
+            *(_cache_like(getattr(example, half), part) for half, part in zip(_HALVES, contents.values()))
         )
     if any(
-        layer.get_seq_length() != own["keys"].shape[-2]
-        for layer, own in zip(example.layers, _cache_tensors(example))
+        layer.get_seq_length() != held["keys"].shape[-2]
+        for layer, held in zip(example.layers, _cache_tensors(example))
     ):
         raise UnsupportedError("the example's cache has dropped positions; give one shorter than its window")
     return type(example)([(layer["keys"], layer["values"]) for layer in contents])
@@ -247,13 +245,13 @@ def _recurrent_layers(
     if dropout and is_training and count > 1:
         raise UnsupportedError(f"pmlang's recurrent layers have no dropout; {TRAINING_ADVICE}")
     directions, last = 1 + is_bidirectional, []
-    own_count = len(weights) // (count * directions)
+    per_direction = len(weights) // (count * directions)
     x = x.transpose(0, 1) if batch_first else x
     for layer in range(count):
         sequences = []
         for direction in range(directions):
             number = layer * directions + direction
-            w, r, *biases = map(reordered, weights[number * own_count :][: 4 if has_biases else 2])
+            w, r, *biases = map(reordered, weights[number * per_direction :][: 4 if has_biases else 2])
             states = [state[number] for state in (first if function is torch.lstm else [first])]
             bias = torch.cat(biases) if biases else None
             y, *states = torch.ops.pmlang.recurrent(function.__name__, x, w, r, bias, states, bool(direction))

@@ -32,19 +32,18 @@ from pmlang.frontends.aten.shapes import pad
 from pmlang.ir.dtypes import FLOAT32
 from pmlang.lang.node import Shape, Size, is_concrete
 from pmlang.lang.sizes import element_count
+from pmlang.ops.convolution import convolution_for
 from pmlang.ops.defining import Operand, known_size, replaced
-from pmlang.ops.symbolic import choose, greatest, is_equal, is_number
+from pmlang.ops.resampling import resize_source
+from pmlang.ops.symbolic import choose, is_equal
 
 
 def _convolution(x: Operand, w: Operand, bias: Operand, *geometry: Any) -> Operand:
     stride, pad, dilation, is_transposed, out_pad, groups = geometry
     settings = {"stride": stride, "pad": pad, "dilation": dilation, "groups": groups}
-    plain, biased = ops.conv, ops.conv_bias
-    if is_transposed:
-        plain, biased, settings["out_pad"] = ops.conv_transpose, ops.conv_transpose_bias, out_pad
-    elif groups > 1 and is_number(x.dims[1], groups):
-        plain, biased = ops.depthwise_conv, ops.depthwise_conv_bias
-    return call(plain, x, w, **settings) if bias is None else call(biased, x, w, bias, **settings)
+    settings |= {"out_pad": out_pad} if is_transposed else {}
+    biases = [] if bias is None else [bias]
+    return call(convolution_for(x, groups, bool(biases), is_transposed), x, w, *biases, **settings)
 
 
 def _convolution_backward(g: Operand, x: Operand, w: Operand, bias_sizes: Any, *rest: Any) -> list[Operand]:
@@ -96,8 +95,8 @@ def avg_pool(
 def _even_window(x: Operand, sizes: Sequence[int]) -> list[int] | None:
     """The window of an adaptive pool, if all are alike."""
     image = list(zip(x.dims[-len(sizes) :], sizes))
-    is_even = all(size == 1 or (is_concrete((own, size)) and size and not own % size) for own, size in image)
-    return [own // size for own, size in image] if is_even else None
+    is_even = all(size == 1 or (is_concrete((n, size)) and size and not n % size) for n, size in image)
+    return [n // size for n, size in image] if is_even else None
 
 
 def _adaptive_avg_pool(x: Operand, sizes: Sequence[int]) -> Operand:
@@ -191,7 +190,8 @@ def _linear(x: Operand, w: Operand, bias: Operand = None) -> Operand:
 def _per_channel(x: Operand, scale: Operand, bias: Operand) -> list[Operand]:
     """A norm's scale and bias, either of which may be None."""
     return [
-        expanded(neutral if own is None else own, x.dims[1:2]) for own, neutral in ((scale, 1), (bias, 0))
+        expanded(neutral if given is None else given, x.dims[1:2])
+        for given, neutral in ((scale, 1), (bias, 0))
     ]
 
 
@@ -224,11 +224,8 @@ def _group_norm(
     rows = reshaped(x, (x.dims[0], groups, element_count(x.dims[1:]) // groups))
     y = reshaped(_group_norm(rows, groups, eps=eps), x.dims)
     for template, vector in ((ops.elem_mul, scale), (ops.elem_add, bias)):
-        y = (
-            y
-            if vector is None
-            else call(template, y, reshaped(vector, (*vector.dims, *[1] * len(x.dims[2:]))))
-        )
+        if vector is not None:
+            y = call(template, y, reshaped(vector, (*vector.dims, *[1] * len(x.dims[2:]))))
     return y
 
 
@@ -277,14 +274,10 @@ def _source(
     mode: str, length: Size, size: Size, scale: float | None, align_corners: bool
 ) -> tuple[Size, ...]:
     """(a, b, d) such that a resized axis's element i lies at (a * i + b) / d."""
-    if align_corners:
-        return length - 1, 0, greatest(size - 1, 1)
-    p, q = (
-        Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
-        if scale
-        else (size, length)
-    )
-    return {"nearest": (q, 0, p), "nearest-exact": (2 * q, q, 2 * p)}.get(mode, (2 * q, q - p, 2 * p))
+    coordinates = {"nearest": "asymmetric", "nearest-exact": "tf_half_pixel_for_nn"}.get(mode, "half_pixel")
+    ratio = Fraction(scale or 1).limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
+    p, q = ratio if scale else (size, length)
+    return resize_source("align_corners" if align_corners else coordinates, length, size, p, q)
 
 
 def _ignores_scale(image: Shape, length: Size, size: Size) -> Size:
@@ -351,11 +344,9 @@ def _softplus(x: Operand, beta: float = 1, threshold: float = 20) -> Operand:
     steep = x if beta == 1 else call(ops.elem_mul, x, beta)
     smooth = call(ops.softplus, steep)
     smooth = smooth if beta == 1 else call(ops.elem_div, smooth, beta)
-    return (
-        smooth
-        if threshold >= 20
-        else call(ops.elem_where, call(ops.elem_greater, steep, threshold), x, smooth)
-    )
+    if threshold >= 20:
+        return smooth
+    return call(ops.elem_where, call(ops.elem_greater, steep, threshold), x, smooth)
 
 
 def _quantize(

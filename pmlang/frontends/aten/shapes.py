@@ -161,9 +161,9 @@ def _index_put(x: Operand, keys: Sequence[Operand], values: Operand, accumulate:
     *kept, key = keys
     if key is not None and key.dtype.kind == "b" and all(subscript is None for subscript in kept):
         later = len(x.dims) - len(kept) - len(key.dims)
-        own = tuple(dropwhile(lambda size: size == 1, values.dims))
-        if len(own) <= later:  # every chosen position gets the same values
-            mask, values = reshaped(key, key.dims + (1,) * later), reshaped(values, own)
+        trailing = tuple(dropwhile(lambda size: size == 1, values.dims))
+        if len(trailing) <= later:  # every chosen position gets the same values
+            mask, values = reshaped(key, key.dims + (1,) * later), reshaped(values, trailing)
             return call(ops.elem_where, mask, call(ops.elem_add, x, values) if accumulate else values, x)
     return call(ops.tensor_index_put, x, _positions(keys), values, combine="add" if accumulate else None)
 
@@ -200,11 +200,8 @@ def _reinterpreted(x: Operand, dtype: DType) -> Operand:
             source, pieces = piece, call(ops.elem_rshift, reshaped(bits, (*x.dims, 1)), shifts)
             x = reshaped(cast(piece, pieces), (*outer, last * count))
         else:
-            source, pieces = (
-                whole,
-                call(ops.elem_lshift, reshaped(bits, (*outer, last // count, count)), shifts),
-            )
-            x = cast(whole, call(ops.reduce_sum, pieces, axes=-1, keepdims=False))
+            pieces = call(ops.elem_lshift, reshaped(bits, (*outer, last // count, count)), shifts)
+            source, x = whole, cast(whole, call(ops.reduce_sum, pieces, axes=-1, keepdims=False))
     return call(ops.bit_cast, x, source=source.name, to=dtype.name)
 
 

@@ -73,12 +73,12 @@ def is_translated(node: fx.Node) -> bool:
 def source_of(node: fx.Node) -> Source | None:
     """The innermost line behind a node that isn't PyTorch's or ours."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [
+    lines = [
         Source(path, int(line))
         for path, line in frames
         if path[0] != "<" and not is_library(path, "torch", "pmlang")
     ]
-    return own[-1] if own else None
+    return lines[-1] if lines else None
 
 
 def is_library(path: str, *packages: str) -> bool:
@@ -165,9 +165,9 @@ class Translation:
         children = list(self.graph.nodes.values())
         by_module: dict[str, list[pm.Template]] = {}
         for node, (start, end) in self._child_counts.items():
-            own = children[start:end]
-            by_module.setdefault(module_of(node), []).extend(x for x in own if isinstance(x, pm.Template))
-            for position, value in enumerate(x for x in own if isinstance(x, pm.output)):
+            added = children[start:end]
+            by_module.setdefault(module_of(node), []).extend(x for x in added if isinstance(x, pm.Template))
+            for position, value in enumerate(x for x in added if isinstance(x, pm.output)):
                 if not value.is_named:
                     value.set_name(f"{node.name}:{position}")
                 for version, write in enumerate(value.writes):
@@ -221,10 +221,8 @@ class Translation:
             return map_tensors(partial(cast, _widened(dtype)), args)
         if name in shapes.OPERATORS:
             return args
-        widened, kept = (
-            partial(map_tensors, lambda x: cast(_widened(x.dtype), x)),
-            layers.WEIGHT_PLACES.get(str(name)),
-        )
+        widened = partial(map_tensors, lambda x: cast(_widened(x.dtype), x))
+        kept = layers.WEIGHT_PLACES.get(str(name))
         return [arg if place == kept else widened(arg) for place, arg in enumerate(args)]
 
     def typed(self, value: Any, example: torch.Tensor) -> Any:
@@ -235,8 +233,8 @@ class Translation:
             return cast(dtype, value)
         value.kwargs["dtype"] = dtype.name
         sizes = list(zip(value.dims, example.shape))
-        self.sizes.nodes |= {expression(size): own for own, size in sizes if not self.sizes.are_known(size)}
-        value.set_shape([own if isinstance(own, int) else self.sizes.of(size) for own, size in sizes])
+        self.sizes.nodes |= {expression(size): ours for ours, size in sizes if not self.sizes.are_known(size)}
+        value.set_shape([ours if isinstance(ours, int) else self.sizes.of(size) for ours, size in sizes])
         return value
 
     def _by_address(self, node: fx.Node, x: Any, *rest: Any, **named: Any) -> Any:

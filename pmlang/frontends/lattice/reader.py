@@ -50,7 +50,8 @@ class WeightFile:
         self._kernel_layout = "conv3d_o_zyx_i" if version == 0 else "conv3d_o_xyz_i"
         self._states: dict[str, Node] = {}
 
-    def declare(self, key: str, layout: str, packing: Choice) -> Weight:
+    def declare(self, storage_key: str, layout: str, packing: Choice) -> Weight:
+        key = storage_key
         if layout not in (known := [self._kernel_layout, *_RANKS]):
             message = f"'{key}' has the layout {layout}, but those of IR version {self._version} are"
             raise FileFormatError(f"{message} {', '.join(known)}")
@@ -200,11 +201,7 @@ _GEOMETRY = "kernel_size stride padding dilation"
 _GRID = "voxel_size origin"
 
 RULES: dict[str, Rule] = {
-    "weight": Rule(
-        "",
-        "storage_key layout packing",
-        lambda weights, storage_key, layout, packing: weights.declare(storage_key, layout, packing),
-    ),
+    "weight": Rule("", "storage_key layout packing", WeightFile.declare),
     "sparse.make": Rule("TTT", "stride coord_order", _plain(_make)),
     "sparse.decompose": Rule("S", "", _plain(_decompose)),
     "sparse.with_features": Rule("ST", "", _plain(sparse.SparseTensor.with_features)),

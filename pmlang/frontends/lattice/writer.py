@@ -280,9 +280,7 @@ class _Writer:
     def _weight(self, role: str, call: Call, settings: dict[str, Any]) -> list[_Value]:
         """A weight, or none for a bias that may be left out. A kernel's size is added to `settings`."""
         value, operator = settings[role], call.operator
-        family = _FAMILIES[role] or {"linear": "linear", "embedding_lookup": "embedding"}.get(
-            operator, "conv3d"
-        )
+        family = _FAMILIES[role] or ("conv3d" if "conv" in operator else operator.removesuffix("_lookup"))
         if value is None and not operator.endswith("norm"):
             return []
         if isinstance(value, dict):
@@ -323,14 +321,9 @@ class _Writer:
             packed = vars(pack(values, *self._packing))  # type: ignore[arg-type]
         wanted = self._packing.scale_dtype if packs and not isinstance(value, dict) else FLOAT16
         scales, offsets = _narrowed([packed["scales"], packed["offsets"]], np.dtype(wanted))
-        form = (
-            f"group_size = {packed['group_size']}, scale_dtype = {element_type(scales.dtype)}, mode = affine"
-        )
-        return (
-            name,
-            dict(zip(PACKED_SUFFIXES, (packed["codes"], scales, offsets))),
-            f"int{packed['bits']}, {form}",
-        )
+        form = f"group_size = {packed['group_size']}, scale_dtype = {element_type(scales.dtype)}"
+        arrays = dict(zip(PACKED_SUFFIXES, (packed["codes"], scales, offsets)))
+        return name, arrays, f"int{packed['bits']}, {form}, mode = affine"
 
     def _array(self, weight: Node) -> Array:
         """Its value, which a formula may work out from other weights."""
@@ -353,11 +346,8 @@ def _name_of(call: Call) -> str:
     if name == "activation" and arguments["kind"] in ("exp", "round"):
         return "elementwise"
     if "conv" in name:
-        name = (
-            "target_" * (arguments.get("target") is not None)
-            + "normalized_" * bool(arguments["normalized"])
-            + name
-        )
+        name = f"normalized_{name}" if arguments["normalized"] else name
+        name = name if arguments.get("target") is None else f"target_{name}"
     if f"lattice.{name}" not in RULES:
         raise _refusal(f"{call.operator} with normalized=True", call.results[0]["features"])
     return name

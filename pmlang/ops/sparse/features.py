@@ -27,12 +27,15 @@ from pmlang.ops.sparse.tensors import (
     SparseTensor,
     Support,
     as_dense,
+    as_matrix,
+    gathered,
     present,
     recorded,
     result_of,
     support_of,
 )
 
+_APPROXIMATIONS = ("none", "precise", "tanh", "fast")
 _FUNCTIONS: dict[str, Callable[[Node], Node]] = {
     "relu": lambda x: result_of(elementwise.relu, x),
     "sigmoid": pm.sigmoid,
@@ -93,9 +96,7 @@ def activation(
             return result_of(elementwise.leaky_relu, x, alpha=alpha)
         case "softplus":
             value: Node = pm.where(beta * x > threshold, x, result_of(elementwise.softplus, beta * x) / beta)
-        case "gelu" if (
-            one_of(approximate, ("none", "precise", "tanh", "fast"), "the approximation") == "fast"
-        ):
+        case "gelu" if one_of(approximate, _APPROXIMATIONS, "the approximation") == "fast":
             value = x * pm.sigmoid(1.702 * x)
         case "gelu":
             return result_of(elementwise.gelu, x, approximate="tanh" if approximate == "tanh" else "none")
@@ -135,11 +136,7 @@ def softmax(x: Node) -> Node:
 @recorded
 def embedding_lookup(indices: Operand, weight: Operand) -> Node:
     """The rows of `weight` that an array of integers picks."""
-    indices, weight, out = as_dense(indices), as_dense(weight), pm.temp()
-    _, channels = require_rank(weight, 2, 2, "(rows, channels)")
-    *places, c = at = result_indices(out, (*indices.dims, channels))
-    out[at] = weight[indices[places], c]
-    return out.latest
+    return gathered(as_matrix(weight), as_dense(indices))
 
 
 _OPERATORS: dict[str, Callable[[Any, Any], Node]] = {

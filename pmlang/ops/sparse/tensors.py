@@ -140,13 +140,13 @@ class Support:
         return support, host_step(coordinates.sorted_rows, self.sites, shape=(self.rows,))
 
     def coarser_stride(self, geometry: Geometry) -> Triple:
-        return tuple(own * by for own, by in zip(self.stride, geometry.stride))
+        return tuple(cell * by for cell, by in zip(self.stride, geometry.stride))
 
     def finer_stride(self, geometry: Geometry) -> Triple:
-        if any(own % by for own, by in zip(self.stride, geometry.stride)):
+        if any(cell % by for cell, by in zip(self.stride, geometry.stride)):
             message = f"a transposed stride of {geometry.stride} doesn't divide the tensor's, {self.stride}"
             raise ShapeError(message, user_source())
-        return tuple(own // by for own, by in zip(self.stride, geometry.stride))
+        return tuple(cell // by for cell, by in zip(self.stride, geometry.stride))
 
     def _resized(self, geometry: Geometry, rule: Callable[..., int]) -> tuple[int, ...] | None:
         if self.extent is None:
@@ -307,10 +307,10 @@ def tensor(
 
 
 def gathered(features: Node, rows: Node) -> Node:
-    """The rows that a vector lists."""
+    """The rows that an array lists."""
     out = pm.temp()
-    r, c = result_indices(out, (rows.dims[0], features.dims[1]), "rc")
-    out[r, c] = features[rows[r], c]
+    *places, c = result_indices(out, (*rows.dims, features.dims[1]))
+    out[places, c] = features[rows[places], c]
     return out.latest
 
 

@@ -97,13 +97,8 @@ def _linear_classifier(op: Operator) -> list[Value]:
 
 def _similarities(op: Operator) -> Value:
     gamma, offset, degree = op.get("kernel_params") or (0.0, 0.0, 0.0)
-    settings = {
-        "kernel": op.get("kernel_type", "LINEAR").lower(),
-        "gamma": gamma,
-        "offset": offset,
-        "degree": degree,
-    }
-    return op.step(ops.svm_kernel, _samples(op), _matrix(op), **settings)
+    kernel, operands = op.get("kernel_type", "LINEAR").lower(), (_samples(op), _matrix(op))
+    return op.step(ops.svm_kernel, *operands, kernel=kernel, gamma=gamma, offset=offset, degree=degree)
 
 
 @translates("ai.onnx.ml.SVMRegressor")

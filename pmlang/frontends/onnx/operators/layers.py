@@ -17,8 +17,10 @@ from pmlang.frontends.onnx.values import Value
 from pmlang.ir.dtypes import INT64, is_float
 from pmlang.lang.node import Size
 from pmlang.lang.sizes import as_axis, element_count
-from pmlang.ops.convolution import slides
+from pmlang.ops.convolution import convolution_for, slides
+from pmlang.ops.defining import one_of
 from pmlang.ops.recurrent import ACTIVATIONS
+from pmlang.ops.resampling import resize_source
 from pmlang.ops.symbolic import choose, greatest, is_equal
 
 
@@ -29,9 +31,8 @@ def _split_pads(op: Operator, totals: Sequence[Size]) -> tuple[Size, ...]:
 
 
 def _pads_itself(op: Operator) -> bool:
-    return {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}[
-        op.get("auto_pad", "")
-    ]
+    modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    return one_of(op.get("auto_pad") or "NOTSET", modes, "auto_pad").startswith("SAME")
 
 
 def _geometry(op: Operator, kernel: Sequence[Size]) -> dict[str, Any]:
@@ -53,10 +54,7 @@ def window_settings(op: Operator, kernel: Sequence[Size]) -> dict[str, Any]:
 @translates("Conv")
 def _conv(op: Operator) -> Value:
     x, w, bias, groups = op.widened(), op[1], op.optional(2), op.get("group", 1)
-    plain, biased = ops.conv, ops.conv_bias
-    if groups > 1 and x.rank > 1 and x.dims[1] == groups:
-        plain, biased = ops.depthwise_conv, ops.depthwise_conv_bias
-    template, operands = (plain, [x, w]) if bias is None else (biased, [x, w, bias])
+    template, operands = convolution_for(x, groups, bias is not None), filter(None, (x, w, bias))
     return op.emit(template, *operands, to_type=op[0].dtype, groups=groups, **window_settings(op, w.dims[2:]))
 
 
@@ -75,9 +73,7 @@ def _conv_transpose(op: Operator) -> Value:
         settings["out_pad"] = tuple(
             extra + greatest(-surplus, 0) for extra, surplus in zip(settings["out_pad"], excess)
         )
-    template, operands = (
-        (ops.conv_transpose, [x, w]) if bias is None else (ops.conv_transpose_bias, [x, w, bias])
-    )
+    template, operands = convolution_for(x, 1, bias is not None, True), filter(None, (x, w, bias))
     return op.emit(template, *operands, to_type=op[0].dtype, groups=op.get("group", 1), **settings)
 
 
@@ -107,8 +103,7 @@ def _max_pool(op: Operator) -> list[Value]:
 def _max_unpool(op: Operator) -> Value:
     x, kernel = op[0], op.attributes["kernel_shape"]
     axes = slides(x.dims[2:], kernel, **_geometry(op, kernel))
-    image = [(axis.size - 1) * axis.stride + axis.span - axis.before - axis.after for axis in axes]
-    shape = tuple(op.sizes(2, "output_shape", [*x.dims[:2], *image]))
+    shape = tuple(op.sizes(2, "output_shape") or (*x.dims[:2], *(axis.covered(0) for axis in axes)))
     zeros = op.step(ops.tensor_expand, op.constant(0, x.dtype), new_shape=(element_count(shape),))
     positions, values = (op.step(ops.batch_flatten, op[k]) for k in (1, 0))
     return op.reshape(op.step(ops.tensor_scatter_elements, zeros, positions, values), shape, 0)
@@ -188,29 +183,11 @@ def _targets(op: Operator, axes: Sequence[int]) -> list[tuple[Size, Size, Size]]
     return [(math.floor(scale * n + Fraction(1, 2)), *scale.as_integer_ratio()) for n in lengths]
 
 
-def _source(
-    mode: str, length: Size, size: Size, p: Size, q: Size, region: Sequence[float]
-) -> tuple[Size, ...]:
-    """(a, b, d) such that the result's element i lies at (a * i + b) / d, for a scale of p / q."""
-    is_single, gaps = is_equal(size, 1), greatest(size - 1, 1)
-    match mode:
-        case "asymmetric":
-            return q, 0, p
-        case "align_corners":
-            return length - 1, 0, gaps
-        case "half_pixel":
-            return 2 * q, q - p, 2 * p
-        case "pytorch_half_pixel":
-            return 2 * q, choose(is_single, 0, q - p), 2 * p
-        case "half_pixel_symmetric":
-            return 2 * q, q - p + length * p - size * q, 2 * p
-        case "tf_half_pixel_for_nn":
-            return 2 * q, q, 2 * p
-        case "tf_crop_and_resize":
-            unit = math.lcm(*(_ratio(end).denominator for end in region))
-            first, last = (int(_ratio(end) * unit) * (length - 1) for end in region)
-            return 2 * (last - first), choose(is_single, first + last, 2 * first * gaps), 2 * unit * gaps
-    raise UnsupportedError(f"pmlang has no coordinate_transformation_mode '{mode}'")
+def _crop_source(length: Size, size: Size, region: Sequence[float]) -> tuple[Size, Size, Size]:
+    """`resize`'s source for a region, whose ends are shares of the axis."""
+    gaps, unit = greatest(size - 1, 1), math.lcm(*(_ratio(end).denominator for end in region))
+    first, last = (int(_ratio(end) * unit) * (length - 1) for end in region)
+    return 2 * (last - first), choose(is_equal(size, 1), first + last, 2 * first * gaps), 2 * unit * gaps
 
 
 @translates("Resize", "Upsample")
@@ -240,18 +217,12 @@ def _resize(op: Operator) -> Value:
         if is_early and settings["mode"] == "nearest":
             settings["rounding"] = "floor" if p >= q else "ceil"
         result, dtype = (0, op[0].dtype) if position == len(changed) else (None, working)
-        source = _source(coordinates, x.dims[axis], size, p, q, region)
-        x = op.emit(
-            ops.resize,
-            x,
-            axis=axis,
-            size=size,
-            source=source,
-            blur=blur,
-            result=result,
-            to_type=dtype,
-            **settings,
+        length = x.dims[axis]
+        source = (
+            _crop_source(length, size, region) if crops else resize_source(coordinates, length, size, p, q)
         )
+        along = {"axis": axis, "size": size, "source": source, "blur": blur}
+        x = op.emit(ops.resize, x, result=result, to_type=dtype, **along, **settings)
     return x
 
 
@@ -330,7 +301,7 @@ def _activations(op: Operator) -> list[Any]:
 def _one_direction(op: Operator, x: Value, direction: int, count: int) -> list[Value]:
     """A recurrent layer's outputs at each step, then its last states."""
 
-    def own(position: int, axis: int = 0) -> Value | None:
+    def for_direction(position: int, axis: int = 0) -> Value | None:
         return None if op.optional(position) is None else op.pick(op[position], axis, direction)
 
     settings = {
@@ -344,14 +315,14 @@ def _one_direction(op: Operator, x: Value, direction: int, count: int) -> list[V
     if op.kind == "GRU":
         settings["reset_after"] = bool(op.get("linear_before_reset"))
     if op.kind == "LSTM":
-        settings["peepholes"], settings["coupled"] = own(7), bool(op.get("input_forget"))
+        settings["peepholes"], settings["coupled"] = for_direction(7), bool(op.get("input_forget"))
     shape = x.dims[1], op[2].dims[2]
     states = [
-        own(position, op.get("layout", 0))
+        for_direction(position, op.get("layout", 0))
         or op.step(ops.tensor_expand, op.constant(0, x.dtype), new_shape=shape)
         for position in range(5, 5 + count)
     ]
-    operands = [x, own(1), own(2), own(3), *states]
+    operands = [x, for_direction(1), for_direction(2), for_direction(3), *states]
     return op.emit_many(ops.TEMPLATES[op.kind.lower()], operands, [(None, x.dtype)] * (1 + count), **settings)
 
 

@@ -73,11 +73,9 @@ def _in_half_the_bytes(op: Operator, codes: Value, axis: int, block: int) -> Val
 
 def _along(op: Operator, setting: Value, axes_after: int) -> Value:
     """A scale or a zero point, shaped so that a vector of them runs along the axis that it is meant for."""
-    return (
-        op.reshape(setting, (*setting.dims, *[1] * axes_after))
-        if setting.rank == 1 and axes_after
-        else setting
-    )
+    if setting.rank != 1 or not axes_after:
+        return setting
+    return op.reshape(setting, (*setting.dims, *[1] * axes_after))
 
 
 def _integer_product(op: Operator, factors: list[tuple[Value, Value | None]], result: int | None) -> Value:
@@ -91,13 +89,8 @@ def _integer_product(op: Operator, factors: list[tuple[Value, Value | None]], re
         )
     if not is_conv:
         return op.emit(ops.matmul, *centred, result=result)
-    return op.emit(
-        ops.conv,
-        *centred,
-        result=result,
-        groups=op.get("group", 1),
-        **window_settings(op, centred[1].dims[2:]),
-    )
+    settings = window_settings(op, centred[1].dims[2:])
+    return op.emit(ops.conv, *centred, result=result, groups=op.get("group", 1), **settings)
 
 
 @translates("MatMulInteger", "ConvInteger")
@@ -201,12 +194,8 @@ def _packed_product(op: Operator) -> Value:
     else:
         zero = op.reshape(zero, shape) if is_float(zero.dtype) else _unpacked(op, zero, *shape)
     stored = op[1].known
-    if (
-        bits == 4
-        and stored is not None
-        and 2 * stored.size == rows * depth > _FEW_CODES
-        and depth % block == 0
-    ):
+    has_whole_blocks = bits == 4 and depth % block == 0
+    if has_whole_blocks and stored is not None and 2 * stored.size == rows * depth > _FEW_CODES:
         fields = op.constant(np.stack([stored & 15, stored >> 4], -1).reshape(rows, depth))
         fields.stored_type = onnx.TensorProto.UINT4
         codes = _in_half_the_bytes(op, fields, 1, block)
@@ -231,14 +220,8 @@ def _bipolar(op: Operator) -> Value:
 
 def _rounded(op: Operator, x: Value) -> Value:
     mode = op.get("rounding_mode", "ROUND").upper()
-    plain = {
-        "ROUND": ops.elem_round,
-        "HALF_EVEN": ops.elem_round,
-        "CEIL": ops.elem_ceil,
-        "FLOOR": ops.elem_floor,
-    }
-    if mode in plain:
-        return op.step(plain[mode], x)
+    if mode in ("ROUND", "HALF_EVEN", "CEIL", "FLOOR"):
+        return op.step({"CEIL": ops.elem_ceil, "FLOOR": ops.elem_floor}.get(mode, ops.elem_round), x)
     # The others round the magnitude, after a shift.
     by_size = {"UP": (ops.elem_ceil, 0.0), "DOWN": (ops.elem_floor, 0.0)}
     by_size |= {"HALF_UP": (ops.elem_floor, 0.5), "HALF_DOWN": (ops.elem_ceil, -0.5)}

@@ -87,12 +87,8 @@ def _eye(op: Operator) -> Value:
 def _range_of_data(op: Operator) -> Value:
     """Only its length is a size. Its start and its step stay data."""
     dtype, first, last, step = op[0].dtype, *(op.reshape(op.widened(k), ()) for k in range(3))
-    span = op.step(
-        ops.elem_div,
-        op.step(ops.elem_sub, last, first),
-        step,
-        to_type=step.dtype if is_float(dtype) else FLOAT64,
-    )
+    real = step.dtype if is_float(dtype) else FLOAT64
+    span = op.step(ops.elem_div, op.step(ops.elem_sub, last, first), step, to_type=real)
     (count,) = op.builder.sizes(op.step(ops.elem_ceil, op.step(ops.relu, span), to_type=INT64), "its length")
     return op.emit(ops.arange, start=first, step=step, count=count, dtype=first.dtype.name, to_type=dtype)
 
@@ -132,11 +128,9 @@ def _reshape(op: Operator) -> Value:
         others = others if is_concrete(tuple(is_free)) else [greatest(size, 1) for size in others]
         shape = [choose(free, quotient(x.dims, others), size) for free, size in zip(is_free, shape)]
     is_flatten = len(shape) == 2 < x.rank and shape[0] == x.dims[0] and shape[1] == element_count(x.dims[1:])
-    return (
-        op.emit(ops.coarse_flatten, x, axis=1)
-        if is_flatten and not x.is_foldable
-        else op.reshape(x, shape, 0)
-    )
+    if is_flatten and not x.is_foldable:
+        return op.emit(ops.coarse_flatten, x, axis=1)
+    return op.reshape(x, shape, 0)
 
 
 @translates("Flatten")
@@ -173,11 +167,8 @@ def _concat(op: Operator) -> Value:
 
 
 def _clamped(position: Size, size: Size, low: Size, high: Size) -> Size:
-    if (
-        not isinstance(position, Node)
-        and abs(position) >= _ENDLESS
-        and not (isinstance(size, int) and size > _ENDLESS)
-    ):
+    is_far = not isinstance(position, Node) and abs(position) >= _ENDLESS
+    if is_far and not (isinstance(size, int) and size > _ENDLESS):
         return high if position > 0 else low
     if position is high or (is_number(position, 0) and is_number(low, 0) and high is size):
         return position
@@ -309,12 +300,8 @@ def _gather_nd(op: Operator) -> Value:
 @translates("Scatter", "ScatterElements", "ScatterND")
 def _scatter(op: Operator) -> Value:
     combine = None if op.get("reduction", "none") == "none" else op.get("reduction")
-    settings: dict[str, Any]
-    template, settings = (
-        (ops.tensor_scatter_nd, {})
-        if op.kind == "ScatterND"
-        else (ops.tensor_scatter_elements, {"axis": op.axis(0)})
-    )
+    template = ops.tensor_scatter_nd if op.kind == "ScatterND" else ops.tensor_scatter_elements
+    settings: dict[str, Any] = {} if op.kind == "ScatterND" else {"axis": op.axis(0)}
     if combine != "mean":
         return op.emit(template, op[0], op[1], op[2], combine=combine, **settings)
     is_real = is_float(op[0].dtype)
@@ -324,9 +311,8 @@ def _scatter(op: Operator) -> Value:
     total, count = (
         op.step(template, old, op[1], new, combine="add", **settings) for old, new in (terms, ones)
     )
-    total = (
-        total if is_real else op.step(ops.elem_sub, total, op.step(ops.elem_mod, total, count))
-    )  # rounds down
+    if not is_real:  # the mean rounds down
+        total = op.step(ops.elem_sub, total, op.step(ops.elem_mod, total, count))
     return op.emit(ops.elem_div if is_real else ops.elem_truncdiv, total, count, to_type=op[0].dtype)
 
 
@@ -356,50 +342,28 @@ def _suppress(op: Operator) -> list[Value]:
 
 @translates("TensorScatter")
 def _cache_update(op: Operator) -> Value:
-    return op.emit(
-        ops.cache_update,
-        op[0],
-        op[1],
-        op.optional(2),
-        axis=op.axis(-2),
-        circular=op.get("mode") == "circular",
-    )
+    is_circular = op.get("mode") == "circular"
+    return op.emit(ops.cache_update, op[0], op[1], op.optional(2), axis=op.axis(-2), circular=is_circular)
 
 
 @translates("OneHot")
 def _one_hot(op: Operator) -> Value:
     (depth,) = op.sizes(1, "depth") if not is_float(op[1].dtype) else map(int, op.numbers(1, "depth"))
     off, on = (op.pick(op[2], 0, position) for position in (0, 1))
-    return op.emit(
-        ops.one_hot,
-        op.cast(op[0], INT64),
-        depth=depth,
-        axis=op.get("axis", -1),
-        off=off,
-        on=on,
-        to_type=on.dtype,
-    )
+    positions, axis = op.cast(op[0], INT64), op.get("axis", -1)
+    return op.emit(ops.one_hot, positions, depth=depth, axis=axis, off=off, on=on, to_type=on.dtype)
 
 
 @translates("ReverseSequence")
 def _reverse_sequence(op: Operator) -> Value:
-    return op.emit(
-        ops.reverse_sequences,
-        op[0],
-        op[1],
-        batch_axis=op.get("batch_axis", 1),
-        time_axis=op.get("time_axis", 0),
-    )
+    axes = {"batch_axis": op.get("batch_axis", 1), "time_axis": op.get("time_axis", 0)}
+    return op.emit(ops.reverse_sequences, op[0], op[1], **axes)
 
 
 @translates("TopK")
 def _top_k(op: Operator) -> list[Value]:
     x, (k,), axis, is_largest = op[0], op.sizes(1, "k"), op.axis(-1), bool(op.get("largest", 1))
-    if is_concrete((x.dims[axis],)):
-        return op.emit_many(ops.top_k, [x], [(0, x.dtype), (1, INT64)], k=k, axis=axis, largest=is_largest)
-    k = checked_size(k, k <= x.dims[axis], "k is more than the values on the axis")
-    ordered = op.emit_many(ops.sort, [x], [(None, x.dtype), (None, INT64)], axis=axis, descending=is_largest)
-    return [op.slice(whole, {axis: (0, k, 1)}, result) for result, whole in enumerate(ordered)]
+    return op.emit_many(ops.top_k, [x], [(0, x.dtype), (1, INT64)], k=k, axis=axis, largest=is_largest)
 
 
 @translates("Hardmax")
