@@ -143,6 +143,11 @@ class Architecture:
 
 
 DEFAULT_TABLE = Path(__file__).with_name("energy.yaml")
+# What a run on GeneSys or on an architecture of the user's reports, under the same names.
+RUN_TOTALS = (
+    *("cycles", "host_cycles", "seconds", "lower_bound", "macs", "array_use", "dram_bytes"),
+    *("energy_pj", "energy_by_component", "area_mm2", "area_by_component"),
+)
 _COLUMNS = {"add": 3, "multiply": 3, "sram": 5}
 Rows = tuple[tuple[float, ...], ...]
 
@@ -193,7 +198,7 @@ class EnergyTable:
         """Of a word. Beyond the table, energy grows as the word and the size's root; area as the size."""
         by_word = []
         for word in sorted({row[1] for row in self.sram}):
-            rows = [(size, *prices) for size, own, *prices in self.sram if own == word]
+            rows = [(size, *prices) for size, width, *prices in self.sram if width == word]
             by_word.append((word, *_interpolated(rows, bits / 8192, (0.5, 0.5, 1))))
         return MemoryPrice(*_interpolated(by_word, word_bits, (1, 1, 0)))
 

@@ -101,9 +101,8 @@ class Field:
 
 
 def suggestion(word: str, known: Sequence[str]) -> str:
-    by_case = {name.lower(): name for name in known}
-    if near := difflib.get_close_matches(word.lower(), by_case, 1, 0.75):
-        return f"did you mean '{by_case[near[0]]}'?"
+    if near := nearest_key(word, known):
+        return f"did you mean '{near}'?"
     if len(known) > _MOST_LISTED:
         known = [name for name in known if word.lower() in name.lower()] or known
     return f"it takes {', '.join(known[:_MOST_LISTED])}" + ", ..." * (len(known) > _MOST_LISTED)
@@ -145,7 +144,7 @@ def _from_python(value: Any, key: str, depth: int) -> Field:
     if depth > MAX_DEPTH:
         raise LimitError(f"{key} is nested more than {MAX_DEPTH} deep")
     if isinstance(value, Mapping):
-        return Field({str(name): _from_python(own, str(name), depth + 1) for name, own in value.items()}, key)
+        return Field({str(name): _from_python(value[name], str(name), depth + 1) for name in value}, key)
     if isinstance(value, list | tuple):
         return Field([_from_python(item, key, depth + 1) for item in value], key)
     return Field(str(value) if isinstance(value, bool) else value, key)
@@ -177,7 +176,7 @@ class _Nodes:
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, Field]:
         """Of two lists under one key the last counts, as ZigZag's own files need. Other values must agree."""
-        merged, own = dict[str, Field](), dict[str, Field]()
+        merged, direct = dict[str, Field](), dict[str, Field]()
         for name, child in node.value:
             if not isinstance(key := name.value, str):
                 raise ConfigError(f"{self._place(name)}: a key must be a name")
@@ -186,10 +185,12 @@ class _Nodes:
                 for base in field.items():
                     merged = base.entries() | merged
                 continue
-            if key in own and not isinstance(field.value, list) and own[key].value != field.value:
-                raise field.fault(f"{key} is given twice; it is also at {own[key].place.rpartition(', ')[2]}")
-            own[key] = field
-        return merged | own
+            if key in direct and not isinstance(field.value, list) and direct[key].value != field.value:
+                raise field.fault(
+                    f"{key} is given twice; it is also at {direct[key].place.rpartition(', ')[2]}"
+                )
+            direct[key] = field
+        return merged | direct
 
 
 Settings = Mapping[str, Any]
@@ -198,7 +199,8 @@ Check = Callable[[Settings], object]  # raises a ConfigError
 
 def nearest_key(key: Any, known: Sequence[str]) -> str | None:
     """The key of which this one may be a misspelling."""
-    return next(iter(difflib.get_close_matches(str(key).strip().upper(), known, 1, 0.75)), None)
+    by_case = {name.lower(): name for name in known}
+    return next(map(by_case.get, difflib.get_close_matches(str(key).strip().lower(), by_case, 1, 0.75)), None)
 
 
 def unknown_key(key: Any, known: Sequence[str], accelerator: str) -> ConfigError:

@@ -127,7 +127,8 @@ def compile(
     from pmlang.cli import accelerators, commands
 
     if target not in tuple(Accelerator):
-        unwanted = {"--config": config, "--emit": emit, "--calibrate": calibrate, "--image": image}
+        unwanted = {"--config": config, "--emit": emit, "--image": image}
+        unwanted |= {"--calibrate": calibrate, "--tolerance": tolerance}
         for option, value in unwanted.items():
             if value:
                 raise typer.BadParameter(f"it is for accelerators, not for the {target}", param_hint=option)
@@ -163,14 +164,12 @@ def simulate(
     from pmlang.cli import accelerators
 
     others = {"--target": target, "--config": config, "--calibrate": calibrate, "--tolerance": tolerance}
-    own = MapperOptions(arch, mapping, objective, bits).checked(
-        others | {"--rtl": rtl, "--waveform": waveform}
-    )
-    accelerator = AcceleratorOptions(
-        "mapper" if own else str(target or "genesys"), config, calibrate, tolerance
-    )
+    others |= {"--rtl": rtl, "--waveform": waveform}
+    mapper = MapperOptions(arch, mapping, objective, bits).checked(others)
+    name = "mapper" if mapper else str(target or "genesys")
+    accelerator = AcceleratorOptions(name, config, calibrate, tolerance)
     options = ModelOptions(model, shape, inputs)
-    accelerators.simulate(options, accelerator, own, energy_table, output, as_json, html, rtl, waveform)
+    accelerators.simulate(options, accelerator, mapper, energy_table, output, as_json, html, rtl, waveform)
 
 
 def _hardware_files(folder: Path) -> set[Path]:
@@ -252,13 +251,8 @@ def explore(
     assert plot is not None
     options = MapperOptions(arch, mapping, objective, bits).checked({"--target": target, "--config": config})
     options |= {"config": config, "target": target and target.value, "energy_table": energy_table}
-    options |= {
-        "pareto": pareto,
-        "constraints": constraint or (),
-        "joint": joint,
-        "jobs": jobs,
-        "scheduler": scheduler,
-    }
+    options |= {"pareto": pareto, "constraints": constraint or (), "joint": joint}
+    options |= {"jobs": jobs, "scheduler": scheduler}
     accelerators.sweep(models, vary, shape or [], inputs or [], output, plot, options)
 
 

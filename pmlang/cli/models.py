@@ -29,6 +29,7 @@ from pmlang.errors import (
     ShapeError,
     Source,
     UnknownNameError,
+    UnsupportedError,
     advising,
 )
 from pmlang.files import replacing, write_atomically
@@ -39,6 +40,7 @@ from pmlang.lang.variables import placeholder
 from pmlang.passes.lowering import LoweredGraph, as_ordinary
 from pmlang.safetensors_file import read_safetensors
 
+_FOR_PYTORCH = "export the model as ONNX, or give FILE.py:NAME for a function that calls pm.from_pytorch"
 _SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
@@ -46,9 +48,7 @@ class OpenedModel(NamedTuple):
     graph: Node
     shapes: dict[str, Any]
     feeds: dict[str, Any]
-    built_in: Collection[
-        str
-    ] = ()  # the inputs whose values decided an import, and that the graph no longer has
+    built_in: Collection[str] = ()  # the inputs whose values decided an import, which the graph then lacks
 
     def sizes(self) -> dict[str, Any]:
         """Those of --shape, with the shapes of the fed arrays and the fed numbers that are sizes."""
@@ -73,7 +73,7 @@ def open_models(
     )
     opened = {model: _open(model, shapes, input_options) for model in dict.fromkeys(models)}
     variables = {name: variables_of(model.graph) for name, model in opened.items()}
-    known = {name: node for own in variables.values() for name, node in own.items()}
+    known = {name: node for nodes in variables.values() for name, node in nodes.items()}
     for name, value in shapes.items():
         if name not in known:
             raise UnknownNameError.among(name, known, "--shape: there is no size or variable")
@@ -127,10 +127,7 @@ def _graph(model: str, path: Path) -> Node:
 
         return read_graph(path)
     if path.suffix.lower() in (".pt", ".pth"):
-        raise FileFormatError(
-            f"{path} is a PyTorch pickle, and opening one runs its code. Export the model as ONNX,"
-            " or give FILE.py:NAME for a function that calls pm.from_pytorch"
-        )
+        raise FileFormatError(f"{path} is a PyTorch pickle, and opening one runs its code; {_FOR_PYTORCH}")
     if path.suffix.lower() == ".safetensors":
         raise FileFormatError(
             f"{path} holds weights, and no network. Give FILE.py:NAME for a function that returns one,"
@@ -138,12 +135,28 @@ def _graph(model: str, path: Path) -> Node:
         )
     if not path.suffix and model in pm.models.BUILT_IN:
         return pm.models.BUILT_IN[model]()
-    if (model and path.is_dir()) or path.name == "graph.mlir":
-        return pm.from_lattice(path if path.is_dir() else path.parent)
-    forms = (
-        f"an .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or one of {', '.join(pm.models.BUILT_IN)}"
-    )
-    raise FileFormatError(f"'{model}' {'is not a model' if path.exists() else 'is not there'}; give {forms}")
+    if model and path.is_dir():
+        return _from_folder(path)
+    if path.name == "graph.mlir":
+        return pm.from_lattice(path.parent)
+    problem = "is not a model" if path.exists() else "is not there"
+    if not path.exists() and re.fullmatch(r"[\w-]+/[\w.-]+", model):
+        problem += ", and pmlang downloads nothing"
+    forms = "an .onnx or .srdfg file, a lattice or Llama folder, FILE.py:NAME"
+    raise FileFormatError(f"'{model}' {problem}; give {forms}, or one of {', '.join(pm.models.BUILT_IN)}")
+
+
+def _from_folder(folder: Path) -> Node:
+    if (folder / "graph.mlir").exists():
+        return pm.from_lattice(folder)
+    exported = next(iter(sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])), None)
+    instead = f"give its ONNX file, such as {exported}" if exported else _FOR_PYTORCH
+    if not (folder / "config.json").exists():
+        raise FileFormatError(f"{folder} has no graph.mlir of lattice's, and no config.json; {instead}")
+    try:
+        return pm.models.llama(folder)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error.message}. For another kind of model, {instead}") from None
 
 
 @contextmanager
@@ -186,8 +199,8 @@ def _from_script(path: Path, name: str | None) -> Node:
             if isinstance(value, Node) and value.graph is None and value.nodes
         ]
         if name is None and len(graphs) != 1:
-            own = [key for key, value in names.items() if getattr(value, "__module__", "") == "<run_path>"]
-            choices = f" ({', '.join(graphs + own)})" if graphs or own else ""
+            made = [key for key, value in names.items() if getattr(value, "__module__", "") == "<run_path>"]
+            choices = f" ({', '.join(graphs + made)})" if graphs or made else ""
             message = f"{path} defines {len(graphs)} graphs; name one, or a function, as in {path}:NAME"
             raise GraphError(message + choices)
         if name is not None and name not in names:

@@ -39,8 +39,8 @@ class MapperOptions(NamedTuple):
 
     def checked(self, others: Mapping[str, Any]) -> dict[str, Any]:
         """As Python arguments. `others` are the options that only GeneSys and TABLA take."""
-        own = {"--mapping": self.mapping, "--objective": self.objective, "--bits": self.bits}
-        for option, value in (others if self.architecture else own).items():
+        for_mapper = {"--mapping": self.mapping, "--objective": self.objective, "--bits": self.bits}
+        for option, value in (others if self.architecture else for_mapper).items():
             if value not in (None, False):
                 reason = "it doesn't go with --arch" if self.architecture else "it needs --arch"
                 raise typer.BadParameter(reason, param_hint=option)
@@ -92,7 +92,7 @@ def image_files(image: Path) -> list[Path]:
     return [image, Path(f"{image}.json")]
 
 
-_MODEL_HELP = "An .onnx or .srdfg file, a lattice folder, FILE.py:NAME, or a built-in model such as resnet18."
+_MODEL_HELP = "An .onnx or .srdfg file, a lattice or Llama folder, FILE.py:NAME, or a name such as resnet18."
 _DATA = "[NAME=]FILE"
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP), Read(_model_files)]

@@ -42,10 +42,11 @@ def format_genesys(report: Mapping[str, Any]) -> str:
     listed = report["groups"] if len(layers) > MOST_LISTED else layers
     stalls = sum(layer["stalls"] for layer in layers)
     host = {"name": "host", "cycles": report["host_cycles"]}
-    plain = ("operation", "unit", "cycles", "lower_bound", "stalls")
+    plain = ("unit", "cycles", "lower_bound", "stalls")
     rows = [
         [
             _title(row, "repeats"),
+            row.get("operation", "").replace("elem_", ""),
             *(row.get(key, "") for key in plain),
             f"{row['array_use']:.0%}" if row.get("array_use") else "",
             row.get("dram_bytes", ""),

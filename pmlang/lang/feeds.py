@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, UnknownNameError
+from pmlang.errors import (
+    DTypeError,
+    FeedError,
+    GraphError,
+    MissingValueError,
+    ShapeError,
+    UnknownNameError,
+    advice,
+)
 from pmlang.ir import Program, Tensor
 from pmlang.ir.dtypes import BFLOAT16, Array, DType, convert, is_numeric, kind_of
 from pmlang.ir.sizes import OpenSize, current_shape
@@ -156,6 +164,16 @@ def arrays_for(graph: Node, program: Program, feeds: Mapping[Any, Any]) -> dict[
         elif not isinstance(node, placeholder):
             raise FeedError(f"'{node.name}' is computed by the program, so it can't be fed")
     return arrays
+
+
+def values_of(tensors: Iterable[Tensor], arrays: Mapping[str, Array], how: str = "") -> dict[Tensor, Array]:
+    """Each tensor's array, by its name. `how` says where a missing one should be given."""
+    wanted = list(tensors)
+    if missing := [tensor.name for tensor in wanted if tensor.name not in arrays]:
+        others = f", and {len(missing) - 1} more," if len(missing) > 1 else ""
+        how = how or advice("in the feeds", "with --input")
+        raise MissingValueError(f"'{missing[0]}'{others} has no value: give it {how}")
+    return {tensor: arrays[tensor.name] for tensor in wanted}
 
 
 def on_host(value: Any, tensor: Tensor) -> Array:

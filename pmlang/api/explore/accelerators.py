@@ -16,7 +16,7 @@ from pmlang.backends.mapper.hardware import with_fields
 from pmlang.backends.mapper.report import areas as mapped_areas
 from pmlang.backends.settings import Field, Settings, nearest_key, suggestion, unknown_key, whole_number
 from pmlang.backends.tabla.compiler import lowered_graph
-from pmlang.errors import ConfigError, LimitError, UnknownNameError, UnsupportedError
+from pmlang.errors import ConfigError, LimitError, UnknownNameError, UnsupportedError, advice
 from pmlang.lang.node import Node
 
 
@@ -164,6 +164,9 @@ class Grid:
 
     def check_keys(self, accelerator: Accelerator) -> None:
         for key in self.keys:
+            if "." in key:
+                how = advice("architecture=", "--arch FILE")
+                raise ConfigError(f"'{key.lower()}' is a field of an architecture of your own: give {how}")
             if key not in accelerator.keys:
                 raise unknown_key(key, accelerator.keys, accelerator.title)
 
@@ -181,9 +184,8 @@ def _key(name: str, fields: Sequence[str] | None) -> str:
     if fields is None:
         return name.upper()
     name = name.removeprefix("memories.")
-    if (
-        field := name if name in fields else {known.lower(): known for known in fields}.get(name.lower())
-    ) is None:
+    field = name if name in fields else {known.lower(): known for known in fields}.get(name.lower())
+    if field is None:
         raise ConfigError(f"the architecture has no field '{name}'; {suggestion(name, fields)}")
     return field
 

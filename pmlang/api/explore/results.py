@@ -29,6 +29,7 @@ from pmlang.ir.dtypes import Array
 Row = dict[str, Any]
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_WITHOUT_UNITS = {"energy": "energy_pj", "area": "area_mm2"}
 _OF_THE_DESIGN = ("elements", "on_chip_bytes", "area_mm2")  # the same for every model, so not summed
 # A design with a longer latency, or with dearer accesses, is the easier one to build.
 _MORE_IS_BETTER = re.compile(r"utilisation|.*(latency|_cost|unit_energy)", re.IGNORECASE)
@@ -44,7 +45,8 @@ class Ranking(NamedTuple):
         cls, names: Sequence[str], constraints: Sequence[str], is_joint: bool, columns: Sequence[str]
     ) -> Ranking:
         def column(name: str, use: str) -> str:
-            if (found := {known.upper(): known for known in columns}.get(name.strip().upper())) is None:
+            by_case = {known.lower(): known for known in columns} | _WITHOUT_UNITS
+            if (found := by_case.get(name.strip().lower())) is None:
                 raise ConfigError(f"{use} '{name}'; the columns are {', '.join(columns)}")
             return found
 
@@ -63,11 +65,7 @@ class Ranking(NamedTuple):
     def mark(self, rows: Sequence[Row], model_count: int) -> list[Row]:
         """Sets each row's `pareto`. For a joint front, gives the totals of each design that is measured."""
         groups: dict[Any, list[Row]] = {}
-        keys = (
-            [key for key in rows[0] if key not in ("model", "pareto", "reason", *Figures._fields)]
-            if rows
-            else []
-        )
+        keys = [key for row in rows[:1] for key in row if key not in ("model", "pareto", *_OUTCOME_COLUMNS)]
         for row in rows:
             groups.setdefault(tuple(map(row.get, keys)) if self.is_joint else row["model"], []).append(row)
         if not self.is_joint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import numbers
 from collections.abc import Mapping, MutableMapping
@@ -150,7 +151,8 @@ def _numbers(settings: Settings) -> dict[str, Any]:
         if key not in KEYS and key not in _CODELETS_KEYS.split():
             raise unknown_key(key, KEYS, "GeneSys")
     if missing := [key for key in _REQUIRED if key not in settings]:
-        raise ConfigError(f"the config lacks {', '.join(missing)}")
+        usual = json.dumps({key: DEFAULT_CONFIG[key] for key in missing})
+        raise ConfigError(f"the config lacks {', '.join(missing)}; the default design has {usual}")
     if settings.get("ASIC_CONFIG"):
         raise ConfigError("ASIC_CONFIG asks for DRAM strides in bus words; only strides in bytes are emitted")
     return _IF_ABSENT | {key: _number(key, settings[key]) for key in KEYS if key in settings}

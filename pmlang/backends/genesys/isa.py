@@ -60,6 +60,7 @@ SIMD_LOOPS = 8  # in an instruction's nest, and in each level of a stream
 FIRST_ROW = 1  # as the loop id of WBUF's SET_BASE_ADDR: the value is a row, and not an address
 FIRST_ARRAY_OPCODE = 9  # those below are the SIMD unit's
 MAX_COUNT = 0xFFFF
+LINK_WORDS = 4  # those that end a block and name the next
 
 _ARITHMETIC = {
     0x00: "ADD SUB MUL MACC DIV MAX MIN RSHIFT LSHIFT MOVE COND_MOVE_TRUE COND_MOVE_FALSE NOT AND OR",
@@ -336,5 +337,3 @@ MEANINGS: dict[str, Meaning] = UNARY | {
     "LTE": _test(np.less_equal),
 }
 READS_DESTINATION = ("MACC", "COND_MOVE_TRUE", "COND_MOVE_FALSE")
-# A slow instruction is followed by a loop of this many NOPs.
-SETTLING_CYCLES = {"MACC": 2}

@@ -96,25 +96,25 @@ class GenesysProgram:
         self.config = self.hag.config
         self._result = self._compile(network)
 
+    @uncollected()
     def _compile(self, network: Network) -> Compiled:
-        with uncollected():
-            quantized = network.quantized(self.config.data_bits)
-            placing = Placing(quantized.program, self.config)
-            work = map_program(quantized.program, placing)
-            self.codelets = [item for item in work if isinstance(item, Codelet)]
-            for number, codelet in enumerate(self.codelets, 1):
-                codelet.instance_id = number
-            keep_shared_weights(self.codelets, placing.static, self.config)
-            self._run_steps(network.graph)
-            finished = iter(self.codelets)
-            work = [item if isinstance(item, Statement) else next(finished) for item in work]
-            stretches = with_host_steps(work, quantized.program, placing, quantized.conversions)
-            if self.overlaps:
-                overlap = Overlap(self.config)
-                stretches = [(loop, overlap.applied(items)) for loop, items in stretches]
-            compiled = Compiled(network, placing, stretches)
-            self.codelets = compiled.codelets
-            return compiled
+        quantized = network.quantized(self.config.data_bits)
+        placing = Placing(quantized.program, self.config)
+        work = map_program(quantized.program, placing)
+        self.codelets = [item for item in work if isinstance(item, Codelet)]
+        for number, codelet in enumerate(self.codelets, 1):
+            codelet.instance_id = number
+        keep_shared_weights(self.codelets, placing.static, self.config)
+        self._run_steps(network.graph)
+        finished = iter(self.codelets)
+        work = [item if isinstance(item, Statement) else next(finished) for item in work]
+        stretches = with_host_steps(work, quantized.program, placing, quantized.conversions)
+        if self.overlaps:
+            overlap = Overlap(self.config)
+            stretches = [(loop, overlap.applied(items)) for loop, items in stretches]
+        compiled = Compiled(network, placing, stretches)
+        self.codelets = compiled.codelets
+        return compiled
 
     def _compiled_for(self, feeds: Feeds) -> Compiled:
         """Scales follow from the weights, so other weights than the graph's take another compilation."""
@@ -125,9 +125,11 @@ class GenesysProgram:
         finally:
             self.codelets = compiled.codelets
 
-    def _run(self, feeds: Feeds) -> Run:
-        compiled = self._compiled_for(feeds)
-        return Run(compiled, compiled.network.arrays(feeds))
+    def _fed(self, feeds: Feeds) -> Run:
+        """A run that is ready for its first block."""
+        run = Run(self._compiled_for(feeds))
+        run.feed(feeds)
+        return run
 
     def _run_steps(self, graph: Node) -> None:
         nodes = [_node_of(codelet, graph) for codelet in self.codelets]
@@ -174,31 +176,24 @@ class GenesysProgram:
 
         With `rtl`, the generated hardware executes them under Verilator, and counts the cycles.
         """
-        given = None if feeds is None and not named else {**(feeds or {}), **named}
-        compiled = self._compiled_for(given or {})
-        if rtl:
-            return simulate_on_rtl(compiled, given, rtl if isinstance(rtl, Rtl) else Rtl())
         with working("Simulating GeneSys"):
-            if given is None:
-                return Simulation(compiled, None)
-            run = Run(compiled, compiled.network.arrays(given))
-            run.feed()
-            return Simulation(compiled, run.finish())
+            run = None if feeds is None and not named else self._fed({**(feeds or {}), **named})
+            compiled = run.compiled if run else self._compiled
+            if not rtl:
+                return Simulation(compiled, run.finish() if run else None)
+        return simulate_on_rtl(compiled, run, rtl if isinstance(rtl, Rtl) else Rtl())
 
     @working("Packing the memory image")
     def memory_image(self, feeds: Feeds | None = None) -> bytes:
         """DRAM before the first block: words, weights, margins and, given feeds, the inputs."""
-        run = self._run(feeds or {})
-        if feeds is not None:
-            run.feed()
+        run = Run(self._compiled) if feeds is None else self._fed(feeds)
         return run.memory.bytes.tobytes()
 
     @working("Generating the hardware and its test bench")
     def save_rtl(self, folder: PathLike, feeds: Feeds) -> list[Path]:
         """Write the design's Verilog and, in the subfolder `bench`, a test bench that runs these feeds."""
         sizes_of(self.config)  # refuses a design that can't be built, before the run
-        run = self._run(feeds)
-        run.feed()
+        run = self._fed(feeds)
         address_map = json.dumps(self.address_map(), indent=2) + "\n"
         return save_design(folder, self.config, bench_files(run) | {"address_map.json": address_map})
 
@@ -241,6 +236,7 @@ def initialize_program(
 
 
 @working("Compiling for GeneSys")
+@uncollected()
 def compile_graph(
     graph: Node | Network,
     config: Design = None,
@@ -252,9 +248,8 @@ def compile_graph(
     hag = define_genesys(config)
     if isinstance(graph, Network) and (shapes is not None or samples is not None or tolerance != TOLERANCE):
         raise GraphError("a Network already has its shapes, samples and tolerance")
-    program = GenesysProgram(
-        graph if isinstance(graph, Network) else Network(graph, shapes, samples, tolerance), hag
-    )
+    network = graph if isinstance(graph, Network) else Network(graph, shapes, samples, tolerance)
+    program = GenesysProgram(network, hag)
     program.add_compilation_step("pad_operands", pad_operands, preproc=True)
     program.add_compilation_step("tile", tile)
     program.add_compilation_step("hoist", hoist, dependencies=["tile"])
@@ -285,12 +280,8 @@ T = TypeVar("T")
 
 
 def _once(program: GenesysProgram, question: Callable[[Codelet, Config], T], cdlt: Codelet) -> T:
-    key = (
-        question,
-        structure(cdlt),
-        *((loop, repr(length)) for loop, length in cdlt.tile.items()),
-        *cdlt.order,
-    )
+    lengths = ((loop, repr(length)) for loop, length in cdlt.tile.items())  # a step may have set anything
+    key = (question, structure(cdlt), *lengths, *cdlt.order)
     if key not in program.answers:
         program.answers[key] = question(cdlt, program.config)
     return cast(T, program.answers[key])

@@ -26,11 +26,11 @@ from pmlang.backends.genesys.mapping.codelet import (
 )
 from pmlang.backends.genesys.mapping.host import HostStep
 from pmlang.backends.genesys.simulator.timing import (
+    CONTROL_CYCLES,
+    SIMD_LATENCY,
+    STORE_LATENCY,
     array_latency,
     load_latency,
-    simd_latency,
-    start_cycles,
-    store_latency,
 )
 from pmlang.errors import ConfigError, GraphError
 from pmlang.ir import Index, Tensor
@@ -58,9 +58,8 @@ def select(tiles: Tile, chosen: Array) -> dict[Index, Array]:
 
 def ideal_cost(codelet: Codelet, config: Config) -> float:
     """If every operand moved once, and nothing waited."""
-    traffic = (
-        8 * sum(bytes_of(operand, codelet.extents, config) for operand in codelet.operands) / config.dram_bits
-    )
+    size = sum(bytes_of(operand, codelet.extents, config) for operand in codelet.operands)
+    traffic = 8 * size / config.dram_bits
     lanes = (len(codelet.instructions) + 1) * codelet.result.buffer.rows(codelet.extents)
     return max(math.prod(codelet.extents.values()), traffic, lanes) + _TRAFFIC_WEIGHT * traffic + 1000
 
@@ -105,13 +104,13 @@ def costs(codelet: Codelet, tiles: Tile, options: Sequence[Order], config: Confi
     if codelet.array:
         blocks = list(_pipelined(codelet, tile, trips, _Transfer(moved, simd), options, config))
     else:
-        blocks = [(count * simd + start_cycles(4, config), count * moved)]
+        blocks = [(count * simd + isa.LINK_WORDS + CONTROL_CYCLES, count * moved)]
     return np.array([np.bincount(owners, cycles + _TRAFFIC_WEIGHT * traffic) for cycles, traffic in blocks])
 
 
 def _simd_pass(codelet: Codelet, tile: Tile, config: Config) -> _Transfer:
     moves = [_transfer(operand, codelet, tile, config) for operand in (*codelet.loads, codelet.result)]
-    waits = _TRANSFER_WORDS * len(moves) + store_latency(config) + bool(codelet.loads) * load_latency(config)
+    waits = _TRANSFER_WORDS * len(moves) + STORE_LATENCY + bool(codelet.loads) * load_latency(config)
     busy = sum(move.port for move in moves) + waits + _lane_cycles(codelet, tile, config)
     return _Transfer(sum(move.dram for move in moves), busy)
 
@@ -127,7 +126,7 @@ def _lane_cycles(codelet: Codelet, tile: Tile, config: Config) -> Any:
     turned = sum(
         operand.transposed.rows(tile) + config.lanes for operand in codelet.loads if operand.transposed
     )
-    return points + turned + len(codelet.instructions) * (simd_latency(config) + _INSTRUCTION_WORDS)
+    return points + turned + len(codelet.instructions) * (SIMD_LATENCY + _INSTRUCTION_WORDS)
 
 
 def _pipelined(
@@ -157,7 +156,7 @@ def _pipelined(
             for loads, move in zip(counts, moves)
         ]
         middle = np.maximum.reduce(np.broadcast_arrays(*units))
-        cycles = start_cycles(_ARRAY_WORDS, config) + latency + first + compute + middle + drain
+        cycles = _ARRAY_WORDS + CONTROL_CYCLES + latency + first + compute + middle + drain
         yield cycles * np.where((passes > 1) & (count < _PIPELINE_TILES * passes), 4, 1), traffic
 
 
@@ -180,6 +179,10 @@ _MAX_LENGTHS = 24
 
 def as_candidate(tile: Tile) -> dict[Index, Array]:
     return {loop: np.array([length]) for loop, length in tile.items()}
+
+
+def _tile_at(tiles: Tile, number: int) -> dict[Index, int]:
+    return {loop: int(lengths[number]) for loop, lengths in tiles.items()}
 
 
 def _check_fit(codelet: Codelet, tile: Tile, config: Config, what: str) -> None:
@@ -321,10 +324,8 @@ def best_tile(codelet: Codelet, config: Config) -> dict[Index, int]:
 
 
 def candidates(codelet: Codelet, config: Config, cuts_sums: bool = False) -> dict[Index, Array]:
-    tiles, varied = (
-        as_candidate(_smallest(codelet, cuts_sums)),
-        codelet.loops[::-1] if cuts_sums else codelet.kept,
-    )
+    tiles = as_candidate(_smallest(codelet, cuts_sums))
+    varied = codelet.loops[::-1] if cuts_sums else codelet.kept
     for loop in (loop for loop in varied if codelet.extents[loop] > 1 and loop not in codelet.whole):
         lengths = _lengths(codelet.extents[loop], loop in codelet.reduced)
         count = len(tiles[loop])
@@ -339,7 +340,7 @@ def _cheapest(codelet: Codelet, tiles: Tile, config: Config) -> tuple[float, dic
         return math.inf, {}
     least = costs(codelet, tiles, orders(codelet), config).min(0)
     best = int(least.argmin())
-    return float(least[best]), {loop: int(lengths[best]) for loop, lengths in tiles.items()}
+    return float(least[best]), _tile_at(tiles, best)
 
 
 @cache
@@ -377,11 +378,8 @@ def _is_possible(codelet: Codelet, tiles: Tile, config: Config) -> Array:
     """Whether they fit, and a block can describe them."""
     extents, array = codelet.in_rows(config.lanes), codelet.array
     trips = np.array([extents[loop] // lengths for loop, lengths in tiles.items()])
-    fits = (
-        _fits(codelet, tiles, config)
-        & ((trips > 1).sum(0) <= len(isa.TILE_LOOPS))
-        & (trips.max(0) <= isa.MAX_COUNT)
-    )
+    fits = _fits(codelet, tiles, config)
+    fits &= ((trips > 1).sum(0) <= len(isa.TILE_LOOPS)) & (trips.max(0) <= isa.MAX_COUNT)
     inner = np.sum([lengths > 1 for lengths in tiles.values()], 0)
     for lines, operand in enumerate((array.data, array.weight) if array else ()):
         if isinstance(operand, Operand):
@@ -400,9 +398,11 @@ class _Pairing(NamedTuple):
 
 
 class Overlap:
+    """Runs layers of the SIMD unit beside independent ones of the array, in their blocks' SIMD passes."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._known: dict[Hashable, _Pairing] = {}
+        self._known: dict[Hashable, _Pairing] = {}  # by the two layers' structures
 
     def applied(self, items: list[Codelet | HostStep]) -> list[Codelet | HostStep]:
         """With riders taken out of the list. Nothing moves past the host, or while weights stay in WBUF."""
@@ -479,9 +479,6 @@ def _best_pairing(carrier: Codelet, rider: Codelet, config: Config) -> _Pairing:
         gains = apart - cost[first] - own_cost[second] + np.minimum(idle[first], work[second])
         if gains.max() > best.gain:
             row, column = np.unravel_index(gains.argmax(), gains.shape)
-            chosen = (tiles, first[row, 0]), (own_tiles, second[column])
-            best = _Pairing(
-                gains.max(),
-                [{loop: int(lengths[at]) for loop, lengths in among.items()} for among, at in chosen],
-            )
+            chosen = [_tile_at(tiles, first[row, 0]), _tile_at(own_tiles, second[column])]
+            best = _Pairing(gains.max(), chosen)
     return best

@@ -17,7 +17,7 @@ from pmlang.backends.architecture import (
     memory_price,
 )
 from pmlang.backends.settings import Field, read_document
-from pmlang.errors import ConfigError
+from pmlang.errors import ConfigError, advice
 from pmlang.ir.primitives import PRIMITIVES
 
 OPERANDS = ACTIVATIONS, WEIGHTS, RESULTS = ("I1", "I2", "O")
@@ -157,6 +157,8 @@ def load_architecture(source: Any, energy_table: Any = None) -> Design:
         return source
     document = source if isinstance(source, Field) else read_document(source, "the architecture")
     table = load_energy_table(energy_table)
+    if "ARRAY_N" in document.entries():
+        raise document.fault(f"this is a GeneSys config, which goes to {advice('genesys', '--config')}")
     keys = ("name", ARRAY, "memories", "dataflows", VECTOR_UNIT, HOST, "clock_mhz")
     fields = document.entries(keys, (ARRAY, "memories"))
     array = _array(fields[ARRAY])
@@ -289,6 +291,7 @@ def _memory(field: Field, array: Unit, table: EnergyTable, is_last: bool) -> Mem
     priced = price.read_pj * word, price.write_pj * word, price.mm2
     given = {} if _optional(fields, "auto_cost_extraction", False).flag() else fields
     read_pj, write_pj, area = (_optional(given, key, cost).real() for key, cost in zip(_COST_KEYS, priced))
+    served = _optional(fields, "served_dimensions", None).value
     return Memory(
         field.key,
         size,
@@ -296,9 +299,7 @@ def _memory(field: Field, array: Unit, table: EnergyTable, is_last: bool) -> Mem
         on_chip=not is_dram,
         operands=operands,
         ports=ports,
-        served=_names(fields, "served_dimensions", array.axes)
-        if "served_dimensions" in fields
-        else array.axes,
+        served=array.axes if served is None else _names(fields, "served_dimensions", array.axes),
         read_pj=read_pj,
         write_pj=write_pj,
         area=area,

@@ -37,6 +37,7 @@ from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.checks import with_needed_checks
 from pmlang.ir.counting import count_points, executions
 from pmlang.ir.definitions import map_stretches
+from pmlang.ir.dtypes import is_float
 from pmlang.ir.guards import facts
 from pmlang.ir.inline import inline, saves_work
 from pmlang.ir.primitives import SEARCHES, identity
@@ -240,12 +241,9 @@ def fused(program: Program) -> Program:
 def only_renames(statement: Statement) -> bool:
     """Whether it gives a tensor another name or shape, which costs nothing since layouts aren't modelled."""
     body = statement.body
-    is_plain = isinstance(body, Load) and not statement.write and not body.can_fail
-    return (
-        is_plain
-        and not statement.counters
-        and statement.reads[0].size == statement.out.size == points(body.indices)
-    )
+    if not isinstance(body, Load) or body.can_fail or statement.write or statement.counters:
+        return False
+    return body.tensor.size == statement.out.size == points(body.indices)
 
 
 def as_layer(statement: Statement, weights: Collection[Tensor], is_in_place: bool) -> Layer | None:
@@ -301,10 +299,9 @@ def _without_check(mask: Expr, expr: Expr) -> Affine | None:
         return None
     indices = in_order(at.indices | mask.indices)
     inside = build.all_of([mask, build.within(at, expr.extent)])
-    is_safe = inside is not build.FALSE and count_points((), indices, inside) == count_points(
-        (), indices, mask
-    )
-    return at if is_safe else None
+    if inside is build.FALSE:
+        return None
+    return at if count_points((), indices, inside) == count_points((), indices, mask) else None
 
 
 def _is_slice(write: Write, axes: Sequence[Index]) -> bool:
@@ -447,7 +444,7 @@ class Workload:
         self.ahead, program = split(program, _with_role(program, Role.WEIGHT))
         self.program = fused(program)
         self.weights = {*_with_role(program, Role.WEIGHT), *program.constants}
-        self.has_reals = any(tensor.dtype.kind == "f" for tensor in program.inputs)
+        self.has_reals = any(is_float(tensor.dtype) for tensor in program.inputs)
         self.loops = dict(executions(self.program.steps))  # those around each statement
         for loop in (step for step in walk(self.program.steps) if isinstance(step, Loop)):
             if loop.counter.extent >= MAX_EXTENT:

@@ -258,15 +258,10 @@ class Costs:
         live, last_use = {}, {}
         for at, level in held:
             top = self.boundaries[at, level]
-            period, lowest = (
-                self._at(self._periods, top),
-                self._at(self._periods, self.boundaries[at, level - 1]),
-            )
-            live[at] = (
-                self._tile_bits[at, level]
-                * np.maximum(self._period_of_last(self._others[at], top), lowest)
-                / period
-            )
+            period = self._at(self._periods, top)
+            lowest = self._at(self._periods, self.boundaries[at, level - 1])
+            reuse = np.maximum(self._period_of_last(self._others[at], top), lowest)
+            live[at] = self._tile_bits[at, level] * reuse / period
             last_use[at] = np.maximum(self._period_of_last(self._volumes[at], top), lowest) / period
         used = sum(live.values())
         for at, level in held:
@@ -292,10 +287,8 @@ class Costs:
         window_grain = 1
         for window in operand.windows:
             total, longest = self._window_lengths(window, level, tile, tiles, inner, visits[0])
-            distinct, window_grain = (
-                distinct * total,
-                window_grain * np.gcd(np.int64(total), np.int64(longest)),
-            )
+            distinct = distinct * total
+            window_grain = window_grain * np.gcd(np.int64(total), np.int64(longest))
         others = [loop for loop in range(len(tile)) if loop not in operand.loops]
         width, transfers, overlap = self._width(at, level + 1), tiles.prod(0), self._overlaps[at, level]
         flows, plain = [], list(operand.plain)
@@ -317,14 +310,12 @@ class Costs:
                 port = memory.port(operand.role, direction)
                 if port[1:3] not in known:
                     words = np.ceil(fewer * grain_bits / port.bandwidth_min)
-                    words += (np.ceil((fewer + 1) * grain_bits / port.bandwidth_min) - words) * (
-                        grains - fewer
-                    )
+                    more = np.ceil((fewer + 1) * grain_bits / port.bandwidth_min)
+                    words += (more - words) * (grains - fewer)
                     known[port[1:3]] = words * moves, np.ceil(mean * width / port.bandwidth_max)
                 words, cycles = known[port[1:3]]
-                energy = words * (
-                    is_used * (memory.price(direction) * port.bandwidth_min / port.bandwidth_max)
-                )
+                word_pj = memory.price(direction) * port.bandwidth_min / port.bandwidth_max
+                energy = words * (is_used * word_pj)
                 moved, count = elements * is_used, transfers * is_used
                 flows.append(Flow(at, side, direction, memory, port, moved, energy, cycles, count, overlap))
         return flows
@@ -385,9 +376,8 @@ class Costs:
             if at == result:
                 storing += cycles
             else:
-                (shared if sharing[at, level] == 2 else alone)[self.problem.operands[at].role == WEIGHTS] += (
-                    cycles
-                )
+                loading = shared if sharing[at, level] == 2 else alone
+                loading[self.problem.operands[at].role == WEIGHTS] += cycles
         orders = [shared[a] + np.maximum(shared[b] + alone[b], alone[a]) for a, b in ((0, 1), (1, 0))]
         return np.minimum(*orders) + storing
 
@@ -395,10 +385,8 @@ class Costs:
         """What is moved only once can use a port's idle time, all but the innermost memory's first tile."""
         if not flows:
             return []
-        cycles, transfers = (
-            np.array([flow.cycles for flow in flows]),
-            np.array([flow.transfers for flow in flows]),
-        )
+        cycles = np.array([flow.cycles for flow in flows])
+        transfers = np.array([flow.transfers for flow in flows])
         bits = np.array([self._tile_bits.get((flow.operand, 1), np.zeros_like(running)) for flow in flows])
         hidden = np.maximum(cycles - np.ceil(bits / flows[0].port.bandwidth_max), 0) * (transfers == 1)
         idle = np.maximum(running - (cycles * transfers * (transfers > 1)).sum(0), 0)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,14 +27,13 @@ from pmlang.backends.mapper.model import Problem
 from pmlang.backends.mapper.report import Ledger, Simulation
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.backends.mapper.search import OBJECTIVES, DoesNotFit, Limits, score, search
-from pmlang.backends.settings import suggestion, whole_number
-from pmlang.errors import ConfigError, MissingValueError, advice
+from pmlang.backends.settings import nearest_key, suggestion, whole_number
+from pmlang.errors import ConfigError
 from pmlang.ir import Index, Loop, Role, Statement, Tensor
-from pmlang.ir.dtypes import Array
 from pmlang.ir.program import Step, counters_in, walk
 from pmlang.ir.traverse import loads
 from pmlang.lang import Node
-from pmlang.lang.feeds import arrays_for
+from pmlang.lang.feeds import arrays_for, values_of
 from pmlang.reference import evaluate, run_steps
 from pmlang.reference.block import Block
 
@@ -145,9 +143,7 @@ class MappedProgram:
         for name in constraints:
             # One file serves many models, so it may well list an operator that this one lacks.
             if name not in known and not (name.isalpha() and name[0].isupper()):
-                hint = "".join(
-                    f"; did you mean '{near}'?" for near in difflib.get_close_matches(name, known, 1)
-                )
+                hint = f"; did you mean '{near}'?" if (near := nearest_key(name, known)) else ""
                 warnings.warn(f"the mapping's entry '{name}' is for no layer{hint}", stacklevel=4)
         written = {name for statement in self.workload.layers for name in statement.label.index_names}
         for constraint in [*constraints.values(), Constraint(self.design.dataflow)]:
@@ -182,11 +178,8 @@ class MappedProgram:
             )
 
         for statement in self._placed:
-            if (
-                not statement.write
-                and statement.out not in program.outputs.values()
-                and is_mapped(statement.out)
-            ):
+            is_inner = not statement.write and statement.out not in program.outputs.values()
+            if is_inner and is_mapped(statement.out):
                 users = [statement, *readers[statement.out]]
                 inner = [loop for user in users for loop in loops[user] if loop not in loops[statement]]
                 life = order[ends[statement] - 1 : max(ends[step] for step in (*users, *inner))]
@@ -196,11 +189,8 @@ class MappedProgram:
             for tensor in filter(is_mapped, loop.free) if life else ():
                 users = [reader for reader in readers[tensor] if loop in loops[reader]]
                 accesses = [load for user in users for load in user.loads if load.tensor is tensor]
-                if (
-                    users == readers[tensor]
-                    and not counters_in(*accesses)
-                    and tensor not in self._residents[life[0]]
-                ):
+                is_invariant = users == readers[tensor] and not counters_in(*accesses)
+                if is_invariant and tensor not in self._residents[life[0]]:
                     self._keep(tensor, users, life, is_loaded=True)
 
     def _keep(self, tensor: Tensor, users: list[Statement], life: list[Statement], is_loaded: bool) -> None:
@@ -215,10 +205,9 @@ class MappedProgram:
             if memory.copies == 1 and all(memory in path[:-1] for path in paths):
                 taken = max(self._resident_bits(statement, memory) for statement in life)
                 if taken + self._bits_of(tensor) <= _RESIDENT_SHARE * memory.size:
+                    resident = _Resident(memory, paths[0][place + 1 :] * is_loaded)
                     for statement in life:
-                        self._residents[statement][tensor] = _Resident(
-                            memory, paths[0][place + 1 :] * is_loaded
-                        )
+                        self._residents[statement][tensor] = resident
                     return
 
     def _resident_bits(self, statement: Statement, memory: Memory) -> int:
@@ -367,9 +356,9 @@ class Execution:
                 budget -= cost
                 self.executed.add(statement)
         given = {**workload.binding.defaults, **arrays_for(workload.graph, workload.binding.program, feeds)}
-        given |= evaluate(workload.ahead, _required(workload.ahead.inputs, given))
-        self._values: dict[Any, Any] = dict(zip(program.inputs, _required(program.inputs, given).values()))
-        self._values |= program.constants
+        values_of(workload.ahead.inputs, given)  # which refuses a weight that has no value
+        given |= evaluate(workload.ahead, given)
+        self._values: dict[Any, Any] = {**values_of(program.inputs, given), **program.constants}
         self._run(program.steps, {})
         self.outputs = {name: self._values[tensor].copy() for name, tensor in program.outputs.items()}
 
@@ -397,11 +386,3 @@ class Execution:
             if loop.exit is not None and values[loop.exit]:
                 break
         values |= {carry.final: values[carry.current] for carry in loop.carried}
-
-
-def _required(tensors: Iterable[Tensor], given: Mapping[str, Array]) -> dict[str, Array]:
-    if missing := [tensor.name for tensor in tensors if tensor.name not in given]:
-        raise MissingValueError(
-            f"'{missing[0]}' has no value: give it {advice('in the feeds', 'with --input')}"
-        )
-    return {tensor.name: given[tensor.name] for tensor in tensors}

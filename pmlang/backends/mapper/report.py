@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
-from pmlang.backends.architecture import Prices, summed
+from pmlang.backends.architecture import RUN_TOTALS, Prices, summed
 from pmlang.backends.mapper.hardware import (
     ACTIVATIONS,
     ARRAY,
@@ -33,11 +33,6 @@ from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.counting import count_operations, count_points
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.traverse import own_indices
-
-_TOTALS = (
-    *("cycles", "host_cycles", "seconds", "energy_pj", "area_mm2", "macs", "array_use", "lower_bound"),
-    *("dram_bytes", "on_chip_bytes", "energy_by_component", "area_by_component"),
-)
 
 
 @dataclass(frozen=True)
@@ -90,10 +85,8 @@ class Simulation:
         self.array_use = self.macs / (self.elements * max(self.cycles, 1))
         self.energy_by_component = summed(layer.energy_by_component for layer in layers)
         self.area_by_component = areas(design, bits)
-        self.energy_pj, self.area_mm2 = (
-            sum(self.energy_by_component.values()),
-            sum(self.area_by_component.values()),
-        )
+        self.energy_pj = sum(self.energy_by_component.values())
+        self.area_mm2 = sum(self.area_by_component.values())
 
     def __repr__(self) -> str:
         return f"Simulation({self.cycles:,} cycles, {self.energy_pj:.4g} pJ)"
@@ -112,7 +105,7 @@ class Simulation:
             "objective": self.objective,
             "bits": self.bits._asdict(),
             "energy_table": self.design.energy_table.name,
-            **{name: getattr(self, name) for name in _TOTALS},
+            **{name: getattr(self, name) for name in (*RUN_TOTALS, "on_chip_bytes")},
             "executed_layers": None if self._outputs is None else sum(row.is_executed for row in self.layers),
             "layers": [layer.report() for layer in self.layers],
             **{
@@ -213,9 +206,8 @@ def _traffic(schedule: Schedule) -> Iterator[tuple[Memory, str, Tensor, int, Tra
     """In each memory of each operand, with the operand's role and the width of its elements there."""
     problem = schedule.problem
     for at, (operand, access) in enumerate(zip(problem.operands, schedule.layer.accesses)):
-        for level, (memory, traffic) in enumerate(
-            zip(problem.hierarchies[at], schedule.mapping.traffic[at]), 1
-        ):
+        levels = zip(problem.hierarchies[at], schedule.mapping.traffic[at])
+        for level, (memory, traffic) in enumerate(levels, 1):
             yield memory, operand.role, access.tensor, schedule.width(at, level), traffic
 
 

@@ -142,12 +142,10 @@ def _unrollings(problem: Problem, limits: Limits) -> Unrollings:
         factors = np.repeat(factors, len(options), 2)
         factors[axis] = np.tile(options.T, factors.shape[2] // len(options))
         found = Unrollings(problem, factors)
-        is_valid = ((factors[:, windowed] > 1).sum(0) <= 1).all(
-            0
-        )  # or a tile's iterations aren't evenly spaced
-        is_valid &= (
-            (factors[axis] == 1) | (factors[:axis].prod(0) * (factors[axis] - 1) < found.extents)
-        ).all(0)
+        # A window's loop takes one axis at most, or a tile's iterations wouldn't be evenly spaced.
+        is_valid = ((factors[:, windowed] > 1).sum(0) <= 1).all(0)
+        has_work = factors[:axis].prod(0) * (factors[axis] - 1) < found.extents
+        is_valid &= ((factors[axis] == 1) | has_work).all(0)
         for _, needed, room in _least_bits(problem, found):
             is_valid &= needed <= room
         steps = np.where(is_valid, found.steps.prod(0), np.inf)
@@ -272,6 +270,5 @@ class _Breeder:
         children.counts[at, which] = self._counts(children.loops[at, which], children.unrolling[which])
 
     def _relimit(self, children: Candidates, which: Array) -> None:
-        children.limits[self._random.integers(0, len(children.limits), len(which)), which] = self._limits(
-            which.shape
-        )
+        limits = self._limits(which.shape)
+        children.limits[self._random.integers(0, len(children.limits), len(which)), which] = limits

@@ -43,7 +43,7 @@ Feeds = Mapping[Any, Any]
 def compute(program: Program, wanted: Iterable[Tensor], values: Mapping[str, Array]) -> dict[Tensor, Array]:
     """Some of a program's tensors, by the reference evaluator."""
     part = replace(program, outputs={tensor.name: tensor for tensor in wanted}).pruned()
-    require_values(list(part.inputs), values)
+    require_values(part.inputs, values)
     return {part.outputs[name]: value for name, value in evaluate(part, values).items()}
 
 
@@ -71,6 +71,7 @@ def _changes_weights(program: Program) -> bool:
 class Network:
     """The part of compiling that doesn't depend on a machine's sizes, so that a sweep can share it."""
 
+    @uncollected()
     def __init__(
         self,
         graph: Node,
@@ -85,12 +86,11 @@ class Network:
         given = [samples] if isinstance(samples, Mapping) else list(samples if samples is not None else ())
         if not all(isinstance(sample, Mapping) for sample in given):
             raise FeedError("each sample must be a dict from the names of inputs to arrays")
-        with uncollected():
-            feeds = given[0] if given else None
-            binding = to_program(self.graph, outputs, feeds, shapes)
-            if (program := _exposed(binding.program)) is None:
-                binding = straight_program(self.graph, outputs, feeds, shapes)
-                program = _exposed(binding.program)
+        feeds = given[0] if given else None
+        binding = to_program(self.graph, outputs, feeds, shapes)
+        if (program := _exposed(binding.program)) is None:
+            binding = straight_program(self.graph, outputs, feeds, shapes)
+            program = _exposed(binding.program)
         assert program
         self._exposed = program
         self._bound = binding.program
@@ -98,11 +98,11 @@ class Network:
         self.defaults = {**binding.defaults, **(self._weights_in(self.samples[0]) if given else {})}
         self._prepare()
 
+    @uncollected()
     def _prepare(self) -> None:
         """The steps that depend on the weights' values."""
-        with uncollected():
-            statics = StaticValues(self._exposed, self.defaults)
-            self.program = with_factors_outside(without_zero_points(self._exposed, statics))
+        statics = StaticValues(self._exposed, self.defaults)
+        self.program = with_factors_outside(without_zero_points(self._exposed, statics))
         self._quantized: dict[int, Quantized] = {}
         self._seen: Observations | None = None
 
@@ -111,33 +111,26 @@ class Network:
         return arrays_for(self.graph, self._bound, feeds)
 
     def _weights_in(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {
-            tensor.name: arrays[tensor.name]
-            for tensor in fixed_inputs(self._exposed)
-            if tensor.name in arrays
-        }
+        names = (tensor.name for tensor in fixed_inputs(self._exposed))
+        return {name: arrays[name] for name in names if name in arrays}
 
     def with_weights(self, arrays: Mapping[str, Array]) -> Network:
         """This network or, if `arrays` has other weights than it, one with those."""
         weights = self._weights_in(arrays)
-        if all(
-            name in self.defaults and np.array_equal(value, self.defaults[name])
-            for name, value in weights.items()
-        ):
+        known = self.defaults
+        if all(name in known and np.array_equal(value, known[name]) for name, value in weights.items()):
             return self
         other = copy.copy(self)
         other.defaults = self.defaults | weights
         other._prepare()
         return other
 
+    @uncollected()
     def quantized(self, bits: int) -> Quantized:
         """For an array of `bits`-bit data. Without samples it has the statements, but no values."""
         if bits not in self._quantized:
-            with uncollected():
-                quantizer = Quantizer(
-                    self.program, bits, self._weights_in(self.defaults), self._observations()
-                )
-                self._quantized[bits] = quantizer.best(self.tolerance)
+            quantizer = Quantizer(self.program, bits, self._weights_in(self.defaults), self._observations())
+            self._quantized[bits] = quantizer.best(self.tolerance)
         return self._quantized[bits]
 
     def _observations(self) -> Observations | None:

@@ -108,10 +108,8 @@ class Quantizer:
             trial, _, real_errors = self._attempt(self._placement(on_host | moved), widened)
             if trial.error <= tolerance:
                 return trial
-            best, faults = (
-                min(best, trial, key=lambda attempt: attempt.error),
-                self._faults(real_errors) or faults,
-            )
+            best = min(best, trial, key=lambda attempt: attempt.error)
+            faults = self._faults(real_errors) or faults
         if best.error > tolerance:
             raise self._refusal(best, faults, tolerance)
         return best
@@ -119,18 +117,16 @@ class Quantizer:
     def _not_finite(self, placement: Placement) -> set[Tensor]:
         """The statements that give or read an infinity or a NaN, which only the host can."""
         largest = self.seen.largest if self.seen else {}
-        found = {
-            tensor for tensor, value in largest.items() if not math.isfinite(value)
-        } - placement.exponents
+        found = {tensor for tensor, value in largest.items() if not math.isfinite(value)}
+        found -= placement.exponents
         readers = {reader.out for tensor in found for reader in self.source.consumers.get(tensor, ())}
         return (found | readers) - placement.contractions
 
     def _attempt(
         self, placement: Placement, widened: frozenset[Tensor], balanced: Collection[Tensor] = ()
     ) -> tuple[Quantized, Store, dict[Tensor, float]]:
-        rounding = Rounding(
-            self.source, self.widths, self.statics if self.seen or placement.is_quantized else None
-        )
+        statics = self.statics if self.seen or placement.is_quantized else None
+        rounding = Rounding(self.source, self.widths, statics)
         store = Store(placement.keeping_wide(balanced), rounding, self.seen, widened)
         program = Rewriting(store, balanced).run()
         lack: PmlangError | None = rounding.missing
@@ -142,10 +138,7 @@ class Quantizer:
             )
         if self.seen and isinstance(lack, MissingValueError):
             raise lack
-        made = {*program.producers}
-        conversions = {
-            tensor: conversion for tensor, conversion in store.conversions.items() if tensor in made
-        }
+        conversions = {out: made for out, made in store.conversions.items() if out in program.producers}
         result = Quantized(program, conversions, widened, balanced, {**self.weights, **rounding.values}, lack)
         return result, store, self._measure(result, store) if self.seen and placement.chosen else {}
 
@@ -187,13 +180,10 @@ class Quantizer:
         }
         result.errors = {name: distance.relative for name, distance in outputs.items()}
         # A class or a position has no distance, so the values that the host chooses it from stand for it.
-        restored = [
-            conversion.fixed.tensor
-            for tensor, conversion in result.conversions.items()
-            if tensor is conversion.real
-        ]
-        for name in self.results.keys() - outputs.keys() if restored and not outputs else ():
-            result.errors[name] = max(result.tensor_errors.get(tensor, 0.0) for tensor in restored)
+        restored = [made.fixed.tensor for out, made in result.conversions.items() if out is made.real]
+        if restored and not outputs:
+            worst = max(result.tensor_errors.get(tensor, 0.0) for tensor in restored)
+            result.errors = dict.fromkeys(self.results, worst)
         real_errors: dict[Tensor, float] = {}
         for tensor, error in result.tensor_errors.items():
             real_errors[stand_for[tensor][0]] = min(error, real_errors.get(stand_for[tensor][0], math.inf))
@@ -241,15 +231,10 @@ class Quantizer:
                 largest, readers = self.seen.largest[real], self.source.consumers.get(real, ())
                 noise[real] = self._noise(real, largest / (top_of(bits) - versions[bits].zero) or 1.0)
                 products = [reader for reader in readers if reader.out in placement.contractions]
-                costs[real] = _SPLITTING * real.size + sum(
-                    one.points + _JOINING * one.out.size for one in products
-                )
-                if (
-                    largest
-                    and real in placement.channels
-                    and real in self.seen.channel_peaks
-                    and not self.source.producers[real].write
-                ):
+                second_passes = sum(product.points + _JOINING * product.out.size for product in products)
+                costs[real] = _SPLITTING * real.size + second_passes
+                has_channels = real in placement.channels and real in self.seen.channel_peaks
+                if largest and has_channels and not self.source.producers[real].write:
                     lower = self._noise(real, largest / top_of(bits) * self._gains(real))
                     if lower * _WORTH_BALANCING < noise[real]:
                         noise[real] = lower
@@ -266,9 +251,9 @@ class Quantizer:
         inherited, rises = dict(errors), {}
         for statement in self.source.statements:
             before = max((inherited.get(tensor, 0.0) for tensor in statement.reads), default=0.0)
-            own = inherited.setdefault(statement.out, before)
-            if own > max(2 * before, _NEGLIGIBLE):
-                rises[statement.out] = own - before
+            after = inherited.setdefault(statement.out, before)
+            if after > max(2 * before, _NEGLIGIBLE):
+                rises[statement.out] = after - before
         return sorted(rises, key=lambda tensor: -rises[tensor])
 
     def _retreats(self, placement: Placement, faults: list[Tensor]) -> Iterator[set[Tensor]]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from pmlang.errors import MissingValueError, advice
+from pmlang.errors import advice
 from pmlang.ir import Const, Expr, Index, Label, Load, Program, Role, Statement, Tensor, affine
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.ir.inline import inline
 from pmlang.ir.traverse import substitute
+from pmlang.lang.feeds import values_of
 from pmlang.passes.quantize.loops import Edge, Entry, Scopes, Trip, in_stretches, in_turns, is_stacking
 from pmlang.passes.quantize.operands import Names
 from pmlang.reference import run_statements
@@ -21,16 +22,14 @@ Arrays = Mapping[str, Array]
 
 # Errors are estimated from about this many elements of each tensor, on this many samples.
 _SKETCH_ELEMENTS, _CHECKED_SAMPLES = 4096, 3
+_SCATTER = np.arange(_SKETCH_ELEMENTS) * ((5**0.5 - 1) / 2) % 1  # the golden ratio is in step with no axis
 # A tensor of more elements is never stored whole if it is far larger than what it is made from.
 _MAX_STORED = 1 << 24
 MASKED = -5e3  # an exponent below this is as good as any other; the mildest mask in use is -10,000
 
 
-def require_values(tensors: Sequence[Tensor], values: Arrays) -> None:
-    if missing := [tensor.name for tensor in tensors if tensor.name not in values]:
-        others = f", and {len(missing) - 1} more," if len(missing) > 1 else ""
-        how = advice("in the feeds and samples", "with --input and --calibrate")
-        raise MissingValueError(f"'{missing[0]}'{others} has no value: give it {how}")
+def require_values(tensors: Iterable[Tensor], values: Arrays) -> dict[Tensor, Array]:
+    return values_of(tensors, values, advice("in the feeds and samples", "with --input and --calibrate"))
 
 
 def result_of(statement: Statement, values: Mapping[Tensor, Array]) -> Array:
@@ -64,12 +63,13 @@ def traced(program: Program, arrays: Arrays) -> Iterator[tuple[Tensor, Array]]:
         return producer.out.size > max(_MAX_STORED, 8 * sum(tensor.size for tensor in producer.reads))
 
     program = inline(program, is_too_large)
-    require_values(list(program.inputs), arrays)
-    values = {tensor: arrays[tensor.name] for tensor in program.inputs}
+    values = require_values(program.inputs, arrays)
     yield from values.items()
     values |= program.constants
     stretches = in_stretches(program.statements, Scopes().note)
-    last_reader = {tensor: one for _, statements in stretches for one in statements for tensor in one.reads}
+    last_reader = {
+        tensor: reader for _, readers in stretches for reader in readers for tensor in reader.reads
+    }
     for statement, trip in in_turns(stretches):
         if advance(statement, trip, values):
             yield statement.out, values[statement.out]
@@ -80,12 +80,9 @@ def traced(program: Program, arrays: Arrays) -> Iterator[tuple[Tensor, Array]]:
 
 def sketch(values: Array) -> Array:
     """The same scattered elements of any array of this size."""
-    if values.size <= _SKETCH_ELEMENTS:
-        return values.reshape(-1).astype(np.float64)
-    golden = (5**0.5 - 1) / 2  # its multiples fall in step with no axis
-    return values.flat[(np.arange(_SKETCH_ELEMENTS) * golden % 1 * values.size).astype(int)].astype(
-        np.float64
-    )
+    is_small = values.size <= _SKETCH_ELEMENTS
+    chosen = values.reshape(-1) if is_small else values.flat[(_SCATTER * values.size).astype(int)]
+    return chosen.astype(np.float64)
 
 
 class StaticValues:
@@ -106,8 +103,7 @@ class StaticValues:
             if tensor in self._values:
                 pending.pop()
             elif producer is None:
-                require_values([tensor], self.weights)
-                self._values[tensor] = self.weights[tensor.name]
+                self._values |= require_values([tensor], self.weights)
             elif waiting := [operand for operand in producer.reads if operand not in self._values]:
                 pending += waiting
             else:

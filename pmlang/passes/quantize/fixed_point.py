@@ -21,7 +21,7 @@ from pmlang.ir.padding import chosen_if
 from pmlang.ir.primitives import erf as real_erf
 from pmlang.ir.traverse import in_order, loads
 from pmlang.passes.quantize.calibration import StaticValues
-from pmlang.passes.quantize.operands import Names
+from pmlang.passes.quantize.operands import Names, element_of
 
 ZERO, ONE = Const(0.0, FLOAT64), Const(1.0, FLOAT64)
 
@@ -75,6 +75,10 @@ class Fixed:
     zero: float = 0
     gains: Tensor | None = None  # a static factor of the scale, for each channel
 
+    @property
+    def term(self) -> Term:
+        return Term.of(element_of(self.tensor), self)
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -115,6 +119,11 @@ class Form:
     @property
     def all_terms(self) -> tuple[Term, ...]:
         return self.terms + tuple(term for _, bound in self.bounds for term in bound.terms)
+
+    @property
+    def work(self) -> int:
+        """The points of the largest reduction among its terms."""
+        return max((term.work for term in self.all_terms), default=0)
 
     @property
     def only_term(self) -> Term | None:
@@ -333,8 +342,8 @@ class Rounding:
         def largest(expr: Expr) -> float:
             return float(np.abs(self.table(expr, in_order(expr.indices))).max())
 
-        own = sum(largest(term.factor) * term.peak for term in form.terms) + largest(form.offset)
-        return max([own, *(self.bound(bound) for _, bound in form.bounds if bound.terms)])
+        total = sum(largest(term.factor) * term.peak for term in form.terms) + largest(form.offset)
+        return max([total, *(self.bound(bound) for _, bound in form.bounds if bound.terms)])
 
     def shared_weights(
         self, stem: str, real: Expr, axes: tuple[Index, ...], over: tuple[Index, ...]

@@ -21,7 +21,7 @@ from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Counter
 from pmlang.ir.program import Carry, Step, counters_in
 from pmlang.ir.traverse import rewrite
-from pmlang.passes.quantize.operands import Names, is_aligned
+from pmlang.passes.quantize.operands import Names, element_of, is_aligned
 
 Item = TypeVar("Item")
 _LONGEST_LAG = 8  # in trips. Each is one more carried array, which each trip copies.
@@ -179,7 +179,7 @@ class _Opening:
             others
             or write.base is not carry.current
             or not is_stepping
-            or not 0 <= position.low <= position.high < shape[axis]
+            or not position.is_within(shape[axis])
         ):
             raise _IrregularError
         row = self.names.tensor(
@@ -205,7 +205,7 @@ class _Opening:
 
     def _initial_row(self, rows: _Rows, position: Affine) -> Expr:
         axes, initial = box(rows.history[0].shape), rows.carry.initial
-        if not 0 <= position.low <= position.high < initial.shape[rows.axis]:
+        if not position.is_within(initial.shape[rows.axis]):
             return constant(0, initial.dtype)  # which only a guarded load reaches
         return load(initial, (*axes[: rows.axis], position, *axes[rows.axis :]))
 
@@ -267,7 +267,7 @@ class _Opening:
         self.definitions.add(statement)
 
     def _whole(self, tensor: Tensor) -> Expr:
-        element = load(tensor, box(tensor.shape))
+        element = element_of(tensor)
         return self._reading(element) or element
 
     def _leave(self, carried: Sequence[Carry]) -> None:
@@ -287,10 +287,8 @@ class _Opening:
             trip, *axes = box(stack.shape)
             position = affine(trip) * rows.position.coefficient(counter) + rows.position.offset
             place = (*map(affine, axes[: rows.axis]), position, *map(affine, axes[rows.axis :]))
-            element = load(stack, box(stack.shape))
-            body = dense_body(
-                carry.final.shape, box(stack.shape), element, Write(place, carry.initial), definitions
-            )
+            write = Write(place, carry.initial)
+            body = dense_body(carry.final.shape, box(stack.shape), element_of(stack), write, definitions)
             assert body is not None
             after.append(Statement(carry.final, box(carry.final.shape), as_value(body), None, label))
         for again, source, current in self.returns:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pmlang.ir import (
@@ -44,12 +44,29 @@ def is_aligned(load: Load, reader: Statement) -> bool:
     )
 
 
+def is_linear(subscripts: Iterable[Affine]) -> bool:
+    return all(position.is_linear for position in subscripts)
+
+
 def is_one_to_one(subscripts: Sequence[Affine], shape: Sequence[int], reader: Statement) -> bool:
     """Whether the reader's points are the elements, in any order."""
     position, size = ravel(subscripts, shape), 1
     for atom, by in sorted(position.terms, key=lambda term: term[1]):
         size *= (atom.high + 1) * (by == size)
     return not position.offset and size == reader.points == math.prod(shape)
+
+
+def on_axes(body: Expr, values: Mapping[Index, Affine], rank: int) -> Expr:
+    """A body with `values` for its indices, as a statement of `rank` axes has it: reduced indices follow."""
+    if not isinstance(body, Reduce):
+        return as_value(substitute(body, values))
+    over = box([index.extent for index in body.over], rank)
+    term = substitute(body.body, {**values, **dict(zip(body.over, map(affine, over)))})
+    return Reduce(body.op, over, as_value(term))
+
+
+def element_of(tensor: Tensor) -> Load:
+    return load(tensor, box(tensor.shape))
 
 
 def has_one_use(tensor: Tensor, program: Program) -> bool:
@@ -85,15 +102,10 @@ def row_write(statement: Statement, program: Program) -> RowWrite | None:
     if len(moved) != 1 or not is_private or any(element.tensor is write.base for element in statement.loads):
         return None
     (axis,) = moved
-    rest = [
-        (position, size)
-        for at, (position, size) in enumerate(zip(write.subscripts, write.base.shape))
-        if at != axis
-    ]
-    whole = [affine(index) for index in statement.axes if index not in write.subscripts[axis].indices]
-    if Counter(position for position, _ in rest if position.terms) != Counter(
-        each for each in whole if each.terms
-    ):
+    rest = [pair for at, pair in enumerate(zip(write.subscripts, write.base.shape)) if at != axis]
+    across = (index for index in statement.axes if index not in write.subscripts[axis].indices)
+    whole = Counter(position for position in map(affine, across) if position.terms)
+    if Counter(position for position, _ in rest if position.terms) != whole:
         return None
     if any(position.high + 1 != size for position, size in rest) or all(size == 1 for _, size in rest):
         return None
@@ -156,11 +168,5 @@ class Names:
         """A statement that stores `expr` at each value of `indices`, and the load that gives it back."""
         out = self.tensor(stem, (index.extent for index in indices), expr.dtype)
         axes = box(out.shape)
-        values = dict(zip(indices, map(affine, axes)))
-        if isinstance(expr, Reduce):
-            over = box([index.extent for index in expr.over], len(axes))
-            term = substitute(expr.body, values | dict(zip(expr.over, map(affine, over))))
-            body: Expr = Reduce(expr.op, over, as_value(term))
-        else:
-            body = substitute(expr, values)
-        return Statement(out, axes, as_value(body), label=label), load(out, indices)
+        body = on_axes(expr, dict(zip(indices, map(affine, axes))), len(axes))
+        return Statement(out, axes, body, label=label), load(out, indices)

@@ -108,12 +108,8 @@ class Placement:
             for reader in self.program.consumers[tensor]:
                 if reader.out in self.contractions and (weights := _static_operand(reader, self.static)):
                     (data,) = (element for element in reader.loads if element.tensor is tensor)
-                    own = [affine(index) for index in weights.indices]
-                    axes = {
-                        axis
-                        for axis in axes
-                        if data.subscripts[axis] in own and data.subscripts[axis].high < tensor.shape[axis]
-                    }
+                    shared, place = [affine(index) for index in weights.indices], data.subscripts
+                    axes = {at for at in axes if place[at] in shared and place[at].high < tensor.shape[at]}
             if axes:
                 found[tensor] = tuple(sorted(axes))
         return found
@@ -154,12 +150,8 @@ class Placement:
                 for reader in self.program.consumers.get(tensor, ())
                 if not (reader.out.dtype.kind == "b" and _largest_constant(reader.body) >= _HUGE)
             ]
-            if (
-                is_float(tensor.dtype)
-                and tensor not in self.outputs
-                and readers
-                and all(map(passes_on, readers))
-            ):
+            is_inner = is_float(tensor.dtype) and tensor not in self.outputs
+            if is_inner and readers and all(map(passes_on, readers)):
                 found.add(tensor)
         return found
 
@@ -167,24 +159,14 @@ class Placement:
         """Whether it is x - max(x), as in a softmax, and so never above 0."""
         match opened(uncast(element), self.program):
             case Apply("sub", (Load() as value, Load() as peak)) if peak.tensor in self.program.producers:
-                largest = self.program.producers[peak.tensor]
-                if (
-                    not isinstance(body := largest.body, Reduce)
-                    or body.op != "max"
-                    or not isinstance(body.body, Load)
-                ):
-                    return False
-                kept = dict(zip(map(affine, largest.axes), peak.subscripts))
-                summed = set(map(affine, body.over))
-                pairs = list(zip(body.body.subscripts, value.subscripts, value.tensor.shape))
-                is_alike = all(
-                    kept.get(at, at) is own or (at in summed and at.high + 1 == size)
-                    for at, own, size in pairs
-                )
-                is_once = len({at for at, _, _ in pairs if at in summed}) == sum(
-                    at in summed for at, _, _ in pairs
-                )
-                return body.body.tensor is value.tensor and is_alike and is_once
+                match largest := self.program.producers[peak.tensor]:
+                    case Statement(body=Reduce("max", over, Load(value.tensor, subscripts))):
+                        kept = dict(zip(map(affine, largest.axes), peak.subscripts))
+                        folded = [at for at in subscripts if at in map(affine, over)]
+                        return len(set(folded)) == len(folded) and all(
+                            kept.get(at, at) is place or (at in folded and at.high + 1 == size)
+                            for at, place, size in zip(subscripts, value.subscripts, value.tensor.shape)
+                        )
         return False
 
     def _state_updates(self) -> set[Tensor]:
@@ -196,11 +178,8 @@ class Placement:
             if statement.out in leading and is_elementwise(statement):
                 leading.update(statement.reads)
         for statement in self.varying:
-            if (
-                statement.out in leading
-                and is_elementwise(statement)
-                and not states.isdisjoint(statement.reads)
-            ):
+            follows_a_state = not states.isdisjoint(statement.reads)
+            if statement.out in leading and is_elementwise(statement) and follows_a_state:
                 states.add(statement.out)
         return states
 
@@ -294,11 +273,8 @@ class Placement:
         if not statement.points or body.can_fail:
             return False
         if crosses(statement):
-            return (
-                out.dtype.kind == "f"
-                and out.size > 0
-                and (not is_stacking(statement) or _is_padded_with(body, 0))
-            )
+            is_plain = not is_stacking(statement) or _is_padded_with(body, 0)
+            return is_float(out.dtype) and out.size > 0 and is_plain
         if statement.write:
             is_cache = is_float(out.dtype) and row_write(statement, self.program) is not None
             return is_cache and _is_padded_with(body, 0)
@@ -309,7 +285,8 @@ class Placement:
             return isinstance(body, Reduce) and _is_padded_with(body.body, identity(body.op, body.dtype))
         if not isinstance(body, Reduce):
             is_real = is_float(out.dtype) or any(is_float(tensor.dtype) for tensor in statement.reads)
-            is_carried = any(isinstance(one.write, Return) for one in self.program.consumers.get(out, ()))
+            readers = self.program.consumers.get(out, ())
+            is_carried = any(isinstance(reader.write, Return) for reader in readers)
             return is_real and (is_carried or not is_view(statement)) and self._has_function(uncast(body))
         terms = statement.points // out.size
         if not is_float(out.dtype) or body.op not in ("add", "max", "min"):
@@ -367,17 +344,12 @@ class Placement:
             if statement.out in self.contractions:
                 operands = static.varying(statement)
                 self.by_array.update(operands)
-                if (
-                    len(operands) == len(statement.reads)
-                    or statement.out in self.shared
-                    or _has_holes(statement.body)
-                ):
+                has_own_weights = len(operands) < len(statement.reads) and statement.out not in self.shared
+                if not has_own_weights or _has_holes(statement.body):
                     self.signed.update(operands)
         for statement in chosen:  # rounding would pile up from trip to trip
-            readers = self.program.consumers.get(statement.out, ())
-            if isinstance(statement.write, Entry) and any(
-                one.out not in self.contractions for one in readers
-            ):
+            results = {reader.out for reader in self.program.consumers.get(statement.out, ())}
+            if isinstance(statement.write, Entry) and not results <= self.contractions:
                 self.precise.add(statement.out)
         for statement in reversed(chosen):
             body, write = statement.body, statement.write

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from pmlang.errors import MissingValueError
 from pmlang.ir import Apply, Const, Expr, Index, Load, Program, Reduce, Statement, Tensor, affine, box
 from pmlang.ir.affine import points
-from pmlang.ir.build import apply, as_value, cast, constant, load, where
+from pmlang.ir.build import apply, cast, constant, load, where
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import is_float, kind_of
 from pmlang.ir.guards import is_in_range
@@ -25,10 +25,12 @@ from pmlang.passes.quantize.fixed_point import type_of
 from pmlang.passes.quantize.operands import (
     Names,
     Static,
+    element_of,
     has_one_use,
     is_aligned,
     is_one_to_one,
     is_view,
+    on_axes,
     opened,
 )
 from pmlang.passes.quantize.placement import Placement, function_of
@@ -39,15 +41,11 @@ def exposed(program: Program) -> Program:
 
     def policy(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
         view = viewed(reader.body.body) if uses == 1 and isinstance(reader.body, Reduce) else None
-        is_term = (
-            view is not None
-            and view.element is load
-            and (not view.paddings or product_of_views(producer.body) is not None)
-        )
-        is_product = (
-            product_of_views(producer.body) is not None or getattr(producer.body, "op", "") == "square"
-        )
-        return is_term and (is_product or _expands(producer))
+        if view is None or view.element is not load:
+            return False
+        is_square = getattr(producer.body, "op", "") == "square"
+        expands = all(producer.out.size > tensor.size for tensor in producer.reads)
+        return product_of_views(producer.body) is not None or (not view.paddings and (is_square or expands))
 
     def is_free(producer: Statement, reader: Statement, load: Load, uses: int) -> bool:
         is_negation = getattr(producer.body, "op", "") == "neg" and is_float(producer.out.dtype)
@@ -99,25 +97,14 @@ def _can_align(element: Load, reader: Statement, program: Program) -> bool:
 
 
 def _on_axes(producer: Statement, element: Load, axes: tuple[Index, ...], out: Tensor) -> Statement:
-    body, values = producer.body, dict(zip(producer.axes, element.subscripts))
-    if isinstance(body, Reduce):
-        over = box([index.extent for index in body.over], len(axes))
-        values |= zip(body.over, map(affine, over))
-        body = Reduce(body.op, over, as_value(substitute(body.body, values)))
-    else:
-        body = as_value(substitute(body, values))
-    names = dict(zip(producer.loops, producer.label.index_names))
-    own = {
-        value.terms[0][0]: names.get(index, "") for index, value in values.items() if len(value.terms) == 1
-    }
+    body = on_axes(producer.body, dict(zip(producer.axes, element.subscripts)), len(axes))
     moved = Statement(out, axes, body)
-    return replace(
-        moved, label=replace(producer.label, index_names=tuple(own.get(index, "") for index in moved.loops))
-    )
-
-
-def _expands(statement: Statement) -> bool:
-    return all(statement.out.size > tensor.size for tensor in statement.reads)
+    places = (*element.subscripts, *map(affine, moved.loops[len(axes) :]))
+    names = {
+        at.terms[0][0]: name for at, name in zip(places, producer.label.index_names) if len(at.terms) == 1
+    }
+    label = replace(producer.label, index_names=tuple(names.get(index, "") for index in moved.loops))
+    return replace(moved, label=label)
 
 
 _INT8, _INT32 = type_of(8), type_of(32)
@@ -240,11 +227,11 @@ class _Expansion:
             if has_q:
                 centred = apply("sub", centred, apply("mul", q, total("count", in_a, in_b)))
             value = apply("add", value, apply("mul", apply("neg", p), centred))
-        own = in_order(b.indices.difference(over, a.indices))
-        if has_q and own and self.static.covers(q) and in_b is one:
+        channels = in_order(b.indices.difference(over, a.indices))
+        if has_q and channels and self.static.covers(q) and in_b is one:
             # As weights of their own, the zero points take the array as long as the others do.
             table, points = self.names.tabulate(
-                f"{statement.out.name}.zero", cast(q, _INT8), own, statement.label
+                f"{statement.out.name}.zero", cast(q, _INT8), channels, statement.label
             )
             self.statements.append(table)
             value = apply("sub", value, total("left", a, cast(points, _INT32)))
@@ -293,11 +280,8 @@ def with_one_function_each(program: Program) -> Program:
 
     for statement in program.statements:
         is_compound = is_float(statement.out.dtype) and statement.out not in static and not statement.write
-        if (
-            is_compound
-            and not statement.body.can_fail
-            and sum(isinstance(part, Apply) for part in postorder(statement.body)) > 1
-        ):
+        is_compound &= not statement.body.can_fail
+        if is_compound and sum(isinstance(part, Apply) for part in postorder(statement.body)) > 1:
             statement = statement.map(partial(rewrite, rule=partial(flattened, statement)))
         statements.append(statement)
     return program.with_statements(statements)
@@ -310,15 +294,11 @@ def with_finite_divisors(program: Program) -> Program:
         match statement.body:
             case Apply("truediv", (Load() as dividend, divisor)) if not statement.write:
                 match opened(uncast(divisor), program):
-                    case Apply("where", (condition, Load() as finite, Const(math.inf))) if is_in_range(
-                        finite
-                    ):
+                    case Apply("where", (test, Load() as finite, Const(math.inf))) if is_in_range(finite):
                         definitions.serve(statement)
                         quotient = apply("truediv", dividend, cast(finite, dividend.dtype))
-                        kept = load(
-                            definitions.tabulate(statement.out.shape, quotient, ".kept"), statement.axes
-                        )
-                        statement = replace(statement, body=where(condition, kept, constant(0, kept.dtype)))
+                        kept = element_of(definitions.tabulate(statement.out.shape, quotient, ".kept"))
+                        statement = replace(statement, body=where(test, kept, constant(0, kept.dtype)))
         definitions.add(statement)
     return program.with_statements(definitions).pruned()
 
@@ -335,10 +315,12 @@ def with_added_masks(program: Program) -> Program:
         match expr:
             case Apply("where", (seen, Load() as score, Const() as fill)) if fill.value == -math.inf:
                 axes = box(score.tensor.shape)
-                own = {at: axis for axis, place in zip(axes, score.subscripts) for at in place.indices}
-                is_whole = all(not place.indices or place in map(affine, own) for place in score.subscripts)
-                if is_whole and not loads(seen) and seen.indices <= own.keys() and is_in_range(score):
-                    seen = substitute(seen, {at: affine(axis) for at, axis in own.items()})
+                moved = {
+                    at: affine(axis) for axis, place in zip(axes, score.subscripts) for at in place.indices
+                }
+                is_whole = all(not place.indices or place in map(affine, moved) for place in score.subscripts)
+                if is_whole and not loads(seen) and seen.indices <= moved.keys() and is_in_range(score):
+                    seen = substitute(seen, moved)
                     total = apply("add", load(score.tensor, axes), where(seen, constant(0, fill.dtype), fill))
                     if total not in masked:
                         masked[total] = definitions.tabulate(score.tensor.shape, total, ".masked")
@@ -426,15 +408,12 @@ def with_clamps(program: Program) -> Program:
     }
     if not changed:
         return program
-    trial = program.with_statements(
-        changed.get(statement.out, statement) for statement in program.statements
-    ).pruned()
-    chosen = Placement(trial).chosen
-    kept = (
-        changed.get(statement.out, statement) if statement.out in chosen else statement
-        for statement in program.statements
-    )
-    return program.with_statements(kept).pruned()
+
+    def clamping(tensors: Container[Tensor]) -> Program:
+        clamps = {out: clamp for out, clamp in changed.items() if out in tensors}
+        return program.with_statements((dict(program.producers) | clamps).values()).pruned()
+
+    return clamping(Placement(clamping(changed)).chosen)
 
 
 def _as_clamp(statement: Statement, program: Program) -> Statement | None:

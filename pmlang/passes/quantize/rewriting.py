@@ -34,9 +34,9 @@ from pmlang.passes.quantize.fixed_point import (
     with_number,
 )
 from pmlang.passes.quantize.loops import Entry, Return, crosses, is_stacking, results_of
-from pmlang.passes.quantize.operands import has_one_use, is_aligned, is_view, opened
+from pmlang.passes.quantize.operands import element_of, has_one_use, is_aligned, is_view, opened
 from pmlang.passes.quantize.placement import BOUNDED, function_of
-from pmlang.passes.quantize.store import SHORT_FRACTION, SHORT_UNIT, Store, broadcast, element_of
+from pmlang.passes.quantize.store import SHORT_FRACTION, SHORT_UNIT, Store, broadcast
 
 _MAX_TERMS = 3
 # A mean square should be this many steps, and for that may take this much of the lanes' headroom of 32.
@@ -91,40 +91,32 @@ class Rewriting:
             return
         else:
             part, count = self._summand(statement, reduction.body), statement.points // out.size
-            sums = self.store.emit(
-                out, "sums", Reduce("add", reduction.over, cast(part.value, lanes)), statement.label
-            )
-            term = replace(
-                part, value=sums, zero=part.zero * count, peak=self.store.largest(out) or part.peak * count
-            )
+            total = Reduce("add", reduction.over, cast(part.value, lanes))
+            sums = self.store.emit(out, "sums", total, statement.label)
+            peak = self.store.largest(out) or part.peak * count
+            term = replace(part, value=sums, zero=part.zero * count, peak=peak)
         self.store.pending[out] = Form((replace(term, work=statement.points),))
 
     def _folded(self, statement: Statement, term: Expr) -> tuple[Expr, Fixed]:
         if viewed(term):
             return self.store.integer_view(term)
         out = statement.out
-        form = (
-            Form((self.rules.product(*self._factors(term, out.name), None),))
-            if function_of(term, self.static)
-            else self.store.form(term)
-        )
+        if function_of(term, self.static):
+            form = Form((self.rules.product(*self.rules.factors(term, out.name), None),))
+        else:
+            form = self.store.form(term)
         is_exponent = out in self.placement.exponents
         peak = 0.0 if is_exponent else self.rounding.bound(form) or 1.0
         unit = EXPONENT_UNIT if is_exponent else peak / self.widths.wide_peak
-        return self.store.inline(form, out.name, unit, is_shared=is_exponent), Fixed(
-            out, self.widths.lane, unit, peak
-        )
-
-    def _factors(self, product: Expr, stem: str) -> tuple[Term, Term]:
-        operands = uncast(product).operands
-        return self.rules.factor(operands[0], stem), self.rules.factor(operands[-1], stem)
+        value = self.store.inline(form, out.name, unit, is_shared=is_exponent)
+        return value, Fixed(out, self.widths.lane, unit, peak)
 
     def _summand(self, statement: Statement, term: Expr) -> Term:
         """A term of a sum, in a unit that the total fits."""
         out, count, term = statement.out, statement.points // statement.out.size, uncast(term)
         total = self.store.largest(out)
         if function_of(term, self.static):
-            first, second = self._factors(term, out.name)
+            first, second = self.rules.factors(term, out.name)
             partial = first.peak * second.peak * (math.sqrt(count) if total else count)
             is_square = term.operands[0] is term.operands[-1]
             if total and is_square:
@@ -134,9 +126,8 @@ class Rewriting:
                 product = replace(self.rules.product(first, second, room), peak=total)
             else:
                 product = self.rules.product(first, second, max(total or 0, partial))
-            return replace(
-                product, zero=-0.5 * (product.scale != first.scale * second.scale)
-            )  # as it rounds down
+            is_shifted = product.scale != first.scale * second.scale  # which rounds down
+            return replace(product, zero=-0.5 * is_shifted)
         form = self.store.form(term)
         part = form.only_term
         if part and viewed(term) and count << 8 * part.value.dtype.itemsize <= 2**self.widths.lane:
@@ -175,9 +166,7 @@ class Rewriting:
             element = Load(source.tensor, view.element.subscripts)
             if source.bits > widths.bits:
                 passes.append(Index(_PASS + len(passes), 2))
-                element = load(
-                    self.store.halves(view.element.tensor, source), (passes[-1], *element.subscripts)
-                )
+                element = load(self.store.halves(tensor, source), (passes[-1], *element.subscripts))
             factors.append(padded(element, view.paddings, source.zero))
             scale, zero, peak = scale * source.scale, zero + source.zero, peak * source.peak
         product = Reduce("add", reduction.over, apply("mul", *(cast(side, lanes) for side in factors)))
@@ -191,12 +180,10 @@ class Rewriting:
         for halves in np.ndindex(*[2] * len(passes)):
             places = halves.count(0) * widths.bits - dropped
             part: Expr = load(made.out, (*statement.axes, *halves))
-            if places:
-                part = (
-                    with_number("mul", part, 2**places)
-                    if places > 0
-                    else with_number("rshift", part, -places)
-                )
+            if places > 0:
+                part = with_number("mul", part, 2**places)
+            elif places < 0:
+                part = with_number("rshift", part, -places)
             parts.append(part)
         value = reduce(lambda total, part: apply("add", part, total), reversed(parts))
         peak = (self.store.largest(out) or peak) / (self.rounding.bound(Form(offset=factor)) or 1)
@@ -215,26 +202,20 @@ class Rewriting:
             return
         if isinstance(write, Entry):
             (updated,) = self.source.producers[write.again].reads
-            bits = self.widths.lane if out in self.placement.precise else store.narrow_bits(out)
             peak = max(store.largest(out) or 0, store.largest(updated) or 0) or 1.0
-            source = store.held(statement.reads[0], bits, peak)
+            source = store.held(statement.reads[0], store.simd_bits(out), peak)
         else:
-            value, source = store.integer_view(
-                statement.body if is_stacking(statement) else element_of(statement.reads[0])
-            )
+            leaving = statement.body if is_stacking(statement) else element_of(statement.reads[0])
+            value, source = store.integer_view(leaving)
         tensor = self.rounding.names.tensor(f"{out.name}.int", out.shape, source.tensor.dtype)
         store.versions[out] = {source.bits: (fixed := replace(source, tensor=tensor))}
         zero = constant(0, tensor.dtype)
         if isinstance(write, Entry):
             store.carried[updated] = store.carried[write.again] = fixed
-            self._returned[write.again] = self.rounding.names.tensor(
-                f"{tensor.name}.again", out.shape, tensor.dtype
-            )
-            write = replace(write, again=self._returned[write.again])
-        write = replace(write, base=zero if is_stacking(statement) else source.tensor)
-        store.statements.append(
-            replace(statement, out=tensor, body=value if is_stacking(statement) else zero, write=write)
-        )
+            again = self.rounding.names.tensor(f"{tensor.name}.again", out.shape, tensor.dtype)
+            self._returned[write.again], write = again, replace(write, again=again)
+        body, base = (value, zero) if is_stacking(statement) else (zero, source.tensor)
+        store.statements.append(replace(statement, out=tensor, body=body, write=replace(write, base=base)))
 
     def _write_rows(self, statement: Statement) -> None:
         """A cache holds integers at one scale, in the form in which the array reads them."""
@@ -268,16 +249,12 @@ class Rewriting:
     def _store_what_cannot_wait(self, statement: Statement) -> None:
         """Store each pending operand that this statement can't simply extend."""
         waiting = [element for element in statement.loads if element.tensor in self.store.pending]
-        waiting.sort(
-            key=lambda element: (
-                -max((term.work for term in self.store.pending[element.tensor].all_terms), default=0)
-            )
-        )
+        waiting.sort(key=lambda element: -self.store.pending[element.tensor].work)
         has_sums = has_bounds = False
         for element in waiting:
             if (form := self.store.pending.get(element.tensor)) is None:
                 continue
-            sums = any(term.work for term in form.all_terms)
+            sums = form.work > 0
             is_second = (sums and has_sums) or (form.bounds and has_bounds)
             if is_second or not self._extends(statement, element, form):
                 self.store.read(element.tensor)
@@ -290,13 +267,10 @@ class Rewriting:
         if not is_private or len(form.all_terms) + len(form.bounds) > _MAX_TERMS:
             return False
         expr = outermost = uncast(statement.body)
-        if self.placement.below_peak(element) and getattr(expr, "op", "") == "exp":
+        op = getattr(expr, "op", "")
+        if self.placement.below_peak(element) and op == "exp":
             return True
-        if element.tensor in self.placement.exponents and getattr(expr, "op", "") not in (
-            "add",
-            "mul",
-            "truediv",
-        ):
+        if element.tensor in self.placement.exponents and op not in ("add", "mul", "truediv"):
             return False
         if function_of(expr, self.static) in ("round", "cast"):
             return expr.operands[0] is element
@@ -357,31 +331,26 @@ class Rules:
         peak = self.store.largest(out)
         match function, operands:
             case "mul" | "square", _:
-                first, second = (self.factor(operand, out.name) for operand in (operands[0], operands[-1]))
-                return Form((self.product(first, second, peak),))
+                return Form((self.product(*self.factors(expr, out.name), peak),))
             case "truediv", (dividend, divisor):
                 inverse = self._reciprocal(uncast(divisor), statement.label)
                 if self.static.covers(dividend):
                     return Form((replace(inverse, factor=cast(dividend, FLOAT64)),))
                 return Form((self.product(self.factor(dividend, out.name), inverse, peak),))
-            case "exp" | "expm1", (argument,):
-                power = self._exponential(
-                    statement, self.store.form(argument), (peak or 1) + (function != "exp")
-                )
-                return power if function == "exp" else power.plus(-1)
+            case "exp", (argument,):
+                return self._exponential(statement, self.store.form(argument), peak or 1)
+            case "expm1", (argument,):
+                return self._exponential(statement, self.store.form(argument), (peak or 1) + 1).plus(-1)
             case "pow", (Const(base), argument):
-                return self._exponential(
-                    statement, self.store.form(argument).times(math.log(base)), peak or 1
-                )
+                exponent = self.store.form(argument).times(math.log(base))
+                return self._exponential(statement, exponent, peak or 1)
             case "pow", (base, Const(power)):
                 return self._power(statement, self.factor(base, out.name), power, peak or 1)
             case "sqrt" | "rsqrt", (base,):
                 return self._power(statement, self.factor(base, out.name), _ROOTS[function], peak or 1)
         operand = self.store.form(operands[0])
-        logarithm = self._logarithm(
-            statement, self.factor(operand.plus(1) if function == "log1p" else operand, out.name)
-        )
-        return logarithm.times(1 / math.log(_LOGARITHM_BASES[function]))
+        term = self.factor(operand.plus(1) if function == "log1p" else operand, out.name)
+        return self._logarithm(statement, term).times(1 / math.log(_LOGARITHM_BASES[function]))
 
     def whole(self, statement: Statement) -> Expr:
         """A comparison of real values, or a quantised model's cast of whole ones."""
@@ -403,20 +372,22 @@ class Rules:
         term = form.only_term
         if term and form.offset is ZERO and not term.zero:
             factor = self.rounding.table(term.factor).item() or 1e-30
-            return Term(
-                cast(term.value, self.widths.accumulator), term.scale * factor, term.peak * abs(factor)
-            )
+            value = cast(term.value, self.widths.accumulator)
+            return Term(value, term.scale * factor, term.peak * abs(factor))
         peak = self.rounding.bound(form) or 1.0
-        return Term(
-            self.store.inline(form, stem, peak / self.widths.wide_peak), peak / self.widths.wide_peak, peak
-        )
+        unit = peak / self.widths.wide_peak
+        return Term(self.store.inline(form, stem, unit), unit, peak)
+
+    def factors(self, product: Expr, stem: str) -> tuple[Term, Term]:
+        """Of a product or a square."""
+        operands = uncast(product).operands
+        return self.factor(operands[0], stem), self.factor(operands[-1], stem)
 
     def product(self, first: Term, second: Term, peak: float | None) -> Term:
         """Shifted so that `peak`, or else the product of theirs, has the usual room in the lanes."""
         peak, scale = peak or first.peak * second.peak, first.scale * second.scale
-        shift = min(
-            max(math.frexp(peak / abs(scale) / self.widths.wide_peak)[1], 0), 2 * self.widths.lane - 2
-        )
+        excess_bits = math.frexp(peak / abs(scale) / self.widths.wide_peak)[1]
+        shift = min(max(excess_bits, 0), 2 * self.widths.lane - 2)
         return Term(shifted_product(first.value, second.value, shift), scale * 2**shift, peak)
 
     def _stored(self, statement: Statement, note: str, value: Expr, scale: float, peak: float) -> Form:
@@ -428,9 +399,8 @@ class Rules:
         unit = fixed_point.REACH.get(function, math.pi) / 2**fixed_point.ARGUMENT_FRACTION
         argument = argument.plus(math.pi / 2) if function == "cos" else argument
         rule = {"erf": fixed_point.erf, "tanh": fixed_point.tanh}.get(function, fixed_point.sine)
-        return self._stored(
-            statement, function, *rule(self.store.inline(argument, statement.out.name, unit)), 1.0
-        )
+        value, scale = rule(self.store.inline(argument, statement.out.name, unit))
+        return self._stored(statement, function, value, scale, 1.0)
 
     def _exponential(self, statement: Statement, argument: Form, peak: float) -> Form:
         """It counts halvings from a ceiling, so chosen that a softmax's terms need no more scaling."""
@@ -444,11 +414,8 @@ class Rules:
             unit, bits = SHORT_UNIT, SHORT_FRACTION
         _, scale = fixed_point.halved(constant(0, widths.accumulator), bits, is_coarse, is_gap)
         spread = seen.largest.get(out, 1) / seen.least.get(out, 1) if (seen := self.store.seen) else 1
-        ceiling = peak * (
-            _LEAST_HEADROOM
-            if is_gap
-            else min(max(_SPARE_RANGE / (spread or 1), _LEAST_HEADROOM), _MOST_HEADROOM)
-        )
+        headroom = min(max(_SPARE_RANGE / (spread or 1), _LEAST_HEADROOM), _MOST_HEADROOM)
+        ceiling = peak * (_LEAST_HEADROOM if is_gap else headroom)
         if is_final := is_coarse and is_gap and out in placement.signed:
             ceiling = peak / (top_of(widths.bits) * 2**widths.fraction * scale)
         base = round(math.log(ceiling) / unit) or 1
@@ -468,9 +435,8 @@ class Rules:
     def _power(self, statement: Statement, base: Term, power: float, peak: float) -> Form:
         if power in (2, 3, 4):
             square = self.product(base, base, peak ** (2 / power))
-            return Form(
-                (square if power == 2 else self.product(square, base if power == 3 else square, peak),)
-            )
+            other = base if power == 3 else square
+            return Form((square if power == 2 else self.product(square, other, peak),))
         magnitude = base if power % 1 else Term(apply("abs", base.value), abs(base.scale), base.peak)
         form = self._exponential(statement, self._logarithm(statement, magnitude).times(power), peak)
         if power % 2 != 1:
@@ -511,9 +477,8 @@ class Rules:
         if getattr(test, "op", "") == "isnan" and loads(condition)[0].tensor in self.placement.chosen:
             return self.store.form(branches[1])
         values, unit = self._alike(statement, branches, statement.out in self.placement.exponents)
-        return self._stored(
-            statement, "chosen", where(condition, *values), unit, unit * self.widths.wide_peak
-        )
+        peak = unit * self.widths.wide_peak
+        return self._stored(statement, "chosen", where(condition, *values), unit, peak)
 
     def _nearest(self, statement: Statement, form: Form) -> Form:
         """Ties go to the even number, at a cost, only where the multipliers are such that ties can occur."""

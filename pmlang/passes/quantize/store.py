@@ -46,7 +46,7 @@ from pmlang.passes.quantize.fixed_point import (
     with_number,
 )
 from pmlang.passes.quantize.loops import Entry
-from pmlang.passes.quantize.operands import has_one_use, is_aligned
+from pmlang.passes.quantize.operands import element_of, has_one_use, is_aligned
 from pmlang.passes.quantize.placement import BOUNDED, Placement
 
 _DOUBLE_HEADROOM = 1.25  # of a tensor of twice the array's width, over its largest value in the samples
@@ -136,12 +136,7 @@ class Store:
     def _is_taken(self, element: Load) -> bool:
         """Whether its one reader is an elementwise statement, which `_store_what_cannot_wait` has vetted."""
         reader, *others = self.source.consumers[element.tensor]
-        return (
-            not others
-            and not reader.write
-            and not isinstance(reader.body, Reduce)
-            and is_aligned(element, reader)
-        )
+        return not others and not isinstance(reader.body, Reduce) and is_aligned(element, reader)
 
     def integer_view(self, expr: Expr) -> tuple[Expr, Fixed]:
         view = viewed(expr)
@@ -167,13 +162,14 @@ class Store:
         is_cheap = is_shared and not any(isinstance(reader.body, Reduce) for reader in readers)
         return self.widths.bits * (2 if tensor in self.widened or is_cheap else 1)
 
+    def simd_bits(self, tensor: Tensor) -> int:
+        return self.widths.lane if tensor in self.placement.precise else self.narrow_bits(tensor)
+
     def read(self, tensor: Tensor) -> Fixed:
         """The version for the SIMD unit."""
         if tensor in self.placement.chosen and tensor not in self.pending:
             return self.versions[tensor][max(self.versions[tensor])]
-        return self.version(
-            tensor, self.widths.lane if tensor in self.placement.precise else self.narrow_bits(tensor)
-        )
+        return self.version(tensor, self.simd_bits(tensor))
 
     def version(self, tensor: Tensor, bits: int) -> Fixed:
         versions, lane = self.versions.setdefault(tensor, {}), self.widths.lane
@@ -186,15 +182,14 @@ class Store:
         if tensor in self.pending and (bits == lane or tensor not in self.placement.precise):
             form = self.pending.pop(tensor)
         else:
-            source = self.read(tensor)
             label = Label(tensor.name, Layer(_layer_name(self.source.producers[tensor]), "requantize"))
-            form = Form((Term.of(element_of(source.tensor), source),), labels=(label,))
+            form = Form((self.read(tensor).term,), labels=(label,))
         if (carried := self.carried.get(tensor)) and carried.bits == bits:
             versions[bits] = self._in_steps(tensor, form, bits, carried.peak)
+        elif bits == lane:
+            versions[bits] = self._widened(tensor, form)
         else:
-            versions[bits] = (
-                self._widened(tensor, form) if bits == lane else self.narrowed(tensor, form, bits)
-            )
+            versions[bits] = self.narrowed(tensor, form, bits)
         return versions[bits]
 
     def balanced(self, tensor: Tensor) -> Fixed:
@@ -202,15 +197,13 @@ class Store:
         if tensor not in self.by_channel:
             assert self.seen and self.rounding.statics
             values, source = self.seen.channel_gains(tensor), self.version(tensor, self.widths.lane)
-            self.rounding.statics.define(
-                gains := self.rounding.names.tensor(f"{tensor.name}.gains", values.shape, FLOAT64), values
-            )
+            gains = self.rounding.names.tensor(f"{tensor.name}.gains", values.shape, FLOAT64)
+            self.rounding.statics.define(gains, values)
             factor = apply("truediv", ONE, broadcast(gains, box(tensor.shape)))
-            form = Form((replace(Term.of(element_of(source.tensor), source), factor=factor),))
+            form = Form((replace(source.term, factor=factor),))
             step = self._step(peak := self.seen.largest[tensor], self.widths.bits)
-            self.by_channel[tensor] = replace(
-                self.narrowed(tensor, form, self.widths.bits, step, peak), gains=gains
-            )
+            narrow = self.narrowed(tensor, form, self.widths.bits, step, peak)
+            self.by_channel[tensor] = replace(narrow, gains=gains)
         return self.by_channel[tensor]
 
     def held(self, tensor: Tensor, bits: int, peak: float) -> Fixed:
@@ -224,56 +217,53 @@ class Store:
         source = self.version(tensor, bits) if is_carried else self.read(tensor)
         if (source.bits, source.scale, source.zero) == (bits, self._step(peak, bits), 0) and not is_entry:
             return source
-        return self._in_steps(tensor, Form((Term.of(element_of(source.tensor), source),)), bits, peak)
+        return self._in_steps(tensor, Form((source.term,)), bits, peak)
 
     def _in_steps(self, tensor: Tensor, form: Form, bits: int, peak: float) -> Fixed:
         step = self._step(peak, bits)
         if bits < self.widths.lane:
             return self.narrowed(tensor, form, bits, step, peak)
-        value = self.inline(form, tensor.name, step)
-        return Fixed(self.emit(tensor, "int", value, self._joined(tensor, form)).tensor, bits, step, peak)
+        return Fixed(self._stored(tensor, form, self.inline(form, tensor.name, step)), bits, step, peak)
+
+    def _stored(self, tensor: Tensor, form: Form, value: Expr) -> Tensor:
+        """Integers for a tensor, under one label for the statements in its form."""
+        layers = list(dict.fromkeys(label.layer for label in form.labels if label.layer))
+        label = form.labels[-1] if form.labels else self.source.producers[tensor].label
+        if len(layers) > 1:
+            joined = "+".join(layer.op_name for layer in layers)
+            label = replace(label, layer=replace(layers[0], op_name=joined))
+        return self.emit(tensor, "int", value, label).tensor
 
     def _widened(self, tensor: Tensor, form: Form) -> Fixed:
-        widths, term, label = self.widths, form.only_term, self._joined(tensor, form)
+        widths, term = self.widths, form.only_term
         if tensor in self.placement.exponents:
             value = self.inline(form, tensor.name, EXPONENT_UNIT, is_shared=True)
             if self._is_short(tensor):
                 value = saturated(with_number("rshift", value, EXPONENT_FRACTION - SHORT_FRACTION), 16)
-                return Fixed(
-                    self.emit(tensor, "int", value, label).tensor, widths.lane, SHORT_UNIT, SHORT_UNIT * 2**15
-                )
+                return Fixed(self._stored(tensor, form, value), widths.lane, SHORT_UNIT, SHORT_UNIT * 2**15)
             if getattr(self.source.producers[tensor].body, "op", "") == "add":
-                value = with_number(
-                    "max", value, -widths.term_limit / 2
-                )  # a mask absorbs a score, as in floats
+                # A mask absorbs a score, as in floats.
+                value = with_number("max", value, -widths.term_limit / 2)
             peak = EXPONENT_UNIT * widths.wide_peak
-            return Fixed(self.emit(tensor, "int", value, label).tensor, widths.lane, EXPONENT_UNIT, peak)
+            return Fixed(self._stored(tensor, form, value), widths.lane, EXPONENT_UNIT, peak)
         bound = self.rounding.bound(form) or 1.0
         peak = self.largest(tensor) or bound
         is_known = tensor in self.placement.unscaled and not form.offset.indices
         if term and (is_known or (isinstance(term.factor, Const) and form.offset is ZERO and not term.zero)):
             scale = term.scale * self.rounding.table(term.factor).item()
             if scale > 0:  # its integers serve as they are
-                stored = self.emit(tensor, "int", term.value, label)
                 zero = term.zero - self.rounding.table(form.offset).item() / scale
-                return Fixed(stored.tensor, widths.lane, scale, peak, zero)
+                return Fixed(self._stored(tensor, form, term.value), widths.lane, scale, peak, zero)
         unit = max(peak / widths.wide_peak, bound / widths.term_limit)
-        return Fixed(
-            self.emit(tensor, "int", self.inline(form, tensor.name, unit), label).tensor,
-            widths.lane,
-            unit,
-            peak,
-        )
+        value = self.inline(form, tensor.name, unit)
+        return Fixed(self._stored(tensor, form, value), widths.lane, unit, peak)
 
     def _is_short(self, scores: Tensor) -> bool:
         """Whether they only become a softmax's terms, and but for masks lie well within 16 bits."""
         readers = self.source.consumers[scores]
         gaps = [reader.out for reader in readers if self.placement.below_peak(element_of(reader.out))]
-        if (
-            len(readers) != 2
-            or len(gaps) != 1
-            or not all(map(is_in_range, (*readers[0].loads, *readers[1].loads)))
-        ):
+        is_unguarded = all(is_in_range(element) for reader in readers for element in reader.loads)
+        if len(readers) != 2 or len(gaps) != 1 or not is_unguarded:
             return False
         terms, peaks = (self.source.consumers[tensor] for tensor in (gaps[0], readers[0].out))
         is_for_array = len(terms) == len(peaks) == 1 and terms[0].out in self.placement.by_array
@@ -291,11 +281,9 @@ class Store:
         elif not step:
             self.needs_samples |= self.seen is None
             bound = self.rounding.bound(form) or 1.0
-            peak = (
-                self.seen.largest.get(tensor)
-                if self.seen and tensor in self.placement.unscaled
-                else self.largest(tensor)
-            ) or min(bound, form.ceiling or bound)
+            seen = self.seen if tensor in self.placement.unscaled else None
+            largest = seen.largest.get(tensor) if seen else self.largest(tensor)
+            peak = largest or min(bound, form.ceiling or bound)
             step = max(self._step(peak, bits, zero), bound * 2**widths.fraction / widths.term_limit)
         value = self.rounding.fixed(
             replace(form, bounds=()) if zero else form,
@@ -306,57 +294,34 @@ class Store:
             is_shared=is_shared,
         )
         body = saturated(with_number("rshift", value, widths.fraction), bits)
-        return Fixed(
-            self.emit(tensor, "int", body, self._joined(tensor, form)).tensor, bits, step, peak, zero
-        )
+        return Fixed(self._stored(tensor, form, body), bits, step, peak, zero)
 
     def _step(self, peak: float, bits: int, zero: int = 0) -> float:
         if bits == self.widths.lane:
             return peak / self.widths.wide_peak
         return peak * (_DOUBLE_HEADROOM if bits > self.widths.bits else 1) / (top_of(bits) - zero)
 
-    def _joined(self, tensor: Tensor, form: Form) -> Label:
-        """One label for the statements in a form, whose layer names them all."""
-        layers = list(dict.fromkeys(label.layer for label in form.labels if label.layer))
-        label = form.labels[-1] if form.labels else self.source.producers[tensor].label
-        if len(layers) < 2:
-            return label
-        return replace(label, layer=replace(layers[0], op_name="+".join(layer.op_name for layer in layers)))
-
     def halves(self, real: Tensor, source: Fixed) -> Tensor:
         """A tensor whose first axis has `high` and `low`, where source = high * 2 ** bits + low."""
         if source.tensor not in self.split:
             bits, axes = self.widths.bits, box((2, *real.shape))
-            is_high = apply("lt", affine(axes[0]), affine(1))
+            out = self.rounding.names.tensor(f"{real.name}.halves", (2, *real.shape), type_of(bits))
             if real in self.placement.chosen:
+                label = Label(real.name, Layer(_layer_name(self.source.producers[real]), "split"))
                 value = cast(load(source.tensor, axes[1:]), self.widths.accumulator)
                 raised = with_number("min", with_number("add", value, 2 ** (bits - 1)), top_of(2 * bits))
                 high = with_number("rshift", raised, bits)
                 low = with_number("sub", with_number("and_", raised, 2**bits - 1), 2 ** (bits - 1))
             else:
-                value = self._rounded_on_host(
-                    load(real, axes[1:]), source.scale, top_of(2 * bits) - 2 ** (bits - 1)
-                )
-                high = apply(
-                    "floor",
-                    apply(
-                        "add",
-                        apply("mul", value, constant(2.0**-bits, value.dtype)),
-                        constant(0.5, value.dtype),
-                    ),
-                )
+                label, top = _conversion(real, "quantize"), top_of(2 * bits) - 2 ** (bits - 1)
+                value = self._rounded_on_host(load(real, axes[1:]), source.scale, top)
+                shifted = apply("mul", value, constant(2.0**-bits, value.dtype))
+                high = apply("floor", apply("add", shifted, constant(0.5, value.dtype)))
                 low = apply("sub", value, with_number("mul", high, 2**bits))
-            out = self.rounding.names.tensor(f"{real.name}.halves", (2, *real.shape), type_of(bits))
-            label = _conversion(real, "quantize")
-            if real in self.placement.chosen:
-                label = replace(label, layer=Layer(_layer_name(self.source.producers[real]), "split"))
-            else:
-                self.conversions[out] = self.conversions[source.tensor]._replace(
-                    fixed=replace(source, tensor=out)
-                )
-            self.statements.append(
-                Statement(out, axes, saturated(where(is_high, high, low), bits), label=label)
-            )
+                whole = self.conversions[source.tensor]
+                self.conversions[out] = whole._replace(fixed=replace(source, tensor=out))
+            half = where(apply("lt", affine(axes[0]), affine(1)), high, low)
+            self.statements.append(Statement(out, axes, saturated(half, bits), label=label))
             self.split[source.tensor] = out
         return self.split[source.tensor]
 
@@ -365,7 +330,7 @@ class Store:
         return apply("add", with_number("mul", high, 2**self.widths.bits), low)
 
     def _rounded_on_host(self, element: Load, step: float, top: float) -> Expr:
-        real = np.promote_types(element.dtype, FLOAT32 if 1e-30 < step < 1e30 else FLOAT64)
+        real = _scaling_type(element.dtype, step)
         value = apply("round", apply("mul", cast(element, real), constant(1 / step, real)))
         return with_number("min", with_number("max", value, -top - 1), top)
 
@@ -381,9 +346,8 @@ class Store:
             step = self._step(peak or 1.0, bits)
             span = (-step * top, step * top) if peak else (0.0, 0.0)
         value = cast(self._rounded_on_host(element_of(tensor), step, top), type_of(bits))
-        fixed = Fixed(
-            self.emit(tensor, "int", value, _conversion(tensor, "quantize")).tensor, bits, step, peak or 1.0
-        )
+        stored = self.emit(tensor, "int", value, _conversion(tensor, "quantize"))
+        fixed = Fixed(stored.tensor, bits, step, peak or 1.0)
         self.conversions[fixed.tensor] = Conversion(tensor, fixed, span)
         return fixed
 
@@ -395,24 +359,24 @@ class Store:
         if tensor in self.pending and not any(reader.out in self.placement.chosen for reader in readers):
             self.version(tensor, self.widths.lane)
         source = self.read(tensor)
-        real = np.promote_types(tensor.dtype, FLOAT32 if 1e-30 < source.scale < 1e30 else FLOAT64)
+        real = _scaling_type(tensor.dtype, source.scale)
         value = cast(element_of(source.tensor), real)
         if self.source.producers[tensor].write and source.tensor in self.split:
             value = self.joined_halves(self.split[source.tensor], real)
         value = apply("sub", value, constant(source.zero, real)) if source.zero else value
         body = cast(apply("mul", value, constant(source.scale, real)), tensor.dtype)
-        self.statements.append(
-            Statement(tensor, box(tensor.shape), body, label=_conversion(tensor, "dequantize"))
-        )
+        label = _conversion(tensor, "dequantize")
+        self.statements.append(Statement(tensor, box(tensor.shape), body, label=label))
         self.conversions[tensor] = Conversion(tensor, source)
-
-
-def element_of(tensor: Tensor) -> Load:
-    return load(tensor, box(tensor.shape))
 
 
 def broadcast(table: Tensor, subscripts: Sequence[Affine | Index]) -> Load:
     return load(table, [position if size > 1 else 0 for position, size in zip(subscripts, table.shape)])
+
+
+def _scaling_type(dtype: np.dtype, step: float) -> np.dtype:
+    """A float that holds both the values and their step."""
+    return np.promote_types(dtype, FLOAT32 if 1e-30 < step < 1e30 else FLOAT64)
 
 
 def _layer_name(statement: Statement) -> str:

@@ -42,9 +42,8 @@ class Compiled:
         self.codelets = [part for carrier in carriers for part in carrier.parts]
         for number, codelet in enumerate(self.codelets, 1):
             codelet.instance_id = number
-        if (
-            runs := sum(len(items) * (loop.extent if loop else 1) for loop, items in stretches)
-        ) > MAX_LAYER_RUNS:
+        runs = sum(len(items) * (loop.extent if loop else 1) for loop, items in stretches)
+        if runs > MAX_LAYER_RUNS:
             message = f"the loops run {runs:,} layers and host steps, and the limit is {MAX_LAYER_RUNS:,}"
             raise LimitError(f"{message}: use fewer trips")
         self.turns = [
@@ -109,7 +108,7 @@ class Compiled:
     def host_work(self) -> dict[str, list[dict[str, Any]]]:
         """The loops, and all that someone would need to implement the host's part."""
         described: dict[str, list[dict[str, Any]]] = {}
-        done = 0
+        done, used = 0, {*self.uploads, *self.host_reads, *self.patches}
         loops = [(loop, items) for loop, items in self.stretches if loop]
         numbers = {item: number for number, (_, items) in enumerate(loops) for item in items}
         for loop, items in loops:
@@ -119,11 +118,7 @@ class Compiled:
             if isinstance(item, Codelet):
                 done += len(item.parts)
                 continue
-            results = [
-                tensor
-                for tensor in item.results
-                if tensor in self.uploads or tensor in self.host_reads or tensor in self.patches
-            ]
+            results = [tensor for tensor in item.results if tensor in used]
             described.setdefault("host_steps" if item.kind is Kind.STEP else "conversions", []).append(
                 {
                     "name": item.name,
@@ -149,11 +144,8 @@ class Compiled:
             {"word_address": self.entry + 4 * word, "half": half, "base": base, "stride": stride}
             for word, half, base, stride in (self.patches.get(tensor, ()) if is_result else ())
         ]
-        return (
-            facts
-            | {"places": [self.plan.entry_of[item] for item in items]}
-            | ({"patches": patches} if patches else {})
-        )
+        places = [self.plan.entry_of[item] for item in items]
+        return facts | {"places": places} | ({"patches": patches} if patches else {})
 
     @cached_property
     def weights(self) -> dict[Tensor, Array]:
@@ -186,6 +178,8 @@ def _spans_on(operand: Operand, axis: int) -> list[Span]:
 
 
 class Description:
+    """A layer as JSON, in the shape that the Codelets compiler gives it, and as a listing of its loops."""
+
     def __init__(self, codelet: Codelet, hag: Genesys, static: Static) -> None:
         self.codelet, self.hag, self.lanes = codelet, hag, hag.config.lanes
         self.constants = [load for load in codelet.loads if load.tensor in static]
@@ -314,13 +308,8 @@ class Description:
         return max((codelet.order.index(loop) + 1 for loop in moving), default=0)
 
     def _loop(self, loop: Index, end: int, stride: int) -> Operation:
-        return "loop", {
-            "loop_name": self.codelet.names[loop],
-            "start": 0,
-            "end": end,
-            "offset": 0,
-            "stride": stride,
-        }
+        name = self.codelet.names[loop]
+        return "loop", {"loop_name": name, "start": 0, "end": end, "offset": 0, "stride": stride}
 
     def _operations(self) -> Iterator[Operation]:
         codelet = self.codelet
@@ -330,39 +319,28 @@ class Description:
         for depth, loop in enumerate([*codelet.order, None]):
             yield from (self._transfer(tensor) for tensor in codelet.inputs if self._depth(tensor) == depth)
             if loop:
-                yield self._loop(
-                    loop, *(self._elements(loop, sizes[loop]) for sizes in (codelet.extents, codelet.tile))
-                )
+                end, stride = (self._elements(loop, sizes[loop]) for sizes in (codelet.extents, codelet.tile))
+                yield self._loop(loop, end, stride)
         yield from (self._loop(loop, self._elements(loop, codelet.tile[loop]), 1) for loop in codelet.order)
-        yield from (("compute", facts) for facts in self._computations())
+        for name, unit, sources, result in self._computations():
+            facts = {"operation_name": name, "target": unit, "sources": sources, "destinations": [result]}
+            yield "compute", facts
         yield from (*endings, self._transfer(codelet.result), *endings)
         yield from (("config", {"start_or_finish": "end", "target": unit}) for unit in units)
 
-    def _computations(self) -> Iterator[Json]:
+    def _computations(self) -> Iterator[tuple[str, str, list[str], str]]:
+        """Each one's mnemonic, unit, sources and result."""
         codelet = self.codelet
         held = {load.buffer: load.name for load in codelet.loads}
         if codelet.array:
-            sources = [operand.name for operand in codelet.array.operands]
-            yield {
-                "operation_name": "MVMUL",
-                "target": "pe_array",
-                "sources": sources,
-                "destinations": ["sums"],
-            }
+            yield "MVMUL", "pe_array", [operand.name for operand in codelet.array.operands], "sums"
         for number, instruction in enumerate(codelet.instructions, 1):
             sources = [
                 str(source) if isinstance(source, int) else held.get(source.buffer, "sums")
                 for source in instruction.sources
             ]
-            held[instruction.target.buffer] = name = (
-                "out" if number == len(codelet.instructions) else f"t{number}"
-            )
-            yield {
-                "operation_name": instruction.mnemonic,
-                "target": "SIMD",
-                "sources": sources,
-                "destinations": [name],
-            }
+            held[instruction.target.buffer] = "out" if number == len(codelet.instructions) else f"t{number}"
+            yield instruction.mnemonic, "SIMD", sources, held[instruction.target.buffer]
 
     def as_listing(self) -> str:
         lines, depth = [f"{self.codelet.instance_id}: {self.codelet.operation} {self.codelet.name!r}"], 1

@@ -28,7 +28,6 @@ from pmlang.errors import ConfigError
 from pmlang.ir import Index, Tensor
 from pmlang.passes.quantize.loops import Trip
 
-_LINK_WORDS = 4  # those that end a block and name the next
 _ITERATORS = 32  # in each memory's table
 _ONE_INSTRUCTION = encode("SET_INST", 1, 0, 1)
 
@@ -39,7 +38,7 @@ class Stream(NamedTuple):
     operand: int  # its place among the layer's origins
     offset: int
     between: Mapping[Index, int]
-    within: Sequence[tuple[int, int]]
+    within: Sequence[tuple[int, ...]]  # a count and a stride for each
     request_bytes: int
 
     def address(self, mnemonic: str, *fields: int | str) -> Iterator[int]:
@@ -97,12 +96,10 @@ class Assembly:
         for (codelet, trip, block, origins), following in zip(blocks, [*lengths[1:], 0]):
             start, bus = len(self.words), plan.config.bus_bytes
             self._add(codelet, block, origins)
-            address = self.entry + 4 * (len(self.words) + _LINK_WORDS) if following else 0
+            address = self.entry + 4 * (len(self.words) + isa.LINK_WORDS) if following else 0
             self.words += _base_address("IMEM", "IBUF", address)
-            self.words += (
-                encode("LD_ST", "LD", "IMEM", "IBUF", 0, following),
-                encode("BLOCK_END", int(not following)),
-            )
+            self.words.append(encode("LD_ST", "LD", "IMEM", "IBUF", 0, following))
+            self.words.append(encode("BLOCK_END", int(not following)))
             fetched = bus_words(address, 4 * following, plan.config)
             kind = (block, not start, fetched, *(origin % bus for origin in origins))
             self.places.setdefault((codelet, trip), []).append(Place(start, len(self.words), kind))
@@ -127,12 +124,10 @@ def _origins(codelet: Codelet, trip: Trip | None, plan: MemoryPlan) -> list[int]
     def origin(operand: Operand | Packed) -> int:
         if isinstance(operand, Packed):
             return next(iter(plan.pieces.get(operand, {}).values()), 0)
-        step = (
-            operand.layout.whole_bytes(operand.steps([trip.counter])[trip.counter]) * trip.number
-            if trip
-            else 0
-        )
-        return operand.layout.on(trip).origin + step
+        if trip is None:
+            return operand.layout.origin
+        step = operand.layout.whole_bytes(operand.steps([trip.counter])[trip.counter])
+        return operand.layout.on(trip).origin + step * trip.number
 
     ridden = codelet.rider.operands if codelet.rider else []
     return [*map(origin, codelet.operands), plan.partial_sums.get(codelet, 0), *map(origin, ridden)]
@@ -189,7 +184,7 @@ class _Block:
         array = last.codelet.array
         self.words = _group("SYSTOLIC_ARRAY", list(last.array_words(array, has_weights))) if array else []
         self.words += _group("SIMD", [word for region in regions for word in region.simd_words()])
-        self.length = len(self.words) + _LINK_WORDS
+        self.length = len(self.words) + isa.LINK_WORDS
         self.addresses = [(at, word) for at, word in enumerate(self.words) if isinstance(word, _Relative)]
         self.syncs = [
             at for at, word in enumerate(self.words) if word >> 28 == _sync("SIMD", "END", "BUF") >> 28
@@ -261,13 +256,7 @@ class _Region:
             within = _merged(loops)
             request = row * within.pop()[0] if within and within[-1][1] == row else row
         between = {loop: cut.length * steps[loop] for loop, cut in self.region.items()}
-        return Stream(
-            self.numbers[operand],
-            base,
-            between,
-            [(count, stride) for count, stride in within],
-            request,
-        )
+        return Stream(self.numbers[operand], base, between, within, request)
 
     def _tile_by_tile(self, operand: int, base: int, loops: Sequence[Index], size: int) -> Stream:
         trips = [self.region[loop].trips for loop in loops]
@@ -341,13 +330,7 @@ class _Region:
         codelet = self.codelet
         for operand in codelet.loads:
             yield from self._transfer("LD", operand)
-        readers = [
-            number
-            for number, instruction in enumerate(codelet.instructions)
-            if any(
-                isinstance(source, Rows) and source.buffer.memory == "OBUF" for source in instruction.sources
-            )
-        ]
+        readers = [number for number, step in enumerate(codelet.instructions) if step.reads_sums]
         for number, instruction in enumerate(codelet.instructions):
             yield from self._instruction(instruction)
             if readers and number == readers[-1]:
@@ -391,10 +374,8 @@ class _Region:
             for place, (operand, step) in enumerate(zip(operands, steps)):
                 if isinstance(operand, Rows):
                     first = self.first_rows.get(operand.buffer, 0) + operand.first
-                    fields += (
-                        operand.buffer.memory,
-                        (yield from self._iterator(operand.buffer.memory, first, step)),
-                    )
+                    iterator = yield from self._iterator(operand.buffer.memory, first, step)
+                    fields += operand.buffer.memory, iterator
                 else:
                     fields += "IMM", place - 1 if operand is not None else 0
             yield from (encode("SET_ITER", level, 0, count), encode("SET_INDEX", *fields))
@@ -423,9 +404,8 @@ class _Region:
         (source,), lanes = instruction.sources, self.config.lanes
         assert isinstance(source, Rows)
         rows, width = source.buffer.rows(self.tile), source.buffer.spans[-1].length(self.tile)
-        if (
-            self.codelet.lane not in source.buffer.loops
-        ):  # a square of one row, repeated, spreads its elements
+        if self.codelet.lane not in source.buffer.loops:
+            # A square of one row, repeated, spreads its elements.
             return [(rows, lanes, 1, 0), (lanes, 1, 0, 0)]
         square = width * lanes
         return [*_merged([(rows // square, square, square, 0), (width, lanes, 1, 0)]), (lanes, 1, width, 0)]

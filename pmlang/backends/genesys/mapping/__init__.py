@@ -7,26 +7,18 @@ later one is the first, on other tensors.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 from pmlang.backends.genesys.isa import limits
 from pmlang.backends.genesys.mapping.codelet import Codelet, Operand, Packed
 from pmlang.backends.genesys.mapping.fusion import Fusion, Group, groups, with_whole_products
 from pmlang.backends.genesys.mapping.host import instruction_counts
-from pmlang.backends.genesys.mapping.layers import (
-    add_layer,
-)
+from pmlang.backends.genesys.mapping.layers import add_layer
 from pmlang.backends.genesys.mapping.layout import Layout
 from pmlang.backends.genesys.mapping.placing import Placing
-from pmlang.ir import (
-    Program,
-    Statement,
-    Tensor,
-    box,
-)
+from pmlang.ir import Program, Statement, Tensor, box
 from pmlang.ir.build import load
 from pmlang.passes.quantize.loops import Edge, Entry, Return, Scopes, in_stretches
 
@@ -37,16 +29,15 @@ _LEAST_INSTRUCTIONS = 12
 
 def map_program(program: Program, placing: Placing) -> list[Codelet | Statement]:
     """Each layer, and each statement for the host, in the order in which they run."""
-    limit = max(
-        (placing.config.depths["INSTR_MEM"] - _FIXED_WORDS) // _INSTRUCTION_WORDS, _LEAST_INSTRUCTIONS
-    )
+    room = placing.config.depths["INSTR_MEM"] - _FIXED_WORDS
+    limit = max(room // _INSTRUCTION_WORDS, _LEAST_INSTRUCTIONS)
     stretches = in_stretches(with_whole_products(program).statements, Scopes().note)
     program = program.with_statements(
         statement
         for _, statements in stretches
         for statement in sorted(statements, key=lambda statement: isinstance(statement.write, Return))
     )
-    precedents, scopes = Precedents(placing, partial(add_layer, program=program, placing=placing)), Scopes()
+    precedents, scopes = _Precedents(program, placing), Scopes()
     looped = {statement for counter, statements in stretches if counter for statement in statements}
     for item in groups(program, placing.static, instruction_counts(program, placing, limit), limit):
         if isinstance(item, Statement):
@@ -83,9 +74,8 @@ def _stays_on_chip(statement: Statement, program: Program, placing: Placing) -> 
         if not (new := placing.produced[base]).can_follow(old) or new in pairs:
             axes = box(base.shape)
             copy, _ = placing.names.tabulate(f"{base.name}.carried", load(base, axes), axes, statement.label)
-            placing.ranges.tensors[copy.out] = (
-                limits(old.bits) if old.bits > new.bits else placing.ranges.of_tensor(base)
-            )
+            values = limits(old.bits) if old.bits > new.bits else placing.ranges.of_tensor(base)
+            placing.ranges.tensors[copy.out] = values
             add_layer(Group(copy, None, (statement.label,), old.axis), program, placing)
             if not (new := placing.produced[copy.out]).can_follow(old):
                 return False
@@ -120,9 +110,11 @@ def _names(statements: Sequence[Statement]) -> list[str]:
     ]
 
 
-class Precedents:
-    def __init__(self, placing: Placing, map_afresh: Callable[[Group], None]) -> None:
-        self.placing, self._map_afresh = placing, map_afresh
+class _Precedents:
+    """Maps each group, unless an equal one has been mapped."""
+
+    def __init__(self, program: Program, placing: Placing) -> None:
+        self.program, self.placing = program, placing
         self._known: dict[Hashable, _Precedent] = {}
 
     def add_layers(self, fusion: Fusion) -> None:
@@ -132,9 +124,9 @@ class Precedents:
             self._follow(precedent, statements, tensors)
             return
         work, tables = len(placing.work), len(placing.requested)
-        self._map_afresh(fusion.group())
+        add_layer(fusion.group(), self.program, placing)
         codelets = [item for item in placing.work[work:] if isinstance(item, Codelet)]
-        if len(codelets) == len(placing.work) - work and not any(one.write for one in statements):
+        if len(codelets) == len(placing.work) - work and not any(member.write for member in statements):
             made = [table.out for table in placing.requested[tables:]]
             made += [codelet.result.tensor for codelet in codelets]
             layouts = {
@@ -194,9 +186,9 @@ class Precedents:
                 placing.tables.append((table, renaming))
             renaming[table.out] = placing.tabulated[key]
         layouts: dict[Layout, Layout] = {}
-        for tensor, own in precedent.layouts.items():
+        for tensor, versions in precedent.layouts.items():
             new = renaming[tensor] = renaming.get(tensor) or like(tensor)
-            for number, (layout, then) in enumerate(own):
+            for number, (layout, then) in enumerate(versions):
                 if number == len(placing.layouts(new)):
                     if tensor in placing.produced:
                         placing.produced[new] = replace(then, tensor=new)

@@ -151,6 +151,10 @@ class Instruction(NamedTuple):
     sources: tuple[Rows | int, ...]
     shift: int = 0
 
+    @property
+    def reads_sums(self) -> bool:
+        return any(isinstance(source, Rows) and source.buffer.memory == "OBUF" for source in self.sources)
+
 
 @dataclass(eq=False)
 class ArrayPart:
@@ -224,9 +228,8 @@ class Codelet:
 
     def has_weights(self, trip: Trip | None) -> bool:
         """Whether it finds them in WBUF."""
-        return bool(
-            self.array and (self.array.is_loaded or (self.array.is_resident and trip and trip.number))
-        )
+        array = self.array
+        return bool(array and (array.is_loaded or (array.is_resident and trip and trip.number)))
 
     @property
     def lane_loops(self) -> tuple[Index, ...]:
@@ -294,13 +297,8 @@ def transposed_spans(
 ) -> tuple[tuple[Span, ...], tuple[Span, ...]]:
     """For a load whose rows don't run along `lane`: its tile as it is loaded, and once it is turned."""
     *others, last = place
-    steps = [
-        loop
-        for loop in own_indices(last)
-        if last.coefficient(loop) == 1
-        and loop is not lane
-        and not any(loop in position.indices for position in others)
-    ]
+    elsewhere = {lane, *own_indices(*others)}
+    steps = [loop for loop in own_indices(last) if last.coefficient(loop) == 1 and loop not in elsewhere]
     along = max(steps, key=lambda loop: loop.extent, default=None)
     used = own_indices(*place)
     outer = [Span(((loop, 1),)) for loop in used if loop is not along and loop is not lane]
@@ -311,13 +309,9 @@ def transposed_spans(
 
 
 def rows_of(operand: Operand | Packed, tile: Tile, config: Config) -> Any:
-    rows = operand.buffer.rows(tile)
-    group = interleaved_rows(config)
-    return (
-        ceil_div(rows, group) * group
-        if operand.buffer.memory == "WBUF" and isinstance(operand, Packed)
-        else rows
-    )
+    rows, group = operand.buffer.rows(tile), interleaved_rows(config)
+    is_interleaved = operand.buffer.memory == "WBUF" and isinstance(operand, Packed)
+    return ceil_div(rows, group) * group if is_interleaved else rows
 
 
 def bytes_of(operand: Operand | Packed, tile: Tile, config: Config) -> Any:

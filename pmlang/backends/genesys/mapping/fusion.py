@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pmlang.ir import Apply, Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, affine, box
+from pmlang.ir import Apply, Expr, Label, Load, Program, Reduce, Statement, Tensor, affine, box
 from pmlang.ir.affine import points
 from pmlang.ir.build import as_value, load
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import inline, value_at
 from pmlang.ir.padding import summed_factors
-from pmlang.ir.traverse import loads, replace_parts, substitute
+from pmlang.ir.traverse import loads, replace_parts
 from pmlang.passes.quantize.loops import Scopes
-from pmlang.passes.quantize.operands import Static, is_aligned, is_one_to_one
+from pmlang.passes.quantize.operands import Static, is_aligned, is_linear, is_one_to_one, on_axes
 
 # Work of up to this many instructions is cheaper to do again for another reader than to store and load.
 _WORTH_REPEATING = 4
@@ -38,6 +38,11 @@ class Group:
     @property
     def statements(self) -> tuple[Statement, ...]:
         return (self.reduction, self.last) if self.reduction else (self.last,)
+
+    def with_fold(self, fold: Expr) -> Group:
+        """With another body for its reduction."""
+        source = replace(self.statements[0], body=fold)
+        return replace(self, reduction=source) if self.reduction else replace(self, last=source)
 
 
 @dataclass(eq=False)
@@ -78,11 +83,8 @@ def with_whole_products(program: Program) -> Program:
         is_wide = producer.out.dtype == INT64 and isinstance(body, Apply) and not body.can_fail
         is_widening = is_wide and getattr(body, "op", "") == "cast" and body.operands[0].dtype.kind == "i"
         is_amount = getattr(body, "op", "") == "and_" and getattr(body.operands[1], "value", 0) == 31
-        return (
-            is_widening
-            or is_amount
-            or (is_wide and uses == 1 and is_aligned(element, reader) and body.depth < 8)
-        )
+        is_private = uses == 1 and is_aligned(element, reader) and body.depth < 8
+        return is_widening or is_amount or (is_wide and is_private)
 
     has_shift = any(
         getattr(statement.body, "op", "") == "rshift" and statement.out.dtype == INT64
@@ -106,7 +108,7 @@ def groups(
     def note(expr: Expr, reader: Fusion, scope: Statement) -> None:
         is_operand = summed_factors(expr) is not None
         for element in loads(expr):
-            if is_operand or not is_in_range(element) or not all(at.is_linear for at in element.subscripts):
+            if is_operand or not is_in_range(element) or not is_linear(element.subscripts):
                 stored.add(element.tensor)
             uses[element.tensor][_Use(reader, element, scope)] = None
 
@@ -124,10 +126,8 @@ def groups(
         elif is_private and _can_inline(statement, readers, carried.get(out), sizes[out], limit, static):
             for reader, element, scope in readers:
                 reader.parts[element] = value = value_at(statement, element)
-                reader.size, reader.awaited = (
-                    reader.size + sizes[out] - LOAD_INSTRUCTIONS,
-                    carried.get(out, reader.awaited),
-                )
+                reader.size += sizes[out] - LOAD_INSTRUCTIONS
+                reader.awaited = carried.get(out, reader.awaited)
                 reader.members.append(statement)
                 note(value, reader, scope)
         elif out in sizes:
@@ -186,19 +186,12 @@ def _can_inline(
         is_wider = (
             out.dtype.itemsize == 1 < reader.last.out.dtype.itemsize and reader.awaited is not reduction
         )
-        return (
-            not others
-            and is_free
-            and not is_wider
-            and is_one_to_one(element.subscripts, out.shape, reader.last)
-        )
+        is_whole = is_one_to_one(element.subscripts, out.shape, reader.last)
+        return not others and is_free and not is_wider and is_whole
     large = [tensor for tensor in static.varying(statement) if tensor.size >= out.size]
-    is_light = (
-        size <= _WORTH_REPEATING + LOAD_INSTRUCTIONS * len(statement.loads)
-        and len(large) == 1
-        and len(readers) <= 3
-    )
-    if len(readers) > 1 and not (is_light and large[0].dtype.itemsize <= out.dtype.itemsize):
+    is_light = size <= _WORTH_REPEATING + LOAD_INSTRUCTIONS * len(statement.loads) and len(large) == 1
+    is_repeatable = is_light and len(readers) <= 3 and large[0].dtype.itemsize <= out.dtype.itemsize
+    if len(readers) > 1 and not is_repeatable:
         return False
     # What is broadcast would be computed again for each copy, but for the two halves of a split.
     return all(
@@ -223,14 +216,11 @@ def _absorbed(statement: Statement, readers: list[_Use]) -> Statement | None:
         return None
     kept = reader.last.axes
     passes = box(statement.out.shape[rank:], len(kept))
-    over = box([index.extent for index in reduction.over], len(kept) + len(passes))
-    places = (*element.subscripts[:rank], *map(affine, passes + over))
-    values: dict[Index, Expr] = dict(zip(statement.loops, places))
+    places = dict(zip(statement.axes, (*element.subscripts[:rank], *map(affine, passes))))
     out = Tensor(statement.out.name, tuple(index.extent for index in kept + passes), statement.out.dtype)
-    term = as_value(substitute(reduction.body, values))  # type: ignore[arg-type]
     is_moved = statement.axes != kept
     label = replace(statement.label, index_names=()) if is_moved else statement.label
     for _, other, _ in readers:
         if (moved := load(out, (*kept, *other.subscripts[rank:]))) is not other:
             reader.parts[other] = moved
-    return Statement(out, kept + passes, Reduce(reduction.op, over, term), label=label)
+    return Statement(out, kept + passes, on_axes(reduction, places, len(out.shape)), label=label)

@@ -61,7 +61,8 @@ class HostStep:
 
     def finished(self, trip: Trip | None) -> list[Tensor]:
         """Its results, but for those that later trips add rows to."""
-        growing = {one.out for one in self.statements if trip and not trip.is_last and is_stacking(one)}
+        stacked = {statement.out for statement in self.statements if is_stacking(statement)}
+        growing = stacked if trip and not trip.is_last else ()
         return [tensor for tensor in self.results if tensor not in growing]
 
     @property
@@ -72,16 +73,10 @@ class HostStep:
 
     def elements_read(self, tensor: Tensor) -> int:
         """A gather reads only what it picks."""
-        if tensor in self.moved or any(
-            statement.write and statement.write.base is tensor for statement in self.statements
-        ):
+        bases = [statement.write.base for statement in self.statements if statement.write]
+        if tensor in self.moved or tensor in bases:
             return tensor.size
-        picked = (
-            element
-            for statement in self.statements
-            for element in statement.loads
-            if element.tensor is tensor
-        )
+        picked = (load for statement in self.statements for load in statement.loads if load.tensor is tensor)
         return min(sum(points(own_indices(element)) for element in picked), tensor.size)
 
 
@@ -113,14 +108,11 @@ def instruction_counts(program: Program, placing: Placing, limit: int) -> dict[T
     at_hand = set(program.inputs) - static - positions  # the data that no host step has computed
     for statement in program.statements:
         out, sources = statement.out, static.varying(statement)
-        count = (
-            None
-            if out in static or out in positions
-            else lane_operations(statement, static, placing.ranges, width)
-        )
+        is_for_the_host = out in static or out in positions
+        count = None if is_for_the_host else lane_operations(statement, static, placing.ranges, width)
         if isinstance(write := statement.write, Edge):
             count = None
-            if out.dtype.kind != "f" and (isinstance(write, Entry) or write.base in counts):
+            if not is_float(out.dtype) and (isinstance(write, Entry) or write.base in counts):
                 crossed.add(out)
                 at_hand.add(out)
         elif is_stacking(statement):
@@ -174,11 +166,8 @@ def with_host_steps(
         if early.issuperset(statement.reads):
             early.update({statement.out} - entries)
             kinds |= dict.fromkeys({statement.out} & entries, Kind.INPUT)
-    first = [
-        statement
-        for statement in statements
-        if statement.out in early or (statement.out in entries and statement.out in kinds)
-    ]
+    at_start = early | (entries & kinds.keys())
+    first = [statement for statement in statements if statement.out in at_start]
     first.sort(
         key=lambda statement: (
             statement.out not in positions,
@@ -186,11 +175,8 @@ def with_host_steps(
         )
     )
     counting = tuple(statement for statement in first if statement.out in positions)
-    laid_out = [
-        tensor
-        for tensor in _read_by_layers(work)
-        if tensor in program.inputs and tensor not in placing.static
-    ]
+    needed = dict.fromkeys(tensor for item in work if isinstance(item, Codelet) for tensor in item.needs)
+    laid_out = [tensor for tensor in needed if tensor in program.inputs and tensor not in placing.static]
     result: list[Codelet | HostStep] = [
         HostStep(tensor.name, "copy", Kind.INPUT, (), (tensor,)) for tensor in laid_out
     ]
@@ -203,10 +189,8 @@ def with_host_steps(
     caches = {layout.tensor for layout in placing.caches.values()}
     results = dict.fromkeys(results_of(program).values())
     read_back = [tensor for tensor in results if tensor in placing.produced and tensor not in caches]
-    return [
-        *listed,
-        (None, [HostStep(tensor.name, "copy", Kind.OUTPUT, (), (tensor,)) for tensor in read_back]),
-    ]
+    listed.append((None, [HostStep(tensor.name, "copy", Kind.OUTPUT, (), (tensor,)) for tensor in read_back]))
+    return listed
 
 
 def _around_loops(
@@ -252,10 +236,6 @@ def _interleaved(
     yield from _steps(list(waiting.values()), kinds)
     if carries:
         yield HostStep(carries[0].label.name, "carry", Kind.STEP, tuple(carries), is_carry=True)
-
-
-def _read_by_layers(work: Sequence[Codelet | Statement]) -> dict[Tensor, None]:
-    return dict.fromkeys(tensor for item in work if isinstance(item, Codelet) for tensor in item.needs)
 
 
 def _steps(statements: Sequence[Statement], kinds: Mapping[Tensor, Kind]) -> Iterator[HostStep]:
@@ -308,15 +288,11 @@ def _conversions(
     for tensor, source in sources.items():
         if source not in computed or source in kinds:
             kinds[tensor] = Kind.INPUT
-    needed: set[Tensor] = set()
+    needed, kept = set[Tensor](), placing.caches.keys() | positions
     for item in reversed(work):
         if isinstance(item, Codelet):
             needed.update(item.needs)
-        elif (
-            item.out in sources
-            and item.out not in needed
-            and item.out not in placing.caches.keys() | positions
-        ):
+        elif item.out in sources and item.out not in needed and item.out not in kept:
             kinds[item.out] = Kind.OUTPUT
         else:
             needed.update(item.reads)

@@ -41,7 +41,7 @@ from pmlang.ir.padding import padded_load, product_of_views, summed_factors, unc
 from pmlang.ir.ranges import contains
 from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, substitute
 from pmlang.passes.quantize.loops import is_stacking
-from pmlang.passes.quantize.operands import row_write
+from pmlang.passes.quantize.operands import element_of, is_linear, on_axes, row_write
 
 # The host unrolls an operand's windows only if that leaves at most this share of the steps, and saves time.
 _WORTH_UNROLLING = 0.5
@@ -96,24 +96,19 @@ class _Mapping:
     def _with_sums_split(self, group: Group) -> Group:
         """Split the summed loops in the statement itself, since its stages are cut from that."""
         source = group.statements[0]
-        is_linear = all(at.is_linear for element in source.loads for at in element.subscripts)
-        if is_linear or not isinstance(source.body, Reduce) or summed_factors(source.body):
+        is_plain = all(is_linear(element.subscripts) for element in source.loads)
+        if is_plain or not isinstance(source.body, Reduce) or summed_factors(source.body):
             return group
         self.nest = Nest.of(group)
         while split := next((split for split in self._splits() if split[0] in self.nest.reduced), None):
             self.nest = self.nest.split(*split)
-        over = box([loop.extent for loop in self.nest.reduced], len(source.axes))
-        term = substitute(self.nest.term, dict(zip(self.nest.reduced, map(affine, over))))
-        source = replace(source, body=Reduce(self.nest.op, over, term))
-        return replace(group, reduction=source) if group.reduction else replace(group, last=source)
+        fold = Reduce(self.nest.op, self.nest.reduced, self.nest.term)
+        return group.with_fold(on_axes(fold, {}, len(source.axes)))
 
     def _varying_loads(self) -> list[Load]:
-        found = loads(self.nest.term, self.nest.result)
-        return [
-            each
-            for each in found
-            if each.tensor is not self.nest.total and each.tensor not in self.placing.static
-        ]
+        nest, static = self.nest, self.placing.static
+        operands = (element for element in loads(nest.term, nest.result) if element.tensor is not nest.total)
+        return [element for element in operands if element.tensor not in static]
 
     def _splits(self) -> Iterator[tuple[Index, int]]:
         elements, produced = self._varying_loads(), self.placing.produced
@@ -156,9 +151,8 @@ class _Mapping:
         is_simple = bool(padded_load(self.nest.term)) and not placing.ranges.may_wrap(uncast(self.nest.term))
         buffers = 1 if is_simple else min(operations + len(source.loads), 6)
         limit = max((placing.config.capacity("VMEM1") - _SPARE_ROWS) // (buffers + 1), 2)
-        if (
-            self.group.reduction and self._summed_by_the_array()
-        ):  # what follows has the totals along the lanes
+        if self.group.reduction and self._summed_by_the_array():
+            # What follows has the totals along the lanes.
             return totals_first(self.group, placing.names)
         if loop := self._reduced_lane():
             return across_rows_first(self.group, loop, self.lanes, self.width, placing.names)
@@ -187,15 +181,10 @@ class _Mapping:
         array, lane = self._array() if self.factors else (None, self._simd_lane())
         nest, placing = self.nest, self.placing
         allocation, buffer = self._simd(array, self._moving(lane))
-        is_cut = (
-            lane.extent % self.lanes
-            and (axis := nest.axis_of(lane)) is not None
-            and lane.extent < nest.out.shape[axis]
-        )
-        layout = placing.new_layout(nest.out, nest.axis_of(lane), lane.extent if is_cut else None)
-        layout.is_overrun = any(
-            position.high >= size for position, size in zip(nest.subscripts, nest.out.shape)
-        )
+        axis = nest.axis_of(lane)
+        is_cut = lane.extent % self.lanes and axis is not None and lane.extent < nest.out.shape[axis]
+        layout = placing.new_layout(nest.out, axis, lane.extent if is_cut else None)
+        layout.is_overrun = any(at.high >= size for at, size in zip(nest.subscripts, nest.out.shape))
         placing.produced[nest.out] = layout
         result = Operand("out", layout, layout.place(nest.subscripts), buffer, (lane,), is_result=True)
         if self.group.last.write and not is_stacking(self.group.last):
@@ -224,16 +213,10 @@ class _Mapping:
         rows, placing = row_write(self.program.producers[self.nest.out], self.program), self.placing
         assert rows
         check, span = rows.check, rows.counter.extent - 1 if rows.counter else 0
-        first, last = (
-            subscript(
-                substitute(check.value, dict.fromkeys(check.indices, affine(at))), check.extent, check.site
-            )
-            for at in (0, span)
-        )
-        result.moved = (
-            placing.tabulate(f"{rows.state.name}.position", apply("min", first, last - span), ()).tensor,
-            rows.axis,
-        )
+        ends = (substitute(check.value, dict.fromkeys(check.indices, affine(at))) for at in (0, span))
+        first, last = (subscript(end, check.extent, check.site) for end in ends)
+        position = placing.tabulate(f"{rows.state.name}.position", apply("min", first, last - span), ())
+        result.moved = position.tensor, rows.axis
         result.layout.bits = placing.bits_for(placing.ranges.of_tensor(rows.state))
         placing.caches[rows.state] = result.layout
 
@@ -282,13 +265,9 @@ class _Mapping:
             is_copy = element is self.nest.result and points(element.indices) == element.tensor.size
             if joined.is_linear and not any(position.is_linear for position in pair) and not is_copy:
                 axes = box((*shape[:axis], math.prod(sizes), *shape[axis + 2 :]))
-                whole = load(
-                    element.tensor, (*axes[:axis], *unravel(affine(axes[axis]), sizes), *axes[axis + 1 :])
-                )
-                return Load(
-                    self._copied(whole, axes, None).tensor,
-                    (*subscripts[:axis], joined, *subscripts[axis + 2 :]),
-                )
+                parts = (*axes[:axis], *unravel(affine(axes[axis]), sizes), *axes[axis + 1 :])
+                copy = self._copied(load(element.tensor, parts), axes, None)
+                return Load(copy.tensor, (*subscripts[:axis], joined, *subscripts[axis + 2 :]))
         return None
 
     # The array
@@ -335,17 +314,11 @@ class _Mapping:
         """
         placing, config = self.placing, self.placing.config
         uses = points(loop for loop in self.nest.axes if loop not in weights.indices)
-        if (
-            not placing.static.covers(weights)
-            or uses * config.bus_bytes < self.lanes**2
-            or self.nest.reduced == ()
-        ):
+        is_reused = uses * config.bus_bytes >= self.lanes**2
+        if not (placing.static.covers(weights) and is_reused and self.nest.reduced):
             return None
-        usable = [
-            loop
-            for loop in self._result_lanes()
-            if loop in weights.indices and placing.layout_for(data, loop, True)
-        ]
+        channels = (loop for loop in self._result_lanes() if loop in weights.indices)
+        usable = [loop for loop in channels if placing.layout_for(data, loop, for_array=True)]
         return max(usable, key=self._lane_use, default=None)
 
     def _array(self) -> tuple[ArrayPart, Index]:
@@ -374,14 +347,14 @@ class _Mapping:
                 (data, weights), (input_lane,) = self.nest.term.operands, self.nest.reduced
             operand = placing.operand("data", data, input_lane, "IBUF")
         nest = self.nest
-        own = [loop for loop in nest.axes + nest.passes if loop in weights.indices and loop is not lane]
+        outer = [loop for loop in nest.axes + nest.passes if loop in weights.indices and loop is not lane]
         taps = [loop for loop in nest.reduced if loop in weights.indices and loop is not input_lane]
-        weight, order = self._weights(uncast(weights), [*own, *taps, input_lane, lane])
-        bias = None if nest.passes else self._take_bias({*own, lane})
+        weight, order = self._weights(uncast(weights), [*outer, *taps, input_lane, lane])
+        bias = None if nest.passes else self._take_bias({*outer, lane})
         # Zeros stand in, as in the Codelets compiler's programs, but where each weight is used only once.
-        if bias is None and isinstance(weight, Packed) and points(set(nest.axes) - {*own, lane}) > 1:
+        if bias is None and isinstance(weight, Packed) and points(set(nest.axes) - {*outer, lane}) > 1:
             bias = constant(0, INT64)
-        biases = self._packed("bias", bias, [*own, lane], "BBUF") if bias else None
+        biases = self._packed("bias", bias, [*outer, lane], "BBUF") if bias else None
         sums = Buffer.dense("OBUF", self._moving(lane) + nest.passes)
         return ArrayPart(operand, weight, biases, sums, input_lane, order), lane
 
@@ -421,8 +394,7 @@ class _Mapping:
         ]
         if not options:
             return data
-        axes = box(element.tensor.shape)
-        copy = self._copied(load(element.tensor, axes), axes, max(options)[-1]).tensor
+        copy = self._copied(element_of(element.tensor), box(element.tensor.shape), max(options)[-1]).tensor
         return replace_parts(data, {element: Load(copy, element.subscripts)})
 
     def _input_lane(self, data: Expr, lane: Index) -> Index | None:
@@ -453,9 +425,8 @@ class _Mapping:
                 bias, _ = sorted(operands, key=lambda operand: uncast(operand) is sums)
                 if self.placing.static.covers(bias) and bias.indices <= loops:
                     total = Tensor("", (), addition.dtype)
-                    self.nest = replace(
-                        nest, total=total, result=replace_parts(nest.result, {addition: Load(total, ())})
-                    )
+                    result = replace_parts(nest.result, {addition: Load(total, ())})
+                    self.nest = replace(nest, total=total, result=result)
                     return bias
         return None
 
@@ -469,30 +440,27 @@ class _Mapping:
             for element in operands
             if (layout := placing.produced.get(element.tensor))
         }
-        fixed = {element: place for element, place in places.items() if all(at.is_linear for at in place)}
+        fixed = {element: place for element, place in places.items() if is_linear(place)}
         channel_axis = 1 if len(self.nest.subscripts) > 3 else len(self.nest.subscripts) - 1
 
+        def turned(loop: Index) -> list[Load]:
+            return [element for element, place in fixed.items() if not runs_along(place, loop)]
+
         def merit(loop: Index) -> tuple[float, ...]:
-            turned = sum(
-                points(element.indices) for element, place in fixed.items() if not runs_along(place, loop)
-            )
-            turned += sum(
-                points(element.indices)
+            rewritten = [
+                element
                 for element in operands
                 if (layouts := placing.uploaded.get(element.tensor))
                 and placing.layout_for(element, loop) not in layouts
-            )
+            ]
+            moved = sum(points(element.indices) for element in turned(loop) + rewritten)
             is_direct = all(placing.layout_for(element, loop) for element in operands)
             is_usual = self.nest.axis_of(loop) == channel_axis and self._lane_use(loop) >= 0.5
-            return -turned, is_direct, is_usual, self._lane_use(loop)
+            return -moved, is_direct, is_usual, self._lane_use(loop)
 
         def is_usable(loop: Index) -> bool:
-            turned = [element for element, place in fixed.items() if not runs_along(place, loop)]
-            operands = [placing.transposed(element, loop) for element in turned]
-            return (
-                all(operands)
-                and sum(self._least_rows(operand) for operand in operands if operand) <= self.room
-            )
+            loaded = [placing.transposed(element, loop) for element in turned(loop)]
+            return all(loaded) and sum(map(self._least_rows, filter(None, loaded))) <= self.room
 
         is_forced = self.group.lane_axis is not None or self.group.last.write
         usable = [loop for loop in self._result_lanes() if is_forced or is_usable(loop)]
@@ -503,9 +471,8 @@ class _Mapping:
 
     def _least_rows(self, operand: Operand) -> int:
         summed = () if self.factors else self.nest.reduced
-        return operand.buffer.rows(
-            {loop: loop.extent if loop in summed else 1 for loop in self.nest.loops}
-        ) * (1 if operand.across[0] in operand.buffer.loops else self.lanes)
+        rows = operand.buffer.rows({loop: loop.extent if loop in summed else 1 for loop in self.nest.loops})
+        return rows if operand.across[0] in operand.buffer.loops else rows * self.lanes
 
     def _simd(self, array: ArrayPart | None, loops: tuple[Index, ...]) -> tuple[Allocation, Buffer]:
         placing, nest, lane = self.placing, self.nest, loops[-1]
@@ -527,10 +494,9 @@ class _Mapping:
 
         result = nest.result
         if nest.reduced and not array:
+            fold = Reduce(nest.op, nest.reduced, nest.term)
             totals: dict[Expr, Expr] = {
-                element: Reduce(
-                    nest.op, nest.reduced, substitute(nest.term, dict(zip(nest.passes, element.subscripts)))
-                )
+                element: substitute(fold, dict(zip(nest.passes, element.subscripts)))
                 for element in loads(result)
                 if element.tensor is nest.total
             }
@@ -543,20 +509,17 @@ class _Mapping:
 
     def _load(self, name: str, expr: Expr, lane: Index) -> Operand:
         placing, operand = self.placing, None
-        is_turnable = (
+        if (
             isinstance(expr, Load)
             and expr.tensor not in placing.static
             and not placing.layout_for(expr, lane)
-        )
-        if (
-            isinstance(expr, Load)
-            and is_turnable
-            and (expr.tensor in placing.produced or lane not in expr.indices)
         ):
-            operand = placing.transposed(expr, lane)
+            is_for_the_host = expr.tensor not in placing.produced and lane in expr.indices
+            operand = None if is_for_the_host else placing.transposed(expr, lane)
         if operand and self._least_rows(operand) <= self.room:
             self.room -= self._least_rows(operand)
-            self.loads.append(placing.claim(replace(operand, name=name)))
+            placing.claim(operand.layout)
+            self.loads.append(replace(operand, name=name))
         else:
             self.loads.append(placing.operand(name, expr, lane, ""))
         return self.loads[-1]
@@ -607,9 +570,9 @@ def loop_names(nest: Nest, lane: Index, array: ArrayPart | None, label: Label) -
         return {lane: "P", array.input_lane: "N", others[0]: "M", **passes}
     if not array and len(nest.axes) == 4 and not passes and len(taps) in (0, 2):
         return dict(zip(loops, ["N", "C", "OH", "OW", "KH", "KW"] if taps else "NCHW"))
-    own = dict(enumerate(label.index_names))
+    written = dict(enumerate(label.index_names))
     fixed = {lane: "OC", array.input_lane: "IC"} if array else {}
-    names = [fixed.get(loop) or own.get(loop.number, "").upper() for loop in loops]
+    names = [fixed.get(loop) or written.get(loop.number, "").upper() for loop in loops]
     return {
         loop: name if name.isalpha() and names.count(name) == 1 else f"L{at}"
         for at, (loop, name) in enumerate(zip(loops, names))

@@ -16,7 +16,7 @@ from pmlang.backends.genesys.simulator.memories import Memory, Walk
 from pmlang.errors import DTypeError, UnsupportedError
 from pmlang.ir import Affine, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import Array, DType
+from pmlang.ir.dtypes import Array
 from pmlang.ir.expr import Counter
 from pmlang.passes.quantize.loops import Trip
 
@@ -37,9 +37,7 @@ class Layout:
     is_overrun: bool = False  # whether its own layer stores into its margins
     feeds_array: bool = False
     address: int = 0
-    twin: tuple[Counter, Layout] | None = (
-        None  # a carried array's old and new values take turns in two places
-    )
+    twin: tuple[Counter, Layout] | None = None  # a carried array's old and new values take turns
     margins: list[tuple[int, int]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,13 +45,9 @@ class Layout:
 
     def on(self, trip: Trip | None) -> Layout:
         """Where the tensor lies on a trip. The last one leaves it in its own place."""
-        is_swapped = (
-            self.twin
-            and trip
-            and trip.counter is self.twin[0]
-            and (trip.counter.extent - trip.number) % 2 == 0
-        )
-        return self.twin[1] if self.twin and is_swapped else self
+        if self.twin and trip and trip.counter is self.twin[0]:
+            return self if (trip.counter.extent - trip.number) % 2 else self.twin[1]
+        return self
 
     def can_follow(self, old: Layout) -> bool:
         """Whether the readers of `old` could read this in its place."""
@@ -73,10 +67,6 @@ class Layout:
         if self.axis is not None:
             sizes[self.axis] //= self.group
         return (*sizes, self.group)
-
-    @property
-    def dtype(self) -> DType:
-        return element_type(self.bits)
 
     @property
     def is_grouped(self) -> bool:
@@ -105,9 +95,7 @@ class Layout:
         self.widen((-position.low, position.high + 1 - size) for position, size in zip(place, self.shape))
 
     def widen(self, margins: Iterable[tuple[int, int]]) -> None:
-        self.margins = [
-            (max(own[0], other[0]), max(own[1], other[1])) for own, other in zip(self.margins, margins)
-        ]
+        self.margins = [(max(old[0], new[0]), max(old[1], new[1])) for old, new in zip(self.margins, margins)]
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
@@ -148,9 +136,8 @@ class Layout:
 
     def clear(self, memory: Memory) -> None:
         """Write the margins, and leave the rest unwritten."""
-        memory.write(
-            self.address, to_bytes(np.full(8 * self.size // self.bits, self.fill or 0, self.dtype), self.bits)
-        )
+        filled = np.full(8 * self.size // self.bits, self.fill or 0, element_type(self.bits))
+        memory.write(self.address, to_bytes(filled, self.bits))
         memory.forget(self._interior)
 
     def write(self, memory: Memory, values: Array) -> None:

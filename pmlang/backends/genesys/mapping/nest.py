@@ -28,12 +28,12 @@ from pmlang.ir import (
     unravel,
 )
 from pmlang.ir.affine import ceil_div, linear
-from pmlang.ir.build import apply, cast, constant, load, negate, where, within
+from pmlang.ir.build import apply, cast, constant, load, where, within
 from pmlang.ir.guards import is_in_range, tests_of
-from pmlang.ir.padding import Padding, product_of_views, uncast, viewed
+from pmlang.ir.padding import Padding, chosen_if, product_of_views, uncast, unpadded, viewed
 from pmlang.ir.ranges import range_of_type
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute, to_affine
-from pmlang.passes.quantize.operands import Names, Static
+from pmlang.passes.quantize.operands import Names, Static, is_linear, on_axes
 from pmlang.reference.block import Block
 
 _MAX_ROTATED = 1 << 16  # the longest loop whose subscripts are listed to find a rotation
@@ -87,11 +87,7 @@ class Nest:
 
     def map(self, rule: Callable[[Load], Expr | None]) -> Nest:
         """With a rule applied to each load whose subscripts aren't linear."""
-        curved = (
-            element
-            for element in loads(self.result, self.term)
-            if not all(at.is_linear for at in element.subscripts)
-        )
+        curved = (element for element in loads(self.result, self.term) if not is_linear(element.subscripts))
         changed: dict[Expr, Expr] = {element: new for element in curved if (new := rule(element))}
         if not changed:
             return self
@@ -139,39 +135,22 @@ class Nest:
             term = Apply("mul", (substitute(data, {tap: position}), weights), nest.term.dtype)
             reduced = (step, *(loop for loop in nest.reduced if loop is not tap))
             nest = replace(nest, term=term, reduced=reduced)
-            nest, saving = (
-                nest._replacing({place: affine(high) * stride + affine(low)}, (high, low)),
-                saving * stride,
-            )
+            nest = nest._replacing({place: affine(high) * stride + affine(low)}, (high, low))
+            saving *= stride
         return nest, saving
 
     def _phase(self) -> tuple[Index, Index, int, int] | None:
         """y, k, s and p."""
         factors = product_of_views(self.term) if self.op == "add" and uncast(self.term) is self.term else None
         for data, weights in (factors, factors[::-1]) if factors else ():
-            view = viewed(data)
-            assert view
-            for test, outcome in tests_of(
-                [(padding.condition, padding.outcome) for padding in view.paddings]
-            ):
-                match test, outcome:
-                    case Apply(
-                        "eq" | "lt" as op,
-                        (Affine(((Remainder(Affine(terms, offset), stride), 1),), 0), Const(limit)),
-                    ), True if limit == (op == "lt"):
-                        ends = {by: atom for atom, by in terms if isinstance(atom, Index)}
-                        place, tap = ends.get(1), ends.get(-1)
-                        is_bare = (
-                            all(padding.fill.value == 0 for padding in view.paddings) and len(terms) == 2
-                        )
-                        if (
-                            is_bare
-                            and place in self.axes
-                            and tap in self.reduced
-                            and place not in weights.indices
-                        ):
-                            assert place and tap
-                            return place, tap, stride, offset
+            _, paddings = unpadded(data)
+            if any(padding.fill.value for padding in paddings):
+                continue
+            for multiple in _multiples(paddings):
+                match sorted(multiple.dividend.terms, key=lambda term: term[1]):
+                    case [(Index() as tap, -1), (Index() as place, 1)]:
+                        if place in self.axes and tap in self.reduced and place not in weights.indices:
+                            return place, tap, multiple.divisor, multiple.dividend.offset
         return None
 
     def with_rotations_as_choices(self, tensors: Container[Tensor]) -> Nest:
@@ -219,9 +198,7 @@ class Nest:
                     view = viewed(data)
                     if view and view.paddings and all(_can_mask(padding, table) for padding in view.paddings):
                         for condition, outcome, _ in view.paddings:
-                            table = where(
-                                condition if outcome else negate(condition), table, constant(0, dtype)
-                            )
+                            table = chosen_if(condition, outcome, table, constant(0, dtype))
                         return apply("mul", cast(view.element, dtype), table)
             return None
 
@@ -233,6 +210,17 @@ class Nest:
         return next(
             (axis for axis, subscript in enumerate(self.subscripts) if subscript.coefficient(lane) == 1), None
         )
+
+
+def _multiples(paddings: Sequence[Padding]) -> Iterator[Remainder]:
+    """The remainders that must be 0 for the element to be read."""
+    for test, outcome in tests_of([(padding.condition, padding.outcome) for padding in paddings]):
+        match test:
+            case Apply("eq", (position, Const(0))) | Apply("lt", (position, Const(1))) if outcome:
+                if isinstance(position, Affine) and position.terms:
+                    atom, _ = position.terms[0]
+                    if isinstance(atom, Remainder) and position is affine(atom):
+                        yield atom
 
 
 def _can_mask(padding: Padding, table: Expr) -> bool:
@@ -279,16 +267,12 @@ def across_rows_first(group: Group, loop: Index, lanes: int, width: int, names: 
     term = substitute(reduction.body, values)
     if loop.extent % lanes:  # one instruction with a table makes the last row's unused lanes harmless
         start = start_of(reduction, width)
-        op, passing = {
-            "add": ("and_", -1),
-            "max": ("min", limits(width)[1]),
-            "min": ("max", limits(width)[0]),
-        }[reduction.op]
+        least, most = limits(width)
+        op, passing = {"add": ("and_", -1), "max": ("min", most), "min": ("max", least)}[reduction.op]
         low, high = range_of_type(term.dtype)
         passing = min(max(passing, low), high) if reduction.op != "add" else passing if low else high
-        mask = where(
-            apply("lt", position, affine(loop.extent)), *(constant(n, term.dtype) for n in (passing, start))
-        )
+        is_used = apply("lt", position, affine(loop.extent))
+        mask = where(is_used, constant(passing, term.dtype), constant(start, term.dtype))
         term = apply(op, term, mask)
     first, rest = _staged(group, (lane,), Reduce(reduction.op, tuple(rows), term), names)
     return replace(first, lane_axis=rank), rest
@@ -296,11 +280,11 @@ def across_rows_first(group: Group, loop: Index, lanes: int, width: int, names: 
 
 def totals_first(group: Group, names: Names) -> tuple[Group, Group]:
     """A reduction, and the work that follows it."""
-    source, reduction = group.statements[0], group.statements[0].body
+    source = group.statements[0]
+    rank = len(source.axes)
+    reduction = on_axes(source.body, {}, rank + 1)
     assert isinstance(reduction, Reduce)
-    single, *over = box([1, *(index.extent for index in reduction.over)], len(source.axes))
-    term = substitute(reduction.body, dict(zip(reduction.over, map(affine, over))))
-    return _staged(group, (single,), Reduce(reduction.op, tuple(over), term), names)
+    return _staged(group, box([1], rank), reduction, names)
 
 
 def _staged(group: Group, outer: tuple[Index, ...], inner: Reduce, names: Names) -> tuple[Group, Group]:
@@ -308,6 +292,4 @@ def _staged(group: Group, outer: tuple[Index, ...], inner: Reduce, names: Names)
     axes = source.axes + outer
     partial = names.tensor(f"{source.out.name}.partial", (index.extent for index in axes), inner.dtype)
     first = Statement(partial, axes, inner, label=source.label)
-    second = replace(source, body=Reduce(inner.op, outer, load(partial, axes)))
-    rest = replace(group, reduction=second) if group.reduction else replace(group, last=second)
-    return Group(first, None, (source.label,)), rest
+    return Group(first, None, (source.label,)), group.with_fold(Reduce(inner.op, outer, load(partial, axes)))

@@ -28,16 +28,14 @@ from pmlang.ir.padding import padded_load
 from pmlang.ir.ranges import Range, Ranges, contains
 from pmlang.ir.traverse import loads, own_indices, postorder
 from pmlang.passes.quantize.loops import Edge, is_stacking
-from pmlang.passes.quantize.operands import Names, Static
+from pmlang.passes.quantize.operands import Names, Static, is_linear
 
 
 def runs_along(place: Sequence[Affine], lane: Index) -> bool:
     """Whether a place is linear, and the lane's loop walks through a row and nothing else."""
     *others, last = place
-    return all(subscript.is_linear for subscript in place) and (
-        lane.extent == 1
-        or (last.coefficient(lane) == 1 and not any(lane in other.indices for other in others))
-    )
+    is_in_one_row = last.coefficient(lane) == 1 and not any(lane in other.indices for other in others)
+    return is_linear(place) and (lane.extent == 1 or is_in_one_row)
 
 
 def _form(statement: Statement) -> Hashable:
@@ -107,9 +105,8 @@ class Placing:
 
     def new_layout(self, tensor: Tensor, axis: int | None, group: int | None = None) -> Layout:
         whole = 1 if axis is None else tensor.shape[axis]
-        return Layout(
-            tensor, axis, group or whole, self.config.lanes, self.bits_for(self.ranges.of_tensor(tensor))
-        )
+        bits = self.bits_for(self.ranges.of_tensor(tensor))
+        return Layout(tensor, axis, group or whole, self.config.lanes, bits)
 
     def layout_for(self, expr: Expr, lane: Index, for_array: bool = False) -> Layout | None:
         """A layout from which a padded load can be read as it is, along `lane`. It claims nothing."""
@@ -120,21 +117,15 @@ class Placing:
         if tensor in self.produced:
             options = [self.produced[tensor]]
         else:
-            axis = next(
-                (axis for axis, subscript in enumerate(element.subscripts) if lane in subscript.indices), None
-            )
+            axis = next((axis for axis, at in enumerate(element.subscripts) if lane in at.indices), None)
             options = [*self.uploaded.get(tensor, ()), self.new_layout(tensor, axis)]
             if for_array:  # the host checks the values as it writes them
                 options[-1].bits = self.config.data_bits
         for layout in options:
             place = layout.place(element.subscripts)
             is_narrow = not for_array or layout.bits == self.config.data_bits
-            if (
-                is_narrow
-                and layout.starts_at_bytes(place, lane)
-                and runs_along(place, lane)
-                and (fill is None or layout.can_pad(place, fill))
-            ):
+            is_in_rows = is_narrow and layout.starts_at_bytes(place, lane) and runs_along(place, lane)
+            if is_in_rows and (fill is None or layout.can_pad(place, fill)):
                 return layout
         return None
 
@@ -150,7 +141,7 @@ class Placing:
         element, fill = found
         layout.fill = layout.fill if fill is None else fill
         layout.feeds_array |= for_array
-        place = self._claimed(layout).place(element.subscripts)
+        place = self.claim(layout).place(element.subscripts)
         return Operand(name, layout, place, Buffer(memory, spans_of(place, lane, self.config.lanes)), (lane,))
 
     def transposed(self, element: Load, lane: Index) -> Operand | None:
@@ -159,16 +150,13 @@ class Placing:
         axis = max((axis for axis, size in enumerate(tensor.shape) if size > 1), default=None)
         layout = next(iter(self.layouts(tensor)), None) or self.new_layout(tensor, axis)
         place = layout.place(element.subscripts)
-        if layout.bits < 8 or not all(position.is_linear for position in place):
+        if layout.bits < 8 or not is_linear(place):
             return None
         loaded, turned = (Buffer("", spans) for spans in transposed_spans(place, lane, self.config.lanes))
         return Operand("", layout, place, loaded, (lane,), turned)
 
-    def claim(self, operand: Operand) -> Operand:
-        self._claimed(operand.layout)
-        return operand
-
-    def _claimed(self, layout: Layout) -> Layout:
+    def claim(self, layout: Layout) -> Layout:
+        """Has the host write a tensor in this layout, unless a layer stores it."""
         if layout.tensor not in self.produced and layout not in self.uploaded.setdefault(layout.tensor, []):
             self.uploaded[layout.tensor].append(layout)
         return layout

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from pmlang.backends.genesys.isa import NARROWING_CASTS, limits
 from pmlang.backends.genesys.mapping.codelet import Buffer, Instruction, Operand, Rows
@@ -189,8 +190,7 @@ class Selection:
 
 def _can_accumulate(product: Value) -> bool:
     """Whether MACC has a port for each operand: its destination takes one VMEM's."""
-    factors = {factor for factor in product.sources if isinstance(factor, Value)}
-    return sum(not (factor.rows and factor.rows.buffer.memory == "OBUF") for factor in factors) <= 1
+    return len(set(filter(_is_in_vmem, product.sources))) <= 1
 
 
 def _accumulated(mnemonic: str, start: Value | int, term: Value | int, over: tuple[Index, ...]) -> Value:
@@ -218,10 +218,9 @@ class _Sides:
         self._chosen: dict[Value | Buffer, int] = {}
 
     def _find(self, item: Value | Buffer) -> tuple[Value | Buffer, int]:
-        item, parity = (
-            item.rows.buffer if isinstance(item, Value) and item.is_loaded and item.rows else item,
-            0,
-        )
+        if isinstance(item, Value) and item.is_loaded and item.rows:
+            item = item.rows.buffer
+        parity = 0
         while item in self._links:
             item, flip = self._links[item]
             parity ^= flip
@@ -266,16 +265,12 @@ class Allocation:
 
     def _part_operands(self, value: Value) -> None:
         """Where two operands can't be in different VMEMs, one is copied."""
-        read = list(dict.fromkeys(source for source in value.sources if _is_in_vmem(source)))
+        read = list(dict.fromkeys(filter(_is_in_vmem, value.sources)))
         updates = value.start is not None and value.mnemonic != "COND_MOVE_TRUE"
         first, second = [value, *read, None][:2] if updates else [*read, None, None][:2]
-        if isinstance(value.start, Value) and _is_in_vmem(value.start):
+        if _is_in_vmem(value.start):
             self._sides.relate(value, value.start, differ=False)
-        if (
-            isinstance(first, Value)
-            and isinstance(second, Value)
-            and not self._sides.relate(first, second, True)
-        ):
+        if first and second and not self._sides.relate(first, second, differ=True):
             copy = Value("MOVE", (second,))
             self._sides.relate(copy, first, differ=True)
             value.sources = tuple(copy if source is second else source for source in value.sources)
@@ -317,14 +312,8 @@ class Allocation:
 
     def _spare_rows(self, value: Value | int, loops: set[Index], memory: str) -> Rows | None:
         """A value's own rows, if it can be updated in place."""
-        if (
-            isinstance(value, Value)
-            and value.rows
-            and self._uses[value] == 1
-            and self._suits(value.rows, loops)
-        ):
-            return value.rows if value.rows.buffer.memory == memory else None
-        return None
+        rows = value.rows if isinstance(value, Value) and self._uses[value] == 1 else None
+        return rows if rows and self._suits(rows, loops) and rows.buffer.memory == memory else None
 
     def _copy(self, value: Value | int, loops: set[Index], memory: str) -> Rows:
         target, nest = self._take(loops, memory), tuple(loop for loop in self.loops if loop in loops)
@@ -351,7 +340,7 @@ class Allocation:
         return Rows(self.buffers[-1])
 
 
-def _is_in_vmem(value: Value | int) -> bool:
+def _is_in_vmem(value: Value | int | None) -> TypeGuard[Value]:
     return isinstance(value, Value) and not (value.rows and value.rows.buffer.memory == "OBUF")
 
 

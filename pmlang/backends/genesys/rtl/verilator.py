@@ -29,13 +29,12 @@ from pmlang.backends.genesys.simulator.blocks import Block, block_length
 from pmlang.backends.genesys.simulator.machine import Machine
 from pmlang.backends.genesys.simulator.memories import Memory
 from pmlang.backends.genesys.simulator.report import Simulation
-from pmlang.backends.genesys.simulator.run import Run
+from pmlang.backends.genesys.simulator.run import Run, memory_with_words
 from pmlang.backends.genesys.simulator.timing import STAGES, BlockTiming, time_block
 from pmlang.backends.planning import cache
 from pmlang.errors import ConfigError, DeviceError, UnsupportedError
 from pmlang.files import PathLike, replacing, write_atomically
 from pmlang.ir.dtypes import Array
-from pmlang.passes.quantize import Feeds
 from pmlang.progress import counting, working
 
 _BENCH_FILES = ("dram.sv", "system.sv", "harness.cpp")
@@ -153,19 +152,13 @@ class HardwareMachine(Machine):
         self._status = _Status()
         code, stall = build(config, options), round(options.stalls * _STALL_STEPS)
         inputs = [address, words, read_window(config), config.dram_bits, config.dram_latency, stall]
+        inputs += [options.seed % 2**32, reset_cycles(config)]
         with ExitStack() as resources:
             program = Path(resources.enter_context(tempfile.TemporaryDirectory()), "design")
             program.write_bytes(code)
             program.chmod(0o700)
             shared = [self._share_memory(resources.enter_context(tempfile.TemporaryFile()))]
-            command = [
-                program,
-                *shared,
-                memory.bytes.size,
-                *inputs,
-                options.seed % 2**32,
-                reset_cycles(config),
-            ]
+            command = [program, *shared, memory.bytes.size, *inputs]
             if options.waveform is not None:
                 shared.append(resources.enter_context(replacing(options.waveform)).fileno())
                 command.append(f"/dev/fd/{shared[-1]}")
@@ -254,28 +247,16 @@ def verilog_files(sizes: Sizes) -> dict[str, str]:
     return {f"{name}.v": text for name, text in sorted(modules.items())}
 
 
-def simulate_on_rtl(compiled: Compiled, feeds: Feeds | None, options: Rtl) -> Simulation:
-    """No cycle depends on a value, so without feeds the words run on a memory of zeros."""
+def simulate_on_rtl(compiled: Compiled, run: Run | None, options: Rtl) -> Simulation:
+    """No cycle depends on a value, so without a run's data the words run on a memory of zeros."""
     if not compiled.words:
         raise UnsupportedError(
             "nothing in the model runs on GeneSys, so there is nothing to run on its hardware"
         )
-    build(compiled.config, options)
-    with working("Packing the memory image"):
-        expected, run = sum(layer.cycles for layer in Simulation(compiled, None).layers), None
-        if feeds is None:
-            memory = Memory(compiled.plan.size)
-            memory.write(compiled.entry, np.array(compiled.words, "<u4"))
-        else:
-            run = Run(compiled, compiled.network.arrays(feeds))
-            run.feed()
-            memory = run.memory
-    with (
-        HardwareMachine(
-            compiled.config, memory, compiled.entry, block_length(compiled.words), options
-        ) as machine,
-        counting("Running the hardware's cycles") as report,
-    ):
+    expected = sum(layer.cycles for layer in Simulation(compiled, None).layers)
+    memory = run.memory if run else memory_with_words(compiled)
+    machine = HardwareMachine(compiled.config, memory, compiled.entry, block_length(compiled.words), options)
+    with machine, counting("Running the hardware's cycles") as report:
         machine.on_progress = lambda cycles: report(cycles, max(cycles, expected))
         if run:
             run.machine = machine

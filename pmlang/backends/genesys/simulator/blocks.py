@@ -151,11 +151,11 @@ def read_blocks(words: Iterable[int], config: Config, is_entry: bool = True) -> 
     """
     rest, links = iter(map(int, words)), list[Link | None]()
     for number, first in enumerate(rest, 1):
-        own = [first]
-        while isa.decode(own[-1])[0] != "BLOCK_END" and (word := next(rest, None)) is not None:
-            own.append(word)
+        block_words = [first]
+        while isa.decode(block_words[-1])[0] != "BLOCK_END" and (word := next(rest, None)) is not None:
+            block_words.append(word)
         with blaming(number):
-            block = read_block(own, config, is_entry and number == 1)
+            block = read_block(block_words, config, is_entry and number == 1)
             if links:
                 _check_link(links[-2] if number > 2 else None, links[-1], block)
         links.append(block.link)

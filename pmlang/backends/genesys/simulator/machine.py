@@ -290,14 +290,14 @@ def run_words(
     timings, start = [], 0
     for number, block in enumerate(read_blocks(listing, checked), 1):
         timings.append(time_block(block, checked))
-        own, start = listing[start : start + block.words], start + block.words
+        block_words, start = listing[start : start + block.words], start + block.words
         if machine:
             with blaming(number):
-                if machine.link and number > 1 and machine.fetch() != own:
+                if machine.link and number > 1 and machine.fetch() != block_words:
                     raise ProgramError(
                         f"isn't in DRAM at byte {machine.link.address}, from where it is fetched"
                     )
-            machine.run_block(own)
+            machine.run_block(block_words)
     return timings
 
 

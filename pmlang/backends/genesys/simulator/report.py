@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pmlang.backends.architecture import load_energy_table, summed
+from pmlang.backends.architecture import RUN_TOTALS, load_energy_table, summed
 from pmlang.backends.genesys.codegen import Compiled
 from pmlang.backends.genesys.mapping.codelet import Codelet
 from pmlang.backends.genesys.mapping.host import HostStep, Kind, host_cycles
@@ -18,7 +18,7 @@ from pmlang.backends.genesys.simulator.timing import (
     STAGES,
     BlockTiming,
     Counts,
-    count_layer,
+    count_block,
     prices_of,
     time_block,
 )
@@ -33,21 +33,8 @@ from pmlang.passes.quantize.loops import Trip
 MOST_LISTED = 64
 # As in "layers.3.fc", or in "node_MatMul_54", where only a layer's size tells it from the block's others.
 _BLOCK_NUMBER, _SERIAL_NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)"), re.compile(r"^([^./]+_)\d+$")
-_TOTALS = (
-    "cycles",
-    "host_cycles",
-    "seconds",
-    "energy_pj",
-    "area_mm2",
-    "energy_by_component",
-    "area_by_component",
-    "dram_bytes",
-    "read_bytes",
-    "written_bytes",
-    "lower_bound",
-    "macs",
-    "array_use",
-)
+_TOTALS = (*RUN_TOTALS, "read_bytes", "written_bytes", "input_bytes", "host_share")
+_ACCURACY = ("error", "errors", "widened", "balanced")
 
 
 @dataclass(frozen=True)
@@ -140,10 +127,8 @@ def _grouped(layers: Sequence[LayerReport], elements: int) -> list[LayerGroup]:
         ]
         use = sums[3] / (elements * sums[0]) if unit == "array" else 0.0
         error = max((layer.error for layer in alike if layer.error is not None), default=None)
-        name, operation = (
-            pattern if any(layer.name != alike[0].name for layer in alike) else alike[0].name,
-            min((layer.operation for layer in alike), key=len),
-        )
+        name = pattern if any(layer.name != alike[0].name for layer in alike) else alike[0].name
+        operation = min((layer.operation for layer in alike), key=len)
         groups.append(LayerGroup(name, operation, unit, repeats, *sums, use, error))  # type: ignore[call-arg]
     return groups
 
@@ -172,9 +157,8 @@ class Simulation:
                 self.layers.append(self._layer(item, trip, tuple(self.host_steps[waiting:])))
                 self.cycles, waiting = self.cycles + self.layers[-1].cycles, len(self.host_steps)
             elif item.kind is not Kind.STATE:
-                (self.host_steps if item.kind is Kind.STEP else self.conversions).append(
-                    work := self._host_work(item, trip)
-                )
+                work = self._host_work(item, trip)
+                (self.host_steps if item.kind is Kind.STEP else self.conversions).append(work)
                 self.cycles, self.host_cycles = self.cycles + work.cycles, self.host_cycles + work.cycles
         self.seconds = self.cycles / (compiled.config.clock_mhz * 1e6)
         self.area_by_component = self._prices.areas
@@ -264,10 +248,8 @@ class Simulation:
         decoded = self._compiled.blocks(codelet, trip)
         blocks = tuple(next(self._measured, None) or self._timed(block) for block in decoded)
         cycles = sum(block.cycles for block in blocks)
-        read, written = (
-            sum(block.read_bytes for block in blocks),
-            sum(block.written_bytes for block in blocks),
-        )
+        read = sum(block.read_bytes for block in blocks)
+        written = sum(block.written_bytes for block in blocks)
         array, elements, weights = codelet.array, config.lanes**2, 0
         if array and not codelet.has_weights(trip):
             # Each is used once at each point of the loops that don't choose it.
@@ -276,7 +258,8 @@ class Simulation:
             )
             weights = codelet.macs // points(unused)
         if (counts := self._counted.get(key := tuple(map(id, blocks)))) is None:
-            counts = self._counted[key] = count_layer(decoded, blocks, config)
+            by_block = (count_block(block, timing, config) for block, timing in zip(decoded, blocks))
+            counts = self._counted[key] = sum(by_block, Counts())
         energies = self._prices.energies(counts)
         return LayerReport(
             name=codelet.name,
@@ -311,14 +294,8 @@ class Simulation:
         config = self._compiled.config
         return {
             "name": self._compiled.program.name,
-            **{name: getattr(self, name) for name in _TOTALS},
+            **{name: getattr(self, name) for name in (*_TOTALS, *_ACCURACY)},
             "energy_table": self._prices.table.name,
-            "input_bytes": self.input_bytes,
-            "host_share": self.host_share,
-            "error": self.error,
-            "errors": self.errors,
-            "widened": self.widened,
-            "balanced": self.balanced,
             "words": len(self._compiled.words),
             "peak_macs_per_cycle": config.lanes**2,
             "bus_bytes_per_cycle": config.bus_bytes,

@@ -15,27 +15,34 @@ from pmlang.backends.genesys.mapping.host import HostStep
 from pmlang.backends.genesys.simulator.blocks import block_length
 from pmlang.backends.genesys.simulator.machine import Machine
 from pmlang.backends.genesys.simulator.memories import Memory
-from pmlang.errors import FeedError, MissingValueError, advice
+from pmlang.errors import FeedError
 from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import Array, is_float
+from pmlang.lang.feeds import values_of
+from pmlang.passes.quantize import Feeds
 from pmlang.passes.quantize.calibration import advance
 from pmlang.passes.quantize.loops import Trip, is_stacking
 
 _MOST_CLIPPED = 0.5  # of an input's norm; less than this simply saturates
 
 
+def memory_with_words(compiled: Compiled) -> Memory:
+    memory = Memory(compiled.plan.size)
+    memory.write(compiled.entry, np.array(compiled.words, "<u4"))
+    return memory
+
+
 class Run:
     """DRAM and the host's arrays during one run. It starts with the weights, margins and words in place."""
 
-    def __init__(self, compiled: Compiled, arrays: Mapping[str, Array]) -> None:
-        self.compiled, self.arrays = compiled, arrays
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled = compiled
         self.values: dict[Tensor, Array] = {}
         self.has_started = False  # later values carry the layers' own errors, so they only saturate
         self._work = deque(compiled.turns)
         weights = compiled.weights
-        self.memory = Memory(compiled.plan.size)
-        self.memory.write(compiled.entry, np.array(compiled.words, "<u4"))
+        self.memory = memory_with_words(compiled)
         for layout in compiled.plan.layouts:
             layout.clear(self.memory)
         self._provide(weights)
@@ -60,16 +67,12 @@ class Run:
 
         return {tensor: value(tensor) for tensor in tensors}
 
-    def feed(self) -> None:
+    def feed(self, feeds: Feeds) -> None:
         """Do all the host's work before the first block."""
         compiled = self.compiled
-        given = {**compiled.network.defaults, **self.arrays}
+        given = {**compiled.network.defaults, **compiled.network.arrays(feeds)}
         inputs = [tensor for tensor in compiled.program.inputs if tensor not in compiled.placing.static]
-        if missing := [tensor.name for tensor in inputs if tensor.name not in given]:
-            raise MissingValueError(
-                f"'{missing[0]}' has no value: give it {advice('in the feeds', 'with --input')}"
-            )
-        self._provide({tensor: given[tensor.name] for tensor in inputs})
+        self._provide(values_of(inputs, given))
         while self._work and isinstance(step := self._work[0][0], HostStep):
             self._host_step(step, self._work.popleft()[1])
 
@@ -90,14 +93,11 @@ class Run:
             self._provide({statement.out: old[statement.reads[0]] for statement in step.statements})
             return
         results = self._on_host(step.statements, trip)
+        self.values |= results
         for statement in step.statements:
             if statement.out.dtype.kind in "iu" and statement.out in self._fed_to_layers:
-                reals = [tensor for tensor in statement.reads if is_float(tensor.dtype)]
-                for tensor in reals:
-                    self._check_rounding(
-                        statement, tensor, results[tensor] if tensor in results else self.values[tensor]
-                    )
-        self.values |= results
+                for real in (tensor for tensor in statement.reads if is_float(tensor.dtype)):
+                    self._check_rounding(statement, real, self.values[real])
         self._provide({tensor: results[tensor] for tensor in step.finished(trip) if tensor in results})
 
     @cached_property
@@ -137,7 +137,8 @@ class Run:
 
     def _on_host(self, statements: Sequence[Statement], trip: Trip | None) -> dict[Tensor, Array]:
         results = [statement.out for statement in statements]
-        sources = {tensor: None for one in statements for tensor in one.reads if tensor not in results}
+        reads = (tensor for statement in statements for tensor in statement.reads)
+        sources = dict.fromkeys(tensor for tensor in reads if tensor not in results)
         values = self._fetch(sources, trip) | {out: self.values[out] for out in results if out in self.values}
         for statement in statements:
             advance(statement, trip, values)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,9 @@ STAGES = ("load", "compute", "store")
 # The DMA's ports, from the most urgent to the least.
 WRITE_PORTS = ("ST SIMD", "ST OBUF")
 READ_PORTS = ("LD SIMD", "LD OBUF", "LD IBUF", "LD BBUF", "LD WBUF", "LD IMEM")
-_CONTROL_CYCLES = 3  # to start a block's units, and to see that they have finished
+CONTROL_CYCLES = 3  # to start a block's units, and to see that they have finished
+SIMD_LATENCY = 2  # what an instruction takes besides its points and its words
+STORE_LATENCY = 6  # stores are posted, so they don't wait for DRAM's latency
 _ROUNDING = 1e-6  # of a time, in cycles
 _START_CYCLES = 2  # for a SIMD transfer's address, besides one for each loop of its deeper nest
 
@@ -58,34 +60,14 @@ def array_latency(config: Config) -> int:
     return config.lanes + 2
 
 
-def simd_latency(config: Config) -> int:
-    """What a SIMD instruction takes besides its points and its words."""
-    return 2
-
-
 def load_latency(config: Config) -> int:
     """What a load takes besides its turn on the read channel."""
     return config.dram_latency + 2
 
 
-def store_latency(config: Config) -> int:
-    """Stores are posted, so they don't wait for DRAM's latency."""
-    return 6
-
-
-def start_cycles(array_words: Any, config: Config) -> Any:
-    """What a block takes besides its tiles: the words outside its SIMD group are decoded one a cycle."""
-    return array_words + _CONTROL_CYCLES
-
-
 def bus_words(address: Any, size: Any, config: Config) -> Any:
     """The aligned words that a request touches."""
     return ceil_div(address % config.bus_bytes + size, config.bus_bytes)
-
-
-def transfer_cycles(words: Any, rows: Any, config: Config) -> Any:
-    """With DRAM to itself. A port moves a bus word a cycle, and a row of a VMEM, OBUF or BBUF a cycle."""
-    return np.maximum(words / min(config.dram_rate, 1), rows)
 
 
 def operation_cycles(operation: Operation) -> int:
@@ -148,7 +130,7 @@ class _Port:
     def __init__(self, name: str, config: Config) -> None:
         self.is_read = name in READ_PORTS
         # A load's latency passes before its data moves, and a store's mostly after.
-        self.before, self.after = (load_latency(config), 0) if self.is_read else (0, store_latency(config))
+        self.before, self.after = (load_latency(config), 0) if self.is_read else (0, STORE_LATENCY)
         self.queue: deque[_Flow] = deque()
         self.finished: list[float] = []
         self.submitted = self.words = 0
@@ -245,12 +227,8 @@ class _Units:
             self.processes.append(self._store_sums(block.array))
         self.released = [] if block.simd_words else self.stored
         if block.array:
-            self.processes += [
-                self._load(transfer, block.array)
-                for transfer in block.array.transfers.values()
-                if transfer.is_load
-            ]
-            self.processes.append(self._compute(block.array))
+            loads = (transfer for transfer in block.array.transfers.values() if transfer.is_load)
+            self.processes += [*(self._load(load, block.array) for load in loads), self._compute(block.array)]
         if block.simd_words:
             self.processes.append(self._simd())
 
@@ -322,22 +300,13 @@ class _Units:
             if isinstance(step, Transfer):
                 yield step, words, _demands(step, self.config)
             else:
-                yield (
-                    step,
-                    words,
-                    0 if isinstance(step, Release) else operation_cycles(step) + simd_latency(self.config),
-                )
+                yield step, words, 0 if isinstance(step, Release) else operation_cycles(step) + SIMD_LATENCY
 
     def _simd(self) -> Process:
         block, steps, time = self.block, list(self._simd_steps()), 0.0
         loads, stores = self.dram.ports["LD SIMD"], self.dram.ports["ST SIMD"]
-        reading = (
-            step
-            for step in block.simd
-            if isinstance(step, Operation)
-            for access in step.reads
-            if access.memory == "OBUF"
-        )
+        operations = (step for step in block.simd if isinstance(step, Operation))
+        reading = (step for step in operations if any(access.memory == "OBUF" for access in step.reads))
         waits_for_tile = next(reading, None) or next(step for step in block.simd if isinstance(step, Release))
         for tile in range(self.tiles):
             begin, first, last, is_moving = time, math.inf, time, True
@@ -374,11 +343,12 @@ def _fetched_words(link: Link, config: Config) -> int:
 
 
 def time_block(block: Block, config: Config) -> BlockTiming:
-    units, start = _Units(block, config), start_cycles(block.words - block.simd_words, config)
+    units = _Units(block, config)
+    start = block.words - block.simd_words + CONTROL_CYCLES  # those words are decoded one a cycle
     cycles, ports = units.run(), units.dram.ports.values()
     own_words = _fetched_words(Link(0, block.words), config) if block.is_entry else 0
     if block.is_entry:
-        start += load_latency(config) + math.ceil(transfer_cycles(own_words, 0, config))
+        start += load_latency(config) + math.ceil(own_words / min(config.dram_rate, 1))
     units.spans[-1, -1, 1] = cycles
     # A stage's spans are shown one after another, though prefetches overlap.
     starts, ends = np.moveaxis(np.floor(units.spans + 0.5).astype(np.int64) + start, -1, 0)
@@ -403,15 +373,14 @@ _MULTIPLYING = ("MUL", "MACC", "DIV")
 
 
 def count_block(block: Block, timing: BlockTiming, config: Config) -> Counts:
+    """Its operations and accesses, as the hardware makes them."""
     counts = Counts({("DRAM", "read"): 8 * timing.read_bytes, ("DRAM", "write"): 8 * timing.written_bytes})
-    counts["INSTR_MEM", "write"] = block.words * config.bits("INSTR_MEM")
-    counts["INSTR_MEM", "read"] = (block.words + (block.tiles - 1) * block.simd_words) * config.bits(
-        "INSTR_MEM"
-    )
-    for transfer in block.array.transfers.values() if block.array else ():
-        assert block.array
-        _count_transfer(counts, transfer, _times_moved(transfer, block.array))
+    word_bits = config.bits("INSTR_MEM")
+    counts["INSTR_MEM", "write"] = block.words * word_bits
+    counts["INSTR_MEM", "read"] = (block.words + (block.tiles - 1) * block.simd_words) * word_bits
     if array := block.array:
+        for transfer in array.transfers.values():
+            _count_transfer(counts, transfer, _times_moved(transfer, array))
         steps, lanes = block.tiles * array.steps, config.lanes
         counts["pe_array", "multiply_add"] = steps * lanes**2  # with padding, which is multiplied too
         for buffer, event in (("IBUF", "read"), ("WBUF", "read"), ("OBUF", "read"), ("OBUF", "write")):
@@ -449,7 +418,3 @@ def prices_of(config: Config, table: EnergyTable) -> Prices:
     bus_um2 = 8 * config.bus_bytes * table.genesys_bus_um2_per_bit
     control = Compute("control", (1,), area=table.genesys_control_mm2 + (lanes_um2 + bus_um2) / 1e6)
     return Prices([config.array, config.simd, control, *config.memories.values()], table)
-
-
-def count_layer(blocks: Iterable[Block], timings: Iterable[BlockTiming], config: Config) -> Counts:
-    return sum((count_block(block, timing, config) for block, timing in zip(blocks, timings)), Counts())
