@@ -157,7 +157,7 @@ def divides(unit: int, size: int) -> bool:
 def affine(value: Atom | int) -> Affine:
     """An atom, a number or a size as an Affine. An index with one value is 0."""
     if isinstance(value, OpenSize):
-        terms = [(SizeTerm(value.scope.size({own: 1})), by) for own, by in value.terms if own]  # type: ignore[arg-type]
+        terms = [(SizeTerm(value.scope.size({part: 1})), by) for part, by in value.terms if part]  # type: ignore[arg-type]
         return linear(terms, dict(value.terms).get((), 0))
     if isinstance(value, int):
         return Affine((), value)
@@ -185,12 +185,28 @@ def linear(terms: Iterable[tuple[Atom, int]], offset: int = 0) -> Affine:
 
 def box(shape: Sequence[int], first: int = 0) -> tuple[Index, ...]:
     """One index per axis, numbered from `first`."""
-    return tuple(Index(first + axis, extent) for axis, extent in enumerate(shape))
+    return tuple(map(Index, range(first, first + len(shape)), shape))
+
+
+@lru_cache(1 << 10)
+def positions(shape: tuple[int, ...]) -> tuple[Affine, ...]:
+    """The subscripts of an array's element at `box(shape)`."""
+    return tuple(map(affine, box(shape)))
+
+
+def box_shape(indices: Iterable[Index]) -> tuple[int, ...]:
+    return tuple([index.extent for index in indices])
+
+
+def renumbered(indices: Sequence[Index], first: int = 0) -> tuple[tuple[Index, ...], dict[Index, Affine]]:
+    """A box with the extents of some indices, and the substitution that puts it in their place."""
+    loops = box(box_shape(indices), first)
+    return loops, dict(zip(indices, map(affine, loops)))
 
 
 def points(indices: Iterable[Index]) -> int:
     """How many a box of indices has."""
-    return math.prod([index.extent for index in indices])
+    return math.prod(box_shape(indices))
 
 
 def ravel(subscripts: Sequence[Affine], shape: Sequence[int]) -> Affine:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
-from pmlang.ir.affine import Affine, affine
+from pmlang.ir.affine import Affine, affine, positions
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, DType, Scalar, convert, holds, is_float
 from pmlang.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reduce, Site, Tensor
 from pmlang.ir.primitives import COMPARISONS, FOLDS, KERNEL_PRIMITIVES, PRIMITIVES, identity
@@ -17,7 +18,14 @@ _MAX_DIVISOR_BITS = 60  # an Affine may add a divisor to its dividend, which mus
 
 
 def constant(value: Scalar, dtype: DType) -> Const:
+    return _whole_constant(value, dtype) if type(value) is int else _constant(value, dtype)
+
+
+def _constant(value: Scalar, dtype: DType) -> Const:
     return Const((np.asarray(value) if dtype == OPEN else convert(np.asarray(value), dtype)).item(), dtype)
+
+
+_whole_constant = lru_cache(256)(_constant)  # floats can't be keys, since 0.0 equals -0.0
 
 
 def count(size: int, dtype: DType) -> Expr:
@@ -30,6 +38,11 @@ def load(tensor: Tensor, subscripts: Sequence[Affine | Index | int]) -> Load:
         tensor,
         tuple(subscript if isinstance(subscript, Affine) else affine(subscript) for subscript in subscripts),
     )
+
+
+def whole(tensor: Tensor) -> Load:
+    """A tensor's element at `box(tensor.shape)`."""
+    return Load(tensor, positions(tensor.shape))
 
 
 def as_affine(expr: Expr) -> Affine | None:
@@ -55,10 +68,11 @@ def apply(op: str, *operands: Expr) -> Expr:
     """A primitive on operands of one type."""
     operands = tuple(map(as_value, operands))
     primitive, dtype = KERNEL_PRIMITIVES[op], operands[0].dtype
-    if any(operand.dtype == OPEN for operand in operands):
+    if OPEN in [operand.dtype for operand in operands]:
         return Apply(op, operands, OPEN)
-    values = [np.asarray(operand.value, operand.dtype) for operand in operands if isinstance(operand, Const)]
-    if len(values) == len(operands):
+    constants = [operand for operand in operands if isinstance(operand, Const)]
+    if len(constants) == len(operands):
+        values = [np.asarray(operand.value, operand.dtype) for operand in constants]
         with np.errstate(all="ignore"):
             return Const(np.asarray(primitive.compute(*values)).item(), primitive.result_dtype(dtype))
     if (folded := index_arithmetic(op, operands)) is not None:
@@ -79,6 +93,12 @@ def index_arithmetic(op: str, operands: Sequence[Expr]) -> Expr | None:
     a, b = as_affine(operands[0]), as_affine(operands[-1])
     if a is None or b is None:
         return None
+    # Later guards may settle more about open sizes, so those answers aren't kept.
+    return (_on_affines.__wrapped__ if a.scope or b.scope else _on_affines)(op, a, b)
+
+
+@lru_cache(1 << 12)
+def _on_affines(op: str, a: Affine, b: Affine) -> Expr | None:
     if op in COMPARISONS:
         return _decide(op, a - b)
     result = _combine(op, a, b)

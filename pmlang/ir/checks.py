@@ -12,11 +12,11 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from pmlang.ir import build, guards
-from pmlang.ir.affine import Affine, affine, box, points, ravel
+from pmlang.ir.affine import Affine, box, box_shape, points, ravel, renumbered
 from pmlang.ir.definitions import Definitions, by_stretches
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.expr import Checked, Expr, Load, Reduce, Tensor
-from pmlang.ir.guards import Guard, facts, is_in_range, operand_guards, tests_of
+from pmlang.ir.guards import Guard, axis_margins, facts, is_in_range, operand_guards, tests_of
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.program import Program, Statement
 from pmlang.ir.sizes import hint, is_at_most, rank
@@ -36,8 +36,8 @@ def reached_checks(root: Expr, guard: Expr) -> Mapping[Checked, Expr]:
             continue
         for operand, tests in zip(expr.operands, operand_guards(expr, ())):
             if operand.can_fail:
-                own = [test if outcome else build.negate(test) for test, outcome in tests]
-                path = build.all_of([conditions[expr], *own])
+                taken = [test if outcome else build.negate(test) for test, outcome in tests]
+                path = build.all_of([conditions[expr], *taken])
                 other = conditions.get(operand, path)
                 conditions[operand] = path if other is path else build.apply("or_", other, path)
     return {expr: condition for expr, condition in conditions.items() if isinstance(expr, Checked)}
@@ -185,12 +185,10 @@ def _slice_of(producer: Statement, load: Load, definitions: Definitions) -> Load
     reduction = producer.body
     assert isinstance(reduction, Reduce)
     used = in_order(load.indices)
-    loops = box([index.extent for index in (*used, *reduction.over)])
-    axes, over = loops[: len(used)], loops[len(used) :]
-    place = substitute(load, dict(zip(used, map(affine, axes)))).operands
-    moved = dict(zip(producer.axes, map(to_affine, place))) | dict(zip(reduction.over, map(affine, over)))
+    (_, compact), (over, moved) = renumbered(used), renumbered(reduction.over, len(used))
+    moved |= zip(producer.axes, map(to_affine, substitute(load, compact).operands))
     body = Reduce(reduction.op, over, build.as_value(substitute(reduction.body, moved)))
-    return build.load(definitions.tabulate(tuple(index.extent for index in axes), body, ".slice"), used)
+    return build.load(definitions.tabulate(box_shape(used), body, ".slice"), used)
 
 
 def _read_in_full(statement: Statement) -> Iterator[Tensor]:
@@ -217,7 +215,7 @@ def _covers(load: Load, guards: Sequence[Guard]) -> bool:
 
 @lru_cache(1 << 10)  # layers repeat their subscripts
 def _reach_all(subscripts: tuple[Affine, ...], shape: tuple[int, ...], guards: tuple[Guard, ...]) -> bool:
-    margins = {end for at, extent in zip(subscripts, shape) for end in (at, extent - 1 - at)}
+    margins = set(axis_margins(subscripts, shape))
     if any(not (known := facts([test])) or not margins.issuperset(known) for test in tests_of(guards)):
         return False
     used = [index for at in subscripts for index in at.indices]

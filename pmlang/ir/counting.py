@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.errors import LimitError
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, points
+from pmlang.ir.affine import Affine, affine, box_shape, points
 from pmlang.ir.dtypes import Array
 from pmlang.ir.expr import Apply, Expr, Index, Quotient, Reduce, Remainder
 from pmlang.ir.guards import facts
@@ -44,7 +44,7 @@ def count_points(loops: Sequence[Loop], indices: Sequence[Index] = (), guard: Ex
     # An index whose bounds are plain, and on which no other's depend, only multiplies by its length.
     rests = {margin: margin - affine(index) * margin.coefficient(index) for margin, index in last.items()}
     listed = [index for index in variables if any(index in rest.indices for rest in rests.values())]
-    shape = [index.extent for index in listed]
+    shape = box_shape(listed)
     if math.prod(shape) > _MAX_LISTED:
         raise LimitError(
             f"counting the points of these loops takes more than {_MAX_LISTED:,} steps",
@@ -70,15 +70,19 @@ def count_points(loops: Sequence[Loop], indices: Sequence[Index] = (), guard: Ex
     return total * math.prod(index.extent for index in variables if index not in (*listed, *bounded))
 
 
+def data_operations(root: Expr) -> list[Apply]:
+    """The parts that take work on data. Casts are free, and so is what the indices alone decide."""
+    return [
+        part for part in postorder(root) if isinstance(part, Apply) and part.op != "cast" and has_loads(part)
+    ]
+
+
 def count_operations(statement: Statement) -> int:
     """Those on data in one run, each counted once for every value of the indices that it depends on."""
-    count = statement.points if statement.write and statement.write.combine else 0
-    for part in postorder(statement.body):
-        if isinstance(part, Reduce):
-            count += statement.points
-        elif isinstance(part, Apply) and part.op != "cast" and has_loads(part):
-            count += points(own_indices(part))
-    return count
+    folds = isinstance(statement.body, Reduce) + bool(statement.write and statement.write.combine)
+    return folds * statement.points + sum(
+        points(own_indices(part)) for part in data_operations(statement.body)
+    )
 
 
 def _limits(trips: Expr) -> list[Affine]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import Concatenate, ParamSpec, TypeVar
 
 from pmlang.ir import build
@@ -81,9 +81,7 @@ class Definitions:
         part = Definitions.rewriting(program.with_statements(self))
         verdict, *others = conditions
         for other in others:
-            verdict = part.tabulate(
-                (), build.all_of([build.load(verdict, ()), build.load(other, ())]), "passes"
-            )
+            verdict = part.tabulate((), build.all_of([build.whole(verdict), build.whole(other)]), "passes")
         statements = tuple(replace(statement, label=Label()) for statement in (*self, *part))
         return replace(program, steps=statements, outputs={"passes": verdict}, has_fallback=False).pruned()
 
@@ -139,7 +137,7 @@ class StepDefinitions(Definitions):
             if (tensor := pending.pop()) in self.order and is_wanted(tensor):
                 step = self.loops.get(tensor) or self.statements[tensor]
                 found[step] = None
-                pending += [read for read in step.reads if read not in seen]
+                pending += filterfalse(seen.__contains__, step.reads)
                 seen.update(step.reads)
         return sorted(found, key=lambda step: self.order[step.results[0]])
 
@@ -168,36 +166,36 @@ def renamed(
         )
     assert isinstance(step, Statement)
     statement = step.map(change) if values or not tensors.keys().isdisjoint(step.reads) else step
-    write = statement.write
-    if write and isinstance(write.base, Tensor):
-        write = replace(write, base=tensors.get(write.base, write.base))
-    return replace(statement, out=tensors.get(step.out, step.out), write=write)  # type: ignore[return-value]
+    return _with_ends(statement, lambda tensor: tensors.get(tensor, tensor))  # type: ignore[return-value]
 
 
 def for_call(program: Program) -> Program:
     """With each open size's value for the call in hand."""
     change = partial(closed, value_of=current)
 
-    def tensor(own: Tensor) -> Tensor:
-        return Tensor(own.name, current_shape(own.shape), own.dtype)
+    def sized(tensor: Tensor) -> Tensor:
+        return Tensor(tensor.name, current_shape(tensor.shape), tensor.dtype)
 
-    def step(own: Step) -> Step:
-        if isinstance(own, Loop):
-            carried = tuple(Carry(*map(tensor, carry)) for carry in own.carried)
-            counter, trips = Counter(own.counter.number, current(own.counter.extent)), change(own.trips)
-            return Loop(
-                counter, build.as_value(trips), carried, tuple(map(step, own.body)), own.exit, own.label
-            )
-        own = own.map(change)
-        write = own.write
-        if write and isinstance(write.base, Tensor):
-            write = replace(write, base=tensor(write.base))
-        axes = tuple(Index(axis.number, current(axis.extent)) for axis in own.axes)
-        return replace(own, out=tensor(own.out), axes=axes, write=write)
+    def sized_step(step: Step) -> Step:
+        if isinstance(step, Loop):
+            carried = tuple(Carry(*map(sized, carry)) for carry in step.carried)
+            counter = Counter(step.counter.number, current(step.counter.extent))
+            trips, body = build.as_value(change(step.trips)), tuple(map(sized_step, step.body))
+            return Loop(counter, trips, carried, body, step.exit, step.label)
+        axes = tuple(Index(axis.number, current(axis.extent)) for axis in step.axes)
+        return replace(_with_ends(step.map(change), sized), axes=axes)
 
-    inputs = {tensor(own): role for own, role in program.inputs.items()}
-    outputs = {name: tensor(own) for name, own in program.outputs.items()}
-    return replace(program, inputs=inputs, steps=tuple(map(step, program.steps)), outputs=outputs)
+    inputs = {sized(tensor): role for tensor, role in program.inputs.items()}
+    outputs = {name: sized(tensor) for name, tensor in program.outputs.items()}
+    return replace(program, inputs=inputs, steps=tuple(map(sized_step, program.steps)), outputs=outputs)
+
+
+def _with_ends(statement: Statement, change: Callable[[Tensor], Tensor]) -> Statement:
+    """With a change to the tensor that it defines, and to the one that it starts from."""
+    write = statement.write
+    if write and isinstance(write.base, Tensor):
+        write = replace(write, base=change(write.base))
+    return Statement(change(statement.out), statement.axes, statement.body, write, statement.label)
 
 
 def with_tensors(
@@ -288,8 +286,10 @@ class _Mapper:
     def _stretch(
         self, statements: Sequence[Statement], kept: Sequence[Statement], in_loop: bool
     ) -> list[Step]:
-        own = {statement.out for statement in statements}
-        taken = dict.fromkeys(read for statement in statements for read in statement.reads if read not in own)
+        defined = {statement.out for statement in statements}
+        taken = dict.fromkeys(
+            read for statement in statements for read in statement.reads if read not in defined
+        )
         constants = {tensor: self.constants[tensor] for tensor in taken if tensor in self.constants}
         roles = {t: self.program.inputs.get(t, Role.DATA) for t in taken if t not in constants}
         outputs = {statement.out.name: statement.out for statement in kept}
@@ -302,11 +302,11 @@ class _Mapper:
             is_displaced = tensor.name in outputs and (
                 tensor in result.constants or result.outputs[tensor.name] is not tensor
             )
-            if is_displaced or (tensor not in own and tensor not in constants):
+            if is_displaced or (tensor not in defined and tensor not in constants):
                 moved[tensor] = Tensor(self._names.unused_name(tensor.name), tensor.shape, tensor.dtype)
         for statement in kept:  # which spares a copy
             source = result.outputs[statement.out.name]
-            if source in result.producers and source.name not in outputs and moved.get(source) not in own:
+            if source in result.producers and source.name not in outputs and moved.get(source) not in defined:
                 moved[source] = statement.out
         self.constants |= {moved.get(tensor, tensor): array for tensor, array in result.constants.items()}
         steps: list[Step] = [renamed(statement, moved) for statement in result.statements]

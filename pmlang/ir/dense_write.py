@@ -9,13 +9,14 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box, ceil_div, points
+from pmlang.ir.affine import Affine, affine, box, box_shape, ceil_div, points, positions, renumbered
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.expr import Apply, Const, Expr, Index, Quotient, Reduce, Remainder, SizeTerm
-from pmlang.ir.guards import conjuncts, facts, has_data_bounds, is_in_range
+from pmlang.ir.guards import axis_margins, conjuncts, facts, has_data_bounds, is_in_range
 from pmlang.ir.primitives import ORDERINGS, identity
 from pmlang.ir.program import Write, counters_in
 from pmlang.ir.sizes import common_divisor, rank
@@ -49,7 +50,13 @@ class Solution:
         return build.all_of([*self.conditions, *map(self.range_of, self.values)])
 
 
-def solve(unknowns: Sequence[Index], equations: Sequence[Equation], first_free: int) -> Solution:
+@lru_cache(1 << 10)  # layers repeat their subscripts
+def solve(axes: tuple[Index, ...], subscripts: tuple[Affine, ...], shape: tuple[int, ...]) -> Solution:
+    """The points of a box whose subscripts are those of the element at `box(shape)`."""
+    return _solved(axes, list(map(Equation, subscripts, positions(shape), shape)), len(shape))
+
+
+def _solved(unknowns: Sequence[Index], equations: Sequence[Equation], first_free: int) -> Solution:
     """Solve for some indices, and number the free ones from `first_free`.
 
     An index that no subscript uses is free. The positions may use indices with the unknowns' numbers.
@@ -149,9 +156,9 @@ class _Solver:
             # An unknown with a negative coefficient is counted from its other end.
             target -= total.constant + sum(by * (atom.extent - 1) for atom, by in terms if by < 0)
             self._solve(sorted(((atom, abs(by)) for atom, by in terms), key=lambda t: rank(t[1])), target)
-            for each, by in terms:
+            for unknown, by in terms:
                 if by < 0:
-                    self.values[each] = each.extent - 1 - self.values[each]
+                    self.values[unknown] = unknown.extent - 1 - self.values[unknown]
 
     def _solve(self, terms: list[tuple[Index, int]], target: Affine) -> None:
         """Make a sum of unknowns, in order of their positive coefficients, equal the target."""
@@ -193,21 +200,20 @@ def dense_body(
     """The written tensor's element at `box(shape)`, or None for a real scatter."""
     count, size = points(axes), math.prod(shape)
     if count == 0:
-        return _base(write, shape)
+        return _base(write)
     if any(subscript.can_fail for subscript in write.subscripts) or isinstance(body, Reduce):
         return None
     if size == 0 or write.guard is build.FALSE:
-        return _base(write, shape)
+        return _base(write)
     if counters_in(*write.subscripts) or has_data_bounds(write.guard):
         return None
     addressed = frozenset().union(*(subscript.indices for subscript in write.subscripts))
     if write.combine is None and not any(part.can_fail for part in (body, write.guard)):
         last = {i: affine(i.extent - 1) for i in axes if i not in addressed | write.guard.indices}
         body, axes = substitute(body, last), tuple(index for index in axes if index not in last)
-    positions = [affine(index) for index in box(shape)]
-    solution = solve(axes, list(map(Equation, write.subscripts, positions, shape)), len(shape))
+    solution = solve(axes, write.subscripts, shape)
     if not solution.free:
-        return _placed(write, shape, solution, substitute(body, solution.values))
+        return _placed(write, solution, substitute(body, solution.values))
     if write.combine is None:
         return None
     repeats = points(solution.free)
@@ -223,12 +229,12 @@ def dense_body(
     if _starts_empty(write):
         return total
     if isinstance(total, Reduce):
-        total = build.load(definitions.tabulate(shape, total, ".total"), positions)
-    return build.apply(write.combine, _base(write, shape), total)
+        total = build.whole(definitions.tabulate(shape, total, ".total"))
+    return build.apply(write.combine, _base(write), total)
 
 
-def _base(write: Write, shape: tuple[int, ...]) -> Expr:
-    return write.base if isinstance(write.base, Const) else build.load(write.base, box(shape))
+def _base(write: Write) -> Expr:
+    return write.base if isinstance(write.base, Const) else build.whole(write.base)
 
 
 def _neutral(write: Write) -> Const:
@@ -253,8 +259,8 @@ def _only_if(conditions: Sequence[Expr], value: Expr, other: Expr) -> Expr:
     return build.where(build.all_of(list(distinct)), value, other)
 
 
-def _placed(write: Write, shape: tuple[int, ...], solution: Solution, value: Expr) -> Expr:
-    base = _base(write, shape)
+def _placed(write: Write, solution: Solution, value: Expr) -> Expr:
+    base = _base(write)
     if write.combine and not _starts_empty(write):
         value = build.apply(write.combine, base, value)
     return _under(solution, write.guard, value, base)
@@ -265,17 +271,16 @@ def _folded_then_placed(
 ) -> Expr | None:
     """Fold over the indices that the subscripts don't use, so that gaps in the result cost nothing."""
     kept = [index for index in axes if any(index in subscript.indices for subscript in write.subscripts)]
-    compact = tuple(index.extent for index in kept)
+    compact, (loops, moved) = box_shape(kept), renumbered(kept)
     can_wait = write.guard.indices.issubset(kept) and _needs_no_guard(body, write)
     first, later = (build.TRUE, write.guard) if can_wait else (write.guard, build.TRUE)
     inner = Write(tuple(map(affine, kept)), _neutral(write), write.combine, first)
     total = dense_body(compact, axes, body, inner, definitions)
     assert total is not None
-    moved = dict(zip(kept, map(affine, box(compact))))
     subscripts = tuple(to_affine(substitute(subscript, moved)) for subscript in write.subscripts)
-    value = build.load(definitions.tabulate(compact, total, ".total"), box(compact))
+    value = build.whole(definitions.tabulate(compact, total, ".total"))
     outer = replace(write, subscripts=subscripts, guard=substitute(later, moved))
-    return dense_body(shape, box(compact), value, outer, definitions)
+    return dense_body(shape, loops, value, outer, definitions)
 
 
 def _needs_no_guard(body: Expr, write: Write) -> bool:
@@ -325,27 +330,23 @@ def _by_phase(
     strides = [_stride(subscript) for subscript in write.subscripts]
     if max(strides, default=1) == 1 or not _is_contraction(body, write):
         return None
-    extents: list[int] = []
+    phased: list[int] = []
     equations, places = [], []
     for subscript, stride, index in zip(write.subscripts, strides, box(shape)):
         shift = -subscript.low % stride
-        extents.append(ceil_div(index.extent + shift, stride))
-        position = affine(box(extents)[-1]) * stride
+        phased.append(ceil_div(index.extent + shift, stride))
+        position = affine(box(phased)[-1]) * stride
         places.append((affine(index) + shift) // stride)
         if stride > 1:
-            extents.append(stride)
-            position += affine(box(extents)[-1])
+            phased.append(stride)
+            position += affine(box(phased)[-1])
             places.append((affine(index) + shift) % stride)
         equations.append(Equation(subscript, position - shift, index.extent))
     # Positions past either end are never read, so they need no guard.
-    ends = {
-        end
-        for subscript, extent in zip(write.subscripts, shape)
-        for end in (subscript, extent - 1 - subscript)
-    }
+    ends = set(axis_margins(write.subscripts, shape))
     guard = build.all_of([test for test in conjuncts(write.guard) if not _says_only(test, ends)])
-    total = _fold(body, write, guard, solve(axes, equations, len(extents)))
-    return build.load(definitions.tabulate(tuple(extents), total, ".phases"), places)
+    total = _fold(body, write, guard, _solved(axes, equations, len(phased)))
+    return build.load(definitions.tabulate(tuple(phased), total, ".phases"), places)
 
 
 def _says_only(condition: Expr, margins: set[Affine]) -> bool:

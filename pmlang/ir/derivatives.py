@@ -37,6 +37,10 @@ class Value:
     def choose(self, chosen: Value | float, other: Value | float) -> Value:
         return Value(build.where(self.expr, self._operand(chosen), self._operand(other)), self.dtype)
 
+    @property
+    def is_finite(self) -> Value:
+        return self.apply("abs").apply("lt", math.inf)
+
     def __add__(self, other: Value | float) -> Value:
         return self.apply("add", other)
 
@@ -90,25 +94,18 @@ def product_of_others(term: Value, folded: Callable[[str, Value], Value]) -> Val
     def among_others(holds: Value) -> Value:
         return folded("add", holds.choose(1, 0)) - holds.choose(1, 0)
 
-    size = term.apply("abs")
-    is_zero, is_finite, sign = (
-        term.apply("eq", 0),
-        size.apply("lt", math.inf),
-        term.apply("lt", 0).choose(-1, 1),
-    )
+    is_zero, is_finite, sign = term.apply("eq", 0), term.is_finite, term.apply("lt", 0).choose(-1, 1)
     regular = is_finite.choose(is_zero.choose(1, term), sign)
     whole, others_sign = folded("mul", regular), folded("mul", sign) * sign
     log = regular.apply("abs").apply("log")
     by_logs = (folded("add", log) - log).apply("exp") * others_sign
-    is_normal = (
-        whole.apply("abs").apply("lt", math.inf).choose(whole, 0).apply("abs").apply("gt", _LEAST_NORMAL)
-    )
+    is_normal = whole.is_finite.choose(whole, 0).apply("abs").apply("gt", _LEAST_NORMAL)
     others = is_normal.choose(whole / regular, by_logs)
 
     zeros, unbounded = among_others(is_zero), among_others(is_finite.apply("logical_not"))
     zero = is_zero.choose(term, 0)  # which has a derivative
     with_zeros = zeros.apply("eq", 1).choose(folded("add", zero) - zero, 0)
-    with_zeros *= others.apply("abs").apply("lt", math.inf).choose(others, others_sign)
+    with_zeros *= others.is_finite.choose(others, others_sign)
     is_undefined = (among_others(term.apply("isnan")) + zeros).apply("gt", 0)
     return unbounded.apply("gt", 0).choose(
         is_undefined.choose(math.nan, others_sign * math.inf), zeros.apply("gt", 0).choose(with_zeros, others)
@@ -213,7 +210,7 @@ def pull_back(
     for expr in reversed(parts):
         if not arriving[expr]:  # only a condition or a subscript reads it
             continue
-        guards, own = flow = reduce(_joined, arriving[expr])
+        guards, total = flow = reduce(_joined, arriving[expr])
         onward: list[tuple[Expr, Flow]] = []
         match expr:
             case Load():
@@ -221,19 +218,15 @@ def pull_back(
             case Apply("where", (build.TRUE, chosen, _)):  # the other only lends its type, for lowering
                 onward.append((chosen, flow))
             case Apply("where", (condition, chosen, other)):
-                onward.append((chosen, Flow((*guards, condition), own)))
-                onward.append((other, Flow((*guards, build.negate(condition)), own)))
+                onward.append((chosen, Flow((*guards, condition), total)))
+                onward.append((other, Flow((*guards, build.negate(condition)), total)))
             case Apply("cast", (operand,)):
-                onward.append(
-                    (operand, Flow(guards, own if own.dtype == OPEN else build.cast(own, operand.dtype)))
-                )
+                converted = total if total.dtype == OPEN else build.cast(total, operand.dtype)
+                onward.append((operand, Flow(guards, converted)))
             case Apply(op, operands):
-                values = (
-                    Value(value, own.dtype) for value in (own, stored if expr is root else expr, *operands)
-                )
-                onward += zip(
-                    operands, (Flow(guards, derivative.expr) for derivative in DERIVATIVES[op](*values))
-                )
+                result = stored if expr is root else expr
+                shares = DERIVATIVES[op](*[Value(part, total.dtype) for part in (total, result, *operands)])
+                onward += [(operand, Flow(guards, share.expr)) for operand, share in zip(operands, shares)]
         for operand, flow in onward:
             if operand in arriving:
                 arriving[operand].append(flow)

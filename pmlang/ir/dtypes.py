@@ -17,6 +17,8 @@ from pmlang.ir.sizes import least, most
 Array = NDArray[Any]
 DType = np.dtype[Any]
 Scalar = bool | int | float | complex
+Range = tuple[int, int]  # both ends are included
+UNBOUNDED = (-(2**127), 2**127 - 1)
 
 BOOL: DType = np.dtype("bool")
 INT32: DType = np.dtype("int32")
@@ -39,6 +41,7 @@ DTYPES: tuple[DType, ...] = (*REAL_DTYPES, np.dtype("complex64"), COMPLEX128)
 OPEN: DType = np.dtype("object")
 
 _PYTHON_ZERO: dict[str, Scalar] = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
+_PYTHON_NUMBERS = (int, float, complex)
 
 
 class Sealed(np.ndarray):
@@ -98,21 +101,29 @@ def type_for_misfit(array: DType, integer: DType, compares: bool) -> DType:
     return FLOAT64 if integer == UINT64 or (array == UINT64 and compares) else INT64
 
 
-def widened_type(own: ValueType, only_real: bool = False) -> ValueType:
+def widened_type(given: ValueType, only_real: bool = False) -> ValueType:
     """A real type of 32 bits or more, in which squares and sums neither overflow nor wrap."""
-    if own.weak or (own.dtype not in HALF_FLOATS and (only_real or own.dtype.kind in "fc")):
-        return own
-    return ValueType(FLOAT32 if own.dtype in HALF_FLOATS else FLOAT64)
+    if given.weak or (given.dtype not in HALF_FLOATS and (only_real or given.dtype.kind in "fc")):
+        return given
+    return ValueType(FLOAT32 if given.dtype in HALF_FLOATS else FLOAT64)
 
 
-def type_like(own: ValueType, model: ValueType) -> ValueType:
+def type_like(given: ValueType, model: ValueType) -> ValueType:
     """The model's type if it is an array of floats. Python's numbers keep theirs."""
-    return model if is_float(model.dtype) and not model.weak and not own.weak else own
+    return model if is_float(model.dtype) and not model.weak and not given.weak else given
+
+
+@cache
+def range_of_type(dtype: DType) -> Range:
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (0, 1) if dtype.kind == "b" else UNBOUNDED
 
 
 def holds(dtype: DType, low: int, high: int) -> bool:
     """Whether every integer from `low` to `high` converts to `dtype` without wrapping."""
-    return dtype.kind not in "iu" or (np.iinfo(dtype).min <= least(low) and most(high) <= np.iinfo(dtype).max)
+    first, last = range_of_type(dtype)
+    return dtype.kind not in "iu" or (first <= least(low) and most(high) <= last)
 
 
 def convert(values: Array, dtype: DType) -> Array:
@@ -126,9 +137,6 @@ def convert(values: Array, dtype: DType) -> Array:
     above, below = wide >= float(limits.max + 1), wide <= limits.min
     inside = np.where(above | below | np.isnan(wide), 0, wide).astype(dtype)
     return np.where(above, dtype.type(limits.max), np.where(below, dtype.type(limits.min), inside))
-
-
-_PYTHON_NUMBERS = (int, float, complex)
 
 
 def is_python_number(value: Any) -> bool:

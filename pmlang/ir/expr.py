@@ -8,6 +8,7 @@ reach a result.
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -20,6 +21,20 @@ if TYPE_CHECKING:
     from pmlang.ir.affine import Affine
 
 _INSTANCES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_NO_INDICES: frozenset[Index] = frozenset()
+
+
+def _instance(cls: type[Any], key: tuple[Any, ...], fields: tuple[Any, ...]) -> Any:
+    if (found := _INSTANCES.get(key)) is None:
+        found = object.__new__(cls)
+        found._fill(*fields)
+        found = _INSTANCES.setdefault(key, found)
+    return found
+
+
+@lru_cache(1 << 12)  # which keeps short-lived indices and subscripts from being made again and again
+def _recent_instance(cls: type[Any], *fields: Any) -> Any:
+    return _instance(cls, (cls, *fields), fields)
 
 
 class Interned:
@@ -30,20 +45,11 @@ class Interned:
 
     # A metaclass would be plainer, but makes every isinstance and `case` several times slower.
     if not TYPE_CHECKING:
+        __new__ = staticmethod(_recent_instance)
 
         def __init_subclass__(cls):
             if "__match_args__" in vars(cls):
                 cls._fill, cls.__init__ = cls.__init__, object.__init__
-
-        def __new__(cls, *fields):
-            # 0.0 equals -0.0 and NaN equals nothing, so constants go by their text.
-            key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
-            found = _INSTANCES.get(key)
-            if found is None:
-                found = object.__new__(cls)
-                found._fill(*fields)
-                found = _INSTANCES.setdefault(key, found)
-            return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field) for field in self.__match_args__)
@@ -68,24 +74,27 @@ class Expr(Interned):
     __slots__ = ("below", "can_fail", "depth", "dtype", "indices", "operands", "scope")
 
     def __init__(self, dtype: DType, operands: tuple[Expr, ...] = ()) -> None:
-        self.dtype = dtype
-        self.operands = operands
-        self.indices: frozenset[Index] = frozenset()  # the free ones
-        self.depth: int = 0
-        self.can_fail: bool = False  # whether it holds a Checked subscript
-        self.scope: SizeScope | None = None  # that of its open sizes, if it has any
-        self.below: tuple[Expr, ...] | None = None if operands else ()  # its parts, once they were asked for
+        indices, depth, can_fail, scope = _NO_INDICES, 0, False, None
         for operand in operands:
-            if not operand.indices <= self.indices:
-                self.indices = self.indices | operand.indices if self.indices else operand.indices
-            self.depth = max(self.depth, operand.depth + 1)
-            self.can_fail |= operand.can_fail
-            self.scope = self.scope or operand.scope
+            if not operand.indices <= indices:
+                indices = indices | operand.indices if indices else operand.indices
+            depth = depth if depth > operand.depth else operand.depth + 1
+            can_fail, scope = can_fail or operand.can_fail, scope or operand.scope
+        self.dtype, self.operands = dtype, operands
+        self.indices: frozenset[Index] = indices  # the free ones
+        self.depth: int = depth
+        self.can_fail: bool = can_fail  # whether it holds a Checked subscript
+        self.scope: SizeScope | None = scope  # that of its open sizes, if it has any
+        self.below: tuple[Expr, ...] | None = None if operands else ()  # its parts, once they were asked for
 
 
 class Const(Expr):
     __slots__ = ("value",)
     __match_args__ = ("value", "dtype")
+
+    def __new__(cls, value: Scalar, dtype: DType, /) -> Const:
+        # 0.0 equals -0.0 and NaN equals nothing, so constants go by their text.
+        return _instance(cls, (repr(value), dtype), (value, dtype))
 
     def __init__(self, value: Scalar, dtype: DType, /) -> None:
         super().__init__(dtype)

@@ -6,7 +6,6 @@ A Loop's gradient is a reversed Loop, which works each trip out again from what 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -14,9 +13,9 @@ from functools import partial
 
 from pmlang.errors import UnsupportedError
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box, points, ravel
+from pmlang.ir.affine import Affine, affine, box, box_shape, points, ravel, renumbered
 from pmlang.ir.definitions import StepDefinitions, copied, renamed
-from pmlang.ir.dense_write import Equation, dense_body, solve
+from pmlang.ir.dense_write import dense_body, solve
 from pmlang.ir.derivatives import Flow, Value, all_hold, product_of_others, pull_back, varying_parts
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT64, OPEN
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
@@ -192,7 +191,7 @@ class _Sweep:
                 unchanged[current] = initial
             else:
                 if updated not in body.order or any(carry.updated is updated for carry in gradients):
-                    updated = body.tabulate(updated.shape, build.load(updated, box(updated.shape)))
+                    updated = body.tabulate(updated.shape, build.whole(updated))
                 gradients.append(Carry(initial, current, updated, outer.like(current, ".final")))
             finals.append(initial if current in unchanged else gradients[-1].final)
         if gradients:
@@ -222,13 +221,13 @@ class _Sweep:
         return trip.steps
 
     def _table(self, axes: tuple[Index, ...], body: Expr, note: str) -> Value:
-        tensor = self._definitions.define(tuple(index.extent for index in axes), axes, body, note=note)
+        tensor = self._definitions.define(box_shape(axes), axes, body, note=note)
         return Value(build.load(tensor, axes), tensor.dtype)
 
     def _position(self, indices: Sequence[Index]) -> Value:
         """The row-major position in a box, as an operand."""
         dtype = OPEN if self._is_open else INT64
-        position = ravel(list(map(affine, indices)), [index.extent for index in indices])
+        position = ravel(list(map(affine, indices)), box_shape(indices))
         return Value(build.cast(position, dtype), dtype)
 
     def visit(self, statement: Statement) -> None:
@@ -244,10 +243,7 @@ class _Sweep:
             start, stored = self._through_reduction(statement, body), body.body
             body = body.body
         else:
-            start, stored = (
-                Flow((), build.load(self.totals[out], statement.axes)),
-                build.load(out, statement.axes),
-            )
+            start, stored = Flow((), build.whole(self.totals[out])), build.whole(out)
         for load, flow in pull_back(body, start.gradient, stored, self._varying):
             gradient, inherited = self._without_unused(statement, start.gradient, flow.gradient)
             write = Write(
@@ -273,8 +269,8 @@ class _Sweep:
         outer = [test for test in tests if test.indices.isdisjoint(summed)]
         is_guarded = len(outer) < len(tests) and any(at.can_fail for at in write.subscripts)
         if points(summed) > 1 and not is_guarded and not has_data_bounds(write.guard):
-            loops = box([index.extent for index in (*kept, *summed)])
-            moved = substitution(dict(zip((*kept, *summed), map(affine, loops))))
+            loops, values = renumbered([*kept, *summed])
+            moved = substitution(values)
             term = moved(build.where(write.guard, body, build.constant(0, body.dtype)))
             axes = loops[: len(kept)]
             body = self._table(axes, build.reduce("add", loops[len(kept) :], term), ".total").expr
@@ -287,8 +283,7 @@ class _Sweep:
 
     def _receive(self, tensor: Tensor, part: Tensor, mask: _Mask) -> None:
         if tensor in self.totals:
-            axes = box(tensor.shape)
-            total = build.apply("add", build.load(self.totals[tensor], axes), build.load(part, axes))
+            total = build.apply("add", build.whole(self.totals[tensor]), build.whole(part))
             part, mask = self._definitions.tabulate(tensor.shape, total), min(mask, self._masks[tensor])
         self.totals[tensor], self._masks[tensor] = part, mask
 
@@ -297,7 +292,7 @@ class _Sweep:
             wide = self._written(
                 shape, axes, build.cast(body, FLOAT32), replace(write, base=build.constant(0, FLOAT32))
             )
-            return self._definitions.tabulate(shape, build.cast(build.load(wide, box(shape)), body.dtype))
+            return self._definitions.tabulate(shape, build.cast(build.whole(wide), body.dtype))
         # Lowering makes one operation for each point of a Write, which a gathered window could only exceed.
         is_kept = self._is_open and any(len(subscript.terms) > 1 for subscript in write.subscripts)
         is_kept |= self._in_loop and isinstance(write.base, Tensor)
@@ -334,12 +329,10 @@ class _Sweep:
         if write.combine != "add":
             guards = (write.guard, *self._is_last(out.shape, axes, write))
         flow = Flow(guards, Load(total, write.subscripts))
-        if (
-            self._in_loop and points(axes) <= out.size
-        ):  # read before the total changes, which is then in place
-            flow = Flow(
-                guards, self._table(axes, build.where(write.guard, flow.gradient, zero), ".part").expr
-            )
+        if self._in_loop and points(axes) <= out.size:
+            # It is read before the total changes, which is then in place.
+            part = self._table(axes, build.where(write.guard, flow.gradient, zero), ".part")
+            flow = Flow(guards, part.expr)
         if isinstance(write.base, Tensor) and write.base in self._varying:
             kept = total
             if write.combine != "add":
@@ -370,11 +363,10 @@ class _Sweep:
 
     def _is_last(self, shape: tuple[int, ...], axes: tuple[Index, ...], write: Write) -> list[Expr]:
         """The condition that no later point writes the same element, unless none can."""
-        own = list(map(varying_terms, write.subscripts))
-        if not any(at.can_fail or counters_in(at) for at in own):
-            spans = [at.high - at.low + 1 for at in own]
-            equations = map(Equation, (at - at.low for at in own), map(affine, box(spans)), spans)
-            if not solve(axes, list(equations), len(shape)).free:
+        moving = list(map(varying_terms, write.subscripts))
+        if not any(at.can_fail or counters_in(at) for at in moving):
+            spans = tuple(at.high - at.low + 1 for at in moving)
+            if not solve(axes, tuple(at - at.low for at in moving), spans).free:
                 return []
         position = self._position(axes)
         last = self._written(
@@ -395,10 +387,7 @@ class _Sweep:
                     return gradient, _Mask.NONE
                 # Cleaning the other factor keeps this a contraction.
                 other, is_dead = Value(factor, dtype), self._reached(statement, factor).apply("eq", 0)
-                is_spoilt = Value(
-                    all_hold([is_dead.expr, build.negate(other.apply("abs").apply("lt", math.inf).expr)]),
-                    dtype,
-                )
+                is_spoilt = Value(all_hold([is_dead.expr, build.negate(other.is_finite.expr)]), dtype)
                 return build.apply("mul", incoming, is_spoilt.choose(0, other).expr), mask
         value, is_unused = Value(gradient, dtype), Value(incoming, incoming.dtype).apply("eq", 0)
         is_spoilt = Value(all_hold([is_unused.expr, value.apply("isnan").expr]), dtype)
@@ -406,15 +395,12 @@ class _Sweep:
 
     def _reached(self, statement: Statement, factor: Expr) -> Value:
         """The greatest magnitude of the gradient at the results that an element of `factor` goes into."""
-        own = [index for index in statement.axes if index in factor.indices]
-        order = own + [index for index in statement.axes if index not in own]
-        loops = box([index.extent for index in order])
+        kept = [index for index in statement.axes if index in factor.indices]
+        loops, moved = renumbered(kept + [index for index in statement.axes if index not in kept])
         size = build.apply("abs", build.load(self.totals[statement.out], statement.axes))
-        body = Reduce("max", loops[len(own) :], substitute(size, dict(zip(order, map(affine, loops)))))
-        tensor = self._definitions.define(
-            tuple(index.extent for index in own), loops[: len(own)], body, note=".reached"
-        )
-        return Value(build.load(tensor, own), tensor.dtype)
+        body = Reduce("max", loops[len(kept) :], substitute(size, moved))
+        tensor = self._definitions.tabulate(box_shape(kept), body, ".reached")
+        return Value(build.load(tensor, kept), tensor.dtype)
 
 
 def _mask_of(load: Load, guards: Sequence[Expr]) -> _Mask:

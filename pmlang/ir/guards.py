@@ -43,6 +43,11 @@ def is_in_range(load: Load) -> bool:
     return not load.can_fail and all(subscript.is_within(extent) for subscript, extent in spans)
 
 
+def axis_margins(subscripts: Sequence[Affine], shape: Sequence[int]) -> list[Affine]:
+    """The expressions that are at least 0 just where some subscripts are in range."""
+    return [margin for at, extent in zip(subscripts, shape) for margin in (at, extent - 1 - at)]
+
+
 def facts(guards: Sequence[Guard]) -> list[Affine]:
     """Expressions that are at least 0 wherever the guards hold."""
     found: list[Affine] = []
@@ -95,13 +100,14 @@ def _margins(op: str, difference: Affine) -> list[Affine]:
 
 def bounds(position: Affine, known: Sequence[Affine]) -> tuple[int, int]:
     """Bounds on a position, given expressions that are at least 0."""
-    return _lower_bound(position, known), -_lower_bound(-position, known)
+    return _lower_bound(position, known), -_lower_bound(-position, known) if known else position.high
 
 
 def proved(value: Expr, extent: int, known: Sequence[Affine]) -> Affine | None:
     """An integer as a subscript, if it is affine and some facts keep it within an axis."""
-    position = build.as_affine(value)
-    low, high = (-1, extent) if position is None else bounds(position, known)
+    if (position := build.as_affine(value)) is None:
+        return None
+    low, high = bounds(position, known)
     return position if is_below(-1, low) and is_below(high, extent) else None
 
 
@@ -110,8 +116,8 @@ def _lower_bound(position: Affine, known: Sequence[Affine]) -> int:
     best, remainder = position.low, position
     for fact in [*known, *known] if len(known) > 1 else known:  # one may bring in the atom of an earlier one
         for atom, by in fact.varying:
-            if (own := position.coefficient(atom)) * by > 0:
-                rest = position * abs(by) - fact * abs(own)  # the atom cancels
+            if (present := position.coefficient(atom)) * by > 0:
+                rest = position * abs(by) - fact * abs(present)  # the atom cancels
                 best = _tighter(best, ceil_div(rest.low, abs(by)))
             if least(times := remainder.coefficient(atom) // by) > 0:
                 reduced = remainder - fact * times
@@ -123,7 +129,7 @@ def _tighter(bound: int, other: int) -> int:
     """The greater of two lower bounds. With open sizes neither need be, and either is right."""
     if is_at_most(other, bound) or is_at_most(bound, other):
         return bound if is_at_most(other, bound) else other
-    return max(bound, other, key=lambda own: (least(own) >= 0, hint(own)))
+    return max(bound, other, key=lambda low: (least(low) >= 0, hint(low)))
 
 
 def operand_guards(expr: Expr, guards: tuple[Guard, ...]) -> list[tuple[Guard, ...]]:

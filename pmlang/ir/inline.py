@@ -10,12 +10,13 @@ from pmlang.ir.affine import points
 from pmlang.ir.definitions import by_stretches
 from pmlang.ir.expr import Apply, Checked, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Program, Statement
-from pmlang.ir.sizes import heuristic
+from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import postorder, rewrite, substitute
 
 # Expressions stay shallow enough for evaluators and renderers to recurse over them.
 MAX_DEPTH = 48
 _WORTH_RECOMPUTING = 8
+_SMALL = 512  # elements of sources, below which storing any result of theirs costs little
 
 # (producer, reader, the load, the number of distinct loads of the producer in the program)
 Policy = Callable[[Statement, Statement, Load, int], bool]
@@ -40,13 +41,10 @@ def saves_work(producer: Statement, reader: Statement, load: Load, uses: int) ->
     return expands(producer)
 
 
-@heuristic
 def expands(statement: Statement) -> bool:
     """Whether its result is far larger than what it is made from."""
-    size = statement.out.size
-    return size > _WORTH_RECOMPUTING * 512 and size > _WORTH_RECOMPUTING * sum(
-        t.size for t in statement.reads
-    )
+    share = hint(statement.out.size) / _WORTH_RECOMPUTING
+    return share > _SMALL and share > sum(hint(tensor.size) for tensor in statement.reads)
 
 
 @by_stretches

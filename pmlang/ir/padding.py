@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pmlang.ir import build
-from pmlang.ir.affine import affine, box
+from pmlang.ir.affine import renumbered
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import kind_of
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
-from pmlang.ir.guards import bounds, conjuncts, facts, operand_guards, tests_of
+from pmlang.ir.guards import axis_margins, bounds, conjuncts, facts, operand_guards, tests_of
 from pmlang.ir.program import Program, Statement, counters_in
 from pmlang.ir.traverse import has_loads, in_order, substitute
 
@@ -97,8 +97,7 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
         return None
     margins, subscripts, shape = facts(tests), list(element.subscripts), element.tensor.shape
     for margin in margins:
-        inside = [margin for at, size in zip(subscripts, shape) for margin in (at, size - 1 - at)]
-        if bounds(margin, inside)[0] < 0:
+        if bounds(margin, axis_margins(subscripts, shape))[0] < 0:
             # On an axis of one element the subscript is 0, and only the guard says what it was.
             spare = [axis for axis, size in enumerate(shape) if size == 1 and not subscripts[axis].terms]
             if not spare or not (margin.high == 0 or -margin in margins):
@@ -117,8 +116,8 @@ def padded_product(term: Expr) -> Expr | None:
             if term.can_fail or counters_in(term) or a.indices <= b.indices or b.indices <= a.indices:
                 return None
             for guarded, plain in ((a, b), (b, a)):
-                own = build.all_of([test for test in conjuncts(guard) if test.indices <= plain.indices])
-                plain = build.where(own, plain, zero)
+                shared = build.all_of([test for test in conjuncts(guard) if test.indices <= plain.indices])
+                plain = build.where(shared, plain, zero)
                 if guard.indices <= guarded.indices and _stays_in_range(plain):
                     return build.apply("mul", build.where(guard, guarded, zero), plain)
     return None
@@ -174,7 +173,6 @@ def _is_summed(statement: Statement, program: Program) -> bool:
 
 
 def _is_finite_everywhere(factor: Expr) -> Expr:
-    indices = in_order(factor.indices)
-    over = box([index.extent for index in indices])
-    size = build.apply("abs", substitute(factor, dict(zip(indices, map(affine, over)))))
+    over, moved = renumbered(in_order(factor.indices))
+    size = build.apply("abs", substitute(factor, moved))
     return build.reduce("min", over, build.apply("lt", size, build.constant(math.inf, size.dtype)))

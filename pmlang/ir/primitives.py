@@ -25,6 +25,7 @@ from pmlang.ir.dtypes import (
     is_float,
     kind_of,
     promote,
+    range_of_type,
 )
 
 _ERF_KNOTS_PER_UNIT = 64
@@ -216,8 +217,13 @@ def identity(op: str, dtype: DType) -> Scalar:
     if dtype == BOOL:
         return op == "min"
     if dtype.kind in "iu":
-        return int(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min)
+        return range_of_type(dtype)[op == "min"]
     return np.inf if op == "min" else -np.inf
+
+
+def meeting_type(types: Sequence[ValueType], op: str | None = None) -> ValueType:
+    """The type in which values meet, for a primitive or for a choice between them."""
+    return PRIMITIVES[op].operand_type(types) if op else promote(types)
 
 
 def accumulator_dtype(op: str, dtype: DType) -> DType:

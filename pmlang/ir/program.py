@@ -92,8 +92,8 @@ class Statement:
     @property
     def scope(self) -> SizeScope | None:
         """That of its open sizes, if it has any."""
-        own = scope_of(*self.out.shape, *[axis.extent for axis in self.axes])
-        return own or next((root.scope for root in self.expressions if root.scope), None)
+        in_box = scope_of(*self.out.shape, *[axis.extent for axis in self.axes])
+        return in_box or next((root.scope for root in self.expressions if root.scope), None)
 
     @cached_property
     def counters(self) -> tuple[Counter, ...]:
@@ -159,8 +159,8 @@ class Loop:
     @cached_property
     def free(self) -> tuple[Tensor, ...]:
         """The tensors from outside that the body reads."""
-        own = {carry.current for carry in self.carried}.union(*(step.results for step in self.body))
-        return tuple(dict.fromkeys(read for step in self.body for read in step.reads if read not in own))
+        inner = {carry.current for carry in self.carried}.union(*(step.results for step in self.body))
+        return tuple(dict.fromkeys(read for step in self.body for read in step.reads if read not in inner))
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:

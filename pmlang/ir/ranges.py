@@ -4,24 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from pmlang.ir.affine import Affine, points
-from pmlang.ir.dtypes import DType, is_float
+from pmlang.ir.dtypes import UNBOUNDED, Range, is_float, range_of_type
 from pmlang.ir.expr import Apply, Const, Expr, Load, Reduce, Tensor
 from pmlang.ir.program import Statement
 from pmlang.ir.sizes import least, most
 from pmlang.ir.traverse import postorder
-
-Range = tuple[int, int]
-
-_UNBOUNDED = (-(2**127), 2**127 - 1)
-
-
-def range_of_type(dtype: DType) -> Range:
-    if dtype.kind in "iu":
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    return (0, 1) if dtype.kind == "b" else _UNBOUNDED
 
 
 def contains(outer: Range, inner: Range) -> bool:
@@ -74,7 +62,7 @@ class Ranges:
                 return range_of_type(expr.dtype)
             case Apply(op, operands):
                 return _bound_of(op, [self.of(operand) for operand in operands]) or range_of_type(expr.dtype)
-        return _UNBOUNDED
+        return UNBOUNDED
 
 
 def _bound_of(op: str, operands: list[Range]) -> Range | None:

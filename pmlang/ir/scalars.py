@@ -26,7 +26,7 @@ _ELEMENT = re.compile(
 ONE = range(1)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one is slow to make
 class Segment:
     """Names consecutive rows `stem(coordinates)suffix`, or one row `stem` if `shape` is empty.
 
@@ -175,15 +175,15 @@ def as_array(references: References) -> Array:
 
 def compact(numbers: Array) -> References:
     """A flat array of integers, as a range if it is one."""
+    if numbers.size < 2:
+        first = numbers.item() if numbers.size else 0
+        return range(first, first + numbers.size)
     numbers = numbers.reshape(-1)
-    if not len(numbers):
-        return range(0)
-    first, step = int(numbers[0]), int(numbers[1]) - int(numbers[0]) if len(numbers) > 1 else 1
-    steps = range(first, first + max(step, 1) * len(numbers), max(step, 1))
-    is_range = len(numbers) < 2 or (
-        steps[-1] == numbers[-1] and (numbers[1:] - numbers[:-1] == steps.step).all()
+    first, step = int(numbers[0]), max(int(numbers[1]) - int(numbers[0]), 1)
+    steps = range(first, first + step * len(numbers), step)
+    return (
+        steps if steps[-1] == numbers[-1] and (np.diff(numbers) == step).all() else numbers.astype(np.int32)
     )
-    return steps if is_range else numbers.astype(np.int32)
 
 
 def to_words(values: Array) -> Array:

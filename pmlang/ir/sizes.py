@@ -395,8 +395,8 @@ def _least_in_box(size: int) -> int:
         expanded: Polynomial = {(): by}
         for factor in factors:
             expanded = _times(expanded, {(factor,): 1, (): factor.low})
-        for rises, own in expanded.items():
-            risen[rises] = risen.get(rises, 0) + own
+        for rises, coefficient in expanded.items():
+            risen[rises] = risen.get(rises, 0) + coefficient
     return sum(
         by * math.prod([factor.high - factor.low for factor in rises])
         for rises, by in risen.items()
@@ -455,9 +455,11 @@ def _times(a: Polynomial, b: Polynomial) -> Polynomial:
 def _divided(polynomial: Polynomial, factors: Monomial, by: int) -> Polynomial:
     """The terms that are multiples of one term, each divided by it."""
     quotient: Polynomial = {}
-    for own, coefficient in polynomial.items():
-        if coefficient % by == 0 and all(own.count(factor) >= factors.count(factor) for factor in factors):
-            left = list(own)
+    for monomial, coefficient in polynomial.items():
+        if coefficient % by == 0 and all(
+            monomial.count(factor) >= factors.count(factor) for factor in factors
+        ):
+            left = list(monomial)
             for factor in factors:
                 left.remove(factor)
             quotient[tuple(left)] = coefficient // by
@@ -483,6 +485,11 @@ def exact_quotient(size: int, unit: int) -> int | None:
     """size / unit, if that is whole for every call."""
     whole, rest = whole_and_rest(size, unit)
     return whole if rest == 0 else None
+
+
+def truncated_quotient(a: int, b: int) -> int:
+    """a / b, rounded towards zero."""
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
 def common_divisor(*sizes: int) -> int:
@@ -537,7 +544,7 @@ class StoredSize:
                 return factor.number
             return StoredSize.of(factor.dividend), StoredSize.of(factor.divisor)
 
-        return StoredSize(tuple((tuple(map(stored, own)), by) for own, by in _polynomial(size).items()))
+        return StoredSize(tuple((tuple(map(stored, part)), by) for part, by in _polynomial(size).items()))
 
     def within(self, scope: SizeScope) -> int:
         def size(factor: int | tuple[StoredSize, StoredSize]) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from pmlang.errors import LimitError
 from pmlang.ir import build
-from pmlang.ir.affine import Affine, affine, box, points, ravel, unravel
+from pmlang.ir.affine import Affine, affine, box, box_shape, points, ravel, renumbered, unravel
 from pmlang.ir.definitions import StepDefinitions, renamed
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.expr import Checked, Counter, Expr, Index, Load, Site, Tensor
@@ -147,25 +147,29 @@ class _Recording:
                 " comes from data, as in pm.minimum(count, 1000)",
                 self.loop.label.source,
             )
-        shape = tuple(index.extent for index in (*self.counters, *axes))
-        first, last = (self._tensor(".tape", shape, value) for _ in range(2))
-        write = Write(tuple(map(affine, (*self.counters, *axes))), first, None, guard)
-        self.before.setdefault(before, []).append(Statement(last, axes, value, write, self.names.label))
-        self.tapes.append(_Tape(self.counters, first, last))
-        return self.tapes[-1]
+        return self._tape(".tape", self.counters, value, axes, guard, before)
 
     def count(self) -> _Tape:
         """The number of trips, for each value of the outer counters."""
-        shape = tuple(counter.extent for counter in self.counters[:-1])
-        value = build.as_value(affine(self.counters[-1]) + 1)
-        first, last = (self._tensor(".trips", shape, value) for _ in range(2))
-        write = Write(tuple(map(affine, self.counters[:-1])), first)
-        self.before.setdefault(None, []).append(Statement(last, (), value, write, self.names.label))
-        self.tapes.append(_Tape(self.counters[:-1], first, last))
-        return self.tapes[-1]
+        return self._tape(".trips", self.counters[:-1], build.as_value(affine(self.counters[-1]) + 1))
 
-    def _tensor(self, note: str, shape: tuple[int, ...], value: Expr) -> Tensor:
-        return Tensor(self.names.unused_name(self.names.label.name + note), shape, value.dtype)
+    def _tape(
+        self,
+        note: str,
+        counters: tuple[Counter, ...],
+        value: Expr,
+        axes: tuple[Index, ...] = (),
+        guard: Expr = build.TRUE,
+        before: Step | None = None,
+    ) -> _Tape:
+        stem, indices = self.names.label.name + note, (*counters, *axes)
+        first, last = (
+            Tensor(self.names.unused_name(stem), box_shape(indices), value.dtype) for _ in range(2)
+        )
+        write = Write(tuple(map(affine, indices)), first, None, guard)
+        self.before.setdefault(before, []).append(Statement(last, axes, value, write, self.names.label))
+        self.tapes.append(_Tape(counters, first, last))
+        return self.tapes[-1]
 
     def links(self, carry: Carry) -> list[Link]:
         return [
@@ -180,9 +184,7 @@ class _Recording:
         )
 
     def _overwrite(self, statement: Statement) -> _Overwrite:
-        used = own_indices(*statement.expressions[1:])
-        axes = box([index.extent for index in used])
-        compact = dict(zip(used, map(affine, axes)))
+        axes, compact = renumbered(own_indices(*statement.expressions[1:]))
         write = statement.map(lambda expr: substitute(expr, compact)).write
         assert write is not None and isinstance(write.base, Tensor)
         guard = write.guard if statement.points else build.FALSE
@@ -225,8 +227,7 @@ class Reversal:
             if _overwritten(whole, carry) < carry.current.size:
                 self._links[carry] = recording.links(carry)
             else:
-                axes = box(carry.current.shape)
-                copies[carry] = recording.save(build.load(carry.current, axes), axes)
+                copies[carry] = recording.save(build.whole(carry.current), box(carry.current.shape))
         taped = recording.recorded()
         for tape in recording.tapes:
             definitions.add_zeros(tape.first)

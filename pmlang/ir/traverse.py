@@ -120,11 +120,10 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Apply a rule once to each part, operands first. The rule returns None to decline."""
     done: dict[Expr, Expr] = {}
     for expr in postorder(root):
-        operands = tuple(done[operand] for operand in expr.operands)
+        operands = tuple(map(done.__getitem__, expr.operands))
         rebuilt = expr if operands == expr.operands else with_operands(expr, operands)
-        replaced = (
-            None if rebuilt in operands else rule(rebuilt)
-        )  # it may simplify to one that has had the rule
+        # It may simplify to an operand, which has had the rule.
+        replaced = None if rebuilt in operands else rule(rebuilt)
         done[expr] = rebuilt if replaced is None else replaced
     return done[root]
 
@@ -132,8 +131,8 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 def closed(root: Expr, value_of: Callable[[int], int]) -> Expr:
     """With a number in place of each open size."""
 
-    def index(own: Index) -> Index:
-        return type(own)(getattr(own, own.__match_args__[0]), value_of(own.extent))
+    def index(old: Index) -> Index:
+        return type(old)(getattr(old, old.__match_args__[0]), value_of(old.extent))
 
     def close(expr: Expr, operands: Sequence[Expr]) -> Expr:
         match expr:
@@ -143,7 +142,7 @@ def closed(root: Expr, value_of: Callable[[int], int]) -> Expr:
                 return affine(value_of(size))
             case Affine(terms, offset):
                 return sum(
-                    [to_affine(own) * value_of(by) for own, (_, by) in zip(operands, terms)], affine(offset)
+                    [to_affine(part) * value_of(by) for part, (_, by) in zip(operands, terms)], affine(offset)
                 )
             case Load(tensor):
                 shape = tuple(map(value_of, tensor.shape))
@@ -167,7 +166,7 @@ def closed(root: Expr, value_of: Callable[[int], int]) -> Expr:
 
 def substitute(root: Expr, values: Mapping[Index, Affine]) -> Expr:
     """Replace free indices, all at once. The values must not use an index that a Reduce in `root` binds."""
-    return substitution(values)(root)
+    return substitution(values)(root) if root.indices else root
 
 
 def substitution(values: Mapping[Index, Affine]) -> Callable[[Expr], Expr]:

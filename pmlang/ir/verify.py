@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from pmlang.ir.affine import Affine, box
+from pmlang.ir.affine import Affine, box, box_shape
 from pmlang.ir.dtypes import BOOL, INT64, ValueType
 from pmlang.ir.expr import Apply, Atom, Checked, Counter, Expr, Load, Reduce, Tensor
 from pmlang.ir.primitives import FOLDS, PRIMITIVES
@@ -61,7 +61,7 @@ def _loop_faults(loop: Loop, counters: frozenset[Counter]) -> Iterator[str]:
 
 def _faults(statement: Statement, counters: frozenset[Counter]) -> Iterator[str]:
     out, body, write = statement.out, statement.body, statement.write
-    if statement.loops != box([index.extent for index in statement.loops]):
+    if statement.loops != box(box_shape(statement.loops)):
         yield "indices are not numbered in order"
     if any(not root.indices <= counters.union(statement.axes) for root in statement.expressions):
         yield "an index has no loop"

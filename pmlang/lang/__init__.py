@@ -1,5 +1,6 @@
 """The language: graphs, variables, indices, expressions and templates."""
 
+from pmlang.lang import mistakes  # noqa: F401 (nodes reach it as `lang.mistakes`)
 from pmlang.lang.binding import Binding, Profiler, to_program
 from pmlang.lang.expressions import func_op, index, index_op, indices, slice_op, var_index
 from pmlang.lang.from_program import to_graph

@@ -23,6 +23,7 @@ from pmlang.lang.meaning.elaboration import Elaboration, SizeSource
 from pmlang.lang.meaning.terms import Term
 from pmlang.lang.meaning.types import IntegerGuards, NeedsIntegers
 from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.printer import is_graph
 from pmlang.lang.structure import reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.variables import as_dtype, output, placeholder, state, write
@@ -47,15 +48,14 @@ class Binding:
 
 def descendants(graph: Node) -> Iterator[Node]:
     """The nodes of a graph and of the graphs in it, once each, in the order they were made."""
-    seen: set[Node] = {graph}
-    stack = [iter(list(graph.nodes.values()))]
+    seen, stack = {id(graph)}, [iter(graph.nodes.values())]
     while stack:
         for node in stack[-1]:
-            if node not in seen:
-                seen.add(node)
+            if id(node) not in seen:
+                seen.add(id(node))
                 yield node
-                if (type(node) is Node or isinstance(node, Template)) and node._children:
-                    stack.append(iter(list(node.nodes.values())))
+                if node._children is not None and is_graph(node):
+                    stack.append(iter(node.nodes.values()))
                     break
         else:
             stack.pop()
@@ -68,11 +68,11 @@ def default_outputs(graph: Node) -> list[str]:
     for kind in (output, state):
         if names := [name for name, node in graph.nodes.items() if isinstance(node, kind) and node.writes]:
             return names
-    read = {
-        operand for node in descendants(graph) for operand in nodes_in([node.args, node.kwargs, node._shape])
-    }
+    read = set(map(id, nodes_in([(node.args, node.kwargs, node._shape) for node in descendants(graph)])))
     plumbing = placeholder | index | index_op | var_index | write | Template
-    return [name for name, node in graph.nodes.items() if node not in read and not isinstance(node, plumbing)]
+    return [
+        name for name, node in graph.nodes.items() if id(node) not in read and not isinstance(node, plumbing)
+    ]
 
 
 def final_outputs(graph: Node) -> list[str]:

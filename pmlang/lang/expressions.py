@@ -1,12 +1,14 @@
-"""Indices, subscripts and operators."""
+"""Indices, subscripts and operators.
+
+Between integers, on the way to a subscript, a bound or a shape, `/` rounds down. One node may serve both as a
+value and as a position, so the position gets a copy that has `//` instead.
+"""
 
 from __future__ import annotations
 
-import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
-from types import FrameType
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,16 +16,16 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
 from pmlang.ir.dtypes import is_float
-from pmlang.ir.primitives import COMPARISONS, FUNCTIONS, ORDERINGS, PRIMITIVES
-from pmlang.lang.mistakes import (
-    compares_sequences,
-    compares_with_constants,
-    decision_error,
-    instruction_of,
+from pmlang.ir.primitives import COMPARISONS, FUNCTIONS, PRIMITIVES
+from pmlang.lang.node import Node, Shape, Size, as_position, bottom_up, enclosing_graph, map_nodes, nodes_in
+from pmlang.lang.scope import (
+    SCOPE,
+    is_inspecting,
+    place_in_loop,
     refuse_misspelt,
+    unlisted,
+    user_source,
 )
-from pmlang.lang.node import Node, Shape, Size, as_position, enclosing_graph, map_nodes, nodes_in
-from pmlang.lang.scope import SCOPE, is_inspecting, is_users, place_in_loop, unlisted, user_source
 
 # Python's operators, which work on whole arrays on every target.
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -34,9 +36,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 def domain_of(operands: Iterable[Any]) -> tuple[index, ...]:
     """The distinct indices of some operands, in order of first appearance."""
-    return tuple(
-        dict.fromkeys(index for operand in operands if isinstance(operand, Node) for index in operand.domain)
-    )
+    domains = [operand.domain for operand in operands if isinstance(operand, Node) and operand.domain]
+    return domains[0] if len(domains) == 1 else tuple(dict.fromkeys(chain(*domains)))
 
 
 def _plain(value: Any) -> Any:
@@ -122,7 +123,7 @@ class Operation(Node):
             self.domain = domain
         elif self._shape is None:
             self._shape = _whole_shape(op, self.args)
-        note_division(self)
+        _note_division(self)
 
     @property
     def op(self) -> str:
@@ -154,10 +155,6 @@ class slice_op(Operation):
     prefix = "slice_"
 
 
-class _Equality(slice_op):
-    """`a == b`, where that compares values."""
-
-
 class HostObject(Node):
     """A node that may hold any Python object, whose attributes are read when the graph runs."""
 
@@ -181,7 +178,7 @@ class HostObject(Node):
         def __getattr__(self, attribute):
             if attribute.startswith("_") or "args" not in vars(self) or not self._defers_attributes():
                 raise AttributeError(f"the node '{vars(self).get('_name')}' has no attribute '{attribute}'")
-            return _tentative(func_op, getattr, self, attribute)
+            return tentative(func_op, getattr, self, attribute)
 
 
 class func_op(HostObject):
@@ -201,7 +198,7 @@ class func_op(HostObject):
         if OPERATORS.get(op) is target:
             if self._shape is None:
                 self._shape = _whole_shape(op, self.args)
-            note_division(self)
+            _note_division(self)
         elif lang.host.BUILT_IN.get(op) is not target:
             self.function = target
 
@@ -245,118 +242,13 @@ def _is_index_arithmetic(operand: Any) -> bool:
     return isinstance(operand, int | np.integer)
 
 
-def _tentative(make: Callable[..., Node], *arguments: Any) -> Node:
+def tentative(make: Callable[..., Node], *arguments: Any) -> Node:
     """A node that joins its graph only once it is used, since the caller may just be asking a question."""
     with unlisted():
         node = make(*arguments)
     if SCOPE.listing:
         node._is_tentative = True
     return node
-
-
-def is_index_added(total: Any, term: Any) -> bool:
-    """Whether `total + term` could be what Python's `sum([term], total)` does, and not a sum from 0."""
-    if not isinstance(term, index):
-        return False
-    while isinstance(total, Operation) and total.op == "add":
-        total = total.args[0]
-    return isinstance(total, Node) or (isinstance(total, numbers.Number) and total != 0)
-
-
-def compared(op: str, node: Node, other: object, caller: FrameType) -> Node | bool:
-    """`node == other` or `node != other`: a formula, unless they are no values that could be compared."""
-    if is_inspecting() or not _are_comparable(op, node, other, caller):
-        return (node is other) == (op == "eq")
-    if op == "eq" and (_is_element(node) or _is_element(other) or isinstance(other, numbers.Number)):
-        comparison = _tentative(_Equality, op, node, other)
-    else:
-        comparison = _tentative(operation, op, (node, other))
-    if node is other:
-        comparison._compares_itself = True
-    SCOPE.last_comparison = id(comparison), id(caller), caller.f_lasti
-    return comparison
-
-
-def _are_comparable(op: str, node: Node, other: object, caller: FrameType) -> bool:
-    if _is_graph(node) or _is_graph(other):
-        return False
-    if isinstance(other, Node):  # pmlang's own code looks for sizes and variables in lists
-        return op == "ne" or _is_element(node) or _is_element(other) or is_users(caller)
-    if isinstance(other, numbers.Number | np.ndarray | np.bool_):
-        return True
-    if isinstance(other, list | tuple) and node.dims and not node.domain:
-        return not nodes_in(other) and is_users(caller)
-    return isinstance(node, HostObject) and node.holds_any_object and is_users(caller)
-
-
-def _is_graph(operand: object) -> bool:
-    return isinstance(operand, Node) and (
-        type(operand) is Node or isinstance(operand, lang.Template) or not operand._holds_python
-    )
-
-
-def truth(node: Node, caller: FrameType) -> bool:
-    """A node as Python's condition, which is refused while the user builds a graph.
-
-    Elsewhere a node is true, and `==` and `!=` go by identity.
-    """
-    is_building = bool(SCOPE.graphs) and is_users(caller) and not _is_graph(node)
-    op = node.op if isinstance(node, Operation | func_op) else ""
-    if op in ("eq", "ne") and not isinstance(node, lang.functions.NonLinear):
-        if is_building and not _asks_for_identity(node, caller):
-            raise decision_error("; to compare nodes themselves, use `is`")
-        return node._compares_itself == (op == "eq")
-    if op in ORDERINGS and any(map(_is_element, node.args)):
-        raise decision_error()
-    if is_building:
-        raise decision_error("" if op or _is_element(node) else "; for an optional node, test `is None`")
-    return True
-
-
-def _asks_for_identity(comparison: Node, caller: FrameType) -> bool:
-    """Whether the truth of `==` or `!=` is wanted to find a node or to compare shapes, and not for values."""
-    a, b = comparison.args
-    if b is None or (comparison._compares_itself and not _is_datum(a)):
-        return True
-    if SCOPE.last_comparison != (id(comparison), id(caller), caller.f_lasti):
-        return False  # the comparison was written out, and not made by a list or a tuple
-    instruction = instruction_of(caller)
-    if instruction == "COMPARE_OP" and not compares_sequences(caller):
-        return False
-    if isinstance(b, Node):
-        if instruction == "CONTAINS_OP" and _is_setting(a) and _is_setting(b):
-            return False
-        return "CALL" in instruction or not (_is_sought_by_value(a, b) or _is_sought_by_value(b, a))
-    if instruction == "CONTAINS_OP" or "CALL" in instruction:  # as in `[0, 1].count(i)`
-        return False
-    return instruction != "COMPARE_OP" or not (
-        _is_datum(a) or _is_element(a) or compares_with_constants(caller)
-    )
-
-
-def _is_setting(node: Node) -> bool:
-    """Whether it is a parameter, or scalar arithmetic such as `n - 1`."""
-    is_arithmetic = isinstance(node, func_op) and node.is_operator
-    return (is_arithmetic or isinstance(node, lang.variables.parameter)) and not node.dims
-
-
-def _is_sought_by_value(node: Node, other: Node) -> bool:
-    """Whether `node in [other]` reads as a test of values, as `x[i] in (p, q)` and `i in (n - 1, n)` do."""
-    if isinstance(other, index):
-        return isinstance(node, index_op) or (isinstance(node, func_op) and node.is_operator)
-    return _is_datum(node) and _is_element(node) and (_is_element(other) or not other.dims)
-
-
-def _is_datum(operand: Any) -> bool:
-    """Whether it evidently comes from arrays, unlike an index or a setting such as a size."""
-    if isinstance(operand, lang.variables.input | lang.variables.Writable | lang.variables.write):
-        return True
-    return _is_element(operand) and not isinstance(operand, index | index_op)
-
-
-def _is_element(operand: Any) -> bool:
-    is_indexed = isinstance(operand, Node) and bool(operand.domain)
-    return is_indexed or isinstance(operand, var_index | lang.functions.GroupNode)
 
 
 class var_index(Node):
@@ -373,7 +265,7 @@ class var_index(Node):
         super().__init__(array, subscripts, name=name, op_name="var_index", **kwargs)
         self.domain = () if kwargs.get("ignored") else domain_of(subscripts)
         self._shape = None if self.domain else ()
-        note_division(self)
+        _note_division(self)
 
     def _default_name(self) -> str:
         return _access_name(*self.args)
@@ -386,11 +278,11 @@ class var_index(Node):
 
 def _refuse_reordering(array: Node, subscripts: Sequence[Any]) -> None:
     """Subscripts are positional, so with `t = v[j] * a[i, j]`, `t[i, j]` would be a transpose."""
-    axes = {own: axis for axis, own in enumerate(array.domain)}
+    axes = {index: axis for axis, index in enumerate(array.domain)}
     domains = [domain_of([subscript]) for subscript in subscripts] if len(axes) > 1 else []
     used = [axes[domain[0]] for domain in domains if len(domain) == 1 and domain[0] in axes]
     if any(earlier > later for earlier, later in pairwise(used)):
-        order = ", ".join(own.name for own in array.domain)
+        order = ", ".join(index.name for index in array.domain)
         raise GraphError(
             f"{lang.printer.mention(array)} has its indices in the order ({order}), and is given them in"
             " another; use it without subscripts, or write it to a pm.temp, whose axes you choose",
@@ -517,7 +409,7 @@ def _op(node: Node) -> str:
     return node.op if hasattr(type(node), "op") else ""  # type: ignore[attr-defined]
 
 
-def note_division(node: Node) -> None:
+def _note_division(node: Node) -> None:
     """Mark a new operation or read that holds a division, so that other subscripts need no search."""
     op = _op(node)
     if op == "truediv" or (op not in _TAKE_VALUES and any(map(_divides, node.args))):
@@ -532,21 +424,16 @@ def rounded_down(root: Any) -> Any:
     """What stands for an expression as a subscript, a bound or a size."""
     if not _divides(root):
         return root
-    pending = [root]
-    while pending:
-        node = pending[-1]
-        waiting = [operand for operand in node.args if _divides(operand) and operand._rounded is None]
-        if waiting:
-            pending += waiting
-        elif pending.pop()._rounded is None:
-            node._rounded = _rounding_copy(node)
+    for node in bottom_up(
+        [root], lambda node: filter(_divides, node.args), lambda node: node._rounded is not None
+    ):
+        node._rounded = _rounding_copy(node)
     return root._rounded
 
 
 def _rounding_copy(node: Node) -> Node:
-    copy = type(node).__new__(type(node))
-    vars(copy).update(vars(node), kwargs=dict(node.kwargs), is_named=False, _divides=False)
-    copy.args = tuple(operand._rounded if _divides(operand) else operand for operand in node.args)
+    args = tuple(operand._rounded if _divides(operand) else operand for operand in node.args)
+    copy = node._copy(args=args, _divides=False)
     if _op(node) == "truediv" and not _is_real(copy):
         copy.op_name = node.op_name.replace("truediv", "floordiv")
     copy._name = copy._default_name()

@@ -13,9 +13,8 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import GraphError
 from pmlang.lang.expressions import Operation, domain_of, index
-from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node
-from pmlang.lang.scope import user_source
+from pmlang.lang.scope import refuse_misspelt, user_source
 from pmlang.lang.variables import as_dtype
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from pmlang.errors import DTypeError, ShapeError, UnsupportedError
 from pmlang.ir import Tensor, build
+from pmlang.ir.build import whole
 from pmlang.ir.dtypes import kind_of
 from pmlang.ir.gradient import gradients
 from pmlang.ir.tapes import UncappedLoopError
 from pmlang.lang.functions import NonLinear
 from pmlang.lang.meaning import compute
 from pmlang.lang.meaning.elaboration import Elaboration
-from pmlang.lang.meaning.terms import Term, whole
+from pmlang.lang.meaning.terms import Term
 from pmlang.lang.meaning.types import NeedsIntegers
 from pmlang.lang.node import Node, Shape
 from pmlang.lang.printer import mention

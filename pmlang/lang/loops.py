@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from pmlang.errors import GraphError, LimitError, Source
 from pmlang.lang.expressions import as_range, domain_of, var_index
-from pmlang.lang.node import Node, Size, map_nodes, nodes_in
+from pmlang.lang.node import Node, Size, bottom_up, map_nodes, nodes_in
 from pmlang.lang.scope import SCOPE, unlisted, user_source
 from pmlang.lang.template import Template
 from pmlang.lang.variables import Writable, temp, write
@@ -201,7 +201,10 @@ class loop_end(Node):
 
 def place_of(node: Node) -> Node | None:
     """The innermost loop around a read, a write, a loop or an exit, or that loop's last exit before it."""
-    return next((place for place in node.dependencies if isinstance(place, loop | break_if)), None)
+    for place in node.dependencies:
+        if isinstance(place, (loop, break_if)):
+            return place
+    return None
 
 
 def loop_of(place: Node) -> Node:
@@ -217,18 +220,15 @@ class Variation:
         self._loops: dict[Node, frozenset[Node]] = {}
 
     def of(self, root: Any) -> frozenset[Node]:
-        pending = [root] if isinstance(root, Node) else []
-        while pending:
-            node = pending[-1]
-            operands = [] if node in self._loops else _operands(node)
-            if waiting := [operand for operand in operands if operand not in self._loops]:
-                pending += waiting
-            elif pending.pop() not in self._loops:
-                found = frozenset([node] if isinstance(node, loop) else []).union(
-                    *(self._loops[operand] for operand in operands)
-                )
+        if not isinstance(root, Node):
+            return frozenset()
+        if (found := self._loops.get(root)) is None:
+            for node in bottom_up([root], _operands, self._loops.__contains__):
+                found = frozenset([node] if isinstance(node, loop) else [])
+                found = found.union(*map(self._loops.__getitem__, _operands(node)))
                 self._loops[node] = found - {node.args[0]} if isinstance(node, loop_end) else found
-        return self._loops[root] if isinstance(root, Node) else frozenset()
+            return self._loops[root]
+        return found
 
 
 def _operands(node: Node) -> list[Node]:

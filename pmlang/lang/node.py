@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
@@ -10,7 +11,6 @@ import numpy as np
 
 from pmlang import lang
 from pmlang.errors import DTypeError, FeedError, GraphError, ShapeError, Source, UnknownNameError
-from pmlang.lang import mistakes
 from pmlang.lang.scope import SCOPE, inspecting, is_inspecting, is_users_call, place_in_loop, user_source
 from pmlang.progress import PAINTERS
 
@@ -22,7 +22,6 @@ DEFAULT_SHAPES = ((1,), UNSET_SHAPE)
 MAX_RANK = 32
 # Values of these types hold no node, and are most of what a node's attributes are.
 PLAIN_TYPES = frozenset([str, int, float, bool, type(None), Source])
-_COLLECTIONS = (tuple, list, dict)
 
 # An int, or a scalar node that gives one once sizes are bound.
 Size = Any
@@ -57,8 +56,8 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., Node]:
         if len(other) > 1:
             raise DTypeError("pow takes no modulus here; write a ** b % m", user_source())
         operands = (*other, self) if reflected else (self, *other)
-        if op == "add" and lang.expressions.is_index_added(*operands):
-            mistakes.refuse_builtin_sum(sys._getframe(1))
+        if op == "add":
+            lang.mistakes.refuse_builtin_sum(operands[0], operands[1], sys._getframe(1))
         return lang.expressions.operation(op, operands)
 
     return method
@@ -74,7 +73,7 @@ def _operator_forms(op: str) -> tuple[Callable[..., Node], Callable[..., Node], 
 
 
 class Children(MutableMapping[str, "Node"]):
-    """An ordered mapping in which renaming keeps a node's place.
+    """An ordered mapping in which renaming and replacing keep a node's place.
 
     A name that the user chose for one of the graph's own nodes is never changed. Generated names
     give way to it, and so do guests: nodes that are listed here but belong to another graph.
@@ -85,7 +84,9 @@ class Children(MutableMapping[str, "Node"]):
     def __init__(self, owner: Node, entries: Iterable[tuple[str, Node]] = ()) -> None:
         self._owner = owner
         self._nodes = dict(entries)
-        self._names = {node: name for name, node in self._nodes.items()}
+        self._names = dict(zip(map(id, self._nodes.values()), self._nodes))
+        self._new_places = itertools.count()
+        self._places = dict(zip(self._nodes, self._new_places))
         self._suffixes: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Node:
@@ -94,25 +95,26 @@ class Children(MutableMapping[str, "Node"]):
         return self._nodes[name]
 
     def __setitem__(self, name: str, node: Node) -> None:
-        replaced = self._nodes.get(name)
-        if node in self._names:
-            del self._nodes[self._names[node]]
-        if replaced is not None and replaced is not node:
-            self._names.pop(node, None)
-            self._names = {node if child is replaced else child: key for child, key in self._names.items()}
-        self._names[node], self._nodes[name] = name, node
+        place = next(self._new_places)
+        if (old_name := self._names.get(id(node))) is not None:
+            del self._nodes[old_name]
+            place = self._places.pop(old_name)
+        if name in self._nodes:  # the node takes the place of the one that it replaces
+            del self._names[id(self._nodes[name])]
+        self._places.setdefault(name, place)
+        self._names[id(node)], self._nodes[name] = name, node
 
     def __delitem__(self, name: str) -> None:
-        del self._names[self._nodes.pop(name)]
+        del self._names[id(self._nodes.pop(name))], self._places[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._nodes
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._names.values()))
+        return iter(sorted(self._places, key=self._places.__getitem__))
 
     def __reversed__(self) -> Iterator[str]:
-        return reversed(list(self._names.values()))
+        return reversed(list(self))
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -123,11 +125,15 @@ class Children(MutableMapping[str, "Node"]):
     def get(self, name: str, default: Node | None = None) -> Node | None:  # type: ignore[override]
         return self[name] if name in self else default  # noqa: SIM401 (a miss would compose an error)
 
+    def values(self) -> list[Node]:  # type: ignore[override]
+        """A snapshot, so that a loop over it may change the graph."""
+        return list(map(self.__getitem__ if self.is_view else self._nodes.__getitem__, self))
+
     def copy(self) -> dict[str, Node]:
         return dict(self)
 
     def name_of(self, node: Node) -> str | None:
-        return self._names.get(node)
+        return self._names.get(id(node))
 
     def add(self, node: Node) -> None:
         """List a node under its name, or move it to its new one."""
@@ -191,15 +197,16 @@ class SymbolicShape(tuple[Size, ...]):
         return SymbolicShape(found) if isinstance(key, slice) else found
 
 
+_CONTAINERS = frozenset([tuple, list, dict, slice, SymbolicShape])  # which may hold nodes
+
+
 class Node:
     """A value or, with children, a graph. Nodes made inside `with node:` become its children."""
 
     _unknown_shape: ClassVar[tuple[int, ...]] = UNSET_SHAPE
     _reads_operands: ClassVar[bool] = True
     _holds_python: ClassVar[bool] = True  # whether its children's values may be any objects
-    _follows_loops: ClassVar[bool] = (
-        False  # whether it acts or may fail, and so depends on its place in a loop
-    )
+    _follows_loops: ClassVar[bool] = False  # whether it acts or may fail, so that its place in a loop matters
 
     # Defaults that most nodes never replace.
     domain: tuple[index, ...] = ()
@@ -247,6 +254,14 @@ class Node:
 
     def _default_name(self) -> str:
         return self.op_name
+
+    def _copy(self, **changes: Any) -> Self:
+        """An unnamed, childless node like this one, which no graph lists yet."""
+        copy = type(self).__new__(type(self))
+        vars(copy).update(vars(self), is_named=False, kwargs=dict(self.kwargs))
+        vars(copy).update(changes)
+        vars(copy).pop("_children", None)
+        return copy
 
     def _on_use(self) -> None:
         """Called when the node becomes an operand."""
@@ -300,7 +315,7 @@ class Node:
     @property
     def dims(self) -> Shape:
         """The length of each axis. Unlike `shape`, it is empty for a scalar."""
-        return tuple(index.extent for index in self.domain) if self.domain else self._shape or ()
+        return tuple([index.extent for index in self.domain]) if self.domain else self._shape or ()
 
     @property
     def has_shape(self) -> bool:
@@ -397,7 +412,7 @@ class Node:
         return (lang.expressions.element(self, position) for position in range(self.dims[0]))
 
     def __bool__(self) -> bool:
-        return lang.expressions.truth(self, sys._getframe(1))
+        return lang.mistakes.truth(self, sys._getframe(1))
 
     def _refuse_number(self) -> NoReturn:
         message = f"{lang.printer.mention(self)} has no value until the graph is called"
@@ -435,8 +450,10 @@ class Node:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **kwargs: Any) -> Any:
         op = _UFUNC_OPERATORS.get(ufunc.__name__) if method == "__call__" and not kwargs else None
         if op is None or operands[-1] is not self:
-            own = ufunc.__name__ if ufunc.__name__ in lang.__all__ else None
-            raise self._numpy_error(ufunc.__name__, f"pm.{own}" if own else "operators and pm's functions")
+            name = ufunc.__name__
+            raise self._numpy_error(
+                name, f"pm.{name}" if name in lang.__all__ else "operators and pm's functions"
+            )
         left = (
             operands[0][()] if isinstance(operands[0], np.ndarray) and not operands[0].ndim else operands[0]
         )
@@ -456,14 +473,14 @@ class Node:
 
     def __hash__(self) -> int:
         if SCOPE.graphs:
-            mistakes.refuse_set_of_constants(sys._getframe(1))
+            lang.mistakes.refuse_set_of_constants(sys._getframe(1))
         return id(self) >> 4  # the low bits of an address are zeros
 
     def __eq__(self, other: object) -> Any:
-        return lang.expressions.compared("eq", self, other, sys._getframe(1))
+        return lang.mistakes.compared("eq", self, other, sys._getframe(1))
 
     def __ne__(self, other: object) -> Any:
-        return lang.expressions.compared("ne", self, other, sys._getframe(1))
+        return lang.mistakes.compared("ne", self, other, sys._getframe(1))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return lang.structure.rebuild_first, (lang.structure.flatten(self),)
@@ -507,9 +524,9 @@ def require_graph(graph: object, taker: str) -> None:
 
 def _as_operand(node: Node) -> Node:
     node._on_use()
-    if node.latest._ended is not None and SCOPE.listing:
-        raise lang.loops.escape_error(lang.printer.mention(node), node.latest._ended.source, user_source())
-    return node.latest
+    if (latest := node.latest)._ended is not None and SCOPE.listing:
+        raise lang.loops.escape_error(lang.printer.mention(node), latest._ended.source, user_source())
+    return latest
 
 
 def enclosing_graph(operands: Sequence[Any]) -> Node | None:
@@ -522,36 +539,71 @@ def enclosing_graph(operands: Sequence[Any]) -> Node | None:
 def map_nodes(change: Callable[[Any], Any], value: Any, kind: type = Node) -> Any:
     """A value with `change` applied to each node in it, inside tuples, lists, dicts and slices too."""
     container = type(value)
-    if container in _COLLECTIONS and not value:
-        return container()
-    if container is tuple or container is list:
-        return container(
-            [item if type(item) in PLAIN_TYPES else map_nodes(change, item, kind) for item in value]
-        )
-    if container is SymbolicShape:
-        return map_nodes(change, tuple(value), kind)
-    if container is dict:
-        return {map_nodes(change, key, kind): map_nodes(change, item, kind) for key, item in value.items()}
+    if container not in _CONTAINERS:
+        return change(value) if isinstance(value, kind) else value
     if container is slice:
         return slice(*map_nodes(change, (value.start, value.stop, value.step), kind))
-    return change(value) if isinstance(value, kind) else value
+    if container is dict:
+        if PLAIN_TYPES.issuperset(map(type, itertools.chain(value, value.values()))):
+            return value.copy()
+        return {map_nodes(change, key, kind): map_nodes(change, item, kind) for key, item in value.items()}
+    items = []
+    for item in value:
+        is_plain = type(item) in PLAIN_TYPES
+        items.append(
+            item if is_plain else change(item) if isinstance(item, kind) else map_nodes(change, item, kind)
+        )
+    return items if container is list else tuple(items)
 
 
 def nodes_in(value: Any) -> list[Node]:
     """The nodes that `map_nodes` would change, in order."""
-    found, pending = [], [value]
-    while pending:
-        if (container := type(item := pending.pop())) in PLAIN_TYPES:
-            continue
-        if container is tuple or container is list or container is SymbolicShape:
-            pending += reversed(item)
-        elif container is dict:
-            pending += reversed(item.items())
+    return _gathered(value if type(value) in (tuple, list) else (value,), [])
+
+
+def _gathered(items: Iterable[Any], found: list[Node]) -> list[Node]:
+    for item in items:
+        container = type(item)
+        if container not in _CONTAINERS:
+            if container not in PLAIN_TYPES and isinstance(item, Node):
+                found.append(item)
         elif container is slice:
-            pending += item.step, item.stop, item.start
-        elif isinstance(item, Node):
-            found.append(item)
+            _gathered((item.start, item.stop, item.step), found)
+        elif item:
+            _gathered(itertools.chain(*item.items()) if container is dict else item, found)
     return found
+
+
+def bottom_up(
+    roots: Iterable[Node],
+    operands_of: Callable[[Node], Iterable[Node]],
+    is_done: Callable[[Node], bool],
+    relation: str = "depends on",
+) -> Iterator[Node]:
+    """Each node that isn't done, after its operands. The caller must make it so before taking the next."""
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
+    waiting: set[int] = set()
+    while True:
+        for operand in stack[-1][1]:
+            if not is_done(operand):
+                if id(operand) in waiting:
+                    raise GraphError(f"'{operand.name[:80]}' {relation} itself", operand.source)
+                waiting.add(id(operand))
+                stack.append((operand, iter(operands_of(operand))))
+                break
+        else:
+            if (node := stack.pop()[0]) is None:
+                return
+            waiting.remove(id(node))
+            yield node
+
+
+def path_in(graph: Node, node: Node) -> str:
+    """A node's name within a graph: that of each template it is in, then its own."""
+    if (listed := graph.nodes.name_of(node)) is not None or node is graph:
+        return listed or ""
+    parent = "" if node.graph is None or node.graph is graph.graph else path_in(graph, node.graph)
+    return f"{parent}/{node.name}" if parent else node.name
 
 
 def whole_number(value: Any) -> Any:

@@ -1,17 +1,18 @@
-"""What a thread has open while it builds a graph."""
+"""What a thread has open while it builds a graph, and which line of the user's is building it."""
 
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from pmlang.errors import Source
+from pmlang.errors import DTypeError, Source
 
 if TYPE_CHECKING:
     from pmlang.lang.loops import OpenLoop
@@ -35,14 +36,20 @@ class _Scope(threading.local):
 SCOPE = _Scope()
 
 
-@contextmanager
-def _setting(attribute: str, value: object) -> Iterator[None]:
-    before = getattr(SCOPE, attribute)
-    setattr(SCOPE, attribute, value)
-    try:
-        yield
-    finally:
-        setattr(SCOPE, attribute, before)
+class _setting:
+    """Sets an attribute of SCOPE for a block. A generator would be slower, and every node meets one."""
+
+    __slots__ = ("_attribute", "_before", "_value")
+
+    def __init__(self, attribute: str, value: object) -> None:
+        self._attribute, self._value = attribute, value
+
+    def __enter__(self) -> None:
+        self._before = getattr(SCOPE, self._attribute)
+        setattr(SCOPE, self._attribute, self._value)
+
+    def __exit__(self, *exception: object) -> None:
+        setattr(SCOPE, self._attribute, self._before)
 
 
 def control_dependencies(nodes: Iterable[Node]) -> AbstractContextManager[None]:
@@ -102,3 +109,26 @@ def user_source() -> Source | None:
     while frame is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+# What NumPy, PyTorch and ONNX call some of our parameters.
+_SYNONYMS = {
+    "dim": "axis",
+    "epsilon": "eps",
+    "init": "init_value",
+    "initial": "init_value",
+    "kernel_shape": "kernel_size",
+    "learning_rate": "lr",
+    "negative_slope": "alpha",
+    "output_padding": "out_pad",
+    "padding": "pad",
+    "size": "shape",
+    "step": "stride",
+}
+
+
+def refuse_misspelt(taker: str, unknown: Iterable[str], unset: Collection[str]) -> None:
+    """Unknown keywords are kept as attributes, unless one was evidently meant for a parameter."""
+    for key in unknown if SCOPE.has_source else ():
+        if meant := difflib.get_close_matches(_SYNONYMS.get(key, key), unset, n=1, cutoff=0.75):
+            raise DTypeError(f"{taker} has no parameter '{key}'; did you mean '{meant[0]}'?", user_source())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from pmlang import lang
 from pmlang.errors import ShapeError
 from pmlang.ir.sizes import is_equal
 from pmlang.lang.expressions import func_op
@@ -92,3 +94,26 @@ def as_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ShapeError(f"there is no axis {axis} in an array of {rank} axes", user_source())
     return int(axis) % rank
+
+
+def without_ellipsis(parts: Sequence[Any], rank: int) -> list[Any]:
+    """A key with whole slices for its ellipsis, or at its end, so that it has a part for every axis."""
+    gap = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))
+    before, after = parts[:gap], parts[gap + 1 :]
+    return [*before, *[slice(None)] * (rank - len(before) - len(after)), *after]
+
+
+def slice_ends(start: Size, stop: Size, step: int, size: Size) -> tuple[Size, Size]:
+    """What `slice.indices` gives, for sizes that needn't be numbers."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first, last = (
+        default if end is None else _clipped(low, high, end + size * (end < 0))
+        for end, default in zip((start, stop), (low, high) if step > 0 else (high, low))
+    )
+    return first, last
+
+
+def _clipped(low: Size, high: Size, size: Size) -> Size:
+    if any(isinstance(part, Node) for part in (high, size)):
+        return lang.functions.clip(low, high, size)
+    return min(high, max(low, size))

@@ -22,7 +22,7 @@ _SURROUNDINGS = ("graph", "writes")
 _TRANSIENT = ("_is_augmented", "_compares_itself", "_rounded", "_ended")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Ref:
     """Stands for the node with this position among the records."""
 
@@ -77,7 +77,7 @@ def _described(
         state: Any = node.__getstate__()
         fields, children = {}, state.get("_children")
         if isinstance(children, Children) and not children.is_view and children:
-            fields["_children"] = [(name, refer(child)) for name, child in children.items()]
+            fields["_children"] = list(zip(children, map(refer, children.values())))
         for key in sorted(state.keys() - left_out):
             value = state[key]
             fields[key] = value if type(value) in PLAIN_TYPES else map_nodes(refer, value)
@@ -89,7 +89,7 @@ def reachable(root: Node) -> list[Node]:
     found, seen = [root], {id(root)}
     for node in found:
         children = node._children
-        needs = [] if children is None or children.is_view else list(children.values())
+        needs = [] if children is None or children.is_view else children.values()
         needs += nodes_in((node.args, node.kwargs, node._shape, node.dependencies))
         for needed in needs:
             if id(needed) not in seen:

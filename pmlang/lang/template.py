@@ -8,9 +8,8 @@ from functools import cache
 from typing import Any
 
 from pmlang.errors import DTypeError, GraphError, LimitError, ShapeError
-from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import Node, Shape, is_concrete, nodes_in, show_shape
-from pmlang.lang.scope import SCOPE, user_source
+from pmlang.lang.scope import SCOPE, refuse_misspelt, user_source
 from pmlang.lang.sizes import same_size
 from pmlang.lang.variables import Writable, placeholder, write
 

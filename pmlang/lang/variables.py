@@ -20,7 +20,6 @@ from pmlang.lang.expressions import (
     operation,
     same_subscripts,
 )
-from pmlang.lang.mistakes import refuse_misspelt
 from pmlang.lang.node import (
     Node,
     Shape,
@@ -32,7 +31,8 @@ from pmlang.lang.node import (
     show_shape,
     whole_number,
 )
-from pmlang.lang.scope import SCOPE, is_users_call, unlisted, user_source
+from pmlang.lang.scope import SCOPE, is_users_call, refuse_misspelt, unlisted, user_source
+from pmlang.lang.sizes import slice_ends, without_ellipsis
 
 _SETTINGS = ("name", "shape", "dtype", "default", "init_value")
 # How the values of `y[s] OP= v` fold where several land on one element.
@@ -186,35 +186,24 @@ def _sliced(target: Writable, parts: Sequence[Any]) -> list[Any]:
     if len(given) > len(target.dims) or len(parts) > len(given) + 1:
         message = f"'{target.name}' has shape {show_shape(target.dims)}, which these slices don't fit"
         raise ShapeError(message, user_source())
-    gap = next((position for position, part in enumerate(parts) if part is Ellipsis), len(parts))
-    given[gap:gap] = [slice(None)] * (len(target.dims) - len(given))
-    return [
-        _slice_index(part, size)
-        if type(part) is slice
-        else size + part
-        if type(part) is int and part < 0
-        else part
-        for part, size in zip(given, target.dims)
-    ]
+    return list(map(_subscript_for, without_ellipsis(parts, len(target.dims)), target.dims))
 
 
-def _slice_index(part: slice, size: Size) -> index:
+def _subscript_for(part: Any, size: Size) -> Any:
+    if type(part) is not slice:
+        return size + part if type(part) is int and part < 0 else part
     step = 1 if part.step is None else whole_number(part.step)
     if not isinstance(step, int) or not step:
         raise GraphError("the step of a slice that is written must be a number other than 0", user_source())
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def position(bound: Any, default: Size) -> Size:
-        if (bound := as_position(bound)) is None:
-            return default
-        if isinstance(bound, Node) and lang.loops.Variation().of(bound):
-            return bound
-        if isinstance(bound, int) and isinstance(size, int):
-            return min(max(bound + size * (bound < 0), low), high)
-        return lang.functions.clip(low, high, bound + size * (bound < 0))
-
-    first, end = (low, high) if step > 0 else (high, low)
-    return index(position(part.start, first), position(part.stop, end) - (1 if step > 0 else -1), step)
+    ends = as_position(part.start), as_position(part.stop)
+    # An end that changes with a loop's trips is taken as it is, so that it stays affine.
+    moving = [bool(lang.loops.Variation().of(end)) for end in ends]
+    start, stop = (None if moves else end for end, moves in zip(ends, moving))
+    start, stop = (
+        end if moves else placed
+        for end, moves, placed in zip(ends, moving, slice_ends(start, stop, step, size))
+    )
+    return index(start, stop - (1 if step > 0 else -1), step)
 
 
 def _updates(value: Any, target: Writable, subscripts: Sequence[Any]) -> bool:
@@ -339,7 +328,8 @@ class write(Node):
     ) -> None:
         if not isinstance(target, Writable):
             target[key] = source  # refuses, in the target's terms
-        _take_shape(target, source, as_subscripts(target, key))
+        if not target.has_shape and not isinstance(target, state):
+            _take_shape(target, source, as_subscripts(target, key))
         subscripts = as_subscripts(target, key)
         if is_scalar_access(target, subscripts) and not combine:
             subscripts = []
@@ -370,8 +360,6 @@ class write(Node):
 
 
 def _take_shape(target: Writable, source: Any, subscripts: Sequence[Any]) -> None:
-    if target.has_shape or isinstance(target, state):
-        return
     if not all(
         _has_fixed_bounds(subscript) if isinstance(subscript, Node) else subscript == 0
         for subscript in subscripts

@@ -11,14 +11,14 @@ from typing import Any
 from pmlang.errors import Source, UnsupportedError
 from pmlang.ir import Apply, Expr, Index, Layer, Load, Loop, Program, Reduce, Role, Statement, Tensor
 from pmlang.ir.build import TRUE
-from pmlang.ir.counting import count_points, executions
+from pmlang.ir.counting import count_points, data_operations, executions
 from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import OPEN
 from pmlang.ir.gradient import NOTE
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.program import walk
-from pmlang.ir.traverse import has_loads, own_indices, postorder
+from pmlang.ir.traverse import has_loads, own_indices
 from pmlang.lang import Node, to_program
 from pmlang.lang.meaning.terms import MAX_EXTENT
 from pmlang.passes.lowering import as_ordinary
@@ -28,7 +28,7 @@ from pmlang.progress import working
 _COUNTED_AS = {"square": "*", "neg": "-", "ne": "=="} | dict.fromkeys(
     ("max", "min", "argmax", "argmin", "lt", "le", "ge"), ">"
 )
-_FREE = ("cast", "where", "logical_not")
+_FREE = ("where", "logical_not")
 
 
 @working("Counting operations")
@@ -127,10 +127,12 @@ def _traffic(
 ) -> dict[str, int]:
     if all(map(_is_view, statements)):
         return {"reads": 0, "writes": 0}
-    own = {statement.out for statement in statements}
-    sources = {tensor for statement in statements for tensor in statement.reads} - own
+    defined = {statement.out for statement in statements}
+    sources = {tensor for statement in statements for tensor in statement.reads} - defined
     leaving = [
-        t for t in own if t in results or any(reader.out not in own for reader in program.consumers[t])
+        t
+        for t in defined
+        if t in results or any(reader.out not in defined for reader in program.consumers[t])
     ]
     reads, writes = (sum(tensor.size for tensor in group) for group in (sources, leaving))
     weights = sum(tensor.size for tensor in sources & parameters)
@@ -163,8 +165,8 @@ def _arithmetic(
             first_terms = 0 if write else min(count(statement.axes), count(statement.loops))
             counts[_symbol(fold)] += count(statement.loops) - first_terms
         counted = term if is_product or statement.out in fused else None
-        for part in postorder(term):
-            if isinstance(part, Apply) and part is not counted and part.op not in _FREE and has_loads(part):
+        for part in data_operations(term):
+            if part is not counted and part.op not in _FREE:
                 counts[_symbol(part.op)] += count(own_indices(part))
     return {f"ops:{symbol}": count for symbol, count in counts.items() if count}
 

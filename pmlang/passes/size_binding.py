@@ -16,12 +16,14 @@ from pmlang.lang.feeds import ArraySpec, as_size, resolve
 from pmlang.lang.loops import Variation, after_loop, break_if, loop, loop_end, place_of
 from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.meaning.loops import is_dependent
-from pmlang.lang.node import Node, is_concrete, map_nodes, nodes_in
+from pmlang.lang.node import Node, bottom_up, is_concrete, map_nodes, nodes_in
 from pmlang.lang.scope import detached
 from pmlang.lang.structure import copy_graph, reachable
 from pmlang.lang.template import Template
 from pmlang.lang.transformations import Transformation
 from pmlang.lang.variables import Writable, parameter, placeholder, write
+
+_HOLDS_SETTINGS = (index, loop, Transformation, index_op, var_index, write)
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def bind_sizes(graph: Node, shapes: Mapping[str, Any]) -> None:
         elif isinstance(value, ArraySpec) or np.ndim(value):
             node.set_shape(sizes.fed_shape(node, value), override=True)
     with needing_sizes():
-        for node in nodes:
+        for node in (node for node in nodes if node._shape or isinstance(node, _HOLDS_SETTINGS)):
             for size in _sizes_of(node, sizes):
                 sizes.size(size)
             for operand in [*_index_settings(node), *_bound_settings(node, sizes)]:
@@ -156,16 +158,19 @@ def straight_program(
     copy = copy_graph(graph)
     bind_sizes(copy, {**(shapes or {}), **named})
     with needing_sizes():
-        unroll(copy)
+        unroll(copy, reachable(copy))
     return to_program(copy, binding.outputs, named, shapes)
 
 
-def unroll(graph: Node) -> None:
-    """Change a graph whose sizes are bound. After an exit, each write depends on whether it was taken."""
-    nodes = reachable(graph)
-    if any(isinstance(node, loop) for node in nodes):
+def unroll(graph: Node, nodes: Sequence[Node]) -> bool:
+    """Change a graph whose sizes are bound, and which reaches `nodes`. Returns whether it had a loop.
+
+    After an exit, each write depends on whether it was taken.
+    """
+    if has_loop := any(isinstance(node, loop) for node in nodes):
         with detached():
             _Unrolling(graph, nodes).run()
+    return has_loop
 
 
 class _Unrolling:
@@ -260,8 +265,11 @@ class _Unrolling:
 
     def _table(self, node: Node) -> dict[Node, Any] | None:
         """Where a node's copy is kept: with the innermost loop that it varies with, if any."""
-        loops = self._variation.of(node)
-        return next((table for head, table in reversed(self._copies.items()) if head in loops), None)
+        if loops := self._variation.of(node):
+            for head, table in reversed(self._copies.items()):
+                if head in loops:
+                    return table
+        return None
 
     def _found(self, node: Node) -> Any:
         table = self._table(node)
@@ -269,19 +277,14 @@ class _Unrolling:
 
     def _copy(self, root: Any) -> Any:
         """What stands for a node on the trips that the open loops are at."""
-        pending = [root] if isinstance(root, Node) else []
-        while pending:
-            node = pending[-1]
-            if (table := self._table(node)) is None or node in table:
-                pending.pop()
-            elif waiting := [part for part in _parts(node) if self._is_waiting(part)]:
-                pending += waiting
-            else:
-                table[pending.pop()] = self._made(node)
-        return self._found(root) if isinstance(root, Node) else root
+        if not isinstance(root, Node):
+            return root
+        for node in bottom_up([root], _parts, self._is_ready):
+            self._table(node)[node] = self._made(node)  # type: ignore[index]
+        return self._found(root)
 
-    def _is_waiting(self, node: Node) -> bool:
-        return (table := self._table(node)) is not None and node not in table
+    def _is_ready(self, node: Node) -> bool:
+        return (table := self._table(node)) is None or node in table
 
     def _made(self, node: Node) -> Any:
         if isinstance(node, loop_end):
@@ -293,9 +296,7 @@ class _Unrolling:
         args = map_nodes(self._found, node.args)
         if isinstance(node, func_op) and node.is_operator and all(map(is_python_number, args)):
             return _calculated(node, args)
-        copy: Any = type(node).__new__(type(node))
-        vars(copy).update(vars(node), args=args, kwargs=map_nodes(self._found, node.kwargs), is_named=False)
-        vars(copy).pop("_children", None)
+        copy: Any = node._copy(args=args, kwargs=map_nodes(self._found, node.kwargs))
         copy._name, copy.graph, copy._shape = f"{node.name}@", self._home, map_nodes(self._found, node._shape)
         copy.domain = tuple(copy if index is node else self._found(index) for index in node.domain)
         copy.dependencies = [

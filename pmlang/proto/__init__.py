@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pmlang.ir.primitives import PRIMITIVES
 from pmlang.lang import expressions, functions, gradient, host, loops, variables
 from pmlang.lang.expressions import func_op, index_op
 from pmlang.lang.functions import GroupNode
-from pmlang.lang.node import MAX_RANK, Node, nodes_in, require_graph
+from pmlang.lang.node import MAX_RANK, Node, bottom_up, nodes_in, require_graph
 from pmlang.lang.structure import Record, Ref, flatten, uncollected
 from pmlang.lang.template import MAX_NESTING, Template
 from pmlang.lang.transformations import Transformation
@@ -45,44 +46,44 @@ def _subclasses(base: type[Node]) -> Iterator[type[Node]]:
 
 
 @cache
-def node_kinds() -> dict[str, type[Node]]:
+def _node_kinds() -> dict[str, type[Node]]:
     """The language's own classes. Their names are part of the file format."""
-    own = [
+    kinds = [
         kind
         for kind in _subclasses(Node)
         if kind.__module__.startswith(lang.__name__) and kind.__name__[0] != "_"
     ]
     runs_python = (host.try_, host.lazy_constant)
-    return {subclass.__name__: subclass for subclass in [*own, LoweredGraph] if subclass not in runs_python}
+    return {subclass.__name__: subclass for subclass in [*kinds, LoweredGraph] if subclass not in runs_python}
 
 
-def kind_name(kind: type[Node]) -> str:
+def _kind_name(kind: type[Node]) -> str:
     """A user's subclass is stored as the class that it extends."""
     if issubclass(kind, Template) and ops.TEMPLATES.get(kind.__name__) is kind:
         return LIBRARY_TEMPLATE
     if issubclass(kind, host.try_ | host.lazy_constant):
         raise UnsupportedError("Python code")
-    return next(base.__name__ for base in kind.__mro__ if node_kinds().get(base.__name__) is base)
+    return next(base.__name__ for base in kind.__mro__ if _node_kinds().get(base.__name__) is base)
 
 
-def kind_named(name: str, op_name: str) -> type[Node] | None:
+def _kind_named(name: str, op_name: str) -> type[Node] | None:
     name = "slice_op" if name == "_Equality" else name  # as version 1 stored `a[i] == b[i]`
-    return ops.TEMPLATES.get(op_name, Template) if name == LIBRARY_TEMPLATE else node_kinds().get(name)
+    return ops.TEMPLATES.get(op_name, Template) if name == LIBRARY_TEMPLATE else _node_kinds().get(name)
 
 
-def is_well_formed(node: Node) -> bool:
+def _is_well_formed(node: Node) -> bool:
     """Whether a node that was read has the operands and attributes that its kind relies on."""
     args, kwargs = node.args, node.kwargs
     if not isinstance(node, Template) and not _is_dtype(kwargs.get("dtype", "bool")):
         return False
     if not _all(node.domain, expressions.index) or not _all(node._shape or (), int | Node):
         return False
-    if not _all(kwargs.get("outputs", []) if type(node) in (Node, LoweredGraph) else [], str):
+    if type(node) in (Node, LoweredGraph) and not _all(kwargs.get("outputs", []), str):
         return False
     match node:
-        case expressions.index():
-            return len(args) == 2 and _all([*args, kwargs.get("stride")], int | Node)
-        case loops.loop():
+        case expressions.func_op():
+            return node.op_name in expressions.OPERATORS or node.op_name in host.BUILT_IN
+        case expressions.index() | loops.loop():
             return len(args) == 2 and _all([*args, kwargs.get("stride")], int | Node)
         case loops.break_if():
             return len(args) == 1
@@ -115,8 +116,6 @@ def is_well_formed(node: Node) -> bool:
         case GroupNode():
             is_known = node.op_name == type(node).__name__
             return is_known and len(args) == 2 and _all(args[0], expressions.index)
-        case expressions.func_op():
-            return node.op_name in expressions.OPERATORS or node.op_name in host.BUILT_IN
         case expressions.Operation():
             arity = PRIMITIVES[node.op].arity if node.op in PRIMITIVES else _OTHER_ARITIES.get(node.op)
             return len(args) == arity and (node.op != "cast" or "dtype" in kwargs)
@@ -146,10 +145,10 @@ _OTHER_ARITIES = {"pos": 1, "cast": 1, "where": 3, "clip": 3, "check": 2}
 def _is_whole_loop(args: tuple[Any, ...]) -> bool:
     match args:
         case (loops.loop() as head, list(starts), list(lasts), list(steps)) if len(starts) == len(lasts):
-            are_own = _all(starts, loops.trip_start) and all(
+            are_its = _all(starts, loops.trip_start) and all(
                 start.args[:1] and start.args[0] is head for start in starts
             )
-            return are_own and _all(lasts, variables.write) and _all(steps, Node)
+            return are_its and _all(lasts, variables.write) and _all(steps, Node)
     return False
 
 
@@ -158,7 +157,7 @@ def _is_dtype(name: Any) -> bool:
 
 
 def _all(values: Any, kind: Any) -> bool:
-    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
+    return isinstance(values, (list, tuple)) and all(map(isinstance, values, repeat(kind)))
 
 
 def pb_store(graph: Node, directory: PathLike, outname: str | None = None) -> Path:
@@ -202,7 +201,7 @@ def _write_node(message: pb.Node, record: Record, records: Sequence[Record], val
         raise UnsupportedError(
             f"the Python function {getattr(fields['function'], '__name__', fields['op_name'])}"
         )
-    message.kind, message.name, message.op_name = kind_name(kind), fields["_name"], fields["op_name"]
+    message.kind, message.name, message.op_name = _kind_name(kind), fields["_name"], fields["op_name"]
     message.is_named = fields["is_named"]
     lenient = issubclass(kind, Template)
     for value in fields["args"]:
@@ -243,17 +242,17 @@ def load(path: PathLike) -> Node:
         raise FileFormatError("it holds no graph")
     nodes = []
     for stored in message.nodes:
-        if (kind := kind_named(stored.kind, stored.op_name)) is None:
+        if (kind := _kind_named(stored.kind, stored.op_name)) is None:
             raise FileFormatError(
                 f"its node '{stored.name[:80]}' is of the unknown kind {stored.kind[:40]!r}"
             )
         nodes.append(kind.__new__(kind))
         nodes[-1]._name = stored.name
     values = ValueReader(nodes, arrays)
-    for node, each in zip(nodes, message.nodes):
-        _read_node(node, each, values)
+    for node, stored in zip(nodes, message.nodes):
+        _read_node(node, stored, values)
     for node in nodes:
-        if not is_well_formed(node) or len(node._shape or ()) > MAX_RANK:
+        if not _is_well_formed(node) or len(node._shape or ()) > MAX_RANK:
             raise FileFormatError(f"its node '{node.name[:80]}' is not a valid {node.op_name[:40]}")
     _require_no_cycles(nodes)
     if version == 1:
@@ -266,18 +265,18 @@ def load(path: PathLike) -> Node:
 
 def _read_node(node: Node, message: pb.Node, values: ValueReader) -> None:
     node.op_name, node.is_named = message.op_name, message.is_named
-    node.args = tuple(map(values.read, message.args))
-    node.kwargs = {entry.key: values.read(entry.value) for entry in message.kwargs}
+    node.args = tuple(values.read_all(message.args))
+    node.kwargs = {entry.key: values.read(entry.value) for entry in message.kwargs[:]}
     node.graph = values.node(message.parent) if message.HasField("parent") else None
-    node.dependencies = list(map(values.node, message.dependencies))
+    node.dependencies = values.nodes(message.dependencies)
     if message.domain:
-        node.domain = tuple(map(values.node, message.domain))
+        node.domain = tuple(values.nodes(message.domain))
     if message.HasField("shape"):
-        node._shape = tuple(values.read_all(message.shape))
+        node._shape = tuple(values.read_all(message.shape.items))
     if isinstance(node, Writable):
-        node.writes = list(map(values.node, message.writes))
+        node.writes = values.nodes(message.writes)
     elif isinstance(node, Template):
-        node.results = list(map(values.node, message.writes))
+        node.results = values.nodes(message.writes)
     elif isinstance(node, write) and message.HasField("variable"):
         node.variable = values.node(message.variable)
     if isinstance(node, LoweredGraph):
@@ -335,30 +334,28 @@ def _needs(node: Node) -> list[Node]:
     return nodes_in((node.args, node.kwargs, node._shape, node.dependencies, results))
 
 
-def _holds(node: Node) -> Iterable[Node]:
-    return () if node._children is None else node.nodes.values()
+def _is_filled(node: Node) -> bool:
+    return node._children is not None
 
 
 def _require_no_cycles(nodes: Sequence[Node]) -> None:
     """No node may need itself, and graphs must nest as a tree of bounded depth."""
-    for problem, parts_of in (("depends on", _needs), ("contains", _holds)):
-        is_done: dict[int, bool] = {}  # False while its parts are being walked
-        stack = [(0, iter(nodes))]
-        while stack:
-            for node in stack[-1][1]:
-                if id(node) not in is_done:
-                    is_done[id(node)] = False
-                    stack.append((id(node), iter(parts_of(node))))
-                    break
-                if not is_done[id(node)]:
-                    raise FileFormatError(f"its node '{node.name[:80]}' {problem} itself")
-            else:
-                is_done[stack.pop()[0]] = True
-    for outer in {node.graph for node in nodes}:
+    _walk_once(nodes, _needs, "depends on")
+    _walk_once(filter(_is_filled, nodes), lambda graph: filter(_is_filled, graph.nodes.values()), "contains")
+    for outer in {id(node.graph): node.graph for node in nodes}.values():
         for _ in range(MAX_NESTING + 1):
             outer = None if outer is None else outer.graph
         if outer is not None:
             raise FileFormatError(f"its graphs nest more than {MAX_NESTING} deep")
+
+
+def _walk_once(roots: Iterable[Node], parts_of: Callable[[Node], Iterable[Node]], relation: str) -> None:
+    done: set[int] = set()
+    try:
+        for node in bottom_up(roots, parts_of, lambda node: id(node) in done, relation):
+            done.add(id(node))
+    except GraphError as error:
+        raise FileFormatError(f"its node {error.message}") from None
 
 
 def keep_operator(node: Node) -> None:

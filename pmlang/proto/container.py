@@ -52,7 +52,7 @@ def stored_dtype(name: str) -> DType:
 
 
 def is_possible_shape(shape: Sequence[int]) -> bool:
-    return len(shape) <= MAX_RANK and math.prod(extent or 1 for extent in shape) < 2**48
+    return len(shape) <= MAX_RANK and math.prod(filter(None, shape)) < 2**48
 
 
 def is_pmlang_file(path: PathLike) -> bool:
@@ -240,7 +240,10 @@ class ValueWriter:
 
 
 class ValueReader:
-    """Nodes come back as themselves, so they must exist, if only as empty objects."""
+    """Nodes come back as themselves, so they must exist, if only as empty objects.
+
+    Repeated fields are sliced into lists, since iterating one ends with an exception, which is slow.
+    """
 
     def __init__(self, nodes: Sequence[Any], arrays: Sequence[Array]) -> None:
         self._nodes, self._arrays = nodes, arrays
@@ -259,8 +262,11 @@ class ValueReader:
             raise FileFormatError(f"array {position} should be a column of {dtype}")
         return array
 
-    def read_all(self, message: pb.Sequence) -> list[Any]:
-        return [self.read(item) for item in message.items]
+    def nodes(self, positions: Sequence[int]) -> list[Any]:
+        return list(map(self.node, positions[:]))
+
+    def read_all(self, messages: Sequence[pb.Value]) -> list[Any]:
+        return list(map(self.read, messages[:]))
 
     def read(self, message: pb.Value) -> Any:
         kind = message.WhichOneof("kind")
@@ -281,7 +287,7 @@ class ValueReader:
             case "opaque":
                 return Opaque(value)
             case "list" | "tuple" | "dict" | "complex" | "slice" | "range":
-                return _composite(kind, self.read_all(value))
+                return _composite(kind, self.read_all(value.items))
         return value
 
 

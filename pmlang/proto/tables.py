@@ -31,10 +31,10 @@ _TYPE_NAMES = [f"python {dtype}" if weak else dtype.name for dtype, weak in TYPE
 
 
 def write_table(message: pb.Lowering, table: Scalars, values: ValueWriter) -> None:
-    def numbers(references: References) -> pb.Numbers:
+    def numbers(references: References) -> dict[str, int]:
         if isinstance(references, range):
-            return pb.Numbers(start=references.start, step=references.step, count=len(references))
-        return pb.Numbers(array=values.array(references.astype(np.int32, copy=False)))
+            return {"start": references.start, "step": references.step, "count": len(references)}
+        return {"array": values.array(references.astype(np.int32, copy=False))}
 
     arities = ARITIES[table.opcodes]
     message.opcode_names.extend(opcode.name for opcode in OPCODES)
@@ -86,8 +86,9 @@ def read_table(message: pb.Lowering, values: ValueReader) -> Scalars:
     def numbers(stored: pb.Numbers) -> References:
         if stored.HasField("array"):
             return values.array(stored.array, "int32")
-        _require(stored.step > 0, "a range has no step")
-        return range(stored.start, stored.start + stored.step * stored.count, stored.step)
+        start, step = stored.start, stored.step
+        _require(step > 0, "a range has no step")
+        return range(start, start + step * stored.count, step)
 
     def references(stored: pb.Numbers, shape: Sequence[int], may_be_empty: bool = False) -> References:
         found = numbers(stored)
@@ -108,28 +109,28 @@ def read_table(message: pb.Lowering, values: ValueReader) -> Scalars:
         variables[variable.name] = Variable(
             variable.kind, tuple(variable.shape), rows, dtype, default, fixed, variable.is_written
         )
-    arrays = {
-        array.name: Elements(
-            tuple(array.shape), references(array.references, array.shape), array.has_coordinates
-        )
-        for array in message.arrays
-    }
+    arrays = {}
+    for array in message.arrays:
+        shape = tuple(array.shape[:])
+        arrays[array.name] = Elements(shape, references(array.references, shape), array.has_coordinates)
     return Scalars(opcodes, operands, types, words, segments, variables, arrays)
 
 
 def require_references(references: Any, rows: int, constants: int) -> None:
-    is_column = isinstance(references, np.ndarray) and (references.dtype, references.ndim) == (np.int32, 1)
-    _require(is_column or isinstance(references, range), "some references are not numbers")
-    ends = (
-        (references.min(initial=-1), references.max(initial=-1))
-        if is_column
-        else (*references[:1], *references[-1:])
-    )
-    _require(all(-constants <= end < rows for end in ends), "it refers to a row that isn't there")
+    if isinstance(references, range):
+        ends = (references[0], references[-1]) if references else (NOTHING,)
+    else:
+        is_column = isinstance(references, np.ndarray) and (references.dtype, references.ndim) == (
+            np.int32,
+            1,
+        )
+        _require(is_column, "some references are not numbers")
+        ends = references.min(initial=NOTHING), references.max(initial=NOTHING)
+    _require(-constants <= min(ends) and max(ends) < rows, "it refers to a row that isn't there")
 
 
 def _segment(message: pb.Segment, firsts: References) -> Segment:
-    segment = Segment(message.stem, tuple(message.shape), firsts, message.run, message.suffix)
+    segment = Segment(message.stem, tuple(message.shape[:]), firsts, message.run, message.suffix)
     _require(len(segment) > 0 and len(segment.shape) <= MAX_RANK, "a name is for no rows")
     gaps = (
         firsts.step

@@ -45,7 +45,6 @@ __all__ = ["evaluate", "evaluator", "run_statements"]
 _ELEMENTWISE_BLOCK = 1 << 17
 _CONTRACTION_BLOCK = 1 << 23
 MAX_POINTS = 1 << 46  # of one statement: a product of two 41,000 × 41,000 matrices
-_FOLD_OF = {"argmax": "max", "argmin": "min"}
 
 
 def evaluate(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -90,10 +89,10 @@ def _prepared(
 ) -> list[_StatementRun | _LoopRun]:
     """What runs each step. One that is the last to read an array of this block may overwrite it."""
     last_reader = {tensor: step for step in steps for tensor in step.reads}
-    own = set(owned).union(*(step.results for step in steps)).difference(results)
+    local = set(owned).union(*(step.results for step in steps)).difference(results)
     runs: list[_StatementRun | _LoopRun] = []
     for step in steps:
-        dying = [tensor for tensor in step.reads if tensor in own and last_reader[tensor] is step]
+        dying = [tensor for tensor in step.reads if tensor in local and last_reader[tensor] is step]
         runs.append(_LoopRun(step, dying) if isinstance(step, Loop) else _StatementRun(step, dying, in_loop))
     return runs
 
@@ -129,12 +128,12 @@ class _StatementRun:
         self._statement, self._dying = statement, dying
         self._bounds: Bounds | None = None
         self._zero = build.constant(0, statement.out.dtype)
-        self._element = element_function(statement) if in_loop else None
+        self._element = element_function(statement)
         guard, value, other = split_guard(statement)
         body, work = statement.body, statement.points
         is_neutral = not isinstance(body, Reduce) or (
             other is not None
-            and other is build.constant(identity(_FOLD_OF.get(body.op, body.op), value.dtype), value.dtype)
+            and other is build.constant(identity(SEARCHES.get(body.op, body.op), value.dtype), value.dtype)
         )
         if guard is not TRUE and is_neutral and (in_loop or has_data_bounds(guard)):
             self._bounds, work = Bounds(statement, guard), 0
@@ -230,7 +229,7 @@ class _StatementRun:
             place, spans = _slices(ranges[:rank]), ranges[rank:]
             extreme, position = (
                 _tabulate(Reduce(op, search.over, self._value), ranges, rank, scope)
-                for op in (_FOLD_OF[search.op], search.op)
+                for op in (SEARCHES[search.op], search.op)
             )
             within = np.unravel_index(position, [len(span) for span in spans])
             at = tuple(steps + span.start for steps, span in zip(within, spans))

@@ -248,28 +248,28 @@ class Bounds:
     """A guard, sorted into conditions on the whole statement, bounds on its indices, and what remains."""
 
     def __init__(self, statement: Statement, guard: Expr) -> None:
-        self._loops, own = statement.loops, frozenset(statement.loops)
+        self._loops, indices = statement.loops, frozenset(statement.loops)
         self._conditions: list[Expr] = []
         self._bounds: list[list[_Bound]] = [[] for _ in statement.loops]
         self._ragged: set[Index] = set()  # the indices that another's bounds depend on
         remaining = []
         for test in conjuncts(guard):
-            if own.isdisjoint(test.indices):
+            if indices.isdisjoint(test.indices):
                 self._conditions.append(test)
                 continue
             if (lazy := first_of_lazy_and(test)) is not None:
                 for margin in facts([(lazy, True)]):
-                    self._add(margin, own)
+                    self._add(margin, indices)
             is_order = getattr(test, "op", "") in ("lt", "le", "gt", "ge", "eq")
             margins = facts([(test, True)]) if is_order else []
-            is_kept = [not self._add(margin, own) for margin in margins]
+            is_kept = [not self._add(margin, indices) for margin in margins]
             if not margins or any(is_kept):
                 remaining.append(test)
         self.remaining = build.all_of(remaining)
 
-    def _add(self, margin: Affine, own: frozenset[Index]) -> bool:
+    def _add(self, margin: Affine, indices: frozenset[Index]) -> bool:
         """Note the bound that a margin gives. Returns whether the ranges then make it true everywhere."""
-        if not (used := margin.indices & own):
+        if not (used := margin.indices & indices):
             return False
         last = max(used, key=lambda index: index.number)
         rest = margin - affine(last) * margin.coefficient(last)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import singledispatch
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, singledispatch
 from typing import Any
 
 from pmlang.errors import GraphError, UnsupportedError
@@ -24,27 +24,34 @@ from pmlang.lang.transformations import Transformation
 from pmlang.lang.variables import input, output, parameter, placeholder, state, temp, variable, write
 
 
-def needs(run: Elaboration, node: Node) -> Iterator[Node]:
+def needs(run: Elaboration, node: Node) -> Iterable[Node]:
     """The operands to work out before a node. Each has its value by the time the next is asked for."""
+    if isinstance(node, func_op):
+        return nodes_in((node.args, node.kwargs))
     if isinstance(node, loop_end):
-        yield from loops.needs_of_end(node, run)
-    elif isinstance(node, trip_start | after_loop):
-        yield from node.args[::2] if isinstance(node, trip_start) else node.args[:1]
-    elif isinstance(node, write):
-        yield from nodes_in(node.args[:2])
-        if writes.keeps_old_values(run, node):
-            yield node.args[2]
-    elif isinstance(node, host.predicate):
-        yield from nodes_in(node.args[0])
-        yield from nodes_in(_chosen_branch(run, node))
-    elif isinstance(node, Template):
-        yield from node.results[-1:]
-    elif isinstance(node, func_op):
-        yield from nodes_in((node.args, node.kwargs))
-    elif isinstance(node, index | loop):  # sizes are the caller's to work out
-        yield from (bound for bound in node.args if loops.is_dependent(bound, run))
-    elif not isinstance(node, host.try_):
-        yield from nodes_in(node.args)
+        return loops.needs_of_end(node, run)
+    if isinstance(node, write):
+        if isinstance(node, trip_start | after_loop):
+            return node.args[::2] if isinstance(node, trip_start) else node.args[:1]
+        return _needs_of_write(node, run)
+    if isinstance(node, host.predicate):
+        return _needs_of_predicate(node, run)
+    if isinstance(node, Template):
+        return node.results[-1:]
+    if isinstance(node, (index, loop)):  # sizes are the caller's to work out
+        return (bound for bound in node.args if loops.is_dependent(bound, run))
+    return () if isinstance(node, host.try_) else nodes_in(node.args)
+
+
+def _needs_of_write(node: write, run: Elaboration) -> Iterator[Node]:
+    yield from nodes_in(node.args[:2])
+    if writes.keeps_old_values(run, node):
+        yield node.args[2]
+
+
+def _needs_of_predicate(node: host.predicate, run: Elaboration) -> Iterator[Node]:
+    yield from nodes_in(node.args[0])
+    yield from nodes_in(_chosen_branch(run, node))
 
 
 @singledispatch
@@ -52,6 +59,7 @@ def compute(node: Node, run: Elaboration) -> Any:
     raise GraphError(f"'{node.name}' is a graph, and has no value of its own")
 
 
+rule_for: Callable[[type[Node]], Callable[..., Any]] = lru_cache(1 << 10)(compute.dispatch)
 compute.register(index, loops.index_values)
 compute.register(loop, loops.counter_value)
 compute.register(trip_start, loops.current_value)
@@ -104,9 +112,10 @@ def _(node: Template, run: Elaboration) -> Any:
 @compute.register
 def _(node: func_op, run: Elaboration) -> Any:
     if node.is_operator:
-        values = [run.value(argument) for argument in node.args]
-        has_array = any(isinstance(value, Term | OpenSize) or is_array(value) for value in values)
-        if has_array and not any(isinstance(value, str | bytes | dict | set) for value in values):
+        values = list(map(run.value, node.args))
+        kinds = set(map(type, values))
+        has_array = Term in kinds or OpenSize in kinds or any(map(is_array, values))
+        if has_array and not any(issubclass(kind, (str, bytes, dict, set)) for kind in kinds):
             return operators.operator_on_arrays(node, run)
         return _python_operator(node, _on_host(run, node, node.args), run)
     if node.function is None and node.op_name == "identity":

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -19,20 +19,21 @@ import numpy as np
 from pmlang import lang
 from pmlang.errors import EvaluationError, FeedError, GraphError, MissingValueError, PmlangError, ShapeError
 from pmlang.ir import Const, Label, Layer, Role, Tensor, affine
+from pmlang.ir.build import whole
 from pmlang.ir.dtypes import INT64, OPEN, Array, DType, ValueType, is_numeric, is_python_number, python_dtype
-from pmlang.ir.sizes import OpenSize, as_extent, current_shape, is_equal, is_open
+from pmlang.ir.sizes import OpenSize, as_extent, current_shape, is_equal, is_open, truncated_quotient
 from pmlang.lang import sizes
 from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.feeds import ArraySpec, as_array, as_size, infer_sizes, on_host, shape_of
-from pmlang.lang.meaning.terms import ProgramBuilder, Term, whole
-from pmlang.lang.node import Node, Size, map_nodes, nodes_in, show_shape
+from pmlang.lang.meaning.builder import ProgramBuilder
+from pmlang.lang.meaning.terms import Term
+from pmlang.lang.node import Node, Size, bottom_up, map_nodes, nodes_in, path_in, show_shape
 from pmlang.lang.scope import without_source
-from pmlang.lang.template import Template, operands_of
+from pmlang.lang.template import Template
 from pmlang.lang.variables import parameter, placeholder, state, write
 from pmlang.reference import evaluate
 
 Watcher = Callable[[Node], AbstractContextManager[Any]]
-_UNWATCHED = nullcontext()
 
 
 def is_array(value: Any) -> bool:
@@ -55,12 +56,12 @@ class Elaboration:
         compiling: bool = False,
         assumed: DType | None = None,
         real: DType | None = None,
-        watcher: Watcher | None = None,
         builds_in_integers: bool = False,
         open_sizes: Mapping[SizeSource, OpenSize] | None = None,
     ) -> None:
         self.graph, self.feeds, self.compiling, self.assumed = graph, feeds, compiling, assumed
-        self.watcher, self.builds_in_integers = watcher, builds_in_integers
+        self.builds_in_integers = builds_in_integers
+        self.watcher: Watcher | None = None
         variables = [node for node in graph.nodes.values() if isinstance(node, placeholder)]
         weights = [node for node in variables if isinstance(node, state) and node.init_value is not None]
         self.values: dict[Node, Any] = dict(infer_sizes(feeds, weights))
@@ -73,9 +74,8 @@ class Elaboration:
         self.progress: dict[Node, lang.meaning.writes.WriteProgress] = {}  # of each output's writes
         self.variation = lang.loops.Variation()
         self.loops = lang.meaning.loops.LoopProgress()
-        self._paths: dict[Node, str] = {graph: ""}
         self._layers: dict[Node, Layer | None] = {}
-        self._active: set[Node] = set()
+        self._active: dict[int, Node] = {}  # by id, which is quicker than a node's own hash
         self._waiting: list[tuple[Node, Iterator[Node]]] = []  # the node in hand, after those that need it
         self._constants: dict[int, tuple[Any, Term]] = {}
         reserved = [self.path(node) for node in (*variables, *feeds)]
@@ -94,41 +94,42 @@ class Elaboration:
         """The value of a node. Anything else is its own value."""
         if not isinstance(operand, Node):
             return operand
-        if operand not in self.values:
+        if (value := self.values.get(operand, UNKNOWN)) is UNKNOWN:
             with without_source():  # an error belongs to the node's line, not to the caller's
-                self._work_out(operand)
-        return self.values[operand]
+                value = self._work_out(operand)
+        return value
 
-    def _work_out(self, root: Node) -> None:
-        label = self.builder.label
-        stack = [(root, self._needs(root))]
-        self._enter(root)
+    def _work_out(self, root: Node) -> Any:
+        builder, values, dependent = self.builder, self.values, self.data_dependent
+        before, stack = (builder.label, builder.author), [self._entered(root)]
         try:
-            while stack:
+            while True:
                 node, needs = stack[-1]
                 for needed in needs:
-                    if needed not in self.values:
-                        self._enter(needed)
-                        stack.append((needed, self._needs(needed)))
+                    if needed not in values:
+                        stack.append(self._entered(needed))
                         break
-                    if needed in self.data_dependent:
-                        self.data_dependent.add(node)
+                    if needed in dependent:
+                        dependent.add(node)
                 else:
                     self._waiting = stack
-                    self._finish(node)
-                    self._active.discard(stack.pop()[0])
-                    if stack and node in self.data_dependent:
-                        self.data_dependent.add(stack[-1][0])
+                    value = self._finish(node)
+                    del self._active[id(node)], stack[-1]
+                    if not stack:
+                        return value
+                    if node in dependent:
+                        dependent.add(stack[-1][0])
         except Exception as error:
             _blame(error, stack[-1][0])
-            self._active.difference_update(node for node, _ in stack)
+            for node, _ in stack:
+                del self._active[id(node)]
             raise
         finally:
-            self.builder.label = label
+            builder.label, builder.author = before
 
     def is_for_an_array(self) -> bool:
         """Whether the node in hand is on its way into an array, with no `try_` to catch its error."""
-        if any(isinstance(node, lang.host.try_) for node in self._active):
+        if any(isinstance(node, lang.host.try_) for node in self._active.values()):
             return False
         for node, _ in reversed(self._waiting):
             if isinstance(node, lang.var_index):  # it is a subscript
@@ -147,46 +148,39 @@ class Elaboration:
             if loop in self.variation.of(node):
                 del self.values[node]
 
-    def _enter(self, node: Node) -> None:
-        if node in self._active:
+    def _entered(self, node: Node) -> tuple[Node, Iterator[Node]]:
+        """A node that is now being worked out, and what it needs first."""
+        if id(node) in self._active:
             raise GraphError(f"'{node.name}' depends on itself")
-        self._active.add(node)
+        self._active[id(node)] = node
+        is_fed = self.feeds and node in self.feeds
+        return node, chain(node.dependencies, () if is_fed else lang.meaning.needs(self, node))
 
-    def _needs(self, node: Node) -> Iterator[Node]:
-        yield from node.dependencies
-        if node not in self.feeds:
-            yield from lang.meaning.needs(self, node)
-
-    def _finish(self, node: Node) -> None:
-        self.builder.label = self._label(node)
-        with self.watcher(node) if self.watcher else _UNWATCHED:
-            self.values[node] = self._compute(node)
+    def _finish(self, node: Node) -> Any:
+        names = tuple([index.name for index in node.domain])
+        self.builder.label = Label(self.path(node), self._layer(node.graph), names, node.source)
+        self.builder.author = node
+        if self.watcher is None:
+            value = self.values[node] = self._compute(node)
+            return value
+        with self.watcher(node):
+            value = self.values[node] = self._compute(node)
+        return value
 
     def _compute(self, node: Node) -> Any:
-        if node in self.feeds:
+        if self.feeds and node in self.feeds:
             return self.admit(node, self.feeds[node])
         if self.open and not node.dims:
-            operands = [self.values.get(own) if isinstance(own, Node) else own for own in node.args]
+            operands = [self.values.get(part) if isinstance(part, Node) else part for part in node.args]
             if self.open.behind(node) and (result := on_sizes(node, operands)) is not UNKNOWN:
                 return result
-        return lang.meaning.compute(node, self)
+        return lang.meaning.rule_for(type(node))(node, self)
 
     def path(self, node: Node) -> str:
-        """A node's name within the graph: that of each template it is in, then its own."""
-        if (listed := self.graph.nodes.name_of(node)) is not None:
-            return listed
-        if node not in self._paths:
-            parent = "" if node.graph is None or node.graph is self.graph.graph else self.path(node.graph)
-            self._paths[node] = f"{parent}/{node.name}" if parent else node.name
-        return self._paths[node]
-
-    def _label(self, node: Node) -> Label:
-        return Label(
-            self.path(node), self._layer(node.graph), tuple(i.name for i in node.domain), node.source
-        )
+        return path_in(self.graph, node)
 
     def _layer(self, scope: Node | None) -> Layer | None:
-        if scope is None:
+        if scope is None or (scope is self.graph and not isinstance(scope, Template)):
             return None
         if scope not in self._layers:
             layer = None if scope is self.graph else self._layer(scope.graph)
@@ -389,10 +383,6 @@ UNKNOWN: Any = object()
 _EXACT = 2**24  # up to which float32 has every whole number
 
 
-def _truncated(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-
-
 # What Python's integers and NumPy's int64 agree on. Each comparison leaves a guard.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "floordiv", "mod", "neg", "pos", "abs")},
@@ -401,7 +391,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "ne": lambda a, b: not is_equal(a, b),
     "min": min,
     "max": max,
-    "truncdiv": _truncated,
+    "truncdiv": truncated_quotient,
     "where": lambda condition, chosen, other: chosen if condition else other,
     "logical_not": operator.not_,
     "identity": lambda value: value,
@@ -414,7 +404,7 @@ def on_sizes(node: Node, operands: list[Any]) -> Any:
     """A node's value from its operands', if they are whole numbers or sizes and it has a rule for them."""
     op = node.op if isinstance(node, Operation) else node.op_name
     is_plain = isinstance(node, Operation) or (isinstance(node, func_op) and node.function is None)
-    if not is_plain or node.dims or not all(isinstance(own, int | OpenSize | str) for own in operands):
+    if not is_plain or node.dims or not all(isinstance(part, int | OpenSize | str) for part in operands):
         return UNKNOWN
     if op in ("and_", "or_") and is_open(*operands):
         return UNKNOWN
@@ -436,7 +426,11 @@ def _as_setting(node: Node, operands: list[Any]) -> Any:
         is_wide = dtype is None or (np.dtype(dtype).kind in "if" and np.dtype(dtype).itemsize >= 4)
         if is_same and is_wide and 0 <= first <= _EXACT:
             return first
-    return on_sizes(node, [int(own) if isinstance(own, np.integer) else own for own in operands])
+    return on_sizes(node, [int(part) if isinstance(part, np.integer) else part for part in operands])
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, Node)
 
 
 class OpenSettings:
@@ -453,40 +447,38 @@ class OpenSettings:
 
     def behind(self, root: Node) -> frozenset[OpenSize]:
         """The open sizes on which a node's value depends."""
-        pending = [root]
-        while pending:
-            if (node := pending[-1]) in self._behind:
-                pending.pop()
-                continue
-            operands = nodes_in(node._shape) if node in self._fed else operands_of(node)
-            if waiting := [operand for operand in operands if operand not in self._behind]:
-                pending += waiting
-                continue
-            own = [
+        for node in bottom_up([root], self._operands, self._behind.__contains__):
+            sources = self.sources.items() if node in self._fed or isinstance(node, placeholder) else ()
+            given = [
                 size
-                for source, size in (
-                    self.sources.items() if node in self._fed or isinstance(node, placeholder) else ()
-                )
+                for source, size in sources
                 if node is (source if isinstance(source, Node) else source[0])
             ]
-            self._behind[node] = frozenset(own).union(*map(self._behind.__getitem__, operands))
+            self._behind[node] = frozenset(given).union(*map(self._behind.__getitem__, self._operands(node)))
         return self._behind[root]
+
+    def _operands(self, node: Node) -> list[Node]:
+        if node in self._fed:
+            return nodes_in(node._shape)
+        shape = node._shape if isinstance(node, placeholder) else ()
+        return nodes_in(
+            [node.args, node.kwargs, shape, node.results[-1:] if isinstance(node, Template) else ()]
+        )
 
     def value(self, root: Node) -> Any:
         """Where an operation has no rule for sizes, it is given their actual values."""
-        pending = [root]
-        while pending:
-            if (node := pending[-1]) in self._values:
-                pending.pop()
-                continue
-            result, arguments = UNKNOWN, node.args[:1] if isinstance(node, write) else node.args
-            is_arithmetic = isinstance(node, Operation | func_op | write) and not node.dims
-            if is_arithmetic and node not in self._fed and self.behind(node):
-                if waiting := [own for own in arguments if isinstance(own, Node) and own not in self._values]:
-                    pending += waiting
-                    continue
-                result = _as_setting(
-                    node, [self._values[own] if isinstance(own, Node) else own for own in arguments]
-                )
-            self._values[node] = self._actual(node) if result is UNKNOWN else result
-        return self._values[root]
+        known = self._values
+        for node in bottom_up(
+            [root], lambda node: filter(_is_node, self._arguments(node)), known.__contains__
+        ):
+            arguments = [known[part] if _is_node(part) else part for part in self._arguments(node)]
+            result = _as_setting(node, arguments) if arguments else UNKNOWN
+            known[node] = self._actual(node) if result is UNKNOWN else result
+        return known[root]
+
+    def _arguments(self, node: Node) -> Sequence[Any]:
+        """Those of arithmetic on open sizes. Any other node has none."""
+        is_arithmetic = isinstance(node, Operation | func_op | write) and not node.dims
+        if not is_arithmetic or node in self._fed or not self.behind(node):
+            return ()
+        return node.args[:1] if isinstance(node, write) else node.args

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from pmlang.errors import DTypeError, GraphError, LimitError, ShapeError, UnsupportedError
-from pmlang.ir import Affine, Carry, Checked, Const, Counter, Expr, Load, Loop, Site, Tensor, affine, build
-from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import BOOL, INT64, OPEN, ValueType, promote
+from pmlang.errors import GraphError, LimitError, ShapeError, UnsupportedError
+from pmlang.ir import Affine, Carry, Checked, Const, Counter, Expr, Loop, Site, Tensor, affine, build
+from pmlang.ir.affine import ceil_div, positions
+from pmlang.ir.build import whole
+from pmlang.ir.dtypes import INT64, OPEN, Range, ValueType, promote
 from pmlang.ir.guards import bounds
 from pmlang.ir.sizes import as_extent
 from pmlang.lang.expressions import Operation, func_op, index, var_index
 from pmlang.lang.loops import MAX_LOOP_NESTING, break_if, loop, loop_end, loop_of, place_of, trip_start
 from pmlang.lang.meaning.elaboration import Elaboration
-from pmlang.lang.meaning.subscripts import index_operand
-from pmlang.lang.meaning.terms import MAX_EXTENT, Term, extents_of, over, positions, whole
+from pmlang.lang.meaning.subscripts import index_operand, integer_error
+from pmlang.lang.meaning.terms import MAX_EXTENT, Term, extents_of, over
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.printer import mention
 from pmlang.lang.structure import reachable
@@ -34,7 +35,7 @@ def is_dependent(bound: Any, run: Elaboration) -> bool:
     return isinstance(bound, Node) and bool(bound.domain or run.variation.of(bound))
 
 
-def stride_of(node: Node, run: Elaboration) -> int:
+def _stride_of(node: Node, run: Elaboration) -> int:
     if run.variation.of(node.kwargs["stride"]):
         raise GraphError(f"the stride of '{node.name}' can't change with the trips of a loop")
     if (stride := int(run.size(node.kwargs["stride"]))) == 0:
@@ -43,7 +44,7 @@ def stride_of(node: Node, run: Elaboration) -> int:
 
 
 def index_values(node: index, run: Elaboration) -> Term:
-    stride = stride_of(node, run)
+    stride = _stride_of(node, run)
     if not any(is_dependent(bound, run) for bound in node.args):
         first, last = map(run.size, node.args)
         shape = (as_extent(max((last - first) // stride + 1, 0)),)
@@ -56,16 +57,15 @@ def limits(bound: Any, op: str, extents: Mapping[Node, int], run: Elaboration, i
     """Integers whose `op`, "min" or "max", is a bound. Unless it `is_open`, it is a size and is built in."""
     if not is_open:
         return [affine(run.size(bound))]
-    own = bound.op if isinstance(bound, Operation | func_op) and bound not in run.feeds else ""
-    parts = [partial(limits, part, op, extents, run, _is_open(part, run)) for part in bound.args if own]
-    if own == op:
+    applied = bound.op if isinstance(bound, Operation | func_op) and bound not in run.feeds else ""
+    parts = [partial(limits, part, op, extents, run, _is_open(part, run)) for part in bound.args if applied]
+    if applied == op:
         return [*parts[0](), *parts[1]()]
-    if own in ("add", "sub") and not _is_open(bound.args[1], run) and _is_integer(bound, run):
-        return [build.apply(own, limit, *parts[1]()) for limit in parts[0]()]  # in 64 bits, so none wraps
+    if applied in ("add", "sub") and not _is_open(bound.args[1], run) and _is_integer(bound, run):
+        return [build.apply(applied, limit, *parts[1]()) for limit in parts[0]()]  # in 64 bits, so none wraps
     term = index_operand(bound, run)
     if not _is_integer(bound, run):
-        advice = "" if run.assumed is None else '; declare its array with dtype="int64", or give an example'
-        raise DTypeError(f"a bound must be an integer, but {mention(bound)} is {term.expr.dtype}{advice}")
+        raise integer_error("a bound", bound, term.expr.dtype, run)
     if not term.domain and term.size != 1:
         raise ShapeError(f"{mention(bound)} has shape {term.shape}, so it needs a subscript to be a bound")
     return [build.cast(over(term, extents).expr, INT64)]
@@ -88,7 +88,14 @@ def range_of(limit: Expr, known: Sequence[Affine], run: Elaboration) -> tuple[in
     return run.builder.integers.range_of(limit) if position is None else bounds(position, known)
 
 
-def longest_axis(node: Node, run: Elaboration) -> int | None:
+def _reach(lower: Sequence[Expr], upper: Sequence[Expr], run: Elaboration, guard: Expr = build.TRUE) -> Range:
+    """The least and the greatest value that lies within some limits, where a guard holds."""
+    known = run.builder.facts(guard, *lower, *upper)
+    low = max(range_of(limit, known, run)[0] for limit in lower)
+    return low, min(range_of(limit, known, run)[1] for limit in upper)
+
+
+def _longest_axis(node: Node, run: Elaboration) -> int | None:
     """The longest of the axes on which an index or a counter is the subscript, less any number added to it.
 
     A loop with an exit has none, since its bounds needn't be reached.
@@ -135,9 +142,8 @@ class _Range:
         run.builder.bounds.pop(node, None)
         start, ends = build.as_affine(first), [build.as_affine(end) for end in (*self._lower, *self._upper)]
         if start is not None and len(ends) == 2 and ends[0] and ends[1] and not (ends[1] - ends[0]).varying:
-            return self._over(
-                start, (ends[1] - ends[0]).constant // abs(stride) + 1, stride
-            )  # a sliding window
+            window = (ends[1] - ends[0]).constant
+            return self._over(start, window // abs(stride) + 1, stride)
         if not self._parents.size:
             return self._over(affine(0), 0, stride)
         low, high = self._box()
@@ -164,14 +170,11 @@ class _Range:
 
     def _box(self) -> tuple[int, int]:
         """The least and the greatest value. Where the data decides, those of the axes that it goes over."""
-        run, every = self._run, (*self._lower, *self._upper)
-        known = run.builder.facts(self._within_parents, *every)
-        low = max(range_of(limit, known, run)[0] for limit in self._lower)
-        high = min(range_of(limit, known, run)[1] for limit in self._upper)
+        low, high = _reach(self._lower, self._upper, self._run, self._within_parents)
         if low < -_TELLING and not any(map(build.as_affine, self._lower)):
             low = 0
         if high > _TELLING and not any(map(build.as_affine, self._upper)):
-            longest = longest_axis(self._node, run)
+            longest = _longest_axis(self._node, self._run)
             high = min(high, low + MAX_EXTENT - 1 if longest is None else longest - 1)
         return low, max(high, low - 1)
 
@@ -248,16 +251,11 @@ class LoopProgress:
             place = place_of(place)
         return build.all_of(tests)
 
-    def if_running(self, node: Node, load: Load, run: Elaboration) -> Expr:
-        """A load that fails only if the read is reached."""
-        guard = self.is_running(node, [load], run) if load.can_fail else build.TRUE
-        return build.where(guard, load, build.constant(0, load.dtype))
-
 
 def counter_value(node: loop, run: Elaboration) -> Term:
     if len(run.variation.of(node)) > MAX_LOOP_NESTING:  # as only a file's can
         raise LimitError(f"loops nest more than {MAX_LOOP_NESTING} deep")
-    stride, nesting = stride_of(node, run), run.builder.nesting
+    stride, nesting = _stride_of(node, run), run.builder.nesting
     sign, (inward, outward) = (1, ("max", "min")) if stride > 0 else (-1, ("min", "max"))
     starts, ends = (
         limits(bound, op, {}, run, _is_left_to_run(bound, run))
@@ -269,7 +267,8 @@ def counter_value(node: loop, run: Elaboration) -> Term:
         build.apply("floordiv", span, affine(abs(stride))) if abs(stride) > 1 else span for span in spans
     ]
     trips = extreme("min", [build.apply("add", count, affine(1)) for count in counts])
-    cap = _cap(node, starts, ends, spans, stride, run)
+    low, high = _reach(starts, ends, run) if stride > 0 else _reach(ends, starts, run)
+    cap = _cap(node, spans, (low, high), abs(stride), run)
     if build.as_affine(trips) is None and not any(map(build.as_affine, spans)):
         message = f"the bounds of the loop '{node.name}' are out of range: it can make at most {cap:,} trips"
         trips = affine(
@@ -284,18 +283,9 @@ def counter_value(node: loop, run: Elaboration) -> Term:
     run.loops.heads[node] = Head(counter, trips)
     run.data_dependent.add(node)
     value = build.apply("add", first, affine(counter) * stride)
-    low, high = _reach(starts, ends, stride, run)
     if build.as_affine(value) is None and high - low < MAX_EXTENT:  # this only tells inner bounds its range
         value = build.apply("min", build.apply("max", value, affine(low)), affine(high))
     return Term((), value, (), weak=True)
-
-
-def _reach(starts: Sequence[Expr], ends: Sequence[Expr], stride: int, run: Elaboration) -> tuple[int, int]:
-    """The least and the greatest value that a counter may have."""
-    known = run.builder.nesting.facts(*starts, *ends)
-    lower, upper = (starts, ends) if stride > 0 else (ends, starts)
-    low = max(range_of(limit, known, run)[0] for limit in lower)
-    return low, min(range_of(limit, known, run)[1] for limit in upper)
 
 
 def _is_left_to_run(bound: Any, run: Elaboration) -> bool:
@@ -311,23 +301,15 @@ def _is_left_to_run(bound: Any, run: Elaboration) -> bool:
     return bound in run.data_dependent
 
 
-def _cap(
-    node: loop,
-    starts: Sequence[Expr],
-    ends: Sequence[Expr],
-    spans: Sequence[Expr],
-    stride: int,
-    run: Elaboration,
-) -> int:
-    """The most trips that a loop can make."""
-    known: list[Affine] = run.builder.nesting.facts(*starts, *ends)
-    most = min(range_of(span, known, run)[1] for span in spans) // abs(stride) + 1
+def _cap(node: loop, spans: Sequence[Expr], reach: Range, step: int, run: Elaboration) -> int:
+    """The most trips that a loop can make. `spans` are the distances from its first value to its limits."""
+    known = run.builder.nesting.facts(*spans)
+    most = min(range_of(span, known, run)[1] for span in spans) // step + 1
     if not any(map(build.as_affine, spans)):
-        low, high = _reach(starts, ends, stride, run)
-        most = min(most, (high - low) // abs(stride) + 1, MAX_EXTENT)
+        most = min(most, (reach[1] - reach[0]) // step + 1, MAX_EXTENT)
         if most == MAX_EXTENT and run.variation.of(node) != {node}:  # it can't be built in for a gradient
-            longest = longest_axis(node, run)
-            most = most if longest is None else ceil_div(longest, abs(stride))
+            longest = _longest_axis(node, run)
+            most = most if longest is None else ceil_div(longest, step)
     return max(most, 0)
 
 
@@ -337,7 +319,7 @@ def has_stopped(node: break_if, run: Elaboration) -> Term:
         raise ShapeError(
             f"pm.break_if needs one value, but {mention(node.args[0])} has shape {condition.shape}"
         )
-    test = condition.expr if condition.expr.dtype == OPEN else build.cast(condition.expr, BOOL)
+    test = condition.test
     if isinstance(earlier := place_of(node), break_if):
         test = build.where(run.term(earlier).expr, build.TRUE, test)
     return Term((), whole(builder.tabulate((), test)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from pmlang.errors import GraphError, ShapeError
 from pmlang.ir import Const, Expr, Reduce, box, build, ravel
+from pmlang.ir.affine import positions
 from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType, is_float, kind_of
 from pmlang.ir.primitives import PRIMITIVES, REDUCTION_NAMES, SEARCHES, accumulator_dtype, identity
 from pmlang.ir.traverse import has_loads, to_affine
@@ -18,7 +19,7 @@ from pmlang.lang.expressions import OPERATORS, Operation, func_op, index_op
 from pmlang.lang.functions import GroupNode
 from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.meaning.subscripts import MAX_INDEX_DEPTH, index_operand
-from pmlang.lang.meaning.terms import Term, align, extents_of, over, positions
+from pmlang.lang.meaning.terms import Term, align, extents_of, over
 from pmlang.lang.meaning.types import ANY_INTEGER
 from pmlang.lang.node import Node
 from pmlang.lang.printer import mention
@@ -112,13 +113,19 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
 
 
 def operator_on_arrays(node: func_op, run: Elaboration) -> Any:
-    terms = [run.term(argument) for argument in node.args]
+    terms = list(map(run.term, node.args))
     if any(map(_is_counter_arithmetic, terms)):
         terms = [index_operand(operand, run) for operand in node.args]
     if node.op_name == "matmul":
         return _matrix_product(terms[0], terms[1], run)
     result = _named(node, _function(node, node.op_name, _aligned(node.args, terms), run), run)
-    if isinstance(result, Term) and result.type == (INT64, True) and not result.shape and result.tensor:
+    if (
+        isinstance(result, Term)
+        and result.weak
+        and result.expr.dtype == INT64
+        and not result.shape
+        and result.tensor
+    ):
         operands = [term.tensor or run.value(operand) for term, operand in zip(terms, node.args)]
         run.builder.integers.note_result(result.tensor, OPERATORS[node.op_name], operands)
     return result
@@ -172,18 +179,18 @@ def reduced(node: GroupNode, run: Elaboration) -> Term:
 
 def fold(op: str, term: Term, rank: int, dtype: DType | None, run: Elaboration) -> Term:
     """Reduce a term over its axes from `rank` on."""
-    builder, own = run.builder, term.expr.dtype
+    builder, given = run.builder, term.expr.dtype
     if dtype is not None:
         body = builder.cast(term, dtype).expr
     else:
-        body = builder.operand(term, OPEN if builder.is_open else accumulator_dtype(op, own))
+        body = builder.operand(term, OPEN if builder.is_open else accumulator_dtype(op, given))
     inner, body = box(term.shape)[rank:], builder.bounded(term, body, _identity(op, body.dtype))
     total = Reduce(op, inner, body) if builder.is_open else build.reduce(op, inner, body)
     result = Term(term.shape[:rank], total, term.domain[:rank], term.weak and dtype is None)
     if builder.is_open:
         return _stored_reduction(result, term, run)
-    if dtype is None and is_float(own) and total.dtype != own:
-        result = builder.cast(builder.store(result, ".wide"), own)
+    if dtype is None and is_float(given) and total.dtype != given:
+        result = builder.cast(builder.store(result, ".wide"), given)
     return builder.store(result)
 
 

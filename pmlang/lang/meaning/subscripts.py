@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pmlang.errors import DTypeError, ShapeError
 from pmlang.ir import Affine, Const, Expr, Site, affine, build
-from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import INT64, is_float
+from pmlang.ir.affine import ceil_div, positions
+from pmlang.ir.dtypes import INT64, DType, is_float
 from pmlang.ir.guards import proved
 from pmlang.ir.sizes import OpenSize, as_extent
 from pmlang.lang.expressions import func_op, var_index
 from pmlang.lang.meaning.elaboration import Elaboration, is_array
-from pmlang.lang.meaning.terms import Term, extents_of, over, positions
+from pmlang.lang.meaning.terms import Term, extents_of, over
 from pmlang.lang.node import Node, map_nodes, nodes_in
 from pmlang.lang.printer import access_text, mention
-from pmlang.lang.sizes import as_axis
+from pmlang.lang.sizes import as_axis, slice_ends, without_ellipsis
 from pmlang.lang.transformations import Transformation, gather, pad
 
 MAX_INDEX_DEPTH = 16
@@ -35,6 +35,20 @@ def index_operand(operand: Any, run: Elaboration) -> Term:
     if isinstance(setting, OpenSize):
         return Term((), affine(setting), (), weak=True)
     return term if setting is None else run.builder.constant(setting)
+
+
+def _element_at(node: Node, source: Term, subscripts: Sequence[Affine], run: Elaboration) -> Expr:
+    """An array's element, for a read that fails only if it is reached."""
+    if not any(subscript.can_fail for subscript in subscripts):
+        return source.at(subscripts)
+    # Substituting would drop a check that no index carries.
+    load = build.load(run.builder.tensor_of(source), subscripts)
+    return build.where(run.loops.is_running(node, [load], run), load, build.constant(0, load.dtype))
+
+
+def integer_error(role: str, operand: Any, dtype: DType, run: Elaboration) -> DTypeError:
+    advice = "" if run.assumed is None else '; declare its array with dtype="int64", or give an example'
+    return DTypeError(f"{role} must be an integer, but {mention(operand)} is {dtype}{advice}")
 
 
 def _is_whole_ratio(operand: Any, run: Elaboration) -> bool:
@@ -63,22 +77,17 @@ def subscripts_of(
             term = run.builder.cast(term, INT64)
         value = over(term, extents).expr
         if value.dtype.kind not in "iuO":
-            advice = (
-                "" if run.assumed is None else '; declare its array with dtype="int64", or give an example'
-            )
-            raise DTypeError(
-                f"a subscript must be an integer, but {mention(operand)} is {value.dtype}{advice}"
-            )
+            raise integer_error("a subscript", operand, value.dtype, run)
         values.append(value)
     inside = run.builder.inside(Term(tuple(extents.values()), build.TRUE, tuple(extents)))
     known = run.builder.facts(inside, *values)
-    message = array.kwargs.get("out_of_range") if isinstance(array, Node) else None
-    access = str(message or access_text(array, written))
-    return tuple(
-        proved(value, extent, known)
-        or build.subscript(value, extent, Site(access, None if message else axis, node.source))
-        for axis, (value, extent) in enumerate(zip(values, shape))
-    )
+
+    def checked(axis: int) -> Affine:
+        message = array.kwargs.get("out_of_range") if isinstance(array, Node) else None
+        site = Site(str(message or access_text(array, written)), None if message else axis, node.source)
+        return build.subscript(values[axis], shape[axis], site)
+
+    return tuple([proved(values[axis], shape[axis], known) or checked(axis) for axis in range(len(shape))])
 
 
 def read(node: var_index, run: Elaboration) -> Any:
@@ -96,13 +105,7 @@ def read(node: var_index, run: Elaboration) -> Any:
         return source
     run.builder.require_dense(source)
     extents = extents_of([run.term(subscript) for subscript in written])
-    subscripts = subscripts_of(run, node, array, source.shape, extents)
-    if any(
-        subscript.can_fail for subscript in subscripts
-    ):  # substituting would drop a check that no index carries
-        element: Expr = run.loops.if_running(node, build.load(run.builder.tensor_of(source), subscripts), run)
-    else:
-        element = source.at(subscripts)
+    element = _element_at(node, source, subscripts_of(run, node, array, source.shape, extents), run)
     result = Term(tuple(extents.values()), element, tuple(extents), source.weak)
     if node.kwargs.get("held") and run.builder.nesting.counters_of(element):
         return run.builder.store(result, is_forced=result.size <= source.size)
@@ -141,8 +144,7 @@ def _gathered(node: gather, source: Term, picks: Term, shape: tuple[int, ...], r
         build.subscript(value, size, Site(access, k, node.source))
         for k, (value, size) in enumerate(zip(values, source.shape))
     ]
-    element = run.loops.if_running(node, build.load(builder.tensor_of(source), subscripts), run)
-    return builder.store(Term(shape, element, (), source.weak))
+    return builder.store(Term(shape, _element_at(node, source, subscripts, run), (), source.weak))
 
 
 def is_array_slice(node: func_op, run: Elaboration) -> bool:
@@ -159,13 +161,8 @@ def is_array_slice(node: func_op, run: Elaboration) -> bool:
     return len(parts) <= len(value.shape) and all(type(part) in (int, OpenSize, slice) for part in parts)
 
 
-def _parts_of(key: Any, rank: int) -> tuple[Any, ...]:
-    """With whole slices in place of an ellipsis."""
-    parts = key if isinstance(key, tuple) else (key,)
-    gap = next((place for place, part in enumerate(parts) if part is Ellipsis), None)
-    return (
-        parts if gap is None else (*parts[:gap], *[slice(None)] * (rank + 1 - len(parts)), *parts[gap + 1 :])
-    )
+def _parts_of(key: Any, rank: int) -> list[Any]:
+    return without_ellipsis(key if isinstance(key, tuple) else (key,), rank)
 
 
 def sliced(node: func_op, run: Elaboration) -> Term:
@@ -175,7 +172,6 @@ def sliced(node: func_op, run: Elaboration) -> Term:
     run.builder.require_dense(source)
     if len(parts) > len(source.shape):
         raise ShapeError(f"{mention(array)} has shape {source.shape}, but is given {len(parts)} subscripts")
-    parts += (slice(None),) * (len(source.shape) - len(parts))
     spans = [_span(part, extent, run) for part, extent in zip(parts, source.shape)]
     shape = tuple(as_extent(max(steps[0], 0)) for _, steps in spans if steps is not None)
     axes, origin = iter(positions(shape)), []
@@ -185,11 +181,10 @@ def sliced(node: func_op, run: Elaboration) -> Term:
         origin.append(
             proved(value, extent, run.builder.nesting.facts(value)) or build.subscript(value, extent, site)
         )
-    if 0 in shape or not any(subscript.can_fail for subscript in origin):
-        element = source.at([affine(0) if subscript.can_fail else subscript for subscript in origin])
-    else:
-        element = run.loops.if_running(node, build.load(run.builder.tensor_of(source), origin), run)
-    return run.builder.store(Term(shape, element, (), source.weak))
+    origin = [
+        affine(0) if at.can_fail and 0 in shape else at for at in origin
+    ]  # an empty slice reads nothing
+    return run.builder.store(Term(shape, _element_at(node, source, origin, run), (), source.weak))
 
 
 def _span(part: Any, extent: int, run: Elaboration) -> tuple[Expr, tuple[int, int] | None]:
@@ -213,13 +208,11 @@ def _fixed_span(part: int | slice, extent: int) -> tuple[Expr, tuple[int, int] |
             raise IndexError(f"the subscript {part} is out of range for an axis of size {extent}")
         return affine(part + extent * (part < 0)), None
     step = range(1)[:: part.step].step
-    low, high = (0, extent) if step > 0 else (-1, extent - 1)
-
-    def placed(end: Any, default: int) -> int:
-        end = end if end is None or isinstance(end, OpenSize) else operator.index(end)
-        return default if end is None else min(high, max(low, end + extent * (end < 0)))
-
-    start, stop = map(placed, (part.start, part.stop), (low, high) if step > 0 else (high, low))
+    start, stop = (
+        end if end is None or isinstance(end, OpenSize) else operator.index(end)
+        for end in (part.start, part.stop)
+    )
+    start, stop = slice_ends(start, stop, step, extent)
     return affine(start), (ceil_div(stop - start, step), step)
 
 

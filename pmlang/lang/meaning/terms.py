@@ -1,28 +1,27 @@
-"""Building a Program from array values: types, alignment by index, and one statement per operation."""
+"""Terms, which are arrays as expressions, and where their statements go.
+
+Statements are made in one flat list. Each varies with the counters that it uses and with those of what it
+reads, and goes into the innermost of their Loops. So what no trip changes is computed once, outside.
+"""
 
 from __future__ import annotations
 
+import collections
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter, is_
 
-import numpy as np
-
-from pmlang.errors import DTypeError, GraphError, LimitError, ShapeError
+from pmlang.errors import GraphError, LimitError, ShapeError
 from pmlang.ir import (
     Affine,
     Apply,
     Const,
+    Counter,
     Expr,
     Index,
     Load,
-    Program,
     Reduce,
-    Role,
     Statement,
     Tensor,
     Write,
@@ -30,39 +29,25 @@ from pmlang.ir import (
     box,
     build,
 )
-from pmlang.ir.checks import drop_proved_checks
+from pmlang.ir.affine import box_shape, positions, renumbered
+from pmlang.ir.build import whole
+from pmlang.ir.checks import drop_proved_checks, refuse_certain_faults
 from pmlang.ir.definitions import StepDefinitions
 from pmlang.ir.dense_write import dense_body
 from pmlang.ir.derivatives import all_hold
 from pmlang.ir.dtypes import (
     BOOL,
-    FLOAT32,
-    HALF_FLOATS,
     INT32,
-    INT64,
     OPEN,
-    Array,
-    DType,
     ValueType,
-    is_float,
-    is_numeric,
-    is_python_number,
-    promote,
-    python_dtype,
-    require_64_bits,
-    type_for_misfit,
-    type_like,
-    widened_type,
 )
 from pmlang.ir.guards import facts, has_data_bounds, split_guard
-from pmlang.ir.inline import value_at
-from pmlang.ir.primitives import COMPARISONS, PRIMITIVES, Typing, identity
-from pmlang.ir.program import needed_steps
-from pmlang.ir.ranges import range_of_type
+from pmlang.ir.inline import MAX_DEPTH, expands, is_elementwise, value_at
+from pmlang.ir.primitives import identity
+from pmlang.ir.program import Step, counters_in
+from pmlang.ir.sizes import hint
 from pmlang.ir.traverse import loads, own_indices, postorder, rewrite, substitute, to_affine
-from pmlang.lang.feeds import as_array
-from pmlang.lang.meaning.placement import Nesting, refuse_faults
-from pmlang.lang.meaning.types import Integers, known_type, result_type
+from pmlang.lang.loops import escape_error
 from pmlang.lang.node import Node
 from pmlang.lang.sizes import broadcast_shape
 
@@ -74,10 +59,9 @@ _MAX_GUARDED_DEPTH = 32
 _PIECE_DEPTH = 24  # a long copy is cut into statements that an enclosing `where` can still take in
 # How many values a bound from data may span when nothing says less. Every device counts to this in int32.
 MAX_EXTENT = 2**31 - 2
-_MAY_WRAP = (Typing.ARITHMETIC, Typing.SAME, Typing.BITS, Typing.SHIFT)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but a frozen one is slow to make
 class Term:
     """An array, as the expression for its element at `box(shape)`.
 
@@ -101,19 +85,26 @@ class Term:
     def tensor(self) -> Tensor | None:
         """The tensor that it is exactly, if there is one."""
         expr = self.expr
-        is_whole = isinstance(expr, Load) and expr.tensor.shape == self.shape and expr is whole(expr.tensor)
-        return expr.tensor if isinstance(expr, Load) and is_whole else None
+        if (
+            isinstance(expr, Load)
+            and expr.tensor.shape == self.shape
+            and expr.subscripts == positions(self.shape)
+        ):
+            return expr.tensor
+        return None
+
+    @property
+    def open_expr(self) -> Expr:
+        """In a Program whose types are left to the data, where a weak value must yield to what it meets."""
+        return build.cast(self.expr, OPEN) if self.weak else self.expr
+
+    @property
+    def test(self) -> Expr:
+        """As a condition."""
+        return self.expr if self.expr.dtype == OPEN else build.cast(self.expr, BOOL)
 
     def at(self, subscripts: Sequence[Affine]) -> Expr:
-        return substitute(self.expr, dict(zip(box(self.shape), subscripts)))
-
-
-def positions(shape: Sequence[int]) -> tuple[Affine, ...]:
-    return tuple(map(affine, box(shape)))
-
-
-def whole(tensor: Tensor) -> Load:
-    return Load(tensor, positions(tensor.shape))
+        return substitute(self.expr, dict(zip(box(self.shape), subscripts))) if self.shape else self.expr
 
 
 def extents_of(terms: Sequence[Term]) -> dict[Node, int]:
@@ -123,7 +114,7 @@ def extents_of(terms: Sequence[Term]) -> dict[Node, int]:
 
 def align(terms: Sequence[Term], name_at: Callable[[int], str]) -> list[Term]:
     """The terms over one box: by index if any has a domain, else by NumPy's broadcasting."""
-    if all(term.shape == terms[0].shape and not term.domain for term in terms):
+    if len({term.shape for term in terms}) == 1 and not any(term.domain for term in terms):
         return list(terms)
     extents = extents_of(terms)
     if not extents:
@@ -140,7 +131,7 @@ def align(terms: Sequence[Term], name_at: Callable[[int], str]) -> list[Term]:
 def over(term: Term, extents: Mapping[Node, int]) -> Term:
     """A scalar or a term with a domain, over a domain that includes its own."""
     domain, shape = tuple(extents), tuple(extents.values())
-    if all(own is other for own, other in zip(term.domain, domain)):
+    if all(map(is_, term.domain, domain)):
         return Term(shape, term.expr, domain, term.weak)
     axes = dict(zip(domain, positions(shape)))
     return Term(shape, term.at([axes[index] for index in term.domain]), domain, term.weak)
@@ -160,73 +151,21 @@ def _is_elementwise(body: Expr) -> bool:
     )
 
 
-class ProgramBuilder(StepDefinitions):
-    """Collects inputs, constants and statements.
+class StatementBuilder(StepDefinitions):
+    """Gives Terms their statements: in the right Loop, within bounds, and under their guards."""
 
-    With `is_open`, types are left to the data: tensors are OPEN, and no cast is added. `known_types`
-    then has those that declarations settle, and `opcodes` names the rows of statements that choose a type.
-    With `real`, every floating-point variable has that type. A value on its way to one may be wider.
-    """
-
-    def __init__(self, reserved: Iterable[str], is_open: bool = False, real: DType | None = None) -> None:
+    def __init__(self, reserved: Iterable[str], is_open: bool) -> None:
         super().__init__(reserved, is_open)
-        self.real = real
-        self.inputs: dict[Tensor, Role] = {}
-        self.constants: dict[Tensor, Array] = {}
-        self.guarded: set[Tensor] = set()  # those that a `where` took in
-        self.integers = Integers(self.statements)
-        self.known_types: dict[Tensor, ValueType | None] = {}
-        self.opcodes: dict[Tensor, str] = {}
         self.nesting = Nesting(self)
-        self.ragged: set[Tensor] = set()  # the results of the statements that dependent bounds guard
         self.bounds: dict[Node, Term] = {}  # for a dependent index, whether each point of its box is in range
+        self.ragged: set[Tensor] = set()  # the results of the statements that dependent bounds guard
+        self.guarded: set[Tensor] = set()  # those that a `where` took in
         self._fallible: dict[Tensor, int] = {}  # how many statements back the checked subscript is
-        self._distant_copies: Counter[Tensor] = Counter()
-        self._converted: dict[tuple[Tensor, DType], Tensor] = {}
-
-    def working(self, dtype: DType) -> DType:
-        """As `storage`, for a value that is on its way to a result, and so needs at least float32."""
-        stored = self.storage(dtype)
-        return FLOAT32 if stored in HALF_FLOATS and stored != dtype else stored
-
-    def storage(self, dtype: DType, variable: Node | None = None) -> DType:
-        """The type that holds values of `dtype`. A variable marked `wide` never narrows to 16 bits."""
-        if variable is not None and variable.kwargs.get("wide"):
-            return self.working(dtype)
-        if self.is_open:
-            return OPEN
-        return self.real if self.real is not None and is_float(dtype) else dtype
-
-    def input(self, name: str, shape: tuple[int, ...], dtype: DType, role: Role, variable: Node) -> Term:
-        weak = role is Role.SCALAR
-        tensor = Tensor(name, shape, dtype if weak and not self.is_open else self.storage(dtype, variable))
-        self.inputs[tensor] = role
-        return Term(shape, whole(tensor), (), weak)
-
-    def constant(self, value: Any) -> Term:
-        """A Python scalar, or anything that NumPy takes as an array of numbers."""
-        if is_python_number(value):
-            require_64_bits(value)
-            return Term((), Const(value, python_dtype(value)), (), weak=True)
-        array = as_array(value, "a constant")
-        if not is_numeric(array.dtype):
-            raise DTypeError(f"{value!r} is not a number or an array of numbers")
-        array = array.astype(
-            array.dtype.newbyteorder("=") if self.is_open else self.storage(array.dtype), copy=False
-        )
-        if array.size == 1:
-            return Term(array.shape, Const(array.item(), array.dtype))
-        tensor = Tensor(
-            self.unused_name(f"{self.label.name}.constant"), array.shape, self.storage(array.dtype)
-        )
-        self.constants[tensor], self.known_types[tensor] = array, ValueType(array.dtype)
-        return Term(array.shape, whole(tensor))
+        self._distant_copies = collections.Counter[Tensor]()
 
     def add(self, statement: Statement) -> None:
         statement = self.nesting.with_large_operands_inlined(statement)
         self.nesting.note(statement)
-        if self.is_open:
-            self.known_types[statement.out] = result_type(statement, self.known_types)
         super().add(statement)
 
     def store(self, term: Term, note: str = "", is_forced: bool = False) -> Term:
@@ -234,7 +173,7 @@ class ProgramBuilder(StepDefinitions):
 
         A ragged term has one only if that is forced or it has grown deep, since its box may be vast.
         """
-        body = self.operand(term) if self.is_open else term.expr
+        body = term.open_expr if self.is_open else term.expr
         if not isinstance(body, Reduce) and self.inside(term) is not build.TRUE:
             if body.depth <= _PIECE_DEPTH and not is_forced:
                 return term
@@ -289,163 +228,18 @@ class ProgramBuilder(StepDefinitions):
 
     def facts(self, guard: Expr, *roots: Expr) -> list[Affine]:
         """What is at least 0 where some expressions are evaluated under a guard."""
-        return [*facts([(guard, True)]), *self.nesting.facts(guard, *roots)]
+        return (facts([(guard, True)]) if guard is not build.TRUE else []) + self.nesting.facts(guard, *roots)
 
-    def operand(self, term: Term, dtype: DType = OPEN) -> Expr:
-        """A term's expression, converted for an operation in `dtype`."""
-        expr = term.expr
-        if self.is_open:
-            return build.cast(expr, OPEN) if term.weak else expr
-        is_plain = isinstance(expr, Load) and not (
-            expr.tensor in self._fallible or expr.tensor in self.nesting.varying
-        )
-        if term.weak and expr.dtype != dtype and isinstance(expr, Load) and is_plain:
-            # A statement of its own lets the host narrow a Python number before a device sees it.
-            source = expr.tensor
-            if (source, dtype) not in self._converted:
-                body = build.cast(whole(source), dtype)
-                self._converted[source, dtype] = self.tabulate(source.shape, body, f".{dtype}")
-            return Load(self._converted[source, dtype], expr.subscripts)
-        return build.cast(expr, dtype)
-
-    def common_type(self, terms: Sequence[Term], op: str | None = None) -> ValueType:
-        """The type in which terms meet, for a primitive or for a choice between them."""
-        if self.is_open:
-            return ValueType(OPEN)
-        types = [term.type for term in terms]
-        dtype, weak = PRIMITIVES[op].operand_type(types) if op else promote(types)
-        for term in terms:
-            if not term.weak or term.expr.dtype.kind not in "iu" or dtype.kind not in "iu":
-                continue
-            if term.expr.dtype != dtype and not self.integers.stays_within(term.expr, range_of_type(dtype)):
-                dtype = type_for_misfit(dtype, term.expr.dtype, op in COMPARISONS)
-        is_given = any(not term.weak and term.expr.dtype == dtype for term in terms)
-        return ValueType(dtype if weak or is_given else self.storage(dtype), weak)
-
-    def apply(self, op: str, terms: Sequence[Term]) -> Term:
-        """A primitive on aligned terms, without a statement."""
-        first = terms[0]
-        if self.is_open and all(term.weak and term.expr.dtype != OPEN for term in terms):
-            dtype, weak = PRIMITIVES[op].operand_type([term.type for term in terms])
-            return Term(
-                first.shape, build.apply(op, *(build.cast(t.expr, dtype) for t in terms)), first.domain, weak
-            )
-        if self.is_open and op in ("and_", "or_") and (decided := self._decided(op, terms)):
-            return decided
-        if self.is_open and len(terms) == 2 and PRIMITIVES[op].typing in _MAY_WRAP:
-            terms = self._widened_alike(terms)
-        dtype, weak = self.common_type(terms, op)
-        operands = tuple(self.operand(term, dtype) for term in terms)
-        expr = Apply(op, operands, OPEN) if self.is_open else build.apply(op, *operands)
-        return Term(first.shape, expr, first.domain, weak)
-
-    def _decided(self, op: str, terms: Sequence[Term]) -> Term | None:
-        """`test & False` or `test | True`, which doesn't read a gather in the test once types are known."""
-        for constant, test in (terms, terms[::-1]):
-            producer = self.statements.get(test.expr.tensor) if isinstance(test.expr, Load) else None
-            if constant.expr is Const(op == "or_", BOOL) and producer and producer.out in self._fallible:
-                primitive = PRIMITIVES.get(producer.body.op) if isinstance(producer.body, Apply) else None
-                if primitive and primitive.typing is Typing.TEST:
-                    return replace(constant, weak=False)
-        return None
-
-    def cast(self, term: Term, dtype: DType, is_working: bool = False) -> Term:
-        if self.is_open:
-            return Term(term.shape, Apply("cast", (self.operand(term),), dtype), term.domain)
-        stored = self.working(dtype) if is_working else self.storage(dtype)
-        return Term(term.shape, self.operand(term, stored), term.domain)
-
-    def type_of(self, term: Term) -> ValueType | None:
-        """None if it follows data that is still to come."""
-        return known_type(self.operand(term), self.known_types) if self.is_open else term.type
-
-    def converted(self, term: Term, wanted: ValueType) -> Term:
-        """A term in the type of an array, which takes a statement unless it has that type already."""
-        stored = wanted if self.is_open else ValueType(self.working(wanted.dtype))
-        if wanted.weak or self.type_of(term) == stored:
-            return term
-        return self.store(self.cast(term, wanted.dtype, is_working=True))
-
-    def widened(self, term: Term, only_real: bool = False) -> Term:
-        """A term in its `widened_type`."""
-        if (own := self.type_of(term)) is None:
-            return self._converted_later("widened_if_real" if only_real else "widened", term)
-        wanted = widened_type(own, only_real)
-        return term if only_real and wanted == own else self.converted(term, wanted)
-
-    def cast_like(self, term: Term, models: Sequence[Term]) -> Term:
-        """A term in the `type_like` that in which the models meet."""
-        types = [found for model in models if (found := self.type_of(model)) is not None]
-        if term.weak or not models:
-            return term
-        if len(types) < len(models):
-            return self._converted_later("cast_like", term, reduce(self.promoted, map(self._sample, models)))
-        own = self.type_of(term) or ValueType(OPEN)
-        wanted = type_like(own, promote(types))
-        return term if wanted == own else self.converted(term, wanted)
-
-    def promoted(self, term: Term, other: Term) -> Term:
-        """A term in the type in which it would meet another."""
-        if not self.is_open:
-            return self.converted(term, self.common_type([term, other]))
-        choice = Apply("where", (build.TRUE, self.operand(term), self.operand(other)), OPEN)
-        wanted = known_type(choice, self.known_types)
-        return (
-            self._converted_later("promoted", term, other) if wanted is None else self.converted(term, wanted)
-        )
-
-    def lowest_of(self, model: Term) -> Term:
-        """The least value of a term's type."""
-        if (own := self.type_of(model)) is None:
-            return self._converted_later("lowest_of", self.constant(-math.inf), model)
-        return Term((), build.constant(identity("max", own.dtype), own.dtype), (), own.weak)
-
-    def _converted_later(self, opcode: str, term: Term, model: Term | None = None) -> Term:
-        """A conversion that a lowered graph makes when it has the data. To all else, it is a copy."""
-        if model is not None and not model.size:
-            return term
-        sample = self.operand(self._sample(model or self.constant(False)))
-        choice = Apply("where", (build.TRUE, self.bounded(term, self.operand(term)), sample), OPEN)
-        result = self.store(Term(term.shape, choice, (), term.weak))
-        out = self.tensor_of(result)
-        self.opcodes[out], self.known_types[out] = opcode, None
-        return replace(result, domain=term.domain)
-
-    def _sample(self, term: Term) -> Term:
-        """A scalar of a term's type."""
-        if isinstance(term.expr, Const) or not term.size:
-            return Term((), term.expr if term.size else build.FALSE, (), term.weak or not term.size)
-        if isinstance(term.expr, Load):
-            tensor = term.expr.tensor
-        else:
-            tensor = self.tensor_of(Term(term.shape, self.bounded(term, term.expr), (), term.weak))
-        return Term((), build.load(tensor, [0] * len(tensor.shape)), (), term.weak)
-
-    def _widened_alike(self, terms: Sequence[Term]) -> Sequence[Term]:
-        """If one value of an index doesn't fit an array, all widen it. A row would see only its own."""
-        for position, (integers, array) in enumerate((terms, terms[::-1])):
-            if integers.weak and integers.expr.dtype == INT64 and integers.expr.indices and not array.weak:
-                low, high = self.integers.range_of(integers.expr)
-                if low < 0 or high > np.iinfo(np.int8).max:
-                    extreme = self.constant(high if low >= 0 else min(low, ~high))
-                    widened = self.promoted(array, extreme)
-                    return (widened, integers) if position else (integers, widened)
-        return terms
-
-    def where(self, condition: Term, chosen: Term, other: Term) -> Term:
-        """A choice between aligned terms, which takes in whatever could fail in its branches."""
-        test = condition.expr if condition.expr.dtype == OPEN else build.cast(condition.expr, BOOL)
-        dtype, weak = self.common_type([chosen, other])
-        branches = [self.operand(chosen, dtype), self.operand(other, dtype)]
+    def guarded_choice(self, place: Term, test: Expr, chosen: Expr, other: Expr) -> Expr:
+        """A `where` at the points of a term, which takes in whatever could fail in its branches."""
         if self._fallible:
             settled = self._fallible_sources(test)
-            guards = [all_hold([self.inside(chosen), side]) for side in (test, build.negate(test))]
-            branches = [self._under(guard, branch, settled) for guard, branch in zip(guards, branches)]
-        expr = build.where(test, *branches)
+            chosen = self._under(all_hold([self.inside(place), test]), chosen, settled)
+            other = self._under(all_hold([self.inside(place), build.negate(test)]), other, settled)
+        expr = build.where(test, chosen, other)
         if self.is_open and isinstance(expr, Apply) and expr.op == "where":
             expr = Apply("where", expr.operands, OPEN)
-        expr = drop_proved_checks(expr, self.facts(self.inside(chosen), expr)) if expr.can_fail else expr
-        return Term(chosen.shape, expr, chosen.domain, weak)
+        return drop_proved_checks(expr, self.facts(self.inside(place), expr)) if expr.can_fail else expr
 
     def _fallible_sources(self, expr: Expr) -> set[Tensor]:
         found: set[Tensor] = set()
@@ -497,27 +291,22 @@ class ProgramBuilder(StepDefinitions):
         if value.depth <= (_PIECE_DEPTH if _is_elementwise(value) else _MAX_GUARDED_DEPTH):
             return value
         used = own_indices(guard, value)
-        shape = tuple(index.extent for index in used)
         guarded = build.where(guard, value, build.constant(0, value.dtype))
-        body = drop_proved_checks(substitute(guarded, dict(zip(used, positions(shape)))))
-        return self.store(Term(shape, body), ".guarded").at(list(map(affine, used)))
+        body = drop_proved_checks(substitute(guarded, renumbered(used)[1]))
+        return self.store(Term(box_shape(used), body), ".guarded").at(list(map(affine, used)))
 
     def _guarded_reduction(self, guard: Expr, producer: Statement, load: Load, settled: set[Tensor]) -> Expr:
         """A reduction whose terms are read only for the results that are chosen. Each is computed once."""
         reduction, out = producer.body, producer.out
         assert isinstance(reduction, Reduce)
         used = own_indices(guard, load)
-        axes = box([index.extent for index in used])
-        compact = dict(zip(used, map(affine, axes)))
-        guard, subscripts = (
-            substitute(guard, compact),
-            [to_affine(substitute(at, compact)) for at in load.subscripts],
-        )
-        shape, place = tuple(index.extent for index in axes), tuple(map(affine, used))
+        axes, compact = renumbered(used)
+        guard, shape, place = substitute(guard, compact), box_shape(axes), tuple(map(affine, used))
+        subscripts = [to_affine(substitute(at, compact)) for at in load.subscripts]
         if math.prod(shape) > out.size and (chosen := self._chosen(out, subscripts, axes, guard)):
             guard, shape, subscripts, place = chosen, out.shape, list(positions(out.shape)), load.subscripts
-        inner = box([index.extent for index in reduction.over], len(shape))
-        moved = dict(zip(producer.axes, subscripts)) | dict(zip(reduction.over, map(affine, inner)))
+        inner, moved = renumbered(reduction.over, len(shape))
+        moved |= zip(producer.axes, subscripts)
         body = self._under(guard, substitute(reduction.body, moved), settled)
         unread = build.constant(identity("add", body.dtype), body.dtype)
         guarded = drop_proved_checks(build.where(guard, body, unread))
@@ -527,21 +316,98 @@ class ProgramBuilder(StepDefinitions):
         self, tensor: Tensor, subscripts: Sequence[Affine], axes: tuple[Index, ...], guard: Expr
     ) -> Expr | None:
         """Whether the guard holds at any of the points that read an element, if that is cheap to tell."""
-        zero, one = (build.constant(count, self.storage(INT32)) for count in (0, 1))
+        zero, one = (build.constant(count, OPEN if self.is_open else INT32) for count in (0, 1))
         inside = build.all_of(list(map(build.within, subscripts, tensor.shape)))
         write = Write(tuple(subscripts), zero, "add", inside)
         reads = dense_body(tensor.shape, axes, build.where(guard, one, zero), write, self)
         return reads and build.apply("ne", self.store(Term(tensor.shape, reads), ".reads").expr, zero)
 
-    def program(self, name: str, outputs: Mapping[str, Tensor]) -> Program:
-        """The statements that the outputs need. Raises if one has a subscript that must go out of range."""
-        for tensor in outputs.values():
-            self.nesting.require_fixed(tensor)
-        steps = self.steps_for(outputs.values(), lambda tensor: tensor not in self.constants)
-        needed = set(outputs.values())
-        kept = needed_steps(steps, needed)
-        known = needed.intersection(self.constants).difference(*(step.results for step in kept))
-        constants = {tensor: self.constants[tensor] for tensor in sorted(known, key=attrgetter("name"))}
-        refuse_faults(kept)
-        inputs = {tensor: role for tensor, role in self.inputs.items() if tensor in needed}
-        return Program(name, inputs, kept, dict(outputs), constants)
+
+_NONE: frozenset[Counter] = frozenset()
+
+
+class Nesting:
+    def __init__(self, definitions: StepDefinitions) -> None:
+        self.varying: dict[Tensor, frozenset[Counter]] = {}
+        self._statements, self._order = definitions.statements, definitions.order
+        self._labels = definitions.counters
+        self._facts: dict[Counter, Sequence[Affine]] = {}
+        self._large: set[Tensor] = set()  # far larger than what they are made from, as a product's terms are
+
+    def assume(self, counter: Counter, margins: Sequence[Affine]) -> None:
+        """Note expressions that are at least 0 on each trip."""
+        self._facts[counter] = [*margins, *self.facts(*margins)]
+
+    def facts(self, *roots: Expr) -> list[Affine]:
+        """What holds of the counters that some expressions use, and so wherever those are evaluated."""
+        if not self._labels:
+            return []
+        return list(
+            dict.fromkeys(fact for counter in counters_in(*roots) for fact in self._facts.get(counter, ()))
+        )
+
+    def counters_of(self, expr: Expr) -> frozenset[Counter]:
+        return (
+            self._joined(counters_in(expr), (load.tensor for load in loads(expr))) if self._labels else _NONE
+        )
+
+    def _joined(self, counters: Iterable[Counter], reads: Iterable[Tensor]) -> frozenset[Counter]:
+        return frozenset(counters).union(*(self.varying.get(tensor, _NONE) for tensor in reads))
+
+    def note(self, step: Step) -> None:
+        if self._labels and (counters := self._joined(step.counters, step.reads)):
+            self.varying |= dict.fromkeys(step.results, counters)
+        if not isinstance(step, Statement) or not step.out.shape or not is_elementwise(step):
+            return
+        if expands(step) or any(
+            read in self._large and hint(read.size) <= hint(step.out.size) for read in step.reads
+        ):
+            self._large.add(step.out)
+
+    def with_large_operands_inlined(self, statement: Statement) -> Statement:
+        """A large value from outside a statement's loop would have to be stored, so it is computed inside."""
+        if not self._labels or self._large.isdisjoint(statement.reads):
+            return statement
+        counters = self._joined(statement.counters, statement.reads)
+
+        def inlined(expr: Expr) -> Expr | None:
+            if not isinstance(expr, Load) or expr.tensor not in self._large or expr.can_fail:
+                return None
+            is_outside = self.varying.get(expr.tensor, _NONE) < counters
+            return value_at(self._statements[expr.tensor], expr) if is_outside else None
+
+        while statement.body.depth < MAX_DEPTH // 2:
+            expanded = statement.map(lambda root: rewrite(root, inlined))
+            if expanded.expressions == statement.expressions:
+                break
+            statement = expanded
+        return statement
+
+    def defines(self, tensor: Tensor, counter: Counter) -> bool:
+        """Whether a step in a counter's Loop does."""
+        return tensor in self._order and counter in self.varying.get(tensor, _NONE)
+
+    def require_fixed(self, tensor: Tensor) -> None:
+        """Refuse a value that is wanted outside its loop."""
+        if counters := self.varying.get(tensor):
+            loop = self._labels[min(counters, key=attrgetter("number"))]
+            label = self._statements[tensor].label if tensor in self._statements else loop
+            raise escape_error(f"'{label.name}'", loop.source, label.source)
+
+
+def refuse_faults(steps: Iterable[Step]) -> None:
+    """Raise if a subscript must go out of range."""
+    for statement in _certain(steps):
+        guard = statement.write.guard if statement.write else build.TRUE
+        for expr in statement.expressions if guard is build.TRUE else (guard,):
+            if expr.can_fail and statement.points:
+                refuse_certain_faults(expr)
+
+
+def _certain(steps: Iterable[Step]) -> Iterator[Statement]:
+    """The statements that run for every value of their counters."""
+    for step in steps:
+        if isinstance(step, Statement):
+            yield step
+        elif step.exit is None and isinstance(step.trips, Const):
+            yield from _certain(step.body)

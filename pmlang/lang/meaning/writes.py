@@ -16,6 +16,8 @@ import numpy as np
 
 from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError
 from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
+from pmlang.ir.affine import positions
+from pmlang.ir.build import whole
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, Array, DType, ValueType, kind_of
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.program import counters_in
@@ -24,9 +26,10 @@ from pmlang.ir.traverse import has_loads, varying_terms
 from pmlang.lang.expressions import domain_of, index, same_subscripts, var_index
 from pmlang.lang.functions import where
 from pmlang.lang.loops import break_if, place_of
+from pmlang.lang.meaning.builder import ProgramBuilder
 from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.meaning.subscripts import subscripts_of
-from pmlang.lang.meaning.terms import ProgramBuilder, Term, broadcast, extents_of, over, positions, whole
+from pmlang.lang.meaning.terms import Term, broadcast, extents_of, over
 from pmlang.lang.node import Node, nodes_in
 from pmlang.lang.printer import access_text
 from pmlang.lang.sizes import broadcast_shape
@@ -63,18 +66,24 @@ def _covers(node: write, run: Elaboration) -> bool:
     )
 
 
-def keeps_old_values(run: Elaboration, node: write) -> bool:
-    """Whether a write needs the version before it: for its elements, or for a Python number's type."""
+def _keeps_type(node: write, run: Elaboration) -> bool:
+    """Whether it writes a Python number to a state whose value is given."""
     variable = node.variable
     is_given = isinstance(variable, state) and (variable in run.feeds or variable.default is not None)
-    return not _covers(node, run) or (is_given and run.term(node.args[0]).weak and not run.builder.is_open)
+    return is_given and run.term(node.args[0]).weak and not run.builder.is_open
+
+
+def keeps_old_values(run: Elaboration, node: write) -> bool:
+    """Whether a write needs the version before it: for its elements, or for its type."""
+    return not _covers(node, run) or _keeps_type(node, run)
 
 
 def written(node: write, run: Elaboration) -> Term:
     operand, subscripts, previous = node.args
     builder, variable, combine = run.builder, node.variable, node.kwargs.get("combine")
     source, shape = run.term(operand), _target_shape(node, run)
-    old = run.term(previous) if keeps_old_values(run, node) else None
+    covers = _covers(node, run)
+    old = run.term(previous) if not covers or _keeps_type(node, run) else None
     if subscripts or combine:
         extents = extents_of([*map(run.term, subscripts), *([source] if combine else [])])
         is_array = not source.domain and source.size != 1
@@ -82,14 +91,12 @@ def written(node: write, run: Elaboration) -> Term:
         if is_array:
             builder.require_dense(source)
         places = subscripts_of(run, node, variable, shape, extents) if shape else ()
-        if (
-            node.kwargs.get("augmented", "add") not in AUGMENTED_FOLDS
-        ):  # those fold wherever they could collide
+        if node.kwargs.get("augmented", "add") not in AUGMENTED_FOLDS:  # those fold where they could collide
             _refuse_collisions(node, places, source.shape, shape)
     else:
         builder.require_dense(source)
         source, places = _as_whole(source, shape, node), positions(shape)
-    refuse_unwritten_reads(node, run)
+    _refuse_unwritten_reads(node, run)
     if variable.dtype is not None:
         if combine and "augmented" in node.kwargs:
             _refuse_fractions(node, source, variable.dtype)
@@ -106,7 +113,7 @@ def written(node: write, run: Elaboration) -> Term:
         body = builder.operand(source, dtype)
     if combine and node.kwargs.get("augmented") == "sub":
         body = build.apply("neg", body)
-    if _covers(node, run):
+    if covers:
         axes = dict(zip(places, positions(shape)))
         loops = [axes.get(position, position) for position in positions(source.shape)]
         run.name_indices(
@@ -167,8 +174,7 @@ def _refuse_fractions(node: write, source: Term, dtype: DType) -> None:
 def _over_subscripts(source: Term, extents: Mapping[Node, int], node: write) -> Term:
     shape = tuple(extents.values())
     if node.kwargs.get("sliced") and not source.domain:
-        with suppress(ShapeError):
-            source = broadcast(source, shape) if broadcast_shape(source.shape, shape) == shape else source
+        source = broadcast(source, shape) if _broadcasts_to(source, shape) else source
     if not source.domain and source.shape == shape:
         return replace(source, domain=tuple(extents))
     if (not source.domain and source.size != 1) or not extents.keys() >= set(source.domain):
@@ -182,15 +188,17 @@ def _as_whole(source: Term, shape: tuple[int, ...], node: write) -> Term:
         return Term(shape, source.expr, (), source.weak)
     if [size for size in source.shape if size != 1] == [size for size in shape if size != 1]:
         return Term(shape, source.at(unravel(ravel(positions(shape), shape), source.shape)), (), source.weak)
-    try:
-        fits = broadcast_shape(source.shape, shape) == shape
-    except ShapeError:
-        fits = False
-    if not fits:
+    if not _broadcasts_to(source, shape):
         raise ShapeError(
             f"'{node.variable.name}' has shape {shape}, and is given a value of shape {source.shape}"
         )
     return broadcast(source, shape)
+
+
+def _broadcasts_to(source: Term, shape: tuple[int, ...]) -> bool:
+    with suppress(ShapeError):
+        return broadcast_shape(source.shape, shape) == shape
+    return False
 
 
 # The conditions of the `where`s around a read, each with the value that chooses it. None is unknown.
@@ -210,7 +218,7 @@ class WriteProgress:
     recorded: int = 0
 
 
-def refuse_unwritten_reads(node: write, run: Elaboration) -> None:
+def _refuse_unwritten_reads(node: write, run: Elaboration) -> None:
     variable = node.variable
     if not isinstance(variable, output) or node.kwargs.get("reads_zeros"):
         return
@@ -275,6 +283,8 @@ def _unwritten_element(
         is_unwritten = first_versions > number
         found = np.argwhere(is_unwritten if not guards or is_unwritten.all() else np.zeros(0))
         return found[0].tolist() if len(found) else None
+    if not guards and _is_place(read_at, first_versions.shape):
+        return list(read_at) if first_versions[tuple(read_at)] > number else None
     known = _values([*read_at, *(condition for condition, _ in guards)], run)
     if known is None:
         return [0] * first_versions.ndim if number == 0 and first_versions.size else None
@@ -294,8 +304,9 @@ def _first_versions(variable: output, version: Node, run: Elaboration) -> Array:
     for number in range(progress.recorded + 1, progress.numbers[version] + 1):
         earlier = variable.writes[number - 1]
         is_partial = earlier.args[1] and earlier not in run.feeds and len(earlier.args[1]) == firsts.ndim
-        known = _values(earlier.args[1], run) if is_partial else None
-        if known is None:
+        if is_partial and _is_place(earlier.args[1], firsts.shape):
+            firsts[tuple(earlier.args[1])] = min(firsts[tuple(earlier.args[1])], number)
+        elif not is_partial or (known := _values(earlier.args[1], run)) is None:
             np.minimum(firsts, number, out=firsts)
         else:
             at, inside = _within(known, firsts.shape)
@@ -303,6 +314,11 @@ def _first_versions(variable: output, version: Node, run: Elaboration) -> Array:
             firsts[at] = np.minimum(firsts[at], number)
         progress.recorded = number
     return firsts
+
+
+def _is_place(subscripts: Sequence[Any], shape: Sequence[int]) -> bool:
+    """Whether they are numbers in range, as a Python loop over elements gives, which need no arrays."""
+    return all(type(at) is int and 0 <= at < size for at, size in zip(subscripts, shape))
 
 
 def _values(operands: Sequence[Any], run: Elaboration) -> list[Array] | None:
@@ -319,11 +335,11 @@ def _values(operands: Sequence[Any], run: Elaboration) -> list[Array] | None:
     axes = {index: axis for axis, index in enumerate(domain_of(operands))}
     aligned = []
     for operand, value in zip(operands, values):
-        own = [axes[index] for index in domain_of([operand])]
-        if not own and value.size != 1:
+        used = [axes[index] for index in domain_of([operand])]
+        if not used and value.size != 1:
             return None
-        value = value.transpose(np.argsort(own)) if own else value.reshape(())
-        aligned.append(np.expand_dims(value, [axis for axis in axes.values() if axis not in own]))
+        value = value.transpose(np.argsort(used)) if used else value.reshape(())
+        aligned.append(np.expand_dims(value, [axis for axis in axes.values() if axis not in used]))
     return list(np.broadcast_arrays(*map(np.atleast_1d, aligned)))
 
 

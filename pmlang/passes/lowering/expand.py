@@ -24,7 +24,7 @@ from pmlang.ir import (
     affine,
     ravel,
 )
-from pmlang.ir.affine import points
+from pmlang.ir.affine import box_shape, points, positions
 from pmlang.ir.dtypes import BOOL, INT64, OPEN, Array, ValueType
 from pmlang.ir.guards import split_guard
 from pmlang.ir.primitives import SEARCHES, identity
@@ -38,7 +38,7 @@ from pmlang.reference.scalars import Values, compute
 _WIDENING = {"add": "sum", "mul": "prod"}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Naming:
     """How a statement's rows are named: its own by `path` and `stem`, and its steps after them."""
 
@@ -46,7 +46,7 @@ class Naming:
     stem: str
     suffix: str = ""
 
-    def own(self, shape: tuple[int, ...]) -> Segment:
+    def segment(self, shape: tuple[int, ...]) -> Segment:
         if shape in ((), (1,)):
             return Segment(self.path)
         return Segment(self.stem, shape, suffix=self.suffix)
@@ -92,6 +92,10 @@ def _like(operand: Operand, array: Array) -> Operand:
     return Values(array, operand.weak) if isinstance(operand, Values) else array
 
 
+def _are_known(operands: Sequence[Operand]) -> bool:
+    return set(map(type, operands)) == {Values}
+
+
 class Expansion:
     """The rows of one statement. Each array has one axis per loop, of length 1 if it is constant along it.
 
@@ -109,11 +113,10 @@ class Expansion:
     ):
         self._statement, self._naming, self._tensors, self._rows = statement, naming, tensors, rows
         self._types, self._is_ragged = types, is_ragged
-        self._shape = tuple(index.extent for index in statement.loops)
+        self._shape = box_shape(statement.loops)
         self._done: dict[tuple[Expr, int], tuple[Operand, Array | None]] = {}
         self._steps = 0
 
-    @np.errstate(all="ignore")
     def result(self, opcode: str | None = None) -> Operand:
         """The statement's tensor. `opcode` is that of its rows, if the expression doesn't tell it."""
         statement = self._statement
@@ -133,9 +136,8 @@ class Expansion:
         sample = candidates[np.argmax(candidates >= 0)][None]  # a constant among them may be padding
         elements = np.broadcast_to(self._rows.references(self._value(value, None)), self._shape)
         operands = [elements, sample.reshape((1,) * len(self._shape))][: ARITIES[CODES[opcode]]]
-        return self._rows.add(opcode, operands, self._naming.own(self._shape))
+        return self._rows.add(opcode, operands, self._naming.segment(self._shape))
 
-    @np.errstate(all="ignore")
     def new_version(self, previous: Array) -> Array:
         """The tensor of a statement that writes to a variable, with a row for each element that it writes."""
         out, body, write = self._statement.out, self._statement.body, self._statement.write
@@ -150,7 +152,7 @@ class Expansion:
         columns = [flat[positions], previous.reshape(-1)[positions]]
         columns += [] if declared == OPEN else [self._rows.references(known(np.zeros(1, declared)))]
         firsts = range(flat.size) if isinstance(positions, slice) else compact(positions)
-        name = replace(self._naming.own(out.shape), firsts=firsts)
+        name = replace(self._naming.segment(out.shape), firsts=firsts)
         version = flat.copy()
         version[positions] = self._rows.append("write" if declared == OPEN else "write_as", columns, name)
         return version.reshape(out.shape)
@@ -160,14 +162,14 @@ class Expansion:
         if isinstance(body, Reduce):
             return self._reduce(body, shape)
         if is_named and isinstance(body, Apply):
-            value = self._apply(body, None, self._naming.own(shape))
+            value = self._apply(body, None, self._naming.segment(shape))
         else:
             value = self._value(body, None)
         return value if _array(value).shape == shape else _like(value, np.broadcast_to(_array(value), shape))
 
     def _step(self, opcode: str, operands: Sequence[Operand], needed: Array | None = None) -> Operand:
         """An operation that has no name in the graph."""
-        if opcode != "check" and all(isinstance(operand, Values) for operand in operands):
+        if opcode != "check" and _are_known(operands):
             return compute(opcode, operands)  # type: ignore[arg-type]
         self._steps += 1
         count = math.prod(np.broadcast_shapes(*(_array(operand).shape for operand in operands)))
@@ -214,7 +216,7 @@ class Expansion:
             return self._choose(operands[0].array.astype(BOOL), expr, needed)
         operands += [self._value(operand, needed) for operand in expr.operands[1:]]
         operands += [known(np.zeros((), expr.dtype))] if expr.op == "cast" else []
-        if name is None or all(isinstance(operand, Values) for operand in operands):
+        if name is None or _are_known(operands):
             return self._step(expr.op, operands, needed)
         if _array(operands[0]).shape != self._shape:  # every element has a node, even if some are alike
             operands[0] = np.broadcast_to(self._rows.references(operands[0]), self._shape)
@@ -224,7 +226,7 @@ class Expansion:
         """A `where` that the indices settle, as in padding. It has no rows to give its branches one type."""
         masks = [test if needed is None else test & needed for test in (condition, ~condition)]
         branches = [self._value(branch, mask) for branch, mask in zip(choice.operands[1:], masks)]
-        if all(isinstance(branch, Values) for branch in branches):
+        if _are_known(branches):
             return compute("where", [Values(condition), *branches])  # type: ignore[list-item]
         common = known_type(choice, self._types)
         for position, (branch, mask) in enumerate(zip(choice.operands[1:], masks)):
@@ -256,15 +258,13 @@ class Expansion:
                 tables[table] = np.broadcast_to(
                     np.clip(value.array, 0, max(check.extent - 1, 0)), self._shape
                 )
-                settled = Load(table, tuple(map(affine, self._statement.loops)))
+                settled = Load(table, positions(self._shape))
                 stand_ins[check] = affine(Checked(settled, max(check.extent, 1), check.site))
             else:
                 stand_ins[check] = affine(Index(rank + open_checks.index(check), check.extent))
-        extents = self._shape + tuple(max(check.extent, 1) for check in open_checks)
-        reached = Block([range(extent) for extent in extents], tables).value(
-            replace_parts(position, stand_ins)
-        )
-        reached = np.broadcast_to(reached, reached.shape[:rank] + extents[rank:])
+        reach = self._shape + tuple(max(check.extent, 1) for check in open_checks)
+        reached = Block([range(extent) for extent in reach], tables).value(replace_parts(position, stand_ins))
+        reached = np.broadcast_to(reached, reached.shape[:rank] + reach[rank:])
         return reached, [
             value.reshape(value.shape + extra) for value in values if not isinstance(value, Values)
         ]
@@ -272,11 +272,11 @@ class Expansion:
     def _load(self, load: Load, needed: Array | None) -> Operand:
         source = self._tensors[load.tensor]
         array = _array(source)
-        if not load.can_fail and array.shape == self._shape and load.subscripts == self._own_subscripts:
+        if not load.can_fail and array.shape == self._shape and load.subscripts == positions(self._shape):
             return source
-        positions, selectors = self._positions(load.subscripts, array.shape, needed)
+        places, selectors = self._positions(load.subscripts, array.shape, needed)
         flat = array.reshape(-1) if array.size else np.full(1, -1, array.dtype)
-        candidates = _like(source, np.asarray(flat.take(positions, mode="clip")))
+        candidates = _like(source, np.asarray(flat.take(places, mode="clip")))
         for number in reversed(range(len(selectors))):
             selector = selectors[number].reshape(selectors[number].shape[: len(self._shape) + number + 1])
             candidates = select(self._row_step, self._rows.references(candidates), selector)
@@ -285,10 +285,6 @@ class Expansion:
     @cached_property
     def _block(self) -> Block:
         return Block([range(extent) for extent in self._shape], {})
-
-    @property
-    def _own_subscripts(self) -> tuple[Affine, ...]:
-        return tuple(map(affine, self._statement.loops))
 
     def _reduce(self, reduction: Reduce, shape: tuple[int, ...], opcode: str | None = None) -> Operand:
         results, count = math.prod(shape), math.prod(self._shape[len(shape) :])
@@ -303,8 +299,8 @@ class Expansion:
             places = self._rows.references(known(np.arange(count)))
             return search(self._row_step, reduction.op, terms, places).reshape(shape)
         if count == 1:
-            own = known_type(reduction.body, self._types)
-            may_widen = own is None or own != known_type(reduction, self._types)
+            given = known_type(reduction.body, self._types)
+            may_widen = given is None or given != known_type(reduction, self._types)
             if may_widen and opcode is None and reduction.op in _WIDENING:
                 terms = self._row_step("accumulated", [terms])
             return terms.reshape(shape)
@@ -326,11 +322,12 @@ class Expansion:
             results, -1
         )
         inside, op = inside.reshape(results, -1), reduction.op
-        own = known_type(reduction, self._types)
-        dtype = own.dtype if own else np.dtype(float)
+        total = known_type(reduction, self._types)
+        dtype = total.dtype if total else np.dtype(float)
         empty = 0 if op in SEARCHES else identity(op, dtype)
         found = np.full(
-            results, self._rows.references(known(np.array(empty, dtype) if own and not own.weak else empty))
+            results,
+            self._rows.references(known(np.array(empty, dtype) if total and not total.weak else empty)),
         )
         is_typed = isinstance(term, Apply) and term.dtype != OPEN
         counts = inside.sum(axis=1)

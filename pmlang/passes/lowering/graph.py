@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -266,18 +266,21 @@ class ScalarNodes(Children):
         self._snapshots: dict[Node, _Snapshot] = {}
         self.is_plain = False
         self.whole: dict[str, Node] = {}
-        self._places: dict[str, int] = {}
+        self._whole_places: dict[str, int] = {}
         self._add_whole_nodes()
 
     def _add_whole_nodes(self) -> None:
         for name, variable in self._table.variables.items():
             if not len(variable.rows) and self._graph.wholes:
-                self.whole[name], self._places[name] = variable_node(name, variable, None, self._graph), 0
+                self.whole[name], self._whole_places[name] = (
+                    variable_node(name, variable, None, self._graph),
+                    0,
+                )
         for node, name, position, _, _ in self._graph.whole_nodes:
             args = map_nodes(lambda operand: self.whole.get(operand.name, operand), node.args)
             self.whole[name] = bare_node(type(node), name, node.op_name, args, self._graph, **node.kwargs)
             self.whole[name].results = getattr(node, "results", [])  # type: ignore[attr-defined]
-            self._places[name] = position
+            self._whole_places[name] = position
         self._snapshots |= {node: _snapshot(node) for node in self.whole.values()}
 
     def __len__(self) -> int:
@@ -293,7 +296,7 @@ class ScalarNodes(Children):
             yield from super().__iter__()
             return
         names, done = iter(self._graph.row_names), 0
-        for name, place in self._places.items():
+        for name, place in self._whole_places.items():
             yield from itertools.islice(names, place - done)
             yield name
             done = place
@@ -311,9 +314,9 @@ class ScalarNodes(Children):
             raise UnknownNameError.among(name, self, f"the graph '{self._graph.name}' has no node")
         return self.node(row)
 
-    def values(self) -> ValuesView[Node]:
+    def values(self) -> list[Node]:  # type: ignore[override]
         self.make_all()
-        return super().values()
+        return [self[name] for name in self]
 
     def name_of(self, node: Node) -> str | None:
         if self.is_plain:
@@ -359,9 +362,9 @@ class ScalarNodes(Children):
         """The node of a row. Those that it reads are made too."""
         needed, pending = set(), [row]
         while pending:
-            if (each := pending.pop()) >= 0 and each not in self.made and each not in needed:
-                needed.add(each)
-                pending += self._table.operands[:, each].tolist()
+            if (read := pending.pop()) >= 0 and read not in self.made and read not in needed:
+                needed.add(read)
+                pending += self._table.operands[:, read].tolist()
         for earlier in sorted(needed):
             code, operands = int(self._table.opcodes[earlier]), self._table.operands[:, earlier].tolist()
             self._make(earlier, self._graph.row_names.name(earlier), code, operands)

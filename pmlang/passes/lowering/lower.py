@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,7 +24,8 @@ from pmlang.lang.functions import GroupNode
 from pmlang.lang.loops import Variation, break_if
 from pmlang.lang.meaning.elaboration import Elaboration
 from pmlang.lang.meaning.terms import Term
-from pmlang.lang.node import Children, Node
+from pmlang.lang.node import Children, Node, path_in
+from pmlang.lang.printer import is_graph
 from pmlang.lang.structure import copy_graph, reachable, uncollected
 from pmlang.lang.template import Template
 from pmlang.lang.variables import Writable, placeholder, write
@@ -48,43 +49,36 @@ def tensor_under(value: object) -> Tensor | None:
 
 
 class OpenProgram:
-    def __init__(self, graph: Node) -> None:
-        self.graph = graph
-        self.run = Elaboration(graph, {}, compiling=True, assumed=OPEN, watcher=self._watch)
-        self.authors: dict[Tensor, Node] = {}  # the node whose elaboration made each statement
+    def __init__(self, graph: Node, members: Sequence[Node]) -> None:
+        """`members` are all the nodes that the graph reaches."""
+        self.graph, self.run = graph, Elaboration(graph, {}, compiling=True, assumed=OPEN)
+        self.authors = self.run.builder.authors  # the node whose elaboration made each statement
         self.holders: dict[Tensor, Node] = {}  # the node whose value each tensor is
         self.terms: dict[Node, Term] = {}
-        arrays = dict.fromkeys(node for node in descendants(graph) if computes_an_array(node))
+        arrays = list(filter(computes_an_array, descendants(graph)))
+        listed = set(map(id, arrays))
         # A pass may have removed a variable that is still used.
-        unlisted = [
-            member for member in reachable(graph) if isinstance(member, placeholder) and member not in arrays
+        self.nodes = [
+            *(node for node in members if isinstance(node, placeholder) and id(node) not in listed),
+            *arrays,
         ]
-        self.nodes = [*unlisted, *arrays]
         self.program = self._elaborate()
-
-    @contextmanager
-    def _watch(self, node: Node) -> Iterator[None]:
-        statements = self.run.builder.statements
-        before = len(statements)
-        yield
-        for tensor, _ in zip(reversed(statements), range(len(statements) - before)):
-            self.authors.setdefault(tensor, node)
 
     def _elaborate(self) -> Program:
         run, builder = self.run, self.run.builder
         for node in self.nodes:
             if isinstance(value := run.value(node), Term):
-                self.terms |= {node: value} if builder.inside(value) is TRUE else {}
+                if builder.inside(value) is TRUE:
+                    self.terms[node] = value
             elif isinstance(node, placeholder) and isinstance(value, int | float | np.ndarray):
                 self.terms[node] = builder.constant(value)
         for node, value in run.values.items():
-            tensor = (
-                tensor_under(value) if isinstance(value, Term) and builder.inside(value) is TRUE else None
-            )
-            if tensor is not None and self.authors.get(tensor, run.origins.get(tensor)) is node:
+            if (tensor := tensor_under(value)) is None or builder.inside(value) is not TRUE:
+                continue
+            if self.authors.get(tensor, run.origins.get(tensor)) is node:
                 self.holders[tensor], self.terms[node] = node, value
-        roots = [holder for holder in self.holders if holder not in builder.guarded]
-        return builder.program(self.graph.name, {tensor.name: tensor for tensor in roots})
+        roots = {tensor.name: tensor for tensor in self.holders if tensor not in builder.guarded}
+        return builder.program(self.graph.name, roots)
 
 
 class Partition:
@@ -97,11 +91,12 @@ class Partition:
         kept: list[Statement] = []
         for statement in source.program.statements:
             (kept if self.whole_around(source.authors[statement.out]) else self.expanded).append(statement)
-        self.read_by_rows = self._tensors_that_rows_read()
-        self._held_whole = self._variables_that_whole_nodes_use(kept)
+        self._held_whole = self._variables_that_whole_nodes_use(kept) if whole_ops else set()
 
     def whole_around(self, node: Node | None) -> Node | None:
         """The outermost node that is to stay whole, of those that hold this one or are it."""
+        if not self._whole_ops:
+            return None
         if node not in self._around:
             assert node is not None
             self._around[node] = self.whole_around(node.graph) or (node if self._is_supported(node) else None)
@@ -134,7 +129,8 @@ class Partition:
             return False
         return isinstance(node, Template) or computes_an_array(node)
 
-    def _tensors_that_rows_read(self) -> set[Tensor | None]:
+    @cached_property
+    def read_by_rows(self) -> set[Tensor | None]:
         """A write's row also refers to the version that it replaces."""
         holders = [self._source.holders.get(statement.out) for statement in self.expanded]
         replaced = [
@@ -163,10 +159,10 @@ def lower(graph: Node, whole_ops: Collection[str] = ()) -> LoweredGraph:
     """The lowered form of a normalized graph, which it unrolls and keeps. That must not change again."""
     with needing_sizes():
         _refuse_whole_in_loops(graph, whole_ops)
-        unroll(graph)
-        source = OpenProgram(graph)
+        members = reachable(graph)
+        source = OpenProgram(graph, reachable(graph) if unroll(graph, members) else members)
     for statement in source.program.statements:
-        if has_data_bounds(split_guard(statement)[0]):
+        if (statement.write or statement.body.can_fail) and has_data_bounds(split_guard(statement)[0]):
             message = "a bound that comes from data, or isn't affine, can't be lowered to scalars"
             raise UnsupportedError(message, statement.label.source)
     partition = Partition(source, whole_ops)
@@ -209,6 +205,7 @@ class _Lowering:
             version: k for variable in variables for k, version in enumerate(variable.writes)
         }
 
+    @np.errstate(all="ignore")
     def result(self) -> LoweredGraph:
         graph, wholes = self.source.graph, []
         groups = self._statements_by_node()
@@ -223,7 +220,7 @@ class _Lowering:
             else:
                 for statement in statements:
                     self._expand(statement)
-            for version in expiring.get(node, ()):
+            for version in expiring.get(node, ()) if expiring else ():
                 self.versions.pop(version, None)
                 self.tensors.pop(self.source.terms[version].tensor, None)  # type: ignore[arg-type]
         table = self.rows.table(self._variables(), self._arrays())
@@ -235,13 +232,16 @@ class _Lowering:
     def _statements_by_node(self) -> list[tuple[Node, list[Statement]]]:
         """Variables come where they were declared, and statements where they were made."""
         source = self.source
-        groups: dict[Node, list[Statement]] = {n: [] for n in source.nodes if isinstance(n, placeholder)}
+        groups: dict[int, tuple[Node, list[Statement]]]
+        groups = {id(node): (node, []) for node in source.nodes if isinstance(node, placeholder)}
+        made = dict(zip(map(id, source.run.values), itertools.count()))
+        places = {key: made[key] for key in groups}
         for statement in source.program.statements:
             author = source.authors[statement.out]
-            groups.setdefault(self.partition.whole_around(author) or author, []).append(statement)
-        made = {node: position for position, node in enumerate(source.run.values)}
-        last = {node: source.authors[group[-1].out] if group else node for node, group in groups.items()}
-        return sorted(groups.items(), key=lambda group: made[last[group[0]]])
+            node = self.partition.whole_around(author) or author
+            groups.setdefault(id(node), (node, []))[1].append(statement)
+            places[id(node)] = made[id(author)]
+        return [groups[key] for key in sorted(groups, key=places.__getitem__)]
 
     def _expiring(self, groups: list[tuple[Node, list[Statement]]]) -> dict[Node, list[Node]]:
         """The versions that won't be kept, by the last node that reads or replaces each."""
@@ -279,7 +279,7 @@ class _Lowering:
 
     def _declare(self, node: placeholder) -> None:
         term, shape, has_rows = self.source.terms.get(node), self._shape(node), self.partition.has_rows(node)
-        name = replace(self._naming(node).own(shape), firsts=range(math.prod(shape) if has_rows else 0))
+        name = replace(self._naming(node).segment(shape), firsts=range(math.prod(shape) if has_rows else 0))
         self.leaves[node] = self.rows.append(node.kind, [], name)
         if has_rows:
             self.versions[node] = self.leaves[node].reshape(shape)
@@ -313,7 +313,7 @@ class _Lowering:
     def _whole_result(self, tensor: Tensor) -> WholeResult:
         holder, rows = self.source.holders[tensor], np.zeros(0, np.int32)
         if tensor in self.partition.read_by_rows:
-            name = replace(self._naming(holder).own(tensor.shape), firsts=range(tensor.size))
+            name = replace(self._naming(holder).segment(tensor.shape), firsts=range(tensor.size))
             rows = self.rows.append("result", [], name)
             self.tensors[tensor] = self.versions[holder] = rows.reshape(tensor.shape)
         return WholeResult(holder, self.path(holder), compact(rows))
@@ -339,14 +339,14 @@ class _Lowering:
         }
 
     def _arrays(self) -> dict[str, Elements]:
-        found = ((node, self._elements(node)) for node in self.source.terms)
+        found = ((node, self._elements(node, term)) for node, term in self.source.terms.items())
         return {self.path(node): elements for node, elements in found if elements is not None}
 
-    def _elements(self, node: Node) -> Elements | None:
+    def _elements(self, node: Node, term: Term) -> Elements | None:
         """What fetching a node reads, unless it is held whole or hidden in a node that is."""
-        term = self.source.terms[node.latest]
+        term = term if (latest := node.latest) is node else self.source.terms[latest]
         tensor = tensor_under(term)
-        value = self.versions.get(node.latest, None if tensor is None else self.tensors.get(tensor))
+        value = self.versions.get(latest, None if tensor is None else self.tensors.get(tensor))
         if value is None or not (self.partition.whole_around(node) in (None, node) or node in self.versions):
             return None
         references, shape = self.rows.references(value), term.shape
@@ -404,11 +404,7 @@ class ElementNodes(Children):
 
     @cached_property
     def _path(self) -> str:
-        names, node = [], self._owner
-        while (listed := self._elements.graph.nodes.name_of(node)) is None and node.graph is not None:
-            names.append(node.name)
-            node = node.graph
-        return "/".join([listed or node.name, *reversed(names)])
+        return path_in(self._elements.graph, self._owner)
 
     @cached_property
     def _rows(self) -> range:
@@ -451,6 +447,6 @@ def attach_elements(graph: Node) -> SharedLowering | None:
         return None
     elements = SharedLowering(graph)
     for node in descendants(graph):
-        if type(node) is not Node and not isinstance(node, Template):
+        if not is_graph(node):
             node._children = ElementNodes(node, elements)
     return elements

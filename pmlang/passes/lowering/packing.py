@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from pmlang.ir.scalars import (
     position_in,
 )
 from pmlang.lang.expressions import Operation, func_op
-from pmlang.lang.node import Node, nodes_in
+from pmlang.lang.node import Node, bottom_up, nodes_in
 from pmlang.lang.variables import placeholder, write
 from pmlang.passes.lowering.graph import OWN_KWARGS, LoweredGraph, WholeNode, named_element
 from pmlang.passes.lowering.rows import RowBuilder, known
@@ -41,7 +41,7 @@ class Packing:
         self.rows: dict[Node, int] = {}
         self.last_writes: dict[Node, int] = {}
         self._results = set(results)
-        for node in _operands_first(nodes):
+        for node in bottom_up(nodes, lambda node: nodes_in(node.args), self.rows.__contains__):
             opcode, operands = self._row(node)
             columns = [np.array([self.reference(operand, node)], np.int32) for operand in operands]
             self.rows[node] = self.builder.count
@@ -125,25 +125,6 @@ def _gathered(values: list[Any], shape: tuple[int, ...]) -> Any:
     if not values or any(value is None for value in values):
         return None
     return np.array(values).reshape(shape) if shape else values[0]
-
-
-def _operands_first(nodes: Iterable[Node]) -> Iterator[Node]:
-    done: set[Node] = set()
-    for root in nodes:
-        stack, open_nodes = [root], set()
-        while stack:
-            node = stack[-1]
-            missing = (
-                [] if node in done else [operand for operand in nodes_in(node.args) if operand not in done]
-            )
-            if missing and node in open_nodes:
-                raise GraphError(f"'{node.name}' depends on itself", node.source)
-            if missing:
-                open_nodes.add(node)
-                stack += reversed(missing)
-            elif stack.pop() not in done:
-                done.add(node)
-                yield node
 
 
 def _kept_whole(name: str) -> UnsupportedError:

@@ -29,9 +29,9 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div, linear
 from pmlang.ir.build import apply, cast, constant, load, where, within
+from pmlang.ir.dtypes import range_of_type
 from pmlang.ir.guards import is_in_range, tests_of
 from pmlang.ir.padding import Padding, chosen_if, product_of_views, uncast, unpadded, viewed
-from pmlang.ir.ranges import range_of_type
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute, to_affine
 from pmlang.passes.quantize.operands import Names, Static, is_linear, on_axes
 from pmlang.reference.block import Block

@@ -24,8 +24,9 @@ from pmlang.ir import (
     Tensor,
     affine,
 )
+from pmlang.ir.dtypes import Range
 from pmlang.ir.padding import padded_load
-from pmlang.ir.ranges import Range, Ranges, contains
+from pmlang.ir.ranges import Ranges, contains
 from pmlang.ir.traverse import loads, own_indices, postorder
 from pmlang.passes.quantize.loops import Edge, is_stacking
 from pmlang.passes.quantize.operands import Names, Static, is_linear

@@ -10,8 +10,9 @@ from typing import TypeGuard
 from pmlang.backends.genesys.isa import NARROWING_CASTS, limits
 from pmlang.backends.genesys.mapping.codelet import Buffer, Instruction, Operand, Rows
 from pmlang.ir import Apply, Const, Expr, Index, Load, Reduce, Statement
+from pmlang.ir.dtypes import range_of_type
 from pmlang.ir.primitives import identity
-from pmlang.ir.ranges import Ranges, contains, range_of_type
+from pmlang.ir.ranges import Ranges, contains
 from pmlang.passes.quantize.operands import Static
 
 _SPELLINGS = {
