@@ -29,7 +29,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import linear
 from pmlang.ir.dtypes import INT64, DType
-from pmlang.ir.guards import conjuncts, facts
+from pmlang.ir.guards import axis_margins, conjuncts, facts
 from pmlang.ir.mlir_syntax import element_type, quoted, tensor_type
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Step
@@ -382,7 +382,7 @@ def _window(subscript: Affine, indices: Sequence[Index]) -> Window | None:
 
 def _is_padding(guard: Expr, load: Load) -> bool:
     """Whether a guard holds just where a load is in range."""
-    ends = [end for at, extent in zip(load.subscripts, load.tensor.shape) for end in (at, extent - 1 - at)]
+    ends = axis_margins(load.subscripts, load.tensor.shape)
     tests = [facts([(test, True)]) for test in conjuncts(guard)]
     return all(len(known) == 1 for known in tests) and {known[0] for known in tests} == {
         end for end in ends if end.low < 0

@@ -83,10 +83,8 @@ class HostStages:
 
     def _shared(self, stage: Program) -> dict[str, Array]:
         """Its outputs, of which only those that no other plan holds are computed."""
-        sources = {
-            tensor: self.identity(tensor.name, self._weights[tensor.name])
-            for tensor in (*stage.inputs, *stage.constants)
-        }
+        arrays = {**{tensor: self._weights[tensor.name] for tensor in stage.inputs}, **stage.constants}
+        sources = {tensor: self.identity(tensor.name, array) for tensor, array in arrays.items()}
         recipes: dict[str, Hashable] = {}
         for part in independent_parts(stage):
             steps = [(step.out.shape, step.axes, step.body, step.write) for step in part.statements]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 
 from pmlang import lang as pm
+from pmlang.ir import sizes
 from pmlang.lang import Node
 from pmlang.lang.expressions import Operation, func_op
 from pmlang.lang.node import Size
@@ -118,4 +119,4 @@ def truncated_quotient(a: Size, b: Size) -> Size:
         return quotient([a], [b])
     if isinstance(a, Node) or isinstance(b, Node):
         return pm.truncdiv(a, b)
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+    return sizes.truncated_quotient(a, b)
