@@ -25,11 +25,14 @@ from pmlang.ir.checks import with_needed_checks
 from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import Array
 from pmlang.ir.inline import inline
-from pmlang.ir.sizes import SizeScope, heuristic, room_for
+from pmlang.ir.sizes import SizeScope, current, hint
 from pmlang.lang.structure import uncollected
 from pmlang.passes.loops import parallelised
 from pmlang.passes.optimise import Report, optimise
 from pmlang.passes.precompute import split
+
+# A buffer serves a tensor this many times smaller than itself, at most.
+_MAX_WASTE = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Plan:
     outputs: Mapping[str, Tensor]  # a step writes `flat` of each, unless it is empty; two names may share one
     steps: tuple[Step, ...]
     places: Mapping[Tensor, int]  # the buffer of each temporary
-    buffer_sizes: tuple[int, ...]
+    buffers: tuple[tuple[int, ...], ...]  # the sizes that each serves
     report: Report  # the optimiser's
     has_loops: bool = False
     updates: tuple[Update, ...] = ()
@@ -60,6 +63,11 @@ class Plan:
     def kernels(self) -> list[KernelInfo]:
         """With their counts for the call in hand."""
         return [kernel.for_call() for kernel in self._kernels] if self.scope else self._kernels
+
+    @property
+    def buffer_sizes(self) -> list[int]:
+        """For each buffer, the size that is greatest in the call in hand."""
+        return [max(sizes, key=current) for sizes in self.buffers]
 
     @property
     def results(self) -> list[Tensor]:
@@ -133,7 +141,7 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         if role is not Role.WEIGHT and flat(tensor) in used
     ]
     outside = {*held, *fed, *results}
-    places, sizes = assign_buffers(made.live, outside, backend.bytes_of)
+    places, buffers = assign_buffers(made.live, outside, backend.bytes_of)
     from_weights = _joined(from_weights, packing, {tensor.name for tensor in held})
     constants = {tensor.name: values for tensor, values in program.constants.items()}
     sources = (*from_weights.inputs, *held)
@@ -149,7 +157,7 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         dict(program.outputs),
         tuple(steps),
         places,
-        tuple(sizes),
+        buffers,
         report,
         bool(program.loops),
         tuple(updates),
@@ -190,10 +198,6 @@ def _unlabelled(program: Program) -> Program:
     return program.with_statements(replace(statement, label=Label()) for statement in program.statements)
 
 
-# A buffer serves a tensor this many times smaller than itself, at most.
-_MAX_WASTE = 4
-
-
 def representatives(
     pairs: Iterable[tuple[Tensor, Tensor]], results: Collection[Tensor]
 ) -> dict[Tensor, Tensor]:
@@ -210,33 +214,27 @@ def representatives(
 
 def assign_buffers(
     arguments: Sequence[Sequence[Tensor]], outside: Collection[Tensor], size_of: Callable[[Tensor], int]
-) -> tuple[dict[Tensor, int], list[int]]:
-    """The buffer of each tensor that isn't `outside`, and each buffer's size, given each step's tensors."""
+) -> tuple[dict[Tensor, int], tuple[tuple[int, ...], ...]]:
+    """The buffer of each tensor that isn't `outside`, and the sizes that each buffer serves."""
     last_use = {tensor: step for step, tensors in enumerate(arguments) for tensor in tensors}
     places: dict[Tensor, int] = {}
-    sizes: list[int] = []
-    free: list[int] = []
+    served: list[dict[int, None]] = []
+    free: dict[int, int] = {}  # with the typical size of each
     for step, tensors in enumerate(arguments):
-        for tensor in tensors:
-            if tensor not in outside and tensor not in places:
-                places[tensor] = _take(free, sizes, size_of(tensor))
-        free += [
-            places[tensor]
-            for tensor in dict.fromkeys(tensors)
-            if tensor in places and last_use[tensor] == step
-        ]
-    return places, sizes
+        for tensor in (tensor for tensor in tensors if tensor not in outside and tensor not in places):
+            size = size_of(tensor)
+            if (place := _take(free, hint(size))) is None:
+                place = len(served)
+                served.append({})
+            places[tensor], served[place][size] = place, None
+        ended = (places[tensor] for tensor in tensors if tensor in places and last_use[tensor] == step)
+        free |= {place: max(map(hint, served[place])) for place in ended}
+    return places, tuple(map(tuple, served))
 
 
-@heuristic
-def _take(free: list[int], sizes: list[int], needed: int) -> int:
-    """The free buffer nearest in size, grown if need be, or else a new one."""
-    near = [place for place in free if needed <= _MAX_WASTE * sizes[place] <= _MAX_WASTE**2 * needed]
-    near = [place for place in near if room_for(sizes[place], needed) in (sizes[place], needed)]
-    if not near:
-        sizes.append(needed)
-        return len(sizes) - 1
-    chosen = min(near, key=lambda place: (sizes[place] < needed, abs(sizes[place] - needed)))
-    free.remove(chosen)
-    sizes[chosen] = room_for(sizes[chosen], needed)
-    return chosen
+def _take(free: dict[int, int], needed: int) -> int | None:
+    """The free buffer nearest in size, if any is near."""
+    near = [place for place, size in free.items() if needed <= _MAX_WASTE * size <= _MAX_WASTE**2 * needed]
+    if near:
+        del free[chosen := min(near, key=lambda place: (free[place] < needed, abs(free[place] - needed)))]
+    return chosen if near else None

@@ -39,10 +39,10 @@ class CpuRunner:
         outside = [*plan.held, *plan.fed, *map(flat, [*plan.results, *journals])]
         slots = {
             **plan.places,
-            **{tensor: slot for slot, tensor in enumerate(outside, len(plan.buffer_sizes))},
+            **{tensor: slot for slot, tensor in enumerate(outside, len(plan.buffers))},
         }
         self._slots = slots
-        self._table = (ctypes.c_uint64 * (len(plan.buffer_sizes) + len(outside)))()
+        self._table = (ctypes.c_uint64 * (len(plan.buffers) + len(outside)))()
         self._arrays: dict[int, Array] = {}  # those that last from run to run
 
         self._held = {tensor.name: slots[tensor] for tensor in plan.held}
