@@ -150,7 +150,7 @@ class Executable:
         """What runs a call, and the values to run it on."""
         if (last := self._last) and (values := last.values_if_alike(given)) is not None:
             return last, values
-        self._last = None
+        self._last = last = None  # its program may be dropped, to make room for another
         feeds, states, keys = {}, {}, {}
         for key, value in (given if self.lowered is None else whole_feeds(self.lowered, given)).items():
             if key not in self._state_of_key:

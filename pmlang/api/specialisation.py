@@ -29,6 +29,7 @@ from pmlang.progress import working
 # Past this many sets of shapes and types, or this much device memory besides the latest's, the oldest go.
 MAX_SPECIALISATIONS = 64
 MAX_SPARE_BYTES = 1 << 29
+_MAX_SUPERSEDED_BYTES = 1 << 24
 _PLAIN = (np.ndarray, np.generic, DeviceArray, int, float, complex)
 
 
@@ -70,6 +71,7 @@ class Specialisation:
 
     calls: OpenCalls | None = None
     sizes: tuple[int, ...] = ()
+    built_for: Sizes | None = None  # the sizes of its call, if none is open
     names: frozenset[Any] = frozenset()  # the keys that its calls give
     static: Collection[Any] = ()  # the keys and states whose values choose it
 
@@ -99,6 +101,17 @@ class Specialisation:
         sized = copy.copy(self)
         sized.sizes = sizes
         return sized
+
+    def supersedes(self, other: Specialisation, sizes: Sizes) -> bool:
+        """Whether it serves the sizes of one that holds too much to be kept for its slightly better speed."""
+        if self.calls is None or other.built_for is None or other.built_for.keys() != sizes.keys():
+            return False
+        values = {size: other.built_for[source] for source, size in self.calls.sources.items()}
+        return (
+            sum(other.loaded.runner.footprint.values()) > _MAX_SUPERSEDED_BYTES
+            and all(other.built_for[source] == sizes[source] for source in sizes.keys() - self.calls.sources)
+            and self.calls.scope.admits(tuple(values[size] for size in self.calls.scope.variables))
+        )
 
     def admits(self, given: Mapping[Any, Any], state: State) -> bool:
         """Whether a call's Python integers lead to the types that the program was made with."""
@@ -310,6 +323,7 @@ class Specialisations:
             except PmlangError:  # the same with numbers may be within a limit, or else its error names them
                 refused = self.history.to_open(sizes)
         chosen = self._specialise(self._bind(given, None), given)
+        chosen.built_for = sizes
         self.history.note_settings(feeds, list(map(self._node, chosen.binding.static)))
         self.history.give_up(refused)
         return chosen
@@ -338,7 +352,11 @@ class Specialisations:
         chosen.calls = OpenCalls.like(feeds, sizes, sources, binding, self.settings.graph)
         self.history.give_up([source for source, size in sources.items() if least(size) == most(size)])
         self._open = [*self._open[1 - MAX_SPECIALISATIONS :], chosen]
-        return chosen.at(chosen.calls.scope.values)
+        values = chosen.calls.scope.values
+        self._by_key = {
+            key: known for key, known in self._by_key.items() if not chosen.supersedes(known, sizes)
+        }
+        return chosen.at(values)
 
     def _bind(self, given: Mapping[Any, Any], assumed: DType | None, sizes: Sources | None = None) -> Binding:
         settings, state = self.settings, self.state

@@ -144,6 +144,35 @@ def test_programs_for_other_sizes_share_the_packed_weights():
     assert exe.compilations == 2 and peak < 2100 * 2048 * 4 / 2
 
 
+def test_a_large_program_goes_when_one_with_open_sizes_serves_its_calls():
+    def define(given, m):
+        pm.output("y").write(pm.tanh(given("x", m, 2048) @ weight("w", 2048, 2112)))
+
+    case = family(define, "m")
+    exe = pm.compile(case.graph, target="cpu")
+    tracemalloc.start()
+    for rows in (2, 30, 2):  # few rows want the weights in wider panels
+        assert_right(exe, case.feeds(rows))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert exe.compilations == 2 and peak < 1.5 * 2048 * 2112 * 4
+
+
+def test_temporaries_of_unrelated_sizes_share_buffers():
+    def define(given, m, n):
+        value = given("x", m, n)
+        for _ in range(4):
+            square = pm.tanh(value @ value.T / 50)  # m × m, and then n × n
+            value = pm.tanh(square @ value).T
+        pm.output("y").write(value)
+
+    case = family(define, "mn")
+    assert_serves(case, [21, 6])
+    exe = pm.compile(case.graph, target="cpu", dynamic=case.sizes)
+    assert_right(exe, case.feeds(70, 3))
+    assert len(exe._programs.current().loaded.runner._plan.buffers) <= 4
+
+
 def test_what_is_kept_is_bounded_in_bytes(monkeypatch):
     monkeypatch.setattr(specialisation, "MAX_SPARE_BYTES", 0)
     case = FORMULAS["attention"]()

@@ -312,13 +312,19 @@ def test_extreme_magnitudes_are_right_wherever_the_written_order_is(eager_rules,
     np.testing.assert_allclose(ours[is_right], exact[is_right], rtol=1e-2)
 
 
-def test_egglog_is_not_loaded_when_no_rule_applies():
+def test_egglogs_engine_is_loaded_only_when_a_rule_applies_and_its_package_still_imports():
     script = """if True:
         import sys, pmlang as pm
         from pmlang.passes.optimise import optimise
         with pm.Node(name="product") as graph:
             pm.output("y").write(pm.input("a", (512, 512)) @ pm.input("b", (512, 512)) + 1)
         optimise(pm.to_program(graph).program, fast_math=True)
+        assert "pmlang.passes.optimise.saturation" not in sys.modules
+        with graph:
+            pm.output("z").write(graph["a"] @ graph["b"] @ pm.input("x", (512,)))
+        assert optimise(pm.to_program(graph, ["z"]).program, fast_math=True)[1].rewrites
         assert "egglog" not in sys.modules
+        import egglog
+        assert egglog.bindings.EGraph()
     """
     subprocess.run([sys.executable, "-c", script], check=True)

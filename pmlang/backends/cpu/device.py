@@ -22,6 +22,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.reference import run_statements
 
 MAX_THREADS = 1024
+_MAX_TEMPORARY = 1 << 22  # elements of a table that NumPy makes, and that is then copied into place
 _WORTH_COMPILING = 1 << 25  # points, which take NumPy about as long as their kernels take to compile
 
 
@@ -59,7 +60,8 @@ class CpuDevice:
         heavy, light = list[Program](), list[Program]()
         for parts in by_form.values():
             work = sum(step.points for part in parts for step in part.statements)
-            (heavy if work >= _WORTH_COMPILING else light).extend(parts)
+            is_large = any(step.out.size > _MAX_TEMPORARY for step in parts[0].statements)
+            (heavy if is_large or work >= _WORTH_COMPILING else light).extend(parts)
         if outputs := {name: table for part in heavy for name, table in part.outputs.items()}:
             fed = replace(stage, inputs=dict.fromkeys(stage.inputs, Role.DATA), outputs=outputs).pruned()
             runner = self.load(make_plan(fed, self.backend))  # LLVM works on it while NumPy does

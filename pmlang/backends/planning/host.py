@@ -19,7 +19,7 @@ from pmlang.reference import evaluator, run_statements
 Evaluate = Callable[[Program, Mapping[str, Array]], dict[str, Array]]
 
 # What some plan holds of transformed weights, by how each was made. Plans for other sizes take it too.
-_PREPARED: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
+_PREPARED: WeakValueDictionary[tuple[Hashable, ...], Array] = WeakValueDictionary()
 
 
 class _Memory:
@@ -53,6 +53,21 @@ def independent_parts(stage: Program) -> Iterator[Program]:
         )
 
 
+def _formulas(plan: Plan) -> Iterator[tuple[str, tuple[Hashable, list[str]]]]:
+    """For each transformed weight, what is equal in any plan that makes it alike, and its sources."""
+    for part in independent_parts(plan.from_weights):
+        steps = [(step.out.shape, step.axes, step.body, step.write) for step in part.statements]
+        places = {tensor: place for place, tensor in enumerate(part.producers)}
+        reads = [
+            places.get(tensor, plan.digests.get(tensor.name))
+            for step in part.statements
+            for tensor in step.reads
+        ]
+        weights = [tensor.name for tensor in part.inputs if tensor.name not in plan.digests]
+        for name, tensor in part.outputs.items():
+            yield name, (frozenset([(*steps, *reads, places[tensor])]), weights)  # a set keeps its hash
+
+
 class HostStages:
     """`prepare` transforms the first weights. NumPy transforms those that replace them."""
 
@@ -61,6 +76,10 @@ class HostStages:
         self._evaluate_numbers = evaluator(plan.from_numbers)
         self._weights: dict[str, Array] = {}  # those that the stages read
         self._is_started = False
+        self._formulas = dict(_formulas(plan))
+        # The plan that this one supersedes may go before the weights are known.
+        wanted = {formula for formula, _ in self._formulas.values()}
+        self._reserved = [held() for held in _PREPARED.valuerefs() if held.key[0] in wanted]
         self._numbers: list[bytes] | None = None
         self._from_numbers: dict[str, Array] = {}
 
@@ -83,24 +102,16 @@ class HostStages:
 
     def _shared(self, stage: Program) -> dict[str, Array]:
         """Its outputs, of which only those that no other plan holds are computed."""
-        arrays = {**{tensor: self._weights[tensor.name] for tensor in stage.inputs}, **stage.constants}
-        sources = {tensor: self.identity(tensor.name, array) for tensor, array in arrays.items()}
-        recipes: dict[str, Hashable] = {}
-        for part in independent_parts(stage):
-            steps = [(step.out.shape, step.axes, step.body, step.write) for step in part.statements]
-            places = {tensor: place for place, tensor in enumerate(part.producers)}
-            reads = [
-                places[tensor] if tensor in places else sources[tensor]
-                for step in part.statements
-                for tensor in step.reads
-            ]
-            recipe = frozenset([(*steps, *reads)])  # which remembers its hash
-            recipes |= {name: (recipe, places[tensor]) for name, tensor in part.outputs.items()}
+        recipes = {
+            name: (formula, *[_Memory(self._weights[weight]) for weight in weights])
+            for name, (formula, weights) in self._formulas.items()
+        }
         results = {name: found for name in recipes if (found := _PREPARED.get(recipes[name])) is not None}
         missing = {name: tensor for name, tensor in stage.outputs.items() if name not in results}
         rest = replace(stage, outputs=missing).pruned()
         results |= self._prepare(rest, self._shaped(rest))
         _PREPARED.update((recipes[name], results[name]) for name in missing)
+        self._reserved = []
         return results
 
     def _shaped(self, stage: Program) -> dict[str, Array]:

@@ -151,7 +151,7 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         _unlabelled(from_weights),
         _unlabelled(from_numbers),
         constants,
-        {name: cache.digest_of(values, written) for name, values in read.items()},
+        {name: cache.digest_of(values, written) for name, values in every.items()},
         tuple(held),
         tuple(fed),
         dict(program.outputs),

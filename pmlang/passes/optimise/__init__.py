@@ -154,7 +154,7 @@ class _Search:
     def _saturate(self, members: list[Region], regroup: bool) -> None:
         if not members:
             return
-        from pmlang.passes.optimise.saturation import Saturated  # egglog is slow to load
+        from pmlang.passes.optimise.saturation import Saturated  # which loads egglog
 
         graph = Saturated(
             list(dict.fromkeys(region.term for region in members)), regroup, self._program.fast_math

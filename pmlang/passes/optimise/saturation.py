@@ -7,13 +7,26 @@ cancels, so they need `fast_math`.
 
 from __future__ import annotations
 
+import importlib.util
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
-
-from egglog import bindings
+from importlib.machinery import PathFinder
+from typing import Any, NamedTuple
 
 from pmlang.passes.optimise.regions import Costs, Term, make
+
+
+def _engine() -> Any:
+    """egglog's compiled module alone. Its Python interface takes a quarter of a second to import."""
+    package: Any = importlib.util.find_spec("egglog")
+    spec: Any = PathFinder.find_spec("egglog.bindings", package.submodule_search_locations)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    sys.modules.pop(spec.name, None)  # or a later import of the package would lack it as an attribute
+    return module
+
+
+bindings = sys.modules.get("egglog.bindings") or _engine()
 
 ARITIES = {"Dot": 2, "Add": 2, "Div": 2, "Sum": 1}
 
@@ -133,7 +146,7 @@ class Saturated:
         self._read(graph)
         self._known: dict[Term, _Candidates] = {}
 
-    def _read(self, graph: bindings.EGraph) -> None:
+    def _read(self, graph: Any) -> None:
         tables, integer = graph.freeze().functions, graph.value_to_i64
         numbers: dict[Hashable, int] = {}
 

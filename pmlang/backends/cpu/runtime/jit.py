@@ -106,8 +106,12 @@ def _compiler() -> ThreadPoolExecutor:
 
 @cache
 def _target_machine(isa: InstructionSet) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if isa.triple == host().triple:  # the others' code then stays on the disk
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     triple, reloc, model = isa.triple, "pic", "small"
     if isa.is_windows:
         # llvmlite has only its older linker there, which may put an object's sections any distance apart, in
