@@ -52,7 +52,7 @@ class CpuBackend:
     isa: InstructionSet
     measure: Callable[[Sequence[Sequence[Code]]], list[float]]
     max_buffers: int = _MAX_BUFFERS
-    updates_states: bool = True
+    is_host: bool = True
     widest_float: DType = FLOAT64
 
     @property

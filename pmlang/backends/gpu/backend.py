@@ -68,7 +68,7 @@ class GpuBackend:
     def __init__(self, capabilities: Capabilities, measure: Measure | None = None) -> None:
         self.capabilities, self._measure = capabilities, measure
         self.max_buffers, self.widest_float = capabilities.max_buffers, FLOAT32
-        self.updates_states = False
+        self.is_host = False
         self.signature = repr((replace(capabilities, features=frozenset()), sorted(capabilities.features)))
 
     def bytes_of(self, tensor: Tensor) -> int:

@@ -425,35 +425,44 @@ def forward_stores(nest: Node) -> Node:
     """for t: y[t] = f(y[t - 1])  ->  the last value stays in a register, and isn't waited for from memory."""
     if not isinstance(nest, For) or any(isinstance(node, For | If | Let) for node in walk(nest.body)):
         return nest.rebuilt([forward_stores(child) for child in nest.children])
-    body, starts, ends, registers = nest.body, list[Node](), list[Node](), list[Tensor]()
-    steps = list(body.children or [body])
-    for store in steps if all(isinstance(step, Store) for step in steps) and not nest.is_independent else ():
-        assert isinstance(store, Store)
-        (target, *others), first = store.targets, as_affine(nest.start)
-        earlier = substitute(target, {nest.index: affine(nest.index) - 1})
-        is_alone = (
-            sum(target.tensor in step.writes for step in steps) == 1
-            and not others
-            and all(at.is_linear for at in target.subscripts)
+    steps, first = list(nest.body.children or [nest.body]), as_affine(nest.start)
+    found = [step for step in steps if isinstance(step, Store)]
+    if nest.is_independent or first is None or len(found) < len(steps):
+        return nest
+    starts, ends, registers, forwarded = list[Node](), list[Node](), list[Tensor](), dict[Expr, Expr]()
+    values = [value for store in found if store.guard is TRUE for value in store.values]
+    for place, store in enumerate(found):
+        target, earlier = store.targets[0], substitute(store.targets[0], {nest.index: affine(nest.index) - 1})
+        if len(store.targets) > 1 or store.fold or store.guard is not TRUE or earlier is target:
+            continue
+        others = [
+            at for other in found if other is not store for at in other.targets if at.tensor is target.tensor
+        ]
+        is_alone = all(
+            _are_apart(other, element) for other in others for element in (target, as_load(earlier))
         )
-        if first is None or not is_alone or store.fold or store.guard is not TRUE or earlier is target:
-            continue
-        if not any(
-            _always_loads(value, earlier)
-            for step in stores(body)
-            if step.guard is TRUE
-            for value in step.values
+        if (
+            is_alone
+            and all(at.is_linear for at in target.subscripts)
+            and any(_always_loads(value, earlier) for value in values)
         ):
-            continue
-        registers.append(Tensor(f"last{len(registers)}", (), target.dtype))
-        last = Load(registers[-1], ())
-        starts.append(assign(last, substitute(earlier, {nest.index: first})))
-        ends.append(assign(last, target))
-        body = with_expressions(body, partial(replace_parts, values={earlier: last}))
+            registers += [Tensor(f"{name}{place}", (), target.dtype) for name in ("last", "next")]
+            last, following = (Load(register, ()) for register in registers[-2:])
+            starts.append(assign(last, substitute(earlier, {nest.index: first})))
+            steps[place] = block(replace(store, targets=(following,)), assign(target, following))
+            ends.append(assign(last, following))
+            forwarded[earlier] = last
     if not registers:
         return nest
+    body = with_expressions(block(*steps), partial(replace_parts, values=forwarded))
     runs = build.apply("lt", nest.start, nest.stop or whole_number(nest.index.extent))
     return when(runs, allocate(registers, Memory.REGISTER, *starts, nest.rebuilt([block(body, *ends)])))
+
+
+def _are_apart(one: Load, other: Load) -> bool:
+    """Whether two elements of a tensor are always the same distance apart, which isn't 0."""
+    gaps = [a - b for a, b in zip(one.subscripts, other.subscripts)]
+    return any(not gap.terms and gap.offset for gap in gaps)
 
 
 def _always_loads(root: Expr, load: Expr) -> bool:

@@ -56,7 +56,7 @@ class Backend(Protocol):
         """In which many values that land on one element are added."""
 
     @property
-    def updates_states(self) -> bool:
+    def is_host(self) -> bool:
         """Whether its runner starts the result of each of a plan's `updates` as a copy of the state."""
 
     def bytes_of(self, tensor: Tensor) -> int:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from textwrap import indent
 
+import numpy as np
+
 from pmlang.backends.kernel.form import Kernel, flat
 from pmlang.backends.kernel.fusion import fuse
 from pmlang.backends.kernel.indices import tidy
@@ -33,6 +35,9 @@ from pmlang.passes.precompute import split
 
 # A buffer serves a tensor this many times smaller than itself, at most.
 _MAX_WASTE = 4
+# Buffers of more bytes than this give way to one, if that takes less than this share of their memory.
+_WORTH_AN_ARENA, _ARENA_SHARE = 1 << 24, 0.9
+_ALIGNMENT = 64  # bytes of a cache line
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Plan:
     steps: tuple[Step, ...]
     places: Mapping[Tensor, int]  # the buffer of each temporary
     buffers: tuple[tuple[int, ...], ...]  # the sizes that each serves
+    offsets: Mapping[Tensor, int]  # in bytes, if the temporaries all lie in one buffer
     report: Report  # the optimiser's
     has_loops: bool = False
     updates: tuple[Update, ...] = ()
@@ -113,17 +119,17 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         stretch, colliding = lower_writes(stretch, backend.max_buffers, backend.widest_float, dead)
         results = set(map(flat, stretch.outputs.values()))
         kernels = fuse(stretch, colliding, backend.max_buffers)
-        if backend.updates_states and not program.loops:
+        if backend.is_host and not program.loops:
             kernels, updates[:] = without_state_copies(kernels, program)
             results |= {tensor for update in updates for tensor in update.tensors}
         kernels = merge(kernels, results, backend.max_buffers)
-        kernels = with_late_overwrites(kernels, program) if backend.updates_states else kernels
+        kernels = with_late_overwrites(kernels, program) if backend.is_host else kernels
         return backend.group(
             [backend.arrange(own, packer) for kernel in kernels for own in tidy(kernel)], results
         )
 
     program = with_defined_outputs(program)
-    work, shared, in_loops = sequenced(program, kernels_of, backend.updates_states)
+    work, shared, in_loops = sequenced(program, kernels_of, backend.is_host)
     updates += in_loops
     journals = [flat(tensor) for update in updates for tensor in update.tensors]
     kernels, results = list(kernels_in(work)), [*map(flat, program.outputs.values()), *journals]
@@ -142,6 +148,11 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
     ]
     outside = {*held, *fed, *results}
     places, buffers = assign_buffers(made.live, outside, backend.bytes_of)
+    offsets: dict[Tensor, int] = {}
+    if backend.is_host and not program.scope and (total := sum(map(max, buffers))) > _WORTH_AN_ARENA:
+        packed, end = assign_offsets(made.live, outside, backend.bytes_of)
+        if end < _ARENA_SHARE * total:
+            offsets, places, buffers = packed, dict.fromkeys(packed, 0), ((end,),)
     from_weights = _joined(from_weights, packing, {tensor.name for tensor in held})
     constants = {tensor.name: values for tensor, values in program.constants.items()}
     sources = (*from_weights.inputs, *held)
@@ -151,17 +162,18 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         _unlabelled(from_weights),
         _unlabelled(from_numbers),
         constants,
-        {name: cache.digest_of(values, written) for name, values in every.items()},
+        {name: cache.digest_of(values, written) for name, values in read.items()},
         tuple(held),
         tuple(fed),
         dict(program.outputs),
         tuple(steps),
         places,
         buffers,
+        offsets,
         report,
         bool(program.loops),
         tuple(updates),
-        made.overwrites(program, updates) if backend.updates_states else None,
+        made.overwrites(program, updates) if backend.is_host else None,
     )
 
 
@@ -238,3 +250,27 @@ def _take(free: dict[int, int], needed: int) -> int | None:
     if near:
         del free[chosen := min(near, key=lambda place: (free[place] < needed, abs(free[place] - needed)))]
     return chosen if near else None
+
+
+def assign_offsets(
+    arguments: Sequence[Sequence[Tensor]], outside: Collection[Tensor], size_of: Callable[[Tensor], int]
+) -> tuple[dict[Tensor, int], int]:
+    """Where each starts in one buffer, and its size. The largest go first, each into the lowest gap."""
+    uses = [
+        (tensor, step)
+        for step, tensors in enumerate(arguments)
+        for tensor in tensors
+        if tensor not in outside
+    ]
+    first, last = dict(reversed(uses)), dict(uses)
+    tensors = sorted(last, key=size_of, reverse=True)
+    births, deaths = (np.array([steps[tensor] for tensor in tensors]) for steps in (first, last))
+    starts, ends = np.zeros((2, len(tensors)), np.int64)
+    for place, tensor in enumerate(tensors):
+        size = size_of(tensor) + -size_of(tensor) % _ALIGNMENT
+        (alive,) = np.nonzero((births[:place] <= last[tensor]) & (deaths[:place] >= first[tensor]))
+        alive = alive[np.argsort(starts[alive], kind="stable")]
+        gaps = np.maximum.accumulate(np.append(0, ends[alive]))
+        starts[place] = gaps[np.argmax(np.append(gaps[:-1] + size <= starts[alive], True))]
+        ends[place] = starts[place] + size
+    return dict(zip(tensors, starts.tolist())), int(ends.max())

@@ -143,9 +143,9 @@ def test_masked_attention_skips_only_terms_that_are_zero(rows, dynamic, lowest, 
 
 @pytest.mark.parametrize("settings", [{"causal": True}, {"window": 9}, {"causal": True, "offset": 20}])
 def test_the_attention_operator_skips_what_is_masked(settings, rng):
-    feeds = {name: rng.standard_normal((1, 2, 170, 16), np.float32) for name in "qkv"}
+    feeds = {name: rng.standard_normal((1, 2, 170, 24), np.float32) for name in "qkv"}
     with pm.Node(name="masked") as graph:
-        pm.attention(*(pm.input(name, shape=(1, 2, 170, 16)) for name in "qkv"), pm.output("y"), **settings)
+        pm.attention(*(pm.input(name, shape=(1, 2, 170, 24)) for name in "qkv"), pm.output("y"), **settings)
     executable = pm.compile(graph, target="cpu")
     for odd in (1, np.inf):
         feeds["v"][0, 1, 150, 3] = odd

@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import pmlang as pm
 from pmlang.backends.cpu import CpuDevice
 from pmlang.backends.cpu.runtime import memory
+from pmlang.backends.planning.plan import make_plan
 from pmlang.errors import DeviceError, SubscriptError
 from tests import formulas
 from tests.formulas import assert_right, make
@@ -161,6 +163,21 @@ def test_a_result_is_never_overwritten_while_a_view_of_it_lives():
     _, call = product()
     rows = [call(x2=np.full(190, 100.0 * k, np.float32))["y0_"][3] for k in range(1, 7)]
     assert [round(float(each.mean()), -2) for each in rows] == [100, 200, 300, 400, 500, 600]
+
+
+def test_temporaries_of_many_sizes_take_little_more_memory_than_those_that_are_alive(monkeypatch, rng):
+    widths = [8, 512, 24, 120, 16, 256, 40, 8]
+    weights = [rng.normal(size=shape) / 8 for shape in zip(widths, widths[1:])]
+    with pm.Node(name="layers") as graph:
+        value = pm.input("x", (300, 8))
+        for weight in weights:
+            value = pm.tanh(value @ weight)
+        pm.output("y").write(value)
+    monkeypatch.setattr("pmlang.backends.planning.plan._WORTH_AN_ARENA", 0)
+    executable, x = pm.compile(graph, target="cpu"), rng.normal(size=(300, 8))
+    expected = functools.reduce(lambda value, weight: np.tanh(value @ weight), weights, x)
+    np.testing.assert_allclose(executable(x=x)["y"], expected, atol=1e-9)
+    assert sum(make_plan(executable.program, executable.device.backend).buffer_sizes) <= 300 * 8 * (512 + 40)
 
 
 def test_memory_is_flat():

@@ -36,7 +36,7 @@ class CpuRunner:
         self._sizes: tuple[int, ...] | None = None  # the values of open sizes that the buffers are ready for
         self._is_long = False
         journals = list(dict.fromkeys(tensor for update in plan.updates for tensor in update.tensors))
-        outside = [*plan.held, *plan.fed, *map(flat, [*plan.results, *journals])]
+        outside = [*plan.offsets, *plan.held, *plan.fed, *map(flat, [*plan.results, *journals])]
         slots = {
             **plan.places,
             **{tensor: slot for slot, tensor in enumerate(outside, len(plan.buffers))},
@@ -44,6 +44,7 @@ class CpuRunner:
         self._slots = slots
         self._table = (ctypes.c_uint64 * (len(plan.buffers) + len(outside)))()
         self._arrays: dict[int, Array] = {}  # those that last from run to run
+        self._views: list[Array] = []  # of the temporaries that share one
 
         self._held = {tensor.name: slots[tensor] for tensor in plan.held}
         self._unplaced: dict[str, Array] = {}  # held values that an error or an interrupt has left over
@@ -87,6 +88,9 @@ class CpuRunner:
             for slot, size in enumerate(current_shape(plan.buffer_sizes)):
                 if slot not in self._arrays or self._arrays[slot].size < size:
                     self._keep(slot, memory.allocate(size))
+            self._views = [self._arrays[0][offset:] for offset in plan.offsets.values()]
+            for tensor, view in zip(plan.offsets, self._views):
+                self._table[self._slots[tensor]] = id(view)
             steps.resize(sizes)
             self._is_long = current(self._operations) >= (_LONG_LOOP if plan.has_loops else _LONG_RUN)
             self._sizes, self._fixed_steps = sizes, None if plan.scope else steps
