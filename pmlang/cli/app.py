@@ -127,7 +127,7 @@ def compile(
     from pmlang.cli import accelerators, commands
 
     if target not in tuple(Accelerator):
-        unwanted = {"--config": config, "--emit": emit, "--image": image}
+        unwanted: dict[str, object] = {"--config": config, "--emit": emit, "--image": image}
         unwanted |= {"--calibrate": calibrate, "--tolerance": tolerance}
         for option, value in unwanted.items():
             if value:

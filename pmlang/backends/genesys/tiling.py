@@ -479,6 +479,6 @@ def _best_pairing(carrier: Codelet, rider: Codelet, config: Config) -> _Pairing:
         gains = apart - cost[first] - own_cost[second] + np.minimum(idle[first], work[second])
         if gains.max() > best.gain:
             row, column = np.unravel_index(gains.argmax(), gains.shape)
-            chosen = [_tile_at(tiles, first[row, 0]), _tile_at(own_tiles, second[column])]
+            chosen = [_tile_at(tiles, first[row, 0]), _tile_at(own_tiles, int(second[column]))]
             best = _Pairing(gains.max(), chosen)
     return best

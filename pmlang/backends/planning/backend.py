@@ -57,7 +57,7 @@ class Backend(Protocol):
 
     @property
     def is_host(self) -> bool:
-        """Whether its runner starts the result of each of a plan's `updates` as a copy of the state."""
+        """Whether its memory is the host's, where a runner mends states and places buffers at any offset."""
 
     def bytes_of(self, tensor: Tensor) -> int:
         """The size of a tensor's buffer. Raises if the device can't hold it."""

@@ -59,7 +59,7 @@ def compute(node: Node, run: Elaboration) -> Any:
     raise GraphError(f"'{node.name}' is a graph, and has no value of its own")
 
 
-rule_for: Callable[[type[Node]], Callable[..., Any]] = lru_cache(1 << 10)(compute.dispatch)
+rule_for: Callable[..., Callable[..., Any]] = lru_cache(1 << 10)(compute.dispatch)
 compute.register(index, loops.index_values)
 compute.register(loop, loops.counter_value)
 compute.register(trip_start, loops.current_value)

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 import signal
 import subprocess
@@ -167,7 +168,7 @@ def test_a_result_is_never_overwritten_while_a_view_of_it_lives():
 
 def test_temporaries_of_many_sizes_take_little_more_memory_than_those_that_are_alive(monkeypatch, rng):
     widths = [8, 512, 24, 120, 16, 256, 40, 8]
-    weights = [rng.normal(size=shape) / 8 for shape in zip(widths, widths[1:])]
+    weights = [rng.normal(size=shape) / 8 for shape in itertools.pairwise(widths)]
     with pm.Node(name="layers") as graph:
         value = pm.input("x", (300, 8))
         for weight in weights:

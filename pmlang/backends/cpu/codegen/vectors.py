@@ -102,15 +102,16 @@ def read_strided(pointer: Value, dtype: DType, step: int, lanes: int) -> Value:
 def transposed(vectors: Sequence[Value]) -> list[Value]:
     """Of four vectors, the first four lanes are transposed as a square, and so are each four after them."""
 
-    def woven(a: Value, b: Value, picks: Sequence[int]) -> Value:
+    def woven(pair: Sequence[Value], picks: Sequence[int]) -> Value:
+        a, b = pair
         return a.shuffled(
             [at + pick % 4 + pick // 4 * a.lanes for at in range(0, a.lanes, 4) for pick in picks], b
         )
 
     lows, highs = (
-        [woven(*vectors[at : at + 2], picks) for at in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
+        [woven(vectors[at : at + 2], picks) for at in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
     )
-    return [woven(*pair, picks) for pair in (lows, highs) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    return [woven(pair, picks) for pair in (lows, highs) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def can_transpose(step: int | None, lanes: int) -> bool:

@@ -61,7 +61,7 @@ class CpuRunner:
             (
                 name,
                 slots[flat(plan.outputs[name])],
-                [(slots[flat(positions)], trips and slots[flat(trips)]) for positions, trips in notes],
+                [(slots[flat(at)], slots[flat(trips)] if trips else None) for at, trips in notes],
             )
             for name, notes in plan.updates
         ]

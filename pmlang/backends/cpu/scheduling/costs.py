@@ -154,7 +154,7 @@ class CostModel:
             if not can_transpose(step := self._step(access, along), SQUARE):
                 continue
             for index in (index for index in (*kernel.axes, *innermost) if stride(access, index) == 1):
-                if index.extent == step <= _LINE:  # short rows without gaps
+                if index.extent == step and index.extent <= _LINE:  # short rows without gaps
                     sides[index] = index.extent
                 elif index.extent >= _LINE and index in kernel.axes and is_transposing:
                     sides[index] = _LINE if is_light else SQUARE
@@ -164,7 +164,8 @@ class CostModel:
         step = int(along in access.indices) if is_table else self._step(access, along)
         if step in (0, 1):
             return _VECTOR_LOAD if step else 1
-        if can_transpose(step, SQUARE) and any(stride(access, index) == 1 for index in self.crosswise(along)):
+        is_far = isinstance(access, Load) and can_transpose(step, SQUARE)
+        if is_far and any(self._step(access, index) == 1 for index in self.crosswise(along)):
             return _SQUARE_ELEMENT * self.width / self.ganged
         return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
 

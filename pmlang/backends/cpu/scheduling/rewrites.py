@@ -144,7 +144,7 @@ def nan_test(kernel: Kernel) -> tuple[list[Kernel], Expr | None]:
 
     def telling_values(expr: Expr) -> list[Expr]:
         """Its least and greatest, and the nearest to 0. They are NaN if it may be. None are known: []."""
-        ends = [expr] * 2 if isinstance(expr, Const) else extremes.get(expr, [])
+        ends: list[Expr] = [expr] * 2 if isinstance(expr, Const) else extremes.get(expr, [])
         if not ends and isinstance(expr, Apply) and expr.op in _PIECEWISE_MONOTONE:
             values = [
                 build.apply(expr.op, *at) for at in itertools.product(*map(telling_values, expr.operands))

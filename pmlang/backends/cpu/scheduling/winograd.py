@@ -227,7 +227,8 @@ def _filters(found: _Convolution, side: int, isa: InstructionSet, packer: Packer
     _, width, panel = _blocking(found, side, isa)
     pieces, row = ceil_div(found.filter.extent, width), width * found.channel.extent
 
-    axes = box(shape := (pieces, _TAPS, _TAPS, width // panel, found.channel.extent, panel))
+    shape: tuple[int, ...] = pieces, _TAPS, _TAPS, width // panel, found.channel.extent, panel
+    axes = box(shape)
     piece, down, across, part, channel, lane = map(affine, axes)
     number = piece * width + part * panel + lane
     at = {found.filter: number, found.channel: channel, **dict(zip(found.taps, (down, across)))}

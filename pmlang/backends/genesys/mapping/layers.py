@@ -265,7 +265,8 @@ class _Mapping:
             is_copy = element is self.nest.result and points(element.indices) == element.tensor.size
             if joined.is_linear and not any(position.is_linear for position in pair) and not is_copy:
                 axes = box((*shape[:axis], math.prod(sizes), *shape[axis + 2 :]))
-                parts = (*axes[:axis], *unravel(affine(axes[axis]), sizes), *axes[axis + 1 :])
+                parts = list(map(affine, axes))
+                parts[axis : axis + 1] = unravel(affine(axes[axis]), sizes)
                 copy = self._copied(load(element.tensor, parts), axes, None)
                 return Load(copy.tensor, (*subscripts[:axis], joined, *subscripts[axis + 2 :]))
         return None

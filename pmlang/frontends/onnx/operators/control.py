@@ -167,7 +167,7 @@ def _within_limit(op: Operator, goes_on: Value, number: Value) -> Value:
     )
     outcomes = pm.variable(np.array([False, True]))
     outcomes.kwargs["out_of_range"] = message
-    position = pm.where(flag, pm.where(number.node < MAX_EXTENT - 1, 1, 2), 0)
+    position = pm.where(flag, pm.where(op.builder.node(number) < MAX_EXTENT - 1, 1, 2), 0)
     return derived(outcomes[position], BOOL, [goes_on])
 
 
