@@ -133,9 +133,7 @@ def _stages(roots: Sequence[Node], fed: frozenset[Node]) -> list[_Stage]:
 
     def add_stage(steps: list[host_step], needed: Sequence[Node], results: list[Node]) -> None:
         ours: dict[Node, host_step] = {step: step for step in steps}
-        needs = {
-            step: [among[x] for x in _in_order(nodes_in(step.args), cut) if x in among] for step in steps
-        }
+        needs = {step: [ours[x] for x in _in_order(nodes_in(step.args), cut) if x in ours] for step in steps}
         stages.append(_Stage(needs, [node for node in needed if node in cut and node not in fed], results))
 
     for level in sorted({levels[node] for node in operands}):
