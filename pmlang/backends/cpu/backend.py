@@ -35,7 +35,7 @@ from pmlang.backends.kernel.layouts import follow_operands, follow_readers
 from pmlang.backends.kernel.masks import with_masked_sums
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.loops.nest import Node
-from pmlang.backends.loops.transforms import forward_stores
+from pmlang.backends.loops.recurrences import shorten_recurrences
 from pmlang.backends.planning.backend import MAX_CANDIDATES, Code, Stage
 from pmlang.errors import UnsupportedError
 from pmlang.ir import Apply, Program, Tensor
@@ -138,7 +138,7 @@ class CpuBackend:
         """Its kernels' own nests are joined instead."""
 
     def serial_stage(self, kernel: Kernel, nest: Node) -> Stage:
-        nest = forward_stores(nest)
+        nest = shorten_recurrences(nest)
         return Stage(kernel, partial(self._render, nest, "whole loop"), nest)
 
     def _render(self, nest: Node, schedule: Hashable, kernel: Kernel) -> Code:

@@ -17,7 +17,6 @@ from pmlang.backends.loops.nest import (
     Binding,
     Block,
     For,
-    If,
     Let,
     LoopIndex,
     Memory,
@@ -42,7 +41,7 @@ from pmlang.ir.build import TRUE, as_affine, as_value
 from pmlang.ir.expr import Clamped
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.sizes import is_at_most, is_open
-from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute, substitution
+from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitution
 
 
 class ScheduleError(Exception):
@@ -419,58 +418,6 @@ def stage(nest: Node, name: str, operand: Expr, table: str, memory: Memory) -> N
 
 def with_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
     return node.rebuilt([with_expressions(child, change) for child in node.children], change)
-
-
-def forward_stores(nest: Node) -> Node:
-    """for t: y[t] = f(y[t - 1])  ->  the last value stays in a register, and isn't waited for from memory."""
-    if not isinstance(nest, For) or any(isinstance(node, For | If | Let) for node in walk(nest.body)):
-        return nest.rebuilt([forward_stores(child) for child in nest.children])
-    steps, first = list(nest.body.children or [nest.body]), as_affine(nest.start)
-    found = [step for step in steps if isinstance(step, Store)]
-    if nest.is_independent or first is None or len(found) < len(steps):
-        return nest
-    starts, ends, registers, forwarded = list[Node](), list[Node](), list[Tensor](), dict[Expr, Expr]()
-    values = [value for store in found if store.guard is TRUE for value in store.values]
-    for place, store in enumerate(found):
-        target, earlier = store.targets[0], substitute(store.targets[0], {nest.index: affine(nest.index) - 1})
-        if len(store.targets) > 1 or store.fold or store.guard is not TRUE or earlier is target:
-            continue
-        others = [
-            at for other in found if other is not store for at in other.targets if at.tensor is target.tensor
-        ]
-        is_alone = all(
-            _are_apart(other, element) for other in others for element in (target, as_load(earlier))
-        )
-        if (
-            is_alone
-            and all(at.is_linear for at in target.subscripts)
-            and any(_always_loads(value, earlier) for value in values)
-        ):
-            registers += [Tensor(f"{name}{place}", (), target.dtype) for name in ("last", "next")]
-            last, following = (Load(register, ()) for register in registers[-2:])
-            starts.append(assign(last, substitute(earlier, {nest.index: first})))
-            steps[place] = block(replace(store, targets=(following,)), assign(target, following))
-            ends.append(assign(last, following))
-            forwarded[earlier] = last
-    if not registers:
-        return nest
-    body = with_expressions(block(*steps), partial(replace_parts, values=forwarded))
-    runs = build.apply("lt", nest.start, nest.stop or whole_number(nest.index.extent))
-    return when(runs, allocate(registers, Memory.REGISTER, *starts, nest.rebuilt([block(body, *ends)])))
-
-
-def _are_apart(one: Load, other: Load) -> bool:
-    """Whether two elements of a tensor are always the same distance apart, which isn't 0."""
-    gaps = [a - b for a, b in zip(one.subscripts, other.subscripts)]
-    return any(not gap.terms and gap.offset for gap in gaps)
-
-
-def _always_loads(root: Expr, load: Expr) -> bool:
-    pending = [root]
-    for expr in pending:
-        operands = expr.operands[:1] if isinstance(expr, Apply) and expr.op == "where" else expr.operands
-        pending += [operand for operand in operands if operand not in pending]
-    return load in pending
 
 
 def prefetch(nest: Node, ahead: Callable[[Load, Sequence[For]], Load | None]) -> Node:

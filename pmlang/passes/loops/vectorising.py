@@ -397,7 +397,7 @@ def with_masked_exits(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> li
     inner = [step for step in loop.body if isinstance(step, Loop)]
     if len(inner) != 1 or not inner[0].exit or depth_of(loop.body) > 1:
         return None
-    if any(own.points != 1 or any(expr.can_fail for expr in own.expressions) for own in statements_in(inner)):
+    if any(statement.points != 1 for statement in statements_in(inner)):
         return None
     if not (blocks := in_blocks(loop, _LANES, arrays, are_whole=True)):
         return None
@@ -418,9 +418,15 @@ def _without_exit(loop: Loop, arrays: Arrays) -> list[Step]:
     assert loop.exit is not None
     statements = statements_in(loop.body)
     start, has_ended = arrays.table(statements[0], (), build.FALSE)
-    body = [
-        only_where(build.negate(has_ended), own) if own.out in loop.results else own for own in statements
-    ]
+
+    def masked(statement: Statement) -> Statement:
+        can_fail = any(expr.can_fail for expr in statement.expressions)
+        if statement.out in loop.results or (can_fail and statement.write):
+            return only_where(build.negate(has_ended), statement)
+        body = zero_unless(build.negate(has_ended), statement.body) if can_fail else statement.body
+        return replace(statement, body=body)
+
+    body = list(map(masked, statements))
     noting = replace(start, body=build.apply("or_", has_ended, build.load(loop.exit, ())))
     return [start, carrying(replace(loop, body=(*body, noting), exit=None), [start.out])]
 

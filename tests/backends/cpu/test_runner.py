@@ -14,7 +14,7 @@ import pytest
 
 import pmlang as pm
 from pmlang.backends.cpu import CpuDevice
-from pmlang.backends.cpu.runtime import memory
+from pmlang.backends.cpu.runtime import memory, steps
 from pmlang.backends.planning.plan import make_plan
 from pmlang.errors import DeviceError, SubscriptError
 from tests import formulas
@@ -132,6 +132,24 @@ except KeyboardInterrupt:
     print(executable(x=np.arange(3.0))["y"])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=40) == "[2. 1. 2.]\n"
+
+
+def test_a_loop_that_was_brief_before_starts_again_where_it_can_be_interrupted(monkeypatch):
+    with pm.Node(name="counting") as graph:
+        last, seen = pm.input("last"), pm.state("seen", np.zeros(1 << 15))
+        with pm.loop(0, 2**31 - 2):
+            seen[0] = pm.sqrt(pm.square(seen[0] + 1))
+            pm.break_if(seen[0] >= last)
+    executable = pm.compile(graph, target="cpu")
+    monkeypatch.setattr(steps, "_BRIEF_RUN", np.inf)
+    assert executable(last=1.0)["seen"][0] == 1
+    restarting = Mock(side_effect=KeyboardInterrupt)
+    monkeypatch.setattr(steps, "_BRIEF_RUN", 0)
+    monkeypatch.setattr(steps.Steps, "_run_on_another_thread", restarting)
+    with pytest.raises(KeyboardInterrupt):
+        executable(last=np.inf)
+    monkeypatch.undo()
+    assert executable(last=0.0)["seen"][0] == 2
 
 
 def test_a_call_works_after_one_that_had_no_memory_for_the_weights(monkeypatch):

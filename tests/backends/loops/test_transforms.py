@@ -18,7 +18,7 @@ from pmlang.backends.kernel.form import flat
 from pmlang.backends.kernel.fusion import fuse
 from pmlang.backends.kernel.indices import tidy
 from pmlang.backends.kernel.writes import lower_writes
-from pmlang.backends.loops import guards, transforms
+from pmlang.backends.loops import guards, recurrences, transforms
 from pmlang.backends.loops.interpreter import interpret
 from pmlang.backends.loops.lowering import lower
 from pmlang.backends.loops.nest import (
@@ -79,7 +79,7 @@ def random_step(nest, chance, fresh):
         ),
         lambda: guards.peel(nest, name),
         lambda: guards.narrow(nest),
-        lambda: transforms.forward_stores(nest),
+        lambda: recurrences.shorten_recurrences(nest),
         lambda: guards.unswitch(nest, name),
         lambda: tile(Binding.UNROLLED),
         lambda: tile(Binding.VECTOR),

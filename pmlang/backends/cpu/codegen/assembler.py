@@ -1,7 +1,7 @@
 """Writing one function of LLVM IR as text.
 
 An instruction without effects is placed in the outermost loop that has its operands, and only once.
-That is all the optimisation the code gets before instruction selection.
+That is all the optimisation that vector code gets before instruction selection.
 """
 
 from __future__ import annotations
@@ -260,6 +260,7 @@ class Function:
         self.known: dict[Hashable, Value] = {}
         self.fence = Fence(0, 0)  # of the loads that are written next
         self.sizes: Value | None = None  # the address of the values of open sizes' variables
+        self.prefers_branches = False  # to choices that a chain of dependent instructions would wait for
         self._scopes = [_Scope()]
         self._numbers = itertools.count()
 
@@ -267,11 +268,14 @@ class Function:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
-    def text(self) -> str:
-        """A whole module."""
-        attributes = self.isa.attributes
+    def text(self, apart: Sequence[Value] = ()) -> str:
+        """A whole module. What it writes through a parameter that is `apart`, it reaches in no other way."""
+        parameters = ", ".join(
+            f"ptr noalias {value.text}" if value in apart else str(value) for value in self.parameters
+        )
+        linkage = "internal " if apart else ""
         lines = [
-            f"define void @{self.name}({', '.join(map(str, self.parameters))}) nounwind {attributes} {{",
+            f"define {linkage}void @{self.name}({parameters}) nounwind {self.isa.attributes} {{",
             *(line if line.endswith(":") else f"  {line}" for line in self._scopes[0].lines),
             "  ret void\n}",
             *self.declarations.values(),

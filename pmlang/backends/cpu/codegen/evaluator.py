@@ -268,7 +268,7 @@ class Evaluator:
         return position, position.to(np.dtype(f"u{position.dtype.itemsize}")) >= check.extent
 
     def _report(self, checked: Checked, condition: Expr) -> None:
-        """The first failure of a run leaves its check's number and its position in the context."""
+        """A failure ends the task. A run's first leaves its check's number and position in the context."""
         code, check = self.code, Check(checked.extent, checked.site)
         if (key := (self._key(checked), self._key(condition))) in code.known:
             return
@@ -287,6 +287,7 @@ class Evaluator:
                 swap = code.here(f"cmpxchg {failed}, i64 0, i64 {number} monotonic monotonic", INT64)
                 with code.when(code.here(f"extractvalue {{i64, i1}} {swap.text}, 1", BOOL)):
                     code.do(f"store {worst}, {context.offset(FAILED_POSITION, INT64)}")
+                code.do("ret void", f"{code.label()}:")
 
     def address(self, tensor: Tensor, position: Affine) -> Value:
         """Of a placed position without lanes."""

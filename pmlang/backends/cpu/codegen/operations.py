@@ -106,6 +106,8 @@ def _extreme(beats: Callable[[Value, Value], Value], a: Value, b: Value) -> Valu
     best = beats(b, a).select(b, a)  # which keeps a NaN in `a`
     if a.dtype.kind != "f":
         return best
+    if best.lanes == 1 and a.code.prefers_branches and not b.is_constant:
+        return a.code.patched(best, b.differs(b), lambda: b)
     # A scalar's bits would go through an integer register, and AVX-512 makes the choice with a mask.
     if best.lanes == 1 or a.code.isa.has("avx512f"):
         return b.differs(b).select(b, best)

@@ -55,7 +55,9 @@ def _width_needed(access: Load, unrolled: frozenset[Index], vector: For | None) 
     atoms = [atom for at in others for atom in at.operands]
     if any(has_loads(atom) or not atom.indices or not atom.indices <= unrolled for atom in atoms):
         return {0}
-    return {vector.width} if vector and has_lanes else set()
+    if not vector or not has_lanes:
+        return set()
+    return {vector.width if is_open(access.tensor.size) else min(vector.width, access.tensor.shape[-1])}
 
 
 class Registers:

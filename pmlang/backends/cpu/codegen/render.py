@@ -10,6 +10,7 @@ from pmlang.backends.cpu.codegen.assembler import BYTE, POINTER, Function, Value
 from pmlang.backends.cpu.codegen.convention import (
     CACHE_LINE,
     ENTRY,
+    OPTIMISED,
     PARAMETERS,
     SCRATCH,
     SCRATCH_BYTES,
@@ -22,13 +23,27 @@ from pmlang.backends.cpu.codegen.registers import is_vectorised
 from pmlang.backends.cpu.codegen.stores import Writer
 from pmlang.backends.cpu.codegen.vectors import lane_positions
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.backends.loops.nest import Allocate, Binding, Block, For, If, Let, Node, Prefetch, Store, walk
+from pmlang.backends.loops.nest import (
+    Allocate,
+    Binding,
+    Block,
+    For,
+    If,
+    Let,
+    Node,
+    Prefetch,
+    Store,
+    stores,
+    walk,
+)
 from pmlang.ir import Affine, Apply, Expr, Index, Tensor, affine
 from pmlang.ir.affine import ceil_div
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.dtypes import INT64, UINT64
 from pmlang.ir.sizes import least, room_for
 from pmlang.ir.traverse import loads
+
+_MOST_OPTIMISED = 40  # stores, which take LLVM's optimiser some tens of milliseconds
 
 
 def render(nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> tuple[str, Launch]:
@@ -44,18 +59,45 @@ def render(nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> tupl
         remaining = remaining / index.extent
     with renderer.scope(nest):
         renderer.render(nest)
-    return renderer.code.text(), Launch(count, tuple(renderer.evaluator.checks), renderer.scratch_bytes)
+    return _source(renderer.code), Launch(count, tuple(renderer.evaluator.checks), renderer.scratch_bytes)
+
+
+def _is_worth_optimising(nest: Node) -> bool:
+    """Whether it is a short nest of a Program's Loops, of which an innermost one has only scalars."""
+    loops = [node for node in walk(nest) if isinstance(node, For)]
+    is_scalar = (
+        loop.binding is Binding.SERIAL and not any(isinstance(node, For) for node in walk(loop.body))
+        for loop in loops
+    )
+    return any(loop.until for loop in loops) and any(is_scalar) and len(stores(nest)) <= _MOST_OPTIMISED
+
+
+def _addresses(table: Value, count: int) -> list[Value]:
+    return [table.offset(place, POINTER).read(POINTER) for place in range(count)]
+
+
+def _source(code: Function) -> str:
+    """Only of a function's parameters can LLVM be told that they don't overlap."""
+    if not (tensors := code.parameters[len(PARAMETERS) :]):
+        return code.text()
+    entry = Function(ENTRY, PARAMETERS, code.isa)
+    arguments = [*entry.parameters, *_addresses(entry.parameters[0], len(tensors))]
+    entry.do(f"call void @{code.name}({', '.join(map(str, arguments))})")
+    return code.text(tensors) + entry.text()
 
 
 class _Renderer:
     def __init__(self, nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> None:
-        self.code = code = Function(ENTRY, PARAMETERS, isa)
+        if _is_worth_optimising(nest):
+            self.code = code = Function(OPTIMISED, [*PARAMETERS, *[POINTER] * len(arguments)], isa)
+            code.prefers_branches = True
+        else:
+            self.code = code = Function(ENTRY, PARAMETERS, isa)
         self.evaluator = evaluator = Evaluator(code, nest)
         read = frozenset(load.tensor for node in walk(nest) for load in loads(*node.expressions))
         self.writer = Writer(evaluator, read)
-        table, self.task, context, thread = code.parameters
-        pointers = [table.offset(place, POINTER).read(POINTER) for place in range(len(arguments))]
-        evaluator.bases |= zip(arguments, pointers)
+        table, self.task, context, thread, *pointers = code.parameters
+        evaluator.bases |= zip(arguments, pointers or _addresses(table, len(arguments)))
         code.sizes = context.offset(SIZES, INT64).read(POINTER)
         own_bytes = thread * context.offset(SCRATCH_BYTES, INT64).read(INT64)
         self._scratch = context.offset(SCRATCH, INT64).read(POINTER).offset(own_bytes, BYTE)

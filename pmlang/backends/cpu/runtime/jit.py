@@ -18,6 +18,7 @@ from typing import TypeAlias
 import llvmlite
 import llvmlite.binding as llvm
 
+from pmlang.backends.cpu.codegen.convention import OPTIMISED
 from pmlang.backends.cpu.machine import InstructionSet, host
 from pmlang.backends.planning import cache as disk
 
@@ -34,7 +35,17 @@ def object_code(isa: InstructionSet, source: str) -> bytes:
         machine = _target_machine(isa)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
+        if f"@{OPTIMISED}(" in source:
+            _optimise(module, machine)
         return machine.emit_object(module)
+
+
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """Whatever suits vectors has them already."""
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
 
 
 @lru_cache(512)

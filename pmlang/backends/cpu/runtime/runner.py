@@ -6,12 +6,13 @@ import ctypes
 import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pmlang.backends.cpu.runtime import memory
-from pmlang.backends.cpu.runtime.steps import Step, Steps
+from pmlang.backends.cpu.runtime.steps import RestartError, Step, Steps
 from pmlang.backends.kernel.form import flat
 from pmlang.backends.planning.device import Device, DeviceArray, Feed, HostArray, KernelInfo
 from pmlang.backends.planning.host import Evaluate, HostStages
@@ -25,6 +26,8 @@ _VAST_WEIGHT = 1 << 23  # bytes: it comes from memory however it is aligned, so 
 _LONG_RUN = 10**10  # operations, beside which a thread to wait on costs nothing
 _LONG_LOOP = 10**7  # the same in a loop, where each may wait for the one before
 
+Results = Sequence[tuple[int, Callable[[], Array]]]  # for each slot, what makes its array
+
 
 class CpuRunner:
     """`prepare` transforms the first weights. Those that replace them go to the reference evaluator."""
@@ -34,7 +37,7 @@ class CpuRunner:
         self._host = HostStages(plan, prepare)
         self.report, self._operations = plan.report, sum(step.info.operations for step in plan.steps)
         self._sizes: tuple[int, ...] | None = None  # the values of open sizes that the buffers are ready for
-        self._is_long = False
+        self._may_be_long = False
         journals = list(dict.fromkeys(tensor for update in plan.updates for tensor in update.tensors))
         outside = [*plan.offsets, *plan.held, *plan.fed, *map(flat, [*plan.results, *journals])]
         slots = {
@@ -92,7 +95,7 @@ class CpuRunner:
             for tensor, view in zip(plan.offsets, self._views):
                 self._table[self._slots[tensor]] = id(view)
             steps.resize(sizes)
-            self._is_long = current(self._operations) >= (_LONG_LOOP if plan.has_loops else _LONG_RUN)
+            self._may_be_long = current(self._operations) >= (_LONG_LOOP if plan.has_loops else _LONG_RUN)
             self._sizes, self._fixed_steps = sizes, None if plan.scope else steps
         return steps
 
@@ -118,9 +121,7 @@ class CpuRunner:
             self._keep(self._held[name], values if is_own or is_vast else memory.aligned_copy(values))
             del self._unplaced[name]
 
-    def _bind(
-        self, feeds: Mapping[str, Feed], results: Sequence[tuple[int, Callable[[], Array]]]
-    ) -> dict[int, Array]:
+    def _bind(self, feeds: Mapping[str, Feed], results: Results) -> dict[int, Array]:
         """The arrays of one run, by slot."""
         table, arrays = self._table, {}
         if self._has_numbers:
@@ -152,8 +153,7 @@ class CpuRunner:
         if overwrites and keep and all(_is_private(feeds[name]) for name in overwrites.states):
             arrays = self._overwrite(steps, feeds, overwrites)
         else:
-            arrays = self._bind(feeds, self._results)
-            steps.run(self._is_long)
+            arrays = self._run_steps(steps, feeds, self._results)
         kept: dict[str, Any] = {}
         fetched, claimed = {}, set()
         for name in keep:
@@ -168,17 +168,26 @@ class CpuRunner:
                 kept[name].previous.append((olds[name], changes))
         return fetched, kept
 
+    def _run_steps(
+        self, steps: Steps, feeds: Mapping[str, Feed], results: Results, count: int | None = None
+    ) -> dict[int, Array]:
+        """The arrays on which the first `count` steps, or all, have run."""
+        while True:
+            arrays = self._bind(feeds, results)
+            try:
+                steps.run(self._may_be_long, count)
+            except RestartError:
+                continue
+            return arrays
+
     def _overwrite(self, steps: Steps, feeds: Mapping[str, Feed], overwrites: Overwrites) -> dict[int, Array]:
         """Run with some results in their states' memory.
 
         As the last steps begin, every state's array is given its new values. So wherever an interrupt is
         raised, the states are all as they were or all advanced.
         """
-        arrays = self._bind(feeds, self._other_results)
-        for name in overwrites.names:
-            arrays[slot := self.outputs[name]] = array = feeds[name].values
-            self._table[slot] = id(array)
-        steps.run(self._is_long, overwrites.first_step)
+        olds = [(self.outputs[name], partial(np.asarray, feeds[name].values)) for name in overwrites.names]
+        arrays = self._run_steps(steps, feeds, [*self._other_results, *olds], overwrites.first_step)
         states = [feeds[name] for name in overwrites.states]
         for state in states:
             state.previous.clear()
@@ -195,8 +204,8 @@ class CpuRunner:
         return self.run(feeds, list(self.outputs), ())[0]
 
     def profile(self, feeds: Mapping[str, Feed], repeats: int) -> list[float]:
-        arrays, steps = self._bind(feeds, self._results), self._ready()
-        steps.run(self._is_long)
+        steps = self._ready()
+        arrays = self._run_steps(steps, feeds, self._results)
         runs = [steps.time_each() for _ in range(repeats)]
         del arrays  # which had to live until now
         return [statistics.median(times) for times in zip(*runs)]

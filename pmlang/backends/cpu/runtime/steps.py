@@ -46,6 +46,8 @@ _LINE = 8  # words
 # Threads that make their first calls at once may each link the pool's code, and none of it may be unloaded.
 _LINKED: list[jit.Library] = []
 
+_BRIEF_RUN = 0.01  # seconds, beside which starting a thread costs something
+_PATIENCE = 0.05  # seconds for which a signal may have to wait
 _TUNING_SECONDS = 0.05
 _FEWEST_ROUNDS = 3
 _ZEROS = memory.aligned_copy(np.zeros(ZERO_BYTES, np.uint8))
@@ -121,8 +123,44 @@ def pool(threads: int) -> int:
     return address
 
 
+class _Watchdog:
+    """Cancels a run that keeps the main thread from its signals, which it sees only outside foreign code."""
+
+    def __init__(self) -> None:
+        self._watched: list[Call] = []  # a new list for each run
+        self._is_awake = threading.Event()
+        threading.Thread(target=self._watch, name="pmlang-watchdog", daemon=True).start()
+
+    def run(self, call: Call) -> int:
+        try:
+            self._watched = [call]
+            if not self._is_awake.is_set():
+                self._is_awake.set()
+            return entry()(ctypes.addressof(call))
+        finally:
+            self._watched = []
+
+    def _watch(self) -> None:
+        while self._is_awake.wait():
+            seen = self._watched
+            time.sleep(_PATIENCE)
+            if self._watched is seen and seen:
+                seen[0].context[FAILED_CHECK] = CANCELLED
+            elif self._watched is seen:
+                self._is_awake.clear()
+                if self._watched is not seen:
+                    self._is_awake.set()
+
+
+_watchdog = cache(_Watchdog)
+
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
     os.register_at_fork(after_in_child=pool.cache_clear)
+    os.register_at_fork(after_in_child=_watchdog.cache_clear)
+
+
+class RestartError(Exception):
+    """A run that was expected to be brief has been cancelled. The next can be interrupted."""
 
 
 class Step(NamedTuple):
@@ -163,6 +201,7 @@ class Steps:
         self._tasks = [launch.tasks for launch in self._launches]
         self._task_words = np.array(starts[:-1], np.int64) + 1
         self._scratch_sizes = list({launch.scratch for launch in self._launches})
+        self._was_brief = False
         self.resize(())
 
     def resize(self, sizes: Sequence[int]) -> None:
@@ -174,10 +213,12 @@ class Steps:
         context[SCRATCH], context[SCRATCH_BYTES] = self._scratch.ctypes.data, scratch
         context[SIZES] = self._sizes.ctypes.data
 
-    def run(self, is_long: bool = False, count: int | None = None) -> None:
+    def run(self, may_be_long: bool = False, count: int | None = None) -> None:
         """All the steps, or the first `count`."""
         self._call.pool, self._call.steps = pool(self._threads), len(self._jumps) if count is None else count
-        if failed := self._run_interruptibly() if is_long else self._run(self._address):
+        if failed := self._run_interruptibly() if may_be_long else self._run(self._address):
+            if self._call.context[FAILED_CHECK] == CANCELLED:
+                raise RestartError
             extent, site = self._launches[failed - 1].checks[self._call.context[FAILED_CHECK] - 1]
             raise Checked(affine(0), extent, site).error(self._call.context[FAILED_POSITION])
 
@@ -191,9 +232,14 @@ class Steps:
         return Call(pool(self._threads), address, count, self._call.table, self._call.context)
 
     def _run_interruptibly(self) -> int:
-        """The main thread sees a signal only outside foreign code, so another thread makes the call."""
         if threading.current_thread() is not threading.main_thread():
             return self._run(self._address)
+        start = time.perf_counter()
+        failed = _watchdog().run(self._call) if self._was_brief else self._run_on_another_thread()
+        self._was_brief = time.perf_counter() - start < _BRIEF_RUN
+        return failed
+
+    def _run_on_another_thread(self) -> int:
         running = Future[int]()
 
         def call() -> None:
@@ -202,7 +248,7 @@ class Steps:
 
         try:
             threading.Thread(target=call, name="pmlang-run").start()  # an interrupt may come during this too
-            while not wait([running], timeout=0.05).done:  # on Windows, Ctrl-C doesn't end a wait
+            while not wait([running], timeout=_PATIENCE).done:  # on Windows, Ctrl-C doesn't end a wait
                 pass
             return running.result()
         finally:
