@@ -7,9 +7,14 @@ an `after_loop`, which reads the `loop_end` that gathers the body's writes and e
 
 from __future__ import annotations
 
+import dis
+import re
+import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from types import FrameType
+from typing import Any, NoReturn, Self
 
 from pmlang.errors import GraphError, LimitError, Source
 from pmlang.lang.expressions import as_range, domain_of, var_index
@@ -27,6 +32,8 @@ class OpenLoop:
 
     place: Node  # the loop, or its latest `break_if`
     made: dict[Node, None] = field(default_factory=dict)  # in order, with the nodes of the loops inside it
+    names: dict[str, Any] = field(default_factory=dict)  # Python's variables as it began
+    first_instruction: int = 0
 
 
 class loop(Node):
@@ -59,8 +66,12 @@ class loop(Node):
             raise GraphError("a loop is entered once, where it is made: `with pm.loop(...)`", user_source())
         if len(SCOPE.loops) >= MAX_LOOP_NESTING:
             raise LimitError(f"loops nest more than {MAX_LOOP_NESTING} deep", user_source())
-        SCOPE.loops.append(OpenLoop(self))
+        frame = sys._getframe(1)
+        SCOPE.loops.append(OpenLoop(self, names=dict(frame.f_locals), first_instruction=frame.f_lasti))
         return self
+
+    def __iter__(self) -> NoReturn:
+        raise GraphError("a loop is a block: write `with pm.loop(0, n - 1) as i:`, not `for`", user_source())
 
     def __exit__(self, *exception: object) -> None:
         body = SCOPE.loops.pop()
@@ -70,6 +81,13 @@ class loop(Node):
             for variable, count in counts.items():
                 del variable.writes[count:]
             return
+        for name in _seemingly_carried(body, sys._getframe(1)):
+            if not any(variable is body.names[name] for variable in written):
+                warnings.warn(
+                    f"`{name} = ...` in this loop only binds a Python name, so every trip starts from what"
+                    f" it was before the loop; to carry it, make it a pm.temp and use {name}.write(...)",
+                    stacklevel=2,
+                )
         if SCOPE.loops:
             SCOPE.loops[-1].made |= body.made
         carried = [
@@ -89,6 +107,21 @@ class loop(Node):
         for node in (self, *starts, *body.made):
             if node._ended is None and self in variation.of(node):
                 node._ended = self
+
+
+def _seemingly_carried(body: OpenLoop, frame: FrameType) -> list[str]:
+    """The Python variables that a body reads and then binds to another node, as in `s = s + x[i]`."""
+    now = frame.f_locals
+    rebound = [
+        name for name, old in body.names.items() if isinstance(new := now.get(name), Node) and new is not old
+    ]
+    first_uses: dict[str, str] = {}
+    for instruction in dis.get_instructions(frame.f_code) if rebound else ():
+        if body.first_instruction < instruction.offset < frame.f_lasti:
+            names = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+            for use, name in zip(re.findall("(LOAD|STORE)_(?:FAST|NAME|DEREF)", instruction.opname), names):
+                first_uses.setdefault(name, use)
+    return [name for name in rebound if first_uses.get(name) == "LOAD"]
 
 
 def _count_before(variable: Writable, body: OpenLoop) -> int:

@@ -578,3 +578,18 @@ def test_a_strided_index_may_start_at_a_maximum():
         pm.output("y", shape=5)[i] = pm.sum([j], pm.input("x", shape=5)[j])
     for form in (graph, pm.Lower({})(graph)):
         assert form("y", x=10 ** np.arange(5)).tolist() == [10101, 10101, 1010, 10100, 1000]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_python_name_that_seems_to_be_carried_gives_a_warning():
+    with pm.Node(name="totals"):
+        x, kept, total = pm.input("x", shape=4), pm.temp("kept"), 0.0
+        term = alias = kept
+        with pm.loop(0, 3) as i:
+            term = x[i]
+            alias = alias + term
+            kept.write(alias)
+        with pytest.warns(UserWarning, match=r"`total = ...` .* total.write"), pm.loop(0, 3) as i:
+            total = total + x[i]
+        with pytest.raises(pm.GraphError, match="not `for`"):
+            iter(pm.loop(0, 3))
