@@ -20,16 +20,16 @@ import numpy as np
 
 def memory(field):
     """Bytes, from Linux's account of this process: VmRSS now, or VmHWM at its peak."""
-    line = next(each for each in Path("/proc/self/status").read_text().splitlines() if each.startswith(field))
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * 1024
 
 
 def feeds_for(session):
     rng, feeds = np.random.default_rng(0), {}
-    for each in session.get_inputs():
-        shape = [size if isinstance(size, int) else 64 if axis else 1 for axis, size in enumerate(each.shape)]
-        feeds[each.name] = (
-            rng.integers(0, 2, shape) if "int64" in each.type else rng.random(shape, np.float32)
+    for feed in session.get_inputs():
+        shape = [size if isinstance(size, int) else 64 if axis else 1 for axis, size in enumerate(feed.shape)]
+        feeds[feed.name] = (
+            rng.integers(0, 2, shape) if "int64" in feed.type else rng.random(shape, np.float32)
         )
     return feeds
 
@@ -74,7 +74,7 @@ def default_models(folder):
 
 def main(paths):
     with tempfile.TemporaryDirectory() as folder:
-        models = [(Path(each).stem, each) for each in paths] or list(default_models(Path(folder)))
+        models = [(Path(path).stem, path) for path in paths] or list(default_models(Path(folder)))
         print("| Model | File | Import | Peak memory | ONNX Runtime opens it | Reference: first, warm |")
         print("|---|---|---|---|---|---|")
         for name, path in models:

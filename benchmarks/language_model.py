@@ -87,14 +87,14 @@ def write_gguf(model, kind, path):
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
-        values, own = parameter.detach().numpy(), names.get_name(name, (".weight", ".bias"))
+        values, renamed = parameter.detach().numpy(), names.get_name(name, (".weight", ".bias"))
         if ".q_proj" in name or ".k_proj" in name:  # it turns neighbouring features
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if values.ndim == 1:
-            writer.add_tensor(own, values)
+            writer.add_tensor(renamed, values)
         else:
-            writer.add_tensor(own, gguf.quantize(values, stored), raw_dtype=stored)
+            writer.add_tensor(renamed, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

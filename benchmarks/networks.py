@@ -79,8 +79,8 @@ class _Encoder(nn.Module):
 
     def attend(self, x):
         q, k, v = (
-            each(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for each in (self.query, self.key, self.value)
+            layer(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
         )
         return self.out(nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 

@@ -86,8 +86,8 @@ def minilm():
     table = Table("MiniLM", "", "From the file, s", "Again, ms", "Peak MiB", "Compilations")
     for name, is_ours in [("pmlang", True), ("ONNX Runtime", False)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            own, figures = process.submit(encoded, path, is_ours).result()
-        results.append(own)
+            encodings, figures = process.submit(encoded, path, is_ours).result()
+        results.append(encodings)
         table.row(name, *figures)
     for found, expected in zip(*results):
         check("MiniLM", found, expected)

@@ -69,7 +69,7 @@ def pmlang_graph():
     sp, draw = pm.sparse, weights()
 
     def layer(kind, level, x, channels, filters):
-        weight, bias = (pm.state(init_value=each) for each in draw(kind, channels, filters))
+        weight, bias = (pm.state(init_value=values) for values in draw(kind, channels, filters))
         if kind in ("subm", "head"):
             y = sp.subm_conv3d(x, weight, bias)
         else:

@@ -98,7 +98,7 @@ def format_nests(program: Program, backend: Backend) -> str:
 
     def note(step: Step, code: Code) -> None:
         names = ", ".join(
-            f"{own.name} = {actual.name}" for own, actual in zip(code.kernel.tensors, step.arguments)
+            f"{formal.name} = {actual.name}" for formal, actual in zip(code.kernel.tensors, step.arguments)
         )
         loops = format_nest(code.nest) if code.nest else str(code.kernel)
         listings.append(f"kernel {step.info.name}: {code.schedule}\n  with {names}\n{indent(loops, '  ')}")
@@ -125,7 +125,7 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         kernels = merge(kernels, results, backend.max_buffers)
         kernels = with_late_overwrites(kernels, program) if backend.is_host else kernels
         return backend.group(
-            [backend.arrange(own, packer) for kernel in kernels for own in tidy(kernel)], results
+            [backend.arrange(part, packer) for kernel in kernels for part in tidy(kernel)], results
         )
 
     program = with_defined_outputs(program)
@@ -202,7 +202,7 @@ def _joined(folding: Program, packing: Program, held: Collection[str]) -> Progra
 
 
 def _inputs(program: Program, role: Role) -> list[Tensor]:
-    return [tensor for tensor, own in program.inputs.items() if own is role]
+    return [tensor for tensor, given in program.inputs.items() if given is role]
 
 
 def _unlabelled(program: Program) -> Program:

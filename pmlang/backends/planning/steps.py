@@ -151,8 +151,8 @@ class Steps:
             start, end = first.get(new, -1), last.get(old, -1)
             if few_writes(state) and state.name not in mended and start >= max(earliest, end):
                 code = self._step_codes[start]
-                own = dict(zip(self.steps[start].arguments, code.kernel.tensors))
-                if end < start or (code.nest and _may_share_memory(code.nest, own[old], own[new])):
+                formals = dict(zip(self.steps[start].arguments, code.kernel.tensors))
+                if end < start or (code.nest and _may_share_memory(code.nest, formals[old], formals[new])):
                     starts[state.name] = start
         names = tuple(state.name for state in states)
         return Overwrites(tuple(starts), names, min(starts.values())) if starts else None
@@ -172,17 +172,17 @@ class Steps:
                 continue
             body = self._scheduled(item.body, tune=False)
             changing = {
-                tensor for own in _dispatches(body) for tensor in own.touched(own.stage.kernel.writes)
+                tensor for step in _dispatches(body) for tensor in step.touched(step.stage.kernel.writes)
             }
             changing.add(item.counter.load.tensor)
             is_same = [
-                isinstance(own, _Dispatch)
-                and own.is_copy
-                and changing.isdisjoint(own.touched(own.stage.kernel.reads))
-                for own in body
+                isinstance(step, _Dispatch)
+                and step.is_copy
+                and changing.isdisjoint(step.touched(step.stage.kernel.reads))
+                for step in body
             ]
-            items += [own for own, is_hoisted in zip(body, is_same) if is_hoisted]
-            items.append(_Repeated(item, [own for own, is_hoisted in zip(body, is_same) if not is_hoisted]))
+            items += [step for step, is_hoisted in zip(body, is_same) if is_hoisted]
+            items.append(_Repeated(item, [step for step, is_hoisted in zip(body, is_same) if not is_hoisted]))
         return items
 
     def _kernel(self, kernel: Kernel, tune: bool) -> list[_Dispatch]:
@@ -198,14 +198,14 @@ class Steps:
         writers = Counter(tensor for stage in stages for tensor in stage.kernel.writes)
         dispatches = []
         for number, stage in enumerate(stages):
-            own = stage.kernel
+            staged = stage.kernel
             buffers = {
                 tensor: actual.get(tensor)
                 or Tensor(f"\0{self._numbered}{tensor.name}", tensor.shape, tensor.dtype)
-                for tensor in own.tensors
+                for tensor in staged.tensors
             }
-            is_copy = not own.checks and all(
-                tensor not in actual and writers[tensor] == 1 for tensor in own.writes
+            is_copy = not staged.checks and all(
+                tensor not in actual and writers[tensor] == 1 for tensor in staged.writes
             )
             name = kernel.writes[0].name.replace("\0", ".") + (f".{number}" if number else "")
             dispatches.append(_Dispatch(name, stage, buffers, is_copy))
@@ -238,7 +238,7 @@ class Steps:
     def _tasks_for(self, repeated: _Repeated) -> int:
         """Into how many parts a loop's trips are shared out."""
         dispatches, trips = list(_dispatches(repeated.body)), repeated.loop.counter.extent
-        if not repeated.loop.is_independent or not all(_can_join(own.stage) for own in dispatches):
+        if not repeated.loop.is_independent or not all(_can_join(step.stage) for step in dispatches):
             return 1
         local = self._local_buffers(repeated)
         for dispatch in dispatches:  # a kernel may have been given the whole of an array to write
@@ -246,7 +246,7 @@ class Steps:
                 if not store.base and dispatch.buffers[store.target.tensor] not in local:
                     return 1
         trips = hint(trips)
-        if trips < _FEW_TRIPS and any(_has_tasks(own.stage) for own in dispatches):
+        if trips < _FEW_TRIPS and any(_has_tasks(step.stage) for step in dispatches):
             return 1
         return max(min(hint(_operations([repeated])) // _TASK_OPERATIONS, trips, _MOST_TASKS), 1)
 
@@ -254,7 +254,7 @@ class Steps:
         """Those that only a loop uses, and that it writes."""
         uses = self._count_uses([repeated])
         written = {
-            tensor for own in _dispatches(repeated.body) for tensor in own.touched(own.stage.kernel.writes)
+            tensor for step in _dispatches(repeated.body) for tensor in step.touched(step.stage.kernel.writes)
         }
         return [tensor for tensor in uses if tensor in written and uses[tensor] == self._uses[tensor]]
 
@@ -303,8 +303,8 @@ class Steps:
             Kernel((), (Store(counted, following), Store(flag, goes_on)), loop.label), False
         )
         buffers = {
-            own: counter.tensor if actual is counted.tensor else actual
-            for own, actual in last.buffers.items()
+            formal: counter.tensor if actual is counted.tensor else actual
+            for formal, actual in last.buffers.items()
         }
         self._add(last._replace(buffers=buffers), times)
         length, count = len(self.steps) - first, build.as_affine(loop.trips)
@@ -314,9 +314,9 @@ class Steps:
             replace(self.steps[-1], jump=2 - length),
         )
         # What the body takes from before the loop is needed again on the next trip.
-        inside = {tensor for own in self.live[first + 1 :] for tensor in own}
+        inside = {tensor for live in self.live[first + 1 :] for tensor in live}
         self.live[-1] += dict.fromkeys(
-            tensor for own in self.live[: first + 1] for tensor in own if tensor in inside
+            tensor for live in self.live[: first + 1] for tensor in live if tensor in inside
         )
 
     def _joined(self, repeated: _Repeated, tasks: int) -> _Dispatch:

@@ -68,20 +68,20 @@ def from_onnx_as_needed(
     """
     name, source = model.stem or "model", model.proto.graph
     fed = {info.name: np.shape(feeds[info.name]) for info in source.input if info.name in feeds}
-    own = own_shapes(source, fed | dict(shapes))
+    at_hand = shapes_of(source, fed | dict(shapes))
     fixed: dict[str, Any] = {}
     constants: dict[str, Any] = {}
     offered = {key for key in fed if np.size(feeds[key]) == 1 and np.asarray(feeds[key]).dtype.kind in "biu"}
     while True:
         try:
-            ready = offered | ({SIZES} if own and not fixed else set())
+            ready = offered | ({SIZES} if at_hand and not fixed else set())
             return import_model(model, name, fixed, constants, offered=ready), set(constants)
         except (ValueNeededError, ShapeError) as error:
             needed = error.feeds if isinstance(error, ValueNeededError) else ()
             if fresh := {key: feeds[key] for key in needed if key in feeds and key not in constants}:
                 constants |= fresh
-            elif own and not fixed:
-                fixed = own
+            elif at_hand and not fixed:
+                fixed = at_hand
             else:
                 raise
 
@@ -197,15 +197,15 @@ def _dimension_name(info: onnx.ValueInfoProto, axis: int) -> str:
     return f"{info.name}_dim{axis}" if name in _ANONYMOUS else name
 
 
-def own_shapes(source: onnx.GraphProto, shapes: Mapping[str, Any]) -> dict[str, Any]:
+def shapes_of(source: onnx.GraphProto, shapes: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `shapes` that name one of the graph's inputs or dimensions."""
     dimensions = {
         _dimension_name(info, axis)
         for info in source.input
         for axis in range(len(info.type.tensor_type.shape.dim))
     }
-    own = {info.name: shapes[info.name] for info in source.input if info.name in shapes}
-    return {name: np.squeeze(size)[()] for name, size in shapes.items() if name in dimensions} | own
+    of_inputs = {info.name: shapes[info.name] for info in source.input if info.name in shapes}
+    return {name: np.squeeze(size)[()] for name, size in shapes.items() if name in dimensions} | of_inputs
 
 
 class Inputs:
@@ -277,8 +277,8 @@ class Inputs:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
         if name not in self._dimensions:
-            own = self._shapes.get(name)
-            fixed = as_size(own, name) if own is not None and not np.ndim(own) else given
+            named = self._shapes.get(name)
+            fixed = as_size(named, name) if named is not None and not np.ndim(named) else given
             self._dimensions[name] = self._dimension(name, fixed)
         return self._dimensions[name]
 

@@ -107,10 +107,10 @@ def _with_scales_hoisted(program: Program, tests: Program) -> tuple[Program, Pro
     hoisted, flags = with_hoisted_scales(program)
     if hoisted is program:
         return program, tests
-    own = program_of_tests(hoisted, flags)
-    if not own.inputs and not all(evaluate(own, {}).values()):
+    added = program_of_tests(hoisted, flags)
+    if not added.inputs and not all(evaluate(added, {}).values()):
         return program, tests
-    return without_dead_code(hoisted), joined_tests(program.name, [tests, own]) if own.inputs else tests
+    return without_dead_code(hoisted), joined_tests(program.name, [tests, added]) if added.inputs else tests
 
 
 def _optimised_around_loops(program: Program, start: float) -> tuple[Program, Report]:

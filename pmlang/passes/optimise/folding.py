@@ -71,16 +71,16 @@ def joined_tests(name: str, parts: Sequence[Program]) -> Program:
     """One program of tests from several, which share only their inputs."""
     joined = Program(name, {}, (), {})
     for number, part in enumerate(parts):
-        own = {
+        numbered = {
             t: Tensor(f"\0{number}/{t.name}", t.shape, t.dtype) for t in (*part.constants, *part.producers)
         }
-        tests = [own[tensor] for tensor in part.outputs.values()]
+        tests = [numbered[tensor] for tensor in part.outputs.values()]
         joined = Program(
             name,
             {**joined.inputs, **part.inputs},
-            (*joined.steps, *(renamed(statement, own) for statement in part.statements)),
+            (*joined.steps, *(renamed(statement, numbered) for statement in part.statements)),
             {**joined.outputs, **{tensor.name: tensor for tensor in tests}},
-            {**joined.constants, **{own[tensor]: values for tensor, values in part.constants.items()}},
+            {**joined.constants, **{numbered[tensor]: values for tensor, values in part.constants.items()}},
         )
     return joined
 
@@ -133,10 +133,10 @@ class _Step(NamedTuple):
     def body(self, axes: Sequence[Index]) -> Expr:
         """For a statement whose axes stand for these indices of the region."""
         loops = [*axes, *self.over]
-        own = box([index.extent for index in loops])
-        places = dict(zip(loops, map(affine, own)))
+        indices = box([index.extent for index in loops])
+        places = dict(zip(loops, map(affine, indices)))
         value = self.function(*[operand.at(places) for operand in self.operands])
-        return Reduce(self.fold, own[len(axes) :], value) if self.over else value
+        return Reduce(self.fold, indices[len(axes) :], value) if self.over else value
 
 
 def _spread(value: Expr) -> Expr:

@@ -75,7 +75,7 @@ class Costs:
     def _size(self, mask: int) -> int:
         return math.prod([self.extents[number] for number in members(mask)])
 
-    def own(self, term: Term) -> float:
+    def of_operation(self, term: Term) -> float:
         """The cost of a term's last operation."""
         if term.op == "Leaf":
             return 0
@@ -92,7 +92,7 @@ class Costs:
         return sum(LAUNCH + 2 * _FETCH * self.size(leaf.free) for leaf in leaves)
 
     def total(self, term: Term) -> float:
-        return sum(map(self.own, parts(term)))
+        return sum(map(self.of_operation, parts(term)))
 
 
 # Saturation grows quickly with a region's size, and masks are 64-bit integers.

@@ -59,7 +59,11 @@ class _Hoisting:
         elif isinstance(body, Reduce) and body.op == "add" and not (statement.write or body.can_fail):
             is_large = hint(statement.points) >= _WORTH_HOISTING and out not in self._fixed
             found = self._apart(body.body) if is_large else None
-            if found and found.scales and all(own.indices.isdisjoint(body.over) for _, own in found.scales):
+            if (
+                found
+                and found.scales
+                and all(scale.indices.isdisjoint(body.over) for _, scale in found.scales)
+            ):
                 total = Reduce("add", body.over, found.rest)
                 unscaled = build.load(definitions.tabulate(out.shape, total, ".unscaled"), statement.axes)
                 statement = replace(statement, body=self._scaled(unscaled, found) or body)
@@ -72,16 +76,16 @@ class _Hoisting:
         if isinstance(scale, Const) and is_normal(scale) is not build.TRUE:
             return None
         if not isinstance(scale, Const):
-            own = in_order(scale.indices)
-            axes = box(shape := tuple(index.extent for index in own))
+            indices = in_order(scale.indices)
+            axes = box(shape := tuple(index.extent for index in indices))
             table = self.definitions.tabulate(
-                shape, substitute(scale, dict(zip(own, map(affine, axes)))), ".scale"
+                shape, substitute(scale, dict(zip(indices, map(affine, axes)))), ".scale"
             )
             test = is_normal(build.load(table, axes))
             self.tests.append(
                 self.definitions.tabulate((), Reduce("min", axes, test) if axes else test, ".test")
             )
-            scale = build.load(table, own)
+            scale = build.load(table, indices)
         self.is_changed = True
         return build.apply("mul", total, scale)
 

@@ -203,7 +203,7 @@ class Saturated:
         prices: dict[int, list[float]] = {}
         for current, listed in options.items():
             prices[current] = [
-                costs.own(example) + sum(least[operand] for operand in node.operands)
+                costs.of_operation(example) + sum(least[operand] for operand in node.operands)
                 for node, example in listed
             ]
             least[current] = min(prices[current])
