@@ -20,6 +20,7 @@ from pmlang.errors import PmlangError, UnknownNameError, UnsupportedError
 from pmlang.frontends.aten.calls import Symbolic
 from pmlang.frontends.aten.decompositions import export_decompositions
 from pmlang.frontends.aten.layers import TRAINING_ADVICE
+from pmlang.lang.structure import uncollected
 
 ROOT = "root."  # before the names of the module's parts
 
@@ -52,6 +53,7 @@ def _hint(dim: Any) -> Any:
     return Dim.DYNAMIC if isinstance(dim, str) else Dim.AUTO if isinstance(dim, Dim) else dim
 
 
+@uncollected()
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> tuple[torch.export.ExportedProgram, list[Argument]]:
