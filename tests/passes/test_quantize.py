@@ -111,6 +111,27 @@ def test_every_sample_counts(layer, rng):
     np.testing.assert_allclose(quantized("y", x=large), layer("y", x=large), atol=3)
 
 
+@pytest.mark.parametrize("stack", [np.concatenate, np.stack])
+def test_a_stack_of_samples_is_taken_apart(layer, rng, stack):
+    arrays = [rng.normal(size=(4, 5)).astype("f") * scale for scale in (1, 30, 2)]
+    apart, stacked = (
+        pm.quantize(layer, [{"x": x} for x in arrays]),
+        pm.quantize(layer, [{"x": stack(arrays)}]),
+    )
+    np.testing.assert_array_equal(stacked("y", x=arrays[1]), apart("y", x=arrays[1]))
+
+
+@pytest.mark.parametrize("shapes", [{"x": (2, 5)}, {"n": 2}])
+def test_the_given_sizes_hold_whatever_the_samples_are(rng, shapes):
+    with pm.Node(name="open") as graph:
+        x = pm.input("x", shape=(pm.parameter("n"), 5))
+        pm.output("y").write(x @ weight("w", rng, 5, 3))
+    network = Network(graph, shapes, [{"x": np.ones((6, 5), "f")}])
+    assert [sample["x"].shape for sample in network.samples] == [(2, 5)] * 3
+    with pytest.raises(pm.ShapeError, match=r"sample of 'x' has shape \(3, 5\).*compiled for \(2, 5\)"):
+        Network(graph, shapes, [{"x": np.ones((3, 5), "f")}])
+
+
 def test_a_channel_without_weights_keeps_its_bias(layer, rng):
     layer.nodes["w"].init_value[:, 1] = 0
     x = rng.normal(size=(4, 5)).astype(np.float32)

@@ -32,12 +32,11 @@ from pmlang.passes.quantize.preparing import (
     with_one_function_each,
     without_zero_points,
 )
+from pmlang.passes.quantize.samples import Feeds, single_samples
 from pmlang.passes.simplify import simplify
 from pmlang.passes.size_binding import straight_program
 from pmlang.progress import working
 from pmlang.reference import evaluate
-
-Feeds = Mapping[Any, Any]
 
 
 def compute(program: Program, wanted: Iterable[Tensor], values: Mapping[str, Array]) -> dict[Tensor, Array]:
@@ -83,9 +82,7 @@ class Network:
             raise FeedError(f"the tolerance is a relative error above 0, such as 0.1, and not {tolerance!r}")
         self.tolerance = float(tolerance)
         self.graph, outputs = as_ordinary(graph)
-        given = [samples] if isinstance(samples, Mapping) else list(samples if samples is not None else ())
-        if not all(isinstance(sample, Mapping) for sample in given):
-            raise FeedError("each sample must be a dict from the names of inputs to arrays")
+        given = single_samples(self.graph, samples, shapes or {})
         feeds = given[0] if given else None
         binding = to_program(self.graph, outputs, feeds, shapes)
         if (program := _exposed(binding.program)) is None:
