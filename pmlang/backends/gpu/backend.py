@@ -26,6 +26,7 @@ from pmlang.backends.gpu.scheduling.groups import (
     stencil_nest,
     stencil_schedules,
 )
+from pmlang.backends.gpu.scheduling.nested import nested_nest
 from pmlang.backends.gpu.scheduling.small_loops import joined_trips
 from pmlang.backends.gpu.scheduling.threads import MAX_TERMS
 from pmlang.backends.gpu.scheduling.tiled import Tiled, access, tiled_nest
@@ -157,8 +158,9 @@ class GpuBackend:
         part, first, *finishes = _split(kernel, schedule.parts) if schedule.parts > 1 else (None, kernel)
         if isinstance(schedule, Direct):
             nest = direct_nest(first, schedule, part)
+        elif isinstance(found := _worth_tiling(kernel), Nested):
+            nest = nested_nest(first, found, schedule, self.capabilities, part)
         else:
-            found = _worth_tiling(kernel)
             assert found is not None
             nest = tiled_nest(first, found, schedule, self.capabilities, part)
         return [self._stage(first, nest, schedule), *map(self._finish, finishes)]

@@ -61,7 +61,7 @@ class Nested:
     """`folds` along the columns of a table [batch, rows, columns], whose elements hold `contractions`.
 
     No fold needs another's result, except that the `rescaled` ones are sums with the factor
-    `online_weight(peak)`. Each has one result to a row, but for a `weighted` sum.
+    `online_weight(peak)`. Each has one result to a row, but for the `weighted` sums, which share a width.
     """
 
     batch: tuple[Index, ...]
@@ -70,7 +70,7 @@ class Nested:
     width: tuple[Index, ...]
     contractions: tuple[Contraction, ...]
     folds: tuple[Reduce, ...]
-    weighted: Weighted | None
+    weighted: tuple[Weighted, ...]
     peak: Reduce | None
     rescaled: tuple[Reduce, ...]
     is_peak_used: bool  # other than in those sums
@@ -157,8 +157,10 @@ def find_nested(kernel: Kernel) -> Nested | None:
 
     table = frozenset[Index]().union(*(part.indices for part in [*inner, *peaks[:1]])).difference(columns)
     wide = [fold for fold in folds if not fold.indices <= table]
-    weighted = _weighted(wide[0], table) if len(wide) == 1 else None
-    if (wide and (weighted is None or any(fold.op not in FOLDS for fold in folds))) or not (inner or wide):
+    weighted = tuple(filter(None, (_weighted(fold, table) for fold in wide)))
+    if len(weighted) < len(wide) or len({fold.indices - table for fold in wide}) > 1 or not (inner or wide):
+        return None
+    if wide and any(fold.op not in FOLDS for fold in folds):
         return None
     keyed = [
         load
@@ -166,7 +168,7 @@ def find_nested(kernel: Kernel) -> Nested | None:
         for load in loads(own)
         if load.indices & set(columns) and load.indices & set(own.over)
     ]
-    rows = table.difference(*(part.indices for part in [*keyed, *([weighted.value] if weighted else [])]))
+    rows = table.difference(*(part.indices for part in [*keyed, *(total.value for total in weighted)]))
     axes = [*(axis for axis in kernel.axes if axis in table), *columns]
     contractions = [_contraction(own, axes, rows, frozenset(columns)) for own in inner]
     is_tiled = all(own and own.row_operands and own.column_operands for own in contractions)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from graphlib import CycleError, TopologicalSorter
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from pmlang.backends.kernel.contraction import factors, find_nested, online_weight, reuses_both_ways
 from pmlang.backends.kernel.form import Kernel, Store, is_small, position_in, table_over
@@ -27,15 +27,22 @@ from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, rewrit
 
 _MOST_MEMBERS = 12
 _MOST_PASSES = 6
-# Without a softmax, a table must have so many elements, and outweigh its operands by so much to be nested
-# in one pass, or in several.
-_VAST, _ONCE, _SEVERAL_TIMES = 1 << 18, 2, 4
+_VAST = 1 << 18  # elements, below which a table stays in cache, and only an online softmax nests it
+# Times its operands' size: a table without a softmax is considered, and any is nested whatever that costs.
+_WORTH_A_LOOK, _OUTWEIGHS = 2, 4
+_OPERATIONS_PER_BYTE = 15  # an H100 does 41 T a second in a tiled product, and copies 2.7 TB
 # Indices other than the table's own are numbered by their role, so that equal formulas are equal expressions.
 _WIDTH, _BOUND, _PER_HEIGHT = 100, 200, 32
 
 
 class _UnnestableError(Exception):
     pass
+
+
+class _Pass(NamedTuple):
+    key: object  # equal for stores whose last folds are ready together, and run the same way
+    width: set[Index]
+    stores: list[Store]
 
 
 def with_nested_tables(
@@ -54,15 +61,12 @@ def with_nested_tables(
         has_peak = any(
             fold.op == "max" and not is_small(fold) for kernel in near for fold in kernel.all_reductions
         )
-        if not (has_peak or _is_vast(seed, _ONCE)) or seed not in kernels:
+        if not (has_peak or _is_vast(seed, _WORTH_A_LOOK)) or seed not in kernels:
             continue
         try:
             region = _Region(seed, kernels, kept)
-            passes = [own for kernel in region.passes() for own in tidy(kernel)]
-            nesting = [own for own in passes if any(not is_small(fold) for fold in own.all_reductions)]
-            is_online = len(nesting) == 1 and (found := find_nested(nesting[0])) and found.peak
-            is_worth_it = is_online or _is_vast(seed, _ONCE if len(nesting) == 1 else _SEVERAL_TIMES)
-            if is_worth_it and len(nesting) <= _MOST_PASSES and all(map(can_run, nesting)):
+            choices = (region.passes(shares_width) for shares_width in (True, False))
+            if passes := next((choice for choice in choices if _pays(region, choice, can_run)), None):
                 others = [kernel for kernel in kernels if kernel not in region.members]
                 place = kernels.index(seed)
                 kernels, readers = _ordered([*others[:place], *passes, *others[place:]]), {}
@@ -71,8 +75,26 @@ def with_nested_tables(
     return kernels
 
 
+def _pays(region: _Region, passes: Sequence[Kernel], can_run: Callable[[Kernel], bool]) -> bool:
+    """Whether the passes can run, and are better than storing the table."""
+    seed = region.members[0]
+    nesting = [kernel for kernel in passes if not all(map(is_small, kernel.all_reductions))]
+    is_online = len(nesting) == 1 and (found := find_nested(nesting[0])) and found.peak
+    is_cheaper = _is_vast(seed, 1) and _cost(passes) <= _cost(region.members)
+    is_worth_it = is_online or is_cheaper or _is_vast(seed, _OUTWEIGHS)
+    return bool(is_worth_it) and len(nesting) <= _MOST_PASSES and all(map(can_run, nesting))
+
+
+@heuristic
+def _cost(kernels: Sequence[Kernel]) -> int:
+    """In operations, with the traffic counted as those that would take as long."""
+    moved = sum(tensor.size * tensor.dtype.itemsize for kernel in kernels for tensor in kernel.tensors)
+    return hint(sum(kernel.operations for kernel in kernels) + _OPERATIONS_PER_BYTE * moved)
+
+
 @heuristic
 def _is_vast(seed: Kernel, factor: int) -> bool:
+    """Whether it makes a large table by a contraction, with `factor` times its operands' elements."""
     size, products = points(seed.axes), [fold for fold in seed.all_reductions if reuses_both_ways(fold)]
     return bool(products) and size >= max(
         _VAST, factor * sum(load.tensor.size for load in loads(products[0]))
@@ -144,8 +166,7 @@ class _Region:
             if any(load.tensor in self._tables for load in loads(store.value)):
                 raise _UnnestableError
             tensor, indices = store.target.tensor, store.target.indices
-            if indices <= set(self._axes):
-                self._values[store.target] = store.value
+            self._values[store.target] = store.value
             if indices == set(self._axes):
                 self._tables[tensor] = store.position
             else:
@@ -168,11 +189,14 @@ class _Region:
                 levels[expr] += not (peak and all(levels[factor] < levels[peak] for factor in rest))
         return levels[root]
 
-    def passes(self) -> list[Kernel]:
-        """Stores share a kernel if their last folds are ready together, and at most one has a width."""
+    def passes(self, shares_width: bool) -> list[Kernel]:
+        """Stores share a kernel if their last folds are ready together, and at most one has a width.
+
+        With `shares_width` several may, if it is the same.
+        """
         pending = list(self._stores)
         tables: dict[Expr, Load] = {store.value: store.target for store in pending}
-        found: list[tuple[object, set[Expr], list[Store]]] = []
+        found: list[_Pass] = []
         for store in pending:
             level = self._level(store.value)
             earlier = {
@@ -185,17 +209,23 @@ class _Region:
             folds = [part for part in postorder(store.value) if self._is_along(part) and part not in earlier]
             store = replace(store, value=replace_parts(store.value, {fold: tables[fold] for fold in earlier}))
             key = level, {fold.over for fold in folds}, store.target.indices.intersection(self._axes)
-            wide = {part for part in (*folds, store.target) if not part.indices <= set(self._axes)}
-            fitting = (own for own in found if own[0] == key and (not wide or not own[1]))
+            width = {index for part in (*folds, store.target) for index in part.indices} - set(self._axes)
+            reads = {load.tensor for load in loads(store.value)}
+            fitting = (
+                other
+                for other in found
+                if other.key == key and reads.isdisjoint(written.target.tensor for written in other.stores)
+                if not width or not other.width or (shares_width and other.width == width)
+            )
             if (chosen := next(fitting, None)) is None:
-                found.append(chosen := (key, set(), []))
-            chosen[1].update(wide)
-            chosen[2].append(store)
+                found.append(chosen := _Pass(key, set(), []))
+            chosen.width.update(width)
+            chosen.stores.append(store)
         kernels = [self._kernel(stores) for _, _, stores in found]
         read = {tensor for kernel in kernels for tensor in kernel.reads} | {
             own.target.tensor for own in self._stores
         }
-        return [kernel for kernel in kernels if not read.isdisjoint(kernel.writes)]
+        return [tidied for kernel in kernels if not read.isdisjoint(kernel.writes) for tidied in tidy(kernel)]
 
     def _kernel(self, stores: Sequence[Store]) -> Kernel:
         """Its axes are in the order of its largest target. A smaller one is written alike along the width."""

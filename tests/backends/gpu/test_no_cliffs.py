@@ -5,9 +5,11 @@ import pytest
 
 import pmlang as pm
 from pmlang.backends.gpu import backend
+from pmlang.backends.gpu.scheduling.tiled import Tiled
 from pmlang.backends.kernel import nesting
 from tests.backends.gpu.near_misses import Draw
 from tests.backends.gpu.strict import StrictDevice
+from tests.backends.gpu.test_h100_schedules import forcing
 
 FORMULAS = {}
 ROWS, KEYS = 70, 90
@@ -91,6 +93,13 @@ def backward(m):
 
 
 @formula
+def soft_k_means(m):
+    x, centre, (i, c, d) = m.values(KEYS * 2, 17), m.values(ROWS, 17), pm.indices(KEYS * 2, ROWS, 17)
+    share = softmax(-pm.sum([d], pm.square(x[i, d] - centre[c, d])), c)
+    out("y")[c, d] = pm.sum([i], share * x[i, d]) / pm.sum([i], share)
+
+
+@formula
 def logistic_step_with_bias(m):
     x, w, (i, j) = m.values(301, 44, rare=m.oddities()), m.values(44), pm.indices(301, 44)
     error = pm.sigmoid(pm.sum([j], x[i, j] * w[j])) - m.values(301)[i]
@@ -141,7 +150,7 @@ def strict():
 def test_nothing_large_is_stored(strict, monkeypatch, name, seed):
     monkeypatch.setattr(backend, "GROUP_LIMITS", backend.GROUP_LIMITS._replace(far_bytes=10000))
     monkeypatch.setattr(nesting, "_VAST", 1000)
-    monkeypatch.setattr(nesting, "_SEVERAL_TIMES", 2)
+    monkeypatch.setattr(nesting, "_OUTWEIGHS", 2)
     maker = Draw(seed)
     with pm.Node(name=name) as graph:
         FORMULAS[name](maker)
@@ -158,6 +167,35 @@ def test_nothing_large_is_stored(strict, monkeypatch, name, seed):
         assert len(plan) == 1
     else:
         assert sum(maker.feeds["x0"].size in [own.size for own in step.arguments] for step in plan) == 1
+
+
+@pytest.mark.parametrize(
+    ("width", "schedule"),
+    [
+        (28, Tiled(16, 32, 8, 1, 8, slices=2)),
+        pytest.param(20, Tiled(16, 128, 8, 4, 8, parts=2, slices=2), marks=pytest.mark.slow),
+        pytest.param(1, Tiled(64, 128, 8, 4, 8, slices=2), marks=pytest.mark.slow),
+        pytest.param(5, Tiled(32, 256, 8, 4, 8, parts=2, slices=2), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_two_weighted_sums_share_a_pass(strict, rng, width, schedule):
+    shapes = {"q": (37, 20), "k": (300, 20), "v": (300, width), "w": (width, 300)}
+    feeds = {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
+    feeds["v"][-1, 0] = np.inf
+    with pm.Node(name="two_sums") as graph:
+        q, k, v, w = (pm.input(name, shape=shape) for name, shape in shapes.items())
+        i, j, d, e = pm.indices(37, 300, 20, width)
+        weight = softmax(pm.sum([d], q[i, d] * k[j, d]), j)
+        out("y")[i, e] = pm.sum([j], weight * v[j, e])
+        out("z")[i, e] = pm.sum([j], weight * w[e, j])
+    exe = pm.compile(graph, target=strict.imitate(backwards=True, choose=forcing(schedule)))
+    found, raised = exe(feeds), np.exp(feeds["q"] @ feeds["k"].T)
+    for name, values in {"y": feeds["v"], "z": feeds["w"].T}.items():
+        expected = (raised[:, :, None] * values).sum(1) / raised.sum(1, keepdims=True)
+        np.testing.assert_allclose(found[name], expected, 1e-4, 1e-5)
+    assert [kernel.schedule for kernel in exe.kernels].count(schedule) == 1
+    assert strict.strays.numpy()[0] == 0
 
 
 def composed(m):
@@ -214,7 +252,7 @@ def composed(m):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_compositions(strict, minimal_gpu, monkeypatch, seed):
     monkeypatch.setattr(backend, "GROUP_LIMITS", backend.GROUP_LIMITS._replace(far_bytes=4000))
-    for name, value in {"_VAST": 1000, "_ONCE": 0, "_SEVERAL_TIMES": 0}.items():
+    for name, value in {"_VAST": 1000, "_WORTH_A_LOOK": 0, "_OUTWEIGHS": 0}.items():
         monkeypatch.setattr(nesting, name, value)
     maker = Draw(seed)
     with pm.Node(name="composed") as graph:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.codegen.folds import exchange_bytes
+from pmlang.backends.gpu.scheduling.nested import holds_width, thread_width, weighted_bytes
 from pmlang.backends.gpu.scheduling.threads import trips, weight
-from pmlang.backends.gpu.scheduling.tiled import Tiled, access, risks, tile_bytes
+from pmlang.backends.gpu.scheduling.tiled import Tiled, access, risks
 from pmlang.backends.kernel.contraction import Contraction, Nested
 from pmlang.backends.kernel.form import Kernel
 from pmlang.ir import Apply, Expr, Index, Reduce
@@ -56,9 +57,13 @@ _HEAVY = [
     Tiled(64, 32, 16, 4, 4),
     Tiled(32, 32, 32, 4, 4),
     Tiled(32, 32, 8, 4, 4),
+    Tiled(64, 128, 16, 4, 8, slices=2),
+    Tiled(64, 128, 8, 4, 8, slices=2),
+    Tiled(32, 128, 16, 4, 8, slices=2),
+    Tiled(32, 256, 8, 4, 8, slices=2),
 ]
 _WIDE = [Tiled(64, 32, 16, 4, 2), Tiled(32, 32, 8, 4, 2), Tiled(32, 16, 8, 4, 1), Tiled(16, 16, 8, 4, 1)]
-_HEAVY_PARTS = (1, 2, 3, 4, 6, 8, 16, 64)
+_HEAVY_PARTS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
 _FITTED_PARTS, _OTHER_PARTS = (1, 2, 4, 6, 12, 24), (3, 8, 16, 48, 128, 256, 1024, 4096)
 _UNTIMED = 1.16  # how much better the model must think one of the others: twice its error on the fitted ones
 _AS_GOOD = 1.25  # the most by which the model's choice has lost to the best that was timed
@@ -123,10 +128,7 @@ def microseconds(problem: Problem, schedule: Tiled, cores: int) -> float:
     per_core = (1 - fit.balance) * ceil_div(groups, cores) + fit.balance * max(groups / cores, 1)
     waves = max(per_core / resident, 1)
 
-    staged = rows * problem.row_loads + columns * problem.column_loads
-    work = depth * (
-        rows * columns * problem.operations * fit.operation + threads * reads * fit.read + staged * fit.staged
-    )
+    work = depth * _term_time(problem, schedule)
     latency = max(fit.barrier + work * fit.alone / threads, _LEAST_PER_TILE)
     per_tile = ((per_core * work) ** fit.overlap + (waves * latency) ** fit.overlap) ** (1 / fit.overlap)
     time = fit.launch + passes * (
@@ -135,10 +137,18 @@ def microseconds(problem: Problem, schedule: Tiled, cores: int) -> float:
     return time + (fit.second_launch + (schedule.parts + 1) * results * fit.partial) * (schedule.parts > 1)
 
 
+def _term_time(problem: Problem, schedule: Tiled) -> float:
+    """What a core spends on one term of a tile."""
+    operations = schedule.rows * schedule.columns * problem.operations
+    reads = schedule.threads * (schedule.thread_rows + schedule.thread_columns)
+    staged = schedule.rows * problem.row_loads + schedule.columns * problem.column_loads
+    return operations * FITTED.operation + reads * FITTED.read + staged * FITTED.staged
+
+
 def tiled_schedules(kernel: Kernel, found: Contraction | Nested, capabilities: Capabilities) -> list[Tiled]:
     if isinstance(found, Contraction):
         return _ranked(kernel, found, (), capabilities)
-    if found.weighted is None and found.peak is None and len(found.contractions) == 1:
+    if not found.weighted and found.peak is None and len(found.contractions) == 1:
         return _ranked(kernel, found.contractions[0], found.folds, capabilities)
     if is_open(points(found.width)):  # its totals are registers
         return []
@@ -148,47 +158,65 @@ def tiled_schedules(kernel: Kernel, found: Contraction | Nested, capabilities: C
 def _heavy(
     kernel: Kernel, nested: Nested, tilings: Sequence[Tiled], capabilities: Capabilities
 ) -> list[Tiled]:
-    batches, rows, columns, terms = map(hint, nested.sizes)
-    ready = [*nested.folds, *(contraction.reduction for contraction in nested.contractions)]
-    per_point = trips([*kernel.expressions, *(reduction.body for reduction in ready)], capabilities, ready)
     times, rounds = {}, {}
-    for tiling in tilings:
-        width, tiles = tiling.padded_width(nested), ceil_div(columns, tiling.columns)
-        memory = sum(
-            tiling.staged_bytes(own) + _FLAG_BYTES * (risks(own) is not None) for own in nested.contractions
+    for tiling in (tiling for tiling in tilings if _fits_nested(nested, tiling, capabilities)):
+        problem = _nested_problem(nested, tiling)
+        tiles, per_tile = (
+            ceil_div(problem.columns, tiling.columns),
+            _tile_trips(kernel, nested, tiling, capabilities),
         )
-        if nested.weighted:
-            memory += sum(
-                tile_bytes(nested.weighted.weight, length, tiling.columns) for length in (tiling.rows, width)
-            )
-        is_shuffled = capabilities.subgroup >= tiling.lanes and all(
-            _is_word(own.body.dtype) for own in nested.folds
-        )
-        memory += 0 if is_shuffled else exchange_bytes(nested.folds, tiling.threads)
-        if memory > capabilities.workgroup_bytes or tiling.thread_rows * width // tiling.lanes > _MAX_TOTALS:
-            continue
-        # Round the tiles of terms, the terms of those that aren't written out, and the columns by eights.
-        per_tile = (
-            tiling.columns // 8
-            + 4
-            + tiling.thread_rows * tiling.thread_columns * per_point * (nested.sizes[3] if terms else 1)
-        )
-        for own in nested.contractions:
-            looped = own.sizes[3] if risks(own) is not None else own.sizes[3] % tiling.depth
-            looped = tiling.depth if is_open(looped) and risks(own) is None else looped
-            per_tile += 2 * ceil_div(own.sizes[3], tiling.depth) + looped
-        problem = Problem(batches, rows, columns, terms + width, folds=width or len(nested.folds))
         for share in (ceil_div(tiles, wanted) for wanted in _HEAVY_PARTS):
             schedule = replace(tiling, parts=ceil_div(tiles, share))
-            stored = 8 * schedule.parts * batches * rows * max(width // 2, 1)
+            stored = 8 * schedule.parts * problem.batches * problem.rows * max(points(nested.width) // 2, 1)
             rounds[schedule] = per_tile * ceil_div(ceil_div(nested.sizes[2], tiling.columns), schedule.parts)
             can_store = schedule.parts == 1 or stored <= capabilities.max_binding_bytes
             if can_store and current(rounds[schedule]) <= capabilities.max_trips:
                 times[schedule] = microseconds(problem, schedule, capabilities.cores)
     # The model wasn't fitted to these. Of those that it can't tell apart, fewer parts move fewer bytes.
     good = _AS_GOOD * min(times.values(), default=0)
-    ranked = sorted(times, key=lambda own: (max(times[own], good), own.parts, times[own], str(own)))
-    return [own for own in ranked if capabilities.allows_trips(rounds[own], own is ranked[0])]
+    ranked = sorted(times, key=lambda tiled: (max(times[tiled], good), tiled.parts, times[tiled], str(tiled)))
+    return [tiled for tiled in ranked if capabilities.allows_trips(rounds[tiled], tiled is ranked[0])]
+
+
+def _fits_nested(nested: Nested, tiling: Tiled, capabilities: Capabilities) -> bool:
+    memory = weighted_bytes(tiling, nested) + sum(
+        tiling.staged_bytes(inner) + _FLAG_BYTES * (risks(inner) is not None) for inner in nested.contractions
+    )
+    if capabilities.subgroup < tiling.lanes or not all(_is_word(fold.body.dtype) for fold in nested.folds):
+        memory += exchange_bytes(nested.folds, tiling.threads)
+    totals = tiling.thread_rows * thread_width(tiling, nested) * len(nested.weighted)
+    return memory <= capabilities.workgroup_bytes and totals <= _MAX_TOTALS
+
+
+def _nested_problem(nested: Nested, tiling: Tiled) -> Problem:
+    """A weighted sum counts as the terms that would take as long."""
+    batches, rows, columns, terms = map(hint, nested.sizes)
+    width, count = points(nested.width), len(nested.weighted)
+    problem = Problem(batches, rows, columns, terms, folds=width * count or len(nested.folds))
+    if not holds_width(tiling, nested):
+        share = thread_width(tiling, nested)
+        product = replace(tiling, columns=share * tiling.lanes, thread_columns=share)
+        width = round(tiling.columns * _term_time(problem, product) / _term_time(problem, tiling))
+    return problem._replace(terms=terms + width * count)
+
+
+def _tile_trips(kernel: Kernel, nested: Nested, tiling: Tiled, capabilities: Capabilities) -> int:
+    """Round the tiles of terms, the terms of those that aren't written out, and the columns by eights."""
+    ready = [*nested.folds, *(inner.reduction for inner in nested.contractions)]
+    per_point = trips([*kernel.expressions, *(reduction.body for reduction in ready)], capabilities, ready)
+    total = tiling.columns // 8 * max(len(nested.weighted), 1) + 4
+    total += (
+        tiling.thread_rows
+        * tiling.thread_columns
+        * per_point
+        * (nested.sizes[3] if nested.contractions else 1)
+    )
+    for inner in nested.contractions:
+        terms = inner.sizes[3]
+        looped = terms if risks(inner) is not None else terms % tiling.depth
+        looped = tiling.depth if is_open(looped) and risks(inner) is None else looped
+        total += 2 * ceil_div(terms, tiling.depth) + looped
+    return total
 
 
 def _is_word(dtype: DType) -> bool:
