@@ -33,8 +33,9 @@ from pmlang.ir import Statement
 from pmlang.lang import Node
 from pmlang.lang.feeds import find
 from pmlang.lang.structure import uncollected
-from pmlang.passes.quantize import Feeds, Network
+from pmlang.passes.quantize import Network
 from pmlang.passes.quantize.accuracy import TOLERANCE
+from pmlang.passes.quantize.calibration import Feeds
 from pmlang.progress import working
 
 EMIT_KINDS = ("json", "json_no_ops", "string_final", "binary", "decimal", "operations_idx")

@@ -19,7 +19,14 @@ from pmlang.lang.feeds import arrays_for
 from pmlang.lang.structure import uncollected
 from pmlang.passes.lowering import as_ordinary
 from pmlang.passes.quantize.accuracy import TOLERANCE, Quantized, Quantizer
-from pmlang.passes.quantize.calibration import Observations, StaticValues, observe, require_values
+from pmlang.passes.quantize.calibration import (
+    Feeds,
+    Observations,
+    StaticValues,
+    observe,
+    require_values,
+    single_samples,
+)
 from pmlang.passes.quantize.loops import closed_loops, opened_loops
 from pmlang.passes.quantize.operands import Static, fixed_inputs
 from pmlang.passes.quantize.placement import Placement
@@ -32,7 +39,6 @@ from pmlang.passes.quantize.preparing import (
     with_one_function_each,
     without_zero_points,
 )
-from pmlang.passes.quantize.samples import Feeds, single_samples
 from pmlang.passes.simplify import simplify
 from pmlang.passes.size_binding import straight_program
 from pmlang.progress import working

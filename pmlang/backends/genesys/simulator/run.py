@@ -20,8 +20,7 @@ from pmlang.ir import Role, Statement, Tensor
 from pmlang.ir.definitions import renamed
 from pmlang.ir.dtypes import Array, is_float
 from pmlang.lang.feeds import values_of
-from pmlang.passes.quantize import Feeds
-from pmlang.passes.quantize.calibration import advance
+from pmlang.passes.quantize.calibration import Feeds, advance
 from pmlang.passes.quantize.loops import Trip, is_stacking
 
 _MOST_CLIPPED = 0.5  # of an input's norm; less than this simply saturates
