@@ -93,6 +93,21 @@ def test_primitives_and_casts_at_the_edges(dtype):
         assert_close(ours[name], theirs[name], name)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "uint64"])
+def test_constant_divisors(dtype):
+    limits, divisors = np.iinfo(dtype), (1, 2, 7, 64)
+    values = np.array([*range(14)] * 4 + [limits.min, limits.max, *np.arange(-30, 30).astype(dtype)], dtype)
+    with pm.Node(name="divisions") as graph:
+        x = pm.input("x", shape=len(values))
+        for divisor in divisors:
+            pm.output(f"quotient{divisor}").write(x // divisor)
+            pm.output(f"remainder{divisor}").write(x % divisor)
+    results = pm.compile(graph, target="cpu")(x=values)
+    for divisor in divisors:
+        np.testing.assert_array_equal(results[f"quotient{divisor}"], values // divisor)
+        np.testing.assert_array_equal(results[f"remainder{divisor}"], values % divisor)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_constant_exponents(dtype):
     def make(a):

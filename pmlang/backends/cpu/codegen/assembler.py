@@ -139,6 +139,12 @@ class Value:
         mask = self.spread(a.lanes)  # a scalar condition on vectors would become a branch
         return self.code.pure(f"select {mask}, {a}, {b}", a.dtype, a.lanes, mask, a, b)
 
+    def select_without_branch(self, chosen: Value, other: Value) -> Value:
+        """In a loop, LLVM would bet on predicting a scalar's choice. Frozen, it doesn't see a minimum."""
+        mask = self.code.pure(f"freeze {self}", BOOL, 1, self)
+        text = f"select {mask}, {chosen}, {other}, !unpredictable !{{}}"
+        return self.code.pure(text, chosen.dtype, 1, mask, chosen, other)
+
     def intrinsic(self, name: str, *others: Value | float) -> Value:
         """An intrinsic whose operands and result have one type."""
         first, *rest = self.code.alike(self, *others)

@@ -11,7 +11,18 @@ import numpy as np
 from pmlang.backends.cpu.codegen import elementary
 from pmlang.backends.cpu.codegen.assembler import Value, type_name
 from pmlang.backends.cpu.codegen.vectors import whole_lanes
-from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALF_FLOATS, INT32, DType
+from pmlang.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALF_FLOATS,
+    INT32,
+    INT64,
+    UINT64,
+    DType,
+)
 
 _INT16: DType = np.dtype("int16")
 _PAIR_PRODUCTS = {
@@ -103,6 +114,8 @@ def _saturated(x: Value, dtype: DType) -> Value:
 def _extreme(beats: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
     if a.is_constant:
         a, b = b, a
+    if a.dtype.kind != "f" and a.lanes == b.lanes == 1 and a.code.prefers_branches and not b.is_constant:
+        return beats(b, a).select_without_branch(b, a)
     best = beats(b, a).select(b, a)  # which keeps a NaN in `a`
     if a.dtype.kind != "f":
         return best
@@ -145,21 +158,39 @@ def _safe_divisor(b: Value) -> Value:
     return (b.equals(0) | b.equals(-1) if b.dtype.kind == "i" else b.equals(0)).select(1, b)
 
 
+def _known_divisor(b: Value) -> int:
+    """Its value if that is a positive constant, for which LLVM needs no division; else 0."""
+    return int(b.text) if b.text.isdigit() else 0
+
+
 def _fmod(a: Value, b: Value) -> Value:
-    return a % _safe_divisor(b)
+    return a % (b if _known_divisor(b) else _safe_divisor(b))
 
 
 def _truncdiv(a: Value, b: Value) -> Value:
+    if _known_divisor(b):
+        return a / b
     quotient = b.equals(0).select(0, a / _safe_divisor(b))
     return b.equals(-1).select(-a, quotient) if b.dtype.kind == "i" else quotient
 
 
 def _floordiv(a: Value, b: Value) -> Value:
+    if _known_divisor(b).bit_count() == 1:
+        return a >> (_known_divisor(b).bit_length() - 1)
     return _truncdiv(a, b) - _needs_flooring(_fmod(a, b), b).to(a.dtype)
 
 
 def _mod(a: Value, b: Value) -> Value:
-    return _fmod(a, b) + _needs_flooring(_fmod(a, b), b).select(b, 0)
+    def remainder(a: Value) -> Value:
+        return _fmod(a, b) + _needs_flooring(_fmod(a, b), b).select(b, 0)
+
+    if (divisor := _known_divisor(b)).bit_count() == 1:
+        return a & (divisor - 1)
+    if not divisor or a.lanes == 1 or a.dtype != INT64:
+        return remainder(a)
+    # Vectors lack the upper half of a 64-bit product, and a sum of two residues needs none.
+    reduced = (a >= b).select(a - b, a)
+    return a.code.patched(reduced, reduced.to(UINT64) >= divisor, lambda: remainder(a.code.pinned(a)))
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:
