@@ -63,9 +63,9 @@ def is_injective(statement: Statement, program: Program) -> bool:
     """Whether the points of a write provably reach distinct elements."""
     assert statement.write is not None
     separated: set[Index] = set()
-    for subscript in statement.write.subscripts:
+    for subscript in statement.write.subscripts * 2:  # one may be shifted by an index that another tells
         reach = 0
-        moving = [(atom, by) for atom, by in _unshifted(subscript, program).terms if atom.indices]
+        moving = [term for term in _unshifted(subscript, program).terms if term[0].indices - separated]
         for index, by in sorted(moving, key=lambda term: abs(term[1])):
             if not isinstance(index, Index) or abs(by) <= reach:
                 break
