@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from pmlang.backends.loops.nest import (
     Binding,
     Block,
     For,
-    If,
-    Let,
     Memory,
     Node,
     Store,
@@ -29,12 +27,42 @@ from pmlang.ir.build import FALSE, TRUE, as_affine
 from pmlang.ir.dtypes import FLOAT32, FLOAT64
 from pmlang.ir.guards import conjuncts
 from pmlang.ir.primitives import ORDERINGS
-from pmlang.ir.traverse import loads, replace_parts, substitute
+from pmlang.ir.traverse import loads, replace_parts, rewrite, substitute
 
 
 def shorten_recurrences(nest: Node) -> Node:
     """All of this module's transforms."""
-    return branch_on_records(forward_stores(contract_linear_recurrences(branch_on_exits(nest))))
+    nest = branch_on_exits(nest)
+    for transform in (contract_linear_recurrences, forward_stores, regroup_extremes, branch_on_records):
+        nest = _in_innermost_loops(nest, transform)
+    return nest
+
+
+def _in_innermost_loops(nest: Node, transform: Callable[[For], Node]) -> Node:
+    if not isinstance(nest, For) or any(isinstance(node, For) for node in walk(nest.body)):
+        return nest.rebuilt([_in_innermost_loops(child, transform) for child in nest.children])
+    return transform(nest) if nest.binding is Binding.SERIAL and not nest.is_independent else nest
+
+
+def regroup_extremes(loop: For) -> Node:
+    """min(min(a, last), b)  ->  min(last, min(a, b)), so that a trip waits for one comparison."""
+    scalars = {tensor for tensor in loop.writes if tensor.size == 1}
+
+    def terms(expr: Expr, op: str) -> list[Expr]:
+        is_same = isinstance(expr, Apply) and expr.op == op
+        return [term for part in expr.operands for term in terms(part, op)] if is_same else [expr]
+
+    def regrouped(expr: Expr) -> Expr | None:
+        if not isinstance(expr, Apply) or expr.op not in ("min", "max"):
+            return None
+        found = terms(expr, expr.op)
+        ready = [term for term in found if scalars.isdisjoint(load.tensor for load in loads(term))]
+        if not 1 < len(ready) < len(found):
+            return None
+        fold = partial(reduce, partial(build.apply, expr.op))
+        return fold([fold([term for term in found if term not in ready]), fold(ready)])
+
+    return loop.rebuilt([with_expressions(loop.body, partial(rewrite, rule=regrouped))])
 
 
 def _steps_of(loop: For) -> list[Node]:
@@ -109,11 +137,9 @@ def _is_idle(node: Node) -> bool:
     return has_no_trips or all(map(_is_idle, node.children))
 
 
-def branch_on_records(nest: Node) -> Node:
+def branch_on_records(loop: For) -> Node:
     """best = where(x < best, x, best)  ->  if x < best: best = x, since a search seldom finds a record."""
-    if not isinstance(nest, For) or any(isinstance(node, For) for node in walk(nest.body)):
-        return nest.rebuilt([branch_on_records(child) for child in nest.children])
-    steps = _steps_of(nest)
+    steps = _steps_of(loop)
     flags = {flag: step.expressions[0] for step in steps if (flag := _scalar_assigned(step))}
     updates: dict[Node, tuple[Expr, Load, Expr]] = {}
     for step in steps:
@@ -133,26 +159,24 @@ def branch_on_records(nest: Node) -> Node:
         test, target, value = updates[step]
         return when(test, assign(target, value), is_rare=True)
 
-    return nest.rebuilt([block(*map(branched, steps))]) if nest.binding is Binding.SERIAL else nest
+    return loop.rebuilt([block(*map(branched, steps))])
 
 
-def contract_linear_recurrences(nest: Node) -> Node:
+def contract_linear_recurrences(loop: For) -> Node:
     """for t: y[t] = a * y[t - 1] + x[t] is a sum of products, so they are added without being rounded first.
 
     Any other recurrence might magnify the difference.
     """
-    if not isinstance(nest, For) or any(isinstance(node, For) for node in walk(nest.body)):
-        return nest.rebuilt([contract_linear_recurrences(child) for child in nest.children])
 
     def contracted(step: Node) -> Node:
-        if not isinstance(step, Store) or step.fold or step.reads & nest.writes != step.writes:
+        if not isinstance(step, Store) or step.fold or step.reads & loop.writes != step.writes:
             return step
         (tensor, *others), value = step.writes, step.values[0]
         if others or tensor.dtype not in (FLOAT32, FLOAT64) or not _is_linear(value, tensor):
             return step
         return replace(step, values=(_with_products_last(value, tensor),), may_contract=True)
 
-    return nest if nest.is_independent else nest.rebuilt([block(*map(contracted, _steps_of(nest)))])
+    return loop.rebuilt([block(*map(contracted, _steps_of(loop)))])
 
 
 def _reads(expr: Expr, tensor: Tensor) -> bool:
@@ -182,18 +206,16 @@ def _with_products_last(expr: Expr, tensor: Tensor) -> Expr:
     return expr
 
 
-def forward_stores(nest: Node) -> Node:
+def forward_stores(loop: For) -> Node:
     """for t: y[t] = f(y[t - 1])  ->  the last value stays in a register, and isn't waited for from memory."""
-    if not isinstance(nest, For) or any(isinstance(node, For | If | Let) for node in walk(nest.body)):
-        return nest.rebuilt([forward_stores(child) for child in nest.children])
-    steps, first = list(nest.body.children or [nest.body]), as_affine(nest.start)
+    steps, first = _steps_of(loop), as_affine(loop.start)
     found = [step for step in steps if isinstance(step, Store)]
-    if nest.is_independent or first is None or len(found) < len(steps):
-        return nest
+    if first is None or len(found) < len(steps):
+        return loop
     starts, ends, registers, forwarded = list[Node](), list[Node](), list[Tensor](), dict[Expr, Expr]()
     values = [value for store in found if store.guard is TRUE for value in store.values]
     for place, store in enumerate(found):
-        target, earlier = store.targets[0], substitute(store.targets[0], {nest.index: affine(nest.index) - 1})
+        target, earlier = store.targets[0], substitute(store.targets[0], {loop.index: affine(loop.index) - 1})
         if len(store.targets) > 1 or store.fold or store.guard is not TRUE or earlier is target:
             continue
         readers = [at for at, step in enumerate(found) if earlier in loads(*step.expressions)]
@@ -214,19 +236,19 @@ def forward_stores(nest: Node) -> Node:
         ):
             registers += [Tensor(f"{name}{place}", (), target.dtype) for name in ("last", "next")]
             last, following = (Load(register, ()) for register in registers[-2:])
-            starts.append(assign(last, substitute(earlier, {nest.index: first})))
+            starts.append(assign(last, substitute(earlier, {loop.index: first})))
             steps[place] = block(replace(store, targets=(following,)), assign(target, following))
             ends.append(assign(last, following))
             forwarded[earlier] = last
     if not registers:
-        return nest
+        return loop
     change = partial(replace_parts, values=forwarded)
     body = [  # a target may be an element that is forwarded, and stays in memory
         replace(store, values=tuple(map(change, store.values)), guard=change(store.guard))
         for store in stores(block(*steps))
     ]
-    runs = build.apply("lt", nest.start, nest.stop or whole_number(nest.index.extent))
-    return when(runs, allocate(registers, Memory.REGISTER, *starts, nest.rebuilt([block(*body, *ends)])))
+    runs = build.apply("lt", loop.start, loop.stop or whole_number(loop.index.extent))
+    return when(runs, allocate(registers, Memory.REGISTER, *starts, loop.rebuilt([block(*body, *ends)])))
 
 
 def _are_apart(one: Load, other: Load) -> bool:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from pmlang.ir import (
     Affine,
-    Const,
     Counter,
     Expr,
     Index,
@@ -30,12 +29,12 @@ from pmlang.ir import (
     box,
     build,
 )
-from pmlang.ir.affine import points
-from pmlang.ir.guards import bounds, conjuncts, facts, split_guard
+from pmlang.ir.affine import ceil_div, points
+from pmlang.ir.guards import axis_margins, bounds, conjuncts, facts, split_guard
 from pmlang.ir.inline import MAX_DEPTH, is_elementwise
 from pmlang.ir.primitives import FOLDS, SEARCHES
 from pmlang.ir.program import Step, walk
-from pmlang.ir.sizes import hint
+from pmlang.ir.sizes import hint, is_below, is_open, most
 from pmlang.ir.traverse import loads, postorder, rewrite, substitute, to_affine
 from pmlang.passes.loops.arrays import (
     Arrays,
@@ -401,10 +400,11 @@ def with_masked_exits(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> li
         return None
     if not (blocks := in_blocks(loop, _LANES, arrays, are_whole=True)):
         return None
+    inside = [*known, *margins(blocks.outer)]
     body = [
         new
         for step in blocks.inner.body
-        for new in (_without_exit(step, arrays) if isinstance(step, Loop) else [step])
+        for new in (_without_exit(step, inside, arrays) if isinstance(step, Loop) else [step])
     ]
     steps = vectorised(replace(blocks.inner, body=tuple(body)), known, arrays, only_if=[Affine((), 0)])
     if steps is None:
@@ -413,7 +413,7 @@ def with_masked_exits(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> li
     return [replace(blocks.outer, body=tuple(steps)), *blocks.rest]
 
 
-def _without_exit(loop: Loop, arrays: Arrays) -> list[Step]:
+def _without_exit(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step]:
     """Its trips have no effect after the exit. Its last statement notes that."""
     assert loop.exit is not None
     statements = statements_in(loop.body)
@@ -422,13 +422,26 @@ def _without_exit(loop: Loop, arrays: Arrays) -> list[Step]:
     def masked(statement: Statement) -> Statement:
         can_fail = any(expr.can_fail for expr in statement.expressions)
         if statement.out in loop.results or (can_fail and statement.write):
-            return only_where(build.negate(has_ended), statement)
+            return _as_a_choice(only_where(build.negate(has_ended), statement), known)
         body = zero_unless(build.negate(has_ended), statement.body) if can_fail else statement.body
         return replace(statement, body=body)
 
     body = list(map(masked, statements))
     noting = replace(start, body=build.apply("or_", has_ended, build.load(loop.exit, ())))
     return [start, carrying(replace(loop, body=(*body, noting), exit=None), [start.out])]
+
+
+def _as_a_choice(statement: Statement, known: Sequence[Affine]) -> Statement:
+    """a[i] = f if c  ->  a[i] = where(c, f, a[i]), since a load must wait long for a masked store."""
+    write, target, body = statement.write, target_of(statement), statement.body
+    if not write or write.combine or target.can_fail or isinstance(body, Reduce):
+        return statement
+    if any(
+        can_hold([*known, -margin - 1]) for margin in axis_margins(target.subscripts, target.tensor.shape)
+    ):
+        return statement
+    unguarded = replace(write, guard=build.TRUE)
+    return replace(statement, body=build.where(write.guard, body, target), write=unguarded)
 
 
 def _with_exit(loop: Loop, arrays: Arrays) -> Loop:
@@ -503,8 +516,20 @@ class _Nest:
         edges = [(0, top, left, length - left), (top, height - top, 0, length)]
         return [whole, *(self._as_written(*edge) for edge in edges if edge[1] and edge[3])]
 
+    def by_strips(self, skew: int, height: int, length: int) -> list[Step] | None:
+        """For open sizes, with which tiles can't be shown to be independent."""
+        if not is_below(skew * (_ROWS - 1), length):
+            return None
+        (strips, strip), top = (
+            self._loop(ceil_div(height, _ROWS), affine(height // _ROWS)),
+            height // _ROWS * _ROWS,
+        )
+        whole = replace(strips, body=self._strip(skew, strip * _ROWS, affine(0), length))
+        return [whole, *([self._as_written(top, height - top, 0, length)] if most(height - top) else [])]
+
     def _as_written(self, top: int, height: int, left: int, length: int) -> Loop:
-        (rows, row), (columns, column) = self._loop(height), self._loop(length)
+        rows, row = self._loop(_ROWS - 1 if is_open(height) else height, affine(height))
+        columns, column = self._loop(length)
         return replace(rows, body=(replace(columns, body=self._at(row + top, column + left)),))
 
     def _strip(self, skew: int, top: Affine, left: Affine, length: int) -> tuple[Step, ...]:
@@ -534,7 +559,8 @@ def skewed_in_cache(outer: Loop, known: Sequence[Affine], arrays: Arrays) -> lis
         return None
     if any(margin.high >= _MANY_SWEEPS - 1 and not margin.indices <= {*outer.counters} for margin in known):
         return nest.by_wavefronts(nest.skew)
-    match outer.trips, nest.inner.trips:
-        case Const(height), Const(length):
-            return nest.by_tiles(nest.skew, height, length)
-    return None
+    height, length = map(build.as_affine, (outer.trips, nest.inner.trips))
+    if height is None or length is None or height.varying or length.varying:
+        return None
+    sizes = height.constant, length.constant
+    return nest.by_strips(nest.skew, *sizes) if is_open(*sizes) else nest.by_tiles(nest.skew, *sizes)

@@ -38,7 +38,8 @@ def trip(seed, library, t, arrays):
     def value():
         (one, first), (other, second) = element(), element()
         a, b = one[first], other[second]
-        return chance.choice([a, a - 0.5 * b, 0.3 * a + b, library.minimum(a, b), library.maximum(a, b)])
+        extremes = [library.minimum(library.minimum(y[t], a), b), library.maximum(a, b)]
+        return chance.choice([a, a - 0.5 * b, 0.3 * a + b, *extremes])
 
     for _ in range(chance.randint(1, 4)):
         kind, (array, place), new = chance.randrange(7), element(), value()
