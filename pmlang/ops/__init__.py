@@ -18,6 +18,7 @@ from pmlang.ops.rearranging import *
 from pmlang.ops.recurrent import *
 from pmlang.ops.reducing import *
 from pmlang.ops.resampling import *
+from pmlang.ops.sorting import *
 from pmlang.ops.training import *
 
 __all__ = [*TEMPLATES, "_get_elem_indices"]

@@ -1,4 +1,4 @@
-"""Operators whose subscripts come from data: gathers, scatters, selections and sorting.
+"""Operators whose subscripts come from data: gathers, scatters and selections.
 
 A position may count from the end of its axis. Where data decides a result's size, a host step chooses the
 positions.
@@ -16,7 +16,7 @@ from pmlang.errors import ShapeError
 from pmlang.ir.dtypes import Array
 from pmlang.lang.host import Columns, column_of, found, host_step, masked, nonzero_places, step
 from pmlang.lang.node import Shape, Size
-from pmlang.lang.scope import unlisted, user_source
+from pmlang.lang.scope import user_source
 from pmlang.lang.sizes import as_axis, broadcast_shape, checked_size, element_count, same_size
 from pmlang.lang.template import give_shape
 from pmlang.lang.variables import as_dtype
@@ -335,70 +335,3 @@ def bit_cast(data: Operand, out: Operand, source: Any = "float32", to: Any = "in
     source, to = as_dtype(source), as_dtype(to)
     same_size(source.itemsize, to.itemsize, "the bytes of the two types")
     assign(out, host_step(reinterpreted, data, source.name, to.name, shape=data.dims))
-
-
-def _leads(
-    key: Operand, origin: Operand, one: tuple[Operand, ...], other: tuple[Operand, ...], largest: bool
-) -> Operand:
-    """Whether one key comes before another. Ties go to the earlier origin, and NaN is largest."""
-    high, low = (key[one], key[other]) if largest else (key[other], key[one])
-    is_tie = pm.equal(high, low) | (pm.isnan(high) & pm.isnan(low))
-    return pm.where(is_tie, origin[one] < origin[other], (high > low) | pm.isnan(high))
-
-
-def _sort(
-    key: Operand, origin: Operand, at: tuple[pm.index, ...], axis: int, length: int, largest: bool
-) -> None:
-    """A bitonic network over a power of two of keys. Those whose `origin` is `length` or more lose to all."""
-    i = at[axis]
-    for block in (2 << stage for stage in range(i.extent.bit_length() - 1)):
-        for gap in (block >> shift for shift in range(1, block.bit_length())):
-            is_upper = i // gap % 2
-            other = replaced(at, axis, i // (2 * gap) * (2 * gap) + (1 - is_upper) * gap + i % gap)
-            is_spare = (origin[at] >= length) | (origin[other] >= length)
-            leads = pm.where(is_spare, origin[at] < origin[other], _leads(key, origin, at, other, largest))
-            stays = pm.equal(leads, (is_upper + i // block) % 2 < 1)
-            key[at], origin[at] = [pm.where(stays, column[at], column[other]) for column in (key, origin)]
-
-
-@template
-def top_k(
-    data: Operand, values: Operand, positions: Operand, k: Size, axis: int = -1, largest: bool = True
-) -> None:
-    """The k largest or smallest values along `axis`, in order. Ties go to the first, and NaN is largest."""
-    axis = as_axis(axis, len(data.dims))
-    length, key, origin = data.dims[axis], pm.temp("key"), pm.temp("origin")
-    with unlisted():
-        count = length.name if isinstance(length, pm.Node) else length
-        k = checked_size(at_least(k, 0, "k"), k <= length, f"k is more than the {count} values on the axis")
-    if isinstance(length, pm.Node):
-        sort(data, key, origin, axis, largest)
-    else:  # with the stages written out, every subscript is affine
-        at = result_indices(key, replaced(data.dims, axis, 2 ** max(length - 1, 0).bit_length()))
-        give_shape(origin, key.dims)
-        key[at], origin[at] = pm.where(at[axis] < length, data[at], False), pm.cast("int32", at[axis])
-        _sort(key, origin, at, axis, length, largest)
-    for out, source in ((values, key), (positions, origin)):
-        kept = result_indices(out, replaced(data.dims, axis, k))
-        out[kept] = source[kept]
-
-
-@template
-def sort(
-    data: Operand, values: Operand, positions: Operand | None = None, axis: int = -1, descending: bool = False
-) -> None:
-    """The values along `axis` in order, and where each came from. It is stable, and NaN is largest."""
-    axis, at = as_axis(axis, len(data.dims)), result_indices(values, data.dims)
-    i, length = at[axis], data.dims[axis]
-    key, origin = (pm.temp(name, shape=data.dims) for name in ("key", "origin"))
-    key[at], origin[at] = data[at], pm.cast("int32", i)
-    # A bitonic network whose merges each start with a mirrored step, so that any length will do.
-    with pm.loop(0, pm.ceil(pm.log2(pm.maximum(length, 1))) - 1) as stage, pm.loop(0, stage) as step:
-        partner = i ^ pm.where(step > 0, 1 << (stage - step), (2 << stage) - 1)
-        partner = pm.where(partner < length, partner, i)
-        other = replaced(at, axis, partner)
-        stays = pm.equal(_leads(key, origin, at, other, descending), i < partner)
-        key[at], origin[at] = [pm.where(stays, array[at], array[other]) for array in (key, origin)]
-    values[at] = data[replaced(at, axis, origin[at])]
-    if positions is not None:
-        assign(positions, origin)
