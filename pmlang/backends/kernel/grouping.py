@@ -38,6 +38,7 @@ class Limits(NamedTuple):
     row_bytes: int  # the most that one row of a tensor may take
     fewest_rows: int
     halo_operations: int  # for each element of a kernel whose halo is computed twice
+    many_rows: float = math.inf  # from which rows may be of any length, since whole tensors would be vast
     takes: Callable[[Member], bool] = lambda member: True  # whether the target could run it in a group
     runs: Callable[[Group], bool] = lambda group: True  # whether it has a schedule for a whole one
 
@@ -235,6 +236,8 @@ class _Grouping:
         for load in loads(*kernel.reductions):  # a weight that the batch shares would be loaded for each
             is_whole &= row not in load.indices or load.indices.issuperset(member.batch) or not is_tiled
         moving = shared = 0
+        rows = hint(points([row, *member.batch]))
+        row_bytes = math.inf if rows >= self.limits.many_rows else self.limits.row_bytes
         for access in [*kernel.loads, *(store.target for store in kernel.stores)]:
             size = min(points(access.indices), access.tensor.size) * access.dtype.itemsize
             if row not in access.indices:
@@ -243,11 +246,8 @@ class _Grouping:
             moving += size
             others = points(access.indices.difference([row, *member.batch]))
             is_in_strips = access.subscripts[0].coefficient(row) == 1 and others >= self.limits.fewest_rows
-            is_whole &= (
-                not is_in_strips
-                and min(others, access.tensor.size // row.extent) * access.dtype.itemsize
-                <= self.limits.row_bytes
-            )
+            length = hint(min(others, access.tensor.size // row.extent))
+            is_whole &= not is_in_strips and length * access.dtype.itemsize <= row_bytes
         return is_whole and 2 * shared <= moving  # each block reads all that the rows share
 
     def _grown(self, first: int, seed: Member) -> dict[int, Member]:

@@ -228,7 +228,7 @@ def test_a_sweep_with_no_feasible_point_has_a_plot():
         ({"vary": {"NUM_PUS": [1], "num_pus": [2]}}, "varied twice"),
         ({"vary": {"NUM_PUS": [(1, 2)]}}, "at once"),
         ({"vary": {"NUM_PUS": range(1000), "DATA_DEPTH": range(1000)}}, "limit is 100,000"),
-        ({"pareto": ["cycles", "area"]}, "'area'"),
+        ({"pareto": ["cycles", "power"]}, "'power'"),
         ({"target": "gpu"}, "genesys and tabla"),
         ({"graph": recommender()}, "'k' needs a value"),
         ({"graph": [regression(), regression()]}, "two models are named"),

@@ -5,7 +5,7 @@ import pmlang as pm
 from pmlang.backends.cpu import CpuDevice
 
 
-@pytest.mark.parametrize("shape", [(1, 1024, 300), (1, 1103, 211), (3, 263, 301), (1, 19, 20_011)])
+@pytest.mark.parametrize("shape", [(1, 1024, 300), (1, 1103, 271), (3, 263, 301), (1, 19, 20_011)])
 def test_folds_of_columns_give_the_same_bits_on_any_number_of_threads(shape, rng, fenced):
     x, v = rng.standard_normal(shape, np.float32), rng.standard_normal(shape[1], np.float32)
     x[0, -1, 5] = np.nan

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import pmlang as pm
 from benchmarks.variants import VARIANTS, traffic
 from pmlang.backends.cpu import default_device
+from pmlang.backends.planning.plan import make_plan
 from tests import formulas
 from tests.formulas import assert_right, make
 
@@ -152,3 +153,10 @@ def test_the_attention_operator_skips_what_is_masked(settings, rng):
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(executable(feeds)["y"], graph("y", feeds), atol=1e-4)
     assert any("reach" in kernel.name for kernel in executable.kernels)
+
+
+def test_attention_to_very_many_keys_keeps_only_a_block_of_scores():
+    with pm.Node(name="long") as graph:
+        pm.attention(*(pm.input(name, shape=(1, 1, 50_000, 32)) for name in "qkv"), pm.output("y"))
+    plan = make_plan(pm.to_program(graph).program, default_device().backend)
+    assert sum(plan.buffer_sizes) < 3 * 50_000 * 32 * 4

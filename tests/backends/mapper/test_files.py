@@ -125,8 +125,8 @@ def test_a_faulty_mapping_is_refused(entry, message):
 
 
 def test_an_entry_for_no_layer_is_warned_of_and_a_hint_for_no_axis_is_passed_over():
-    entries = [{"name": "Pooling"}, {"name": "sun", "spatial_mapping_hint": {"D4": ["K"]}}]
-    with pytest.warns(UserWarning, match="'sun' is for no layer; did you mean 'sum'") as caught:
+    entries = [{"name": "Pooling"}, {"name": "summ", "spatial_mapping_hint": {"D4": ["K"]}}]
+    with pytest.warns(UserWarning, match="'summ' is for no layer; did you mean 'sum'") as caught:
         mapper.compile_graph(matrix_product(), small_design(), mapping=entries)
     assert len(caught) == 1
 

@@ -31,7 +31,7 @@ from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import rewrite
 
 # A tensor of twice the second cache comes from further away, and a block of two dozen rows still fits in it.
-LIMITS = Limits(far_bytes=1 << 20, row_bytes=1 << 16, fewest_rows=48, halo_operations=128)
+LIMITS = Limits(far_bytes=1 << 20, row_bytes=1 << 16, fewest_rows=48, halo_operations=128, many_rows=512)
 
 _BLOCK_BYTES = 1 << 15  # of the widest tensor, so that it stays in the first cache
 _SHARING_ROWS = 24  # a multiple of most tiles, and enough to pay for loading an operand that they share
