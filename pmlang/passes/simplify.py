@@ -101,7 +101,7 @@ class _Sweep:
         load = Load(self.aliases[expr.tensor], expr.subscripts) if expr.tensor in self.aliases else expr
         if load.can_fail:
             return load
-        if load.tensor in self.constants and not load.indices and is_in_range(load):
+        if load.tensor in self.constants and not (load.indices or load.scope) and is_in_range(load):
             element = self.constants[load.tensor][tuple(subscript.offset for subscript in load.subscripts)]
             return Const(element.item(), load.dtype)
         producer = self.kept.get(load.tensor)
@@ -128,10 +128,10 @@ class _Sweep:
         reads = statement.reads
         return (
             bool(reads)
-            and not statement.counters
+            and not (statement.counters or statement.scope)
             and all(tensor in self.constants for tensor in reads)
             and statement.points <= _MAX_FOLDED_POINTS
-            and hint(statement.out.size) <= sum(hint(tensor.size) for tensor in reads)
+            and statement.out.size <= sum(tensor.size for tensor in reads)
             and not any(expr.can_fail for expr in statement.expressions)
         )
 

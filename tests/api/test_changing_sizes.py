@@ -195,6 +195,14 @@ def test_memory_is_flat_over_calls_of_random_sizes(rng):
     assert used[2] - used[1] < 20_000
 
 
+def test_a_constant_that_is_cut_or_read_by_a_size_leaves_it_open():
+    def define(given, n):
+        table, (i,) = pm.variable(np.arange(500, dtype=np.float32)), pm.indices(n)
+        pm.output("y")[i] = given("x", n)[i] + table[i] * 2 + pm.sum([i], table[i + 1]) + table[n % 7]
+
+    assert_serves(family(define, "n"), [9, 30, 4])
+
+
 def test_slices_and_a_size_that_passes_through_floats():
     def define(given, n):
         x, count = given("x", 3, n, 2), pm.cast(np.int64, pm.ceil(pm.cast(np.float32, n) / 1.0))
