@@ -14,11 +14,7 @@ def run(template, *arrays, **settings):
 
 def test_selection_skips_a_box_that_a_better_one_hides():
     scores, offsets = np.zeros((1, 3, 32, 32)), np.zeros((1, 12, 32, 32))
-    scores[0, 1, 8, 8], scores[0, 1, 8, 9], scores[0, 1, 20, 20] = (
-        3,
-        2,
-        1,
-    )  # square anchors, 32 wide and 4 apart
+    scores[0, 1, [8, 8, 20], [8, 9, 20]] = 3, 2, 1  # square anchors, 32 wide and 4 apart
     offsets[0, 4, 20, 20], offsets[0, 7, 20, 20] = 0.25, np.log(0.5)
     boxes = run(select_regions, scores, offsets, size=128, regions=2)
     np.testing.assert_allclose(boxes, [[18, 18, 50, 50], [74, 74, 106, 90]], atol=1e-4)
@@ -46,6 +42,7 @@ def test_only_selection_and_alignment_are_left_to_the_host(tmp_path, rng):
     graph = pm.pb_load(tmp_path / "maskrcnn.srdfg")
     feeds = {"input": rng.normal(size=(1, 3, 128, 128)).astype(np.float32)}
     simulation = compile_graph(graph, GENESYS_CFG, samples=[feeds]).simulate(feeds)
-    assert {step.operation for step in simulation.host_steps} == {"select_regions", "align_regions"}
+    layers = {step.name.partition("/")[0] for step in simulation.host_steps}
+    assert layers == {"select", "box_head.align", "mask_head.align"}
     assert simulation.outputs["output"].shape == (2, 91, 28, 28)
     np.testing.assert_array_equal(simulation.outputs["output"], pm.quantize(graph, [feeds])("output", feeds))
