@@ -452,6 +452,8 @@ class Function:
         """A branch. It gives the labels of the blocks that lead past it, and out of it."""
         before, inside, end, after = (self.label() for _ in range(4))
         self._scopes.append(_Scope())
+        if is_rare and self.prefers_branches:  # or the optimiser would make it a choice again
+            self.do(self.callee("llvm.sideeffect", "void", []))
         yield before, end
         body, weights = self._close(), ', !prof !{!"branch_weights", i32 1, i32 2000}' * is_rare
         self.do(

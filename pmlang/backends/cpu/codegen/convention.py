@@ -10,8 +10,7 @@ from pmlang.ir import Site
 from pmlang.ir.dtypes import INT64
 
 ENTRY = "kernel"
-# The function that the entry calls, with each tensor as a further argument, if LLVM is to optimise it.
-OPTIMISED = "optimised"
+OPTIMISE = "; optimise\n"  # the first line of a source that LLVM's optimiser should see
 # The tensors' addresses, the task, the context and the thread.
 PARAMETERS = (POINTER, INT64, POINTER, INT64)
 # The context's words: the number from 1 of the first check that failed, its position, the address of

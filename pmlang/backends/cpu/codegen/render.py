@@ -10,7 +10,7 @@ from pmlang.backends.cpu.codegen.assembler import BYTE, POINTER, Function, Value
 from pmlang.backends.cpu.codegen.convention import (
     CACHE_LINE,
     ENTRY,
-    OPTIMISED,
+    OPTIMISE,
     PARAMETERS,
     SCRATCH,
     SCRATCH_BYTES,
@@ -33,7 +33,6 @@ from pmlang.backends.loops.nest import (
     Node,
     Prefetch,
     Store,
-    stores,
     walk,
 )
 from pmlang.ir import Affine, Apply, Expr, Index, Tensor, affine
@@ -43,7 +42,8 @@ from pmlang.ir.dtypes import INT64, UINT64
 from pmlang.ir.sizes import least, room_for
 from pmlang.ir.traverse import loads
 
-_MOST_OPTIMISED = 40  # stores, which take LLVM's optimiser some tens of milliseconds
+# Lines in all, and lines with vectors, on which LLVM's optimiser spends up to a tenth of a second.
+_MOST_OPTIMISED, _MOST_VECTOR_LINES = 1500, 150
 
 
 def render(nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> tuple[str, Launch]:
@@ -62,14 +62,14 @@ def render(nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> tupl
     return _source(renderer.code), Launch(count, tuple(renderer.evaluator.checks), renderer.scratch_bytes)
 
 
-def _is_worth_optimising(nest: Node) -> bool:
-    """Whether it is a short nest of a Program's Loops, of which an innermost one has only scalars."""
+def _has_scalar_trips(nest: Node) -> bool:
+    """Whether it is a nest of a Program's Loops, of which an innermost one has only scalars."""
     loops = [node for node in walk(nest) if isinstance(node, For)]
     is_scalar = (
         loop.binding is Binding.SERIAL and not any(isinstance(node, For) for node in walk(loop.body))
         for loop in loops
     )
-    return any(loop.until for loop in loops) and any(is_scalar) and len(stores(nest)) <= _MOST_OPTIMISED
+    return any(loop.until for loop in loops) and any(is_scalar)
 
 
 def _addresses(table: Value, count: int) -> list[Value]:
@@ -83,13 +83,16 @@ def _source(code: Function) -> str:
     entry = Function(ENTRY, PARAMETERS, code.isa)
     arguments = [*entry.parameters, *_addresses(entry.parameters[0], len(tensors))]
     entry.do(f"call void @{code.name}({', '.join(map(str, arguments))})")
-    return code.text(tensors) + entry.text()
+    source = code.text(tensors) + entry.text()
+    lines = source.splitlines()
+    is_short = len(lines) <= _MOST_OPTIMISED and sum("<" in line for line in lines) <= _MOST_VECTOR_LINES
+    return OPTIMISE + source if is_short else source
 
 
 class _Renderer:
     def __init__(self, nest: Node, arguments: Sequence[Tensor], isa: InstructionSet) -> None:
-        if _is_worth_optimising(nest):
-            self.code = code = Function(OPTIMISED, [*PARAMETERS, *[POINTER] * len(arguments)], isa)
+        if _has_scalar_trips(nest):
+            self.code = code = Function("loop", [*PARAMETERS, *[POINTER] * len(arguments)], isa)
             code.prefers_branches = True
         else:
             self.code = code = Function(ENTRY, PARAMETERS, isa)

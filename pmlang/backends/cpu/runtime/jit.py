@@ -18,7 +18,7 @@ from typing import TypeAlias
 import llvmlite
 import llvmlite.binding as llvm
 
-from pmlang.backends.cpu.codegen.convention import OPTIMISED
+from pmlang.backends.cpu.codegen.convention import OPTIMISE
 from pmlang.backends.cpu.machine import InstructionSet, host
 from pmlang.backends.planning import cache as disk
 
@@ -35,7 +35,7 @@ def object_code(isa: InstructionSet, source: str) -> bytes:
         machine = _target_machine(isa)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        if f"@{OPTIMISED}(" in source:
+        if source.startswith(OPTIMISE):
             _optimise(module, machine)
         return machine.emit_object(module)
 
