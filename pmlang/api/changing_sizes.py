@@ -70,8 +70,12 @@ class SizeHistory:
                 self._first.setdefault(node, feeds[node])
 
     def to_open(self, sizes: Sizes) -> list[SizeSource]:
-        self._open.update(own for own, size in sizes.items() if self._first.setdefault(own, size) != size)
-        return [own for own, size in sizes.items() if own in self._open - self._fixed and size >= _FEWEST]
+        self._open.update(
+            source for source, size in sizes.items() if self._first.setdefault(source, size) != size
+        )
+        return [
+            source for source, size in sizes.items() if source in self._open - self._fixed and size >= _FEWEST
+        ]
 
     def bind(self, sizes: Sizes, bind: Callable[[Sources], Binding]) -> tuple[Binding, Sources] | None:
         """With as few open sizes as the graph allows: it may need one's value, or two to be equal."""
@@ -128,7 +132,9 @@ class OpenCalls:
     ) -> OpenCalls:
         inputs = (tensor for tensor in binding.program.inputs if tensor.name not in binding.sizes)
         shapes = {
-            node: own.shape for own in inputs if (node := find(graph, own.name)) in feeds and own.size != 1
+            node: tensor.shape
+            for tensor in inputs
+            if (node := find(graph, tensor.name)) in feeds and tensor.size != 1
         }
         calls = OpenCalls(sources, {find(graph, name) for name in binding.static}, shapes)
         calls.form = calls._form_of(feeds, sizes)
@@ -141,7 +147,7 @@ class OpenCalls:
     def _form_of(self, feeds: Mapping[Node, Any], sizes: Sizes) -> Hashable:
         def form(node: Node, value: Any) -> Hashable:
             is_array = isinstance(value, np.ndarray | DeviceArray)
-            is_sized = is_array and (not node.has_shape or any(isinstance(own, Node) for own in node.dims))
+            is_sized = is_array and (not node.has_shape or any(isinstance(size, Node) for size in node.dims))
             is_fixed = node in self.static and node not in self.sources
             return (value.ndim, value.dtype) if is_sized else type_of(value), is_fixed and content_of(value)
 

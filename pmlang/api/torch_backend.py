@@ -107,7 +107,7 @@ class _Compiled:
             for node, order in self._computed.items():
                 translation.add_output(transposed(translation.values[node], order), f"{node.name}:out")
             translation.name_nodes()
-        sizes = [own.name for expr, own in translation.sizes.parameters.items() if expr.is_integer]
+        sizes = [node.name for expr, node in translation.sizes.parameters.items() if expr.is_integer]
         outputs = [f"{node.name}:out" for node in self._computed]
         self._executable = compile(translation.graph, outputs, dynamic=sizes, **options)
 
@@ -123,7 +123,7 @@ class _Compiled:
         translation.sizes.declare((expr, f"{expr}:") for expr in sorted(self._sources, key=str))
         parameters = translation.sizes.parameters.items()
         self._numbers = {
-            own.name: self._sources[expr][0] for expr, own in parameters if self._sources[expr][1] is None
+            node.name: self._sources[expr][0] for expr, node in parameters if self._sources[expr][1] is None
         }
         for node, order in self._fed.items():
             variable = translation.variable(pm.input, f"{node.name}:in", _example(node), order)

@@ -33,10 +33,10 @@ def next_state(fold: str, state: Sequence[Expr], values: Sequence[Expr]) -> tupl
     if search not in SEARCHES:
         return (build.apply(search, state[0], values[0]),)
 
-    def holds_against(own: Expr, other: Expr) -> Expr:
-        is_as_good = build.apply("ge" if search == "argmax" else "le", own, other)
+    def holds_against(held: Expr, other: Expr) -> Expr:
+        is_as_good = build.apply("ge" if search == "argmax" else "le", held, other)
         return (
-            build.apply("or_", is_as_good, build.apply("isnan", own)) if is_float(own.dtype) else is_as_good
+            build.apply("or_", is_as_good, build.apply("isnan", held)) if is_float(held.dtype) else is_as_good
         )
 
     stays = holds_against(state[0], values[0])

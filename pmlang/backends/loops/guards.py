@@ -110,7 +110,7 @@ def guard_of(store: Store) -> Expr:
 def _guard_margins(loop: For) -> tuple[list[Affine], list[Affine]]:
     """Margins on its index that are at least 0 if an iteration has any effect; and if all of a tile has."""
     tiles = {
-        own.index for own in walk(loop.body) if isinstance(own, For) and own.binding is not Binding.SERIAL
+        node.index for node in walk(loop.body) if isinstance(node, For) and node.binding is not Binding.SERIAL
     }
     found: list[dict[Affine, tuple[int, int | None]]] = []
     for store in (store for store in stores(loop) if not loop.writes.isdisjoint(store.writes)):
@@ -149,7 +149,7 @@ def _settled(node: Node, known: Sequence[Affine]) -> Node:
     def decide(expr: Expr) -> Expr | None:
         for outcome in (True, False) if isinstance(expr, Apply) and expr.op in (*ORDERINGS, "eq") else ():
             if (margins := facts([(expr, outcome)])) and all(
-                least(bounds(own, known)[0]) >= 0 for own in margins
+                least(bounds(margin, known)[0]) >= 0 for margin in margins
             ):
                 return TRUE if outcome else FALSE
         return None
@@ -185,8 +185,8 @@ def peel(nest: Node, name: str, least_share: float = 0) -> Node:
             return loop
         narrow = {index: LoopIndex(f"{index.name}'", span.length) for index, span in spans.items()}
         body = substituted(loop.body, {old: affine(new) + spans[old].start for old, new in narrow.items()})
-        own = spans.pop(loop.index)
-        start, *stop = (build.apply("sub", bound, whole_number(own.start)) for bound in loop.bounds)
+        middle = spans.pop(loop.index)
+        start, *stop = (build.apply("sub", bound, whole_number(middle.start)) for bound in loop.bounds)
         interior: Node = ranged(For(narrow[loop.index], body, True), start, stop[0] if stop else None)
         for index, span in spans.items():
             interior = Let(narrow[index], affine(index) - span.start, interior)
@@ -194,8 +194,8 @@ def peel(nest: Node, name: str, least_share: float = 0) -> Node:
             [build.within(affine(at) - span.start, span.length) for at, span in spans.items()]
         )
         end = whole_number(loop.index.extent)
-        low, high = (build.where(is_inside, whole_number(bound), end) for bound in own)
-        high = build.apply("max", low, high) if is_open(*own) else high
+        low, high = (build.where(is_inside, whole_number(bound), end) for bound in middle)
+        high = build.apply("max", low, high) if is_open(*middle) else high
         return block(when(is_inside, interior), _edges(loop, low, high))
 
     return change_loops(nest, name, peel_loop)
@@ -275,9 +275,9 @@ def unswitch(nest: Node, name: str) -> Node:
         saved = Load(Tensor(f"{total.tensor.name}_{name}", total.tensor.shape, total.dtype), total.subscripts)
 
         def for_tile(node: Node, is_fold: bool = False) -> Node:
-            for own in reversed(around):
-                if own.index in node.indices:
-                    node = replace(own, body=node, is_independent=own.is_independent and not is_fold)
+            for outer in reversed(around):
+                if outer.index in node.indices:
+                    node = replace(outer, body=node, is_independent=outer.is_independent and not is_fold)
             return node
 
         adding = with_expressions(loop, partial(replace_parts, values={store.values[0]: _behind(gate, term)}))
@@ -285,8 +285,10 @@ def unswitch(nest: Node, name: str) -> Node:
         run = allocate([saved.tensor], Memory.REGISTER, for_tile(assign(saved, total)), adding, restoring)
         margins = facts([(gate, True)])
         if len(margins) == len(conjuncts(gate)) and all(margin.is_linear for margin in margins):
-            lanes = frozenset(own.index for own in around)
-            inner = [Affine(tuple(term for term in own.terms if term[0] in lanes), 0) for own in margins]
+            lanes = frozenset(outer.index for outer in around)
+            inner = [
+                Affine(tuple(term for term in margin.terms if term[0] in lanes), 0) for margin in margins
+            ]
             widest = [margin - part + part.high for margin, part in zip(margins, inner)]
             return when(build.all_of([build.apply("ge", margin, ZERO) for margin in widest]), run)
         tests = assign(is_open, FALSE), for_tile(assign(is_open, gate, "max"), is_fold=True)

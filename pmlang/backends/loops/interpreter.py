@@ -120,7 +120,7 @@ def _run(
             results = [
                 point.value(value) for value in (next_state(fold, targets, values) if fold else values)
             ]
-            for target, at, result in zip(targets, [point.position(own) for own in targets], results):
+            for target, at, result in zip(targets, [point.position(target) for target in targets], results):
                 machine.store(storage[target.tensor], at, result)
                 machine.accesses.writes[target.tensor] += 1
             for load in loads(*values):
@@ -141,8 +141,10 @@ def _all_reduce(node: AllReduce, threads: Mapping[int, Mapping[Tensor, _Storage]
             theirs = [Tensor(f"other {tensor.name}", tensor.shape, tensor.dtype) for tensor in tensors]
             for at, other in itertools.product(np.ndindex(tensors[0].shape), others):
                 subscripts = tuple(map(affine, at))
-                state, values = (tuple(Load(own, subscripts) for own in side) for side in (tensors, theirs))
-                both = {**leader, **{name: other[own] for name, own in zip(theirs, tensors)}}
+                state, values = (
+                    tuple(Load(tensor, subscripts) for tensor in side) for side in (tensors, theirs)
+                )
+                both = {**leader, **{name: other[tensor] for name, tensor in zip(theirs, tensors)}}
                 assert not list(_run(Store(state, values, fold), both, {}, machine))
         for tensor, other in itertools.product(node.writes, others):
             other[tensor].values[...] = leader[tensor].values
@@ -159,7 +161,9 @@ class _Point:
 
     def position(self, load: Load) -> tuple[int, ...]:
         at = tuple(int(self.value(subscript)) for subscript in load.subscripts)
-        assert all(0 <= own < extent for own, extent in zip(at, load.tensor.shape)), f"{load} reaches {at}"
+        assert all(0 <= position < extent for position, extent in zip(at, load.tensor.shape)), (
+            f"{load} reaches {at}"
+        )
         return at
 
     def value(self, expr: Expr) -> Any:

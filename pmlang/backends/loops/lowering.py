@@ -48,10 +48,14 @@ def lower(kernel: Kernel, order: Sequence[Index] | None = None, lanes: Collectio
 
     def write(known: dict[Expr, Expr]) -> Node:
         results = [result.map(lambda expr: replace_parts(expr, known)) for result in kernel.stores]
-        return block(*(assign(own.target, own.value, own.combine, own.guard) for own in results))
+        return block(*(assign(store.target, store.value, store.combine, store.guard) for store in results))
 
     loops = [
-        (axis, axis_name(axis), all(keeps_apart(own.position, axis) for own in kernel.stores if own.collides))
+        (
+            axis,
+            axis_name(axis),
+            all(keeps_apart(store.position, axis) for store in kernel.stores if store.collides),
+        )
         for axis in (kernel.axes if order is None else order)
     ]
     outside = {index for root in kernel.expressions for index in root.indices if isinstance(index, LoopIndex)}
@@ -90,7 +94,10 @@ class _Lowering:
             states = [self._accumulator(reduction) for reduction in reductions]
             accumulators += [part.tensor for state in states for part in state]
             nodes.append(self._reduce(reductions, states, known))
-            known |= {own: build.cast(state[-1], own.dtype) for own, state in zip(reductions, states)}
+            known |= {
+                reduction: build.cast(state[-1], reduction.dtype)
+                for reduction, state in zip(reductions, states)
+            }
         if not loops:
             return allocate(accumulators, Memory.REGISTER, *nodes, innermost(known))
         (index, name, is_independent), *inner = loops
@@ -123,8 +130,13 @@ class _Lowering:
         self, reductions: list[Reduce], states: list[tuple[Load, ...]], known: dict[Expr, Expr]
     ) -> Node:
         over = order = reductions[0].over
-        folds = [f"{own.op}_in_order" if own.op in SEARCHES else own.op for own in reductions]
-        if all(own.op not in SEARCHES for own in reductions) and self.lanes.isdisjoint(reductions[0].indices):
+        folds = [
+            f"{reduction.op}_in_order" if reduction.op in SEARCHES else reduction.op
+            for reduction in reductions
+        ]
+        if all(reduction.op not in SEARCHES for reduction in reductions) and self.lanes.isdisjoint(
+            reductions[0].indices
+        ):
             order = tuple(sorted(over, key=lambda index: index in self.lanes))
         names = {index: f"k{next(self.loop_numbers)}" for index in order}
 

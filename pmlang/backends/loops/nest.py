@@ -93,8 +93,8 @@ class Node:
     @cached_property
     def reads(self) -> frozenset[Tensor]:
         """The tensors that it loads and doesn't allocate. Folding into one doesn't count as loading it."""
-        own = frozenset(load.tensor for load in loads(*self.expressions))
-        found = own.union(*[child.reads for child in self.children])
+        loaded = frozenset(load.tensor for load in loads(*self.expressions))
+        found = loaded.union(*[child.reads for child in self.children])
         return found - {self.tensor} if isinstance(self, Allocate) else found
 
     @cached_property

@@ -63,10 +63,10 @@ def is_independent(loop: For) -> bool:
     """Whether it is marked so, or each tensor that it writes is only touched in one iteration's own slice."""
     if loop.is_independent or loop.index.extent == 1:
         return True
-    own, axes = affine(loop.index), dict[Tensor, set[int]]()
+    counter, axes = affine(loop.index), dict[Tensor, set[int]]()
     for access in accesses(loop.body):
         if access.tensor in loop.writes:
-            sliced = {axis for axis, at in enumerate(access.subscripts) if at is own}
+            sliced = {axis for axis, at in enumerate(access.subscripts) if at is counter}
             axes[access.tensor] = axes.get(access.tensor, sliced) & sliced
     return all(axes.values())
 
@@ -186,7 +186,9 @@ def _overhanging(loop: For, position: Affine) -> Node:
     There it loads what the last iteration does, and stores only to its own allocations.
     """
     index = loop.index
-    free, clamped = (substitution({index: own}) for own in (position, affine(Clamped(position, index.high))))
+    free, clamped = (
+        substitution({index: value}) for value in (position, affine(Clamped(position, index.high)))
+    )
     is_inside = build.apply("le", position, affine(index.high))
 
     def kept_in_range(expr: Expr) -> Expr | None:
@@ -207,7 +209,7 @@ def _overhanging(loop: For, position: Affine) -> Node:
         if loop.writes.isdisjoint(node.writes) and not any(part.can_fail for part in node.expressions):
             return store
         guard = is_inside if store.guard is TRUE else build.where(is_inside, store.guard, build.FALSE)
-        targets = tuple(own if own.can_fail else free(old) for own, old in zip(store.targets, node.targets))
+        targets = tuple(new if new.can_fail else free(old) for new, old in zip(store.targets, node.targets))
         return replace(store, targets=targets, guard=guard)  # type: ignore[arg-type]
 
     return visit(loop.body)
@@ -350,10 +352,16 @@ def rfactor(nest: Node, name: str, merge: str, by: str | None = None, count: int
         is_plain &= all(
             folds[store.targets] == store.fold for store in stores(loop) if store.targets in folds
         )
-        if not is_plain or None in folds.values() or any(not own.indices <= loop.indices for own in targets):
+        if (
+            not is_plain
+            or None in folds.values()
+            or any(not target.indices <= loop.indices for target in targets)
+        ):
             raise ScheduleError(f"{name} does more than fold into accumulators")
         shape, slot = (count,) * (by is not None), LoopIndex(merge, count)
-        partials = {own.tensor: Tensor(f"{own.tensor.name}_{merge}", shape, own.dtype) for own in targets}
+        partials = {
+            target.tensor: Tensor(f"{target.tensor.name}_{merge}", shape, target.dtype) for target in targets
+        }
 
         def redirected(node: Node, subscripts: tuple[Affine, ...]) -> Node:
             moves = {old: partial(_element, new, subscripts) for old, new in partials.items()}
@@ -362,12 +370,12 @@ def rfactor(nest: Node, name: str, merge: str, by: str | None = None, count: int
         starts, merges = list[Node](), list[Node]()
         for state, fold in folds.items():
             assert fold is not None
-            parts = tuple(Load(partials[own.tensor], (affine(slot),) * len(shape)) for own in state)
-            starts.append(Store(parts, initial_state(fold, [own.dtype for own in state])))
+            parts = tuple(Load(partials[part.tensor], (affine(slot),) * len(shape)) for part in state)
+            starts.append(Store(parts, initial_state(fold, [part.dtype for part in state])))
             merges.append(Store(state, parts, in_any_order(fold)))
         if by is None:
             return allocate(list(partials.values()), Memory.REGISTER, *starts, redirected(loop, ()), *merges)
-        terms = change_loops(loop, by, lambda own: redirected(own, (affine(own.index) % count,)))
+        terms = change_loops(loop, by, lambda inner: redirected(inner, (affine(inner.index) % count,)))
         if not terms.writes.isdisjoint(partials):
             raise ScheduleError(f"{name} has terms outside {by}")
         finish = [For(slot, merging) for merging in merges]

@@ -66,7 +66,9 @@ def _fault(
             return "an allocation has the name of another tensor"
         case If(condition) | Store(guard=condition) if condition.dtype != BOOL:
             return "a condition isn't boolean"
-        case Store(targets, values) if [own.dtype for own in targets] != [own.dtype for own in values]:
+        case Store(targets, values) if [target.dtype for target in targets] != [
+            target.dtype for target in values
+        ]:
             return "the values haven't the targets' types"
         case Store(targets, _, str(fold)) if len(targets) != _STATE_SIZES.get(in_any_order(fold)):
             return "the fold has another state"

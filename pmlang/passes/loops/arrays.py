@@ -445,7 +445,10 @@ def _with_snapshot(
             passes = test if outcome else build.negate(test)
             reached = passes if reached is TRUE else build.where(passes, reached, build.FALSE)
         conditions[load] = build.apply("or_", conditions.get(load, build.FALSE), reached)
-    values = {load: build.where(own, load, build.constant(0, load.dtype)) for load, own in conditions.items()}
+    values = {
+        load: build.where(reached, load, build.constant(0, load.dtype))
+        for load, reached in conditions.items()
+    }
     is_ready = not any(load.tensor in unready for load in loads(*values.values()))
     if not is_ready or sum(points(own_indices(value)) for value in values.values()) >= tensor.size:
         return None

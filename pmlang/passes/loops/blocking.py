@@ -178,13 +178,16 @@ def with_updates_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) ->
     panels = {array: _panels(array, inner, updates) for array in written(*updates)}
     known, body, after = [*known, *margins(inner)], list[Step](), list[Step]()
     for step in inner.body:
-        if step not in updates or (own := panels[step.results[0]]) is None:
+        if step not in updates or (step_panels := panels[step.results[0]]) is None:
             body.append(step)
             continue
         assert isinstance(step, Statement)
         step = operands.kept(step, [load for load in step.loads if load is not target_of(step)], body)
-        body += [_on_panel(step, panel, own[:place], known, arrays) for place, panel in enumerate(own)]
-        after += _off_panels(step, own, inner, known, arrays)
+        body += [
+            _on_panel(step, panel, step_panels[:place], known, arrays)
+            for place, panel in enumerate(step_panels)
+        ]
+        after += _off_panels(step, step_panels, inner, known, arrays)
     return [replace(blocks.outer, body=(*operands.with_loop(body), *after))] if after else None
 
 
@@ -198,11 +201,11 @@ def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> l
     inner, operands = blocks.inner, _Operands(blocks.inner, arrays)
     if not (found := _moving_lines(inner)) or found[1].low + _SUMS < 0:
         return None
-    (lines, first), own = found, set(written(*found[0]))
+    (lines, first), changing = found, set(written(*found[0]))
     beyond, body, far = first + _SUMS, list[Step](), dict[Statement, Index]()
     for step in inner.body:
         if isinstance(step, Statement) and (line := lines.get(step)):
-            others = [load for load in step.loads if load.tensor not in own]
+            others = [load for load in step.loads if load.tensor not in changing]
             if not all(line not in load.indices and _is_safe(load, loop, blocks) for load in others):
                 return None
             far[step := operands.kept(step, others, body)] = line
@@ -212,7 +215,7 @@ def with_lines_delayed(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> l
                 if step.write
                 else replace(step, body=zero_unless(is_near, step.body))
             )
-        elif not own.difference(loop.results).isdisjoint(step.reads):
+        elif not changing.difference(loop.results).isdisjoint(step.reads):
             return None
         body.append(step)
     count = next(iter(lines.values())).extent
@@ -236,7 +239,7 @@ def _moving_lines(loop: Loop) -> tuple[dict[Statement, Index], Affine] | None:
         lines: dict[Statement, Index] = {}
         for statement in statements:
             more = independent_lines([*lines, statement], line, set(written(*lines, statement)))
-            if more and all(starts[own].get(axis) is first for own, axis in more.items()):
+            if more and all(starts[statement].get(axis) is first for statement, axis in more.items()):
                 lines = more
             elif not lines:
                 break
@@ -290,7 +293,7 @@ def _is_update(step: Step, loop: Loop, blocks: Blocks) -> bool:
     if len(step.axes) < 2 or hint(step.points) < _LARGE or not accumulation(step) or not is_one_to_one(step):
         return False
     target, guard = target_of(step), guard_of(step)
-    if (step.write and step.write.combine) or loads(guard) or any(own.can_fail for own in step.expressions):
+    if (step.write and step.write.combine) or loads(guard) or any(expr.can_fail for expr in step.expressions):
         return False
     is_plain = all(
         len(at.terms) == 1 and at.terms[0] in [(axis, 1) for axis in step.axes] for at in target.subscripts
@@ -322,10 +325,10 @@ def _panels(array: Tensor, inner: Loop, updates: Sequence[Step]) -> list[_Panel]
     panels: dict[tuple[int, object], _Panel] = {}
     counter = affine(inner.counter)
     writes = [
-        (step, own)
+        (step, access)
         for step in inner.body
-        for own in accesses(step)
-        if own.writes and own.element.tensor is array
+        for access in accesses(step)
+        if access.writes and access.element.tensor is array
     ]
     if len({access.fold for step, access in writes if step in updates}) > 1:
         return None
@@ -350,7 +353,10 @@ def _panels(array: Tensor, inner: Loop, updates: Sequence[Step]) -> list[_Panel]
     is_narrow = all(panel.width <= 2 * inner.counter.extent for panel in panels.values())
     may_repeat = {access.fold for _, access in writes} in ({"min"}, {"max"})
     return (
-        [own._replace(may_repeat=may_repeat) for own in sorted(panels.values(), key=lambda own: own.axis)]
+        [
+            panel._replace(may_repeat=may_repeat)
+            for panel in sorted(panels.values(), key=lambda panel: panel.axis)
+        ]
         if is_narrow
         else None
     )
@@ -377,7 +383,7 @@ def _on_panel(
     moved = only_where(_outside(update, earlier, known), update).map(
         partial(substitute, values={axis: value})
     )
-    axes = tuple(across if own is axis else own for own in update.axes)
+    axes = tuple(across if other is axis else other for other in update.axes)
     return boxed(replace(only_where(build.within(value, axis.extent), moved), axes=axes))
 
 
@@ -391,7 +397,7 @@ def _off_panels(
     )
     places = [(target_of(update).subscripts[panel.axis] - panel.first, panel) for panel in panels]
     sides = [(-place - 1, place - panel.width) for place, panel in places if not panel.may_repeat]
-    cases = [[*known, *facts([(guard, True)]), *own] for own in itertools.product(*sides)]
+    cases = [[*known, *facts([(guard, True)]), *side] for side in itertools.product(*sides)]
 
     def unsettled(condition: Expr) -> list[Expr]:
         return [

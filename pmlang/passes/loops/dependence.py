@@ -85,9 +85,9 @@ def neutral(op: str, like: Expr) -> build.Const:
 
 def is_one_to_one(statement: Statement) -> bool:
     """Whether each of its axes has a subscript to itself, so that no two points write one element."""
-    own = set(statement.axes)
-    alone = [own & at.indices for at in target_of(statement).subscripts if at.is_linear]
-    return all({axis} in alone or axis.extent == 1 for axis in own)
+    axes = set(statement.axes)
+    alone = [axes & at.indices for at in target_of(statement).subscripts if at.is_linear]
+    return all({axis} in alone or axis.extent == 1 for axis in axes)
 
 
 def accesses(step: Step, known: Sequence[Affine] = ()) -> Iterator[Access]:
@@ -142,7 +142,7 @@ class Dependences:
 
     @property
     def has_independent_trips(self) -> bool:
-        steps = [step for step, own in self.accesses.items() if own]
+        steps = [step for step, made in self.accesses.items() if made]
         return not any(self.is_carried(first, second) for first in steps for second in steps)
 
 
@@ -164,14 +164,16 @@ def may_meet(one: Access, other: Access, shared: frozenset[Expr], gaps: tuple[Af
             constant += sign * expr.offset
             for atom, by in expr.terms:
                 is_shared = atom in shared or (atom.indices <= shared and not has_loads(atom))
-                own, by = (affine(atom) * by, 1) if is_open(by) else (atom, by)  # a product is a variable
-                key = own if is_shared else (own, side)
+                unknown, by = (affine(atom) * by, 1) if is_open(by) else (atom, by)  # a product is a variable
+                key = unknown if is_shared else (unknown, side)
                 if key not in variables:
                     number = variables[key] = len(variables)
-                    at_least_zero.extend([({number: 1}, -least(own.low)), ({number: -1}, most(own.high))])
-                    if own is atom and is_open(atom.high) and not isinstance(atom, SizeTerm):
+                    at_least_zero.extend(
+                        [({number: 1}, -least(unknown.low)), ({number: -1}, most(unknown.high))]
+                    )
+                    if unknown is atom and is_open(atom.high) and not isinstance(atom, SizeTerm):
                         at_least_zero.append(linear((atom.high - affine(atom), side, 1)))
-                    if own is atom and isinstance(atom, Quotient | Remainder):
+                    if unknown is atom and isinstance(atom, Quotient | Remainder):
                         whole = Affine(((Quotient(atom.dividend, atom.divisor), atom.divisor),), 0)
                         rest = Affine(((Remainder(atom.dividend, atom.divisor), 1),), 0)
                         equations.append(
@@ -219,7 +221,10 @@ def _unsettled(guard: Expr, known: Sequence[Affine]) -> Expr:
     tests = conjuncts(guard) if guard.dtype == BOOL and not has_loads(guard) and not guard.can_fail else []
     needed = list(tests)
     for test in tests:
-        others, failing = facts([(own, True) for own in needed if own is not test]), facts([(test, False)])
+        others, failing = (
+            facts([(other, True) for other in needed if other is not test]),
+            facts([(test, False)]),
+        )
         if failing and not can_hold([*known, *others, *failing]):
             needed.remove(test)
     return guard if needed == tests else build.all_of(needed)

@@ -82,8 +82,8 @@ def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | 
     visits = list(_visits([loop], 1))
     layouts: dict[Tensor, _Layout] = {}
     options = list(dict.fromkeys(option for statement, _ in visits for option in _options(statement)))
-    own = set(written(loop)).difference(loop.results)
-    own |= {  # a second write would go by what the first had changed
+    fixed = set(written(loop)).difference(loop.results)
+    fixed |= {  # a second write would go by what the first had changed
         statement.out
         for statement, _ in visits
         if any(
@@ -91,7 +91,7 @@ def turned(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | 
             for load in loads(guard_of(statement), *target_of(statement).subscripts)
         )
     }
-    options = [option for option in options if option[0] not in own]
+    options = [option for option in options if option[0] not in fixed]
 
     @cache
     def strided(statement: Statement, own_layouts: frozenset[tuple[Tensor, _Layout]]) -> float:
@@ -201,7 +201,10 @@ def in_strips(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step]
     """for t: y[i, t] = f(y[i, t - 1])  ->  for each strip of i: for t: the same, on that strip."""
     statements, changing = statements_in([loop]), set(written(loop))
     inner = [step for step in walk([loop]) if isinstance(step, Loop)]
-    if any(own.exit or not changing.isdisjoint(load.tensor for load in loads(own.trips)) for own in inner):
+    if any(
+        nested.exit or not changing.isdisjoint(load.tensor for load in loads(nested.trips))
+        for nested in inner
+    ):
         return None
     has_products = any(isinstance(statement.body, Reduce) for statement in statements)
     if hint(loop.counter.extent) < _FEWEST_TRIPS or hint(work_of([loop])) < _WORTH_THREADS:
@@ -212,7 +215,8 @@ def in_strips(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step]
         filter(None, (independent_lines(statements, axis, changing) for axis in statements[0].axes)), None
     )
     if lines is None or any(
-        lines[own] in guard_of(own).indices and guard_of(own).indices - {*own.axes} for own in statements
+        lines[statement] in guard_of(statement).indices and guard_of(statement).indices - {*statement.axes}
+        for statement in statements
     ):
         return None
     count = lines[statements[0]].extent
@@ -238,10 +242,10 @@ def independent_lines(
         for line in statement.axes if lines else [first]:
             found = dict(places)
             for load in touched:
-                own = [
+                places_here = [
                     (axis, at.offset) for axis, at in enumerate(load.subscripts) if at.terms == ((line, 1),)
                 ]
-                if not own or found.setdefault(load.tensor, own[0]) not in own:
+                if not places_here or found.setdefault(load.tensor, places_here[0]) not in places_here:
                     break
             else:
                 if line.extent == first.extent:
@@ -268,10 +272,10 @@ def on_lines(
     loop: Loop, lines: dict[Statement, Index], first: Affine, width: int, arrays: Arrays
 ) -> list[Step]:
     """The loop on some of its lines. A trip's own arrays shrink to those."""
-    own = set(written(loop)).difference(loop.results)
+    local = set(written(loop)).difference(loop.results)
     narrow: dict[Tensor, tuple[Tensor, int]] = {}
     for statement, line in lines.items():
-        if (array := statement.out) in own and array not in narrow:
+        if (array := statement.out) in local and array not in narrow:
             axis = statement.axes.index(line)
             narrow[array] = arrays.like(array, (*array.shape[:axis], width, *array.shape[axis + 1 :])), axis
 
@@ -291,7 +295,7 @@ def on_lines(
         assert isinstance(target, Load)
         new = statement.map(lambda expr: rewrite(change(expr), moved))
         write = new.write and replace(new.write, subscripts=target.subscripts, base=target.tensor)
-        if not write and statement.out not in own:
+        if not write and statement.out not in local:
             write = Write(target.subscripts, target.tensor)
         return [boxed(replace(new, out=target.tensor, axes=axes, write=write))]
 
@@ -358,12 +362,12 @@ def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[S
     changing = written(loop)
     if not all(isinstance(step, Statement) and _reach(step, changing) is not None for step in loop.body):
         return None
-    sweeps = [own for step in loop.body for own in _apart_from_its_result(step, arrays)]  # type: ignore[arg-type]
+    sweeps = [sweep for step in loop.body for sweep in _apart_from_its_result(step, arrays)]  # type: ignore[arg-type]
     changing = written(*sweeps)
     reach = max(max(_reach(sweep, changing) or 0 for sweep in sweeps), 1)
     size, all_rows = (
-        sum(hint(own.size) * own.dtype.itemsize for own in changing),
-        max(own.shape[0] for own in changing),
+        sum(hint(array.size) * array.dtype.itemsize for array in changing),
+        max(array.shape[0] for array in changing),
     )
     rows = hint(all_rows)
     stages = min(
@@ -374,15 +378,15 @@ def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[S
     if (
         size < _FAR_BYTES
         or stages < len(sweeps)
-        or max(hint(own.size) for own in changing) < _SHORTEST_ROW * rows
+        or max(hint(array.size) for array in changing) < _SHORTEST_ROW * rows
     ):
         return None
     if not (blocks := in_blocks(replace(loop, body=tuple(sweeps)), stages // len(sweeps), arrays)):
         return None
     lag = reach * len(sweeps) * blocks.inner.counter.extent
     height = max(ceil_div(rows, _BANDS), 2 * lag + reach)
-    own = [array for array in changing if array not in loop.results]
-    inner = carrying(blocks.inner, own)
+    local = [array for array in changing if array not in loop.results]
+    inner = carrying(blocks.inner, local)
 
     def phase(bands: int, is_gap: bool) -> Loop:
         band, front = arrays.counter(bands), arrays.counter(2 * lag if is_gap else height)
@@ -398,7 +402,7 @@ def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[S
         return replace(inner, counter=band, trips=affine(bands), body=(rows,))
 
     bands = ceil_div(all_rows, height)
-    starts = [arrays.zeros(array, loop) for array in own]
+    starts = [arrays.zeros(array, loop) for array in local]
     return [*starts, replace(blocks.outer, body=(phase(bands, False), phase(bands + 1, True)))]
 
 
@@ -445,7 +449,7 @@ def _on_row(statement: Statement, row: Affine, inside: list[Affine], like: Loop,
     statement = only_where(build.TRUE, statement)
     if at.terms:
         moved = statement.map(partial(substitute, values={axis: value}))
-        statement = boxed(replace(moved, axes=tuple(own for own in statement.axes if own is not axis)))
+        statement = boxed(replace(moved, axes=tuple(other for other in statement.axes if other is not axis)))
     limits: list[Expr] = [margin + 1 for margin in (affine(0), *inside, value, axis.extent - 1 - value)]
     trips = build.as_value(reduce(partial(build.apply, "min"), limits))
     return replace(like, counter=arrays.counter(1), trips=trips, body=(statement,))

@@ -145,14 +145,14 @@ class _Order(NamedTuple):
     shares: dict[Step, set[Step]]  # the earlier ones with which it shares one of a trip's own arrays
 
 
-def _order(dependences: Dependences, own: Mapping[Step, set[Tensor]]) -> _Order:
+def _order(dependences: Dependences, local: Mapping[Step, set[Tensor]]) -> _Order:
     body, same_or_later = dependences.loop.body, affine(dependences.loop.counter)
     order = _Order({step: set() for step in body}, {step: set() for step in body})
     touched = {step: {*written(step), *step.reads} for step in body}
     for first, second in itertools.combinations(body, 2):
         if touched[first].isdisjoint(touched[second]):
             continue
-        if own[first] & touched[second] or own[second] & touched[first]:
+        if local[first] & touched[second] or local[second] & touched[first]:
             order.shares[second].add(first)
         pairs = dependences.conflicts(first, second, folds_commute=True)
         if first in order.shares[second] or any(dependences.meet(*pair, same_or_later) for pair in pairs):
@@ -165,15 +165,15 @@ def _order(dependences: Dependences, own: Mapping[Step, set[Tensor]]) -> _Order:
 def _distributed(dependences: Dependences) -> tuple[list[Step], list[Step], list[Step]]:
     """The steps that can run for all trips before the loop, those that stay in it, and those for after it."""
     loop = dependences.loop
-    own = {step: set(written(step)).difference(loop.results) for step in loop.body}
-    needs, shares = _order(dependences, own)
+    local = {step: set(written(step)).difference(loop.results) for step in loop.body}
+    needs, shares = _order(dependences, local)
     free = [step for step in loop.body if _takes_an_axis(step, dependences)]
     room = max(
         _ROOM,
         _GROWTH * max(hint(array.size) for step in loop.body for array in (*step.reads, *written(step))),
     )
     vast = [
-        step for step in free if any(hint(array.size * loop.counter.extent) > room for array in own[step])
+        step for step in free if any(hint(array.size * loop.counter.extent) > room for array in local[step])
     ]
     before = _peeled(loop.body, free, lambda step, other: other in needs[step])
     if len(before) == len(loop.body) and (not vast or _is_fused(vast, loop.body)):
@@ -181,7 +181,7 @@ def _distributed(dependences: Dependences) -> tuple[list[Step], list[Step], list
     free = [step for step in free if step not in vast]
     before = _peeled(loop.body, free, lambda step, other: other in needs[step])
     for step in reversed(list(before)):  # a table of cheap values would cost more than it saves
-        is_cheap = own[step] and isinstance(step, Statement) and is_elementwise(step)
+        is_cheap = local[step] and isinstance(step, Statement) and is_elementwise(step)
         if is_cheap and not any(step in needs[other] for other in before):
             before.remove(step)
     rest = [step for step in loop.body if step not in before]
@@ -191,15 +191,15 @@ def _distributed(dependences: Dependences) -> tuple[list[Step], list[Step], list
         if not (bound := [step for step in after if not shares[step].isdisjoint(staying)]):
             break
         free = [step for step in free if step not in bound]
-    is_rewritten = not set(written(*before)).isdisjoint(array for step in staying for array in own[step])
+    is_rewritten = not set(written(*before)).isdisjoint(array for step in staying for array in local[step])
     return ([], list(loop.body), []) if is_rewritten else (before, staying, after)
 
 
 def _is_fused(tables: Sequence[Step], body: Sequence[Step]) -> bool:
     """Whether some of a body's values, once they have an axis for the trips, will never be stored."""
     statements = statements_in(body)
-    is_short = sum(len(postorder(own.body)) for own in statements) <= _SHORT_BODY
-    is_shallow = sum(own.body.depth for own in statements) <= MAX_DEPTH
+    is_short = sum(len(postorder(statement.body)) for statement in statements) <= _SHORT_BODY
+    is_shallow = sum(statement.body.depth for statement in statements) <= MAX_DEPTH
     return not depth_of(body) and is_short and is_shallow and all(map(is_elementwise, statements_in(tables)))
 
 
@@ -207,7 +207,7 @@ def _peeled(steps: Sequence[Step], free: list[Step], waits_for: Callable[[Step, 
     """Those of the free steps that can be taken one by one, each waiting for none that is left."""
     left, taken = list(steps), []
     while ready := next(
-        (own for own in left if own in free and not any(waits_for(own, to) for to in left)), None
+        (step for step in left if step in free and not any(waits_for(step, to) for to in left)), None
     ):
         left.remove(ready)
         taken.append(ready)
@@ -218,8 +218,8 @@ def _takes_an_axis(step: Step, dependences: Dependences) -> bool:
     """Whether it can make all the trips at once, if nothing else is in the way."""
     loop = dependences.loop
     if isinstance(step, Loop):
-        inner = [own for own in walk([step]) if isinstance(own, Loop)]
-        is_same = all(is_regular(own) and loop.counter not in own.trips.indices for own in inner)
+        inner = [nested for nested in walk([step]) if isinstance(nested, Loop)]
+        is_same = all(is_regular(nested) and loop.counter not in nested.trips.indices for nested in inner)
         return is_same and not dependences.is_carried(step, step)
     later = affine(loop.counter) - 1
     pairs = [

@@ -199,7 +199,7 @@ class CpuRunner:
         """Every output, in memory that suits weights."""
         tensors = self._plan.results
         blocks = zip(tensors, memory.in_one_block(tensors))
-        self._results = [(self._slots[flat(tensor)], own.view) for tensor, own in blocks]
+        self._results = [(self._slots[flat(tensor)], array.view) for tensor, array in blocks]
         self.hold({})
         return self.run(feeds, list(self.outputs), ())[0]
 

@@ -112,13 +112,13 @@ def pool(threads: int) -> int:
     words = (word * size).from_address(address)
     words[3 * _LINE + 4] = threads
     for thread in range(1, threads):
-        own = _LINE * (5 + 2 * thread)
+        first = _LINE * (5 + 2 * thread)
         lock = _python("PyThread_allocate_lock", pointer)()
         _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
-        words[own + 1 : own + 4] = [lock, address, thread]
+        words[first + 1 : first + 4] = [lock, address, thread]
         # If a thread can't be started, the others take its share.
         _python("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(
-            _library()["worker"], address + 8 * own
+            _library()["worker"], address + 8 * first
         )
     return address
 
