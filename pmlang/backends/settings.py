@@ -198,9 +198,9 @@ Check = Callable[[Settings], object]  # raises a ConfigError
 
 
 def nearest_key(key: Any, known: Sequence[str]) -> str | None:
-    """The key of which this one may be a misspelling."""
+    """The key of which this one may be a misspelling: about two letters in three must agree."""
     by_case = {name.lower(): name for name in known}
-    return next(map(by_case.get, difflib.get_close_matches(str(key).strip().lower(), by_case, 1, 0.75)), None)
+    return next(map(by_case.get, difflib.get_close_matches(str(key).strip().lower(), by_case, 1, 0.65)), None)
 
 
 def unknown_key(key: Any, known: Sequence[str], accelerator: str) -> ConfigError:

@@ -12,16 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pmlang as pm
 from pmlang.api.pictures.wording import counted
 from pmlang.backends.architecture import EnergyTable, load_energy_table
-from pmlang.cli.models import (
-    OpenedModel,
-    check_results_path,
-    inputs_of,
-    open_model,
-    open_models,
-    random_feeds,
-    read_samples,
-    report_results,
-)
+from pmlang.cli.arrays import check_results_path, read_samples, report_results
+from pmlang.cli.models import OpenedModel, inputs_of, open_model, open_models, random_feeds
 from pmlang.cli.options import AcceleratorOptions, ModelOptions, image_files
 from pmlang.cli.tables import (
     format_costs,
@@ -39,8 +31,6 @@ if TYPE_CHECKING:
     from pmlang.api.explore.results import Exploration
 
 _LISTINGS = {"genesys": "string_final", "tabla": "text"}
-
-
 _FORMATS = {"genesys": format_genesys, "tabla": format_tabla, "mapper": format_mapped}
 
 
@@ -156,11 +146,7 @@ def _compile(model: OpenedModel, accelerator: AcceleratorOptions, default_sample
 
 
 _NUMBER = r"\s*(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?\s*"
-
-
 _STEP = re.compile(f"{_NUMBER}(:{_NUMBER})*")
-
-
 _ROWS_ON_SCREEN = 40
 
 

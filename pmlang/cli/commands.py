@@ -14,7 +14,8 @@ from pmlang import proto
 from pmlang.api.granularity import as_graph, as_program, at_level
 from pmlang.api.pictures.drawing import PICTURE_SUFFIXES, draw
 from pmlang.backends.planning.plan import format_nests
-from pmlang.cli.models import check_results_path, open_model, random_feeds, report_results
+from pmlang.cli.arrays import check_results_path, report_results
+from pmlang.cli.models import open_model, random_feeds
 from pmlang.cli.options import ModelOptions
 from pmlang.cli.tables import format_counts
 from pmlang.errors import FileFormatError, UnsupportedError

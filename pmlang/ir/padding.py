@@ -40,11 +40,13 @@ class View(NamedTuple):
     paddings: list[Padding]
 
 
-def unpadded(expr: Expr) -> tuple[Expr, list[Padding]]:
+def unpadded(expr: Expr, any_cast: bool = False) -> tuple[Expr, list[Padding]]:
     """What lies under an expression's paddings and exact casts, and the paddings from the outermost in."""
     paddings: list[Padding] = []
     while True:
         match expr := uncast(expr):
+            case Apply("cast", (inner,)) if any_cast:
+                expr = inner
             case Apply("where", (condition, chosen, Const() as fill)) if not has_loads(condition):
                 paddings.append(Padding(condition, True, fill))
                 expr = chosen
@@ -83,7 +85,7 @@ def summed_factors(body: Expr) -> tuple[Expr, Expr] | None:
     return product_of_views(body.body) if isinstance(body, Reduce) and body.op == "add" else None
 
 
-def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
+def padded_load(expr: Expr) -> tuple[Load, Const | None] | None:
     """If `expr` is a load that gives one value outside its tensor and no other: the load and that value."""
     if (view := viewed(expr)) is None:
         return None
@@ -103,7 +105,7 @@ def padded_load(expr: Expr) -> tuple[Load, int | None] | None:
             if not spare or not (margin.high == 0 or -margin in margins):
                 return None
             subscripts[spare[-1]] = margin
-    return Load(element.tensor, tuple(subscripts)), int(guards[0][2].value)
+    return Load(element.tensor, tuple(subscripts)), guards[0].fill
 
 
 def padded_product(term: Expr) -> Expr | None:

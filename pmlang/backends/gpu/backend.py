@@ -134,7 +134,9 @@ class GpuBackend:
             return []
         may_split = self._may_split(kernel)
         return [
-            own for own in tiled_schedules(kernel, found, self.capabilities) if may_split or own.parts == 1
+            schedule
+            for schedule in tiled_schedules(kernel, found, self.capabilities)
+            if may_split or schedule.parts == 1
         ]
 
     def _may_split(self, kernel: Kernel) -> bool:

@@ -6,8 +6,8 @@ tensors on chip, and `report` adds up what it all costs.
 """
 
 from pmlang.backends.mapper.hardware import Design, load_architecture
-from pmlang.backends.mapper.layers import Workload
 from pmlang.backends.mapper.network import MappedProgram, compile_graph
 from pmlang.backends.mapper.report import Simulation
+from pmlang.backends.mapper.workload import Workload
 
 __all__ = ["Design", "MappedProgram", "Simulation", "Workload", "compile_graph", "load_architecture"]

@@ -22,11 +22,12 @@ from pmlang.backends.mapper.hardware import (
     load_architecture,
     load_constraints,
 )
-from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, Workload, titles
+from pmlang.backends.mapper.layers import LOOP_NAMES, Layer, titles
 from pmlang.backends.mapper.model import Problem
 from pmlang.backends.mapper.report import Ledger, Simulation
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.backends.mapper.search import OBJECTIVES, DoesNotFit, Limits, score, search
+from pmlang.backends.mapper.workload import Workload
 from pmlang.backends.settings import nearest_key, suggestion, whole_number
 from pmlang.errors import ConfigError
 from pmlang.ir import Index, Loop, Role, Statement, Tensor

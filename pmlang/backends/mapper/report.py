@@ -24,9 +24,10 @@ from pmlang.backends.mapper.hardware import (
     Design,
     Memory,
 )
-from pmlang.backends.mapper.layers import Workload, shown, titles
+from pmlang.backends.mapper.layers import shown, titles
 from pmlang.backends.mapper.schedule import Schedule
 from pmlang.backends.mapper.search import Traffic
+from pmlang.backends.mapper.workload import Workload
 from pmlang.errors import FeedError
 from pmlang.ir import Statement, Tensor
 from pmlang.ir.affine import ceil_div, points

@@ -174,10 +174,15 @@ def _in_readers_order(program: Program) -> Program:
     statements = {statement.out: statement for statement in program.statements}
     for out in reversed(list(statements)):
         reader, moved = statements[out], dict[Expr, Expr]()
-        own = Counter(load.tensor for load in reader.loads)
+        here = Counter(load.tensor for load in reader.loads)
         for load in () if reader.write or isinstance(reader.body, Reduce) else reader.loads:
             producer, size = statements.get(load.tensor), load.tensor.size
-            if not producer or producer.write or uses[load.tensor] + own[load.tensor] > 2 or size != out.size:
+            if (
+                not producer
+                or producer.write
+                or uses[load.tensor] + here[load.tensor] > 2
+                or size != out.size
+            ):
                 continue
             wide = {at: axis for at, axis in zip(load.subscripts, producer.axes) if axis.extent > 1}
             wanted = {affine(axis): axis.extent for axis in reader.axes if axis.extent > 1}

@@ -29,8 +29,8 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import linear
 from pmlang.ir.dtypes import INT64, DType
-from pmlang.ir.guards import axis_margins, conjuncts, facts
 from pmlang.ir.mlir_syntax import element_type, quoted, tensor_type
+from pmlang.ir.padding import padded_load
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Step
 
@@ -212,14 +212,14 @@ class Scope(Block):
 
     def _scattered(self, statement: Statement, write: Write, array: Array) -> Array:
         """Indices that step along an axis of their own make a slice. The others are loops, in their order."""
-        own = [axis for axis in statement.axes if axis.extent > 1 and axis not in self.counters]
+        axes = [axis for axis in statement.axes if axis.extent > 1 and axis not in self.counters]
         along: list[Index] = []
         for subscript, extent in zip(write.subscripts, array.shape):
-            used = [axis for axis in own if axis in subscript.indices]
+            used = [axis for axis in axes if axis in subscript.indices]
             is_alone = len(used) == 1 and sum(used[0] in other.indices for other in write.subscripts) == 1
             if is_alone and _window(subscript, used) and subscript.low >= 0 and subscript.high < extent:
                 along += used
-        if (serial := next((axis for axis in own if axis not in along), None)) is not None:
+        if (serial := next((axis for axis in axes if axis not in along), None)) is not None:
             counter, current = Value(self.new_name(), INT64), array._replace(name=self.new_name())
             body = Scope(self, {serial: counter})
             updated = body._scattered(statement, write, current)
@@ -334,7 +334,7 @@ class _Generic(Scope):
                 found = Value(self.define(f"arith.index_cast {position} : index to i64"), INT64)
             case Load():
                 found = self._mapped(expr)
-            case Apply("where", (guard, Load() as load, Const() as fill)) if _is_padding(guard, load):
+            case Apply("where", (_, Load() as load, Const() as fill)) if padded_load(expr) == (load, fill):
                 found = self._mapped(load, fill)
         return found or super()._compute(expr)
 
@@ -378,15 +378,6 @@ def _window(subscript: Affine, indices: Sequence[Index]) -> Window | None:
         assert isinstance(index, Index)
         return Window(subscript - steps, index.high + 1, stride, index)
     return Window(subscript - steps, steps.high + 1, 1, steps if varying else None)
-
-
-def _is_padding(guard: Expr, load: Load) -> bool:
-    """Whether a guard holds just where a load is in range."""
-    ends = axis_margins(load.subscripts, load.tensor.shape)
-    tests = [facts([(test, True)]) for test in conjuncts(guard)]
-    return all(len(known) == 1 for known in tests) and {known[0] for known in tests} == {
-        end for end in ends if end.low < 0
-    }
 
 
 def _layer_name(label: Label) -> str:

@@ -126,7 +126,7 @@ class Placing:
             place = layout.place(element.subscripts)
             is_narrow = not for_array or layout.bits == self.config.data_bits
             is_in_rows = is_narrow and layout.starts_at_bytes(place, lane) and runs_along(place, lane)
-            if is_in_rows and (fill is None or layout.can_pad(place, fill)):
+            if is_in_rows and (fill is None or layout.can_pad(place, int(fill.value))):
                 return layout
         return None
 
@@ -140,7 +140,7 @@ class Placing:
         found = padded_load(expr)
         assert layout and found
         element, fill = found
-        layout.fill = layout.fill if fill is None else fill
+        layout.fill = layout.fill if fill is None else int(fill.value)
         layout.feeds_array |= for_array
         place = self.claim(layout).place(element.subscripts)
         return Operand(name, layout, place, Buffer(memory, spans_of(place, lane, self.config.lanes)), (lane,))

@@ -63,7 +63,7 @@ class Column(Unit):
         ports = {
             "writes": In(weight_writes(sizes)),
             "is_written": In(1),
-            "own": In(sizes.group * sizes.data_bits),
+            "written": In(sizes.group * sizes.data_bits),
         }
         ports |= {"read": In(weight_read(sizes)), "inputs": In(vector), "dot": Out(signed(_dot_bits(sizes)))}
         super().__init__(ports | {"next_read": Out(weight_read(sizes)), "next_inputs": Out(vector)})
@@ -71,7 +71,7 @@ class Column(Unit):
     def build(self, m: Module) -> None:
         sizes, writes, bits = self.sizes, self.writes, self.sizes.data_bits
         ram = add(m, "wbuf", Ram(len(writes.data), 2 * weight_words(sizes), len(writes.mask)))
-        spread = Cat(element.replicate(sizes.lanes) for element in split(self.own, bits))
+        spread = Cat(element.replicate(sizes.lanes) for element in split(self.written, bits))
         drive(m, ram, read=self.read.valid, read_address=self.read.address, write_address=writes.address)
         drive(
             m,
@@ -168,7 +168,7 @@ class SystolicArray(Unit):
         elements, accumulators = split(self.writes.data, sizes.data_bits), []
         for lane, (bias, loaded) in enumerate(zip(split(self.biases, width), split(self.loaded, width))):
             column = add(m, f"column{lane}", Column(sizes), read=read, inputs=inputs, writes=self.writes)
-            drive(m, column, is_written=self.columns[lane], own=Cat(elements[lane :: sizes.lanes]))
+            drive(m, column, is_written=self.columns[lane], written=Cat(elements[lane :: sizes.lanes]))
             sums = add(m, f"accumulator{lane}", Accumulator(sizes), step=step, dot=column.dot)
             drive(m, sums, writes_bias=self.writes_bias, bias_address=self.bias_address, bias=bias)
             drive(m, sums, load=self.load, loaded=loaded, store=self.store, simd=self.simd[lane])

@@ -250,7 +250,7 @@ class Emitter:
                     part = self.variable(self.unchecked(atom, point), atom.high + 1)
             if is_open(by):
                 part, by = part * by, 1
-            terms += part.terms if by == 1 else [(own, scale * by) for own, scale in part.terms]
+            terms += part.terms if by == 1 else [(inner, scale * by) for inner, scale in part.terms]
             offset += part.offset * by
         return linear(terms, offset)
 

@@ -59,23 +59,25 @@ def _beats(emitter: Emitter, search: str, dtype: DType, term: Value, best: Value
     return math.apply("or_", BOOL, beats, is_first_nan)
 
 
-def _join(emitter: Emitter, fold: str, dtype: DType, own: State, other: State) -> State:
+def _join(emitter: Emitter, fold: str, dtype: DType, mine: State, other: State) -> State:
     math, op = emitter.math, in_any_order(fold)
     if op not in SEARCHES:
         with math.assuming_numbers(fold in OF_NUMBERS):
-            return (math.wide(math.fold(op, dtype, own[0], other[0])),)
-    wins = _beats(emitter, op, dtype, other[0], own[0])
+            return (math.wide(math.fold(op, dtype, mine[0], other[0])),)
+    wins = _beats(emitter, op, dtype, other[0], mine[0])
     if fold not in IN_ORDER:
-        is_earlier = emitter.shader.let(f"{other[1]} < {own[1]}", "bool", (other[1], own[1]))
-        wins_tie = math.apply("gt", BOOL, is_earlier, _beats(emitter, op, dtype, own[0], other[0]))
+        is_earlier = emitter.shader.let(f"{other[1]} < {mine[1]}", "bool", (other[1], mine[1]))
+        wins_tie = math.apply("gt", BOOL, is_earlier, _beats(emitter, op, dtype, mine[0], other[0]))
         wins = math.apply("or_", BOOL, wins, wins_tie)
-    return choose(emitter, wins, other, own)
+    return choose(emitter, wins, other, mine)
 
 
-def join_team(emitter: Emitter, size: int, stride: int, threads: int, own: Sequence[Folding]) -> list[State]:
+def join_team(
+    emitter: Emitter, size: int, stride: int, threads: int, started: Sequence[Folding]
+) -> list[State]:
     """The results of the whole team, by shuffles as far as a subgroup reaches and then through memory."""
-    foldings, end = list(own), stride * size
-    if all(value.register in ("f32", "i32", "u32") for _, _, state in own for value in state):
+    foldings, end = list(started), stride * size
+    if all(value.register in ("f32", "i32", "u32") for _, _, state in started for value in state):
         while stride < min(end, emitter.capabilities.subgroup):
             for number, (fold, dtype, state) in enumerate(foldings):
                 other = tuple(
@@ -83,10 +85,10 @@ def join_team(emitter: Emitter, size: int, stride: int, threads: int, own: Seque
                 )
                 foldings[number] = fold, dtype, _join(emitter, fold, dtype, state, other)
             stride *= 2
-    count = _SLOTS // max(sum(map(_words, state)) for _, _, state in own)
+    count = _SLOTS // max(sum(map(_words, state)) for _, _, state in started)
     while stride < end:
         radix = min(end // stride, _RADIX)
-        for first in range(0, len(own), count):
+        for first in range(0, len(started), count):
             batch = slice(first, first + count)
             foldings[batch] = _join_in_memory(emitter, radix, stride, threads, foldings[batch])
         stride *= radix

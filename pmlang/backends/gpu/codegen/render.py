@@ -249,7 +249,9 @@ class _Renderer:
         self.emitter.changed(written)
 
     def _read(self, variables: dict[Tensor, Variables]) -> None:
-        self.emitter.registers |= {tensor: dict(enumerate(own.read())) for tensor, own in variables.items()}
+        self.emitter.registers |= {
+            tensor: dict(enumerate(variable.read())) for tensor, variable in variables.items()
+        }
         self.emitter.changed(variables)
 
     @contextmanager
@@ -261,7 +263,7 @@ class _Renderer:
             yield
             self.flush()
             Variables.assign(
-                {own: list(emitter.registers[tensor].values()) for tensor, own in variables.items()}
+                {variable: list(emitter.registers[tensor].values()) for tensor, variable in variables.items()}
             )
         emitter.conditional_level = outer
 
@@ -284,7 +286,7 @@ class _Renderer:
             self._waiting.setdefault(target.tensor, (store, []))[1].append(placed)
             emitter.changed([target.tensor])
             return
-        at, files = emitter.slot(target, point), [emitter.registers[own.tensor] for own in store.targets]
+        at, files = emitter.slot(target, point), [emitter.registers[part.tensor] for part in store.targets]
         old = tuple(file[at] for file in files if at in file)
         if store.fold:
             new = folds.step(emitter, store.fold, old, store.values, point)

@@ -108,9 +108,9 @@ class Variables:
     def assign(results: Mapping[Variables, Sequence[Value]]) -> None:
         """All at once: a result that is another of the variables is copied before any changes."""
         moves = [
-            (own._shader, *pair)
-            for own, values in results.items()
-            for pair in zip(own._values, values, strict=True)
+            (variables._shader, *pair)
+            for variables, values in results.items()
+            for pair in zip(variables._values, values, strict=True)
         ]
         moves = [
             (shader, variable, value) for shader, variable, value in moves if variable.text != value.text

@@ -87,7 +87,11 @@ class Binned:
 def outer_axes(kernel: Kernel) -> list[Index]:
     """The axes that the reductions depend on. Once it has their results, a team sweeps the other axes."""
     reductions = kernel.reductions
-    return [axis for axis in kernel.axes if not reductions or any(axis in own.indices for own in reductions)]
+    return [
+        axis
+        for axis in kernel.axes
+        if not reductions or any(axis in reduction.indices for reduction in reductions)
+    ]
 
 
 def may_overrun(kernel: Kernel) -> bool:
@@ -118,14 +122,14 @@ def direct_nest(kernel: Kernel, schedule: Direct, part: Index | None) -> Node:
     tile = []
     numbers = _block_numbers(affine(number), patches, patch)
     for place, (axis, extent, length) in enumerate(zip(axes, extents, schedule.block)):
-        own = Index(kernel.unused_number() + place, length)
-        tile += [own] * (length > 1)
+        within = Index(kernel.unused_number() + place, length)
+        tile += [within] * (length > 1)
         if length > 1 and (is_open(extent % length) or not is_at_most(length, extent)):
-            point[axis] = affine(Clamped(numbers[place] * length + affine(own), extent - 1))
+            point[axis] = affine(Clamped(numbers[place] * length + affine(within), extent - 1))
         elif extent % length:  # a block that would cross the end is moved back, and repeats some points
-            point[axis] = grid.clamp(numbers[place] * length, extent - length + 1) + affine(own)
+            point[axis] = grid.clamp(numbers[place] * length, extent - length + 1) + affine(within)
         else:
-            point[axis] = grid.clamp(numbers[place], extent // length) * length + affine(own)
+            point[axis] = grid.clamp(numbers[place], extent // length) * length + affine(within)
     kernel = at_point(kernel, point)
     nest, is_active = (
         grid.compute(replace(kernel, axes=(*tile, *kernel.axes)), team, tile),
@@ -151,16 +155,18 @@ def binned_nest(kernel: Kernel, schedule: Binned) -> Node:
     grid, (store,), target = Grid(schedule.groups, THREADS), kernel.stores, kernel.writes[0]
     assert store.combine is not None
     bins, place = grid.shared("bins", target.shape, target.dtype), Index(0, target.size)
-    own, empty = (
+    partial_bin, empty = (
         build.load(bins, [place]),
         build.constant(identity(store.combine, target.dtype), target.dtype),
     )
     scatter = replace(store, target=Load(bins, (store.position,)), collides=False)
-    merge = Store(build.load(target, [place]), own, build.apply("ne", own, empty), store.combine)
+    merge = Store(
+        build.load(target, [place]), partial_bin, build.apply("ne", partial_bin, empty), store.combine
+    )
     workgroup = Team(grid.thread, THREADS)
     everyone = Team(grid.group * THREADS + grid.thread, schedule.groups * THREADS)
     return grid.nest(
-        grid.compute(Kernel((place,), (Store(own, empty),)), workgroup, length=1),
+        grid.compute(Kernel((place,), (Store(partial_bin, empty),)), workgroup, length=1),
         Barrier(),
         grid.compute(replace(kernel, stores=(scatter,)), everyone),
         Barrier(),
@@ -332,7 +338,7 @@ class _Chooser:
         for load in self.streamed:
             bound, step = load.indices.difference(self.kernel.axes), stride(load, axis)
             if (step == 0 and load.indices) or (
-                step and any(step in (own, 2 * own) for index in bound if (own := stride(load, index)))
+                step and any(step in (by, 2 * by) for index in bound if (by := stride(load, index)))
             ):
                 total += min(hint(points(bound)), 32)
         for one, other in itertools.combinations(self.streamed[:32], 2):

@@ -83,7 +83,7 @@ def _halos(group: Group) -> list[Halo] | None:
     members = group.members
     writers = {tensor: place for place, member in enumerate(members) for tensor in member.kernel.writes}
     halos = [[(0, 0), (0, 0)] for _ in members]
-    for reader, own in reversed(list(zip(members, halos))):
+    for reader, reach in reversed(list(zip(members, halos))):
         for load, known in (pair for pair in guarded_loads(reader.kernel) if pair[0].tensor in writers):
             writer, halo = members[writers[load.tensor]], halos[writers[load.tensor]]
             for side, at in enumerate(_subscripts(load, reader, writer)):
@@ -93,8 +93,8 @@ def _halos(group: Group) -> list[Halo] | None:
                 if not (is_inside and is_near and offset.indices.isdisjoint(reader.kernel.axes)):
                     return None
                 halo[side] = (
-                    min(halo[side][0], own[side][0] + offset.low),
-                    max(halo[side][1], own[side][1] + offset.high),
+                    min(halo[side][0], reach[side][0] + offset.low),
+                    max(halo[side][1], reach[side][1] + offset.high),
                 )
     return halos
 
@@ -134,7 +134,9 @@ def stencil_schedules(group: Group, capabilities: Capabilities) -> list[Overlapp
 def stencil_nest(group: Group, tile: Overlapped) -> Node:
     members, sides, halos = group.members, (tile.rows, tile.columns), _halos(group)
     assert halos is not None
-    counts = [ceil_div(max(own.kernel.axes[at].extent for own in members), sides[at]) for at in (-2, -1)]
+    counts = [
+        ceil_div(max(member.kernel.axes[at].extent for member in members), sides[at]) for at in (-2, -1)
+    ]
     extents = [*(index.extent for index in members[0].batch), *counts]
     grid = Grid(math.prod(extents), THREADS)
     *batch, down, across = unravel(grid.group, extents)
@@ -160,11 +162,13 @@ def stencil_nest(group: Group, tile: Overlapped) -> Node:
         point = [first + place for first, place in zip(corner, places)]
         is_inside = build.all_of([build.within(at, axis.extent) for at, axis in zip(point, kernel.axes[-2:])])
         is_own = build.all_of([is_inside, *map(build.within, places, sides)])
-        read = [replace(own, value=rewrite(own.value, partial(moved, member))) for own in kernel.stores]
+        read = [replace(store, value=rewrite(store.value, partial(moved, member))) for store in kernel.stores]
         stores = [
-            replace(own, target=at, guard=is_inside) for own in read if (at := moved(member, own.target))
+            replace(store, target=at, guard=is_inside)
+            for store in read
+            if (at := moved(member, store.target))
         ]
-        stores += [replace(own, guard=is_own) for own in read if own.target.tensor not in private]
+        stores += [replace(store, guard=is_own) for store in read if store.target.tensor not in private]
         kernel = at_point(replace(kernel, stores=tuple(stores)), dict(zip(kernel.axes, [*batch, *point])))
         nodes += grid.compute(replace(kernel, axes=part), Team(grid.thread, THREADS), length=1), Barrier()
     return grid.nest(*nodes[:-1])
@@ -293,8 +297,8 @@ def _suits_a_team(member: Member) -> bool:
         return False
     long = [reduction for reduction in kernel.all_reductions if not is_small(reduction)]
     return all(
-        own.indices <= {row} or (own.over == (row,) and not reuses_both_ways(own)) for own in long
-    ) and all(own in kernel.reductions or row in own.indices for own in long)
+        fold.indices <= {row} or (fold.over == (row,) and not reuses_both_ways(fold)) for fold in long
+    ) and all(fold in kernel.reductions or row in fold.indices for fold in long)
 
 
 # Below half a megabyte a tensor stays in cache. With fewer rows, some cores would have none.
@@ -308,31 +312,36 @@ def group_schedules(group: Group, capabilities: Capabilities) -> list[ByRows]:
     """There are none if the rows differ among the members, or don't fit a team."""
     members, rows, near = group.members, group.members[0].row.extent, handed_on(group)
     if not all(map(_suits_a_team, members)) or any(
-        (own.row.extent, own.scale, own.low, own.high) != (rows, 1, 0, 0) for own in members
+        (member.row.extent, member.scale, member.low, member.high) != (rows, 1, 0, 0) for member in members
     ):
         return []
-    stores = [(own, store) for own in members for store in own.kernel.stores if store.target.tensor in near]
-    if not all((lie := own.rows_of(store)) and lie.planes == 1 for own, store in stores):
+    stores = [
+        (member, store) for member in members for store in member.kernel.stores if store.target.tensor in near
+    ]
+    if not all((lie := member.rows_of(store)) and lie.planes == 1 for member, store in stores):
         return []
     folding = [member for member in members if member.folds_rows]
     reductions = [reduction for member in members for reduction in member.kernel.reductions]
     boxes = [columns_of(member) for member in members]
     boxes += [
-        [index for index in fold.over if index is not own.row]
-        for own in members
-        for fold in own.kernel.reductions
+        [index for index in fold.over if index is not member.row]
+        for member in members
+        for fold in member.kernel.reductions
     ]
     longest = max(boxes, key=points)
     runs, length = points(longest) // group_length(longest), group_length(longest)
     least = power_of_two_above(ceil_div(runs, ROW_IN_REGISTERS * (1 + (length == 1))))
     least = min(max(least, min(power_of_two_above(ceil_div(runs, 2)), WARP)), THREADS)
-    terms = [*(root for own in members for root in own.kernel.expressions), *(own.body for own in reductions)]
+    terms = [
+        *(root for member in members for root in member.kernel.expressions),
+        *(fold.body for fold in reductions),
+    ]
     found: list[ByRows] = []
     for team in (least << doublings for doublings in range(9) if least << doublings <= THREADS):
         totals = sum(slots(member, team) * len(member.kernel.reductions) for member in folding)
-        memory = sum(max(own.dtype.itemsize, 4) * (own.size // rows) for own in near if own.size != rows) * (
-            THREADS // team
-        )
+        memory = sum(
+            max(tensor.dtype.itemsize, 4) * (tensor.size // rows) for tensor in near if tensor.size != rows
+        ) * (THREADS // team)
         if (
             is_open(totals, memory)
             or rows * team < _FEWEST_THREADS

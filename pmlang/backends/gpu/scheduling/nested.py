@@ -138,8 +138,8 @@ class _NestedTiling(Tiling):
             registers += totals.tensors
             steps.append(contracting)
         if (peak := nested.peak) is not None:
-            block_shape = rows.own.extent, columns.own.extent
-            raised = build.load(self.grid.tensor("raised", block_shape, FLOAT32), [rows.own, columns.own])
+            block_shape = rows.slot.extent, columns.slot.extent
+            raised = build.load(self.grid.tensor("raised", block_shape, FLOAT32), [rows.slot, columns.slot])
             steps.append(self._raise(peak, raised))
             self._known[online_weight(peak)] = raised
             registers.append(raised.tensor)
@@ -148,7 +148,7 @@ class _NestedTiling(Tiling):
             for fold, totals in self._folds.items()
             if fold is not peak and fold not in self._wide
         ]
-        steps.append(unrolled([columns.own, rows.own], *folding))
+        steps.append(unrolled([columns.slot, rows.slot], *folding))
         if nested.weighted:
             first_staging, *products = self._held_sums() if self._holds_width else self._shared_sums()
             steps = [first_staging, *steps, *products]
@@ -159,26 +159,26 @@ class _NestedTiling(Tiling):
         rows, columns, (highest,) = self.rows, self._columns, self._folds[peak].state
         fold = "max" if self._nested.is_peak_used else "max_of_numbers"  # a NaN spoils its row by its weight
         lowest, zero = build.constant(-math.inf, FLOAT32), build.constant(0, FLOAT32)
-        scale = build.load(self.grid.tensor("scale", (rows.own.extent,), FLOAT32), [rows.own])
+        scale = build.load(self.grid.tensor("scale", (rows.slot.extent,), FLOAT32), [rows.slot])
         shift = build.where(build.apply("eq", highest, lowest), zero, highest)  # all masked so far
 
         def lowered(element: Load) -> Node:
             return assign(element, build.apply("exp", build.apply("sub", element, shift)))
 
         def shrunk(total: Load) -> Node:
-            loops = [rows.own, self._width.own][: len(total.subscripts)]
+            loops = [rows.slot, self._width.slot][: len(total.subscripts)]
             return unrolled(loops, assign(total, build.apply("mul", total, scale)))
 
         score = build.where(columns.is_inside, build.cast(self._here(peak.body), FLOAT32), lowest)
         return allocate(
             [scale.tensor],
             Memory.REGISTER,
-            unrolled([rows.own, columns.own], self.grid.store([raised], [score])),
+            unrolled([rows.slot, columns.slot], self.grid.store([raised], [score])),
             unrolled(
-                [rows.own], assign(scale, highest), unrolled([columns.own], assign(highest, raised, fold))
+                [rows.slot], assign(scale, highest), unrolled([columns.slot], assign(highest, raised, fold))
             ),
             all_reduce([(fold, (highest.tensor,))], self._team),
-            unrolled([rows.own], lowered(scale), unrolled([columns.own], lowered(raised))),
+            unrolled([rows.slot], lowered(scale), unrolled([columns.slot], lowered(raised))),
             *(shrunk(self._folds[total].state[0]) for total in self._nested.rescaled),
         )
 
@@ -194,7 +194,7 @@ class _NestedTiling(Tiling):
             term = build.apply("mul", self._weight(weighted), values.tile.at(width.place, columns.place))
             stagings.append(values.padded(affine(0)))
             steps.append(self.step(self._folds[weighted.total], term, columns.position))
-        adding = unrolled([width.own, columns.own, self.rows.own], *steps)
+        adding = unrolled([width.slot, columns.slot, self.rows.slot], *steps)
         return [block(*stagings), Barrier(), adding, Barrier()]
 
     def _shared_sums(self) -> Iterator[Node]:
@@ -209,7 +209,7 @@ class _NestedTiling(Tiling):
             self._width,
             self.schedule.slices,
         )
-        length, row, count = columns.length // slices, rows.length + PADDING, columns.own.extent // slices
+        length, row, count = columns.length // slices, rows.length + PADDING, columns.slot.extent // slices
         weights = Tile(grid.shared("weights", (length * row // 4, 4), FLOAT32), row)
         turn, within = grid.index("round", length // _KEYS_UNROLLED), grid.index("key", _KEYS_UNROLLED)
         key, shared = affine(turn) * _KEYS_UNROLLED + affine(within), cache(partial(grid.shared, "values"))
@@ -218,10 +218,10 @@ class _NestedTiling(Tiling):
             exchange = grid.store([weights.at(columns.place % length, rows.place)], [self._weight(weighted)])
             term = build.apply("mul", weights.at(key, rows.place), values.tile.at(key, width.place))
             adding = unrolled(
-                [within, rows.own, width.own], self.step(self._folds[weighted.total], term, key)
+                [within, rows.slot, width.slot], self.step(self._folds[weighted.total], term, key)
             )
             for number in range(slices):
-                in_slice = build.within(affine(columns.own) - number * count, count)
-                exchanging = unrolled([columns.own, rows.own], when(in_slice, exchange))
+                in_slice = build.within(affine(columns.slot) - number * count, count)
+                exchanging = unrolled([columns.slot, rows.slot], when(in_slice, exchange))
                 yield values.padded(affine(self._tile) * slices + number)
                 yield block(exchanging, Barrier(), For(turn, adding), Barrier())

@@ -96,12 +96,12 @@ def _costs(loop: Repeat, threads: int, capabilities: Capabilities) -> tuple[int,
     totals = [1, 1, 0]
     for item in loop.body:
         if isinstance(item, Repeat):
-            own = [1 + item.counter.extent * cost for cost in _costs(item, threads, capabilities)]
+            costs = [1 + item.counter.extent * cost for cost in _costs(item, threads, capabilities)]
         else:
             turns = ceil_div(points(item.axes), threads)
             rounds = turns * trips(item.expressions, capabilities) + (turns + 2) * (turns != 1)
-            own = [rounds, work(item), item.operations]
-        totals = [total + cost for total, cost in zip(totals, own)]
+            costs = [rounds, work(item), item.operations]
+        totals = [total + cost for total, cost in zip(totals, costs)]
     return totals[0], totals[1], totals[2]
 
 

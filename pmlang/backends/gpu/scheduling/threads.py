@@ -243,7 +243,9 @@ class Grid:
         if is_open(runs) or (
             whole > 1 and not slotted and (turns > _MAX_WRITTEN_OUT or turns * cost > _WRITTEN_OUT)
         ):
-            count = next((own for own in (4, 2) if own * cost <= _LOOP_BODY and own < hint(whole)), 1)
+            count = next(
+                (copies for copies in (4, 2) if copies * cost <= _LOOP_BODY and copies < hint(whole)), 1
+            )
             outer, inner = self.index("round", whole // count), self.index("turn", count)
             nodes.append(For(outer, unrolled([inner], take(affine(outer) * count + affine(inner)))))
             done = whole - whole % count
@@ -273,7 +275,9 @@ class Grid:
         swept = [axis for axis in kernel.axes if axis not in tile]
         nest, reduction_loops = lower(kernel, [*tile, *swept])
         free = frozenset[Index]().union(*(root.indices for root in kernel.expressions)).difference(swept)
-        shared = [own for own in outer_reductions(kernel.expressions, free) if not is_small(own)]
+        shared = [
+            reduction for reduction in outer_reductions(kernel.expressions, free) if not is_small(reduction)
+        ]
         long = [names for reductions, names in reduction_loops if not is_small(reductions[0])]
         # Points share a lone loop's loads, but finish a term one after another, to take fewer registers.
         inside = next(iter(long[0].values())) if len(long) == 1 else None
@@ -288,15 +292,17 @@ class Grid:
                 continue
             work = weight([reduction.body for reduction in reductions], first.over)
             work *= points(first.indices.intersection(tile))
-            own = team if first in shared else ALONE
-            reduce = partial(self._reduce, team=own, length=lengths[first.over[0]], work=work)
+            sharers = team if first in shared else ALONE
+            reduce = partial(self._reduce, team=sharers, length=lengths[first.over[0]], work=work)
             nest = transforms.change_loops(nest, names[first.over[0]], reduce)
         for axis in swept:
-            work, own = (
+            work, sharers = (
                 weight(kernel.expressions, swept) * points(tile),
                 team._replace(part=affine(0), parts=1),
             )
-            share = partial(self.share, team=own, length=length or lengths[axis], work=work, slotted=slotted)
+            share = partial(
+                self.share, team=sharers, length=length or lengths[axis], work=work, slotted=slotted
+            )
             nest = transforms.change_loops(nest, axis_name(axis), share)
         return nest
 

@@ -131,7 +131,7 @@ def risks(contraction: Contraction) -> list[float] | None:
 
 
 class Side(NamedTuple):
-    """The rows or the columns of a workgroup's tile, and the one that `own` picks in a thread's block.
+    """The rows or the columns of a workgroup's tile, and the one that `slot` picks in a thread's block.
 
     One that is past the edge repeats the last.
     """
@@ -139,7 +139,7 @@ class Side(NamedTuple):
     indices: tuple[Index, ...]
     first: Affine
     length: int
-    own: LoopIndex
+    slot: LoopIndex
     place: Affine  # in the tile
     position: Affine  # along the whole side
     is_inside: Expr
@@ -176,7 +176,7 @@ class Staged:
         self._tiling, self._operand, self._side, self._over, self._depth = tiling, operand, side, over, depth
         grid, capabilities = tiling.grid, tiling.capabilities
         self._access = along_terms, width = access(operand, side.indices, over)
-        fits_vectors = side.own.extent % 4 == 0 and capabilities.register(operand.dtype) != "pair"
+        fits_vectors = side.slot.extent % 4 == 0 and capabilities.register(operand.dtype) != "pair"
         is_vector = fits_vectors and (capabilities.writes_components or self._access == Access(False, 4))
         row = side.length + PADDING * along_terms
         shape = (copies * depth * row // 4, 4) if is_vector else (copies * depth * row,)
@@ -196,7 +196,9 @@ class Staged:
         )
         self._term, self._place = pair if along_terms else pair[::-1]
         # Only the loads are fetched ahead: arithmetic on them would wait for them to arrive.
-        ahead = [own for own in loads(operand) if own.indices <= operand.indices and own.indices & set(over)]
+        ahead = [
+            load for load in loads(operand) if load.indices <= operand.indices and load.indices & set(over)
+        ]
         counts = [loop.extent for loop in self._loops]
         self._fetched: dict[Expr, Load] = {
             leaf: build.load(grid.tensor("fetched", counts, leaf.dtype), self._loops)
@@ -255,9 +257,12 @@ class Totals(NamedTuple):
     @property
     def results(self) -> dict[Expr, Expr]:
         """A search has found the extreme too."""
-        own = self.reduction
-        extreme = Reduce(SEARCHES.get(own.op, own.op), own.over, own.body)
-        return {extreme: build.cast(self.state[0], extreme.dtype), own: build.cast(self.state[-1], own.dtype)}
+        fold = self.reduction
+        extreme = Reduce(SEARCHES.get(fold.op, fold.op), fold.over, fold.body)
+        return {
+            extreme: build.cast(self.state[0], extreme.dtype),
+            fold: build.cast(self.state[-1], fold.dtype),
+        }
 
 
 def tiled_nest(
@@ -300,12 +305,12 @@ class Tiling:
 
     def side(self, indices: tuple[Index, ...], tile: Affine, length: int, count: int, thread: Affine) -> Side:
         """A thread has `count` places, in runs of four that neighbouring threads continue."""
-        own, run, extent = self.grid.index("own", count), min(count, 4), points(indices)
-        place = (thread + affine(own) // run * (length // count)) * run + affine(own) % run
+        slot, run, extent = self.grid.index("slot", count), min(count, 4), points(indices)
+        place = (thread + affine(slot) // run * (length // count)) * run + affine(slot) % run
         position, unit = tile * length + place, 4 if extent % 4 == 0 and count % 4 == 0 else 1
         is_inside = below(position // unit, extent // unit)
         return Side(
-            indices, tile * length, length, own, place, self.grid.clamp(position, extent, unit), is_inside
+            indices, tile * length, length, slot, place, self.grid.clamp(position, extent, unit), is_inside
         )
 
     def columns(self, indices: tuple[Index, ...], tile: Affine) -> Side:
@@ -318,9 +323,9 @@ class Tiling:
         return For(index, body, start=as_value(self._part * count), stop=stop)
 
     def totals(self, reduction: Reduce, *sides: Side) -> Totals:
-        dtype, loops = reduction.body.dtype, [side.own for side in sides]
+        dtype, loops = reduction.body.dtype, [side.slot for side in sides]
         dtypes = [FLOAT32 if dtype in HALF_FLOATS else dtype, *[INT32] * (reduction.op in SEARCHES)]
-        tensors = [self.grid.tensor("total", [loop.extent for loop in loops], own) for own in dtypes]
+        tensors = [self.grid.tensor("total", [loop.extent for loop in loops], held) for held in dtypes]
         return Totals(reduction, tuple(build.load(tensor, loops) for tensor in tensors))
 
     def step(self, totals: Totals, term: Expr, position: Affine, fold: str = "", guard: Expr = TRUE) -> Node:
@@ -335,7 +340,7 @@ class Tiling:
         point = self.batch | {index: at for side in sides for index, at in side.point.items()}
         nest = self.grid.compute(Kernel((), at_point(kernel.replaced(results), point).stores))
         is_due = build.all_of([*(side.is_inside for side in sides), guard])
-        return unrolled([side.own for side in sides], guarded(nest, is_due, kernel.writes))
+        return unrolled([side.slot for side in sides], guarded(nest, is_due, kernel.writes))
 
     def contract(self, contraction: Contraction, columns: Side, is_shared: bool) -> tuple[Totals, Node]:
         """A thread's block of a contraction: of all its terms, or if it `is_shared`, this part's."""
@@ -355,11 +360,11 @@ class Tiling:
 
         position, held = tile * depth + affine(term), tile % copies * depth + affine(term)
         body = replace_parts(
-            contraction.body, {key: own.tile.at(held, sides[key].place) for key, own in staged.items()}
+            contraction.body, {key: stage.tile.at(held, sides[key].place) for key, stage in staged.items()}
         )
         point = self.batch | self.rows.point | columns.point | point_at(over, grid.clamp(position, terms))
         step = partial(self.step, totals, as_value(substitute(body, point)), position)
-        block_loops, starts, checks = [self.rows.own, columns.own], list[Node](), list[Node]()
+        block_loops, starts, checks = [self.rows.slot, columns.slot], list[Node](), list[Node]()
 
         # A whole tile without risky values is written out, with no tests for NaN. Any other gets a loop.
         is_plain, plain_fold = below(tile, terms // depth), ""
@@ -371,7 +376,7 @@ class Tiling:
             starts = [assign(flag, zero, guard=below(grid.thread, 1)), Barrier()]
             checks = [
                 assign(is_risky, FALSE),
-                *(own.look_for(infinities, tile, is_risky) for own in staged.values()),
+                *(stage.look_for(infinities, tile, is_risky) for stage in staged.values()),
             ]
             checks.append(assign(flag, build.constant(1, WORD), "max", is_risky))
             verdicts, reading = [is_risky.tensor], [assign(is_risky, build.apply("ne", flag, zero))]
@@ -390,13 +395,15 @@ class Tiling:
             [below(tile + 1, index.extent), build.apply("lt", tile + 1, loop.stop or affine(index.extent))]
         )
         ahead = Let(
-            following, as_value(tile + 1), block(*(own.fetch(affine(following)) for own in staged.values()))
+            following,
+            as_value(tile + 1),
+            block(*(stage.fetch(affine(following)) for stage in staged.values())),
         )
-        commits = [own.commit(tile, tile % copies) for own in staged.values()]
+        commits = [stage.commit(tile, tile % copies) for stage in staged.values()]
         turn = *commits, *checks, Barrier(), when(has_more, ahead), *reading, written_out, looped
         loop_node = loop.rebuilt([allocate(verdicts, Memory.REGISTER, *turn, *[Barrier()] * (copies == 1))])
-        first = [own.fetch(build.as_affine(loop.start) or affine(0)) for own in staged.values()]
-        registers = [tensor for own in staged.values() for tensor in own.registers]
+        first = [stage.fetch(build.as_affine(loop.start) or affine(0)) for stage in staged.values()]
+        registers = [tensor for stage in staged.values() for tensor in stage.registers]
         nodes = *starts, *first, cleared(totals.tensors, totals.reduction.op), loop_node
         return totals, allocate(
             registers, Memory.REGISTER, *nodes, *[Barrier()] * (copies > 1 and not is_shared)

@@ -256,9 +256,9 @@ def _problem(contraction: Contraction, folds: int) -> Problem:
     inside = set(postorder(*operands))
     operations = sum(isinstance(part, Apply) and part not in inside for part in postorder(contraction.body))
 
-    def loads(own: Sequence[Expr], side: Sequence[Index]) -> float:
-        moved = sum(1 if access(operand, side, over).width == 4 else _SCALAR_LOADS for operand in own)
-        return moved + sum(max(weight([operand], over) - _FREE_WORK, 0) for operand in own) / _FREE_WORK
+    def loads(staged: Sequence[Expr], side: Sequence[Index]) -> float:
+        moved = sum(1 if access(operand, side, over).width == 4 else _SCALAR_LOADS for operand in staged)
+        return moved + sum(max(weight([operand], over) - _FREE_WORK, 0) for operand in staged) / _FREE_WORK
 
     batches, rows, columns, terms = map(hint, contraction.sizes)
     return Problem(
