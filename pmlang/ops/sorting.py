@@ -11,6 +11,7 @@ from pmlang.ops.defining import Operand, assign, at_least, replaced, result_indi
 from pmlang.ops.symbolic import is_number
 
 # Comparing every pair of so many keys takes one step, and is faster than a sorting network's many.
+_POSITION_BITS = 31  # of an int32
 _MOST_RANKED = 256
 _BLOCKS = {4: 16, 16: 8, 256: 4, 512: 2}  # for up to so many results, the keys in a block
 _FEW_KEYS = 64  # which aren't worth pruning
@@ -138,7 +139,12 @@ def sort(
     key, origin = (pm.temp(name, shape=data.dims) for name in ("key", "origin"))
     key[at], origin[at] = data[at], pm.cast("int32", i)
     # A bitonic network whose merges each start with a mirrored step, so that any length will do.
-    with pm.loop(0, pm.ceil(pm.log2(pm.maximum(length, 1))) - 1) as stage, pm.loop(0, stage) as step:
+    # A symbolic length stays open: it gets every stage, and those that it doesn't need make no step.
+    is_open = isinstance(length, pm.Node)
+    with (
+        pm.loop(0, (_POSITION_BITS if is_open else max(length - 1, 0).bit_length()) - 1) as stage,
+        pm.loop(0, pm.where(1 << stage < length, stage, -1) if is_open else stage) as step,
+    ):
         partner = i ^ pm.where(step > 0, 1 << (stage - step), (2 << stage) - 1)
         partner = pm.where(partner < length, partner, i)
         other = replaced(at, axis, partner)

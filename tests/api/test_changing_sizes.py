@@ -203,6 +203,22 @@ def test_a_constant_that_is_cut_or_read_by_a_size_leaves_it_open():
     assert_serves(family(define, "n"), [9, 30, 4])
 
 
+def test_weights_that_a_size_picks_are_not_folded_ahead():
+    def define(given, n):
+        x, w, (i, j, k) = given("x", n, 8), weight("w", 99, 8), pm.indices(n, 8, 8)
+        pm.output("y")[i, j] = pm.sum([k], x[i, k] * w[n + k, j]) * w[n % 3, j] + w[n, j] - w[i, j]
+
+    assert_serves(family(define, "n"), [9, 30, 4])
+
+
+def test_sorting_leaves_a_size_open():
+    case = family(lambda given, n: pm.ops.sort(given("x", 2, n), pm.output("y")), "n")
+    exe = pm.compile(case.graph, target="cpu", dynamic="n")
+    for feeds in map(case.feeds, (9, 2, 64, 65)):
+        np.testing.assert_array_equal(exe(feeds)["y"], np.sort(feeds["x"]))
+    assert exe.compilations == 1
+
+
 def test_slices_and_a_size_that_passes_through_floats():
     def define(given, n):
         x, count = given("x", 3, n, 2), pm.cast(np.int64, pm.ceil(pm.cast(np.float32, n) / 1.0))

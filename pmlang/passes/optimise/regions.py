@@ -157,7 +157,7 @@ class Region:
 
     def _is_fixed(self, expr: Expr) -> bool:
         reads = [expr] if isinstance(expr, Load) else loads(expr)
-        return all(tensor.tensor in self._fixed for tensor in reads)
+        return not expr.scope and all(load.tensor in self._fixed for load in reads)
 
     def _leaf(self, expr: Expr) -> Term:
         self.leaves.append(expr)

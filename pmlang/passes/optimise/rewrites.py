@@ -90,7 +90,9 @@ class _Hoisting:
         return build.apply("mul", total, scale)
 
     def _is_fixed(self, expr: Expr) -> bool:
-        return all(load.tensor in self._fixed and is_in_range(load) for load in loads(expr))
+        return not expr.scope and all(
+            load.tensor in self._fixed and is_in_range(load) for load in loads(expr)
+        )
 
     def _apart(self, expr: Expr) -> _Scaled | None:
         """None unless it is bytes, perhaps less a zero point and padded, or a product with such a factor."""
