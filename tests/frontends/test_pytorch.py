@@ -211,7 +211,7 @@ def causal_model(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "is_masked"), [("llama", False), ("gpt2", True), ("mistral", True)])
+@pytest.mark.parametrize(("kind", "is_masked"), [("mixtral", False), ("gpt2", True), ("mistral", True)])
 def test_a_causal_model_runs_with_a_growing_cache(kind, is_masked):
     torch.manual_seed(0)
     model, ids, mask = causal_model(kind), torch.randint(50, (2, 14)), torch.ones(2, 14, dtype=torch.long)
@@ -231,6 +231,20 @@ def test_a_causal_model_runs_with_a_growing_cache(kind, is_masked):
             feeds | ({"attention_mask": mask[:, :end].numpy()} if is_masked else {})
         ).values()
         np.testing.assert_allclose(logits, expected[:, start:end], atol=1e-4)
+
+
+def test_groups_of_rows_each_take_their_matrix():
+    class Experts(nn.Module):
+        def forward(self, x, weights, ends):
+            return F.grouped_mm(x, weights.mT, offs=ends)
+
+    feeds = {
+        "x": torch.randn(7, 8),
+        "weights": torch.randn(4, 4, 8),
+        "ends": torch.tensor([0, 3, 3, 7]).int(),
+    }
+    got = pm.compile(pm.from_pytorch(Experts(), kwargs=feeds), target="reference")(feeds)["output"]
+    np.testing.assert_allclose(got, Experts()(**feeds), atol=1e-5)
 
 
 def test_a_module_in_bfloat16_keeps_its_type():

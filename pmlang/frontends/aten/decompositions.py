@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
+from pmlang.errors import UnsupportedError
 from pmlang.frontends.aten import layers
 
 _BEYOND_CORE = """_native_batch_norm_legit _native_batch_norm_legit_functional
@@ -114,6 +115,17 @@ def _repeated_positions(counts: Tensor, output_size: int | None = None) -> Tenso
 def _segments(ends: Tensor, count: Any) -> Tensor:
     """For each of `count` positions, the number of ends that lie at or before it."""
     return ends.new_zeros(count + 1).index_add(0, ends, torch.ones_like(ends)).cumsum(0)[:count]
+
+
+def grouped_product(
+    x: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """The rows before each of `offs` take its matrix, as in a mixture of experts. Those after all are 0."""
+    if offs is None or bias is not None or (x.ndim, weights.ndim) != (2, 3):
+        raise UnsupportedError("pmlang has grouped_mm only for a matrix's rows in groups, without a bias")
+    groups = _segments(offs.long(), x.shape[0])
+    products = (x[:, None] @ weights[groups.clamp(max=len(weights) - 1)])[:, 0]
+    return torch.where(groups[:, None] < len(weights), products, 0).to(out_dtype or x.dtype)
 
 
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from pmlang.errors import PmlangError, UnknownNameError, UnsupportedError
 from pmlang.frontends.aten.calls import Symbolic
-from pmlang.frontends.aten.decompositions import export_decompositions
+from pmlang.frontends.aten.decompositions import export_decompositions, grouped_product
 from pmlang.frontends.aten.layers import TRAINING_ADVICE
 from pmlang.lang.structure import uncollected
 
@@ -92,6 +92,8 @@ class _Replacements(torch.overrides.TorchFunctionMode):
             return pytree.tree_map(
                 partial(torch.where, condition), *(branch(*operands) for branch in branches)
             )
+        if getattr(function, "__name__", None) in ("_grouped_mm", "grouped_mm_fallback"):
+            return grouped_product(*args, **kwargs or {})
         if _is_recurrent(function, args):
             return _recurrent_layers(function, *args)
         if (
