@@ -21,6 +21,7 @@ from pmlang.ir.dtypes import Array
 from pmlang.ir.inline import inline
 from pmlang.ir.padding import with_padding
 from pmlang.ir.printer import format_step
+from pmlang.passes.phases import with_phased_sums
 from pmlang.reference import run_statements
 
 Result = TypeVar("Result")
@@ -67,6 +68,7 @@ def _automatic_devices() -> Iterator[Device]:
 
 def compile_with_fallback(device: Device, program: Program, tune: bool) -> Runner:
     """Before each call, it chooses the program as written or a faster form that suits ordinary numbers."""
+    program = with_phased_sums(program)
     padded, padding_test = with_padding(program)
     runner = device.compile(replace(padded, has_fallback=True), tune)
     tests = [test for test in (padding_test, runner.report and runner.report.call_test) if test]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from pmlang.ir import build
 from pmlang.ir.affine import Affine, ceil_div
-from pmlang.ir.expr import Apply, Checked, Const, Expr, Load, Reduce, Tensor
+from pmlang.ir.expr import Apply, Checked, Const, Expr, Load, Reduce, Remainder, Tensor
 from pmlang.ir.program import Statement
 from pmlang.ir.sizes import hint, is_at_most, is_below, least
 from pmlang.ir.traverse import loads
@@ -35,6 +35,16 @@ def conjuncts(condition: Expr) -> list[Expr]:
     """Conditions that all hold just where this one does."""
     tests = tests_of([(condition, True)])
     return [test if outcome else build.negate(test) for test, outcome in tests if test is not build.TRUE]
+
+
+def multiples(guards: Sequence[Guard]) -> Iterator[Remainder]:
+    """The remainders that must be 0 for the guards to hold."""
+    for test, outcome in tests_of(guards):
+        match test:
+            case Apply("eq", (position, Const(0))) | Apply("lt", (position, Const(1))) if outcome:
+                match position:
+                    case Affine(((Remainder() as remainder, 1),), 0):
+                        yield remainder
 
 
 def is_in_range(load: Load) -> bool:

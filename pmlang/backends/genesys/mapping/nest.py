@@ -14,7 +14,6 @@ from pmlang.backends.genesys.mapping.simd import start_of
 from pmlang.ir import (
     Affine,
     Apply,
-    Const,
     Expr,
     Index,
     Load,
@@ -30,7 +29,7 @@ from pmlang.ir import (
 from pmlang.ir.affine import ceil_div, linear
 from pmlang.ir.build import apply, cast, constant, load, where, within
 from pmlang.ir.dtypes import range_of_type
-from pmlang.ir.guards import is_in_range, tests_of
+from pmlang.ir.guards import is_in_range, multiples
 from pmlang.ir.padding import Padding, chosen_if, product_of_views, uncast, unpadded, viewed
 from pmlang.ir.traverse import loads, postorder, replace_parts, rewrite, substitute, to_affine
 from pmlang.passes.quantize.operands import Names, Static, is_linear, on_axes
@@ -146,7 +145,7 @@ class Nest:
             _, paddings = unpadded(data)
             if any(padding.fill.value for padding in paddings):
                 continue
-            for multiple in _multiples(paddings):
+            for multiple in multiples([(padding.condition, padding.outcome) for padding in paddings]):
                 match sorted(multiple.dividend.terms, key=lambda term: term[1]):
                     case [(Index() as tap, -1), (Index() as place, 1)]:
                         if place in self.axes and tap in self.reduced and place not in weights.indices:
@@ -210,17 +209,6 @@ class Nest:
         return next(
             (axis for axis, subscript in enumerate(self.subscripts) if subscript.coefficient(lane) == 1), None
         )
-
-
-def _multiples(paddings: Sequence[Padding]) -> Iterator[Remainder]:
-    """The remainders that must be 0 for the element to be read."""
-    for test, outcome in tests_of([(padding.condition, padding.outcome) for padding in paddings]):
-        match test:
-            case Apply("eq", (position, Const(0))) | Apply("lt", (position, Const(1))) if outcome:
-                if isinstance(position, Affine) and position.terms:
-                    atom, _ = position.terms[0]
-                    if isinstance(atom, Remainder) and position is affine(atom):
-                        yield atom
 
 
 def _can_mask(padding: Padding, table: Expr) -> bool:
