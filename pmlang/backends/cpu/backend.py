@@ -15,6 +15,7 @@ from pmlang.backends.cpu.scheduling import groups, operands
 from pmlang.backends.cpu.scheduling.layouts import slides, with_channels_last, with_whole_convolutions
 from pmlang.backends.cpu.scheduling.recipe import in_parts, scheduled
 from pmlang.backends.cpu.scheduling.rewrites import (
+    in_pieces,
     nan_test,
     with_absent_rows_skipped,
     with_idle_axes_folded,
@@ -107,6 +108,8 @@ class CpuBackend:
                 Stage(own, partial(self._render, nest, words))
                 for own, nest in (nests.image(), nests.results())
             ]
+        if pieces := in_pieces(kernel):
+            return list(map(self._default_stage, pieces))
         if group := kernel if isinstance(kernel, Group) else groups.alone(kernel, schedule):
             blocked = groups.GroupNest(group, self.isa)
             main = Stage(blocked.group, partial(self._render, blocked.nest, str(blocked)))
@@ -126,7 +129,8 @@ class CpuBackend:
             either = Apply("where", (may_be_nan, first.value, first.value), first.value.dtype)
             kernel = replace(kernel, stores=(replace(first, value=either), *others))
         main = Stage(kernel, partial(self._render, nest, schedule), nest)
-        return [*map(self._default_stage, scans + copies + tests), main, *map(self._default_stage, epilogue)]
+        before = [piece for step in scans + copies + tests for piece in in_pieces(step) or [step]]
+        return [*map(self._default_stage, before), main, *map(self._default_stage, epilogue)]
 
     def _default_stage(self, kernel: Kernel) -> Stage:
         schedule = ranked(kernel, self.isa)[0]

@@ -104,7 +104,7 @@ class Kernel:
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(store.target.tensor for store in self.stores)
+        return tuple(dict.fromkeys(store.target.tensor for store in self.stores))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

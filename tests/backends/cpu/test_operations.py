@@ -155,6 +155,19 @@ def test_elementary_functions_are_within_a_few_units_in_the_last_place(dtype, rn
             assert units.max() <= (6 if name == "erf" else 4), (name, x[finite][units.argmax()])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_angles_are_close_and_remainders_exact(dtype, rng):
+    reach = np.log(np.finfo(dtype).max)
+    sizes = [np.exp(rng.uniform(-1.1 * top, top, (2, 50_000))) for top in (1, 12, reach)]
+    a, b = (np.concatenate(sizes, 1) * rng.choice([-1, 1], (2, 150_000))).astype(dtype)
+    a[:9000] = b[:9000] * rng.integers(1, 99, 9000)  # whose quotients round to whole numbers
+    names = ["atan2", "fmod", "mod", "floordiv"]
+    ours, theirs = both(lambda a, b: {name: build.apply(name, a, b) for name in names}, a, b)
+    np.testing.assert_array_max_ulp(ours.pop("atan2"), np.arctan2(a, b, dtype=float).astype(dtype), 4)
+    for name in ours:
+        np.testing.assert_array_equal(ours[name], theirs[name], name)
+
+
 def test_float64_is_rounded_once_on_its_way_to_float16():
     x = 1 + 2.0**-11 + np.array([2.0**-40, 0, -(2.0**-40)])
     ours, _ = both(lambda a: {"y": build.cast(a, np.dtype("float16"))}, x)

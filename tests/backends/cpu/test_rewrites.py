@@ -59,3 +59,14 @@ def test_an_extreme_is_nan_just_where_a_term_is(name, rng):
             expected = getattr(np, fold)(term(np, a[:, :, None], b), axis=1)
         np.testing.assert_array_equal(executable(a=a, b=b)["y"], expected)
     assert len(executable.kernels) >= 3  # two of them find the operands' extremes
+
+
+@pytest.mark.parametrize("widths", [[20] * 12, [40, 1, 17, 17, 64, 3, 17, 9]])
+def test_a_concatenation_of_many_parts_makes_no_choices(widths, rng):
+    feeds = {f"x{k}": rng.standard_normal((300, width), np.float32) for k, width in enumerate(widths)}
+    with pm.Node(name="joined") as graph:
+        pm.concat(*(pm.input(name, shape=x.shape) for name, x in feeds.items()), whole := pm.temp(), axis=1)
+        pm.output("y").write(whole * 2)
+    executable = pm.compile(graph, target="cpu")
+    np.testing.assert_array_equal(executable(feeds)["y"], 2 * np.concatenate([*feeds.values()], 1))
+    assert len(executable.kernels) == len(set(widths))

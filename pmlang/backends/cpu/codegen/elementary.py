@@ -204,6 +204,34 @@ def cos(x: Value) -> Value:
     return _wave("cos", 0.5, x)
 
 
+def atan2(y: Value, x: Value) -> Value:
+    """The angle is folded into the first octant, and from there to within pi / 8 of 0."""
+    code, is_steep = y.code, abs(y) > abs(x)
+    rise, run = is_steep.select(abs(x), abs(y)), is_steep.select(abs(y), abs(x))
+    is_high = rise > run * math.tan(math.pi / 8)
+    slope = is_high.select(rise - run, rise) / is_high.select(rise + run, run.equals(0).select(1, run))
+    series = [(-1) ** k / (2 * k + 1) for k in range(1, 9 if x.dtype == FLOAT32 else 20)]
+    angle = _polynomial(slope * slope, series).muladd(slope * slope * slope, slope)
+    angle = is_high.select(angle + math.pi / 4, angle)
+    angle = is_steep.select(math.pi / 2 - angle, angle)
+    angle = (x.bits_as(_integers(x.dtype)) < 0).select(math.pi - angle, angle)
+    is_tiny = (run > 0) & (run < float(np.finfo(x.dtype).smallest_normal))
+    is_odd = is_tiny | ~(rise + run < math.inf)
+    return code.patched(
+        angle.intrinsic("copysign", y), is_odd, lambda: library("atan2", code.pinned(y), code.pinned(x))
+    )
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """It is exact while the quotient is a whole number that the type holds, or that rounded up to one."""
+    code, size, divisor = a.code, abs(a), abs(b)
+    quotient = (size / divisor).intrinsic("floor")
+    rest = (-quotient).intrinsic("fma", divisor, size)
+    usual = (rest < 0).select(rest + divisor, rest).intrinsic("copysign", a)
+    is_odd = ~((quotient < 2.0 ** np.finfo(a.dtype).nmant) & (divisor < math.inf))
+    return code.patched(usual, is_odd, lambda: code.pinned(a) % b)
+
+
 def power(base: Value, exponent: Value) -> Value:
     if base.dtype != FLOAT32:
         return library("pow", base, exponent)

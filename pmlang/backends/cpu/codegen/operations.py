@@ -138,14 +138,14 @@ def _needs_flooring(remainder: Value, divisor: Value) -> Value:
 
 
 def _float_mod(a: Value, b: Value) -> Value:
-    remainder = a % b
+    remainder = elementary.fmod(a, b)
     floored = _needs_flooring(remainder, b).select(remainder + b, remainder)
     return remainder.equals(0).select(a.like(0).intrinsic("copysign", b), floored)
 
 
 def _float_floordiv(a: Value, b: Value) -> Value:
     """From the exact remainder, since a / b may round up to a whole number."""
-    remainder = a % b
+    remainder = elementary.fmod(a, b)
     quotient = (a - remainder) / b
     quotient = _needs_flooring(remainder, b).select(quotient - 1, quotient)
     whole = quotient.intrinsic("floor")
@@ -237,7 +237,7 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
     **_ON_ANY,
     **{op: getattr(elementary, op) for op in ("exp", "expm1", "log", "log1p", "log2", "log10")},
-    **{op: getattr(elementary, op) for op in ("tanh", "sigmoid", "erf", "sin", "cos")},
+    **{op: getattr(elementary, op) for op in ("tanh", "sigmoid", "erf", "sin", "cos", "atan2", "fmod")},
     **{op: operator.methodcaller("intrinsic", op) for op in ("floor", "ceil", "sqrt")},
     "round": lambda x: x.intrinsic("rint"),
     "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
@@ -245,7 +245,5 @@ _ON_FLOATS: dict[str, Callable[..., Value]] = {
     "floordiv": _float_floordiv,
     "mod": _float_mod,
     "truncdiv": lambda a, b: (a / b).intrinsic("trunc"),
-    "fmod": operator.mod,
     "pow": elementary.power,
-    "atan2": partial(elementary.library, "atan2"),
 }

@@ -33,10 +33,14 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div, divides, points
 from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType, holds, is_float
+from pmlang.ir.guards import facts
 from pmlang.ir.ranges import Ranges
 from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import in_order, loads, postorder, substitute, substitution
 
+_WORTH_CUTTING = 1 << 15  # points
+_FEW_RANGES = 6  # of an axis, among which each vector may as well choose
+_SHORTEST_RANGE = 8  # on average
 _REUSE_TO_TEST = 256  # of each weight, which then costs little to look at once more
 
 
@@ -63,6 +67,35 @@ def with_phases(kernel: Kernel) -> Kernel:
                     pair = box((axis.extent // period, period), kernel.unused_number())
                     return with_phases(kernel.reindexed({axis: position_in(pair)}, {axis: pair}))
     return kernel
+
+
+def in_pieces(kernel: Kernel) -> list[Kernel]:
+    """A choice among many ranges of an axis, as in a concatenation, becomes a store for each range.
+
+    Ranges of one length share a kernel. There are none if it isn't worth cutting.
+    """
+    if (
+        type(kernel) is not Kernel
+        or kernel.scope
+        or kernel.all_reductions
+        or points(kernel.axes) < _WORTH_CUTTING
+    ):
+        return []
+    tests = [part.operands[0] for part in kernel.parts if isinstance(part, Apply) and part.op == "where"]
+    cuts: dict[Index, set[int]] = {}
+    for margin in facts([(test, True) for test in tests]):
+        match margin:
+            case Affine(((Index() as index, 1 | -1 as sign),), offset) if margin.low < 0 <= margin.high:
+                cuts.setdefault(index, {0, index.extent}).add(-offset if sign > 0 else offset + 1)
+    axis = max(cuts, key=lambda axis: len(cuts[axis]), default=None)
+    if axis is None or len(cuts[axis]) <= _FEW_RANGES or axis.extent < _SHORTEST_RANGE * len(cuts[axis]):
+        return []
+    pieces: dict[tuple[Index, ...], list[Store]] = {}
+    for first, end in itertools.pairwise(sorted(cuts[axis])):
+        short = Index(axis.number, end - first)
+        piece = kernel.reindexed({axis: affine(short) + first}, {axis: [short] if end - first > 1 else []})
+        pieces.setdefault(piece.axes, []).extend(piece.stores)
+    return [Kernel(axes, tuple(stores), kernel.label) for axes, stores in pieces.items()]
 
 
 def with_wide_products(kernel: Kernel) -> Kernel:
