@@ -19,6 +19,7 @@ _LN2 = {
 _PI = tuple(map(float.fromhex, ("0x1.921fb544p+1", "0x1.0b4611a6p-33", "0x1.3198a2e037073p-68")))
 _LARGEST_ANGLE = 1e6
 _AVX_LANES = 8
+_LONGEST_CHAIN = 8  # coefficients for Horner's rule
 _LONGEST_PRODUCT = 64  # as an exponent
 _MOST_ROUNDINGS = 4  # that a power may take as they come
 _CURRENT_ROUNDING = 4  # _MM_FROUND_CUR_DIRECTION
@@ -53,6 +54,12 @@ def at_most(x: Value, high: Value | float) -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """A long one is split by Estrin's scheme, since in a recurrence each step would wait for the last."""
+    if len(coefficients) > _LONGEST_CHAIN:
+        parts = coefficients[:4], coefficients[4:8], coefficients[8:]
+        first, second, third = (_polynomial(x, part) for part in parts)
+        fourth_power = (x * x) * (x * x)
+        return third.muladd(fourth_power, second).muladd(fourth_power, first)
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total.muladd(x, coefficient)
