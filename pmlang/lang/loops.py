@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, UnionType
 from typing import Any, NoReturn, Self
 
 from pmlang.errors import GraphError, LimitError, Source
@@ -146,8 +146,9 @@ def _with_early_reads(steps: Sequence[Node], body: OpenLoop) -> list[Node]:
     It is then computed where it was written, so that the write can be made in place.
     """
     chosen, seen, replaced = set(steps), set(steps), set[Node]()
-    for step in steps:
-        pending = [step]
+
+    def visit(root: Node, seen: set[Node], opaque: type | UnionType) -> None:
+        pending = [root]
         while pending:
             operands = nodes_in((node := pending.pop()).args)
             if (
@@ -159,10 +160,15 @@ def _with_early_reads(steps: Sequence[Node], body: OpenLoop) -> list[Node]:
                 node.kwargs |= {"held": True} if isinstance(node, var_index) else {}
             fresh = [operand for operand in operands if operand in body.made and operand not in seen]
             seen.update(fresh)
-            pending += [operand for operand in fresh if not isinstance(operand, loop_end | Template)]
-        if isinstance(step, write):
-            start = step.args[0].args[1][step.kwargs["position"]] if isinstance(step, after_loop) else step
-            replaced.add(start.args[2])
+            pending += [operand for operand in fresh if not isinstance(operand, opaque)]
+
+    for step in steps:
+        if not isinstance(step, after_loop):
+            visit(step, seen, loop_end | Template)
+            replaced.update(step.args[2:3] if isinstance(step, write) else ())
+        elif step.kwargs["position"] == 0:  # an inner loop overwrites what it carries as it goes
+            replaced.update(start.args[2] for start in step.args[0].args[1])
+            visit(step.args[0], {*steps}, Template)
     return [node for node in body.made if node in chosen]
 
 

@@ -170,3 +170,20 @@ def test_a_failed_check_ends_a_loop_and_leaves_the_state(width):
         executable(ids=np.arange(50))
     assert (executable.state["x"] == 100).all()
     assert executable.profile({"ids": np.zeros(50, int)})
+
+
+def test_an_element_that_is_read_ahead_of_an_inner_loop_is_kept_without_its_array():
+    """A breadth-first search of a binary tree, whose inner loop appends to the queue that it came from."""
+    size = 1023
+    with pm.Node(name="search") as graph:
+        queue, tail = pm.output("queue", shape=size, dtype="int64"), pm.temp("tail", dtype="int64")
+        with pm.loop(0, size // 2 - 1) as head:
+            parent = queue[head]
+            with pm.loop(2 * parent + 1, 2 * parent + 2) as child:
+                tail += 1
+                queue[tail] = child
+    executable = pm.compile(graph, target="cpu")
+    assert executable()["queue"].tolist() == list(range(size))
+    (loop,) = executable.program.loops
+    inner = next(step for step in loop.body if isinstance(step, pm.ir.Loop))
+    assert all(tensor.size == 1 for tensor in inner.free)
