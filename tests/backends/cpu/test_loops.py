@@ -179,9 +179,9 @@ def test_an_element_that_is_read_ahead_of_an_inner_loop_is_kept_without_its_arra
         queue, tail = pm.output("queue", shape=size, dtype="int64"), pm.temp("tail", dtype="int64")
         with pm.loop(0, size // 2 - 1) as head:
             parent = queue[head]
-            with pm.loop(2 * parent + 1, 2 * parent + 2) as child:
+            with pm.loop(1, 2) as side:
                 tail += 1
-                queue[tail] = child
+                queue[tail] = parent + (parent + side)
     executable = pm.compile(graph, target="cpu")
     assert executable()["queue"].tolist() == list(range(size))
     (loop,) = executable.program.loops
