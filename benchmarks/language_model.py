@@ -1,6 +1,7 @@
 """A Llama model beside eager PyTorch and llama.cpp: python -m benchmarks.language_model
 
-It needs transformers. llama.cpp's columns need the package gguf, and its programs on the PATH.
+It needs transformers. llama.cpp's rows need the package gguf, and llama-bench on the PATH. Build that for the
+processor, as its CMake does by default: conda-forge's has no AVX, and is several times slower.
 """
 
 import argparse
@@ -23,7 +24,8 @@ from pmlang.backends.cpu import CpuDevice
 
 STORY = "Once upon a time, in a village by the sea, there lived an old woman who mended nets. "
 PROMPT, NEW_LENGTHS, DECODED = 128, (17, 43, 90), 64  # tokens
-# For each width: llama.cpp's types, of which the faster counts, and how far logits may be from float32's.
+ROUNDS = 3  # of which the fastest counts, on every side
+# For each width: llama.cpp's types, and how far logits may be from float32's.
 WIDTHS = {16: (("F16", "BF16"), 1e-4), 8: (("Q8_0",), 0.1), 4: (("Q4_0",), 0.6)}
 
 
@@ -41,10 +43,12 @@ def measure(start, step, ids):
     start(ids[:PROMPT])
     step(ids[PROMPT])
     first = statistics.median(seconds_of(lambda n=n: start(ids[:n]).argmax()) for n in NEW_LENGTHS)
-    prompt = statistics.median(seconds_of(lambda: start(ids[:PROMPT])) for _ in range(3))
-    start(ids[:1])
-    decoding = seconds_of(lambda: [step(token).argmax() for token in ids[1 : DECODED + 1]])
-    return DECODED / decoding, PROMPT / prompt, first
+    prompts, decodings = [], []
+    for _ in range(ROUNDS):
+        prompts.append(seconds_of(lambda: start(ids[:PROMPT])))
+        start(ids[:1])
+        decodings.append(seconds_of(lambda: [step(token).argmax() for token in ids[1 : DECODED + 1]]))
+    return DECODED / min(decodings), PROMPT / min(prompts), first
 
 
 def pytorch(model):
@@ -102,13 +106,13 @@ def write_gguf(model, kind, path):
 
 
 def llama_cpp(model, kind, threads):
-    """Tokens a second when decoding and in a prompt, by its own benchmark."""
+    """Tokens a second when decoding and in a prompt, by llama-bench, with flash attention or without."""
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(model, kind, path := Path(folder, "model.gguf"))
-        options = f"-t {threads} -p {PROMPT} -n {DECODED} -r 1 -o json"
+        options = f"-t {threads} -p {PROMPT} -n {DECODED} -r {ROUNDS} -fa 0,1 -ngl 0 -o json"
         run = subprocess.run(["llama-bench", "-m", path, *options.split()], capture_output=True, check=True)
-    prompt, decoding = (row["avg_ts"] for row in json.loads(run.stdout))
-    return decoding, prompt
+    rows = json.loads(run.stdout)
+    return [max(max(row["samples_ts"]) for row in rows if row[tokens]) for tokens in ("n_gen", "n_prompt")]
 
 
 def main():
