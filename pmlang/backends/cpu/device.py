@@ -24,6 +24,7 @@ from pmlang.reference import run_statements
 MAX_THREADS = 1024
 _MAX_TEMPORARY = 1 << 22  # elements of a table that NumPy makes, and that is then copied into place
 _WORTH_COMPILING = 1 << 25  # points, which take NumPy about as long as their kernels take to compile
+_STORE = 7  # points of a product, which take NumPy as long as moving one element to another layout
 
 
 class CpuDevice:
@@ -59,7 +60,7 @@ class CpuDevice:
             by_form.setdefault(tuple(step.loops for step in part.statements), []).append(part)
         heavy, light = list[Program](), list[Program]()
         for parts in by_form.values():
-            work = sum(step.points for part in parts for step in part.statements)
+            work = sum(step.points + _STORE * step.out.size for part in parts for step in part.statements)
             is_large = any(step.out.size > _MAX_TEMPORARY for step in parts[0].statements)
             (heavy if is_large or work >= _WORTH_COMPILING else light).extend(parts)
         if outputs := {name: table for part in heavy for name, table in part.outputs.items()}:
