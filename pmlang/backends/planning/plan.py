@@ -108,7 +108,7 @@ def format_nests(program: Program, backend: Backend) -> str:
 
 
 def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | None = None) -> Plan:
-    program, report = optimise(parallelised(written))
+    program, report = optimise(parallelised(written, keeps_tiny_triangles=backend.is_host))
     program = backend.prepare(program)
     from_weights, program = split(program, _inputs(program, Role.WEIGHT))
     from_numbers, program = split(program, _inputs(program, Role.SCALAR))

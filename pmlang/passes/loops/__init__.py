@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from pmlang.ir import Affine, Counter, Expr, Load, Loop, Program, Role, Statement, Tensor
@@ -9,7 +10,7 @@ from pmlang.ir.definitions import map_stretches
 from pmlang.ir.inline import inline, value_at
 from pmlang.ir.program import Step
 from pmlang.ir.traverse import rewrite
-from pmlang.passes.loops.arrays import Arrays, depth_of, mapped, margins, transformed
+from pmlang.passes.loops.arrays import Arrays, Transform, depth_of, mapped, margins, transformed
 from pmlang.passes.loops.blocking import (
     with_bounded_sums,
     with_earlier_terms_hoisted,
@@ -19,6 +20,7 @@ from pmlang.passes.loops.blocking import (
 from pmlang.passes.loops.dependence import Dependences, without_settled_tests
 from pmlang.passes.loops.locality import in_strips, in_time_tiles, turned, with_swapped_buffers
 from pmlang.passes.loops.vectorising import (
+    is_tiny_triangle,
     skewed,
     skewed_in_cache,
     split_at_a_crossing,
@@ -29,8 +31,17 @@ from pmlang.passes.loops.vectorising import (
 from pmlang.passes.simplify import simplify
 
 
-def parallelised(program: Program) -> Program:
-    """With indices and reductions for as many of its Loops as can have them, innermost first."""
+def parallelised(program: Program, keeps_tiny_triangles: bool = False) -> Program:
+    """With indices and reductions for as many of its Loops as can have them, innermost first.
+
+    On a CPU, a triangle of a few points is faster as scalars than as masked vectors.
+    """
+
+    def unless_tiny(
+        transform: Transform, loop: Loop, known: Sequence[Affine], arrays: Arrays
+    ) -> Sequence[Step] | None:
+        return None if keeps_tiny_triangles and is_tiny_triangle(loop) else transform(loop, known, arrays)
+
     if not program.loops:
         return program
     program = map_stretches(
@@ -40,7 +51,7 @@ def parallelised(program: Program) -> Program:
     program = program.with_statements(without_settled_tests(program.steps))
     for depth in reversed(range(depth_of(program.steps))):
         for transform in (vectorised, split_at_a_crossing):
-            if (changed := transformed(program, [transform], depth)) is not program:
+            if (changed := transformed(program, [partial(unless_tiny, transform)], depth)) is not program:
                 program = map_stretches(changed, _tidied)
     return program
 

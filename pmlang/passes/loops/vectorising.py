@@ -54,6 +54,7 @@ from pmlang.passes.loops.arrays import (
     only_where,
     statements_in,
     target_of,
+    work_of,
     written,
 )
 from pmlang.passes.loops.dependence import (
@@ -74,6 +75,7 @@ _SHORT_BODY = 300  # expressions, which one kernel has room for
 _MOST_TRIPS = 2**31 - 1  # that a GPU can index
 _FEW = 4  # statements, which are worth writing three times
 
+_TINY = 6  # trips
 _LANES = 8  # few, since all go on until the last has ended
 
 _MOST_SKEW = 3
@@ -100,6 +102,13 @@ def vectorised(
     rest = [new for step in staying for new in mapped(step, widening.reading_tables)]
     first, last = ([new for step in steps for new in widening.step(step)] for steps in (before, after))
     return [*first, *([replace(loop, body=tuple(rest))] if rest else []), *last]
+
+
+def is_tiny_triangle(loop: Loop) -> bool:
+    """Whether it has a few trips of a few points, and as short a loop around it decides how many."""
+    counters = [loop.counter, *loop.trips.indices]
+    is_short = all(most(counter.extent) <= _TINY for counter in counters)
+    return len(counters) > 1 and is_short and hint(work_of(loop.body)) <= _SMALL
 
 
 def split_at_a_crossing(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[Step] | None:
