@@ -163,6 +163,8 @@ class OpenSize(_Integer):
         ]
         self.text = " + ".join(spelled).replace("+ -", "- ").replace("- 1*", "- ")
         self.rank = self.hint + (1 + zlib.crc32(self.text.encode())) / 2**33  # sorts it among numbers
+        if self.hint < 1 <= self.value:  # as in n - 400 with 192 for n, which would leave an axis empty
+            self.hint = self.value
         self._results: dict[tuple[Callable[..., int], int], int] = {}
 
     def __repr__(self) -> str:

@@ -230,3 +230,13 @@ def test_slices_and_a_size_that_passes_through_floats():
     assert_serves(case, [9, 30, 4])
     feeds = case.feeds(7)
     np.testing.assert_array_equal(case.graph("z", feeds), feeds["x"][..., ::-2, 0] + feeds["x"][-1, -1, 0])
+
+
+@pytest.mark.parametrize("hop", [1, 16])
+def test_an_axis_that_is_empty_at_the_size_for_which_schedules_are_chosen(hop):
+    def frames(given, n):
+        x, (c, i, k) = given("x", 8, n), pm.indices(8, (n - 400) // hop + 1, 400)
+        pm.output("peak")[c, i] = pm.max([k], x[c, hop * i + k])
+        pm.output("last")[c, i] = x[c, hop * i + 399]
+
+    assert_serves(family(frames, ["n"]), [500, 450, 570])

@@ -74,19 +74,16 @@ def in_pieces(kernel: Kernel) -> list[Kernel]:
 
     Ranges of one length share a kernel. There are none if it isn't worth cutting.
     """
-    if (
-        type(kernel) is not Kernel
-        or kernel.scope
-        or kernel.all_reductions
-        or points(kernel.axes) < _WORTH_CUTTING
-    ):
+    is_plain = not kernel.all_reductions and not any(store.base for store in kernel.stores)
+    if not is_plain or hint(points(kernel.axes)) < _WORTH_CUTTING:
         return []
     tests = [part.operands[0] for part in kernel.parts if isinstance(part, Apply) and part.op == "where"]
     cuts: dict[Index, set[int]] = {}
     for margin in facts([(test, True) for test in tests]):
         match margin:
-            case Affine(((Index() as index, 1 | -1 as sign),), offset) if margin.low < 0 <= margin.high:
-                cuts.setdefault(index, {0, index.extent}).add(-offset if sign > 0 else offset + 1)
+            case Affine(((Index() as index, 1 | -1 as sign),), offset) if not margin.scope:
+                if margin.low < 0 <= margin.high:
+                    cuts.setdefault(index, {0, index.extent}).add(-offset if sign > 0 else offset + 1)
     axis = max(cuts, key=lambda axis: len(cuts[axis]), default=None)
     if axis is None or len(cuts[axis]) <= _FEW_RANGES or axis.extent < _SHORTEST_RANGE * len(cuts[axis]):
         return []
