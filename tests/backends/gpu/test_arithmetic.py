@@ -140,6 +140,15 @@ def test_a_missing_type_is_named(minimal_gpu, name):
         compare(minimal_gpu, lambda a: {"negated": build.apply("neg", a)}, {"a": edges(np.dtype(name))})
 
 
+def test_a_widened_integer_compares_rightly_after_arithmetic_that_cancels(gpu):
+    def bodies(a):
+        one = build.constant(1, np.dtype("int64"))
+        same = build.apply("add", build.apply("sub", build.cast(a, one.dtype), one), one)
+        return {op: build.apply(op, same, one) for op in ("lt", "le", "gt", "ge")}
+
+    compare(gpu, bodies, {"a": edges(np.dtype("int32"))})
+
+
 def test_index_arithmetic_stays_exact_past_32_bits(gpu):
     def bodies(a):
         i = affine(box(a.tensor.shape)[0])

@@ -175,6 +175,15 @@ def test_an_exit_is_read_only_now_and_then(stepping_gpu, monkeypatch):
         assert len(waits) < expected / 5
 
 
+def test_an_inner_loop_with_a_bound_from_data_may_make_no_trip(stepping_gpu):
+    with pm.Node(name="ragged") as graph:
+        x, lengths = pm.state("x", shape=1), pm.input("lengths", shape=6)
+        with pm.loop(0, 5) as outer, pm.loop(0, pm.minimum(lengths[outer], 9) - 1):
+            x[0] = x[0] * 2 % 1009
+    exe = pm.compile(graph, target=stepping_gpu)
+    assert exe(x=np.ones(1, np.int32), lengths=np.int32([0, 3, 0, -2, 4, 0]))["x"] == 2**7
+
+
 def nested_counts():
     """Both loops may end early, and the third's trips follow the outer counter."""
     with pm.Node(name="nested") as graph:

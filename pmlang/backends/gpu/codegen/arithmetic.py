@@ -171,7 +171,8 @@ class Arithmetic:
         register = self.capabilities.register(INT64)
         if value.const is not None:
             return Value(_number(value.const.value, register), register, 0, value.const)
-        return self._convert(value, register)
+        # Mesa 22.3 miscompiles a comparison of a constant with what it sees to be a widened i32.
+        return self._hidden([self._convert(value, register)], [register == "i64"])[0]
 
     def spell(self, op: str, register: str) -> str:
         name = f"{op}_{register}"

@@ -4,7 +4,7 @@
 
 // `hidden_zero` is 0, which the driver's compiler doesn't know; see arithmetic.py.
 
-// for f32 f64
+// for f32 f64 i64
 fn hide_$T(a: $T) -> $T { return bitcast<$T>(bitcast<$U>(a) | $U(hidden_zero)); }
 
 // for f32 f64
