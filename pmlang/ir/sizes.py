@@ -264,7 +264,7 @@ class OpenSize(_Integer):
     def __ge__(self, other: Any) -> bool:
         if isinstance(other, float):
             return other < 0 if math.isinf(other) else self >= math.ceil(other)
-        return hint(self - other) >= 0 if _BY_HINTS.get() else self.scope.decide(self - other)
+        return rank(self - other) >= 0 if _BY_HINTS.get() else self.scope.decide(self - other)
 
     def __le__(self, other: Any) -> bool:
         return -self >= -other
