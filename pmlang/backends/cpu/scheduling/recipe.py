@@ -25,6 +25,7 @@ from pmlang.ir.traverse import substitute, to_affine
 _LONG_SUM = 2048
 _RUN = 1024
 _WORTH_AN_INTERIOR = 1 << 12  # points
+_LONG_ROW = 256  # points, which are worth one too, since a loop over time may repeat them
 _LEAST_INTERIOR = 0.25  # of the tiles
 _CACHED_BYTES = 1 << 20  # a gather from a larger table waits for memory
 _FAR_BYTES = 1 << 22  # an array of this size has left the caches by the next call
@@ -86,7 +87,7 @@ def scheduled(
         nest = transforms.prefetch(nest, partial(_further_on, streamed))
     if range_margins(kernel):
         return guards.narrow(nest)
-    if order and hint(points(order)) >= _WORTH_AN_INTERIOR:
+    if order and (hint(points(order)) >= _WORTH_AN_INTERIOR or hint(order[-1].extent) >= _LONG_ROW):
         nest = guards.peel(nest, axis_name(order[-1]), _LEAST_INTERIOR)
     return nest
 
