@@ -20,8 +20,8 @@ from pmlang.ir.checks import with_needed_checks
 from pmlang.ir.dtypes import Array
 from pmlang.ir.inline import inline
 from pmlang.ir.padding import with_padding
+from pmlang.ir.phases import with_phased_sums
 from pmlang.ir.printer import format_step
-from pmlang.passes.phases import with_phased_sums
 from pmlang.reference import run_statements
 
 Result = TypeVar("Result")

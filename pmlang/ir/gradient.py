@@ -21,6 +21,7 @@ from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT64, OPEN
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
 from pmlang.ir.guards import conjuncts, has_data_bounds, is_in_range
 from pmlang.ir.inline import inline, is_elementwise
+from pmlang.ir.phases import as_scatter
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Carry, Label, Layer, Loop, Program, Statement, Step, Write, counters_in
 from pmlang.ir.sizes import heuristic, hint
@@ -59,6 +60,10 @@ def gradients(
     Nothing flows through the tensors in `stopped`. The new statements go to `definitions`.
     """
     compact = inline(_affected(program, variables), partial(_is_merged, {*variables, *stopped}))
+    # The gradient of a scatter is a gather, which here has no gaps.
+    compact = compact.with_statements(
+        (isinstance(step, Statement) and as_scatter(step)) or step for step in compact.steps
+    )
     varying = set(variables)
     _spread(compact.steps, varying, stopped)
     definitions.label = Label(loss.name + NOTE)

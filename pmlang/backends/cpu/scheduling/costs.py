@@ -34,6 +34,8 @@ _MAX_UNROLLED = 1200
 _GANG = 4
 _SQUARE_ELEMENT = 0.5  # instructions to load and transpose one
 _LINE = 16  # elements
+_CACHE_WAY = 4096  # bytes; lanes that lie multiples of it apart evict each other from the first cache
+_EVICTED = 10  # instructions that each such lane is worth
 _LIGHT = 8  # instructions for each point, which may be written out for a whole line
 
 Sides = dict[Index, int]  # how many values, or vectors, of each index
@@ -167,6 +169,8 @@ class CostModel:
         is_far = isinstance(access, Load) and can_transpose(step, SQUARE)
         if is_far and any(self._step(access, index) == 1 for index in self.crosswise(along)):
             return _SQUARE_ELEMENT * self.width / self.ganged
+        if step and abs(step) * access.dtype.itemsize % _CACHE_WAY == 0:
+            return _EVICTED * self.width
         return min(2 * abs(step) + 1, 2 * self.width) if step else 3 * self.width
 
     def _is_copied(self, operand: Expr, along: Index | None) -> bool:

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmlang as pm
+from pmlang.ir.phases import with_phased_sums
 from pmlang.ir.verify import verify
-from pmlang.passes.phases import with_phased_sums
 from pmlang.reference import evaluate
 
 
@@ -44,3 +44,17 @@ def test_no_work_goes_on_the_gaps_at_any_length(target, taps, rng):
         np.testing.assert_allclose(executable(feeds)["y"], graph("y", feeds), rtol=1e-5)
         assert sum(kernel.operations for kernel in executable.kernels) < 4 * (2 * 2 * 4 * 3 * n * taps)
     assert executable.compilations == 1
+
+
+@pytest.mark.parametrize("taps, stride, dilation", [(4, 2, 1), (5, 3, 1), (3, 2, 2)])
+def test_gradients_are_those_of_pytorch(taps, stride, dilation, rng):
+    torch = pytest.importorskip("torch")
+    with transposed(None, [taps], stride=stride, pad=1, dilation=dilation) as graph:
+        y = graph.nodes["y"]
+        at = pm.indices(*y.dims)
+        pm.output("loss").write(pm.sum(at, y[at] ** 2))
+    feeds = {"x": rng.random((2, 4, 9), np.float32), "w": rng.random((4, 3, taps), np.float32)}
+    x, w = (torch.tensor(array, requires_grad=True) for array in feeds.values())
+    torch.conv_transpose1d(x, w, None, stride, 1, dilation=dilation).square().sum().backward()
+    for found, tensor in zip(pm.grad(graph, "loss", ["x", "w"])(["x_grad", "w_grad"], feeds), (x, w)):
+        np.testing.assert_allclose(found, tensor.grad, rtol=1e-5)

@@ -4,25 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pmlang.ir import (
-    Apply,
-    Const,
-    Expr,
-    Index,
-    Program,
-    Reduce,
-    Statement,
-    Write,
-    affine,
-    build,
-)
-from pmlang.ir.affine import renumbered
+from pmlang.ir import build
+from pmlang.ir.affine import affine, renumbered
 from pmlang.ir.definitions import Definitions, by_stretches
 from pmlang.ir.dense_write import dense_body
-from pmlang.ir.expr import Remainder
+from pmlang.ir.expr import Apply, Const, Expr, Index, Reduce, Remainder
 from pmlang.ir.guards import bounds, conjuncts, facts, multiples
 from pmlang.ir.inline import inline
-from pmlang.ir.program import counters_in
+from pmlang.ir.program import Program, Statement, Write, counters_in
 from pmlang.ir.sizes import is_at_most, is_open
 from pmlang.ir.traverse import has_loads, substitute, to_affine
 
@@ -44,8 +33,8 @@ def with_phased_sums(program: Program) -> Program:
     definitions = Definitions.rewriting(program)
     for statement in program.statements:
         definitions.serve(statement)
-        if scatter := _as_scatter(statement):
-            body = dense_body(statement.out.shape, *scatter, definitions)
+        if (scatter := as_scatter(statement)) and scatter.write:
+            body = dense_body(scatter.out.shape, scatter.axes, scatter.body, scatter.write, definitions)
             statement = statement if body is None else replace(statement, body=build.as_value(body))
         definitions.add(statement)
     return program.with_statements(definitions)
@@ -59,8 +48,8 @@ def _strided_products(body: Expr) -> list[Remainder]:
     return []
 
 
-def _as_scatter(statement: Statement) -> tuple[tuple[Index, ...], Expr, Write] | None:
-    """The axes, the body and the Write that add each product to its place."""
+def as_scatter(statement: Statement) -> Statement | None:
+    """If it is such a sum, the statement that adds each product to its place instead."""
     total, axes = statement.body, statement.axes
     if statement.write or not isinstance(total, Reduce) or counters_in(total) or not _strided_products(total):
         return None
@@ -88,4 +77,5 @@ def _as_scatter(statement: Statement) -> tuple[tuple[Index, ...], Expr, Write] |
         )
     )
     assert isinstance(zero, Const)
-    return numbered, product, Write(tuple(map(to_affine, subscripts)), zero, "add", guard)
+    write = Write(tuple(map(to_affine, subscripts)), zero, "add", guard)
+    return Statement(statement.out, numbered, product, write, replace(statement.label, index_names=()))
