@@ -139,7 +139,16 @@ class _Flat(torch.nn.Module):
         self.arguments.append(argument._replace(example=copy))
         return x
 
+    def _equate_namesakes(self, inputs: Sequence[Any]) -> None:
+        """With one symbol for the sizes of one name, PyTorch's caches serve every layer after the first."""
+        first: dict[tuple[str, int], Any] = {}
+        for argument, x in zip(self.arguments, inputs):
+            for axis in argument.free_axes if isinstance(x, Tensor) else ():
+                key = argument.size_name(axis), argument.example.shape[axis]
+                torch._check(first.setdefault(key, x.shape[axis]) == x.shape[axis])
+
     def forward(self, *inputs: Any) -> list[Any]:
+        self._equate_namesakes(inputs)
         remaining = iter(inputs)
         args, kwargs = self.call_with(lambda _: next(remaining))
         results = [x for x in pytree.tree_leaves(self.root(*args, **kwargs)) if x is not None]
