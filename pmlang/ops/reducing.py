@@ -30,6 +30,7 @@ from pmlang.ops.symbolic import choose, is_number, shifted
 Fold = Callable[[list[pm.index], Operand], Operand]
 
 _MAX_LENGTH = 2**31  # of an axis
+_KEPT_LEVELS = 2  # of a running sum, whatever its symbolic length, so that one program serves up to 440
 _BLOCK = 8  # terms that a running sum adds directly; 16 measured a quarter slower on the CPU
 
 
@@ -156,12 +157,16 @@ def cumulative_sum(
     # Each level holds, for each block of the one before it, the sum of the previous block. So none has just
     # one element, for which an open length would be compiled again.
     levels = [scan.held("term", scan.terms(pm.sum, 0, exclusive)[mirrored])]
-    for _ in scan.distances(_BLOCK)[1:]:
-        below = levels[-1]
+    for depth in range(1, len(scan.distances(_BLOCK))):
+        below, length = levels[-1], levels[-1].dims[axis]
+        is_kept = depth <= _KEPT_LEVELS and isinstance(length, pm.Node)
         with unlisted():
-            blocks = choose(below.dims[axis] > _BLOCK, ceil_div(below.dims[axis], _BLOCK), 0)
+            blocks = ceil_div(length, _BLOCK)
+            blocks = blocks + 1 if is_kept else choose(length > _BLOCK, blocks, 0)
         here = pm.indices(*replaced(data.dims, axis, blocks))
-        term = pm.where(here[axis] > 0, below[replaced(here, axis, (here[axis] - 1) * _BLOCK + k)], 0)
+        place = (here[axis] - 1) * _BLOCK + k
+        exists = (place >= 0) & (place < length) if is_kept else here[axis] > 0
+        term = pm.where(exists, below[replaced(here, axis, place)], 0)
         levels.append(pm.temp(shape=extents_of(here)))
         levels[-1][here] = pm.sum([k], term)
     for level, above in zip(levels[::-1], [None, *levels[:0:-1]]):

@@ -34,7 +34,7 @@ def test_running_sums_of_an_open_length_share_a_few_programs():
     with pm.Node(name="scan") as graph:
         pm.cumulative_sum(pm.input("x", shape=pm.parameter("n")), pm.output("y"))
     compiled = pm.compile(graph, target="cpu", dynamic="n")
-    for length in range(9, 513):
+    for length in range(2, 513):
         x = np.arange(length, dtype=np.int32) % 7
         np.testing.assert_array_equal(compiled(x=x)["y"], x.cumsum())
     assert compiled.compilations == 2
