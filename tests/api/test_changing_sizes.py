@@ -211,6 +211,14 @@ def test_weights_that_a_size_picks_are_not_folded_ahead():
     assert_serves(family(define, "n"), [9, 30, 4])
 
 
+def test_the_square_of_a_size_is_open():
+    def define(given, n):
+        (i,) = pm.indices(n**2)
+        pm.output("y")[i] = given("x", n, n)[i % n, i // n] / n**2
+
+    assert_serves(family(define, "n"), [9, 30, 4])
+
+
 def test_sorting_leaves_a_size_open():
     case = family(lambda given, n: pm.ops.sort(given("x", 2, n), pm.output("y")), "n")
     exe = pm.compile(case.graph, target="cpu", dynamic="n")

@@ -381,6 +381,7 @@ def _blame(error: Exception, node: Node) -> None:
 SizeSource = Node | tuple[Node, int]
 UNKNOWN: Any = object()
 _EXACT = 2**24  # up to which float32 has every whole number
+_SMALL_POWERS = (1, 2, 3)  # as in the area of a square
 
 
 # What Python's integers and NumPy's int64 agree on. Each comparison leaves a guard.
@@ -410,7 +411,8 @@ def on_sizes(node: Node, operands: list[Any]) -> Any:
         return UNKNOWN
     if op in ("floordiv", "mod", "truncdiv") and not operands[1]:
         return UNKNOWN
-
+    if op == "pow" and isinstance(operands[0], OpenSize) and operands[1] in _SMALL_POWERS:
+        return operands[0] ** operands[1]
     return _OPERATIONS[op](*operands) if op in _OPERATIONS else UNKNOWN
 
 
