@@ -266,6 +266,8 @@ def test_what_cannot_be_exported_is_named():
         pm.from_pytorch(Branching(), (torch.ones(2),))
     with pytest.raises(pm.UnsupportedError, match=r"(?s)can't import aten\.digamma.*test_pytorch\.py"):
         pm.from_pytorch(Calling(torch.digamma), torch.ones(2))
+    with pytest.raises(pm.UnsupportedError, match="needs the value of the size 'n'"):
+        pm.from_pytorch(Calling(sum), torch.ones(2), dynamic_shapes=({0: "n"},))
     with pytest.raises(pm.UnsupportedError, match=r"call eval\(\)"):
         pm.from_pytorch(nn.Dropout(), torch.ones(2))
     with pytest.raises(pm.UnsupportedError, match=r"torch\.nn\.Module"):

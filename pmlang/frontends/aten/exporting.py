@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -57,20 +58,31 @@ def _hint(dim: Any) -> Any:
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> tuple[torch.export.ExportedProgram, list[Argument]]:
+    arguments: list[Argument] = []
     try:
         flat = _Flat(module, args, kwargs, dynamic_shapes)
-        examples = tuple(argument.example for argument in flat.arguments)
-        hints = (tuple(argument.hints for argument in flat.arguments),) if examples else None
+        arguments = flat.arguments
+        examples = tuple(argument.example for argument in arguments)
+        hints = (tuple(argument.hints for argument in arguments),) if examples else None
         # Unless it is oblivious, PyTorch takes an example's size of 1 to be fixed.
         oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
         with warnings.catch_warnings(action="ignore"), oblivious:
             program = _trace(flat, examples, hints)
-            return program.run_decompositions(dict(export_decompositions())), flat.arguments
+            return program.run_decompositions(dict(export_decompositions())), arguments
     except PmlangError:
         raise
     except Exception as error:  # of any kind, as the module's own code has run
-        reason = str(error).strip().partition("\n")[0]
+        reason = _reason(str(error), arguments)
         raise UnsupportedError(f"PyTorch can't export {type(module).__name__}: {reason}") from error
+
+
+def _reason(message: str, arguments: Sequence[Argument]) -> str:
+    """PyTorch's own, unless that names a size by its place among the flattened arguments."""
+    fixed = re.search(r"\['inputs'\]\[(\d+)\]\.size\(\)\[(\d+)\] as dynamic but your code special", message)
+    if not fixed:
+        return message.strip().partition("\n")[0]
+    name = arguments[int(fixed[1])].size_name(int(fixed[2]))
+    return f"it needs the value of the size '{name}', as a Python loop does; leave that out of dynamic_shapes"
 
 
 def _trace(flat: _Flat, examples: tuple[Any, ...], hints: Any) -> torch.export.ExportedProgram:
