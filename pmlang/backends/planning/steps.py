@@ -182,7 +182,8 @@ class Steps:
                 for step in body
             ]
             items += [step for step, is_hoisted in zip(body, is_same) if is_hoisted]
-            items.append(_Repeated(item, [step for step, is_hoisted in zip(body, is_same) if not is_hoisted]))
+            if body := [step for step, is_hoisted in zip(body, is_same) if not is_hoisted]:
+                items.append(_Repeated(item, body))
         return items
 
     def _kernel(self, kernel: Kernel, tune: bool) -> list[_Dispatch]:
@@ -226,7 +227,9 @@ class Steps:
             if isinstance(item, _Dispatch):
                 self._add(item, times)
             elif (tasks := self._tasks_for(item)) > 1 or self._is_serial(item):
-                self._add(self._joined(item, tasks)._replace(operations=_operations([item])), times)
+                whole = self._joined(item, tasks)
+                if whole.stage.kernel.tensors:  # or all that it served is empty
+                    self._add(whole._replace(operations=_operations([item])), times)
             else:
                 self._jump_around(item, times)
 

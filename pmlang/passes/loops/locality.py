@@ -370,16 +370,14 @@ def in_time_tiles(loop: Loop, known: Sequence[Affine], arrays: Arrays) -> list[S
         max(array.shape[0] for array in changing),
     )
     rows = hint(all_rows)
+    if size < _FAR_BYTES or max(hint(array.size) for array in changing) < _SHORTEST_ROW * rows:
+        return None
     stages = min(
         _MOST_STAGES,
         max(_CACHE_BYTES * rows // size // reach, 2 * len(sweeps)),
         rows // (_LEAST_BAND * reach),
     )
-    if (
-        size < _FAR_BYTES
-        or stages < len(sweeps)
-        or max(hint(array.size) for array in changing) < _SHORTEST_ROW * rows
-    ):
+    if stages < len(sweeps):
         return None
     if not (blocks := in_blocks(replace(loop, body=tuple(sweeps)), stages // len(sweeps), arrays)):
         return None
