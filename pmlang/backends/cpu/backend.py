@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,6 +56,7 @@ class CpuBackend:
     max_buffers: int = _MAX_BUFFERS
     is_host: bool = True
     widest_float: DType = FLOAT64
+    max_temporary_bytes = sys.maxsize
 
     @property
     def signature(self) -> str:

@@ -69,7 +69,7 @@ class GpuBackend:
     def __init__(self, capabilities: Capabilities, measure: Measure | None = None) -> None:
         self.capabilities, self._measure = capabilities, measure
         self.max_buffers, self.widest_float = capabilities.max_buffers, FLOAT32
-        self.is_host = False
+        self.is_host, self.max_temporary_bytes = False, capabilities.max_binding_bytes
         self.signature = repr((replace(capabilities, features=frozenset()), sorted(capabilities.features)))
 
     def bytes_of(self, tensor: Tensor) -> int:

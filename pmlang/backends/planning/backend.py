@@ -52,6 +52,10 @@ class Backend(Protocol):
         """How many tensors a kernel may touch, counting the error word as one."""
 
     @property
+    def max_temporary_bytes(self) -> int:
+        """A larger temporary is made a slice at a time, where it can be."""
+
+    @property
     def widest_float(self) -> DType:
         """In which many values that land on one element are added."""
 

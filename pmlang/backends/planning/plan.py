@@ -14,7 +14,7 @@ from pmlang.backends.kernel.fusion import fuse
 from pmlang.backends.kernel.indices import tidy
 from pmlang.backends.kernel.merging import merge
 from pmlang.backends.kernel.packing import Packer
-from pmlang.backends.kernel.sequential import kernels_in, sequenced
+from pmlang.backends.kernel.sequential import Repeat, kernels_in, sequenced
 from pmlang.backends.kernel.states import Update, with_late_overwrites, without_state_copies
 from pmlang.backends.kernel.writes import lower_writes, with_defined_outputs
 from pmlang.backends.loops.printer import format_nest
@@ -30,6 +30,7 @@ from pmlang.ir.inline import inline
 from pmlang.ir.sizes import SizeScope, current, hint
 from pmlang.lang.structure import uncollected
 from pmlang.passes.loops import parallelised
+from pmlang.passes.loops.slicing import in_slices
 from pmlang.passes.optimise import Report, optimise
 from pmlang.passes.precompute import split
 
@@ -130,6 +131,9 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
 
     program = with_defined_outputs(program)
     work, shared, in_loops = sequenced(program, kernels_of, backend.is_host)
+    while sliced := in_slices(program, _written(work), backend.max_temporary_bytes):
+        program = sliced
+        work, shared, in_loops = sequenced(program, kernels_of, backend.is_host)
     updates += in_loops
     journals = [flat(tensor) for update in updates for tensor in update.tensors]
     kernels, results = list(kernels_in(work)), [*map(flat, program.outputs.values()), *journals]
@@ -175,6 +179,10 @@ def _plan(written: Program, backend: Backend, tune: bool, observe: Observer | No
         tuple(updates),
         made.overwrites(program, updates) if backend.is_host else None,
     )
+
+
+def _written(work: Sequence[Kernel | Repeat]) -> list[Tensor]:
+    return [tensor for kernel in kernels_in(work) for tensor in kernel.writes]
 
 
 def _joined(folding: Program, packing: Program, held: Collection[str]) -> Program:

@@ -1,9 +1,13 @@
 """Sizes and values at which GPU runtimes are known to go wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import pmlang as pm
+from pmlang.backends.gpu.backend import GpuBackend
+from pmlang.backends.gpu.device import GpuDevice
 from pmlang.ir import Program, Role, Statement, Tensor, build
 
 
@@ -30,6 +34,25 @@ def test_a_tensor_past_the_binding_limit_is_named(minimal_gpu):
         pm.output("y")[i, j] = table[ids[i], j]
     with pytest.raises(pm.LimitError, match=r"(?s)'table' takes 154,389,504 bytes.*134,217,728.*test_limits"):
         _ = pm.compile(graph, target=minimal_gpu).kernels
+
+
+def test_a_temporary_past_the_binding_limit_is_made_in_slices():
+    device = GpuDevice()
+    device.backend = GpuBackend(replace(device.capabilities, max_binding_bytes=1 << 15))
+    with pm.Node(name="folds") as graph:
+        n = pm.parameter("n")
+        a, b, table = pm.input("a", shape=(n, 4)), pm.input("b", shape=(70, 4)), pm.temp(shape=(n, 70))
+        i, j, c = pm.indices(n, 70, 4)
+        table[i, j] = pm.sum([c], a[i, c] * b[j, c])
+        pm.output("y")[i] = pm.sum([j], table[i, j] * table[i, 69 - j])
+        pm.output("totals")[j] = pm.sum([i], pm.abs(table[i, j]))
+    exe, rng = pm.compile(graph, target=device, dynamic=["n"]), np.random.default_rng(0)
+    for rows in 130, 171:
+        a, b = (rng.standard_normal((count, 4), np.float32) for count in (rows, 70))
+        found, table = exe(a=a, b=b), a @ b.T
+        np.testing.assert_allclose(found["y"], (table * table[:, ::-1]).sum(1), atol=1e-3)
+        np.testing.assert_allclose(found["totals"], abs(table).sum(0), rtol=1e-5)
+    assert exe.compilations == 1 and "trips" in str([kernel.schedule for kernel in exe.kernels])
 
 
 def test_more_inputs_than_bindings(minimal_gpu):
@@ -77,6 +100,19 @@ def test_empty_tensors(device):
         y[i] = pm.sum([k], a[i, k]) + pm.where(i < 0, a[0, i], b[i, 0])
 
     assert run(device, sum_and_concatenate, a=empty, b=pair).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_loops_over_empty_arrays(target):
+    def decay(x, y):
+        (c,) = pm.indices(0)
+        y.set_shape((7, 0))
+        with pm.loop(1, 6) as t:
+            y[6 - t, c] = 0.5 * y[7 - t, c] + x[6 - t, c]
+
+    empty = np.zeros((7, 0), np.float32)
+    assert run(target, decay, x=empty).shape == (7, 0)
+    assert run(target, lambda x, y: pm.sort(x, y, axis=0), x=empty).shape == (7, 0)
 
 
 def test_a_scatter_of_nothing_keeps_its_base(device):
