@@ -28,6 +28,19 @@ def test_graphs_keep_their_values(name, target):
         np.testing.assert_allclose(got[key], values, 1e-5, 1e-5, err_msg=key, strict=True)
 
 
+@pytest.mark.parametrize("level", ["graph", "normalized", "lowered"])
+def test_templates_that_were_rewritten_since_keep_their_values(level):
+    """The file has a conv_transpose, a concat and a top_k."""
+    x, more = np.float32([[[[1, -4], [2.5, 7]]]]), np.float32([[[[0.5], [9], [-1], [30]]]])
+    joined = np.concatenate([np.kron(x, np.float32([[1, -2], [3, 5]])), more], axis=3)
+    expected = np.argsort(-joined)[..., :2]
+    graph = pm.pb_load(FIXTURES / f"upsampling.{level}.v1.srdfg")
+    for target in ("reference", "cpu"):
+        got = pm.compile(graph, target=target)(x=x, more=more)
+        np.testing.assert_array_equal(got["positions"], expected)
+        np.testing.assert_array_equal(got["values"], np.take_along_axis(joined, expected, 3))
+
+
 def own_model():
     with pm.Node(name="own") as graph:
         pm.coarse_flatten(pm.input("input", (2, 1, 4, 4)), flat := pm.temp())
