@@ -1,5 +1,10 @@
+import gc
 import os
 from pathlib import Path
+
+# Workers that share the cores would otherwise spin in each other's way. The libraries read this as they load.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 import numpy as np
 import pytest
@@ -24,6 +29,29 @@ SYSTEM_PACKAGES = {
     "No such file or directory: 'dot'": "Graphviz",
     "DeviceError: running the hardware needs Verilator 5": "Verilator 5",
 }
+
+# Workers take files in order, so these start first and none is left to finish alone.
+LONG_FILES = {
+    "test_agreement.py",
+    "test_docs.py",
+    "test_every_stage.py",
+    "test_networks.py",
+    "test_onnx_backend.py",
+    "test_random_programs.py",
+}
+
+
+def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: item.path.name not in LONG_FILES)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Keeps the garbage collector from walking the many objects that libraries and earlier files left."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

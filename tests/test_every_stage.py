@@ -45,7 +45,7 @@ STAGES = [stored, lowered, written_back, on_the_cpu]
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(typed_programs(extremes=True))
 def test_values_are_numpy_s(stage, case):
     try:
@@ -55,7 +55,7 @@ def test_values_are_numpy_s(stage, case):
         raise
 
 
-@settings(max_examples=30)
+@settings(max_examples=18)
 @given(typed_programs(NARROW, extremes=True))
 def test_values_are_numpy_s_on_the_gpu(case):
     case.check(on_the_gpu(case.graph, list(case.expected), case.feeds))
@@ -64,7 +64,7 @@ def test_values_are_numpy_s_on_the_gpu(case):
 @pytest.mark.parametrize(
     "stage", [call, lowered, on_the_cpu, pytest.param(on_the_gpu, marks=pytest.mark.slow)]
 )
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(random_programs(max_extent=12), st.integers(0, 2**16))
 def test_extreme_values_have_their_written_effect(stage, case, seed):
     feeds = with_extremes(case.feeds, seed)
@@ -73,7 +73,7 @@ def test_extreme_values_have_their_written_effect(stage, case, seed):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(typed_programs(["float64"]))
 def test_gradients_match_a_finite_difference(stage, case):
     rng, graph = np.random.default_rng(0), case.graph

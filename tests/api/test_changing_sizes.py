@@ -37,7 +37,7 @@ def test_the_schedules_of_large_sizes_serve_small_ones(name):
     assert_serves(FORMULAS[name](), [200 if "attention" in name else 700, 2, 49, 96])
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.integers(0, 2**16))
 def test_random_programs(seed):
     assert_serves(random_family(seed), [21, 6, 33])

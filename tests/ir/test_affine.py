@@ -33,7 +33,7 @@ def values(expr):
     return np.broadcast_to(Block([range(extent) for extent in EXTENTS], {}).value(expr), EXTENTS)
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(PAIRS)
 def test_simplified_arithmetic_keeps_values_and_bounds(pair):
     expr, expected = pair

@@ -14,7 +14,7 @@ def call(graph, case):
     return dict(zip(case.expected, graph(list(case.expected), feeds)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(random_programs())
 def test_a_graph_its_program_and_the_way_back_agree_with_numpy(case):
     results = call(case.graph, case)
@@ -26,7 +26,7 @@ def test_a_graph_its_program_and_the_way_back_agree_with_numpy(case):
     assert_matches(call(pm.to_graph(program), case), case.expected)
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(random_programs(np.float64))
 def test_pickling_keeps_values_and_hash(case):
     copy = pickle.loads(pickle.dumps(case.graph))

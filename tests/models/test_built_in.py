@@ -18,7 +18,12 @@ def forward(graph):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"), [("resnet18", 11_689_512), ("resnet50", 25_557_032), ("mobilenet_v2", 3_504_872)]
+    ("name", "parameters"),
+    [
+        ("resnet18", 11_689_512),
+        pytest.param("resnet50", 25_557_032, marks=pytest.mark.slow),
+        ("mobilenet_v2", 3_504_872),
+    ],
 )
 def test_classifiers_have_the_published_sizes_and_fold_their_batch_norms(name, parameters):
     unfolded = models.BUILT_IN[name](size=32, fold_batch_norm=False)

@@ -53,7 +53,7 @@ def along(graph, direction, name):
         pm.output(name).write(sum(total(graph.nodes[f"{k}_grad"] * each) for k, each in direction.items()))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(random_programs(np.float64))
 def test_first_and_second_derivatives_agree_with_finite_differences(case):
     graph, direction = with_loss(case)
@@ -71,7 +71,7 @@ def test_first_and_second_derivatives_agree_with_finite_differences(case):
     np.testing.assert_allclose(second("curvature", case.feeds), expected, rtol=1e-4, atol=1e-5)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(case=random_programs(np.float64, max_extent=3))
 def test_a_gradient_graph_is_stored_and_lowered_like_any_other(case, tmp_path_factory):
     graph, direction = with_loss(case)

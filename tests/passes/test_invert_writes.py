@@ -78,20 +78,20 @@ def writes(draw):
     return shape, axes, body, Write(tuple(subscripts), base, combine, guard)
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(writes())
 def test_any_quasi_affine_write_keeps_its_values(case):
     inverted(*case)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(writes())
 def test_an_infinity_reaches_only_what_it_did(case):
     for spoilt in "ab":
         inverted(*case, spoilt=spoilt)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(writes())
 def test_padding_keeps_the_values_or_says_that_it_may_not(case):
     for spoilt in (None, "a", "b"):

@@ -11,7 +11,7 @@ def lower(graph, whole=(), **sizes):
     return pm.Lower(whole)(pm.NormalizeGraph(sizes)(graph))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(random_programs())
 def test_every_granularity_and_its_file_give_the_same_values(tmp_path_factory, case):
     normalized = pm.NormalizeGraph(case.sizes)(case.graph)

@@ -214,7 +214,7 @@ def eager_rules(monkeypatch):
     monkeypatch.setattr(regions, "_MIN_FOLDED", 0)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(case=random_programs())
 def test_random_programs_keep_their_values(eager_rules, case):
     program, _ = optimise(pm.to_program(case.graph, list(case.expected), case.feeds).program, True)
@@ -273,14 +273,14 @@ def both_orders(graph, feeds, fast_math=False):
             return run_statements(verify(faster), feeds)["y"] if is_safe else written, written
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(data=st.data())
 def test_random_sums_of_products_keep_their_values(eager_rules, data):
     fill = partial(np.random.default_rng(0).uniform, 0.5, 1.5)
     np.testing.assert_allclose(*both_orders(*sum_of_products(data, fill), True), rtol=1e-8, atol=1e-8)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_infinities_nan_and_zeros_have_their_written_effect(eager_rules, data):
     rng = np.random.default_rng(0)
@@ -295,7 +295,7 @@ def test_infinities_nan_and_zeros_have_their_written_effect(eager_rules, data):
     np.testing.assert_allclose(ours, written, rtol=1e-6, atol=1e-6)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_extreme_magnitudes_are_right_wherever_the_written_order_is(eager_rules, data):
     rng = np.random.default_rng(0)

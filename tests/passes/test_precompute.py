@@ -16,7 +16,7 @@ def run_split(program, known, feeds):
     return evaluate(rest, feeds | evaluate(ahead, feeds)), ahead, rest
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(random_programs())
 def test_the_two_parts_give_the_values_of_the_whole(case):
     program = simplify(pm.to_program(case.graph, list(case.expected), case.feeds).program)

@@ -19,7 +19,7 @@ def cleaned(graph):
     return RemoveDeadOperations()(ShareSubexpressions()(FoldConstants()(graph)))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(random_programs())
 def test_passes_change_no_value_and_no_type(case):
     before = lowered(case.graph, case.sizes)

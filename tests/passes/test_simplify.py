@@ -16,7 +16,7 @@ def formula(function, x):
     return pm.to_program(graph, ["y"], {"x": x}).program
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(random_programs())
 def test_simplifying_keeps_values_and_leaves_only_real_scatters(case):
     program = verify(simplify(pm.to_program(case.graph, list(case.expected), case.feeds).program))

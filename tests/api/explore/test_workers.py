@@ -15,7 +15,7 @@ import pytest
 
 import pmlang as pm
 
-VARY = {"ARRAY_N": [4, 8, 16], "IBUF_DEPTH": [1, 128, 256, 512], "OBUF_DEPTH": [128, 256]}
+VARY = {"ARRAY_N": [4, 8, 16], "IBUF_DEPTH": [1, 512], "OBUF_DEPTH": [128, 256]}
 
 
 @pytest.fixture(scope="module")

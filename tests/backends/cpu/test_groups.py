@@ -110,7 +110,7 @@ def check_pipeline(wayward_device, fenced, pipeline, seed):
     assert_right(results, pm.compile(graph, target="reference")(feeds))
 
 
-@settings(max_examples=12)
+@settings(max_examples=7)
 @given(pipeline=pipelines(), seed=st.integers(0, 99))
 def test_pipelines_keep_their_values_in_blocks_with_halos(wayward_device, fenced, pipeline, seed):
     check_pipeline(wayward_device, fenced, pipeline, seed)

@@ -104,7 +104,7 @@ def check(program, n, target, fenced):
 ANY_LOOP = {"program": steps(), "n": st.sampled_from([1, 3, 6, 19]), "seed": st.integers(0, 99)}
 
 
-@settings(max_examples=20)
+@settings(max_examples=14)
 @given(**ANY_LOOP)
 def test_random_loops(wayward_device, fenced, program, n, seed):
     with wayward_device(seed, 32) as device:

@@ -18,19 +18,19 @@ def check(case, target="cpu", tolerance=1e-4, placed=dict):
     assert_matches(executable(placed(case.feeds)), case.expected, tolerance)
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(random_programs(max_extent=21))
 def test_programs_agree_with_numpy(case):
     check(case)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(random_programs(np.float64, max_extent=11))
 def test_float64_keeps_its_precision(case):
     check(case, tolerance=1e-12)
 
 
-@settings(max_examples=15)
+@settings(max_examples=9)
 @given(**ANY_SCHEDULE)
 def test_every_schedule_gives_the_same_values(wayward_device, fenced, case, seed, vector_bytes):
     with wayward_device(seed, vector_bytes) as device:

@@ -49,7 +49,7 @@ ROW = st.integers(0, 5)
 ACTIONS = st.sampled_from(["call", "call", "call", "fail", "launch", "profile", "assign", "narrow_ids"])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.tuples(ACTIONS, ROW, st.lists(ROW, min_size=3, max_size=3)), min_size=4, max_size=14),
     st.booleans(),

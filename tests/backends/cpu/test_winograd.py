@@ -11,7 +11,8 @@ def convolved(x, w, pad):
     padded = np.pad(x.astype(float), [(0, 0), (0, 0), (pad, pad), (pad, pad)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
     with np.errstate(all="ignore"):
-        return np.einsum("ncuvrs,ocrs->nouv", windows, w.astype(float))
+        patches = np.moveaxis(windows, 1, 3).reshape(*windows[:, 0].shape[:3], -1)
+        return np.einsum("nuvk,ok->nouv", patches, w.astype(float).reshape(len(w), -1))
 
 
 def compiled(shape, w, pad):

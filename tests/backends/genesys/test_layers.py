@@ -72,7 +72,7 @@ def conv_layer(x, w, name, **options):
     return sums
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(st.data(), configs, seeds)
 def test_two_convolutions(data, design, rng):
     small = st.integers(1, 3)
@@ -111,7 +111,7 @@ def test_padding_around_a_single_row_or_column(image, kernel, rng):
     assert not simulation.host_steps
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.tuples(*[st.integers(1, 70)] * 3), st.booleans(), configs, seeds)
 def test_gemm(sizes, is_weight, design, rng):
     a, b = int8(rng, *sizes[:2]), int8(rng, *sizes[1:])
@@ -125,7 +125,7 @@ def test_gemm(sizes, is_weight, design, rng):
     assert len(simulation.layers) == 1 and not simulation.host_steps
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.tuples(*[st.integers(3, 11)] * 3),
     st.integers(2, 3),

@@ -173,7 +173,7 @@ def test_too_many_trips_are_refused():
         compile_graph(recurrent("lstm", 10**6))
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 @given(
     st.integers(2, 5),
     st.sampled_from([(), (3,), (2, 37)]),

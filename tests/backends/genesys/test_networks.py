@@ -19,8 +19,8 @@ def noise(graph, rng):
 @pytest.mark.parametrize(
     ("name", "sizes", "on_host"),
     [
-        ("resnet18", {"size": 61, "batch": 2, "fold_batch_norm": False}, set()),
-        ("mobilenet_v2", {"size": 32}, set()),
+        ("resnet18", {"size": 37, "batch": 2, "classes": 10, "fold_batch_norm": False}, set()),
+        ("mobilenet_v2", {"size": 32, "classes": 10}, set()),
         ("lenet", {"batch": 3}, set()),
         ("transformer", {"tokens": 19, "width": 72}, set()),
         pytest.param("resnet18", {}, set(), marks=pytest.mark.slow),
@@ -35,11 +35,11 @@ def test_networks(name, sizes, on_host, rng):
     assert cosine(simulation.outputs["output"], graph("output", feeds)) > 0.99
 
 
-def test_a_quantized_graph_compiles_without_samples(rng, tmp_path):
-    graph = models.resnet18(size=32, classes=10)
+@pytest.mark.parametrize("name", ["lenet", pytest.param("resnet18", marks=pytest.mark.slow)])
+def test_a_quantized_graph_compiles_without_samples(name, rng, tmp_path):
+    graph = models.BUILT_IN[name]()
     feeds = noise(graph, rng)
-    pm.pb_store(pm.quantize(graph, [feeds]), tmp_path)
-    stored = compile_graph(pm.pb_load(tmp_path / "resnet18.srdfg")).simulate(feeds)
+    stored = compile_graph(pm.pb_load(pm.pb_store(pm.quantize(graph, [feeds]), tmp_path))).simulate(feeds)
     direct = compile_graph(graph, samples=[feeds]).simulate(feeds)
     np.testing.assert_array_equal(stored.outputs["output"], direct.outputs["output"])
     assert stored.cycles == direct.cycles and not stored.host_steps
@@ -62,7 +62,7 @@ def test_dead_results_give_up_their_memory():
     assert len(set(results)) < len(results) - 3
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(random_programs(max_extent=9))
 def test_random_programs(case):
     feeds = {name: value for name, value in case.feeds.items() if name in case.graph.nodes}

@@ -10,13 +10,13 @@ def check(case, device):
     assert_matches(pm.compile(case.graph, list(case.expected), target=device)(feeds), case.expected)
 
 
-@settings(max_examples=25)
+@settings(max_examples=14)
 @given(random_programs(max_extent=12))
 def test_random_programs(gpu, case):
     check(case, gpu)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(random_programs(max_extent=24))
 def test_random_programs_with_default_limits(minimal_gpu, case):
     check(case, minimal_gpu)

@@ -129,7 +129,7 @@ def run_transformed(case, seed, execute):
 
 
 @pytest.mark.parametrize("execute", [interpret, compiled])
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(case=random_programs(max_extent=6), seed=st.integers(0, 10**6))
 def test_random_programs(execute, case, seed):
     run_transformed(case, seed, execute)

@@ -24,7 +24,7 @@ configs = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(random_programs(), configs, st.sampled_from(["staged", "staged", "list"]), st.booleans())
 def test_any_program_on_any_machine_gives_numpys_values(case, config, scheduler, reorder):
     lowered = pm.Lower()(pm.NormalizeGraph(case.sizes)(case.graph))

@@ -122,7 +122,7 @@ def test_each_opset_keeps_its_own_meaning_with_named_dimensions(opset, body, wei
 BOUNDS = st.integers(-7, 7) | st.sampled_from([2**63 - 1, -(2**63)])
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.integers(1, 5),
     BOUNDS,

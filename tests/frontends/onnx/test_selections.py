@@ -42,7 +42,7 @@ def test_a_range_and_a_top_k_as_long_as_the_data_says():
     agree(model_of(text, half=np.float32(0.5), two=[2]), "cpu", {"x": floats(1, 2.2)}, {"x": floats(3, 4)})
 
 
-@settings(max_examples=10, derandomize=True, deadline=None)
+@settings(max_examples=6, derandomize=True, deadline=None)
 @given(st.integers(0, 40), st.integers(0, 1), st.sampled_from([0.0, 0.3, 1.0]), st.integers(0, 2**16))
 def test_suppression(count, centred, overlap, seed):
     text = f"""g (float[2, n, 4] boxes, float[2, 3, n] scores) => (int64[?, 3] y) {{

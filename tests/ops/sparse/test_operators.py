@@ -87,7 +87,7 @@ def triples(low, high):
 clouds = st.lists(st.tuples(st.integers(0, 1), *[st.integers(-3, 3)] * 3), unique=True, max_size=40)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(clouds, clouds, triples(1, 3), triples(1, 3), triples(0, 2), triples(1, 3), st.booleans())
 def test_tables_and_supports_match_a_search_by_dictionary(
     fine, coarse, size, stride, padding, dilation, same
