@@ -200,9 +200,11 @@ class Profile:
         width = max((len(timing.name) for timing in self.timings), default=0)
         lines = [f"{'kernel':{width}} {'µs':>10} {'GFLOP/s':>9} {'GB/s':>8}  schedule"]
         for kernel, seconds in self.timings:
-            nanoseconds = max(seconds * 1e9, 1)
-            rates = f"{kernel.operations / nanoseconds:9.1f} {kernel.bytes_moved / nanoseconds:8.1f}"
-            lines.append(f"{kernel.name:{width}} {seconds * 1e6:10.1f} {rates}  {kernel.schedule}")
+            figures = f"{'–':>10} {'':18}"  # it didn't run, or was timed with the first step of its loop
+            if nanoseconds := seconds * 1e9:
+                rates = f"{kernel.operations / nanoseconds:9.1f} {kernel.bytes_moved / nanoseconds:8.1f}"
+                figures = f"{seconds * 1e6:10.1f} {rates}"
+            lines.append(f"{kernel.name:{width}} {figures}  {kernel.schedule}")
         return "\n".join([*lines, f"{len(self)} kernels, {self.seconds * 1e3:.3f} ms on {self.device}"])
 
     def trace(self) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from pmlang.backends.cpu.scheduling.tasks import divide, parts_for
 from pmlang.backends.cpu.scheduling.winograd import Winograd, WinogradNests, as_winograd
 from pmlang.backends.kernel.form import Kernel
 from pmlang.backends.kernel.frontiers import with_frontiers, with_frontiers_inlined
-from pmlang.backends.kernel.grouping import Group, with_groups
+from pmlang.backends.kernel.grouping import Group, with_groups_in_passes
 from pmlang.backends.kernel.layouts import follow_operands, follow_readers
 from pmlang.backends.kernel.masks import with_masked_sums
 from pmlang.backends.kernel.packing import Packer
@@ -90,7 +90,7 @@ class CpuBackend:
 
     def group(self, kernels: list[Kernel], results: Collection[Tensor]) -> list[Kernel]:
         passes = with_short_softmaxes(kernels, results)
-        return with_groups(with_frontiers(passes, results), results, groups.LIMITS)
+        return with_groups_in_passes(with_frontiers(passes, results), results, groups.LIMITS)
 
     def _refuse_types(self, kernel: Kernel) -> None:
         for dtype in dict.fromkeys(part.dtype for part in kernel.parts):

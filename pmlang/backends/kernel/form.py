@@ -15,6 +15,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import combinations
 
 from pmlang.ir import (
     Affine,
@@ -38,10 +39,11 @@ from pmlang.ir.dtypes import DType, holds
 from pmlang.ir.guards import facts
 from pmlang.ir.printer import format_statement
 from pmlang.ir.sizes import SizeScope, hint, is_open, scope_of
-from pmlang.ir.traverse import closed, has_loads, postorder, replace_parts, rewrite, with_operands
+from pmlang.ir.traverse import closed, has_loads, loads, postorder, replace_parts, rewrite, with_operands
 
 # A reduction of at most this many terms is written out, and counts as elementwise work.
 SMALL_REDUCTION = 16
+_SHORTEST_PRODUCT = 12  # terms, from which a product of matrices is too dear to compute wherever it is read
 
 Aliases = tuple[
     tuple[Tensor, Tensor], ...
@@ -233,7 +235,17 @@ def table_over(axes: Sequence[Index], name: str, dtype: DType) -> Load:
 
 
 def is_small(reduction: Reduce) -> bool:
-    return not is_open(terms := points(reduction.over)) and terms <= SMALL_REDUCTION
+    if is_open(terms := points(reduction.over)) or terms > SMALL_REDUCTION:
+        return False
+    return terms < _SHORTEST_PRODUCT or len(reduction.over) > 1 or not _is_matrix_product(reduction)
+
+
+def _is_matrix_product(reduction: Reduce) -> bool:
+    """Whether each of two operands has many rows that the other lacks."""
+    spans = [load.indices for load in loads(reduction.body) if reduction.over[0] in load.indices]
+    return any(
+        min(hint(points(a - b)), hint(points(b - a))) >= SMALL_REDUCTION for a, b in combinations(spans, 2)
+    )
 
 
 def is_arithmetic(expr: Expr) -> bool:

@@ -28,6 +28,8 @@ from pmlang.ir.traverse import loads
 
 _MOST_MEMBERS = 24
 _MOST_HALO = 32  # rows
+_MOST_PASSES = 4
+_VAST_BYTES, _VAST_GROWTH = 1 << 28, 16  # of a table, and over its sources
 _MOST_PATHS = 2000  # through a kernel's conditions, past which their facts aren't followed
 
 
@@ -176,6 +178,57 @@ def with_groups(kernels: Sequence[Kernel], results: Collection[Tensor], limits: 
         if _bytes(tensor) >= limits.far_bytes:
             grouping.grow_from(tensor)
     return grouping.kernels
+
+
+def with_groups_in_passes(
+    kernels: Sequence[Kernel], results: Collection[Tensor], limits: Limits
+) -> list[Kernel]:
+    """A vast table that is read after its group is computed again there, if it then needs no memory."""
+    once = grouped = with_groups(kernels, results, limits)
+    if any(store.base for kernel in kernels for store in kernel.stores):  # its sources may be overwritten
+        return once
+    for number in range(_MOST_PASSES):
+        tables = _vast_tables(kernels, results)
+        first = next((kernel for kernel in grouped if not tables.isdisjoint(kernel.writes)), None)
+        if first is None:
+            return grouped
+        members = [member.kernel for member in first.members] if isinstance(first, Group) else []
+        if not members or not all(member in kernels for member in members):
+            break
+        rest = _with_own_tables(kernels, members, tables, f"\0pass{number}")
+        handed_on = {*results, *(tensor for kernel in rest for tensor in kernel.reads)}
+        # The members are grouped by themselves, or they would take in the next pass's first kernel.
+        kernels = in_order_of_need([*with_groups(members, handed_on, limits), *rest])
+        grouped = with_groups(kernels, results, limits)
+    return once
+
+
+def _vast_tables(kernels: Sequence[Kernel], results: Collection[Tensor]) -> set[Tensor]:
+    """Those that are far larger than what they are made from, other tables aside."""
+    tables: set[Tensor] = set()
+    for kernel in (kernel for kernel in kernels if type(kernel) is Kernel):
+        sources = sum(_bytes(source) for source in kernel.reads if source not in tables)
+        least = max(_VAST_BYTES, _VAST_GROWTH * sources)
+        tables.update(tensor for tensor in kernel.writes if tensor not in results and _bytes(tensor) >= least)
+    return tables
+
+
+def _with_own_tables(
+    kernels: Sequence[Kernel], members: Sequence[Kernel], tables: Collection[Tensor], suffix: str
+) -> list[Kernel]:
+    """The kernels that aren't members, and what computes those of the members' tables that they read."""
+    written = (tensor for member in members for tensor in member.writes if tensor in tables)
+    copies = {table: Tensor(table.name + suffix, table.shape, table.dtype) for table in written}
+    read, rest = set[Tensor](), list[Kernel]()
+    for kernel in reversed(kernels):
+        if kernel in members:
+            wanted = read.intersection(copies)
+            kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s.target.tensor in wanted))
+        if kernel.stores:
+            read.update(kernel.reads)
+            names = {tensor: copies.get(tensor, tensor) for tensor in kernel.tensors}
+            rest.append(kernel if copies.keys().isdisjoint(names) else kernel.renamed(names))
+    return rest[::-1]
 
 
 class _Grouping:

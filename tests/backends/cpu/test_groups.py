@@ -160,3 +160,22 @@ def test_attention_to_very_many_keys_keeps_only_a_block_of_scores():
         pm.attention(*(pm.input(name, shape=(1, 1, 50_000, 32)) for name in "qkv"), pm.output("y"))
     plan = make_plan(pm.to_program(graph).program, default_device().backend)
     assert sum(plan.buffer_sizes) < 3 * 50_000 * 32 * 4
+
+
+@pytest.mark.parametrize("width, dynamic", [(16, []), (24, ["n"])])
+def test_a_vast_table_that_is_folded_both_ways_is_computed_twice(width, dynamic, rng, monkeypatch):
+    monkeypatch.setattr("pmlang.backends.kernel.grouping._VAST_BYTES", 1 << 16)
+    monkeypatch.setattr("pmlang.backends.kernel.grouping._VAST_GROWTH", 4)
+    with pm.Node(name="both_ways") as graph:
+        n = pm.parameter("n")
+        a, b = (pm.input(name, shape=(n, width), dtype="float32") for name in "ab")
+        i, j, c, d = pm.indices(n, n, width, width)
+        score = pm.sum([c], a[i, c] * b[j, c])
+        by_row, by_column = (pm.exp(score - pm.max([k], score)) for k in (j, i))
+        pm.output("totals")[i] = pm.sum([j], by_row)
+        pm.output("y")[i, d] = pm.sum([j], by_column / pm.sum([i], by_column) * b[j, d])
+    feeds = {name: rng.standard_normal((1001, width), np.float32) for name in "ab"}
+    executable = pm.compile(graph, target="cpu", dynamic=dynamic)
+    for name, result in executable(feeds).items():
+        np.testing.assert_allclose(result, graph(name, feeds), rtol=1e-3, atol=1e-4)
+    assert sum(kernel.bytes_moved for kernel in executable.kernels) < 4 * 1001**2
