@@ -25,6 +25,7 @@ from pmlang.ir.phases import as_scatter
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Carry, Label, Layer, Loop, Program, Statement, Step, Write, counters_in
 from pmlang.ir.sizes import heuristic, hint
+from pmlang.ir.stabilisers import stabilisers
 from pmlang.ir.tapes import Reversal
 from pmlang.ir.traverse import (
     has_loads,
@@ -64,6 +65,7 @@ def gradients(
     compact = compact.with_statements(
         (isinstance(step, Statement) and as_scatter(step)) or step for step in compact.steps
     )
+    stopped = {*stopped, *stabilisers(compact.steps, loss, stopped).difference(variables)}
     varying = set(variables)
     _spread(compact.steps, varying, stopped)
     definitions.label = Label(loss.name + NOTE)

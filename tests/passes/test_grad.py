@@ -275,3 +275,34 @@ def test_what_has_no_gradient_is_refused():
         pm.grad(graph, "loss", "p")("p_grad", feeds)
     with pytest.raises(pm.UnknownNameError):
         pm.grad(graph, "loss", "z")
+
+
+def _share(raised, j):
+    return raised / pm.sum([j], raised)
+
+
+@pytest.mark.parametrize(
+    ("formula", "cancels"),
+    [
+        (lambda s, top, i, j: _share(pm.exp(s - top), j), True),
+        (lambda s, top, i, j: top + pm.log(pm.sum([j], pm.exp(s - top) * s)), True),
+        (lambda s, top, i, j: _share(pm.where(j <= i, pm.exp(s - top), 0.0), j), True),
+        (lambda s, top, i, j: s - top - pm.log(pm.sum([j], pm.exp(s - top))), True),
+        (lambda s, top, i, j: pm.log(pm.sum([j], pm.exp(s - top))), False),
+        (lambda s, top, i, j: _share(pm.exp(s - top), i), False),
+        (lambda s, top, i, j: _share(pm.exp(s - top) + 1, j), False),
+        (lambda s, top, i, j: _share(pm.where(j <= i, pm.exp(s - top), 1.0), j), False),
+        (lambda s, top, i, j: _share(pm.exp((s - top) * s), j), False),
+    ],
+)
+def test_a_maximum_that_cancels_is_not_searched_for(formula, cancels):
+    with pm.Node(name="stabilised") as graph:
+        x, (i, j) = pm.input("x", shape=(4, 4)), pm.indices(4, 4)
+        value = pm.sin(formula(x[i, j], pm.max([j], x[i, j]), i, j))
+        pm.output("loss").write(pm.sum(value.domain, value))
+    derived, rng = pm.grad(graph, "loss", ["x"]), np.random.default_rng(0)
+    feeds, direction = {"x": rng.uniform(1, 2, (4, 4))}, rng.normal(size=(4, 4))
+    found = (derived("x_grad", feeds) * direction).sum()
+    assert found == pytest.approx(slope(graph, "loss", feeds, {"x": direction}), rel=1e-5)
+    folds = [step.body for step in pm.to_program(derived, ["x_grad"], feeds).program.steps]
+    assert any(isinstance(fold, Reduce) and fold.op == "argmax" for fold in folds) != cancels
