@@ -31,10 +31,9 @@ from pmlang.backends.cpu.scheduling.softmax import with_short_softmaxes
 from pmlang.backends.cpu.scheduling.tasks import divide, parts_for
 from pmlang.backends.cpu.scheduling.winograd import Winograd, WinogradNests, as_winograd
 from pmlang.backends.kernel.form import Kernel
-from pmlang.backends.kernel.frontiers import with_frontiers, with_frontiers_inlined
 from pmlang.backends.kernel.grouping import Group, with_groups_in_passes
 from pmlang.backends.kernel.layouts import follow_operands, follow_readers
-from pmlang.backends.kernel.masks import with_masked_sums
+from pmlang.backends.kernel.masks import with_frontiers, with_frontiers_inlined, with_masked_sums
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.loops.nest import Node
 from pmlang.backends.loops.recurrences import shorten_recurrences

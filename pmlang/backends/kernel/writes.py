@@ -1,12 +1,13 @@
-"""Bringing a Program's writes and outputs into the few forms that kernels can carry out."""
+"""Bringing a Program's writes and outputs into the few forms that kernels can carry out, in place if safe."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.kernel.form import as_positions, flat_position, position_in
+from pmlang.backends.kernel.form import Store, as_positions, flat_position, position_in, table_over
 from pmlang.ir import (
     Affine,
     Apply,
@@ -25,13 +26,17 @@ from pmlang.ir import (
     build,
 )
 from pmlang.ir.affine import points
+from pmlang.ir.build import TRUE
 from pmlang.ir.definitions import Definitions
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, DType
+from pmlang.ir.guards import Guard, facts, is_in_range, paths_to
 from pmlang.ir.inline import is_elementwise, value_at
-from pmlang.ir.sizes import most
-from pmlang.ir.traverse import rewrite
+from pmlang.ir.sizes import hint, most
+from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, rewrite
+from pmlang.passes.loops.dependence import Access, may_meet
 
 _MANY_TERMS = 1 << 13  # equal ones, added one by one in float32, are then off by nearly 1e-4
+_FEW = 4  # points for each element that is copied
 
 
 def lower_writes(
@@ -207,3 +212,45 @@ class _Lowering:
             pool = self.definitions.define(shape, axes, build.load(tensor, axes), write, note=".pool")
             offsets.append(offsets[-1] + tensor.size)
         return {tensor: (pool, offset) for tensor, offset in zip(tensors, offsets)}
+
+
+def without_hazards(
+    store: Store, axes: Sequence[Index], base: Tensor
+) -> list[tuple[tuple[Index, ...], Store]]:
+    """Stores, each with its axes, in none of which a point loads an element that another may overwrite.
+
+    The first ones keep such elements if they are few, and else whatever is computed from the base.
+    Tensors aren't yet flat.
+    """
+    reads = paths_to(base, [store.value, *store.target.subscripts], store.guard)
+    hazards = list(dict.fromkeys(load for load, guards in reads if _may_meet(store, load, guards or ())))
+    if not hazards:
+        return [(tuple(axes), store)]
+    is_few = hint(_FEW * sum(points(load.indices) for load in hazards) - points(axes)) <= 0
+    if all(map(is_in_range, hazards)) and is_few:
+        names = (f"{store.target.tensor.name}\0old{number}" for number in itertools.count())
+        tables = [table_over(in_order(load.indices), name, load.dtype) for load, name in zip(hazards, names)]
+        copies = [(tuple(in_order(load.indices)), Store(table, load)) for table, load in zip(tables, hazards)]
+        return [*copies, (tuple(axes), store.map(partial(replace_parts, values=dict(zip(hazards, tables)))))]
+    checks = [atom for at in store.target.subscripts for atom, _ in at.terms if isinstance(atom, Checked)]
+    kept: dict[Expr, Expr] = {}
+    first = []
+    for part in dict.fromkeys([store.guard, store.value, *(check.value for check in checks)]):
+        if any(load.tensor is base for load in loads(part)):
+            kept[part] = table = table_over(axes, f"{store.target.tensor.name}\0kept{len(kept)}", part.dtype)
+            first.append(Store(table, part, TRUE if part is store.guard else store.guard))
+    return [(tuple(axes), own) for own in (*first, store.map(partial(replace_parts, values=kept)))]
+
+
+def _may_meet(store: Store, load: Load, guards: Sequence[Guard]) -> bool:
+    """Whether one point may load what another stores."""
+    if (
+        not store.collides
+        and store.target.subscripts == load.subscripts
+        and not store.target.indices - {atom for at in store.target.subscripts for atom, _ in at.terms}
+    ):
+        return False
+    writing = Access(store.target, tuple(facts([(store.guard, True)])))
+    reading = Access(load, tuple(facts(guards)))
+    parts = postorder(store.target, load, *writing.known, *reading.known)
+    return may_meet(writing, reading, frozenset(part for part in parts if not part.indices))

@@ -9,7 +9,6 @@ from functools import partial
 from typing import NamedTuple, TypeGuard
 
 from pmlang.backends.kernel.form import unclamped
-from pmlang.backends.loops.folds import initial_state
 from pmlang.backends.loops.nest import (
     ZERO,
     Binding,
@@ -23,6 +22,7 @@ from pmlang.backends.loops.nest import (
     allocate,
     assign,
     block,
+    initial_state,
     stores,
     substituted,
     walk,

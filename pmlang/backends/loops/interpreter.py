@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.backends.loops.folds import next_state
 from pmlang.backends.loops.nest import (
     Allocate,
     AllReduce,
@@ -27,6 +26,7 @@ from pmlang.backends.loops.nest import (
     Node,
     Scratchpad,
     Store,
+    next_state,
 )
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor, affine
 from pmlang.ir.dtypes import INT64, Array, convert

@@ -11,8 +11,17 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from pmlang.backends.kernel.form import Kernel, outer_reductions, position_in
-from pmlang.backends.loops.folds import initial_state
-from pmlang.backends.loops.nest import For, LoopIndex, Memory, Node, Store, allocate, assign, block
+from pmlang.backends.loops.nest import (
+    For,
+    LoopIndex,
+    Memory,
+    Node,
+    Store,
+    allocate,
+    assign,
+    block,
+    initial_state,
+)
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import points
 from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64

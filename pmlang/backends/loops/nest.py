@@ -14,11 +14,17 @@ from functools import cached_property
 
 from pmlang.ir import Affine, Const, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.build import TRUE, as_value
+from pmlang.ir.dtypes import DType, is_float
 from pmlang.ir.expr import Atom, last_position
+from pmlang.ir.primitives import SEARCHES, identity
 from pmlang.ir.sizes import rank
 from pmlang.ir.traverse import loads, substitution, with_operands
 
 ZERO = as_value(affine(0))
+# A search that meets its terms in order needn't compare positions, since the first of equals stays.
+IN_ORDER = {f"{search}_in_order": search for search in SEARCHES}
+# Given a NaN, these may give either operand. That saves the test, which can cost more than the fold.
+OF_NUMBERS = {f"{op}_of_numbers": op for op in ("min", "max")}
 
 
 class LoopIndex(Index):
@@ -377,3 +383,32 @@ def relocated(root: Node, moves: Mapping[Tensor, Callable[[Load], Load]]) -> Nod
         return node.rebuilt([visit(child) for child in node.children], change)
 
     return visit(root)
+
+
+def in_any_order(fold: str) -> str:
+    """The fold that gives the same result whatever the order of its terms, and so merges partial results."""
+    return IN_ORDER.get(fold) or OF_NUMBERS.get(fold, fold)
+
+
+def initial_state(fold: str, dtypes: Sequence[DType]) -> tuple[Expr, ...]:
+    """A search starts at position 0, which is right if no term beats the identity."""
+    op = SEARCHES.get(in_any_order(fold), in_any_order(fold))
+    return tuple(map(build.constant, (identity(op, dtypes[0]), 0), dtypes))
+
+
+def next_state(fold: str, state: Sequence[Expr], values: Sequence[Expr]) -> tuple[Expr, ...]:
+    search = in_any_order(fold)
+    if search not in SEARCHES:
+        return (build.apply(search, state[0], values[0]),)
+
+    def holds_against(held: Expr, other: Expr) -> Expr:
+        is_as_good = build.apply("ge" if search == "argmax" else "le", held, other)
+        return (
+            build.apply("or_", is_as_good, build.apply("isnan", held)) if is_float(held.dtype) else is_as_good
+        )
+
+    stays = holds_against(state[0], values[0])
+    if fold not in IN_ORDER:
+        loses_tie = build.all_of([holds_against(values[0], state[0]), build.apply("lt", values[1], state[1])])
+        stays = build.all_of([stays, build.negate(loses_tie)])
+    return tuple(build.where(stays, old, new) for old, new in zip(state, values))

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pmlang.backends.loops.folds import IN_ORDER, in_any_order, initial_state
 from pmlang.backends.loops.nest import (
+    IN_ORDER,
     ZERO,
     Allocate,
     Binding,
@@ -29,6 +29,8 @@ from pmlang.backends.loops.nest import (
     assign,
     block,
     for_each,
+    in_any_order,
+    initial_state,
     relocated,
     stores,
     substituted,

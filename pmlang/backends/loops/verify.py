@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from pmlang.backends.loops.folds import in_any_order
 from pmlang.backends.loops.nest import (
     Allocate,
     AllReduce,
@@ -16,6 +15,7 @@ from pmlang.backends.loops.nest import (
     LoopIndex,
     Node,
     Store,
+    in_any_order,
 )
 from pmlang.backends.loops.printer import format_nest
 from pmlang.ir import Index, Load, Reduce, Tensor

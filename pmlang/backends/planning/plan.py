@@ -10,9 +10,8 @@ from textwrap import indent
 import numpy as np
 
 from pmlang.backends.kernel.form import Kernel, flat
-from pmlang.backends.kernel.fusion import fuse
+from pmlang.backends.kernel.fusion import fuse, merge
 from pmlang.backends.kernel.indices import tidy
-from pmlang.backends.kernel.merging import merge
 from pmlang.backends.kernel.packing import Packer
 from pmlang.backends.kernel.sequential import Repeat, kernels_in, sequenced
 from pmlang.backends.kernel.states import Update, with_late_overwrites, without_state_copies

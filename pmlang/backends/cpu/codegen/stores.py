@@ -18,8 +18,7 @@ from pmlang.backends.cpu.codegen.vectors import (
     whole_lanes,
     write_across,
 )
-from pmlang.backends.loops.folds import in_any_order, initial_state, next_state
-from pmlang.backends.loops.nest import Store
+from pmlang.backends.loops.nest import Store, in_any_order, initial_state, next_state
 from pmlang.ir import Affine, Apply, Expr, Load, Tensor
 from pmlang.ir.build import TRUE
 from pmlang.ir.dtypes import INT64

@@ -15,7 +15,7 @@ from pmlang.backends.cpu.codegen.vectors import LONGEST_SHUFFLE, step_along
 from pmlang.backends.cpu.scheduling.schedule import Schedule
 from pmlang.backends.cpu.scheduling.spaces import MAX_GROWTH, Space, is_inside, spaces_of
 from pmlang.backends.kernel.form import Kernel, Store, padding_test, position_in, stride
-from pmlang.backends.kernel.frontiers import within_frontiers
+from pmlang.backends.kernel.masks import within_frontiers
 from pmlang.backends.kernel.packing import Packer
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
 from pmlang.ir.affine import ceil_div, points

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang.backends.gpu.codegen.emitter import Emitter, Point
 from pmlang.backends.gpu.codegen.shader import Value, type_name
-from pmlang.backends.loops.folds import IN_ORDER, OF_NUMBERS, in_any_order
+from pmlang.backends.loops.nest import IN_ORDER, OF_NUMBERS, in_any_order
 from pmlang.ir import Apply, Expr, Reduce
 from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, HALF_FLOATS, DType, is_float
 from pmlang.ir.primitives import SEARCHES, identity

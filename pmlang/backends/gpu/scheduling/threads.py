@@ -14,7 +14,6 @@ from pmlang.backends.gpu.codegen import library
 from pmlang.backends.kernel import form
 from pmlang.backends.kernel.form import SMALL_REDUCTION, Kernel, is_small, outer_reductions
 from pmlang.backends.loops import transforms
-from pmlang.backends.loops.folds import in_any_order, initial_state
 from pmlang.backends.loops.guards import needed_part
 from pmlang.backends.loops.lowering import axis_name, lower
 from pmlang.backends.loops.nest import (
@@ -31,6 +30,8 @@ from pmlang.backends.loops.nest import (
     allocate,
     block,
     for_each,
+    in_any_order,
+    initial_state,
     relocated,
     stores,
     substituted,
