@@ -17,14 +17,14 @@ from pmlang.ir.affine import Affine, affine, box, box_shape, points, ravel, renu
 from pmlang.ir.definitions import StepDefinitions, copied, renamed
 from pmlang.ir.dense_write import dense_body, solve
 from pmlang.ir.derivatives import Flow, Value, all_hold, product_of_others, pull_back, varying_parts
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT64, OPEN
+from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, OPEN, DType
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
 from pmlang.ir.guards import conjuncts, has_data_bounds, is_in_range
 from pmlang.ir.inline import inline, is_elementwise
 from pmlang.ir.phases import as_scatter
 from pmlang.ir.primitives import identity
 from pmlang.ir.program import Carry, Label, Layer, Loop, Program, Statement, Step, Write, counters_in
-from pmlang.ir.sizes import heuristic, hint
+from pmlang.ir.sizes import heuristic, hint, most
 from pmlang.ir.stabilisers import stabilisers
 from pmlang.ir.tapes import Reversal
 from pmlang.ir.traverse import (
@@ -231,9 +231,9 @@ class _Sweep:
         tensor = self._definitions.define(box_shape(axes), axes, body, note=note)
         return Value(build.load(tensor, axes), tensor.dtype)
 
-    def _position(self, indices: Sequence[Index]) -> Value:
+    def _position(self, indices: Sequence[Index], dtype: DType = INT64) -> Value:
         """The row-major position in a box, as an operand."""
-        dtype = OPEN if self._is_open else INT64
+        dtype = OPEN if self._is_open else dtype
         position = ravel(list(map(affine, indices)), box_shape(indices))
         return Value(build.cast(position, dtype), dtype)
 
@@ -375,7 +375,8 @@ class _Sweep:
             spans = tuple(at.high - at.low + 1 for at in moving)
             if not solve(axes, tuple(at - at.low for at in moving), spans).free:
                 return []
-        position = self._position(axes)
+        # Few GPUs have atomic operations on 64 bits.
+        position = self._position(axes, INT32 if most(points(axes)) < 2**31 else INT64)
         last = self._written(
             shape, axes, position.expr, replace(write, base=build.constant(0, position.dtype), combine="max")
         )

@@ -167,6 +167,16 @@ def test_colliding_sums_in_each_type(gpu, dtype):
     np.testing.assert_array_equal(result, np.array([450, 450, 0]).astype(result.dtype))
 
 
+def test_the_gradient_of_colliding_writes_needs_no_wide_atomics(minimal_gpu):
+    with pm.Node(name="last") as graph:
+        x, ids, y = pm.input("x", shape=(4,)), pm.input("ids", shape=(4,)), pm.temp(shape=(2,))
+        i, j = pm.indices(4, 2)
+        y[ids[i]] = x[i]
+        pm.output("loss").write(pm.sum([j], y[j]))
+    exe = pm.compile(pm.grad(graph, "loss", ["x"]), ["x_grad"], target=minimal_gpu)
+    assert exe(x=np.ones(4, np.float32), ids=np.int32([1, 0, 1, 1]))["x_grad"].tolist() == [0, 1, 0, 1]
+
+
 def test_equal_values_that_collide_are_all_added(gpu):
     def formula(ids, x, y):
         y.set_shape((2,))
