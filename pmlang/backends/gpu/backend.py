@@ -100,11 +100,10 @@ class GpuBackend:
         return with_groups(with_groups(kernels, results, stencils), results, by_rows)
 
     def _can_nest(self, kernel: Kernel) -> bool:
-        return (
-            isinstance(_worth_tiling(kernel), Nested)
-            and self._can_bind(kernel)
-            and bool(self._tilings(kernel))
-        )
+        """Folds of short contractions need no tiles, since a thread holds its row's operands."""
+        if ragged_indices(kernel) or not find_nested(kernel) or not self._can_bind(kernel):
+            return False
+        return _worth_tiling(kernel) is None or bool(self._tilings(kernel))
 
     def _has_halos(self, group: Group) -> bool:
         return bool(stencil_schedules(group, self.capabilities)) and self._can_bind(group)

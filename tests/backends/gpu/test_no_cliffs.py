@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import pmlang as pm
+from benchmarks.gpu_cost_model import H100
 from pmlang.backends.gpu import backend
 from pmlang.backends.gpu.scheduling.tiled import Tiled
 from pmlang.backends.kernel import nesting
+from pmlang.backends.planning.plan import make_plan
 from tests.backends.gpu.near_misses import Draw
 from tests.backends.gpu.strict import StrictDevice
 from tests.backends.gpu.test_h100_schedules import forcing
@@ -263,3 +265,14 @@ def test_random_compositions(strict, minimal_gpu, monkeypatch, seed):
         floor = 1e-4 * max(np.abs(expected[output]).max(), 1)
         np.testing.assert_allclose(found, expected[output], 1e-4, floor, err_msg=output)
     assert strict.strays.numpy()[0] == 0
+
+
+@pytest.mark.parametrize("width", [16, 64])
+def test_the_gradient_of_attention_as_a_formula_stores_no_table(width):
+    with pm.Node(name="attention") as graph:
+        q, k, v = (pm.input(name, shape=(8000, width), dtype="float32") for name in "qkv")
+        i, j, d, e = pm.indices(8000, 8000, width, width)
+        attended = pm.sum([j], softmax(pm.sum([d], q[i, d] * k[j, d]), j) * v[j, e])
+        out("loss").write(pm.sum([i, e], pm.square(attended)))
+    program = pm.to_program(pm.grad(graph, "loss", list("qkv")), ["q_grad", "k_grad", "v_grad"]).program
+    assert sum(make_plan(program, backend.GpuBackend(H100)).buffer_sizes) < 8000**2 // 4
