@@ -34,21 +34,35 @@ def scatters(given, m, n):
     pm.output("y", shape=(4,))[pm.cast("int32", pm.clip(0, 3, t[i, j]))] += 1.0
 
 
+def joins_two_axes(given, m, n):
+    x, t, (b, i, j) = given("x", 2, m), pm.temp(shape=(2, m, n)), pm.indices(2, m, n)
+    t[b, i, j] = pm.sin(x[b, i] * given("w", n)[j])
+    rows, (r,) = pm.reshape(t, (2 * m, n)), pm.indices(2 * m)
+    pm.output("y")[r] = pm.sum([j], pm.exp(rows[r, j] - pm.max([j], rows[r, j]))) - rows[r, r % n]
+
+
 def centred_both_ways(given, m, n):
     t, i, j = table(given, m, n)
     pm.output("y").write(pm.max([i, j], t[i, j] - pm.max([i], t[i, j]) - pm.max([j], t[i, j])))
+
+
+def reads_its_transpose(given, m, n):
+    t, i, j = table(given, m, n)
+    pm.output("y").write(pm.sum([i, j], t[i, j] * t[j, i % n]))
 
 
 def sliced(define, rows):
     own = family(define, "mn")
     feeds = own.feeds(rows, 20)
     program = pm.to_program(own.graph, feeds=feeds).program
-    tables = [tensor for tensor in program.tensors if tensor.shape == (rows, 20)]
+    tables = [tensor for tensor in program.tensors if tensor.shape[-2:] == (rows, 20)]
     return program, in_slices(program, tables[:1], 2600), feeds
 
 
 @pytest.mark.parametrize("rows", [40, 43])
-@pytest.mark.parametrize("define", [folds_both_ways, softmax_of_columns, scatters])
+@pytest.mark.parametrize(
+    "define", [folds_both_ways, softmax_of_columns, scatters, joins_two_axes, centred_both_ways]
+)
 def test_slices_give_the_same_results(define, rows):
     program, result, feeds = sliced(define, rows)
     assert max(tensor.size for tensor in verify(result).tensors) < rows * 20
@@ -58,4 +72,4 @@ def test_slices_give_the_same_results(define, rows):
 
 
 def test_rows_that_need_each_other_are_left_alone():
-    assert sliced(centred_both_ways, 40)[1] is None
+    assert sliced(reads_its_transpose, 40)[1] is None

@@ -6,26 +6,37 @@
                                         b[j] += sum([i], t[i, j])
 
 The rows may lie along any axis. The last slice is filled up with the first rows again, and those are masked.
+A fold of all rows that the rows then need gets a Loop of its own, which makes the slices once more.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from pmlang.ir import Affine, Const, Counter, Expr, Index, Load, Reduce, Tensor, affine, box, build
-from pmlang.ir.affine import ceil_div
+from pmlang.ir import Affine, Const, Counter, Expr, Index, Load, Quotient, Reduce, Tensor, affine, box, build
+from pmlang.ir.affine import box_shape, ceil_div, divides, positions, ravel, unravel
 from pmlang.ir.definitions import Definitions, renamed
 from pmlang.ir.dtypes import INT64
 from pmlang.ir.inline import inline, saves_work
 from pmlang.ir.primitives import FOLDS, identity
 from pmlang.ir.program import Carry, Loop, Program, Statement, Step, Write, needed_steps, walk
 from pmlang.ir.sizes import as_extent, current
-from pmlang.ir.traverse import replace_parts, substitute
+from pmlang.ir.traverse import replace_parts, rewrite, substitute, substitution
 
 _LEAST_SLICES = 8  # so that filling up the last adds little work
+_MOST_PASSES = 5
 
 Access = tuple[Tensor, tuple[Affine, ...]]
+
+
+class _Rows(NamedTuple):
+    extent: int
+    indices: dict[Statement, Index]  # by which each statement goes through them
+    axes: dict[Tensor, int]  # along which they lie
+    awaited: list[Statement]  # the folds of them all that other statements need
 
 
 def in_slices(program: Program, stored: Collection[Tensor], max_bytes: int) -> Program | None:
@@ -52,22 +63,95 @@ def _sliced(program: Program, table: Tensor, names: Collection[str], max_bytes: 
     members = [step for step in region if isinstance(step, Statement)]
     others = [step for step in program.steps if step not in region]
     needed = set(program.outputs.values()).union(*(step.reads for step in others))
-    if len(members) < len(region) or any(m.out in needed and _bytes(m.out) > max_bytes for m in members):
+    large = {member.out for member in members if _bytes(member.out) > max_bytes}
+    if len(members) < len(region) or not large.isdisjoint(needed):
         return None
-    largest = max(_bytes(member.out) for member in members if member.out.name in names)
-    for axis, rows in enumerate(table.shape):
-        row_bytes = ceil_div(largest, current(rows))
-        if row_bytes <= max_bytes and (found := _rows(members, table, axis)):
-            height = 1 << max((max_bytes // _LEAST_SLICES // row_bytes).bit_length() - 1, 0)
-            writer = _LoopWriter(program, found[1], rows, height)
-            for member in members:
-                writer.add(member, found[0][member], member.out in needed)
-            earlier = needed_steps(others, {tensor for member in members for tensor in member.reads})
-            made = {tensor for step in earlier for tensor in step.results}
-            before = [step for step in others if not made.isdisjoint(step.results)]
-            after = [step for step in others if made.isdisjoint(step.results)]
-            return program.with_statements([*before, *writer.steps(), *after]).pruned()
-    return None
+    largest = max(_bytes(tensor) for tensor in large if tensor.name in names)
+    choices = [
+        rows
+        for axis, count in enumerate(table.shape)
+        if largest <= max_bytes * current(count) and (rows := _rows(members, table, axis))
+        if large <= rows.axes.keys() and len(rows.awaited) < _MOST_PASSES
+    ]
+    if not choices:
+        apart = _with_rows_apart(program, members, max_bytes)
+        tables = [tensor for tensor in apart.tensors if tensor.name == table.name] if apart else []
+        return apart and _sliced(apart, tables[0], names, max_bytes)
+
+    rows = min(choices, key=lambda rows: len(rows.awaited))
+    fitting = max_bytes * current(rows.extent) // (_LEAST_SLICES * largest)
+    writer = _LoopWriter(program, rows, 1 << max(fitting.bit_length() - 1, 0))
+    if rows.awaited:
+        total = rows.awaited[0]
+        passing = writer.steps(needed_steps(members, {total.out}), {total.out})
+        steps = [new for step in program.steps for new in (passing if step is total else [step])]
+        return _sliced(program.with_statements(steps).pruned(), table, names, max_bytes)
+    earlier = needed_steps(others, {tensor for member in members for tensor in member.reads})
+    made = {tensor for step in earlier for tensor in step.results}
+    before = [step for step in others if not made.isdisjoint(step.results)]
+    after = [step for step in others if made.isdisjoint(step.results)]
+    return program.with_statements([*before, *writer.steps(members, needed), *after]).pruned()
+
+
+def _with_rows_apart(program: Program, members: Sequence[Statement], max_bytes: int) -> Program | None:
+    """If a reshape has joined two axes, such as batch and time, the members get both back."""
+    own, names = {member.out for member in members}, Definitions.rewriting(program)
+    subscripts = [at for m in members for load in m.loads if load.tensor in own for at in load.subscripts]
+    joined = [
+        (index.extent, atom.divisor)
+        for at in subscripts
+        for atom in at.operands
+        if isinstance(atom, Quotient)
+        for index in atom.indices
+        if atom.dividend is affine(index) and divides(atom.divisor, index.extent)
+    ]
+    if not joined:
+        return None
+    count, length = joined[0]
+
+    def extents(shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(n for size in shape for n in ((count // length, length) if size == count else (size,)))
+
+    def apart(tensor: Tensor, subscripts: Sequence[Affine]) -> tuple[Affine, ...]:
+        pairs = zip(subscripts, tensor.shape)
+        return tuple(part for at, size in pairs for part in unravel(at, extents([size])))
+
+    def together(shape: Sequence[int]) -> list[Affine]:
+        places = iter(positions(extents(shape)))
+        return [ravel([next(places) for _ in extents([size])], extents([size])) for size in shape]
+
+    def from_new(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and expr.tensor in own:
+            return Load(reshaped[expr.tensor], apart(expr.tensor, expr.subscripts))
+        return None
+
+    def rewritten(member: Statement) -> Iterator[Statement]:
+        out, write, label = member.out, member.write, member.label
+        shape = box_shape(member.loops)
+        loops, rank = box(extents(shape)), len(extents(box_shape(member.axes)))
+        if write and isinstance(base := write.base, Tensor) and base not in own:
+            reshaped[base] = view = Tensor(names.unused_name(base.name), extents(base.shape), base.dtype)
+            yield Statement(view, box(view.shape), build.load(base, together(base.shape)), None, label)
+        if write:
+            start = reshaped[write.base] if isinstance(write.base, Tensor) else write.base
+            write = replace(write, subscripts=apart(out, write.subscripts), base=start)
+        fold = member.body if isinstance(member.body, Reduce) else None
+        new = Statement(reshaped[out], loops[:rank], fold.body if fold else member.body, write, label)
+        new = new.map(partial(rewrite, rule=from_new))
+        new = new.map(substitution(dict(zip(member.loops, together(shape)))))
+        yield replace(new, body=Reduce(fold.op, loops[rank:], new.body)) if fold else new
+        if new.out is not out:
+            yield Statement(out, box(out.shape), Load(new.out, apart(out, positions(out.shape))), None, label)
+
+    # A large array keeps its name, since nothing outside the region reads it.
+    reshaped = {
+        m.out: Tensor(name, extents(m.out.shape), m.out.dtype)
+        for m in members
+        for name in [names.unused_name(m.out.name) if _bytes(m.out) <= max_bytes else m.out.name]
+    }
+    replacements: dict[Step, list[Statement]] = {member: list(rewritten(member)) for member in members}
+    steps = [new for step in program.steps for new in replacements.get(step, [step])]
+    return program.with_statements(steps).pruned()
 
 
 def _region(steps: Sequence[Step], table: Tensor, max_bytes: int) -> list[Step]:
@@ -101,18 +185,13 @@ def _sources(statement: Statement) -> Iterator[Access]:
         yield statement.write.base, statement.write.subscripts
 
 
-def _rows(
-    members: Sequence[Statement], table: Tensor, axis: int
-) -> tuple[dict[Statement, Index], dict[Tensor, int]] | None:
-    """The index by which each statement goes through the rows, and the axis of each result that has rows.
-
-    None if one row needs another, or a fold of them all.
-    """
+def _rows(members: Sequence[Statement], table: Tensor, axis: int) -> _Rows | None:
+    """What follows from slicing a table along an axis; None if one row needs another."""
     count, own = table.shape[axis], {member.out for member in members}
-    indices, axes, pending = dict[Statement, Index](), {table: axis}, list(members)
-    while pending:
-        known = len(indices)
-        for member in pending:
+    indices, axes, whole = dict[Statement, Index](), {table: axis}, set[Tensor]()
+    known = -1
+    while known < (known := len(indices)):
+        for member in [member for member in members if member not in indices]:
             sources = [access for access in _sources(member) if access[0] in own]
             accesses = [(member.out, _target(member)), *sources]
             if not (given := [at[axes[tensor]] for tensor, at in accesses if tensor in axes]):
@@ -123,15 +202,13 @@ def _rows(
             indices[member] = row
             for tensor, at in accesses:
                 places = [p for p, size in enumerate(tensor.shape) if at[p] is given[0] and size == count]
-                if places and axes.setdefault(tensor, places[0]) in places:
-                    continue
-                if tensor is not member.out or tensor in axes or _fold(member) not in FOLDS:
-                    return None
-        if len(indices) == known:
-            return None
-        pending = [member for member in pending if member not in indices]
-    totals = {m.out for m in members if affine(indices[m]) not in _target(m)} | (own - axes.keys())
-    return (indices, axes) if all(totals.isdisjoint(member.reads) for member in members) else None
+                if not places or axes.setdefault(tensor, places[0]) not in places:
+                    whole.add(tensor)
+    totals = [member for member in members if member in indices and member.out in whole]
+    if not whole.isdisjoint(axes) or any(_fold(total) not in FOLDS for total in totals):
+        return None
+    read = {tensor for member in members for tensor in member.reads}
+    return _Rows(count, indices, axes, [total for total in totals if total.out in read])
 
 
 def _fold(statement: Statement) -> str | None:
@@ -141,25 +218,28 @@ def _fold(statement: Statement) -> str | None:
 
 
 class _LoopWriter:
-    def __init__(self, program: Program, axes: dict[Tensor, int], rows: int, height: int) -> None:
-        self._axes, self._rows, self._height = axes, rows, height
+    def __init__(self, program: Program, rows: _Rows, height: int) -> None:
+        self._indices, self._axes, self._rows, self._height = rows.indices, rows.axes, rows.extent, height
         self._names = Definitions.rewriting(program)
         numbers = [step.counter.number for step in walk(program.steps) if isinstance(step, Loop)]
-        self._counter = Counter(min(numbers, default=0) - 1, as_extent(ceil_div(rows, height)))
+        self._counter = Counter(min(numbers, default=0) - 1, as_extent(ceil_div(rows.extent, height)))
         self._slices: dict[Tensor, Tensor] = {}
         self._before: list[Step] = []
         self._body: list[Statement] = []
         self._carried: list[Carry] = []
 
-    def steps(self) -> list[Step]:
+    def steps(self, members: Sequence[Step], needed: Collection[Tensor]) -> list[Step]:
+        """The Loop, and what it starts from. Of the results with rows, those `needed` are put together."""
+        for member in members:
+            assert isinstance(member, Statement)
+            self._add(member, self._indices[member], member.out in needed)
         trips, label = build.count(self._counter.extent, INT64), self._body[0].label
         return [
             *self._before,
             Loop(self._counter, trips, tuple(self._carried), tuple(self._body), None, label),
         ]
 
-    def add(self, statement: Statement, row: Index, is_needed: bool) -> None:
-        """Append its share of a trip. A result that `is_needed` outside the Loop is put together."""
+    def _add(self, statement: Statement, row: Index, is_needed: bool) -> None:
         out, write, share = statement.out, statement.write, self._share(statement, row)
         if out in self._axes:
             if write and isinstance(write.base, Tensor):
