@@ -233,6 +233,7 @@ def test_a_causal_model_runs_with_a_growing_cache(kind, is_masked):
         np.testing.assert_allclose(logits, expected[:, start:end], atol=1e-4)
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch has no grouped_mm")
 def test_groups_of_rows_each_take_their_matrix():
     class Experts(nn.Module):
         def forward(self, x, weights, ends):

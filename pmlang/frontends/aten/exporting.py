@@ -68,6 +68,7 @@ def export(
         oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
         with warnings.catch_warnings(action="ignore"), oblivious:
             program = _trace(flat, examples, hints)
+            program.example_inputs = None  # with them, PyTorch 2.9 adds checks that fail on nested arguments
             return program.run_decompositions(dict(export_decompositions())), arguments
     except PmlangError:
         raise

@@ -3,7 +3,6 @@
 import contextlib
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -80,12 +79,13 @@ def test_large_weights_are_read_once_and_never_copied(rng, tmp_path):
         "w": rng.standard_normal((600, 701), np.float32),
         "small": np.arange(3),
         "half": rng.standard_normal(4099).astype(np.float16),
-        "nibbles": rng.integers(-8, 8, 9001).astype(ml_dtypes.int4),
     }
-    onnx.save(
-        model_of("g (float[1, 600] x) => (float[1, 701] y) { y = MatMul(x, w) }", **weights),
-        tmp_path / "m.onnx",
-    )
+    saved = model_of("g (float[1, 600] x) => (float[1, 701] y) { y = MatMul(x, w) }", **weights)
+    pairs = rng.integers(-8, 8, (4501, 2))  # packed here, since onnx 1.18 takes no array of int4
+    packed = ((pairs & 15) @ [1, 16]).astype(np.uint8).tobytes()
+    saved.graph.initializer.add(name="nibbles", data_type=onnx.TensorProto.INT4, dims=[9001], raw_data=packed)
+    weights["nibbles"] = pairs.ravel()[:9001]
+    onnx.save(saved, tmp_path / "m.onnx")
     tracemalloc.start()
     model = read_model(tmp_path / "m.onnx")
     peak = tracemalloc.get_traced_memory()[1]
