@@ -54,6 +54,10 @@ def small_heap():
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or IREE reports what is left at exit as leaks
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of other projects' files and test vectors, which isn't part of this repository."""

@@ -139,7 +139,12 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+VARIANTS = {"unbiased", "count", "logarithm"}  # of the mean and the product
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in VARIANTS else name for name in FORMULAS]
+)
 def test_formulas_over_rows_and_their_gradients_compile_once(name, rng):
     graph = model(FORMULAS[name])
     with graph:

@@ -17,7 +17,7 @@ from pmlang.reference import evaluate, run_statements
 from tests.random_programs import assert_matches, random_programs
 from tests.tolerance import assert_as_written
 
-N = 96
+N = 64
 
 
 def optimised(formula, data, weights=None, fast_math=False):

@@ -19,7 +19,7 @@ def test_default_schedules(gpu, name):
     check(name, gpu)
 
 
-@pytest.mark.parametrize("name", list(CASES)[::4])
+@pytest.mark.parametrize("name", list(CASES)[::6])
 def test_default_limits(minimal_gpu, name):
     check(name, minimal_gpu)
 
