@@ -47,12 +47,12 @@ def test_a_temporary_past_the_binding_limit_is_made_in_slices():
         pm.output("y")[i] = pm.sum([j], table[i, j] * table[i, 69 - j])
         pm.output("totals")[j] = pm.sum([i], pm.abs(table[i, j]))
     exe, rng = pm.compile(graph, target=device, dynamic=["n"]), np.random.default_rng(0)
-    for rows in 130, 171:
+    for rows in 100, 130, 171:
         a, b = (rng.standard_normal((count, 4), np.float32) for count in (rows, 70))
         found, table = exe(a=a, b=b), a @ b.T
         np.testing.assert_allclose(found["y"], (table * table[:, ::-1]).sum(1), atol=1e-3)
         np.testing.assert_allclose(found["totals"], abs(table).sum(0), rtol=1e-5)
-    assert exe.compilations == 1 and "trips" in str([kernel.schedule for kernel in exe.kernels])
+    assert exe.compilations == 2 and "trips" in str([kernel.schedule for kernel in exe.kernels])
 
 
 def test_more_inputs_than_bindings(minimal_gpu):
