@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
 from pmlang.errors import FileFormatError
+from pmlang.ir.dtypes import dtype_named
 
 _NATIVE = {
     "BF16": "bfloat16",
@@ -51,6 +51,8 @@ def _array(name: str, tensor: dict[str, Any]) -> np.ndarray[Any, Any]:
     if kind not in _NATIVE and kind not in _WIDENED:
         raise ValueError(f"'{name}' has the element type {kind}, which pmlang doesn't compute in")
     if kind in _NATIVE:
-        return np.frombuffer(data, _NATIVE[kind]).reshape(tensor["shape"])
+        return np.frombuffer(data, dtype_named(_NATIVE[kind])).reshape(tensor["shape"])
+    import ml_dtypes
+
     narrow = np.frombuffer(data, getattr(ml_dtypes, _WIDENED[kind]))
     return narrow.astype(np.float32).reshape(tensor["shape"])

@@ -6,6 +6,7 @@ from pathlib import Path
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+import ml_dtypes  # noqa: F401 (it lets NumPy name bfloat16)
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings

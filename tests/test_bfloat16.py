@@ -1,5 +1,8 @@
 """bfloat16, which NumPy doesn't count among its floats, in every form of a program and in every file."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -113,3 +116,23 @@ def test_an_onnx_model_on_the_command_line(tmp_path, monkeypatch):
         assert CliRunner().invoke(app, arguments).exit_code == 0
     same(read_safetensors("y.safetensors")["y"], of_torch(x @ w))
     same(np.load("y.npz")["y"], (x @ w).float().numpy())
+
+
+def test_its_library_is_imported_only_when_a_program_or_a_file_names_it(tmp_path):
+    def output_of(script):
+        command = [sys.executable, "-c", f"import sys, numpy as np, pmlang as pm\n{script}"]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
+
+    written = """
+with pm.Node(name="g") as graph:
+    pm.output("y").write(pm.input("x", shape=1) + 1)
+print(pm.compile(graph, target="cpu")(x=np.ones(1))["y"], "ml_dtypes" in sys.modules)
+print(pm.compile(graph, target="cpu", dtype="bfloat16")(x=np.ones(1))["y"].dtype)
+with graph:
+    pm.output("z").write(pm.cast("bfloat16", graph["y"]))
+pm.pb_store(graph, ".", "graph.srdfg")
+pm.pb_store(pm.Lower({})(pm.NormalizeGraph({})(graph)), ".", "lowered.srdfg")
+"""
+    assert output_of(written) == "[2.] False\nbfloat16"
+    for name in ("graph", "lowered"):
+        assert output_of(f"print(pm.pb_load('{name}.srdfg')('z', x=np.ones(1)).dtype)") == "bfloat16"

@@ -20,7 +20,7 @@ from pmlang.errors import (
     FileFormatError,
 )
 from pmlang.files import replacing, write_atomically
-from pmlang.ir.dtypes import BFLOAT16, FLOAT32, Array, kind_of
+from pmlang.ir.dtypes import FLOAT32, Array, is_bfloat16, kind_of
 from pmlang.safetensors_file import read_safetensors
 
 _RESULT_SUFFIXES = (".npz", ".safetensors")
@@ -137,7 +137,7 @@ def write_results(path: Path, results: Mapping[str, Array]) -> None:
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                plain = array.astype(FLOAT32) if array.dtype == BFLOAT16 else array  # which .npy can't name
+                plain = array.astype(FLOAT32) if is_bfloat16(array.dtype) else array  # which .npy can't name
                 np.lib.format.write_array(member, plain, allow_pickle=False)
 
 

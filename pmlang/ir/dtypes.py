@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,17 +24,14 @@ INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 COMPLEX128: DType = np.dtype("complex128")
-# They are computed in float32, and rounded after each operation.
-HALF_FLOATS = (FLOAT16, BFLOAT16)
 
 # Files number the types in this order.
 _REAL_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 bfloat16"
-REAL_DTYPES: tuple[DType, ...] = tuple(map(np.dtype, _REAL_NAMES.split()))
-DTYPES: tuple[DType, ...] = (*REAL_DTYPES, np.dtype("complex64"), COMPLEX128)
+REAL_NAMES = tuple(_REAL_NAMES.split())
+DTYPE_NAMES = frozenset([*REAL_NAMES, "complex64", "complex128"])
 
 # The type of a value that follows data not yet fed. Only a Program made for `Lower` has it.
 OPEN: DType = np.dtype("object")
@@ -55,9 +51,39 @@ class ValueType(NamedTuple):
     weak: bool = False
 
 
+def dtype_named(name: Any) -> DType:
+    """`np.dtype`, with bfloat16. Its library takes half a second to import, so it waits until it's needed."""
+    if isinstance(name, str) and name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether it is a float of 16 bits. Those are computed in float32, and rounded after each operation."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def fits_float32(dtype: DType) -> bool:
+    return dtype == FLOAT32 or is_half(dtype)
+
+
+def float_limits(dtype: DType) -> np.finfo[Any]:
+    if is_bfloat16(dtype):
+        import ml_dtypes
+
+        return ml_dtypes.finfo(dtype)
+    return np.finfo(dtype)
+
+
 def kind_of(dtype: DType) -> str:
     """NumPy's letter for the kind of type. NumPy itself takes bfloat16 for raw bytes."""
-    return "f" if dtype.type is ml_dtypes.bfloat16 else dtype.kind
+    return "f" if dtype.kind == "V" and is_bfloat16(dtype) else dtype.kind
 
 
 def is_float(dtype: DType) -> bool:
@@ -103,9 +129,9 @@ def type_for_misfit(array: DType, integer: DType, compares: bool) -> DType:
 
 def widened_type(given: ValueType, only_real: bool = False) -> ValueType:
     """A real type of 32 bits or more, in which squares and sums neither overflow nor wrap."""
-    if given.weak or (given.dtype not in HALF_FLOATS and (only_real or given.dtype.kind in "fc")):
+    if given.weak or (not is_half(given.dtype) and (only_real or given.dtype.kind in "fc")):
         return given
-    return ValueType(FLOAT32 if given.dtype in HALF_FLOATS else FLOAT64)
+    return ValueType(FLOAT32 if is_half(given.dtype) else FLOAT64)
 
 
 def type_like(given: ValueType, model: ValueType) -> ValueType:

@@ -17,7 +17,7 @@ from pmlang.ir.affine import Affine, affine, box, box_shape, points, ravel, renu
 from pmlang.ir.definitions import StepDefinitions, copied, renamed
 from pmlang.ir.dense_write import dense_body, solve
 from pmlang.ir.derivatives import Flow, Value, all_hold, product_of_others, pull_back, varying_parts
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, OPEN, DType
+from pmlang.ir.dtypes import FLOAT32, INT32, INT64, OPEN, DType, is_half
 from pmlang.ir.expr import Apply, Const, Expr, Index, Load, Reduce, Tensor
 from pmlang.ir.guards import conjuncts, has_data_bounds, is_in_range
 from pmlang.ir.inline import inline, is_elementwise
@@ -295,7 +295,7 @@ class _Sweep:
         self.totals[tensor], self._masks[tensor] = part, mask
 
     def _written(self, shape: tuple[int, ...], axes: tuple[Index, ...], body: Expr, write: Write) -> Tensor:
-        if write.combine == "add" and body.dtype in HALF_FLOATS:  # sums widen, as they do in the language
+        if write.combine == "add" and is_half(body.dtype):  # sums widen, as they do in the language
             wide = self._written(
                 shape, axes, build.cast(body, FLOAT32), replace(write, base=build.constant(0, FLOAT32))
             )

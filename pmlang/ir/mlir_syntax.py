@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType, Scalar, is_float
+from pmlang.ir.dtypes import FLOAT32, DType, Scalar, is_float
 
 
 def quoted(text: str) -> str:
@@ -31,8 +31,8 @@ def literal(value: Scalar, dtype: DType) -> str:
 
 def element_type(dtype: DType) -> str:
     """Integers are signless: operations say how they read them."""
-    named = {BOOL: "i1", BFLOAT16: "bf16"}
-    return named.get(dtype) or f"{'f' if is_float(dtype) else 'i'}{8 * dtype.itemsize}"
+    named = {"bool": "i1", "bfloat16": "bf16"}
+    return named.get(dtype.name) or f"{'f' if is_float(dtype) else 'i'}{8 * dtype.itemsize}"
 
 
 def tensor_type(shape: Sequence[int | None], element: str) -> str:

@@ -12,12 +12,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import HALF_FLOATS, REAL_DTYPES, Array, DType, ValueType, convert, is_float
+from pmlang.errors import UnsupportedError
+from pmlang.ir.dtypes import REAL_NAMES, Array, DType, ValueType, convert, dtype_named, is_float, is_half
 from pmlang.ir.primitives import PRIMITIVES
 
 _ELEMENT = re.compile(
@@ -155,16 +156,29 @@ CONVERSIONS = ("widened", "widened_if_real", "accumulated", "cast_like", "promot
 CODES = {opcode.name: code for code, opcode in enumerate(OPCODES)}
 ARITIES = np.array([opcode.arity for opcode in OPCODES], np.uint8)
 
+# A type's code is its place here. Each has a name, and is weak or not.
 TYPES = (
-    *(ValueType(np.dtype(name), weak=True) for name in ("bool", "int64", "uint64", "float64")),
-    *map(ValueType, REAL_DTYPES),
+    *((name, True) for name in ("bool", "int64", "uint64", "float64")),
+    *((name, False) for name in REAL_NAMES),
 )
-TYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 
 # A reference is a row number or, if negative, the constant at ~reference. Constant 0 is False,
 # which also fills the operands that a row doesn't have.
 NOTHING = -1
 References = Array | range
+
+
+@cache
+def coded_type(code: int) -> ValueType:
+    name, weak = TYPES[code]
+    return ValueType(dtype_named(name), weak)
+
+
+@cache
+def type_code(given: ValueType) -> int:
+    if (entry := (given.dtype.name, given.weak)) not in TYPES:
+        raise UnsupportedError(f"a lowered graph computes with real numbers, not {given.dtype}")
+    return TYPES.index(entry)
 
 
 def as_array(references: References) -> Array:
@@ -192,7 +206,7 @@ def to_words(values: Array) -> Array:
 
 
 def from_words(words: Array, dtype: DType) -> Array:
-    if dtype in HALF_FLOATS:  # the word of a sum may be too large for it
+    if is_half(dtype):  # the word of a sum may be too large for it
         return convert(words.view(np.float64), dtype)
     return (words.view(np.float64) if is_float(dtype) else words).astype(dtype, copy=False)
 
@@ -244,7 +258,7 @@ class Scalars:
 
     def constant(self, reference: int) -> Any:
         """A Python number if it is weak, else a NumPy scalar."""
-        dtype, weak = TYPES[self.constant_types[~reference]]
+        dtype, weak = coded_type(self.constant_types[~reference])
         value = from_words(self.constant_words[~reference:][:1], dtype)[0]
         return value.item() if weak else value
 

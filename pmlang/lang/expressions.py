@@ -15,7 +15,7 @@ import numpy as np
 
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, ShapeError
-from pmlang.ir.dtypes import is_float
+from pmlang.ir.dtypes import dtype_named, is_float
 from pmlang.ir.primitives import COMPARISONS, FUNCTIONS, PRIMITIVES
 from pmlang.lang.node import Node, Shape, Size, as_position, bottom_up, enclosing_graph, map_nodes, nodes_in
 from pmlang.lang.scope import (
@@ -452,7 +452,7 @@ def _is_real(division: Node) -> bool:
     while pending:
         node = pending.pop()
         if "dtype" in node.kwargs:
-            if is_float(np.dtype(node.kwargs["dtype"])):
+            if is_float(dtype_named(node.kwargs["dtype"])):
                 return True
         elif _op(node) in FUNCTIONS - {"pow"} or any(isinstance(a, float | np.floating) for a in node.args):
             return True

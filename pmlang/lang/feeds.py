@@ -19,7 +19,7 @@ from pmlang.errors import (
     advice,
 )
 from pmlang.ir import Program, Tensor
-from pmlang.ir.dtypes import BFLOAT16, Array, DType, convert, is_numeric, kind_of
+from pmlang.ir.dtypes import Array, DType, convert, dtype_named, is_numeric, kind_of
 from pmlang.ir.sizes import OpenSize, current_shape
 from pmlang.lang.node import Node
 from pmlang.lang.scope import user_source
@@ -67,7 +67,7 @@ def _from_torch(value: Any) -> Any:
     if torch is None or not isinstance(value, torch.Tensor):
         return value
     if value.dtype == torch.bfloat16:
-        return value.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        return value.detach().resolve_neg().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
     is_foreign = value.is_floating_point() and value.dtype not in (torch.half, torch.float, torch.double)
     return (value.float() if is_foreign else value).numpy(force=True)
 

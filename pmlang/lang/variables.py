@@ -9,7 +9,7 @@ import numpy as np
 
 from pmlang import lang
 from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError, advice
-from pmlang.ir.dtypes import DType, is_numeric
+from pmlang.ir.dtypes import DType, dtype_named, is_numeric
 from pmlang.lang.expressions import (
     HostObject,
     as_subscripts,
@@ -41,7 +41,7 @@ AUGMENTED_FOLDS = {"add": "add", "sub": "add", "mul": "mul"}
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        parsed = np.dtype(dtype)
+        parsed = dtype_named(dtype)
     except (TypeError, ValueError, SyntaxError):
         parsed = None
     if parsed is None or not is_numeric(parsed) or dtype is None:
@@ -103,7 +103,7 @@ class placeholder(HostObject):
     @property
     def dtype(self) -> DType | None:
         """The declared element type. Without one, the type follows the data."""
-        return np.dtype(self.kwargs["dtype"]) if "dtype" in self.kwargs else None
+        return dtype_named(self.kwargs["dtype"]) if "dtype" in self.kwargs else None
 
 
 class parameter(placeholder):

@@ -15,7 +15,7 @@ import numpy as np
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import FileFormatError, GraphError, UnsupportedError
-from pmlang.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, Array
+from pmlang.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, Array, dtype_named
 from pmlang.lang import Node
 from pmlang.lang.scope import detached, user_source
 from pmlang.models.network import Network
@@ -149,7 +149,7 @@ class _Decoder:
 
     def matrix(self, name: str, rows: int, columns: int, **settings: Any) -> Callable[[Node, Node], Node]:
         """A function from a row and a column to that weight, in float32."""
-        values = self.net.array(f"{name}.weight", (rows, columns), 0, columns**-0.5, BFLOAT16)
+        values = self.net.array(f"{name}.weight", (rows, columns), 0, columns**-0.5, dtype_named("bfloat16"))
         if self.bits is None:
             weight = pm.state(f"{name}.weight", values, **settings)
             return lambda row, column: pm.cast(FLOAT32, weight[row, column])

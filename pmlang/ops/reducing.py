@@ -10,7 +10,7 @@ from typing import Any
 from pmlang import lang as pm
 from pmlang.errors import GraphError
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import HALF_FLOATS
+from pmlang.ir.dtypes import is_half
 from pmlang.lang.functions import cast_like, widened, widened_if_real
 from pmlang.lang.scope import unlisted, user_source
 from pmlang.lang.sizes import as_axis, element_count
@@ -135,7 +135,7 @@ class _Scan:
         exists, place = self.earlier(1)
         term = pm.where(exists, self.data[place], neutral) if exclusive else self.data[self.at]
         dtype = declared_dtype(self.out)
-        return pm.cast(dtype, term) if dtype and dtype not in HALF_FLOATS else fold([], widened_if_real(term))
+        return pm.cast(dtype, term) if dtype and not is_half(dtype) else fold([], widened_if_real(term))
 
     def held(self, name: str, value: Operand) -> pm.temp:
         variable = pm.temp(name, shape=self.data.dims)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from pmlang.ir import Apply, Const, Expr, Load, Program, Reduce, Statement, Tensor, affine, box, build
@@ -14,7 +13,7 @@ from pmlang.ir.affine import points
 from pmlang.ir.checks import drop_proved_checks, with_needed_checks
 from pmlang.ir.definitions import Definitions, by_stretches
 from pmlang.ir.dense_write import dense_body
-from pmlang.ir.dtypes import BOOL, Array, is_float, kind_of
+from pmlang.ir.dtypes import BOOL, Array, float_limits, is_float, kind_of
 from pmlang.ir.guards import is_in_range
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.primitives import SEARCHES
@@ -214,7 +213,7 @@ def _with_constant(op: str, x: Expr, constant: Const, peek: Peek) -> Expr | None
             return build.apply("square", x)
         case "truediv", divisor if abs(math.frexp(divisor)[0]) == 0.5:
             inverse = build.constant(1 / divisor, x.dtype)
-            is_normal = ml_dtypes.finfo(x.dtype).tiny <= abs(inverse.value) < math.inf
+            is_normal = float_limits(x.dtype).tiny <= abs(inverse.value) < math.inf
             return build.apply("mul", x, inverse) if is_normal else None
         case "max" | "min", _:
             inner = peek(x)

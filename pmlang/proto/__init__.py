@@ -11,6 +11,7 @@ from typing import Any
 from pmlang import lang, ops
 from pmlang.errors import FileFormatError, GraphError, UnsupportedError
 from pmlang.files import PathLike
+from pmlang.ir.dtypes import DTYPE_NAMES
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.lang import expressions, functions, gradient, host, loops, variables
 from pmlang.lang.expressions import func_op, index_op
@@ -24,7 +25,6 @@ from pmlang.passes.lowering import LoweredGraph
 from pmlang.passes.lowering.lower import attach_elements
 from pmlang.proto import srdfg_pb2 as pb
 from pmlang.proto.container import (
-    DTYPE_NAMES,
     ValueReader,
     ValueWriter,
     is_pmlang_file,

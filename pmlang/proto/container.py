@@ -10,20 +10,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from pmlang.errors import FileFormatError, UnsupportedError
 from pmlang.files import PathLike, replacing
-from pmlang.ir.dtypes import DTYPES, Array, DType
+from pmlang.ir.dtypes import DTYPE_NAMES, Array, DType, dtype_named, is_numeric
 from pmlang.lang.feeds import as_array
 from pmlang.lang.node import MAX_RANK
 from pmlang.lang.structure import Ref, canonical_text
 from pmlang.proto import srdfg_pb2 as pb
 
 VERSION = 2
-DTYPE_NAMES = frozenset(dtype.name for dtype in DTYPES)
 
 _MAGIC = pb.File(format="pmlang").SerializeToString()
 _VARINT, _BYTES, _FIXED32 = 0, 2, 5
@@ -48,7 +46,7 @@ def as_bytes(array: Array) -> Array:
 def stored_dtype(name: str) -> DType:
     if name not in DTYPE_NAMES:
         raise FileFormatError(f"it has the unknown element type {name[:40]!r}")
-    return np.dtype(name)
+    return dtype_named(name)
 
 
 def is_possible_shape(shape: Sequence[int]) -> bool:
@@ -200,7 +198,7 @@ class ValueWriter:
                 message.SetInParent()
             case np.ndarray():
                 message.array = self.array(as_array(value, "a constant"))
-            case np.number() | np.bool_() | ml_dtypes.bfloat16():
+            case np.generic() if is_numeric(value.dtype):
                 message.numpy_scalar = self.array(np.asarray(value))
             case bool():
                 message.truth = value

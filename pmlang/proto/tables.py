@@ -27,7 +27,7 @@ from pmlang.lang.node import MAX_RANK
 from pmlang.proto import srdfg_pb2 as pb
 from pmlang.proto.container import ValueReader, ValueWriter, is_possible_shape, stored_dtype
 
-_TYPE_NAMES = [f"python {dtype}" if weak else dtype.name for dtype, weak in TYPES]
+_TYPE_NAMES = [f"python {name}" if weak else name for name, weak in TYPES]
 
 
 def write_table(message: pb.Lowering, table: Scalars, values: ValueWriter) -> None:

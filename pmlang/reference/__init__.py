@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cached_property, partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from pmlang.errors import LimitError
@@ -29,7 +28,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.build import TRUE
 from pmlang.ir.checks import with_needed_checks
-from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, is_float, kind_of
+from pmlang.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, float_limits, is_float, kind_of
 from pmlang.ir.guards import has_data_bounds, split_guard
 from pmlang.ir.inline import inline
 from pmlang.ir.padding import padded_product
@@ -405,7 +404,7 @@ def _commute(operands: Sequence[Array]) -> bool:
         sizes = np.abs(operand[tuple(slice(None if step else 1) for step in operand.strides)])
         least *= float(sizes.min(where=sizes > 0, initial=1))
         greatest *= float(sizes.max(initial=1))
-    limits = ml_dtypes.finfo(operands[0].dtype)
+    limits = float_limits(operands[0].dtype)
     return least >= float(limits.tiny) and greatest <= float(limits.max)
 
 

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmlang.errors import DTypeError, UnsupportedError
+from pmlang.errors import DTypeError
 from pmlang.ir.dtypes import (
     FLOAT32,
     FLOAT64,
-    HALF_FLOATS,
     INT64,
     Array,
     DType,
     ValueType,
     convert,
     is_float,
+    is_half,
     promote,
     type_for_misfit,
     type_like,
@@ -32,12 +32,13 @@ from pmlang.ir.scalars import (
     LEAVES,
     OPCODES,
     REDUCTION_STEPS,
-    TYPE_CODES,
     TYPES,
     Scalars,
     as_array,
+    coded_type,
     from_words,
     to_words,
+    type_code,
 )
 
 _ROWS_AT_ONCE = 1 << 15
@@ -56,9 +57,7 @@ class Values(NamedTuple):
 
     @property
     def type_code(self) -> int:
-        if self.type not in TYPE_CODES:
-            raise UnsupportedError(f"a lowered graph computes with real numbers, not {self.array.dtype}")
-        return TYPE_CODES[self.type]
+        return type_code(self.type)
 
 
 def compute(opcode: str, operands: Sequence[Values]) -> Values:
@@ -83,7 +82,7 @@ def compute(opcode: str, operands: Sequence[Values]) -> Values:
     if opcode == "where":
         return Values(np.where(first.array, *(branch.array.astype(dtype) for branch in operands[1:])), weak)
     primitive = PRIMITIVES[OPCODES[CODES[opcode]].op_name]
-    if opcode in REDUCTION_STEPS and (opcode != "dot" or dtype in HALF_FLOATS):
+    if opcode in REDUCTION_STEPS and (opcode != "dot" or is_half(dtype)):
         dtype = accumulator_dtype(primitive.name, dtype)
     if weak and dtype == INT64 and opcode in _GROWING:
         _refuse_overflow(opcode, operands)
@@ -154,7 +153,7 @@ class ScalarRun:
         self._checked = 0  # rows before this have been looked at for a taint
         needy = np.flatnonzero((table.opcodes <= CODES["state"]) | (table.opcodes == CODES["result"]))
         self._causes[needy] = needy + 1
-        self._types[: len(table)] = TYPE_CODES[ValueType(INT64, weak=True)]
+        self._types[: len(table)] = type_code(ValueType(INT64, weak=True))
         self._widen(slice(len(table), len(self._words)))
 
     @cached_property
@@ -177,13 +176,13 @@ class ScalarRun:
             if len(codes) < 2 or codes.min() == codes.max():
                 continue
             references, present = as_array(references), np.unique(codes)
-            common = promote([TYPES[code] for code in present])
-            for code in (code for code in present if _can_differ(TYPES[code], common)):
+            common = promote([coded_type(code) for code in present])
+            for code in (code for code in present if _can_differ(coded_type(code), common)):
                 widenings = np.zeros_like(self._types) if widenings is None else widenings
-                widenings[references[codes == code]] = TYPE_CODES[common]
+                widenings[references[codes == code]] = type_code(common)
             if _is_narrow(common) and self.read(references).type != common:  # a Python integer doesn't fit
                 widenings = np.zeros_like(self._types) if widenings is None else widenings
-                widenings[references[codes == TYPE_CODES[common]]] = TYPE_CODES[ValueType(INT64)]
+                widenings[references[codes == type_code(common)]] = type_code(ValueType(INT64))
         return widenings
 
     def _widen(self, rows: slice | Array) -> None:
@@ -193,7 +192,7 @@ class ScalarRun:
         pairs = np.stack([self._types[rows], self._widenings[rows]], axis=1)
         for own, wanted in np.unique(pairs, axis=0):
             chosen = rows[(pairs == (own, wanted)).all(axis=1)]
-            model = Values(np.zeros(1, TYPES[wanted].dtype))
+            model = Values(np.zeros(1, coded_type(wanted).dtype))
             result = compute("promoted", [self.read(chosen), model])
             self._words[chosen], self._types[chosen] = to_words(result.array), result.type_code
 
@@ -226,11 +225,12 @@ class ScalarRun:
         codes, words = self._types[references], self._words[references]
         present = np.flatnonzero(np.bincount(codes.reshape(-1)))
         if len(present) <= 1:
-            dtype, weak = TYPES[present[0]] if len(present) else ValueType(FLOAT64)
+            dtype, weak = coded_type(present[0]) if len(present) else ValueType(FLOAT64)
             return Values(from_words(words, dtype), weak)
-        dtype, weak = promote([TYPES[code] for code in present])
+        dtype, weak = promote([coded_type(code) for code in present])
         parts = [
-            Values(from_words(words[codes == code], TYPES[code].dtype), TYPES[code].weak) for code in present
+            Values(from_words(words[codes == code], coded_type(code).dtype), coded_type(code).weak)
+            for code in present
         ]
         if any(np.any(_misfits("promoted", [part], dtype)) for part in parts):
             dtype = INT64
@@ -248,7 +248,7 @@ class ScalarRun:
         codes, values = self._types[references], np.empty(len(references), object)
         for code in np.flatnonzero(np.bincount(codes)):
             values[codes == code] = list(
-                from_words(self._words[references[codes == code]], TYPES[code].dtype)
+                from_words(self._words[references[codes == code]], coded_type(code).dtype)
             )
         return list(values)
 
@@ -288,7 +288,7 @@ class ScalarRun:
         if not arity:
             return
         values = [
-            Values(from_words(self._words.take(column), TYPES[dtype].dtype), TYPES[dtype].weak)
+            Values(from_words(self._words.take(column), coded_type(dtype).dtype), coded_type(dtype).weak)
             for column, dtype in zip(operands, types[: 1 if name == "write" else arity])
         ]
         if (widening := _only_some_widen(name, values)) is not None:  # rows of different formulas
@@ -297,11 +297,11 @@ class ScalarRun:
             return
         if name == "prod" and is_float((own := _operand_type(name, values)).dtype):
             self._multiply_scaled(rows, operands, values)
-            self._types[rows] = TYPE_CODES[own]
-        elif name in REDUCTION_STEPS and (own := _operand_type(name, values)).dtype in HALF_FLOATS:
+            self._types[rows] = type_code(own)
+        elif name in REDUCTION_STEPS and is_half((own := _operand_type(name, values)).dtype):
             # Its word keeps the precision of float32 for the next step. Any other reader rounds it.
             wide = [Values(from_words(self._words.take(column), FLOAT32)) for column in operands[:2]]
-            self._words[rows], self._types[rows] = to_words(compute(name, wide).array), TYPE_CODES[own]
+            self._words[rows], self._types[rows] = to_words(compute(name, wide).array), type_code(own)
         else:
             result = compute(name, values)
             self._words[rows], self._types[rows] = to_words(result.array), result.type_code
@@ -335,7 +335,7 @@ class ScalarRun:
 
 
 def _is_narrow(own: ValueType) -> bool:
-    return not own.weak and (own.dtype in HALF_FLOATS or (not is_float(own.dtype) and own.dtype != INT64))
+    return not own.weak and (is_half(own.dtype) or (not is_float(own.dtype) and own.dtype != INT64))
 
 
 def _can_differ(part: ValueType, whole: ValueType) -> bool:

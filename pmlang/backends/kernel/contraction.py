@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pmlang.backends.kernel.form import Kernel, is_small, outer_reductions, stride
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Quotient, Reduce, build
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS
+from pmlang.ir.dtypes import FLOAT32, fits_float32
 from pmlang.ir.guards import Guard, is_in_range, operand_guards
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.sizes import heuristic, hint
@@ -93,7 +93,7 @@ def factors(term: Expr) -> list[Expr]:
             return factors(first) + factors(second)
         case Apply("truediv", (first, second)) if not isinstance(first, Const):
             return [*factors(first), build.apply("truediv", build.constant(1, term.dtype), second)]
-        case Apply("cast", (inner,)) if {term.dtype, inner.dtype} <= {*HALF_FLOATS, FLOAT32}:
+        case Apply("cast", (inner,)) if fits_float32(term.dtype) and fits_float32(inner.dtype):
             return factors(inner)
     return [term]
 
@@ -145,7 +145,7 @@ def find_nested(kernel: Kernel) -> Nested | None:
     inner = outer_reductions([fold.body for fold in folds], (*kernel.axes, *columns))
     inner = [reduction for reduction in inner if not is_small(reduction) and reduction not in folds]
     peaks = [fold for fold in folds if fold.op == "max" and online_weight(fold) in kernel.parts]
-    peak = peaks[0] if peaks and peaks[0].dtype in (*HALF_FLOATS, FLOAT32) else None
+    peak = peaks[0] if peaks and fits_float32(peaks[0].dtype) else None
     if not inner and peak is None:
         return None
     raised = peak and online_weight(peak)

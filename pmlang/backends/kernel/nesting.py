@@ -21,7 +21,7 @@ from pmlang.backends.kernel.grouping import in_order_of_need
 from pmlang.backends.kernel.indices import tidy
 from pmlang.ir import Affine, Apply, Const, Expr, Index, Load, Reduce, Tensor, affine, box, build
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS
+from pmlang.ir.dtypes import FLOAT32, fits_float32
 from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import in_order, loads, postorder, replace_parts, rewrite, substitute
 
@@ -286,7 +286,7 @@ def weighted_by_peak(total: Reduce) -> tuple[Reduce, list[Expr]] | None:
 
 
 def _uncast(expr: Expr) -> Expr:
-    while isinstance(expr, Apply) and expr.op == "cast" and expr.operands[0].dtype in (*HALF_FLOATS, FLOAT32):
+    while isinstance(expr, Apply) and expr.op == "cast" and fits_float32(expr.operands[0].dtype):
         expr = expr.operands[0]
     return expr
 

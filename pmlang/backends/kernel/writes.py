@@ -28,7 +28,7 @@ from pmlang.ir import (
 from pmlang.ir.affine import points
 from pmlang.ir.build import TRUE
 from pmlang.ir.definitions import Definitions
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, DType
+from pmlang.ir.dtypes import FLOAT32, INT32, INT64, DType, is_half
 from pmlang.ir.guards import Guard, facts, is_in_range, paths_to
 from pmlang.ir.inline import is_elementwise, value_at
 from pmlang.ir.sizes import hint, most
@@ -167,7 +167,7 @@ class _Lowering:
                 terms, most(4 * points(statement.axes) // max(statement.out.size, 1))
             )  # about evenly spread
         is_long = dtype == FLOAT32 and write.combine == "add" and terms > _MANY_TERMS
-        return self.widest_float if is_long else FLOAT32 if dtype in HALF_FLOATS else dtype
+        return self.widest_float if is_long else FLOAT32 if is_half(dtype) else dtype
 
     def _combine_in(self, dtype: DType, statement: Statement, write: Write) -> None:
         assert isinstance(write.base, Tensor)

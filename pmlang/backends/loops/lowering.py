@@ -24,7 +24,7 @@ from pmlang.backends.loops.nest import (
 )
 from pmlang.ir import Affine, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import points
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64
+from pmlang.ir.dtypes import FLOAT32, INT32, INT64, is_half
 from pmlang.ir.expr import Symbol
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.sizes import common_divisor, is_at_most, most
@@ -128,7 +128,7 @@ class _Lowering:
 
     def _accumulator(self, reduction: Reduce) -> tuple[Load, ...]:
         number, dtype = next(self.accumulator_numbers), reduction.body.dtype
-        tensors = [Tensor(f"acc{number}", (), FLOAT32 if dtype in HALF_FLOATS else dtype)]
+        tensors = [Tensor(f"acc{number}", (), FLOAT32 if is_half(dtype) else dtype)]
         if reduction.op in SEARCHES:
             tensors.append(
                 Tensor(f"arg{number}", (), INT32 if most(points(reduction.over)) < 2**31 else INT64)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, DType, Scalar, is_float, kind_of
+from pmlang.ir.dtypes import BOOL, FLOAT32, DType, Scalar, is_float, is_half, kind_of
 from pmlang.ir.mlir_syntax import element_type, literal
 from pmlang.ir.primitives import COMPARISONS
 
@@ -82,7 +82,7 @@ class Block:
             op = "or_"
         spelling = {"f": _ON_FLOATS, "i": _ON_SIGNED}.get(kind_of(dtype), _ON_UNSIGNED)[op]
         # Of half floats, what is made of several steps is computed in float32, and rounded once.
-        if dtype in HALF_FLOATS and op != "truncdiv" and not str(spelling).startswith("arith"):
+        if is_half(dtype) and op != "truncdiv" and not str(spelling).startswith("arith"):
             result = self(op, *(self.cast(value, FLOAT32) for value in values))
             return result if result.dtype == BOOL else self.cast(result, dtype)
         return self.native(spelling, *values) if isinstance(spelling, str) else spelling(self, *values)
@@ -92,7 +92,7 @@ class Block:
             return Value(x.name, dtype)
         if dtype == BOOL:
             return self("ne", x, 0)
-        if x.dtype in HALF_FLOATS:
+        if is_half(x.dtype):
             return self.cast(self._converted("extf", x, FLOAT32), dtype)
         widens = x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize
         if not is_float(x.dtype):

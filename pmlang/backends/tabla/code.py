@@ -14,7 +14,7 @@ import numpy as np
 from pmlang.backends.tabla.dataflow import Sources
 from pmlang.backends.tabla.hardware import Config, Medium, Memory
 from pmlang.ir.dtypes import Array, DType
-from pmlang.ir.scalars import OPCODES, TYPES, Variable, from_words
+from pmlang.ir.scalars import OPCODES, Variable, coded_type, from_words
 
 # An instruction's code is a scalar opcode, or one of these plus a Medium.
 SEND, RECEIVE = len(OPCODES), len(OPCODES) + len(Medium)
@@ -83,7 +83,7 @@ def _sources(sources: Sources) -> list[dict[str, Any]]:
         for index in np.ndindex(variable.shape)
     ]
     for number, code in enumerate(sources.constant_types.tolist()):
-        dtype, weak = TYPES[code]
+        dtype, weak = coded_type(code)
         value = from_words(sources.constant_words[number : number + 1], dtype).item()
         described.append({"constant": _number(value), "dtype": None if weak else dtype.name})
     return described

@@ -19,11 +19,11 @@ from pmlang.ir.scalars import (
     ARITIES,
     CODES,
     REDUCTION_STEPS,
-    TYPE_CODES,
     Elements,
     Scalars,
     Variable,
     as_array,
+    type_code,
 )
 from pmlang.lang.node import Node
 from pmlang.passes import scalar
@@ -163,7 +163,7 @@ def _cleaned(table: Scalars) -> tuple[Scalars, Array]:
 def _numbered(table: Scalars, is_step: Array, types: Mapping[str, DType]) -> Dataflow:
     rows = np.flatnonzero(is_operation(table))
     # An output that nothing has written reads as this zero.
-    constant_types = np.append(table.constant_types, np.uint8(TYPE_CODES[ValueType(INT64, weak=True)]))
+    constant_types = np.append(table.constant_types, np.uint8(type_code(ValueType(INT64, weak=True))))
     constant_words = np.append(table.constant_words, 0)
     numbers = np.full(len(table) + len(table.constant_types), ABSENT)
     numbers[rows] = np.arange(len(rows))

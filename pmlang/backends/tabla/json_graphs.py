@@ -16,6 +16,7 @@ import numpy as np
 from pmlang.backends.tabla.dataflow import MAX_OPERATIONS
 from pmlang.errors import FileFormatError
 from pmlang.files import PathLike, write_atomically
+from pmlang.ir.dtypes import dtype_named
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.scalars import (
     CODES,
@@ -187,7 +188,7 @@ def _add_samples(graph: LoweredGraph, entries: list[Entry], samples: Mapping[str
 
 
 _BY_SYMBOL = {row.symbol: name for name, row in PRIMITIVES.items() if row.symbol and row.arity == 2}
-_TYPE_NAMES = [dtype.dtype.name for dtype in TYPES]
+_TYPE_NAMES = [name for name, _ in TYPES]
 
 
 @working("Reading the TABLA graph")
@@ -315,7 +316,7 @@ class _Reader:
         if op == "cast":
             if entry.get("to") not in _TYPE_NAMES:
                 raise FileFormatError(f"the cast at node {number} needs a type under 'to'")
-            operands.append(self._constant(np.zeros((), entry["to"])))
+            operands.append(self._constant(np.zeros((), dtype_named(entry["to"]))))
         if CODES.get(op, 0) <= CODES["write_as"]:
             raise FileFormatError(f"node {number} has the unknown operation {op!r}")
         if (arity := OPCODES[CODES[op]].arity) != len(operands):

@@ -19,7 +19,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from pmlang import lang as pm
 from pmlang import ops
 from pmlang.errors import DTypeError, UnsupportedError
-from pmlang.ir.dtypes import BFLOAT16, Array, DType
+from pmlang.ir.dtypes import Array, DType, dtype_named, is_bfloat16
 from pmlang.lang.gradient import backward, gradient
 from pmlang.lang.node import Shape, Size, map_nodes
 from pmlang.lang.scope import listed
@@ -116,14 +116,14 @@ def to_numpy(value: Any) -> Any:
         return value
     try:
         if value.dtype == torch.bfloat16:  # which NumPy itself lacks
-            return value.view(torch.int16).numpy(force=True).view(BFLOAT16)
+            return value.view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
         return value.numpy(force=True)
     except TypeError:
         raise DTypeError(f"pmlang has no type for a {value.layout} tensor of {value.dtype}") from None
 
 
 def from_numpy(array: Array) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -35,7 +35,7 @@ from pmlang.frontends.aten.calls import (
     to_numpy,
     transposed,
 )
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, DType, convert
+from pmlang.ir.dtypes import FLOAT32, DType, convert, is_half
 from pmlang.lang.scope import detached, listed, unlisted
 from pmlang.lang.structure import uncollected
 from pmlang.ops.symbolic import greatest
@@ -273,13 +273,13 @@ def _stand_in(example: Any) -> Any:
 
 
 def _widened(dtype: DType) -> DType:
-    return FLOAT32 if dtype in HALF_FLOATS else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def _fitted(dtype: DType, operand: Any) -> Any:
     """A Python number as PyTorch converts it to a tensor's type: an integer wraps, and float16 rounds."""
     if type(operand) is int and dtype.kind in "iu":
         return np.asarray(operand).astype(dtype).item()
-    if type(operand) in (int, float) and dtype in HALF_FLOATS:
+    if type(operand) in (int, float) and is_half(dtype):
         return convert(np.asarray(operand, float), dtype)[()]
     return operand

@@ -15,7 +15,7 @@ from pmlang.errors import UnsupportedError
 from pmlang.frontends.onnx import size_algebra
 from pmlang.frontends.onnx.builder import Builder
 from pmlang.frontends.onnx.values import Value, object_array
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, Array, DType, is_float
+from pmlang.ir.dtypes import FLOAT32, Array, DType, is_float, is_half
 from pmlang.lang import Template
 from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis
@@ -176,7 +176,7 @@ class Operator:
 
     def widened(self, position: int = 0) -> Value:
         """An input, in a type in which its products and sums keep their range and precision."""
-        return self.cast(self[position], FLOAT32) if self[position].dtype in HALF_FLOATS else self[position]
+        return self.cast(self[position], FLOAT32) if is_half(self[position].dtype) else self[position]
 
     def reshape(self, x: Value, shape: Sequence[Size], result: int | None = None) -> Value:
         shape = tuple(shape)

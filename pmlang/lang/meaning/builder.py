@@ -27,13 +27,13 @@ from pmlang.ir.build import whole
 from pmlang.ir.dtypes import (
     BOOL,
     FLOAT32,
-    HALF_FLOATS,
     INT64,
     OPEN,
     Array,
     DType,
     ValueType,
     is_float,
+    is_half,
     is_numeric,
     is_python_number,
     promote,
@@ -77,7 +77,7 @@ class ProgramBuilder(StatementBuilder):
     def working(self, dtype: DType) -> DType:
         """As `storage`, for a value that is on its way to a result, and so needs at least float32."""
         stored = self.storage(dtype)
-        return FLOAT32 if stored in HALF_FLOATS and stored != dtype else stored
+        return FLOAT32 if is_half(stored) and stored != dtype else stored
 
     def storage(self, dtype: DType, variable: Node | None = None) -> DType:
         """The type that holds values of `dtype`. A variable marked `wide` never narrows to 16 bits."""

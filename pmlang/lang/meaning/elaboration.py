@@ -20,7 +20,17 @@ from pmlang import lang
 from pmlang.errors import EvaluationError, FeedError, GraphError, MissingValueError, PmlangError, ShapeError
 from pmlang.ir import Const, Label, Layer, Role, Tensor, affine
 from pmlang.ir.build import whole
-from pmlang.ir.dtypes import INT64, OPEN, Array, DType, ValueType, is_numeric, is_python_number, python_dtype
+from pmlang.ir.dtypes import (
+    INT64,
+    OPEN,
+    Array,
+    DType,
+    ValueType,
+    dtype_named,
+    is_numeric,
+    is_python_number,
+    python_dtype,
+)
 from pmlang.ir.sizes import OpenSize, as_extent, current_shape, is_equal, is_open, truncated_quotient
 from pmlang.lang import sizes
 from pmlang.lang.expressions import Operation, func_op
@@ -425,7 +435,7 @@ def _as_setting(node: Node, operands: list[Any]) -> Any:
         is_same = (
             is_copy or node.op_name in ("floor", "ceil") or (node.op_name == "truediv" and operands[1] == 1)
         )
-        is_wide = dtype is None or (np.dtype(dtype).kind in "if" and np.dtype(dtype).itemsize >= 4)
+        is_wide = dtype is None or (dtype_named(dtype).kind in "if" and dtype_named(dtype).itemsize >= 4)
         if is_same and is_wide and 0 <= first <= _EXACT:
             return first
     return on_sizes(node, [int(part) if isinstance(part, np.integer) else part for part in operands])

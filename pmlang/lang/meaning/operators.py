@@ -12,7 +12,7 @@ import numpy as np
 from pmlang.errors import GraphError, ShapeError
 from pmlang.ir import Const, Expr, Reduce, box, build, ravel
 from pmlang.ir.affine import positions
-from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType, is_float, kind_of
+from pmlang.ir.dtypes import FLOAT64, INT64, OPEN, DType, dtype_named, is_float, kind_of
 from pmlang.ir.primitives import PRIMITIVES, REDUCTION_NAMES, SEARCHES, accumulator_dtype, identity
 from pmlang.ir.traverse import has_loads, to_affine
 from pmlang.lang.expressions import OPERATORS, Operation, func_op, index_op
@@ -83,7 +83,7 @@ def _function(node: Node, op: str, terms: list[Term], run: Elaboration) -> Term:
         case "where":
             return builder.where(*terms)
         case "cast":
-            source, dtype = terms[0], np.dtype(node.kwargs["dtype"])
+            source, dtype = terms[0], dtype_named(node.kwargs["dtype"])
             is_count = source.weak or not is_float(source.expr.dtype)  # which must keep its digits
             return builder.cast(source, dtype, is_working=is_count)
         case "widened" | "widened_if_real":  # the conversions of a lowered graph, as nodes
@@ -167,7 +167,7 @@ def reduced(node: GroupNode, run: Elaboration) -> Term:
     term = over(term, loops)
     if node.op_name == "bitreverse":
         term = _place_values(term, len(kept), run)
-    dtype = np.dtype(node.kwargs["dtype"]) if "dtype" in node.kwargs else None
+    dtype = dtype_named(node.kwargs["dtype"]) if "dtype" in node.kwargs else None
     op = _FOLDS.get(node.op_name, node.op_name)
     result = (
         _search(op, term, run.term(listed[0]), run)

@@ -18,7 +18,7 @@ from pmlang.errors import DTypeError, GraphError, MissingValueError, ShapeError
 from pmlang.ir import Affine, Const, Write, affine, box, build, ravel, unravel
 from pmlang.ir.affine import positions
 from pmlang.ir.build import whole
-from pmlang.ir.dtypes import FLOAT32, HALF_FLOATS, Array, DType, ValueType, kind_of
+from pmlang.ir.dtypes import FLOAT32, Array, DType, ValueType, is_half, kind_of
 from pmlang.ir.primitives import PRIMITIVES
 from pmlang.ir.program import counters_in
 from pmlang.ir.sizes import current_shape
@@ -122,7 +122,7 @@ def written(node: write, run: Elaboration) -> Term:
         out = builder.tabulate(shape, Term(source.shape, body).at(loops))
     else:
         assert old is not None
-        wide = FLOAT32 if dtype in HALF_FLOATS and combine in ("add", "mul") else dtype  # as in any sum
+        wide = FLOAT32 if is_half(dtype) and combine in ("add", "mul") else dtype  # as in any sum
         start = Term(shape, builder.operand(old, wide))
         base = start.expr if isinstance(start.expr, Const) else builder.tensor_of(start)
         run.name_indices(dict.fromkeys(source.domain, 0))

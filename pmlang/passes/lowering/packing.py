@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pmlang.errors import GraphError, LimitError, UnsupportedError
-from pmlang.ir.dtypes import Array, is_python_number, kind_of
+from pmlang.ir.dtypes import Array, dtype_named, is_python_number, kind_of
 from pmlang.ir.scalars import (
     ARITIES,
     CODES,
@@ -60,7 +60,7 @@ class Packing:
         return int(self.builder.references(known(operand)).item())
 
     def _row(self, node: Node) -> tuple[str, Sequence[Any]]:
-        typed = [np.zeros((), node.kwargs["dtype"])] if "dtype" in node.kwargs else []
+        typed = [np.zeros((), dtype_named(node.kwargs["dtype"]))] if "dtype" in node.kwargs else []
         if isinstance(node, placeholder) and node.shape == (1,):
             return "result" if node in self._results else node.kind, ()
         if isinstance(node, write) and not node.args[1]:

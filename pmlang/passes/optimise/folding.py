@@ -8,14 +8,12 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
-import ml_dtypes
-
 from pmlang.ir import Expr, Index, Label, Load, Program, Reduce, Statement, Tensor, affine, box, build
 from pmlang.ir.affine import points
 from pmlang.ir.build import apply, constant, negate
 from pmlang.ir.definitions import Definitions, renamed
 from pmlang.ir.derivatives import Value
-from pmlang.ir.dtypes import Array
+from pmlang.ir.dtypes import Array, float_limits
 from pmlang.ir.traverse import postorder, substitute
 from pmlang.passes.optimise.regions import Places, Region, Term, members, parts
 from pmlang.reference import evaluate
@@ -43,7 +41,7 @@ def stays_finite(result: Expr, a: Expr, b: Expr) -> Expr:
 
 def is_normal(value: Expr) -> Expr:
     """The test for a scale that leaves a sum. An infinite one would have met each term's own sign."""
-    least = constant(float(ml_dtypes.finfo(value.dtype).tiny), value.dtype)
+    least = constant(float(float_limits(value.dtype).tiny), value.dtype)
     return apply("and_", _is_finite(value), apply("ge", apply("abs", value), least))
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pmlang.backends.cpu.machine import InstructionSet
-from pmlang.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType, Scalar
+from pmlang.ir.dtypes import BOOL, INT32, INT64, UINT64, DType, Scalar, is_bfloat16
 from pmlang.ir.sizes import Factor, OpenSize, Variable, least
 
 POINTER: DType = np.dtype("V8")
@@ -58,7 +58,7 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 def _literal(number: Any, dtype: DType) -> str:
     if dtype.kind == "f":
         return f"0x{int(np.float64(dtype.type(number)).view(np.uint64)):016X}"
-    return str(int(dtype.type(number).view(np.uint16) if dtype == BFLOAT16 else number))
+    return str(int(dtype.type(number).view(np.uint16) if is_bfloat16(dtype) else number))
 
 
 class Value:

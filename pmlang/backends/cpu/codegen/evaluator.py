@@ -31,7 +31,7 @@ from pmlang.backends.loops.nest import Node, Store, stores
 from pmlang.ir import Affine, Apply, Checked, Const, Expr, Index, Load, Quotient, Remainder, Tensor
 from pmlang.ir.build import TRUE, as_affine
 from pmlang.ir.checks import reached_checks
-from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT32, INT64, UINT64, DType, holds, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT64, DType, holds, is_float, is_half
 from pmlang.ir.expr import Clamped, SizeTerm, Symbol
 from pmlang.ir.guards import bounds
 from pmlang.ir.primitives import COMPARISONS, DOT_PRODUCTS
@@ -184,7 +184,7 @@ class Evaluator:
         return sorted(terms, key=lambda term: (term.lanes, term.depth))
 
     def _apply(self, expr: Apply) -> Value:
-        op, operands, is_real = expr.op, expr.operands, is_float(expr.dtype) and expr.dtype not in HALF_FLOATS
+        op, operands, is_real = expr.op, expr.operands, is_float(expr.dtype) and not is_half(expr.dtype)
         first, last = as_affine(operands[0]), as_affine(operands[-1])
         match expr:
             case Apply("cast", (Apply("cast", (real,), whole),)) if is_real and real.dtype == expr.dtype:
@@ -256,7 +256,7 @@ class Evaluator:
         if fold == "add" and isinstance(term, Apply) and term.op in DOT_PRODUCTS:
             return operations.dot_product(term.op, total, *map(self.value, term.operands))
         is_product = fold == "add" and isinstance(term, Apply) and term.op in ("mul", "square")
-        if is_product and is_float(term.dtype) and term.dtype not in HALF_FLOATS:
+        if is_product and is_float(term.dtype) and not is_half(term.dtype):
             return self.value(term.operands[0]).muladd(self.value(term.operands[-1]), total)
         return operations.apply(fold, *self.code.alike(total, self.value(term)))
 

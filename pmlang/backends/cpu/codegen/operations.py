@@ -12,16 +12,17 @@ from pmlang.backends.cpu.codegen import elementary
 from pmlang.backends.cpu.codegen.assembler import Value, type_name
 from pmlang.backends.cpu.codegen.vectors import whole_lanes
 from pmlang.ir.dtypes import (
-    BFLOAT16,
     BOOL,
     FLOAT16,
     FLOAT32,
     FLOAT64,
-    HALF_FLOATS,
     INT32,
     INT64,
     UINT64,
     DType,
+    dtype_named,
+    is_bfloat16,
+    is_half,
 )
 
 _INT16: DType = np.dtype("int16")
@@ -33,7 +34,7 @@ _PAIR_PRODUCTS = {
 
 
 def apply(op: str, *operands: Value) -> Value:
-    if (dtype := operands[0].dtype) in HALF_FLOATS:
+    if is_half(dtype := operands[0].dtype):
         if op == "truncdiv":  # the quotient is rounded first
             operands = apply("truediv", *operands), operands[0].like(1)
         result = apply(op, *(cast(operand, FLOAT32) for operand in operands))
@@ -48,11 +49,11 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if x.dtype == FLOAT16:
         return cast(x.to(FLOAT32), dtype)
-    if x.dtype == BFLOAT16:  # the upper half of a float32
+    if is_bfloat16(x.dtype):  # the upper half of a float32
         return cast((x.to(INT32) << 16).bits_as(FLOAT32), dtype)
     if dtype == BOOL:
         return x.differs(0)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         is_exact = np.can_cast(x.dtype, FLOAT32)
         return _nearest_bfloat16(x.to(FLOAT32) if is_exact else _rounded_to_odd(x.to(FLOAT64)))
     if dtype == FLOAT16:
@@ -85,7 +86,7 @@ def _nearest_bfloat16(x: Value) -> Value:
     """Ties go to even. A NaN is made quiet instead, since a carry could turn it into a number."""
     bits = x.bits_as(INT32)
     rounded = x.differs(x).select(bits | 0x400000, bits + ((bits >> 16) & 1) + 0x7FFF)
-    return (rounded >> 16).converted("trunc", BFLOAT16)
+    return (rounded >> 16).converted("trunc", dtype_named("bfloat16"))
 
 
 def _rounded_to_odd(x: Value) -> Value:

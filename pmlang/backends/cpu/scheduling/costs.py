@@ -16,7 +16,7 @@ from pmlang.backends.cpu.scheduling.spaces import TINY, Space, is_heavy, is_long
 from pmlang.backends.kernel.form import Kernel, stride
 from pmlang.ir import Apply, Checked, Expr, Index, Load, Reduce
 from pmlang.ir.affine import ceil_div, points
-from pmlang.ir.dtypes import HALF_FLOATS, is_float
+from pmlang.ir.dtypes import is_float, is_half
 from pmlang.ir.primitives import DOT_PRODUCTS, SEARCHES
 from pmlang.ir.traverse import postorder
 
@@ -85,7 +85,7 @@ def _width(kernel: Kernel, space: Space, isa: InstructionSet) -> int:
     if space.reduction:
         values.append(space.reduction.body)
     values = values or [store.value for store in kernel.stores]
-    size = max(4 if value.dtype in HALF_FLOATS else value.dtype.itemsize for value in values)
+    size = max(4 if is_half(value.dtype) else value.dtype.itemsize for value in values)
     return min(isa.vector_bytes // size, 16)
 
 

@@ -25,7 +25,7 @@ from pmlang.backends.loops.lowering import keeps_apart
 from pmlang.backends.loops.nest import Binding, For, LoopIndex, Memory, Node, allocate, block, for_each, when
 from pmlang.ir import Affine, Expr, Index, Load, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
-from pmlang.ir.dtypes import HALF_FLOATS
+from pmlang.ir.dtypes import is_half
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import rewrite
@@ -74,7 +74,7 @@ def _column_fold(kernel: Kernel, schedule: Schedule) -> Member | None:
         return None
     over, along = space.reduction.over, schedule.lane_index(space.loops)
     if not all(
-        own.over == over and own.op in FOLDS and own.dtype not in HALF_FLOATS for own in kernel.all_reductions
+        own.over == over and own.op in FOLDS and not is_half(own.dtype) for own in kernel.all_reductions
     ):
         return None
     if not any(space.reuse(load) == 1 and is_read_in_strips(load, space, schedule) for load in space.loads):

@@ -19,7 +19,7 @@ from pmlang.backends.kernel.masks import within_frontiers
 from pmlang.backends.kernel.packing import Packer
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, box, ravel
 from pmlang.ir.affine import ceil_div, points
-from pmlang.ir.dtypes import HALF_FLOATS
+from pmlang.ir.dtypes import is_half
 from pmlang.ir.primitives import FOLDS
 from pmlang.ir.sizes import heuristic, hint, is_open
 from pmlang.ir.traverse import in_order, loads, postorder, substitution
@@ -180,7 +180,7 @@ def with_copied_operands(
             continue
         # Widening costs little in a load, so the copy that all blocks share stays half the size.
         if rows and not is_near and isinstance(operand, Apply) and operand.op == "cast":
-            operand = operand.operands[0] if operand.operands[0].dtype in HALF_FLOATS else operand
+            operand = operand.operands[0] if is_half(operand.operands[0].dtype) else operand
         windows = _windows(operand)
         if rows and rows.row in windows.joined:
             continue

@@ -32,7 +32,7 @@ from pmlang.ir import (
     unravel,
 )
 from pmlang.ir.affine import ceil_div, divides, points
-from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT32, INT64, DType, holds, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, holds, is_float, is_half
 from pmlang.ir.guards import facts
 from pmlang.ir.ranges import Ranges
 from pmlang.ir.sizes import heuristic, hint
@@ -100,8 +100,8 @@ def with_wide_products(kernel: Kernel) -> Kernel:
     wide: dict[Expr, Expr] = {}
     for reduction in filter(is_long, kernel.all_reductions):
         match reduction:
-            case Reduce("add", over, Apply("cast", (Apply("mul", factors) as product,), dtype)) if (
-                product.dtype in HALF_FLOATS
+            case Reduce("add", over, Apply("cast", (Apply("mul", factors) as product,), dtype)) if is_half(
+                product.dtype
             ):
                 wide[reduction] = Reduce(
                     "add", over, build.apply("mul", *(build.cast(own, dtype) for own in factors))

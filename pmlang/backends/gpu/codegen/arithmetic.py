@@ -17,7 +17,7 @@ from pmlang.backends.gpu.capabilities import Capabilities
 from pmlang.backends.gpu.codegen.library import functions
 from pmlang.backends.gpu.codegen.shader import Shader, Value
 from pmlang.ir import Const, build
-from pmlang.ir.dtypes import BOOL, FLOAT16, HALF_FLOATS, INT32, INT64, DType, Scalar, holds, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Scalar, holds, is_float, is_half
 from pmlang.ir.primitives import COMPARISONS, PRIMITIVES
 
 Span = tuple[int, int]
@@ -194,7 +194,7 @@ class Arithmetic:
         if dtype == BOOL and constants and op in ("and_", "or_"):
             other = next(operand for operand in operands if operand.const is None)
             return other if constants[0].value == (op == "and_") else self.literal(constants[0])
-        if op == "truncdiv" and dtype in HALF_FLOATS:  # the quotient is rounded first
+        if op == "truncdiv" and is_half(dtype):  # the quotient is rounded first
             operands = self.apply("truediv", dtype, *operands), self.constant(1, dtype)
         result, span = PRIMITIVES[op].result_dtype(dtype), None
         if dtype == INT64:
@@ -336,7 +336,7 @@ class Arithmetic:
 
 
 def rounded(text: str, dtype: DType) -> str:
-    if dtype in HALF_FLOATS:
+    if is_half(dtype):
         return f"{'to_half_f32' if dtype == FLOAT16 else 'to_bfloat_f32'}({text})"
     is_short = dtype.kind in "iu" and dtype.itemsize < 4
     return f"extractBits({text}, 0u, {8 * dtype.itemsize}u)" if is_short else text

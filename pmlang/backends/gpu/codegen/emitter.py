@@ -37,7 +37,7 @@ from pmlang.ir import (
 )
 from pmlang.ir.affine import ceil_div, divides, linear, ravel
 from pmlang.ir.checks import reached_checks
-from pmlang.ir.dtypes import BFLOAT16, BOOL, FLOAT16, INT64, DType
+from pmlang.ir.dtypes import BOOL, FLOAT16, INT64, DType
 from pmlang.ir.expr import Atom, Clamped, SizeTerm, Symbol
 from pmlang.ir.sizes import is_open, least, most
 from pmlang.ir.traverse import in_order, loads
@@ -49,8 +49,12 @@ Point = Mapping[Index, Affine]
 # An open kernel's uniform has a slice's corner, and then the values of its sizes.
 FIRST_WORKGROUP, _CORNER_WORDS = "sizes[0].x", 2
 # Between a register and the low bits of a word, for the types that aren't integers.
-_WIDENED = {BOOL: "({} != 0u)", BFLOAT16: "bitcast<f32>({} << 16u)", FLOAT16: "unpack2x16float({}).x"}
-_NARROWED = {BOOL: "u32({})", BFLOAT16: "(bitcast<u32>({}) >> 16u)", FLOAT16: "pack2x16float(vec2f({}, 0.0))"}
+_WIDENED = {"bool": "({} != 0u)", "bfloat16": "bitcast<f32>({} << 16u)", "float16": "unpack2x16float({}).x"}
+_NARROWED = {
+    "bool": "u32({})",
+    "bfloat16": "(bitcast<u32>({}) >> 16u)",
+    "float16": "pack2x16float(vec2f({}, 0.0))",
+}
 _ordered = lru_cache(maxsize=4096)(in_order)
 _raveled = lru_cache(maxsize=4096)(ravel)
 
@@ -438,7 +442,7 @@ class Emitter:
         if shift is not None:
             word = f"bitcast<i32>({element})" if dtype.kind == "i" else element
             element = f"extractBits({word}, {shift}, {8 * dtype.itemsize}u)"
-            return _WIDENED.get(dtype, "{}").format(element)
+            return _WIDENED.get(dtype.name, "{}").format(element)
         is_half = dtype == FLOAT16 and tensor not in self.arrays
         return f"({element} != 0u)" if dtype == BOOL else f"f32({element})" if is_half else str(element)
 
@@ -446,7 +450,7 @@ class Emitter:
         """A register's value as an element, or as the low bits of a word."""
         dtype = tensor.dtype
         if self.per_word(tensor) > 1:
-            return _NARROWED.get(dtype, "bitcast<u32>({})").format(value)
+            return _NARROWED.get(dtype.name, "bitcast<u32>({})").format(value)
         is_half = dtype == FLOAT16 and tensor not in self.arrays
         return f"u32({value})" if dtype == BOOL else f"f16({value})" if is_half else str(value)
 

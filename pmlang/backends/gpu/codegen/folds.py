@@ -11,7 +11,7 @@ from pmlang.backends.gpu.codegen.emitter import Emitter, Point
 from pmlang.backends.gpu.codegen.shader import Value, type_name
 from pmlang.backends.loops.nest import IN_ORDER, OF_NUMBERS, in_any_order
 from pmlang.ir import Apply, Expr, Reduce
-from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, HALF_FLOATS, DType, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType, is_float, is_half
 from pmlang.ir.primitives import SEARCHES, identity
 
 # A fold's total, or a search's extreme and its position.
@@ -36,7 +36,7 @@ def step(emitter: Emitter, fold: str, state: State, values: Sequence[Expr], poin
         if a.const is None and b.const is None:
             if (product.dtype, dtype) == (FLOAT16, FLOAT32) and "shader-f16" in emitter.capabilities.features:
                 return (math.fold("add", dtype, total, math.half_product(a, b)),)
-            if product is body and dtype not in HALF_FLOATS:
+            if product is body and not is_half(dtype):
                 return (math.multiply_add(a, b, total),)
     with math.assuming_numbers(fold in OF_NUMBERS):
         term = tuple(math.wide(emitter.unchecked(value, point)) for value in values)

@@ -40,7 +40,7 @@ from pmlang.backends.loops.nest import (
 from pmlang.ir import Affine, Apply, Expr, Index, Load, Reduce, Tensor, affine, build
 from pmlang.ir.affine import ceil_div, points
 from pmlang.ir.build import FALSE, TRUE, as_value
-from pmlang.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, INT32, DType, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT32, INT32, DType, is_float, is_half
 from pmlang.ir.primitives import SEARCHES
 from pmlang.ir.sizes import heuristic, hint
 from pmlang.ir.traverse import loads, replace_parts, substitute
@@ -324,7 +324,7 @@ class Tiling:
 
     def totals(self, reduction: Reduce, *sides: Side) -> Totals:
         dtype, loops = reduction.body.dtype, [side.slot for side in sides]
-        dtypes = [FLOAT32 if dtype in HALF_FLOATS else dtype, *[INT32] * (reduction.op in SEARCHES)]
+        dtypes = [FLOAT32 if is_half(dtype) else dtype, *[INT32] * (reduction.op in SEARCHES)]
         tensors = [self.grid.tensor("total", [loop.extent for loop in loops], held) for held in dtypes]
         return Totals(reduction, tuple(build.load(tensor, loops) for tensor in tensors))
 

@@ -17,7 +17,7 @@ from pmlang.frontends.onnx.size_algebra import from_start, is_length, quotient
 from pmlang.frontends.onnx.translation import Operator, translates
 from pmlang.frontends.onnx.values import MAX_FOLDED, Value, object_array
 from pmlang.ir.affine import ceil_div
-from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_FLOATS, INT64, is_float
+from pmlang.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float, is_half
 from pmlang.lang import Node
 from pmlang.lang.node import Size, is_concrete
 from pmlang.lang.sizes import as_axis, checked_size, element_count, same_size
@@ -108,7 +108,7 @@ def _range(op: Operator) -> Value:
     count = count if is_length(count) else greatest(count, 0)
     if is_concrete((start, step, count)) and count <= MAX_FOLDED:
         return op.constant(start + np.arange(count) * step, dtype, 0)
-    working = FLOAT32 if dtype in HALF_FLOATS else dtype
+    working = FLOAT32 if is_half(dtype) else dtype
     return op.emit(ops.arange, start=start, step=step, count=count, dtype=working.name, to_type=dtype)
 
 
