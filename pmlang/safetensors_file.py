@@ -10,17 +10,15 @@ import numpy as np
 import safetensors
 
 from pmlang.errors import FileFormatError
-from pmlang.ir.dtypes import dtype_named
 
 _NATIVE = {
-    "BF16": "bfloat16",
     "BOOL": "?",
     "C64": "<c8",
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
 }
-# float32 holds every value of these exactly.
-_WIDENED = {
+_NARROW = {
+    "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
@@ -48,11 +46,11 @@ def parse_safetensors(contents: bytes) -> dict[str, np.ndarray[Any, Any]]:
 
 def _array(name: str, tensor: dict[str, Any]) -> np.ndarray[Any, Any]:
     kind, data = tensor["dtype"], bytes(tensor["data"])  # which never change, so compiling needn't copy them
-    if kind not in _NATIVE and kind not in _WIDENED:
+    if kind not in _NATIVE and kind not in _NARROW:
         raise ValueError(f"'{name}' has the element type {kind}, which pmlang doesn't compute in")
     if kind in _NATIVE:
-        return np.frombuffer(data, dtype_named(_NATIVE[kind])).reshape(tensor["shape"])
-    import ml_dtypes
+        return np.frombuffer(data, _NATIVE[kind]).reshape(tensor["shape"])
+    import ml_dtypes  # which takes half a second
 
-    narrow = np.frombuffer(data, getattr(ml_dtypes, _WIDENED[kind]))
-    return narrow.astype(np.float32).reshape(tensor["shape"])
+    narrow = np.frombuffer(data, getattr(ml_dtypes, _NARROW[kind])).reshape(tensor["shape"])
+    return narrow if kind == "BF16" else narrow.astype(np.float32)  # which holds any float8 exactly
