@@ -66,7 +66,8 @@ def bench(model: ModelOptions, target: str, dtype: str | None, tune: bool, trace
         first = time.perf_counter() - start
         feeds = {name: value for name, value in feeds.items() if name not in executable.state}
         warm: list[float] = []
-        while len(warm) < 3 or sum(warm) < _SECONDS_TO_TIME:
+        deadline = time.perf_counter() + _SECONDS_TO_TIME
+        while len(warm) < 3 or time.perf_counter() < deadline:
             start = time.perf_counter()
             executable(feeds)
             warm.append(time.perf_counter() - start)

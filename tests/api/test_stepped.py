@@ -265,7 +265,7 @@ def test_a_network_before_a_step_is_compiled_and_sees_the_state(rng):
     assert len(compiled._executables) == 1
 
 
-@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize("has_gradient", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_stages_between_steps_pass_on_what_they_share(rng, has_gradient):
     with pm.Node(name="cascade") as graph:
         x, totals = pm.input("x", (pm.parameter("n"), 3)), []

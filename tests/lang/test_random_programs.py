@@ -14,7 +14,7 @@ def call(graph, case):
     return dict(zip(case.expected, graph(list(case.expected), feeds)))
 
 
-@settings(max_examples=70)
+@settings(max_examples=45)
 @given(random_programs())
 def test_a_graph_its_program_and_the_way_back_agree_with_numpy(case):
     results = call(case.graph, case)

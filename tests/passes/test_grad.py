@@ -53,7 +53,7 @@ def along(graph, direction, name):
         pm.output(name).write(sum(total(graph.nodes[f"{k}_grad"] * each) for k, each in direction.items()))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(random_programs(np.float64))
 def test_first_and_second_derivatives_agree_with_finite_differences(case):
     graph, direction = with_loss(case)

@@ -186,13 +186,13 @@ def check_cases(shared_data, tmp_path, target, chosen):
 
 
 @pytest.mark.parametrize(
-    ("target", "chosen"), [("reference", np.s_[:]), ("cpu", np.s_[1::22]), ("gpu", np.s_[12::22])]
+    ("target", "chosen"), [("reference", np.s_[::3]), ("cpu", np.s_[1::22]), ("gpu", np.s_[12::22])]
 )
 def test_exported_artifacts(shared_data, tmp_path, target, chosen):
     check_cases(shared_data, tmp_path, target, chosen)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cpu", "gpu"])
-def test_every_exported_artifact_on_the_compiled_targets(shared_data, tmp_path, target):
+@pytest.mark.parametrize("target", ["reference", "cpu", "gpu"])
+def test_every_exported_artifact(shared_data, tmp_path, target):
     check_cases(shared_data, tmp_path, target, np.s_[:])
