@@ -23,3 +23,13 @@ def test_folds_of_columns_give_the_same_bits_on_any_number_of_threads(shape, rng
     np.testing.assert_equal(one, three)
     np.testing.assert_allclose(one["product"], v.astype(float) @ x + 1, atol=1e-4)
     np.testing.assert_array_equal(one["least"], (x + np.arange(len(v), dtype=x.dtype)[:, None]).min(1))
+
+
+def test_folds_of_columns_may_be_scattered(rng):
+    x, ids = rng.standard_normal((5, 700, 600), np.float32), np.int32([1, 0, 1, 2, 0])
+    with pm.Node(name="scattered") as graph:
+        matrix, (b, i, j) = pm.input("x", shape=x.shape), pm.indices(*x.shape)
+        y = pm.output("y", shape=(3, 600))
+        y[pm.input("ids", shape=5)[b], j] += pm.max([i], matrix[b, i, j])
+    np.add.at(expected := np.zeros((3, 600)), ids, x.max(1))
+    np.testing.assert_allclose(pm.compile(graph, target="cpu")(x=x, ids=ids)["y"], expected, rtol=1e-6)

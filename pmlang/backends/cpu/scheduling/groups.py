@@ -72,6 +72,8 @@ def _column_fold(kernel: Kernel, schedule: Schedule) -> Member | None:
     space = spaces_of(kernel)[0]
     if space.reduction not in kernel.reductions or not can_split(kernel) or len(space.reduction.over) > 1:
         return None
+    if any(store.collides for store in kernel.stores):  # a task's own results would be those of the scatter
+        return None
     over, along = space.reduction.over, schedule.lane_index(space.loops)
     if not all(
         own.over == over and own.op in FOLDS and not is_half(own.dtype) for own in kernel.all_reductions
