@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pmlang import lang as pm
+from pmlang.ir.affine import ceil_div
 from pmlang.lang.node import Size
 from pmlang.lang.scope import unlisted
 from pmlang.lang.sizes import as_axis, checked_size
@@ -10,8 +11,8 @@ from pmlang.lang.template import give_shape
 from pmlang.ops.defining import Operand, assign, at_least, replaced, result_indices, template
 from pmlang.ops.symbolic import is_number
 
-# Comparing every pair of so many keys takes one step, and is faster than a sorting network's many.
 _POSITION_BITS = 31  # of an int32
+# Comparing every pair of so many keys takes one step, and is faster than a sorting network's many.
 _MOST_RANKED = 256
 _BLOCKS = {4: 16, 16: 8, 256: 4, 512: 2}  # for up to so many results, the keys in a block
 _FEW_KEYS = 64  # which aren't worth pruning
@@ -70,7 +71,7 @@ def _leaders(data: Operand, axis: int, block: int, largest: bool) -> Operand:
     """The first in order of each block of keys. The last block is filled with copies of the last key."""
     length, leaders = data.dims[axis], pm.temp()
     with unlisted():
-        at = result_indices(leaders, replaced(data.dims, axis, (length + block - 1) // block))
+        at = result_indices(leaders, replaced(data.dims, axis, ceil_div(length, block)))
     (j,) = pm.indices(block)
     place = at[axis] * block + j
     key = data[replaced(at, axis, place if is_number(length % block, 0) else pm.minimum(place, length - 1))]
